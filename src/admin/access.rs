@@ -1,0 +1,80 @@
+//! Who is calling the admin API, and what they may reach.
+
+use http::HeaderMap;
+use uuid::Uuid;
+
+use super::Admin;
+use crate::config::{Digest, KeyScope};
+use crate::http::{ApiError, bearer};
+use crate::json::clip;
+use crate::store::keys;
+use crate::store::resources::{Collection, Resource};
+
+#[derive(Debug, Clone)]
+pub enum Caller {
+    Operator,
+    Workspace { id: Uuid, slug: String },
+}
+
+impl Caller {
+    pub fn is_operator(&self) -> bool {
+        matches!(self, Self::Operator)
+    }
+
+    /// `deed` completes "only the operator may".
+    pub fn must_be_operator(&self, deed: &str) -> Result<(), ApiError> {
+        if self.is_operator() { Ok(()) } else { Err(ApiError::forbidden(format!("only the operator may {deed}"))) }
+    }
+
+    /// The answer does not depend on whether the other workspace exists.
+    pub(super) fn must_own(&self, workspace: &str) -> Result<(), ApiError> {
+        match self {
+            Self::Workspace { id, slug } if slug != workspace && workspace.parse() != Ok(*id) => {
+                Err(ApiError::forbidden(format!("this key reaches only the workspace `{slug}`")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Admin {
+    /// The operator is known without PostgreSQL, so metrics can be read while it is down.
+    pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {
+        let refused =
+            || ApiError::unauthorized("send the admin token or a workspace key as `Authorization: Bearer <token>`");
+        let token = bearer(headers).ok_or_else(refused)?;
+        let digest = Digest::of(token);
+        if digest == self.token {
+            return Ok(Caller::Operator);
+        }
+        if !token.starts_with(KeyScope::Workspace.prefix().as_bytes()) {
+            return Err(refused());
+        }
+        let (id, slug) = keys::workspace_of(&self.store().pool, digest).await?.ok_or_else(refused)?;
+        Ok(Caller::Workspace { id, slug })
+    }
+
+    /// Every route under a workspace starts here.
+    pub(super) async fn workspace(&self, caller: &Caller, name: &str) -> Result<Resource, ApiError> {
+        caller.must_own(name)?;
+        // By id, because another workspace's slug could be spelled like this one's id.
+        let own = if let Caller::Workspace { id, .. } = caller { Some(*id) } else { None };
+        let found = match own {
+            Some(id) => crate::store::resources::by_id(&self.store().pool, id).await?,
+            None => Collection::WORKSPACES.find(&self.store().pool, name).await?,
+        };
+        found.ok_or_else(|| missing(Collection::WORKSPACES, name))
+    }
+
+    pub(super) async fn find(&self, collection: Collection, name: &str) -> Result<Resource, ApiError> {
+        collection.find(&self.store().pool, name).await?.ok_or_else(|| missing(collection, name))
+    }
+}
+
+pub(super) fn missing(collection: Collection, name: &str) -> ApiError {
+    ApiError::not_found(format!(
+        "there is no `{}` among the {}",
+        clip(name, 80),
+        collection.kind.section().replace('_', " ")
+    ))
+}

@@ -1,0 +1,321 @@
+//! The short half of an apply: under the config lock, compares each resource with its row and writes what differs.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::Serialize;
+use uuid::Uuid;
+
+use super::prepare::Prepared;
+use super::report::{Change, Loss, MintedKey, Report, ToolChanges};
+use super::{Options, rules};
+use crate::admin::access::missing;
+use crate::admin::{Admin, Caller};
+use crate::config::{self, Config, Problem, Secrets, Slug, Source, SourceKind, Workspace, random_token};
+use crate::families::api::StoredSource;
+use crate::http::ApiError;
+use crate::snapshot::SiteState;
+use crate::store::keys::{self, NewKey};
+use crate::store::resources::{self, Collection, Edit, Kind, Resource};
+
+struct Commit<'a> {
+    admin: &'a Admin,
+    edit: Edit,
+    prepared: &'a mut Prepared,
+    options: Options,
+    report: Report,
+    conflicts: Vec<Problem>,
+    /// A source was edited after it was prepared.
+    is_overtaken: bool,
+}
+
+/// A collection, its path in the config, and those of its rows that matter to this apply.
+struct Section {
+    collection: Collection,
+    path: String,
+    rows: HashMap<String, Resource>,
+}
+
+impl Admin {
+    /// `None` when the apply has to be prepared again. There is no revision after a dry run.
+    pub(super) async fn commit(
+        &self,
+        caller: &Caller,
+        config: &Config,
+        prepared: &mut Prepared,
+        options: Options,
+    ) -> Result<Option<(Report, Option<i64>)>, ApiError> {
+        let report =
+            Report { dry_run: options.dry_run, warnings: std::mem::take(&mut prepared.warnings), ..Report::default() };
+        let edit = Edit::begin(self.store()).await?;
+        let mut commit =
+            Commit { admin: self, edit, prepared, options, report, conflicts: Vec::new(), is_overtaken: false };
+
+        let mut data_apis = commit.section(Collection::DATA_APIS, "", &config.data_apis, true).await?;
+        let known =
+            data_apis.rows.keys().cloned().chain(config.data_apis.keys().map(ToString::to_string)).collect::<Vec<_>>();
+        commit.sources(&mut data_apis, SourceKind::DataApi, &config.data_apis).await?;
+        let mut workspaces = commit.section(Collection::WORKSPACES, "", &config.workspaces, false).await?;
+        for (slug, workspace) in &config.workspaces {
+            let row = workspaces.rows.get(slug.as_str());
+            match caller {
+                Caller::Workspace { id, .. } if row.is_none_or(|row| row.id != *id) => {
+                    caller.must_be_operator("create workspaces")?
+                }
+                _ => commit.workspace(&mut workspaces, slug, workspace, &known).await?,
+            }
+        }
+        if options.prune && !options.spare_data_apis {
+            commit.prune(&mut data_apis).await?;
+        }
+        commit.check_prefixes(&data_apis, SourceKind::DataApi, &config.data_apis);
+
+        let Commit { edit, prepared, mut report, conflicts, is_overtaken, .. } = commit;
+        if !prepared.problems.is_empty() {
+            return Err(ApiError::problems(
+                std::mem::take(&mut prepared.problems).into_iter().chain(conflicts).collect(),
+            ));
+        }
+        if !conflicts.is_empty() {
+            return Err(ApiError::conflicts(conflicts));
+        }
+        Ok(match (is_overtaken, options.dry_run) {
+            (true, _) => None,
+            (false, false) => Some((report, Some(edit.commit().await?))),
+            (false, true) => {
+                report.keys.clear();
+                Some((report, None))
+            }
+        })
+    }
+}
+
+/// `Err` names the workspaces that still enable the data API.
+pub async fn check_disabled(edit: &mut Edit, data_api: &str) -> sqlx::Result<Result<(), String>> {
+    let users: Vec<_> =
+        resources::workspaces_enabling(edit.db(), data_api).await?.into_iter().take(10).map(|row| row.slug).collect();
+    Ok(if users.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("the data API `{data_api}` is still enabled in {}", users.join(", ")))
+    })
+}
+
+impl Commit<'_> {
+    /// Loads the rows that `named` names, or with `whole` all of them.
+    async fn section<T>(
+        &mut self,
+        collection: Collection,
+        parent: &str,
+        named: &BTreeMap<Slug, T>,
+        whole: bool,
+    ) -> sqlx::Result<Section> {
+        let rows = match whole {
+            true => collection.all(self.edit.db()).await?,
+            false if named.is_empty() => Vec::new(),
+            false => collection.named(self.edit.db(), &Vec::from_iter(named.keys().map(Slug::as_str))).await?,
+        };
+        let rows = rows.into_iter().map(|row| (row.slug.clone(), row)).collect();
+        Ok(Section { collection, path: format!("{parent}{}", collection.kind.section()), rows })
+    }
+
+    async fn workspace(
+        &mut self,
+        all: &mut Section,
+        slug: &Slug,
+        workspace: &Workspace,
+        data_apis: &[String],
+    ) -> Result<(), ApiError> {
+        let parent = format!("workspaces.{slug}.");
+        let id = match &workspace.settings {
+            None => all.rows.get(slug.as_str()).ok_or_else(|| missing(Collection::WORKSPACES, slug.as_str()))?.id,
+            Some(settings) => {
+                let unknown = settings
+                    .data_apis
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, api)| !data_apis.iter().any(|known| known == api.as_str()));
+                let unknown = unknown.map(|(at, api)| {
+                    Problem::new(format!("{parent}data_apis[{at}]"), format!("there is no data API `{api}`"))
+                });
+                self.prepared.problems.extend(unknown);
+                let (id, row) = self.plain(all, slug, settings, || "{}".into())?;
+                self.edit.put(row.as_slice()).await?;
+                id
+            }
+        };
+        let prune = self.options.prune;
+
+        let whole = prune || !workspace.connections.is_empty();
+        let mut connections =
+            self.section(Collection::of(id, Kind::Connection), &parent, &workspace.connections, whole).await?;
+        self.sources(&mut connections, SourceKind::Connection, &workspace.connections).await?;
+        if prune {
+            self.prune(&mut connections).await?;
+        }
+        self.check_prefixes(&connections, SourceKind::Connection, &workspace.connections);
+
+        let mut agents = self.section(Collection::of(id, Kind::Agent), &parent, &workspace.agents, prune).await?;
+        let (mut rows, mut minted) = (Vec::new(), Vec::new());
+        for (name, agent) in &workspace.agents {
+            let (is_new, path) = (!agents.rows.contains_key(name.as_str()), format!("{}.{name}", agents.path));
+            let (agent_id, row) = self.plain(&mut agents, name, agent, || "{}".into())?;
+            if is_new {
+                let key = NewKey::mint(id, Some(agent_id));
+                let (workspace, agent, mcp_url) = (slug.to_string(), name.to_string(), self.admin.mcp_url(agent_id));
+                self.report.keys.push(MintedKey {
+                    path: path.clone(),
+                    workspace,
+                    agent,
+                    id: agent_id,
+                    key: key.key.clone(),
+                    mcp_url,
+                });
+                minted.push(key);
+            }
+            self.report.agents.push((path, agent_id));
+            rows.extend(row);
+        }
+        let mut sites = self.section(Collection::of(id, Kind::Site), &parent, &workspace.sites, prune).await?;
+        for (name, site) in &workspace.sites {
+            let state = || serde_json::json!(SiteState { public_id: random_token::<12>("site_").into() }).to_string();
+            rows.extend(self.plain(&mut sites, name, site, state)?.1);
+        }
+        self.edit.put(&rows).await?;
+        keys::insert(&mut self.edit, &minted).await?;
+        self.prune(&mut agents).await?;
+        self.prune(&mut sites).await
+    }
+
+    /// Takes a resource that is only its body out of `section`. Gives its id, and its row if that has to be written.
+    fn plain(
+        &mut self,
+        section: &mut Section,
+        slug: &Slug,
+        body: &impl Serialize,
+        new_state: impl FnOnce() -> String,
+    ) -> Result<(Uuid, Option<Resource>), ApiError> {
+        let body = serde_json::to_string(body).map_err(ApiError::internal)?;
+        let old = section.rows.remove(slug.as_str());
+        let action = if old.is_some() { "update" } else { "create" };
+        let row = match old {
+            Some(old) if old.body == body => return Ok((old.id, None)),
+            Some(old) => Resource { body, ..old },
+            None => section.new_row(Uuid::new_v4(), slug, body, new_state()),
+        };
+        self.report.changes.push(Change { action, path: format!("{}.{slug}", section.path), tools: None });
+        Ok((row.id, Some(row)))
+    }
+
+    /// Takes the sources in `named` out of `section`.
+    async fn sources(
+        &mut self,
+        section: &mut Section,
+        kind: SourceKind,
+        named: &BTreeMap<Slug, Source>,
+    ) -> Result<(), ApiError> {
+        for slug in named.keys() {
+            let (old, path) = (section.rows.remove(slug.as_str()), format!("{}.{slug}", section.path));
+            let Some(source) = self.prepared.sources.get_mut(&path) else { continue };
+            let earlier = source.earlier.as_ref();
+            if old.as_ref().map(|row| (row.id, row.revision))
+                != earlier.map(|(earlier, revision)| (earlier.id, *revision))
+            {
+                self.is_overtaken = true;
+                continue;
+            }
+            let stored = &source.stored;
+            if earlier.is_some_and(|(earlier, _)| earlier == stored) {
+                continue;
+            }
+            let (body, state) =
+                (serde_json::json!(stored.source).to_string(), serde_json::json!(stored.state).to_string());
+            let secrets = Some(&stored.source.secrets).filter(|secrets| **secrets != Secrets::default());
+            let secrets = secrets.map(|secrets| self.admin.store().cipher.seal(stored.id, secrets));
+            let row =
+                Resource { spec_digest: Some(stored.spec.0), secrets, ..section.new_row(stored.id, slug, body, state) };
+            if earlier.is_none_or(|(earlier, _)| earlier.spec != stored.spec) {
+                self.edit.put_spec(stored.spec, &source.document).await?;
+            }
+            self.edit.put(&[row]).await?;
+            let mut tools = std::mem::take(&mut source.tools);
+            self.find_losses(section.collection, kind, slug.as_str(), &mut tools).await?;
+            self.report.changes.push(Change {
+                action: if old.is_some() { "update" } else { "create" },
+                path,
+                tools: Some(tools),
+            });
+        }
+        Ok(())
+    }
+
+    /// Notes the agents that pick a tool which goes.
+    async fn find_losses(
+        &mut self,
+        collection: Collection,
+        kind: SourceKind,
+        slug: &str,
+        tools: &mut ToolChanges,
+    ) -> Result<(), ApiError> {
+        let workspaces = match (kind, collection.workspace) {
+            _ if tools.removed.is_empty() => return Ok(()),
+            (SourceKind::Connection, Some(id)) => Vec::from_iter(resources::by_id(self.edit.db(), id).await?),
+            _ => resources::workspaces_enabling(self.edit.db(), slug).await?,
+        };
+        for workspace in workspaces {
+            for row in Collection::of(workspace.id, Kind::Agent).all(self.edit.db()).await? {
+                let agent: config::Agent = row.body()?;
+                let lost: Vec<_> = tools.removed.iter().filter(|name| agent.picks(name)).cloned().collect();
+                let agent = format!("workspaces.{}.agents.{}", workspace.slug, row.slug);
+                tools.lost_by.extend((!lost.is_empty()).then_some(Loss { agent, tools: lost }));
+            }
+        }
+        Ok(())
+    }
+
+    /// `section` holds the sources that stay beside the named ones.
+    fn check_prefixes(&mut self, section: &Section, kind: SourceKind, named: &BTreeMap<Slug, Source>) {
+        let others = section.rows.keys().filter_map(|slug| slug.parse().ok());
+        self.conflicts.extend(rules::prefix_conflicts(kind, &section.path, named.keys(), others));
+    }
+
+    /// Deletes what is left in `section`, except data APIs that a workspace still enables.
+    async fn prune(&mut self, section: &mut Section) -> Result<(), ApiError> {
+        let mut doomed = Vec::new();
+        for (slug, row) in BTreeMap::from_iter(std::mem::take(&mut section.rows)) {
+            if row.kind == Kind::DataApi
+                && let Err(reason) = check_disabled(&mut self.edit, &slug).await?
+            {
+                self.report.warnings.push(format!("not pruned: {reason}"));
+                section.rows.insert(slug, row);
+                continue;
+            }
+            let mut tools = None;
+            if let Some(kind) = row.kind.source() {
+                let stored = StoredSource::read(&row, &self.admin.store().cipher)?;
+                let catalog = self.admin.parts.catalogs.of(self.edit.db(), &stored).await.ok();
+                let removal = tools.insert(ToolChanges::between(catalog.as_deref(), None));
+                self.find_losses(section.collection, kind, &slug, removal).await?;
+            }
+            self.report.changes.push(Change { action: "delete", path: format!("{}.{slug}", section.path), tools });
+            doomed.push(row.id);
+        }
+        Ok(self.edit.delete(&doomed).await?)
+    }
+}
+
+impl Section {
+    fn new_row(&self, id: Uuid, slug: &Slug, body: String, state: String) -> Resource {
+        let Collection { workspace: workspace_id, kind } = self.collection;
+        Resource {
+            id,
+            kind,
+            workspace_id,
+            slug: slug.to_string(),
+            body,
+            state,
+            spec_digest: None,
+            secrets: None,
+            revision: 0,
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Applies a config, whole or not at all.
+//!
+//! `prepare` does all that is slow, such as fetching and compiling specs, and holds no lock. `commit` then compares
+//! and writes in one short transaction.
+
+mod commit;
+mod prepare;
+mod report;
+mod rules;
+
+use serde_json::Value;
+
+pub use commit::check_disabled;
+pub use prepare::check_offline;
+pub use report::Report;
+
+use super::{Admin, Caller, Query};
+use crate::config::{AgentId, Config, Problem, Reader};
+use crate::http::ApiError;
+
+/// How often to prepare again when someone else edits the same source meanwhile.
+const ATTEMPTS: usize = 5;
+
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Options {
+    pub dry_run: bool,
+    /// Deletes what the config does not name: the children of its workspaces, and data APIs. Never a workspace.
+    pub prune: bool,
+    pub spare_data_apis: bool,
+    /// Fetches specs from their URLs again, rather than use the stored ones.
+    pub refresh: bool,
+}
+
+impl Options {
+    pub(super) fn from_query(query: &Query) -> Result<Self, ApiError> {
+        query.allow(&["dry_run", "prune", "refresh"])?;
+        Ok(Self {
+            dry_run: query.flag("dry_run")?,
+            prune: query.flag("prune")?,
+            refresh: query.flag("refresh")?,
+            spare_data_apis: false,
+        })
+    }
+}
+
+impl Admin {
+    pub async fn apply_document(&self, caller: &Caller, document: Value, options: Options) -> Result<Report, ApiError> {
+        let (config, problems) = tokio::task::block_in_place(move || Reader::read::<Config>(&document, ""));
+        self.apply(caller, config.unwrap_or_default(), problems, options).await
+    }
+
+    /// `problems` are those found in reading `config`. They are reported together with all that is found here.
+    pub(super) async fn apply(
+        &self,
+        caller: &Caller,
+        config: Config,
+        problems: Vec<Problem>,
+        options: Options,
+    ) -> Result<Report, ApiError> {
+        if !config.data_apis.is_empty() {
+            caller.must_be_operator("edit data APIs")?;
+        }
+        if let Caller::Workspace { slug, .. } = caller
+            && config.workspaces.keys().any(|named| named.as_str() != slug)
+        {
+            return Err(ApiError::forbidden(format!("this key reaches only the workspace `{slug}`")));
+        }
+        let options = Options { spare_data_apis: options.spare_data_apis || !caller.is_operator(), ..options };
+        for _ in 0..ATTEMPTS {
+            let mut prepared = self.prepare(&config, options).await?;
+            prepared.problems.splice(0..0, problems.iter().cloned());
+            let Some((mut report, revision)) = self.commit(caller, &config, &mut prepared, options).await? else {
+                continue;
+            };
+            if let Some(revision) = revision {
+                // `prepared` keeps its catalogs alive until the reloader has taken them over.
+                self.served(revision).await?;
+                self.warn_of_picks(&config, &mut report);
+            }
+            return Ok(report);
+        }
+        Err(ApiError::conflict("others keep editing the same sources; try again"))
+    }
+
+    fn warn_of_picks(&self, config: &Config, report: &mut Report) {
+        let snapshot = self.published.load();
+        let configs = config.workspaces.values().flat_map(|workspace| workspace.agents.values());
+        for ((path, id), config) in std::mem::take(&mut report.agents).into_iter().zip(configs) {
+            if let Some(agent) = snapshot.agents.get(&AgentId(id)) {
+                report.warnings.extend(rules::pick_warnings(
+                    &path,
+                    config,
+                    &agent.picks.tools.keys().map(|name| &**name).collect(),
+                ));
+            }
+        }
+    }
+}

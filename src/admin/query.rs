@@ -1,0 +1,114 @@
+//! An admin request's query and body.
+
+use std::collections::HashMap;
+
+use base64::prelude::*;
+use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::config::{Fields, Reader};
+use crate::http::ApiError;
+use crate::json::{clip, nearest};
+
+const DEFAULT_PAGE: i64 = 100;
+const MAX_PAGE: i64 = 1_000;
+
+#[derive(Default)]
+pub struct Query(HashMap<String, String>);
+
+impl Query {
+    pub fn parse(query: Option<&str>) -> Self {
+        Self(url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()).into_owned().collect())
+    }
+
+    pub fn with(&self, flag: &str) -> Self {
+        Self(self.0.clone().into_iter().chain([(flag.to_owned(), "true".to_owned())]).collect())
+    }
+
+    /// A misspelled `dry_run` must not pass for its absence.
+    pub fn allow(&self, known: &[&str]) -> Result<(), ApiError> {
+        if self.0.values().any(|value| value.contains('\0')) {
+            return Err(ApiError::invalid("a query parameter holds a NUL"));
+        }
+        let Some(name) = self.0.keys().find(|name| !known.contains(&name.as_str())) else { return Ok(()) };
+        let hint = nearest(name, known.iter().copied()).map(|known| format!("; the nearest known one is `{known}`"));
+        Err(ApiError::invalid(format!("unknown query parameter `{}`{}", clip(name, 80), hint.unwrap_or_default())))
+    }
+
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    fn parsed<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>, ApiError> {
+        let invalid = |text| ApiError::invalid(format!("`{name}`: expected {expected}, got `{}`", clip(text, 80)));
+        self.text(name).map(|text| parse(text).ok_or_else(|| invalid(text))).transpose()
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool, ApiError> {
+        let given = self.parsed(name, "true or false", |text| match text.to_ascii_lowercase().as_str() {
+            "true" | "1" => Some(true),
+            "false" | "0" => Some(false),
+            _ => None,
+        });
+        Ok(given?.unwrap_or(self.0.contains_key(name)))
+    }
+
+    /// A date is its midnight in UTC. An offset's `+` arrives as a space unless it was encoded.
+    pub fn time(&self, name: &str) -> Result<Option<DateTime<Utc>>, ApiError> {
+        self.parsed(name, "a time such as 2026-01-31T12:00:00Z, or a date", |text| {
+            let time = text.parse().or_else(|_| text.replace(' ', "+").parse()).ok();
+            let time = time.or_else(|| Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc()));
+            time.filter(|time: &DateTime<Utc>| (0..=9_999).contains(&chrono::Datelike::year(time)))
+        })
+    }
+
+    pub fn page<C: DeserializeOwned>(&self) -> Result<Page<C>, ApiError> {
+        let limit = self.parsed("limit", "a number from 1 to 1000", |text| {
+            text.parse().ok().filter(|n| (1..=MAX_PAGE).contains(n))
+        });
+        let after = self.parsed("cursor", "the `next_cursor` of an earlier page", |text| {
+            let json = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(text).ok()?).ok();
+            serde_json::from_str(&json.filter(|json| !json.contains("\\u0000"))?).ok()
+        });
+        Ok(Page { limit: limit?.unwrap_or(DEFAULT_PAGE), after: after? })
+    }
+}
+
+pub struct Page<C> {
+    limit: i64,
+    pub after: Option<C>,
+}
+
+impl<C: Serialize> Page<C> {
+    /// One more than is shown, which tells whether there is a next page.
+    pub fn wanted(&self) -> i64 {
+        self.limit + 1
+    }
+
+    pub fn answer<T: Serialize>(&self, mut items: Vec<T>, cursor: impl FnOnce(&T) -> C) -> Value {
+        let has_more = items.len() as i64 > self.limit;
+        items.truncate(self.limit as usize);
+        let next = items
+            .last()
+            .filter(|_| has_more)
+            .map(|last| BASE64_URL_SAFE_NO_PAD.encode(json!(cursor(last)).to_string()));
+        json!({"items": items, "next_cursor": next})
+    }
+}
+
+/// Reads a small body with the config's own reader, so that its mistakes are reported alike.
+pub fn read_fields<T>(body: &Value, read: impl FnOnce(&mut Fields<'_>) -> Option<T>) -> Result<T, ApiError> {
+    let mut reader = Reader::default();
+    let value = reader.object(body, read);
+    match value {
+        Some(value) if reader.problems.is_empty() => Ok(value),
+        _ => Err(ApiError::problems(reader.problems)),
+    }
+}

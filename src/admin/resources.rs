@@ -1,0 +1,112 @@
+//! Reading, writing and deleting one resource. A write is an `apply` of a config that holds only that resource.
+
+use serde_json::{Value, json};
+
+use super::access::missing;
+use super::apply::{Options, check_disabled};
+use super::view::ADDED_FIELDS;
+use super::{Admin, Caller, Query, Request};
+use crate::config::{Config, Reader, Slug};
+use crate::http::ApiError;
+use crate::json::member_path;
+use crate::store::resources::{Collection, Edit, Kind, Resource};
+
+impl Admin {
+    pub(super) async fn list(&self, caller: &Caller, collection: Collection, query: &Query) -> Result<Value, ApiError> {
+        query.allow(&["limit", "cursor"])?;
+        let page = query.page::<String>()?;
+        let rows = match caller {
+            Caller::Workspace { slug, .. } if collection == Collection::WORKSPACES => {
+                vec![self.workspace(caller, slug).await?]
+            }
+            _ => {
+                collection
+                    .page(&self.store().pool, page.after.as_deref().unwrap_or_default(), Some(page.wanted()))
+                    .await?
+            }
+        };
+        let items = rows.iter().map(|row| self.summary(caller, row)).collect::<Result<_, _>>()?;
+        Ok(page.answer(items, |item: &Value| item["slug"].as_str().unwrap_or_default().to_owned()))
+    }
+
+    pub(super) async fn put(
+        &self,
+        workspace: Option<&Resource>,
+        kind: Kind,
+        name: &str,
+        request: Request<'_>,
+    ) -> Result<Value, ApiError> {
+        let options = Options::from_query(request.query)?;
+        if options.prune && kind != Kind::Workspace {
+            return Err(ApiError::invalid("`prune` is for a workspace or a whole config"));
+        }
+        let collection = Collection { workspace: workspace.map(|workspace| workspace.id), kind };
+        if kind == Kind::Workspace {
+            request.caller.must_own(name)?;
+        }
+        let existing = collection.find(&self.store().pool, name).await?;
+        let slug: Slug = existing.as_ref().map_or(name, |row| &row.slug).parse().map_err(ApiError::invalid)?;
+
+        let mut body = request.body;
+        if let Value::Object(members) = &mut body {
+            members.retain(|key, _| !ADDED_FIELDS.contains(&key.as_str()));
+        }
+        let nest = |key: &str, inner: Value| Value::from_iter([(key, inner)]);
+        let mut document = nest(kind.section(), nest(slug.as_str(), body));
+        let mut path = member_path(kind.section(), slug.as_str());
+        if let Some(workspace) = workspace {
+            document = nest("workspaces", nest(&workspace.slug, document));
+            path = format!("workspaces.{}.{path}", workspace.slug);
+        }
+        let (config, problems) = tokio::task::block_in_place(|| Reader::read::<Config>(&document, ""));
+        let mut config = config.unwrap_or_default();
+        if workspace.is_some() {
+            config.workspaces.values_mut().for_each(|workspace| workspace.settings = None);
+        }
+        let options = Options { spare_data_apis: true, ..options };
+        let report = self.apply(request.caller, config, problems, options).await?;
+
+        let mut answer = report.to_json();
+        if !options.dry_run {
+            let row =
+                collection.find(&self.store().pool, slug.as_str()).await?.ok_or_else(|| missing(collection, name))?;
+            let mut view = self.summary(request.caller, &row)?;
+            self.add_oauth_status(&row, &mut view).await?;
+            match report.keys.iter().find(|key| key.path == path) {
+                Some(key) => view["key"] = json!(key.key),
+                None if kind == Kind::Workspace => view["keys"] = answer["keys"].take(),
+                None => {}
+            }
+            (view["changes"], view["warnings"]) = (answer["changes"].take(), answer["warnings"].take());
+            answer = view;
+        }
+        Ok(answer)
+    }
+
+    /// Fetches a source's spec from its URL again.
+    pub(super) async fn refresh(
+        &self,
+        workspace: Option<&Resource>,
+        row: Resource,
+        request: Request<'_>,
+    ) -> Result<Value, ApiError> {
+        let body = self.summary(request.caller, &row)?;
+        if body.get("openapi").is_none() {
+            return Err(ApiError::invalid("this source's spec did not come from a URL"));
+        }
+        let query = request.query.with("refresh");
+        self.put(workspace, row.kind, &row.slug, Request { body, query: &query, ..request }).await
+    }
+
+    pub(super) async fn delete(&self, collection: Collection, name: &str, query: &Query) -> Result<Value, ApiError> {
+        query.allow(&[])?;
+        let mut edit = Edit::begin(self.store()).await?;
+        let row = collection.find(edit.db(), name).await?.ok_or_else(|| missing(collection, name))?;
+        if row.kind == Kind::DataApi {
+            check_disabled(&mut edit, &row.slug).await?.map_err(ApiError::conflict)?;
+        }
+        edit.delete(&[row.id]).await?;
+        self.served(edit.commit().await?).await?;
+        Ok(json!({"id": row.id, "deleted": true}))
+    }
+}

@@ -1,0 +1,248 @@
+//! Builds the running gateway from its parts, watches its tasks, and takes it down in order.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, anyhow, bail};
+use base64::prelude::*;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::task::{JoinHandle, JoinSet};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use crate::admin::Admin;
+use crate::config::{Digest, random_token};
+use crate::gateway::{Gateway, Stats};
+use crate::server::{self, Control, Metrics, Surface, Worker};
+use crate::snapshot::{Parts, Published, Reloader};
+use crate::store::embedded::Postgres;
+use crate::store::{Cipher, DataDir, Store, feed};
+use crate::tool::Context;
+use crate::upstream::oauth::Vault;
+use crate::upstream::{AddressPolicy, Client, Egress, Rule};
+use crate::usage::{self, Spool, Wallets, Writer};
+
+/// For the last flush. What it does not store stays in the spool for the next start.
+const FLUSH_DEADLINE: Duration = Duration::from_secs(15);
+
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub admin_listen: Option<SocketAddr>,
+    pub public_url: Option<url::Url>,
+    pub data_dir: PathBuf,
+    pub database_url: Option<String>,
+    pub admin_token: Option<String>,
+    pub secret_key: Option<String>,
+    pub workers: usize,
+    pub allow_egress: Vec<Rule>,
+    pub allow_origins: Vec<String>,
+    /// The certificate chain and the key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    pub usage_retention_days: Option<u32>,
+    pub spool_limit: u64,
+    pub max_request_len: usize,
+    pub max_calls: u64,
+    pub drain: Duration,
+}
+
+pub struct App {
+    pub control: Arc<Control>,
+    pub admin_token: String,
+    /// Where the admin API answers.
+    pub admin_url: String,
+    listeners: Vec<(TcpListener, Surface)>,
+    tls: Option<TlsAcceptor>,
+    workers: Arc<[Worker]>,
+    threads: Vec<std::thread::JoinHandle<u64>>,
+    draining: CancellationToken,
+    /// None of these ends unless something is badly wrong.
+    tasks: JoinSet<()>,
+    writer: (JoinHandle<()>, CancellationToken),
+    spool: Arc<Spool>,
+    // Dropped in this order: the server stops while the folder is still ours.
+    postgres: Option<Postgres>,
+    _data_dir: DataDir,
+}
+
+impl App {
+    /// Everything short of accepting connections. What can fail at once, such as a port in use, is tried first.
+    pub async fn start(settings: Settings) -> anyhow::Result<Self> {
+        let tls = settings.tls.as_ref().map(|(certificate, key)| server::acceptor(certificate, key)).transpose()?;
+        let mut listeners =
+            vec![(bind(settings.listen)?, Surface { public: true, admin: settings.admin_listen.is_none() })];
+        if let Some(address) = settings.admin_listen {
+            listeners.push((bind(address)?, Surface { public: false, admin: true }));
+        }
+        let own_url = |index: usize| listeners[index].0.local_addr().map(|address| url_of(address, tls.is_some()));
+        let public_url = settings.public_url.as_ref().map(|url| url.as_str().trim_end_matches('/').to_owned());
+        let (public_url, admin_url) = (public_url.unwrap_or(own_url(0)?), own_url(listeners.len() - 1)?);
+        let origins =
+            [url::Url::parse(&public_url)?.origin().ascii_serialization()].into_iter().chain(settings.allow_origins);
+        let origins: Vec<_> = origins.collect();
+
+        let data_dir = DataDir::open(&settings.data_dir)?;
+        let admin_token = settings
+            .admin_token
+            .map_or_else(|| data_dir.secret(DataDir::ADMIN_TOKEN, || random_token::<24>("tgo_")), Ok)?;
+        let new_key = || BASE64_STANDARD.encode(Digest::of(random_token::<32>("")).0);
+        let secret_key = settings.secret_key.map_or_else(|| data_dir.secret("secret-key", new_key), Ok)?;
+        let cipher = Cipher::new(&secret_key)
+            .context("the secret key must be 32 bytes in base64, as from `openssl rand -base64 32`")?;
+        let (postgres, database_url) = match settings.database_url {
+            Some(url) => (None, url),
+            None => {
+                let postgres = Postgres::start(&data_dir, None).await?;
+                let url = postgres.url.clone();
+                (Some(postgres), url)
+            }
+        };
+        let store = Store::open(&database_url, cipher).await?;
+
+        let spool = Arc::new(
+            Spool::open(&data_dir.path.join("spool"), settings.spool_limit).context("cannot open the usage spool")?,
+        );
+        let wallets = Arc::new(Wallets::default());
+        let (writer, handle) = Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&wallets))
+            .await
+            .context("cannot replay the usage spool")?;
+        let egress = Egress::new(AddressPolicy(settings.allow_egress))?;
+        let vault = Vault::new(store.clone(), egress.clone(), &public_url);
+        let parts =
+            Arc::new(Parts { store: store.clone(), catalogs: <_>::default(), vault, buckets: <_>::default(), wallets });
+        let published = Arc::new(Published::default());
+        let reloader =
+            Reloader::start(Arc::clone(&parts), Arc::clone(&published)).await.context("cannot load the config")?;
+
+        let stats: Vec<Arc<Stats>> = (0..settings.workers).map(|_| Arc::default()).collect();
+        let metrics = Metrics::new(stats.clone(), Arc::clone(&published), Arc::clone(&spool), handle.clone());
+        let token = Digest::of(&admin_token);
+        let admin = Admin {
+            parts,
+            published: Arc::clone(&published),
+            egress: egress.clone(),
+            writer: handle,
+            token,
+            public_url,
+        };
+        let control = Arc::new(Control::new(admin, metrics, CancellationToken::new()));
+        let draining = CancellationToken::new();
+        let workers = stats.into_iter().map(|stats| {
+            let gateway = Gateway {
+                published: Arc::clone(&published),
+                spool: Arc::clone(&spool),
+                context: Context { client: Client::new(&egress) },
+                stats,
+                origins: origins.clone(),
+                max_request_len: settings.max_request_len,
+                max_calls: settings.max_calls.div_ceil(settings.workers as u64),
+            };
+            Worker::spawn(gateway, Arc::clone(&control), &draining, settings.drain)
+        });
+        let (workers, threads): (Vec<_>, _) = workers.collect::<Result<_, _>>()?;
+
+        let mut tasks = JoinSet::new();
+        tasks.spawn(reloader.run());
+        tasks.spawn(sync_every_second(Arc::clone(&spool)));
+        if let Some(days) = settings.usage_retention_days {
+            tasks.spawn(usage::expire_rows(store.clone(), days));
+        }
+        tasks.spawn(async move { feed::listen(&store, &published.bell).await });
+        let stop_writer = CancellationToken::new();
+        let writer = (tokio::spawn(writer.run(stop_writer.clone())), stop_writer);
+        let workers = workers.into();
+        Ok(Self {
+            control,
+            admin_token,
+            admin_url,
+            listeners,
+            tls,
+            workers,
+            threads,
+            draining,
+            tasks,
+            writer,
+            spool,
+            postgres,
+            _data_dir: data_dir,
+        })
+    }
+
+    /// Serves until `stop` or until a task dies, and shuts down either way.
+    pub async fn serve(mut self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+        let mut acceptors = JoinSet::new();
+        for (listener, surface) in std::mem::take(&mut self.listeners) {
+            tracing::info!(address = %listener.local_addr()?, public = surface.public, admin = surface.admin, "listening");
+            acceptors.spawn(server::accept(listener, surface, self.tls.clone(), Arc::clone(&self.workers)));
+        }
+        let outcome = tokio::select! {
+            () = stop => Ok(()),
+            ended = self.tasks.join_next() => Err(anyhow!("a background task ended: {ended:?}")),
+            ended = acceptors.join_next() => Err(anyhow!("a listener ended: {ended:?}")),
+            ended = &mut self.writer.0 => Err(anyhow!("the usage writer ended: {ended:?}")),
+        };
+        tracing::info!("stopping");
+        self.control.stopping.cancel();
+        acceptors.shutdown().await;
+        outcome.and(self.shut_down().await)
+    }
+
+    /// Drains the workers, stores the last usage rows, and only then stops the embedded database.
+    pub async fn shut_down(mut self) -> anyhow::Result<()> {
+        self.draining.cancel();
+        let joined = tokio::task::spawn_blocking(move || {
+            self.threads.into_iter().map(|thread| thread.join().ok()).sum::<Option<u64>>()
+        });
+        let cut_off = joined.await?;
+        if let Some(calls @ 1..) = cut_off {
+            tracing::warn!(calls, "cut off calls that were still running at the drain's deadline");
+        }
+        self.tasks.shutdown().await;
+        self.spool.sync().context("cannot sync the usage spool")?;
+        let (mut writer, stop_writer) = self.writer;
+        stop_writer.cancel();
+        if !writer.is_finished() {
+            drop(tokio::time::timeout(FLUSH_DEADLINE, &mut writer).await);
+            writer.abort();
+        }
+        if self.spool.backlog() > 0 {
+            tracing::warn!(bytes = self.spool.backlog(), "some usage is still in the spool; the next start stores it");
+        }
+        tokio::task::spawn_blocking(move || drop(self.postgres)).await?;
+        if cut_off.is_none() {
+            bail!("a worker panicked");
+        }
+        tracing::info!("stopped");
+        Ok(())
+    }
+}
+
+fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4_096)
+    };
+    listen().with_context(|| format!("cannot listen on {address}"))
+}
+
+fn url_of(mut address: SocketAddr, is_tls: bool) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
+    }
+    format!("{}://{address}", if is_tls { "https" } else { "http" })
+}
+
+async fn sync_every_second(spool: Arc<Spool>) {
+    let mut seconds = tokio::time::interval(Duration::from_secs(1));
+    seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        seconds.tick().await;
+        let spool = Arc::clone(&spool);
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || spool.sync()).await {
+            tracing::error!(%error, "cannot write the usage spool to disk");
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! `toolgate demo`: the real gateway, with a sample workspace and a shop for it to call.
+
+mod shop;
+
+use anyhow::Context;
+use http::Method;
+use serde_json::{Value, json};
+
+use super::serve::{ServeFlags, serve};
+use crate::admin::{Admin, Caller, Query, Request};
+use crate::app::App;
+use crate::config::random_token;
+use crate::json::{Repeats, read_document};
+use shop::Shop;
+
+const CREDITS: i64 = 1_000;
+
+pub async fn run(mut flags: ServeFlags) -> anyhow::Result<()> {
+    let shop = Shop::start().await.context("cannot start the demo's shop")?;
+    flags.allow_egress.push(shop.address.into());
+    serve(flags.settings("toolgate-demo"), async |app| set_up(app, &shop).await).await
+}
+
+async fn ask(admin: &Admin, method: Method, path: &str, body: Value) -> anyhow::Result<Value> {
+    Ok(admin
+        .handle(Request { caller: &Caller::Operator, method: &method, path, query: &Query::default(), body })
+        .await?)
+}
+
+async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
+    let admin = &app.control.admin;
+    let shop_url = format!("http://{}", shop.address);
+    let mut config = read_document(include_str!("config.yaml"), Repeats::Refused)?;
+    for path in ["/data_apis/catalog", "/workspaces/demo/connections/shop"] {
+        let source = config.pointer_mut(path).context("the demo's config lacks a source")?;
+        source["openapi"] = json!({"text": shop::SPEC});
+        source["base_url"] = json!(shop_url);
+        source["auth"]["secret"] = json!(shop.key);
+    }
+    ask(admin, Method::POST, "apply", config).await?;
+
+    let keys = ask(admin, Method::GET, "workspaces/demo/keys", Value::Null).await?;
+    for id in keys["items"].as_array().into_iter().flatten().filter_map(|key| key["id"].as_str()) {
+        ask(admin, Method::DELETE, &format!("workspaces/demo/keys/{id}"), Value::Null).await?;
+    }
+    let balance = ask(admin, Method::GET, "workspaces/demo/credits", Value::Null).await?;
+    if balance["balance_cents"].as_f64().is_none_or(|balance| balance < 100.0) {
+        let top_up = json!({"amount_cents": CREDITS, "idempotency_key": random_token::<8>("demo-")});
+        ask(admin, Method::POST, "workspaces/demo/credits", top_up).await?;
+    }
+    let shopper =
+        ask(admin, Method::POST, "workspaces/demo/keys", json!({"scope": "agent", "agent": "shopper"})).await?;
+    let support =
+        ask(admin, Method::POST, "workspaces/demo/keys", json!({"scope": "agent", "agent": "support"})).await?;
+    let site = ask(admin, Method::GET, "workspaces/demo/sites/shop", Value::Null).await?;
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    shop.open(&text(&site["snippet"]));
+
+    let values = [
+        ("GATEWAY", admin.public_url.clone()),
+        ("ADMIN_URL", app.admin_url.clone()),
+        ("ADMIN_TOKEN", app.admin_token.clone()),
+        ("SHOP_URL", shop_url),
+        ("SITE_ID", text(&site["public_id"])),
+        ("SHOPPER_URL", text(&shopper["mcp_url"])),
+        ("SHOPPER_KEY", text(&shopper["key"])),
+        ("SUPPORT_URL", text(&support["mcp_url"])),
+        ("SUPPORT_KEY", text(&support["key"])),
+    ];
+    let guide = include_str!("guide.txt").to_owned();
+    super::print(&values.iter().fold(guide, |guide, (name, value)| guide.replace(&format!("<{name}>"), value)))
+}

@@ -1,0 +1,156 @@
+//! The command line.
+
+mod config_file;
+mod demo;
+mod inspect;
+mod remote;
+mod serve;
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use tracing_subscriber::EnvFilter;
+
+use crate::config::Slug;
+use remote::{KeyCommand, Server};
+use serve::ServeFlags;
+
+/// Gives AI agents their tools: an MCP endpoint for each agent, and WebMCP config for each website.
+#[derive(Parser)]
+#[command(name = "toolgate", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// How logs are written to standard error [default: text on a terminal, otherwise json]
+    #[arg(long, global = true, env = "TOOLGATE_LOG_FORMAT")]
+    log_format: Option<LogFormat>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a sample workspace, shop API and shop page, and print what to try
+    Demo(ServeFlags),
+    /// Run the gateway
+    Serve {
+        /// A config file to apply at start
+        #[arg(long, env = "TOOLGATE_CONFIG", value_name = "FILE")]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        flags: ServeFlags,
+    },
+    /// Send a config file to a running server, and print what changes
+    Apply {
+        file: PathBuf,
+        /// Print what would change, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Delete what the file does not name, but never a workspace
+        #[arg(long)]
+        prune: bool,
+        /// Fetch specs from their URLs again
+        #[arg(long)]
+        refresh: bool,
+        #[command(flatten)]
+        server: Server,
+    },
+    /// Print the config as a file that `apply` accepts, without secrets
+    Export(Server),
+    /// Manage agent and workspace keys
+    Key {
+        #[command(subcommand)]
+        command: KeyCommand,
+        #[command(flatten)]
+        server: Server,
+    },
+    /// Print the link at which a person grants a connection its OAuth access
+    Connect {
+        workspace: Slug,
+        connection: Slug,
+        #[command(flatten)]
+        server: Server,
+    },
+    /// Validate a config file offline
+    Check { file: PathBuf },
+    /// Show the connection tools that a spec would give, offline
+    Openapi {
+        spec: PathBuf,
+        /// The connection's slug, which is part of each tool's name
+        #[arg(long)]
+        slug: Slug,
+        /// Print the tools as `tools/list` would
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub fn run() -> ExitCode {
+    let cli = Cli::parse();
+    start_logging(cli.log_format);
+    // The control plane's runtime. Requests are served by the workers, which have their own.
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(2).thread_name("control").thread_stack_size(8 << 20).enable_all().build();
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(cli.command.run());
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Demo(flags) => demo::run(flags).await,
+            Self::Serve { config, flags } => serve::run(config.as_deref(), flags).await,
+            Self::Apply { file, dry_run, prune, refresh, server } => {
+                server.apply(&file, &format!("dry_run={dry_run}&prune={prune}&refresh={refresh}")).await
+            }
+            Self::Export(server) => server.export().await,
+            Self::Key { command, server } => server.key(command).await,
+            Self::Connect { workspace, connection, server } => server.connect(&workspace, &connection).await,
+            Self::Check { file } => inspect::check(&file).await,
+            Self::Openapi { spec, slug, json } => inspect::openapi(&spec, &slug, json),
+        }
+    }
+}
+
+fn start_logging(format: Option<LogFormat>) {
+    let is_terminal = std::io::stderr().is_terminal();
+    let filter = EnvFilter::try_from_env("TOOLGATE_LOG").unwrap_or_else(|_| EnvFilter::new("error,toolgate=info"));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    match format.unwrap_or(if is_terminal { LogFormat::Text } else { LogFormat::Json }) {
+        LogFormat::Text => logs.with_ansi(is_terminal).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}
+
+/// Prints a command's result. A reader that has had enough, such as `head`, is no error.
+fn print(text: &str) -> anyhow::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// A spec's or a server's words, with nothing in them that a terminal would obey.
+fn printable(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}")
+}
+
+fn warn(warning: &str) {
+    eprintln!("warning: {}", printable(warning));
+}

@@ -1,0 +1,198 @@
+//! The commands that talk to a running server's admin API.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use clap::{Args, Subcommand};
+use reqwest::Method;
+use serde_json::{Value, json};
+use url::Url;
+use uuid::Uuid;
+
+use super::config_file::ConfigFile;
+use super::{print, printable, warn};
+use crate::config::{Problem, Slug};
+use crate::json::to_yaml;
+use crate::store::DataDir;
+
+#[derive(Args)]
+pub struct Server {
+    /// The running server. Its token or a workspace key is read from TOOLGATE_ADMIN_TOKEN, or else the data folder
+    #[arg(long = "server", global = true, env = "TOOLGATE_SERVER", default_value = "http://127.0.0.1:8080")]
+    #[arg(value_name = "URL", value_parser = super::serve::http_url)]
+    url: Url,
+    /// The server's data folder, where it generated its admin token
+    #[arg(long, global = true, env = "TOOLGATE_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum KeyCommand {
+    /// Mint a key and print it, once
+    Add {
+        #[arg(long)]
+        workspace: Slug,
+        /// The agent that the key is for; without it, the key administers the workspace
+        #[arg(long)]
+        agent: Option<Slug>,
+    },
+    /// List a workspace's keys and its agents'
+    List {
+        #[arg(long)]
+        workspace: Slug,
+    },
+    /// Revoke a key at once
+    Revoke {
+        #[arg(long)]
+        workspace: Slug,
+        /// The key's id, from `key list`
+        id: Uuid,
+    },
+}
+
+#[derive(Debug, thiserror::Error, serde::Deserialize)]
+#[error("{} ({code})", printable(message))]
+struct Refusal {
+    code: String,
+    message: String,
+    #[serde(default)]
+    problems: Vec<Problem>,
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or("-")
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl Server {
+    fn token(&self) -> anyhow::Result<String> {
+        let file =
+            self.data_dir.clone().unwrap_or_else(|| DataDir::default_path("toolgate")).join(DataDir::ADMIN_TOKEN);
+        let token = std::env::var("TOOLGATE_ADMIN_TOKEN").or_else(|_| std::fs::read_to_string(&file));
+        let token = token
+            .map_err(|_| anyhow!("set TOOLGATE_ADMIN_TOKEN or --data-dir: there is no token in {}", file.display()))?;
+        Ok(token.trim().to_owned())
+    }
+
+    async fn send(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<Value> {
+        let base = self.url.as_str().trim_end_matches('/');
+        let client =
+            reqwest::Client::builder().user_agent(crate::http::USER_AGENT).connect_timeout(Duration::from_secs(10));
+        let request =
+            client.timeout(Duration::from_secs(660)).build()?.request(method, format!("{base}/admin/v1/{path}"));
+        let request = if body.is_null() { request } else { request.json(body) };
+        let response = request.bearer_auth(self.token()?).send().await.map_err(reqwest::Error::without_url);
+        let response =
+            response.with_context(|| format!("cannot reach toolgate at {base}; start it, or set --server"))?;
+        let status = response.status();
+        let Ok(mut answer) = response.json::<Value>().await else {
+            bail!("{base} answered {status}, and is not toolgate's admin API")
+        };
+        match answer.get_mut("error").map(|error| serde_json::from_value::<Refusal>(error.take())) {
+            _ if status.is_success() => Ok(answer),
+            Some(Ok(refusal)) => Err(refusal.into()),
+            _ => bail!("{base} answered {status}"),
+        }
+    }
+
+    pub async fn apply(&self, path: &Path, query: &str) -> anyhow::Result<()> {
+        let (file, document) = ConfigFile::read(path)?;
+        let report =
+            self.send(Method::POST, &format!("apply?{query}"), &document).await.map_err(|error| {
+                match error.downcast_ref() {
+                    Some(Refusal { problems, code, .. }) if !problems.is_empty() => {
+                        file.refusal(problems, "").context(format!("nothing was applied ({code})"))
+                    }
+                    _ => error,
+                }
+            })?;
+        list(&report["warnings"]).iter().for_each(|warning| warn(text(warning)));
+        print(&printable(&describe(&report)?))
+    }
+
+    pub async fn export(&self) -> anyhow::Result<()> {
+        print(&to_yaml(&self.send(Method::GET, "export", &Value::Null).await?))
+    }
+
+    pub async fn connect(&self, workspace: &Slug, connection: &Slug) -> anyhow::Result<()> {
+        let link = self
+            .send(Method::POST, &format!("workspaces/{workspace}/connections/{connection}/connect"), &Value::Null)
+            .await?;
+        eprintln!("Open this link in a browser. It works once, until {}.", text(&link["expires_at"]));
+        print(&format!("{}\n", text(&link["connect_url"])))
+    }
+
+    pub async fn key(&self, command: KeyCommand) -> anyhow::Result<()> {
+        match command {
+            KeyCommand::Add { workspace, agent } => {
+                let body = json!({"scope": if agent.is_some() { "agent" } else { "workspace" }, "agent": agent});
+                let key = self.send(Method::POST, &format!("workspaces/{workspace}/keys"), &body).await?;
+                let endpoint = key["mcp_url"].as_str().map(|url| format!(" for {url}")).unwrap_or_default();
+                eprintln!("Added key {}{endpoint}. It is shown only now.", text(&key["id"]));
+                print(&format!("{}\n", text(&key["key"])))
+            }
+            KeyCommand::Revoke { workspace, id } => {
+                self.send(Method::DELETE, &format!("workspaces/{workspace}/keys/{id}"), &Value::Null).await?;
+                print(&format!("revoked {id}\n"))
+            }
+            KeyCommand::List { workspace } => {
+                let row = |[id, hint, created, scope, agent]: [&str; 5]| {
+                    format!("{id:36}  {hint:10}  {created:19.19}  {scope:9}  {agent}\n")
+                };
+                let (mut out, mut cursor) =
+                    (row(["ID", "STARTS", "CREATED (UTC)", "SCOPE", "AGENT"]), Some(String::new()));
+                while let Some(after) = cursor {
+                    let page = self
+                        .send(Method::GET, &format!("workspaces/{workspace}/keys?cursor={after}"), &Value::Null)
+                        .await?;
+                    let fields = ["id", "hint", "created_at", "scope", "agent"];
+                    out.extend(list(&page["items"]).iter().map(|key| row(fields.map(|field| text(&key[field])))));
+                    cursor = page["next_cursor"].as_str().map(str::to_owned);
+                }
+                print(&out)
+            }
+        }
+    }
+}
+
+fn describe(report: &Value) -> Result<String, std::fmt::Error> {
+    let mut out = String::new();
+    for change in list(&report["changes"]) {
+        let (action, tools) = (text(&change["action"]), &change["tools"]);
+        write!(out, "{action} {}", text(&change["path"]))?;
+        match action {
+            "create" if tools.is_object() => writeln!(out, " ({} tools)", list(&tools["added"]).len())?,
+            "update" => {
+                out.push('\n');
+                for verb in ["added", "changed", "removed"] {
+                    list(&tools[verb]).iter().try_for_each(|tool| writeln!(out, "  {verb:7} {}", text(tool)))?;
+                }
+            }
+            _ => out.push('\n'),
+        }
+        for loss in list(&tools["lost_by"]) {
+            let lost: Vec<_> = list(&loss["tools"]).iter().map(text).collect();
+            writeln!(out, "  {} loses {}", text(&loss["agent"]), lost.join(", "))?;
+        }
+    }
+    for key in list(&report["keys"]) {
+        writeln!(
+            out,
+            "\n{} (the key is shown only now)\n  url: {}\n  key: {}",
+            text(&key["path"]),
+            text(&key["mcp_url"]),
+            text(&key["key"])
+        )?;
+    }
+    if out.is_empty() {
+        out.push_str("no changes\n");
+    } else if report["dry_run"] == true {
+        out.push_str("dry run: nothing was changed\n");
+    }
+    Ok(out)
+}

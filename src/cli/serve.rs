@@ -1,0 +1,142 @@
+//! `toolgate serve`, and the flags that it shares with `demo`.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::{Args, value_parser};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use url::Url;
+
+use super::config_file::ConfigFile;
+use crate::admin::Caller;
+use crate::admin::apply::Options;
+use crate::app::{App, Settings};
+use crate::config::HttpUrl;
+use crate::store::DataDir;
+use crate::upstream::Rule;
+
+#[derive(Args)]
+pub struct ServeFlags {
+    /// The address to serve on
+    #[arg(long, env = "TOOLGATE_LISTEN", default_value = "127.0.0.1:8080", value_name = "ADDR", value_parser = address)]
+    listen: SocketAddr,
+    /// Serve the admin API and metrics here, and not on --listen
+    #[arg(long, env = "TOOLGATE_ADMIN_LISTEN", value_name = "ADDR", value_parser = address)]
+    admin_listen: Option<SocketAddr>,
+    /// The URL at which agents and browsers reach this gateway [default: from --listen]
+    #[arg(long, env = "TOOLGATE_PUBLIC_URL", value_name = "URL", value_parser = http_url)]
+    public_url: Option<Url>,
+    /// Holds the embedded database, the usage spool and generated secrets [default: the platform's data folder]
+    #[arg(long, env = "TOOLGATE_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Threads that serve requests [default: one per core]
+    #[arg(long, env = "TOOLGATE_WORKERS", value_name = "N", value_parser = value_parser!(u16).range(1..=1_024))]
+    workers: Option<u16>,
+    /// Let tools call these addresses, besides public ones; repeatable
+    #[arg(long, env = "TOOLGATE_ALLOW_EGRESS", value_name = "CIDR[:PORT]", value_delimiter = ',')]
+    pub allow_egress: Vec<Rule>,
+    /// Let pages of this origin call agents' endpoints, besides those of the public URL; repeatable
+    #[arg(long, env = "TOOLGATE_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = http_url)]
+    allow_origin: Vec<Url>,
+    /// A PEM certificate chain, to serve HTTPS
+    #[arg(long, env = "TOOLGATE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's PEM key
+    #[arg(long, env = "TOOLGATE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Drop usage rows after this many days; hourly rollups stay [default: keep them]
+    #[arg(long, env = "TOOLGATE_USAGE_RETENTION_DAYS", value_name = "DAYS", value_parser = value_parser!(u32).range(1..=36_500))]
+    usage_retention_days: Option<u32>,
+    /// Refuse calls once this much usage is waiting for PostgreSQL
+    #[arg(long, env = "TOOLGATE_SPOOL_LIMIT_MB", default_value = "1024", value_name = "MB", value_parser = value_parser!(u32).range(1..))]
+    spool_limit_mb: u32,
+    /// The largest request to an agent's endpoint
+    #[arg(long, env = "TOOLGATE_MAX_REQUEST_MB", default_value = "4", value_name = "MB", value_parser = value_parser!(u32).range(1..=1_024))]
+    max_request_mb: u32,
+    /// The most tool calls in flight, shared evenly among the workers
+    #[arg(long, env = "TOOLGATE_MAX_CALLS", default_value = "10000", value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    max_calls: u64,
+    /// How long requests in flight may go on after SIGTERM
+    #[arg(long, env = "TOOLGATE_DRAIN_SECONDS", default_value = "20", value_name = "SECONDS")]
+    drain_seconds: u16,
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:8080".to_owned())
+}
+
+pub fn http_url(text: &str) -> Result<Url, String> {
+    HttpUrl::try_from(text.to_owned()).map(|checked| checked.url)
+}
+
+impl ServeFlags {
+    /// `folder` names the default data folder.
+    pub fn settings(self, folder: &str) -> Settings {
+        // Secrets come from the environment alone, because any user can read a command line.
+        let variable =
+            |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        Settings {
+            listen: self.listen,
+            admin_listen: self.admin_listen,
+            public_url: self.public_url,
+            data_dir: self.data_dir.unwrap_or_else(|| DataDir::default_path(folder)),
+            database_url: variable("DATABASE_URL"),
+            admin_token: variable("TOOLGATE_ADMIN_TOKEN"),
+            secret_key: variable("TOOLGATE_SECRET_KEY"),
+            workers: self.workers.map_or_else(cores, usize::from),
+            allow_egress: self.allow_egress,
+            allow_origins: self.allow_origin.iter().map(|url| url.origin().ascii_serialization()).collect(),
+            tls: self.tls_cert.zip(self.tls_key),
+            usage_retention_days: self.usage_retention_days,
+            spool_limit: u64::from(self.spool_limit_mb) << 20,
+            max_request_len: (self.max_request_mb as usize) << 20,
+            max_calls: self.max_calls,
+            drain: Duration::from_secs(self.drain_seconds.into()),
+        }
+    }
+}
+
+pub async fn run(config: Option<&Path>, flags: ServeFlags) -> anyhow::Result<()> {
+    let config = config.map(ConfigFile::read).transpose()?;
+    serve(flags.settings("toolgate"), async |app| {
+        let Some((file, document)) = config else { return Ok(()) };
+        let applied = app.control.admin.apply_document(&Caller::Operator, document, Options::default()).await;
+        let report = applied.map_err(|error| file.refusal(&error.problems, &error.to_string()))?;
+        tracing::info!(changes = report.changes.len(), "applied the config file");
+        report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for key in &report.keys {
+            let command = format!("toolgate key add --workspace {} --agent {}", key.workspace, key.agent);
+            tracing::info!(mcp_url = key.mcp_url, "created an agent; `{command}` gives a key for it");
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// Starts the gateway, lets `set_up` configure it before it takes any request, and serves until a signal comes.
+pub async fn serve(settings: Settings, set_up: impl AsyncFnOnce(&App) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(1 << 20), most);
+    }
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = std::pin::pin!(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+    let app = tokio::select! {
+        app = App::start(settings) => app?,
+        () = &mut stop => return Ok(()),
+    };
+    match set_up(&app).await {
+        Ok(()) => app.serve(stop).await,
+        Err(error) => app.shut_down().await.context(error.to_string()).and(Err(error)),
+    }
+}

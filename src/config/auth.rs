@@ -1,0 +1,193 @@
+//! How a source proves itself to its upstream. Secrets are kept apart, so that the rest can be stored and shown.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Decode, Fields, HttpUrl, Reader};
+
+const MAX_SECRET_LEN: usize = 16 * 1024;
+
+/// Text that never prints. It serializes only so that it can be encrypted.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+impl Decode for Secret {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        if let Some(key) = ["env", "file"].into_iter().find(|key| value.get(key).is_some()) {
+            return reader.fail(local_only(key));
+        }
+        let text = match value {
+            Value::String(text) => text.trim(),
+            Value::Number(number) if number.as_str().bytes().all(|byte| byte.is_ascii_digit()) => number.as_str(),
+            _ => return reader.fail("expected text in quotes, {env: NAME} or {file: PATH}"),
+        };
+        if text.is_empty() || text.len() > MAX_SECRET_LEN || text.contains(char::is_control) {
+            return reader.fail(format!("a secret is one line of 1 to {MAX_SECRET_LEN} bytes"));
+        }
+        Some(Self::new(text))
+    }
+}
+
+pub(super) fn local_only(key: &str) -> String {
+    format!("`{key}` is resolved by the command that reads a config file; the server takes only the value itself")
+}
+
+/// A source's secrets: that of `auth`, and those of its fixed headers by name.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Secrets {
+    pub auth: Option<Secret>,
+    pub headers: BTreeMap<String, Secret>,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Auth {
+    #[default]
+    None,
+    Bearer,
+    /// Without `username` the secret is `user:password`, or a user with no password.
+    Basic {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        username: Option<String>,
+    },
+    /// What is left out comes from the spec's security scheme.
+    ApiKey {
+        #[serde(default, rename = "in", skip_serializing_if = "Option::is_none")]
+        location: Option<KeyLocation>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        name: Option<String>,
+    },
+    Oauth2(OAuth),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyLocation {
+    Header,
+    Query,
+    Cookie,
+}
+
+impl KeyLocation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Header => "header",
+            Self::Query => "query",
+            Self::Cookie => "cookie",
+        }
+    }
+}
+
+/// What is left out comes from the spec's security scheme. The secret of `auth` is the client secret.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OAuth {
+    pub client_id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flow: Option<Flow>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub scopes: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token_url: Option<HttpUrl>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub authorization_url: Option<HttpUrl>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_auth: Option<ClientAuth>,
+    /// Added to the request that starts the flow, such as `audience` or `access_type`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub params: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flow {
+    ClientCredentials,
+    AuthorizationCode,
+}
+
+/// Where the client secret goes in a token request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClientAuth {
+    Basic,
+    Body,
+}
+
+impl Decode for (Auth, Option<Secret>) {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        type ReadRest = fn(&mut Fields<'_>) -> Option<Auth>;
+        let types: [(&str, ReadRest); 5] = [
+            ("none", |_| Some(Auth::None)),
+            ("bearer", |_| Some(Auth::Bearer)),
+            ("basic", |fields| Some(Auth::Basic { username: fields.optional("username") })),
+            ("api_key", api_key),
+            ("oauth2", oauth),
+        ];
+        if !value.is_object() {
+            // What stands here is probably the secret itself, so it is not quoted back.
+            return reader.fail("expected a mapping such as {type: bearer, secret: ...}");
+        }
+        let read_rest = reader.at("type", |reader| reader.word(&value["type"], &types))?;
+        reader.object(value, |fields| {
+            fields.optional::<Value>("type");
+            let auth = read_rest(fields);
+            let secret = if auth == Some(Auth::None) { None } else { fields.optional("secret") };
+            Some((auth?, secret))
+        })
+    }
+}
+
+fn api_key(fields: &mut Fields<'_>) -> Option<Auth> {
+    let places = [KeyLocation::Header, KeyLocation::Query, KeyLocation::Cookie].map(|place| (place.name(), place));
+    Some(Auth::ApiKey {
+        location: fields.with("in", |value, reader| reader.word(value, &places)),
+        name: fields.optional("name"),
+    })
+}
+
+fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
+    const OURS: [&str; 9] = [
+        "client_id",
+        "client_secret",
+        "code_challenge",
+        "code_challenge_method",
+        "grant_type",
+        "redirect_uri",
+        "response_type",
+        "scope",
+        "state",
+    ];
+    let flows = [("client_credentials", Flow::ClientCredentials), ("authorization_code", Flow::AuthorizationCode)];
+    let places = [("basic", ClientAuth::Basic), ("body", ClientAuth::Body)];
+    let param = |name: &str| if OURS.contains(&name) { Err("toolgate sets this".into()) } else { Ok(name.to_owned()) };
+    let client_id = fields.required("client_id");
+    let oauth = OAuth {
+        client_id: String::new(),
+        flow: fields.with("flow", |value, reader| reader.word(value, &flows)),
+        scopes: fields.or_default("scopes"),
+        token_url: fields.optional("token_url"),
+        authorization_url: fields.optional("authorization_url"),
+        client_auth: fields.with("client_auth", |value, reader| reader.word(value, &places)),
+        params: fields.with("params", |value, reader| reader.entries(value, param)).unwrap_or_default(),
+    };
+    Some(Auth::Oauth2(OAuth { client_id: client_id?, ..oauth }))
+}

@@ -1,0 +1,244 @@
+//! Turns a document into typed config, collecting every mistake with the place where it stands.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Slug;
+use crate::json::{clip, member_path, nearest};
+
+/// More than anyone reads, and a bound on the answer to a hostile document.
+const MAX_PROBLEMS: usize = 200;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub path: String,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(path: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { path: path.into(), message: message.into() }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.path.is_empty() { f.write_str(&self.message) } else { write!(f, "{}: {}", self.path, self.message) }
+    }
+}
+
+pub trait Decode: Sized {
+    /// Gives as much as could be read, so that later checks can find more mistakes. `None` follows a report.
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self>;
+}
+
+#[derive(Default)]
+pub struct Reader {
+    path: String,
+    pub problems: Vec<Problem>,
+}
+
+impl Reader {
+    /// The value may be used only when there are no problems.
+    pub fn read<T: Decode>(value: &Value, path: &str) -> (Option<T>, Vec<Problem>) {
+        let mut reader = Self { path: path.to_owned(), problems: Vec::new() };
+        (T::decode(value, &mut reader), reader.problems)
+    }
+
+    pub fn fail<T>(&mut self, message: impl Into<String>) -> Option<T> {
+        if self.problems.len() < MAX_PROBLEMS {
+            self.problems.push(Problem::new(&self.path, message));
+        }
+        None
+    }
+
+    pub fn expected<T>(&mut self, what: &str, got: &Value) -> Option<T> {
+        match got {
+            Value::Array(_) => self.fail(format!("expected {what}, got a list")),
+            Value::Object(_) => self.fail(format!("expected {what}, got a mapping")),
+            scalar => self.fail(format!("expected {what}, got {}", clip(&scalar.to_string(), 60))),
+        }
+    }
+
+    pub fn at<T>(&mut self, key: &str, read: impl FnOnce(&mut Self) -> T) -> T {
+        self.within(member_path(&self.path, &clip(key, 200)), read)
+    }
+
+    fn within<T>(&mut self, path: String, read: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.path, path);
+        let value = read(self);
+        self.path = outer;
+        value
+    }
+
+    /// A key with nothing after it is an empty mapping.
+    fn mapping<'v>(&mut self, value: &'v Value) -> Option<&'v Map<String, Value>> {
+        static EMPTY: LazyLock<Map<String, Value>> = LazyLock::new(Map::new);
+        match value {
+            Value::Object(members) => Some(members),
+            Value::Null => Some(&EMPTY),
+            other => self.expected("a mapping", other),
+        }
+    }
+
+    /// Reads a mapping with fixed keys. Any key that `read` does not ask for is a mistake.
+    pub fn object<T>(&mut self, value: &Value, read: impl FnOnce(&mut Fields<'_>) -> Option<T>) -> Option<T> {
+        let members = self.mapping(value)?;
+        let mut fields = Fields { members, reader: self, known: Vec::new() };
+        let decoded = read(&mut fields);
+        let known = fields.known;
+        for key in members.keys().filter(|key| !known.contains(&key.as_str())).take(MAX_PROBLEMS) {
+            let hint = nearest(key, known.iter().copied()).map(|key| format!("; the nearest known key is `{key}`"));
+            self.at(key, |reader| reader.fail::<()>(format!("unknown key{}", hint.unwrap_or_default())));
+        }
+        decoded
+    }
+
+    /// Reads a mapping whose keys the author chooses.
+    pub fn entries<K: Ord, T: Decode>(
+        &mut self,
+        value: &Value,
+        parse_key: impl Fn(&str) -> Result<K, String>,
+    ) -> Option<BTreeMap<K, T>> {
+        let entries = self.mapping(value)?.iter().filter_map(|(key, member)| {
+            self.at(key, |reader| {
+                let key = parse_key(key).map_or_else(|message| reader.fail(message), Some);
+                let member = T::decode(member, reader);
+                key.zip(member)
+            })
+        });
+        Some(entries.collect())
+    }
+
+    /// Text that `parse` turns into something stricter.
+    pub fn parsed<T>(&mut self, value: &Value, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        parse(&String::decode(value, self)?).map_or_else(|message| self.fail(message), Some)
+    }
+
+    /// One of a few words, in any letter case.
+    pub fn word<T: Copy>(&mut self, value: &Value, words: &[(&str, T)]) -> Option<T> {
+        let found = words.iter().find(|(word, _)| value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(word)));
+        found.map(|(_, meaning)| *meaning).or_else(|| {
+            let words: Vec<_> = words.iter().map(|(word, _)| *word).collect();
+            self.expected(&format!("one of {}", words.join(", ")), value)
+        })
+    }
+}
+
+pub struct Fields<'a> {
+    members: &'a Map<String, Value>,
+    reader: &'a mut Reader,
+    known: Vec<&'static str>,
+}
+
+impl Fields<'_> {
+    /// `None` when the key is absent, null or wrong.
+    pub fn with<T>(&mut self, key: &'static str, read: impl FnOnce(&Value, &mut Reader) -> Option<T>) -> Option<T> {
+        self.known.push(key);
+        let value = self.members.get(key).filter(|value| !value.is_null())?;
+        self.reader.at(key, |reader| read(value, reader))
+    }
+
+    pub fn optional<T: Decode>(&mut self, key: &'static str) -> Option<T> {
+        self.with(key, T::decode)
+    }
+
+    pub fn or_default<T: Decode + Default>(&mut self, key: &'static str) -> T {
+        self.optional(key).unwrap_or_default()
+    }
+
+    pub fn required<T: Decode>(&mut self, key: &'static str) -> Option<T> {
+        if !self.has(key) {
+            self.fail::<()>(format!("`{key}` is required"));
+        }
+        self.optional(key)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.members.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    pub fn integer(&mut self, key: &'static str, range: RangeInclusive<u32>) -> Option<u32> {
+        self.with(key, |value, reader| {
+            let number = number_text(value).and_then(|text| text.trim_end_matches(".0").parse().ok());
+            number.filter(|number| range.contains(number)).or_else(|| {
+                reader.expected(&format!("a whole number from {} to {}", range.start(), range.end()), value)
+            })
+        })
+    }
+
+    /// Keys of features that do not work yet. To accept and ignore one, such as `always_ask`, would be dangerous.
+    pub fn unsupported(&mut self, keys: &[&'static str]) {
+        for &key in keys.iter().filter(|key| self.members.contains_key(**key)) {
+            self.known.push(key);
+            self.reader
+                .at(key, |reader| reader.fail::<()>(format!("this version of toolgate does not support `{key}`")));
+        }
+    }
+
+    pub fn fail<T>(&mut self, message: impl Into<String>) -> Option<T> {
+        self.reader.fail(message)
+    }
+}
+
+/// A number's digits, quoted or not.
+pub fn number_text(value: &Value) -> Option<&str> {
+    value.as_number().map(serde_json::Number::as_str).or_else(|| value.as_str().map(str::trim))
+}
+
+impl Decode for Value {
+    fn decode(value: &Value, _: &mut Reader) -> Option<Self> {
+        Some(value.clone())
+    }
+}
+
+impl Decode for String {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        match value {
+            Value::String(text) => Some(text.clone()),
+            Value::Number(number) if !number.as_str().contains(['.', 'e', 'E']) => Some(number.to_string()),
+            other => reader.expected("text (put it in quotes)", other),
+        }
+    }
+}
+
+impl Decode for bool {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        match value.as_str().map(str::to_ascii_lowercase).as_deref() {
+            Some("true" | "yes" | "on") => Some(true),
+            Some("false" | "no" | "off") => Some(false),
+            _ => value.as_bool().or_else(|| reader.expected("true or false", value)),
+        }
+    }
+}
+
+impl<T: Decode> Decode for Vec<T> {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        match value {
+            Value::Array(items) => {
+                let item = |(index, item)| reader.within(format!("{}[{index}]", reader.path), |r| T::decode(item, r));
+                // All or nothing, so that an index in a later report is still the index in the file.
+                items.iter().enumerate().map(item).collect::<Vec<_>>().into_iter().collect()
+            }
+            Value::String(_) => T::decode(value, reader).map(|only| vec![only]),
+            other => reader.expected("a list", other),
+        }
+    }
+}
+
+impl<T: Decode> Decode for BTreeMap<Slug, T> {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.entries(value, str::parse)
+    }
+}
+
+impl<T: Decode> Decode for BTreeMap<String, T> {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.entries(value, |key| Ok(key.to_owned()))
+    }
+}

@@ -1,0 +1,130 @@
+//! Slugs, ids, digests and keys.
+
+use std::borrow::Borrow;
+use std::fmt::{self, Write as _};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use aws_lc_rs::digest;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::{Decode, Reader};
+use crate::json::clip;
+
+/// The name that an author gives a resource: `[a-z][a-z0-9_-]{0,62}`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Slug(Arc<str>);
+
+impl Slug {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Slug {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_slug = text.len() <= 63
+            && text.starts_with(|first: char| first.is_ascii_lowercase())
+            && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
+        if is_slug {
+            return Ok(Self(text.into()));
+        }
+        Err(format!("`{}` is not a slug: a lower-case letter, then up to 62 of a-z, 0-9, _ and -", clip(text, 80)))
+    }
+}
+
+impl Borrow<str> for Slug {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Slug {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl Decode for Slug {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.parsed(value, str::parse)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct WorkspaceId(pub Uuid);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct AgentId(pub Uuid);
+
+/// SHA-256. Keys are long and random, so a fast hash is enough to store them, and comparing hashes leaks nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Digest(pub [u8; 32]);
+
+impl Digest {
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self::from(digest::digest(&digest::SHA256, bytes.as_ref()))
+    }
+
+    pub fn of_parts(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        let mut context = digest::Context::new(&digest::SHA256);
+        parts.into_iter().for_each(|part| context.update(part.as_ref()));
+        Self::from(context.finish())
+    }
+}
+
+impl From<digest::Digest> for Digest {
+    fn from(digest: digest::Digest) -> Self {
+        let mut bytes = [0; 32];
+        bytes.copy_from_slice(digest.as_ref());
+        Self(bytes)
+    }
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::with_capacity(bytes.len() * 2), |mut out, byte| {
+        let _ = write!(out, "{byte:02x}");
+        out
+    })
+}
+
+/// `prefix`, then `N` random bytes in hex.
+pub fn random_token<const N: usize>(prefix: &str) -> String {
+    let mut bytes = [0; N];
+    #[expect(clippy::expect_used, reason = "AWS-LC aborts rather than return without randomness")]
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system's random source");
+    format!("{prefix}{}", hex(&bytes))
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum KeyScope {
+    Agent,
+    Workspace,
+}
+
+impl KeyScope {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Agent => "agent",
+            Self::Workspace => "workspace",
+        }
+    }
+
+    /// Lets people, and secret scanners, tell what a key is for.
+    pub fn prefix(self) -> &'static str {
+        match self {
+            Self::Agent => "tga_",
+            Self::Workspace => "tgw_",
+        }
+    }
+}
+
+impl Decode for KeyScope {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.word(value, &[("agent", Self::Agent), ("workspace", Self::Workspace)])
+    }
+}

@@ -1,0 +1,119 @@
+//! What people write: the config file, its resources, and the ids they are given.
+//!
+//! Each resource is read by [`Decode`], which reports every mistake, and stored through serde, which does not judge:
+//! a rule that is tightened later never makes a stored row unreadable.
+
+mod agent;
+mod auth;
+mod cents;
+mod decode;
+mod ids;
+mod rate;
+mod site;
+mod source;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use agent::{Agent, NamePattern};
+pub use auth::{Auth, ClientAuth, Flow, KeyLocation, OAuth, Secret, Secrets};
+pub use cents::Cents;
+pub use decode::{Decode, Fields, Problem, Reader};
+pub use ids::{AgentId, Digest, KeyScope, Slug, WorkspaceId, hex, random_token};
+pub use rate::RateLimit;
+pub use site::{Hints, Site, SiteTool};
+pub use source::{HeaderSetting, HttpUrl, Override, Source, SourceKind, Spec, frames_the_message};
+
+#[derive(Debug, Default)]
+pub struct Config {
+    pub data_apis: BTreeMap<Slug, Source>,
+    pub workspaces: BTreeMap<Slug, Workspace>,
+}
+
+#[derive(Debug, Default)]
+pub struct Workspace {
+    /// `None` when a write is about one of the children only.
+    pub settings: Option<WorkspaceSettings>,
+    pub connections: BTreeMap<Slug, Source>,
+    pub agents: BTreeMap<Slug, Agent>,
+    pub sites: BTreeMap<Slug, Site>,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WorkspaceSettings {
+    pub data_apis: Vec<Slug>,
+}
+
+impl Decode for Config {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            Some(Self { data_apis: fields.or_default("data_apis"), workspaces: fields.or_default("workspaces") })
+        })
+    }
+}
+
+impl Decode for Workspace {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            fields.unsupported(&["features", "mcp_servers", "skills"]);
+            Some(Self {
+                settings: Some(WorkspaceSettings { data_apis: fields.or_default("data_apis") }),
+                connections: fields.or_default("connections"),
+                agents: fields.or_default("agents"),
+                sites: fields.or_default("sites"),
+            })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::json::{Repeats, read_document};
+
+    fn problems(text: &str) -> Vec<String> {
+        let (_, problems) = Reader::read::<Config>(&read_document(text, Repeats::Refused).unwrap(), "");
+        problems.iter().map(ToString::to_string).collect()
+    }
+
+    #[test]
+    fn every_mistake_is_reported_with_its_key() {
+        let text = "
+workspaces:
+  Acme: {}
+  acme:
+    agents:
+      a: {tool: [x], always_ask: [x], rate_limit: {per_second: 0}}
+    connections:
+      c: {openapi: {file: /etc/passwd}, cost_cents: 0.00001, auth: {type: bearer, secret: {env: HOME}}}
+";
+        let found = problems(text);
+        let expected = [
+            "workspaces.Acme: `Acme` is not a slug",
+            "workspaces.acme.connections.c.openapi.file: `file` is resolved by",
+            "workspaces.acme.connections.c.auth.secret: `env` is resolved by",
+            "workspaces.acme.connections.c.cost_cents: expected an amount of cents",
+            "workspaces.acme.agents.a.always_ask: this version of toolgate does not support",
+            "workspaces.acme.agents.a.rate_limit.per_second: expected a number",
+            "workspaces.acme.agents.a.tool: unknown key; the nearest known key is `tools`",
+        ];
+        assert_eq!(found.len(), expected.len(), "{found:#?}");
+        for (found, expected) in found.iter().zip(expected) {
+            assert!(found.starts_with(expected), "{found}");
+        }
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        let text = "workspaces:\n  a:\n    agents:\n      empty:\n      b: {enabled: 'No', tools: one, rate_limit: {per_second: '5'}}";
+        let (config, problems) = Reader::read::<Config>(&read_document(text, Repeats::Refused).unwrap(), "");
+        assert_eq!(problems, []);
+        let agents = &config.unwrap().workspaces["a"].agents;
+        assert!(agents["empty"].enabled && !agents["b"].enabled);
+        assert!(agents["b"].tools[0].matches("one"));
+        assert_eq!(agents["b"].rate_limit.as_ref().unwrap().burst(), 10);
+    }
+}

@@ -1,0 +1,146 @@
+//! A website's WebMCP tools and form tools. `sites::check` judges what their text means.
+
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::{Value, json};
+
+use super::{Decode, RateLimit, Reader};
+
+/// Enough for a million open tabs at the default interval, or a few thousand page views a second.
+const DEFAULT_PER_SECOND: u32 = 5_000;
+const DEFAULT_POLL_INTERVAL: u32 = 300;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Site {
+    pub poll_interval: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rate_limit: Option<RateLimit>,
+    #[serde(default)]
+    pub tools: Vec<SiteTool>,
+    #[serde(default)]
+    pub form_tools: Vec<FormTool>,
+}
+
+impl Site {
+    pub fn rate(&self) -> RateLimit {
+        self.rate_limit.clone().unwrap_or_else(|| RateLimit::of(DEFAULT_PER_SECOND))
+    }
+}
+
+impl Decode for Site {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            Some(Self {
+                poll_interval: fields.integer("poll_interval", 1..=86_400).unwrap_or(DEFAULT_POLL_INTERVAL),
+                rate_limit: fields.optional("rate_limit"),
+                tools: fields.or_default("tools"),
+                form_tools: fields.or_default("form_tools"),
+            })
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SiteTool {
+    pub name: String,
+    pub description: String,
+    pub path: String,
+    pub input_schema: Value,
+    pub execute_js: String,
+    pub exposed_to: Vec<String>,
+    pub hints: Hints,
+    pub enabled: bool,
+}
+
+impl Decode for SiteTool {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            let (name, description) = (fields.required("name"), fields.required("description"));
+            let (path, execute_js) = (fields.or_default("path"), fields.required("execute_js"));
+            let input_schema = fields.optional("input_schema");
+            let (exposed_to, hints) = (fields.or_default("exposed_to"), fields.or_default("hints"));
+            let enabled = fields.optional("enabled").unwrap_or(true);
+            Some(Self {
+                name: name?,
+                description: description?,
+                path,
+                input_schema: input_schema.unwrap_or_else(|| json!({"type": "object", "properties": {}})),
+                execute_js: execute_js?,
+                exposed_to,
+                hints,
+                enabled,
+            })
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FormTool {
+    pub name: String,
+    pub description: String,
+    pub selector: String,
+    pub autosubmit: bool,
+    pub path: String,
+    pub enabled: bool,
+}
+
+impl Decode for FormTool {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            let (name, description) = (fields.required("name"), fields.required("description"));
+            let selector = fields.required("selector");
+            let (autosubmit, path) = (fields.or_default("autosubmit"), fields.or_default("path"));
+            let enabled = fields.optional("enabled").unwrap_or(true);
+            Some(Self { name: name?, description: description?, selector: selector?, autosubmit, path, enabled })
+        })
+    }
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hints {
+    pub read_only: Hint,
+    pub consequential: Hint,
+    pub untrusted_content: Hint,
+}
+
+impl Decode for Hints {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            Some(Self {
+                read_only: fields.or_default("read_only"),
+                consequential: fields.or_default("consequential"),
+                untrusted_content: fields.or_default("untrusted_content"),
+            })
+        })
+    }
+}
+
+/// `true`, `false`, or `auto` (`None`), which is inferred from the tool's name.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Deserialize)]
+#[serde(from = "Value")]
+pub struct Hint(pub Option<bool>);
+
+impl From<Value> for Hint {
+    fn from(value: Value) -> Self {
+        Self(value.as_bool())
+    }
+}
+
+impl Serialize for Hint {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Some(set) => serializer.serialize_bool(set),
+            None => serializer.serialize_str("auto"),
+        }
+    }
+}
+
+impl Decode for Hint {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        if value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("auto")) {
+            return Some(Self(None));
+        }
+        let (set, _) = Reader::read::<bool>(value, "");
+        set.map(|set| Self(Some(set))).or_else(|| reader.expected("auto, true or false", value))
+    }
+}

@@ -1,0 +1,260 @@
+//! A data API or a connection: a spec, where to call it, and how its tools are shaped.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use http::{HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use url::Url;
+
+use super::auth::local_only;
+use super::{Auth, Cents, Decode, Digest, RateLimit, Reader, Secret, Secrets, Slug, hex};
+
+/// The official TypeScript client gives up on a call after 60 seconds.
+const MAX_TIMEOUT_SECONDS: u32 = 55;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SourceKind {
+    DataApi,
+    Connection,
+}
+
+impl SourceKind {
+    /// What every tool name of the source starts with. A slug that would leave no room for the rest is shortened.
+    pub fn prefix(self, slug: &Slug) -> String {
+        let family = match self {
+            Self::DataApi => "data",
+            Self::Connection => "connection",
+        };
+        let prefix = format!("{family}_{}_", slug.as_str().replace('-', "_"));
+        if prefix.len() <= 56 { prefix } else { format!("{}_{}_", &prefix[..40], hex(&Digest::of(&prefix).0[..3])) }
+    }
+}
+
+/// The spec and the secrets are stored in columns of their own, so serde leaves them out.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Source {
+    #[serde(skip)]
+    pub openapi: Option<Spec>,
+    #[serde(skip)]
+    pub secrets: Secrets,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_url: Option<HttpUrl>,
+    pub auth: Auth,
+    /// Hosts besides the base URL's that may be sent the credentials.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allowed_hosts: Vec<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, HeaderSetting>,
+    #[serde(skip_serializing_if = "Cents::is_zero")]
+    pub cost_cents: Cents,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_seconds: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate_limit: Option<RateLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_concurrency: Option<u32>,
+    /// By operation id, or by method and path, as in `GET /pets/{id}`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub overrides: BTreeMap<String, Override>,
+}
+
+impl Decode for Source {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            let openapi = fields.required("openapi");
+            let base_url = fields.optional("base_url");
+            let (auth, secret) = fields.or_default("auth");
+            let mut secrets = Secrets { auth: secret, headers: BTreeMap::new() };
+            let given = fields.with("headers", |value, reader| reader.entries(value, header_name));
+            let mut headers = BTreeMap::new();
+            for (name, (setting, secret)) in given.unwrap_or_default() {
+                secrets.headers.extend(Option::<Secret>::map(secret, |secret| (name.clone(), secret)));
+                headers.insert(name, setting);
+            }
+            Some(Self {
+                openapi,
+                secrets,
+                base_url,
+                auth,
+                headers,
+                allowed_hosts: fields.or_default("allowed_hosts"),
+                cost_cents: fields.or_default("cost_cents"),
+                timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
+                rate_limit: fields.optional("rate_limit"),
+                max_concurrency: fields.integer("max_concurrency", 1..=1_000_000),
+                overrides: fields.or_default("overrides"),
+            })
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Spec {
+    Url(HttpUrl),
+    /// The document as compact JSON.
+    Inline(Arc<str>),
+    Text(Arc<str>),
+}
+
+impl Decode for Spec {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        if value.get("file").is_some() {
+            return reader.at("file", |reader| reader.fail(local_only("file")));
+        }
+        if !value.is_object() {
+            return reader.expected("{file: PATH}, {url: URL}, {inline: {...}} or {text: ...}", value);
+        }
+        reader.object(value, |fields| {
+            let given = ["url", "inline", "text"].into_iter().filter(|key| fields.has(key)).count();
+            fields.optional::<Value>("file");
+            let url = fields.optional("url").map(Self::Url);
+            let inline = fields.with("inline", |value, _| Some(Self::Inline(value.to_string().into())));
+            let text = fields.optional::<String>("text").map(|text| Self::Text(text.into()));
+            if given == 1 { url.or(inline).or(text) } else { fields.fail("give one of file, url, inline and text") }
+        })
+    }
+}
+
+/// An absolute `http` or `https` URL with no credentials in it, kept as its author wrote it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HttpUrl {
+    written: String,
+    pub url: Url,
+}
+
+impl TryFrom<String> for HttpUrl {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        match Url::parse(&written) {
+            Ok(url) if !url.username().is_empty() || url.password().is_some() => {
+                Err("a URL may not hold credentials: put them in `auth`".into())
+            }
+            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self { written, url }),
+            _ => Err("expected a URL that starts with http:// or https://".into()),
+        }
+    }
+}
+
+impl From<HttpUrl> for String {
+    fn from(url: HttpUrl) -> Self {
+        url.written
+    }
+}
+
+impl Decode for HttpUrl {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.parsed(value, |text| text.trim().to_owned().try_into())
+    }
+}
+
+/// A fixed header: its text, or `{secret: ...}`, which is shown as `{}`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum HeaderSetting {
+    Text(String),
+    Secret {},
+}
+
+impl Decode for (HeaderSetting, Option<Secret>) {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        if value.is_object() {
+            return reader.object(value, |fields| Some((HeaderSetting::Secret {}, fields.optional("secret"))));
+        }
+        reader.parsed(value, |text| match HeaderValue::from_str(text) {
+            Ok(_) => Ok((HeaderSetting::Text(text.to_owned()), None)),
+            Err(_) => Err("a header's value is one line of text".into()),
+        })
+    }
+}
+
+fn header_name(text: &str) -> Result<String, String> {
+    match HeaderName::try_from(text) {
+        Ok(name) if frames_the_message(&name) => Err("toolgate sets this header itself".into()),
+        Ok(_) => Ok(text.to_owned()),
+        Err(_) => Err("not a header name".into()),
+    }
+}
+
+/// Headers that neither a config nor a spec may set, because they say where a request ends or goes.
+pub fn frames_the_message(name: &HeaderName) -> bool {
+    const NAMES: [&str; 9] = [
+        "connection",
+        "content-length",
+        "expect",
+        "host",
+        "keep-alive",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    ];
+    NAMES.contains(&name.as_str())
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Override {
+    /// What follows the source's prefix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    /// Fixed and hidden from the model, by argument name or as `body.field`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub arguments: BTreeMap<String, Value>,
+    /// By the keys of [`Override::HINTS`].
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_cents: Option<Cents>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_seconds: Option<u32>,
+    /// Dotted paths of the fields to keep in a JSON result.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub select: Vec<String>,
+}
+
+impl Override {
+    /// Each annotation's key in config, and its name in MCP.
+    pub const HINTS: [(&str, &str); 4] = [
+        ("read_only", "readOnlyHint"),
+        ("destructive", "destructiveHint"),
+        ("idempotent", "idempotentHint"),
+        ("open_world", "openWorldHint"),
+    ];
+}
+
+impl Decode for Override {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        let name = |text: &str| {
+            let legal = !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+            if legal { Ok(text.to_owned()) } else { Err("a tool name holds only a-z, 0-9 and _".to_owned()) }
+        };
+        let annotations = |value: &Value, reader: &mut Reader| {
+            reader.object(value, |fields| {
+                Some(
+                    Self::HINTS
+                        .iter()
+                        .filter_map(|(key, _)| Some(((*key).to_owned(), fields.optional(key)?)))
+                        .collect(),
+                )
+            })
+        };
+        reader.object(value, |fields| {
+            Some(Self {
+                name: fields.with("name", |value, reader| reader.parsed(value, name)),
+                description: fields.optional("description"),
+                arguments: fields.or_default("arguments"),
+                annotations: fields.with("annotations", annotations).unwrap_or_default(),
+                cost_cents: fields.optional("cost_cents"),
+                timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
+                select: fields.or_default("select"),
+            })
+        })
+    }
+}

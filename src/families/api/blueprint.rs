@@ -1,0 +1,171 @@
+//! A source's settings laid over its spec: where requests go, and how they prove themselves.
+
+use http::HeaderName;
+use url::Url;
+
+use super::{SpecOrigin, StoredSource};
+use crate::config::{
+    Auth, Digest, Flow, HeaderSetting, HttpUrl, KeyLocation, OAuth, Problem, Source, frames_the_message,
+};
+use crate::openapi::{Catalog, Security, base_urls};
+use crate::upstream::oauth::Registration;
+use crate::upstream::{Origin, Placement};
+
+pub struct Target {
+    pub origin: Origin,
+    /// Without a slash at its end.
+    pub base_path: String,
+    pub base_query: String,
+    /// Whether it may be sent the credentials.
+    pub is_trusted: bool,
+}
+
+pub enum Access {
+    Open,
+    Secret(Placement),
+    OAuth(Box<Registration>),
+}
+
+pub struct Blueprint {
+    /// One for each of the catalog's servers.
+    pub targets: Vec<Target>,
+    pub access: Access,
+    /// The origins that are sent a secret, sorted.
+    pub hosts: Vec<String>,
+    pub lacks_secret: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Blueprint {
+    /// A problem's path is relative to the source.
+    pub fn new(stored: &StoredSource, catalog: &Catalog) -> Result<Self, Problem> {
+        let source = &stored.source;
+        let spec_url = if let SpecOrigin::Url(url) = &stored.state.spec { Some(&url.url) } else { None };
+        let base_url = source.base_url.as_ref().map(|base| &base.url);
+        let urls =
+            base_urls(&catalog.servers, base_url, spec_url).map_err(|message| Problem::new("base_url", message))?;
+
+        let has_secrets = source.auth != Auth::None || !source.secrets.headers.is_empty();
+        let (mut targets, mut hosts, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
+        for url in &urls {
+            let (origin, host) = (url.origin().ascii_serialization(), url.host_str().unwrap_or_default());
+            let names_it = |allowed: &String| {
+                let with_port = format!("{host}:{}", url.port_or_known_default().unwrap_or_default());
+                [host, &with_port, &origin].iter().any(|name| name.eq_ignore_ascii_case(allowed.trim_end_matches('/')))
+            };
+            let is_trusted = url.origin() == urls[0].origin() || source.allowed_hosts.iter().any(names_it);
+            if is_trusted {
+                hosts.push(origin);
+            } else if has_secrets {
+                warnings.push(format!(
+                    "some operations go to {origin}, without credentials; add `{host}` to `allowed_hosts` to send them"
+                ));
+            }
+            targets.push(Target {
+                origin: Origin::of(url).ok_or_else(|| Problem::new("base_url", format!("`{host}` is not a host")))?,
+                base_path: url.path().trim_end_matches('/').to_owned(),
+                base_query: url.query().unwrap_or_default().to_owned(),
+                is_trusted,
+            });
+        }
+        hosts.sort();
+        hosts.dedup();
+        warnings.dedup();
+
+        let access = match &source.auth {
+            Auth::None => Access::Open,
+            Auth::Bearer => Access::Secret(Placement::Bearer),
+            Auth::Basic { username } => Access::Secret(Placement::Basic { username: username.clone() }),
+            Auth::ApiKey { location, name } => {
+                Access::Secret(key_placement(*location, name.as_deref(), &catalog.security)?)
+            }
+            Auth::Oauth2(config) => {
+                let registration = registration(config, source, &catalog.security, &urls[0], &hosts)?;
+                hosts.push(registration.token_url.origin().ascii_serialization());
+                Access::OAuth(Box::new(registration))
+            }
+        };
+        let is_unfilled = |(name, setting): (&String, &HeaderSetting)| {
+            *setting == (HeaderSetting::Secret {}) && !source.secrets.headers.contains_key(name)
+        };
+        let needs_secret = match &access {
+            Access::Open => false,
+            Access::Secret(_) => true,
+            // A public client proves itself with PKCE alone.
+            Access::OAuth(client) => client.authorization_url.is_none(),
+        };
+        let lacks_secret = (needs_secret && source.secrets.auth.is_none()) || source.headers.iter().any(is_unfilled);
+        warnings.extend(lacks_secret.then(|| "it lacks a `secret`, so its calls get NOT_CONNECTED".to_owned()));
+        Ok(Self { targets, access, hosts, lacks_secret, warnings })
+    }
+}
+
+fn key_placement(location: Option<KeyLocation>, name: Option<&str>, security: &Security) -> Result<Placement, Problem> {
+    let mut schemes = security.api_keys.iter().filter(|(declared_at, declared)| {
+        location.is_none_or(|location| location == *declared_at)
+            && name.is_none_or(|name| name.eq_ignore_ascii_case(declared))
+    });
+    let (location, name) = match (name, schemes.next(), schemes.next()) {
+        (Some(name), scheme, _) => {
+            (location.or(scheme.map(|(location, _)| *location)).unwrap_or(KeyLocation::Header), name)
+        }
+        (None, Some((location, name)), None) => (*location, name.as_str()),
+        _ => return Err(Problem::new("auth", "set `in` and `name`: the spec does not declare exactly one API key")),
+    };
+    let header = name.parse::<HeaderName>().ok().filter(|header| !frames_the_message(header));
+    match (location, header) {
+        (KeyLocation::Query, _) if !name.is_empty() => Ok(Placement::Query(name.to_owned())),
+        (KeyLocation::Cookie, Some(_)) => Ok(Placement::Cookie(name.to_owned())),
+        (KeyLocation::Header, Some(header)) => Ok(Placement::Header(header)),
+        _ => Err(Problem::new("auth.name", format!("`{name}` cannot be the name of a {}", location.name()))),
+    }
+}
+
+fn registration(
+    config: &OAuth,
+    source: &Source,
+    security: &Security,
+    base: &Url,
+    hosts: &[String],
+) -> Result<Registration, Problem> {
+    let (for_clients, for_people) =
+        (security.client_credentials_token_url.as_ref(), security.authorization_code_urls.as_ref());
+    let flow = match (config.flow, &config.authorization_url, for_clients, for_people) {
+        (Some(flow), ..) => flow,
+        (None, Some(_), ..) | (None, None, None, Some(_)) => Flow::AuthorizationCode,
+        (None, None, _, None) => Flow::ClientCredentials,
+        _ => {
+            return Err(Problem::new(
+                "auth",
+                "the spec offers two flows: set `flow` to client_credentials or authorization_code",
+            ));
+        }
+    };
+    let endpoint = |key: &str, given: &Option<HttpUrl>, declared: Option<&String>| {
+        let declared = || base.join(declared?).ok().filter(|url| Origin::of(url).is_some());
+        let url = given.as_ref().map(|given| given.url.clone()).or_else(declared);
+        url.ok_or_else(|| Problem::new("auth", format!("set `{key}`: the spec does not declare one for this flow")))
+    };
+    let (declared_authorization, declared_token) =
+        for_people.map(|(authorization, token)| (authorization, token)).unzip();
+    let (authorization_url, declared_token) = match flow {
+        Flow::ClientCredentials => (None, for_clients),
+        Flow::AuthorizationCode => {
+            (Some(endpoint("authorization_url", &config.authorization_url, declared_authorization)?), declared_token)
+        }
+    };
+    let token_url = endpoint("token_url", &config.token_url, declared_token)?;
+    let mut settings = Vec::new();
+    crate::json::write(
+        &mut settings,
+        &(flow, token_url.as_str(), &config.client_id, &config.scopes, &config.params, hosts),
+    );
+    let client_secret = source.secrets.auth.clone();
+    Ok(Registration {
+        config: config.clone(),
+        client_secret,
+        token_url,
+        authorization_url,
+        digest: Digest::of(settings),
+    })
+}

@@ -1,0 +1,63 @@
+//! Compiled specs, shared by everything that would compile the same one: an edit and the reload that follows it, a
+//! source before and after its key changes, and the workspaces that connect one vendor.
+
+use std::sync::{Arc, Weak};
+
+use dashmap::DashMap;
+use sqlx::PgExecutor;
+use tokio::sync::Semaphore;
+
+use super::StoredSource;
+use crate::config::Digest;
+use crate::openapi::{Catalog, Shaping, SpecError};
+use crate::store::{StoreError, in_time, resources};
+
+/// A large spec takes a core and hundreds of megabytes while it compiles.
+const MAX_COMPILING: usize = 2;
+
+pub struct Catalogs {
+    in_use: DashMap<Digest, Weak<Catalog>>,
+    compiling: Semaphore,
+}
+
+impl Default for Catalogs {
+    fn default() -> Self {
+        Self { in_use: DashMap::new(), compiling: Semaphore::new(MAX_COMPILING) }
+    }
+}
+
+impl Catalogs {
+    fn find(&self, spec: Digest, shaping: &Shaping) -> Option<Arc<Catalog>> {
+        self.in_use.get(&key(spec, shaping))?.upgrade()
+    }
+
+    pub async fn compile(&self, spec: Digest, document: &str, mut shaping: Shaping) -> Result<Arc<Catalog>, SpecError> {
+        if let Some(known) = self.find(spec, &shaping) {
+            return Ok(known);
+        }
+        let _turn = self.compiling.acquire().await;
+        let catalog = Arc::new(tokio::task::block_in_place(|| Catalog::compile(document, &shaping))?);
+        // The source is stored with the names that were just given, and will be looked up by them.
+        shaping.pins.clone_from(&catalog.pins);
+        self.in_use.retain(|_, catalog| catalog.strong_count() > 0);
+        Ok(self.find(spec, &shaping).unwrap_or_else(|| {
+            self.in_use.insert(key(spec, &shaping), Arc::downgrade(&catalog));
+            catalog
+        }))
+    }
+
+    pub async fn of(&self, db: impl PgExecutor<'_>, stored: &StoredSource) -> Result<Arc<Catalog>, StoreError> {
+        let shaping = stored.shaping();
+        if let Some(known) = self.find(stored.spec, &shaping) {
+            return Ok(known);
+        }
+        let document = in_time(resources::spec(db, stored.spec)).await?;
+        self.compile(stored.spec, &document, shaping).await.map_err(|error| StoreError::Unreadable(error.to_string()))
+    }
+}
+
+fn key(spec: Digest, shaping: &Shaping) -> Digest {
+    let mut bytes = spec.0.to_vec();
+    crate::json::write(&mut bytes, shaping);
+    Digest::of(bytes)
+}

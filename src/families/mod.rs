@@ -1,0 +1,3 @@
+//! One module for each family of tools.
+
+pub mod api;

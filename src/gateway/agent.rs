@@ -1,0 +1,186 @@
+//! An agent's MCP endpoint: who may ask, and what each message gets.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{BufMut, Bytes};
+use http::header::{self, CONTENT_TYPE, ORIGIN};
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use hyper::body::Incoming;
+
+use super::Gateway;
+use super::call::call;
+use crate::config::{AgentId, Digest};
+use crate::http::{ApiError, Body, JSON, Response, bearer, read_request, respond};
+use crate::json::{self, Json, Tape};
+use crate::mcp::{self, FailureCode, Message, Request, RpcError, close_answer, open_answer};
+use crate::snapshot::Agent;
+
+/// `id` is `None` when the URL holds no agent's id, which is answered like a wrong key.
+pub async fn endpoint(gateway: &Arc<Gateway>, id: Option<AgentId>, mut request: Parts, body: Incoming) -> Response {
+    // A page that DNS rebinding has pointed here has an Origin equal to its Host, so only a list will do.
+    let origin = request.headers.remove(ORIGIN);
+    let is_listed = |origin: &HeaderValue| gateway.origins.iter().any(|allowed| origin == allowed);
+    if !origin.as_ref().is_none_or(is_listed) {
+        return ApiError::forbidden("this Origin is not allowed; the operator can allow it with --allow-origin")
+            .into_response();
+    }
+    let mut response = match origin {
+        Some(_) if request.method == Method::OPTIONS => preflight(),
+        _ => post(gateway, id, request, body).await.unwrap_or_else(ApiError::into_response),
+    };
+    if let Some(origin) = origin {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response.headers_mut().insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+    }
+    response
+}
+
+fn preflight() -> Response {
+    let mut response = respond(StatusCode::NO_CONTENT, HeaderMap::new(), Body::default());
+    response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, HeaderValue::from_static("Authorization, *"));
+    response
+}
+
+async fn post(
+    gateway: &Arc<Gateway>,
+    id: Option<AgentId>,
+    request: Parts,
+    body: Incoming,
+) -> Result<Response, ApiError> {
+    let key = bearer(&request.headers).map(Digest::of);
+    let agent = id.and_then(|id| gateway.published.load().agents.get(&id).cloned());
+    let agent = agent.filter(|agent| key.is_some_and(|key| agent.keys.contains(&key)));
+    let agent =
+        agent.ok_or_else(|| ApiError::unauthorized("send a key of this agent as `Authorization: Bearer <key>`"))?;
+    if request.method != Method::POST {
+        return Err(ApiError::method_not_allowed("POST"));
+    }
+    if !agent.is_enabled {
+        return Err(ApiError::forbidden("this agent is disabled"));
+    }
+    agent.bucket.take().map_err(ApiError::rate_limited)?;
+    let body = read_request(body, gateway.max_request_len).await?;
+
+    let outlives_caller = !mcp::declares_modern(&request.headers);
+    let work = Box::pin(answer(Arc::clone(gateway), agent, request.headers, body));
+    Detachable { work: Some(work), outlives_caller }.await
+}
+
+/// hyper drops a request's future when its client hangs up. That cancels a modern call, but a legacy one must finish,
+/// so it moves to a task of its own then, and only then.
+struct Detachable<F: Future<Output: Send> + Send + 'static> {
+    work: Option<Pin<Box<F>>>,
+    outlives_caller: bool,
+}
+
+impl<F: Future<Output: Send> + Send + 'static> Future for Detachable<F> {
+    type Output = F::Output;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
+        let Some(work) = &mut self.work else { return Poll::Pending };
+        let output = ready!(work.as_mut().poll(context));
+        self.work = None;
+        Poll::Ready(output)
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> Drop for Detachable<F> {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take().filter(|_| self.outlives_caller && !std::thread::panicking())
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(work);
+        }
+    }
+}
+
+async fn answer(
+    gateway: Arc<Gateway>,
+    agent: Arc<Agent>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response, ApiError> {
+    let mut scratch = Vec::new();
+    let (status, body) = match Tape::parse(&body, &mut scratch) {
+        Err(error) => rejection(&RpcError::unparseable(&error), None),
+        Ok(tape) if tape.root().is_array() => Box::pin(answer_batch(&gateway, &agent, tape.root(), &headers)).await,
+        Ok(tape) => answer_message(&gateway, &agent, mcp::read_message(tape.root(), &headers)).await?,
+    };
+    let mut response = respond(status, headers, body);
+    if status != StatusCode::ACCEPTED {
+        response.headers_mut().insert(CONTENT_TYPE, JSON);
+    }
+    Ok(response)
+}
+
+async fn answer_message(
+    gateway: &Gateway,
+    agent: &Agent,
+    message: Message<'_>,
+) -> Result<(StatusCode, Body), ApiError> {
+    let (id, mut out) = match message {
+        Message::Notification => return Ok((StatusCode::ACCEPTED, Body::default())),
+        Message::Invalid { id, error } => return Ok(rejection(&error, id)),
+        Message::Request { id, request: Request::ListTools } => {
+            let mut tail = Vec::with_capacity(32);
+            close_answer(&mut tail, id);
+            return Ok((StatusCode::OK, Body::shared(&agent.picks.list, tail.into())));
+        }
+        Message::Request { id, request: Request::Answered(result) } => {
+            let mut out = open_answer(256);
+            json::write(&mut out, &result);
+            (id, out)
+        }
+        Message::Request { id, request: Request::CallTool(request) } => {
+            let mut out = open_answer(2_048);
+            match call(gateway, agent, request, &mut out).await? {
+                Ok(()) => {}
+                Err(failure) if failure.code == FailureCode::UnknownTool => {
+                    return Ok(rejection(&RpcError::unknown_tool(failure.message), Some(id)));
+                }
+                Err(failure) => mcp::write_failure(&mut out, failure),
+            }
+            (id, out)
+        }
+    };
+    close_answer(&mut out, id);
+    Ok((StatusCode::OK, out.into()))
+}
+
+/// Its messages run at once, and each takes a token of the rate limit.
+async fn answer_batch(gateway: &Gateway, agent: &Agent, batch: Json<'_>, headers: &HeaderMap) -> (StatusCode, Body) {
+    let messages = match mcp::batch(batch, headers) {
+        Ok(messages) => messages,
+        Err(error) => return rejection(&error, None),
+    };
+    let answers = messages.into_iter().enumerate().map(async |(index, message)| {
+        let message = mcp::read_message(message, headers);
+        let Message::Request { id, .. } = message else { return answer_message(gateway, agent, message).await.ok() };
+        let admitted = if index == 0 { Ok(()) } else { agent.bucket.take().map_err(ApiError::rate_limited) };
+        let outcome = match admitted {
+            Ok(()) => answer_message(gateway, agent, message).await,
+            Err(error) => Err(error),
+        };
+        Some(outcome.unwrap_or_else(|error| rejection(&RpcError::refused(error.to_string()), Some(id))))
+    });
+    let answers: Vec<_> = answers.collect();
+    let mut out = Vec::new();
+    for (_, body) in
+        futures_util::future::join_all(answers).await.into_iter().flatten().filter(|(status, _)| *status != 202)
+    {
+        out.push(if out.is_empty() { b'[' } else { b',' });
+        out.put(body);
+    }
+    if out.is_empty() {
+        return (StatusCode::ACCEPTED, Body::default());
+    }
+    out.push(b']');
+    (StatusCode::OK, out.into())
+}
+
+fn rejection(error: &RpcError, id: Option<Json<'_>>) -> (StatusCode, Body) {
+    (error.status, error.answer(id).into())
+}

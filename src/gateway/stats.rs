@@ -1,0 +1,61 @@
+//! One worker's counters. No other thread writes them, so they cost no shared cache line.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use http::StatusCode;
+
+use crate::mcp::FailureCode;
+use crate::usage::LATENCY_BOUNDS_MS;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Route {
+    Agent,
+    SiteConfig,
+    Script,
+    Admin,
+    Other,
+}
+
+impl Route {
+    pub const NAMES: [&str; 5] = ["agent", "site_config", "script", "admin", "other"];
+}
+
+pub struct Stats {
+    /// By route, then by status.
+    pub requests: [[AtomicU64; 600]; Route::NAMES.len()],
+    pub successes: AtomicU64,
+    pub failures: [AtomicU64; FailureCode::ALL.len()],
+    pub latency: [AtomicU64; LATENCY_BOUNDS_MS.len() + 1],
+    pub latency_micros: AtomicU64,
+    pub calls_in_flight: AtomicU64,
+}
+
+impl Default for Stats {
+    fn default() -> Self {
+        Self {
+            requests: std::array::from_fn(|_| std::array::from_fn(|_| AtomicU64::new(0))),
+            successes: AtomicU64::new(0),
+            failures: Default::default(),
+            latency: Default::default(),
+            latency_micros: AtomicU64::new(0),
+            calls_in_flight: AtomicU64::new(0),
+        }
+    }
+}
+
+impl Stats {
+    pub fn count_request(&self, route: Route, status: StatusCode) {
+        if let Some(counter) = self.requests[route as usize].get(usize::from(status.as_u16())) {
+            counter.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub(super) fn count_call(&self, failure: Option<FailureCode>, latency: Duration) {
+        failure.map_or(&self.successes, |code| &self.failures[code as usize]).fetch_add(1, Relaxed);
+        let micros = latency.as_micros() as u64;
+        self.latency[LATENCY_BOUNDS_MS.partition_point(|bound| u64::from(*bound) * 1_000 < micros)]
+            .fetch_add(1, Relaxed);
+        self.latency_micros.fetch_add(micros, Relaxed);
+    }
+}

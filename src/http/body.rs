@@ -1,0 +1,146 @@
+//! An answer's body: shared pieces that reach the socket in one vectored write, without being copied together.
+
+use std::convert::Infallible;
+use std::io::IoSlice;
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, Bytes};
+use hyper::body::{Frame, SizeHint};
+
+/// Finished bytes in pieces, which many agents or answers can share.
+#[derive(Debug, Clone)]
+pub struct Rope {
+    pieces: Arc<[Bytes]>,
+    len: usize,
+}
+
+impl Rope {
+    pub fn new(pieces: impl IntoIterator<Item = Bytes>) -> Self {
+        let pieces: Arc<[Bytes]> = pieces.into_iter().filter(|piece| !piece.is_empty()).collect();
+        Self { len: pieces.iter().map(Bytes::len).sum(), pieces }
+    }
+
+    /// Those ranges of `buffer`, with neighbours joined into one piece.
+    pub fn slices(buffer: &Bytes, ranges: impl IntoIterator<Item = Range<usize>>) -> Vec<Bytes> {
+        let mut joined: Vec<Range<usize>> = Vec::new();
+        for range in ranges {
+            match joined.last_mut() {
+                Some(last) if last.end == range.start => last.end = range.end,
+                _ => joined.push(range),
+            }
+        }
+        joined.into_iter().map(|range| buffer.slice(range)).collect()
+    }
+
+    pub fn pieces(&self) -> &[Bytes] {
+        &self.pieces
+    }
+}
+
+/// A rope, then bytes of this answer alone. It is its own single frame.
+#[derive(Debug, Default)]
+pub struct Body {
+    rope: Option<Arc<[Bytes]>>,
+    piece: usize,
+    offset: usize,
+    tail: Bytes,
+    remaining: usize,
+}
+
+impl Body {
+    pub fn shared(rope: &Rope, tail: Bytes) -> Self {
+        Self { rope: Some(Arc::clone(&rope.pieces)), piece: 0, offset: 0, remaining: rope.len + tail.len(), tail }
+    }
+
+    fn unsent(&self) -> impl Iterator<Item = &[u8]> {
+        let pieces = self.rope.as_deref().and_then(|pieces| pieces.get(self.piece..)).unwrap_or_default();
+        let mut pieces = pieces.iter().map(|piece| &piece[..]);
+        let first = pieces.next().map(|piece| &piece[self.offset..]);
+        first.into_iter().chain(pieces).chain(Some(&self.tail[..]).filter(|tail| !tail.is_empty()))
+    }
+}
+
+impl From<Bytes> for Body {
+    fn from(tail: Bytes) -> Self {
+        Self { remaining: tail.len(), tail, ..Self::default() }
+    }
+}
+
+impl From<Vec<u8>> for Body {
+    fn from(bytes: Vec<u8>) -> Self {
+        Bytes::from(bytes).into()
+    }
+}
+
+impl Buf for Body {
+    fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.unsent().next().unwrap_or_default()
+    }
+
+    fn chunks_vectored<'a>(&'a self, slots: &mut [IoSlice<'a>]) -> usize {
+        slots.iter_mut().zip(self.unsent()).map(|(slot, piece)| *slot = IoSlice::new(piece)).count()
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        self.remaining -= count;
+        while let Some(piece) = self.rope.as_deref().and_then(|pieces| pieces.get(self.piece)) {
+            let left = piece.len() - self.offset;
+            if count < left {
+                self.offset += count;
+                return;
+            }
+            count -= left;
+            (self.piece, self.offset) = (self.piece + 1, 0);
+        }
+        self.tail.advance(count);
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Self;
+    type Error = Infallible;
+
+    fn poll_frame(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Self>, Infallible>>> {
+        Poll::Ready((self.remaining > 0).then(|| Ok(Frame::data(std::mem::take(self.get_mut())))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.remaining == 0
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.remaining as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_pattern_of_partial_writes_gives_the_same_bytes() {
+        let buffer = Bytes::from_static(b"0123456789");
+        let rope = Rope::new(Rope::slices(&buffer, [0..2, 2..3, 5..5, 6..10]));
+        assert_eq!(rope.pieces().len(), 2);
+        for step in 1..12 {
+            let mut body = Body::shared(&rope, Bytes::from_static(b"end"));
+            let mut written = Vec::new();
+            while body.has_remaining() {
+                let mut slots = [IoSlice::new(&[]); 2];
+                let filled = body.chunks_vectored(&mut slots);
+                let taken: Vec<u8> = slots[..filled].iter().flat_map(|slot| slot.to_vec()).take(step).collect();
+                assert_eq!(body.chunk()[0], taken[0]);
+                body.advance(taken.len());
+                written.extend(taken);
+            }
+            assert_eq!(written, b"0126789end");
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The one shape of an HTTP error: `{"error":{"code","message"}}`.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use http::header::{ALLOW, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderName, HeaderValue, StatusCode};
+use serde_json::json;
+
+use super::{Response, json_response};
+use crate::config::Problem;
+
+type Message = Cow<'static, str>;
+
+/// Everything in here may be shown to the caller.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub status: StatusCode,
+    code: &'static str,
+    message: Message,
+    pub problems: Vec<Problem>,
+    header: Option<Box<(HeaderName, HeaderValue)>>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<Message>) -> Self {
+        Self { status, code, message: message.into(), problems: Vec::new(), header: None }
+    }
+
+    fn with_header(self, name: HeaderName, value: HeaderValue) -> Self {
+        Self { header: Some(Box::new((name, value))), ..self }
+    }
+
+    fn listing(status: StatusCode, code: &'static str, problems: Vec<Problem>) -> Self {
+        let message = problems.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
+        Self { problems, ..Self::new(status, code, message) }
+    }
+
+    pub fn unauthorized(message: &'static str) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", message)
+            .with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+    }
+
+    pub fn forbidden(message: impl Into<Message>) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "FORBIDDEN", message)
+    }
+
+    pub fn not_found(message: impl Into<Message>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "NOT_FOUND", message)
+    }
+
+    pub fn method_not_allowed(allowed: &str) -> Self {
+        let error = Self::new(StatusCode::METHOD_NOT_ALLOWED, "METHOD_NOT_ALLOWED", format!("use {allowed}"));
+        match HeaderValue::from_str(allowed) {
+            Ok(allowed) => error.with_header(ALLOW, allowed),
+            Err(_) => error,
+        }
+    }
+
+    pub fn invalid(message: impl Into<Message>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "VALIDATION_ERROR", message)
+    }
+
+    pub fn problems(problems: Vec<Problem>) -> Self {
+        Self::listing(StatusCode::BAD_REQUEST, "VALIDATION_ERROR", problems)
+    }
+
+    pub fn conflict(message: impl Into<Message>) -> Self {
+        Self::new(StatusCode::CONFLICT, "CONFLICT", message)
+    }
+
+    pub fn conflicts(problems: Vec<Problem>) -> Self {
+        Self::listing(StatusCode::CONFLICT, "CONFLICT", problems)
+    }
+
+    pub fn rate_limited(wait: Duration) -> Self {
+        let seconds = retry_after(wait);
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "RATE_LIMITED", format!("too many requests; retry in {seconds} s"))
+            .with_header(RETRY_AFTER, seconds.into())
+    }
+
+    pub fn unavailable(message: impl Into<Message>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", message).with_header(RETRY_AFTER, 1_u16.into())
+    }
+
+    /// The cause goes to the log, never to the caller.
+    pub fn internal(cause: impl std::fmt::Display) -> Self {
+        tracing::error!(%cause, "a request failed");
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR", "internal error; the server's log has the cause")
+    }
+
+    pub fn into_response(self) -> Response {
+        let mut body = json!({"error": {"code": self.code, "message": self.message}});
+        if !self.problems.is_empty() {
+            body["error"]["problems"] = json!(self.problems);
+        }
+        let mut response = json_response(self.status, &body);
+        response.headers_mut().extend(self.header.map(|header| *header));
+        response
+    }
+}
+
+/// Whole seconds, rounded up, so that a caller who waits that long gets in.
+pub fn retry_after(wait: Duration) -> u64 {
+    (wait.as_secs() + u64::from(wait.subsec_nanos() > 0)).max(1)
+}

@@ -1,0 +1,43 @@
+//! JSON with exact numbers: parsing on the call path, validation, and reading the YAML or JSON that people write.
+
+mod document;
+mod explain;
+mod tape;
+mod validator;
+mod yaml;
+
+pub use document::{DocumentError, Repeats, decode_text, read_document};
+pub use tape::{Json, Kind, MAX_DEPTH, ParseError, Tape, within_limits};
+pub use validator::{Validator, pattern_compiles};
+pub use yaml::{locate, to_yaml};
+
+/// Appends `text` as a quoted JSON string.
+pub fn write_string(out: &mut Vec<u8>, text: &str) {
+    write(out, text);
+}
+
+/// Appends a value whose serialization cannot fail: strings, numbers, and maps with string keys.
+pub fn write<T: serde::Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) {
+    let written = serde_json::to_writer(out, value);
+    debug_assert!(written.is_ok());
+}
+
+/// The location of `key` inside `parent`, spelled as every error message spells it: `a.b[2].c`.
+pub fn member_path(parent: &str, key: &str) -> String {
+    if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
+}
+
+/// The longest start of `text` that fits in `limit` bytes, with an ellipsis when something was cut.
+pub fn clip(text: &str, limit: usize) -> std::borrow::Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(limit.saturating_sub('…'.len_utf8()))]).into()
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = clip(word, 128).to_lowercase();
+    let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
+    candidates.into_iter().map(|name| (likeness(name), name)).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+}

@@ -1,0 +1,29 @@
+//! toolgate gives AI agents their tools: an MCP endpoint for each agent, and WebMCP config for each website.
+//!
+//! The product is the binary. `docs/architecture.md` is the map of this crate.
+
+mod admin;
+mod app;
+mod cli;
+mod config;
+mod families;
+mod gateway;
+#[cfg(feature = "harness")]
+#[doc(hidden)]
+pub mod harness;
+mod http;
+mod json;
+mod mcp;
+mod openapi;
+mod server;
+mod sites;
+mod snapshot;
+mod store;
+mod tool;
+mod upstream;
+mod usage;
+
+/// Runs the command that the process's arguments name.
+pub fn run() -> std::process::ExitCode {
+    cli::run()
+}

@@ -1,0 +1,176 @@
+//! Reads one JSON-RPC message and decides its era and its meaning.
+
+use std::borrow::Cow;
+
+use base64::prelude::*;
+use http::{HeaderMap, HeaderName, StatusCode};
+use serde_json::{Value, json};
+
+use super::answer::{self, RpcError};
+use super::{LEGACY, MODERN, supported_versions};
+use crate::json::{Json, Kind, clip};
+
+const VERSION_HEADER: HeaderName = HeaderName::from_static("mcp-protocol-version");
+const METHOD_HEADER: HeaderName = HeaderName::from_static("mcp-method");
+const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
+const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
+const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
+const MAX_BATCH: usize = 32;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Era {
+    Legacy,
+    Modern,
+}
+
+#[derive(Debug)]
+pub enum Message<'a> {
+    /// Also a client's response. Neither is answered.
+    Notification,
+    Request {
+        id: Json<'a>,
+        request: Request<'a>,
+    },
+    Invalid {
+        id: Option<Json<'a>>,
+        error: RpcError,
+    },
+}
+
+#[derive(Debug)]
+pub enum Request<'a> {
+    /// `initialize`, `ping` or `server/discover`, whose result is the same for every agent.
+    Answered(Value),
+    ListTools,
+    CallTool(Call<'a>),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Call<'a> {
+    pub name: &'a str,
+    pub arguments: Json<'a>,
+}
+
+/// Only such a request can hold a modern call.
+pub fn declares_modern(headers: &HeaderMap) -> bool {
+    headers.get(VERSION_HEADER).is_some_and(|version| version == MODERN)
+}
+
+/// The messages of a batch, which only revision 2025-03-26 allows.
+pub fn batch<'a>(body: Json<'a>, headers: &HeaderMap) -> Result<Vec<Json<'a>>, RpcError> {
+    if headers.get(VERSION_HEADER).is_some_and(|version| version != "2025-03-26") {
+        return Err(RpcError::invalid_request("batches exist only in protocol version 2025-03-26"));
+    }
+    let messages: Vec<_> = body.items().take(MAX_BATCH + 1).collect();
+    if !(1..=MAX_BATCH).contains(&messages.len()) {
+        return Err(RpcError::invalid_request(format!("a batch holds 1 to {MAX_BATCH} messages")));
+    }
+    Ok(messages)
+}
+
+pub fn read_message<'a>(message: Json<'a>, headers: &HeaderMap) -> Message<'a> {
+    let (mut version, mut id, mut method, mut params, mut is_response) = (None, None, None, None, false);
+    for (key, value) in message.members() {
+        match key {
+            "jsonrpc" => version = value.as_str(),
+            "id" => id = Some(value),
+            "method" => method = Some(value),
+            "params" => params = Some(value).filter(|params| !params.is_null()),
+            "result" | "error" => is_response = true,
+            _ => {}
+        }
+    }
+    let invalid = |id, why: &'static str| Message::Invalid { id, error: RpcError::invalid_request(why) };
+    if id.is_some_and(|id| !is_id(id)) {
+        return invalid(None, "`id` must be a string or an integer");
+    }
+    if version != Some("2.0") {
+        return invalid(id, r#"expected an object with "jsonrpc": "2.0""#);
+    }
+    let method = match method.map(Json::as_str) {
+        Some(Some(method)) => method,
+        None if is_response => return Message::Notification,
+        _ => return invalid(id, "`method` must be a string"),
+    };
+    if params.is_some_and(|params| !params.is_object()) {
+        return invalid(id, "`params` must be an object");
+    }
+    let Some(id) = id else { return Message::Notification };
+    match read_request(method, params.unwrap_or(Json::EMPTY_OBJECT), headers) {
+        Ok(request) => Message::Request { id, request },
+        Err(error) => Message::Invalid { id: Some(id), error },
+    }
+}
+
+fn is_id(id: Json<'_>) -> bool {
+    match id.kind() {
+        Kind::String(_) => true,
+        Kind::Number(digits) => !digits.contains(['.', 'e', 'E']),
+        _ => false,
+    }
+}
+
+fn read_request<'a>(method: &'a str, params: Json<'a>, headers: &HeaderMap) -> Result<Request<'a>, RpcError> {
+    let meta = params.get("_meta").unwrap_or(Json::EMPTY_OBJECT);
+    let header = headers.get(VERSION_HEADER);
+    let is_modern = meta.get(META_VERSION).is_some()
+        || (method != "initialize" && header.is_some_and(|header| !LEGACY.iter().any(|legacy| header == legacy)));
+    let era = if is_modern { Era::Modern } else { Era::Legacy };
+    if is_modern {
+        check_modern(method, meta, headers)?;
+    }
+    match (method, era) {
+        ("tools/call", _) => {
+            let name = params.get("name").and_then(Json::as_str);
+            let name = name.ok_or_else(|| RpcError::invalid_params(era, "`params.name` must be a tool's name"))?;
+            if is_modern {
+                check_mirror(headers, &NAME_HEADER, name)?;
+            }
+            let arguments = params.get("arguments").filter(|given| !given.is_null()).unwrap_or(Json::EMPTY_OBJECT);
+            Ok(Request::CallTool(Call { name, arguments }))
+        }
+        ("tools/list", _) => Ok(Request::ListTools),
+        ("server/discover", Era::Modern) => Ok(Request::Answered(answer::discovery())),
+        ("ping", Era::Legacy) => Ok(Request::Answered(json!({}))),
+        ("initialize", Era::Legacy) => {
+            let asked = params.get("protocolVersion").and_then(Json::as_str);
+            let version = LEGACY.into_iter().find(|legacy| asked == Some(legacy)).unwrap_or(LEGACY[0]);
+            Ok(Request::Answered(answer::initialization(version)))
+        }
+        _ => {
+            // To a legacy client, 404 means that its session has expired.
+            let status = if is_modern { StatusCode::NOT_FOUND } else { StatusCode::OK };
+            Err(RpcError::new(status, -32601, format!("method not found: {}", clip(method, 80))))
+        }
+    }
+}
+
+fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
+    let lacks = |key| RpcError::invalid_params(Era::Modern, format!("`params._meta` lacks `{key}`"));
+    let version = meta.get(META_VERSION).and_then(Json::as_str).ok_or_else(|| lacks(META_VERSION))?;
+    meta.get(META_CAPABILITIES).filter(|given| given.is_object()).ok_or_else(|| lacks(META_CAPABILITIES))?;
+    check_mirror(headers, &VERSION_HEADER, version)?;
+    if version != MODERN {
+        let data = json!({"supported": supported_versions(), "requested": clip(version, 80)});
+        return Err(RpcError::new(StatusCode::BAD_REQUEST, -32022, "unsupported protocol version").with_data(data));
+    }
+    check_mirror(headers, &METHOD_HEADER, method)
+}
+
+/// A load balancer may have routed on the header, so it must say exactly what the body says.
+fn check_mirror(headers: &HeaderMap, name: &HeaderName, in_body: &str) -> Result<(), RpcError> {
+    let mut values = headers.get_all(name).iter();
+    let fault = match (values.next(), values.next()) {
+        (None, _) => "is missing",
+        (Some(value), None) if unwrap_base64(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) => return Ok(()),
+        _ => "does not match the body",
+    };
+    Err(RpcError::new(StatusCode::BAD_REQUEST, -32020, format!("the header `{name}` {fault}")))
+}
+
+fn unwrap_base64(value: &[u8]) -> Option<Cow<'_, [u8]>> {
+    match value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?=")) {
+        Some(encoded) => BASE64_STANDARD.decode(encoded).ok().map(Cow::Owned),
+        None => Some(Cow::Borrowed(value)),
+    }
+}

@@ -1,0 +1,122 @@
+//! The result of a tool call: content blocks, or a failure that the model can act on.
+
+use base64::prelude::*;
+use serde_json::{Map, Value, json};
+
+use crate::json::{self, write_string};
+
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    Text(&'a str),
+    /// An image, audio or an embedded resource, according to its type.
+    Binary {
+        media_type: &'a str,
+        bytes: &'a [u8],
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FailureCode {
+    UnknownTool,
+    InvalidArguments,
+    InsufficientCredits,
+    NotConnected,
+    RateLimited,
+    EgressDenied,
+    UpstreamError,
+    UpstreamUnavailable,
+    Timeout,
+    Cancelled,
+    InternalError,
+}
+
+impl FailureCode {
+    pub const ALL: [Self; 11] = [
+        Self::UnknownTool,
+        Self::InvalidArguments,
+        Self::InsufficientCredits,
+        Self::NotConnected,
+        Self::RateLimited,
+        Self::EgressDenied,
+        Self::UpstreamError,
+        Self::UpstreamUnavailable,
+        Self::Timeout,
+        Self::Cancelled,
+        Self::InternalError,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::UnknownTool => "UNKNOWN_TOOL",
+            Self::InvalidArguments => "INVALID_ARGUMENTS",
+            Self::InsufficientCredits => "INSUFFICIENT_CREDITS",
+            Self::NotConnected => "NOT_CONNECTED",
+            Self::RateLimited => "RATE_LIMITED",
+            Self::EgressDenied => "EGRESS_DENIED",
+            Self::UpstreamError => "UPSTREAM_ERROR",
+            Self::UpstreamUnavailable => "UPSTREAM_UNAVAILABLE",
+            Self::Timeout => "TIMEOUT",
+            Self::Cancelled => "CANCELLED",
+            Self::InternalError => "INTERNAL_ERROR",
+        }
+    }
+}
+
+/// Everything in here is shown to the model.
+#[derive(Debug, Clone)]
+pub struct Failure {
+    pub code: FailureCode,
+    pub message: String,
+    details: Vec<(&'static str, Value)>,
+}
+
+impl Failure {
+    pub fn new(code: FailureCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), details: Vec::new() }
+    }
+
+    pub fn invalid_arguments(message: impl Into<String>) -> Self {
+        Self::new(FailureCode::InvalidArguments, message)
+    }
+
+    pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {
+        self.details.push((key, value.into()));
+        self
+    }
+}
+
+pub fn write_success<'a>(out: &mut Vec<u8>, blocks: impl IntoIterator<Item = Content<'a>>) {
+    write_result(out, blocks, br#"],"isError":false}"#);
+}
+
+pub fn write_failure(out: &mut Vec<u8>, failure: Failure) {
+    let fields = [("code", failure.code.as_str().into()), ("message", failure.message.into())];
+    let error: Map<_, _> = fields.into_iter().chain(failure.details).map(|(key, value)| (key.into(), value)).collect();
+    write_result(out, [Content::Text(&json!({ "error": error }).to_string())], br#"],"isError":true}"#);
+}
+
+fn write_result<'a>(out: &mut Vec<u8>, blocks: impl IntoIterator<Item = Content<'a>>, end: &[u8]) {
+    out.extend_from_slice(br#"{"resultType":"complete","content":["#);
+    for (index, block) in blocks.into_iter().enumerate() {
+        out.extend_from_slice(if index > 0 { b"," } else { b"" });
+        match block {
+            Content::Text(text) => {
+                // Room for JSON's usual share of quotes, and for the end of the answer.
+                out.reserve(text.len() + text.len() / 4 + 128);
+                out.extend_from_slice(br#"{"type":"text","text":"#);
+                write_string(out, text);
+                out.push(b'}');
+            }
+            Content::Binary { media_type, bytes } => json::write(out, &binary_block(media_type, bytes)),
+        }
+    }
+    out.extend_from_slice(end);
+}
+
+fn binary_block(media_type: &str, bytes: &[u8]) -> Value {
+    let data = BASE64_STANDARD.encode(bytes);
+    match media_type.split('/').next() {
+        Some(kind @ ("image" | "audio")) => json!({"type": kind, "mimeType": media_type, "data": data}),
+        _ => json!({"type": "resource", "resource": {"uri": "toolgate:result", "mimeType": media_type, "blob": data}}),
+    }
+}

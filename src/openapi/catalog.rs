@@ -1,0 +1,252 @@
+//! All the tools of one spec: their definitions as finished bytes, and how each becomes a request.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use http::Method;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::credentials::{Recognizer, Security};
+use super::document::{Document, SpecError, read_spec};
+use super::inputs::Inputs;
+use super::names::{self, MAX_NAME_LEN, Pin, Unnamed};
+use super::operation::{Declared, operations};
+use super::request::Plan;
+use super::schema::{Graph, render};
+use super::servers::{default_server, own_server};
+use crate::config::{Auth, Override, Problem, Source};
+use crate::json::{self, Validator, clip, nearest};
+
+const MAX_OPERATIONS: usize = 50_000;
+const MAX_DEFINITIONS_LEN: usize = 128 << 20;
+const MAX_ROUTE_LEN: usize = 2_000;
+
+/// Everything besides the document that decides a catalog. Sources that agree on it share one.
+#[derive(Debug, Default, Serialize)]
+pub struct Shaping {
+    pub prefix: String,
+    pub overrides: BTreeMap<String, Override>,
+    /// The parameters that the source's own settings send, by place and lower-case name.
+    pub supplied: Vec<(&'static str, String)>,
+    pub pins: Vec<Pin>,
+}
+
+impl Shaping {
+    pub fn of(source: &Source, prefix: String, pins: Vec<Pin>) -> Self {
+        let mut supplied: Vec<_> = source.headers.keys().map(|name| ("header", name.to_ascii_lowercase())).collect();
+        if let Auth::ApiKey { location, name: Some(name) } = &source.auth {
+            supplied.push((location.map_or("header", |location| location.name()), name.to_ascii_lowercase()));
+        }
+        Self { prefix, overrides: source.overrides.clone(), supplied, pins }
+    }
+}
+
+pub struct Catalog {
+    /// Each tool's entry in `tools/list`, after a comma.
+    pub definitions: Bytes,
+    pub operations: Vec<Operation>,
+    pub skipped: Vec<Skipped>,
+    pub warnings: Vec<String>,
+    pub pins: Vec<Pin>,
+    /// The document's own server comes first.
+    pub servers: Vec<String>,
+    pub security: Security,
+}
+
+pub struct Operation {
+    pub name: Arc<str>,
+    pub id: Option<String>,
+    pub route: String,
+    pub definition: Range<usize>,
+    pub repairs: BTreeSet<&'static str>,
+    /// An index into [`Catalog::servers`].
+    pub server: usize,
+    pub settings: Override,
+    pub plan: Plan,
+    pub(super) schema: Bytes,
+    pub(super) validator: OnceLock<Result<Validator, String>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Skipped {
+    pub operation: String,
+    pub reason: String,
+}
+
+impl Catalog {
+    pub fn compile(text: &str, shaping: &Shaping) -> Result<Self, SpecError> {
+        Self::from_value(&read_spec(text)?, shaping)
+    }
+
+    pub fn from_value(root: &Value, shaping: &Shaping) -> Result<Self, SpecError> {
+        let document = Document::new(root)?;
+        let (mut declared, unreadable) = operations(&document);
+        if declared.len() + unreadable.len() > MAX_OPERATIONS {
+            return Err(SpecError::Limit("50,000 operations"));
+        }
+        let skip = |operation: &str, reason| Skipped { operation: clip(operation, 300).into_owned(), reason };
+        let mut skipped: Vec<_> = unreadable.into_iter().map(|(route, reason)| skip(&route, reason)).collect();
+        let oversized = declared.extract_if(.., |op| op.path.len().max(op.id.map_or(0, str::len)) > MAX_ROUTE_LEN);
+        skipped.extend(oversized.map(|op| skip(&op.route(), "its path or id is longer than 2,000 bytes".into())));
+
+        let routes: Vec<String> = declared.iter().map(Declared::route).collect();
+        let mut overrides = Overrides::find(shaping, &declared, &routes);
+        let unnamed = declared.iter().zip(&routes).zip(&overrides.found).map(|((declared, route), found)| {
+            let renamed = found.and_then(|(_, settings)| settings.name.as_ref());
+            Unnamed { route, id: declared.id, renamed: renamed.map(|name| format!("{}{name}", shaping.prefix)) }
+        });
+        let unnamed: Vec<_> = unnamed.collect();
+        let pins = names::assign(&shaping.prefix, &unnamed, &shaping.pins);
+        let names: Vec<&str> =
+            unnamed.iter().zip(&pins).map(|(op, pin)| op.renamed.as_deref().unwrap_or(&pin.name)).collect();
+        overrides.check_names(&names, &routes);
+
+        let security = Security::read(&document);
+        let recognizer = Recognizer::new(&shaping.supplied, &security, &document, &declared);
+        let mut graph = Graph::new(&document);
+        let mut servers = vec![default_server(&document)];
+        let mut server_places = HashMap::from([(servers[0].clone(), 0)]);
+        let (mut definitions, mut compiled) = (Vec::new(), Vec::new());
+        for (index, declared) in declared.iter().enumerate() {
+            let settings = overrides.found[index].map(|(_, settings)| settings.clone()).unwrap_or_default();
+            let fixed = settings.arguments.clone();
+            let mut inputs = Inputs { document: &document, graph: &mut graph, recognizer: &recognizer, fixed };
+            let outcome = inputs.compile(declared);
+            let unused = inputs.fixed;
+            let outcome = outcome.and_then(|(plan, root)| Ok((render(&mut graph, root, plan.takes_files())?, plan)));
+            if graph.is_exhausted() || definitions.len() > MAX_DEFINITIONS_LEN {
+                return Err(SpecError::Limit("128 MB of tool definitions: its references expand too far"));
+            }
+            let (schema, plan) = match outcome {
+                Ok(outcome) => outcome,
+                Err(reason) => {
+                    let id = declared.id.map(|id| format!(" ({id})")).unwrap_or_default();
+                    skipped.push(skip(&format!("{}{id}", routes[index]), reason));
+                    continue;
+                }
+            };
+            for key in unused.keys() {
+                overrides.report(index, &format!("arguments.{key}"), "the operation has no such argument".into());
+            }
+            let start = definitions.len();
+            let schema_range = write_definition(&mut definitions, names[index], declared, &settings, &schema.json);
+            let server = own_server(declared).map_or(0, |server| {
+                *server_places.entry(server).or_insert_with_key(|server| {
+                    servers.push(server.clone());
+                    servers.len() - 1
+                })
+            });
+            let operation = Operation {
+                name: names[index].into(),
+                id: declared.id.map(str::to_owned),
+                route: routes[index].clone(),
+                definition: start..definitions.len(),
+                repairs: schema.repairs,
+                server,
+                settings,
+                plan,
+                schema: Bytes::new(),
+                validator: OnceLock::new(),
+            };
+            compiled.push((operation, schema_range));
+        }
+        if !overrides.problems.is_empty() {
+            return Err(SpecError::Overrides(overrides.problems));
+        }
+        let definitions = Bytes::from(definitions.into_boxed_slice());
+        let operations = compiled.into_iter().map(|(op, schema)| Operation { schema: definitions.slice(schema), ..op });
+        let operations = operations.collect();
+        Ok(Self { definitions, operations, skipped, warnings: overrides.warnings, pins, servers, security })
+    }
+
+    /// The tool's entry in `tools/list`.
+    pub fn definition(&self, operation: &Operation) -> &[u8] {
+        &self.definitions[operation.definition.start + 1..operation.definition.end]
+    }
+}
+
+/// Each operation's override, with its key in the config.
+struct Overrides<'a> {
+    found: Vec<Option<(&'a String, &'a Override)>>,
+    problems: Vec<Problem>,
+    warnings: Vec<String>,
+}
+
+impl<'a> Overrides<'a> {
+    /// One that fits no operation is only a warning, or a vendor could block a new version by dropping an operation.
+    fn find(shaping: &'a Shaping, declared: &[Declared<'_>], routes: &[String]) -> Self {
+        let entry = |key: &str| shaping.overrides.get_key_value(key);
+        let found: Vec<_> =
+            declared.iter().zip(routes).map(|(op, route)| entry(route).or_else(|| entry(op.id?))).collect();
+        let used: BTreeSet<_> = found.iter().flatten().map(|(key, _)| *key).collect();
+        let warnings = shaping.overrides.keys().filter(|key| !used.contains(key)).take(20).map(|key| {
+            let known = declared.iter().zip(routes).map(|(op, route)| op.id.unwrap_or(route));
+            let hint = nearest(key, known).map(|known| format!("; the nearest is `{known}`")).unwrap_or_default();
+            format!("the override `{}` names no operation{hint}", clip(key, 200))
+        });
+        Self { warnings: warnings.collect(), found, problems: Vec::new() }
+    }
+
+    fn check_names(&mut self, names: &[&str], routes: &[String]) {
+        let mut owners = HashMap::new();
+        for (index, name) in names.iter().enumerate() {
+            if name.len() > MAX_NAME_LEN {
+                self.report(index, "name", format!("`{}` is longer than {MAX_NAME_LEN} characters", clip(name, 200)));
+            }
+            if let Some(other) = owners.insert(name, index) {
+                let is_renamed = self.found[index].is_some_and(|(_, settings)| settings.name.is_some());
+                let (renamed, owner) = if is_renamed { (index, other) } else { (other, index) };
+                self.report(renamed, "name", format!("`{name}` is already the name of {}", routes[owner]));
+            }
+        }
+    }
+
+    fn report(&mut self, operation: usize, key: &str, message: String) {
+        let name = self.found[operation].map_or("", |(name, _)| name);
+        self.problems.push(Problem::new(format!("overrides.{name}.{key}"), message));
+    }
+}
+
+/// Gives the place of the schema in `out`.
+fn write_definition(
+    out: &mut Vec<u8>,
+    name: &str,
+    declared: &Declared<'_>,
+    settings: &Override,
+    schema: &[u8],
+) -> Range<usize> {
+    out.extend_from_slice(br#",{"name":"#);
+    json::write_string(out, name);
+    let title = declared.summary();
+    if (1..=80).contains(&title.len()) && settings.description.is_none() {
+        out.extend_from_slice(br#","title":"#);
+        json::write_string(out, &title);
+    }
+    out.extend_from_slice(br#","description":"#);
+    json::write_string(out, &settings.description.clone().unwrap_or_else(|| declared.description()));
+    out.extend_from_slice(br#","inputSchema":"#);
+    out.extend_from_slice(schema);
+    let schema = out.len() - schema.len()..out.len();
+    out.extend_from_slice(br#","annotations":"#);
+    json::write(out, &annotations(&declared.method, settings));
+    out.push(b'}');
+    schema
+}
+
+/// A POST may do anything, so it keeps MCP's default, which is destructive.
+fn annotations(method: &Method, settings: &Override) -> Map<String, Value> {
+    let is_read_only = settings.annotations.get("read_only").copied().unwrap_or(method.is_safe());
+    let hints = Override::HINTS.iter().filter_map(|(key, hint)| {
+        let implied = match *key {
+            "read_only" => Some(is_read_only),
+            "destructive" => (is_read_only || method != Method::POST).then_some(!is_read_only),
+            "idempotent" => Some(is_read_only || method.is_idempotent()),
+            _ => None,
+        };
+        Some(((*hint).to_owned(), settings.annotations.get(*key).copied().or(implied)?.into()))
+    });
+    hints.collect()
+}

@@ -1,0 +1,294 @@
+//! Turns an operation's parameters and body into a tool's arguments, and into the plan that sends them.
+
+use std::collections::{BTreeMap, HashSet};
+
+use http::{HeaderName, HeaderValue, Method};
+use serde_json::Value;
+
+use super::credentials::{Recognizer, Role};
+use super::document::{Document, is_true, members};
+use super::operation::{Declared, Parameter};
+use super::request::{BodyPlan, Encoding, Field, Location, Param, Plan, Style, Template};
+use super::schema::{Extra, Graph, Id, Shape, Types};
+use crate::config::frames_the_message;
+use crate::json::{self, clip};
+
+const FORM: &str = "application/x-www-form-urlencoded";
+
+pub struct Inputs<'a, 'd> {
+    pub document: &'d Document<'d>,
+    pub graph: &'a mut Graph<'d>,
+    pub recognizer: &'a Recognizer<'a>,
+    /// The values that an override fixes. Each is taken out when its argument is found.
+    pub fixed: BTreeMap<String, Value>,
+}
+
+/// A request body as either version declares it.
+struct Body<'d> {
+    media_type: &'d str,
+    schema: Id,
+    is_required: bool,
+    fields: Vec<Field>,
+}
+
+impl<'d> Inputs<'_, 'd> {
+    pub fn compile(&mut self, declared: &Declared<'d>) -> Result<(Plan, Id), String> {
+        let parameters = declared.parameters(self.document)?;
+        let template = Template::parse(declared.path)?;
+        let mut root = Shape { extra: Extra::Nothing, ..Shape::of(Types::OBJECT) };
+        let body = match self.declared_body(declared, &parameters)? {
+            Some(body) => self.body(body, &declared.method)?,
+            None => None,
+        };
+        let mut keys = Keys(body.iter().map(|_| "body".to_owned()).collect());
+
+        let mut params = Vec::new();
+        for name in &template.names {
+            let parameter = parameters.iter().find(|parameter| parameter.place == "path" && parameter.name == name);
+            let schema = self.path_schema(parameter)?;
+            let style = parameter.map(|parameter| parameter.style(Location::Path, self.document.is_swagger));
+            let param = Param::new(
+                keys.claim(name, "path"),
+                name,
+                Location::Path,
+                style.unwrap_or(Style::Form { explode: false }),
+            )?;
+            params.push(self.offer(param, schema, true, &mut root));
+        }
+        // Names that are legal as they stand go first, so that a repaired name never displaces one.
+        let mut others: Vec<_> =
+            parameters.iter().filter(|p| !["path", "body", "formData"].contains(&p.place)).collect();
+        others.sort_by_key(|parameter| Keys::legal(parameter.name) != parameter.name);
+        for parameter in others {
+            params.extend(self.parameter(parameter, &mut keys, &mut root)?);
+        }
+        for (name, key) in &template.query_names {
+            if !params.iter().any(|param| param.location == Location::Query && *param.name == **name) {
+                let param = Param::new(keys.claim(key, "query"), name, Location::Query, Style::Form { explode: true })?;
+                let schema = self.graph.add(Shape::of(Types::STRING));
+                params.push(self.offer(param, schema, true, &mut root));
+            }
+        }
+
+        let body = body.map(|(mut plan, schema, is_required)| {
+            plan.preset = self.fixed.remove("body");
+            if plan.preset.is_none() {
+                root.add_property("body", schema, is_required);
+            }
+            plan
+        });
+        let produces = declared.produces(self.document);
+        let accept = produces.iter().filter(|name| is_json(name)).min_by_key(|name| name.len());
+        let accept = accept.and_then(|name| HeaderValue::from_str(name).ok());
+        Ok((Plan { method: declared.method.clone(), template, params, body, accept }, self.graph.add(root)))
+    }
+
+    fn offer(&mut self, mut param: Param, schema: Id, is_required: bool, root: &mut Shape) -> Param {
+        match self.fixed.remove(&*param.key) {
+            Some(value) => param.preset = Some(value),
+            None => root.add_property(&param.key, schema, is_required),
+        }
+        param
+    }
+
+    fn parameter(
+        &mut self,
+        parameter: &Parameter<'d>,
+        keys: &mut Keys,
+        root: &mut Shape,
+    ) -> Result<Option<Param>, String> {
+        let Parameter { name, place, object } = *parameter;
+        let location = match place {
+            "query" => Location::Query,
+            "header" => Location::Header,
+            "cookie" => Location::Cookie,
+            _ => return Err(format!("the parameter `{name}` is in `{}`, which is not a place", clip(place, 40))),
+        };
+        let is_ours = |header: HeaderName| {
+            frames_the_message(&header)
+                || ["accept", "accept-encoding", "authorization", "content-type"].contains(&header.as_str())
+        };
+        if location == Location::Header && HeaderName::try_from(name).is_ok_and(is_ours) {
+            return Ok(None);
+        }
+        let style = parameter.style(location, self.document.is_swagger);
+        let description = object["description"].as_str().unwrap_or_default();
+        match self.recognizer.role(place, name, description, parameter.is_required()) {
+            Role::Supplied => return Ok(None),
+            Role::Credential => {
+                return Ok(Some(Param { is_credential: true, ..Param::new(String::new(), name, location, style)? }));
+            }
+            Role::Argument => {}
+        }
+        let schema = self.graph.node(parameter.schema());
+        let schema = self.graph.described(schema, &object["description"])?;
+        let mut param = Param::new(keys.claim(name, place), name, location, style)?;
+        // A server applies its own default to a query, but a header such as an API's version has to be sent.
+        if location == Location::Header || parameter.is_required() {
+            param.preset = self.graph.shape(schema)?.default.clone();
+        }
+        let is_required = parameter.is_required() && param.preset.is_none();
+        Ok(Some(self.offer(param, schema, is_required, root)))
+    }
+
+    /// A string, whatever the spec says, so that no client rounds an id. An array or object stays one.
+    fn path_schema(&mut self, parameter: Option<&Parameter<'d>>) -> Result<Id, String> {
+        let Some(parameter) = parameter else { return Ok(self.graph.add(Shape::of(Types::STRING))) };
+        let id = self.graph.node(parameter.schema());
+        let id = self.graph.described(id, &parameter.object["description"])?;
+        let declared = self.graph.shape(id)?;
+        let mut shape = Shape { description: declared.description.clone(), ..Shape::of(Types::STRING) };
+        let choices = declared.choices.iter().filter(|choice| !choice.is_null());
+        shape.choices =
+            choices.map(|choice| choice.as_str().map_or_else(|| choice.to_string(), Into::into).into()).collect();
+        let pattern = match declared.types.without_null() {
+            Types::STRING | Types::ARRAY | Types::OBJECT => {
+                return Ok(self.graph.add(Shape { types: declared.types.without_null(), ..Shape::clone(&declared) }));
+            }
+            Types::INTEGER => "^-?[0-9]+$",
+            Types::NUMBER => "^-?[0-9]+([.][0-9]+)?([eE][-+]?[0-9]+)?$",
+            Types::BOOLEAN => "^(true|false)$",
+            _ => "",
+        };
+        if !pattern.is_empty() && shape.choices.is_empty() {
+            shape.constraints.extend_from_slice(br#""pattern":"#);
+            json::write_string(&mut shape.constraints, pattern);
+            shape.constraints.push(b',');
+        }
+        Ok(self.graph.add(shape))
+    }
+
+    fn declared_body(
+        &mut self,
+        declared: &Declared<'d>,
+        parameters: &[Parameter<'d>],
+    ) -> Result<Option<Body<'d>>, String> {
+        let consumes = declared.media_list(self.document, "consumes");
+        if let Some(parameter) = parameters.iter().find(|parameter| parameter.place == "body") {
+            let media_type = consumes.into_iter().min_by_key(|name| Encoding::of(name)).unwrap_or("application/json");
+            let schema = self.graph.node(&parameter.object["schema"]);
+            let schema = self.graph.described(schema, &parameter.object["description"])?;
+            return Ok(Some(Body { media_type, schema, is_required: parameter.is_required(), fields: Vec::new() }));
+        }
+        let form: Vec<_> = parameters.iter().filter(|parameter| parameter.place == "formData").collect();
+        if !form.is_empty() {
+            let (mut shape, mut fields) = (Shape::of(Types::OBJECT), Vec::new());
+            for parameter in &form {
+                shape.add_property(parameter.name, self.graph.node(parameter.schema()), parameter.is_required());
+                fields.push(Field::new(parameter.name, Some(parameter.style(Location::Query, true)), None));
+            }
+            let is_multipart = form.iter().any(|parameter| parameter.object["type"] == "file")
+                || (!consumes.contains(&FORM) && consumes.contains(&"multipart/form-data"));
+            let media_type = if is_multipart { "multipart/form-data" } else { FORM };
+            let is_required = !shape.required.is_empty();
+            return Ok(Some(Body { media_type, schema: self.graph.add(shape), is_required, fields }));
+        }
+        let request = self.document.follow(&declared.operation["requestBody"])?;
+        let offered =
+            members(&request["content"]).min_by_key(|(name, _)| (Encoding::of(name), *name != "application/json"));
+        let Some((media_type, media)) = offered else { return Ok(None) };
+        let schema = self.graph.node(&media["schema"]);
+        let schema = self.graph.described(schema, &request["description"])?;
+        let fields = members(&media["encoding"]).map(|(name, encoding)| {
+            let is_styled = encoding.get("style").or(encoding.get("explode")).is_some();
+            let style = is_styled.then(|| Style::declared(encoding, Location::Query));
+            Field::new(name, style, encoding["contentType"].as_str())
+        });
+        Ok(Some(Body { media_type, schema, is_required: is_true(&request["required"]), fields: fields.collect() }))
+    }
+
+    fn body(&mut self, body: Body<'d>, method: &Method) -> Result<Option<(BodyPlan, Id, bool)>, String> {
+        let declared = self.graph.shape(body.schema)?;
+        let encoding = match Encoding::of(body.media_type) {
+            Encoding::Json if declared.is_file && body.media_type.contains('*') => Encoding::Binary,
+            Encoding::Binary if !declared.is_file && declared.types == Types::STRING => Encoding::Text,
+            encoding => encoding,
+        };
+        let is_form = matches!(encoding, Encoding::Form | Encoding::Multipart);
+        let is_empty = declared.types == Types::OBJECT && declared.properties.is_empty() && declared.any_of.is_empty();
+        if is_empty && (method.is_safe() || (is_form && declared.extra == Extra::Nothing)) {
+            return Ok(None);
+        }
+        let mut plan = BodyPlan::new(body.media_type, encoding, body.fields);
+        let schema = match encoding {
+            Encoding::Text if declared.types == Types::STRING && !declared.is_file => body.schema,
+            Encoding::Text | Encoding::Binary => {
+                let description = format!("{} Sent as {}.", declared.description, clip(body.media_type, 100));
+                let is_file = encoding == Encoding::Binary;
+                self.graph.add(Shape {
+                    description: description.trim().to_owned(),
+                    is_file,
+                    ..Shape::of(Types::STRING)
+                })
+            }
+            Encoding::Json | Encoding::Form | Encoding::Multipart => {
+                let fixed = self.fixed.extract_if(.., |key, _| key.starts_with("body."));
+                plan.fixed = fixed.map(|(key, value)| (key["body.".len()..].to_owned(), value)).collect();
+                if is_form || !plan.fixed.is_empty() { self.fields(body.schema, &mut plan, 2)? } else { body.schema }
+            }
+        };
+        let shape = self.graph.shape(schema)?;
+        let is_complete_without = plan.adds_fields() && shape.required.is_empty();
+        Ok(Some((plan, schema, body.is_required && !is_complete_without)))
+    }
+
+    /// Hides the fields that toolgate fills and notes those that are files, also in the body's alternatives.
+    fn fields(&mut self, schema: Id, plan: &mut BodyPlan, levels: usize) -> Result<Id, String> {
+        let mut shape = Shape::clone(&*self.graph.shape(schema)?);
+        let mut hidden: HashSet<String> = plan.fixed.iter().map(|(name, _)| name.clone()).collect();
+        let is_form = plan.encoding != Encoding::Json;
+        for property in shape.properties.iter().filter(|_| is_form) {
+            let description = &self.graph.shape(property.schema)?.description;
+            if self.recognizer.role("form", &property.name, description, true) == Role::Credential {
+                plan.credential_field = Some(property.name.clone());
+                hidden.insert(property.name.clone());
+            } else if plan.encoding == Encoding::Multipart && self.holds_file(property.schema, 3)? {
+                plan.mark_file(&property.name);
+            }
+        }
+        shape.properties.retain(|property| !hidden.contains(&property.name));
+        shape.required.retain(|name| !hidden.contains(name));
+        for branch in shape.any_of.iter_mut().flatten().filter(|_| levels > 0) {
+            *branch = self.fields(*branch, plan, levels - 1)?;
+        }
+        if self.graph.is_exhausted() {
+            Err("the spec's schemas expand too far".into())
+        } else {
+            Ok(self.graph.add(shape))
+        }
+    }
+
+    fn holds_file(&mut self, schema: Id, levels: usize) -> Result<bool, String> {
+        let shape = self.graph.shape(schema)?;
+        for inner in shape.items.iter().chain(shape.any_of.iter().flatten()).take(8).filter(|_| levels > 0) {
+            if self.holds_file(*inner, levels - 1)? {
+                return Ok(true);
+            }
+        }
+        Ok(shape.is_file)
+    }
+}
+
+fn is_json(media_type: &str) -> bool {
+    Encoding::of(media_type) == Encoding::Json && !media_type.contains('*')
+}
+
+/// The argument names in use. Models' APIs accept only `[a-zA-Z0-9_.-]{1,64}`.
+struct Keys(HashSet<String>);
+
+impl Keys {
+    fn legal(name: &str) -> String {
+        let name = name.replace("<=", "_lte").replace(">=", "_gte").replace('<', "_lt").replace('>', "_gt");
+        let words = name.split(|letter: char| !letter.is_ascii_alphanumeric() && !"_.-".contains(letter));
+        let key = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_");
+        if key.is_empty() { "param".to_owned() } else { key[..key.len().min(64)].to_owned() }
+    }
+
+    fn claim(&mut self, name: &str, place: &str) -> String {
+        let key = Self::legal(name);
+        let stem = &key[..key.len().min(50)];
+        let candidates = [key.clone(), format!("{stem}_{place}")];
+        let numbered = (2..).map(|count| format!("{stem}_{place}{count}"));
+        candidates.into_iter().chain(numbered).find(|key| self.0.insert(key.clone())).unwrap_or_default()
+    }
+}

@@ -1,0 +1,30 @@
+//! Compiles Swagger 2.0 and OpenAPI 3 documents into tools, and a tool's arguments into a request. No I/O.
+//!
+//! Real documents break their own standard in many small ways, so this walks a JSON value and takes what it can.
+//! One bad operation costs only its own tool.
+
+mod arguments;
+mod bundle;
+mod catalog;
+mod credentials;
+mod document;
+mod inputs;
+mod names;
+mod operation;
+mod prose;
+mod request;
+mod schema;
+mod select;
+mod servers;
+
+pub use bundle::bundle;
+pub use catalog::{Catalog, Operation, Shaping};
+pub use credentials::Security;
+pub use document::{MAX_SPEC_LEN, SpecError, read_spec};
+pub use names::Pin;
+pub use request::{Outgoing, encode_component};
+pub use select::Selection;
+pub use servers::base_urls;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,72 @@
+//! Tool names: legal, distinct, and tied to their operation for good.
+
+use std::collections::{HashMap, HashSet};
+
+use heck::ToSnakeCase;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Digest, hex};
+
+pub const MAX_NAME_LEN: usize = 64;
+/// Names of operations that are gone stay reserved, so that an agent's pick never comes to mean something else.
+const MAX_RETIRED: usize = 50_000;
+
+/// A name that was given, and the operation it belongs to. These are stored with the source.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pin {
+    pub name: String,
+    pub route: String,
+    pub id: Option<String>,
+}
+
+pub struct Unnamed<'a> {
+    pub route: &'a str,
+    pub id: Option<&'a str>,
+    /// The full name that an override asks for.
+    pub renamed: Option<String>,
+}
+
+/// A pin for each operation, in their order, followed by the retired ones. A renamed operation keeps its pin too, so
+/// it has its old name again when the override goes.
+pub fn assign(prefix: &str, operations: &[Unnamed<'_>], earlier: &[Pin]) -> Vec<Pin> {
+    let mut unclaimed: Vec<Option<&Pin>> = earlier.iter().map(Some).collect();
+    let mut names: Vec<Option<String>> = vec![None; operations.len()];
+    // An operation is known by its id and route, or failing that by whichever of them a new version left alone.
+    for (by_id, by_route) in [(true, true), (true, false), (false, true)] {
+        let mut places: HashMap<_, Vec<usize>> = HashMap::new();
+        for (place, pin) in unclaimed.iter().enumerate().rev().filter_map(|(place, pin)| Some((place, (*pin)?))) {
+            let key = (pin.id.as_deref().filter(|_| by_id), by_route.then_some(pin.route.as_str()));
+            places.entry(key).or_default().push(place);
+        }
+        places.remove(&(None, None));
+        for (operation, name) in operations.iter().zip(&mut names).filter(|(_, name)| name.is_none()) {
+            let key = (operation.id.filter(|_| by_id), by_route.then_some(operation.route));
+            let pin = places.get_mut(&key).and_then(Vec::pop).and_then(|place| unclaimed[place].take());
+            *name = pin.map(|pin| pin.name.clone());
+        }
+    }
+
+    let mut taken: HashSet<String> = earlier.iter().map(|pin| pin.name.clone()).collect();
+    taken.extend(operations.iter().filter_map(|operation| operation.renamed.clone()));
+    let current = operations.iter().zip(names).map(|(operation, name)| Pin {
+        name: name.unwrap_or_else(|| fresh(prefix, operation, &mut taken)),
+        route: operation.route.to_owned(),
+        id: operation.id.map(str::to_owned),
+    });
+    current.chain(unclaimed.into_iter().flatten().take(MAX_RETIRED).cloned()).collect()
+}
+
+fn fresh(prefix: &str, operation: &Unnamed<'_>, taken: &mut HashSet<String>) -> String {
+    let snake = |text: &str| text.replace(|letter: char| !letter.is_ascii(), " ").to_snake_case();
+    let words = operation.id.map(snake).filter(|words| !words.is_empty()).unwrap_or_else(|| snake(operation.route));
+    let plain = format!("{prefix}{words}");
+    if plain.len() <= MAX_NAME_LEN && (taken.insert(plain.clone()) || operation.renamed.as_ref() == Some(&plain)) {
+        return plain;
+    }
+    let stem = plain[..plain.len().min(MAX_NAME_LEN - 7)].trim_end_matches('_');
+    let hashed = (0_u32..).map(|attempt| {
+        let digest = Digest::of_parts([operation.route.as_bytes(), &attempt.to_be_bytes()]);
+        format!("{stem}_{}", hex(&digest.0[..3]))
+    });
+    hashed.into_iter().find(|name| taken.insert(name.clone())).unwrap_or_default()
+}

@@ -1,0 +1,61 @@
+//! A path key such as `/users/{id}`, which may also hold a query or a fragment.
+
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+/// What cannot stand in a URL as it is. The spec's own `%` and `/` are kept.
+const ILLEGAL: &AsciiSet =
+    &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'\\').add(b'^').add(b'`').add(b'{').add(b'|').add(b'}');
+
+#[derive(Debug, Default)]
+pub struct Template {
+    /// Literal text, and after it an index into `names`.
+    pieces: Vec<(String, Option<usize>)>,
+    pub names: Vec<String>,
+    pub query: String,
+    /// Query pairs written as `name={placeholder}`.
+    pub query_names: Vec<(String, String)>,
+}
+
+impl Template {
+    pub fn parse(key: &str) -> Result<Self, String> {
+        let literal = |text| utf8_percent_encode(text, ILLEGAL).to_string();
+        // A fragment only tells two operations on one path apart.
+        let key = key.split('#').next().unwrap_or_default().trim();
+        let (path, query) = key.split_once('?').unwrap_or((key, ""));
+        let mut template = Self::default();
+        if !path.starts_with('/') {
+            template.pieces.push(("/".to_owned(), None));
+        }
+        let mut rest = path;
+        while let Some((before, after)) = rest.split_once('{') {
+            let (name, after) = after.split_once('}').ok_or("its path has a `{` that is not closed")?;
+            let index = template.names.iter().position(|known| known == name).unwrap_or_else(|| {
+                template.names.push(name.to_owned());
+                template.names.len() - 1
+            });
+            template.pieces.push((literal(before), Some(index)));
+            rest = after;
+        }
+        template.pieces.push((literal(rest), None));
+
+        let mut fixed = Vec::new();
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            match pair.strip_suffix('}').and_then(|pair| pair.split_once("={")) {
+                Some((name, placeholder)) => template.query_names.push((name.to_owned(), placeholder.to_owned())),
+                None => fixed.push(literal(pair)),
+            }
+        }
+        Ok(Self { query: fixed.join("&"), ..template })
+    }
+
+    pub fn expand(
+        &self,
+        out: &mut String,
+        mut fill: impl FnMut(usize, &mut String) -> Result<(), String>,
+    ) -> Result<(), String> {
+        self.pieces.iter().try_for_each(|(literal, index)| {
+            out.push_str(literal);
+            index.map_or(Ok(()), |index| fill(index, out))
+        })
+    }
+}

@@ -1,0 +1,13 @@
+//! A spec's schemas as JSON Schema 2020-12 that models accept.
+//!
+//! `graph` follows references lazily, `shape` says what one schema allows, and `render` writes as much as fits.
+//! Wherever something is dropped the result allows more, never less: the upstream still has the last word.
+
+mod graph;
+mod keywords;
+mod render;
+mod shape;
+
+pub use graph::{Graph, Id};
+pub use render::render;
+pub use shape::{Extra, Property, Shape, Types};

@@ -1,0 +1,129 @@
+//! One schema with its references and `allOf` merged. Its children are ids, so shapes can form cycles.
+
+use std::ops::{BitAnd, BitOr};
+
+use serde_json::Value;
+
+use super::Id;
+
+/// A set of JSON types. Empty means that the schema does not say.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub struct Types(u8);
+
+impl Types {
+    pub const UNSAID: Self = Self(0);
+    pub const STRING: Self = Self(1);
+    pub const INTEGER: Self = Self(2);
+    /// Integers too.
+    pub const NUMBER: Self = Self(2 | 4);
+    pub const BOOLEAN: Self = Self(8);
+    pub const OBJECT: Self = Self(16);
+    pub const ARRAY: Self = Self(32);
+    pub const NULL: Self = Self(64);
+
+    const NAMES: [(&str, Self); 7] = [
+        ("string", Self::STRING),
+        ("number", Self::NUMBER),
+        ("integer", Self::INTEGER),
+        ("boolean", Self::BOOLEAN),
+        ("object", Self::OBJECT),
+        ("array", Self::ARRAY),
+        ("null", Self::NULL),
+    ];
+
+    pub fn named(name: &str) -> Self {
+        let name = if name == "file" { "string" } else { name };
+        Self::NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map_or(Self::UNSAID, |(_, types)| *types)
+    }
+
+    pub fn of(value: &Value) -> Self {
+        match value {
+            Value::Null => Self::NULL,
+            Value::Bool(_) => Self::BOOLEAN,
+            Value::Number(number) if number.as_f64().is_some_and(|number| number.fract() == 0.0) => Self::INTEGER,
+            Value::Number(_) => Self::NUMBER,
+            Value::String(_) => Self::STRING,
+            Value::Array(_) => Self::ARRAY,
+            Value::Object(_) => Self::OBJECT,
+        }
+    }
+
+    pub fn has(self, other: Self) -> bool {
+        self & other == other
+    }
+
+    pub fn allows(self, value: &Value) -> bool {
+        self == Self::UNSAID || self.has(Self::of(value))
+    }
+
+    pub fn without_null(self) -> Self {
+        Self(self.0 & !Self::NULL.0)
+    }
+
+    pub fn names(self) -> impl Iterator<Item = &'static str> + Clone {
+        let implied = move |types| types == Self::INTEGER && self.has(Self::NUMBER);
+        Self::NAMES.into_iter().filter(move |(_, types)| self.has(*types) && !implied(*types)).map(|(name, _)| name)
+    }
+}
+
+impl BitOr for Types {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitAnd for Types {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+#[derive(Debug, Default, Clone)]
+pub struct Shape {
+    pub types: Types,
+    pub description: String,
+    /// Bounds, `pattern` and `format` as finished JSON members, each followed by a comma.
+    pub constraints: Vec<u8>,
+    /// `default`, `examples` and `deprecated`, in the same form.
+    pub annotations: Vec<u8>,
+    pub choices: Vec<Value>,
+    pub default: Option<Value>,
+    pub is_file: bool,
+    pub properties: Vec<Property>,
+    pub required: Vec<String>,
+    pub extra: Extra,
+    pub items: Option<Id>,
+    /// A value must fit one schema of every group.
+    pub any_of: Vec<Vec<Id>>,
+    pub repairs: Vec<&'static str>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Property {
+    pub name: String,
+    pub schema: Id,
+}
+
+/// What an object may hold besides its properties.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Extra {
+    #[default]
+    Anything,
+    Nothing,
+    Only(Id),
+}
+
+impl Shape {
+    pub fn of(types: Types) -> Self {
+        Self { types, ..Self::default() }
+    }
+
+    pub fn add_property(&mut self, name: &str, schema: Id, required: bool) {
+        self.properties.push(Property { name: name.to_owned(), schema });
+        self.required.extend(required.then(|| name.to_owned()));
+    }
+}

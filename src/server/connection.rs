@@ -1,0 +1,120 @@
+//! One client connection, from its handshake to its close, in HTTP/1.1 or HTTP/2.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::router::Router;
+use super::watchdog::{Verdict, Watched};
+
+/// For the first byte, or the whole TLS handshake. Browsers open connections ahead of need.
+const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
+const LINGER: Duration = Duration::from_secs(2);
+const MAX_HEAD_LEN: usize = 64 * 1024;
+const MAX_STREAMS: u32 = 256;
+const STALLED: &str =
+    r#"{"error":{"code":"REQUEST_TIMEOUT","message":"the request's headers did not arrive in time"}}"#;
+
+pub async fn serve(stream: std::net::TcpStream, tls: Option<TlsAcceptor>, router: Router, draining: CancellationToken) {
+    let Ok(stream) = stream.set_nodelay(true).and_then(|()| TcpStream::from_std(stream)) else { return };
+    let router = Arc::new(router);
+    // Each protocol's future is boxed, so that a connection pays only for the one that it speaks.
+    match tls {
+        Some(tls) => {
+            let Ok(Ok(stream)) = timeout(OPENING_TIMEOUT, Box::pin(tls.accept(stream))).await else { return };
+            match stream.get_ref().1.alpn_protocol() {
+                Some(b"h2") => Box::pin(serve_http2(stream, router, &draining)).await,
+                _ => Box::pin(serve_http1(stream, router, &draining)).await,
+            }
+        }
+        None => {
+            let mut opening = [0; 3];
+            let peeked = tokio::select! {
+                biased;
+                peeked = timeout(OPENING_TIMEOUT, stream.peek(&mut opening)) => peeked,
+                () = async { draining.cancelled().await; tokio::time::sleep(LINGER / 4).await } => return,
+            };
+            match peeked {
+                Ok(Ok(3)) if &opening == b"PRI" => Box::pin(serve_http2(stream, router, &draining)).await,
+                Ok(Ok(1..)) => Box::pin(serve_http1(stream, router, &draining)).await,
+                _ => {}
+            }
+        }
+    }
+}
+
+async fn serve_http1<S: AsyncRead + AsyncWrite + Unpin>(stream: S, router: Arc<Router>, draining: &CancellationToken) {
+    let mut stream = Watched { stream, activity: Arc::clone(&router.activity) };
+    let verdict = {
+        let service = service_fn(|request| router.answer(request));
+        let mut builder = http1::Builder::new();
+        let connection = builder.max_header_size(MAX_HEAD_LEN).serve_connection(TokioIo::new(&mut stream), service);
+        drive(pin!(connection), http1::Connection::graceful_shutdown, router.activity.watch(true), draining).await
+    };
+    // Closing with bytes unread would reset the connection, and the client could lose an early answer such as a 413.
+    let linger = async {
+        if let Some(Verdict::StalledHead) = verdict {
+            let head =
+                "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length";
+            stream.write_all(format!("{head}: {}\r\n\r\n{STALLED}", STALLED.len()).as_bytes()).await?;
+        }
+        drop(stream.shutdown().await);
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    drop(timeout(if draining.is_cancelled() { LINGER / 20 } else { LINGER }, linger).await);
+}
+
+async fn serve_http2<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
+    stream: S,
+    router: Arc<Router>,
+    draining: &CancellationToken,
+) {
+    let shared = Arc::clone(&router);
+    let service = service_fn(move |request: http::Request<_>| {
+        let (router, is_head) = (Arc::clone(&shared), request.method() == http::Method::HEAD);
+        async move {
+            router
+                .answer(request)
+                .await
+                .map(|response| if is_head { crate::http::without_body(response) } else { response })
+        }
+    });
+    let stream = TokioIo::new(Watched { stream, activity: Arc::clone(&router.activity) });
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    let connection = builder
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(MAX_HEAD_LEN as u32)
+        .serve_connection(stream, service);
+    drive(pin!(connection), http2::Connection::graceful_shutdown, router.activity.watch(false), draining).await;
+}
+
+/// Runs a connection until it ends, or until the watchdog gives its verdict. A drain lets its requests finish.
+async fn drive<C: Future>(
+    mut connection: Pin<&mut C>,
+    wind_down: fn(Pin<&mut C>),
+    watchdog: impl Future<Output = Verdict>,
+    draining: &CancellationToken,
+) -> Option<Verdict> {
+    let (mut watchdog, mut drain, mut is_winding_down) = (pin!(watchdog), pin!(draining.cancelled()), false);
+    poll_fn(|context| {
+        // The connection goes first, so that a request which has already arrived is answered.
+        let mut is_over = connection.as_mut().poll(context).is_ready();
+        if !is_over && !is_winding_down && drain.as_mut().poll(context).is_ready() {
+            is_winding_down = true;
+            wind_down(connection.as_mut());
+            is_over = connection.as_mut().poll(context).is_ready();
+        }
+        if is_over { None.into() } else { watchdog.as_mut().poll(context).map(Some) }
+    })
+    .await
+}

@@ -1,0 +1,114 @@
+//! Prometheus metrics, summed over the workers when they are scraped. No label comes from a caller.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+use crate::gateway::{Route, Stats};
+use crate::mcp::FailureCode;
+use crate::snapshot::Published;
+use crate::usage::{LATENCY_BOUNDS_MS, Spool, WriterHandle};
+
+pub struct Metrics(Registry);
+
+impl Metrics {
+    pub fn new(workers: Vec<Arc<Stats>>, published: Arc<Published>, spool: Arc<Spool>, writer: WriterHandle) -> Self {
+        let mut registry = Registry::with_prefix("toolgate");
+        registry.register_collector(Box::new(Sources { workers, published, spool, writer }));
+        Self(registry)
+    }
+
+    pub fn render(&self) -> String {
+        let mut out = String::new();
+        let _ = text::encode(&mut out, &self.0);
+        out
+    }
+}
+
+struct Sources {
+    workers: Vec<Arc<Stats>>,
+    published: Arc<Published>,
+    spool: Arc<Spool>,
+    writer: WriterHandle,
+}
+
+impl fmt::Debug for Sources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sources").finish_non_exhaustive()
+    }
+}
+
+impl Sources {
+    fn sum(&self, counter: impl Fn(&Stats) -> &AtomicU64) -> u64 {
+        self.workers.iter().map(|stats| counter(stats).load(Relaxed)).sum()
+    }
+}
+
+impl Collector for Sources {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let mut requests =
+            encoder.encode_descriptor("http_requests", "Answers by route and status.", None, MetricType::Counter)?;
+        for (route, name) in Route::NAMES.into_iter().enumerate() {
+            let counts = (100..600).map(|status| (status, self.sum(|stats| &stats.requests[route][status])));
+            for (status, count) in counts.filter(|(_, count)| *count > 0) {
+                let labels = [("route", name.to_owned()), ("status", status.to_string())];
+                requests.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+            }
+        }
+
+        let mut calls = encoder.encode_descriptor("tool_calls", "Tool calls by outcome.", None, MetricType::Counter)?;
+        let failures = FailureCode::ALL.map(|code| (code.as_str(), self.sum(|stats| &stats.failures[code as usize])));
+        for (outcome, count) in [("success", self.sum(|stats| &stats.successes))].into_iter().chain(failures) {
+            calls.encode_family(&[("outcome", outcome)])?.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+        }
+
+        let bounds = LATENCY_BOUNDS_MS.iter().map(|bound| f64::from(*bound) / 1e3).chain([f64::MAX]);
+        let buckets: Vec<_> =
+            bounds.enumerate().map(|(at, bound)| (bound, self.sum(|stats| &stats.latency[at]))).collect();
+        let (seconds, count) =
+            (self.sum(|stats| &stats.latency_micros) as f64 / 1e6, buckets.iter().map(|bucket| bucket.1).sum());
+        encoder
+            .encode_descriptor(
+                "tool_call_duration_seconds",
+                "Time from a call's arrival to its usage row.",
+                None,
+                MetricType::Histogram,
+            )?
+            .encode_histogram::<NoLabelSet>(seconds, count, &buckets, None)?;
+
+        let health = &self.writer.health;
+        encoder
+            .encode_descriptor(
+                "usage_rows_stored",
+                "Usage rows that this process put in PostgreSQL.",
+                None,
+                MetricType::Counter,
+            )?
+            .encode_counter::<NoLabelSet, _, u64>(&health.rows_stored.load(Relaxed), None)?;
+        let snapshot = self.published.load();
+        for (name, help, value) in [
+            (
+                "tool_calls_in_flight",
+                "Calls that have started and not ended.",
+                self.sum(|stats| &stats.calls_in_flight),
+            ),
+            ("spool_backlog_bytes", "Usage that is in the spool and not yet in PostgreSQL.", self.spool.backlog()),
+            (
+                "database_up",
+                "Whether the usage writer's last round reached PostgreSQL.",
+                (!health.is_failing.load(Relaxed)).into(),
+            ),
+            ("config_revision", "The revision of the config that is served.", snapshot.revision.cast_unsigned()),
+            ("agents", "Agents in the snapshot.", snapshot.agents.len() as u64),
+            ("sites", "Sites in the snapshot.", snapshot.sites.len() as u64),
+        ] {
+            encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value.cast_signed())?;
+        }
+        Ok(())
+    }
+}

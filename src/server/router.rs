@@ -1,0 +1,156 @@
+//! The one router. The data plane is answered on the worker; the control plane is handed to the control runtime.
+
+use std::convert::Infallible;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, StatusCode};
+use hyper::body::Incoming;
+use serde_json::json;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use super::Metrics;
+use super::watchdog::Activity;
+use crate::admin::{Admin, Query};
+use crate::config::AgentId;
+use crate::gateway::{self, Gateway, Route};
+use crate::http::{ApiError, Response, json_response, typed_response};
+
+const MAX_CONTROL_REQUESTS: usize = 256;
+/// Past every wait inside an admin request, unless PostgreSQL has frozen in the middle of a statement.
+const CONTROL_DEADLINE: Duration = Duration::from_secs(600);
+
+/// Which planes a listener serves. Both always answer the health checks.
+#[derive(Clone, Copy)]
+pub struct Surface {
+    pub public: bool,
+    pub admin: bool,
+}
+
+pub struct Control {
+    pub admin: Admin,
+    pub metrics: Metrics,
+    pub stopping: CancellationToken,
+    runtime: Handle,
+    slots: Semaphore,
+}
+
+impl Control {
+    /// To be called on the control runtime.
+    pub fn new(admin: Admin, metrics: Metrics, stopping: CancellationToken) -> Self {
+        Self { admin, metrics, stopping, runtime: Handle::current(), slots: Semaphore::new(MAX_CONTROL_REQUESTS) }
+    }
+
+    async fn answer(&self, request: Parts, body: Incoming) -> Result<Response, ApiError> {
+        let _slot =
+            self.slots.try_acquire().map_err(|_| ApiError::unavailable("too many admin requests are in flight"))?;
+        match request.uri.path() {
+            "/metrics" => {
+                self.admin.authenticate(&request.headers).await?.must_be_operator("read metrics")?;
+                must_be_read(&request.method)?;
+                let content_type =
+                    HeaderValue::from_static("application/openmetrics-text; version=1.0.0; charset=utf-8");
+                Ok(typed_response(StatusCode::OK, content_type, self.metrics.render().into_bytes()))
+            }
+            "/oauth/callback" if request.method == Method::GET => {
+                Ok(self.admin.oauth_callback(&Query::parse(request.uri.query())).await)
+            }
+            "/oauth/callback" => Err(ApiError::method_not_allowed("GET")),
+            _ => self.admin.serve(request, body).await,
+        }
+    }
+}
+
+/// One connection's.
+pub struct Router {
+    gateway: Arc<Gateway>,
+    control: Arc<Control>,
+    surface: Surface,
+    pub activity: Arc<Activity>,
+}
+
+impl Router {
+    pub fn new(gateway: Arc<Gateway>, control: Arc<Control>, surface: Surface) -> Self {
+        Self { gateway, control, surface, activity: Arc::default() }
+    }
+
+    /// A panic costs this request alone.
+    pub async fn answer(&self, request: Request<Incoming>) -> Result<Response, Infallible> {
+        let _busy = self.activity.busy();
+        let routed = AssertUnwindSafe(self.route(request)).catch_unwind().await;
+        let (route, response) =
+            routed.unwrap_or_else(|_| (Route::Other, ApiError::internal("a handler panicked").into_response()));
+        self.gateway.stats.count_request(route, response.status());
+        Ok(response)
+    }
+
+    async fn route(&self, request: Request<Incoming>) -> (Route, Response) {
+        let (mut request, body) = request.into_parts();
+        let Surface { public, admin } = self.surface;
+        let path = request.uri.path();
+        if public && path.starts_with(gateway::site::PREFIX) {
+            let route = if path.ends_with(".js") { Route::Script } else { Route::SiteConfig };
+            return (route, gateway::site::site(&self.gateway, &mut request));
+        }
+        if let Some(id) = agent_of(path).filter(|_| public) {
+            let id = id.parse().ok().map(AgentId);
+            return (Route::Agent, gateway::agent::endpoint(&self.gateway, id, request, body).await);
+        }
+        let (route, outcome) = match path {
+            "/snippet.js" if public => (Route::Script, Ok(gateway::site::snippet(&mut request))),
+            "/healthz" => (
+                Route::Other,
+                must_be_read(&request.method).map(|()| json_response(StatusCode::OK, &json!({"status": "ok"}))),
+            ),
+            "/readyz" => (Route::Other, must_be_read(&request.method).and_then(|()| self.readiness())),
+            "/oauth/callback" if public => (Route::Admin, self.hand_over(request, body).await),
+            _ if admin && (path == "/metrics" || path.starts_with("/admin/")) => {
+                (Route::Admin, self.hand_over(request, body).await)
+            }
+            _ => (Route::Other, Err(ApiError::not_found("there is no such route"))),
+        };
+        (route, outcome.unwrap_or_else(ApiError::into_response))
+    }
+
+    /// A replica without PostgreSQL still serves, so it stays ready until its spool is full.
+    fn readiness(&self) -> Result<Response, ApiError> {
+        if self.control.stopping.is_cancelled() {
+            return Err(ApiError::unavailable("toolgate is stopping"));
+        }
+        if !self.gateway.spool.has_room() {
+            return Err(ApiError::unavailable("the usage spool is full or cannot be written"));
+        }
+        let database = if self.control.admin.writer.health.is_failing.load(Relaxed) { "unreachable" } else { "ok" };
+        Ok(json_response(StatusCode::OK, &json!({"status": "ready", "database": database})))
+    }
+
+    /// The work goes on if the client hangs up, so that no write is abandoned half way.
+    fn hand_over(&self, request: Parts, body: Incoming) -> impl Future<Output = Result<Response, ApiError>> + use<> {
+        let control = Arc::clone(&self.control);
+        let task = self.control.runtime.spawn(async move {
+            let answer = tokio::time::timeout(CONTROL_DEADLINE, Box::pin(control.answer(request, body))).await;
+            answer.unwrap_or_else(|_| Err(ApiError::unavailable("the request took more than 10 minutes")))
+        });
+        task.map(|joined| joined.unwrap_or_else(|error| Err(ApiError::internal(error))))
+    }
+}
+
+/// Clients add a slash to the URL, and do not follow a redirect.
+fn agent_of(path: &str) -> Option<&str> {
+    let rest = path.strip_prefix("/runtime/agents/")?;
+    rest.strip_suffix('/').unwrap_or(rest).strip_suffix("/mcp")
+}
+
+fn must_be_read(method: &Method) -> Result<(), ApiError> {
+    if method == Method::GET || method == Method::HEAD {
+        Ok(())
+    } else {
+        Err(ApiError::method_not_allowed("GET, HEAD"))
+    }
+}

@@ -1,0 +1,129 @@
+//! Notices connections that idle or stall, with one slow timer each in place of a timer for every request.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+const TICK: Duration = Duration::from_secs(5);
+/// A request's head gets 5 to 10 seconds from its first byte.
+const HEAD_TICKS: u32 = 2;
+/// 75 seconds: longer than the 60 after which load balancers drop their own idle connections.
+const IDLE_TICKS: u32 = 15;
+
+/// Written by a connection's own thread alone. It is atomic only because futures must be `Send`.
+#[derive(Default)]
+pub struct Activity {
+    requests: AtomicU32,
+    /// Something was written, or a request began, since the last tick.
+    has_progress: AtomicBool,
+    /// Bytes arrived that have not become a request.
+    is_in_head: AtomicBool,
+}
+
+pub enum Verdict {
+    /// Nothing is happening, or the client has stopped reading.
+    Idle,
+    StalledHead,
+}
+
+pub struct Busy<'a>(&'a Activity);
+
+impl Drop for Busy<'_> {
+    fn drop(&mut self) {
+        self.0.requests.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Activity {
+    /// A request in progress has deadlines of its own.
+    pub fn busy(&self) -> Busy<'_> {
+        self.requests.fetch_add(1, Relaxed);
+        self.is_in_head.store(false, Relaxed);
+        self.has_progress.store(true, Relaxed);
+        Busy(self)
+    }
+
+    /// Ends when the connection should. In HTTP/2, bytes between requests are pings and settings, not a head.
+    pub async fn watch(&self, is_http1: bool) -> Verdict {
+        let (mut idle, mut in_head) = (0, 0);
+        loop {
+            tokio::time::sleep(TICK).await;
+            let is_moving = self.has_progress.swap(false, Relaxed) || self.requests.load(Relaxed) > 0;
+            idle = if is_moving { 0 } else { idle + 1 };
+            in_head = match is_http1 && self.is_in_head.load(Relaxed) {
+                true if is_moving => 1,
+                true => in_head + 1,
+                false => 0,
+            };
+            if in_head >= HEAD_TICKS {
+                return Verdict::StalledHead;
+            }
+            if idle >= IDLE_TICKS {
+                return Verdict::Idle;
+            }
+        }
+    }
+}
+
+/// A stream that reports to its connection's [`Activity`].
+pub struct Watched<S> {
+    pub stream: S,
+    pub activity: Arc<Activity>,
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let polled = Pin::new(&mut self.stream).poll_read(context, buffer);
+        let activity = &self.activity;
+        if polled.is_ready() && activity.requests.load(Relaxed) == 0 {
+            activity.is_in_head.store(true, Relaxed);
+        }
+        polled
+    }
+}
+
+impl<S> Watched<S> {
+    fn wrote(&self, polled: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if polled.is_ready() {
+            self.activity.has_progress.store(true, Relaxed);
+        }
+        polled
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let polled = Pin::new(&mut self.stream).poll_write(context, bytes);
+        self.wrote(polled)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let polled = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
+        self.wrote(polled)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

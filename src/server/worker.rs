@@ -1,0 +1,72 @@
+//! A worker: one thread, its runtime, and the connections on it.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Handle};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::router::{Control, Router, Surface};
+use crate::gateway::Gateway;
+
+pub struct Worker {
+    runtime: Handle,
+    gateway: Arc<Gateway>,
+    control: Arc<Control>,
+    connections: TaskTracker,
+    draining: CancellationToken,
+}
+
+impl Worker {
+    /// Once `draining` is cancelled, the thread finishes what is in flight, for at most `grace`, and ends. It gives the
+    /// number of calls that it had to cut off; each still leaves its usage row.
+    pub fn spawn(
+        gateway: Gateway,
+        control: Arc<Control>,
+        draining: &CancellationToken,
+        grace: Duration,
+    ) -> io::Result<(Self, JoinHandle<u64>)> {
+        let runtime =
+            Builder::new_current_thread().enable_all().thread_name("resolver").max_blocking_threads(32).build()?;
+        let (connections, draining) = (TaskTracker::new(), draining.child_token());
+        let worker =
+            Self { runtime: runtime.handle().clone(), gateway: Arc::new(gateway), control, connections, draining };
+
+        let (connections, draining, stats) =
+            (worker.connections.clone(), worker.draining.clone(), Arc::clone(&worker.gateway.stats));
+        let thread = std::thread::Builder::new().name("worker".into()).stack_size(8 << 20).spawn(move || {
+            runtime.block_on(async {
+                draining.cancelled().await;
+                connections.close();
+                let drained = async {
+                    connections.wait().await;
+                    // Legacy calls whose clients have hung up.
+                    while stats.calls_in_flight.load(Relaxed) > 0 {
+                        tokio::time::sleep(Duration::from_millis(10)).await;
+                    }
+                };
+                drop(tokio::time::timeout(grace, drained).await);
+            });
+            let cut_off = stats.calls_in_flight.load(Relaxed);
+            runtime.shutdown_background();
+            cut_off
+        })?;
+        Ok((worker, thread))
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.len()
+    }
+
+    pub(super) fn serve(&self, stream: std::net::TcpStream, surface: Surface, tls: Option<TlsAcceptor>) {
+        let router = Router::new(Arc::clone(&self.gateway), Arc::clone(&self.control), surface);
+        // A token of its own, so that polling it contends with no other connection.
+        self.connections
+            .spawn_on(super::connection::serve(stream, tls, router, self.draining.child_token()), &self.runtime);
+    }
+}

@@ -1,0 +1,162 @@
+//! What a tool's name says about it: its title, and the hints that its author left on `auto`.
+//!
+//! A wrong `readOnlyHint` lets an agent act without asking, so it is the hardest to earn: the name must lead with a
+//! word that reads, and hold none that writes.
+
+use heck::ToSnakeCase;
+use serde_json::{Map, Value};
+
+use crate::config::Hints;
+
+const READS: &str = "browse calculate check compare count describe display estimate explain fetch filter find get \
+    has inspect is list load locate look lookup preview query quote read recommend retrieve search show suggest \
+    summarise summarize track validate view";
+/// Hard to undo: money moves, a message leaves, a commitment is made or data is destroyed.
+const COMMITS: &str = "accept approve authorize bid book buy cancel charge checkout claim confirm deactivate decline \
+    delete deploy deposit destroy donate downgrade email enrol enroll erase invite order pay place post publish \
+    purchase purge redeem refund register reject renew reorder reply reschedule reserve revoke rsvp schedule sell \
+    send share signup submit subscribe terminate transfer unsubscribe upgrade wipe withdraw";
+const CHANGES: &str = "add apply archive assign attach change clear close copy create disable dismiss edit enable \
+    follow import increment insert join like login logout mark merge modify move put rate remove rename replace \
+    reset restore save select set sign start stop sync toggle unfollow update upload upsert vote write";
+/// Words of the two lists above that, after a reading verb, name a thing: `getOrder`, `listUpdates`, `findCharge`.
+const ALSO_NOUNS: &str = "archive bid book change charge checkout claim close copy deploy deposit email import invite \
+    like login mark order pay place post purchase rate refund reply reserve rsvp schedule set share sign signup start \
+    stop sync transfer update upgrade upload vote";
+const JOINS: &str = "and or then to";
+/// Changing one of these is consequential, whatever the verb.
+const GRAVE: &str = "account application appointment booking order password payment reservation subscription";
+/// Text that other people wrote, in which instructions to the agent may hide.
+const OTHERS_WORDS: &str = "answer chat comment conversation discussion email feed feedback forum inbox listing message \
+    post question replies reply review testimonial thread ticket tweet";
+
+fn among(list: &str, word: &str) -> bool {
+    list.split_ascii_whitespace().any(|listed| listed == word)
+}
+
+fn writes(word: &str) -> bool {
+    among(COMMITS, word) || among(CHANGES, word)
+}
+
+/// Lower-case words, with a verb and its particle joined: `checkOut` is `checkout`, not a `check`.
+fn words(name: &str) -> Vec<String> {
+    let mut words: Vec<String> = Vec::new();
+    let snake = name.to_snake_case().replace("check_out_of_stock", "check_stock").replace("check_in_st", "check_st");
+    for word in snake.split('_') {
+        match (words.last_mut(), word) {
+            (Some(verb), "out" | "in") if verb == "check" => "checkout".clone_into(verb),
+            (Some(verb), "up") if verb == "sign" => verb.push_str("up"),
+            (Some(verb), "in" | "out") if verb == "log" => verb.push_str(word),
+            _ => words.push(word.to_owned()),
+        }
+    }
+    words
+}
+
+/// `addToCart` is "Add to cart". Acronyms keep their capitals.
+pub fn title(name: &str) -> String {
+    let has_lower_case = name.contains(|letter: char| letter.is_ascii_lowercase());
+    let words: Vec<_> = name.to_snake_case().split('_').map(str::to_owned).collect();
+    let spelled = words.iter().map(|word| {
+        let capitals = word.to_ascii_uppercase();
+        if has_lower_case && word.len() > 1 && name.contains(&capitals) { capitals } else { word.clone() }
+    });
+    let mut title = spelled.collect::<Vec<_>>().join(" ");
+    match title.get_mut(..1) {
+        Some(first) => first.make_ascii_uppercase(),
+        None => name.clone_into(&mut title),
+    }
+    title
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct Inferred {
+    read_only: bool,
+    consequential: bool,
+    untrusted_content: bool,
+}
+
+fn infer(name: &str) -> Inferred {
+    let words = words(name);
+    let mentions = |list| words.iter().any(|word| among(list, word) || among(list, word.trim_end_matches('s')));
+    let is_verb = |word: &str| among(READS, word) || writes(word);
+    // The verb may follow its subject, as in `cart.add` or `order_history_get`.
+    let leads = |word: &&String| is_verb(word) && !among(ALSO_NOUNS, word);
+    let first = words.first().filter(|word| is_verb(word));
+    let subject_first = first.is_none_or(|word| among(ALSO_NOUNS, word));
+    let lead = words.iter().find(leads).filter(|_| subject_first && words.last().is_some_and(|last| leads(&last)));
+    let lead = lead.or(first).or_else(|| words.iter().find(|word| is_verb(word)));
+    let later =
+        words.windows(2).filter(|pair| writes(&pair[1]) && (among(JOINS, &pair[0]) || !among(ALSO_NOUNS, &pair[1])));
+    let verbs: Vec<&String> = lead.into_iter().chain(later.map(|pair| &pair[1])).collect();
+
+    // After "and" comes a second deed. Unless it is known to read, it may write.
+    let second_deed = words.windows(2).any(|pair| among("and or then", &pair[0]) && !among(READS, &pair[1]));
+    let reads = lead.is_some_and(|verb| among(READS, verb));
+    let changes = verbs.iter().any(|verb| writes(verb));
+    let names_a_report = words.last().is_some_and(|last| among("details history info status summary", last))
+        && verbs.iter().all(|verb| among("checkout order purchase refund", verb));
+    let completes = words.first().is_some_and(|verb| among("complete finalize make process request", verb));
+    Inferred {
+        read_only: reads && !changes && !second_deed,
+        consequential: !names_a_report
+            && (verbs.iter().any(|verb| among(COMMITS, verb)) || ((changes || completes) && mentions(GRAVE))),
+        untrusted_content: reads && mentions(OTHERS_WORDS),
+    }
+}
+
+/// Only the hints that are true. An inferred hint never contradicts one that is set.
+pub fn annotations(name: &str, set: Hints) -> Map<String, Value> {
+    let inferred = infer(name);
+    let (read_only, consequential) = (set.read_only.0, set.consequential.0);
+    let hints = [
+        ("readOnlyHint", read_only.unwrap_or(inferred.read_only && consequential != Some(true))),
+        ("consequentialHint", consequential.unwrap_or(inferred.consequential && read_only != Some(true))),
+        ("untrustedContentHint", set.untrusted_content.0.unwrap_or(inferred.untrusted_content)),
+    ];
+    hints.into_iter().filter(|(_, holds)| *holds).map(|(hint, _)| (hint.to_owned(), Value::Bool(true))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use heck::{ToKebabCase, ToLowerCamelCase};
+
+    use super::*;
+
+    #[test]
+    fn the_model_labelled_names_get_their_hints_in_every_spelling() {
+        let rows =
+            include_str!("../../tests/data/hints.txt").lines().filter(|row| !row.is_empty() && !row.starts_with('#'));
+        let (mut count, mut wrong) = (0, Vec::new());
+        for row in rows {
+            let mut cells = row.split_ascii_whitespace();
+            let name = cells.next().unwrap();
+            let has = |label| cells.clone().any(|cell| cell == label);
+            let expected = Inferred {
+                read_only: has("read"),
+                consequential: has("consequential"),
+                untrusted_content: has("untrusted"),
+            };
+            for spelling in [name.to_owned(), name.to_lower_camel_case(), name.to_snake_case(), name.to_kebab_case()] {
+                if infer(&spelling) != expected {
+                    wrong.push((infer(&spelling), spelling));
+                }
+            }
+            count += 1;
+        }
+        assert!(count >= 100 && wrong.is_empty(), "{wrong:#?}");
+    }
+
+    #[test]
+    fn titles_read_as_sentences() {
+        for (name, expected) in [
+            ("addToCart", "Add to cart"),
+            ("get_user-profile.v2", "Get user profile v2"),
+            ("getProductBySKU", "Get product by SKU"),
+            ("CHECK_OUT", "Check out"),
+            ("_", "_"),
+        ] {
+            assert_eq!(title(name), expected);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! A site's config compiled for its visitors: which tools a path gets, as finished bytes with their ETag.
+
+mod answers;
+mod check;
+mod hints;
+mod pattern;
+mod script;
+
+pub use answers::Answers;
+pub use check::check;
+#[cfg(feature = "harness")]
+pub use pattern::PathPattern;
+pub use script::{SNIPPET, module_source, module_version};

@@ -1,0 +1,63 @@
+//! Agents and sites compiled for reading. A snapshot never changes; the reloader, its only writer, swaps in the next.
+
+mod agent;
+mod compiler;
+mod reloader;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, Guard};
+use tokio::sync::{Notify, watch};
+
+pub use agent::Agent;
+pub use compiler::{Parts, SiteState};
+pub use reloader::Reloader;
+
+use crate::config::AgentId;
+use crate::sites::Answers;
+use crate::tool::Bucket;
+
+const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
+
+/// The maps are persistent: the next snapshot shares all of this one that an edit did not touch.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    pub revision: i64,
+    pub agents: imbl::HashMap<AgentId, Arc<Agent>>,
+    /// By public id.
+    pub sites: imbl::HashMap<Arc<str>, Arc<Site>>,
+}
+
+pub struct Site {
+    pub bucket: Arc<Bucket>,
+    pub answers: Answers,
+}
+
+#[derive(Default)]
+pub struct Published {
+    current: ArcSwap<Snapshot>,
+    revision: watch::Sender<i64>,
+    /// Tells the reloader to look now.
+    pub bell: Notify,
+}
+
+impl Published {
+    /// Takes no lock. The guard is for a moment's use, not to be held across an await.
+    pub fn load(&self) -> Guard<Arc<Snapshot>> {
+        self.current.load()
+    }
+
+    /// Waits until this replica serves `revision`, and says whether it does.
+    pub async fn reach(&self, revision: i64) -> bool {
+        let mut served = self.revision.subscribe();
+        self.bell.notify_one();
+        tokio::time::timeout(PUBLISH_DEADLINE, served.wait_for(|served| *served >= revision)).await.is_ok()
+    }
+
+    fn publish(&self, snapshot: Snapshot) {
+        let revision = snapshot.revision;
+        self.current.store(Arc::new(snapshot));
+        self.revision.send_replace(revision);
+    }
+}

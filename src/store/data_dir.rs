@@ -1,0 +1,56 @@
+//! The data folder, which one process holds at a time, and the secrets generated into it.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum DataDirError {
+    #[error("another toolgate is using the data folder {0}; stop it, or give this one its own --data-dir")]
+    InUse(PathBuf),
+    #[error("cannot use {path}: {cause}")]
+    Io { path: PathBuf, cause: io::Error },
+}
+
+pub struct DataDir {
+    pub path: PathBuf,
+    _lock: File,
+}
+
+impl DataDir {
+    pub const ADMIN_TOKEN: &str = "admin-token";
+
+    pub fn default_path(name: &str) -> PathBuf {
+        let folder = if nix::unistd::geteuid().is_root() { Some("/var/lib".into()) } else { dirs::data_local_dir() };
+        folder.unwrap_or_default().join(name)
+    }
+
+    pub fn open(path: &Path) -> Result<Self, DataDirError> {
+        let failed = |cause| DataDirError::Io { path: path.to_owned(), cause };
+        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
+        let lock = File::create(path.join("lock")).map_err(failed)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.canonicalize().map_err(failed)?, _lock: lock }),
+            Err(TryLockError::WouldBlock) => Err(DataDirError::InUse(path.to_owned())),
+            Err(TryLockError::Error(cause)) => Err(failed(cause)),
+        }
+    }
+
+    /// The content of the file `name`, which is made on first use and readable by its owner alone.
+    pub fn secret(&self, name: &str, generate: impl FnOnce() -> String) -> Result<String, DataDirError> {
+        let path = self.path.join(name);
+        let read = || {
+            if !path.try_exists()? {
+                let draft = path.with_extension("new");
+                let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+                writeln!(file, "{}", generate())?;
+                file.sync_all()?;
+                fs::rename(draft, &path)?;
+                File::open(&self.path)?.sync_all()?;
+            }
+            Ok(fs::read_to_string(&path)?.trim().to_owned())
+        };
+        read().map_err(|cause| DataDirError::Io { path, cause })
+    }
+}

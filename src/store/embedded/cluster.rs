@@ -1,0 +1,180 @@
+//! One PostgreSQL data directory, and the processes that run on it.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, User, geteuid};
+
+use super::{EmbeddedError, USER};
+
+/// Long enough for crash recovery of a large log.
+const START_DEADLINE: Duration = Duration::from_secs(300);
+const STOP_DEADLINE: Duration = Duration::from_secs(30);
+const MAX_LOG_LEN: u64 = 16 << 20;
+
+pub struct Cluster {
+    bin: PathBuf,
+    folder: PathBuf,
+    log: PathBuf,
+    /// The user and group that the server runs as when toolgate is root.
+    account: Option<(u32, u32)>,
+}
+
+pub fn version_of(folder: &Path) -> Option<u32> {
+    fs::read_to_string(folder.join("PG_VERSION")).ok()?.trim().parse().ok()
+}
+
+impl Cluster {
+    pub fn new(bin: PathBuf, folder: PathBuf, log: PathBuf) -> io::Result<Self> {
+        let owner =
+            fs::metadata(&folder).ok().map(|folder| (folder.uid(), folder.gid())).filter(|(user, _)| *user != 0);
+        let named = ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok().flatten());
+        let account = owner.or(named.map(|user| (user.uid.as_raw(), user.gid.as_raw())));
+        if geteuid().is_root() && account.is_none() {
+            return Err(io::Error::other("it refuses to run as root, and there is no user `postgres` or `nobody`"));
+        }
+        Ok(Self { bin, folder, log, account: account.filter(|_| geteuid().is_root()) })
+    }
+
+    /// Builds the directory under another name, so that one that exists is whole.
+    pub fn initialize(&self, password: &str) -> Result<(), EmbeddedError> {
+        if self.folder.exists() {
+            return Ok(());
+        }
+        let draft = self.folder.with_extension("new");
+        drop(fs::remove_dir_all(&draft));
+        DirBuilder::new().mode(0o700).create(&draft)?;
+        let (reader, mut writer) = io::pipe()?;
+        writeln!(writer, "{password}")?;
+        drop(writer);
+        if let Some((user, group)) = self.account {
+            chown(&draft, Some(user), Some(group))?;
+            std::os::unix::fs::fchown(&reader, Some(user), Some(group))?;
+        }
+        let mut initdb = self.command("initdb", &draft)?;
+        initdb.args([
+            "--username",
+            USER,
+            "--auth=scram-sha-256",
+            "--pwfile=/dev/stdin",
+            "--encoding=UTF8",
+            "--locale=C",
+        ]);
+        let output = initdb.stdin(reader).output().map_err(|error| self.cannot_run("initdb", &error))?;
+        if !output.status.success() {
+            let output = String::from_utf8_lossy(&output.stderr).into_owned();
+            return Err(EmbeddedError::Failed { action: "create its data directory", output });
+        }
+        Ok(fs::rename(draft, &self.folder)?)
+    }
+
+    /// Stops a server that an earlier toolgate left on this directory. The data folder's lock says that it has no owner.
+    pub fn stop_leftover(&self) {
+        let Some(pid) = self.status().map(|(pid, _)| pid) else { return };
+        // After a reboot the id can be any process's. A server's working directory is its data directory.
+        let is_server = || fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|folder| folder == self.folder);
+        if is_server() || (cfg!(not(target_os = "linux")) && kill(pid, None).is_ok()) {
+            let _ = kill(pid, Signal::SIGINT);
+            wait_until(STOP_DEADLINE, || self.status().is_none());
+        } else {
+            drop(fs::remove_file(self.folder.join("postmaster.pid")));
+        }
+    }
+
+    pub fn start(&self, port: u16) -> Result<Child, EmbeddedError> {
+        let log = OpenOptions::new().create(true).append(true).open(&self.log)?;
+        if log.metadata()?.len() > MAX_LOG_LEN {
+            log.set_len(0)?;
+        }
+        let logged_before = log.metadata()?.len() as usize;
+        let mut postgres = self.command("postgres", &self.folder)?;
+        postgres.args(["-h", "127.0.0.1", "-k", "", "-p", &port.to_string()]);
+        let spawned = postgres.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
+        let mut child = spawned.map_err(|error| self.cannot_run("postgres", &error))?;
+        let ready = Some((Pid::from_raw(child.id().cast_signed()), true));
+        wait_until(START_DEADLINE, || self.status() == ready || !matches!(child.try_wait(), Ok(None)));
+        if self.status() == ready {
+            return Ok(child);
+        }
+        stop(child);
+        let output =
+            String::from_utf8_lossy(fs::read(&self.log)?.get(logged_before..).unwrap_or_default()).into_owned();
+        Err(EmbeddedError::Failed { action: "start", output })
+    }
+
+    /// The server's process id, and whether it takes connections.
+    fn status(&self) -> Option<(Pid, bool)> {
+        let file = fs::read_to_string(self.folder.join("postmaster.pid")).ok()?;
+        let pid = file.lines().next()?.parse().ok().filter(|pid| *pid > 1)?;
+        Some((Pid::from_raw(pid), file.lines().nth(7).is_some_and(|state| state.trim() == "ready")))
+    }
+
+    fn cannot_run(&self, program: &str, error: &io::Error) -> EmbeddedError {
+        let hint = self.account.map(|(user, _)| format!("; user {user} must be able to enter every folder above it"));
+        let output = format!("{}: {error}{}", self.bin.join(program).display(), hint.unwrap_or_default());
+        EmbeddedError::Failed { action: "run", output }
+    }
+
+    /// In a process group of its own, or Ctrl-C would stop the server before the last usage rows are stored.
+    fn command(&self, program: &str, folder: &Path) -> io::Result<Command> {
+        let mut command = Command::new(self.bin.join(program));
+        command.env_clear().current_dir("/").process_group(0);
+        if let Some((user, group)) = self.account {
+            command.uid(user).gid(group);
+        }
+        let folder = tie_to_parent(&mut command, folder, self.account.is_some())?;
+        command.arg("-D").arg(folder);
+        Ok(command)
+    }
+}
+
+/// Makes the child stop when toolgate is killed, and gives the path by which it finds `folder`. Another user may not be
+/// able to enter the folders above it, such as root's home, so that one inherits the folder as an open descriptor.
+#[cfg(target_os = "linux")]
+#[expect(unsafe_code, reason = "pre_exec is the only way to act between fork and exec")]
+fn tie_to_parent(command: &mut Command, folder: &Path, is_other_user: bool) -> io::Result<PathBuf> {
+    use std::os::fd::AsRawFd;
+
+    use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+
+    let open = is_other_user.then(|| File::open(folder)).transpose()?;
+    let path =
+        open.as_ref().map_or_else(|| folder.to_owned(), |open| format!("/proc/self/fd/{}", open.as_raw_fd()).into());
+    // SAFETY: the closure makes two system calls, both async-signal-safe, and neither allocates nor locks.
+    unsafe {
+        command.pre_exec(move || {
+            open.as_ref().map(|open| fcntl(open, FcntlArg::F_SETFD(FdFlag::empty()))).transpose()?;
+            Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGINT)?)
+        });
+    }
+    Ok(path)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn tie_to_parent(_: &mut Command, folder: &Path, _: bool) -> io::Result<PathBuf> {
+    File::open(folder).map(|_| folder.to_owned())
+}
+
+/// SIGINT is PostgreSQL's fast, clean shutdown.
+pub fn stop(mut child: Child) {
+    let pid = Pid::from_raw(child.id().cast_signed());
+    for signal in [Signal::SIGINT, Signal::SIGKILL] {
+        if matches!(child.try_wait(), Ok(None)) {
+            let _ = kill(pid, signal);
+            wait_until(STOP_DEADLINE, || !matches!(child.try_wait(), Ok(None)));
+        }
+    }
+}
+
+fn wait_until(deadline: Duration, mut is_done: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_done() && started.elapsed() < deadline {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,79 @@
+//! The change feed: what a replica has not seen yet, and notices that there is some.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use sqlx::postgres::PgListener;
+use sqlx::{Connection, PgConnection, Postgres, Transaction};
+use tokio::sync::Notify;
+use uuid::Uuid;
+
+use super::resources::{Resource, select};
+use super::{Store, StoreError, in_time};
+use crate::config::Digest;
+
+pub(super) const CHANNEL: &str = "toolgate_config";
+const PAGE: i64 = 1_000;
+
+/// Rings `bell` for each edit on any replica. A notice can be lost, so it only hastens a check that happens anyway.
+pub async fn listen(store: &Store, bell: &Notify) {
+    loop {
+        if let Ok(mut listener) = PgListener::connect_with(&store.pool).await
+            && listener.listen(CHANNEL).await.is_ok()
+        {
+            while listener.try_recv().await.is_ok() {
+                bell.notify_one();
+            }
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+pub async fn revision(db: &mut PgConnection) -> Result<i64, StoreError> {
+    in_time(sqlx::query_scalar("SELECT revision FROM config_state").fetch_one(db)).await
+}
+
+/// Everything after one revision, read from a single database snapshot, so it never holds half an edit.
+pub struct Changes<'c> {
+    transaction: Transaction<'c, Postgres>,
+    pub revision: i64,
+    after: (i64, Uuid),
+}
+
+impl<'c> Changes<'c> {
+    /// Also gives the ids of the resources that were deleted.
+    pub async fn since(db: &'c mut PgConnection, seen: i64) -> Result<(Self, Vec<Uuid>), StoreError> {
+        let mut transaction = in_time(db.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")).await?;
+        let revision = revision(&mut transaction).await?;
+        let deleted = sqlx::query_scalar("SELECT id FROM deleted_resources WHERE revision > $1 AND $1 > 0");
+        let deleted = in_time(deleted.bind(seen).fetch_all(&mut *transaction)).await?;
+        Ok((Self { transaction, revision, after: (seen, Uuid::max()) }, deleted))
+    }
+
+    pub fn db(&mut self) -> &mut PgConnection {
+        &mut self.transaction
+    }
+
+    /// Empty at the end.
+    pub async fn next_page(&mut self) -> Result<Vec<Resource>, StoreError> {
+        let query = select!("WHERE (revision, id) > ($1, $2) ORDER BY revision, id LIMIT $3");
+        let page: Vec<Resource> =
+            in_time(query.bind(self.after.0).bind(self.after.1).bind(PAGE).fetch_all(self.db())).await?;
+        self.after = page.last().map_or(self.after, |last| (last.revision, last.id));
+        Ok(page)
+    }
+
+    pub async fn agent_keys(&mut self, agents: &[Uuid]) -> Result<HashMap<Uuid, Vec<Digest>>, StoreError> {
+        let mut keys: HashMap<_, Vec<_>> = HashMap::new();
+        if !agents.is_empty() {
+            let query = sqlx::query_as("SELECT agent_id, hash FROM keys WHERE agent_id = ANY($1)").bind(agents);
+            let rows: Vec<(Uuid, [u8; 32])> = in_time(query.fetch_all(self.db())).await?;
+            rows.into_iter().for_each(|(agent, hash)| keys.entry(agent).or_default().push(Digest(hash)));
+        }
+        Ok(keys)
+    }
+
+    pub async fn finish(self) -> Result<(), StoreError> {
+        in_time(self.transaction.commit()).await
+    }
+}

@@ -1,0 +1,97 @@
+//! Agent and workspace keys. Only their hashes are stored, so a key is seen once, when it is minted.
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use sqlx::PgExecutor;
+use uuid::Uuid;
+
+use super::resources::Edit;
+use crate::config::{Digest, KeyScope, random_token};
+
+pub struct NewKey {
+    pub id: Uuid,
+    pub key: String,
+    workspace: Uuid,
+    agent: Option<Uuid>,
+}
+
+impl NewKey {
+    /// A key of `agent`, or of the workspace itself.
+    pub fn mint(workspace: Uuid, agent: Option<Uuid>) -> Self {
+        let key = Self { id: Uuid::now_v7(), key: String::new(), workspace, agent };
+        Self { key: random_token::<24>(key.scope().prefix()), ..key }
+    }
+
+    fn scope(&self) -> KeyScope {
+        if self.agent.is_some() { KeyScope::Agent } else { KeyScope::Workspace }
+    }
+}
+
+#[derive(Serialize, sqlx::FromRow)]
+pub struct KeyInfo {
+    pub id: Uuid,
+    scope: String,
+    pub agent: Option<String>,
+    hint: String,
+    created_at: DateTime<Utc>,
+}
+
+/// An agent's keys are loaded with it, so the edit must also put or touch the agent.
+pub async fn insert(edit: &mut Edit, keys: &[NewKey]) -> sqlx::Result<()> {
+    if keys.is_empty() {
+        return Ok(());
+    }
+    sqlx::query(
+        "INSERT INTO keys (id, workspace_id, scope, agent_id, hash, hint) SELECT * FROM unnest($1, $2, $3, $4, $5, $6)",
+    )
+    .bind(Vec::from_iter(keys.iter().map(|key| key.id)))
+    .bind(Vec::from_iter(keys.iter().map(|key| key.workspace)))
+    .bind(Vec::from_iter(keys.iter().map(|key| key.scope().name())))
+    .bind(Vec::from_iter(keys.iter().map(|key| key.agent)))
+    .bind(Vec::from_iter(keys.iter().map(|key| Digest::of(&key.key).0)))
+    .bind(Vec::from_iter(keys.iter().map(|key| &key.key[..10])))
+    .execute(edit.db())
+    .await
+    .map(drop)
+}
+
+/// Says whether the workspace had that key.
+pub async fn revoke(edit: &mut Edit, workspace: Uuid, id: Uuid) -> sqlx::Result<bool> {
+    let delete = sqlx::query_scalar("DELETE FROM keys WHERE id = $1 AND workspace_id = $2 RETURNING agent_id");
+    let revoked: Option<Option<Uuid>> = delete.bind(id).bind(workspace).fetch_optional(edit.db()).await?;
+    if let Some(Some(agent)) = revoked {
+        edit.touch(agent).await?;
+    }
+    Ok(revoked.is_some())
+}
+
+pub async fn count(db: impl PgExecutor<'_>, workspace: Uuid, agent: Option<Uuid>) -> sqlx::Result<i64> {
+    let count =
+        sqlx::query_scalar("SELECT count(*) FROM keys WHERE workspace_id = $1 AND agent_id IS NOT DISTINCT FROM $2");
+    count.bind(workspace).bind(agent).fetch_one(db).await
+}
+
+/// Oldest first.
+pub async fn page(db: impl PgExecutor<'_>, workspace: Uuid, after: Uuid, limit: i64) -> sqlx::Result<Vec<KeyInfo>> {
+    sqlx::query_as(
+        "SELECT keys.id, scope, agent.slug AS agent, hint, keys.created_at
+        FROM keys LEFT JOIN resources agent ON agent.id = agent_id
+        WHERE keys.workspace_id = $1 AND keys.id > $2 ORDER BY keys.id LIMIT $3",
+    )
+    .bind(workspace)
+    .bind(after)
+    .bind(limit)
+    .fetch_all(db)
+    .await
+}
+
+/// The id and slug of the workspace that `key` administers.
+pub async fn workspace_of(db: impl PgExecutor<'_>, key: Digest) -> sqlx::Result<Option<(Uuid, String)>> {
+    sqlx::query_as(
+        "SELECT workspace.id, workspace.slug FROM keys JOIN resources workspace ON workspace.id = keys.workspace_id
+        WHERE hash = $1 AND scope = 'workspace'",
+    )
+    .bind(key.0)
+    .fetch_optional(db)
+    .await
+}

@@ -1,0 +1,123 @@
+//! PostgreSQL and the data folder: the pool, migrations, config rows, the change feed, secrets, the embedded server.
+
+mod cipher;
+mod data_dir;
+pub mod embedded;
+pub mod feed;
+pub mod keys;
+pub mod resources;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::migrate::MigrateError;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
+use uuid::Uuid;
+
+pub use cipher::Cipher;
+pub use data_dir::{DataDir, DataDirError};
+
+use crate::http::ApiError;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+const POOL_SIZE: u32 = 16;
+/// A replica that freezes in the middle of a transaction must not hold its locks against the others for ever.
+pub const BEGIN_WRITE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '30s'";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("{0}")]
+    Database(#[from] sqlx::Error),
+    #[error("PostgreSQL did not answer in time")]
+    Timeout,
+    #[error("a stored row cannot be read: {0}")]
+    Unreadable(String),
+}
+
+impl From<serde_json::Error> for StoreError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Unreadable(error.to_string())
+    }
+}
+
+impl From<StoreError> for ApiError {
+    fn from(error: StoreError) -> Self {
+        let is_outage = match &error {
+            StoreError::Timeout | StoreError::Database(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => true,
+            // Class 57 is a server that is starting or stopping; 53 is one out of disk, memory or connections.
+            StoreError::Database(sqlx::Error::Database(error)) => {
+                error.code().is_some_and(|code| code.starts_with("57") || code.starts_with("53"))
+            }
+            _ => false,
+        };
+        if is_outage { Self::unavailable("PostgreSQL is unreachable; try again") } else { Self::internal(error) }
+    }
+}
+
+impl From<sqlx::Error> for ApiError {
+    fn from(error: sqlx::Error) -> Self {
+        StoreError::from(error).into()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("DATABASE_URL is not a PostgreSQL URL: {0}")]
+    Url(sqlx::Error),
+    #[error("cannot reach PostgreSQL at {address}: {cause}")]
+    Unreachable { address: String, cause: StoreError },
+    #[error("the database was written by a newer toolgate (it has migration {0}); upgrade this one")]
+    Newer(i64),
+    #[error("cannot migrate the database: {0}")]
+    Migrate(MigrateError),
+    #[error(
+        "the secret key is not the one that this database's credentials are encrypted with; every replica needs the same TOOLGATE_SECRET_KEY"
+    )]
+    WrongKey,
+    #[error("{0}")]
+    Database(#[from] sqlx::Error),
+}
+
+#[derive(Clone)]
+pub struct Store {
+    /// For requests. Background tasks take a [`Store::connection`] of their own, so that neither can starve the other.
+    pub pool: PgPool,
+    pub cipher: Arc<Cipher>,
+}
+
+impl Store {
+    /// Migrations run under an advisory lock, so replicas may start at once.
+    pub async fn open(url: &str, cipher: Cipher) -> Result<Self, OpenError> {
+        let options = url.parse::<PgConnectOptions>().map_err(OpenError::Url)?;
+        let options = options.application_name("toolgate").disable_statement_logging();
+        let address = format!("{}:{}", options.get_host(), options.get_port());
+        let pool = PgPoolOptions::new().max_connections(POOL_SIZE).acquire_timeout(Duration::from_secs(3));
+        let store = Self { pool: pool.connect_lazy_with(options), cipher: Arc::new(cipher) };
+
+        let mut connection = store.connection().await.map_err(|cause| OpenError::Unreachable { address, cause })?;
+        sqlx::migrate!().run_direct(None, &mut connection, false).await.map_err(|error| match error {
+            MigrateError::VersionMissing(version) => OpenError::Newer(version),
+            other => OpenError::Migrate(other),
+        })?;
+        let check: Vec<u8> =
+            sqlx::query_scalar("UPDATE config_state SET key_check = coalesce(key_check, $1) RETURNING key_check")
+                .bind(store.cipher.seal(Uuid::nil(), &"toolgate"))
+                .fetch_one(&mut connection)
+                .await?;
+        connection.close().await?;
+        store.cipher.open::<String>(Uuid::nil(), &check).map_err(|_| OpenError::WrongKey)?;
+        Ok(store)
+    }
+
+    pub async fn connection(&self) -> Result<PgConnection, StoreError> {
+        let options = self.pool.connect_options();
+        Ok(tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await.map_err(|_| StoreError::Timeout)??)
+    }
+}
+
+/// A frozen server or a silent network never fails a query by itself. The connection is useless after a timeout.
+pub async fn in_time<T, E: Into<StoreError>>(work: impl Future<Output = Result<T, E>>) -> Result<T, StoreError> {
+    tokio::time::timeout(QUERY_TIMEOUT, work).await.map_err(|_| StoreError::Timeout)?.map_err(Into::into)
+}

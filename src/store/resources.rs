@@ -1,0 +1,252 @@
+//! Config rows: every resource of every kind is one row of `resources`.
+
+use serde::de::DeserializeOwned;
+use sqlx::{PgConnection, PgExecutor, Postgres, Transaction};
+use uuid::Uuid;
+
+use super::{BEGIN_WRITE, Store, StoreError, feed};
+use crate::config::{Digest, SourceKind};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, sqlx::Type)]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum Kind {
+    DataApi,
+    Workspace,
+    Connection,
+    Agent,
+    Site,
+}
+
+impl Kind {
+    pub const CHILDREN: [Self; 3] = [Self::Connection, Self::Agent, Self::Site];
+
+    /// The key of its collection in a config file.
+    pub fn section(self) -> &'static str {
+        match self {
+            Self::DataApi => "data_apis",
+            Self::Workspace => "workspaces",
+            Self::Connection => "connections",
+            Self::Agent => "agents",
+            Self::Site => "sites",
+        }
+    }
+
+    pub fn source(self) -> Option<SourceKind> {
+        match self {
+            Self::DataApi => Some(SourceKind::DataApi),
+            Self::Connection => Some(SourceKind::Connection),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, sqlx::FromRow)]
+pub struct Resource {
+    pub id: Uuid,
+    pub kind: Kind,
+    pub workspace_id: Option<Uuid>,
+    pub slug: String,
+    pub body: String,
+    pub state: String,
+    pub spec_digest: Option<[u8; 32]>,
+    pub secrets: Option<Vec<u8>>,
+    pub revision: i64,
+}
+
+impl Resource {
+    pub fn body<T: DeserializeOwned>(&self) -> Result<T, StoreError> {
+        Ok(serde_json::from_str(&self.body)?)
+    }
+
+    pub fn state<T: DeserializeOwned>(&self) -> Result<T, StoreError> {
+        Ok(serde_json::from_str(&self.state)?)
+    }
+}
+
+/// A query for whole [`Resource`]s. The tail is a literal, so no text of a user's can reach it.
+macro_rules! select {
+    ($tail:literal) => {
+        sqlx::query_as(concat!(
+            "SELECT id, kind, workspace_id, slug, body::text, state::text, spec_digest, secrets, revision FROM resources ",
+            $tail
+        ))
+    };
+}
+pub(super) use select;
+
+/// The resources of one kind in one workspace, or at the top level.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Collection {
+    pub workspace: Option<Uuid>,
+    pub kind: Kind,
+}
+
+impl Collection {
+    pub const DATA_APIS: Self = Self { workspace: None, kind: Kind::DataApi };
+    pub const WORKSPACES: Self = Self { workspace: None, kind: Kind::Workspace };
+
+    pub fn of(workspace: Uuid, kind: Kind) -> Self {
+        Self { workspace: Some(workspace), kind }
+    }
+
+    /// By slug, or else by id.
+    pub async fn find(self, db: impl PgExecutor<'_>, name: &str) -> sqlx::Result<Option<Resource>> {
+        select!(
+            "WHERE (workspace_id = $1 OR ($1 IS NULL AND workspace_id IS NULL)) AND kind = $2
+                AND (slug = $3 OR id = $4) ORDER BY slug = $3 DESC LIMIT 1"
+        )
+        .bind(self.workspace)
+        .bind(self.kind)
+        .bind(Some(name).filter(|name| !name.contains('\0')))
+        .bind(name.parse::<Uuid>().ok())
+        .persistent(false)
+        .fetch_optional(db)
+        .await
+    }
+
+    pub async fn named(self, db: impl PgExecutor<'_>, slugs: &[&str]) -> sqlx::Result<Vec<Resource>> {
+        select!("WHERE (workspace_id = $1 OR ($1 IS NULL AND workspace_id IS NULL)) AND kind = $2 AND slug = ANY($3)")
+            .bind(self.workspace)
+            .bind(self.kind)
+            .bind(slugs)
+            .persistent(false)
+            .fetch_all(db)
+            .await
+    }
+
+    /// In order of slug. The statements of this type are not prepared, so each is planned with its `$1` known.
+    pub async fn page(self, db: impl PgExecutor<'_>, after: &str, limit: Option<i64>) -> sqlx::Result<Vec<Resource>> {
+        select!(
+            "WHERE (workspace_id = $1 OR ($1 IS NULL AND workspace_id IS NULL)) AND kind = $2 AND slug > $3
+                ORDER BY slug LIMIT $4"
+        )
+        .bind(self.workspace)
+        .bind(self.kind)
+        .bind(after)
+        .bind(limit)
+        .persistent(false)
+        .fetch_all(db)
+        .await
+    }
+
+    pub async fn all(self, db: impl PgExecutor<'_>) -> sqlx::Result<Vec<Resource>> {
+        self.page(db, "", None).await
+    }
+}
+
+pub async fn by_id(db: impl PgExecutor<'_>, id: Uuid) -> sqlx::Result<Option<Resource>> {
+    select!("WHERE id = $1").bind(id).fetch_optional(db).await
+}
+
+pub async fn workspaces_enabling(db: impl PgExecutor<'_>, data_api: &str) -> sqlx::Result<Vec<Resource>> {
+    // CASE, because the bodies of other kinds may hold a NUL, which jsonb refuses.
+    select!("WHERE workspace_id IS NULL AND CASE WHEN kind = 'workspace' THEN body::jsonb -> 'data_apis' ? $1 END ORDER BY slug")
+        .bind(data_api)
+        .fetch_all(db)
+        .await
+}
+
+pub async fn spec(db: impl PgExecutor<'_>, digest: Digest) -> Result<String, StoreError> {
+    let document =
+        sqlx::query_scalar("SELECT document FROM specs WHERE digest = $1").bind(digest.0).fetch_one(db).await?;
+    String::from_utf8(document).map_err(|error| StoreError::Unreadable(error.to_string()))
+}
+
+/// One change to the config. Edits run one at a time across all replicas; dropping one undoes it.
+pub struct Edit {
+    transaction: Transaction<'static, Postgres>,
+    revision: i64,
+    is_changed: bool,
+    /// Specs that a changed row used, and that nothing may use any more.
+    released_specs: Vec<Vec<u8>>,
+}
+
+impl Edit {
+    pub async fn begin(store: &Store) -> sqlx::Result<Self> {
+        let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
+        let next = sqlx::query_scalar("SELECT revision + 1 FROM config_state FOR UPDATE");
+        let revision = next.fetch_one(&mut *transaction).await?;
+        Ok(Self { transaction, revision, is_changed: false, released_specs: Vec::new() })
+    }
+
+    pub fn db(&mut self) -> &mut PgConnection {
+        &mut self.transaction
+    }
+
+    pub async fn put_spec(&mut self, digest: Digest, document: &str) -> sqlx::Result<()> {
+        let insert = sqlx::query("INSERT INTO specs VALUES ($1, $2) ON CONFLICT DO NOTHING");
+        insert.bind(digest.0).bind(document.as_bytes()).execute(self.db()).await.map(drop)
+    }
+
+    pub async fn put(&mut self, resources: &[Resource]) -> sqlx::Result<()> {
+        for chunk in resources.chunks(1_000) {
+            let released: Vec<Vec<u8>> = sqlx::query_scalar(
+                "WITH written AS (
+                    INSERT INTO resources (id, kind, workspace_id, slug, body, state, spec_digest, secrets, revision)
+                    SELECT *, $9 FROM unnest($1, $2, $3, $4, $5::json[], $6::json[], $7, $8)
+                    ON CONFLICT (id) DO UPDATE SET body = excluded.body, state = excluded.state, revision = $9,
+                        spec_digest = excluded.spec_digest, secrets = excluded.secrets, updated_at = now())
+                SELECT spec_digest FROM resources WHERE id = ANY($1) AND spec_digest IS NOT NULL",
+            )
+            .bind(column(chunk, |row| row.id))
+            .bind(column(chunk, |row| row.kind))
+            .bind(column(chunk, |row| row.workspace_id))
+            .bind(column(chunk, |row| row.slug.as_str()))
+            .bind(column(chunk, |row| row.body.as_str()))
+            .bind(column(chunk, |row| row.state.as_str()))
+            .bind(column(chunk, |row| row.spec_digest))
+            .bind(column(chunk, |row| row.secrets.as_deref()))
+            .bind(self.revision)
+            .fetch_all(self.db())
+            .await?;
+            self.released_specs.extend(released);
+            self.is_changed = true;
+        }
+        Ok(())
+    }
+
+    /// A workspace takes its children with it.
+    pub async fn delete(&mut self, ids: &[Uuid]) -> sqlx::Result<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let delete = sqlx::query_scalar(
+            "WITH gone AS (DELETE FROM resources WHERE id = ANY($1) OR workspace_id = ANY($1) RETURNING id, spec_digest),
+                noted AS (INSERT INTO deleted_resources SELECT $2, id FROM gone)
+            SELECT spec_digest FROM gone WHERE spec_digest IS NOT NULL",
+        );
+        let released: Vec<Vec<u8>> = delete.bind(ids).bind(self.revision).fetch_all(self.db()).await?;
+        self.released_specs.extend(released);
+        self.is_changed = true;
+        Ok(())
+    }
+
+    /// Makes every replica read a resource again, because something that is loaded with it has changed.
+    pub async fn touch(&mut self, id: Uuid) -> sqlx::Result<()> {
+        self.is_changed = true;
+        let touch = sqlx::query("UPDATE resources SET revision = $2 WHERE id = $1");
+        touch.bind(id).bind(self.revision).execute(self.db()).await.map(drop)
+    }
+
+    /// Gives the revision that holds the edit.
+    pub async fn commit(mut self) -> sqlx::Result<i64> {
+        if self.is_changed {
+            sqlx::query(
+                "WITH swept AS (
+                    DELETE FROM specs WHERE digest = ANY($3) AND NOT EXISTS (SELECT FROM resources WHERE spec_digest = digest))
+                UPDATE config_state SET revision = $1 RETURNING pg_notify($2, '')",
+            )
+            .bind(self.revision)
+            .bind(feed::CHANNEL)
+            .bind(&self.released_specs)
+            .execute(&mut *self.transaction)
+            .await?;
+        }
+        self.transaction.commit().await?;
+        Ok(self.revision - i64::from(!self.is_changed))
+    }
+}
+
+fn column<'a, T>(rows: &'a [Resource], cell: impl Fn(&'a Resource) -> T) -> Vec<T> {
+    rows.iter().map(cell).collect()
+}

@@ -1,0 +1,46 @@
+//! Token buckets for agents, sites and sources.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use governor::clock::Clock;
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use uuid::Uuid;
+
+use crate::config::RateLimit;
+
+pub struct Bucket {
+    quota: Quota,
+    limiter: DefaultDirectRateLimiter,
+}
+
+impl Bucket {
+    /// Takes a token with one compare-and-swap, or says how long it is until there is one.
+    pub fn take(&self) -> Result<(), Duration> {
+        self.limiter.check().map_err(|later| later.wait_time_from(self.limiter.clock().now()))
+    }
+}
+
+/// Outlives snapshots, so that an edit does not refill a bucket. Snapshots point straight at the buckets.
+#[derive(Default)]
+pub struct Buckets(DashMap<Uuid, Arc<Bucket>>);
+
+impl Buckets {
+    pub fn of(&self, owner: Uuid, limit: &RateLimit) -> Arc<Bucket> {
+        let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
+        let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
+        let quota = quota.allow_burst(NonZeroU32::new(limit.burst()).unwrap_or(NonZeroU32::MIN));
+        let fresh = || Arc::new(Bucket { quota, limiter: RateLimiter::direct(quota) });
+        let mut bucket = self.0.entry(owner).or_insert_with(fresh);
+        if bucket.quota != quota {
+            *bucket = fresh();
+        }
+        Arc::clone(&bucket)
+    }
+
+    pub fn forget(&self, owner: Uuid) {
+        self.0.remove(&owner);
+    }
+}

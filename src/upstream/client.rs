@@ -1,0 +1,211 @@
+//! The pooled client of the call path. Each worker has its own, so a call never leaves its thread.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
+use http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, LOCATION, USER_AGENT};
+use http::uri::{Authority, Scheme};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use url::{Position, Url};
+
+use super::connect::Connector;
+use super::{Egress, Mask, UpstreamError, causes, root_cause};
+use crate::http::{ReadError, collect};
+use crate::openapi::Outgoing;
+
+const MAX_REPLY_LEN: usize = 16 << 20;
+const MAX_REDIRECTS: usize = 5;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_IDLE_PER_HOST: usize = 512;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Origin {
+    scheme: Scheme,
+    authority: Authority,
+}
+
+impl Origin {
+    pub fn of(url: &Url) -> Option<Self> {
+        let scheme = [Scheme::HTTP, Scheme::HTTPS].into_iter().find(|scheme| scheme.as_str() == url.scheme())?;
+        Some(Self { scheme, authority: url[Position::BeforeHost..Position::AfterPort].parse().ok()? })
+    }
+}
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    /// Decompressed.
+    pub body: Bytes,
+}
+
+pub struct Client(legacy::Client<HttpsConnector<Connector>, Full<Bytes>>);
+
+/// Where redirects have led a request.
+struct Detour {
+    url: Url,
+    origin: Origin,
+    /// It has left the origin that its credentials are for. Coming back does not restore them.
+    is_foreign: bool,
+    is_get: bool,
+}
+
+impl Client {
+    pub fn new(egress: &Egress) -> Self {
+        let connector = HttpsConnectorBuilder::new().with_tls_config(egress.tls.clone()).https_or_http();
+        let connector = connector.enable_all_versions().wrap_connector(Connector(Arc::clone(&egress.policy)));
+        let mut builder = legacy::Client::builder(TokioExecutor::new());
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).pool_max_idle_per_host(MAX_IDLE_PER_HOST);
+        Self(builder.build(connector))
+    }
+
+    /// Sends `request` and follows redirects. `again` builds the same request anew, which spares the usual case a copy.
+    ///
+    /// A request that the upstream may have acted on is repeated only if its method is idempotent. The pool by itself
+    /// repeats one that it never wrote, as on a connection that the upstream closed while it was idle.
+    pub async fn send(
+        &self,
+        origin: &Origin,
+        mut request: Outgoing,
+        again: impl Fn() -> Option<Outgoing>,
+        secrets: &[&Mask],
+    ) -> Result<Reply, UpstreamError> {
+        let mut detour: Option<Box<Detour>> = None;
+        let (mut redirects, mut may_retry) = (0, true);
+        loop {
+            let method = request.method.clone();
+            let outcome = self.send_once(detour.as_ref().map_or(origin, |detour| &detour.origin), request).await;
+            let response = match outcome {
+                Ok(response) if !is_redirect(&response) => return read_reply(response).await,
+                Ok(_) if redirects == MAX_REDIRECTS => {
+                    return Err(UpstreamError::Unusable(format!("it redirects more than {MAX_REDIRECTS} times")));
+                }
+                Err(UpstreamError::Broken(_)) if may_retry && method.is_idempotent() => None,
+                outcome => Some(outcome?),
+            };
+            request = again().ok_or_else(|| UpstreamError::Unusable("the request cannot be built again".into()))?;
+            match response {
+                None => may_retry = false,
+                Some(response) => match follow(origin, detour.as_deref(), &request, &method, &response, secrets) {
+                    Some(next) => (detour, redirects) = (Some(Box::new(next)), redirects + 1),
+                    None => return read_reply(response).await,
+                },
+            }
+            if let Some(detour) = &detour {
+                detour.steer(&mut request);
+            }
+        }
+    }
+
+    async fn send_once(&self, origin: &Origin, outgoing: Outgoing) -> Result<http::Response<Incoming>, UpstreamError> {
+        let uri = Uri::builder().scheme(origin.scheme.clone()).authority(origin.authority.clone());
+        let uri =
+            uri.path_and_query(outgoing.target).build().map_err(|error| UpstreamError::NotSent(error.to_string()))?;
+        let mut request = http::Request::new(Full::new(outgoing.body));
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (outgoing.method, uri, outgoing.headers);
+        request.headers_mut().entry(USER_AGENT).or_insert(HeaderValue::from_static(crate::http::USER_AGENT));
+        self.0.request(request).await.map_err(|error| match causes(&error).find_map(|cause| cause.downcast_ref()) {
+            Some(ours) => UpstreamError::clone(ours),
+            None if error.is_connect() => UpstreamError::NotSent(root_cause(&error)),
+            None => UpstreamError::Broken(root_cause(&error)),
+        })
+    }
+}
+
+fn is_redirect(response: &http::Response<Incoming>) -> bool {
+    matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308) && response.headers().contains_key(LOCATION)
+}
+
+/// The next stop, or `None` for a redirect that the caller should see instead.
+fn follow(
+    home: &Origin,
+    from: Option<&Detour>,
+    request: &Outgoing,
+    method: &Method,
+    response: &http::Response<Incoming>,
+    secrets: &[&Mask],
+) -> Option<Detour> {
+    // Only 307 and 308 say that the upstream did not act, and only 303 that a GET will fetch the outcome. After a 301
+    // or 302, a write is neither repeated nor turned into a read that would pass for its success.
+    let is_get = match response.status() {
+        StatusCode::SEE_OTHER => method != Method::HEAD,
+        StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT => false,
+        _ if method.is_idempotent() => false,
+        _ => return None,
+    };
+    let start = || Url::parse(&format!("{}://{}{}", home.scheme, home.authority, request.target)).ok();
+    let location = std::str::from_utf8(response.headers().get(LOCATION)?.as_bytes()).ok()?;
+    let mut url = from.map(|from| from.url.clone()).or_else(start)?.join(location).ok()?;
+    let origin = Origin::of(&url)?;
+    let is_foreign = origin != *home || from.is_some_and(|from| from.is_foreign);
+    let is_get = is_get || from.is_some_and(|from| from.is_get);
+    if is_foreign {
+        let is_secret = |text: &[u8]| secrets.iter().any(|mask| mask.finds(text));
+        let query = url
+            .query()
+            .map(|query| query.split('&').filter(|pair| !is_secret(pair.as_bytes())).collect::<Vec<_>>().join("&"));
+        url.set_query(query.as_deref().filter(|query| !query.is_empty()));
+        if is_secret(url.as_str().as_bytes()) || (!is_get && is_secret(&request.body)) {
+            return None;
+        }
+    }
+    Some(Detour { url, origin, is_foreign, is_get })
+}
+
+impl Detour {
+    fn steer(&self, request: &mut Outgoing) {
+        let credentials = std::mem::take(&mut request.query_credential);
+        self.url[Position::BeforePath..Position::AfterQuery].clone_into(&mut request.target);
+        if self.is_foreign {
+            let harmless = [ACCEPT, CONTENT_TYPE, CONTENT_LENGTH];
+            request.headers =
+                harmless.into_iter().filter_map(|name| Some((name.clone(), request.headers.remove(name)?))).collect();
+        } else if let Some(pair) = credentials.filter(|pair| !request.target.contains(&**pair)) {
+            request.add_query(&pair);
+        }
+        if self.is_get {
+            (request.method, request.body) = (Method::GET, Bytes::new());
+            request.headers.remove(CONTENT_TYPE);
+            request.headers.remove(CONTENT_LENGTH);
+        }
+    }
+}
+
+async fn read_reply(response: http::Response<Incoming>) -> Result<Reply, UpstreamError> {
+    let (head, body) = response.into_parts();
+    let mut body = collect(body, MAX_REPLY_LEN).await.map_err(|error| match error {
+        ReadError::TooLarge => UpstreamError::TooLarge(MAX_REPLY_LEN >> 20),
+        ReadError::Broken(error) => UpstreamError::Broken(root_cause(&error)),
+    })?;
+    if let Some(coding) = head.headers.get(CONTENT_ENCODING).filter(|_| !body.is_empty()) {
+        body = decompress(&String::from_utf8_lossy(coding.as_bytes()), body, MAX_REPLY_LEN)?;
+    }
+    Ok(Reply { status: head.status, headers: head.headers, body })
+}
+
+/// No request asks for compression, but some upstreams compress anyway.
+pub(super) fn decompress(coding: &str, body: Bytes, limit: usize) -> Result<Bytes, UpstreamError> {
+    let decoder: Box<dyn Read> = match coding.trim().to_ascii_lowercase().as_str() {
+        "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(&body[..])),
+        "deflate" if body.first().is_some_and(|first| first & 0x0f == 8) => Box::new(ZlibDecoder::new(&body[..])),
+        "deflate" => Box::new(DeflateDecoder::new(&body[..])),
+        "br" | "zstd" | "compress" => {
+            return Err(UpstreamError::Unusable(format!("it is compressed with {coding}, unasked")));
+        }
+        // `identity`, or a charset in the wrong header.
+        _ => return Ok(body),
+    };
+    let mut plain = Vec::new();
+    match decoder.take(limit as u64 + 1).read_to_end(&mut plain) {
+        Ok(len) if len > limit => Err(UpstreamError::TooLarge(limit >> 20)),
+        Ok(_) => Ok(plain.into()),
+        Err(error) => Err(UpstreamError::Unusable(format!("its compressed body is damaged ({error})"))),
+    }
+}

@@ -1,0 +1,80 @@
+//! Outbound requests. Every one of them goes through the address policy.
+
+mod client;
+mod connect;
+mod credential;
+mod fetch;
+pub mod oauth;
+mod policy;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rustls::ClientConfig;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls_platform_verifier::BuilderVerifierExt;
+
+pub use client::{Client, Origin, Reply};
+pub use credential::{Credential, Mask, Placement};
+pub use policy::{AddressPolicy, Rule};
+
+use crate::mcp::{Failure, FailureCode};
+
+/// What every outbound path shares.
+#[derive(Clone)]
+pub struct Egress {
+    policy: Arc<AddressPolicy>,
+    tls: ClientConfig,
+}
+
+impl Egress {
+    /// Upstreams' certificates are checked against the system's roots, or those of `SSL_CERT_FILE`.
+    pub fn new(policy: AddressPolicy) -> Result<Self, rustls::Error> {
+        let builder =
+            ClientConfig::builder_with_provider(Arc::new(default_provider())).with_safe_default_protocol_versions()?;
+        let tls = builder.clone().with_platform_verifier().unwrap_or_else(|error| {
+            tracing::warn!(%error, "found no root certificates, so no HTTPS upstream will be trusted");
+            builder.with_root_certificates(rustls::RootCertStore::empty())
+        });
+        Ok(Self { policy: Arc::new(policy), tls: tls.with_no_client_auth() })
+    }
+}
+
+/// None of these holds a URL's path or query, where a credential can be.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum UpstreamError {
+    #[error("the address policy does not allow {0}; the operator can allow it with --allow-egress")]
+    Denied(SocketAddr),
+    #[error("cannot connect to the upstream: {0}")]
+    NotSent(String),
+    #[error("the connection to the upstream broke ({0}); it may have acted on the request")]
+    Broken(String),
+    #[error("the upstream did not finish answering within {0} s; it may have acted on the request")]
+    Timeout(u64),
+    #[error("the upstream's answer is larger than the limit of {0} MB; ask for less")]
+    TooLarge(usize),
+    #[error("the upstream's answer cannot be used: {0}")]
+    Unusable(String),
+}
+
+impl From<UpstreamError> for Failure {
+    fn from(error: UpstreamError) -> Self {
+        let code = match error {
+            UpstreamError::Denied(_) => FailureCode::EgressDenied,
+            UpstreamError::NotSent(_) | UpstreamError::Broken(_) => FailureCode::UpstreamUnavailable,
+            UpstreamError::Timeout(_) => FailureCode::Timeout,
+            UpstreamError::TooLarge(_) | UpstreamError::Unusable(_) => FailureCode::UpstreamError,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+fn causes<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error), |error| error.source())
+}
+
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    causes(error).last().map(ToString::to_string).unwrap_or_default()
+}

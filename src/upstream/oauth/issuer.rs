@@ -1,0 +1,137 @@
+//! Requests to an authorization server (RFC 6749, RFC 7636).
+
+use std::time::Duration;
+
+use base64::prelude::*;
+use http::header::{ACCEPT, CONTENT_TYPE};
+use serde_json::Value;
+use url::{Url, form_urlencoded};
+
+use super::{OAuthError, Registration, Tokens};
+use crate::config::{ClientAuth, Digest, Secret};
+use crate::json::clip;
+use crate::upstream::{Egress, Mask, Reply, UpstreamError};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+const MAX_ANSWER_LEN: usize = 1 << 20;
+/// A token is renewed when a quarter of its life, or this much, is left.
+const MAX_RENEWAL_LEAD_MS: i64 = 120_000;
+
+pub enum Ask<'a> {
+    ClientCredentials,
+    Code { code: &'a str, verifier: &'a str, redirect_uri: &'a str },
+    Refresh(&'a Secret),
+}
+
+pub enum Refusal {
+    /// `invalid_grant`: the code or refresh token will never work again.
+    Revoked(String),
+    Other(OAuthError),
+}
+
+impl Registration {
+    pub(super) fn connect_url(&self, redirect_uri: &str, state: &str, verifier: &str) -> Option<Url> {
+        let mut url = self.authorization_url.clone()?;
+        let challenge = BASE64_URL_SAFE_NO_PAD.encode(Digest::of(verifier).0);
+        url.query_pairs_mut()
+            .extend_pairs([
+                ("response_type", "code"),
+                ("client_id", &self.config.client_id),
+                ("redirect_uri", redirect_uri),
+            ])
+            .extend_pairs([("state", state), ("code_challenge", &challenge), ("code_challenge_method", "S256")])
+            .extend_pairs(self.opening_params());
+        Some(url)
+    }
+
+    fn opening_params(&self) -> impl Iterator<Item = (&str, String)> {
+        let scope = (!self.config.scopes.is_empty()).then(|| ("scope", self.config.scopes.join(" ")));
+        scope.into_iter().chain(self.config.params.iter().map(|(name, value)| (name.as_str(), value.clone())))
+    }
+
+    pub(super) async fn request_tokens(&self, egress: &Egress, ask: &Ask<'_>) -> Result<Tokens, Refusal> {
+        let asked_at = chrono::Utc::now().timestamp_millis();
+        let first = self.config.client_auth.unwrap_or(ClientAuth::Basic);
+        let (mut status, mut answer) = self.post(egress, ask, first).await?;
+        // Issuers differ in where they want the secret, and one that does not know the client has not used the grant.
+        let is_unknown_client = status == 401 || answer["error"] == "invalid_client";
+        if is_unknown_client && self.config.client_auth.is_none() && self.client_secret.is_some() {
+            (status, answer) = self.post(egress, ask, ClientAuth::Body).await?;
+        }
+        let secret = |key: &str| answer[key].as_str().filter(|token| !token.is_empty()).map(Secret::new);
+        let Some(access) = secret("access_token").filter(|_| status.is_success()) else {
+            return Err(self.refusal(ask, status, &answer));
+        };
+        let seconds = answer["expires_in"].as_f64().or_else(|| answer["expires_in"].as_str()?.parse().ok());
+        let lifetime = seconds.filter(|seconds| *seconds > 0.0).map(|seconds| (seconds.min(1e9) * 1e3) as i64);
+        let kept = if let Ask::Refresh(token) = ask { Some(Secret::clone(token)) } else { None };
+        Ok(Tokens {
+            access,
+            refresh: secret("refresh_token").or(kept),
+            renew_at: lifetime.map(|lifetime| asked_at + lifetime - (lifetime / 4).min(MAX_RENEWAL_LEAD_MS)),
+            expires_at: lifetime.map(|lifetime| asked_at + lifetime),
+        })
+    }
+
+    async fn post(
+        &self,
+        egress: &Egress,
+        ask: &Ask<'_>,
+        place: ClientAuth,
+    ) -> Result<(http::StatusCode, Value), Refusal> {
+        let basic = self.client_secret.as_ref().filter(|_| place == ClientAuth::Basic);
+        let form = self.form(ask, basic.is_none());
+        let reply = egress.fetch(&self.token_url, DEADLINE, MAX_ANSWER_LEN, |client| {
+            let encoded = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
+            let request = client.post(self.token_url.clone()).header(ACCEPT, "application/json");
+            let request = request.header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form);
+            match basic {
+                Some(secret) => request.basic_auth(encoded(&self.config.client_id), Some(encoded(secret.expose()))),
+                None => request,
+            }
+        });
+        let Reply { status, body, .. } = reply.await.map_err(|error| match error {
+            UpstreamError::Denied(_) => Refusal::Other(OAuthError::Denied(error.to_string())),
+            _ => Refusal::Other(OAuthError::Unavailable(error.to_string())),
+        })?;
+        Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
+    }
+
+    fn form(&self, ask: &Ask<'_>, with_client: bool) -> String {
+        let mut form = form_urlencoded::Serializer::new(String::new());
+        match *ask {
+            Ask::ClientCredentials => {
+                form.append_pair("grant_type", "client_credentials").extend_pairs(self.opening_params())
+            }
+            Ask::Refresh(token) => {
+                form.extend_pairs([("grant_type", "refresh_token"), ("refresh_token", token.expose())])
+            }
+            Ask::Code { code, verifier, redirect_uri } => form
+                .extend_pairs([("grant_type", "authorization_code"), ("code", code)])
+                .extend_pairs([("code_verifier", verifier), ("redirect_uri", redirect_uri)]),
+        };
+        if with_client {
+            form.append_pair("client_id", &self.config.client_id);
+            form.extend_pairs(self.client_secret.iter().map(|secret| ("client_secret", secret.expose())));
+        }
+        form.finish()
+    }
+
+    fn refusal(&self, ask: &Ask<'_>, status: http::StatusCode, answer: &Value) -> Refusal {
+        let sent = if let Ask::Refresh(token) = ask { Some(*token) } else { None };
+        let mask = Mask::new(self.client_secret.iter().chain(sent).map(|secret| secret.expose().to_owned()));
+        let said =
+            ["error", "error_description"].iter().filter_map(|key| answer[key].as_str()).collect::<Vec<_>>().join(": ");
+        let said = String::from_utf8_lossy(&mask.hide(said.as_bytes().into())).replace(char::is_control, " ");
+        let reason =
+            format!("the authorization server answered {} {}", status.as_u16(), clip(&said, 300)).trim().to_owned();
+        match answer["error"].as_str() {
+            _ if status.is_server_error() || status == 429 || status == 408 => {
+                Refusal::Other(OAuthError::Unavailable(reason))
+            }
+            Some("invalid_grant") => Refusal::Revoked(reason),
+            Some("temporarily_unavailable" | "server_error") => Refusal::Other(OAuthError::Unavailable(reason)),
+            _ => Refusal::Other(OAuthError::NotConnected(reason)),
+        }
+    }
+}

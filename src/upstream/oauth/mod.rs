@@ -1,0 +1,91 @@
+//! OAuth 2 for sources: client credentials, and authorization code with PKCE.
+//!
+//! `issuer` talks to the authorization server, `vault` keeps tokens in PostgreSQL, and a [`Grant`] hands the current
+//! access token to calls.
+
+mod grant;
+mod issuer;
+mod vault;
+
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+pub use grant::Grant;
+pub use vault::Vault;
+
+use crate::config::{Digest, OAuth, Secret};
+use crate::mcp::{Failure, FailureCode};
+use crate::store::StoreError;
+
+/// A source's OAuth settings with the spec's defaults filled in.
+#[derive(Clone)]
+pub struct Registration {
+    pub config: OAuth,
+    pub client_secret: Option<Secret>,
+    pub token_url: Url,
+    /// `None` for client credentials.
+    pub authorization_url: Option<Url>,
+    /// Tokens are void under any other client, scopes or hosts, so an edit cannot send them somewhere new.
+    pub digest: Digest,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Tokens {
+    access: Secret,
+    refresh: Option<Secret>,
+    /// Milliseconds since 1970. Both are `None` when the issuer gave no lifetime.
+    renew_at: Option<i64>,
+    expires_at: Option<i64>,
+}
+
+impl Tokens {
+    fn is_due(&self) -> bool {
+        has_passed(self.renew_at)
+    }
+
+    fn is_expired(&self) -> bool {
+        has_passed(self.expires_at)
+    }
+}
+
+fn has_passed(time: Option<i64>) -> bool {
+    time.is_some_and(|time| time <= chrono::Utc::now().timestamp_millis())
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum OAuthError {
+    /// A person has to connect, or to correct the config.
+    #[error("{0}")]
+    NotConnected(String),
+    /// It may pass by itself, and erases nothing.
+    #[error("cannot get an OAuth token: {0}")]
+    Unavailable(String),
+    #[error("cannot get an OAuth token: {0}")]
+    Denied(String),
+}
+
+impl From<StoreError> for OAuthError {
+    fn from(error: StoreError) -> Self {
+        tracing::warn!(%error, "cannot read or store OAuth tokens");
+        Self::Unavailable("the token store is unreachable".into())
+    }
+}
+
+impl From<sqlx::Error> for OAuthError {
+    fn from(error: sqlx::Error) -> Self {
+        StoreError::from(error).into()
+    }
+}
+
+impl From<OAuthError> for Failure {
+    fn from(error: OAuthError) -> Self {
+        match error {
+            OAuthError::NotConnected(reason) => Self::new(
+                FailureCode::NotConnected,
+                format!("this API is not connected: {reason}. Ask its admin to connect it"),
+            ),
+            OAuthError::Unavailable(_) => Self::new(FailureCode::UpstreamUnavailable, error.to_string()),
+            OAuthError::Denied(_) => Self::new(FailureCode::EgressDenied, error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! A stretch of spool made ready for PostgreSQL, and the one transaction that stores it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::BufMut;
+use chrono::{DateTime, NaiveDate, Utc};
+use serde::Serialize;
+use sqlx::{Connection, PgConnection};
+use uuid::Uuid;
+
+use super::record::Row;
+use super::spool::Segment;
+use crate::config::{AgentId, Cents, WorkspaceId};
+use crate::json::write_string;
+use crate::mcp::FailureCode;
+use crate::store::{BEGIN_WRITE, StoreError};
+
+/// The upper bounds of the latency buckets; one more bucket holds the rest. Stored rollups depend on these.
+pub const LATENCY_BOUNDS_MS: [u32; 26] = [
+    1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 500, 750, 1_000, 1_500, 2_000, 3_000, 5_000, 7_500,
+    10_000, 20_000, 30_000,
+];
+const HOUR: i64 = 3_600_000_000;
+/// PostgreSQL counts microseconds from the year 2000.
+const POSTGRES_EPOCH: i64 = 946_684_800_000_000;
+
+pub struct Batch {
+    pub segment: Uuid,
+    pub start: u64,
+    pub end: u64,
+    pub rows: usize,
+    /// Sorted, as the rollups are, so that replicas lock rows in one order.
+    pub debits: BTreeMap<WorkspaceId, Cents>,
+    days: Vec<NaiveDate>,
+    copy: Vec<u8>,
+    rollups: String,
+}
+
+#[derive(Serialize)]
+struct Rollup<'a> {
+    workspace_id: WorkspaceId,
+    hour: DateTime<Utc>,
+    agent_id: AgentId,
+    tool_name: &'a str,
+    #[serde(flatten)]
+    sums: &'a Sums,
+    last_call_at: DateTime<Utc>,
+}
+
+#[derive(Default, Serialize)]
+struct Sums {
+    calls: u64,
+    errors: u64,
+    cost_cents: Cents,
+    latency_ms_sum: u64,
+    latency_histogram: [u64; LATENCY_BOUNDS_MS.len() + 1],
+    #[serde(skip)]
+    last_call_at: i64,
+}
+
+impl Batch {
+    pub fn new(segment: Uuid, start: u64, end: u64, rows: &[Row<'_>]) -> Self {
+        let mut copy = Vec::with_capacity(rows.len() * 240 + 32);
+        copy.put_slice(b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0");
+        let mut hours: BTreeMap<_, Sums> = BTreeMap::new();
+        for row in rows {
+            write_copy_row(&mut copy, row);
+            let tool = if row.error_code == FailureCode::UnknownTool.as_str() { "" } else { row.tool };
+            let sums = hours.entry((row.workspace, row.created_at / HOUR, row.agent, tool)).or_default();
+            sums.calls += 1;
+            sums.errors += u64::from(!row.error_code.is_empty());
+            sums.cost_cents.0 += row.cost.0;
+            sums.latency_ms_sum += u64::from(row.latency_ms);
+            sums.latency_histogram[LATENCY_BOUNDS_MS.partition_point(|bound| *bound < row.latency_ms)] += 1;
+            sums.last_call_at = sums.last_call_at.max(row.created_at);
+        }
+        copy.put_i16(-1);
+
+        let time = |micros| DateTime::from_timestamp_micros(micros).unwrap_or_default();
+        let (mut debits, mut days, mut rollups) = (BTreeMap::<_, Cents>::new(), BTreeSet::new(), Vec::new());
+        for (&(workspace_id, hour, agent_id, tool_name), sums) in &hours {
+            if !sums.cost_cents.is_zero() {
+                debits.entry(workspace_id).or_default().0 += sums.cost_cents.0;
+            }
+            let (hour, last_call_at) = (time(hour * HOUR), time(sums.last_call_at));
+            days.insert(hour.date_naive());
+            rollups.push(Rollup { workspace_id, hour, agent_id, tool_name, sums, last_call_at });
+        }
+        let rollups = serde_json::to_string(&rollups).unwrap_or_default();
+        Self { segment, start, end, rows: rows.len(), debits, days: days.into_iter().collect(), copy, rollups }
+    }
+
+    /// Stores the batch if the segment's cursor stands at its start, and gives where the cursor stands now. So it may be
+    /// repeated after any failure, even one during the commit.
+    pub async fn store(&self, db: &mut PgConnection) -> Result<u64, StoreError> {
+        // Outside the transaction, so that a new day's lock on the table is held for a moment only.
+        sqlx::query("SELECT ensure_usage_partition(day) FROM unnest($1) day")
+            .bind(&self.days)
+            .execute(&mut *db)
+            .await?;
+        let mut transaction = db.begin_with(BEGIN_WRITE).await?;
+        let lock = sqlx::query_scalar(
+            "INSERT INTO spool_cursors VALUES ($1, $2) ON CONFLICT (segment) DO UPDATE SET segment = $1 RETURNING stored_bytes",
+        );
+        let stored: i64 =
+            lock.bind(self.segment).bind(Segment::START.cast_signed()).fetch_one(&mut *transaction).await?;
+        if stored.cast_unsigned() != self.start {
+            transaction.rollback().await?;
+            return Ok(stored.cast_unsigned());
+        }
+        let advance = sqlx::query("UPDATE spool_cursors SET stored_bytes = $2 WHERE segment = $1");
+        advance.bind(self.segment).bind(self.end.cast_signed()).execute(&mut *transaction).await?;
+        let mut copy = transaction
+            .copy_in_raw(
+                "COPY usage_logs (id, workspace_id, created_at, latency_ms, cost_cents, provider_id, status, metadata)
+                FROM STDIN (FORMAT binary)",
+            )
+            .await?;
+        for chunk in self.copy.chunks(256 << 10) {
+            copy.send(chunk).await?;
+        }
+        copy.finish().await?;
+        sqlx::query(
+            "INSERT INTO usage_hourly AS old SELECT * FROM json_populate_recordset(NULL::usage_hourly, $1::json)
+            ON CONFLICT (workspace_id, hour, agent_id, tool_name) DO UPDATE SET
+                calls = old.calls + excluded.calls,
+                errors = old.errors + excluded.errors,
+                cost_cents = old.cost_cents + excluded.cost_cents,
+                latency_ms_sum = old.latency_ms_sum + excluded.latency_ms_sum,
+                latency_histogram = ARRAY(SELECT a + b FROM unnest(old.latency_histogram, excluded.latency_histogram) AS t(a, b)),
+                last_call_at = greatest(old.last_call_at, excluded.last_call_at)",
+        )
+        .bind(&self.rollups)
+        .execute(&mut *transaction)
+        .await?;
+        sqlx::query(
+            "INSERT INTO balances (workspace_id, spent_cents) SELECT id, units * 0.0001 FROM unnest($1, $2) AS t(id, units)
+            ON CONFLICT (workspace_id) DO UPDATE
+                SET spent_cents = balances.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
+        )
+        .bind(Vec::from_iter(self.debits.keys().map(|workspace| workspace.0)))
+        .bind(Vec::from_iter(self.debits.values().map(|debit| debit.0)))
+        .execute(&mut *transaction)
+        .await?;
+        transaction.commit().await?;
+        Ok(self.end)
+    }
+}
+
+/// One tuple of PostgreSQL's binary `COPY` format: a count of fields, then each with its length.
+fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
+    fn field(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+        out.put_u32(0);
+        let start = out.len();
+        write(out);
+        let len = (out.len() - start) as u32;
+        out[start - 4..start].copy_from_slice(&len.to_be_bytes());
+    }
+    out.put_i16(8);
+    field(out, |out| out.put_slice(row.id.as_bytes()));
+    field(out, |out| out.put_slice(row.workspace.0.as_bytes()));
+    field(out, |out| out.put_i64(row.created_at - POSTGRES_EPOCH));
+    field(out, |out| out.put_u32(row.latency_ms));
+    // A numeric is its count of digits, the weight of the first, a sign and a scale, then digits in base 10,000.
+    field(out, |out| {
+        [5, 3, 0, 4].into_iter().for_each(|head| out.put_u16(head));
+        (0..5).rev().for_each(|place| out.put_u16((row.cost.0 / 10_000_i64.pow(place) % 10_000) as u16));
+    });
+    field(out, |out| out.put_slice(row.provider.as_bytes()));
+    field(out, |out| out.put_slice(if row.error_code.is_empty() { b"success" } else { b"error" }));
+    field(out, |out| {
+        out.put_slice(b"\x01{\"tool_name\":");
+        // PostgreSQL refuses a NUL in text, and one refused row would block its batch for ever.
+        if row.tool.contains('\0') {
+            write_string(out, &row.tool.replace('\0', "\u{fffd}"));
+        } else {
+            write_string(out, row.tool);
+        }
+        out.put_slice(b",\"deployed_agent_id\":\"");
+        out.put_slice(row.agent.0.hyphenated().encode_lower(&mut Uuid::encode_buffer()).as_bytes());
+        if !row.error_code.is_empty() {
+            out.put_slice(b"\",\"error_code\":\"");
+            out.put_slice(row.error_code.as_bytes());
+        }
+        out.put_slice(b"\"}");
+    });
+}

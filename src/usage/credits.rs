@@ -1,0 +1,64 @@
+//! Top-ups, and balances as PostgreSQL has them.
+
+use serde::Serialize;
+use sqlx::PgExecutor;
+
+use crate::config::{Cents, WorkspaceId};
+use crate::store::{BEGIN_WRITE, Store};
+
+/// Keeps every sum well inside 64 bits.
+const MAX_CREDITED: Cents = Cents(Cents::MAX.0 * 100);
+
+#[derive(Debug, Default, Serialize)]
+pub struct Balance {
+    balance_cents: Cents,
+    pub credited_cents: Cents,
+    spent_cents: Cents,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TopUpError {
+    #[error("this idempotency key was already used for {0} cents")]
+    KeyReused(Cents),
+    #[error("a workspace can be credited at most {MAX_CREDITED} cents in all")]
+    TooMuch,
+    #[error(transparent)]
+    Database(#[from] sqlx::Error),
+}
+
+pub async fn balance(db: impl PgExecutor<'_>, workspace: WorkspaceId) -> sqlx::Result<Balance> {
+    let query = sqlx::query_as(
+        "SELECT (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint FROM balances WHERE workspace_id = $1",
+    );
+    let (credited, spent): (i64, i64) = query.bind(workspace.0).fetch_optional(db).await?.unwrap_or_default();
+    Ok(Balance { balance_cents: Cents(credited - spent), credited_cents: Cents(credited), spent_cents: Cents(spent) })
+}
+
+/// Adds `amount` once, however often it is asked with the same `key`.
+pub async fn top_up(store: &Store, workspace: WorkspaceId, amount: Cents, key: &str) -> Result<Balance, TopUpError> {
+    let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
+    sqlx::query(
+        "WITH added AS (INSERT INTO top_ups VALUES ($1, $2, $3 * 0.0001) ON CONFLICT DO NOTHING RETURNING amount_cents)
+        INSERT INTO balances (workspace_id, credited_cents) SELECT $1, amount_cents FROM added
+        ON CONFLICT (workspace_id) DO UPDATE
+            SET credited_cents = balances.credited_cents + excluded.credited_cents, changed_by = DEFAULT",
+    )
+    .bind(workspace.0)
+    .bind(key)
+    .bind(amount.0)
+    .execute(&mut *transaction)
+    .await?;
+    let recorded = sqlx::query_scalar(
+        "SELECT (amount_cents * 10000)::bigint FROM top_ups WHERE workspace_id = $1 AND idempotency_key = $2",
+    );
+    let recorded = Cents(recorded.bind(workspace.0).bind(key).fetch_one(&mut *transaction).await?);
+    let balance = balance(&mut *transaction, workspace).await?;
+    if recorded != amount {
+        return Err(TopUpError::KeyReused(recorded));
+    }
+    if balance.credited_cents > MAX_CREDITED {
+        return Err(TopUpError::TooMuch);
+    }
+    transaction.commit().await?;
+    Ok(balance)
+}

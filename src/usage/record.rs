@@ -1,0 +1,142 @@
+//! A usage row as the spool holds it.
+//!
+//! A record is its payload's length (u16) and CRC-32 (u32), then the payload: three UUIDs, the time in microseconds
+//! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Numbers are little-endian.
+
+use bytes::{Buf, BufMut};
+use uuid::Uuid;
+
+use crate::config::{AgentId, Cents, WorkspaceId};
+
+const HEAD_LEN: usize = 6;
+const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
+const MAX_TEXT_LEN: usize = 128;
+pub const MAX_RECORD_LEN: usize = HEAD_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Row<'a> {
+    pub id: Uuid,
+    pub workspace: WorkspaceId,
+    pub agent: AgentId,
+    /// Microseconds since 1970.
+    pub created_at: i64,
+    pub cost: Cents,
+    pub latency_ms: u32,
+    pub provider: &'a str,
+    /// As the caller wrote it, so it can hold anything.
+    pub tool: &'a str,
+    /// Empty for a success.
+    pub error_code: &'a str,
+}
+
+impl<'a> Row<'a> {
+    pub fn encode<'b>(&self, buffer: &'b mut [u8; MAX_RECORD_LEN]) -> &'b [u8] {
+        let (mut head, payload) = buffer.split_at_mut(HEAD_LEN);
+        let mut rest = &mut *payload;
+        [self.id, self.workspace.0, self.agent.0].iter().for_each(|id| rest.put_slice(id.as_bytes()));
+        rest.put_i64_le(self.created_at);
+        rest.put_i64_le(self.cost.0);
+        rest.put_u32_le(self.latency_ms);
+        for text in [self.provider, self.tool, self.error_code] {
+            let text = &text[..text.floor_char_boundary(MAX_TEXT_LEN)];
+            rest.put_u8(text.len() as u8);
+            rest.put_slice(text.as_bytes());
+        }
+        let len = MAX_RECORD_LEN - HEAD_LEN - rest.len();
+        head.put_u16_le(len as u16);
+        head.put_u32_le(crc32fast::hash(&payload[..len]));
+        &buffer[..HEAD_LEN + len]
+    }
+
+    /// The row that `bytes` starts with and its length, if a whole, undamaged record is there.
+    pub fn decode(mut bytes: &'a [u8]) -> Option<(Self, usize)> {
+        let (len, checksum) = (usize::from(bytes.try_get_u16_le().ok()?), bytes.try_get_u32_le().ok()?);
+        let is_plausible = (FIXED_LEN..=MAX_RECORD_LEN - HEAD_LEN).contains(&len);
+        let mut payload = bytes.get(..len).filter(|payload| is_plausible && crc32fast::hash(payload) == checksum)?;
+        let [id, workspace, agent] = [(); 3].map(|()| Uuid::from_u128(payload.get_u128()));
+        let (created_at, cost, latency_ms) = (payload.get_i64_le(), Cents(payload.get_i64_le()), payload.get_u32_le());
+        let mut text = || {
+            let len = payload.try_get_u8().ok()?;
+            std::str::from_utf8(payload.split_off(..usize::from(len))?).ok()
+        };
+        let (workspace, agent) = (WorkspaceId(workspace), AgentId(agent));
+        let row = Self {
+            id,
+            workspace,
+            agent,
+            created_at,
+            cost,
+            latency_ms,
+            provider: text()?,
+            tool: text()?,
+            error_code: text()?,
+        };
+        Some((row, HEAD_LEN + len))
+    }
+}
+
+/// The rows of a stretch of spool.
+pub struct Decoded<'a> {
+    pub rows: Vec<Row<'a>>,
+    pub consumed: usize,
+    /// Bytes that were no record, as a power cut or a full disk leaves them. Reading goes on after them.
+    pub damaged: usize,
+}
+
+/// Unless `is_last`, a record that the end of `bytes` may have cut is left for the next stretch.
+pub fn decode_all(bytes: &[u8], is_last: bool) -> Decoded<'_> {
+    let mut decoded = Decoded { rows: Vec::new(), consumed: 0, damaged: 0 };
+    while decoded.consumed < bytes.len() {
+        match Row::decode(&bytes[decoded.consumed..]) {
+            Some((row, len)) => {
+                decoded.rows.push(row);
+                decoded.consumed += len;
+            }
+            None if !is_last && bytes.len() - decoded.consumed < MAX_RECORD_LEN => break,
+            None => (decoded.consumed, decoded.damaged) = (decoded.consumed + 1, decoded.damaged + 1),
+        }
+    }
+    decoded
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn row(tool: &str) -> Row<'_> {
+        let [id, workspace, agent] = [1, 2, 3].map(Uuid::from_u128);
+        let (workspace, agent) = (WorkspaceId(workspace), AgentId(agent));
+        Row { id, workspace, agent, created_at: 4, cost: Cents(5), latency_ms: 6, provider: "p", tool, error_code: "" }
+    }
+
+    fn spool(tools: &[&str]) -> Vec<u8> {
+        tools.iter().flat_map(|tool| row(tool).encode(&mut [0; MAX_RECORD_LEN]).to_vec()).collect()
+    }
+
+    #[test]
+    fn damage_anywhere_costs_only_its_own_record() {
+        let whole = spool(&["a", "b", "c"]);
+        let len = whole.len() / 3;
+        for at in 0..whole.len() {
+            let mut bytes = whole.clone();
+            bytes[at] ^= 0x40;
+            let mut expected = vec![row("a"), row("b"), row("c")];
+            expected.remove(at / len);
+            let decoded = decode_all(&bytes, true);
+            assert_eq!((decoded.rows, decoded.damaged), (expected, len));
+        }
+    }
+
+    #[test]
+    fn a_cut_record_waits_unless_the_segment_ends_there() {
+        let bytes = spool(&["a", "b"]);
+        let cut = &bytes[..bytes.len() - 1];
+        assert_eq!((decode_all(cut, false).consumed, decode_all(cut, false).damaged), (bytes.len() / 2, 0));
+        assert_eq!((decode_all(cut, true).consumed, decode_all(cut, true).rows.len()), (cut.len(), 1));
+    }
+
+    #[test]
+    fn a_long_name_is_cut_between_characters() {
+        assert_eq!(decode_all(&spool(&[&"€".repeat(100)]), true).rows[0].tool, "€".repeat(42));
+    }
+}

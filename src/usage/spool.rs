@@ -1,0 +1,153 @@
+//! The spool: append-only files that hold usage rows until PostgreSQL does.
+//!
+//! An appended row is in the kernel's hands, so it survives `kill -9`; it is on the disk within a second. Every
+//! segment has a fresh id and every run starts a new one, so an offset in a segment never means two different rows.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use super::record::{MAX_RECORD_LEN, Row};
+
+const HEADER: &[u8] = b"toolgate spool 1\n";
+const SEGMENT_LEN: u64 = 16 << 20;
+
+#[derive(Clone)]
+pub struct Segment {
+    pub id: Uuid,
+    pub file: Arc<File>,
+    pub len: u64,
+}
+
+impl Segment {
+    pub const START: u64 = HEADER.len() as u64;
+}
+
+struct Files {
+    /// Oldest first.
+    sealed: Vec<Segment>,
+    active: Segment,
+    /// Records that could not be written. New calls are refused until they are, so the calls in flight bound this.
+    stranded: Vec<u8>,
+}
+
+pub struct Spool {
+    folder: PathBuf,
+    limit: u64,
+    files: Mutex<Files>,
+    /// Bytes appended in this run and not yet in PostgreSQL.
+    backlog: AtomicU64,
+    is_failing: AtomicBool,
+}
+
+impl Spool {
+    /// Segments of earlier runs are taken up as sealed ones.
+    pub fn open(folder: &Path, limit: u64) -> io::Result<Self> {
+        fs::create_dir_all(folder)?;
+        let mut sealed = Vec::new();
+        for entry in fs::read_dir(folder)? {
+            let path = entry?.path();
+            let id = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".spool")?.parse().ok());
+            let Some(id) = id else { continue };
+            let file = File::open(&path)?;
+            let mut header = [0; HEADER.len()];
+            if file.read_exact_at(&mut header, 0).is_ok() && header != HEADER && header.starts_with(b"toolgate spool") {
+                return Err(io::Error::other(format!("{} was written by a newer toolgate", path.display())));
+            }
+            sealed.push(Segment { id, len: file.metadata()?.len(), file: Arc::new(file) });
+        }
+        sealed.sort_by_key(|segment| segment.id);
+        let files = Mutex::new(Files { sealed, active: create_segment(folder)?, stranded: Vec::new() });
+        Ok(Self {
+            folder: folder.to_owned(),
+            limit,
+            files,
+            backlog: AtomicU64::new(0),
+            is_failing: AtomicBool::new(false),
+        })
+    }
+
+    /// Whether a call may start. Those that have started are always recorded.
+    pub fn has_room(&self) -> bool {
+        self.backlog() < self.limit && !self.is_failing.load(Relaxed)
+    }
+
+    pub fn backlog(&self) -> u64 {
+        self.backlog.load(Relaxed)
+    }
+
+    pub fn append(&self, row: &Row<'_>) -> io::Result<()> {
+        let mut buffer = [0; MAX_RECORD_LEN];
+        let record = row.encode(&mut buffer);
+        self.write(&mut self.files.lock().active, record)
+    }
+
+    /// Keeps a row that [`Spool::append`] could not write, until the disk takes it.
+    pub fn strand(&self, row: &Row<'_>) {
+        let mut files = self.files.lock();
+        files.stranded.extend_from_slice(row.encode(&mut [0; MAX_RECORD_LEN]));
+        self.is_failing.store(true, Relaxed);
+    }
+
+    /// Writes at the known end, so that whatever a failed write left there is overwritten.
+    fn write(&self, active: &mut Segment, records: &[u8]) -> io::Result<()> {
+        active.file.write_all_at(records, active.len)?;
+        active.len += records.len() as u64;
+        self.backlog.fetch_add(records.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    /// Run once a second, by one task: brings the rows to the disk, and starts a new segment when this one is full.
+    pub fn sync(&self) -> io::Result<()> {
+        let active = {
+            let Files { active, stranded, .. } = &mut *self.files.lock();
+            if !stranded.is_empty() {
+                self.write(active, stranded)?;
+                *stranded = Vec::new();
+                self.is_failing.store(false, Relaxed);
+            }
+            active.clone()
+        };
+        if active.len >= SEGMENT_LEN
+            && let Ok(next) = create_segment(&self.folder)
+        {
+            let mut files = self.files.lock();
+            let full = std::mem::replace(&mut files.active, next);
+            files.sealed.push(full);
+        }
+        active.file.sync_data()
+    }
+
+    /// The oldest segment, and whether it is sealed.
+    pub(super) fn oldest(&self) -> (Segment, bool) {
+        let files = self.files.lock();
+        (files.sealed.first().unwrap_or(&files.active).clone(), !files.sealed.is_empty())
+    }
+
+    pub(super) fn note_stored(&self, bytes: u64) {
+        // Bytes of earlier runs were never counted, and are all stored before this run appends any.
+        let _ = self.backlog.fetch_update(Relaxed, Relaxed, |backlog| Some(backlog.saturating_sub(bytes)));
+    }
+
+    /// Lets go of a sealed segment that is all in PostgreSQL. A damaged one is kept for a person to look at.
+    pub(super) fn retire(&self, id: Uuid, is_damaged: bool) -> io::Result<()> {
+        self.files.lock().sealed.retain(|segment| segment.id != id);
+        let path = self.folder.join(format!("{id}.spool"));
+        if is_damaged { fs::rename(&path, path.with_extension("damaged")) } else { fs::remove_file(path) }
+    }
+}
+
+fn create_segment(folder: &Path) -> io::Result<Segment> {
+    let id = Uuid::now_v7();
+    let mut file = File::create_new(folder.join(format!("{id}.spool")))?;
+    file.write_all(HEADER)?;
+    file.sync_all()?;
+    File::open(folder)?.sync_all()?;
+    Ok(Segment { id, file: Arc::new(file), len: Segment::START })
+}

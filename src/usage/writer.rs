@@ -1,0 +1,211 @@
+//! The background task that moves the spool into PostgreSQL and brings balances back.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use sqlx::PgConnection;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::batch::Batch;
+use super::record::decode_all;
+use super::spool::Segment;
+use super::{Spool, Wallets};
+use crate::config::{Cents, WorkspaceId};
+use crate::store::{Store, StoreError, in_time};
+
+/// Also how soon other replicas learn of this one's spending, and this one of theirs.
+const INTERVAL: Duration = Duration::from_millis(250);
+const BATCH_LEN: u64 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum WriterError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("cannot read the spool: {0}")]
+    Spool(#[from] io::Error),
+}
+
+#[derive(Clone)]
+pub struct WriterHandle {
+    flushes: mpsc::Sender<oneshot::Sender<()>>,
+    pub health: Arc<Health>,
+}
+
+#[derive(Default)]
+pub struct Health {
+    pub is_failing: AtomicBool,
+    pub rows_stored: AtomicU64,
+}
+
+impl WriterHandle {
+    /// Lets a report include the calls that were answered before it was asked for. It gives up rather than wait long.
+    pub async fn catch_up(&self) {
+        let (done, wait) = oneshot::channel();
+        if self.flushes.try_send(done).is_ok() {
+            drop(tokio::time::timeout(Duration::from_secs(2), wait).await);
+        }
+    }
+}
+
+pub struct Writer {
+    store: Store,
+    spool: Arc<Spool>,
+    wallets: Arc<Wallets>,
+    health: Arc<Health>,
+    flushes: mpsc::Receiver<oneshot::Sender<()>>,
+    connection: Option<PgConnection>,
+    cursor: Option<Cursor>,
+    /// A batch that may or may not be in. It is repeated as it is until that is known.
+    pending: Option<Batch>,
+    /// Every transaction older than this has been seen by a read of the balances.
+    balances_seen: i64,
+}
+
+struct Cursor {
+    segment: Uuid,
+    offset: u64,
+    is_damaged: bool,
+}
+
+impl Writer {
+    /// Replays what earlier runs left in the spool, then loads every balance. No call may run before that.
+    pub async fn start(
+        store: Store,
+        spool: Arc<Spool>,
+        wallets: Arc<Wallets>,
+    ) -> Result<(Self, WriterHandle), WriterError> {
+        let (requests, flushes) = mpsc::channel(1_024);
+        let mut db = store.connection().await?;
+        let mut writer = Self {
+            store,
+            spool,
+            // What is replayed was spent by an earlier run, so these wallets must not count it as their own.
+            wallets: Arc::default(),
+            health: Arc::default(),
+            flushes,
+            connection: None,
+            cursor: None,
+            pending: None,
+            balances_seen: 0,
+        };
+        while writer.store_next(&mut db).await? {}
+        writer.wallets = wallets;
+        writer.read_balances(&mut db).await?;
+        writer.connection = Some(db);
+        let handle = WriterHandle { flushes: requests, health: Arc::clone(&writer.health) };
+        Ok((writer, handle))
+    }
+
+    /// After `stop`, stores what is left and ends.
+    pub async fn run(mut self, stop: CancellationToken) {
+        let mut waiting = Vec::new();
+        loop {
+            tokio::select! {
+                () = tokio::time::sleep(INTERVAL) => {}
+                () = stop.cancelled() => {}
+                1.. = self.flushes.recv_many(&mut waiting, 1_024) => {}
+            }
+            let is_last = stop.is_cancelled();
+            let outcome = self.flush().await;
+            waiting.clear();
+            match (self.health.is_failing.swap(outcome.is_err(), Relaxed), outcome) {
+                (false, Err(error)) => tracing::error!(%error, "cannot store usage; rows wait in the spool"),
+                (true, Ok(())) => tracing::info!("storing usage again"),
+                _ => {}
+            }
+            if is_last {
+                return;
+            }
+        }
+    }
+
+    /// A connection on which anything failed is dropped, which also ends its transaction.
+    async fn flush(&mut self) -> Result<(), WriterError> {
+        let mut db = match self.connection.take() {
+            Some(db) => db,
+            None => self.store.connection().await?,
+        };
+        loop {
+            let has_more = self.store_next(&mut db).await?;
+            self.read_balances(&mut db).await?;
+            if !has_more {
+                self.connection = Some(db);
+                return Ok(());
+            }
+        }
+    }
+
+    /// Stores one batch, and says whether more was waiting behind it.
+    async fn store_next(&mut self, db: &mut PgConnection) -> Result<bool, WriterError> {
+        let (segment, is_sealed) = self.spool.oldest();
+        // For a segment of an earlier run this is a guess, which the first batch corrects.
+        self.cursor.take_if(|cursor| cursor.segment != segment.id);
+        let cursor =
+            self.cursor.get_or_insert(Cursor { segment: segment.id, offset: Segment::START, is_damaged: false });
+        if self.pending.is_none() && cursor.offset < segment.len {
+            self.pending = Some(tokio::task::block_in_place(|| read_batch(&segment, cursor))?);
+        }
+        if let Some(batch) = &self.pending {
+            cursor.offset = in_time(batch.store(db)).await?;
+            if cursor.offset == batch.end {
+                batch.debits.iter().for_each(|(workspace, debit)| self.wallets.of(*workspace).note_stored(*debit));
+                self.spool.note_stored(batch.end - batch.start);
+                self.health.rows_stored.fetch_add(batch.rows as u64, Relaxed);
+            }
+            self.pending = None;
+        }
+        if is_sealed && cursor.offset >= segment.len {
+            self.spool.retire(segment.id, cursor.is_damaged)?;
+        }
+        Ok(is_sealed || cursor.offset < segment.len)
+    }
+
+    async fn read_balances(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
+        type Balance = (i64, Option<Uuid>, Option<i64>, Option<i64>);
+        let query = sqlx::query_as(
+            "SELECT horizon::text::bigint, workspace_id, (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint
+            FROM pg_snapshot_xmin(pg_current_snapshot()) horizon LEFT JOIN balances ON changed_by >= $1::text::xid8",
+        );
+        let balances: Vec<Balance> = in_time(query.bind(self.balances_seen).fetch_all(db)).await?;
+        for (horizon, workspace, credited, spent) in balances {
+            self.balances_seen = horizon;
+            if let (Some(workspace), Some(credited), Some(spent)) = (workspace, credited, spent) {
+                // The debit first: the other way round, a call could spend credit that is already gone.
+                let wallet = self.wallets.of(WorkspaceId(workspace));
+                wallet.note_spent(Cents(spent));
+                wallet.note_credited(Cents(credited));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_batch(segment: &Segment, cursor: &mut Cursor) -> io::Result<Batch> {
+    let left = segment.len - cursor.offset;
+    let mut bytes = vec![0; left.min(BATCH_LEN) as usize];
+    segment.file.read_exact_at(&mut bytes, cursor.offset)?;
+    let decoded = decode_all(&bytes, left <= BATCH_LEN);
+    if decoded.damaged > 0 {
+        tracing::warn!(segment = %segment.id, bytes = decoded.damaged, "skipped a damaged part of the spool; the file is kept");
+        cursor.is_damaged = true;
+    }
+    Ok(Batch::new(segment.id, cursor.offset, cursor.offset + decoded.consumed as u64, &decoded.rows))
+}
+
+/// Drops whole days of rows once they are older than `days`, now and then every hour. The rollups stay.
+pub async fn expire_rows(store: Store, days: u32) {
+    loop {
+        let drop_old = sqlx::query_scalar("SELECT drop_usage_partitions((now() AT TIME ZONE 'UTC')::date - $1)");
+        match in_time(drop_old.bind(days.cast_signed()).fetch_one(&store.pool)).await {
+            Ok(0_i32) => {}
+            Ok(days) => tracing::info!(days, "dropped usage rows past their retention"),
+            Err(error) => tracing::warn!(%error, "cannot drop old usage rows; trying again in an hour"),
+        }
+        tokio::time::sleep(Duration::from_secs(3_600)).await;
+    }
+}
