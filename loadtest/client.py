@@ -1,0 +1,57 @@
+"""HTTP requests as exact bytes, so that set-up and wrk send the very same thing."""
+
+import json
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from http.client import HTTPException, HTTPMessage, HTTPResponse
+from typing import Any, Self
+
+from . import Failure
+
+HOST = "127.0.0.1"
+# Room for a debug build to compile a large spec.
+TIMEOUT_SECONDS = 300
+
+
+def compact(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    headers: HTTPMessage
+    body: bytes
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    target: str
+    headers: Mapping[str, str]
+    body: bytes = b""
+
+    def with_header(self, name: str, value: str) -> Self:
+        return replace(self, headers={**self.headers, name: value})
+
+    def encode(self) -> bytes:
+        length = {"Content-Length": str(len(self.body))} if self.body else {}
+        lines = [f"{name}: {value}" for name, value in {"Host": HOST, **self.headers, **length}.items()]
+        return "\r\n".join([f"{self.method} {self.target} HTTP/1.1", *lines, "", ""]).encode() + self.body
+
+    def send(self, port: int, expected: int = 200) -> Answer:
+        try:
+            with socket.create_connection((HOST, port), TIMEOUT_SECONDS) as connection:
+                connection.sendall(self.encode())
+                with HTTPResponse(connection, method=self.method) as response:
+                    response.begin()
+                    answer = Answer(response.status, response.headers, response.read())
+        except (OSError, HTTPException) as error:
+            raise Failure(f"{self.method} {self.target} got no answer: {error}") from error
+        if answer.status != expected:
+            raise Failure(f"{self.method} {self.target} got {answer.status}, not {expected}: {answer.body[:500]!r}")
+        return answer

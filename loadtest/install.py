@@ -1,0 +1,43 @@
+"""Gets the programs that a run needs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from . import Failure
+
+PACKAGES = {"nginx": "nginx", "wrk": "wrk", "psql": "postgresql-client", "setpriv": "util-linux"}
+
+
+def programs() -> None:
+    # nginx lives in sbin, which an ordinary user's PATH lacks.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin", "/sbin"])
+    missing = [package for program, package in PACKAGES.items() if not shutil.which(program)]
+    if not missing:
+        return
+    advice = f"install these packages and run again: {' '.join(missing)}"
+    sudo = [] if os.geteuid() == 0 else ["sudo"] if sys.stdin.isatty() else ["sudo", "--non-interactive"]
+    if not shutil.which("apt-get") or (sudo and not shutil.which("sudo")):
+        raise Failure(advice)
+    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet", "--yes"]
+    for action in (["update"], ["install", "--no-install-recommends", *missing]):
+        if subprocess.run([*apt, *action], stdout=sys.stderr, check=False).returncode != 0:
+            raise Failure(f"apt-get {action[0]} failed; {advice}")
+    # The package also sets up a web server on port 80, which nobody asked for.
+    if "nginx" in missing:
+        for command in (["invoke-rc.d", "nginx", "stop"], ["update-rc.d", "nginx", "disable"]):
+            subprocess.run([*sudo, *command], stdout=sys.stderr, check=False)
+
+
+def release_binary() -> Path:
+    if not shutil.which("cargo"):
+        raise Failure("install Rust, or name a toolgate binary with --bin")
+    command = ["cargo", "build", "--release", "--bin", "toolgate", "--message-format=json-render-diagnostics"]
+    build = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, text=True, check=False)
+    if build.returncode != 0:
+        raise Failure("the release build failed")
+    messages = (json.loads(line) for line in build.stdout.splitlines() if line.startswith("{"))
+    return next(Path(message["executable"]) for message in messages if message.get("executable"))

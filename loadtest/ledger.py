@@ -1,0 +1,39 @@
+"""Holds the gateway's books against the answers that its clients got. They must agree exactly."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from . import Failure
+from .gateway import Gateway
+from .processes import wait_for
+
+WORKSPACE = "workspaces/acme"
+PRICE_CENTS = Decimal("0.0125")
+CREDIT_CENTS = Decimal(100_000_000)
+
+
+@dataclass
+class Ledger:
+    gateway: Gateway
+    # Calls since the start, as their clients counted them.
+    succeeded: int = 0
+    refused: int = 0
+
+    def wait_until_stored(self) -> None:
+        wait_for("the usage spool to empty", 120, lambda: self.gateway.metric("spool_backlog_bytes") == 0)
+
+    def audit(self) -> None:
+        self.wait_until_stored()
+        rows, successes, cost = self.gateway.postgres.row(
+            "SELECT count(*), count(*) FILTER (WHERE status = 'success'), coalesce(sum(cost_cents), 0) FROM usage_logs"
+        )
+        balance = self.gateway.admin("GET", f"{WORKSPACE}/credits")["balance_cents"]
+        owed = self.succeeded * PRICE_CENTS
+        entries = [
+            ("rows in usage_logs", Decimal(rows), Decimal(self.succeeded + self.refused)),
+            ("rows of successes", Decimal(successes), Decimal(self.succeeded)),
+            ("cents in the rows", Decimal(cost), owed),
+            ("cents taken from the balance", CREDIT_CENTS - Decimal(str(balance)), owed),
+        ]
+        if faults := [f"{found} {what}, not {due}" for what, found, due in entries if found != due]:
+            raise Failure("the books do not match the answers: " + "; ".join(faults))

@@ -1,0 +1,113 @@
+"""The data API that the agent uses: an OpenAPI document of 50 operations, and one call with its answer."""
+
+from .client import compact
+
+Json = dict[str, object]
+
+SECRET = "sk_loadtest_4f9c2b7e1d8a4c6fb3e5a7d9c1f0e2b4"
+NOUNS = ("order", "quote", "invoice", "refund", "shipment", "transfer", "booking", "subscription", "rental", "claim")
+
+CALL_TOOL = "data_shop_create_order"
+CALL_PATH = "/v1/stores/st_8f3k2m/orders"
+CUSTOMER = {"email": "mira.okafor@example.com", "name": "Mira Okafor"}
+ADDRESS = {"line1": "14 Harbour Street", "city": "Bristol", "postal_code": "BS1 4RN", "country": "GB"}
+# A path parameter, two query parameters, a header and a nested body.
+ARGUMENTS: Json = {
+    "store_id": "st_8f3k2m",
+    "currency": "gbp",
+    "notify": True,
+    "Idempotency-Key": "7b1e6c52-93a4-4d0f-8c27-5e9a1f3b6d48",
+    "body": {
+        "customer": CUSTOMER,
+        "address": ADDRESS,
+        "items": [{"sku": "KETTLE-17-STEEL", "quantity": 1}, {"sku": "MUG-350-BLUE", "quantity": 4}],
+        "note": "Leave with the neighbour at number 16",
+    },
+}
+# Its one mistake lies deep in the body.
+INVALID_ARGUMENTS: Json = {**ARGUMENTS, "body": {"customer": CUSTOMER, "items": [{"sku": "MUG", "quantity": 0}]}}
+
+# nginx holds this in single quotes, so it has no apostrophe, backslash or dollar sign.
+ANSWER = compact(
+    {
+        "id": "ord_01J9ZK4T7M2Q8XWB5N3C6VHD0E",
+        "object": "order",
+        "store_id": "st_8f3k2m",
+        "status": "confirmed",
+        "currency": "gbp",
+        "created_at": "2026-03-14T09:26:53.589Z",
+        "customer": {"id": "cus_Q7mX2pLk9RtB4w", **CUSTOMER, "orders_count": 7, "marketing_opt_in": False},
+        "address": {**ADDRESS, "line2": None},
+        "items": [
+            {"sku": "KETTLE-17-STEEL", "name": "Steel kettle, 1.7 l", "quantity": 1, "amount": 4999, "tax_rate": 0.2},
+            {"sku": "MUG-350-BLUE", "name": "Stoneware mug, blue", "quantity": 4, "amount": 3400, "tax_rate": 0.2},
+        ],
+        "totals": {"subtotal": 8399, "discount": 0, "shipping": 395, "tax": 1759, "total": 10553},
+        "payment": {"id": "pay_3Nf8Tz1Ya6Hc", "method": "card", "brand": "visa", "last4": "4242", "captured": True},
+        "delivery": {"carrier": "parcel-post", "service": "tracked-48", "estimated_on": "2026-03-17"},
+        "note": "Leave with the neighbour at number 16",
+        "tags": ["web", "returning-customer"],
+        "url": "https://shop.example/orders/ord_01J9ZK4T7M2Q8XWB5N3C6VHD0E",
+    }
+)
+
+
+def record(required: list[str], **properties: Json) -> Json:
+    return {"type": "object", "required": required, "properties": properties, "additionalProperties": False}
+
+
+def text(most: int) -> Json:
+    return {"type": "string", "maxLength": most}
+
+
+def parameter(name: str, place: str, schema: Json) -> Json:
+    return {"name": name, "in": place, "required": place == "path", "schema": schema}
+
+
+def operation(name: str, summary: str, parameters: list[Json], body: Json | None = None) -> Json:
+    made: Json = {"operationId": name, "summary": summary, "parameters": parameters}
+    if body:
+        made["requestBody"] = {"required": True, "content": {"application/json": {"schema": body}}}
+    return made | {"responses": {"200": {"description": "The result."}}}
+
+
+def paths(noun: str) -> Json:
+    store, own = parameter("store_id", "path", text(32)), parameter(f"{noun}_id", "path", text(32))
+    paging = [parameter("limit", "query", {"type": "integer", "maximum": 100}), parameter("cursor", "query", text(64))]
+    options = [
+        parameter("currency", "query", {"type": "string", "enum": ["eur", "gbp", "usd"]}),
+        parameter("notify", "query", {"type": "boolean"}),
+        parameter("Idempotency-Key", "header", text(64)),
+    ]
+    item = record(["sku", "quantity"], sku=text(40), quantity={"type": "integer", "minimum": 1, "maximum": 999})
+    draft = record(
+        ["customer", "items"],
+        customer=record(["email"], email=text(254), name=text(100)),
+        address=record(["line1", "country"], line1=text(100), city=text(60), postal_code=text(12), country=text(2)),
+        items={"type": "array", "minItems": 1, "items": item},
+        note=text(500),
+    )
+    change = record(["note"], note=text(500))
+    return {
+        f"/stores/{{store_id}}/{noun}s": {
+            "get": operation(f"list_{noun}s", f"List a store's {noun}s, newest first", [store, *paging]),
+            "post": operation(f"create_{noun}", f"Create a customer's {noun}", [store, *options], draft),
+        },
+        f"/stores/{{store_id}}/{noun}s/{{{noun}_id}}": {
+            "get": operation(f"get_{noun}", f"Get one {noun} with its totals", [store, own]),
+            "patch": operation(f"update_{noun}", f"Change the {noun}'s note", [store, own], change),
+            "delete": operation(f"cancel_{noun}", f"Cancel an open {noun}", [store, own]),
+        },
+    }
+
+
+TOOLS = {
+    f"data_shop_{name}"
+    for noun in NOUNS
+    for name in (f"list_{noun}s", f"create_{noun}", f"get_{noun}", f"update_{noun}", f"cancel_{noun}")
+}
+DOCUMENT = {
+    "openapi": "3.1.0",
+    "info": {"title": "Shop", "version": "1"},
+    "paths": {path: item for noun in NOUNS for path, item in paths(noun).items()},
+}
