@@ -23,6 +23,8 @@ const CHANGES: &str = "add apply archive assign attach change clear close copy c
 const ALSO_NOUNS: &str = "archive bid book change charge checkout claim close copy deploy deposit email import invite \
     like login mark order pay place post purchase rate refund reply reserve rsvp schedule set share sign signup start \
     stop sync transfer update upgrade upload vote";
+/// To `track` one of these is to record it.
+const RECORDED: &str = "activity click conversion event impression page purchase time view visit";
 const JOINS: &str = "and or then to";
 /// Changing one of these is consequential, whatever the verb.
 const GRAVE: &str = "account application appointment booking order password payment reservation subscription";
@@ -76,23 +78,33 @@ struct Inferred {
     untrusted_content: bool,
 }
 
+/// The verb may follow its subject, as in `cart.get`, `cart.add` or `products_search`. Most verbs that read are nouns
+/// too, so one of those counts only at the start or after a plural: `emptyList` and `pinSearch` do not read.
+fn leading_verb(words: &[String]) -> Option<&String> {
+    let first = words.first()?;
+    if among(READS, first) || writes(first) {
+        let is_subject = among(ALSO_NOUNS, first) && words.last().is_some_and(|last| last == "get");
+        return if is_subject { words.last() } else { Some(first) };
+    }
+    let is_plural = first.ends_with('s') && !first.ends_with("ss");
+    words
+        .iter()
+        .find(|word| writes(word) || among("fetch find get retrieve", word) || (is_plural && among(READS, word)))
+}
+
 fn infer(name: &str) -> Inferred {
     let words = words(name);
     let mentions = |list| words.iter().any(|word| among(list, word) || among(list, word.trim_end_matches('s')));
-    let is_verb = |word: &str| among(READS, word) || writes(word);
-    // The verb may follow its subject, as in `cart.add` or `order_history_get`.
-    let leads = |word: &&String| is_verb(word) && !among(ALSO_NOUNS, word);
-    let first = words.first().filter(|word| is_verb(word));
-    let subject_first = first.is_none_or(|word| among(ALSO_NOUNS, word));
-    let lead = words.iter().find(leads).filter(|_| subject_first && words.last().is_some_and(|last| leads(&last)));
-    let lead = lead.or(first).or_else(|| words.iter().find(|word| is_verb(word)));
+    let lead = leading_verb(&words);
     let later =
         words.windows(2).filter(|pair| writes(&pair[1]) && (among(JOINS, &pair[0]) || !among(ALSO_NOUNS, &pair[1])));
     let verbs: Vec<&String> = lead.into_iter().chain(later.map(|pair| &pair[1])).collect();
 
     // After "and" comes a second deed. Unless it is known to read, it may write.
     let second_deed = words.windows(2).any(|pair| among("and or then", &pair[0]) && !among(READS, &pair[1]));
-    let reads = lead.is_some_and(|verb| among(READS, verb));
+    let records = matches!(&words[..], [verb, thing, ..] if verb == "track" && among(RECORDED, thing))
+        || matches!(&words[..], [verb, particle, ..] if verb == "check" && particle == "off");
+    let reads = lead.is_some_and(|verb| among(READS, verb)) && !records;
     let changes = verbs.iter().any(|verb| writes(verb));
     let names_a_report = words.last().is_some_and(|last| among("details history info status summary", last))
         && verbs.iter().all(|verb| among("checkout order purchase refund", verb));

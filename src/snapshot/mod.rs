@@ -11,6 +11,8 @@ use arc_swap::{ArcSwap, Guard};
 use tokio::sync::{Notify, watch};
 
 pub use agent::Agent;
+#[cfg(feature = "harness")]
+pub use agent::Picks;
 pub use compiler::{Parts, SiteState};
 pub use reloader::Reloader;
 

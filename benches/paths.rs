@@ -1,0 +1,36 @@
+//! The work of a request and of an edit, with no I/O: `cargo bench --bench paths`.
+
+use divan::Bencher;
+use toolgate::harness::bench;
+
+#[global_allocator]
+static ALLOCATOR: divan::AllocProfiler<mimalloc::MiMalloc> = divan::AllocProfiler::new(mimalloc::MiMalloc);
+
+fn main() {
+    divan::main();
+}
+
+#[divan::bench]
+fn parse_a_call(bencher: Bencher) {
+    bencher.bench_local(bench::call(false));
+}
+
+#[divan::bench]
+fn parse_validate_and_build_a_call(bencher: Bencher) {
+    bencher.bench_local(bench::call(true));
+}
+
+#[divan::bench(args = [10, 100])]
+fn match_a_path_among_patterns(bencher: Bencher, patterns: usize) {
+    bencher.bench_local(bench::poll(patterns));
+}
+
+#[divan::bench(args = [100, 100_000])]
+fn edit_one_site_among(bencher: Bencher, sites: usize) {
+    bencher.bench_local(bench::edit_site(sites));
+}
+
+#[divan::bench(args = [100, 10_000])]
+fn compile_an_agent_over_operations(bencher: Bencher, operations: usize) {
+    bencher.bench_local(bench::edit_agent(operations));
+}

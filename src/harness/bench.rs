@@ -1,0 +1,118 @@
+//! The pieces that `benches/` times. Each function does the set-up and gives the work to repeat.
+
+use std::hint::black_box;
+use std::sync::Arc;
+
+use http::HeaderMap;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::config::{self, Decode, Digest, Reader, SourceKind};
+use crate::families::api::{self, Blueprint, SourceState, SpecOrigin, StoredSource};
+use crate::json::Tape;
+use crate::mcp::{self, Message, Request};
+use crate::openapi::{Catalog, Shaping, read_spec};
+use crate::sites::Answers;
+use crate::snapshot::{Picks, Site, Snapshot};
+use crate::tool::Buckets;
+
+const CALL: &str = r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"data_x_op0","arguments":{"id":"acct_1842",
+    "limit":25,"dry_run":false,"body":{"note":"Leave at the door","lines":[{"sku":"A-1","price":19.99},{"sku":"B-2","price":5}]}}}}"#;
+
+fn decode<T: Decode>(value: &Value) -> T {
+    Reader::read(value, "").0.unwrap()
+}
+
+/// A spec of `operations` operations, which share their body's schema.
+pub fn spec(operations: usize) -> String {
+    let line = json!({"type": "object", "required": ["sku"], "properties": {"sku": {"type": "string"}, "price": {"type": "number", "minimum": 0}}});
+    let order = json!({"type": "object", "properties": {"note": {"type": "string"}, "lines": {"type": "array", "items": line}}});
+    let paths = (0..operations).map(|index| {
+        let operation = json!({
+            "operationId": format!("op{index}"),
+            "parameters": [
+                {"name": "limit", "in": "query", "schema": {"type": "integer", "maximum": 100}},
+                {"name": "dry_run", "in": "query", "schema": {"type": "boolean"}},
+            ],
+            "requestBody": {"content": {"application/json": {"schema": {"$ref": "#/components/schemas/Order"}}}},
+        });
+        (format!("/r{index}/{{id}}"), json!({ "post": operation }))
+    });
+    json!({"openapi": "3.1.0", "paths": Value::from_iter(paths), "components": {"schemas": {"Order": order}}})
+        .to_string()
+}
+
+pub fn parse_spec(text: &str) -> Value {
+    read_spec(text).unwrap()
+}
+
+/// Gives the number of tools. With `validators`, each is also made ready as if an agent had picked it.
+pub fn compile_spec(text: &str, validators: bool) -> usize {
+    let catalog = Catalog::compile(text, &Shaping::default()).unwrap();
+    catalog.operations.iter().filter(|operation| !validators || operation.validator().is_ok()).count()
+}
+
+/// From a call's bytes to its envelope; with `through`, on through validation to the upstream request.
+pub fn call(through: bool) -> impl Fn() {
+    let (catalog, headers) = (Catalog::compile(&spec(1), &Shaping::default()).unwrap(), HeaderMap::new());
+    move || {
+        let mut scratch = Vec::new();
+        let tape = Tape::parse(black_box(CALL.as_bytes()), &mut scratch).unwrap();
+        let Message::Request { request: Request::CallTool(call), .. } = mcp::read_message(tape.root(), &headers) else {
+            unreachable!()
+        };
+        if through {
+            assert_eq!(catalog.operations[0].check(call.arguments), Ok(None));
+            black_box(catalog.operations[0].plan.build("/v1", call.arguments, None).unwrap());
+        }
+    }
+}
+
+fn site(tools: usize) -> config::Site {
+    let tool = |index| json!({"name": format!("getItem{index}"), "description": "Read", "execute_js": "return 1", "path": format!("/s{index}/*")});
+    decode(&json!({"tools": Value::from_iter((0..tools).map(tool))}))
+}
+
+/// From a path to its ETag, on a site with that many patterns.
+pub fn poll(patterns: usize) -> impl Fn() {
+    let answers = Answers::compile(Uuid::nil(), &site(patterns));
+    move || answers.with_answer(black_box(b"/s0/blue-mug"), |answer| assert!(!black_box(&answer.etag).is_empty()))
+}
+
+/// Compiles one site of ten tools, and makes the next snapshot from one that holds `sites`.
+pub fn edit_site(sites: usize) -> impl Fn() {
+    let (config, buckets) = (site(10), Buckets::default());
+    let compile = move || {
+        Arc::new(Site {
+            bucket: buckets.of(Uuid::nil(), &config.rate()),
+            answers: Answers::compile(Uuid::nil(), &config),
+        })
+    };
+    let other = compile();
+    let snapshot = Snapshot {
+        sites: (0..sites).map(|index| (Arc::from(index.to_string()), Arc::clone(&other))).collect(),
+        ..Snapshot::default()
+    };
+    move || {
+        let mut next = snapshot.clone();
+        next.sites.insert("0".into(), compile());
+        black_box(next);
+    }
+}
+
+/// Compiles an agent that picks 50 tools from a source of `operations`.
+pub fn edit_agent(operations: usize) -> impl Fn() {
+    let stored = StoredSource {
+        id: Uuid::nil(),
+        kind: SourceKind::DataApi,
+        slug: "x".parse().unwrap(),
+        source: decode(&json!({"openapi": {"text": ""}, "base_url": "http://api.example"})),
+        state: SourceState { spec: SpecOrigin::Text, hosts: Vec::new(), names: Vec::new() },
+        spec: Digest::of(""),
+    };
+    let catalog = Arc::new(Catalog::compile(&spec(operations), &stored.shaping()).unwrap());
+    let toolset =
+        api::toolset(&stored, &catalog, Blueprint::new(&stored, &catalog).unwrap(), None, &Buckets::default());
+    let agent = decode(&json!({"tools": Value::from_iter((0..50).map(|index| format!("data_x_op{}", index * 2)))}));
+    move || assert_eq!(Picks::new(&agent, [&toolset].into_iter()).tools.len(), 50)
+}

@@ -1,0 +1,164 @@
+//! Properties that hold for any bytes. Each is a fuzz target, and the tests run them on mutations of the seeds.
+
+use std::sync::LazyLock;
+
+use http::header::IF_NONE_MATCH;
+use http::{HeaderMap, HeaderValue};
+use serde_json::Value;
+
+use crate::config::{Config, Reader};
+use crate::json::{self, Repeats, Tape, read_document};
+use crate::mcp::{self, Message};
+use crate::openapi::{Catalog, Shaping};
+use crate::sites::PathPattern;
+
+pub type Property = fn(&[u8]);
+
+pub const TARGETS: [(&str, Property); 6] = [
+    ("config", config),
+    ("if_none_match", if_none_match),
+    ("json_rpc", json_rpc),
+    ("openapi", openapi),
+    ("path_pattern", path_pattern),
+    ("request", request),
+];
+
+/// Our parser agrees with serde_json, digit for digit, and every answer is JSON that echoes the id.
+pub fn json_rpc(data: &[u8]) {
+    // serde_json gives keys of its own a meaning, and nests one level less.
+    if memchr::memmem::find(data, b"serde_json").is_some()
+        || data.iter().filter(|byte| b"[{".contains(byte)).count() > 120
+    {
+        return;
+    }
+    let mut scratch = Vec::new();
+    let tape = match (Tape::parse(data, &mut scratch), serde_json::from_slice::<Value>(data)) {
+        (Ok(tape), Ok(expected)) => {
+            assert_eq!(tape.root().to_value(), expected);
+            assert_eq!(serde_json::from_str::<Value>(&tape.root().to_json()).unwrap(), expected);
+            tape
+        }
+        (Err(_), Err(_)) | (Err(json::ParseError::Number), Ok(_)) => return,
+        (ours, theirs) => unreachable!("the parsers disagree: {ours:?} and {theirs:?}"),
+    };
+    let modern = [("mcp-protocol-version", "2026-07-28"), ("mcp-method", "tools/call"), ("mcp-name", "a")];
+    let modern = modern.map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value)));
+    for headers in [HeaderMap::new(), modern.into_iter().collect()] {
+        let (id, answer) = match mcp::read_message(tape.root(), &headers) {
+            Message::Notification => continue,
+            Message::Invalid { id, error } => (id, error.answer(id)),
+            Message::Request { id, .. } => {
+                let mut answer = mcp::open_answer(0);
+                answer.extend_from_slice(b"{}");
+                mcp::close_answer(&mut answer, id);
+                (Some(id), answer)
+            }
+        };
+        let expected = id.map_or(Value::Null, |_| tape.root().to_value()["id"].take());
+        assert_eq!(serde_json::from_slice::<Value>(&answer).unwrap()["id"], expected);
+    }
+}
+
+/// A pattern, a line break, and a path. The matcher agrees with a plain recursive one.
+pub fn path_pattern(data: &[u8]) {
+    fn reference(pattern: &[&str], path: &[&str]) -> bool {
+        let decoded = |segment| percent_encoding::percent_decode_str(segment).collect::<Vec<_>>();
+        let rest = |taken: usize| path.len() >= taken && reference(&pattern[1..], &path[taken..]);
+        let has_one = path.first().is_some_and(|first| !first.is_empty());
+        match pattern.first() {
+            None => path.is_empty(),
+            Some(any) if *any == "**" || (any.starts_with("[[...") && any.ends_with("]]")) => {
+                (0..=path.len()).any(rest)
+            }
+            Some(some) if some.starts_with("[...") => has_one && (1..=path.len()).any(rest),
+            Some(one) if *one == "*" || one.starts_with('[') => has_one && rest(1),
+            Some(literal) => path.first().is_some_and(|first| decoded(first) == decoded(literal)) && rest(1),
+        }
+    }
+    fn segments(text: &str) -> Vec<&str> {
+        let text = text.strip_prefix('/').unwrap_or(text);
+        Some(text.strip_suffix('/').unwrap_or(text))
+            .filter(|text| !text.is_empty())
+            .into_iter()
+            .flat_map(|text| text.split('/'))
+            .collect()
+    }
+    let Some((pattern, path)) = std::str::from_utf8(data).ok().and_then(|text| text.split_once('\n')) else { return };
+    let Ok(parsed) = PathPattern::parse(pattern) else { return };
+    let (matches, wanted, given) = (parsed.matches(path.as_bytes()), segments(pattern.trim()), segments(path));
+    // The reference takes exponential time.
+    if wanted.len() + given.len() <= 18 {
+        assert_eq!(matches, pattern.trim().is_empty() || reference(&wanted, &given));
+    }
+}
+
+/// Only a header that holds the tag or a `*` gets a 304, and a tag is found after any well-formed others.
+pub fn if_none_match(data: &[u8]) {
+    let Ok(value) = HeaderValue::from_bytes(data) else { return };
+    let etag = HeaderValue::from_static("\"ab12\"");
+    let is_fresh = |value| crate::http::is_fresh(&HeaderMap::from_iter([(IF_NONE_MATCH, value)]), &etag);
+    assert!(!is_fresh(value) || data.contains(&b'*') || memchr::memmem::find(data, etag.as_bytes()).is_some());
+    if data.iter().filter(|byte| **byte == b'"').count() % 2 == 0 {
+        assert!(is_fresh(HeaderValue::from_bytes(&[data, b", W/\"ab12\""].concat()).unwrap()));
+    }
+}
+
+/// Whatever is read can be written and read back, and every problem can be looked up in the text.
+pub fn config(data: &[u8]) {
+    let Ok(text) = json::decode_text(data) else { return };
+    let Ok(document) = read_document(&text, Repeats::Refused) else { return };
+    assert_eq!(read_document(&json::to_yaml(&document), Repeats::Refused).unwrap(), document);
+    let (config, problems) = Reader::read::<Config>(&document, "");
+    assert!(config.is_some() || !problems.is_empty());
+    json::locate(&text, &Vec::from_iter(problems.iter().map(|problem| problem.path.as_str())));
+}
+
+/// Every tool of every document that compiles is one that clients accept, and keeps its name.
+pub fn openapi(data: &[u8]) {
+    let Ok(text) = std::str::from_utf8(data) else { return };
+    let shaping = Shaping { prefix: "data_x_".into(), ..Shaping::default() };
+    let Ok(catalog) = Catalog::compile(text, &shaping) else { return };
+    let mut names = std::collections::HashSet::new();
+    for operation in &catalog.operations {
+        let mut scratch = Vec::new();
+        let definition = Tape::parse(catalog.definition(operation), &mut scratch).unwrap();
+        let schema = definition.root().get("inputSchema").unwrap();
+        let is_legal = |name: &str, extra: fn(u8) -> bool| {
+            (1..=64).contains(&name.len())
+                && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_') || extra(byte))
+        };
+        assert!(is_legal(&operation.name, |_| false) && names.insert(&operation.name), "{}", operation.name);
+        assert!(
+            schema
+                .get("properties")
+                .unwrap()
+                .members()
+                .all(|(key, _)| is_legal(key, |byte| matches!(byte, b'A'..=b'Z' | b'.' | b'-')))
+        );
+        assert!(schema.to_json().len() <= 32 * 1024 && schema.repeated_key().is_none());
+        jsonschema::draft202012::meta::validate(&schema.to_value()).unwrap();
+        operation.validator().unwrap();
+    }
+    let again = Catalog::compile(text, &Shaping { pins: catalog.pins.clone(), ..shaping }).unwrap();
+    assert_eq!(again.definitions, catalog.definitions);
+}
+
+/// No arguments, valid or not, make a request that leaves its operation's path or is not a legal one.
+pub fn request(data: &[u8]) {
+    static CATALOG: LazyLock<Catalog> =
+        LazyLock::new(|| Catalog::compile(include_str!("styles.yaml"), &Shaping::default()).unwrap());
+    let mut scratch = Vec::new();
+    let Ok(tape) = Tape::parse(data, &mut scratch) else { return };
+    for operation in &CATALOG.operations {
+        let mended = operation.check(tape.root()).ok().flatten();
+        let mended = mended.as_ref().map(Tape::from_value);
+        let Ok(request) = operation.plan.build("/base", mended.as_ref().unwrap_or(&tape).root(), Some("s")) else {
+            continue;
+        };
+        request.target.parse::<http::uri::PathAndQuery>().unwrap();
+        let url = url::Url::parse(&format!("http://host{}", request.target)).unwrap();
+        assert_eq!(url.path(), request.target.split('?').next().unwrap());
+        assert_eq!(url.path().matches('/').count(), 1 + operation.route.matches('/').count());
+        assert!(url.fragment().is_none() && !url.path().ends_with('/') && !url.path().contains("//"));
+    }
+}
