@@ -21,19 +21,6 @@ const USAGE = `usage: call-every-tool.mjs SPEC [--seed TEXT] [--against SPEC] [-
  */
 
 /**
- * @param {string} body of Prism's answer
- * @returns {string[]}
- */
-function reasonsOf(body) {
-  try {
-    const { title, detail, validation } = JSON.parse(body);
-    return validation?.map((/** @type {any} */ fault) => fault.message) ?? [`${title}: ${detail}`];
-  } catch {
-    return [body.slice(0, 500)];
-  }
-}
-
-/**
  * @param {import('../support/agent.mjs').Agent} agent
  * @param {import('../support/mock.mjs').Mock} prism
  * @param {string} tool
@@ -46,7 +33,7 @@ async function attempt(agent, prism, tool, args) {
   const [sent] = prism.received.splice(0);
   if (!failure) return sent ? undefined : { by: 'gateway', reasons: ['it reported success and sent nothing'] };
   if (failure.code !== 'UPSTREAM_ERROR') return { by: 'gateway', reasons: [`${failure.code}: ${failure.message}`] };
-  const reasons = reasonsOf(failure.body ?? '');
+  const reasons = (failure.body ?? '').split('\n');
   return { by: 'Prism', reasons, request: `${sent.method} ${sent.url}`, body: sent.body.toString() };
 }
 

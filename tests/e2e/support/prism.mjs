@@ -6,7 +6,7 @@ import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { request } from 'node:http';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { buffer } from 'node:stream/consumers';
+import { text } from 'node:stream/consumers';
 
 import { startMock } from './mock.mjs';
 import { until } from './poll.mjs';
@@ -16,6 +16,16 @@ import { requestsOnly } from './spec.mjs';
 /** Prism serves no base path. A `base_url` with a path of its own keeps the gateway from adding the spec's. */
 const BASE_PATH = '/mock';
 const FLAGS = ['--host', '127.0.0.1', '--port', '0', '--multiprocess=false', '--cors=false'];
+
+/**
+ * @param {string} body of Prism's answer
+ * @returns {string[]}
+ */
+function reasonsOf(body) {
+  if (!body.startsWith('{')) return [body];
+  const { title, detail, validation } = JSON.parse(body);
+  return validation?.map((/** @type {any} */ fault) => fault.message) ?? [`${title}: ${detail}`];
+}
 
 /**
  * @param {string} file
@@ -45,8 +55,8 @@ async function launch(file) {
 }
 
 /**
- * The gateway calls a relay in front of Prism. It records each request as it was sent, and starts Prism again when
- * a request has crashed it.
+ * The gateway calls a relay in front of Prism. It records each request as it was sent, answers with Prism's reasons
+ * one to a line, and starts Prism again when a request has crashed it.
  * @param {any} spec
  * @returns {Promise<import('./mock.mjs').Mock>}
  */
@@ -62,7 +72,8 @@ export async function startPrism(spec) {
     const outgoing = request(prism.origin, { method, headers, path: url.slice(BASE_PATH.length), agent: false });
     try {
       const [response] = await once(outgoing.end(body), 'response');
-      return { status: response.statusCode, type: response.headers['content-type'], body: await buffer(response) };
+      const reasons = new Set(reasonsOf(await text(response)));
+      return { status: response.statusCode, type: 'text/plain', body: [...reasons].join('\n') };
     } catch (error) {
       const cause = /^\w*Error: .*/m.exec(await prism.stop())?.[0] ?? error;
       prism = await launch(file);
