@@ -165,7 +165,7 @@ impl Decode for (HeaderSetting, Option<Secret>) {
         if value.is_object() {
             return reader.object(value, |fields| Some((HeaderSetting::Secret {}, fields.optional("secret"))));
         }
-        reader.parsed(value, |text| match HeaderValue::from_str(text) {
+        reader.parsed(value, |text| match HeaderValue::from_bytes(text.as_bytes()) {
             Ok(_) => Ok((HeaderSetting::Text(text.to_owned()), None)),
             Err(_) => Err("a header's value is one line of text".into()),
         })

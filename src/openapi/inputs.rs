@@ -145,7 +145,7 @@ impl<'d> Inputs<'_, 'd> {
             Types::STRING | Types::ARRAY | Types::OBJECT => {
                 return Ok(self.graph.add(Shape { types: declared.types.without_null(), ..Shape::clone(&declared) }));
             }
-            Types::INTEGER => "^-?[0-9]+$",
+            Types::INTEGER => describe_range(declared.range, &mut shape),
             Types::NUMBER => "^-?[0-9]+([.][0-9]+)?([eE][-+]?[0-9]+)?$",
             Types::BOOLEAN => "^(true|false)$",
             _ => "",
@@ -266,6 +266,27 @@ impl<'d> Inputs<'_, 'd> {
             }
         }
         Ok(shape.is_file)
+    }
+}
+
+/// Keeps an integer's bounds on the string that stands for it, and gives that string's pattern.
+fn describe_range(range: [Option<i64>; 2], shape: &mut Shape) -> &'static str {
+    const MAX_LISTED: u64 = 20;
+    match range {
+        _ if !shape.choices.is_empty() => {}
+        [Some(least), Some(most)] if least <= most && most.abs_diff(least) < MAX_LISTED => {
+            shape.choices = (least..=most).map(|number| number.to_string().into()).collect();
+        }
+        [least, most] => {
+            let bounds = [least.map(|least| format!("At least {least}.")), most.map(|most| format!("At most {most}."))];
+            let sentences = [std::mem::take(&mut shape.description)].into_iter().chain(bounds.into_iter().flatten());
+            shape.description = sentences.collect::<Vec<_>>().join(" ").trim().to_owned();
+        }
+    }
+    match range[0] {
+        Some(1..) => "^0*[1-9][0-9]*$",
+        Some(0) => "^[0-9]+$",
+        _ => "^-?[0-9]+$",
     }
 }
 

@@ -43,7 +43,7 @@ impl Credential {
         let text = secret.expose();
         let mut echoes = vec![text.to_owned()];
         let header = |name: &HeaderName, value: &str| {
-            let mut value = HeaderValue::from_str(value).ok()?;
+            let mut value = HeaderValue::from_bytes(value.as_bytes()).ok()?;
             value.set_sensitive(true);
             Some(Form::Header(name.clone(), value))
         };

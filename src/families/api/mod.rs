@@ -40,7 +40,9 @@ pub fn toolset(
         .iter()
         .filter_map(|(name, secret)| Credential::new(&Placement::Header(name.parse().ok()?), secret));
     let plain_headers = source.headers.iter().filter_map(|(name, setting)| match setting {
-        HeaderSetting::Text(text) => Some((name.parse::<HeaderName>().ok()?, HeaderValue::from_str(text).ok()?)),
+        HeaderSetting::Text(text) => {
+            Some((name.parse::<HeaderName>().ok()?, HeaderValue::from_bytes(text.as_bytes()).ok()?))
+        }
         HeaderSetting::Secret {} => None,
     });
     let proof = match (blueprint.access, grant) {

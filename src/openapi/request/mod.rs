@@ -146,7 +146,8 @@ impl Plan {
                 match &param.header {
                     Some(name) => {
                         param.style.write_header(&mut text, value);
-                        let value = HeaderValue::from_str(&text).ok().filter(|_| text.len() <= MAX_TARGET_LEN);
+                        let value =
+                            HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| text.len() <= MAX_TARGET_LEN);
                         let mut value =
                             value.ok_or_else(|| format!("`{}`: expected one line of text for a header", param.key))?;
                         value.set_sensitive(param.is_credential);

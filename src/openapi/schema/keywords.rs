@@ -41,11 +41,13 @@ pub fn read<'d>(parts: &[&'d Value], patterns: &mut HashMap<&'d str, bool>) -> S
     if let Some(format) = format.filter(|_| !shape.is_file) {
         member(out, "format", format);
     }
-    for (inclusive, exclusive) in [("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")] {
-        let key = if first(exclusive).is_some_and(is_true) { exclusive } else { inclusive };
-        match first(exclusive).and_then(number) {
-            Some(bound) => member(out, exclusive, &bound),
-            None => first(inclusive).and_then(number).iter().for_each(|bound| member(out, key, bound)),
+    let sides = [("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1)];
+    for ((inclusive, exclusive, inwards), end) in sides.into_iter().zip(&mut shape.range) {
+        let own = first(exclusive).and_then(number);
+        let is_exclusive = own.is_some() || first(exclusive).is_some_and(is_true);
+        if let Some(bound) = own.or_else(|| first(inclusive).and_then(number)) {
+            member(out, if is_exclusive { exclusive } else { inclusive }, &bound);
+            *end = bound.as_i64().and_then(|bound| bound.checked_add(inwards * i64::from(is_exclusive)));
         }
     }
     if let Some(step) = first("multipleOf").and_then(number).filter(|step| step.as_f64().is_some_and(|step| step > 0.0))

@@ -15,6 +15,7 @@ const MAX_LEVELS: usize = 24;
 const MAX_RECURSION: usize = 2;
 /// The arguments and the body's own fields.
 const TOP_LEVELS: usize = 2;
+const CYCLE_HINT: &str = "Nests again, with the same fields as above.";
 const FILE_HINT: &str = "The file's bytes in base64. To give its type or name, or plain text, use a data URL: \
     data:image/png;name=a.png;base64,iVBO... or data:text/csv;name=a.csv,x,y";
 
@@ -90,7 +91,6 @@ impl Writer<'_, '_> {
         let shape = self.graph.shape(id).map_err(Stop::Broken)?;
         self.rendered.repairs.extend(&shape.repairs);
         self.open("", b'{');
-        self.own_keywords(&shape)?;
 
         let has_children = !shape.properties.is_empty() || shape.items.is_some() || !shape.any_of.is_empty();
         let is_cycle = self.path.iter().filter(|outer| **outer == id).count() >= MAX_RECURSION;
@@ -102,12 +102,14 @@ impl Writer<'_, '_> {
                 "the deepest levels are left open to fit 32 KB; they can still be sent"
             });
         }
+        let types = if is_cut { self.outline(&shape, 2)? } else { shape.types };
+        self.own_keywords(&shape, types, is_cycle)?;
         if !is_cut {
             self.path.push(id);
             self.children(&shape)?;
             self.path.pop();
         }
-        if shape.types.has(Types::ARRAY) && (is_cut || shape.items.is_none()) {
+        if types.has(Types::ARRAY) && (is_cut || shape.items.is_none()) {
             self.rendered.json.extend_from_slice(br#""items":{},"#);
         }
         self.close(b'}');
@@ -117,20 +119,40 @@ impl Writer<'_, '_> {
         self.check_len()
     }
 
-    fn own_keywords(&mut self, shape: &Shape) -> Result<(), Stop> {
+    /// The types that a schema allows, which for one that is cut are those of its alternatives.
+    fn outline(&mut self, shape: &Shape, levels: usize) -> Result<Types, Stop> {
+        const MAX_BRANCHES: usize = 16;
+        let is_union =
+            |branches: &&Vec<Id>| shape.types == Types::UNSAID && levels > 0 && branches.len() <= MAX_BRANCHES;
+        let mut types = shape.types;
+        for branch in shape.any_of.first().filter(is_union).into_iter().flatten() {
+            let branch = self.graph.shape(*branch).map_err(Stop::Broken)?;
+            match self.outline(&branch, levels - 1)? {
+                Types::UNSAID => return Ok(Types::UNSAID),
+                more => types = types | more,
+            }
+        }
+        Ok(types)
+    }
+
+    fn own_keywords(&mut self, shape: &Shape, types: Types, is_cycle: bool) -> Result<(), Stop> {
         let Rendered { json: out, repairs } = &mut self.rendered;
-        let mut names = shape.types.names();
+        let mut names = types.names();
         match (names.next(), names.next()) {
             (None, _) => {}
             (Some(only), None) => member(out, "type", only),
-            _ => member(out, "type", &shape.types.names().collect::<Vec<_>>()),
+            _ => member(out, "type", &types.names().collect::<Vec<_>>()),
         }
         let is_top = self.path.len() <= TOP_LEVELS;
         let limit = if is_top { self.detail.top_description } else { self.detail.deep_description };
         if shape.description.len() > limit {
             repairs.insert("descriptions are shortened to fit 32 KB");
         }
-        let description = if limit == 0 { "".into() } else { clip(&shape.description, limit) };
+        let description = match limit {
+            0 => "".into(),
+            _ if is_cycle => CYCLE_HINT.into(),
+            _ => clip(&shape.description, limit),
+        };
         if shape.is_file && self.takes_files {
             member(out, "description", format!("{description} {FILE_HINT}").trim_start());
             member(out, "contentEncoding", "base64");

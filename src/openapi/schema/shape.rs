@@ -90,6 +90,8 @@ pub struct Shape {
     pub constraints: Vec<u8>,
     /// `default`, `examples` and `deprecated`, in the same form.
     pub annotations: Vec<u8>,
+    /// The least and the greatest integer that the bounds allow.
+    pub range: [Option<i64>; 2],
     pub choices: Vec<Value>,
     pub default: Option<Value>,
     pub is_file: bool,

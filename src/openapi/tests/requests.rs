@@ -73,6 +73,19 @@ fn a_path_argument_stays_inside_its_segment() {
 }
 
 #[test]
+fn an_integer_in_the_path_keeps_its_bounds() {
+    let bounded =
+        |bounds| with_parameters("/{n}", &format!("{{name: n, in: path, schema: {{type: integer, {bounds}}}}}"));
+    assert_eq!(
+        bounded("minimum: 1, exclusiveMaximum: 4").arguments()["n"],
+        yaml("{type: string, enum: ['1', '2', '3']}")
+    );
+    let wide = bounded("minimum: 1, maximum: 500");
+    assert_eq!(wide.arguments()["n"]["description"], "At least 1. At most 500.");
+    assert!(wide.try_call(r#"{"n":0}"#).is_err() && wide.try_call(r#"{"n":10}"#).is_ok());
+}
+
+#[test]
 fn an_absent_or_null_parameter_is_not_sent() {
     let catalog = with_parameters(
         "/x",
@@ -94,6 +107,7 @@ fn headers_and_cookies_are_sent_and_stay_on_their_line() {
     assert_eq!(catalog.keys(), ["X-Tags", "Version", "a", "b"]);
     let headers = catalog.call(r#"{"X-Tags":["a",2],"a":"1; c=3","b":2}"#).headers;
     assert_eq!([&headers["x-tags"], &headers["version"], &headers["cookie"]], ["a,2", "2025", "a=1%3B%20c%3D3; b=2"]);
+    assert_eq!(catalog.call(r#"{"X-Tags":"café"}"#).headers["x-tags"].as_bytes(), "café".as_bytes());
     assert_eq!(
         catalog.try_call(r#"{"X-Tags":"a\r\nb: c"}"#).unwrap_err(),
         "`X-Tags`: expected one line of text for a header"

@@ -11,7 +11,7 @@ fn a_cycle_is_cut_and_deeper_values_still_go_through() {
     let catalog = with_body(&format!("{{$ref: '{REF}/A'}}"), &schemas);
     assert_eq!(
         catalog.arguments().pointer(&format!("/body{}", "/properties/b/properties/a".repeat(2))).unwrap(),
-        &json!({"type": "object"})
+        &json!({"type": "object", "description": "Nests again, with the same fields as above."})
     );
     assert!(catalog.sends_body(&format!("{}{{}}{}", r#"{"b":{"a":"#.repeat(40), "}}".repeat(40))));
     let endless =
@@ -43,6 +43,16 @@ fn descriptions_are_shortened_before_any_level_is_opened() {
         |n| format!("f{n}: {{description: '{}', properties: {{inner: {{type: integer}}}}}}", "long ".repeat(300));
     let catalog = with_body(&format!("{{properties: {{{}}}}}", (0..50).map(field).collect::<Vec<_>>().join(", ")), "");
     assert_eq!(catalog.arguments()["body"]["properties"]["f49"]["properties"]["inner"]["type"], "integer");
+}
+
+#[test]
+fn a_union_that_is_cut_keeps_its_types() {
+    let choices = (0..4_000).map(|n| format!("choice{n}")).collect::<Vec<_>>().join(", ");
+    let catalog = with_body(
+        &format!("{{properties: {{u: {{anyOf: [{{type: string, enum: [{choices}]}}, {{type: array}}]}}}}}}"),
+        "",
+    );
+    assert_eq!(catalog.arguments()["body"]["properties"]["u"], yaml("{type: [string, array], items: {}}"));
 }
 
 #[test]

@@ -1,0 +1,24 @@
+# The operator resells an API at a quarter of a cent a call, to a workspace that also has a website.
+#   TICKETS_KEY=... toolgate apply examples/data-api-and-site.yaml
+data_apis:
+  tickets:
+    openapi: {file: specs/tickets.yaml}
+    auth: {type: api_key, secret: {env: TICKETS_KEY}}
+    cost_cents: 0.25
+workspaces:
+  store:
+    data_apis: [tickets]
+    agents:
+      reporter:
+        tools: [data_tickets_list_tickets]
+        rate_limit: {per_second: 100, burst: 200}
+    sites:
+      shop:
+        tools:
+          - name: addToCart
+            description: Add a product to the shopping cart
+            path: /products/**
+            input_schema: {type: object, properties: {productId: {type: string}}}
+            execute_js: return window.shop.add(args.productId)
+        form_tools:
+          - {name: subscribeNewsletter, description: Subscribe an address, selector: "form#newsletter"}

@@ -1,0 +1,16 @@
+# A person grants the access. Register <public URL>/oauth/callback with the vendor, then:
+#   TICKETS_CLIENT_SECRET=... toolgate apply examples/oauth-connection.yaml
+#   toolgate connect studio tickets
+workspaces:
+  studio:
+    connections:
+      tickets:
+        openapi: {file: specs/tickets.yaml}
+        auth: # the flow and its endpoints come from the spec
+          type: oauth2
+          client_id: studio
+          secret: {env: TICKETS_CLIENT_SECRET}
+          scopes: [tickets]
+    agents:
+      triage:
+        tools: [connection_tickets_list_tickets]

@@ -1,0 +1,163 @@
+//! Starting, refusing to start, and stopping; and the embedded PostgreSQL.
+
+use std::os::unix::process::CommandExt;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, User, geteuid};
+
+use crate::support::*;
+
+fn embedded_pid(setup: &Setup) -> Option<Pid> {
+    let file = std::fs::read_to_string(setup.folder.path().join("postgres/postmaster.pid")).ok()?;
+    Some(Pid::from_raw(file.lines().next()?.parse().ok()?))
+}
+
+#[tokio::test]
+async fn sigterm_finishes_calls_in_flight_and_stores_their_rows() {
+    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let agent = gateway.connected(source(&upstream.url)).await;
+    let (outcome, ()) = tokio::join!(agent.get("held"), async {
+        upstream.reaches(1).await;
+        kill(gateway.pid(), Signal::SIGTERM).unwrap();
+        eventually("it stops accepting", async || {
+            tokio::net::TcpStream::connect(&gateway.addresses()[0]).await.is_err()
+        })
+        .await;
+        upstream.release();
+    });
+    assert!(outcome.is_success());
+    assert_eq!(gateway.stop().database.count("usage_logs WHERE status = 'success'").await, 1);
+}
+
+#[tokio::test]
+async fn a_call_past_the_drains_deadline_is_cut_off_and_still_a_row() {
+    let (gateway, upstream) =
+        (Setup::new().await.flags(&["--drain-seconds", "0", "--max-calls", "1"]).start().await, Upstream::ok().await);
+    let agent = gateway.connected(source(&upstream.url)).await;
+    let call = || {
+        tokio::spawn(
+            agent.legacy("tools/call", json!({"name": "connection_api_get", "arguments": {"id": "held"}})).send(),
+        )
+    };
+    // Each of the two workers takes one call, so one of three is refused.
+    let (refused, _, held) = futures_util::future::select_all([call(), call(), call()]).await;
+    assert_eq!(refused.unwrap().unwrap().status(), 503);
+    upstream.reaches(1).await;
+    let database = gateway.stop().database;
+    let cut_off =
+        futures_util::future::join_all(held).await.into_iter().filter(|call| call.as_ref().unwrap().is_err()).count();
+    assert!(cut_off > 0 && cut_off == database.count("usage_logs WHERE metadata ->> 'error_code' = 'CANCELLED'").await);
+}
+
+#[tokio::test]
+async fn the_embedded_server_is_restarted_outlives_no_gateway_and_keeps_its_data() {
+    let (gateway, upstream) = (Setup::embedded().start().await, Upstream::ok().await);
+    let agent = gateway.connected(source(&upstream.url)).await;
+    let first = embedded_pid(&gateway.setup).unwrap();
+    kill(first, Signal::SIGINT).unwrap();
+    eventually("a new server runs", async || embedded_pid(&gateway.setup).is_some_and(|pid| pid != first)).await;
+
+    assert!(agent.get("1").await.is_success());
+    let setup = gateway.kill_9();
+    if cfg!(target_os = "linux") {
+        eventually("the server stops with its gateway", async || embedded_pid(&setup).is_none()).await;
+    }
+    let gateway = setup.start().await;
+    assert!(agent.at(&gateway).get("1").await.is_success());
+    assert_eq!(gateway.usage("").await.len(), 2);
+    assert_eq!(embedded_pid(&gateway.stop()), None);
+}
+
+/// Under any other user, every other test already shows this.
+#[tokio::test]
+async fn the_embedded_server_runs_for_an_ordinary_user() {
+    let mut setup = Setup::embedded();
+    let mut command = setup.command();
+    if geteuid().is_root() {
+        Database::fresh().await;
+        let (nobody, binary) = (User::from_name("nobody").unwrap().unwrap(), setup.folder.path().join("toolgate"));
+        // By `cp`, because a file that this process had open for writing could still be so in a child of another test.
+        assert!(std::process::Command::new("cp").arg(command.get_program()).arg(&binary).status().unwrap().success());
+        std::os::unix::fs::chown(setup.folder.path(), Some(nobody.uid.as_raw()), None).unwrap();
+        setup = setup.variable(
+            "TOOLGATE_CACHE_DIR",
+            std::env::var("TOOLGATE_CACHE_DIR").unwrap_or("/var/cache/toolgate".into()),
+        );
+        let as_root = setup.command();
+        command = std::process::Command::new(binary);
+        command.args(as_root.get_args()).envs(as_root.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.uid(nobody.uid.as_raw()).gid(nobody.gid.as_raw());
+    }
+    setup.start_as(command).await.admin("PUT workspaces/acme", json!({})).await;
+}
+
+#[tokio::test]
+async fn offline_it_uses_the_systems_server_or_says_what_to_do() {
+    // The download goes to a proxy that refuses it.
+    let (proxy, cache) = (Upstream::start(|_| answer(403, &[], "")).await, tempfile::tempdir().unwrap());
+    let offline = || {
+        Setup::embedded()
+            .variable("TOOLGATE_CACHE_DIR", cache.path().display())
+            .variable("HTTPS_PROXY", &proxy.url)
+            .variable("NO_PROXY", "")
+    };
+    let setup = offline();
+    std::fs::create_dir(setup.folder.path().join("postgres")).unwrap();
+    std::fs::write(setup.folder.path().join("postgres/PG_VERSION"), "99\n").unwrap();
+    let refusal = tokio::task::spawn_blocking(move || setup.refusal()).await.unwrap();
+    assert!(
+        ["no PostgreSQL 99", "apt-get install postgresql", "DATABASE_URL"].iter().all(|part| refusal.contains(part)),
+        "{refusal}"
+    );
+
+    // Any installed server will do as the system's: the one that runs the other tests is put on PATH.
+    let bin = Database::fresh().await.text("SELECT setting FROM pg_config WHERE name = 'BINDIR'").await;
+    let gateway = offline().variable("PATH", bin).start().await;
+    assert!(gateway.output().contains("using the system's PostgreSQL"));
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+}
+
+#[tokio::test]
+async fn what_prevents_a_start_is_named() {
+    let gateway = Gateway::start().await;
+    let (setup, address) = (|| Setup::on(&gateway.setup.database), &gateway.addresses()[0]);
+    let unlistened = tokio::net::TcpSocket::new_v4().unwrap();
+    unlistened.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let nowhere = unlistened.local_addr().unwrap();
+    for (setup, cause) in [
+        (setup().variable("TOOLGATE_LISTEN", address), format!("cannot listen on {address}: Address already in use")),
+        (gateway.setup.clone(), "another toolgate is using the data folder".into()),
+        (
+            setup().variable("DATABASE_URL", format!("postgres://u:hunter2@{nowhere}/db")),
+            format!("cannot reach PostgreSQL at {nowhere}"),
+        ),
+        (setup().variable("TOOLGATE_SECRET_KEY", "short"), "32 bytes in base64".into()),
+        (setup().variable("TOOLGATE_SECRET_KEY", "E".repeat(43) + "="), "the secret key is not the one".into()),
+        (
+            setup().flags(&["--tls-cert", "missing.pem", "--tls-key", "missing.pem"]),
+            "cannot read PEM from missing.pem".into(),
+        ),
+    ] {
+        let refusal = setup.refusal();
+        assert!(refusal.contains(&cause) && !refusal.contains("hunter2"), "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn an_admin_listener_takes_the_admin_api_off_the_public_one() {
+    let mut gateway = Setup::new()
+        .await
+        .flags(&["--admin-listen", "127.0.0.1:0", "--public-url", "https://tools.example/"])
+        .start()
+        .await;
+    assert_eq!(
+        (gateway.ask("GET workspaces", Value::Null).await.0, gateway.get("/metrics").await.status().as_u16()),
+        (404, 404)
+    );
+    eventually("both listen", async || gateway.addresses().len() == 2).await;
+    gateway.url = format!("http://{}", gateway.addresses()[1]);
+    assert!(
+        gateway.connected(source("http://127.0.0.1:9")).await.url.starts_with("https://tools.example/runtime/agents/")
+    );
+    assert_eq!([gateway.get("/snippet.js").await.status(), gateway.get("/readyz").await.status()], [404, 200]);
+}

@@ -1,0 +1,16 @@
+//! The real binary, on port 0, with a real PostgreSQL and mock upstreams on loopback.
+#![expect(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
+
+mod admin;
+mod billing;
+mod commands;
+mod lifecycle;
+mod oauth;
+mod properties;
+mod protocol;
+mod sites;
+mod sources;
+mod structure;
+mod support;
+mod upstreams;
+mod usage;

@@ -1,0 +1,81 @@
+//! PostgreSQL for tests, started the way toolgate starts its own.
+
+use std::path::Path;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use toolgate::harness::{DataDir, Postgres};
+
+/// One server for all tests. It stops when the process does, and a later run wipes its folder.
+static SHARED: LazyLock<(Postgres, DataDir)> = LazyLock::new(|| {
+    let start = || {
+        let folder = (0..64)
+            .find_map(|slot| DataDir::open(&Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("pg{slot}"))).ok());
+        let folder = folder.unwrap();
+        drop(std::fs::remove_dir_all(folder.path.join("postgres")));
+        (tokio::runtime::Runtime::new().unwrap().block_on(Postgres::start(&folder, None)).unwrap(), folder)
+    };
+    std::thread::spawn(start).join().unwrap()
+});
+
+#[derive(Clone)]
+pub struct Database {
+    pub url: String,
+}
+
+impl Database {
+    pub async fn fresh() -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let (name, server) = (format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed)), &SHARED.0.url);
+        Self { url: server.clone() }.run(&format!("CREATE DATABASE {name}")).await;
+        Self { url: server.replace("/postgres?", &format!("/{name}?")) }
+    }
+
+    pub async fn connect(&self) -> PgConnection {
+        PgConnection::connect(&self.url).await.unwrap()
+    }
+
+    pub async fn run(&self, sql: &str) {
+        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.connect().await).await.unwrap();
+    }
+
+    pub async fn text(&self, query: &str) -> String {
+        let query = sqlx::query_scalar(AssertSqlSafe(format!("SELECT coalesce(({query})::text, '')")));
+        query.fetch_one(&mut self.connect().await).await.unwrap()
+    }
+
+    pub async fn count(&self, rows: &str) -> usize {
+        self.text(&format!("SELECT count(*) FROM {rows}")).await.parse().unwrap()
+    }
+}
+
+/// A server of one test's own, which it may stop.
+pub struct Server {
+    running: Option<Postgres>,
+    port: u16,
+    pub database: Database,
+    folder: (DataDir, tempfile::TempDir),
+}
+
+impl Server {
+    pub async fn start() -> Self {
+        let temporary = tempfile::tempdir().unwrap();
+        let folder = DataDir::open(temporary.path()).unwrap();
+        let running = Postgres::start(&folder, None).await.unwrap();
+        Self {
+            port: running.port,
+            database: Database { url: running.url.clone() },
+            running: Some(running),
+            folder: (folder, temporary),
+        }
+    }
+
+    pub fn stop(&mut self) {
+        self.running = None;
+    }
+
+    pub async fn restart(&mut self) {
+        self.running = Some(Postgres::start(&self.folder.0, Some(self.port)).await.unwrap());
+    }
+}

@@ -1,0 +1,46 @@
+mod agent;
+mod database;
+mod gateway;
+mod upstream;
+
+use std::time::{Duration, Instant};
+
+pub use agent::{Agent, Outcome};
+pub use database::{Database, Server};
+pub use gateway::{Gateway, Setup, TOKEN, command};
+pub use serde_json::{Value, json};
+pub use upstream::{Upstream, answer};
+
+/// Polls until `check` holds, and fails after a deadline that only a fault reaches.
+pub async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {
+    let started = Instant::now();
+    while !check().await {
+        assert!(started.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub fn client() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().no_gzip().timeout(Duration::from_secs(60)).build().unwrap()
+}
+
+pub async fn read(response: reqwest::Response) -> (u16, Value) {
+    let status = response.status().as_u16();
+    (status, serde_json::from_slice(&response.bytes().await.unwrap()).unwrap_or_default())
+}
+
+/// A source at `base_url` with two operations, `get` and `post`, on `/items/{id}`.
+pub fn source(base_url: &str) -> Value {
+    let limit = json!({"name": "limit", "in": "query", "schema": {"type": "integer", "maximum": 100}});
+    let item = json!({
+        "get": {"operationId": "get", "parameters": [limit]},
+        "post": {"operationId": "post", "requestBody": {"content": {"application/json": {}}}},
+    });
+    json!({"openapi": {"inline": {"openapi": "3.1.0", "paths": {"/items/{id}": item}}}, "base_url": base_url})
+}
+
+/// `base` with the members of `more` added.
+pub fn with(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}
