@@ -77,7 +77,7 @@ pub enum Auth {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         name: Option<String>,
     },
-    Oauth2(OAuth),
+    Oauth2(Box<OAuth>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -189,5 +189,5 @@ fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
         client_auth: fields.with("client_auth", |value, reader| reader.word(value, &places)),
         params: fields.with("params", |value, reader| reader.entries(value, param)).unwrap_or_default(),
     };
-    Some(Auth::Oauth2(OAuth { client_id: client_id?, ..oauth }))
+    Some(Auth::Oauth2(Box::new(OAuth { client_id: client_id?, ..oauth })))
 }

@@ -78,7 +78,7 @@ fn text_of<'a>(body: &'a [u8], media_type: &str, parameters: &str) -> Option<Cow
             .into_iter()
             .any(has_start);
         let is_plain = || !body.iter().any(|byte| *byte < b' ' && !byte.is_ascii_whitespace());
-        if is_binary || (!parameters.contains("charset") && !(is_plain() && std::str::from_utf8(body).is_ok())) {
+        if is_binary || !(parameters.contains("charset") || (is_plain() && std::str::from_utf8(body).is_ok())) {
             return None;
         }
     }

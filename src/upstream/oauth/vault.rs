@@ -73,7 +73,7 @@ impl Vault {
         client: &Registration,
     ) -> Result<Stored, StoreError> {
         let query = sqlx::query_as("SELECT settings, tokens, reason FROM oauth_grants WHERE source_id = $1");
-        let row: Option<([u8; 32], Option<Vec<u8>>, Option<String>)> = query.bind(source).fetch_optional(db).await?;
+        let row: Option<([u8; 32], Option<Vec<u8>>, _)> = query.bind(source).fetch_optional(db).await?;
         Ok(match row {
             Some((settings, sealed, reason)) if settings == client.digest.0 => {
                 Stored { tokens: sealed.map(|sealed| self.store.cipher.open(source, &sealed)).transpose()?, reason }
