@@ -7,6 +7,7 @@ import { generateArguments } from '../support/arguments.mjs';
 import { startGateway } from '../support/gateway.mjs';
 import { startPrism } from '../support/prism.mjs';
 import { credentialsFor, readSpec } from '../support/spec.mjs';
+import { withPointers } from './lib/pointers.mjs';
 
 const USAGE = `usage: call-every-tool.mjs SPEC [--seed TEXT] [--against SPEC] [--json]
   --against  the spec that Prism holds, if it is another, such as the API's next version
@@ -49,7 +50,7 @@ if (positionals.length !== 1) {
 await using running = new AsyncDisposableStack();
 const { text, spec } = await readSpec(positionals[0]);
 const mocked = options.against ? (await readSpec(options.against)).spec : spec;
-const prism = running.adopt(await startPrism(mocked), (prism) => prism.stop());
+const prism = running.adopt(await startPrism(withPointers(mocked)), (prism) => prism.stop());
 const gateway = running.adopt(await startGateway(), (gateway) => gateway.stop());
 const agent = await deployAgent(gateway, { openapi: { text }, base_url: prism.url, ...credentialsFor(spec) });
 const tools = await agent.tools();
