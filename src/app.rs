@@ -14,12 +14,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::admin::Admin;
 use crate::config::{Digest, random_token};
+use crate::families::BuiltIn;
 use crate::gateway::{Gateway, Stats};
 use crate::server::{self, Control, Metrics, Surface, Worker};
 use crate::snapshot::{Parts, Published, Reloader};
 use crate::store::embedded::Postgres;
 use crate::store::{Cipher, DataDir, Store, feed};
-use crate::tool::Context;
 use crate::upstream::oauth::Vault;
 use crate::upstream::{AddressPolicy, Client, Egress, Rule};
 use crate::usage::{self, Spool, Wallets, Writer};
@@ -109,8 +109,15 @@ impl App {
             .context("cannot replay the usage spool")?;
         let egress = Egress::new(AddressPolicy(settings.allow_egress))?;
         let vault = Vault::new(store.clone(), egress.clone(), &public_url);
-        let parts =
-            Arc::new(Parts { store: store.clone(), catalogs: <_>::default(), vault, buckets: <_>::default(), wallets });
+        let parts = Arc::new(Parts {
+            store: store.clone(),
+            catalogs: <_>::default(),
+            vault,
+            buckets: <_>::default(),
+            wallets,
+            peers: <_>::default(),
+            built_in: BuiltIn::new(),
+        });
         let published = Arc::new(Published::default());
         let reloader =
             Reloader::start(Arc::clone(&parts), Arc::clone(&published)).await.context("cannot load the config")?;
@@ -121,18 +128,20 @@ impl App {
         let admin = Admin {
             parts,
             published: Arc::clone(&published),
+            client: Client::new(&egress),
             egress: egress.clone(),
             writer: handle,
             token,
             public_url,
         };
-        let control = Arc::new(Control::new(admin, metrics, CancellationToken::new()));
+        let admin = Arc::new(admin);
+        let control = Arc::new(Control::new(Arc::clone(&admin), metrics, CancellationToken::new()));
         let draining = CancellationToken::new();
         let workers = stats.into_iter().map(|stats| {
             let gateway = Gateway {
                 published: Arc::clone(&published),
                 spool: Arc::clone(&spool),
-                context: Context { client: Client::new(&egress) },
+                client: Client::new(&egress),
                 stats,
                 origins: origins.clone(),
                 max_request_len: settings.max_request_len,
@@ -144,6 +153,7 @@ impl App {
 
         let mut tasks = JoinSet::new();
         tasks.spawn(reloader.run());
+        tasks.spawn(admin.refresh_servers());
         tasks.spawn(sync_every_second(Arc::clone(&spool)));
         if let Some(days) = settings.usage_retention_days {
             tasks.spawn(usage::expire_rows(store.clone(), days));

@@ -8,6 +8,7 @@ mod oauth;
 mod query;
 mod resources;
 mod routes;
+mod servers;
 mod usage;
 mod view;
 
@@ -21,13 +22,15 @@ use crate::config::Digest;
 use crate::http::ApiError;
 use crate::snapshot::{Parts, Published};
 use crate::store::Store;
-use crate::upstream::Egress;
+use crate::upstream::{Client, Egress};
 use crate::usage::WriterHandle;
 
 pub struct Admin {
     pub parts: Arc<Parts>,
     pub published: Arc<Published>,
     pub egress: Egress,
+    /// For listing remote servers' tools.
+    pub client: Client,
     pub writer: WriterHandle,
     pub token: Digest,
     /// Without a slash at its end.

@@ -6,48 +6,67 @@ use http::{HeaderValue, StatusCode};
 use serde_json::{Value, json};
 
 use super::{Admin, Query};
-use crate::config::Auth;
-use crate::families::api::{Access, Blueprint, StoredSource};
+use crate::families::Access;
+use crate::families::api::{Blueprint, StoredSource};
+use crate::families::remote::StoredServer;
 use crate::http::{ApiError, Response, typed_response};
 use crate::json::clip;
-use crate::store::resources::{self, Resource};
+use crate::store::resources::{self, Kind, Resource};
 use crate::upstream::oauth::{OAuthError, Registration};
 
 impl Admin {
-    async fn registration(&self, row: &Resource) -> Result<Option<Box<Registration>>, ApiError> {
-        let stored = row.kind.source().map(|_| StoredSource::read(row, &self.store().cipher)).transpose()?;
-        let Some(stored) = stored.filter(|stored| matches!(stored.source.auth, Auth::Oauth2(_))) else {
-            return Ok(None);
+    /// `Open` for whatever does not use OAuth.
+    async fn oauth_access(&self, row: &Resource) -> Result<Access, ApiError> {
+        let cipher = &self.store().cipher;
+        if row.kind == Kind::McpServer {
+            return StoredServer::read(row, cipher)?.access().map_err(ApiError::internal);
+        }
+        let stored = row.kind.source().map(|_| StoredSource::read(row, cipher)).transpose()?;
+        let Some(stored) = stored.filter(|stored| stored.source.auth.oauth().is_some()) else {
+            return Ok(Access::Open);
         };
         let catalog = self.parts.catalogs.of(&self.store().pool, &stored).await?;
-        let access = Blueprint::new(&stored, &catalog).map_err(ApiError::internal)?.access;
-        Ok(if let Access::OAuth(client) = access { Some(client) } else { None })
-    }
-
-    async fn oauth_client(&self, row: &Resource) -> Result<Box<Registration>, ApiError> {
-        self.registration(row)
-            .await?
-            .ok_or_else(|| ApiError::invalid(format!("the `auth` of `{}` is not oauth2", row.slug)))
+        Ok(Blueprint::new(&stored, &catalog).map_err(ApiError::internal)?.access)
     }
 
     pub(super) async fn add_oauth_status(&self, row: &Resource, view: &mut Value) -> Result<(), ApiError> {
-        if let Some(client) = self.registration(row).await? {
-            view["oauth"] = json!(self.parts.vault.status(row.id, &client).await?);
-        }
+        let client = match self.oauth_access(row).await? {
+            Access::OAuth(client) => Some(client),
+            Access::Undiscovered => None,
+            Access::Open | Access::Secret(_) => return Ok(()),
+        };
+        view["oauth"] = json!(self.parts.vault.status(row.id, client.as_deref()).await?);
         Ok(())
     }
 
+    /// A server's metadata is read again for each link, because its issuer may have moved.
     pub(super) async fn connect_link(&self, row: &Resource) -> Result<Value, ApiError> {
-        let link = self.parts.vault.connect_link(row.id, &*self.oauth_client(row).await?).await?;
+        let access = match row.kind {
+            Kind::McpServer => {
+                let found = self.discover(StoredServer::read(row, &self.store().cipher)?).await?;
+                let found = found.map_err(|failure| {
+                    ApiError::invalid(format!("cannot connect `{}`: {}", row.slug, failure.message))
+                })?;
+                found.access().map_err(ApiError::internal)?
+            }
+            _ => self.oauth_access(row).await?,
+        };
+        let link = self.parts.vault.connect_link(row.id, &*client_of(row, access)?).await?;
         let (url, expires_at) =
             link.ok_or_else(|| ApiError::invalid("client credentials need no link: the first call connects"))?;
         Ok(json!({"connect_url": url.as_str(), "expires_at": expires_at}))
     }
 
     pub(super) async fn disconnect(&self, row: &Resource) -> Result<Value, ApiError> {
-        self.served(self.parts.vault.disconnect(row.id, &*self.oauth_client(row).await?).await?).await?;
+        match self.oauth_access(row).await? {
+            Access::Undiscovered => {}
+            access => self.served(self.parts.vault.disconnect(row.id, &*client_of(row, access)?).await?).await?,
+        }
         let mut answer = json!({"id": row.id});
         self.add_oauth_status(row, &mut answer).await?;
+        if row.kind == Kind::McpServer {
+            self.forget_issuer(row.id).await?;
+        }
         Ok(answer)
     }
 
@@ -69,18 +88,37 @@ impl Admin {
         let used_up = || ApiError::invalid("this link is unknown, used or expired; ask for a new one");
         let pending =
             self.parts.vault.claim(query.text("state").ok_or_else(used_up)?.as_bytes()).await?.ok_or_else(used_up)?;
+        let row = resources::by_id(&self.store().pool, pending.source).await?.ok_or_else(used_up)?;
+        let client = client_of(&row, self.oauth_access(&row).await?)?;
+        if client.issuer.as_ref().is_some_and(|issuer| !issuer.sent(query.text("iss"))) {
+            return Err(ApiError::invalid("the answer does not name the authorization server that was asked"));
+        }
         let code = query.text("code").ok_or_else(|| {
             let said =
                 ["error", "error_description"].iter().filter_map(|key| query.text(key)).collect::<Vec<_>>().join(": ");
             ApiError::invalid(format!("the authorization server gave no code ({})", clip(&said, 300)))
         })?;
-        let row = resources::by_id(&self.store().pool, pending.source).await?.ok_or_else(used_up)?;
-        let connected = self.parts.vault.connect(&pending, &*self.oauth_client(&row).await?, code).await;
+        let connected = self.parts.vault.connect(&pending, &client, code).await;
         let revision = connected.map_err(|error| match error {
             OAuthError::Unavailable(_) => ApiError::unavailable(error.to_string()),
             _ => ApiError::invalid(error.to_string()),
         })?;
         self.served(revision).await?;
+        if row.kind == Kind::McpServer {
+            self.refresh_server(row.id).await?;
+        }
         Ok(row.slug)
+    }
+}
+
+fn client_of(row: &Resource, access: Access) -> Result<Box<Registration>, ApiError> {
+    match access {
+        Access::OAuth(client) => Ok(client),
+        Access::Undiscovered => {
+            Err(ApiError::conflict(format!("`{}` was edited meanwhile; ask for a new link", row.slug)))
+        }
+        Access::Open | Access::Secret(_) => {
+            Err(ApiError::invalid(format!("the `auth` of `{}` is not oauth2", row.slug)))
+        }
     }
 }

@@ -25,7 +25,12 @@ impl Admin {
                     .await?
             }
         };
-        let items = rows.iter().map(|row| self.summary(caller, row)).collect::<Result<_, _>>()?;
+        let mut items = Vec::new();
+        for row in &rows {
+            let mut item = self.summary(caller, row)?;
+            self.add_health(row, &mut item).await?;
+            items.push(item);
+        }
         Ok(page.answer(items, |item: &Value| item["slug"].as_str().unwrap_or_default().to_owned()))
     }
 
@@ -63,7 +68,7 @@ impl Admin {
         if workspace.is_some() {
             config.workspaces.values_mut().for_each(|workspace| workspace.settings = None);
         }
-        let options = Options { spare_data_apis: true, ..options };
+        let options = Options { spare_data_apis: true, refresh: options.refresh || kind == Kind::McpServer, ..options };
         let report = self.apply(request.caller, config, problems, options).await?;
 
         let mut answer = report.to_json();
@@ -71,7 +76,7 @@ impl Admin {
             let row =
                 collection.find(&self.store().pool, slug.as_str()).await?.ok_or_else(|| missing(collection, name))?;
             let mut view = self.summary(request.caller, &row)?;
-            self.add_oauth_status(&row, &mut view).await?;
+            self.add_status(request.caller, &row, &mut view).await?;
             match report.keys.iter().find(|key| key.path == path) {
                 Some(key) => view["key"] = json!(key.key),
                 None if kind == Kind::Workspace => view["keys"] = answer["keys"].take(),
@@ -83,13 +88,21 @@ impl Admin {
         Ok(answer)
     }
 
-    /// Fetches a source's spec from its URL again.
+    /// Fetches a source's spec from its URL again, or a remote server's tools.
     pub(super) async fn refresh(
         &self,
         workspace: Option<&Resource>,
         row: Resource,
         request: Request<'_>,
     ) -> Result<Value, ApiError> {
+        if row.kind == Kind::McpServer {
+            request.query.allow(&[])?;
+            let (_, warnings) = self.refresh_server(row.id).await?;
+            let row = self.find(Collection { workspace: row.workspace_id, kind: row.kind }, &row.slug).await?;
+            let mut view = self.get(request.caller, row).await?;
+            view["warnings"] = warnings.into();
+            return Ok(view);
+        }
         let body = self.summary(request.caller, &row)?;
         if body.get("openapi").is_none() {
             return Err(ApiError::invalid("this source's spec did not come from a URL"));

@@ -73,8 +73,10 @@ impl Admin {
                     (_, "keys", [_]) => Err(ApiError::method_not_allowed("DELETE")),
                     (_, "usage", [] | ["hourly"]) => Err(ApiError::method_not_allowed("GET")),
                     _ => {
-                        let kind =
-                            Kind::CHILDREN.into_iter().find(|kind| kind.section() == *section).ok_or_else(no_route)?;
+                        let kind = Kind::CHILDREN
+                            .into_iter()
+                            .find(|kind| kind.section().replace('_', "-") == *section)
+                            .ok_or_else(no_route)?;
                         self.collection(Some(&workspace), kind, rest, request).await
                     }
                 }
@@ -95,20 +97,29 @@ impl Admin {
     ) -> Result<Value, ApiError> {
         let Request { caller, method, query, .. } = request;
         let collection = Collection { workspace: workspace.map(|workspace| workspace.id), kind };
-        match (method.as_str(), rest, kind.source()) {
+        let is_server = kind == Kind::McpServer;
+        match (method.as_str(), rest, is_server || kind.source().is_some()) {
             ("GET", [], _) => self.list(caller, collection, query).await,
             ("GET", [name], _) => self.get(caller, self.find(collection, name).await?).await,
             ("PUT", [name], _) => self.put(workspace, kind, name, request).await,
             ("DELETE", [name], _) => self.delete(collection, name, query).await,
-            ("POST", [name, "refresh"], Some(_)) => {
+            ("POST", [name, "refresh"], true) => {
                 self.refresh(workspace, self.find(collection, name).await?, request).await
             }
-            ("POST", [name, "connect"], Some(_)) => self.connect_link(&self.find(collection, name).await?).await,
-            ("DELETE", [name, "connect"], Some(_)) => self.disconnect(&self.find(collection, name).await?).await,
+            ("POST", [name, "connect"], true) => self.connect_link(&self.find(collection, name).await?).await,
+            ("DELETE", [name, "connect"], true) => self.disconnect(&self.find(collection, name).await?).await,
+            ("GET", [name, "changes"], _) if is_server => {
+                self.server_changes(&self.find(collection, name).await?, query).await
+            }
+            ("POST", [name, "accept"], _) if is_server => {
+                self.accept_changes(&self.find(collection, name).await?, &request.body).await
+            }
+            (_, [_, "changes"], _) if is_server => Err(ApiError::method_not_allowed("GET")),
+            (_, [_, "accept"], _) if is_server => Err(ApiError::method_not_allowed("POST")),
             (_, [], _) => Err(ApiError::method_not_allowed("GET")),
             (_, [_], _) => Err(ApiError::method_not_allowed("GET, PUT, DELETE")),
-            (_, [_, "refresh"], Some(_)) => Err(ApiError::method_not_allowed("POST")),
-            (_, [_, "connect"], Some(_)) => Err(ApiError::method_not_allowed("POST, DELETE")),
+            (_, [_, "refresh"], true) => Err(ApiError::method_not_allowed("POST")),
+            (_, [_, "connect"], true) => Err(ApiError::method_not_allowed("POST, DELETE")),
             _ => Err(no_route()),
         }
     }

@@ -13,8 +13,8 @@ use crate::store::StoreError;
 use crate::store::resources::{self, Collection, Kind, Resource};
 
 /// What an answer holds besides config. A `PUT` ignores these, so that an answer can be edited and sent back.
-pub const ADDED_FIELDS: [&str; 10] =
-    ["id", "slug", "mcp_url", "public_id", "snippet", "oauth", "key", "keys", "changes", "warnings"];
+pub const ADDED_FIELDS: [&str; 11] =
+    ["id", "slug", "mcp_url", "public_id", "snippet", "oauth", "health", "key", "keys", "changes", "warnings"];
 
 impl Admin {
     /// Leaves out a spec's document, which can be many megabytes.
@@ -40,7 +40,7 @@ impl Admin {
                     view["openapi"] = json!({ "url": url });
                 }
             }
-            Kind::Workspace => {}
+            Kind::Workspace | Kind::McpServer => {}
         }
         body.into_iter().for_each(|(key, value)| view[key] = value);
         Ok(view)
@@ -50,15 +50,23 @@ impl Admin {
         let mut view = self.summary(caller, &row)?;
         if row.kind.source().is_some() && (caller.is_operator() || row.kind != Kind::DataApi) {
             view["openapi"] = spec(&mut *self.store().pool.acquire().await?, &row).await?;
-            self.add_oauth_status(&row, &mut view).await?;
         }
+        self.add_status(caller, &row, &mut view).await?;
         Ok(view)
+    }
+
+    /// How a source stands with its upstream.
+    pub(super) async fn add_status(&self, caller: &Caller, row: &Resource, view: &mut Value) -> Result<(), ApiError> {
+        if caller.is_operator() || row.kind != Kind::DataApi {
+            self.add_oauth_status(row, view).await?;
+        }
+        self.add_health(row, view).await
     }
 
     /// All that the caller may apply, from one database snapshot.
     pub(super) async fn export(&self, caller: &Caller, query: &Query) -> Result<Value, ApiError> {
         query.allow(&[])?;
-        let db = &mut *self.store().pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?;
+        let db = &mut *self.store().read_only().await?;
         let mut config = Map::new();
         let workspaces = match caller {
             Caller::Workspace { id, .. } => Vec::from_iter(resources::by_id(&mut *db, *id).await?),

@@ -94,7 +94,9 @@ impl Resolver<'_> {
     fn config(&mut self, config: &mut Value) {
         entries(config, "", "data_apis").for_each(|(path, source)| self.source(&path, source));
         for (path, workspace) in entries(config, "", "workspaces") {
-            entries(workspace, &path, "connections").for_each(|(path, source)| self.source(&path, source));
+            for section in ["connections", "mcp_servers"] {
+                entries(workspace, &path, section).for_each(|(path, source)| self.source(&path, source));
+            }
         }
     }
 

@@ -23,13 +23,14 @@ pub async fn check(path: &Path) -> anyhow::Result<()> {
         return Err(file.refusal(&problems, ""));
     }
     checked.warnings.iter().for_each(|warning| warn(warning));
-    let mut counts = [config.data_apis.len(), config.workspaces.len(), 0, 0, 0];
+    let mut counts = [config.data_apis.len(), config.workspaces.len(), 0, 0, 0, 0];
     for workspace in config.workspaces.values() {
         counts[2] += workspace.connections.len();
-        counts[3] += workspace.agents.len();
-        counts[4] += workspace.sites.len();
+        counts[3] += workspace.mcp_servers.len();
+        counts[4] += workspace.agents.len();
+        counts[5] += workspace.sites.len();
     }
-    let counts = ["data APIs", "workspaces", "connections", "agents", "sites"].iter().zip(counts);
+    let counts = ["data APIs", "workspaces", "connections", "MCP servers", "agents", "sites"].iter().zip(counts);
     print(&format!(
         "valid ({})\n",
         counts.map(|(kind, count)| format!("{kind}: {count}")).collect::<Vec<_>>().join(", ")

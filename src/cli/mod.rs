@@ -70,10 +70,13 @@ enum Command {
         #[command(flatten)]
         server: Server,
     },
-    /// Print the link at which a person grants a connection its OAuth access
+    /// Print the link at which a person grants a connection or an MCP server its OAuth access
     Connect {
         workspace: Slug,
-        connection: Slug,
+        source: Slug,
+        /// The source is an MCP server, even if a connection has the same slug
+        #[arg(long)]
+        mcp_server: bool,
         #[command(flatten)]
         server: Server,
     },
@@ -121,7 +124,9 @@ impl Command {
             }
             Self::Export(server) => server.export().await,
             Self::Key { command, server } => server.key(command).await,
-            Self::Connect { workspace, connection, server } => server.connect(&workspace, &connection).await,
+            Self::Connect { workspace, source, mcp_server, server } => {
+                server.connect(&workspace, &source, mcp_server).await
+            }
             Self::Check { file } => inspect::check(&file).await,
             Self::Openapi { spec, slug, json } => inspect::openapi(&spec, &slug, json),
         }

@@ -119,10 +119,18 @@ impl Server {
         print(&to_yaml(&self.send(Method::GET, "export", &Value::Null).await?))
     }
 
-    pub async fn connect(&self, workspace: &Slug, connection: &Slug) -> anyhow::Result<()> {
-        let link = self
-            .send(Method::POST, &format!("workspaces/{workspace}/connections/{connection}/connect"), &Value::Null)
-            .await?;
+    pub async fn connect(&self, workspace: &Slug, source: &Slug, is_server: bool) -> anyhow::Result<()> {
+        let ask = async |section| {
+            self.send(Method::POST, &format!("workspaces/{workspace}/{section}/{source}/connect"), &Value::Null).await
+        };
+        let is_absent =
+            |error: &anyhow::Error| error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.code == "NOT_FOUND");
+        let link = match ask(if is_server { "mcp-servers" } else { "connections" }).await {
+            Err(first) if is_absent(&first) => {
+                ask("mcp-servers").await.map_err(|second| if is_absent(&second) { first } else { second })?
+            }
+            link => link?,
+        };
         eprintln!("Open this link in a browser. It works once, until {}.", text(&link["expires_at"]));
         print(&format!("{}\n", text(&link["connect_url"])))
     }

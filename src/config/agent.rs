@@ -17,6 +17,9 @@ pub struct Agent {
     pub exclude_tools: Vec<NamePattern>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rate_limit: Option<RateLimit>,
+    /// Lists two tools that find and call the picked ones, in their place.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tool_search: bool,
     pub enabled: bool,
 }
 
@@ -37,12 +40,13 @@ impl Agent {
 impl Decode for Agent {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            fields.unsupported(&["always_ask", "approval_wait_seconds", "budget", "tool_search", "workspace_db"]);
+            fields.unsupported(&["always_ask", "approval_wait_seconds", "budget", "workspace_db"]);
             fields.unsupported(&["code_execution", "memory_enabled", "observability_enabled"]);
             let agent = Self {
                 tools: fields.or_default("tools"),
                 exclude_tools: fields.or_default("exclude_tools"),
                 rate_limit: fields.optional("rate_limit"),
+                tool_search: fields.or_default("tool_search"),
                 enabled: fields.optional("enabled").unwrap_or(true),
             };
             if agent.tools.len() + agent.exclude_tools.len() > MAX_PATTERNS {

@@ -57,6 +57,8 @@ pub(super) fn local_only(key: &str) -> String {
 pub struct Secrets {
     pub auth: Option<Secret>,
     pub headers: BTreeMap<String, Secret>,
+    /// The client secret that an MCP server's issuer gave when toolgate registered with it.
+    pub registered: Option<Secret>,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -80,6 +82,12 @@ pub enum Auth {
     Oauth2(Box<OAuth>),
 }
 
+impl Auth {
+    pub fn oauth(&self) -> Option<&OAuth> {
+        if let Self::Oauth2(oauth) = self { Some(oauth) } else { None }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyLocation {
@@ -89,6 +97,8 @@ pub enum KeyLocation {
 }
 
 impl KeyLocation {
+    pub const ALL: [Self; 3] = [Self::Header, Self::Query, Self::Cookie];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Header => "header",
@@ -98,10 +108,12 @@ impl KeyLocation {
     }
 }
 
-/// What is left out comes from the spec's security scheme. The secret of `auth` is the client secret.
+/// What is left out comes from the spec's security scheme, or from an MCP server's metadata. The secret of `auth` is
+/// the client secret.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct OAuth {
-    pub client_id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_id: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flow: Option<Flow>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -157,7 +169,7 @@ impl Decode for (Auth, Option<Secret>) {
 }
 
 fn api_key(fields: &mut Fields<'_>) -> Option<Auth> {
-    let places = [KeyLocation::Header, KeyLocation::Query, KeyLocation::Cookie].map(|place| (place.name(), place));
+    let places = KeyLocation::ALL.map(|place| (place.name(), place));
     Some(Auth::ApiKey {
         location: fields.with("in", |value, reader| reader.word(value, &places)),
         name: fields.optional("name"),
@@ -179,9 +191,8 @@ fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
     let flows = [("client_credentials", Flow::ClientCredentials), ("authorization_code", Flow::AuthorizationCode)];
     let places = [("basic", ClientAuth::Basic), ("body", ClientAuth::Body)];
     let param = |name: &str| if OURS.contains(&name) { Err("toolgate sets this".into()) } else { Ok(name.to_owned()) };
-    let client_id = fields.required("client_id");
     let oauth = OAuth {
-        client_id: String::new(),
+        client_id: fields.optional("client_id"),
         flow: fields.with("flow", |value, reader| reader.word(value, &flows)),
         scopes: fields.or_default("scopes"),
         token_url: fields.optional("token_url"),
@@ -189,5 +200,5 @@ fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
         client_auth: fields.with("client_auth", |value, reader| reader.word(value, &places)),
         params: fields.with("params", |value, reader| reader.entries(value, param)).unwrap_or_default(),
     };
-    Some(Auth::Oauth2(Box::new(OAuth { client_id: client_id?, ..oauth })))
+    Some(Auth::Oauth2(Box::new(oauth)))
 }

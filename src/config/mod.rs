@@ -9,6 +9,7 @@ mod cents;
 mod decode;
 mod ids;
 mod rate;
+mod server;
 mod site;
 mod source;
 
@@ -23,6 +24,7 @@ pub use cents::Cents;
 pub use decode::{Decode, Fields, Problem, Reader};
 pub use ids::{AgentId, Digest, KeyScope, Slug, WorkspaceId, hex, random_token};
 pub use rate::RateLimit;
+pub use server::{McpServer, is_reserved};
 pub use site::{Hints, Site, SiteTool};
 pub use source::{HeaderSetting, HttpUrl, Override, Source, SourceKind, Spec, frames_the_message};
 
@@ -37,6 +39,7 @@ pub struct Workspace {
     /// `None` when a write is about one of the children only.
     pub settings: Option<WorkspaceSettings>,
     pub connections: BTreeMap<Slug, Source>,
+    pub mcp_servers: BTreeMap<Slug, McpServer>,
     pub agents: BTreeMap<Slug, Agent>,
     pub sites: BTreeMap<Slug, Site>,
 }
@@ -58,10 +61,11 @@ impl Decode for Config {
 impl Decode for Workspace {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            fields.unsupported(&["features", "mcp_servers", "skills"]);
+            fields.unsupported(&["features", "skills"]);
             Some(Self {
                 settings: Some(WorkspaceSettings { data_apis: fields.or_default("data_apis") }),
                 connections: fields.or_default("connections"),
+                mcp_servers: fields.or_default("mcp_servers"),
                 agents: fields.or_default("agents"),
                 sites: fields.or_default("sites"),
             })

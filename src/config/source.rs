@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
@@ -9,10 +10,11 @@ use serde_json::Value;
 use url::Url;
 
 use super::auth::local_only;
-use super::{Auth, Cents, Decode, Digest, RateLimit, Reader, Secret, Secrets, Slug, hex};
+use super::{Auth, Cents, Decode, Digest, Fields, RateLimit, Reader, Secret, Secrets, Slug, hex};
 
 /// The official TypeScript client gives up on a call after 60 seconds.
 const MAX_TIMEOUT_SECONDS: u32 = 55;
+const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SourceKind {
@@ -21,15 +23,20 @@ pub enum SourceKind {
 }
 
 impl SourceKind {
-    /// What every tool name of the source starts with. A slug that would leave no room for the rest is shortened.
+    /// What every tool name of the source starts with.
     pub fn prefix(self, slug: &Slug) -> String {
         let family = match self {
             Self::DataApi => "data",
             Self::Connection => "connection",
         };
-        let prefix = format!("{family}_{}_", slug.as_str().replace('-', "_"));
-        if prefix.len() <= 56 { prefix } else { format!("{}_{}_", &prefix[..40], hex(&Digest::of(&prefix).0[..3])) }
+        fitted(format!("{family}_{slug}_"))
     }
+}
+
+/// A prefix as it stands in tool names. One that would leave no room for the rest is shortened.
+pub(super) fn fitted(prefix: String) -> String {
+    let prefix = prefix.replace('-', "_");
+    if prefix.len() <= 56 { prefix } else { format!("{}_{}_", &prefix[..40], hex(&Digest::of(&prefix).0[..3])) }
 }
 
 /// The spec and the secrets are stored in columns of their own, so serde leaves them out.
@@ -56,37 +63,71 @@ pub struct Source {
     pub rate_limit: Option<RateLimit>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_concurrency: Option<u32>,
-    /// By operation id, or by method and path, as in `GET /pets/{id}`.
+    /// By operation id, by method and path as in `GET /pets/{id}`, or by a remote tool's own name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub overrides: BTreeMap<String, Override>,
+}
+
+impl Source {
+    /// Reads the keys that every kind of source has.
+    pub(super) fn shared_keys(fields: &mut Fields<'_>) -> Self {
+        let (auth, secret) = fields.or_default("auth");
+        let mut secrets = Secrets { auth: secret, ..Secrets::default() };
+        let given = fields.with("headers", |value, reader| reader.entries(value, header_name));
+        let mut headers = BTreeMap::new();
+        for (name, (setting, secret)) in given.unwrap_or_default() {
+            secrets.headers.extend(Option::<Secret>::map(secret, |secret| (name.clone(), secret)));
+            headers.insert(name, setting);
+        }
+        Self {
+            secrets,
+            auth,
+            headers,
+            cost_cents: fields.or_default("cost_cents"),
+            timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
+            rate_limit: fields.optional("rate_limit"),
+            max_concurrency: fields.integer("max_concurrency", 1..=1_000_000),
+            overrides: fields.or_default("overrides"),
+            ..Self::default()
+        }
+    }
+
+    pub fn price(&self, tool: &Override) -> Cents {
+        tool.cost_cents.unwrap_or(self.cost_cents)
+    }
+
+    pub fn timeout(&self, tool: &Override) -> Duration {
+        Duration::from_secs(tool.timeout_seconds.or(self.timeout_seconds).unwrap_or(DEFAULT_TIMEOUT_SECONDS).into())
+    }
+
+    /// Fills in the secrets that this leaves out, and gives their paths.
+    pub fn keep_secrets(&mut self, old: &Self) -> Vec<String> {
+        let mut kept = Vec::new();
+        let is_same_use = self.auth.oauth().is_some() == old.auth.oauth().is_some() && self.auth != Auth::None;
+        if is_same_use && self.secrets.auth.is_none() && old.secrets.auth.is_some() {
+            self.secrets.auth.clone_from(&old.secrets.auth);
+            kept.push("auth.secret".to_owned());
+        }
+        for (name, secret) in &old.secrets.headers {
+            if self.headers.get(name) == Some(&HeaderSetting::Secret {}) && !self.secrets.headers.contains_key(name) {
+                self.secrets.headers.insert(name.clone(), secret.clone());
+                kept.push(format!("headers.{name}"));
+            }
+        }
+        kept
+    }
 }
 
 impl Decode for Source {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let openapi = fields.required("openapi");
-            let base_url = fields.optional("base_url");
-            let (auth, secret) = fields.or_default("auth");
-            let mut secrets = Secrets { auth: secret, headers: BTreeMap::new() };
-            let given = fields.with("headers", |value, reader| reader.entries(value, header_name));
-            let mut headers = BTreeMap::new();
-            for (name, (setting, secret)) in given.unwrap_or_default() {
-                secrets.headers.extend(Option::<Secret>::map(secret, |secret| (name.clone(), secret)));
-                headers.insert(name, setting);
+            let (openapi, base_url) = (fields.required("openapi"), fields.optional("base_url"));
+            let allowed_hosts = fields.or_default("allowed_hosts");
+            let source = Self { openapi, base_url, allowed_hosts, ..Self::shared_keys(fields) };
+            if source.auth.oauth().is_some_and(|oauth| oauth.client_id.is_none()) {
+                fields.fail::<()>("`auth.client_id` is required");
             }
-            Some(Self {
-                openapi,
-                secrets,
-                base_url,
-                auth,
-                headers,
-                allowed_hosts: fields.or_default("allowed_hosts"),
-                cost_cents: fields.or_default("cost_cents"),
-                timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
-                rate_limit: fields.optional("rate_limit"),
-                max_concurrency: fields.integer("max_concurrency", 1..=1_000_000),
-                overrides: fields.or_default("overrides"),
-            })
+            Some(source)
         })
     }
 }

@@ -1,22 +1,26 @@
 //! An agent's MCP endpoint: who may ask, and what each message gets.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 
 use bytes::{BufMut, Bytes};
 use http::header::{self, CONTENT_TYPE, ORIGIN};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use hyper::body::Incoming;
+use tokio::sync::mpsc;
 
 use super::Gateway;
-use super::call::call;
+use super::call::{Caller, Unaccounted, call};
+use super::delivery::{Detachable, with_events};
 use crate::config::{AgentId, Digest};
+use crate::families::search;
 use crate::http::{ApiError, Body, JSON, Response, bearer, read_request, respond};
 use crate::json::{self, Json, Tape};
-use crate::mcp::{self, FailureCode, Message, Request, RpcError, close_answer, open_answer};
+use crate::mcp::{self, Era, FailureCode, Message, Request, RpcError, close_answer, open_answer};
 use crate::snapshot::Agent;
+
+/// Past this, a call stops reading its upstream until the caller has caught up.
+const MAX_UNSENT_EVENTS: usize = 16;
 
 /// `id` is `None` when the URL holds no agent's id, which is answered like a wrong key.
 pub async fn endpoint(gateway: &Arc<Gateway>, id: Option<AgentId>, mut request: Parts, body: Incoming) -> Response {
@@ -65,35 +69,14 @@ async fn post(
     let body = read_request(body, gateway.max_request_len).await?;
 
     let outlives_caller = !mcp::declares_modern(&request.headers);
-    let work = Box::pin(answer(Arc::clone(gateway), agent, request.headers, body));
-    Detachable { work: Some(work), outlives_caller }.await
-}
-
-/// hyper drops a request's future when its client hangs up. That cancels a modern call, but a legacy one must finish,
-/// so it moves to a task of its own then, and only then.
-struct Detachable<F: Future<Output: Send> + Send + 'static> {
-    work: Option<Pin<Box<F>>>,
-    outlives_caller: bool,
-}
-
-impl<F: Future<Output: Send> + Send + 'static> Future for Detachable<F> {
-    type Output = F::Output;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
-        let Some(work) = &mut self.work else { return Poll::Pending };
-        let output = ready!(work.as_mut().poll(context));
-        self.work = None;
-        Poll::Ready(output)
-    }
-}
-
-impl<F: Future<Output: Send> + Send + 'static> Drop for Detachable<F> {
-    fn drop(&mut self) {
-        if let Some(work) = self.work.take().filter(|_| self.outlives_caller && !std::thread::panicking())
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            runtime.spawn(work);
-        }
+    // A search of the bytes spares all other requests the channel.
+    let may_stream =
+        memchr::memmem::find(&body, b"\"progressToken\"").is_some() && mcp::accepts_events(&request.headers);
+    let (sender, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
+    let work = Detachable::new(answer(Arc::clone(gateway), agent, request.headers, body, sender), outlives_caller);
+    match receiver {
+        Some(events) => Box::pin(with_events(work, events)).await,
+        None => work.await,
     }
 }
 
@@ -102,12 +85,16 @@ async fn answer(
     agent: Arc<Agent>,
     headers: HeaderMap,
     body: Bytes,
+    events: Option<mpsc::Sender<Vec<u8>>>,
 ) -> Result<Response, ApiError> {
     let mut scratch = Vec::new();
+    let caller = Caller { gateway: &gateway, agent: &agent, events: events.as_ref() };
     let (status, body) = match Tape::parse(&body, &mut scratch) {
         Err(error) => rejection(&RpcError::unparseable(&error), None),
-        Ok(tape) if tape.root().is_array() => Box::pin(answer_batch(&gateway, &agent, tape.root(), &headers)).await,
-        Ok(tape) => answer_message(&gateway, &agent, mcp::read_message(tape.root(), &headers)).await?,
+        Ok(tape) if tape.root().is_array() => {
+            Box::pin(answer_batch(Caller { events: None, ..caller }, tape.root(), &headers)).await
+        }
+        Ok(tape) => answer_message(caller, mcp::read_message(tape.root(), &headers), &headers).await?,
     };
     let mut response = respond(status, headers, body);
     if status != StatusCode::ACCEPTED {
@@ -117,17 +104,18 @@ async fn answer(
 }
 
 async fn answer_message(
-    gateway: &Gateway,
-    agent: &Agent,
+    caller: Caller<'_>,
     message: Message<'_>,
+    headers: &HeaderMap,
 ) -> Result<(StatusCode, Body), ApiError> {
+    let picks = &caller.agent.picks;
     let (id, mut out) = match message {
         Message::Notification => return Ok((StatusCode::ACCEPTED, Body::default())),
         Message::Invalid { id, error } => return Ok(rejection(&error, id)),
         Message::Request { id, request: Request::ListTools } => {
             let mut tail = Vec::with_capacity(32);
             close_answer(&mut tail, id);
-            return Ok((StatusCode::OK, Body::shared(&agent.picks.list, tail.into())));
+            return Ok((StatusCode::OK, Body::shared(&picks.list, tail.into())));
         }
         Message::Request { id, request: Request::Answered(result) } => {
             let mut out = open_answer(256);
@@ -135,13 +123,25 @@ async fn answer_message(
             (id, out)
         }
         Message::Request { id, request: Request::CallTool(request) } => {
-            let mut out = open_answer(2_048);
-            match call(gateway, agent, request, &mut out).await? {
-                Ok(()) => {}
-                Err(failure) if failure.code == FailureCode::UnknownTool => {
-                    return Ok(rejection(&RpcError::unknown_tool(failure.message), Some(id)));
+            let tool = (request.era == Era::Modern).then(|| picks.tools.get(request.name)).flatten();
+            let mut mirrors = tool.into_iter().flat_map(|tool| &tool.mirrors);
+            if let Err(error) = mirrors.try_for_each(|mirror| mirror.check(request.arguments, headers)) {
+                return Ok(rejection(&error, Some(id)));
+            }
+            let (mut out, forwarded) = (open_answer(2_048), search::forwarded(request, picks));
+            let written = match call(caller, forwarded.unwrap_or(request), &mut out).await {
+                Ok(Ok(())) => Ok(()),
+                // A name inside the arguments is the model's to correct, so that comes back as a result.
+                Ok(Err(failure)) if failure.code == FailureCode::UnknownTool && forwarded.is_none() => {
+                    Err(RpcError::unknown_tool(failure.message))
                 }
-                Err(failure) => mcp::write_failure(&mut out, failure),
+                Ok(Err(failure)) => mcp::write_failure(&mut out, failure),
+                Err(Unaccounted::NotRun(why)) => return Err(ApiError::unavailable(why)),
+                // The answer may have begun as a stream, which has no status left to give.
+                Err(Unaccounted::NotRecorded) => Err(RpcError::withheld()),
+            };
+            if let Err(error) = written {
+                return Ok(rejection(&error, Some(id)));
             }
             (id, out)
         }
@@ -151,17 +151,17 @@ async fn answer_message(
 }
 
 /// Its messages run at once, and each takes a token of the rate limit.
-async fn answer_batch(gateway: &Gateway, agent: &Agent, batch: Json<'_>, headers: &HeaderMap) -> (StatusCode, Body) {
+async fn answer_batch(caller: Caller<'_>, batch: Json<'_>, headers: &HeaderMap) -> (StatusCode, Body) {
     let messages = match mcp::batch(batch, headers) {
         Ok(messages) => messages,
         Err(error) => return rejection(&error, None),
     };
     let answers = messages.into_iter().enumerate().map(async |(index, message)| {
         let message = mcp::read_message(message, headers);
-        let Message::Request { id, .. } = message else { return answer_message(gateway, agent, message).await.ok() };
-        let admitted = if index == 0 { Ok(()) } else { agent.bucket.take().map_err(ApiError::rate_limited) };
+        let Message::Request { id, .. } = message else { return answer_message(caller, message, headers).await.ok() };
+        let admitted = if index == 0 { Ok(()) } else { caller.agent.bucket.take().map_err(ApiError::rate_limited) };
         let outcome = match admitted {
-            Ok(()) => answer_message(gateway, agent, message).await,
+            Ok(()) => answer_message(caller, message, headers).await,
             Err(error) => Err(error),
         };
         Some(outcome.unwrap_or_else(|error| rejection(&RpcError::refused(error.to_string()), Some(id))))

@@ -3,65 +3,70 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
+use tokio::sync::mpsc::Sender;
 use uuid::Uuid;
 
 use super::Gateway;
 use crate::config::Cents;
-use crate::http::ApiError;
-use crate::json::{Json, Tape, clip, nearest};
+use crate::json::{Tape, clip, nearest};
 use crate::mcp::{Call, Failure, FailureCode};
 use crate::snapshot::Agent;
-use crate::tool::Tool;
+use crate::tool::{Invocation, Tool};
 use crate::usage::{Reservation, Row};
 
-/// On success the result is appended to `out`. An [`ApiError`] means that the call cannot be accounted for, and so
-/// gets no answer of its own.
-pub async fn call(
-    gateway: &Gateway,
-    agent: &Agent,
-    call: Call<'_>,
-    out: &mut Vec<u8>,
-) -> Result<Result<(), Failure>, ApiError> {
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub gateway: &'a Gateway,
+    pub agent: &'a Agent,
+    pub events: Option<&'a Sender<Vec<u8>>>,
+}
+
+/// A call that cannot have its usage row, and so gets no result.
+pub enum Unaccounted {
+    NotRun(&'static str),
+    NotRecorded,
+}
+
+/// On success the result is appended to `out`.
+pub async fn call(caller: Caller<'_>, call: Call<'_>, out: &mut Vec<u8>) -> Result<Result<(), Failure>, Unaccounted> {
+    let Caller { gateway, agent, .. } = caller;
     if !gateway.spool.has_room() {
-        return Err(ApiError::unavailable(
+        return Err(Unaccounted::NotRun(
             "the usage spool is full or cannot be written, so calls are refused; nothing was run",
         ));
     }
     if gateway.stats.calls_in_flight.load(Relaxed) >= gateway.max_calls {
-        return Err(ApiError::unavailable("too many calls are in flight; nothing was run"));
+        return Err(Unaccounted::NotRun("too many calls are in flight; nothing was run"));
     }
     let tool = agent.picks.tools.get(call.name).map(|tool| &**tool);
     let mut entry = Entry::open(gateway, agent, call.name, tool);
     let outcome = match tool {
-        Some(tool) => run(gateway, agent, tool, call.arguments, out).await,
+        Some(tool) => run(caller, tool, call, out).await,
         None => Err(unknown_tool(agent, call.name)),
     };
-    let recorded = entry.close(outcome.as_ref().map(Reservation::price).map_err(|failure| failure.code));
-    if !recorded {
-        return Err(ApiError::unavailable(
-            "the call ran but could not be recorded, so its result is withheld and not charged",
-        ));
+    if !entry.close(outcome.as_ref().map(Reservation::price).map_err(|failure| failure.code)) {
+        return Err(Unaccounted::NotRecorded);
     }
     Ok(outcome.map(Reservation::spend))
 }
 
 async fn run<'a>(
-    gateway: &Gateway,
-    agent: &'a Agent,
+    caller: Caller<'a>,
     tool: &Tool,
-    arguments: Json<'_>,
+    call: Call<'_>,
     out: &mut Vec<u8>,
 ) -> Result<Reservation<'a>, Failure> {
-    let mended = tool.handler.check(arguments)?;
+    let Caller { gateway, agent, events } = caller;
+    let mended = tool.check(call.arguments)?;
     let mended = mended.as_ref().map(Tape::from_value);
-    let arguments = mended.as_ref().map_or(arguments, Tape::root);
+    let call = call.with(call.name, mended.as_ref().map_or(call.arguments, Tape::root));
     let reservation = agent.wallet.reserve(tool.price).ok_or_else(|| {
         let (price, available) = (tool.price, agent.wallet.available());
         let message =
             format!("this call costs {price} cents and the workspace has {available}; ask its owner to add credits");
         Failure::new(FailureCode::InsufficientCredits, message)
     })?;
-    tool.handler.run(arguments, &gateway.context, out).await?;
+    tool.handler.run(Invocation { call, picks: &agent.picks, client: &gateway.client, events }, out).await?;
     Ok(reservation)
 }
 

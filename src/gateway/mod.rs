@@ -2,6 +2,7 @@
 
 pub mod agent;
 mod call;
+mod delivery;
 pub mod site;
 mod stats;
 
@@ -10,14 +11,14 @@ use std::sync::Arc;
 pub use stats::{Route, Stats};
 
 use crate::snapshot::Published;
-use crate::tool::Context;
+use crate::upstream::Client;
 use crate::usage::Spool;
 
 /// One worker's view of the gateway. Only `published` and `spool` are shared with the other workers.
 pub struct Gateway {
     pub published: Arc<Published>,
     pub spool: Arc<Spool>,
-    pub context: Context,
+    pub client: Client,
     pub stats: Arc<Stats>,
     /// The values of `Origin` that may reach an agent's endpoint.
     pub origins: Vec<String>,

@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::config::{self, Decode, Digest, Reader, SourceKind};
+use crate::families::Account;
 use crate::families::api::{self, Blueprint, SourceState, SpecOrigin, StoredSource};
 use crate::json::Tape;
 use crate::mcp::{self, Message, Request};
 use crate::openapi::{Catalog, Shaping, read_spec};
 use crate::sites::Answers;
-use crate::snapshot::{Picks, Site, Snapshot};
-use crate::tool::Buckets;
+use crate::snapshot::{Site, Snapshot};
+use crate::tool::{Buckets, Picks};
 
 const CALL: &str = r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"data_x_op0","arguments":{"id":"acct_1842",
     "limit":25,"dry_run":false,"body":{"note":"Leave at the door","lines":[{"sku":"A-1","price":19.99},{"sku":"B-2","price":5}]}}}}"#;
@@ -49,7 +50,7 @@ pub fn parse_spec(text: &str) -> Value {
 /// Gives the number of tools. With `validators`, each is also made ready as if an agent had picked it.
 pub fn compile_spec(text: &str, validators: bool) -> usize {
     let catalog = Catalog::compile(text, &Shaping::default()).unwrap();
-    catalog.operations.iter().filter(|operation| !validators || operation.validator().is_ok()).count()
+    catalog.operations.iter().filter(|operation| !validators || operation.checker.validator().is_ok()).count()
 }
 
 /// From a call's bytes to its envelope; with `through`, on through validation to the upstream request.
@@ -62,7 +63,7 @@ pub fn call(through: bool) -> impl Fn() {
             unreachable!()
         };
         if through {
-            assert_eq!(catalog.operations[0].check(call.arguments), Ok(None));
+            assert_eq!(catalog.operations[0].checker.check(call.arguments), Ok(None));
             black_box(catalog.operations[0].plan.build("/v1", call.arguments, None).unwrap());
         }
     }
@@ -111,8 +112,8 @@ pub fn edit_agent(operations: usize) -> impl Fn() {
         spec: Digest::of(""),
     };
     let catalog = Arc::new(Catalog::compile(&spec(operations), &stored.shaping()).unwrap());
-    let toolset =
-        api::toolset(&stored, &catalog, Blueprint::new(&stored, &catalog).unwrap(), None, &Buckets::default());
+    let targets = Blueprint::new(&stored, &catalog).unwrap().targets;
+    let toolset = api::toolset(&stored, &catalog, targets, Account::anonymous(&stored.source));
     let agent = decode(&json!({"tools": Value::from_iter((0..50).map(|index| format!("data_x_op{}", index * 2)))}));
-    move || assert_eq!(Picks::new(&agent, [&toolset].into_iter()).tools.len(), 50)
+    move || assert_eq!(Picks::new(&agent, &[&toolset], &[]).tools.len(), 50)
 }

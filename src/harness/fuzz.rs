@@ -8,19 +8,21 @@ use serde_json::Value;
 
 use crate::config::{Config, Reader};
 use crate::json::{self, Repeats, Tape, read_document};
-use crate::mcp::{self, Message};
-use crate::openapi::{Catalog, Shaping};
+use crate::mcp::{self, Era, EventReader, Heard, Message};
+use crate::openapi::{Catalog, Checker, Mender, Shaping};
 use crate::sites::PathPattern;
 
 pub type Property = fn(&[u8]);
 
-pub const TARGETS: [(&str, Property); 6] = [
+pub const TARGETS: [(&str, Property); 8] = [
     ("config", config),
     ("if_none_match", if_none_match),
     ("json_rpc", json_rpc),
     ("openapi", openapi),
     ("path_pattern", path_pattern),
+    ("remote", remote),
     ("request", request),
+    ("sse", sse),
 ];
 
 /// Our parser agrees with serde_json, digit for digit, and every answer is JSON that echoes the id.
@@ -137,7 +139,7 @@ pub fn openapi(data: &[u8]) {
         );
         assert!(schema.to_json().len() <= 32 * 1024 && schema.repeated_key().is_none());
         jsonschema::draft202012::meta::validate(&schema.to_value()).unwrap();
-        operation.validator().unwrap();
+        operation.checker.validator().unwrap();
     }
     let again = Catalog::compile(text, &Shaping { pins: catalog.pins.clone(), ..shaping }).unwrap();
     assert_eq!(again.definitions, catalog.definitions);
@@ -150,7 +152,7 @@ pub fn request(data: &[u8]) {
     let mut scratch = Vec::new();
     let Ok(tape) = Tape::parse(data, &mut scratch) else { return };
     for operation in &CATALOG.operations {
-        let mended = operation.check(tape.root()).ok().flatten();
+        let mended = operation.checker.check(tape.root()).ok().flatten();
         let mended = mended.as_ref().map(Tape::from_value);
         let Ok(request) = operation.plan.build("/base", mended.as_ref().unwrap_or(&tape).root(), Some("s")) else {
             continue;
@@ -160,5 +162,60 @@ pub fn request(data: &[u8]) {
         assert_eq!(url.path(), request.target.split('?').next().unwrap());
         assert_eq!(url.path().matches('/').count(), 1 + operation.route.matches('/').count());
         assert!(url.fragment().is_none() && !url.path().ends_with('/') && !url.path().contains("//"));
+    }
+}
+
+/// The reader agrees with a plain one that has the whole stream, wherever the stream is cut, and reads what we write.
+pub fn sse(data: &[u8]) {
+    let read = |stream: &[u8], size: usize| {
+        let (mut reader, mut events) = (EventReader::default(), Vec::new());
+        for mut piece in stream.chunks(size) {
+            events.extend(std::iter::from_fn(|| reader.next(&mut piece)));
+        }
+        events
+    };
+    // Latin-1, so that each byte is one character.
+    let text: String =
+        data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(data).iter().copied().map(char::from).collect();
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let (mut expected, mut lines, mut kind) = (Vec::new(), Vec::new(), "");
+    for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+        let (name, value) = line.split_once(':').unwrap_or((line, ""));
+        let value = value.strip_prefix(' ').unwrap_or(value);
+        match name {
+            "data" => lines.push(value),
+            "event" => kind = value,
+            _ if line.is_empty() => {
+                let event: Vec<_> = std::mem::take(&mut lines).join("\n").chars().map(|byte| byte as u8).collect();
+                let is_message = matches!(std::mem::take(&mut kind), "" | "message");
+                expected.extend((is_message && !event.trim_ascii().is_empty()).then_some(event));
+            }
+            _ => {}
+        }
+    }
+    for size in [1, 2, 7, usize::MAX] {
+        assert_eq!(read(data, size), expected);
+    }
+    if let Ok(message) = serde_json::from_slice::<Value>(data) {
+        assert_eq!(serde_json::from_slice::<Value>(&read(&mcp::event(data), 5).concat()).unwrap(), message);
+    }
+}
+
+/// Whatever a remote server sends, what is relayed is JSON, and a schema that is taken is one that clients accept.
+pub fn remote(data: &[u8]) {
+    if let Some(Heard::Result(result)) = mcp::hear(data, 1) {
+        for era in [Era::Legacy, Era::Modern] {
+            let mut out = Vec::new();
+            if mcp::write_relayed(&mut out, &result, era).is_ok() {
+                serde_json::from_slice::<serde::de::IgnoredAny>(&out).unwrap();
+            }
+        }
+    }
+    let Ok(schema) = Tape::parse(data, &mut Vec::new()).map(|tape| tape.root().to_value()) else { return };
+    if let Ok(input) = Mender::default().input(&schema, &[], true) {
+        let mended: Value = serde_json::from_slice(&input.schema).unwrap();
+        assert!(mended["type"] == "object" && input.schema.len() <= 32 * 1024);
+        jsonschema::draft202012::meta::validate(&mended).unwrap();
+        Checker::new(input.schema.into(), Vec::new()).validator().unwrap();
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes};
+use futures_util::stream::BoxStream;
 use hyper::body::{Frame, SizeHint};
 
 /// Finished bytes in pieces, which many agents or answers can share.
@@ -40,19 +41,24 @@ impl Rope {
     }
 }
 
-/// A rope, then bytes of this answer alone. It is its own single frame.
-#[derive(Debug, Default)]
+/// A rope, then bytes of this answer alone, as one frame that is itself. Or else a stream of such frames.
+#[derive(Default)]
 pub struct Body {
     rope: Option<Arc<[Bytes]>>,
     piece: usize,
     offset: usize,
     tail: Bytes,
     remaining: usize,
+    stream: Option<BoxStream<'static, Bytes>>,
 }
 
 impl Body {
     pub fn shared(rope: &Rope, tail: Bytes) -> Self {
-        Self { rope: Some(Arc::clone(&rope.pieces)), piece: 0, offset: 0, remaining: rope.len + tail.len(), tail }
+        Self { rope: Some(Arc::clone(&rope.pieces)), remaining: rope.len + tail.len(), tail, ..Self::default() }
+    }
+
+    pub fn streamed(stream: BoxStream<'static, Bytes>) -> Self {
+        Self { stream: Some(stream), ..Self::default() }
     }
 
     fn unsent(&self) -> impl Iterator<Item = &[u8]> {
@@ -107,16 +113,22 @@ impl hyper::body::Body for Body {
     type Data = Self;
     type Error = Infallible;
 
-    fn poll_frame(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Self>, Infallible>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Self>, Infallible>>> {
+        if let Some(stream) = &mut self.stream {
+            return stream.as_mut().poll_next(context).map(|next| Some(Ok(Frame::data(next?.into()))));
+        }
         Poll::Ready((self.remaining > 0).then(|| Ok(Frame::data(std::mem::take(self.get_mut())))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.remaining == 0
+        self.remaining == 0 && self.stream.is_none()
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.remaining as u64)
+        if self.stream.is_some() { SizeHint::new() } else { SizeHint::with_exact(self.remaining as u64) }
     }
 }
 

@@ -13,6 +13,9 @@ use super::{clip, member_path};
 /// Roughly the bytes of memory that anchors and aliases may add to a document.
 const MAX_ALIAS_WEIGHT: usize = 128 << 20;
 const NODE_WEIGHT: usize = 128;
+/// Text that is copied from a web page often has these, and they look like spaces.
+const NO_BREAK: char = '\u{a0}';
+const NO_BREAK_ADVICE: &str = "this line has a no-break space, which YAML does not take for a space; retype its spaces";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Position {
@@ -47,8 +50,7 @@ pub fn read(text: &str, repeats: Repeats) -> Result<Value, DocumentError> {
     let mut copied = 0;
     let mut root = Value::Null;
     for event in Parser::new_from_str(text) {
-        let (event, span) =
-            event.map_err(|error| DocumentError { message: error.info(), position: Some((*error.marker()).into()) })?;
+        let (event, span) = event.map_err(|error| syntax_error(text, error.info(), (*error.marker()).into()))?;
         let fail = |message: String| DocumentError { message, position: Some(span.start.into()) };
         let mut charge = |weight: usize| {
             copied += weight;
@@ -75,9 +77,12 @@ pub fn read(text: &str, repeats: Repeats) -> Result<Value, DocumentError> {
             },
             Event::Scalar { value, style, anchor_id, tag, .. } => {
                 let weight = NODE_WEIGHT + value.len();
-                let is_text = !matches!(style, ScalarStyle::Plain { .. })
-                    || tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"))
-                    || stack.last().is_some_and(Open::wants_key);
+                let (is_plain, is_key) =
+                    (matches!(style, ScalarStyle::Plain { .. }), stack.last().is_some_and(Open::wants_key));
+                if is_plain && is_key && value.starts_with(NO_BREAK) {
+                    return Err(fail(NO_BREAK_ADVICE.into()));
+                }
+                let is_text = !is_plain || is_key || tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
                 let value = if is_text { Value::String(value.into_owned()) } else { plain_scalar(&value) };
                 (Node { value, weight, height: 0 }, anchor_id)
             }
@@ -103,6 +108,20 @@ pub fn read(text: &str, repeats: Repeats) -> Result<Value, DocumentError> {
         }
     }
     Ok(root)
+}
+
+/// The parser may notice a line late, so the one before is looked at too.
+fn syntax_error(text: &str, message: String, at: Position) -> DocumentError {
+    let near = text.lines().zip(1..).skip(at.line.saturating_sub(2)).take(2);
+    let mut pasted =
+        near.filter_map(|(line, number)| Some((number, line.chars().position(|letter| letter == NO_BREAK)?)));
+    match pasted.next() {
+        Some((line, column)) => DocumentError {
+            message: format!("{message}; {NO_BREAK_ADVICE}"),
+            position: Some(Position { line, column: column + 1 }),
+        },
+        None => DocumentError { message, position: Some(at) },
+    }
 }
 
 impl Open {

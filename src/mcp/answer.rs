@@ -7,11 +7,11 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::request::Era;
-use super::supported_versions;
+use super::{META_SERVER, identity, supported_versions};
 use crate::http::Rope;
 use crate::json::{self, Json, ParseError};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct RpcError {
     pub status: StatusCode,
     code: i32,
@@ -42,6 +42,11 @@ impl RpcError {
 
     pub fn unknown_tool(message: String) -> Self {
         Self::new(StatusCode::OK, -32602, message)
+    }
+
+    pub fn withheld() -> Self {
+        let message = "the call ran but could not be recorded, so its result is withheld and not charged";
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, -32603, message)
     }
 
     /// For a message of a batch, which cannot have an HTTP status of its own.
@@ -88,12 +93,8 @@ pub fn list_rope(mut definitions: Vec<Bytes>) -> Rope {
     Rope::new([Bytes::from_static(HEAD)].into_iter().chain(definitions).chain([Bytes::from_static(b"]}")]))
 }
 
-fn server_info() -> Value {
-    json!({"name": "toolgate", "version": env!("CARGO_PKG_VERSION")})
-}
-
 pub(super) fn initialization(version: &str) -> Value {
-    json!({"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": server_info()})
+    json!({"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": identity()})
 }
 
 pub(super) fn discovery() -> Value {
@@ -103,6 +104,6 @@ pub(super) fn discovery() -> Value {
         "capabilities": {"tools": {}},
         "ttlMs": 3_600_000,
         "cacheScope": "private",
-        "_meta": {"io.modelcontextprotocol/serverInfo": server_info()},
+        "_meta": {META_SERVER: identity()},
     })
 }

@@ -1,20 +1,15 @@
 //! Reads one JSON-RPC message and decides its era and its meaning.
 
-use std::borrow::Cow;
-
-use base64::prelude::*;
-use http::{HeaderMap, HeaderName, StatusCode};
+use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
 use super::answer::{self, RpcError};
-use super::{LEGACY, MODERN, supported_versions};
+use super::mirror::check_mirror;
+use super::{
+    LEGACY, META_CAPABILITIES, META_VERSION, METHOD_HEADER, MODERN, NAME_HEADER, VERSION_HEADER, supported_versions,
+};
 use crate::json::{Json, Kind, clip};
 
-const VERSION_HEADER: HeaderName = HeaderName::from_static("mcp-protocol-version");
-const METHOD_HEADER: HeaderName = HeaderName::from_static("mcp-method");
-const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
-const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
-const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
 const MAX_BATCH: usize = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,6 +44,32 @@ pub enum Request<'a> {
 pub struct Call<'a> {
     pub name: &'a str,
     pub arguments: Json<'a>,
+    pub era: Era,
+    params: Json<'a>,
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn meta(&self, key: &str) -> Option<Json<'a>> {
+        self.params.get("_meta")?.get(key)
+    }
+
+    pub fn progress_token(&self) -> Option<Json<'a>> {
+        self.meta("progressToken").filter(|token| matches!(token.kind(), Kind::String(_) | Kind::Number(_)))
+    }
+
+    /// What a modern client sends back when it repeats a call that asked for input.
+    pub fn continuation(&self) -> impl Iterator<Item = (&'a str, Json<'a>)> + use<'a> {
+        let params = if self.era == Era::Modern { self.params } else { Json::EMPTY_OBJECT };
+        params.members().filter(|(key, _)| matches!(*key, "inputResponses" | "requestState"))
+    }
+
+    /// The same request, for another tool or with other arguments.
+    pub fn with<'b>(self, name: &'b str, arguments: Json<'b>) -> Call<'b>
+    where
+        'a: 'b,
+    {
+        Call { name, arguments, ..self }
+    }
 }
 
 /// Only such a request can hold a modern call.
@@ -127,7 +148,7 @@ fn read_request<'a>(method: &'a str, params: Json<'a>, headers: &HeaderMap) -> R
                 check_mirror(headers, &NAME_HEADER, name)?;
             }
             let arguments = params.get("arguments").filter(|given| !given.is_null()).unwrap_or(Json::EMPTY_OBJECT);
-            Ok(Request::CallTool(Call { name, arguments }))
+            Ok(Request::CallTool(Call { name, arguments, era, params }))
         }
         ("tools/list", _) => Ok(Request::ListTools),
         ("server/discover", Era::Modern) => Ok(Request::Answered(answer::discovery())),
@@ -155,22 +176,4 @@ fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(),
         return Err(RpcError::new(StatusCode::BAD_REQUEST, -32022, "unsupported protocol version").with_data(data));
     }
     check_mirror(headers, &METHOD_HEADER, method)
-}
-
-/// A load balancer may have routed on the header, so it must say exactly what the body says.
-fn check_mirror(headers: &HeaderMap, name: &HeaderName, in_body: &str) -> Result<(), RpcError> {
-    let mut values = headers.get_all(name).iter();
-    let fault = match (values.next(), values.next()) {
-        (None, _) => "is missing",
-        (Some(value), None) if unwrap_base64(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) => return Ok(()),
-        _ => "does not match the body",
-    };
-    Err(RpcError::new(StatusCode::BAD_REQUEST, -32020, format!("the header `{name}` {fault}")))
-}
-
-fn unwrap_base64(value: &[u8]) -> Option<Cow<'_, [u8]>> {
-    match value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?=")) {
-        Some(encoded) => BASE64_STANDARD.decode(encoded).ok().map(Cow::Owned),
-        None => Some(Cow::Borrowed(value)),
-    }
 }

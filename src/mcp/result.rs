@@ -3,6 +3,7 @@
 use base64::prelude::*;
 use serde_json::{Map, Value, json};
 
+use super::RpcError;
 use crate::json::{self, write_string};
 
 #[derive(Clone, Copy)]
@@ -26,12 +27,13 @@ pub enum FailureCode {
     UpstreamError,
     UpstreamUnavailable,
     Timeout,
+    InputRequired,
     Cancelled,
     InternalError,
 }
 
 impl FailureCode {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::UnknownTool,
         Self::InvalidArguments,
         Self::InsufficientCredits,
@@ -41,6 +43,7 @@ impl FailureCode {
         Self::UpstreamError,
         Self::UpstreamUnavailable,
         Self::Timeout,
+        Self::InputRequired,
         Self::Cancelled,
         Self::InternalError,
     ];
@@ -56,6 +59,7 @@ impl FailureCode {
             Self::UpstreamError => "UPSTREAM_ERROR",
             Self::UpstreamUnavailable => "UPSTREAM_UNAVAILABLE",
             Self::Timeout => "TIMEOUT",
+            Self::InputRequired => "INPUT_REQUIRED",
             Self::Cancelled => "CANCELLED",
             Self::InternalError => "INTERNAL_ERROR",
         }
@@ -68,15 +72,27 @@ pub struct Failure {
     pub code: FailureCode,
     pub message: String,
     details: Vec<(&'static str, Value)>,
+    answer: Option<Box<Relayed>>,
+}
+
+/// What the caller gets in place of a failure's usual result.
+#[derive(Debug, Clone)]
+pub enum Relayed {
+    Result(Vec<u8>),
+    Error(RpcError),
 }
 
 impl Failure {
     pub fn new(code: FailureCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), details: Vec::new() }
+        Self { code, message: message.into(), details: Vec::new(), answer: None }
     }
 
     pub fn invalid_arguments(message: impl Into<String>) -> Self {
         Self::new(FailureCode::InvalidArguments, message)
+    }
+
+    pub fn answered_by(self, answer: Relayed) -> Self {
+        Self { answer: Some(Box::new(answer)), ..self }
     }
 
     pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {
@@ -89,10 +105,20 @@ pub fn write_success<'a>(out: &mut Vec<u8>, blocks: impl IntoIterator<Item = Con
     write_result(out, blocks, br#"],"isError":false}"#);
 }
 
-pub fn write_failure(out: &mut Vec<u8>, failure: Failure) {
+/// `Err` for a failure that is answered with a protocol error, and not with a result.
+pub fn write_failure(out: &mut Vec<u8>, failure: Failure) -> Result<(), RpcError> {
+    match failure.answer.map(|answer| *answer) {
+        Some(Relayed::Error(error)) => return Err(error),
+        Some(Relayed::Result(result)) => {
+            out.extend_from_slice(&result);
+            return Ok(());
+        }
+        None => {}
+    }
     let fields = [("code", failure.code.as_str().into()), ("message", failure.message.into())];
     let error: Map<_, _> = fields.into_iter().chain(failure.details).map(|(key, value)| (key.into(), value)).collect();
     write_result(out, [Content::Text(&json!({ "error": error }).to_string())], br#"],"isError":true}"#);
+    Ok(())
 }
 
 fn write_result<'a>(out: &mut Vec<u8>, blocks: impl IntoIterator<Item = Content<'a>>, end: &[u8]) {

@@ -1,13 +1,26 @@
 //! Checks a call's arguments, and mends the mistakes that models make when their meaning is certain.
 
+use std::sync::OnceLock;
+
+use bytes::Bytes;
 use serde_json::Value;
 
-use super::Operation;
-use super::request::Location;
 use super::schema::Types;
 use crate::json::{Json, Tape, Validator};
 
-impl Operation {
+#[derive(Default)]
+pub struct Checker {
+    schema: Bytes,
+    /// Arguments that the schema calls strings, and for which a number or a boolean will do.
+    as_text: Vec<Box<str>>,
+    validator: OnceLock<Result<Validator, String>>,
+}
+
+impl Checker {
+    pub fn new(schema: Bytes, as_text: Vec<Box<str>>) -> Self {
+        Self { schema, as_text, validator: OnceLock::new() }
+    }
+
     /// Compiled when an agent first picks the tool: most of a large spec is never used.
     pub fn validator(&self) -> Result<&Validator, &str> {
         let compile = || {
@@ -29,9 +42,13 @@ impl Operation {
         let schema = Tape::parse(&self.schema, &mut scratch).map_err(|error| error.to_string())?;
         decode_text(&mut mended, &[schema.root()]);
         if let Value::Object(members) = &mut mended {
-            members.retain(|_, value| !value.is_null());
-            for param in self.plan.params.iter().filter(|param| param.location == Location::Path) {
-                if let Some(value @ (Value::Number(_) | Value::Bool(_))) = members.get_mut(&*param.key) {
+            let takes_null = |key: &str| {
+                let property = schema.root().get("properties").and_then(|properties| properties.get(key));
+                property.and_then(types).is_some_and(|types| types.has(Types::NULL))
+            };
+            members.retain(|key, value| !value.is_null() || takes_null(key));
+            for key in &self.as_text {
+                if let Some(value @ (Value::Number(_) | Value::Bool(_))) = members.get_mut(&**key) {
                     *value = value.to_string().into();
                 }
             }

@@ -2,23 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Method;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use super::arguments::Checker;
 use super::credentials::{Recognizer, Security};
 use super::document::{Document, SpecError, read_spec};
 use super::inputs::Inputs;
 use super::names::{self, MAX_NAME_LEN, Pin, Unnamed};
 use super::operation::{Declared, operations};
-use super::request::Plan;
+use super::request::{Location, Plan};
 use super::schema::{Graph, render};
 use super::servers::{default_server, own_server};
 use crate::config::{Auth, Override, Problem, Source};
-use crate::json::{self, Validator, clip, nearest};
+use crate::json::{self, clip, nearest};
 
 const MAX_OPERATIONS: usize = 50_000;
 const MAX_DEFINITIONS_LEN: usize = 128 << 20;
@@ -66,8 +67,7 @@ pub struct Operation {
     pub server: usize,
     pub settings: Override,
     pub plan: Plan,
-    pub(super) schema: Bytes,
-    pub(super) validator: OnceLock<Result<Validator, String>>,
+    pub checker: Checker,
 }
 
 #[derive(Debug, Serialize)]
@@ -99,7 +99,7 @@ impl Catalog {
             Unnamed { route, id: declared.id, renamed: renamed.map(|name| format!("{}{name}", shaping.prefix)) }
         });
         let unnamed: Vec<_> = unnamed.collect();
-        let pins = names::assign(&shaping.prefix, &unnamed, &shaping.pins);
+        let pins = names::assign_names(&shaping.prefix, &unnamed, &shaping.pins);
         let names: Vec<&str> =
             unnamed.iter().zip(&pins).map(|(op, pin)| op.renamed.as_deref().unwrap_or(&pin.name)).collect();
         overrides.check_names(&names, &routes);
@@ -148,8 +148,7 @@ impl Catalog {
                 server,
                 settings,
                 plan,
-                schema: Bytes::new(),
-                validator: OnceLock::new(),
+                checker: Checker::default(),
             };
             compiled.push((operation, schema_range));
         }
@@ -157,9 +156,18 @@ impl Catalog {
             return Err(SpecError::Overrides(overrides.problems));
         }
         let definitions = Bytes::from(definitions.into_boxed_slice());
-        let operations = compiled.into_iter().map(|(op, schema)| Operation { schema: definitions.slice(schema), ..op });
+        let operations = compiled.into_iter().map(|(operation, schema)| {
+            let in_path = operation.plan.params.iter().filter(|param| param.location == Location::Path);
+            let checker = Checker::new(definitions.slice(schema), in_path.map(|param| param.key.clone()).collect());
+            Operation { checker, ..operation }
+        });
         let operations = operations.collect();
         Ok(Self { definitions, operations, skipped, warnings: overrides.warnings, pins, servers, security })
+    }
+
+    /// Each tool's name, its operation's route, and its entry in `tools/list`.
+    pub fn listing(&self) -> impl Iterator<Item = (&str, &str, &[u8])> {
+        self.operations.iter().map(|operation| (&*operation.name, &*operation.route, self.definition(operation)))
     }
 
     /// The tool's entry in `tools/list`.

@@ -25,7 +25,10 @@ impl Security {
         let text = |value: &Value| value.as_str().map(str::to_owned);
         let mut security = Self::default();
         for scheme in members(schemes).filter_map(|(_, scheme)| document.follow(scheme).ok()) {
-            let location = serde_json::from_value(scheme["in"].clone()).ok().filter(|_| scheme["type"] == "apiKey");
+            let says =
+                |key: &str, word: &str| scheme[key].as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case(word));
+            let location =
+                KeyLocation::ALL.into_iter().find(|place| says("type", "apiKey") && says("in", place.name()));
             security.api_keys.extend(location.zip(text(&scheme["name"])));
             let flow = |name: &str, in_swagger: &str| {
                 if scheme["flow"] == in_swagger { scheme } else { &scheme["flows"][name] }

@@ -19,7 +19,7 @@ pub enum SpecError {
     #[error("this is an HTML page, not an OpenAPI document; use the link to the raw JSON or YAML")]
     Html,
     #[error("the spec is not valid YAML or JSON, or is truncated: {0}")]
-    Syntax(#[from] DocumentError),
+    Syntax(DocumentError),
     #[error("this is not an OpenAPI document: it has no `openapi` or `swagger` key")]
     NotOpenApi,
     #[error("version {0} is not supported; Swagger 2.0 and OpenAPI 3 are")]
@@ -40,7 +40,7 @@ pub fn read_spec(text: &str) -> Result<Value, SpecError> {
     if text.trim_start_matches('\u{feff}').trim_start().starts_with('<') {
         return Err(SpecError::Html);
     }
-    Ok(read_document(text, Repeats::LastWins)?)
+    read_document(text, Repeats::LastWins).map_err(SpecError::Syntax)
 }
 
 pub struct Document<'d> {
@@ -63,6 +63,11 @@ impl<'d> Document<'d> {
             return Err(SpecError::NoPaths);
         }
         Ok(Self { root, is_swagger, named: OnceCell::new() })
+    }
+
+    /// A JSON Schema that is a document of its own.
+    pub fn of_schema(root: &'d Value) -> Self {
+        Self { root, is_swagger: false, named: OnceCell::new() }
     }
 
     /// What a `$ref` names. Nothing outside the document is ever opened.

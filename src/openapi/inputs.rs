@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::credentials::{Recognizer, Role};
 use super::document::{Document, is_true, members};
+use super::names::Keys;
 use super::operation::{Declared, Parameter};
 use super::request::{BodyPlan, Encoding, Field, Location, Param, Plan, Style, Template};
 use super::schema::{Extra, Graph, Id, Shape, Types};
@@ -292,24 +293,4 @@ fn describe_range(range: [Option<i64>; 2], shape: &mut Shape) -> &'static str {
 
 fn is_json(media_type: &str) -> bool {
     Encoding::of(media_type) == Encoding::Json && !media_type.contains('*')
-}
-
-/// The argument names in use. Models' APIs accept only `[a-zA-Z0-9_.-]{1,64}`.
-struct Keys(HashSet<String>);
-
-impl Keys {
-    fn legal(name: &str) -> String {
-        let name = name.replace("<=", "_lte").replace(">=", "_gte").replace('<', "_lt").replace('>', "_gt");
-        let words = name.split(|letter: char| !letter.is_ascii_alphanumeric() && !"_.-".contains(letter));
-        let key = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_");
-        if key.is_empty() { "param".to_owned() } else { key[..key.len().min(64)].to_owned() }
-    }
-
-    fn claim(&mut self, name: &str, place: &str) -> String {
-        let key = Self::legal(name);
-        let stem = &key[..key.len().min(50)];
-        let candidates = [key.clone(), format!("{stem}_{place}")];
-        let numbered = (2..).map(|count| format!("{stem}_{place}{count}"));
-        candidates.into_iter().chain(numbered).find(|key| self.0.insert(key.clone())).unwrap_or_default()
-    }
 }

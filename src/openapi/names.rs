@@ -1,4 +1,4 @@
-//! Tool names: legal, distinct, and tied to their operation for good.
+//! Names of tools and arguments: legal and distinct. A tool's is tied to its operation for good.
 
 use std::collections::{HashMap, HashSet};
 
@@ -28,7 +28,7 @@ pub struct Unnamed<'a> {
 
 /// A pin for each operation, in their order, followed by the retired ones. A renamed operation keeps its pin too, so
 /// it has its old name again when the override goes.
-pub fn assign(prefix: &str, operations: &[Unnamed<'_>], earlier: &[Pin]) -> Vec<Pin> {
+pub fn assign_names(prefix: &str, operations: &[Unnamed<'_>], earlier: &[Pin]) -> Vec<Pin> {
     let mut unclaimed: Vec<Option<&Pin>> = earlier.iter().map(Some).collect();
     let mut names: Vec<Option<String>> = vec![None; operations.len()];
     // An operation is known by its id and route, or failing that by whichever of them a new version left alone.
@@ -59,7 +59,7 @@ pub fn assign(prefix: &str, operations: &[Unnamed<'_>], earlier: &[Pin]) -> Vec<
 fn fresh(prefix: &str, operation: &Unnamed<'_>, taken: &mut HashSet<String>) -> String {
     let snake = |text: &str| text.replace(|letter: char| !letter.is_ascii(), " ").to_snake_case();
     let words = operation.id.map(snake).filter(|words| !words.is_empty()).unwrap_or_else(|| snake(operation.route));
-    let plain = format!("{prefix}{words}");
+    let plain = format!("{prefix}{}", if words.is_empty() { "tool" } else { &words });
     if plain.len() <= MAX_NAME_LEN && (taken.insert(plain.clone()) || operation.renamed.as_ref() == Some(&plain)) {
         return plain;
     }
@@ -69,4 +69,24 @@ fn fresh(prefix: &str, operation: &Unnamed<'_>, taken: &mut HashSet<String>) -> 
         format!("{stem}_{}", hex(&digest.0[..3]))
     });
     hashed.into_iter().find(|name| taken.insert(name.clone())).unwrap_or_default()
+}
+
+/// The argument names in use. Models' APIs accept only `[a-zA-Z0-9_.-]{1,64}`.
+pub struct Keys(pub HashSet<String>);
+
+impl Keys {
+    pub fn legal(name: &str) -> String {
+        let name = name.replace("<=", "_lte").replace(">=", "_gte").replace('<', "_lt").replace('>', "_gt");
+        let words = name.split(|letter: char| !letter.is_ascii_alphanumeric() && !"_.-".contains(letter));
+        let key = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("_");
+        if key.is_empty() { "param".to_owned() } else { key[..key.len().min(64)].to_owned() }
+    }
+
+    pub fn claim(&mut self, name: &str, place: &str) -> String {
+        let key = Self::legal(name);
+        let stem = &key[..key.len().min(50)];
+        let candidates = [key.clone(), format!("{stem}_{place}")];
+        let numbered = (2..).map(|count| format!("{stem}_{place}{count}"));
+        candidates.into_iter().chain(numbered).find(|key| self.0.insert(key.clone())).unwrap_or_default()
+    }
 }

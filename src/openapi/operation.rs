@@ -10,6 +10,7 @@ use super::prose::plain;
 use super::request::{Location, Style};
 
 const MAX_TOOL_DESCRIPTION_LEN: usize = 2_000;
+const PLACES: [&str; 6] = ["path", "query", "header", "cookie", "body", "formData"];
 const MAX_PARAMETERS: usize = 2_000;
 
 pub struct Declared<'d> {
@@ -76,7 +77,8 @@ impl<'d> Declared<'d> {
                 return Err(format!("it has more than {MAX_PARAMETERS} parameters"));
             }
             let object = document.follow(object)?;
-            let place = object["in"].as_str().ok_or("a parameter has no `in`")?;
+            let place = object["in"].as_str().ok_or("a parameter has no `in`")?.trim();
+            let place = PLACES.into_iter().find(|known| known.eq_ignore_ascii_case(place)).unwrap_or(place);
             let name = object["name"].as_str().filter(|name| (1..=1_000).contains(&name.len()));
             let name = name.or((place == "body").then_some("body")).ok_or("a parameter has no `name`")?;
             let key = (place, if place == "header" { name.to_ascii_lowercase() } else { name.to_owned() });

@@ -34,7 +34,7 @@ pub struct Surface {
 }
 
 pub struct Control {
-    pub admin: Admin,
+    pub admin: Arc<Admin>,
     pub metrics: Metrics,
     pub stopping: CancellationToken,
     runtime: Handle,
@@ -43,7 +43,7 @@ pub struct Control {
 
 impl Control {
     /// To be called on the control runtime.
-    pub fn new(admin: Admin, metrics: Metrics, stopping: CancellationToken) -> Self {
+    pub fn new(admin: Arc<Admin>, metrics: Metrics, stopping: CancellationToken) -> Self {
         Self { admin, metrics, stopping, runtime: Handle::current(), slots: Semaphore::new(MAX_CONTROL_REQUESTS) }
     }
 
@@ -109,6 +109,10 @@ impl Router {
                 must_be_read(&request.method).map(|()| json_response(StatusCode::OK, &json!({"status": "ok"}))),
             ),
             "/readyz" => (Route::Other, must_be_read(&request.method).and_then(|()| self.readiness())),
+            "/oauth/client.json" if public => {
+                let document = || json_response(StatusCode::OK, &self.control.admin.parts.vault.client_document());
+                (Route::Other, must_be_read(&request.method).map(|()| document()))
+            }
             "/oauth/callback" if public => (Route::Admin, self.hand_over(request, body).await),
             _ if admin && (path == "/metrics" || path.starts_with("/admin/")) => {
                 (Route::Admin, self.hand_over(request, body).await)

@@ -9,15 +9,16 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::agent::Picks;
 use super::{Agent, Site, Snapshot};
-use crate::config::{self, AgentId, Digest, Slug, SourceKind, WorkspaceId, WorkspaceSettings};
-use crate::families::api::{self, Access, Blueprint, Catalogs, StoredSource};
+use crate::config::{self, AgentId, Digest, NamePattern, Slug, WorkspaceId, WorkspaceSettings};
+use crate::families::api::{self, Blueprint, Catalogs, StoredSource};
+use crate::families::remote::{self, Peers, Server, StoredServer};
+use crate::families::{Account, BuiltIn};
 use crate::sites::Answers;
 use crate::store::resources::{Kind, Resource};
 use crate::store::{Store, StoreError};
-use crate::tool::{Buckets, Toolset};
-use crate::upstream::oauth::{Grant, Vault};
+use crate::tool::{Buckets, Picks, Toolset};
+use crate::upstream::oauth::Vault;
 use crate::usage::Wallets;
 
 /// What outlives snapshots.
@@ -27,6 +28,32 @@ pub struct Parts {
     pub vault: Vault,
     pub buckets: Buckets,
     pub wallets: Arc<Wallets>,
+    pub peers: Peers,
+    pub built_in: BuiltIn,
+}
+
+impl Parts {
+    /// The client for a remote server. Every one for the same server shares its session.
+    pub async fn server(&self, stored: &StoredServer, db: &mut PgConnection) -> Result<Arc<Server>, StoreError> {
+        let access = stored.access().map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
+        let account = Account::open(stored.id, &stored.config.source, access, &self.vault, &self.buckets, db).await?;
+        Server::new(stored, account, &self.peers)
+    }
+
+    async fn toolset(&self, row: &Resource, db: &mut PgConnection) -> Result<Arc<Toolset>, StoreError> {
+        if row.kind == Kind::McpServer {
+            let stored = StoredServer::read(row, &self.store.cipher)?;
+            let accepted = stored.load_accepted(&mut *db).await?.unwrap_or_default();
+            let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
+            return Ok(remote::toolset(&stored, catalog, &self.server(&stored, db).await?));
+        }
+        let stored = StoredSource::read(row, &self.store.cipher)?;
+        let catalog = self.catalogs.of(&mut *db, &stored).await?;
+        let Blueprint { targets, access, .. } =
+            Blueprint::new(&stored, &catalog).map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
+        let account = Account::open(stored.id, &stored.source, access, &self.vault, &self.buckets, db).await?;
+        Ok(api::toolset(&stored, &catalog, targets, account))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -34,10 +61,13 @@ pub struct SiteState {
     pub public_id: Arc<str>,
 }
 
+/// In this order, sources are listed.
+type SourceKey = (Kind, Slug);
+
 #[derive(Default)]
 pub struct Compiler {
     draft: Snapshot,
-    data_apis: HashMap<Slug, Toolset>,
+    data_apis: BTreeMap<SourceKey, Arc<Toolset>>,
     workspaces: HashMap<Uuid, Workspace>,
     /// Where each resource is, for when it is deleted.
     places: HashMap<Uuid, Place>,
@@ -48,13 +78,13 @@ pub struct Compiler {
 #[derive(Default)]
 struct Workspace {
     settings: WorkspaceSettings,
-    connections: BTreeMap<Slug, Toolset>,
+    sources: BTreeMap<SourceKey, Arc<Toolset>>,
     agents: HashMap<Uuid, (config::Agent, Box<[Digest]>)>,
 }
 
 enum Place {
     Workspace,
-    Source { workspace: Option<Uuid>, slug: Slug },
+    Source { workspace: Option<Uuid>, key: SourceKey },
     Agent { workspace: Uuid },
     Site(Arc<str>),
 }
@@ -63,9 +93,10 @@ impl Compiler {
     /// Deletions come before the rows of the same reload, which may use a deleted resource's slug.
     pub fn remove(&mut self, id: Uuid, parts: &Parts) {
         parts.buckets.forget(id);
+        parts.peers.forget(id);
         match self.places.remove(&id) {
             Some(Place::Workspace) => drop(self.workspaces.remove(&id)),
-            Some(Place::Source { workspace, slug }) => self.set_source(workspace, slug, None),
+            Some(Place::Source { workspace, key }) => self.set_source(workspace, &key, None),
             Some(Place::Agent { workspace }) => {
                 self.workspaces.get_mut(&workspace).map(|workspace| workspace.agents.remove(&id));
                 self.draft.agents.remove(&AgentId(id));
@@ -91,11 +122,10 @@ impl Compiler {
                 self.stale.extend(entry.agents.keys().map(|agent| (row.id, *agent)));
                 Place::Workspace
             }
-            Kind::DataApi | Kind::Connection => {
-                let stored = StoredSource::read(row, &parts.store.cipher)?;
-                let toolset = compile_source(&stored, parts, db).await?;
-                self.set_source(row.workspace_id, stored.slug.clone(), Some(toolset));
-                Place::Source { workspace: row.workspace_id, slug: stored.slug }
+            Kind::DataApi | Kind::Connection | Kind::McpServer => {
+                let key = (row.kind, row.slug.parse().map_err(StoreError::Unreadable)?);
+                self.set_source(row.workspace_id, &key, Some(parts.toolset(row, db).await?));
+                Place::Source { workspace: row.workspace_id, key }
             }
             Kind::Agent => {
                 self.workspaces.entry(workspace).or_default().agents.insert(row.id, (row.body()?, keys.into()));
@@ -116,24 +146,26 @@ impl Compiler {
         Ok(())
     }
 
-    /// Sets or removes a connection, or with no `workspace` a data API, and marks the agents that could pick from it.
-    fn set_source(&mut self, workspace: Option<Uuid>, slug: Slug, toolset: Option<Toolset>) {
-        let prefix = workspace.map_or(SourceKind::DataApi, |_| SourceKind::Connection).prefix(&slug);
+    /// Sets or removes a source, with no `workspace` a data API, and marks the agents that could pick from it.
+    fn set_source(&mut self, workspace: Option<Uuid>, key: &SourceKey, toolset: Option<Arc<Toolset>>) {
+        let sources = match (workspace, &toolset) {
+            (None, _) => &mut self.data_apis,
+            (Some(id), None) if !self.workspaces.contains_key(&id) => return,
+            (Some(id), _) => &mut self.workspaces.entry(id).or_default().sources,
+        };
+        let old = match &toolset {
+            Some(toolset) => sources.insert(key.clone(), Arc::clone(toolset)),
+            None => sources.remove(key),
+        };
         let users: Vec<_> = match workspace {
             Some(id) => self.workspaces.get_key_value(&id).into_iter().collect(),
-            None => self.workspaces.iter().filter(|(_, user)| user.settings.data_apis.contains(&slug)).collect(),
+            None => self.workspaces.iter().filter(|(_, user)| user.settings.data_apis.contains(&key.1)).collect(),
         };
+        let reaches = |pick: &NamePattern| old.iter().chain(&toolset).any(|source| pick.may_reach(&source.prefix));
         for (id, user) in users {
-            let picking =
-                user.agents.iter().filter(|(_, (agent, _))| agent.tools.iter().any(|pick| pick.may_reach(&prefix)));
+            let picking = user.agents.iter().filter(|(_, (agent, _))| agent.tools.iter().any(reaches));
             self.stale.extend(picking.map(|(agent, _)| (*id, *agent)));
         }
-        match (workspace, toolset) {
-            (None, Some(toolset)) => self.data_apis.insert(slug, toolset),
-            (None, None) => self.data_apis.remove(&slug),
-            (Some(id), Some(toolset)) => self.workspaces.entry(id).or_default().connections.insert(slug, toolset),
-            (Some(id), None) => self.workspaces.get_mut(&id).and_then(|workspace| workspace.connections.remove(&slug)),
-        };
     }
 
     pub fn finish(&mut self, revision: i64, parts: &Parts) -> Snapshot {
@@ -143,8 +175,8 @@ impl Compiler {
             let mut enabled: Vec<_> = workspace.settings.data_apis.iter().collect();
             enabled.sort();
             enabled.dedup();
-            let toolsets =
-                enabled.into_iter().filter_map(|slug| self.data_apis.get(slug)).chain(workspace.connections.values());
+            let enabled = enabled.into_iter().filter_map(|slug| self.data_apis.get(&(Kind::DataApi, slug.clone())));
+            let sources: Vec<_> = enabled.chain(workspace.sources.values()).collect();
             let agent = Agent {
                 id: AgentId(id),
                 workspace: WorkspaceId(workspace_id),
@@ -152,21 +184,11 @@ impl Compiler {
                 is_enabled: config.enabled,
                 bucket: parts.buckets.of(id, &config.rate()),
                 wallet: parts.wallets.of(WorkspaceId(workspace_id)),
-                picks: Picks::new(config, toolsets),
+                picks: Picks::new(config, &sources, &parts.built_in.of(config)),
             };
             self.draft.agents.insert(agent.id, Arc::new(agent));
         }
         self.draft.revision = revision;
         self.draft.clone()
     }
-}
-
-async fn compile_source(stored: &StoredSource, parts: &Parts, db: &mut PgConnection) -> Result<Toolset, StoreError> {
-    let catalog = parts.catalogs.of(&mut *db, stored).await?;
-    let blueprint = Blueprint::new(stored, &catalog).map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
-    let grant = match &blueprint.access {
-        Access::OAuth(client) => Some(Grant::load(&parts.vault, db, stored.id, (**client).clone()).await?),
-        _ => None,
-    };
-    Ok(api::toolset(stored, &catalog, blueprint, grant, &parts.buckets))
 }

@@ -1,6 +1,5 @@
 //! Agents and sites compiled for reading. A snapshot never changes; the reloader, its only writer, swaps in the next.
 
-mod agent;
 mod compiler;
 mod reloader;
 
@@ -10,15 +9,13 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::{Notify, watch};
 
-pub use agent::Agent;
-#[cfg(feature = "harness")]
-pub use agent::Picks;
 pub use compiler::{Parts, SiteState};
 pub use reloader::Reloader;
 
-use crate::config::AgentId;
+use crate::config::{AgentId, Digest, WorkspaceId};
 use crate::sites::Answers;
-use crate::tool::Bucket;
+use crate::tool::{Bucket, Picks};
+use crate::usage::Wallet;
 
 const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 
@@ -29,6 +26,16 @@ pub struct Snapshot {
     pub agents: imbl::HashMap<AgentId, Arc<Agent>>,
     /// By public id.
     pub sites: imbl::HashMap<Arc<str>, Arc<Site>>,
+}
+
+pub struct Agent {
+    pub id: AgentId,
+    pub workspace: WorkspaceId,
+    pub keys: Box<[Digest]>,
+    pub is_enabled: bool,
+    pub bucket: Arc<Bucket>,
+    pub wallet: Arc<Wallet>,
+    pub picks: Picks,
 }
 
 pub struct Site {

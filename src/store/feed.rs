@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use uuid::Uuid;
 
 use super::resources::{Resource, select};
-use super::{Store, StoreError, in_time};
+use super::{BEGIN_READ, Store, StoreError, in_time};
 use crate::config::Digest;
 
 pub(super) const CHANNEL: &str = "toolgate_config";
@@ -43,7 +43,7 @@ pub struct Changes<'c> {
 impl<'c> Changes<'c> {
     /// Also gives the ids of the resources that were deleted.
     pub async fn since(db: &'c mut PgConnection, seen: i64) -> Result<(Self, Vec<Uuid>), StoreError> {
-        let mut transaction = in_time(db.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")).await?;
+        let mut transaction = in_time(db.begin_with(BEGIN_READ)).await?;
         let revision = revision(&mut transaction).await?;
         let deleted = sqlx::query_scalar("SELECT id FROM deleted_resources WHERE revision > $1 AND $1 > 0");
         let deleted = in_time(deleted.bind(seen).fetch_all(&mut *transaction)).await?;

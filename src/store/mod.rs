@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use sqlx::migrate::MigrateError;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
+use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
 pub use cipher::Cipher;
@@ -23,6 +23,7 @@ use crate::http::ApiError;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const POOL_SIZE: u32 = 16;
+const BEGIN_READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 /// A replica that freezes in the middle of a transaction must not hold its locks against the others for ever.
 pub const BEGIN_WRITE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '30s'";
 
@@ -109,6 +110,11 @@ impl Store {
         connection.close().await?;
         store.cipher.open::<String>(Uuid::nil(), &check).map_err(|_| OpenError::WrongKey)?;
         Ok(store)
+    }
+
+    /// Reads from one database snapshot.
+    pub async fn read_only(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
+        self.pool.begin_with(BEGIN_READ).await
     }
 
     pub async fn connection(&self) -> Result<PgConnection, StoreError> {

@@ -4,21 +4,22 @@ use serde::de::DeserializeOwned;
 use sqlx::{PgConnection, PgExecutor, Postgres, Transaction};
 use uuid::Uuid;
 
-use super::{BEGIN_WRITE, Store, StoreError, feed};
-use crate::config::{Digest, SourceKind};
+use super::{BEGIN_WRITE, Cipher, Store, StoreError, feed};
+use crate::config::{Digest, Secrets, SourceKind};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, sqlx::Type)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Kind {
     DataApi,
     Workspace,
     Connection,
+    McpServer,
     Agent,
     Site,
 }
 
 impl Kind {
-    pub const CHILDREN: [Self; 3] = [Self::Connection, Self::Agent, Self::Site];
+    pub const CHILDREN: [Self; 4] = [Self::Connection, Self::McpServer, Self::Agent, Self::Site];
 
     /// The key of its collection in a config file.
     pub fn section(self) -> &'static str {
@@ -26,11 +27,13 @@ impl Kind {
             Self::DataApi => "data_apis",
             Self::Workspace => "workspaces",
             Self::Connection => "connections",
+            Self::McpServer => "mcp_servers",
             Self::Agent => "agents",
             Self::Site => "sites",
         }
     }
 
+    /// For the sources that are made from a spec.
     pub fn source(self) -> Option<SourceKind> {
         match self {
             Self::DataApi => Some(SourceKind::DataApi),
@@ -61,6 +64,10 @@ impl Resource {
     pub fn state<T: DeserializeOwned>(&self) -> Result<T, StoreError> {
         Ok(serde_json::from_str(&self.state)?)
     }
+
+    pub fn secrets(&self, cipher: &Cipher) -> Result<Secrets, StoreError> {
+        self.secrets.as_ref().map_or_else(|| Ok(Secrets::default()), |sealed| cipher.open(self.id, sealed))
+    }
 }
 
 /// A query for whole [`Resource`]s. The tail is a literal, so no text of a user's can reach it.
@@ -87,6 +94,21 @@ impl Collection {
 
     pub fn of(workspace: Uuid, kind: Kind) -> Self {
         Self { workspace: Some(workspace), kind }
+    }
+
+    pub fn new_row(self, id: Uuid, slug: &str, body: String, state: String) -> Resource {
+        let Self { workspace: workspace_id, kind } = self;
+        Resource {
+            id,
+            kind,
+            workspace_id,
+            slug: slug.to_owned(),
+            body,
+            state,
+            spec_digest: None,
+            secrets: None,
+            revision: 0,
+        }
     }
 
     /// By slug, or else by id.

@@ -1,41 +1,48 @@
 //! What a family implements, and what its handlers may use.
 
 mod bucket;
+mod builtin;
+mod picks;
+mod search;
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
+use tokio::sync::mpsc;
 
 pub use bucket::{Bucket, Buckets};
+pub use builtin::{Builtin, Family};
+pub use picks::Picks;
 
 use crate::config::Cents;
 use crate::json::Json;
-use crate::mcp::Failure;
+use crate::mcp::{Call, Failure, Mirror};
+use crate::openapi::Checker;
 use crate::upstream::Client;
+use search::Index;
 
-/// What belongs to the worker that a call runs on.
-pub struct Context {
-    pub client: Client,
+/// One call, and all that its handler may use.
+#[derive(Clone, Copy)]
+pub struct Invocation<'a> {
+    /// Its arguments have been checked.
+    pub call: Call<'a>,
+    /// The calling agent's.
+    pub picks: &'a Picks,
+    /// That of the worker that the call runs on.
+    pub client: &'a Client,
+    /// Takes notifications for a caller that can be sent some before the answer.
+    pub events: Option<&'a mpsc::Sender<Vec<u8>>>,
 }
 
 pub trait Handler: Send + Sync {
-    /// Does the slow part of getting ready, off the call path. It is called when an agent picks the tool.
-    fn prepare(&self);
-
-    /// `None` when the arguments are good as they came; otherwise a mended copy to run with.
-    fn check(&self, arguments: Json<'_>) -> Result<Option<Value>, Failure>;
+    fn checker(&self) -> &Checker;
 
     /// On success, appends the MCP result to `out`; on failure, leaves it alone.
-    fn run<'a>(
-        &'a self,
-        arguments: Json<'a>,
-        context: &'a Context,
-        out: &'a mut Vec<u8>,
-    ) -> BoxFuture<'a, Result<(), Failure>>;
+    fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>>;
 }
 
 pub struct Tool {
@@ -45,27 +52,42 @@ pub struct Tool {
     pub price: Cents,
     /// Its entry in its toolset's `definitions`.
     pub definition: Range<usize>,
+    /// The arguments that a modern caller must repeat in headers.
+    pub mirrors: Vec<Mirror>,
     pub handler: Box<dyn Handler>,
 }
 
-/// The tools of one source.
+impl Tool {
+    /// `None` when the arguments are good as they came; otherwise a mended copy to run with.
+    pub fn check(&self, arguments: Json<'_>) -> Result<Option<Value>, Failure> {
+        self.handler.checker().check(arguments).map_err(Failure::invalid_arguments)
+    }
+}
+
+/// The tools of one source, or of one built-in family.
 pub struct Toolset {
     /// What all their names start with.
     pub prefix: String,
     /// Their entries in `tools/list`, each after a comma.
-    pub definitions: Bytes,
-    pub tools: Vec<Arc<Tool>>,
+    definitions: Bytes,
+    tools: Vec<Arc<Tool>>,
     by_name: HashMap<Arc<str>, usize>,
+    /// Built when an agent with tool search first picks from it.
+    index: OnceLock<Index>,
 }
 
 impl Toolset {
-    pub fn new(prefix: String, definitions: Bytes, tools: impl Iterator<Item = Tool>) -> Self {
+    pub fn new(prefix: String, definitions: Bytes, tools: impl Iterator<Item = Tool>) -> Arc<Self> {
         let tools: Vec<_> = tools.map(Arc::new).collect();
         let by_name = tools.iter().enumerate().map(|(index, tool)| (Arc::clone(&tool.name), index)).collect();
-        Self { prefix, definitions, tools, by_name }
+        Arc::new(Self { prefix, definitions, tools, by_name, index: OnceLock::new() })
     }
 
-    pub fn position(&self, name: &str) -> Option<usize> {
-        self.by_name.get(name).copied()
+    fn definition(&self, place: usize) -> &[u8] {
+        &self.definitions[self.tools[place].definition.clone()][1..]
+    }
+
+    fn index(&self) -> &Index {
+        self.index.get_or_init(|| Index::new(&self.prefix, (0..self.tools.len()).map(|place| self.definition(place))))
     }
 }

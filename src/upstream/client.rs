@@ -21,7 +21,7 @@ use super::{Egress, Mask, UpstreamError, causes, root_cause};
 use crate::http::{ReadError, collect};
 use crate::openapi::Outgoing;
 
-const MAX_REPLY_LEN: usize = 16 << 20;
+pub const MAX_REPLY_LEN: usize = 16 << 20;
 const MAX_REDIRECTS: usize = 5;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_PER_HOST: usize = 512;
@@ -46,7 +46,17 @@ pub struct Reply {
     pub body: Bytes,
 }
 
+#[derive(Clone)]
 pub struct Client(legacy::Client<HttpsConnector<Connector>, Full<Bytes>>);
+
+/// Which redirects a request follows.
+#[derive(Clone, Copy)]
+pub enum Follow<'a> {
+    /// To any origin, leaving these secrets behind.
+    Anywhere(&'a [&'a Mask]),
+    /// Only a 307 or 308, and only within its origin.
+    AtHome,
+}
 
 /// Where redirects have led a request.
 struct Detour {
@@ -66,7 +76,8 @@ impl Client {
         Self(builder.build(connector))
     }
 
-    /// Sends `request` and follows redirects. `again` builds the same request anew, which spares the usual case a copy.
+    /// Sends `request`, and gives the answer once its head is in. `again` builds the same request anew, which spares the
+    /// usual case a copy.
     ///
     /// A request that the upstream may have acted on is repeated only if its method is idempotent. The pool by itself
     /// repeats one that it never wrote, as on a connection that the upstream closed while it was idle.
@@ -75,15 +86,15 @@ impl Client {
         origin: &Origin,
         mut request: Outgoing,
         again: impl Fn() -> Option<Outgoing>,
-        secrets: &[&Mask],
-    ) -> Result<Reply, UpstreamError> {
+        policy: Follow<'_>,
+    ) -> Result<http::Response<Incoming>, UpstreamError> {
         let mut detour: Option<Box<Detour>> = None;
         let (mut redirects, mut may_retry) = (0, true);
         loop {
             let method = request.method.clone();
             let outcome = self.send_once(detour.as_ref().map_or(origin, |detour| &detour.origin), request).await;
             let response = match outcome {
-                Ok(response) if !is_redirect(&response) => return read_reply(response).await,
+                Ok(response) if !is_redirect(&response) => return Ok(response),
                 Ok(_) if redirects == MAX_REDIRECTS => {
                     return Err(UpstreamError::Unusable(format!("it redirects more than {MAX_REDIRECTS} times")));
                 }
@@ -93,9 +104,9 @@ impl Client {
             request = again().ok_or_else(|| UpstreamError::Unusable("the request cannot be built again".into()))?;
             match response {
                 None => may_retry = false,
-                Some(response) => match follow(origin, detour.as_deref(), &request, &method, &response, secrets) {
+                Some(response) => match follow(origin, detour.as_deref(), &request, &method, &response, policy) {
                     Some(next) => (detour, redirects) = (Some(Box::new(next)), redirects + 1),
-                    None => return read_reply(response).await,
+                    None => return Ok(response),
                 },
             }
             if let Some(detour) = &detour {
@@ -130,7 +141,7 @@ fn follow(
     request: &Outgoing,
     method: &Method,
     response: &http::Response<Incoming>,
-    secrets: &[&Mask],
+    policy: Follow<'_>,
 ) -> Option<Detour> {
     // Only 307 and 308 say that the upstream did not act, and only 303 that a GET will fetch the outcome. After a 301
     // or 302, a write is neither repeated nor turned into a read that would pass for its success.
@@ -146,6 +157,11 @@ fn follow(
     let origin = Origin::of(&url)?;
     let is_foreign = origin != *home || from.is_some_and(|from| from.is_foreign);
     let is_get = is_get || from.is_some_and(|from| from.is_get);
+    let secrets = match policy {
+        Follow::Anywhere(secrets) => secrets,
+        Follow::AtHome if is_foreign || is_get => return None,
+        Follow::AtHome => &[],
+    };
     if is_foreign {
         let is_secret = |text: &[u8]| secrets.iter().any(|mask| mask.finds(text));
         let query = url
@@ -178,11 +194,11 @@ impl Detour {
     }
 }
 
-async fn read_reply(response: http::Response<Incoming>) -> Result<Reply, UpstreamError> {
+pub async fn read_reply(response: http::Response<Incoming>) -> Result<Reply, UpstreamError> {
     let (head, body) = response.into_parts();
     let mut body = collect(body, MAX_REPLY_LEN).await.map_err(|error| match error {
         ReadError::TooLarge => UpstreamError::TooLarge(MAX_REPLY_LEN >> 20),
-        ReadError::Broken(error) => UpstreamError::Broken(root_cause(&error)),
+        ReadError::Broken(error) => error.into(),
     })?;
     if let Some(coding) = head.headers.get(CONTENT_ENCODING).filter(|_| !body.is_empty()) {
         body = decompress(&String::from_utf8_lossy(coding.as_bytes()), body, MAX_REPLY_LEN)?;

@@ -8,7 +8,7 @@ use http::header::AUTHORIZATION;
 use http::{HeaderName, HeaderValue};
 use memchr::memmem::Finder;
 
-use crate::config::Secret;
+use crate::config::{KeyLocation, Problem, Secret, frames_the_message};
 use crate::openapi::{Outgoing, encode_component};
 
 const MASKED: &[u8] = b"[masked]";
@@ -22,6 +22,18 @@ pub enum Placement {
     Header(HeaderName),
     Query(String),
     Cookie(String),
+}
+
+impl Placement {
+    pub fn of_key(location: KeyLocation, name: &str) -> Result<Self, Problem> {
+        let header = name.parse::<HeaderName>().ok().filter(|header| !frames_the_message(header));
+        match (location, header) {
+            (KeyLocation::Query, _) if !name.is_empty() => Ok(Self::Query(name.to_owned())),
+            (KeyLocation::Cookie, Some(_)) => Ok(Self::Cookie(name.to_owned())),
+            (KeyLocation::Header, Some(header)) => Ok(Self::Header(header)),
+            _ => Err(Problem::new("auth.name", format!("`{name}` cannot be the name of a {}", location.name()))),
+        }
+    }
 }
 
 /// A credential as finished bytes.

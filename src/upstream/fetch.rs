@@ -12,7 +12,6 @@ use super::connect::{CONNECT_TIMEOUT, resolve};
 use super::{Egress, Reply, UpstreamError, root_cause};
 use crate::http::{ReadError, USER_AGENT, collect};
 
-const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(60);
 const MAX_REDIRECTS: usize = 5;
 
 impl Egress {
@@ -51,10 +50,10 @@ impl Egress {
     }
 
     /// GETs a document. The policy is checked again at each redirect.
-    pub async fn download(&self, url: &Url, limit: usize) -> Result<Bytes, UpstreamError> {
+    pub async fn download(&self, url: &Url, deadline: Duration, limit: usize) -> Result<Bytes, UpstreamError> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let reply = self.fetch(&url, DOWNLOAD_DEADLINE, limit, |client| client.get(url.clone())).await?;
+            let reply = self.fetch(&url, deadline, limit, |client| client.get(url.clone())).await?;
             let next = reply.headers.get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
             match next {
                 _ if reply.status.is_success() => return Ok(reply.body),

@@ -14,7 +14,7 @@ use rustls::ClientConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls_platform_verifier::BuilderVerifierExt;
 
-pub use client::{Client, Origin, Reply};
+pub use client::{Client, Follow, MAX_REPLY_LEN, Origin, Reply, read_reply};
 pub use credential::{Credential, Mask, Placement};
 pub use policy::{AddressPolicy, Rule};
 
@@ -55,6 +55,12 @@ pub enum UpstreamError {
     TooLarge(usize),
     #[error("the upstream's answer cannot be used: {0}")]
     Unusable(String),
+}
+
+impl From<hyper::Error> for UpstreamError {
+    fn from(error: hyper::Error) -> Self {
+        Self::Broken(root_cause(&error))
+    }
 }
 
 impl From<UpstreamError> for Failure {

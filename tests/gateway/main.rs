@@ -8,6 +8,8 @@ mod lifecycle;
 mod oauth;
 mod properties;
 mod protocol;
+mod remote;
+mod search;
 mod sites;
 mod sources;
 mod structure;

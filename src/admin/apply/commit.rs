@@ -9,9 +9,11 @@ use super::prepare::Prepared;
 use super::report::{Change, Loss, MintedKey, Report, ToolChanges};
 use super::{Options, rules};
 use crate::admin::access::missing;
+use crate::admin::servers::checks;
 use crate::admin::{Admin, Caller};
-use crate::config::{self, Config, Problem, Secrets, Slug, Source, SourceKind, Workspace, random_token};
+use crate::config::{self, Config, Problem, Slug, Source, SourceKind, Workspace, random_token};
 use crate::families::api::StoredSource;
+use crate::families::remote::{self, StoredServer};
 use crate::http::ApiError;
 use crate::snapshot::SiteState;
 use crate::store::keys::{self, NewKey};
@@ -53,7 +55,7 @@ impl Admin {
         let mut data_apis = commit.section(Collection::DATA_APIS, "", &config.data_apis, true).await?;
         let known =
             data_apis.rows.keys().cloned().chain(config.data_apis.keys().map(ToString::to_string)).collect::<Vec<_>>();
-        commit.sources(&mut data_apis, SourceKind::DataApi, &config.data_apis).await?;
+        commit.sources(&mut data_apis, &config.data_apis).await?;
         let mut workspaces = commit.section(Collection::WORKSPACES, "", &config.workspaces, false).await?;
         for (slug, workspace) in &config.workspaces {
             let row = workspaces.rows.get(slug.as_str());
@@ -145,14 +147,17 @@ impl Commit<'_> {
         };
         let prune = self.options.prune;
 
-        let whole = prune || !workspace.connections.is_empty();
-        let mut connections =
-            self.section(Collection::of(id, Kind::Connection), &parent, &workspace.connections, whole).await?;
-        self.sources(&mut connections, SourceKind::Connection, &workspace.connections).await?;
-        if prune {
-            self.prune(&mut connections).await?;
-        }
+        let connections =
+            self.own_sources(Collection::of(id, Kind::Connection), &parent, &workspace.connections).await?;
         self.check_prefixes(&connections, SourceKind::Connection, &workspace.connections);
+        let servers = self.own_sources(Collection::of(id, Kind::McpServer), &parent, &workspace.mcp_servers).await?;
+        let others = servers.rows.values().map(|row| StoredServer::read(row, &self.admin.store().cipher));
+        let others = others.map(|other| other.map(|other| (other.prefix(), other.slug.to_string(), false)));
+        self.conflicts.extend(rules::server_conflicts(
+            &servers.path,
+            &workspace.mcp_servers,
+            others.collect::<Result<_, _>>()?,
+        ));
 
         let mut agents = self.section(Collection::of(id, Kind::Agent), &parent, &workspace.agents, prune).await?;
         let (mut rows, mut minted) = (Vec::new(), Vec::new());
@@ -200,66 +205,67 @@ impl Commit<'_> {
         let row = match old {
             Some(old) if old.body == body => return Ok((old.id, None)),
             Some(old) => Resource { body, ..old },
-            None => section.new_row(Uuid::new_v4(), slug, body, new_state()),
+            None => section.collection.new_row(Uuid::new_v4(), slug.as_str(), body, new_state()),
         };
         self.report.changes.push(Change { action, path: format!("{}.{slug}", section.path), tools: None });
         Ok((row.id, Some(row)))
     }
 
     /// Takes the sources in `named` out of `section`.
-    async fn sources(
-        &mut self,
-        section: &mut Section,
-        kind: SourceKind,
-        named: &BTreeMap<Slug, Source>,
-    ) -> Result<(), ApiError> {
+    async fn sources<T>(&mut self, section: &mut Section, named: &BTreeMap<Slug, T>) -> Result<(), ApiError> {
         for slug in named.keys() {
             let (old, path) = (section.rows.remove(slug.as_str()), format!("{}.{slug}", section.path));
-            let Some(source) = self.prepared.sources.get_mut(&path) else { continue };
-            let earlier = source.earlier.as_ref();
-            if old.as_ref().map(|row| (row.id, row.revision))
-                != earlier.map(|(earlier, revision)| (earlier.id, *revision))
-            {
+            let Some(draft) = self.prepared.sources.get_mut(&path) else { continue };
+            if !draft.follows(old.as_ref()) {
                 self.is_overtaken = true;
                 continue;
             }
-            let stored = &source.stored;
-            if earlier.is_some_and(|(earlier, _)| earlier == stored) {
-                continue;
+            let is_changed =
+                draft.write(&mut self.edit, &self.admin.store().cipher, section.collection, slug.as_str()).await?;
+            let is_unlisted = old.as_ref().is_none_or(|row| row.spec_digest.is_none());
+            if section.collection.kind == Kind::McpServer && (is_changed || is_unlisted || self.options.refresh) {
+                checks::claim(self.edit.db(), draft.id).await?;
+                self.report.servers.push((path.clone(), draft.id));
             }
-            let (body, state) =
-                (serde_json::json!(stored.source).to_string(), serde_json::json!(stored.state).to_string());
-            let secrets = Some(&stored.source.secrets).filter(|secrets| **secrets != Secrets::default());
-            let secrets = secrets.map(|secrets| self.admin.store().cipher.seal(stored.id, secrets));
-            let row =
-                Resource { spec_digest: Some(stored.spec.0), secrets, ..section.new_row(stored.id, slug, body, state) };
-            if earlier.is_none_or(|(earlier, _)| earlier.spec != stored.spec) {
-                self.edit.put_spec(stored.spec, &source.document).await?;
+            if is_changed {
+                let mut tools = std::mem::take(&mut draft.tools);
+                self.find_losses(section.collection, slug.as_str(), &mut tools).await?;
+                self.report.changes.push(Change {
+                    action: if old.is_some() { "update" } else { "create" },
+                    path,
+                    tools: Some(tools),
+                });
             }
-            self.edit.put(&[row]).await?;
-            let mut tools = std::mem::take(&mut source.tools);
-            self.find_losses(section.collection, kind, slug.as_str(), &mut tools).await?;
-            self.report.changes.push(Change {
-                action: if old.is_some() { "update" } else { "create" },
-                path,
-                tools: Some(tools),
-            });
         }
         Ok(())
+    }
+
+    /// Applies a workspace's sources of one kind, and gives the rows that stay beside them.
+    async fn own_sources<T>(
+        &mut self,
+        collection: Collection,
+        parent: &str,
+        named: &BTreeMap<Slug, T>,
+    ) -> Result<Section, ApiError> {
+        let mut section = self.section(collection, parent, named, self.options.prune || !named.is_empty()).await?;
+        self.sources(&mut section, named).await?;
+        if self.options.prune {
+            self.prune(&mut section).await?;
+        }
+        Ok(section)
     }
 
     /// Notes the agents that pick a tool which goes.
     async fn find_losses(
         &mut self,
         collection: Collection,
-        kind: SourceKind,
         slug: &str,
         tools: &mut ToolChanges,
     ) -> Result<(), ApiError> {
-        let workspaces = match (kind, collection.workspace) {
+        let workspaces = match collection.workspace {
             _ if tools.removed.is_empty() => return Ok(()),
-            (SourceKind::Connection, Some(id)) => Vec::from_iter(resources::by_id(self.edit.db(), id).await?),
-            _ => resources::workspaces_enabling(self.edit.db(), slug).await?,
+            Some(id) => Vec::from_iter(resources::by_id(self.edit.db(), id).await?),
+            None => resources::workspaces_enabling(self.edit.db(), slug).await?,
         };
         for workspace in workspaces {
             for row in Collection::of(workspace.id, Kind::Agent).all(self.edit.db()).await? {
@@ -274,8 +280,30 @@ impl Commit<'_> {
 
     /// `section` holds the sources that stay beside the named ones.
     fn check_prefixes(&mut self, section: &Section, kind: SourceKind, named: &BTreeMap<Slug, Source>) {
-        let others = section.rows.keys().filter_map(|slug| slug.parse().ok());
-        self.conflicts.extend(rules::prefix_conflicts(kind, &section.path, named.keys(), others));
+        let mut claims = rules::claims(kind, named);
+        claims.extend(
+            section.rows.keys().filter_map(|slug| Some((kind.prefix(&slug.parse().ok()?), slug.clone(), false))),
+        );
+        self.conflicts.extend(rules::prefix_conflicts(&section.path, claims));
+    }
+
+    /// The removal of all of a row's tools, if it is a source.
+    async fn tools_of(&mut self, row: &Resource) -> Result<Option<ToolChanges>, ApiError> {
+        let (cipher, none) = (&self.admin.store().cipher, std::iter::empty());
+        Ok(match row.kind {
+            Kind::DataApi | Kind::Connection => {
+                let catalog =
+                    self.admin.parts.catalogs.of(self.edit.db(), &StoredSource::read(row, cipher)?).await.ok();
+                Some(ToolChanges::between(catalog.iter().flat_map(|catalog| catalog.listing()), none))
+            }
+            Kind::McpServer => {
+                let stored = StoredServer::read(row, cipher)?;
+                let accepted = stored.load_accepted(self.edit.db()).await?.unwrap_or_default();
+                let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
+                Some(ToolChanges::between(catalog.listing(), none))
+            }
+            _ => None,
+        })
     }
 
     /// Deletes what is left in `section`, except data APIs that a workspace still enables.
@@ -289,33 +317,13 @@ impl Commit<'_> {
                 section.rows.insert(slug, row);
                 continue;
             }
-            let mut tools = None;
-            if let Some(kind) = row.kind.source() {
-                let stored = StoredSource::read(&row, &self.admin.store().cipher)?;
-                let catalog = self.admin.parts.catalogs.of(self.edit.db(), &stored).await.ok();
-                let removal = tools.insert(ToolChanges::between(catalog.as_deref(), None));
-                self.find_losses(section.collection, kind, &slug, removal).await?;
+            let mut tools = self.tools_of(&row).await?;
+            if let Some(tools) = &mut tools {
+                self.find_losses(section.collection, &slug, tools).await?;
             }
             self.report.changes.push(Change { action: "delete", path: format!("{}.{slug}", section.path), tools });
             doomed.push(row.id);
         }
         Ok(self.edit.delete(&doomed).await?)
-    }
-}
-
-impl Section {
-    fn new_row(&self, id: Uuid, slug: &Slug, body: String, state: String) -> Resource {
-        let Collection { workspace: workspace_id, kind } = self.collection;
-        Resource {
-            id,
-            kind,
-            workspace_id,
-            slug: slug.to_string(),
-            body,
-            state,
-            spec_digest: None,
-            secrets: None,
-            revision: 0,
-        }
     }
 }

@@ -4,22 +4,26 @@
 //! and writes in one short transaction.
 
 mod commit;
+mod draft;
 mod prepare;
 mod report;
 mod rules;
 
+use futures_util::StreamExt;
 use serde_json::Value;
 
 pub use commit::check_disabled;
+pub(super) use draft::{Draft, Earlier};
 pub use prepare::check_offline;
-pub use report::Report;
+pub use report::{Report, ToolChanges};
 
+use super::servers::MAX_FETCHES;
 use super::{Admin, Caller, Query};
 use crate::config::{AgentId, Config, Problem, Reader};
 use crate::http::ApiError;
 
 /// How often to prepare again when someone else edits the same source meanwhile.
-const ATTEMPTS: usize = 5;
+pub(super) const ATTEMPTS: usize = 5;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Options {
@@ -27,7 +31,7 @@ pub struct Options {
     /// Deletes what the config does not name: the children of its workspaces, and data APIs. Never a workspace.
     pub prune: bool,
     pub spare_data_apis: bool,
-    /// Fetches specs from their URLs again, rather than use the stored ones.
+    /// Fetches specs and remote servers' tools again, rather than use the stored ones.
     pub refresh: bool,
 }
 
@@ -75,11 +79,27 @@ impl Admin {
             if let Some(revision) = revision {
                 // `prepared` keeps its catalogs alive until the reloader has taken them over.
                 self.served(revision).await?;
+                self.fetch_servers(&mut report).await?;
                 self.warn_of_picks(&config, &mut report);
             }
             return Ok(report);
         }
         Err(ApiError::conflict("others keep editing the same sources; try again"))
+    }
+
+    async fn fetch_servers(&self, report: &mut Report) -> Result<(), ApiError> {
+        let fetches = std::mem::take(&mut report.servers)
+            .into_iter()
+            .map(|(path, id)| async move { (path, self.refresh_server(id).await) });
+        let fetched: Vec<_> = futures_util::stream::iter(fetches).buffered(MAX_FETCHES).collect().await;
+        for (path, outcome) in fetched {
+            let (tools, warnings) = outcome?;
+            let warnings = warnings.into_iter().map(|warning| format!("{path}: {warning}"));
+            let fresh: Vec<_> = warnings.filter(|warning| !report.warnings.contains(warning)).collect();
+            report.warnings.extend(fresh);
+            report.add_fetched(path, tools);
+        }
+        Ok(())
     }
 
     fn warn_of_picks(&self, config: &Config, report: &mut Report) {

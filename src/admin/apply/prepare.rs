@@ -2,37 +2,30 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::report::ToolChanges;
+use super::draft::{Draft, Earlier, skip_warnings};
 use super::{Options, rules};
 use crate::admin::Admin;
-use crate::config::{Auth, Config, Digest, HeaderSetting, Problem, Slug, Source, SourceKind, Spec};
+use crate::config::{Config, Digest, McpServer, Problem, Slug, Source, SourceKind, Spec};
 use crate::families::api::{Blueprint, Catalogs, SourceState, SpecOrigin, StoredSource};
+use crate::families::remote::{Accepted, StoredServer};
 use crate::http::ApiError;
 use crate::json::{decode_text, member_path};
 use crate::openapi::{Catalog, MAX_SPEC_LEN, SpecError};
 use crate::sites;
-use crate::store::resources::{self, Collection, Kind};
+use crate::store::resources::{self, Collection, Kind, Resource};
 
-const MAX_SKIP_WARNINGS: usize = 100;
+const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Prepared {
     /// By path.
-    pub(super) sources: HashMap<String, PreparedSource>,
+    pub(super) sources: HashMap<String, Draft>,
     pub problems: Vec<Problem>,
     pub warnings: Vec<String>,
-}
-
-pub(super) struct PreparedSource {
-    pub stored: StoredSource,
-    /// The row that this was worked out from, and its revision.
-    pub earlier: Option<(StoredSource, i64)>,
-    pub document: Arc<str>,
-    pub catalog: Arc<Catalog>,
-    pub tools: ToolChanges,
 }
 
 /// Each source of a config, with its workspace if it has one.
@@ -61,36 +54,61 @@ fn sources(config: &Config) -> Vec<Named<'_>> {
     data_apis.chain(connections).collect()
 }
 
+fn servers(config: &Config) -> Vec<(String, &Slug, &Slug, &McpServer)> {
+    let servers = config.workspaces.iter().flat_map(|(owner, workspace)| {
+        let path = move |slug| format!("workspaces.{owner}.mcp_servers.{slug}");
+        workspace.mcp_servers.iter().map(move |(slug, server)| (path(slug), owner, slug, server))
+    });
+    servers.collect()
+}
+
 impl Admin {
-    pub(super) async fn prepare(&self, config: &Config, options: Options) -> Result<Prepared, ApiError> {
+    /// The row of a source in a workspace, or with none of a data API.
+    async fn source_row(&self, workspace: Option<&Slug>, kind: Kind, slug: &Slug) -> sqlx::Result<Option<Resource>> {
         let pool = &self.store().pool;
+        let collection = match workspace {
+            None => Collection::DATA_APIS,
+            Some(owner) => match Collection::WORKSPACES.named(pool, &[owner.as_str()]).await?.pop() {
+                Some(workspace) => Collection::of(workspace.id, kind),
+                None => return Ok(None),
+            },
+        };
+        Ok(collection.named(pool, &[slug.as_str()]).await?.pop())
+    }
+
+    pub(super) async fn prepare(&self, config: &Config, options: Options) -> Result<Prepared, ApiError> {
+        let (pool, cipher) = (&self.store().pool, &self.store().cipher);
         let mut prepared = Prepared::with_sites_checked(config);
+        for (path, owner, slug, server) in servers(config) {
+            let (mut earlier, mut accepted) = (None, None);
+            if let Some(row) = self.source_row(Some(owner), Kind::McpServer, slug).await? {
+                let stored = StoredServer::read(&row, cipher)?;
+                accepted = stored.load_accepted(pool).await?;
+                earlier = Some(Earlier { stored, revision: row.revision });
+            }
+            prepared.add_server(path, slug, server, earlier.as_ref(), accepted.as_ref());
+        }
         for named in sources(config) {
-            let collection = match named.workspace {
-                None => Some(Collection::DATA_APIS),
-                Some(slug) => {
-                    let workspace = Collection::WORKSPACES.named(pool, &[slug.as_str()]).await?.pop();
-                    workspace.map(|workspace| Collection::of(workspace.id, Kind::Connection))
-                }
+            let row = self.source_row(named.workspace, Kind::Connection, named.slug).await?;
+            let read = |row: Resource| {
+                StoredSource::read(&row, cipher).map(|stored| Earlier { stored, revision: row.revision })
             };
-            let row = match collection {
-                Some(collection) => collection.named(pool, &[named.slug.as_str()]).await?.pop(),
-                None => None,
-            };
-            let earlier =
-                row.map(|row| StoredSource::read(&row, &self.store().cipher).map(|stored| (stored, row.revision)));
-            let earlier = earlier.transpose()?;
+            let earlier = row.map(read).transpose()?;
 
             let document = match (&named.source.openapi, &earlier) {
                 (None, _) => continue,
                 (Some(Spec::Inline(text) | Spec::Text(text)), _) => Arc::clone(text),
-                (Some(Spec::Url(url)), Some((earlier, _)))
+                (Some(Spec::Url(url)), Some(Earlier { stored: earlier, .. }))
                     if !options.refresh && earlier.state.spec == SpecOrigin::Url(url.clone()) =>
                 {
                     resources::spec(pool, earlier.spec).await?.into()
                 }
                 (Some(Spec::Url(url)), _) => {
-                    let bytes = self.egress.download(&url.url, MAX_SPEC_LEN).await.map_err(|error| error.to_string());
+                    let bytes = self
+                        .egress
+                        .download(&url.url, DOWNLOAD_DEADLINE, MAX_SPEC_LEN)
+                        .await
+                        .map_err(|error| error.to_string());
                     match bytes.and_then(|bytes| decode_text(&bytes).map(Arc::from).map_err(|error| error.to_string()))
                     {
                         Ok(text) => text,
@@ -105,7 +123,7 @@ impl Admin {
                 }
             };
             let old_catalog = match &earlier {
-                Some((earlier, _)) => self.parts.catalogs.of(pool, earlier).await.ok(),
+                Some(earlier) => self.parts.catalogs.of(pool, &earlier.stored).await.ok(),
                 None => None,
             };
             prepared.add_source(&self.parts.catalogs, &named, document, earlier, old_catalog.as_deref()).await;
@@ -130,10 +148,10 @@ impl Prepared {
         catalogs: &Catalogs,
         named: &Named<'_>,
         document: Arc<str>,
-        earlier: Option<(StoredSource, i64)>,
+        earlier: Option<Earlier<StoredSource>>,
         old_catalog: Option<&Catalog>,
     ) {
-        let old = earlier.as_ref().map(|(old, _)| old);
+        let old = earlier.as_ref().map(|earlier| &earlier.stored);
         let origin = match &named.source.openapi {
             Some(Spec::Url(url)) => SpecOrigin::Url(url.clone()),
             Some(Spec::Inline(_)) => SpecOrigin::Inline,
@@ -151,7 +169,7 @@ impl Prepared {
             },
             spec: Digest::of(&*document),
         };
-        let kept = old.map(|old| keep_secrets(&mut stored.source, &old.source)).unwrap_or_default();
+        let kept = old.map(|old| stored.source.keep_secrets(&old.source)).unwrap_or_default();
         let outcome = match catalogs.compile(stored.spec, &document, stored.shaping()).await {
             Ok(catalog) => {
                 Blueprint::new(&stored, &catalog).map(|blueprint| (catalog, blueprint)).map_err(|problem| vec![problem])
@@ -159,48 +177,76 @@ impl Prepared {
             Err(SpecError::Overrides(problems)) => Err(problems),
             Err(error) => Err(vec![Problem::new("openapi", error.to_string())]),
         };
-        let mut report =
-            |problem: Problem| self.problems.push(Problem { path: member_path(&named.path, &problem.path), ..problem });
         let (catalog, blueprint) = match outcome {
             Ok(compiled) => compiled,
-            Err(problems) => return problems.into_iter().for_each(report),
+            Err(problems) => return self.report(&named.path, problems),
         };
-        if let Some(host) = old.and_then(|old| blueprint.hosts.iter().find(|host| !old.state.hosts.contains(host))) {
-            let message = format!("give the secret again: it would now be sent to {host}");
-            kept.into_iter().for_each(|path| report(Problem::new(path, &message)));
-        }
+        self.report(
+            &named.path,
+            old.map(|old| misdirected(kept, &old.state.hosts, &blueprint.hosts)).unwrap_or_default(),
+        );
         (stored.state.names, stored.state.hosts) = (catalog.pins.clone(), blueprint.hosts);
 
-        let skipped = catalog
-            .skipped
-            .iter()
-            .take(MAX_SKIP_WARNINGS)
-            .map(|skip| format!("skipped {}: {}", skip.operation, skip.reason));
-        let more =
-            catalog.skipped.len().checked_sub(MAX_SKIP_WARNINGS + 1).map(|more| format!("skipped {} more", more + 1));
-        let warnings = skipped.chain(more).chain(catalog.warnings.iter().cloned()).chain(blueprint.warnings);
+        let warnings =
+            skip_warnings(&catalog.skipped).chain(catalog.warnings.iter().cloned()).chain(blueprint.warnings);
         self.warnings.extend(warnings.map(|warning| format!("{}: {warning}", named.path)));
-        let tools = ToolChanges::between(old_catalog, Some(&catalog));
-        self.sources.insert(named.path.clone(), PreparedSource { stored, earlier, document, catalog, tools });
+        self.sources
+            .insert(named.path.clone(), Draft::of_source(earlier.as_ref(), old_catalog, &stored, catalog, document));
+    }
+
+    /// Its tools are fetched after the commit, so that a server which is down can be saved, and a dry run calls nobody.
+    fn add_server(
+        &mut self,
+        path: String,
+        slug: &Slug,
+        config: &McpServer,
+        earlier: Option<&Earlier<StoredServer>>,
+        accepted: Option<&Accepted>,
+    ) {
+        let mut stored = StoredServer {
+            id: Uuid::new_v4(),
+            slug: slug.clone(),
+            config: config.clone(),
+            state: <_>::default(),
+            accepted: None,
+        };
+        let mut problems = Vec::new();
+        if let Some(Earlier { stored: old, .. }) = earlier {
+            (stored.id, stored.state, stored.accepted) = (old.id, old.state.clone(), old.accepted);
+            let kept = stored.config.source.keep_secrets(&old.config.source);
+            problems = misdirected(kept, &old.hosts(), &stored.hosts());
+            if stored.prefix() != old.prefix() {
+                stored.state.names.clear();
+            }
+            stored
+                .state
+                .oauth
+                .take_if(|_| (&config.url, &config.source.auth) != (&old.config.url, &old.config.source.auth));
+            stored.config.source.secrets.registered =
+                stored.state.oauth.as_ref().and(old.config.source.secrets.registered.clone());
+        }
+        let shortfall = stored.access().map(|access| access.shortfall(&stored.config.source));
+        problems.extend(shortfall.clone().err());
+        let draft = tokio::task::block_in_place(|| Draft::of_server(earlier, accepted, &mut stored, accepted));
+        let warnings = stored.state.warnings.iter().map(String::as_str).chain(shortfall.ok().flatten());
+        self.warnings.extend(warnings.map(|warning| format!("{path}: {warning}")));
+        self.report(&path, problems);
+        self.sources.insert(path, draft);
+    }
+
+    /// The problems' paths are relative to `path`.
+    fn report(&mut self, path: &str, problems: Vec<Problem>) {
+        self.problems
+            .extend(problems.into_iter().map(|problem| Problem { path: member_path(path, &problem.path), ..problem }));
     }
 }
 
-/// Fills in the secrets that `new` leaves out, and gives their paths.
-fn keep_secrets(new: &mut Source, old: &Source) -> Vec<String> {
-    let mut kept = Vec::new();
-    let is_same_use =
-        matches!(new.auth, Auth::Oauth2(_)) == matches!(old.auth, Auth::Oauth2(_)) && new.auth != Auth::None;
-    if is_same_use && new.secrets.auth.is_none() && old.secrets.auth.is_some() {
-        new.secrets.auth.clone_from(&old.secrets.auth);
-        kept.push("auth.secret".to_owned());
-    }
-    for (name, secret) in &old.secrets.headers {
-        if new.headers.get(name) == Some(&HeaderSetting::Secret {}) && !new.secrets.headers.contains_key(name) {
-            new.secrets.headers.insert(name.clone(), secret.clone());
-            kept.push(format!("headers.{name}"));
-        }
-    }
-    kept
+/// A secret that a write leaves out is kept only while it goes to the same hosts.
+fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec<Problem> {
+    let Some(host) = hosts.iter().find(|host| !old_hosts.contains(host)) else { return Vec::new() };
+    kept.into_iter()
+        .map(|path| Problem::new(path, format!("give the secret again: it would now be sent to {host}")))
+        .collect()
 }
 
 /// All that can be checked with no server and no network.
@@ -217,19 +263,21 @@ pub async fn check_offline(config: &Config) -> Prepared {
             None => {}
         }
     }
-    prepared.problems.extend(rules::prefix_conflicts(
-        SourceKind::DataApi,
-        "data_apis",
-        config.data_apis.keys(),
-        std::iter::empty(),
-    ));
+    for (path, _, slug, server) in servers(config) {
+        prepared.add_server(path, slug, server, None, None);
+    }
+    prepared
+        .problems
+        .extend(rules::prefix_conflicts("data_apis", rules::claims(SourceKind::DataApi, &config.data_apis)));
     for (owner, workspace) in &config.workspaces {
         let section = format!("workspaces.{owner}.connections");
-        prepared.problems.extend(rules::prefix_conflicts(
-            SourceKind::Connection,
-            &section,
-            workspace.connections.keys(),
-            std::iter::empty(),
+        prepared
+            .problems
+            .extend(rules::prefix_conflicts(&section, rules::claims(SourceKind::Connection, &workspace.connections)));
+        prepared.problems.extend(rules::server_conflicts(
+            &format!("workspaces.{owner}.mcp_servers"),
+            &workspace.mcp_servers,
+            Vec::new(),
         ));
         let enabled = workspace.settings.iter().flat_map(|settings| &settings.data_apis);
         let elsewhere = enabled.clone().filter(|slug| !config.data_apis.contains_key(*slug));
@@ -240,9 +288,11 @@ pub async fn check_offline(config: &Config) -> Prepared {
         let paths = enabled
             .map(|slug| format!("data_apis.{slug}"))
             .chain(workspace.connections.keys().map(|slug| format!("{section}.{slug}")));
-        let Some(sources) = paths.map(|path| prepared.sources.get(&path)).collect::<Option<Vec<_>>>() else { continue };
+        // Picks can be judged only where every source's tools are known.
+        let catalogs = paths.map(|path| prepared.sources.get(&path)?.catalog.as_ref()).collect::<Option<Vec<_>>>();
+        let Some(catalogs) = catalogs.filter(|_| workspace.mcp_servers.is_empty()) else { continue };
         for (slug, agent) in &workspace.agents {
-            let names = sources.iter().flat_map(|source| &source.catalog.operations).map(|operation| &*operation.name);
+            let names = catalogs.iter().flat_map(|catalog| &catalog.operations).map(|operation| &*operation.name);
             let picked: HashSet<_> = names.filter(|name| agent.picks(name)).collect();
             prepared.warnings.extend(rules::pick_warnings(
                 &format!("workspaces.{owner}.agents.{slug}"),

@@ -6,8 +6,6 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::openapi::Catalog;
-
 #[derive(Default, Serialize)]
 pub struct Report {
     pub dry_run: bool,
@@ -17,11 +15,27 @@ pub struct Report {
     /// The path and id of every agent of the config, in its order.
     #[serde(skip)]
     pub(super) agents: Vec<(String, Uuid)>,
+    /// The same for the remote servers whose tools are to be fetched.
+    #[serde(skip)]
+    pub(super) servers: Vec<(String, Uuid)>,
 }
 
 impl Report {
     pub fn to_json(&self) -> Value {
         json!(self)
+    }
+
+    /// Adds what fetching a saved server's tools changed.
+    pub(super) fn add_fetched(&mut self, path: String, fetched: ToolChanges) {
+        match self.changes.iter_mut().find(|change| change.path == path).and_then(|change| change.tools.as_mut()) {
+            Some(tools) => {
+                tools.added.extend(fetched.added);
+                tools.changed.extend(fetched.changed);
+                tools.removed.extend(fetched.removed);
+            }
+            None if [&fetched.added, &fetched.changed, &fetched.removed].iter().all(|names| names.is_empty()) => {}
+            None => self.changes.push(Change { action: "update", path, tools: Some(fetched) }),
+        }
     }
 }
 
@@ -58,16 +72,14 @@ pub struct Loss {
     pub tools: Vec<String>,
 }
 
+/// A tool's name, what it stands for upstream, and its entry in `tools/list`.
+type Listed<'a> = (&'a str, &'a str, &'a [u8]);
+
 impl ToolChanges {
-    pub fn between(old: Option<&Catalog>, new: Option<&Catalog>) -> Self {
-        fn entries(catalog: Option<&Catalog>) -> Vec<(&str, (&str, &[u8]))> {
-            let operations =
-                catalog.into_iter().flat_map(|catalog| catalog.operations.iter().map(move |op| (catalog, op)));
-            operations.map(|(catalog, op)| (&*op.name, (op.route.as_str(), catalog.definition(op)))).collect()
-        }
-        let mut before: HashMap<_, _> = entries(old).into_iter().collect();
+    pub fn between<'a>(old: impl Iterator<Item = Listed<'a>>, new: impl Iterator<Item = Listed<'a>>) -> Self {
+        let mut before: HashMap<_, _> = old.map(|tool| (tool.0, tool)).collect();
         let mut changes = Self::default();
-        for (name, now) in entries(new) {
+        for now @ (name, ..) in new {
             match before.remove(name) {
                 None => changes.added.push(name.to_owned()),
                 Some(then) if then != now => changes.changed.push(name.to_owned()),

@@ -1,29 +1,41 @@
 //! Rules that span resources. They need no database, so `toolgate check` uses them too.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
-use crate::config::{Agent, NamePattern, Problem, Slug, SourceKind};
+use crate::config::{Agent, McpServer, NamePattern, Problem, Slug, SourceKind, is_reserved};
 
 /// OpenAI's API refuses a request with more.
 const COMMON_TOOL_LIMIT: usize = 128;
 
+/// A source's prefix, its slug, and whether the config at hand names it.
+pub type Claim = (String, String, bool);
+
 /// No pattern for one source may catch another's tools. `section` is the path of the collection.
-pub fn prefix_conflicts<'a>(
-    kind: SourceKind,
-    section: &str,
-    named: impl Iterator<Item = &'a Slug>,
-    others: impl Iterator<Item = Slug>,
-) -> Vec<Problem> {
-    let slugs = named.map(|slug| (slug.clone(), true)).chain(others.map(|slug| (slug, false)));
-    let mut sources: Vec<_> = slugs.map(|(slug, is_named)| (kind.prefix(&slug), slug, is_named)).collect();
-    sources.sort();
-    let overlapping = sources.windows(2).filter(|pair| pair[1].0.starts_with(&pair[0].0) && (pair[0].2 || pair[1].2));
+pub fn prefix_conflicts(section: &str, mut claims: Vec<Claim>) -> Vec<Problem> {
+    claims.sort();
+    // One server may go without a prefix. It then gives way to the others, tool by tool.
+    let overlaps = |first: &str, second: &str| second.starts_with(first) && (first == second || !first.is_empty());
+    let overlapping = claims.windows(2).filter(|pair| overlaps(&pair[0].0, &pair[1].0) && (pair[0].2 || pair[1].2));
     let problems = overlapping.map(|pair| {
         let (ours, theirs) = if pair[1].2 { (&pair[1].1, &pair[0].1) } else { (&pair[0].1, &pair[1].1) };
         let message = format!("`{}*` would match the tools of both `{ours}` and `{theirs}`; rename one", pair[0].0);
         Problem::new(format!("{section}.{ours}"), message)
     });
     problems.collect()
+}
+
+pub fn claims<T>(kind: SourceKind, named: &BTreeMap<Slug, T>) -> Vec<Claim> {
+    named.keys().map(|slug| (kind.prefix(slug), slug.to_string(), true)).collect()
+}
+
+/// `others` are the servers that stay beside the named ones.
+pub fn server_conflicts(section: &str, named: &BTreeMap<Slug, McpServer>, others: Vec<Claim>) -> Vec<Problem> {
+    let claims: Vec<_> = named.iter().map(|(slug, server)| (server.prefix(slug), slug.to_string(), true)).collect();
+    let reserved = claims.iter().filter(|(prefix, ..)| is_reserved(prefix)).map(|(prefix, slug, _)| {
+        let message = format!("names that start with `{prefix}` are reserved; set another `prefix`");
+        Problem::new(format!("{section}.{slug}"), message)
+    });
+    reserved.chain(prefix_conflicts(section, [&claims[..], &others].concat())).collect()
 }
 
 /// `picked` are the tools that the agent ends up with.
@@ -39,7 +51,11 @@ pub fn pick_warnings(path: &str, agent: &Agent, picked: &HashSet<&str>) -> Vec<S
         .filter(is_idle)
         .take(20)
         .map(|pattern| format!("{path}: `{}` matches no tool", pattern.as_str()));
-    let crowded = (picked.len() > COMMON_TOOL_LIMIT)
-        .then(|| format!("{path}: it has {} tools, and some models take at most {COMMON_TOOL_LIMIT}", picked.len()));
+    let crowded = (picked.len() > COMMON_TOOL_LIMIT && !agent.tool_search).then(|| {
+        format!(
+            "{path}: it has {} tools, and some models take at most {COMMON_TOOL_LIMIT}; see `tool_search`",
+            picked.len()
+        )
+    });
     idle.chain(crowded).collect()
 }

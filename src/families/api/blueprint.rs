@@ -1,12 +1,10 @@
 //! A source's settings laid over its spec: where requests go, and how they prove themselves.
 
-use http::HeaderName;
 use url::Url;
 
 use super::{SpecOrigin, StoredSource};
-use crate::config::{
-    Auth, Digest, Flow, HeaderSetting, HttpUrl, KeyLocation, OAuth, Problem, Source, frames_the_message,
-};
+use crate::config::{Auth, Flow, HttpUrl, KeyLocation, OAuth, Problem, Source};
+use crate::families::Access;
 use crate::openapi::{Catalog, Security, base_urls};
 use crate::upstream::oauth::Registration;
 use crate::upstream::{Origin, Placement};
@@ -20,19 +18,12 @@ pub struct Target {
     pub is_trusted: bool,
 }
 
-pub enum Access {
-    Open,
-    Secret(Placement),
-    OAuth(Box<Registration>),
-}
-
 pub struct Blueprint {
     /// One for each of the catalog's servers.
     pub targets: Vec<Target>,
     pub access: Access,
     /// The origins that are sent a secret, sorted.
     pub hosts: Vec<String>,
-    pub lacks_secret: bool,
     pub warnings: Vec<String>,
 }
 
@@ -85,18 +76,8 @@ impl Blueprint {
                 Access::OAuth(Box::new(registration))
             }
         };
-        let is_unfilled = |(name, setting): (&String, &HeaderSetting)| {
-            *setting == (HeaderSetting::Secret {}) && !source.secrets.headers.contains_key(name)
-        };
-        let needs_secret = match &access {
-            Access::Open => false,
-            Access::Secret(_) => true,
-            // A public client proves itself with PKCE alone.
-            Access::OAuth(client) => client.authorization_url.is_none(),
-        };
-        let lacks_secret = (needs_secret && source.secrets.auth.is_none()) || source.headers.iter().any(is_unfilled);
-        warnings.extend(lacks_secret.then(|| "it lacks a `secret`, so its calls get NOT_CONNECTED".to_owned()));
-        Ok(Self { targets, access, hosts, lacks_secret, warnings })
+        warnings.extend(access.shortfall(source).map(str::to_owned));
+        Ok(Self { targets, access, hosts, warnings })
     }
 }
 
@@ -112,13 +93,7 @@ fn key_placement(location: Option<KeyLocation>, name: Option<&str>, security: &S
         (None, Some((location, name)), None) => (*location, name.as_str()),
         _ => return Err(Problem::new("auth", "set `in` and `name`: the spec does not declare exactly one API key")),
     };
-    let header = name.parse::<HeaderName>().ok().filter(|header| !frames_the_message(header));
-    match (location, header) {
-        (KeyLocation::Query, _) if !name.is_empty() => Ok(Placement::Query(name.to_owned())),
-        (KeyLocation::Cookie, Some(_)) => Ok(Placement::Cookie(name.to_owned())),
-        (KeyLocation::Header, Some(header)) => Ok(Placement::Header(header)),
-        _ => Err(Problem::new("auth.name", format!("`{name}` cannot be the name of a {}", location.name()))),
-    }
+    Placement::of_key(location, name)
 }
 
 fn registration(
@@ -155,17 +130,5 @@ fn registration(
         }
     };
     let token_url = endpoint("token_url", &config.token_url, declared_token)?;
-    let mut settings = Vec::new();
-    crate::json::write(
-        &mut settings,
-        &(flow, token_url.as_str(), &config.client_id, &config.scopes, &config.params, hosts),
-    );
-    let client_secret = source.secrets.auth.clone();
-    Ok(Registration {
-        config: config.clone(),
-        client_secret,
-        token_url,
-        authorization_url,
-        digest: Digest::of(settings),
-    })
+    Ok(Registration::new(config, source.secrets.auth.as_ref(), token_url, authorization_url, hosts))
 }

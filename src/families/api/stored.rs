@@ -39,12 +39,12 @@ pub struct StoredSource {
 impl StoredSource {
     pub fn read(row: &Resource, cipher: &Cipher) -> Result<Self, StoreError> {
         let unreadable = || StoreError::Unreadable(format!("`{}` is not a source", row.slug));
-        let secrets = row.secrets.as_ref().map(|sealed| cipher.open(row.id, sealed)).transpose()?;
+
         Ok(Self {
             id: row.id,
             kind: row.kind.source().ok_or_else(unreadable)?,
             slug: row.slug.parse().map_err(StoreError::Unreadable)?,
-            source: Source { secrets: secrets.unwrap_or_default(), ..row.body()? },
+            source: Source { secrets: row.secrets(cipher)?, ..row.body()? },
             state: row.state()?,
             spec: Digest(row.spec_digest.ok_or_else(unreadable)?),
         })

@@ -89,6 +89,10 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
+    pub fn new(method: Method, target: String) -> Self {
+        Self { method, target, headers: HeaderMap::with_capacity(12), body: Bytes::new(), query_credential: None }
+    }
+
     /// `pairs` is already encoded.
     pub fn add_query(&mut self, pairs: &str) {
         if !pairs.is_empty() {
@@ -134,8 +138,7 @@ impl Plan {
                 _ => Ok(()),
             }
         })?;
-        let (method, headers) = (self.method.clone(), HeaderMap::with_capacity(8));
-        let mut request = Outgoing { method, target, headers, body: Bytes::new(), query_credential: None };
+        let mut request = Outgoing::new(self.method.clone(), target);
         request.headers.insert(ACCEPT, self.accept.clone().unwrap_or(HeaderValue::from_static("*/*")));
         request.add_query(&self.template.query);
 

@@ -46,6 +46,12 @@ impl<'d> Graph<'d> {
         Self { document, nodes: Vec::new(), by_parts: HashMap::new(), patterns: HashMap::new(), heirs, work: 0 }
     }
 
+    /// Counts work that was done on other documents of the same source, and gives the sum so far.
+    pub fn add_work(&mut self, work: usize) -> usize {
+        self.work += work;
+        self.work
+    }
+
     pub fn is_exhausted(&self) -> bool {
         self.work > MAX_WORK
     }

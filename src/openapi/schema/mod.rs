@@ -9,5 +9,5 @@ mod render;
 mod shape;
 
 pub use graph::{Graph, Id};
-pub use render::render;
+pub use render::{MAX_SCHEMA_LEN, render};
 pub use shape::{Extra, Property, Shape, Types};

@@ -18,7 +18,8 @@ fn compile_with(body: &str, shaping: &Shaping) -> Catalog {
     let version = if body.starts_with("swagger") || body.starts_with("openapi") { "" } else { "openapi: 3.0.3\n" };
     let catalog = Catalog::compile(&format!("{version}{body}"), shaping).unwrap();
     for operation in &catalog.operations {
-        jsonschema::draft202012::meta::validate(&serde_json::from_slice(&operation.schema).unwrap()).unwrap();
+        let tool: Value = serde_json::from_slice(catalog.definition(operation)).unwrap();
+        jsonschema::draft202012::meta::validate(&tool["inputSchema"]).unwrap();
     }
     catalog
 }
@@ -50,7 +51,7 @@ impl Catalog {
     fn try_call(&self, arguments: &str) -> Result<Outgoing, String> {
         let mut scratch = Vec::new();
         let tape = Tape::parse(arguments.as_bytes(), &mut scratch).unwrap();
-        let mended = self.operations[0].check(tape.root())?;
+        let mended = self.operations[0].checker.check(tape.root())?;
         let mended = mended.as_ref().map(Tape::from_value);
         self.operations[0].plan.build("", mended.as_ref().unwrap_or(&tape).root(), Some("SECRET"))
     }

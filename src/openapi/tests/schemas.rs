@@ -32,7 +32,7 @@ fn references_that_double_at_each_level_fit_the_limit_and_can_be_sent() {
         &format!("{{$ref: '{REF}/L0'}}"),
         &((0..60).map(level).collect::<Vec<_>>().join(", ") + ", L60: {type: string}"),
     );
-    assert!((8_000..=32_000).contains(&catalog.operations[0].schema.len()));
+    assert!((8_000..=32_000).contains(&catalog.tool()["inputSchema"].to_string().len()));
     assert!(catalog.arguments()["body"]["description"].is_string());
     assert!(catalog.sends_body(&format!(r#"{}"x"{}"#, r#"{"a":"#.repeat(60), "}".repeat(60))));
 }

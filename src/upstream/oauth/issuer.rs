@@ -34,13 +34,10 @@ impl Registration {
         let mut url = self.authorization_url.clone()?;
         let challenge = BASE64_URL_SAFE_NO_PAD.encode(Digest::of(verifier).0);
         url.query_pairs_mut()
-            .extend_pairs([
-                ("response_type", "code"),
-                ("client_id", &self.config.client_id),
-                ("redirect_uri", redirect_uri),
-            ])
+            .extend_pairs([("response_type", "code"), ("client_id", &self.client_id), ("redirect_uri", redirect_uri)])
             .extend_pairs([("state", state), ("code_challenge", &challenge), ("code_challenge_method", "S256")])
-            .extend_pairs(self.opening_params());
+            .extend_pairs(self.opening_params())
+            .extend_pairs(self.resource.iter().map(|resource| ("resource", resource)));
         Some(url)
     }
 
@@ -86,7 +83,7 @@ impl Registration {
             let request = client.post(self.token_url.clone()).header(ACCEPT, "application/json");
             let request = request.header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form);
             match basic {
-                Some(secret) => request.basic_auth(encoded(&self.config.client_id), Some(encoded(secret.expose()))),
+                Some(secret) => request.basic_auth(encoded(&self.client_id), Some(encoded(secret.expose()))),
                 None => request,
             }
         });
@@ -110,8 +107,9 @@ impl Registration {
                 .extend_pairs([("grant_type", "authorization_code"), ("code", code)])
                 .extend_pairs([("code_verifier", verifier), ("redirect_uri", redirect_uri)]),
         };
+        form.extend_pairs(self.resource.iter().map(|resource| ("resource", resource)));
         if with_client {
-            form.append_pair("client_id", &self.config.client_id);
+            form.append_pair("client_id", &self.client_id);
             form.extend_pairs(self.client_secret.iter().map(|secret| ("client_secret", secret.expose())));
         }
         form.finish()

@@ -1,8 +1,9 @@
 //! OAuth 2 for sources: client credentials, and authorization code with PKCE.
 //!
-//! `issuer` talks to the authorization server, `vault` keeps tokens in PostgreSQL, and a [`Grant`] hands the current
-//! access token to calls.
+//! `issuer` talks to the authorization server, `discovery` finds that of an MCP server, `vault` keeps tokens in
+//! PostgreSQL, and a [`Grant`] hands the current access token to calls.
 
+mod discovery;
 mod grant;
 mod issuer;
 mod vault;
@@ -10,6 +11,7 @@ mod vault;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+pub use discovery::{Discovered, Issuer};
 pub use grant::Grant;
 pub use vault::Vault;
 
@@ -17,16 +19,48 @@ use crate::config::{Digest, OAuth, Secret};
 use crate::mcp::{Failure, FailureCode};
 use crate::store::StoreError;
 
-/// A source's OAuth settings with the spec's defaults filled in.
+/// A source's OAuth settings, with what its spec or its metadata says filled in.
 #[derive(Clone)]
 pub struct Registration {
     pub config: OAuth,
+    pub client_id: String,
     pub client_secret: Option<Secret>,
     pub token_url: Url,
     /// `None` for client credentials.
     pub authorization_url: Option<Url>,
+    /// The MCP server that tokens are for (RFC 8707), and who must be the one to send a person back (RFC 9207).
+    pub resource: Option<String>,
+    pub issuer: Option<Issuer>,
     /// Tokens are void under any other client, scopes or hosts, so an edit cannot send them somewhere new.
     pub digest: Digest,
+}
+
+impl Registration {
+    /// `hosts` are the origins that will be sent the tokens.
+    pub fn new(
+        config: &OAuth,
+        secret: Option<&Secret>,
+        token_url: Url,
+        authorization_url: Option<Url>,
+        hosts: &[String],
+    ) -> Self {
+        let mut settings = Vec::new();
+        let needs_person = authorization_url.is_some();
+        crate::json::write(
+            &mut settings,
+            &(needs_person, token_url.as_str(), &config.client_id, &config.scopes, &config.params, hosts),
+        );
+        Self {
+            config: config.clone(),
+            client_id: config.client_id.clone().unwrap_or_default(),
+            client_secret: secret.cloned(),
+            token_url,
+            authorization_url,
+            resource: None,
+            issuer: None,
+            digest: Digest::of(settings),
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -82,7 +116,7 @@ impl From<OAuthError> for Failure {
         match error {
             OAuthError::NotConnected(reason) => Self::new(
                 FailureCode::NotConnected,
-                format!("this API is not connected: {reason}. Ask its admin to connect it"),
+                format!("this source is not connected: {reason}. Ask its admin to connect it"),
             ),
             OAuthError::Unavailable(_) => Self::new(FailureCode::UpstreamUnavailable, error.to_string()),
             OAuthError::Denied(_) => Self::new(FailureCode::EgressDenied, error.to_string()),

@@ -25,8 +25,8 @@ const NOBODY_YET: &str = "nobody has opened its connect link yet";
 #[derive(Clone)]
 pub struct Vault {
     store: Store,
-    egress: Egress,
-    redirect_uri: String,
+    pub(super) egress: Egress,
+    pub(super) redirect_uri: String,
     renewals: Arc<Semaphore>,
     /// Renewals run here, so that a caller who hangs up cannot lose a single-use refresh token.
     pub(super) runtime: tokio::runtime::Handle,
@@ -152,7 +152,12 @@ impl Vault {
         outcome
     }
 
-    pub async fn status(&self, source: Uuid, client: &Registration) -> Result<Status, StoreError> {
+    /// An MCP server has no `client` until its issuer has been found.
+    pub async fn status(&self, source: Uuid, client: Option<&Registration>) -> Result<Status, StoreError> {
+        let Some(client) = client else {
+            let (reason, redirect_uri) = (Some(NOBODY_YET.into()), Some(self.redirect_uri.clone()));
+            return Ok(Status { connected: false, reason, expires_at: None, redirect_uri });
+        };
         let Stored { tokens, reason } = self.read(&self.store.pool, source, client).await?;
         let needs_person = client.authorization_url.is_some();
         let idle = if needs_person { NOBODY_YET } else { "no call has asked for a token yet" };

@@ -169,6 +169,14 @@ impl Gateway {
         self.admin(&format!("GET {path}"), Value::Null).await
     }
 
+    /// Runs a command against it. Gives standard output if that succeeds, and standard error if it fails.
+    pub async fn cli(&self, arguments: &[&str]) -> Result<String, String> {
+        let mut command = tokio::process::Command::from(command());
+        let output = command.args(arguments).env("TOOLGATE_SERVER", &self.url).output().await.unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
     pub async fn metrics(&self) -> String {
         self.client.get(format!("{}/metrics", self.url)).bearer_auth(TOKEN).send().await.unwrap().text().await.unwrap()
     }

@@ -1,0 +1,85 @@
+//! The last look at each remote server: its health, its waiting definitions, and when the next look is due.
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use sqlx::PgExecutor;
+use uuid::Uuid;
+
+use crate::families::remote::Definitions;
+use crate::mcp::{Failure, FailureCode};
+use crate::store::StoreError;
+
+/// Longer than any look. If the replica that claimed one dies, another takes it up after this.
+const LEASE_SECONDS: i32 = 150;
+
+#[derive(Serialize, sqlx::FromRow)]
+pub struct Health {
+    status: String,
+    error: Option<String>,
+    protocol_version: Option<String>,
+    pending_changes: i32,
+    checked_at: Option<DateTime<Utc>>,
+}
+
+impl Health {
+    pub fn note(&mut self, failure: &Failure) {
+        (self.status, self.error) = (status(failure).into(), Some(failure.message.clone()));
+    }
+}
+
+fn status(failure: &Failure) -> &'static str {
+    if failure.code == FailureCode::NotConnected { "not_connected" } else { "down" }
+}
+
+pub async fn health(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<Option<Health>> {
+    let query = "SELECT status, error, protocol_version, waiting_count AS pending_changes, checked_at
+        FROM mcp_server_checks WHERE source_id = $1";
+    sqlx::query_as(query).bind(server).fetch_optional(db).await
+}
+
+pub async fn claim(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<()> {
+    let query = "INSERT INTO mcp_server_checks VALUES ($1, now() + make_interval(secs => $2))
+        ON CONFLICT (source_id) DO UPDATE SET due_at = excluded.due_at";
+    sqlx::query(query).bind(server).bind(LEASE_SECONDS).execute(db).await.map(drop)
+}
+
+/// No two replicas are given the same server.
+pub async fn claim_due(db: impl PgExecutor<'_>, limit: usize) -> sqlx::Result<Vec<Uuid>> {
+    let query = "UPDATE mcp_server_checks SET due_at = now() + make_interval(secs => $2) WHERE source_id = ANY(ARRAY(
+            SELECT source_id FROM mcp_server_checks WHERE due_at <= now() ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+        RETURNING source_id";
+    sqlx::query_scalar(query).bind(limit as i64).bind(LEASE_SECONDS).fetch_all(db).await
+}
+
+/// `outcome` is the protocol version in which the server listed its tools.
+pub async fn record(
+    db: impl PgExecutor<'_>,
+    server: Uuid,
+    outcome: Result<&str, &Failure>,
+    next_in: u32,
+) -> sqlx::Result<()> {
+    sqlx::query(
+        "UPDATE mcp_server_checks SET checked_at = now(), due_at = now() + make_interval(secs => $2), status = $3, error = $4,
+            protocol_version = coalesce($5, protocol_version) WHERE source_id = $1",
+    )
+    .bind(server)
+    .bind(next_in.cast_signed())
+    .bind(outcome.map_or_else(status, |_| "ok"))
+    .bind(outcome.err().map(|failure| failure.message.replace(char::is_control, " ")))
+    .bind(outcome.ok())
+    .execute(db)
+    .await
+    .map(drop)
+}
+
+pub async fn waiting(db: impl PgExecutor<'_>, server: Uuid) -> Result<Definitions, StoreError> {
+    let query = sqlx::query_scalar("SELECT waiting FROM mcp_server_checks WHERE source_id = $1 AND waiting_count > 0");
+    let stored: Option<Vec<u8>> = query.bind(server).fetch_optional(db).await?;
+    Ok(stored.map(|json| serde_json::from_slice(&json)).transpose()?.unwrap_or_default())
+}
+
+pub async fn set_waiting(db: impl PgExecutor<'_>, server: Uuid, waiting: &Definitions) -> Result<(), StoreError> {
+    let query = sqlx::query("UPDATE mcp_server_checks SET waiting = $2, waiting_count = $3 WHERE source_id = $1");
+    query.bind(server).bind(serde_json::to_vec(waiting)?).bind(waiting.len() as i32).execute(db).await?;
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! Remote MCP servers in the control plane: their health, and reviewing what they have changed.
+
+pub(super) mod checks;
+mod refresh;
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+pub(super) use refresh::MAX_FETCHES;
+
+use super::apply::{ATTEMPTS, Draft, Earlier, ToolChanges};
+use super::query::read_fields;
+use super::{Admin, Query};
+use crate::families::remote::{Accepted, Definitions, ServerState, StoredServer, change_id};
+use crate::http::ApiError;
+use crate::json::clip;
+use crate::store::resources::{self, Collection, Edit, Kind, Resource};
+
+/// All of a server that changes with no edit of its config.
+#[derive(Clone, PartialEq)]
+struct Standing {
+    stored: StoredServer,
+    accepted: Option<Accepted>,
+    waiting: Definitions,
+}
+
+impl Admin {
+    /// Its row and the rest, from one database snapshot.
+    async fn standing(&self, id: Uuid) -> Result<(Resource, Standing), ApiError> {
+        let db = &mut *self.store().read_only().await?;
+        let row =
+            resources::by_id(&mut *db, id).await?.ok_or_else(|| ApiError::not_found("the server has been deleted"))?;
+        let stored = StoredServer::read(&row, &self.store().cipher)?;
+        let (accepted, waiting) = (stored.load_accepted(&mut *db).await?, checks::waiting(db, id).await?);
+        Ok((row, Standing { stored, accepted, waiting }))
+    }
+
+    /// Stores what `change` makes of a server, and waits until it is served. It is run again if an edit gets in between.
+    async fn revise(
+        &self,
+        id: Uuid,
+        change: impl Fn(&mut Standing) -> Result<(), ApiError>,
+    ) -> Result<(Standing, ToolChanges), ApiError> {
+        for _ in 0..ATTEMPTS {
+            let (row, old) = self.standing(id).await?;
+            let mut new = old.clone();
+            change(&mut new)?;
+            if new == old {
+                return Ok((new, ToolChanges::default()));
+            }
+            let earlier = Earlier { stored: old.stored, revision: row.revision };
+            let draft = tokio::task::block_in_place(|| {
+                Draft::of_server(Some(&earlier), old.accepted.as_ref(), &mut new.stored, new.accepted.as_ref())
+            });
+            let mut edit = Edit::begin(self.store()).await?;
+            if !draft.follows(resources::by_id(edit.db(), id).await?.as_ref()) {
+                continue;
+            }
+            let collection = Collection { workspace: row.workspace_id, kind: Kind::McpServer };
+            draft.write(&mut edit, &self.store().cipher, collection, &row.slug).await?;
+            checks::set_waiting(edit.db(), id, &new.waiting).await?;
+            // The row's revision guards what waits, too.
+            edit.touch(id).await?;
+            self.served(edit.commit().await?).await?;
+            return Ok((new, draft.tools));
+        }
+        Err(ApiError::conflict("others keep editing the same server; try again"))
+    }
+
+    pub(super) async fn add_health(&self, row: &Resource, view: &mut Value) -> Result<(), ApiError> {
+        if row.kind == Kind::McpServer
+            && let Some(mut health) = checks::health(&self.store().pool, row.id).await?
+        {
+            // Calls notice an outage before the next look does.
+            self.parts.peers.trouble(row.id).iter().for_each(|trouble| health.note(trouble));
+            let ServerState { tools, warnings, .. } = row.state()?;
+            view["health"] = json!(health);
+            (view["health"]["tools"], view["health"]["warnings"]) = (tools.into(), warnings.into());
+        }
+        Ok(())
+    }
+
+    pub(super) async fn server_changes(&self, row: &Resource, query: &Query) -> Result<Value, ApiError> {
+        query.allow(&["limit", "cursor"])?;
+        let (page, (_, Standing { accepted, waiting, .. })) = (query.page::<String>()?, self.standing(row.id).await?);
+        let accepted = accepted.unwrap_or_default();
+        let later = waiting.iter().filter(|(name, _)| Some(*name) > page.after.as_ref()).take(page.wanted() as usize);
+        let items = later.map(|(name, definition)| accepted.describe(name, definition)).collect();
+        Ok(page.answer(items, |item: &Value| item["tool"].as_str().unwrap_or_default().to_owned()))
+    }
+
+    pub(super) async fn accept_changes(&self, row: &Resource, body: &Value) -> Result<Value, ApiError> {
+        let chosen =
+            read_fields(body, |fields| match (fields.optional::<Vec<String>>("changes"), fields.or_default("all")) {
+                (ids @ Some(_), false) | (ids @ None, true) => Some(ids),
+                _ => fields.fail("give either `changes`, the ids of those that you have reviewed, or `all: true`"),
+            })?;
+        let (standing, tools) = self
+            .revise(row.id, |Standing { accepted, waiting, .. }| {
+                let names: HashMap<_, _> =
+                    waiting.iter().map(|(name, offered)| (change_id(name, offered), name.clone())).collect();
+                let mut definitions = Definitions::new();
+                for id in chosen.as_ref().map_or_else(|| Vec::from_iter(names.keys()), Vec::from_iter) {
+                    let gone = || {
+                        format!(
+                            "the change `{}` is not waiting: it was accepted, or the server has changed it again",
+                            clip(id, 80)
+                        )
+                    };
+                    definitions.extend(waiting.remove_entry(names.get(id).ok_or_else(|| ApiError::conflict(gone()))?));
+                }
+                if let Some(accepted) = accepted.as_mut().filter(|_| !definitions.is_empty()) {
+                    accepted.accept(definitions);
+                }
+                Ok(())
+            })
+            .await?;
+        Ok(
+            json!({"id": row.id, "tools": tools, "pending_changes": standing.waiting.len(), "warnings": standing.stored.state.warnings}),
+        )
+    }
+}

@@ -1,0 +1,77 @@
+//! A remote MCP server: where it is, and how its tools are named and kept current.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::source::fitted;
+use super::{Decode, HttpUrl, Reader, Slug, Source};
+
+const DEFAULT_REFRESH_SECONDS: u32 = 300;
+const MAX_PREFIX_LEN: usize = 40;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct McpServer {
+    pub url: HttpUrl,
+    /// In place of the slug, without the `_` after it. It may be empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prefix: Option<String>,
+    pub pinning: bool,
+    pub repair_schemas: bool,
+    pub refresh_seconds: u32,
+    /// What it shares with the other sources. It has no spec and no base URL.
+    #[serde(flatten)]
+    pub source: Source,
+}
+
+impl McpServer {
+    /// What every tool name of the server starts with.
+    pub fn prefix(&self, slug: &Slug) -> String {
+        match self.prefix.as_deref().unwrap_or(slug.as_str()) {
+            "" => String::new(),
+            word => fitted(format!("{word}_")),
+        }
+    }
+}
+
+/// Whether a tool's name, or a prefix, belongs to a family other than remote servers.
+pub fn is_reserved(name: &str) -> bool {
+    name == "escalate_to_human" || ["agnt_", "data_", "connection_"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+impl Decode for McpServer {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        let prefix = |text: &str| {
+            let is_legal = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
+            if is_legal && text.len() <= MAX_PREFIX_LEN {
+                return Ok(text.trim_end_matches('_').to_owned());
+            }
+            Err(format!("a prefix is up to {MAX_PREFIX_LEN} of a-z, 0-9, _ and -"))
+        };
+        reader.object(value, |fields| {
+            let url = fields.required("url");
+            let prefix = fields.with("prefix", |value, reader| reader.parsed(value, prefix));
+            let pinning = fields.optional("pinning").unwrap_or(true);
+            let repair_schemas = fields.optional("repair_schemas").unwrap_or(true);
+            let refresh_seconds = fields.integer("refresh_seconds", 1..=86_400).unwrap_or(DEFAULT_REFRESH_SECONDS);
+            let source = Source::shared_keys(fields);
+            Some(Self { url: url?, prefix, pinning, repair_schemas, refresh_seconds, source })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_stored_server_reads_back_whole() {
+        let overrides = json!({"a": {"arguments": {"n": 1.50}, "cost_cents": 0.25, "timeout_seconds": 3}});
+        let written = json!({"url": "https://mcp.example/mcp", "prefix": "", "cost_cents": 0.0001, "timeout_seconds": 9,
+            "rate_limit": {"per_second": 0.5, "burst": 2}, "auth": {"type": "oauth2"}, "overrides": overrides});
+        let (server, problems) = Reader::read::<McpServer>(&written, "");
+        assert_eq!(problems, []);
+        assert_eq!(serde_json::from_str::<Option<McpServer>>(&json!(server).to_string()).unwrap(), server);
+    }
+}

@@ -1,0 +1,135 @@
+//! Runs one call of a remote tool.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use smallvec::SmallVec;
+
+use super::Server;
+use super::catalog::Plan;
+use super::exchange::{Answer, Fault};
+use crate::json::{self, Json, Tape};
+use crate::mcp::{Ask, Call, Ending, Era, Failure, FailureCode, Relayed, write_relayed};
+use crate::openapi::{Checker, Selection};
+use crate::tool::{Handler, Invocation};
+use crate::upstream::UpstreamError;
+
+pub struct RemoteTool {
+    pub server: Arc<Server>,
+    pub plan: Plan,
+    pub checker: Checker,
+    pub timeout: Duration,
+    pub selection: Option<Selection>,
+}
+
+impl Handler for RemoteTool {
+    fn checker(&self) -> &Checker {
+        &self.checker
+    }
+
+    fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>> {
+        Box::pin(async move {
+            tokio::time::timeout(self.timeout, self.call(&invocation, out)).await.unwrap_or_else(|_| {
+                self.server.doubt(invocation.client);
+                Err(UpstreamError::Timeout(self.timeout.as_secs()).into())
+            })
+        })
+    }
+}
+
+impl RemoteTool {
+    async fn call(&self, invocation: &Invocation<'_>, out: &mut Vec<u8>) -> Result<(), Failure> {
+        let _slot = self.server.account.admit().await?;
+        let (call, plan) = (invocation.call, &self.plan);
+        let mapped = plan.map(call.arguments);
+        let mapped = mapped.as_ref().map(Tape::from_value);
+        let arguments = mapped.as_ref().map_or(call.arguments, Tape::root);
+
+        let mut params = Vec::with_capacity(512);
+        params.extend_from_slice(br#""name":"#);
+        json::write_string(&mut params, &plan.name);
+        params.extend_from_slice(br#","arguments":"#);
+        arguments.write(&mut params);
+        params.push(b',');
+        let mirrored = plan.mirrors.iter().filter_map(|mirror| mirror.header(arguments));
+        let mirrored: SmallVec<[_; 2]> = [plan.name_header.clone()].into_iter().chain(mirrored).collect();
+        let events = invocation.events.filter(|_| call.progress_token().is_some());
+        let ask = Ask {
+            method: "tools/call",
+            params: &params,
+            mirrored: &mirrored,
+            call: Some(call),
+            wants_progress: events.is_some(),
+        };
+
+        let start = out.len();
+        let ending = self.server.ask(invocation.client, &ask, events, |answer| relay(out, &answer, call.era)).await;
+        let (code, message) = match ending.map_err(|fault| failure_for(call, fault))? {
+            Ending::Success => {
+                self.selection.iter().for_each(|selection| narrow(out, start, selection));
+                return Ok(());
+            }
+            Ending::Error => (FailureCode::UpstreamError, "the server says that the tool failed"),
+            Ending::InputRequired => (FailureCode::InputRequired, "the server asks for input"),
+        };
+        Err(Failure::new(code, message).answered_by(Relayed::Result(out.split_off(start))))
+    }
+}
+
+impl Plan {
+    /// `None` when the server takes the arguments as they are.
+    fn map(&self, arguments: Json<'_>) -> Option<Value> {
+        if self.renamed.is_empty() && self.fixed.is_empty() {
+            return None;
+        }
+        let own =
+            |key: &str| self.renamed.iter().find(|(listed, _)| listed == key).map_or(key, |(_, own)| own).to_owned();
+        let given = arguments.members().map(|(key, value)| (own(key), value.to_value()));
+        Some(given.chain(self.fixed.iter().cloned()).collect())
+    }
+}
+
+fn relay(out: &mut Vec<u8>, answer: &Answer<'_>, era: Era) -> Result<Ending, String> {
+    let start = out.len();
+    let ending = write_relayed(out, &answer.result, era)?;
+    if let Cow::Owned(masked) = answer.pass.hide(&out[start..]) {
+        out.truncate(start);
+        serde_json::from_slice::<IgnoredAny>(&masked).map_err(|_| "it holds our credential outside any string")?;
+        out.extend_from_slice(&masked);
+    }
+    Ok(ending)
+}
+
+/// An error about the caller's own capabilities or input goes back as one, for its client to handle.
+fn failure_for(call: Call<'_>, fault: Fault) -> Failure {
+    let relayed = match &fault {
+        Fault::Refused(refusal) if call.era == Era::Modern => {
+            let is_callers = |code| code == -32021 || call.continuation().next().is_some();
+            let error = refusal.error.clone().filter(|error| error.has_id && is_callers(error.code));
+            error.map(|error| Relayed::Error(error.relayed(refusal.status)))
+        }
+        _ => None,
+    };
+    relayed.into_iter().fold(fault.into(), Failure::answered_by)
+}
+
+/// Applies `select` to the JSON in the result that starts at `start`.
+fn narrow(out: &mut Vec<u8>, start: usize, selection: &Selection) {
+    let Ok(mut result) = serde_json::from_slice::<Value>(&out[start..]) else { return };
+    for text in result["content"].as_array_mut().into_iter().flatten().filter_map(|block| block.get_mut("text")) {
+        if let Some(kept) = text.as_str().and_then(|text| selection.apply(text)) {
+            *text = kept.into();
+        }
+    }
+    if let Some(whole) = result.get_mut("structuredContent")
+        && let Some(Ok(kept)) = selection.apply(&whole.to_string()).map(|kept| kept.parse())
+    {
+        *whole = kept;
+    }
+    out.truncate(start);
+    json::write(out, &result);
+}

@@ -1,0 +1,43 @@
+//! Remote MCP servers, whose tools are offered again under a prefix.
+//!
+//! Agents are served the accepted definitions, from PostgreSQL, so no list ever waits for a server. `exchange` is one
+//! request to a server, `peer` keeps the way to it open, and `pinning` decides what a new list changes.
+
+mod call;
+mod catalog;
+mod exchange;
+mod listing;
+mod peer;
+mod pinning;
+mod stored;
+
+use std::sync::Arc;
+
+pub use catalog::Catalog;
+pub use exchange::Server;
+pub use peer::Peers;
+pub use pinning::{Accepted, Definitions, change_id};
+pub use stored::{ServerState, StoredServer};
+
+use crate::openapi::Selection;
+use crate::tool::{Tool, Toolset};
+use call::RemoteTool;
+
+pub fn toolset(stored: &StoredServer, catalog: Catalog, server: &Arc<Server>) -> Arc<Toolset> {
+    let (provider, source): (Arc<str>, _) = (stored.slug.as_str().into(), &stored.config.source);
+    let tools = catalog.entries.into_iter().map(|entry| Tool {
+        name: entry.name,
+        provider: Arc::clone(&provider),
+        price: source.price(&entry.settings),
+        definition: entry.definition,
+        mirrors: entry.listed_mirrors,
+        handler: Box::new(RemoteTool {
+            server: Arc::clone(server),
+            plan: entry.plan,
+            checker: entry.checker,
+            timeout: source.timeout(&entry.settings),
+            selection: Selection::new(&entry.settings.select),
+        }),
+    });
+    Toolset::new(stored.prefix(), catalog.definitions, tools)
+}

@@ -1,0 +1,108 @@
+//! Built-in tools: each is a typed argument struct, from which its schema is derived, and an async function.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{Handler, Invocation, Tool, Toolset};
+use crate::config::Cents;
+use crate::mcp::{Content, Failure, write_success};
+use crate::openapi::Checker;
+
+/// Implemented by the struct of a tool's arguments. Its doc comment is the description that the model reads.
+pub trait Builtin: DeserializeOwned + JsonSchema + Send + 'static {
+    const NAME: &str;
+    const IS_READ_ONLY: bool;
+    /// What the tools of its family share.
+    type State: Send + Sync;
+
+    /// Gives the text of the result.
+    fn run(
+        self,
+        state: &Self::State,
+        invocation: Invocation<'_>,
+    ) -> impl Future<Output = Result<String, Failure>> + Send;
+}
+
+pub struct Family<S> {
+    provider: Arc<str>,
+    state: Arc<S>,
+    definitions: Vec<u8>,
+    tools: Vec<Tool>,
+}
+
+impl<S: Send + Sync + 'static> Family<S> {
+    pub fn new(name: &str, state: Arc<S>) -> Self {
+        Self { provider: name.into(), state, definitions: Vec::new(), tools: Vec::new() }
+    }
+
+    pub fn with<B: Builtin<State = S>>(mut self) -> Self {
+        let mut settings = SchemaSettings::draft2020_12().with_transform(RecursiveTransform(plain));
+        (settings.inline_subschemas, settings.meta_schema) = (true, None);
+        let mut schema = settings.into_generator().into_root_schema_for::<B>();
+        let description = schema.remove("description");
+        schema.ensure_object().entry("properties").or_insert(json!({}));
+
+        let start = self.definitions.len();
+        let annotations = json!({"readOnlyHint": B::IS_READ_ONLY});
+        self.definitions.push(b',');
+        let definition =
+            json!({"name": B::NAME, "description": description, "inputSchema": schema, "annotations": annotations});
+        crate::json::write(&mut self.definitions, &definition);
+        let checker = Checker::new(schema.to_value().to_string().into(), Vec::new());
+        self.tools.push(Tool {
+            name: B::NAME.into(),
+            provider: Arc::clone(&self.provider),
+            price: Cents::ZERO,
+            definition: start..self.definitions.len(),
+            mirrors: Vec::new(),
+            handler: Box::new(Typed::<B> { checker, state: Arc::clone(&self.state) }),
+        });
+        self
+    }
+
+    pub fn finish(self) -> Arc<Toolset> {
+        Toolset::new(String::new(), Bytes::from(self.definitions), self.tools.into_iter())
+    }
+}
+
+/// Takes out what only Rust needs to know. An optional argument is one to leave out; a null is mended to that.
+fn plain(schema: &mut Schema) {
+    let Some(members) = schema.as_object_mut() else { return };
+    members.retain(|key, value| !(matches!(key.as_str(), "title" | "format") || (key == "default" && value.is_null())));
+    if let Some(Value::String(text)) = members.get_mut("description") {
+        *text = text.replace('\n', " ");
+    }
+    if let Some(Value::Array(choices)) = members.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+    }
+    if let Some(types) = members.get_mut("type").filter(|types| types[1] == "null") {
+        *types = types[0].take();
+    }
+}
+
+struct Typed<B: Builtin> {
+    checker: Checker,
+    state: Arc<B::State>,
+}
+
+impl<B: Builtin> Handler for Typed<B> {
+    fn checker(&self) -> &Checker {
+        &self.checker
+    }
+
+    fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>> {
+        Box::pin(async move {
+            let arguments: Result<B, _> = serde_json::from_str(&invocation.call.arguments.to_json());
+            let arguments = arguments.map_err(|error| Failure::invalid_arguments(error.to_string()))?;
+            write_success(out, [Content::Text(&arguments.run(&self.state, invocation).await?)]);
+            Ok(())
+        })
+    }
+}
