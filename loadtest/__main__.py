@@ -57,9 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
         upstream = nginx.upstream(bench)
         toolgate = gateway.start(bench, binary, upstream.port)
         ledger = Ledger(toolgate)
-        poll, listing, call = scenarios.prepare(bench, toolgate, ledger, upstream.port)
+        poll, listing, call, remote_call = scenarios.prepare(bench, toolgate, ledger, upstream.port)
 
-        results = rounds.compare(bench, ledger, [poll, listing, call], plan)
+        results = rounds.compare(bench, ledger, [poll, listing, call, remote_call], plan)
         print(report.comparison(results), report.memory(results), sep="\n\n", end="\n\n", flush=True)
         if spec:
             outcome = compiling.measure(bench, toolgate, ledger, spec, upstream.port, [poll, call], plan)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,12 +11,15 @@ from pathlib import Path
 from . import Failure
 
 PACKAGES = {"nginx": "nginx", "wrk": "wrk", "psql": "postgresql-client", "setpriv": "util-linux"}
+ECHO_PACKAGE = "libnginx-mod-http-echo"
 
 
 def programs() -> None:
     # nginx lives in sbin, which an ordinary user's PATH lacks.
     os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin", "/sbin"])
     missing = [package for program, package in PACKAGES.items() if not shutil.which(program)]
+    if "nginx" in missing or not echo_module().exists():
+        missing.append(ECHO_PACKAGE)
     if not missing:
         return
     advice = f"install these packages and run again: {' '.join(missing)}"
@@ -30,6 +34,13 @@ def programs() -> None:
     if "nginx" in missing:
         for command in (["invoke-rc.d", "nginx", "stop"], ["update-rc.d", "nginx", "disable"]):
             subprocess.run([*sudo, *command], stdout=sys.stderr, check=False)
+
+
+def echo_module() -> Path:
+    """Where the nginx on the PATH keeps the module that lets the upstream read a request's body."""
+    build = subprocess.run(["nginx", "-V"], capture_output=True, text=True, check=False).stderr
+    folder = re.search(r"--modules-path=(\S+)", build)
+    return Path(folder[1] if folder else "/usr/local/nginx/modules", "ngx_http_echo_module.so")
 
 
 def release_binary() -> Path:

@@ -1,30 +1,49 @@
 """nginx, as the server to compare with and as the upstream of both.
 
 It runs as one process, a worker without a master, with no access log, an open file cache, and keep-alive without a
-limit on both sides. Each use gets an nginx of its own with a single location, so none pays for another's routing.
+limit on both sides. Each one that is measured has a single location, so none pays for another's routing.
 """
 
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import mkdtemp
 
-from . import shop_api
+from . import install, shop_api, shop_server
 from .client import HOST
 from .processes import Bench, Server, running, wait_for
 
 UNLIMITED = "keepalive_requests 1000000000; keepalive_timeout 1d;"
 # Which of these is the cheapest way to send a file depends on the kernel, so all are measured.
 FILE_SETTINGS = ("sendfile off", "sendfile on", "sendfile on; tcp_nopush on")
+# Every JSON-RPC request starts like this, whether toolgate wrote it or this program.
+REQUEST_START = r'^\{"jsonrpc":"2\.0","id":(\d+),'
 
 
 def upstream(bench: Bench) -> Server:
-    """Answers only a request that has the right method, path and secret."""
-    location = f"""location = {shop_api.CALL_PATH} {{
+    """The shop's API and its MCP server. Both answer only a request that has the right method, path and secret."""
+    guards = f"""
         if ($request_method != POST) {{ return 405; }}
-        if ($http_authorization != "Bearer {shop_api.SECRET}") {{ return 401; }}
-        return 200 '{shop_api.ANSWER.decode()}';
-    }}"""
-    return start(bench, bench.load_core, location)
+        if ($http_authorization != "Bearer {shop_api.SECRET}") {{ return 401; }}"""
+    answers = " ".join(
+        f"if ($http_mcp_method = {method}) {{ return 200 {quoted(shop_server.answer(method, '$rpc_id'))}; }}"
+        for method in shop_server.RESULTS
+    )
+    # `return` acts before nginx has read the body, so the echo module reads it first and then passes the request on.
+    locations = f"""
+        location = {shop_api.CALL_PATH} {{ {guards} return 200 {quoted(shop_api.ANSWER.decode())}; }}
+        location = {shop_server.PATH} {{ {guards} echo_read_request_body; echo_exec @mcp; }}
+        location @mcp {{
+            if ($rpc_id = "") {{ return 400; }}
+            if ($http_mcp_name !~ "^({shop_server.OWN_TOOL})?$") {{ return 404; }}
+            {answers} return 404;
+        }}"""
+    request_id = f"map $request_body $rpc_id {{ {quoted('~' + REQUEST_START)} $1; }}"
+    return start(bench, bench.load_core, locations, request_id, f"load_module {quoted(str(install.echo_module()))};")
+
+
+def quoted(text: str) -> str:
+    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
 def static(bench: Bench, target: str, content: bytes, settings: str = FILE_SETTINGS[0]) -> Server:
@@ -35,25 +54,26 @@ def static(bench: Bench, target: str, content: bytes, settings: str = FILE_SETTI
     return start(bench, bench.server_core, f'root "{root}"; {settings};')
 
 
-def proxy(bench: Bench, target: str, upstream_port: int) -> Server:
+def proxy(bench: Bench, target: str, upstream_port: int, path: str, headers: Mapping[str, str]) -> Server:
+    """Passes `target` on to the upstream's `path`, with its secret and with `headers` in place of the caller's."""
+    fixed = {"Connection": "", "Authorization": f"Bearer {shop_api.SECRET}", **headers}
     pool = f"upstream api {{ server {HOST}:{upstream_port}; keepalive 4096; {UNLIMITED} }}"
     location = f"""location = {target} {{
-        proxy_pass http://api{shop_api.CALL_PATH};
+        proxy_pass http://api{path};
         proxy_http_version 1.1;
-        proxy_set_header Connection "";
-        proxy_set_header Authorization "Bearer {shop_api.SECRET}";
+        {" ".join(f"proxy_set_header {name} {quoted(value)};" for name, value in fixed.items())}
     }}"""
     return start(bench, bench.server_core, location, pool)
 
 
-def start(bench: Bench, core: int, in_server: str, in_http: str = "") -> Server:
+def start(bench: Bench, core: int, in_server: str, in_http: str = "", in_main: str = "") -> Server:
     folder = Path(mkdtemp(prefix="nginx-", dir=bench.folder))
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     # The built-in folders are root's.
     temp_paths = " ".join(f"{use}_temp_path {use};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (folder / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid nginx.pid; error_log stderr;
+        daemon off; master_process off; pid nginx.pid; error_log stderr; {in_main}
         events {{ worker_connections 8192; }}
         http {{
             access_log off; server_tokens off; default_type application/json;

@@ -8,7 +8,7 @@ against the config that should have produced it. wrk then compares every answer 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import Failure, mcp, nginx, shop_api, shop_site
+from . import Failure, mcp, nginx, shop_api, shop_server, shop_site
 from .client import HOST, Answer
 from .gateway import Gateway
 from .ledger import CREDIT_CENTS, PRICE_CENTS, WORKSPACE, Ledger
@@ -29,33 +29,40 @@ class Scenario:
     target: float
 
 
-def prepare(bench: Bench, gateway: Gateway, ledger: Ledger, upstream_port: int) -> tuple[Scenario, Scenario, Scenario]:
-    data_api = {
-        "openapi": {"inline": shop_api.DOCUMENT},
-        "base_url": f"http://{HOST}:{upstream_port}/v1",
-        "auth": {"type": "bearer", "secret": shop_api.SECRET},
-        "cost_cents": float(PRICE_CENTS),
-    }
+def prepare(bench: Bench, gateway: Gateway, ledger: Ledger, upstream_port: int) -> tuple[Scenario, ...]:
+    upstream = f"http://{HOST}:{upstream_port}"
+    terms = {"auth": {"type": "bearer", "secret": shop_api.SECRET}, "cost_cents": float(PRICE_CENTS)}
+    data_api = {"openapi": {"inline": shop_api.DOCUMENT}, "base_url": f"{upstream}/v1", **terms}
     gateway.admin("PUT", "data-apis/shop", data_api)
     gateway.admin("PUT", WORKSPACE, {"data_apis": ["shop"]})
     gateway.admin("POST", f"{WORKSPACE}/credits", {"amount_cents": int(CREDIT_CENTS), "idempotency_key": "loadtest"})
     site = gateway.admin("PUT", f"{WORKSPACE}/sites/shop", {"tools": shop_site.TOOLS, "rate_limit": RATE_LIMIT})
-    # Without the built-in tools, the list has the same size in every version.
-    picks = {"tools": ["data_shop_*"], "exclude_tools": ["agnt_*", "escalate_to_human"], "rate_limit": RATE_LIMIT}
-    agent = mcp.Agent.of(gateway.admin("PUT", f"{WORKSPACE}/agents/clerk", picks))
+    remote = {"url": f"{upstream}{shop_server.PATH}", **terms}
+    health = gateway.admin("PUT", f"{WORKSPACE}/mcp-servers/{shop_server.SLUG}", remote)["health"]
+    if (health["status"], health.get("protocol_version")) != ("ok", mcp.VERSION):
+        raise Failure(f"expected a modern MCP server that is up, and toolgate found {health}")
+    clerk, buyer = deploy(gateway, "clerk", "data_shop_*"), deploy(gateway, "buyer", f"{shop_server.SLUG}_*")
 
-    check_guards(gateway, ledger, agent)
+    check_guards(gateway, ledger, clerk, shop_api.CALL_TOOL)
+    check_guards(gateway, ledger, buyer, shop_server.CALL_TOOL)
     return (
         poll(bench, gateway, site["public_id"]),
-        listing(bench, gateway, agent),
-        call(bench, gateway, ledger, agent, upstream_port),
+        listing(bench, gateway, clerk),
+        call(bench, gateway, ledger, clerk, upstream_port),
+        remote_call(bench, gateway, ledger, buyer, upstream_port),
     )
 
 
-def check_guards(gateway: Gateway, ledger: Ledger, agent: mcp.Agent) -> None:
+def deploy(gateway: Gateway, name: str, pick: str) -> mcp.Agent:
+    # Without the built-in tools, the list has the same size in every version.
+    picks = {"tools": [pick], "exclude_tools": ["agnt_*", "escalate_to_human"], "rate_limit": RATE_LIMIT}
+    return mcp.Agent.of(gateway.admin("PUT", f"{WORKSPACE}/agents/{name}", picks))
+
+
+def check_guards(gateway: Gateway, ledger: Ledger, agent: mcp.Agent, tool: str) -> None:
     """The figures count only if keys and arguments really are checked."""
     replace(agent, key=agent.key[::-1]).list_tools().send(gateway.server.port, expected=401)
-    answer = agent.call(shop_api.CALL_TOOL, shop_api.INVALID_ARGUMENTS).send(gateway.server.port)
+    answer = agent.call(tool, shop_api.INVALID_ARGUMENTS).send(gateway.server.port)
     ledger.refused += 1
     expect(b"INVALID_ARGUMENTS" in answer.body and b"quantity" in answer.body, "a refusal of bad arguments", answer)
 
@@ -87,14 +94,27 @@ def listing(bench: Bench, gateway: Gateway, agent: mcp.Agent) -> Scenario:
 
 
 def call(bench: Bench, gateway: Gateway, ledger: Ledger, agent: mcp.Agent, upstream_port: int) -> Scenario:
-    request = agent.call(shop_api.CALL_TOOL, shop_api.ARGUMENTS)
-    answer = request.send(gateway.server.port)
-    result, content = result_of(answer), [{"type": "text", "text": shop_api.ANSWER.decode()}]
-    expect(result.get("content") == content and not result.get("isError"), "the upstream's answer", answer)
-    ledger.succeeded += 1
-    ours = Side("toolgate", gateway.server, request, 200, answer.body, is_billed=True)
-    theirs = Side("nginx, proxy_pass", nginx.proxy(bench, agent.path, upstream_port), request, 200, shop_api.ANSWER)
+    ours = priced_call(gateway, ledger, agent, shop_api.CALL_TOOL)
+    proxy = nginx.proxy(bench, agent.path, upstream_port, shop_api.CALL_PATH, {})
+    theirs = Side("nginx, proxy_pass", proxy, ours.request, 200, shop_api.ANSWER)
     return Scenario(f"Priced `tools/call`, {len(shop_api.ANSWER) / 1e3:.1f} KB", ours, [theirs], target=2.5)
+
+
+def remote_call(bench: Bench, gateway: Gateway, ledger: Ledger, agent: mcp.Agent, upstream_port: int) -> Scenario:
+    ours = priced_call(gateway, ledger, agent, shop_server.CALL_TOOL)
+    proxy = nginx.proxy(bench, agent.path, upstream_port, shop_server.PATH, {"Mcp-Name": shop_server.OWN_TOOL})
+    answer = shop_server.answer("tools/call", str(mcp.REQUEST_ID)).encode()
+    theirs = Side("nginx, proxy_pass", proxy, ours.request, 200, answer)
+    return Scenario(f"Priced remote `tools/call`, {len(shop_api.ANSWER) / 1e3:.1f} KB", ours, [theirs], target=2.5)
+
+
+def priced_call(gateway: Gateway, ledger: Ledger, agent: mcp.Agent, tool: str) -> Side:
+    request = agent.call(tool, shop_api.ARGUMENTS)
+    answer = request.send(gateway.server.port)
+    result = result_of(answer)
+    expect(result.get("content") == shop_api.CONTENT and not result.get("isError"), "the upstream's answer", answer)
+    ledger.succeeded += 1
+    return Side("toolgate", gateway.server, request, 200, answer.body, is_billed=True)
 
 
 def result_of(answer: Answer) -> Any:

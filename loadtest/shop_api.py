@@ -27,7 +27,7 @@ ARGUMENTS: Json = {
 # Its one mistake lies deep in the body.
 INVALID_ARGUMENTS: Json = {**ARGUMENTS, "body": {"customer": CUSTOMER, "items": [{"sku": "MUG", "quantity": 0}]}}
 
-# nginx holds this in single quotes, so it has no apostrophe, backslash or dollar sign.
+# nginx would take a dollar sign in this for a variable.
 ANSWER = compact(
     {
         "id": "ord_01J9ZK4T7M2Q8XWB5N3C6VHD0E",
@@ -50,6 +50,7 @@ ANSWER = compact(
         "url": "https://shop.example/orders/ord_01J9ZK4T7M2Q8XWB5N3C6VHD0E",
     }
 )
+CONTENT = [{"type": "text", "text": ANSWER.decode()}]
 
 
 def record(required: list[str], **properties: Json) -> Json:
@@ -71,27 +72,32 @@ def operation(name: str, summary: str, parameters: list[Json], body: Json | None
     return made | {"responses": {"200": {"description": "The result."}}}
 
 
+ID = text(32)
+OPTIONS: dict[str, Json] = {
+    "currency": {"type": "string", "enum": ["eur", "gbp", "usd"]},
+    "notify": {"type": "boolean"},
+    "Idempotency-Key": text(64),
+}
+ITEM = record(["sku", "quantity"], sku=text(40), quantity={"type": "integer", "minimum": 1, "maximum": 999})
+DRAFT = record(
+    ["customer", "items"],
+    customer=record(["email"], email=text(254), name=text(100)),
+    address=record(["line1", "country"], line1=text(100), city=text(60), postal_code=text(12), country=text(2)),
+    items={"type": "array", "minItems": 1, "items": ITEM},
+    note=text(500),
+)
+
+
 def paths(noun: str) -> Json:
-    store, own = parameter("store_id", "path", text(32)), parameter(f"{noun}_id", "path", text(32))
+    store, own = parameter("store_id", "path", ID), parameter(f"{noun}_id", "path", ID)
     paging = [parameter("limit", "query", {"type": "integer", "maximum": 100}), parameter("cursor", "query", text(64))]
-    options = [
-        parameter("currency", "query", {"type": "string", "enum": ["eur", "gbp", "usd"]}),
-        parameter("notify", "query", {"type": "boolean"}),
-        parameter("Idempotency-Key", "header", text(64)),
-    ]
-    item = record(["sku", "quantity"], sku=text(40), quantity={"type": "integer", "minimum": 1, "maximum": 999})
-    draft = record(
-        ["customer", "items"],
-        customer=record(["email"], email=text(254), name=text(100)),
-        address=record(["line1", "country"], line1=text(100), city=text(60), postal_code=text(12), country=text(2)),
-        items={"type": "array", "minItems": 1, "items": item},
-        note=text(500),
-    )
+    places = {"currency": "query", "notify": "query", "Idempotency-Key": "header"}
+    options = [parameter(name, place, OPTIONS[name]) for name, place in places.items()]
     change = record(["note"], note=text(500))
     return {
         f"/stores/{{store_id}}/{noun}s": {
             "get": operation(f"list_{noun}s", f"List a store's {noun}s, newest first", [store, *paging]),
-            "post": operation(f"create_{noun}", f"Create a customer's {noun}", [store, *options], draft),
+            "post": operation(f"create_{noun}", f"Create a customer's {noun}", [store, *options], DRAFT),
         },
         f"/stores/{{store_id}}/{noun}s/{{{noun}_id}}": {
             "get": operation(f"get_{noun}", f"Get one {noun} with its totals", [store, own]),

@@ -1,4 +1,4 @@
-// A workspace with one connection, and an agent that has all of its tools.
+// A workspace with one connection or remote MCP server, and an agent that has all of its tools.
 
 export const PREFIX = 'connection_x_';
 
@@ -10,7 +10,7 @@ export const PREFIX = 'connection_x_';
  * @property {string} url
  * @property {string} key
  * @property {string} workspace its path in the admin API
- * @property {string} connection its path in the admin API
+ * @property {string} connection the path of its connection or MCP server in the admin API
  * @property {() => Promise<Tool[]>} tools those of the connection
  * @property {(name: string, args?: unknown) => Promise<Result>} call
  */
@@ -22,12 +22,32 @@ let workspaces = 0;
  * @param {{base_url: string} & Record<string, unknown>} settings `base_url` is required, since specs name real hosts
  * @returns {Promise<Agent>}
  */
-export async function deployAgent(gateway, settings) {
+export const deployAgent = (gateway, settings) => deploy(gateway, 'connections/x', settings, PREFIX, {});
+
+/**
+ * @param {import('./gateway.mjs').Gateway} gateway
+ * @param {{url: string, prefix?: ''} & Record<string, unknown>} settings of the MCP server, whose slug is `far`
+ * @param {Record<string, unknown>} [config] of the agent
+ * @returns {Promise<Agent>}
+ */
+export const deployRemoteAgent = (gateway, settings, config = {}) =>
+  deploy(gateway, 'mcp-servers/far', settings, settings.prefix ?? 'far_', config);
+
+/**
+ * @param {import('./gateway.mjs').Gateway} gateway
+ * @param {string} source its path below the workspace
+ * @param {Record<string, unknown>} settings
+ * @param {string} prefix of its tools
+ * @param {Record<string, unknown>} config
+ * @returns {Promise<Agent>}
+ */
+async function deploy(gateway, source, settings, prefix, config) {
   const workspace = `workspaces/w${++workspaces}`;
-  const connection = `${workspace}/connections/x`;
+  const connection = `${workspace}/${source}`;
   await gateway.admin('PUT', workspace, {});
   await gateway.admin('PUT', connection, settings);
-  const { id, mcp_url: url, key } = await gateway.admin('PUT', `${workspace}/agents/a`, { tools: [`${PREFIX}*`] });
+  const agent = { tools: [`${prefix}*`], ...config };
+  const { id, mcp_url: url, key } = await gateway.admin('PUT', `${workspace}/agents/a`, agent);
 
   /** @type {(method: string, params: object) => Promise<any>} */
   const ask = async (method, params) => {
@@ -40,7 +60,7 @@ export async function deployAgent(gateway, settings) {
     return result;
   };
   /** @param {Tool} tool */
-  const isOurs = (tool) => tool.name.startsWith(PREFIX);
+  const isOurs = (tool) => tool.name.startsWith(prefix);
   return {
     id,
     url,

@@ -15,15 +15,20 @@ def on_the_wire(model: BaseModel) -> dict[str, Any]:
     return model.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
-async def outcome(client: Client, call: dict[str, Any]) -> dict[str, Any]:
+async def outcome(client: Client, call: dict[str, Any], steps: list[dict[str, Any]]) -> dict[str, Any]:
+    async def note_step(progress: float, total: float | None, message: str | None) -> None:
+        steps.append({"progress": progress, "total": total, "message": message})
+
+    callback = note_step if call.get("progress") else None
     try:
-        return on_the_wire(await client.call_tool(call["name"], call["arguments"]))
+        return on_the_wire(await client.call_tool(call["name"], call["arguments"], progress_callback=callback))
     except MCPError as error:
         return {"rpcError": error.code}
 
 
 async def drive(url: str, key: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
     statuses: list[int] = []
+    steps: list[dict[str, Any]] = []
 
     async def note_status(response: httpx2.Response) -> None:
         statuses.append(response.status_code)
@@ -39,7 +44,8 @@ async def drive(url: str, key: str, calls: list[dict[str, Any]]) -> dict[str, An
             return {
                 "version": client.protocol_version,
                 "tools": [on_the_wire(tool) for tool in (await client.list_tools()).tools],
-                "outcomes": [await outcome(client, call) for call in calls],
+                "outcomes": [await outcome(client, call, steps) for call in calls],
+                "progress": steps,
             }
     except Exception:
         if statuses and min(statuses) >= 400:

@@ -8,12 +8,14 @@ import { local, run } from './program.mjs';
 
 /**
  * @typedef {{url: string, key: string}} Endpoint
- * @typedef {{name: string, arguments: Record<string, unknown>}} Call
+ * @typedef {{name: string, arguments: Record<string, unknown>, progress?: boolean}} Call `progress` asks for it
+ * @typedef {{progress: number, total?: number, message?: string}} Progress
  * @typedef {object} Report
  * @property {number} [refused] the HTTP status that kept the client from connecting
  * @property {string} [version] the protocol revision that it negotiated
  * @property {import('./agent.mjs').Tool[]} tools
  * @property {any[]} outcomes for each call its result, or `{rpcError: code}`
+ * @property {Progress[]} [progress] every progress notification, in order
  */
 
 const IDENTITY = { name: 'toolgate-e2e', version: '1.0.0' };
@@ -45,10 +47,15 @@ async function driveTypeScript(client, Transport, { url, key }, calls) {
   try {
     const { tools } = await client.listTools();
     const outcomes = [];
-    for (const call of calls) {
-      outcomes.push(await client.callTool(call).catch((/** @type {any} */ error) => ({ rpcError: error.code })));
+    /** @type {Progress[]} */
+    const progress = [];
+    for (const { progress: asks, ...call } of calls) {
+      const options = asks ? { onprogress: (/** @type {Progress} */ step) => progress.push(step) } : {};
+      const result =
+        client instanceof LegacyClient ? client.callTool(call, undefined, options) : client.callTool(call, options);
+      outcomes.push(await result.catch((/** @type {any} */ error) => ({ rpcError: error.code })));
     }
-    return { version: transport.protocolVersion, tools, outcomes };
+    return { version: transport.protocolVersion, tools, outcomes, progress };
   } finally {
     await client.close();
   }

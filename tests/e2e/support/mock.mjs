@@ -12,10 +12,11 @@ import { buffer } from 'node:stream/consumers';
 
 /**
  * @param {import('node:http').Server} server
+ * @param {number} [wanted] the port of a server that is started again
  * @returns {Promise<{url: string, stop: () => Promise<void>}>}
  */
-export async function listen(server) {
-  await once(server.listen(0, '127.0.0.1'), 'listening');
+export async function listen(server, wanted = 0) {
+  await once(server.listen(wanted, '127.0.0.1'), 'listening');
   const { port } = /** @type {import('node:net').AddressInfo} */ (server.address());
   const stop = async () => {
     const closed = once(server.close(), 'close');

@@ -1,0 +1,54 @@
+// Runs the official conformance suite, and reads what it found.
+
+import { mkdtemp, readdir, readFile, rm } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+
+import { parse } from 'yaml';
+
+import { local, run } from '../support/program.mjs';
+
+const PACKAGE = 'node_modules/@modelcontextprotocol/conformance';
+
+/** @typedef {{id: string, status: 'SUCCESS' | 'FAILURE' | 'WARNING' | 'SKIPPED' | 'INFO', errorMessage?: string}} Check */
+
+/**
+ * @param {string} url
+ * @param {string[]} flags
+ * @returns {Promise<{code: number, output: string, scenarios: Map<string, Check[]>}>}
+ */
+export async function runSuite(url, flags) {
+  const folder = await mkdtemp(join(tmpdir(), 'toolgate-conformance-'));
+  try {
+    const args = [local(`${PACKAGE}/dist/index.js`), 'server', '--url', url, '--output-dir', folder, ...flags];
+    const { code, stdout, stderr } = await run(process.execPath, args);
+    const scenarios = new Map();
+    for (const name of await readdir(folder)) {
+      const checks = JSON.parse(await readFile(join(folder, name, 'checks.json'), 'utf8'));
+      scenarios.set(name.replace(/^server-|-[\d-]{10}T[\d-]+Z$/g, ''), checks);
+    }
+    return { code, output: stdout + stderr, scenarios };
+  } finally {
+    await rm(folder, { recursive: true });
+  }
+}
+
+/**
+ * @param {string} revision
+ * @returns {Promise<string[]>} the scenarios that it requires of a server
+ */
+export const requiredBy = async (revision) =>
+  parse(await readFile(local(`${PACKAGE}/requirements/${revision}.yaml`), 'utf8')).server;
+
+/** @param {string} revision */
+export const expectedFailuresFile = (revision) => local(`conformance/expected-failures-${revision}.yaml`);
+
+/**
+ * @param {string} revision
+ * @returns {Promise<{scenario: string, check?: string, capability?: string}[]>}
+ */
+export async function expectedFailures(revision) {
+  const text = await readFile(expectedFailuresFile(revision), 'utf8');
+  const entries = text.matchAll(/^ *- ([^\s:]+)(?::(\S+))?(?: +# (\w+))?/gm);
+  return [...entries].map(([, scenario, check, capability]) => ({ scenario, check, capability }));
+}
