@@ -8,7 +8,6 @@ use super::lexicon::{Action, LEXICON, terms};
 /// What a word counts for, by the best place where it stands.
 const IN_NAME: f32 = 1.0;
 const IN_SUMMARY: f32 = 0.7;
-const IN_PREFIX: f32 = 0.6;
 const IN_DESCRIPTION: f32 = 0.25;
 const IN_ARGUMENTS: f32 = 0.3;
 const MAX_TEXT_LEN: usize = 1_000;
@@ -17,6 +16,8 @@ const MAX_ARGUMENTS: usize = 200;
 pub struct Index {
     postings: HashMap<Box<str>, Vec<Posting>>,
     entries: Vec<Entry>,
+    /// The words of the source's slug.
+    pub(super) source: Vec<String>,
 }
 
 pub(super) struct Posting {
@@ -59,18 +60,13 @@ impl Index {
             let summary = format!("{} {}", text("title"), description.split(['.', '\n']).next().unwrap_or_default());
 
             let mut subject: Vec<String> = Vec::new();
-            for term in terms(name).filter(|term| LEXICON.is_subject(term)) {
+            for term in terms(without_hash(name)).filter(|term| LEXICON.is_subject(term)) {
                 subject.extend((subject.len() < 32 && !subject.contains(&term)).then_some(term));
             }
             let mut weights: HashMap<String, f32> = HashMap::default();
             let arguments = argument_names(&tool["inputSchema"]);
-            let fields = [
-                (name, IN_NAME),
-                (&summary, IN_SUMMARY),
-                (slug, IN_PREFIX),
-                (&arguments, IN_ARGUMENTS),
-                (description, IN_DESCRIPTION),
-            ];
+            let fields =
+                [(name, IN_NAME), (&summary, IN_SUMMARY), (&arguments, IN_ARGUMENTS), (description, IN_DESCRIPTION)];
             for (field, weight) in fields {
                 terms(field).for_each(|term| _ = weights.entry(term).or_insert(weight));
             }
@@ -86,7 +82,11 @@ impl Index {
         let says = |term: &String| (1.0 + names.len() as f32 / counts[term.as_str()]).ln();
         let entries =
             names.iter().map(|(subject, action)| Entry { action: *action, name: subject.iter().map(says).collect() });
-        Self { postings, entries: entries.collect() }
+        Self {
+            postings,
+            entries: entries.collect(),
+            source: terms(slug).filter(|term| LEXICON.is_subject(term)).collect(),
+        }
     }
 
     pub(super) fn postings(&self, term: &str) -> &[Posting] {
@@ -95,6 +95,15 @@ impl Index {
 
     pub(super) fn entry(&self, place: usize) -> &Entry {
         &self.entries[place]
+    }
+}
+
+/// A name that was too long ends in a part of a word and a hash, which no request could account for.
+fn without_hash(name: &str) -> &str {
+    let is_hash = |end: &str| end.len() == 6 && end.bytes().all(|byte| byte.is_ascii_hexdigit());
+    match name.rsplit_once('_') {
+        Some((rest, end)) if is_hash(end) => rest,
+        _ => name,
     }
 }
 
@@ -113,7 +122,10 @@ fn argument_names(schema: &Value) -> String {
 fn action_of(name: &str, summary: &str, hints: &Value) -> Action {
     let named = terms(name).find_map(|term| LEXICON.plain_action(&term));
     let told = terms(summary).next().and_then(|verb| LEXICON.plain_action(&verb));
-    let is_list = [named, told].contains(&Some(Action::List));
+    let is_list = named == Some(Action::List)
+        || (name.ends_with('s') && !name.ends_with("us"))
+        || summary.contains("list")
+        || told == Some(Action::List);
     match (hints["readOnlyHint"].as_bool(), named.or(told)) {
         (Some(true), _) | (None, Some(Action::Read | Action::List)) if is_list => Action::List,
         (Some(true), _) => Action::Read,

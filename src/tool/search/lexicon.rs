@@ -25,7 +25,7 @@ pub struct Lexicon {
     ignored: HashSet<String>,
     /// The verbs of tools' names, which say nothing but the action.
     plain: HashMap<String, Action>,
-    /// What people say, and whether it counts only at the start of a request.
+    /// What people say, and whether it counts only where it opens a clause.
     asked: HashMap<String, (Action, bool)>,
     synonyms: HashMap<String, Vec<String>>,
 }
@@ -66,18 +66,22 @@ impl Lexicon {
         lexicon
     }
 
+    pub fn is_ignored(&self, term: &str) -> bool {
+        self.ignored.contains(term)
+    }
+
     /// Whether a term can say what a tool or a request is about.
     pub fn is_subject(&self, term: &str) -> bool {
-        !self.ignored.contains(term) && !self.plain.contains_key(term)
+        !self.is_ignored(term) && !self.plain.contains_key(term)
     }
 
     pub fn plain_action(&self, term: &str) -> Option<Action> {
         self.plain.get(term).copied()
     }
 
-    pub fn asked_action(&self, phrase: &str, is_first: bool) -> Option<Action> {
+    pub fn asked_action(&self, phrase: &str, opens: bool) -> Option<Action> {
         match self.asked.get(phrase) {
-            Some((action, only_first)) => (is_first || !only_first).then_some(*action),
+            Some((action, only_first)) => (opens || !only_first).then_some(*action),
             None => self.plain_action(phrase),
         }
     }

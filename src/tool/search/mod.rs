@@ -14,7 +14,9 @@ pub use index::Index;
 use query::Query;
 
 /// The share of its score that a tool keeps when the request accounts for none of its name.
-const UNCOVERED: f32 = 0.3;
+const UNCOVERED: f32 = 0.4;
+/// The same, when the request names another source.
+const ELSEWHERE: f32 = 0.5;
 
 #[derive(Default)]
 struct Match {
@@ -30,29 +32,29 @@ pub fn rank(shelves: &[(&Index, &[usize])], text: &str, limit: usize) -> Vec<(us
     let total = shelves.iter().map(|(_, places)| places.len()).sum::<usize>() as f32;
     let mut matches: HashMap<(usize, usize), Match> = HashMap::default();
     for spellings in &query.words {
+        // A word is as rare as all of its spellings together, so an unusual synonym does not outweigh the word itself.
         let mut best: HashMap<(usize, usize), f32> = HashMap::default();
         for (term, likeness) in spellings {
-            let holders = shelves.iter().enumerate().flat_map(|(shelf, (index, places))| {
-                let picked =
-                    index.postings(term).iter().filter(|posting| places.binary_search(&posting.place()).is_ok());
-                picked.map(move |posting| ((shelf, posting.place()), posting))
-            });
-            let holders: Vec<_> = holders.collect();
-            let spread: f32 = holders.iter().map(|(_, posting)| posting.weight).sum();
-            let rarity = (1.0 + total / (1.0 + spread)).ln();
-            for (tool, posting) in holders {
-                let score = best.entry(tool).or_default();
-                *score = score.max(likeness * rarity * posting.weight);
-                matches.entry(tool).or_default().covered |= posting.in_name;
+            for (shelf, (index, places)) in shelves.iter().enumerate() {
+                for posting in
+                    index.postings(term).iter().filter(|posting| places.binary_search(&posting.place()).is_ok())
+                {
+                    let weight = best.entry((shelf, posting.place())).or_default();
+                    *weight = weight.max(likeness * posting.weight);
+                    matches.entry((shelf, posting.place())).or_default().covered |= posting.in_name;
+                }
             }
         }
-        best.into_iter().for_each(|(tool, score)| matches.entry(tool).or_default().score += score);
+        let rarity = (1.0 + total / (1.0 + best.values().sum::<f32>())).ln();
+        best.into_iter().for_each(|(tool, weight)| matches.entry(tool).or_default().score += weight * rarity);
     }
 
+    let is_named: Vec<_> = shelves.iter().map(|(index, _)| index.source.iter().any(|term| query.has(term))).collect();
+    let elsewhere = if is_named.contains(&true) { ELSEWHERE } else { 1.0 };
     let scored = matches.into_iter().map(|(tool @ (shelf, place), found)| {
         let entry = shelves[shelf].0.entry(place);
         let coverage = UNCOVERED + (1.0 - UNCOVERED) * entry.coverage(found.covered);
-        (found.score * coverage * query.fit(entry.action), tool)
+        (found.score * coverage * query.fit(entry.action) * if is_named[shelf] { 1.0 } else { elsewhere }, tool)
     });
     let mut scored: Vec<_> = scored.collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
