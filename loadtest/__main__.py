@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import Failure, compiling, gateway, install, nginx, report, rounds, scenarios
+from . import Failure, compiling, gateway, install, nginx, report, rounds, scenarios, waiting
 from .ledger import Ledger
 from .processes import Bench, choose_cores
 
@@ -61,6 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         results = rounds.compare(bench, ledger, [poll, listing, call, remote_call], plan)
         print(report.comparison(results), report.memory(results), sep="\n\n", end="\n\n", flush=True)
+        print(report.while_waiting(waiting.measure(bench, ledger, call, plan)), end="\n\n", flush=True)
         if spec:
             outcome = compiling.measure(bench, toolgate, ledger, spec, upstream.port, [poll, call], plan)
             print(report.while_compiling(outcome), end="\n\n")

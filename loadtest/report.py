@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
 
-from . import compiling
+from . import compiling, waiting
 from .ledger import PRICE_CENTS, Ledger
 from .rounds import Plan, Result, Series
 
@@ -76,6 +76,17 @@ def while_compiling(outcome: compiling.Outcome) -> str:
         f"answer. {outcome.spec.name} ({len(outcome.spec.text.encode()) / 1e6:.1f} MB, {outcome.tools} tools) took "
         f"{spread(outcome.compile_seconds, '.2f')} s to apply; edits applied: {len(outcome.compile_seconds)}. "
         f"Resident memory peaked at {outcome.peak_resident_bytes / 1e6:.1f} MB."
+    )
+
+
+def while_waiting(outcome: waiting.Outcome) -> str:
+    alone, beside = outcome.alone, outcome.beside
+    ratios = [theirs.cpu_us / ours.cpu_us for ours, theirs in zip(alone.turns, beside.turns, strict=True)]
+    return (
+        f"Beside {waiting.CALLS:,} calls that waited for approval, a priced call cost **{spread(ratios, '.2f')}** "
+        f"times its CPU alone: {beside.cpu_us():.1f} µs against {alone.cpu_us():.1f} µs. While they waited, toolgate "
+        f"had {outcome.database_connections} database connections open and none in use. Resident memory peaked at "
+        f"{beside.peak_resident_bytes() / 1e6:.1f} MB."
     )
 
 

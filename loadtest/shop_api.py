@@ -24,6 +24,12 @@ ARGUMENTS: Json = {
         "note": "Leave with the neighbour at number 16",
     },
 }
+
+
+def arguments_with_note(note: str) -> Json:
+    return {**ARGUMENTS, "body": {**ARGUMENTS["body"], "note": note}}
+
+
 # Its one mistake lies deep in the body.
 INVALID_ARGUMENTS: Json = {**ARGUMENTS, "body": {"customer": CUSTOMER, "items": [{"sku": "MUG", "quantity": 0}]}}
 

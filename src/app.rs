@@ -13,15 +13,17 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::admin::Admin;
+use crate::approvals::{self, Gate, docket};
 use crate::config::{Digest, random_token};
-use crate::families::BuiltIn;
+use crate::families::{BuiltIn, builder};
 use crate::gateway::{Gateway, Stats};
 use crate::server::{self, Control, Metrics, Surface, Worker};
 use crate::snapshot::{Parts, Published, Reloader};
 use crate::store::embedded::Postgres;
-use crate::store::{Cipher, DataDir, Store, feed};
+use crate::store::{CallPool, Cipher, DataDir, Store, feed, outbox};
+use crate::tool::Services;
 use crate::upstream::oauth::Vault;
-use crate::upstream::{AddressPolicy, Client, Egress, Rule};
+use crate::upstream::{AddressPolicy, Client, Courier, Egress, Rule};
 use crate::usage::{self, Spool, Wallets, Writer};
 
 /// For the last flush. What it does not store stays in the spool for the next start.
@@ -109,6 +111,7 @@ impl App {
             .context("cannot replay the usage spool")?;
         let egress = Egress::new(AddressPolicy(settings.allow_egress))?;
         let vault = Vault::new(store.clone(), egress.clone(), &public_url);
+        let built_in = Arc::new(BuiltIn::new());
         let parts = Arc::new(Parts {
             store: store.clone(),
             catalogs: <_>::default(),
@@ -116,7 +119,8 @@ impl App {
             buckets: <_>::default(),
             wallets,
             peers: <_>::default(),
-            built_in: BuiltIn::new(),
+            builder: builder::family(Arc::clone(&built_in)),
+            built_in,
         });
         let published = Arc::new(Published::default());
         let reloader =
@@ -130,17 +134,22 @@ impl App {
             published: Arc::clone(&published),
             client: Client::new(&egress),
             egress: egress.clone(),
-            writer: handle,
+            writer: handle.clone(),
             token,
             public_url,
         };
         let admin = Arc::new(admin);
         let control = Arc::new(Control::new(Arc::clone(&admin), metrics, CancellationToken::new()));
         let draining = CancellationToken::new();
+        let call_pool = Arc::new(CallPool::beside(&store));
+        let seats = settings.max_calls.div_ceil(2) as usize;
+        let gate = Arc::new(Gate::new(Arc::clone(&call_pool), seats, draining.clone()));
         let workers = stats.into_iter().map(|stats| {
             let gateway = Gateway {
                 published: Arc::clone(&published),
                 spool: Arc::clone(&spool),
+                gate: Arc::clone(&gate),
+                services: Services { db: Arc::clone(&call_pool), writer: handle.clone() },
                 client: Client::new(&egress),
                 stats,
                 origins: origins.clone(),
@@ -155,10 +164,15 @@ impl App {
         tasks.spawn(reloader.run());
         tasks.spawn(admin.refresh_servers());
         tasks.spawn(sync_every_second(Arc::clone(&spool)));
-        if let Some(days) = settings.usage_retention_days {
-            tasks.spawn(usage::expire_rows(store.clone(), days));
-        }
-        tasks.spawn(async move { feed::listen(&store, &published.bell).await });
+        tasks.spawn(tidy_every_hour(store.clone(), settings.usage_retention_days));
+        tasks.spawn(Arc::clone(&gate).watch(store.clone()));
+        let courier = Arc::new(Courier::new(store.clone(), egress));
+        tasks.spawn(Arc::clone(&courier).run());
+        tasks.spawn(async move {
+            let bells =
+                [(feed::CHANNEL, &published.bell), (approvals::CHANNEL, &gate.bell), (outbox::CHANNEL, &courier.bell)];
+            feed::listen(&store, &bells).await;
+        });
         let stop_writer = CancellationToken::new();
         let writer = (tokio::spawn(writer.run(stop_writer.clone())), stop_writer);
         let workers = workers.into();
@@ -254,5 +268,22 @@ async fn sync_every_second(spool: Arc<Spool>) {
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || spool.sync()).await {
             tracing::error!(%error, "cannot write the usage spool to disk");
         }
+    }
+}
+
+async fn tidy_every_hour(store: Store, usage_retention_days: Option<u32>) {
+    const HOUR: Duration = Duration::from_secs(3_600);
+    loop {
+        let tidy = async {
+            if let Some(days) = usage_retention_days {
+                usage::expire_rows(&store, days).await?;
+            }
+            outbox::forget_old(&store.pool).await?;
+            docket::forget_old(&store.pool).await
+        };
+        if let Ok(Err(error)) = tokio::time::timeout(HOUR, tidy).await {
+            tracing::warn!(%error, "cannot delete old rows; trying again in an hour");
+        }
+        tokio::time::sleep(HOUR).await;
     }
 }

@@ -4,6 +4,7 @@
 
 mod admin;
 mod app;
+mod approvals;
 mod cli;
 mod config;
 mod families;
@@ -22,6 +23,7 @@ mod store;
 mod tool;
 mod upstream;
 mod usage;
+mod workspace;
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> std::process::ExitCode {

@@ -7,18 +7,26 @@ use super::Admin;
 use crate::config::{Digest, KeyScope};
 use crate::http::{ApiError, bearer};
 use crate::json::clip;
+use crate::store::audit::Actor;
 use crate::store::keys;
 use crate::store::resources::{Collection, Resource};
 
 #[derive(Debug, Clone)]
 pub enum Caller {
     Operator,
-    Workspace { id: Uuid, slug: String },
+    Workspace { id: Uuid, slug: String, key: Uuid },
 }
 
 impl Caller {
     pub fn is_operator(&self) -> bool {
         matches!(self, Self::Operator)
+    }
+
+    pub fn actor(&self) -> Actor {
+        match self {
+            Self::Operator => Actor::Operator,
+            Self::Workspace { key, .. } => Actor::Key(*key),
+        }
     }
 
     /// `deed` completes "only the operator may".
@@ -29,7 +37,7 @@ impl Caller {
     /// The answer does not depend on whether the other workspace exists.
     pub(super) fn must_own(&self, workspace: &str) -> Result<(), ApiError> {
         match self {
-            Self::Workspace { id, slug } if slug != workspace && workspace.parse() != Ok(*id) => {
+            Self::Workspace { id, slug, .. } if slug != workspace && workspace.parse() != Ok(*id) => {
                 Err(ApiError::forbidden(format!("this key reaches only the workspace `{slug}`")))
             }
             _ => Ok(()),
@@ -50,8 +58,8 @@ impl Admin {
         if !token.starts_with(KeyScope::Workspace.prefix().as_bytes()) {
             return Err(refused());
         }
-        let (id, slug) = keys::workspace_of(&self.store().pool, digest).await?.ok_or_else(refused)?;
-        Ok(Caller::Workspace { id, slug })
+        let (key, id, slug) = keys::workspace_of(&self.store().pool, digest).await?.ok_or_else(refused)?;
+        Ok(Caller::Workspace { id, slug, key })
     }
 
     /// Every route under a workspace starts here.

@@ -1,11 +1,10 @@
-//! A workspace's balance and top-ups.
+//! A workspace's balance, top-ups and ledger.
 
 use serde_json::{Value, json};
 
-use super::query::read_fields;
-use super::{Admin, Caller};
+use super::{Admin, Caller, Query};
 use crate::config::{Cents, WorkspaceId};
-use crate::http::ApiError;
+use crate::http::{ApiError, read_fields};
 use crate::store::resources::Resource;
 use crate::usage::credits::{self, TopUpError};
 
@@ -13,6 +12,18 @@ impl Admin {
     pub(super) async fn credits(&self, workspace: &Resource) -> Result<Value, ApiError> {
         self.writer.catch_up().await;
         Ok(json!(credits::balance(&self.store().pool, WorkspaceId(workspace.id)).await?))
+    }
+
+    /// The entries and the balance come from one database snapshot.
+    pub(super) async fn ledger(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
+        query.allow(&["limit", "cursor"])?;
+        let (workspace, page) = (WorkspaceId(workspace.id), query.page()?);
+        self.writer.catch_up().await;
+        let db = &mut *self.store().read_only().await?;
+        let entries = credits::ledger(&mut *db, workspace, page.after.as_ref(), page.wanted()).await?;
+        let mut answer = page.answer(entries, |entry| (entry.at, entry.idempotency_key.clone().unwrap_or_default()));
+        answer["balance_cents"] = json!(credits::balance(db, workspace).await?.balance_cents);
+        Ok(answer)
     }
 
     pub(super) async fn add_credits(
@@ -23,21 +34,21 @@ impl Admin {
     ) -> Result<Value, ApiError> {
         caller.must_be_operator("add credits")?;
         let (amount, key) = read_fields(body, |fields| {
-            match (fields.required::<Cents>("amount_cents"), fields.required::<String>("idempotency_key")) {
+            match (fields.required::<Cents>("amount_cents"), fields.line("idempotency_key", 200)) {
                 (Some(Cents::ZERO), _) => fields.fail("`amount_cents` must be more than 0"),
-                (_, Some(key)) if !(1..=200).contains(&key.len()) || key.contains(char::is_control) => {
-                    fields.fail("`idempotency_key` is one line of 1 to 200 bytes")
-                }
+
                 (amount, key) => amount.zip(key),
             }
         })?;
         self.writer.catch_up().await;
         let workspace = WorkspaceId(workspace.id);
-        let balance = credits::top_up(self.store(), workspace, amount, &key).await.map_err(|error| match error {
-            TopUpError::KeyReused(_) => ApiError::conflict(error.to_string()),
-            TopUpError::TooMuch => ApiError::invalid(error.to_string()),
-            TopUpError::Database(error) => error.into(),
-        })?;
+        let balance = credits::top_up(self.store(), caller.actor(), workspace, amount, &key).await.map_err(
+            |error| match error {
+                TopUpError::KeyReused(_) => ApiError::conflict(error.to_string()),
+                TopUpError::TooMuch => ApiError::invalid(error.to_string()),
+                TopUpError::Database(error) => error.into(),
+            },
+        )?;
         self.parts.wallets.of(workspace).note_credited(balance.credited_cents);
         Ok(json!(balance))
     }

@@ -4,24 +4,26 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::access::missing;
-use super::query::read_fields;
-use super::{Admin, Query};
+use super::{Admin, Caller, Query};
 use crate::config::KeyScope;
-use crate::http::ApiError;
+use crate::http::{ApiError, read_fields};
+use crate::store::Edit;
 use crate::store::keys::{self, NewKey};
-use crate::store::resources::{Collection, Edit, Kind, Resource};
+use crate::store::resources::{Collection, Kind, Resource};
 
 const MAX_KEYS_PER_OWNER: i64 = 100;
 
 impl Admin {
-    pub(super) async fn add_key(&self, workspace: &Resource, body: &Value) -> Result<Value, ApiError> {
+    pub(super) async fn add_key(&self, caller: &Caller, workspace: &Resource, body: &Value) -> Result<Value, ApiError> {
         let (scope, agent) =
             read_fields(body, |fields| match (fields.required("scope"), fields.optional::<String>("agent")) {
                 (Some(KeyScope::Agent), None) => fields.fail("`agent` is required for an agent's key"),
-                (Some(KeyScope::Workspace), Some(_)) => fields.fail("a workspace key has no `agent`"),
+                (Some(scope), Some(_)) if scope != KeyScope::Agent => {
+                    fields.fail(format!("a {} key has no `agent`", scope.name()))
+                }
                 (scope, agent) => Some((scope?, agent)),
             })?;
-        let mut edit = Edit::begin(self.store()).await?;
+        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
         let agents = Collection::of(workspace.id, Kind::Agent);
         let agent = match agent {
             Some(name) => Some(agents.find(edit.db(), &name).await?.ok_or_else(|| missing(agents, &name))?.id),
@@ -30,12 +32,15 @@ impl Admin {
         if keys::count(edit.db(), workspace.id, agent).await? >= MAX_KEYS_PER_OWNER {
             return Err(ApiError::conflict(format!("it already has {MAX_KEYS_PER_OWNER} keys; revoke one first")));
         }
-        let key = NewKey::mint(workspace.id, agent);
+        let key = NewKey::mint(scope, workspace.id, agent);
         keys::insert(&mut edit, std::slice::from_ref(&key)).await?;
         let mut answer = json!({"id": key.id, "scope": scope.name(), "key": key.key});
         if let Some(agent) = agent {
             edit.touch(agent).await?;
             answer["mcp_url"] = self.mcp_url(agent).into();
+        } else if scope == KeyScope::Builder {
+            edit.touch(workspace.id).await?;
+            answer["mcp_url"] = self.builder_url(workspace.id).into();
         }
         self.served(edit.commit().await?).await?;
         Ok(answer)
@@ -48,10 +53,10 @@ impl Admin {
         Ok(page.answer(keys, |key| key.id))
     }
 
-    pub(super) async fn revoke_key(&self, workspace: &Resource, id: &str) -> Result<Value, ApiError> {
+    pub(super) async fn revoke_key(&self, caller: &Caller, workspace: &Resource, id: &str) -> Result<Value, ApiError> {
         let unknown = || ApiError::not_found("this workspace has no key with that id");
         let id: Uuid = id.parse().map_err(|_| unknown())?;
-        let mut edit = Edit::begin(self.store()).await?;
+        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
         if !keys::revoke(&mut edit, workspace.id, id).await? {
             return Err(unknown());
         }

@@ -5,7 +5,7 @@ use http::header::{CACHE_CONTROL, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, StatusCode};
 use serde_json::{Value, json};
 
-use super::{Admin, Query};
+use super::{Admin, Caller, Query};
 use crate::families::Access;
 use crate::families::api::{Blueprint, StoredSource};
 use crate::families::remote::StoredServer;
@@ -57,10 +57,13 @@ impl Admin {
         Ok(json!({"connect_url": url.as_str(), "expires_at": expires_at}))
     }
 
-    pub(super) async fn disconnect(&self, row: &Resource) -> Result<Value, ApiError> {
+    pub(super) async fn disconnect(&self, caller: &Caller, row: &Resource) -> Result<Value, ApiError> {
         match self.oauth_access(row).await? {
             Access::Undiscovered => {}
-            access => self.served(self.parts.vault.disconnect(row.id, &*client_of(row, access)?).await?).await?,
+            access => {
+                self.served(self.parts.vault.disconnect(caller.actor(), row.id, &*client_of(row, access)?).await?)
+                    .await?
+            }
         }
         let mut answer = json!({"id": row.id});
         self.add_oauth_status(row, &mut answer).await?;

@@ -1,15 +1,11 @@
-//! An admin request's query and body.
+//! An admin request's query.
 
 use std::collections::HashMap;
 
-use base64::prelude::*;
 use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
 
-use crate::config::{Fields, Reader};
-use crate::http::ApiError;
+use crate::http::{ApiError, Page};
 use crate::json::{clip, nearest};
 
 const DEFAULT_PAGE: i64 = 100;
@@ -73,42 +69,7 @@ impl Query {
         let limit = self.parsed("limit", "a number from 1 to 1000", |text| {
             text.parse().ok().filter(|n| (1..=MAX_PAGE).contains(n))
         });
-        let after = self.parsed("cursor", "the `next_cursor` of an earlier page", |text| {
-            let json = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(text).ok()?).ok();
-            serde_json::from_str(&json.filter(|json| !json.contains("\\u0000"))?).ok()
-        });
-        Ok(Page { limit: limit?.unwrap_or(DEFAULT_PAGE), after: after? })
-    }
-}
-
-pub struct Page<C> {
-    limit: i64,
-    pub after: Option<C>,
-}
-
-impl<C: Serialize> Page<C> {
-    /// One more than is shown, which tells whether there is a next page.
-    pub fn wanted(&self) -> i64 {
-        self.limit + 1
-    }
-
-    pub fn answer<T: Serialize>(&self, mut items: Vec<T>, cursor: impl FnOnce(&T) -> C) -> Value {
-        let has_more = items.len() as i64 > self.limit;
-        items.truncate(self.limit as usize);
-        let next = items
-            .last()
-            .filter(|_| has_more)
-            .map(|last| BASE64_URL_SAFE_NO_PAD.encode(json!(cursor(last)).to_string()));
-        json!({"items": items, "next_cursor": next})
-    }
-}
-
-/// Reads a small body with the config's own reader, so that its mistakes are reported alike.
-pub fn read_fields<T>(body: &Value, read: impl FnOnce(&mut Fields<'_>) -> Option<T>) -> Result<T, ApiError> {
-    let mut reader = Reader::default();
-    let value = reader.object(body, read);
-    match value {
-        Some(value) if reader.problems.is_empty() => Ok(value),
-        _ => Err(ApiError::problems(reader.problems)),
+        Page::new(limit?.unwrap_or(DEFAULT_PAGE), self.text("cursor"))
+            .ok_or_else(|| ApiError::invalid("`cursor`: expected the `next_cursor` of an earlier page"))
     }
 }

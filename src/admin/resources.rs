@@ -9,7 +9,8 @@ use super::{Admin, Caller, Query, Request};
 use crate::config::{Config, Reader, Slug};
 use crate::http::ApiError;
 use crate::json::member_path;
-use crate::store::resources::{Collection, Edit, Kind, Resource};
+use crate::store::Edit;
+use crate::store::resources::{Collection, Kind, Resource};
 
 impl Admin {
     pub(super) async fn list(&self, caller: &Caller, collection: Collection, query: &Query) -> Result<Value, ApiError> {
@@ -82,6 +83,11 @@ impl Admin {
                 None if kind == Kind::Workspace => view["keys"] = answer["keys"].take(),
                 None => {}
             }
+            match report.secrets.iter().find(|minted| minted.path == path) {
+                Some(minted) => view["secret"] = json!(minted.secret),
+                None if !report.secrets.is_empty() => view["secrets"] = answer["secrets"].take(),
+                None => {}
+            }
             (view["changes"], view["warnings"]) = (answer["changes"].take(), answer["warnings"].take());
             answer = view;
         }
@@ -111,9 +117,15 @@ impl Admin {
         self.put(workspace, row.kind, &row.slug, Request { body, query: &query, ..request }).await
     }
 
-    pub(super) async fn delete(&self, collection: Collection, name: &str, query: &Query) -> Result<Value, ApiError> {
+    pub(super) async fn delete(
+        &self,
+        caller: &Caller,
+        collection: Collection,
+        name: &str,
+        query: &Query,
+    ) -> Result<Value, ApiError> {
         query.allow(&[])?;
-        let mut edit = Edit::begin(self.store()).await?;
+        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
         let row = collection.find(edit.db(), name).await?.ok_or_else(|| missing(collection, name))?;
         if row.kind == Kind::DataApi {
             check_disabled(&mut edit, &row.slug).await?.map_err(ApiError::conflict)?;

@@ -1,18 +1,16 @@
 //! The admin API's routes, as a plain list.
+//!
+//! In a pattern, `{name}` is any one segment, and another word in braces is one of [`sections`].
 
-use http::request::Parts;
-use http::{Method, StatusCode};
-use hyper::body::Incoming;
+use futures_util::future::BoxFuture;
+use http::Method;
 use serde_json::Value;
 
 use super::apply::Options;
 use super::{Admin, Caller, Query};
-use crate::http::{ApiError, Response, json_response, read_request};
-use crate::json::{Repeats, decode_text, read_document};
-use crate::store::resources::{Collection, Kind};
-
-/// Room for the largest spec as JSON text, or for a hundred thousand sites.
-const MAX_BODY_LEN: usize = 256 << 20;
+use crate::approvals::{Status, Topic};
+use crate::http::ApiError;
+use crate::store::resources::{Collection, Kind, Resource};
 
 pub struct Request<'a> {
     pub caller: &'a Caller,
@@ -23,108 +21,168 @@ pub struct Request<'a> {
     pub body: Value,
 }
 
-impl Admin {
-    pub async fn serve(&self, request: Parts, body: Incoming) -> Result<Response, ApiError> {
-        let caller = self.authenticate(&request.headers).await?;
-        let path = request.uri.path().strip_prefix("/admin/v1/").ok_or_else(no_route)?;
-        let bytes = read_request(body, MAX_BODY_LEN).await?;
-        let body = tokio::task::block_in_place(|| read_document(&decode_text(&bytes)?, Repeats::Refused));
-        let body = body.map_err(|error| ApiError::invalid(format!("the body is not valid JSON or YAML: {error}")))?;
-        drop(bytes);
-        let query = &Query::parse(request.uri.query());
-        let answer = self.handle(Request { caller: &caller, method: &request.method, path, query, body }).await?;
-        let mut response = json_response(StatusCode::OK, &answer);
-        response.headers_mut().insert(http::header::CACHE_CONTROL, http::HeaderValue::from_static("no-store"));
-        Ok(response)
-    }
+type Answer<'a> = BoxFuture<'a, Result<Value, ApiError>>;
 
-    pub async fn handle(&self, request: Request<'_>) -> Result<Value, ApiError> {
-        let Request { caller, method, query, .. } = request;
-        let segments: Vec<_> = request.path.trim_end_matches('/').split('/').collect();
-        match (method.as_str(), &segments[..]) {
-            ("POST", ["apply"]) => {
-                Ok(self.apply_document(caller, request.body, Options::from_query(query)?).await?.to_json())
-            }
-            ("GET", ["export"]) => self.export(caller, query).await,
-            ("GET", ["data-apis"]) => self.list(caller, Collection::DATA_APIS, query).await,
-            ("GET", ["data-apis", name]) => self.get(caller, self.find(Collection::DATA_APIS, name).await?).await,
-            (_, ["data-apis", rest @ ..]) => {
-                caller.must_be_operator("edit data APIs")?;
-                self.collection(None, Kind::DataApi, rest, request).await
-            }
-            ("GET", ["workspaces"]) => self.list(caller, Collection::WORKSPACES, query).await,
-            ("GET", ["workspaces", name]) => self.get(caller, self.workspace(caller, name).await?).await,
-            ("PUT", ["workspaces", name]) => self.put(None, Kind::Workspace, name, request).await,
-            ("DELETE", ["workspaces", name]) => {
-                caller.must_be_operator("delete a workspace")?;
-                self.delete(Collection::WORKSPACES, name, query).await
-            }
-            (_, ["workspaces", name, section, rest @ ..]) => {
-                let workspace = self.workspace(caller, name).await?;
-                match (method.as_str(), *section, rest) {
-                    ("GET", "keys", []) => self.list_keys(&workspace, query).await,
-                    ("POST", "keys", []) => self.add_key(&workspace, &request.body).await,
-                    ("DELETE", "keys", [id]) => self.revoke_key(&workspace, id).await,
-                    ("GET", "credits", []) => self.credits(&workspace).await,
-                    ("POST", "credits", []) => self.add_credits(caller, &workspace, &request.body).await,
-                    ("GET", "usage", []) => self.usage(&workspace, query).await,
-                    ("GET", "usage", ["hourly"]) => self.hourly_usage(&workspace, query).await,
-                    (_, "keys" | "credits", []) => Err(ApiError::method_not_allowed("GET, POST")),
-                    (_, "keys", [_]) => Err(ApiError::method_not_allowed("DELETE")),
-                    (_, "usage", [] | ["hourly"]) => Err(ApiError::method_not_allowed("GET")),
-                    _ => {
-                        let kind = Kind::CHILDREN
-                            .into_iter()
-                            .find(|kind| kind.section().replace('_', "-") == *section)
-                            .ok_or_else(no_route)?;
-                        self.collection(Some(&workspace), kind, rest, request).await
-                    }
-                }
-            }
-            (_, ["apply"]) => Err(ApiError::method_not_allowed("POST")),
-            (_, ["export" | "workspaces"]) => Err(ApiError::method_not_allowed("GET")),
-            (_, ["workspaces", _]) => Err(ApiError::method_not_allowed("GET, PUT, DELETE")),
-            _ => Err(no_route()),
-        }
-    }
+struct Route<W> {
+    pattern: &'static str,
+    handler: for<'a> fn(&'a Admin, &'a W, Place<'a>, Request<'a>) -> Answer<'a>,
+}
 
-    async fn collection(
-        &self,
-        workspace: Option<&crate::store::resources::Resource>,
-        kind: Kind,
-        rest: &[&str],
-        request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        let Request { caller, method, query, .. } = request;
-        let collection = Collection { workspace: workspace.map(|workspace| workspace.id), kind };
-        let is_server = kind == Kind::McpServer;
-        match (method.as_str(), rest, is_server || kind.source().is_some()) {
-            ("GET", [], _) => self.list(caller, collection, query).await,
-            ("GET", [name], _) => self.get(caller, self.find(collection, name).await?).await,
-            ("PUT", [name], _) => self.put(workspace, kind, name, request).await,
-            ("DELETE", [name], _) => self.delete(collection, name, query).await,
-            ("POST", [name, "refresh"], true) => {
-                self.refresh(workspace, self.find(collection, name).await?, request).await
-            }
-            ("POST", [name, "connect"], true) => self.connect_link(&self.find(collection, name).await?).await,
-            ("DELETE", [name, "connect"], true) => self.disconnect(&self.find(collection, name).await?).await,
-            ("GET", [name, "changes"], _) if is_server => {
-                self.server_changes(&self.find(collection, name).await?, query).await
-            }
-            ("POST", [name, "accept"], _) if is_server => {
-                self.accept_changes(&self.find(collection, name).await?, &request.body).await
-            }
-            (_, [_, "changes"], _) if is_server => Err(ApiError::method_not_allowed("GET")),
-            (_, [_, "accept"], _) if is_server => Err(ApiError::method_not_allowed("POST")),
-            (_, [], _) => Err(ApiError::method_not_allowed("GET")),
-            (_, [_], _) => Err(ApiError::method_not_allowed("GET, PUT, DELETE")),
-            (_, [_, "refresh"], true) => Err(ApiError::method_not_allowed("POST")),
-            (_, [_, "connect"], true) => Err(ApiError::method_not_allowed("POST, DELETE")),
-            _ => Err(no_route()),
-        }
+macro_rules! routes {
+    (|$admin:ident, $within:ident, $at:ident, $request:ident| $($pattern:literal => $answer:expr,)*) => {
+        &[$(Route {
+            pattern: $pattern,
+            #[allow(unused_variables, reason = "a route uses only some")]
+            handler: |$admin, $within, $at, $request| Box::pin(async move { $answer }),
+        }),*]
+    };
+}
+
+const TOP: &[Route<()>] = routes! { |admin, within, at, r|
+    "POST apply" => Ok(admin.apply_document(r.caller, r.body, Options::from_query(r.query)?).await?.to_json()),
+    "GET export" => admin.export(r.caller, r.query).await,
+    "GET audit" => admin.audit(r.caller, None, r.query).await,
+    "GET data-apis" => admin.list(r.caller, Collection::DATA_APIS, r.query).await,
+    "GET data-apis/{name}" => admin.get(r.caller, admin.find(Collection::DATA_APIS, at.name).await?).await,
+    "PUT data-apis/{name}" => admin.put(None, data_apis(r.caller)?.kind, at.name, r).await,
+    "DELETE data-apis/{name}" => admin.delete(r.caller, data_apis(r.caller)?, at.name, r.query).await,
+    "POST data-apis/{name}/refresh" => admin.refresh(None, admin.find(data_apis(r.caller)?, at.name).await?, r).await,
+    "POST data-apis/{name}/connect" => admin.connect_link(&admin.find(data_apis(r.caller)?, at.name).await?).await,
+    "DELETE data-apis/{name}/connect" =>
+        admin.disconnect(r.caller, &admin.find(data_apis(r.caller)?, at.name).await?).await,
+    "GET workspaces" => admin.list(r.caller, Collection::WORKSPACES, r.query).await,
+    "GET workspaces/{name}" => admin.get(r.caller, admin.workspace(r.caller, at.name).await?).await,
+    "PUT workspaces/{name}" => admin.put(None, Kind::Workspace, at.name, r).await,
+    "DELETE workspaces/{name}" => {
+        r.caller.must_be_operator("delete a workspace")?;
+        admin.delete(r.caller, Collection::WORKSPACES, at.name, r.query).await
+    },
+};
+
+/// Under `workspaces/{ws}/`. A handler is given the workspace, which the caller is known to own by then.
+const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, at, r|
+    "GET {children}" => admin.list(r.caller, at.collection(ws)?, r.query).await,
+    "GET {children}/{name}" => admin.get(r.caller, at.row(admin, ws).await?).await,
+    "PUT {children}/{name}" => admin.put(Some(ws), at.collection(ws)?.kind, at.name, r).await,
+    "DELETE {children}/{name}" => admin.delete(r.caller, at.collection(ws)?, at.name, r.query).await,
+    "POST {sources}/{name}/refresh" => admin.refresh(Some(ws), at.row(admin, ws).await?, r).await,
+    "POST {sources}/{name}/connect" => admin.connect_link(&at.row(admin, ws).await?).await,
+    "DELETE {sources}/{name}/connect" => admin.disconnect(r.caller, &at.row(admin, ws).await?).await,
+    "GET mcp-servers/{name}/changes" => admin.server_changes(&at.row(admin, ws).await?, r.query).await,
+    "POST mcp-servers/{name}/accept" => admin.accept_changes(r.caller, &at.row(admin, ws).await?, &r.body).await,
+    "GET webhooks/{name}/deliveries" => admin.deliveries(&at.row(admin, ws).await?, r.query).await,
+    "GET lead-lists/{name}/leads" => admin.leads(&at.row(admin, ws).await?, r.query).await,
+    "DELETE lead-lists/{name}/leads" => admin.delete_lead(&at.row(admin, ws).await?, r).await,
+    "GET lead-lists/{name}/leads.csv" => admin.export_leads(&at.row(admin, ws).await?, r.query).await,
+    "POST lead-lists/{name}/leads.csv" => admin.import_leads(&at.row(admin, ws).await?, r).await,
+    "GET keys" => admin.list_keys(ws, r.query).await,
+    "POST keys" => admin.add_key(r.caller, ws, &r.body).await,
+    "DELETE keys/{name}" => admin.revoke_key(r.caller, ws, at.name).await,
+    "GET credits" => admin.credits(ws).await,
+    "POST credits" => admin.add_credits(r.caller, ws, &r.body).await,
+    "GET credits/ledger" => admin.ledger(ws, r.query).await,
+    "GET usage" => admin.usage(ws, r.query).await,
+    "GET usage/hourly" => admin.hourly_usage(ws, r.query).await,
+    "GET sessions" => admin.sessions(ws, r.query).await,
+    "GET compute-usage" => admin.compute_usage(ws, r.query).await,
+    "GET audit" => admin.audit(r.caller, Some(ws.id), r.query).await,
+    "GET {cases}" => admin.cases(ws, at.topic()?, r.query).await,
+    "GET {cases}/{name}" => admin.case(ws, at.topic()?, at.name).await,
+    "POST approvals/{name}/approve" => admin.decide(ws, at.topic()?, at.name, Status::Approved, r).await,
+    "POST approvals/{name}/deny" => admin.decide(ws, at.topic()?, at.name, Status::Denied, r).await,
+    "POST escalations/{name}/answer" => admin.decide(ws, at.topic()?, at.name, Status::Answered, r).await,
+    "POST config-requests/{name}/accept" => admin.decide(ws, at.topic()?, at.name, Status::Accepted, r).await,
+    "POST config-requests/{name}/reject" => admin.decide(ws, at.topic()?, at.name, Status::Rejected, r).await,
+    "POST proposals/{name}/accept" => admin.accept_proposal(ws, at.name, r).await,
+    "POST proposals/{name}/reject" => admin.decide(ws, at.topic()?, at.name, Status::Rejected, r).await,
+};
+
+/// What a segment of a pattern stands for.
+fn sections(segment: &str) -> Vec<String> {
+    match segment {
+        "{children}" => Kind::CHILDREN.map(section_of).into(),
+        "{sources}" => [Kind::Connection, Kind::McpServer].map(section_of).into(),
+        "{cases}" => Topic::ALL.map(|topic| topic.section().to_owned()).into(),
+        literal => vec![literal.to_owned()],
     }
 }
 
-fn no_route() -> ApiError {
+fn section_of(kind: Kind) -> String {
+    kind.section().replace('_', "-")
+}
+
+/// Every route, with only `{ws}` and `{name}` left open.
+#[cfg(feature = "harness")]
+pub fn all_routes() -> Vec<String> {
+    let nested = IN_WORKSPACE.iter().filter_map(|route| route.pattern.split_once(' ')).flat_map(|(method, path)| {
+        let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
+        sections(first).into_iter().map(move |section| format!("{method} workspaces/{{ws}}/{section}{rest}"))
+    });
+    TOP.iter().map(|route| route.pattern.to_owned()).chain(nested).collect()
+}
+
+/// The first two segments of a matched path.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    section: &'a str,
+    name: &'a str,
+}
+
+impl Place<'_> {
+    fn collection(self, workspace: &Resource) -> Result<Collection, ApiError> {
+        let kind = Kind::CHILDREN.into_iter().find(|kind| section_of(*kind) == self.section);
+        Ok(Collection::of(workspace.id, kind.ok_or_else(no_route)?))
+    }
+
+    async fn row(self, admin: &Admin, workspace: &Resource) -> Result<Resource, ApiError> {
+        admin.find(self.collection(workspace)?, self.name).await
+    }
+
+    fn topic(self) -> Result<Topic, ApiError> {
+        Topic::ALL.into_iter().find(|topic| topic.section() == self.section).ok_or_else(no_route)
+    }
+}
+
+fn data_apis(caller: &Caller) -> Result<Collection, ApiError> {
+    caller.must_be_operator("edit data APIs").map(|()| Collection::DATA_APIS)
+}
+
+impl Admin {
+    pub async fn handle(&self, request: Request<'_>) -> Result<Value, ApiError> {
+        match &request.path.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
+            ["workspaces", name, rest @ ..] if !rest.is_empty() => {
+                let workspace = self.workspace(request.caller, name).await?;
+                self.dispatch(IN_WORKSPACE, &workspace, rest, request).await
+            }
+            segments => self.dispatch(TOP, &(), segments, request).await,
+        }
+    }
+
+    async fn dispatch<W>(
+        &self,
+        routes: &[Route<W>],
+        within: &W,
+        segments: &[&str],
+        request: Request<'_>,
+    ) -> Result<Value, ApiError> {
+        let fits =
+            |(wanted, given): (&str, &&str)| wanted == "{name}" || sections(wanted).iter().any(|one| one == given);
+        let mut allowed = Vec::new();
+        for route in routes {
+            let Some((method, path)) = route.pattern.split_once(' ') else { continue };
+            if path.split('/').count() != segments.len() || !path.split('/').zip(segments).all(fits) {
+                continue;
+            }
+            if request.method == method {
+                let [section, name] = [0, 1].map(|at| segments.get(at).copied().unwrap_or_default());
+                return (route.handler)(self, within, Place { section, name }, request).await;
+            }
+            allowed.push(method);
+        }
+        Err(if allowed.is_empty() { no_route() } else { ApiError::method_not_allowed(&allowed.join(", ")) })
+    }
+}
+
+pub(super) fn no_route() -> ApiError {
     ApiError::not_found("the admin API has no such route")
 }

@@ -1,4 +1,4 @@
-//! The usage log and its hourly rollups.
+//! The usage log, its hourly rollups, sessions and model usage.
 
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
@@ -9,10 +9,12 @@ use crate::config::WorkspaceId;
 use crate::http::ApiError;
 use crate::mcp::FailureCode;
 use crate::store::resources::{Collection, Kind, Resource};
-use crate::usage::LATENCY_BOUNDS_MS;
-use crate::usage::report::{self, Filter};
+use crate::usage::report::{self, Filter, LoggedCall};
+use crate::usage::sessions::{self, Session};
+use crate::usage::{LATENCY_BOUNDS_MS, compute};
 
-const PARAMETERS: [&str; 7] = ["status", "agent", "tool", "since", "until", "limit", "cursor"];
+const PARAMETERS: [&str; 8] = ["status", "session", "agent", "tool", "since", "until", "limit", "cursor"];
+const BY_SESSION: [&str; 4] = ["agent", "session", "limit", "cursor"];
 
 impl Admin {
     pub(super) async fn usage(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
@@ -25,11 +27,11 @@ impl Admin {
         let (status, page) = (status.transpose()?, query.page()?);
         let filter = self.filter(workspace, query).await?;
         let calls = report::calls(&self.store().pool, &filter, status, page.after, page.wanted()).await?;
-        Ok(page.answer(calls, |call| (call.created_at, call.id)))
+        Ok(page.answer(calls, LoggedCall::cursor))
     }
 
     pub(super) async fn hourly_usage(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&PARAMETERS[1..])?;
+        query.allow(&PARAMETERS[2..])?;
         let page = query.page::<(DateTime<Utc>, Uuid, String)>()?;
         let filter = self.filter(workspace, query).await?;
         let before = page.after.as_ref().map(|(hour, agent, tool)| (*hour, *agent, tool.as_str()));
@@ -39,15 +41,41 @@ impl Admin {
         Ok(answer)
     }
 
+    pub(super) async fn sessions(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
+        query.allow(&BY_SESSION)?;
+        let (page, Filter { workspace, agent, session, .. }) = (query.page()?, self.filter(workspace, query).await?);
+        let found = sessions::page(
+            &self.store().pool,
+            workspace,
+            agent,
+            session.as_deref(),
+            page.after.as_ref(),
+            page.wanted(),
+        );
+        Ok(page.answer(found.await?, Session::cursor))
+    }
+
+    pub(super) async fn compute_usage(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
+        query.allow(&BY_SESSION)?;
+        let (page, Filter { workspace, agent, session, .. }) = (query.page()?, self.filter(workspace, query).await?);
+        let found = compute::page(&self.store().pool, workspace, agent, session.as_deref(), page.after, page.wanted());
+        Ok(page.answer(found.await?, |report| report.id))
+    }
+
     /// An agent's id is taken as it is, because its rows outlive it.
-    async fn filter(&self, workspace: &Resource, query: &Query) -> Result<Filter, ApiError> {
-        let agent = match query.text("agent").map(|name| (name, name.parse())) {
+    pub(super) async fn agent_of(&self, workspace: &Resource, query: &Query) -> Result<Option<Uuid>, ApiError> {
+        Ok(match query.text("agent").map(|name| (name, name.parse())) {
             Some((_, Ok(id))) => Some(id),
             Some((slug, Err(_))) => Some(self.find(Collection::of(workspace.id, Kind::Agent), slug).await?.id),
             None => None,
-        };
-        let (tool, since, until) = (query.text("tool").map(str::to_owned), query.time("since")?, query.time("until")?);
+        })
+    }
+
+    async fn filter(&self, workspace: &Resource, query: &Query) -> Result<Filter, ApiError> {
+        let [tool, session] = ["tool", "session"].map(|name| query.text(name).map(str::to_owned));
+        let (agent, since, until) =
+            (self.agent_of(workspace, query).await?, query.time("since")?, query.time("until")?);
         self.writer.catch_up().await;
-        Ok(Filter { workspace: WorkspaceId(workspace.id), agent, tool, since, until })
+        Ok(Filter { workspace: WorkspaceId(workspace.id), agent, tool, session, since, until })
     }
 }

@@ -13,8 +13,22 @@ use crate::store::StoreError;
 use crate::store::resources::{self, Collection, Kind, Resource};
 
 /// What an answer holds besides config. A `PUT` ignores these, so that an answer can be edited and sent back.
-pub const ADDED_FIELDS: [&str; 11] =
-    ["id", "slug", "mcp_url", "public_id", "snippet", "oauth", "health", "key", "keys", "changes", "warnings"];
+pub const ADDED_FIELDS: [&str; 14] = [
+    "id",
+    "slug",
+    "mcp_url",
+    "builder_url",
+    "host",
+    "secrets",
+    "public_id",
+    "snippet",
+    "oauth",
+    "health",
+    "key",
+    "keys",
+    "changes",
+    "warnings",
+];
 
 impl Admin {
     /// Leaves out a spec's document, which can be many megabytes.
@@ -40,7 +54,9 @@ impl Admin {
                     view["openapi"] = json!({ "url": url });
                 }
             }
-            Kind::Workspace | Kind::McpServer => {}
+            Kind::Workspace => view["builder_url"] = self.builder_url(row.id).into(),
+            Kind::Webhook => view["host"] = row.state::<Value>()?["host"].take(),
+            Kind::McpServer | Kind::LeadList => {}
         }
         body.into_iter().for_each(|(key, value)| view[key] = value);
         Ok(view)

@@ -97,6 +97,9 @@ impl Resolver<'_> {
             for section in ["connections", "mcp_servers"] {
                 entries(workspace, &path, section).for_each(|(path, source)| self.source(&path, source));
             }
+            for (path, webhook) in entries(workspace, &path, "webhooks") {
+                ["url", "secret"].into_iter().for_each(|key| self.secret(&path, webhook, key));
+            }
         }
     }
 
@@ -106,17 +109,17 @@ impl Resolver<'_> {
             self.put(spec, format!("{path}.openapi"), text.map(|text| Ok(Value::from_iter([("text", text?)]))));
         }
         if let Some(auth) = source.get_mut("auth") {
-            self.secret(&member_path(path, "auth"), auth);
+            self.secret(&member_path(path, "auth"), auth, "secret");
         }
-        entries(source, path, "headers").for_each(|(path, header)| self.secret(&path, header));
+        entries(source, path, "headers").for_each(|(path, header)| self.secret(&path, header, "secret"));
     }
 
-    fn secret(&mut self, path: &str, owner: &mut Value) {
-        let Some(secret) = owner.get_mut("secret") else { return };
+    fn secret(&mut self, path: &str, owner: &mut Value, key: &str) {
+        let Some(secret) = owner.get_mut(key) else { return };
         let variable = |name| std::env::var(name).map_err(|_| format!("the environment variable {name} is not set"));
         let file = |name| read_text(&self.folder.join(name), 1 << 20);
         let text = only(secret, "env").map(variable).or_else(|| only(secret, "file").map(file));
-        self.put(secret, member_path(path, "secret"), text.map(|text| Ok(json!(text?))));
+        self.put(secret, member_path(path, key), text.map(|text| Ok(json!(text?))));
     }
 
     fn put(&mut self, place: &mut Value, path: String, resolved: Option<Result<Value, String>>) {

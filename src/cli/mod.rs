@@ -1,5 +1,6 @@
 //! The command line.
 
+mod cases;
 mod config_file;
 mod demo;
 mod inspect;
@@ -13,7 +14,9 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
+use crate::approvals::Topic;
 use crate::config::Slug;
+use cases::{Approval, Escalation, Review, Scope};
 use remote::{KeyCommand, Server};
 use serve::ServeFlags;
 
@@ -63,13 +66,21 @@ enum Command {
     },
     /// Print the config as a file that `apply` accepts, without secrets
     Export(Server),
-    /// Manage agent and workspace keys
+    /// Manage agent, builder and workspace keys
     Key {
         #[command(subcommand)]
         command: KeyCommand,
         #[command(flatten)]
         server: Server,
     },
+    /// List, approve and deny held calls
+    Approval(Scope<Approval>),
+    /// List and answer agents' questions
+    Escalation(Scope<Escalation>),
+    /// List, accept and reject agents' config requests
+    Request(Scope<Review>),
+    /// List, accept and reject the Builder's proposals
+    Proposal(Scope<Review>),
     /// Print the link at which a person grants a connection or an MCP server its OAuth access
     Connect {
         workspace: Slug,
@@ -127,6 +138,10 @@ impl Command {
             Self::Connect { workspace, source, mcp_server, server } => {
                 server.connect(&workspace, &source, mcp_server).await
             }
+            Self::Approval(scope) => scope.run(Topic::Approval).await,
+            Self::Escalation(scope) => scope.run(Topic::Escalation).await,
+            Self::Request(scope) => scope.run(Topic::ConfigRequest).await,
+            Self::Proposal(scope) => scope.run(Topic::Proposal).await,
             Self::Check { file } => inspect::check(&file).await,
             Self::Openapi { spec, slug, json } => inspect::openapi(&spec, &slug, json),
         }
@@ -151,9 +166,10 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// A spec's or a server's words, with nothing in them that a terminal would obey.
+/// A spec's, a server's or an agent's words, with nothing in them that a terminal would obey.
 fn printable(text: &str) -> String {
-    text.replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}")
+    let turns_text = |letter| matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|letter: char| (letter.is_control() && letter != '\n') || turns_text(letter), "\u{fffd}")
 }
 
 fn warn(warning: &str) {

@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::config_file::ConfigFile;
 use super::{print, printable, warn};
 use crate::config::{Problem, Slug};
-use crate::json::to_yaml;
+use crate::json::{Tape, to_yaml};
 use crate::store::DataDir;
 
 #[derive(Args)]
@@ -34,9 +34,12 @@ pub enum KeyCommand {
     Add {
         #[arg(long)]
         workspace: Slug,
-        /// The agent that the key is for; without it, the key administers the workspace
+        /// The agent that the key is for; with neither this nor --builder, the key administers the workspace
         #[arg(long)]
         agent: Option<Slug>,
+        /// Mint a key for the workspace's Builder
+        #[arg(long, conflicts_with = "agent")]
+        builder: bool,
     },
     /// List a workspace's keys and its agents'
     List {
@@ -61,7 +64,7 @@ struct Refusal {
     problems: Vec<Problem>,
 }
 
-fn text(value: &Value) -> &str {
+pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or("-")
 }
 
@@ -79,7 +82,7 @@ impl Server {
         Ok(token.trim().to_owned())
     }
 
-    async fn send(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<Value> {
+    pub async fn send(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<Value> {
         let base = self.url.as_str().trim_end_matches('/');
         let client =
             reqwest::Client::builder().user_agent(crate::http::USER_AGENT).connect_timeout(Duration::from_secs(10));
@@ -90,7 +93,8 @@ impl Server {
         let response =
             response.with_context(|| format!("cannot reach toolgate at {base}; start it, or set --server"))?;
         let status = response.status();
-        let Ok(mut answer) = response.json::<Value>().await else {
+        let body = response.bytes().await.unwrap_or_default();
+        let Ok(mut answer) = Tape::parse(&body, &mut Vec::new()).map(|tape| tape.root().to_value()) else {
             bail!("{base} answered {status}, and is not toolgate's admin API")
         };
         match answer.get_mut("error").map(|error| serde_json::from_value::<Refusal>(error.take())) {
@@ -98,6 +102,17 @@ impl Server {
             Some(Ok(refusal)) => Err(refusal.into()),
             _ => bail!("{base} answered {status}"),
         }
+    }
+
+    /// The items of every page. `path` ends in `?` or `&`.
+    pub async fn items(&self, path: &str) -> anyhow::Result<Vec<Value>> {
+        let (mut items, mut cursor) = (Vec::new(), Some(String::new()));
+        while let Some(after) = cursor {
+            let page = self.send(Method::GET, &format!("{path}cursor={after}"), &Value::Null).await?;
+            items.extend_from_slice(list(&page["items"]));
+            cursor = page["next_cursor"].as_str().map(str::to_owned);
+        }
+        Ok(items)
     }
 
     pub async fn apply(&self, path: &Path, query: &str) -> anyhow::Result<()> {
@@ -137,8 +152,9 @@ impl Server {
 
     pub async fn key(&self, command: KeyCommand) -> anyhow::Result<()> {
         match command {
-            KeyCommand::Add { workspace, agent } => {
-                let body = json!({"scope": if agent.is_some() { "agent" } else { "workspace" }, "agent": agent});
+            KeyCommand::Add { workspace, agent, builder } => {
+                let scope = if builder { "builder" } else { "workspace" };
+                let body = json!({"scope": if agent.is_some() { "agent" } else { scope }, "agent": agent});
                 let key = self.send(Method::POST, &format!("workspaces/{workspace}/keys"), &body).await?;
                 let endpoint = key["mcp_url"].as_str().map(|url| format!(" for {url}")).unwrap_or_default();
                 eprintln!("Added key {}{endpoint}. It is shown only now.", text(&key["id"]));
@@ -152,15 +168,9 @@ impl Server {
                 let row = |[id, hint, created, scope, agent]: [&str; 5]| {
                     format!("{id:36}  {hint:10}  {created:19.19}  {scope:9}  {agent}\n")
                 };
-                let (mut out, mut cursor) =
-                    (row(["ID", "STARTS", "CREATED (UTC)", "SCOPE", "AGENT"]), Some(String::new()));
-                while let Some(after) = cursor {
-                    let page = self
-                        .send(Method::GET, &format!("workspaces/{workspace}/keys?cursor={after}"), &Value::Null)
-                        .await?;
-                    let fields = ["id", "hint", "created_at", "scope", "agent"];
-                    out.extend(list(&page["items"]).iter().map(|key| row(fields.map(|field| text(&key[field])))));
-                    cursor = page["next_cursor"].as_str().map(str::to_owned);
+                let mut out = row(["ID", "STARTS", "CREATED (UTC)", "SCOPE", "AGENT"]);
+                for key in self.items(&format!("workspaces/{workspace}/keys?")).await? {
+                    out += &row(["id", "hint", "created_at", "scope", "agent"].map(|field| text(&key[field])));
                 }
                 print(&out)
             }
@@ -195,6 +205,14 @@ fn describe(report: &Value) -> Result<String, std::fmt::Error> {
             text(&key["path"]),
             text(&key["mcp_url"]),
             text(&key["key"])
+        )?;
+    }
+    for minted in list(&report["secrets"]) {
+        writeln!(
+            out,
+            "\n{} (the secret is shown only now)\n  secret: {}",
+            text(&minted["path"]),
+            text(&minted["secret"])
         )?;
     }
     if out.is_empty() {

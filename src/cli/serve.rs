@@ -110,6 +110,9 @@ pub async fn run(config: Option<&Path>, flags: ServeFlags) -> anyhow::Result<()>
         let report = applied.map_err(|error| file.refusal(&error.problems, &error.to_string()))?;
         tracing::info!(changes = report.changes.len(), "applied the config file");
         report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for minted in &report.secrets {
+            tracing::warn!("{}: it was given a random `secret`; set your own to verify its deliveries", minted.path);
+        }
         for key in &report.keys {
             let command = format!("toolgate key add --workspace {} --agent {}", key.workspace, key.agent);
             tracing::info!(mcp_url = key.mcp_url, "created an agent; `{command}` gives a key for it");

@@ -1,25 +1,45 @@
 //! An agent's config, and the patterns with which it picks tools.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Decode, RateLimit, Reader};
+use super::server::is_built_in;
+use super::{Budget, Decode, RateLimit, Reader};
 use crate::json::clip;
 
 const DEFAULT_PER_SECOND: u32 = 1_000;
 const MAX_PATTERNS: usize = 20_000;
+const MAX_APPROVAL_WAIT_SECONDS: u32 = 45;
+const MAX_APPROVAL_EXPIRY_SECONDS: u32 = 30 * 86_400;
+/// OpenAI's API refuses a request with more.
+const COMMON_TOOL_LIMIT: usize = 128;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Agent {
     #[serde(default)]
     pub tools: Vec<NamePattern>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exclude_tools: Vec<NamePattern>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub always_ask: Vec<NamePattern>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval_wait_seconds: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval_expiry_seconds: Option<u32>,
+    #[serde(default, skip_serializing_if = "Budget::is_unlimited")]
+    pub budget: Budget,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rate_limit: Option<RateLimit>,
     /// Lists two tools that find and call the picked ones, in their place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub tool_search: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub observability_enabled: bool,
+    /// Keeps the start of each call's arguments and result in its usage row.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub record_payloads: bool,
     pub enabled: bool,
 }
 
@@ -32,6 +52,30 @@ impl Agent {
         self.exclude_tools.iter().any(|pattern| pattern.matches(tool))
     }
 
+    pub fn asks(&self, tool: &str) -> bool {
+        self.always_ask.iter().any(|pattern| pattern.matches(tool))
+    }
+
+    /// What looks like a mistake, given the tools that it ends up with.
+    pub fn warnings(&self, tools: &HashSet<&str>) -> Vec<String> {
+        let is_idle = |pattern: &NamePattern, is_pick: bool| {
+            let (text, stem) = (pattern.as_str(), pattern.stem());
+            // Built-in tools are not picked, so they must not hide that `*` finds nothing else.
+            let counts = |name: &str| !(is_pick && stem.is_empty() && is_built_in(name));
+            let is_wild_match = || stem != text && tools.iter().any(|name| pattern.matches(name) && counts(name));
+            !(tools.contains(text) || self.excludes(text) || is_wild_match())
+        };
+        let idle =
+            [(&self.tools, ""), (&self.always_ask, " in `always_ask`")].into_iter().flat_map(|(patterns, place)| {
+                let idle = patterns.iter().filter(move |pattern| is_idle(pattern, place.is_empty()));
+                idle.take(20).map(move |pattern| format!("`{}`{place} matches no tool", pattern.0))
+            });
+        let crowded = (tools.len() > COMMON_TOOL_LIMIT && !self.tool_search).then(|| {
+            format!("it has {} tools, and some models take at most {COMMON_TOOL_LIMIT}; see `tool_search`", tools.len())
+        });
+        idle.chain(crowded).collect()
+    }
+
     pub fn rate(&self) -> RateLimit {
         self.rate_limit.clone().unwrap_or_else(|| RateLimit::of(DEFAULT_PER_SECOND))
     }
@@ -40,16 +84,21 @@ impl Agent {
 impl Decode for Agent {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            fields.unsupported(&["always_ask", "approval_wait_seconds", "budget", "workspace_db"]);
-            fields.unsupported(&["code_execution", "memory_enabled", "observability_enabled"]);
+            fields.unsupported(&["workspace_db", "code_execution", "memory_enabled"]);
             let agent = Self {
                 tools: fields.or_default("tools"),
                 exclude_tools: fields.or_default("exclude_tools"),
+                always_ask: fields.or_default("always_ask"),
+                approval_wait_seconds: fields.integer("approval_wait_seconds", 0..=MAX_APPROVAL_WAIT_SECONDS),
+                approval_expiry_seconds: fields.integer("approval_expiry_seconds", 1..=MAX_APPROVAL_EXPIRY_SECONDS),
+                budget: fields.or_default("budget"),
                 rate_limit: fields.optional("rate_limit"),
                 tool_search: fields.or_default("tool_search"),
+                observability_enabled: fields.or_default("observability_enabled"),
+                record_payloads: fields.or_default("record_payloads"),
                 enabled: fields.optional("enabled").unwrap_or(true),
             };
-            if agent.tools.len() + agent.exclude_tools.len() > MAX_PATTERNS {
+            if agent.tools.len() + agent.exclude_tools.len() + agent.always_ask.len() > MAX_PATTERNS {
                 return fields.fail(format!("an agent may have at most {MAX_PATTERNS} tool names and patterns"));
             }
             Some(agent)

@@ -59,6 +59,9 @@ pub struct Secrets {
     pub headers: BTreeMap<String, Secret>,
     /// The client secret that an MCP server's issuer gave when toolgate registered with it.
     pub registered: Option<Secret>,
+    /// A webhook endpoint's URL. Its signing secret is `auth`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<Secret>,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]

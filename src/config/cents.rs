@@ -20,13 +20,20 @@ impl Cents {
 
     /// An amount from zero to [`Cents::MAX`] with at most four decimals, in any spelling of a JSON number.
     pub fn parse(text: &str) -> Option<Self> {
+        Self::nearest(text).filter(|(_, is_exact)| *is_exact).map(|(amount, _)| amount)
+    }
+
+    /// Also takes more decimals, and says whether it had to round.
+    pub fn nearest(text: &str) -> Option<(Self, bool)> {
         let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
         let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
         let fraction = fraction.trim_end_matches('0');
-        let digits: u64 = format!("{whole}{fraction}").parse().ok()?;
+        let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
         let shift = exponent.parse::<i16>().ok()? as isize + 4 - fraction.len() as isize;
-        let units = digits.checked_mul(10_u64.checked_pow(shift.try_into().ok()?)?)?;
-        Some(Self(units.try_into().ok()?)).filter(|amount| *amount <= Self::MAX)
+        let power = 10_u128.saturating_pow(shift.unsigned_abs().try_into().ok()?);
+        let (units, rest) = if shift < 0 { (digits / power, digits % power) } else { (digits.checked_mul(power)?, 0) };
+        let amount = Self((units + u128::from(rest > 0 && rest >= power / 2)).try_into().ok()?);
+        (amount <= Self::MAX).then_some((amount, rest == 0))
     }
 
     pub fn is_zero(&self) -> bool {
@@ -83,6 +90,9 @@ mod tests {
         assert_eq!([Cents(-5_000).to_string(), Cents(0).to_string(), Cents(100_000).to_string()], ["-0.5", "0", "10"]);
         for text in ["0.00001", "-1", "1,5", "", "1e13", "1e999"] {
             assert_eq!(Cents::parse(text), None, "{text}");
+        }
+        for (text, units) in [("0.30000000000000004", 3_000), ("0.00005", 1), ("4.9e-5", 0), ("1e-300", 0)] {
+            assert_eq!(Cents::nearest(text), Some((Cents(units), false)), "{text}");
         }
     }
 }

@@ -172,7 +172,16 @@ impl Fields<'_> {
         })
     }
 
-    /// Keys of features that do not work yet. To accept and ignore one, such as `always_ask`, would be dangerous.
+    /// One line of text, such as an id that the caller chooses.
+    pub fn line(&mut self, key: &'static str, max_len: usize) -> Option<String> {
+        let text = self.required::<String>(key)?;
+        if (1..=max_len).contains(&text.len()) && !text.contains(char::is_control) {
+            return Some(text);
+        }
+        self.fail(format!("`{key}` is one line of 1 to {max_len} bytes"))
+    }
+
+    /// Keys of features that do not work yet. To accept and ignore one would be dangerous.
     pub fn unsupported(&mut self, keys: &[&'static str]) {
         for &key in keys.iter().filter(|key| self.members.contains_key(**key)) {
             self.known.push(key);

@@ -103,6 +103,7 @@ pub fn random_token<const N: usize>(prefix: &str) -> String {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum KeyScope {
     Agent,
+    Builder,
     Workspace,
 }
 
@@ -110,6 +111,7 @@ impl KeyScope {
     pub fn name(self) -> &'static str {
         match self {
             Self::Agent => "agent",
+            Self::Builder => "builder",
             Self::Workspace => "workspace",
         }
     }
@@ -118,6 +120,7 @@ impl KeyScope {
     pub fn prefix(self) -> &'static str {
         match self {
             Self::Agent => "tga_",
+            Self::Builder => "tgb_",
             Self::Workspace => "tgw_",
         }
     }
@@ -125,6 +128,6 @@ impl KeyScope {
 
 impl Decode for KeyScope {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        reader.word(value, &[("agent", Self::Agent), ("workspace", Self::Workspace)])
+        reader.word(value, &[Self::Agent, Self::Builder, Self::Workspace].map(|scope| (scope.name(), scope)))
     }
 }

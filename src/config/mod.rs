@@ -5,28 +5,34 @@
 
 mod agent;
 mod auth;
+mod budget;
 mod cents;
 mod decode;
 mod ids;
+mod leads;
 mod rate;
 mod server;
 mod site;
 mod source;
+mod webhook;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use agent::{Agent, NamePattern};
 pub use auth::{Auth, ClientAuth, Flow, KeyLocation, OAuth, Secret, Secrets};
+pub use budget::{Budget, Period};
 pub use cents::Cents;
-pub use decode::{Decode, Fields, Problem, Reader};
+pub use decode::{Decode, Fields, Problem, Reader, number_text};
 pub use ids::{AgentId, Digest, KeyScope, Slug, WorkspaceId, hex, random_token};
+pub use leads::{FieldName, LeadList};
 pub use rate::RateLimit;
 pub use server::{McpServer, is_reserved};
 pub use site::{Hints, Site, SiteTool};
 pub use source::{HeaderSetting, HttpUrl, Override, Source, SourceKind, Spec, frames_the_message};
+pub use webhook::{Event, Format, Webhook, signing_key};
 
 #[derive(Debug, Default)]
 pub struct Config {
@@ -38,16 +44,43 @@ pub struct Config {
 pub struct Workspace {
     /// `None` when a write is about one of the children only.
     pub settings: Option<WorkspaceSettings>,
+    /// Only the operator sets features, so anyone else who does not name them keeps them.
+    pub names_features: bool,
     pub connections: BTreeMap<Slug, Source>,
     pub mcp_servers: BTreeMap<Slug, McpServer>,
     pub agents: BTreeMap<Slug, Agent>,
     pub sites: BTreeMap<Slug, Site>,
+    pub webhooks: BTreeMap<Slug, Webhook>,
+    pub lead_lists: BTreeMap<Slug, LeadList>,
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct WorkspaceSettings {
     pub data_apis: Vec<Slug>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub features: BTreeSet<Feature>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub low_credits_cents: Option<Cents>,
+}
+
+impl WorkspaceSettings {
+    /// The balance below which credits count as low.
+    pub fn low_credits(&self) -> Cents {
+        self.low_credits_cents.unwrap_or(Cents(100 * Cents::SCALE))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Feature {
+    Prospector,
+}
+
+impl Decode for Feature {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.word(value, &[("prospector", Self::Prospector)])
+    }
 }
 
 impl Decode for Config {
@@ -61,13 +94,20 @@ impl Decode for Config {
 impl Decode for Workspace {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            fields.unsupported(&["features", "skills"]);
+            fields.unsupported(&["skills"]);
             Some(Self {
-                settings: Some(WorkspaceSettings { data_apis: fields.or_default("data_apis") }),
+                settings: Some(WorkspaceSettings {
+                    data_apis: fields.or_default("data_apis"),
+                    features: BTreeSet::from_iter(fields.or_default::<Vec<_>>("features")),
+                    low_credits_cents: fields.optional("low_credits_cents"),
+                }),
+                names_features: fields.has("features"),
                 connections: fields.or_default("connections"),
                 mcp_servers: fields.or_default("mcp_servers"),
                 agents: fields.or_default("agents"),
                 sites: fields.or_default("sites"),
+                webhooks: fields.or_default("webhooks"),
+                lead_lists: fields.or_default("lead_lists"),
             })
         })
     }
@@ -90,7 +130,7 @@ workspaces:
   Acme: {}
   acme:
     agents:
-      a: {tool: [x], always_ask: [x], rate_limit: {per_second: 0}}
+      a: {tool: [x], memory_enabled: true, rate_limit: {per_second: 0}}
     connections:
       c: {openapi: {file: /etc/passwd}, cost_cents: 0.00001, auth: {type: bearer, secret: {env: HOME}}}
 ";
@@ -100,7 +140,7 @@ workspaces:
             "workspaces.acme.connections.c.openapi.file: `file` is resolved by",
             "workspaces.acme.connections.c.auth.secret: `env` is resolved by",
             "workspaces.acme.connections.c.cost_cents: expected an amount of cents",
-            "workspaces.acme.agents.a.always_ask: this version of toolgate does not support",
+            "workspaces.acme.agents.a.memory_enabled: this version of toolgate does not support",
             "workspaces.acme.agents.a.rate_limit.per_second: expected a number",
             "workspaces.acme.agents.a.tool: unknown key; the nearest known key is `tools`",
         ];

@@ -35,7 +35,11 @@ impl McpServer {
 
 /// Whether a tool's name, or a prefix, belongs to a family other than remote servers.
 pub fn is_reserved(name: &str) -> bool {
-    name == "escalate_to_human" || ["agnt_", "data_", "connection_"].iter().any(|prefix| name.starts_with(prefix))
+    is_built_in(name) || ["data_", "connection_"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+pub(super) fn is_built_in(name: &str) -> bool {
+    name == "escalate_to_human" || name.starts_with("agnt_")
 }
 
 impl Decode for McpServer {

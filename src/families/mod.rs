@@ -1,32 +1,45 @@
-//! One module for each family of tools, and what the sources among them share.
+//! One module for each family of tools, and what some of them share.
 
 mod account;
 pub mod api;
+pub mod builder;
+mod directory;
+mod observability;
+mod prospector;
 pub mod remote;
+mod requests;
 pub mod search;
+mod utility;
 
 use std::sync::Arc;
 
 pub use account::{Access, Account};
 
-use crate::config;
+use crate::config::{self, Feature, WorkspaceSettings};
 use crate::tool::Toolset;
 
-/// The families that are built in. Every agent shares their toolsets.
-pub struct BuiltIn {
-    search: Arc<Toolset>,
-}
+type Condition = fn(&config::Agent, &WorkspaceSettings) -> bool;
+
+/// The families that are built in, in the order in which they are listed. Every agent shares their toolsets.
+pub struct BuiltIn(Vec<(Arc<Toolset>, Condition)>);
 
 impl BuiltIn {
     pub fn new() -> Self {
-        Self { search: search::family() }
+        Self(vec![
+            (search::family(), |agent, _| agent.tool_search),
+            (utility::family(), |_, _| true),
+            (observability::family(), |agent, _| agent.observability_enabled),
+            (prospector::family(), |_, workspace| workspace.features.contains(&Feature::Prospector)),
+            (requests::family(), |_, _| true),
+        ])
     }
 
-    /// Those that an agent has, in the order in which they are listed.
-    pub fn of(&self, agent: &config::Agent) -> Vec<&Arc<Toolset>> {
-        [(agent.tool_search, &self.search)]
-            .into_iter()
-            .filter_map(|(has_it, family)| has_it.then_some(family))
-            .collect()
+    #[cfg(feature = "harness")]
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Toolset>> {
+        self.0.iter().map(|(family, _)| family)
+    }
+
+    pub fn of(&self, agent: &config::Agent, workspace: &WorkspaceSettings) -> Vec<&Arc<Toolset>> {
+        self.0.iter().filter(|(_, has_it)| has_it(agent, workspace)).map(|(family, _)| family).collect()
     }
 }

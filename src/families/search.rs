@@ -10,7 +10,7 @@ use crate::json::Json;
 use crate::mcp::{Call, Failure};
 use crate::tool::{Builtin, Family, Invocation, Picks, Toolset};
 
-const DEFAULT_LIMIT: usize = 5;
+pub(super) const DEFAULT_LIMIT: usize = 5;
 
 pub fn family() -> Arc<Toolset> {
     Family::new("tool_search", Arc::new(())).with::<Search>().with::<Forward>().finish()
@@ -34,9 +34,8 @@ impl Builtin for Search {
     const IS_READ_ONLY: bool = true;
     type State = ();
 
-    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<String, Failure> {
-        let found = invocation.picks.search(&self.query, self.limit.unwrap_or(DEFAULT_LIMIT));
-        Ok(format!(r#"{{"tools":[{}]}}"#, String::from_utf8_lossy(&found.join(&b','))))
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        Ok(invocation.agent.picks.search(&self.query, self.limit.unwrap_or(DEFAULT_LIMIT)))
     }
 }
 
@@ -57,7 +56,7 @@ impl Builtin for Forward {
     type State = ();
 
     /// Reached only by a call that [`forwarded`] did not take.
-    async fn run(self, (): &(), _: Invocation<'_>) -> Result<String, Failure> {
+    async fn run(self, (): &(), _: Invocation<'_>) -> Result<Value, Failure> {
         Err(Failure::invalid_arguments("give only `name`, of a tool that agnt_tools_search has found, and `arguments`"))
     }
 }

@@ -1,4 +1,4 @@
-//! An agent's MCP endpoint: who may ask, and what each message gets.
+//! An agent's or a Builder's endpoint: who may ask, and what each message gets.
 
 use std::sync::Arc;
 
@@ -12,18 +12,60 @@ use tokio::sync::mpsc;
 use super::Gateway;
 use super::call::{Caller, Unaccounted, call};
 use super::delivery::{Detachable, with_events};
-use crate::config::{AgentId, Digest};
+use crate::config::{AgentId, Digest, WorkspaceId};
 use crate::families::search;
-use crate::http::{ApiError, Body, JSON, Response, bearer, read_request, respond};
+use crate::http::{ApiError, Body, JSON, Response, bearer, json_response, parse_body, read_request, respond};
 use crate::json::{self, Json, Tape};
 use crate::mcp::{self, Era, FailureCode, Message, Request, RpcError, close_answer, open_answer};
-use crate::snapshot::Agent;
+use crate::snapshot::Snapshot;
+use crate::tool::Agent;
+use crate::usage::compute::Report;
 
 /// Past this, a call stops reading its upstream until the caller has caught up.
 const MAX_UNSENT_EVENTS: usize = 16;
 
-/// `id` is `None` when the URL holds no agent's id, which is answered like a wrong key.
-pub async fn endpoint(gateway: &Arc<Gateway>, id: Option<AgentId>, mut request: Parts, body: Incoming) -> Response {
+const MAX_REPORT_LEN: usize = 16 << 10;
+
+/// What a path under `/runtime/` names. An id is `None` when it is no UUID, which is answered like a wrong key.
+#[derive(Clone, Copy)]
+pub enum Door {
+    Agent(Option<AgentId>),
+    Builder(Option<WorkspaceId>),
+    ComputeUsage(Option<AgentId>),
+}
+
+impl Door {
+    /// Clients add a slash to the URL, and do not follow a redirect.
+    pub fn at(path: &str) -> Option<Self> {
+        let rest = path.strip_prefix("/runtime/")?;
+        let (section, rest) = rest.strip_suffix('/').unwrap_or(rest).split_once('/')?;
+        let (id, rest) = rest.split_once('/')?;
+        let id = id.parse().ok();
+        match (section, rest) {
+            ("agents", "mcp") => Some(Self::Agent(id.map(AgentId))),
+            ("agents", "compute-usage") => Some(Self::ComputeUsage(id.map(AgentId))),
+            ("workspaces", "builder/mcp") => Some(Self::Builder(id.map(WorkspaceId))),
+            _ => None,
+        }
+    }
+
+    fn admit(self, snapshot: &Snapshot, key: Option<Digest>) -> Result<Arc<Agent>, ApiError> {
+        let (agent, refusal) = match self {
+            Self::Agent(id) | Self::ComputeUsage(id) => (
+                id.and_then(|id| snapshot.agents.get(&id)),
+                "send a key of this agent as `Authorization: Bearer <key>`",
+            ),
+            Self::Builder(id) => (
+                id.and_then(|id| snapshot.builders.get(&id)),
+                "send a builder key of this workspace as `Authorization: Bearer <key>`",
+            ),
+        };
+        let agent = agent.filter(|agent| key.is_some_and(|key| agent.keys.contains(&key)));
+        agent.cloned().ok_or_else(|| ApiError::unauthorized(refusal))
+    }
+}
+
+pub async fn endpoint(gateway: &Arc<Gateway>, door: Door, mut request: Parts, body: Incoming) -> Response {
     // A page that DNS rebinding has pointed here has an Origin equal to its Host, so only a list will do.
     let origin = request.headers.remove(ORIGIN);
     let is_listed = |origin: &HeaderValue| gateway.origins.iter().any(|allowed| origin == allowed);
@@ -33,7 +75,7 @@ pub async fn endpoint(gateway: &Arc<Gateway>, id: Option<AgentId>, mut request: 
     }
     let mut response = match origin {
         Some(_) if request.method == Method::OPTIONS => preflight(),
-        _ => post(gateway, id, request, body).await.unwrap_or_else(ApiError::into_response),
+        _ => post(gateway, door, request, body).await.unwrap_or_else(ApiError::into_response),
     };
     if let Some(origin) = origin {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
@@ -48,24 +90,19 @@ fn preflight() -> Response {
     response
 }
 
-async fn post(
-    gateway: &Arc<Gateway>,
-    id: Option<AgentId>,
-    request: Parts,
-    body: Incoming,
-) -> Result<Response, ApiError> {
-    let key = bearer(&request.headers).map(Digest::of);
-    let agent = id.and_then(|id| gateway.published.load().agents.get(&id).cloned());
-    let agent = agent.filter(|agent| key.is_some_and(|key| agent.keys.contains(&key)));
-    let agent =
-        agent.ok_or_else(|| ApiError::unauthorized("send a key of this agent as `Authorization: Bearer <key>`"))?;
+async fn post(gateway: &Arc<Gateway>, door: Door, request: Parts, body: Incoming) -> Result<Response, ApiError> {
+    let agent = door.admit(&gateway.published.load(), bearer(&request.headers).map(Digest::of))?;
     if request.method != Method::POST {
         return Err(ApiError::method_not_allowed("POST"));
+    }
+    agent.bucket.take().map_err(ApiError::rate_limited)?;
+    // Also from a disabled agent, whose last conversations still cost something.
+    if let Door::ComputeUsage(_) = door {
+        return Box::pin(take_report(gateway, &agent, body)).await;
     }
     if !agent.is_enabled {
         return Err(ApiError::forbidden("this agent is disabled"));
     }
-    agent.bucket.take().map_err(ApiError::rate_limited)?;
     let body = read_request(body, gateway.max_request_len).await?;
 
     let outlives_caller = !mcp::declares_modern(&request.headers);
@@ -80,6 +117,11 @@ async fn post(
     }
 }
 
+async fn take_report(gateway: &Gateway, agent: &Agent, body: Incoming) -> Result<Response, ApiError> {
+    let report = Report::read(&parse_body(&read_request(body, MAX_REPORT_LEN).await?)?)?;
+    Ok(json_response(StatusCode::OK, &report.record(&gateway.services.db, agent.workspace, agent.id).await?))
+}
+
 async fn answer(
     gateway: Arc<Gateway>,
     agent: Arc<Agent>,
@@ -88,7 +130,7 @@ async fn answer(
     events: Option<mpsc::Sender<Vec<u8>>>,
 ) -> Result<Response, ApiError> {
     let mut scratch = Vec::new();
-    let caller = Caller { gateway: &gateway, agent: &agent, events: events.as_ref() };
+    let caller = Caller { gateway: &gateway, agent: &agent, session: &[], events: events.as_ref() };
     let (status, body) = match Tape::parse(&body, &mut scratch) {
         Err(error) => rejection(&RpcError::unparseable(&error), None),
         Ok(tape) if tape.root().is_array() => {
@@ -129,6 +171,7 @@ async fn answer_message(
                 return Ok(rejection(&error, Some(id)));
             }
             let (mut out, forwarded) = (open_answer(2_048), search::forwarded(request, picks));
+            let caller = Caller { session: request.session(headers), ..caller };
             let written = match call(caller, forwarded.unwrap_or(request), &mut out).await {
                 Ok(Ok(())) => Ok(()),
                 // A name inside the arguments is the model's to correct, so that comes back as a result.

@@ -1,23 +1,26 @@
 //! One tool call, from its name to its usage row.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Instant, SystemTime};
 
+use futures_util::future::BoxFuture;
+use serde_json::Value;
 use tokio::sync::mpsc::Sender;
 use uuid::Uuid;
 
 use super::Gateway;
-use crate::config::Cents;
+use super::entry::Entry;
 use crate::json::{Tape, clip, nearest};
 use crate::mcp::{Call, Failure, FailureCode};
-use crate::snapshot::Agent;
-use crate::tool::{Invocation, Tool};
-use crate::usage::{Reservation, Row};
+use crate::tool::{Agent, Invocation, Tool, Tools};
+use crate::usage::{Hold, Reservation, sessions};
 
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
     pub gateway: &'a Gateway,
     pub agent: &'a Agent,
+    /// As the runtime gave it.
+    pub session: &'a [u8],
     pub events: Option<&'a Sender<Vec<u8>>>,
 }
 
@@ -38,36 +41,84 @@ pub async fn call(caller: Caller<'_>, call: Call<'_>, out: &mut Vec<u8>) -> Resu
     if gateway.stats.calls_in_flight.load(Relaxed) >= gateway.max_calls {
         return Err(Unaccounted::NotRun("too many calls are in flight; nothing was run"));
     }
-    let tool = agent.picks.tools.get(call.name).map(|tool| &**tool);
-    let mut entry = Entry::open(gateway, agent, call.name, tool);
-    let outcome = match tool {
-        Some(tool) => run(caller, tool, call, out).await,
-        None => Err(unknown_tool(agent, call.name)),
+    let (tool, session) = (agent.picks.tools.get(call.name).map(|tool| &**tool), sessions::id(caller.session));
+    let (mut entry, start) = (Entry::open(gateway, agent, call, tool, session.unwrap_or_default()), out.len());
+    let outcome = match (tool, session) {
+        (Some(tool), Some(session)) => run(caller, tool, call, session, out).await,
+        (None, _) => Err(unknown_tool(agent, call.name)),
+        (_, None) => Err(Failure::invalid_arguments(format!(
+            "a session's id is one line of at most {} bytes",
+            sessions::MAX_ID_LEN
+        ))),
     };
-    if !entry.close(outcome.as_ref().map(Reservation::price).map_err(|failure| failure.code)) {
-        return Err(Unaccounted::NotRecorded);
-    }
-    Ok(outcome.map(Reservation::spend))
+    entry.record_result(outcome.as_ref().map_or_else(|failure| failure.message.as_bytes(), |_| &out[start..]));
+    let day = entry.close(outcome.as_ref().map(|(credits, _)| credits.price()).map_err(|failure| failure.code));
+    let day = day.ok_or(Unaccounted::NotRecorded)?;
+    Ok(outcome.map(|(credits, budget)| {
+        credits.spend();
+        budget.spend(day);
+    }))
 }
 
 async fn run<'a>(
     caller: Caller<'a>,
     tool: &Tool,
     call: Call<'_>,
+    session: &str,
     out: &mut Vec<u8>,
-) -> Result<Reservation<'a>, Failure> {
-    let Caller { gateway, agent, events } = caller;
+) -> Result<(Reservation<'a>, Hold<'a>), Failure> {
+    let Caller { gateway, agent, events, .. } = caller;
     let mended = tool.check(call.arguments)?;
     let mended = mended.as_ref().map(Tape::from_value);
     let call = call.with(call.name, mended.as_ref().map_or(call.arguments, Tape::root));
-    let reservation = agent.wallet.reserve(tool.price).ok_or_else(|| {
+    // What only held calls need is boxed, so that it adds nothing to the size of every call.
+    let approval =
+        if agent.picks.held.contains(call.name) { Some(Box::pin(approval(caller, call)).await?) } else { None };
+    let budget = agent.spending.hold(tool.price, &agent.budget)?;
+    let credits = agent.wallet.reserve(tool.price).ok_or_else(|| {
         let (price, available) = (tool.price, agent.wallet.available());
         let message =
             format!("this call costs {price} cents and the workspace has {available}; ask its owner to add credits");
         Failure::new(FailureCode::InsufficientCredits, message)
     })?;
-    tool.handler.run(Invocation { call, picks: &agent.picks, client: &gateway.client, events }, out).await?;
-    Ok(reservation)
+    // Last, so that a call which cannot be paid for keeps its approval.
+    if let Some(approval) = approval {
+        Box::pin(gateway.gate.use_up(approval)).await?;
+    }
+    let (services, client) = (&gateway.services, &gateway.client);
+    tool.handler.run(Invocation { call, agent, session, services, tools: &caller, client, events }, out).await?;
+    Ok((credits, budget))
+}
+
+async fn approval(Caller { gateway, agent, .. }: Caller<'_>, call: Call<'_>) -> Result<Uuid, Failure> {
+    let approval = gateway.gate.approval(agent.workspace, agent.id, agent.approvals, call).await?;
+    // An owner who stops an agent while its call waits has stopped that call too.
+    let may_still = |now: &Arc<Agent>| now.is_enabled && now.picks.tools.contains_key(call.name);
+    if !gateway.published.load().agents.get(&agent.id).is_some_and(may_still) {
+        let message = "while the call waited, the agent was disabled or lost this tool; nothing was run";
+        return Err(Failure::new(FailureCode::Cancelled, message));
+    }
+    Ok(approval)
+}
+
+impl Tools for Caller<'_> {
+    fn call<'a>(&'a self, name: &'a str, arguments: &'a Value) -> BoxFuture<'a, Result<Vec<u8>, Failure>> {
+        Box::pin(async move {
+            let (arguments, mut out) = (Tape::from_value(arguments), Vec::new());
+            match call(Caller { events: None, ..*self }, Call::nested(name, arguments.root()), &mut out).await {
+                Ok(Ok(())) => Ok(out),
+                // As it is, it would say that the outer tool is unknown.
+                Ok(Err(failure)) if failure.code == FailureCode::UnknownTool => Err(Failure::not_found(format!(
+                    "this needs the tool `{name}`, which you do not have; agnt_request_config_change can ask for it"
+                ))),
+                Ok(Err(failure)) => Err(failure),
+                Err(Unaccounted::NotRun(why)) => Err(Failure::new(FailureCode::Unavailable, why)),
+                Err(Unaccounted::NotRecorded) => {
+                    Err(Failure::new(FailureCode::Unavailable, "the call could not be recorded"))
+                }
+            }
+        })
+    }
 }
 
 fn unknown_tool(agent: &Agent, name: &str) -> Failure {
@@ -75,62 +126,4 @@ fn unknown_tool(agent: &Agent, name: &str) -> Failure {
     let known = agent.picks.tools.keys().map(|name| &**name).filter(|_| agent.picks.tools.len() <= MAX_COMPARED);
     let hint = nearest(name, known).map(|name| format!("; the nearest is `{name}`")).unwrap_or_default();
     Failure::new(FailureCode::UnknownTool, format!("unknown tool `{}`{hint}", clip(name, 128)))
-}
-
-/// A call's usage row. It is written exactly once: by `close`, or on drop if the call is cancelled or panics.
-struct Entry<'a> {
-    gateway: &'a Gateway,
-    agent: &'a Agent,
-    tool: &'a str,
-    provider: &'a str,
-    started: Instant,
-    is_closed: bool,
-}
-
-impl<'a> Entry<'a> {
-    fn open(gateway: &'a Gateway, agent: &'a Agent, name: &'a str, tool: Option<&'a Tool>) -> Self {
-        gateway.stats.calls_in_flight.fetch_add(1, Relaxed);
-        let provider = tool.map_or("unknown", |tool| &tool.provider);
-        Self { gateway, agent, tool: name, provider, started: Instant::now(), is_closed: false }
-    }
-
-    /// Says whether the row is in the spool. If it is not, it is kept as a failure that costs nothing.
-    fn close(&mut self, outcome: Result<Cents, FailureCode>) -> bool {
-        self.is_closed = true;
-        let (latency, now) = (self.started.elapsed(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let mut random = [0; 10];
-        random.copy_from_slice(&Uuid::new_v4().as_bytes()[6..]);
-        let row = Row {
-            id: uuid::Builder::from_unix_timestamp_millis(now.as_millis() as u64, &random).into_uuid(),
-            workspace: self.agent.workspace,
-            agent: self.agent.id,
-            created_at: now.as_micros() as i64,
-            cost: outcome.unwrap_or_default(),
-            latency_ms: ((latency.as_micros() + 500) / 1_000) as u32,
-            provider: self.provider,
-            tool: self.tool,
-            error_code: outcome.err().map_or("", FailureCode::as_str),
-        };
-        let appended = self.gateway.spool.append(&row);
-        let failure = outcome.err().or(appended.is_err().then_some(FailureCode::InternalError));
-        if let Err(error) = &appended {
-            tracing::error!(%error, "cannot write to the usage spool; refusing calls until it works again");
-            self.gateway.spool.strand(&Row {
-                cost: Cents::ZERO,
-                error_code: failure.map_or("", FailureCode::as_str),
-                ..row
-            });
-        }
-        self.gateway.stats.count_call(failure, latency);
-        self.gateway.stats.calls_in_flight.fetch_sub(1, Relaxed);
-        appended.is_ok()
-    }
-}
-
-impl Drop for Entry<'_> {
-    fn drop(&mut self) {
-        if !self.is_closed {
-            self.close(Err(if std::thread::panicking() { FailureCode::InternalError } else { FailureCode::Cancelled }));
-        }
-    }
 }

@@ -1,8 +1,9 @@
-//! The data plane: the agent endpoint and the site endpoints. It reads the snapshot, and knows nothing of PostgreSQL.
+//! The data plane: the agents' and Builders' endpoints, and the site endpoints. It reads the snapshot, and knows nothing of PostgreSQL.
 
 pub mod agent;
 mod call;
 mod delivery;
+mod entry;
 pub mod site;
 mod stats;
 
@@ -10,14 +11,18 @@ use std::sync::Arc;
 
 pub use stats::{Route, Stats};
 
+use crate::approvals::Gate;
 use crate::snapshot::Published;
+use crate::tool::Services;
 use crate::upstream::Client;
 use crate::usage::Spool;
 
-/// One worker's view of the gateway. Only `published` and `spool` are shared with the other workers.
+/// One worker's view of the gateway. Its client and counters are its own.
 pub struct Gateway {
     pub published: Arc<Published>,
     pub spool: Arc<Spool>,
+    pub gate: Arc<Gate>,
+    pub services: Services,
     pub client: Client,
     pub stats: Arc<Stats>,
     /// The values of `Origin` that may reach an agent's endpoint.

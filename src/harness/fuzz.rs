@@ -11,13 +11,15 @@ use crate::json::{self, Repeats, Tape, read_document};
 use crate::mcp::{self, Era, EventReader, Heard, Message};
 use crate::openapi::{Catalog, Checker, Mender, Shaping};
 use crate::sites::PathPattern;
+use crate::workspace::leads::sheet;
 
 pub type Property = fn(&[u8]);
 
-pub const TARGETS: [(&str, Property); 8] = [
+pub const TARGETS: [(&str, Property); 9] = [
     ("config", config),
     ("if_none_match", if_none_match),
     ("json_rpc", json_rpc),
+    ("leads", leads),
     ("openapi", openapi),
     ("path_pattern", path_pattern),
     ("remote", remote),
@@ -217,5 +219,15 @@ pub fn remote(data: &[u8]) {
         assert!(mended["type"] == "object" && input.schema.len() <= 32 * 1024);
         jsonschema::draft202012::meta::validate(&mended).unwrap();
         Checker::new(input.schema.into(), Vec::new()).validator().unwrap();
+    }
+}
+
+/// A leads file is read or refused with a cause, and reads the same with Windows' line ends.
+pub fn leads(data: &[u8]) {
+    let Ok(text) = json::decode_text(data) else { return };
+    let list = serde_json::from_str(r#"{"key_field": "email"}"#).unwrap();
+    let read = sheet::read(&list, &[], &text);
+    if !text.contains(['"', '\r']) {
+        assert_eq!(sheet::read(&list, &[], &text.replace('\n', "\r\n")), read);
     }
 }

@@ -3,6 +3,7 @@
 mod body;
 mod error;
 mod etag;
+mod page;
 mod read;
 
 use bytes::Bytes;
@@ -13,7 +14,8 @@ use smallvec::SmallVec;
 pub use body::{Body, Rope};
 pub use error::{ApiError, retry_after};
 pub use etag::{etag_of, is_fresh};
-pub use read::{ReadError, collect, read_request};
+pub use page::Page;
+pub use read::{ReadError, collect, parse_body, read_fields, read_request};
 
 pub type Response = http::Response<Body>;
 

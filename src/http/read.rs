@@ -1,4 +1,4 @@
-//! Gathers a body that someone else sends, within a size limit.
+//! Gathers a body that someone else sends, within a size limit, and reads it.
 
 use std::time::Duration;
 
@@ -6,8 +6,11 @@ use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper::body::Body;
+use serde_json::Value;
 
 use super::ApiError;
+use crate::config::{Fields, Reader};
+use crate::json::{Repeats, decode_text, read_document};
 
 /// A request body gets this long, and as long again for each megabyte that it announces.
 const TIME_PER_MEGABYTE: Duration = Duration::from_secs(10);
@@ -46,7 +49,8 @@ pub async fn read_request<B: Body<Data = Bytes> + Unpin>(body: B, limit: usize) 
     match tokio::time::timeout(deadline, collect(body, limit)).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(ReadError::TooLarge)) => {
-            let message = format!("the body is larger than the limit of {} MB", limit >> 20);
+            let size = if limit >> 20 > 0 { format!("{} MB", limit >> 20) } else { format!("{} KB", limit >> 10) };
+            let message = format!("the body is larger than the limit of {size}");
             Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "PAYLOAD_TOO_LARGE", message))
         }
         Ok(Err(ReadError::Broken(_))) => Err(ApiError::invalid("the body was cut short or is malformed")),
@@ -55,4 +59,20 @@ pub async fn read_request<B: Body<Data = Bytes> + Unpin>(body: B, limit: usize) 
             Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", message))
         }
     }
+}
+
+/// Reads a small body with the config's own reader, so that its mistakes are reported alike.
+pub fn read_fields<T>(body: &Value, read: impl FnOnce(&mut Fields<'_>) -> Option<T>) -> Result<T, ApiError> {
+    let mut reader = Reader::default();
+    let value = reader.object(body, read);
+    match value {
+        Some(value) if reader.problems.is_empty() => Ok(value),
+        _ => Err(ApiError::problems(reader.problems)),
+    }
+}
+
+/// A body in JSON or YAML. It blocks for as long as the body is large.
+pub fn parse_body(bytes: &[u8]) -> Result<Value, ApiError> {
+    let body = decode_text(bytes).and_then(|text| read_document(&text, Repeats::Refused));
+    body.map_err(|error| ApiError::invalid(format!("the body is not valid JSON or YAML: {error}")))
 }

@@ -32,6 +32,9 @@ pub const VERSION_HEADER: HeaderName = HeaderName::from_static("mcp-protocol-ver
 pub const METHOD_HEADER: HeaderName = HeaderName::from_static("mcp-method");
 pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
 const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
+/// The runtime's own id for a conversation, as a header or in a call's `_meta`. MCP's sessions are another thing.
+const CONVERSATION_HEADER: HeaderName = HeaderName::from_static("toolgate-session-id");
+const META_CONVERSATION: &str = "toolgate/sessionId";
 const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
 const META_SERVER: &str = "io.modelcontextprotocol/serverInfo";

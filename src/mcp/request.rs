@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::answer::{self, RpcError};
 use super::mirror::check_mirror;
 use super::{
-    LEGACY, META_CAPABILITIES, META_VERSION, METHOD_HEADER, MODERN, NAME_HEADER, VERSION_HEADER, supported_versions,
+    CONVERSATION_HEADER, LEGACY, META_CAPABILITIES, META_CONVERSATION, META_VERSION, METHOD_HEADER, MODERN,
+    NAME_HEADER, VERSION_HEADER, supported_versions,
 };
 use crate::json::{Json, Kind, clip};
 
@@ -49,6 +50,17 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
+    /// A call that a tool makes. It offers the callee nothing, so it is never asked for input.
+    pub fn nested(name: &'a str, arguments: Json<'a>) -> Self {
+        Self { name, arguments, era: Era::Legacy, params: Json::EMPTY_OBJECT }
+    }
+
+    /// The conversation that it belongs to, unchecked. Empty if it names none.
+    pub fn session(&self, headers: &'a HeaderMap) -> &'a [u8] {
+        let own = self.meta(META_CONVERSATION).and_then(Json::scalar_text).map(str::as_bytes);
+        own.or_else(|| Some(headers.get(CONVERSATION_HEADER)?.as_bytes())).unwrap_or_default()
+    }
+
     pub(super) fn meta(&self, key: &str) -> Option<Json<'a>> {
         self.params.get("_meta")?.get(key)
     }

@@ -21,6 +21,10 @@ pub enum FailureCode {
     UnknownTool,
     InvalidArguments,
     InsufficientCredits,
+    BudgetExceeded,
+    ApprovalRequired,
+    ApprovalDenied,
+    NotFound,
     NotConnected,
     RateLimited,
     EgressDenied,
@@ -29,14 +33,19 @@ pub enum FailureCode {
     Timeout,
     InputRequired,
     Cancelled,
+    Unavailable,
     InternalError,
 }
 
 impl FailureCode {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 17] = [
         Self::UnknownTool,
         Self::InvalidArguments,
         Self::InsufficientCredits,
+        Self::BudgetExceeded,
+        Self::ApprovalRequired,
+        Self::ApprovalDenied,
+        Self::NotFound,
         Self::NotConnected,
         Self::RateLimited,
         Self::EgressDenied,
@@ -45,6 +54,7 @@ impl FailureCode {
         Self::Timeout,
         Self::InputRequired,
         Self::Cancelled,
+        Self::Unavailable,
         Self::InternalError,
     ];
 
@@ -53,6 +63,10 @@ impl FailureCode {
             Self::UnknownTool => "UNKNOWN_TOOL",
             Self::InvalidArguments => "INVALID_ARGUMENTS",
             Self::InsufficientCredits => "INSUFFICIENT_CREDITS",
+            Self::BudgetExceeded => "BUDGET_EXCEEDED",
+            Self::ApprovalRequired => "APPROVAL_REQUIRED",
+            Self::ApprovalDenied => "APPROVAL_DENIED",
+            Self::NotFound => "NOT_FOUND",
             Self::NotConnected => "NOT_CONNECTED",
             Self::RateLimited => "RATE_LIMITED",
             Self::EgressDenied => "EGRESS_DENIED",
@@ -61,6 +75,7 @@ impl FailureCode {
             Self::Timeout => "TIMEOUT",
             Self::InputRequired => "INPUT_REQUIRED",
             Self::Cancelled => "CANCELLED",
+            Self::Unavailable => "UNAVAILABLE",
             Self::InternalError => "INTERNAL_ERROR",
         }
     }
@@ -89,6 +104,10 @@ impl Failure {
 
     pub fn invalid_arguments(message: impl Into<String>) -> Self {
         Self::new(FailureCode::InvalidArguments, message)
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(FailureCode::NotFound, message)
     }
 
     pub fn answered_by(self, answer: Relayed) -> Self {

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::Metrics;
 use super::watchdog::Activity;
 use crate::admin::{Admin, Query};
-use crate::config::AgentId;
+use crate::gateway::agent::Door;
 use crate::gateway::{self, Gateway, Route};
 use crate::http::{ApiError, Response, json_response, typed_response};
 
@@ -98,9 +98,8 @@ impl Router {
             let route = if path.ends_with(".js") { Route::Script } else { Route::SiteConfig };
             return (route, gateway::site::site(&self.gateway, &mut request));
         }
-        if let Some(id) = agent_of(path).filter(|_| public) {
-            let id = id.parse().ok().map(AgentId);
-            return (Route::Agent, gateway::agent::endpoint(&self.gateway, id, request, body).await);
+        if let Some(door) = Door::at(path).filter(|_| public) {
+            return (Route::Agent, gateway::agent::endpoint(&self.gateway, door, request, body).await);
         }
         let (route, outcome) = match path {
             "/snippet.js" if public => (Route::Script, Ok(gateway::site::snippet(&mut request))),
@@ -143,12 +142,6 @@ impl Router {
         });
         task.map(|joined| joined.unwrap_or_else(|error| Err(ApiError::internal(error))))
     }
-}
-
-/// Clients add a slash to the URL, and do not follow a redirect.
-fn agent_of(path: &str) -> Option<&str> {
-    let rest = path.strip_prefix("/runtime/agents/")?;
-    rest.strip_suffix('/').unwrap_or(rest).strip_suffix("/mcp")
 }
 
 fn must_be_read(method: &Method) -> Result<(), ApiError> {

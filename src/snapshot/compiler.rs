@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{Agent, Site, Snapshot};
+use super::{Site, Snapshot};
+use crate::approvals::Terms;
 use crate::config::{self, AgentId, Digest, NamePattern, Slug, WorkspaceId, WorkspaceSettings};
 use crate::families::api::{self, Blueprint, Catalogs, StoredSource};
 use crate::families::remote::{self, Peers, Server, StoredServer};
@@ -17,7 +18,7 @@ use crate::families::{Account, BuiltIn};
 use crate::sites::Answers;
 use crate::store::resources::{Kind, Resource};
 use crate::store::{Store, StoreError};
-use crate::tool::{Buckets, Picks, Toolset};
+use crate::tool::{Agent, Buckets, Picks, Toolset};
 use crate::upstream::oauth::Vault;
 use crate::usage::Wallets;
 
@@ -29,7 +30,8 @@ pub struct Parts {
     pub buckets: Buckets,
     pub wallets: Arc<Wallets>,
     pub peers: Peers,
-    pub built_in: BuiltIn,
+    pub built_in: Arc<BuiltIn>,
+    pub builder: Arc<Toolset>,
 }
 
 impl Parts {
@@ -71,13 +73,14 @@ pub struct Compiler {
     workspaces: HashMap<Uuid, Workspace>,
     /// Where each resource is, for when it is deleted.
     places: HashMap<Uuid, Place>,
-    /// Agents to compile again, after their workspace's id.
+    /// Agents to compile again, after their workspace's id. A Builder's id is its workspace's.
     stale: HashSet<(Uuid, Uuid)>,
 }
 
 #[derive(Default)]
 struct Workspace {
     settings: WorkspaceSettings,
+    builder_keys: Box<[Digest]>,
     sources: BTreeMap<SourceKey, Arc<Toolset>>,
     agents: HashMap<Uuid, (config::Agent, Box<[Digest]>)>,
 }
@@ -95,11 +98,15 @@ impl Compiler {
         parts.buckets.forget(id);
         parts.peers.forget(id);
         match self.places.remove(&id) {
-            Some(Place::Workspace) => drop(self.workspaces.remove(&id)),
+            Some(Place::Workspace) => {
+                self.workspaces.remove(&id);
+                self.draft.builders.remove(&WorkspaceId(id));
+            }
             Some(Place::Source { workspace, key }) => self.set_source(workspace, &key, None),
             Some(Place::Agent { workspace }) => {
                 self.workspaces.get_mut(&workspace).map(|workspace| workspace.agents.remove(&id));
                 self.draft.agents.remove(&AgentId(id));
+                parts.wallets.forget(AgentId(id));
             }
             Some(Place::Site(public_id)) => drop(self.draft.sites.remove(&public_id)),
             None => {}
@@ -118,8 +125,8 @@ impl Compiler {
         let place = match row.kind {
             Kind::Workspace => {
                 let (settings, entry) = (row.body()?, self.workspaces.entry(row.id).or_default());
-                entry.settings = settings;
-                self.stale.extend(entry.agents.keys().map(|agent| (row.id, *agent)));
+                (entry.settings, entry.builder_keys) = (settings, keys.into());
+                self.stale.extend(entry.agents.keys().chain([&row.id]).map(|agent| (row.id, *agent)));
                 Place::Workspace
             }
             Kind::DataApi | Kind::Connection | Kind::McpServer => {
@@ -141,6 +148,8 @@ impl Compiler {
                 self.draft.sites.insert(Arc::clone(&public_id), Arc::new(site));
                 Place::Site(public_id)
             }
+            // These are read from PostgreSQL when they are used.
+            Kind::Webhook | Kind::LeadList => return Ok(()),
         };
         self.places.insert(row.id, place);
         Ok(())
@@ -164,29 +173,44 @@ impl Compiler {
         let reaches = |pick: &NamePattern| old.iter().chain(&toolset).any(|source| pick.may_reach(&source.prefix));
         for (id, user) in users {
             let picking = user.agents.iter().filter(|(_, (agent, _))| agent.tools.iter().any(reaches));
-            self.stale.extend(picking.map(|(agent, _)| (*id, *agent)));
+            self.stale.extend(picking.map(|(agent, _)| agent).chain([id]).map(|agent| (*id, *agent)));
         }
     }
 
     pub fn finish(&mut self, revision: i64, parts: &Parts) -> Snapshot {
         for (workspace_id, id) in std::mem::take(&mut self.stale) {
             let Some(workspace) = self.workspaces.get(&workspace_id) else { continue };
-            let Some((config, keys)) = workspace.agents.get(&id) else { continue };
             let mut enabled: Vec<_> = workspace.settings.data_apis.iter().collect();
             enabled.sort();
             enabled.dedup();
             let enabled = enabled.into_iter().filter_map(|slug| self.data_apis.get(&(Kind::DataApi, slug.clone())));
             let sources: Vec<_> = enabled.chain(workspace.sources.values()).collect();
-            let agent = Agent {
-                id: AgentId(id),
-                workspace: WorkspaceId(workspace_id),
-                keys: keys.clone(),
-                is_enabled: config.enabled,
-                bucket: parts.buckets.of(id, &config.rate()),
-                wallet: parts.wallets.of(WorkspaceId(workspace_id)),
-                picks: Picks::new(config, &sources, &parts.built_in.of(config)),
+            let (agent, owner) = (AgentId(id), WorkspaceId(workspace_id));
+            let compile = |config: &config::Agent, keys: &[Digest], picks| {
+                Arc::new(Agent {
+                    id: agent,
+                    workspace: owner,
+                    keys: keys.into(),
+                    is_enabled: config.enabled,
+                    records_payloads: config.record_payloads,
+                    bucket: parts.buckets.of(id, &config.rate()),
+                    wallet: parts.wallets.of(owner),
+                    budget: config.budget,
+                    spending: parts.wallets.spending_of(agent),
+                    approvals: Terms::of(config),
+                    picks,
+                })
             };
-            self.draft.agents.insert(agent.id, Arc::new(agent));
+            if let Some((config, keys)) = workspace.agents.get(&id) {
+                let picks = Picks::new(config, &sources, &parts.built_in.of(config, &workspace.settings));
+                self.draft.agents.insert(agent, compile(config, keys, picks));
+            } else if id == workspace_id && workspace.builder_keys.is_empty() {
+                self.draft.builders.remove(&owner);
+            } else if id == workspace_id {
+                let config = config::Agent { enabled: true, ..config::Agent::default() };
+                let picks = Picks::of_builder(&sources, &parts.builder);
+                self.draft.builders.insert(owner, compile(&config, &workspace.builder_keys, picks));
+            }
         }
         self.draft.revision = revision;
         self.draft.clone()

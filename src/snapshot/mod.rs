@@ -12,10 +12,9 @@ use tokio::sync::{Notify, watch};
 pub use compiler::{Parts, SiteState};
 pub use reloader::Reloader;
 
-use crate::config::{AgentId, Digest, WorkspaceId};
+use crate::config::{AgentId, WorkspaceId};
 use crate::sites::Answers;
-use crate::tool::{Bucket, Picks};
-use crate::usage::Wallet;
+use crate::tool::{Agent, Bucket};
 
 const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 
@@ -24,18 +23,10 @@ const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 pub struct Snapshot {
     pub revision: i64,
     pub agents: imbl::HashMap<AgentId, Arc<Agent>>,
+    /// Only of workspaces that have a builder key.
+    pub builders: imbl::HashMap<WorkspaceId, Arc<Agent>>,
     /// By public id.
     pub sites: imbl::HashMap<Arc<str>, Arc<Site>>,
-}
-
-pub struct Agent {
-    pub id: AgentId,
-    pub workspace: WorkspaceId,
-    pub keys: Box<[Digest]>,
-    pub is_enabled: bool,
-    pub bucket: Arc<Bucket>,
-    pub wallet: Arc<Wallet>,
-    pub picks: Picks,
 }
 
 pub struct Site {

@@ -70,8 +70,9 @@ impl Reloader {
             if rows.is_empty() {
                 break;
             }
-            let agents: Vec<_> = rows.iter().filter(|row| row.kind == Kind::Agent).map(|row| row.id).collect();
-            let mut keys = changes.agent_keys(&agents).await?;
+            let owners = rows.iter().filter(|row| matches!(row.kind, Kind::Agent | Kind::Workspace));
+            let owners: Vec<_> = owners.map(|row| row.id).collect();
+            let mut keys = changes.runtime_keys(&owners).await?;
             for row in &rows {
                 match self
                     .compiler

@@ -12,17 +12,20 @@ use super::resources::{Resource, select};
 use super::{BEGIN_READ, Store, StoreError, in_time};
 use crate::config::Digest;
 
-pub(super) const CHANNEL: &str = "toolgate_config";
+pub const CHANNEL: &str = "toolgate_config";
 const PAGE: i64 = 1_000;
 
-/// Rings `bell` for each edit on any replica. A notice can be lost, so it only hastens a check that happens anyway.
-pub async fn listen(store: &Store, bell: &Notify) {
+/// Rings a channel's bell for each notice from any replica. One can be lost, so it only hastens a check that happens anyway.
+pub async fn listen(store: &Store, bells: &[(&str, &Notify)]) {
+    let channels: Vec<_> = bells.iter().map(|(channel, _)| *channel).collect();
     loop {
         if let Ok(mut listener) = PgListener::connect_with(&store.pool).await
-            && listener.listen(CHANNEL).await.is_ok()
+            && listener.listen_all(channels.iter().copied()).await.is_ok()
         {
-            while listener.try_recv().await.is_ok() {
-                bell.notify_one();
+            while let Ok(notice) = listener.try_recv().await {
+                // No notice stands for a new connection, which may have missed any.
+                let is_meant = |channel: &str| notice.as_ref().is_none_or(|notice| notice.channel() == channel);
+                bells.iter().filter(|(channel, _)| is_meant(channel)).for_each(|(_, bell)| bell.notify_one());
             }
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -63,12 +66,17 @@ impl<'c> Changes<'c> {
         Ok(page)
     }
 
-    pub async fn agent_keys(&mut self, agents: &[Uuid]) -> Result<HashMap<Uuid, Vec<Digest>>, StoreError> {
+    /// The keys of agents, and the builder keys of workspaces.
+    pub async fn runtime_keys(&mut self, owners: &[Uuid]) -> Result<HashMap<Uuid, Vec<Digest>>, StoreError> {
         let mut keys: HashMap<_, Vec<_>> = HashMap::new();
-        if !agents.is_empty() {
-            let query = sqlx::query_as("SELECT agent_id, hash FROM keys WHERE agent_id = ANY($1)").bind(agents);
+        if !owners.is_empty() {
+            let query = sqlx::query_as(
+                "SELECT coalesce(agent_id, workspace_id), hash FROM keys
+                WHERE agent_id = ANY($1) OR (workspace_id = ANY($1) AND scope = 'builder')",
+            )
+            .bind(owners);
             let rows: Vec<(Uuid, [u8; 32])> = in_time(query.fetch_all(self.db())).await?;
-            rows.into_iter().for_each(|(agent, hash)| keys.entry(agent).or_default().push(Digest(hash)));
+            rows.into_iter().for_each(|(owner, hash)| keys.entry(owner).or_default().push(Digest(hash)));
         }
         Ok(keys)
     }

@@ -1,30 +1,31 @@
-//! Agent and workspace keys. Only their hashes are stored, so a key is seen once, when it is minted.
+//! Agent, builder and workspace keys. Only their hashes are stored, so a key is seen once, when it is minted.
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
+use serde_json::json;
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
-use super::resources::Edit;
+use super::Edit;
+use super::audit::Deed;
 use crate::config::{Digest, KeyScope, random_token};
 
 pub struct NewKey {
     pub id: Uuid,
     pub key: String,
+    scope: KeyScope,
     workspace: Uuid,
     agent: Option<Uuid>,
 }
 
 impl NewKey {
-    /// A key of `agent`, or of the workspace itself.
-    pub fn mint(workspace: Uuid, agent: Option<Uuid>) -> Self {
-        let key = Self { id: Uuid::now_v7(), key: String::new(), workspace, agent };
-        Self { key: random_token::<24>(key.scope().prefix()), ..key }
+    pub fn mint(scope: KeyScope, workspace: Uuid, agent: Option<Uuid>) -> Self {
+        Self { id: Uuid::now_v7(), key: random_token::<24>(scope.prefix()), scope, workspace, agent }
     }
+}
 
-    fn scope(&self) -> KeyScope {
-        if self.agent.is_some() { KeyScope::Agent } else { KeyScope::Workspace }
-    }
+fn deed(action: &'static str, workspace: Uuid, id: Uuid, scope: &str, agent: Option<Uuid>) -> Deed {
+    Deed::new(workspace, action, format!("keys.{id}"), json!({"scope": scope, "deployed_agent_id": agent}))
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -36,17 +37,18 @@ pub struct KeyInfo {
     created_at: DateTime<Utc>,
 }
 
-/// An agent's keys are loaded with it, so the edit must also put or touch the agent.
+/// An agent's keys are loaded with it, and a builder's with its workspace, so the edit must also put or touch that.
 pub async fn insert(edit: &mut Edit, keys: &[NewKey]) -> sqlx::Result<()> {
     if keys.is_empty() {
         return Ok(());
     }
+    keys.iter().for_each(|key| edit.note(deed("key.create", key.workspace, key.id, key.scope.name(), key.agent)));
     sqlx::query(
         "INSERT INTO keys (id, workspace_id, scope, agent_id, hash, hint) SELECT * FROM unnest($1, $2, $3, $4, $5, $6)",
     )
     .bind(Vec::from_iter(keys.iter().map(|key| key.id)))
     .bind(Vec::from_iter(keys.iter().map(|key| key.workspace)))
-    .bind(Vec::from_iter(keys.iter().map(|key| key.scope().name())))
+    .bind(Vec::from_iter(keys.iter().map(|key| key.scope.name())))
     .bind(Vec::from_iter(keys.iter().map(|key| key.agent)))
     .bind(Vec::from_iter(keys.iter().map(|key| Digest::of(&key.key).0)))
     .bind(Vec::from_iter(keys.iter().map(|key| &key.key[..10])))
@@ -57,12 +59,14 @@ pub async fn insert(edit: &mut Edit, keys: &[NewKey]) -> sqlx::Result<()> {
 
 /// Says whether the workspace had that key.
 pub async fn revoke(edit: &mut Edit, workspace: Uuid, id: Uuid) -> sqlx::Result<bool> {
-    let delete = sqlx::query_scalar("DELETE FROM keys WHERE id = $1 AND workspace_id = $2 RETURNING agent_id");
-    let revoked: Option<Option<Uuid>> = delete.bind(id).bind(workspace).fetch_optional(edit.db()).await?;
-    if let Some(Some(agent)) = revoked {
-        edit.touch(agent).await?;
+    let delete = sqlx::query_as("DELETE FROM keys WHERE id = $1 AND workspace_id = $2 RETURNING scope, agent_id");
+    let revoked: Option<(String, Option<Uuid>)> = delete.bind(id).bind(workspace).fetch_optional(edit.db()).await?;
+    let Some((scope, agent)) = revoked else { return Ok(false) };
+    edit.note(deed("key.revoke", workspace, id, &scope, agent));
+    if scope != KeyScope::Workspace.name() {
+        edit.touch(agent.unwrap_or(workspace)).await?;
     }
-    Ok(revoked.is_some())
+    Ok(true)
 }
 
 pub async fn count(db: impl PgExecutor<'_>, workspace: Uuid, agent: Option<Uuid>) -> sqlx::Result<i64> {
@@ -85,10 +89,10 @@ pub async fn page(db: impl PgExecutor<'_>, workspace: Uuid, after: Uuid, limit: 
     .await
 }
 
-/// The id and slug of the workspace that `key` administers.
-pub async fn workspace_of(db: impl PgExecutor<'_>, key: Digest) -> sqlx::Result<Option<(Uuid, String)>> {
+/// The id of `key`, and the id and slug of the workspace that it administers.
+pub async fn workspace_of(db: impl PgExecutor<'_>, key: Digest) -> sqlx::Result<Option<(Uuid, Uuid, String)>> {
     sqlx::query_as(
-        "SELECT workspace.id, workspace.slug FROM keys JOIN resources workspace ON workspace.id = keys.workspace_id
+        "SELECT keys.id, workspace.id, workspace.slug FROM keys JOIN resources workspace ON workspace.id = keys.workspace_id
         WHERE hash = $1 AND scope = 'workspace'",
     )
     .bind(key.0)

@@ -1,10 +1,14 @@
-//! PostgreSQL and the data folder: the pool, migrations, config rows, the change feed, secrets, the embedded server.
+//! PostgreSQL and the data folder: pools, migrations, config rows, the change feed, the audit log, the outbox, secrets.
 
+pub mod audit;
+mod call_pool;
 mod cipher;
 mod data_dir;
+mod edit;
 pub mod embedded;
 pub mod feed;
 pub mod keys;
+pub mod outbox;
 pub mod resources;
 
 use std::sync::Arc;
@@ -15,10 +19,13 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
+pub use call_pool::CallPool;
 pub use cipher::Cipher;
 pub use data_dir::{DataDir, DataDirError};
+pub use edit::Edit;
 
 use crate::http::ApiError;
+use crate::mcp::{Failure, FailureCode};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,17 +50,42 @@ impl From<serde_json::Error> for StoreError {
     }
 }
 
-impl From<StoreError> for ApiError {
-    fn from(error: StoreError) -> Self {
-        let is_outage = match &error {
+impl StoreError {
+    fn is_outage(&self) -> bool {
+        match self {
             StoreError::Timeout | StoreError::Database(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => true,
             // Class 57 is a server that is starting or stopping; 53 is one out of disk, memory or connections.
             StoreError::Database(sqlx::Error::Database(error)) => {
                 error.code().is_some_and(|code| code.starts_with("57") || code.starts_with("53"))
             }
             _ => false,
-        };
-        if is_outage { Self::unavailable("PostgreSQL is unreachable; try again") } else { Self::internal(error) }
+        }
+    }
+}
+
+impl From<StoreError> for ApiError {
+    fn from(error: StoreError) -> Self {
+        if error.is_outage() {
+            Self::unavailable("PostgreSQL is unreachable; try again")
+        } else {
+            Self::internal(error)
+        }
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        if error.is_outage() {
+            return Self::new(FailureCode::Unavailable, "the gateway's database is unreachable; try again later");
+        }
+        tracing::error!(%error, "a call failed");
+        Self::new(FailureCode::InternalError, "internal error; the server's log has the cause")
+    }
+}
+
+impl From<sqlx::Error> for Failure {
+    fn from(error: sqlx::Error) -> Self {
+        StoreError::from(error).into()
     }
 }
 

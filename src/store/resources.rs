@@ -1,10 +1,10 @@
 //! Config rows: every resource of every kind is one row of `resources`.
 
 use serde::de::DeserializeOwned;
-use sqlx::{PgConnection, PgExecutor, Postgres, Transaction};
+use sqlx::PgExecutor;
 use uuid::Uuid;
 
-use super::{BEGIN_WRITE, Cipher, Store, StoreError, feed};
+use super::{Cipher, StoreError};
 use crate::config::{Digest, Secrets, SourceKind};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, sqlx::Type)]
@@ -16,10 +16,13 @@ pub enum Kind {
     McpServer,
     Agent,
     Site,
+    Webhook,
+    LeadList,
 }
 
 impl Kind {
-    pub const CHILDREN: [Self; 4] = [Self::Connection, Self::McpServer, Self::Agent, Self::Site];
+    pub const CHILDREN: [Self; 6] =
+        [Self::Connection, Self::McpServer, Self::Agent, Self::Site, Self::Webhook, Self::LeadList];
 
     /// The key of its collection in a config file.
     pub fn section(self) -> &'static str {
@@ -30,6 +33,8 @@ impl Kind {
             Self::McpServer => "mcp_servers",
             Self::Agent => "agents",
             Self::Site => "sites",
+            Self::Webhook => "webhooks",
+            Self::LeadList => "lead_lists",
         }
     }
 
@@ -172,103 +177,4 @@ pub async fn spec(db: impl PgExecutor<'_>, digest: Digest) -> Result<String, Sto
     let document =
         sqlx::query_scalar("SELECT document FROM specs WHERE digest = $1").bind(digest.0).fetch_one(db).await?;
     String::from_utf8(document).map_err(|error| StoreError::Unreadable(error.to_string()))
-}
-
-/// One change to the config. Edits run one at a time across all replicas; dropping one undoes it.
-pub struct Edit {
-    transaction: Transaction<'static, Postgres>,
-    revision: i64,
-    is_changed: bool,
-    /// Specs that a changed row used, and that nothing may use any more.
-    released_specs: Vec<Vec<u8>>,
-}
-
-impl Edit {
-    pub async fn begin(store: &Store) -> sqlx::Result<Self> {
-        let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
-        let next = sqlx::query_scalar("SELECT revision + 1 FROM config_state FOR UPDATE");
-        let revision = next.fetch_one(&mut *transaction).await?;
-        Ok(Self { transaction, revision, is_changed: false, released_specs: Vec::new() })
-    }
-
-    pub fn db(&mut self) -> &mut PgConnection {
-        &mut self.transaction
-    }
-
-    pub async fn put_spec(&mut self, digest: Digest, document: &str) -> sqlx::Result<()> {
-        let insert = sqlx::query("INSERT INTO specs VALUES ($1, $2) ON CONFLICT DO NOTHING");
-        insert.bind(digest.0).bind(document.as_bytes()).execute(self.db()).await.map(drop)
-    }
-
-    pub async fn put(&mut self, resources: &[Resource]) -> sqlx::Result<()> {
-        for chunk in resources.chunks(1_000) {
-            let released: Vec<Vec<u8>> = sqlx::query_scalar(
-                "WITH written AS (
-                    INSERT INTO resources (id, kind, workspace_id, slug, body, state, spec_digest, secrets, revision)
-                    SELECT *, $9 FROM unnest($1, $2, $3, $4, $5::json[], $6::json[], $7, $8)
-                    ON CONFLICT (id) DO UPDATE SET body = excluded.body, state = excluded.state, revision = $9,
-                        spec_digest = excluded.spec_digest, secrets = excluded.secrets, updated_at = now())
-                SELECT spec_digest FROM resources WHERE id = ANY($1) AND spec_digest IS NOT NULL",
-            )
-            .bind(column(chunk, |row| row.id))
-            .bind(column(chunk, |row| row.kind))
-            .bind(column(chunk, |row| row.workspace_id))
-            .bind(column(chunk, |row| row.slug.as_str()))
-            .bind(column(chunk, |row| row.body.as_str()))
-            .bind(column(chunk, |row| row.state.as_str()))
-            .bind(column(chunk, |row| row.spec_digest))
-            .bind(column(chunk, |row| row.secrets.as_deref()))
-            .bind(self.revision)
-            .fetch_all(self.db())
-            .await?;
-            self.released_specs.extend(released);
-            self.is_changed = true;
-        }
-        Ok(())
-    }
-
-    /// A workspace takes its children with it.
-    pub async fn delete(&mut self, ids: &[Uuid]) -> sqlx::Result<()> {
-        if ids.is_empty() {
-            return Ok(());
-        }
-        let delete = sqlx::query_scalar(
-            "WITH gone AS (DELETE FROM resources WHERE id = ANY($1) OR workspace_id = ANY($1) RETURNING id, spec_digest),
-                noted AS (INSERT INTO deleted_resources SELECT $2, id FROM gone)
-            SELECT spec_digest FROM gone WHERE spec_digest IS NOT NULL",
-        );
-        let released: Vec<Vec<u8>> = delete.bind(ids).bind(self.revision).fetch_all(self.db()).await?;
-        self.released_specs.extend(released);
-        self.is_changed = true;
-        Ok(())
-    }
-
-    /// Makes every replica read a resource again, because something that is loaded with it has changed.
-    pub async fn touch(&mut self, id: Uuid) -> sqlx::Result<()> {
-        self.is_changed = true;
-        let touch = sqlx::query("UPDATE resources SET revision = $2 WHERE id = $1");
-        touch.bind(id).bind(self.revision).execute(self.db()).await.map(drop)
-    }
-
-    /// Gives the revision that holds the edit.
-    pub async fn commit(mut self) -> sqlx::Result<i64> {
-        if self.is_changed {
-            sqlx::query(
-                "WITH swept AS (
-                    DELETE FROM specs WHERE digest = ANY($3) AND NOT EXISTS (SELECT FROM resources WHERE spec_digest = digest))
-                UPDATE config_state SET revision = $1 RETURNING pg_notify($2, '')",
-            )
-            .bind(self.revision)
-            .bind(feed::CHANNEL)
-            .bind(&self.released_specs)
-            .execute(&mut *self.transaction)
-            .await?;
-        }
-        self.transaction.commit().await?;
-        Ok(self.revision - i64::from(!self.is_changed))
-    }
-}
-
-fn column<'a, T>(rows: &'a [Resource], cell: impl Fn(&'a Resource) -> T) -> Vec<T> {
-    rows.iter().map(cell).collect()
 }

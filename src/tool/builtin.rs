@@ -1,6 +1,7 @@
 //! Built-in tools: each is a typed argument struct, from which its schema is derived, and an async function.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -12,8 +13,13 @@ use serde_json::{Value, json};
 
 use super::{Handler, Invocation, Tool, Toolset};
 use crate::config::Cents;
-use crate::mcp::{Content, Failure, write_success};
+use crate::http::Page;
+use crate::mcp::{Content, Failure, FailureCode, write_success};
 use crate::openapi::Checker;
+
+/// Past every wait inside one, unless PostgreSQL has frozen in the middle of a statement.
+const DEADLINE: Duration = Duration::from_secs(180);
+const DEFAULT_PAGE: u16 = 25;
 
 /// Implemented by the struct of a tool's arguments. Its doc comment is the description that the model reads.
 pub trait Builtin: DeserializeOwned + JsonSchema + Send + 'static {
@@ -22,12 +28,18 @@ pub trait Builtin: DeserializeOwned + JsonSchema + Send + 'static {
     /// What the tools of its family share.
     type State: Send + Sync;
 
-    /// Gives the text of the result.
+    /// What it gives is sent as JSON text.
     fn run(
         self,
         state: &Self::State,
         invocation: Invocation<'_>,
-    ) -> impl Future<Output = Result<String, Failure>> + Send;
+    ) -> impl Future<Output = Result<Value, Failure>> + Send;
+}
+
+/// The page that a tool's `limit` and `cursor` ask for.
+pub fn page<C: DeserializeOwned>(limit: Option<u16>, cursor: Option<&str>) -> Result<Page<C>, Failure> {
+    Page::new(limit.unwrap_or(DEFAULT_PAGE).into(), cursor)
+        .ok_or_else(|| Failure::invalid_arguments("`cursor` must be the `next_cursor` of an earlier result"))
 }
 
 pub struct Family<S> {
@@ -101,7 +113,10 @@ impl<B: Builtin> Handler for Typed<B> {
         Box::pin(async move {
             let arguments: Result<B, _> = serde_json::from_str(&invocation.call.arguments.to_json());
             let arguments = arguments.map_err(|error| Failure::invalid_arguments(error.to_string()))?;
-            write_success(out, [Content::Text(&arguments.run(&self.state, invocation).await?)]);
+            let result = tokio::time::timeout(DEADLINE, arguments.run(&self.state, invocation)).await;
+            let result =
+                result.map_err(|_| Failure::new(FailureCode::Timeout, "the tool did not finish in time"))??;
+            write_success(out, [Content::Text(&result.to_string())]);
             Ok(())
         })
     }

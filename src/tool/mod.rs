@@ -1,5 +1,6 @@
 //! What a family implements, and what its handlers may use.
 
+mod agent;
 mod bucket;
 mod builtin;
 mod picks;
@@ -14,15 +15,18 @@ use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
+pub use agent::Agent;
 pub use bucket::{Bucket, Buckets};
-pub use builtin::{Builtin, Family};
+pub use builtin::{Builtin, Family, page};
 pub use picks::Picks;
 
 use crate::config::Cents;
 use crate::json::Json;
 use crate::mcp::{Call, Failure, Mirror};
 use crate::openapi::Checker;
+use crate::store::CallPool;
 use crate::upstream::Client;
+use crate::usage::WriterHandle;
 use search::Index;
 
 /// One call, and all that its handler may use.
@@ -30,12 +34,27 @@ use search::Index;
 pub struct Invocation<'a> {
     /// Its arguments have been checked.
     pub call: Call<'a>,
-    /// The calling agent's.
-    pub picks: &'a Picks,
+    pub agent: &'a Agent,
+    /// Empty if the call names none.
+    pub session: &'a str,
+    pub services: &'a Services,
+    pub tools: &'a dyn Tools,
     /// That of the worker that the call runs on.
     pub client: &'a Client,
     /// Takes notifications for a caller that can be sent some before the answer.
     pub events: Option<&'a mpsc::Sender<Vec<u8>>>,
+}
+
+/// What built-in tools read and write.
+pub struct Services {
+    pub db: Arc<CallPool>,
+    pub writer: WriterHandle,
+}
+
+/// The calling agent's other tools.
+pub trait Tools: Sync {
+    /// Checked, approved, priced and logged like a call of the agent's own. Gives the MCP result.
+    fn call<'a>(&'a self, name: &'a str, arguments: &'a Value) -> BoxFuture<'a, Result<Vec<u8>, Failure>>;
 }
 
 pub trait Handler: Send + Sync {

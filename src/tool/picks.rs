@@ -3,16 +3,20 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use serde_json::{Value, json};
 
 use super::search::rank;
 use super::{Tool, Toolset};
 use crate::config;
 use crate::http::Rope;
+use crate::json::Tape;
 use crate::mcp::list_rope;
 
 pub struct Picks {
     pub tools: HashMap<Arc<str>, Arc<Tool>>,
+    /// Those whose calls wait for approval.
+    pub held: HashSet<Arc<str>>,
     /// The `tools/list` answer up to its id, as slices of its toolsets' definitions.
     pub list: Rope,
     /// With tool search, the tools that are found and not listed.
@@ -36,22 +40,53 @@ impl Shelf {
     }
 }
 
+/// What the agent picks from `sources`, and all of `built_in` that it does not exclude.
+fn shelves(config: &config::Agent, sources: &[&Arc<Toolset>], built_in: &[&Arc<Toolset>]) -> [Vec<Shelf>; 2] {
+    let picked = sources.iter().map(|toolset| {
+        Shelf::new(toolset, matching(config, toolset), |name| {
+            !config.excludes(name) && !is_shadowed(name, toolset, sources)
+        })
+    });
+    let built_in =
+        built_in.iter().map(|family| Shelf::new(family, 0..family.tools.len(), |name| !config.excludes(name)));
+    [picked.filter(|shelf| !shelf.places.is_empty()).collect(), built_in.collect()]
+}
+
+/// A server with no prefix must not answer to a pattern that is meant for another.
+fn is_shadowed(name: &str, toolset: &Toolset, sources: &[&Arc<Toolset>]) -> bool {
+    let mut prefixes = sources.iter().map(|other| &other.prefix).filter(|prefix| !prefix.is_empty());
+    toolset.prefix.is_empty() && prefixes.any(|prefix| name.starts_with(prefix))
+}
+
 impl Picks {
-    /// The agent picks from `sources`, and has all of `built_in` that it does not exclude.
-    pub fn new(config: &config::Agent, sources: &[&Arc<Toolset>], built_in: &[&Arc<Toolset>]) -> Self {
-        let picked = sources.iter().map(|toolset| {
-            // A server with no prefix must not answer to a pattern that is meant for another.
-            let is_shadowed = |name: &str| {
-                let mut prefixes = sources.iter().map(|other| &other.prefix).filter(|prefix| !prefix.is_empty());
-                toolset.prefix.is_empty() && prefixes.any(|prefix| name.starts_with(prefix))
-            };
-            Shelf::new(toolset, matching(config, toolset), |name| !config.excludes(name) && !is_shadowed(name))
+    /// The tools that an agent with this config would have.
+    pub fn names(config: &config::Agent, sources: &[&Arc<Toolset>], built_in: &[&Arc<Toolset>]) -> BTreeSet<Arc<str>> {
+        shelves(config, sources, built_in)
+            .iter()
+            .flatten()
+            .flat_map(Shelf::tools)
+            .map(|tool| Arc::clone(&tool.name))
+            .collect()
+    }
+
+    /// The Builder's: it calls only `family`, and finds but cannot call every tool of `sources`.
+    pub fn of_builder(sources: &[&Arc<Toolset>], family: &Arc<Toolset>) -> Self {
+        let whole = sources.iter().map(|toolset| {
+            toolset.index();
+            Shelf::new(toolset, 0..toolset.tools.len(), |name| !is_shadowed(name, toolset, sources))
         });
-        let picked: Vec<_> = picked.filter(|shelf| !shelf.places.is_empty()).collect();
+        Self { unlisted: whole.collect(), ..Self::new(&config::Agent::default(), &[], &[family]) }
+    }
+
+    /// The sources that [`Picks::search`] looks in.
+    pub fn searched(&self) -> Vec<&Arc<Toolset>> {
+        self.unlisted.iter().map(|shelf| &shelf.toolset).collect()
+    }
+
+    pub fn new(config: &config::Agent, sources: &[&Arc<Toolset>], built_in: &[&Arc<Toolset>]) -> Self {
+        let [picked, built_in] = shelves(config, sources, built_in);
         let (mut listed, unlisted) = if config.tool_search { (Vec::new(), picked) } else { (picked, Vec::new()) };
-        listed.extend(
-            built_in.iter().map(|family| Shelf::new(family, 0..family.tools.len(), |name| !config.excludes(name))),
-        );
+        listed.extend(built_in);
 
         // What is slow is done now, off the call path.
         let mut tools = HashMap::default();
@@ -67,23 +102,22 @@ impl Picks {
         let definitions = listed.iter().flat_map(|shelf| {
             Rope::slices(&shelf.toolset.definitions, shelf.tools().map(|tool| tool.definition.clone()))
         });
-        Self { tools, list: list_rope(definitions.collect()), unlisted }
+        let held = tools.keys().filter(|name| config.asks(name)).cloned().collect();
+        Self { tools, held, list: list_rope(definitions.collect()), unlisted }
     }
 
     /// The definitions of the unlisted tools that fit `query` best.
-    pub fn search(&self, query: &str, limit: usize) -> Vec<&[u8]> {
+    pub fn search(&self, query: &str, limit: usize) -> Value {
         let shelves: Vec<_> = self.unlisted.iter().map(|shelf| (shelf.toolset.index(), &shelf.places[..])).collect();
         let named = self.unlisted.iter().enumerate().find_map(|(at, shelf)| {
             let place = *shelf.toolset.by_name.get(query.trim())?;
             shelf.places.binary_search(&place).is_ok().then_some((at, place))
         });
         let ranked = rank(&shelves, query, limit).into_iter().filter(|found| Some(*found) != named);
-        named
-            .into_iter()
-            .chain(ranked)
-            .take(limit)
-            .map(|(at, place)| self.unlisted[at].toolset.definition(place))
-            .collect()
+        let found = named.into_iter().chain(ranked).take(limit).filter_map(|(at, place)| {
+            Some(Tape::parse(self.unlisted[at].toolset.definition(place), &mut Vec::new()).ok()?.root().to_value())
+        });
+        json!({"tools": Value::from_iter(found)})
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod client;
 mod connect;
+mod courier;
 mod credential;
 mod fetch;
 pub mod oauth;
@@ -15,6 +16,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls_platform_verifier::BuilderVerifierExt;
 
 pub use client::{Client, Follow, MAX_REPLY_LEN, Origin, Reply, read_reply};
+pub use courier::Courier;
 pub use credential::{Credential, Mask, Placement};
 pub use policy::{AddressPolicy, Rule};
 

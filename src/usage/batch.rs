@@ -8,10 +8,12 @@ use serde::Serialize;
 use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
+use super::alerts::Alerts;
 use super::record::Row;
+use super::sessions::Activity;
 use super::spool::Segment;
 use crate::config::{AgentId, Cents, WorkspaceId};
-use crate::json::write_string;
+use crate::json::{storable, write_string};
 use crate::mcp::FailureCode;
 use crate::store::{BEGIN_WRITE, StoreError};
 
@@ -31,6 +33,9 @@ pub struct Batch {
     pub rows: usize,
     /// Sorted, as the rollups are, so that replicas lock rows in one order.
     pub debits: BTreeMap<WorkspaceId, Cents>,
+    pub spending: BTreeMap<(AgentId, NaiveDate), Cents>,
+    sessions: Activity,
+    alerts: Alerts,
     days: Vec<NaiveDate>,
     copy: Vec<u8>,
     rollups: String,
@@ -63,8 +68,11 @@ impl Batch {
         let mut copy = Vec::with_capacity(rows.len() * 240 + 32);
         copy.put_slice(b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0");
         let mut hours: BTreeMap<_, Sums> = BTreeMap::new();
+        let (mut sessions, mut alerts) = (Activity::default(), Alerts::default());
         for row in rows {
             write_copy_row(&mut copy, row);
+            sessions.add_call(row);
+            alerts.note_failure(row);
             let tool = if row.error_code == FailureCode::UnknownTool.as_str() { "" } else { row.tool };
             let sums = hours.entry((row.workspace, row.created_at / HOUR, row.agent, tool)).or_default();
             sums.calls += 1;
@@ -78,16 +86,31 @@ impl Batch {
 
         let time = |micros| DateTime::from_timestamp_micros(micros).unwrap_or_default();
         let (mut debits, mut days, mut rollups) = (BTreeMap::<_, Cents>::new(), BTreeSet::new(), Vec::new());
+        let mut spending = BTreeMap::<_, Cents>::new();
         for (&(workspace_id, hour, agent_id, tool_name), sums) in &hours {
+            let (hour, last_call_at) = (time(hour * HOUR), time(sums.last_call_at));
             if !sums.cost_cents.is_zero() {
                 debits.entry(workspace_id).or_default().0 += sums.cost_cents.0;
+                spending.entry((agent_id, hour.date_naive())).or_default().0 += sums.cost_cents.0;
+                alerts.note_debit(workspace_id, agent_id, hour.date_naive());
             }
-            let (hour, last_call_at) = (time(hour * HOUR), time(sums.last_call_at));
             days.insert(hour.date_naive());
             rollups.push(Rollup { workspace_id, hour, agent_id, tool_name, sums, last_call_at });
         }
         let rollups = serde_json::to_string(&rollups).unwrap_or_default();
-        Self { segment, start, end, rows: rows.len(), debits, days: days.into_iter().collect(), copy, rollups }
+        Self {
+            segment,
+            start,
+            end,
+            rows: rows.len(),
+            debits,
+            spending,
+            sessions,
+            alerts,
+            days: days.into_iter().collect(),
+            copy,
+            rollups,
+        }
     }
 
     /// Stores the batch if the segment's cursor stands at its start, and gives where the cursor stands now. So it may be
@@ -142,6 +165,18 @@ impl Batch {
         .bind(Vec::from_iter(self.debits.values().map(|debit| debit.0)))
         .execute(&mut *transaction)
         .await?;
+        sqlx::query(
+            "INSERT INTO agent_spending AS old (agent_id, day, spent_cents)
+            SELECT id, day, units * 0.0001 FROM unnest($1, $2, $3) AS t(id, day, units)
+            ON CONFLICT (agent_id, day) DO UPDATE SET spent_cents = old.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
+        )
+        .bind(Vec::from_iter(self.spending.keys().map(|(agent, _)| agent.0)))
+        .bind(Vec::from_iter(self.spending.keys().map(|(_, day)| *day)))
+        .bind(Vec::from_iter(self.spending.values().map(|debit| debit.0)))
+        .execute(&mut *transaction)
+        .await?;
+        self.sessions.store(&mut transaction).await?;
+        self.alerts.raise(&mut transaction).await?;
         transaction.commit().await?;
         Ok(self.end)
     }
@@ -170,18 +205,21 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
     field(out, |out| out.put_slice(if row.error_code.is_empty() { b"success" } else { b"error" }));
     field(out, |out| {
         out.put_slice(b"\x01{\"tool_name\":");
-        // PostgreSQL refuses a NUL in text, and one refused row would block its batch for ever.
-        if row.tool.contains('\0') {
-            write_string(out, &row.tool.replace('\0', "\u{fffd}"));
-        } else {
-            write_string(out, row.tool);
-        }
+        // One row that PostgreSQL refused would block its batch for ever.
+        write_string(out, &storable(row.tool));
         out.put_slice(b",\"deployed_agent_id\":\"");
         out.put_slice(row.agent.0.hyphenated().encode_lower(&mut Uuid::encode_buffer()).as_bytes());
-        if !row.error_code.is_empty() {
-            out.put_slice(b"\",\"error_code\":\"");
-            out.put_slice(row.error_code.as_bytes());
+        out.push(b'"');
+        let rest = [
+            (r#","error_code":"#, row.error_code),
+            (r#","session_id":"#, row.session),
+            (r#","arguments":"#, row.arguments),
+            (r#","result":"#, row.result),
+        ];
+        for (key, text) in rest.into_iter().filter(|(_, text)| !text.is_empty()) {
+            out.put_slice(key.as_bytes());
+            write_string(out, &storable(text));
         }
-        out.put_slice(b"\"}");
+        out.push(b'}');
     });
 }

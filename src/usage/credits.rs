@@ -1,9 +1,12 @@
-//! Top-ups, and balances as PostgreSQL has them.
+//! Top-ups, balances as PostgreSQL has them, and the ledger that adds up to those.
 
+use chrono::{DateTime, Utc};
 use serde::Serialize;
+use serde_json::json;
 use sqlx::PgExecutor;
 
 use crate::config::{Cents, WorkspaceId};
+use crate::store::audit::{self, Actor, Deed};
 use crate::store::{BEGIN_WRITE, Store};
 
 /// Keeps every sum well inside 64 bits.
@@ -11,7 +14,7 @@ const MAX_CREDITED: Cents = Cents(Cents::MAX.0 * 100);
 
 #[derive(Debug, Default, Serialize)]
 pub struct Balance {
-    balance_cents: Cents,
+    pub balance_cents: Cents,
     pub credited_cents: Cents,
     spent_cents: Cents,
 }
@@ -35,9 +38,15 @@ pub async fn balance(db: impl PgExecutor<'_>, workspace: WorkspaceId) -> sqlx::R
 }
 
 /// Adds `amount` once, however often it is asked with the same `key`.
-pub async fn top_up(store: &Store, workspace: WorkspaceId, amount: Cents, key: &str) -> Result<Balance, TopUpError> {
+pub async fn top_up(
+    store: &Store,
+    actor: Actor,
+    workspace: WorkspaceId,
+    amount: Cents,
+    key: &str,
+) -> Result<Balance, TopUpError> {
     let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
-    sqlx::query(
+    let added = sqlx::query(
         "WITH added AS (INSERT INTO top_ups VALUES ($1, $2, $3 * 0.0001) ON CONFLICT DO NOTHING RETURNING amount_cents)
         INSERT INTO balances (workspace_id, credited_cents) SELECT $1, amount_cents FROM added
         ON CONFLICT (workspace_id) DO UPDATE
@@ -59,6 +68,48 @@ pub async fn top_up(store: &Store, workspace: WorkspaceId, amount: Cents, key: &
     if balance.credited_cents > MAX_CREDITED {
         return Err(TopUpError::TooMuch);
     }
+    if added.rows_affected() > 0 {
+        let detail = json!({"amount_cents": amount, "idempotency_key": key});
+        audit::record(&mut transaction, actor, &[Deed::new(workspace.0, "credits.add", "credits".into(), detail)])
+            .await?;
+    }
     transaction.commit().await?;
     Ok(balance)
+}
+
+/// A top-up, or the charges of one hour, which are negative.
+#[derive(Serialize, sqlx::FromRow)]
+pub struct LedgerEntry {
+    kind: String,
+    pub at: DateTime<Utc>,
+    #[sqlx(try_from = "i64")]
+    amount_cents: Cents,
+    pub idempotency_key: Option<String>,
+}
+
+/// Newest first. Charges are read from the rollups, which are written with the debits and outlive the usage rows.
+pub async fn ledger(
+    db: impl PgExecutor<'_>,
+    workspace: WorkspaceId,
+    before: Option<&(DateTime<Utc>, String)>,
+    limit: i64,
+) -> sqlx::Result<Vec<LedgerEntry>> {
+    sqlx::query_as(
+        "SELECT kind, at, (amount * 10000)::bigint AS amount_cents, nullif(key, '') AS idempotency_key FROM (
+            (SELECT 'top_up' AS kind, created_at AS at, amount_cents AS amount, idempotency_key AS key FROM top_ups
+                WHERE workspace_id = $1 AND ($2 IS NULL OR (created_at, idempotency_key) < ($2, $3))
+                ORDER BY at DESC, key DESC LIMIT $4)
+            UNION ALL
+            (SELECT 'charges', hour, -sum(cost_cents), '' FROM usage_hourly
+                WHERE workspace_id = $1 AND cost_cents > 0 AND ($2 IS NULL OR (hour <= $2 AND (hour, '') < ($2, $3)))
+                GROUP BY hour ORDER BY hour DESC LIMIT $4)
+        ) entries ORDER BY at DESC, key DESC LIMIT $4",
+    )
+    .bind(workspace.0)
+    .bind(before.map(|(time, _)| time))
+    .bind(before.map(|(_, key)| key))
+    .bind(limit)
+    .persistent(false)
+    .fetch_all(db)
+    .await
 }

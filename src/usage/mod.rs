@@ -1,18 +1,23 @@
-//! Credits and the usage log.
+//! Credits, budgets and the usage log.
 //!
 //! A call reserves its price in memory, and appends its row to the spool before it is answered. The writer streams
 //! the spool to PostgreSQL in batches, each with its debits, its rollups and the spool's cursor in one transaction.
 
+mod alerts;
 mod batch;
+pub mod compute;
 pub mod credits;
 mod record;
 pub mod report;
+pub mod sessions;
+mod spending;
 mod spool;
 mod wallet;
 mod writer;
 
 pub use batch::LATENCY_BOUNDS_MS;
-pub use record::Row;
+pub use record::{MAX_PAYLOAD_LEN, Row};
+pub use spending::{Hold, Spending};
 pub use spool::Spool;
 pub use wallet::{Reservation, Wallet, Wallets};
 pub use writer::{Writer, WriterHandle, expire_rows};

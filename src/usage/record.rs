@@ -1,17 +1,23 @@
 //! A usage row as the spool holds it.
 //!
 //! A record is its payload's length (u16) and CRC-32 (u32), then the payload: three UUIDs, the time in microseconds
-//! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Numbers are little-endian.
+//! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Up to three more follow,
+//! each after its length (u16). Numbers are little-endian.
 
 use bytes::{Buf, BufMut};
+use chrono::{DateTime, NaiveDate};
+use smallvec::SmallVec;
 use uuid::Uuid;
 
 use crate::config::{AgentId, Cents, WorkspaceId};
+use crate::json::clip;
 
 const HEAD_LEN: usize = 6;
 const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
 const MAX_TEXT_LEN: usize = 128;
-pub const MAX_RECORD_LEN: usize = HEAD_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN);
+/// Of recorded arguments, and of a recorded result.
+pub const MAX_PAYLOAD_LEN: usize = 8 << 10;
+const MAX_RECORD_LEN: usize = HEAD_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 3 * (2 + MAX_PAYLOAD_LEN);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row<'a> {
@@ -27,25 +33,40 @@ pub struct Row<'a> {
     pub tool: &'a str,
     /// Empty for a success.
     pub error_code: &'a str,
+    /// Empty if the call named none.
+    pub session: &'a str,
+    /// These two are empty unless the agent has its payloads recorded.
+    pub arguments: &'a str,
+    pub result: &'a str,
 }
 
 impl<'a> Row<'a> {
-    pub fn encode<'b>(&self, buffer: &'b mut [u8; MAX_RECORD_LEN]) -> &'b [u8] {
-        let (mut head, payload) = buffer.split_at_mut(HEAD_LEN);
-        let mut rest = &mut *payload;
-        [self.id, self.workspace.0, self.agent.0].iter().for_each(|id| rest.put_slice(id.as_bytes()));
-        rest.put_i64_le(self.created_at);
-        rest.put_i64_le(self.cost.0);
-        rest.put_u32_le(self.latency_ms);
+    pub fn encode(&self) -> SmallVec<[u8; 384]> {
+        let mut record = SmallVec::from_slice(&[0; HEAD_LEN]);
+        [self.id, self.workspace.0, self.agent.0].iter().for_each(|id| record.extend_from_slice(id.as_bytes()));
+        record.extend_from_slice(&self.created_at.to_le_bytes());
+        record.extend_from_slice(&self.cost.0.to_le_bytes());
+        record.extend_from_slice(&self.latency_ms.to_le_bytes());
         for text in [self.provider, self.tool, self.error_code] {
             let text = &text[..text.floor_char_boundary(MAX_TEXT_LEN)];
-            rest.put_u8(text.len() as u8);
-            rest.put_slice(text.as_bytes());
+            record.push(text.len() as u8);
+            record.extend_from_slice(text.as_bytes());
         }
-        let len = MAX_RECORD_LEN - HEAD_LEN - rest.len();
-        head.put_u16_le(len as u16);
-        head.put_u32_le(crc32fast::hash(&payload[..len]));
-        &buffer[..HEAD_LEN + len]
+        let extras = [self.session, self.arguments, self.result];
+        for text in &extras[..extras.iter().rposition(|text| !text.is_empty()).map_or(0, |last| last + 1)] {
+            let text = clip(text, MAX_PAYLOAD_LEN);
+            record.extend_from_slice(&(text.len() as u16).to_le_bytes());
+            record.extend_from_slice(text.as_bytes());
+        }
+        let (mut head, payload) = record.split_at_mut(HEAD_LEN);
+        head.put_u16_le(payload.len() as u16);
+        head.put_u32_le(crc32fast::hash(payload));
+        record
+    }
+
+    /// In UTC.
+    pub fn day(&self) -> NaiveDate {
+        DateTime::from_timestamp_micros(self.created_at).unwrap_or_default().date_naive()
     }
 
     /// The row that `bytes` starts with and its length, if a whole, undamaged record is there.
@@ -55,9 +76,9 @@ impl<'a> Row<'a> {
         let mut payload = bytes.get(..len).filter(|payload| is_plausible && crc32fast::hash(payload) == checksum)?;
         let [id, workspace, agent] = [(); 3].map(|()| Uuid::from_u128(payload.get_u128()));
         let (created_at, cost, latency_ms) = (payload.get_i64_le(), Cents(payload.get_i64_le()), payload.get_u32_le());
-        let mut text = || {
-            let len = payload.try_get_u8().ok()?;
-            std::str::from_utf8(payload.split_off(..usize::from(len))?).ok()
+        let mut text = |width: usize| {
+            let len = if payload.is_empty() { 0 } else { payload.try_get_uint_le(width).ok()? };
+            std::str::from_utf8(payload.split_off(..len as usize)?).ok()
         };
         let (workspace, agent) = (WorkspaceId(workspace), AgentId(agent));
         let row = Self {
@@ -67,9 +88,12 @@ impl<'a> Row<'a> {
             created_at,
             cost,
             latency_ms,
-            provider: text()?,
-            tool: text()?,
-            error_code: text()?,
+            provider: text(1)?,
+            tool: text(1)?,
+            error_code: text(1)?,
+            session: text(2)?,
+            arguments: text(2)?,
+            result: text(2)?,
         };
         Some((row, HEAD_LEN + len))
     }
@@ -106,11 +130,24 @@ mod tests {
     fn row(tool: &str) -> Row<'_> {
         let [id, workspace, agent] = [1, 2, 3].map(Uuid::from_u128);
         let (workspace, agent) = (WorkspaceId(workspace), AgentId(agent));
-        Row { id, workspace, agent, created_at: 4, cost: Cents(5), latency_ms: 6, provider: "p", tool, error_code: "" }
+        Row {
+            id,
+            workspace,
+            agent,
+            created_at: 4,
+            cost: Cents(5),
+            latency_ms: 6,
+            provider: "p",
+            tool,
+            error_code: "",
+            session: "",
+            arguments: "",
+            result: "",
+        }
     }
 
     fn spool(tools: &[&str]) -> Vec<u8> {
-        tools.iter().flat_map(|tool| row(tool).encode(&mut [0; MAX_RECORD_LEN]).to_vec()).collect()
+        tools.iter().flat_map(|tool| row(tool).encode()).collect()
     }
 
     #[test]
@@ -133,6 +170,19 @@ mod tests {
         let cut = &bytes[..bytes.len() - 1];
         assert_eq!((decode_all(cut, false).consumed, decode_all(cut, false).damaged), (bytes.len() / 2, 0));
         assert_eq!((decode_all(cut, true).consumed, decode_all(cut, true).rows.len()), (cut.len(), 1));
+    }
+
+    #[test]
+    fn a_session_and_payloads_are_kept_up_to_their_cap() {
+        let long = "x".repeat(MAX_PAYLOAD_LEN + 1);
+        for (session, arguments, result) in
+            [("s", "", ""), ("", "{}", ""), ("", "", "r"), ("s", &long[1..], &long[1..])]
+        {
+            let row = Row { session, arguments, result, ..row("a") };
+            assert_eq!(Row::decode(&row.encode()).unwrap().0, row);
+        }
+        let record = Row { result: &long, ..row("a") }.encode();
+        assert_eq!(Row::decode(&record).unwrap().0.result, long[4..].to_owned() + "…");
     }
 
     #[test]

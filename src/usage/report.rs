@@ -2,19 +2,28 @@
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
-use serde_json::Value;
-use sqlx::PgExecutor;
+use serde_json::{Value, json};
+use sqlx::{AssertSqlSafe, PgExecutor};
 use uuid::Uuid;
 
+use super::LATENCY_BOUNDS_MS;
 use crate::config::{Cents, WorkspaceId};
 
 pub struct Filter {
     pub workspace: WorkspaceId,
     pub agent: Option<Uuid>,
     pub tool: Option<String>,
+    /// Rollups do not know it.
+    pub session: Option<String>,
     pub since: Option<DateTime<Utc>>,
     /// Exclusive.
     pub until: Option<DateTime<Utc>>,
+}
+
+impl Filter {
+    pub fn of(workspace: WorkspaceId, agent: Option<Uuid>) -> Self {
+        Self { workspace, agent, tool: None, session: None, since: None, until: None }
+    }
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -28,6 +37,23 @@ pub struct LoggedCall {
     latency_ms: i32,
     pub created_at: DateTime<Utc>,
     metadata: Value,
+}
+
+impl LoggedCall {
+    pub fn cursor(&self) -> (DateTime<Utc>, Uuid) {
+        (self.created_at, self.id)
+    }
+
+    /// As a model is shown it: flat, with none of the keys of its metadata that are named in `without`.
+    pub fn brief(mut self, without: &[&str]) -> Value {
+        let mut call = json!({"at": self.created_at, "status": self.status, "cost_cents": self.cost_cents, "latency_ms": self.latency_ms});
+        let metadata = self.metadata.as_object_mut().map(std::mem::take).unwrap_or_default();
+        metadata
+            .into_iter()
+            .filter(|(key, _)| !without.contains(&key.as_str()))
+            .for_each(|(key, value)| call[key] = value);
+        call
+    }
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -57,18 +83,25 @@ pub async fn calls(
 ) -> sqlx::Result<Vec<LoggedCall>> {
     let before = [before, filter.until.map(|until| (until, Uuid::nil()))].into_iter().flatten().min();
     sqlx::query_as(
-        "SELECT id, workspace_id, provider_id, (cost_cents * 10000)::bigint AS cost_cents, status, latency_ms, created_at, metadata
+        "WITH span AS (
+            SELECT min(started_at) AS first, max(last_active_at) AS last FROM agent_sessions WHERE workspace_id = $1 AND session_id = $9)
+        SELECT id, workspace_id, provider_id, (cost_cents * 10000)::bigint AS cost_cents, status, latency_ms, created_at, metadata
         FROM (
             SELECT DISTINCT hour FROM usage_hourly
             WHERE workspace_id = $1 AND ($2 IS NULL OR agent_id = $2) AND ($3 IS NULL OR tool_name IN ($3, ''))
                 AND ($4 IS NULL OR CASE WHEN $4 = 'success' THEN calls > errors ELSE errors > 0 END)
                 AND ($5 IS NULL OR hour > $5 - interval '1 hour') AND ($6 IS NULL OR hour <= $6)
+                AND ($9 IS NULL OR (hour > (SELECT first FROM span) - interval '1 hour'
+                    AND hour <= (SELECT last FROM span)))
             ORDER BY hour DESC
         ) hours, LATERAL (
             SELECT * FROM usage_logs
             WHERE workspace_id = $1 AND created_at >= hour AND created_at < hour + interval '1 hour'
                 AND ($2 IS NULL OR metadata ->> 'deployed_agent_id' = $2::text)
                 AND ($3 IS NULL OR metadata ->> 'tool_name' = $3)
+                AND ($9 IS NULL OR (metadata ->> 'session_id' = $9
+                    AND created_at >= (SELECT first FROM span)
+                    AND created_at <= (SELECT last FROM span)))
                 AND ($4 IS NULL OR $4 IN (status, metadata ->> 'error_code'))
                 AND ($5 IS NULL OR created_at >= $5) AND ($6 IS NULL OR (created_at <= $6 AND (created_at, id) < ($6, $7)))
             ORDER BY created_at DESC, id DESC LIMIT $8
@@ -81,8 +114,7 @@ pub async fn calls(
     .bind(status)
     .bind(filter.since)
     .bind(before.map(|(time, _)| time))
-    .bind(before.map(|(_, id)| id))
-    .bind(limit)
+    .bind(before.map(|(_, id)| id)).bind(limit).bind(&filter.session)
     .persistent(false)
     .fetch_all(db)
     .await
@@ -112,6 +144,65 @@ pub async fn hours(
     .bind(before.map(|(hour, ..)| hour))
     .bind(before.map(|(_, agent, _)| agent))
     .bind(before.map(|(.., tool)| tool))
+    .bind(limit)
+    .persistent(false)
+    .fetch_all(db)
+    .await
+}
+
+#[derive(sqlx::FromRow)]
+pub struct ToolTotals {
+    pub tool_name: String,
+    calls: i64,
+    errors: i64,
+    #[sqlx(try_from = "i64")]
+    cost_cents: Cents,
+    latency_ms_sum: i64,
+    latency_histogram: Vec<i64>,
+    last_call_at: DateTime<Utc>,
+}
+
+impl ToolTotals {
+    /// The bound of the bucket that holds the percentile. `None` for the last bucket, which has no bound.
+    fn percentile(&self, percent: i64) -> Option<u32> {
+        let mut seen = 0;
+        let bucket = self.latency_histogram.iter().position(|calls| {
+            seen += calls;
+            seen * 100 >= self.calls * percent
+        });
+        LATENCY_BOUNDS_MS.get(bucket?).copied()
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({
+            "tool_name": self.tool_name,
+            "calls": self.calls,
+            "errors": self.errors,
+            "cost_cents": self.cost_cents,
+            "mean_ms": self.latency_ms_sum / self.calls.max(1),
+            "p50_ms_at_most": self.percentile(50),
+            "p95_ms_at_most": self.percentile(95),
+            "last_call_at": self.last_call_at,
+        })
+    }
+}
+
+/// The sums of each tool over the hours from `filter.since` on, the most called first.
+pub async fn tools(db: impl PgExecutor<'_>, filter: &Filter, limit: Option<i64>) -> sqlx::Result<Vec<ToolTotals>> {
+    let buckets: Vec<_> = (1..=LATENCY_BOUNDS_MS.len() + 1).map(|at| format!("sum(latency_histogram[{at}])")).collect();
+    sqlx::query_as(AssertSqlSafe(format!(
+        "SELECT tool_name, sum(calls)::bigint AS calls, sum(errors)::bigint AS errors, (sum(cost_cents) * 10000)::bigint AS cost_cents,
+            sum(latency_ms_sum)::bigint AS latency_ms_sum, ARRAY[{}]::bigint[] AS latency_histogram, max(last_call_at) AS last_call_at
+        FROM usage_hourly
+        WHERE workspace_id = $1 AND ($2 IS NULL OR agent_id = $2) AND ($3 IS NULL OR tool_name = $3)
+            AND ($4 IS NULL OR hour > $4 - interval '1 hour')
+        GROUP BY tool_name ORDER BY calls DESC, tool_name LIMIT $5",
+        buckets.join(", ")
+    )))
+    .bind(filter.workspace.0)
+    .bind(filter.agent)
+    .bind(&filter.tool)
+    .bind(filter.since)
     .bind(limit)
     .persistent(false)
     .fetch_all(db)

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::record::{MAX_RECORD_LEN, Row};
+use super::record::Row;
 
 const HEADER: &[u8] = b"toolgate spool 1\n";
 const SEGMENT_LEN: u64 = 16 << 20;
@@ -83,15 +83,14 @@ impl Spool {
     }
 
     pub fn append(&self, row: &Row<'_>) -> io::Result<()> {
-        let mut buffer = [0; MAX_RECORD_LEN];
-        let record = row.encode(&mut buffer);
-        self.write(&mut self.files.lock().active, record)
+        let record = row.encode();
+        self.write(&mut self.files.lock().active, &record)
     }
 
     /// Keeps a row that [`Spool::append`] could not write, until the disk takes it.
     pub fn strand(&self, row: &Row<'_>) {
         let mut files = self.files.lock();
-        files.stranded.extend_from_slice(row.encode(&mut [0; MAX_RECORD_LEN]));
+        files.stranded.extend_from_slice(&row.encode());
         self.is_failing.store(true, Relaxed);
     }
 

@@ -6,15 +6,27 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
-use crate::config::{Cents, WorkspaceId};
+use super::Spending;
+use crate::config::{AgentId, Cents, WorkspaceId};
 
 /// Outlives snapshots, which point straight at its wallets.
 #[derive(Default)]
-pub struct Wallets(DashMap<WorkspaceId, Arc<Wallet>>);
+pub struct Wallets {
+    workspaces: DashMap<WorkspaceId, Arc<Wallet>>,
+    agents: DashMap<AgentId, Arc<Spending>>,
+}
 
 impl Wallets {
     pub fn of(&self, workspace: WorkspaceId) -> Arc<Wallet> {
-        Arc::clone(&self.0.entry(workspace).or_default())
+        Arc::clone(&self.workspaces.entry(workspace).or_default())
+    }
+
+    pub fn spending_of(&self, agent: AgentId) -> Arc<Spending> {
+        Arc::clone(&self.agents.entry(agent).or_default())
+    }
+
+    pub fn forget(&self, agent: AgentId) {
+        self.agents.remove(&agent);
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use chrono::NaiveDate;
 use sqlx::PgConnection;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -15,7 +16,7 @@ use super::batch::Batch;
 use super::record::decode_all;
 use super::spool::Segment;
 use super::{Spool, Wallets};
-use crate::config::{Cents, WorkspaceId};
+use crate::config::{AgentId, Cents, WorkspaceId};
 use crate::store::{Store, StoreError, in_time};
 
 /// Also how soon other replicas learn of this one's spending, and this one of theirs.
@@ -154,6 +155,9 @@ impl Writer {
             cursor.offset = in_time(batch.store(db)).await?;
             if cursor.offset == batch.end {
                 batch.debits.iter().for_each(|(workspace, debit)| self.wallets.of(*workspace).note_stored(*debit));
+                for (&(agent, day), debit) in &batch.spending {
+                    self.wallets.spending_of(agent).note_stored(day, *debit);
+                }
                 self.spool.note_stored(batch.end - batch.start);
                 self.health.rows_stored.fetch_add(batch.rows as u64, Relaxed);
             }
@@ -171,7 +175,11 @@ impl Writer {
             "SELECT horizon::text::bigint, workspace_id, (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint
             FROM pg_snapshot_xmin(pg_current_snapshot()) horizon LEFT JOIN balances ON changed_by >= $1::text::xid8",
         );
-        let balances: Vec<Balance> = in_time(query.bind(self.balances_seen).fetch_all(db)).await?;
+        let balances: Vec<Balance> = in_time(query.bind(self.balances_seen).fetch_all(&mut *db)).await?;
+        // An agent's spending changes only together with its workspace's balance.
+        if balances.iter().any(|(_, workspace, ..)| workspace.is_some()) {
+            self.read_spending(db).await?;
+        }
         for (horizon, workspace, credited, spent) in balances {
             self.balances_seen = horizon;
             if let (Some(workspace), Some(credited), Some(spent)) = (workspace, credited, spent) {
@@ -180,6 +188,18 @@ impl Writer {
                 wallet.note_spent(Cents(spent));
                 wallet.note_credited(Cents(credited));
             }
+        }
+        Ok(())
+    }
+
+    async fn read_spending(&self, db: &mut PgConnection) -> Result<(), StoreError> {
+        let query = sqlx::query_as(
+            "SELECT agent_id, day, (spent_cents * 10000)::bigint FROM agent_spending
+            WHERE changed_by >= $1::text::xid8 AND day > current_date - 33",
+        );
+        let totals: Vec<(Uuid, NaiveDate, i64)> = in_time(query.bind(self.balances_seen).fetch_all(db)).await?;
+        for (agent, day, total) in totals {
+            self.wallets.spending_of(AgentId(agent)).note_total(day, Cents(total));
         }
         Ok(())
     }
@@ -197,15 +217,12 @@ fn read_batch(segment: &Segment, cursor: &mut Cursor) -> io::Result<Batch> {
     Ok(Batch::new(segment.id, cursor.offset, cursor.offset + decoded.consumed as u64, &decoded.rows))
 }
 
-/// Drops whole days of rows once they are older than `days`, now and then every hour. The rollups stay.
-pub async fn expire_rows(store: Store, days: u32) {
-    loop {
-        let drop_old = sqlx::query_scalar("SELECT drop_usage_partitions((now() AT TIME ZONE 'UTC')::date - $1)");
-        match in_time(drop_old.bind(days.cast_signed()).fetch_one(&store.pool)).await {
-            Ok(0_i32) => {}
-            Ok(days) => tracing::info!(days, "dropped usage rows past their retention"),
-            Err(error) => tracing::warn!(%error, "cannot drop old usage rows; trying again in an hour"),
-        }
-        tokio::time::sleep(Duration::from_secs(3_600)).await;
+/// Drops whole days of rows once they are older than `days`, and the sessions that ended in them. The rollups stay.
+pub async fn expire_rows(store: &Store, days: u32) -> sqlx::Result<()> {
+    let drop_old = sqlx::query_scalar("SELECT drop_usage_partitions((now() AT TIME ZONE 'UTC')::date - $1)");
+    if let days @ 1_i32.. = drop_old.bind(days.cast_signed()).fetch_one(&store.pool).await? {
+        tracing::info!(days, "dropped usage rows past their retention");
     }
+    let forget = sqlx::query("DELETE FROM agent_sessions WHERE last_active_at < now() - make_interval(days => $1 + 1)");
+    forget.bind(days.cast_signed()).execute(&store.pool).await.map(drop)
 }

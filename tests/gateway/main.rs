@@ -2,17 +2,25 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
 mod admin;
+mod approvals;
+mod audit;
 mod billing;
+mod budgets;
+mod builder;
 mod commands;
+mod isolation;
 mod lifecycle;
 mod oauth;
 mod properties;
+mod prospector;
 mod protocol;
 mod remote;
 mod search;
+mod sessions;
 mod sites;
 mod sources;
 mod structure;
 mod support;
 mod upstreams;
 mod usage;
+mod webhooks;

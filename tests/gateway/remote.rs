@@ -231,3 +231,28 @@ async fn addresses_in_oauth_metadata_obey_the_address_policy() {
     }
     assert_eq!((closed.count(), open.count()), (0, 1));
 }
+
+#[tokio::test]
+async fn a_server_that_changes_its_tools_is_announced_once_for_each_change() {
+    let (far, receiver) = (Far::start().await, Upstream::ok().await);
+    let (gateway, _) = far.deploy(json!({})).await;
+    gateway.admin("PUT workspaces/acme/webhooks/ops", json!({"url": receiver.url, "events": ["tools.changed"]})).await;
+    far.offer(json!([tool("New", "Is new")]));
+    refresh(&gateway).await;
+    refresh(&gateway).await;
+    gateway.admin(&format!("POST {SERVER}/accept"), json!({"all": true})).await;
+    assert_eq!(gateway.items("webhooks/ops/deliveries").await.len(), 1);
+    receiver.reaches(1).await;
+    let data = serde_json::from_slice::<Value>(receiver.last().body()).unwrap()["data"].take();
+    assert_eq!(data, json!({"mcp_server": "far", "waiting": ["New"], "applied": ["far_list_issues"]}));
+}
+
+#[tokio::test]
+async fn a_new_prefix_frees_no_tool_from_approval() {
+    let far = Far::start().await;
+    let (gateway, _) = far.deploy(json!({})).await;
+    gateway.admin("PUT workspaces/acme/agents/bot", json!({"tools": ["*"], "always_ask": ["far_*"]})).await;
+    let moved = json!({"url": format!("{}/mcp", far.upstream.url), "prefix": "near"});
+    let (status, answer) = gateway.ask(&format!("PUT {SERVER}"), moved).await;
+    assert!(status == 409 && answer.to_string().contains("near_list_issues"), "{answer}");
+}

@@ -12,7 +12,7 @@ const LAYERS: [&str; 14] = [
     "snapshot",
     "families",
     "tool",
-    "upstream usage",
+    "upstream workspace approvals usage",
     "store",
     "openapi sites mcp",
     "http",

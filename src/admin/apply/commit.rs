@@ -11,30 +11,34 @@ use super::{Options, rules};
 use crate::admin::access::missing;
 use crate::admin::servers::checks;
 use crate::admin::{Admin, Caller};
-use crate::config::{self, Config, Problem, Slug, Source, SourceKind, Workspace, random_token};
+use crate::config::{
+    self, Config, Feature, KeyScope, Problem, Slug, Source, SourceKind, Workspace, WorkspaceSettings, random_token,
+};
 use crate::families::api::StoredSource;
 use crate::families::remote::{self, StoredServer};
 use crate::http::ApiError;
 use crate::snapshot::SiteState;
+use crate::store::Edit;
 use crate::store::keys::{self, NewKey};
-use crate::store::resources::{self, Collection, Edit, Kind, Resource};
+use crate::store::resources::{self, Collection, Kind, Resource};
+use crate::workspace::leads::Leads;
 
-struct Commit<'a> {
-    admin: &'a Admin,
-    edit: Edit,
+pub(super) struct Commit<'a> {
+    pub admin: &'a Admin,
+    pub edit: Edit,
     prepared: &'a mut Prepared,
     options: Options,
-    report: Report,
-    conflicts: Vec<Problem>,
+    pub report: Report,
+    pub conflicts: Vec<Problem>,
     /// A source was edited after it was prepared.
     is_overtaken: bool,
 }
 
 /// A collection, its path in the config, and those of its rows that matter to this apply.
-struct Section {
-    collection: Collection,
-    path: String,
-    rows: HashMap<String, Resource>,
+pub(super) struct Section {
+    pub collection: Collection,
+    pub path: String,
+    pub rows: HashMap<String, Resource>,
 }
 
 impl Admin {
@@ -48,7 +52,7 @@ impl Admin {
     ) -> Result<Option<(Report, Option<i64>)>, ApiError> {
         let report =
             Report { dry_run: options.dry_run, warnings: std::mem::take(&mut prepared.warnings), ..Report::default() };
-        let edit = Edit::begin(self.store()).await?;
+        let edit = Edit::begin(self.store(), caller.actor()).await?;
         let mut commit =
             Commit { admin: self, edit, prepared, options, report, conflicts: Vec::new(), is_overtaken: false };
 
@@ -63,13 +67,15 @@ impl Admin {
                 Caller::Workspace { id, .. } if row.is_none_or(|row| row.id != *id) => {
                     caller.must_be_operator("create workspaces")?
                 }
-                _ => commit.workspace(&mut workspaces, slug, workspace, &known).await?,
+                _ => commit.workspace(caller, &mut workspaces, slug, workspace, &known).await?,
             }
         }
         if options.prune && !options.spare_data_apis {
             commit.prune(&mut data_apis).await?;
         }
         commit.check_prefixes(&data_apis, SourceKind::DataApi, &config.data_apis);
+
+        commit.check_holds().await?;
 
         let Commit { edit, prepared, mut report, conflicts, is_overtaken, .. } = commit;
         if !prepared.problems.is_empty() {
@@ -85,6 +91,7 @@ impl Admin {
             (false, false) => Some((report, Some(edit.commit().await?))),
             (false, true) => {
                 report.keys.clear();
+                report.secrets.clear();
                 Some((report, None))
             }
         })
@@ -122,6 +129,7 @@ impl Commit<'_> {
 
     async fn workspace(
         &mut self,
+        caller: &Caller,
         all: &mut Section,
         slug: &Slug,
         workspace: &Workspace,
@@ -140,7 +148,20 @@ impl Commit<'_> {
                     Problem::new(format!("{parent}data_apis[{at}]"), format!("there is no data API `{api}`"))
                 });
                 self.prepared.problems.extend(unknown);
-                let (id, row) = self.plain(all, slug, settings, || "{}".into())?;
+                let mut settings = settings.clone();
+                if let Some(old) = all.rows.get(slug.as_str()).filter(|_| !caller.is_operator()) {
+                    let WorkspaceSettings { features, .. } = old.body()?;
+                    if workspace.names_features && settings.features != features {
+                        caller.must_be_operator("set features")?;
+                    }
+                    settings.features = features;
+                }
+                if !workspace.lead_lists.is_empty() && !settings.features.contains(&Feature::Prospector) {
+                    self.report
+                        .warnings
+                        .push(format!("{parent}lead_lists: agents see these only with `features: [prospector]`"));
+                }
+                let (id, row) = self.plain(all, slug, &settings, || "{}".into())?;
                 self.edit.put(row.as_slice()).await?;
                 id
             }
@@ -165,7 +186,7 @@ impl Commit<'_> {
             let (is_new, path) = (!agents.rows.contains_key(name.as_str()), format!("{}.{name}", agents.path));
             let (agent_id, row) = self.plain(&mut agents, name, agent, || "{}".into())?;
             if is_new {
-                let key = NewKey::mint(id, Some(agent_id));
+                let key = NewKey::mint(KeyScope::Agent, id, Some(agent_id));
                 let (workspace, agent, mcp_url) = (slug.to_string(), name.to_string(), self.admin.mcp_url(agent_id));
                 self.report.keys.push(MintedKey {
                     path: path.clone(),
@@ -185,10 +206,33 @@ impl Commit<'_> {
             let state = || serde_json::json!(SiteState { public_id: random_token::<12>("site_").into() }).to_string();
             rows.extend(self.plain(&mut sites, name, site, state)?.1);
         }
+        let mut lists = self.section(Collection::of(id, Kind::LeadList), &parent, &workspace.lead_lists, prune).await?;
+        for (name, list) in &workspace.lead_lists {
+            self.check_key(&lists, name, list).await?;
+            rows.extend(self.plain(&mut lists, name, list, || "{}".into())?.1);
+        }
+        let mut webhooks = self.section(Collection::of(id, Kind::Webhook), &parent, &workspace.webhooks, prune).await?;
+        for (name, webhook) in &workspace.webhooks {
+            rows.extend(self.webhook(&mut webhooks, name, webhook)?);
+        }
         self.edit.put(&rows).await?;
         keys::insert(&mut self.edit, &minted).await?;
-        self.prune(&mut agents).await?;
-        self.prune(&mut sites).await
+        for section in [&mut agents, &mut sites, &mut lists, &mut webhooks] {
+            self.prune(section).await?;
+        }
+        Ok(())
+    }
+
+    /// Leads are stored under their keys, so another key would mix two kinds in one list.
+    async fn check_key(&mut self, lists: &Section, slug: &Slug, list: &config::LeadList) -> Result<(), ApiError> {
+        if let Some(old) = lists.rows.get(slug.as_str())
+            && old.body::<config::LeadList>()?.key != list.key
+            && Leads(old.id).exist(self.edit.db()).await?
+        {
+            let message = "a list that has leads keeps its key; export them, and import them into a new list";
+            self.conflicts.push(Problem::new(format!("{}.{slug}.key_field", lists.path), message));
+        }
+        Ok(())
     }
 
     /// Takes a resource that is only its body out of `section`. Gives its id, and its row if that has to be written.
@@ -306,7 +350,7 @@ impl Commit<'_> {
         })
     }
 
-    /// Deletes what is left in `section`, except data APIs that a workspace still enables.
+    /// Deletes what is left in `section`, except data APIs that a workspace still enables, and lists that have leads.
     async fn prune(&mut self, section: &mut Section) -> Result<(), ApiError> {
         let mut doomed = Vec::new();
         for (slug, row) in BTreeMap::from_iter(std::mem::take(&mut section.rows)) {
@@ -315,6 +359,13 @@ impl Commit<'_> {
             {
                 self.report.warnings.push(format!("not pruned: {reason}"));
                 section.rows.insert(slug, row);
+                continue;
+            }
+            if row.kind == Kind::LeadList && Leads(row.id).exist(self.edit.db()).await? {
+                self.report.warnings.push(format!(
+                    "not pruned: {}.{slug} has leads, which no file holds; delete it by name",
+                    section.path
+                ));
                 continue;
             }
             let mut tools = self.tools_of(&row).await?;

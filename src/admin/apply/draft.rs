@@ -10,8 +10,8 @@ use crate::config::{Digest, Secrets};
 use crate::families::api::StoredSource;
 use crate::families::remote::{self, Accepted, StoredServer};
 use crate::openapi::{Catalog, Skipped};
-use crate::store::Cipher;
-use crate::store::resources::{Collection, Edit, Resource};
+use crate::store::resources::{Collection, Resource};
+use crate::store::{Cipher, Edit};
 
 const MAX_SKIP_WARNINGS: usize = 100;
 

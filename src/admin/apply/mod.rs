@@ -5,9 +5,11 @@
 
 mod commit;
 mod draft;
+mod holds;
 mod prepare;
 mod report;
 mod rules;
+mod webhooks;
 
 use futures_util::StreamExt;
 use serde_json::Value;

@@ -10,6 +10,7 @@ use super::draft::{Draft, Earlier, skip_warnings};
 use super::{Options, rules};
 use crate::admin::Admin;
 use crate::config::{Config, Digest, McpServer, Problem, Slug, Source, SourceKind, Spec};
+use crate::families::BuiltIn;
 use crate::families::api::{Blueprint, Catalogs, SourceState, SpecOrigin, StoredSource};
 use crate::families::remote::{Accepted, StoredServer};
 use crate::http::ApiError;
@@ -17,6 +18,7 @@ use crate::json::{decode_text, member_path};
 use crate::openapi::{Catalog, MAX_SPEC_LEN, SpecError};
 use crate::sites;
 use crate::store::resources::{self, Collection, Kind, Resource};
+use crate::tool::Picks;
 
 const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -269,6 +271,7 @@ pub async fn check_offline(config: &Config) -> Prepared {
     prepared
         .problems
         .extend(rules::prefix_conflicts("data_apis", rules::claims(SourceKind::DataApi, &config.data_apis)));
+    let built_in = BuiltIn::new();
     for (owner, workspace) in &config.workspaces {
         let section = format!("workspaces.{owner}.connections");
         prepared
@@ -293,7 +296,9 @@ pub async fn check_offline(config: &Config) -> Prepared {
         let Some(catalogs) = catalogs.filter(|_| workspace.mcp_servers.is_empty()) else { continue };
         for (slug, agent) in &workspace.agents {
             let names = catalogs.iter().flat_map(|catalog| &catalog.operations).map(|operation| &*operation.name);
-            let picked: HashSet<_> = names.filter(|name| agent.picks(name)).collect();
+            let own = Picks::names(agent, &[], &built_in.of(agent, &workspace.settings.clone().unwrap_or_default()));
+            let picked: HashSet<_> =
+                names.filter(|name| agent.picks(name)).chain(own.iter().map(|name| &**name)).collect();
             prepared.warnings.extend(rules::pick_warnings(
                 &format!("workspaces.{owner}.agents.{slug}"),
                 agent,

@@ -11,6 +11,8 @@ pub struct Report {
     pub dry_run: bool,
     pub changes: Vec<Change>,
     pub keys: Vec<MintedKey>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<MintedSecret>,
     pub warnings: Vec<String>,
     /// The path and id of every agent of the config, in its order.
     #[serde(skip)]
@@ -33,7 +35,7 @@ impl Report {
                 tools.changed.extend(fetched.changed);
                 tools.removed.extend(fetched.removed);
             }
-            None if [&fetched.added, &fetched.changed, &fetched.removed].iter().all(|names| names.is_empty()) => {}
+            None if fetched.names().next().is_none() => {}
             None => self.changes.push(Change { action: "update", path, tools: Some(fetched) }),
         }
     }
@@ -58,12 +60,25 @@ pub struct MintedKey {
     pub mcp_url: String,
 }
 
+/// A webhook endpoint's signing secret, where its config gave none.
+#[derive(Serialize)]
+pub struct MintedSecret {
+    pub path: String,
+    pub secret: String,
+}
+
 #[derive(Default, Serialize)]
 pub struct ToolChanges {
     added: Vec<String>,
     changed: Vec<String>,
     pub(super) removed: Vec<String>,
     pub(super) lost_by: Vec<Loss>,
+    /// Names that no longer stand for what they did, each with what that was.
+    #[serde(skip)]
+    pub(super) departed: Vec<(String, String)>,
+    /// Names that stand for something new, each with what that is.
+    #[serde(skip)]
+    pub(super) arrived: Vec<(String, String)>,
 }
 
 #[derive(Serialize)]
@@ -76,16 +91,26 @@ pub struct Loss {
 type Listed<'a> = (&'a str, &'a str, &'a [u8]);
 
 impl ToolChanges {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.added.iter().chain(&self.changed).chain(&self.removed)
+    }
+
     pub fn between<'a>(old: impl Iterator<Item = Listed<'a>>, new: impl Iterator<Item = Listed<'a>>) -> Self {
         let mut before: HashMap<_, _> = old.map(|tool| (tool.0, tool)).collect();
         let mut changes = Self::default();
-        for now @ (name, ..) in new {
-            match before.remove(name) {
+        for now @ (name, origin, _) in new {
+            let then = before.remove(name);
+            if then.is_none_or(|then| then.1 != origin) {
+                changes.arrived.push((name.to_owned(), origin.to_owned()));
+                changes.departed.extend(then.map(|then| (name.to_owned(), then.1.to_owned())));
+            }
+            match then {
                 None => changes.added.push(name.to_owned()),
                 Some(then) if then != now => changes.changed.push(name.to_owned()),
                 Some(_) => {}
             }
         }
+        changes.departed.extend(before.values().map(|(name, origin, _)| ((*name).to_owned(), (*origin).to_owned())));
         changes.removed = before.into_keys().map(str::to_owned).collect();
         changes.removed.sort();
         changes

@@ -2,10 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::config::{Agent, McpServer, NamePattern, Problem, Slug, SourceKind, is_reserved};
-
-/// OpenAI's API refuses a request with more.
-const COMMON_TOOL_LIMIT: usize = 128;
+use crate::config::{Agent, McpServer, Problem, Slug, SourceKind, is_reserved};
 
 /// A source's prefix, its slug, and whether the config at hand names it.
 pub type Claim = (String, String, bool);
@@ -38,24 +35,7 @@ pub fn server_conflicts(section: &str, named: &BTreeMap<Slug, McpServer>, others
     reserved.chain(prefix_conflicts(section, [&claims[..], &others].concat())).collect()
 }
 
-/// `picked` are the tools that the agent ends up with.
-pub fn pick_warnings(path: &str, agent: &Agent, picked: &HashSet<&str>) -> Vec<String> {
-    let is_idle = |pattern: &&NamePattern| {
-        let text = pattern.as_str();
-        let is_wild = pattern.stem() != text;
-        !(picked.contains(text) || agent.excludes(text) || (is_wild && picked.iter().any(|name| pattern.matches(name))))
-    };
-    let idle = agent
-        .tools
-        .iter()
-        .filter(is_idle)
-        .take(20)
-        .map(|pattern| format!("{path}: `{}` matches no tool", pattern.as_str()));
-    let crowded = (picked.len() > COMMON_TOOL_LIMIT && !agent.tool_search).then(|| {
-        format!(
-            "{path}: it has {} tools, and some models take at most {COMMON_TOOL_LIMIT}; see `tool_search`",
-            picked.len()
-        )
-    });
-    idle.chain(crowded).collect()
+/// `tools` are those that the agent ends up with.
+pub fn pick_warnings(path: &str, agent: &Agent, tools: &HashSet<&str>) -> impl Iterator<Item = String> {
+    agent.warnings(tools).into_iter().map(move |warning| format!("{path}: {warning}"))
 }

@@ -11,12 +11,15 @@ use uuid::Uuid;
 pub(super) use refresh::MAX_FETCHES;
 
 use super::apply::{ATTEMPTS, Draft, Earlier, ToolChanges};
-use super::query::read_fields;
-use super::{Admin, Query};
+use super::{Admin, Caller, Query};
+use crate::config::Event;
 use crate::families::remote::{Accepted, Definitions, ServerState, StoredServer, change_id};
-use crate::http::ApiError;
+use crate::http::{ApiError, read_fields};
 use crate::json::clip;
-use crate::store::resources::{self, Collection, Edit, Kind, Resource};
+use crate::store::Edit;
+use crate::store::audit::Actor;
+use crate::store::outbox::{self, Notice};
+use crate::store::resources::{self, Collection, Kind, Resource};
 
 /// All of a server that changes with no edit of its config.
 #[derive(Clone, PartialEq)]
@@ -40,6 +43,7 @@ impl Admin {
     /// Stores what `change` makes of a server, and waits until it is served. It is run again if an edit gets in between.
     async fn revise(
         &self,
+        actor: Actor,
         id: Uuid,
         change: impl Fn(&mut Standing) -> Result<(), ApiError>,
     ) -> Result<(Standing, ToolChanges), ApiError> {
@@ -54,13 +58,19 @@ impl Admin {
             let draft = tokio::task::block_in_place(|| {
                 Draft::of_server(Some(&earlier), old.accepted.as_ref(), &mut new.stored, new.accepted.as_ref())
             });
-            let mut edit = Edit::begin(self.store()).await?;
+            let mut edit = Edit::begin(self.store(), actor).await?;
             if !draft.follows(resources::by_id(edit.db(), id).await?.as_ref()) {
                 continue;
             }
             let collection = Collection { workspace: row.workspace_id, kind: Kind::McpServer };
             draft.write(&mut edit, &self.store().cipher, collection, &row.slug).await?;
             checks::set_waiting(edit.db(), id, &new.waiting).await?;
+            if let (Actor::Gateway, Some(workspace)) = (actor, row.workspace_id)
+                && old.accepted.is_some()
+                && let Some(notice) = news(workspace, &row.slug, &old.waiting, &new.waiting, &draft.tools)
+            {
+                outbox::publish(edit.db(), &notice, None).await?;
+            }
             // The row's revision guards what waits, too.
             edit.touch(id).await?;
             self.served(edit.commit().await?).await?;
@@ -91,14 +101,19 @@ impl Admin {
         Ok(page.answer(items, |item: &Value| item["tool"].as_str().unwrap_or_default().to_owned()))
     }
 
-    pub(super) async fn accept_changes(&self, row: &Resource, body: &Value) -> Result<Value, ApiError> {
+    pub(super) async fn accept_changes(
+        &self,
+        caller: &Caller,
+        row: &Resource,
+        body: &Value,
+    ) -> Result<Value, ApiError> {
         let chosen =
             read_fields(body, |fields| match (fields.optional::<Vec<String>>("changes"), fields.or_default("all")) {
                 (ids @ Some(_), false) | (ids @ None, true) => Some(ids),
                 _ => fields.fail("give either `changes`, the ids of those that you have reviewed, or `all: true`"),
             })?;
         let (standing, tools) = self
-            .revise(row.id, |Standing { accepted, waiting, .. }| {
+            .revise(caller.actor(), row.id, |Standing { accepted, waiting, .. }| {
                 let names: HashMap<_, _> =
                     waiting.iter().map(|(name, offered)| (change_id(name, offered), name.clone())).collect();
                 let mut definitions = Definitions::new();
@@ -121,4 +136,19 @@ impl Admin {
             json!({"id": row.id, "tools": tools, "pending_changes": standing.waiting.len(), "warnings": standing.stored.state.warnings}),
         )
     }
+}
+
+/// What a server has changed by itself: definitions that now wait, and tools that agents have already gained or lost.
+fn news(workspace: Uuid, server: &str, old: &Definitions, new: &Definitions, served: &ToolChanges) -> Option<Notice> {
+    const MAX_NAMED: usize = 100;
+    let waiting: Vec<_> =
+        new.iter().filter(|(name, offered)| old.get(*name) != Some(offered)).map(|(name, _)| clip(name, 128)).collect();
+    let applied: Vec<_> = served.names().collect();
+    let (held, taken) = (waiting.len(), applied.len());
+    (held + taken > 0).then(|| Notice {
+        workspace,
+        event: Event::ToolsChanged,
+        summary: format!("The MCP server {server} has changed its tools: {held} wait to be accepted, and {taken} took effect."),
+        data: json!({"mcp_server": server, "waiting": waiting[..held.min(MAX_NAMED)], "applied": applied[..taken.min(MAX_NAMED)]}),
+    })
 }

@@ -12,6 +12,7 @@ use crate::admin::apply::ToolChanges;
 use crate::families::remote::{Accepted, Server, StoredServer};
 use crate::http::ApiError;
 use crate::mcp::{Failure, FailureCode};
+use crate::store::audit::Actor;
 use crate::store::{in_time, resources};
 
 /// Looks at once, by the timer or by one apply.
@@ -71,7 +72,7 @@ impl Admin {
             }
             Ok(())
         };
-        let (Standing { stored, waiting, .. }, tools) = self.revise(id, take_in).await?;
+        let (Standing { stored, waiting, .. }, tools) = self.revise(Actor::Gateway, id, take_in).await?;
         checks::record(pool, id, Ok(&listing.protocol_version), interval).await?;
         let counts = [
             (listing.unreadable, "of its tools have no name, repeat one or nest too deeply, and are left out"),
@@ -107,7 +108,7 @@ impl Admin {
             }
             Ok(())
         };
-        Ok(Ok(self.revise(old.id, keep).await?.0.stored))
+        Ok(Ok(self.revise(Actor::Gateway, old.id, keep).await?.0.stored))
     }
 
     /// The next look then finds the issuer anew, and registers again.
@@ -116,6 +117,6 @@ impl Admin {
             (stored.state.oauth, stored.config.source.secrets.registered) = (None, None);
             Ok(())
         };
-        self.revise(id, forget).await.map(drop)
+        self.revise(Actor::Gateway, id, forget).await.map(drop)
     }
 }

@@ -12,8 +12,8 @@ use uuid::Uuid;
 use super::issuer::{Ask, Refusal};
 use super::{OAuthError, Registration, Tokens};
 use crate::config::{Digest, Secret, random_token};
-use crate::store::resources::Edit;
-use crate::store::{BEGIN_WRITE, Store, StoreError};
+use crate::store::audit::Actor;
+use crate::store::{BEGIN_WRITE, Edit, Store, StoreError};
 use crate::upstream::Egress;
 
 const LINK_LIFETIME: TimeDelta = TimeDelta::minutes(30);
@@ -215,15 +215,20 @@ impl Vault {
             Refusal::Revoked(reason) => OAuthError::NotConnected(reason),
             Refusal::Other(error) => error,
         })?;
-        Ok(self.replace(pending.source, client, &Stored { tokens: Some(tokens), reason: None }).await?)
+        Ok(self
+            .replace(Actor::ConnectLink, pending.source, client, &Stored { tokens: Some(tokens), reason: None })
+            .await?)
     }
 
-    pub async fn disconnect(&self, source: Uuid, client: &Registration) -> sqlx::Result<i64> {
-        self.replace(source, client, &Stored { tokens: None, reason: Some("an admin disconnected it".into()) }).await
+    pub async fn disconnect(&self, actor: Actor, source: Uuid, client: &Registration) -> sqlx::Result<i64> {
+        self.replace(actor, source, client, &Stored { tokens: None, reason: Some("an admin disconnected it".into()) })
+            .await
     }
 
-    async fn replace(&self, source: Uuid, client: &Registration, stored: &Stored) -> sqlx::Result<i64> {
-        let mut edit = Edit::begin(&self.store).await?;
+    async fn replace(&self, actor: Actor, source: Uuid, client: &Registration, stored: &Stored) -> sqlx::Result<i64> {
+        let mut edit = Edit::begin(&self.store, actor).await?;
+        let action = if stored.tokens.is_some() { "oauth.connect" } else { "oauth.disconnect" };
+        edit.note_of(source, action, serde_json::json!({})).await?;
         self.write(edit.db(), source, client, stored).await?;
         edit.touch(source).await?;
         edit.commit().await

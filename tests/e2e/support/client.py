@@ -21,7 +21,8 @@ async def outcome(client: Client, call: dict[str, Any], steps: list[dict[str, An
 
     callback = note_step if call.get("progress") else None
     try:
-        return on_the_wire(await client.call_tool(call["name"], call["arguments"], progress_callback=callback))
+        result = await client.call_tool(call["name"], call["arguments"], progress_callback=callback, meta=call.get("_meta"))
+        return on_the_wire(result)
     except MCPError as error:
         return {"rpcError": error.code}
 

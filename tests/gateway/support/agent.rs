@@ -2,6 +2,14 @@
 
 use super::{Gateway, Value, client, json, read};
 
+pub const ALWAYS: [&str; 5] = [
+    "agnt_credits_balance",
+    "agnt_usage_recent",
+    "agnt_webhooks_send",
+    "escalate_to_human",
+    "agnt_request_config_change",
+];
+
 #[derive(Clone)]
 pub struct Agent {
     pub id: String,
@@ -29,6 +37,14 @@ impl Outcome {
     pub fn text(&self) -> &str {
         assert!(self.is_success(), "{}", self.0);
         self.0["content"][0]["text"].as_str().unwrap()
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(self.text()).unwrap()
+    }
+
+    pub fn says(&self, words: &str) -> bool {
+        self.error()["message"].as_str().unwrap().contains(words)
     }
 
     pub fn error(&self) -> Value {
@@ -78,7 +94,12 @@ impl Agent {
         self.rpc("ping", json!({})).await.0
     }
 
+    /// Without the tools that every agent has.
     pub async fn tools(&self) -> Vec<String> {
+        self.all_tools().await.into_iter().filter(|name| !ALWAYS.contains(&name.as_str())).collect()
+    }
+
+    pub async fn all_tools(&self) -> Vec<String> {
         let (_, answer) = self.rpc("tools/list", json!({})).await;
         answer["result"]["tools"]
             .as_array()
@@ -92,6 +113,11 @@ impl Agent {
         let (status, mut answer) = self.rpc("tools/call", json!({"name": name, "arguments": arguments})).await;
         assert!(status == 200 && answer["result"].is_object(), "{status} {answer}");
         Outcome(answer["result"].take())
+    }
+
+    /// Calls `POST /items/{id}` of the connection `api`.
+    pub async fn send(&self, id: &str) -> Outcome {
+        self.call("connection_api_post", json!({"id": id, "body": {}})).await
     }
 
     /// Calls `GET /items/{id}` of the connection `api`.

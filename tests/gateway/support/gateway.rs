@@ -192,6 +192,15 @@ impl Gateway {
         self.agent("bot", json!({"tools": ["*"], "rate_limit": {"per_second": 1_000_000}})).await
     }
 
+    pub async fn builder(&self) -> Agent {
+        Agent::from(&self.admin("POST workspaces/acme/keys", json!({"scope": "builder"})).await)
+    }
+
+    /// The first page of a list in the workspace `acme`.
+    pub async fn items(&self, path: &str) -> Vec<Value> {
+        self.show(&format!("workspaces/acme/{path}")).await["items"].as_array().unwrap().clone()
+    }
+
     pub async fn top_up(&self, cents: u64) {
         self.admin(
             "POST workspaces/acme/credits",
@@ -205,7 +214,7 @@ impl Gateway {
     }
 
     pub async fn usage(&self, query: &str) -> Vec<Value> {
-        self.show(&format!("workspaces/acme/usage?{query}")).await["items"].as_array().unwrap().clone()
+        self.items(&format!("usage?{query}")).await
     }
 }
 

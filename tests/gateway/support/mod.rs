@@ -5,7 +5,7 @@ mod upstream;
 
 use std::time::{Duration, Instant};
 
-pub use agent::{Agent, Outcome};
+pub use agent::{ALWAYS, Agent, Outcome};
 pub use database::{Database, Server};
 pub use gateway::{Gateway, Setup, TOKEN, command};
 pub use serde_json::{Value, json};
@@ -43,4 +43,13 @@ pub fn source(base_url: &str) -> Value {
 pub fn with(mut base: Value, more: Value) -> Value {
     base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     base
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
+}
+
+/// The member `key` of each item.
+pub fn column<'a>(items: impl IntoIterator<Item = &'a Value>, key: &str) -> Value {
+    items.into_iter().map(|item| item[key].clone()).collect()
 }

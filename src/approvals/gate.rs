@@ -1,0 +1,151 @@
+//! Holds a call until a person has approved it.
+//!
+//! A waiting call holds no database connection. One task watches all the approvals that calls on this replica wait for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::docket::{Docket, Filing};
+use super::{Status, Topic};
+use crate::config::{self, AgentId, WorkspaceId};
+use crate::mcp::{Call, Failure, FailureCode};
+use crate::store::{CallPool, Store, StoreError, in_time};
+
+/// How long a missed notice can keep a call waiting.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// An agent's.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    wait: Duration,
+    expiry_seconds: u32,
+}
+
+impl Terms {
+    pub fn of(agent: &config::Agent) -> Self {
+        let wait = Duration::from_secs(agent.approval_wait_seconds.unwrap_or(20).into());
+        Self { wait, expiry_seconds: agent.approval_expiry_seconds.unwrap_or(86_400) }
+    }
+}
+
+type Verdict = (Status, Option<String>);
+
+pub struct Gate {
+    pool: Arc<CallPool>,
+    waiting: Mutex<HashMap<Uuid, watch::Sender<Verdict>>>,
+    /// A call that gets none is answered at once, so waiting calls cannot crowd out the others.
+    seats: Semaphore,
+    stopping: CancellationToken,
+    /// Tells the watcher to look now.
+    pub bell: Notify,
+}
+
+impl Gate {
+    pub fn new(pool: Arc<CallPool>, seats: usize, stopping: CancellationToken) -> Self {
+        let seats = Semaphore::new(seats.min(Semaphore::MAX_PERMITS));
+        Self { pool, waiting: Mutex::default(), seats, stopping, bell: Notify::new() }
+    }
+
+    /// Gives the approval of exactly this call. It is not used up before [`Gate::use_up`].
+    pub async fn approval(
+        &self,
+        workspace: WorkspaceId,
+        agent: AgentId,
+        terms: Terms,
+        call: Call<'_>,
+    ) -> Result<Uuid, Failure> {
+        let summary = format!("wants to call {} with {}", call.name, call.arguments.to_json());
+        let mut detail = json!({"tool_name": call.name});
+        detail["arguments"] = call.arguments.to_value();
+        // The answers to a server's questions change what a call does, too.
+        call.continuation().for_each(|(key, value)| detail[key] = value.to_value());
+        let filing = Filing { agent, summary, detail, lifetime_seconds: terms.expiry_seconds };
+        let file = async {
+            let mut db = self.pool.acquire().await?;
+            Ok::<_, StoreError>(Docket { workspace, topic: Topic::Approval }.file(&mut db, filing).await)
+        };
+        let case = in_time(file).await.map_err(refused)??;
+
+        let (id, expires_at) = (case.id, case.expires_at);
+        let verdict =
+            if case.status == Status::Pending { self.wait(id, terms.wait).await } else { (case.status, case.reply) };
+        let failure = match verdict {
+            (Status::Approved, _) => return Ok(id),
+            (Status::Used, _) => return Err(used_up(id)),
+            (Status::Denied, reason) => {
+                // Once the agent has heard of it, a denial stands only a little longer: people change their minds.
+                let told = "UPDATE cases SET expires_at = now() + interval '10 minutes'
+                    WHERE id = $1 AND expires_at > now() + interval '10 minutes'";
+                drop(self.update(told, id).await);
+                let why = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+                let message = format!("a person denied this call, so do not repeat it{why}");
+                Failure::new(FailureCode::ApprovalDenied, message).with("reason", reason)
+            }
+            _ => {
+                let message = "a person must approve this call, and has been asked; nothing was run. \
+                    Repeat it later with exactly the same arguments, and it will run once it is approved";
+                Failure::new(FailureCode::ApprovalRequired, message).with("expires_at", json!(expires_at))
+            }
+        };
+        Err(failure.with("approval_id", json!(id)))
+    }
+
+    /// Of all the calls that race for one approval, on any replica, this lets one through.
+    pub async fn use_up(&self, id: Uuid) -> Result<(), Failure> {
+        let take = "UPDATE cases SET status = 'used' WHERE id = $1 AND status = 'approved' AND expires_at > now()";
+        if self.update(take, id).await.map_err(refused)? { Ok(()) } else { Err(used_up(id)) }
+    }
+
+    /// Says whether it changed the row.
+    async fn update(&self, statement: &'static str, id: Uuid) -> Result<bool, StoreError> {
+        let mut db = self.pool.acquire().await?;
+        Ok(in_time(sqlx::query(statement).bind(id).execute(&mut *db)).await?.rows_affected() > 0)
+    }
+
+    async fn wait(&self, id: Uuid, patience: Duration) -> Verdict {
+        let pending = || (Status::Pending, None);
+        let Some(_seat) = self.seats.try_acquire().ok().filter(|_| !patience.is_zero()) else { return pending() };
+        let mut verdict = self.waiting.lock().entry(id).or_insert_with(|| watch::Sender::new(pending())).subscribe();
+        self.stopping.run_until_cancelled(tokio::time::timeout(patience, verdict.changed())).await;
+        verdict.borrow().clone()
+    }
+
+    /// Wakes the calls whose approvals have been decided.
+    pub async fn watch(self: Arc<Self>, store: Store) {
+        loop {
+            drop(tokio::time::timeout(CHECK_INTERVAL, self.bell.notified()).await);
+            let ids: Vec<_> = {
+                let mut waiting = self.waiting.lock();
+                waiting.retain(|_, calls| !calls.is_closed());
+                waiting.keys().copied().collect()
+            };
+            if ids.is_empty() {
+                continue;
+            }
+            let query =
+                sqlx::query_as("SELECT id, status, reply FROM cases WHERE id = ANY($1) AND status <> 'pending'");
+            for (id, status, reason) in in_time(query.bind(ids).fetch_all(&store.pool)).await.unwrap_or_default() {
+                self.waiting.lock().remove(&id).map(|calls| calls.send_replace((status, reason)));
+            }
+        }
+    }
+}
+
+fn refused(error: StoreError) -> Failure {
+    let mut failure = Failure::from(error);
+    failure.message.insert_str(0, "this call needs approval, so it was not run: ");
+    failure
+}
+
+fn used_up(id: Uuid) -> Failure {
+    let message = "an identical call has just used up this approval, so this one was not run. \
+        Repeat it only if it must run a second time, which needs a new approval";
+    Failure::new(FailureCode::ApprovalRequired, message).with("approval_id", Value::from(id.to_string()))
+}

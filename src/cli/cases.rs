@@ -1,0 +1,136 @@
+//! The commands that list and decide what waits for a person.
+
+use anyhow::Context;
+use clap::{Args, Subcommand};
+use reqwest::Method;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::remote::{Server, text};
+use super::{print, printable};
+use crate::approvals::Topic;
+use crate::config::Slug;
+use crate::json::to_yaml;
+
+#[derive(Args)]
+pub struct Scope<C: Subcommand> {
+    #[command(subcommand)]
+    command: C,
+    /// The workspace (required)
+    #[arg(long, global = true, env = "TOOLGATE_WORKSPACE")]
+    workspace: Option<Slug>,
+    #[command(flatten)]
+    server: Server,
+}
+
+#[derive(Subcommand)]
+pub enum Look {
+    /// List them, newest first
+    List {
+        /// Those with this status, or `all`
+        #[arg(long, default_value = "pending")]
+        status: Slug,
+    },
+    /// Print all of one
+    Show { id: Uuid },
+}
+
+#[derive(Args)]
+pub struct Decision {
+    id: Uuid,
+    /// Why; the agent can read it
+    #[arg(long)]
+    reason: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Approval {
+    #[command(flatten)]
+    Look(Look),
+    /// Let that exact call run once
+    Approve(Decision),
+    /// Refuse the call
+    Deny(Decision),
+}
+
+#[derive(Subcommand)]
+pub enum Escalation {
+    #[command(flatten)]
+    Look(Look),
+    /// Give the answer that the agent will read
+    Answer { id: Uuid, answer: String },
+}
+
+#[derive(Subcommand)]
+pub enum Review {
+    #[command(flatten)]
+    Look(Look),
+    /// Accept it; a proposal then takes effect, and a request is only marked
+    Accept(Decision),
+    /// Reject it
+    Reject(Decision),
+}
+
+pub enum Action {
+    Look(Look),
+    Decide(&'static str, Decision),
+}
+
+impl From<Approval> for Action {
+    fn from(command: Approval) -> Self {
+        match command {
+            Approval::Look(look) => Self::Look(look),
+            Approval::Approve(decision) => Self::Decide("approve", decision),
+            Approval::Deny(decision) => Self::Decide("deny", decision),
+        }
+    }
+}
+
+impl From<Escalation> for Action {
+    fn from(command: Escalation) -> Self {
+        match command {
+            Escalation::Look(look) => Self::Look(look),
+            Escalation::Answer { id, answer } => Self::Decide("answer", Decision { id, reason: Some(answer) }),
+        }
+    }
+}
+
+impl From<Review> for Action {
+    fn from(command: Review) -> Self {
+        match command {
+            Review::Look(look) => Self::Look(look),
+            Review::Accept(decision) => Self::Decide("accept", decision),
+            Review::Reject(decision) => Self::Decide("reject", decision),
+        }
+    }
+}
+
+impl<C: Subcommand + Into<Action>> Scope<C> {
+    pub async fn run(self, topic: Topic) -> anyhow::Result<()> {
+        let workspace = self.workspace.context("name the workspace, with --workspace or TOOLGATE_WORKSPACE")?;
+        let (server, path) = (self.server, format!("workspaces/{workspace}/{}", topic.section()));
+        print(&printable(&match self.command.into() {
+            Action::Look(Look::List { status }) => {
+                let status = if status.as_str() == "all" { "" } else { status.as_str() };
+                // One line each, so that an agent's words cannot pass for another row.
+                let row = |[id, created, status, summary]: [&str; 4]| {
+                    format!("{id:36}  {created:19.19}  {status:8}  {}\n", summary.replace('\n', " "))
+                };
+                let cases = server.items(&format!("{path}?status={status}&")).await?;
+                let rows = cases
+                    .iter()
+                    .map(|case| row(["id", "created_at", "status", "summary"].map(|field| text(&case[field]))));
+                row(["ID", "CREATED (UTC)", "STATUS", "SUMMARY"]) + &rows.collect::<String>()
+            }
+            Action::Look(Look::Show { id }) => {
+                to_yaml(&server.send(Method::GET, &format!("{path}/{id}"), &Value::Null).await?)
+            }
+            Action::Decide(verb, Decision { id, reason }) => {
+                let case = server
+                    .send(Method::POST, &format!("{path}/{id}/{verb}"), &json!({topic.reply_name(): reason}))
+                    .await?;
+                format!("{} {id}\n", text(&case["status"]))
+            }
+        }))
+    }
+}

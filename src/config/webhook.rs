@@ -1,0 +1,104 @@
+//! A workspace's webhook endpoint, and the events that it can subscribe to.
+
+use base64::prelude::*;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Decode, HttpUrl, Reader, Secret, Secrets};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Webhook {
+    /// The names of [`Event`]s.
+    pub events: Vec<String>,
+    pub format: Format,
+    /// The URL is among them, because with chat services it is the credential.
+    #[serde(skip)]
+    pub secrets: Secrets,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    #[default]
+    Json,
+    Slack,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Event {
+    ApprovalPending,
+    EscalationPending,
+    ConfigRequestPending,
+    ProposalPending,
+    ToolsChanged,
+    BudgetSpent,
+    CreditsLow,
+    /// Sent to the one endpoint that an agent names, so there is no subscribing to it.
+    AgentMessage,
+}
+
+impl Event {
+    const SUBSCRIBABLE: [Self; 7] = [
+        Self::ApprovalPending,
+        Self::EscalationPending,
+        Self::ConfigRequestPending,
+        Self::ProposalPending,
+        Self::ToolsChanged,
+        Self::BudgetSpent,
+        Self::CreditsLow,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ApprovalPending => "approval.pending",
+            Self::EscalationPending => "escalation.pending",
+            Self::ConfigRequestPending => "config_request.pending",
+            Self::ProposalPending => "proposal.pending",
+            Self::ToolsChanged => "tools.changed",
+            Self::BudgetSpent => "budget.spent",
+            Self::CreditsLow => "credits.low",
+            Self::AgentMessage => "agent.message",
+        }
+    }
+}
+
+impl Decode for Event {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.word(value, &Self::SUBSCRIBABLE.map(|event| (event.name(), event)))
+    }
+}
+
+/// The bytes of a Standard Webhooks secret.
+pub fn signing_key(secret: &Secret) -> Option<Vec<u8>> {
+    let text = secret.expose();
+    BASE64_STANDARD
+        .decode(text.strip_prefix("whsec_").unwrap_or(text))
+        .ok()
+        .filter(|key| (24..=64).contains(&key.len()))
+}
+
+impl Decode for Webhook {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            let url = fields.with("url", |value, reader| {
+                let url = Secret::decode(value, reader)?;
+                HttpUrl::try_from(url.expose().to_owned()).map_or_else(|message| reader.fail(message), |_| Some(url))
+            });
+            let auth = fields.with("secret", |value, reader| {
+                let secret = Secret::decode(value, reader)?;
+                let expected = "expected `whsec_` and then 24 to 64 bytes in base64; leave it out to have one made";
+                if signing_key(&secret).is_some() { Some(secret) } else { reader.fail(expected) }
+            });
+            let subscribed = fields.or_default::<Vec<Event>>("events");
+            let events = Event::SUBSCRIBABLE.into_iter().filter(|event| subscribed.contains(event));
+            let format = fields.with("format", |value, reader| {
+                reader.word(value, &[("json", Format::Json), ("slack", Format::Slack)])
+            });
+            Some(Self {
+                events: events.map(|event| event.name().to_owned()).collect(),
+                format: format.unwrap_or_default(),
+                secrets: Secrets { url, auth, ..Secrets::default() },
+            })
+        })
+    }
+}

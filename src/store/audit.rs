@@ -1,0 +1,88 @@
+//! The audit log: who changed or decided what, and when. An entry is written in the transaction of its deed.
+//!
+//! Entries name what changed and never hold a config's values, so no secret can reach them.
+
+use std::fmt;
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use serde_json::{Value, json};
+use sqlx::{PgConnection, PgExecutor};
+use uuid::Uuid;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Actor {
+    Operator,
+    /// Whoever holds this workspace key.
+    Key(Uuid),
+    /// Whoever opened an OAuth connect link.
+    ConnectLink,
+    /// toolgate itself, taking in what a remote server lists.
+    Gateway,
+}
+
+impl fmt::Display for Actor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Operator => f.write_str("operator"),
+            Self::Key(id) => write!(f, "key:{id}"),
+            Self::ConnectLink => f.write_str("connect_link"),
+            Self::Gateway => f.write_str("toolgate"),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Deed {
+    /// `None` for a data API.
+    pub workspace_id: Option<Uuid>,
+    pub action: &'static str,
+    pub target: String,
+    pub detail: Value,
+}
+
+impl Deed {
+    pub fn new(workspace: Uuid, action: &'static str, target: String, detail: Value) -> Self {
+        Self { workspace_id: Some(workspace), action, target, detail }
+    }
+}
+
+pub async fn record(db: &mut PgConnection, actor: Actor, deeds: &[Deed]) -> sqlx::Result<()> {
+    for chunk in deeds.chunks(1_000) {
+        let insert = sqlx::query(
+            "INSERT INTO audit_log (workspace_id, actor, action, target, detail)
+            SELECT workspace_id, $1, action, target, detail FROM jsonb_populate_recordset(NULL::audit_log, $2)",
+        );
+        insert.bind(actor.to_string()).bind(json!(chunk)).execute(&mut *db).await?;
+    }
+    Ok(())
+}
+
+#[derive(Serialize, sqlx::FromRow)]
+pub struct Entry {
+    pub id: i64,
+    workspace_id: Option<Uuid>,
+    actor: String,
+    action: String,
+    target: String,
+    detail: Value,
+    created_at: DateTime<Utc>,
+}
+
+/// Newest first. With no `workspace`, all of the log.
+pub async fn page(
+    db: impl PgExecutor<'_>,
+    workspace: Option<Uuid>,
+    before: Option<i64>,
+    limit: i64,
+) -> sqlx::Result<Vec<Entry>> {
+    sqlx::query_as(
+        "SELECT * FROM audit_log WHERE (workspace_id = $1 OR $1 IS NULL) AND id < $2 ORDER BY id DESC LIMIT $3",
+    )
+    .bind(workspace)
+    .bind(before.unwrap_or(i64::MAX))
+    .bind(limit)
+    .persistent(false)
+    .fetch_all(db)
+    .await
+}

@@ -1,0 +1,126 @@
+//! Sessions: the sums of each conversation that a runtime has named.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use serde_json::json;
+use sqlx::{PgConnection, PgExecutor};
+use uuid::Uuid;
+
+use super::record::Row;
+use crate::config::{AgentId, Cents, WorkspaceId};
+
+pub const MAX_ID_LEN: usize = 256;
+
+/// `None` if it cannot be a session's id.
+pub fn id(given: &[u8]) -> Option<&str> {
+    std::str::from_utf8(given).ok().filter(|id| id.len() <= MAX_ID_LEN && !id.contains(char::is_control))
+}
+
+#[derive(Default, Serialize, sqlx::FromRow)]
+pub struct Session {
+    pub session_id: String,
+    pub deployed_agent_id: Uuid,
+    /// Its slug, unless it has been deleted.
+    agent: Option<String>,
+    pub started_at: DateTime<Utc>,
+    pub last_active_at: DateTime<Utc>,
+    calls: i64,
+    errors: i64,
+    #[sqlx(try_from = "i64")]
+    cost_cents: Cents,
+    pub(super) input_tokens: i64,
+    pub(super) output_tokens: i64,
+    #[sqlx(try_from = "i64")]
+    pub(super) model_cost_cents: Cents,
+}
+
+pub type Cursor = (DateTime<Utc>, String, Uuid);
+
+impl Session {
+    pub fn cursor(&self) -> Cursor {
+        (self.started_at, self.session_id.clone(), self.deployed_agent_id)
+    }
+}
+
+/// What is to be added to some sessions. Sorted, so that replicas lock rows in one order.
+#[derive(Default)]
+pub(super) struct Activity(BTreeMap<(WorkspaceId, String, AgentId), Session>);
+
+impl Activity {
+    pub fn of(&mut self, workspace: WorkspaceId, agent: AgentId, id: &str, at: DateTime<Utc>) -> &mut Session {
+        let new =
+            || Session { session_id: id.to_owned(), deployed_agent_id: agent.0, started_at: at, ..Session::default() };
+        let session = self.0.entry((workspace, id.to_owned(), agent)).or_insert_with(new);
+        (session.started_at, session.last_active_at) = (session.started_at.min(at), session.last_active_at.max(at));
+        session
+    }
+
+    pub fn add_call(&mut self, row: &Row<'_>) {
+        if !row.session.is_empty() {
+            let at = DateTime::from_timestamp_micros(row.created_at).unwrap_or_default();
+            let session = self.of(row.workspace, row.agent, row.session, at);
+            session.calls += 1;
+            session.errors += i64::from(!row.error_code.is_empty());
+            session.cost_cents.0 += row.cost.0;
+        }
+    }
+
+    pub async fn store(&self, db: &mut PgConnection) -> sqlx::Result<()> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        let rows = self.0.iter().map(|((workspace, _, agent), session)| {
+            let mut row = json!(session);
+            (row["workspace_id"], row["agent_id"]) = (json!(workspace), json!(agent));
+            row
+        });
+        sqlx::query(
+            "INSERT INTO agent_sessions AS old SELECT * FROM jsonb_populate_recordset(NULL::agent_sessions, $1)
+            ON CONFLICT (workspace_id, session_id, agent_id) DO UPDATE SET
+                started_at = least(old.started_at, excluded.started_at),
+                last_active_at = greatest(old.last_active_at, excluded.last_active_at),
+                calls = old.calls + excluded.calls,
+                errors = old.errors + excluded.errors,
+                cost_cents = old.cost_cents + excluded.cost_cents,
+                input_tokens = old.input_tokens + excluded.input_tokens,
+                output_tokens = old.output_tokens + excluded.output_tokens,
+                model_cost_cents = old.model_cost_cents + excluded.model_cost_cents",
+        )
+        .bind(serde_json::Value::from_iter(rows))
+        .execute(db)
+        .await
+        .map(drop)
+    }
+}
+
+/// The latest to start comes first. Several agents may have a session with one `id`.
+pub async fn page(
+    db: impl PgExecutor<'_>,
+    workspace: WorkspaceId,
+    agent: Option<Uuid>,
+    id: Option<&str>,
+    before: Option<&Cursor>,
+    limit: i64,
+) -> sqlx::Result<Vec<Session>> {
+    sqlx::query_as(
+        "SELECT session_id, agent_id AS deployed_agent_id, (SELECT slug FROM resources WHERE id = agent_id) AS agent,
+            started_at, last_active_at, calls, errors, (cost_cents * 10000)::bigint AS cost_cents, input_tokens, output_tokens,
+            least(model_cost_cents * 10000, 9e18)::bigint AS model_cost_cents
+        FROM agent_sessions
+        WHERE workspace_id = $1 AND ($2 IS NULL OR agent_id = $2) AND ($3 IS NULL OR session_id = $3)
+            AND ($4 IS NULL OR (started_at <= $4 AND (started_at, session_id, agent_id) < ($4, $5, $6)))
+        ORDER BY started_at DESC, session_id DESC, agent_id DESC LIMIT $7",
+    )
+    .bind(workspace.0)
+    .bind(agent)
+    .bind(id)
+    .bind(before.map(|(time, ..)| time))
+    .bind(before.map(|(_, id, _)| id))
+    .bind(before.map(|(.., agent)| agent))
+    .bind(limit)
+    .persistent(false)
+    .fetch_all(db)
+    .await
+}

@@ -1,0 +1,187 @@
+//! What each agent has spent, by day, in memory. A price is held before its call runs, so one replica never passes a budget.
+
+use chrono::{Days, NaiveDate, NaiveTime, Utc};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::config::{Budget, Cents, Period};
+use crate::mcp::{Failure, FailureCode};
+
+#[derive(Default)]
+pub struct Spending(Mutex<Tallies>);
+
+#[derive(Default)]
+struct Tallies {
+    /// For calls in flight. It belongs to no day: a call is charged to the day on which it ends.
+    held: i64,
+    /// The last month's.
+    days: Vec<Tally>,
+}
+
+/// News from the database changes only `by_others`, so it never races with a call.
+struct Tally {
+    day: NaiveDate,
+    by_us: i64,
+    /// The part of the database's total that this run put there.
+    stored_by_us: i64,
+    /// By other replicas and earlier runs.
+    by_others: i64,
+}
+
+impl Tallies {
+    fn of(&mut self, day: NaiveDate) -> &mut Tally {
+        let place = self.days.iter().rposition(|tally| tally.day == day).unwrap_or_else(|| {
+            self.days.retain(|tally| tally.day + Days::new(32) > day);
+            self.days.push(Tally { day, by_us: 0, stored_by_us: 0, by_others: 0 });
+            self.days.len() - 1
+        });
+        &mut self.days[place]
+    }
+
+    fn standings(&self, budget: &Budget, today: NaiveDate) -> impl Iterator<Item = Standing> {
+        budget.limits().map(move |(period, limit)| {
+            let days = period.around(today);
+            let tallies = self.days.iter().filter(|tally| days.contains(&tally.day));
+            let spent = Cents(self.held + tallies.map(|tally| tally.by_us + tally.by_others).sum::<i64>());
+            Standing { period, limit, spent, renews_on: days.end }
+        })
+    }
+}
+
+/// Where an agent stands against one of its limits.
+pub struct Standing {
+    pub(super) period: Period,
+    pub(super) limit: Cents,
+    pub(super) spent: Cents,
+    pub(super) renews_on: NaiveDate,
+}
+
+impl Standing {
+    pub(super) fn left(&self) -> Cents {
+        Cents((self.limit.0 - self.spent.0).max(0))
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({
+            "period": self.period.name(),
+            "limit_cents": self.limit,
+            "spent_cents": self.spent,
+            "remaining_cents": self.left(),
+            "resets_at": self.renews_on.and_time(NaiveTime::MIN).and_utc(),
+        })
+    }
+
+    fn refusal(&self, price: Cents) -> Failure {
+        let (left, limit, period, renews_on) = (self.left(), self.limit, self.period.name(), self.renews_on);
+        let message = format!(
+            "this call costs {price} cents, and {left} are left of your budget of {limit} for the {period}; \
+            it starts afresh on {renews_on} at 00:00 UTC, or its owner can raise it"
+        );
+        Failure::new(FailureCode::BudgetExceeded, message).with("budget", self.to_json())
+    }
+}
+
+impl Spending {
+    /// A free call is never refused.
+    pub fn hold(&self, price: Cents, budget: &Budget) -> Result<Hold<'_>, Failure> {
+        self.hold_on(|| Utc::now().date_naive(), price, budget)
+    }
+
+    fn hold_on(&self, today: impl FnOnce() -> NaiveDate, price: Cents, budget: &Budget) -> Result<Hold<'_>, Failure> {
+        if !price.is_zero() {
+            // The clock is read under the lock, so that no call can have been charged to a later day than this one sees.
+            let mut tallies = self.0.lock();
+            if !budget.is_unlimited()
+                && let Some(short) = tallies.standings(budget, today()).find(|standing| standing.left() < price)
+            {
+                return Err(short.refusal(price));
+            }
+            tallies.held += price.0;
+        }
+        Ok(Hold { spending: self, price })
+    }
+
+    pub fn standings(&self, budget: &Budget) -> Vec<Standing> {
+        self.0.lock().standings(budget, Utc::now().date_naive()).collect()
+    }
+
+    /// Only the writer calls this and [`Spending::note_stored`], and never while a batch's fate is unknown.
+    pub(super) fn note_total(&self, day: NaiveDate, total: Cents) {
+        let mut tallies = self.0.lock();
+        let tally = tallies.of(day);
+        tally.by_others = total.0 - tally.stored_by_us;
+    }
+
+    pub(super) fn note_stored(&self, day: NaiveDate, debit: Cents) {
+        self.0.lock().of(day).stored_by_us += debit.0;
+    }
+}
+
+/// Lets go of the price when dropped, unless it was spent.
+pub struct Hold<'a> {
+    spending: &'a Spending,
+    price: Cents,
+}
+
+impl Hold<'_> {
+    /// `day` is that of the call's usage row.
+    pub fn spend(mut self, day: NaiveDate) {
+        let price = std::mem::take(&mut self.price).0;
+        if price > 0 {
+            let mut tallies = self.spending.0.lock();
+            tallies.held -= price;
+            tallies.of(day).by_us += price;
+        }
+    }
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        if !self.price.is_zero() {
+            self.spending.0.lock().held -= self.price.0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BUDGET: Budget = Budget { cents_per_day: Some(Cents(10)), cents_per_month: Some(Cents(25)) };
+
+    fn day(text: &str) -> NaiveDate {
+        text.parse().unwrap()
+    }
+
+    fn room(spending: &Spending, on: &str) -> i64 {
+        (0..100).take_while(|price| spending.hold_on(|| day(on), Cents(*price), &BUDGET).is_ok()).last().unwrap()
+    }
+
+    #[test]
+    fn a_day_and_a_month_each_start_afresh() {
+        let spending = Spending::default();
+        for (on, left) in [("2028-02-01", 10), ("2028-02-28", 10), ("2028-02-29", 5), ("2028-03-01", 10)] {
+            assert_eq!(room(&spending, on), left, "{on}");
+            spending.hold_on(|| day(on), Cents(left), &BUDGET).unwrap().spend(day(on));
+            assert_eq!(room(&spending, on), 0, "{on}");
+        }
+    }
+
+    #[test]
+    fn a_call_that_runs_past_midnight_counts_against_the_new_day() {
+        let spending = Spending::default();
+        let held = spending.hold_on(|| day("2027-01-01"), Cents(7), &BUDGET).unwrap();
+        assert_eq!(room(&spending, "2027-01-02"), 3);
+        held.spend(day("2027-01-02"));
+        assert_eq!(room(&spending, "2027-01-02"), 3);
+    }
+
+    #[test]
+    fn our_own_spending_is_counted_once_and_others_is_learned() {
+        let (spending, today) = (Spending::default(), day("2027-01-01"));
+        spending.hold_on(|| today, Cents(3), &BUDGET).unwrap().spend(today);
+        spending.note_stored(today, Cents(3));
+        spending.note_total(today, Cents(3 + 2));
+        assert_eq!(room(&spending, "2027-01-01"), 5);
+    }
+}

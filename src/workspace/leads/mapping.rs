@@ -1,0 +1,88 @@
+//! Turns a tool's result into leads.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use super::Update;
+use crate::config::{FieldName, LeadList};
+use crate::json::{Json, Tape, clip};
+
+pub struct Found {
+    pub leads: Vec<Update>,
+    /// Items that were left out for having no key.
+    pub skipped: usize,
+}
+
+/// `result` is an MCP result. Its structured content is read if it has any, and otherwise its first text.
+pub fn leads_of(list: &LeadList, result: &[u8]) -> Result<Found, String> {
+    let (mut outer, mut inner) = (Vec::new(), Vec::new());
+    let result = Tape::parse(result, &mut outer).map_err(|error| format!("the tool's result is {error}"))?;
+    if let Some(structured) = result.root().get("structuredContent").filter(|content| !content.is_null()) {
+        return map(list, structured);
+    }
+    let text =
+        result.root().get("content").and_then(|blocks| blocks.items().find_map(|block| block.get("text")?.as_str()));
+    let body = Tape::parse(text.unwrap_or_default().as_bytes(), &mut inner);
+    map(list, body.map_err(|error| format!("the tool's result is {error}"))?.root())
+}
+
+fn map(list: &LeadList, body: Json<'_>) -> Result<Found, String> {
+    let Some(items) = follow(body, &list.items).filter(|items| items.is_array()) else {
+        let keys: Vec<_> = body.members().map(|(key, _)| clip(key, 60)).take(20).collect();
+        return Err(format!(
+            "`items` is `{}`, where the result has no array; its top-level keys are {keys:?}",
+            list.items
+        ));
+    };
+    let (mut leads, mut skipped) = (BTreeMap::new(), 0);
+    for (index, item) in items.items().enumerate() {
+        let fields: Vec<_> = if list.fields.is_empty() {
+            item.members().filter_map(|(name, value)| Some((unmapped(name)?, text(value)))).collect()
+        } else {
+            list.fields.iter().filter_map(|(name, path)| Some((name.clone(), text(follow(item, path)?)))).collect()
+        };
+        let key =
+            fields.iter().find(|(name, text)| *name == list.key && !text.trim().is_empty()).map(|(_, key)| key.clone());
+        let key = match key {
+            Some(key) => key,
+            None if list.skip_keyless => {
+                skipped += 1;
+                continue;
+            }
+            None => {
+                let hint = "the list's owner can correct its mapping, or set `skip_keyless`";
+                return Err(format!(
+                    "item {} of the result has no `{}`, which is the key; {hint}",
+                    index + 1,
+                    list.key
+                ));
+            }
+        };
+        let lead = Update::new(&key, fields).map_err(|fault| format!("item {} of the result {fault}", index + 1))?;
+        match leads.entry(lead.key.clone()) {
+            Entry::Vacant(place) => drop(place.insert(lead)),
+            Entry::Occupied(mut first) => drop(first.get_mut().absorb(lead)),
+        }
+    }
+    Ok(Found { leads: leads.into_values().collect(), skipped })
+}
+
+/// A vendor's own `status` must not pass for the lead's.
+fn unmapped(member: &str) -> Option<FieldName> {
+    let name = FieldName::of(member)?;
+    if name.is_reserved() { FieldName::of(&format!("source_{name}")) } else { Some(name) }
+}
+
+/// `a.b[0].c`, which may also be spelled `$.a.b.0.c`. A `[]` or `[*]` at the end stands for the array itself.
+fn follow<'a>(value: Json<'a>, path: &str) -> Option<Json<'a>> {
+    let path = path.trim();
+    if let Some(member) = value.get(path) {
+        return Some(member);
+    }
+    let mut steps = path.trim_start_matches('$').split(['.', '[', ']']).filter(|step| !matches!(*step, "" | "*"));
+    steps.try_fold(value, |value, step| value.get(step).or_else(|| value.items().nth(step.parse().ok()?)))
+}
+
+fn text(value: Json<'_>) -> String {
+    if value.is_null() { String::new() } else { value.text().into_owned() }
+}

@@ -1,0 +1,157 @@
+//! One list's leads in PostgreSQL.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use serde_json::{Value, json};
+use sqlx::PgConnection;
+use uuid::Uuid;
+
+use super::{MAX_LEADS, Update, status_of};
+use crate::config::{FieldName, LeadList};
+use crate::json::storable;
+
+/// Of a list's text, so that an export fits in memory.
+const MAX_LIST_LEN: i64 = 128 << 20;
+
+#[derive(Serialize, sqlx::FromRow)]
+pub struct Lead {
+    pub key: String,
+    pub(super) status: String,
+    pub(super) notes: String,
+    #[sqlx(json)]
+    pub(super) fields: BTreeMap<FieldName, String>,
+    created_at: DateTime<Utc>,
+    updated_at: DateTime<Utc>,
+}
+
+#[derive(Default)]
+pub struct Filter<'a> {
+    pub status: Option<&'a str>,
+    /// Part of any field or of the notes, in any letter case.
+    pub search: Option<&'a str>,
+    /// Whole values, in any letter case.
+    pub fields: BTreeMap<FieldName, String>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Merged {
+    added: i64,
+    updated: i64,
+    unchanged: i64,
+    total: i64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum MergeError {
+    #[error("a list holds at most {MAX_LEADS} leads, {} fields and {} MB of text", LeadList::MAX_FIELDS, MAX_LIST_LEN >> 20)]
+    Full,
+    #[error(transparent)]
+    Database(#[from] sqlx::Error),
+}
+
+/// The leads of the list with this id.
+#[derive(Clone, Copy)]
+pub struct Leads(pub Uuid);
+
+impl Leads {
+    /// To be called in a transaction, with each key once.
+    pub async fn merge(self, db: &mut PgConnection, updates: &[Update]) -> Result<Merged, MergeError> {
+        // One merge at a time for each list, so that two cannot deadlock or pass the limits together.
+        sqlx::query("SELECT pg_advisory_xact_lock($1)")
+            .bind(self.0.as_u64_pair().1.cast_signed())
+            .execute(&mut *db)
+            .await?;
+        let mut merged = Merged::default();
+        for chunk in updates.chunks(2_000) {
+            let chunk = json!(chunk);
+            merged.updated += self.edit_all(db, &chunk).await?;
+            let insert = sqlx::query(
+                "INSERT INTO leads (list_id, key, fields, status, notes)
+                SELECT $1, key, fields, coalesce(status, 'new'), coalesce(notes, '') FROM jsonb_populate_recordset(NULL::leads, $2)
+                ON CONFLICT DO NOTHING",
+            );
+            merged.added += insert.bind(self.0).bind(chunk).execute(&mut *db).await?.rows_affected().cast_signed();
+        }
+        let size = sqlx::query_as(
+            "SELECT count(*), coalesce(sum(octet_length(fields::text) + octet_length(notes)), 0) FROM leads WHERE list_id = $1",
+        );
+        let (total, len): (i64, i64) = size.bind(self.0).fetch_one(&mut *db).await?;
+        if total > MAX_LEADS as i64 || len > MAX_LIST_LEN || self.field_names(db).await?.len() > LeadList::MAX_FIELDS {
+            return Err(MergeError::Full);
+        }
+        Ok(Merged { total, unchanged: updates.len() as i64 - merged.added - merged.updated, ..merged })
+    }
+
+    /// Counts the leads that changed.
+    async fn edit_all(self, db: &mut PgConnection, updates: &Value) -> sqlx::Result<i64> {
+        let update = sqlx::query(
+            "UPDATE leads SET fields = leads.fields || new.fields, status = coalesce(new.status, leads.status),
+                notes = coalesce(new.notes, leads.notes), updated_at = now()
+            FROM jsonb_populate_recordset(NULL::leads, $2) new
+            WHERE leads.list_id = $1 AND leads.key = new.key
+                AND leads.key = ANY(ARRAY(SELECT item ->> 'key' FROM jsonb_array_elements($2) item))
+                AND (NOT leads.fields @> new.fields OR new.status <> leads.status OR new.notes <> leads.notes)",
+        );
+        Ok(update.bind(self.0).bind(updates).persistent(false).execute(db).await?.rows_affected().cast_signed())
+    }
+
+    /// Adds no lead. Gives it as it now is.
+    pub async fn edit(self, db: &mut PgConnection, update: &Update) -> sqlx::Result<Option<Lead>> {
+        self.edit_all(db, &json!([update])).await?;
+        let find = sqlx::query_as("SELECT * FROM leads WHERE list_id = $1 AND key = $2");
+        find.bind(self.0).bind(&update.key).fetch_optional(db).await
+    }
+
+    /// Says whether there was such a lead.
+    pub async fn remove(self, db: &mut PgConnection, lead: &Update) -> sqlx::Result<bool> {
+        let delete = sqlx::query("DELETE FROM leads WHERE list_id = $1 AND key = $2").bind(self.0).bind(&lead.key);
+        Ok(delete.execute(db).await?.rows_affected() > 0)
+    }
+
+    /// In order of key.
+    pub async fn page(
+        self,
+        db: &mut PgConnection,
+        filter: &Filter<'_>,
+        after: Option<&str>,
+        limit: Option<i64>,
+    ) -> sqlx::Result<Vec<Lead>> {
+        let fields = filter.fields.iter().map(|(name, text)| (name.as_str(), storable(text.trim())));
+        sqlx::query_as(
+            "SELECT * FROM leads WHERE list_id = $1 AND key > $2 AND ($3 IS NULL OR status = $3)
+                AND ($4 IS NULL OR strpos(lower(notes), lower($4)) > 0
+                    OR EXISTS (SELECT FROM jsonb_each_text(fields) WHERE strpos(lower(value), lower($4)) > 0))
+                AND NOT EXISTS (SELECT FROM jsonb_each_text($5) wanted WHERE lower(coalesce(fields ->> wanted.key, '')) <> lower(wanted.value))
+            ORDER BY key LIMIT $6",
+        )
+        .bind(self.0)
+        .bind(after.unwrap_or_default())
+        .bind(filter.status.map(status_of))
+        .bind(filter.search.map(storable))
+        .bind(Value::from_iter(fields))
+        .bind(limit)
+        .persistent(false)
+        .fetch_all(db)
+        .await
+    }
+
+    pub async fn exist(self, db: &mut PgConnection) -> sqlx::Result<bool> {
+        sqlx::query_scalar("SELECT EXISTS (SELECT FROM leads WHERE list_id = $1)").bind(self.0).fetch_one(db).await
+    }
+
+    pub async fn field_names(self, db: &mut PgConnection) -> sqlx::Result<Vec<FieldName>> {
+        let names = sqlx::query_scalar(
+            "SELECT DISTINCT to_jsonb(name) FROM leads, jsonb_object_keys(fields) name WHERE list_id = $1",
+        );
+        let names: Vec<sqlx::types::Json<FieldName>> = names.bind(self.0).fetch_all(db).await?;
+        Ok(names.into_iter().map(|name| name.0).collect())
+    }
+
+    /// The commonest statuses, with their numbers of leads.
+    pub async fn statuses(self, db: &mut PgConnection) -> sqlx::Result<Vec<(String, i64)>> {
+        let query = "SELECT status, count(*) FROM leads WHERE list_id = $1 GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 50";
+        sqlx::query_as(query).bind(self.0).fetch_all(db).await
+    }
+}

@@ -1,0 +1,3 @@
+//! What a workspace keeps besides its config.
+
+pub mod leads;
