@@ -11,25 +11,20 @@ CALL_TOOL = "data_shop_create_order"
 CALL_PATH = "/v1/stores/st_8f3k2m/orders"
 CUSTOMER = {"email": "mira.okafor@example.com", "name": "Mira Okafor"}
 ADDRESS = {"line1": "14 Harbour Street", "city": "Bristol", "postal_code": "BS1 4RN", "country": "GB"}
+ORDER: Json = {
+    "customer": CUSTOMER,
+    "address": ADDRESS,
+    "items": [{"sku": "KETTLE-17-STEEL", "quantity": 1}, {"sku": "MUG-350-BLUE", "quantity": 4}],
+    "note": "Leave with the neighbour at number 16",
+}
 # A path parameter, two query parameters, a header and a nested body.
 ARGUMENTS: Json = {
     "store_id": "st_8f3k2m",
     "currency": "gbp",
     "notify": True,
     "Idempotency-Key": "7b1e6c52-93a4-4d0f-8c27-5e9a1f3b6d48",
-    "body": {
-        "customer": CUSTOMER,
-        "address": ADDRESS,
-        "items": [{"sku": "KETTLE-17-STEEL", "quantity": 1}, {"sku": "MUG-350-BLUE", "quantity": 4}],
-        "note": "Leave with the neighbour at number 16",
-    },
+    "body": ORDER,
 }
-
-
-def arguments_with_note(note: str) -> Json:
-    return {**ARGUMENTS, "body": {**ARGUMENTS["body"], "note": note}}
-
-
 # Its one mistake lies deep in the body.
 INVALID_ARGUMENTS: Json = {**ARGUMENTS, "body": {"customer": CUSTOMER, "items": [{"sku": "MUG", "quantity": 0}]}}
 

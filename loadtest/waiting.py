@@ -42,7 +42,9 @@ def measure(bench: Bench, ledger: Ledger, scenario: Scenario, plan: Plan) -> Out
     def settled() -> int | None:
         (pending,) = gateway.postgres.row("SELECT count(*) FROM cases WHERE status = 'pending'")
         connections, in_use = map(int, gateway.postgres.row(BUSY))
-        return connections if (int(pending), gateway.metric("tool_calls_in_flight"), in_use) == (CALLS, CALLS, 0) else None
+        return (
+            connections if (int(pending), gateway.metric("tool_calls_in_flight"), in_use) == (CALLS, CALLS, 0) else None
+        )
 
     alone, beside, connections = Series(side, []), Series(side, []), 0
     for number in range(1, plan.rounds + 1):
@@ -53,7 +55,8 @@ def measure(bench: Bench, ledger: Ledger, scenario: Scenario, plan: Plan) -> Out
             for note in map(str, range(CALLS)):
                 caller = socket.create_connection((HOST, gateway.server.port), TIMEOUT_SECONDS)
                 callers[note] = open_calls.enter_context(caller)
-                caller.sendall(agent.call(shop_api.CALL_TOOL, shop_api.arguments_with_note(note)).encode())
+                arguments = {**shop_api.ARGUMENTS, "body": {**shop_api.ORDER, "note": note}}
+                caller.sendall(agent.call(shop_api.CALL_TOOL, arguments).encode())
             connections = max(connections, wait_for("the calls to wait with no database connection", 30, settled))
             beside.turns.append(take_turn(bench, ledger, side, load))
             if gateway.metric("tool_calls_in_flight") != CALLS:

@@ -21,7 +21,9 @@ async def outcome(client: Client, call: dict[str, Any], steps: list[dict[str, An
 
     callback = note_step if call.get("progress") else None
     try:
-        result = await client.call_tool(call["name"], call["arguments"], progress_callback=callback, meta=call.get("_meta"))
+        result = await client.call_tool(
+            call["name"], call["arguments"], progress_callback=callback, meta=call.get("_meta")
+        )
         return on_the_wire(result)
     except MCPError as error:
         return {"rpcError": error.code}

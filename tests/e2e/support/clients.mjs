@@ -8,8 +8,8 @@ import { local, run } from './program.mjs';
 
 /**
  * @typedef {{url: string, key: string}} Endpoint
- * @typedef {{name: string, arguments: Record<string, unknown>, progress?: boolean, _meta?: object}} Call
- * `progress` asks for it
+ * @typedef {Record<string, unknown>} Fields
+ * @typedef {{name: string, arguments: Fields, _meta?: Fields, progress?: boolean}} Call `progress` asks for it
  * @typedef {{progress: number, total?: number, message?: string}} Progress
  * @typedef {object} Report
  * @property {number} [refused] the HTTP status that kept the client from connecting
