@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::admin::Admin;
 use crate::approvals::{self, Gate, docket};
-use crate::config::{Digest, random_token};
+use crate::config::{Digest, Secret, random_token};
 use crate::families::{BuiltIn, builder};
 use crate::gateway::{Gateway, Stats};
 use crate::server::{self, Control, Metrics, Surface, Worker};
@@ -25,6 +25,10 @@ use crate::tool::Services;
 use crate::upstream::oauth::Vault;
 use crate::upstream::{AddressPolicy, Client, Courier, Egress, Rule};
 use crate::usage::{self, Spool, Wallets, Writer};
+use crate::workspace::Workbench;
+use crate::workspace::db::Databases;
+use crate::workspace::files::Files;
+use crate::workspace::memory::{Embedder, Memories};
 
 /// For the last flush. What it does not store stays in the spool for the next start.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(15);
@@ -42,6 +46,10 @@ pub struct Settings {
     pub allow_origins: Vec<String>,
     /// The certificate chain and the key.
     pub tls: Option<(PathBuf, PathBuf)>,
+    pub files_url: Option<url::Url>,
+    /// The API and the model.
+    pub embeddings: Option<(url::Url, String)>,
+    pub embeddings_key: Option<String>,
     pub usage_retention_days: Option<u32>,
     pub spool_limit: u64,
     pub max_request_len: usize,
@@ -126,6 +134,19 @@ impl App {
         let reloader =
             Reloader::start(Arc::clone(&parts), Arc::clone(&published)).await.context("cannot load the config")?;
 
+        let call_pool = Arc::new(CallPool::beside(&store));
+        let databases =
+            Arc::new(Databases::new(store.clone(), &database_url).context("cannot use DATABASE_URL's TLS settings")?);
+        let embedder =
+            settings.embeddings.map(|(url, model)| Embedder::new(url, model, settings.embeddings_key.map(Secret::new)));
+        let objects = Files::store(settings.files_url.as_ref(), &data_dir.path.join("files"))?;
+        let workbench = Arc::new(Workbench {
+            memories: Memories::new(store.clone(), Arc::clone(&databases), embedder.transpose()?),
+            files: Files::new(objects, Arc::clone(&call_pool), Arc::clone(&store.cipher), public_url.clone()),
+            sandbox: <_>::default(),
+            databases,
+        });
+
         let stats: Vec<Arc<Stats>> = (0..settings.workers).map(|_| Arc::default()).collect();
         let metrics = Metrics::new(stats.clone(), Arc::clone(&published), Arc::clone(&spool), handle.clone());
         let token = Digest::of(&admin_token);
@@ -135,13 +156,13 @@ impl App {
             client: Client::new(&egress),
             egress: egress.clone(),
             writer: handle.clone(),
+            workbench: Arc::clone(&workbench),
             token,
             public_url,
         };
         let admin = Arc::new(admin);
         let control = Arc::new(Control::new(Arc::clone(&admin), metrics, CancellationToken::new()));
         let draining = CancellationToken::new();
-        let call_pool = Arc::new(CallPool::beside(&store));
         let seats = settings.max_calls.div_ceil(2) as usize;
         let gate = Arc::new(Gate::new(Arc::clone(&call_pool), seats, draining.clone()));
         let workers = stats.into_iter().map(|stats| {
@@ -149,7 +170,12 @@ impl App {
                 published: Arc::clone(&published),
                 spool: Arc::clone(&spool),
                 gate: Arc::clone(&gate),
-                services: Services { db: Arc::clone(&call_pool), writer: handle.clone() },
+                services: Services {
+                    db: Arc::clone(&call_pool),
+                    store: store.clone(),
+                    writer: handle.clone(),
+                    workbench: Arc::clone(&workbench),
+                },
                 client: Client::new(&egress),
                 stats,
                 origins: origins.clone(),
@@ -166,6 +192,8 @@ impl App {
         tasks.spawn(sync_every_second(Arc::clone(&spool)));
         tasks.spawn(tidy_every_hour(store.clone(), settings.usage_retention_days));
         tasks.spawn(Arc::clone(&gate).watch(store.clone()));
+        tasks.spawn(Arc::clone(&workbench.databases).close_idle());
+        tasks.spawn(workbench.keep_tidy(store.clone()));
         let courier = Arc::new(Courier::new(store.clone(), egress));
         tasks.spawn(Arc::clone(&courier).run());
         tasks.spawn(async move {

@@ -79,6 +79,9 @@ impl Admin {
         let row = row.ok_or_else(|| {
             ApiError::conflict("the agent has changed since this was proposed; ask for a new proposal")
         })?;
+        if proposal.after.memory_enabled {
+            self.workbench.memories.install(WorkspaceId(workspace.id)).await?;
+        }
         edit.put(&[Resource { body: json!(proposal.after).to_string(), ..row }]).await?;
 
         let requests = docket(workspace, Topic::ConfigRequest);

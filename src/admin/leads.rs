@@ -5,7 +5,7 @@ use sqlx::{Postgres, Transaction};
 
 use super::{Admin, Query, Request};
 use crate::config::LeadList;
-use crate::http::ApiError;
+use crate::http::{ApiError, Response, csv_response};
 use crate::store::BEGIN_WRITE;
 use crate::store::audit::{self, Deed};
 use crate::store::resources::Resource;
@@ -35,12 +35,14 @@ impl Admin {
         Ok(page.answer(leads, |lead| lead.key.clone()))
     }
 
-    pub(super) async fn export_leads(&self, list: &Resource, query: &Query) -> Result<Value, ApiError> {
+    pub(super) async fn export_leads(&self, list: &Resource, query: &Query) -> Result<Response, ApiError> {
         query.allow(&["status", "search"])?;
         let (config, db): (LeadList, _) = (list.body()?, &mut *self.store().read_only().await?);
         let (names, leads) =
             (Leads(list.id).field_names(db).await?, Leads(list.id).page(db, &filter(query), None, None).await?);
-        Ok(tokio::task::block_in_place(|| sheet::write(&config, &names, &leads)).map_err(ApiError::internal)?.into())
+        Ok(csv_response(
+            tokio::task::block_in_place(|| sheet::write(&config, &names, &leads)).map_err(ApiError::internal)?,
+        ))
     }
 
     pub(super) async fn import_leads(&self, list: &Resource, request: Request<'_>) -> Result<Value, ApiError> {

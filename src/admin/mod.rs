@@ -4,6 +4,7 @@ mod access;
 pub mod apply;
 mod cases;
 mod credits;
+mod files;
 mod history;
 mod keys;
 mod leads;
@@ -17,24 +18,25 @@ mod view;
 
 use std::sync::Arc;
 
-use http::header::{CACHE_CONTROL, CONTENT_DISPOSITION};
+use http::header::CACHE_CONTROL;
 use http::{HeaderValue, StatusCode};
 use hyper::body::Incoming;
 use serde_json::Value;
 
 pub use access::Caller;
 pub use query::Query;
-pub use routes::Request;
 #[cfg(feature = "harness")]
 pub use routes::all_routes;
+pub use routes::{Reply, Request};
 
 use crate::config::Digest;
-use crate::http::{ApiError, Response, json_response, parse_body, read_request, typed_response};
+use crate::http::{ApiError, Response, json_response, parse_body, read_request};
 use crate::json::decode_text;
 use crate::snapshot::{Parts, Published};
 use crate::store::Store;
 use crate::upstream::{Client, Egress};
 use crate::usage::WriterHandle;
+use crate::workspace::Workbench;
 
 /// Room for the largest spec as JSON text, or for a hundred thousand sites.
 const MAX_BODY_LEN: usize = 256 << 20;
@@ -46,34 +48,36 @@ pub struct Admin {
     /// For listing remote servers' tools.
     pub client: Client,
     pub writer: WriterHandle,
+    pub workbench: Arc<Workbench>,
     pub token: Digest,
     /// Without a slash at its end.
     pub public_url: String,
 }
 
+/// Whether a request's body is a file, which is streamed and may take long. `path` is after `/admin/v1/`.
+pub fn takes_file(method: &http::Method, path: &str) -> bool {
+    method == http::Method::PUT && path.split('/').nth(2) == Some("files")
+}
+
 impl Admin {
-    /// Bodies are JSON, except that a path which ends in `.csv` takes or gives text.
     pub async fn serve(&self, request: http::request::Parts, body: Incoming) -> Result<Response, ApiError> {
         let caller = self.authenticate(&request.headers).await?;
         let path = request.uri.path().strip_prefix("/admin/v1/").ok_or_else(routes::no_route)?;
-        let bytes = read_request(body, MAX_BODY_LEN).await?;
-        let body = tokio::task::block_in_place(move || match path.ends_with(".csv") {
-            true => decode_text(&bytes).map(Value::from).map_err(|error| ApiError::invalid(error.to_string())),
-            false => parse_body(&bytes),
-        })?;
+        let (body, stream) = if takes_file(&request.method, path) {
+            (Value::Null, Some((request.headers, body)))
+        } else {
+            let bytes = read_request(body, MAX_BODY_LEN).await?;
+            let body = tokio::task::block_in_place(move || match path.ends_with("/leads.csv") {
+                true => decode_text(&bytes).map(Value::from).map_err(|error| ApiError::invalid(error.to_string())),
+                false => parse_body(&bytes),
+            });
+            (body?, None)
+        };
         let query = &Query::parse(request.uri.query());
         let mut response =
-            match self.handle(Request { caller: &caller, method: &request.method, path, query, body }).await? {
-                Value::String(csv) => {
-                    let mut file = typed_response(
-                        StatusCode::OK,
-                        HeaderValue::from_static("text/csv; charset=utf-8"),
-                        csv.into_bytes(),
-                    );
-                    file.headers_mut().insert(CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
-                    file
-                }
-                answer => json_response(StatusCode::OK, &answer),
+            match self.handle(Request { caller: &caller, method: &request.method, path, query, body, stream }).await? {
+                Reply::Json(answer) => json_response(StatusCode::OK, &answer),
+                Reply::Other(response) => response,
             };
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         Ok(response)

@@ -1,15 +1,16 @@
 //! The admin API's routes, as a plain list.
 //!
-//! In a pattern, `{name}` is any one segment, and another word in braces is one of [`sections`].
+//! In a pattern, `{name}` is any one segment, `{path}` is all the rest, and another word in braces is one of [`sections`].
 
 use futures_util::future::BoxFuture;
-use http::Method;
+use http::{HeaderMap, Method};
+use hyper::body::Incoming;
 use serde_json::Value;
 
 use super::apply::Options;
 use super::{Admin, Caller, Query};
 use crate::approvals::{Status, Topic};
-use crate::http::ApiError;
+use crate::http::{ApiError, Response};
 use crate::store::resources::{Collection, Kind, Resource};
 
 pub struct Request<'a> {
@@ -19,9 +20,28 @@ pub struct Request<'a> {
     pub path: &'a str,
     pub query: &'a Query,
     pub body: Value,
+    /// In place of `body`, for a file.
+    pub stream: Option<(HeaderMap, Incoming)>,
 }
 
-type Answer<'a> = BoxFuture<'a, Result<Value, ApiError>>;
+pub enum Reply {
+    Json(Value),
+    Other(Response),
+}
+
+impl From<Value> for Reply {
+    fn from(value: Value) -> Self {
+        Self::Json(value)
+    }
+}
+
+impl From<Response> for Reply {
+    fn from(response: Response) -> Self {
+        Self::Other(response)
+    }
+}
+
+type Answer<'a> = BoxFuture<'a, Result<Reply, ApiError>>;
 
 struct Route<W> {
     pattern: &'static str,
@@ -33,7 +53,7 @@ macro_rules! routes {
         &[$(Route {
             pattern: $pattern,
             #[allow(unused_variables, reason = "a route uses only some")]
-            handler: |$admin, $within, $at, $request| Box::pin(async move { $answer }),
+            handler: |$admin, $within, $at, $request| Box::pin(async move { $answer.map(Reply::from) }),
         }),*]
     };
 }
@@ -75,6 +95,10 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, at, r|
     "DELETE lead-lists/{name}/leads" => admin.delete_lead(&at.row(admin, ws).await?, r).await,
     "GET lead-lists/{name}/leads.csv" => admin.export_leads(&at.row(admin, ws).await?, r.query).await,
     "POST lead-lists/{name}/leads.csv" => admin.import_leads(&at.row(admin, ws).await?, r).await,
+    "GET files" => admin.list_files(ws, r.query).await,
+    "GET files/{path}" => admin.download(ws, at.name, r.query).await,
+    "PUT files/{path}" => admin.upload(ws, at.name, r).await,
+    "DELETE files/{path}" => admin.delete_file(ws, at.name, r.query).await,
     "GET keys" => admin.list_keys(ws, r.query).await,
     "POST keys" => admin.add_key(r.caller, ws, &r.body).await,
     "DELETE keys/{name}" => admin.revoke_key(r.caller, ws, at.name).await,
@@ -111,7 +135,7 @@ fn section_of(kind: Kind) -> String {
     kind.section().replace('_', "-")
 }
 
-/// Every route, with only `{ws}` and `{name}` left open.
+/// Every route, with only `{ws}`, `{name}` and `{path}` left open.
 #[cfg(feature = "harness")]
 pub fn all_routes() -> Vec<String> {
     let nested = IN_WORKSPACE.iter().filter_map(|route| route.pattern.split_once(' ')).flat_map(|(method, path)| {
@@ -148,7 +172,7 @@ fn data_apis(caller: &Caller) -> Result<Collection, ApiError> {
 }
 
 impl Admin {
-    pub async fn handle(&self, request: Request<'_>) -> Result<Value, ApiError> {
+    pub async fn handle(&self, request: Request<'_>) -> Result<Reply, ApiError> {
         match &request.path.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
             ["workspaces", name, rest @ ..] if !rest.is_empty() => {
                 let workspace = self.workspace(request.caller, name).await?;
@@ -164,17 +188,22 @@ impl Admin {
         within: &W,
         segments: &[&str],
         request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        let fits =
-            |(wanted, given): (&str, &&str)| wanted == "{name}" || sections(wanted).iter().any(|one| one == given);
+    ) -> Result<Reply, ApiError> {
+        let fits = |(wanted, given): (&str, &&str)| {
+            matches!(wanted, "{name}" | "{path}") || sections(wanted).iter().any(|one| one == given)
+        };
         let mut allowed = Vec::new();
         for route in routes {
             let Some((method, path)) = route.pattern.split_once(' ') else { continue };
-            if path.split('/').count() != segments.len() || !path.split('/').zip(segments).all(fits) {
+            let (wanted, is_open) = (path.split('/').count(), path.ends_with("{path}"));
+            if !(segments.len() == wanted || (is_open && segments.len() > wanted))
+                || !path.split('/').zip(segments).all(fits)
+            {
                 continue;
             }
             if request.method == method {
-                let [section, name] = [0, 1].map(|at| segments.get(at).copied().unwrap_or_default());
+                let section = segments.first().copied().unwrap_or_default();
+                let name = &segments[1..if is_open { segments.len() } else { wanted.min(2) }].join("/");
                 return (route.handler)(self, within, Place { section, name }, request).await;
             }
             allowed.push(method);

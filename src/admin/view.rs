@@ -56,7 +56,7 @@ impl Admin {
             }
             Kind::Workspace => view["builder_url"] = self.builder_url(row.id).into(),
             Kind::Webhook => view["host"] = row.state::<Value>()?["host"].take(),
-            Kind::McpServer | Kind::LeadList => {}
+            Kind::McpServer | Kind::LeadList | Kind::Skill => {}
         }
         body.into_iter().for_each(|(key, value)| view[key] = value);
         Ok(view)

@@ -9,9 +9,9 @@ use crate::config::{AgentId, Digest, WorkspaceId};
 use crate::http::ApiError;
 use crate::json::{clip, storable};
 use crate::mcp::{Failure, FailureCode};
-use crate::store::BEGIN_WRITE;
 use crate::store::audit::{self, Actor, Deed};
 use crate::store::outbox::{self, Notice};
+use crate::store::{BEGIN_WRITE, lock};
 
 pub const MAX_LIFETIME_SECONDS: u32 = 30 * 86_400;
 const MAX_DETAIL_LEN: usize = 1 << 20;
@@ -68,8 +68,7 @@ impl Docket {
 
         // One filing at a time for each agent, on all replicas, keeps both the sharing and the cap exact.
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
-        let lock = sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(agent.0.as_u64_pair().1.cast_signed());
-        lock.execute(&mut *transaction).await?;
+        lock(&mut transaction, agent.0).await?;
         let filed = sqlx::query(
             "INSERT INTO cases (id, workspace_id, agent_id, topic, fingerprint, summary, detail, expires_at)
             SELECT $1, $2, id, $4, $5, slug || ' ' || $6, $7, now() + make_interval(secs => $8) FROM resources

@@ -97,6 +97,12 @@ impl Resolver<'_> {
             for section in ["connections", "mcp_servers"] {
                 entries(workspace, &path, section).for_each(|(path, source)| self.source(&path, source));
             }
+            for (path, skill) in entries(workspace, &path, "skills") {
+                let Some(source) = skill.get_mut("source") else { continue };
+                let text =
+                    only(source, "file").map(|file| Ok(json!(read_text(&self.folder.join(file), MAX_FILE_LEN)?)));
+                self.put(source, member_path(&path, "source"), text);
+            }
             for (path, webhook) in entries(workspace, &path, "webhooks") {
                 ["url", "secret"].into_iter().for_each(|key| self.secret(&path, webhook, key));
             }

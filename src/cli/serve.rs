@@ -30,7 +30,7 @@ pub struct ServeFlags {
     /// The URL at which agents and browsers reach this gateway [default: from --listen]
     #[arg(long, env = "TOOLGATE_PUBLIC_URL", value_name = "URL", value_parser = http_url)]
     public_url: Option<Url>,
-    /// Holds the embedded database, the usage spool and generated secrets [default: the platform's data folder]
+    /// Holds the embedded database, the usage spool, files and generated secrets [default: the platform's data folder]
     #[arg(long, env = "TOOLGATE_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// Threads that serve requests [default: one per core]
@@ -48,6 +48,15 @@ pub struct ServeFlags {
     /// The certificate's PEM key
     #[arg(long, env = "TOOLGATE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Keep files at s3://BUCKET/PREFIX, reached by the usual AWS_* variables [default: the data folder]
+    #[arg(long, env = "TOOLGATE_FILES_URL", value_name = "URL")]
+    files_url: Option<Url>,
+    /// An OpenAI-compatible API that embeds memories. Its key is read from TOOLGATE_EMBEDDINGS_KEY
+    #[arg(long, env = "TOOLGATE_EMBEDDINGS_URL", value_name = "URL", value_parser = http_url, requires = "embeddings_model")]
+    embeddings_url: Option<Url>,
+    /// The model to ask it for
+    #[arg(long, env = "TOOLGATE_EMBEDDINGS_MODEL", value_name = "NAME", requires = "embeddings_url")]
+    embeddings_model: Option<String>,
     /// Drop usage rows after this many days; hourly rollups stay [default: keep them]
     #[arg(long, env = "TOOLGATE_USAGE_RETENTION_DAYS", value_name = "DAYS", value_parser = value_parser!(u32).range(1..=36_500))]
     usage_retention_days: Option<u32>,
@@ -93,6 +102,9 @@ impl ServeFlags {
             allow_egress: self.allow_egress,
             allow_origins: self.allow_origin.iter().map(|url| url.origin().ascii_serialization()).collect(),
             tls: self.tls_cert.zip(self.tls_key),
+            files_url: self.files_url,
+            embeddings: self.embeddings_url.zip(self.embeddings_model),
+            embeddings_key: variable("TOOLGATE_EMBEDDINGS_KEY"),
             usage_retention_days: self.usage_retention_days,
             spool_limit: u64::from(self.spool_limit_mb) << 20,
             max_request_len: (self.max_request_mb as usize) << 20,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::server::is_built_in;
-use super::{Budget, Decode, RateLimit, Reader};
+use super::{Budget, CodeExecution, Decode, RateLimit, Reader, WorkspaceDb, is_default};
 use crate::json::clip;
 
 const DEFAULT_PER_SECOND: u32 = 1_000;
@@ -35,6 +35,12 @@ pub struct Agent {
     /// Lists two tools that find and call the picked ones, in their place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub tool_search: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub workspace_db: WorkspaceDb,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub code_execution: CodeExecution,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub memory_enabled: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub observability_enabled: bool,
     /// Keeps the start of each call's arguments and result in its usage row.
@@ -84,7 +90,6 @@ impl Agent {
 impl Decode for Agent {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            fields.unsupported(&["workspace_db", "code_execution", "memory_enabled"]);
             let agent = Self {
                 tools: fields.or_default("tools"),
                 exclude_tools: fields.or_default("exclude_tools"),
@@ -94,6 +99,9 @@ impl Decode for Agent {
                 budget: fields.or_default("budget"),
                 rate_limit: fields.optional("rate_limit"),
                 tool_search: fields.or_default("tool_search"),
+                workspace_db: fields.or_default("workspace_db"),
+                code_execution: fields.or_default("code_execution"),
+                memory_enabled: fields.or_default("memory_enabled"),
                 observability_enabled: fields.or_default("observability_enabled"),
                 record_payloads: fields.or_default("record_payloads"),
                 enabled: fields.optional("enabled").unwrap_or(true),

@@ -181,15 +181,6 @@ impl Fields<'_> {
         self.fail(format!("`{key}` is one line of 1 to {max_len} bytes"))
     }
 
-    /// Keys of features that do not work yet. To accept and ignore one would be dangerous.
-    pub fn unsupported(&mut self, keys: &[&'static str]) {
-        for &key in keys.iter().filter(|key| self.members.contains_key(**key)) {
-            self.known.push(key);
-            self.reader
-                .at(key, |reader| reader.fail::<()>(format!("this version of toolgate does not support `{key}`")));
-        }
-    }
-
     pub fn fail<T>(&mut self, message: impl Into<String>) -> Option<T> {
         self.reader.fail(message)
     }

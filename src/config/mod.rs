@@ -15,6 +15,7 @@ mod server;
 mod site;
 mod source;
 mod webhook;
+mod workbench;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -33,6 +34,7 @@ pub use server::{McpServer, is_reserved};
 pub use site::{Hints, Site, SiteTool};
 pub use source::{HeaderSetting, HttpUrl, Override, Source, SourceKind, Spec, frames_the_message};
 pub use webhook::{Event, Format, Webhook, signing_key};
+pub use workbench::{CodeExecution, Quotas, Skill, WorkspaceDb};
 
 #[derive(Debug, Default)]
 pub struct Config {
@@ -44,8 +46,10 @@ pub struct Config {
 pub struct Workspace {
     /// `None` when a write is about one of the children only.
     pub settings: Option<WorkspaceSettings>,
-    /// Only the operator sets features, so anyone else who does not name them keeps them.
+    /// Only the operator sets these two, so anyone else who does not name them keeps them.
     pub names_features: bool,
+    pub names_quotas: bool,
+    pub skills: BTreeMap<Slug, Skill>,
     pub connections: BTreeMap<Slug, Source>,
     pub mcp_servers: BTreeMap<Slug, McpServer>,
     pub agents: BTreeMap<Slug, Agent>,
@@ -62,6 +66,12 @@ pub struct WorkspaceSettings {
     pub features: BTreeSet<Feature>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub low_credits_cents: Option<Cents>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub quotas: Quotas,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl WorkspaceSettings {
@@ -94,14 +104,16 @@ impl Decode for Config {
 impl Decode for Workspace {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            fields.unsupported(&["skills"]);
             Some(Self {
                 settings: Some(WorkspaceSettings {
                     data_apis: fields.or_default("data_apis"),
                     features: BTreeSet::from_iter(fields.or_default::<Vec<_>>("features")),
                     low_credits_cents: fields.optional("low_credits_cents"),
+                    quotas: fields.or_default("quotas"),
                 }),
                 names_features: fields.has("features"),
+                names_quotas: fields.has("quotas"),
+                skills: fields.or_default("skills"),
                 connections: fields.or_default("connections"),
                 mcp_servers: fields.or_default("mcp_servers"),
                 agents: fields.or_default("agents"),
@@ -130,7 +142,7 @@ workspaces:
   Acme: {}
   acme:
     agents:
-      a: {tool: [x], memory_enabled: true, rate_limit: {per_second: 0}}
+      a: {tool: [x], approval_wait_seconds: 46, rate_limit: {per_second: 0}}
     connections:
       c: {openapi: {file: /etc/passwd}, cost_cents: 0.00001, auth: {type: bearer, secret: {env: HOME}}}
 ";
@@ -140,7 +152,7 @@ workspaces:
             "workspaces.acme.connections.c.openapi.file: `file` is resolved by",
             "workspaces.acme.connections.c.auth.secret: `env` is resolved by",
             "workspaces.acme.connections.c.cost_cents: expected an amount of cents",
-            "workspaces.acme.agents.a.memory_enabled: this version of toolgate does not support",
+            "workspaces.acme.agents.a.approval_wait_seconds: expected a whole number from 0 to 45",
             "workspaces.acme.agents.a.rate_limit.per_second: expected a number",
             "workspaces.acme.agents.a.tool: unknown key; the nearest known key is `tools`",
         ];

@@ -3,12 +3,16 @@
 mod account;
 pub mod api;
 pub mod builder;
+mod database;
 mod directory;
+mod files;
+mod memory;
 mod observability;
 mod prospector;
 pub mod remote;
 mod requests;
 pub mod search;
+mod skills;
 mod utility;
 
 use std::sync::Arc;
@@ -27,7 +31,15 @@ impl BuiltIn {
     pub fn new() -> Self {
         Self(vec![
             (search::family(), |agent, _| agent.tool_search),
+            (database::reading(), |agent, _| agent.workspace_db.enabled),
+            (database::writing(), |agent, _| agent.workspace_db.may_write()),
+            (database::migrating(), |agent, _| {
+                agent.workspace_db.may_write() && agent.workspace_db.allow_apply_migration
+            }),
             (utility::family(), |_, _| true),
+            (files::family(), |_, _| true),
+            (skills::family(), |agent, _| agent.code_execution.enabled && !agent.code_execution.skills.is_empty()),
+            (memory::family(), |agent, _| agent.memory_enabled),
             (observability::family(), |agent, _| agent.observability_enabled),
             (prospector::family(), |_, workspace| workspace.features.contains(&Feature::Prospector)),
             (requests::family(), |_, _| true),

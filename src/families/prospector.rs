@@ -102,7 +102,7 @@ impl Builtin for Refresh {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation { agent, services, tools, .. } = invocation;
+        let Invocation { agent, services, host, .. } = invocation;
         // No connection is held during the call, which may wait for approval.
         let row = directory::find(&mut *services.db.acquire().await?, agent, Kind::LeadList, &self.list).await?;
         let mut list: LeadList = row.body()?;
@@ -110,7 +110,7 @@ impl Builtin for Refresh {
             .tool
             .take()
             .ok_or_else(|| Failure::invalid_arguments("this list is imported, and has no tool to call"))?;
-        let result = tools.call(tool.as_str(), &std::mem::take(&mut list.arguments).into()).await?;
+        let result = host.call(tool.as_str().into(), std::mem::take(&mut list.arguments).into()).await?;
 
         let unchanged = |cause| Failure::new(FailureCode::UpstreamError, format!("the list was not changed: {cause}"));
         let found = tokio::task::spawn_blocking(move || mapping::leads_of(&list, &result)).await;

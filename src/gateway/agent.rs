@@ -129,8 +129,15 @@ async fn answer(
     body: Bytes,
     events: Option<mpsc::Sender<Vec<u8>>>,
 ) -> Result<Response, ApiError> {
-    let mut scratch = Vec::new();
-    let caller = Caller { gateway: &gateway, agent: &agent, session: &[], events: events.as_ref() };
+    let (mut scratch, nested_calls) = (Vec::new(), 0.into());
+    let caller = Caller {
+        gateway: &gateway,
+        agent: &agent,
+        session: &[],
+        depth: 0,
+        nested_calls: &nested_calls,
+        events: events.as_ref(),
+    };
     let (status, body) = match Tape::parse(&body, &mut scratch) {
         Err(error) => rejection(&RpcError::unparseable(&error), None),
         Ok(tape) if tape.root().is_array() => {

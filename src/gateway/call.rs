@@ -1,7 +1,7 @@
 //! One tool call, from its name to its usage row.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
 use serde_json::Value;
@@ -12,8 +12,12 @@ use super::Gateway;
 use super::entry::Entry;
 use crate::json::{Tape, clip, nearest};
 use crate::mcp::{Call, Failure, FailureCode};
-use crate::tool::{Agent, Invocation, Tool, Tools};
+use crate::tool::{Agent, Host, Invocation, Tool};
 use crate::usage::{Hold, Reservation, sessions};
+
+/// Calls that tools make, in one request.
+const MAX_NESTED_CALLS: u32 = 1_000;
+const MAX_DEPTH: u8 = 4;
 
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
@@ -21,6 +25,9 @@ pub struct Caller<'a> {
     pub agent: &'a Agent,
     /// As the runtime gave it.
     pub session: &'a [u8],
+    /// How many calls this one is inside of.
+    pub depth: u8,
+    pub nested_calls: &'a AtomicU32,
     pub events: Option<&'a Sender<Vec<u8>>>,
 }
 
@@ -86,7 +93,7 @@ async fn run<'a>(
         Box::pin(gateway.gate.use_up(approval)).await?;
     }
     let (services, client) = (&gateway.services, &gateway.client);
-    tool.handler.run(Invocation { call, agent, session, services, tools: &caller, client, events }, out).await?;
+    tool.handler.run(Invocation { call, agent, session, services, host: &caller, client, events }, out).await?;
     Ok((credits, budget))
 }
 
@@ -101,15 +108,35 @@ async fn approval(Caller { gateway, agent, .. }: Caller<'_>, call: Call<'_>) -> 
     Ok(approval)
 }
 
-impl Tools for Caller<'_> {
-    fn call<'a>(&'a self, name: &'a str, arguments: &'a Value) -> BoxFuture<'a, Result<Vec<u8>, Failure>> {
+impl Host for Caller<'_> {
+    fn reach(&self, revision: i64) -> BoxFuture<'_, bool> {
+        Box::pin(self.gateway.published.reach(revision))
+    }
+
+    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, Failure>> {
         Box::pin(async move {
-            let (arguments, mut out) = (Tape::from_value(arguments), Vec::new());
-            match call(Caller { events: None, ..*self }, Call::nested(name, arguments.root()), &mut out).await {
+            if self.depth >= MAX_DEPTH || self.nested_calls.fetch_add(1, Relaxed) >= MAX_NESTED_CALLS {
+                let message =
+                    format!("one request may lead to {MAX_NESTED_CALLS} further calls, {MAX_DEPTH} deep, and no more");
+                return Err(Failure::new(FailureCode::RateLimited, message));
+            }
+            // A script cannot back off, so it is paced. Its own deadline bounds the wait.
+            while let Err(wait) = self.agent.bucket.take() {
+                tokio::time::sleep(wait).await;
+            }
+            let (arguments, mut out) = (Tape::from_value(&arguments), Vec::new());
+            match call(
+                Caller { events: None, depth: self.depth + 1, ..*self },
+                Call::nested(&name, arguments.root()),
+                &mut out,
+            )
+            .await
+            {
                 Ok(Ok(())) => Ok(out),
                 // As it is, it would say that the outer tool is unknown.
                 Ok(Err(failure)) if failure.code == FailureCode::UnknownTool => Err(Failure::not_found(format!(
-                    "this needs the tool `{name}`, which you do not have; agnt_request_config_change can ask for it"
+                    "this needs the tool `{}`, which you do not have; agnt_request_config_change can ask for it",
+                    clip(&name, 128)
                 ))),
                 Ok(Err(failure)) => Err(failure),
                 Err(Unaccounted::NotRun(why)) => Err(Failure::new(FailureCode::Unavailable, why)),

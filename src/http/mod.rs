@@ -43,6 +43,12 @@ pub fn json_response(status: StatusCode, value: &impl serde::Serialize) -> Respo
     typed_response(status, JSON, Bytes::from(body))
 }
 
+pub fn csv_response(body: Vec<u8>) -> Response {
+    let mut response = typed_response(StatusCode::OK, HeaderValue::from_static("text/csv; charset=utf-8"), body);
+    response.headers_mut().insert(http::header::CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
+    response
+}
+
 /// The answer to a `HEAD`, which keeps the length of the body that it leaves out.
 pub fn without_body(mut response: Response) -> Response {
     let len = bytes::Buf::remaining(&std::mem::take(response.body_mut()));

@@ -1,7 +1,7 @@
 //! The result of a tool call: content blocks, or a failure that the model can act on.
 
 use base64::prelude::*;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::RpcError;
 use crate::json::{self, write_string};
@@ -9,6 +9,8 @@ use crate::json::{self, write_string};
 #[derive(Clone, Copy)]
 pub enum Content<'a> {
     Text(&'a str),
+    /// A finished block.
+    Block(&'a Value),
     /// An image, audio or an embedded resource, according to its type.
     Binary {
         media_type: &'a str,
@@ -25,6 +27,9 @@ pub enum FailureCode {
     ApprovalRequired,
     ApprovalDenied,
     NotFound,
+    QuotaExceeded,
+    SqlError,
+    SkillError,
     NotConnected,
     RateLimited,
     EgressDenied,
@@ -38,7 +43,7 @@ pub enum FailureCode {
 }
 
 impl FailureCode {
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 20] = [
         Self::UnknownTool,
         Self::InvalidArguments,
         Self::InsufficientCredits,
@@ -46,6 +51,9 @@ impl FailureCode {
         Self::ApprovalRequired,
         Self::ApprovalDenied,
         Self::NotFound,
+        Self::QuotaExceeded,
+        Self::SqlError,
+        Self::SkillError,
         Self::NotConnected,
         Self::RateLimited,
         Self::EgressDenied,
@@ -67,6 +75,9 @@ impl FailureCode {
             Self::ApprovalRequired => "APPROVAL_REQUIRED",
             Self::ApprovalDenied => "APPROVAL_DENIED",
             Self::NotFound => "NOT_FOUND",
+            Self::QuotaExceeded => "QUOTA_EXCEEDED",
+            Self::SqlError => "SQL_ERROR",
+            Self::SkillError => "SKILL_ERROR",
             Self::NotConnected => "NOT_CONNECTED",
             Self::RateLimited => "RATE_LIMITED",
             Self::EgressDenied => "EGRESS_DENIED",
@@ -110,6 +121,15 @@ impl Failure {
         Self::new(FailureCode::NotFound, message)
     }
 
+    pub fn is_relayed(&self) -> bool {
+        self.answer.is_some()
+    }
+
+    pub fn to_json(&self) -> Value {
+        let fields = [("code", self.code.as_str().into()), ("message", self.message.as_str().into())];
+        fields.into_iter().chain(self.details.iter().cloned()).collect()
+    }
+
     pub fn answered_by(self, answer: Relayed) -> Self {
         Self { answer: Some(Box::new(answer)), ..self }
     }
@@ -125,8 +145,8 @@ pub fn write_success<'a>(out: &mut Vec<u8>, blocks: impl IntoIterator<Item = Con
 }
 
 /// `Err` for a failure that is answered with a protocol error, and not with a result.
-pub fn write_failure(out: &mut Vec<u8>, failure: Failure) -> Result<(), RpcError> {
-    match failure.answer.map(|answer| *answer) {
+pub fn write_failure(out: &mut Vec<u8>, mut failure: Failure) -> Result<(), RpcError> {
+    match failure.answer.take().map(|answer| *answer) {
         Some(Relayed::Error(error)) => return Err(error),
         Some(Relayed::Result(result)) => {
             out.extend_from_slice(&result);
@@ -134,9 +154,7 @@ pub fn write_failure(out: &mut Vec<u8>, failure: Failure) -> Result<(), RpcError
         }
         None => {}
     }
-    let fields = [("code", failure.code.as_str().into()), ("message", failure.message.into())];
-    let error: Map<_, _> = fields.into_iter().chain(failure.details).map(|(key, value)| (key.into(), value)).collect();
-    write_result(out, [Content::Text(&json!({ "error": error }).to_string())], br#"],"isError":true}"#);
+    write_result(out, [Content::Text(&json!({"error": failure.to_json()}).to_string())], br#"],"isError":true}"#);
     Ok(())
 }
 
@@ -152,6 +170,7 @@ fn write_result<'a>(out: &mut Vec<u8>, blocks: impl IntoIterator<Item = Content<
                 write_string(out, text);
                 out.push(b'}');
             }
+            Content::Block(block) => json::write(out, block),
             Content::Binary { media_type, bytes } => json::write(out, &binary_block(media_type, bytes)),
         }
     }

@@ -17,10 +17,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::Metrics;
 use super::watchdog::Activity;
-use crate::admin::{Admin, Query};
+use crate::admin::{Admin, Query, takes_file};
 use crate::gateway::agent::Door;
 use crate::gateway::{self, Gateway, Route};
 use crate::http::{ApiError, Response, json_response, typed_response};
+use crate::workspace::files::UPLOAD_TIME;
 
 const MAX_CONTROL_REQUESTS: usize = 256;
 /// Past every wait inside an admin request, unless PostgreSQL has frozen in the middle of a statement.
@@ -62,6 +63,11 @@ impl Control {
                 Ok(self.admin.oauth_callback(&Query::parse(request.uri.query())).await)
             }
             "/oauth/callback" => Err(ApiError::method_not_allowed("GET")),
+            path if let Some(id) = path.strip_prefix("/files/") => {
+                must_be_read(&request.method)?;
+                let query = Query::parse(request.uri.query());
+                self.admin.workbench.files.follow_link(id, query.text("expires"), query.text("signature")).await
+            }
             _ => self.admin.serve(request, body).await,
         }
     }
@@ -113,6 +119,7 @@ impl Router {
                 (Route::Other, must_be_read(&request.method).map(|()| document()))
             }
             "/oauth/callback" if public => (Route::Admin, self.hand_over(request, body).await),
+            _ if public && path.starts_with("/files/") => (Route::Other, self.hand_over(request, body).await),
             _ if admin && (path == "/metrics" || path.starts_with("/admin/")) => {
                 (Route::Admin, self.hand_over(request, body).await)
             }
@@ -136,9 +143,14 @@ impl Router {
     /// The work goes on if the client hangs up, so that no write is abandoned half way.
     fn hand_over(&self, request: Parts, body: Incoming) -> impl Future<Output = Result<Response, ApiError>> + use<> {
         let control = Arc::clone(&self.control);
+        let is_upload =
+            request.uri.path().strip_prefix("/admin/v1/").is_some_and(|path| takes_file(&request.method, path));
+        let deadline = if is_upload { UPLOAD_TIME } else { CONTROL_DEADLINE };
         let task = self.control.runtime.spawn(async move {
-            let answer = tokio::time::timeout(CONTROL_DEADLINE, Box::pin(control.answer(request, body))).await;
-            answer.unwrap_or_else(|_| Err(ApiError::unavailable("the request took more than 10 minutes")))
+            let answer = tokio::time::timeout(deadline, Box::pin(control.answer(request, body))).await;
+            answer.unwrap_or_else(|_| {
+                Err(ApiError::unavailable(format!("the request took more than {} minutes", deadline.as_secs() / 60)))
+            })
         });
         task.map(|joined| joined.unwrap_or_else(|error| Err(ApiError::internal(error))))
     }

@@ -21,6 +21,7 @@ use crate::store::{Store, StoreError};
 use crate::tool::{Agent, Buckets, Picks, Toolset};
 use crate::upstream::oauth::Vault;
 use crate::usage::Wallets;
+use crate::workspace::skills::Skill;
 
 /// What outlives snapshots.
 pub struct Parts {
@@ -81,6 +82,7 @@ pub struct Compiler {
 struct Workspace {
     settings: WorkspaceSettings,
     builder_keys: Box<[Digest]>,
+    skills: HashMap<Slug, Arc<Skill>>,
     sources: BTreeMap<SourceKey, Arc<Toolset>>,
     agents: HashMap<Uuid, (config::Agent, Box<[Digest]>)>,
 }
@@ -90,6 +92,7 @@ enum Place {
     Source { workspace: Option<Uuid>, key: SourceKey },
     Agent { workspace: Uuid },
     Site(Arc<str>),
+    Skill { workspace: Uuid, slug: Slug },
 }
 
 impl Compiler {
@@ -109,7 +112,10 @@ impl Compiler {
                 parts.wallets.forget(AgentId(id));
             }
             Some(Place::Site(public_id)) => drop(self.draft.sites.remove(&public_id)),
-            None => {}
+            Some(Place::Skill { workspace, slug }) if self.workspaces.contains_key(&workspace) => {
+                self.set_skill(workspace, &slug, None)
+            }
+            Some(Place::Skill { .. }) | None => {}
         }
     }
 
@@ -148,11 +154,25 @@ impl Compiler {
                 self.draft.sites.insert(Arc::clone(&public_id), Arc::new(site));
                 Place::Site(public_id)
             }
+            Kind::Skill => {
+                let slug: Slug = row.slug.parse().map_err(StoreError::Unreadable)?;
+                self.set_skill(workspace, &slug, Some(Skill::new(slug.clone(), row.body()?)));
+                Place::Skill { workspace, slug }
+            }
             // These are read from PostgreSQL when they are used.
             Kind::Webhook | Kind::LeadList => return Ok(()),
         };
         self.places.insert(row.id, place);
         Ok(())
+    }
+
+    /// Sets or removes a skill, and marks the agents that name it.
+    fn set_skill(&mut self, id: Uuid, slug: &Slug, skill: Option<Skill>) {
+        let workspace = self.workspaces.entry(id).or_default();
+        workspace.skills.remove(slug);
+        workspace.skills.extend(skill.map(|skill| (slug.clone(), Arc::new(skill))));
+        let users = workspace.agents.iter().filter(|(_, (agent, _))| agent.code_execution.skills.contains(slug));
+        self.stale.extend(users.map(|(agent, _)| (id, *agent)));
     }
 
     /// Sets or removes a source, with no `workspace` a data API, and marks the agents that could pick from it.
@@ -198,10 +218,24 @@ impl Compiler {
                     budget: config.budget,
                     spending: parts.wallets.spending_of(agent),
                     approvals: Terms::of(config),
+                    database: config.workspace_db,
+                    quotas: workspace.settings.quotas,
+                    skills: config
+                        .code_execution
+                        .skills
+                        .iter()
+                        .filter_map(|slug| workspace.skills.get(slug).cloned())
+                        .collect(),
                     picks,
                 })
             };
             if let Some((config, keys)) = workspace.agents.get(&id) {
+                let config = &mut config.clone();
+                let mut seen = HashSet::new();
+                config
+                    .code_execution
+                    .skills
+                    .retain(|slug| workspace.skills.contains_key(slug) && seen.insert(slug.clone()));
                 let picks = Picks::new(config, &sources, &parts.built_in.of(config, &workspace.settings));
                 self.draft.agents.insert(agent, compile(config, keys, picks));
             } else if id == workspace_id && workspace.builder_keys.is_empty() {

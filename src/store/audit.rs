@@ -15,6 +15,8 @@ pub enum Actor {
     Operator,
     /// Whoever holds this workspace key.
     Key(Uuid),
+    /// Whoever holds a builder key.
+    Builder,
     /// Whoever opened an OAuth connect link.
     ConnectLink,
     /// toolgate itself, taking in what a remote server lists.
@@ -26,6 +28,7 @@ impl fmt::Display for Actor {
         match self {
             Self::Operator => f.write_str("operator"),
             Self::Key(id) => write!(f, "key:{id}"),
+            Self::Builder => f.write_str("builder"),
             Self::ConnectLink => f.write_str("connect_link"),
             Self::Gateway => f.write_str("toolgate"),
         }

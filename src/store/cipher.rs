@@ -4,6 +4,7 @@
 //! so it cannot be copied to another tenant's row.
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
+use aws_lc_rs::hmac;
 use base64::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,19 +14,31 @@ use super::StoreError;
 
 const VERSION: u8 = 1;
 
-pub struct Cipher(RandomizedNonceKey);
+pub struct Cipher {
+    sealing: RandomizedNonceKey,
+    deriving: hmac::Key,
+}
 
 impl Cipher {
     /// `key` is 32 bytes in base64.
     pub fn new(key: &str) -> Option<Self> {
-        RandomizedNonceKey::new(&AES_256_GCM, &BASE64_STANDARD.decode(key.trim()).ok()?).ok().map(Self)
+        let key = BASE64_STANDARD.decode(key.trim()).ok()?;
+        Some(Self {
+            sealing: RandomizedNonceKey::new(&AES_256_GCM, &key).ok()?,
+            deriving: hmac::Key::new(hmac::HMAC_SHA256, &key),
+        })
+    }
+
+    /// A secret that every replica can work out from `purpose`, and nobody else can.
+    pub fn derive(&self, purpose: &str) -> String {
+        crate::config::hex(hmac::sign(&self.deriving, purpose.as_bytes()).as_ref())
     }
 
     pub fn seal(&self, owner: Uuid, value: &impl Serialize) -> Vec<u8> {
         let mut data = Vec::new();
         crate::json::write(&mut data, value);
         #[expect(clippy::expect_used, reason = "it fails only past 64 GB")]
-        let nonce = self.0.seal_in_place_append_tag(Aad::from(owner), &mut data).expect("a sealed value");
+        let nonce = self.sealing.seal_in_place_append_tag(Aad::from(owner), &mut data).expect("a sealed value");
         [&[VERSION][..], nonce.as_ref(), &data].concat()
     }
 
@@ -33,7 +46,8 @@ impl Cipher {
         let open = || {
             let (nonce, data) = sealed.strip_prefix(&[VERSION])?.split_first_chunk::<NONCE_LEN>()?;
             let mut data = data.to_vec();
-            serde_json::from_slice(self.0.open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data).ok()?).ok()
+            serde_json::from_slice(self.sealing.open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data).ok()?)
+                .ok()
         };
         open().ok_or_else(|| StoreError::Unreadable("a credential does not decrypt with this secret key".into()))
     }

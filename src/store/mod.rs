@@ -159,3 +159,8 @@ impl Store {
 pub async fn in_time<T, E: Into<StoreError>>(work: impl Future<Output = Result<T, E>>) -> Result<T, StoreError> {
     tokio::time::timeout(QUERY_TIMEOUT, work).await.map_err(|_| StoreError::Timeout)?.map_err(Into::into)
 }
+
+/// Until the transaction ends, no other replica or call gets past this for the same `id`.
+pub async fn lock(db: &mut PgConnection, id: Uuid) -> sqlx::Result<()> {
+    sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(id.as_u64_pair().1.cast_signed()).execute(db).await.map(drop)
+}

@@ -18,11 +18,12 @@ pub enum Kind {
     Site,
     Webhook,
     LeadList,
+    Skill,
 }
 
 impl Kind {
-    pub const CHILDREN: [Self; 6] =
-        [Self::Connection, Self::McpServer, Self::Agent, Self::Site, Self::Webhook, Self::LeadList];
+    pub const CHILDREN: [Self; 7] =
+        [Self::Connection, Self::McpServer, Self::Agent, Self::Site, Self::Webhook, Self::LeadList, Self::Skill];
 
     /// The key of its collection in a config file.
     pub fn section(self) -> &'static str {
@@ -35,6 +36,7 @@ impl Kind {
             Self::Site => "sites",
             Self::Webhook => "webhooks",
             Self::LeadList => "lead_lists",
+            Self::Skill => "skills",
         }
     }
 

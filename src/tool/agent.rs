@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::{Bucket, Picks};
 use crate::approvals::Terms;
-use crate::config::{AgentId, Budget, Digest, WorkspaceId};
+use crate::config::{AgentId, Budget, Digest, Quotas, WorkspaceDb, WorkspaceId};
 use crate::usage::{Spending, Wallet};
+use crate::workspace::skills::Skill;
 
 pub struct Agent {
     pub id: AgentId,
@@ -18,5 +19,9 @@ pub struct Agent {
     pub budget: Budget,
     pub spending: Arc<Spending>,
     pub approvals: Terms,
+    pub database: WorkspaceDb,
+    /// Its workspace's.
+    pub quotas: Quotas,
+    pub skills: Vec<Arc<Skill>>,
     pub picks: Picks,
 }

@@ -34,6 +34,10 @@ pub trait Builtin: DeserializeOwned + JsonSchema + Send + 'static {
         state: &Self::State,
         invocation: Invocation<'_>,
     ) -> impl Future<Output = Result<Value, Failure>> + Send;
+
+    fn write(result: &Value, out: &mut Vec<u8>) {
+        write_success(out, [Content::Text(&result.to_string())]);
+    }
 }
 
 /// The page that a tool's `limit` and `cursor` ask for.
@@ -91,6 +95,19 @@ fn plain(schema: &mut Schema) {
     if let Some(Value::String(text)) = members.get_mut("description") {
         *text = text.replace('\n', " ");
     }
+    // Some clients refuse `true` as a schema.
+    let inner = members.iter_mut().flat_map(|(key, value)| match (key.as_str(), value) {
+        ("properties", Value::Object(properties)) => properties.values_mut().collect(),
+        ("items", items) => vec![items],
+        _ => Vec::new(),
+    });
+    for any in inner.filter(|inner| {
+        **inner == true || inner.as_object().is_some_and(|inner| inner.keys().all(|key| key == "description"))
+    }) {
+        let kinds = ["string", "number", "boolean", "object", "array", "null"].map(|kind| json!({ "type": kind }));
+        *any =
+            any.as_object().cloned().unwrap_or_default().into_iter().chain([("anyOf".into(), json!(kinds))]).collect();
+    }
     if let Some(Value::Array(choices)) = members.get_mut("enum") {
         choices.retain(|choice| !choice.is_null());
     }
@@ -116,7 +133,7 @@ impl<B: Builtin> Handler for Typed<B> {
             let result = tokio::time::timeout(DEADLINE, arguments.run(&self.state, invocation)).await;
             let result =
                 result.map_err(|_| Failure::new(FailureCode::Timeout, "the tool did not finish in time"))??;
-            write_success(out, [Content::Text(&result.to_string())]);
+            B::write(&result, out);
             Ok(())
         })
     }

@@ -24,9 +24,10 @@ use crate::config::Cents;
 use crate::json::Json;
 use crate::mcp::{Call, Failure, Mirror};
 use crate::openapi::Checker;
-use crate::store::CallPool;
+use crate::store::{CallPool, Store};
 use crate::upstream::Client;
 use crate::usage::WriterHandle;
+use crate::workspace::Workbench;
 use search::Index;
 
 /// One call, and all that its handler may use.
@@ -38,7 +39,7 @@ pub struct Invocation<'a> {
     /// Empty if the call names none.
     pub session: &'a str,
     pub services: &'a Services,
-    pub tools: &'a dyn Tools,
+    pub host: &'a dyn Host,
     /// That of the worker that the call runs on.
     pub client: &'a Client,
     /// Takes notifications for a caller that can be sent some before the answer.
@@ -48,13 +49,19 @@ pub struct Invocation<'a> {
 /// What built-in tools read and write.
 pub struct Services {
     pub db: Arc<CallPool>,
+    /// Only for changing the config.
+    pub store: Store,
     pub writer: WriterHandle,
+    pub workbench: Arc<Workbench>,
 }
 
-/// The calling agent's other tools.
-pub trait Tools: Sync {
-    /// Checked, approved, priced and logged like a call of the agent's own. Gives the MCP result.
-    fn call<'a>(&'a self, name: &'a str, arguments: &'a Value) -> BoxFuture<'a, Result<Vec<u8>, Failure>>;
+/// What a handler may ask of the gateway that runs it.
+pub trait Host: Sync {
+    /// Another of the agent's tools, checked, approved, priced and logged like a call of its own. Gives the MCP result.
+    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, Failure>>;
+
+    /// Waits until this replica serves that revision of the config, and says whether it does.
+    fn reach(&self, revision: i64) -> BoxFuture<'_, bool>;
 }
 
 pub trait Handler: Send + Sync {

@@ -50,7 +50,7 @@ async fn applying_again_or_applying_an_export_changes_nothing() {
 #[tokio::test]
 async fn all_mistakes_are_reported_and_nothing_is_half_applied() {
     let (gateway, mut bad) = (Gateway::start().await, config());
-    bad["workspaces"]["acme"]["agents"]["bot"]["memory_enabled"] = json!(true);
+    bad["workspaces"]["acme"]["agents"]["bot"]["memory_enabled"] = json!("maybe");
     bad["workspaces"]["acme"]["connections"]["api"]["openapi"] = json!({"text": "<html>"});
     bad["workspaces"]["acme"]["sites"]["shop"]["tools"][0]["path"] = json!("no-slash");
     bad["workspaces"]["other"]["data_apis"] = json!(["missing"]);

@@ -7,6 +7,10 @@ use crate::support::*;
 /// In all that the other workspace has.
 const MARK: &str = "theirs";
 
+fn skill() -> Value {
+    json!({"description": MARK, "source": "export default () => 1"})
+}
+
 /// Each route, with what its `{name}` is and a body that it accepts.
 fn routes() -> BTreeMap<String, (&'static str, Value)> {
     let none = || Value::Null;
@@ -35,6 +39,10 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
         ("DELETE lead-lists/{name}/leads?key=theirs".into(), "lead-lists", none()),
         ("GET lead-lists/{name}/leads.csv".into(), "lead-lists", none()),
         ("POST lead-lists/{name}/leads.csv".into(), "lead-lists", json!("id")),
+        ("GET files".into(), "", none()),
+        ("GET files/{path}".into(), "", none()),
+        ("PUT files/{path}?refused".into(), "", none()),
+        ("DELETE files/{path}".into(), "", none()),
         ("GET keys".into(), "", none()),
         ("POST keys".into(), "agents", json!({"scope": "agent", "agent": "{name}"})),
         ("DELETE keys/{name}".into(), "keys", none()),
@@ -51,6 +59,7 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
         ("agents", json!({})),
         ("sites", json!({})),
         ("webhooks", json!({})),
+        ("skills", skill()),
         ("lead-lists", json!({"key_field": "id"})),
     ] {
         add(format!("GET {section}"), "", none());
@@ -102,6 +111,29 @@ fn tools() -> Vec<(&'static str, &'static str, Value)> {
         ("agnt_prospect_leads", "lead-lists", list.clone()),
         ("agnt_prospect_refresh", "lead-lists", list.clone()),
         ("agnt_prospect_update_lead", "lead-lists", with(list, json!({"key": MARK, "status": "lost"}))),
+        ("agnt_db_list_tables", "", json!({})),
+        ("agnt_db_list_extensions", "", json!({})),
+        ("agnt_db_list_migrations", "", json!({})),
+        ("agnt_db_select", "", json!({ "table": MARK })),
+        ("agnt_db_execute_sql", "", json!({"sql": "TABLE theirs"})),
+        ("agnt_db_insert", "", json!({"table": MARK, "rows": [{}]})),
+        ("agnt_db_update", "", json!({"table": MARK, "values": {"id": 2}, "filters": [{"column": "id", "value": 1}]})),
+        ("agnt_db_upsert", "", json!({"table": MARK, "rows": [{"id": 1}], "on_conflict": ["id"]})),
+        ("agnt_db_delete", "", json!({"table": MARK, "filters": [{"column": "id", "value": 1}]})),
+        ("agnt_db_apply_migration", "", json!({"name": "drop", "sql": "DROP TABLE theirs"})),
+        ("agnt_files_list", "", json!({})),
+        ("agnt_files_get", "", json!({ "name": MARK })),
+        ("agnt_files_read", "", json!({ "name": MARK })),
+        ("agnt_files_upload", "workspace", json!({"name": "../{name}/theirs", "text": "x", "overwrite": true})),
+        ("agnt_skill_manifest", "", json!({})),
+        ("agnt_typescript_run_skill", "skills", json!({"skill": "{name}"})),
+        ("agnt_memory_remember", "", json!({"content": "Ours"})),
+        ("agnt_memory_recall", "", json!({ "key": MARK })),
+        ("agnt_memory_search", "", json!({ "query": MARK })),
+        ("agnt_memory_recall_entity", "", json!({ "entity": MARK })),
+        ("agnt_memory_forget", "memories", json!({"id": "{name}"})),
+        ("agnt_memory_commit", "memories", json!({"retire": ["{name}"]})),
+        ("enable_agent_memory", "agents", agent.clone()),
         ("list_agents", "", json!({})),
         ("get_agent", "agents", agent.clone()),
         ("search_tools", "", json!({"query": "get items"})),
@@ -128,13 +160,14 @@ async fn furnish(gateway: &Gateway, upstream: &Upstream) -> (BTreeMap<&'static s
         ("connections", source(&upstream.url)),
         ("mcp-servers", json!({"url": upstream.url})),
         ("sites", json!({})),
+        ("skills", skill()),
         ("webhooks", json!({"url": upstream.url})),
         ("lead-lists", json!({"key_field": "id", "tool": "connection_theirs_get"})),
     ] {
         ids.insert(section, put(&format!("/{section}/{MARK}"), body).await["id"].take());
     }
     let agent = Agent::from(
-        &put("/agents/theirs", json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0})).await,
+        &put("/agents/theirs", json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0, "workspace_db": {"enabled": true}, "memory_enabled": true})).await,
     );
     let builder = Agent::from(&gateway.admin("POST workspaces/theirs/keys", json!({"scope": "builder"})).await);
     gateway
@@ -146,10 +179,14 @@ async fn furnish(gateway: &Gateway, upstream: &Upstream) -> (BTreeMap<&'static s
     let reported =
         gateway.client.post(agent.url.replace("/mcp", "/compute-usage")).bearer_auth(&agent.key).json(&report);
     reported.send().await.unwrap().error_for_status().unwrap();
+    agent.db("apply_migration", json!({"name": MARK, "sql": "CREATE TABLE theirs (id int PRIMARY KEY)"})).await.json();
+    agent.call("agnt_files_upload", json!({"name": MARK, "text": MARK})).await.json();
+    let memory = agent.call("agnt_memory_remember", json!({"content": MARK, "key": MARK, "entities": [MARK]})).await;
     let proposed = builder.call("propose_agent_patch", json!({"agent": MARK, "patch": {"tools": []}})).await;
     ids.extend([
         ("agents", json!(agent.id)),
         ("keys", json!(builder.id)),
+        ("memories", memory.json()["id"].take()),
         (
             "approvals",
             agent.call("connection_theirs_post", json!({"id": MARK, "body": {}})).await.error()["approval_id"].take(),
@@ -177,8 +214,15 @@ async fn a_workspace_sees_and_changes_nothing_of_another() {
 
     let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
     let (ids, theirs) = furnish(&gateway, &upstream).await;
-    gateway.admin("PUT workspaces/acme", json!({"features": ["prospector"]})).await;
-    let agent = gateway.agent("bot", json!({"tools": ["*"], "tool_search": true, "observability_enabled": true})).await;
+    let ours = with(skill(), json!({"description": "Ours"}));
+    gateway.admin("PUT workspaces/acme", json!({"features": ["prospector"], "skills": { "ours": ours }})).await;
+    let agent = gateway
+        .agent(
+            "bot",
+            json!({"tools": ["*"], "tool_search": true, "observability_enabled": true, "memory_enabled": true,
+        "workspace_db": {"enabled": true}, "code_execution": {"enabled": true, "skills": ["ours"]}}),
+        )
+        .await;
     let (builder, key) =
         (gateway.builder().await, gateway.admin("POST workspaces/acme/keys", json!({"scope": "workspace"})).await);
     let their_state = async || {
@@ -191,6 +235,7 @@ async fn a_workspace_sees_and_changes_nothing_of_another() {
             "lead-lists/theirs/leads",
             "webhooks/theirs/deliveries",
             "usage",
+            "files",
         ];
         futures_util::future::join_all(lists.map(async |list| gateway.show(&format!("workspaces/theirs/{list}")).await))
             .await
@@ -205,11 +250,17 @@ async fn a_workspace_sees_and_changes_nothing_of_another() {
         for (workspace, name) in
             [MARK, &ids["workspace"], "acme"].into_iter().flat_map(|ws| [(ws, MARK), (ws, &ids[named])])
         {
-            let request = route.replace("{ws}", workspace).replace("{name}", name);
+            let request = route
+                .replace("{ws}", workspace)
+                .replace("{name}", name)
+                .replace("{path}", if name.is_empty() { MARK } else { name });
             let body: Value = serde_json::from_str(&body.to_string().replace("{name}", name)).unwrap();
             let (status, answer) = gateway.ask_as(text(&key["key"]), &request, body.clone()).await;
             if route.contains("{ws}") && workspace != "acme" {
                 assert_eq!(status, 403, "{request}");
+            } else if route.ends_with("refused") {
+                // It would only make a file of one's own, which the tools below would then see.
+                assert_eq!(status, 400, "{request}");
             } else if route.ends_with("dry_run") {
                 // In one's own workspace, their slug or id is only a name for something new.
                 assert!(status == 400 || answer["changes"][0]["action"] == "create", "{request}: {answer}");
@@ -237,7 +288,11 @@ async fn a_workspace_sees_and_changes_nothing_of_another() {
                 true => {
                     named.is_empty() && is_clean(&outcome.text().replace(r#""tool_name":"connection_theirs_get""#, ""))
                 }
-                false => matches!(text(&outcome.code()), "NOT_FOUND" | "UNKNOWN_TOOL"),
+                false => {
+                    matches!(text(&outcome.code()), "NOT_FOUND" | "UNKNOWN_TOOL")
+                        || outcome.says("does not exist")
+                        || outcome.says("no file name")
+                }
             };
             assert!(sees_nothing, "{tool}: {outcome:?}");
             for key in [json!(agent.key), json!(builder.key), key["key"].clone()] {

@@ -1,6 +1,6 @@
 //! The short half of an apply: under the config lock, compares each resource with its row and writes what differs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
 use uuid::Uuid;
@@ -12,7 +12,8 @@ use crate::admin::access::missing;
 use crate::admin::servers::checks;
 use crate::admin::{Admin, Caller};
 use crate::config::{
-    self, Config, Feature, KeyScope, Problem, Slug, Source, SourceKind, Workspace, WorkspaceSettings, random_token,
+    self, Config, Feature, KeyScope, Problem, Slug, Source, SourceKind, Workspace, WorkspaceId, WorkspaceSettings,
+    random_token,
 };
 use crate::families::api::StoredSource;
 use crate::families::remote::{self, StoredServer};
@@ -32,6 +33,8 @@ pub(super) struct Commit<'a> {
     pub conflicts: Vec<Problem>,
     /// A source was edited after it was prepared.
     is_overtaken: bool,
+    /// Workspaces in which a changed agent has memory.
+    remembering: BTreeSet<Uuid>,
 }
 
 /// A collection, its path in the config, and those of its rows that matter to this apply.
@@ -53,8 +56,16 @@ impl Admin {
         let report =
             Report { dry_run: options.dry_run, warnings: std::mem::take(&mut prepared.warnings), ..Report::default() };
         let edit = Edit::begin(self.store(), caller.actor()).await?;
-        let mut commit =
-            Commit { admin: self, edit, prepared, options, report, conflicts: Vec::new(), is_overtaken: false };
+        let mut commit = Commit {
+            admin: self,
+            edit,
+            prepared,
+            options,
+            report,
+            conflicts: Vec::new(),
+            is_overtaken: false,
+            remembering: BTreeSet::new(),
+        };
 
         let mut data_apis = commit.section(Collection::DATA_APIS, "", &config.data_apis, true).await?;
         let known =
@@ -77,7 +88,7 @@ impl Admin {
 
         commit.check_holds().await?;
 
-        let Commit { edit, prepared, mut report, conflicts, is_overtaken, .. } = commit;
+        let Commit { mut edit, prepared, mut report, conflicts, is_overtaken, remembering, .. } = commit;
         if !prepared.problems.is_empty() {
             return Err(ApiError::problems(
                 std::mem::take(&mut prepared.problems).into_iter().chain(conflicts).collect(),
@@ -88,7 +99,15 @@ impl Admin {
         }
         Ok(match (is_overtaken, options.dry_run) {
             (true, _) => None,
-            (false, false) => Some((report, Some(edit.commit().await?))),
+            (false, false) => {
+                // First, so that the tools never appear without their table.
+                for workspace in remembering {
+                    self.workbench.memories.install(WorkspaceId(workspace)).await?;
+                    // An edit that is idle for too long is ended.
+                    sqlx::Connection::ping(edit.db()).await?;
+                }
+                Some((report, Some(edit.commit().await?)))
+            }
             (false, true) => {
                 report.keys.clear();
                 report.secrets.clear();
@@ -150,11 +169,13 @@ impl Commit<'_> {
                 self.prepared.problems.extend(unknown);
                 let mut settings = settings.clone();
                 if let Some(old) = all.rows.get(slug.as_str()).filter(|_| !caller.is_operator()) {
-                    let WorkspaceSettings { features, .. } = old.body()?;
-                    if workspace.names_features && settings.features != features {
-                        caller.must_be_operator("set features")?;
+                    let WorkspaceSettings { features, quotas, .. } = old.body()?;
+                    if (workspace.names_features && settings.features != features)
+                        || (workspace.names_quotas && settings.quotas != quotas)
+                    {
+                        caller.must_be_operator("set features and quotas")?;
                     }
-                    settings.features = features;
+                    (settings.features, settings.quotas) = (features, quotas);
                 }
                 if !workspace.lead_lists.is_empty() && !settings.features.contains(&Feature::Prospector) {
                     self.report
@@ -199,6 +220,7 @@ impl Commit<'_> {
                 minted.push(key);
             }
             self.report.agents.push((path, agent_id));
+            self.remembering.extend((agent.memory_enabled && row.is_some()).then_some(id));
             rows.extend(row);
         }
         let mut sites = self.section(Collection::of(id, Kind::Site), &parent, &workspace.sites, prune).await?;
@@ -211,13 +233,17 @@ impl Commit<'_> {
             self.check_key(&lists, name, list).await?;
             rows.extend(self.plain(&mut lists, name, list, || "{}".into())?.1);
         }
+        let mut skills = self.section(Collection::of(id, Kind::Skill), &parent, &workspace.skills, prune).await?;
+        for (name, skill) in &workspace.skills {
+            rows.extend(self.plain(&mut skills, name, skill, || "{}".into())?.1);
+        }
         let mut webhooks = self.section(Collection::of(id, Kind::Webhook), &parent, &workspace.webhooks, prune).await?;
         for (name, webhook) in &workspace.webhooks {
             rows.extend(self.webhook(&mut webhooks, name, webhook)?);
         }
         self.edit.put(&rows).await?;
         keys::insert(&mut self.edit, &minted).await?;
-        for section in [&mut agents, &mut sites, &mut lists, &mut webhooks] {
+        for section in [&mut agents, &mut sites, &mut lists, &mut skills, &mut webhooks] {
             self.prune(section).await?;
         }
         Ok(())

@@ -109,6 +109,14 @@ impl Admin {
         let configs = config.workspaces.values().flat_map(|workspace| workspace.agents.values());
         for ((path, id), config) in std::mem::take(&mut report.agents).into_iter().zip(configs) {
             if let Some(agent) = snapshot.agents.get(&AgentId(id)) {
+                let missing = config
+                    .code_execution
+                    .skills
+                    .iter()
+                    .filter(|slug| agent.skills.iter().all(|skill| skill.slug != **slug));
+                report
+                    .warnings
+                    .extend(missing.take(20).map(|slug| format!("{path}: the workspace has no skill `{slug}`")));
                 report.warnings.extend(rules::pick_warnings(
                     &path,
                     config,

@@ -1,4 +1,4 @@
-//! The slow half of an apply: fetches and compiles specs, carries secrets over, and checks sites.
+//! The slow half of an apply: fetches and compiles specs, carries secrets over, and checks sites and skills.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use crate::openapi::{Catalog, MAX_SPEC_LEN, SpecError};
 use crate::sites;
 use crate::store::resources::{self, Collection, Kind, Resource};
 use crate::tool::Picks;
+use crate::workspace::skills;
 
 const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -80,7 +81,7 @@ impl Admin {
 
     pub(super) async fn prepare(&self, config: &Config, options: Options) -> Result<Prepared, ApiError> {
         let (pool, cipher) = (&self.store().pool, &self.store().cipher);
-        let mut prepared = Prepared::with_sites_checked(config);
+        let mut prepared = Prepared::with_scripts_checked(config).await;
         for (path, owner, slug, server) in servers(config) {
             let (mut earlier, mut accepted) = (None, None);
             if let Some(row) = self.source_row(Some(owner), Kind::McpServer, slug).await? {
@@ -135,14 +136,20 @@ impl Admin {
 }
 
 impl Prepared {
-    fn with_sites_checked(config: &Config) -> Self {
+    async fn with_scripts_checked(config: &Config) -> Self {
         let sites = config
             .workspaces
             .iter()
             .flat_map(|(owner, workspace)| workspace.sites.iter().map(move |site| (owner, site)));
         let problems =
             sites.flat_map(|(owner, (slug, site))| sites::check(site, &format!("workspaces.{owner}.sites.{slug}")));
-        Self { problems: tokio::task::block_in_place(|| problems.take(1_000).collect()), ..Self::default() }
+        let mut problems: Vec<_> = tokio::task::block_in_place(|| problems.take(1_000).collect());
+        for (owner, workspace) in &config.workspaces {
+            for (slug, skill) in &workspace.skills {
+                problems.extend(skills::check(skill, &format!("workspaces.{owner}.skills.{slug}")).await);
+            }
+        }
+        Self { problems, ..Self::default() }
     }
 
     async fn add_source(
@@ -253,7 +260,7 @@ fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec
 
 /// All that can be checked with no server and no network.
 pub async fn check_offline(config: &Config) -> Prepared {
-    let (catalogs, mut prepared) = (Catalogs::default(), Prepared::with_sites_checked(config));
+    let (catalogs, mut prepared) = (Catalogs::default(), Prepared::with_scripts_checked(config).await);
     for named in sources(config) {
         match &named.source.openapi {
             Some(Spec::Inline(text) | Spec::Text(text)) => {

@@ -7,7 +7,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::serve::{ServeFlags, serve};
-use crate::admin::{Admin, Caller, Query, Request};
+use crate::admin::{Admin, Caller, Query, Reply, Request};
 use crate::app::App;
 use crate::config::random_token;
 use crate::json::{Repeats, read_document};
@@ -22,9 +22,12 @@ pub async fn run(mut flags: ServeFlags) -> anyhow::Result<()> {
 }
 
 async fn ask(admin: &Admin, method: Method, path: &str, body: Value) -> anyhow::Result<Value> {
-    Ok(admin
-        .handle(Request { caller: &Caller::Operator, method: &method, path, query: &Query::default(), body })
-        .await?)
+    let request =
+        Request { caller: &Caller::Operator, method: &method, path, query: &Query::default(), body, stream: None };
+    match admin.handle(request).await? {
+        Reply::Json(answer) => Ok(answer),
+        Reply::Other(_) => anyhow::bail!("{path} did not answer in JSON"),
+    }
 }
 
 async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {

@@ -1,4 +1,6 @@
 //! The Builder's tools. It reads agents and proposes changes, but sees no source's config and decides nothing.
+//!
+//! Its one direct change is to switch memory on, which gives an agent nothing but what it stores itself.
 
 mod proposal;
 
@@ -17,14 +19,22 @@ use super::{BuiltIn, directory, search};
 use crate::approvals::docket::Docket;
 use crate::approvals::{Status, Topic};
 use crate::config::{self, WorkspaceSettings};
-use crate::mcp::Failure;
+use crate::mcp::{Failure, FailureCode};
+use crate::store::Edit;
+use crate::store::audit::Actor;
 use crate::store::resources::{self, Kind, Resource};
 use crate::tool::{Agent, Builtin, Family, Invocation, Picks, Toolset, page};
 use crate::usage::report::{self, Filter};
 
 pub fn family(built_in: Arc<BuiltIn>) -> Arc<Toolset> {
     let family = Family::new("builder", built_in).with::<ListAgents>().with::<GetAgent>().with::<SearchTools>();
-    family.with::<ListUnused>().with::<ListRequests>().with::<ListProposals>().with::<proposal::Propose>().finish()
+    family
+        .with::<ListUnused>()
+        .with::<ListRequests>()
+        .with::<ListProposals>()
+        .with::<proposal::Propose>()
+        .with::<EnableMemory>()
+        .finish()
 }
 
 /// One agent under the Builder's eye.
@@ -198,5 +208,39 @@ impl Builtin for ListProposals {
 
     async fn run(self, _: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
         self.0.list(Topic::Proposal, invocation).await
+    }
+}
+
+/// Give an agent its six memory tools, at once. Any other change needs propose_agent_patch.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct EnableMemory {
+    /// Its name or id.
+    agent: String,
+}
+
+impl Builtin for EnableMemory {
+    const NAME: &str = "enable_agent_memory";
+    const IS_READ_ONLY: bool = false;
+    type State = BuiltIn;
+
+    async fn run(self, _: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let Invocation { agent: builder, services, host, .. } = invocation;
+        directory::find(&mut *services.db.acquire().await?, builder, Kind::Agent, &self.agent).await?;
+        // First, so that the tools never appear without their table.
+        let has_vectors = services.workbench.memories.install(builder.workspace).await?.is_some();
+
+        let mut edit = Edit::begin(&services.store, Actor::Builder).await?;
+        let row = directory::find(edit.db(), builder, Kind::Agent, &self.agent).await?;
+        let (slug, config): (_, config::Agent) = (row.slug.clone(), row.body()?);
+        if !config.memory_enabled {
+            edit.put(&[Resource { body: json!(config::Agent { memory_enabled: true, ..config }).to_string(), ..row }])
+                .await?;
+        }
+        if !host.reach(edit.commit().await?).await {
+            return Err(Failure::new(FailureCode::Unavailable, "the change is saved, but is not served yet"));
+        }
+        let search = if has_vectors && services.workbench.memories.has_embedder() { "hybrid" } else { "full_text" };
+        Ok(json!({"agent": slug, "memory_enabled": true, "search": search}))
     }
 }

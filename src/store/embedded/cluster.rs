@@ -66,6 +66,8 @@ impl Cluster {
             "--encoding=UTF8",
             "--locale=C",
         ]);
+        // So that `lower` and ILIKE know letters beyond ASCII.
+        initdb.args(cfg!(target_os = "linux").then_some("--lc-ctype=C.UTF-8"));
         let output = initdb.stdin(reader).output().map_err(|error| self.cannot_run("initdb", &error))?;
         if !output.status.success() {
             let output = String::from_utf8_lossy(&output.stderr).into_owned();
@@ -94,7 +96,7 @@ impl Cluster {
         }
         let logged_before = log.metadata()?.len() as usize;
         let mut postgres = self.command("postgres", &self.folder)?;
-        postgres.args(["-h", "127.0.0.1", "-k", "", "-p", &port.to_string()]);
+        postgres.args(["-h", "127.0.0.1", "-k", "", "-N", "200", "-p", &port.to_string()]);
         let spawned = postgres.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
         let mut child = spawned.map_err(|error| self.cannot_run("postgres", &error))?;
         let ready = Some((Pid::from_raw(child.id().cast_signed()), true));

@@ -1,4 +1,4 @@
-//! Installs PostgreSQL from conda-forge.
+//! Installs PostgreSQL and pgvector from conda-forge.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -49,7 +49,9 @@ pub async fn install(major: u32, prefix: &Path) -> anyhow::Result<()> {
 async fn fetch(major: u32, prefix: &Path, downloads: &Path) -> anyhow::Result<()> {
     let platform = Subdir::current().context("conda-forge has no builds for this platform")?;
     let channel = Channel::from_str("conda-forge", &ChannelConfig::default_with_root_dir(downloads.to_owned()))?;
-    let specs = vec![MatchSpec::from_str(&format!("postgresql {major}.*"), ParseStrictness::Lenient)?];
+    let specs = [&*format!("postgresql {major}.*"), "pgvector >=0.8"]
+        .map(|spec| MatchSpec::from_str(spec, ParseStrictness::Lenient));
+    let specs = specs.into_iter().collect::<Result<Vec<_>, _>>()?;
     let client = reqwest::Client::builder().user_agent(crate::http::USER_AGENT).no_gzip();
     let client = client.connect_timeout(Duration::from_secs(10)).read_timeout(Duration::from_secs(120)).build()?;
 

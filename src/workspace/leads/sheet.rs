@@ -30,7 +30,8 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = (u64, StringRecord)> 
         counted = start;
         (line, row)
     });
-    rows.filter(|(_, row)| row.iter().any(|cell| !cell.trim().is_empty()))
+    // A file that was copied out of a chat has a code fence around it.
+    rows.filter(|(_, row)| row.iter().any(|cell| !matches!(cell.trim(), "" | "```" | "```csv")))
 }
 
 /// `E-Mail`, `EMAIL` and `e_mail` all name the field `email`.
@@ -110,6 +111,9 @@ fn lead_of(list: &LeadList, columns: &[Option<FieldName>], row: &StringRecord) -
         cells.insert(name, cell);
     }
     let key = cells.get(&list.key).ok_or_else(|| format!("has no `{}`, which is the list's key", list.key))?;
+    if matches!(bare(key).as_str(), "total" | "totals" | "subtotal" | "grandtotal" | "sum") {
+        return Err(format!("starts with `{key}`, so it is a row of totals and no lead; delete it"));
+    }
     let own = |wanted: &str| cells.iter().find(|(name, _)| name.as_str() == wanted).map(|(_, cell)| *cell);
     let fields =
         cells.iter().filter(|(name, _)| !name.is_reserved()).map(|(name, cell)| ((*name).clone(), (*cell).to_owned()));
@@ -130,7 +134,7 @@ fn unguarded(cell: &str) -> &str {
 }
 
 /// The key comes first, and status and notes last. The byte order mark is how Excel knows UTF-8.
-pub fn write(list: &LeadList, stored: &[FieldName], leads: &[Lead]) -> csv::Result<String> {
+pub fn write(list: &LeadList, stored: &[FieldName], leads: &[Lead]) -> csv::Result<Vec<u8>> {
     let others: BTreeSet<_> = list.fields.keys().chain(stored).filter(|name| **name != list.key).collect();
     let mut out = "\u{feff}".as_bytes().to_vec();
     let mut writer = WriterBuilder::new().quote_style(QuoteStyle::Always).from_writer(&mut out);
@@ -142,7 +146,7 @@ pub fn write(list: &LeadList, stored: &[FieldName], leads: &[Lead]) -> csv::Resu
     }
     writer.flush()?;
     drop(writer);
-    Ok(String::from_utf8_lossy(&out).into_owned())
+    Ok(out)
 }
 
 #[cfg(test)]
@@ -168,6 +172,7 @@ mod tests {
             "\u{feff}sep=;\nE-Mail;FIRSTNAME;Status\na@x.example;Lee, Jo;Won\nb@x.example;Zoë",
             "Leads, March;;\n;;\n\nEmail;First Name;Status;;\n\na@x.example;Lee, Jo;won;;\n;;;;\nb@x.example;Zoë;;;\n\n",
             "Email\n\temail\tfirstName\tstatus\r\t a@x.example \tLee, Jo\twon\r\tb@x.example\tZoë\t\r",
+            "```csv\nemail;first_name;status\na@x.example;Lee, Jo;won\nb@x.example;Zoë\n```\n",
             "status|first name|email\nwon|Lee, Jo|a@x.example\nstatus|first name|email\n|Zoë|b@x.example\n|Zoë|B@X.example",
         ] {
             assert_eq!(read_text(text).as_ref(), Ok(&clean), "{text:?}");
@@ -184,6 +189,7 @@ mod tests {
             ),
             ("email,first_name\r\n\r\na@x,Jo\r\n,Al", "line 4 has no `email`"),
             ("email,first_name\na@x,Lee, Jo", "line 2 has `Jo` in column 3, which has no name"),
+            ("email,n\na@x,1\nTotal:,1", "line 3 starts with `Total:`, so it is a row of totals"),
             ("email,Email\na@x,b@x", "line 1: two columns are named `email`"),
             ("email,first_name\na@x,\"Jo\nb@x,Al", "line 2: a quote is opened and never closed"),
             (

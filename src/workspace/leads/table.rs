@@ -59,10 +59,7 @@ impl Leads {
     /// To be called in a transaction, with each key once.
     pub async fn merge(self, db: &mut PgConnection, updates: &[Update]) -> Result<Merged, MergeError> {
         // One merge at a time for each list, so that two cannot deadlock or pass the limits together.
-        sqlx::query("SELECT pg_advisory_xact_lock($1)")
-            .bind(self.0.as_u64_pair().1.cast_signed())
-            .execute(&mut *db)
-            .await?;
+        crate::store::lock(db, self.0).await?;
         let mut merged = Merged::default();
         for chunk in updates.chunks(2_000) {
             let chunk = json!(chunk);

@@ -2,11 +2,15 @@
 
 use super::{Gateway, Value, client, json, read};
 
-pub const ALWAYS: [&str; 5] = [
+pub const ALWAYS: [&str; 9] = [
     "agnt_credits_balance",
     "agnt_usage_recent",
     "agnt_webhooks_send",
     "escalate_to_human",
+    "agnt_files_list",
+    "agnt_files_get",
+    "agnt_files_read",
+    "agnt_files_upload",
     "agnt_request_config_change",
 ];
 
@@ -113,6 +117,23 @@ impl Agent {
         let (status, mut answer) = self.rpc("tools/call", json!({"name": name, "arguments": arguments})).await;
         assert!(status == 200 && answer["result"].is_object(), "{status} {answer}");
         Outcome(answer["result"].take())
+    }
+
+    pub async fn db(&self, tool: &str, arguments: Value) -> Outcome {
+        self.call(&format!("agnt_db_{tool}"), arguments).await
+    }
+
+    pub async fn sql(&self, sql: &str) -> Outcome {
+        self.db("execute_sql", json!({ "sql": sql })).await
+    }
+
+    /// The first value of the statement's first row.
+    pub async fn value(&self, sql: &str) -> Value {
+        self.sql(sql).await.json()["rows"][0].as_object().unwrap().values().next().unwrap().clone()
+    }
+
+    pub async fn migrate(&self, sql: &str) -> Outcome {
+        self.db("apply_migration", json!({"name": uuid::Uuid::new_v4(), "sql": sql})).await
     }
 
     /// Calls `POST /items/{id}` of the connection `api`.

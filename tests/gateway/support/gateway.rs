@@ -192,6 +192,12 @@ impl Gateway {
         self.agent("bot", json!({"tools": ["*"], "rate_limit": {"per_second": 1_000_000}})).await
     }
 
+    /// The workspace `acme` with `settings`, and the agent `dba`, which has all of its database.
+    pub async fn dba(&self, settings: Value) -> Agent {
+        self.admin("PUT workspaces/acme", settings).await;
+        self.agent("dba", json!({"workspace_db": {"enabled": true}})).await
+    }
+
     pub async fn builder(&self) -> Agent {
         Agent::from(&self.admin("POST workspaces/acme/keys", json!({"scope": "builder"})).await)
     }

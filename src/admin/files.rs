@@ -1,0 +1,80 @@
+//! A workspace's files, streamed both ways.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use http::header::CONTENT_TYPE;
+use http_body_util::BodyExt;
+use hyper::body::Body;
+use serde_json::{Value, json};
+
+use super::{Admin, Query, Request};
+use crate::config::{WorkspaceId, WorkspaceSettings};
+use crate::http::{ApiError, Response};
+use crate::store::resources::Resource;
+use crate::workspace::files::{File, FileError, NewFile};
+
+const MAX_PAUSE: Duration = Duration::from_secs(30);
+
+fn decoded(name: &str) -> Result<std::borrow::Cow<'_, str>, ApiError> {
+    percent_encoding::percent_decode_str(name).decode_utf8().map_err(|_| ApiError::invalid("a file's name is UTF-8"))
+}
+
+impl Admin {
+    pub(super) async fn list_files(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
+        query.allow(&["prefix", "limit", "cursor"])?;
+        let (files, id, page) = (&self.workbench.files, WorkspaceId(workspace.id), query.page::<String>()?);
+        let found =
+            files.page(id, query.text("prefix").unwrap_or_default(), page.after.as_deref(), page.wanted()).await?;
+        let mut answer = page.answer(found, |file| file.name.clone());
+        answer["used_bytes"] = files.used(id).await?.into();
+        Ok(answer)
+    }
+
+    async fn file(&self, workspace: &Resource, name: &str, query: &Query) -> Result<File, ApiError> {
+        query.allow(&[])?;
+        Ok(self.workbench.files.find(WorkspaceId(workspace.id), &decoded(name)?).await?)
+    }
+
+    pub(super) async fn download(&self, workspace: &Resource, name: &str, query: &Query) -> Result<Response, ApiError> {
+        Ok(self.workbench.files.download(&self.file(workspace, name, query).await?).await?)
+    }
+
+    pub(super) async fn upload(
+        &self,
+        workspace: &Resource,
+        name: &str,
+        request: Request<'_>,
+    ) -> Result<Value, ApiError> {
+        request.query.allow(&[])?;
+        let (headers, body) =
+            request.stream.ok_or_else(|| ApiError::invalid("a file is sent as the request's body"))?;
+        // Clients send these two when they have been told no type.
+        let is_told = |kind: &&str| !matches!(*kind, "application/x-www-form-urlencoded" | "application/octet-stream");
+        let new = NewFile {
+            workspace: WorkspaceId(workspace.id),
+            quota_mb: workspace.body::<WorkspaceSettings>()?.quotas.files_mb,
+            name: &decoded(name)?,
+            content_type: headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).filter(is_told),
+            size: body.size_hint().exact(),
+            overwrite: true,
+        };
+        let chunks = futures_util::stream::unfold(body.into_data_stream(), async |mut body| {
+            let next =
+                tokio::time::timeout(MAX_PAUSE, body.next()).await.map_or(Some(None), |next| next.map(Result::ok))?;
+            Some((
+                next.ok_or_else(|| {
+                    FileError::Invalid("the body stalled or was cut short, so nothing was stored".into())
+                }),
+                body,
+            ))
+        });
+        Ok(self.workbench.files.with_link(&self.workbench.files.put(new, chunks.boxed()).await?))
+    }
+
+    pub(super) async fn delete_file(&self, workspace: &Resource, name: &str, query: &Query) -> Result<Value, ApiError> {
+        let file = self.file(workspace, name, query).await?;
+        self.workbench.files.delete(&file).await?;
+        Ok(json!({"name": file.name, "deleted": true}))
+    }
+}

@@ -1,0 +1,118 @@
+//! What an agent may do with its workspace's database and skills, and how much a workspace may store.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::auth::local_only;
+use super::{Decode, Reader, Slug};
+
+const MAX_SKILL_LEN: usize = 1 << 20;
+const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
+const MAX_TIMEOUT_SECONDS: u32 = 55;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WorkspaceDb {
+    pub enabled: bool,
+    pub read_only: bool,
+    pub allow_apply_migration: bool,
+    pub timeout_seconds: u32,
+}
+
+impl Default for WorkspaceDb {
+    fn default() -> Self {
+        Self { enabled: false, read_only: false, allow_apply_migration: true, timeout_seconds: DEFAULT_TIMEOUT_SECONDS }
+    }
+}
+
+impl WorkspaceDb {
+    pub fn may_write(&self) -> bool {
+        self.enabled && !self.read_only
+    }
+}
+
+impl Decode for WorkspaceDb {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            Some(Self {
+                enabled: fields.or_default("enabled"),
+                read_only: fields.or_default("read_only"),
+                allow_apply_migration: fields.optional("allow_apply_migration").unwrap_or(true),
+                timeout_seconds: fields
+                    .integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS)
+                    .unwrap_or(DEFAULT_TIMEOUT_SECONDS),
+            })
+        })
+    }
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CodeExecution {
+    pub enabled: bool,
+    pub skills: Vec<Slug>,
+}
+
+impl Decode for CodeExecution {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            Some(Self { enabled: fields.or_default("enabled"), skills: fields.or_default("skills") })
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Skill {
+    pub description: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input_schema: Option<Value>,
+    pub timeout_seconds: u32,
+    /// A TypeScript module.
+    pub source: String,
+}
+
+impl Decode for Skill {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            let (description, input_schema) =
+                (fields.required::<String>("description"), fields.optional("input_schema"));
+            let timeout_seconds =
+                fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+            if !fields.has("source") {
+                fields.fail::<()>("`source` is required");
+            }
+            let source = fields.with("source", |value, reader| match value.get("file") {
+                Some(_) => reader.fail(local_only("file")),
+                None => reader.parsed(value, |text| match text.len() {
+                    ..=MAX_SKILL_LEN => Ok(text.to_owned()),
+                    _ => Err(format!("a skill is at most {} MB", MAX_SKILL_LEN >> 20)),
+                }),
+            });
+            Some(Self { description: description?, input_schema, timeout_seconds, source: source? })
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Quotas {
+    pub database_mb: u32,
+    pub files_mb: u32,
+}
+
+impl Default for Quotas {
+    fn default() -> Self {
+        Self { database_mb: 1_024, files_mb: 10_240 }
+    }
+}
+
+impl Decode for Quotas {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            let usual = Self::default();
+            let [database_mb, files_mb] = [("database_mb", usual.database_mb), ("files_mb", usual.files_mb)]
+                .map(|(key, usual)| fields.integer(key, 0..=u32::MAX).unwrap_or(usual));
+            Some(Self { database_mb, files_mb })
+        })
+    }
+}

@@ -1,0 +1,177 @@
+//! A PostgreSQL database for each workspace.
+//!
+//! No SQL is inspected. What an agent can do is what its login role can, and a deadline ends the backend: a role, a
+//! read-only transaction and `statement_timeout` can all be changed from inside a statement.
+
+mod error;
+mod login;
+mod migrate;
+mod provision;
+pub mod statement;
+mod transaction;
+mod values;
+mod wire;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+pub use error::DbError;
+pub use transaction::{Terms, Transaction};
+
+use crate::config::WorkspaceId;
+use crate::store::Store;
+use login::Server;
+use wire::Wire;
+
+/// Connections in use, by one workspace and by all. Each replica counts its own.
+const MAX_PER_WORKSPACE: usize = 4;
+const MAX_IN_USE: usize = 40;
+const MAX_IDLE: usize = 16;
+const IDLE_TIME: Duration = Duration::from_secs(20);
+const MAX_QUEUE_TIME: Duration = Duration::from_secs(10);
+const LOGIN_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Owns the agents' tables, and runs migrations.
+    Owner,
+    Writer,
+    Reader,
+    /// Owns the memories, and runs only our own statements.
+    Memory,
+}
+
+impl Role {
+    const ALL: [Self; 4] = [Self::Owner, Self::Writer, Self::Reader, Self::Memory];
+
+    fn name(self, workspace: WorkspaceId) -> String {
+        format!("{}_{self:?}", database_name(workspace)).to_lowercase()
+    }
+
+    fn settings(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            // Not `public`, where a migration could put a function that stands in for one of PostgreSQL's.
+            Self::Memory => &[
+                ("search_path", "toolgate_memory"),
+                ("enable_seqscan", "off"),
+                ("hnsw.iterative_scan", "relaxed_order"),
+                ("hnsw.ef_search", "100"),
+            ],
+            _ => &[("search_path", "public, extensions")],
+        }
+    }
+}
+
+fn database_name(workspace: WorkspaceId) -> String {
+    format!("tg_{}", workspace.0.simple())
+}
+
+struct Idle {
+    owner: (WorkspaceId, Role),
+    wire: Wire,
+    since: Instant,
+}
+
+pub struct Databases {
+    store: Store,
+    server: Server,
+    turns: DashMap<WorkspaceId, Arc<Semaphore>>,
+    all_turns: Arc<Semaphore>,
+    /// Oldest first.
+    idle: Mutex<VecDeque<Idle>>,
+    /// Cleaning up runs here, so that it outlasts a call that is cancelled.
+    runtime: Handle,
+}
+
+impl Databases {
+    /// To be called on the control runtime.
+    pub fn new(store: Store, url: &str) -> std::io::Result<Self> {
+        let (server, all_turns) =
+            (Server::new(&store.pool.connect_options(), url)?, Arc::new(Semaphore::new(MAX_IN_USE)));
+        Ok(Self { store, server, turns: DashMap::new(), all_turns, idle: Mutex::default(), runtime: Handle::current() })
+    }
+
+    fn password(&self, workspace: WorkspaceId, role: Role) -> String {
+        self.store.cipher.derive(&format!("role {}", role.name(workspace)))
+    }
+
+    /// A workspace queues behind itself before it takes one of the turns that all share.
+    async fn take_turn(&self, workspace: WorkspaceId) -> Result<[OwnedSemaphorePermit; 2], DbError> {
+        let own =
+            Arc::clone(&self.turns.entry(workspace).or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_WORKSPACE))));
+        let turns =
+            async { Some([own.acquire_owned().await.ok()?, Arc::clone(&self.all_turns).acquire_owned().await.ok()?]) };
+        tokio::time::timeout(MAX_QUEUE_TIME, turns).await.ok().flatten().ok_or(DbError::Busy)
+    }
+
+    fn take_idle(&self, workspace: WorkspaceId, role: Role) -> Option<Wire> {
+        let mut idle = self.idle.lock();
+        let place = idle.iter().rposition(|idle| idle.owner == (workspace, role))?;
+        idle.remove(place).map(|idle| idle.wire)
+    }
+
+    fn put_idle(&self, workspace: WorkspaceId, role: Role, wire: Wire) {
+        let mut idle = self.idle.lock();
+        idle.push_back(Idle { owner: (workspace, role), wire, since: Instant::now() });
+        if idle.len() > MAX_IDLE {
+            idle.pop_front();
+        }
+    }
+
+    pub async fn close_idle(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(IDLE_TIME / 4).await;
+            self.idle.lock().retain(|idle| idle.since.elapsed() < IDLE_TIME);
+        }
+    }
+
+    async fn log_in(&self, workspace: WorkspaceId, role: Role) -> Result<Wire, DbError> {
+        let (database, user, password) =
+            (database_name(workspace), role.name(workspace), self.password(workspace, role));
+        let login = self.server.log_in(&database, &user, &password, role.settings());
+        tokio::time::timeout(LOGIN_TIME, login).await.map_err(std::io::Error::from)?
+    }
+
+    /// A refused login is how we learn that the database has yet to be made, or that a role needs repair.
+    async fn connect(self: &Arc<Self>, workspace: WorkspaceId, role: Role) -> Result<Wire, DbError> {
+        match self.log_in(workspace, role).await {
+            Err(DbError::Sql(refusal)) if refusal.field(b'C') == Some("53300") => Err(DbError::Busy),
+            Err(DbError::Sql(_)) => {
+                let databases = Arc::clone(self);
+                let provision = self.runtime.spawn(async move { databases.provision(workspace).await });
+                provision.await.map_err(std::io::Error::from)??;
+                self.log_in(workspace, role).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Waits until it has gone.
+    async fn end_backend(&self, workspace: WorkspaceId, pid: i32) -> sqlx::Result<()> {
+        let end =
+            sqlx::query("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE pid = $1 AND datname = $2");
+        end.bind(pid).bind(database_name(workspace)).execute(&self.store.pool).await.map(drop)
+    }
+
+    /// Ends statements that have outlived the replica that should have ended them.
+    pub async fn end_strays(&self) -> sqlx::Result<()> {
+        let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+            JOIN workspace_databases ON datname = 'tg_' || replace(workspace_id::text, '-', '')
+            WHERE starts_with(usename, datname) AND state <> 'idle' AND state_change < now() - interval '2 minutes'";
+        sqlx::query(end).execute(&self.store.pool).await.map(drop)
+    }
+
+    /// In bytes.
+    async fn size(&self, workspace: WorkspaceId) -> sqlx::Result<i64> {
+        sqlx::query_scalar("SELECT pg_database_size($1::name)")
+            .bind(database_name(workspace))
+            .fetch_one(&self.store.pool)
+            .await
+    }
+}

@@ -1,0 +1,148 @@
+//! Streams a file into the store. It gets its name only once it is whole, and holds its share of the quota meanwhile.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use object_store::buffered::BufWriter;
+use sqlx::Connection;
+use tokio::io::AsyncWriteExt;
+use uuid::Uuid;
+
+use super::{File, FileError, Files, MAX_FILES, checked, object};
+use crate::config::WorkspaceId;
+use crate::store::{BEGIN_WRITE, lock};
+
+pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3_600);
+/// S3 takes 10,000 parts, so a file can have 78 GB.
+const PART_LEN: usize = 8 << 20;
+/// An upload of unknown length claims its quota this much at a time.
+const CLAIM_STEP: u64 = 64 << 20;
+
+pub struct NewFile<'a> {
+    pub workspace: WorkspaceId,
+    pub quota_mb: u32,
+    pub name: &'a str,
+    /// The default follows from the name.
+    pub content_type: Option<&'a str>,
+    pub size: Option<u64>,
+    pub overwrite: bool,
+}
+
+/// Unless it was kept, dropping it gives back its quota and clears away what was written.
+struct Upload<'a> {
+    files: &'a Files,
+    id: Uuid,
+    writer: Option<BufWriter>,
+    is_kept: bool,
+}
+
+impl Drop for Upload<'_> {
+    fn drop(&mut self) {
+        let (pool, id, writer) = (Arc::clone(&self.files.pool), self.id, self.writer.take());
+        if !self.is_kept {
+            self.files.runtime.spawn(async move {
+                if let Ok(mut db) = pool.acquire().await {
+                    // Not if it was stored by a commit whose answer we did not wait for.
+                    let discard = "UPDATE files SET state = 'discarded', discard_at = now() + interval '2 s' WHERE id = $1 AND state = 'uploading'";
+                    drop(sqlx::query(discard).bind(id).execute(&mut *db).await);
+                }
+                if let Some(mut writer) = writer {
+                    drop(writer.abort().await);
+                }
+            });
+        }
+    }
+}
+
+impl Files {
+    pub async fn put(
+        &self,
+        new: NewFile<'_>,
+        mut body: impl Stream<Item = Result<Bytes, FileError>> + Unpin,
+    ) -> Result<File, FileError> {
+        let name = checked(new.name)?;
+        let content_type = match new.content_type.map(str::parse::<mime_guess::Mime>) {
+            None => mime_guess::from_path(name).first_or_octet_stream(),
+            Some(Ok(given)) if given.as_ref().len() <= 200 => given,
+            Some(_) => return Err(FileError::Invalid("the content type is no media type, such as text/csv".into())),
+        };
+        let new = NewFile { name, content_type: Some(content_type.as_ref()), ..new };
+        let mut upload = Upload { files: self, id: Uuid::now_v7(), writer: None, is_kept: false };
+        let mut claimed = self.claim(&new, upload.id, new.size.unwrap_or_default(), 0).await?;
+
+        let writer = BufWriter::with_capacity(Arc::clone(&self.objects), object(new.workspace.0, upload.id), PART_LEN);
+        let (writer, mut size) = (upload.writer.insert(writer.with_max_concurrency(2)), 0);
+        while let Some(chunk) = body.next().await.transpose()? {
+            size += chunk.len() as u64;
+            if size > claimed {
+                claimed = self.claim(&new, upload.id, size, CLAIM_STEP).await?;
+            }
+            writer.write_all(&chunk).await?;
+        }
+        // A writer cannot be aborted once it has begun to shut down.
+        if let Some(mut writer) = upload.writer.take() {
+            writer.shutdown().await?;
+        }
+        let file = self.name(&new, upload.id, size).await?;
+        upload.is_kept = true;
+        Ok(file)
+    }
+
+    /// Claims `needed` bytes in all, and up to `spare` more. The file that it will replace does not count against it.
+    async fn claim(&self, new: &NewFile<'_>, id: Uuid, needed: u64, spare: u64) -> Result<u64, FileError> {
+        let mut db = self.pool.acquire().await?;
+        let mut transaction = db.begin_with(BEGIN_WRITE).await?;
+        lock(&mut transaction, new.workspace.0).await?;
+        let others = sqlx::query_as(
+            "SELECT count(*), coalesce(sum(size), 0)::bigint, (SELECT size FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored')
+            FROM files WHERE workspace_id = $1 AND state <> 'discarded' AND id <> $3",
+        );
+        let (count, used, replaced): (i64, i64, Option<i64>) =
+            others.bind(new.workspace.0).bind(new.name).bind(id).fetch_one(&mut *transaction).await?;
+        if replaced.is_some() && !new.overwrite {
+            return Err(FileError::Exists(new.name.into()));
+        }
+        let room =
+            (u64::from(new.quota_mb) << 20).saturating_sub((used - replaced.unwrap_or_default()).cast_unsigned());
+        if needed > room || count - i64::from(replaced.is_some()) >= MAX_FILES {
+            return Err(FileError::Quota(new.quota_mb));
+        }
+        let claimed = room.min(needed + spare);
+        sqlx::query(
+            "INSERT INTO files VALUES ($1, $2, $3, 'uploading', $4, $5, now(), now() + make_interval(secs => $6))
+            ON CONFLICT (id) DO UPDATE SET size = $4, discard_at = excluded.discard_at",
+        )
+        .bind(id)
+        .bind(new.workspace.0)
+        .bind(new.name)
+        .bind(claimed.cast_signed())
+        .bind(new.content_type)
+        .bind(UPLOAD_TIME.as_secs_f64() + 60.0)
+        .execute(&mut *transaction)
+        .await?;
+        transaction.commit().await?;
+        Ok(claimed)
+    }
+
+    async fn name(&self, new: &NewFile<'_>, id: Uuid, size: u64) -> Result<File, FileError> {
+        let mut db = self.pool.acquire().await?;
+        let mut transaction = db.begin_with(BEGIN_WRITE).await?;
+        lock(&mut transaction, new.workspace.0).await?;
+        let old = sqlx::query_scalar("SELECT id FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'");
+        match old.bind(new.workspace.0).bind(new.name).fetch_optional(&mut *transaction).await? {
+            Some(old) if new.overwrite => super::discard(&mut *transaction, old).await?,
+            Some(_) => return Err(FileError::Exists(new.name.into())),
+            None => {}
+        }
+        let store = sqlx::query_as(
+            "UPDATE files SET state = 'stored', size = $2, created_at = now(), discard_at = NULL
+            WHERE id = $1 AND state = 'uploading' AND EXISTS (SELECT FROM resources WHERE id = files.workspace_id FOR KEY SHARE) RETURNING *",
+        );
+        let file = store.bind(id).bind(size.cast_signed()).fetch_optional(&mut *transaction).await?;
+        let file = file.ok_or_else(|| FileError::Invalid("the workspace was deleted during the upload".into()))?;
+        transaction.commit().await?;
+        Ok(file)
+    }
+}

@@ -1,0 +1,57 @@
+// Runs in QuickJS before a skill: gives it a console, and the function with which it calls the agent's tools.
+
+const { parse, stringify } = JSON;
+
+/**
+ * A BigInt is written as a string of its digits, as large integers are given to a skill.
+ * @param {unknown} value
+ * @returns {string}
+ */
+const toJson = (value) => stringify(value, (_, inner) => (typeof inner === 'bigint' ? String(inner) : inner)) ?? 'null';
+
+/**
+ * @param {unknown} value
+ * @returns {string}
+ */
+function show(value) {
+  if (typeof value !== 'object' || value instanceof Error) return String(value);
+  try {
+    return toJson(value instanceof Map || value instanceof Set ? [...value] : value);
+  } catch {
+    return '[an object that refers to itself]';
+  }
+}
+
+/**
+ * @param {(line: string) => void} log
+ * @param {(name: string, args: string) => string} ask gives `{"value": ...}` or `{"error": ...}`
+ * @returns {(skill: unknown, input?: string) => Promise<string>} with no input, it only checks the skill
+ */
+export default function prepare(log, ask) {
+  /** @type {(mark: string) => (...values: unknown[]) => void} */
+  const printer =
+    (mark) =>
+    (...values) =>
+      log((mark + values.map(show).join(' ')).toWellFormed());
+  const [plain, warn, error] = ['', 'warn: ', 'error: '].map(printer);
+  Object.assign(globalThis, { console: { log: plain, info: plain, debug: plain, warn, error } });
+
+  const tools = {
+    /**
+     * @param {string} name
+     * @param {unknown} [args]
+     * @returns {Promise<unknown>}
+     */
+    async call(name, args = {}) {
+      const reply = parse(ask(String(name), toJson(args)));
+      if (!reply.error) return reply.value;
+      const { message, ...details } = reply.error;
+      throw Object.assign(new Error(`${name}: ${details.code}: ${message}`), details);
+    },
+  };
+
+  return async (skill, input) => {
+    if (typeof skill !== 'function') throw new TypeError('the default export must be a function of `input`');
+    return input === undefined ? 'null' : toJson(await skill(parse(input), tools));
+  };
+}
