@@ -1,4 +1,4 @@
-// A workspace with one connection or remote MCP server, and an agent that has all of its tools.
+// A workspace with at most one connection or remote MCP server, and an agent that has all of its tools.
 
 export const PREFIX = 'connection_x_';
 
@@ -49,16 +49,7 @@ async function deploy(gateway, source, settings, prefix, config) {
   const agent = { tools: [`${prefix}*`], ...config };
   const { id, mcp_url: url, key } = await gateway.admin('PUT', `${workspace}/agents/a`, agent);
 
-  /** @type {(method: string, params: object) => Promise<any>} */
-  const ask = async (method, params) => {
-    const headers = { authorization: `Bearer ${key}`, 'content-type': 'application/json' };
-    const body = JSON.stringify({ jsonrpc: '2.0', id: 1, method, params });
-    const response = await fetch(url, { method: 'POST', headers, body });
-    const text = await response.text();
-    const result = response.ok && JSON.parse(text).result;
-    if (!result) throw new Error(`${method}: ${response.status} ${text}`);
-    return result;
-  };
+  const ask = asking(url, key);
   /** @param {Tool} tool */
   const isOurs = (tool) => tool.name.startsWith(prefix);
   return {
@@ -71,6 +62,34 @@ async function deploy(gateway, source, settings, prefix, config) {
     call: (name, args = {}) => ask('tools/call', { name, arguments: args }),
   };
 }
+
+/**
+ * An agent with only built-in tools, as a function that calls one and gives its parsed result, or throws.
+ * @param {import('./gateway.mjs').Gateway} gateway
+ * @param {Record<string, unknown>} config of the agent
+ * @param {Record<string, unknown>} [settings] of its workspace
+ * @returns {Promise<(name: string, args: unknown) => Promise<any>>}
+ */
+export async function deployBuiltIn(gateway, config, settings = {}) {
+  const { keys } = await gateway.admin('PUT', `workspaces/w${++workspaces}`, { ...settings, agents: { a: config } });
+  const ask = asking(keys[0].mcp_url, keys[0].key);
+  return async (name, args) => {
+    const { content, isError } = await ask('tools/call', { name, arguments: args });
+    if (isError) throw new Error(`${name}: ${content[0].text}`);
+    return JSON.parse(content[0].text);
+  };
+}
+
+/** @type {(url: string, key: string) => (method: string, params: object) => Promise<any>} */
+const asking = (url, key) => async (method, params) => {
+  const headers = { authorization: `Bearer ${key}`, 'content-type': 'application/json' };
+  const body = JSON.stringify({ jsonrpc: '2.0', id: 1, method, params });
+  const response = await fetch(url, { method: 'POST', headers, body });
+  const text = await response.text();
+  const result = response.ok && JSON.parse(text).result;
+  if (!result) throw new Error(`${method}: ${response.status} ${text}`);
+  return result;
+};
 
 /**
  * @param {Result} result

@@ -15,6 +15,7 @@ export const binary = process.env.TOOLGATE_BIN ?? fileURLToPath(new URL('../../.
  * @typedef {object} Gateway
  * @property {string} url
  * @property {string} token the admin token
+ * @property {() => number | undefined} pid
  * @property {() => string} stdout all that it has printed
  * @property {() => string} log all that it has logged
  * @property {(method: string, path: string, body?: unknown) => Promise<any>} admin calls `/admin/v1/<path>`, and throws on an error
@@ -58,6 +59,7 @@ export async function startGateway({ command = 'serve', flags = ['--allow-egress
   return {
     url,
     token,
+    pid: () => child.pid,
     stdout: () => stdout,
     log: () => log,
     pause,
