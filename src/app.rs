@@ -12,7 +12,7 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::admin::Admin;
+use crate::admin::{Admin, Door};
 use crate::approvals::{self, Gate, docket};
 use crate::config::{Digest, Secret, random_token};
 use crate::families::{BuiltIn, builder};
@@ -147,43 +147,44 @@ impl App {
             databases,
         });
 
-        let stats: Vec<Arc<Stats>> = (0..settings.workers).map(|_| Arc::default()).collect();
+        let draining = CancellationToken::new();
+        let seats = settings.max_calls.div_ceil(2) as usize;
+        let gate = Arc::new(Gate::new(Arc::clone(&call_pool), seats, draining.clone()));
+        let gateway = |stats: &Arc<Stats>| Gateway {
+            published: Arc::clone(&published),
+            spool: Arc::clone(&spool),
+            gate: Arc::clone(&gate),
+            services: Services {
+                db: Arc::clone(&call_pool),
+                store: store.clone(),
+                writer: handle.clone(),
+                workbench: Arc::clone(&workbench),
+            },
+            client: Client::new(&egress),
+            stats: Arc::clone(stats),
+            origins: origins.clone(),
+            max_request_len: settings.max_request_len,
+            max_calls: settings.max_calls.div_ceil(settings.workers as u64),
+        };
+        // The first counts the calls that admins try out, and the others are the workers'.
+        let stats: Vec<Arc<Stats>> = (0..=settings.workers).map(|_| Arc::default()).collect();
         let metrics = Metrics::new(stats.clone(), Arc::clone(&published), Arc::clone(&spool), handle.clone());
-        let token = Digest::of(&admin_token);
-        let admin = Admin {
+        let admin = Arc::new(Admin {
             parts,
             published: Arc::clone(&published),
             client: Client::new(&egress),
             egress: egress.clone(),
             writer: handle.clone(),
             workbench: Arc::clone(&workbench),
-            token,
+            runner: Box::new(gateway(&stats[0])),
+            door: Door::new(tls.is_some()),
+            token: Digest::of(&admin_token),
             public_url,
-        };
-        let admin = Arc::new(admin);
-        let control = Arc::new(Control::new(Arc::clone(&admin), metrics, CancellationToken::new()));
-        let draining = CancellationToken::new();
-        let seats = settings.max_calls.div_ceil(2) as usize;
-        let gate = Arc::new(Gate::new(Arc::clone(&call_pool), seats, draining.clone()));
-        let workers = stats.into_iter().map(|stats| {
-            let gateway = Gateway {
-                published: Arc::clone(&published),
-                spool: Arc::clone(&spool),
-                gate: Arc::clone(&gate),
-                services: Services {
-                    db: Arc::clone(&call_pool),
-                    store: store.clone(),
-                    writer: handle.clone(),
-                    workbench: Arc::clone(&workbench),
-                },
-                client: Client::new(&egress),
-                stats,
-                origins: origins.clone(),
-                max_request_len: settings.max_request_len,
-                max_calls: settings.max_calls.div_ceil(settings.workers as u64),
-            };
-            Worker::spawn(gateway, Arc::clone(&control), &draining, settings.drain)
         });
+        let control = Arc::new(Control::new(Arc::clone(&admin), metrics, CancellationToken::new()));
+        let workers = stats[1..]
+            .iter()
+            .map(|stats| Worker::spawn(gateway(stats), Arc::clone(&control), &draining, settings.drain));
         let (workers, threads): (Vec<_>, _) = workers.collect::<Result<_, _>>()?;
 
         let mut tasks = JoinSet::new();

@@ -46,20 +46,30 @@ impl Caller {
 }
 
 impl Admin {
-    /// The operator is known without PostgreSQL, so metrics can be read while it is down.
     pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {
         let refused =
             || ApiError::unauthorized("send the admin token or a workspace key as `Authorization: Bearer <token>`");
-        let token = bearer(headers).ok_or_else(refused)?;
+        self.holder_of(bearer(headers).ok_or_else(refused)?).await?.ok_or_else(refused)
+    }
+
+    /// What cannot be a workspace key is judged without PostgreSQL, so metrics can be read while it is down.
+    pub(super) async fn holder_of(&self, token: &[u8]) -> Result<Option<Caller>, ApiError> {
         let digest = Digest::of(token);
+        if digest != self.token && !token.starts_with(KeyScope::Workspace.prefix().as_bytes()) {
+            return Ok(None);
+        }
+        self.holder_of_digest(digest).await
+    }
+
+    pub(super) async fn holder_of_digest(&self, digest: Digest) -> Result<Option<Caller>, ApiError> {
         if digest == self.token {
-            return Ok(Caller::Operator);
+            return Ok(Some(Caller::Operator));
         }
-        if !token.starts_with(KeyScope::Workspace.prefix().as_bytes()) {
-            return Err(refused());
-        }
-        let (key, id, slug) = keys::workspace_of(&self.store().pool, digest).await?.ok_or_else(refused)?;
-        Ok(Caller::Workspace { id, slug, key })
+        Ok(keys::workspace_of(&self.store().pool, digest).await?.map(|(key, id, slug)| Caller::Workspace {
+            id,
+            slug,
+            key,
+        }))
     }
 
     /// Every route under a workspace starts here.

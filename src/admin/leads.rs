@@ -40,9 +40,7 @@ impl Admin {
         let (config, db): (LeadList, _) = (list.body()?, &mut *self.store().read_only().await?);
         let (names, leads) =
             (Leads(list.id).field_names(db).await?, Leads(list.id).page(db, &filter(query), None, None).await?);
-        Ok(csv_response(
-            tokio::task::block_in_place(|| sheet::write(&config, &names, &leads)).map_err(ApiError::internal)?,
-        ))
+        tokio::task::block_in_place(|| csv_response(sheet::rows_of(&config, &names, &leads)))
     }
 
     pub(super) async fn import_leads(&self, list: &Resource, request: Request<'_>) -> Result<Value, ApiError> {

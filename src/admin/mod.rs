@@ -1,9 +1,10 @@
-//! The control plane: the admin API under `/admin/v1`.
+//! The control plane: the admin API under `/admin/v1`, and the dashboard, which is a client of it.
 
 mod access;
 pub mod apply;
 mod cases;
 mod credits;
+mod dashboard;
 mod files;
 mod history;
 mod keys;
@@ -13,6 +14,7 @@ mod query;
 mod resources;
 mod routes;
 mod servers;
+mod tools;
 mod usage;
 mod view;
 
@@ -24,16 +26,18 @@ use hyper::body::Incoming;
 use serde_json::Value;
 
 pub use access::Caller;
+pub use dashboard::Door;
 pub use query::Query;
 #[cfg(feature = "harness")]
 pub use routes::all_routes;
-pub use routes::{Reply, Request};
+use routes::{Reply, Request};
 
 use crate::config::Digest;
 use crate::http::{ApiError, Response, json_response, parse_body, read_request};
 use crate::json::decode_text;
 use crate::snapshot::{Parts, Published};
 use crate::store::Store;
+use crate::tool::Runner;
 use crate::upstream::{Client, Egress};
 use crate::usage::WriterHandle;
 use crate::workspace::Workbench;
@@ -49,21 +53,33 @@ pub struct Admin {
     pub client: Client,
     pub writer: WriterHandle,
     pub workbench: Arc<Workbench>,
+    pub runner: Box<dyn Runner>,
+    pub door: Door,
     pub token: Digest,
     /// Without a slash at its end.
     pub public_url: String,
 }
 
-/// Whether a request's body is a file, which is streamed and may take long. `path` is after `/admin/v1/`.
+/// Whether a request's body is a file, which is streamed and may take long.
 pub fn takes_file(method: &http::Method, path: &str) -> bool {
-    method == http::Method::PUT && path.split('/').nth(2) == Some("files")
+    method == http::Method::PUT && path.split('/').nth(5) == Some("files")
 }
 
 impl Admin {
     pub async fn serve(&self, request: http::request::Parts, body: Incoming) -> Result<Response, ApiError> {
         let caller = self.authenticate(&request.headers).await?;
-        let path = request.uri.path().strip_prefix("/admin/v1/").ok_or_else(routes::no_route)?;
-        let (body, stream) = if takes_file(&request.method, path) {
+        self.serve_as(&caller, "/admin/v1/", request, body).await
+    }
+
+    async fn serve_as(
+        &self,
+        caller: &Caller,
+        prefix: &str,
+        request: http::request::Parts,
+        body: Incoming,
+    ) -> Result<Response, ApiError> {
+        let path = request.uri.path().strip_prefix(prefix).ok_or_else(routes::no_route)?;
+        let (body, stream) = if takes_file(&request.method, request.uri.path()) {
             (Value::Null, Some((request.headers, body)))
         } else {
             let bytes = read_request(body, MAX_BODY_LEN).await?;
@@ -75,12 +91,30 @@ impl Admin {
         };
         let query = &Query::parse(request.uri.query());
         let mut response =
-            match self.handle(Request { caller: &caller, method: &request.method, path, query, body, stream }).await? {
+            match self.handle(Request { caller, method: &request.method, path, query, body, stream }).await? {
                 Reply::Json(answer) => json_response(StatusCode::OK, &answer),
                 Reply::Other(response) => response,
             };
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         Ok(response)
+    }
+
+    /// A request from inside this process. `target` is a path under `/admin/v1/`, with its query.
+    pub async fn ask(
+        &self,
+        caller: &Caller,
+        method: http::Method,
+        target: &str,
+        body: Value,
+    ) -> Result<Value, ApiError> {
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        match self
+            .handle(Request { caller, method: &method, path, query: &Query::parse(Some(query)), body, stream: None })
+            .await?
+        {
+            Reply::Json(answer) => Ok(answer),
+            Reply::Other(_) => Err(routes::no_route()),
+        }
     }
 
     fn store(&self) -> &Store {

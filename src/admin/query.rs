@@ -19,8 +19,14 @@ impl Query {
         Self(url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()).into_owned().collect())
     }
 
-    pub fn with(&self, flag: &str) -> Self {
-        Self(self.0.clone().into_iter().chain([(flag.to_owned(), "true".to_owned())]).collect())
+    /// With `name` set to `value`, or without it.
+    pub fn with(&self, name: &str, value: Option<&str>) -> Self {
+        let others = self.0.clone().into_iter().filter(|(other, _)| other != name);
+        Self(others.chain(value.map(|value| (name.to_owned(), value.to_owned()))).collect())
+    }
+
+    pub fn encode(&self) -> String {
+        url::form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.0).finish()
     }
 
     /// A misspelled `dry_run` must not pass for its absence.

@@ -8,7 +8,7 @@ use super::view::ADDED_FIELDS;
 use super::{Admin, Caller, Query, Request};
 use crate::config::{Config, Reader, Slug};
 use crate::http::ApiError;
-use crate::json::member_path;
+use crate::json::{member_path, merge};
 use crate::store::Edit;
 use crate::store::resources::{Collection, Kind, Resource};
 
@@ -42,7 +42,14 @@ impl Admin {
         name: &str,
         request: Request<'_>,
     ) -> Result<Value, ApiError> {
-        let options = Options::from_query(request.query)?;
+        let expected = request.query.text("if_version").map(|given| match given {
+            "none" => Ok((kind, None)),
+            _ => u64::from_str_radix(given, 16).map(|version| (kind, Some(version))),
+        });
+        let expected = expected
+            .transpose()
+            .map_err(|_| ApiError::invalid("`if_version`: expected a resource's `version`, or none"))?;
+        let options = Options { expected, ..Options::from_query(&request.query.with("if_version", None))? };
         if options.prune && kind != Kind::Workspace {
             return Err(ApiError::invalid("`prune` is for a workspace or a whole config"));
         }
@@ -94,6 +101,35 @@ impl Admin {
         Ok(answer)
     }
 
+    /// A `put` of the resource as a merge patch leaves it. It is a conflict if another edit gets in between.
+    pub(super) async fn patch(
+        &self,
+        workspace: Option<&Resource>,
+        kind: Kind,
+        name: &str,
+        request: Request<'_>,
+    ) -> Result<Value, ApiError> {
+        if kind == Kind::Workspace {
+            request.caller.must_own(name)?;
+        }
+        let mut body = match (Collection { workspace: workspace.map(|workspace| workspace.id), kind })
+            .find(&self.store().pool, name)
+            .await?
+        {
+            // A new spec takes the old one's place whole.
+            Some(row) if request.body.get("openapi").is_some() => {
+                let mut body = self.summary(request.caller, &row)?;
+                body["openapi"].take();
+                body
+            }
+            Some(row) => self.get(request.caller, row).await?,
+            None => json!({"version": "none"}),
+        };
+        let query = &request.query.with("if_version", request.query.text("if_version").or(body["version"].as_str()));
+        merge(&mut body, &request.body);
+        self.put(workspace, kind, name, Request { body, query, ..request }).await
+    }
+
     /// Fetches a source's spec from its URL again, or a remote server's tools.
     pub(super) async fn refresh(
         &self,
@@ -113,7 +149,7 @@ impl Admin {
         if body.get("openapi").is_none() {
             return Err(ApiError::invalid("this source's spec did not come from a URL"));
         }
-        let query = request.query.with("refresh");
+        let query = request.query.with("refresh", Some("true"));
         self.put(workspace, row.kind, &row.slug, Request { body, query: &query, ..request }).await
     }
 

@@ -65,6 +65,8 @@ const TOP: &[Route<()>] = routes! { |admin, within, at, r|
     "GET data-apis" => admin.list(r.caller, Collection::DATA_APIS, r.query).await,
     "GET data-apis/{name}" => admin.get(r.caller, admin.find(Collection::DATA_APIS, at.name).await?).await,
     "PUT data-apis/{name}" => admin.put(None, data_apis(r.caller)?.kind, at.name, r).await,
+    "PATCH data-apis/{name}" => admin.patch(None, data_apis(r.caller)?.kind, at.name, r).await,
+    "GET data-apis/{name}/tools" => admin.data_api_tools(&admin.find(Collection::DATA_APIS, at.name).await?, r.query),
     "DELETE data-apis/{name}" => admin.delete(r.caller, data_apis(r.caller)?, at.name, r.query).await,
     "POST data-apis/{name}/refresh" => admin.refresh(None, admin.find(data_apis(r.caller)?, at.name).await?, r).await,
     "POST data-apis/{name}/connect" => admin.connect_link(&admin.find(data_apis(r.caller)?, at.name).await?).await,
@@ -73,6 +75,7 @@ const TOP: &[Route<()>] = routes! { |admin, within, at, r|
     "GET workspaces" => admin.list(r.caller, Collection::WORKSPACES, r.query).await,
     "GET workspaces/{name}" => admin.get(r.caller, admin.workspace(r.caller, at.name).await?).await,
     "PUT workspaces/{name}" => admin.put(None, Kind::Workspace, at.name, r).await,
+    "PATCH workspaces/{name}" => admin.patch(None, Kind::Workspace, at.name, r).await,
     "DELETE workspaces/{name}" => {
         r.caller.must_be_operator("delete a workspace")?;
         admin.delete(r.caller, Collection::WORKSPACES, at.name, r.query).await
@@ -84,12 +87,17 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, at, r|
     "GET {children}" => admin.list(r.caller, at.collection(ws)?, r.query).await,
     "GET {children}/{name}" => admin.get(r.caller, at.row(admin, ws).await?).await,
     "PUT {children}/{name}" => admin.put(Some(ws), at.collection(ws)?.kind, at.name, r).await,
+    "PATCH {children}/{name}" => admin.patch(Some(ws), at.collection(ws)?.kind, at.name, r).await,
     "DELETE {children}/{name}" => admin.delete(r.caller, at.collection(ws)?, at.name, r.query).await,
     "POST {sources}/{name}/refresh" => admin.refresh(Some(ws), at.row(admin, ws).await?, r).await,
     "POST {sources}/{name}/connect" => admin.connect_link(&at.row(admin, ws).await?).await,
     "DELETE {sources}/{name}/connect" => admin.disconnect(r.caller, &at.row(admin, ws).await?).await,
     "GET mcp-servers/{name}/changes" => admin.server_changes(&at.row(admin, ws).await?, r.query).await,
     "POST mcp-servers/{name}/accept" => admin.accept_changes(r.caller, &at.row(admin, ws).await?, &r.body).await,
+    "GET tools" => admin.tools(ws, r.query),
+    "GET agents/{name}/tools" => admin.agent_tools(&at.row(admin, ws).await?, r.query).await,
+    "POST agents/{name}/call" => admin.try_tool(&at.row(admin, ws).await?, r).await,
+    "GET sites/{name}/preview" => admin.preview_site(&at.row(admin, ws).await?, r.query),
     "GET webhooks/{name}/deliveries" => admin.deliveries(&at.row(admin, ws).await?, r.query).await,
     "GET lead-lists/{name}/leads" => admin.leads(&at.row(admin, ws).await?, r.query).await,
     "DELETE lead-lists/{name}/leads" => admin.delete_lead(&at.row(admin, ws).await?, r).await,
@@ -107,6 +115,8 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, at, r|
     "GET credits/ledger" => admin.ledger(ws, r.query).await,
     "GET usage" => admin.usage(ws, r.query).await,
     "GET usage/hourly" => admin.hourly_usage(ws, r.query).await,
+    "GET usage/totals" => admin.usage_totals(ws, r.query).await,
+    "GET usage.csv" => admin.export_usage(ws, r.query).await,
     "GET sessions" => admin.sessions(ws, r.query).await,
     "GET compute-usage" => admin.compute_usage(ws, r.query).await,
     "GET audit" => admin.audit(r.caller, Some(ws.id), r.query).await,
@@ -172,7 +182,7 @@ fn data_apis(caller: &Caller) -> Result<Collection, ApiError> {
 }
 
 impl Admin {
-    pub async fn handle(&self, request: Request<'_>) -> Result<Reply, ApiError> {
+    pub(super) async fn handle(&self, request: Request<'_>) -> Result<Reply, ApiError> {
         match &request.path.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
             ["workspaces", name, rest @ ..] if !rest.is_empty() => {
                 let workspace = self.workspace(request.caller, name).await?;

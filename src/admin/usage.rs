@@ -6,14 +6,15 @@ use uuid::Uuid;
 
 use super::{Admin, Query};
 use crate::config::WorkspaceId;
-use crate::http::ApiError;
+use crate::http::{ApiError, Response, csv_response};
 use crate::mcp::FailureCode;
 use crate::store::resources::{Collection, Kind, Resource};
-use crate::usage::report::{self, Filter, LoggedCall};
+use crate::usage::report::{self, By, Filter, LoggedCall};
 use crate::usage::sessions::{self, Session};
 use crate::usage::{LATENCY_BOUNDS_MS, compute};
 
 const PARAMETERS: [&str; 8] = ["status", "session", "agent", "tool", "since", "until", "limit", "cursor"];
+const MAX_EXPORTED: i64 = 100_000;
 const BY_SESSION: [&str; 4] = ["agent", "session", "limit", "cursor"];
 
 impl Admin {
@@ -39,6 +40,54 @@ impl Admin {
         let mut answer = page.answer(hours, |hour| (hour.hour, hour.deployed_agent_id, hour.tool_name.clone()));
         answer["latency_bounds_ms"] = json!(LATENCY_BOUNDS_MS);
         Ok(answer)
+    }
+
+    pub(super) async fn export_usage(&self, workspace: &Resource, query: &Query) -> Result<Response, ApiError> {
+        const COLUMNS: [&str; 9] = [
+            "created_at",
+            "deployed_agent_id",
+            "tool_name",
+            "provider_id",
+            "status",
+            "error_code",
+            "cost_cents",
+            "latency_ms",
+            "session_id",
+        ];
+        query.allow(&PARAMETERS[..6])?;
+        let (mut rows, mut query) = (vec![COLUMNS.map(str::to_owned)], query.with("limit", Some("1000")));
+        loop {
+            let page = self.usage(workspace, &query).await?;
+            rows.extend(page["items"].as_array().into_iter().flatten().map(|call| {
+                COLUMNS.map(|name| match call.get(name).unwrap_or(&call["metadata"][name]) {
+                    Value::Number(number) => number.to_string(),
+                    other => other.as_str().unwrap_or_default().to_owned(),
+                })
+            }));
+            match page["next_cursor"].as_str() {
+                None => return csv_response(rows),
+                Some(_) if rows.len() as i64 > MAX_EXPORTED => {
+                    return Err(ApiError::invalid(format!(
+                        "an export holds at most {MAX_EXPORTED} rows; narrow it with `since` and `until`"
+                    )));
+                }
+                next => query = query.with("cursor", next),
+            }
+        }
+    }
+
+    pub(super) async fn usage_totals(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
+        query.allow(&["by", "agent", "tool", "since", "until"])?;
+        let by = match query.text("by") {
+            Some("tool") => By::Tool,
+            Some("hour") => By::Hour,
+            Some("day") => By::Day,
+            None => By::Nothing,
+            Some(_) => return Err(ApiError::invalid("`by`: expected tool, hour or day")),
+        };
+        let totals =
+            report::totals(&self.store().pool, &self.filter(workspace, query).await?, by, Some(MAX_EXPORTED)).await?;
+        Ok(json!({"items": Value::from_iter(totals.iter().map(|sums| sums.to_json("key")))}))
     }
 
     pub(super) async fn sessions(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {

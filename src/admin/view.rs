@@ -13,7 +13,8 @@ use crate::store::StoreError;
 use crate::store::resources::{self, Collection, Kind, Resource};
 
 /// What an answer holds besides config. A `PUT` ignores these, so that an answer can be edited and sent back.
-pub const ADDED_FIELDS: [&str; 14] = [
+pub const ADDED_FIELDS: [&str; 15] = [
+    "version",
     "id",
     "slug",
     "mcp_url",
@@ -40,6 +41,7 @@ impl Admin {
             view["cost_cents"] = body.get("cost_cents").cloned().unwrap_or(json!(0));
             return Ok(view);
         }
+        view["version"] = format!("{:016x}", row.version()).into();
         match row.kind {
             Kind::Agent => view["mcp_url"] = self.mcp_url(row.id).into(),
             Kind::Site => {

@@ -11,9 +11,7 @@ use super::{print, printable, warn};
 use crate::admin::apply::check_offline;
 use crate::config::{Slug, SourceKind};
 use crate::openapi::{Catalog, Shaping};
-
-/// A common rule of thumb for JSON in English.
-const BYTES_PER_TOKEN: usize = 4;
+use crate::tool::tokens_in;
 
 pub async fn check(path: &Path) -> anyhow::Result<()> {
     let (file, _, config, mut problems) = ConfigFile::load(path)?;
@@ -50,7 +48,7 @@ pub fn openapi(path: &Path, slug: &Slug, as_json: bool) -> anyhow::Result<()> {
     let mut out = format!("{:width$}  TOKENS  OPERATION\n", "TOOL");
     let mut notes = BTreeMap::new();
     for operation in &catalog.operations {
-        let tokens = operation.definition.len().div_ceil(BYTES_PER_TOKEN);
+        let tokens = tokens_in(operation.definition.len());
         write!(out, "{:width$}  {tokens:6}  {}", operation.name, operation.route)?;
         operation.id.iter().try_for_each(|id| write!(out, " ({id})"))?;
         for repair in &operation.repairs {
@@ -66,7 +64,7 @@ pub fn openapi(path: &Path, slug: &Slug, as_json: bool) -> anyhow::Result<()> {
     for skipped in &catalog.skipped {
         writeln!(out, "skipped {}: {}", skipped.operation, skipped.reason)?;
     }
-    let (tools, tokens) = (catalog.operations.len(), catalog.definitions.len().div_ceil(BYTES_PER_TOKEN));
+    let (tools, tokens) = (catalog.operations.len(), tokens_in(catalog.definitions.len()));
     writeln!(out, "{tools} tools, about {tokens} tokens in all; {} skipped", catalog.skipped.len())?;
     print(&printable(&out))
 }

@@ -30,7 +30,7 @@ pub use decode::{Decode, Fields, Problem, Reader, number_text};
 pub use ids::{AgentId, Digest, KeyScope, Slug, WorkspaceId, hex, random_token};
 pub use leads::{FieldName, LeadList};
 pub use rate::RateLimit;
-pub use server::{McpServer, is_reserved};
+pub use server::{McpServer, is_built_in, is_reserved};
 pub use site::{Hints, Site, SiteTool};
 pub use source::{HeaderSetting, HttpUrl, Override, Source, SourceKind, Spec, frames_the_message};
 pub use webhook::{Event, Format, Webhook, signing_key};

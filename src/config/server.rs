@@ -38,7 +38,7 @@ pub fn is_reserved(name: &str) -> bool {
     is_built_in(name) || ["data_", "connection_"].iter().any(|prefix| name.starts_with(prefix))
 }
 
-pub(super) fn is_built_in(name: &str) -> bool {
+pub fn is_built_in(name: &str) -> bool {
     name == "escalate_to_human" || name.starts_with("agnt_")
 }
 

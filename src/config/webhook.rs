@@ -38,7 +38,7 @@ pub enum Event {
 }
 
 impl Event {
-    const SUBSCRIBABLE: [Self; 7] = [
+    pub const SUBSCRIBABLE: [Self; 7] = [
         Self::ApprovalPending,
         Self::EscalationPending,
         Self::ConfigRequestPending,

@@ -46,7 +46,6 @@ impl BuiltIn {
         ])
     }
 
-    #[cfg(feature = "harness")]
     pub fn all(&self) -> impl Iterator<Item = &Arc<Toolset>> {
         self.0.iter().map(|(family, _)| family)
     }

@@ -11,7 +11,7 @@ use super::directory;
 use crate::json::storable;
 use crate::mcp::Failure;
 use crate::tool::{Builtin, Family, Invocation, Toolset, page};
-use crate::usage::report::{self, Filter, LoggedCall, ToolTotals};
+use crate::usage::report::{self, By, Filter, LoggedCall};
 use crate::usage::sessions::{self, Session};
 
 pub fn family() -> Arc<Toolset> {
@@ -140,7 +140,7 @@ impl Builtin for ToolStats {
             since: Some(Utc::now() - TimeDelta::hours(self.hours.unwrap_or(24).into())),
             ..Filter::of(agent.workspace, directory::agent_id(db, agent, self.agent.as_deref()).await?)
         };
-        let tools = report::tools(db, &filter, Some(self.limit.unwrap_or(50).into())).await?;
-        Ok(json!({"items": Value::from_iter(tools.iter().map(ToolTotals::to_json))}))
+        let tools = report::totals(db, &filter, By::Tool, Some(self.limit.unwrap_or(50).into())).await?;
+        Ok(json!({"items": Value::from_iter(tools.iter().map(|tool| tool.to_json("tool_name")))}))
     }
 }

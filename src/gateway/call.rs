@@ -10,9 +10,10 @@ use uuid::Uuid;
 
 use super::Gateway;
 use super::entry::Entry;
+use crate::http::ApiError;
 use crate::json::{Tape, clip, nearest};
-use crate::mcp::{Call, Failure, FailureCode};
-use crate::tool::{Agent, Host, Invocation, Tool};
+use crate::mcp::{Call, Failure, FailureCode, write_failure};
+use crate::tool::{Agent, Host, Invocation, Runner, Tool};
 use crate::usage::{Hold, Reservation, sessions};
 
 /// Calls that tools make, in one request.
@@ -144,6 +145,29 @@ impl Host for Caller<'_> {
                     Err(Failure::new(FailureCode::Unavailable, "the call could not be recorded"))
                 }
             }
+        })
+    }
+}
+
+impl Runner for Gateway {
+    fn run<'a>(
+        &'a self,
+        agent: &'a Agent,
+        name: &'a str,
+        arguments: &'a Value,
+    ) -> BoxFuture<'a, Result<Vec<u8>, ApiError>> {
+        Box::pin(async move {
+            let (arguments, mut out, nested_calls) = (Tape::from_value(arguments), Vec::new(), 0.into());
+            let caller =
+                Caller { gateway: self, agent, session: &[], depth: 0, nested_calls: &nested_calls, events: None };
+            match call(caller, Call::nested(name, arguments.root()), &mut out).await {
+                Ok(Ok(())) => {}
+                Ok(Err(failure)) => write_failure(&mut out, failure)
+                    .map_err(|_| ApiError::unavailable("the server refused the call"))?,
+                Err(Unaccounted::NotRun(why)) => return Err(ApiError::unavailable(why)),
+                Err(Unaccounted::NotRecorded) => return Err(ApiError::unavailable("the call could not be recorded")),
+            }
+            Ok(out)
         })
     }
 }

@@ -1,6 +1,7 @@
 //! HTTP as pure functions: answer bodies, error answers, and the few header and query forms that we read.
 
 mod body;
+mod csv;
 mod error;
 mod etag;
 mod page;
@@ -12,6 +13,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
 pub use body::{Body, Rope};
+pub use csv::{csv_response, unguarded};
 pub use error::{ApiError, retry_after};
 pub use etag::{etag_of, is_fresh};
 pub use page::Page;
@@ -41,12 +43,6 @@ pub fn json_response(status: StatusCode, value: &impl serde::Serialize) -> Respo
     let mut body = Vec::with_capacity(256);
     crate::json::write(&mut body, value);
     typed_response(status, JSON, Bytes::from(body))
-}
-
-pub fn csv_response(body: Vec<u8>) -> Response {
-    let mut response = typed_response(StatusCode::OK, HeaderValue::from_static("text/csv; charset=utf-8"), body);
-    response.headers_mut().insert(http::header::CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
-    response
 }
 
 /// The answer to a `HEAD`, which keeps the length of the body that it leaves out.

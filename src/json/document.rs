@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::tape::Tape;
 use super::yaml::{self, Position};
@@ -45,6 +45,19 @@ pub fn read_document(text: &str, repeats: Repeats) -> Result<Value, DocumentErro
     };
     let json = text.trim_start().starts_with(['{', '/']).then(|| read_json(text).or_else(without_comments));
     json.flatten().unwrap_or_else(|| yaml::read(text, repeats))
+}
+
+/// Applies a merge patch, as in RFC 7386.
+pub fn merge(target: &mut Value, patch: &Value) {
+    let Value::Object(changes) = patch else { return patch.clone_into(target) };
+    let mut members = if let Value::Object(members) = target.take() { members } else { Map::new() };
+    for (key, change) in changes {
+        match change {
+            Value::Null => drop(members.shift_remove(key)),
+            change => merge(members.entry(key).or_insert(Value::Null), change),
+        }
+    }
+    *target = members.into();
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ mod tape;
 mod validator;
 mod yaml;
 
-pub use document::{DocumentError, Repeats, decode_text, read_document};
+pub use document::{DocumentError, Repeats, decode_text, merge, read_document};
 pub use tape::{Json, Kind, MAX_DEPTH, ParseError, Tape, within_limits};
 pub use validator::{Validator, pattern_compiles};
 pub use yaml::{locate, to_yaml};

@@ -68,6 +68,7 @@ impl Control {
                 let query = Query::parse(request.uri.query());
                 self.admin.workbench.files.follow_link(id, query.text("expires"), query.text("signature")).await
             }
+            path if is_dashboard(path) => self.admin.serve_dashboard(request, body).await,
             _ => self.admin.serve(request, body).await,
         }
     }
@@ -120,7 +121,7 @@ impl Router {
             }
             "/oauth/callback" if public => (Route::Admin, self.hand_over(request, body).await),
             _ if public && path.starts_with("/files/") => (Route::Other, self.hand_over(request, body).await),
-            _ if admin && (path == "/metrics" || path.starts_with("/admin/")) => {
+            _ if admin && (path == "/metrics" || path.starts_with("/admin/") || is_dashboard(path)) => {
                 (Route::Admin, self.hand_over(request, body).await)
             }
             _ => (Route::Other, Err(ApiError::not_found("there is no such route"))),
@@ -143,9 +144,7 @@ impl Router {
     /// The work goes on if the client hangs up, so that no write is abandoned half way.
     fn hand_over(&self, request: Parts, body: Incoming) -> impl Future<Output = Result<Response, ApiError>> + use<> {
         let control = Arc::clone(&self.control);
-        let is_upload =
-            request.uri.path().strip_prefix("/admin/v1/").is_some_and(|path| takes_file(&request.method, path));
-        let deadline = if is_upload { UPLOAD_TIME } else { CONTROL_DEADLINE };
+        let deadline = if takes_file(&request.method, request.uri.path()) { UPLOAD_TIME } else { CONTROL_DEADLINE };
         let task = self.control.runtime.spawn(async move {
             let answer = tokio::time::timeout(deadline, Box::pin(control.answer(request, body))).await;
             answer.unwrap_or_else(|_| {
@@ -154,6 +153,10 @@ impl Router {
         });
         task.map(|joined| joined.unwrap_or_else(|error| Err(ApiError::internal(error))))
     }
+}
+
+fn is_dashboard(path: &str) -> bool {
+    path == "/dashboard" || path.starts_with("/dashboard/")
 }
 
 fn must_be_read(method: &Method) -> Result<(), ApiError> {

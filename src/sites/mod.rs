@@ -8,6 +8,7 @@ mod script;
 
 pub use answers::Answers;
 pub use check::check;
+pub use hints::annotations;
 #[cfg(feature = "harness")]
 pub use pattern::PathPattern;
 pub use script::{SNIPPET, module_source, module_version};

@@ -70,7 +70,6 @@ type SourceKey = (Kind, Slug);
 #[derive(Default)]
 pub struct Compiler {
     draft: Snapshot,
-    data_apis: BTreeMap<SourceKey, Arc<Toolset>>,
     workspaces: HashMap<Uuid, Workspace>,
     /// Where each resource is, for when it is deleted.
     places: HashMap<Uuid, Place>,
@@ -103,6 +102,7 @@ impl Compiler {
         match self.places.remove(&id) {
             Some(Place::Workspace) => {
                 self.workspaces.remove(&id);
+                self.draft.sources.remove(&WorkspaceId(id));
                 self.draft.builders.remove(&WorkspaceId(id));
             }
             Some(Place::Source { workspace, key }) => self.set_source(workspace, &key, None),
@@ -177,14 +177,11 @@ impl Compiler {
 
     /// Sets or removes a source, with no `workspace` a data API, and marks the agents that could pick from it.
     fn set_source(&mut self, workspace: Option<Uuid>, key: &SourceKey, toolset: Option<Arc<Toolset>>) {
-        let sources = match (workspace, &toolset) {
-            (None, _) => &mut self.data_apis,
-            (Some(id), None) if !self.workspaces.contains_key(&id) => return,
-            (Some(id), _) => &mut self.workspaces.entry(id).or_default().sources,
-        };
-        let old = match &toolset {
-            Some(toolset) => sources.insert(key.clone(), Arc::clone(toolset)),
-            None => sources.remove(key),
+        let old = match (workspace, toolset.clone()) {
+            (None, Some(toolset)) => self.draft.data_apis.insert(key.1.clone(), toolset),
+            (None, None) => self.draft.data_apis.remove(&key.1),
+            (Some(id), Some(toolset)) => self.workspaces.entry(id).or_default().sources.insert(key.clone(), toolset),
+            (Some(id), None) => self.workspaces.get_mut(&id).and_then(|workspace| workspace.sources.remove(key)),
         };
         let users: Vec<_> = match workspace {
             Some(id) => self.workspaces.get_key_value(&id).into_iter().collect(),
@@ -203,9 +200,12 @@ impl Compiler {
             let mut enabled: Vec<_> = workspace.settings.data_apis.iter().collect();
             enabled.sort();
             enabled.dedup();
-            let enabled = enabled.into_iter().filter_map(|slug| self.data_apis.get(&(Kind::DataApi, slug.clone())));
+            let enabled = enabled.into_iter().filter_map(|slug| self.draft.data_apis.get(slug));
             let sources: Vec<_> = enabled.chain(workspace.sources.values()).collect();
             let (agent, owner) = (AgentId(id), WorkspaceId(workspace_id));
+            if id == workspace_id {
+                self.draft.sources.insert(owner, sources.iter().copied().cloned().collect());
+            }
             let compile = |config: &config::Agent, keys: &[Digest], picks| {
                 Arc::new(Agent {
                     id: agent,

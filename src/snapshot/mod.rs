@@ -12,9 +12,9 @@ use tokio::sync::{Notify, watch};
 pub use compiler::{Parts, SiteState};
 pub use reloader::Reloader;
 
-use crate::config::{AgentId, WorkspaceId};
+use crate::config::{AgentId, Slug, WorkspaceId};
 use crate::sites::Answers;
-use crate::tool::{Agent, Bucket};
+use crate::tool::{Agent, Bucket, Toolset};
 
 const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 
@@ -25,6 +25,9 @@ pub struct Snapshot {
     pub agents: imbl::HashMap<AgentId, Arc<Agent>>,
     /// Only of workspaces that have a builder key.
     pub builders: imbl::HashMap<WorkspaceId, Arc<Agent>>,
+    /// What each workspace's agents can pick from.
+    pub sources: imbl::HashMap<WorkspaceId, Arc<[Arc<Toolset>]>>,
+    pub data_apis: imbl::HashMap<Slug, Arc<Toolset>>,
     /// By public id.
     pub sites: imbl::HashMap<Arc<str>, Arc<Site>>,
 }

@@ -72,6 +72,12 @@ impl Resource {
         Ok(serde_json::from_str(&self.state)?)
     }
 
+    /// Changes with what people edit, and with nothing else, such as a new key or a server's own tools.
+    pub fn version(&self) -> u64 {
+        let spec = self.spec_digest.filter(|_| self.kind.source().is_some()).unwrap_or_default();
+        Digest::of_parts([self.body.as_bytes(), &spec]).0.first_chunk().map_or(0, |start| u64::from_be_bytes(*start))
+    }
+
     pub fn secrets(&self, cipher: &Cipher) -> Result<Secrets, StoreError> {
         self.secrets.as_ref().map_or_else(|| Ok(Secrets::default()), |sealed| cipher.open(self.id, sealed))
     }

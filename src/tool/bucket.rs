@@ -17,6 +17,13 @@ pub struct Bucket {
 }
 
 impl Bucket {
+    pub fn new(limit: &RateLimit) -> Self {
+        let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
+        let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
+        let quota = quota.allow_burst(NonZeroU32::new(limit.burst()).unwrap_or(NonZeroU32::MIN));
+        Self { quota, limiter: RateLimiter::direct(quota) }
+    }
+
     /// Takes a token with one compare-and-swap, or says how long it is until there is one.
     pub fn take(&self) -> Result<(), Duration> {
         self.limiter.check().map_err(|later| later.wait_time_from(self.limiter.clock().now()))
@@ -29,13 +36,10 @@ pub struct Buckets(DashMap<Uuid, Arc<Bucket>>);
 
 impl Buckets {
     pub fn of(&self, owner: Uuid, limit: &RateLimit) -> Arc<Bucket> {
-        let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
-        let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
-        let quota = quota.allow_burst(NonZeroU32::new(limit.burst()).unwrap_or(NonZeroU32::MIN));
-        let fresh = || Arc::new(Bucket { quota, limiter: RateLimiter::direct(quota) });
-        let mut bucket = self.0.entry(owner).or_insert_with(fresh);
-        if bucket.quota != quota {
-            *bucket = fresh();
+        let fresh = Bucket::new(limit);
+        let mut bucket = self.0.entry(owner).or_insert_with(|| Arc::new(Bucket::new(limit)));
+        if bucket.quota != fresh.quota {
+            *bucket = Arc::new(fresh);
         }
         Arc::clone(&bucket)
     }

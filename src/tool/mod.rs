@@ -21,6 +21,7 @@ pub use builtin::{Builtin, Family, page};
 pub use picks::Picks;
 
 use crate::config::Cents;
+use crate::http::ApiError;
 use crate::json::Json;
 use crate::mcp::{Call, Failure, Mirror};
 use crate::openapi::Checker;
@@ -62,6 +63,22 @@ pub trait Host: Sync {
 
     /// Waits until this replica serves that revision of the config, and says whether it does.
     fn reach(&self, revision: i64) -> BoxFuture<'_, bool>;
+}
+
+/// Runs a call for the control plane, exactly as if the agent had made it.
+pub trait Runner: Send + Sync {
+    /// Gives the MCP result, of a failure too.
+    fn run<'a>(
+        &'a self,
+        agent: &'a Agent,
+        name: &'a str,
+        arguments: &'a Value,
+    ) -> BoxFuture<'a, Result<Vec<u8>, ApiError>>;
+}
+
+/// By a common rule of thumb for JSON in English.
+pub fn tokens_in(definition_len: usize) -> usize {
+    definition_len.div_ceil(4)
 }
 
 pub trait Handler: Send + Sync {
@@ -107,6 +124,11 @@ impl Toolset {
         let tools: Vec<_> = tools.map(Arc::new).collect();
         let by_name = tools.iter().enumerate().map(|(index, tool)| (Arc::clone(&tool.name), index)).collect();
         Arc::new(Self { prefix, definitions, tools, by_name, index: OnceLock::new() })
+    }
+
+    /// Each tool, with its entry in `tools/list`.
+    pub fn listing(&self) -> impl Iterator<Item = (&Tool, &[u8])> {
+        self.tools.iter().enumerate().map(|(place, tool)| (&**tool, self.definition(place)))
     }
 
     fn definition(&self, place: usize) -> &[u8] {

@@ -151,8 +151,9 @@ pub async fn hours(
 }
 
 #[derive(sqlx::FromRow)]
-pub struct ToolTotals {
-    pub tool_name: String,
+pub struct Totals {
+    /// The tool's name, the start of the hour or day, or empty.
+    pub key: String,
     calls: i64,
     errors: i64,
     #[sqlx(try_from = "i64")]
@@ -162,7 +163,7 @@ pub struct ToolTotals {
     last_call_at: DateTime<Utc>,
 }
 
-impl ToolTotals {
+impl Totals {
     /// The bound of the bucket that holds the percentile. `None` for the last bucket, which has no bound.
     fn percentile(&self, percent: i64) -> Option<u32> {
         let mut seen = 0;
@@ -173,9 +174,10 @@ impl ToolTotals {
         LATENCY_BOUNDS_MS.get(bucket?).copied()
     }
 
-    pub fn to_json(&self) -> Value {
+    /// `name` is what to call the key.
+    pub fn to_json(&self, name: &str) -> Value {
         json!({
-            "tool_name": self.tool_name,
+            name: self.key,
             "calls": self.calls,
             "errors": self.errors,
             "cost_cents": self.cost_cents,
@@ -187,23 +189,36 @@ impl ToolTotals {
     }
 }
 
-/// The sums of each tool over the hours from `filter.since` on, the most called first.
-pub async fn tools(db: impl PgExecutor<'_>, filter: &Filter, limit: Option<i64>) -> sqlx::Result<Vec<ToolTotals>> {
+#[derive(Clone, Copy)]
+pub enum By {
+    Tool,
+    Hour,
+    Day,
+    Nothing,
+}
+
+/// The sums over every hour that overlaps the filter's span, the most called first.
+pub async fn totals(db: impl PgExecutor<'_>, filter: &Filter, by: By, limit: Option<i64>) -> sqlx::Result<Vec<Totals>> {
+    let key = match by {
+        By::Tool => "tool_name",
+        By::Hour => r#"to_char(hour AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:00:00"Z"')"#,
+        By::Day => "to_char(hour AT TIME ZONE 'UTC', 'YYYY-MM-DD')",
+        By::Nothing => "''::text",
+    };
     let buckets: Vec<_> = (1..=LATENCY_BOUNDS_MS.len() + 1).map(|at| format!("sum(latency_histogram[{at}])")).collect();
     sqlx::query_as(AssertSqlSafe(format!(
-        "SELECT tool_name, sum(calls)::bigint AS calls, sum(errors)::bigint AS errors, (sum(cost_cents) * 10000)::bigint AS cost_cents,
+        "SELECT {key} AS key, sum(calls)::bigint AS calls, sum(errors)::bigint AS errors, (sum(cost_cents) * 10000)::bigint AS cost_cents,
             sum(latency_ms_sum)::bigint AS latency_ms_sum, ARRAY[{}]::bigint[] AS latency_histogram, max(last_call_at) AS last_call_at
         FROM usage_hourly
         WHERE workspace_id = $1 AND ($2 IS NULL OR agent_id = $2) AND ($3 IS NULL OR tool_name = $3)
-            AND ($4 IS NULL OR hour > $4 - interval '1 hour')
-        GROUP BY tool_name ORDER BY calls DESC, tool_name LIMIT $5",
+            AND ($4 IS NULL OR hour > $4 - interval '1 hour') AND ($6 IS NULL OR hour < $6)
+        GROUP BY 1 ORDER BY calls DESC, 1 LIMIT $5",
         buckets.join(", ")
     )))
     .bind(filter.workspace.0)
     .bind(filter.agent)
     .bind(&filter.tool)
-    .bind(filter.since)
-    .bind(limit)
+    .bind(filter.since).bind(limit).bind(filter.until)
     .persistent(false)
     .fetch_all(db)
     .await

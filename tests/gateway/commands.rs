@@ -153,7 +153,7 @@ async fn the_demos_commands_work_when_pasted_and_its_keys_are_fresh() {
         "Stoneware mug",
         "connection_shop_cancel_order",
         r#""cost_cents":0.5"#,
-        "999.5",
+        "996",
         "200 OK",
         "304 Not",
     ];

@@ -22,6 +22,9 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
         ("GET data-apis", "", none()),
         ("GET data-apis/{name}", "data-api", none()),
         ("PUT data-apis/{name}", "data-api", source.clone()),
+        ("PATCH data-apis/{name}", "data-api", json!({})),
+        ("GET data-apis/{name}/tools", "data-api", none()),
+        ("PATCH workspaces/{name}", "workspace", json!({})),
         ("DELETE data-apis/{name}", "data-api", none()),
         ("POST data-apis/{name}/refresh", "data-api", none()),
         ("POST data-apis/{name}/connect", "data-api", none()),
@@ -39,6 +42,10 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
         ("DELETE lead-lists/{name}/leads?key=theirs".into(), "lead-lists", none()),
         ("GET lead-lists/{name}/leads.csv".into(), "lead-lists", none()),
         ("POST lead-lists/{name}/leads.csv".into(), "lead-lists", json!("id")),
+        ("GET tools".into(), "", none()),
+        ("GET agents/{name}/tools".into(), "agents", none()),
+        ("POST agents/{name}/call".into(), "agents", json!({"name": "agnt_credits_balance"})),
+        ("GET sites/{name}/preview".into(), "sites", none()),
         ("GET files".into(), "", none()),
         ("GET files/{path}".into(), "", none()),
         ("PUT files/{path}?refused".into(), "", none()),
@@ -65,6 +72,7 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
         add(format!("GET {section}"), "", none());
         add(format!("GET {section}/{{name}}"), section, none());
         add(format!("DELETE {section}/{{name}}"), section, none());
+        add(format!("PATCH {section}/{{name}}?dry_run"), section, body.clone());
         add(format!("PUT {section}/{{name}}?dry_run"), section, body);
     }
     for section in ["connections", "mcp-servers"] {
@@ -72,7 +80,7 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
             add(format!("{method} {section}/{{name}}/{action}"), section, none());
         }
     }
-    for list in ["usage", "usage/hourly", "sessions", "compute-usage"] {
+    for list in ["usage", "usage/hourly", "usage/totals", "usage.csv", "sessions", "compute-usage"] {
         add(format!("GET {list}?agent={{name}}"), "agents", none());
     }
     for (section, verbs) in [

@@ -142,7 +142,17 @@ impl Commit<'_> {
             false if named.is_empty() => Vec::new(),
             false => collection.named(self.edit.db(), &Vec::from_iter(named.keys().map(Slug::as_str))).await?,
         };
-        let rows = rows.into_iter().map(|row| (row.slug.clone(), row)).collect();
+        let rows: HashMap<_, _> = rows.into_iter().map(|row| (row.slug.clone(), row)).collect();
+        if let Some((_, expected)) = self.options.expected.filter(|(kind, _)| *kind == collection.kind) {
+            for slug in named.keys().filter(|slug| rows.get(slug.as_str()).map(Resource::version) != expected) {
+                let message = if expected.is_some() {
+                    "someone else has changed this since you read it; read it again"
+                } else {
+                    "that name is taken"
+                };
+                self.conflicts.push(Problem::new(format!("{parent}{}.{slug}", collection.kind.section()), message));
+            }
+        }
         Ok(Section { collection, path: format!("{parent}{}", collection.kind.section()), rows })
     }
 

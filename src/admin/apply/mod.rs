@@ -23,6 +23,7 @@ use super::servers::MAX_FETCHES;
 use super::{Admin, Caller, Query};
 use crate::config::{AgentId, Config, Problem, Reader};
 use crate::http::ApiError;
+use crate::store::resources::Kind;
 
 /// How often to prepare again when someone else edits the same source meanwhile.
 pub(super) const ATTEMPTS: usize = 5;
@@ -35,6 +36,8 @@ pub struct Options {
     pub spare_data_apis: bool,
     /// Fetches specs and remote servers' tools again, rather than use the stored ones.
     pub refresh: bool,
+    /// The version that the one resource of this kind must have, or with `None` that there must be none yet.
+    pub expected: Option<(Kind, Option<u64>)>,
 }
 
 impl Options {
@@ -44,7 +47,7 @@ impl Options {
             dry_run: query.flag("dry_run")?,
             prune: query.flag("prune")?,
             refresh: query.flag("refresh")?,
-            spare_data_apis: false,
+            ..Self::default()
         })
     }
 }

@@ -7,7 +7,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::serve::{ServeFlags, serve};
-use crate::admin::{Admin, Caller, Query, Reply, Request};
+use crate::admin::{Admin, Caller};
 use crate::app::App;
 use crate::config::random_token;
 use crate::json::{Repeats, read_document};
@@ -22,12 +22,33 @@ pub async fn run(mut flags: ServeFlags) -> anyhow::Result<()> {
 }
 
 async fn ask(admin: &Admin, method: Method, path: &str, body: Value) -> anyhow::Result<Value> {
-    let request =
-        Request { caller: &Caller::Operator, method: &method, path, query: &Query::default(), body, stream: None };
-    match admin.handle(request).await? {
-        Reply::Json(answer) => Ok(answer),
-        Reply::Other(_) => anyhow::bail!("{path} did not answer in JSON"),
+    Ok(admin.ask(&Caller::Operator, method, path, body).await?)
+}
+
+/// Real calls, a failed one among them, so that the dashboard has something to show. None changes the shop.
+async fn make_calls(admin: &Admin) -> anyhow::Result<()> {
+    let searches = ["mug", "kettle", "", "tea", "steel", "mug"]
+        .map(|query| ("shopper", "data_catalog_search_products", json!({ "query": query })));
+    let others = [
+        ("shopper", "data_catalog_get_product", json!({"id": "kettle"})),
+        ("shopper", "data_catalog_get_product", json!({"id": "toaster"})),
+        ("support", "connection_shop_list_orders", json!({})),
+        (
+            "support",
+            "escalate_to_human",
+            json!({"question": "A customer's kettle arrived dented. May I send another for free?"}),
+        ),
+    ];
+    for (agent, name, arguments) in searches.into_iter().chain(others) {
+        ask(
+            admin,
+            Method::POST,
+            &format!("workspaces/demo/agents/{agent}/call"),
+            json!({"name": name, "arguments": arguments}),
+        )
+        .await?;
     }
+    Ok(())
 }
 
 async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
@@ -59,7 +80,10 @@ async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     shop.open(&text(&site["snippet"]));
 
+    make_calls(admin).await?;
+
     let values = [
+        ("DASHBOARD", format!("{}{}", app.admin_url, admin.door.one_time_link())),
         ("GATEWAY", admin.public_url.clone()),
         ("ADMIN_URL", app.admin_url.clone()),
         ("ADMIN_TOKEN", app.admin_token.clone()),

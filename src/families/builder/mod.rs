@@ -24,7 +24,7 @@ use crate::store::Edit;
 use crate::store::audit::Actor;
 use crate::store::resources::{self, Kind, Resource};
 use crate::tool::{Agent, Builtin, Family, Invocation, Picks, Toolset, page};
-use crate::usage::report::{self, Filter};
+use crate::usage::report::{self, By, Filter};
 
 pub fn family(built_in: Arc<BuiltIn>) -> Arc<Toolset> {
     let family = Family::new("builder", built_in).with::<ListAgents>().with::<GetAgent>().with::<SearchTools>();
@@ -154,7 +154,7 @@ impl Builtin for ListUnused {
             ..Filter::of(agent.workspace, Some(row.id))
         };
         let called: HashSet<_> =
-            report::tools(db, &filter, None).await?.into_iter().map(|tool| tool.tool_name).collect();
+            report::totals(db, &filter, By::Tool, None).await?.into_iter().map(|tool| tool.key).collect();
         let (used, unused): (Vec<_>, Vec<_>) =
             Picks::names(&config, &sources, &[]).into_iter().partition(|name| called.contains(&**name));
         Ok(json!({"agent": row.slug, "days": days, "unused": unused, "used": used}))

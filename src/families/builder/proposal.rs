@@ -13,6 +13,7 @@ use crate::approvals::Topic;
 use crate::approvals::docket::{Docket, Filing, MAX_LIFETIME_SECONDS};
 use crate::config::{self, AgentId, Reader};
 use crate::families::BuiltIn;
+use crate::json::merge;
 use crate::mcp::Failure;
 use crate::tool::{Builtin, Invocation};
 
@@ -116,17 +117,4 @@ impl Proposal {
         let [added, removed, lifted] = [&self.tools_added, &self.tools_removed, &self.approvals_lifted].map(Vec::len);
         format!("would gain {added} tools, lose {removed} and stop asking for {lifted}, by the patch {}", self.patch)
     }
-}
-
-/// RFC 7386.
-fn merge(target: &mut Value, patch: &Value) {
-    let Value::Object(changes) = patch else { return patch.clone_into(target) };
-    let mut members = if let Value::Object(members) = target.take() { members } else { Map::new() };
-    for (key, change) in changes {
-        match change {
-            Value::Null => drop(members.shift_remove(key)),
-            change => merge(members.entry(key).or_insert(Value::Null), change),
-        }
-    }
-    *target = members.into();
 }

@@ -1,14 +1,14 @@
-//! Leads as CSV, read as spreadsheets really save it, and written so that no cell is run as a formula.
+//! Leads as CSV, read as spreadsheets really save it.
 
-use std::borrow::Cow;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
-use csv::{QuoteStyle, ReaderBuilder, StringRecord, WriterBuilder};
+use csv::{ReaderBuilder, StringRecord};
 
 use super::table::Lead;
 use super::{MAX_LEADS, Update};
 use crate::config::{FieldName, LeadList};
+use crate::http::unguarded;
 use crate::json::clip;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -120,33 +120,20 @@ fn lead_of(list: &LeadList, columns: &[Option<FieldName>], row: &StringRecord) -
     Update::new(key, fields)?.marked(own("status"), own("notes"))
 }
 
-/// Whether a spreadsheet could take it for a formula, or would once the apostrophes before it are gone.
-fn is_live(cell: &str) -> bool {
-    cell.trim_start_matches('\'').trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
-}
-
-fn guarded(cell: &str) -> Cow<'_, [u8]> {
-    if is_live(cell) { format!("'{cell}").into_bytes().into() } else { cell.as_bytes().into() }
-}
-
-fn unguarded(cell: &str) -> &str {
-    cell.strip_prefix('\'').filter(|rest| is_live(rest)).unwrap_or(cell)
-}
-
-/// The key comes first, and status and notes last. The byte order mark is how Excel knows UTF-8.
-pub fn write(list: &LeadList, stored: &[FieldName], leads: &[Lead]) -> csv::Result<Vec<u8>> {
+/// The header and the leads. The key comes first, and status and notes last.
+pub fn rows_of<'a>(
+    list: &'a LeadList,
+    stored: &'a [FieldName],
+    leads: &'a [Lead],
+) -> impl Iterator<Item = Vec<&'a str>> {
     let others: BTreeSet<_> = list.fields.keys().chain(stored).filter(|name| **name != list.key).collect();
-    let mut out = "\u{feff}".as_bytes().to_vec();
-    let mut writer = WriterBuilder::new().quote_style(QuoteStyle::Always).from_writer(&mut out);
     let names = [&list.key].into_iter().chain(others.iter().copied()).map(FieldName::as_str);
-    writer.write_record(names.chain(["status", "notes"]))?;
-    for Lead { key, fields, status, notes, .. } in leads {
-        let others = others.iter().map(|name| fields.get(*name).map_or("", String::as_str));
-        writer.write_record([key.as_str()].into_iter().chain(others).chain([status.as_str(), notes]).map(guarded))?;
-    }
-    writer.flush()?;
-    drop(writer);
-    Ok(out)
+    std::iter::once(names.chain(["status", "notes"]).collect()).chain(leads.iter().map(
+        move |Lead { key, fields, status, notes, .. }| {
+            let others = others.iter().map(|name| fields.get(*name).map_or("", String::as_str));
+            [key.as_str()].into_iter().chain(others).chain([status.as_str(), notes]).collect()
+        },
+    ))
 }
 
 #[cfg(test)]
@@ -200,14 +187,5 @@ mod tests {
             let error = read_text(text).unwrap_err();
             assert!(error.starts_with(cause), "{text:?}: {error}");
         }
-    }
-
-    #[test]
-    fn a_guarded_cell_is_no_formula_and_comes_back_whole() {
-        for cell in ["=1+1", "+1 555", "-2", "@x", "'=1", "''@", "＝1"] {
-            let written = String::from_utf8(guarded(cell).into_owned()).unwrap();
-            assert!(written.starts_with('\'') && unguarded(&written) == cell, "{cell}");
-        }
-        assert_eq!((&*guarded("'t Hooft"), unguarded("'t Hooft")), (&b"'t Hooft"[..], "'t Hooft"));
     }
 }

@@ -14,6 +14,9 @@ const EXACT_UP_TO: usize = 2_000;
 /// A word that is in more memories than this counts as being in this many.
 const PER_WORD: usize = 200;
 const CANDIDATES: usize = 60;
+const SHORTLIST: usize = 30;
+/// What being the same as a better result takes off a score.
+const REPEAT_WEIGHT: f64 = 0.3;
 /// What having all of the query's words adds to a cosine.
 const WORD_WEIGHT: f64 = 0.2;
 
@@ -30,8 +33,8 @@ impl Memories {
         };
         let mut params =
             vec![json!(mind.agent), json!(storable(query).to_lowercase()), labels(tags.iter().map(String::as_str))];
-        let (near, score) = match &meaning {
-            Err(_) => (String::new(), "share".to_owned()),
+        let (near, score, likeness) = match &meaning {
+            Err(_) => (String::new(), "share".to_owned(), "0".to_owned()),
             Ok((schema, model, vector)) => {
                 params.extend([json!(model), json!(vector)]);
                 let size = vector.len();
@@ -45,8 +48,16 @@ impl Memories {
                         ORDER BY {distance} + 0 LIMIT {CANDIDATES})
                     UNION (SELECT id FROM agent_memories WHERE NOT {is_small} AND {OURS} AND {comparable} ORDER BY {distance} LIMIT {CANDIDATES})"
                 );
+                let likeness = format!(
+                    "CASE WHEN best.model = $4 AND other.model = $4 AND {schema}.vector_dims(best.embedding) = {schema}.vector_dims(other.embedding)
+                        THEN (1 - (best.embedding OPERATOR({schema}.<=>) other.embedding))::real ELSE 0 END"
+                );
                 // One that has no vector yet is judged by its words alone.
-                (near, format!("CASE WHEN {comparable} THEN 1 - {distance} + {WORD_WEIGHT} * share ELSE share END"))
+                (
+                    near,
+                    format!("CASE WHEN {comparable} THEN 1 - {distance} + {WORD_WEIGHT} * share ELSE share END"),
+                    likeness,
+                )
             }
         };
         let select = format!(
@@ -59,12 +70,19 @@ impl Memories {
                 (SELECT id FROM terms, unnest(ids) id GROUP BY id ORDER BY sum(weight) DESC, id DESC LIMIT {CANDIDATES})
                 UNION (SELECT id FROM agent_memories WHERE words @@ (SELECT plainto_tsquery('english', $2)) AND {OURS} LIMIT {CANDIDATES})
                 {near}
+            ), best AS (
+                SELECT *, row_number() OVER () AS place FROM (
+                    SELECT agent_memories.*, {score} AS score
+                    FROM agent_memories, LATERAL (SELECT coalesce(sum(weight) FILTER (WHERE words @@ term) / sum(weight), 0) AS share FROM terms) wording
+                    WHERE id = ANY(ARRAY(SELECT id FROM candidates)) ORDER BY score DESC, updated_at DESC LIMIT greatest({limit}, {SHORTLIST})) ranked
             )
-            SELECT {COLUMNS}, round(({score})::numeric, 3) AS score
-            FROM agent_memories, LATERAL (SELECT coalesce(sum(weight) FILTER (WHERE words @@ term) / sum(weight), 0) AS share FROM terms) wording
-            WHERE id = ANY(ARRAY(SELECT id FROM candidates)) ORDER BY score DESC, updated_at DESC LIMIT {limit}"
+            SELECT {COLUMNS}, round(score::numeric, 3) AS score, to_json(ARRAY(SELECT {likeness} FROM best other ORDER BY place)) AS likeness
+            FROM best ORDER BY place"
         );
-        let items = self.begin(mind.workspace, None, false).await?.query(&select, &params, limit).await?.rows;
+        let items = varied(
+            self.begin(mind.workspace, None, false).await?.query(&select, &params, limit.max(SHORTLIST)).await?.rows,
+            limit,
+        );
         Ok(match meaning {
             Ok(_) => json!({"mode": "hybrid", "items": items}),
             Err(why) => {
@@ -76,3 +94,23 @@ impl Memories {
 
 /// Spelled so that no index serves it, and the planner takes the one for the words or the vectors.
 const OURS: &str = "(agent_id = $1 AND tags @> $3) IS TRUE";
+
+/// Maximal marginal relevance: many memories that say nearly the same must not crowd out one that says something else.
+/// Each row has its `likeness` to every row.
+fn varied(mut rows: Vec<Value>, limit: usize) -> Vec<Value> {
+    let number = |value: &Value| value.as_f64().unwrap_or_default();
+    let (mut left, mut chosen): (Vec<_>, Vec<usize>) = ((0..rows.len()).rev().collect(), Vec::new());
+    while chosen.len() < limit {
+        let worth = |row: &Value| {
+            number(&row["score"])
+                - REPEAT_WEIGHT * chosen.iter().map(|at| number(&row["likeness"][at])).fold(0.0, f64::max)
+        };
+        let Some(next) = (0..left.len()).max_by(|a, b| worth(&rows[left[*a]]).total_cmp(&worth(&rows[left[*b]])))
+        else {
+            break;
+        };
+        chosen.push(left.remove(next));
+    }
+    rows.iter_mut().filter_map(Value::as_object_mut).for_each(|row| drop(row.shift_remove("likeness")));
+    chosen.into_iter().map(|at| rows[at].take()).collect()
+}

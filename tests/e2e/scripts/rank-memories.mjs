@@ -1,4 +1,5 @@
 // Measures memory search with a real embedding model: how often a paraphrase finds its memory among a thousand.
+// Its argument is `held-out`, the default, or `tuning`.
 
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
@@ -13,8 +14,12 @@ import { local, run } from '../support/program.mjs';
 const [MEMORIES, TARGET] = [1000, 0.9];
 const PACKAGES = ['onnxruntime==1.*', 'tokenizers==0.22.*', 'numpy==2.*'];
 
-const lines = (await readFile(local('memory/paraphrases.tsv'), 'utf8')).trim().split('\n');
-const pairs = lines.filter((line) => !line.startsWith('#')).map((line) => line.split('\t'));
+/** @param {string} name */
+async function readPairs(name) {
+  const lines = (await readFile(local(`memory/${name}.tsv`), 'utf8')).trim().split('\n');
+  return lines.filter((line) => !line.startsWith('#')).map((line) => line.split('\t'));
+}
+const pairs = await readPairs(process.argv[2] ?? 'held-out');
 const memories = new Set(pairs.map(([memory]) => memory));
 for (const others = sentences(); memories.size < MEMORIES;) memories.add(others.next().value);
 

@@ -26,7 +26,8 @@ pub fn client() -> reqwest::Client {
 
 pub async fn read(response: reqwest::Response) -> (u16, Value) {
     let status = response.status().as_u16();
-    (status, serde_json::from_slice(&response.bytes().await.unwrap()).unwrap_or_default())
+    let body = response.text().await.unwrap();
+    (status, serde_json::from_str(&body).unwrap_or(if body.is_empty() { Value::Null } else { body.into() }))
 }
 
 /// A source at `base_url` with two operations, `get` and `post`, on `/items/{id}`.

@@ -1,0 +1,128 @@
+//! What stands around every page.
+
+use maud::{DOCTYPE, Markup, html};
+
+use super::Visit;
+
+/// Each with the path of its icon.
+const SECTIONS: [(&str, &str, &str); 8] = [
+    ("", "Overview", "M3 13V8M8 13V3M13 13V6"),
+    ("inbox", "Inbox", "M2 9l2-6h8l2 6v4H2zM2 9h4l1 2h2l1-2h4"),
+    ("agents", "Agents", "M3 5h10v8H3zM8 5V2M6 9v.5M10 9v.5"),
+    ("connections", "Connections", "M6 2v3M10 2v3M4 5h8v3a4 4 0 01-8 0zM8 12v2"),
+    ("apis", "Data APIs", "M8 2l6 3-6 3-6-3zM2 8l6 3 6-3M2 11l6 3 6-3"),
+    ("sites", "Sites", "M2 3h12v10H2zM2 6h12"),
+    ("usage", "Usage", "M3 4h10M3 8h10M3 12h6"),
+    ("workspace", "Workspace", "M2 4h4l1.500 2H14v7H2z"),
+];
+
+pub struct Page {
+    section: &'static str,
+    title: String,
+    lead: &'static str,
+    actions: Markup,
+    body: Markup,
+}
+
+impl Page {
+    pub fn new(section: &'static str, title: impl Into<String>, body: Markup) -> Self {
+        Self { section, title: title.into(), lead: "", actions: html! {}, body }
+    }
+
+    pub fn lead(self, lead: &'static str) -> Self {
+        Self { lead, ..self }
+    }
+
+    pub fn actions(self, actions: Markup) -> Self {
+        Self { actions, ..self }
+    }
+}
+
+fn document(title: &str, body: Markup) -> Markup {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) " · toolgate" }
+                link rel="stylesheet" href="/dashboard/style.css";
+                link rel="icon" href="/dashboard/icon.svg";
+                script type="module" src="/dashboard/script.js" {}
+            }
+            body { (body) }
+        }
+    }
+}
+
+fn brand() -> Markup {
+    html! { .brand { img src="/dashboard/icon.svg" alt="" width="24" height="24"; "toolgate" } }
+}
+
+pub fn sign_in(next: &str, refusal: Option<&str>) -> Markup {
+    let form = html! {
+        main.entrance {
+            (brand())
+            form.card method="post" action="/dashboard/sign-in" {
+                h1 { "Sign in" }
+                input type="hidden" name="next" value=(next);
+                label.field {
+                    span { "Admin token or workspace key" }
+                    input type="password" name="token" required autofocus aria-invalid=[refusal.map(|_| "true")];
+                    small { "The admin token is in the file " code { "admin-token" } " in the data folder." }
+                }
+                @if let Some(refusal) = refusal { p.mistake role="alert" { (refusal) } }
+                button.primary { "Sign in" }
+            }
+        }
+    };
+    document("Sign in", form)
+}
+
+pub fn frame(visit: &Visit<'_>, workspaces: &[&str], waiting: usize, page: Page) -> Markup {
+    let body = html! {
+        aside.side {
+            (brand())
+            details.switcher {
+                summary { span.muted { "Workspace" } strong { (visit.workspace) } }
+                div {
+                    @for slug in workspaces { a href={ "/dashboard?workspace=" (slug) } { (slug) } }
+                    @if visit.caller.is_operator() { a href="/dashboard/new/workspace" { "+ New workspace" } }
+                    form method="post" action="/dashboard/sign-out" { button { "Sign out" } }
+                }
+            }
+            nav aria-label="Sections" {
+                @for (path, name, icon) in SECTIONS {
+                    a href={ "/dashboard/" (path) } aria-current=[(path == page.section).then_some("page")] {
+                        svg viewBox="0 0 16 16" aria-hidden="true" { path d=(icon) {} }
+                        (name)
+                        @if path == "inbox" {
+                            span #waiting data-live { @if waiting > 0 { span.count id={ "waiting-" (waiting) } { (waiting) } } }
+                        }
+                    }
+                }
+            }
+        }
+        main {
+            header.heading {
+                div { h1 { (page.title) } @if !page.lead.is_empty() { p.muted { (page.lead) } } }
+                .actions { (page.actions) }
+            }
+            #flash role="status" {}
+            (page.body)
+        }
+        dialog aria-labelledby="dialog-title" {
+            form method="dialog" { h2 #dialog-title {} .content {} .actions { button value="" { "Close" } button.danger value="yes" {} } }
+        }
+    };
+    document(&page.title, body)
+}
+
+/// Links under `base`, of which `current` is the one that is open.
+pub fn tabs(base: &str, tabs: &[(&str, &str)], current: &str) -> Markup {
+    html! {
+        nav.tabs aria-label="Views" {
+            @for (path, name) in tabs { a href={ (base) (path) } aria-current=[(*path == current).then_some("page")] { (name) } }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Sites: their tools, their snippet, and what a path gets.
+
+use maud::{Markup, html};
+use serde_json::{Value, json};
+
+use super::Visit;
+use super::form::{self, Field, Form, Kind, field};
+use super::layout::Page;
+use super::show::{copyable, empty, items, list, next_page, table, text};
+use crate::admin::Query;
+use crate::http::ApiError;
+use crate::sites::annotations;
+
+const HINTS: [(&str, &str, &str); 3] = [
+    ("hints.read_only", "Read-only", "readOnlyHint"),
+    ("hints.consequential", "Consequential", "consequentialHint"),
+    ("hints.untrusted_content", "Untrusted content", "untrustedContentHint"),
+];
+
+pub async fn list_page(visit: &Visit<'_>) -> Result<Page, ApiError> {
+    let (sites, request) = (visit.page("sites").await?, form::saving(&visit.own("sites"), &Value::Null));
+    let body = html! {
+        (table(&["Name", "Tools#", "Form tools#"], items(&sites), empty("No sites yet", "A site gives the agents in its visitors' browsers tools."), |site| html! {
+            td { a href={ "/dashboard/sites/" (text(&site["slug"])) } { (text(&site["slug"])) } }
+            td.n { (list(&site["tools"]).len()) } td.n { (list(&site["form_tools"]).len()) }
+        }))
+        (next_page(visit, &sites))
+        h2 { "Add a site" }
+        (Form { request: &request, then: Some("/dashboard/sites/{slug}"), class: "card", ..Form::default() }.around(html! {
+            .fields { (form::slug(&Value::Null)) } .actions { button.primary { "Add site" } }
+        }))
+    };
+    Ok(Page::new("sites", "Sites", body).lead("One script tag gives a website WebMCP tools."))
+}
+
+pub async fn one(visit: &Visit<'_>, name: &str) -> Result<Page, ApiError> {
+    let (site, path) = (visit.get(&format!("sites/{name}")).await?, visit.query.text("path").unwrap_or("/"));
+    let served =
+        visit.get(&format!("sites/{name}/preview?{}", Query::default().with("path", Some(path)).encode())).await?;
+    let served: Vec<_> = list(&served["tools"]).iter().chain(list(&served["formTools"])).collect();
+    let fields = html! {
+        @for (key, title, add) in [("tools", "Tools", "Add a tool"), ("form_tools", "Form tools", "Add a form tool")] {
+            section.stack data-rows=(key) {
+                h2 { (title) }
+                @for tool in list(&site[key]) { (row(key, tool)) }
+                template { (row(key, &Value::Null)) }
+                div { button type="button" data-add { (add) } }
+            }
+        }
+        .card.fields { (field(&site, "poll_interval", "Seconds between a page's checks for edits", Kind::Number)) }
+        .actions.pinned { button.primary { "Save" } }
+    };
+    let body = html! {
+        .columns {
+            .card { (copyable("Paste this into your pages", text(&site["snippet"]))) }
+            .card.stack {
+                form.filters { label.field { span { "What does this path get?" } input name="path" value=(path); } button { "Show" } }
+                #served.chips { @for tool in &served { code.chip { (text(&tool["name"])) } } @if served.is_empty() { span.muted { "No tools." } } }
+            }
+        }
+        (Form { request: &form::saving(&visit.own("sites"), &site), class: "stack", ..Form::default() }.around(fields))
+    };
+    let consequence = "Pages that have its snippet lose their tools. A new site gets a new snippet.";
+    Ok(Page::new("sites", text(&site["slug"]), body).actions(form::delete(
+        "Delete",
+        &visit.own(&format!("sites/{name}")),
+        consequence,
+        Some("/dashboard/sites"),
+    )))
+}
+
+/// Its fields are named from the row. `script.js` puts the list and the row's place before them.
+fn row(key: &str, tool: &Value) -> Markup {
+    let at = |name, label, kind| field(tool, name, label, kind);
+    let inferred = json!(annotations(text(&tool["name"]), <_>::default()));
+    html! {
+        details.card data-row open[tool.is_null()] {
+            summary { strong { (tool["name"].as_str().unwrap_or("New")) } " " span.muted { (text(&tool["description"])) } }
+            .fields {
+                (at("name", "Name", Kind::Text))
+                (at("path", "On pages", Kind::Text).hint("Such as /products/**. Leave empty for all."))
+                (at("enabled", "Enabled", Kind::Switch).or(true))
+                (at("description", "Description", Kind::Prose))
+                @if key == "tools" {
+                    (at("execute_js", "JavaScript", Kind::Code).hint("The body of an async function of args."))
+                    (at("input_schema", "Input schema", Kind::Json))
+                    @for (name, label, annotation) in HINTS {
+                        @let auto = if tool.is_null() { "Auto" } else if inferred[annotation] == true { "Auto (on)" } else { "Auto (off)" };
+                        (Field { kind: Kind::Choice(&[("auto", auto), ("true", "On"), ("false", "Off")]), ..field(tool, name, label, Kind::Text) })
+                    }
+                    (at("exposed_to", "Also offered to these origins", Kind::List))
+                } @else {
+                    (at("selector", "The form's CSS selector", Kind::Text))
+                    (at("autosubmit", "Submit without asking", Kind::Switch))
+                }
+            }
+            .actions { button.risky type="button" data-remove { "Remove" } }
+        }
+    }
+}
