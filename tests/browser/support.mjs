@@ -63,10 +63,10 @@ export function watch(page) {
 }
 
 /** Starts a gateway and a browser for the tests of one file. */
-export function useRig({ webMcp = true, command = 'serve' } = {}) {
+export function useRig({ webMcp = true, command = 'serve', flags = [] } = {}) {
   const rig = {};
   before(async () => {
-    rig.gateway = await startGateway({ command, flags: [] });
+    rig.gateway = await startGateway({ command, flags });
     rig.browser = await chromium.launch(launchOptions({ webMcp }));
     if (command === 'serve') await rig.gateway.admin('PUT', 'workspaces/tests', {});
   });

@@ -8,6 +8,7 @@ mod billing;
 mod budgets;
 mod builder;
 mod commands;
+mod dashboard;
 mod database;
 mod files;
 mod guards;

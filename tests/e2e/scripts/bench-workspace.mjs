@@ -8,25 +8,9 @@ import { deployBuiltIn } from '../support/agent.mjs';
 import { startGateway } from '../support/gateway.mjs';
 import { startMock } from '../support/mock.mjs';
 import { run } from '../support/program.mjs';
+import { byTurns } from '../support/turns.mjs';
 
 const DIMENSIONS = 384;
-
-/**
- * The median milliseconds of each piece of work, taken by turns after a warm-up.
- * @param {number} rounds
- * @param {((round: number) => Promise<unknown>)[]} works
- */
-async function byTurns(rounds, ...works) {
-  const times = works.map(() => /** @type {number[]} */ ([]));
-  for (let round = 0; round < rounds + 10; round++) {
-    for (const [index, work] of works.entries()) {
-      const started = performance.now();
-      await work(round);
-      if (round >= 10) times[index].push(performance.now() - started);
-    }
-  }
-  return times.map((all) => all.sort((a, b) => a - b)[all.length >> 1]);
-}
 
 /** @type {Map<string, Float32Array>} */
 const directions = new Map();

@@ -14,6 +14,7 @@ export const binary = process.env.TOOLGATE_BIN ?? fileURLToPath(new URL('../../.
 /**
  * @typedef {object} Gateway
  * @property {string} url
+ * @property {string} folder its data folder
  * @property {string} token the admin token
  * @property {() => number | undefined} pid
  * @property {() => string} stdout all that it has printed
@@ -58,6 +59,7 @@ export async function startGateway({ command = 'serve', flags = ['--allow-egress
 
   return {
     url,
+    folder,
     token,
     pid: () => child.pid,
     stdout: () => stdout,
