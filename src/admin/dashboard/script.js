@@ -224,7 +224,7 @@ document.addEventListener('click', async ({ target }) => {
 function showChosen() {
   for (const part of all('[data-when]')) {
     const [name, ...values] = String(part.dataset.when).split(' ');
-    part.hidden = !values.includes(/** @type {Control} */ (part.closest('form')?.elements.namedItem(name)).value);
+    part.hidden = !values.includes(/** @type {Control} */ (part.closest('form')?.elements.namedItem(name))?.value);
   }
 }
 document.addEventListener('change', showChosen);
