@@ -24,7 +24,7 @@ use crate::store::{CallPool, Cipher, DataDir, Store, feed, outbox};
 use crate::tool::Services;
 use crate::upstream::oauth::Vault;
 use crate::upstream::{AddressPolicy, Client, Courier, Egress, Rule};
-use crate::usage::{self, Spool, Wallets, Writer};
+use crate::usage::{self, Spool, Tray, Wallets, Writer};
 use crate::workspace::Workbench;
 use crate::workspace::db::Databases;
 use crate::workspace::files::Files;
@@ -152,7 +152,8 @@ impl App {
         let gate = Arc::new(Gate::new(Arc::clone(&call_pool), seats, draining.clone()));
         let gateway = |stats: &Arc<Stats>| Gateway {
             published: Arc::clone(&published),
-            spool: Arc::clone(&spool),
+            tray: Tray::new(Arc::clone(&spool)),
+            packer: <_>::default(),
             gate: Arc::clone(&gate),
             services: Services {
                 db: Arc::clone(&call_pool),
@@ -220,6 +221,11 @@ impl App {
             postgres,
             _data_dir: data_dir,
         })
+    }
+
+    #[cfg(feature = "harness")]
+    pub fn gateways(&self) -> Vec<Arc<Gateway>> {
+        self.workers.iter().map(|worker| Arc::clone(&worker.gateway)).collect()
     }
 
     /// Serves until `stop` or until a task dies, and shuts down either way.

@@ -66,7 +66,7 @@ pub fn takes_file(method: &http::Method, path: &str) -> bool {
 }
 
 impl Admin {
-    pub async fn serve(&self, request: http::request::Parts, body: Incoming) -> Result<Response, ApiError> {
+    pub async fn serve(&self, request: http::request::Parts, body: &mut Incoming) -> Result<Response, ApiError> {
         let caller = self.authenticate(&request.headers).await?;
         self.serve_as(&caller, "/admin/v1/", request, body).await
     }
@@ -76,7 +76,7 @@ impl Admin {
         caller: &Caller,
         prefix: &str,
         request: http::request::Parts,
-        body: Incoming,
+        body: &mut Incoming,
     ) -> Result<Response, ApiError> {
         let path = request.uri.path().strip_prefix(prefix).ok_or_else(routes::no_route)?;
         let (body, stream) = if takes_file(&request.method, request.uri.path()) {

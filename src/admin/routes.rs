@@ -21,7 +21,7 @@ pub struct Request<'a> {
     pub query: &'a Query,
     pub body: Value,
     /// In place of `body`, for a file.
-    pub stream: Option<(HeaderMap, Incoming)>,
+    pub stream: Option<(HeaderMap, &'a mut Incoming)>,
 }
 
 pub enum Reply {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Admin, Query, Request};
 use crate::config::{self, AgentId, WorkspaceId};
-use crate::http::{ApiError, Body, parse_body, read_fields};
+use crate::http::{ApiError, parse_body, read_fields};
 use crate::json::{Tape, clip};
 use crate::snapshot::SiteState;
 use crate::store::resources::Resource;
@@ -98,7 +98,7 @@ impl Admin {
         let SiteState { public_id } = row.state()?;
         let site = self.published.load().sites.get(&public_id).cloned().ok_or_else(not_served)?;
         let path = query.text("path").unwrap_or("/").as_bytes();
-        let mut body = site.answers.with_answer(path, |answer| Body::shared(&answer.body, <_>::default()));
+        let mut body = site.answers.at(path).body();
         parse_body(&body.copy_to_bytes(body.remaining()))
     }
 }

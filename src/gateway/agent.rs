@@ -1,12 +1,12 @@
 //! An agent's or a Builder's endpoint: who may ask, and what each message gets.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::{BufMut, Bytes};
 use http::header::{self, CONTENT_TYPE, ORIGIN};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
-use hyper::body::Incoming;
+use memchr::memmem::Finder;
 use tokio::sync::mpsc;
 
 use super::Gateway;
@@ -14,6 +14,7 @@ use super::call::{Caller, Unaccounted, call};
 use super::delivery::{Detachable, with_events};
 use crate::config::{AgentId, Digest, WorkspaceId};
 use crate::families::search;
+use crate::http::gzip::{self, Gzipped};
 use crate::http::{ApiError, Body, JSON, Response, bearer, json_response, parse_body, read_request, respond};
 use crate::json::{self, Json, Tape};
 use crate::mcp::{self, Era, FailureCode, Message, Request, RpcError, close_answer, open_answer};
@@ -25,6 +26,10 @@ use crate::usage::compute::Report;
 const MAX_UNSENT_EVENTS: usize = 16;
 
 const MAX_REPORT_LEN: usize = 16 << 10;
+
+/// A request's body.
+pub trait Upload: hyper::body::Body<Data = Bytes> + Unpin {}
+impl<B: hyper::body::Body<Data = Bytes> + Unpin> Upload for B {}
 
 /// What a path under `/runtime/` names. An id is `None` when it is no UUID, which is answered like a wrong key.
 #[derive(Clone, Copy)]
@@ -65,7 +70,7 @@ impl Door {
     }
 }
 
-pub async fn endpoint(gateway: &Arc<Gateway>, door: Door, mut request: Parts, body: Incoming) -> Response {
+pub async fn endpoint(gateway: &Arc<Gateway>, door: Door, request: &mut Parts, body: impl Upload) -> Response {
     // A page that DNS rebinding has pointed here has an Origin equal to its Host, so only a list will do.
     let origin = request.headers.remove(ORIGIN);
     let is_listed = |origin: &HeaderValue| gateway.origins.iter().any(|allowed| origin == allowed);
@@ -90,7 +95,12 @@ fn preflight() -> Response {
     response
 }
 
-async fn post(gateway: &Arc<Gateway>, door: Door, request: Parts, body: Incoming) -> Result<Response, ApiError> {
+async fn post(
+    gateway: &Arc<Gateway>,
+    door: Door,
+    request: &mut Parts,
+    body: impl Upload,
+) -> Result<Response, ApiError> {
     let agent = door.admit(&gateway.published.load(), bearer(&request.headers).map(Digest::of))?;
     if request.method != Method::POST {
         return Err(ApiError::method_not_allowed("POST"));
@@ -107,17 +117,20 @@ async fn post(gateway: &Arc<Gateway>, door: Door, request: Parts, body: Incoming
 
     let outlives_caller = !mcp::declares_modern(&request.headers);
     // A search of the bytes spares all other requests the channel.
-    let may_stream =
-        memchr::memmem::find(&body, b"\"progressToken\"").is_some() && mcp::accepts_events(&request.headers);
+    static PROGRESS: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#""progressToken""#));
+    let may_stream = PROGRESS.find(&body).is_some() && mcp::accepts_events(&request.headers);
     let (sender, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
-    let work = Detachable::new(answer(Arc::clone(gateway), agent, request.headers, body, sender), outlives_caller);
+    let work = Detachable::new(
+        answer(Arc::clone(gateway), agent, std::mem::take(&mut request.headers), body, sender),
+        outlives_caller,
+    );
     match receiver {
         Some(events) => Box::pin(with_events(work, events)).await,
         None => work.await,
     }
 }
 
-async fn take_report(gateway: &Gateway, agent: &Agent, body: Incoming) -> Result<Response, ApiError> {
+async fn take_report(gateway: &Gateway, agent: &Agent, body: impl Upload) -> Result<Response, ApiError> {
     let report = Report::read(&parse_body(&read_request(body, MAX_REPORT_LEN).await?)?)?;
     Ok(json_response(StatusCode::OK, &report.record(&gateway.services.db, agent.workspace, agent.id).await?))
 }
@@ -143,13 +156,39 @@ async fn answer(
         Ok(tape) if tape.root().is_array() => {
             Box::pin(answer_batch(Caller { events: None, ..caller }, tape.root(), &headers)).await
         }
-        Ok(tape) => answer_message(caller, mcp::read_message(tape.root(), &headers), &headers).await?,
+        Ok(tape) => match mcp::read_message(tape.root(), &headers) {
+            Message::Request { id, request: Request::ListTools }
+                if let Some(list) = gzipped_list(&gateway, &agent, &headers) =>
+            {
+                let mut response = respond(StatusCode::OK, headers, list.followed_by(&end_of_answer(id)));
+                response.headers_mut().extend([(CONTENT_TYPE, JSON), gzip::ENCODED]);
+                return Ok(response);
+            }
+            message => answer_message(caller, message, &headers).await?,
+        },
     };
     let mut response = respond(status, headers, body);
     if status != StatusCode::ACCEPTED {
         response.headers_mut().insert(CONTENT_TYPE, JSON);
     }
     Ok(response)
+}
+
+fn gzipped_list<'a>(gateway: &Gateway, agent: &'a Arc<Agent>, headers: &HeaderMap) -> Option<&'a Gzipped> {
+    if agent.picks.list.size() < gzip::MIN_LEN || !gzip::is_accepted(headers) {
+        return None;
+    }
+    agent.picks.gzipped_list.get().or_else(|| {
+        let agent = Arc::clone(agent);
+        gateway.packer.offer(move || drop(agent.picks.gzipped_list.set(Gzipped::of(agent.picks.list.pieces()))));
+        None
+    })
+}
+
+fn end_of_answer(id: Json<'_>) -> Vec<u8> {
+    let mut end = Vec::with_capacity(64);
+    close_answer(&mut end, id);
+    end
 }
 
 async fn answer_message(
@@ -162,9 +201,7 @@ async fn answer_message(
         Message::Notification => return Ok((StatusCode::ACCEPTED, Body::default())),
         Message::Invalid { id, error } => return Ok(rejection(&error, id)),
         Message::Request { id, request: Request::ListTools } => {
-            let mut tail = Vec::with_capacity(32);
-            close_answer(&mut tail, id);
-            return Ok((StatusCode::OK, Body::shared(&picks.list, tail.into())));
+            return Ok((StatusCode::OK, Body::shared(&picks.list, end_of_answer(id).into())));
         }
         Message::Request { id, request: Request::Answered(result) } => {
             let mut out = open_answer(256);

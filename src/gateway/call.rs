@@ -9,12 +9,12 @@ use tokio::sync::mpsc::Sender;
 use uuid::Uuid;
 
 use super::Gateway;
-use super::entry::Entry;
+use super::entry::{Entry, Payment};
 use crate::http::ApiError;
 use crate::json::{Tape, clip, nearest};
 use crate::mcp::{Call, Failure, FailureCode, write_failure};
 use crate::tool::{Agent, Host, Invocation, Runner, Tool};
-use crate::usage::{Hold, Reservation, sessions};
+use crate::usage::sessions;
 
 /// Calls that tools make, in one request.
 const MAX_NESTED_CALLS: u32 = 1_000;
@@ -41,7 +41,7 @@ pub enum Unaccounted {
 /// On success the result is appended to `out`.
 pub async fn call(caller: Caller<'_>, call: Call<'_>, out: &mut Vec<u8>) -> Result<Result<(), Failure>, Unaccounted> {
     let Caller { gateway, agent, .. } = caller;
-    if !gateway.spool.has_room() {
+    if !gateway.tray.spool.has_room() {
         return Err(Unaccounted::NotRun(
             "the usage spool is full or cannot be written, so calls are refused; nothing was run",
         ));
@@ -60,12 +60,11 @@ pub async fn call(caller: Caller<'_>, call: Call<'_>, out: &mut Vec<u8>) -> Resu
         ))),
     };
     entry.record_result(outcome.as_ref().map_or_else(|failure| failure.message.as_bytes(), |_| &out[start..]));
-    let day = entry.close(outcome.as_ref().map(|(credits, _)| credits.price()).map_err(|failure| failure.code));
-    let day = day.ok_or(Unaccounted::NotRecorded)?;
-    Ok(outcome.map(|(credits, budget)| {
-        credits.spend();
-        budget.spend(day);
-    }))
+    let (payment, failure) = match outcome {
+        Ok(payment) => (Ok(payment), None),
+        Err(failure) => (Err(failure.code), Some(failure)),
+    };
+    if entry.close(payment).await { Ok(failure.map_or(Ok(()), Err)) } else { Err(Unaccounted::NotRecorded) }
 }
 
 async fn run<'a>(
@@ -74,7 +73,7 @@ async fn run<'a>(
     call: Call<'_>,
     session: &str,
     out: &mut Vec<u8>,
-) -> Result<(Reservation<'a>, Hold<'a>), Failure> {
+) -> Result<Payment<'a>, Failure> {
     let Caller { gateway, agent, events, .. } = caller;
     let mended = tool.check(call.arguments)?;
     let mended = mended.as_ref().map(Tape::from_value);

@@ -1,16 +1,19 @@
 //! A call's usage row, from the call's start to the spool.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Instant, SystemTime};
+use std::task::Poll;
+use std::time::{Duration, Instant, SystemTime};
 
-use chrono::NaiveDate;
 use uuid::Uuid;
 
 use super::Gateway;
 use crate::config::Cents;
 use crate::mcp::{Call, FailureCode};
 use crate::tool::{Agent, Tool};
-use crate::usage::{MAX_PAYLOAD_LEN, Row};
+use crate::usage::{Hold, MAX_PAYLOAD_LEN, Receipt, Reservation, Row};
+
+/// A call's price, set aside from its workspace's balance and from its agent's budget.
+pub type Payment<'a> = (Reservation<'a>, Hold<'a>);
 
 /// It is written exactly once: by `close`, or on drop if the call is cancelled or panics.
 pub struct Entry<'a> {
@@ -57,46 +60,89 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// Gives the row's day if it is in the spool. If it is not, it is kept as a failure that costs nothing.
-    pub fn close(&mut self, outcome: Result<Cents, FailureCode>) -> Option<NaiveDate> {
+    /// Says whether the row is in the spool. If it is not, it is kept as a failure that costs nothing.
+    pub async fn close(&mut self, outcome: Result<Payment<'a>, FailureCode>) -> bool {
+        let filed = self.file(outcome);
+        let Gateway { stats, tray, .. } = filed.gateway;
+        if stats.calls_in_flight.load(Relaxed) > 1 {
+            let_others_run().await;
+        }
+        tray.commit(&filed.receipt)
+    }
+
+    fn file(&mut self, outcome: Result<Payment<'a>, FailureCode>) -> Filed<'_> {
         self.is_closed = true;
         let (latency, now) = (self.started.elapsed(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         let mut random = [0; 10];
         random.copy_from_slice(&Uuid::new_v4().as_bytes()[6..]);
+        let failure = outcome.as_ref().err().copied();
         let row = Row {
             id: uuid::Builder::from_unix_timestamp_millis(now.as_millis() as u64, &random).into_uuid(),
             workspace: self.agent.workspace,
             agent: self.agent.id,
             created_at: now.as_micros() as i64,
-            cost: outcome.unwrap_or_default(),
+            cost: outcome.as_ref().map_or(Cents::ZERO, |(credits, _)| credits.price()),
             latency_ms: ((latency.as_micros() + 500) / 1_000) as u32,
             provider: self.provider,
             tool: self.tool,
-            error_code: outcome.err().map_or("", FailureCode::as_str),
+            error_code: failure.map_or("", FailureCode::as_str),
             session: self.session,
             arguments: &self.arguments,
             result: &self.result,
         };
-        let appended = self.gateway.spool.append(&row);
-        let failure = outcome.err().or(appended.is_err().then_some(FailureCode::InternalError));
-        if let Err(error) = &appended {
-            tracing::error!(%error, "cannot write to the usage spool; refusing calls until it works again");
-            self.gateway.spool.strand(&Row {
-                cost: Cents::ZERO,
-                error_code: failure.map_or("", FailureCode::as_str),
-                ..row
-            });
+        Filed {
+            gateway: self.gateway,
+            receipt: self.gateway.tray.put(&row),
+            row,
+            payment: outcome.ok(),
+            failure,
+            latency,
         }
-        self.gateway.stats.count_call(failure, latency);
-        self.gateway.stats.calls_in_flight.fetch_sub(1, Relaxed);
-        appended.ok().map(|()| row.day())
     }
 }
 
 impl Drop for Entry<'_> {
     fn drop(&mut self) {
         if !self.is_closed {
-            self.close(Err(if std::thread::panicking() { FailureCode::InternalError } else { FailureCode::Cancelled }));
+            self.file(Err(if std::thread::panicking() { FailureCode::InternalError } else { FailureCode::Cancelled }));
         }
     }
+}
+
+/// A row on the tray. However its call ends from here, the drop commits it, and pays exactly if the row is written.
+struct Filed<'a> {
+    gateway: &'a Gateway,
+    row: Row<'a>,
+    receipt: Receipt,
+    payment: Option<Payment<'a>>,
+    failure: Option<FailureCode>,
+    latency: Duration,
+}
+
+impl Drop for Filed<'_> {
+    fn drop(&mut self) {
+        let Gateway { stats, tray, .. } = self.gateway;
+        if !tray.commit(&self.receipt) {
+            let error_code = self.failure.get_or_insert(FailureCode::InternalError).as_str();
+            tray.spool.strand(&Row { cost: Cents::ZERO, error_code, ..self.row });
+        } else if let Some((credits, budget)) = self.payment.take() {
+            credits.spend();
+            budget.spend(self.row.day());
+        }
+        stats.count_call(self.failure, self.latency);
+        stats.calls_in_flight.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Goes to the back of the worker's queue. Unlike tokio's own yield, it waits for no poll of the kernel.
+async fn let_others_run() {
+    let mut has_waited = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }

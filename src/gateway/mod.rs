@@ -4,23 +4,26 @@ pub mod agent;
 mod call;
 mod delivery;
 mod entry;
+mod packer;
 pub mod site;
 mod stats;
 
 use std::sync::Arc;
 
+pub use packer::Packer;
 pub use stats::{Route, Stats};
 
 use crate::approvals::Gate;
 use crate::snapshot::Published;
 use crate::tool::Services;
 use crate::upstream::Client;
-use crate::usage::Spool;
+use crate::usage::Tray;
 
-/// One worker's view of the gateway. Its client and counters are its own.
+/// One worker's view of the gateway. Its tray, packer, client and counters are its own.
 pub struct Gateway {
     pub published: Arc<Published>,
-    pub spool: Arc<Spool>,
+    pub tray: Tray,
+    pub packer: Packer,
     pub gate: Arc<Gate>,
     pub services: Services,
     pub client: Client,

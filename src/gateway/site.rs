@@ -1,17 +1,15 @@
 //! What a website's visitors ask for: its config, its tools' modules, and the snippet.
 
-use std::io::Write;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use flate2::Compression;
-use flate2::write::GzEncoder;
-use http::header::{self, ACCEPT_ENCODING, CACHE_CONTROL, CONTENT_TYPE, ETAG};
+use http::header::{self, CACHE_CONTROL, CONTENT_TYPE, ETAG, VARY};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 
 use super::Gateway;
-use crate::http::{ApiError, Body, JSON, Response, etag_of, is_fresh, query_param, respond};
+use crate::http::gzip::{self, Gzipped};
+use crate::http::{ApiError, Body, JSON, Response, Tag, is_fresh, query_param, respond};
 use crate::sites::{SNIPPET, module_source, module_version};
 use crate::snapshot::Site;
 
@@ -19,6 +17,8 @@ pub const PREFIX: &str = "/api/sites/";
 const METHODS: &str = "GET, HEAD, OPTIONS";
 const JAVASCRIPT: HeaderValue = HeaderValue::from_static("text/javascript; charset=utf-8");
 const ANY: HeaderValue = HeaderValue::from_static("*");
+const BY_ENCODING: HeaderValue = HeaderValue::from_static("Accept-Encoding");
+const EXPOSED: HeaderValue = HeaderValue::from_static("ETag, Retry-After");
 
 /// Answers a request whose path starts with [`PREFIX`].
 pub fn site(gateway: &Gateway, request: &mut Parts) -> Response {
@@ -30,19 +30,38 @@ pub fn site(gateway: &Gateway, request: &mut Parts) -> Response {
         let site = snapshot.sites.get(public_id).ok_or_else(|| ApiError::not_found("no site has this public id"))?;
         match resource.strip_prefix("tools/") {
             Some(file) => module(site, file, uri.query(), headers),
-            None if matches!(resource, "config" | "config/") => config(site, uri.query(), headers),
+            None if matches!(resource, "config" | "config/") => config(gateway, site, uri.query(), headers),
             None => Err(ApiError::not_found("a site has /config and /tools/{id}.js")),
         }
     })
 }
 
-fn config(site: &Site, query: Option<&str>, headers: &mut HeaderMap) -> Result<Response, ApiError> {
+fn config(
+    gateway: &Gateway,
+    site: &Arc<Site>,
+    query: Option<&str>,
+    headers: &mut HeaderMap,
+) -> Result<Response, ApiError> {
     site.bucket.take().map_err(ApiError::rate_limited)?;
-    let path = query_param(query, "path").unwrap_or_default();
-    Ok(site.answers.with_answer(&path, |answer| {
-        let body = || Body::shared(&answer.body, Bytes::new());
-        cacheable(headers, &answer.etag, HeaderValue::from_static("public, max-age=60"), JSON, body)
-    }))
+    let answer = site.answers.at(&query_param(query, "path").unwrap_or_default());
+    let may_gzip = answer.is_large() && gzip::is_accepted(headers);
+    // A weak tag stands for both forms, so it does not change when the compressed one is ready.
+    let (etag, caching) = (answer.tag.to_header(may_gzip), const { HeaderValue::from_static("public, max-age=60") });
+    let mut response = cacheable(headers, etag, caching, JSON, |headers| {
+        if let Some(body) = may_gzip.then(|| answer.gzipped()).flatten() {
+            headers.extend([gzip::ENCODED]);
+            return body;
+        }
+        if may_gzip && site.answers.has_room() {
+            let (site, tag, pieces) = (Arc::clone(site), answer.tag, answer.pieces());
+            gateway.packer.offer(move || site.answers.keep(tag, &Gzipped::of(&pieces)));
+        }
+        answer.body()
+    });
+    if answer.is_large() {
+        response.headers_mut().insert(VARY, BY_ENCODING);
+    }
+    Ok(response)
 }
 
 /// Its URL names the code, so it never changes. A page that is behind, or ahead of this replica, gets today's code,
@@ -54,27 +73,24 @@ fn module(site: &Site, file: &str, query: Option<&str>, headers: &mut HeaderMap)
     let is_named = query_param(query, "v").is_some_and(|version| *version == *module_version(&code).as_bytes());
     let caching = HeaderValue::from_static(if is_named { "public, max-age=31536000, immutable" } else { "no-cache" });
     let source = module_source(&code);
-    let mut response = cacheable(headers, &etag_of([&source]), caching, JAVASCRIPT, || source.into_bytes().into());
+    let mut response =
+        cacheable(headers, Tag::of(&source).to_header(false), caching, JAVASCRIPT, |_| source.into_bytes().into());
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     Ok(response)
 }
 
 pub fn snippet(request: &mut Parts) -> Response {
-    /// Plain and gzipped, each with its ETag.
-    static FORMS: LazyLock<[(Bytes, HeaderValue); 2]> = LazyLock::new(|| {
-        let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
-        let gzipped = encoder.write_all(SNIPPET.as_bytes()).and_then(|()| encoder.finish()).unwrap_or_default();
-        [Bytes::from(SNIPPET.as_bytes()), gzipped.into()].map(|bytes| (bytes.clone(), etag_of([bytes])))
-    });
+    static TAG: LazyLock<Tag> = LazyLock::new(|| Tag::of(SNIPPET.as_bytes()));
+    static GZIPPED: LazyLock<Gzipped> = LazyLock::new(|| Gzipped::of(&[SNIPPET.as_bytes().into()]));
     public(&request.method, || {
-        let is_gzipped = accepts_gzip(&request.headers);
-        let (bytes, etag) = &FORMS[usize::from(is_gzipped)];
+        let is_gzipped = gzip::is_accepted(&request.headers);
         let caching = HeaderValue::from_static("public, max-age=3600, stale-while-revalidate=86400");
-        let mut response = cacheable(&mut request.headers, etag, caching, JAVASCRIPT, || bytes.clone().into());
-        let is_encoded = is_gzipped && response.status() == StatusCode::OK;
+        let mut response = cacheable(&mut request.headers, TAG.to_header(is_gzipped), caching, JAVASCRIPT, |headers| {
+            headers.extend(is_gzipped.then_some(gzip::ENCODED));
+            if is_gzipped { GZIPPED.followed_by(&[]) } else { Bytes::from(SNIPPET.as_bytes()).into() }
+        });
         let headers = response.headers_mut();
-        headers.extend(is_encoded.then_some((header::CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
-        headers.insert(header::VARY, HeaderValue::from_static("Accept-Encoding"));
+        headers.insert(VARY, BY_ENCODING);
         // Pages with Cross-Origin-Embedder-Policy load only scripts that say this.
         headers
             .insert(HeaderName::from_static("cross-origin-resource-policy"), HeaderValue::from_static("cross-origin"));
@@ -82,36 +98,22 @@ pub fn snippet(request: &mut Parts) -> Response {
     })
 }
 
-fn accepts_gzip(headers: &HeaderMap) -> bool {
-    let mut codings =
-        headers.get_all(ACCEPT_ENCODING).iter().filter_map(|list| list.to_str().ok()).flat_map(|list| list.split(','));
-    codings.any(|coding| {
-        let (name, weight) = coding.split_once(';').unwrap_or((coding, ""));
-        let is_refused = weight.trim().strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0_f32));
-        name.trim().eq_ignore_ascii_case("gzip") && !is_refused
-    })
-}
-
 /// 304 or 200, built in the request's own header map.
 fn cacheable(
     request: &mut HeaderMap,
-    etag: &HeaderValue,
+    etag: HeaderValue,
     caching: HeaderValue,
     content_type: HeaderValue,
-    body: impl FnOnce() -> Body,
+    body: impl FnOnce(&mut HeaderMap) -> Body,
 ) -> Response {
-    let is_fresh = is_fresh(request, etag);
-    let recycled = std::mem::take(request);
-    let mut response = match is_fresh {
-        true => respond(StatusCode::NOT_MODIFIED, recycled, Body::default()),
-        false => respond(StatusCode::OK, recycled, body()),
-    };
-    let headers = response.headers_mut();
+    let is_fresh = is_fresh(request, &etag);
+    let mut response = respond(StatusCode::NOT_MODIFIED, std::mem::take(request), Body::default());
     if !is_fresh {
-        headers.insert(CONTENT_TYPE, content_type);
+        (*response.status_mut(), *response.body_mut()) = (StatusCode::OK, body(response.headers_mut()));
+        response.headers_mut().insert(CONTENT_TYPE, content_type);
     }
-    headers.insert(ETAG, etag.clone());
-    headers.insert(CACHE_CONTROL, caching);
+    response.headers_mut().insert(ETAG, etag);
+    response.headers_mut().insert(CACHE_CONTROL, caching);
     response
 }
 
@@ -129,7 +131,7 @@ fn public(method: &Method, read: impl FnOnce() -> Result<Response, ApiError>) ->
     });
     let headers = response.headers_mut();
     headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, ANY);
-    headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("ETag, Retry-After"));
+    headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, EXPOSED);
     response
 }
 

@@ -17,7 +17,7 @@ use crate::sites::Answers;
 use crate::snapshot::{Site, Snapshot};
 use crate::tool::{Buckets, Picks};
 
-const CALL: &str = r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"data_x_op0","arguments":{"id":"acct_1842",
+pub(super) const CALL: &str = r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"data_x_op0","arguments":{"id":"acct_1842",
     "limit":25,"dry_run":false,"body":{"note":"Leave at the door","lines":[{"sku":"A-1","price":19.99},{"sku":"B-2","price":5}]}}}}"#;
 
 fn decode<T: Decode>(value: &Value) -> T {
@@ -69,20 +69,20 @@ pub fn call(through: bool) -> impl Fn() {
     }
 }
 
-fn site(tools: usize) -> config::Site {
+pub(super) fn site(tools: usize) -> Value {
     let tool = |index| json!({"name": format!("getItem{index}"), "description": "Read", "execute_js": "return 1", "path": format!("/s{index}/*")});
-    decode(&json!({"tools": Value::from_iter((0..tools).map(tool))}))
+    json!({"tools": Value::from_iter((0..tools).map(tool))})
 }
 
 /// From a path to its ETag, on a site with that many patterns.
 pub fn poll(patterns: usize) -> impl Fn() {
-    let answers = Answers::compile(Uuid::nil(), &site(patterns));
-    move || answers.with_answer(black_box(b"/s0/blue-mug"), |answer| assert!(!black_box(&answer.etag).is_empty()))
+    let answers = Answers::compile(Uuid::nil(), &decode(&site(patterns)));
+    move || _ = black_box(answers.at(black_box(b"/s0/blue-mug")).tag)
 }
 
 /// Compiles one site of ten tools, and makes the next snapshot from one that holds `sites`.
 pub fn edit_site(sites: usize) -> impl Fn() {
-    let (config, buckets) = (site(10), Buckets::default());
+    let (config, buckets): (config::Site, _) = (decode(&site(10)), Buckets::default());
     let compile = move || {
         Arc::new(Site {
             bucket: buckets.of(Uuid::nil(), &config.rate()),

@@ -7,16 +7,18 @@ use http::{HeaderMap, HeaderValue};
 use serde_json::Value;
 
 use crate::config::{Config, Reader};
+use crate::http::wire::{Head, read_in_steps};
 use crate::json::{self, Repeats, Tape, read_document};
 use crate::mcp::{self, Era, EventReader, Heard, Message};
 use crate::openapi::{Catalog, Checker, Mender, Shaping};
-use crate::sites::PathPattern;
+use crate::sites::{PathPattern, Patterns};
 use crate::workspace::leads::sheet;
 
 pub type Property = fn(&[u8]);
 
-pub const TARGETS: [(&str, Property); 9] = [
+pub const TARGETS: [(&str, Property); 10] = [
     ("config", config),
+    ("http1", http1),
     ("if_none_match", if_none_match),
     ("json_rpc", json_rpc),
     ("leads", leads),
@@ -89,7 +91,8 @@ pub fn path_pattern(data: &[u8]) {
     }
     let Some((pattern, path)) = std::str::from_utf8(data).ok().and_then(|text| text.split_once('\n')) else { return };
     let Ok(parsed) = PathPattern::parse(pattern) else { return };
-    let (matches, wanted, given) = (parsed.matches(path.as_bytes()), segments(pattern.trim()), segments(path));
+    let matches = Patterns::new(&[parsed]).matching(path.as_bytes()).has(0);
+    let (wanted, given) = (segments(pattern.trim()), segments(path.split(['?', '#']).next().unwrap()));
     // The reference takes exponential time.
     if wanted.len() + given.len() <= 18 {
         assert_eq!(matches, pattern.trim().is_empty() || reference(&wanted, &given));
@@ -164,6 +167,16 @@ pub fn request(data: &[u8]) {
         assert_eq!(url.path(), request.target.split('?').next().unwrap());
         assert_eq!(url.path().matches('/').count(), 1 + operation.route.matches('/').count());
         assert!(url.fragment().is_none() && !url.path().ends_with('/') && !url.path().contains("//"));
+    }
+}
+
+/// An upstream's answer is read alike wherever it is cut, and ends at the same byte whatever follows it.
+pub fn http1(data: &[u8]) {
+    let whole = read_in_steps(data, data.len().max(1));
+    [1, 7].into_iter().for_each(|step| assert_eq!(read_in_steps(data, step), whole));
+    if let Ok(Some((Head { is_persistent: true, .. }, _, len))) = whole {
+        assert_eq!(read_in_steps(&[&data[..len], data].concat(), 64), whole);
+        assert_eq!(read_in_steps(&data[..len - 1], 64), Ok(None));
     }
 }
 

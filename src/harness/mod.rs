@@ -3,6 +3,7 @@
 
 pub mod bench;
 pub mod fuzz;
+pub mod rig;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

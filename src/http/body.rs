@@ -36,6 +36,10 @@ impl Rope {
         joined.into_iter().map(|range| buffer.slice(range)).collect()
     }
 
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
     pub fn pieces(&self) -> &[Bytes] {
         &self.pieces
     }

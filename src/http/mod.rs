@@ -4,8 +4,10 @@ mod body;
 mod csv;
 mod error;
 mod etag;
+pub mod gzip;
 mod page;
 mod read;
+pub mod wire;
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
@@ -15,9 +17,9 @@ use smallvec::SmallVec;
 pub use body::{Body, Rope};
 pub use csv::{csv_response, unguarded};
 pub use error::{ApiError, retry_after};
-pub use etag::{etag_of, is_fresh};
+pub use etag::{Tag, is_fresh};
 pub use page::Page;
-pub use read::{ReadError, collect, parse_body, read_fields, read_request};
+pub use read::{ReadError, collect, parse_body, read_fields, read_request, settle};
 
 pub type Response = http::Response<Body>;
 
@@ -60,10 +62,21 @@ pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
 /// The first parameter of that name, decoded. It allocates only for values longer than real paths.
 pub fn query_param(query: Option<&str>, name: &str) -> Option<SmallVec<[u8; 256]>> {
     let value = query?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
-    let mut decoded = SmallVec::new();
-    for (index, part) in value.split('+').enumerate() {
-        decoded.extend((index > 0).then_some(b' '));
-        decoded.extend(percent_encoding::percent_decode_str(part));
-    }
+    let mut decoded = SmallVec::from_slice(value.as_bytes());
+    decoded.iter_mut().for_each(|byte| *byte = if *byte == b'+' { b' ' } else { *byte });
+    let len = percent_decode_in_place(&mut decoded);
+    decoded.truncate(len);
     Some(decoded)
+}
+
+/// Gives the decoded length.
+pub fn percent_decode_in_place(text: &mut [u8]) -> usize {
+    let digit = |text: &[u8], at: usize| char::from(*text.get(at)?).to_digit(16);
+    let (mut read, mut written) = (0, 0);
+    while let Some(&byte) = text.get(read) {
+        let escaped = (byte == b'%').then(|| Some(digit(text, read + 1)? << 4 | digit(text, read + 2)?)).flatten();
+        text[written] = escaped.map_or(byte, |code| code as u8);
+        (read, written) = (read + if escaped.is_some() { 3 } else { 1 }, written + 1);
+    }
+    written
 }

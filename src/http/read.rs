@@ -3,17 +3,20 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::header::CONNECTION;
+use http::{HeaderValue, StatusCode, Version};
 use http_body_util::BodyExt;
 use hyper::body::Body;
 use serde_json::Value;
 
-use super::ApiError;
+use super::{ApiError, Response};
 use crate::config::{Fields, Reader};
 use crate::json::{Repeats, decode_text, read_document};
 
 /// A request body gets this long, and as long again for each megabyte that it announces.
 const TIME_PER_MEGABYTE: Duration = Duration::from_secs(10);
+const MAX_LEFTOVER_LEN: usize = 64 << 10;
+const LEFTOVER_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub enum ReadError<E> {
@@ -75,4 +78,15 @@ pub fn read_fields<T>(body: &Value, read: impl FnOnce(&mut Fields<'_>) -> Option
 pub fn parse_body(bytes: &[u8]) -> Result<Value, ApiError> {
     let body = decode_text(bytes).and_then(|text| read_document(&text, Repeats::Refused));
     body.map_err(|error| ApiError::invalid(format!("the body is not valid JSON or YAML: {error}")))
+}
+
+/// In HTTP/1.1 the next request lies behind what is left of this one's body, as after a refusal. A little is read and
+/// thrown away. Otherwise the connection has to close, and the client is told so before it sends another request.
+pub async fn settle<B: Body<Data = Bytes> + Unpin>(body: B, version: Version, response: &mut Response) {
+    if body.is_end_stream() || version >= Version::HTTP_2 {
+        return;
+    }
+    if !matches!(Box::pin(tokio::time::timeout(LEFTOVER_TIME, collect(body, MAX_LEFTOVER_LEN))).await, Ok(Ok(_))) {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
 }

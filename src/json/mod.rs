@@ -2,19 +2,16 @@
 
 mod document;
 mod explain;
+mod string;
 mod tape;
 mod validator;
 mod yaml;
 
 pub use document::{DocumentError, Repeats, decode_text, merge, read_document};
+pub use string::write_string;
 pub use tape::{Json, Kind, MAX_DEPTH, ParseError, Tape, within_limits};
 pub use validator::{Validator, pattern_compiles};
 pub use yaml::{locate, to_yaml};
-
-/// Appends `text` as a quoted JSON string.
-pub fn write_string(out: &mut Vec<u8>, text: &str) {
-    write(out, text);
-}
 
 /// Appends a value whose serialization cannot fail: strings, numbers, and maps with string keys.
 pub fn write<T: serde::Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) {

@@ -3,6 +3,9 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use hyper::server::conn::{http1, http2};
@@ -106,15 +109,37 @@ async fn drive<C: Future>(
     draining: &CancellationToken,
 ) -> Option<Verdict> {
     let (mut watchdog, mut drain, mut is_winding_down) = (pin!(watchdog), pin!(draining.cancelled()), false);
+    let task = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+    let bell = Arc::new(Bell { has_rung: true.into(), task });
+    let ringer = Waker::from(Arc::clone(&bell));
     poll_fn(|context| {
         // The connection goes first, so that a request which has already arrived is answered.
-        let mut is_over = connection.as_mut().poll(context).is_ready();
-        if !is_over && !is_winding_down && drain.as_mut().poll(context).is_ready() {
+        if connection.as_mut().poll(context).is_ready() {
+            return Poll::Ready(None);
+        }
+        if !(bell.has_rung.load(Acquire) && bell.has_rung.swap(false, Acquire)) {
+            return Poll::Pending;
+        }
+        let rarely = &mut Context::from_waker(&ringer);
+        if !is_winding_down && drain.as_mut().poll(rarely).is_ready() {
             is_winding_down = true;
             wind_down(connection.as_mut());
-            is_over = connection.as_mut().poll(context).is_ready();
+            context.waker().wake_by_ref();
         }
-        if is_over { None.into() } else { watchdog.as_mut().poll(context).map(Some) }
+        watchdog.as_mut().poll(rarely).map(Some)
     })
     .await
+}
+
+/// Wakes a connection's task for the drain or the watchdog, so that a request polls neither, and takes none of their locks.
+struct Bell {
+    has_rung: AtomicBool,
+    task: Waker,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.has_rung.store(true, Release);
+        self.task.wake_by_ref();
+    }
 }

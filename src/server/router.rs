@@ -20,7 +20,7 @@ use super::watchdog::Activity;
 use crate::admin::{Admin, Query, takes_file};
 use crate::gateway::agent::Door;
 use crate::gateway::{self, Gateway, Route};
-use crate::http::{ApiError, Response, json_response, typed_response};
+use crate::http::{ApiError, Response, json_response, settle, typed_response};
 use crate::workspace::files::UPLOAD_TIME;
 
 const MAX_CONTROL_REQUESTS: usize = 256;
@@ -48,7 +48,7 @@ impl Control {
         Self { admin, metrics, stopping, runtime: Handle::current(), slots: Semaphore::new(MAX_CONTROL_REQUESTS) }
     }
 
-    async fn answer(&self, request: Parts, body: Incoming) -> Result<Response, ApiError> {
+    async fn answer(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
         let _slot =
             self.slots.try_acquire().map_err(|_| ApiError::unavailable("too many admin requests are in flight"))?;
         match request.uri.path() {
@@ -98,17 +98,17 @@ impl Router {
     }
 
     async fn route(&self, request: Request<Incoming>) -> (Route, Response) {
-        let (mut request, body) = request.into_parts();
+        let (mut request, mut body) = request.into_parts();
         let Surface { public, admin } = self.surface;
-        let path = request.uri.path();
-        if public && path.starts_with(gateway::site::PREFIX) {
-            let route = if path.ends_with(".js") { Route::Script } else { Route::SiteConfig };
-            return (route, gateway::site::site(&self.gateway, &mut request));
-        }
-        if let Some(door) = Door::at(path).filter(|_| public) {
-            return (Route::Agent, gateway::agent::endpoint(&self.gateway, door, request, body).await);
-        }
+        let (path, version) = (request.uri.path(), request.version);
         let (route, outcome) = match path {
+            _ if public && path.starts_with(gateway::site::PREFIX) => {
+                let route = if path.ends_with(".js") { Route::Script } else { Route::SiteConfig };
+                (route, Ok(gateway::site::site(&self.gateway, &mut request)))
+            }
+            _ if public && let Some(door) = Door::at(path) => {
+                (Route::Agent, Ok(gateway::agent::endpoint(&self.gateway, door, &mut request, &mut body).await))
+            }
             "/snippet.js" if public => (Route::Script, Ok(gateway::site::snippet(&mut request))),
             "/healthz" => (
                 Route::Other,
@@ -119,14 +119,16 @@ impl Router {
                 let document = || json_response(StatusCode::OK, &self.control.admin.parts.vault.client_document());
                 (Route::Other, must_be_read(&request.method).map(|()| document()))
             }
-            "/oauth/callback" if public => (Route::Admin, self.hand_over(request, body).await),
-            _ if public && path.starts_with("/files/") => (Route::Other, self.hand_over(request, body).await),
+            "/oauth/callback" if public => return (Route::Admin, self.hand_over(request, body).await),
+            _ if public && path.starts_with("/files/") => return (Route::Other, self.hand_over(request, body).await),
             _ if admin && (path == "/metrics" || path.starts_with("/admin/") || is_dashboard(path)) => {
-                (Route::Admin, self.hand_over(request, body).await)
+                return (Route::Admin, self.hand_over(request, body).await);
             }
             _ => (Route::Other, Err(ApiError::not_found("there is no such route"))),
         };
-        (route, outcome.unwrap_or_else(ApiError::into_response))
+        let mut response = outcome.unwrap_or_else(ApiError::into_response);
+        settle(&mut body, version, &mut response).await;
+        (route, response)
     }
 
     /// A replica without PostgreSQL still serves, so it stays ready until its spool is full.
@@ -134,7 +136,7 @@ impl Router {
         if self.control.stopping.is_cancelled() {
             return Err(ApiError::unavailable("toolgate is stopping"));
         }
-        if !self.gateway.spool.has_room() {
+        if !self.gateway.tray.spool.has_room() {
             return Err(ApiError::unavailable("the usage spool is full or cannot be written"));
         }
         let database = if self.control.admin.writer.health.is_failing.load(Relaxed) { "unreachable" } else { "ok" };
@@ -142,16 +144,18 @@ impl Router {
     }
 
     /// The work goes on if the client hangs up, so that no write is abandoned half way.
-    fn hand_over(&self, request: Parts, body: Incoming) -> impl Future<Output = Result<Response, ApiError>> + use<> {
-        let control = Arc::clone(&self.control);
+    fn hand_over(&self, request: Parts, mut body: Incoming) -> impl Future<Output = Response> + use<> {
+        let (control, version) = (Arc::clone(&self.control), request.version);
         let deadline = if takes_file(&request.method, request.uri.path()) { UPLOAD_TIME } else { CONTROL_DEADLINE };
         let task = self.control.runtime.spawn(async move {
-            let answer = tokio::time::timeout(deadline, Box::pin(control.answer(request, body))).await;
-            answer.unwrap_or_else(|_| {
-                Err(ApiError::unavailable(format!("the request took more than {} minutes", deadline.as_secs() / 60)))
-            })
+            let late =
+                |_| ApiError::unavailable(format!("the request took more than {} minutes", deadline.as_secs() / 60));
+            let answer = tokio::time::timeout(deadline, Box::pin(control.answer(request, &mut body))).await;
+            let mut response = answer.map_err(late).flatten().unwrap_or_else(ApiError::into_response);
+            settle(body, version, &mut response).await;
+            response
         });
-        task.map(|joined| joined.unwrap_or_else(|error| Err(ApiError::internal(error))))
+        task.map(|joined| joined.unwrap_or_else(|error| ApiError::internal(error).into_response()))
     }
 }
 

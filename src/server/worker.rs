@@ -16,7 +16,7 @@ use crate::gateway::Gateway;
 
 pub struct Worker {
     runtime: Handle,
-    gateway: Arc<Gateway>,
+    pub gateway: Arc<Gateway>,
     control: Arc<Control>,
     connections: TaskTracker,
     draining: CancellationToken,

@@ -1,71 +1,72 @@
 //! The bodies of a site's config endpoint.
 //!
-//! An answer is keyed by the set of patterns that match, never by the path, which a visitor can vary without end.
-//! Every answer is a rope over one buffer, so a tool's bytes exist once however many answers hold them.
+//! Nothing is kept for a path, which a visitor can vary without end. An answer is those entries of one buffer whose
+//! patterns match, and its ETag is folded from theirs, so a 304 reads no byte of the body.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
+use arc_swap::ArcSwapOption;
 use bytes::Bytes;
-use http::HeaderValue;
 use serde_json::{Value, json};
-use smallvec::SmallVec;
 use uuid::Uuid;
 
 use super::hints::{annotations, title};
-use super::pattern::{PathPattern, pathname};
+use super::pattern::{Matching, PathPattern, Patterns};
 use crate::config::Site;
-use crate::http::{Rope, etag_of};
+use crate::http::gzip::{self, Gzipped};
+use crate::http::{Body, Rope, Tag};
 use crate::json::{self, Tape};
 
-/// Patterns can overlap in more ways than is worth remembering. Past this, an answer is put together each time.
-const MAX_REMEMBERED: usize = 2_048;
-
-pub struct Answer {
-    patterns: Box<[u16]>,
-    pub etag: HeaderValue,
-    pub body: Rope,
-}
+/// Together they are also no larger than the site's buffer. Further answers are sent plain.
+const MAX_GZIPPED: usize = 64;
 
 pub struct Answers {
-    /// The head, each tool, the middle, each form tool and the end. Every entry starts with a comma.
+    /// The head, each tool, the middle, each form tool and the end.
     buffer: Bytes,
-    frame: [Range<usize>; 3],
-    tools: Box<[Entry]>,
-    forms: Box<[Entry]>,
-    patterns: Box<[PathPattern]>,
-    /// Sorted by `patterns`.
-    remembered: ArcSwap<Vec<Arc<Answer>>>,
+    entries: Box<[Entry]>,
+    patterns: Patterns,
+    gzipped: ArcSwapOption<Vec<(Tag, Gzipped)>>,
 }
 
 struct Entry {
-    id: Uuid,
-    pattern: u16,
-    bytes: Range<usize>,
+    tag: Tag,
+    /// A tool's or a form tool's start with a comma.
+    bytes: Range<u32>,
+    /// `None` for the text around the lists, which is in every answer.
+    pattern: Option<u16>,
+}
+
+pub struct Answer<'a> {
+    answers: &'a Answers,
+    matching: Matching,
+    pub tag: Tag,
+    len: usize,
 }
 
 #[derive(Default)]
 struct Builder {
     buffer: Vec<u8>,
+    entries: Vec<Entry>,
     patterns: Vec<PathPattern>,
 }
 
 impl Builder {
-    fn text(&mut self, text: &str) -> Range<usize> {
-        self.buffer.extend_from_slice(text.as_bytes());
-        self.buffer.len() - text.len()..self.buffer.len()
+    fn push(&mut self, text: &[u8], pattern: Option<u16>) {
+        let start = self.buffer.len() as u32;
+        self.buffer.extend_from_slice(text);
+        self.entries.push(Entry { tag: Tag::of(text), bytes: start..self.buffer.len() as u32, pattern });
     }
 
-    fn entry(&mut self, id: Uuid, path: &str, value: &Value) -> Option<Entry> {
-        let parsed = PathPattern::parse(path).ok()?;
+    fn push_tool(&mut self, path: &str, value: &Value) {
+        let Ok(parsed) = PathPattern::parse(path) else { return };
         let pattern = self.patterns.iter().position(|known| *known == parsed).unwrap_or_else(|| {
             self.patterns.push(parsed);
             self.patterns.len() - 1
         });
-        let start = self.text(",").start;
-        json::write(&mut self.buffer, value);
-        Some(Entry { id, pattern: pattern.try_into().ok()?, bytes: start..self.buffer.len() })
+        let mut text = vec![b','];
+        json::write(&mut text, value);
+        self.push(&text, Some(pattern as u16));
     }
 }
 
@@ -74,79 +75,100 @@ impl Answers {
         // A tool keeps its id while it keeps its name.
         let id_of = |name: &str| Uuid::new_v5(&site_id, name.as_bytes());
         let mut builder = Builder::default();
-        let head = builder.text(&format!(r#"{{"siteId":"{site_id}","tools":["#));
-        let tools = site.tools.iter().filter(|tool| tool.enabled).filter_map(|tool| {
-            let id = id_of(&tool.name);
+        builder.push(format!(r#"{{"siteId":"{site_id}","tools":["#).as_bytes(), None);
+        for tool in site.tools.iter().filter(|tool| tool.enabled) {
             let value = json!({
-                "id": id, "name": tool.name, "description": tool.description, "inputSchema": tool.input_schema,
-                "executeJs": tool.execute_js, "exposedTo": tool.exposed_to, "title": title(&tool.name),
-                "annotations": annotations(&tool.name, tool.hints),
+                "id": id_of(&tool.name), "name": tool.name, "description": tool.description,
+                "inputSchema": tool.input_schema, "executeJs": tool.execute_js, "exposedTo": tool.exposed_to,
+                "title": title(&tool.name), "annotations": annotations(&tool.name, tool.hints),
             });
-            builder.entry(id, &tool.path, &value)
-        });
-        let tools = tools.collect();
-        let middle = builder.text(r#"],"formTools":["#);
-        let forms = site.form_tools.iter().filter(|form| form.enabled).filter_map(|form| {
-            let id = id_of(&form.name);
+            builder.push_tool(&tool.path, &value);
+        }
+        builder.push(br#"],"formTools":["#, None);
+        for form in site.form_tools.iter().filter(|form| form.enabled) {
             let value = json!({
-                "id": id, "name": form.name, "description": form.description, "selector": form.selector,
+                "id": id_of(&form.name), "name": form.name, "description": form.description, "selector": form.selector,
                 "autosubmit": form.autosubmit,
             });
-            builder.entry(id, &form.path, &value)
-        });
-        let forms = forms.collect();
-        let end = builder.text(&format!(r#"],"pollInterval":{}}}"#, site.poll_interval));
-        let answers = Self {
-            buffer: builder.buffer.into_boxed_slice().into(),
-            frame: [head, middle, end],
-            tools,
-            forms,
-            patterns: builder.patterns.into(),
-            remembered: ArcSwap::default(),
-        };
-        answers.with_answer(b"/", |_| ());
-        answers
+            builder.push_tool(&form.path, &value);
+        }
+        builder.push(format!(r#"],"pollInterval":{}}}"#, site.poll_interval).as_bytes(), None);
+        Self {
+            buffer: Bytes::copy_from_slice(&builder.buffer),
+            entries: builder.entries.into(),
+            patterns: Patterns::new(&builder.patterns),
+            gzipped: ArcSwapOption::empty(),
+        }
     }
 
-    /// Lends the answer for `path`. Once a set of patterns has been seen, this takes no lock and allocates nothing.
-    pub fn with_answer<T>(&self, path: &[u8], read: impl FnOnce(&Answer) -> T) -> T {
-        let path = pathname(path);
-        let matching: SmallVec<[u16; 32]> =
-            (0..).zip(&self.patterns).filter(|(_, pattern)| pattern.matches(path)).map(|(index, _)| index).collect();
-        let place = |known: &[Arc<Answer>]| known.binary_search_by(|answer| answer.patterns[..].cmp(&matching));
-        let known = self.remembered.load();
-        if let Ok(found) = place(&known) {
-            return read(&known[found]);
-        }
-        let answer = Arc::new(self.assemble(&matching));
-        if known.len() < MAX_REMEMBERED {
-            self.remembered.rcu(|known| {
-                let mut known = Vec::clone(known);
-                if let Err(at) = place(&known) {
-                    known.insert(at, Arc::clone(&answer));
-                }
-                known
-            });
-        }
-        read(&answer)
-    }
-
-    fn assemble(&self, patterns: &[u16]) -> Answer {
-        let listed = |entries: &[Entry]| -> Vec<Range<usize>> {
-            let entries = entries.iter().filter(|entry| patterns.contains(&entry.pattern)).enumerate();
-            entries.map(|(index, entry)| entry.bytes.start + usize::from(index == 0)..entry.bytes.end).collect()
-        };
-        let [head, middle, end] = self.frame.clone();
-        let ranges = [head].into_iter().chain(listed(&self.tools)).chain([middle]).chain(listed(&self.forms));
-        let body = Rope::new(Rope::slices(&self.buffer, ranges.chain([end])));
-        Answer { patterns: patterns.into(), etag: etag_of(body.pieces()), body }
+    /// Takes no lock, and allocates nothing.
+    pub fn at(&self, path: &[u8]) -> Answer<'_> {
+        let mut answer = Answer { answers: self, matching: self.patterns.matching(path), tag: Tag::default(), len: 0 };
+        let sums = (answer.tag, 0);
+        (answer.tag, answer.len) =
+            answer.parts().fold(sums, |(tag, len), (part, bytes)| (tag.then(part), len + bytes.len()));
+        answer
     }
 
     /// A tool's `executeJs`, read back from its entry: browsers cache it for good, so it is not worth a second copy.
     pub fn script(&self, tool_id: Uuid) -> Option<String> {
-        let entry = &self.tools.iter().find(|tool| tool.id == tool_id)?.bytes;
-        let mut scratch = Vec::new();
-        let tape = Tape::parse(&self.buffer[entry.start + 1..entry.end], &mut scratch).ok()?;
-        tape.root().get("executeJs")?.as_str().map(str::to_owned)
+        let start = format!(r#",{{"id":"{tool_id}""#);
+        let mut entries = self.entries.iter().map(|entry| &self.buffer[entry.range()]);
+        let (entry, mut scratch) = (entries.find(|entry| entry.starts_with(start.as_bytes()))?, Vec::new());
+        Tape::parse(&entry[1..], &mut scratch).ok()?.root().get("executeJs")?.as_str().map(str::to_owned)
+    }
+
+    /// Whether another answer may be kept compressed.
+    pub fn has_room(&self) -> bool {
+        let size = |kept: &[(Tag, Gzipped)]| kept.iter().map(|(_, gzipped)| gzipped.size()).sum::<usize>();
+        self.gzipped.load().as_deref().is_none_or(|kept| kept.len() < MAX_GZIPPED && size(kept) < self.buffer.len())
+    }
+
+    pub fn keep(&self, tag: Tag, gzipped: &Gzipped) {
+        self.gzipped.rcu(|kept| {
+            let others = kept.as_deref().into_iter().flatten().filter(|(other, _)| *other != tag).cloned();
+            Some(Arc::new(others.chain([(tag, gzipped.clone())]).collect()))
+        });
+    }
+}
+
+impl Entry {
+    fn range(&self) -> Range<usize> {
+        self.bytes.start as usize..self.bytes.end as usize
+    }
+}
+
+impl Answer<'_> {
+    fn parts(&self) -> impl Iterator<Item = (Tag, Range<usize>)> {
+        let entries = self.answers.entries.iter();
+        let entries = entries.filter(|entry| entry.pattern.is_none_or(|pattern| self.matching.has(pattern)));
+        entries.scan(false, |follows_tool, entry| {
+            let (is_tool, Range { start, end }) = (entry.pattern.is_some(), entry.range());
+            let opens_list = !std::mem::replace(follows_tool, is_tool) && is_tool;
+            Some((entry.tag, start + usize::from(opens_list)..end))
+        })
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.len >= gzip::MIN_LEN
+    }
+
+    pub fn pieces(&self) -> Vec<Bytes> {
+        Rope::slices(&self.answers.buffer, self.parts().map(|(_, bytes)| bytes))
+    }
+
+    /// To copy a small one is cheaper than to share it.
+    pub fn body(&self) -> Body {
+        if self.is_large() {
+            return Body::shared(&Rope::new(self.pieces()), Bytes::new());
+        }
+        let mut body = Vec::with_capacity(self.len);
+        self.parts().for_each(|(_, bytes)| body.extend_from_slice(&self.answers.buffer[bytes]));
+        body.into()
+    }
+
+    pub fn gzipped(&self) -> Option<Body> {
+        let kept = self.answers.gzipped.load();
+        kept.as_deref()?.iter().find(|(tag, _)| *tag == self.tag).map(|(_, gzipped)| gzipped.followed_by(&[]))
     }
 }

@@ -10,5 +10,5 @@ pub use answers::Answers;
 pub use check::check;
 pub use hints::annotations;
 #[cfg(feature = "harness")]
-pub use pattern::PathPattern;
+pub use pattern::{PathPattern, Patterns};
 pub use script::{SNIPPET, module_source, module_version};

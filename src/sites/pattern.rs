@@ -1,6 +1,11 @@
 //! Path patterns, matched segment by segment against a page's pathname.
 
+use std::ops::Range;
+
 use percent_encoding::percent_decode;
+use smallvec::SmallVec;
+
+use crate::http::percent_decode_in_place;
 
 const MAX_SEGMENTS: usize = 32;
 
@@ -30,7 +35,8 @@ impl PathPattern {
             return Err("a path pattern has no query or fragment: only the pathname is matched".into());
         }
         let mut parsed = Vec::new();
-        for segment in segments(pattern.as_bytes()) {
+        let pattern = &pattern.as_bytes()[trimmed(pattern.as_bytes())];
+        for segment in pattern.split(|byte| *byte == b'/').skip(pattern.is_empty().into()) {
             match segment {
                 b"" => return Err("a path pattern has no empty segment (`//`)".into()),
                 b"**" | [b'[', b'[', b'.', b'.', b'.', .., b']', b']'] => parsed.push(Segment::Any),
@@ -48,52 +54,100 @@ impl PathPattern {
         }
         Ok(Self(parsed.into()))
     }
+}
 
-    /// `path` is as [`pathname`] gives it. The time is linear in the path: only the latest `**` is ever retried.
-    pub fn matches(&self, path: &[u8]) -> bool {
-        let (mut wanted, mut given) = (&self.0[..], segments(path));
-        let mut retry = None;
+/// A site's patterns, packed so that a poll of a site that is not in the processor's cache reads few lines of memory.
+pub struct Patterns {
+    /// Each pattern's steps, after their number.
+    steps: Box<[Step]>,
+    literals: Box<[u8]>,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Count(u8),
+    Literal { start: u32, len: u16 },
+    One,
+    Any,
+}
+
+/// A set of patterns, by their places. It holds as many as a site can have without allocating.
+pub struct Matching(SmallVec<[u64; 16]>);
+
+impl Matching {
+    pub fn has(&self, place: u16) -> bool {
+        self.0[usize::from(place / 64)] >> (place % 64) & 1 == 1
+    }
+}
+
+impl Patterns {
+    pub fn new(patterns: &[PathPattern]) -> Self {
+        let (mut steps, mut literals) = (Vec::new(), Vec::new());
+        for PathPattern(segments) in patterns {
+            steps.push(Step::Count(segments.len() as u8));
+            steps.extend(segments.iter().map(|segment| match segment {
+                Segment::Literal(text) => {
+                    let start = literals.len() as u32;
+                    literals.extend_from_slice(text);
+                    // No request's head has room for a longer one.
+                    Step::Literal { start, len: text.len().try_into().unwrap_or(u16::MAX) }
+                }
+                Segment::One => Step::One,
+                Segment::Any => Step::Any,
+            }));
+        }
+        Self { steps: steps.into(), literals: literals.into() }
+    }
+
+    /// Any query or fragment of `path` is ignored.
+    pub fn matching(&self, path: &[u8]) -> Matching {
+        let path = &path[..memchr::memchr2(b'?', b'#', path).unwrap_or(path.len())];
+        let mut text = SmallVec::<[u8; 256]>::from_slice(path);
+        let trimmed = trimmed(path);
+        let is_root = trimmed.is_empty();
+        let given = text[trimmed].split_mut(|byte| *byte == b'/').skip(is_root.into()).map(|segment| {
+            let len = if segment.contains(&b'%') { percent_decode_in_place(segment) } else { segment.len() };
+            &segment[..len]
+        });
+        let given: SmallVec<[&[u8]; MAX_SEGMENTS]> = given.collect();
+
+        let (mut matching, mut steps, mut place) = (Matching(SmallVec::new()), &self.steps[..], 0);
+        while let [Step::Count(count), rest @ ..] = steps {
+            let wanted;
+            (wanted, steps) = rest.split_at((*count).into());
+            if place % 64 == 0 {
+                matching.0.push(0);
+            }
+            matching.0[place / 64] |= u64::from(self.matches(wanted, &given)) << (place % 64);
+            place += 1;
+        }
+        matching
+    }
+
+    /// The time is linear in the path: only the latest `**` is ever retried.
+    fn matches(&self, mut wanted: &[Step], mut given: &[&[u8]]) -> bool {
+        let accepts = |step: &Step, segment: &[u8]| match *step {
+            Step::Literal { start, len } => self.literals[start as usize..][..len.into()] == *segment,
+            _ => !segment.is_empty(),
+        };
+        let mut retry: Option<(&[Step], &[&[u8]])> = None;
         loop {
-            match wanted {
-                [Segment::Any] => return true,
-                [Segment::Any, rest @ ..] => {
-                    wanted = rest;
-                    retry = Some((rest, given.clone()));
-                    continue;
-                }
-                _ => {}
-            }
-            match (wanted.split_first(), given.next()) {
-                (next, None) => return next.is_none(),
-                (Some((next, rest)), Some(segment)) if next.accepts(segment) => wanted = rest,
-                _ => {
-                    let Some((rest, from)) = &mut retry else { return false };
-                    from.next();
-                    (wanted, given) = (*rest, from.clone());
-                }
+            (wanted, given) = match (wanted, given, retry) {
+                ([Step::Any], ..) => return true,
+                ([Step::Any, rest @ ..], ..) => *retry.insert((rest, given)),
+                (_, [], _) => return wanted.is_empty(),
+                ([step, rest @ ..], [segment, later @ ..], _) if accepts(step, segment) => (rest, later),
+                (.., Some((rest, [_, later @ ..]))) => *retry.insert((rest, later)),
+                _ => return false,
             }
         }
     }
 }
 
-impl Segment {
-    fn accepts(&self, segment: &[u8]) -> bool {
-        match self {
-            Self::Literal(text) => percent_decode(segment).eq(text.iter().copied()),
-            Self::One | Self::Any => !segment.is_empty(),
-        }
-    }
-}
-
-/// `path` without its query and fragment.
-pub fn pathname(path: &[u8]) -> &[u8] {
-    &path[..memchr::memchr2(b'?', b'#', path).unwrap_or(path.len())]
-}
-
-fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
-    let path = path.strip_prefix(b"/").unwrap_or(path);
-    let path = path.strip_suffix(b"/").unwrap_or(path);
-    path.split(|&byte| byte == b'/').skip(usize::from(path.is_empty()))
+/// Where `path` is without the slashes at its ends.
+fn trimmed(path: &[u8]) -> Range<usize> {
+    let start = usize::from(path.starts_with(b"/"));
+    start..path.len() - usize::from(path[start..].ends_with(b"/"))
 }
 
 #[cfg(test)]
@@ -114,9 +168,9 @@ mod tests {
             ("/café", &["/caf%C3%A9", "/caf%c3%a9", "/café"], &["/cafe"]),
         ];
         for (pattern, matching, others) in table {
-            let parsed = PathPattern::parse(pattern).unwrap();
+            let parsed = Patterns::new(&[PathPattern::parse(pattern).unwrap()]);
             for path in matching.iter().chain(others) {
-                assert_eq!(parsed.matches(pathname(path.as_bytes())), matching.contains(path), "{pattern} on {path}");
+                assert_eq!(parsed.matching(path.as_bytes()).has(0), matching.contains(path), "{pattern} on {path}");
             }
         }
     }

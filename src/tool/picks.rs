@@ -1,7 +1,7 @@
 //! One agent's tools: the table that listing, searching and calling all read.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::{HashMap, HashSet};
 use serde_json::{Value, json};
@@ -10,6 +10,7 @@ use super::search::rank;
 use super::{Tool, Toolset};
 use crate::config;
 use crate::http::Rope;
+use crate::http::gzip::Gzipped;
 use crate::json::Tape;
 use crate::mcp::list_rope;
 
@@ -19,6 +20,8 @@ pub struct Picks {
     pub held: HashSet<Arc<str>>,
     /// The `tools/list` answer up to its id, as slices of its toolsets' definitions.
     pub list: Rope,
+    /// Made when a client first accepts it.
+    pub gzipped_list: OnceLock<Gzipped>,
     /// With tool search, the tools that are found and not listed.
     unlisted: Vec<Shelf>,
 }
@@ -103,7 +106,7 @@ impl Picks {
             Rope::slices(&shelf.toolset.definitions, shelf.tools().map(|tool| tool.definition.clone()))
         });
         let held = tools.keys().filter(|name| config.asks(name)).cloned().collect();
-        Self { tools, held, list: list_rope(definitions.collect()), unlisted }
+        Self { tools, held, list: list_rope(definitions.collect()), gzipped_list: OnceLock::new(), unlisted }
     }
 
     /// The definitions of the unlisted tools that fit `query` best.

@@ -2,42 +2,21 @@
 
 use std::io::Read;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, LOCATION, USER_AGENT};
-use http::uri::{Authority, Scheme};
-use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
-use http_body_util::Full;
-use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use url::{Position, Url};
 
-use super::connect::Connector;
-use super::{Egress, Mask, UpstreamError, causes, root_cause};
+use super::pool::{Download, Pool};
+use super::{Egress, Mask, Origin, UpstreamError};
 use crate::http::{ReadError, collect};
 use crate::openapi::Outgoing;
 
 pub const MAX_REPLY_LEN: usize = 16 << 20;
 const MAX_REDIRECTS: usize = 5;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_IDLE_PER_HOST: usize = 512;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Origin {
-    scheme: Scheme,
-    authority: Authority,
-}
-
-impl Origin {
-    pub fn of(url: &Url) -> Option<Self> {
-        let scheme = [Scheme::HTTP, Scheme::HTTPS].into_iter().find(|scheme| scheme.as_str() == url.scheme())?;
-        Some(Self { scheme, authority: url[Position::BeforeHost..Position::AfterPort].parse().ok()? })
-    }
-}
+const OUR_NAME: HeaderValue = HeaderValue::from_static(crate::http::USER_AGENT);
 
 pub struct Reply {
     pub status: StatusCode,
@@ -47,7 +26,7 @@ pub struct Reply {
 }
 
 #[derive(Clone)]
-pub struct Client(legacy::Client<HttpsConnector<Connector>, Full<Bytes>>);
+pub struct Client(Arc<Pool>);
 
 /// Which redirects a request follows.
 #[derive(Clone, Copy)]
@@ -69,30 +48,26 @@ struct Detour {
 
 impl Client {
     pub fn new(egress: &Egress) -> Self {
-        let connector = HttpsConnectorBuilder::new().with_tls_config(egress.tls.clone()).https_or_http();
-        let connector = connector.enable_all_versions().wrap_connector(Connector(Arc::clone(&egress.policy)));
-        let mut builder = legacy::Client::builder(TokioExecutor::new());
-        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).pool_max_idle_per_host(MAX_IDLE_PER_HOST);
-        Self(builder.build(connector))
+        Self(Pool::new(egress))
     }
 
     /// Sends `request`, and gives the answer once its head is in. `again` builds the same request anew, which spares the
     /// usual case a copy.
     ///
-    /// A request that the upstream may have acted on is repeated only if its method is idempotent. The pool by itself
-    /// repeats one that it never wrote, as on a connection that the upstream closed while it was idle.
+    /// A request that the upstream may have acted on is repeated only if its method is idempotent.
     pub async fn send(
         &self,
         origin: &Origin,
         mut request: Outgoing,
         again: impl Fn() -> Option<Outgoing>,
         policy: Follow<'_>,
-    ) -> Result<http::Response<Incoming>, UpstreamError> {
+    ) -> Result<http::Response<Download>, UpstreamError> {
         let mut detour: Option<Box<Detour>> = None;
         let (mut redirects, mut may_retry) = (0, true);
         loop {
             let method = request.method.clone();
-            let outcome = self.send_once(detour.as_ref().map_or(origin, |detour| &detour.origin), request).await;
+            request.headers.entry(USER_AGENT).or_insert(OUR_NAME);
+            let outcome = self.0.send(detour.as_ref().map_or(origin, |detour| &detour.origin), request).await;
             let response = match outcome {
                 Ok(response) if !is_redirect(&response) => return Ok(response),
                 Ok(_) if redirects == MAX_REDIRECTS => {
@@ -114,23 +89,9 @@ impl Client {
             }
         }
     }
-
-    async fn send_once(&self, origin: &Origin, outgoing: Outgoing) -> Result<http::Response<Incoming>, UpstreamError> {
-        let uri = Uri::builder().scheme(origin.scheme.clone()).authority(origin.authority.clone());
-        let uri =
-            uri.path_and_query(outgoing.target).build().map_err(|error| UpstreamError::NotSent(error.to_string()))?;
-        let mut request = http::Request::new(Full::new(outgoing.body));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (outgoing.method, uri, outgoing.headers);
-        request.headers_mut().entry(USER_AGENT).or_insert(HeaderValue::from_static(crate::http::USER_AGENT));
-        self.0.request(request).await.map_err(|error| match causes(&error).find_map(|cause| cause.downcast_ref()) {
-            Some(ours) => UpstreamError::clone(ours),
-            None if error.is_connect() => UpstreamError::NotSent(root_cause(&error)),
-            None => UpstreamError::Broken(root_cause(&error)),
-        })
-    }
 }
 
-fn is_redirect(response: &http::Response<Incoming>) -> bool {
+fn is_redirect(response: &http::Response<Download>) -> bool {
     matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308) && response.headers().contains_key(LOCATION)
 }
 
@@ -140,7 +101,7 @@ fn follow(
     from: Option<&Detour>,
     request: &Outgoing,
     method: &Method,
-    response: &http::Response<Incoming>,
+    response: &http::Response<Download>,
     policy: Follow<'_>,
 ) -> Option<Detour> {
     // Only 307 and 308 say that the upstream did not act, and only 303 that a GET will fetch the outcome. After a 301
@@ -151,7 +112,7 @@ fn follow(
         _ if method.is_idempotent() => false,
         _ => return None,
     };
-    let start = || Url::parse(&format!("{}://{}{}", home.scheme, home.authority, request.target)).ok();
+    let start = || Url::parse(&home.url_of(&request.target)).ok();
     let location = std::str::from_utf8(response.headers().get(LOCATION)?.as_bytes()).ok()?;
     let mut url = from.map(|from| from.url.clone()).or_else(start)?.join(location).ok()?;
     let origin = Origin::of(&url)?;
@@ -194,11 +155,11 @@ impl Detour {
     }
 }
 
-pub async fn read_reply(response: http::Response<Incoming>) -> Result<Reply, UpstreamError> {
+pub async fn read_reply(response: http::Response<Download>) -> Result<Reply, UpstreamError> {
     let (head, body) = response.into_parts();
-    let mut body = collect(body, MAX_REPLY_LEN).await.map_err(|error| match error {
+    let mut body = collect(body.whole(), MAX_REPLY_LEN).await.map_err(|error| match error {
         ReadError::TooLarge => UpstreamError::TooLarge(MAX_REPLY_LEN >> 20),
-        ReadError::Broken(error) => error.into(),
+        ReadError::Broken(error) => error,
     })?;
     if let Some(coding) = head.headers.get(CONTENT_ENCODING).filter(|_| !body.is_empty()) {
         body = decompress(&String::from_utf8_lossy(coding.as_bytes()), body, MAX_REPLY_LEN)?;

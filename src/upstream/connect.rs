@@ -1,16 +1,20 @@
-//! Opens TCP connections. A name is resolved once, and only addresses that passed the policy are dialled.
+//! Opens connections. A name is resolved once, and only addresses that passed the policy are dialled.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, select_ok};
-use http::Uri;
-use hyper_util::rt::TokioIo;
+use bytes::Bytes;
+use futures_util::future::select_ok;
+use http_body_util::Full;
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
 
-use super::{AddressPolicy, UpstreamError};
+use super::http1::Connection;
+use super::{AddressPolicy, Egress, Origin, UpstreamError};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The head start that each address gets before the next is tried beside it (RFC 8305).
@@ -30,30 +34,51 @@ pub async fn resolve(policy: &AddressPolicy, host: &str, port: u16) -> Result<Ve
     }
 }
 
-#[derive(Clone)]
-pub struct Connector(pub Arc<AddressPolicy>);
+pub enum Opened {
+    Http1(Box<Connection>),
+    Http2(http2::SendRequest<Full<Bytes>>),
+}
 
-impl tower_service::Service<Uri> for Connector {
-    type Response = TokioIo<TcpStream>;
-    type Error = UpstreamError;
-    type Future = BoxFuture<'static, Result<Self::Response, UpstreamError>>;
+pub struct Connector {
+    policy: Arc<AddressPolicy>,
+    tls: TlsConnector,
+}
 
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), UpstreamError>> {
-        Poll::Ready(Ok(()))
+fn not_sent(cause: impl ToString) -> UpstreamError {
+    UpstreamError::NotSent(cause.to_string())
+}
+
+impl Connector {
+    pub fn new(egress: &Egress) -> Self {
+        let mut tls = egress.tls.clone();
+        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Self { policy: Arc::clone(&egress.policy), tls: Arc::new(tls).into() }
     }
 
-    fn call(&mut self, uri: Uri) -> Self::Future {
-        let policy = Arc::clone(&self.0);
-        Box::pin(async move {
-            let late = |_| UpstreamError::NotSent(format!("no connection within {} s", CONNECT_TIMEOUT.as_secs()));
-            tokio::time::timeout(CONNECT_TIMEOUT, connect(&policy, &uri)).await.map_err(late)?.map(TokioIo::new)
-        })
+    pub async fn open(&self, origin: &Origin) -> Result<Opened, UpstreamError> {
+        let (host, port) = origin.address();
+        let late = |_| not_sent(format!("no connection within {} s", CONNECT_TIMEOUT.as_secs()));
+        let stream = tokio::time::timeout(CONNECT_TIMEOUT, dial(&self.policy, host, port)).await.map_err(late)??;
+        if !origin.is_tls() {
+            return Ok(Opened::Http1(Connection::new(origin.clone(), Box::new(stream))));
+        }
+        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(not_sent)?;
+        let stream = tokio::time::timeout(CONNECT_TIMEOUT, self.tls.connect(name, stream))
+            .await
+            .map_err(late)?
+            .map_err(not_sent)?;
+        if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
+            return Ok(Opened::Http1(Connection::new(origin.clone(), Box::new(stream))));
+        }
+        let (sender, connection) =
+            http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.map_err(not_sent)?;
+        tokio::spawn(connection);
+        Ok(Opened::Http2(sender))
     }
 }
 
-async fn connect(policy: &AddressPolicy, uri: &Uri) -> Result<TcpStream, UpstreamError> {
-    let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
-    let mut addresses = resolve(policy, uri.host().unwrap_or_default(), port).await?;
+async fn dial(policy: &AddressPolicy, host: &str, port: u16) -> Result<TcpStream, UpstreamError> {
+    let mut addresses = resolve(policy, host, port).await?;
     // The other family goes second, so that a network with broken IPv6 costs one head start.
     if let Some(other) = addresses.iter().position(|address| address.is_ipv4() != addresses[0].is_ipv4()) {
         addresses.swap(1, other);
@@ -67,5 +92,5 @@ async fn connect(policy: &AddressPolicy, uri: &Uri) -> Result<TcpStream, Upstrea
             stream.set_nodelay(true).map(|()| stream)
         })
     });
-    select_ok(attempts).await.map(|(stream, _)| stream).map_err(|error| UpstreamError::NotSent(error.to_string()))
+    select_ok(attempts).await.map(|(stream, _)| stream).map_err(not_sent)
 }

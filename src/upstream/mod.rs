@@ -5,8 +5,11 @@ mod connect;
 mod courier;
 mod credential;
 mod fetch;
+mod http1;
 pub mod oauth;
+mod origin;
 mod policy;
+mod pool;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,10 +18,12 @@ use rustls::ClientConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls_platform_verifier::BuilderVerifierExt;
 
-pub use client::{Client, Follow, MAX_REPLY_LEN, Origin, Reply, read_reply};
+pub use client::{Client, Follow, MAX_REPLY_LEN, Reply, read_reply};
 pub use courier::Courier;
 pub use credential::{Credential, Mask, Placement};
+pub use origin::Origin;
 pub use policy::{AddressPolicy, Rule};
+pub use pool::Download;
 
 use crate::mcp::{Failure, FailureCode};
 

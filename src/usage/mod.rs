@@ -12,6 +12,7 @@ pub mod report;
 pub mod sessions;
 mod spending;
 mod spool;
+mod tray;
 mod wallet;
 mod writer;
 
@@ -19,5 +20,6 @@ pub use batch::LATENCY_BOUNDS_MS;
 pub use record::{MAX_PAYLOAD_LEN, Row};
 pub use spending::{Hold, Spending};
 pub use spool::Spool;
+pub use tray::{Receipt, Tray};
 pub use wallet::{Reservation, Wallet, Wallets};
 pub use writer::{Writer, WriterHandle, expire_rows};

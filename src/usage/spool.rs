@@ -82,21 +82,20 @@ impl Spool {
         self.backlog.load(Relaxed)
     }
 
-    pub fn append(&self, row: &Row<'_>) -> io::Result<()> {
-        let record = row.encode();
-        self.write(&mut self.files.lock().active, &record)
+    pub(super) fn append(&self, records: &[u8]) -> io::Result<()> {
+        self.write(&mut self.files.lock().active, records)
     }
 
-    /// Keeps a row that [`Spool::append`] could not write, until the disk takes it.
+    /// Keeps a row that could not be appended, until the disk takes it.
     pub fn strand(&self, row: &Row<'_>) {
         let mut files = self.files.lock();
         files.stranded.extend_from_slice(&row.encode());
         self.is_failing.store(true, Relaxed);
     }
 
-    /// Writes at the known end, so that whatever a failed write left there is overwritten.
+    /// All or nothing: a write that fails half way leaves whole rows, which a replay would bill, so they are cut off.
     fn write(&self, active: &mut Segment, records: &[u8]) -> io::Result<()> {
-        active.file.write_all_at(records, active.len)?;
+        active.file.write_all_at(records, active.len).inspect_err(|_| drop(active.file.set_len(active.len)))?;
         active.len += records.len() as u64;
         self.backlog.fetch_add(records.len() as u64, Relaxed);
         Ok(())

@@ -2,12 +2,15 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
 mod admin;
+mod allocations;
 mod approvals;
 mod audit;
 mod billing;
 mod budgets;
 mod builder;
 mod commands;
+mod compression;
+mod connections;
 mod dashboard;
 mod database;
 mod files;

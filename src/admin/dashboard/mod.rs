@@ -102,7 +102,7 @@ fn html_response(status: StatusCode, page: Markup) -> Response {
 }
 
 impl Admin {
-    pub async fn serve_dashboard(&self, request: Parts, body: Incoming) -> Result<Response, ApiError> {
+    pub async fn serve_dashboard(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
         let mut response = Box::pin(self.dashboard(request, body)).await.unwrap_or_else(ApiError::into_response);
         let headers = [
             (header::CONTENT_SECURITY_POLICY, POLICY),
@@ -116,7 +116,7 @@ impl Admin {
         Ok(response)
     }
 
-    async fn dashboard(&self, request: Parts, body: Incoming) -> Result<Response, ApiError> {
+    async fn dashboard(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
         let (path, query) = (request.uri.path(), Query::parse(request.uri.query()));
         if let Some((_, kind, content)) = ASSETS.iter().find(|(name, ..)| *name == path) {
             return Ok(typed_response(

@@ -96,7 +96,7 @@ impl Admin {
         redirect(next, set_cookie(SESSION, &BASE64_URL_SAFE_NO_PAD.encode(sealed), is_secure))
     }
 
-    pub(super) async fn sign_in(&self, headers: &HeaderMap, body: Incoming) -> Result<Response, ApiError> {
+    pub(super) async fn sign_in(&self, headers: &HeaderMap, body: &mut Incoming) -> Result<Response, ApiError> {
         let form = Query::parse(str::from_utf8(&read_request(body, 16 << 10).await?).ok());
         let (token, next) = (form.text("token").unwrap_or_default().trim(), form.text("next").unwrap_or_default());
         let (status, why) = match self.door.attempts.take() {

@@ -8,7 +8,6 @@ use futures_util::FutureExt;
 use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use serde_json::json;
 use tokio::sync::mpsc::Sender;
 use url::Position;
@@ -21,7 +20,7 @@ use crate::json::clip;
 use crate::mcp::{self, Ask, EVENT_STREAM, Era, EventReader, Failure, FailureCode, Heard, Members, RemoteError};
 use crate::openapi::Outgoing;
 use crate::store::StoreError;
-use crate::upstream::{Client, Follow, MAX_REPLY_LEN, Origin, UpstreamError, read_reply};
+use crate::upstream::{Client, Download, Follow, MAX_REPLY_LEN, Origin, UpstreamError, read_reply};
 
 const MAX_ERROR_BODY_LEN: usize = 16 * 1024;
 /// For what no call waits on: a notification, or the end of a stream after its answer.
@@ -145,7 +144,7 @@ impl Server {
         link: &Link,
         pass: &mut Pass<'_>,
         shape: impl Fn(&mut Outgoing),
-    ) -> Result<Response<Incoming>, Fault> {
+    ) -> Result<Response<Download>, Fault> {
         let mut may_renew = true;
         loop {
             let build = || {
@@ -174,7 +173,7 @@ impl Server {
 }
 
 /// Lets a body end by itself, because to drop it would close its connection.
-fn finish(mut body: Incoming) {
+fn finish(mut body: Download) {
     if !matches!(body.frame().now_or_never(), Some(None)) {
         tokio::spawn(tokio::time::timeout(BACKGROUND_DEADLINE, collect(body, 64 * 1024)));
     }
@@ -226,7 +225,7 @@ impl Exchange<'_> {
     /// Returns at the answer, whether or not the stream ends there.
     async fn read_stream<T>(
         &mut self,
-        response: Response<Incoming>,
+        response: Response<Download>,
         ask: &Ask<'_>,
         events: Option<&Sender<Vec<u8>>>,
         take: &mut impl Take<T>,
@@ -242,7 +241,7 @@ impl Exchange<'_> {
                     resumptions += 1;
                     continue;
                 }
-                Some(Err(error)) => return Err(UpstreamError::from(error).into()),
+                Some(Err(error)) => return Err(error.into()),
                 None => return Err(cut_short()),
             };
             len += data.len();
@@ -283,7 +282,7 @@ impl Exchange<'_> {
     }
 
     /// A legacy server that numbers its events may end a stream early, and go on when it is asked to.
-    async fn resume(&mut self, reader: &mut EventReader) -> Result<Incoming, Fault> {
+    async fn resume(&mut self, reader: &mut EventReader) -> Result<Download, Fault> {
         let last = HeaderValue::from_bytes(&reader.last_id).map_err(|_| cut_short())?;
         tokio::time::sleep(reader.retry.unwrap_or(RESUME_PAUSE)).await;
         reader.restart();
@@ -315,7 +314,7 @@ impl Drop for Exchange<'_> {
     }
 }
 
-fn is_stream(response: &Response<Incoming>) -> bool {
+fn is_stream(response: &Response<Download>) -> bool {
     let start = response.headers().get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..EVENT_STREAM.len()));
     response.status().is_success() && start.is_some_and(|start| start.eq_ignore_ascii_case(EVENT_STREAM.as_bytes()))
 }

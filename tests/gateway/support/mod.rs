@@ -9,7 +9,7 @@ pub use agent::{ALWAYS, Agent, Outcome};
 pub use database::{Database, Server};
 pub use gateway::{Gateway, Setup, TOKEN, command};
 pub use serde_json::{Value, json};
-pub use upstream::{Response, Upstream, answer};
+pub use upstream::{Response, Upstream, answer, raw, read_head};
 
 /// Polls until `check` holds, and fails after a deadline that only a fault reaches.
 pub async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {

@@ -8,7 +8,8 @@ use http_body_util::{BodyExt, Full};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
 pub type Request = http::Request<Bytes>;
@@ -83,4 +84,26 @@ impl Upstream {
     pub async fn reaches(&self, count: usize) {
         super::eventually("the upstream has the requests", async || self.count() >= count).await;
     }
+}
+
+/// An upstream that handles each connection by hand. Gives its address.
+pub async fn raw<F: Future<Output = ()> + Send + 'static>(serve: impl Fn(TcpStream) -> F + Send + 'static) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(serve(stream));
+        }
+    });
+    address
+}
+
+pub async fn read_head(stream: &mut (impl AsyncRead + Unpin)) -> String {
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n")
+        && let Ok(byte) = stream.read_u8().await
+    {
+        head.push(byte);
+    }
+    String::from_utf8(head).unwrap()
 }
