@@ -1,16 +1,41 @@
 """The command line, and the order of a run."""
 
 import argparse
+import json
 import os
+import resource
 import signal
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.parse import SplitResult, urlsplit
 
-from . import Failure, compiling, gateway, install, nginx, report, rounds, scenarios, waiting
+from . import (
+    Failure,
+    compiling,
+    gateway,
+    install,
+    latency,
+    nginx,
+    own,
+    pace,
+    peers,
+    report,
+    rounds,
+    scale,
+    scenarios,
+    waiting,
+)
+from .figures import Section
 from .ledger import Ledger
+from .load import Load
 from .processes import Bench, choose_cores
+
+SMALL_REQUESTS = ("304", "200", "list", "call", "remote")
+REQUESTS = (*SMALL_REQUESTS, "large", "304-tls", "304-h2", "call-tls", "call-h2")
+PARTS = (*REQUESTS, "latency", "waiting", "peers", "fleet")
 
 
 def positive(text: str) -> int:
@@ -25,49 +50,108 @@ def file(text: str) -> Path:
     return Path(text).resolve()
 
 
+def url(text: str) -> SplitResult:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise argparse.ArgumentTypeError("expected an http or https URL")
+    return parts
+
+
+def part(text: str) -> str:
+    if text not in PARTS:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(PARTS)}")
+    return text
+
+
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="loadtest/run", description="Measure toolgate beside nginx, on loopback.")
     add = parser.add_argument
+    add("parts", type=part, nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all but the last two)")
+    add("--all", action="store_true", help="every part")
     add("--bin", type=file, metavar="PATH", help="the toolgate to measure (default: build the release binary)")
-    add("--rounds", type=positive, metavar="N", help="turns that each server gets (default: 5)")
-    add("--seconds", type=positive, metavar="N", help="the length of a turn (default: 4)")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        default=install.ROOT / "target" / "loadtest",
+        help="for the table, JSON and plot",
+    )
+    add("--rounds", type=positive, metavar="N", default=7, help="turns that each server gets (default: 7)")
+    add("--seconds", type=positive, metavar="N", default=2, help="the length of a turn (default: 2)")
     add("--connections", type=positive, metavar="N", default=64, help="open connections (default: 64)")
     add("--spec", type=file, metavar="PATH", help="also measure latency while this OpenAPI document compiles")
-    add("--quick", action="store_true", help="one round of one second, to check that the load test works")
+    add("--quick", action="store_true", help="one short round and a small fleet, to check that the load test works")
     add("--enforce", action="store_true", help="fail if a target is missed")
-    return parser.parse_args()
+    add = parser.add_argument_group("a gateway of your own, in place of all the parts").add_argument
+    add("--site", type=url, metavar="URL", help="a site's config URL")
+    add("--agent", type=url, metavar="URL", help="an agent's MCP URL; its key is read from TOOLGATE_AGENT_KEY")
+    add("--call", metavar="TOOL", help="also call this tool of the agent: each call is real, and is billed")
+    add("--arguments", type=json.loads, metavar="JSON", default={}, help="the call's arguments")
+    arguments = parser.parse_args()
+    if arguments.call and not arguments.agent:
+        parser.error("--call needs --agent")
+    return arguments
+
+
+def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> Iterator[Section]:
+    if arguments.site or arguments.agent:
+        polls = own.polls(arguments.site) if arguments.site else ()
+        posts = own.posts(arguments.agent, arguments.call, arguments.arguments) if arguments.agent else ()
+        yield own.measure(bench, dict([*polls, *posts]), plan)
+        return
+    parts = PARTS if arguments.all else arguments.parts or PARTS[:-2]
+    spec = compiling.Spec.read(arguments.spec) if arguments.spec else None
+    binary = arguments.bin or install.release_binary("toolgate")
+    pace.program()
+    if "peers" in parts:
+        peers.programs()
+    os.sched_setaffinity(0, {bench.load_core})
+    upstream = nginx.upstream(bench).address
+    ledger = Ledger(gateway.start(bench, binary, upstream.port))
+    prepared = scenarios.prepare(bench, ledger, upstream.port)
+
+    # The small ones go first, so that the peak of memory is theirs.
+    asked = [key for key in REQUESTS if key in parts] or (SMALL_REQUESTS if "latency" in parts else ())
+    small = rounds.compare(bench, ledger, [prepared[key] for key in asked if key in SMALL_REQUESTS], plan)
+    memory = report.memory(ledger.gateway.server.resident_bytes(peak=True))
+    others = rounds.compare(bench, ledger, [prepared[key] for key in asked if key not in SMALL_REQUESTS], plan)
+    yield from [report.comparison(small + others)] if asked else []
+    yield from [memory] if small else []
+    if "latency" in parts:
+        yield latency.measure(bench, ledger, small, plan)
+    if "waiting" in parts:
+        yield report.while_waiting(waiting.measure(bench, ledger, prepared["call"], plan))
+    if "peers" in parts:
+        yield peers.measure(bench, ledger, prepared, upstream.url(), plan)
+    if "fleet" in parts:
+        yield scale.measure(bench, binary, upstream.port, plan)
+    if spec:
+        both = [prepared["304"], prepared["call"]]
+        outcome = compiling.measure(bench, ledger.gateway, ledger, spec, upstream.port, both, plan)
+        yield Section("While a spec compiles", [], report.while_compiling(outcome))
+    ledger.audit()
+    yield Section("Conditions", [], report.conditions(binary, ledger, plan))
 
 
 def run(arguments: argparse.Namespace) -> None:
-    plan = rounds.Plan(
-        rounds=arguments.rounds or (1 if arguments.quick else 5),
-        seconds=arguments.seconds or (1 if arguments.quick else 4),
-        warm_up_seconds=0.2 if arguments.quick else 1,
-        connections=arguments.connections,
-    )
-    spec = compiling.Spec.read(arguments.spec) if arguments.spec else None
-    server_core, load_core = choose_cores()
+    load = Load(arguments.seconds, arguments.connections, requests=arguments.seconds * 30_000)
+    plan = rounds.Plan(arguments.rounds, load, is_quick=False)
+    if arguments.quick:
+        plan = rounds.Plan(1, Load(0.4, connections=8, requests=400), is_quick=True)
     install.programs()
-    binary = arguments.bin or install.release_binary()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 16), most_files))
 
+    found = []
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="toolgate-loadtest-")))
-        bench = Bench(folder, cleanup, server_core, load_core)
-        os.sched_setaffinity(0, {load_core})
-        upstream = nginx.upstream(bench)
-        toolgate = gateway.start(bench, binary, upstream.port)
-        ledger = Ledger(toolgate)
-        poll, listing, call, remote_call = scenarios.prepare(bench, toolgate, ledger, upstream.port)
-
-        results = rounds.compare(bench, ledger, [poll, listing, call, remote_call], plan)
-        print(report.comparison(results), report.memory(results), sep="\n\n", end="\n\n", flush=True)
-        print(report.while_waiting(waiting.measure(bench, ledger, call, plan)), end="\n\n", flush=True)
-        if spec:
-            outcome = compiling.measure(bench, toolgate, ledger, spec, upstream.port, [poll, call], plan)
-            print(report.while_compiling(outcome), end="\n\n")
-        print(report.conditions(binary, ledger, plan))
-
-    if arguments.enforce and (missed := report.missed_targets(results)):
+        for section in sections(Bench(folder, cleanup, *choose_cores()), arguments, plan):
+            print(report.markdown(section), flush=True)
+            found.append(section)
+    report.save(arguments.out, found)
+    print(f"the table, JSON and plot are in {arguments.out}", file=sys.stderr)
+    missed = [figure.name for section in found for figure in section.figures if figure.is_missed()]
+    if arguments.enforce and missed:
         raise Failure("missed the target for " + "; ".join(missed))
 
 

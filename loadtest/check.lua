@@ -1,5 +1,5 @@
 -- Makes wrk send one request over and over, check every answer, and stop with no request in flight.
--- Arguments: request file, expected body's file, expected status, seconds, connections, pause in milliseconds.
+-- Arguments: request file, expected body's file or `any`, expected status, seconds, connections, pause in milliseconds.
 
 local ffi = require("ffi")
 ffi.cdef([[
@@ -29,7 +29,7 @@ local message, expected_body, expected_status, started, deadline, connections
 right, wrong, first_wrong, resting, elapsed = 0, 0, "", 0, 0
 
 function init(args)
-  message, expected_body, expected_status = read(args[1]), read(args[2]), tonumber(args[3])
+  message, expected_body, expected_status = read(args[1]), args[2] ~= "any" and read(args[2]), tonumber(args[3])
   started, connections = now(), tonumber(args[5])
   deadline = started + tonumber(args[4])
   local pause = tonumber(args[6])
@@ -52,8 +52,12 @@ function request()
   return ""
 end
 
+local function is_result(body)
+  return body:find('"result":', 1, true) and not body:find('"isError":true', 1, true)
+end
+
 function response(status, _, body)
-  if status == expected_status and body == expected_body then
+  if status == expected_status and (body == expected_body or not expected_body and is_result(body)) then
     right = right + 1
     return
   end

@@ -2,7 +2,9 @@
 
 import json
 import socket
+import ssl
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from http.client import HTTPException, HTTPMessage, HTTPResponse
 from typing import Any, Self
@@ -16,6 +18,27 @@ TIMEOUT_SECONDS = 300
 
 def compact(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
+
+
+@dataclass(frozen=True)
+class Address:
+    port: int
+    is_tls: bool = False
+    host: str = HOST
+
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.is_tls else 'http'}://{host}:{self.port}"
+
+    def connect(self) -> socket.socket:
+        connection = socket.create_connection((self.host, self.port), TIMEOUT_SECONDS)
+        if not self.is_tls:
+            return connection
+        context = ssl.create_default_context()
+        # This program's own servers sign their own certificates.
+        if self.host == HOST:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context.wrap_socket(connection, server_hostname=self.host)
 
 
 @dataclass(frozen=True)
@@ -43,9 +66,10 @@ class Request:
         lines = [f"{name}: {value}" for name, value in {"Host": HOST, **self.headers, **length}.items()]
         return "\r\n".join([f"{self.method} {self.target} HTTP/1.1", *lines, "", ""]).encode() + self.body
 
-    def send(self, port: int, expected: int = 200) -> Answer:
+    def send(self, to: Address | socket.socket, expected: int = 200) -> Answer:
+        """On a connection of its own, unless it is given an open one."""
         try:
-            with socket.create_connection((HOST, port), TIMEOUT_SECONDS) as connection:
+            with to.connect() if isinstance(to, Address) else nullcontext(to) as connection:
                 connection.sendall(self.encode())
                 with HTTPResponse(connection, method=self.method) as response:
                     response.begin()

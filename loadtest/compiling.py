@@ -21,10 +21,10 @@ from . import Failure, mcp, shop_api, wrk
 from .client import HOST, Request, compact
 from .gateway import Gateway
 from .ledger import WORKSPACE, Ledger
+from .load import Load, Run
 from .processes import Bench
 from .rounds import Plan
 from .scenarios import Scenario, result_of
-from .wrk import Load, Run
 
 CONNECTIONS = 4
 PAUSE_MS = 10
@@ -70,30 +70,30 @@ def measure(
 
     def compile_once() -> None:
         request, started = next(requests), time.monotonic()
-        if not request.send(gateway.server.port).json()["changes"]:
+        if not request.send(gateway.server.address).json()["changes"]:
             raise Failure(f"toolgate saw no change in {spec.name}, so it compiled nothing")
         compile_seconds.append(time.monotonic() - started)
 
     compile_once()
     compile_seconds.clear()
     agent = mcp.Agent.of(gateway.admin("PUT", f"{WORKSPACE}/agents/reader", {"tools": ["connection_large_*"]}))
-    listed = result_of(agent.list_tools().send(gateway.server.port))["tools"]
+    listed = result_of(agent.list_tools().send(gateway.server.address))["tools"]
     tools = sum(tool["name"].startswith("connection_large_") for tool in listed)
     if not tools:
         raise Failure(f"{spec.name} gave no tools")
 
-    sides, load = [scenario.toolgate for scenario in scenarios], Load(plan.seconds, CONNECTIONS, PAUSE_MS)
+    sides, load = [scenario.toolgate for scenario in scenarios], Load(plan.load.seconds, CONNECTIONS, pause_ms=PAUSE_MS)
     runs: dict[tuple[str, bool], list[Run]] = {}
     for number in range(1, plan.rounds + 1):
         print(f"round {number} of {plan.rounds}, with and without compiling", file=sys.stderr)
         for is_compiling in (False, True):
             with repeating(compile_once) if is_compiling else nullcontext():
-                finished = wrk.run(bench, sides, load)
+                finished = wrk.run(bench, [(side.server.address, side.exchange) for side in sides], load)
             for scenario, run in zip(scenarios, finished, strict=True):
                 runs.setdefault((scenario.name, is_compiling), []).append(run)
                 ledger.succeeded += run.answers if scenario.toolgate.is_billed else 0
         ledger.audit()
-    return Outcome(spec, tools, compile_seconds, runs, gateway.server.peak_resident_bytes())
+    return Outcome(spec, tools, compile_seconds, runs, gateway.server.resident_bytes(peak=True))
 
 
 def edits(gateway: Gateway, spec: Spec, upstream_port: int) -> Iterator[Request]:

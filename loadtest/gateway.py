@@ -1,16 +1,20 @@
 """Runs toolgate with one worker and its embedded PostgreSQL, and speaks to its admin API."""
 
+import base64
 import json
 import os
 import secrets
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
-from .client import HOST, Request, compact
+from .client import HOST, Address, Request, compact
 from .postgres import Postgres
-from .processes import Bench, Process, Server, pin_family, running, wait_for
+from .processes import Bench, Process, Server, family_steps_aside, running, wait_for
 
 # These only say where PostgreSQL comes from. Any other setting would change what is measured, or whose data is used.
 INHERITED = ("TOOLGATE_CACHE_DIR", "TOOLGATE_POSTGRES_BIN")
@@ -21,29 +25,32 @@ FIRST_START_SECONDS = 900
 class Gateway:
     server: Server
     postgres: Postgres
-    token: str
+    command: list[str]
+    env: dict[str, str]
 
     def admin(self, method: str, path: str, body: object = None) -> Any:
         request = Request(method, f"/admin/v1/{path}", self.headers(), b"" if body is None else compact(body))
-        return request.send(self.server.port).json()
+        return request.send(self.server.address).json()
 
     def metric(self, name: str) -> float:
-        text = Request("GET", "/metrics", self.headers()).send(self.server.port).body.decode()
+        text = Request("GET", "/metrics", self.headers()).send(self.server.address).body.decode()
         return float(text.partition(f"\ntoolgate_{name} ")[2].split()[0])
 
     def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        return {"Authorization": f"Bearer {self.env['TOOLGATE_ADMIN_TOKEN']}", "Content-Type": "application/json"}
 
 
 def start(bench: Bench, binary: Path, upstream_port: int) -> Gateway:
-    data, log, token = bench.folder / "data", bench.folder / "toolgate.log", secrets.token_urlsafe(32)
+    folder = Path(mkdtemp(prefix="toolgate-", dir=bench.folder))
+    data, log = folder / "data", folder / "toolgate.log"
     env = {
         name: value
         for name, value in os.environ.items()
         if name in INHERITED or not name.startswith(("TOOLGATE_", "DATABASE_URL", "RUST_LOG"))
     }
-    env |= {"TOOLGATE_ADMIN_TOKEN": token, "TOOLGATE_LOG_FORMAT": "json"}
-    command = [str(binary), "serve", "--listen", f"{HOST}:0", "--workers", "1", "--data-dir", str(data)]
+    env |= {"TOOLGATE_ADMIN_TOKEN": secrets.token_urlsafe(32), "TOOLGATE_LOG_FORMAT": "json"}
+    env |= {"TOOLGATE_SECRET_KEY": base64.b64encode(secrets.token_bytes(32)).decode(), "TOOLGATE_DATA_DIR": str(data)}
+    command = [str(binary), "serve", "--listen", f"{HOST}:0", "--workers", "1"]
     command += ["--allow-egress", f"{HOST}/32:{upstream_port}"]
 
     # The first start may download PostgreSQL, and the memory for that is no part of serving.
@@ -54,8 +61,19 @@ def start(bench: Bench, binary: Path, upstream_port: int) -> Gateway:
     port = wait_for("toolgate to listen", 120, lambda: listening_port(process))
 
     postgres = Postgres.of(data)
-    pin_family(postgres.pid, bench.load_core)
-    return Gateway(Server(process, port), postgres, token)
+    family_steps_aside(postgres.pid, bench.load_core)
+    return Gateway(Server(process, Address(port)), postgres, command, env)
+
+
+@contextmanager
+def replica(bench: Bench, first: Gateway, tls: Path | None = None) -> Iterator[Gateway]:
+    """Another toolgate on the same database. `tls` holds a certificate and its key."""
+    folder = Path(mkdtemp(prefix="replica-", dir=bench.folder))
+    env = first.env | {"DATABASE_URL": first.postgres.url(), "TOOLGATE_DATA_DIR": str(folder / "data")}
+    env |= {"TOOLGATE_TLS_CERT": str(tls), "TOOLGATE_TLS_KEY": str(tls)} if tls else {}
+    with running(first.command, bench.server_core, folder / "toolgate.log", env) as process:
+        port = wait_for("a replica to listen", 600, lambda: listening_port(process))
+        yield replace(first, server=Server(process, Address(port, bool(tls))), env=env)
 
 
 def listening_port(process: Process) -> int | None:

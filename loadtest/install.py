@@ -10,7 +10,15 @@ from pathlib import Path
 
 from . import Failure
 
-PACKAGES = {"nginx": "nginx", "wrk": "wrk", "psql": "postgresql-client", "setpriv": "util-linux"}
+PACKAGES = {
+    "nginx": "nginx",
+    "wrk": "wrk",
+    "h2load": "nghttp2-client",
+    "openssl": "openssl",
+    "psql": "postgresql-client",
+    "setpriv": "util-linux",
+}
+ROOT = Path(__file__).parent.parent
 ECHO_PACKAGE = "libnginx-mod-http-echo"
 
 
@@ -43,11 +51,11 @@ def echo_module() -> Path:
     return Path(folder[1] if folder else "/usr/local/nginx/modules", "ngx_http_echo_module.so")
 
 
-def release_binary() -> Path:
+def release_binary(package: str) -> Path:
     if not shutil.which("cargo"):
-        raise Failure("install Rust, or name a toolgate binary with --bin")
-    command = ["cargo", "build", "--release", "--bin", "toolgate", "--message-format=json-render-diagnostics"]
-    build = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, text=True, check=False)
+        raise Failure(f"install Rust, to build {package}")
+    command = ["cargo", "build", "--release", "--package", package, "--message-format=json-render-diagnostics"]
+    build = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
     if build.returncode != 0:
         raise Failure("the release build failed")
     messages = (json.loads(line) for line in build.stdout.splitlines() if line.startswith("{"))

@@ -1,6 +1,6 @@
 """Holds the gateway's books against the answers that its clients got. They must agree exactly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from . import Failure
@@ -18,9 +18,13 @@ class Ledger:
     # Calls since the start, as their clients counted them.
     succeeded: int = 0
     refused: int = 0
+    replicas: list[Gateway] = field(default_factory=list)
 
     def wait_until_stored(self) -> None:
-        wait_for("the usage spool to empty", 120, lambda: self.gateway.metric("spool_backlog_bytes") == 0)
+        def is_stored() -> bool:
+            return not any(gateway.metric("spool_backlog_bytes") for gateway in (self.gateway, *self.replicas))
+
+        wait_for("the usage spool to empty", 300, is_stored)
 
     def audit(self) -> None:
         self.wait_until_stored()

@@ -4,20 +4,22 @@ It runs as one process, a worker without a master, with no access log, an open f
 limit on both sides. Each one that is measured has a single location, so none pays for another's routing.
 """
 
-import socket
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import mkdtemp
 
 from . import install, shop_api, shop_server
-from .client import HOST
-from .processes import Bench, Server, running, wait_for
+from .client import HOST, Address
+from .processes import Bench, Server, free_port, running, wait_for
 
 UNLIMITED = "keepalive_requests 1000000000; keepalive_timeout 1d;"
 # Which of these is the cheapest way to send a file depends on the kernel, so all are measured.
 FILE_SETTINGS = ("sendfile off", "sendfile on", "sendfile on; tcp_nopush on")
-# Every JSON-RPC request starts like this, whether toolgate wrote it or this program.
-REQUEST_START = r'^\{"jsonrpc":"2\.0","id":(\d+),'
+PROXY_SETTINGS = {
+    "buffered": "proxy_buffer_size 256k; proxy_buffers 8 256k; proxy_max_temp_file_size 0;",
+    "unbuffered": "proxy_buffer_size 256k; proxy_buffering off;",
+}
 
 
 def upstream(bench: Bench) -> Server:
@@ -26,50 +28,78 @@ def upstream(bench: Bench) -> Server:
         if ($request_method != POST) {{ return 405; }}
         if ($http_authorization != "Bearer {shop_api.SECRET}") {{ return 401; }}"""
     answers = " ".join(
-        f"if ($http_mcp_method = {method}) {{ return 200 {quoted(shop_server.answer(method, '$rpc_id'))}; }}"
+        f"if ($rpc_method = {method}) {{ return 200 {quoted(shop_server.answer(method, '$rpc_id'))}; }}"
         for method in shop_server.RESULTS
     )
+    order = f"{guards} return 200 {quoted(shop_api.ANSWER.decode())};"
+    (bench.folder / "large.json").write_bytes(shop_api.LARGE_ANSWER)
     # `return` acts before nginx has read the body, so the echo module reads it first and then passes the request on.
+    # Only an error page can answer a POST with a file.
     locations = f"""
-        location = {shop_api.CALL_PATH} {{ {guards} return 200 {quoted(shop_api.ANSWER.decode())}; }}
+        location = {shop_api.CALL_PATH} {{ {order} }}
+        location ^~ {shop_api.FLEET_PATH} {{ {order} }}
+        location = {shop_api.LARGE_PATH} {{ {guards} error_page 418 =200 /large.json; return 418; }}
+        location = /large.json {{ internal; root "{bench.folder}"; sendfile on; }}
         location = {shop_server.PATH} {{ {guards} echo_read_request_body; echo_exec @mcp; }}
         location @mcp {{
-            if ($rpc_id = "") {{ return 400; }}
+            if ($rpc_id = "") {{ return 202; }}
             if ($http_mcp_name !~ "^({shop_server.OWN_TOOL})?$") {{ return 404; }}
             {answers} return 404;
         }}"""
-    request_id = f"map $request_body $rpc_id {{ {quoted('~' + REQUEST_START)} $1; }}"
-    return start(bench, bench.load_core, locations, request_id, f"load_module {quoted(str(install.echo_module()))};")
+    members = r"""
+        map $request_body $rpc_id { '~"id":(\d+|"[^"]+")' $1; }
+        map $request_body $rpc_method { '~"method":"([a-z/]+)"' $1; }"""
+    module = f"load_module {quoted(str(install.echo_module()))};"
+    return start(bench, bench.load_core, locations, members, module)
+
+
+def certificate(bench: Bench) -> Path:
+    """One file with a certificate and its key, for toolgate too."""
+    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+    command += ["-subj", f"/CN={HOST}", "-keyout", "-", "-out", "-"]
+    path = bench.folder / "tls.pem"
+    path.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+    return path
 
 
 def quoted(text: str) -> str:
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
-def static(bench: Bench, target: str, content: bytes, settings: str = FILE_SETTINGS[0]) -> Server:
+def static(bench: Bench, target: str, content: bytes, settings: str, tls: Path | None = None) -> Server:
     root = Path(mkdtemp(prefix="www-", dir=bench.folder))
     file = root / target.partition("?")[0].lstrip("/")
     file.parent.mkdir(parents=True)
     file.write_bytes(content)
-    return start(bench, bench.server_core, f'root "{root}"; {settings};')
+    return start(bench, bench.server_core, f'root "{root}"; {settings};', tls=tls)
 
 
-def proxy(bench: Bench, target: str, upstream_port: int, path: str, headers: Mapping[str, str]) -> Server:
+def proxy(
+    bench: Bench,
+    target: str,
+    upstream_port: int,
+    path: str,
+    headers: Mapping[str, str],
+    settings: str = "",
+    tls: Path | None = None,
+) -> Server:
     """Passes `target` on to the upstream's `path`, with its secret and with `headers` in place of the caller's."""
     fixed = {"Connection": "", "Authorization": f"Bearer {shop_api.SECRET}", **headers}
     pool = f"upstream api {{ server {HOST}:{upstream_port}; keepalive 4096; {UNLIMITED} }}"
     location = f"""location = {target} {{
         proxy_pass http://api{path};
-        proxy_http_version 1.1;
+        proxy_http_version 1.1; {settings}
         {" ".join(f"proxy_set_header {name} {quoted(value)};" for name, value in fixed.items())}
     }}"""
-    return start(bench, bench.server_core, location, pool)
+    return start(bench, bench.server_core, location, pool, tls=tls)
 
 
-def start(bench: Bench, core: int, in_server: str, in_http: str = "", in_main: str = "") -> Server:
+def start(
+    bench: Bench, core: int, in_server: str, in_http: str = "", in_main: str = "", tls: Path | None = None
+) -> Server:
     folder = Path(mkdtemp(prefix="nginx-", dir=bench.folder))
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    port, options = free_port(), "ssl http2" if tls else ""
+    in_server += f'ssl_protocols TLSv1.3; ssl_certificate "{tls}"; ssl_certificate_key "{tls}";' if tls else ""
     # The built-in folders are root's.
     temp_paths = " ".join(f"{use}_temp_path {use};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (folder / "nginx.conf").write_text(f"""
@@ -79,7 +109,7 @@ def start(bench: Bench, core: int, in_server: str, in_http: str = "", in_main: s
             access_log off; server_tokens off; default_type application/json;
             open_file_cache max=16 inactive=1d; open_file_cache_valid 1d;
             {UNLIMITED} {temp_paths} {in_http}
-            server {{ listen {HOST}:{port} backlog=4096; {in_server} }}
+            server {{ listen {HOST}:{port} backlog=4096 {options}; {in_server} }}
         }}""")
     command = ["nginx", "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"]
     process = bench.cleanup.enter_context(running(command, core, folder / "nginx.log"))
@@ -90,4 +120,4 @@ def start(bench: Bench, core: int, in_server: str, in_http: str = "", in_main: s
         return (folder / "nginx.pid").exists()
 
     wait_for("nginx to listen", 30, is_listening)
-    return Server(process, port)
+    return Server(process, Address(port, bool(tls)))

@@ -22,6 +22,9 @@ class Postgres:
         pid, _, _, port, *_ = (data_dir / "postgres" / "postmaster.pid").read_text().splitlines()
         return cls(int(pid), int(port), (data_dir / "postgres-password").read_text().strip())
 
+    def url(self) -> str:
+        return f"postgres://toolgate:{self.password}@{HOST}:{self.port}/postgres"
+
     def cpu_seconds(self) -> float:
         return family_cpu_seconds(self.pid)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import Failure
+from .client import HOST, Address
 
 T = TypeVar("T")
 STOP_SECONDS = 60
@@ -41,16 +43,21 @@ class Process:
 @dataclass(frozen=True)
 class Server:
     process: Process
-    port: int
+    address: Address
 
     def cpu_seconds(self) -> float:
         self.process.check_alive()
         return cpu_seconds(self.process.child.pid)
 
-    def peak_resident_bytes(self) -> int:
+    def resident_bytes(self, *, peak: bool = False) -> int:
         self.process.check_alive()
         status = Path(f"/proc/{self.process.child.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) * 1024
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def choose_cores() -> tuple[int, int]:
@@ -90,7 +97,7 @@ def wait_for(what: str, seconds: float, probe: Callable[[], T | None]) -> T:
     while not (found := probe()):
         if time.monotonic() > deadline:
             raise Failure(f"waited {seconds} s for {what}")
-        time.sleep(0.05)
+        time.sleep(0.02)
     return found
 
 
@@ -130,9 +137,24 @@ def family_cpu_seconds(parent: int) -> float:
             raise Failure(f"process {parent} ended during the run")
 
 
-def pin_family(parent: int, core: int) -> None:
-    # The parent goes first, so that a child forked meanwhile inherits the core.
-    os.sched_setaffinity(parent, {core})
+def step_aside(pid: int, core: int) -> None:
+    """Moves a process to `core`, where it gives way at once to the load, as if it were on another machine."""
+    os.sched_setaffinity(pid, {core})
+    os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+
+
+def family_steps_aside(parent: int, core: int) -> None:
+    # The parent goes first, so that a child forked meanwhile inherits its place.
+    step_aside(parent, core)
     for child in children(parent):
         with suppress(ProcessLookupError):
-            os.sched_setaffinity(child, {core})
+            step_aside(child, core)
+
+
+def output_of(bench: Bench, command: Sequence[object]) -> str:
+    """Runs a load generator to its end."""
+    with running(list(map(str, command)), bench.load_core, bench.folder / "generator.log") as process:
+        status, output = process.child.wait(), process.log.read_text(errors="replace")
+    if status != 0:
+        raise Failure(f"{command[0]} failed:\n{output[-2000:]}")
+    return output

@@ -1,31 +1,57 @@
 """The figures as Markdown: medians of the rounds, with the least and the most in brackets."""
 
+import json
 import os
 import platform
 import re
 import subprocess
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-from . import compiling, waiting
+from . import compiling, plot, waiting
+from .figures import Figure, Section
 from .ledger import PRICE_CENTS, Ledger
 from .rounds import Plan, Result, Series
 
 MEMORY_TARGET_MB = 60
 
 
-def comparison(results: Sequence[Result]) -> str:
-    head = ["Request", "Server", "Requests/s", "p50 ms", "p99 ms", "CPU µs/request", "Core busy"]
-    head += ["PostgreSQL µs/row", "Peak MB", "CPU ratio", "Target"]
-    rows, slower = [], []
-    for result in results:
-        target, best = result.scenario.target, result.nginx()
-        ratio = f"**{result.ratio():.2f}x**{extremes(result.ratios_by_round(), '.2f')}"
-        verdict = f"{target}x, {'met' if result.ratio() <= target else '**missed**'}"
-        rows += [[result.scenario.name, *cells(result.toolgate), ratio, verdict], ["", *cells(best), "", ""]]
-        slower += [f"{other.side.name} ({other.cpu_us():.1f} µs)" for other in result.baselines if other is not best]
-    return f"{table(head, rows)}\n\nMeasured too, and no cheaper: {', and '.join(slower)}."
+def markdown(section: Section) -> str:
+    rows = [
+        [
+            figure.name,
+            figure.note,
+            f"**{figure.amount()}**{extremes(figure.rounds, '.2f' if figure.unit == 'x' else ',.0f')}",
+            "" if figure.at_most is None else f"{figure.at_most:g}, {'**missed**' if figure.is_missed() else 'met'}",
+        ]
+        for figure in section.figures
+    ]
+    parts = [f"## {section.title}", table(["What", "From", "Figure", "Target"], rows) if rows else "", section.text]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def save(folder: Path, sections: Sequence[Section]) -> None:
+    """The plot is of the first section."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.md").write_text("\n".join(map(markdown, sections)), encoding="utf-8")
+    (folder / "results.json").write_text(json.dumps(list(map(asdict, sections)), indent=1) + "\n", encoding="utf-8")
+    (folder / "results.svg").write_text(plot.chart(sections[0]), encoding="utf-8")
+
+
+def comparison(results: Sequence[Result]) -> Section:
+    measured = [(result.scenario.name, series) for result in results for series in (result.toolgate, *result.baselines)]
+    return Section("CPU per request beside nginx's", [result.figure() for result in results], *particulars(measured))
+
+
+def particulars(measured: Sequence[tuple[str, Series]]) -> tuple[str, object]:
+    head = ["Request", "Server", "Requests/s", "p50 ms", "p99 ms", "CPU µs", "Core busy", "PostgreSQL µs/row", "MB"]
+    details = [
+        {"request": name, "server": series.side.name, "turns": list(map(asdict, series.turns))}
+        for name, series in measured
+    ]
+    return table(head, ([name, *cells(series)] for name, series in measured)), details
 
 
 def cells(series: Series) -> list[str]:
@@ -33,29 +59,20 @@ def cells(series: Series) -> list[str]:
     per_row = [turn.postgres_us_per_row for turn in turns if turn.postgres_us_per_row is not None]
     return [
         series.side.name,
-        spread([turn.run.answers / turn.run.seconds for turn in turns], ",.0f"),
-        spread([turn.run.p50_ms for turn in turns], ".2f"),
-        spread([turn.run.p99_ms for turn in turns], ".2f"),
-        spread([turn.cpu_us for turn in turns], ".1f"),
+        f"{median(turn.run.rate() for turn in turns):,.0f}",
+        f"{median(turn.run.p50_ms for turn in turns):.2f}",
+        f"{median(turn.run.p99_ms for turn in turns):.2f}",
+        spread(series.costs(), ".1f"),
         # Well under 100%, the load's core set the pace, and requests per second understate the server.
-        f"{median(turn.cpu_us * turn.run.answers / turn.run.seconds / 1e6 for turn in turns):.0%}",
-        spread(per_row, ".1f") if per_row else "",
-        f"{series.peak_resident_bytes() / 1e6:.1f}",
+        f"{median(turn.cpu_us * turn.run.rate() / 1e6 for turn in turns):.0%}",
+        f"{median(per_row):.1f}" if per_row else "",
+        f"{max(turn.resident_bytes for turn in turns) / 1e6:.0f}",
     ]
 
 
-def peak_mb(results: Sequence[Result]) -> float:
-    return max(result.toolgate.peak_resident_bytes() for result in results) / 1e6
-
-
-def memory(results: Sequence[Result]) -> str:
-    verdict = "met" if peak_mb(results) < MEMORY_TARGET_MB else "**missed**"
-    return f"toolgate's peak resident memory: **{peak_mb(results):.1f} MB**. Target: {MEMORY_TARGET_MB} MB, {verdict}."
-
-
-def missed_targets(results: Sequence[Result]) -> list[str]:
-    missed = [result.scenario.name for result in results if result.ratio() > result.scenario.target]
-    return missed if peak_mb(results) < MEMORY_TARGET_MB else [*missed, "memory"]
+def memory(peak_bytes: int) -> Section:
+    note = "polls, lists and 1 KB calls"
+    return Section("Memory", [Figure("Peak resident memory", peak_bytes / 1e6, "MB", MEMORY_TARGET_MB, note)])
 
 
 def while_compiling(outcome: compiling.Outcome) -> str:
@@ -63,7 +80,7 @@ def while_compiling(outcome: compiling.Outcome) -> str:
         [
             name,
             "compiling" if is_compiling else "nothing",
-            spread([run.answers / run.seconds for run in runs], ",.0f"),
+            spread([run.rate() for run in runs], ",.0f"),
             spread([run.p50_ms for run in runs], ".2f"),
             spread([run.p99_ms for run in runs], ".2f"),
             f"{max(run.max_ms for run in runs):.2f}",
@@ -79,15 +96,13 @@ def while_compiling(outcome: compiling.Outcome) -> str:
     )
 
 
-def while_waiting(outcome: waiting.Outcome) -> str:
-    alone, beside = outcome.alone, outcome.beside
-    ratios = [theirs.cpu_us / ours.cpu_us for ours, theirs in zip(alone.turns, beside.turns, strict=True)]
-    return (
-        f"Beside {waiting.CALLS:,} calls that waited for approval, a priced call cost **{spread(ratios, '.2f')}** "
-        f"times its CPU alone: {beside.cpu_us():.1f} µs against {alone.cpu_us():.1f} µs. While they waited, toolgate "
-        f"had {outcome.database_connections} database connections open and none in use. Resident memory peaked at "
-        f"{beside.peak_resident_bytes() / 1e6:.1f} MB."
+def while_waiting(outcome: waiting.Outcome) -> Section:
+    name = f"A priced call beside {waiting.CALLS:,} that wait, over one alone"
+    text = (
+        f"While they waited, toolgate had {outcome.database_connections} database connections open and none in use, "
+        f"and {max(turn.resident_bytes for turn in outcome.beside.turns) / 1e6:.0f} MB of memory."
     )
+    return Section("Approvals", [Figure.ratio(name, outcome.beside.costs(), outcome.alone.costs(), "µs")], text)
 
 
 def conditions(binary: Path, ledger: Ledger, plan: Plan) -> str:
@@ -99,7 +114,7 @@ def conditions(binary: Path, ledger: Ledger, plan: Plan) -> str:
         f"PostgreSQL {ledger.gateway.postgres.row('SHOW server_version')[0]}",
     ]
     lines = [
-        f"Rounds: {plan.rounds} of {plan.seconds} s, {plan.connections} connections. Figures: median (range).",
+        f"Rounds: {plan.rounds} of {plan.load.seconds} s, {plan.load.connections} connections. Median (range).",
         f"Every answer was right. All {ledger.succeeded + ledger.refused:,} calls have their usage row, and the "
         f"{ledger.succeeded:,} successes cost exactly {ledger.succeeded * PRICE_CENTS:,} cents.",
         f"Machine: {model[1] if model else platform.machine()}, {os.cpu_count()} CPUs, Linux {platform.release()}.",

@@ -7,23 +7,34 @@ PostgreSQL's CPU covers the same span, so it leaves out checkpoints and vacuums 
 """
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
+from typing import TypeVar
 
-from . import wrk
+from . import h2load, wrk
+from .figures import Figure
 from .ledger import Ledger
-from .processes import Bench
+from .load import Load, Run, Side
+from .processes import Bench, Server
 from .scenarios import Scenario
-from .wrk import Load, Run, Side
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Plan:
     rounds: int
-    seconds: float
-    warm_up_seconds: float
-    connections: int
+    load: Load
+    is_quick: bool
+
+    def warm_up(self) -> Load:
+        return replace(self.load, seconds=self.load.seconds / 2, requests=self.load.requests // 2)
+
+    def orders(self, what: str, turns: Sequence[T]) -> Iterator[T]:
+        for number in range(self.rounds):
+            print(f"{what}: round {number + 1} of {self.rounds}", file=sys.stderr)
+            yield from reversed(turns) if number % 2 else turns
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,7 @@ class Turn:
     run: Run
     cpu_us: float
     postgres_us_per_row: float | None
-    peak_resident_bytes: int
+    resident_bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,11 +50,11 @@ class Series:
     side: Side
     turns: list[Turn]
 
-    def cpu_us(self) -> float:
-        return median(turn.cpu_us for turn in self.turns)
+    def costs(self) -> list[float]:
+        return [turn.cpu_us for turn in self.turns]
 
-    def peak_resident_bytes(self) -> int:
-        return max(turn.peak_resident_bytes for turn in self.turns)
+    def cpu_us(self) -> float:
+        return median(self.costs())
 
 
 @dataclass(frozen=True)
@@ -55,12 +66,9 @@ class Result:
     def nginx(self) -> Series:
         return min(self.baselines, key=Series.cpu_us)
 
-    def ratio(self) -> float:
-        return self.toolgate.cpu_us() / self.nginx().cpu_us()
-
-    def ratios_by_round(self) -> list[float]:
-        pairs = zip(self.toolgate.turns, self.nginx().turns, strict=True)
-        return [ours.cpu_us / theirs.cpu_us for ours, theirs in pairs]
+    def figure(self) -> Figure:
+        scenario = self.scenario
+        return Figure.ratio(scenario.name, self.toolgate.costs(), self.nginx().costs(), "µs", scenario.target)
 
 
 def compare(bench: Bench, ledger: Ledger, scenarios: Sequence[Scenario], plan: Plan) -> list[Result]:
@@ -69,25 +77,28 @@ def compare(bench: Bench, ledger: Ledger, scenarios: Sequence[Scenario], plan: P
         for scenario in scenarios
     ]
     order = [series for result in results for series in (result.toolgate, *result.baselines)]
-    print("warming up", file=sys.stderr)
     for series in order:
-        take_turn(bench, ledger, series.side, Load(plan.warm_up_seconds, plan.connections))
-    for number in range(1, plan.rounds + 1):
-        print(f"round {number} of {plan.rounds}", file=sys.stderr)
-        for series in order:
-            series.turns.append(take_turn(bench, ledger, series.side, Load(plan.seconds, plan.connections)))
-        ledger.audit()
-        order.reverse()
+        take_turn(bench, ledger, series.side, plan.warm_up())
+    for series in plan.orders("CPU", order):
+        series.turns.append(take_turn(bench, ledger, series.side, plan.load))
+    ledger.audit()
     return results
 
 
 def take_turn(bench: Bench, ledger: Ledger, side: Side, load: Load) -> Turn:
-    postgres = ledger.gateway.postgres
-    postgres_before, before = postgres.cpu_seconds(), side.server.cpu_seconds()
-    (run,) = wrk.run(bench, [side], load)
-    if side.is_billed:
+    def generate() -> Run:
+        target = (side.server.address, side.exchange)
+        return h2load.run(bench, target, load) if side.is_http2 else wrk.run(bench, [target], load)[0]
+
+    return metered(side.server, ledger if side.is_billed else None, generate)
+
+
+def metered(server: Server, ledger: Ledger | None, generate: Callable[[], Run]) -> Turn:
+    """With a `ledger`, the requests are priced calls."""
+    postgres_before, before = ledger.gateway.postgres.cpu_seconds() if ledger else 0, server.cpu_seconds()
+    run, postgres_us = generate(), None
+    if ledger:
         ledger.succeeded += run.answers
         ledger.wait_until_stored()
-    cpu_us = (side.server.cpu_seconds() - before) * 1e6 / run.answers
-    postgres_us = (postgres.cpu_seconds() - postgres_before) * 1e6 / run.answers if side.is_billed else None
-    return Turn(run, cpu_us, postgres_us, side.server.peak_resident_bytes())
+        postgres_us = (ledger.gateway.postgres.cpu_seconds() - postgres_before) * 1e6 / run.answers
+    return Turn(run, (server.cpu_seconds() - before) * 1e6 / run.answers, postgres_us, server.resident_bytes())

@@ -6,17 +6,19 @@ against the config that should have produced it. wrk then compares every answer 
 """
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from . import Failure, mcp, nginx, shop_api, shop_server, shop_site
-from .client import HOST, Answer
-from .gateway import Gateway
+from .client import HOST, Address, Answer
+from .gateway import Gateway, replica
 from .ledger import CREDIT_CENTS, PRICE_CENTS, WORKSPACE, Ledger
+from .load import Exchange, Side
 from .processes import Bench
-from .wrk import Side
 
 # Every request takes a token, and none is refused.
 RATE_LIMIT = {"per_second": 1_000_000, "burst": 2_000_000}
+TERMS = {"auth": {"type": "bearer", "secret": shop_api.SECRET}, "cost_cents": float(PRICE_CENTS)}
 
 
 @dataclass(frozen=True)
@@ -29,92 +31,145 @@ class Scenario:
     target: float
 
 
-def prepare(bench: Bench, gateway: Gateway, ledger: Ledger, upstream_port: int) -> tuple[Scenario, ...]:
-    upstream = f"http://{HOST}:{upstream_port}"
-    terms = {"auth": {"type": "bearer", "secret": shop_api.SECRET}, "cost_cents": float(PRICE_CENTS)}
-    data_api = {"openapi": {"inline": shop_api.DOCUMENT}, "base_url": f"{upstream}/v1", **terms}
-    gateway.admin("PUT", "data-apis/shop", data_api)
-    gateway.admin("PUT", WORKSPACE, {"data_apis": ["shop"]})
-    gateway.admin("POST", f"{WORKSPACE}/credits", {"amount_cents": int(CREDIT_CENTS), "idempotency_key": "loadtest"})
+def prepare(bench: Bench, ledger: Ledger, upstream_port: int) -> dict[str, Scenario]:
+    gateway = ledger.gateway
+    open_workspace(gateway, upstream_port, {"shop": shop_api.document(shop_api.NOUNS)})
     site = gateway.admin("PUT", f"{WORKSPACE}/sites/shop", {"tools": shop_site.TOOLS, "rate_limit": RATE_LIMIT})
-    remote = {"url": f"{upstream}{shop_server.PATH}", **terms}
+    remote = {"url": f"http://{HOST}:{upstream_port}{shop_server.PATH}", **TERMS}
     health = gateway.admin("PUT", f"{WORKSPACE}/mcp-servers/{shop_server.SLUG}", remote)["health"]
     if (health["status"], health.get("protocol_version")) != ("ok", mcp.VERSION):
         raise Failure(f"expected a modern MCP server that is up, and toolgate found {health}")
-    clerk, buyer = deploy(gateway, "clerk", "data_shop_*"), deploy(gateway, "buyer", f"{shop_server.SLUG}_*")
-
+    clerk, buyer = (
+        mcp.Agent.of(gateway.admin("PUT", f"{WORKSPACE}/agents/{name}", agent_config([pick])))
+        for name, pick in (("clerk", "data_shop_*"), ("buyer", f"{shop_server.SLUG}_*"))
+    )
     check_guards(gateway, ledger, clerk, shop_api.CALL_TOOL)
     check_guards(gateway, ledger, buyer, shop_server.CALL_TOOL)
-    return (
-        poll(bench, gateway, site["public_id"]),
-        listing(bench, gateway, clerk),
-        call(bench, gateway, ledger, clerk, upstream_port),
-        remote_call(bench, gateway, ledger, buyer, upstream_port),
+
+    tls = nginx.certificate(bench)
+    ledger.replicas.append(bench.cleanup.enter_context(replica(bench, gateway, tls)))
+    plain, secure = (
+        Stage(bench, ledger, gateway, upstream_port),
+        Stage(bench, ledger, ledger.replicas[0], upstream_port, tls),
     )
+    scenarios = {
+        "304": plain.fresh_poll(site["public_id"]),
+        "200": plain.first_poll(site["public_id"]),
+        "list": plain.listing(clerk),
+        "call": plain.call(clerk),
+        "remote": plain.remote_call(buyer),
+        "large": plain.large_call(clerk),
+    }
+    for key, scenario in (("304", secure.fresh_poll(site["public_id"])), ("call", secure.call(clerk))):
+        scenarios[f"{key}-tls"] = replace(scenario, name=f"{scenario.name}, TLS")
+        ours, *theirs = (replace(side, is_http2=True) for side in (scenario.toolgate, *scenario.baselines))
+        scenarios[f"{key}-h2"] = Scenario(f"{scenario.name}, TLS and HTTP/2", ours, theirs, scenario.target)
+    return scenarios
 
 
-def deploy(gateway: Gateway, name: str, pick: str) -> mcp.Agent:
+def open_workspace(gateway: Gateway, upstream_port: int, documents: dict[str, shop_api.Json]) -> None:
+    for slug, document in documents.items():
+        source = {"openapi": {"inline": document}, "base_url": f"http://{HOST}:{upstream_port}/v1", **TERMS}
+        gateway.admin("PUT", f"data-apis/{slug}", source)
+    gateway.admin("PUT", WORKSPACE, {"data_apis": list(documents)})
+    gateway.admin("POST", f"{WORKSPACE}/credits", {"amount_cents": int(CREDIT_CENTS), "idempotency_key": "loadtest"})
+
+
+def agent_config(picks: list[str]) -> shop_api.Json:
     # Without the built-in tools, the list has the same size in every version.
-    picks = {"tools": [pick], "exclude_tools": ["agnt_*", "escalate_to_human"], "rate_limit": RATE_LIMIT}
-    return mcp.Agent.of(gateway.admin("PUT", f"{WORKSPACE}/agents/{name}", picks))
+    return {"tools": picks, "exclude_tools": ["agnt_*", "escalate_to_human"], "rate_limit": RATE_LIMIT}
 
 
 def check_guards(gateway: Gateway, ledger: Ledger, agent: mcp.Agent, tool: str) -> None:
     """The figures count only if keys and arguments really are checked."""
-    replace(agent, key=agent.key[::-1]).list_tools().send(gateway.server.port, expected=401)
-    answer = agent.call(tool, shop_api.INVALID_ARGUMENTS).send(gateway.server.port)
+    replace(agent, key=agent.key[::-1]).list_tools().send(gateway.server.address, expected=401)
+    answer = agent.call(tool, shop_api.INVALID_ARGUMENTS).send(gateway.server.address)
     ledger.refused += 1
     expect(b"INVALID_ARGUMENTS" in answer.body and b"quantity" in answer.body, "a refusal of bad arguments", answer)
 
 
-def poll(bench: Bench, gateway: Gateway, public_id: str) -> Scenario:
-    request = shop_site.poll(public_id)
-    config = request.send(gateway.server.port)
-    expect({tool["name"] for tool in config.json()["tools"]} == shop_site.TOOLS_OF_PAGE, "the page's tools", config)
-    static = nginx.static(bench, request.target, config.body)
-    ours, theirs = (
-        Side(name, server, request.with_header("If-None-Match", request.send(server.port).headers["ETag"]), 304, b"")
-        for name, server in (("toolgate", gateway.server), ("nginx, static file", static))
-    )
-    return Scenario("Config poll, 304", ours, [theirs], target=1.25)
+@dataclass(frozen=True)
+class Stage:
+    """A toolgate, and what it takes to set up an nginx like it."""
+
+    bench: Bench
+    ledger: Ledger
+    gateway: Gateway
+    upstream_port: int
+    tls: Path | None = None
+
+    def config(self, public_id: str) -> Exchange:
+        request = shop_site.poll(public_id)
+        config = request.send(self.gateway.server.address)
+        expect({tool["name"] for tool in config.json()["tools"]} == shop_site.TOOLS_OF_PAGE, "the page's tools", config)
+        return Exchange(request, 200, config.body)
+
+    def files(self, exchange: Exchange, choices: tuple[str, ...] = nginx.FILE_SETTINGS) -> list[Side]:
+        target, body = exchange.request.target, exchange.body or b""
+        servers = {settings: nginx.static(self.bench, target, body, settings, self.tls) for settings in choices}
+        return [Side(f"nginx, {settings}", server, exchange) for settings, server in servers.items()]
+
+    def fresh_poll(self, public_id: str) -> Scenario:
+        def fresh(side: Side) -> Side:
+            etag = side.exchange.request.send(side.server.address).headers["ETag"]
+            return replace(side, exchange=Exchange(side.exchange.request.with_header("If-None-Match", etag), 304, b""))
+
+        config = self.config(public_id)
+        (static,) = self.files(config, nginx.FILE_SETTINGS[:1])
+        return Scenario("Config poll, 304", fresh(Side("toolgate", self.gateway.server, config)), [fresh(static)], 1.0)
+
+    def first_poll(self, public_id: str) -> Scenario:
+        config = self.config(public_id)
+        return Scenario("Config poll, 200", Side("toolgate", self.gateway.server, config), self.files(config), 1.0)
+
+    def listing(self, agent: mcp.Agent) -> Scenario:
+        request = agent.list_tools()
+        answer = request.send(self.gateway.server.address)
+        names = [tool["name"] for tool in result_of(answer).get("tools", [])]
+        expect(sorted(names) == sorted(shop_api.tools("shop", shop_api.NOUNS)), "the agent's tools", answer)
+        ours = Side("toolgate", self.gateway.server, Exchange(request, 200, answer.body))
+        theirs = self.files(Exchange(replace(request, method="GET"), 200, answer.body))
+        return Scenario(f"tools/list, {len(names)} tools, {len(answer.body) / 1e3:.0f} KB", ours, theirs, 1.1)
+
+    def call(self, agent: mcp.Agent) -> Scenario:
+        ours = self.priced_call(agent, shop_api.CALL_TOOL, shop_api.ANSWER)
+        proxy = nginx.proxy(self.bench, agent.path, self.upstream_port, shop_api.CALL_PATH, {}, tls=self.tls)
+        theirs = Side("nginx, proxy_pass", proxy, replace(ours.exchange, body=shop_api.ANSWER))
+        return Scenario("Priced call, 1 KB", ours, [theirs], 1.5)
+
+    def remote_call(self, agent: mcp.Agent) -> Scenario:
+        ours = self.priced_call(agent, shop_server.CALL_TOOL, shop_api.ANSWER)
+        headers = {"Mcp-Name": shop_server.OWN_TOOL}
+        proxy = nginx.proxy(self.bench, agent.path, self.upstream_port, shop_server.PATH, headers)
+        answer = shop_server.answer("tools/call", str(mcp.REQUEST_ID)).encode()
+        theirs = Side("nginx, proxy_pass", proxy, replace(ours.exchange, body=answer))
+        return Scenario("Priced call to an MCP server, 1 KB", ours, [theirs], 1.75)
+
+    def large_call(self, agent: mcp.Agent) -> Scenario:
+        ours = self.priced_call(agent, shop_api.LARGE_TOOL, shop_api.LARGE_ANSWER)
+        theirs = [
+            Side(
+                f"nginx, proxy_pass, {name}",
+                nginx.proxy(self.bench, agent.path, self.upstream_port, shop_api.LARGE_PATH, {}, settings),
+                replace(ours.exchange, body=shop_api.LARGE_ANSWER),
+            )
+            for name, settings in nginx.PROXY_SETTINGS.items()
+        ]
+        return Scenario("Priced call, 1 MB", ours, theirs, 3.0)
+
+    def priced_call(self, agent: mcp.Agent, tool: str, upstream_answer: bytes) -> Side:
+        exchange = checked_call(self.gateway.server.address, agent, tool, upstream_answer)
+        self.ledger.succeeded += 1
+        return Side("toolgate", self.gateway.server, exchange, is_billed=True)
 
 
-def listing(bench: Bench, gateway: Gateway, agent: mcp.Agent) -> Scenario:
-    request = agent.list_tools()
-    answer = request.send(gateway.server.port)
-    names = [tool["name"] for tool in result_of(answer).get("tools", [])]
-    expect(sorted(names) == sorted(shop_api.TOOLS), "the agent's tools", answer)
-    as_get = replace(request, method="GET")
-    baselines = [
-        Side(f"nginx, {settings}", nginx.static(bench, agent.path, answer.body, settings), as_get, 200, answer.body)
-        for settings in nginx.FILE_SETTINGS
-    ]
-    name = f"`tools/list`, {len(names)} tools, {len(answer.body) / 1e3:.1f} KB"
-    return Scenario(name, Side("toolgate", gateway.server, request, 200, answer.body), baselines, target=1.5)
-
-
-def call(bench: Bench, gateway: Gateway, ledger: Ledger, agent: mcp.Agent, upstream_port: int) -> Scenario:
-    ours = priced_call(gateway, ledger, agent, shop_api.CALL_TOOL)
-    proxy = nginx.proxy(bench, agent.path, upstream_port, shop_api.CALL_PATH, {})
-    theirs = Side("nginx, proxy_pass", proxy, ours.request, 200, shop_api.ANSWER)
-    return Scenario(f"Priced `tools/call`, {len(shop_api.ANSWER) / 1e3:.1f} KB", ours, [theirs], target=2.5)
-
-
-def remote_call(bench: Bench, gateway: Gateway, ledger: Ledger, agent: mcp.Agent, upstream_port: int) -> Scenario:
-    ours = priced_call(gateway, ledger, agent, shop_server.CALL_TOOL)
-    proxy = nginx.proxy(bench, agent.path, upstream_port, shop_server.PATH, {"Mcp-Name": shop_server.OWN_TOOL})
-    answer = shop_server.answer("tools/call", str(mcp.REQUEST_ID)).encode()
-    theirs = Side("nginx, proxy_pass", proxy, ours.request, 200, answer)
-    return Scenario(f"Priced remote `tools/call`, {len(shop_api.ANSWER) / 1e3:.1f} KB", ours, [theirs], target=2.5)
-
-
-def priced_call(gateway: Gateway, ledger: Ledger, agent: mcp.Agent, tool: str) -> Side:
+def checked_call(address: Address, agent: mcp.Agent, tool: str, upstream_answer: bytes) -> Exchange:
     request = agent.call(tool, shop_api.ARGUMENTS)
-    answer = request.send(gateway.server.port)
+    answer = request.send(address)
     result = result_of(answer)
-    expect(result.get("content") == shop_api.CONTENT and not result.get("isError"), "the upstream's answer", answer)
-    ledger.succeeded += 1
-    return Side("toolgate", gateway.server, request, 200, answer.body, is_billed=True)
+    is_right = result.get("content") == shop_api.content(upstream_answer) and not result.get("isError")
+    expect(is_right, "the upstream's answer", answer)
+    return Exchange(request, 200, answer.body)
 
 
 def result_of(answer: Answer) -> Any:
@@ -125,4 +180,4 @@ def result_of(answer: Answer) -> Any:
 
 def expect(holds: bool, what: str, answer: Answer) -> None:
     if not holds:
-        raise Failure(f"expected {what}, and toolgate answered {answer.body[:500]!r}")
+        raise Failure(f"expected {what}, and got {answer.body[:500]!r}")

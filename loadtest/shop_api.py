@@ -1,5 +1,7 @@
 """The data API that the agent uses: an OpenAPI document of 50 operations, and one call with its answer."""
 
+from collections.abc import Iterable
+
 from .client import compact
 
 Json = dict[str, object]
@@ -51,7 +53,15 @@ ANSWER = compact(
         "url": "https://shop.example/orders/ord_01J9ZK4T7M2Q8XWB5N3C6VHD0E",
     }
 )
-CONTENT = [{"type": "text", "text": ANSWER.decode()}]
+LARGE_TOOL = "data_shop_create_quote"
+LARGE_PATH = "/v1/stores/st_8f3k2m/quotes"
+LARGE_ANSWER = b"[%s]" % b",".join([ANSWER] * (1_000_000 // len(ANSWER) + 1))
+# Whatever starts like this is answered like `CALL_PATH`.
+FLEET_PATH = "/v1/stores/st_8f3k2m/kind"
+
+
+def content(answer: bytes) -> list[Json]:
+    return [{"type": "text", "text": answer.decode()}]
 
 
 def record(required: list[str], **properties: Json) -> Json:
@@ -108,13 +118,11 @@ def paths(noun: str) -> Json:
     }
 
 
-TOOLS = {
-    f"data_shop_{name}"
-    for noun in NOUNS
-    for name in (f"list_{noun}s", f"create_{noun}", f"get_{noun}", f"update_{noun}", f"cancel_{noun}")
-}
-DOCUMENT = {
-    "openapi": "3.1.0",
-    "info": {"title": "Shop", "version": "1"},
-    "paths": {path: item for noun in NOUNS for path, item in paths(noun).items()},
-}
+def document(nouns: Iterable[str]) -> Json:
+    items = {path: item for noun in nouns for path, item in paths(noun).items()}
+    return {"openapi": "3.1.0", "info": {"title": "Shop", "version": "1"}, "paths": items}
+
+
+def tools(slug: str, nouns: Iterable[str]) -> list[str]:
+    names = ("list_{}s", "create_{}", "get_{}", "update_{}", "cancel_{}")
+    return [f"data_{slug}_{name.format(noun)}" for noun in nouns for name in names]

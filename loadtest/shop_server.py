@@ -13,16 +13,20 @@ TOOL = {
     "description": "Create a customer's order",
     "inputSchema": shop_api.record(["store_id", "body"], store_id=shop_api.ID, **shop_api.OPTIONS, body=shop_api.DRAFT),
 }
+SERVER = {"name": "shop-orders", "version": "1.0.0"}
 # Every result of a modern server has these. The gateway must take the server's name out.
 COMMON = {
     "resultType": "complete",
-    "_meta": {"io.modelcontextprotocol/serverInfo": {"name": "shop-orders", "version": "1.0.0"}},
+    "_meta": {"io.modelcontextprotocol/serverInfo": SERVER},
 }
 CACHING = {"ttlMs": 3_600_000, "cacheScope": "private"}
-RESULTS = {
+RESULTS: dict[str, shop_api.Json] = {
+    # For peers that speak only the legacy protocol to their backends.
+    "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": SERVER},
+    "ping": {},
     "server/discover": {"supportedVersions": [mcp.VERSION], "capabilities": {"tools": {}}, **CACHING},
     "tools/list": {"tools": [TOOL], **CACHING},
-    "tools/call": {"content": shop_api.CONTENT, "isError": False},
+    "tools/call": {"content": shop_api.content(shop_api.ANSWER), "isError": False},
 }
 
 

@@ -50,5 +50,5 @@ BROWSER_HEADERS = {
 }
 
 
-def poll(public_id: str) -> Request:
-    return Request("GET", f"/api/sites/{public_id}/config?path={quote(PAGE, safe='')}", BROWSER_HEADERS)
+def poll(public_id: str, page: str = PAGE) -> Request:
+    return Request("GET", f"/api/sites/{public_id}/config?path={quote(page, safe='')}", BROWSER_HEADERS)

@@ -4,20 +4,16 @@ Each waiting call has a connection and an approval of its own. At the end of a r
 run. The callers of the rest hang up.
 """
 
-import resource
-import socket
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from http.client import HTTPResponse
 
 from . import Failure, mcp, shop_api
-from .client import HOST, TIMEOUT_SECONDS
 from .ledger import WORKSPACE, Ledger
 from .processes import Bench, wait_for
 from .rounds import Plan, Series, take_turn
 from .scenarios import RATE_LIMIT, Scenario
-from .wrk import Load
 
 CALLS = 1_000
 BUSY = """SELECT count(*), count(*) FILTER (WHERE state <> 'idle') FROM pg_stat_activity
@@ -33,9 +29,7 @@ class Outcome:
 
 
 def measure(bench: Bench, ledger: Ledger, scenario: Scenario, plan: Plan) -> Outcome:
-    gateway, side, load = ledger.gateway, scenario.toolgate, Load(plan.seconds, plan.connections)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 4 * CALLS), most_files))
+    gateway, side, load = ledger.gateway, scenario.toolgate, plan.load
     config = {"tools": ["data_shop_*"], "always_ask": ["*"], "approval_wait_seconds": 45, "rate_limit": RATE_LIMIT}
     agent = mcp.Agent.of(gateway.admin("PUT", f"{WORKSPACE}/agents/asker", config))
 
@@ -53,7 +47,7 @@ def measure(bench: Bench, ledger: Ledger, scenario: Scenario, plan: Plan) -> Out
         with ExitStack() as open_calls:
             callers = {}
             for note in map(str, range(CALLS)):
-                caller = socket.create_connection((HOST, gateway.server.port), TIMEOUT_SECONDS)
+                caller = gateway.server.address.connect()
                 callers[note] = open_calls.enter_context(caller)
                 arguments = {**shop_api.ARGUMENTS, "body": {**shop_api.ORDER, "note": note}}
                 caller.sendall(agent.call(shop_api.CALL_TOOL, arguments).encode())
@@ -66,7 +60,7 @@ def measure(bench: Bench, ledger: Ledger, scenario: Scenario, plan: Plan) -> Out
             gateway.admin("POST", f"{WORKSPACE}/approvals/{approval['id']}/approve")
             with HTTPResponse(callers[approval["arguments"]["body"]["note"]]) as response:
                 response.begin()
-                if (body := response.read()) != side.body:
+                if (body := response.read()) != side.exchange.body:
                     raise Failure(f"the approved call got {body[:500]!r}")
         ledger.succeeded += 1
         ledger.refused += CALLS - 1
