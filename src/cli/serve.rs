@@ -24,7 +24,7 @@ pub struct ServeFlags {
     /// The address to serve on
     #[arg(long, env = "TOOLGATE_LISTEN", default_value = "127.0.0.1:8080", value_name = "ADDR", value_parser = address)]
     listen: SocketAddr,
-    /// Serve the admin API and metrics here, and not on --listen
+    /// Serve the admin API, the dashboard and metrics here, and not on --listen
     #[arg(long, env = "TOOLGATE_ADMIN_LISTEN", value_name = "ADDR", value_parser = address)]
     admin_listen: Option<SocketAddr>,
     /// The URL at which agents and browsers reach this gateway [default: from --listen]

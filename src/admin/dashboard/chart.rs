@@ -16,7 +16,7 @@ const RANGES: [(&str, &str, i32, i64); 3] =
 pub async fn charts(visit: &Visit<'_>, agent: &str) -> Result<Markup, ApiError> {
     let (range, _, bars, hours) =
         RANGES.into_iter().find(|(range, ..)| visit.query.text("range") == Some(range)).unwrap_or(RANGES[0]);
-    let (by, key, label) = if hours == 1 { ("hour", "%FT%H:00:00Z", "%H:00") } else { ("day", "%F", "%-d %b") };
+    let (by, key, label) = if hours == 1 { ("hour", "%FT%H:00:00Z", "%a %H:00") } else { ("day", "%F", "%-d %b") };
     let now = Utc::now();
     let times: Vec<_> = (0..bars).rev().map(|back| now - TimeDelta::hours(hours) * back).collect();
     let sums = format!("usage/totals?agent={agent}&since={}", times[0].format(key));
@@ -59,7 +59,7 @@ fn chart(
                     rect.none[height(sums) == 0.0] x=(place * 10 + 1) y=(100.0 - tall) width="8" height=(tall) { title { (when) ": " (show(height(sums))) } }
                 }
             }
-            .axis { @for (when, _) in [bars.first(), bars.last()].into_iter().flatten() { small { (when) } } }
+            .axis title="In UTC" { @for (when, _) in [bars.first(), bars.last()].into_iter().flatten() { small { (when) } } }
         }
     }
 }
