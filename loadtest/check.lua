@@ -39,7 +39,7 @@ function init(args)
   end
 end
 
--- An empty request leaves its connection at rest. Once all are, a signal ends wrk's wait.
+-- Servers ignore an empty line, so it leaves its connection at rest. Once all are, a signal ends wrk's wait.
 function request()
   if now() < deadline then
     return message
@@ -49,7 +49,7 @@ function request()
     elapsed = now() - started
     ffi.C.kill(ffi.C.getpid(), SIGINT)
   end
-  return ""
+  return "\r\n"
 end
 
 local function is_result(body)

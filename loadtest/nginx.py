@@ -18,7 +18,7 @@ UNLIMITED = "keepalive_requests 1000000000; keepalive_timeout 1d;"
 FILE_SETTINGS = ("sendfile off", "sendfile on", "sendfile on; tcp_nopush on")
 PROXY_SETTINGS = {
     "buffered": "proxy_buffer_size 256k; proxy_buffers 8 256k; proxy_max_temp_file_size 0;",
-    "unbuffered": "proxy_buffer_size 256k; proxy_buffering off;",
+    "unbuffered": "proxy_buffer_size 256k; proxy_buffers 8 256k; proxy_buffering off;",
 }
 
 
