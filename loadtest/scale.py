@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
@@ -23,6 +23,7 @@ from .scenarios import agent_config
 
 SMALL = 100
 EDITS_PER_SECOND = 100
+EDITORS = 3
 # Every edit changes something.
 EDITS = count(1_000)
 
@@ -32,7 +33,7 @@ class Size:
     sites: int = 100_000
     operations: int = 1_000
     polls: int = 10_000_000
-    poll_rate: int = 30_000
+    poll_rate: int = 15_000
     idle_connections: int = 10_000
     saturated_seconds: int = 120
 
@@ -141,10 +142,12 @@ def tail_beside_edits(bench: Bench, fleet: Fleet, polls: Path, size: Size, plan:
     tails: dict[bool, list[float]] = {True: [], False: []}
     for is_editing in plan.orders("polls beside edits", list(tails)):
         started, numbers = time.monotonic(), count()
-        with repeating(partial(edit_in_time, started, numbers)) if is_editing else nullcontext():
+        with ExitStack() as editors:
+            for _ in range(EDITORS if is_editing else 0):
+                editors.enter_context(repeating(partial(edit_in_time, started, numbers)))
             run = pace.run(bench, fleet.ledger.gateway.server.address, polls, plan.load, size.poll_rate)
         tails[is_editing].append(run.p99_ms)
-        made += [next(numbers) / (time.monotonic() - started)] * is_editing
+        made += [next(numbers) / (time.monotonic() - started)] if is_editing else []
     name = f"p99 of {size.poll_rate:,} polls a second beside {median(made):.0f} edits a second"
     return Figure.ratio(name, tails[True], tails[False], "ms", 2)
 

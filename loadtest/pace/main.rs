@@ -18,6 +18,8 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
 const PATIENCE: Duration = Duration::from_secs(15);
+/// Requests fall due together this often. A timer for each would cost more than the request.
+const TICK: Duration = Duration::from_micros(500);
 
 struct Card<'a> {
     status: u16,
@@ -92,12 +94,15 @@ fn main() -> Outcome<()> {
         stream.set_nodelay(true)?;
         lines.push(Line { stream, buffer: Vec::new(), filled: 0, awaited: None });
     }
+    // For the server to accept them.
+    std::thread::sleep(Duration::from_millis(100));
     // By default, the kernel ends a wait up to 50 µs late.
     nix::sys::prctl::set_timerslack(1)?;
 
     let (mut random, mut latencies, mut sent, start) = (fastrand::Rng::with_seed(1), Vec::new(), 0, Instant::now());
     let next_due = |sent: u32| {
-        let offset = if rate > 0.0 { Duration::from_secs_f64(f64::from(sent) / rate) } else { start.elapsed() };
+        let on_schedule = || TICK * (f64::from(sent) / rate / TICK.as_secs_f64()) as u32;
+        let offset = if rate > 0.0 { on_schedule() } else { start.elapsed() };
         (offset < span).then(|| start + offset)
     };
     loop {

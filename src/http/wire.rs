@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use smallvec::SmallVec;
 
 /// Also of one line of a chunked body's framing.
-const MAX_HEAD_LEN: usize = 256 << 10;
+const MAX_HEAD_LEN: usize = 64 << 10;
 const MAX_HEADERS: usize = 128;
 
 /// What is wrong with a message. The connection cannot be used again.

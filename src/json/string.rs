@@ -1,9 +1,12 @@
 //! Writes text as a JSON string. The text is usually JSON itself, where every fifth byte is a quote, so a branch for
-//! each escape would mostly be mispredicted. Here every byte takes the same steps.
+//! each escape would mostly be mispredicted. Here one shuffle spreads eight bytes out around their backslashes.
 
-const BLOCK_LEN: usize = 64;
-/// Over what a block can become, and a power of two, so that a remainder shows the compiler that a store is in bounds.
-const SCRATCH_LEN: usize = 512;
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, u8x16};
+
+const BLOCK_LEN: usize = 256;
+/// What a block can become, and what the last store may write beyond that.
+const SCRATCH_LEN: usize = 6 * BLOCK_LEN + 16;
 
 /// What each byte becomes: up to six bytes, and in the last place their number.
 static SPELLINGS: [[u8; 8]; 256] = {
@@ -28,46 +31,82 @@ static SPELLINGS: [[u8; 8]; 256] = {
     table
 };
 
-/// With no early exit, this compiles to vector instructions.
-fn is_plain(bytes: &[u8]) -> bool {
-    !bytes.iter().fold(false, |found, byte| found | (*byte < b' ') | (*byte == b'"') | (*byte == b'\\'))
-}
+/// The letters of the short escapes, by the codes of their control characters.
+const LETTERS: [u8; 16] = *b"\0\0\0\0\0\0\0\0btn\0fr\0\0";
+
+/// For each set of escapes among eight bytes, the byte that goes to each place. `GAP` is where a backslash goes.
+static SPREADS: [[u8; 16]; 256] = {
+    const GAP: u8 = 0x80;
+    let (mut table, mut at) = ([[GAP; 16]; 256], 0);
+    while at < 256 * 8 {
+        let (escapes, byte) = (at / 8, at % 8);
+        table[escapes][byte + (escapes % (2 << byte)).count_ones() as usize] = byte as u8;
+        at += 1;
+    }
+    table
+};
 
 /// Appends `text`, quoted.
 pub fn write_string(out: &mut Vec<u8>, text: &str) {
     out.reserve(text.len() + 2);
     out.push(b'"');
-    if text.len() <= BLOCK_LEN && is_plain(text.as_bytes()) {
+    if text.len() <= 32 && text.bytes().all(|byte| SPELLINGS[usize::from(byte)][7] == 1) {
         out.extend_from_slice(text.as_bytes());
     } else {
-        let mut scratch = [0; SCRATCH_LEN + 8];
-        let (blocks, rest) = text.as_bytes().as_chunks::<BLOCK_LEN>();
-        for block in blocks {
-            out.extend_from_slice(if is_plain(block) { block } else { spell(block, &mut scratch) });
-        }
-        out.extend_from_slice(spell(rest, &mut scratch));
+        dispatch!(Level::new(), simd => escape(simd, out, text.as_bytes()));
     }
     out.push(b'"');
 }
 
-#[inline]
-fn spell<'s>(block: &[u8], scratch: &'s mut [u8; SCRATCH_LEN + 8]) -> &'s [u8] {
-    let mut len = 0;
-    for byte in block {
-        let spelling = &SPELLINGS[usize::from(*byte)];
-        scratch[len % SCRATCH_LEN..][..8].copy_from_slice(spelling);
-        len += usize::from(spelling[7]);
+#[inline(always)]
+fn escape<S: Simd>(simd: S, out: &mut Vec<u8>, text: &[u8]) {
+    let mut scratch = [0; SCRATCH_LEN];
+    for block in text.chunks(BLOCK_LEN) {
+        let ((vectors, rest), mut len) = (block.as_chunks::<16>(), 0);
+        for bytes in vectors {
+            let plain = u8x16::load_array_ref(simd, bytes);
+            let letters = u8x16::load_array(simd, LETTERS).swizzle_dyn_precise(plain);
+            let is_control = plain.simd_lt(b' ');
+            if (is_control & letters.simd_eq(0)).any_true() {
+                len += spell(bytes, &mut scratch[len..]);
+                continue;
+            }
+            let escapes = (is_control | plain.simd_eq(b'"') | plain.simd_eq(b'\\')).to_bitmask();
+            // A gap is shuffled to zero, so the second exclusive or leaves a backslash there.
+            let masked = is_control.select(letters, plain) ^ b'\\';
+            for half in [0, 8] {
+                let escapes = (escapes >> half) as u8;
+                let spread = u8x16::load_array_ref(simd, &SPREADS[usize::from(escapes)]) + half;
+                (masked.swizzle_dyn_precise(spread) ^ b'\\').store_slice(&mut scratch[len..len + 16]);
+                len += 8 + escapes.count_ones() as usize;
+            }
+        }
+        len += spell(rest, &mut scratch[len..]);
+        out.extend_from_slice(&scratch[..len]);
     }
-    &scratch[..len]
+}
+
+/// A byte at a time. Gives the length that they take.
+fn spell(bytes: &[u8], out: &mut [u8]) -> usize {
+    bytes.iter().fold(0, |len, byte| {
+        let spelling = &SPELLINGS[usize::from(*byte)];
+        out[len..len + 8].copy_from_slice(spelling);
+        len + usize::from(spelling[7])
+    })
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn every_character_in_every_place_is_written_as_serde_json_writes_it() {
+        let eight =
+            |escapes: usize| (0..8).map(move |at| [b"abcdefgh", b"\"\\\n\t\r\x08\x0c\""][escapes >> at & 1][at]);
+        let mixed =
+            String::from_utf8((0..256).flat_map(|escapes| eight(escapes).chain(eight(255 - escapes))).collect())
+                .unwrap();
         for letter in ('\0'..='\u{80}').chain(['é', '\u{2028}', '😀']) {
-            let alone = (0..140).map(|at| format!("{}{letter}{}", "a".repeat(at), "b".repeat(at % 70)));
-            for text in alone.chain([String::new(), letter.to_string().repeat(200)]) {
+            let alone = (0..300).map(|at| format!("{}{letter}{}", "a".repeat(at), "b".repeat(at % 70)));
+            for text in alone.chain([String::new(), letter.to_string().repeat(600), mixed.clone()]) {
                 let mut out = Vec::new();
                 super::write_string(&mut out, &text);
                 assert_eq!(out, serde_json::to_vec(&text).unwrap());

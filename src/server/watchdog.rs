@@ -111,6 +111,10 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        // The kernel takes one buffer by a shorter path, and a 304 is one.
+        if let [only] = slices {
+            return self.poll_write(context, only);
+        }
         let polled = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
         self.wrote(polled)
     }

@@ -21,7 +21,8 @@ use crate::store::{Store, StoreError, in_time};
 
 /// Also how soon other replicas learn of this one's spending, and this one of theirs.
 const INTERVAL: Duration = Duration::from_millis(250);
-const BATCH_LEN: u64 = 1 << 20;
+/// A writer that is behind takes this much at once. Each agent's sums are written once for a batch, so it then catches up.
+const BATCH_LEN: u64 = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum WriterError {

@@ -50,7 +50,10 @@ async fn an_upstream_may_answer_before_it_has_read_the_request() {
     let address = raw(async |mut stream| {
         let head = read_head(&mut stream).await;
         if head.starts_with("POST /items/refused") {
-            stream.write_all(b"HTTP/1.1 413 Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n").await.unwrap();
+            stream
+                .write_all(b"HTTP/1.1 413 Too Large\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
+                .await
+                .unwrap();
             return tokio::time::sleep(Duration::from_secs(60)).await;
         }
         let len: usize = head.rsplit_once("content-length: ").unwrap().1.trim().parse().unwrap();

@@ -115,6 +115,9 @@ impl Proposal {
     /// The counts come first, so that a long patch cannot push them out of sight.
     fn summary(&self) -> String {
         let [added, removed, lifted] = [&self.tools_added, &self.tools_removed, &self.approvals_lifted].map(Vec::len);
-        format!("would gain {added} and lose {removed} of its tools, and stop asking for {lifted}, by the patch {}", self.patch)
+        format!(
+            "would gain {added} and lose {removed} of its tools, and stop asking for {lifted}, by the patch {}",
+            self.patch
+        )
     }
 }
