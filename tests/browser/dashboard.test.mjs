@@ -3,6 +3,7 @@
 import assert from 'node:assert/strict';
 import { readFile } from 'node:fs/promises';
 import { describe, test } from 'node:test';
+import { setTimeout } from 'node:timers/promises';
 
 import axe from 'axe-core';
 
@@ -35,7 +36,7 @@ async function newPage(t, rig) {
     assert.deepEqual([...seen.errors, ...seen.messages.filter((message) => /Content Security Policy/.test(message))], []);
   });
   page.press = (name) => page.getByRole('button', { name, exact: true }).click();
-  page.follow = (name) => page.getByRole('link', { name, exact: true }).first().click();
+  page.follow = (name) => page.getByRole('link', { name, exact: true }).first().click().then(() => page.waitForLoadState());
   page.sees = (text) => page.getByText(text).first().waitFor();
   page.open = (path) => page.goto(`${rig.gateway.url}/dashboard/${path}`);
   return page;
@@ -79,6 +80,8 @@ describe('the dashboard', () => {
   test('a newcomer connects an API, gives an agent three tools, tries one and sees its cost', async (t) => {
     const [{ api }, { page, admin }] = [await startApi(t), await enter(t, 'newcomer')];
     await admin('POST', 'credits', { amount_cents: 100, idempotency_key: 'first' });
+    // On a slow line, where a page is there before its script.
+    await page.route('**/script.js', (route) => setTimeout(300).then(() => route.continue()));
     await page.follow('Connect an API');
     await page.locator('[name=slug]').fill('shop');
     await page.getByLabel('Or upload').setInputFiles({ name: 'a.json', mimeType: 'text/plain', buffer: Buffer.from(JSON.stringify(SPEC)) });

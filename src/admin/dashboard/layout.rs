@@ -48,7 +48,8 @@ fn document(title: &str, body: Markup) -> Markup {
                 title { (title) " · toolgate" }
                 link rel="stylesheet" href="/dashboard/style.css";
                 link rel="icon" href="/dashboard/icon.svg";
-                script type="module" src="/dashboard/script.js" {}
+                // No form can be sent before the script that sends it is there.
+                script type="module" blocking="render" src="/dashboard/script.js" {}
             }
             body { (body) }
         }

@@ -241,10 +241,12 @@ for (const picker of all('.picker')) {
   tally();
   const [search] = /** @type {HTMLInputElement[]} */ (all('[type=search]', picker));
   search?.addEventListener('keydown', (event) => event.key === 'Enter' && event.preventDefault());
-  search?.addEventListener('input', () => {
+  const narrow = () => {
     const wanted = search.value.toLowerCase().split(/\s+/);
     for (const { row, words } of rows) row.hidden = !wanted.every((word) => words.includes(word));
-  });
+  };
+  search?.addEventListener('input', narrow);
+  if (search?.value) narrow();
 }
 
 /** Adds and removes the children of each live part, by id. Those that stay are not touched, so typing goes on. */
