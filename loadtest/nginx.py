@@ -44,7 +44,7 @@ def upstream(bench: Bench) -> Server:
         location @mcp {{
             if ($rpc_id = "") {{ return 202; }}
             if ($http_mcp_name !~ "^({shop_server.OWN_TOOL})?$") {{ return 404; }}
-            {answers} return 404;
+            {answers} return 200 {quoted(shop_server.NO_METHOD)};
         }}"""
     members = r"""
         map $request_body $rpc_id { '~"id":(\d+|"[^"]+")' $1; }

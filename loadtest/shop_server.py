@@ -29,6 +29,8 @@ RESULTS: dict[str, shop_api.Json] = {
     "tools/call": {"content": shop_api.content(shop_api.ANSWER), "isError": False},
 }
 
+NO_METHOD = '{"jsonrpc":"2.0","id":$rpc_id,"error":{"code":-32601,"message":"no such method"}}'
+
 
 def answer(method: str, request_id: str) -> str:
     """`request_id` goes in as it is, so it can be a variable of nginx's."""
