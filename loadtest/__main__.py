@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -110,9 +110,9 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
     ledger = Ledger(gateway.start(bench, binary, upstream.port))
     prepared = scenarios.prepare(bench, ledger, upstream.port)
 
-    # The small ones go first, so that the peak of memory is theirs.
+    # The small ones go first, so the peak of memory is theirs. In short turns, the others would measure handshakes.
     asked = [key for key in REQUESTS if key in parts] or (SMALL_REQUESTS if "latency" in parts else ())
-    small = rounds.compare(bench, ledger, [prepared[key] for key in asked if key in SMALL_REQUESTS], plan)
+    small = rounds.compare(bench, ledger, [prepared[key] for key in asked if key in SMALL_REQUESTS], plan.finer())
     memory = report.memory(ledger.gateway.server.resident_bytes(peak=True))
     others = rounds.compare(bench, ledger, [prepared[key] for key in asked if key not in SMALL_REQUESTS], plan)
     yield from [report.comparison(small + others)] if asked else []
@@ -155,15 +155,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise Failure("missed the target for " + "; ".join(missed))
 
 
-def main() -> None:
+def run_to_the_end(work: Callable[[], None]) -> None:
     # An exception unwinds the stack, and that is what stops the servers and removes their files.
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
-        run(read_arguments())
+        work()
     except Failure as failure:
         sys.exit(f"loadtest: {failure}")
 
 
 if __name__ == "__main__":
-    main()
+    run_to_the_end(lambda: run(read_arguments()))

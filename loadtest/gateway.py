@@ -40,7 +40,8 @@ class Gateway:
         return {"Authorization": f"Bearer {self.env['TOOLGATE_ADMIN_TOKEN']}", "Content-Type": "application/json"}
 
 
-def start(bench: Bench, binary: Path, upstream_port: int) -> Gateway:
+def start(bench: Bench, binary: Path, upstream_port: int, *, gives_way: bool = True) -> Gateway:
+    """With `gives_way`, its PostgreSQL is moved to the load's core."""
     folder = Path(mkdtemp(prefix="toolgate-", dir=bench.folder))
     data, log = folder / "data", folder / "toolgate.log"
     env = {
@@ -61,7 +62,8 @@ def start(bench: Bench, binary: Path, upstream_port: int) -> Gateway:
     port = wait_for("toolgate to listen", 120, lambda: listening_port(process))
 
     postgres = Postgres.of(data)
-    family_steps_aside(postgres.pid, bench.load_core)
+    if gives_way:
+        family_steps_aside(postgres.pid, bench.load_core)
     return Gateway(Server(process, Address(port)), postgres, command, env)
 
 

@@ -138,7 +138,7 @@ def family_cpu_seconds(parent: int) -> float:
 
 
 def step_aside(pid: int, core: int) -> None:
-    """Moves a process to `core`, where it gives way at once to the load, as if it were on another machine."""
+    """Moves a process to `core`, at the lowest priority. A kernel that shares time by session still gives it some."""
     os.sched_setaffinity(pid, {core})
     os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
 

@@ -9,6 +9,7 @@ PostgreSQL's CPU covers the same span, so it leaves out checkpoints and vacuums 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import truediv
 from statistics import median
 from typing import TypeVar
 
@@ -30,6 +31,12 @@ class Plan:
 
     def warm_up(self) -> Load:
         return replace(self.load, seconds=self.load.seconds / 2, requests=self.load.requests // 2)
+
+    def finer(self) -> "Plan":
+        """A shared machine's speed changes within seconds, and short turns let two servers meet the same one."""
+        return (
+            self if self.is_quick else Plan(self.rounds * 5, replace(self.load, seconds=self.load.seconds / 5), False)
+        )
 
     def orders(self, what: str, turns: Sequence[T]) -> Iterator[T]:
         for number in range(self.rounds):
@@ -64,7 +71,8 @@ class Result:
     baselines: list[Series]
 
     def nginx(self) -> Series:
-        return min(self.baselines, key=Series.cpu_us)
+        """The set-up beside which toolgate does worst."""
+        return max(self.baselines, key=lambda theirs: median(map(truediv, self.toolgate.costs(), theirs.costs())))
 
     def figure(self) -> Figure:
         scenario = self.scenario

@@ -152,6 +152,8 @@ fn start_logging(format: Option<LogFormat>) {
     let is_terminal = std::io::stderr().is_terminal();
     let filter = EnvFilter::try_from_env("TOOLGATE_LOG").unwrap_or_else(|_| EnvFilter::new("error,toolgate=info"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    // Otherwise a log that cannot be written, as on a full disk, is a panic in whoever logs.
+    let logs = logs.log_internal_errors(false);
     match format.unwrap_or(if is_terminal { LogFormat::Text } else { LogFormat::Json }) {
         LogFormat::Text => logs.with_ansi(is_terminal).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
