@@ -22,10 +22,12 @@ from . import (
     own,
     pace,
     peers,
+    replicas,
     report,
     rounds,
     scale,
     scenarios,
+    soak,
     waiting,
 )
 from .figures import Section
@@ -35,7 +37,7 @@ from .processes import Bench, choose_cores
 
 SMALL_REQUESTS = ("304", "200", "list", "call", "remote")
 REQUESTS = (*SMALL_REQUESTS, "large", "304-tls", "304-h2", "call-tls", "call-h2")
-PARTS = (*REQUESTS, "latency", "waiting", "peers", "fleet")
+PARTS = (*REQUESTS, "latency", "waiting", "replicas", "peers", "fleet", "soak")
 
 
 def positive(text: str) -> int:
@@ -66,7 +68,7 @@ def part(text: str) -> str:
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="loadtest/run", description="Measure toolgate beside nginx, on loopback.")
     add = parser.add_argument
-    add("parts", type=part, nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all but the last two)")
+    add("parts", type=part, nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all but the last three)")
     add("--all", action="store_true", help="every part")
     add("--bin", type=file, metavar="PATH", help="the toolgate to measure (default: build the release binary)")
     add(
@@ -99,7 +101,7 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         posts = own.posts(arguments.agent, arguments.call, arguments.arguments) if arguments.agent else ()
         yield own.measure(bench, dict([*polls, *posts]), plan)
         return
-    parts = PARTS if arguments.all else arguments.parts or PARTS[:-2]
+    parts = PARTS if arguments.all else arguments.parts or PARTS[:-3]
     spec = compiling.Spec.read(arguments.spec) if arguments.spec else None
     binary = arguments.bin or install.release_binary("toolgate")
     pace.program()
@@ -121,6 +123,10 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         yield latency.measure(bench, ledger, small, plan)
     if "waiting" in parts:
         yield report.while_waiting(waiting.measure(bench, ledger, prepared["call"], plan))
+    if "replicas" in parts:
+        yield replicas.measure(bench, ledger, prepared["call"], plan)
+    if "soak" in parts:
+        yield soak.measure(bench, ledger, prepared, upstream.url(), plan)
     if "peers" in parts:
         yield peers.measure(bench, ledger, prepared, upstream.url(), plan)
     if "fleet" in parts:

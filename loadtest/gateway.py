@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
+from . import Failure
 from .client import HOST, Address, Request, compact
 from .postgres import Postgres
 from .processes import Bench, Process, Server, family_steps_aside, running, wait_for
@@ -32,9 +33,20 @@ class Gateway:
         request = Request(method, f"/admin/v1/{path}", self.headers(), b"" if body is None else compact(body))
         return request.send(self.server.address).json()
 
+    def metrics(self) -> str:
+        return Request("GET", "/metrics", self.headers()).send(self.server.address).body.decode()
+
     def metric(self, name: str) -> float:
-        text = Request("GET", "/metrics", self.headers()).send(self.server.address).body.decode()
-        return float(text.partition(f"\ntoolgate_{name} ")[2].split()[0])
+        return float(self.metrics().partition(f"\ntoolgate_{name} ")[2].split()[0])
+
+    def check_discretion(self, secrets: list[str], texts: dict[str, str]) -> None:
+        """Fails if a secret or a panic shows in its metrics, in a failure's row, in the audit log or in `texts`."""
+        texts = texts | {"the metrics": self.metrics()}
+        for rows in ("usage_logs row WHERE status <> 'success'", "audit_log row"):
+            texts[rows] = str(self.postgres.row(f"SELECT string_agg(row::text, '') FROM {rows}"))
+        own = [self.postgres.password, self.env["TOOLGATE_ADMIN_TOKEN"], self.env["TOOLGATE_SECRET_KEY"]]
+        if found := [name for name, text in texts.items() for word in [*secrets, *own, "panicked"] if word in text]:
+            raise Failure(f"a secret or a panic shows in {', '.join(found)}")
 
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.env['TOOLGATE_ADMIN_TOKEN']}", "Content-Type": "application/json"}
@@ -68,12 +80,13 @@ def start(bench: Bench, binary: Path, upstream_port: int, *, gives_way: bool = T
 
 
 @contextmanager
-def replica(bench: Bench, first: Gateway, tls: Path | None = None) -> Iterator[Gateway]:
+def replica(bench: Bench, first: Gateway, tls: Path | None = None, port: int = 0) -> Iterator[Gateway]:
     """Another toolgate on the same database. `tls` holds a certificate and its key."""
     folder = Path(mkdtemp(prefix="replica-", dir=bench.folder))
     env = first.env | {"DATABASE_URL": first.postgres.url(), "TOOLGATE_DATA_DIR": str(folder / "data")}
     env |= {"TOOLGATE_TLS_CERT": str(tls), "TOOLGATE_TLS_KEY": str(tls)} if tls else {}
-    with running(first.command, bench.server_core, folder / "toolgate.log", env) as process:
+    command = [f"{HOST}:{port}" if word == f"{HOST}:0" else word for word in first.command]
+    with running(command, bench.server_core, folder / "toolgate.log", env) as process:
         port = wait_for("a replica to listen", 600, lambda: listening_port(process))
         yield replace(first, server=Server(process, Address(port, bool(tls))), env=env)
 

@@ -29,7 +29,8 @@ class Ledger:
     def audit(self) -> None:
         self.wait_until_stored()
         rows, successes, cost = self.gateway.postgres.row(
-            "SELECT count(*), count(*) FILTER (WHERE status = 'success'), coalesce(sum(cost_cents), 0) FROM usage_logs"
+            f"""SELECT count(*), count(*) FILTER (WHERE status = 'success'), coalesce(sum(cost_cents), 0)
+            FROM usage_logs WHERE workspace_id = '{self.gateway.admin("GET", WORKSPACE)["id"]}'"""
         )
         balance = self.gateway.admin("GET", f"{WORKSPACE}/credits")["balance_cents"]
         owed = self.succeeded * PRICE_CENTS

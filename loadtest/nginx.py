@@ -39,6 +39,7 @@ def upstream(bench: Bench) -> Server:
         location = {shop_api.CALL_PATH} {{ {order} }}
         location ^~ {shop_api.FLEET_PATH} {{ {order} }}
         location = {shop_api.LARGE_PATH} {{ {guards} error_page 418 =200 /large.json; return 418; }}
+        location ^~ /echo/ {{ return 500 $http_authorization; }}
         location = /large.json {{ internal; root "{bench.folder}"; sendfile on; }}
         location = {shop_server.PATH} {{ {guards} echo_read_request_body; echo_exec @mcp; }}
         location @mcp {{
@@ -92,6 +93,13 @@ def proxy(
         {" ".join(f"proxy_set_header {name} {quoted(value)};" for name, value in fixed.items())}
     }}"""
     return start(bench, bench.server_core, location, pool, tls=tls)
+
+
+def balancer(bench: Bench, ports: list[int]) -> Server:
+    """As the manual sets it up. With nginx's default `max_fails`, a replica that is back would stay out for 10 s."""
+    servers = " ".join(f"server {HOST}:{port} max_fails=0;" for port in ports)
+    location = 'location / { proxy_pass http://toolgate; proxy_http_version 1.1; proxy_set_header Connection ""; }'
+    return start(bench, bench.load_core, location, f"upstream toolgate {{ {servers} keepalive 64; }}")
 
 
 def start(

@@ -49,6 +49,9 @@ class Server:
         self.process.check_alive()
         return cpu_seconds(self.process.child.pid)
 
+    def open_files(self) -> int:
+        return len(list(Path(f"/proc/{self.process.child.pid}/fd").iterdir()))
+
     def resident_bytes(self, *, peak: bool = False) -> int:
         self.process.check_alive()
         status = Path(f"/proc/{self.process.child.pid}/status").read_text()

@@ -3,8 +3,8 @@
 CREATE TABLE config_state (
     singleton boolean PRIMARY KEY DEFAULT true CHECK (singleton),
     revision bigint NOT NULL,
-    -- A known text, encrypted with the secret key, so that a wrong key is refused at start.
-    key_check bytea
+    -- A mark of each secret key that may have encrypted something here, so that a start without one is refused.
+    key_marks text[] NOT NULL DEFAULT '{}'
 );
 INSERT INTO config_state (revision) VALUES (0);
 

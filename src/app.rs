@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, bail};
 use base64::prelude::*;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -16,8 +16,9 @@ use crate::admin::{Admin, Door};
 use crate::approvals::{self, Gate, docket};
 use crate::config::{Digest, Secret, random_token};
 use crate::families::{BuiltIn, builder};
-use crate::gateway::{Gateway, Stats};
-use crate::server::{self, Control, Metrics, Surface, Worker};
+use crate::gateway::{Gateway, Stats, Traces};
+use crate::http::Shares;
+use crate::server::{self, Control, Identity, Listener, Metrics, Surface, Worker};
 use crate::snapshot::{Parts, Published, Reloader};
 use crate::store::embedded::Postgres;
 use crate::store::{CallPool, Cipher, DataDir, Store, feed, outbox};
@@ -43,6 +44,10 @@ pub struct Settings {
     pub secret_key: Option<String>,
     pub workers: usize,
     pub allow_egress: Vec<Rule>,
+    /// A URL that can hold a password.
+    pub egress_proxy: Option<String>,
+    pub upstream_ca: Option<PathBuf>,
+    pub otlp_endpoint: Option<url::Url>,
     pub allow_origins: Vec<String>,
     /// The certificate chain and the key.
     pub tls: Option<(PathBuf, PathBuf)>,
@@ -54,6 +59,7 @@ pub struct Settings {
     pub spool_limit: u64,
     pub max_request_len: usize,
     pub max_calls: u64,
+    pub max_buffered: u64,
     pub drain: Duration,
 }
 
@@ -71,6 +77,7 @@ pub struct App {
     tasks: JoinSet<()>,
     writer: (JoinHandle<()>, CancellationToken),
     spool: Arc<Spool>,
+    traces: Option<Traces>,
     // Dropped in this order: the server stops while the folder is still ours.
     postgres: Option<Postgres>,
     _data_dir: DataDir,
@@ -79,7 +86,14 @@ pub struct App {
 impl App {
     /// Everything short of accepting connections. What can fail at once, such as a port in use, is tried first.
     pub async fn start(settings: Settings) -> anyhow::Result<Self> {
-        let tls = settings.tls.as_ref().map(|(certificate, key)| server::acceptor(certificate, key)).transpose()?;
+        let identity = settings.tls.map(Identity::read).transpose()?;
+        let roots = settings.upstream_ca.as_deref().map(server::certificates).transpose()?.unwrap_or_default();
+        let proxy = settings.egress_proxy.map(|url| url.parse().map_err(|why| anyhow!("--egress-proxy: {why}")));
+        let egress = Egress::new(AddressPolicy(settings.allow_egress), proxy.transpose()?, roots)
+            .context("cannot use --upstream-ca")?;
+        let traces = settings.otlp_endpoint.map(Traces::new).transpose().context("cannot send traces")?;
+        let bind = |address| server::bind(address).with_context(|| format!("cannot listen on {address}"));
+        let tls = identity.clone().map(Identity::acceptor).transpose()?;
         let mut listeners =
             vec![(bind(settings.listen)?, Surface { public: true, admin: settings.admin_listen.is_none() })];
         if let Some(address) = settings.admin_listen {
@@ -117,7 +131,6 @@ impl App {
         let (writer, handle) = Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&wallets))
             .await
             .context("cannot replay the usage spool")?;
-        let egress = Egress::new(AddressPolicy(settings.allow_egress))?;
         let vault = Vault::new(store.clone(), egress.clone(), &public_url);
         let built_in = Arc::new(BuiltIn::new());
         let parts = Arc::new(Parts {
@@ -150,6 +163,8 @@ impl App {
         let draining = CancellationToken::new();
         let seats = settings.max_calls.div_ceil(2) as usize;
         let gate = Arc::new(Gate::new(Arc::clone(&call_pool), seats, draining.clone()));
+        // It lives as long as the process, so that a request need not count references to it.
+        let buffers = &*Box::leak(Box::new(Shares::new(settings.max_buffered)));
         let gateway = |stats: &Arc<Stats>| Gateway {
             published: Arc::clone(&published),
             tray: Tray::new(Arc::clone(&spool)),
@@ -165,7 +180,9 @@ impl App {
             stats: Arc::clone(stats),
             origins: origins.clone(),
             max_request_len: settings.max_request_len,
-            max_calls: settings.max_calls.div_ceil(settings.workers as u64),
+            calls: Shares::new(settings.max_calls.div_ceil(settings.workers as u64)),
+            buffers,
+            traces: traces.clone(),
         };
         // The first counts the calls that admins try out, and the others are the workers'.
         let stats: Vec<Arc<Stats>> = (0..=settings.workers).map(|_| Arc::default()).collect();
@@ -178,6 +195,7 @@ impl App {
             writer: handle.clone(),
             workbench: Arc::clone(&workbench),
             runner: Box::new(gateway(&stats[0])),
+            buffers,
             door: Door::new(tls.is_some()),
             token: Digest::of(&admin_token),
             public_url,
@@ -190,6 +208,7 @@ impl App {
 
         let mut tasks = JoinSet::new();
         tasks.spawn(reloader.run());
+        tasks.extend(identity.map(Identity::follow_files));
         tasks.spawn(admin.refresh_servers());
         tasks.spawn(sync_every_second(Arc::clone(&spool)));
         tasks.spawn(tidy_every_hour(store.clone(), settings.usage_retention_days));
@@ -218,6 +237,7 @@ impl App {
             tasks,
             writer,
             spool,
+            traces,
             postgres,
             _data_dir: data_dir,
         })
@@ -233,7 +253,8 @@ impl App {
         let mut acceptors = JoinSet::new();
         for (listener, surface) in std::mem::take(&mut self.listeners) {
             tracing::info!(address = %listener.local_addr()?, public = surface.public, admin = surface.admin, "listening");
-            acceptors.spawn(server::accept(listener, surface, self.tls.clone(), Arc::clone(&self.workers)));
+            let door = Listener { surface, tls: self.tls.clone(), workers: Arc::clone(&self.workers) };
+            acceptors.spawn(door.accept(listener, self.control.stopping.clone()));
         }
         let outcome = tokio::select! {
             () = stop => Ok(()),
@@ -243,7 +264,7 @@ impl App {
         };
         tracing::info!("stopping");
         self.control.stopping.cancel();
-        acceptors.shutdown().await;
+        while acceptors.join_next().await.is_some() {}
         outcome.and(self.shut_down().await)
     }
 
@@ -268,23 +289,17 @@ impl App {
         if self.spool.backlog() > 0 {
             tracing::warn!(bytes = self.spool.backlog(), "some usage is still in the spool; the next start stores it");
         }
-        tokio::task::spawn_blocking(move || drop(self.postgres)).await?;
+        tokio::task::spawn_blocking(move || {
+            self.traces.iter().for_each(Traces::finish);
+            drop(self.postgres);
+        })
+        .await?;
         if cut_off.is_none() {
             bail!("a worker panicked");
         }
         tracing::info!("stopped");
         Ok(())
     }
-}
-
-fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(4_096)
-    };
-    listen().with_context(|| format!("cannot listen on {address}"))
 }
 
 fn url_of(mut address: SocketAddr, is_tls: bool) -> String {

@@ -4,7 +4,7 @@ use http::HeaderMap;
 use uuid::Uuid;
 
 use super::Admin;
-use crate::config::{Digest, KeyScope};
+use crate::config::{Digest, KeyScope, WorkspaceId};
 use crate::http::{ApiError, bearer};
 use crate::json::clip;
 use crate::store::audit::Actor;
@@ -20,6 +20,11 @@ pub enum Caller {
 impl Caller {
     pub fn is_operator(&self) -> bool {
         matches!(self, Self::Operator)
+    }
+
+    /// The operator counts as a workspace of its own.
+    pub(super) fn workspace(&self) -> WorkspaceId {
+        WorkspaceId(if let Self::Workspace { id, .. } = self { *id } else { Uuid::nil() })
     }
 
     pub fn actor(&self) -> Actor {

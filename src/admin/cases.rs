@@ -19,7 +19,6 @@ fn docket(workspace: &Resource, topic: Topic) -> Docket {
 
 /// An answer is required, and a reason is not.
 fn reply(topic: Topic, request: &Request<'_>) -> Result<Option<String>, ApiError> {
-    request.query.allow(&[])?;
     let name = topic.reply_name();
     read_fields(&request.body, |fields| match fields.optional::<String>(name).filter(|text| !text.trim().is_empty()) {
         Some(text) if text.len() > MAX_REPLY_LEN => {
@@ -32,7 +31,6 @@ fn reply(topic: Topic, request: &Request<'_>) -> Result<Option<String>, ApiError
 
 impl Admin {
     pub(super) async fn cases(&self, workspace: &Resource, topic: Topic, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["status", "agent", "limit", "cursor"])?;
         let status = query.text("status").map(|given| serde_json::from_value(json!(given.to_lowercase()))).transpose();
         let status = status.map_err(|error| ApiError::invalid(format!("`status`: {error}")))?;
         let (agent, page) = (self.agent_of(workspace, query).await?, query.page()?);

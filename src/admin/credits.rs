@@ -16,7 +16,6 @@ impl Admin {
 
     /// The entries and the balance come from one database snapshot.
     pub(super) async fn ledger(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["limit", "cursor"])?;
         let (workspace, page) = (WorkspaceId(workspace.id), query.page()?);
         self.writer.catch_up().await;
         let db = &mut *self.store().read_only().await?;

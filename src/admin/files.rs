@@ -22,7 +22,6 @@ fn decoded(name: &str) -> Result<std::borrow::Cow<'_, str>, ApiError> {
 
 impl Admin {
     pub(super) async fn list_files(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["prefix", "limit", "cursor"])?;
         let (files, id, page) = (&self.workbench.files, WorkspaceId(workspace.id), query.page::<String>()?);
         let found =
             files.page(id, query.text("prefix").unwrap_or_default(), page.after.as_deref(), page.wanted()).await?;
@@ -31,13 +30,12 @@ impl Admin {
         Ok(answer)
     }
 
-    async fn file(&self, workspace: &Resource, name: &str, query: &Query) -> Result<File, ApiError> {
-        query.allow(&[])?;
+    async fn file(&self, workspace: &Resource, name: &str) -> Result<File, ApiError> {
         Ok(self.workbench.files.find(WorkspaceId(workspace.id), &decoded(name)?).await?)
     }
 
-    pub(super) async fn download(&self, workspace: &Resource, name: &str, query: &Query) -> Result<Response, ApiError> {
-        Ok(self.workbench.files.download(&self.file(workspace, name, query).await?).await?)
+    pub(super) async fn download(&self, workspace: &Resource, name: &str) -> Result<Response, ApiError> {
+        Ok(self.workbench.files.download(&self.file(workspace, name).await?).await?)
     }
 
     pub(super) async fn upload(
@@ -46,7 +44,6 @@ impl Admin {
         name: &str,
         request: Request<'_>,
     ) -> Result<Value, ApiError> {
-        request.query.allow(&[])?;
         let (headers, body) =
             request.stream.ok_or_else(|| ApiError::invalid("a file is sent as the request's body"))?;
         // Clients send these two when they have been told no type.
@@ -72,8 +69,8 @@ impl Admin {
         Ok(self.workbench.files.with_link(&self.workbench.files.put(new, chunks.boxed()).await?))
     }
 
-    pub(super) async fn delete_file(&self, workspace: &Resource, name: &str, query: &Query) -> Result<Value, ApiError> {
-        let file = self.file(workspace, name, query).await?;
+    pub(super) async fn delete_file(&self, workspace: &Resource, name: &str) -> Result<Value, ApiError> {
+        let file = self.file(workspace, name).await?;
         self.workbench.files.delete(&file).await?;
         Ok(json!({"name": file.name, "deleted": true}))
     }

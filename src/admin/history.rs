@@ -18,13 +18,11 @@ impl Admin {
         if workspace.is_none() {
             caller.must_be_operator("read the whole audit log")?;
         }
-        query.allow(&["limit", "cursor"])?;
         let page = query.page()?;
         Ok(page.answer(audit::page(&self.store().pool, workspace, page.after, page.wanted()).await?, |entry| entry.id))
     }
 
     pub(super) async fn deliveries(&self, endpoint: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["limit", "cursor"])?;
         let page = query.page()?;
         let deliveries = outbox::page(&self.store().pool, endpoint.id, page.after, page.wanted()).await?;
         Ok(page.answer(deliveries, |delivery| (delivery.created_at, delivery.id)))

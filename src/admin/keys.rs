@@ -47,7 +47,6 @@ impl Admin {
     }
 
     pub(super) async fn list_keys(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["limit", "cursor"])?;
         let page = query.page::<Uuid>()?;
         let keys = keys::page(&self.store().pool, workspace.id, page.after.unwrap_or_default(), page.wanted()).await?;
         Ok(page.answer(keys, |key| key.id))

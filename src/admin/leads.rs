@@ -29,14 +29,12 @@ async fn commit(
 
 impl Admin {
     pub(super) async fn leads(&self, list: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["status", "search", "limit", "cursor"])?;
         let (page, db) = (query.page::<String>()?, &mut *self.store().pool.acquire().await?);
         let leads = Leads(list.id).page(db, &filter(query), page.after.as_deref(), Some(page.wanted())).await?;
         Ok(page.answer(leads, |lead| lead.key.clone()))
     }
 
     pub(super) async fn export_leads(&self, list: &Resource, query: &Query) -> Result<Response, ApiError> {
-        query.allow(&["status", "search"])?;
         let (config, db): (LeadList, _) = (list.body()?, &mut *self.store().read_only().await?);
         let (names, leads) =
             (Leads(list.id).field_names(db).await?, Leads(list.id).page(db, &filter(query), None, None).await?);
@@ -44,7 +42,6 @@ impl Admin {
     }
 
     pub(super) async fn import_leads(&self, list: &Resource, request: Request<'_>) -> Result<Value, ApiError> {
-        request.query.allow(&["dry_run"])?;
         let (config, is_dry_run): (LeadList, _) = (list.body()?, request.query.flag("dry_run")?);
         let names = Leads(list.id).field_names(&mut *self.store().pool.acquire().await?).await?;
         let refusal = |cause: String| ApiError::invalid(format!("nothing was imported: {cause}"));
@@ -63,7 +60,6 @@ impl Admin {
     }
 
     pub(super) async fn delete_lead(&self, list: &Resource, request: Request<'_>) -> Result<Value, ApiError> {
-        request.query.allow(&["key"])?;
         let key = request.query.text("key").ok_or_else(|| ApiError::invalid("`key` is required"))?;
         let unknown = || ApiError::not_found("the list has no lead with that key");
         let mut transaction = self.store().pool.begin_with(BEGIN_WRITE).await?;

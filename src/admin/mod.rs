@@ -10,7 +10,9 @@ mod history;
 mod keys;
 mod leads;
 mod oauth;
+mod openapi;
 mod query;
+mod rekey;
 mod resources;
 mod routes;
 mod servers;
@@ -27,13 +29,14 @@ use serde_json::Value;
 
 pub use access::Caller;
 pub use dashboard::Door;
+pub use openapi::document as openapi;
 pub use query::Query;
 #[cfg(feature = "harness")]
 pub use routes::all_routes;
 use routes::{Reply, Request};
 
 use crate::config::Digest;
-use crate::http::{ApiError, Response, json_response, parse_body, read_request};
+use crate::http::{ApiError, Meter, Response, Shares, json_response, parse_body, read_request};
 use crate::json::decode_text;
 use crate::snapshot::{Parts, Published};
 use crate::store::Store;
@@ -54,6 +57,7 @@ pub struct Admin {
     pub writer: WriterHandle,
     pub workbench: Arc<Workbench>,
     pub runner: Box<dyn Runner>,
+    pub buffers: &'static Shares,
     pub door: Door,
     pub token: Digest,
     /// Without a slash at its end.
@@ -79,10 +83,11 @@ impl Admin {
         body: &mut Incoming,
     ) -> Result<Response, ApiError> {
         let path = request.uri.path().strip_prefix(prefix).ok_or_else(routes::no_route)?;
+        let meter = Meter::new(self.buffers, caller.workspace());
         let (body, stream) = if takes_file(&request.method, request.uri.path()) {
             (Value::Null, Some((request.headers, body)))
         } else {
-            let bytes = read_request(body, MAX_BODY_LEN).await?;
+            let bytes = read_request(body, MAX_BODY_LEN, Some(&meter)).await?;
             let body = tokio::task::block_in_place(move || match path.ends_with("/leads.csv") {
                 true => decode_text(&bytes).map(Value::from).map_err(|error| ApiError::invalid(error.to_string())),
                 false => parse_body(&bytes),

@@ -14,7 +14,6 @@ use crate::store::resources::{Collection, Kind, Resource};
 
 impl Admin {
     pub(super) async fn list(&self, caller: &Caller, collection: Collection, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["limit", "cursor"])?;
         let page = query.page::<String>()?;
         let rows = match caller {
             Caller::Workspace { slug, .. } if collection == Collection::WORKSPACES => {
@@ -49,10 +48,7 @@ impl Admin {
         let expected = expected
             .transpose()
             .map_err(|_| ApiError::invalid("`if_version`: expected a resource's `version`, or none"))?;
-        let options = Options { expected, ..Options::from_query(&request.query.with("if_version", None))? };
-        if options.prune && kind != Kind::Workspace {
-            return Err(ApiError::invalid("`prune` is for a workspace or a whole config"));
-        }
+        let options = Options { expected, ..Options::from_query(request.query)? };
         let collection = Collection { workspace: workspace.map(|workspace| workspace.id), kind };
         if kind == Kind::Workspace {
             request.caller.must_own(name)?;
@@ -153,14 +149,7 @@ impl Admin {
         self.put(workspace, row.kind, &row.slug, Request { body, query: &query, ..request }).await
     }
 
-    pub(super) async fn delete(
-        &self,
-        caller: &Caller,
-        collection: Collection,
-        name: &str,
-        query: &Query,
-    ) -> Result<Value, ApiError> {
-        query.allow(&[])?;
+    pub(super) async fn delete(&self, caller: &Caller, collection: Collection, name: &str) -> Result<Value, ApiError> {
         let mut edit = Edit::begin(self.store(), caller.actor()).await?;
         let row = collection.find(edit.db(), name).await?.ok_or_else(|| missing(collection, name))?;
         if row.kind == Kind::DataApi {

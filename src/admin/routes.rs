@@ -1,6 +1,7 @@
 //! The admin API's routes, as a plain list.
 //!
-//! In a pattern, `{name}` is any one segment, `{path}` is all the rest, and another word in braces is one of [`sections`].
+//! A pattern is a method, a path, the query parameters that it takes, and the name of its body in `openapi.yaml`.
+//! In a path, `{name}` is any one segment, `{path}` is all the rest, and another word in braces is one of [`sections`].
 
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, Method};
@@ -45,13 +46,15 @@ type Answer<'a> = BoxFuture<'a, Result<Reply, ApiError>>;
 
 struct Route<W> {
     pattern: &'static str,
+    summary: &'static str,
     handler: for<'a> fn(&'a Admin, &'a W, Place<'a>, Request<'a>) -> Answer<'a>,
 }
 
 macro_rules! routes {
-    (|$admin:ident, $within:ident, $at:ident, $request:ident| $($pattern:literal => $answer:expr,)*) => {
+    (|$admin:ident, $within:ident, $at:ident, $request:ident| $($pattern:literal: $summary:literal => $answer:expr,)*) => {
         &[$(Route {
             pattern: $pattern,
+            summary: $summary,
             #[allow(unused_variables, reason = "a route uses only some")]
             handler: |$admin, $within, $at, $request| Box::pin(async move { $answer.map(Reply::from) }),
         }),*]
@@ -59,76 +62,138 @@ macro_rules! routes {
 }
 
 const TOP: &[Route<()>] = routes! { |admin, within, at, r|
-    "POST apply" => Ok(admin.apply_document(r.caller, r.body, Options::from_query(r.query)?).await?.to_json()),
-    "GET export" => admin.export(r.caller, r.query).await,
-    "GET audit" => admin.audit(r.caller, None, r.query).await,
-    "GET data-apis" => admin.list(r.caller, Collection::DATA_APIS, r.query).await,
-    "GET data-apis/{name}" => admin.get(r.caller, admin.find(Collection::DATA_APIS, at.name).await?).await,
-    "PUT data-apis/{name}" => admin.put(None, data_apis(r.caller)?.kind, at.name, r).await,
-    "PATCH data-apis/{name}" => admin.patch(None, data_apis(r.caller)?.kind, at.name, r).await,
-    "GET data-apis/{name}/tools" => admin.data_api_tools(&admin.find(Collection::DATA_APIS, at.name).await?, r.query),
-    "DELETE data-apis/{name}" => admin.delete(r.caller, data_apis(r.caller)?, at.name, r.query).await,
-    "POST data-apis/{name}/refresh" => admin.refresh(None, admin.find(data_apis(r.caller)?, at.name).await?, r).await,
-    "POST data-apis/{name}/connect" => admin.connect_link(&admin.find(data_apis(r.caller)?, at.name).await?).await,
-    "DELETE data-apis/{name}/connect" =>
+    "POST apply?dry_run&prune&refresh config": "Apply a whole config in one transaction" =>
+        Ok(admin.apply_document(r.caller, r.body, Options::from_query(r.query)?).await?.to_json()),
+    "GET export": "Export the config, without secrets" =>
+        admin.export(r.caller).await,
+    "GET audit?limit&cursor": "List the audit log" =>
+        admin.audit(r.caller, None, r.query).await,
+    "POST rekey": "Encrypt all credentials with the first secret key" =>
+        admin.rekey(r.caller).await,
+    "GET data-apis?limit&cursor": "List data APIs" =>
+        admin.list(r.caller, Collection::DATA_APIS, r.query).await,
+    "GET data-apis/{name}": "Read a data API" =>
+        admin.get(r.caller, admin.find(Collection::DATA_APIS, at.name).await?).await,
+    "PUT data-apis/{name}?dry_run&refresh&if_version resource": "Create or replace a data API" =>
+        admin.put(None, data_apis(r.caller)?.kind, at.name, r).await,
+    "PATCH data-apis/{name}?dry_run&refresh&if_version patch": "Change part of a data API" =>
+        admin.patch(None, data_apis(r.caller)?.kind, at.name, r).await,
+    "GET data-apis/{name}/tools?schema": "List a data API's tools" =>
+        admin.data_api_tools(&admin.find(Collection::DATA_APIS, at.name).await?, r.query),
+    "DELETE data-apis/{name}": "Delete a data API" =>
+        admin.delete(r.caller, data_apis(r.caller)?, at.name).await,
+    "POST data-apis/{name}/refresh?dry_run": "Fetch its spec again" =>
+        admin.refresh(None, admin.find(data_apis(r.caller)?, at.name).await?, r).await,
+    "POST data-apis/{name}/connect": "Make an OAuth connect link" =>
+        admin.connect_link(&admin.find(data_apis(r.caller)?, at.name).await?).await,
+    "DELETE data-apis/{name}/connect": "Drop its OAuth grant" =>
         admin.disconnect(r.caller, &admin.find(data_apis(r.caller)?, at.name).await?).await,
-    "GET workspaces" => admin.list(r.caller, Collection::WORKSPACES, r.query).await,
-    "GET workspaces/{name}" => admin.get(r.caller, admin.workspace(r.caller, at.name).await?).await,
-    "PUT workspaces/{name}" => admin.put(None, Kind::Workspace, at.name, r).await,
-    "PATCH workspaces/{name}" => admin.patch(None, Kind::Workspace, at.name, r).await,
-    "DELETE workspaces/{name}" => {
+    "GET workspaces?limit&cursor": "List workspaces" =>
+        admin.list(r.caller, Collection::WORKSPACES, r.query).await,
+    "GET workspaces/{name}": "Read a workspace" =>
+        admin.get(r.caller, admin.workspace(r.caller, at.name).await?).await,
+    "PUT workspaces/{name}?dry_run&refresh&if_version&prune resource": "Create or replace a workspace, and the children that it names" =>
+        admin.put(None, Kind::Workspace, at.name, r).await,
+    "PATCH workspaces/{name}?dry_run&refresh&if_version&prune patch": "Change part of a workspace" =>
+        admin.patch(None, Kind::Workspace, at.name, r).await,
+    "DELETE workspaces/{name}": "Delete a workspace with all that it holds" => {
         r.caller.must_be_operator("delete a workspace")?;
-        admin.delete(r.caller, Collection::WORKSPACES, at.name, r.query).await
+        admin.delete(r.caller, Collection::WORKSPACES, at.name).await
     },
 };
 
 /// Under `workspaces/{ws}/`. A handler is given the workspace, which the caller is known to own by then.
 const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, at, r|
-    "GET {children}" => admin.list(r.caller, at.collection(ws)?, r.query).await,
-    "GET {children}/{name}" => admin.get(r.caller, at.row(admin, ws).await?).await,
-    "PUT {children}/{name}" => admin.put(Some(ws), at.collection(ws)?.kind, at.name, r).await,
-    "PATCH {children}/{name}" => admin.patch(Some(ws), at.collection(ws)?.kind, at.name, r).await,
-    "DELETE {children}/{name}" => admin.delete(r.caller, at.collection(ws)?, at.name, r.query).await,
-    "POST {sources}/{name}/refresh" => admin.refresh(Some(ws), at.row(admin, ws).await?, r).await,
-    "POST {sources}/{name}/connect" => admin.connect_link(&at.row(admin, ws).await?).await,
-    "DELETE {sources}/{name}/connect" => admin.disconnect(r.caller, &at.row(admin, ws).await?).await,
-    "GET mcp-servers/{name}/changes" => admin.server_changes(&at.row(admin, ws).await?, r.query).await,
-    "POST mcp-servers/{name}/accept" => admin.accept_changes(r.caller, &at.row(admin, ws).await?, &r.body).await,
-    "GET tools" => admin.tools(ws, r.query),
-    "GET agents/{name}/tools" => admin.agent_tools(&at.row(admin, ws).await?, r.query).await,
-    "POST agents/{name}/call" => admin.try_tool(&at.row(admin, ws).await?, r).await,
-    "GET sites/{name}/preview" => admin.preview_site(&at.row(admin, ws).await?, r.query),
-    "GET webhooks/{name}/deliveries" => admin.deliveries(&at.row(admin, ws).await?, r.query).await,
-    "GET lead-lists/{name}/leads" => admin.leads(&at.row(admin, ws).await?, r.query).await,
-    "DELETE lead-lists/{name}/leads" => admin.delete_lead(&at.row(admin, ws).await?, r).await,
-    "GET lead-lists/{name}/leads.csv" => admin.export_leads(&at.row(admin, ws).await?, r.query).await,
-    "POST lead-lists/{name}/leads.csv" => admin.import_leads(&at.row(admin, ws).await?, r).await,
-    "GET files" => admin.list_files(ws, r.query).await,
-    "GET files/{path}" => admin.download(ws, at.name, r.query).await,
-    "PUT files/{path}" => admin.upload(ws, at.name, r).await,
-    "DELETE files/{path}" => admin.delete_file(ws, at.name, r.query).await,
-    "GET keys" => admin.list_keys(ws, r.query).await,
-    "POST keys" => admin.add_key(r.caller, ws, &r.body).await,
-    "DELETE keys/{name}" => admin.revoke_key(r.caller, ws, at.name).await,
-    "GET credits" => admin.credits(ws).await,
-    "POST credits" => admin.add_credits(r.caller, ws, &r.body).await,
-    "GET credits/ledger" => admin.ledger(ws, r.query).await,
-    "GET usage" => admin.usage(ws, r.query).await,
-    "GET usage/hourly" => admin.hourly_usage(ws, r.query).await,
-    "GET usage/totals" => admin.usage_totals(ws, r.query).await,
-    "GET usage.csv" => admin.export_usage(ws, r.query).await,
-    "GET sessions" => admin.sessions(ws, r.query).await,
-    "GET compute-usage" => admin.compute_usage(ws, r.query).await,
-    "GET audit" => admin.audit(r.caller, Some(ws.id), r.query).await,
-    "GET {cases}" => admin.cases(ws, at.topic()?, r.query).await,
-    "GET {cases}/{name}" => admin.case(ws, at.topic()?, at.name).await,
-    "POST approvals/{name}/approve" => admin.decide(ws, at.topic()?, at.name, Status::Approved, r).await,
-    "POST approvals/{name}/deny" => admin.decide(ws, at.topic()?, at.name, Status::Denied, r).await,
-    "POST escalations/{name}/answer" => admin.decide(ws, at.topic()?, at.name, Status::Answered, r).await,
-    "POST config-requests/{name}/accept" => admin.decide(ws, at.topic()?, at.name, Status::Accepted, r).await,
-    "POST config-requests/{name}/reject" => admin.decide(ws, at.topic()?, at.name, Status::Rejected, r).await,
-    "POST proposals/{name}/accept" => admin.accept_proposal(ws, at.name, r).await,
-    "POST proposals/{name}/reject" => admin.decide(ws, at.topic()?, at.name, Status::Rejected, r).await,
+    "GET {children}?limit&cursor": "List them" =>
+        admin.list(r.caller, at.collection(ws)?, r.query).await,
+    "GET {children}/{name}": "Read one" =>
+        admin.get(r.caller, at.row(admin, ws).await?).await,
+    "PUT {children}/{name}?dry_run&refresh&if_version resource": "Create or replace one" =>
+        admin.put(Some(ws), at.collection(ws)?.kind, at.name, r).await,
+    "PATCH {children}/{name}?dry_run&refresh&if_version patch": "Change part of one" =>
+        admin.patch(Some(ws), at.collection(ws)?.kind, at.name, r).await,
+    "DELETE {children}/{name}": "Delete one" =>
+        admin.delete(r.caller, at.collection(ws)?, at.name).await,
+    "POST {sources}/{name}/refresh?dry_run": "Fetch its spec or its tools again" =>
+        admin.refresh(Some(ws), at.row(admin, ws).await?, r).await,
+    "POST {sources}/{name}/connect": "Make an OAuth connect link" =>
+        admin.connect_link(&at.row(admin, ws).await?).await,
+    "DELETE {sources}/{name}/connect": "Drop its OAuth grant" =>
+        admin.disconnect(r.caller, &at.row(admin, ws).await?).await,
+    "GET mcp-servers/{name}/changes?limit&cursor": "List the changed tools that wait" =>
+        admin.server_changes(&at.row(admin, ws).await?, r.query).await,
+    "POST mcp-servers/{name}/accept accepted": "Accept changed tools" =>
+        admin.accept_changes(r.caller, &at.row(admin, ws).await?, &r.body).await,
+    "GET tools?schema": "List the tools that agents may pick" =>
+        admin.tools(ws, r.query),
+    "GET agents/{name}/tools?schema": "List an agent's tools, with their use" =>
+        admin.agent_tools(&at.row(admin, ws).await?, r.query).await,
+    "POST agents/{name}/call call": "Call a tool as the agent" =>
+        admin.try_tool(&at.row(admin, ws).await?, r).await,
+    "GET sites/{name}/preview?path": "Show the config that a path gets" =>
+        admin.preview_site(&at.row(admin, ws).await?, r.query),
+    "GET webhooks/{name}/deliveries?limit&cursor": "List an endpoint's deliveries" =>
+        admin.deliveries(&at.row(admin, ws).await?, r.query).await,
+    "GET lead-lists/{name}/leads?status&search&limit&cursor": "List leads" =>
+        admin.leads(&at.row(admin, ws).await?, r.query).await,
+    "DELETE lead-lists/{name}/leads?key": "Delete a lead" =>
+        admin.delete_lead(&at.row(admin, ws).await?, r).await,
+    "GET lead-lists/{name}/leads.csv?status&search": "Export leads" =>
+        admin.export_leads(&at.row(admin, ws).await?, r.query).await,
+    "POST lead-lists/{name}/leads.csv?dry_run csv": "Import leads" =>
+        admin.import_leads(&at.row(admin, ws).await?, r).await,
+    "GET files?prefix&limit&cursor": "List files" =>
+        admin.list_files(ws, r.query).await,
+    "GET files/{path}": "Download a file" =>
+        admin.download(ws, at.name).await,
+    "PUT files/{path} file": "Upload or replace a file" =>
+        admin.upload(ws, at.name, r).await,
+    "DELETE files/{path}": "Delete a file" =>
+        admin.delete_file(ws, at.name).await,
+    "GET keys?limit&cursor": "List keys" =>
+        admin.list_keys(ws, r.query).await,
+    "POST keys key": "Add a key" =>
+        admin.add_key(r.caller, ws, &r.body).await,
+    "DELETE keys/{name}": "Revoke a key" =>
+        admin.revoke_key(r.caller, ws, at.name).await,
+    "GET credits": "Read the balance" =>
+        admin.credits(ws).await,
+    "POST credits top_up": "Add credits" =>
+        admin.add_credits(r.caller, ws, &r.body).await,
+    "GET credits/ledger?limit&cursor": "List top-ups and hourly charges" =>
+        admin.ledger(ws, r.query).await,
+    "GET usage?status&session&agent&tool&since&until&limit&cursor": "List calls, newest first" =>
+        admin.usage(ws, r.query).await,
+    "GET usage/hourly?agent&tool&since&until&limit&cursor": "List hourly sums" =>
+        admin.hourly_usage(ws, r.query).await,
+    "GET usage/totals?by&agent&tool&since&until": "Sum the calls" =>
+        admin.usage_totals(ws, r.query).await,
+    "GET usage.csv?status&session&agent&tool&since&until": "Export calls" =>
+        admin.export_usage(ws, r.query).await,
+    "GET sessions?agent&session&limit&cursor": "List sessions" =>
+        admin.sessions(ws, r.query).await,
+    "GET compute-usage?agent&session&limit&cursor": "List reports of model usage" =>
+        admin.compute_usage(ws, r.query).await,
+    "GET audit?limit&cursor": "List the audit log" =>
+        admin.audit(r.caller, Some(ws.id), r.query).await,
+    "GET {cases}?status&agent&limit&cursor": "List them, newest first" =>
+        admin.cases(ws, at.topic()?, r.query).await,
+    "GET {cases}/{name}": "Read one" =>
+        admin.case(ws, at.topic()?, at.name).await,
+    "POST approvals/{name}/approve reason": "Approve a held call" =>
+        admin.decide(ws, at.topic()?, at.name, Status::Approved, r).await,
+    "POST approvals/{name}/deny reason": "Deny a held call" =>
+        admin.decide(ws, at.topic()?, at.name, Status::Denied, r).await,
+    "POST escalations/{name}/answer answer": "Answer an agent's question" =>
+        admin.decide(ws, at.topic()?, at.name, Status::Answered, r).await,
+    "POST config-requests/{name}/accept reason": "Mark a request as accepted" =>
+        admin.decide(ws, at.topic()?, at.name, Status::Accepted, r).await,
+    "POST config-requests/{name}/reject reason": "Reject a request" =>
+        admin.decide(ws, at.topic()?, at.name, Status::Rejected, r).await,
+    "POST proposals/{name}/accept reason": "Accept a proposal, and apply it" =>
+        admin.accept_proposal(ws, at.name, r).await,
+    "POST proposals/{name}/reject reason": "Reject a proposal" =>
+        admin.decide(ws, at.topic()?, at.name, Status::Rejected, r).await,
 };
 
 /// What a segment of a pattern stands for.
@@ -145,14 +210,39 @@ fn section_of(kind: Kind) -> String {
     kind.section().replace('_', "-")
 }
 
-/// Every route, with only `{ws}`, `{name}` and `{path}` left open.
-#[cfg(feature = "harness")]
-pub fn all_routes() -> Vec<String> {
-    let nested = IN_WORKSPACE.iter().filter_map(|route| route.pattern.split_once(' ')).flat_map(|(method, path)| {
+#[derive(Clone, Copy)]
+pub struct Outline {
+    pub method: &'static str,
+    path: &'static str,
+    query: &'static str,
+    /// Empty if it takes none.
+    pub body: &'static str,
+    pub summary: &'static str,
+}
+
+impl Outline {
+    pub fn parameters(self) -> impl Iterator<Item = &'static str> {
+        self.query.split_terminator('&')
+    }
+}
+
+impl<W> Route<W> {
+    fn outline(&self) -> Outline {
+        let split = |text: &'static str, at| text.split_once(at).unwrap_or((text, ""));
+        let (method, rest) = split(self.pattern, ' ');
+        let (target, body) = split(rest, ' ');
+        let (path, query) = split(target, '?');
+        Outline { method, path, query, body, summary: self.summary }
+    }
+}
+
+/// Every route, after its path with only `{ws}`, `{name}` and `{path}` left open.
+pub fn all_routes() -> Vec<(String, Outline)> {
+    let nested = IN_WORKSPACE.iter().map(Route::outline).flat_map(|outline @ Outline { path, .. }| {
         let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
-        sections(first).into_iter().map(move |section| format!("{method} workspaces/{{ws}}/{section}{rest}"))
+        sections(first).into_iter().map(move |section| (format!("workspaces/{{ws}}/{section}{rest}"), outline))
     });
-    TOP.iter().map(|route| route.pattern.to_owned()).chain(nested).collect()
+    nested.chain(TOP.iter().map(Route::outline).map(|outline| (outline.path.to_owned(), outline))).collect()
 }
 
 /// The first two segments of a matched path.
@@ -204,7 +294,7 @@ impl Admin {
         };
         let mut allowed = Vec::new();
         for route in routes {
-            let Some((method, path)) = route.pattern.split_once(' ') else { continue };
+            let outline @ Outline { method, path, .. } = route.outline();
             let (wanted, is_open) = (path.split('/').count(), path.ends_with("{path}"));
             if !(segments.len() == wanted || (is_open && segments.len() > wanted))
                 || !path.split('/').zip(segments).all(fits)
@@ -212,6 +302,7 @@ impl Admin {
                 continue;
             }
             if request.method == method {
+                request.query.allow(&Vec::from_iter(outline.parameters()))?;
                 let section = segments.first().copied().unwrap_or_default();
                 let name = &segments[1..if is_open { segments.len() } else { wanted.min(2) }].join("/");
                 return (route.handler)(self, within, Place { section, name }, request).await;

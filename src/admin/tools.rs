@@ -30,7 +30,6 @@ fn describe((tool, definition): (&Tool, &[u8]), query: &Query) -> Value {
 }
 
 fn listed<'a>(tools: impl Iterator<Item = (&'a Tool, &'a [u8])>, query: &Query) -> Result<Value, ApiError> {
-    query.allow(&["schema"])?;
     Ok(Value::from_iter([(
         "items",
         tokio::task::block_in_place(|| Value::from_iter(tools.map(|tool| describe(tool, query)))),
@@ -79,7 +78,6 @@ impl Admin {
 
     /// It is approved, priced and logged as the agent's own.
     pub(super) async fn try_tool(&self, row: &Resource, request: Request<'_>) -> Result<Value, ApiError> {
-        request.query.allow(&[])?;
         let (name, arguments) = read_fields(&request.body, |fields| {
             let arguments = fields.optional("arguments").unwrap_or(json!({}));
             Some((fields.required::<String>("name")?, arguments))
@@ -94,7 +92,6 @@ impl Admin {
 
     /// What a visitor of `?path=` is given.
     pub(super) fn preview_site(&self, row: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["path"])?;
         let SiteState { public_id } = row.state()?;
         let site = self.published.load().sites.get(&public_id).cloned().ok_or_else(not_served)?;
         let path = query.text("path").unwrap_or("/").as_bytes();

@@ -13,13 +13,10 @@ use crate::usage::report::{self, By, Filter, LoggedCall};
 use crate::usage::sessions::{self, Session};
 use crate::usage::{LATENCY_BOUNDS_MS, compute};
 
-const PARAMETERS: [&str; 8] = ["status", "session", "agent", "tool", "since", "until", "limit", "cursor"];
 const MAX_EXPORTED: i64 = 100_000;
-const BY_SESSION: [&str; 4] = ["agent", "session", "limit", "cursor"];
 
 impl Admin {
     pub(super) async fn usage(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&PARAMETERS)?;
         let statuses = ["success", "error"].into_iter().chain(FailureCode::ALL.map(FailureCode::as_str));
         let status = query.text("status").map(|given| {
             let unknown = || ApiError::invalid("`status`: expected success, error, or an error's code such as TIMEOUT");
@@ -32,7 +29,6 @@ impl Admin {
     }
 
     pub(super) async fn hourly_usage(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&PARAMETERS[2..])?;
         let page = query.page::<(DateTime<Utc>, Uuid, String)>()?;
         let filter = self.filter(workspace, query).await?;
         let before = page.after.as_ref().map(|(hour, agent, tool)| (*hour, *agent, tool.as_str()));
@@ -54,7 +50,6 @@ impl Admin {
             "latency_ms",
             "session_id",
         ];
-        query.allow(&PARAMETERS[..6])?;
         let (mut rows, mut query) = (vec![COLUMNS.map(str::to_owned)], query.with("limit", Some("1000")));
         loop {
             let page = self.usage(workspace, &query).await?;
@@ -77,7 +72,6 @@ impl Admin {
     }
 
     pub(super) async fn usage_totals(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["by", "agent", "tool", "since", "until"])?;
         let by = match query.text("by") {
             Some("tool") => By::Tool,
             Some("hour") => By::Hour,
@@ -91,7 +85,6 @@ impl Admin {
     }
 
     pub(super) async fn sessions(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&BY_SESSION)?;
         let (page, Filter { workspace, agent, session, .. }) = (query.page()?, self.filter(workspace, query).await?);
         let found = sessions::page(
             &self.store().pool,
@@ -105,7 +98,6 @@ impl Admin {
     }
 
     pub(super) async fn compute_usage(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&BY_SESSION)?;
         let (page, Filter { workspace, agent, session, .. }) = (query.page()?, self.filter(workspace, query).await?);
         let found = compute::page(&self.store().pool, workspace, agent, session.as_deref(), page.after, page.wanted());
         Ok(page.answer(found.await?, |report| report.id))

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use sqlx::PgConnection;
 
-use super::{Admin, Caller, Query};
+use super::{Admin, Caller};
 use crate::config::Digest;
 use crate::families::api::{SourceState, SpecOrigin};
 use crate::http::ApiError;
@@ -82,8 +82,7 @@ impl Admin {
     }
 
     /// All that the caller may apply, from one database snapshot.
-    pub(super) async fn export(&self, caller: &Caller, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&[])?;
+    pub(super) async fn export(&self, caller: &Caller) -> Result<Value, ApiError> {
         let db = &mut *self.store().read_only().await?;
         let mut config = Map::new();
         let workspaces = match caller {

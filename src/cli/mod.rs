@@ -11,7 +11,7 @@ use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
 use crate::approvals::Topic;
@@ -91,6 +91,8 @@ enum Command {
         #[command(flatten)]
         server: Server,
     },
+    /// Encrypt all stored credentials again, with the first key of the server's TOOLGATE_SECRET_KEY
+    Rekey(Server),
     /// Validate a config file offline
     Check { file: PathBuf },
     /// Show the connection tools that a spec would give, offline
@@ -103,6 +105,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print the config file's JSON Schema, for editors
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn run() -> ExitCode {
@@ -142,6 +148,13 @@ impl Command {
             Self::Escalation(scope) => scope.run(Topic::Escalation).await,
             Self::Request(scope) => scope.run(Topic::ConfigRequest).await,
             Self::Proposal(scope) => scope.run(Topic::Proposal).await,
+            Self::Rekey(server) => server.rekey().await,
+            Self::Schema => print(&format!("{:#}\n", crate::config::schema())),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "toolgate", &mut script);
+                print(&String::from_utf8(script)?)
+            }
             Self::Check { file } => inspect::check(&file).await,
             Self::Openapi { spec, slug, json } => inspect::openapi(&spec, &slug, json),
         }

@@ -134,6 +134,11 @@ impl Server {
         print(&to_yaml(&self.send(Method::GET, "export", &Value::Null).await?))
     }
 
+    pub async fn rekey(&self) -> anyhow::Result<()> {
+        let count = &self.send(Method::POST, "rekey", &Value::Null).await?["encrypted"];
+        print(&format!("Encrypted {count} values again. Only the first key is needed now.\n"))
+    }
+
     pub async fn connect(&self, workspace: &Slug, source: &Slug, is_server: bool) -> anyhow::Result<()> {
         let ask = async |section| {
             self.send(Method::POST, &format!("workspaces/{workspace}/{section}/{source}/connect"), &Value::Null).await

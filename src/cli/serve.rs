@@ -39,10 +39,19 @@ pub struct ServeFlags {
     /// Let tools call these addresses, besides public ones; repeatable
     #[arg(long, env = "TOOLGATE_ALLOW_EGRESS", value_name = "CIDR[:PORT]", value_delimiter = ',')]
     pub allow_egress: Vec<Rule>,
+    /// Reach upstreams through this HTTP proxy. One with a password belongs in the variable
+    #[arg(long, env = "TOOLGATE_EGRESS_PROXY", value_name = "URL", hide_env_values = true)]
+    egress_proxy: Option<String>,
+    /// PEM certificates of authorities to trust for upstreams, besides the system's
+    #[arg(long, env = "TOOLGATE_UPSTREAM_CA", value_name = "FILE")]
+    upstream_ca: Option<PathBuf>,
+    /// Send a span for each tool call to this OTLP/HTTP collector. The OTEL_* variables set the rest
+    #[arg(long, env = "TOOLGATE_OTLP_ENDPOINT", value_name = "URL", value_parser = http_url)]
+    otlp_endpoint: Option<Url>,
     /// Let pages of this origin call agents' endpoints, besides those of the public URL; repeatable
     #[arg(long, env = "TOOLGATE_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = http_url)]
     allow_origin: Vec<Url>,
-    /// A PEM certificate chain, to serve HTTPS
+    /// A PEM certificate chain, to serve HTTPS. A renewed one is served with no restart
     #[arg(long, env = "TOOLGATE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
     /// The certificate's PEM key
@@ -69,6 +78,9 @@ pub struct ServeFlags {
     /// The most tool calls in flight, shared evenly among the workers
     #[arg(long, env = "TOOLGATE_MAX_CALLS", default_value = "10000", value_name = "N", value_parser = value_parser!(u64).range(1..))]
     max_calls: u64,
+    /// The most that large requests and answers in flight may hold together
+    #[arg(long, env = "TOOLGATE_MAX_BUFFERED_MB", default_value = "1024", value_name = "MB", value_parser = value_parser!(u32).range(1..))]
+    max_buffered_mb: u32,
     /// How long requests in flight may go on after SIGTERM
     #[arg(long, env = "TOOLGATE_DRAIN_SECONDS", default_value = "20", value_name = "SECONDS")]
     drain_seconds: u16,
@@ -100,6 +112,9 @@ impl ServeFlags {
             secret_key: variable("TOOLGATE_SECRET_KEY"),
             workers: self.workers.map_or_else(cores, usize::from),
             allow_egress: self.allow_egress,
+            egress_proxy: self.egress_proxy.filter(|url| !url.is_empty()),
+            upstream_ca: self.upstream_ca,
+            otlp_endpoint: self.otlp_endpoint,
             allow_origins: self.allow_origin.iter().map(|url| url.origin().ascii_serialization()).collect(),
             tls: self.tls_cert.zip(self.tls_key),
             files_url: self.files_url,
@@ -109,6 +124,7 @@ impl ServeFlags {
             spool_limit: u64::from(self.spool_limit_mb) << 20,
             max_request_len: (self.max_request_mb as usize) << 20,
             max_calls: self.max_calls,
+            max_buffered: u64::from(self.max_buffered_mb) << 20,
             drain: Duration::from_secs(self.drain_seconds.into()),
         }
     }

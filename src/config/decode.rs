@@ -41,12 +41,15 @@ pub trait Decode: Sized {
 pub struct Reader {
     path: String,
     pub problems: Vec<Problem>,
+    /// The keys that were asked for and not given.
+    #[cfg(test)]
+    pub absent: Vec<String>,
 }
 
 impl Reader {
     /// The value may be used only when there are no problems.
     pub fn read<T: Decode>(value: &Value, path: &str) -> (Option<T>, Vec<Problem>) {
-        let mut reader = Self { path: path.to_owned(), problems: Vec::new() };
+        let mut reader = Self { path: path.to_owned(), ..Self::default() };
         (T::decode(value, &mut reader), reader.problems)
     }
 
@@ -140,6 +143,8 @@ impl Fields<'_> {
     /// `None` when the key is absent, null or wrong.
     pub fn with<T>(&mut self, key: &'static str, read: impl FnOnce(&Value, &mut Reader) -> Option<T>) -> Option<T> {
         self.known.push(key);
+        #[cfg(test)]
+        self.reader.absent.extend((!self.has(key)).then(|| member_path(&self.reader.path, key)));
         let value = self.members.get(key).filter(|value| !value.is_null())?;
         self.reader.at(key, |reader| read(value, reader))
     }

@@ -9,13 +9,13 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use memchr::memmem::Finder;
 use tokio::sync::mpsc;
 
-use super::Gateway;
 use super::call::{Caller, Unaccounted, call};
 use super::delivery::{Detachable, with_events};
+use super::{Gateway, traces};
 use crate::config::{AgentId, Digest, WorkspaceId};
 use crate::families::search;
 use crate::http::gzip::{self, Gzipped};
-use crate::http::{ApiError, Body, JSON, Response, bearer, json_response, parse_body, read_request, respond};
+use crate::http::{ApiError, Body, JSON, Meter, Response, bearer, json_response, parse_body, read_request, respond};
 use crate::json::{self, Json, Tape};
 use crate::mcp::{self, Era, FailureCode, Message, Request, RpcError, close_answer, open_answer};
 use crate::snapshot::Snapshot;
@@ -113,12 +113,13 @@ async fn post(
     if !agent.is_enabled {
         return Err(ApiError::forbidden("this agent is disabled"));
     }
-    let body = read_request(body, gateway.max_request_len).await?;
+    let meter = gateway.meter(&agent);
+    let body = (read_request(body, gateway.max_request_len, Some(&meter)).await?, meter);
 
     let outlives_caller = !mcp::declares_modern(&request.headers);
     // A search of the bytes spares all other requests the channel.
     static PROGRESS: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#""progressToken""#));
-    let may_stream = PROGRESS.find(&body).is_some() && mcp::accepts_events(&request.headers);
+    let may_stream = PROGRESS.find(&body.0).is_some() && mcp::accepts_events(&request.headers);
     let (sender, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
     let work = Detachable::new(
         answer(Arc::clone(gateway), agent, std::mem::take(&mut request.headers), body, sender),
@@ -131,7 +132,7 @@ async fn post(
 }
 
 async fn take_report(gateway: &Gateway, agent: &Agent, body: impl Upload) -> Result<Response, ApiError> {
-    let report = Report::read(&parse_body(&read_request(body, MAX_REPORT_LEN).await?)?)?;
+    let report = Report::read(&parse_body(&read_request(body, MAX_REPORT_LEN, None).await?)?)?;
     Ok(json_response(StatusCode::OK, &report.record(&gateway.services.db, agent.workspace, agent.id).await?))
 }
 
@@ -139,7 +140,7 @@ async fn answer(
     gateway: Arc<Gateway>,
     agent: Arc<Agent>,
     headers: HeaderMap,
-    body: Bytes,
+    (body, _meter): (Bytes, Meter),
     events: Option<mpsc::Sender<Vec<u8>>>,
 ) -> Result<Response, ApiError> {
     let (mut scratch, nested_calls) = (Vec::new(), 0.into());
@@ -150,6 +151,7 @@ async fn answer(
         depth: 0,
         nested_calls: &nested_calls,
         events: events.as_ref(),
+        trace: None,
     };
     let (status, body) = match Tape::parse(&body, &mut scratch) {
         Err(error) => rejection(&RpcError::unparseable(&error), None),
@@ -215,7 +217,8 @@ async fn answer_message(
                 return Ok(rejection(&error, Some(id)));
             }
             let (mut out, forwarded) = (open_answer(2_048), search::forwarded(request, picks));
-            let caller = Caller { session: request.session(headers), ..caller };
+            let trace = caller.gateway.traces.as_ref().map(|_| traces::of_caller(request, headers));
+            let caller = Caller { session: request.session(headers), trace: trace.as_ref(), ..caller };
             let written = match call(caller, forwarded.unwrap_or(request), &mut out).await {
                 Ok(Ok(())) => Ok(()),
                 // A name inside the arguments is the model's to correct, so that comes back as a result.
@@ -234,7 +237,7 @@ async fn answer_message(
         }
     };
     close_answer(&mut out, id);
-    Ok((StatusCode::OK, out.into()))
+    Ok((StatusCode::OK, caller.gateway.meter(caller.agent).until_sent(out).into()))
 }
 
 /// Its messages run at once, and each takes a token of the rate limit.
@@ -265,7 +268,7 @@ async fn answer_batch(caller: Caller<'_>, batch: Json<'_>, headers: &HeaderMap) 
         return (StatusCode::ACCEPTED, Body::default());
     }
     out.push(b']');
-    (StatusCode::OK, out.into())
+    (StatusCode::OK, caller.gateway.meter(caller.agent).until_sent(out).into())
 }
 
 fn rejection(error: &RpcError, id: Option<Json<'_>>) -> (StatusCode, Body) {

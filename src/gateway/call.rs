@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
+use opentelemetry::Context;
 use serde_json::Value;
 use tokio::sync::mpsc::Sender;
 use uuid::Uuid;
 
 use super::Gateway;
 use super::entry::{Entry, Payment};
-use crate::http::ApiError;
+use crate::http::{ApiError, NO_ROOM};
 use crate::json::{Tape, clip, nearest};
 use crate::mcp::{Call, Failure, FailureCode, write_failure};
 use crate::tool::{Agent, Host, Invocation, Runner, Tool};
@@ -30,6 +31,8 @@ pub struct Caller<'a> {
     pub depth: u8,
     pub nested_calls: &'a AtomicU32,
     pub events: Option<&'a Sender<Vec<u8>>>,
+    /// The span that the call is part of, if traces are on.
+    pub trace: Option<&'a Context>,
 }
 
 /// A call that cannot have its usage row, and so gets no result.
@@ -46,13 +49,16 @@ pub async fn call(caller: Caller<'_>, call: Call<'_>, out: &mut Vec<u8>) -> Resu
             "the usage spool is full or cannot be written, so calls are refused; nothing was run",
         ));
     }
-    if gateway.stats.calls_in_flight.load(Relaxed) >= gateway.max_calls {
+    if !gateway.calls.has_room(agent.workspace) {
         return Err(Unaccounted::NotRun("too many calls are in flight; nothing was run"));
     }
+    if !gateway.buffers.has_room(agent.workspace) {
+        return Err(Unaccounted::NotRun(NO_ROOM));
+    }
     let (tool, session) = (agent.picks.tools.get(call.name).map(|tool| &**tool), sessions::id(caller.session));
-    let (mut entry, start) = (Entry::open(gateway, agent, call, tool, session.unwrap_or_default()), out.len());
+    let (mut entry, start) = (Entry::open(caller, call, tool, session.unwrap_or_default()), out.len());
     let outcome = match (tool, session) {
-        (Some(tool), Some(session)) => run(caller, tool, call, session, out).await,
+        (Some(tool), Some(session)) => run(caller, entry.trace.as_ref(), tool, call, session, out).await,
         (None, _) => Err(unknown_tool(agent, call.name)),
         (_, None) => Err(Failure::invalid_arguments(format!(
             "a session's id is one line of at most {} bytes",
@@ -69,6 +75,7 @@ pub async fn call(caller: Caller<'_>, call: Call<'_>, out: &mut Vec<u8>) -> Resu
 
 async fn run<'a>(
     caller: Caller<'a>,
+    trace: Option<&Context>,
     tool: &Tool,
     call: Call<'_>,
     session: &str,
@@ -92,8 +99,9 @@ async fn run<'a>(
     if let Some(approval) = approval {
         Box::pin(gateway.gate.use_up(approval)).await?;
     }
-    let (services, client) = (&gateway.services, &gateway.client);
-    tool.handler.run(Invocation { call, agent, session, services, host: &caller, client, events }, out).await?;
+    let (services, client, meter) = (&gateway.services, &gateway.client, &gateway.meter(agent));
+    let host = &Caller { trace, ..caller };
+    tool.handler.run(Invocation { call, agent, session, services, host, client, meter, events }, out).await?;
     Ok((credits, budget))
 }
 
@@ -157,8 +165,15 @@ impl Runner for Gateway {
     ) -> BoxFuture<'a, Result<Vec<u8>, ApiError>> {
         Box::pin(async move {
             let (arguments, mut out, nested_calls) = (Tape::from_value(arguments), Vec::new(), 0.into());
-            let caller =
-                Caller { gateway: self, agent, session: &[], depth: 0, nested_calls: &nested_calls, events: None };
+            let caller = Caller {
+                gateway: self,
+                agent,
+                session: &[],
+                depth: 0,
+                nested_calls: &nested_calls,
+                events: None,
+                trace: None,
+            };
             match call(caller, Call::nested(name, arguments.root()), &mut out).await {
                 Ok(Ok(())) => {}
                 Ok(Err(failure)) => write_failure(&mut out, failure)

@@ -51,7 +51,7 @@ impl<F: Work> Drop for Detachable<F> {
 
 /// The work's own answer if it sends no notification. Otherwise a stream, which drives the work as it is read.
 pub async fn with_events<F: Work>(work: Detachable<F>, events: Receiver<Vec<u8>>) -> Result<Response, ApiError> {
-    let mut telling = Telling { work, events, outcome: None, is_done: false };
+    let mut telling = Telling { work, events, outcome: None, is_done: false, answer: None };
     std::future::poll_fn(|context| {
         telling.advance(context);
         if telling.is_done || !telling.events.is_empty() { Poll::Ready(()) } else { Poll::Pending }
@@ -76,6 +76,8 @@ struct Telling<F: Work> {
     events: Receiver<Vec<u8>>,
     outcome: Option<F::Output>,
     is_done: bool,
+    /// Kept until the stream is dropped, so that it counts as unsent for as long as its event does.
+    answer: Option<Body>,
 }
 
 impl<F: Work> Telling<F> {
@@ -97,7 +99,8 @@ impl<F: Work> Stream for Telling<F> {
         if !self.is_done {
             return Poll::Pending;
         }
-        let mut answer = self.outcome.take().and_then(Result::ok).map(Response::into_body);
-        Poll::Ready(answer.as_mut().map(|body| event(&body.copy_to_bytes(body.remaining()))))
+        self.answer = self.outcome.take().and_then(Result::ok).map(Response::into_body);
+        // A call's answer is one piece.
+        Poll::Ready(self.answer.as_ref().map(|answer| event(answer.chunk())))
     }
 }

@@ -4,9 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::{Duration, Instant, SystemTime};
 
+use opentelemetry::Context;
 use uuid::Uuid;
 
-use super::Gateway;
+use super::call::Caller;
+use super::{Gateway, traces};
 use crate::config::Cents;
 use crate::mcp::{Call, FailureCode};
 use crate::tool::{Agent, Tool};
@@ -25,18 +27,19 @@ pub struct Entry<'a> {
     arguments: String,
     result: String,
     started: Instant,
+    pub trace: Option<Context>,
     is_closed: bool,
 }
 
 impl<'a> Entry<'a> {
     pub fn open(
-        gateway: &'a Gateway,
-        agent: &'a Agent,
+        Caller { gateway, agent, trace, .. }: Caller<'a>,
         call: Call<'a>,
         tool: Option<&'a Tool>,
         session: &'a str,
     ) -> Self {
         gateway.stats.calls_in_flight.fetch_add(1, Relaxed);
+        gateway.calls.take(agent.workspace, 1);
         let provider = tool.map_or("unknown", |tool| &tool.provider);
         let (arguments, result) =
             (if agent.records_payloads { call.arguments.to_json() } else { String::new() }, String::new());
@@ -49,6 +52,7 @@ impl<'a> Entry<'a> {
             arguments,
             result,
             started: Instant::now(),
+            trace: gateway.traces.as_ref().map(|traces| traces.open(trace, tool)),
             is_closed: false,
         }
     }
@@ -97,6 +101,7 @@ impl<'a> Entry<'a> {
             payment: outcome.ok(),
             failure,
             latency,
+            trace: self.trace.as_ref(),
         }
     }
 }
@@ -117,6 +122,7 @@ struct Filed<'a> {
     payment: Option<Payment<'a>>,
     failure: Option<FailureCode>,
     latency: Duration,
+    trace: Option<&'a Context>,
 }
 
 impl Drop for Filed<'_> {
@@ -124,12 +130,15 @@ impl Drop for Filed<'_> {
         let Gateway { stats, tray, .. } = self.gateway;
         if !tray.commit(&self.receipt) {
             let error_code = self.failure.get_or_insert(FailureCode::InternalError).as_str();
-            tray.spool.strand(&Row { cost: Cents::ZERO, error_code, ..self.row });
+            (self.row.cost, self.row.error_code) = (Cents::ZERO, error_code);
+            tray.spool.strand(&self.row);
         } else if let Some((credits, budget)) = self.payment.take() {
             credits.spend();
             budget.spend(self.row.day());
         }
         stats.count_call(self.failure, self.latency);
+        self.trace.inspect(|trace| traces::close(trace, &self.row));
+        self.gateway.calls.give_back(self.row.workspace, 1);
         stats.calls_in_flight.fetch_sub(1, Relaxed);
     }
 }

@@ -7,15 +7,18 @@ mod entry;
 mod packer;
 pub mod site;
 mod stats;
+mod traces;
 
 use std::sync::Arc;
 
 pub use packer::Packer;
 pub use stats::{Route, Stats};
+pub use traces::Traces;
 
 use crate::approvals::Gate;
+use crate::http::{Meter, Shares};
 use crate::snapshot::Published;
-use crate::tool::Services;
+use crate::tool::{Agent, Services};
 use crate::upstream::Client;
 use crate::usage::Tray;
 
@@ -31,6 +34,15 @@ pub struct Gateway {
     /// The values of `Origin` that may reach an agent's endpoint.
     pub origins: Vec<String>,
     pub max_request_len: usize,
-    /// This worker's share of the calls that may be in flight.
-    pub max_calls: u64,
+    /// This worker's part of the calls that may be in flight.
+    pub calls: Shares,
+    /// The large bodies of all workers.
+    pub buffers: &'static Shares,
+    pub traces: Option<Traces>,
+}
+
+impl Gateway {
+    fn meter(&self, agent: &Agent) -> Meter {
+        Meter::new(self.buffers, agent.workspace)
+    }
 }

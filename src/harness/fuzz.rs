@@ -6,17 +6,18 @@ use http::header::IF_NONE_MATCH;
 use http::{HeaderMap, HeaderValue};
 use serde_json::Value;
 
-use crate::config::{Config, Reader};
+use crate::config::{AgentId, Cents, Config, Reader, WorkspaceId};
 use crate::http::wire::{Head, read_in_steps};
 use crate::json::{self, Repeats, Tape, read_document};
 use crate::mcp::{self, Era, EventReader, Heard, Message};
 use crate::openapi::{Catalog, Checker, Mender, Shaping};
 use crate::sites::{PathPattern, Patterns};
+use crate::usage::{Row, decode_all};
 use crate::workspace::leads::sheet;
 
 pub type Property = fn(&[u8]);
 
-pub const TARGETS: [(&str, Property); 10] = [
+pub const TARGETS: [(&str, Property); 11] = [
     ("config", config),
     ("http1", http1),
     ("if_none_match", if_none_match),
@@ -26,6 +27,7 @@ pub const TARGETS: [(&str, Property); 10] = [
     ("path_pattern", path_pattern),
     ("remote", remote),
     ("request", request),
+    ("spool", spool),
     ("sse", sse),
 ];
 
@@ -242,5 +244,35 @@ pub fn leads(data: &[u8]) {
     let read = sheet::read(&list, &[], &text);
     if !text.contains(['"', '\r']) {
         assert_eq!(sheet::read(&list, &[], &text.replace('\n', "\r\n")), read);
+    }
+}
+
+/// Whatever lies between two records, even what a checksum vouches for, both are read, wherever the file is cut.
+pub fn spool(data: &[u8]) {
+    let text = String::from_utf8_lossy(&data[..data.len().min(2_000)]);
+    let [id, workspace, agent] = [1, 2, 3].map(uuid::Uuid::from_u128);
+    let row = Row {
+        id,
+        workspace: WorkspaceId(workspace),
+        agent: AgentId(agent),
+        created_at: 4,
+        cost: Cents(5),
+        latency_ms: 6,
+        provider: "",
+        tool: &text[..text.floor_char_boundary(128)],
+        error_code: "",
+        session: "",
+        arguments: &text,
+        result: "",
+    };
+    let record = row.encode();
+    let vouched = [&(data.len() as u16).to_le_bytes()[..], &crc32fast::hash(data).to_le_bytes(), data].concat();
+    for between in [data, &vouched, &record[..data.len() % record.len()]] {
+        let file = [&record, between, &record].concat();
+        let whole = decode_all(&file, true);
+        assert_eq!((whole.rows.first(), whole.rows.last(), whole.consumed), (Some(&row), Some(&row), file.len()));
+        assert!(whole.rows.len() >= 2 && whole.damaged <= between.len());
+        let start = decode_all(&file[..crc32fast::hash(data) as usize % file.len()], false);
+        assert_eq!([start.rows, decode_all(&file[start.consumed..], true).rows].concat(), whole.rows);
     }
 }

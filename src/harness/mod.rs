@@ -8,11 +8,15 @@ pub mod rig;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-pub use crate::admin::all_routes;
 use crate::families::{BuiltIn, builder};
 pub use crate::store::DataDir;
 pub use crate::store::embedded::Postgres;
 use crate::tool::Picks;
+
+/// Each as a method and a path under `/admin/v1/`.
+pub fn all_routes() -> Vec<String> {
+    crate::admin::all_routes().into_iter().map(|(path, route)| format!("{} {path}", route.method)).collect()
+}
 
 /// Of agents and of the Builder, whatever switches them on.
 pub fn all_built_in_tools() -> BTreeSet<String> {
@@ -20,4 +24,8 @@ pub fn all_built_in_tools() -> BTreeSet<String> {
     let builder = builder::family(Arc::clone(&built_in));
     let families: Vec<_> = built_in.all().chain([&builder]).collect();
     Picks::names(&Default::default(), &[], &families).iter().map(ToString::to_string).collect()
+}
+
+pub fn read_yaml(file: &std::path::Path) -> serde_json::Value {
+    crate::json::read_document(&std::fs::read_to_string(file).unwrap(), crate::json::Repeats::Refused).unwrap()
 }

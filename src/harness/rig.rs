@@ -54,6 +54,9 @@ impl Rig {
             secret_key: None,
             workers: WORKERS,
             allow_egress: vec![upstream.parse().unwrap()],
+            egress_proxy: None,
+            upstream_ca: None,
+            otlp_endpoint: None,
             allow_origins: Vec::new(),
             tls: None,
             files_url: None,
@@ -63,6 +66,7 @@ impl Rig {
             spool_limit: 1 << 30,
             max_request_len: 1 << 20,
             max_calls: 100,
+            max_buffered: 1 << 30,
             drain: Duration::ZERO,
         };
         let app = control.block_on(App::start(settings)).unwrap();

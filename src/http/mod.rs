@@ -7,6 +7,7 @@ mod etag;
 pub mod gzip;
 mod page;
 mod read;
+mod shares;
 pub mod wire;
 
 use bytes::Bytes;
@@ -19,7 +20,8 @@ pub use csv::{csv_response, unguarded};
 pub use error::{ApiError, retry_after};
 pub use etag::{Tag, is_fresh};
 pub use page::Page;
-pub use read::{ReadError, collect, parse_body, read_fields, read_request, settle};
+pub use read::{NO_ROOM, ReadError, collect, parse_body, read_fields, read_request, settle};
+pub use shares::{Meter, Shares};
 
 pub type Response = http::Response<Body>;
 

@@ -9,7 +9,7 @@ use http_body_util::BodyExt;
 use hyper::body::Body;
 use serde_json::Value;
 
-use super::{ApiError, Response};
+use super::{ApiError, Meter, Response};
 use crate::config::{Fields, Reader};
 use crate::json::{Repeats, decode_text, read_document};
 
@@ -18,25 +18,33 @@ const TIME_PER_MEGABYTE: Duration = Duration::from_secs(10);
 const MAX_LEFTOVER_LEN: usize = 64 << 10;
 const LEFTOVER_TIME: Duration = Duration::from_millis(100);
 
+pub const NO_ROOM: &str = "too many large requests and answers are in flight; nothing was run";
+
 #[derive(Debug)]
 pub enum ReadError<E> {
     TooLarge,
+    NoRoom,
     Broken(E),
 }
 
 /// A body that comes in one piece, as most do, is not copied. Memory follows what arrives, not what is announced.
-pub async fn collect<B: Body<Data = Bytes> + Unpin>(mut body: B, limit: usize) -> Result<Bytes, ReadError<B::Error>> {
-    if body.size_hint().lower() > limit as u64 {
-        return Err(ReadError::TooLarge);
-    }
+pub async fn collect<B: Body<Data = Bytes> + Unpin>(
+    mut body: B,
+    limit: usize,
+    meter: Option<&Meter>,
+) -> Result<Bytes, ReadError<B::Error>> {
+    let admit = |len: usize| match meter {
+        _ if len > limit => Err(ReadError::TooLarge),
+        Some(meter) if !meter.allows(len) => Err(ReadError::NoRoom),
+        _ => Ok(()),
+    };
+    admit(body.size_hint().lower().try_into().unwrap_or(usize::MAX))?;
     let (mut first, mut joined) = (Bytes::new(), Vec::new());
     while !body.is_end_stream()
         && let Some(frame) = body.frame().await
     {
         let Ok(data) = frame.map_err(ReadError::Broken)?.into_data() else { continue };
-        if first.len() + joined.len() + data.len() > limit {
-            return Err(ReadError::TooLarge);
-        }
+        admit(first.len() + joined.len() + data.len())?;
         if first.is_empty() && joined.is_empty() {
             first = data;
         } else {
@@ -47,15 +55,20 @@ pub async fn collect<B: Body<Data = Bytes> + Unpin>(mut body: B, limit: usize) -
     Ok(if joined.is_empty() { first } else { joined.into() })
 }
 
-pub async fn read_request<B: Body<Data = Bytes> + Unpin>(body: B, limit: usize) -> Result<Bytes, ApiError> {
+pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
+    body: B,
+    limit: usize,
+    meter: Option<&Meter>,
+) -> Result<Bytes, ApiError> {
     let deadline = TIME_PER_MEGABYTE * (1 + (body.size_hint().lower().min(limit as u64) >> 20) as u32);
-    match tokio::time::timeout(deadline, collect(body, limit)).await {
+    match tokio::time::timeout(deadline, collect(body, limit, meter)).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(ReadError::TooLarge)) => {
             let size = if limit >> 20 > 0 { format!("{} MB", limit >> 20) } else { format!("{} KB", limit >> 10) };
             let message = format!("the body is larger than the limit of {size}");
             Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "PAYLOAD_TOO_LARGE", message))
         }
+        Ok(Err(ReadError::NoRoom)) => Err(ApiError::unavailable(NO_ROOM)),
         Ok(Err(ReadError::Broken(_))) => Err(ApiError::invalid("the body was cut short or is malformed")),
         Err(_) => {
             let message = format!("the body did not arrive within {} s", deadline.as_secs());
@@ -86,7 +99,8 @@ pub async fn settle<B: Body<Data = Bytes> + Unpin>(body: B, version: Version, re
     if body.is_end_stream() || version >= Version::HTTP_2 {
         return;
     }
-    if !matches!(Box::pin(tokio::time::timeout(LEFTOVER_TIME, collect(body, MAX_LEFTOVER_LEN))).await, Ok(Ok(_))) {
+    if !matches!(Box::pin(tokio::time::timeout(LEFTOVER_TIME, collect(body, MAX_LEFTOVER_LEN, None))).await, Ok(Ok(_)))
+    {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
 }

@@ -7,6 +7,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::{Call, Era, IDENTITY, LEGACY, META_CAPABILITIES, META_VERSION, MODERN};
+use crate::http::Meter;
 use crate::json::{self, Json};
 
 /// A request, ready but for its id and its era.
@@ -19,6 +20,8 @@ pub struct Ask<'a> {
     pub mirrored: &'a [(HeaderName, HeaderValue)],
     /// The agent's call that it serves.
     pub call: Option<Call<'a>>,
+    /// Counts the answer of such a call.
+    pub meter: Option<&'a Meter>,
     pub wants_progress: bool,
 }
 

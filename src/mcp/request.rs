@@ -61,7 +61,7 @@ impl<'a> Call<'a> {
         own.or_else(|| Some(headers.get(CONVERSATION_HEADER)?.as_bytes())).unwrap_or_default()
     }
 
-    pub(super) fn meta(&self, key: &str) -> Option<Json<'a>> {
+    pub fn meta(&self, key: &str) -> Option<Json<'a>> {
         self.params.get("_meta")?.get(key)
     }
 

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -25,8 +25,19 @@ const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 const LINGER: Duration = Duration::from_secs(2);
 const MAX_HEAD_LEN: usize = 64 * 1024;
 const MAX_STREAMS: u32 = 256;
-const STALLED: &str =
-    r#"{"error":{"code":"REQUEST_TIMEOUT","message":"the request's headers did not arrive in time"}}"#;
+/// How long a drain leaves an idle connection open for one last request, whose answer says that it closes. A proxy that
+/// is sending a POST as we close cannot tell whether we ran it, and has to fail it.
+const PARTING_TIME: Duration = Duration::from_millis(250);
+/// The end of a status line, and a body.
+type LastWords = (&'static str, &'static str);
+const STALLED: LastWords = (
+    "408 Request Timeout",
+    r#"{"error":{"code":"REQUEST_TIMEOUT","message":"the request's headers did not arrive in time"}}"#,
+);
+const FULL: LastWords = (
+    "503 Service Unavailable\r\nretry-after: 1",
+    r#"{"error":{"code":"UNAVAILABLE","message":"too many connections are open; nothing was run"}}"#,
+);
 
 pub async fn serve(stream: std::net::TcpStream, tls: Option<TlsAcceptor>, router: Router, draining: CancellationToken) {
     let Ok(stream) = stream.set_nodelay(true).and_then(|()| TcpStream::from_std(stream)) else { return };
@@ -62,19 +73,29 @@ async fn serve_http1<S: AsyncRead + AsyncWrite + Unpin>(stream: S, router: Arc<R
         let service = service_fn(|request| router.answer(request));
         let mut builder = http1::Builder::new();
         let connection = builder.max_header_size(MAX_HEAD_LEN).serve_connection(TokioIo::new(&mut stream), service);
-        drive(pin!(connection), http1::Connection::graceful_shutdown, router.activity.watch(true), draining).await
+        let drain = async {
+            draining.cancelled().await;
+            router.activity.is_parting.store(true, Relaxed);
+            Box::pin(tokio::time::sleep(PARTING_TIME)).await;
+        };
+        drive(pin!(connection), http1::Connection::graceful_shutdown, router.activity.watch(true), drain).await
     };
-    // Closing with bytes unread would reset the connection, and the client could lose an early answer such as a 413.
-    let linger = async {
-        if let Some(Verdict::StalledHead) = verdict {
-            let head =
-                "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length";
-            stream.write_all(format!("{head}: {}\r\n\r\n{STALLED}", STALLED.len()).as_bytes()).await?;
-        }
-        drop(stream.shutdown().await);
-        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
-    };
-    drop(timeout(if draining.is_cancelled() { LINGER / 20 } else { LINGER }, linger).await);
+    let words = matches!(verdict, Some(Verdict::StalledHead)).then_some(STALLED);
+    drop(timeout(if draining.is_cancelled() { LINGER / 20 } else { LINGER }, close(stream, words)).await);
+}
+
+pub async fn turn_away(stream: TcpStream) {
+    drop(timeout(LINGER / 20, close(stream, Some(FULL))).await);
+}
+
+/// Closing with bytes unread would reset the connection, and the client could lose an early answer such as a 413.
+async fn close(mut stream: impl AsyncRead + AsyncWrite + Unpin, words: Option<LastWords>) -> std::io::Result<u64> {
+    if let Some((status, body)) = words {
+        let headers = "connection: close\r\ncontent-type: application/json\r\ncontent-length";
+        stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
+    }
+    drop(stream.shutdown().await);
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
 }
 
 async fn serve_http2<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
@@ -98,7 +119,8 @@ async fn serve_http2<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
         .max_concurrent_streams(MAX_STREAMS)
         .max_header_list_size(MAX_HEAD_LEN as u32)
         .serve_connection(stream, service);
-    drive(pin!(connection), http2::Connection::graceful_shutdown, router.activity.watch(false), draining).await;
+    drive(pin!(connection), http2::Connection::graceful_shutdown, router.activity.watch(false), draining.cancelled())
+        .await;
 }
 
 /// Runs a connection until it ends, or until the watchdog gives its verdict. A drain lets its requests finish.
@@ -106,9 +128,9 @@ async fn drive<C: Future>(
     mut connection: Pin<&mut C>,
     wind_down: fn(Pin<&mut C>),
     watchdog: impl Future<Output = Verdict>,
-    draining: &CancellationToken,
+    drain: impl Future<Output = ()>,
 ) -> Option<Verdict> {
-    let (mut watchdog, mut drain, mut is_winding_down) = (pin!(watchdog), pin!(draining.cancelled()), false);
+    let (mut watchdog, mut drain, mut is_winding_down) = (pin!(watchdog), pin!(drain), false);
     let task = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
     let bell = Arc::new(Bell { has_rung: true.into(), task });
     let ringer = Waker::from(Arc::clone(&bell));

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use http::header::CONNECTION;
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
@@ -17,7 +18,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Metrics;
 use super::watchdog::Activity;
-use crate::admin::{Admin, Query, takes_file};
+use crate::admin::{self, Admin, Query, takes_file};
+use crate::config;
 use crate::gateway::agent::Door;
 use crate::gateway::{self, Gateway, Route};
 use crate::http::{ApiError, Response, json_response, settle, typed_response};
@@ -59,6 +61,10 @@ impl Control {
                     HeaderValue::from_static("application/openmetrics-text; version=1.0.0; charset=utf-8");
                 Ok(typed_response(StatusCode::OK, content_type, self.metrics.render().into_bytes()))
             }
+            "/openapi.json" => must_be_read(&request.method).map(|()| json_response(StatusCode::OK, admin::openapi())),
+            "/config.schema.json" => {
+                must_be_read(&request.method).map(|()| json_response(StatusCode::OK, config::schema()))
+            }
             "/oauth/callback" if request.method == Method::GET => {
                 Ok(self.admin.oauth_callback(&Query::parse(request.uri.query())).await)
             }
@@ -91,9 +97,12 @@ impl Router {
     pub async fn answer(&self, request: Request<Incoming>) -> Result<Response, Infallible> {
         let _busy = self.activity.busy();
         let routed = AssertUnwindSafe(self.route(request)).catch_unwind().await;
-        let (route, response) =
+        let (route, mut response) =
             routed.unwrap_or_else(|_| (Route::Other, ApiError::internal("a handler panicked").into_response()));
         self.gateway.stats.count_request(route, response.status());
+        if self.activity.is_parting.load(Relaxed) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
         Ok(response)
     }
 
@@ -118,6 +127,9 @@ impl Router {
             "/oauth/client.json" if public => {
                 let document = || json_response(StatusCode::OK, &self.control.admin.parts.vault.client_document());
                 (Route::Other, must_be_read(&request.method).map(|()| document()))
+            }
+            "/openapi.json" | "/config.schema.json" if admin => {
+                return (Route::Admin, self.hand_over(request, body).await);
             }
             "/oauth/callback" if public => return (Route::Admin, self.hand_over(request, body).await),
             _ if public && path.starts_with("/files/") => return (Route::Other, self.hand_over(request, body).await),

@@ -1,13 +1,19 @@
-//! TLS for the listeners.
+//! TLS for the listeners, with a certificate that follows its files.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
+
+const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -17,13 +23,60 @@ pub enum TlsError {
     Unusable(#[from] rustls::Error),
 }
 
-pub fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, TlsError> {
-    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
-    let chain = chain.map_err(|error| TlsError::Pem(certificate.to_owned(), error))?;
-    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| TlsError::Pem(key.to_owned(), error))?;
-    let builder =
-        ServerConfig::builder_with_provider(Arc::new(default_provider())).with_safe_default_protocol_versions()?;
-    let mut config = builder.with_no_client_auth().with_single_cert(chain, key)?;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(Arc::new(config).into())
+/// Never empty.
+pub fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    let found = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let found = found.and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) });
+    found.map_err(|error| TlsError::Pem(file.to_owned(), error))
+}
+
+#[derive(Debug)]
+pub struct Identity {
+    /// The certificate chain's and the key's.
+    files: (PathBuf, PathBuf),
+    current: ArcSwap<CertifiedKey>,
+}
+
+/// Fails unless the key is the certificate's, as it is not between the renewal of one file and of the other.
+fn load((certificate, key): &(PathBuf, PathBuf)) -> Result<CertifiedKey, TlsError> {
+    let chain = certificates(certificate)?;
+    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| TlsError::Pem(key.clone(), error))?;
+    Ok(CertifiedKey::from_der(chain, key, &default_provider())?)
+}
+
+impl Identity {
+    pub fn read(files: (PathBuf, PathBuf)) -> Result<Arc<Self>, TlsError> {
+        Ok(Arc::new(Self { current: ArcSwap::from_pointee(load(&files)?), files }))
+    }
+
+    pub fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor, TlsError> {
+        let builder =
+            ServerConfig::builder_with_provider(Arc::new(default_provider())).with_safe_default_protocol_versions()?;
+        let mut config = builder.with_no_client_auth().with_cert_resolver(self);
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Ok(Arc::new(config).into())
+    }
+
+    /// Reads the files themselves, because a renewal may swap a link and keep the times.
+    pub async fn follow_files(self: Arc<Self>) {
+        let mut was_failing = false;
+        loop {
+            tokio::time::sleep(RELOAD_INTERVAL).await;
+            let loaded = tokio::task::block_in_place(|| load(&self.files));
+            match (std::mem::replace(&mut was_failing, loaded.is_err()), loaded) {
+                (_, Ok(new)) if new.cert != self.current.load().cert => {
+                    self.current.store(Arc::new(new));
+                    tracing::info!("serving a new TLS certificate");
+                }
+                (false, Err(error)) => tracing::warn!(%error, "keeping the TLS certificate that was read before"),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl ResolvesServerCert for Identity {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.current.load_full())
+    }
 }

@@ -23,6 +23,8 @@ pub struct Activity {
     has_progress: AtomicBool,
     /// Bytes arrived that have not become a request.
     is_in_head: AtomicBool,
+    /// A drain has begun, so the next answer is the last.
+    pub is_parting: AtomicBool,
 }
 
 pub enum Verdict {

@@ -11,45 +11,73 @@ use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::StoreError;
+use crate::config::{Digest, hex};
 
 const VERSION: u8 = 1;
 
+/// The first key seals and derives. All of them open, so that replicas can change keys one at a time.
 pub struct Cipher {
+    first: Key,
+    others: Vec<Key>,
+}
+
+struct Key {
     sealing: RandomizedNonceKey,
     deriving: hmac::Key,
 }
 
-impl Cipher {
-    /// `key` is 32 bytes in base64.
-    pub fn new(key: &str) -> Option<Self> {
-        let key = BASE64_STANDARD.decode(key.trim()).ok()?;
+impl Key {
+    fn new(text: &str) -> Option<Self> {
+        let key = BASE64_STANDARD.decode(text.trim()).ok()?;
         Some(Self {
             sealing: RandomizedNonceKey::new(&AES_256_GCM, &key).ok()?,
             deriving: hmac::Key::new(hmac::HMAC_SHA256, &key),
         })
     }
 
+    fn derive(&self, purpose: &str) -> String {
+        hex(hmac::sign(&self.deriving, purpose.as_bytes()).as_ref())
+    }
+
+    fn open<T: DeserializeOwned>(&self, owner: Uuid, sealed: &[u8]) -> Option<T> {
+        let (nonce, data) = sealed.strip_prefix(&[VERSION])?.split_first_chunk::<NONCE_LEN>()?;
+        let mut data = data.to_vec();
+        serde_json::from_slice(self.sealing.open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data).ok()?).ok()
+    }
+}
+
+impl Cipher {
+    /// Each key is 32 bytes in base64. Commas or line breaks part them.
+    pub fn new(keys: &str) -> Option<Self> {
+        let mut keys = keys.split([',', '\n']).filter(|key| !key.trim().is_empty()).map(Key::new);
+        Some(Self { first: keys.next()??, others: keys.collect::<Option<_>>()? })
+    }
+
+    fn keys(&self) -> impl Iterator<Item = &Key> {
+        std::iter::once(&self.first).chain(&self.others)
+    }
+
     /// A secret that every replica can work out from `purpose`, and nobody else can.
     pub fn derive(&self, purpose: &str) -> String {
-        crate::config::hex(hmac::sign(&self.deriving, purpose.as_bytes()).as_ref())
+        self.first.derive(purpose)
+    }
+
+    /// Whether any of the keys derives `secret`. Digests are compared, so the time that it takes tells nothing.
+    pub fn derives(&self, purpose: &str, secret: &str) -> bool {
+        self.keys().any(|key| Digest::of(key.derive(purpose)) == Digest::of(secret))
     }
 
     pub fn seal(&self, owner: Uuid, value: &impl Serialize) -> Vec<u8> {
         let mut data = Vec::new();
         crate::json::write(&mut data, value);
         #[expect(clippy::expect_used, reason = "it fails only past 64 GB")]
-        let nonce = self.sealing.seal_in_place_append_tag(Aad::from(owner), &mut data).expect("a sealed value");
+        let nonce = self.first.sealing.seal_in_place_append_tag(Aad::from(owner), &mut data).expect("a sealed value");
         [&[VERSION][..], nonce.as_ref(), &data].concat()
     }
 
     pub fn open<T: DeserializeOwned>(&self, owner: Uuid, sealed: &[u8]) -> Result<T, StoreError> {
-        let open = || {
-            let (nonce, data) = sealed.strip_prefix(&[VERSION])?.split_first_chunk::<NONCE_LEN>()?;
-            let mut data = data.to_vec();
-            serde_json::from_slice(self.sealing.open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data).ok()?)
-                .ok()
-        };
-        open().ok_or_else(|| StoreError::Unreadable("a credential does not decrypt with this secret key".into()))
+        let value = self.keys().find_map(|key| key.open(owner, sealed));
+        value.ok_or_else(|| StoreError::Unreadable("a credential does not decrypt with this secret key".into()))
     }
 }
 

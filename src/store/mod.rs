@@ -9,6 +9,7 @@ pub mod embedded;
 pub mod feed;
 pub mod keys;
 pub mod outbox;
+pub mod rekey;
 pub mod resources;
 
 use std::sync::Arc;
@@ -106,7 +107,7 @@ pub enum OpenError {
     #[error("cannot migrate the database: {0}")]
     Migrate(MigrateError),
     #[error(
-        "the secret key is not the one that this database's credentials are encrypted with; every replica needs the same TOOLGATE_SECRET_KEY"
+        "the secret key is not the one that this database's credentials are encrypted with; every replica needs the same TOOLGATE_SECRET_KEY, and both keys until `toolgate rekey` has ended a rotation"
     )]
     WrongKey,
     #[error("{0}")]
@@ -134,13 +135,10 @@ impl Store {
             MigrateError::VersionMissing(version) => OpenError::Newer(version),
             other => OpenError::Migrate(other),
         })?;
-        let check: Vec<u8> =
-            sqlx::query_scalar("UPDATE config_state SET key_check = coalesce(key_check, $1) RETURNING key_check")
-                .bind(store.cipher.seal(Uuid::nil(), &"toolgate"))
-                .fetch_one(&mut connection)
-                .await?;
+        if !rekey::admit(&mut connection, &store.cipher).await? {
+            return Err(OpenError::WrongKey);
+        }
         connection.close().await?;
-        store.cipher.open::<String>(Uuid::nil(), &check).map_err(|_| OpenError::WrongKey)?;
         Ok(store)
     }
 

@@ -21,7 +21,7 @@ pub use builtin::{Builtin, Family, page};
 pub use picks::Picks;
 
 use crate::config::Cents;
-use crate::http::ApiError;
+use crate::http::{ApiError, Meter};
 use crate::json::Json;
 use crate::mcp::{Call, Failure, Mirror};
 use crate::openapi::Checker;
@@ -43,6 +43,8 @@ pub struct Invocation<'a> {
     pub host: &'a dyn Host,
     /// That of the worker that the call runs on.
     pub client: &'a Client,
+    /// Counts what is read from an upstream.
+    pub meter: &'a Meter,
     /// Takes notifications for a caller that can be sent some before the answer.
     pub events: Option<&'a mpsc::Sender<Vec<u8>>>,
 }

@@ -11,12 +11,12 @@ use url::{Position, Url};
 
 use super::pool::{Download, Pool};
 use super::{Egress, Mask, Origin, UpstreamError};
-use crate::http::{ReadError, collect};
+use crate::http::{Meter, ReadError, collect};
 use crate::openapi::Outgoing;
 
 pub const MAX_REPLY_LEN: usize = 16 << 20;
-const MAX_REDIRECTS: usize = 5;
-const OUR_NAME: HeaderValue = HeaderValue::from_static(crate::http::USER_AGENT);
+pub(super) const MAX_REDIRECTS: usize = 5;
+pub(super) const OUR_NAME: HeaderValue = HeaderValue::from_static(crate::http::USER_AGENT);
 
 pub struct Reply {
     pub status: StatusCode,
@@ -155,20 +155,25 @@ impl Detour {
     }
 }
 
-pub async fn read_reply(response: http::Response<Download>) -> Result<Reply, UpstreamError> {
+pub async fn read_reply(
+    response: http::Response<Download>,
+    limit: usize,
+    meter: Option<&Meter>,
+) -> Result<Reply, UpstreamError> {
     let (head, body) = response.into_parts();
-    let mut body = collect(body.whole(), MAX_REPLY_LEN).await.map_err(|error| match error {
-        ReadError::TooLarge => UpstreamError::TooLarge(MAX_REPLY_LEN >> 20),
+    let mut body = collect(body.whole(), limit, meter).await.map_err(|error| match error {
+        ReadError::TooLarge => UpstreamError::TooLarge(limit >> 20),
+        ReadError::NoRoom => UpstreamError::NoRoom,
         ReadError::Broken(error) => error,
     })?;
     if let Some(coding) = head.headers.get(CONTENT_ENCODING).filter(|_| !body.is_empty()) {
-        body = decompress(&String::from_utf8_lossy(coding.as_bytes()), body, MAX_REPLY_LEN)?;
+        body = decompress(&String::from_utf8_lossy(coding.as_bytes()), body, limit)?;
     }
     Ok(Reply { status: head.status, headers: head.headers, body })
 }
 
 /// No request asks for compression, but some upstreams compress anyway.
-pub(super) fn decompress(coding: &str, body: Bytes, limit: usize) -> Result<Bytes, UpstreamError> {
+fn decompress(coding: &str, body: Bytes, limit: usize) -> Result<Bytes, UpstreamError> {
     let decoder: Box<dyn Read> = match coding.trim().to_ascii_lowercase().as_str() {
         "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(&body[..])),
         "deflate" if body.first().is_some_and(|first| first & 0x0f == 8) => Box::new(ZlibDecoder::new(&body[..])),

@@ -14,15 +14,20 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::http1::Connection;
-use super::{AddressPolicy, Egress, Origin, UpstreamError};
+use super::{AddressPolicy, Egress, Origin, Proxy, UpstreamError};
 
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The head start that each address gets before the next is tried beside it (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
 
+pub struct Route {
+    pub policy: AddressPolicy,
+    pub proxy: Option<Proxy>,
+}
+
 /// Never empty.
-pub async fn resolve(policy: &AddressPolicy, host: &str, port: u16) -> Result<Vec<SocketAddr>, UpstreamError> {
+async fn resolve(policy: &AddressPolicy, host: &str, port: u16) -> Result<Vec<SocketAddr>, UpstreamError> {
     let unresolved = |cause: &dyn std::fmt::Display| UpstreamError::NotSent(format!("cannot resolve {host}: {cause}"));
     let found =
         tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await.map_err(|error| unresolved(&error))?;
@@ -40,7 +45,7 @@ pub enum Opened {
 }
 
 pub struct Connector {
-    policy: Arc<AddressPolicy>,
+    route: Arc<Route>,
     tls: TlsConnector,
 }
 
@@ -52,13 +57,13 @@ impl Connector {
     pub fn new(egress: &Egress) -> Self {
         let mut tls = egress.tls.clone();
         tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Self { policy: Arc::clone(&egress.policy), tls: Arc::new(tls).into() }
+        Self { route: Arc::clone(&egress.route), tls: Arc::new(tls).into() }
     }
 
     pub async fn open(&self, origin: &Origin) -> Result<Opened, UpstreamError> {
         let (host, port) = origin.address();
         let late = |_| not_sent(format!("no connection within {} s", CONNECT_TIMEOUT.as_secs()));
-        let stream = tokio::time::timeout(CONNECT_TIMEOUT, dial(&self.policy, host, port)).await.map_err(late)??;
+        let stream = tokio::time::timeout(CONNECT_TIMEOUT, dial(&self.route, host, port)).await.map_err(late)??;
         if !origin.is_tls() {
             return Ok(Opened::Http1(Connection::new(origin.clone(), Box::new(stream))));
         }
@@ -77,7 +82,7 @@ impl Connector {
     }
 }
 
-async fn dial(policy: &AddressPolicy, host: &str, port: u16) -> Result<TcpStream, UpstreamError> {
+async fn dial(Route { policy, proxy }: &Route, host: &str, port: u16) -> Result<TcpStream, UpstreamError> {
     let mut addresses = resolve(policy, host, port).await?;
     // The other family goes second, so that a network with broken IPv6 costs one head start.
     if let Some(other) = addresses.iter().position(|address| address.is_ipv4() != addresses[0].is_ipv4()) {
@@ -88,7 +93,10 @@ async fn dial(policy: &AddressPolicy, host: &str, port: u16) -> Result<TcpStream
             if rank > 0 {
                 tokio::time::sleep(STAGGER * rank).await;
             }
-            let stream = TcpStream::connect(address).await?;
+            let stream = match proxy {
+                Some(proxy) => proxy.tunnel(address).await?,
+                None => TcpStream::connect(address).await?,
+            };
             stream.set_nodelay(true).map(|()| stream)
         })
     });

@@ -11,7 +11,7 @@ use base64::prelude::*;
 use chrono::Utc;
 use futures_util::future::join_all;
 use http::StatusCode;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::RETRY_AFTER;
 use serde_json::json;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -19,7 +19,6 @@ use uuid::Uuid;
 
 use super::{Egress, Reply};
 use crate::config::{Format, Secrets, Webhook, signing_key};
-use crate::http::JSON;
 use crate::store::outbox::{self, Attempt};
 use crate::store::{Store, StoreError, in_time, resources};
 
@@ -92,11 +91,14 @@ impl Courier {
         let (url, key) = url.zip(secrets.auth.as_ref().and_then(signing_key)).ok_or("the endpoint has no `url`")?;
         let (id, now, body) = (format!("msg_{}", attempt.id.simple()), Utc::now().timestamp(), body(attempt, format));
         let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), format!("{id}.{now}.{body}").as_bytes());
-        let sent = self.egress.fetch(&url, SEND_DEADLINE, MAX_ANSWER_LEN, |client| {
-            let request = client.post(url.clone()).header(CONTENT_TYPE, JSON).body(body);
-            let signature = format!("v1,{}", BASE64_STANDARD.encode(signature));
-            request.header("webhook-id", id).header("webhook-timestamp", now).header("webhook-signature", signature)
-        });
+        let (now, signature) = (now.to_string(), format!("v1,{}", BASE64_STANDARD.encode(signature)));
+        let headers = [
+            ("content-type", "application/json"),
+            ("webhook-id", &*id),
+            ("webhook-timestamp", &*now),
+            ("webhook-signature", &*signature),
+        ];
+        let sent = self.egress.fetch(&url, (SEND_DEADLINE, MAX_ANSWER_LEN), &headers, Some(body));
         sent.await.map_err(|error| error.to_string())
     }
 }

@@ -1,51 +1,36 @@
-//! Requests off the call path, such as spec downloads and OAuth, on reqwest.
+//! Requests off the call path, such as spec downloads, OAuth and webhooks. Each has a connection of its own.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_ENCODING, LOCATION};
-use reqwest::{RequestBuilder, redirect};
-use url::Url;
+use http::header::{ACCEPT, LOCATION, USER_AGENT};
+use http::{HeaderValue, Method};
+use url::{Position, Url};
 
-use super::client::decompress;
-use super::connect::{CONNECT_TIMEOUT, resolve};
-use super::{Egress, Reply, UpstreamError, root_cause};
-use crate::http::{ReadError, USER_AGENT, collect};
-
-const MAX_REDIRECTS: usize = 5;
+use super::client::{MAX_REDIRECTS, OUR_NAME};
+use super::pool::Pool;
+use super::{Egress, Origin, Reply, UpstreamError, read_reply};
+use crate::openapi::Outgoing;
 
 impl Egress {
-    /// One request that follows no redirect. Its client is pinned to the addresses that passed the policy.
+    /// One request that follows no redirect: a POST of `body`, or without one a GET.
     pub(super) async fn fetch(
         &self,
         url: &Url,
-        deadline: Duration,
-        limit: usize,
-        build: impl FnOnce(&reqwest::Client) -> RequestBuilder,
+        (deadline, limit): (Duration, usize),
+        headers: &[(&'static str, &str)],
+        body: Option<String>,
     ) -> Result<Reply, UpstreamError> {
-        let failed = |error: reqwest::Error| {
-            let is_unsent = error.is_connect() || error.is_builder();
-            let cause = root_cause(&error.without_url());
-            if is_unsent { UpstreamError::NotSent(cause) } else { UpstreamError::Broken(cause) }
-        };
-        let exchange = async {
-            let host = url.host_str().unwrap_or_default();
-            let addresses = resolve(&self.policy, host, url.port_or_known_default().unwrap_or_default()).await?;
-            let client = reqwest::Client::builder()
-                .resolve_to_addrs(host, &addresses)
-                .no_proxy()
-                .redirect(redirect::Policy::none());
-            let client = client.tls_backend_preconfigured(self.tls.clone()).user_agent(USER_AGENT).no_gzip();
-            let client = client.connect_timeout(CONNECT_TIMEOUT).build().map_err(failed)?;
-            let (head, body) = http::Response::from(build(&client).send().await.map_err(failed)?).into_parts();
-            let body = collect(body, limit).await.map_err(|error| match error {
-                ReadError::TooLarge => UpstreamError::TooLarge(limit >> 20),
-                ReadError::Broken(error) => failed(error),
-            })?;
-            let coding = head.headers.get(CONTENT_ENCODING).and_then(|coding| coding.to_str().ok());
-            let body = decompress(coding.unwrap_or_default(), body, limit)?;
-            Ok(Reply { status: head.status, headers: head.headers, body })
-        };
+        let unsendable = |why: &str| UpstreamError::NotSent(why.into());
+        let origin = Origin::of(url).ok_or_else(|| unsendable("the URL is not an http or https one"))?;
+        let method = if body.is_some() { Method::POST } else { Method::GET };
+        let mut request = Outgoing::new(method, url[Position::BeforePath..Position::AfterQuery].to_owned());
+        request.body = body.unwrap_or_default().into();
+        request.headers.extend([(USER_AGENT, OUR_NAME), (ACCEPT, HeaderValue::from_static("*/*"))]);
+        for &(name, value) in headers {
+            request.headers.insert(name, value.parse().map_err(|_| unsendable("a header is not one line"))?);
+        }
+        let exchange = async { read_reply(Pool::new(self).send(&origin, request).await?, limit, None).await };
         tokio::time::timeout(deadline, exchange).await.map_err(|_| UpstreamError::Timeout(deadline.as_secs()))?
     }
 
@@ -53,7 +38,7 @@ impl Egress {
     pub async fn download(&self, url: &Url, deadline: Duration, limit: usize) -> Result<Bytes, UpstreamError> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let reply = self.fetch(&url, deadline, limit, |client| client.get(url.clone())).await?;
+            let reply = self.fetch(&url, (deadline, limit), &[], None).await?;
             let next = reply.headers.get(LOCATION).and_then(|location| url.join(location.to_str().ok()?).ok());
             match next {
                 _ if reply.status.is_success() => return Ok(reply.body),

@@ -10,13 +10,15 @@ pub mod oauth;
 mod origin;
 mod policy;
 mod pool;
+mod proxy;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rustls::ClientConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
-use rustls_platform_verifier::BuilderVerifierExt;
+use rustls::pki_types::CertificateDer;
+use rustls_platform_verifier::Verifier;
 
 pub use client::{Client, Follow, MAX_REPLY_LEN, Reply, read_reply};
 pub use courier::Courier;
@@ -24,26 +26,37 @@ pub use credential::{Credential, Mask, Placement};
 pub use origin::Origin;
 pub use policy::{AddressPolicy, Rule};
 pub use pool::Download;
+pub use proxy::Proxy;
 
 use crate::mcp::{Failure, FailureCode};
+use connect::Route;
 
 /// What every outbound path shares.
 #[derive(Clone)]
 pub struct Egress {
-    policy: Arc<AddressPolicy>,
+    route: Arc<Route>,
     tls: ClientConfig,
 }
 
 impl Egress {
-    /// Upstreams' certificates are checked against the system's roots, or those of `SSL_CERT_FILE`.
-    pub fn new(policy: AddressPolicy) -> Result<Self, rustls::Error> {
+    /// Upstreams' certificates are checked against `extra_roots`, and the system's or those of `SSL_CERT_FILE`.
+    pub fn new(
+        policy: AddressPolicy,
+        proxy: Option<Proxy>,
+        extra_roots: Vec<CertificateDer<'static>>,
+    ) -> Result<Self, rustls::Error> {
+        let (provider, has_extra) = (Arc::new(default_provider()), !extra_roots.is_empty());
         let builder =
-            ClientConfig::builder_with_provider(Arc::new(default_provider())).with_safe_default_protocol_versions()?;
-        let tls = builder.clone().with_platform_verifier().unwrap_or_else(|error| {
-            tracing::warn!(%error, "found no root certificates, so no HTTPS upstream will be trusted");
-            builder.with_root_certificates(rustls::RootCertStore::empty())
-        });
-        Ok(Self { policy: Arc::new(policy), tls: tls.with_no_client_auth() })
+            ClientConfig::builder_with_provider(Arc::clone(&provider)).with_safe_default_protocol_versions()?;
+        let tls = match Verifier::new_with_extra_roots(extra_roots, provider) {
+            Ok(verifier) => builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)),
+            Err(error) if has_extra => return Err(error),
+            Err(error) => {
+                tracing::warn!(%error, "found no root certificates, so no HTTPS upstream will be trusted");
+                builder.with_root_certificates(rustls::RootCertStore::empty())
+            }
+        };
+        Ok(Self { route: Arc::new(Route { policy, proxy }), tls: tls.with_no_client_auth() })
     }
 }
 
@@ -60,6 +73,8 @@ pub enum UpstreamError {
     Timeout(u64),
     #[error("the upstream's answer is larger than the limit of {0} MB; ask for less")]
     TooLarge(usize),
+    #[error("too many large answers are in flight to take this one; the upstream has acted on the request")]
+    NoRoom,
     #[error("the upstream's answer cannot be used: {0}")]
     Unusable(String),
 }
@@ -76,18 +91,13 @@ impl From<UpstreamError> for Failure {
             UpstreamError::Denied(_) => FailureCode::EgressDenied,
             UpstreamError::NotSent(_) | UpstreamError::Broken(_) => FailureCode::UpstreamUnavailable,
             UpstreamError::Timeout(_) => FailureCode::Timeout,
+            UpstreamError::NoRoom => FailureCode::Unavailable,
             UpstreamError::TooLarge(_) | UpstreamError::Unusable(_) => FailureCode::UpstreamError,
         };
         Self::new(code, error.to_string())
     }
 }
 
-fn causes<'a>(
-    error: &'a (dyn std::error::Error + 'static),
-) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
-    std::iter::successors(Some(error), |error| error.source())
-}
-
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    causes(error).last().map(ToString::to_string).unwrap_or_default()
+    std::iter::successors(Some(error), |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
 }

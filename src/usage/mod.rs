@@ -17,6 +17,8 @@ mod wallet;
 mod writer;
 
 pub use batch::LATENCY_BOUNDS_MS;
+#[cfg(feature = "harness")]
+pub use record::decode_all;
 pub use record::{MAX_PAYLOAD_LEN, Row};
 pub use spending::{Hold, Spending};
 pub use spool::Spool;

@@ -19,6 +19,7 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
         ("POST apply", "", json!({"workspaces": { MARK: {} }})),
         ("GET export", "", none()),
         ("GET audit", "", none()),
+        ("POST rekey", "", none()),
         ("GET data-apis", "", none()),
         ("GET data-apis/{name}", "data-api", none()),
         ("PUT data-apis/{name}", "data-api", source.clone()),

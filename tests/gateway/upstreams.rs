@@ -236,36 +236,6 @@ async fn a_name_is_judged_by_the_address_it_resolves_to() {
 }
 
 #[tokio::test]
-async fn tls_is_spoken_on_both_sides_and_certificates_are_checked() {
-    let (setup, folder) = (Setup::new().await, tempfile::tempdir().unwrap());
-    let issued = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-    let [certificate, key] =
-        [("cert.pem", issued.cert.pem()), ("key.pem", issued.signing_key.serialize_pem())].map(|(name, pem)| {
-            std::fs::write(folder.path().join(name), pem).unwrap();
-            folder.path().join(name).display().to_string()
-        });
-    // One gateway serves TLS, and its health check is the other's upstream.
-    let secure = Setup::on(&setup.database).flags(&["--tls-cert", &certificate, "--tls-key", &key]).start().await;
-    let url = secure.url.replace("http://127.0.0.1", "https://localhost");
-    let trusting = || {
-        reqwest::Client::builder()
-            .no_proxy()
-            .tls_certs_only([reqwest::Certificate::from_der(issued.cert.der()).unwrap()])
-    };
-    for (client, version) in [(trusting(), http::Version::HTTP_2), (trusting().http1_only(), http::Version::HTTP_11)] {
-        let response = client.build().unwrap().get(format!("{url}/healthz")).send().await.unwrap();
-        assert_eq!((response.status().as_u16(), response.version()), (200, version));
-    }
-
-    let gateway = setup.variable("SSL_CERT_FILE", &certificate).start().await;
-    let health = |url: &str| json!({"openapi": {"text": "openapi: 3.0.0\npaths: {'/{id}': {get: {operationId: get}}}"}, "base_url": url});
-    let agent = gateway.connected(health(&url)).await;
-    assert_eq!(agent.get("healthz").await.text(), r#"{"status":"ok"}"#);
-    gateway.admin("PUT workspaces/acme/connections/api", health(&url.replace("localhost", "127.0.0.1"))).await;
-    assert!(agent.get("healthz").await.error()["message"].as_str().unwrap().contains("certificate"));
-}
-
-#[tokio::test]
 async fn a_source_protects_its_vendors_quota() {
     let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
     let agent = gateway

@@ -42,7 +42,6 @@ pub struct Options {
 
 impl Options {
     pub(super) fn from_query(query: &Query) -> Result<Self, ApiError> {
-        query.allow(&["dry_run", "prune", "refresh"])?;
         Ok(Self {
             dry_run: query.flag("dry_run")?,
             prune: query.flag("prune")?,

@@ -97,7 +97,7 @@ impl Admin {
     }
 
     pub(super) async fn sign_in(&self, headers: &HeaderMap, body: &mut Incoming) -> Result<Response, ApiError> {
-        let form = Query::parse(str::from_utf8(&read_request(body, 16 << 10).await?).ok());
+        let form = Query::parse(str::from_utf8(&read_request(body, 16 << 10, None).await?).ok());
         let (token, next) = (form.text("token").unwrap_or_default().trim(), form.text("next").unwrap_or_default());
         let (status, why) = match self.door.attempts.take() {
             Err(_) => (StatusCode::TOO_MANY_REQUESTS, "Too many people have tried to sign in just now. Wait a moment."),

@@ -93,7 +93,6 @@ impl Admin {
     }
 
     pub(super) async fn server_changes(&self, row: &Resource, query: &Query) -> Result<Value, ApiError> {
-        query.allow(&["limit", "cursor"])?;
         let (page, (_, Standing { accepted, waiting, .. })) = (query.page::<String>()?, self.standing(row.id).await?);
         let accepted = accepted.unwrap_or_default();
         let later = waiting.iter().filter(|(name, _)| Some(*name) > page.after.as_ref()).take(page.wanted() as usize);

@@ -77,7 +77,7 @@ impl Shop {
             (_, ["api", ..]) if !has_key => return Err(ApiError::unauthorized("send the shop's key as X-Shop-Key")),
             ("GET", ["api", "orders"]) => json!({"orders": *self.orders.lock()}),
             ("POST", ["api", "orders"]) => {
-                let order = serde_json::from_slice(&read_request(body, 1 << 20).await?).unwrap_or_default();
+                let order = serde_json::from_slice(&read_request(body, 1 << 20, None).await?).unwrap_or_default();
                 return Ok(json_response(StatusCode::CREATED, &self.place(&order)?));
             }
             (method @ ("GET" | "DELETE"), ["api", "orders", id]) => {

@@ -13,7 +13,7 @@ use crate::json::Json;
 use crate::mcp::Failure;
 use crate::openapi::{Catalog, Checker, Operation, Outgoing, Selection};
 use crate::tool::{Handler, Invocation};
-use crate::upstream::{Follow, Reply, UpstreamError, read_reply};
+use crate::upstream::{Follow, MAX_REPLY_LEN, Reply, UpstreamError, read_reply};
 
 /// What the tools of one source share.
 pub struct Upstream {
@@ -70,7 +70,7 @@ impl ApiTool {
             (build().map_err(Failure::invalid_arguments)?, pass.map(Pass::masks).unwrap_or_default());
         let response =
             invocation.client.send(&self.target().origin, request, || build().ok(), Follow::Anywhere(&masks));
-        Ok(read_reply(response.await?).await?)
+        Ok(read_reply(response.await?, MAX_REPLY_LEN, Some(invocation.meter)).await?)
     }
 
     fn build(&self, arguments: Json<'_>, pass: Option<&Pass<'_>>) -> Result<Outgoing, String> {

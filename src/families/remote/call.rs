@@ -63,6 +63,7 @@ impl RemoteTool {
             params: &params,
             mirrored: &mirrored,
             call: Some(call),
+            meter: Some(invocation.meter),
             wants_progress: events.is_some(),
         };
 

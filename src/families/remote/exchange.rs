@@ -175,7 +175,7 @@ impl Server {
 /// Lets a body end by itself, because to drop it would close its connection.
 fn finish(mut body: Download) {
     if !matches!(body.frame().now_or_never(), Some(None)) {
-        tokio::spawn(tokio::time::timeout(BACKGROUND_DEADLINE, collect(body, 64 * 1024)));
+        tokio::spawn(tokio::time::timeout(BACKGROUND_DEADLINE, collect(body, 64 * 1024, None)));
     }
 }
 
@@ -208,7 +208,7 @@ impl Exchange<'_> {
         if is_stream(&response) {
             return Box::pin(self.read_stream(response, ask, events, take)).await;
         }
-        let reply = read_reply(response).await?;
+        let reply = read_reply(response, MAX_REPLY_LEN, ask.meter).await?;
         match mcp::hear(&reply.body, self.id).filter(|_| reply.status.is_success()) {
             Some(Heard::Result(result)) => {
                 take(Answer { headers: &reply.headers, result, pass: &self.pass }).map_err(unusable)
@@ -247,6 +247,9 @@ impl Exchange<'_> {
             len += data.len();
             if len > MAX_REPLY_LEN {
                 return Err(UpstreamError::TooLarge(MAX_REPLY_LEN >> 20).into());
+            }
+            if !ask.meter.is_none_or(|meter| meter.allows(len)) {
+                return Err(UpstreamError::NoRoom.into());
             }
             let mut input = &data[..];
             while let Some(message) = reader.next(&mut input) {

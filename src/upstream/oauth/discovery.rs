@@ -4,7 +4,6 @@
 
 use std::time::Duration;
 
-use http::header::ACCEPT;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use url::Url;
@@ -218,9 +217,8 @@ impl Vault {
         document["token_endpoint_auth_method"] = method.unwrap_or("client_secret_basic").into();
 
         let url = secure_url(endpoint, server)?.url;
-        let request =
-            |client: &reqwest::Client| client.post(url.clone()).header(ACCEPT, "application/json").json(&document);
-        let reply = self.egress.fetch(&url, DEADLINE, MAX_DOCUMENT_LEN, request).await;
+        let headers = [("accept", "application/json"), ("content-type", "application/json")];
+        let reply = self.egress.fetch(&url, (DEADLINE, MAX_DOCUMENT_LEN), &headers, Some(document.to_string())).await;
         let reply = reply.map_err(|error| format!("cannot register with its issuer: {error}"))?;
         let answer: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
         let Some(client_id) = answer["client_id"].as_str().filter(|_| reply.status.is_success()) else {

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use base64::prelude::*;
-use http::header::{ACCEPT, CONTENT_TYPE};
 use serde_json::Value;
 use url::{Url, form_urlencoded};
 
@@ -78,15 +77,12 @@ impl Registration {
     ) -> Result<(http::StatusCode, Value), Refusal> {
         let basic = self.client_secret.as_ref().filter(|_| place == ClientAuth::Basic);
         let form = self.form(ask, basic.is_none());
-        let reply = egress.fetch(&self.token_url, DEADLINE, MAX_ANSWER_LEN, |client| {
-            let encoded = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
-            let request = client.post(self.token_url.clone()).header(ACCEPT, "application/json");
-            let request = request.header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form);
-            match basic {
-                Some(secret) => request.basic_auth(encoded(&self.client_id), Some(encoded(secret.expose()))),
-                None => request,
-            }
-        });
+        let encoded = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
+        let pair = basic.map(|secret| format!("{}:{}", encoded(&self.client_id), encoded(secret.expose())));
+        let login = pair.map(|pair| format!("Basic {}", BASE64_STANDARD.encode(pair)));
+        let mut headers = vec![("accept", "application/json"), ("content-type", "application/x-www-form-urlencoded")];
+        headers.extend(login.as_deref().map(|login| ("authorization", login)));
+        let reply = egress.fetch(&self.token_url, (DEADLINE, MAX_ANSWER_LEN), &headers, Some(form));
         let Reply { status, body, .. } = reply.await.map_err(|error| match error {
             UpstreamError::Denied(_) => Refusal::Other(OAuthError::Denied(error.to_string())),
             _ => Refusal::Other(OAuthError::Unavailable(error.to_string())),

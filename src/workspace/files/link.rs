@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::{File, FileError, Files};
-use crate::config::Digest;
 use crate::http::{ApiError, Body, Response, respond};
 
 const LINK_LIFETIME: TimeDelta = TimeDelta::minutes(15);
@@ -31,18 +30,21 @@ fn is_inert(media_type: &str) -> bool {
     ) || (["audio/", "video/"].iter().any(|kind| essence.starts_with(kind)) && !essence.contains('+'))
 }
 
-impl Files {
-    fn signature(&self, id: Uuid, expires: i64) -> String {
-        self.cipher.derive(&format!("file {id} {expires}"))
-    }
+fn purpose(id: Uuid, expires: i64) -> String {
+    format!("file {id} {expires}")
+}
 
+impl Files {
     /// Its metadata, and a link to this very version.
     pub fn with_link(&self, file: &File) -> Value {
         let (mut view, until) = (json!(file), Utc::now() + LINK_LIFETIME);
         let (id, expires) = (file.id, until.timestamp());
-        view["url"] =
-            format!("{}/files/{id}?expires={expires}&signature={}", self.public_url, self.signature(id, expires))
-                .into();
+        view["url"] = format!(
+            "{}/files/{id}?expires={expires}&signature={}",
+            self.public_url,
+            self.cipher.derive(&purpose(id, expires))
+        )
+        .into();
         view["url_expires_at"] = json!(until);
         view
     }
@@ -54,8 +56,7 @@ impl Files {
         signature: Option<&str>,
     ) -> Result<Response, ApiError> {
         let link = id.parse().ok().zip(expires.and_then(|expires| expires.parse().ok())).zip(signature);
-        // Digests are compared, so the time that it takes tells nothing.
-        let link = link.filter(|((id, expires), given)| Digest::of(given) == Digest::of(self.signature(*id, *expires)));
+        let link = link.filter(|((id, expires), given)| self.cipher.derives(&purpose(*id, *expires), given));
         let ((id, expires), _) = link.ok_or_else(|| ApiError::forbidden("this link is not whole, or not ours"))?;
         if expires < Utc::now().timestamp() {
             return Err(ApiError::forbidden("this link has expired; ask for a new one"));

@@ -75,7 +75,7 @@ impl Embedder {
             400 | 413 | 422 => return Ok(None),
             status => return Err(format!("it answered {status}")),
         }
-        let body = collect(http::Response::from(response).into_body(), MAX_ANSWER_LEN)
+        let body = collect(http::Response::from(response).into_body(), MAX_ANSWER_LEN, None)
             .await
             .map_err(|_| "its answer broke off")?;
         let Answer { mut data } = serde_json::from_slice(&body).map_err(|_| "its answer holds no embeddings")?;

@@ -45,6 +45,11 @@ impl Database {
         query.fetch_one(&mut self.connect().await).await.unwrap()
     }
 
+    /// One of the server's own programs, such as `psql`.
+    pub async fn program(&self, name: &str) -> std::process::Command {
+        std::process::Command::new(self.text("SELECT setting FROM pg_config WHERE name = 'BINDIR'").await + "/" + name)
+    }
+
     pub async fn count(&self, rows: &str) -> usize {
         self.text(&format!("SELECT count(*) FROM {rows}")).await.parse().unwrap()
     }

@@ -1,0 +1,112 @@
+"""The command line, and the order of a run."""
+
+import argparse
+import asyncio
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+
+from .. import Failure, gateway, install, mcp
+from ..__main__ import file, positive, run_to_the_end
+from ..client import HOST
+from ..ledger import WORKSPACE, Ledger
+from ..processes import Bench, choose_cores
+from ..scenarios import RATE_LIMIT, open_workspace
+from . import audit, vendor
+from .callers import Callers
+from .relay import Relay
+from .trouble import Replica, Trouble
+
+CALLERS_OF_REPLICA = 16
+
+
+def read_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="loadtest/faults/run", description="Check toolgate's billing under faults.")
+    add = parser.add_argument
+    add("--bin", type=file, metavar="PATH", help="the toolgate to check (default: build the release binary)")
+    add("--faults", type=positive, metavar="N", default=50, help="the fewest faults (default: 50)")
+    add("--calls", type=positive, metavar="N", default=1_000_000, help="the fewest calls (default: 1000000)")
+    add("--seed", type=int, metavar="N", default=1, help="chooses the faults' order and lengths (default: 1)")
+    add("--minutes", type=positive, metavar="N", default=30, help="fails if it takes longer (default: 30)")
+    return parser.parse_args()
+
+
+async def set_up(bench: Bench, binary: Path, chance: Random) -> Trouble:
+    shop = vendor.Vendor()
+    shop_port = (await asyncio.start_server(shop.serve, HOST, 0)).sockets[0].getsockname()[1]
+    keeper = gateway.start(bench, binary, shop_port, gives_way=False)
+    open_workspace(keeper, shop_port, {"shop": vendor.DOCUMENT})
+    terms = {"base_url": f"http://{HOST}:{shop_port}", "timeout_seconds": 1}
+    keeper.admin("PATCH", "data-apis/shop", terms | {"auth": {"secret": vendor.SECRET}})
+    config = {"tools": [vendor.TOOL], "record_payloads": True, "rate_limit": RATE_LIMIT}
+    callers = Callers(mcp.Agent.of(keeper.admin("PUT", f"{WORKSPACE}/agents/buyer", config)))
+
+    relay = Relay(keeper.postgres.port)
+    relay_port = (await asyncio.start_server(relay.serve, HOST, 0)).sockets[0].getsockname()[1]
+    replicas = []
+    for name in ("first", "second"):
+        env = {
+            "DATABASE_URL": replace(keeper.postgres, port=relay_port).url(),
+            "TOOLGATE_DATA_DIR": str(bench.folder / name),
+        }
+        replicas.append(Replica(bench, replace(keeper, env=keeper.env | env)))
+        bench.cleanup.enter_context(replicas[-1].life)
+        await replicas[-1].start()
+    return Trouble(chance, keeper, replicas, relay, shop, callers)
+
+
+async def make_trouble(trouble: Trouble, arguments: argparse.Namespace) -> Counter[str]:
+    """Every kind comes once before any comes again."""
+    done, kinds, told = Counter[str](), trouble.kinds(), trouble.callers.told
+    while done.total() < arguments.faults or len(told) < arguments.calls:
+        for name in trouble.chance.sample(list(kinds), len(kinds)):
+            await trouble.until_told(audit.Told.SUCCESS)
+            await trouble.a_while()
+            print(f"after {len(told):,} calls: {name}", file=sys.stderr)
+            await kinds[name]()
+            done[name] += 1
+    await trouble.until_told(audit.Told.SUCCESS)
+    return done
+
+
+async def run(bench: Bench, binary: Path, arguments: argparse.Namespace) -> None:
+    trouble = await set_up(bench, binary, Random(arguments.seed))
+    callers, replicas, postgres = trouble.callers, trouble.replicas, trouble.keeper.postgres
+    async with asyncio.timeout(arguments.minutes * 60), asyncio.TaskGroup() as tasks:
+        for replica in replicas * CALLERS_OF_REPLICA:
+            tasks.create_task(callers.keep_calling(replica.port))
+        done = await make_trouble(trouble, arguments)
+        callers.is_over = True
+    gateways = [replica.gateway for replica in replicas]
+    await asyncio.to_thread(Ledger(trouble.keeper, replicas=gateways).wait_until_stored)
+
+    texts = {log.name: log.read_text(errors="replace") for replica in replicas for log in replica.logs}
+    for own in gateways:
+        own.check_discretion([vendor.SECRET, callers.agent.key], texts)
+    if found := list(islice(audit.breaches(postgres, callers.told, trouble.vendor.arrived), 20)):
+        raise Failure("promises were broken:\n" + "\n".join(found))
+    if not audit.is_alert(postgres, callers.told, trouble.vendor.arrived):
+        raise Failure("the checker missed a dropped row or a doubled one")
+
+    outcomes = ", ".join(f"{count:,} {told.value}" for told, count in Counter(callers.told.values()).most_common())
+    print(f"{done.total()} faults of {len(done)} kinds. Of {len(callers.told):,} calls, these were told: {outcomes}.")
+    print("No answered call lacks its row, none is billed twice, and none reached the upstream twice.")
+    print("The checker then found a dropped row and a doubled one.")
+
+
+def main() -> None:
+    arguments = read_arguments()
+    install.programs()
+    binary = arguments.bin or install.release_binary("toolgate")
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="toolgate-faults-")))
+        asyncio.run(run(Bench(folder, cleanup, *choose_cores()), binary, arguments))
+
+
+if __name__ == "__main__":
+    run_to_the_end(main)

@@ -1,0 +1,54 @@
+"""The checker. It knows the promises, and nothing of how the gateway keeps them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from enum import Enum
+
+from ..ledger import PRICE_CENTS
+from ..postgres import Postgres
+
+ROWS = """SELECT string_agg(concat_ws(' ', (metadata ->> 'arguments')::json ->> 'id', status, cost_cents), '|')
+    FROM usage_logs"""
+SUMS = """SELECT (SELECT sum(cost_cents) FROM usage_logs), (SELECT sum(spent_cents) FROM balances),
+    (SELECT sum(cost_cents) FROM usage_hourly), (SELECT sum(spent_cents) FROM agent_spending)"""
+PAID, FREE = ("success", PRICE_CENTS), ("error", Decimal(0))
+
+
+class Told(Enum):
+    SUCCESS = "a success"
+    FAILURE = "a failure"
+    REFUSED = "that nothing was run"
+    WITHHELD = "that its result is withheld and free"
+    NOTHING = "nothing"
+
+
+# For what a caller was told: the rows that its call may have, and how often the upstream may have seen it.
+ALLOWED: dict[Told, list[tuple[list[tuple[str, Decimal]], int]]] = {
+    Told.SUCCESS: [([PAID], 1)],
+    Told.FAILURE: [([FREE], 0), ([FREE], 1)],
+    Told.REFUSED: [([], 0)],
+    Told.WITHHELD: [([FREE], 0), ([FREE], 1), ([], 0), ([], 1)],
+    Told.NOTHING: [([PAID], 1), ([FREE], 0), ([FREE], 1), ([], 0), ([], 1)],
+}
+
+
+def breaches(postgres: Postgres, told: Mapping[int, Told], arrived: Counter[int]) -> Iterator[str]:
+    rows = defaultdict(list)
+    for call, status, cost in map(str.split, postgres.row(ROWS)):
+        rows[int(call)].append((status, Decimal(cost)))
+    for number, outcome in told.items():
+        if (own := rows.get(number, []), arrived[number]) not in ALLOWED[outcome]:
+            yield f"call {number} was told {outcome.value}, reached the upstream {arrived[number]} times, and has {own}"
+    yield from (f"nobody made call {number}" for number in (rows.keys() | arrived.keys()) - told.keys())
+    if len(set(sums := postgres.row(SUMS))) != 1:
+        yield f"the rows, the balance, the hourly sums and the agent's spending differ: {sums}"
+
+
+def is_alert(postgres: Postgres, told: Mapping[int, Told], arrived: Counter[int]) -> bool:
+    """Doubles one paid row and drops another, which leaves every sum right. It ruins the books, so it comes last."""
+    doubled, *_, dropped = (number for number, outcome in told.items() if outcome is Told.SUCCESS)
+    of_call = """usage_logs WHERE metadata ->> 'arguments' = '{{"id":"{}"}}'""".format
+    postgres.row(f"""DELETE FROM {of_call(dropped)}; INSERT INTO usage_logs SELECT gen_random_uuid(), workspace_id,
+        created_at, latency_ms, cost_cents, provider_id, status, metadata FROM {of_call(doubled)}""")
+    return [int(breach.split()[1]) for breach in breaches(postgres, told, arrived)] == [doubled, dropped]

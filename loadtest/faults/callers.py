@@ -1,0 +1,53 @@
+"""The clients. Each keeps one connection busy, and notes what every call was told."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+from .. import Failure, mcp
+from ..client import HOST
+from .audit import Told
+from .vendor import TOOL
+
+PATIENCE_SECONDS = 30
+
+
+@dataclass
+class Callers:
+    agent: mcp.Agent
+    told: dict[int, Told] = field(default_factory=dict)
+    is_over: bool = False
+
+    async def keep_calling(self, port: Callable[[], int]) -> None:
+        while not self.is_over:
+            with suppress(ConnectionError, asyncio.IncompleteReadError):
+                reader, writer = await asyncio.open_connection(HOST, port())
+                with closing(writer):
+                    while not self.is_over and await self.call(reader, writer) is not Told.REFUSED:
+                        pass
+            await asyncio.sleep(0.05)
+
+    async def call(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Told:
+        number = len(self.told)
+        self.told[number] = Told.NOTHING
+        writer.write(self.agent.call(TOOL, {"id": str(number)}).encode())
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            head = await reader.readuntil(b"\r\n\r\n")
+            length = re.search(rb"content-length: (\d+)", head)
+            body = await reader.readexactly(int(length[1]) if length else 0)
+        self.told[number] = understood(number, int(head.split()[1]), body)
+        return self.told[number]
+
+
+def understood(number: int, status: int, body: bytes) -> Told:
+    for wanted, words, told in (
+        (200, b'"order %d."}],"isError":false' % number, Told.SUCCESS),
+        (200, b'"isError":true', Told.FAILURE),
+        (503, b"nothing was run", Told.REFUSED),
+        (503, b"withheld and not charged", Told.WITHHELD),
+    ):
+        if status == wanted and words in body:
+            return told
+    raise Failure(f"call {number} got {status}: {body[:500]!r}")

@@ -1,0 +1,72 @@
+//! Accepts connections and hands each to the worker that has the fewest, or turns it away when there are too many.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::connection::turn_away;
+use super::{Surface, Worker};
+
+const MAX_CONNECTIONS: u64 = 100_000;
+const BACKLOG: u32 = 4_096;
+/// Connections that are being told that there is no room. More wait in the kernel's queue.
+const MAX_REFUSALS: usize = 16;
+const BUSY_PAUSE: Duration = Duration::from_millis(50);
+
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+pub struct Listener {
+    pub surface: Surface,
+    pub tls: Option<TlsAcceptor>,
+    pub workers: Arc<[Worker]>,
+}
+
+impl Listener {
+    pub async fn accept(self, socket: TcpListener, stopping: CancellationToken) {
+        // A quarter of the descriptors is kept for upstreams, PostgreSQL and the spool.
+        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(files, _)| files / 4 * 3);
+        let (limit, mut refusals, mut was_failing) = (limit.min(MAX_CONNECTIONS) as usize, JoinSet::new(), false);
+        while let Some(accepted) = stopping.run_until_cancelled(socket.accept()).await {
+            let is_full = self.workers.iter().map(Worker::connections).sum::<usize>() >= limit;
+            if !std::mem::replace(&mut was_failing, is_full || accepted.is_err()) && was_failing {
+                let error = accepted.as_ref().err().map(tracing::field::display);
+                tracing::warn!(limit, error, "cannot take more connections");
+            }
+            match accepted {
+                // A handshake would cost more than the request that it refuses.
+                Ok(_) if is_full && self.tls.is_some() => {}
+                Ok((stream, _)) if is_full => {
+                    refusals.spawn(turn_away(stream));
+                    if refusals.len() >= MAX_REFUSALS {
+                        refusals.join_next().await;
+                    }
+                }
+                Ok((stream, _)) => stream.into_std().into_iter().for_each(|stream| self.hand_over(stream)),
+                // Usually there is no file descriptor left, which passes as calls end.
+                Err(_) => tokio::time::sleep(BUSY_PAUSE).await,
+            }
+        }
+        // Closing would reset the connections in the kernel's queue, whose clients have already sent their requests.
+        let Ok(socket) = socket.into_std() else { return };
+        let queued = socket.incoming().take(BACKLOG as usize).map_while(Result::ok);
+        queued.filter(|stream| stream.set_nonblocking(true).is_ok()).for_each(|stream| self.hand_over(stream));
+    }
+
+    fn hand_over(&self, stream: TcpStream) {
+        if let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections()) {
+            worker.serve(stream, self.surface, self.tls.clone());
+        }
+    }
+}

@@ -1,0 +1,23 @@
+"""Keeps a run on loopback: every URL in a generated body becomes that of a mock, so the gateway looks up no name."""
+
+import os
+import re
+from typing import Any
+
+import schemathesis
+
+MOCK = os.environ["MOCK_URL"]
+
+
+def tamed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: tamed(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [tamed(item) for item in value]
+    # A URL's parser skips white space, even inside the scheme.
+    return MOCK if isinstance(value, str) and re.search(r"https?:", re.sub(r"\s", "", value), re.IGNORECASE) else value
+
+
+@schemathesis.hook
+def before_call(context: schemathesis.HookContext, case: schemathesis.Case, kwargs: dict[str, Any]) -> None:
+    case.body = tamed(case.body)
