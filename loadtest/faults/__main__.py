@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import sys
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -36,7 +36,7 @@ def read_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-async def set_up(bench: Bench, binary: Path, chance: Random) -> Trouble:
+async def set_up(bench: Bench, cleanup: AsyncExitStack, binary: Path, chance: Random) -> Trouble:
     shop = vendor.Vendor()
     shop_port = (await asyncio.start_server(shop.serve, HOST, 0)).sockets[0].getsockname()[1]
     keeper = gateway.start(bench, binary, shop_port, gives_way=False)
@@ -55,7 +55,7 @@ async def set_up(bench: Bench, binary: Path, chance: Random) -> Trouble:
             "TOOLGATE_DATA_DIR": str(bench.folder / name),
         }
         replicas.append(Replica(bench, replace(keeper, env=keeper.env | env)))
-        bench.cleanup.enter_context(replicas[-1].life)
+        cleanup.push_async_callback(asyncio.to_thread, replicas[-1].life.close)
         await replicas[-1].start()
     return Trouble(chance, keeper, replicas, relay, shop, callers)
 
@@ -75,7 +75,12 @@ async def make_trouble(trouble: Trouble, arguments: argparse.Namespace) -> Count
 
 
 async def run(bench: Bench, binary: Path, arguments: argparse.Namespace) -> None:
-    trouble = await set_up(bench, binary, Random(arguments.seed))
+    # The replicas stop while the relay to their PostgreSQL still runs.
+    async with AsyncExitStack() as cleanup:
+        await check(await set_up(bench, cleanup, binary, Random(arguments.seed)), arguments)
+
+
+async def check(trouble: Trouble, arguments: argparse.Namespace) -> None:
     callers, replicas, postgres = trouble.callers, trouble.replicas, trouble.keeper.postgres
     async with asyncio.timeout(arguments.minutes * 60), asyncio.TaskGroup() as tasks:
         for replica in replicas * CALLERS_OF_REPLICA:

@@ -3,7 +3,7 @@
 use crate::support::*;
 
 fn browser() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).build().unwrap()
+    plain_client().redirect(reqwest::redirect::Policy::none()).build().unwrap()
 }
 
 async fn sign_in(gateway: &Gateway, form: &str) -> reqwest::Response {

@@ -40,8 +40,9 @@ async fn of_an_agents_requests() {
     let ping = |value: String| format!(r#"{{"jsonrpc":"2.0","id":1,"method":"ping","x":{value}}}"#);
     holds("a request", 4 * MB, async |len| post(ping(" ".repeat(len - ping("1".into()).len()) + "1")).await).await;
     holds("nesting", 128, async |depth| post(ping("[".repeat(depth - 1) + &"]".repeat(depth - 1))).await).await;
-    holds("a number", 400, async |len| post(ping("7".repeat(len))).await).await;
-    holds("an exponent", 999, async |exponent| post(ping(format!("1e{exponent}"))).await).await;
+    holds("a number", 400, async |len| post(ping("0.".to_owned() + &"7".repeat(len - 2))).await).await;
+    holds("an exponent", 999, async |exponent| post(ping(format!("1e-{exponent}"))).await).await;
+    holds("a size", 308, async |exponent| post(ping(format!("1e{exponent}"))).await).await;
     holds("a batch", 32, async |len| post(format!("[{}]", vec![ping("1".into()); len].join(","))).await).await;
     let with_header = async |len| {
         agent.legacy("ping", json!({})).header("x", x(len)).send().await.is_ok_and(|answer| answer.status() == 200)
@@ -58,6 +59,28 @@ async fn of_an_agents_requests() {
         futures_util::future::join_all((0..count).map(|_| limited.status())).await.iter().all(|status| *status == 200)
     };
     holds("a burst", 5, bursts).await;
+}
+
+#[tokio::test]
+async fn of_one_http2_connection_and_of_a_sites_rate() {
+    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let agent = gateway.connected(source(&upstream.url)).await;
+    let site =
+        gateway.admin("PUT workspaces/acme/sites/a", json!({"rate_limit": {"per_second": 0.001, "burst": 1}})).await;
+    let poll = format!("/api/sites/{}/config", text(&site["public_id"]));
+    holds("a site's burst", 1, async |_| gateway.get(&poll).await.status() == 200).await;
+
+    // The first request makes sure that the client has the server's settings.
+    let client = plain_client().http2_prior_knowledge().build().unwrap();
+    client.get(format!("{}/healthz", gateway.url)).send().await.unwrap();
+    let held = json!({"name": "connection_api_get", "arguments": {"id": "held"}});
+    let calls =
+        (0..257).map(|_| tokio::spawn(client.execute(agent.legacy("tools/call", held.clone()).build().unwrap())));
+    let calls: Vec<_> = calls.collect();
+    upstream.reaches(256).await;
+    assert!(gateway.metrics().await.contains("tool_calls_in_flight 256\n"));
+    upstream.release();
+    assert!(futures_util::future::join_all(calls).await.into_iter().all(|call| call.unwrap().unwrap().status() == 200));
 }
 
 #[tokio::test]
@@ -175,7 +198,7 @@ async fn of_built_in_tools() {
         works("agnt_memory_commit", json!({"store": vec![json!({"content": "a"}); count]})).await
     })
     .await;
-    holds("a message", 64 * KB, async |len| {
+    holds_within("a message", 64 * KB, 64, async |len| {
         works("agnt_webhooks_send", json!({"endpoint": "ops", "text": x(len)})).await
     })
     .await;
@@ -186,9 +209,110 @@ async fn of_built_in_tools() {
     })
     .await;
     holds_within("a result", MB, KB, async |len| is_whole(format!("SELECT repeat('x', {len}) || 'last'")).await).await;
-    dba.migrate("CREATE TABLE t (n int)").await.json();
-    holds("values", 30_000, async |count| {
-        dba.db("insert", json!({"table": "t", "rows": vec![json!({"n": 1}); count]})).await.is_success()
-    })
+    dba.migrate("CREATE TABLE t (n0 int, n1 int, n2 int, n3 int)").await.json();
+    let inserts = async |values: usize, width: usize| {
+        let rows = Value::from_iter(vec![(); values].chunks(width).map(|row| keyed(row.len(), |_| json!(1))));
+        dba.db("insert", json!({"table": "t", "rows": rows})).await.is_success()
+    };
+    holds("written rows", 10_000, async |count| inserts(count, 1).await).await;
+    holds("values", 30_000, async |count| inserts(count, 4).await).await;
+}
+
+#[tokio::test]
+async fn of_what_is_fetched() {
+    // It serves a token, a spec or a list of tools of the size that the path names.
+    let upstream = Upstream::start(|request| {
+        let (kind, size) = request.uri().path()[1..].split_once('/').unwrap();
+        let (size, message): (usize, Value) =
+            (size.parse().unwrap_or(0), serde_json::from_slice(request.body()).unwrap_or_default());
+        let padded = |text: String| answer(200, &[], " ".repeat(size.saturating_sub(text.len())) + &text);
+        let page = text(message["params"].get("cursor").unwrap_or(&json!("1"))).parse::<usize>().unwrap();
+        let result = match kind {
+            "token" | "items" => return padded(r#"{"access_token": "granted"}"#.into()),
+            "spec" => return padded(source("")["openapi"]["inline"].to_string()),
+            _ if message["method"] == "server/discover" => json!({"supportedVersions": ["2026-07-28"]}),
+            "tools" => {
+                json!({"tools": Value::from_iter((0..size).map(|n| json!({"name": format!("t{n}"), "inputSchema": {}})))})
+            }
+            _ => json!({"tools": [], "nextCursor": (page < size).then(|| (page + 1).to_string())}),
+        };
+        answer(200, &[], json!({"jsonrpc": "2.0", "id": message["id"], "result": result}).to_string())
+    });
+    let (gateway, url) = (Gateway::start().await, upstream.await.url);
+    let agent = gateway.connected(source(&url)).await;
+    let grants = async |len| {
+        let auth = json!({"type": "oauth2", "flow": "client_credentials", "client_id": "a", "secret": "b", "token_url": format!("{url}/token/{len}")});
+        gateway.admin("PUT workspaces/acme/connections/api", with(source(&url), json!({ "auth": auth }))).await;
+        agent.get("1").await.is_success()
+    };
+    holds("a token's answer", MB, grants).await;
+    let spec = |len| json!({"openapi": {"url": format!("{url}/spec/{len}")}, "base_url": url});
+    holds("a spec", 64 * MB, async |len| takes(&gateway, "PUT connections/a?dry_run", spec(len)).await).await;
+    for (kind, limit) in [("tools", 10_000), ("pages", 1_000)] {
+        let lists = async |size| {
+            let put = format!("PUT workspaces/acme/mcp-servers/{kind}{size}");
+            gateway.admin(&put, json!({"url": format!("{url}/{kind}/{size}")})).await["health"]["status"] == "ok"
+        };
+        holds(kind, limit, lists).await;
+    }
+}
+
+/// All but the last are put in with SQL.
+#[tokio::test]
+async fn of_what_a_workspace_keeps() {
+    let gateway = Gateway::start().await;
+    let children =
+        json!({"webhooks": {"ops": {"url": "http://127.0.0.2:9"}}, "lead_lists": {"people": {"key_field": "id"}}});
+    let agent = gateway.dba(children).await;
+    let fill = async |insert: &str, slug: &str, count: usize| {
+        let sql =
+            format!("INSERT INTO {insert} FROM resources, generate_series(1, {count} - 1) n WHERE slug = '{slug}'");
+        gateway.setup.database.run(&sql).await;
+    };
+    let works = async |tool: &str, arguments| agent.call(tool, arguments).await.is_success();
+
+    fill("files SELECT gen_random_uuid(), id, n, 'stored', 0, ''", "acme", 100_000).await;
+    holds("files", 100_000, async |n| works("agnt_files_upload", json!({"name": format!("a{n}"), "text": "x"})).await)
+        .await;
+    fill(
+        "webhook_deliveries (endpoint_id, event, summary, data, due_at) SELECT id, '', '', '', now() + '1 day'",
+        "ops",
+        10_000,
+    )
     .await;
+    holds("undelivered", 10_000, async |_| works("agnt_webhooks_send", json!({"endpoint": "ops", "text": "x"})).await)
+        .await;
+    let cases = "cases (id, workspace_id, agent_id, topic, fingerprint, summary, detail, expires_at)
+        SELECT gen_random_uuid(), workspace_id, id, 'escalation', '', '', '{}', now() + '1 day'";
+    fill(cases, "dba", 100).await;
+    holds("questions", 100, async |n| works("escalate_to_human", json!({"question": format!("{n}?")})).await).await;
+    fill("leads SELECT id, n, '{}'", "people", 250_000).await;
+    let url = format!("{}/admin/v1/workspaces/acme/lead-lists/people/leads.csv", gateway.url);
+    let adds = async |n| {
+        gateway.client.post(&url).bearer_auth(TOKEN).body(format!("id\na{n}")).send().await.unwrap().status() == 200
+    };
+    holds("leads", 250_000, adds).await;
+}
+
+#[tokio::test]
+async fn of_admin_requests_in_flight() {
+    let gateway = Gateway::start().await;
+    let begin = async |len: usize| {
+        let mut stream = tokio::net::TcpStream::connect(&gateway.addresses()[0]).await.unwrap();
+        let head = format!(
+            "POST /admin/v1/apply HTTP/1.1\r\nauthorization: Bearer {TOKEN}\r\nexpect: 100-continue\r\ncontent-length: {len}\r\n\r\n"
+        );
+        stream.write_all(head.as_bytes()).await.unwrap();
+        (read_head(&mut stream).await, stream)
+    };
+    let mut open = Vec::new();
+    for len in [256 * MB].into_iter().chain([MB].repeat(254)) {
+        open.push(begin(len).await.1);
+    }
+    let is_served = async || gateway.ask("GET workspaces", Value::Null).await.0 == 200;
+    assert!(is_served().await);
+    let (head, mut larger) = begin(256 * MB + 1).await;
+    assert!((head + &read_head(&mut larger).await).contains("HTTP/1.1 413"));
+    open.push(begin(MB).await.1);
+    assert!(!is_served().await);
 }

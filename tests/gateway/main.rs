@@ -41,4 +41,5 @@ mod tls;
 mod traces;
 mod upstreams;
 mod usage;
+mod waits;
 mod webhooks;

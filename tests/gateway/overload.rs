@@ -39,11 +39,7 @@ async fn of_ten_times_the_calls_the_excess_gets_503_and_a_slow_upstream_starves_
     for over_http2 in [false, true] {
         let upstream = Upstream::ok().await;
         let (gateway, greedy, other) = neighbours(&upstream, &["--max-calls", "50"]).await;
-        let client = if over_http2 {
-            reqwest::Client::builder().no_proxy().http2_prior_knowledge().build().unwrap()
-        } else {
-            client()
-        };
+        let client = if over_http2 { plain_client().http2_prior_knowledge().build().unwrap() } else { client() };
         let call = async |_| client.execute(greedy.legacy("tools/call", get("held")).build().unwrap()).await.unwrap();
         let mut calls: FuturesUnordered<_> = (0..500).map(call).collect();
         for refused in calls.by_ref().take(460).collect::<Vec<_>>().await {
@@ -105,7 +101,7 @@ async fn with_few_descriptors_connections_past_the_limit_get_503_and_open_ones_s
 
     // One HTTP/2 connection can need more upstream connections than are left. Those calls fail, and cost nothing.
     open.pop();
-    let http2 = reqwest::Client::builder().no_proxy().http2_prior_knowledge().build().unwrap();
+    let http2 = plain_client().http2_prior_knowledge().build().unwrap();
     eventually("there is room for one", async || http2.get(format!("{}/healthz", gateway.url)).send().await.is_ok())
         .await;
     let call = async |_| {

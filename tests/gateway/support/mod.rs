@@ -20,8 +20,13 @@ pub async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {
     }
 }
 
+/// Without the system's certificates, which a debug build is slow to read.
+pub fn plain_client() -> reqwest::ClientBuilder {
+    reqwest::Client::builder().no_proxy().no_gzip().tls_certs_only([]).timeout(Duration::from_secs(60))
+}
+
 pub fn client() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().no_gzip().timeout(Duration::from_secs(60)).build().unwrap()
+    plain_client().build().unwrap()
 }
 
 pub async fn read(response: reqwest::Response) -> (u16, Value) {
