@@ -15,7 +15,7 @@ use super::config_file::ConfigFile;
 use super::{print, printable, warn};
 use crate::config::{Problem, Slug};
 use crate::json::{Tape, to_yaml};
-use crate::store::DataDir;
+use crate::store::{DataDir, read_text};
 
 #[derive(Args)]
 pub struct Server {
@@ -32,7 +32,7 @@ pub struct Server {
 pub enum KeyCommand {
     /// Mint a key and print it, once
     Add {
-        #[arg(long)]
+        #[arg(long, env = "TOOLGATE_WORKSPACE")]
         workspace: Slug,
         /// The agent that the key is for; with neither this nor --builder, the key administers the workspace
         #[arg(long)]
@@ -43,12 +43,12 @@ pub enum KeyCommand {
     },
     /// List a workspace's keys and its agents'
     List {
-        #[arg(long)]
+        #[arg(long, env = "TOOLGATE_WORKSPACE")]
         workspace: Slug,
     },
     /// Revoke a key at once
     Revoke {
-        #[arg(long)]
+        #[arg(long, env = "TOOLGATE_WORKSPACE")]
         workspace: Slug,
         /// The key's id, from `key list`
         id: Uuid,
@@ -76,7 +76,7 @@ impl Server {
     fn token(&self) -> anyhow::Result<String> {
         let file =
             self.data_dir.clone().unwrap_or_else(|| DataDir::default_path("toolgate")).join(DataDir::ADMIN_TOKEN);
-        let token = std::env::var("TOOLGATE_ADMIN_TOKEN").or_else(|_| std::fs::read_to_string(&file));
+        let token = std::env::var("TOOLGATE_ADMIN_TOKEN").or_else(|_| read_text(&file));
         let token = token
             .map_err(|_| anyhow!("set TOOLGATE_ADMIN_TOKEN or --data-dir: there is no token in {}", file.display()))?;
         Ok(token.trim().to_owned())

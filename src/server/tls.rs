@@ -13,6 +13,8 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
 
+use crate::store::read_text;
+
 const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
@@ -20,14 +22,20 @@ pub enum TlsError {
     #[error("cannot read PEM from {0}: {1}")]
     Pem(PathBuf, pem::Error),
     #[error("the TLS certificate and key cannot be used: {0}")]
-    Unusable(#[from] rustls::Error),
+    Unusable(rustls::Error),
+}
+
+fn read_pem<T>(file: &Path, parse: impl FnOnce(&[u8]) -> Result<T, pem::Error>) -> Result<T, TlsError> {
+    let parsed = read_text(file).map_err(pem::Error::Io).and_then(|text| parse(text.as_bytes()));
+    parsed.map_err(|error| TlsError::Pem(file.to_owned(), error))
 }
 
 /// Never empty.
 pub fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
-    let found = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let found = found.and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) });
-    found.map_err(|error| TlsError::Pem(file.to_owned(), error))
+    read_pem(file, |text| {
+        let found = CertificateDer::pem_slice_iter(text).collect::<Result<Vec<_>, _>>()?;
+        if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) }
+    })
 }
 
 #[derive(Debug)]
@@ -40,8 +48,8 @@ pub struct Identity {
 /// Fails unless the key is the certificate's, as it is not between the renewal of one file and of the other.
 fn load((certificate, key): &(PathBuf, PathBuf)) -> Result<CertifiedKey, TlsError> {
     let chain = certificates(certificate)?;
-    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| TlsError::Pem(key.clone(), error))?;
-    Ok(CertifiedKey::from_der(chain, key, &default_provider())?)
+    let key = read_pem(key, PrivateKeyDer::from_pem_slice)?;
+    CertifiedKey::from_der(chain, key, &default_provider()).map_err(TlsError::Unusable)
 }
 
 impl Identity {
@@ -50,8 +58,9 @@ impl Identity {
     }
 
     pub fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor, TlsError> {
-        let builder =
-            ServerConfig::builder_with_provider(Arc::new(default_provider())).with_safe_default_protocol_versions()?;
+        let builder = ServerConfig::builder_with_provider(Arc::new(default_provider()))
+            .with_safe_default_protocol_versions()
+            .map_err(TlsError::Unusable)?;
         let mut config = builder.with_no_client_auth().with_cert_resolver(self);
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Arc::new(config).into())

@@ -49,8 +49,14 @@ impl DataDir {
                 fs::rename(draft, &path)?;
                 File::open(&self.path)?.sync_all()?;
             }
-            Ok(fs::read_to_string(&path)?.trim().to_owned())
+            Ok(read_text(&path)?.trim().to_owned())
         };
         read().map_err(|cause| DataDirError::Io { path, cause })
     }
+}
+
+/// A small file that a person may have saved from an editor, with a byte order mark.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    let bytes = fs::read(path)?;
+    crate::json::decode_text(&bytes).map(String::from).map_err(|error| io::Error::other(error.to_string()))
 }

@@ -22,7 +22,7 @@ use uuid::Uuid;
 
 pub use call_pool::CallPool;
 pub use cipher::Cipher;
-pub use data_dir::{DataDir, DataDirError};
+pub use data_dir::{DataDir, DataDirError, read_text};
 pub use edit::Edit;
 
 use crate::http::ApiError;

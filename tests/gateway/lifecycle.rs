@@ -65,7 +65,11 @@ async fn the_embedded_server_is_restarted_outlives_no_gateway_and_keeps_its_data
     let gateway = setup.start().await;
     assert!(agent.at(&gateway).get("1").await.is_success());
     assert_eq!(gateway.usage("").await.len(), 2);
-    assert_eq!(embedded_pid(&gateway.stop()), None);
+    let setup = gateway.stop();
+    assert_eq!(embedded_pid(&setup), None);
+    if std::os::unix::fs::chown(setup.folder.path().join("postgres"), Some(0), None).is_ok() {
+        assert!(setup.refusal().contains("postgres belongs to root"));
+    }
 }
 
 /// Under any other user, every other test already shows this.

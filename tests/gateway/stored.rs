@@ -121,7 +121,9 @@ async fn the_secret_key_rotates_one_replica_at_a_time() {
     assert!(second.cli(&["rekey"]).await.unwrap().starts_with("Encrypted 3 values"));
     assert_ne!(database.text(&password).await, before);
     assert!(with_keys(&[&old]).refusal().contains("the secret key is not the one"));
-    let third = with_keys(&[&new]).start().await;
+    let third = with_keys(&[]);
+    std::fs::write(third.folder.path().join("secret-key"), format!("\u{feff}{new}\r\n")).unwrap();
+    let third = third.start().await;
     agent.at(&third).get("2").await.json();
     assert_eq!((upstream.count(), upstream.last().headers()["x-key"].as_bytes()), (3, &b"hidden"[..]));
     assert_eq!(dba.at(&third).value("SELECT n FROM t").await, 7);

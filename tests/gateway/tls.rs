@@ -21,8 +21,9 @@ fn issue(authority: &Authority) -> [String; 2] {
     [params.signed_by(&key, authority).unwrap().pem(), key.serialize_pem()]
 }
 
+/// As a Windows editor would.
 fn save(folder: &Path, name: &str, pem: &str) -> String {
-    std::fs::write(folder.join(name), pem).unwrap();
+    std::fs::write(folder.join(name), format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
     folder.join(name).display().to_string()
 }
 

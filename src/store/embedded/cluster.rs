@@ -32,8 +32,12 @@ pub fn version_of(folder: &Path) -> Option<u32> {
 
 impl Cluster {
     pub fn new(bin: PathBuf, folder: PathBuf, log: PathBuf) -> io::Result<Self> {
-        let owner =
-            fs::metadata(&folder).ok().map(|folder| (folder.uid(), folder.gid())).filter(|(user, _)| *user != 0);
+        let owner = fs::metadata(&folder).ok().map(|folder| (folder.uid(), folder.gid()));
+        if owner.is_some_and(|(user, _)| user == 0) {
+            let advice =
+                "belongs to root, as after a copy without `cp -a`; `chown -R` it to the user that is to run it";
+            return Err(io::Error::other(format!("{} {advice}", folder.display())));
+        }
         let named = ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok().flatten());
         let account = owner.or(named.map(|user| (user.uid.as_raw(), user.gid.as_raw())));
         if geteuid().is_root() && account.is_none() {
