@@ -282,6 +282,9 @@ mod tests {
         let mut bomb = "a0: &a0 [x, x]\n".to_owned();
         (1..60).for_each(|n| bomb += &format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
         assert!(json(&bomb).contains("aliases expand"));
+        // The anchor's own copy counts too.
+        let copies = |count: usize| format!("a: &a {}\nb: [{}]", "x".repeat(1_048_000), "*a, ".repeat(count - 1));
+        assert_eq!([128, 129].map(|count| read(&copies(count), Repeats::Refused).is_ok()), [true, false]);
         assert!(json("a: &a [*a]").contains("alias"));
         assert_eq!(json("a: 1\nb: 2\na: 3"), "line 3, column 1: the key `a` is given twice");
     }

@@ -103,7 +103,8 @@ impl<'d> Declared<'d> {
             (lead, _) if details.starts_with(lead) => details,
             _ => format!("{summary}\n{details}"),
         };
-        if self.operation["deprecated"] == true { format!("Deprecated. {text}") } else { text }
+        let notice = if self.operation["deprecated"] == true { "Deprecated. " } else { "" };
+        crate::json::clip(&format!("{notice}{text}"), MAX_TOOL_DESCRIPTION_LEN).into_owned()
     }
 
     fn prose(&self, key: &str) -> &'d str {

@@ -1,6 +1,7 @@
 //! The sizes and counts of `docs/limits.md`, each at its limit and just past it.
 
 use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 
 use crate::support::*;
 
@@ -23,6 +24,14 @@ fn x(len: usize) -> String {
 
 fn keyed(count: usize, value: impl Fn(usize) -> Value) -> Value {
     (0..count).map(|n| (format!("n{n}"), value(n))).collect()
+}
+
+/// Sends an admin request's head, and asks whether to send its body.
+async fn announce(gateway: &Gateway, request: &str, len: usize) -> TcpStream {
+    let mut stream = TcpStream::connect(&gateway.addresses()[0]).await.unwrap();
+    let headers = format!("authorization: Bearer {TOKEN}\r\nexpect: 100-continue\r\ncontent-length: {len}");
+    stream.write_all(format!("{request} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes()).await.unwrap();
+    stream
 }
 
 /// Whether it is taken, given that a refusal is a 4xx.
@@ -180,7 +189,9 @@ async fn of_the_admin_api() {
 #[tokio::test]
 async fn of_built_in_tools() {
     let (gateway, endpoint) = (Gateway::start().await, Upstream::ok().await);
-    let code = "export default async ({len, calls = 0}, tools) => {
+    let code = "export default async ({len, calls = 0, depth = 0, heap = 0}, tools) => {
+        new Uint8Array(heap);
+        if (depth) await tools.call('agnt_typescript_run_skill', {skill: 's', input: {depth: depth - 1}});
         while (calls--) await tools.call('agnt_skill_manifest', {});
         return 'x'.repeat(len) }";
     let dba = gateway
@@ -192,6 +203,8 @@ async fn of_built_in_tools() {
 
     let skill = async |input| works("agnt_typescript_run_skill", json!({"skill": "s", "input": input})).await;
     holds_within("a skill's result", MB, 64, async |len| skill(json!({ "len": len })).await).await;
+    holds_within("a skill's memory", 128 * MB, 2 * MB, async |heap| skill(json!({ "heap": heap })).await).await;
+    holds("their depth", 4, async |depth| skill(json!({ "depth": depth })).await).await;
     holds("a skill's calls", 1_000, async |calls| skill(json!({ "calls": calls })).await).await;
     holds("a memory", 8_000, async |len| works("agnt_memory_remember", json!({"content": x(len)})).await).await;
     holds("a commit", 200, async |count| {
@@ -209,6 +222,11 @@ async fn of_built_in_tools() {
     })
     .await;
     holds_within("a result", MB, KB, async |len| is_whole(format!("SELECT repeat('x', {len}) || 'last'")).await).await;
+    let spills = async |megabytes| {
+        let rows = format!("SELECT lpad(n::text, {MB}, repeat('x', {MB})) FROM generate_series(1, {megabytes}) n");
+        dba.sql(&format!("WITH t AS MATERIALIZED ({rows}) SELECT count(*) FROM t")).await.is_success()
+    };
+    holds_within("temporary files", 1_024, 8, spills).await;
     dba.migrate("CREATE TABLE t (n0 int, n1 int, n2 int, n3 int)").await.json();
     let inserts = async |values: usize, width: usize| {
         let rows = Value::from_iter(vec![(); values].chunks(width).map(|row| keyed(row.len(), |_| json!(1))));
@@ -234,7 +252,11 @@ async fn of_what_is_fetched() {
             "tools" => {
                 json!({"tools": Value::from_iter((0..size).map(|n| json!({"name": format!("t{n}"), "inputSchema": {}})))})
             }
-            _ => json!({"tools": [], "nextCursor": (page < size).then(|| (page + 1).to_string())}),
+            _ => {
+                let tools =
+                    Vec::from_iter((kind == "megabytes").then(|| json!({"name": format!("t{page}"), "x": x(MB - KB)})));
+                json!({"tools": tools, "nextCursor": (page < size).then(|| (page + 1).to_string())})
+            }
         };
         answer(200, &[], json!({"jsonrpc": "2.0", "id": message["id"], "result": result}).to_string())
     });
@@ -248,13 +270,90 @@ async fn of_what_is_fetched() {
     holds("a token's answer", MB, grants).await;
     let spec = |len| json!({"openapi": {"url": format!("{url}/spec/{len}")}, "base_url": url});
     holds("a spec", 64 * MB, async |len| takes(&gateway, "PUT connections/a?dry_run", spec(len)).await).await;
-    for (kind, limit) in [("tools", 10_000), ("pages", 1_000)] {
+    for (kind, limit) in [("tools", 10_000), ("pages", 1_000), ("megabytes", 32)] {
         let lists = async |size| {
             let put = format!("PUT workspaces/acme/mcp-servers/{kind}{size}");
             gateway.admin(&put, json!({"url": format!("{url}/{kind}/{size}")})).await["health"]["status"] == "ok"
         };
         holds(kind, limit, lists).await;
     }
+}
+
+#[tokio::test]
+async fn of_a_legacy_stream_that_keeps_ending() {
+    // An event's id holds the call's id, and how many more times the stream is to end early.
+    let upstream = Upstream::start(|request| {
+        let message: Value = serde_json::from_slice(request.body()).unwrap_or_default();
+        let reply = |id: &Value, result| json!({"jsonrpc": "2.0", "id": id, "result": result}).to_string();
+        let (id, left): (Value, u64) = match (message["method"].as_str(), request.headers().get("last-event-id")) {
+            (_, Some(last)) => serde_json::from_slice(last.as_bytes()).unwrap(),
+            (Some("tools/call"), _) => (message["id"].clone(), message["params"]["arguments"]["n"].as_u64().unwrap()),
+            (Some("server/discover"), _) => return answer(400, &[], ""),
+            _ => {
+                let result = json!({"protocolVersion": "2025-11-25", "tools": [{"name": "t", "inputSchema": {}}]});
+                return answer(200, &[], reply(&message["id"], result));
+            }
+        };
+        let event = match left.checked_sub(1) {
+            Some(left) => format!("retry: 1\nid: [{id},{left}]\ndata:\n\n"),
+            None => format!("data: {}\n\n", reply(&id, json!({"content": [], "isError": false}))),
+        };
+        answer(200, &[("content-type", "text/event-stream")], event)
+    });
+    let gateway = Gateway::start().await;
+    gateway.admin("PUT workspaces/acme", json!({"mcp_servers": {"far": {"url": upstream.await.url}}})).await;
+    let agent = gateway.agent("a", json!({"tools": ["*"]})).await;
+    let tool = &agent.tools().await[0];
+    holds("resumptions", 50, async |n| agent.call(tool, json!({ "n": n })).await.is_success()).await;
+}
+
+#[tokio::test]
+async fn of_what_waits_for_a_person() {
+    let gateway = Gateway::start().await;
+    gateway.connected(source("http://127.0.0.2:9")).await;
+    let agent = gateway.agent("a", json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0})).await;
+    let is_filed = async |body| {
+        agent.call("connection_api_post", json!({"id": "1", "body": body})).await.code() == "APPROVAL_REQUIRED"
+    };
+    holds_within("its size", MB, KB, async |len| is_filed(json!({"a": x(len)})).await).await;
+    holds_within("its depth", 100, 3, async |depth| {
+        is_filed((0..depth).fold(json!(1), |a, _| json!({ "a": a }))).await
+    })
+    .await;
+    agent.call("escalate_to_human", json!({"question": "?"})).await.json();
+    let lifetimes = "SELECT array_agg(DISTINCT expires_at - created_at ORDER BY expires_at - created_at) FROM cases";
+    assert_eq!(gateway.setup.database.text(lifetimes).await, r#"{"1 day","30 days"}"#);
+}
+
+#[tokio::test]
+async fn of_connect_links() {
+    let issuer = Upstream::start(|_| answer(200, &[], r#"{"access_token": "granted"}"#)).await;
+    let (gateway, url) = (Gateway::start().await, &issuer.url);
+    let auth = json!({"type": "oauth2", "client_id": "a", "secret": "b", "authorization_url": url, "token_url": url});
+    gateway.connected(with(source(url), json!({ "auth": auth }))).await;
+    let oldest_works = async |count, minutes_later| {
+        let mut links = Vec::new();
+        for _ in 0..count {
+            links.push(gateway.admin("POST workspaces/acme/connections/api/connect", Value::Null).await);
+        }
+        let age = format!("UPDATE oauth_requests SET expires_at = expires_at - interval '{minutes_later} minutes'");
+        gateway.setup.database.run(&age).await;
+        let (_, query) = text(&links[0]["connect_url"]).split_once('?').unwrap();
+        gateway.get(&format!("/oauth/callback?code=c&{query}")).await.status() == 200
+    };
+    holds_within("minutes", 30, 1, async |minutes| oldest_works(1, minutes).await).await;
+    holds("links", 20, async |count| oldest_works(count, 0).await).await;
+}
+
+#[tokio::test]
+async fn of_a_files_size() {
+    let gateway = Gateway::start().await;
+    gateway.dba(json!({"quotas": {"files_mb": 200_000}})).await;
+    let is_invited = async |len| {
+        let mut stream = announce(&gateway, "PUT /admin/v1/workspaces/acme/files/a", len).await;
+        read_head(&mut stream).await.starts_with("HTTP/1.1 100")
+    };
+    holds("a file", 80_000 * MB, is_invited).await;
 }
 
 /// All but the last are put in with SQL.
@@ -292,17 +391,20 @@ async fn of_what_a_workspace_keeps() {
         gateway.client.post(&url).bearer_auth(TOKEN).body(format!("id\na{n}")).send().await.unwrap().status() == 200
     };
     holds("leads", 250_000, adds).await;
+    let adds_to = async |megabytes| {
+        gateway.setup.database.run("TRUNCATE leads").await;
+        let leads = format!("leads (list_id, key, fields, notes) SELECT id, n, '{{}}', repeat('x', {MB} - 64)");
+        fill(&leads, "people", megabytes + 1).await;
+        adds(0).await
+    };
+    holds("a list's text", 128, adds_to).await;
 }
 
 #[tokio::test]
 async fn of_admin_requests_in_flight() {
     let gateway = Gateway::start().await;
     let begin = async |len: usize| {
-        let mut stream = tokio::net::TcpStream::connect(&gateway.addresses()[0]).await.unwrap();
-        let head = format!(
-            "POST /admin/v1/apply HTTP/1.1\r\nauthorization: Bearer {TOKEN}\r\nexpect: 100-continue\r\ncontent-length: {len}\r\n\r\n"
-        );
-        stream.write_all(head.as_bytes()).await.unwrap();
+        let mut stream = announce(&gateway, "POST /admin/v1/apply", len).await;
         (read_head(&mut stream).await, stream)
     };
     let mut open = Vec::new();

@@ -11,6 +11,7 @@ mod builder;
 mod commands;
 mod compression;
 mod connections;
+mod crowds;
 mod dashboard;
 mod database;
 mod documents;

@@ -146,6 +146,7 @@ async fn the_kernel_confines_a_skills_process() {
             .find(|process| status(process).contains(&format!("\nPPid:\t{}\n", gateway.pid())))
             .unwrap();
         assert!(status(&child).contains("\nSeccomp:\t2\n"), "{}", status(&child));
+        assert!(std::fs::read_to_string(child.join("limits")).unwrap().contains(&format!(" {} ", 384 << 20)));
         assert_eq!(child.join("fd").read_dir().unwrap().count(), 3);
         assert_eq!(std::fs::read(child.join("environ")).unwrap(), b"MIMALLOC_ARENA_RESERVE=32MiB\0TZ=UTC0\0");
         gateway

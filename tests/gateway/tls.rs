@@ -63,9 +63,9 @@ async fn a_renewed_certificate_is_served_once_its_key_is_there_and_open_connecti
 async fn upstreams_are_trusted_by_the_systems_authorities_and_a_private_one_and_no_other() {
     let [system, private, stranger] = ["system", "private", "stranger"].map(authority);
     let setup = Setup::new().await;
-    let [roots, extra] =
-        [("roots", &system), ("extra", &private)].map(|(name, by)| save(setup.folder.path(), name, &by.pem()));
-    let gateway = setup.variable("SSL_CERT_FILE", roots).flags(&["--upstream-ca", &extra]).start().await;
+    let (roots, extra) = (setup.folder.path().join("roots"), save(setup.folder.path(), "extra", &private.pem()));
+    std::fs::write(&roots, system.pem()).unwrap();
+    let gateway = setup.variable("SSL_CERT_FILE", roots.display()).flags(&["--upstream-ca", &extra]).start().await;
     let health = |url: &str| json!({"openapi": {"text": "openapi: 3.0.0\npaths: {'/{id}': {get: {operationId: get}}}"}, "base_url": url});
     let agent = gateway.connected(health("http://127.0.0.1:9")).await;
     let call = async |url: &str| {

@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::future::{LocalBoxFuture, join_all};
+use futures_util::future::{LocalBoxFuture, join, join_all};
+use nix::sys::signal::{Signal, kill};
+use sqlx::Executor;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::support::*;
 
@@ -21,13 +23,48 @@ fn lasts<'a>(seconds: u64, words: &'a str, work: impl Future<Output = String> + 
     })
 }
 
+/// An upstream that answers its first request, and tells when its connection has been closed.
+async fn answers_once(body: Value) -> (String, impl Future<Output = String>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    (format!("http://{}", listener.local_addr().unwrap()), async move {
+        let ((mut stream, _), body, mut heard) = (listener.accept().await.unwrap(), body.to_string(), String::new());
+        heard += &read_head(&mut stream).await;
+        let answer = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        stream.write_all(answer.as_bytes()).await.unwrap();
+        stream.read_to_string(&mut heard).await.map(|_| heard).unwrap()
+    })
+}
+
+/// On a gateway of its own whose tables are locked: a built-in tool's statement, and then a drain and its last flush.
+async fn behind_a_lock() {
+    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let agent = gateway.connected(source(&upstream.url)).await;
+    let mut holder = gateway.setup.database.connect().await;
+    holder.execute("BEGIN; LOCK files, usage_logs").await.unwrap();
+    lasts(20, "UNAVAILABLE", async { agent.call("agnt_files_list", json!({})).await.0.to_string() }).await;
+    let held = agent.legacy("tools/call", json!({"name": "connection_api_get", "arguments": {"id": "held"}})).send();
+    let held = tokio::spawn(held);
+    upstream.reaches(1).await;
+    kill(gateway.pid(), Signal::SIGTERM).unwrap();
+    let stopped = async {
+        eventually("it has stopped", async || gateway.output().contains("stopped")).await;
+        gateway.output()
+    };
+    let cut_off = async { held.await.unwrap().unwrap_err().to_string() };
+    join_all([lasts(19, "error sending", cut_off), lasts(20 + 14, "still in the spool", stopped)]).await;
+}
+
 #[tokio::test]
 async fn every_wait_ends_and_none_early() {
     let silent = raw(async |mut stream| drop(stream.read_to_end(&mut Vec::new()).await)).await;
     let (gateway, url) = (Gateway::start().await, format!("http://{silent}"));
     let oauth =
         json!({"type": "oauth2", "flow": "client_credentials", "client_id": "a", "secret": "b", "token_url": url});
+    let (idle_url, idle_end) = answers_once(json!({})).await;
+    let (mute_url, mute_end) =
+        answers_once(json!({"jsonrpc": "2.0", "id": 1, "result": {"supportedVersions": ["2026-07-28"]}})).await;
     let connections = json!({
+        "idle": source(&idle_url),
         "call": source(&url),
         "handshake": source(&format!("https://{silent}")),
         "token": with(source(&url), json!({"auth": oauth})),
@@ -73,6 +110,9 @@ async fn every_wait_ends_and_none_early() {
         lasts(10, "within 10 s", call("token")),
         lasts(60, "within 60 s", put("connections/far", json!({"openapi": {"url": url}}))),
         lasts(10, "not answering", put("mcp-servers/far", json!({"url": url}))),
+        lasts(30, "within 30 s", async { join(put("mcp-servers/mute", json!({"url": mute_url})), mute_end).await.0 }),
+        lasts(25, "GET", async { join(call("idle"), idle_end).await.1 }),
+        Box::pin(behind_a_lock()),
         lasts(5, "RATE_LIMITED", crowd(1, "connection_slot_get", json!({"id": 1}))),
         lasts(10, "busy", crowd(4, "agnt_db_execute_sql", json!({"sql": "SELECT pg_sleep(99)"}))),
         lasts(10, "RATE_LIMITED", crowd(8, "agnt_typescript_run_skill", json!({"skill": "s"}))),

@@ -61,3 +61,20 @@ fn key(spec: Digest, shaping: &Shaping) -> Digest {
     crate::json::write(&mut bytes, shaping);
     Digest::of(bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_third_spec_waits_for_its_turn() {
+        let (catalogs, spec) = (Catalogs::default(), r#"{"openapi": "3.1.0", "paths": {"/a": {"get": {}}}}"#);
+        let compiles_beside_one_more = || {
+            catalogs.compiling.try_acquire().unwrap().forget();
+            catalogs.compile(Digest::of(spec), spec, Shaping::default()).now_or_never().is_some()
+        };
+        assert_eq!([compiles_beside_one_more(), compiles_beside_one_more()], [true, false]);
+    }
+}

@@ -1,5 +1,6 @@
 //! Kinds of spec and of call that are known to break gateways, each with its right result.
 
+mod limits;
 mod names;
 mod requests;
 mod schemas;

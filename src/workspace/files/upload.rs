@@ -15,8 +15,9 @@ use crate::config::WorkspaceId;
 use crate::store::{BEGIN_WRITE, lock};
 
 pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3_600);
-/// S3 takes 10,000 parts, so a file can have 78 GB.
 const PART_LEN: usize = 8 << 20;
+/// S3 takes 10,000 parts.
+const MAX_FILE_LEN: u64 = 10_000 * PART_LEN as u64;
 /// An upload of unknown length claims its quota this much at a time.
 const CLAIM_STEP: u64 = 64 << 20;
 
@@ -92,6 +93,9 @@ impl Files {
 
     /// Claims `needed` bytes in all, and up to `spare` more. The file that it will replace does not count against it.
     async fn claim(&self, new: &NewFile<'_>, id: Uuid, needed: u64, spare: u64) -> Result<u64, FileError> {
+        if needed > MAX_FILE_LEN {
+            return Err(FileError::Invalid(format!("a file has at most {} MB", MAX_FILE_LEN >> 20)));
+        }
         let mut db = self.pool.acquire().await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         lock(&mut transaction, new.workspace.0).await?;
@@ -109,7 +113,7 @@ impl Files {
         if needed > room || count - i64::from(replaced.is_some()) >= MAX_FILES {
             return Err(FileError::Quota(new.quota_mb));
         }
-        let claimed = room.min(needed + spare);
+        let claimed = room.min(needed + spare).min(MAX_FILE_LEN);
         sqlx::query(
             "INSERT INTO files VALUES ($1, $2, $3, 'uploading', $4, $5, now(), now() + make_interval(secs => $6))
             ON CONFLICT (id) DO UPDATE SET size = $4, discard_at = excluded.discard_at",

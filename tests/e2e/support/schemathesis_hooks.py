@@ -9,7 +9,7 @@ import schemathesis
 MOCK = os.environ["MOCK_URL"]
 
 
-def tamed(value: Any) -> Any:
+def tamed(value: object) -> object:
     if isinstance(value, dict):
         return {key: tamed(member) for key, member in value.items()}
     if isinstance(value, list):
