@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, cast
 
 import schemathesis
 
@@ -19,5 +19,5 @@ def tamed(value: object) -> object:
 
 
 @schemathesis.hook
-def before_call(context: schemathesis.HookContext, case: schemathesis.Case, kwargs: dict[str, Any]) -> None:
-    case.body = tamed(case.body)
+def before_call(context: schemathesis.HookContext, case: schemathesis.Case[Any], kwargs: dict[str, Any]) -> None:
+    case.body = cast(Any, tamed(case.body))
