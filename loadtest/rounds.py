@@ -39,7 +39,7 @@ class Plan:
         )
 
     def orders(self, what: str, turns: Sequence[T]) -> Iterator[T]:
-        for number in range(self.rounds):
+        for number in range(self.rounds if turns else 0):
             print(f"{what}: round {number + 1} of {self.rounds}", file=sys.stderr)
             yield from reversed(turns) if number % 2 else turns
 
