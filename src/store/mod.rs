@@ -77,7 +77,10 @@ impl From<StoreError> for ApiError {
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
         if error.is_outage() {
-            return Self::new(FailureCode::Unavailable, "the gateway's database is unreachable or busy; try again later");
+            return Self::new(
+                FailureCode::Unavailable,
+                "the gateway's database is unreachable or busy; try again later",
+            );
         }
         tracing::error!(%error, "a call failed");
         Self::new(FailureCode::InternalError, "internal error; the server's log has the cause")
