@@ -97,7 +97,7 @@ def while_compiling(outcome: compiling.Outcome) -> str:
 
 
 def while_waiting(outcome: waiting.Outcome) -> Section:
-    name = f"A priced call beside {waiting.CALLS:,} that wait, over one alone"
+    name = f"A priced call beside {outcome.calls:,} that wait, over one alone"
     text = (
         f"While they waited, toolgate had {outcome.database_connections} database connections open and none in use, "
         f"and {max(turn.resident_bytes for turn in outcome.beside.turns) / 1e6:.0f} MB of memory."
