@@ -35,7 +35,12 @@ async function newPage(t, rig) {
     await context.close();
     assert.deepEqual([...seen.errors, ...seen.messages.filter((message) => /Content Security Policy/.test(message))], []);
   });
-  page.press = (name) => page.getByRole('button', { name, exact: true }).click();
+  /** Returns once the form has its answer, its next page or a question, so that no later step reads the page before. */
+  page.press = async (name) => {
+    await page.getByRole('button', { name, exact: true }).click();
+    await page.locator('body:not(:has([aria-busy])), dialog[open]').first().waitFor();
+    await page.waitForLoadState();
+  };
   page.follow = (name) => page.getByRole('link', { name, exact: true }).first().click().then(() => page.waitForLoadState());
   page.sees = (text) => page.getByText(text).first().waitFor();
   page.open = (path) => page.goto(`${rig.gateway.url}/dashboard/${path}`);
@@ -80,8 +85,8 @@ describe('the dashboard', () => {
   test('a newcomer connects an API, gives an agent three tools, tries one and sees its cost', async (t) => {
     const [{ api }, { page, admin }] = [await startApi(t), await enter(t, 'newcomer')];
     await admin('POST', 'credits', { amount_cents: 100, idempotency_key: 'first' });
-    // On a slow line, where a page is there before its script.
-    await page.route('**/script.js', (route) => setTimeout(300).then(() => route.continue()));
+    // On a slow line, where a page is there before its script, and a form waits for its answer.
+    await page.route(/script\.js|\/dashboard\/api\//, (route) => setTimeout(300).then(() => route.continue()));
     await page.follow('Connect an API');
     await page.locator('[name=slug]').fill('shop');
     await page.getByLabel('Or upload').setInputFiles({ name: 'a.json', mimeType: 'text/plain', buffer: Buffer.from(JSON.stringify(SPEC)) });
