@@ -14,10 +14,23 @@ static SHARED: LazyLock<(Postgres, DataDir)> = LazyLock::new(|| {
             .find_map(|slot| DataDir::open(&Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("pg{slot}"))).ok());
         let folder = folder.unwrap();
         drop(std::fs::remove_dir_all(folder.path.join("postgres")));
-        (tokio::runtime::Runtime::new().unwrap().block_on(Postgres::start(&folder, None)).unwrap(), folder)
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let server = runtime.block_on(Postgres::start(&folder, None)).unwrap();
+        runtime.block_on(cheapen_logins(&server.url));
+        (server, folder)
     };
     std::thread::spawn(start).join().unwrap()
 });
+
+/// One round of SCRAM, where the server has the setting, so that a burst of a debug build's logins ends in time.
+async fn cheapen_logins(url: &str) {
+    let password = url::Url::parse(url).unwrap().password().unwrap().to_owned();
+    let sql = format!(
+        "SELECT set_config(name, '1', false) FROM pg_settings WHERE name = 'scram_iterations';
+        ALTER ROLE CURRENT_USER PASSWORD '{password}'"
+    );
+    Database { url: url.to_owned() }.run(&sql).await;
+}
 
 #[derive(Clone)]
 pub struct Database {
