@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use super::hints::{annotations, title};
@@ -44,6 +45,29 @@ pub struct Answer<'a> {
     len: usize,
 }
 
+/// `id` comes first, which is how [`Answers::script`] finds a tool.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ServedTool<'a> {
+    id: Uuid,
+    name: &'a str,
+    description: &'a str,
+    input_schema: &'a Value,
+    execute_js: &'a str,
+    exposed_to: &'a [String],
+    title: String,
+    annotations: Map<String, Value>,
+}
+
+#[derive(Serialize)]
+struct ServedForm<'a> {
+    id: Uuid,
+    name: &'a str,
+    description: &'a str,
+    selector: &'a str,
+    autosubmit: bool,
+}
+
 #[derive(Default)]
 struct Builder {
     buffer: Vec<u8>,
@@ -58,14 +82,14 @@ impl Builder {
         self.entries.push(Entry { tag: Tag::of(text), bytes: start..self.buffer.len() as u32, pattern });
     }
 
-    fn push_tool(&mut self, path: &str, value: &Value) {
+    fn push_tool(&mut self, path: &str, served: &impl Serialize) {
         let Ok(parsed) = PathPattern::parse(path) else { return };
         let pattern = self.patterns.iter().position(|known| *known == parsed).unwrap_or_else(|| {
             self.patterns.push(parsed);
             self.patterns.len() - 1
         });
         let mut text = vec![b','];
-        json::write(&mut text, value);
+        json::write(&mut text, served);
         self.push(&text, Some(pattern as u16));
     }
 }
@@ -77,20 +101,28 @@ impl Answers {
         let mut builder = Builder::default();
         builder.push(format!(r#"{{"siteId":"{site_id}","tools":["#).as_bytes(), None);
         for tool in site.tools.iter().filter(|tool| tool.enabled) {
-            let value = json!({
-                "id": id_of(&tool.name), "name": tool.name, "description": tool.description,
-                "inputSchema": tool.input_schema, "executeJs": tool.execute_js, "exposedTo": tool.exposed_to,
-                "title": title(&tool.name), "annotations": annotations(&tool.name, tool.hints),
-            });
-            builder.push_tool(&tool.path, &value);
+            let served = ServedTool {
+                id: id_of(&tool.name),
+                name: &tool.name,
+                description: &tool.description,
+                input_schema: &tool.input_schema,
+                execute_js: &tool.execute_js,
+                exposed_to: &tool.exposed_to,
+                title: title(&tool.name),
+                annotations: annotations(&tool.name, tool.hints),
+            };
+            builder.push_tool(&tool.path, &served);
         }
         builder.push(br#"],"formTools":["#, None);
         for form in site.form_tools.iter().filter(|form| form.enabled) {
-            let value = json!({
-                "id": id_of(&form.name), "name": form.name, "description": form.description, "selector": form.selector,
-                "autosubmit": form.autosubmit,
-            });
-            builder.push_tool(&form.path, &value);
+            let served = ServedForm {
+                id: id_of(&form.name),
+                name: &form.name,
+                description: &form.description,
+                selector: &form.selector,
+                autosubmit: form.autosubmit,
+            };
+            builder.push_tool(&form.path, &served);
         }
         builder.push(format!(r#"],"pollInterval":{}}}"#, site.poll_interval).as_bytes(), None);
         Self {

@@ -3,41 +3,72 @@
 //! A wrong `readOnlyHint` lets an agent act without asking, so it is the hardest to earn: the name must lead with a
 //! word that reads, and hold none that writes.
 
+use std::sync::LazyLock;
+
+use foldhash::HashSet;
 use heck::ToSnakeCase;
 use serde_json::{Map, Value};
 
 use crate::config::Hints;
 
-const READS: &str = "browse calculate check compare count describe display estimate explain fetch filter find get \
-    has inspect is list load locate look lookup preview query quote read recommend retrieve search show suggest \
-    summarise summarize track validate view";
+/// Sets, because start-up looks up each word of every site's every tool.
+type Words = LazyLock<HashSet<&'static str>>;
+
+static READS: Words = LazyLock::new(|| {
+    set_of(
+        "browse calculate check compare count describe display estimate explain fetch filter find get has inspect is \
+        list load locate look lookup preview query quote read recommend retrieve search show suggest summarise \
+        summarize track validate view",
+    )
+});
 /// Hard to undo: money moves, a message leaves, a commitment is made or data is destroyed.
-const COMMITS: &str = "accept approve authorize bid book buy cancel charge checkout claim confirm deactivate decline \
-    delete deploy deposit destroy donate downgrade email enrol enroll erase invite order pay place post publish \
-    purchase purge redeem refund register reject renew reorder reply reschedule reserve revoke rsvp schedule sell \
-    send share signup submit subscribe terminate transfer unsubscribe upgrade wipe withdraw";
-const CHANGES: &str = "add apply archive assign attach change clear close copy create disable dismiss edit enable \
-    follow import increment insert join like login logout mark merge modify move put rate remove rename replace \
-    reset restore save select set sign start stop sync toggle unfollow update upload upsert vote write";
+static COMMITS: Words = LazyLock::new(|| {
+    set_of(
+        "accept approve authorize bid book buy cancel charge checkout claim confirm deactivate decline delete deploy \
+        deposit destroy donate downgrade email enrol enroll erase invite order pay place post publish purchase purge \
+        redeem refund register reject renew reorder reply reschedule reserve revoke rsvp schedule sell send share \
+        signup submit subscribe terminate transfer unsubscribe upgrade wipe withdraw",
+    )
+});
+static CHANGES: Words = LazyLock::new(|| {
+    set_of(
+        "add apply archive assign attach change clear close copy create disable dismiss edit enable follow import \
+        increment insert join like login logout mark merge modify move put rate remove rename replace reset restore \
+        save select set sign start stop sync toggle unfollow update upload upsert vote write",
+    )
+});
 /// Words of the two lists above that, after a reading verb, name a thing: `getOrder`, `listUpdates`, `findCharge`.
-const ALSO_NOUNS: &str = "archive bid book change charge checkout claim close copy deploy deposit email import invite \
-    like login mark order pay place post purchase rate refund reply reserve rsvp schedule set share sign signup start \
-    stop sync transfer update upgrade upload vote";
+static ALSO_NOUNS: Words = LazyLock::new(|| {
+    set_of(
+        "archive bid book change charge checkout claim close copy deploy deposit email import invite like login mark \
+        order pay place post purchase rate refund reply reserve rsvp schedule set share sign signup start stop sync \
+        transfer update upgrade upload vote",
+    )
+});
 /// To `track` one of these is to record it.
-const RECORDED: &str = "activity click conversion event impression page purchase time view visit";
-const JOINS: &str = "and or then to";
+static RECORDED: Words =
+    LazyLock::new(|| set_of("activity click conversion event impression page purchase time view visit"));
 /// Changing one of these is consequential, whatever the verb.
-const GRAVE: &str = "account application appointment booking order password payment reservation subscription";
+static GRAVE: Words =
+    LazyLock::new(|| set_of("account application appointment booking order password payment reservation subscription"));
 /// Text that other people wrote, in which instructions to the agent may hide.
-const OTHERS_WORDS: &str = "answer chat comment conversation discussion email feed feedback forum inbox listing message \
-    post question replies reply review testimonial thread ticket tweet";
+static OTHERS_WORDS: Words = LazyLock::new(|| {
+    set_of(
+        "answer chat comment conversation discussion email feed feedback forum inbox listing message post question \
+        replies reply review testimonial thread ticket tweet",
+    )
+});
+
+fn set_of(list: &str) -> HashSet<&str> {
+    list.split_ascii_whitespace().collect()
+}
 
 fn among(list: &str, word: &str) -> bool {
     list.split_ascii_whitespace().any(|listed| listed == word)
 }
 
 fn writes(word: &str) -> bool {
-    among(COMMITS, word) || among(CHANGES, word)
+    COMMITS.contains(word) || CHANGES.contains(word)
 }
 
 /// Lower-case words, with a verb and its particle joined: `checkOut` is `checkout`, not a `check`.
@@ -82,29 +113,31 @@ struct Inferred {
 /// too, so one of those counts only at the start or after a plural: `emptyList` and `pinSearch` do not read.
 fn leading_verb(words: &[String]) -> Option<&String> {
     let first = words.first()?;
-    if among(READS, first) || writes(first) {
-        let is_subject = among(ALSO_NOUNS, first) && words.last().is_some_and(|last| last == "get");
+    if READS.contains(first.as_str()) || writes(first) {
+        let is_subject = ALSO_NOUNS.contains(first.as_str()) && words.last().is_some_and(|last| last == "get");
         return if is_subject { words.last() } else { Some(first) };
     }
     let is_plural = first.ends_with('s') && !first.ends_with("ss");
-    words
-        .iter()
-        .find(|word| writes(word) || among("fetch find get retrieve", word) || (is_plural && among(READS, word)))
+    words.iter().find(|word| {
+        writes(word) || among("fetch find get retrieve", word) || (is_plural && READS.contains(word.as_str()))
+    })
 }
 
 fn infer(name: &str) -> Inferred {
     let words = words(name);
-    let mentions = |list| words.iter().any(|word| among(list, word) || among(list, word.trim_end_matches('s')));
+    let mentions =
+        |set: &Words| words.iter().any(|word| set.contains(word.as_str()) || set.contains(word.trim_end_matches('s')));
     let lead = leading_verb(&words);
-    let later =
-        words.windows(2).filter(|pair| writes(&pair[1]) && (among(JOINS, &pair[0]) || !among(ALSO_NOUNS, &pair[1])));
+    let later = words.windows(2).filter(|pair| {
+        writes(&pair[1]) && (among("and or then to", &pair[0]) || !ALSO_NOUNS.contains(pair[1].as_str()))
+    });
     let verbs: Vec<&String> = lead.into_iter().chain(later.map(|pair| &pair[1])).collect();
 
     // After "and" comes a second deed. Unless it is known to read, it may write.
-    let second_deed = words.windows(2).any(|pair| among("and or then", &pair[0]) && !among(READS, &pair[1]));
-    let records = matches!(&words[..], [verb, thing, ..] if verb == "track" && among(RECORDED, thing))
+    let second_deed = words.windows(2).any(|pair| among("and or then", &pair[0]) && !READS.contains(pair[1].as_str()));
+    let records = matches!(&words[..], [verb, thing, ..] if verb == "track" && RECORDED.contains(thing.as_str()))
         || matches!(&words[..], [verb, particle, ..] if verb == "check" && particle == "off");
-    let reads = lead.is_some_and(|verb| among(READS, verb)) && !records;
+    let reads = lead.is_some_and(|verb| READS.contains(verb.as_str())) && !records;
     let changes = verbs.iter().any(|verb| writes(verb));
     let names_a_report = words.last().is_some_and(|last| among("details history info status summary", last))
         && verbs.iter().all(|verb| among("checkout order purchase refund", verb));
@@ -112,8 +145,9 @@ fn infer(name: &str) -> Inferred {
     Inferred {
         read_only: reads && !changes && !second_deed,
         consequential: !names_a_report
-            && (verbs.iter().any(|verb| among(COMMITS, verb)) || ((changes || completes) && mentions(GRAVE))),
-        untrusted_content: reads && mentions(OTHERS_WORDS),
+            && (verbs.iter().any(|verb| COMMITS.contains(verb.as_str()))
+                || ((changes || completes) && mentions(&GRAVE))),
+        untrusted_content: reads && mentions(&OTHERS_WORDS),
     }
 }
 
