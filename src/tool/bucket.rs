@@ -1,7 +1,7 @@
 //! Token buckets for agents, sites and sources.
 
 use std::num::NonZeroU32;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -18,11 +18,12 @@ pub struct Bucket {
 
 impl Bucket {
     pub fn new(limit: &RateLimit) -> Self {
-        Self::on(DefaultClock::default(), quota_of(limit))
-    }
-
-    fn on(clock: DefaultClock, quota: Quota) -> Self {
-        Self { quota, limiter: RateLimiter::direct_with_clock(quota, clock) }
+        // Each bucket gets a copy: a new clock runs `CPUID`, which in a virtual machine traps to the host.
+        static CLOCK: LazyLock<DefaultClock> = LazyLock::new(DefaultClock::default);
+        let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
+        let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
+        let quota = quota.allow_burst(NonZeroU32::new(limit.burst()).unwrap_or(NonZeroU32::MIN));
+        Self { quota, limiter: RateLimiter::direct_with_clock(quota, CLOCK.clone()) }
     }
 
     /// Takes a token with one compare-and-swap, or says how long it is until there is one.
@@ -31,32 +32,21 @@ impl Bucket {
     }
 }
 
-fn quota_of(limit: &RateLimit) -> Quota {
-    let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
-    let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
-    quota.allow_burst(NonZeroU32::new(limit.burst()).unwrap_or(NonZeroU32::MIN))
-}
-
 /// Outlives snapshots, so that an edit does not refill a bucket. Snapshots point straight at the buckets.
 #[derive(Default)]
-pub struct Buckets {
-    by_owner: DashMap<Uuid, Arc<Bucket>>,
-    /// Each bucket gets a copy: a new clock runs `CPUID`, which in a virtual machine traps to the host.
-    clock: DefaultClock,
-}
+pub struct Buckets(DashMap<Uuid, Arc<Bucket>>);
 
 impl Buckets {
     pub fn of(&self, owner: Uuid, limit: &RateLimit) -> Arc<Bucket> {
-        let quota = quota_of(limit);
-        let fresh = || Arc::new(Bucket::on(self.clock.clone(), quota));
-        let mut bucket = self.by_owner.entry(owner).or_insert_with(fresh);
-        if bucket.quota != quota {
-            *bucket = fresh();
+        let fresh = Arc::new(Bucket::new(limit));
+        let mut bucket = self.0.entry(owner).or_insert_with(|| Arc::clone(&fresh));
+        if bucket.quota != fresh.quota {
+            *bucket = fresh;
         }
         Arc::clone(&bucket)
     }
 
     pub fn forget(&self, owner: Uuid) {
-        self.by_owner.remove(&owner);
+        self.0.remove(&owner);
     }
 }
