@@ -3,7 +3,7 @@
 //! A wrong `readOnlyHint` lets an agent act without asking, so it is the hardest to earn: the name must lead with a
 //! word that reads, and hold none that writes.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use foldhash::HashSet;
 use heck::ToSnakeCase;
@@ -11,64 +11,66 @@ use serde_json::{Map, Value};
 
 use crate::config::Hints;
 
-/// Sets, because start-up looks up each word of every site's every tool.
-type Words = LazyLock<HashSet<&'static str>>;
-
-static READS: Words = LazyLock::new(|| {
-    set_of(
-        "browse calculate check compare count describe display estimate explain fetch filter find get has inspect is \
-        list load locate look lookup preview query quote read recommend retrieve search show suggest summarise \
-        summarize track validate view",
-    )
-});
+static READS: Words = Words::of(
+    "browse calculate check compare count describe display estimate explain fetch filter find get has inspect is \
+    list load locate look lookup preview query quote read recommend retrieve search show suggest summarise \
+    summarize track validate view",
+);
 /// Hard to undo: money moves, a message leaves, a commitment is made or data is destroyed.
-static COMMITS: Words = LazyLock::new(|| {
-    set_of(
-        "accept approve authorize bid book buy cancel charge checkout claim confirm deactivate decline delete deploy \
-        deposit destroy donate downgrade email enrol enroll erase invite order pay place post publish purchase purge \
-        redeem refund register reject renew reorder reply reschedule reserve revoke rsvp schedule sell send share \
-        signup submit subscribe terminate transfer unsubscribe upgrade wipe withdraw",
-    )
-});
-static CHANGES: Words = LazyLock::new(|| {
-    set_of(
-        "add apply archive assign attach change clear close copy create disable dismiss edit enable follow import \
-        increment insert join like login logout mark merge modify move put rate remove rename replace reset restore \
-        save select set sign start stop sync toggle unfollow update upload upsert vote write",
-    )
-});
+static COMMITS: Words = Words::of(
+    "accept approve authorize bid book buy cancel charge checkout claim confirm deactivate decline delete deploy \
+    deposit destroy donate downgrade email enrol enroll erase invite order pay place post publish purchase purge \
+    redeem refund register reject renew reorder reply reschedule reserve revoke rsvp schedule sell send share \
+    signup submit subscribe terminate transfer unsubscribe upgrade wipe withdraw",
+);
+static CHANGES: Words = Words::of(
+    "add apply archive assign attach change clear close copy create disable dismiss edit enable follow import \
+    increment insert join like login logout mark merge modify move put rate remove rename replace reset restore \
+    save select set sign start stop sync toggle unfollow update upload upsert vote write",
+);
 /// Words of the two lists above that, after a reading verb, name a thing: `getOrder`, `listUpdates`, `findCharge`.
-static ALSO_NOUNS: Words = LazyLock::new(|| {
-    set_of(
-        "archive bid book change charge checkout claim close copy deploy deposit email import invite like login mark \
-        order pay place post purchase rate refund reply reserve rsvp schedule set share sign signup start stop sync \
-        transfer update upgrade upload vote",
-    )
-});
+static ALSO_NOUNS: Words = Words::of(
+    "archive bid book change charge checkout claim close copy deploy deposit email import invite like login mark \
+    order pay place post purchase rate refund reply reserve rsvp schedule set share sign signup start stop sync \
+    transfer update upgrade upload vote",
+);
 /// To `track` one of these is to record it.
-static RECORDED: Words =
-    LazyLock::new(|| set_of("activity click conversion event impression page purchase time view visit"));
+static RECORDED: Words = Words::of("activity click conversion event impression page purchase time view visit");
+static JOINS: Words = Words::of("and or then to");
 /// Changing one of these is consequential, whatever the verb.
 static GRAVE: Words =
-    LazyLock::new(|| set_of("account application appointment booking order password payment reservation subscription"));
+    Words::of("account application appointment booking order password payment reservation subscription");
 /// Text that other people wrote, in which instructions to the agent may hide.
-static OTHERS_WORDS: Words = LazyLock::new(|| {
-    set_of(
-        "answer chat comment conversation discussion email feed feedback forum inbox listing message post question \
-        replies reply review testimonial thread ticket tweet",
-    )
-});
+static OTHERS_WORDS: Words = Words::of(
+    "answer chat comment conversation discussion email feed feedback forum inbox listing message post question \
+    replies reply review testimonial thread ticket tweet",
+);
+/// Words that read and are never nouns.
+static ONLY_VERBS: Words = Words::of("fetch find get retrieve");
+static CONJUNCTIONS: Words = Words::of("and or then");
+static REPORTS: Words = Words::of("details history info status summary");
+/// Before one of [`REPORTS`], these name its subject: `orderStatus`.
+static REPORTED: Words = Words::of("checkout order purchase refund");
+static COMPLETES: Words = Words::of("complete finalize make process request");
 
-fn set_of(list: &str) -> HashSet<&str> {
-    list.split_ascii_whitespace().collect()
+/// Becomes a set when first asked, because start-up looks up each word of every site's every tool.
+struct Words {
+    list: &'static str,
+    set: OnceLock<HashSet<&'static str>>,
 }
 
-fn among(list: &str, word: &str) -> bool {
-    list.split_ascii_whitespace().any(|listed| listed == word)
+impl Words {
+    const fn of(list: &'static str) -> Self {
+        Self { list, set: OnceLock::new() }
+    }
+
+    fn has(&self, word: &str) -> bool {
+        self.set.get_or_init(|| self.list.split_ascii_whitespace().collect()).contains(word)
+    }
 }
 
 fn writes(word: &str) -> bool {
-    COMMITS.contains(word) || CHANGES.contains(word)
+    COMMITS.has(word) || CHANGES.has(word)
 }
 
 /// Lower-case words, with a verb and its particle joined: `checkOut` is `checkout`, not a `check`.
@@ -113,40 +115,34 @@ struct Inferred {
 /// too, so one of those counts only at the start or after a plural: `emptyList` and `pinSearch` do not read.
 fn leading_verb(words: &[String]) -> Option<&String> {
     let first = words.first()?;
-    if READS.contains(first.as_str()) || writes(first) {
-        let is_subject = ALSO_NOUNS.contains(first.as_str()) && words.last().is_some_and(|last| last == "get");
+    if READS.has(first) || writes(first) {
+        let is_subject = ALSO_NOUNS.has(first) && words.last().is_some_and(|last| last == "get");
         return if is_subject { words.last() } else { Some(first) };
     }
     let is_plural = first.ends_with('s') && !first.ends_with("ss");
-    words.iter().find(|word| {
-        writes(word) || among("fetch find get retrieve", word) || (is_plural && READS.contains(word.as_str()))
-    })
+    words.iter().find(|word| writes(word) || ONLY_VERBS.has(word) || (is_plural && READS.has(word)))
 }
 
 fn infer(name: &str) -> Inferred {
     let words = words(name);
-    let mentions =
-        |set: &Words| words.iter().any(|word| set.contains(word.as_str()) || set.contains(word.trim_end_matches('s')));
+    let mentions = |list: &Words| words.iter().any(|word| list.has(word) || list.has(word.trim_end_matches('s')));
     let lead = leading_verb(&words);
-    let later = words.windows(2).filter(|pair| {
-        writes(&pair[1]) && (among("and or then to", &pair[0]) || !ALSO_NOUNS.contains(pair[1].as_str()))
-    });
+    let later = words.windows(2).filter(|pair| writes(&pair[1]) && (JOINS.has(&pair[0]) || !ALSO_NOUNS.has(&pair[1])));
     let verbs: Vec<&String> = lead.into_iter().chain(later.map(|pair| &pair[1])).collect();
 
     // After "and" comes a second deed. Unless it is known to read, it may write.
-    let second_deed = words.windows(2).any(|pair| among("and or then", &pair[0]) && !READS.contains(pair[1].as_str()));
-    let records = matches!(&words[..], [verb, thing, ..] if verb == "track" && RECORDED.contains(thing.as_str()))
+    let second_deed = words.windows(2).any(|pair| CONJUNCTIONS.has(&pair[0]) && !READS.has(&pair[1]));
+    let records = matches!(&words[..], [verb, thing, ..] if verb == "track" && RECORDED.has(thing))
         || matches!(&words[..], [verb, particle, ..] if verb == "check" && particle == "off");
-    let reads = lead.is_some_and(|verb| READS.contains(verb.as_str())) && !records;
+    let reads = lead.is_some_and(|verb| READS.has(verb)) && !records;
     let changes = verbs.iter().any(|verb| writes(verb));
-    let names_a_report = words.last().is_some_and(|last| among("details history info status summary", last))
-        && verbs.iter().all(|verb| among("checkout order purchase refund", verb));
-    let completes = words.first().is_some_and(|verb| among("complete finalize make process request", verb));
+    let names_a_report =
+        words.last().is_some_and(|last| REPORTS.has(last)) && verbs.iter().all(|verb| REPORTED.has(verb));
+    let completes = words.first().is_some_and(|verb| COMPLETES.has(verb));
     Inferred {
         read_only: reads && !changes && !second_deed,
         consequential: !names_a_report
-            && (verbs.iter().any(|verb| COMMITS.contains(verb.as_str()))
-                || ((changes || completes) && mentions(&GRAVE))),
+            && (verbs.iter().any(|verb| COMMITS.has(verb)) || ((changes || completes) && mentions(&GRAVE))),
         untrusted_content: reads && mentions(&OTHERS_WORDS),
     }
 }
