@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, bail};
 use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -16,6 +16,7 @@ use super::{print, printable, warn};
 use crate::config::{Problem, Slug};
 use crate::json::{Tape, to_yaml};
 use crate::store::{DataDir, read_text};
+use crate::upstream::root_cause;
 
 #[derive(Args)]
 pub struct Server {
@@ -90,8 +91,14 @@ impl Server {
             client.timeout(Duration::from_secs(660)).build()?.request(method, format!("{base}/admin/v1/{path}"));
         let request = if body.is_null() { request } else { request.json(body) };
         let response = request.bearer_auth(self.token()?).send().await.map_err(reqwest::Error::without_url);
-        let response =
-            response.with_context(|| format!("cannot reach toolgate at {base}; start it, or set --server"))?;
+        let response = response.map_err(|error| {
+            let advice = if root_cause(&error).contains("certificate") {
+                "use a name in its certificate, and for a private authority set SSL_CERT_FILE"
+            } else {
+                "start it, or set --server"
+            };
+            anyhow!(error).context(format!("cannot reach toolgate at {base}; {advice}"))
+        })?;
         let status = response.status();
         let body = response.bytes().await.unwrap_or_default();
         let Ok(mut answer) = Tape::parse(&body, &mut Vec::new()).map(|tape| tape.root().to_value()) else {
