@@ -21,7 +21,7 @@ use crate::http::Shares;
 use crate::server::{self, Control, Identity, Listener, Metrics, Surface, Worker};
 use crate::snapshot::{Parts, Published, Reloader};
 use crate::store::embedded::Postgres;
-use crate::store::{CallPool, Cipher, DataDir, Store, feed, outbox};
+use crate::store::{CallPool, Cipher, DataDir, Store, feed, outbox, pem};
 use crate::tool::Services;
 use crate::upstream::oauth::Vault;
 use crate::upstream::{AddressPolicy, Client, Courier, Egress, Rule};
@@ -87,7 +87,8 @@ impl App {
     /// Everything short of accepting connections. What can fail at once, such as a port in use, is tried first.
     pub async fn start(settings: Settings) -> anyhow::Result<Self> {
         let identity = settings.tls.map(Identity::read).transpose()?;
-        let roots = settings.upstream_ca.as_deref().map(server::certificates).transpose()?.unwrap_or_default();
+        let roots =
+            settings.upstream_ca.map(|file| pem::read(&file, pem::certificates)).transpose()?.unwrap_or_default();
         let proxy = settings.egress_proxy.map(|url| url.parse().map_err(|why| anyhow!("--egress-proxy: {why}")));
         let egress = Egress::new(AddressPolicy(settings.allow_egress), proxy.transpose()?, roots)
             .context("cannot use --upstream-ca")?;
@@ -148,8 +149,7 @@ impl App {
             Reloader::start(Arc::clone(&parts), Arc::clone(&published)).await.context("cannot load the config")?;
 
         let call_pool = Arc::new(CallPool::beside(&store));
-        let databases =
-            Arc::new(Databases::new(store.clone(), &database_url).context("cannot use DATABASE_URL's TLS settings")?);
+        let databases = Arc::new(Databases::new(store.clone()).context("cannot use DATABASE_URL's TLS settings")?);
         let embedder =
             settings.embeddings.map(|(url, model)| Embedder::new(url, model, settings.embeddings_key.map(Secret::new)));
         let objects = Files::store(settings.files_url.as_ref(), &data_dir.path.join("files"))?;

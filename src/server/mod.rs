@@ -14,5 +14,5 @@ mod worker;
 pub use listener::{Listener, bind};
 pub use metrics::Metrics;
 pub use router::{Control, Surface};
-pub use tls::{Identity, certificates};
+pub use tls::Identity;
 pub use worker::Worker;

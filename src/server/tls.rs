@@ -1,41 +1,28 @@
 //! TLS for the listeners, with a certificate that follows its files.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
-use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
 
-use crate::store::read_text;
+use crate::store::pem::{self, PemError};
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
-    #[error("cannot read PEM from {0}: {1}")]
-    Pem(PathBuf, pem::Error),
+    #[error(transparent)]
+    Pem(#[from] PemError),
     #[error("the TLS certificate and key cannot be used: {0}")]
     Unusable(rustls::Error),
-}
-
-fn read_pem<T>(file: &Path, parse: impl FnOnce(&[u8]) -> Result<T, pem::Error>) -> Result<T, TlsError> {
-    let parsed = read_text(file).map_err(pem::Error::Io).and_then(|text| parse(text.as_bytes()));
-    parsed.map_err(|error| TlsError::Pem(file.to_owned(), error))
-}
-
-/// Never empty.
-pub fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
-    read_pem(file, |text| {
-        let found = CertificateDer::pem_slice_iter(text).collect::<Result<Vec<_>, _>>()?;
-        if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) }
-    })
 }
 
 #[derive(Debug)]
@@ -47,8 +34,8 @@ pub struct Identity {
 
 /// Fails unless the key is the certificate's, as it is not between the renewal of one file and of the other.
 fn load((certificate, key): &(PathBuf, PathBuf)) -> Result<CertifiedKey, TlsError> {
-    let chain = certificates(certificate)?;
-    let key = read_pem(key, PrivateKeyDer::from_pem_slice)?;
+    let chain = pem::read(certificate, pem::certificates)?;
+    let key = pem::read(key, PrivateKeyDer::from_pem_slice)?;
     CertifiedKey::from_der(chain, key, &default_provider()).map_err(TlsError::Unusable)
 }
 

@@ -9,6 +9,7 @@ pub mod embedded;
 pub mod feed;
 pub mod keys;
 pub mod outbox;
+pub mod pem;
 pub mod rekey;
 pub mod resources;
 
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::migrate::MigrateError;
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::postgres::PgPoolOptions;
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
@@ -103,6 +104,8 @@ impl From<sqlx::Error> for ApiError {
 pub enum OpenError {
     #[error("DATABASE_URL is not a PostgreSQL URL: {0}")]
     Url(sqlx::Error),
+    #[error("cannot use DATABASE_URL's sslrootcert")]
+    Roots(#[from] pem::PemError),
     #[error("cannot reach PostgreSQL at {address}: {cause}")]
     Unreachable { address: String, cause: StoreError },
     #[error("the database was written by a newer toolgate (it has migration {0}); upgrade this one")]
@@ -122,16 +125,18 @@ pub struct Store {
     /// For requests. Background tasks take a [`Store::connection`] of their own, so that neither can starve the other.
     pub pool: PgPool,
     pub cipher: Arc<Cipher>,
+    /// The private authorities that the server's certificate may come from.
+    pub roots: Arc<pem::Certificates>,
 }
 
 impl Store {
     /// Migrations run under an advisory lock, so replicas may start at once.
     pub async fn open(url: &str, cipher: Cipher) -> Result<Self, OpenError> {
-        let options = url.parse::<PgConnectOptions>().map_err(OpenError::Url)?;
+        let (options, roots) = pem::with_roots(url.parse().map_err(OpenError::Url)?, url)?;
         let options = options.application_name("toolgate").disable_statement_logging();
         let address = format!("{}:{}", options.get_host(), options.get_port());
         let pool = PgPoolOptions::new().max_connections(POOL_SIZE).acquire_timeout(Duration::from_secs(3));
-        let store = Self { pool: pool.connect_lazy_with(options), cipher: Arc::new(cipher) };
+        let store = Self { pool: pool.connect_lazy_with(options), cipher: Arc::new(cipher), roots: Arc::new(roots) };
 
         let mut connection = store.connection().await.map_err(|cause| OpenError::Unreachable { address, cause })?;
         sqlx::migrate!().run_direct(None, &mut connection, false).await.map_err(|error| match error {

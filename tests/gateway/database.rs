@@ -224,8 +224,11 @@ async fn an_external_server_over_tls_says_which_grant_is_missing() {
     ] {
         server.database.run(statement).await;
     }
-    let root = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&root, certificate).unwrap();
+    let [root, marked] = [certificate.clone(), format!("\u{feff}{}", certificate.replace('\n', "\r\n"))].map(|pem| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, pem).unwrap();
+        file
+    });
     let address = server.database.url.split(['@', '/']).nth(3).unwrap();
     let start = async |tls: &str| {
         Setup::on(&Database { url: format!("postgres://plain:plain@{address}/own?sslmode={tls}") }).start().await
@@ -240,10 +243,11 @@ async fn an_external_server_over_tls_says_which_grant_is_missing() {
     server.database.run("ALTER ROLE plain CREATEDB CREATEROLE").await;
     agent.migrate("CREATE TABLE t (n int)").await.json();
     let verifying = start(&format!("verify-full&sslrootcert={}", root.path().display())).await;
+    let respelled = start(&format!("verify-full&ssl-ca={}", marked.path().display())).await;
     let hasty = gateway
         .agent("hasty", json!({"workspace_db": {"enabled": true, "timeout_seconds": 1}, "memory_enabled": true}))
         .await;
-    for agent in [&agent, &agent.at(&verifying)] {
+    for agent in [&agent, &agent.at(&verifying), &agent.at(&respelled)] {
         assert_eq!(agent.value("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()").await, true);
         agent.db("insert", json!({"table": "t", "rows": [{}]})).await.json();
     }

@@ -79,3 +79,28 @@ async fn upstreams_are_trusted_by_the_systems_authorities_and_a_private_one_and_
     }
     assert!(call(&serve(&stranger).await.1).await.says("certificate"));
 }
+
+#[tokio::test]
+async fn a_command_says_how_to_trust_a_private_authority_and_that_works() {
+    let [system, private] = ["system", "private"].map(authority);
+    let (gateway, url) = serve(&private).await;
+    let export = |trusted: &Authority| {
+        let roots = gateway.setup.folder.path().join("roots");
+        std::fs::write(&roots, trusted.pem()).unwrap();
+        command().args(["export", "--server", &url]).env("SSL_CERT_FILE", roots).output().unwrap()
+    };
+    let refusal = String::from_utf8(export(&system).stderr).unwrap();
+    assert!(refusal.contains("set SSL_CERT_FILE") && !refusal.contains("start it"), "{refusal}");
+    assert!(export(&private).status.success());
+}
+
+#[test]
+fn a_root_file_for_postgresql_that_is_missing_or_holds_no_certificate_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let key = save(folder.path(), "key", &KeyPair::generate().unwrap().serialize_pem());
+    for file in [format!("{key}.missing"), key] {
+        let url = format!("postgres://%2Fnowhere/db?sslmode=verify-full&sslrootcert={file}");
+        let refusal = Setup::on(&Database { url }).refusal();
+        assert!(refusal.contains(&format!("cannot read PEM from {file}")), "{refusal}");
+    }
+}

@@ -10,7 +10,6 @@ use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, Scr
 use postgres_protocol::message::frontend;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
@@ -49,17 +48,13 @@ pub struct Server {
 }
 
 impl Server {
-    /// With the `sslmode` and `sslrootcert` of `url`, which `options` was read from.
-    pub fn new(options: &PgConnectOptions, url: &str) -> io::Result<Self> {
+    /// With the `sslmode` of `options`, trusting `roots` beside the system's.
+    pub fn new(options: &PgConnectOptions, roots: &[CertificateDer<'static>]) -> io::Result<Self> {
         let (mode, host) = (options.get_ssl_mode(), options.get_host());
         let provider = Arc::new(aws_lc_rs::default_provider());
         let verifier: Arc<dyn ServerCertVerifier> = match mode {
             PgSslMode::VerifyCa | PgSslMode::VerifyFull => {
-                let url = url::Url::parse(url).map_err(io::Error::other)?;
-                let file = url.query_pairs().find(|(key, _)| key == "sslrootcert").map(|(_, file)| file.into_owned());
-                let file = file.or_else(|| std::env::var("PGSSLROOTCERT").ok());
-                let roots = file.map(|file| CertificateDer::pem_file_iter(file)?.collect::<Result<Vec<_>, _>>());
-                let roots = roots.transpose().map_err(io::Error::other)?.unwrap_or_default();
+                let roots = roots.iter().cloned();
                 let verifier = rustls_platform_verifier::Verifier::new_with_extra_roots(roots, Arc::clone(&provider));
                 Arc::new(verifier.map_err(io::Error::other)?)
             }

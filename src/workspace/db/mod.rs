@@ -91,9 +91,9 @@ pub struct Databases {
 
 impl Databases {
     /// To be called on the control runtime.
-    pub fn new(store: Store, url: &str) -> std::io::Result<Self> {
+    pub fn new(store: Store) -> std::io::Result<Self> {
         let (server, all_turns) =
-            (Server::new(&store.pool.connect_options(), url)?, Arc::new(Semaphore::new(MAX_IN_USE)));
+            (Server::new(&store.pool.connect_options(), &store.roots)?, Arc::new(Semaphore::new(MAX_IN_USE)));
         Ok(Self { store, server, turns: DashMap::new(), all_turns, idle: Mutex::default(), runtime: Handle::current() })
     }
 
