@@ -16,7 +16,6 @@ use super::{print, printable, warn};
 use crate::config::{Problem, Slug};
 use crate::json::{Tape, to_yaml};
 use crate::store::{DataDir, read_text};
-use crate::upstream::root_cause;
 
 #[derive(Args)]
 pub struct Server {
@@ -91,13 +90,13 @@ impl Server {
             client.timeout(Duration::from_secs(660)).build()?.request(method, format!("{base}/admin/v1/{path}"));
         let request = if body.is_null() { request } else { request.json(body) };
         let response = request.bearer_auth(self.token()?).send().await.map_err(reqwest::Error::without_url);
-        let response = response.map_err(|error| {
-            let advice = if root_cause(&error).contains("certificate") {
+        let response = response.map_err(anyhow::Error::new).map_err(|error| {
+            let advice = if error.root_cause().to_string().contains("certificate") {
                 "use a name in its certificate, and for a private authority set SSL_CERT_FILE"
             } else {
                 "start it, or set --server"
             };
-            anyhow!(error).context(format!("cannot reach toolgate at {base}; {advice}"))
+            error.context(format!("cannot reach toolgate at {base}; {advice}"))
         })?;
         let status = response.status();
         let body = response.bytes().await.unwrap_or_default();
