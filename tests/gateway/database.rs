@@ -224,11 +224,9 @@ async fn an_external_server_over_tls_says_which_grant_is_missing() {
     ] {
         server.database.run(statement).await;
     }
-    let [root, marked] = [certificate.clone(), format!("\u{feff}{}", certificate.replace('\n', "\r\n"))].map(|pem| {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, pem).unwrap();
-        file
-    });
+    let folder = tempfile::tempdir().unwrap();
+    let (root, marked) = (folder.path().join("root"), save(folder.path(), "marked", &certificate));
+    std::fs::write(&root, certificate).unwrap();
     let address = server.database.url.split(['@', '/']).nth(3).unwrap();
     let start = async |tls: &str| {
         Setup::on(&Database { url: format!("postgres://plain:plain@{address}/own?sslmode={tls}") }).start().await
@@ -242,8 +240,8 @@ async fn an_external_server_over_tls_says_which_grant_is_missing() {
 
     server.database.run("ALTER ROLE plain CREATEDB CREATEROLE").await;
     agent.migrate("CREATE TABLE t (n int)").await.json();
-    let verifying = start(&format!("verify-full&sslrootcert={}", root.path().display())).await;
-    let respelled = start(&format!("verify-full&ssl-ca={}", marked.path().display())).await;
+    let verifying = start(&format!("verify-full&sslrootcert={}", root.display())).await;
+    let respelled = start(&format!("verify-full&ssl-ca={marked}")).await;
     let hasty = gateway
         .agent("hasty", json!({"workspace_db": {"enabled": true, "timeout_seconds": 1}, "memory_enabled": true}))
         .await;

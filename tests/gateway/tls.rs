@@ -1,7 +1,5 @@
 //! TLS on the listener and to upstreams. One gateway serves it, and its health check is another's upstream.
 
-use std::path::Path;
-
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::support::*;
@@ -19,12 +17,6 @@ fn authority(name: &str) -> Authority {
 fn issue(authority: &Authority) -> [String; 2] {
     let (key, params) = (KeyPair::generate().unwrap(), CertificateParams::new(["localhost".to_owned()]).unwrap());
     [params.signed_by(&key, authority).unwrap().pem(), key.serialize_pem()]
-}
-
-/// As a Windows editor would.
-fn save(folder: &Path, name: &str, pem: &str) -> String {
-    std::fs::write(folder.join(name), format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
-    folder.join(name).display().to_string()
 }
 
 async fn serve(authority: &Authority) -> (Gateway, String) {

@@ -3,6 +3,7 @@ mod database;
 mod gateway;
 mod upstream;
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub use agent::{ALWAYS, Agent, Outcome};
@@ -49,6 +50,12 @@ pub fn source(base_url: &str) -> Value {
 pub fn with(mut base: Value, more: Value) -> Value {
     base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     base
+}
+
+/// As a Windows editor would.
+pub fn save(folder: &Path, name: &str, pem: &str) -> String {
+    std::fs::write(folder.join(name), format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
+    folder.join(name).display().to_string()
 }
 
 pub fn text(value: &Value) -> &str {
