@@ -4,8 +4,8 @@ services:
     build: ..
     init: true
     restart: unless-stopped
-    # Longer than the drain and the last flush together.
-    stop_grace_period: 60s
+    # Longer than the drain of 60 s and the last flush together.
+    stop_grace_period: 120s
     ports: ["127.0.0.1:8080:8080"]
     environment:
       DATABASE_URL: postgres://postgres:${POSTGRES_PASSWORD:?set it to the output of openssl rand -hex 16}@postgres/postgres

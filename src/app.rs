@@ -11,6 +11,7 @@ use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::admin::{Admin, Door};
 use crate::approvals::{self, Gate, docket};
@@ -25,7 +26,7 @@ use crate::store::{CallPool, Cipher, DataDir, Store, feed, outbox, pem};
 use crate::tool::Services;
 use crate::upstream::oauth::Vault;
 use crate::upstream::{AddressPolicy, Client, Courier, Egress, Rule};
-use crate::usage::{self, Spool, Tray, Wallets, Writer};
+use crate::usage::{self, Recorder, Spool, Wallets, Writer};
 use crate::workspace::Workbench;
 use crate::workspace::db::Databases;
 use crate::workspace::files::Files;
@@ -77,6 +78,7 @@ pub struct App {
     tasks: JoinSet<()>,
     writer: (JoinHandle<()>, CancellationToken),
     spool: Arc<Spool>,
+    recorder: Arc<Recorder>,
     traces: Option<Traces>,
     // Dropped in this order: the server stops while the folder is still ours.
     postgres: Option<Postgres>,
@@ -103,6 +105,8 @@ impl App {
         let own_url = |index: usize| listeners[index].0.local_addr().map(|address| url_of(address, tls.is_some()));
         let public_url = settings.public_url.as_ref().map(|url| url.as_str().trim_end_matches('/').to_owned());
         let (public_url, admin_url) = (public_url.unwrap_or(own_url(0)?), own_url(listeners.len() - 1)?);
+        let dashboard_url =
+            format!("{}/dashboard", if settings.admin_listen.is_some() { &admin_url } else { &public_url });
         let origins =
             [url::Url::parse(&public_url)?.origin().ascii_serialization()].into_iter().chain(settings.allow_origins);
         let origins: Vec<_> = origins.collect();
@@ -128,6 +132,7 @@ impl App {
         let spool = Arc::new(
             Spool::open(&data_dir.path.join("spool"), settings.spool_limit).context("cannot open the usage spool")?,
         );
+        let recorder = Recorder::start(Arc::clone(&spool)).context("cannot start the usage spool's thread")?;
         let wallets = Arc::new(Wallets::default());
         let (writer, handle) = Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&wallets))
             .await
@@ -139,7 +144,8 @@ impl App {
             catalogs: <_>::default(),
             vault,
             buckets: <_>::default(),
-            wallets,
+            concurrency: <_>::default(),
+            wallets: Arc::clone(&wallets),
             peers: <_>::default(),
             builder: builder::family(Arc::clone(&built_in)),
             built_in,
@@ -160,6 +166,8 @@ impl App {
             databases,
         });
 
+        workbench.files.replicas.join(&store.pool).await;
+
         let draining = CancellationToken::new();
         let seats = settings.max_calls.div_ceil(2) as usize;
         let gate = Arc::new(Gate::new(Arc::clone(&call_pool), seats, draining.clone()));
@@ -167,7 +175,7 @@ impl App {
         let buffers = &*Box::leak(Box::new(Shares::new(settings.max_buffered)));
         let gateway = |stats: &Arc<Stats>| Gateway {
             published: Arc::clone(&published),
-            tray: Tray::new(Arc::clone(&spool)),
+            recorder: Arc::clone(&recorder),
             packer: <_>::default(),
             gate: Arc::clone(&gate),
             services: Services {
@@ -194,28 +202,35 @@ impl App {
             egress: egress.clone(),
             writer: handle.clone(),
             workbench: Arc::clone(&workbench),
-            runner: Box::new(gateway(&stats[0])),
+            runner: Box::new(Arc::new(gateway(&stats[0]))),
             buffers,
             door: Door::new(tls.is_some()),
             token: Digest::of(&admin_token),
             public_url,
         });
         let control = Arc::new(Control::new(Arc::clone(&admin), metrics, CancellationToken::new()));
+        let busy = TaskTracker::new();
+        let (trial_calls, stop) = (Arc::clone(&stats[0]), draining.clone());
+        busy.spawn(async move {
+            stop.cancelled().await;
+            trial_calls.calls_ended().await;
+        });
         let workers = stats[1..]
             .iter()
-            .map(|stats| Worker::spawn(gateway(stats), Arc::clone(&control), &draining, settings.drain));
+            .map(|stats| Worker::spawn(gateway(stats), Arc::clone(&control), &draining, &busy, settings.drain));
         let (workers, threads): (Vec<_>, _) = workers.collect::<Result<_, _>>()?;
+        busy.close();
 
         let mut tasks = JoinSet::new();
         tasks.spawn(reloader.run());
         tasks.extend(identity.map(Identity::follow_files));
         tasks.spawn(admin.refresh_servers());
-        tasks.spawn(sync_every_second(Arc::clone(&spool)));
-        tasks.spawn(tidy_every_hour(store.clone(), settings.usage_retention_days));
+        tasks.spawn(Arc::clone(&recorder).watch());
+        tasks.spawn(tidy_every_hour(store.clone(), wallets, settings.usage_retention_days));
         tasks.spawn(Arc::clone(&gate).watch(store.clone()));
         tasks.spawn(Arc::clone(&workbench.databases).close_idle());
         tasks.spawn(workbench.keep_tidy(store.clone()));
-        let courier = Arc::new(Courier::new(store.clone(), egress));
+        let courier = Arc::new(Courier::new(store.clone(), egress, dashboard_url));
         tasks.spawn(Arc::clone(&courier).run());
         tasks.spawn(async move {
             let bells =
@@ -237,6 +252,7 @@ impl App {
             tasks,
             writer,
             spool,
+            recorder,
             traces,
             postgres,
             _data_dir: data_dir,
@@ -279,7 +295,9 @@ impl App {
             tracing::warn!(calls, "cut off calls that were still running at the drain's deadline");
         }
         self.tasks.shutdown().await;
-        self.spool.sync().context("cannot sync the usage spool")?;
+        let admin = &self.control.admin;
+        admin.workbench.files.replicas.leave(&admin.parts.store.pool).await;
+        let recorded = self.recorder.close().await;
         let (mut writer, stop_writer) = self.writer;
         stop_writer.cancel();
         if !writer.is_finished() {
@@ -294,6 +312,9 @@ impl App {
             drop(self.postgres);
         })
         .await?;
+        if recorded.is_err() {
+            bail!("cannot write the last usage rows to the spool; none of them was charged");
+        }
         if cut_off.is_none() {
             bail!("a worker panicked");
         }
@@ -309,21 +330,10 @@ fn url_of(mut address: SocketAddr, is_tls: bool) -> String {
     format!("{}://{address}", if is_tls { "https" } else { "http" })
 }
 
-async fn sync_every_second(spool: Arc<Spool>) {
-    let mut seconds = tokio::time::interval(Duration::from_secs(1));
-    seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    loop {
-        seconds.tick().await;
-        let spool = Arc::clone(&spool);
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || spool.sync()).await {
-            tracing::error!(%error, "cannot write the usage spool to disk");
-        }
-    }
-}
-
-async fn tidy_every_hour(store: Store, usage_retention_days: Option<u32>) {
+async fn tidy_every_hour(store: Store, wallets: Arc<Wallets>, usage_retention_days: Option<u32>) {
     const HOUR: Duration = Duration::from_secs(3_600);
     loop {
+        wallets.forget_idle();
         let tidy = async {
             if let Some(days) = usage_retention_days {
                 usage::expire_rows(&store, days).await?;

@@ -12,7 +12,7 @@ use super::{Admin, Query, Request};
 use crate::config::{WorkspaceId, WorkspaceSettings};
 use crate::http::{ApiError, Response};
 use crate::store::resources::Resource;
-use crate::workspace::files::{File, FileError, NewFile};
+use crate::workspace::files::{File, FileError, NewFile, Overwrite};
 
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 
@@ -23,10 +23,12 @@ fn decoded(name: &str) -> Result<std::borrow::Cow<'_, str>, ApiError> {
 impl Admin {
     pub(super) async fn list_files(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
         let (files, id, page) = (&self.workbench.files, WorkspaceId(workspace.id), query.page::<String>()?);
-        let found =
-            files.page(id, query.text("prefix").unwrap_or_default(), page.after.as_deref(), page.wanted()).await?;
+        let found = files
+            .page(id, query.text("prefix").unwrap_or_default(), None, page.after.as_deref(), page.wanted())
+            .await?;
         let mut answer = page.answer(found, |file| file.name.clone());
-        answer["used_bytes"] = files.used(id).await?.into();
+        let (_, used_bytes) = files.totals(id).await?;
+        answer["used_bytes"] = used_bytes.into();
         Ok(answer)
     }
 
@@ -54,7 +56,8 @@ impl Admin {
             name: &decoded(name)?,
             content_type: headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).filter(is_told),
             size: body.size_hint().exact(),
-            overwrite: true,
+            agent: None,
+            overwrite: Overwrite::Any,
         };
         let chunks = futures_util::stream::unfold(body.into_data_stream(), async |mut body| {
             let next =

@@ -5,6 +5,7 @@ pub mod apply;
 mod cases;
 mod credits;
 mod dashboard;
+mod deletion;
 mod files;
 mod history;
 mod keys;

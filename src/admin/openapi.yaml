@@ -17,6 +17,9 @@ components:
     cursor: {name: cursor, in: query, description: The `next_cursor` of the page before, schema: {type: string}}
     dry_run: {name: dry_run, in: query, description: Say what would change and change nothing, schema: {type: boolean}}
     prune: {name: prune, in: query, description: Delete what the body does not name, schema: {type: boolean}}
+    purge: {name: purge, in: query, description: "Erase what is deleted now, with its data, so that it cannot be restored", schema: {type: boolean}}
+    force: {name: force, in: query, description: Let the file win where it and a person have changed the same thing, schema: {type: boolean}}
+    reset: {name: reset, in: query, description: "Let the file win everywhere, also over what only a person has changed", schema: {type: boolean}}
     refresh: {name: refresh, in: query, description: Fetch specs from their URLs again, schema: {type: boolean}}
     if_version: {name: if_version, in: query, description: "The `version` that it must still have, or `none` for a new one", schema: {type: string}}
     schema: {name: schema, in: query, description: A tool whose `input_schema` is wanted, schema: {type: string}}

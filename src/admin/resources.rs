@@ -1,15 +1,14 @@
-//! Reading, writing and deleting one resource. A write is an `apply` of a config that holds only that resource.
+//! Reading and writing one resource. A write is an `apply` of a config that holds only that resource.
 
 use serde_json::{Value, json};
 
 use super::access::missing;
-use super::apply::{Options, check_disabled};
+use super::apply::Options;
 use super::view::ADDED_FIELDS;
 use super::{Admin, Caller, Query, Request};
 use crate::config::{Config, Reader, Slug};
 use crate::http::ApiError;
 use crate::json::{member_path, merge};
-use crate::store::Edit;
 use crate::store::resources::{Collection, Kind, Resource};
 
 impl Admin {
@@ -123,6 +122,10 @@ impl Admin {
         };
         let query = &request.query.with("if_version", request.query.text("if_version").or(body["version"].as_str()));
         merge(&mut body, &request.body);
+        // A price that is left empty stays a mistake, and does not make the source free.
+        if request.body.get("cost_cents").is_some_and(Value::is_null) {
+            body["cost_cents"] = Value::Null;
+        }
         self.put(workspace, kind, name, Request { body, query, ..request }).await
     }
 
@@ -147,16 +150,5 @@ impl Admin {
         }
         let query = request.query.with("refresh", Some("true"));
         self.put(workspace, row.kind, &row.slug, Request { body, query: &query, ..request }).await
-    }
-
-    pub(super) async fn delete(&self, caller: &Caller, collection: Collection, name: &str) -> Result<Value, ApiError> {
-        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
-        let row = collection.find(edit.db(), name).await?.ok_or_else(|| missing(collection, name))?;
-        if row.kind == Kind::DataApi {
-            check_disabled(&mut edit, &row.slug).await?.map_err(ApiError::conflict)?;
-        }
-        edit.delete(&[row.id]).await?;
-        self.served(edit.commit().await?).await?;
-        Ok(json!({"id": row.id, "deleted": true}))
     }
 }

@@ -62,7 +62,7 @@ macro_rules! routes {
 }
 
 const TOP: &[Route<()>] = routes! { |admin, within, at, r|
-    "POST apply?dry_run&prune&refresh config": "Apply a whole config in one transaction" =>
+    "POST apply?dry_run&prune&purge&refresh&force&reset config": "Apply a whole config in one transaction" =>
         Ok(admin.apply_document(r.caller, r.body, Options::from_query(r.query)?).await?.to_json()),
     "GET export": "Export the config, without secrets" =>
         admin.export(r.caller).await,
@@ -80,8 +80,8 @@ const TOP: &[Route<()>] = routes! { |admin, within, at, r|
         admin.patch(None, data_apis(r.caller)?.kind, at.name, r).await,
     "GET data-apis/{name}/tools?schema": "List a data API's tools" =>
         admin.data_api_tools(&admin.find(Collection::DATA_APIS, at.name).await?, r.query),
-    "DELETE data-apis/{name}": "Delete a data API" =>
-        admin.delete(r.caller, data_apis(r.caller)?, at.name).await,
+    "DELETE data-apis/{name}?dry_run": "Delete a data API" =>
+        admin.delete(data_apis(r.caller)?, at.name, r).await,
     "POST data-apis/{name}/refresh?dry_run": "Fetch its spec again" =>
         admin.refresh(None, admin.find(data_apis(r.caller)?, at.name).await?, r).await,
     "POST data-apis/{name}/connect": "Make an OAuth connect link" =>
@@ -96,9 +96,17 @@ const TOP: &[Route<()>] = routes! { |admin, within, at, r|
         admin.put(None, Kind::Workspace, at.name, r).await,
     "PATCH workspaces/{name}?dry_run&refresh&if_version&prune patch": "Change part of a workspace" =>
         admin.patch(None, Kind::Workspace, at.name, r).await,
-    "DELETE workspaces/{name}": "Delete a workspace with all that it holds" => {
+    "DELETE workspaces/{name}?dry_run&purge": "Delete a workspace with all that it holds" => {
         r.caller.must_be_operator("delete a workspace")?;
-        admin.delete(r.caller, Collection::WORKSPACES, at.name).await
+        admin.delete(Collection::WORKSPACES, at.name, r).await
+    },
+    "POST workspaces/{name}/restore": "Restore a deleted workspace" => {
+        r.caller.must_be_operator("restore a workspace")?;
+        admin.restore(r.caller, Collection::WORKSPACES, at.name).await
+    },
+    "GET deleted?limit&cursor": "List the workspaces that can be restored" => {
+        r.caller.must_be_operator("list deleted workspaces")?;
+        admin.list_deleted(None, r.query).await
     },
 };
 
@@ -112,8 +120,12 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, at, r|
         admin.put(Some(ws), at.collection(ws)?.kind, at.name, r).await,
     "PATCH {children}/{name}?dry_run&refresh&if_version patch": "Change part of one" =>
         admin.patch(Some(ws), at.collection(ws)?.kind, at.name, r).await,
-    "DELETE {children}/{name}": "Delete one" =>
-        admin.delete(r.caller, at.collection(ws)?, at.name).await,
+    "DELETE {children}/{name}?dry_run&purge": "Delete one" =>
+        admin.delete(at.collection(ws)?, at.name, r).await,
+    "POST {restorable}/{name}/restore": "Restore a deleted one" =>
+        admin.restore(r.caller, at.collection(ws)?, at.name).await,
+    "GET deleted?limit&cursor": "List the agents and lists of leads that can be restored" =>
+        admin.list_deleted(Some(ws.id), r.query).await,
     "POST {sources}/{name}/refresh?dry_run": "Fetch its spec or its tools again" =>
         admin.refresh(Some(ws), at.row(admin, ws).await?, r).await,
     "POST {sources}/{name}/connect": "Make an OAuth connect link" =>
@@ -201,6 +213,7 @@ fn sections(segment: &str) -> Vec<String> {
     match segment {
         "{children}" => Kind::CHILDREN.map(section_of).into(),
         "{sources}" => [Kind::Connection, Kind::McpServer].map(section_of).into(),
+        "{restorable}" => Kind::CHILDREN.into_iter().filter(|kind| kind.is_restorable()).map(section_of).collect(),
         "{cases}" => Topic::ALL.map(|topic| topic.section().to_owned()).into(),
         literal => vec![literal.to_owned()],
     }
@@ -274,7 +287,7 @@ fn data_apis(caller: &Caller) -> Result<Collection, ApiError> {
 impl Admin {
     pub(super) async fn handle(&self, request: Request<'_>) -> Result<Reply, ApiError> {
         match &request.path.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
-            ["workspaces", name, rest @ ..] if !rest.is_empty() => {
+            ["workspaces", name, rest @ ..] if !matches!(rest, [] | ["restore"]) => {
                 let workspace = self.workspace(request.caller, name).await?;
                 self.dispatch(IN_WORKSPACE, &workspace, rest, request).await
             }

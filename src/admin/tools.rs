@@ -57,7 +57,7 @@ impl Admin {
 
     /// Each with its use over the last 30 days, if it has had any.
     pub(super) async fn agent_tools(&self, row: &Resource, query: &Query) -> Result<Value, ApiError> {
-        let (agent, config): (_, config::Agent) = (self.served_agent(row)?, row.body()?);
+        let agent = self.served_agent(row)?;
         let sources = self.published.load().sources.get(&agent.workspace).cloned().unwrap_or_default();
         let toolsets = sources.iter().chain(self.parts.built_in.all());
         let has = |tool: &Tool| agent.picks.tools.get(&tool.name).is_some_and(|own| std::ptr::eq(&**own, tool));
@@ -71,7 +71,8 @@ impl Admin {
         for tool in answer["items"].as_array_mut().into_iter().flatten() {
             let name = tool["name"].as_str().unwrap_or_default().to_owned();
             tool["usage"] = json!(totals.get(name.as_str()).map(|sums| sums.to_json("key")));
-            (tool["built_in"], tool["always_ask"]) = (config::is_built_in(&name).into(), config.asks(&name).into());
+            (tool["built_in"], tool["always_ask"]) =
+                (config::is_built_in(&name).into(), agent.picks.held.contains(name.as_str()).into());
         }
         Ok(answer)
     }

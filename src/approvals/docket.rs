@@ -29,7 +29,7 @@ macro_rules! select {
                 decided_at, decided_by, status AS stored_status, (SELECT slug FROM resources WHERE id = agent_id) AS agent,
                 CASE WHEN status IN ('pending', 'approved') AND expires_at <= now() THEN 'expired' ELSE status END AS status,
                 CASE WHEN octet_length(detail) <= $3 THEN detail END AS detail
-            FROM cases WHERE workspace_id = $1 AND topic = $2) cases ",
+            FROM cases WHERE workspace_id = $1 AND topic = $2 AND EXISTS (SELECT FROM resources WHERE id = agent_id)) cases ",
             $tail
         ))
     };
@@ -109,7 +109,7 @@ impl Docket {
         agent: AgentId,
         fingerprint: Digest,
     ) -> sqlx::Result<Option<Case>> {
-        select!("WHERE agent_id = $4 AND fingerprint = $5 AND expires_at > now() AND stored_status IN ('pending', 'approved', 'denied')")
+        select!("WHERE agent_id = $4 AND fingerprint = $5 AND expires_at > now() AND stored_status IN ('pending', 'approved', 'denied') ORDER BY stored_status = 'pending', id DESC")
             .bind(self.workspace.0)
             .bind(self.topic)
             .bind(MAX_LISTED_LEN)

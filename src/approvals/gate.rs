@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -14,12 +14,22 @@ use uuid::Uuid;
 
 use super::docket::{Docket, Filing};
 use super::{Status, Topic};
-use crate::config::{self, AgentId, WorkspaceId};
+use crate::config::{self, AgentId, Digest, WorkspaceId};
 use crate::mcp::{Call, Failure, FailureCode};
 use crate::store::{CallPool, Store, StoreError, in_time};
 
 /// How long a missed notice can keep a call waiting.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Some clients give up on a call after five seconds, and their model must hear before then that a person was asked.
+const DEFAULT_WAIT_SECONDS: u32 = 3;
+
+/// A client's request, as its `notifications/cancelled` would name it. With no sessions, that is by its key and its id.
+#[derive(Clone, Copy)]
+pub struct RequestRef {
+    pub digest: Digest,
+    pub started: Instant,
+}
 
 /// An agent's.
 #[derive(Clone, Copy)]
@@ -30,7 +40,7 @@ pub struct Terms {
 
 impl Terms {
     pub fn of(agent: &config::Agent) -> Self {
-        let wait = Duration::from_secs(agent.approval_wait_seconds.unwrap_or(20).into());
+        let wait = Duration::from_secs(agent.approval_wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS).into());
         Self { wait, expiry_seconds: agent.approval_expiry_seconds.unwrap_or(86_400) }
     }
 }
@@ -97,10 +107,44 @@ impl Gate {
         Err(failure.with("approval_id", json!(id)))
     }
 
-    /// Of all the calls that race for one approval, on any replica, this lets one through.
-    pub async fn use_up(&self, id: Uuid) -> Result<(), Failure> {
-        let take = "UPDATE cases SET status = 'used' WHERE id = $1 AND status = 'approved' AND expires_at > now()";
-        if self.update(take, id).await.map_err(refused)? { Ok(()) } else { Err(used_up(id)) }
+    /// Of all the calls that race for one approval, on any replica, this lets one through, unless its client has cancelled it.
+    pub async fn use_up(&self, id: Uuid, request: Option<RequestRef>) -> Result<(), Failure> {
+        let take = async {
+            let mut db = self.pool.acquire().await?;
+            let query = sqlx::query_as(
+                "WITH cancelled AS (SELECT FROM cancelled_requests WHERE digest = $2 AND cancelled_at > now() - make_interval(secs => $3)),
+                    used AS (UPDATE cases SET status = 'used' WHERE id = $1 AND status = 'approved' AND expires_at > now()
+                        AND NOT EXISTS (SELECT FROM cancelled) RETURNING id)
+                SELECT EXISTS (SELECT FROM cancelled), EXISTS (SELECT FROM used)",
+            );
+            let query = query.bind(id).bind(request.map(|request| request.digest.0));
+            let age = request.map(|request| request.started.elapsed().as_secs_f64());
+            Ok::<_, StoreError>(query.bind(age).fetch_one(&mut *db).await?)
+        };
+        match in_time(take).await.map_err(refused)? {
+            (true, _) => Err(Failure::new(FailureCode::Cancelled, "the client cancelled this call; nothing was run")),
+            (false, true) => Ok(()),
+            (false, false) => Err(used_up(id)),
+        }
+    }
+
+    /// Undoes [`Gate::use_up`], for a call of which nothing was sent.
+    pub async fn give_back(&self, id: Uuid) {
+        let give_back = "UPDATE cases SET status = 'approved' WHERE id = $1 AND status = 'used'";
+        if let Err(error) = self.update(give_back, id).await {
+            tracing::warn!(%error, %id, "cannot keep the approval of a call that was not run");
+        }
+    }
+
+    /// Keeps a held call from running, on whichever replica it waits. No request lasts as long as this is kept.
+    pub async fn cancel(&self, agent: AgentId, request: Digest) -> Result<(), StoreError> {
+        let mut db = self.pool.acquire().await?;
+        let note = sqlx::query(
+            "WITH old AS (DELETE FROM cancelled_requests WHERE digest = ANY(ARRAY(SELECT digest FROM cancelled_requests
+                WHERE agent_id = $1 AND digest <> $2 AND cancelled_at < now() - interval '5 minutes' FOR UPDATE SKIP LOCKED)))
+            INSERT INTO cancelled_requests (agent_id, digest) VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET cancelled_at = now()",
+        );
+        in_time(note.bind(agent.0).bind(request.0).execute(&mut *db)).await.map(drop)
     }
 
     /// Says whether it changed the row.

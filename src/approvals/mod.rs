@@ -7,7 +7,7 @@ pub mod docket;
 mod gate;
 
 pub use case::{Case, Status, Topic};
-pub use gate::{Gate, Terms};
+pub use gate::{Gate, RequestRef, Terms};
 
 /// Notices on it say that some approval has been decided.
 pub const CHANNEL: &str = "toolgate_decisions";

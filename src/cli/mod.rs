@@ -2,6 +2,7 @@
 
 mod cases;
 mod config_file;
+mod deleted;
 mod demo;
 mod inspect;
 mod remote;
@@ -46,6 +47,9 @@ enum Command {
         /// A config file to apply at start
         #[arg(long, env = "TOOLGATE_CONFIG", value_name = "FILE")]
         config: Option<PathBuf>,
+        /// Let that file win where it and a person have changed the same thing
+        #[arg(long, env = "TOOLGATE_FORCE", requires = "config")]
+        force: bool,
         #[command(flatten)]
         flags: ServeFlags,
     },
@@ -58,6 +62,15 @@ enum Command {
         /// Delete what the file does not name, but never a workspace
         #[arg(long)]
         prune: bool,
+        /// Erase what is pruned, with its data, so that it cannot be restored
+        #[arg(long, requires = "prune")]
+        purge: bool,
+        /// Let the file win where it and a person have changed the same thing
+        #[arg(long)]
+        force: bool,
+        /// Let the file win everywhere, also over what only a person has changed or deleted
+        #[arg(long)]
+        reset: bool,
         /// Fetch specs from their URLs again
         #[arg(long)]
         refresh: bool,
@@ -73,6 +86,8 @@ enum Command {
         #[command(flatten)]
         server: Server,
     },
+    /// List, restore and erase deleted workspaces, agents and lists of leads
+    Deleted(deleted::Command),
     /// List, approve and deny held calls
     Approval(Scope<Approval>),
     /// List and answer agents' questions
@@ -135,15 +150,19 @@ impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Demo(flags) => demo::run(flags).await,
-            Self::Serve { config, flags } => serve::run(config.as_deref(), flags).await,
-            Self::Apply { file, dry_run, prune, refresh, server } => {
-                server.apply(&file, &format!("dry_run={dry_run}&prune={prune}&refresh={refresh}")).await
+            Self::Serve { config, force, flags } => serve::run(config.as_deref(), force, flags).await,
+            Self::Apply { file, dry_run, prune, purge, force, reset, refresh, server } => {
+                let query = format!(
+                    "dry_run={dry_run}&prune={prune}&purge={purge}&force={force}&reset={reset}&refresh={refresh}"
+                );
+                server.apply(&file, &query).await
             }
             Self::Export(server) => server.export().await,
             Self::Key { command, server } => server.key(command).await,
             Self::Connect { workspace, source, mcp_server, server } => {
                 server.connect(&workspace, &source, mcp_server).await
             }
+            Self::Deleted(command) => command.run().await,
             Self::Approval(scope) => scope.run(Topic::Approval).await,
             Self::Escalation(scope) => scope.run(Topic::Escalation).await,
             Self::Request(scope) => scope.run(Topic::ConfigRequest).await,

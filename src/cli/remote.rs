@@ -7,12 +7,14 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use clap::{Args, Subcommand};
 use reqwest::Method;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use url::Url;
 use uuid::Uuid;
 
 use super::config_file::ConfigFile;
 use super::{print, printable, warn};
+use crate::admin::apply::Kept;
 use crate::config::{Problem, Slug};
 use crate::json::{Tape, to_yaml};
 use crate::store::{DataDir, read_text};
@@ -55,7 +57,7 @@ pub enum KeyCommand {
     },
 }
 
-#[derive(Debug, thiserror::Error, serde::Deserialize)]
+#[derive(Debug, thiserror::Error, Deserialize)]
 #[error("{} ({code})", printable(message))]
 struct Refusal {
     code: String,
@@ -204,10 +206,17 @@ fn describe(report: &Value) -> Result<String, std::fmt::Error> {
             }
             _ => out.push('\n'),
         }
+        for (noun, count) in change["data"].as_object().into_iter().flatten() {
+            writeln!(out, "  with its {noun}: {count}")?;
+        }
         for loss in list(&tools["lost_by"]) {
             let lost: Vec<_> = list(&loss["tools"]).iter().map(text).collect();
             writeln!(out, "  {} loses {}", text(&loss["agent"]), lost.join(", "))?;
         }
+    }
+    let has_changes = !out.is_empty();
+    for kept in list(&report["kept"]).iter().filter_map(|kept| Kept::deserialize(kept).ok()) {
+        writeln!(out, "{kept}")?;
     }
     for key in list(&report["keys"]) {
         writeln!(
@@ -226,7 +235,7 @@ fn describe(report: &Value) -> Result<String, std::fmt::Error> {
             text(&minted["secret"])
         )?;
     }
-    if out.is_empty() {
+    if !has_changes {
         out.push_str("no changes\n");
     } else if report["dry_run"] == true {
         out.push_str("dry run: nothing was changed\n");

@@ -82,7 +82,7 @@ pub struct ServeFlags {
     #[arg(long, env = "TOOLGATE_MAX_BUFFERED_MB", default_value = "1024", value_name = "MB", value_parser = value_parser!(u32).range(1..))]
     max_buffered_mb: u32,
     /// How long requests in flight may go on after SIGTERM
-    #[arg(long, env = "TOOLGATE_DRAIN_SECONDS", default_value = "20", value_name = "SECONDS")]
+    #[arg(long, env = "TOOLGATE_DRAIN_SECONDS", default_value = "60", value_name = "SECONDS")]
     drain_seconds: u16,
 }
 
@@ -130,14 +130,19 @@ impl ServeFlags {
     }
 }
 
-pub async fn run(config: Option<&Path>, flags: ServeFlags) -> anyhow::Result<()> {
+pub async fn run(config: Option<&Path>, force: bool, flags: ServeFlags) -> anyhow::Result<()> {
     let config = config.map(ConfigFile::read).transpose()?;
     serve(flags.settings("toolgate"), async |app| {
         let Some((file, document)) = config else { return Ok(()) };
-        let applied = app.control.admin.apply_document(&Caller::Operator, document, Options::default()).await;
+        let applied = app
+            .control
+            .admin
+            .apply_document(&Caller::Operator, document, Options { force, ..Options::default() })
+            .await;
         let report = applied.map_err(|error| file.refusal(&error.problems, &error.to_string()))?;
         tracing::info!(changes = report.changes.len(), "applied the config file");
         report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        report.kept.iter().for_each(|kept| tracing::warn!("{kept}"));
         for minted in &report.secrets {
             tracing::warn!("{}: it was given a random `secret`; set your own to verify its deliveries", minted.path);
         }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::server::is_built_in;
-use super::{Budget, CodeExecution, Decode, RateLimit, Reader, WorkspaceDb, is_default};
+use super::{Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, is_default};
 use crate::json::clip;
 
 const DEFAULT_PER_SECOND: u32 = 1_000;
@@ -37,6 +37,8 @@ pub struct Agent {
     pub tool_search: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub workspace_db: WorkspaceDb,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub files: FileAccess,
     #[serde(default, skip_serializing_if = "is_default")]
     pub code_execution: CodeExecution,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -100,11 +102,12 @@ impl Decode for Agent {
                 rate_limit: fields.optional("rate_limit"),
                 tool_search: fields.or_default("tool_search"),
                 workspace_db: fields.or_default("workspace_db"),
+                files: fields.or_default("files"),
                 code_execution: fields.or_default("code_execution"),
                 memory_enabled: fields.or_default("memory_enabled"),
                 observability_enabled: fields.or_default("observability_enabled"),
                 record_payloads: fields.or_default("record_payloads"),
-                enabled: fields.optional("enabled").unwrap_or(true),
+                enabled: fields.never_empty("enabled").unwrap_or(true),
             };
             if agent.tools.len() + agent.exclude_tools.len() + agent.always_ask.len() > MAX_PATTERNS {
                 return fields.fail(format!("an agent may have at most {MAX_PATTERNS} tool names and patterns"));
@@ -116,7 +119,7 @@ impl Decode for Agent {
 
 /// A tool name in which `*` stands for any run of characters.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct NamePattern(Box<str>);
+pub struct NamePattern(pub(super) Box<str>);
 
 impl NamePattern {
     pub fn as_str(&self) -> &str {
@@ -129,16 +132,21 @@ impl NamePattern {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        let Some((first, rest)) = self.0.split_once('*') else { return *self.0 == *name };
-        let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-        let between = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));
-        between.and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1))).is_some()
+        matches_wildcards(&self.0, name)
     }
 
     /// Whether any name that starts with `prefix` could match.
     pub fn may_reach(&self, prefix: &str) -> bool {
         self.stem().starts_with(prefix) || (self.0.contains('*') && prefix.starts_with(self.stem()))
     }
+}
+
+/// `*` stands for any run of characters.
+pub(super) fn matches_wildcards(pattern: &str, name: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));
+    between.and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1))).is_some()
 }
 
 impl Decode for NamePattern {

@@ -31,8 +31,8 @@ impl Decode for Budget {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
             Some(Self {
-                cents_per_day: fields.optional("cents_per_day"),
-                cents_per_month: fields.optional("cents_per_month"),
+                cents_per_day: fields.never_empty("cents_per_day"),
+                cents_per_month: fields.never_empty("cents_per_month"),
             })
         })
     }

@@ -153,6 +153,19 @@ impl Fields<'_> {
         self.with(key, T::decode)
     }
 
+    /// For a price, a limit or a switch whose default is the less safe value. A template whose variable is not set
+    /// leaves its key empty, and that must not pass for leaving it out.
+    pub fn never_empty<T: Decode>(&mut self, key: &'static str) -> Option<T> {
+        self.refuse_empty(key);
+        self.optional(key)
+    }
+
+    pub fn refuse_empty(&mut self, key: &str) {
+        if self.members.get(key).is_some_and(Value::is_null) {
+            self.reader.at(key, |reader| reader.fail::<()>("it is empty; give it a value, or leave the key out"));
+        }
+    }
+
     pub fn or_default<T: Decode + Default>(&mut self, key: &'static str) -> T {
         self.optional(key).unwrap_or_default()
     }

@@ -8,6 +8,8 @@ mod auth;
 mod budget;
 mod cents;
 mod decode;
+mod files;
+mod guards;
 mod ids;
 mod leads;
 mod rate;
@@ -28,6 +30,8 @@ pub use auth::{Auth, ClientAuth, Flow, KeyLocation, OAuth, Secret, Secrets};
 pub use budget::{Budget, Period};
 pub use cents::Cents;
 pub use decode::{Decode, Fields, Problem, Reader, number_text};
+pub use files::{FileAccess, FilePattern};
+pub use guards::GuardCheck;
 pub use ids::{AgentId, Digest, KeyScope, Slug, WorkspaceId, hex, random_token};
 pub use leads::{FieldName, LeadList};
 pub use rate::RateLimit;
@@ -38,13 +42,13 @@ pub use source::{HeaderSetting, HttpUrl, Override, Source, SourceKind, Spec, fra
 pub use webhook::{Event, Format, Webhook, signing_key};
 pub use workbench::{CodeExecution, Quotas, Skill, WorkspaceDb};
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub struct Config {
     pub data_apis: BTreeMap<Slug, Source>,
     pub workspaces: BTreeMap<Slug, Workspace>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub struct Workspace {
     /// `None` when a write is about one of the children only.
     pub settings: Option<WorkspaceSettings>,

@@ -148,6 +148,7 @@ $defs:
       cost_cents: *cents
       timeout_seconds: *seconds
       select: {type: array, items: {type: string}, description: Dotted paths of the fields to keep in a JSON result}
+      allow_undeclared_fields: {type: boolean, description: "Sends fields that the schema lacks, even those that look like mistakes"}
 
   agent:
     type: [object, "null"]
@@ -156,7 +157,7 @@ $defs:
       tools: &patterns {$ref: "#/$defs/patterns"}
       exclude_tools: *patterns
       always_ask: *patterns
-      approval_wait_seconds: {type: integer, minimum: 0, maximum: 45, default: 20}
+      approval_wait_seconds: {type: integer, minimum: 0, maximum: 45, default: 3}
       approval_expiry_seconds: {type: integer, minimum: 1, maximum: 2592000, default: 86400}
       budget: {type: object, additionalProperties: false, properties: {cents_per_day: *cents, cents_per_month: *cents}}
       rate_limit: *rate
@@ -169,6 +170,12 @@ $defs:
           read_only: *flag
           allow_apply_migration: &usual {type: boolean, default: true}
           timeout_seconds: *seconds
+      files:
+        type: object
+        additionalProperties: false
+        properties:
+          read: {type: array, items: {type: string}, description: "Patterns such as `reports/*`; by default all files"}
+          write: {type: array, items: {type: string}, description: "Names that it may create and replace; by default new ones, and its own"}
       code_execution:
         type: object
         additionalProperties: false
@@ -222,6 +229,7 @@ $defs:
             description: {type: string}
             selector: {type: string}
             autosubmit: *flag
+            allow_sensitive: {type: boolean, description: Offers the form even if it has password or card inputs}
             path: *path
             enabled: *usual
 
@@ -232,10 +240,11 @@ $defs:
       url: {$ref: "#/$defs/secret", examples: ["https://hooks.example/toolgate"]}
       secret: {$ref: "#/$defs/secret", description: Made for you if left out, examples: [whsec_AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA]}
       format: {enum: [json, slack]}
+      include_arguments: {type: boolean, description: Puts a held call's arguments in its notice}
       events:
         type: array
         items:
-          enum: [approval.pending, escalation.pending, config_request.pending, proposal.pending, tools.changed, budget.spent, credits.low]
+          enum: [approval.pending, escalation.pending, config_request.pending, proposal.pending, tools.changed, budget.spent, credits.low, agent.message]
   lead_list:
     type: object
     required: [key_field]

@@ -58,7 +58,7 @@ impl Decode for SiteTool {
             let (path, execute_js) = (fields.or_default("path"), fields.required("execute_js"));
             let input_schema = fields.optional("input_schema");
             let (exposed_to, hints) = (fields.or_default("exposed_to"), fields.or_default("hints"));
-            let enabled = fields.optional("enabled").unwrap_or(true);
+            let enabled = fields.never_empty("enabled").unwrap_or(true);
             Some(Self {
                 name: name?,
                 description: description?,
@@ -79,6 +79,9 @@ pub struct FormTool {
     pub description: String,
     pub selector: String,
     pub autosubmit: bool,
+    /// Offers the form even if it asks for a password or a card.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_sensitive: bool,
     pub path: String,
     pub enabled: bool,
 }
@@ -89,8 +92,17 @@ impl Decode for FormTool {
             let (name, description) = (fields.required("name"), fields.required("description"));
             let selector = fields.required("selector");
             let (autosubmit, path) = (fields.or_default("autosubmit"), fields.or_default("path"));
-            let enabled = fields.optional("enabled").unwrap_or(true);
-            Some(Self { name: name?, description: description?, selector: selector?, autosubmit, path, enabled })
+            let enabled = fields.never_empty("enabled").unwrap_or(true);
+            let allow_sensitive = fields.or_default("allow_sensitive");
+            Some(Self {
+                name: name?,
+                description: description?,
+                selector: selector?,
+                autosubmit,
+                allow_sensitive,
+                path,
+                enabled,
+            })
         })
     }
 }

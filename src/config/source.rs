@@ -79,11 +79,12 @@ impl Source {
             secrets.headers.extend(Option::<Secret>::map(secret, |secret| (name.clone(), secret)));
             headers.insert(name, setting);
         }
+        fields.refuse_empty("max_concurrency");
         Self {
             secrets,
             auth,
             headers,
-            cost_cents: fields.or_default("cost_cents"),
+            cost_cents: fields.never_empty("cost_cents").unwrap_or_default(),
             timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
             rate_limit: fields.optional("rate_limit"),
             max_concurrency: fields.integer("max_concurrency", 1..=1_000_000),
@@ -258,6 +259,9 @@ pub struct Override {
     /// Dotted paths of the fields to keep in a JSON result.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub select: Vec<String>,
+    /// Sends fields that the schema does not declare, even those that look like mistakes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_undeclared_fields: bool,
 }
 
 impl Override {
@@ -292,9 +296,10 @@ impl Decode for Override {
                 description: fields.optional("description"),
                 arguments: fields.or_default("arguments"),
                 annotations: fields.with("annotations", annotations).unwrap_or_default(),
-                cost_cents: fields.optional("cost_cents"),
+                cost_cents: fields.never_empty("cost_cents"),
                 timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
                 select: fields.or_default("select"),
+                allow_undeclared_fields: fields.or_default("allow_undeclared_fields"),
             })
         })
     }

@@ -11,6 +11,9 @@ pub struct Webhook {
     /// The names of [`Event`]s.
     pub events: Vec<String>,
     pub format: Format,
+    /// Puts a held call's arguments in its notice.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub include_arguments: bool,
     /// The URL is among them, because with chat services it is the credential.
     #[serde(skip)]
     pub secrets: Secrets,
@@ -33,12 +36,12 @@ pub enum Event {
     ToolsChanged,
     BudgetSpent,
     CreditsLow,
-    /// Sent to the one endpoint that an agent names, so there is no subscribing to it.
+    /// Sent only to the one endpoint that an agent names.
     AgentMessage,
 }
 
 impl Event {
-    pub const SUBSCRIBABLE: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::ApprovalPending,
         Self::EscalationPending,
         Self::ConfigRequestPending,
@@ -46,6 +49,7 @@ impl Event {
         Self::ToolsChanged,
         Self::BudgetSpent,
         Self::CreditsLow,
+        Self::AgentMessage,
     ];
 
     pub fn name(self) -> &'static str {
@@ -64,7 +68,7 @@ impl Event {
 
 impl Decode for Event {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        reader.word(value, &Self::SUBSCRIBABLE.map(|event| (event.name(), event)))
+        reader.word(value, &Self::ALL.map(|event| (event.name(), event)))
     }
 }
 
@@ -90,13 +94,14 @@ impl Decode for Webhook {
                 if signing_key(&secret).is_some() { Some(secret) } else { reader.fail(expected) }
             });
             let subscribed = fields.or_default::<Vec<Event>>("events");
-            let events = Event::SUBSCRIBABLE.into_iter().filter(|event| subscribed.contains(event));
+            let events = Event::ALL.into_iter().filter(|event| subscribed.contains(event));
             let format = fields.with("format", |value, reader| {
                 reader.word(value, &[("json", Format::Json), ("slack", Format::Slack)])
             });
             Some(Self {
                 events: events.map(|event| event.name().to_owned()).collect(),
                 format: format.unwrap_or_default(),
+                include_arguments: fields.or_default("include_arguments"),
                 secrets: Secrets { url, auth, ..Secrets::default() },
             })
         })

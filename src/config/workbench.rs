@@ -36,8 +36,8 @@ impl Decode for WorkspaceDb {
         reader.object(value, |fields| {
             Some(Self {
                 enabled: fields.or_default("enabled"),
-                read_only: fields.or_default("read_only"),
-                allow_apply_migration: fields.optional("allow_apply_migration").unwrap_or(true),
+                read_only: fields.never_empty("read_only").unwrap_or_default(),
+                allow_apply_migration: fields.never_empty("allow_apply_migration").unwrap_or(true),
                 timeout_seconds: fields
                     .integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS)
                     .unwrap_or(DEFAULT_TIMEOUT_SECONDS),

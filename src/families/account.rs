@@ -7,7 +7,6 @@ use std::time::Duration;
 use http::{HeaderName, HeaderValue};
 use smallvec::SmallVec;
 use sqlx::PgConnection;
-use tokio::sync::{Semaphore, SemaphorePermit};
 use uuid::Uuid;
 
 use crate::config::{HeaderSetting, Source};
@@ -15,7 +14,7 @@ use crate::http::retry_after;
 use crate::mcp::{Failure, FailureCode};
 use crate::openapi::Outgoing;
 use crate::store::StoreError;
-use crate::tool::{Bucket, Buckets};
+use crate::tool::{Bucket, Buckets, ConcurrencyLimit, ConcurrencyLimits, Slot};
 use crate::upstream::oauth::{Grant, Registration, Vault};
 use crate::upstream::{Credential, Mask, Placement};
 
@@ -60,16 +59,16 @@ pub struct Account {
     plain_headers: Vec<(HeaderName, HeaderValue)>,
     secret_headers: Vec<Credential>,
     bucket: Option<Arc<Bucket>>,
-    slots: Option<Semaphore>,
+    slots: Option<Arc<ConcurrencyLimit>>,
 }
 
 impl Account {
+    /// It has no quota until [`Account::limited`].
     pub async fn open(
         id: Uuid,
         source: &Source,
         access: Access,
         vault: &Vault,
-        buckets: &Buckets,
         db: &mut PgConnection,
     ) -> Result<Self, StoreError> {
         let proof = match access {
@@ -85,13 +84,14 @@ impl Account {
         let secret_headers = source.secrets.headers.iter();
         let secret_headers =
             secret_headers.filter_map(|(name, secret)| Credential::new(&Placement::Header(name.parse().ok()?), secret));
-        Ok(Self {
-            proof,
-            secret_headers: secret_headers.collect(),
-            bucket: source.rate_limit.as_ref().map(|limit| buckets.of(id, limit)),
-            slots: source.max_concurrency.map(|calls| Semaphore::new(calls as usize)),
-            ..Self::anonymous(source)
-        })
+        Ok(Self { proof, secret_headers: secret_headers.collect(), ..Self::anonymous(source) })
+    }
+
+    /// Sets the limits of the source `id` for every account of it, so only the config that is served may do this.
+    pub fn limited(self, id: Uuid, source: &Source, buckets: &Buckets, limits: &ConcurrencyLimits) -> Self {
+        let bucket = source.rate_limit.as_ref().map(|limit| buckets.of(id, limit));
+        let slots = source.max_concurrency.map(|calls| limits.of(id, calls));
+        Self { bucket, slots, ..self }
     }
 
     /// One that sends no secret and has no quota.
@@ -110,7 +110,7 @@ impl Account {
     }
 
     /// Protects the vendor's quota.
-    pub async fn admit(&self) -> Result<Option<SemaphorePermit<'_>>, Failure> {
+    pub async fn admit(&self) -> Result<Option<Slot<'_>>, Failure> {
         let busy = |why: &str, wait: Duration| {
             let seconds = retry_after(wait);
             Failure::new(FailureCode::RateLimited, format!("{why}; nothing was sent. Retry in {seconds} s"))
@@ -121,7 +121,7 @@ impl Account {
         }
         let Some(slots) = &self.slots else { return Ok(None) };
         let slot = tokio::time::timeout(SLOT_WAIT, slots.acquire()).await;
-        slot.map(Result::ok).map_err(|_| busy("this source has too many calls in flight", Duration::ZERO))
+        slot.map(Some).map_err(|_| busy("this source has too many calls in flight", Duration::ZERO))
     }
 
     pub async fn pass(&self) -> Result<Pass<'_>, Failure> {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::mcp::Failure;
 use crate::tool::{Agent, Builtin, Family, Invocation, Toolset};
 use crate::workspace::db::statement::{Filter, Order, Statement};
-use crate::workspace::db::{Role, Terms};
+use crate::workspace::db::{Role, Terms, Transaction};
 
 const MAX_ROWS: usize = 1_000;
 /// Of a select that names no limit, and of the rows that a write shows.
@@ -49,9 +49,16 @@ fn terms(agent: &Agent, role: Role) -> Terms {
     }
 }
 
+/// The wait for a connection can outlast the agent's config.
+async fn begin(invocation: Invocation<'_>, terms: Terms) -> Result<Transaction, Failure> {
+    let transaction = invocation.services.workbench.databases.begin(terms).await?;
+    invocation.host.confirm_config()?;
+    Ok(transaction)
+}
+
 /// It is never committed.
 async fn read(invocation: Invocation<'_>, sql: &str, params: &[Value], max_rows: usize) -> Result<Value, Failure> {
-    let mut transaction = invocation.services.workbench.databases.begin(terms(invocation.agent, Role::Reader)).await?;
+    let mut transaction = begin(invocation, terms(invocation.agent, Role::Reader)).await?;
     Ok(transaction.query(sql, params, max_rows).await?.into_json())
 }
 
@@ -62,7 +69,7 @@ async fn write(
 ) -> Result<Value, Failure> {
     let Statement { sql, params } = statement.map_err(Failure::invalid_arguments)?;
     let terms = Terms { may_free, ..terms(invocation.agent, Role::Writer) };
-    let mut transaction = invocation.services.workbench.databases.begin(terms).await?;
+    let mut transaction = begin(invocation, terms).await?;
     let changed = transaction.query(&sql, &params, USUAL_ROWS).await?;
     transaction.commit().await?;
     Ok(changed.into_json())
@@ -308,6 +315,7 @@ impl Builtin for ApplyMigration {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let Invocation { agent, services, .. } = invocation;
-        Ok(services.workbench.databases.migrate(terms(agent, Role::Owner), agent.id, &self.name, &self.sql).await?)
+        let transaction = begin(invocation, Terms { may_free: true, ..terms(agent, Role::Owner) }).await?;
+        Ok(services.workbench.databases.migrate(transaction, agent.workspace, agent.id, &self.name, &self.sql).await?)
     }
 }

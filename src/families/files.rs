@@ -7,9 +7,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::config::FilePattern;
 use crate::mcp::{Content, Failure, write_success};
 use crate::tool::{Builtin, Family, Invocation, Toolset, page};
-use crate::workspace::files::NewFile;
+use crate::workspace::files::{File, FileError, NewFile, Overwrite, checked};
 
 const USUAL_READ_LEN: u64 = 64 << 10;
 /// What models' APIs take, once it is in base64.
@@ -17,6 +18,15 @@ const MAX_IMAGE_LEN: u64 = 3_750_000;
 
 pub fn family() -> Arc<Toolset> {
     Family::new("files", Arc::new(())).with::<List>().with::<Get>().with::<Read>().with::<Upload>().finish()
+}
+
+/// A file that the agent may not read looks like one that is not there.
+async fn find(Invocation { agent, services, .. }: Invocation<'_>, name: &str) -> Result<File, FileError> {
+    let name = checked(name)?;
+    if !agent.files.may_read(name) {
+        return Err(FileError::Missing(name.into()));
+    }
+    services.workbench.files.find(agent.workspace, name).await
 }
 
 /// List the workspace's files, in order of name. Its people and its other agents share them.
@@ -39,8 +49,15 @@ impl Builtin for List {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let (files, page) = (&invocation.services.workbench.files, page::<String>(self.limit, self.cursor.as_deref())?);
+        let agent = invocation.agent;
         let found = files
-            .page(invocation.agent.workspace, &self.prefix.unwrap_or_default(), page.after.as_deref(), page.wanted())
+            .page(
+                agent.workspace,
+                &self.prefix.unwrap_or_default(),
+                agent.files.read.as_deref(),
+                page.after.as_deref(),
+                page.wanted(),
+            )
             .await?;
         Ok(page.answer(found, |file| file.name.clone()))
     }
@@ -59,8 +76,7 @@ impl Builtin for Get {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let files = &invocation.services.workbench.files;
-        Ok(files.with_link(&files.find(invocation.agent.workspace, &self.name).await?))
+        Ok(invocation.services.workbench.files.with_link(&find(invocation, &self.name).await?))
     }
 }
 
@@ -83,7 +99,7 @@ impl Builtin for Read {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let files = &invocation.services.workbench.files;
-        let file = files.find(invocation.agent.workspace, &self.name).await?;
+        let file = find(invocation, &self.name).await?;
         let (size, kind) = (file.size.cast_unsigned(), &file.content_type);
         let unreadable = |why: &str| {
             Failure::invalid_arguments(format!(
@@ -140,7 +156,7 @@ struct Upload {
     base64: Option<String>,
     /// The default follows from the name.
     content_type: Option<String>,
-    /// Replace a file that has this name.
+    /// Replace a file that has this name, if it is one that you may replace.
     overwrite: Option<bool>,
 }
 
@@ -157,13 +173,26 @@ impl Builtin for Upload {
             _ => return Err(Failure::invalid_arguments("give either `text` or `base64`")),
         };
         let Invocation { agent, services, .. } = invocation;
+        let name = checked(&self.name)?;
+        if !agent.files.may_write(name) {
+            let allowed: Vec<_> = agent.files.write.iter().flatten().take(20).map(FilePattern::as_str).collect();
+            return Err(Failure::invalid_arguments(format!(
+                "you may not write `{name}`, but only names that match {allowed:?}"
+            )));
+        }
+        let overwrite = match (self.overwrite.unwrap_or_default(), &agent.files.write) {
+            (false, _) => Overwrite::Never,
+            (true, None) => Overwrite::Own,
+            (true, Some(_)) => Overwrite::Any,
+        };
         let new = NewFile {
             workspace: agent.workspace,
             quota_mb: agent.quotas.files_mb,
-            name: &self.name,
+            name,
             content_type: self.content_type.as_deref(),
             size: Some(bytes.len() as u64),
-            overwrite: self.overwrite.unwrap_or_default(),
+            agent: Some(agent.id),
+            overwrite,
         };
         Ok(json!(services.workbench.files.put(new, futures_util::stream::iter([Ok(bytes.into())])).await?))
     }

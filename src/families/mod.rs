@@ -53,4 +53,9 @@ impl BuiltIn {
     pub fn of(&self, agent: &config::Agent, workspace: &WorkspaceSettings) -> Vec<&Arc<Toolset>> {
         self.0.iter().filter(|(_, has_it)| has_it(agent, workspace)).map(|(family, _)| family).collect()
     }
+
+    /// The built-in tools that the agent has unless it excludes them.
+    pub fn names_of(&self, agent: &config::Agent, workspace: &WorkspaceSettings) -> Vec<&str> {
+        self.of(agent, workspace).into_iter().flat_map(|family| family.names()).collect()
+    }
 }

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use sqlx::PgConnection;
 
 use super::{directory, requests};
 use crate::approvals::Topic;
-use crate::config::Event;
+use crate::config::{Event, Webhook};
+use crate::json::clip;
 use crate::mcp::{Failure, FailureCode};
 use crate::store::outbox::{self, MAX_QUEUED, Notice};
-use crate::store::resources::Kind;
-use crate::tool::{Builtin, Family, Invocation, Toolset, page};
+use crate::store::resources::{Collection, Kind, Resource};
+use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, page};
 use crate::usage::report::{self, Filter, LoggedCall};
 
 const MAX_MESSAGE_LEN: usize = 64 << 10;
@@ -94,7 +96,7 @@ impl Builtin for SendWebhook {
             return Err(Failure::invalid_arguments(format!("a message is at most {} KB", MAX_MESSAGE_LEN >> 10)));
         }
         let db = &mut *services.db.acquire().await?;
-        let endpoint = directory::find(db, agent, Kind::Webhook, &self.endpoint).await?;
+        let endpoint = open_endpoint(db, agent, &self.endpoint).await?;
         if outbox::queued(db, endpoint.id).await? >= MAX_QUEUED {
             let message =
                 format!("`{}` has {MAX_QUEUED} messages undelivered, and takes no more for now", endpoint.slug);
@@ -107,6 +109,25 @@ impl Builtin for SendWebhook {
         let queued = outbox::publish(db, &notice, Some(endpoint.id)).await?;
         Ok(json!({"status": "queued", "delivery_id": queued.first()}))
     }
+}
+
+/// Agents see only the endpoints that take their messages. On any other, a message could pass for a notice of ours.
+async fn open_endpoint(db: &mut PgConnection, agent: &Agent, name: &str) -> Result<Resource, Failure> {
+    let (endpoints, name) = (Collection::of(agent.workspace.0, Kind::Webhook), name.trim());
+    let is_open = |row: &Resource| {
+        row.body::<Webhook>()
+            .is_ok_and(|webhook| webhook.events.iter().any(|event| event == Event::AgentMessage.name()))
+    };
+    if let Some(endpoint) = endpoints.find(&mut *db, name).await?.filter(is_open) {
+        return Ok(endpoint);
+    }
+    let open: Vec<_> =
+        endpoints.page(db, "", Some(1_000)).await?.into_iter().filter(is_open).take(50).map(|row| row.slug).collect();
+    let known = if open.is_empty() { "none".to_owned() } else { open.join(", ") };
+    Err(Failure::not_found(format!(
+        "there is no `{}` among the workspace's webhooks that have `agent.message` in their `events`; it has {known}",
+        clip(name, 80)
+    )))
 }
 
 /// Ask a person when you are stuck or a decision is not yours to make. Give `question` to file it, and go on with other

@@ -10,7 +10,9 @@ use memchr::memmem::Finder;
 use tokio::sync::mpsc;
 
 use super::call::{Caller, Unaccounted, call};
-use super::delivery::{Detachable, with_events};
+use super::delivery::with_events;
+use super::detach::{CallState, Detachable};
+use super::request::ClientRequest;
 use super::{Gateway, traces};
 use crate::config::{AgentId, Digest, WorkspaceId};
 use crate::families::search;
@@ -22,7 +24,7 @@ use crate::snapshot::Snapshot;
 use crate::tool::Agent;
 use crate::usage::compute::Report;
 
-/// Past this, a call stops reading its upstream until the caller has caught up.
+/// Past this, progress is dropped until the caller has caught up.
 const MAX_UNSENT_EVENTS: usize = 16;
 
 const MAX_REPORT_LEN: usize = 16 << 10;
@@ -101,7 +103,8 @@ async fn post(
     request: &mut Parts,
     body: impl Upload,
 ) -> Result<Response, ApiError> {
-    let agent = door.admit(&gateway.published.load(), bearer(&request.headers).map(Digest::of))?;
+    let key = bearer(&request.headers).map(Digest::of);
+    let agent = door.admit(&gateway.published.load(), key)?;
     if request.method != Method::POST {
         return Err(ApiError::method_not_allowed("POST"));
     }
@@ -116,15 +119,14 @@ async fn post(
     let meter = gateway.meter(&agent);
     let body = (read_request(body, gateway.max_request_len, Some(&meter)).await?, meter);
 
-    let outlives_caller = !mcp::declares_modern(&request.headers);
+    // A modern client cancels its call by hanging up. A legacy one does not.
+    let cancellable = mcp::declares_modern(&request.headers).then(Arc::default);
     // A search of the bytes spares all other requests the channel.
     static PROGRESS: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#""progressToken""#));
     let may_stream = PROGRESS.find(&body.0).is_some() && mcp::accepts_events(&request.headers);
     let (sender, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
-    let work = Detachable::new(
-        answer(Arc::clone(gateway), agent, std::mem::take(&mut request.headers), body, sender),
-        outlives_caller,
-    );
+    let client = Client { gateway: Arc::clone(gateway), agent, key, cancellable: cancellable.clone(), events: sender };
+    let work = Detachable::new(answer(client, std::mem::take(&mut request.headers), body), cancellable);
     match receiver {
         Some(events) => Box::pin(with_events(work, events)).await,
         None => work.await,
@@ -136,37 +138,33 @@ async fn take_report(gateway: &Gateway, agent: &Agent, body: impl Upload) -> Res
     Ok(json_response(StatusCode::OK, &report.record(&gateway.services.db, agent.workspace, agent.id).await?))
 }
 
-async fn answer(
+/// Who sent a request, and how it is answered.
+struct Client {
     gateway: Arc<Gateway>,
     agent: Arc<Agent>,
-    headers: HeaderMap,
-    (body, _meter): (Bytes, Meter),
+    key: Option<Digest>,
+    /// The state of its one call, if hanging up cancels that.
+    cancellable: Option<Arc<CallState>>,
     events: Option<mpsc::Sender<Vec<u8>>>,
-) -> Result<Response, ApiError> {
-    let (mut scratch, nested_calls) = (Vec::new(), 0.into());
-    let caller = Caller {
-        gateway: &gateway,
-        agent: &agent,
-        session: &[],
-        depth: 0,
-        nested_calls: &nested_calls,
-        events: events.as_ref(),
-        trace: None,
-    };
+}
+
+async fn answer(mut client: Client, headers: HeaderMap, (body, _meter): (Bytes, Meter)) -> Result<Response, ApiError> {
+    let mut scratch = Vec::new();
     let (status, body) = match Tape::parse(&body, &mut scratch) {
         Err(error) => rejection(&RpcError::unparseable(&error), None),
         Ok(tape) if tape.root().is_array() => {
-            Box::pin(answer_batch(Caller { events: None, ..caller }, tape.root(), &headers)).await
+            client.events = None;
+            Box::pin(answer_batch(&client, tape.root(), &headers)).await
         }
         Ok(tape) => match mcp::read_message(tape.root(), &headers) {
             Message::Request { id, request: Request::ListTools }
-                if let Some(list) = gzipped_list(&gateway, &agent, &headers) =>
+                if let Some(list) = gzipped_list(&client.gateway, &client.agent, &headers) =>
             {
                 let mut response = respond(StatusCode::OK, headers, list.followed_by(&end_of_answer(id)));
                 response.headers_mut().extend([(CONTENT_TYPE, JSON), gzip::ENCODED]);
                 return Ok(response);
             }
-            message => answer_message(caller, message, &headers).await?,
+            message => answer_message(&client, message, &headers).await?,
         },
     };
     let mut response = respond(status, headers, body);
@@ -194,13 +192,20 @@ fn end_of_answer(id: Json<'_>) -> Vec<u8> {
 }
 
 async fn answer_message(
-    caller: Caller<'_>,
+    client: &Client,
     message: Message<'_>,
     headers: &HeaderMap,
 ) -> Result<(StatusCode, Body), ApiError> {
-    let picks = &caller.agent.picks;
+    let Client { gateway, agent, key, .. } = client;
+    let picks = &agent.picks;
     let (id, mut out) = match message {
         Message::Notification => return Ok((StatusCode::ACCEPTED, Body::default())),
+        Message::Cancellation(id) => {
+            if let Some(request) = ClientRequest::new(*key, Some(id)).reference().filter(|_| !picks.held.is_empty()) {
+                Box::pin(gateway.gate.cancel(agent.id, request.digest)).await?;
+            }
+            return Ok((StatusCode::ACCEPTED, Body::default()));
+        }
         Message::Invalid { id, error } => return Ok(rejection(&error, id)),
         Message::Request { id, request: Request::ListTools } => {
             return Ok((StatusCode::OK, Body::shared(&picks.list, end_of_answer(id).into())));
@@ -217,8 +222,18 @@ async fn answer_message(
                 return Ok(rejection(&error, Some(id)));
             }
             let (mut out, forwarded) = (open_answer(2_048), search::forwarded(request, picks));
-            let trace = caller.gateway.traces.as_ref().map(|_| traces::of_caller(request, headers));
-            let caller = Caller { session: request.session(headers), trace: trace.as_ref(), ..caller };
+            let trace = gateway.traces.as_ref().map(|_| traces::of_caller(request, headers));
+            let own_state = CallState::default();
+            let caller = Caller {
+                gateway,
+                agent,
+                request: &ClientRequest::new(*key, Some(id).filter(|_| request.era == Era::Legacy)),
+                state: client.cancellable.as_deref().unwrap_or(&own_state),
+                session: request.session(headers),
+                depth: 0,
+                events: client.events.as_ref(),
+                trace: trace.as_ref(),
+            };
             let written = match call(caller, forwarded.unwrap_or(request), &mut out).await {
                 Ok(Ok(())) => Ok(()),
                 // A name inside the arguments is the model's to correct, so that comes back as a result.
@@ -237,21 +252,21 @@ async fn answer_message(
         }
     };
     close_answer(&mut out, id);
-    Ok((StatusCode::OK, caller.gateway.meter(caller.agent).until_sent(out).into()))
+    Ok((StatusCode::OK, gateway.meter(agent).until_sent(out).into()))
 }
 
 /// Its messages run at once, and each takes a token of the rate limit.
-async fn answer_batch(caller: Caller<'_>, batch: Json<'_>, headers: &HeaderMap) -> (StatusCode, Body) {
+async fn answer_batch(client: &Client, batch: Json<'_>, headers: &HeaderMap) -> (StatusCode, Body) {
     let messages = match mcp::batch(batch, headers) {
         Ok(messages) => messages,
         Err(error) => return rejection(&error, None),
     };
     let answers = messages.into_iter().enumerate().map(async |(index, message)| {
         let message = mcp::read_message(message, headers);
-        let Message::Request { id, .. } = message else { return answer_message(caller, message, headers).await.ok() };
-        let admitted = if index == 0 { Ok(()) } else { caller.agent.bucket.take().map_err(ApiError::rate_limited) };
+        let Message::Request { id, .. } = message else { return answer_message(client, message, headers).await.ok() };
+        let admitted = if index == 0 { Ok(()) } else { client.agent.bucket.take().map_err(ApiError::rate_limited) };
         let outcome = match admitted {
-            Ok(()) => answer_message(caller, message, headers).await,
+            Ok(()) => answer_message(client, message, headers).await,
             Err(error) => Err(error),
         };
         Some(outcome.unwrap_or_else(|error| rejection(&RpcError::refused(error.to_string()), Some(id))))
@@ -268,7 +283,7 @@ async fn answer_batch(caller: Caller<'_>, batch: Json<'_>, headers: &HeaderMap) 
         return (StatusCode::ACCEPTED, Body::default());
     }
     out.push(b']');
-    (StatusCode::OK, caller.gateway.meter(caller.agent).until_sent(out).into())
+    (StatusCode::OK, client.gateway.meter(&client.agent).until_sent(out).into())
 }
 
 fn rejection(error: &RpcError, id: Option<Json<'_>>) -> (StatusCode, Body) {

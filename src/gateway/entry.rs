@@ -1,7 +1,7 @@
 //! A call's usage row, from the call's start to the spool.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
 use std::time::{Duration, Instant, SystemTime};
 
 use opentelemetry::Context;
@@ -12,7 +12,7 @@ use super::{Gateway, traces};
 use crate::config::Cents;
 use crate::mcp::{Call, FailureCode};
 use crate::tool::{Agent, Tool};
-use crate::usage::{Hold, MAX_PAYLOAD_LEN, Receipt, Reservation, Row};
+use crate::usage::{Group, Hold, MAX_PAYLOAD_LEN, NotRecorded, Reservation, Row};
 
 /// A call's price, set aside from its workspace's balance and from its agent's budget.
 pub type Payment<'a> = (Reservation<'a>, Hold<'a>);
@@ -64,14 +64,10 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// Says whether the row is in the spool. If it is not, it is kept as a failure that costs nothing.
-    pub async fn close(&mut self, outcome: Result<Payment<'a>, FailureCode>) -> bool {
+    /// Waits until the row is on disk. If it cannot be put there, it is kept as a failure that costs nothing.
+    pub async fn close(&mut self, outcome: Result<Payment<'a>, FailureCode>) -> Result<(), NotRecorded> {
         let filed = self.file(outcome);
-        let Gateway { stats, tray, .. } = filed.gateway;
-        if stats.calls_in_flight.load(Relaxed) > 1 {
-            let_others_run().await;
-        }
-        tray.commit(&filed.receipt)
+        filed.group.synced().await
     }
 
     fn file(&mut self, outcome: Result<Payment<'a>, FailureCode>) -> Filed<'_> {
@@ -96,7 +92,7 @@ impl<'a> Entry<'a> {
         };
         Filed {
             gateway: self.gateway,
-            receipt: self.gateway.tray.put(&row),
+            group: self.gateway.recorder.append(&row),
             row,
             payment: outcome.ok(),
             failure,
@@ -114,11 +110,11 @@ impl Drop for Entry<'_> {
     }
 }
 
-/// A row on the tray. However its call ends from here, the drop commits it, and pays exactly if the row is written.
+/// A row on its way to the disk. However its call ends from here, the drop pays unless the row was made free.
 struct Filed<'a> {
     gateway: &'a Gateway,
     row: Row<'a>,
-    receipt: Receipt,
+    group: Arc<Group>,
     payment: Option<Payment<'a>>,
     failure: Option<FailureCode>,
     latency: Duration,
@@ -127,11 +123,10 @@ struct Filed<'a> {
 
 impl Drop for Filed<'_> {
     fn drop(&mut self) {
-        let Gateway { stats, tray, .. } = self.gateway;
-        if !tray.commit(&self.receipt) {
-            let error_code = self.failure.get_or_insert(FailureCode::InternalError).as_str();
-            (self.row.cost, self.row.error_code) = (Cents::ZERO, error_code);
-            tray.spool.strand(&self.row);
+        let stats = &self.gateway.stats;
+        if self.group.has_failed() {
+            self.failure.get_or_insert(FailureCode::InternalError);
+            self.row.waive();
         } else if let Some((credits, budget)) = self.payment.take() {
             credits.spend();
             budget.spend(self.row.day());
@@ -141,17 +136,4 @@ impl Drop for Filed<'_> {
         self.gateway.calls.give_back(self.row.workspace, 1);
         stats.calls_in_flight.fetch_sub(1, Relaxed);
     }
-}
-
-/// Goes to the back of the worker's queue. Unlike tokio's own yield, it waits for no poll of the kernel.
-async fn let_others_run() {
-    let mut has_waited = false;
-    std::future::poll_fn(|context| {
-        if std::mem::replace(&mut has_waited, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }

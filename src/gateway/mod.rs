@@ -3,8 +3,10 @@
 pub mod agent;
 mod call;
 mod delivery;
+mod detach;
 mod entry;
 mod packer;
+mod request;
 pub mod site;
 mod stats;
 mod traces;
@@ -20,12 +22,12 @@ use crate::http::{Meter, Shares};
 use crate::snapshot::Published;
 use crate::tool::{Agent, Services};
 use crate::upstream::Client;
-use crate::usage::Tray;
+use crate::usage::Recorder;
 
-/// One worker's view of the gateway. Its tray, packer, client and counters are its own.
+/// One worker's view of the gateway. Its packer, client and counters are its own.
 pub struct Gateway {
     pub published: Arc<Published>,
-    pub tray: Tray,
+    pub recorder: Arc<Recorder>,
     pub packer: Packer,
     pub gate: Arc<Gate>,
     pub services: Services,

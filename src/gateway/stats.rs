@@ -45,6 +45,13 @@ impl Default for Stats {
 }
 
 impl Stats {
+    /// For the drain.
+    pub async fn calls_ended(&self) {
+        while self.calls_in_flight.load(Relaxed) > 0 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
     pub fn count_request(&self, route: Route, status: StatusCode) {
         if let Some(counter) = self.requests[route as usize].get(usize::from(status.as_u16())) {
             counter.fetch_add(1, Relaxed);

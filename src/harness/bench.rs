@@ -113,7 +113,8 @@ pub fn edit_agent(operations: usize) -> impl Fn() {
     };
     let catalog = Arc::new(Catalog::compile(&spec(operations), &stored.shaping()).unwrap());
     let targets = Blueprint::new(&stored, &catalog).unwrap().targets;
-    let toolset = api::toolset(&stored, &catalog, targets, Account::anonymous(&stored.source));
+    let account = Account::anonymous(&stored.source);
+    let toolset = api::toolset(&stored, api::Upstream { catalog, targets, account, hazard: None });
     let agent = decode(&json!({"tools": Value::from_iter((0..50).map(|index| format!("data_x_op{}", index * 2)))}));
     move || assert_eq!(Picks::new(&agent, &[&toolset], &[]).tools.len(), 50)
 }

@@ -53,7 +53,7 @@ pub fn json_rpc(data: &[u8]) {
     let modern = modern.map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value)));
     for headers in [HeaderMap::new(), modern.into_iter().collect()] {
         let (id, answer) = match mcp::read_message(tape.root(), &headers) {
-            Message::Notification => continue,
+            Message::Notification | Message::Cancellation(_) => continue,
             Message::Invalid { id, error } => (id, error.answer(id)),
             Message::Request { id, .. } => {
                 let mut answer = mcp::open_answer(0);

@@ -39,6 +39,19 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     candidates.into_iter().map(|name| (likeness(name), name)).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }
 
+/// Whether `word` reads as a slip for `name`: they differ in letter case or separators, or by a letter or two.
+pub fn is_near_miss(word: &str, name: &str) -> bool {
+    const MAX_EDITS: usize = 2;
+    if word.len() > 2 * name.len() + MAX_EDITS {
+        return false;
+    }
+    let letters = |text: &str| text.to_lowercase().replace(['_', '-', ' '], "");
+    let word = letters(word);
+    let name = letters(name);
+    let allowed = (word.len().max(name.len()) / 3).min(MAX_EDITS);
+    word.len().abs_diff(name.len()) <= allowed && strsim::osa_distance(&word, &name) <= allowed
+}
+
 /// `text` as PostgreSQL takes it, which is with no NUL.
 pub fn storable(text: &str) -> std::borrow::Cow<'_, str> {
     if text.contains('\0') { text.replace('\0', "\u{fffd}").into() } else { text.into() }

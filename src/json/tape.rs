@@ -52,6 +52,18 @@ impl<'a> Tape<'a> {
     pub fn parse(input: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Self, ParseError> {
         scratch.clear();
         scratch.extend_from_slice(input);
+        Self::parse_copy(input, scratch)
+    }
+
+    /// For what an upstream wrote. Half of a surrogate pair, as is left where text was cut, reads as U+FFFD.
+    pub fn parse_lossy(input: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Self, ParseError> {
+        scratch.clear();
+        scratch.extend_from_slice(input);
+        replace_lone_surrogates(scratch);
+        Self::parse_copy(input, scratch)
+    }
+
+    fn parse_copy(input: &'a [u8], scratch: &'a mut [u8]) -> Result<Self, ParseError> {
         if input.len() <= SHARED_BUFFER_LEN {
             BUFFERS.with_borrow_mut(|buffers| Self::parse_with(input, scratch, buffers))
         } else {
@@ -114,6 +126,29 @@ impl<'a> Tape<'a> {
 
     pub fn root(&self) -> Json<'_> {
         Json(&self.0)
+    }
+}
+
+/// The replacement is as long as the escape, so every offset into the document still holds.
+fn replace_lone_surrogates(json: &mut [u8]) {
+    const ESCAPE_LEN: usize = 6;
+    let code_unit = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + ESCAPE_LEN)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(std::str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(distance) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += distance;
+        at += match code_unit(json, at) {
+            Some(0xd800..=0xdbff) if matches!(code_unit(json, at + ESCAPE_LEN), Some(0xdc00..=0xdfff)) => {
+                2 * ESCAPE_LEN
+            }
+            Some(0xd800..=0xdfff) => {
+                json[at..at + ESCAPE_LEN].copy_from_slice(br"\ufffd");
+                ESCAPE_LEN
+            }
+            _ => 2,
+        };
     }
 }
 
@@ -288,6 +323,13 @@ mod tests {
         let text = r#"{"a\"1":"-2","n":[9007199254740995,123456789012345678901234567890,-0,1.10,1E+2,0.1234567890123456789012]}"#;
         assert_eq!(round_trip(text).unwrap(), text);
         assert_eq!(round_trip(" 18446744073709551616 ").unwrap(), "18446744073709551616");
+    }
+
+    #[test]
+    fn only_lone_surrogates_are_replaced() {
+        let text = br#"{"\udc00":["a\ud83d","\ud83d\ud83d\ude00","\\ud83d",1.10]}"#;
+        let read = Tape::parse_lossy(text, &mut Vec::new()).map(|tape| tape.root().to_json());
+        assert_eq!(read.unwrap(), "{\"\u{fffd}\":[\"a\u{fffd}\",\"\u{fffd}😀\",\"\\\\ud83d\",1.10]}");
     }
 
     #[test]

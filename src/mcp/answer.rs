@@ -11,6 +11,8 @@ use super::{META_SERVER, identity, supported_versions};
 use crate::http::Rope;
 use crate::json::{self, Json, ParseError};
 
+pub const NOT_RECORDED: &str = "the call ran but could not be recorded, so its result is withheld and not charged";
+
 #[derive(Debug, Clone)]
 pub struct RpcError {
     pub status: StatusCode,
@@ -45,8 +47,7 @@ impl RpcError {
     }
 
     pub fn withheld() -> Self {
-        let message = "the call ran but could not be recorded, so its result is withheld and not charged";
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, -32603, message)
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, -32603, NOT_RECORDED)
     }
 
     /// For a message of a batch, which cannot have an HTTP status of its own.

@@ -23,6 +23,8 @@ pub enum Era {
 pub enum Message<'a> {
     /// Also a client's response. Neither is answered.
     Notification,
+    /// A legacy client no longer wants the request with this id. It is not answered either.
+    Cancellation(Json<'a>),
     Request {
         id: Json<'a>,
         request: Request<'a>,
@@ -128,7 +130,11 @@ pub fn read_message<'a>(message: Json<'a>, headers: &HeaderMap) -> Message<'a> {
     if params.is_some_and(|params| !params.is_object()) {
         return invalid(id, "`params` must be an object");
     }
-    let Some(id) = id else { return Message::Notification };
+    let Some(id) = id else {
+        let cancelled =
+            params.filter(|_| method == "notifications/cancelled").and_then(|params| params.get("requestId"));
+        return cancelled.filter(|id| is_id(*id)).map_or(Message::Notification, Message::Cancellation);
+    };
     match read_request(method, params.unwrap_or(Json::EMPTY_OBJECT), headers) {
         Ok(request) => Message::Request { id, request },
         Err(error) => Message::Invalid { id: Some(id), error },

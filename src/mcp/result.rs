@@ -66,6 +66,23 @@ impl FailureCode {
         Self::InternalError,
     ];
 
+    /// Whether a built-in tool that fails with it has changed nothing.
+    pub fn is_refusal(self) -> bool {
+        matches!(
+            self,
+            Self::InvalidArguments
+                | Self::InsufficientCredits
+                | Self::BudgetExceeded
+                | Self::ApprovalRequired
+                | Self::ApprovalDenied
+                | Self::NotFound
+                | Self::QuotaExceeded
+                | Self::NotConnected
+                | Self::RateLimited
+                | Self::EgressDenied
+        )
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::UnknownTool => "UNKNOWN_TOOL",
@@ -99,6 +116,8 @@ pub struct Failure {
     pub message: String,
     details: Vec<(&'static str, Value)>,
     answer: Option<Box<Relayed>>,
+    /// The call can start again, under the config that is served now.
+    pub is_stale: bool,
 }
 
 /// What the caller gets in place of a failure's usual result.
@@ -110,7 +129,7 @@ pub enum Relayed {
 
 impl Failure {
     pub fn new(code: FailureCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), details: Vec::new(), answer: None }
+        Self { code, message: message.into(), details: Vec::new(), answer: None, is_stale: false }
     }
 
     pub fn invalid_arguments(message: impl Into<String>) -> Self {
@@ -119,6 +138,12 @@ impl Failure {
 
     pub fn not_found(message: impl Into<String>) -> Self {
         Self::new(FailureCode::NotFound, message)
+    }
+
+    /// The config changed while the call waited, and nothing was sent.
+    pub fn stale() -> Self {
+        let message = "the config kept changing while this call waited; nothing was run. Try again";
+        Self { is_stale: true, ..Self::new(FailureCode::Unavailable, message) }
     }
 
     pub fn is_relayed(&self) -> bool {

@@ -1,11 +1,14 @@
 //! Checks a call's arguments, and mends the mistakes that models make when their meaning is certain.
 
+use std::collections::BTreeSet;
 use std::sync::OnceLock;
 
 use bytes::Bytes;
 use serde_json::Value;
 
 use super::schema::Types;
+use super::undeclared::{DeclaredFields, Unlisted};
+use crate::config::Override;
 use crate::json::{Json, Tape, Validator};
 
 #[derive(Default)]
@@ -13,29 +16,49 @@ pub struct Checker {
     schema: Bytes,
     /// Arguments that the schema calls strings, and for which a number or a boolean will do.
     as_text: Vec<Box<str>>,
-    validator: OnceLock<Result<Validator, String>>,
+    /// `None` lets every undeclared field through that the schema does not forbid.
+    unlisted: Option<Unlisted>,
+    compiled: OnceLock<Result<Compiled, String>>,
+}
+
+struct Compiled {
+    validator: Validator,
+    declared: DeclaredFields,
 }
 
 impl Checker {
     pub fn new(schema: Bytes, as_text: Vec<Box<str>>) -> Self {
-        Self { schema, as_text, validator: OnceLock::new() }
+        Self { schema, as_text, ..Self::default() }
+    }
+
+    /// For an upstream's tool: it also refuses undeclared fields that look like mistakes, unless `settings` allow them.
+    pub fn refusing_undeclared(self, settings: &Override, read_only: BTreeSet<String>) -> Self {
+        let fixed = settings.arguments.keys().filter_map(|key| key.rsplit('.').next()).map(str::to_owned).collect();
+        Self { unlisted: (!settings.allow_undeclared_fields).then_some(Unlisted { fixed, read_only }), ..self }
     }
 
     /// Compiled when an agent first picks the tool: most of a large spec is never used.
-    pub fn validator(&self) -> Result<&Validator, &str> {
+    fn compiled(&self) -> Result<&Compiled, &str> {
         let compile = || {
             let mut scratch = Vec::new();
-            let schema = Tape::parse(&self.schema, &mut scratch).map_err(|error| error.to_string())?;
-            Validator::new(&schema.root().to_value())
+            let schema = Tape::parse(&self.schema, &mut scratch).map_err(|error| error.to_string())?.root().to_value();
+            let declared = self.unlisted.as_ref().map(|_| DeclaredFields::of(&[&schema])).unwrap_or_default();
+            Ok(Compiled { validator: Validator::new(&schema)?, declared })
         };
-        self.validator.get_or_init(compile).as_ref().map_err(String::as_str)
+        self.compiled.get_or_init(compile).as_ref().map_err(String::as_str)
+    }
+
+    pub fn validator(&self) -> Result<&Validator, &str> {
+        self.compiled().map(|compiled| &compiled.validator)
     }
 
     /// `None` when the arguments are good as they came; otherwise a mended copy, which is then what must be sent.
     pub fn check(&self, arguments: Json<'_>) -> Result<Option<Value>, String> {
-        let validator = self.validator()?;
+        let Compiled { validator, declared } = self.compiled()?;
+        let check_undeclared =
+            |arguments: Json<'_>| self.unlisted.as_ref().map_or(Ok(()), |unlisted| declared.check(arguments, unlisted));
         if arguments.repeated_key().is_none() && validator.accepts(arguments) {
-            return Ok(None);
+            return check_undeclared(arguments).map(|()| None);
         }
         let mut mended = arguments.to_value();
         let mut scratch = Vec::new();
@@ -53,8 +76,13 @@ impl Checker {
                 }
             }
         }
-        let faults = validator.faults(Tape::from_value(&mended).root());
-        if faults.is_empty() { Ok(Some(mended)) } else { Err(faults.join("; ")) }
+        let tape = Tape::from_value(&mended);
+        let faults = validator.faults(tape.root());
+        if !faults.is_empty() {
+            return Err(faults.join("; "));
+        }
+        check_undeclared(tape.root())?;
+        Ok(Some(mended))
     }
 }
 

@@ -13,13 +13,14 @@ use super::arguments::Checker;
 use super::credentials::{Recognizer, Security};
 use super::document::{Document, SpecError, read_spec};
 use super::inputs::Inputs;
-use super::names::{self, MAX_NAME_LEN, Pin, Unnamed};
+use super::names::{self, Pin, Unnamed};
 use super::operation::{Declared, operations};
-use super::request::{Location, Plan};
+use super::overrides::{Misfit, Overrides};
+use super::request::{Location, Plan, ReservedNames};
 use super::schema::{Graph, render};
 use super::servers::{default_server, own_server};
-use crate::config::{Auth, Override, Problem, Source};
-use crate::json::{self, clip, nearest};
+use crate::config::{Auth, Override, Source};
+use crate::json::{self, clip};
 
 const MAX_OPERATIONS: usize = 50_000;
 const MAX_DEFINITIONS_LEN: usize = 128 << 20;
@@ -32,6 +33,8 @@ pub struct Shaping {
     pub overrides: BTreeMap<String, Override>,
     /// The parameters that the source's own settings send, by place and lower-case name.
     pub supplied: Vec<(&'static str, String)>,
+    /// Other names that no argument may set: those in the base URL's query, and that of a bearer token in a URL or form.
+    pub reserved: Vec<String>,
     pub pins: Vec<Pin>,
 }
 
@@ -41,7 +44,12 @@ impl Shaping {
         if let Auth::ApiKey { location, name: Some(name) } = &source.auth {
             supplied.push((location.map_or("header", |location| location.name()), name.to_ascii_lowercase()));
         }
-        Self { prefix, overrides: source.overrides.clone(), supplied, pins }
+        let in_base_url = source.base_url.iter().flat_map(|base| base.url.query_pairs());
+        let mut reserved: Vec<_> = in_base_url.map(|(name, _)| name.into_owned()).collect();
+        if matches!(source.auth, Auth::Bearer | Auth::Oauth2(_)) {
+            reserved.push("access_token".to_owned());
+        }
+        Self { prefix, overrides: source.overrides.clone(), supplied, reserved, pins }
     }
 }
 
@@ -50,7 +58,7 @@ pub struct Catalog {
     pub definitions: Bytes,
     pub operations: Vec<Operation>,
     pub skipped: Vec<Skipped>,
-    pub warnings: Vec<String>,
+    pub misfits: Vec<Misfit>,
     pub pins: Vec<Pin>,
     /// The document's own server comes first.
     pub servers: Vec<String>,
@@ -93,19 +101,29 @@ impl Catalog {
         skipped.extend(oversized.map(|op| skip(&op.route(), "its path or id is longer than 2,000 bytes".into())));
 
         let routes: Vec<String> = declared.iter().map(Declared::route).collect();
-        let mut overrides = Overrides::find(shaping, &declared, &routes);
-        let unnamed = declared.iter().zip(&routes).zip(&overrides.found).map(|((declared, route), found)| {
+        let unnamed =
+            declared.iter().zip(&routes).map(|(declared, route)| Unnamed { route, id: declared.id, renamed: None });
+        let mut unnamed: Vec<_> = unnamed.collect();
+        let (earlier, _) = names::match_pins(&unnamed, &shaping.pins);
+        let mut overrides = Overrides::find(&shaping.overrides, &unnamed, &earlier);
+        for (operation, found) in unnamed.iter_mut().zip(&overrides.found) {
             let renamed = found.and_then(|(_, settings)| settings.name.as_ref());
-            Unnamed { route, id: declared.id, renamed: renamed.map(|name| format!("{}{name}", shaping.prefix)) }
-        });
-        let unnamed: Vec<_> = unnamed.collect();
-        let pins = names::assign_names(&shaping.prefix, &unnamed, &shaping.pins);
+            operation.renamed = renamed.map(|name| format!("{}{name}", shaping.prefix));
+        }
+        let mut pins = names::assign_names(&shaping.prefix, &unnamed, &shaping.pins);
+        for (pin, found) in pins.iter_mut().zip(&overrides.found) {
+            let key = found.map(|(key, _)| key);
+            pin.override_key = key.filter(|key| **key != pin.route && Some(*key) != pin.id.as_ref()).cloned();
+        }
         let names: Vec<&str> =
             unnamed.iter().zip(&pins).map(|(op, pin)| op.renamed.as_deref().unwrap_or(&pin.name)).collect();
         overrides.check_names(&names, &routes);
 
         let security = Security::read(&document);
         let recognizer = Recognizer::new(&shaping.supplied, &security, &document, &declared);
+        let supplied = shaping.supplied.iter().map(|(_, name)| name);
+        let keys = security.api_keys.iter().map(|(_, name)| name);
+        let reserved = ReservedNames::of(supplied.chain(keys).chain(&shaping.reserved));
         let mut graph = Graph::new(&document);
         let mut servers = vec![default_server(&document)];
         let mut server_places = HashMap::from([(servers[0].clone(), 0)]);
@@ -113,9 +131,16 @@ impl Catalog {
         for (index, declared) in declared.iter().enumerate() {
             let settings = overrides.found[index].map(|(_, settings)| settings.clone()).unwrap_or_default();
             let fixed = settings.arguments.clone();
-            let mut inputs = Inputs { document: &document, graph: &mut graph, recognizer: &recognizer, fixed };
+            let mut inputs = Inputs {
+                document: &document,
+                graph: &mut graph,
+                recognizer: &recognizer,
+                fixed,
+                reserved: reserved.clone(),
+                misspelt: Vec::new(),
+            };
             let outcome = inputs.compile(declared);
-            let unused = inputs.fixed;
+            let Inputs { fixed: unused, misspelt, .. } = inputs;
             let outcome = outcome.and_then(|(plan, root)| Ok((render(&mut graph, root, plan.takes_files())?, plan)));
             if graph.is_exhausted() || definitions.len() > MAX_DEFINITIONS_LEN {
                 return Err(SpecError::Limit("128 MB of tool definitions: its references expand too far"));
@@ -130,6 +155,9 @@ impl Catalog {
             };
             for key in unused.keys() {
                 overrides.report(index, &format!("arguments.{key}"), "the operation has no such argument".into());
+            }
+            for (argument, nearest) in misspelt {
+                overrides.misspelt_field(index, argument, &nearest);
             }
             let start = definitions.len();
             let schema_range = write_definition(&mut definitions, names[index], declared, &settings, &schema.json);
@@ -150,19 +178,19 @@ impl Catalog {
                 plan,
                 checker: Checker::default(),
             };
-            compiled.push((operation, schema_range));
+            compiled.push((operation, schema_range, schema.read_only));
         }
         if !overrides.problems.is_empty() {
             return Err(SpecError::Overrides(overrides.problems));
         }
         let definitions = Bytes::from(definitions.into_boxed_slice());
-        let operations = compiled.into_iter().map(|(operation, schema)| {
+        let operations = compiled.into_iter().map(|(operation, schema, read_only)| {
             let in_path = operation.plan.params.iter().filter(|param| param.location == Location::Path);
             let checker = Checker::new(definitions.slice(schema), in_path.map(|param| param.key.clone()).collect());
-            Operation { checker, ..operation }
+            Operation { checker: checker.refusing_undeclared(&operation.settings, read_only), ..operation }
         });
         let operations = operations.collect();
-        Ok(Self { definitions, operations, skipped, warnings: overrides.warnings, pins, servers, security })
+        Ok(Self { definitions, operations, skipped, misfits: overrides.misfits, pins, servers, security })
     }
 
     /// Each tool's name, its operation's route, and its entry in `tools/list`.
@@ -173,48 +201,6 @@ impl Catalog {
     /// The tool's entry in `tools/list`.
     pub fn definition(&self, operation: &Operation) -> &[u8] {
         &self.definitions[operation.definition.start + 1..operation.definition.end]
-    }
-}
-
-/// Each operation's override, with its key in the config.
-struct Overrides<'a> {
-    found: Vec<Option<(&'a String, &'a Override)>>,
-    problems: Vec<Problem>,
-    warnings: Vec<String>,
-}
-
-impl<'a> Overrides<'a> {
-    /// One that fits no operation is only a warning, or a vendor could block a new version by dropping an operation.
-    fn find(shaping: &'a Shaping, declared: &[Declared<'_>], routes: &[String]) -> Self {
-        let entry = |key: &str| shaping.overrides.get_key_value(key);
-        let found: Vec<_> =
-            declared.iter().zip(routes).map(|(op, route)| entry(route).or_else(|| entry(op.id?))).collect();
-        let used: BTreeSet<_> = found.iter().flatten().map(|(key, _)| *key).collect();
-        let warnings = shaping.overrides.keys().filter(|key| !used.contains(key)).take(20).map(|key| {
-            let known = declared.iter().zip(routes).map(|(op, route)| op.id.unwrap_or(route));
-            let hint = nearest(key, known).map(|known| format!("; the nearest is `{known}`")).unwrap_or_default();
-            format!("the override `{}` names no operation{hint}", clip(key, 200))
-        });
-        Self { warnings: warnings.collect(), found, problems: Vec::new() }
-    }
-
-    fn check_names(&mut self, names: &[&str], routes: &[String]) {
-        let mut owners = HashMap::new();
-        for (index, name) in names.iter().enumerate() {
-            if name.len() > MAX_NAME_LEN {
-                self.report(index, "name", format!("`{}` is longer than {MAX_NAME_LEN} characters", clip(name, 200)));
-            }
-            if let Some(other) = owners.insert(name, index) {
-                let is_renamed = self.found[index].is_some_and(|(_, settings)| settings.name.is_some());
-                let (renamed, owner) = if is_renamed { (index, other) } else { (other, index) };
-                self.report(renamed, "name", format!("`{name}` is already the name of {}", routes[owner]));
-            }
-        }
-    }
-
-    fn report(&mut self, operation: usize, key: &str, message: String) {
-        let name = self.found[operation].map_or("", |(name, _)| name);
-        self.problems.push(Problem::new(format!("overrides.{name}.{key}"), message));
     }
 }
 

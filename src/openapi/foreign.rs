@@ -104,7 +104,8 @@ fn merge_alternatives(graph: &mut Graph<'_>, shape: &mut Shape) -> Result<(), St
         let branch = graph.shape(branch)?;
         graph.add_work(branch.properties.len() * shape.properties.len() / 16);
         pending.extend(branch.any_of.iter().flatten().rev());
-        shape.extra = Extra::Anything;
+        let is_open = [shape.extra, branch.extra].iter().any(|extra| matches!(extra, Extra::Anything | Extra::Only(_)));
+        shape.extra = if is_open { Extra::Anything } else { Extra::Unsaid };
         for property in &branch.properties {
             match shape.properties.iter().position(|known| known.name == property.name) {
                 None => shape.properties.push(property.clone()),

@@ -1,6 +1,6 @@
 //! Turns an operation's parameters and body into a tool's arguments, and into the plan that sends them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use http::{HeaderName, HeaderValue, Method};
 use serde_json::Value;
@@ -9,12 +9,14 @@ use super::credentials::{Recognizer, Role};
 use super::document::{Document, is_true, members};
 use super::names::Keys;
 use super::operation::{Declared, Parameter};
-use super::request::{BodyPlan, Encoding, Field, Location, Param, Plan, Style, Template};
-use super::schema::{Extra, Graph, Id, Shape, Types};
+use super::request::{BodyPlan, Encoding, Field, Location, Param, Plan, ReservedNames, Style, Template, pair_names};
+use super::schema::{Extra, Graph, Id, Property, Shape, Types};
 use crate::config::frames_the_message;
-use crate::json::{self, clip};
+use crate::json::{self, clip, is_near_miss};
 
 const FORM: &str = "application/x-www-form-urlencoded";
+/// How deep in alternatives of alternatives a body's fields are looked for.
+const BRANCH_LEVELS: usize = 2;
 
 pub struct Inputs<'a, 'd> {
     pub document: &'d Document<'d>,
@@ -22,6 +24,10 @@ pub struct Inputs<'a, 'd> {
     pub recognizer: &'a Recognizer<'a>,
     /// The values that an override fixes. Each is taken out when its argument is found.
     pub fixed: BTreeMap<String, Value>,
+    /// Starts with the source's own, and gains the operation's.
+    pub reserved: ReservedNames,
+    /// Fixed body fields that the schema lacks, each with the declared one that it nearly is.
+    pub misspelt: Vec<(String, String)>,
 }
 
 /// A request body as either version declares it.
@@ -36,6 +42,7 @@ impl<'d> Inputs<'_, 'd> {
     pub fn compile(&mut self, declared: &Declared<'d>) -> Result<(Plan, Id), String> {
         let parameters = declared.parameters(self.document)?;
         let template = Template::parse(declared.path)?;
+        pair_names(&template.query).for_each(|name| self.reserved.add(&name, None));
         let mut root = Shape { extra: Extra::Nothing, ..Shape::of(Types::OBJECT) };
         let body = match self.declared_body(declared, &parameters)? {
             Some(body) => self.body(body, &declared.method)?,
@@ -73,21 +80,33 @@ impl<'d> Inputs<'_, 'd> {
 
         let body = body.map(|(mut plan, schema, is_required)| {
             plan.preset = self.fixed.remove("body");
-            if plan.preset.is_none() {
-                root.add_property("body", schema, is_required);
+            // Only these are ever looked up.
+            plan.declared.retain(|name| self.reserved.has(name));
+            plan.declared.shrink_to_fit();
+            match &plan.preset {
+                Some(preset) => members(preset).for_each(|(name, _)| self.reserved.add(name, None)),
+                None => root.add_property("body", schema, is_required),
             }
             plan
         });
         let produces = declared.produces(self.document);
         let accept = produces.iter().filter(|name| is_json(name)).min_by_key(|name| name.len());
         let accept = accept.and_then(|name| HeaderValue::from_str(name).ok());
-        Ok((Plan { method: declared.method.clone(), template, params, body, accept }, self.graph.add(root)))
+        let reserved = std::mem::take(&mut self.reserved);
+        Ok((Plan { method: declared.method.clone(), template, params, body, accept, reserved }, self.graph.add(root)))
     }
 
     fn offer(&mut self, mut param: Param, schema: Id, is_required: bool, root: &mut Shape) -> Param {
         match self.fixed.remove(&*param.key) {
-            Some(value) => param.preset = Some(value),
-            None => root.add_property(&param.key, schema, is_required),
+            Some(value) => {
+                param.preset = Some(value);
+                param.is_required = false;
+                param.reserve(&mut self.reserved);
+            }
+            None => {
+                param.is_required |= is_required;
+                root.add_property(&param.key, schema, is_required);
+            }
         }
         param
     }
@@ -114,7 +133,11 @@ impl<'d> Inputs<'_, 'd> {
         }
         let style = parameter.style(location, self.document.is_swagger);
         let description = object["description"].as_str().unwrap_or_default();
-        match self.recognizer.role(place, name, description, parameter.is_required()) {
+        let role = self.recognizer.role(place, name, description, parameter.is_required());
+        if role != Role::Argument {
+            self.reserved.add(name, Some(location));
+        }
+        match role {
             Role::Supplied => return Ok(None),
             Role::Credential => {
                 return Ok(Some(Param { is_credential: true, ..Param::new(String::new(), name, location, style)? }));
@@ -128,6 +151,7 @@ impl<'d> Inputs<'_, 'd> {
         if location == Location::Header || parameter.is_required() {
             param.preset = self.graph.shape(schema)?.default.clone();
         }
+        param.is_required = parameter.is_required();
         let is_required = parameter.is_required() && param.preset.is_none();
         Ok(Some(self.offer(param, schema, is_required, root)))
     }
@@ -223,9 +247,21 @@ impl<'d> Inputs<'_, 'd> {
                 })
             }
             Encoding::Json | Encoding::Form | Encoding::Multipart => {
-                let fixed = self.fixed.extract_if(.., |key, _| key.starts_with("body."));
-                plan.fixed = fixed.map(|(key, value)| (key["body.".len()..].to_owned(), value)).collect();
-                if is_form || !plan.fixed.is_empty() { self.fields(body.schema, &mut plan, 2)? } else { body.schema }
+                let fixed: Vec<_> = self.fixed.extract_if(.., |key, _| key.starts_with("body.")).collect();
+                let mut schema = body.schema;
+                for (key, value) in fixed {
+                    let path = self.resolve_field(body.schema, &key)?;
+                    schema = self.without_field(schema, &path, BRANCH_LEVELS)?;
+                    self.reserved.add(&path.join("."), None);
+                    plan.fixed.push((path, value));
+                }
+                if is_form {
+                    schema = self.form_fields(schema, &mut plan, BRANCH_LEVELS)?;
+                    plan.required.clone_from(&self.graph.shape(schema)?.required);
+                }
+                plan.declared =
+                    self.properties(schema, BRANCH_LEVELS)?.into_iter().map(|property| property.name.into()).collect();
+                schema
             }
         };
         let shape = self.graph.shape(schema)?;
@@ -233,30 +269,81 @@ impl<'d> Inputs<'_, 'd> {
         Ok(Some((plan, schema, body.is_required && !is_complete_without)))
     }
 
-    /// Hides the fields that toolgate fills and notes those that are files, also in the body's alternatives.
-    fn fields(&mut self, schema: Id, plan: &mut BodyPlan, levels: usize) -> Result<Id, String> {
+    /// Those of its alternatives too.
+    fn properties(&mut self, schema: Id, levels: usize) -> Result<Vec<Property>, String> {
+        let shape = self.graph.shape(schema)?;
+        let mut properties = shape.properties.clone();
+        self.graph.add_work(1 + properties.len());
+        for branch in shape.any_of.iter().flatten().filter(|_| levels > 0) {
+            self.check_work()?;
+            properties.extend(self.properties(*branch, levels - 1)?);
+        }
+        Ok(properties)
+    }
+
+    /// The keys that lead to the field `body.a.b`. A dot parts two keys only where the schema has such an object.
+    fn resolve_field(&mut self, mut schema: Id, argument: &str) -> Result<Vec<String>, String> {
+        let mut path = Vec::new();
+        let mut rest = &argument["body.".len()..];
+        loop {
+            let properties = self.properties(schema, BRANCH_LEVELS)?;
+            let find = |name: &str| properties.iter().find(|property| property.name == name);
+            let is_declared = find(rest).is_some();
+            let (first, after) = rest.split_once('.').unwrap_or((rest, ""));
+            if let Some(outer) = find(first).filter(|_| !is_declared) {
+                path.push(outer.name.clone());
+                (schema, rest) = (outer.schema, after);
+                continue;
+            }
+            if let Some(near) = properties.iter().find(|property| !is_declared && is_near_miss(first, &property.name)) {
+                let start = &argument[..argument.len() - rest.len()];
+                self.misspelt.push((argument.to_owned(), format!("{start}{}", near.name)));
+            }
+            path.push(rest.to_owned());
+            return Ok(path);
+        }
+    }
+
+    /// Hides the field at `path`, also in alternatives.
+    fn without_field(&mut self, schema: Id, path: &[String], levels: usize) -> Result<Id, String> {
+        let Some((name, inner)) = path.split_first() else { return Ok(schema) };
         let mut shape = Shape::clone(&*self.graph.shape(schema)?);
-        let mut hidden: HashSet<String> = plan.fixed.iter().map(|(name, _)| name.clone()).collect();
-        let is_form = plan.encoding != Encoding::Json;
-        for property in shape.properties.iter().filter(|_| is_form) {
+        if inner.is_empty() {
+            shape.remove_property(name);
+        }
+        for property in shape.properties.iter_mut().filter(|property| property.name == *name) {
+            property.schema = self.without_field(property.schema, inner, BRANCH_LEVELS)?;
+        }
+        for branch in shape.any_of.iter_mut().flatten().filter(|_| levels > 0) {
+            *branch = self.without_field(*branch, path, levels - 1)?;
+        }
+        self.check_work()?;
+        Ok(self.graph.add(shape))
+    }
+
+    /// Hides a form's credential and notes its files, also in its alternatives.
+    fn form_fields(&mut self, schema: Id, plan: &mut BodyPlan, levels: usize) -> Result<Id, String> {
+        let declared = self.graph.shape(schema)?;
+        let mut shape = Shape::clone(&declared);
+        for property in &declared.properties {
             let description = &self.graph.shape(property.schema)?.description;
             if self.recognizer.role("form", &property.name, description, true) == Role::Credential {
                 plan.credential_field = Some(property.name.clone());
-                hidden.insert(property.name.clone());
+                self.reserved.add(&property.name, None);
+                shape.remove_property(&property.name);
             } else if plan.encoding == Encoding::Multipart && self.holds_file(property.schema, 3)? {
                 plan.mark_file(&property.name);
             }
         }
-        shape.properties.retain(|property| !hidden.contains(&property.name));
-        shape.required.retain(|name| !hidden.contains(name));
         for branch in shape.any_of.iter_mut().flatten().filter(|_| levels > 0) {
-            *branch = self.fields(*branch, plan, levels - 1)?;
+            *branch = self.form_fields(*branch, plan, levels - 1)?;
         }
-        if self.graph.is_exhausted() {
-            Err("the spec's schemas expand too far".into())
-        } else {
-            Ok(self.graph.add(shape))
-        }
+        self.check_work()?;
+        Ok(self.graph.add(shape))
+    }
+
+    fn check_work(&self) -> Result<(), String> {
+        if self.graph.is_exhausted() { Err("the spec's schemas expand too far".into()) } else { Ok(()) }
     }
 
     fn holds_file(&mut self, schema: Id, levels: usize) -> Result<bool, String> {

@@ -12,11 +12,13 @@ mod foreign;
 mod inputs;
 mod names;
 mod operation;
+mod overrides;
 mod prose;
 mod request;
 mod schema;
 mod select;
 mod servers;
+mod undeclared;
 
 pub use arguments::Checker;
 pub use bundle::bundle;
@@ -25,8 +27,9 @@ pub use credentials::Security;
 pub use document::{MAX_SPEC_LEN, SpecError, read_spec};
 pub use foreign::{Mender, sound_output};
 pub use names::{MAX_NAME_LEN, Pin, Unnamed, assign_names};
-pub use request::{Outgoing, encode_component};
-pub use select::Selection;
+pub use overrides::Misfit;
+pub use request::{Outgoing, encode_component, refuse_other_spellings};
+pub use select::{SelectError, Selection};
 pub use servers::base_urls;
 
 #[cfg(test)]

@@ -17,6 +17,9 @@ pub struct Pin {
     pub name: String,
     pub route: String,
     pub id: Option<String>,
+    /// The key of its override, where that is an id or a route that the operation no longer has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub override_key: Option<String>,
 }
 
 pub struct Unnamed<'a> {
@@ -26,11 +29,10 @@ pub struct Unnamed<'a> {
     pub renamed: Option<String>,
 }
 
-/// A pin for each operation, in their order, followed by the retired ones. A renamed operation keeps its pin too, so
-/// it has its old name again when the override goes.
-pub fn assign_names(prefix: &str, operations: &[Unnamed<'_>], earlier: &[Pin]) -> Vec<Pin> {
+/// The earlier pin of each operation, and then those that are left over.
+pub fn match_pins<'p>(operations: &[Unnamed<'_>], earlier: &'p [Pin]) -> (Vec<Option<&'p Pin>>, Vec<&'p Pin>) {
     let mut unclaimed: Vec<Option<&Pin>> = earlier.iter().map(Some).collect();
-    let mut names: Vec<Option<String>> = vec![None; operations.len()];
+    let mut matched: Vec<Option<&Pin>> = vec![None; operations.len()];
     // An operation is known by its id and route, or failing that by whichever of them a new version left alone.
     for (by_id, by_route) in [(true, true), (true, false), (false, true)] {
         let mut places: HashMap<_, Vec<usize>> = HashMap::new();
@@ -39,21 +41,27 @@ pub fn assign_names(prefix: &str, operations: &[Unnamed<'_>], earlier: &[Pin]) -
             places.entry(key).or_default().push(place);
         }
         places.remove(&(None, None));
-        for (operation, name) in operations.iter().zip(&mut names).filter(|(_, name)| name.is_none()) {
+        for (operation, pin) in operations.iter().zip(&mut matched).filter(|(_, pin)| pin.is_none()) {
             let key = (operation.id.filter(|_| by_id), by_route.then_some(operation.route));
-            let pin = places.get_mut(&key).and_then(Vec::pop).and_then(|place| unclaimed[place].take());
-            *name = pin.map(|pin| pin.name.clone());
+            *pin = places.get_mut(&key).and_then(Vec::pop).and_then(|place| unclaimed[place].take());
         }
     }
+    (matched, unclaimed.into_iter().flatten().collect())
+}
 
+/// A pin for each operation, in their order, followed by the retired ones. A renamed operation keeps its pin too, so
+/// it has its old name again when the override goes.
+pub fn assign_names(prefix: &str, operations: &[Unnamed<'_>], earlier: &[Pin]) -> Vec<Pin> {
+    let (matched, retired) = match_pins(operations, earlier);
     let mut taken: HashSet<String> = earlier.iter().map(|pin| pin.name.clone()).collect();
     taken.extend(operations.iter().filter_map(|operation| operation.renamed.clone()));
-    let current = operations.iter().zip(names).map(|(operation, name)| Pin {
-        name: name.unwrap_or_else(|| fresh(prefix, operation, &mut taken)),
+    let current = operations.iter().zip(matched).map(|(operation, pin)| Pin {
+        name: pin.map_or_else(|| fresh(prefix, operation, &mut taken), |pin| pin.name.clone()),
         route: operation.route.to_owned(),
         id: operation.id.map(str::to_owned),
+        override_key: None,
     });
-    current.chain(unclaimed.into_iter().flatten().take(MAX_RETIRED).cloned()).collect()
+    current.chain(retired.into_iter().take(MAX_RETIRED).cloned()).collect()
 }
 
 fn fresh(prefix: &str, operation: &Unnamed<'_>, taken: &mut HashSet<String>) -> String {

@@ -6,11 +6,13 @@ use url::Url;
 use super::document::{Document, items, members};
 use super::operation::Declared;
 
+const MAX_SERVERS: usize = 100;
+
 /// The document's own server, with its variables at their defaults. It may be relative, or empty.
 pub fn default_server(document: &Document<'_>) -> String {
     let root = document.root;
     if !document.is_swagger {
-        return first_server(root).unwrap_or_default();
+        return best_server(root).unwrap_or_default();
     }
     let base_path = root["basePath"].as_str().unwrap_or_default();
     let schemes = items(&root["schemes"]);
@@ -20,14 +22,25 @@ pub fn default_server(document: &Document<'_>) -> String {
 }
 
 pub fn own_server(declared: &Declared<'_>) -> Option<String> {
-    first_server(declared.operation).or_else(|| first_server(declared.item))
+    best_server(declared.operation).or_else(|| best_server(declared.item))
 }
 
-fn first_server(owner: &Value) -> Option<String> {
-    let server = items(&owner["servers"]).first()?;
+/// The first server, unless that is plain `http` and the list has one on `https`: best the same host, or else any.
+fn best_server(owner: &Value) -> Option<String> {
+    let mut servers = items(&owner["servers"]).iter().take(MAX_SERVERS);
+    let first = server_url(servers.next()?)?;
+    let Some(plain) = Url::parse(&first).ok().filter(|url| url.scheme() == "http") else { return Some(first) };
+    let secure = servers.filter_map(server_url).filter_map(|text| Some((Url::parse(&text).ok()?, text)));
+    let secure = secure.filter(|(url, _)| url.scheme() == "https").min_by_key(|(url, _)| url.host() != plain.host());
+    Some(secure.map_or(first, |(_, text)| text))
+}
+
+fn server_url(server: &Value) -> Option<String> {
     let url = server["url"].as_str().filter(|url| url.len() <= 2_000)?.trim().to_owned();
     Some(members(&server["variables"]).take(32).fold(url, |url, (name, variable)| {
         let default = variable.get("default").unwrap_or(&variable["enum"][0]);
+        let offers_https = default == "http" && items(&variable["enum"]).iter().any(|choice| choice == "https");
+        let default = if offers_https { &Value::from("https") } else { default };
         let default = default.as_str().map(str::to_owned).or_else(|| default.as_number().map(ToString::to_string));
         match default {
             Some(default) if default.len() <= 500 && url.len() <= 2_000 => {

@@ -148,9 +148,7 @@ impl Router {
         if self.control.stopping.is_cancelled() {
             return Err(ApiError::unavailable("toolgate is stopping"));
         }
-        if !self.gateway.tray.spool.has_room() {
-            return Err(ApiError::unavailable("the usage spool is full or cannot be written"));
-        }
+        self.gateway.recorder.admit().map_err(ApiError::unavailable)?;
         let database = if self.control.admin.writer.health.is_failing.load(Relaxed) { "unreachable" } else { "ok" };
         Ok(json_response(StatusCode::OK, &json!({"status": "ready", "database": database})))
     }

@@ -25,10 +25,14 @@ pub struct Worker {
 impl Worker {
     /// Once `draining` is cancelled, the thread finishes what is in flight, for at most `grace`, and ends. It gives the
     /// number of calls that it had to cut off; each still leaves its usage row.
+    ///
+    /// A pooled database connection works only while the runtime that opened it does, and any worker's call may be
+    /// using it. So no thread ends before `busy`, in which each has a token, is empty.
     pub fn spawn(
         gateway: Gateway,
         control: Arc<Control>,
         draining: &CancellationToken,
+        busy: &TaskTracker,
         grace: Duration,
     ) -> io::Result<(Self, JoinHandle<u64>)> {
         let runtime =
@@ -39,16 +43,17 @@ impl Worker {
 
         let (connections, draining, stats) =
             (worker.connections.clone(), worker.draining.clone(), Arc::clone(&worker.gateway.stats));
+        let (token, busy) = (busy.token(), busy.clone());
         let thread = std::thread::Builder::new().name("worker".into()).stack_size(8 << 20).spawn(move || {
             runtime.block_on(async {
                 draining.cancelled().await;
                 connections.close();
                 let drained = async {
                     connections.wait().await;
-                    // Legacy calls whose clients have hung up.
-                    while stats.calls_in_flight.load(Relaxed) > 0 {
-                        tokio::time::sleep(Duration::from_millis(10)).await;
-                    }
+                    // Calls whose clients have hung up.
+                    stats.calls_ended().await;
+                    drop(token);
+                    busy.wait().await;
                 };
                 drop(tokio::time::timeout(grace, drained).await);
             });

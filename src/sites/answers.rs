@@ -66,6 +66,8 @@ struct ServedForm<'a> {
     description: &'a str,
     selector: &'a str,
     autosubmit: bool,
+    #[serde(rename = "allowSensitive", skip_serializing_if = "std::ops::Not::not")]
+    allow_sensitive: bool,
 }
 
 #[derive(Default)]
@@ -121,6 +123,7 @@ impl Answers {
                 description: &form.description,
                 selector: &form.selector,
                 autosubmit: form.autosubmit,
+                allow_sensitive: form.allow_sensitive,
             };
             builder.push_tool(&form.path, &served);
         }

@@ -14,7 +14,7 @@
  * @property {string[]} exposedTo
  * @property {string} executeJs
  *
- * @typedef {{name: string, description: string, selector: string, autosubmit: boolean}} FormTool
+ * @typedef {{name: string, description: string, selector: string, autosubmit: boolean, allowSensitive?: boolean}} FormTool
  * @typedef {{tools: Tool[], formTools: FormTool[], pollInterval: number}} Config
  * @typedef {(args: object) => Promise<unknown>} Execute
  * @typedef {(...parts: unknown[]) => void} Log
@@ -42,6 +42,8 @@
   const MAX_RETRY_AFTER = 86400 * SECOND;
   const FORM_SEARCH_DELAY = 100;
   const PATH_CHECK_INTERVAL = 500;
+  // What a control's type, autocomplete, name or id holds when it takes a password, a one-time code or a card.
+  const SENSITIVE = /passw|one-time-code|\bcc-|(card|\bcc).?(num|no\b)|credit.?card|(\b|_|card)(cvv|cvc|csc)/i;
 
   /** @typedef {NonNullable<ReturnType<typeof findWebMcp>>} WebMcp */
 
@@ -199,6 +201,23 @@
     }
   }
 
+  const WITHHELD = 'is not registered: its form has password or card inputs; see allow_sensitive';
+  // A password stays one while the page shows it as text.
+  const sensitiveControls = new WeakSet();
+
+  /** @param {Element} form */
+  function isSensitive(form) {
+    // A control named "elements" hides the form's own list.
+    /** @type {HTMLInputElement[]} */
+    const controls = [...Reflect.get(HTMLFormElement.prototype, 'elements', form)];
+    for (const control of controls) {
+      const { type, autocomplete, name, id } = control;
+      const takesText = !/hidden|submit|button|checkbox|radio|fieldset/.test(type);
+      if (takesText && SENSITIVE.test([type, autocomplete, name, id].join())) sensitiveControls.add(control);
+    }
+    return controls.some((control) => sensitiveControls.has(control));
+  }
+
   /**
    * Keeps a form tool on the first free form that its selector matches, until `signal` aborts.
    * @param {WebMcp} webMcp
@@ -219,16 +238,17 @@
 
     const matching = () => [...document.querySelectorAll(tool.selector)].filter((node) => node.localName === 'form');
     const isFree = (/** @type {Element} */ form) => webMcp.nameOf(form) === null;
+    const isAllowed = (/** @type {Element} */ form) => tool.allowSensitive || !isSensitive(form);
 
     const place = async () => {
-      const forms = matching();
+      const forms = matching().filter(isAllowed);
       if (held && forms.includes(held.form) && webMcp.nameOf(held.form) === tool.name) return;
       release();
-      if (!forms.length) return `is not registered: no form matches ${tool.selector}`;
+      if (!forms.length) return matching().length ? WITHHELD : `is not registered: no form matches ${tool.selector}`;
       if (!forms.some(isFree)) return 'is not registered: its form has a toolname already';
       // Taking the name off the form later would unregister the page's tool.
       if ((await webMcp.names()).includes(tool.name)) return 'is not registered: the page has a tool of that name';
-      const form = matching().find(isFree);
+      const form = matching().filter(isAllowed).find(isFree);
       if (!form || held || signal.aborted) return;
       held = { form, label: new AbortController() };
       webMcp.label(form, tool, held.label.signal);
@@ -237,7 +257,11 @@
 
     return async () => {
       const state = await place().catch((error) => `is not registered: ${error}`);
-      if (state && state !== lastState) log(`${tool.name} ${(lastState = state)}`);
+      if (!state || state === lastState) return;
+      lastState = state;
+      // The site's owner has asked for this tool, and must find out why it is missing without data-debug.
+      if (state === WITHHELD) console.warn('[toolgate]', `${tool.name} ${state}`);
+      else log(`${tool.name} ${state}`);
     };
   }
 

@@ -13,12 +13,12 @@ use super::{Site, Snapshot};
 use crate::approvals::Terms;
 use crate::config::{self, AgentId, Digest, NamePattern, Slug, WorkspaceId, WorkspaceSettings};
 use crate::families::api::{self, Blueprint, Catalogs, StoredSource};
-use crate::families::remote::{self, Peers, Server, StoredServer};
+use crate::families::remote::{self, Peers, Server, ServerState, StoredServer};
 use crate::families::{Account, BuiltIn};
 use crate::sites::Answers;
 use crate::store::resources::{Kind, Resource};
 use crate::store::{Store, StoreError};
-use crate::tool::{Agent, Buckets, Picks, Toolset};
+use crate::tool::{Agent, Buckets, ConcurrencyLimits, Picks, Toolset};
 use crate::upstream::oauth::Vault;
 use crate::usage::Wallets;
 use crate::workspace::skills::Skill;
@@ -29,6 +29,7 @@ pub struct Parts {
     pub catalogs: Catalogs,
     pub vault: Vault,
     pub buckets: Buckets,
+    pub concurrency: ConcurrencyLimits,
     pub wallets: Arc<Wallets>,
     pub peers: Peers,
     pub built_in: Arc<BuiltIn>,
@@ -36,11 +37,10 @@ pub struct Parts {
 }
 
 impl Parts {
-    /// The client for a remote server. Every one for the same server shares its session.
-    pub async fn server(&self, stored: &StoredServer, db: &mut PgConnection) -> Result<Arc<Server>, StoreError> {
+    /// With no limits on its calls.
+    pub async fn server_account(&self, stored: &StoredServer, db: &mut PgConnection) -> Result<Account, StoreError> {
         let access = stored.access().map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
-        let account = Account::open(stored.id, &stored.config.source, access, &self.vault, &self.buckets, db).await?;
-        Server::new(stored, account, &self.peers)
+        Account::open(stored.id, &stored.config.source, access, &self.vault, db).await
     }
 
     async fn toolset(&self, row: &Resource, db: &mut PgConnection) -> Result<Arc<Toolset>, StoreError> {
@@ -48,14 +48,20 @@ impl Parts {
             let stored = StoredServer::read(row, &self.store.cipher)?;
             let accepted = stored.load_accepted(&mut *db).await?.unwrap_or_default();
             let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
-            return Ok(remote::toolset(&stored, catalog, &self.server(&stored, db).await?));
+            let account = self.server_account(&stored, db).await?;
+            let account = account.limited(stored.id, &stored.config.source, &self.buckets, &self.concurrency);
+            return Ok(remote::toolset(&stored, catalog, &Server::new(&stored, account, &self.peers)?));
         }
         let stored = StoredSource::read(row, &self.store.cipher)?;
         let catalog = self.catalogs.of(&mut *db, &stored).await?;
-        let Blueprint { targets, access, .. } =
+        let Blueprint { targets, access, hazard, .. } =
             Blueprint::new(&stored, &catalog).map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
-        let account = Account::open(stored.id, &stored.source, access, &self.vault, &self.buckets, db).await?;
-        Ok(api::toolset(&stored, &catalog, targets, account))
+        let account = Account::open(stored.id, &stored.source, access, &self.vault, db).await?;
+        let account = account.limited(stored.id, &stored.source, &self.buckets, &self.concurrency);
+        if let Some(hazard) = &hazard {
+            tracing::error!(source = row.slug, id = %row.id, "a source's calls are refused: {hazard}");
+        }
+        Ok(api::toolset(&stored, api::Upstream { catalog, targets, account, hazard }))
     }
 }
 
@@ -83,7 +89,23 @@ struct Workspace {
     builder_keys: Box<[Digest]>,
     skills: HashMap<Slug, Arc<Skill>>,
     sources: BTreeMap<SourceKey, Arc<Toolset>>,
+    /// Every name that each MCP server's tools have had.
+    server_names: HashMap<Slug, Vec<String>>,
     agents: HashMap<Uuid, (config::Agent, Box<[Digest]>)>,
+}
+
+impl Workspace {
+    /// See [`config::Agent::cover_near_misses`]. A name whose tool has gone is no slip.
+    fn cover_near_misses(&self, agent: &mut config::Agent, sources: &[&Arc<Toolset>]) {
+        let servers = self.sources.iter().filter(|((kind, _), _)| *kind == Kind::McpServer);
+        if servers.clone().next().is_some() {
+            let former = self.server_names.values().flatten().map(String::as_str);
+            let names = sources.iter().flat_map(|source| source.names()).chain(former);
+            agent.cover_near_misses(servers.flat_map(|(_, server)| server.names()), |pattern| {
+                names.clone().any(|name| pattern.matches(name))
+            });
+        }
+    }
 }
 
 enum Place {
@@ -98,6 +120,7 @@ impl Compiler {
     /// Deletions come before the rows of the same reload, which may use a deleted resource's slug.
     pub fn remove(&mut self, id: Uuid, parts: &Parts) {
         parts.buckets.forget(id);
+        parts.concurrency.forget(id);
         parts.peers.forget(id);
         match self.places.remove(&id) {
             Some(Place::Workspace) => {
@@ -109,7 +132,6 @@ impl Compiler {
             Some(Place::Agent { workspace }) => {
                 self.workspaces.get_mut(&workspace).map(|workspace| workspace.agents.remove(&id));
                 self.draft.agents.remove(&AgentId(id));
-                parts.wallets.forget(AgentId(id));
             }
             Some(Place::Site(public_id)) => drop(self.draft.sites.remove(&public_id)),
             Some(Place::Skill { workspace, slug }) if self.workspaces.contains_key(&workspace) => {
@@ -138,6 +160,10 @@ impl Compiler {
             Kind::DataApi | Kind::Connection | Kind::McpServer => {
                 let key = (row.kind, row.slug.parse().map_err(StoreError::Unreadable)?);
                 self.set_source(row.workspace_id, &key, Some(parts.toolset(row, db).await?));
+                if row.kind == Kind::McpServer {
+                    let names = row.state::<ServerState>()?.names.into_iter().map(|pin| pin.name).collect();
+                    self.workspaces.entry(workspace).or_default().server_names.insert(key.1.clone(), names);
+                }
                 Place::Source { workspace: row.workspace_id, key }
             }
             Kind::Agent => {
@@ -219,6 +245,7 @@ impl Compiler {
                     spending: parts.wallets.spending_of(agent),
                     approvals: Terms::of(config),
                     database: config.workspace_db,
+                    files: config.files.clone(),
                     quotas: workspace.settings.quotas,
                     skills: config
                         .code_execution
@@ -236,6 +263,7 @@ impl Compiler {
                     .code_execution
                     .skills
                     .retain(|slug| workspace.skills.contains_key(slug) && seen.insert(slug.clone()));
+                workspace.cover_near_misses(config, &sources);
                 let picks = Picks::new(config, &sources, &parts.built_in.of(config, &workspace.settings));
                 self.draft.agents.insert(agent, compile(config, keys, picks));
             } else if id == workspace_id && workspace.builder_keys.is_empty() {

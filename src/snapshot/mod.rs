@@ -32,6 +32,13 @@ pub struct Snapshot {
     pub sites: imbl::HashMap<Arc<str>, Arc<Site>>,
 }
 
+impl Snapshot {
+    /// An agent, or the Builder that has its workspace's id.
+    pub fn caller(&self, id: AgentId) -> Option<&Arc<Agent>> {
+        self.agents.get(&id).or_else(|| self.builders.get(&WorkspaceId(id.0)))
+    }
+}
+
 pub struct Site {
     pub bucket: Arc<Bucket>,
     pub answers: Answers,

@@ -98,25 +98,68 @@ impl Edit {
         Ok(())
     }
 
-    /// A workspace takes its children with it.
-    pub async fn delete(&mut self, ids: &[Uuid]) -> sqlx::Result<()> {
-        if ids.is_empty() {
+    /// What holds data stops being served, and can be restored. Anything else is erased.
+    pub async fn delete(&mut self, rows: &[Resource]) -> sqlx::Result<()> {
+        let (restorable, others): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.kind.is_restorable());
+        self.purge(&Vec::from_iter(others.iter().map(|row| row.id))).await?;
+        if restorable.is_empty() {
             return Ok(());
         }
-        type Gone = (Uuid, Kind, Option<Uuid>, String, Option<[u8; 32]>);
-        let delete = sqlx::query_as(
-            "WITH gone AS (DELETE FROM resources WHERE id = ANY($1) OR workspace_id = ANY($1)
-                    RETURNING id, kind, workspace_id, slug, spec_digest),
+        let hide = sqlx::query_as(
+            "WITH gone AS (
+                UPDATE all_resources SET deleted_at = now(), deleted_with = CASE WHEN id = ANY($1) THEN id ELSE workspace_id END
+                WHERE (id = ANY($1) OR workspace_id = ANY($1)) AND deleted_at IS NULL RETURNING id, kind, workspace_id, slug),
                 noted AS (INSERT INTO deleted_resources SELECT $2, id FROM gone)
             SELECT * FROM gone",
         );
+        let ids = Vec::from_iter(restorable.iter().map(|row| row.id));
+        let gone = hide.bind(ids).bind(self.revision).fetch_all(self.db()).await?;
+        self.note_all("config.delete", gone);
+        Ok(())
+    }
+
+    /// Erases them with their data, whether or not they were deleted before. A workspace takes its children with it.
+    pub async fn purge(&mut self, ids: &[Uuid]) -> sqlx::Result<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        type Gone = (Uuid, Kind, Option<Uuid>, String, Option<[u8; 32]>, bool);
+        let delete = sqlx::query_as(
+            "WITH gone AS (DELETE FROM all_resources WHERE id = ANY($1) OR workspace_id = ANY($1)
+                    RETURNING id, kind, workspace_id, slug, spec_digest, deleted_at IS NULL AS was_served),
+                noted AS (INSERT INTO deleted_resources SELECT $2, id FROM gone WHERE was_served)
+            SELECT * FROM gone",
+        );
         let gone: Vec<Gone> = delete.bind(ids).bind(self.revision).fetch_all(self.db()).await?;
-        for (id, kind, workspace, slug, spec) in gone {
+        for (id, kind, workspace, slug, spec, was_served) in gone {
             self.released_specs.extend(spec);
-            self.deeds.push(deed("config.delete", (id, kind, workspace, &slug), json!({})));
+            if was_served {
+                self.deeds.push(deed("config.delete", (id, kind, workspace, &slug), json!({})));
+            }
+            if kind.is_restorable() && ids.contains(&id) {
+                self.deeds.push(deed("config.purge", (id, kind, workspace, &slug), json!({})));
+            }
         }
         self.is_changed = true;
         Ok(())
+    }
+
+    /// Brings back what was deleted together with `id`. Its slug must be free.
+    pub async fn restore(&mut self, id: Uuid) -> sqlx::Result<()> {
+        let restore = sqlx::query_as(
+            "UPDATE all_resources SET deleted_at = NULL, deleted_with = NULL, revision = $2
+            WHERE (id = $1 OR workspace_id = $1) AND deleted_with = $1 RETURNING id, kind, workspace_id, slug",
+        );
+        let restored = restore.bind(id).bind(self.revision).fetch_all(self.db()).await?;
+        self.note_all("config.restore", restored);
+        Ok(())
+    }
+
+    fn note_all(&mut self, action: &'static str, rows: Vec<(Uuid, Kind, Option<Uuid>, String)>) {
+        self.is_changed = true;
+        for (id, kind, workspace, slug) in rows {
+            self.deeds.push(deed(action, (id, kind, workspace, &slug), json!({})));
+        }
     }
 
     /// Makes every replica read a resource again, because something that is loaded with it has changed.
@@ -132,7 +175,7 @@ impl Edit {
         if self.is_changed {
             sqlx::query(
                 "WITH swept AS (
-                    DELETE FROM specs WHERE digest = ANY($3) AND NOT EXISTS (SELECT FROM resources WHERE spec_digest = digest))
+                    DELETE FROM specs WHERE digest = ANY($3) AND NOT EXISTS (SELECT FROM all_resources WHERE spec_digest = digest))
                 UPDATE config_state SET revision = $1 RETURNING pg_notify($2, '')",
             )
             .bind(self.revision)

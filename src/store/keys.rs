@@ -80,7 +80,7 @@ pub async fn page(db: impl PgExecutor<'_>, workspace: Uuid, after: Uuid, limit: 
     sqlx::query_as(
         "SELECT keys.id, scope, agent.slug AS agent, hint, keys.created_at
         FROM keys LEFT JOIN resources agent ON agent.id = agent_id
-        WHERE keys.workspace_id = $1 AND keys.id > $2 ORDER BY keys.id LIMIT $3",
+        WHERE keys.workspace_id = $1 AND keys.id > $2 AND (agent_id IS NULL OR agent.id IS NOT NULL) ORDER BY keys.id LIMIT $3",
     )
     .bind(workspace)
     .bind(after)

@@ -1,9 +1,11 @@
 //! PostgreSQL and the data folder: pools, migrations, config rows, the change feed, the audit log, the outbox, secrets.
 
 pub mod audit;
+pub mod baselines;
 mod call_pool;
 mod cipher;
 mod data_dir;
+pub mod deleted;
 mod edit;
 pub mod embedded;
 pub mod feed;

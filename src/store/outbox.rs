@@ -71,7 +71,7 @@ pub async fn queued(db: &mut PgConnection, endpoint: Uuid) -> sqlx::Result<i64> 
 /// Endpoints that have something due, the longest waiting first.
 pub async fn due_endpoints(db: impl PgExecutor<'_>, except: &[Uuid], limit: usize) -> sqlx::Result<Vec<Uuid>> {
     let query = "SELECT endpoint_id FROM webhook_deliveries WHERE due_at <= now() AND endpoint_id <> ALL($1)
-        GROUP BY endpoint_id ORDER BY min(due_at) LIMIT $2";
+        GROUP BY endpoint_id HAVING EXISTS (SELECT FROM resources WHERE id = endpoint_id) ORDER BY min(due_at) LIMIT $2";
     sqlx::query_scalar(query).bind(except).bind(limit as i64).fetch_all(db).await
 }
 

@@ -8,8 +8,9 @@ use super::{Cipher, StoreError};
 
 const MARK: &str = "key mark";
 /// Each table that holds sealed values, the column of their owner's id, and theirs.
-const SEALED: [(&str, &str, &str); 3] = [
-    ("resources", "id", "secrets"),
+const SEALED: [(&str, &str, &str); 4] = [
+    ("all_resources", "id", "secrets"),
+    ("baselines", "id", "secrets"),
     ("oauth_grants", "source_id", "tokens"),
     ("oauth_requests", "source_id", "verifier"),
 ];

@@ -40,6 +40,11 @@ impl Kind {
         }
     }
 
+    /// Whether it holds data that no config file has, and so can be restored after it is deleted.
+    pub fn is_restorable(self) -> bool {
+        matches!(self, Self::Workspace | Self::Agent | Self::LeadList)
+    }
+
     /// For the sources that are made from a spec.
     pub fn source(self) -> Option<SourceKind> {
         match self {
@@ -171,6 +176,11 @@ impl Collection {
 
 pub async fn by_id(db: impl PgExecutor<'_>, id: Uuid) -> sqlx::Result<Option<Resource>> {
     select!("WHERE id = $1").bind(id).fetch_optional(db).await
+}
+
+/// All that a workspace holds.
+pub async fn children(db: impl PgExecutor<'_>, workspace: Uuid) -> sqlx::Result<Vec<Resource>> {
+    select!("WHERE workspace_id = $1").bind(workspace).fetch_all(db).await
 }
 
 pub async fn workspaces_enabling(db: impl PgExecutor<'_>, data_api: &str) -> sqlx::Result<Vec<Resource>> {

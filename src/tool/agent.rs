@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Bucket, Picks};
 use crate::approvals::Terms;
-use crate::config::{AgentId, Budget, Digest, Quotas, WorkspaceDb, WorkspaceId};
+use crate::config::{AgentId, Budget, Digest, FileAccess, Quotas, WorkspaceDb, WorkspaceId};
 use crate::usage::{Spending, Wallet};
 use crate::workspace::skills::Skill;
 
@@ -20,8 +20,23 @@ pub struct Agent {
     pub spending: Arc<Spending>,
     pub approvals: Terms,
     pub database: WorkspaceDb,
+    pub files: FileAccess,
     /// Its workspace's.
     pub quotas: Quotas,
     pub skills: Vec<Arc<Skill>>,
     pub picks: Picks,
+}
+
+impl Agent {
+    /// Whether a call of the tool `name` would be checked and run in the same way under `other`, a later config.
+    pub fn runs_alike(&self, other: &Self, name: &str) -> bool {
+        let tools = self.picks.tools.get(name).zip(other.picks.tools.get(name));
+        tools.is_some_and(|(own, others)| Arc::ptr_eq(own, others))
+            && self.picks.held.contains(name) == other.picks.held.contains(name)
+            && self.budget == other.budget
+            && self.database == other.database
+            && self.files == other.files
+            && self.quotas == other.quotas
+            && self.skills.iter().map(Arc::as_ptr).eq(other.skills.iter().map(Arc::as_ptr))
+    }
 }

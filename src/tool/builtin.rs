@@ -130,10 +130,14 @@ impl<B: Builtin> Handler for Typed<B> {
         Box::pin(async move {
             let arguments: Result<B, _> = serde_json::from_str(&invocation.call.arguments.to_json());
             let arguments = arguments.map_err(|error| Failure::invalid_arguments(error.to_string()))?;
+            invocation.host.confirm_config()?;
+            invocation.sent.set(true);
             let result = tokio::time::timeout(DEADLINE, arguments.run(&self.state, invocation)).await;
-            let result =
-                result.map_err(|_| Failure::new(FailureCode::Timeout, "the tool did not finish in time"))??;
-            B::write(&result, out);
+            let result = result.map_err(|_| Failure::new(FailureCode::Timeout, "the tool did not finish in time"))?;
+            if result.as_ref().is_err_and(|failure| failure.is_stale || failure.code.is_refusal()) {
+                invocation.sent.set(false);
+            }
+            B::write(&result?, out);
             Ok(())
         })
     }

@@ -3,6 +3,7 @@
 mod agent;
 mod bucket;
 mod builtin;
+mod concurrency;
 mod picks;
 mod search;
 
@@ -18,6 +19,7 @@ use tokio::sync::mpsc;
 pub use agent::Agent;
 pub use bucket::{Bucket, Buckets};
 pub use builtin::{Builtin, Family, page};
+pub use concurrency::{ConcurrencyLimit, ConcurrencyLimits, Slot};
 pub use picks::Picks;
 
 use crate::config::Cents;
@@ -26,7 +28,7 @@ use crate::json::Json;
 use crate::mcp::{Call, Failure, Mirror};
 use crate::openapi::Checker;
 use crate::store::{CallPool, Store};
-use crate::upstream::Client;
+use crate::upstream::{Client, SendFlag};
 use crate::usage::WriterHandle;
 use crate::workspace::Workbench;
 use search::Index;
@@ -45,6 +47,8 @@ pub struct Invocation<'a> {
     pub client: &'a Client,
     /// Counts what is read from an upstream.
     pub meter: &'a Meter,
+    /// Set as soon as anything may have been done, on which the call's approval and its price depend.
+    pub sent: &'a SendFlag,
     /// Takes notifications for a caller that can be sent some before the answer.
     pub events: Option<&'a mpsc::Sender<Vec<u8>>>,
 }
@@ -63,6 +67,9 @@ pub trait Host: Sync {
     /// Another of the agent's tools, checked, approved, priced and logged like a call of its own. Gives the MCP result.
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, Failure>>;
 
+    /// To be asked after a wait, and before anything is done. The failure makes the call start again under the new config.
+    fn confirm_config(&self) -> Result<(), Failure>;
+
     /// Waits until this replica serves that revision of the config, and says whether it does.
     fn reach(&self, revision: i64) -> BoxFuture<'_, bool>;
 }
@@ -72,7 +79,7 @@ pub trait Runner: Send + Sync {
     /// Gives the MCP result, of a failure too.
     fn run<'a>(
         &'a self,
-        agent: &'a Agent,
+        agent: &'a Arc<Agent>,
         name: &'a str,
         arguments: &'a Value,
     ) -> BoxFuture<'a, Result<Vec<u8>, ApiError>>;
@@ -85,6 +92,11 @@ pub fn tokens_in(definition_len: usize) -> usize {
 
 pub trait Handler: Send + Sync {
     fn checker(&self) -> &Checker;
+
+    /// Finds what `run` would refuse in arguments that fit the schema, so that no person is asked to approve that.
+    fn check_request(&self, _arguments: Json<'_>) -> Result<(), Failure> {
+        Ok(())
+    }
 
     /// On success, appends the MCP result to `out`; on failure, leaves it alone.
     fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>>;
@@ -126,6 +138,10 @@ impl Toolset {
         let tools: Vec<_> = tools.map(Arc::new).collect();
         let by_name = tools.iter().enumerate().map(|(index, tool)| (Arc::clone(&tool.name), index)).collect();
         Arc::new(Self { prefix, definitions, tools, by_name, index: OnceLock::new() })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.tools.iter().map(|tool| &*tool.name)
     }
 
     /// Each tool, with its entry in `tools/list`.

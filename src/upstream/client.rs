@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use url::{Position, Url};
 
 use super::pool::{Download, Pool};
-use super::{Egress, Mask, Origin, UpstreamError};
+use super::{Egress, Mask, Origin, SendFlag, UpstreamError};
 use crate::http::{Meter, ReadError, collect};
 use crate::openapi::Outgoing;
 
@@ -37,6 +37,22 @@ pub enum Follow<'a> {
     AtHome,
 }
 
+/// The redirects that one request has followed.
+#[derive(Default)]
+pub struct Redirects {
+    detour: Option<Box<Detour>>,
+    count: usize,
+    /// A write was answered with 303. The upstream has acted, whatever becomes of the request for the outcome.
+    pub has_written: bool,
+}
+
+impl Redirects {
+    /// Whether the last hop was sent the source's credentials.
+    pub fn had_credentials(&self) -> bool {
+        self.detour.as_ref().is_none_or(|detour| !detour.is_foreign)
+    }
+}
+
 /// Where redirects have led a request.
 struct Detour {
     url: Url,
@@ -51,42 +67,44 @@ impl Client {
         Self(Pool::new(egress))
     }
 
-    /// Sends `request`, and gives the answer once its head is in. `again` builds the same request anew, which spares the
-    /// usual case a copy.
+    /// Sends the request that `build` makes, and gives the answer once its head is in. Building it anew for each hop
+    /// spares the usual case a copy.
     ///
-    /// A request that the upstream may have acted on is repeated only if its method is idempotent.
-    pub async fn send(
+    /// It starts at the hop that `redirects` has reached, so a second call repeats only the hop that ended the first.
+    /// A request that the upstream may have acted on is repeated only if it is a read.
+    pub async fn send<E: From<UpstreamError>>(
         &self,
         origin: &Origin,
-        mut request: Outgoing,
-        again: impl Fn() -> Option<Outgoing>,
+        build: impl Fn() -> Result<Outgoing, E>,
         policy: Follow<'_>,
-    ) -> Result<http::Response<Download>, UpstreamError> {
-        let mut detour: Option<Box<Detour>> = None;
-        let (mut redirects, mut may_retry) = (0, true);
+        redirects: &mut Redirects,
+        sent: &SendFlag,
+    ) -> Result<http::Response<Download>, E> {
+        let mut may_retry = true;
         loop {
-            let method = request.method.clone();
-            request.headers.entry(USER_AGENT).or_insert(OUR_NAME);
-            let outcome = self.0.send(detour.as_ref().map_or(origin, |detour| &detour.origin), request).await;
-            let response = match outcome {
-                Ok(response) if !is_redirect(&response) => return Ok(response),
-                Ok(_) if redirects == MAX_REDIRECTS => {
-                    return Err(UpstreamError::Unusable(format!("it redirects more than {MAX_REDIRECTS} times")));
-                }
-                Err(UpstreamError::Broken(_)) if may_retry && method.is_idempotent() => None,
-                outcome => Some(outcome?),
-            };
-            request = again().ok_or_else(|| UpstreamError::Unusable("the request cannot be built again".into()))?;
-            match response {
-                None => may_retry = false,
-                Some(response) => match follow(origin, detour.as_deref(), &request, &method, &response, policy) {
-                    Some(next) => (detour, redirects) = (Some(Box::new(next)), redirects + 1),
-                    None => return Ok(response),
-                },
-            }
-            if let Some(detour) = &detour {
+            let mut request = build()?;
+            let detour = redirects.detour.as_deref();
+            if let Some(detour) = detour {
                 detour.steer(&mut request);
             }
+            let method = request.method.clone();
+            request.headers.entry(USER_AGENT).or_insert(OUR_NAME);
+            let response = match self.0.send(detour.map_or(origin, |detour| &detour.origin), request, sent).await {
+                Ok(response) if !is_redirect(&response) => return Ok(response),
+                Ok(response) => response,
+                Err(UpstreamError::Broken(_)) if may_retry && method.is_safe() => {
+                    may_retry = false;
+                    continue;
+                }
+                Err(error) => return Err(error.into()),
+            };
+            if redirects.count == MAX_REDIRECTS {
+                return Err(UpstreamError::Unusable(format!("it redirects more than {MAX_REDIRECTS} times")).into());
+            }
+            let Some(next) = follow(origin, detour, &build()?, &method, &response, policy) else { return Ok(response) };
+            redirects.has_written |= next.is_get && !method.is_safe();
+            redirects.detour = Some(Box::new(next));
+            redirects.count += 1;
         }
     }
 }
@@ -109,7 +127,7 @@ fn follow(
     let is_get = match response.status() {
         StatusCode::SEE_OTHER => method != Method::HEAD,
         StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT => false,
-        _ if method.is_idempotent() => false,
+        _ if method.is_safe() => false,
         _ => return None,
     };
     let start = || Url::parse(&home.url_of(&request.target)).ok();

@@ -12,13 +12,12 @@ use chrono::Utc;
 use futures_util::future::join_all;
 use http::StatusCode;
 use http::header::RETRY_AFTER;
-use serde_json::json;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
-use super::{Egress, Reply};
-use crate::config::{Format, Secrets, Webhook, signing_key};
+use super::{Egress, Reply, webhook_body};
+use crate::config::{Webhook, signing_key};
 use crate::store::outbox::{self, Attempt};
 use crate::store::{Store, StoreError, in_time, resources};
 
@@ -36,13 +35,14 @@ const TICK: Duration = Duration::from_secs(1);
 pub struct Courier {
     store: Store,
     egress: Egress,
+    dashboard_url: String,
     /// Tells it to look now.
     pub bell: Notify,
 }
 
 impl Courier {
-    pub fn new(store: Store, egress: Egress) -> Self {
-        Self { store, egress, bell: Notify::new() }
+    pub fn new(store: Store, egress: Egress, dashboard_url: String) -> Self {
+        Self { store, egress, dashboard_url, bell: Notify::new() }
     }
 
     pub async fn run(self: Arc<Self>) {
@@ -72,11 +72,11 @@ impl Courier {
     async fn round(&self, endpoint: Uuid) -> Result<(), StoreError> {
         let pool = &self.store.pool;
         let Some(row) = resources::by_id(pool, endpoint).await? else { return Ok(()) };
-        let (Webhook { format, .. }, secrets) = (row.body()?, row.secrets(&self.store.cipher)?);
+        let webhook = Webhook { secrets: row.secrets(&self.store.cipher)?, ..row.body()? };
         let attempts = outbox::claim(pool, endpoint, MAX_SENDS_PER_ENDPOINT, LEASE_SECONDS).await?;
         let sends = attempts.iter().map(async |attempt| {
             let pause = PAUSES.get(attempt.attempts as usize - 1).copied();
-            let (error, retry_in) = match self.send(attempt, format, &secrets).await {
+            let (error, retry_in) = match self.send(attempt, &webhook).await {
                 Ok(reply) if reply.status.is_success() => (None, None),
                 Ok(reply) => (Some(format!("the endpoint answered {}", reply.status)), pause_after(&reply, pause)),
                 Err(error) => (Some(error), pause),
@@ -86,10 +86,12 @@ impl Courier {
         Ok(join_all(sends.collect::<Vec<_>>()).await.into_iter().collect::<sqlx::Result<()>>()?)
     }
 
-    async fn send(&self, attempt: &Attempt, format: Format, secrets: &Secrets) -> Result<Reply, String> {
+    async fn send(&self, attempt: &Attempt, webhook: &Webhook) -> Result<Reply, String> {
+        let secrets = &webhook.secrets;
         let url = secrets.url.as_ref().and_then(|url| url::Url::parse(url.expose()).ok());
         let (url, key) = url.zip(secrets.auth.as_ref().and_then(signing_key)).ok_or("the endpoint has no `url`")?;
-        let (id, now, body) = (format!("msg_{}", attempt.id.simple()), Utc::now().timestamp(), body(attempt, format));
+        let (id, now) = (format!("msg_{}", attempt.id.simple()), Utc::now().timestamp());
+        let body = webhook_body::render(attempt, webhook, &self.dashboard_url);
         let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), format!("{id}.{now}.{body}").as_bytes());
         let (now, signature) = (now.to_string(), format!("v1,{}", BASE64_STANDARD.encode(signature)));
         let headers = [
@@ -107,19 +109,4 @@ impl Courier {
 fn pause_after(reply: &Reply, usual: Option<u32>) -> Option<u32> {
     let asked = reply.headers.get(RETRY_AFTER).and_then(|seconds| seconds.to_str().ok()?.parse::<u32>().ok());
     usual.filter(|_| reply.status != StatusCode::GONE).map(|usual| usual.max(asked.unwrap_or_default().min(3_600)))
-}
-
-fn body(Attempt { workspace, event, summary, data, created_at, .. }: &Attempt, format: Format) -> String {
-    match format {
-        Format::Json => {
-            let [event, time, workspace] = [json!(event), json!(created_at), json!(workspace)];
-            format!(r#"{{"type":{event},"timestamp":{time},"workspace":{workspace},"data":{data}}}"#)
-        }
-        // Slack reads what stands in angle brackets as a mention or a disguised link.
-        Format::Slack => {
-            let text =
-                format!("[{workspace}] {summary}").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-            json!({ "text": text }).to_string()
-        }
-    }
 }

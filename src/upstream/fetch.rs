@@ -9,7 +9,7 @@ use url::{Position, Url};
 
 use super::client::{MAX_REDIRECTS, OUR_NAME};
 use super::pool::Pool;
-use super::{Egress, Origin, Reply, UpstreamError, read_reply};
+use super::{Egress, Origin, Reply, SendFlag, UpstreamError, read_reply};
 use crate::openapi::Outgoing;
 
 impl Egress {
@@ -30,7 +30,9 @@ impl Egress {
         for &(name, value) in headers {
             request.headers.insert(name, value.parse().map_err(|_| unsendable("a header is not one line"))?);
         }
-        let exchange = async { read_reply(Pool::new(self).send(&origin, request).await?, limit, None).await };
+        let exchange = async {
+            read_reply(Pool::new(self).send(&origin, request, &SendFlag::default()).await?, limit, None).await
+        };
         tokio::time::timeout(deadline, exchange).await.map_err(|_| UpstreamError::Timeout(deadline.as_secs()))?
     }
 

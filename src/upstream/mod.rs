@@ -11,16 +11,19 @@ mod origin;
 mod policy;
 mod pool;
 mod proxy;
+mod webhook_body;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use rustls::ClientConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
 use rustls_platform_verifier::Verifier;
 
-pub use client::{Client, Follow, MAX_REPLY_LEN, Reply, read_reply};
+pub use client::{Client, Follow, MAX_REPLY_LEN, Redirects, Reply, read_reply};
 pub use courier::Courier;
 pub use credential::{Credential, Mask, Placement};
 pub use origin::Origin;
@@ -60,6 +63,20 @@ impl Egress {
     }
 }
 
+/// Whether any of a call's request may have left. Until then, nothing can have been done.
+#[derive(Default)]
+pub struct SendFlag(AtomicBool);
+
+impl SendFlag {
+    pub fn get(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    pub fn set(&self, is_sent: bool) {
+        self.0.store(is_sent, Relaxed);
+    }
+}
+
 /// None of these holds a URL's path or query, where a credential can be.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum UpstreamError {
@@ -71,12 +88,20 @@ pub enum UpstreamError {
     Broken(String),
     #[error("the upstream did not finish answering within {0} s; it may have acted on the request")]
     Timeout(u64),
+    #[error("the request could not be started within {0} s; nothing was sent")]
+    TimeoutUnsent(u64),
     #[error("the upstream's answer is larger than the limit of {0} MB; ask for less")]
     TooLarge(usize),
     #[error("too many large answers are in flight to take this one; the upstream has acted on the request")]
     NoRoom,
     #[error("the upstream's answer cannot be used: {0}")]
     Unusable(String),
+}
+
+impl UpstreamError {
+    pub fn timeout(limit: Duration, sent: &SendFlag) -> Self {
+        if sent.get() { Self::Timeout(limit.as_secs()) } else { Self::TimeoutUnsent(limit.as_secs()) }
+    }
 }
 
 impl From<hyper::Error> for UpstreamError {
@@ -90,7 +115,7 @@ impl From<UpstreamError> for Failure {
         let code = match error {
             UpstreamError::Denied(_) => FailureCode::EgressDenied,
             UpstreamError::NotSent(_) | UpstreamError::Broken(_) => FailureCode::UpstreamUnavailable,
-            UpstreamError::Timeout(_) => FailureCode::Timeout,
+            UpstreamError::Timeout(_) | UpstreamError::TimeoutUnsent(_) => FailureCode::Timeout,
             UpstreamError::NoRoom => FailureCode::Unavailable,
             UpstreamError::TooLarge(_) | UpstreamError::Unusable(_) => FailureCode::UpstreamError,
         };

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::connect::{Connector, Opened};
 use super::http1::Connection;
-use super::{Egress, Origin, UpstreamError};
+use super::{Egress, Origin, SendFlag, UpstreamError};
 use crate::http::wire::Framing;
 use crate::openapi::Outgoing;
 
@@ -50,7 +50,10 @@ impl Pool {
         self: &Arc<Self>,
         origin: &Origin,
         request: Outgoing,
+        sent: &SendFlag,
     ) -> Result<Response<Download>, UpstreamError> {
+        let was_sent = sent.get();
+        let unmark = |error: &UpstreamError| sent.set(was_sent || !matches!(error, UpstreamError::NotSent(_)));
         let mut is_reused = true;
         loop {
             let opened = match is_reused.then(|| self.take(origin)).flatten() {
@@ -60,17 +63,20 @@ impl Pool {
                     Box::pin(self.open(origin)).await?
                 }
             };
+            sent.set(true);
             match opened {
                 Opened::Http1(mut connection) => {
-                    let head = connection.send(request).await?;
+                    let head = connection.send(request).await.inspect_err(unmark)?;
                     let lease = Lease { connection: Some(connection), pool: Arc::clone(self), is_wanted_whole: false };
                     return Ok(head.map(|()| Download::Http1(lease)));
                 }
-                Opened::Http2(sender) => match Box::pin(send_multiplexed(sender, origin, &request)).await {
-                    // It was closing, and never began the request.
-                    Err(UpstreamError::NotSent(_)) if is_reused => is_reused = false,
-                    outcome => return outcome,
-                },
+                Opened::Http2(sender) => {
+                    match Box::pin(send_multiplexed(sender, origin, &request)).await.inspect_err(unmark) {
+                        // It was closing, and never began the request.
+                        Err(UpstreamError::NotSent(_)) if is_reused => is_reused = false,
+                        outcome => return outcome,
+                    }
+                }
             }
         }
     }

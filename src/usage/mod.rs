@@ -1,6 +1,6 @@
 //! Credits, budgets and the usage log.
 //!
-//! A call reserves its price in memory, and appends its row to the spool before it is answered. The writer streams
+//! A call reserves its price in memory, and its row is synced to the spool before it is answered. The writer streams
 //! the spool to PostgreSQL in batches, each with its debits, its rollups and the spool's cursor in one transaction.
 
 mod alerts;
@@ -8,11 +8,12 @@ mod batch;
 pub mod compute;
 pub mod credits;
 mod record;
+mod recorder;
 pub mod report;
 pub mod sessions;
 mod spending;
 mod spool;
-mod tray;
+mod stored_total;
 mod wallet;
 mod writer;
 
@@ -20,8 +21,8 @@ pub use batch::LATENCY_BOUNDS_MS;
 #[cfg(feature = "harness")]
 pub use record::decode_all;
 pub use record::{MAX_PAYLOAD_LEN, Row};
+pub use recorder::{Group, NotRecorded, Recorder};
 pub use spending::{Hold, Spending};
 pub use spool::Spool;
-pub use tray::{Receipt, Tray};
 pub use wallet::{Reservation, Wallet, Wallets};
 pub use writer::{Writer, WriterHandle, expire_rows};

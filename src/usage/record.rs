@@ -11,6 +11,7 @@ use uuid::Uuid;
 
 use crate::config::{AgentId, Cents, WorkspaceId};
 use crate::json::clip;
+use crate::mcp::FailureCode;
 
 const HEAD_LEN: usize = 6;
 const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
@@ -62,6 +63,14 @@ impl<'a> Row<'a> {
         head.put_u16_le(payload.len() as u16);
         head.put_u32_le(crc32fast::hash(payload));
         record
+    }
+
+    /// For a call whose result is withheld, because its row could not be written in time.
+    pub fn waive(&mut self) {
+        self.cost = Cents::ZERO;
+        if self.error_code.is_empty() {
+            self.error_code = FailureCode::InternalError.as_str();
+        }
     }
 
     /// In UTC.

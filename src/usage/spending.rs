@@ -4,6 +4,7 @@ use chrono::{Days, NaiveDate, NaiveTime, Utc};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::stored_total::StoredTotal;
 use crate::config::{Budget, Cents, Period};
 use crate::mcp::{Failure, FailureCode};
 
@@ -18,21 +19,18 @@ struct Tallies {
     days: Vec<Tally>,
 }
 
-/// News from the database changes only `by_others`, so it never races with a call.
+/// News from the database changes only `stored`, so it never races with a call.
 struct Tally {
     day: NaiveDate,
     by_us: i64,
-    /// The part of the database's total that this run put there.
-    stored_by_us: i64,
-    /// By other replicas and earlier runs.
-    by_others: i64,
+    stored: StoredTotal,
 }
 
 impl Tallies {
     fn of(&mut self, day: NaiveDate) -> &mut Tally {
         let place = self.days.iter().rposition(|tally| tally.day == day).unwrap_or_else(|| {
             self.days.retain(|tally| tally.day + Days::new(32) > day);
-            self.days.push(Tally { day, by_us: 0, stored_by_us: 0, by_others: 0 });
+            self.days.push(Tally { day, by_us: 0, stored: StoredTotal::default() });
             self.days.len() - 1
         });
         &mut self.days[place]
@@ -42,7 +40,7 @@ impl Tallies {
         budget.limits().map(move |(period, limit)| {
             let days = period.around(today);
             let tallies = self.days.iter().filter(|tally| days.contains(&tally.day));
-            let spent = Cents(self.held + tallies.map(|tally| tally.by_us + tally.by_others).sum::<i64>());
+            let spent = Cents(self.held + tallies.map(|tally| tally.by_us + tally.stored.spent_by_others).sum::<i64>());
             Standing { period, limit, spent, renews_on: days.end }
         })
     }
@@ -107,13 +105,21 @@ impl Spending {
 
     /// Only the writer calls this and [`Spending::note_stored`], and never while a batch's fate is unknown.
     pub(super) fn note_total(&self, day: NaiveDate, total: Cents) {
-        let mut tallies = self.0.lock();
-        let tally = tallies.of(day);
-        tally.by_others = total.0 - tally.stored_by_us;
+        self.0.lock().of(day).stored.update(total.0);
     }
 
     pub(super) fn note_stored(&self, day: NaiveDate, debit: Cents) {
-        self.0.lock().of(day).stored_by_us += debit.0;
+        self.0.lock().of(day).stored.add_own(debit.0);
+    }
+
+    /// Those that a budget could still count.
+    pub(super) fn days(&self) -> Vec<NaiveDate> {
+        let oldest = Utc::now().date_naive() - Days::new(31);
+        self.0.lock().days.iter().map(|tally| tally.day).filter(|day| *day >= oldest).collect()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.days().is_empty()
     }
 }
 

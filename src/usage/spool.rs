@@ -1,19 +1,17 @@
 //! The spool: append-only files that hold usage rows until PostgreSQL does.
 //!
-//! An appended row is in the kernel's hands, so it survives `kill -9`; it is on the disk within a second. Every
-//! segment has a fresh id and every run starts a new one, so an offset in a segment never means two different rows.
+//! Every segment has a fresh id and every run starts a new one, so an offset in a segment never means two different
+//! rows. One thread appends, and no lock is held while it waits for the disk.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use uuid::Uuid;
-
-use super::record::Row;
 
 const HEADER: &[u8] = b"toolgate spool 1\n";
 const SEGMENT_LEN: u64 = 16 << 20;
@@ -33,8 +31,6 @@ struct Files {
     /// Oldest first.
     sealed: Vec<Segment>,
     active: Segment,
-    /// Records that could not be written. New calls are refused until they are, so the calls in flight bound this.
-    stranded: Vec<u8>,
 }
 
 pub struct Spool {
@@ -43,13 +39,14 @@ pub struct Spool {
     files: Mutex<Files>,
     /// Bytes appended in this run and not yet in PostgreSQL.
     backlog: AtomicU64,
-    is_failing: AtomicBool,
 }
 
 impl Spool {
     /// Segments of earlier runs are taken up as sealed ones.
     pub fn open(folder: &Path, limit: u64) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
+        // After a power cut, a folder exists only if the one that holds it was synced.
+        File::open(folder.join(".."))?.sync_all()?;
         let mut sealed = Vec::new();
         for entry in fs::read_dir(folder)? {
             let path = entry?.path();
@@ -63,63 +60,50 @@ impl Spool {
             sealed.push(Segment { id, len: file.metadata()?.len(), file: Arc::new(file) });
         }
         sealed.sort_by_key(|segment| segment.id);
-        let files = Mutex::new(Files { sealed, active: create_segment(folder)?, stranded: Vec::new() });
-        Ok(Self {
-            folder: folder.to_owned(),
-            limit,
-            files,
-            backlog: AtomicU64::new(0),
-            is_failing: AtomicBool::new(false),
-        })
+        let files = Mutex::new(Files { sealed, active: create_segment(folder)? });
+        Ok(Self { folder: folder.to_owned(), limit, files, backlog: AtomicU64::new(0) })
     }
 
-    /// Whether a call may start. Those that have started are always recorded.
-    pub fn has_room(&self) -> bool {
-        self.backlog() < self.limit && !self.is_failing.load(Relaxed)
+    pub(super) fn is_full(&self) -> bool {
+        self.backlog() >= self.limit
     }
 
     pub fn backlog(&self) -> u64 {
         self.backlog.load(Relaxed)
     }
 
-    pub(super) fn append(&self, records: &[u8]) -> io::Result<()> {
-        self.write(&mut self.files.lock().active, records)
+    fn active(&self) -> Segment {
+        self.files.lock().active.clone()
     }
 
-    /// Keeps a row that could not be appended, until the disk takes it.
-    pub fn strand(&self, row: &Row<'_>) {
-        let mut files = self.files.lock();
-        files.stranded.extend_from_slice(&row.encode());
-        self.is_failing.store(true, Relaxed);
+    /// Puts `records` on the disk, after the last that were published. To be followed by one of the next two.
+    pub(super) fn write_synced(&self, records: &[u8]) -> io::Result<()> {
+        let active = self.active();
+        active.file.write_all_at(records, active.len)?;
+        active.file.sync_data()
     }
 
-    /// All or nothing: a write that fails half way leaves whole rows, which a replay would bill, so they are cut off.
-    fn write(&self, active: &mut Segment, records: &[u8]) -> io::Result<()> {
-        active.file.write_all_at(records, active.len).inspect_err(|_| drop(active.file.set_len(active.len)))?;
-        active.len += records.len() as u64;
-        self.backlog.fetch_add(records.len() as u64, Relaxed);
-        Ok(())
+    /// Lets the writer read what was written.
+    pub(super) fn publish(&self, len: usize) {
+        self.backlog.fetch_add(len as u64, Relaxed);
+        self.files.lock().active.len += len as u64;
     }
 
-    /// Run once a second, by one task: brings the rows to the disk, and starts a new segment when this one is full.
-    pub fn sync(&self) -> io::Result<()> {
-        let active = {
-            let Files { active, stranded, .. } = &mut *self.files.lock();
-            if !stranded.is_empty() {
-                self.write(active, stranded)?;
-                *stranded = Vec::new();
-                self.is_failing.store(false, Relaxed);
-            }
-            active.clone()
-        };
-        if active.len >= SEGMENT_LEN
+    /// Cuts off what was written and not published, which a replay would otherwise bill.
+    pub(super) fn discard_unpublished(&self) -> io::Result<()> {
+        let active = self.active();
+        active.file.set_len(active.len)
+    }
+
+    /// Starts a new segment if this one is full. If that fails, this one goes on.
+    pub(super) fn rotate_if_full(&self) {
+        if self.active().len >= SEGMENT_LEN
             && let Ok(next) = create_segment(&self.folder)
         {
             let mut files = self.files.lock();
             let full = std::mem::replace(&mut files.active, next);
             files.sealed.push(full);
         }
-        active.file.sync_data()
     }
 
     /// The oldest segment, and whether it is sealed.

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
+use chrono::NaiveDate;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
 use super::Spending;
+use super::stored_total::StoredTotal;
 use crate::config::{AgentId, Cents, WorkspaceId};
 
 /// Outlives snapshots, which point straight at its wallets.
@@ -25,8 +27,19 @@ impl Wallets {
         Arc::clone(&self.agents.entry(agent).or_default())
     }
 
-    pub fn forget(&self, agent: AgentId) {
-        self.agents.remove(&agent);
+    /// Forgets deleted agents, but not before their budgets would have: a restored one goes on where it was.
+    pub fn forget_idle(&self) {
+        self.agents.retain(|_, spending| Arc::strong_count(spending) > 1 || !spending.is_idle());
+    }
+
+    pub(super) fn workspaces(&self) -> Vec<WorkspaceId> {
+        self.workspaces.iter().map(|entry| *entry.key()).collect()
+    }
+
+    /// Each agent with each recent day on which it is known to have spent.
+    pub(super) fn spending_days(&self) -> Vec<(AgentId, NaiveDate)> {
+        let days = |agent: AgentId, spending: &Spending| spending.days().into_iter().map(move |day| (agent, day));
+        self.agents.iter().flat_map(|entry| days(*entry.key(), entry.value())).collect()
     }
 }
 
@@ -41,10 +54,7 @@ pub struct Wallet {
 #[derive(Default)]
 struct Books {
     credited: i64,
-    /// By other replicas and earlier runs.
-    spent_by_others: i64,
-    /// The part of the database's total that this run put there.
-    stored_by_us: i64,
+    spent: StoredTotal,
 }
 
 impl Wallet {
@@ -71,14 +81,16 @@ impl Wallet {
     }
 
     /// Only the writer calls this and [`Wallet::note_stored`], and never while a batch's fate is unknown.
-    pub(super) fn note_spent(&self, total: Cents) {
-        let mut books = self.books.lock();
-        let by_others = total.0 - books.stored_by_us;
-        self.available.fetch_sub(by_others - std::mem::replace(&mut books.spent_by_others, by_others), Relaxed);
+    ///
+    /// Gives what the database turns out to have lost. That stays spent.
+    pub(super) fn note_spent(&self, total: Cents) -> Cents {
+        let change = self.books.lock().spent.update(total.0);
+        self.available.fetch_sub(change.max(0), Relaxed);
+        Cents((-change).max(0))
     }
 
     pub(super) fn note_stored(&self, debit: Cents) {
-        self.books.lock().stored_by_us += debit.0;
+        self.books.lock().spent.add_own(debit.0);
     }
 }
 

@@ -1,5 +1,6 @@
 //! The background task that moves the spool into PostgreSQL and brings balances back.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -23,6 +24,8 @@ use crate::store::{Store, StoreError, in_time};
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A writer that is behind takes this much at once. Each agent's sums are written once for a batch, so it then catches up.
 const BATCH_LEN: u64 = 4 << 20;
+
+const BEHIND: &str = "the database lacks spending that it had, as after a failover to a copy that is behind";
 
 #[derive(Debug, thiserror::Error)]
 pub enum WriterError {
@@ -64,13 +67,15 @@ pub struct Writer {
     cursor: Option<Cursor>,
     /// A batch that may or may not be in. It is repeated as it is until that is known.
     pending: Option<Batch>,
-    /// Every transaction older than this has been seen by a read of the balances.
+    /// Every transaction older than this has been seen by a read of the balances. Zero makes the next one read all.
     balances_seen: i64,
 }
 
 struct Cursor {
     segment: Uuid,
     offset: u64,
+    /// The furthest that this run has stored. `offset` is behind it only after the database has lost rows.
+    counted: u64,
     is_damaged: bool,
 }
 
@@ -130,11 +135,14 @@ impl Writer {
     async fn flush(&mut self) -> Result<(), WriterError> {
         let mut db = match self.connection.take() {
             Some(db) => db,
-            None => self.store.connection().await?,
+            None => self.reconnect().await?,
         };
         loop {
             let has_more = self.store_next(&mut db).await?;
-            self.read_balances(&mut db).await?;
+            // Rows that are about to be stored again are not lost.
+            if self.cursor.as_ref().is_none_or(|cursor| cursor.offset >= cursor.counted) {
+                self.read_balances(&mut db).await?;
+            }
             if !has_more {
                 self.connection = Some(db);
                 return Ok(());
@@ -142,19 +150,41 @@ impl Writer {
         }
     }
 
+    /// The server may now be a copy that is behind, so nothing that was learned from it is taken for granted.
+    async fn reconnect(&mut self) -> Result<PgConnection, StoreError> {
+        let mut db = self.store.connection().await?;
+        self.balances_seen = 0;
+        if let Some(cursor) = &mut self.cursor {
+            let query =
+                sqlx::query_scalar("SELECT stored_bytes FROM spool_cursors WHERE segment = $1").bind(cursor.segment);
+            let stored: Option<i64> = in_time(query.fetch_optional(&mut db)).await?;
+            let stored = stored.map_or(Segment::START, i64::cast_unsigned);
+            if stored < cursor.offset {
+                cursor.offset = stored;
+                self.pending = None;
+            }
+        }
+        Ok(db)
+    }
+
     /// Stores one batch, and says whether more was waiting behind it.
     async fn store_next(&mut self, db: &mut PgConnection) -> Result<bool, WriterError> {
         let (segment, is_sealed) = self.spool.oldest();
         // For a segment of an earlier run this is a guess, which the first batch corrects.
         self.cursor.take_if(|cursor| cursor.segment != segment.id);
-        let cursor =
-            self.cursor.get_or_insert(Cursor { segment: segment.id, offset: Segment::START, is_damaged: false });
+        let fresh = Cursor { segment: segment.id, offset: Segment::START, counted: 0, is_damaged: false };
+        let cursor = self.cursor.get_or_insert(fresh);
         if self.pending.is_none() && cursor.offset < segment.len {
             self.pending = Some(tokio::task::block_in_place(|| read_batch(&segment, cursor))?);
         }
         if let Some(batch) = &self.pending {
             cursor.offset = in_time(batch.store(db)).await?;
-            if cursor.offset == batch.end {
+            if cursor.offset == batch.end && batch.end <= cursor.counted {
+                for (workspace, lacking) in &batch.debits {
+                    tracing::error!(workspace = %workspace.0, lacking_cents = %lacking, "{BEHIND}; stored that again from the spool");
+                }
+            } else if cursor.offset == batch.end {
+                cursor.counted = batch.end;
                 batch.debits.iter().for_each(|(workspace, debit)| self.wallets.of(*workspace).note_stored(*debit));
                 for (&(agent, day), debit) in &batch.spending {
                     self.wallets.spending_of(agent).note_stored(day, *debit);
@@ -165,7 +195,7 @@ impl Writer {
             self.pending = None;
         }
         if is_sealed && cursor.offset >= segment.len {
-            self.spool.retire(segment.id, cursor.is_damaged)?;
+            tokio::task::block_in_place(|| self.spool.retire(segment.id, cursor.is_damaged))?;
         }
         Ok(is_sealed || cursor.offset < segment.len)
     }
@@ -177,19 +207,30 @@ impl Writer {
             FROM pg_snapshot_xmin(pg_current_snapshot()) horizon LEFT JOIN balances ON changed_by >= $1::text::xid8",
         );
         let balances: Vec<Balance> = in_time(query.bind(self.balances_seen).fetch_all(&mut *db)).await?;
+        let horizon = balances.first().map_or(self.balances_seen, |(horizon, ..)| *horizon);
+        let mut totals = HashMap::new();
+        if self.balances_seen == 0 {
+            // A row that is gone is a total of nothing.
+            totals.extend(self.wallets.workspaces().into_iter().map(|workspace| (workspace, (0, 0))));
+        }
+        let rows = balances
+            .into_iter()
+            .filter_map(|(_, workspace, credited, spent)| Some((WorkspaceId(workspace?), (credited?, spent?))));
+        totals.extend(rows);
         // An agent's spending changes only together with its workspace's balance.
-        if balances.iter().any(|(_, workspace, ..)| workspace.is_some()) {
+        if !totals.is_empty() {
             self.read_spending(db).await?;
         }
-        for (horizon, workspace, credited, spent) in balances {
-            self.balances_seen = horizon;
-            if let (Some(workspace), Some(credited), Some(spent)) = (workspace, credited, spent) {
-                // The debit first: the other way round, a call could spend credit that is already gone.
-                let wallet = self.wallets.of(WorkspaceId(workspace));
-                wallet.note_spent(Cents(spent));
-                wallet.note_credited(Cents(credited));
+        for (workspace, (credited, spent)) in totals {
+            // The debit first: the other way round, a call could spend credit that is already gone.
+            let wallet = self.wallets.of(workspace);
+            let lacking = wallet.note_spent(Cents(spent));
+            wallet.note_credited(Cents(credited));
+            if !lacking.is_zero() {
+                tracing::error!(workspace = %workspace.0, lacking_cents = %lacking, "{BEHIND}; this replica still counts it as spent");
             }
         }
+        self.balances_seen = horizon;
         Ok(())
     }
 
@@ -198,16 +239,23 @@ impl Writer {
             "SELECT agent_id, day, (spent_cents * 10000)::bigint FROM agent_spending
             WHERE changed_by >= $1::text::xid8 AND day > current_date - 33",
         );
-        let totals: Vec<(Uuid, NaiveDate, i64)> = in_time(query.bind(self.balances_seen).fetch_all(db)).await?;
-        for (agent, day, total) in totals {
-            self.wallets.spending_of(AgentId(agent)).note_total(day, Cents(total));
+        let rows: Vec<(Uuid, NaiveDate, i64)> = in_time(query.bind(self.balances_seen).fetch_all(db)).await?;
+        let mut totals = HashMap::new();
+        if self.balances_seen == 0 {
+            totals.extend(self.wallets.spending_days().into_iter().map(|key| (key, 0)));
+        }
+        totals.extend(rows.into_iter().map(|(agent, day, total)| ((AgentId(agent), day), total)));
+        for ((agent, day), total) in totals {
+            self.wallets.spending_of(agent).note_total(day, Cents(total));
         }
         Ok(())
     }
 }
 
 fn read_batch(segment: &Segment, cursor: &mut Cursor) -> io::Result<Batch> {
-    let left = segment.len - cursor.offset;
+    // Rows that are stored a second time go in batches of their own, because they are not counted again.
+    let end = if cursor.offset < cursor.counted { cursor.counted } else { segment.len };
+    let left = end - cursor.offset;
     let mut bytes = vec![0; left.min(BATCH_LEN) as usize];
     segment.file.read_exact_at(&mut bytes, cursor.offset)?;
     let decoded = decode_all(&bytes, left <= BATCH_LEN);

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::Workbench;
 use super::db::DbError;
 use crate::config::WorkspaceId;
-use crate::store::{Store, in_time, resources};
+use crate::store::{Store, deleted, in_time};
 
 const TICK: Duration = Duration::from_secs(1);
 const RETRY_SECONDS: i32 = 5;
@@ -40,7 +40,15 @@ impl Workbench {
                 }
             }
         };
-        tokio::join!(files, strays, databases);
+        let expired = async {
+            loop {
+                if let Err(error) = in_time(deleted::purge_expired(&store)).await {
+                    tracing::debug!(%error, "cannot erase what was deleted a week ago");
+                }
+                tokio::time::sleep(5 * TICK).await;
+            }
+        };
+        tokio::join!(files, strays, databases, expired, self.files.replicas.keep_registered(&store.pool));
     }
 
     /// Says whether one was due.
@@ -52,10 +60,12 @@ impl Workbench {
         );
         let claimed: Option<(Uuid, bool, DateTime<Utc>)> = in_time(claim.fetch_optional(&store.pool)).await?;
         let Some((id, has_memory, lease)) = claimed else { return Ok(false) };
-        let outcome = match in_time(resources::by_id(&store.pool, id)).await? {
-            None => self.databases.drop_all_of(WorkspaceId(id)).await.map(|()| true),
-            Some(_) if has_memory => self.memories.tend(WorkspaceId(id)).await,
-            Some(_) => Ok(true),
+        // A workspace that is deleted and can still be restored keeps its database.
+        let exists = sqlx::query_scalar("SELECT EXISTS (SELECT FROM all_resources WHERE id = $1)").bind(id);
+        let outcome = match in_time(exists.fetch_one(&store.pool)).await? {
+            false => self.databases.drop_all_of(WorkspaceId(id)).await.map(|()| true),
+            true if has_memory => self.memories.tend(WorkspaceId(id)).await,
+            true => Ok(true),
         };
         let is_done = outcome
             .inspect_err(|error| tracing::warn!(%error, workspace = %id, "cannot tend a database"))

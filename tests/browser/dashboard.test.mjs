@@ -134,6 +134,16 @@ describe('the dashboard', () => {
     assert.equal((await admin('GET', 'connections/shop')).cost_cents, 3);
   });
 
+  test('a deleted agent is restored with its key', async (t) => {
+    const { page, admin, agents } = await enter(t, 'undo', { agents: { bot: {} } });
+    await admin('DELETE', 'agents/bot');
+    await page.open('workspace/deleted');
+    await inspect(page, 'deleted');
+    await page.press('Restore');
+    await page.sees('Nothing to restore');
+    assert.equal((await callAs(agents[0], 'agnt_credits_balance')).isError, false);
+  });
+
   test('a held call appears by itself with its arguments, and runs when approved', async (t) => {
     const { api, shop } = await startApi(t);
     const bot = { tools: ['*'], always_ask: ['*_refunds'], approval_wait_seconds: 45 };
@@ -215,7 +225,7 @@ describe('the dashboard', () => {
   });
 
   const LISTS = ['', 'inbox', 'agents', 'connections', 'apis', 'sites', 'usage', 'usage/ledger', 'usage/audit', 'workspace', 'new/agent'].concat(
-    ['skills', 'lead-lists', 'webhooks', 'keys', 'settings'].map((tab) => `workspace/${tab}`),
+    ['skills', 'lead-lists', 'webhooks', 'keys', 'deleted', 'settings'].map((tab) => `workspace/${tab}`),
   );
   async function inspectAll(page, state, paths) {
     for (const path of paths) {
@@ -266,6 +276,7 @@ describe('the dashboard', () => {
     ]) {
       await page.open(path);
       for (const [selector, value] of Object.entries(typed)) await page[value.buffer ? 'setInputFiles' : 'fill'](selector, value);
+      if (path.endsWith('webhooks')) await page.getByLabel('agent.message').check();
       await page.press(button);
       if (path.endsWith('webhooks')) await page.press('Done');
       await page.locator('#flash .good').waitFor();

@@ -56,6 +56,20 @@ describe('form tools', () => {
     await hasTools(page, []);
   });
 
+  test('a form with password or card inputs is offered only if its tool allows that', async (t) => {
+    const inputs = { login: 'type="password"', pay: 'autocomplete="billing cc-number"', verify: 'name="cvv"', allowed: 'type="password"', plain: 'name="account"' };
+    const body = Object.entries(inputs).map(([id, input]) => `<form id="${id}"><input ${input} name="a"><button>Go</button></form>`);
+    const form_tools = Object.keys(inputs).map((name) => formTool(name, name === 'allowed' ? { allow_sensitive: true } : {}));
+    const { page, logs } = await rig.visit(t, { form_tools }, { body: body.join('') });
+    await hasTools(page, ['allowed', 'plain']);
+    await logs(/login is not registered: its form has password or card inputs; see allow_sensitive/);
+
+    // Neither showing a password nor adding one later gets round it.
+    await page.$eval('#login input', (input) => (input.type = 'text'));
+    await page.$eval('#plain', (form) => form.insertAdjacentHTML('beforeend', '<input type="password" name="b">'));
+    await hasTools(page, ['allowed']);
+  });
+
   test('a name can pass between a tool and a form tool', async (t) => {
     const { site, page, call } = await rig.visit(t, { tools: [tool('join')] }, { body: form('join', 'onsubmit="return false"') });
     await hasTools(page, ['join']);

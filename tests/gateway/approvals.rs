@@ -237,3 +237,34 @@ async fn no_new_name_frees_a_tool_from_approval() {
     assert_eq!(warnings, json!([format!("workspaces.acme.agents.bot: `{POST}` in `always_ask` matches no tool")]));
     assert_eq!(agent.call("connection_api_send", json!({"id": "1", "body": {}})).await.code(), "APPROVAL_REQUIRED");
 }
+
+#[tokio::test]
+async fn a_call_that_is_refused_before_anything_is_sent_keeps_its_approval() {
+    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let agent = deploy(&gateway, &upstream, json!({})).await;
+    decide(&gateway, &held(&agent, "1").await, "approve").await;
+    let unlistened = tokio::net::TcpSocket::new_v4().unwrap();
+    unlistened.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    for (config, code) in [
+        (with(source(&upstream.url), json!({"auth": {"type": "bearer"}})), "NOT_CONNECTED"),
+        (source("http://127.0.0.2:9"), "EGRESS_DENIED"),
+        (source(&format!("http://{}", unlistened.local_addr().unwrap())), "UPSTREAM_UNAVAILABLE"),
+    ] {
+        gateway.admin("PUT workspaces/acme/connections/api", config).await;
+        assert_eq!(agent.send("1").await.code(), code);
+    }
+    gateway.admin("PUT workspaces/acme/connections/api", source(&upstream.url)).await;
+    assert!(agent.send("1").await.is_success());
+    assert_eq!((agent.send("1").await.code(), upstream.count()), (json!("APPROVAL_REQUIRED"), 1));
+}
+
+#[tokio::test]
+async fn by_default_a_held_call_is_answered_before_one_that_waits_for_ten_seconds() {
+    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let patient = deploy(&gateway, &upstream, json!({"approval_wait_seconds": 10})).await;
+    let usual = gateway.agent("usual", json!({"tools": ["*"], "always_ask": [POST]})).await;
+    tokio::select! {
+        outcome = usual.send("1") => assert_eq!(outcome.code(), "APPROVAL_REQUIRED"),
+        _ = patient.send("1") => panic!("the default wait is longer"),
+    }
+}

@@ -74,7 +74,7 @@ async fn a_patch_keeps_the_rest_and_an_old_version_is_a_conflict() {
     let patch = async |version: &str, body| gateway.ask(&format!("PATCH {path}?if_version={version}"), body).await.0;
     let version = gateway.show(path).await["version"].take();
     let racing = futures_util::future::join_all(
-        (1..6).map(|n| patch(text(&version), json!({"cost_cents": null, "timeout_seconds": n}))),
+        (1..6).map(|n| patch(text(&version), json!({"cost_cents": 0, "timeout_seconds": n}))),
     )
     .await;
     assert_eq!([200, 409].map(|status| racing.iter().filter(|got| **got == status).count()), [1, 4]);

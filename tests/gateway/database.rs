@@ -198,10 +198,10 @@ async fn a_full_database_refuses_growth_and_can_be_emptied() {
 }
 
 #[tokio::test]
-async fn a_deleted_workspace_takes_its_database_and_roles_with_it() {
+async fn a_purged_workspace_takes_its_database_and_roles_with_it() {
     let gateway = Gateway::start().await;
     let name = gateway.dba(json!({})).await.value("SELECT current_database()").await;
-    gateway.admin("DELETE workspaces/acme", Value::Null).await;
+    gateway.admin("DELETE workspaces/acme?purge", Value::Null).await;
     let left = format!(
         "(SELECT datname FROM pg_database UNION SELECT rolname FROM pg_roles) names WHERE starts_with(datname, '{}')",
         text(&name)
@@ -251,6 +251,29 @@ async fn an_external_server_over_tls_says_which_grant_is_missing() {
     }
     assert_eq!(hasty.sql("SELECT pg_sleep(99)").await.code(), "TIMEOUT");
     assert!(hasty.call("agnt_memory_search", json!({"query": "x"})).await.text().contains("no pgvector"));
-    gateway.admin("DELETE workspaces/acme", Value::Null).await;
+    gateway.admin("DELETE workspaces/acme?purge", Value::Null).await;
     eventually("it is dropped", async || server.database.count("pg_roles WHERE rolname LIKE 'tg%'").await == 0).await;
+}
+
+#[tokio::test]
+async fn a_write_whose_filters_restrict_nothing_is_refused() {
+    let gateway = Gateway::start().await;
+    let agent = gateway.dba(json!({})).await;
+    agent
+        .migrate("CREATE TABLE t AS SELECT n AS id, 'a' AS name, '{}'::jsonb AS data FROM generate_series(1, 3) n")
+        .await
+        .json();
+    let filter = |column: &str, op: &str, value: Value| json!({"column": column, "op": op, "value": value});
+    for filter in
+        [filter("id", "not_in", json!([])), filter("name", "like", json!("%")), filter("data", "contains", json!({}))]
+    {
+        for (tool, more) in [("delete", json!({})), ("update", json!({"values": {"name": "b"}}))] {
+            let outcome = agent.db(tool, with(json!({"table": "t", "filters": [filter, filter]}), more)).await;
+            assert!(outcome.says("restrict nothing"), "{tool} {filter}");
+        }
+    }
+    let delete =
+        async |filters| agent.db("delete", json!({"table": "t", "filters": filters})).await.json()["row_count"].take();
+    assert_eq!(delete(json!([filter("id", "not_in", json!([])), filter("id", "eq", json!(1))])).await, 1);
+    assert_eq!(delete(json!([filter("id", "neq", Value::Null)])).await, 2);
 }

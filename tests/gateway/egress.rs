@@ -43,7 +43,9 @@ async fn every_outbound_path_takes_the_proxy_and_only_to_addresses_that_the_poli
     let auth = json!({"type": "oauth2", "flow": "client_credentials", "client_id": "a", "secret": "hush-hush", "token_url": format!("{url}/token")});
     let agent =
         gateway.connected(json!({"openapi": {"url": format!("{url}/spec")}, "base_url": url, "auth": auth})).await;
-    gateway.admin("PUT workspaces/acme/webhooks/ops", json!({"url": format!("{url}/hook")})).await;
+    gateway
+        .admin("PUT workspaces/acme/webhooks/ops", json!({"url": format!("{url}/hook"), "events": ["agent.message"]}))
+        .await;
     assert_eq!(agent.get("1").await.text(), "ok");
     agent.call("agnt_webhooks_send", json!({"endpoint": "ops", "text": "x"})).await.json();
     upstream.reaches(4).await;

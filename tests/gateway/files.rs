@@ -27,8 +27,12 @@ fn at(gateway: &Gateway, method: &str, name: &str) -> reqwest::RequestBuilder {
 
 /// Only the stored files have rows, and on disk only they have objects.
 async fn swept(gateway: &Gateway, stored: usize) {
-    let folders = || gateway.setup.folder.path().join("files").read_dir().into_iter().flatten();
-    let objects = || folders().flat_map(|folder| folder.unwrap().path().read_dir().unwrap()).count();
+    let folders = || {
+        gateway.setup.folder.path().join("files").read_dir().into_iter().flatten().map(|folder| folder.unwrap().path())
+    };
+    let objects = || {
+        folders().filter(|folder| !folder.ends_with("replicas")).flat_map(|folder| folder.read_dir().unwrap()).count()
+    };
     let expected = (stored, if std::env::var("TEST_FILES_URL").is_ok() { 0 } else { stored });
     eventually("the rest is deleted", async || (gateway.setup.database.count("files").await, objects()) == expected)
         .await;
@@ -113,7 +117,7 @@ async fn a_link_serves_one_version_and_never_as_a_page() {
     file(&agent, "upload", page).await.json();
     assert_eq!(get(&url).await.status(), 404);
     swept(&gateway, 1).await;
-    gateway.admin("DELETE workspaces/acme", Value::Null).await;
+    gateway.admin("DELETE workspaces/acme?purge", Value::Null).await;
     swept(&gateway, 0).await;
 }
 
@@ -150,4 +154,52 @@ async fn large_files_stream_both_ways_within_the_quota() {
     at(&gateway, "DELETE", "big/leads.csv").send().await.unwrap().error_for_status().unwrap();
     let racing = futures_util::future::join_all(["a", "b", "c"].map(put)).await;
     assert_eq!(racing.iter().filter(|outcome| matches!(outcome, Ok(200))).count(), 1);
+}
+
+async fn replace(agent: &Agent, name: &str) -> Outcome {
+    file(agent, "upload", json!({"name": name, "text": "new", "overwrite": true})).await
+}
+
+#[tokio::test]
+async fn by_default_an_agent_reads_all_and_replaces_only_its_own() {
+    let (gateway, agent) = deploy(1).await;
+    at(&gateway, "PUT", "policy.md").body("the admin's").send().await.unwrap().error_for_status().unwrap();
+    replace(&gateway.agent("other", json!({})).await, "other.md").await.json();
+    for name in ["policy.md", "/policy.md", "other.md"] {
+        assert!(replace(&agent, name).await.says("only your own"), "{name}");
+    }
+    assert_eq!(file(&agent, "read", json!({"name": "policy.md"})).await.json()["text"], "the admin's");
+    assert!(replace(&agent, "own.md").await.is_success() && replace(&agent, "own.md").await.is_success());
+}
+
+#[tokio::test]
+async fn patterns_say_what_an_agent_reads_and_writes() {
+    let (gateway, _) = deploy(1).await;
+    for name in ["in_box/a", "inxbox/a", "out/a", "secret"] {
+        at(&gateway, "PUT", name).body("old").send().await.unwrap().error_for_status().unwrap();
+    }
+    let agent = gateway.agent("narrow", json!({"files": {"read": ["in_box/", "out/*"], "write": ["out/*"]}})).await;
+    assert_eq!(
+        column(file(&agent, "list", json!({})).await.json()["items"].as_array().unwrap(), "name"),
+        json!(["in_box/a", "out/a"])
+    );
+    for tool in ["get", "read"] {
+        assert_eq!(file(&agent, tool, json!({"name": "secret"})).await.code(), "NOT_FOUND");
+    }
+    assert!(replace(&agent, "out/a").await.is_success() && replace(&agent, "in_box/b").await.says("may not write"));
+}
+
+#[tokio::test]
+async fn an_upload_is_refused_while_replicas_have_different_stores() {
+    let (first, agent) = deploy(1).await;
+    let stranger = Setup::on(&first.setup.database).start().await;
+    assert!(replace(&agent, "a").await.says("different file stores"));
+    assert_eq!(at(&stranger, "PUT", "a").body("x").send().await.unwrap().status(), 409);
+    drop(stranger);
+
+    let twin = Setup { folder: Setup::on(&first.setup.database).folder, ..first.setup.clone() };
+    std::os::unix::fs::symlink(first.setup.folder.path().join("files"), twin.folder.path().join("files")).unwrap();
+    let twin = twin.start().await;
+    replace(&agent, "a").await.json();
+    assert_eq!(file(&agent.at(&twin), "read", json!({"name": "a"})).await.json()["text"], "new");
 }

@@ -34,6 +34,8 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
         ("GET workspaces/{name}", "workspace", none()),
         ("PUT workspaces/{name}", "workspace", json!({})),
         ("DELETE workspaces/{name}", "workspace", none()),
+        ("POST workspaces/{name}/restore", "workspace", none()),
+        ("GET deleted", "", none()),
     ];
     let mut within = vec![
         ("GET mcp-servers/{name}/changes".to_owned(), "mcp-servers", none()),
@@ -43,6 +45,9 @@ fn routes() -> BTreeMap<String, (&'static str, Value)> {
         ("DELETE lead-lists/{name}/leads?key=theirs".into(), "lead-lists", none()),
         ("GET lead-lists/{name}/leads.csv".into(), "lead-lists", none()),
         ("POST lead-lists/{name}/leads.csv".into(), "lead-lists", json!("id")),
+        ("GET deleted".into(), "", none()),
+        ("POST agents/{name}/restore".into(), "deleted-agents", none()),
+        ("POST lead-lists/{name}/restore".into(), "deleted-lead-lists", none()),
         ("GET tools".into(), "", none()),
         ("GET agents/{name}/tools".into(), "agents", none()),
         ("POST agents/{name}/call".into(), "agents", json!({"name": "agnt_credits_balance"})),
@@ -170,10 +175,17 @@ async fn furnish(gateway: &Gateway, upstream: &Upstream) -> (BTreeMap<&'static s
         ("mcp-servers", json!({"url": upstream.url})),
         ("sites", json!({})),
         ("skills", skill()),
-        ("webhooks", json!({"url": upstream.url})),
+        ("webhooks", json!({"url": upstream.url, "events": ["agent.message"]})),
         ("lead-lists", json!({"key_field": "id", "tool": "connection_theirs_get"})),
     ] {
         ids.insert(section, put(&format!("/{section}/{MARK}"), body).await["id"].take());
+    }
+    for (section, path, body) in [
+        ("deleted-agents", "/agents/gone", json!({})),
+        ("deleted-lead-lists", "/lead-lists/gone", json!({"key_field": "id"})),
+    ] {
+        ids.insert(section, put(path, body).await["id"].take());
+        gateway.admin(&format!("DELETE workspaces/{MARK}{path}"), Value::Null).await;
     }
     let agent = Agent::from(
         &put("/agents/theirs", json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0, "workspace_db": {"enabled": true}, "memory_enabled": true})).await,

@@ -30,6 +30,36 @@ async fn sigterm_finishes_calls_in_flight_and_stores_their_rows() {
 }
 
 #[tokio::test]
+async fn sigterm_lets_running_sql_finish_on_every_worker() {
+    let gateway = Gateway::start().await;
+    let agent = gateway.dba(json!({})).await;
+    // Each worker opens a pooled connection, and the one call that is left may be using the other's.
+    futures_util::future::join_all((0..4).map(|_| agent.sql("SELECT pg_sleep(0.2)"))).await;
+    let calls = futures_util::future::join_all(
+        ["SELECT pg_sleep(2)", "SELECT pg_sleep(3)", "SELECT pg_sleep(4)"].map(|sql| agent.sql(sql)),
+    );
+    let stop = async {
+        gateway.has_in_flight(3).await;
+        kill(gateway.pid(), Signal::SIGTERM).unwrap();
+    };
+    let (outcomes, ()) = tokio::join!(calls, stop);
+    assert!(outcomes.iter().all(Outcome::is_success), "{outcomes:?}");
+}
+
+#[test]
+fn the_drain_outlasts_any_call_and_the_deployment_files_outlast_the_drain() {
+    let seconds_after = |text: &str, key: &str| -> u32 {
+        let rest = text.split_once(key).unwrap().1;
+        rest.split(|letter: char| !letter.is_ascii_digit()).find(|digits| !digits.is_empty()).unwrap().parse().unwrap()
+    };
+    let help = String::from_utf8(command().args(["serve", "--help"]).output().unwrap().stdout).unwrap();
+    assert_eq!(seconds_after(&help, "--drain-seconds"), 60);
+    let last_flush = 15;
+    assert!(seconds_after(include_str!("../../deploy/toolgate.service"), "TimeoutStopSec") > 60 + last_flush);
+    assert!(seconds_after(include_str!("../../deploy/compose.yaml"), "stop_grace_period") > 60 + last_flush);
+}
+
+#[tokio::test]
 async fn a_call_past_the_drains_deadline_is_cut_off_and_still_a_row() {
     let (gateway, upstream) =
         (Setup::new().await.flags(&["--drain-seconds", "0", "--max-calls", "1"]).start().await, Upstream::ok().await);

@@ -127,7 +127,12 @@ async fn of_the_config() {
     let api = |more| with(source("http://127.0.0.1:9"), more);
     let spec = |more| api(json!({"openapi": {"inline": with(json!({"openapi": "3.1.0"}), more)}}));
     holds("a slug", 63, async |len| put(&format!("agents/{}", x(len)), json!({})).await).await;
-    holds("patterns", 20_000, async |count| put("agents/a", json!({"exclude_tools": vec!["a"; count]})).await).await;
+    holds("patterns", 20_000, async |count| put("agents/a", json!({"exclude_tools": vec!["agnt_*"; count]})).await)
+        .await;
+    let idle = |count| json!({"always_ask": Value::from_iter((0..count).map(|n| format!("later_{n}_*")))});
+    holds("patterns that match nothing", 100, async |count| put("agents/a", idle(count)).await).await;
+    holds("file patterns", 1_000, async |count| put("agents/a", json!({"files": {"read": vec!["a"; count]}})).await)
+        .await;
     let secret = |len| api(json!({"auth": {"type": "bearer", "secret": x(len)}}));
     holds("a secret", 16 * KB, async |len| put("connections/a", secret(len)).await).await;
     let has_its_tool = async |count: usize| {
@@ -195,7 +200,7 @@ async fn of_built_in_tools() {
         while (calls--) await tools.call('agnt_skill_manifest', {});
         return 'x'.repeat(len) }";
     let dba = gateway
-        .dba(json!({"webhooks": {"ops": {"url": endpoint.url}}, "skills": {"s": {"description": "d", "source": code}}}))
+        .dba(json!({"webhooks": {"ops": {"url": endpoint.url, "events": ["agent.message"]}}, "skills": {"s": {"description": "d", "source": code}}}))
         .await;
     let agent =
         gateway.agent("a", json!({"memory_enabled": true, "code_execution": {"enabled": true, "skills": ["s"]}})).await;
@@ -360,8 +365,7 @@ async fn of_a_files_size() {
 #[tokio::test]
 async fn of_what_a_workspace_keeps() {
     let gateway = Gateway::start().await;
-    let children =
-        json!({"webhooks": {"ops": {"url": "http://127.0.0.2:9"}}, "lead_lists": {"people": {"key_field": "id"}}});
+    let children = json!({"webhooks": {"ops": {"url": "http://127.0.0.2:9", "events": ["agent.message"]}}, "lead_lists": {"people": {"key_field": "id"}}});
     let agent = gateway.dba(children).await;
     let fill = async |insert: &str, slug: &str, count: usize| {
         let sql =

@@ -92,7 +92,7 @@ async fn an_agent_keeps_finds_and_forgets_its_own_memories() {
     assert_eq!(contents(&agent, "recall", json!({})).await, json!(["Zoë lives in Bergen", "Zoë's order is late"]));
 
     memory(&other, "remember", json!({"content": "Mine"})).await.json();
-    gateway.admin("DELETE workspaces/acme/agents/bot", Value::Null).await;
+    gateway.admin("DELETE workspaces/acme/agents/bot?purge", Value::Null).await;
     let name = format!("/tg_{}?", text(&gateway.show("workspaces/acme").await["id"]).replace('-', ""));
     let inside = Database {
         url: gateway

@@ -125,7 +125,8 @@ async fn a_refresh_calls_as_the_agent_with_its_permissions_and_price() {
 async fn only_the_operator_sets_the_feature() {
     let (gateway, agent, _) = deploy().await;
     let key = gateway.admin("POST workspaces/acme/keys", json!({"scope": "workspace"})).await["key"].take();
-    let put = async |body| gateway.ask_as(text(&key), "POST apply", json!({"workspaces": { "acme": body }})).await.0;
+    let put =
+        async |body| gateway.ask_as(text(&key), "POST apply?reset", json!({"workspaces": { "acme": body }})).await.0;
     assert_eq!(
         [put(json!({"features": []})).await, put(json!({})).await, put(json!({"features": ["prospector"]})).await],
         [403, 200, 200]

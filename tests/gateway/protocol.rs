@@ -186,21 +186,3 @@ async fn each_agent_has_a_rate_limit_that_outlives_edits() {
     assert_eq!((other.status().await, gateway.usage("").await.len()), (200, 0));
     assert!(gateway.metrics().await.contains(r#"toolgate_http_requests_total{route="agent",status="429"} 1"#));
 }
-
-#[tokio::test]
-async fn a_hang_up_cancels_a_modern_call_and_not_a_legacy_one() {
-    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
-    let agent = gateway.connected(with(source(&upstream.url), json!({"cost_cents": 1}))).await;
-    gateway.top_up(2).await;
-    let params = json!({"name": "connection_api_get", "arguments": {"id": "held"}});
-    for (count, request) in [(1, agent.legacy("tools/call", params.clone())), (2, agent.modern("tools/call", params))] {
-        tokio::select! {
-            _ = request.send() => panic!("answered while held"),
-            () = upstream.reaches(count) => {}
-        }
-    }
-    eventually("the modern call is logged", async || gateway.usage("status=CANCELLED").await.len() == 1).await;
-    upstream.release();
-    eventually("the legacy call is logged", async || gateway.usage("status=success").await.len() == 1).await;
-    assert!(gateway.balance().await == "1" && agent.get("1").await.is_success());
-}

@@ -256,3 +256,104 @@ async fn a_new_prefix_frees_no_tool_from_approval() {
     let (status, answer) = gateway.ask(&format!("PUT {SERVER}"), moved).await;
     assert!(status == 409 && answer.to_string().contains("near_list_issues"), "{answer}");
 }
+
+/// A legacy server that gives each `initialize` a new session. It answers calls and pings as `reply` says.
+async fn legacy_server(
+    reply: impl Fn(&Value, &str) -> Option<Response> + Send + Sync + 'static,
+) -> (Gateway, Agent, Upstream) {
+    let upstream = Upstream::start(move |request| {
+        let message: Value = serde_json::from_slice(request.body()).unwrap_or_default();
+        match message["method"].as_str() {
+            Some("initialize") => {
+                let mut response = result(&message, json!({"protocolVersion": "2025-11-25", "capabilities": {}}));
+                response.headers_mut().insert("mcp-session-id", message["id"].to_string().parse().unwrap());
+                response
+            }
+            Some("tools/list") => result(&message, json!({"tools": [tool("act", "")]})),
+            Some("tools/call" | "ping") => reply(&message, request.headers()["mcp-session-id"].to_str().unwrap())
+                .unwrap_or_else(|| result(&message, json!({"content": [], "isError": false}))),
+            Some("server/discover") => answer(400, &[], ""),
+            _ => answer(202, &[], ""),
+        }
+    })
+    .await;
+    let gateway = Gateway::start().await;
+    gateway.admin("PUT workspaces/acme", json!({"mcp_servers": {"far": {"url": upstream.url}}})).await;
+    let agent = gateway.agent("bot", json!({"tools": ["*"]})).await;
+    (gateway, agent, upstream)
+}
+
+fn calls_seen(upstream: &Upstream) -> usize {
+    upstream.seen().iter().filter(|request| String::from_utf8_lossy(request.body()).contains("tools/call")).count()
+}
+
+#[tokio::test]
+async fn no_word_in_a_refusal_makes_a_call_run_again() {
+    let (_gateway, agent, upstream) = legacy_server(|message, _| {
+        (message["method"] == "tools/call").then(|| answer(400, &[], "session_id is required"))
+    })
+    .await;
+    assert_eq!((agent.call("far_act", json!({})).await.code(), calls_seen(&upstream)), (json!("UPSTREAM_ERROR"), 1));
+}
+
+#[tokio::test]
+async fn a_call_is_sent_again_when_its_session_is_gone() {
+    for status in [404, 400] {
+        let forgotten = std::sync::OnceLock::new();
+        let (_gateway, agent, upstream) = legacy_server(move |_, session| {
+            (forgotten.get_or_init(|| session.to_owned()) == session).then(|| answer(status, &[], "no"))
+        })
+        .await;
+        assert_eq!((agent.call("far_act", json!({})).await.is_success(), calls_seen(&upstream)), (true, 2), "{status}");
+    }
+}
+
+#[tokio::test]
+async fn a_skill_gets_every_content_block() {
+    let far = Far::start().await;
+    let (gateway, agent) = far.deploy(json!({})).await;
+    let image = json!({"type": "image", "mimeType": "image/png", "data": "AA=="});
+    let content = json!([{"type": "text", "text": r#"{"n":1}"#}, {"type": "text", "text": "two"}, image]);
+    far.script("tools/call", move |message| result(message, json!({ "content": content })));
+    let code = "export default (_, tools) => tools.call('far_list_issues')";
+    gateway.admin("PUT workspaces/acme/skills/all", json!({"description": "d", "source": code})).await;
+    gateway
+        .admin("PATCH workspaces/acme/agents/bot", json!({"code_execution": {"enabled": true, "skills": ["all"]}}))
+        .await;
+    assert_eq!(
+        agent.call("agnt_typescript_run_skill", json!({"skill": "all"})).await.json()["result"],
+        json!([{"n": 1}, "two", image])
+    );
+}
+
+#[tokio::test]
+async fn select_covers_every_place_in_a_remote_result() {
+    let far = Far::start().await;
+    let (_gateway, agent) = far.deploy(json!({"overrides": {"List-Issues": {"select": ["id"]}}})).await;
+    let body = r#"{"id":1,"ssn":"078"}"#;
+    let content = json!([{"type": "text", "text": body}, {"type": "text", "text": "ssn 078"}, {"type": "resource", "resource": {"uri": "a:b", "text": body}}]);
+    far.script("tools/call", move |message| {
+        result(message, json!({"content": content, "structuredContent": {"id": 1, "ssn": "078"}, "isError": false}))
+    });
+    let outcome = agent.call("far_list_issues", json!({})).await;
+    assert!(outcome.json() == json!({"id": 1}) && !outcome.0.to_string().contains("078"), "{outcome:?}");
+}
+
+#[tokio::test]
+async fn a_typo_in_a_guard_fails_the_write_or_still_guards_if_the_server_was_down() {
+    let (far, gateway) = (Far::start().await, Gateway::start().await);
+    let agent = json!({"tools": ["*"], "always_ask": ["far_list_isues"], "approval_wait_seconds": 0});
+    let workspace = json!({"mcp_servers": {"far": {"url": far.upstream.url}}, "agents": { "bot": agent }});
+    assert!(
+        gateway
+            .refusal(400, "PUT workspaces/acme", workspace.clone())
+            .await
+            .contains("the nearest is `far_list_issues`")
+    );
+
+    far.script("*", |_| answer(503, &[], ""));
+    let agent = Agent::from(&gateway.admin("PUT workspaces/acme", workspace).await["keys"][0]);
+    far.behave();
+    eventually("its tools are known", async || refresh(&gateway).await["tools"] == 1).await;
+    assert_eq!(agent.call("far_list_issues", json!({})).await.code(), "APPROVAL_REQUIRED");
+}

@@ -17,7 +17,10 @@ async fn two_replicas_send_each_webhook_once_and_raise_one_alert() {
     // A write answers once its replica serves it, and with it all that came before.
     for gateway in [&first, &second] {
         gateway
-            .admin("PUT workspaces/acme/webhooks/ops", json!({"url": endpoint.url, "events": ["credits.low"]}))
+            .admin(
+                "PUT workspaces/acme/webhooks/ops",
+                json!({"url": endpoint.url, "events": ["credits.low", "agent.message"]}),
+            )
             .await;
     }
     eventually("both know the balance", async || agent.at(&second).get("1").await.is_success()).await;

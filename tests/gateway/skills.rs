@@ -136,7 +136,9 @@ async fn a_skill_that_misbehaves_gets_a_clear_error() {
 #[tokio::test]
 async fn the_kernel_confines_a_skills_process() {
     let waits = "export default (_, tools) => tools.call('agnt_files_list')";
-    let (gateway, agent) = deploy(json!({"waits": skill(waits)}), json!({"always_ask": ["agnt_files_list"]})).await;
+    let (gateway, agent) =
+        deploy(json!({"waits": skill(waits)}), json!({"always_ask": ["agnt_files_list"], "approval_wait_seconds": 20}))
+            .await;
     let inspect = async {
         eventually("it waits", async || !gateway.items("approvals").await.is_empty()).await;
         let processes = std::fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
@@ -175,4 +177,16 @@ async fn a_skill_is_checked_when_it_is_saved() {
         assert!(status == 400 && text(&answer["error"]["message"]).contains(cause), "{cause}: {answer}");
     }
     assert_eq!(run(&agent, "job", json!({})).await.json()["result"], "good");
+}
+
+#[tokio::test]
+async fn a_page_has_one_shape_and_its_headers_can_be_read() {
+    let upstream = Upstream::start(|_| answer(200, &[("link", "</items/2>")], "[1]")).await;
+    let code = "export default async (_, tools) => [await tools.call('connection_api_get', {id: 1}), await tools.callAll('connection_api_get', {id: 1})]";
+    let (gateway, agent) = deploy(json!({"page": skill(code)}), json!({})).await;
+    gateway.admin("PUT workspaces/acme/connections/api", source(&upstream.url)).await;
+    assert_eq!(
+        run(&agent, "page", json!({})).await.json()["result"],
+        json!([[1], [[1], {"status": 200, "headers": {"link": "</items/2>"}}]])
+    );
 }

@@ -31,11 +31,12 @@ async fn an_operations_own_server_gets_credentials_only_if_allowed() {
     let (gateway, home, files) = (Gateway::start().await, Upstream::ok().await, Upstream::ok().await);
     let operation = json!({"operationId": "get", "servers": [{"url": files.url}]});
     let spec = json!({"openapi": "3.0.0", "servers": [{"url": home.url}], "paths": {"/{id}": {"get": operation}}});
-    let config = json!({"openapi": {"inline": spec}, "auth": {"type": "bearer", "secret": "key"}});
+    let config =
+        json!({"openapi": {"inline": spec}, "auth": {"type": "bearer", "secret": "key"}, "allowed_hosts": [home.url]});
     let agent = gateway.connected(config.clone()).await;
     assert!(gateway.admin(PUT, config.clone()).await["warnings"][0].as_str().unwrap().contains("allowed_hosts"));
     assert!(agent.get("1").await.is_success() && !files.last().headers().contains_key("authorization"));
-    gateway.admin(PUT, with(config, json!({"allowed_hosts": [files.url]}))).await;
+    gateway.admin(PUT, with(config, json!({"allowed_hosts": [home.url, files.url]}))).await;
     assert!(agent.get("1").await.is_success() && files.last().headers().contains_key("authorization"));
 }
 
@@ -91,4 +92,22 @@ async fn an_override_sets_a_tools_price_and_selects_its_fields() {
         r#"{"data": [{"id": 1, "noise": 2}], "more": 3}"#
     );
     assert_eq!(gateway.balance().await, "4");
+}
+
+#[tokio::test]
+async fn a_credential_goes_over_http_only_to_a_url_that_the_user_wrote() {
+    let (gateway, plain) = (Gateway::start().await, Upstream::ok().await);
+    let config = |servers: Value| {
+        let mut config = json!({"openapi": source("")["openapi"], "auth": {"type": "bearer", "secret": "key"}});
+        config["openapi"]["inline"]["servers"] = servers;
+        config
+    };
+    let secure = raw(async |stream| drop(stream)).await;
+    let agent = gateway.connected(config(json!([{"url": plain.url}, {"url": format!("https://{secure}")}]))).await;
+    assert_eq!((agent.get("1").await.code(), plain.count()), (json!("UPSTREAM_UNAVAILABLE"), 0));
+
+    let only_plain = config(json!([{"url": plain.url}]));
+    assert!(gateway.refusal(400, PUT, only_plain.clone()).await.contains("unencrypted"));
+    gateway.admin(PUT, with(only_plain, json!({"base_url": plain.url}))).await;
+    assert!(agent.get("1").await.is_success() && plain.last().headers()["authorization"] == "Bearer key");
 }

@@ -137,7 +137,7 @@ async fn a_dead_slow_or_endless_upstream_costs_one_call() {
 }
 
 #[tokio::test]
-async fn a_call_that_may_have_acted_is_repeated_only_if_idempotent() {
+async fn a_call_that_may_have_acted_is_repeated_only_if_it_is_a_read() {
     let count = Arc::new(AtomicUsize::new(0));
     let seen = Arc::clone(&count);
     let address = raw(move |mut stream| {

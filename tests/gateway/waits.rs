@@ -37,7 +37,8 @@ async fn answers_once(body: Value) -> (String, impl Future<Output = String>) {
 
 /// On a gateway of its own whose tables are locked: a built-in tool's statement, and then a drain and its last flush.
 async fn behind_a_lock() {
-    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let (gateway, upstream) =
+        (Setup::new().await.flags(&["--drain-seconds", "20"]).start().await, Upstream::ok().await);
     let agent = gateway.connected(source(&upstream.url)).await;
     let mut holder = gateway.setup.database.connect().await;
     holder.execute("BEGIN; LOCK files, usage_logs").await.unwrap();

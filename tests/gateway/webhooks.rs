@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::support::*;
 
 async fn endpoint(gateway: &Gateway, slug: &str, config: Value) -> Value {
-    gateway.admin(&format!("PUT workspaces/acme/webhooks/{slug}"), config).await
+    gateway
+        .admin(&format!("PUT workspaces/acme/webhooks/{slug}"), with(json!({"events": ["agent.message"]}), config))
+        .await
 }
 
 async fn send(agent: &Agent, endpoint: &str, text: &str) -> Outcome {
@@ -28,7 +30,7 @@ async fn an_endpoint_gets_each_event_that_it_subscribes_to_once() {
         "budget.spent",
         "credits.low",
     ];
-    endpoint(&gateway, "all", json!({"url": receiver.url, "events": events})).await;
+    endpoint(&gateway, "all", json!({"url": receiver.url, "events": events, "include_arguments": true})).await;
     endpoint(&gateway, "few", json!({"url": upstream.url, "events": ["tools.changed"]})).await;
     let config =
         json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0, "budget": {"cents_per_day": 25}});
@@ -53,7 +55,7 @@ async fn an_endpoint_gets_each_event_that_it_subscribes_to_once() {
     let bodies = bodies(&receiver);
     let [approval, .., budget, credits] =
         events.map(|event| &bodies.iter().find(|body| body["type"] == event).unwrap()["data"]);
-    assert_eq!(*approval, gateway.items("approvals").await[0]);
+    assert_eq!(*approval, with(gateway.items("approvals").await.remove(0), json!({"url": approval["url"]})));
     assert_eq!(json!([budget["agent"], budget["spent_cents"], credits["balance_cents"]]), json!(["careful", 20, 95]));
 }
 
@@ -133,5 +135,37 @@ async fn only_named_and_allowed_endpoints_are_reached_and_their_urls_stay_secret
         json!({"url": {"env": "HOME"}}),
     ] {
         assert_eq!(gateway.ask("PUT workspaces/acme/webhooks/gone", bad).await.0, 400);
+    }
+}
+
+#[tokio::test]
+async fn an_agent_can_name_only_an_endpoint_that_takes_its_messages() {
+    let (gateway, receiver) = (Gateway::start().await, Upstream::ok().await);
+    let agent = gateway.connected(source(&receiver.url)).await;
+    let operators = endpoint(&gateway, "ops", json!({"url": receiver.url, "events": ["approval.pending"]})).await;
+    for name in ["ops", text(&operators["id"])] {
+        assert_eq!(send(&agent, name, "bot wants to call").await.code(), "NOT_FOUND");
+    }
+    assert!(gateway.items("webhooks/ops/deliveries").await.is_empty());
+}
+
+#[tokio::test]
+async fn an_approvals_notice_has_a_link_and_no_arguments() {
+    let (gateway, receiver) = (Gateway::start().await, Upstream::ok().await);
+    gateway.connected(source(&receiver.url)).await;
+    let agent =
+        gateway.agent("careful", json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0})).await;
+    for format in ["json", "slack"] {
+        endpoint(&gateway, format, json!({"url": receiver.url, "events": ["approval.pending"], "format": format}))
+            .await;
+    }
+    let id = agent.send("a private id").await.error()["approval_id"].take();
+    receiver.reaches(2).await;
+    for body in bodies(&receiver).iter().map(Value::to_string) {
+        assert!(!body.contains("private") && body.contains("connection_api_post"), "{body}");
+        assert!(
+            body.contains(&format!("{}/dashboard/inbox?workspace=acme", gateway.url)) && body.contains(text(&id)),
+            "{body}"
+        );
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde::Serialize;
 use uuid::Uuid;
 
+use super::merge::{Merged, NewBaseline};
 use super::prepare::Prepared;
 use super::report::{Change, Loss, MintedKey, Report, ToolChanges};
 use super::{Options, rules};
@@ -19,19 +20,21 @@ use crate::families::api::StoredSource;
 use crate::families::remote::{self, StoredServer};
 use crate::http::ApiError;
 use crate::snapshot::SiteState;
-use crate::store::Edit;
 use crate::store::keys::{self, NewKey};
 use crate::store::resources::{self, Collection, Kind, Resource};
+use crate::store::{Edit, baselines};
 use crate::workspace::leads::Leads;
 
 pub(super) struct Commit<'a> {
     pub admin: &'a Admin,
     pub edit: Edit,
     prepared: &'a mut Prepared,
+    merged: &'a Merged,
     options: Options,
     pub report: Report,
     pub conflicts: Vec<Problem>,
-    /// A source was edited after it was prepared.
+    workspace_ids: HashMap<Slug, Uuid>,
+    /// A resource was edited after it was merged or prepared.
     is_overtaken: bool,
     /// Workspaces in which a changed agent has memory.
     remembering: BTreeSet<Uuid>,
@@ -51,6 +54,7 @@ impl Admin {
         caller: &Caller,
         config: &Config,
         prepared: &mut Prepared,
+        merged: &Merged,
         options: Options,
     ) -> Result<Option<(Report, Option<i64>)>, ApiError> {
         let report =
@@ -60,9 +64,11 @@ impl Admin {
             admin: self,
             edit,
             prepared,
+            merged,
             options,
             report,
-            conflicts: Vec::new(),
+            conflicts: merged.conflicts.clone(),
+            workspace_ids: HashMap::new(),
             is_overtaken: false,
             remembering: BTreeSet::new(),
         };
@@ -87,6 +93,7 @@ impl Admin {
         commit.check_prefixes(&data_apis, SourceKind::DataApi, &config.data_apis);
 
         commit.check_holds().await?;
+        commit.save_baselines().await?;
 
         let Commit { mut edit, prepared, mut report, conflicts, is_overtaken, remembering, .. } = commit;
         if !prepared.problems.is_empty() {
@@ -94,7 +101,7 @@ impl Admin {
                 std::mem::take(&mut prepared.problems).into_iter().chain(conflicts).collect(),
             ));
         }
-        if !conflicts.is_empty() {
+        if !conflicts.is_empty() && !is_overtaken {
             return Err(ApiError::conflicts(conflicts));
         }
         Ok(match (is_overtaken, options.dry_run) {
@@ -143,6 +150,11 @@ impl Commit<'_> {
             false => collection.named(self.edit.db(), &Vec::from_iter(named.keys().map(Slug::as_str))).await?,
         };
         let rows: HashMap<_, _> = rows.into_iter().map(|row| (row.slug.clone(), row)).collect();
+        let path = format!("{parent}{}", collection.kind.section());
+        self.is_overtaken |= named.keys().any(|slug| {
+            let merged_with = self.merged.revisions.get(&format!("{path}.{slug}"));
+            merged_with.is_some_and(|revision| *revision != rows.get(slug.as_str()).map(|row| row.revision))
+        });
         if let Some((_, expected)) = self.options.expected.filter(|(kind, _)| *kind == collection.kind) {
             for slug in named.keys().filter(|slug| rows.get(slug.as_str()).map(Resource::version) != expected) {
                 let message = if expected.is_some() {
@@ -150,10 +162,22 @@ impl Commit<'_> {
                 } else {
                     "that name is taken"
                 };
-                self.conflicts.push(Problem::new(format!("{parent}{}.{slug}", collection.kind.section()), message));
+                self.conflicts.push(Problem::new(format!("{path}.{slug}"), message));
             }
         }
-        Ok(Section { collection, path: format!("{parent}{}", collection.kind.section()), rows })
+        Ok(Section { collection, path, rows })
+    }
+
+    async fn save_baselines(&mut self) -> sqlx::Result<()> {
+        let rows = self.merged.baselines.iter().filter_map(|NewBaseline { workspace, kind, slug, baseline }| {
+            let workspace = match workspace {
+                Some(workspace) => Some(*self.workspace_ids.get(workspace)?),
+                None => None,
+            };
+            Some((baselines::id_of(workspace, *kind, slug.as_str()), workspace, baseline))
+        });
+        baselines::put(self.edit.db(), &self.admin.store().cipher, &Vec::from_iter(rows)).await?;
+        baselines::forget(self.edit.db(), &self.merged.obsolete).await
     }
 
     async fn workspace(
@@ -197,6 +221,7 @@ impl Commit<'_> {
                 id
             }
         };
+        self.workspace_ids.insert(slug.clone(), id);
         let prune = self.options.prune;
 
         let connections =
@@ -287,7 +312,7 @@ impl Commit<'_> {
             Some(old) => Resource { body, ..old },
             None => section.collection.new_row(Uuid::new_v4(), slug.as_str(), body, new_state()),
         };
-        self.report.changes.push(Change { action, path: format!("{}.{slug}", section.path), tools: None });
+        self.report.changes.push(Change::new(action, format!("{}.{slug}", section.path), None));
         Ok((row.id, Some(row)))
     }
 
@@ -310,11 +335,11 @@ impl Commit<'_> {
             if is_changed {
                 let mut tools = std::mem::take(&mut draft.tools);
                 self.find_losses(section.collection, slug.as_str(), &mut tools).await?;
-                self.report.changes.push(Change {
-                    action: if old.is_some() { "update" } else { "create" },
+                self.report.changes.push(Change::new(
+                    if old.is_some() { "update" } else { "create" },
                     path,
-                    tools: Some(tools),
-                });
+                    Some(tools),
+                ));
             }
         }
         Ok(())
@@ -408,9 +433,15 @@ impl Commit<'_> {
             if let Some(tools) = &mut tools {
                 self.find_losses(section.collection, &slug, tools).await?;
             }
-            self.report.changes.push(Change { action: "delete", path: format!("{}.{slug}", section.path), tools });
-            doomed.push(row.id);
+            if row.kind.is_restorable() {
+                self.report.pruned.push((self.report.changes.len(), section.collection, row.id));
+            }
+            self.report.changes.push(Change::new("delete", format!("{}.{slug}", section.path), tools));
+            doomed.push(row);
         }
-        Ok(self.edit.delete(&doomed).await?)
+        match self.options.purge {
+            true => Ok(self.edit.purge(&Vec::from_iter(doomed.iter().map(|row| row.id))).await?),
+            false => Ok(self.edit.delete(&doomed).await?),
+        }
     }
 }

@@ -9,7 +9,7 @@ use super::report::ToolChanges;
 use crate::config::{Digest, Secrets};
 use crate::families::api::StoredSource;
 use crate::families::remote::{self, Accepted, StoredServer};
-use crate::openapi::{Catalog, Skipped};
+use crate::openapi::{Catalog, Misfit, Skipped};
 use crate::store::resources::{Collection, Resource};
 use crate::store::{Cipher, Edit};
 
@@ -85,7 +85,7 @@ impl Draft {
         let old_catalog = old.zip(old_accepted).map(|(old, accepted)| remote::Catalog::compile(old, accepted));
         let tools = ToolChanges::between(old_catalog.iter().flat_map(remote::Catalog::listing), catalog.listing());
         stored.state.tools = catalog.listing().count();
-        stored.state.warnings = skip_warnings(&catalog.skipped).chain(catalog.warnings).collect();
+        stored.state.warnings = skip_warnings(&catalog.skipped).chain(Misfit::warnings(&catalog.misfits)).collect();
         stored.state.names = catalog.pins;
         let row = Row {
             body: json!(stored.config).to_string(),

@@ -1,23 +1,28 @@
 //! Applies a config, whole or not at all.
 //!
-//! `prepare` does all that is slow, such as fetching and compiling specs, and holds no lock. `commit` then compares
+//! A file is first merged with what people have changed since the last one. `prepare` does all that is slow, such as fetching and compiling specs, and holds no lock. `commit` then compares
 //! and writes in one short transaction.
 
 mod commit;
 mod draft;
+mod guards;
 mod holds;
+mod merge;
 mod prepare;
 mod report;
 mod rules;
 mod webhooks;
+
+use std::borrow::Cow;
 
 use futures_util::StreamExt;
 use serde_json::Value;
 
 pub use commit::check_disabled;
 pub(super) use draft::{Draft, Earlier};
+use merge::Merged;
 pub use prepare::check_offline;
-pub use report::{Report, ToolChanges};
+pub use report::{Kept, Report, ToolChanges};
 
 use super::servers::MAX_FETCHES;
 use super::{Admin, Caller, Query};
@@ -25,7 +30,7 @@ use crate::config::{AgentId, Config, Problem, Reader};
 use crate::http::ApiError;
 use crate::store::resources::Kind;
 
-/// How often to prepare again when someone else edits the same source meanwhile.
+/// How often to prepare again when someone else edits the same resource meanwhile.
 pub(super) const ATTEMPTS: usize = 5;
 
 #[derive(Debug, Default, Clone, Copy)]
@@ -33,7 +38,15 @@ pub struct Options {
     pub dry_run: bool,
     /// Deletes what the config does not name: the children of its workspaces, and data APIs. Never a workspace.
     pub prune: bool,
+    /// Erases what is pruned, so that it cannot be restored.
+    pub purge: bool,
     pub spare_data_apis: bool,
+    /// It is a file that is applied, and not a person's edit.
+    pub is_file: bool,
+    /// The file wins where it and a person have changed the same thing.
+    pub force: bool,
+    /// The file wins everywhere.
+    pub reset: bool,
     /// Fetches specs and remote servers' tools again, rather than use the stored ones.
     pub refresh: bool,
     /// The version that the one resource of this kind must have, or with `None` that there must be none yet.
@@ -45,7 +58,10 @@ impl Options {
         Ok(Self {
             dry_run: query.flag("dry_run")?,
             prune: query.flag("prune")?,
+            purge: query.flag("purge")?,
             refresh: query.flag("refresh")?,
+            force: query.flag("force")?,
+            reset: query.flag("reset")?,
             ..Self::default()
         })
     }
@@ -54,7 +70,7 @@ impl Options {
 impl Admin {
     pub async fn apply_document(&self, caller: &Caller, document: Value, options: Options) -> Result<Report, ApiError> {
         let (config, problems) = tokio::task::block_in_place(move || Reader::read::<Config>(&document, ""));
-        self.apply(caller, config.unwrap_or_default(), problems, options).await
+        self.apply(caller, config.unwrap_or_default(), problems, Options { is_file: true, ..options }).await
     }
 
     /// `problems` are those found in reading `config`. They are reported together with all that is found here.
@@ -75,20 +91,31 @@ impl Admin {
         }
         let options = Options { spare_data_apis: options.spare_data_apis || !caller.is_operator(), ..options };
         for _ in 0..ATTEMPTS {
+            let mut config = Cow::Borrowed(&config);
+            let mut merged = Merged::default();
+            if options.is_file && problems.is_empty() {
+                merged = self.merge(caller, config.to_mut(), options).await?;
+            }
             let mut prepared = self.prepare(&config, options).await?;
             prepared.problems.splice(0..0, problems.iter().cloned());
-            let Some((mut report, revision)) = self.commit(caller, &config, &mut prepared, options).await? else {
+            let Some((mut report, revision)) = self.commit(caller, &config, &mut prepared, &merged, options).await?
+            else {
                 continue;
             };
+            report.kept = merged.kept;
             if let Some(revision) = revision {
                 // `prepared` keeps its catalogs alive until the reloader has taken them over.
                 self.served(revision).await?;
                 self.fetch_servers(&mut report).await?;
                 self.warn_of_picks(&config, &mut report);
+            } else {
+                for (change, collection, id) in std::mem::take(&mut report.pruned) {
+                    report.changes[change].data = self.data_of(collection, id).await?;
+                }
             }
             return Ok(report);
         }
-        Err(ApiError::conflict("others keep editing the same sources; try again"))
+        Err(ApiError::conflict("others keep editing the same resources; try again"))
     }
 
     async fn fetch_servers(&self, report: &mut Report) -> Result<(), ApiError> {

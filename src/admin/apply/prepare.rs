@@ -9,16 +9,15 @@ use uuid::Uuid;
 use super::draft::{Draft, Earlier, skip_warnings};
 use super::{Options, rules};
 use crate::admin::Admin;
-use crate::config::{Config, Digest, McpServer, Problem, Slug, Source, SourceKind, Spec};
+use crate::config::{Config, Digest, GuardCheck, McpServer, Problem, Slug, Source, SourceKind, Spec};
 use crate::families::BuiltIn;
-use crate::families::api::{Blueprint, Catalogs, SourceState, SpecOrigin, StoredSource};
+use crate::families::api::{Blueprint, Catalogs, SourceState, SpecOrigin, StoredSource, is_among};
 use crate::families::remote::{Accepted, StoredServer};
 use crate::http::ApiError;
 use crate::json::{decode_text, member_path};
-use crate::openapi::{Catalog, MAX_SPEC_LEN, SpecError};
+use crate::openapi::{Catalog, MAX_SPEC_LEN, Misfit, SpecError};
 use crate::sites;
 use crate::store::resources::{self, Collection, Kind, Resource};
-use crate::tool::Picks;
 use crate::workspace::skills;
 
 const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(60);
@@ -27,8 +26,25 @@ const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(60);
 pub struct Prepared {
     /// By path.
     pub(super) sources: HashMap<String, Draft>,
+    /// By path. One that has a mistake is left out, so that it is never sent a request.
+    pub(super) servers: HashMap<String, PreparedServer>,
     pub problems: Vec<Problem>,
     pub warnings: Vec<String>,
+    /// Offline there is no telling what a write adds from what was stored before its tool went away.
+    is_offline: bool,
+}
+
+/// An MCP server as a write leaves it.
+pub(super) struct PreparedServer {
+    pub stored: StoredServer,
+    pub before: Option<McpServer>,
+}
+
+impl PreparedServer {
+    pub fn adds_overrides(&self) -> bool {
+        let is_stored = |key| self.before.as_ref().is_some_and(|before| before.source.overrides.contains_key(key));
+        !self.stored.config.source.overrides.keys().all(is_stored)
+    }
 }
 
 /// Each source of a config, with its workspace if it has one.
@@ -131,6 +147,7 @@ impl Admin {
             };
             prepared.add_source(&self.parts.catalogs, &named, document, earlier, old_catalog.as_deref()).await;
         }
+        self.check_guards(config, &mut prepared, options).await?;
         Ok(prepared)
     }
 }
@@ -194,10 +211,14 @@ impl Prepared {
             &named.path,
             old.map(|old| misdirected(kept, &old.state.hosts, &blueprint.hosts)).unwrap_or_default(),
         );
+        self.report(&named.path, Vec::from_iter(blueprint.hazard));
+        if !self.is_offline {
+            self.report(&named.path, Misfit::added(&catalog.misfits, old.map(|old| &old.source.overrides)));
+        }
         (stored.state.names, stored.state.hosts) = (catalog.pins.clone(), blueprint.hosts);
 
         let warnings =
-            skip_warnings(&catalog.skipped).chain(catalog.warnings.iter().cloned()).chain(blueprint.warnings);
+            skip_warnings(&catalog.skipped).chain(Misfit::warnings(&catalog.misfits)).chain(blueprint.warnings);
         self.warnings.extend(warnings.map(|warning| format!("{}: {warning}", named.path)));
         self.sources
             .insert(named.path.clone(), Draft::of_source(earlier.as_ref(), old_catalog, &stored, catalog, document));
@@ -239,12 +260,16 @@ impl Prepared {
         let draft = tokio::task::block_in_place(|| Draft::of_server(earlier, accepted, &mut stored, accepted));
         let warnings = stored.state.warnings.iter().map(String::as_str).chain(shortfall.ok().flatten());
         self.warnings.extend(warnings.map(|warning| format!("{path}: {warning}")));
+        if problems.is_empty() {
+            let before = earlier.map(|earlier| earlier.stored.config.clone());
+            self.servers.insert(path.clone(), PreparedServer { stored, before });
+        }
         self.report(&path, problems);
         self.sources.insert(path, draft);
     }
 
     /// The problems' paths are relative to `path`.
-    fn report(&mut self, path: &str, problems: Vec<Problem>) {
+    pub(super) fn report(&mut self, path: &str, problems: Vec<Problem>) {
         self.problems
             .extend(problems.into_iter().map(|problem| Problem { path: member_path(path, &problem.path), ..problem }));
     }
@@ -252,7 +277,7 @@ impl Prepared {
 
 /// A secret that a write leaves out is kept only while it goes to the same hosts.
 fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec<Problem> {
-    let Some(host) = hosts.iter().find(|host| !old_hosts.contains(host)) else { return Vec::new() };
+    let Some(host) = hosts.iter().find(|host| !is_among(host, old_hosts)) else { return Vec::new() };
     kept.into_iter()
         .map(|path| Problem::new(path, format!("give the secret again: it would now be sent to {host}")))
         .collect()
@@ -261,6 +286,7 @@ fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec
 /// All that can be checked with no server and no network.
 pub async fn check_offline(config: &Config) -> Prepared {
     let (catalogs, mut prepared) = (Catalogs::default(), Prepared::with_scripts_checked(config).await);
+    prepared.is_offline = true;
     for named in sources(config) {
         match &named.source.openapi {
             Some(Spec::Inline(text) | Spec::Text(text)) => {
@@ -301,16 +327,18 @@ pub async fn check_offline(config: &Config) -> Prepared {
         // Picks can be judged only where every source's tools are known.
         let catalogs = paths.map(|path| prepared.sources.get(&path)?.catalog.as_ref()).collect::<Option<Vec<_>>>();
         let Some(catalogs) = catalogs.filter(|_| workspace.mcp_servers.is_empty()) else { continue };
+        let names = catalogs.iter().flat_map(|catalog| &catalog.operations).map(|operation| &*operation.name);
+        let mut guards = GuardCheck::new(names.clone(), built_in.all().flat_map(|family| family.names()));
         for (slug, agent) in &workspace.agents {
-            let names = catalogs.iter().flat_map(|catalog| &catalog.operations).map(|operation| &*operation.name);
-            let own = Picks::names(agent, &[], &built_in.of(agent, &workspace.settings.clone().unwrap_or_default()));
-            let picked: HashSet<_> =
-                names.filter(|name| agent.picks(name)).chain(own.iter().map(|name| &**name)).collect();
-            prepared.warnings.extend(rules::pick_warnings(
-                &format!("workspaces.{owner}.agents.{slug}"),
-                agent,
-                &picked,
-            ));
+            let path = format!("workspaces.{owner}.agents.{slug}");
+            let own = built_in.names_of(agent, &workspace.settings.clone().unwrap_or_default());
+            let misspelt = guards.problems(&path, agent, None, &own);
+            prepared.warnings.extend(
+                misspelt.iter().map(|problem| format!("{problem}. `apply` refuses this unless it is already stored")),
+            );
+            let own = own.into_iter().filter(|name| !agent.excludes(name));
+            let picked: HashSet<_> = names.clone().filter(|name| agent.picks(name)).chain(own).collect();
+            prepared.warnings.extend(rules::pick_warnings(&path, agent, &picked));
         }
     }
     prepared

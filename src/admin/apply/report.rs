@@ -1,15 +1,20 @@
 //! What an apply changed, or would change.
 
 use std::collections::HashMap;
+use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
+
+use crate::store::resources::Collection;
 
 #[derive(Default, Serialize)]
 pub struct Report {
     pub dry_run: bool,
     pub changes: Vec<Change>,
+    /// Where what is stored differs from the file, because a person has changed it.
+    pub kept: Vec<Kept>,
     pub keys: Vec<MintedKey>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<MintedSecret>,
@@ -20,6 +25,9 @@ pub struct Report {
     /// The same for the remote servers whose tools are to be fetched.
     #[serde(skip)]
     pub(super) servers: Vec<(String, Uuid)>,
+    /// What is pruned and holds data, each after its place in `changes`.
+    #[serde(skip)]
+    pub(super) pruned: Vec<(usize, Collection, Uuid)>,
 }
 
 impl Report {
@@ -36,7 +44,7 @@ impl Report {
                 tools.removed.extend(fetched.removed);
             }
             None if fetched.names().next().is_none() => {}
-            None => self.changes.push(Change { action: "update", path, tools: Some(fetched) }),
+            None => self.changes.push(Change::new("update", path, Some(fetched))),
         }
     }
 }
@@ -48,6 +56,31 @@ pub struct Change {
     pub path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tools: Option<ToolChanges>,
+    /// In a dry run, the data that would be deleted with it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data: Option<Value>,
+}
+
+impl Change {
+    pub(super) fn new(action: &'static str, path: String, tools: Option<ToolChanges>) -> Self {
+        Self { action, path, tools, data: None }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Kept {
+    pub path: String,
+    /// The change is that the resource was deleted.
+    pub deleted: bool,
+    pub lifts_guard: bool,
+}
+
+impl fmt::Display for Kept {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let change = if self.deleted { "deleted" } else { "changed" };
+        let warning = if self.lifts_guard { "; this lifts a guard" } else { "" };
+        write!(f, "kept {} ({change} outside the file{warning})", self.path)
+    }
 }
 
 #[derive(Serialize)]

@@ -38,7 +38,7 @@ impl Commit<'_> {
         if old.as_ref().is_some_and(|old| old.body == body) && secrets == kept {
             return Ok(None);
         }
-        self.report.changes.push(Change { action: if old.is_some() { "update" } else { "create" }, path, tools: None });
+        self.report.changes.push(Change::new(if old.is_some() { "update" } else { "create" }, path, None));
         let url = secrets.url.as_ref().and_then(|url| url::Url::parse(url.expose()).ok());
         let (id, state) =
             (old.map_or_else(Uuid::new_v4, |old| old.id), json!({"host": url.as_ref().map(url::Url::authority)}));

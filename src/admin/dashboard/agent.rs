@@ -34,8 +34,7 @@ pub fn framed(visit: &Visit<'_>, agent: &Value, tab: &str, body: Markup) -> Page
         text(&agent["slug"]),
         [("", "Activity"), ("/settings", "Tools and settings"), ("/try", "Try a tool"), ("/connect", "Connect")],
     );
-    let consequence =
-        "Its keys stop working at once, and its memories and all that it has waiting are deleted. Its usage is kept.";
+    let consequence = "Its keys stop working at once. For seven days it can be restored with its memories, under Workspace. Its usage is kept.";
     let body = html! { (tabs(&format!("/dashboard/agents/{name}"), &views, tab)) (body) };
     Page::new("agents", name, body).actions(form::delete(
         "Delete",

@@ -12,6 +12,12 @@ use super::{Visit, agent};
 use crate::config::{self, NamePattern};
 use crate::http::ApiError;
 
+/// They are JSON, because an empty list and an empty field mean different things.
+const FILES: [(&str, &str, &str); 2] = [
+    ("files.read", "Files that it may read", r#"A list such as ["reports/*"]. Leave empty for all."#),
+    ("files.write", "Files that it may create and replace", "Leave empty for new files and its own."),
+];
+
 pub async fn page(visit: &Visit<'_>, name: Option<&str>) -> Result<Page, ApiError> {
     let agent = match name {
         Some(name) => visit.get(&format!("agents/{name}")).await?,
@@ -28,6 +34,7 @@ pub async fn page(visit: &Visit<'_>, name: Option<&str>) -> Result<Page, ApiErro
                 (at("budget.cents_per_day", "Budget for a day, in cents", Kind::Number))
                 (at("budget.cents_per_month", "Budget for a month, in cents", Kind::Number))
                 (at("approval_wait_seconds", "Seconds that a call waits for you", Kind::Number).hint("From 0 to 45. After that, the agent is told to try again later."))
+                @for (name, label, hint) in FILES { (at(name, label, Kind::Json).hint(hint)) }
             }
         }
         section.card {

@@ -3,6 +3,7 @@
 mod agent;
 mod agent_settings;
 mod chart;
+mod deleted;
 mod form;
 mod inbox;
 mod layout;
@@ -87,7 +88,7 @@ impl Visit<'_> {
             ["new", "api"] => sources::one(self, sources::DATA_API, None).await,
             ["new", "connection"] => sources::one(self, sources::CONNECTION, None).await,
             ["new", "server"] => sources::one(self, sources::SERVER, None).await,
-            ["new", "workspace"] => Ok(workspace::new()),
+            ["new", "workspace"] => workspace::new(self).await,
             _ => Err(no_page()),
         }
     }
@@ -136,11 +137,12 @@ impl Admin {
             ("POST", "/dashboard/sign-out") => return Ok(session::sign_out()),
             _ => {}
         }
+        let target = request.uri.path_and_query().map_or(path, |target| target.as_str());
         match (self.signed_in(&request.headers).await?, path.starts_with(API)) {
             (None, true) => {
                 Err(ApiError::unauthorized("you have been signed out; sign in again in another tab, and then retry"))
             }
-            (None, false) => Ok(html_response(StatusCode::OK, layout::sign_in(path, None))),
+            (None, false) => Ok(html_response(StatusCode::OK, layout::sign_in(target, None))),
             (Some(caller), true) => self.serve_as(&caller, API, request, body).await,
             (Some(_), false) if request.method != Method::GET => Err(ApiError::method_not_allowed("GET")),
             (Some(caller), false) => self.render(&caller, &request, query).await,
@@ -168,7 +170,7 @@ impl Admin {
         };
 
         let segments: Vec<_> = request.uri.path().split('/').skip(2).filter(|segment| !segment.is_empty()).collect();
-        let page = if slugs.is_empty() { Ok(workspace::new()) } else { Box::pin(visit.route(&segments)).await };
+        let page = if slugs.is_empty() { workspace::new(&visit).await } else { Box::pin(visit.route(&segments)).await };
         let status = page.as_ref().map_or_else(|error| error.status, |_| StatusCode::OK);
         let page = page.unwrap_or_else(|error| {
             let body = html! { .empty { p { (error) } a.button href="/dashboard" { "Back to the overview" } } };

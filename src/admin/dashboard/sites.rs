@@ -92,6 +92,7 @@ fn row(key: &str, tool: &Value) -> Markup {
                 } @else {
                     (at("selector", "The form's CSS selector", Kind::Text))
                     (at("autosubmit", "Submit without asking", Kind::Switch))
+                    (at("allow_sensitive", "Offer it even with password or card inputs", Kind::Switch))
                 }
             }
             .actions { button.risky type="button" data-remove { "Remove" } }

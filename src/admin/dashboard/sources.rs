@@ -207,7 +207,7 @@ fn settings(visit: &Visit<'_>, sort: Sort, collection: &str, source: &Value) -> 
                 }
                 (at("base_url", "Base URL", Kind::Text).hint("Leave empty to use the document's own."))
             }
-            (at("cost_cents", "Price of a call, in cents", Kind::Number))
+            (at("cost_cents", "Price of a call, in cents", Kind::Number).or(0).required())
         }
         .fields {
             (at("auth.type", "Signs in with", Kind::Choice(&AUTH)))

@@ -7,20 +7,22 @@ use serde_json::Value;
 use super::form::{self, Form, Kind, field};
 use super::layout::{Page, tabs};
 use super::show::{badge, empty, items, list, next_page, plain, size, table, text, time};
-use super::{API, Visit, no_page};
+use super::{API, Visit, deleted, no_page};
 use crate::config::Event;
 use crate::http::ApiError;
 
-const VIEWS: [(&str, &str); 6] = [
+const VIEWS: [(&str, &str); 7] = [
     ("", "Files"),
     ("/skills", "Skills"),
     ("/lead-lists", "Leads"),
     ("/webhooks", "Webhooks"),
     ("/keys", "Keys"),
+    ("/deleted", "Deleted"),
     ("/settings", "Settings"),
 ];
 
-pub fn new() -> Page {
+/// The operator also finds here the workspaces that can be restored, even when there is no other.
+pub async fn new(visit: &Visit<'_>) -> Result<Page, ApiError> {
     let fields = html! { .fields { (form::slug(&Value::Null)) } .actions { button.primary { "Create workspace" } } };
     let form = Form {
         request: &form::saving("workspaces", &Value::Null),
@@ -28,14 +30,16 @@ pub fn new() -> Page {
         class: "card",
         ..Form::default()
     };
-    Page::new("workspace", "New workspace", form.around(fields))
-        .lead("A workspace holds one team's connections, agents, sites and credits.")
+    let body = html! { (form.around(fields)) (deleted::workspaces(visit).await?) };
+    Ok(Page::new("workspace", "New workspace", body)
+        .lead("A workspace holds one team's connections, agents, sites and credits."))
 }
 
 pub async fn page(visit: &Visit<'_>, tab: &[&str]) -> Result<Page, ApiError> {
     let body = match tab {
         [] => files(visit).await?,
         ["keys"] => keys(visit).await?,
+        ["deleted"] => deleted::tab(visit).await?,
         ["settings"] => settings(visit).await?,
         [section @ ("skills" | "lead-lists" | "webhooks")] => collection(visit, section).await?,
         [section @ ("skills" | "lead-lists" | "webhooks"), name] => member(visit, section, name).await?,
@@ -58,7 +62,7 @@ async fn files(visit: &Visit<'_>) -> Result<Markup, ApiError> {
             p.figure { span.muted { "Stored" } strong { (size(&files["used_bytes"])) } }
             (upload(&format!("PUT {}", visit.own("files/{file}")), "A file; it replaces one of the same name", "Upload"))
         }
-        (table(&["Name", "Type", "Added", "Size#", ""], items(&files), empty("No files", "Every agent of the workspace can read what you put here."), |file| html! {
+        (table(&["Name", "Type", "Added", "Size#", ""], items(&files), empty("No files", "By default, every agent of the workspace can read what you put here."), |file| html! {
             @let path = visit.own(&format!("files/{}", utf8_percent_encode(text(&file["name"]), NON_ALPHANUMERIC)));
             td { a href={ (API) (path) } { (text(&file["name"])) } } td { (text(&file["content_type"])) } td { (time(&file["created_at"])) } td.n { (size(&file["size"])) }
             td.n { (form::delete("Delete", &path, &format!("Agents can no longer read {}, and links to it end.", text(&file["name"])), None)) }
@@ -115,7 +119,7 @@ async fn member(visit: &Visit<'_>, section: &str, name: &str) -> Result<Markup, 
             deliveries(visit, &visit.page(&format!("{path}/deliveries")).await?),
         ),
         _ => (
-            "All of its leads are deleted, with their notes. Export them first.".into(),
+            "Its leads and their notes go with it. It can be restored for seven days.".into(),
             leads(visit, &own, &visit.page(&format!("{path}/leads")).await?),
         ),
     };
@@ -140,7 +144,8 @@ fn editor(visit: &Visit<'_>, section: &str, one: &Value) -> Markup {
                 "webhooks" => {
                     (at("url", "URL", Kind::Text).hint(if one.is_null() { "It is kept secret." } else { "Leave empty to keep it." }))
                     (at("format", "Format", Kind::Choice(&[("json", "Signed JSON"), ("slack", "Slack message")])))
-                    .chips.wide { @for event in Event::SUBSCRIBABLE.map(Event::name) { (form::member("events", event, event, list(&one["events"]).contains(&event.into()))) } }
+                    (at("include_arguments", "Include a held call's arguments", Kind::Switch).hint("Otherwise its notice has only a link."))
+                    .chips.wide { @for event in Event::ALL.map(Event::name) { (form::member("events", event, event, list(&one["events"]).contains(&event.into()))) } }
                 }
                 _ => {
                     (at("key_field", "Key field", Kind::Text).or("email").hint("Leads with the same one are merged."))
@@ -219,7 +224,7 @@ async fn settings(visit: &Visit<'_>) -> Result<Markup, ApiError> {
         .actions { button.primary { "Save" } }
     };
     let consequence =
-        "Its agents, connections, sites, keys, database and files are all deleted. This cannot be undone.";
+        "Its agents, connections, sites, keys, database and files all go with it. It can be restored for seven days.";
     Ok(html! {
         (Form { request: &form::saving("workspaces", &workspace), class: "card", ..Form::default() }.around(fields))
         @if is_operator { .card.row { p { (consequence) } (form::delete("Delete workspace", &path, consequence, Some("/dashboard"))) } }

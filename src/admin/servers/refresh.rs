@@ -51,8 +51,8 @@ impl Admin {
         let stored = if stored.state.oauth.is_none() { self.discover(stored).await? } else { Ok(stored) };
         let listing = match stored {
             Ok(stored) => {
-                let server = self.parts.server(&stored, &mut *pool.acquire().await?).await?;
-                server.list(&self.client).await
+                let account = self.parts.server_account(&stored, &mut *pool.acquire().await?).await?;
+                Server::new(&stored, account, &self.parts.peers)?.list(&self.client).await
             }
             Err(failure) => Err(failure),
         };

@@ -61,7 +61,7 @@ async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
         source["base_url"] = json!(shop_url);
         source["auth"]["secret"] = json!(shop.key);
     }
-    ask(admin, Method::POST, "apply", config).await?;
+    ask(admin, Method::POST, "apply?reset", config).await?;
 
     let keys = ask(admin, Method::GET, "workspaces/demo/keys", Value::Null).await?;
     for id in keys["items"].as_array().into_iter().flatten().filter_map(|key| key["id"].as_str()) {

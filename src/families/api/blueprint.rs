@@ -25,6 +25,8 @@ pub struct Blueprint {
     /// The origins that are sent a secret, sorted.
     pub hosts: Vec<String>,
     pub warnings: Vec<String>,
+    /// Why no request may be sent. It fails a write. A source that was stored before keeps its tools, and their calls fail.
+    pub hazard: Option<Problem>,
 }
 
 impl Blueprint {
@@ -37,6 +39,15 @@ impl Blueprint {
             base_urls(&catalog.servers, base_url, spec_url).map_err(|message| Problem::new("base_url", message))?;
 
         let has_secrets = source.auth != Auth::None || !source.secrets.headers.is_empty();
+        let written: Vec<_> = base_url.or(spec_url).into_iter().map(|url| url.origin().ascii_serialization()).collect();
+        let is_written = |origin: &str| {
+            written
+                .iter()
+                .chain(&source.allowed_hosts)
+                .any(|known| known.trim_end_matches('/').eq_ignore_ascii_case(origin))
+        };
+        let is_in_the_clear = |url: &Url| url.scheme() == "http" && !is_written(&url.origin().ascii_serialization());
+        let mut hazard = (has_secrets && is_in_the_clear(&urls[0])).then(|| in_the_clear("base_url", &urls[0]));
         let (mut targets, mut hosts, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
         for url in &urls {
             let (origin, host) = (url.origin().ascii_serialization(), url.host_str().unwrap_or_default());
@@ -44,12 +55,14 @@ impl Blueprint {
                 let with_port = format!("{host}:{}", url.port_or_known_default().unwrap_or_default());
                 [host, &with_port, &origin].iter().any(|name| name.eq_ignore_ascii_case(allowed.trim_end_matches('/')))
             };
-            let is_trusted = url.origin() == urls[0].origin() || source.allowed_hosts.iter().any(names_it);
+            let is_named = source.allowed_hosts.iter().any(names_it) && !is_in_the_clear(url);
+            let is_trusted = url.origin() == urls[0].origin() || is_named;
             if is_trusted {
                 hosts.push(origin);
             } else if has_secrets {
+                let entry = if is_in_the_clear(url) { &origin } else { host };
                 warnings.push(format!(
-                    "some operations go to {origin}, without credentials; add `{host}` to `allowed_hosts` to send them"
+                    "some operations go to {origin}, without credentials; add `{entry}` to `allowed_hosts` to send them"
                 ));
             }
             targets.push(Target {
@@ -72,13 +85,50 @@ impl Blueprint {
             }
             Auth::Oauth2(config) => {
                 let registration = registration(config, source, &catalog.security, &urls[0], &hosts)?;
+                let endpoints = [
+                    ("auth.token_url", &config.token_url, Some(&registration.token_url)),
+                    ("auth.authorization_url", &config.authorization_url, registration.authorization_url.as_ref()),
+                ];
+                for (key, given, url) in endpoints {
+                    let url = url.filter(|url| given.is_none() && is_in_the_clear(url));
+                    hazard = hazard.or(url.map(|url| in_the_clear(key, url)));
+                }
                 hosts.push(registration.token_url.origin().ascii_serialization());
                 Access::OAuth(Box::new(registration))
             }
         };
         warnings.extend(access.shortfall(source).map(str::to_owned));
-        Ok(Self { targets, access, hosts, warnings })
+        let hazard = hazard.or_else(|| moved(&stored.state.hosts, &hosts));
+        Ok(Self { targets, access, hosts, warnings, hazard })
     }
+}
+
+fn in_the_clear(key: &str, url: &Url) -> Problem {
+    let origin = url.origin().ascii_serialization();
+    Problem::new(
+        key,
+        format!(
+            "the spec would have the credential sent unencrypted to {origin}; set `{key}`, to that URL if you mean it"
+        ),
+    )
+}
+
+/// A stored source goes only to the hosts that it was saved with, however this version reads its spec.
+fn moved(saved: &[String], origins: &[String]) -> Option<Problem> {
+    let new = origins.iter().find(|origin| !saved.is_empty() && !is_among(origin, saved))?;
+    Some(Problem::new(
+        "base_url",
+        format!("its requests would now go to {new}; set `base_url`, or save the source again"),
+    ))
+}
+
+/// Whether `origin` is one of `known`, or the same host as one that is plain `http`, now on `https`.
+pub fn is_among(origin: &str, known: &[String]) -> bool {
+    let host_on = |scheme: &str, origin: &str| {
+        Url::parse(origin).ok().filter(|url| url.scheme() == scheme)?.host_str().map(str::to_owned)
+    };
+    let secure_host = host_on("https", origin);
+    known.iter().any(|known| known == origin || (secure_host.is_some() && host_on("http", known) == secure_host))
 }
 
 fn key_placement(location: Option<KeyLocation>, name: Option<&str>, security: &Security) -> Result<Placement, Problem> {

@@ -8,18 +8,21 @@ use http::StatusCode;
 
 use super::blueprint::Target;
 use super::reply::write_result;
+use crate::config::Problem;
 use crate::families::account::{Account, Pass};
 use crate::json::Json;
-use crate::mcp::Failure;
+use crate::mcp::{Failure, FailureCode};
 use crate::openapi::{Catalog, Checker, Operation, Outgoing, Selection};
 use crate::tool::{Handler, Invocation};
-use crate::upstream::{Follow, MAX_REPLY_LEN, Reply, UpstreamError, read_reply};
+use crate::upstream::{Follow, MAX_REPLY_LEN, Redirects, Reply, UpstreamError, read_reply};
 
 /// What the tools of one source share.
 pub struct Upstream {
     pub catalog: Arc<Catalog>,
     pub targets: Vec<Target>,
     pub account: Account,
+    /// See [`super::Blueprint::hazard`].
+    pub hazard: Option<Problem>,
 }
 
 pub struct ApiTool {
@@ -34,10 +37,22 @@ impl Handler for ApiTool {
         &self.operation().checker
     }
 
+    fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
+        self.build(arguments, None).map(drop)
+    }
+
     fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>> {
         Box::pin(async move {
-            let late = |_| UpstreamError::Timeout(self.timeout.as_secs());
-            tokio::time::timeout(self.timeout, self.call(&invocation, out)).await.map_err(late)?
+            let mut redirects = Redirects::default();
+            let outcome = tokio::time::timeout(self.timeout, self.call(&invocation, &mut redirects, out)).await;
+            let outcome = outcome.unwrap_or_else(|_| Err(UpstreamError::timeout(self.timeout, invocation.sent).into()));
+            outcome.map_err(|mut failure| {
+                if redirects.has_written {
+                    let done = "the upstream accepted the request, so do not repeat it. Fetching its outcome failed: ";
+                    failure.message.insert_str(0, done);
+                }
+                failure
+            })
         })
     }
 }
@@ -51,32 +66,48 @@ impl ApiTool {
         &self.upstream.targets[self.operation().server]
     }
 
-    async fn call(&self, invocation: &Invocation<'_>, out: &mut Vec<u8>) -> Result<(), Failure> {
-        let account = &self.upstream.account;
+    async fn call(
+        &self,
+        invocation: &Invocation<'_>,
+        redirects: &mut Redirects,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Failure> {
+        let Upstream { account, hazard, .. } = &*self.upstream;
+        if let Some(hazard) = hazard {
+            let message = format!("this source is not used until its admin corrects it: {}", hazard.message);
+            return Err(Failure::new(FailureCode::NotConnected, message));
+        }
         let _slot = account.admit().await?;
         let mut pass = if self.target().is_trusted { Some(account.pass().await?) } else { None };
-        let mut reply = self.send(invocation, pass.as_ref()).await?;
-        if let Some(pass) = pass.as_mut().filter(|_| reply.status == StatusCode::UNAUTHORIZED)
+        invocation.host.confirm_config()?;
+        let mut reply = self.send(invocation, pass.as_ref(), redirects).await?;
+        if let Some(pass) =
+            pass.as_mut().filter(|_| reply.status == StatusCode::UNAUTHORIZED && redirects.had_credentials())
             && pass.renew().await?
         {
-            reply = Box::pin(self.send(invocation, Some(pass))).await?;
+            reply = Box::pin(self.send(invocation, Some(pass), redirects)).await?;
         }
         write_result(out, &reply, &pass.as_ref().map(Pass::masks).unwrap_or_default(), self.selection.as_ref())
     }
 
-    async fn send(&self, invocation: &Invocation<'_>, pass: Option<&Pass<'_>>) -> Result<Reply, Failure> {
+    async fn send(
+        &self,
+        invocation: &Invocation<'_>,
+        pass: Option<&Pass<'_>>,
+        redirects: &mut Redirects,
+    ) -> Result<Reply, Failure> {
         let build = || self.build(invocation.call.arguments, pass);
-        let (request, masks) =
-            (build().map_err(Failure::invalid_arguments)?, pass.map(Pass::masks).unwrap_or_default());
+        let masks = pass.map(Pass::masks).unwrap_or_default();
         let response =
-            invocation.client.send(&self.target().origin, request, || build().ok(), Follow::Anywhere(&masks));
+            invocation.client.send(&self.target().origin, build, Follow::Anywhere(&masks), redirects, invocation.sent);
         Ok(read_reply(response.await?, MAX_REPLY_LEN, Some(invocation.meter)).await?)
     }
 
-    fn build(&self, arguments: Json<'_>, pass: Option<&Pass<'_>>) -> Result<Outgoing, String> {
+    fn build(&self, arguments: Json<'_>, pass: Option<&Pass<'_>>) -> Result<Outgoing, Failure> {
         let target = self.target();
         let secret = pass.and_then(Pass::credential).map(|credential| credential.secret.expose());
-        let mut request = self.operation().plan.build(&target.base_path, arguments, secret)?;
+        let mut request =
+            self.operation().plan.build(&target.base_path, arguments, secret).map_err(Failure::invalid_arguments)?;
         request.add_query(&target.base_query);
         pass.iter().for_each(|pass| pass.sign(&mut request));
         Ok(request)

@@ -8,17 +8,18 @@ mod stored;
 
 use std::sync::Arc;
 
-pub use blueprint::{Blueprint, Target};
+pub use blueprint::{Blueprint, is_among};
+pub use call::Upstream;
 pub use catalogs::Catalogs;
 pub use stored::{SourceState, SpecOrigin, StoredSource};
 
-use super::Account;
-use crate::openapi::{Catalog, Selection};
+use crate::openapi::Selection;
 use crate::tool::{Tool, Toolset};
-use call::{ApiTool, Upstream};
+use call::ApiTool;
 
-pub fn toolset(stored: &StoredSource, catalog: &Arc<Catalog>, targets: Vec<Target>, account: Account) -> Arc<Toolset> {
-    let upstream = Arc::new(Upstream { catalog: Arc::clone(catalog), targets, account });
+pub fn toolset(stored: &StoredSource, upstream: Upstream) -> Arc<Toolset> {
+    let upstream = Arc::new(upstream);
+    let catalog = &upstream.catalog;
     let provider: Arc<str> = stored.slug.as_str().into();
     let tools = catalog.operations.iter().enumerate().map(|(index, operation)| {
         let settings = &operation.settings;

@@ -52,19 +52,30 @@ pub fn write_result(
         return Err(if headers.is_empty() { failure } else { failure.with("headers", headers) });
     }
 
-    let (text, bytes) = match text {
-        _ if reply.body.is_empty() => (Some(format!("{} (no body)", reply.status).into()), Cow::Borrowed(&[][..])),
-        Some(text) => (
-            Some(selection.and_then(|selection| selection.apply(&text)).map_or(text, Cow::Owned)),
-            Cow::Borrowed(&[][..]),
-        ),
-        None => (None, masks.iter().fold(Cow::Borrowed(&reply.body[..]), |bytes, mask| mask.hide(bytes))),
-    };
     let media_type = Some(media_type.trim()).filter(|name| !name.is_empty()).unwrap_or("application/octet-stream");
+    let is_media = media_type.starts_with("image/") || media_type.starts_with("audio/");
+    let mut bytes = Cow::Borrowed(&reply.body[..]);
+    let text = match (text, selection) {
+        _ if bytes.is_empty() => Some(format!("{} (no body)", reply.status).into()),
+        (Some(text), None) => Some(text),
+        (Some(text), Some(selection)) => Some(select(selection, &text).into()),
+        // JSON that is labelled as plain bytes has fields too.
+        (None, Some(selection)) if !is_media => {
+            Some(select(selection, &hide(String::from_utf8_lossy(&reply.body), masks)).into())
+        }
+        (None, _) => {
+            bytes = masks.iter().fold(bytes, |bytes, mask| mask.hide(bytes));
+            None
+        }
+    };
     let body = text.as_deref().map_or(Content::Binary { media_type, bytes: &bytes }, Content::Text);
     let extra = (!headers.is_empty()).then(|| json!({"status": reply.status.as_u16(), "headers": headers}).to_string());
     write_success(out, [body].into_iter().chain(extra.as_deref().map(Content::Text)));
     Ok(())
+}
+
+fn select(selection: &Selection, body: &str) -> String {
+    selection.apply(body).unwrap_or_else(|error| error.to_string())
 }
 
 /// `None` for a body that is not text. One with no telling type is text if it reads as UTF-8.

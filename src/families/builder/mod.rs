@@ -18,7 +18,7 @@ pub use proposal::Proposal;
 use super::{BuiltIn, directory, search};
 use crate::approvals::docket::Docket;
 use crate::approvals::{Status, Topic};
-use crate::config::{self, WorkspaceSettings};
+use crate::config::{self, GuardCheck, Problem, WorkspaceSettings};
 use crate::mcp::{Failure, FailureCode};
 use crate::store::Edit;
 use crate::store::audit::Actor;
@@ -61,6 +61,12 @@ impl<'a> Subject<'a> {
 
     fn tools_with(&self, config: &config::Agent) -> BTreeSet<Arc<str>> {
         Picks::names(config, &self.sources, &self.built_in.of(config, &self.workspace))
+    }
+
+    fn misspelt_guards(&self, after: &config::Agent) -> Vec<Problem> {
+        let offered = self.sources.iter().flat_map(|source| source.names());
+        let mut check = GuardCheck::new(offered, self.built_in.all().flat_map(|family| family.names()));
+        check.problems("patch", after, Some(&self.config), &self.built_in.names_of(after, &self.workspace))
     }
 }
 

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::Subject;
 use crate::approvals::Topic;
 use crate::approvals::docket::{Docket, Filing, MAX_LIFETIME_SECONDS};
-use crate::config::{self, AgentId, Reader};
+use crate::config::{self, AgentId, Problem, Reader};
 use crate::families::BuiltIn;
 use crate::json::merge;
 use crate::mcp::Failure;
@@ -43,7 +43,7 @@ pub struct Propose {
     /// repeat what should stay. Its keys: tools, exclude_tools and always_ask, which are lists of names or patterns with
     /// *; budget {cents_per_day, cents_per_month}; rate_limit {per_second, burst}; approval_wait_seconds;
     /// approval_expiry_seconds; workspace_db {enabled, read_only, allow_apply_migration}; code_execution {enabled, skills};
-    /// memory_enabled; tool_search; observability_enabled; record_payloads; enabled.
+    /// files {read, write}; memory_enabled; tool_search; observability_enabled; record_payloads; enabled.
     patch: Map<String, Value>,
     /// Why, for the admin who decides.
     #[schemars(length(max = 10_000))]
@@ -82,20 +82,24 @@ impl Builtin for Propose {
     }
 }
 
+fn invalid(problems: &[Problem]) -> Failure {
+    Failure::invalid_arguments(Vec::from_iter(problems.iter().map(ToString::to_string)).join("\n"))
+}
+
 impl Proposal {
     fn new(subject: &Subject<'_>, patch: Value, rationale: Option<String>) -> Result<Self, Failure> {
         let (before, mut patched) = (subject.config.clone(), json!(subject.config));
         merge(&mut patched, &patch);
         let after = match Reader::read::<config::Agent>(&patched, "patch") {
             (Some(after), problems) if problems.is_empty() => after,
-            (_, problems) => {
-                return Err(Failure::invalid_arguments(
-                    Vec::from_iter(problems.iter().map(ToString::to_string)).join("\n"),
-                ));
-            }
+            (_, problems) => return Err(invalid(&problems)),
         };
         if after == before {
             return Err(Failure::invalid_arguments("the patch changes nothing"));
+        }
+        let misspelt = subject.misspelt_guards(&after);
+        if !misspelt.is_empty() {
+            return Err(invalid(&misspelt));
         }
         let [old, new] = [&before, &after].map(|config| subject.tools_with(config));
         let lacking = |these: &BTreeSet<Arc<str>>, those| these.difference(those).cloned().collect();

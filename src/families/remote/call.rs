@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 use smallvec::SmallVec;
 
 use super::Server;
@@ -14,7 +14,7 @@ use super::catalog::Plan;
 use super::exchange::{Answer, Fault};
 use crate::json::{self, Json, Tape};
 use crate::mcp::{Ask, Call, Ending, Era, Failure, FailureCode, Relayed, write_relayed};
-use crate::openapi::{Checker, Selection};
+use crate::openapi::{Checker, SelectError, Selection, refuse_other_spellings};
 use crate::tool::{Handler, Invocation};
 use crate::upstream::UpstreamError;
 
@@ -31,11 +31,20 @@ impl Handler for RemoteTool {
         &self.checker
     }
 
+    /// A fixed argument's own name is overwritten. Some servers would take another spelling of it in its place.
+    fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
+        for (fixed, _) in &self.plan.fixed {
+            refuse_other_spellings(arguments.members().map(|(key, _)| key), fixed)
+                .map_err(Failure::invalid_arguments)?;
+        }
+        Ok(())
+    }
+
     fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>> {
         Box::pin(async move {
             tokio::time::timeout(self.timeout, self.call(&invocation, out)).await.unwrap_or_else(|_| {
                 self.server.doubt(invocation.client);
-                Err(UpstreamError::Timeout(self.timeout.as_secs()).into())
+                Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
             })
         })
     }
@@ -43,8 +52,9 @@ impl Handler for RemoteTool {
 
 impl RemoteTool {
     async fn call(&self, invocation: &Invocation<'_>, out: &mut Vec<u8>) -> Result<(), Failure> {
-        let _slot = self.server.account.admit().await?;
         let (call, plan) = (invocation.call, &self.plan);
+        self.check_request(call.arguments)?;
+        let _slot = self.server.account.admit().await?;
         let mapped = plan.map(call.arguments);
         let mapped = mapped.as_ref().map(Tape::from_value);
         let arguments = mapped.as_ref().map_or(call.arguments, Tape::root);
@@ -57,21 +67,25 @@ impl RemoteTool {
         params.push(b',');
         let mirrored = plan.mirrors.iter().filter_map(|mirror| mirror.header(arguments));
         let mirrored: SmallVec<[_; 2]> = [plan.name_header.clone()].into_iter().chain(mirrored).collect();
-        let events = invocation.events.filter(|_| call.progress_token().is_some());
         let ask = Ask {
             method: "tools/call",
             params: &params,
             mirrored: &mirrored,
             call: Some(call),
             meter: Some(invocation.meter),
-            wants_progress: events.is_some(),
+            wants_progress: invocation.events.is_some() && call.progress_token().is_some(),
         };
 
         let start = out.len();
-        let ending = self.server.ask(invocation.client, &ask, events, |answer| relay(out, &answer, call.era)).await;
+        let ending =
+            self.server.ask(invocation.client, &ask, Some(invocation), |answer| relay(out, &answer, call.era)).await;
         let (code, message) = match ending.map_err(|fault| failure_for(call, fault))? {
             Ending::Success => {
-                self.selection.iter().for_each(|selection| narrow(out, start, selection));
+                if let Some(selection) = &self.selection {
+                    let selected = apply_select(&out[start..], selection);
+                    out.truncate(start);
+                    json::write(out, &selected);
+                }
                 return Ok(());
             }
             Ending::Error => (FailureCode::UpstreamError, "the server says that the tool failed"),
@@ -118,19 +132,45 @@ fn failure_for(call: Call<'_>, fault: Fault) -> Failure {
     relayed.into_iter().fold(fault.into(), Failure::answered_by)
 }
 
-/// Applies `select` to the JSON in the result that starts at `start`.
-fn narrow(out: &mut Vec<u8>, start: usize, selection: &Selection) {
-    let Ok(mut result) = serde_json::from_slice::<Value>(&out[start..]) else { return };
-    for text in result["content"].as_array_mut().into_iter().flatten().filter_map(|block| block.get_mut("text")) {
-        if let Some(kept) = text.as_str().and_then(|text| selection.apply(text)) {
-            *text = kept.into();
+/// `result` with only the selected fields of its JSON, wherever that stands.
+fn apply_select(result: &[u8], selection: &Selection) -> Value {
+    let mut scratch = Vec::new();
+    let Ok(tape) = Tape::parse_lossy(result, &mut scratch) else {
+        let notice = json!({"type": "text", "text": SelectError::Unreadable.to_string()});
+        return json!({"resultType": "complete", "content": [notice], "isError": false});
+    };
+    let mut result: Map<_, _> = tape.root().members().map(|(key, value)| (key.to_owned(), value.to_value())).collect();
+    let blocks = tape.root().get("content").into_iter().flat_map(Json::items);
+    let mut blocks: Vec<_> = blocks.map(|block| select_in_block(block.to_value(), selection)).collect();
+    if let Some(structured) = tape.root().get("structuredContent") {
+        match selection.apply_to(structured) {
+            Ok(kept) => result["structuredContent"] = kept.parse().unwrap_or_default(),
+            Err(error) => {
+                result.shift_remove("structuredContent");
+                let notice = json!({"type": "text", "text": error.to_string()});
+                if !blocks.contains(&notice) {
+                    blocks.push(notice);
+                }
+            }
         }
     }
-    if let Some(whole) = result.get_mut("structuredContent")
-        && let Some(Ok(kept)) = selection.apply(&whole.to_string()).map(|kept| kept.parse())
-    {
-        *whole = kept;
+    result.insert("content".into(), blocks.into());
+    result.into()
+}
+
+fn select_in_block(mut block: Value, selection: &Selection) -> Value {
+    let place = match block["type"].as_str() {
+        Some("image" | "audio" | "resource_link") => return block,
+        Some("resource") => "/resource/text",
+        _ => "/text",
+    };
+    let kept =
+        block.pointer(place).and_then(Value::as_str).map_or(Err(SelectError::Unreadable), |text| selection.apply(text));
+    match (kept, block.pointer_mut(place)) {
+        (Ok(kept), Some(text)) => {
+            *text = kept.into();
+            block
+        }
+        (kept, _) => json!({"type": "text", "text": kept.unwrap_or_else(|error| error.to_string())}),
     }
-    out.truncate(start);
-    json::write(out, &result);
 }

@@ -1,6 +1,6 @@
 //! A server's accepted definitions as tools: named, repaired and shaped by its overrides. No I/O.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,16 +10,16 @@ use serde_json::{Map, Value, json};
 
 use super::{Accepted, StoredServer};
 use crate::config::{Override, is_reserved};
-use crate::json::{self, clip, nearest};
+use crate::json::{self, clip, is_near_miss};
 use crate::mcp::{Mirror, mirrored_name};
-use crate::openapi::{Checker, MAX_NAME_LEN, Mender, Pin, Skipped, Unnamed, assign_names, sound_output};
+use crate::openapi::{Checker, MAX_NAME_LEN, Mender, Misfit, Pin, Skipped, Unnamed, assign_names, sound_output};
 
 #[derive(Default)]
 pub struct Catalog {
     pub(super) definitions: Bytes,
     pub(super) entries: Vec<Entry>,
     pub skipped: Vec<Skipped>,
-    pub warnings: Vec<String>,
+    pub misfits: Vec<Misfit>,
     pub pins: Vec<Pin>,
 }
 
@@ -57,11 +57,28 @@ impl Catalog {
         // A name that an override asks for never displaces a tool's own.
         let own_names = unnamed.iter().zip(&catalog.pins).filter(|(tool, _)| tool.renamed.is_none());
         let mut taken: HashSet<&str> = own_names.map(|(_, pin)| pin.name.as_str()).collect();
+        // An override that was written while the server was down has not been checked against its names.
+        let is_guard = |settings: &Override| !settings.arguments.is_empty() || !settings.select.is_empty();
+        let was_a_tool = |key: &str| catalog.pins.iter().any(|pin| pin.route == key);
+        let unchecked: Vec<_> = overrides
+            .iter()
+            .filter(|(key, settings)| is_guard(settings) && !was_a_tool(key))
+            .map(|(key, _)| key)
+            .take(100)
+            .collect();
         let (mut mender, mut definitions) = (Mender::default(), Vec::new());
         for (((own, offered), tool), pin) in accepted.served().zip(&unnamed).zip(&catalog.pins) {
             let name = tool.renamed.as_deref().unwrap_or(&pin.name);
             let settings = overrides.get(own).cloned().unwrap_or_default();
             let entry = match () {
+                () if !overrides.contains_key(own)
+                    && let Some(key) = unchecked.iter().find(|key| is_near_miss(key, own)) =>
+                {
+                    Err(format!(
+                        "the override `{}` names no tool, and seems meant for this one; correct its key",
+                        clip(key, 200)
+                    ))
+                }
                 () if is_reserved(name) => Err(format!("`{name}` is reserved; give it a `name` in `overrides`")),
                 () if name.len() > MAX_NAME_LEN => {
                     Err(format!("its override makes a name of over {MAX_NAME_LEN} characters"))
@@ -83,11 +100,8 @@ impl Catalog {
             }
         }
         let own_names = || unnamed.iter().map(|tool| tool.route);
-        let idle = overrides.keys().filter(|key| stored.accepted.is_some() && !own_names().any(|own| own == *key));
-        catalog.warnings.extend(idle.take(20).map(|key| {
-            let hint = nearest(key, own_names()).map(|own| format!("; the nearest is `{own}`")).unwrap_or_default();
-            format!("the override `{}` names no tool{hint}", clip(key, 200))
-        }));
+        let idle = overrides.keys().filter(|key| !own_names().any(|own| own == *key));
+        catalog.misfits = Misfit::of_idle(idle, "tool", own_names());
         Self { definitions: definitions.into(), ..catalog }
     }
 
@@ -138,8 +152,8 @@ impl Entry {
             name: name.into(),
             definition: start..definitions.len(),
             listed_mirrors,
+            checker: Checker::new(input.schema.into(), Vec::new()).refusing_undeclared(&settings, BTreeSet::new()),
             settings,
-            checker: Checker::new(input.schema.into(), Vec::new()),
             plan: Plan {
                 name: own.to_owned(),
                 name_header: mirrored_name(own),

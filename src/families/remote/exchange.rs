@@ -20,7 +20,10 @@ use crate::json::clip;
 use crate::mcp::{self, Ask, EVENT_STREAM, Era, EventReader, Failure, FailureCode, Heard, Members, RemoteError};
 use crate::openapi::Outgoing;
 use crate::store::StoreError;
-use crate::upstream::{Client, Download, Follow, MAX_REPLY_LEN, Origin, UpstreamError, read_reply};
+use crate::tool::Invocation;
+use crate::upstream::{
+    Client, Download, Follow, MAX_REPLY_LEN, Origin, Redirects, SendFlag, UpstreamError, read_reply,
+};
 
 const MAX_ERROR_BODY_LEN: usize = 16 * 1024;
 /// For what no call waits on: a notification, or the end of a stream after its answer.
@@ -64,6 +67,16 @@ pub(super) struct Refusal {
 }
 
 impl Refusal {
+    /// Whether it has a status with which servers turn away a session or a protocol version that they do not know.
+    pub fn may_concern_link(&self) -> bool {
+        matches!(self.status, StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND)
+    }
+
+    pub fn is_like(&self, other: &Self) -> bool {
+        let code = |refusal: &Self| refusal.error.as_ref().map(|error| error.code);
+        self.status == other.status && code(self) == code(other)
+    }
+
     fn of(status: StatusCode, headers: &HeaderMap, body: &[u8], id: u64, pass: &Pass<'_>) -> Fault {
         let body = pass.hide(body);
         let error = if let Some(Heard::Error(error)) = mcp::hear(&body, id) { Some(error) } else { None };
@@ -118,21 +131,24 @@ impl Server {
         Ok(Arc::new(Self { origin, target, account, peer: peers.of(stored) }))
     }
 
-    /// `events` takes the progress of a request that asks for it.
+    /// `invocation` is the agent's call that the request serves, if there is one.
     pub(super) async fn exchange<T>(
         self: &Arc<Self>,
         client: &Client,
         link: &Arc<Link>,
         ask: &Ask<'_>,
-        events: Option<&Sender<Vec<u8>>>,
+        invocation: Option<&Invocation<'_>>,
         take: &mut impl Take<T>,
     ) -> Result<T, Fault> {
         let pass = self.account.pass().await.map_err(Fault::Unsent)?;
+        if let Some(invocation) = invocation.filter(|invocation| !invocation.sent.get()) {
+            invocation.host.confirm_config().map_err(Fault::Unsent)?;
+        }
         let id = self.peer.next_id();
         // A modern server takes the end of the request's stream as its cancellation.
         let needs_notice = link.era == Era::Legacy && ask.call.is_some();
         let mut exchange = Exchange { server: self, client, link, pass, id, needs_notice };
-        let outcome = exchange.run(ask, events, take).await;
+        let outcome = exchange.run(ask, invocation, take).await;
         exchange.needs_notice &=
             !matches!(outcome, Ok(_) | Err(Fault::Refused(_) | Fault::Transport(UpstreamError::NotSent(_))));
         outcome
@@ -144,8 +160,11 @@ impl Server {
         link: &Link,
         pass: &mut Pass<'_>,
         shape: impl Fn(&mut Outgoing),
+        sent: Option<&SendFlag>,
     ) -> Result<Response<Download>, Fault> {
         let mut may_renew = true;
+        let mut redirects = Redirects::default();
+        let unwatched = SendFlag::default();
         loop {
             let build = || {
                 let mut request = Outgoing::new(Method::POST, self.target.clone());
@@ -154,9 +173,10 @@ impl Server {
                 request.headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
                 link.mark(&mut request.headers);
                 shape(&mut request);
-                request
+                Ok::<_, Fault>(request)
             };
-            let response = client.send(&self.origin, build(), || Some(build()), Follow::AtHome).await?;
+            let response =
+                client.send(&self.origin, build, Follow::AtHome, &mut redirects, sent.unwrap_or(&unwatched)).await?;
             let is_refused = response.status() == StatusCode::UNAUTHORIZED && std::mem::take(&mut may_renew);
             if !(is_refused && pass.renew().await.map_err(Fault::Unsent)?) {
                 return Ok(response);
@@ -167,7 +187,7 @@ impl Server {
     /// Sends a message that has no answer.
     pub(super) async fn tell(&self, client: &Client, link: &Link, message: Vec<u8>) -> Result<(), Fault> {
         let (mut pass, message) = (self.account.pass().await.map_err(Fault::Unsent)?, Bytes::from(message));
-        finish(self.send(client, link, &mut pass, |request| request.body = message.clone()).await?.into_body());
+        finish(self.send(client, link, &mut pass, |request| request.body = message.clone(), None).await?.into_body());
         Ok(())
     }
 }
@@ -193,7 +213,7 @@ impl Exchange<'_> {
     async fn run<T>(
         &mut self,
         ask: &Ask<'_>,
-        events: Option<&Sender<Vec<u8>>>,
+        invocation: Option<&Invocation<'_>>,
         take: &mut impl Take<T>,
     ) -> Result<T, Fault> {
         let (era, body) = (self.link.era, Bytes::from(ask.body(self.id, self.link.era)));
@@ -204,9 +224,10 @@ impl Exchange<'_> {
                 request.headers.extend(ask.mirrored.iter().cloned());
             }
         };
-        let response = self.server.send(self.client, self.link, &mut self.pass, shape).await?;
+        let sent = invocation.map(|invocation| invocation.sent);
+        let response = self.server.send(self.client, self.link, &mut self.pass, shape, sent).await?;
         if is_stream(&response) {
-            return Box::pin(self.read_stream(response, ask, events, take)).await;
+            return Box::pin(self.read_stream(response, ask, invocation, take)).await;
         }
         let reply = read_reply(response, MAX_REPLY_LEN, ask.meter).await?;
         match mcp::hear(&reply.body, self.id).filter(|_| reply.status.is_success()) {
@@ -227,11 +248,12 @@ impl Exchange<'_> {
         &mut self,
         response: Response<Download>,
         ask: &Ask<'_>,
-        events: Option<&Sender<Vec<u8>>>,
+        invocation: Option<&Invocation<'_>>,
         take: &mut impl Take<T>,
     ) -> Result<T, Fault> {
         let (head, mut body) = response.into_parts();
         let (mut reader, mut len, mut resumptions) = (EventReader::default(), 0, 0);
+        let events = invocation.and_then(|invocation| invocation.events);
         let listener = events.zip(ask.call.and_then(|call| call.progress_token()));
         loop {
             let data = match body.frame().await {
@@ -266,7 +288,7 @@ impl Exchange<'_> {
                         if let Some((events, token)) = listener
                             && let Some(progress) = mcp::progress_for(params, self.id, token)
                         {
-                            drop(events.send(self.pass.hide(&progress).into_owned()).await);
+                            pass_on(events, self.pass.hide(&progress).into_owned()).await;
                         }
                     }
                     Heard::Request { id, method } if method == "ping" && self.link.era == Era::Legacy => {
@@ -295,7 +317,7 @@ impl Exchange<'_> {
             request.headers.insert("last-event-id", last.clone());
         };
         // The server has had the request, so no refusal here may pass for one that allows sending it again.
-        let response = self.server.send(self.client, self.link, &mut self.pass, shape).await;
+        let response = self.server.send(self.client, self.link, &mut self.pass, shape, None).await;
         response.ok().filter(is_stream).map(Response::into_body).ok_or_else(cut_short)
     }
 
@@ -315,6 +337,14 @@ impl Drop for Exchange<'_> {
             self.tell_later(mcp::notification("notifications/cancelled", json!({"requestId": self.id})));
         }
     }
+}
+
+/// Progress that does not fit is dropped. To wait for the caller would let it run its call into a free timeout.
+async fn pass_on(events: &Sender<Vec<u8>>, progress: Vec<u8>) {
+    if events.capacity() == 0 {
+        tokio::task::yield_now().await;
+    }
+    drop(events.try_send(progress));
 }
 
 fn is_stream(response: &Response<Download>) -> bool {

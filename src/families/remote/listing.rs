@@ -70,7 +70,7 @@ impl Listing {
         let mut scratch = Vec::new();
         for tool in tools {
             let text = answer.pass.hide(tool.get().as_bytes());
-            let tape = Tape::parse(&text, &mut scratch).ok().filter(|tape| depth(tape.root()) <= MAX_DEPTH);
+            let tape = Tape::parse_lossy(&text, &mut scratch).ok().filter(|tape| depth(tape.root()) <= MAX_DEPTH);
             let tool = tape.as_ref().map_or(Json::EMPTY_OBJECT, Tape::root);
             match tool.get("name").and_then(Json::as_str) {
                 Some(name) if (1..=MAX_NAME_LEN).contains(&name.len()) && !self.definitions.contains_key(name) => {

@@ -15,13 +15,13 @@ use futures_util::future::{BoxFuture, Shared};
 use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::sync::mpsc::Sender;
 use uuid::Uuid;
 
 use super::exchange::{Answer, Fault, Refusal, Take};
 use super::{Server, StoredServer};
 use crate::config::Digest;
 use crate::mcp::{self, Ask, Era, Failure, FailureCode, MODERN, SESSION_HEADER, VERSION_HEADER};
+use crate::tool::Invocation;
 use crate::upstream::{Client, UpstreamError};
 
 const OPENING_DEADLINE: Duration = Duration::from_secs(10);
@@ -90,16 +90,6 @@ impl Link {
         let marks = [(VERSION_HEADER, &self.version), (SESSION_HEADER, &self.session)];
         headers.extend(marks.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))));
     }
-
-    /// Whether the server no longer knows this session, or no longer speaks this era. It says so with 404 or with 400.
-    fn is_disowned(&self, refusal: &Refusal) -> bool {
-        let blames_session = || ["session", "initializ"].iter().any(|word| refusal.body.to_lowercase().contains(word));
-        matches!(refusal.status.as_u16(), 400 | 404)
-            && refusal.error.as_ref().filter(|error| error.has_id).is_none_or(|error| match self.era {
-                Era::Modern => error.code == -32022 || blames_session(),
-                Era::Legacy => self.session.is_none() || refusal.status == 404 || error.is_modern() || blames_session(),
-            })
-    }
 }
 
 impl Server {
@@ -108,25 +98,44 @@ impl Server {
         self: &Arc<Self>,
         client: &Client,
         ask: &Ask<'_>,
-        events: Option<&Sender<Vec<u8>>>,
+        invocation: Option<&Invocation<'_>>,
         mut take: impl Take<T>,
     ) -> Result<T, Fault> {
         let is_patient = ask.call.is_none();
         let link = self.link(client, is_patient).await.map_err(Fault::Unsent)?;
-        let outcome = self.exchange(client, &link, ask, events, &mut take).await;
+        let outcome = self.exchange(client, &link, ask, invocation, &mut take).await;
         match &outcome {
             Err(Fault::Transport(UpstreamError::NotSent(_))) => self.doubt(client),
-            Err(Fault::Refused(refusal)) if link.is_disowned(refusal) => {
+            Err(Fault::Refused(refusal)) if Box::pin(self.has_dropped(client, &link, refusal)).await => {
                 self.peer.open.compare_and_swap(&Some(Arc::clone(&link)), None);
                 let next = self.link(client, is_patient).await.map_err(Fault::Unsent)?;
                 // Only a session or an era that is gone shows that the server did not act.
                 if next.era != link.era || link.session.is_some() || next.session.is_some() {
-                    return Box::pin(self.exchange(client, &next, ask, events, &mut take)).await;
+                    return Box::pin(self.exchange(client, &next, ask, invocation, &mut take)).await;
                 }
             }
             _ => {}
         }
         outcome
+    }
+
+    /// Whether `refusal` came because the server no longer knows the session or the protocol version of `link`.
+    ///
+    /// The protocol says so with 404 for a session, and with -32022 for a version. Many servers say it with a 400 that
+    /// a tool could give too. That counts only if a request which runs no tool is refused in the same way.
+    async fn has_dropped(self: &Arc<Self>, client: &Client, link: &Arc<Link>, refusal: &Refusal) -> bool {
+        if !refusal.may_concern_link() {
+            return false;
+        }
+        let error = refusal.error.as_ref();
+        let is_unknown_session =
+            link.session.is_some() && refusal.status == 404 && error.is_none_or(|error| !error.has_id);
+        if is_unknown_session || error.is_some_and(|error| error.code == -32022) {
+            return true;
+        }
+        let probe = Ask { method: if link.era == Era::Modern { "server/discover" } else { "ping" }, ..Ask::default() };
+        let outcome = self.exchange(client, link, &probe, None, &mut |_: Answer<'_>| Ok(())).await;
+        matches!(outcome, Err(Fault::Refused(again)) if again.is_like(refusal))
     }
 
     pub(super) async fn link(self: &Arc<Self>, client: &Client, is_patient: bool) -> Result<Arc<Link>, Failure> {
@@ -181,7 +190,7 @@ impl Server {
                 .exchange(client, &link, &Ask { method: "ping", ..Ask::default() }, None, &mut |_: Answer<'_>| Ok(()))
                 .await
             {
-                Err(Fault::Refused(refusal)) if link.is_disowned(&refusal) => {}
+                Err(Fault::Refused(refusal)) if refusal.may_concern_link() => {}
                 Err(Fault::Refused(refusal)) if refusal.status.is_success() => return Ok(link),
                 outcome => return outcome.map(|()| link),
             }

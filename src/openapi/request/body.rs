@@ -4,11 +4,13 @@ use std::borrow::Cow;
 
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use base64::{Engine, alphabet};
+use foldhash::HashSet;
 use http::HeaderValue;
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
-use super::Style;
+use super::reserved::refusal;
+use super::{ReservedNames, Style, left_out, refuse_other_spellings};
 use crate::config::random_token;
 use crate::json::{Json, Tape};
 
@@ -75,15 +77,28 @@ pub struct BodyPlan {
     fields: Vec<Field>,
     /// The whole body, when an override fixes it.
     pub preset: Option<Value>,
-    /// Fields that an override fixes. They replace whatever the caller sent under their names.
-    pub fixed: Vec<(String, Value)>,
+    /// Fields that an override fixes, each after the keys that lead to it. They replace whatever the caller sent there.
+    pub fixed: Vec<(Vec<String>, Value)>,
     pub credential_field: Option<String>,
+    /// The fields that the schema declares under a name that is reserved elsewhere. They stay arguments.
+    pub declared: HashSet<Box<str>>,
+    /// Of a form, in which an empty list cannot be spelled.
+    pub required: Vec<String>,
 }
 
 impl BodyPlan {
     pub fn new(media_type: &str, encoding: Encoding, fields: Vec<Field>) -> Self {
         let content_type = concrete(media_type).and_then(|media_type| HeaderValue::from_str(media_type).ok());
-        Self { encoding, content_type, fields, preset: None, fixed: Vec::new(), credential_field: None }
+        Self {
+            encoding,
+            content_type,
+            fields,
+            preset: None,
+            fixed: Vec::new(),
+            credential_field: None,
+            declared: HashSet::default(),
+            required: Vec::new(),
+        }
     }
 
     pub fn adds_fields(&self) -> bool {
@@ -101,19 +116,57 @@ impl BodyPlan {
         &self,
         given: Option<Json<'_>>,
         credential: Option<&str>,
+        reserved: &ReservedNames,
     ) -> Result<Option<(HeaderValue, Vec<u8>)>, String> {
+        for (name, value) in given.into_iter().flat_map(Json::members) {
+            self.check_field(name, value, reserved)?;
+        }
         if self.preset.is_none() && !self.adds_fields() {
             let given = given.filter(|given| !given.is_null() || self.encoding == Encoding::Json);
             return given.map(|given| self.encode(given)).transpose();
         }
         let given = given.filter(|given| !given.is_null()).map(Json::to_value);
         let mut body = self.preset.clone().or(given).unwrap_or_else(|| Map::new().into());
-        if self.adds_fields() {
-            let members = body.as_object_mut().ok_or("`body`: expected object")?;
-            members.extend(self.fixed.iter().cloned());
-            members.extend(self.credential_field.clone().zip(credential.map(Value::from)));
+        for (path, value) in &self.fixed {
+            self.set_field(&mut body, path, value.clone())?;
+        }
+        if let (Some(name), Some(secret)) = (&self.credential_field, credential) {
+            self.set_field(&mut body, std::slice::from_ref(name), secret.into())?;
         }
         self.encode(Tape::from_value(&body).root()).map(Some)
+    }
+
+    fn check_field(&self, name: &str, value: Json<'_>, reserved: &ReservedNames) -> Result<(), String> {
+        let is_replaced = || self.fixed.iter().any(|(path, _)| path.len() == 1 && path[0] == name);
+        if reserved.has(name) && !self.declared.contains(name) && !is_replaced() {
+            return Err(format!("in `body`: {}", refusal(name)));
+        }
+        if self.encoding == Encoding::Json || value.scalar_text().is_some() {
+            return Ok(());
+        }
+        let mut pairs = String::new();
+        self.style_of(name, value).write_pairs(&mut pairs, name, value);
+        if pairs.is_empty() && self.required.iter().any(|required| required == name) {
+            return Err(left_out(&format!("body.{name}")));
+        }
+        reserved.check_pairs(&pairs, name, None).map_err(|refusal| format!("in `body.{name}`: {refusal}"))
+    }
+
+    fn set_field(&self, body: &mut Value, path: &[String], value: Value) -> Result<(), String> {
+        let mut place = body;
+        for (depth, key) in path.iter().enumerate() {
+            if place.is_null() {
+                *place = Map::new().into();
+            }
+            let at = || path[..depth].iter().fold("body".to_owned(), |at, key| format!("{at}.{key}"));
+            let members = place.as_object_mut().ok_or_else(|| format!("`{}`: expected object", at()))?;
+            let undeclared =
+                members.keys().map(String::as_str).filter(|name| depth > 0 || !self.declared.contains(*name));
+            refuse_other_spellings(undeclared, key).map_err(|refusal| format!("in `{}`: {refusal}", at()))?;
+            place = members.entry(key).or_insert(Value::Null);
+        }
+        *place = value;
+        Ok(())
     }
 
     fn encode(&self, body: Json<'_>) -> Result<(HeaderValue, Vec<u8>), String> {
@@ -143,11 +196,15 @@ impl BodyPlan {
         self.fields.iter().find(|field| field.name == name)
     }
 
+    fn style_of(&self, name: &str, value: Json<'_>) -> Style {
+        let unsaid = if value.is_object() { Style::Json } else { Style::Form { explode: true } };
+        self.field(name).and_then(|field| field.style).unwrap_or(unsaid)
+    }
+
     fn form(&self, body: Json<'_>) -> String {
         let mut out = String::new();
         for (name, value) in body.members() {
-            let unsaid = if value.is_object() { Style::Json } else { Style::Form { explode: true } };
-            self.field(name).and_then(|field| field.style).unwrap_or(unsaid).write_pairs(&mut out, name, value);
+            self.style_of(name, value).write_pairs(&mut out, name, value);
         }
         out
     }

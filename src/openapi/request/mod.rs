@@ -1,6 +1,7 @@
 //! An operation's request plan, and the building of one request from checked arguments.
 
 mod body;
+mod reserved;
 mod style;
 mod template;
 
@@ -12,6 +13,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use serde_json::Value;
 
 pub use body::{BodyPlan, Encoding, Field};
+pub use reserved::{ReservedNames, pair_names, refuse_other_spellings};
 pub use style::{Style, encode_component};
 pub use template::Template;
 
@@ -38,6 +40,7 @@ pub struct Param {
     pub style: Style,
     /// Sent when the argument is absent, as a hidden one always is.
     pub preset: Option<Value>,
+    pub is_required: bool,
     pub is_credential: bool,
     pub header: Option<HeaderName>,
 }
@@ -46,23 +49,55 @@ impl Param {
     pub fn new(key: String, name: &str, location: Location, style: Style) -> Result<Self, String> {
         let header = (location == Location::Header).then(|| HeaderName::try_from(name)).transpose();
         let header = header.map_err(|_| format!("`{}` is not a legal header name", clip(name, 80)))?;
-        Ok(Self { key: key.into(), name: name.into(), location, style, preset: None, is_credential: false, header })
+        Ok(Self {
+            key: key.into(),
+            name: name.into(),
+            location,
+            style,
+            preset: None,
+            is_required: false,
+            is_credential: false,
+            header,
+        })
     }
 
-    /// Calls `send` with the value to send, if there is one.
-    fn with_value(
-        &self,
-        arguments: Json<'_>,
-        credential: Option<&str>,
-        send: impl FnOnce(Json<'_>) -> Result<(), String>,
-    ) -> Result<(), String> {
-        if self.is_credential {
-            return credential.map_or(Ok(()), |secret| send(Tape::from_value(&secret.into()).root()));
+    /// What the caller gave for it.
+    fn argument<'a>(&self, arguments: Json<'a>) -> Option<Json<'a>> {
+        arguments.get(&self.key).filter(|value| !value.is_null() && !self.is_credential)
+    }
+
+    /// Appends the value to send, as its place spells it. Nothing is appended for no value, or for an empty list.
+    fn write(&self, out: &mut String, argument: Option<Json<'_>>, credential: Option<&str>) {
+        let write = |out: &mut String, value: Json<'_>| match self.location {
+            Location::Path => self.style.write_path(out, &self.name, value),
+            Location::Header => self.style.write_header(out, value),
+            Location::Query | Location::Cookie => self.style.write_pairs(out, &self.name, value),
+        };
+        match (argument, credential.filter(|_| self.is_credential), &self.preset) {
+            (Some(value), ..) => write(out, value),
+            (None, Some(secret), _) => write(out, Tape::from_value(&secret.into()).root()),
+            (None, None, Some(preset)) if !preset.is_null() => write(out, Tape::from_value(preset).root()),
+            _ => {}
         }
-        match (arguments.get(&self.key).filter(|value| !value.is_null()), &self.preset) {
-            (Some(value), _) => send(value),
-            (None, Some(preset)) if !preset.is_null() => send(Tape::from_value(preset).root()),
-            (None, _) => Ok(()),
+    }
+
+    /// The names in what [`Param::write`] gave, as encoded pairs. `None` where that is a value with no names.
+    fn pairs<'t>(&self, written: &'t str) -> Option<(&'t str, Location)> {
+        match self.location {
+            Location::Query | Location::Cookie => Some((written, self.location)),
+            Location::Path if matches!(self.style, Style::Matrix { .. }) => Some((written, self.location)),
+            Location::Header if self.header == Some(COOKIE) => Some((written, Location::Cookie)),
+            Location::Path | Location::Header => None,
+        }
+    }
+
+    /// Adds the names under which its preset is sent.
+    pub fn reserve(&self, reserved: &mut ReservedNames) {
+        reserved.add(&self.name, Some(self.location));
+        let mut written = String::new();
+        self.write(&mut written, None, None);
+        if let Some((pairs, location)) = self.pairs(&written) {
+            pair_names(pairs).filter(|name| **name != *self.name).for_each(|name| reserved.add(&name, Some(location)));
         }
     }
 }
@@ -75,6 +110,7 @@ pub struct Plan {
     pub params: Vec<Param>,
     pub body: Option<BodyPlan>,
     pub accept: Option<HeaderValue>,
+    pub reserved: ReservedNames,
 }
 
 #[derive(Debug, Clone)]
@@ -121,52 +157,10 @@ impl Plan {
 
     /// `credential` fills the parameters that are one. An error is the caller's to correct.
     pub fn build(&self, base_path: &str, arguments: Json<'_>, credential: Option<&str>) -> Result<Outgoing, String> {
-        let mut target = String::with_capacity(128);
-        target.push_str(base_path);
-        self.template.expand(&mut target, |index, out| {
-            let (param, start) = (&self.params[index], out.len());
-            param.with_value(arguments, None, |value| {
-                param.style.write_path(out, &param.name, value);
-                Ok(())
-            })?;
-            let segment = out.rsplit('/').next().unwrap_or_default();
-            match &out[start..] {
-                "" => Err(format!("`{}`: expected a value for the path, got an empty one", param.key)),
-                dots if segment == "." || segment == ".." => {
-                    Err(format!("`{}`: expected a value for the path, got \"{dots}\", which would leave it", param.key))
-                }
-                _ => Ok(()),
-            }
-        })?;
-        let mut request = Outgoing::new(self.method.clone(), target);
+        let mut request = Outgoing::new(self.method.clone(), self.path(base_path, arguments)?);
         request.headers.insert(ACCEPT, self.accept.clone().unwrap_or(HeaderValue::from_static("*/*")));
         request.add_query(&self.template.query);
-
-        let mut text = String::new();
-        for param in &self.params[self.template.names.len()..] {
-            param.with_value(arguments, credential, |value| {
-                text.clear();
-                match &param.header {
-                    Some(name) => {
-                        param.style.write_header(&mut text, value);
-                        let value =
-                            HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| text.len() <= MAX_TARGET_LEN);
-                        let mut value =
-                            value.ok_or_else(|| format!("`{}`: expected one line of text for a header", param.key))?;
-                        value.set_sensitive(param.is_credential);
-                        request.headers.insert(name, value);
-                    }
-                    None => {
-                        param.style.write_pairs(&mut text, &param.name, value);
-                        match param.location {
-                            Location::Cookie if !text.is_empty() => request.add_cookies(&text.replace('&', "; ")),
-                            _ => request.add_query(&text),
-                        }
-                    }
-                }
-                Ok(())
-            })?;
-        }
+        self.add_parameters(&mut request, arguments, credential)?;
         if request.target.len() > MAX_TARGET_LEN {
             return Err(format!(
                 "the arguments make a URL of {} bytes; the limit is {MAX_TARGET_LEN}",
@@ -174,7 +168,13 @@ impl Plan {
             ));
         }
 
-        match self.body.as_ref().map(|plan| plan.build(arguments.get("body"), credential)).transpose()?.flatten() {
+        match self
+            .body
+            .as_ref()
+            .map(|plan| plan.build(arguments.get("body"), credential, &self.reserved))
+            .transpose()?
+            .flatten()
+        {
             Some((content_type, body)) => {
                 request.headers.insert(CONTENT_TYPE, content_type);
                 request.body = body.into();
@@ -187,4 +187,86 @@ impl Plan {
         }
         Ok(request)
     }
+
+    fn path(&self, base_path: &str, arguments: Json<'_>) -> Result<String, String> {
+        let mut target = String::with_capacity(128);
+        target.push_str(base_path);
+        self.template.expand(&mut target, |index, out| {
+            let (param, start) = (&self.params[index], out.len());
+            let argument = param.argument(arguments);
+            param.write(out, argument, None);
+            if argument.is_some() {
+                self.check_names(param, &out[start..])?;
+            }
+            let segment = out.rsplit('/').next().unwrap_or_default();
+            match &out[start..] {
+                "" => Err(format!("`{}`: expected a value for the path, got an empty one", param.key)),
+                dots if segment == "." || segment == ".." => {
+                    Err(format!("`{}`: expected a value for the path, got \"{dots}\", which would leave it", param.key))
+                }
+                _ => Ok(()),
+            }
+        })?;
+        Ok(target)
+    }
+
+    fn add_parameters(
+        &self,
+        request: &mut Outgoing,
+        arguments: Json<'_>,
+        credential: Option<&str>,
+    ) -> Result<(), String> {
+        let mut text = String::new();
+        let mut empty_filter = None;
+        let mut has_filter = false;
+        for param in &self.params[self.template.names.len()..] {
+            let argument = param.argument(arguments);
+            text.clear();
+            param.write(&mut text, argument, credential);
+            if text.is_empty() && argument.and_then(Json::scalar_text).is_none() {
+                if param.is_required {
+                    return Err(left_out(&param.key));
+                }
+                empty_filter = empty_filter.or(argument.filter(|_| param.location == Location::Query).map(|_| param));
+                continue;
+            }
+            if argument.is_some() {
+                self.check_names(param, &text)?;
+                has_filter |= param.location == Location::Query;
+            }
+            match &param.header {
+                Some(name) => {
+                    let value = HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| text.len() <= MAX_TARGET_LEN);
+                    let mut value =
+                        value.ok_or_else(|| format!("`{}`: expected one line of text for a header", param.key))?;
+                    value.set_sensitive(param.is_credential);
+                    if name == COOKIE {
+                        request.add_cookies(&text);
+                    } else {
+                        request.headers.insert(name, value);
+                    }
+                }
+                None if param.location == Location::Cookie => request.add_cookies(&text.replace('&', "; ")),
+                None => request.add_query(&text),
+            }
+        }
+        // An empty list means "none of them", and a write with no filter left means "all of them".
+        let is_unfiltered_write =
+            !self.method.is_safe() && !has_filter && (self.method != Method::POST || self.body.is_none());
+        match empty_filter.filter(|_| is_unfiltered_write) {
+            Some(param) => Err(format!("{}. Give a value, or leave it out to send no filter", left_out(&param.key))),
+            None => Ok(()),
+        }
+    }
+
+    fn check_names(&self, param: &Param, written: &str) -> Result<(), String> {
+        let Some((pairs, location)) = param.pairs(written) else { return Ok(()) };
+        self.reserved
+            .check_pairs(pairs, &param.name, Some(location))
+            .map_err(|refusal| format!("in `{}`: {refusal}", param.key))
+    }
+}
+
+fn left_out(key: &str) -> String {
+    format!("`{key}`: expected at least one value, got none; the request would go out without it")
 }

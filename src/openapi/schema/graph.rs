@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::keywords::{self, describe, is_nullable};
 use super::{Extra, Property, Shape, Types};
 use crate::openapi::document::{Document, is_true, items, members};
+use crate::openapi::undeclared::allows_other_fields;
 
 /// The most schemas that may be merged into one, and the most merging that one document may ask for.
 const MAX_PARTS: usize = 512;
@@ -167,6 +168,7 @@ impl<'d> Graph<'d> {
             let schema = self.merged(schemas);
             if is_forbidden || self.nodes[schema.0].1 {
                 hidden.insert(name);
+                shape.read_only.push(name.to_owned());
             } else {
                 shape.add_property(name, schema, asks_for_itself);
             }
@@ -186,7 +188,8 @@ impl<'d> Graph<'d> {
         shape.extra = match parts.iter().find_map(|part| part.get("additionalProperties")) {
             Some(Value::Bool(false)) if is_named_in_full => Extra::Nothing,
             Some(schema) if is_named_in_full && members(schema).next().is_some() => Extra::Only(self.node(schema)),
-            _ => Extra::Anything,
+            _ if parts.iter().any(|part| allows_other_fields(part)) => Extra::Anything,
+            _ => Extra::Unsaid,
         };
     }
 

@@ -19,9 +19,12 @@ const CYCLE_HINT: &str = "Nests again, with the same fields as above.";
 const FILE_HINT: &str = "The file's bytes in base64. To give its type or name, or plain text, use a data URL: \
     data:image/png;name=a.png;base64,iVBO... or data:text/csv;name=a.csv,x,y";
 
+#[derive(Default)]
 pub struct Rendered {
     pub json: Vec<u8>,
     pub repairs: BTreeSet<&'static str>,
+    /// The names of the read-only properties that were left out, at any depth.
+    pub read_only: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +43,7 @@ enum Stop {
 /// `takes_files` says that binary strings are decoded before they are sent, as in a multipart body.
 pub fn render(graph: &mut Graph<'_>, root: Id, takes_files: bool) -> Result<Rendered, String> {
     let mut attempt = |detail| {
-        let rendered = Rendered { json: Vec::new(), repairs: BTreeSet::new() };
+        let rendered = Rendered::default();
         let mut writer = Writer { graph, detail, takes_files, path: Vec::new(), rendered };
         match writer.schema(root) {
             Ok(()) => Ok(Some(writer.rendered)),
@@ -136,7 +139,7 @@ impl Writer<'_, '_> {
     }
 
     fn own_keywords(&mut self, shape: &Shape, types: Types, is_cycle: bool) -> Result<(), Stop> {
-        let Rendered { json: out, repairs } = &mut self.rendered;
+        let Rendered { json: out, repairs, .. } = &mut self.rendered;
         let mut names = types.names();
         match (names.next(), names.next()) {
             (None, _) => {}
@@ -173,6 +176,11 @@ impl Writer<'_, '_> {
 
     fn children(&mut self, shape: &Shape) -> Result<(), Stop> {
         let is_root = self.path.len() == 1;
+        for name in &shape.read_only {
+            if !self.rendered.read_only.contains(name) {
+                self.rendered.read_only.insert(name.clone());
+            }
+        }
         if is_root || !shape.properties.is_empty() {
             self.open(r#""properties":"#, b'{');
             for property in &shape.properties {
@@ -185,7 +193,10 @@ impl Writer<'_, '_> {
             member(&mut self.rendered.json, "required", &shape.required);
         }
         match shape.extra {
-            Extra::Anything => {}
+            Extra::Anything if !shape.properties.is_empty() || !shape.any_of.is_empty() => {
+                member(&mut self.rendered.json, "additionalProperties", &true);
+            }
+            Extra::Unsaid | Extra::Anything => {}
             Extra::Nothing => member(&mut self.rendered.json, "additionalProperties", &false),
             Extra::Only(schema) => self.keyed(r#""additionalProperties":"#, schema)?,
         }

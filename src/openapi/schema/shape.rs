@@ -97,6 +97,8 @@ pub struct Shape {
     pub is_file: bool,
     pub properties: Vec<Property>,
     pub required: Vec<String>,
+    /// Properties that are left out, because only responses have them.
+    pub read_only: Vec<String>,
     pub extra: Extra,
     pub items: Option<Id>,
     /// A value must fit one schema of every group.
@@ -113,7 +115,9 @@ pub struct Property {
 /// What an object may hold besides its properties.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub enum Extra {
+    /// The schema does not say. JSON Schema then allows anything, and an upstream usually ignores it.
     #[default]
+    Unsaid,
     Anything,
     Nothing,
     Only(Id),
@@ -127,5 +131,10 @@ impl Shape {
     pub fn add_property(&mut self, name: &str, schema: Id, required: bool) {
         self.properties.push(Property { name: name.to_owned(), schema });
         self.required.extend(required.then(|| name.to_owned()));
+    }
+
+    pub fn remove_property(&mut self, name: &str) {
+        self.properties.retain(|property| property.name != name);
+        self.required.retain(|required| required != name);
     }
 }

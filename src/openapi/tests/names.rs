@@ -73,5 +73,6 @@ fn an_override_that_cannot_hold_is_reported() {
     let error = |settings| outcome(settings).err().unwrap().to_string();
     assert_eq!(error("{a: {name: x}, GET /b: {name: x}}"), "overrides.GET /b.name: `x` is already the name of GET /a");
     assert_eq!(error("{a: {arguments: {q: 1}}}"), "overrides.a.arguments.q: the operation has no such argument");
-    assert_eq!(outcome("{aa: {}}").unwrap().warnings, ["the override `aa` names no operation; the nearest is `a`"]);
+    let warnings: Vec<_> = crate::openapi::Misfit::warnings(&outcome("{aa: {}}").unwrap().misfits).collect();
+    assert_eq!(warnings, ["the override `aa` names no operation; the nearest is `a`"]);
 }

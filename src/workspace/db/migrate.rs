@@ -1,11 +1,9 @@
 //! An agent's migration: many statements, one transaction, recorded.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 
-use super::{Databases, DbError, Role, Terms};
-use crate::config::AgentId;
+use super::{Databases, DbError, Role, Transaction};
+use crate::config::{AgentId, WorkspaceId};
 
 /// `EXECUTE` takes many statements and refuses `COMMIT`, so the engine itself keeps them in one transaction.
 const RUN: &str = "DO $$ BEGIN EXECUTE pg_catalog.current_setting('toolgate.migration'); END $$";
@@ -18,15 +16,15 @@ const GUARD_DEFINERS: &str = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL search_pa
     END $$";
 
 impl Databases {
-    /// The same name with the same SQL is applied once, so a call whose answer was lost can be repeated.
+    /// `transaction` is the owner's. The same name with the same SQL is applied once, so a call whose answer was lost can be repeated.
     pub async fn migrate(
-        self: &Arc<Self>,
-        terms: Terms,
+        &self,
+        mut transaction: Transaction,
+        workspace: WorkspaceId,
         agent: AgentId,
         name: &str,
         sql: &str,
     ) -> Result<Value, DbError> {
-        let mut transaction = self.begin(Terms { role: Role::Owner, may_free: true, ..terms }).await?;
         let record = "INSERT INTO toolgate.migrations (name, sql, agent_id) VALUES ($1, $2, $3) ON CONFLICT (name) DO NOTHING RETURNING version";
         let Some(recorded) = transaction.query(record, &[json!(name), json!(sql), json!(agent)], 1).await?.rows.pop()
         else {
@@ -50,8 +48,7 @@ impl Databases {
         transaction.commit().await?;
 
         // A migration can give its role a password that the agent knows.
-        let reset =
-            async { self.reset_role(&mut *self.store.pool.acquire().await?, terms.workspace, Role::Owner).await };
+        let reset = async { self.reset_role(&mut *self.store.pool.acquire().await?, workspace, Role::Owner).await };
         drop(crate::store::in_time(reset).await);
         Ok(json!({"name": name, "version": recorded["version"], "already_applied": false}))
     }

@@ -167,9 +167,9 @@ impl Databases {
         sqlx::query(end).execute(&self.store.pool).await.map(drop)
     }
 
-    /// In bytes.
-    async fn size(&self, workspace: WorkspaceId) -> sqlx::Result<i64> {
-        sqlx::query_scalar("SELECT pg_database_size($1::name)")
+    /// In bytes. One that has not been made has none.
+    pub async fn size(&self, workspace: WorkspaceId) -> sqlx::Result<i64> {
+        sqlx::query_scalar("SELECT coalesce((SELECT pg_database_size(oid) FROM pg_database WHERE datname = $1), 0)")
             .bind(database_name(workspace))
             .fetch_one(&self.store.pool)
             .await

@@ -110,7 +110,7 @@ impl Databases {
     /// The roles' passwords come from the secret key. A login repairs its own, but an idle role would keep the old one.
     pub async fn renew_passwords(&self) -> Result<(), DbError> {
         let all = sqlx::query_scalar(
-            "SELECT id FROM resources JOIN workspace_databases ON workspace_databases.workspace_id = id",
+            "SELECT id FROM all_resources JOIN workspace_databases ON workspace_databases.workspace_id = id",
         );
         for workspace in all.fetch_all(&self.store.pool).await? {
             self.provision(WorkspaceId(workspace)).await?;

@@ -18,6 +18,29 @@ pub struct Filter {
     value: Value,
 }
 
+impl Filter {
+    /// Whether every value of its column passes it.
+    fn restricts_nothing(&self) -> bool {
+        match (self.op.unwrap_or(Operator::Eq), &self.value) {
+            (Operator::NotIn | Operator::Contains, value) => is_empty_collection(value),
+            (Operator::Like | Operator::Ilike, Value::String(pattern)) => {
+                !pattern.is_empty() && pattern.bytes().all(|byte| byte == b'%')
+            }
+            (Operator::Gte, Value::String(least)) => least.is_empty(),
+            _ => false,
+        }
+    }
+}
+
+fn is_empty_collection(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().all(|item| item.is_array() && is_empty_collection(item)),
+        Value::Object(members) => members.is_empty(),
+        Value::String(text) => matches!(text.replace(' ', "").as_str(), "{}" | "[]"),
+        _ => false,
+    }
+}
+
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Operator {
@@ -92,6 +115,15 @@ impl Statement {
         Ok(if tests.is_empty() { "true".into() } else { tests.join(" AND ") })
     }
 
+    fn write_condition(&mut self, filters: Vec<Filter>) -> Result<String, String> {
+        if filters.iter().all(Filter::restricts_nothing) {
+            return Err("these filters restrict nothing, so every row would be changed; nothing was. \
+                If that is meant, filter on a key column with `neq` and null"
+                .into());
+        }
+        self.condition(filters)
+    }
+
     fn finish(self, sql: String) -> Result<Self, String> {
         if self.params.len() > MAX_VALUES {
             return Err(format!("one call takes at most {MAX_VALUES} values; send fewer rows at a time"));
@@ -156,13 +188,13 @@ impl Statement {
         let mut statement = Self::default();
         let changes =
             list(values.into_iter().map(|(name, value)| format!("{} = {}", quote(&name), statement.bind(value))));
-        let condition = statement.condition(filters)?;
+        let condition = statement.write_condition(filters)?;
         statement.finish(format!("UPDATE {} SET {changes} WHERE {condition} RETURNING *", table(of)))
     }
 
     pub fn delete(from: &str, filters: Vec<Filter>) -> Result<Self, String> {
         let mut statement = Self::default();
-        let condition = statement.condition(filters)?;
+        let condition = statement.write_condition(filters)?;
         statement.finish(format!("DELETE FROM {} WHERE {condition} RETURNING *", table(from)))
     }
 }

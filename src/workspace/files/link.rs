@@ -61,7 +61,7 @@ impl Files {
         if expires < Utc::now().timestamp() {
             return Err(ApiError::forbidden("this link has expired; ask for a new one"));
         }
-        let find = sqlx::query_as("SELECT * FROM files WHERE id = $1 AND state = 'stored'").bind(id);
+        let find = sqlx::query_as("SELECT * FROM files WHERE id = $1 AND state = 'stored' AND EXISTS (SELECT FROM resources WHERE id = files.workspace_id)").bind(id);
         let file = find.fetch_optional(&mut *self.pool.acquire().await?).await?;
         Ok(self.download(&file.ok_or_else(|| ApiError::not_found("the file has been deleted or replaced"))?).await?)
     }

@@ -1,6 +1,7 @@
 //! A workspace's files: names and quota in PostgreSQL, bytes in an object store.
 
 mod link;
+mod replicas;
 mod upload;
 
 use std::ops::Range;
@@ -21,9 +22,10 @@ use tokio::runtime::Handle;
 use url::Url;
 use uuid::Uuid;
 
-pub use upload::{NewFile, UPLOAD_TIME};
+use replicas::Replicas;
+pub use upload::{NewFile, Overwrite, UPLOAD_TIME};
 
-use crate::config::WorkspaceId;
+use crate::config::{FilePattern, WorkspaceId};
 use crate::http::ApiError;
 use crate::json::clip;
 use crate::mcp::{Failure, FailureCode};
@@ -40,6 +42,13 @@ pub enum FileError {
     Missing(String),
     #[error("the file `{0}` exists; choose another name, or set `overwrite`")]
     Exists(String),
+    #[error("the file `{0}` was stored by someone else, and you may replace only your own; choose another name")]
+    NotOwn(String),
+    #[error(
+        "this gateway's replicas have different file stores, so the others could not read this file, and nothing was stored; \
+        the operator must give them all one bucket with --files-url"
+    )]
+    DifferentStores,
     #[error(
         "this would take the workspace past its quota of {0} MB or {MAX_FILES} files, so nothing was stored; \
         delete files, or ask the operator for a larger `quotas.files_mb`"
@@ -66,13 +75,21 @@ impl From<object_store::Error> for FileError {
 /// The cause names buckets and paths, so it goes to the log alone.
 fn store_failed(cause: &FileError) -> &'static str {
     tracing::error!(%cause, "cannot use the file store");
-    "the file store is unreachable or failing; try again"
+    match cause {
+        FileError::Objects(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            "the file is not in this replica's file store; the operator must give all replicas the one that holds it"
+        }
+        _ => "the file store is unreachable or failing; try again",
+    }
 }
 
 impl From<FileError> for Failure {
     fn from(error: FileError) -> Self {
         match error {
-            FileError::Invalid(_) | FileError::Exists(_) => Self::invalid_arguments(error.to_string()),
+            FileError::Invalid(_) | FileError::Exists(_) | FileError::NotOwn(_) => {
+                Self::invalid_arguments(error.to_string())
+            }
+            FileError::DifferentStores => Self::new(FailureCode::Unavailable, error.to_string()),
             FileError::Missing(_) => Self::not_found(error.to_string()),
             FileError::Quota(_) => Self::new(FailureCode::QuotaExceeded, error.to_string()),
             FileError::Objects(_) => Self::new(FailureCode::Unavailable, store_failed(&error)),
@@ -85,7 +102,9 @@ impl From<FileError> for ApiError {
     fn from(error: FileError) -> Self {
         match error {
             FileError::Invalid(_) => Self::invalid(error.to_string()),
-            FileError::Exists(_) => Self::conflict(error.to_string()),
+            FileError::Exists(_) | FileError::NotOwn(_) | FileError::DifferentStores => {
+                Self::conflict(error.to_string())
+            }
             FileError::Missing(_) => Self::not_found(error.to_string()),
             FileError::Quota(_) => Self::new(StatusCode::PAYLOAD_TOO_LARGE, "QUOTA_EXCEEDED", error.to_string()),
             FileError::Objects(_) => Self::unavailable(store_failed(&error)),
@@ -111,7 +130,7 @@ fn object(workspace: Uuid, id: Uuid) -> Path {
 }
 
 /// A name is only a label, but people's programs will take it for a path.
-fn checked(name: &str) -> Result<&str, FileError> {
+pub fn checked(name: &str) -> Result<&str, FileError> {
     let is_plain = |part: &str| {
         !matches!(part, "" | "." | "..") && !part.contains(|letter: char| letter.is_control() || letter == '\\')
     };
@@ -127,6 +146,7 @@ fn checked(name: &str) -> Result<&str, FileError> {
 
 pub struct Files {
     objects: Arc<dyn ObjectStore>,
+    pub replicas: Replicas,
     pool: Arc<CallPool>,
     cipher: Arc<Cipher>,
     public_url: String,
@@ -153,7 +173,14 @@ impl Files {
 
     /// To be called on the control runtime.
     pub fn new(objects: Arc<dyn ObjectStore>, pool: Arc<CallPool>, cipher: Arc<Cipher>, public_url: String) -> Self {
-        Self { objects, pool, cipher, public_url, runtime: Handle::current() }
+        Self {
+            replicas: Replicas::new(Arc::clone(&objects)),
+            objects,
+            pool,
+            cipher,
+            public_url,
+            runtime: Handle::current(),
+        }
     }
 
     pub async fn find(&self, workspace: WorkspaceId, name: &str) -> Result<File, FileError> {
@@ -163,29 +190,34 @@ impl Files {
         found.ok_or_else(|| FileError::Missing(name.into()))
     }
 
-    /// In order of name.
+    /// In order of name. With `patterns`, only those that match one.
     pub async fn page(
         &self,
         workspace: WorkspaceId,
         prefix: &str,
+        patterns: Option<&[FilePattern]>,
         after: Option<&str>,
         limit: i64,
     ) -> Result<Vec<File>, FileError> {
         let page = sqlx::query_as(
             "SELECT * FROM files WHERE workspace_id = $1 AND state = 'stored' AND name > $3 AND name >= $2 AND name < $2 || chr(1114111)
+                AND ($5 IS NULL OR name LIKE ANY($5))
             ORDER BY name LIMIT $4",
         );
         let page = page
             .bind(workspace.0)
             .bind(crate::json::storable(prefix.trim_start_matches('/')))
             .bind(after.unwrap_or_default());
-        Ok(page.bind(limit).fetch_all(&mut *self.pool.acquire().await?).await?)
+        let as_like =
+            |pattern: &FilePattern| pattern.as_str().replace('%', r"\%").replace('_', r"\_").replace('*', "%");
+        let patterns = patterns.map(|patterns| Vec::from_iter(patterns.iter().map(as_like)));
+        Ok(page.bind(limit).bind(patterns).fetch_all(&mut *self.pool.acquire().await?).await?)
     }
 
-    /// In bytes, with uploads in progress.
-    pub async fn used(&self, workspace: WorkspaceId) -> Result<i64, FileError> {
-        let sum = sqlx::query_scalar(
-            "SELECT coalesce(sum(size), 0)::bigint FROM files WHERE workspace_id = $1 AND state <> 'discarded'",
+    /// The number of files and their bytes, with uploads in progress.
+    pub async fn totals(&self, workspace: WorkspaceId) -> Result<(i64, i64), FileError> {
+        let sum = sqlx::query_as(
+            "SELECT count(*), coalesce(sum(size), 0)::bigint FROM files WHERE workspace_id = $1 AND state <> 'discarded'",
         );
         Ok(sum.bind(workspace.0).fetch_one(&mut *self.pool.acquire().await?).await?)
     }

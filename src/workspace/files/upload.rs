@@ -6,12 +6,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use object_store::buffered::BufWriter;
-use sqlx::Connection;
+use sqlx::{Connection, PgConnection};
 use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
 use super::{File, FileError, Files, MAX_FILES, checked, object};
-use crate::config::WorkspaceId;
+use crate::config::{AgentId, WorkspaceId};
 use crate::store::{BEGIN_WRITE, lock};
 
 pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3_600);
@@ -28,7 +28,37 @@ pub struct NewFile<'a> {
     /// The default follows from the name.
     pub content_type: Option<&'a str>,
     pub size: Option<u64>,
-    pub overwrite: bool,
+    /// `None` for an admin.
+    pub agent: Option<AgentId>,
+    pub overwrite: Overwrite,
+}
+
+/// Which file of the same name an upload may replace.
+#[derive(Clone, Copy)]
+pub enum Overwrite {
+    Never,
+    Own,
+    Any,
+}
+
+/// The id, size and agent of a stored file.
+type Stored = (Uuid, i64, Option<Uuid>);
+
+impl NewFile<'_> {
+    /// The file that it would replace. To be called under the workspace's lock.
+    async fn replaced(&self, db: &mut PgConnection) -> Result<Option<Stored>, FileError> {
+        let find = sqlx::query_as(
+            "SELECT id, size, agent_id FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'",
+        );
+        let old: Option<Stored> = find.bind(self.workspace.0).bind(self.name).fetch_optional(db).await?;
+        match (old, self.overwrite) {
+            (Some(_), Overwrite::Never) => Err(FileError::Exists(self.name.into())),
+            (Some((.., owner)), Overwrite::Own) if owner.map(AgentId) != self.agent => {
+                Err(FileError::NotOwn(self.name.into()))
+            }
+            _ => Ok(old),
+        }
+    }
 }
 
 /// Unless it was kept, dropping it gives back its quota and clears away what was written.
@@ -70,6 +100,7 @@ impl Files {
             Some(_) => return Err(FileError::Invalid("the content type is no media type, such as text/csv".into())),
         };
         let new = NewFile { name, content_type: Some(content_type.as_ref()), ..new };
+        self.replicas.check_same_store(&self.pool).await?;
         let mut upload = Upload { files: self, id: Uuid::now_v7(), writer: None, is_kept: false };
         let mut claimed = self.claim(&new, upload.id, new.size.unwrap_or_default(), 0).await?;
 
@@ -100,14 +131,10 @@ impl Files {
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         lock(&mut transaction, new.workspace.0).await?;
         let others = sqlx::query_as(
-            "SELECT count(*), coalesce(sum(size), 0)::bigint, (SELECT size FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored')
-            FROM files WHERE workspace_id = $1 AND state <> 'discarded' AND id <> $3",
+            "SELECT count(*), coalesce(sum(size), 0)::bigint FROM files WHERE workspace_id = $1 AND state <> 'discarded' AND id <> $2",
         );
-        let (count, used, replaced): (i64, i64, Option<i64>) =
-            others.bind(new.workspace.0).bind(new.name).bind(id).fetch_one(&mut *transaction).await?;
-        if replaced.is_some() && !new.overwrite {
-            return Err(FileError::Exists(new.name.into()));
-        }
+        let (count, used): (i64, i64) = others.bind(new.workspace.0).bind(id).fetch_one(&mut *transaction).await?;
+        let replaced = new.replaced(&mut transaction).await?.map(|(_, size, _)| size);
         let room =
             (u64::from(new.quota_mb) << 20).saturating_sub((used - replaced.unwrap_or_default()).cast_unsigned());
         if needed > room || count - i64::from(replaced.is_some()) >= MAX_FILES {
@@ -115,7 +142,7 @@ impl Files {
         }
         let claimed = room.min(needed + spare).min(MAX_FILE_LEN);
         sqlx::query(
-            "INSERT INTO files VALUES ($1, $2, $3, 'uploading', $4, $5, now(), now() + make_interval(secs => $6))
+            "INSERT INTO files VALUES ($1, $2, $3, 'uploading', $4, $5, now(), now() + make_interval(secs => $6), $7)
             ON CONFLICT (id) DO UPDATE SET size = $4, discard_at = excluded.discard_at",
         )
         .bind(id)
@@ -124,6 +151,7 @@ impl Files {
         .bind(claimed.cast_signed())
         .bind(new.content_type)
         .bind(UPLOAD_TIME.as_secs_f64() + 60.0)
+        .bind(new.agent.map(|agent| agent.0))
         .execute(&mut *transaction)
         .await?;
         transaction.commit().await?;
@@ -134,11 +162,8 @@ impl Files {
         let mut db = self.pool.acquire().await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         lock(&mut transaction, new.workspace.0).await?;
-        let old = sqlx::query_scalar("SELECT id FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'");
-        match old.bind(new.workspace.0).bind(new.name).fetch_optional(&mut *transaction).await? {
-            Some(old) if new.overwrite => super::discard(&mut *transaction, old).await?,
-            Some(_) => return Err(FileError::Exists(new.name.into())),
-            None => {}
+        if let Some((old, ..)) = new.replaced(&mut transaction).await? {
+            super::discard(&mut *transaction, old).await?;
         }
         let store = sqlx::query_as(
             "UPDATE files SET state = 'stored', size = $2, created_at = now(), discard_at = NULL

@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 
 use super::Update;
 use crate::config::{FieldName, LeadList};
-use crate::json::{Json, Tape, clip};
+use crate::json::{Json, ParseError, Tape, clip};
 
 pub struct Found {
     pub leads: Vec<Update>,
@@ -13,29 +13,37 @@ pub struct Found {
     pub skipped: usize,
 }
 
-/// `result` is an MCP result. Its structured content is read if it has any, and otherwise its first text.
+/// `result` is an MCP result. Its structured content is read if it has any, and otherwise each block of JSON text.
 pub fn leads_of(list: &LeadList, result: &[u8]) -> Result<Found, String> {
-    let (mut outer, mut inner) = (Vec::new(), Vec::new());
-    let result = Tape::parse(result, &mut outer).map_err(|error| format!("the tool's result is {error}"))?;
+    let unreadable = |error: &ParseError| format!("the tool's result is {error}");
+    let mut scratch = Vec::new();
+    let result = Tape::parse_lossy(result, &mut scratch).map_err(|error| unreadable(&error))?;
     if let Some(structured) = result.root().get("structuredContent").filter(|content| !content.is_null()) {
-        return map(list, structured);
+        return map(list, &[structured]);
     }
-    let text =
-        result.root().get("content").and_then(|blocks| blocks.items().find_map(|block| block.get("text")?.as_str()));
-    let body = Tape::parse(text.unwrap_or_default().as_bytes(), &mut inner);
-    map(list, body.map_err(|error| format!("the tool's result is {error}"))?.root())
+    let blocks = result.root().get("content").into_iter().flat_map(Json::items);
+    let mut texts: Vec<_> = blocks.filter_map(|block| Some((block.get("text")?.as_str()?, Vec::new()))).collect();
+    let tapes: Vec<_> = texts.iter_mut().map(|(text, scratch)| Tape::parse_lossy(text.as_bytes(), scratch)).collect();
+    let bodies: Vec<_> = tapes.iter().flatten().map(Tape::root).collect();
+    match tapes.first() {
+        Some(Err(error)) if bodies.is_empty() => Err(unreadable(error)),
+        _ => map(list, &bodies),
+    }
 }
 
-fn map(list: &LeadList, body: Json<'_>) -> Result<Found, String> {
-    let Some(items) = follow(body, &list.items).filter(|items| items.is_array()) else {
-        let keys: Vec<_> = body.members().map(|(key, _)| clip(key, 60)).take(20).collect();
+fn map(list: &LeadList, bodies: &[Json<'_>]) -> Result<Found, String> {
+    let arrays: Vec<_> =
+        bodies.iter().filter_map(|body| follow(*body, &list.items)).filter(|items| items.is_array()).collect();
+    if arrays.is_empty() {
+        let keys: Vec<_> =
+            bodies.iter().take(1).flat_map(|body| body.members()).map(|(key, _)| clip(key, 60)).take(20).collect();
         return Err(format!(
             "`items` is `{}`, where the result has no array; its top-level keys are {keys:?}",
             list.items
         ));
-    };
+    }
     let (mut leads, mut skipped) = (BTreeMap::new(), 0);
-    for (index, item) in items.items().enumerate() {
+    for (index, item) in arrays.into_iter().flat_map(Json::items).enumerate() {
         let fields: Vec<_> = if list.fields.is_empty() {
             item.members().filter_map(|(name, value)| Some((unmapped(name)?, text(value)))).collect()
         } else {

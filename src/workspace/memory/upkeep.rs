@@ -97,7 +97,7 @@ impl Memories {
         Ok(())
     }
 
-    /// Deletes the memories of deleted agents, and fills in missing vectors. Says whether it got to the end.
+    /// Deletes the memories of purged agents, and fills in missing vectors. Says whether it got to the end.
     pub async fn tend(&self, workspace: WorkspaceId) -> Result<bool, DbError> {
         let schema = self.install(workspace).await?;
         let mut transaction = self.begin_upkeep(workspace).await?;
@@ -107,7 +107,7 @@ impl Memories {
             SELECT id FROM owners WHERE id IS NOT NULL";
         let owners: Vec<_> = transaction.query(owners, &[], 20_000).await?.rows.iter().filter_map(id_of).collect();
         let gone =
-            sqlx::query_scalar("SELECT id FROM unnest($1) id EXCEPT SELECT id FROM resources WHERE id = ANY($1)");
+            sqlx::query_scalar("SELECT id FROM unnest($1) id EXCEPT SELECT id FROM all_resources WHERE id = ANY($1)");
         let gone: Vec<Uuid> = in_time(gone.bind(owners).fetch_all(&self.store.pool)).await?;
         transaction.query("DELETE FROM agent_memories WHERE agent_id = ANY($1)", &[json!(gone)], 0).await?;
         transaction.commit().await?;
@@ -115,6 +115,19 @@ impl Memories {
             Some(embedder) => self.fill_in(workspace, embedder).await,
             None => Ok(true),
         }
+    }
+
+    /// Those of one agent, or of all. It makes no database where there is none.
+    pub async fn count(&self, workspace: WorkspaceId, agent: Option<Uuid>) -> Result<u64, DbError> {
+        let has_table =
+            sqlx::query_scalar("SELECT has_memory FROM workspace_databases WHERE workspace_id = $1").bind(workspace.0);
+        if in_time(has_table.fetch_optional(&self.store.pool)).await? != Some(true) {
+            return Ok(0);
+        }
+        let mut transaction = self.begin(workspace, None, false).await?;
+        let count = "SELECT count(*) FROM agent_memories WHERE $1::uuid IS NULL OR agent_id = $1";
+        let rows = transaction.query(count, &[json!(agent)], 1).await?.rows;
+        Ok(rows.first().and_then(|row| row["count"].as_u64()).unwrap_or_default())
     }
 
     async fn fill_in(&self, workspace: WorkspaceId, embedder: &Embedder) -> Result<bool, DbError> {

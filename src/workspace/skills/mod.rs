@@ -63,6 +63,7 @@ enum Report {
     Call {
         name: String,
         arguments: String,
+        wants_blocks: bool,
     },
     Done(String),
     Failed {
@@ -210,12 +211,12 @@ where
         }
         match serde_json::from_slice(&line).ok()? {
             Report::Log(text) => console.add(&text),
-            Report::Call { name, arguments } => {
+            Report::Call { name, arguments, wants_blocks } => {
                 let outcome = match parse(&arguments) {
                     Ok(arguments) => call(name, arguments).await,
                     Err(error) => Err(Failure::invalid_arguments(format!("the arguments are {error}"))),
                 };
-                input.write_all(format!("{}\n", reply(outcome)).as_bytes()).await.ok()?;
+                input.write_all(format!("{}\n", reply(outcome, wants_blocks)).as_bytes()).await.ok()?;
             }
             Report::Done(json) if json.len() > MAX_RESULT_LEN => {
                 return Some(Err(failed(format!("the skill's result is larger than {} MB", MAX_RESULT_LEN >> 20))));
@@ -231,32 +232,48 @@ where
     }
 }
 
-/// A tool's result as a script wants it: its structured content, or its first block, parsed if that is JSON.
-fn reply(outcome: Result<Vec<u8>, Failure>) -> Value {
-    let content = |result: &[u8]| {
-        let mut result = Tape::parse(result, &mut Vec::new()).map(|tape| tape.root().to_value()).unwrap_or_default();
-        let mut value = match (result["structuredContent"].take(), result.pointer_mut("/content/0").map(Value::take)) {
-            (Value::Null, Some(block)) => match block["text"].as_str() {
-                Some(text) => Tape::parse(text.as_bytes(), &mut Vec::new())
-                    .map_or_else(|_| text.into(), |tape| tape.root().to_value()),
-                None => block,
-            },
-            (structured, _) => structured,
-        };
-        keep_digits(&mut value);
-        value
+/// `value` is a tool's result as `tools.call` gives it, and with `wants_blocks` as `tools.callAll` does.
+fn reply(outcome: Result<Vec<u8>, Failure>, wants_blocks: bool) -> Value {
+    let failure = match outcome.and_then(|result| read_result(&result, wants_blocks)) {
+        Ok(value) => return Value::from_iter([("value", value)]),
+        Err(failure) => failure,
     };
-    match outcome {
-        Ok(result) => Value::from_iter([("value", content(&result))]),
-        Err(failure) => {
-            let (mut error, mut relayed) = (failure.to_json(), Vec::new());
-            // A remote server's own words are in the result that it gave.
-            if failure.is_relayed() && crate::mcp::write_failure(&mut relayed, failure).is_ok() {
-                error["body"] = content(&relayed);
-            }
-            Value::from_iter([("error", error)])
-        }
+    let (mut error, mut relayed) = (failure.to_json(), Vec::new());
+    // A remote server's own words are in the result that it gave.
+    if failure.is_relayed() && crate::mcp::write_failure(&mut relayed, failure).is_ok() {
+        error["body"] = read_result(&relayed, false).unwrap_or_default();
     }
+    Value::from_iter([("error", error)])
+}
+
+/// Its structured content, or else its one block, or else the list of them. Text that is JSON is parsed.
+fn read_result(result: &[u8], wants_blocks: bool) -> Result<Value, Failure> {
+    let parse = |json: &[u8]| Tape::parse_lossy(json, &mut Vec::new()).map(|tape| tape.root().to_value());
+    let unreadable =
+        |error| Failure::new(FailureCode::UpstreamError, format!("the tool ran, but its result is {error}"));
+    let mut result = parse(result).map_err(unreadable)?;
+    let blocks = result["content"].as_array_mut().map(std::mem::take).unwrap_or_default();
+    let blocks = blocks.into_iter().map(|block| match block["text"].as_str() {
+        Some(text) => parse(text.as_bytes()).unwrap_or_else(|_| text.into()),
+        None => block,
+    });
+    let mut blocks: Vec<_> = blocks.collect();
+    let mut value = match (result["structuredContent"].take(), &mut blocks[..]) {
+        _ if wants_blocks => blocks.into(),
+        (Value::Null, []) => Value::Null,
+        (Value::Null, [only]) => only.take(),
+        // An API's last page has no `Link`, and must not come in another shape than the pages before it.
+        (Value::Null, [body, headers]) if is_header_block(headers) => body.take(),
+        (Value::Null, _) => blocks.into(),
+        (structured, _) => structured,
+    };
+    keep_digits(&mut value);
+    Ok(value)
+}
+
+/// The block that follows an API's body when the response has headers that a model needs.
+fn is_header_block(block: &Value) -> bool {
+    block.as_object().is_some_and(|members| members.keys().eq(["status", "headers"]))
 }
 
 /// An integer that JavaScript would round, such as a 64-bit id, becomes a string.

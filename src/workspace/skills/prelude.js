@@ -24,7 +24,7 @@ function show(value) {
 
 /**
  * @param {(line: string) => void} log
- * @param {(name: string, args: string) => string} ask gives `{"value": ...}` or `{"error": ...}`
+ * @param {(name: string, args: string, wantsBlocks: boolean) => string} ask gives `{"value": ...}` or `{"error": ...}`
  * @returns {(skill: unknown, input?: string) => Promise<string>} with no input, it only checks the skill
  */
 export default function prepare(log, ask) {
@@ -36,19 +36,16 @@ export default function prepare(log, ask) {
   const [plain, warn, error] = ['', 'warn: ', 'error: '].map(printer);
   Object.assign(globalThis, { console: { log: plain, info: plain, debug: plain, warn, error } });
 
-  const tools = {
-    /**
-     * @param {string} name
-     * @param {unknown} [args]
-     * @returns {Promise<unknown>}
-     */
-    async call(name, args = {}) {
-      const reply = parse(ask(String(name), toJson(args)));
+  /** @type {(wantsBlocks: boolean) => (name: string, args?: unknown) => Promise<unknown>} */
+  const caller =
+    (wantsBlocks) =>
+    async (name, args = {}) => {
+      const reply = parse(ask(String(name), toJson(args), wantsBlocks));
       if (!reply.error) return reply.value;
       const { message, ...details } = reply.error;
       throw Object.assign(new Error(`${name}: ${details.code}: ${message}`), details);
-    },
-  };
+    };
+  const tools = { call: caller(false), callAll: caller(true) };
 
   return async (skill, input) => {
     if (typeof skill !== 'function') throw new TypeError('the default export must be a function of `input`');

@@ -76,8 +76,8 @@ fn evaluate(context: &Ctx<'_>, skill: &Compiled, input: Option<String>) -> rquic
             send(&Report::Log(clip(&text, MAX_CONSOLE_LEN + 4).into_owned()));
         }
     })?;
-    let ask = Function::new(context.clone(), |name: String, arguments: String| {
-        send(&Report::Call { name, arguments });
+    let ask = Function::new(context.clone(), |name: String, arguments: String, wants_blocks: bool| {
+        send(&Report::Call { name, arguments, wants_blocks });
         receive().unwrap_or_default()
     })?;
     let load = |name: &str, code: &str| {

@@ -93,6 +93,15 @@ impl Server {
         self.running = None;
     }
 
+    /// Copies a folder in the data folder, such as `postgres`, over another. The server must be stopped.
+    pub fn copy(&self, from: &str, to: &str) {
+        let folder = &self.folder.0.path;
+        drop(std::fs::remove_dir_all(folder.join(to)));
+        assert!(
+            std::process::Command::new("cp").args(["-a", from, to]).current_dir(folder).status().unwrap().success()
+        );
+    }
+
     pub async fn restart(&mut self) {
         self.running = Some(Postgres::start(&self.folder.0, Some(self.port)).await.unwrap());
     }

@@ -165,6 +165,30 @@ impl Gateway {
         answer
     }
 
+    /// The body of an error that must have this status.
+    pub async fn refusal(&self, status: u16, request: &str, body: Value) -> String {
+        let (got, answer) = self.ask(request, body).await;
+        assert_eq!(got, status, "{request}: {answer}");
+        answer.to_string()
+    }
+
+    /// Waits until exactly this many calls are in flight.
+    pub async fn has_in_flight(&self, calls: usize) {
+        let line = format!("\ntoolgate_tool_calls_in_flight {calls}\n");
+        eventually("the calls are in flight", async || self.metrics().await.contains(&line)).await;
+    }
+
+    /// Waits for a pending approval in the workspace `acme`, and gives its id.
+    pub async fn pending_approval(&self) -> String {
+        let pending = async || self.items("approvals?status=pending").await;
+        eventually("a call waits for approval", async || !pending().await.is_empty()).await;
+        super::text(&pending().await[0]["id"]).to_owned()
+    }
+
+    pub async fn approve(&self, id: &str) {
+        self.admin(&format!("POST workspaces/acme/approvals/{id}/approve"), Value::Null).await;
+    }
+
     pub async fn show(&self, path: &str) -> Value {
         self.admin(&format!("GET {path}"), Value::Null).await
     }

@@ -1,5 +1,7 @@
 mod agent;
 mod database;
+#[cfg(target_os = "linux")]
+mod disk;
 mod gateway;
 mod upstream;
 
@@ -8,6 +10,8 @@ use std::time::{Duration, Instant};
 
 pub use agent::{ALWAYS, Agent, Outcome};
 pub use database::{Database, Server};
+#[cfg(target_os = "linux")]
+pub use disk::Disk;
 pub use gateway::{Gateway, Setup, TOKEN, command};
 pub use serde_json::{Value, json};
 pub use upstream::{Response, Upstream, answer, raw, read_head};
@@ -43,7 +47,12 @@ pub fn source(base_url: &str) -> Value {
         "get": {"operationId": "get", "parameters": [limit]},
         "post": {"operationId": "post", "requestBody": {"content": {"application/json": {}}}},
     });
-    json!({"openapi": {"inline": {"openapi": "3.1.0", "paths": {"/items/{id}": item}}}, "base_url": base_url})
+    source_of(base_url, json!({"/items/{id}": item}))
+}
+
+/// A source at `base_url` whose spec has these `paths`.
+pub fn source_of(base_url: &str, paths: Value) -> Value {
+    json!({"openapi": {"inline": {"openapi": "3.1.0", "paths": paths}}, "base_url": base_url})
 }
 
 /// `base` with the members of `more` added.

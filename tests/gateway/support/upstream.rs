@@ -77,6 +77,11 @@ impl Upstream {
         self.seen.lock().unwrap().clone()
     }
 
+    /// The method and target of each request.
+    pub fn lines(&self) -> Vec<String> {
+        self.seen().iter().map(|request| format!("{} {}", request.method(), request.uri())).collect()
+    }
+
     pub fn last(&self) -> Request {
         self.seen().pop().unwrap()
     }

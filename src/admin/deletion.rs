@@ -1,0 +1,102 @@
+//! Deleting a resource, restoring one, and saying what data would go with it.
+
+use chrono::Utc;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::access::missing;
+use super::apply::check_disabled;
+use super::{Admin, Caller, Query, Request};
+use crate::config::WorkspaceId;
+use crate::http::ApiError;
+use crate::json::clip;
+use crate::store::resources::{Collection, Kind};
+use crate::store::{Edit, deleted};
+
+impl Admin {
+    /// With `?purge` it also takes one that is already deleted, if none of that name is served.
+    pub(super) async fn delete(
+        &self,
+        collection: Collection,
+        name: &str,
+        request: Request<'_>,
+    ) -> Result<Value, ApiError> {
+        let is_purge = request.query.flag("purge")?;
+        let mut edit = Edit::begin(self.store(), request.caller.actor()).await?;
+        let id = match collection.find(edit.db(), name).await? {
+            Some(row) => {
+                if row.kind == Kind::DataApi {
+                    check_disabled(&mut edit, &row.slug).await?.map_err(ApiError::conflict)?;
+                }
+                edit.delete(std::slice::from_ref(&row)).await?;
+                row.id
+            }
+            None => {
+                let earlier = deleted::find(edit.db(), collection, name).await?.filter(|_| is_purge);
+                earlier.ok_or_else(|| missing(collection, name))?.id
+            }
+        };
+        let mut answer = json!({"id": id, "deleted": true});
+        if collection.kind.is_restorable() {
+            answer["restorable_until"] = json!((!is_purge).then(|| Utc::now() + deleted::RETENTION));
+        }
+        if request.query.flag("dry_run")? {
+            drop(edit);
+            answer["deleted"] = false.into();
+            answer["dry_run"] = true.into();
+            answer["data"] = json!(self.data_of(collection, id).await?);
+            return Ok(answer);
+        }
+        if is_purge {
+            edit.purge(&[id]).await?;
+        }
+        self.served(edit.commit().await?).await?;
+        Ok(answer)
+    }
+
+    pub(super) async fn restore(&self, caller: &Caller, collection: Collection, name: &str) -> Result<Value, ApiError> {
+        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
+        let unknown = || ApiError::not_found(format!("there is no deleted `{}` to restore", clip(name, 80)));
+        let gone = deleted::find(edit.db(), collection, name).await?.ok_or_else(unknown)?;
+        if !collection.named(edit.db(), &[&gone.slug]).await?.is_empty() {
+            let (slug, id) = (&gone.slug, gone.id);
+            return Err(ApiError::conflict(format!(
+                "a new `{slug}` has taken its name; delete that, and then restore `{id}`"
+            )));
+        }
+        edit.restore(gone.id).await?;
+        self.served(edit.commit().await?).await?;
+        self.get(caller, self.find(collection, &gone.slug).await?).await
+    }
+
+    pub(super) async fn list_deleted(&self, workspace: Option<Uuid>, query: &Query) -> Result<Value, ApiError> {
+        let page = query.page()?;
+        let rows = deleted::page(&self.store().pool, workspace, page.after, page.wanted()).await?;
+        Ok(page.answer_with(rows, deleted::Deleted::cursor, |row| row.to_json()))
+    }
+
+    /// Counts what a resource holds besides its config. `None` for a kind that holds nothing.
+    pub(super) async fn data_of(&self, collection: Collection, id: Uuid) -> Result<Option<Value>, ApiError> {
+        let (pool, memories) = (&self.store().pool, &self.workbench.memories);
+        let workspace = WorkspaceId(collection.workspace.unwrap_or(id));
+        let count_leads = sqlx::query_scalar(
+            "SELECT count(*) FROM leads WHERE list_id IN (SELECT id FROM all_resources WHERE id = $1 OR workspace_id = $1)",
+        );
+        let leads: i64 = count_leads.bind(id).fetch_one(pool).await?;
+        Ok(match collection.kind {
+            Kind::Agent => Some(json!({"memories": memories.count(workspace, Some(id)).await?})),
+            Kind::LeadList => Some(json!({ "leads": leads })),
+            Kind::Workspace => {
+                let (files, file_bytes) = self.workbench.files.totals(workspace).await?;
+                Some(json!({
+                    "database_bytes": self.workbench.databases.size(workspace).await?,
+                    "memories": memories.count(workspace, None).await?,
+                    "files": files,
+                    "file_bytes": file_bytes,
+                    "leads": leads,
+                }))
+            }
+            _ => None,
+        })
+    }
+}

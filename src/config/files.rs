@@ -1,0 +1,74 @@
+//! Which of its workspace's files an agent may read and write.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::agent::matches_wildcards;
+use super::{Decode, Reader};
+
+const MAX_PATTERNS: usize = 1_000;
+const MAX_PATTERN_LEN: usize = 1_000;
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FileAccess {
+    /// With none, it reads every file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub read: Option<Vec<FilePattern>>,
+    /// The names that it may create and replace. With none, it creates any, and replaces only what it has uploaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub write: Option<Vec<FilePattern>>,
+}
+
+impl FileAccess {
+    pub fn may_read(&self, name: &str) -> bool {
+        allows(self.read.as_deref(), name)
+    }
+
+    pub fn may_write(&self, name: &str) -> bool {
+        allows(self.write.as_deref(), name)
+    }
+}
+
+fn allows(patterns: Option<&[FilePattern]>, name: &str) -> bool {
+    patterns.is_none_or(|patterns| patterns.iter().any(|pattern| matches_wildcards(&pattern.0, name)))
+}
+
+impl Decode for FileAccess {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            let access = Self { read: fields.never_empty("read"), write: fields.never_empty("write") };
+            if [&access.read, &access.write].into_iter().flatten().any(|patterns| patterns.len() > MAX_PATTERNS) {
+                return fields.fail(format!("`read` and `write` hold at most {MAX_PATTERNS} patterns each"));
+            }
+            Some(access)
+        })
+    }
+}
+
+/// A file's name in which `*` stands for any run of characters, slashes too.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FilePattern(Box<str>);
+
+impl FilePattern {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Decode for FilePattern {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.parsed(value, |text| {
+            // As with a file's name. A folder stands for all that is in it.
+            let text = text.trim().trim_start_matches("./").trim_start_matches('/');
+            if !(1..=MAX_PATTERN_LEN).contains(&text.len())
+                || text.contains(|letter: char| letter.is_control() || letter == '\\')
+            {
+                return Err(format!(
+                    "expected a pattern such as `reports/*`, of at most {MAX_PATTERN_LEN} bytes and with no backslash"
+                ));
+            }
+            Ok(Self(if text.ends_with('/') { format!("{text}*").into() } else { text.into() }))
+        })
+    }
+}

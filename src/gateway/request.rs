@@ -1,0 +1,46 @@
+//! What one `tools/call` of a client shares with the calls that its tool makes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use crate::approvals::RequestRef;
+use crate::config::Digest;
+use crate::json::Json;
+use crate::mcp::{Failure, FailureCode};
+
+const MAX_NESTED_CALLS: u32 = 1_000;
+const MAX_DEPTH: u8 = 4;
+
+pub struct ClientRequest {
+    /// `None` for a call that an admin tries out.
+    pub key: Option<Digest>,
+    /// The JSON-RPC id of a request that a notification can cancel.
+    id: Option<SmallVec<[u8; 40]>>,
+    started: Instant,
+    nested_calls: AtomicU32,
+}
+
+impl ClientRequest {
+    pub fn new(key: Option<Digest>, id: Option<Json<'_>>) -> Arc<Self> {
+        let id = id.and_then(Json::scalar_text).map(|id| id.as_bytes().into());
+        Arc::new(Self { key, id, started: Instant::now(), nested_calls: AtomicU32::new(0) })
+    }
+
+    pub fn reference(&self) -> Option<RequestRef> {
+        let digest = Digest::of_parts([&self.key?.0[..], self.id.as_ref()?]);
+        Some(RequestRef { digest, started: self.started })
+    }
+
+    /// `depth` is that of the call that makes it.
+    pub fn count_nested_call(&self, depth: u8) -> Result<(), Failure> {
+        if depth < MAX_DEPTH && self.nested_calls.fetch_add(1, Relaxed) < MAX_NESTED_CALLS {
+            return Ok(());
+        }
+        let message =
+            format!("one request may lead to {MAX_NESTED_CALLS} further calls, {MAX_DEPTH} deep, and no more");
+        Err(Failure::new(FailureCode::RateLimited, message))
+    }
+}

@@ -1,0 +1,144 @@
+//! Finds fields that a schema does not declare and that look like mistakes. An upstream would ignore them, and report
+//! a success for a call that did not do what the model meant.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+use serde_json::Value;
+
+use super::document::{items, members};
+use crate::json::{Json, clip, is_near_miss, member_path, nearest};
+
+/// How many undeclared fields of one call are compared with the declared ones.
+const MAX_COMPARED: usize = 100;
+/// Keywords that allow fields besides `properties`, unless they are `false`.
+const OPENING_KEYWORDS: [&str; 6] =
+    ["additionalProperties", "unevaluatedProperties", "patternProperties", "if", "dependentSchemas", "dependencies"];
+
+/// Fields that the upstream knows, and that the tool's schema leaves out.
+#[derive(Default)]
+pub struct Unlisted {
+    pub fixed: BTreeSet<String>,
+    /// A model that sends back what it has read includes these.
+    pub read_only: BTreeSet<String>,
+}
+
+/// The fields that are declared for one value, and for those inside it.
+#[derive(Default)]
+pub struct DeclaredFields {
+    fields: HashMap<Box<str>, Self>,
+    items: Option<Box<Self>>,
+    allows_others: bool,
+}
+
+impl DeclaredFields {
+    /// A field counts if any of `schemas`, or any of their alternatives, declares it.
+    pub fn of(schemas: &[&Value]) -> Self {
+        let mut branches = schemas.to_vec();
+        let mut next = 0;
+        while let Some(schema) = branches.get(next).copied() {
+            branches.extend(alternatives(schema));
+            next += 1;
+        }
+        let mut by_name: HashMap<&str, Vec<&Value>> = HashMap::default();
+        for schema in &branches {
+            for (name, property) in members(&schema["properties"]) {
+                by_name.entry(name).or_default().push(property);
+            }
+        }
+        let allows_others = by_name.is_empty() || branches.iter().any(|schema| is_open(schema));
+        for name in branches.iter().flat_map(|schema| items(&schema["required"])).filter_map(Value::as_str) {
+            by_name.entry(name).or_default();
+        }
+        let item_schemas: Vec<_> = branches.iter().filter_map(|schema| schema.get("items")).collect();
+        Self {
+            fields: by_name.into_iter().map(|(name, schemas)| (name.into(), Self::of(&schemas))).collect(),
+            items: (!item_schemas.is_empty()).then(|| Box::new(Self::of(&item_schemas))),
+            allows_others,
+        }
+    }
+
+    pub fn check(&self, arguments: Json<'_>, unlisted: &Unlisted) -> Result<(), String> {
+        let mut comparisons_left = MAX_COMPARED;
+        self.visit(arguments, unlisted, &mut comparisons_left).map_err(|mistake| {
+            let path = mistake.outer.iter().rev().fold(String::new(), |path, key| member_path(&path, key));
+            let given = member_path(&path, &clip(mistake.given, 80));
+            let nearest = member_path(&path, mistake.nearest);
+            format!("`{given}` is not in the tool's schema, so it would be ignored; the nearest field is `{nearest}`")
+        })
+    }
+
+    fn visit<'a>(
+        &'a self,
+        value: Json<'a>,
+        unlisted: &Unlisted,
+        comparisons_left: &mut usize,
+    ) -> Result<(), Mistake<'a>> {
+        if let Some(declared) = &self.items {
+            value.items().try_for_each(|item| declared.visit(item, unlisted, comparisons_left))?;
+        }
+        let names = || self.fields.keys().map(|name| &**name);
+        let mut first_undeclared = None;
+        let mut has_declared = false;
+        for (key, member) in value.members() {
+            if let Some(declared) = self.fields.get(key) {
+                has_declared = true;
+                declared.visit(member, unlisted, comparisons_left).map_err(|mistake| mistake.inside(key))?;
+                continue;
+            }
+            if self.allows_others || unlisted.fixed.contains(key) {
+                continue;
+            }
+            first_undeclared = first_undeclared.or(Some(key));
+            if *comparisons_left > 0 && !unlisted.read_only.contains(key) {
+                *comparisons_left -= 1;
+                if let Some(nearest) = nearest(key, names().filter(|name| is_near_miss(key, name))) {
+                    return Err(Mistake { given: key, nearest, outer: Vec::new() });
+                }
+            }
+        }
+        match first_undeclared.filter(|_| !has_declared) {
+            Some(given) => {
+                Err(Mistake { given, nearest: nearest(given, names()).unwrap_or_default(), outer: Vec::new() })
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+struct Mistake<'a> {
+    given: &'a str,
+    nearest: &'a str,
+    /// The keys that lead to it, innermost first.
+    outer: Vec<&'a str>,
+}
+
+impl<'a> Mistake<'a> {
+    fn inside(mut self, key: &'a str) -> Self {
+        self.outer.push(key);
+        self
+    }
+}
+
+fn alternatives(schema: &Value) -> impl Iterator<Item = &Value> {
+    ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(&schema[key]))
+}
+
+pub fn allows_other_fields(schema: &Value) -> bool {
+    OPENING_KEYWORDS.iter().any(|key| schema.get(key).is_some_and(|allowed| *allowed != false))
+}
+
+/// Whether it allows other fields, or is an object of which nothing is known.
+fn is_open(schema: &Value) -> bool {
+    if allows_other_fields(schema) {
+        return true;
+    }
+    let types = &schema["type"];
+    let may_be_object = match types {
+        Value::Null => schema.get("enum").or(schema.get("const")).is_none(),
+        _ => types == "object" || items(types).iter().any(|name| name == "object"),
+    };
+    let says_nothing =
+        schema.get("properties").or(schema.get("required")).is_none() && alternatives(schema).next().is_none();
+    may_be_object && says_nothing && schema["additionalProperties"] != false
+}

@@ -1,0 +1,70 @@
+//! What the last applied file said of each resource, as a digest of each field.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::json;
+use sqlx::{PgConnection, PgExecutor};
+use uuid::Uuid;
+
+use super::resources::Kind;
+use super::{Cipher, StoreError};
+
+/// By the field's path in its resource.
+pub type Digests = BTreeMap<String, String>;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Baseline {
+    pub fields: Digests,
+    pub secrets: Digests,
+}
+
+/// `workspace` is `None` for a data API, and a workspace's own id for its settings.
+pub fn id_of(workspace: Option<Uuid>, kind: Kind, slug: &str) -> Uuid {
+    Uuid::new_v5(&workspace.unwrap_or_default(), format!("{}.{slug}", kind.section()).as_bytes())
+}
+
+/// A workspace's, or with none those of the data APIs.
+pub async fn load(
+    db: impl PgExecutor<'_>,
+    cipher: &Cipher,
+    workspace: Option<Uuid>,
+) -> Result<HashMap<Uuid, Baseline>, StoreError> {
+    let query = sqlx::query_as(
+        "SELECT id, fields, secrets FROM baselines WHERE workspace_id = $1 OR ($1 IS NULL AND workspace_id IS NULL)",
+    );
+    let rows: Vec<(Uuid, String, Option<Vec<u8>>)> = query.bind(workspace).persistent(false).fetch_all(db).await?;
+    let read = |(id, fields, secrets): (Uuid, String, Option<Vec<u8>>)| {
+        let secrets = secrets.map(|sealed| cipher.open(id, &sealed)).transpose()?.unwrap_or_default();
+        Ok((id, Baseline { fields: serde_json::from_str(&fields)?, secrets }))
+    };
+    rows.into_iter().map(read).collect()
+}
+
+/// Each is after its id and its workspace.
+pub async fn put(
+    db: &mut PgConnection,
+    cipher: &Cipher,
+    baselines: &[(Uuid, Option<Uuid>, &Baseline)],
+) -> sqlx::Result<()> {
+    for chunk in baselines.chunks(1_000) {
+        let seal = |id: Uuid, secrets: &Digests| (!secrets.is_empty()).then(|| cipher.seal(id, secrets));
+        sqlx::query(
+            "INSERT INTO baselines SELECT * FROM unnest($1, $2, $3, $4)
+            ON CONFLICT (id) DO UPDATE SET fields = excluded.fields, secrets = excluded.secrets",
+        )
+        .bind(Vec::from_iter(chunk.iter().map(|(id, ..)| *id)))
+        .bind(Vec::from_iter(chunk.iter().map(|(_, workspace, _)| *workspace)))
+        .bind(Vec::from_iter(chunk.iter().map(|(.., baseline)| json!(baseline.fields).to_string())))
+        .bind(Vec::from_iter(chunk.iter().map(|(id, _, baseline)| seal(*id, &baseline.secrets))))
+        .execute(&mut *db)
+        .await?;
+    }
+    Ok(())
+}
+
+pub async fn forget(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<()> {
+    if !ids.is_empty() {
+        sqlx::query("DELETE FROM baselines WHERE id = ANY($1)").bind(ids).execute(db).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! Deleted workspaces, agents and lists of leads, for as long as they can be restored.
+
+use chrono::{DateTime, TimeDelta, Utc};
+use serde_json::{Value, json};
+use sqlx::PgExecutor;
+use uuid::Uuid;
+
+use super::audit::Actor;
+use super::resources::{Collection, Kind};
+use super::{Edit, Store};
+
+pub const RETENTION: TimeDelta = TimeDelta::days(7);
+
+#[derive(sqlx::FromRow)]
+pub struct Deleted {
+    pub id: Uuid,
+    kind: Kind,
+    pub slug: String,
+    deleted_at: DateTime<Utc>,
+}
+
+impl Deleted {
+    pub fn to_json(&self) -> Value {
+        json!({
+            "id": self.id,
+            "collection": self.kind.section().replace('_', "-"),
+            "slug": self.slug,
+            "deleted_at": self.deleted_at,
+            "restorable_until": self.deleted_at + RETENTION,
+        })
+    }
+
+    pub fn cursor(&self) -> (DateTime<Utc>, Uuid) {
+        (self.deleted_at, self.id)
+    }
+}
+
+/// By id, or the latest that had this slug.
+pub async fn find(db: impl PgExecutor<'_>, collection: Collection, name: &str) -> sqlx::Result<Option<Deleted>> {
+    sqlx::query_as(
+        "SELECT id, kind, slug, deleted_at FROM all_resources
+        WHERE deleted_with = id AND workspace_id IS NOT DISTINCT FROM $1 AND kind = $2 AND (slug = $3 OR id = $4)
+        ORDER BY deleted_at DESC LIMIT 1",
+    )
+    .bind(collection.workspace)
+    .bind(collection.kind)
+    .bind(Some(name).filter(|name| !name.contains('\0')))
+    .bind(name.parse::<Uuid>().ok())
+    .fetch_optional(db)
+    .await
+}
+
+/// A workspace's, or with none the deleted workspaces. The latest come first.
+pub async fn page(
+    db: impl PgExecutor<'_>,
+    workspace: Option<Uuid>,
+    before: Option<(DateTime<Utc>, Uuid)>,
+    limit: i64,
+) -> sqlx::Result<Vec<Deleted>> {
+    let (time, id) = before.unzip();
+    sqlx::query_as(
+        "SELECT id, kind, slug, deleted_at FROM all_resources
+        WHERE deleted_with = id AND workspace_id IS NOT DISTINCT FROM $1 AND ($2 IS NULL OR (deleted_at, id) < ($2, $3))
+        ORDER BY deleted_at DESC, id DESC LIMIT $4",
+    )
+    .bind(workspace)
+    .bind(time)
+    .bind(id)
+    .bind(limit)
+    .fetch_all(db)
+    .await
+}
+
+/// Erases some of those whose time is up.
+pub async fn purge_expired(store: &Store) -> sqlx::Result<()> {
+    if expired(&store.pool).await?.is_empty() {
+        return Ok(());
+    }
+    let mut edit = Edit::begin(store, Actor::Gateway).await?;
+    // Again under the lock, because one may just have been restored.
+    let ids = expired(edit.db()).await?;
+    edit.purge(&ids).await?;
+    edit.commit().await.map(drop)
+}
+
+async fn expired(db: impl PgExecutor<'_>) -> sqlx::Result<Vec<Uuid>> {
+    let query = "SELECT id FROM all_resources WHERE deleted_with = id AND deleted_at < now() - make_interval(secs => $1) LIMIT 100";
+    sqlx::query_scalar(query).bind(RETENTION.as_seconds_f64()).fetch_all(db).await
+}

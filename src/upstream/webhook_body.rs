@@ -1,0 +1,49 @@
+//! An event as one endpoint is sent it.
+
+use serde_json::{Map, Value, json};
+
+use crate::config::{Event, Format, Webhook};
+use crate::json::{Repeats, read_document};
+use crate::store::outbox::Attempt;
+
+/// The events about something that a person has to decide.
+const PENDING: [Event; 4] =
+    [Event::ApprovalPending, Event::EscalationPending, Event::ConfigRequestPending, Event::ProposalPending];
+/// The members of an approval that hold what the model has written.
+const ARGUMENTS: [&str; 3] = ["arguments", "inputResponses", "requestState"];
+
+pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> String {
+    let Attempt { workspace, event, created_at, .. } = attempt;
+    let mut summary = attempt.summary.clone();
+    let mut data = attempt.data.clone();
+    if PENDING.iter().any(|pending| pending.name() == event) {
+        let mut case = match read_document(&data, Repeats::LastWins) {
+            Ok(Value::Object(members)) => members,
+            _ => Map::new(),
+        };
+        let id = case.get("id").and_then(Value::as_str).unwrap_or_default().to_owned();
+        if event == Event::ApprovalPending.name() && !webhook.include_arguments {
+            // "AGENT wants to call TOOL with ARGUMENTS", where neither name has a space.
+            let start = summary.split(' ').take(5).collect::<Vec<_>>().join(" ");
+            summary = format!("{start} (approvals/{id})");
+            case.retain(|key, _| !ARGUMENTS.contains(&key.as_str()));
+            case.insert("summary".into(), start.into());
+        }
+        let link = format!("{dashboard_url}/inbox?workspace={workspace}&open={id}#{id}");
+        summary = format!("{summary} {link}");
+        case.insert("url".into(), link.into());
+        data = Value::Object(case).to_string();
+    }
+    match webhook.format {
+        Format::Json => {
+            let [event, time, workspace] = [json!(event), json!(created_at), json!(workspace)];
+            format!(r#"{{"type":{event},"timestamp":{time},"workspace":{workspace},"data":{data}}}"#)
+        }
+        // Slack reads what stands in angle brackets as a mention or a disguised link.
+        Format::Slack => {
+            let text =
+                format!("[{workspace}] {summary}").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+            json!({ "text": text }).to_string()
+        }
+    }
+}

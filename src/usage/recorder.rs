@@ -1,0 +1,239 @@
+//! Group commit: the rows of calls that end together share one write and one sync, on a thread of their own.
+//!
+//! A worker only queues a row and waits for its group, so a slow disk holds up calls and nothing else. The rows of a
+//! group that fails, or takes too long, are written as free: their callers are told that nothing was charged.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
+
+use super::record::decode_all;
+use super::{Row, Spool};
+
+/// New calls are refused once a write has taken this long.
+const STALL_TIME: Duration = Duration::from_secs(2);
+/// Calls that have run give up on their rows once a write has taken this long.
+const MAX_WAIT: Duration = Duration::from_secs(10);
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A sync costs as much CPU as several calls. So after a group of some size the next one is given time to grow, as
+/// with PostgreSQL's `commit_delay`. A lone call never waits for others.
+const MIN_ROWS_TO_DELAY: u32 = 4;
+const DELAY_PER_ROW: Duration = Duration::from_micros(25);
+const MAX_DELAY: Duration = Duration::from_millis(1);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct NotRecorded;
+
+/// The rows of one write.
+#[derive(Default)]
+pub struct Group {
+    outcome: OnceLock<Result<(), NotRecorded>>,
+    ended: Notify,
+}
+
+impl Group {
+    pub async fn synced(&self) -> Result<(), NotRecorded> {
+        loop {
+            let ended = self.ended.notified();
+            if let Some(outcome) = self.outcome.get() {
+                return *outcome;
+            }
+            ended.await;
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.outcome.get() == Some(&Err(NotRecorded))
+    }
+}
+
+pub struct Recorder {
+    spool: Arc<Spool>,
+    queue: Mutex<Queue>,
+    queued: Condvar,
+    is_stalled: AtomicBool,
+    /// Rows wait for a disk that has refused them. New calls are refused meanwhile, so those in flight bound them.
+    is_failing: AtomicBool,
+    stopped: Notify,
+}
+
+#[derive(Default)]
+struct Queue {
+    next: Batch,
+    /// The group that the thread is busy with, and since when.
+    writing: Option<(Arc<Group>, Instant)>,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Batch {
+    records: Vec<u8>,
+    rows: u32,
+    group: Arc<Group>,
+}
+
+impl Recorder {
+    pub fn start(spool: Arc<Spool>) -> std::io::Result<Arc<Self>> {
+        let recorder = Arc::new(Self {
+            spool,
+            queue: Mutex::default(),
+            queued: Condvar::new(),
+            is_stalled: AtomicBool::new(false),
+            is_failing: AtomicBool::new(false),
+            stopped: Notify::new(),
+        });
+        let own = Arc::clone(&recorder);
+        std::thread::Builder::new().name("spool".into()).spawn(move || own.run())?;
+        Ok(recorder)
+    }
+
+    /// Whether a call may start, or why not. Those that have started are always recorded.
+    pub fn admit(&self) -> Result<(), &'static str> {
+        if self.is_stalled.load(Relaxed) {
+            return Err("the usage spool's disk is not answering, so calls are refused; nothing was run");
+        }
+        if self.spool.is_full() || self.is_failing.load(Relaxed) {
+            return Err("the usage spool is full or cannot be written, so calls are refused; nothing was run");
+        }
+        Ok(())
+    }
+
+    /// Never waits for the disk. The row is safe once its group is synced.
+    pub fn append(&self, row: &Row<'_>) -> Arc<Group> {
+        let record = row.encode();
+        let mut queue = self.queue.lock();
+        queue.next.records.extend_from_slice(&record);
+        queue.next.rows += 1;
+        let group = Arc::clone(&queue.next.group);
+        drop(queue);
+        self.queued.notify_one();
+        group
+    }
+
+    /// Notices a disk that does not answer, which the thread that waits for it cannot.
+    pub async fn watch(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            let waited = self.fail_overdue_groups();
+            let is_stalled = waited >= STALL_TIME;
+            match (self.is_stalled.swap(is_stalled, Relaxed), is_stalled) {
+                (false, true) => {
+                    tracing::error!("the usage spool's disk is not answering; refusing calls until it does")
+                }
+                (true, false) => tracing::info!("the usage spool's disk answers again"),
+                _ => {}
+            }
+        }
+    }
+
+    /// Gives how long the write in progress has taken.
+    fn fail_overdue_groups(&self) -> Duration {
+        let queue = self.queue.lock();
+        let Some((writing, since)) = &queue.writing else { return Duration::ZERO };
+        let waited = since.elapsed();
+        if waited >= MAX_WAIT {
+            for group in [writing, &queue.next.group] {
+                group.outcome.get_or_init(|| Err(NotRecorded));
+                group.ended.notify_waiters();
+            }
+        }
+        waited
+    }
+
+    /// Writes what is queued, and ends the thread.
+    pub async fn close(&self) -> Result<(), NotRecorded> {
+        self.queue.lock().is_closed = true;
+        self.queued.notify_one();
+        let stopped = tokio::time::timeout(MAX_WAIT, self.stopped.notified()).await;
+        if stopped.is_err() || self.is_failing.load(Relaxed) { Err(NotRecorded) } else { Ok(()) }
+    }
+
+    fn run(&self) {
+        // Rows that were made free, and are not on the disk yet.
+        let mut waived = Vec::new();
+        let mut batch = Batch::default();
+        loop {
+            let is_closed = self.take_next(&mut batch, !waived.is_empty());
+            if batch.rows > 0 && self.commit(&batch).is_err() {
+                waived.extend(waive_all(&batch.records));
+            }
+            if !waived.is_empty() {
+                let is_written = self.commit(&Batch { records: waived.clone(), ..Batch::default() }).is_ok();
+                if is_written {
+                    waived = Vec::new();
+                }
+                self.is_failing.store(!is_written, Relaxed);
+            }
+            if is_closed {
+                return self.stopped.notify_one();
+            }
+            self.spool.rotate_if_full();
+            if batch.rows >= MIN_ROWS_TO_DELAY {
+                std::thread::sleep(MAX_DELAY.min(DELAY_PER_ROW * batch.rows));
+            }
+        }
+    }
+
+    /// Waits for rows, or with `must_retry` only for a while, and swaps them into `batch`. Says whether they are the last.
+    fn take_next(&self, batch: &mut Batch, must_retry: bool) -> bool {
+        batch.records.clear();
+        batch.rows = 0;
+        batch.group = Arc::default();
+        let mut queue = self.queue.lock();
+        queue.writing = None;
+        let is_idle = |queue: &mut Queue| queue.next.rows == 0 && !queue.is_closed;
+        if is_idle(&mut queue) {
+            // An empty group that was failed during a stall must not fail the next call.
+            queue.next.group = Arc::default();
+        }
+        if must_retry {
+            self.queued.wait_while_for(&mut queue, is_idle, RETRY_INTERVAL);
+        } else {
+            self.queued.wait_while(&mut queue, is_idle);
+        }
+        std::mem::swap(batch, &mut queue.next);
+        queue.writing = Some((Arc::clone(&batch.group), Instant::now()));
+        queue.is_closed
+    }
+
+    fn commit(&self, Batch { records, group, .. }: &Batch) -> Result<(), NotRecorded> {
+        if group.has_failed() {
+            return Err(NotRecorded);
+        }
+        let written = self.spool.write_synced(records);
+        if let Err(error) = &written
+            && !self.is_failing.swap(true, Relaxed)
+        {
+            tracing::error!(%error, "cannot write to the usage spool; refusing calls until it works again");
+        }
+        if written.is_ok() && self.publish(group, records.len()).is_ok() {
+            group.ended.notify_waiters();
+            return Ok(());
+        }
+        // Before any caller hears that it was not charged, unless the disk has kept it waiting for too long.
+        drop(self.spool.discard_unpublished());
+        group.outcome.get_or_init(|| Err(NotRecorded));
+        group.ended.notify_waiters();
+        Err(NotRecorded)
+    }
+
+    /// Fails if the group's calls have given up meanwhile.
+    fn publish(&self, group: &Group, len: usize) -> Result<(), NotRecorded> {
+        *group.outcome.get_or_init(|| {
+            self.spool.publish(len);
+            Ok(())
+        })
+    }
+}
+
+fn waive_all(records: &[u8]) -> impl Iterator<Item = u8> {
+    decode_all(records, true).rows.into_iter().flat_map(|mut row| {
+        row.waive();
+        row.encode()
+    })
+}

@@ -1,0 +1,98 @@
+//! A slip in a guard or a price fails the write that adds it, and a vendor's change drops no guard.
+
+use crate::support::*;
+
+const AGENT: &str = "PUT workspaces/acme/agents/bot";
+const CONNECTION: &str = "PUT workspaces/acme/connections/api";
+
+/// With one operation, which takes `project`.
+fn tickets(url: &str, path: &str, id: &str) -> Value {
+    let project = json!({"name": "project", "in": "query", "schema": {"type": "string"}});
+    source_of(url, json!({ path: {"delete": {"operationId": id, "parameters": [project]}} }))
+}
+
+#[tokio::test]
+async fn a_guard_that_names_no_tool_fails_the_write_that_adds_it() {
+    let gateway = Gateway::start().await;
+    gateway.connected(tickets("http://127.0.0.1:9", "/tickets", "deleteTickets")).await;
+    for key in ["exclude_tools", "always_ask"] {
+        for (slip, nearest) in [
+            ("connection_api_delete_ticket", "connection_api_delete_tickets"),
+            ("connection_api_remove_tickets", "connection_api_delete_tickets"),
+            ("*_delte_*", "connection_api_delete_tickets"),
+            ("delete_*", "connection_api_delete_tickets"),
+            ("agnt_file_upload", "agnt_files_upload"),
+        ] {
+            let refusal = gateway.refusal(400, AGENT, json!({"tools": ["*"], key: [slip]})).await;
+            assert!(
+                refusal.contains(&format!("{key}[0]")) && refusal.contains(&format!("the nearest is `{nearest}`")),
+                "{refusal}"
+            );
+        }
+        gateway.admin(AGENT, json!({"tools": ["*"], key: ["*_refund_*"]})).await;
+    }
+    let patch = json!({"agent": "bot", "patch": {"always_ask": ["*_delte_*"]}});
+    assert!(gateway.builder().await.call("propose_agent_patch", patch).await.says("would guard nothing"));
+}
+
+#[tokio::test]
+async fn a_tool_that_goes_away_fails_nothing() {
+    let gateway = Gateway::start().await;
+    let agent = json!({"tools": ["*"], "always_ask": ["connection_api_delete_tickets"]});
+    let file =
+        |source: Value| json!({"workspaces": {"acme": {"connections": { "api": source }, "agents": { "bot": agent }}}});
+    let overrides = json!({"overrides": {"deleteTickets": {"cost_cents": 1}}});
+    gateway
+        .admin("POST apply", file(with(tickets("http://127.0.0.1:9", "/tickets", "deleteTickets"), overrides.clone())))
+        .await;
+    let report = gateway.admin("POST apply", file(with(source("http://127.0.0.1:9"), overrides))).await;
+    assert!(report["warnings"].to_string().contains("the override `deleteTickets` names no operation"), "{report}");
+    gateway.admin(AGENT, with(agent, json!({"tool_search": true}))).await;
+}
+
+#[tokio::test]
+async fn an_override_follows_its_operation_through_each_rename() {
+    let (mut gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let version = |path: &str, id: &str| {
+        with(
+            tickets(&upstream.url, path, id),
+            json!({"overrides": {"deleteTickets": {"arguments": {"project": "support"}}}}),
+        )
+    };
+    let agent = gateway.connected(version("/tickets", "deleteTickets")).await;
+    for (path, id) in [("/tickets", "tickets.remove"), ("/v2/tickets", "tickets.remove"), ("/v2/tickets", "purge")] {
+        gateway.admin(CONNECTION, version(path, id)).await;
+        gateway = gateway.stop().start().await;
+        let call = async |arguments| agent.at(&gateway).call("connection_api_delete_tickets", arguments).await;
+        assert_eq!(call(json!({"project": "payroll"})).await.code(), "INVALID_ARGUMENTS");
+        call(json!({})).await.json();
+        assert_eq!(upstream.last().uri().to_string(), format!("{path}?project=support"));
+    }
+}
+
+#[tokio::test]
+async fn an_override_that_fits_nothing_fails_the_write_that_adds_it() {
+    let gateway = Gateway::start().await;
+    let source = tickets("http://127.0.0.1:9", "/tickets", "deleteTickets");
+    gateway.connected(source.clone()).await;
+    let slip = with(source, json!({"overrides": {"deleteTicket": {"arguments": {"project": "support"}}}}));
+    assert!(gateway.refusal(400, CONNECTION, slip).await.contains("the nearest is `deleteTickets`"));
+}
+
+#[tokio::test]
+async fn a_price_or_a_limit_that_is_left_empty_is_a_mistake() {
+    let gateway = Gateway::start().await;
+    let priced = with(source("http://127.0.0.1:9"), json!({"cost_cents": 1}));
+    gateway.connected(priced.clone()).await;
+    for (request, body) in [
+        (CONNECTION, with(priced.clone(), json!({"cost_cents": null}))),
+        (CONNECTION, with(priced.clone(), json!({"overrides": {"get": {"cost_cents": null}}}))),
+        (CONNECTION, with(priced, json!({"max_concurrency": null}))),
+        ("PATCH workspaces/acme/connections/api", json!({"cost_cents": null})),
+        (AGENT, json!({"budget": {"cents_per_day": null}})),
+        (AGENT, json!({"workspace_db": {"enabled": true, "read_only": null}})),
+        (AGENT, json!({"enabled": null})),
+    ] {
+        assert!(gateway.refusal(400, request, body).await.contains("it is empty"));
+    }
+}
