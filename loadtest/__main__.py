@@ -28,6 +28,7 @@ from . import (
     scale,
     scenarios,
     soak,
+    sync,
     waiting,
 )
 from .figures import Section
@@ -37,7 +38,7 @@ from .processes import Bench, choose_cores
 
 SMALL_REQUESTS = ("304", "200", "list", "call", "remote")
 REQUESTS = (*SMALL_REQUESTS, "large", "304-tls", "304-h2", "call-tls", "call-h2")
-PARTS = (*REQUESTS, "latency", "waiting", "replicas", "peers", "fleet", "soak")
+PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "peers", "fleet", "soak")
 
 
 def positive(text: str) -> int:
@@ -71,6 +72,7 @@ def read_arguments() -> argparse.Namespace:
     add("parts", type=part, nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all but the last three)")
     add("--all", action="store_true", help="every part")
     add("--bin", type=file, metavar="PATH", help="the toolgate to measure (default: build the release binary)")
+    add("--baseline", type=file, metavar="PATH", help="another toolgate, for the part sync to compare with")
     add(
         "--out",
         type=Path,
@@ -121,6 +123,8 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
     yield from [memory] if small else []
     if "latency" in parts:
         yield latency.measure(bench, ledger, small, plan)
+    if "sync" in parts:
+        yield sync.measure(bench, binary, arguments.baseline, upstream.port, plan)
     if "waiting" in parts:
         yield report.while_waiting(waiting.measure(bench, ledger, prepared["call"], plan))
     if "replicas" in parts:

@@ -52,10 +52,15 @@ class Gateway:
         return {"Authorization": f"Bearer {self.env['TOOLGATE_ADMIN_TOKEN']}", "Content-Type": "application/json"}
 
 
-def start(bench: Bench, binary: Path, upstream_port: int, *, gives_way: bool = True) -> Gateway:
-    """With `gives_way`, its PostgreSQL is moved to the load's core."""
+def start(
+    bench: Bench, binary: Path, upstream_port: int, *, gives_way: bool = True, spool: Path | None = None
+) -> Gateway:
+    """With `gives_way`, its PostgreSQL is moved to the load's core. `spool` is a folder to use for its usage spool."""
     folder = Path(mkdtemp(prefix="toolgate-", dir=bench.folder))
     data, log = folder / "data", folder / "toolgate.log"
+    if spool:
+        data.mkdir()
+        (data / "spool").symlink_to(spool)
     env = {
         name: value
         for name, value in os.environ.items()
