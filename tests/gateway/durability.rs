@@ -28,10 +28,10 @@ async fn a_power_cut_loses_no_answered_call() {
 #[tokio::test]
 async fn a_stalled_disk_holds_up_only_calls_and_refuses_new_ones_unsent() {
     let (disk, upstream) = (Disk::new(), Upstream::ok().await);
-    let gateway = disk.under(Setup::new().await.flags(&["--drain-seconds", "5"])).start().await;
+    let gateway = disk.under(Setup::new().await).start().await;
     let agent = priced(&gateway, &upstream, 100).await;
     let params = json!({"name": "connection_api_get", "arguments": {"id": "1"}});
-    disk.stall();
+    let stall = disk.stall();
     // More of them than there are workers.
     let stuck = join_all((0..8).map(|_| agent.rpc("tools/call", params.clone())));
     let meanwhile = async {
@@ -48,7 +48,7 @@ async fn a_stalled_disk_holds_up_only_calls_and_refuses_new_ones_unsent() {
     let withheld = stuck.iter().filter(|(_, answer)| answer.to_string().contains("withheld and not charged")).count();
     assert!(stuck.iter().all(|(status, _)| *status == 503) && withheld == upstream.count(), "{stuck:?}");
 
-    disk.recover();
+    drop(stall);
     eventually("it is ready again", async || gateway.get("/readyz").await.status() == 200).await;
     agent.get("2").await.json();
     assert_eq!((gateway.balance().await, gateway.usage("status=INTERNAL_ERROR").await.len()), ("99".into(), withheld));

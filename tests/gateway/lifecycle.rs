@@ -30,20 +30,19 @@ async fn sigterm_finishes_calls_in_flight_and_stores_their_rows() {
 }
 
 #[tokio::test]
-async fn sigterm_lets_running_sql_finish_on_every_worker() {
+async fn sigterm_lets_sql_finish_on_a_connection_that_an_idle_worker_opened() {
     let gateway = Gateway::start().await;
     let agent = gateway.dba(json!({})).await;
-    // Each worker opens a pooled connection, and the one call that is left may be using the other's.
-    futures_util::future::join_all((0..4).map(|_| agent.sql("SELECT pg_sleep(0.2)"))).await;
-    let calls = futures_util::future::join_all(
-        ["SELECT pg_sleep(2)", "SELECT pg_sleep(3)", "SELECT pg_sleep(4)"].map(|sql| agent.sql(sql)),
-    );
+    agent.sql("SELECT 1").await.json();
+    // A new client's connection goes to the other worker, and its call takes the pooled database connection.
+    let second = Agent::from(&json!({"id": agent.id, "mcp_url": agent.url, "key": agent.key}));
+    let is_running = "pg_stat_activity WHERE wait_event = 'PgSleep' AND query LIKE '%past_sigterm%'";
     let stop = async {
-        gateway.has_in_flight(3).await;
+        eventually("it runs", async || gateway.setup.database.count(is_running).await == 1).await;
         kill(gateway.pid(), Signal::SIGTERM).unwrap();
     };
-    let (outcomes, ()) = tokio::join!(calls, stop);
-    assert!(outcomes.iter().all(Outcome::is_success), "{outcomes:?}");
+    let (outcome, ()) = tokio::join!(second.sql("SELECT pg_sleep(3) AS past_sigterm"), stop);
+    assert!(outcome.is_success(), "{outcome:?}");
 }
 
 #[test]

@@ -21,12 +21,9 @@ impl Disk {
             .variable("TEST_DISK", self.0.path().display())
     }
 
-    pub fn stall(&self) {
-        std::fs::write(self.0.path().join("stalled"), "").unwrap();
-    }
-
-    pub fn recover(&self) {
-        std::fs::remove_file(self.0.path().join("stalled")).unwrap();
+    /// It recovers when the result is dropped.
+    pub fn stall(&self) -> tempfile::NamedTempFile {
+        tempfile::Builder::new().prefix("stalled").rand_bytes(0).tempfile_in(&self.0).unwrap()
     }
 
     /// Drops what was written to the spool and not synced. The gateway has run once, and is dead.
