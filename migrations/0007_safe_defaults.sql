@@ -19,7 +19,9 @@ CREATE TABLE baselines (
     -- Made from the workspace's id, the kind and the slug.
     id uuid PRIMARY KEY,
     -- Null for a data API. A workspace's own settings are under its id.
-    workspace_id uuid REFERENCES all_resources ON DELETE CASCADE,
+    workspace_id uuid,
+    -- Only in the row of a workspace's own settings. The latest workspace that had this slug has it.
+    workspace_slug text UNIQUE,
     -- A JSON object with a digest of each field's value.
     fields text NOT NULL,
     -- The same for its secrets, sealed, because a weak secret can be guessed from its digest.

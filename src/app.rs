@@ -313,7 +313,7 @@ impl App {
         })
         .await?;
         if recorded.is_err() {
-            bail!("cannot write the last usage rows to the spool; none of them was charged");
+            bail!("cannot write the last usage rows to the spool; the results of their calls were withheld");
         }
         if cut_off.is_none() {
             bail!("a worker panicked");

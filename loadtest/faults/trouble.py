@@ -20,6 +20,9 @@ from .callers import Callers
 from .relay import Relay
 from .vendor import Vendor
 
+# A spool record starts with its length and its checksum.
+RECORD_HEAD_BYTES = 6
+
 
 async def until(what: str, holds: Callable[[], object], seconds: float = 120) -> None:
     try:
@@ -114,7 +117,7 @@ class Trouble:
             # The start of a record that was being written, and so was never answered.
             with replica.newest_segment().open("r+b") as segment:
                 start = segment.read(200).partition(b"\n")[2][: self.chance.randrange(1, 70)]
-                segment.seek(0, os.SEEK_END)
+                segment.seek(end_of_records(replica.newest_segment()))
                 segment.write(start or b"\x90")
         await replica.start()
 
@@ -122,7 +125,7 @@ class Trouble:
         """A write is cut short, and after that nothing can be written, not even the log."""
         replica = self.chance.choice(self.replicas)
         pid, room = replica.gateway.server.process.child.pid, self.chance.choice([0, 20_000])
-        limit = room and replica.newest_segment().stat().st_size + room
+        limit = room and end_of_records(replica.newest_segment()) + room
         before = resource.prlimit(pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
         await self.until_told(Told.REFUSED)
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
@@ -159,3 +162,12 @@ class Trouble:
         self.vendor.trouble = how
         await self.until_told(Told.FAILURE)
         self.vendor.trouble = ""
+
+
+def end_of_records(segment: Path) -> int:
+    """Where the zeros start that a spool segment ends with."""
+    content = segment.read_bytes()
+    end = content.find(b"\n") + 1
+    while length := int.from_bytes(content[end : end + 2], "little"):
+        end += RECORD_HEAD_BYTES + length
+    return end

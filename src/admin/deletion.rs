@@ -7,11 +7,11 @@ use uuid::Uuid;
 use super::access::missing;
 use super::apply::check_disabled;
 use super::{Admin, Caller, Query, Request};
-use crate::config::WorkspaceId;
+use crate::config::{WorkspaceId, WorkspaceSettings};
 use crate::http::ApiError;
 use crate::json::clip;
 use crate::store::resources::{Collection, Kind};
-use crate::store::{Edit, deleted};
+use crate::store::{Edit, baselines, deleted};
 
 impl Admin {
     /// With `?purge` it also takes one that is already deleted, if none of that name is served.
@@ -49,6 +49,7 @@ impl Admin {
         }
         if is_purge {
             edit.purge(&[id]).await?;
+            baselines::forget_workspace(edit.db(), id).await?;
         }
         self.served(edit.commit().await?).await?;
         Ok(answer)
@@ -66,7 +67,20 @@ impl Admin {
         }
         edit.restore(gone.id).await?;
         self.served(edit.commit().await?).await?;
-        self.get(caller, self.find(collection, &gone.slug).await?).await
+        let row = self.find(collection, &gone.slug).await?;
+        let mut warnings = Vec::new();
+        if row.kind == Kind::Workspace {
+            for slug in row.body::<WorkspaceSettings>()?.data_apis {
+                if Collection::DATA_APIS.find(&self.store().pool, slug.as_str()).await?.is_none() {
+                    warnings.push(format!(
+                        "the data API `{slug}` was deleted meanwhile; add it again, or take it out of `data_apis`"
+                    ));
+                }
+            }
+        }
+        let mut answer = self.get(caller, row).await?;
+        answer["warnings"] = warnings.into();
+        Ok(answer)
     }
 
     pub(super) async fn list_deleted(&self, workspace: Option<Uuid>, query: &Query) -> Result<Value, ApiError> {

@@ -5,8 +5,8 @@ use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::Value;
 
-use super::print;
 use super::remote::{Server, text};
+use super::{print, warn};
 use crate::config::Slug;
 
 #[derive(Args)]
@@ -47,11 +47,11 @@ impl Command {
         };
         // By its id, so that nothing which is served under the same slug can be taken for it.
         let item = items.iter().find(|item| item["id"] == name || item["slug"] == name);
-        let item = item.with_context(|| {
-            format!("there is no deleted `{name}`; for an agent or a list of leads, give --workspace")
-        })?;
+        let hint = if within.is_empty() { "; for an agent or a list of leads, give --workspace" } else { "" };
+        let item = item.with_context(|| format!("there is no deleted `{name}`{hint}"))?;
         let (collection, id) = (text(&item["collection"]), text(&item["id"]));
-        self.server.send(method, &format!("{within}{collection}/{id}{ending}"), &Value::Null).await?;
+        let answer = self.server.send(method, &format!("{within}{collection}/{id}{ending}"), &Value::Null).await?;
+        answer["warnings"].as_array().into_iter().flatten().for_each(|warning| warn(text(warning)));
         print(&format!("{done} {collection}/{}\n", text(&item["slug"])))
     }
 }

@@ -134,11 +134,17 @@ pub async fn run(config: Option<&Path>, force: bool, flags: ServeFlags) -> anyho
     let config = config.map(ConfigFile::read).transpose()?;
     serve(flags.settings("toolgate"), async |app| {
         let Some((file, document)) = config else { return Ok(()) };
-        let applied = app
-            .control
-            .admin
-            .apply_document(&Caller::Operator, document, Options { force, ..Options::default() })
-            .await;
+        let apply =
+            async |options| app.control.admin.apply_document(&Caller::Operator, document.clone(), options).await;
+        let applied = apply(Options { force, ..Options::default() }).await;
+        // What a person has changed in one workspace must not keep the gateway from starting.
+        if let Err(error) = &applied
+            && error.status == http::StatusCode::CONFLICT
+            && apply(Options { force: true, dry_run: true, ..Options::default() }).await.is_ok()
+        {
+            tracing::error!("the config file was not applied, so the stored config is served: {error}");
+            return Ok(());
+        }
         let report = applied.map_err(|error| file.refusal(&error.problems, &error.to_string()))?;
         tracing::info!(changes = report.changes.len(), "applied the config file");
         report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

@@ -26,21 +26,32 @@ impl Agent {
         added
     }
 
-    /// Makes each entry that `is_known` does not vouch for also cover those of `tools` that it nearly names.
+    /// Adds a tool's `new` name to each guard that covers only its `old` one.
+    pub fn follow_rename(&mut self, old: &str, new: &str) {
+        for patterns in [&mut self.exclude_tools, &mut self.always_ask] {
+            let covers = |name| patterns.iter().any(|pattern| pattern.matches(name));
+            if covers(old) && !covers(new) {
+                patterns.push(NamePattern(new.into()));
+            }
+        }
+    }
+
+    /// Makes each entry also cover the tools that `meant` gives for it. See [`NamePattern::near_misses`].
     ///
     /// An MCP server that is down when a guard is written cannot be asked for its names, and the guard must still hold.
-    pub fn cover_near_misses<'t>(
-        &mut self,
-        tools: impl Iterator<Item = &'t str> + Clone,
-        is_known: impl Fn(&NamePattern) -> bool,
-    ) {
+    pub fn cover_near_misses(&mut self, mut meant: impl FnMut(&NamePattern) -> Option<Vec<NamePattern>>) {
         for patterns in [&mut self.exclude_tools, &mut self.always_ask] {
-            let idle =
-                patterns.iter().filter(|pattern| !is_reserved(pattern.as_str()) && !is_known(pattern)).take(MAX_IDLE);
-            let meant: Vec<_> =
-                idle.flat_map(|pattern| tools.clone().filter(|name| is_near_miss(pattern, name))).collect();
-            patterns.extend(meant.into_iter().map(|name| NamePattern(name.into())));
+            let idle = patterns.iter().filter(|pattern| !is_reserved(pattern.as_str())).filter_map(&mut meant);
+            let added: Vec<_> = idle.take(MAX_IDLE).flatten().collect();
+            patterns.extend(added);
         }
+    }
+}
+
+impl NamePattern {
+    /// Those of `tools` that it nearly names.
+    pub fn near_misses<'t>(&self, tools: impl Iterator<Item = &'t str>) -> Vec<Self> {
+        tools.filter(|name| is_near_miss(self, name)).map(|name| Self(name.into())).collect()
     }
 }
 
@@ -51,6 +62,8 @@ pub struct GuardCheck<'a> {
     built_in: Vec<&'a str>,
     /// The prefixes of MCP servers whose tools are not known.
     pub unknown_prefixes: Vec<String>,
+    /// About the accepted patterns that match no tool.
+    pub warnings: Vec<String>,
     /// The source's tool that each pattern nearly matches. Many agents have the same patterns.
     near_misses: HashMap<Box<str>, Option<&'a str>>,
 }
@@ -61,6 +74,7 @@ impl<'a> GuardCheck<'a> {
             sources: sources.collect(),
             built_in: built_in.collect(),
             unknown_prefixes: Vec::new(),
+            warnings: Vec::new(),
             near_misses: HashMap::new(),
         }
     }
@@ -92,6 +106,8 @@ impl<'a> GuardCheck<'a> {
                     pattern.as_str()
                 );
                 problems.push(Problem::new(format!("{path}.{key}"), message));
+            } else if self.warnings.len() < MAX_PROBLEMS {
+                self.warnings.push(format!("{path}.{key}: `{}` matches no tool yet", pattern.as_str()));
             }
             if problems.len() == MAX_PROBLEMS {
                 break;
@@ -126,7 +142,7 @@ impl<'a> GuardCheck<'a> {
     }
 }
 
-/// Whether the pattern would match with its source's prefix, with one slip mended, or with two in long words.
+/// Whether the pattern would match with its source's prefix, with more words after it, with one slip mended, or with two in long words.
 fn is_near_miss(pattern: &NamePattern, name: &str) -> bool {
     const MIN_LETTERS: usize = 4;
     const MIN_LETTERS_FOR_TWO_SLIPS: usize = 6;
@@ -135,7 +151,7 @@ fn is_near_miss(pattern: &NamePattern, name: &str) -> bool {
     if words().map(str::len).sum::<usize>() < MIN_LETTERS {
         return false;
     }
-    if name.match_indices('_').any(|(at, _)| pattern.matches(&name[at + 1..])) {
+    if name.match_indices('_').any(|(at, _)| pattern.matches(&name[at + 1..]) || pattern.matches(&name[..at])) {
         return true;
     }
     let foreign_letters: usize = words().filter(|word| !name.split('_').any(|own| own == *word)).map(str::len).sum();
@@ -180,6 +196,7 @@ mod tests {
             "*_deleet_*",
             "conection_crm_dlete_*",
             "crm_delete_*",
+            "*_delete",
             "connection_crm_delete_user_*",
             "*deleteuser",
         ] {

@@ -243,7 +243,7 @@ async fn answer_message(
                 Ok(Err(failure)) => mcp::write_failure(&mut out, failure),
                 Err(Unaccounted::NotRun(why)) => return Err(ApiError::unavailable(why)),
                 // The answer may have begun as a stream, which has no status left to give.
-                Err(Unaccounted::NotRecorded) => Err(RpcError::withheld()),
+                Err(Unaccounted::NotRecorded(why)) => Err(RpcError::withheld(why.to_string())),
             };
             if let Err(error) = written {
                 return Ok(rejection(&error, Some(id)));

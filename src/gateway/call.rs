@@ -16,13 +16,16 @@ use super::request::ClientRequest;
 use crate::approvals::Gate;
 use crate::http::{ApiError, NO_ROOM};
 use crate::json::{Tape, clip, nearest};
-use crate::mcp::{Call, Failure, FailureCode, NOT_RECORDED, write_failure};
+use crate::mcp::{Call, Content, Failure, FailureCode, write_failure, write_success};
 use crate::tool::{Agent, Host, Invocation, Runner};
 use crate::upstream::SendFlag;
 use crate::usage::{NotRecorded, sessions};
 
 /// How often a call starts again because the config changed while it waited.
 const MAX_RESTARTS: usize = 5;
+
+const RESULT_DROPPED: &str =
+    "The call succeeded. Its result is withheld: this workspace has too many large results in flight.";
 
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
@@ -42,7 +45,7 @@ pub struct Caller<'a> {
 /// A call that cannot have its usage row, and so gets no result.
 pub enum Unaccounted {
     NotRun(&'static str),
-    NotRecorded,
+    NotRecorded(NotRecorded),
 }
 
 /// On success the result is appended to `out`.
@@ -72,8 +75,8 @@ pub async fn call(caller: Caller<'_>, call: Call<'_>, out: &mut Vec<u8>) -> Resu
     };
     match entry.close(payment).await {
         Ok(()) => Ok(failure.map_or(Ok(()), Err)),
-        Err(NotRecorded) if caller.state.sent.get() => Err(Unaccounted::NotRecorded),
-        Err(NotRecorded) => Err(Unaccounted::NotRun("the usage spool cannot be written; nothing was run")),
+        Err(why) if caller.state.sent.get() => Err(Unaccounted::NotRecorded(why)),
+        Err(_) => Err(Unaccounted::NotRun("the usage spool cannot be written; nothing was run")),
     }
 }
 
@@ -148,7 +151,14 @@ async fn attempt<'a>(
     if let Some(give_back) = used.give_back_if_unsent() {
         give_back.await;
     }
-    outcome.map(|()| (credits, budget))
+    match outcome {
+        // A caller can fill its workspace's buffers, and must not get a call for free that way.
+        Err(failure) if failure.has_succeeded && !tool.price.is_zero() => {
+            write_success(out, [Content::Text(RESULT_DROPPED)])
+        }
+        outcome => outcome?,
+    }
+    Ok((credits, budget))
 }
 
 /// An approval that is kept after all if its call ends, or is cancelled, with nothing sent.
@@ -244,7 +254,7 @@ impl NestedCall {
             ))),
             Ok(Err(failure)) => Err(failure),
             Err(Unaccounted::NotRun(why)) => Err(Failure::new(FailureCode::Unavailable, why)),
-            Err(Unaccounted::NotRecorded) => Err(Failure::new(FailureCode::Unavailable, NOT_RECORDED)),
+            Err(Unaccounted::NotRecorded(why)) => Err(Failure::new(FailureCode::Unavailable, why.to_string())),
         }
     }
 }
@@ -295,7 +305,7 @@ impl Runner for Arc<Gateway> {
                 Ok(Err(failure)) => write_failure(&mut out, failure)
                     .map_err(|_| ApiError::unavailable("the server refused the call"))?,
                 Err(Unaccounted::NotRun(why)) => return Err(ApiError::unavailable(why)),
-                Err(Unaccounted::NotRecorded) => return Err(ApiError::unavailable(NOT_RECORDED)),
+                Err(Unaccounted::NotRecorded(why)) => return Err(ApiError::unavailable(why.to_string())),
             }
             Ok(out)
         })

@@ -1,6 +1,5 @@
 //! A call's usage row, from the call's start to the spool.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,7 +11,7 @@ use super::{Gateway, traces};
 use crate::config::Cents;
 use crate::mcp::{Call, FailureCode};
 use crate::tool::{Agent, Tool};
-use crate::usage::{Group, Hold, MAX_PAYLOAD_LEN, NotRecorded, Reservation, Row};
+use crate::usage::{CommitTicket, Hold, MAX_PAYLOAD_LEN, NotRecorded, Reservation, Row};
 
 /// A call's price, set aside from its workspace's balance and from its agent's budget.
 pub type Payment<'a> = (Reservation<'a>, Hold<'a>);
@@ -67,7 +66,7 @@ impl<'a> Entry<'a> {
     /// Waits until the row is on disk. If it cannot be put there, it is kept as a failure that costs nothing.
     pub async fn close(&mut self, outcome: Result<Payment<'a>, FailureCode>) -> Result<(), NotRecorded> {
         let filed = self.file(outcome);
-        filed.group.synced().await
+        filed.ticket.synced().await
     }
 
     fn file(&mut self, outcome: Result<Payment<'a>, FailureCode>) -> Filed<'_> {
@@ -92,7 +91,7 @@ impl<'a> Entry<'a> {
         };
         Filed {
             gateway: self.gateway,
-            group: self.gateway.recorder.append(&row),
+            ticket: self.gateway.recorder.append(&row),
             row,
             payment: outcome.ok(),
             failure,
@@ -114,7 +113,7 @@ impl Drop for Entry<'_> {
 struct Filed<'a> {
     gateway: &'a Gateway,
     row: Row<'a>,
-    group: Arc<Group>,
+    ticket: CommitTicket,
     payment: Option<Payment<'a>>,
     failure: Option<FailureCode>,
     latency: Duration,
@@ -124,7 +123,7 @@ struct Filed<'a> {
 impl Drop for Filed<'_> {
     fn drop(&mut self) {
         let stats = &self.gateway.stats;
-        if self.group.has_failed() {
+        if self.ticket.has_failed() {
             self.failure.get_or_insert(FailureCode::InternalError);
             self.row.waive();
         } else if let Some((credits, budget)) = self.payment.take() {

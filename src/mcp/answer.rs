@@ -11,8 +11,6 @@ use super::{META_SERVER, identity, supported_versions};
 use crate::http::Rope;
 use crate::json::{self, Json, ParseError};
 
-pub const NOT_RECORDED: &str = "the call ran but could not be recorded, so its result is withheld and not charged";
-
 #[derive(Debug, Clone)]
 pub struct RpcError {
     pub status: StatusCode,
@@ -46,8 +44,8 @@ impl RpcError {
         Self::new(StatusCode::OK, -32602, message)
     }
 
-    pub fn withheld() -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, -32603, NOT_RECORDED)
+    pub fn withheld(why: String) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, -32603, why)
     }
 
     /// For a message of a batch, which cannot have an HTTP status of its own.

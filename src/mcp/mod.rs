@@ -15,7 +15,7 @@ mod sse;
 
 use http::HeaderName;
 
-pub use answer::{NOT_RECORDED, RpcError, close_answer, list_rope, open_answer};
+pub use answer::{RpcError, close_answer, list_rope, open_answer};
 pub use ask::{Ask, initialize_params, notification, reply_to};
 pub use hear::{Heard, Members, RemoteError, hear};
 pub use mirror::{Mirror, mirrored_name};

@@ -118,6 +118,8 @@ pub struct Failure {
     answer: Option<Box<Relayed>>,
     /// The call can start again, under the config that is served now.
     pub is_stale: bool,
+    /// The upstream reported a success, and there was no room for its result.
+    pub has_succeeded: bool,
 }
 
 /// What the caller gets in place of a failure's usual result.
@@ -129,7 +131,7 @@ pub enum Relayed {
 
 impl Failure {
     pub fn new(code: FailureCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), details: Vec::new(), answer: None, is_stale: false }
+        Self { code, message: message.into(), details: Vec::new(), answer: None, is_stale: false, has_succeeded: false }
     }
 
     pub fn invalid_arguments(message: impl Into<String>) -> Self {

@@ -137,10 +137,10 @@ impl Catalog {
                 recognizer: &recognizer,
                 fixed,
                 reserved: reserved.clone(),
-                misspelt: Vec::new(),
+                idle: Vec::new(),
             };
             let outcome = inputs.compile(declared);
-            let Inputs { fixed: unused, misspelt, .. } = inputs;
+            let Inputs { fixed: unused, idle, .. } = inputs;
             let outcome = outcome.and_then(|(plan, root)| Ok((render(&mut graph, root, plan.takes_files())?, plan)));
             if graph.is_exhausted() || definitions.len() > MAX_DEFINITIONS_LEN {
                 return Err(SpecError::Limit("128 MB of tool definitions: its references expand too far"));
@@ -156,8 +156,8 @@ impl Catalog {
             for key in unused.keys() {
                 overrides.report(index, &format!("arguments.{key}"), "the operation has no such argument".into());
             }
-            for (argument, nearest) in misspelt {
-                overrides.misspelt_field(index, argument, &nearest);
+            for (argument, why) in idle {
+                overrides.idle_argument(index, argument, &why);
             }
             let start = definitions.len();
             let schema_range = write_definition(&mut definitions, names[index], declared, &settings, &schema.json);

@@ -9,10 +9,12 @@ use super::credentials::{Recognizer, Role};
 use super::document::{Document, is_true, members};
 use super::names::Keys;
 use super::operation::{Declared, Parameter};
-use super::request::{BodyPlan, Encoding, Field, Location, Param, Plan, ReservedNames, Style, Template, pair_names};
+use super::request::{
+    BodyPlan, Encoding, Field, Location, Param, Plan, ReservedNames, Style, Template, has_empty_list, pair_names,
+};
 use super::schema::{Extra, Graph, Id, Property, Shape, Types};
 use crate::config::frames_the_message;
-use crate::json::{self, clip, is_near_miss};
+use crate::json::{self, Tape, clip, is_near_miss};
 
 const FORM: &str = "application/x-www-form-urlencoded";
 /// How deep in alternatives of alternatives a body's fields are looked for.
@@ -26,8 +28,8 @@ pub struct Inputs<'a, 'd> {
     pub fixed: BTreeMap<String, Value>,
     /// Starts with the source's own, and gains the operation's.
     pub reserved: ReservedNames,
-    /// Fixed body fields that the schema lacks, each with the declared one that it nearly is.
-    pub misspelt: Vec<(String, String)>,
+    /// Fixed arguments that would fix nothing, each with the reason.
+    pub idle: Vec<(String, String)>,
 }
 
 /// A request body as either version declares it.
@@ -99,6 +101,11 @@ impl<'d> Inputs<'_, 'd> {
     fn offer(&mut self, mut param: Param, schema: Id, is_required: bool, root: &mut Shape) -> Param {
         match self.fixed.remove(&*param.key) {
             Some(value) => {
+                let is_empty_list = param.style != Style::Json && has_empty_list(Tape::from_value(&value).root());
+                if value.is_null() || is_empty_list {
+                    self.idle
+                        .push((param.key.to_string(), "which is empty, so the request would go out without it".into()));
+                }
                 param.preset = Some(value);
                 param.is_required = false;
                 param.reserve(&mut self.reserved);
@@ -297,7 +304,10 @@ impl<'d> Inputs<'_, 'd> {
             }
             if let Some(near) = properties.iter().find(|property| !is_declared && is_near_miss(first, &property.name)) {
                 let start = &argument[..argument.len() - rest.len()];
-                self.misspelt.push((argument.to_owned(), format!("{start}{}", near.name)));
+                self.idle.push((
+                    argument.to_owned(),
+                    format!("which the body lacks; the nearest is `{start}{}`", near.name),
+                ));
             }
             path.push(rest.to_owned());
             return Ok(path);

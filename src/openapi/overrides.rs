@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use serde_json::Value;
+
 use super::names::{MAX_NAME_LEN, Pin, Unnamed};
 use crate::config::{Override, Problem};
 use crate::json::{clip, nearest};
@@ -14,7 +16,7 @@ const MAX_HINTS: usize = 20;
 /// It fails the write that adds it. Later it is a warning, or a vendor could block a new version by dropping an operation.
 pub struct Misfit {
     key: String,
-    argument: Option<String>,
+    argument: Option<(String, Value)>,
     message: String,
 }
 
@@ -42,11 +44,12 @@ impl Misfit {
     pub fn added(misfits: &[Self], stored: Option<&BTreeMap<String, Override>>) -> Vec<Problem> {
         let is_stored = |misfit: &Self| {
             let settings = stored.and_then(|stored| stored.get(&misfit.key));
-            settings
-                .is_some_and(|settings| misfit.argument.as_ref().is_none_or(|key| settings.arguments.contains_key(key)))
+            settings.is_some_and(|settings| {
+                misfit.argument.as_ref().is_none_or(|(name, value)| settings.arguments.get(name) == Some(value))
+            })
         };
         let problems = misfits.iter().filter(|misfit| !is_stored(misfit)).take(MAX_HINTS).map(|misfit| {
-            let argument = misfit.argument.as_ref().map(|key| format!(".arguments.{key}")).unwrap_or_default();
+            let argument = misfit.argument.as_ref().map(|(name, _)| format!(".arguments.{name}")).unwrap_or_default();
             Problem::new(format!("overrides.{}{argument}", clip(&misfit.key, 200)), &misfit.message)
         });
         problems.collect()
@@ -82,6 +85,13 @@ impl<'a> Overrides<'a> {
                     message: message.clone(),
                 }));
             }
+            if let Some((key, _)) =
+                first.filter(|(key, _)| *key != operation.route && Some(key.as_str()) != operation.id)
+            {
+                let current = operation.id.unwrap_or(operation.route);
+                let message = format!("the operation of the override `{key}` is now `{current}`; give it that key");
+                misfits.push(Misfit { key: key.clone(), argument: None, message });
+            }
             found.push(first);
         }
         let known: BTreeSet<_> =
@@ -114,12 +124,12 @@ impl<'a> Overrides<'a> {
         self.problems.push(Problem::new(format!("overrides.{}.{key}", self.key(operation)), message));
     }
 
-    /// Notes a fixed body field that the schema lacks, and that reads as a slip for `nearest`.
-    pub fn misspelt_field(&mut self, operation: usize, argument: String, nearest: &str) {
-        let key = self.key(operation).to_owned();
-        let message =
-            format!("the override `{key}` fixes `{argument}`, which the body lacks; the nearest is `{nearest}`");
-        self.misfits.push(Misfit { key, argument: Some(argument), message });
+    /// Notes a fixed argument that would fix nothing.
+    pub fn idle_argument(&mut self, operation: usize, name: String, why: &str) {
+        let Some((key, settings)) = self.found[operation] else { return };
+        let message = format!("the override `{key}` fixes `{name}`, {why}");
+        let argument = settings.arguments.get(&name).map(|value| (name, value.clone()));
+        self.misfits.push(Misfit { key: key.clone(), argument, message });
     }
 
     fn key(&self, operation: usize) -> &str {

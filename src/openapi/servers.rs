@@ -25,14 +25,15 @@ pub fn own_server(declared: &Declared<'_>) -> Option<String> {
     best_server(declared.operation).or_else(|| best_server(declared.item))
 }
 
-/// The first server, unless that is plain `http` and the list has one on `https`: best the same host, or else any.
+/// The first server, unless that is plain `http` and the list has the same host on `https`. Another host may
+/// be another environment.
 fn best_server(owner: &Value) -> Option<String> {
     let mut servers = items(&owner["servers"]).iter().take(MAX_SERVERS);
     let first = server_url(servers.next()?)?;
     let Some(plain) = Url::parse(&first).ok().filter(|url| url.scheme() == "http") else { return Some(first) };
-    let secure = servers.filter_map(server_url).filter_map(|text| Some((Url::parse(&text).ok()?, text)));
-    let secure = secure.filter(|(url, _)| url.scheme() == "https").min_by_key(|(url, _)| url.host() != plain.host());
-    Some(secure.map_or(first, |(_, text)| text))
+    let is_secure_twin =
+        |text: &String| Url::parse(text).is_ok_and(|url| url.scheme() == "https" && url.host() == plain.host());
+    Some(servers.filter_map(server_url).find(is_secure_twin).unwrap_or(first))
 }
 
 fn server_url(server: &Value) -> Option<String> {

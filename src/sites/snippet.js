@@ -208,8 +208,7 @@
   /** @param {Element} form */
   function isSensitive(form) {
     // A control named "elements" hides the form's own list.
-    /** @type {HTMLInputElement[]} */
-    const controls = [...Reflect.get(HTMLFormElement.prototype, 'elements', form)];
+    const controls = /** @type {HTMLInputElement[]} */ ([...Reflect.get(HTMLFormElement.prototype, 'elements', form)]);
     for (const control of controls) {
       const { type, autocomplete, name, id } = control;
       const takesText = !/hidden|submit|button|checkbox|radio|fieldset/.test(type);

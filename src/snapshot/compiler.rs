@@ -95,16 +95,14 @@ struct Workspace {
 }
 
 impl Workspace {
-    /// See [`config::Agent::cover_near_misses`]. A name whose tool has gone is no slip.
-    fn cover_near_misses(&self, agent: &mut config::Agent, sources: &[&Arc<Toolset>]) {
-        let servers = self.sources.iter().filter(|((kind, _), _)| *kind == Kind::McpServer);
-        if servers.clone().next().is_some() {
-            let former = self.server_names.values().flatten().map(String::as_str);
-            let names = sources.iter().flat_map(|source| source.names()).chain(former);
-            agent.cover_near_misses(servers.flat_map(|(_, server)| server.names()), |pattern| {
-                names.clone().any(|name| pattern.matches(name))
-            });
+    /// The MCP servers' tools that a guard nearly names. `None` if it matches a tool, also one that has gone.
+    fn near_misses(&self, guard: &NamePattern, sources: &[&Arc<Toolset>]) -> Option<Vec<NamePattern>> {
+        let former = self.server_names.values().flatten().map(String::as_str);
+        if sources.iter().flat_map(|source| source.names()).chain(former).any(|name| guard.matches(name)) {
+            return None;
         }
+        let servers = self.sources.iter().filter(|((kind, _), _)| *kind == Kind::McpServer);
+        Some(guard.near_misses(servers.flat_map(|(_, server)| server.names())))
     }
 }
 
@@ -221,6 +219,8 @@ impl Compiler {
     }
 
     pub fn finish(&mut self, revision: i64, parts: &Parts) -> Snapshot {
+        // Many agents have the same guards.
+        let mut near_misses = HashMap::new();
         for (workspace_id, id) in std::mem::take(&mut self.stale) {
             let Some(workspace) = self.workspaces.get(&workspace_id) else { continue };
             let mut enabled: Vec<_> = workspace.settings.data_apis.iter().collect();
@@ -263,7 +263,12 @@ impl Compiler {
                     .code_execution
                     .skills
                     .retain(|slug| workspace.skills.contains_key(slug) && seen.insert(slug.clone()));
-                workspace.cover_near_misses(config, &sources);
+                if !workspace.server_names.is_empty() {
+                    config.cover_near_misses(|guard| {
+                        let known = near_misses.entry((workspace_id, guard.as_str().to_owned()));
+                        known.or_insert_with(|| workspace.near_misses(guard, &sources)).clone()
+                    });
+                }
                 let picks = Picks::new(config, &sources, &parts.built_in.of(config, &workspace.settings));
                 self.draft.agents.insert(agent, compile(config, keys, picks));
             } else if id == workspace_id && workspace.builder_keys.is_empty() {

@@ -49,7 +49,7 @@ pub async fn put(
     for chunk in baselines.chunks(1_000) {
         let seal = |id: Uuid, secrets: &Digests| (!secrets.is_empty()).then(|| cipher.seal(id, secrets));
         sqlx::query(
-            "INSERT INTO baselines SELECT * FROM unnest($1, $2, $3, $4)
+            "INSERT INTO baselines (id, workspace_id, fields, secrets) SELECT * FROM unnest($1, $2, $3, $4)
             ON CONFLICT (id) DO UPDATE SET fields = excluded.fields, secrets = excluded.secrets",
         )
         .bind(Vec::from_iter(chunk.iter().map(|(id, ..)| *id)))
@@ -67,4 +67,25 @@ pub async fn forget(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<()> {
         sqlx::query("DELETE FROM baselines WHERE id = ANY($1)").bind(ids).execute(db).await?;
     }
     Ok(())
+}
+
+/// Notes that the files which name `slug` are now applied to `workspace`, and forgets any earlier one of that name.
+pub async fn claim_slug(db: &mut PgConnection, workspace: Uuid, slug: &str) -> sqlx::Result<()> {
+    if let Some(earlier) = workspace_named(&mut *db, slug).await?.filter(|earlier| *earlier != workspace) {
+        forget_workspace(db, earlier).await?;
+    }
+    let claim = sqlx::query("UPDATE baselines SET workspace_slug = $2 WHERE id = $1");
+    claim.bind(id_of(Some(workspace), Kind::Workspace, slug)).bind(slug).execute(db).await.map(drop)
+}
+
+/// The workspace to which a file that names `slug` was last applied. It may have been erased since.
+pub async fn workspace_named(db: impl PgExecutor<'_>, slug: &str) -> sqlx::Result<Option<Uuid>> {
+    sqlx::query_scalar("SELECT workspace_id FROM baselines WHERE workspace_slug = $1")
+        .bind(slug)
+        .fetch_optional(db)
+        .await
+}
+
+pub async fn forget_workspace(db: &mut PgConnection, workspace: Uuid) -> sqlx::Result<()> {
+    sqlx::query("DELETE FROM baselines WHERE workspace_id = $1").bind(workspace).execute(db).await.map(drop)
 }

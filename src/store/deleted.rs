@@ -50,6 +50,29 @@ pub async fn find(db: impl PgExecutor<'_>, collection: Collection, name: &str) -
     .await
 }
 
+/// Those of `slugs` that a deleted one has.
+pub async fn namesakes(db: impl PgExecutor<'_>, collection: Collection, slugs: &[&str]) -> sqlx::Result<Vec<String>> {
+    let query = "SELECT DISTINCT slug FROM all_resources
+        WHERE deleted_with = id AND workspace_id IS NOT DISTINCT FROM $1 AND kind = $2 AND slug = ANY($3) LIMIT 20";
+    sqlx::query_scalar(query).bind(collection.workspace).bind(collection.kind).bind(slugs).fetch_all(db).await
+}
+
+/// The id and body of each deleted agent of a workspace, or of all.
+pub async fn agents(db: impl PgExecutor<'_>, workspace: Option<&str>) -> sqlx::Result<Vec<(Uuid, String)>> {
+    let query = "SELECT id, body::text FROM all_resources WHERE deleted_at IS NOT NULL AND kind = $1
+        AND ($2 IS NULL OR workspace_id = (SELECT id FROM resources WHERE workspace_id IS NULL AND kind = $3 AND slug = $2))";
+    sqlx::query_as(query).bind(Kind::Agent).bind(workspace).bind(Kind::Workspace).fetch_all(db).await
+}
+
+pub async fn set_body(db: impl PgExecutor<'_>, id: Uuid, body: &Value) -> sqlx::Result<()> {
+    sqlx::query("UPDATE all_resources SET body = $2::json WHERE id = $1")
+        .bind(id)
+        .bind(body.to_string())
+        .execute(db)
+        .await
+        .map(drop)
+}
+
 /// A workspace's, or with none the deleted workspaces. The latest come first.
 pub async fn page(
     db: impl PgExecutor<'_>,

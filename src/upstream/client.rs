@@ -181,7 +181,7 @@ pub async fn read_reply(
     let (head, body) = response.into_parts();
     let mut body = collect(body.whole(), limit, meter).await.map_err(|error| match error {
         ReadError::TooLarge => UpstreamError::TooLarge(limit >> 20),
-        ReadError::NoRoom => UpstreamError::NoRoom,
+        ReadError::NoRoom => UpstreamError::NoRoom(head.status),
         ReadError::Broken(error) => error,
     })?;
     if let Some(coding) = head.headers.get(CONTENT_ENCODING).filter(|_| !body.is_empty()) {

@@ -93,7 +93,7 @@ pub enum UpstreamError {
     #[error("the upstream's answer is larger than the limit of {0} MB; ask for less")]
     TooLarge(usize),
     #[error("too many large answers are in flight to take this one; the upstream has acted on the request")]
-    NoRoom,
+    NoRoom(http::StatusCode),
     #[error("the upstream's answer cannot be used: {0}")]
     Unusable(String),
 }
@@ -116,10 +116,12 @@ impl From<UpstreamError> for Failure {
             UpstreamError::Denied(_) => FailureCode::EgressDenied,
             UpstreamError::NotSent(_) | UpstreamError::Broken(_) => FailureCode::UpstreamUnavailable,
             UpstreamError::Timeout(_) | UpstreamError::TimeoutUnsent(_) => FailureCode::Timeout,
-            UpstreamError::NoRoom => FailureCode::Unavailable,
+            UpstreamError::NoRoom(_) => FailureCode::Unavailable,
             UpstreamError::TooLarge(_) | UpstreamError::Unusable(_) => FailureCode::UpstreamError,
         };
-        Self::new(code, error.to_string())
+        let mut failure = Self::new(code, error.to_string());
+        failure.has_succeeded = matches!(error, UpstreamError::NoRoom(status) if status.is_success());
+        failure
     }
 }
 

@@ -21,7 +21,7 @@ pub use batch::LATENCY_BOUNDS_MS;
 #[cfg(feature = "harness")]
 pub use record::decode_all;
 pub use record::{MAX_PAYLOAD_LEN, Row};
-pub use recorder::{Group, NotRecorded, Recorder};
+pub use recorder::{CommitTicket, NotRecorded, Recorder};
 pub use spending::{Hold, Spending};
 pub use spool::Spool;
 pub use wallet::{Reservation, Wallet, Wallets};

@@ -119,6 +119,8 @@ pub struct Decoded<'a> {
 /// Unless `is_last`, a record that the end of `bytes` may have cut is left for the next stretch.
 pub fn decode_all(bytes: &[u8], is_last: bool) -> Decoded<'_> {
     let mut decoded = Decoded { rows: Vec::new(), consumed: 0, damaged: 0 };
+    // A segment ends with the zeros that were written ahead of its records. They are no damage.
+    let zeros_from = bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
     while decoded.consumed < bytes.len() {
         match Row::decode(&bytes[decoded.consumed..]) {
             Some((row, len)) => {
@@ -126,7 +128,10 @@ pub fn decode_all(bytes: &[u8], is_last: bool) -> Decoded<'_> {
                 decoded.consumed += len;
             }
             None if !is_last && bytes.len() - decoded.consumed < MAX_RECORD_LEN => break,
-            None => (decoded.consumed, decoded.damaged) = (decoded.consumed + 1, decoded.damaged + 1),
+            None => {
+                decoded.damaged += usize::from(decoded.consumed < zeros_from);
+                decoded.consumed += 1;
+            }
         }
     }
     decoded
@@ -169,8 +174,17 @@ mod tests {
             let mut expected = vec![row("a"), row("b"), row("c")];
             expected.remove(at / len);
             let decoded = decode_all(&bytes, true);
-            assert_eq!((decoded.rows, decoded.damaged), (expected, len));
+            assert_eq!(decoded.rows, expected);
+            // A record may end with a zero, which at the end of a segment does not count.
+            assert!((len - 1..=len).contains(&decoded.damaged));
         }
+    }
+
+    #[test]
+    fn the_zeros_that_end_a_segment_are_no_damage() {
+        let bytes = [spool(&["a"]), vec![0; 1_000]].concat();
+        let decoded = decode_all(&bytes, true);
+        assert_eq!((decoded.rows.len(), decoded.consumed, decoded.damaged), (1, bytes.len(), 0));
     }
 
     #[test]

@@ -1,10 +1,11 @@
 //! Group commit: the rows of calls that end together share one write and one sync, on a thread of their own.
 //!
 //! A worker only queues a row and waits for its group, so a slow disk holds up calls and nothing else. The rows of a
-//! group that fails, or takes too long, are written as free: their callers are told that nothing was charged.
+//! group that fails, or takes too long, are written as free, and their callers get no results.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -20,35 +21,73 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A sync costs as much CPU as several calls. So after a group of some size the next one is given time to grow, as
-/// with PostgreSQL's `commit_delay`. A lone call never waits for others.
-const MIN_ROWS_TO_DELAY: u32 = 4;
-const DELAY_PER_ROW: Duration = Duration::from_micros(25);
-const MAX_DELAY: Duration = Duration::from_millis(1);
+/// A sync costs as much CPU as several calls. So the next one waits until as many rows are queued as callers were
+/// waiting for the last, but no longer than this after the last. A lone caller never waits for others.
+const MAX_DELAY: Duration = Duration::from_millis(4);
+/// Beyond this many rows, a larger group saves next to nothing.
+const MAX_AWAITED_ROWS: u32 = 64;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct NotRecorded;
+/// Why a call that has run gets no answer. Its caller is shown this.
+#[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
+pub enum NotRecorded {
+    #[error("the call ran but could not be recorded, so its result is withheld and not charged")]
+    Failed,
+    /// The priced row may be in the file, and can be taken out only when the disk answers.
+    #[error(
+        "the call ran but the disk has not confirmed its record, so its result is withheld; \
+        it is charged only if toolgate ends before the disk answers"
+    )]
+    InDoubt,
+}
 
 /// The rows of one write.
 #[derive(Default)]
-pub struct Group {
+struct Group {
     outcome: OnceLock<Result<(), NotRecorded>>,
-    ended: Notify,
+    /// Waking a task from another thread takes a system call. So one call of each worker is woken, and wakes the rest.
+    workers: Mutex<Vec<(ThreadId, Arc<Notify>)>>,
 }
 
 impl Group {
+    fn ticket(self: &Arc<Self>) -> CommitTicket {
+        let thread = std::thread::current().id();
+        let mut workers = self.workers.lock();
+        let index = workers.iter().position(|(worker, _)| *worker == thread).unwrap_or_else(|| {
+            workers.push((thread, Arc::default()));
+            workers.len() - 1
+        });
+        CommitTicket { group: Arc::clone(self), ended: Arc::clone(&workers[index].1) }
+    }
+
+    fn wake_callers(&self) {
+        self.workers.lock().iter().for_each(|(_, ended)| ended.notify_one());
+    }
+
+    fn has_failed(&self) -> bool {
+        self.outcome.get().is_some_and(Result::is_err)
+    }
+}
+
+/// A queued row's place in its group.
+pub struct CommitTicket {
+    group: Arc<Group>,
+    ended: Arc<Notify>,
+}
+
+impl CommitTicket {
     pub async fn synced(&self) -> Result<(), NotRecorded> {
         loop {
             let ended = self.ended.notified();
-            if let Some(outcome) = self.outcome.get() {
+            if let Some(outcome) = self.group.outcome.get() {
                 return *outcome;
             }
             ended.await;
+            self.ended.notify_waiters();
         }
     }
 
     pub fn has_failed(&self) -> bool {
-        self.outcome.get() == Some(&Err(NotRecorded))
+        self.group.has_failed()
     }
 }
 
@@ -65,6 +104,8 @@ pub struct Recorder {
 #[derive(Default)]
 struct Queue {
     next: Batch,
+    /// The number of rows in `next` at which the thread is to be woken.
+    wanted_rows: u32,
     /// The group that the thread is busy with, and since when.
     writing: Option<(Arc<Group>, Instant)>,
     is_closed: bool,
@@ -104,15 +145,18 @@ impl Recorder {
     }
 
     /// Never waits for the disk. The row is safe once its group is synced.
-    pub fn append(&self, row: &Row<'_>) -> Arc<Group> {
+    pub fn append(&self, row: &Row<'_>) -> CommitTicket {
         let record = row.encode();
         let mut queue = self.queue.lock();
         queue.next.records.extend_from_slice(&record);
         queue.next.rows += 1;
-        let group = Arc::clone(&queue.next.group);
+        let ticket = queue.next.group.ticket();
+        let is_complete = queue.next.rows == queue.wanted_rows;
         drop(queue);
-        self.queued.notify_one();
-        group
+        if is_complete {
+            self.queued.notify_one();
+        }
+        ticket
     }
 
     /// Notices a disk that does not answer, which the thread that waits for it cannot.
@@ -137,9 +181,9 @@ impl Recorder {
         let Some((writing, since)) = &queue.writing else { return Duration::ZERO };
         let waited = since.elapsed();
         if waited >= MAX_WAIT {
-            for group in [writing, &queue.next.group] {
-                group.outcome.get_or_init(|| Err(NotRecorded));
-                group.ended.notify_waiters();
+            for (group, cause) in [(writing, NotRecorded::InDoubt), (&queue.next.group, NotRecorded::Failed)] {
+                group.outcome.get_or_init(|| Err(cause));
+                group.wake_callers();
             }
         }
         waited
@@ -150,18 +194,23 @@ impl Recorder {
         self.queue.lock().is_closed = true;
         self.queued.notify_one();
         let stopped = tokio::time::timeout(MAX_WAIT, self.stopped.notified()).await;
-        if stopped.is_err() || self.is_failing.load(Relaxed) { Err(NotRecorded) } else { Ok(()) }
+        stopped.map_err(|_| NotRecorded::InDoubt)?;
+        if self.is_failing.load(Relaxed) { Err(NotRecorded::Failed) } else { Ok(()) }
     }
 
     fn run(&self) {
         // Rows that were made free, and are not on the disk yet.
         let mut waived = Vec::new();
         let mut batch = Batch::default();
+        let mut callers = 0;
         loop {
-            let is_closed = self.take_next(&mut batch, !waived.is_empty());
+            let is_closed = self.take_next(&mut batch, callers, !waived.is_empty());
             if batch.rows > 0 && self.commit(&batch).is_err() {
                 waived.extend(waive_all(&batch.records));
             }
+            // Before the group's callers are woken, or their next calls would count as other callers'.
+            callers = MAX_AWAITED_ROWS.min(batch.rows + self.queue.lock().next.rows);
+            batch.group.wake_callers();
             if !waived.is_empty() {
                 let is_written = self.commit(&Batch { records: waived.clone(), ..Batch::default() }).is_ok();
                 if is_written {
@@ -173,17 +222,11 @@ impl Recorder {
                 return self.stopped.notify_one();
             }
             self.spool.rotate_if_full();
-            if batch.rows >= MIN_ROWS_TO_DELAY {
-                std::thread::sleep(MAX_DELAY.min(DELAY_PER_ROW * batch.rows));
-            }
         }
     }
 
     /// Waits for rows, or with `must_retry` only for a while, and swaps them into `batch`. Says whether they are the last.
-    fn take_next(&self, batch: &mut Batch, must_retry: bool) -> bool {
-        batch.records.clear();
-        batch.rows = 0;
-        batch.group = Arc::default();
+    fn take_next(&self, batch: &mut Batch, callers: u32, must_retry: bool) -> bool {
         let mut queue = self.queue.lock();
         queue.writing = None;
         let is_idle = |queue: &mut Queue| queue.next.rows == 0 && !queue.is_closed;
@@ -191,11 +234,17 @@ impl Recorder {
             // An empty group that was failed during a stall must not fail the next call.
             queue.next.group = Arc::default();
         }
+        queue.wanted_rows = callers;
+        self.queued.wait_while_for(&mut queue, |queue| queue.next.rows < callers && !queue.is_closed, MAX_DELAY);
+        queue.wanted_rows = 1;
         if must_retry {
             self.queued.wait_while_for(&mut queue, is_idle, RETRY_INTERVAL);
         } else {
             self.queued.wait_while(&mut queue, is_idle);
         }
+        batch.records.clear();
+        batch.rows = 0;
+        batch.group = Arc::default();
         std::mem::swap(batch, &mut queue.next);
         queue.writing = Some((Arc::clone(&batch.group), Instant::now()));
         queue.is_closed
@@ -203,7 +252,7 @@ impl Recorder {
 
     fn commit(&self, Batch { records, group, .. }: &Batch) -> Result<(), NotRecorded> {
         if group.has_failed() {
-            return Err(NotRecorded);
+            return Err(NotRecorded::Failed);
         }
         let written = self.spool.write_synced(records);
         if let Err(error) = &written
@@ -212,14 +261,12 @@ impl Recorder {
             tracing::error!(%error, "cannot write to the usage spool; refusing calls until it works again");
         }
         if written.is_ok() && self.publish(group, records.len()).is_ok() {
-            group.ended.notify_waiters();
             return Ok(());
         }
         // Before any caller hears that it was not charged, unless the disk has kept it waiting for too long.
         drop(self.spool.discard_unpublished());
-        group.outcome.get_or_init(|| Err(NotRecorded));
-        group.ended.notify_waiters();
-        Err(NotRecorded)
+        group.outcome.get_or_init(|| Err(NotRecorded::Failed));
+        Err(NotRecorded::Failed)
     }
 
     /// Fails if the group's calls have given up meanwhile.

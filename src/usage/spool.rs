@@ -15,6 +15,8 @@ use uuid::Uuid;
 
 const HEADER: &[u8] = b"toolgate spool 1\n";
 const SEGMENT_LEN: u64 = 16 << 20;
+/// A sync that does not have to grow its file takes less than half the time, so a file grows by this many zeros at once.
+const GROWTH: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct Segment {
@@ -39,6 +41,8 @@ pub struct Spool {
     files: Mutex<Files>,
     /// Bytes appended in this run and not yet in PostgreSQL.
     backlog: AtomicU64,
+    /// The size of the active segment's file, with the zeros after its records.
+    allocated: AtomicU64,
 }
 
 impl Spool {
@@ -61,7 +65,7 @@ impl Spool {
         }
         sealed.sort_by_key(|segment| segment.id);
         let files = Mutex::new(Files { sealed, active: create_segment(folder)? });
-        Ok(Self { folder: folder.to_owned(), limit, files, backlog: AtomicU64::new(0) })
+        Ok(Self { folder: folder.to_owned(), limit, files, backlog: AtomicU64::new(0), allocated: AtomicU64::new(0) })
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -80,6 +84,11 @@ impl Spool {
     pub(super) fn write_synced(&self, records: &[u8]) -> io::Result<()> {
         let active = self.active();
         active.file.write_all_at(records, active.len)?;
+        let end = active.len + records.len() as u64;
+        // On a disk that is nearly full this fails, and the records still count.
+        if end > self.allocated.load(Relaxed) && active.file.write_all_at(&vec![0; GROWTH], end).is_ok() {
+            self.allocated.store(end + GROWTH as u64, Relaxed);
+        }
         active.file.sync_data()
     }
 
@@ -92,6 +101,7 @@ impl Spool {
     /// Cuts off what was written and not published, which a replay would otherwise bill.
     pub(super) fn discard_unpublished(&self) -> io::Result<()> {
         let active = self.active();
+        self.allocated.store(0, Relaxed);
         active.file.set_len(active.len)
     }
 
@@ -103,6 +113,7 @@ impl Spool {
             let mut files = self.files.lock();
             let full = std::mem::replace(&mut files.active, next);
             files.sealed.push(full);
+            self.allocated.store(0, Relaxed);
         }
     }
 

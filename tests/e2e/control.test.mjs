@@ -92,7 +92,10 @@ for (const [index, client] of clients.entries()) {
     test('the official library verifies deliveries, and a person answers a question', async (t) => {
       const receiver = await startMock(() => ({ status: 204 }));
       t.after(receiver.stop);
-      const { secret } = await admin('PUT', 'webhooks/ops', { url: receiver.url, events: ['escalation.pending', 'agent.message'] });
+      const { secret } = await admin('PUT', 'webhooks/ops', {
+        url: receiver.url,
+        events: ['escalation.pending', 'agent.message'],
+      });
       const agent = await deploy('asker', {});
       const message = { endpoint: 'ops', text: 'Café ☕' };
       await results(agent, ['escalate_to_human', { question: 'Refund?' }], ['agnt_webhooks_send', message]);

@@ -61,14 +61,16 @@ async fn an_empty_list_never_takes_a_writes_filter_away() {
     let list = |name: &str, required: bool| json!({"name": name, "in": "query", "required": required, "schema": {"type": "array"}});
     let (gateway, agent, upstream) =
         deploy("delete", json!({"parameters": [list("ids", true), list("tags", false)]}), json!({})).await;
-    for empty in [json!([]), json!([null])] {
+    for empty in [json!([]), json!([null]), json!([""]), json!([{"id": []}, 1])] {
         assert_refused(&agent, json!({ "ids": empty }), "`ids`: expected at least one value").await;
     }
-    agent.call(TOOL, json!({"ids": [1], "tags": []})).await.json();
+    assert_refused(&agent, json!({"ids": [1], "tags": []}), "`tags`: expected at least one value").await;
+    agent.call(TOOL, json!({"ids": [1], "tags": null})).await.json();
 
-    let optional = json!({"/things": {"delete": {"operationId": "act", "parameters": [list("ids", false)]}}});
-    gateway.admin("PUT workspaces/acme/connections/api", source_of(&upstream.url, optional)).await;
-    assert_refused(&agent, json!({"ids": []}), "leave it out to send no filter").await;
+    let form = json!({"/things": {"post": with(body_of("application/x-www-form-urlencoded", json!({})), json!({"operationId": "act"}))}});
+    gateway.admin("PUT workspaces/acme/connections/api", source_of(&upstream.url, form)).await;
+    assert_refused(&agent, json!({"body": {"ids": [], "status": "closed"}}), "`body.ids`: expected at least one value")
+        .await;
     assert_eq!(upstream.lines(), ["DELETE /things?ids=1"]);
 }
 

@@ -113,3 +113,29 @@ async fn after_seven_days_it_is_erased() {
     let latest = gateway.show("audit").await["items"][0].take();
     assert_eq!(json!([latest["actor"], latest["action"]]), json!(["toolgate", "config.purge"]));
 }
+
+#[tokio::test]
+async fn restoring_names_a_data_api_that_has_gone_meanwhile() {
+    let gateway = Gateway::start().await;
+    gateway.admin("PUT data-apis/weather", source("http://127.0.0.1:9")).await;
+    gateway.admin("PUT workspaces/acme", json!({"data_apis": ["weather"]})).await;
+    for path in ["workspaces/acme", "data-apis/weather"] {
+        gateway.admin(&format!("DELETE {path}"), Value::Null).await;
+    }
+    assert!(
+        text(&gateway.admin("POST workspaces/acme/restore", Value::Null).await["warnings"][0]).contains("`weather`")
+    );
+}
+
+#[tokio::test]
+async fn a_deleted_agents_guards_follow_a_tool_that_is_renamed() {
+    let gateway = Gateway::start().await;
+    let agent = gateway.connected(source("http://127.0.0.1:9")).await;
+    gateway.admin("PATCH workspaces/acme/agents/bot", json!({"exclude_tools": ["*_post"]})).await;
+    gateway.admin("DELETE workspaces/acme/agents/bot", Value::Null).await;
+    gateway.admin("PATCH workspaces/acme/connections/api", json!({"overrides": {"post": {"name": "send"}}})).await;
+    let preview = gateway.admin("PUT workspaces/acme/agents/bot?dry_run", json!({})).await;
+    assert!(text(&preview["warnings"][0]).contains("a deleted one of that name"), "{preview}");
+    gateway.admin("POST workspaces/acme/agents/bot/restore", Value::Null).await;
+    assert_eq!(agent.tools().await, ["connection_api_get"]);
+}

@@ -43,8 +43,8 @@ async fn what_only_a_person_changed_is_kept_and_named() {
         json!([false, {"cents_per_day": 6, "cents_per_month": 50}])
     );
 
-    gateway.admin("POST apply?reset", file(careful())).await;
-    assert_eq!(agent.status().await, 200);
+    let warnings = gateway.admin("POST apply?reset", file(careful())).await["warnings"].to_string();
+    assert!(agent.status().await == 200 && warnings.contains("bot.enabled: the file overwrites"), "{warnings}");
 }
 
 #[tokio::test]
@@ -94,7 +94,9 @@ async fn a_change_that_the_file_has_taken_over_is_the_files_again() {
 async fn with_no_earlier_file_it_wins_but_what_is_disabled_stays_so() {
     let gateway = Gateway::start().await;
     let agent = gateway.connected(source("http://127.0.0.1:9")).await;
-    edit(&gateway, json!({"enabled": false, "tool_search": true})).await;
+    edit(&gateway, json!({"enabled": false, "tool_search": true, "exclude_tools": ["*_get"]})).await;
+    let warnings = gateway.admin("POST apply?dry_run", file(careful())).await["warnings"].to_string();
+    assert!(warnings.contains("bot.exclude_tools: the file overwrites a tighter setting"), "{warnings}");
     for _ in 0..2 {
         let report = gateway.admin("POST apply", file(careful())).await;
         assert_eq!((agent.status().await, &report["kept"]), (403, &json!([kept("enabled", false)])));
@@ -125,8 +127,34 @@ async fn a_secret_that_a_person_rotated_is_kept_and_goes_to_no_new_host() {
     };
     let agent = Agent::from(&gateway.admin("POST apply", keyed(&upstream.url)).await["keys"][0]);
     gateway.admin("PATCH workspaces/acme/connections/api", json!({"auth": {"secret": "rotated"}})).await;
+    gateway.admin("POST apply", gateway.show("export").await).await;
     gateway.admin("POST apply", keyed(&upstream.url)).await;
     agent.get("1").await.json();
     assert_eq!(upstream.last().headers()["authorization"], "Bearer rotated");
     gateway.refusal(409, "POST apply", keyed("http://127.0.0.1:9")).await;
+}
+
+#[tokio::test]
+async fn a_conflict_does_not_keep_the_gateway_from_starting() {
+    let (gateway, agent) = deploy().await;
+    edit(&gateway, json!({"budget": {"cents_per_day": 1}})).await;
+    let raised = file(with(careful(), json!({"budget": {"cents_per_day": 9}})));
+    let path = save(gateway.setup.folder.path(), "toolgate.json", &raised.to_string());
+    let gateway = gateway.stop().flags(&["--config", &path]).start().await;
+    assert!(gateway.output().contains("the config file was not applied") && agent.at(&gateway).status().await == 200);
+    assert_eq!(gateway.show(BOT).await["budget"]["cents_per_day"], 1);
+}
+
+#[tokio::test]
+async fn a_deleted_workspace_stays_so_after_its_seven_days() {
+    let (gateway, _) = deploy().await;
+    let database = &gateway.setup.database;
+    gateway.admin("DELETE workspaces/acme", Value::Null).await;
+    database.run("UPDATE all_resources SET deleted_at = deleted_at - interval '7 days'").await;
+    eventually("it is erased", async || database.count("all_resources").await == 0).await;
+    assert_eq!(gateway.admin("POST apply", file(careful())).await["changes"], json!([]));
+
+    gateway.admin("POST apply?reset", file(careful())).await;
+    gateway.admin("DELETE workspaces/acme?purge", Value::Null).await;
+    assert_eq!(gateway.admin("POST apply", file(careful())).await["keys"][0]["agent"], "bot");
 }

@@ -22,7 +22,8 @@ async fn a_power_cut_loses_no_answered_call() {
     let setup = gateway.kill_9();
     disk.cut_power(&setup);
     database.run("ALTER TABLE away RENAME TO spool_cursors").await;
-    assert_eq!(setup.start().await.balance().await, "79");
+    let gateway = setup.start().await;
+    assert_eq!((gateway.balance().await, gateway.output().contains("damaged")), ("79".into(), false));
 }
 
 #[tokio::test]
@@ -31,7 +32,7 @@ async fn a_stalled_disk_holds_up_only_calls_and_refuses_new_ones_unsent() {
     let gateway = disk.under(Setup::new().await).start().await;
     let agent = priced(&gateway, &upstream, 100).await;
     let params = json!({"name": "connection_api_get", "arguments": {"id": "1"}});
-    let stall = disk.stall();
+    let stall = disk.stall("stalled");
     // More of them than there are workers.
     let stuck = join_all((0..8).map(|_| agent.rpc("tools/call", params.clone())));
     let meanwhile = async {
@@ -45,13 +46,26 @@ async fn a_stalled_disk_holds_up_only_calls_and_refuses_new_ones_unsent() {
         );
     };
     let (stuck, ()) = tokio::join!(stuck, meanwhile);
-    let withheld = stuck.iter().filter(|(_, answer)| answer.to_string().contains("withheld and not charged")).count();
+    let withheld = stuck.iter().filter(|(_, answer)| answer.to_string().contains("its result is withheld")).count();
     assert!(stuck.iter().all(|(status, _)| *status == 503) && withheld == upstream.count(), "{stuck:?}");
 
     drop(stall);
     eventually("it is ready again", async || gateway.get("/readyz").await.status() == 200).await;
     agent.get("2").await.json();
     assert_eq!((gateway.balance().await, gateway.usage("status=INTERNAL_ERROR").await.len()), ("99".into(), withheld));
+}
+
+#[tokio::test]
+async fn a_call_whose_sync_hangs_is_charged_only_as_its_caller_was_told() {
+    let (disk, upstream) = (Disk::new(), Upstream::ok().await);
+    let gateway = disk.under(Setup::new().await).start().await;
+    let agent = priced(&gateway, &upstream, 100).await;
+    let stall = disk.stall("stalled-sync");
+    let (_, answer) = agent.rpc("tools/call", json!({"name": "connection_api_get", "arguments": {"id": "1"}})).await;
+    assert!(answer.to_string().contains("charged only if toolgate ends before the disk answers"), "{answer}");
+    drop(stall);
+    eventually("it is ready again", async || gateway.get("/readyz").await.status() == 200).await;
+    assert_eq!(gateway.kill_9().start().await.balance().await, "100");
 }
 
 /// Spends 3 of 5 cents, and then puts back a copy of the database from before that.

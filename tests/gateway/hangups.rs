@@ -1,5 +1,7 @@
 //! Callers that hang up, or cancel their calls.
 
+use tokio::io::AsyncWriteExt;
+
 use crate::support::*;
 
 fn held_call() -> Value {
@@ -56,6 +58,21 @@ async fn a_skill_that_runs_out_of_time_still_pays_for_the_call_that_it_has_sent(
     upstream.release();
     gateway.has_in_flight(0).await;
     assert_eq!((upstream.count(), gateway.balance().await), (1, "9".into()));
+}
+
+#[tokio::test]
+async fn a_priced_call_is_billed_when_its_workspace_has_no_room_for_the_result() {
+    // With no length, the body is counted as it grows.
+    let address = raw(async |mut stream| {
+        read_head(&mut stream).await;
+        drop(stream.write_all(&[b"HTTP/1.1 200 OK\r\n\r\n".to_vec(), vec![b'x'; 8 << 20]].concat()).await);
+    })
+    .await;
+    let gateway = Setup::new().await.flags(&["--max-buffered-mb", "1"]).start().await;
+    let agent = gateway.connected(with(source(&format!("http://{address}")), json!({"cost_cents": 1}))).await;
+    gateway.top_up(10).await;
+    assert!(agent.get("1").await.text().starts_with("The call succeeded. Its result is withheld"));
+    assert_eq!(gateway.balance().await, "9");
 }
 
 #[tokio::test]

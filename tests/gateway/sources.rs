@@ -106,7 +106,7 @@ async fn a_credential_goes_over_http_only_to_a_url_that_the_user_wrote() {
     let agent = gateway.connected(config(json!([{"url": plain.url}, {"url": format!("https://{secure}")}]))).await;
     assert_eq!((agent.get("1").await.code(), plain.count()), (json!("UPSTREAM_UNAVAILABLE"), 0));
 
-    let only_plain = config(json!([{"url": plain.url}]));
+    let only_plain = config(json!([{"url": plain.url}, {"url": "https://127.0.0.2:9"}]));
     assert!(gateway.refusal(400, PUT, only_plain.clone()).await.contains("unencrypted"));
     gateway.admin(PUT, with(only_plain, json!({"base_url": plain.url}))).await;
     assert!(agent.get("1").await.is_success() && plain.last().headers()["authorization"] == "Bearer key");

@@ -21,6 +21,7 @@ async fn a_guard_that_names_no_tool_fails_the_write_that_adds_it() {
             ("connection_api_remove_tickets", "connection_api_delete_tickets"),
             ("*_delte_*", "connection_api_delete_tickets"),
             ("delete_*", "connection_api_delete_tickets"),
+            ("*_delete", "connection_api_delete_tickets"),
             ("agnt_file_upload", "agnt_files_upload"),
         ] {
             let refusal = gateway.refusal(400, AGENT, json!({"tools": ["*"], key: [slip]})).await;
@@ -29,10 +30,20 @@ async fn a_guard_that_names_no_tool_fails_the_write_that_adds_it() {
                 "{refusal}"
             );
         }
-        gateway.admin(AGENT, json!({"tools": ["*"], key: ["*_refund_*"]})).await;
+        let waiting = gateway.admin(&format!("{AGENT}?dry_run"), json!({"tools": ["*"], key: ["*_refund_*"]})).await;
+        assert!(text(&waiting["warnings"][0]).ends_with("`*_refund_*` matches no tool yet"), "{waiting}");
     }
     let patch = json!({"agent": "bot", "patch": {"always_ask": ["*_delte_*"]}});
     assert!(gateway.builder().await.call("propose_agent_patch", patch).await.says("would guard nothing"));
+}
+
+#[tokio::test]
+async fn no_new_name_frees_a_tool_from_exclusion() {
+    let gateway = Gateway::start().await;
+    gateway.connected(source("http://127.0.0.1:9")).await;
+    gateway.admin(AGENT, json!({"tools": ["*"], "exclude_tools": ["connection_api_post"]})).await;
+    let renamed = with(source("http://127.0.0.1:9"), json!({"overrides": {"post": {"name": "send"}}}));
+    assert!(gateway.refusal(409, CONNECTION, renamed).await.contains("no longer be excluded"));
 }
 
 #[tokio::test]
@@ -61,7 +72,8 @@ async fn an_override_follows_its_operation_through_each_rename() {
     };
     let agent = gateway.connected(version("/tickets", "deleteTickets")).await;
     for (path, id) in [("/tickets", "tickets.remove"), ("/v2/tickets", "tickets.remove"), ("/v2/tickets", "purge")] {
-        gateway.admin(CONNECTION, version(path, id)).await;
+        let warnings = gateway.admin(CONNECTION, version(path, id)).await["warnings"].take();
+        assert!(text(&warnings[0]).contains(&format!("is now `{id}`")), "{warnings}");
         gateway = gateway.stop().start().await;
         let call = async |arguments| agent.at(&gateway).call("connection_api_delete_tickets", arguments).await;
         assert_eq!(call(json!({"project": "payroll"})).await.code(), "INVALID_ARGUMENTS");
@@ -75,6 +87,13 @@ async fn an_override_that_fits_nothing_fails_the_write_that_adds_it() {
     let gateway = Gateway::start().await;
     let source = tickets("http://127.0.0.1:9", "/tickets", "deleteTickets");
     gateway.connected(source.clone()).await;
+    let fixing = |value: Value| {
+        with(source.clone(), json!({"overrides": {"deleteTickets": {"arguments": { "project": value }}}}))
+    };
+    gateway.admin(CONNECTION, fixing(json!("support"))).await;
+    for empty in [Value::Null, json!([])] {
+        assert!(gateway.refusal(400, CONNECTION, fixing(empty)).await.contains("which is empty"));
+    }
     let slip = with(source, json!({"overrides": {"deleteTicket": {"arguments": {"project": "support"}}}}));
     assert!(gateway.refusal(400, CONNECTION, slip).await.contains("the nearest is `deleteTickets`"));
 }

@@ -22,7 +22,7 @@ use crate::http::ApiError;
 use crate::snapshot::SiteState;
 use crate::store::keys::{self, NewKey};
 use crate::store::resources::{self, Collection, Kind, Resource};
-use crate::store::{Edit, baselines};
+use crate::store::{Edit, baselines, deleted};
 use crate::workspace::leads::Leads;
 
 pub(super) struct Commit<'a> {
@@ -165,6 +165,14 @@ impl Commit<'_> {
                 self.conflicts.push(Problem::new(format!("{path}.{slug}"), message));
             }
         }
+        let new = Vec::from_iter(named.keys().map(Slug::as_str).filter(|slug| !rows.contains_key(*slug)));
+        if collection.kind.is_restorable() && !new.is_empty() {
+            for slug in deleted::namesakes(self.edit.db(), collection, &new).await? {
+                let warning =
+                    "this is a new one; a deleted one of that name still has its data, see `toolgate deleted list`";
+                self.report.warnings.push(format!("{path}.{slug}: {warning}"));
+            }
+        }
         Ok(Section { collection, path, rows })
     }
 
@@ -177,6 +185,11 @@ impl Commit<'_> {
             Some((baselines::id_of(workspace, *kind, slug.as_str()), workspace, baseline))
         });
         baselines::put(self.edit.db(), &self.admin.store().cipher, &Vec::from_iter(rows)).await?;
+        for new in self.merged.baselines.iter().filter(|new| new.kind == Kind::Workspace) {
+            if let Some(id) = self.workspace_ids.get(&new.slug) {
+                baselines::claim_slug(self.edit.db(), *id, new.slug.as_str()).await?;
+            }
+        }
         baselines::forget(self.edit.db(), &self.merged.obsolete).await
     }
 

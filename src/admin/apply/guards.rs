@@ -105,6 +105,10 @@ impl Admin {
                 ));
             }
         });
+        // A real write gives its warnings once the agents are served.
+        if subject.options.dry_run {
+            prepared.warnings.append(&mut check.warnings);
+        }
         Ok(())
     }
 

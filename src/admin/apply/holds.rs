@@ -1,13 +1,16 @@
-//! Keeps a change of names from freeing a tool that needs approval.
+//! Keeps a change of names from freeing a tool that needs approval or is excluded.
 //!
 //! A tool is known by what it stands for upstream, so a new `name`, `prefix` or slug is caught alike.
 
 use std::collections::{BTreeMap, HashMap};
 
+use serde_json::json;
+
 use super::commit::Commit;
 use super::report::ToolChanges;
 use crate::config::{self, Problem};
 use crate::http::ApiError;
+use crate::store::deleted;
 use crate::store::resources::{self, Collection, Kind};
 
 const MAX_NAMED: usize = 20;
@@ -40,38 +43,72 @@ impl Commit<'_> {
         let orphans: Vec<_> = orphans.filter_map(|change| change.tools.as_ref()).collect();
 
         for (workspace, (id, sources)) in touched {
-            let mut arrived = HashMap::<_, Vec<_>>::new();
-            sources
-                .iter()
-                .flat_map(|tools| &tools.arrived)
-                .for_each(|(name, origin)| arrived.entry(origin).or_default().push(name));
+            let arrived = arrivals(&sources);
             for row in Collection::of(id, Kind::Agent).all(&mut *db).await? {
-                let (agent, path): (config::Agent, _) =
-                    (row.body()?, format!("workspaces.{workspace}.agents.{}.always_ask", row.slug));
-                let held =
-                    sources.iter().chain(&orphans).flat_map(|tools| &tools.departed).filter(|(old, _)| agent.asks(old));
+                let agent: config::Agent = row.body()?;
+                let path = format!("workspaces.{workspace}.agents.{}", row.slug);
                 let (mut freed, mut gone) = (Vec::new(), Vec::new());
-                for (old, origin) in held {
-                    match arrived.get(origin) {
-                        Some(names) => freed.extend(
-                            names.iter().filter(|new| agent.picks(new) && !agent.asks(new)).map(|new| (old, new)),
-                        ),
-                        None => gone.extend(agent.picks(old).then_some(old)),
+                for (old, origin) in sources.iter().chain(&orphans).flat_map(|tools| &tools.departed) {
+                    match arrived.get(origin.as_str()) {
+                        Some(names) => freed.extend(names.iter().filter_map(|new| lost_guard(&agent, &path, old, new))),
+                        None if agent.asks(old) && agent.picks(old) => gone.push(old),
+                        None => {}
                     }
                 }
-                self.conflicts.extend(freed.iter().take(MAX_NAMED).map(|(old, new)| {
-                    Problem::new(
-                        &path,
-                        format!("`{old}` would become `{new}`, and no longer need approval; add the new name"),
-                    )
+                self.conflicts.extend(freed.into_iter().take(MAX_NAMED));
+                self.report.warnings.extend(gone.iter().take(MAX_NAMED).map(|old| {
+                    format!("{path}.always_ask: `{old}` is gone; if it comes back under another name, add that name")
                 }));
-                self.report.warnings.extend(
-                    gone.iter().take(MAX_NAMED).map(|old| {
-                        format!("{path}: `{old}` is gone; if it comes back under another name, add that name")
-                    }),
-                );
+            }
+        }
+        self.rename_guards_of_deleted_agents().await
+    }
+
+    /// Nobody can edit a deleted agent, so its guards follow their tools, and hold when it is restored.
+    async fn rename_guards_of_deleted_agents(&mut self) -> Result<(), ApiError> {
+        let mut by_workspace = BTreeMap::<_, Vec<&ToolChanges>>::new();
+        for change in &self.report.changes {
+            let workspace = change.path.strip_prefix("workspaces.").and_then(|rest| rest.split('.').next());
+            by_workspace.entry(workspace).or_default().extend(&change.tools);
+        }
+        for (workspace, sources) in by_workspace {
+            let arrived = arrivals(&sources);
+            let departed = sources.iter().flat_map(|tools| &tools.departed);
+            let renamed: Vec<_> =
+                departed.filter_map(|(old, origin)| Some((old, arrived.get(origin.as_str())?))).collect();
+            if renamed.is_empty() {
+                continue;
+            }
+            for (id, body) in deleted::agents(self.edit.db(), workspace).await? {
+                let mut agent: config::Agent = serde_json::from_str(&body).map_err(ApiError::internal)?;
+                for (old, names) in &renamed {
+                    names.iter().for_each(|new| agent.follow_rename(old, new));
+                }
+                deleted::set_body(self.edit.db(), id, &json!(agent)).await?;
             }
         }
         Ok(())
     }
+}
+
+/// The new names, by what each stands for upstream.
+fn arrivals<'a>(sources: &[&'a ToolChanges]) -> HashMap<&'a str, Vec<&'a str>> {
+    let mut arrived = HashMap::<_, Vec<_>>::new();
+    for (name, origin) in sources.iter().flat_map(|tools| &tools.arrived) {
+        arrived.entry(origin.as_str()).or_default().push(name.as_str());
+    }
+    arrived
+}
+
+/// For the agent at `path`, and a tool whose name changes from `old` to `new`.
+fn lost_guard(agent: &config::Agent, path: &str, old: &str, new: &str) -> Option<Problem> {
+    let (key, guard) = if agent.excludes(old) {
+        ("exclude_tools", "be excluded")
+    } else if agent.asks(old) && !agent.asks(new) {
+        ("always_ask", "need approval")
+    } else {
+        return None;
+    };
+    let message = format!("`{old}` would become `{new}`, and no longer {guard}; add the new name in the same write");
+    agent.picks(new).then(|| Problem::new(format!("{path}.{key}"), message))
 }

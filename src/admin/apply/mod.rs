@@ -103,6 +103,7 @@ impl Admin {
                 continue;
             };
             report.kept = merged.kept;
+            report.warnings.append(&mut merged.warnings);
             if let Some(revision) = revision {
                 // `prepared` keeps its catalogs alive until the reloader has taken them over.
                 self.served(revision).await?;

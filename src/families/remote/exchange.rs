@@ -271,7 +271,7 @@ impl Exchange<'_> {
                 return Err(UpstreamError::TooLarge(MAX_REPLY_LEN >> 20).into());
             }
             if !ask.meter.is_none_or(|meter| meter.allows(len)) {
-                return Err(UpstreamError::NoRoom.into());
+                return Err(UpstreamError::NoRoom(head.status).into());
             }
             let mut input = &data[..];
             while let Some(message) = reader.next(&mut input) {

@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
 use super::reserved::refusal;
-use super::{ReservedNames, Style, left_out, refuse_other_spellings};
+use super::{ReservedNames, Style, has_empty_list, left_out, left_out_of_write, refuse_other_spellings};
 use crate::config::random_token;
 use crate::json::{Json, Tape};
 
@@ -148,6 +148,9 @@ impl BodyPlan {
         self.style_of(name, value).write_pairs(&mut pairs, name, value);
         if pairs.is_empty() && self.required.iter().any(|required| required == name) {
             return Err(left_out(&format!("body.{name}")));
+        }
+        if self.style_of(name, value) != Style::Json && has_empty_list(value) {
+            return Err(left_out_of_write(&format!("body.{name}")));
         }
         reserved.check_pairs(&pairs, name, None).map_err(|refusal| format!("in `body.{name}`: {refusal}"))
     }

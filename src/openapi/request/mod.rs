@@ -217,8 +217,6 @@ impl Plan {
         credential: Option<&str>,
     ) -> Result<(), String> {
         let mut text = String::new();
-        let mut empty_filter = None;
-        let mut has_filter = false;
         for param in &self.params[self.template.names.len()..] {
             let argument = param.argument(arguments);
             text.clear();
@@ -227,12 +225,17 @@ impl Plan {
                 if param.is_required {
                     return Err(left_out(&param.key));
                 }
-                empty_filter = empty_filter.or(argument.filter(|_| param.location == Location::Query).map(|_| param));
+                if argument.is_some() && !self.method.is_safe() {
+                    return Err(left_out_of_write(&param.key));
+                }
                 continue;
             }
-            if argument.is_some() {
+            if let Some(argument) = argument {
+                let is_filter = param.is_required || !self.method.is_safe();
+                if is_filter && param.style != Style::Json && has_empty_list(argument) {
+                    return Err(left_out_of_write(&param.key));
+                }
                 self.check_names(param, &text)?;
-                has_filter |= param.location == Location::Query;
             }
             match &param.header {
                 Some(name) => {
@@ -250,13 +253,7 @@ impl Plan {
                 None => request.add_query(&text),
             }
         }
-        // An empty list means "none of them", and a write with no filter left means "all of them".
-        let is_unfiltered_write =
-            !self.method.is_safe() && !has_filter && (self.method != Method::POST || self.body.is_none());
-        match empty_filter.filter(|_| is_unfiltered_write) {
-            Some(param) => Err(format!("{}. Give a value, or leave it out to send no filter", left_out(&param.key))),
-            None => Ok(()),
-        }
+        Ok(())
     }
 
     fn check_names(&self, param: &Param, written: &str) -> Result<(), String> {
@@ -269,4 +266,19 @@ impl Plan {
 
 fn left_out(key: &str) -> String {
     format!("`{key}`: expected at least one value, got none; the request would go out without it")
+}
+
+/// An empty list means "none of them", and a write that goes out without it may mean "all of them".
+fn left_out_of_write(key: &str) -> String {
+    format!("{}. If nothing is to be changed, do not make the call", left_out(key))
+}
+
+/// Whether it is, or has inside it, a list or an object with no value that a URL could spell.
+pub fn has_empty_list(value: Json<'_>) -> bool {
+    let mut inner = value.items().chain(value.members().map(|(_, member)| member));
+    let is_blank = |item: Json<'_>| item.is_null() || item.as_str() == Some("");
+    match value.is_array() {
+        true => value.items().all(is_blank) || inner.any(has_empty_list),
+        false => (value.is_object() && value.members().next().is_none()) || inner.any(has_empty_list),
+    }
 }

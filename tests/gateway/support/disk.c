@@ -1,12 +1,12 @@
 // Preloaded into toolgate, this watches and stalls its spool files. TEST_DISK names a folder, in which
-// `synced` gets the length of the file at each sync, and writes and syncs wait for as long as `stalled` exists.
+// `synced` gets a copy of the file at each sync, and writes and syncs wait for as long as `stalled` exists.
+// With `stalled-sync`, only syncs wait.
 #define _GNU_SOURCE
 #include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -17,38 +17,38 @@ static bool is_spool(int fd) {
     return readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".spool") != NULL;
 }
 
-static void wait_while_stalled(void) {
+static void wait_while_exists(const char *name) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/stalled", getenv("TEST_DISK"));
+    snprintf(path, sizeof path, "%s/%s", getenv("TEST_DISK"), name);
     while (access(path, F_OK) == 0) {
         usleep(10000);
     }
 }
 
-static void note_synced(off_t length) {
+static void copy_as_synced(int fd) {
     char path[PATH_MAX];
+    char bytes[4096];
     snprintf(path, sizeof path, "%s/synced", getenv("TEST_DISK"));
-    FILE *file = fopen(path, "a");
-    fprintf(file, "%lld\n", (long long)length);
-    fclose(file);
+    FILE *copy = fopen(path, "w");
+    ssize_t count;
+    for (off_t offset = 0; (count = pread(fd, bytes, sizeof bytes, offset)) > 0; offset += count) {
+        fwrite(bytes, 1, count, copy);
+    }
+    fclose(copy);
 }
 
 ssize_t pwrite64(int fd, const void *bytes, size_t count, off64_t offset) {
     if (is_spool(fd)) {
-        wait_while_stalled();
+        wait_while_exists("stalled");
     }
     return syscall(SYS_pwrite64, fd, bytes, count, offset);
 }
 
 int fdatasync(int fd) {
-    struct stat before;
-    if (!is_spool(fd) || fstat(fd, &before) != 0) {
-        return syscall(SYS_fdatasync, fd);
+    if (is_spool(fd)) {
+        wait_while_exists("stalled");
+        wait_while_exists("stalled-sync");
+        copy_as_synced(fd);
     }
-    wait_while_stalled();
-    int status = syscall(SYS_fdatasync, fd);
-    if (status == 0) {
-        note_synced(before.st_size);
-    }
-    return status;
+    return syscall(SYS_fdatasync, fd);
 }

@@ -21,19 +21,18 @@ impl Disk {
             .variable("TEST_DISK", self.0.path().display())
     }
 
-    /// It recovers when the result is dropped.
-    pub fn stall(&self) -> tempfile::NamedTempFile {
-        tempfile::Builder::new().prefix("stalled").rand_bytes(0).tempfile_in(&self.0).unwrap()
+    /// `kind` is `stalled` or `stalled-sync`. It recovers when the result is dropped.
+    pub fn stall(&self, kind: &str) -> tempfile::NamedTempFile {
+        tempfile::Builder::new().prefix(kind).rand_bytes(0).tempfile_in(&self.0).unwrap()
     }
 
     /// Drops what was written to the spool and not synced. The gateway has run once, and is dead.
     pub fn cut_power(&self, setup: &Setup) {
-        let lengths = std::fs::read_to_string(self.0.path().join("synced")).unwrap_or_default();
-        let synced = lengths.lines().last().map_or("toolgate spool 1\n".len() as u64, |length| length.parse().unwrap());
+        let synced = std::fs::read(self.0.path().join("synced")).unwrap_or_default();
         let files = setup.folder.path().join("spool").read_dir().unwrap();
         let [segment] = &Vec::from_iter(files.map(|entry| entry.unwrap().path()))[..] else {
             panic!("expected one segment")
         };
-        std::fs::OpenOptions::new().write(true).open(segment).unwrap().set_len(synced).unwrap();
+        std::fs::write(segment, synced).unwrap();
     }
 }

@@ -6,7 +6,7 @@
 mod compare;
 mod declaration;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::Value;
 use uuid::Uuid;
@@ -18,7 +18,7 @@ use crate::config::{Config, Digest, Problem, Slug, Spec, Workspace, WorkspaceSet
 use crate::families::api::{SourceState, SpecOrigin};
 use crate::store::baselines::{self, Baseline};
 use crate::store::resources::{self, Collection, Kind, Resource};
-use crate::store::{Store, StoreError, deleted};
+use crate::store::{Store, StoreError};
 use compare::{ChangedBy, Differences, lifts_guard};
 use declaration::{Declaration, Declared, SPEC, retain_secrets};
 
@@ -29,6 +29,7 @@ const CHANGED_BY_BOTH: &str = "the file and someone else have both changed this 
 pub struct Merged {
     pub kept: Vec<Kept>,
     pub conflicts: Vec<Problem>,
+    pub warnings: Vec<String>,
     /// The revision of each row that was compared, by its path. `None` where there was no row.
     pub revisions: HashMap<String, Option<i64>>,
     /// Those that have to be written.
@@ -124,14 +125,13 @@ impl Merger<'_> {
     /// A deleted workspace is one change. It conflicts with any that the file has made to it or in it.
     async fn stays_deleted(&mut self, slug: &Slug, workspace: &Workspace) -> Result<bool, StoreError> {
         let Store { pool, cipher, .. } = self.store;
-        let Some(gone) = deleted::find(pool, Collection::WORKSPACES, slug.as_str()).await? else { return Ok(false) };
-        let last = baselines::load(pool, cipher, Some(gone.id)).await?;
-        if last.is_empty() || self.options.reset {
+        let gone = baselines::workspace_named(pool, slug.as_str()).await?;
+        if gone.is_none() || self.options.reset {
             return Ok(false);
         }
+        let last = baselines::load(pool, cipher, gone).await?;
         let mut trial = Merger { store: self.store, options: Options::default(), merged: Merged::default() };
-        let mut scope =
-            Scope { workspace: Some(slug.clone()), id: Some(gone.id), rows: HashMap::new(), baselines: last };
+        let mut scope = Scope { workspace: Some(slug.clone()), id: gone, rows: HashMap::new(), baselines: last };
         trial.contents(&mut scope, slug, &mut workspace.clone()).await?;
         let by = if trial.merged.baselines.is_empty() { ChangedBy::Person } else { ChangedBy::Both };
         Ok(self.keeps_deletion(scope.path(Kind::Workspace, slug.as_str()), by))
@@ -176,12 +176,20 @@ impl Merger<'_> {
         let row = scope.rows.remove(&(kind, slug.to_string()));
         let last = scope.baselines.remove(&baselines::id_of(scope.id, kind, slug.as_str()));
         let mut file = Declaration::of(kind, resource);
-        let baseline = file.digests();
+        let mut baseline = file.digests();
+        // A file says nothing about a secret that it leaves out, as an export does.
+        let given = baseline.secrets.clone();
+        for (name, digest) in last.iter().flat_map(|last| &last.secrets) {
+            baseline.secrets.entry(name.clone()).or_insert_with(|| digest.clone());
+        }
         let is_file_changed = last.as_ref() != Some(&baseline);
         self.merged.revisions.insert(path.clone(), row.as_ref().map(|row| row.revision));
 
         let mut exists = true;
         match (&row, &last) {
+            (Some(row), _) if self.options.reset => {
+                self.name_lifted_guards(&path, &file, &Declaration::of_row(row, &self.store.cipher)?, last.as_ref());
+            }
             _ if self.options.reset => {}
             (None, None) => {}
             (None, Some(_)) => {
@@ -196,11 +204,16 @@ impl Merger<'_> {
                         &path,
                         &mut file,
                         &stored,
-                        &Differences::between(last, &baseline, &stored.digests()),
+                        &Differences::between(
+                            last,
+                            &Baseline { fields: baseline.fields.clone(), secrets: given },
+                            &stored.digests(),
+                        ),
                     ),
                     None if self.options.force => {}
                     None => self.keep_disabled(&path, &mut file, &stored),
                 }
+                self.name_lifted_guards(&path, &file, &stored, last.as_ref());
                 let kept = &self.merged.kept[kept_before..];
                 if kept.iter().any(|kept| kept.path == format!("{path}.{SPEC}")) {
                     spec = Some(stored_spec(self.store, row).await?);
@@ -259,6 +272,20 @@ impl Merger<'_> {
                 // A write that leaves a secret out keeps the stored one.
                 retain_secrets(&mut file.secrets, file.kind, |other, _| other != name);
                 self.merged.kept.push(Kept { path, deleted: false, lifts_guard: false });
+            }
+        }
+    }
+
+    /// Warns where `merged` overwrites a tighter value that did not come from the `last` file.
+    fn name_lifted_guards(&mut self, path: &str, merged: &Declaration, stored: &Declaration, last: Option<&Baseline>) {
+        let digests = stored.digests();
+        for name in BTreeSet::from_iter(merged.fields.keys().chain(stored.fields.keys())) {
+            let is_from_file = last.is_some_and(|last| last.fields.get(name) == digests.fields.get(name));
+            let [old, new] = [stored, merged].map(|each| each.fields.get(name).unwrap_or(&Value::Null));
+            if !is_from_file && old != new && lifts_guard(name, old, new) {
+                self.merged
+                    .warnings
+                    .push(format!("{path}.{name}: the file overwrites a tighter setting, and so lifts a guard"));
             }
         }
     }
