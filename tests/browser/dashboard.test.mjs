@@ -166,7 +166,7 @@ describe('the dashboard', () => {
     await page.open('new/connection');
     await page.getByLabel('Signs in with').selectOption('oauth2');
     const typed = { slug: 'books', 'openapi.url': spec.url, 'auth.client_id': CLIENT.id, 'auth.secret': CLIENT.secret, 'auth.scopes': 'openid books' };
-    const urls = { 'auth.authorization_url': `${issuer.url}/auth`, 'auth.token_url': `${issuer.url}/token` };
+    const urls = { base_url: issuer.api.url, 'auth.authorization_url': `${issuer.url}/auth`, 'auth.token_url': `${issuer.url}/token` };
     for (const [name, value] of Object.entries({ ...typed, ...urls })) await page.locator(`[name="${name}"]`).fill(value);
     await page.press('Save');
     await page.press('Connect');

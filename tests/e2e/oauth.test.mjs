@@ -37,6 +37,8 @@ async function setUp(t, flow, auth = {}) {
   const settings = {
     openapi: { inline },
     base_url: issuer.api.url,
+    // The issuer is plain http, so only the spec naming it is not enough.
+    allowed_hosts: [issuer.url],
     auth: { type: 'oauth2', client_id: CLIENT.id, secret: CLIENT.secret, ...asks, ...auth },
   };
   const agent = await deployAgent(gateway, settings).catch((error) => issuer.stop().then(() => Promise.reject(error)));
