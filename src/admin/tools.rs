@@ -88,7 +88,7 @@ impl Admin {
             return Err(ApiError::forbidden("this agent is disabled"));
         }
         agent.bucket.take().map_err(ApiError::rate_limited)?;
-        parse_body(&self.runner.run(&agent, &name, &arguments).await?)
+        parse_body(&self.runner.run(agent.id, name, arguments).await?)
     }
 
     /// What a visitor of `?path=` is given.

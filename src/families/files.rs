@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::FilePattern;
-use crate::mcp::{Content, Failure, write_success};
+use crate::mcp::{Content, Failure, Output};
 use crate::tool::{Builtin, Family, Invocation, Toolset, page};
 use crate::workspace::files::{File, FileError, NewFile, Overwrite, checked};
 
@@ -125,10 +125,10 @@ impl Builtin for Read {
         )
     }
 
-    fn write(result: &Value, out: &mut Vec<u8>) {
+    fn output(result: Value) -> Output {
         match result.get("mimeType") {
-            Some(_) => write_success(out, [Content::Block(result)]),
-            None => write_success(out, [Content::Text(&result.to_string())]),
+            Some(_) => Content::Block(result).into(),
+            None => Output::json(&result),
         }
     }
 }

@@ -9,9 +9,10 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use memchr::memmem::Finder;
 use tokio::sync::mpsc;
 
-use super::call::{Caller, Unaccounted, call};
+use super::call::{CallContext, CallError, call};
 use super::delivery::with_events;
 use super::detach::{CallState, Detachable};
+use super::principal::Principal;
 use super::request::ClientRequest;
 use super::{Gateway, traces};
 use crate::config::{AgentId, Digest, WorkspaceId};
@@ -19,7 +20,7 @@ use crate::families::search;
 use crate::http::gzip::{self, Gzipped};
 use crate::http::{ApiError, Body, JSON, Meter, Response, bearer, json_response, parse_body, read_request, respond};
 use crate::json::{self, Json, Tape};
-use crate::mcp::{self, Era, FailureCode, Message, Request, RpcError, close_answer, open_answer};
+use crate::mcp::{self, Call, Era, FailureCode, Message, Request, RpcError, close_answer, open_answer};
 use crate::snapshot::Snapshot;
 use crate::tool::Agent;
 use crate::usage::compute::Report;
@@ -125,7 +126,9 @@ async fn post(
     static PROGRESS: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#""progressToken""#));
     let may_stream = PROGRESS.find(&body.0).is_some() && mcp::accepts_events(&request.headers);
     let (sender, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
-    let client = Client { gateway: Arc::clone(gateway), agent, key, cancellable: cancellable.clone(), events: sender };
+    let principal = Principal { agent: agent.id, key };
+    let client =
+        Client { gateway: Arc::clone(gateway), agent, principal, cancellable: cancellable.clone(), events: sender };
     let work = Detachable::new(answer(client, std::mem::take(&mut request.headers), body), cancellable);
     match receiver {
         Some(events) => Box::pin(with_events(work, events)).await,
@@ -142,7 +145,7 @@ async fn take_report(gateway: &Gateway, agent: &Agent, body: impl Upload) -> Res
 struct Client {
     gateway: Arc<Gateway>,
     agent: Arc<Agent>,
-    key: Option<Digest>,
+    principal: Principal,
     /// The state of its one call, if hanging up cancels that.
     cancellable: Option<Arc<CallState>>,
     events: Option<mpsc::Sender<Vec<u8>>>,
@@ -196,12 +199,14 @@ async fn answer_message(
     message: Message<'_>,
     headers: &HeaderMap,
 ) -> Result<(StatusCode, Body), ApiError> {
-    let Client { gateway, agent, key, .. } = client;
+    let Client { gateway, agent, principal, .. } = client;
     let picks = &agent.picks;
     let (id, mut out) = match message {
         Message::Notification => return Ok((StatusCode::ACCEPTED, Body::default())),
         Message::Cancellation(id) => {
-            if let Some(request) = ClientRequest::new(*key, Some(id)).reference().filter(|_| !picks.held.is_empty()) {
+            if let Some(request) =
+                ClientRequest::new(*principal, Some(id)).reference().filter(|_| !picks.held.is_empty())
+            {
                 Box::pin(gateway.gate.cancel(agent.id, request.digest)).await?;
             }
             return Ok((StatusCode::ACCEPTED, Body::default()));
@@ -216,43 +221,66 @@ async fn answer_message(
             (id, out)
         }
         Message::Request { id, request: Request::CallTool(request) } => {
-            let tool = (request.era == Era::Modern).then(|| picks.tools.get(request.name)).flatten();
-            let mut mirrors = tool.into_iter().flat_map(|tool| &tool.mirrors);
-            if let Err(error) = mirrors.try_for_each(|mirror| mirror.check(request.arguments, headers)) {
-                return Ok(rejection(&error, Some(id)));
+            match call_tool(client, id, request, headers).await {
+                Ok(out) => (id, out),
+                Err(ResponseError::Rpc(error)) => return Ok(rejection(&error, Some(id))),
+                Err(ResponseError::Http(error)) => return Err(error),
             }
-            let (mut out, forwarded) = (open_answer(2_048), search::forwarded(request, picks));
-            let trace = gateway.traces.as_ref().map(|_| traces::of_caller(request, headers));
-            let own_state = CallState::default();
-            let caller = Caller {
-                gateway,
-                agent,
-                request: &ClientRequest::new(*key, Some(id).filter(|_| request.era == Era::Legacy)),
-                state: client.cancellable.as_deref().unwrap_or(&own_state),
-                session: request.session(headers),
-                depth: 0,
-                events: client.events.as_ref(),
-                trace: trace.as_ref(),
-            };
-            let written = match call(caller, forwarded.unwrap_or(request), &mut out).await {
-                Ok(Ok(())) => Ok(()),
-                // A name inside the arguments is the model's to correct, so that comes back as a result.
-                Ok(Err(failure)) if failure.code == FailureCode::UnknownTool && forwarded.is_none() => {
-                    Err(RpcError::unknown_tool(failure.message))
-                }
-                Ok(Err(failure)) => mcp::write_failure(&mut out, failure),
-                Err(Unaccounted::NotRun(why)) => return Err(ApiError::unavailable(why)),
-                // The answer may have begun as a stream, which has no status left to give.
-                Err(Unaccounted::NotRecorded(why)) => Err(RpcError::withheld(why.to_string())),
-            };
-            if let Err(error) = written {
-                return Ok(rejection(&error, Some(id)));
-            }
-            (id, out)
         }
     };
     close_answer(&mut out, id);
     Ok((StatusCode::OK, gateway.meter(agent).until_sent(out).into()))
+}
+
+/// What a client gets in place of a result.
+enum ResponseError {
+    Rpc(RpcError),
+    Http(ApiError),
+}
+
+/// Gives the response up to its id.
+async fn call_tool(
+    client: &Client,
+    id: Json<'_>,
+    request: Call<'_>,
+    headers: &HeaderMap,
+) -> Result<Vec<u8>, ResponseError> {
+    let Client { gateway, agent, .. } = client;
+    if request.era == Era::Modern
+        && let Some(tool) = agent.picks.tools.get(request.name)
+    {
+        for mirror in &tool.mirrors {
+            mirror.check(request.arguments, headers).map_err(ResponseError::Rpc)?;
+        }
+    }
+    let forwarded = search::forwarded(request, &agent.picks);
+    let trace = gateway.traces.as_ref().map(|_| traces::of_caller(request, headers));
+    let own_state = CallState::default();
+    let context = CallContext {
+        gateway,
+        request: &ClientRequest::new(client.principal, Some(id).filter(|_| request.era == Era::Legacy)),
+        state: client.cancellable.as_deref().unwrap_or(&own_state),
+        session: request.session(headers),
+        depth: 0,
+        events: client.events.as_ref(),
+        trace: trace.as_ref(),
+    };
+    let outcome = call(context, forwarded.unwrap_or(request)).await;
+
+    let mut out = open_answer(2_048);
+    match outcome {
+        Ok(output) => output.write(&mut out),
+        // A name inside the arguments is the model's to correct, so that comes back as a result.
+        Err(CallError::Failed(failure)) if failure.code == FailureCode::UnknownTool && forwarded.is_none() => {
+            return Err(ResponseError::Rpc(RpcError::unknown_tool(failure.message)));
+        }
+        Err(CallError::Failed(failure)) => mcp::write_failure(&mut out, failure).map_err(ResponseError::Rpc)?,
+        Err(CallError::Unauthenticated(error)) => return Err(ResponseError::Http(error.into())),
+        Err(CallError::Rejected(why)) => return Err(ResponseError::Http(ApiError::unavailable(why))),
+        // The response may have begun as a stream, which has no status left to give.
+        Err(CallError::NotRecorded(why)) => return Err(ResponseError::Rpc(RpcError::withheld(why.to_string()))),
+    }
+    Ok(out)
 }
 
 /// Its messages run at once, and each takes a token of the rate limit.

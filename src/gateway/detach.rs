@@ -12,12 +12,14 @@ use crate::upstream::SendFlag;
 pub struct CallState {
     pub sent: SendFlag,
     pub is_priced: AtomicBool,
+    /// It has ended, and waits for its usage row to reach the disk.
+    pub is_recording: AtomicBool,
 }
 
 impl CallState {
-    /// Only its end shows what such a call costs, so to cancel it would let the caller choose its price.
+    /// Only its end shows what a priced call costs, so to cancel it once it is sent would let the caller choose its price.
     fn must_finish(&self) -> bool {
-        self.is_priced.load(Relaxed) && self.sent.get()
+        self.is_recording.load(Relaxed) || (self.is_priced.load(Relaxed) && self.sent.get())
     }
 }
 

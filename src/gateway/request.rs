@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::principal::Principal;
 use crate::approvals::RequestRef;
 use crate::config::Digest;
 use crate::json::Json;
@@ -15,8 +16,7 @@ const MAX_NESTED_CALLS: u32 = 1_000;
 const MAX_DEPTH: u8 = 4;
 
 pub struct ClientRequest {
-    /// `None` for a call that an admin tries out.
-    pub key: Option<Digest>,
+    pub principal: Principal,
     /// The JSON-RPC id of a request that a notification can cancel.
     id: Option<SmallVec<[u8; 40]>>,
     started: Instant,
@@ -24,13 +24,13 @@ pub struct ClientRequest {
 }
 
 impl ClientRequest {
-    pub fn new(key: Option<Digest>, id: Option<Json<'_>>) -> Arc<Self> {
+    pub fn new(principal: Principal, id: Option<Json<'_>>) -> Arc<Self> {
         let id = id.and_then(Json::scalar_text).map(|id| id.as_bytes().into());
-        Arc::new(Self { key, id, started: Instant::now(), nested_calls: AtomicU32::new(0) })
+        Arc::new(Self { principal, id, started: Instant::now(), nested_calls: AtomicU32::new(0) })
     }
 
     pub fn reference(&self) -> Option<RequestRef> {
-        let digest = Digest::of_parts([&self.key?.0[..], self.id.as_ref()?]);
+        let digest = Digest::of_parts([&self.principal.key?.0[..], self.id.as_ref()?]);
         Some(RequestRef { digest, started: self.started })
     }
 

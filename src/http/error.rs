@@ -37,7 +37,7 @@ impl ApiError {
         Self { problems, ..Self::new(status, code, message) }
     }
 
-    pub fn unauthorized(message: &'static str) -> Self {
+    pub fn unauthorized(message: impl Into<Message>) -> Self {
         Self::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", message)
             .with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
     }

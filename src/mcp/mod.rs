@@ -2,26 +2,28 @@
 //!
 //! Legacy revisions open with `initialize`. The modern one is stateless, and mirrors its body in headers.
 //!
-//! `request`, `answer` and `result` are the serving side. `ask`, `hear` and `relay` are the calling side.
+//! `request`, `answer`, `output` and `failure` are the serving side. `ask`, `hear` and `relay` are the calling side.
 
 mod answer;
 mod ask;
+mod failure;
 mod hear;
 mod mirror;
+mod output;
 mod relay;
 mod request;
-mod result;
 mod sse;
 
 use http::HeaderName;
 
 pub use answer::{RpcError, close_answer, list_rope, open_answer};
 pub use ask::{Ask, initialize_params, notification, reply_to};
+pub use failure::{Delivery, Failure, FailureCode, Relayed, write_failure};
 pub use hear::{Heard, Members, RemoteError, hear};
 pub use mirror::{Mirror, mirrored_name};
+pub use output::{Content, Output, as_text};
 pub use relay::{Ending, progress_for, write_relayed};
 pub use request::{Call, Era, Message, Request, batch, declares_modern, read_message};
-pub use result::{Content, Failure, FailureCode, Relayed, write_failure, write_success};
 pub use sse::{EVENT_STREAM, EventReader, accepts_events, event};
 
 pub const MODERN: &str = "2026-07-28";

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::{Handler, Invocation, Tool, Toolset};
 use crate::config::Cents;
 use crate::http::Page;
-use crate::mcp::{Content, Failure, FailureCode, write_success};
+use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::Checker;
 
 /// Past every wait inside one, unless PostgreSQL has frozen in the middle of a statement.
@@ -35,8 +35,8 @@ pub trait Builtin: DeserializeOwned + JsonSchema + Send + 'static {
         invocation: Invocation<'_>,
     ) -> impl Future<Output = Result<Value, Failure>> + Send;
 
-    fn write(result: &Value, out: &mut Vec<u8>) {
-        write_success(out, [Content::Text(&result.to_string())]);
+    fn output(result: Value) -> Output {
+        Output::json(&result)
     }
 }
 
@@ -78,6 +78,7 @@ impl<S: Send + Sync + 'static> Family<S> {
             price: Cents::ZERO,
             definition: start..self.definitions.len(),
             mirrors: Vec::new(),
+            selection: None,
             handler: Box::new(Typed::<B> { checker, state: Arc::clone(&self.state) }),
         });
         self
@@ -126,7 +127,7 @@ impl<B: Builtin> Handler for Typed<B> {
         &self.checker
     }
 
-    fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>> {
+    fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
             let arguments: Result<B, _> = serde_json::from_str(&invocation.call.arguments.to_json());
             let arguments = arguments.map_err(|error| Failure::invalid_arguments(error.to_string()))?;
@@ -137,8 +138,7 @@ impl<B: Builtin> Handler for Typed<B> {
             if result.as_ref().is_err_and(|failure| failure.is_stale || failure.code.is_refusal()) {
                 invocation.sent.set(false);
             }
-            B::write(&result?, out);
-            Ok(())
+            result.map(B::output)
         })
     }
 }

@@ -6,6 +6,7 @@ mod builtin;
 mod concurrency;
 mod picks;
 mod search;
+mod select;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,12 +22,13 @@ pub use bucket::{Bucket, Buckets};
 pub use builtin::{Builtin, Family, page};
 pub use concurrency::{ConcurrencyLimit, ConcurrencyLimits, Slot};
 pub use picks::Picks;
+pub use select::apply_select;
 
-use crate::config::Cents;
+use crate::config::{AgentId, Cents};
 use crate::http::{ApiError, Meter};
 use crate::json::Json;
-use crate::mcp::{Call, Failure, Mirror};
-use crate::openapi::Checker;
+use crate::mcp::{Call, Failure, Mirror, Output};
+use crate::openapi::{Checker, Selection};
 use crate::store::{CallPool, Store};
 use crate::upstream::{Client, SendFlag};
 use crate::usage::WriterHandle;
@@ -64,8 +66,8 @@ pub struct Services {
 
 /// What a handler may ask of the gateway that runs it.
 pub trait Host: Sync {
-    /// Another of the agent's tools, checked, approved, priced and logged like a call of its own. Gives the MCP result.
-    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, Failure>>;
+    /// Another of the agent's tools, checked, approved, priced and logged like a call of its own.
+    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>>;
 
     /// To be asked after a wait, and before anything is done. The failure makes the call start again under the new config.
     fn confirm_config(&self) -> Result<(), Failure>;
@@ -77,12 +79,7 @@ pub trait Host: Sync {
 /// Runs a call for the control plane, exactly as if the agent had made it.
 pub trait Runner: Send + Sync {
     /// Gives the MCP result, of a failure too.
-    fn run<'a>(
-        &'a self,
-        agent: &'a Arc<Agent>,
-        name: &'a str,
-        arguments: &'a Value,
-    ) -> BoxFuture<'a, Result<Vec<u8>, ApiError>>;
+    fn run(&self, agent: AgentId, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, ApiError>>;
 }
 
 /// By a common rule of thumb for JSON in English.
@@ -98,8 +95,7 @@ pub trait Handler: Send + Sync {
         Ok(())
     }
 
-    /// On success, appends the MCP result to `out`; on failure, leaves it alone.
-    fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>>;
+    fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>>;
 }
 
 pub struct Tool {
@@ -111,6 +107,8 @@ pub struct Tool {
     pub definition: Range<usize>,
     /// The arguments that a modern caller must repeat in headers.
     pub mirrors: Vec<Mirror>,
+    /// The fields of its output that are kept.
+    pub selection: Option<Selection>,
     pub handler: Box<dyn Handler>,
 }
 

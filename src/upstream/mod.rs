@@ -31,7 +31,7 @@ pub use policy::{AddressPolicy, Rule};
 pub use pool::Download;
 pub use proxy::Proxy;
 
-use crate::mcp::{Failure, FailureCode};
+use crate::mcp::{Delivery, Failure, FailureCode};
 use connect::Route;
 
 /// What every outbound path shares.
@@ -120,7 +120,9 @@ impl From<UpstreamError> for Failure {
             UpstreamError::TooLarge(_) | UpstreamError::Unusable(_) => FailureCode::UpstreamError,
         };
         let mut failure = Self::new(code, error.to_string());
-        failure.has_succeeded = matches!(error, UpstreamError::NoRoom(status) if status.is_success());
+        if matches!(error, UpstreamError::NoRoom(status) if status.is_success()) {
+            failure.delivery = Delivery::Succeeded;
+        }
         failure
     }
 }

@@ -85,10 +85,6 @@ impl CommitTicket {
             self.ended.notify_waiters();
         }
     }
-
-    pub fn has_failed(&self) -> bool {
-        self.group.has_failed()
-    }
 }
 
 pub struct Recorder {

@@ -1,4 +1,4 @@
-//! What each agent has spent, by day, in memory. A price is held before its call runs, so one replica never passes a budget.
+//! What each agent has spent, by day, in memory. A price is reserved before its call runs, so one replica never passes a budget.
 
 use chrono::{Days, NaiveDate, NaiveTime, Utc};
 use parking_lot::Mutex;
@@ -14,7 +14,7 @@ pub struct Spending(Mutex<Tallies>);
 #[derive(Default)]
 struct Tallies {
     /// For calls in flight. It belongs to no day: a call is charged to the day on which it ends.
-    held: i64,
+    reserved: i64,
     /// The last month's.
     days: Vec<Tally>,
 }
@@ -40,7 +40,8 @@ impl Tallies {
         budget.limits().map(move |(period, limit)| {
             let days = period.around(today);
             let tallies = self.days.iter().filter(|tally| days.contains(&tally.day));
-            let spent = Cents(self.held + tallies.map(|tally| tally.by_us + tally.stored.spent_by_others).sum::<i64>());
+            let spent =
+                Cents(self.reserved + tallies.map(|tally| tally.by_us + tally.stored.spent_by_others).sum::<i64>());
             Standing { period, limit, spent, renews_on: days.end }
         })
     }
@@ -81,11 +82,16 @@ impl Standing {
 
 impl Spending {
     /// A free call is never refused.
-    pub fn hold(&self, price: Cents, budget: &Budget) -> Result<Hold<'_>, Failure> {
-        self.hold_on(|| Utc::now().date_naive(), price, budget)
+    pub fn reserve(&self, price: Cents, budget: &Budget) -> Result<BudgetReservation<'_>, Failure> {
+        self.reserve_on(|| Utc::now().date_naive(), price, budget)
     }
 
-    fn hold_on(&self, today: impl FnOnce() -> NaiveDate, price: Cents, budget: &Budget) -> Result<Hold<'_>, Failure> {
+    fn reserve_on(
+        &self,
+        today: impl FnOnce() -> NaiveDate,
+        price: Cents,
+        budget: &Budget,
+    ) -> Result<BudgetReservation<'_>, Failure> {
         if !price.is_zero() {
             // The clock is read under the lock, so that no call can have been charged to a later day than this one sees.
             let mut tallies = self.0.lock();
@@ -94,9 +100,9 @@ impl Spending {
             {
                 return Err(short.refusal(price));
             }
-            tallies.held += price.0;
+            tallies.reserved += price.0;
         }
-        Ok(Hold { spending: self, price })
+        Ok(BudgetReservation { spending: self, price })
     }
 
     pub fn standings(&self, budget: &Budget) -> Vec<Standing> {
@@ -124,27 +130,27 @@ impl Spending {
 }
 
 /// Lets go of the price when dropped, unless it was spent.
-pub struct Hold<'a> {
+pub struct BudgetReservation<'a> {
     spending: &'a Spending,
     price: Cents,
 }
 
-impl Hold<'_> {
+impl BudgetReservation<'_> {
     /// `day` is that of the call's usage row.
     pub fn spend(mut self, day: NaiveDate) {
         let price = std::mem::take(&mut self.price).0;
         if price > 0 {
             let mut tallies = self.spending.0.lock();
-            tallies.held -= price;
+            tallies.reserved -= price;
             tallies.of(day).by_us += price;
         }
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for BudgetReservation<'_> {
     fn drop(&mut self) {
         if !self.price.is_zero() {
-            self.spending.0.lock().held -= self.price.0;
+            self.spending.0.lock().reserved -= self.price.0;
         }
     }
 }
@@ -160,7 +166,7 @@ mod tests {
     }
 
     fn room(spending: &Spending, on: &str) -> i64 {
-        (0..100).take_while(|price| spending.hold_on(|| day(on), Cents(*price), &BUDGET).is_ok()).last().unwrap()
+        (0..100).take_while(|price| spending.reserve_on(|| day(on), Cents(*price), &BUDGET).is_ok()).last().unwrap()
     }
 
     #[test]
@@ -168,7 +174,7 @@ mod tests {
         let spending = Spending::default();
         for (on, left) in [("2028-02-01", 10), ("2028-02-28", 10), ("2028-02-29", 5), ("2028-03-01", 10)] {
             assert_eq!(room(&spending, on), left, "{on}");
-            spending.hold_on(|| day(on), Cents(left), &BUDGET).unwrap().spend(day(on));
+            spending.reserve_on(|| day(on), Cents(left), &BUDGET).unwrap().spend(day(on));
             assert_eq!(room(&spending, on), 0, "{on}");
         }
     }
@@ -176,16 +182,16 @@ mod tests {
     #[test]
     fn a_call_that_runs_past_midnight_counts_against_the_new_day() {
         let spending = Spending::default();
-        let held = spending.hold_on(|| day("2027-01-01"), Cents(7), &BUDGET).unwrap();
+        let reserved = spending.reserve_on(|| day("2027-01-01"), Cents(7), &BUDGET).unwrap();
         assert_eq!(room(&spending, "2027-01-02"), 3);
-        held.spend(day("2027-01-02"));
+        reserved.spend(day("2027-01-02"));
         assert_eq!(room(&spending, "2027-01-02"), 3);
     }
 
     #[test]
     fn our_own_spending_is_counted_once_and_others_is_learned() {
         let (spending, today) = (Spending::default(), day("2027-01-01"));
-        spending.hold_on(|| today, Cents(3), &BUDGET).unwrap().spend(today);
+        spending.reserve_on(|| today, Cents(3), &BUDGET).unwrap().spend(today);
         spending.note_stored(today, Cents(3));
         spending.note_total(today, Cents(3 + 2));
         assert_eq!(room(&spending, "2027-01-01"), 5);

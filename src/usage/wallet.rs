@@ -59,13 +59,13 @@ struct Books {
 
 impl Wallet {
     /// A free call is never refused, even when other replicas have overdrawn the balance.
-    pub fn reserve(&self, price: Cents) -> Option<Reservation<'_>> {
+    pub fn reserve(&self, price: Cents) -> Option<CreditReservation<'_>> {
         if !price.is_zero() {
             self.available
                 .fetch_update(Relaxed, Relaxed, |available| (available >= price.0).then(|| available - price.0))
                 .ok()?;
         }
-        Some(Reservation { wallet: self, price })
+        Some(CreditReservation { wallet: self, price })
     }
 
     pub fn available(&self) -> Cents {
@@ -95,12 +95,12 @@ impl Wallet {
 }
 
 /// Gives the price back when dropped, unless it was spent.
-pub struct Reservation<'a> {
+pub struct CreditReservation<'a> {
     wallet: &'a Wallet,
     price: Cents,
 }
 
-impl Reservation<'_> {
+impl CreditReservation<'_> {
     pub fn price(&self) -> Cents {
         self.price
     }
@@ -110,7 +110,7 @@ impl Reservation<'_> {
     }
 }
 
-impl Drop for Reservation<'_> {
+impl Drop for CreditReservation<'_> {
     fn drop(&mut self) {
         if !self.price.is_zero() {
             self.wallet.available.fetch_add(self.price.0, Relaxed);

@@ -7,12 +7,12 @@ use futures_util::future::BoxFuture;
 use http::StatusCode;
 
 use super::blueprint::Target;
-use super::reply::write_result;
+use super::reply::to_output;
 use crate::config::Problem;
 use crate::families::account::{Account, Pass};
 use crate::json::Json;
-use crate::mcp::{Failure, FailureCode};
-use crate::openapi::{Catalog, Checker, Operation, Outgoing, Selection};
+use crate::mcp::{Failure, FailureCode, Output};
+use crate::openapi::{Catalog, Checker, Operation, Outgoing};
 use crate::tool::{Handler, Invocation};
 use crate::upstream::{Follow, MAX_REPLY_LEN, Redirects, Reply, UpstreamError, read_reply};
 
@@ -29,7 +29,6 @@ pub struct ApiTool {
     pub upstream: Arc<Upstream>,
     pub index: usize,
     pub timeout: Duration,
-    pub selection: Option<Selection>,
 }
 
 impl Handler for ApiTool {
@@ -41,10 +40,10 @@ impl Handler for ApiTool {
         self.build(arguments, None).map(drop)
     }
 
-    fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>> {
+    fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
             let mut redirects = Redirects::default();
-            let outcome = tokio::time::timeout(self.timeout, self.call(&invocation, &mut redirects, out)).await;
+            let outcome = tokio::time::timeout(self.timeout, self.call(&invocation, &mut redirects)).await;
             let outcome = outcome.unwrap_or_else(|_| Err(UpstreamError::timeout(self.timeout, invocation.sent).into()));
             outcome.map_err(|mut failure| {
                 if redirects.has_written {
@@ -66,12 +65,7 @@ impl ApiTool {
         &self.upstream.targets[self.operation().server]
     }
 
-    async fn call(
-        &self,
-        invocation: &Invocation<'_>,
-        redirects: &mut Redirects,
-        out: &mut Vec<u8>,
-    ) -> Result<(), Failure> {
+    async fn call(&self, invocation: &Invocation<'_>, redirects: &mut Redirects) -> Result<Output, Failure> {
         let Upstream { account, hazard, .. } = &*self.upstream;
         if let Some(hazard) = hazard {
             let message = format!("this source is not used until its admin corrects it: {}", hazard.message);
@@ -87,7 +81,7 @@ impl ApiTool {
         {
             reply = Box::pin(self.send(invocation, Some(pass), redirects)).await?;
         }
-        write_result(out, &reply, &pass.as_ref().map(Pass::masks).unwrap_or_default(), self.selection.as_ref())
+        to_output(&reply, &pass.as_ref().map(Pass::masks).unwrap_or_default())
     }
 
     async fn send(

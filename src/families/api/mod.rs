@@ -23,14 +23,15 @@ pub fn toolset(stored: &StoredSource, upstream: Upstream) -> Arc<Toolset> {
     let provider: Arc<str> = stored.slug.as_str().into();
     let tools = catalog.operations.iter().enumerate().map(|(index, operation)| {
         let settings = &operation.settings;
-        let (timeout, selection) = (stored.source.timeout(settings), Selection::new(&settings.select));
+        let timeout = stored.source.timeout(settings);
         Tool {
             name: Arc::clone(&operation.name),
             provider: Arc::clone(&provider),
             price: stored.source.price(settings),
             definition: operation.definition.clone(),
             mirrors: Vec::new(),
-            handler: Box::new(ApiTool { upstream: Arc::clone(&upstream), index, timeout, selection }),
+            selection: Selection::new(&settings.select),
+            handler: Box::new(ApiTool { upstream: Arc::clone(&upstream), index, timeout }),
         }
     });
     Toolset::new(stored.prefix(), catalog.definitions.clone(), tools)

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use serde::de::IgnoredAny;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 use smallvec::SmallVec;
 
 use super::Server;
 use super::catalog::Plan;
 use super::exchange::{Answer, Fault};
 use crate::json::{self, Json, Tape};
-use crate::mcp::{Ask, Call, Ending, Era, Failure, FailureCode, Relayed, write_relayed};
-use crate::openapi::{Checker, SelectError, Selection, refuse_other_spellings};
+use crate::mcp::{Ask, Call, Ending, Era, Failure, FailureCode, Output, Relayed, write_relayed};
+use crate::openapi::{Checker, refuse_other_spellings};
 use crate::tool::{Handler, Invocation};
 use crate::upstream::UpstreamError;
 
@@ -23,7 +23,6 @@ pub struct RemoteTool {
     pub plan: Plan,
     pub checker: Checker,
     pub timeout: Duration,
-    pub selection: Option<Selection>,
 }
 
 impl Handler for RemoteTool {
@@ -40,9 +39,9 @@ impl Handler for RemoteTool {
         Ok(())
     }
 
-    fn run<'a>(&'a self, invocation: Invocation<'a>, out: &'a mut Vec<u8>) -> BoxFuture<'a, Result<(), Failure>> {
+    fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
-            tokio::time::timeout(self.timeout, self.call(&invocation, out)).await.unwrap_or_else(|_| {
+            tokio::time::timeout(self.timeout, self.call(&invocation)).await.unwrap_or_else(|_| {
                 self.server.doubt(invocation.client);
                 Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
             })
@@ -51,7 +50,7 @@ impl Handler for RemoteTool {
 }
 
 impl RemoteTool {
-    async fn call(&self, invocation: &Invocation<'_>, out: &mut Vec<u8>) -> Result<(), Failure> {
+    async fn call(&self, invocation: &Invocation<'_>) -> Result<Output, Failure> {
         let (call, plan) = (invocation.call, &self.plan);
         self.check_request(call.arguments)?;
         let _slot = self.server.account.admit().await?;
@@ -76,22 +75,15 @@ impl RemoteTool {
             wants_progress: invocation.events.is_some() && call.progress_token().is_some(),
         };
 
-        let start = out.len();
-        let ending =
-            self.server.ask(invocation.client, &ask, Some(invocation), |answer| relay(out, &answer, call.era)).await;
-        let (code, message) = match ending.map_err(|fault| failure_for(call, fault))? {
-            Ending::Success => {
-                if let Some(selection) = &self.selection {
-                    let selected = apply_select(&out[start..], selection);
-                    out.truncate(start);
-                    json::write(out, &selected);
-                }
-                return Ok(());
-            }
+        let response =
+            self.server.ask(invocation.client, &ask, Some(invocation), |answer| relay(&answer, call.era)).await;
+        let (ending, result) = response.map_err(|fault| failure_for(call, fault))?;
+        let (code, message) = match ending {
+            Ending::Success => return Ok(Output::Relayed(result)),
             Ending::Error => (FailureCode::UpstreamError, "the server says that the tool failed"),
             Ending::InputRequired => (FailureCode::InputRequired, "the server asks for input"),
         };
-        Err(Failure::new(code, message).answered_by(Relayed::Result(out.split_off(start))))
+        Err(Failure::new(code, message).answered_by(Relayed::Result(result)))
     }
 }
 
@@ -108,15 +100,15 @@ impl Plan {
     }
 }
 
-fn relay(out: &mut Vec<u8>, answer: &Answer<'_>, era: Era) -> Result<Ending, String> {
-    let start = out.len();
-    let ending = write_relayed(out, &answer.result, era)?;
-    if let Cow::Owned(masked) = answer.pass.hide(&out[start..]) {
-        out.truncate(start);
+/// The result as a caller of `era` can take it, with our credential masked.
+fn relay(answer: &Answer<'_>, era: Era) -> Result<(Ending, Vec<u8>), String> {
+    let mut result = Vec::new();
+    let ending = write_relayed(&mut result, &answer.result, era)?;
+    if let Cow::Owned(masked) = answer.pass.hide(&result) {
         serde_json::from_slice::<IgnoredAny>(&masked).map_err(|_| "it holds our credential outside any string")?;
-        out.extend_from_slice(&masked);
+        result = masked;
     }
-    Ok(ending)
+    Ok((ending, result))
 }
 
 /// An error about the caller's own capabilities or input goes back as one, for its client to handle.
@@ -130,47 +122,4 @@ fn failure_for(call: Call<'_>, fault: Fault) -> Failure {
         _ => None,
     };
     relayed.into_iter().fold(fault.into(), Failure::answered_by)
-}
-
-/// `result` with only the selected fields of its JSON, wherever that stands.
-fn apply_select(result: &[u8], selection: &Selection) -> Value {
-    let mut scratch = Vec::new();
-    let Ok(tape) = Tape::parse_lossy(result, &mut scratch) else {
-        let notice = json!({"type": "text", "text": SelectError::Unreadable.to_string()});
-        return json!({"resultType": "complete", "content": [notice], "isError": false});
-    };
-    let mut result: Map<_, _> = tape.root().members().map(|(key, value)| (key.to_owned(), value.to_value())).collect();
-    let blocks = tape.root().get("content").into_iter().flat_map(Json::items);
-    let mut blocks: Vec<_> = blocks.map(|block| select_in_block(block.to_value(), selection)).collect();
-    if let Some(structured) = tape.root().get("structuredContent") {
-        match selection.apply_to(structured) {
-            Ok(kept) => result["structuredContent"] = kept.parse().unwrap_or_default(),
-            Err(error) => {
-                result.shift_remove("structuredContent");
-                let notice = json!({"type": "text", "text": error.to_string()});
-                if !blocks.contains(&notice) {
-                    blocks.push(notice);
-                }
-            }
-        }
-    }
-    result.insert("content".into(), blocks.into());
-    result.into()
-}
-
-fn select_in_block(mut block: Value, selection: &Selection) -> Value {
-    let place = match block["type"].as_str() {
-        Some("image" | "audio" | "resource_link") => return block,
-        Some("resource") => "/resource/text",
-        _ => "/text",
-    };
-    let kept =
-        block.pointer(place).and_then(Value::as_str).map_or(Err(SelectError::Unreadable), |text| selection.apply(text));
-    match (kept, block.pointer_mut(place)) {
-        (Ok(kept), Some(text)) => {
-            *text = kept.into();
-            block
-        }
-        (kept, _) => json!({"type": "text", "text": kept.unwrap_or_else(|error| error.to_string())}),
-    }
 }

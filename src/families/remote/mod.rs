@@ -31,12 +31,12 @@ pub fn toolset(stored: &StoredServer, catalog: Catalog, server: &Arc<Server>) ->
         price: source.price(&entry.settings),
         definition: entry.definition,
         mirrors: entry.listed_mirrors,
+        selection: Selection::new(&entry.settings.select),
         handler: Box::new(RemoteTool {
             server: Arc::clone(server),
             plan: entry.plan,
             checker: entry.checker,
             timeout: source.timeout(&entry.settings),
-            selection: Selection::new(&entry.settings.select),
         }),
     });
     Toolset::new(stored.prefix(), catalog.definitions, tools)

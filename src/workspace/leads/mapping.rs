@@ -6,6 +6,7 @@ use std::collections::btree_map::Entry;
 use super::Update;
 use crate::config::{FieldName, LeadList};
 use crate::json::{Json, ParseError, Tape, clip};
+use crate::mcp::{Content, Output, as_text};
 
 pub struct Found {
     pub leads: Vec<Update>,
@@ -13,9 +14,26 @@ pub struct Found {
     pub skipped: usize,
 }
 
-/// `result` is an MCP result. Its structured content is read if it has any, and otherwise each block of JSON text.
-pub fn leads_of(list: &LeadList, result: &[u8]) -> Result<Found, String> {
-    let unreadable = |error: &ParseError| format!("the tool's result is {error}");
+pub fn leads_of(list: &LeadList, output: &Output) -> Result<Found, String> {
+    match output {
+        Output::Relayed(result) => leads_of_relayed(list, result),
+        Output::Content { body: Content::Text(bytes), .. } => {
+            let text = as_text(bytes);
+            let mut scratch = Vec::new();
+            let body = Tape::parse_lossy(text.as_bytes(), &mut scratch).map_err(|error| unreadable(&error))?;
+            map(list, &[body.root()])
+        }
+        Output::Content { body: Content::Notice(notice), .. } => Err(format!("the tool gave no JSON: {notice}")),
+        Output::Content { .. } => Err("the tool's result is not text".into()),
+    }
+}
+
+fn unreadable(error: &ParseError) -> String {
+    format!("the tool's result is {error}")
+}
+
+/// Its structured content is read if it has any, and otherwise each block of JSON text.
+fn leads_of_relayed(list: &LeadList, result: &[u8]) -> Result<Found, String> {
     let mut scratch = Vec::new();
     let result = Tape::parse_lossy(result, &mut scratch).map_err(|error| unreadable(&error))?;
     if let Some(structured) = result.root().get("structuredContent").filter(|content| !content.is_null()) {

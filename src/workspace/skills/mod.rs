@@ -3,6 +3,7 @@
 //! QuickJS's own limits do not hold against every script, and nor does the TypeScript parser's stack, so neither runs here.
 
 mod confine;
+mod reply;
 pub mod runner;
 mod typescript;
 
@@ -19,7 +20,7 @@ use tokio::sync::Semaphore;
 
 use crate::config::{self, Problem, Slug, WorkspaceId};
 use crate::json::{Tape, Validator, clip};
-use crate::mcp::{Failure, FailureCode};
+use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::Checker;
 
 /// The one argument with which the program becomes a runner.
@@ -111,14 +112,14 @@ impl Sandbox {
         call: impl Fn(String, Value) -> F,
     ) -> Result<Value, Failure>
     where
-        F: Future<Output = Result<Vec<u8>, Failure>>,
+        F: Future<Output = Result<Output, Failure>>,
     {
         let mended = skill.checker.as_ref().map(|checker| checker.check(Tape::from_value(&input).root())).transpose();
         let mut input = mended
             .map_err(|faults| Failure::invalid_arguments(format!("in `input`: {faults}")))?
             .flatten()
             .unwrap_or(input);
-        keep_digits(&mut input);
+        reply::keep_digits(&mut input);
 
         let own =
             Arc::clone(&self.turns.entry(workspace).or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_WORKSPACE))));
@@ -151,7 +152,7 @@ async fn supervise<F>(
     call: impl Fn(String, Value) -> F,
 ) -> Result<Value, Failure>
 where
-    F: Future<Output = Result<Vec<u8>, Failure>>,
+    F: Future<Output = Result<Output, Failure>>,
 {
     let mut child = spawn().map_err(|error| {
         tracing::error!(%error, "cannot start a skill's process");
@@ -196,7 +197,7 @@ async fn converse<F>(
     call: impl Fn(String, Value) -> F,
 ) -> Option<Result<Value, Failure>>
 where
-    F: Future<Output = Result<Vec<u8>, Failure>>,
+    F: Future<Output = Result<Output, Failure>>,
 {
     let (mut input, mut output) = (child.stdin.take()?, BufReader::new(child.stdout.take()?));
     let parse = |json: &str| Tape::parse(json.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value());
@@ -216,7 +217,7 @@ where
                     Ok(arguments) => call(name, arguments).await,
                     Err(error) => Err(Failure::invalid_arguments(format!("the arguments are {error}"))),
                 };
-                input.write_all(format!("{}\n", reply(outcome, wants_blocks)).as_bytes()).await.ok()?;
+                input.write_all(format!("{}\n", reply::to_skill(outcome, wants_blocks)).as_bytes()).await.ok()?;
             }
             Report::Done(json) if json.len() > MAX_RESULT_LEN => {
                 return Some(Err(failed(format!("the skill's result is larger than {} MB", MAX_RESULT_LEN >> 20))));
@@ -229,64 +230,5 @@ where
                 return Some(Err(failed(format!("{place}{}", clip(&message, 4_000))).with("line", line)));
             }
         }
-    }
-}
-
-/// `value` is a tool's result as `tools.call` gives it, and with `wants_blocks` as `tools.callAll` does.
-fn reply(outcome: Result<Vec<u8>, Failure>, wants_blocks: bool) -> Value {
-    let failure = match outcome.and_then(|result| read_result(&result, wants_blocks)) {
-        Ok(value) => return Value::from_iter([("value", value)]),
-        Err(failure) => failure,
-    };
-    let (mut error, mut relayed) = (failure.to_json(), Vec::new());
-    // A remote server's own words are in the result that it gave.
-    if failure.is_relayed() && crate::mcp::write_failure(&mut relayed, failure).is_ok() {
-        error["body"] = read_result(&relayed, false).unwrap_or_default();
-    }
-    Value::from_iter([("error", error)])
-}
-
-/// Its structured content, or else its one block, or else the list of them. Text that is JSON is parsed.
-fn read_result(result: &[u8], wants_blocks: bool) -> Result<Value, Failure> {
-    let parse = |json: &[u8]| Tape::parse_lossy(json, &mut Vec::new()).map(|tape| tape.root().to_value());
-    let unreadable =
-        |error| Failure::new(FailureCode::UpstreamError, format!("the tool ran, but its result is {error}"));
-    let mut result = parse(result).map_err(unreadable)?;
-    let blocks = result["content"].as_array_mut().map(std::mem::take).unwrap_or_default();
-    let blocks = blocks.into_iter().map(|block| match block["text"].as_str() {
-        Some(text) => parse(text.as_bytes()).unwrap_or_else(|_| text.into()),
-        None => block,
-    });
-    let mut blocks: Vec<_> = blocks.collect();
-    let mut value = match (result["structuredContent"].take(), &mut blocks[..]) {
-        _ if wants_blocks => blocks.into(),
-        (Value::Null, []) => Value::Null,
-        (Value::Null, [only]) => only.take(),
-        // An API's last page has no `Link`, and must not come in another shape than the pages before it.
-        (Value::Null, [body, headers]) if is_header_block(headers) => body.take(),
-        (Value::Null, _) => blocks.into(),
-        (structured, _) => structured,
-    };
-    keep_digits(&mut value);
-    Ok(value)
-}
-
-/// The block that follows an API's body when the response has headers that a model needs.
-fn is_header_block(block: &Value) -> bool {
-    block.as_object().is_some_and(|members| members.keys().eq(["status", "headers"]))
-}
-
-/// An integer that JavaScript would round, such as a 64-bit id, becomes a string.
-fn keep_digits(value: &mut Value) {
-    match value {
-        Value::Number(number)
-            if !number.as_str().contains(['.', 'e', 'E'])
-                && number.as_i64().is_none_or(|n| n.unsigned_abs() >= 1 << 53) =>
-        {
-            *value = number.to_string().into();
-        }
-        Value::Array(items) => items.iter_mut().for_each(keep_digits),
-        Value::Object(members) => members.values_mut().for_each(keep_digits),
-        _ => {}
     }
 }

@@ -1,21 +1,19 @@
-//! The result of a tool call: content blocks, or a failure that the model can act on.
+//! A tool call's failure, which the model can act on.
 
-use base64::prelude::*;
 use serde_json::{Value, json};
 
 use super::RpcError;
-use crate::json::{self, write_string};
+use super::output::{RESULT_START, write_text_block};
 
-#[derive(Clone, Copy)]
-pub enum Content<'a> {
-    Text(&'a str),
-    /// A finished block.
-    Block(&'a Value),
-    /// An image, audio or an embedded resource, according to its type.
-    Binary {
-        media_type: &'a str,
-        bytes: &'a [u8],
-    },
+/// How far a failed call's request got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Delivery {
+    /// Nothing was done, so the call keeps its approval and can be repeated.
+    NotSent,
+    /// The tool may have acted.
+    Sent,
+    /// The upstream reported a success, and there was no room for its result.
+    Succeeded,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -118,8 +116,7 @@ pub struct Failure {
     answer: Option<Box<Relayed>>,
     /// The call can start again, under the config that is served now.
     pub is_stale: bool,
-    /// The upstream reported a success, and there was no room for its result.
-    pub has_succeeded: bool,
+    pub delivery: Delivery,
 }
 
 /// What the caller gets in place of a failure's usual result.
@@ -131,7 +128,14 @@ pub enum Relayed {
 
 impl Failure {
     pub fn new(code: FailureCode, message: impl Into<String>) -> Self {
-        Self { code, message: message.into(), details: Vec::new(), answer: None, is_stale: false, has_succeeded: false }
+        Self {
+            code,
+            message: message.into(),
+            details: Vec::new(),
+            answer: None,
+            is_stale: false,
+            delivery: Delivery::NotSent,
+        }
     }
 
     pub fn invalid_arguments(message: impl Into<String>) -> Self {
@@ -148,8 +152,12 @@ impl Failure {
         Self { is_stale: true, ..Self::new(FailureCode::Unavailable, message) }
     }
 
-    pub fn is_relayed(&self) -> bool {
-        self.answer.is_some()
+    /// The result with which a remote server reported it.
+    pub fn relayed_result(&self) -> Option<&[u8]> {
+        match self.answer.as_deref()? {
+            Relayed::Result(result) => Some(result),
+            Relayed::Error(_) => None,
+        }
     }
 
     pub fn to_json(&self) -> Value {
@@ -167,10 +175,6 @@ impl Failure {
     }
 }
 
-pub fn write_success<'a>(out: &mut Vec<u8>, blocks: impl IntoIterator<Item = Content<'a>>) {
-    write_result(out, blocks, br#"],"isError":false}"#);
-}
-
 /// `Err` for a failure that is answered with a protocol error, and not with a result.
 pub fn write_failure(out: &mut Vec<u8>, mut failure: Failure) -> Result<(), RpcError> {
     match failure.answer.take().map(|answer| *answer) {
@@ -181,33 +185,8 @@ pub fn write_failure(out: &mut Vec<u8>, mut failure: Failure) -> Result<(), RpcE
         }
         None => {}
     }
-    write_result(out, [Content::Text(&json!({"error": failure.to_json()}).to_string())], br#"],"isError":true}"#);
+    out.extend_from_slice(RESULT_START);
+    write_text_block(out, &json!({"error": failure.to_json()}).to_string());
+    out.extend_from_slice(br#"],"isError":true}"#);
     Ok(())
-}
-
-fn write_result<'a>(out: &mut Vec<u8>, blocks: impl IntoIterator<Item = Content<'a>>, end: &[u8]) {
-    out.extend_from_slice(br#"{"resultType":"complete","content":["#);
-    for (index, block) in blocks.into_iter().enumerate() {
-        out.extend_from_slice(if index > 0 { b"," } else { b"" });
-        match block {
-            Content::Text(text) => {
-                // Room for JSON's usual share of quotes, and for the end of the answer.
-                out.reserve(text.len() + text.len() / 4 + 128);
-                out.extend_from_slice(br#"{"type":"text","text":"#);
-                write_string(out, text);
-                out.push(b'}');
-            }
-            Content::Block(block) => json::write(out, block),
-            Content::Binary { media_type, bytes } => json::write(out, &binary_block(media_type, bytes)),
-        }
-    }
-    out.extend_from_slice(end);
-}
-
-fn binary_block(media_type: &str, bytes: &[u8]) -> Value {
-    let data = BASE64_STANDARD.encode(bytes);
-    match media_type.split('/').next() {
-        Some(kind @ ("image" | "audio")) => json!({"type": kind, "mimeType": media_type, "data": data}),
-        _ => json!({"type": "resource", "resource": {"uri": "toolgate:result", "mimeType": media_type, "blob": data}}),
-    }
 }

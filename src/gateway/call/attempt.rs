@@ -1,0 +1,200 @@
+//! The stages of a call that depend on its agent's config: validate, approve, reserve, execute and filter.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::future::BoxFuture;
+use opentelemetry::Context;
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::approval::ConsumedApproval;
+use super::context::CallContext;
+use super::nested::call_nested;
+use crate::gateway::principal::AuthError;
+use crate::json::{Tape, clip, nearest};
+use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Output};
+use crate::tool::{Agent, Host, Invocation, Tool, apply_select};
+use crate::usage::{Reservation, sessions};
+
+/// How often a call starts again because the config changed while it waited.
+const MAX_RESTARTS: usize = 5;
+
+const RESULT_DROPPED: &str =
+    "The call succeeded. Its result is withheld: this workspace has too many large results in flight.";
+
+/// One try of a call, under one version of its agent's config.
+pub struct Attempt<'a> {
+    context: CallContext<'a>,
+    call: Call<'a>,
+    /// The version that the call started with. All versions have the same balance and spending.
+    first: &'a Agent,
+    /// The version that was served at the last restart.
+    reloaded: Option<Result<Arc<Agent>, AuthError>>,
+    restarts: usize,
+    /// The call's own span, if traces are on.
+    trace: Option<Context>,
+}
+
+/// A call whose tool exists, and whose arguments fit it.
+pub struct Validated<'a> {
+    agent: &'a Agent,
+    tool: &'a Tool,
+    session: &'a str,
+    /// The arguments to run with, if those that came had to be coerced.
+    coerced: Option<Value>,
+}
+
+impl<'a> Attempt<'a> {
+    pub fn first(context: CallContext<'a>, agent: &'a Agent, call: Call<'a>, trace: Option<Context>) -> Self {
+        Self { context, call, first: agent, reloaded: None, restarts: 0, trace }
+    }
+
+    pub fn may_restart_after(&self, failure: &Failure) -> bool {
+        failure.is_stale && self.restarts < MAX_RESTARTS
+    }
+
+    pub fn restart(&mut self) {
+        self.restarts += 1;
+        self.reloaded = Some(self.context.authenticate());
+    }
+
+    fn agent(&self) -> Result<&Agent, AuthError> {
+        match &self.reloaded {
+            None => Ok(self.first),
+            Some(reloaded) => reloaded.as_deref().map_err(|error| *error),
+        }
+    }
+
+    pub fn validate(&self) -> Result<Validated<'_>, Failure> {
+        let agent = self.agent()?;
+        let tool = match agent.picks.tools.get(self.call.name) {
+            Some(tool) => tool,
+            None if self.restarts > 0 => return Err(lost_tool()),
+            None => return Err(unknown_tool(agent, self.call.name)),
+        };
+        let session = sessions::id(self.context.session).ok_or_else(|| {
+            Failure::invalid_arguments(format!("a session's id is one line of at most {} bytes", sessions::MAX_ID_LEN))
+        })?;
+        let coerced = tool.check(self.call.arguments)?;
+        Ok(Validated { agent, tool, session, coerced })
+    }
+
+    /// Waits for a person if the tool needs one, and gives the approval's id. That is consumed only by `execute`, so
+    /// a call that cannot be paid for keeps it.
+    pub async fn approve(&self, validated: &Validated<'_>) -> Result<Option<Uuid>, Failure> {
+        let Validated { agent, tool, .. } = validated;
+        if !agent.picks.held.contains(self.call.name) {
+            return Ok(None);
+        }
+        let coerced = validated.coerced.as_ref().map(Tape::from_value);
+        let call = self.call_with(coerced.as_ref());
+        tool.handler.check_request(call.arguments)?;
+        // Boxed, so that it adds nothing to the size of the calls that need no approval.
+        let wait = Box::pin(self.context.gateway.gate.approval(agent.workspace, agent.id, agent.approvals, call));
+        let id = wait.await?;
+        self.confirm_config()?;
+        Ok(Some(id))
+    }
+
+    pub fn reserve(&self, validated: &Validated<'_>) -> Result<Reservation<'a>, Failure> {
+        let price = validated.tool.price;
+        let reservation = Reservation::take(price, &self.first.wallet, &self.first.spending, &validated.agent.budget)?;
+        self.context.state.is_priced.store(!price.is_zero(), Relaxed);
+        Ok(reservation)
+    }
+
+    pub async fn execute(&self, validated: &Validated<'_>, approval: Option<Uuid>) -> Result<Output, Failure> {
+        let CallContext { gateway, state, events, .. } = self.context;
+        let Validated { agent, tool, session, .. } = validated;
+        let approval = match approval {
+            Some(id) => Some(Box::pin(ConsumedApproval::consume(self.context, id)).await?),
+            None => None,
+        };
+        let coerced = validated.coerced.as_ref().map(Tape::from_value);
+        let invocation = Invocation {
+            call: self.call_with(coerced.as_ref()),
+            agent,
+            session,
+            services: &gateway.services,
+            host: self,
+            client: &gateway.client,
+            meter: &gateway.meter(agent),
+            sent: &state.sent,
+            events,
+        };
+        let outcome = tool.handler.run(invocation).await;
+        if let Some(approval) = approval {
+            approval.settle().await;
+        }
+        match outcome {
+            Ok(output) => Ok(output),
+            // A caller can fill its workspace's buffers, and must not get a call for free that way.
+            Err(failure) if failure.delivery == Delivery::Succeeded && !tool.price.is_zero() => {
+                Ok(Content::Notice(RESULT_DROPPED.into()).into())
+            }
+            Err(mut failure) => {
+                failure.delivery = if state.sent.get() { Delivery::Sent } else { Delivery::NotSent };
+                Err(failure)
+            }
+        }
+    }
+
+    fn call_with<'b>(&'b self, coerced: Option<&'b Tape<'b>>) -> Call<'b> {
+        self.call.with(self.call.name, coerced.map_or(self.call.arguments, Tape::root))
+    }
+}
+
+impl Validated<'_> {
+    pub fn filter(&self, output: Output) -> Output {
+        match &self.tool.selection {
+            Some(selection) => apply_select(output, selection),
+            None => output,
+        }
+    }
+}
+
+impl Host for Attempt<'_> {
+    fn confirm_config(&self) -> Result<(), Failure> {
+        let gateway = self.context.gateway;
+        gateway.recorder.admit().map_err(|why| Failure::new(FailureCode::Unavailable, why))?;
+        let agent = self.agent()?;
+        if gateway.published.load().caller(agent.id).is_some_and(|served| std::ptr::eq(&**served, agent)) {
+            return Ok(());
+        }
+        match self.context.authenticate() {
+            Ok(served) if agent.runs_alike(&served, self.call.name) => Ok(()),
+            _ => Err(Failure::stale()),
+        }
+    }
+
+    fn reach(&self, revision: i64) -> BoxFuture<'_, bool> {
+        Box::pin(self.context.gateway.published.reach(revision))
+    }
+
+    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>> {
+        Box::pin(async move {
+            let outer = CallContext { trace: self.trace.as_ref(), ..self.context };
+            outer.request.count_nested_call(outer.depth)?;
+            // A script cannot back off, so it is paced. Its own deadline bounds the wait.
+            while let Err(wait) = outer.authenticate()?.bucket.take() {
+                tokio::time::sleep(wait).await;
+            }
+            if !outer.authenticate()?.picks.tools.contains_key(self.call.name) {
+                return Err(lost_tool());
+            }
+            call_nested(outer, name, arguments).await
+        })
+    }
+}
+
+fn lost_tool() -> Failure {
+    Failure::new(FailureCode::Cancelled, "the agent lost the tool meanwhile, so this call was not run")
+}
+
+fn unknown_tool(agent: &Agent, name: &str) -> Failure {
+    const MAX_COMPARED: usize = 200;
+    let known = agent.picks.tools.keys().map(|name| &**name).filter(|_| agent.picks.tools.len() <= MAX_COMPARED);
+    let hint = nearest(name, known).map(|name| format!("; the nearest is `{name}`")).unwrap_or_default();
+    Failure::new(FailureCode::UnknownTool, format!("unknown tool `{}`{hint}", clip(name, 128)))
+}

@@ -1,0 +1,58 @@
+//! What a call is given, and the ways in which it can end without an output.
+
+use std::sync::Arc;
+
+use opentelemetry::Context;
+use tokio::sync::mpsc::Sender;
+
+use crate::gateway::Gateway;
+use crate::gateway::detach::CallState;
+use crate::gateway::principal::AuthError;
+use crate::gateway::request::ClientRequest;
+use crate::mcp::Failure;
+use crate::tool::Agent;
+use crate::usage::NotRecorded;
+
+#[derive(Clone, Copy)]
+pub struct CallContext<'a> {
+    pub gateway: &'a Arc<Gateway>,
+    pub request: &'a Arc<ClientRequest>,
+    pub state: &'a CallState,
+    /// The conversation's id as the client gave it, unchecked.
+    pub session: &'a [u8],
+    /// How many calls this one is inside of.
+    pub depth: u8,
+    /// Takes notifications for a client that can be sent some before the response.
+    pub events: Option<&'a Sender<Vec<u8>>>,
+    /// The span that the call is part of, if traces are on.
+    pub trace: Option<&'a Context>,
+}
+
+impl CallContext<'_> {
+    /// The caller's agent, as it is served now.
+    pub fn authenticate(&self) -> Result<Arc<Agent>, AuthError> {
+        self.request.principal.authenticate(&self.gateway.published.load())
+    }
+}
+
+pub enum CallError {
+    Unauthenticated(AuthError),
+    /// The gateway has no room for the call or for its row. Nothing was run.
+    Rejected(&'static str),
+    /// The only one that has a usage row, and that the model can act on.
+    Failed(Failure),
+    /// The call ran, and its output is withheld.
+    NotRecorded(NotRecorded),
+}
+
+impl From<AuthError> for CallError {
+    fn from(error: AuthError) -> Self {
+        Self::Unauthenticated(error)
+    }
+}
+
+impl From<Failure> for CallError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}

@@ -1,0 +1,107 @@
+//! What a tool gives when it succeeds, and how that is written as an MCP result.
+
+use std::borrow::Cow;
+
+use base64::prelude::*;
+use bytes::Bytes;
+use encoding_rs::UTF_8;
+use serde_json::{Value, json};
+
+use crate::json::{self, write_string};
+
+#[derive(Debug)]
+pub enum Output {
+    Content {
+        body: Content,
+        /// The JSON text `{status, headers}`, for an HTTP response with headers that a model needs.
+        headers: Option<String>,
+    },
+    /// A remote MCP server's result, as JSON that nobody has had to parse.
+    Relayed(Vec<u8>),
+}
+
+#[derive(Debug)]
+pub enum Content {
+    /// UTF-8, shared with the buffer that it was read into. It is checked only when it is used: see [`as_text`].
+    Text(Bytes),
+    /// toolgate's own words in place of a body. No filter applies to them.
+    Notice(String),
+    /// An image, audio or an embedded resource, according to its type.
+    Binary { media_type: String, bytes: Bytes },
+    /// A finished content block.
+    Block(Value),
+}
+
+/// Bytes that are not UTF-8 read as U+FFFD.
+pub fn as_text(bytes: &[u8]) -> Cow<'_, str> {
+    UTF_8.decode_without_bom_handling(bytes).0
+}
+
+impl From<Content> for Output {
+    fn from(body: Content) -> Self {
+        Self::Content { body, headers: None }
+    }
+}
+
+impl Output {
+    pub fn json(value: &Value) -> Self {
+        Content::Text(value.to_string().into()).into()
+    }
+
+    pub fn write(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Relayed(result) => {
+                out.reserve(result.len() + END_OF_RESPONSE_LEN);
+                out.extend_from_slice(result);
+            }
+            Self::Content { body, headers } => {
+                out.extend_from_slice(RESULT_START);
+                body.write(out);
+                if let Some(headers) = headers {
+                    out.push(b',');
+                    write_text_block(out, headers);
+                }
+                out.extend_from_slice(br#"],"isError":false}"#);
+            }
+        }
+    }
+}
+
+impl Content {
+    pub fn to_block(&self) -> Value {
+        match self {
+            Self::Text(bytes) => json!({"type": "text", "text": as_text(bytes)}),
+            Self::Notice(text) => json!({"type": "text", "text": text}),
+            Self::Binary { media_type, bytes } => binary_block(media_type, bytes),
+            Self::Block(block) => block.clone(),
+        }
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Text(bytes) => write_text_block(out, &as_text(bytes)),
+            Self::Block(block) => json::write(out, block),
+            Self::Notice(_) | Self::Binary { .. } => json::write(out, &self.to_block()),
+        }
+    }
+}
+
+pub(super) const RESULT_START: &[u8] = br#"{"resultType":"complete","content":["#;
+/// Room for what follows a result, so that a large buffer need not grow for it.
+const END_OF_RESPONSE_LEN: usize = 128;
+
+pub(super) fn write_text_block(out: &mut Vec<u8>, text: &str) {
+    // JSON text usually grows by less than a quarter when its quotes are escaped.
+    out.reserve(text.len() + text.len() / 4 + END_OF_RESPONSE_LEN);
+    out.extend_from_slice(br#"{"type":"text","text":"#);
+    write_string(out, text);
+    out.push(b'}');
+}
+
+fn binary_block(media_type: &str, bytes: &[u8]) -> Value {
+    let data = BASE64_STANDARD.encode(bytes);
+    match media_type.split('/').next() {
+        Some(kind @ ("image" | "audio")) => json!({"type": kind, "mimeType": media_type, "data": data}),
+        _ => json!({"type": "resource", "resource": {"uri": "toolgate:result", "mimeType": media_type, "blob": data}}),
+    }
+}
