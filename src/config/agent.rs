@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::server::is_built_in;
+use super::wildcards::matches_wildcards;
 use super::{Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, is_default};
 use crate::json::clip;
 
@@ -139,14 +140,6 @@ impl NamePattern {
     pub fn may_reach(&self, prefix: &str) -> bool {
         self.stem().starts_with(prefix) || (self.0.contains('*') && prefix.starts_with(self.stem()))
     }
-}
-
-/// `*` stands for any run of characters.
-pub(super) fn matches_wildcards(pattern: &str, name: &str) -> bool {
-    let Some((first, rest)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));
-    between.and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1))).is_some()
 }
 
 impl Decode for NamePattern {

@@ -8,7 +8,6 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Slug;
 use crate::json::{clip, member_path, nearest};
 
 /// More than anyone reads, and a bound on the answer to a hostile document.
@@ -246,12 +245,6 @@ impl<T: Decode> Decode for Vec<T> {
             Value::String(_) => T::decode(value, reader).map(|only| vec![only]),
             other => reader.expected("a list", other),
         }
-    }
-}
-
-impl<T: Decode> Decode for BTreeMap<Slug, T> {
-    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        reader.entries(value, str::parse)
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::agent::matches_wildcards;
+use super::wildcards::matches_wildcards;
 use super::{Decode, Reader};
 
 const MAX_PATTERNS: usize = 1_000;

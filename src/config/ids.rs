@@ -1,6 +1,7 @@
 //! Slugs, ids, digests and keys.
 
 use std::borrow::Borrow;
+use std::collections::BTreeMap;
 use std::fmt::{self, Write as _};
 use std::str::FromStr;
 use std::sync::Arc;
@@ -46,6 +47,12 @@ impl Borrow<str> for Slug {
 impl fmt::Display for Slug {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)
+    }
+}
+
+impl<T: Decode> Decode for BTreeMap<Slug, T> {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.entries(value, str::parse)
     }
 }
 

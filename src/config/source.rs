@@ -7,10 +7,9 @@ use std::time::Duration;
 use http::{HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use url::Url;
 
 use super::auth::local_only;
-use super::{Auth, Cents, Decode, Digest, Fields, RateLimit, Reader, Secret, Secrets, Slug, hex};
+use super::{Auth, Cents, Decode, Digest, Fields, HttpUrl, RateLimit, Reader, Secret, Secrets, Slug, hex};
 
 /// The official TypeScript client gives up on a call after 60 seconds.
 const MAX_TIMEOUT_SECONDS: u32 = 55;
@@ -157,40 +156,6 @@ impl Decode for Spec {
             let text = fields.optional::<String>("text").map(|text| Self::Text(text.into()));
             if given == 1 { url.or(inline).or(text) } else { fields.fail("give one of file, url, inline and text") }
         })
-    }
-}
-
-/// An absolute `http` or `https` URL with no credentials in it, kept as its author wrote it.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct HttpUrl {
-    written: String,
-    pub url: Url,
-}
-
-impl TryFrom<String> for HttpUrl {
-    type Error = String;
-
-    fn try_from(written: String) -> Result<Self, String> {
-        match Url::parse(&written) {
-            Ok(url) if !url.username().is_empty() || url.password().is_some() => {
-                Err("a URL may not hold credentials: put them in `auth`".into())
-            }
-            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self { written, url }),
-            _ => Err("expected a URL that starts with http:// or https://".into()),
-        }
-    }
-}
-
-impl From<HttpUrl> for String {
-    fn from(url: HttpUrl) -> Self {
-        url.written
-    }
-}
-
-impl Decode for HttpUrl {
-    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        reader.parsed(value, |text| text.trim().to_owned().try_into())
     }
 }
 

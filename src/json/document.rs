@@ -4,15 +4,9 @@ use std::borrow::Cow;
 
 use serde_json::{Map, Value};
 
+use super::error::DocumentError;
 use super::tape::Tape;
-use super::yaml::{self, Position};
-
-#[derive(Debug, thiserror::Error)]
-#[error("{}{message}", .position.map(|at| format!("line {}, column {}: ", at.line, at.column)).unwrap_or_default())]
-pub struct DocumentError {
-    pub message: String,
-    pub position: Option<Position>,
-}
+use super::yaml::{self, Repeats};
 
 /// UTF-8, or UTF-16 with a byte order mark, which is what YAML allows.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, DocumentError> {
@@ -20,13 +14,6 @@ pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, DocumentError> {
         (text, _, false) if !text.contains('\0') => Ok(text),
         _ => Err(DocumentError { message: "the text is not UTF-8: save the file as UTF-8".into(), position: None }),
     }
-}
-
-/// Whether a key may be given twice in one mapping. A vendor's spec is taken as it is; our own config is not.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Repeats {
-    LastWins,
-    Refused,
 }
 
 pub fn read_document(text: &str, repeats: Repeats) -> Result<Value, DocumentError> {

@@ -1,17 +1,19 @@
 //! JSON with exact numbers: parsing on the call path, validation, and reading the YAML or JSON that people write.
 
 mod document;
+mod error;
 mod explain;
 mod string;
 mod tape;
 mod validator;
 mod yaml;
 
-pub use document::{DocumentError, Repeats, decode_text, merge, read_document};
+pub use document::{decode_text, merge, read_document};
+pub use error::DocumentError;
 pub use string::write_string;
 pub use tape::{Json, Kind, MAX_DEPTH, ParseError, Tape, within_limits};
 pub use validator::{Validator, pattern_compiles};
-pub use yaml::{locate, to_yaml};
+pub use yaml::{Repeats, locate, to_yaml};
 
 /// Appends a value whose serialization cannot fail: strings, numbers, and maps with string keys.
 pub fn write<T: serde::Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) {

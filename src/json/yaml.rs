@@ -6,7 +6,7 @@ use granit_parser::{Event, Marker, Parser, ScalarStyle};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value};
 
-use super::document::{DocumentError, Repeats};
+use super::error::{DocumentError, Position};
 use super::tape::{MAX_DEPTH, within_limits};
 use super::{clip, member_path};
 
@@ -17,10 +17,11 @@ const NODE_WEIGHT: usize = 128;
 const NO_BREAK: char = '\u{a0}';
 const NO_BREAK_ADVICE: &str = "this line has a no-break space, which YAML does not take for a space; retype its spaces";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Position {
-    pub line: usize,
-    pub column: usize,
+/// Whether a key may be given twice in one mapping. A vendor's spec is taken as it is; our own config is not.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Repeats {
+    LastWins,
+    Refused,
 }
 
 impl From<Marker> for Position {

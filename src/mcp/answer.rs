@@ -6,8 +6,7 @@ use bytes::{Buf, Bytes};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::request::Era;
-use super::{META_SERVER, identity, supported_versions};
+use super::{Era, META_SERVER, identity, supported_versions};
 use crate::http::Rope;
 use crate::json::{self, Json, ParseError};
 

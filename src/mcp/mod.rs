@@ -23,7 +23,7 @@ pub use hear::{Heard, Members, RemoteError, hear};
 pub use mirror::{Mirror, mirrored_name};
 pub use output::{Content, Output, as_text};
 pub use relay::{Ending, progress_for, write_relayed};
-pub use request::{Call, Era, Message, Request, batch, declares_modern, read_message};
+pub use request::{Call, Message, Request, batch, declares_modern, read_message};
 pub use sse::{EVENT_STREAM, EventReader, accepts_events, event};
 
 pub const MODERN: &str = "2026-07-28";
@@ -42,6 +42,12 @@ const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
 const META_SERVER: &str = "io.modelcontextprotocol/serverInfo";
 /// Who toolgate says it is, as a server and as a client.
 const IDENTITY: &str = concat!(r#"{"name":"toolgate","version":""#, env!("CARGO_PKG_VERSION"), r#""}"#);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Era {
+    Legacy,
+    Modern,
+}
 
 fn identity() -> serde_json::Value {
     serde_json::from_str(IDENTITY).unwrap_or_default()

@@ -6,18 +6,12 @@ use serde_json::{Value, json};
 use super::answer::{self, RpcError};
 use super::mirror::check_mirror;
 use super::{
-    CONVERSATION_HEADER, LEGACY, META_CAPABILITIES, META_CONVERSATION, META_VERSION, METHOD_HEADER, MODERN,
+    CONVERSATION_HEADER, Era, LEGACY, META_CAPABILITIES, META_CONVERSATION, META_VERSION, METHOD_HEADER, MODERN,
     NAME_HEADER, VERSION_HEADER, supported_versions,
 };
 use crate::json::{Json, Kind, clip};
 
 const MAX_BATCH: usize = 32;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Era {
-    Legacy,
-    Modern,
-}
 
 #[derive(Debug)]
 pub enum Message<'a> {

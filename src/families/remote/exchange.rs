@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::sync::mpsc::Sender;
 use url::Position;
 
-use super::peer::{Link, Peer};
+use super::session::{Link, Peer};
 use super::{Peers, StoredServer};
 use crate::families::account::{Account, Pass};
 use crate::http::{JSON, collect};

@@ -1,22 +1,23 @@
 //! Remote MCP servers, whose tools are offered again under a prefix.
 //!
 //! Agents are served the accepted definitions, from PostgreSQL, so no list ever waits for a server. `exchange` is one
-//! request to a server, `peer` keeps the way to it open, and `pinning` decides what a new list changes.
+//! request to a server, `handshake` opens the `session` that it is sent in, and `pinning` decides what a new list changes.
 
 mod call;
 mod catalog;
 mod exchange;
+mod handshake;
 mod listing;
-mod peer;
 mod pinning;
+mod session;
 mod stored;
 
 use std::sync::Arc;
 
 pub use catalog::Catalog;
 pub use exchange::Server;
-pub use peer::Peers;
 pub use pinning::{Accepted, Definitions, change_id};
+pub use session::Peers;
 pub use stored::{ServerState, StoredServer};
 
 use crate::openapi::Selection;

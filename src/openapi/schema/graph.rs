@@ -9,16 +9,13 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::keywords::{self, describe, is_nullable};
-use super::{Extra, Property, Shape, Types};
+use super::{Extra, Id, Property, Shape, Types};
 use crate::openapi::document::{Document, is_true, items, members};
 use crate::openapi::undeclared::allows_other_fields;
 
 /// The most schemas that may be merged into one, and the most merging that one document may ask for.
 const MAX_PARTS: usize = 512;
 const MAX_WORK: usize = 20_000_000;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Id(usize);
 
 enum Node<'d> {
     Parts(Vec<&'d Value>),

@@ -8,6 +8,6 @@ mod keywords;
 mod render;
 mod shape;
 
-pub use graph::{Graph, Id};
+pub use graph::Graph;
 pub use render::{MAX_SCHEMA_LEN, render};
-pub use shape::{Extra, Property, Shape, Types};
+pub use shape::{Extra, Id, Property, Shape, Types};

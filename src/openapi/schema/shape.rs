@@ -4,7 +4,9 @@ use std::ops::{BitAnd, BitOr};
 
 use serde_json::Value;
 
-use super::Id;
+/// A schema's index in its graph.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Id(pub(super) usize);
 
 /// A set of JSON types. Empty means that the schema does not say.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]

@@ -3,13 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::EmbeddedError;
+use super::{EmbeddedError, INSTALLED_MARK};
 
 /// What a new data folder is made with.
 const MAJOR: u32 = 18;
 const OLDEST_MAJOR: u32 = 14;
-/// Written last, so that a download that was cut short is not mistaken for an installation.
-pub const INSTALLED_MARK: &str = ".toolgate-installed";
 
 /// The folder that holds `postgres` and `initdb`. A data folder needs the major version that made it.
 pub async fn find(required: Option<u32>) -> Result<PathBuf, EmbeddedError> {

@@ -12,7 +12,7 @@ use rattler_repodata_gateway::Gateway;
 use rattler_solve::{SolverImpl, SolverTask, resolvo};
 use rattler_virtual_packages::{VirtualPackage, VirtualPackageOverrides};
 
-use super::binaries::INSTALLED_MARK;
+use super::INSTALLED_MARK;
 
 const DEADLINE: Duration = Duration::from_secs(30 * 60);
 

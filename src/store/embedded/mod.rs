@@ -15,6 +15,9 @@ use cluster::Cluster;
 use super::{DataDir, DataDirError};
 use crate::config::random_token;
 
+/// Written last, so that a download that was cut short is not mistaken for an installation.
+const INSTALLED_MARK: &str = ".toolgate-installed";
+
 const USER: &str = "toolgate";
 
 #[derive(Debug, thiserror::Error)]

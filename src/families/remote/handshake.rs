@@ -1,96 +1,26 @@
-//! The way to one remote server from this replica: its era, its session, and whether it is answering.
+//! Opens the session with a remote server, and opens another when the server has dropped it.
 //!
-//! A call reads the open link with no lock. Otherwise one task opens it and all calls wait for that task: to its end
-//! the first time, and only briefly once the server has given trouble. So calls to a dead server fail fast, and the
+//! A call reads the open session with no lock. Otherwise one task opens it and all calls wait for that task: to its end
+//! the first time, and only briefly once the server has failed. So calls to a dead server fail fast, and the
 //! first one after it is back succeeds.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
-use dashmap::DashMap;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared};
-use http::{HeaderMap, HeaderValue};
-use parking_lot::Mutex;
+use http::HeaderValue;
 use serde_json::json;
-use uuid::Uuid;
 
 use super::exchange::{Answer, Fault, Refusal, Take};
-use super::{Server, StoredServer};
-use crate::config::Digest;
-use crate::mcp::{self, Ask, Era, Failure, FailureCode, MODERN, SESSION_HEADER, VERSION_HEADER};
+use super::session::{Link, Opening, State};
+use super::{Peers, Server, StoredServer};
+use crate::mcp::{self, Ask, Era, Failure, FailureCode, MODERN, SESSION_HEADER};
 use crate::tool::Invocation;
 use crate::upstream::{Client, UpstreamError};
 
 const OPENING_DEADLINE: Duration = Duration::from_secs(10);
 /// How long a call waits to see whether a server that gave trouble is back.
 const PATIENCE: Duration = Duration::from_secs(1);
-
-/// Outlives snapshots. A peer belongs to one source, so no session is shared between workspaces.
-#[derive(Default)]
-pub struct Peers(DashMap<Uuid, (Digest, Arc<Peer>)>);
-
-impl Peers {
-    /// A session is not carried over to another address or other credentials.
-    pub(super) fn of(&self, stored: &StoredServer) -> Arc<Peer> {
-        let source = &stored.config.source;
-        let settings = json!([stored.config.url, source.auth, source.headers, source.secrets, stored.state.oauth]);
-        let fresh = (Digest::of(settings.to_string()), Arc::default());
-        let mut known = self.0.entry(stored.id).or_insert_with(|| fresh.clone());
-        if known.0 != fresh.0 {
-            *known = fresh;
-        }
-        Arc::clone(&known.1)
-    }
-
-    /// Why this replica's last attempt to reach the server failed, if it did.
-    pub fn trouble(&self, server: Uuid) -> Option<Failure> {
-        self.0.get(&server)?.1.state.lock().trouble.clone()
-    }
-
-    pub fn forget(&self, server: Uuid) {
-        self.0.remove(&server);
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Peer {
-    open: ArcSwapOption<Link>,
-    last_id: AtomicU64,
-    state: Mutex<State>,
-}
-
-type Opening = Shared<BoxFuture<'static, Result<Arc<Link>, Failure>>>;
-
-#[derive(Default)]
-struct State {
-    /// A link on which a request went unanswered. Its session is kept if the server still knows it.
-    doubted: Option<Arc<Link>>,
-    trouble: Option<Failure>,
-    opening: Option<Opening>,
-}
-
-impl Peer {
-    pub fn next_id(&self) -> u64 {
-        self.last_id.fetch_add(1, Relaxed) + 1
-    }
-}
-
-pub(super) struct Link {
-    pub era: Era,
-    /// `None` only for `initialize` itself.
-    pub version: Option<HeaderValue>,
-    session: Option<HeaderValue>,
-}
-
-impl Link {
-    pub fn mark(&self, headers: &mut HeaderMap) {
-        let marks = [(VERSION_HEADER, &self.version), (SESSION_HEADER, &self.session)];
-        headers.extend(marks.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))));
-    }
-}
 
 impl Server {
     /// One request over the open link, or over a new one if the server has disowned it.

@@ -1,0 +1,41 @@
+//! A URL in the config.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use url::Url;
+
+use super::{Decode, Reader};
+
+/// An absolute `http` or `https` URL with no credentials in it, kept as its author wrote it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HttpUrl {
+    written: String,
+    pub url: Url,
+}
+
+impl TryFrom<String> for HttpUrl {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        match Url::parse(&written) {
+            Ok(url) if !url.username().is_empty() || url.password().is_some() => {
+                Err("a URL may not hold credentials: put them in `auth`".into())
+            }
+            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self { written, url }),
+            _ => Err("expected a URL that starts with http:// or https://".into()),
+        }
+    }
+}
+
+impl From<HttpUrl> for String {
+    fn from(url: HttpUrl) -> Self {
+        url.written
+    }
+}
+
+impl Decode for HttpUrl {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.parsed(value, |text| text.trim().to_owned().try_into())
+    }
+}

@@ -1,0 +1,14 @@
+//! Why a document cannot be read, and where in it.
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}{message}", .position.map(|at| format!("line {}, column {}: ", at.line, at.column)).unwrap_or_default())]
+pub struct DocumentError {
+    pub message: String,
+    pub position: Option<Position>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Position {
+    pub line: usize,
+    pub column: usize,
+}
