@@ -7,29 +7,29 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use divan::Bencher;
-use toolgate::harness::rig::{Asked, LISTS, Rig, Seat, WORKERS};
+use toolgate::harness::rig::{InProcessGateway, LISTS, PreparedRequest, TestWorker, WORKERS};
 
 #[global_allocator]
 static ALLOCATOR: divan::AllocProfiler<mimalloc::MiMalloc> = divan::AllocProfiler::new(mimalloc::MiMalloc);
 /// Weak, so that the rig and its PostgreSQL stop when `main` ends.
-static RIG: OnceLock<Weak<Rig>> = OnceLock::new();
+static RIG: OnceLock<Weak<InProcessGateway>> = OnceLock::new();
 
 fn main() -> std::io::Result<()> {
     let folder = tempfile::tempdir()?;
-    let rig = Arc::new(Rig::start(&folder.path().join("data"), None));
+    let rig = Arc::new(InProcessGateway::start(&folder.path().join("data"), None));
     RIG.get_or_init(|| Arc::downgrade(&rig));
     divan::Divan::default().sample_size(2_000).sample_count(100).config_with_args().main();
     Ok(())
 }
 
 #[expect(clippy::unwrap_used, reason = "`main` holds it while benchmarks run")]
-fn rig() -> Arc<Rig> {
+fn rig() -> Arc<InProcessGateway> {
     RIG.get().and_then(Weak::upgrade).unwrap()
 }
 
-fn measure(bencher: Bencher, ask: impl Fn() -> Asked + Sync) {
+fn measure(bencher: Bencher, ask: impl Fn() -> PreparedRequest + Sync) {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static SEAT: Seat = rig().seat(THREADS.fetch_add(1, Relaxed)));
+    thread_local!(static SEAT: TestWorker = rig().seat(THREADS.fetch_add(1, Relaxed)));
     bencher.with_inputs(ask).bench_refs(|asked| drop(SEAT.with(|seat| seat.answer(asked))));
 }
 

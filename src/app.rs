@@ -13,21 +13,21 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::admin::{Admin, Door};
-use crate::approvals::{self, Gate, docket};
+use crate::admin::{Admin, LoginState};
+use crate::approvals::{self, Gate, case_store};
 use crate::config::{Digest, Secret, random_token};
-use crate::families::{BuiltIn, builder};
-use crate::gateway::{Gateway, Stats, Traces};
-use crate::http::Shares;
-use crate::server::{self, Control, Identity, Listener, Metrics, Surface, Worker};
-use crate::snapshot::{Parts, Published, Reloader};
+use crate::gateway::{Stats, Traces, WorkerContext};
+use crate::http::FairLimiter;
+use crate::providers::{BuiltIn, builder};
+use crate::server::{self, ControlPlane, Identity, Listener, ListenerRoles, Metrics, Worker};
+use crate::snapshot::{Registries, Reloader, SnapshotHandle};
 use crate::store::embedded::Postgres;
 use crate::store::{CallPool, Cipher, DataDir, Store, feed, outbox, pem};
 use crate::tool::Services;
-use crate::upstream::oauth::Vault;
-use crate::upstream::{AddressPolicy, Client, Courier, Egress, Rule};
+use crate::upstream::oauth::TokenStore;
+use crate::upstream::{AddressPolicy, Client, Egress, Rule, WebhookDispatcher};
 use crate::usage::{self, Recorder, Spool, Wallets, Writer};
-use crate::workspace::Workbench;
+use crate::workspace::WorkspaceServices;
 use crate::workspace::db::Databases;
 use crate::workspace::files::Files;
 use crate::workspace::memory::{Embedder, Memories};
@@ -65,11 +65,11 @@ pub struct Settings {
 }
 
 pub struct App {
-    pub control: Arc<Control>,
+    pub control: Arc<ControlPlane>,
     pub admin_token: String,
     /// Where the admin API answers.
     pub admin_url: String,
-    listeners: Vec<(TcpListener, Surface)>,
+    listeners: Vec<(TcpListener, ListenerRoles)>,
     tls: Option<TlsAcceptor>,
     workers: Arc<[Worker]>,
     threads: Vec<std::thread::JoinHandle<u64>>,
@@ -98,9 +98,9 @@ impl App {
         let bind = |address| server::bind(address).with_context(|| format!("cannot listen on {address}"));
         let tls = identity.clone().map(Identity::acceptor).transpose()?;
         let mut listeners =
-            vec![(bind(settings.listen)?, Surface { public: true, admin: settings.admin_listen.is_none() })];
+            vec![(bind(settings.listen)?, ListenerRoles { public: true, admin: settings.admin_listen.is_none() })];
         if let Some(address) = settings.admin_listen {
-            listeners.push((bind(address)?, Surface { public: false, admin: true }));
+            listeners.push((bind(address)?, ListenerRoles { public: false, admin: true }));
         }
         let own_url = |index: usize| listeners[index].0.local_addr().map(|address| url_of(address, tls.is_some()));
         let public_url = settings.public_url.as_ref().map(|url| url.as_str().trim_end_matches('/').to_owned());
@@ -137,78 +137,78 @@ impl App {
         let (writer, handle) = Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&wallets))
             .await
             .context("cannot replay the usage spool")?;
-        let vault = Vault::new(store.clone(), egress.clone(), &public_url);
+        let token_store = TokenStore::new(store.clone(), egress.clone(), &public_url);
         let built_in = Arc::new(BuiltIn::new());
-        let parts = Arc::new(Parts {
+        let parts = Arc::new(Registries {
             store: store.clone(),
             catalogs: <_>::default(),
-            vault,
-            buckets: <_>::default(),
+            token_store,
+            rate_limiters: <_>::default(),
             concurrency: <_>::default(),
             wallets: Arc::clone(&wallets),
-            peers: <_>::default(),
+            mcp_sessions: <_>::default(),
             builder: builder::family(Arc::clone(&built_in)),
             built_in,
         });
-        let published = Arc::new(Published::default());
+        let snapshots = Arc::new(SnapshotHandle::default());
         let reloader =
-            Reloader::start(Arc::clone(&parts), Arc::clone(&published)).await.context("cannot load the config")?;
+            Reloader::start(Arc::clone(&parts), Arc::clone(&snapshots)).await.context("cannot load the config")?;
 
         let call_pool = Arc::new(CallPool::beside(&store));
         let databases = Arc::new(Databases::new(store.clone()).context("cannot use DATABASE_URL's TLS settings")?);
         let embedder =
             settings.embeddings.map(|(url, model)| Embedder::new(url, model, settings.embeddings_key.map(Secret::new)));
         let objects = Files::store(settings.files_url.as_ref(), &data_dir.path.join("files"))?;
-        let workbench = Arc::new(Workbench {
+        let workspace_services = Arc::new(WorkspaceServices {
             memories: Memories::new(store.clone(), Arc::clone(&databases), embedder.transpose()?),
             files: Files::new(objects, Arc::clone(&call_pool), Arc::clone(&store.cipher), public_url.clone()),
             sandbox: <_>::default(),
             databases,
         });
 
-        workbench.files.replicas.join(&store.pool).await;
+        workspace_services.files.replicas.join(&store.pool).await;
 
         let draining = CancellationToken::new();
-        let seats = settings.max_calls.div_ceil(2) as usize;
-        let gate = Arc::new(Gate::new(Arc::clone(&call_pool), seats, draining.clone()));
+        let waiter_permits = settings.max_calls.div_ceil(2) as usize;
+        let gate = Arc::new(Gate::new(Arc::clone(&call_pool), waiter_permits, draining.clone()));
         // It lives as long as the process, so that a request need not count references to it.
-        let buffers = &*Box::leak(Box::new(Shares::new(settings.max_buffered)));
-        let gateway = |stats: &Arc<Stats>| Gateway {
-            published: Arc::clone(&published),
+        let buffers = &*Box::leak(Box::new(FairLimiter::new(settings.max_buffered)));
+        let gateway = |stats: &Arc<Stats>| WorkerContext {
+            snapshots: Arc::clone(&snapshots),
             recorder: Arc::clone(&recorder),
-            packer: <_>::default(),
+            compressor: <_>::default(),
             gate: Arc::clone(&gate),
             services: Services {
                 db: Arc::clone(&call_pool),
                 store: store.clone(),
                 writer: handle.clone(),
-                workbench: Arc::clone(&workbench),
+                workspace_services: Arc::clone(&workspace_services),
             },
             client: Client::new(&egress),
             stats: Arc::clone(stats),
             origins: origins.clone(),
             max_request_len: settings.max_request_len,
-            calls: Shares::new(settings.max_calls.div_ceil(settings.workers as u64)),
+            calls: FairLimiter::new(settings.max_calls.div_ceil(settings.workers as u64)),
             buffers,
             traces: traces.clone(),
         };
         // The first counts the calls that admins try out, and the others are the workers'.
         let stats: Vec<Arc<Stats>> = (0..=settings.workers).map(|_| Arc::default()).collect();
-        let metrics = Metrics::new(stats.clone(), Arc::clone(&published), Arc::clone(&spool), handle.clone());
+        let metrics = Metrics::new(stats.clone(), Arc::clone(&snapshots), Arc::clone(&spool), handle.clone());
         let admin = Arc::new(Admin {
             parts,
-            published: Arc::clone(&published),
+            snapshots: Arc::clone(&snapshots),
             client: Client::new(&egress),
             egress: egress.clone(),
             writer: handle.clone(),
-            workbench: Arc::clone(&workbench),
+            workspace_services: Arc::clone(&workspace_services),
             runner: Box::new(Arc::new(gateway(&stats[0]))),
             buffers,
-            door: Door::new(tls.is_some()),
+            login_state: LoginState::new(tls.is_some()),
             token: Digest::of(&admin_token),
             public_url,
         });
-        let control = Arc::new(Control::new(Arc::clone(&admin), metrics, CancellationToken::new()));
+        let control = Arc::new(ControlPlane::new(Arc::clone(&admin), metrics, CancellationToken::new()));
         let busy = TaskTracker::new();
         let (trial_calls, stop) = (Arc::clone(&stats[0]), draining.clone());
         busy.spawn(async move {
@@ -228,13 +228,16 @@ impl App {
         tasks.spawn(Arc::clone(&recorder).watch());
         tasks.spawn(tidy_every_hour(store.clone(), wallets, settings.usage_retention_days));
         tasks.spawn(Arc::clone(&gate).watch(store.clone()));
-        tasks.spawn(Arc::clone(&workbench.databases).close_idle());
-        tasks.spawn(workbench.keep_tidy(store.clone()));
-        let courier = Arc::new(Courier::new(store.clone(), egress, dashboard_url));
-        tasks.spawn(Arc::clone(&courier).run());
+        tasks.spawn(Arc::clone(&workspace_services.databases).close_idle());
+        tasks.spawn(workspace_services.keep_tidy(store.clone()));
+        let webhook_dispatcher = Arc::new(WebhookDispatcher::new(store.clone(), egress, dashboard_url));
+        tasks.spawn(Arc::clone(&webhook_dispatcher).run());
         tasks.spawn(async move {
-            let bells =
-                [(feed::CHANNEL, &published.bell), (approvals::CHANNEL, &gate.bell), (outbox::CHANNEL, &courier.bell)];
+            let bells = [
+                (feed::CHANNEL, &snapshots.notify),
+                (approvals::CHANNEL, &gate.notify),
+                (outbox::CHANNEL, &webhook_dispatcher.notify),
+            ];
             feed::listen(&store, &bells).await;
         });
         let stop_writer = CancellationToken::new();
@@ -260,17 +263,17 @@ impl App {
     }
 
     #[cfg(feature = "harness")]
-    pub fn gateways(&self) -> Vec<Arc<Gateway>> {
+    pub fn gateways(&self) -> Vec<Arc<WorkerContext>> {
         self.workers.iter().map(|worker| Arc::clone(&worker.gateway)).collect()
     }
 
     /// Serves until `stop` or until a task dies, and shuts down either way.
     pub async fn serve(mut self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let mut acceptors = JoinSet::new();
-        for (listener, surface) in std::mem::take(&mut self.listeners) {
-            tracing::info!(address = %listener.local_addr()?, public = surface.public, admin = surface.admin, "listening");
-            let door = Listener { surface, tls: self.tls.clone(), workers: Arc::clone(&self.workers) };
-            acceptors.spawn(door.accept(listener, self.control.stopping.clone()));
+        for (listener, roles) in std::mem::take(&mut self.listeners) {
+            tracing::info!(address = %listener.local_addr()?, public = roles.public, admin = roles.admin, "listening");
+            let login_state = Listener { roles, tls: self.tls.clone(), workers: Arc::clone(&self.workers) };
+            acceptors.spawn(login_state.accept(listener, self.control.stopping.clone()));
         }
         let outcome = tokio::select! {
             () = stop => Ok(()),
@@ -296,7 +299,7 @@ impl App {
         }
         self.tasks.shutdown().await;
         let admin = &self.control.admin;
-        admin.workbench.files.replicas.leave(&admin.parts.store.pool).await;
+        admin.workspace_services.files.replicas.leave(&admin.parts.store.pool).await;
         let recorded = self.recorder.close().await;
         let (mut writer, stop_writer) = self.writer;
         stop_writer.cancel();
@@ -339,7 +342,7 @@ async fn tidy_every_hour(store: Store, wallets: Arc<Wallets>, usage_retention_da
                 usage::expire_rows(&store, days).await?;
             }
             outbox::forget_old(&store.pool).await?;
-            docket::forget_old(&store.pool).await
+            case_store::forget_old(&store.pool).await
         };
         if let Ok(Err(error)) = tokio::time::timeout(HOUR, tidy).await {
             tracing::warn!(%error, "cannot delete old rows; trying again in an hour");

@@ -7,7 +7,6 @@ mod app;
 mod approvals;
 mod cli;
 mod config;
-mod families;
 mod gateway;
 #[cfg(feature = "harness")]
 #[doc(hidden)]
@@ -16,6 +15,7 @@ mod http;
 mod json;
 mod mcp;
 mod openapi;
+mod providers;
 mod server;
 mod sites;
 mod snapshot;

@@ -6,7 +6,7 @@ use uuid::Uuid;
 use super::Admin;
 use crate::config::{Digest, KeyScope, WorkspaceId};
 use crate::http::{ApiError, bearer};
-use crate::json::clip;
+use crate::json::truncate;
 use crate::store::audit::Actor;
 use crate::store::keys;
 use crate::store::resources::{Collection, Resource};
@@ -97,7 +97,7 @@ impl Admin {
 pub(super) fn missing(collection: Collection, name: &str) -> ApiError {
     ApiError::not_found(format!(
         "there is no `{}` among the {}",
-        clip(name, 80),
+        truncate(name, 80),
         collection.kind.section().replace('_', " ")
     ))
 }

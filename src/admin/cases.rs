@@ -3,56 +3,57 @@
 use serde_json::{Value, json};
 
 use super::{Admin, Query, Request};
-use crate::approvals::docket::Docket;
-use crate::approvals::{Status, Topic};
+use crate::approvals::case_store::CaseStore;
+use crate::approvals::{CaseKind, Status};
 use crate::config::{self, WorkspaceId};
-use crate::families::builder::Proposal;
 use crate::http::{ApiError, read_fields};
+use crate::providers::builder::Proposal;
 use crate::store::resources::{self, Resource};
-use crate::store::{BEGIN_WRITE, Edit};
+use crate::store::{BEGIN_WRITE, ConfigTransaction};
 
 const MAX_REPLY_LEN: usize = 64 << 10;
 
-fn docket(workspace: &Resource, topic: Topic) -> Docket {
-    Docket { workspace: WorkspaceId(workspace.id), topic }
+fn case_store(workspace: &Resource, topic: CaseKind) -> CaseStore {
+    CaseStore { workspace: WorkspaceId(workspace.id), topic }
 }
 
 /// An answer is required, and a reason is not.
-fn reply(topic: Topic, request: &Request<'_>) -> Result<Option<String>, ApiError> {
+fn reply(topic: CaseKind, request: &Request<'_>) -> Result<Option<String>, ApiError> {
     let name = topic.reply_name();
     read_fields(&request.body, |fields| match fields.optional::<String>(name).filter(|text| !text.trim().is_empty()) {
         Some(text) if text.len() > MAX_REPLY_LEN => {
             fields.fail(format!("`{name}` is at most {} KB", MAX_REPLY_LEN >> 10))
         }
-        None if topic == Topic::Escalation => fields.fail(format!("`{name}` is required")),
+        None if topic == CaseKind::Escalation => fields.fail(format!("`{name}` is required")),
         text => Some(text),
     })
 }
 
 impl Admin {
-    pub(super) async fn cases(&self, workspace: &Resource, topic: Topic, query: &Query) -> Result<Value, ApiError> {
+    pub(super) async fn cases(&self, workspace: &Resource, topic: CaseKind, query: &Query) -> Result<Value, ApiError> {
         let status = query.text("status").map(|given| serde_json::from_value(json!(given.to_lowercase()))).transpose();
         let status = status.map_err(|error| ApiError::invalid(format!("`status`: {error}")))?;
         let (agent, page) = (self.agent_of(workspace, query).await?, query.page()?);
-        let cases = docket(workspace, topic).page(&self.store().pool, agent, status, page.after, page.wanted()).await?;
+        let cases =
+            case_store(workspace, topic).page(&self.store().pool, agent, status, page.after, page.wanted()).await?;
         Ok(page.answer_with(cases, |case| case.id, |case| case.to_json()))
     }
 
-    pub(super) async fn case(&self, workspace: &Resource, topic: Topic, id: &str) -> Result<Value, ApiError> {
-        let docket = docket(workspace, topic);
-        Ok(docket.find(&self.store().pool, id).await?.ok_or_else(|| docket.missing())?.to_json())
+    pub(super) async fn case(&self, workspace: &Resource, topic: CaseKind, id: &str) -> Result<Value, ApiError> {
+        let case_store = case_store(workspace, topic);
+        Ok(case_store.find(&self.store().pool, id).await?.ok_or_else(|| case_store.missing())?.to_json())
     }
 
     pub(super) async fn decide(
         &self,
         workspace: &Resource,
-        topic: Topic,
+        topic: CaseKind,
         id: &str,
         verdict: Status,
         request: Request<'_>,
     ) -> Result<Value, ApiError> {
         let (reply, mut transaction) = (reply(topic, &request)?, self.store().pool.begin_with(BEGIN_WRITE).await?);
-        let case = docket(workspace, topic)
+        let case = case_store(workspace, topic)
             .decide(&mut transaction, request.caller.actor(), id, verdict, reply.as_deref())
             .await?;
         transaction.commit().await?;
@@ -66,9 +67,9 @@ impl Admin {
         id: &str,
         request: Request<'_>,
     ) -> Result<Value, ApiError> {
-        let (reason, actor) = (reply(Topic::Proposal, &request)?, request.caller.actor());
-        let mut edit = Edit::begin(self.store(), actor).await?;
-        let case = docket(workspace, Topic::Proposal)
+        let (reason, actor) = (reply(CaseKind::Proposal, &request)?, request.caller.actor());
+        let mut edit = ConfigTransaction::begin(self.store(), actor).await?;
+        let case = case_store(workspace, CaseKind::Proposal)
             .decide(edit.db(), actor, id, Status::Accepted, reason.as_deref())
             .await?;
         let proposal: Proposal = serde_json::from_str(&json!(case.detail()).to_string()).map_err(ApiError::internal)?;
@@ -78,18 +79,18 @@ impl Admin {
             ApiError::conflict("the agent has changed since this was proposed; ask for a new proposal")
         })?;
         if proposal.after.memory_enabled {
-            self.workbench.memories.install(WorkspaceId(workspace.id)).await?;
+            self.workspace_services.memories.install(WorkspaceId(workspace.id)).await?;
         }
         edit.put(&[Resource { body: json!(proposal.after).to_string(), ..row }]).await?;
 
-        let requests = docket(workspace, Topic::ConfigRequest);
+        let requests = case_store(workspace, CaseKind::ConfigRequest);
         if let Some(id) = proposal.request_id.map(|id| id.to_string())
             && requests.find(edit.db(), &id).await?.is_some_and(|request| request.status == Status::Pending)
         {
             let reason = reason.as_deref().unwrap_or("your config was changed; list your tools again");
             requests.decide(edit.db(), actor, &id, Status::Accepted, Some(reason)).await?;
         }
-        self.served(edit.commit().await?).await?;
+        self.wait_published(edit.commit().await?).await?;
         Ok(case.to_json())
     }
 }

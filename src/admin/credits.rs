@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Admin, Caller, Query};
-use crate::config::{Cents, WorkspaceId};
+use crate::config::{Money, WorkspaceId};
 use crate::http::{ApiError, read_fields};
 use crate::store::resources::Resource;
 use crate::usage::credits::{self, TopUpError};
@@ -33,8 +33,8 @@ impl Admin {
     ) -> Result<Value, ApiError> {
         caller.must_be_operator("add credits")?;
         let (amount, key) = read_fields(body, |fields| {
-            match (fields.required::<Cents>("amount_cents"), fields.line("idempotency_key", 200)) {
-                (Some(Cents::ZERO), _) => fields.fail("`amount_cents` must be more than 0"),
+            match (fields.required::<Money>("amount_cents"), fields.line("idempotency_key", 200)) {
+                (Some(Money::ZERO), _) => fields.fail("`amount_cents` must be more than 0"),
 
                 (amount, key) => amount.zip(key),
             }
@@ -48,7 +48,7 @@ impl Admin {
                 TopUpError::Database(error) => error.into(),
             },
         )?;
-        self.parts.wallets.of(workspace).note_credited(balance.credited_cents);
+        self.parts.wallets.of(workspace).record_credited(balance.credited_cents);
         Ok(json!(balance))
     }
 }

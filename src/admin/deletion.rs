@@ -9,9 +9,9 @@ use super::apply::check_disabled;
 use super::{Admin, Caller, Query, Request};
 use crate::config::{WorkspaceId, WorkspaceSettings};
 use crate::http::ApiError;
-use crate::json::clip;
+use crate::json::truncate;
 use crate::store::resources::{Collection, Kind};
-use crate::store::{Edit, baselines, deleted};
+use crate::store::{ConfigTransaction, baselines, deleted};
 
 impl Admin {
     /// With `?purge` it also takes one that is already deleted, if none of that name is served.
@@ -22,7 +22,7 @@ impl Admin {
         request: Request<'_>,
     ) -> Result<Value, ApiError> {
         let is_purge = request.query.flag("purge")?;
-        let mut edit = Edit::begin(self.store(), request.caller.actor()).await?;
+        let mut edit = ConfigTransaction::begin(self.store(), request.caller.actor()).await?;
         let id = match collection.find(edit.db(), name).await? {
             Some(row) => {
                 if row.kind == Kind::DataApi {
@@ -51,13 +51,13 @@ impl Admin {
             edit.purge(&[id]).await?;
             baselines::forget_workspace(edit.db(), id).await?;
         }
-        self.served(edit.commit().await?).await?;
+        self.wait_published(edit.commit().await?).await?;
         Ok(answer)
     }
 
     pub(super) async fn restore(&self, caller: &Caller, collection: Collection, name: &str) -> Result<Value, ApiError> {
-        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
-        let unknown = || ApiError::not_found(format!("there is no deleted `{}` to restore", clip(name, 80)));
+        let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
+        let unknown = || ApiError::not_found(format!("there is no deleted `{}` to restore", truncate(name, 80)));
         let gone = deleted::find(edit.db(), collection, name).await?.ok_or_else(unknown)?;
         if !collection.named(edit.db(), &[&gone.slug]).await?.is_empty() {
             let (slug, id) = (&gone.slug, gone.id);
@@ -66,7 +66,7 @@ impl Admin {
             )));
         }
         edit.restore(gone.id).await?;
-        self.served(edit.commit().await?).await?;
+        self.wait_published(edit.commit().await?).await?;
         let row = self.find(collection, &gone.slug).await?;
         let mut warnings = Vec::new();
         if row.kind == Kind::Workspace {
@@ -91,7 +91,7 @@ impl Admin {
 
     /// Counts what a resource holds besides its config. `None` for a kind that holds nothing.
     pub(super) async fn data_of(&self, collection: Collection, id: Uuid) -> Result<Option<Value>, ApiError> {
-        let (pool, memories) = (&self.store().pool, &self.workbench.memories);
+        let (pool, memories) = (&self.store().pool, &self.workspace_services.memories);
         let workspace = WorkspaceId(collection.workspace.unwrap_or(id));
         let count_leads = sqlx::query_scalar(
             "SELECT count(*) FROM leads WHERE list_id IN (SELECT id FROM all_resources WHERE id = $1 OR workspace_id = $1)",
@@ -101,9 +101,9 @@ impl Admin {
             Kind::Agent => Some(json!({"memories": memories.count(workspace, Some(id)).await?})),
             Kind::LeadList => Some(json!({ "leads": leads })),
             Kind::Workspace => {
-                let (files, file_bytes) = self.workbench.files.totals(workspace).await?;
+                let (files, file_bytes) = self.workspace_services.files.totals(workspace).await?;
                 Some(json!({
-                    "database_bytes": self.workbench.databases.size(workspace).await?,
+                    "database_bytes": self.workspace_services.databases.size(workspace).await?,
                     "memories": memories.count(workspace, None).await?,
                     "files": files,
                     "file_bytes": file_bytes,

@@ -22,7 +22,7 @@ fn decoded(name: &str) -> Result<std::borrow::Cow<'_, str>, ApiError> {
 
 impl Admin {
     pub(super) async fn list_files(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        let (files, id, page) = (&self.workbench.files, WorkspaceId(workspace.id), query.page::<String>()?);
+        let (files, id, page) = (&self.workspace_services.files, WorkspaceId(workspace.id), query.page::<String>()?);
         let found = files
             .page(id, query.text("prefix").unwrap_or_default(), None, page.after.as_deref(), page.wanted())
             .await?;
@@ -33,11 +33,11 @@ impl Admin {
     }
 
     async fn file(&self, workspace: &Resource, name: &str) -> Result<File, ApiError> {
-        Ok(self.workbench.files.find(WorkspaceId(workspace.id), &decoded(name)?).await?)
+        Ok(self.workspace_services.files.find(WorkspaceId(workspace.id), &decoded(name)?).await?)
     }
 
     pub(super) async fn download(&self, workspace: &Resource, name: &str) -> Result<Response, ApiError> {
-        Ok(self.workbench.files.download(&self.file(workspace, name).await?).await?)
+        Ok(self.workspace_services.files.download(&self.file(workspace, name).await?).await?)
     }
 
     pub(super) async fn upload(
@@ -69,12 +69,12 @@ impl Admin {
                 body,
             ))
         });
-        Ok(self.workbench.files.with_link(&self.workbench.files.put(new, chunks.boxed()).await?))
+        Ok(self.workspace_services.files.with_link(&self.workspace_services.files.put(new, chunks.boxed()).await?))
     }
 
     pub(super) async fn delete_file(&self, workspace: &Resource, name: &str) -> Result<Value, ApiError> {
         let file = self.file(workspace, name).await?;
-        self.workbench.files.delete(&file).await?;
+        self.workspace_services.files.delete(&file).await?;
         Ok(json!({"name": file.name, "deleted": true}))
     }
 }

@@ -7,7 +7,7 @@ use super::access::missing;
 use super::{Admin, Caller, Query};
 use crate::config::KeyScope;
 use crate::http::{ApiError, read_fields};
-use crate::store::Edit;
+use crate::store::ConfigTransaction;
 use crate::store::keys::{self, NewKey};
 use crate::store::resources::{Collection, Kind, Resource};
 
@@ -23,7 +23,7 @@ impl Admin {
                 }
                 (scope, agent) => Some((scope?, agent)),
             })?;
-        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
+        let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
         let agents = Collection::of(workspace.id, Kind::Agent);
         let agent = match agent {
             Some(name) => Some(agents.find(edit.db(), &name).await?.ok_or_else(|| missing(agents, &name))?.id),
@@ -42,7 +42,7 @@ impl Admin {
             edit.touch(workspace.id).await?;
             answer["mcp_url"] = self.builder_url(workspace.id).into();
         }
-        self.served(edit.commit().await?).await?;
+        self.wait_published(edit.commit().await?).await?;
         Ok(answer)
     }
 
@@ -55,11 +55,11 @@ impl Admin {
     pub(super) async fn revoke_key(&self, caller: &Caller, workspace: &Resource, id: &str) -> Result<Value, ApiError> {
         let unknown = || ApiError::not_found("this workspace has no key with that id");
         let id: Uuid = id.parse().map_err(|_| unknown())?;
-        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
+        let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
         if !keys::revoke(&mut edit, workspace.id, id).await? {
             return Err(unknown());
         }
-        self.served(edit.commit().await?).await?;
+        self.wait_published(edit.commit().await?).await?;
         Ok(json!({"id": id, "deleted": true}))
     }
 }

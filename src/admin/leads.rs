@@ -7,7 +7,7 @@ use super::{Admin, Query, Request};
 use crate::config::LeadList;
 use crate::http::{ApiError, Response, csv_response};
 use crate::store::BEGIN_WRITE;
-use crate::store::audit::{self, Deed};
+use crate::store::audit::{self, AuditEvent};
 use crate::store::resources::Resource;
 use crate::workspace::leads::{Filter, Leads, MergeError, Update, sheet};
 
@@ -22,7 +22,8 @@ async fn commit(
     action: &'static str,
     detail: Value,
 ) -> sqlx::Result<()> {
-    let deed = Deed { workspace_id: list.workspace_id, action, target: format!("lead_lists.{}", list.slug), detail };
+    let deed =
+        AuditEvent { workspace_id: list.workspace_id, action, target: format!("lead_lists.{}", list.slug), detail };
     audit::record(&mut transaction, request.caller.actor(), &[deed]).await?;
     transaction.commit().await
 }

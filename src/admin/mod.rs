@@ -29,7 +29,7 @@ use hyper::body::Incoming;
 use serde_json::Value;
 
 pub use access::Caller;
-pub use dashboard::Door;
+pub use dashboard::LoginState;
 pub use openapi::document as openapi;
 pub use query::Query;
 #[cfg(feature = "harness")]
@@ -37,29 +37,29 @@ pub use routes::all_routes;
 use routes::{Reply, Request};
 
 use crate::config::Digest;
-use crate::http::{ApiError, Meter, Response, Shares, json_response, parse_body, read_request};
+use crate::http::{ApiError, BufferPermit, FairLimiter, Response, json_response, parse_body, read_request};
 use crate::json::decode_text;
-use crate::snapshot::{Parts, Published};
+use crate::snapshot::{Registries, SnapshotHandle};
 use crate::store::Store;
-use crate::tool::Runner;
+use crate::tool::ToolInvoker;
 use crate::upstream::{Client, Egress};
 use crate::usage::WriterHandle;
-use crate::workspace::Workbench;
+use crate::workspace::WorkspaceServices;
 
 /// Room for the largest spec as JSON text, or for a hundred thousand sites.
 const MAX_BODY_LEN: usize = 256 << 20;
 
 pub struct Admin {
-    pub parts: Arc<Parts>,
-    pub published: Arc<Published>,
+    pub parts: Arc<Registries>,
+    pub snapshots: Arc<SnapshotHandle>,
     pub egress: Egress,
     /// For listing remote servers' tools.
     pub client: Client,
     pub writer: WriterHandle,
-    pub workbench: Arc<Workbench>,
-    pub runner: Box<dyn Runner>,
-    pub buffers: &'static Shares,
-    pub door: Door,
+    pub workspace_services: Arc<WorkspaceServices>,
+    pub runner: Box<dyn ToolInvoker>,
+    pub buffers: &'static FairLimiter,
+    pub login_state: LoginState,
     pub token: Digest,
     /// Without a slash at its end.
     pub public_url: String,
@@ -84,7 +84,7 @@ impl Admin {
         body: &mut Incoming,
     ) -> Result<Response, ApiError> {
         let path = request.uri.path().strip_prefix(prefix).ok_or_else(routes::no_route)?;
-        let meter = Meter::new(self.buffers, caller.workspace());
+        let meter = BufferPermit::new(self.buffers, caller.workspace());
         let (body, stream) = if takes_file(&request.method, request.uri.path()) {
             (Value::Null, Some((request.headers, body)))
         } else {
@@ -128,8 +128,8 @@ impl Admin {
     }
 
     /// A write answers only once this replica serves it.
-    async fn served(&self, revision: i64) -> Result<(), ApiError> {
-        if self.published.reach(revision).await {
+    async fn wait_published(&self, revision: i64) -> Result<(), ApiError> {
+        if self.snapshots.wait_for_revision(revision).await {
             return Ok(());
         }
         Err(ApiError::unavailable("the change is saved, but this replica does not serve it yet"))

@@ -6,36 +6,36 @@ use http::{HeaderValue, StatusCode};
 use serde_json::{Value, json};
 
 use super::{Admin, Caller, Query};
-use crate::families::Access;
-use crate::families::api::{Blueprint, StoredSource};
-use crate::families::remote::StoredServer;
 use crate::http::{ApiError, Response, typed_response};
-use crate::json::clip;
+use crate::json::truncate;
+use crate::providers::AuthScheme;
+use crate::providers::api::{ResolvedSource, StoredSource};
+use crate::providers::remote::StoredServer;
 use crate::store::resources::{self, Kind, Resource};
 use crate::upstream::oauth::{OAuthError, Registration};
 
 impl Admin {
     /// `Open` for whatever does not use OAuth.
-    async fn oauth_access(&self, row: &Resource) -> Result<Access, ApiError> {
+    async fn oauth_access(&self, row: &Resource) -> Result<AuthScheme, ApiError> {
         let cipher = &self.store().cipher;
         if row.kind == Kind::McpServer {
             return StoredServer::read(row, cipher)?.access().map_err(ApiError::internal);
         }
         let stored = row.kind.source().map(|_| StoredSource::read(row, cipher)).transpose()?;
         let Some(stored) = stored.filter(|stored| stored.source.auth.oauth().is_some()) else {
-            return Ok(Access::Open);
+            return Ok(AuthScheme::Open);
         };
         let catalog = self.parts.catalogs.of(&self.store().pool, &stored).await?;
-        Ok(Blueprint::new(&stored, &catalog).map_err(ApiError::internal)?.access)
+        Ok(ResolvedSource::new(&stored, &catalog).map_err(ApiError::internal)?.access)
     }
 
     pub(super) async fn add_oauth_status(&self, row: &Resource, view: &mut Value) -> Result<(), ApiError> {
         let client = match self.oauth_access(row).await? {
-            Access::OAuth(client) => Some(client),
-            Access::Undiscovered => None,
-            Access::Open | Access::Secret(_) => return Ok(()),
+            AuthScheme::OAuth(client) => Some(client),
+            AuthScheme::Undiscovered => None,
+            AuthScheme::Open | AuthScheme::Secret(_) => return Ok(()),
         };
-        view["oauth"] = json!(self.parts.vault.status(row.id, client.as_deref()).await?);
+        view["oauth"] = json!(self.parts.token_store.status(row.id, client.as_deref()).await?);
         Ok(())
     }
 
@@ -51,7 +51,7 @@ impl Admin {
             }
             _ => self.oauth_access(row).await?,
         };
-        let link = self.parts.vault.connect_link(row.id, &*client_of(row, access)?).await?;
+        let link = self.parts.token_store.connect_link(row.id, &*client_of(row, access)?).await?;
         let (url, expires_at) =
             link.ok_or_else(|| ApiError::invalid("client credentials need no link: the first call connects"))?;
         Ok(json!({"connect_url": url.as_str(), "expires_at": expires_at}))
@@ -59,10 +59,12 @@ impl Admin {
 
     pub(super) async fn disconnect(&self, caller: &Caller, row: &Resource) -> Result<Value, ApiError> {
         match self.oauth_access(row).await? {
-            Access::Undiscovered => {}
+            AuthScheme::Undiscovered => {}
             access => {
-                self.served(self.parts.vault.disconnect(caller.actor(), row.id, &*client_of(row, access)?).await?)
-                    .await?
+                self.wait_published(
+                    self.parts.token_store.disconnect(caller.actor(), row.id, &*client_of(row, access)?).await?,
+                )
+                .await?
             }
         }
         let mut answer = json!({"id": row.id});
@@ -89,8 +91,12 @@ impl Admin {
 
     async fn finish_connecting(&self, query: &Query) -> Result<String, ApiError> {
         let used_up = || ApiError::invalid("this link is unknown, used or expired; ask for a new one");
-        let pending =
-            self.parts.vault.claim(query.text("state").ok_or_else(used_up)?.as_bytes()).await?.ok_or_else(used_up)?;
+        let pending = self
+            .parts
+            .token_store
+            .claim(query.text("state").ok_or_else(used_up)?.as_bytes())
+            .await?
+            .ok_or_else(used_up)?;
         let row = resources::by_id(&self.store().pool, pending.source).await?.ok_or_else(used_up)?;
         let client = client_of(&row, self.oauth_access(&row).await?)?;
         if client.issuer.as_ref().is_some_and(|issuer| !issuer.sent(query.text("iss"))) {
@@ -99,14 +105,14 @@ impl Admin {
         let code = query.text("code").ok_or_else(|| {
             let said =
                 ["error", "error_description"].iter().filter_map(|key| query.text(key)).collect::<Vec<_>>().join(": ");
-            ApiError::invalid(format!("the authorization server gave no code ({})", clip(&said, 300)))
+            ApiError::invalid(format!("the authorization server gave no code ({})", truncate(&said, 300)))
         })?;
-        let connected = self.parts.vault.connect(&pending, &client, code).await;
+        let connected = self.parts.token_store.connect(&pending, &client, code).await;
         let revision = connected.map_err(|error| match error {
             OAuthError::Unavailable(_) => ApiError::unavailable(error.to_string()),
             _ => ApiError::invalid(error.to_string()),
         })?;
-        self.served(revision).await?;
+        self.wait_published(revision).await?;
         if row.kind == Kind::McpServer {
             self.refresh_server(row.id).await?;
         }
@@ -114,13 +120,13 @@ impl Admin {
     }
 }
 
-fn client_of(row: &Resource, access: Access) -> Result<Box<Registration>, ApiError> {
+fn client_of(row: &Resource, access: AuthScheme) -> Result<Box<Registration>, ApiError> {
     match access {
-        Access::OAuth(client) => Ok(client),
-        Access::Undiscovered => {
+        AuthScheme::OAuth(client) => Ok(client),
+        AuthScheme::Undiscovered => {
             Err(ApiError::conflict(format!("`{}` was edited meanwhile; ask for a new link", row.slug)))
         }
-        Access::Open | Access::Secret(_) => {
+        AuthScheme::Open | AuthScheme::Secret(_) => {
             Err(ApiError::invalid(format!("the `auth` of `{}` is not oauth2", row.slug)))
         }
     }

@@ -6,14 +6,14 @@ use std::sync::LazyLock;
 use heck::ToSnakeCase;
 use serde_json::{Value, json};
 
-use super::routes::{Outline, all_routes};
+use super::routes::{RouteSpec, all_routes};
 use crate::config;
-use crate::json::{Repeats, read_document};
+use crate::json::{DuplicateKeys, read_document};
 
 pub fn document() -> &'static Value {
     static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
         #[expect(clippy::expect_used, reason = "a test reads it")]
-        let mut document = read_document(include_str!("openapi.yaml"), Repeats::Refused).expect("our own YAML");
+        let mut document = read_document(include_str!("openapi.yaml"), DuplicateKeys::Refused).expect("our own YAML");
         document["info"]["version"] = env!("CARGO_PKG_VERSION").into();
         let schemas = config::schema()["$defs"].to_string().replace("#/$defs/", "#/components/schemas/");
         document["components"]["schemas"] = schemas.parse().unwrap_or_default();
@@ -32,7 +32,7 @@ pub fn document() -> &'static Value {
     &DOCUMENT
 }
 
-fn operation(path: &str, route: Outline, ids: &mut HashSet<String>) -> Value {
+fn operation(path: &str, route: RouteSpec, ids: &mut HashSet<String>) -> Value {
     let shared = |kind: &str, name: &str| json!({"$ref": format!("#/components/{kind}/{name}")});
     let own = path.trim_start_matches("workspaces/{ws}/");
     // `GET agents/{name}/tools` is `get_agent_tools`.

@@ -6,7 +6,7 @@ use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
 use serde::de::DeserializeOwned;
 
 use crate::http::{ApiError, Page};
-use crate::json::{clip, nearest};
+use crate::json::{nearest, truncate};
 
 const DEFAULT_PAGE: i64 = 100;
 const MAX_PAGE: i64 = 1_000;
@@ -36,7 +36,7 @@ impl Query {
         }
         let Some(name) = self.0.keys().find(|name| !known.contains(&name.as_str())) else { return Ok(()) };
         let hint = nearest(name, known.iter().copied()).map(|known| format!("; the nearest known one is `{known}`"));
-        Err(ApiError::invalid(format!("unknown query parameter `{}`{}", clip(name, 80), hint.unwrap_or_default())))
+        Err(ApiError::invalid(format!("unknown query parameter `{}`{}", truncate(name, 80), hint.unwrap_or_default())))
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {
@@ -49,7 +49,7 @@ impl Query {
         expected: &str,
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Result<Option<T>, ApiError> {
-        let invalid = |text| ApiError::invalid(format!("`{name}`: expected {expected}, got `{}`", clip(text, 80)));
+        let invalid = |text| ApiError::invalid(format!("`{name}`: expected {expected}, got `{}`", truncate(text, 80)));
         self.text(name).map(|text| parse(text).ok_or_else(|| invalid(text))).transpose()
     }
 

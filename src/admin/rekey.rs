@@ -4,16 +4,21 @@ use serde_json::{Value, json};
 
 use super::{Admin, Caller};
 use crate::http::ApiError;
-use crate::store::audit::Deed;
-use crate::store::{Edit, rekey};
+use crate::store::audit::AuditEvent;
+use crate::store::{ConfigTransaction, rekey};
 
 impl Admin {
     pub(super) async fn rekey(&self, caller: &Caller) -> Result<Value, ApiError> {
         caller.must_be_operator("rotate the secret key")?;
-        self.workbench.databases.renew_passwords().await?;
-        let mut edit = Edit::begin(self.store(), caller.actor()).await?;
+        self.workspace_services.databases.renew_passwords().await?;
+        let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
         let answer = json!({"encrypted": rekey::reseal(edit.db(), &self.store().cipher).await?});
-        edit.note(Deed { workspace_id: None, action: "secrets.rekey", target: String::new(), detail: answer.clone() });
+        edit.note(AuditEvent {
+            workspace_id: None,
+            action: "secrets.rekey",
+            target: String::new(),
+            detail: answer.clone(),
+        });
         edit.commit().await?;
         Ok(answer)
     }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::apply::Options;
 use super::{Admin, Caller, Query};
-use crate::approvals::{Status, Topic};
+use crate::approvals::{CaseKind, Status};
 use crate::http::{ApiError, Response};
 use crate::store::resources::{Collection, Kind, Resource};
 
@@ -47,7 +47,7 @@ type Answer<'a> = BoxFuture<'a, Result<Reply, ApiError>>;
 struct Route<W> {
     pattern: &'static str,
     summary: &'static str,
-    handler: for<'a> fn(&'a Admin, &'a W, Place<'a>, Request<'a>) -> Answer<'a>,
+    handler: for<'a> fn(&'a Admin, &'a W, PathParams<'a>, Request<'a>) -> Answer<'a>,
 }
 
 macro_rules! routes {
@@ -214,7 +214,7 @@ fn sections(segment: &str) -> Vec<String> {
         "{children}" => Kind::CHILDREN.map(section_of).into(),
         "{sources}" => [Kind::Connection, Kind::McpServer].map(section_of).into(),
         "{restorable}" => Kind::CHILDREN.into_iter().filter(|kind| kind.is_restorable()).map(section_of).collect(),
-        "{cases}" => Topic::ALL.map(|topic| topic.section().to_owned()).into(),
+        "{cases}" => CaseKind::ALL.map(|topic| topic.section().to_owned()).into(),
         literal => vec![literal.to_owned()],
     }
 }
@@ -224,7 +224,7 @@ fn section_of(kind: Kind) -> String {
 }
 
 #[derive(Clone, Copy)]
-pub struct Outline {
+pub struct RouteSpec {
     pub method: &'static str,
     path: &'static str,
     query: &'static str,
@@ -233,25 +233,25 @@ pub struct Outline {
     pub summary: &'static str,
 }
 
-impl Outline {
+impl RouteSpec {
     pub fn parameters(self) -> impl Iterator<Item = &'static str> {
         self.query.split_terminator('&')
     }
 }
 
 impl<W> Route<W> {
-    fn outline(&self) -> Outline {
+    fn outline(&self) -> RouteSpec {
         let split = |text: &'static str, at| text.split_once(at).unwrap_or((text, ""));
         let (method, rest) = split(self.pattern, ' ');
         let (target, body) = split(rest, ' ');
         let (path, query) = split(target, '?');
-        Outline { method, path, query, body, summary: self.summary }
+        RouteSpec { method, path, query, body, summary: self.summary }
     }
 }
 
 /// Every route, after its path with only `{ws}`, `{name}` and `{path}` left open.
-pub fn all_routes() -> Vec<(String, Outline)> {
-    let nested = IN_WORKSPACE.iter().map(Route::outline).flat_map(|outline @ Outline { path, .. }| {
+pub fn all_routes() -> Vec<(String, RouteSpec)> {
+    let nested = IN_WORKSPACE.iter().map(Route::outline).flat_map(|outline @ RouteSpec { path, .. }| {
         let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
         sections(first).into_iter().map(move |section| (format!("workspaces/{{ws}}/{section}{rest}"), outline))
     });
@@ -260,12 +260,12 @@ pub fn all_routes() -> Vec<(String, Outline)> {
 
 /// The first two segments of a matched path.
 #[derive(Clone, Copy)]
-struct Place<'a> {
+struct PathParams<'a> {
     section: &'a str,
     name: &'a str,
 }
 
-impl Place<'_> {
+impl PathParams<'_> {
     fn collection(self, workspace: &Resource) -> Result<Collection, ApiError> {
         let kind = Kind::CHILDREN.into_iter().find(|kind| section_of(*kind) == self.section);
         Ok(Collection::of(workspace.id, kind.ok_or_else(no_route)?))
@@ -275,8 +275,8 @@ impl Place<'_> {
         admin.find(self.collection(workspace)?, self.name).await
     }
 
-    fn topic(self) -> Result<Topic, ApiError> {
-        Topic::ALL.into_iter().find(|topic| topic.section() == self.section).ok_or_else(no_route)
+    fn topic(self) -> Result<CaseKind, ApiError> {
+        CaseKind::ALL.into_iter().find(|topic| topic.section() == self.section).ok_or_else(no_route)
     }
 }
 
@@ -307,7 +307,7 @@ impl Admin {
         };
         let mut allowed = Vec::new();
         for route in routes {
-            let outline @ Outline { method, path, .. } = route.outline();
+            let outline @ RouteSpec { method, path, .. } = route.outline();
             let (wanted, is_open) = (path.split('/').count(), path.ends_with("{path}"));
             if !(segments.len() == wanted || (is_open && segments.len() > wanted))
                 || !path.split('/').zip(segments).all(fits)
@@ -318,7 +318,7 @@ impl Admin {
                 request.query.allow(&Vec::from_iter(outline.parameters()))?;
                 let section = segments.first().copied().unwrap_or_default();
                 let name = &segments[1..if is_open { segments.len() } else { wanted.min(2) }].join("/");
-                return (route.handler)(self, within, Place { section, name }, request).await;
+                return (route.handler)(self, within, PathParams { section, name }, request).await;
             }
             allowed.push(method);
         }

@@ -11,7 +11,7 @@ use crate::mcp::FailureCode;
 use crate::store::resources::{Collection, Kind, Resource};
 use crate::usage::report::{self, By, Filter, LoggedCall};
 use crate::usage::sessions::{self, Session};
-use crate::usage::{LATENCY_BOUNDS_MS, compute};
+use crate::usage::{LATENCY_BOUNDS_MS, model_usage};
 
 const MAX_EXPORTED: i64 = 100_000;
 
@@ -99,7 +99,8 @@ impl Admin {
 
     pub(super) async fn compute_usage(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
         let (page, Filter { workspace, agent, session, .. }) = (query.page()?, self.filter(workspace, query).await?);
-        let found = compute::page(&self.store().pool, workspace, agent, session.as_deref(), page.after, page.wanted());
+        let found =
+            model_usage::page(&self.store().pool, workspace, agent, session.as_deref(), page.after, page.wanted());
         Ok(page.answer(found.await?, |report| report.id))
     }
 

@@ -5,9 +5,9 @@ use sqlx::PgConnection;
 
 use super::{Admin, Caller};
 use crate::config::Digest;
-use crate::families::api::{SourceState, SpecOrigin};
 use crate::http::ApiError;
-use crate::json::{Repeats, read_document};
+use crate::json::{DuplicateKeys, read_document};
+use crate::providers::api::{SourceState, SpecOrigin};
 use crate::snapshot::SiteState;
 use crate::store::StoreError;
 use crate::store::resources::{self, Collection, Kind, Resource};
@@ -127,7 +127,7 @@ async fn spec(db: &mut PgConnection, row: &Resource) -> Result<Value, StoreError
     Ok(Value::from_iter([match origin {
         SpecOrigin::Inline => (
             "inline",
-            read_document(&text, Repeats::LastWins).map_err(|error| StoreError::Unreadable(error.to_string()))?,
+            read_document(&text, DuplicateKeys::LastWins).map_err(|error| StoreError::Unreadable(error.to_string()))?,
         ),
         _ => ("text", text.into()),
     }]))

@@ -6,18 +6,18 @@ use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
 use crate::config::Event;
-use crate::json::{Repeats, read_document};
+use crate::json::{DuplicateKeys, read_document};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
-pub enum Topic {
+pub enum CaseKind {
     Approval,
     Escalation,
     ConfigRequest,
     Proposal,
 }
 
-impl Topic {
+impl CaseKind {
     pub const ALL: [Self; 4] = [Self::Approval, Self::Escalation, Self::ConfigRequest, Self::Proposal];
 
     /// Its collection in the admin API.
@@ -93,7 +93,7 @@ impl Status {
 pub struct Case {
     pub id: Uuid,
     pub agent_id: Uuid,
-    pub topic: Topic,
+    pub topic: CaseKind,
     pub status: Status,
     pub reply: Option<String>,
     pub(super) agent: String,
@@ -109,7 +109,7 @@ pub struct Case {
 impl Case {
     /// Read by our own parser: serde_json gives some keys a meaning, and a person must see exactly what would run.
     pub fn detail(&self) -> Option<Map<String, Value>> {
-        match read_document(self.detail.as_deref()?, Repeats::LastWins) {
+        match read_document(self.detail.as_deref()?, DuplicateKeys::LastWins) {
             Ok(Value::Object(members)) => Some(members),
             _ => None,
         }

@@ -12,11 +12,11 @@ use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::docket::{Docket, Filing};
-use super::{Status, Topic};
+use super::case_store::{CaseStore, NewCase};
+use super::{CaseKind, Status};
 use crate::config::{self, AgentId, Digest, WorkspaceId};
 use crate::mcp::{Call, Failure, FailureCode};
-use crate::store::{CallPool, Store, StoreError, in_time};
+use crate::store::{CallPool, Store, StoreError, with_timeout};
 
 /// How long a missed notice can keep a call waiting.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -33,12 +33,12 @@ pub struct RequestRef {
 
 /// An agent's.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct ApprovalSettings {
     wait: Duration,
     expiry_seconds: u32,
 }
 
-impl Terms {
+impl ApprovalSettings {
     pub fn of(agent: &config::Agent) -> Self {
         let wait = Duration::from_secs(agent.approval_wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS).into());
         Self { wait, expiry_seconds: agent.approval_expiry_seconds.unwrap_or(86_400) }
@@ -51,24 +51,24 @@ pub struct Gate {
     pool: Arc<CallPool>,
     waiting: Mutex<HashMap<Uuid, watch::Sender<Verdict>>>,
     /// A call that gets none is answered at once, so waiting calls cannot crowd out the others.
-    seats: Semaphore,
+    waiter_permits: Semaphore,
     stopping: CancellationToken,
     /// Tells the watcher to look now.
-    pub bell: Notify,
+    pub notify: Notify,
 }
 
 impl Gate {
-    pub fn new(pool: Arc<CallPool>, seats: usize, stopping: CancellationToken) -> Self {
-        let seats = Semaphore::new(seats.min(Semaphore::MAX_PERMITS));
-        Self { pool, waiting: Mutex::default(), seats, stopping, bell: Notify::new() }
+    pub fn new(pool: Arc<CallPool>, waiter_permits: usize, stopping: CancellationToken) -> Self {
+        let waiter_permits = Semaphore::new(waiter_permits.min(Semaphore::MAX_PERMITS));
+        Self { pool, waiting: Mutex::default(), waiter_permits, stopping, notify: Notify::new() }
     }
 
-    /// Gives the approval of exactly this call. It is not used up before [`Gate::use_up`].
+    /// Gives the approval of exactly this call. It is not used up before [`Gate::consume`].
     pub async fn approval(
         &self,
         workspace: WorkspaceId,
         agent: AgentId,
-        terms: Terms,
+        terms: ApprovalSettings,
         call: Call<'_>,
     ) -> Result<Uuid, Failure> {
         let summary = format!("wants to call {} with {}", call.name, call.arguments.to_json());
@@ -76,12 +76,12 @@ impl Gate {
         detail["arguments"] = call.arguments.to_value();
         // The answers to a server's questions change what a call does, too.
         call.continuation().for_each(|(key, value)| detail[key] = value.to_value());
-        let filing = Filing { agent, summary, detail, lifetime_seconds: terms.expiry_seconds };
+        let filing = NewCase { agent, summary, detail, lifetime_seconds: terms.expiry_seconds };
         let file = async {
             let mut db = self.pool.acquire().await?;
-            Ok::<_, StoreError>(Docket { workspace, topic: Topic::Approval }.file(&mut db, filing).await)
+            Ok::<_, StoreError>(CaseStore { workspace, topic: CaseKind::Approval }.file(&mut db, filing).await)
         };
-        let case = in_time(file).await.map_err(refused)??;
+        let case = with_timeout(file).await.map_err(refused)??;
 
         let (id, expires_at) = (case.id, case.expires_at);
         let verdict =
@@ -108,7 +108,7 @@ impl Gate {
     }
 
     /// Of all the calls that race for one approval, on any replica, this lets one through, unless its client has cancelled it.
-    pub async fn use_up(&self, id: Uuid, request: Option<RequestRef>) -> Result<(), Failure> {
+    pub async fn consume(&self, id: Uuid, request: Option<RequestRef>) -> Result<(), Failure> {
         let take = async {
             let mut db = self.pool.acquire().await?;
             let query = sqlx::query_as(
@@ -121,14 +121,14 @@ impl Gate {
             let age = request.map(|request| request.started.elapsed().as_secs_f64());
             Ok::<_, StoreError>(query.bind(age).fetch_one(&mut *db).await?)
         };
-        match in_time(take).await.map_err(refused)? {
+        match with_timeout(take).await.map_err(refused)? {
             (true, _) => Err(Failure::new(FailureCode::Cancelled, "the client cancelled this call; nothing was run")),
             (false, true) => Ok(()),
             (false, false) => Err(used_up(id)),
         }
     }
 
-    /// Undoes [`Gate::use_up`], for a call of which nothing was sent.
+    /// Undoes [`Gate::consume`], for a call of which nothing was sent.
     pub async fn give_back(&self, id: Uuid) {
         let give_back = "UPDATE cases SET status = 'approved' WHERE id = $1 AND status = 'used'";
         if let Err(error) = self.update(give_back, id).await {
@@ -144,18 +144,20 @@ impl Gate {
                 WHERE agent_id = $1 AND digest <> $2 AND cancelled_at < now() - interval '5 minutes' FOR UPDATE SKIP LOCKED)))
             INSERT INTO cancelled_requests (agent_id, digest) VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET cancelled_at = now()",
         );
-        in_time(note.bind(agent.0).bind(request.0).execute(&mut *db)).await.map(drop)
+        with_timeout(note.bind(agent.0).bind(request.0).execute(&mut *db)).await.map(drop)
     }
 
     /// Says whether it changed the row.
     async fn update(&self, statement: &'static str, id: Uuid) -> Result<bool, StoreError> {
         let mut db = self.pool.acquire().await?;
-        Ok(in_time(sqlx::query(statement).bind(id).execute(&mut *db)).await?.rows_affected() > 0)
+        Ok(with_timeout(sqlx::query(statement).bind(id).execute(&mut *db)).await?.rows_affected() > 0)
     }
 
     async fn wait(&self, id: Uuid, patience: Duration) -> Verdict {
         let pending = || (Status::Pending, None);
-        let Some(_seat) = self.seats.try_acquire().ok().filter(|_| !patience.is_zero()) else { return pending() };
+        let Some(_seat) = self.waiter_permits.try_acquire().ok().filter(|_| !patience.is_zero()) else {
+            return pending();
+        };
         let mut verdict = self.waiting.lock().entry(id).or_insert_with(|| watch::Sender::new(pending())).subscribe();
         self.stopping.run_until_cancelled(tokio::time::timeout(patience, verdict.changed())).await;
         verdict.borrow().clone()
@@ -164,7 +166,7 @@ impl Gate {
     /// Wakes the calls whose approvals have been decided.
     pub async fn watch(self: Arc<Self>, store: Store) {
         loop {
-            drop(tokio::time::timeout(CHECK_INTERVAL, self.bell.notified()).await);
+            drop(tokio::time::timeout(CHECK_INTERVAL, self.notify.notified()).await);
             let ids: Vec<_> = {
                 let mut waiting = self.waiting.lock();
                 waiting.retain(|_, calls| !calls.is_closed());
@@ -175,7 +177,7 @@ impl Gate {
             }
             let query =
                 sqlx::query_as("SELECT id, status, reply FROM cases WHERE id = ANY($1) AND status <> 'pending'");
-            for (id, status, reason) in in_time(query.bind(ids).fetch_all(&store.pool)).await.unwrap_or_default() {
+            for (id, status, reason) in with_timeout(query.bind(ids).fetch_all(&store.pool)).await.unwrap_or_default() {
                 self.waiting.lock().remove(&id).map(|calls| calls.send_replace((status, reason)));
             }
         }

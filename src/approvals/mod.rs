@@ -3,11 +3,11 @@
 //! Each is a case in one table, so all are filed, announced, listed, decided and audited alike.
 
 mod case;
-pub mod docket;
+pub mod case_store;
 mod gate;
 
-pub use case::{Case, Status, Topic};
-pub use gate::{Gate, RequestRef, Terms};
+pub use case::{Case, CaseKind, Status};
+pub use gate::{ApprovalSettings, Gate, RequestRef};
 
 /// Notices on it say that some approval has been decided.
 pub const CHANNEL: &str = "toolgate_decisions";

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::remote::{Server, text};
 use super::{print, printable};
-use crate::approvals::Topic;
+use crate::approvals::CaseKind;
 use crate::config::Slug;
 use crate::json::to_yaml;
 
@@ -24,7 +24,7 @@ pub struct Scope<C: Subcommand> {
 }
 
 #[derive(Subcommand)]
-pub enum Look {
+pub enum ReadCommand {
     /// List them, newest first
     List {
         /// Those with this status, or `all`
@@ -46,7 +46,7 @@ pub struct Decision {
 #[derive(Subcommand)]
 pub enum Approval {
     #[command(flatten)]
-    Look(Look),
+    ReadCommand(ReadCommand),
     /// Let that exact call run once
     Approve(Decision),
     /// Refuse the call
@@ -56,7 +56,7 @@ pub enum Approval {
 #[derive(Subcommand)]
 pub enum Escalation {
     #[command(flatten)]
-    Look(Look),
+    ReadCommand(ReadCommand),
     /// Give the answer that the agent will read
     Answer { id: Uuid, answer: String },
 }
@@ -64,7 +64,7 @@ pub enum Escalation {
 #[derive(Subcommand)]
 pub enum Review {
     #[command(flatten)]
-    Look(Look),
+    ReadCommand(ReadCommand),
     /// Accept it; a proposal then takes effect, and a request is only marked
     Accept(Decision),
     /// Reject it
@@ -72,14 +72,14 @@ pub enum Review {
 }
 
 pub enum Action {
-    Look(Look),
+    ReadCommand(ReadCommand),
     Decide(&'static str, Decision),
 }
 
 impl From<Approval> for Action {
     fn from(command: Approval) -> Self {
         match command {
-            Approval::Look(look) => Self::Look(look),
+            Approval::ReadCommand(look) => Self::ReadCommand(look),
             Approval::Approve(decision) => Self::Decide("approve", decision),
             Approval::Deny(decision) => Self::Decide("deny", decision),
         }
@@ -89,7 +89,7 @@ impl From<Approval> for Action {
 impl From<Escalation> for Action {
     fn from(command: Escalation) -> Self {
         match command {
-            Escalation::Look(look) => Self::Look(look),
+            Escalation::ReadCommand(look) => Self::ReadCommand(look),
             Escalation::Answer { id, answer } => Self::Decide("answer", Decision { id, reason: Some(answer) }),
         }
     }
@@ -98,7 +98,7 @@ impl From<Escalation> for Action {
 impl From<Review> for Action {
     fn from(command: Review) -> Self {
         match command {
-            Review::Look(look) => Self::Look(look),
+            Review::ReadCommand(look) => Self::ReadCommand(look),
             Review::Accept(decision) => Self::Decide("accept", decision),
             Review::Reject(decision) => Self::Decide("reject", decision),
         }
@@ -106,11 +106,11 @@ impl From<Review> for Action {
 }
 
 impl<C: Subcommand + Into<Action>> Scope<C> {
-    pub async fn run(self, topic: Topic) -> anyhow::Result<()> {
+    pub async fn run(self, topic: CaseKind) -> anyhow::Result<()> {
         let workspace = self.workspace.context("name the workspace, with --workspace or TOOLGATE_WORKSPACE")?;
         let (server, path) = (self.server, format!("workspaces/{workspace}/{}", topic.section()));
         print(&printable(&match self.command.into() {
-            Action::Look(Look::List { status }) => {
+            Action::ReadCommand(ReadCommand::List { status }) => {
                 let status = if status.as_str() == "all" { "" } else { status.as_str() };
                 // One line each, so that an agent's words cannot pass for another row.
                 let row = |[id, created, status, summary]: [&str; 4]| {
@@ -122,7 +122,7 @@ impl<C: Subcommand + Into<Action>> Scope<C> {
                     .map(|case| row(["id", "created_at", "status", "summary"].map(|field| text(&case[field]))));
                 row(["ID", "CREATED (UTC)", "STATUS", "SUMMARY"]) + &rows.collect::<String>()
             }
-            Action::Look(Look::Show { id }) => {
+            Action::ReadCommand(ReadCommand::Show { id }) => {
                 to_yaml(&server.send(Method::GET, &format!("{path}/{id}"), &Value::Null).await?)
             }
             Action::Decide(verb, Decision { id, reason }) => {

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::admin::apply::check_offline;
-use crate::config::{Config, Problem, Reader};
-use crate::json::{Repeats, decode_text, locate, member_path, read_document};
+use crate::config::{Config, Diagnostic, Reader};
+use crate::json::{DuplicateKeys, decode_text, locate, member_path, read_document};
 use crate::openapi::{MAX_SPEC_LEN, bundle, read_spec};
 
 const MAX_FILE_LEN: usize = 256 << 20;
@@ -35,9 +35,9 @@ impl ConfigFile {
         Err(file.refusal(&problems, ""))
     }
 
-    pub fn load(path: &Path) -> anyhow::Result<(Self, Value, Config, Vec<Problem>)> {
+    pub fn load(path: &Path) -> anyhow::Result<(Self, Value, Config, Vec<Diagnostic>)> {
         let text = read_text(path, MAX_FILE_LEN).map_err(anyhow::Error::msg)?;
-        let mut document = read_document(&text, Repeats::Refused).map_err(|error| match error.position {
+        let mut document = read_document(&text, DuplicateKeys::Refused).map_err(|error| match error.position {
             Some(at) => anyhow!("{}:{}:{}: {}", path.display(), at.line, at.column, error.message),
             None => anyhow!("{}: {error}", path.display()),
         })?;
@@ -58,7 +58,7 @@ impl ConfigFile {
     }
 
     /// Each problem with its file, line and key, in the file's order; or `otherwise`, if there are none.
-    pub fn refusal(&self, problems: &[Problem], otherwise: &str) -> anyhow::Error {
+    pub fn refusal(&self, problems: &[Diagnostic], otherwise: &str) -> anyhow::Error {
         let positions = locate(&self.text, &Vec::from_iter(problems.iter().map(|problem| problem.path.as_str())));
         let mut lines: Vec<_> =
             positions.into_iter().map(|at| at.map_or((1, 1), |at| (at.line, at.column))).zip(problems).collect();
@@ -77,7 +77,7 @@ impl ConfigFile {
 
 struct Resolver<'a> {
     folder: &'a Path,
-    problems: Vec<Problem>,
+    problems: Vec<Diagnostic>,
 }
 
 fn entries<'v>(
@@ -131,7 +131,7 @@ impl Resolver<'_> {
     fn put(&mut self, place: &mut Value, path: String, resolved: Option<Result<Value, String>>) {
         match resolved {
             Some(Ok(value)) => *place = value,
-            Some(Err(message)) => self.problems.push(Problem::new(path, message)),
+            Some(Err(message)) => self.problems.push(Diagnostic::new(path, message)),
             None => {}
         }
     }

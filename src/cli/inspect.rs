@@ -10,7 +10,7 @@ use super::config_file::{ConfigFile, read_spec_file};
 use super::{print, printable, warn};
 use crate::admin::apply::check_offline;
 use crate::config::{Slug, SourceKind};
-use crate::openapi::{Catalog, Shaping};
+use crate::openapi::{Catalog, CompileOptions};
 use crate::tool::tokens_in;
 
 pub async fn check(path: &Path) -> anyhow::Result<()> {
@@ -36,9 +36,9 @@ pub async fn check(path: &Path) -> anyhow::Result<()> {
 }
 
 pub fn openapi(path: &Path, slug: &Slug, as_json: bool) -> anyhow::Result<()> {
-    let shaping = Shaping { prefix: SourceKind::Connection.prefix(slug), ..Shaping::default() };
+    let compile_options = CompileOptions { prefix: SourceKind::Connection.prefix(slug), ..CompileOptions::default() };
     let text = read_spec_file(path).map_err(|cause| anyhow!(cause))?;
-    let catalog = Catalog::compile(&text, &shaping).with_context(|| path.display().to_string())?;
+    let catalog = Catalog::compile(&text, &compile_options).with_context(|| path.display().to_string())?;
     if as_json {
         let tools = String::from_utf8_lossy(catalog.definitions.get(1..).unwrap_or_default());
         return print(&format!("{{\"tools\":[{tools}],\"skipped\":{}}}\n", serde_json::to_string(&catalog.skipped)?));

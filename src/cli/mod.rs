@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
-use crate::approvals::Topic;
+use crate::approvals::CaseKind;
 use crate::config::Slug;
 use cases::{Approval, Escalation, Review, Scope};
 use remote::{KeyCommand, Server};
@@ -163,10 +163,10 @@ impl Command {
                 server.connect(&workspace, &source, mcp_server).await
             }
             Self::Deleted(command) => command.run().await,
-            Self::Approval(scope) => scope.run(Topic::Approval).await,
-            Self::Escalation(scope) => scope.run(Topic::Escalation).await,
-            Self::Request(scope) => scope.run(Topic::ConfigRequest).await,
-            Self::Proposal(scope) => scope.run(Topic::Proposal).await,
+            Self::Approval(scope) => scope.run(CaseKind::Approval).await,
+            Self::Escalation(scope) => scope.run(CaseKind::Escalation).await,
+            Self::Request(scope) => scope.run(CaseKind::ConfigRequest).await,
+            Self::Proposal(scope) => scope.run(CaseKind::Proposal).await,
             Self::Rekey(server) => server.rekey().await,
             Self::Schema => print(&format!("{:#}\n", crate::config::schema())),
             Self::Completions { shell } => {

@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::config_file::ConfigFile;
 use super::{print, printable, warn};
 use crate::admin::apply::Kept;
-use crate::config::{Problem, Slug};
+use crate::config::{Diagnostic, Slug};
 use crate::json::{Tape, to_yaml};
 use crate::store::{DataDir, read_text};
 
@@ -63,7 +63,7 @@ struct Refusal {
     code: String,
     message: String,
     #[serde(default)]
-    problems: Vec<Problem>,
+    problems: Vec<Diagnostic>,
 }
 
 pub fn text(value: &Value) -> &str {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::server::is_built_in;
 use super::wildcards::matches_wildcards;
 use super::{Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, is_default};
-use crate::json::clip;
+use crate::json::truncate;
 
 const DEFAULT_PER_SECOND: u32 = 1_000;
 const MAX_PATTERNS: usize = 20_000;
@@ -53,7 +53,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn picks(&self, tool: &str) -> bool {
+    pub fn selects(&self, tool: &str) -> bool {
         self.tools.iter().any(|pattern| pattern.matches(tool)) && !self.excludes(tool)
     }
 
@@ -61,7 +61,7 @@ impl Agent {
         self.exclude_tools.iter().any(|pattern| pattern.matches(tool))
     }
 
-    pub fn asks(&self, tool: &str) -> bool {
+    pub fn requires_approval(&self, tool: &str) -> bool {
         self.always_ask.iter().any(|pattern| pattern.matches(tool))
     }
 
@@ -151,7 +151,7 @@ impl Decode for NamePattern {
             }
             Err(format!(
                 "`{}` can match no tool: names hold only a-z, 0-9 and _, and * is the wildcard",
-                clip(text, 80)
+                truncate(text, 80)
             ))
         })
     }

@@ -4,15 +4,15 @@ use chrono::{Datelike, Days, Months, NaiveDate};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Cents, Decode, Reader};
+use super::{Decode, Money, Reader};
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Budget {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub cents_per_day: Option<Cents>,
+    pub cents_per_day: Option<Money>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub cents_per_month: Option<Cents>,
+    pub cents_per_month: Option<Money>,
 }
 
 impl Budget {
@@ -21,7 +21,7 @@ impl Budget {
     }
 
     /// The month comes first: when both are spent, it is the one to wait for.
-    pub fn limits(&self) -> impl Iterator<Item = (Period, Cents)> + use<> {
+    pub fn limits(&self) -> impl Iterator<Item = (Period, Money)> + use<> {
         let limits = [(Period::Month, self.cents_per_month), (Period::Day, self.cents_per_day)];
         limits.into_iter().filter_map(|(period, limit)| Some((period, limit?)))
     }

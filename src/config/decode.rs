@@ -8,24 +8,24 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::json::{clip, member_path, nearest};
+use crate::json::{member_path, nearest, truncate};
 
 /// More than anyone reads, and a bound on the answer to a hostile document.
 const MAX_PROBLEMS: usize = 200;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Problem {
+pub struct Diagnostic {
     pub path: String,
     pub message: String,
 }
 
-impl Problem {
+impl Diagnostic {
     pub fn new(path: impl Into<String>, message: impl Into<String>) -> Self {
         Self { path: path.into(), message: message.into() }
     }
 }
 
-impl fmt::Display for Problem {
+impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.path.is_empty() { f.write_str(&self.message) } else { write!(f, "{}: {}", self.path, self.message) }
     }
@@ -39,7 +39,7 @@ pub trait Decode: Sized {
 #[derive(Default)]
 pub struct Reader {
     path: String,
-    pub problems: Vec<Problem>,
+    pub problems: Vec<Diagnostic>,
     /// The keys that were asked for and not given.
     #[cfg(test)]
     pub absent: Vec<String>,
@@ -47,14 +47,14 @@ pub struct Reader {
 
 impl Reader {
     /// The value may be used only when there are no problems.
-    pub fn read<T: Decode>(value: &Value, path: &str) -> (Option<T>, Vec<Problem>) {
+    pub fn read<T: Decode>(value: &Value, path: &str) -> (Option<T>, Vec<Diagnostic>) {
         let mut reader = Self { path: path.to_owned(), ..Self::default() };
         (T::decode(value, &mut reader), reader.problems)
     }
 
     pub fn fail<T>(&mut self, message: impl Into<String>) -> Option<T> {
         if self.problems.len() < MAX_PROBLEMS {
-            self.problems.push(Problem::new(&self.path, message));
+            self.problems.push(Diagnostic::new(&self.path, message));
         }
         None
     }
@@ -63,12 +63,12 @@ impl Reader {
         match got {
             Value::Array(_) => self.fail(format!("expected {what}, got a list")),
             Value::Object(_) => self.fail(format!("expected {what}, got a mapping")),
-            scalar => self.fail(format!("expected {what}, got {}", clip(&scalar.to_string(), 60))),
+            scalar => self.fail(format!("expected {what}, got {}", truncate(&scalar.to_string(), 60))),
         }
     }
 
     pub fn at<T>(&mut self, key: &str, read: impl FnOnce(&mut Self) -> T) -> T {
-        self.within(member_path(&self.path, &clip(key, 200)), read)
+        self.within(member_path(&self.path, &truncate(key, 200)), read)
     }
 
     fn within<T>(&mut self, path: String, read: impl FnOnce(&mut Self) -> T) -> T {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::{Agent, NamePattern, Problem, is_reserved};
+use super::{Agent, Diagnostic, NamePattern, is_reserved};
 use crate::json::nearest;
 
 /// Comparing an entry that matches nothing with every tool is slow, so an agent may add only this many at once.
@@ -80,7 +80,7 @@ impl<'a> GuardCheck<'a> {
     }
 
     /// What is wrong with the entries that `before` lacks. `own` are the built-in tools that the agent has.
-    pub fn problems(&mut self, path: &str, agent: &Agent, before: Option<&Agent>, own: &[&'a str]) -> Vec<Problem> {
+    pub fn problems(&mut self, path: &str, agent: &Agent, before: Option<&Agent>, own: &[&'a str]) -> Vec<Diagnostic> {
         let mut problems = Vec::new();
         let mut idle = 0;
         for (key, pattern) in agent.added_guards(before) {
@@ -94,7 +94,7 @@ impl<'a> GuardCheck<'a> {
             }
             idle += 1;
             if idle > MAX_IDLE {
-                problems.push(Problem::new(
+                problems.push(Diagnostic::new(
                     path,
                     format!("a write may add at most {MAX_IDLE} patterns that match no tool"),
                 ));
@@ -105,7 +105,7 @@ impl<'a> GuardCheck<'a> {
                     "`{}` matches no tool, so it would guard nothing; the nearest is `{meant}`",
                     pattern.as_str()
                 );
-                problems.push(Problem::new(format!("{path}.{key}"), message));
+                problems.push(Diagnostic::new(format!("{path}.{key}"), message));
             } else if self.warnings.len() < MAX_PROBLEMS {
                 self.warnings.push(format!("{path}.{key}: `{}` matches no tool yet", pattern.as_str()));
             }

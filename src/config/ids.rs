@@ -12,7 +12,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::{Decode, Reader};
-use crate::json::clip;
+use crate::json::truncate;
 
 /// The name that an author gives a resource: `[a-z][a-z0-9_-]{0,62}`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ impl FromStr for Slug {
         if is_slug {
             return Ok(Self(text.into()));
         }
-        Err(format!("`{}` is not a slug: a lower-case letter, then up to 62 of a-z, 0-9, _ and -", clip(text, 80)))
+        Err(format!("`{}` is not a slug: a lower-case letter, then up to 62 of a-z, 0-9, _ and -", truncate(text, 80)))
     }
 }
 

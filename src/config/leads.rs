@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::server::is_built_in;
 use super::{Decode, NamePattern, Reader};
-use crate::json::clip;
+use crate::json::truncate;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LeadList {
@@ -89,7 +89,7 @@ impl FieldName {
                 Err(format!("every lead has `{name}` already; name the field otherwise"))
             }
             Some(name) => Ok(name),
-            None => Err(format!("`{}` is no field name: it has no letter or digit", clip(text, 80))),
+            None => Err(format!("`{}` is no field name: it has no letter or digit", truncate(text, 80))),
         }
     }
 

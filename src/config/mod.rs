@@ -6,13 +6,13 @@
 mod agent;
 mod auth;
 mod budget;
-mod cents;
 mod decode;
 mod files;
 mod guards;
 mod http_url;
 mod ids;
 mod leads;
+mod money;
 mod rate;
 mod schema;
 mod server;
@@ -20,7 +20,7 @@ mod site;
 mod source;
 mod webhook;
 mod wildcards;
-mod workbench;
+mod workspace_features;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -30,20 +30,20 @@ use serde_json::Value;
 pub use agent::{Agent, NamePattern};
 pub use auth::{Auth, ClientAuth, Flow, KeyLocation, OAuth, Secret, Secrets};
 pub use budget::{Budget, Period};
-pub use cents::Cents;
-pub use decode::{Decode, Fields, Problem, Reader, number_text};
+pub use decode::{Decode, Diagnostic, Fields, Reader, number_text};
 pub use files::{FileAccess, FilePattern};
 pub use guards::GuardCheck;
 pub use http_url::HttpUrl;
 pub use ids::{AgentId, Digest, KeyScope, Slug, WorkspaceId, hex, random_token};
 pub use leads::{FieldName, LeadList};
+pub use money::Money;
 pub use rate::RateLimit;
 pub use schema::schema;
 pub use server::{McpServer, is_built_in, is_reserved};
 pub use site::{Hints, Site, SiteTool};
 pub use source::{HeaderSetting, Override, Source, SourceKind, Spec, frames_the_message};
 pub use webhook::{Event, Format, Webhook, signing_key};
-pub use workbench::{CodeExecution, Quotas, Skill, WorkspaceDb};
+pub use workspace_features::{CodeExecution, Quotas, Skill, WorkspaceDb};
 
 #[derive(Debug, Default, Clone)]
 pub struct Config {
@@ -74,7 +74,7 @@ pub struct WorkspaceSettings {
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub features: BTreeSet<Feature>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub low_credits_cents: Option<Cents>,
+    pub low_credits_cents: Option<Money>,
     #[serde(skip_serializing_if = "is_default")]
     pub quotas: Quotas,
 }
@@ -85,8 +85,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 impl WorkspaceSettings {
     /// The balance below which credits count as low.
-    pub fn low_credits(&self) -> Cents {
-        self.low_credits_cents.unwrap_or(Cents(100 * Cents::SCALE))
+    pub fn low_credits(&self) -> Money {
+        self.low_credits_cents.unwrap_or(Money(100 * Money::SCALE))
     }
 }
 
@@ -137,10 +137,10 @@ impl Decode for Workspace {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::json::{Repeats, read_document};
+    use crate::json::{DuplicateKeys, read_document};
 
     fn problems(text: &str) -> Vec<String> {
-        let (_, problems) = Reader::read::<Config>(&read_document(text, Repeats::Refused).unwrap(), "");
+        let (_, problems) = Reader::read::<Config>(&read_document(text, DuplicateKeys::Refused).unwrap(), "");
         problems.iter().map(ToString::to_string).collect()
     }
 
@@ -174,7 +174,7 @@ workspaces:
     #[test]
     fn values_are_read_as_people_type_them() {
         let text = "workspaces:\n  a:\n    agents:\n      empty:\n      b: {enabled: 'No', tools: one, rate_limit: {per_second: '5'}}";
-        let (config, problems) = Reader::read::<Config>(&read_document(text, Repeats::Refused).unwrap(), "");
+        let (config, problems) = Reader::read::<Config>(&read_document(text, DuplicateKeys::Refused).unwrap(), "");
         assert_eq!(problems, []);
         let agents = &config.unwrap().workspaces["a"].agents;
         assert!(agents["empty"].enabled && !agents["b"].enabled);

@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use crate::json::{Repeats, read_document};
+use crate::json::{DuplicateKeys, read_document};
 
 pub fn schema() -> &'static Value {
     #[expect(clippy::expect_used, reason = "a test reads it")]
     static SCHEMA: LazyLock<Value> =
-        LazyLock::new(|| read_document(include_str!("schema.yaml"), Repeats::Refused).expect("our own YAML"));
+        LazyLock::new(|| read_document(include_str!("schema.yaml"), DuplicateKeys::Refused).expect("our own YAML"));
     &SCHEMA
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::auth::local_only;
-use super::{Auth, Cents, Decode, Digest, Fields, HttpUrl, RateLimit, Reader, Secret, Secrets, Slug, hex};
+use super::{Auth, Decode, Digest, Fields, HttpUrl, Money, RateLimit, Reader, Secret, Secrets, Slug, hex};
 
 /// The official TypeScript client gives up on a call after 60 seconds.
 const MAX_TIMEOUT_SECONDS: u32 = 55;
@@ -54,8 +54,8 @@ pub struct Source {
     pub allowed_hosts: Vec<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub headers: BTreeMap<String, HeaderSetting>,
-    #[serde(skip_serializing_if = "Cents::is_zero")]
-    pub cost_cents: Cents,
+    #[serde(skip_serializing_if = "Money::is_zero")]
+    pub cost_cents: Money,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -92,7 +92,7 @@ impl Source {
         }
     }
 
-    pub fn price(&self, tool: &Override) -> Cents {
+    pub fn price(&self, tool: &Override) -> Money {
         tool.cost_cents.unwrap_or(self.cost_cents)
     }
 
@@ -218,7 +218,7 @@ pub struct Override {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub annotations: BTreeMap<String, bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub cost_cents: Option<Cents>,
+    pub cost_cents: Option<Money>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<u32>,
     /// Dotted paths of the fields to keep in a JSON result.

@@ -10,20 +10,24 @@ use memchr::memmem::Finder;
 use tokio::sync::mpsc;
 
 use super::call::{CallContext, CallError, call};
-use super::delivery::with_events;
 use super::detach::{CallState, Detachable};
 use super::principal::Principal;
 use super::request::ClientRequest;
-use super::{Gateway, traces};
+use super::sse_response::with_events;
+use super::{WorkerContext, traces};
 use crate::config::{AgentId, Digest, WorkspaceId};
-use crate::families::search;
 use crate::http::gzip::{self, Gzipped};
-use crate::http::{ApiError, Body, JSON, Meter, Response, bearer, json_response, parse_body, read_request, respond};
+use crate::http::{
+    ApiError, Body, BufferPermit, JSON, Response, bearer, json_response, parse_body, read_request, respond,
+};
 use crate::json::{self, Json, Tape};
-use crate::mcp::{self, Call, Era, FailureCode, Message, Request, RpcError, close_answer, open_answer};
+use crate::mcp::{
+    self, Call, FailureCode, Message, ProtocolGeneration, Request, RpcError, end_response, start_response,
+};
+use crate::providers::search;
 use crate::snapshot::Snapshot;
 use crate::tool::Agent;
-use crate::usage::compute::Report;
+use crate::usage::model_usage::Report;
 
 /// Past this, progress is dropped until the caller has caught up.
 const MAX_UNSENT_EVENTS: usize = 16;
@@ -31,18 +35,18 @@ const MAX_UNSENT_EVENTS: usize = 16;
 const MAX_REPORT_LEN: usize = 16 << 10;
 
 /// A request's body.
-pub trait Upload: hyper::body::Body<Data = Bytes> + Unpin {}
-impl<B: hyper::body::Body<Data = Bytes> + Unpin> Upload for B {}
+pub trait RequestBody: hyper::body::Body<Data = Bytes> + Unpin {}
+impl<B: hyper::body::Body<Data = Bytes> + Unpin> RequestBody for B {}
 
 /// What a path under `/runtime/` names. An id is `None` when it is no UUID, which is answered like a wrong key.
 #[derive(Clone, Copy)]
-pub enum Door {
+pub enum Endpoint {
     Agent(Option<AgentId>),
     Builder(Option<WorkspaceId>),
     ComputeUsage(Option<AgentId>),
 }
 
-impl Door {
+impl Endpoint {
     /// Clients add a slash to the URL, and do not follow a redirect.
     pub fn at(path: &str) -> Option<Self> {
         let rest = path.strip_prefix("/runtime/")?;
@@ -73,7 +77,12 @@ impl Door {
     }
 }
 
-pub async fn endpoint(gateway: &Arc<Gateway>, door: Door, request: &mut Parts, body: impl Upload) -> Response {
+pub async fn endpoint(
+    gateway: &Arc<WorkerContext>,
+    endpoint: Endpoint,
+    request: &mut Parts,
+    body: impl RequestBody,
+) -> Response {
     // A page that DNS rebinding has pointed here has an Origin equal to its Host, so only a list will do.
     let origin = request.headers.remove(ORIGIN);
     let is_listed = |origin: &HeaderValue| gateway.origins.iter().any(|allowed| origin == allowed);
@@ -83,7 +92,7 @@ pub async fn endpoint(gateway: &Arc<Gateway>, door: Door, request: &mut Parts, b
     }
     let mut response = match origin {
         Some(_) if request.method == Method::OPTIONS => preflight(),
-        _ => post(gateway, door, request, body).await.unwrap_or_else(ApiError::into_response),
+        _ => post(gateway, endpoint, request, body).await.unwrap_or_else(ApiError::into_response),
     };
     if let Some(origin) = origin {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
@@ -99,20 +108,20 @@ fn preflight() -> Response {
 }
 
 async fn post(
-    gateway: &Arc<Gateway>,
-    door: Door,
+    gateway: &Arc<WorkerContext>,
+    endpoint: Endpoint,
     request: &mut Parts,
-    body: impl Upload,
+    body: impl RequestBody,
 ) -> Result<Response, ApiError> {
     let key = bearer(&request.headers).map(Digest::of);
-    let agent = door.admit(&gateway.published.load(), key)?;
+    let agent = endpoint.admit(&gateway.snapshots.load(), key)?;
     if request.method != Method::POST {
         return Err(ApiError::method_not_allowed("POST"));
     }
-    agent.bucket.take().map_err(ApiError::rate_limited)?;
+    agent.rate_limiter.take().map_err(ApiError::rate_limited)?;
     // Also from a disabled agent, whose last conversations still cost something.
-    if let Door::ComputeUsage(_) = door {
-        return Box::pin(take_report(gateway, &agent, body)).await;
+    if let Endpoint::ComputeUsage(_) = endpoint {
+        return Box::pin(record_model_usage(gateway, &agent, body)).await;
     }
     if !agent.is_enabled {
         return Err(ApiError::forbidden("this agent is disabled"));
@@ -129,21 +138,25 @@ async fn post(
     let principal = Principal { agent: agent.id, key };
     let client =
         Client { gateway: Arc::clone(gateway), agent, principal, cancellable: cancellable.clone(), events: sender };
-    let work = Detachable::new(answer(client, std::mem::take(&mut request.headers), body), cancellable);
+    let work = Detachable::new(handle_request(client, std::mem::take(&mut request.headers), body), cancellable);
     match receiver {
         Some(events) => Box::pin(with_events(work, events)).await,
         None => work.await,
     }
 }
 
-async fn take_report(gateway: &Gateway, agent: &Agent, body: impl Upload) -> Result<Response, ApiError> {
+async fn record_model_usage(
+    gateway: &WorkerContext,
+    agent: &Agent,
+    body: impl RequestBody,
+) -> Result<Response, ApiError> {
     let report = Report::read(&parse_body(&read_request(body, MAX_REPORT_LEN, None).await?)?)?;
     Ok(json_response(StatusCode::OK, &report.record(&gateway.services.db, agent.workspace, agent.id).await?))
 }
 
 /// Who sent a request, and how it is answered.
 struct Client {
-    gateway: Arc<Gateway>,
+    gateway: Arc<WorkerContext>,
     agent: Arc<Agent>,
     principal: Principal,
     /// The state of its one call, if hanging up cancels that.
@@ -151,23 +164,27 @@ struct Client {
     events: Option<mpsc::Sender<Vec<u8>>>,
 }
 
-async fn answer(mut client: Client, headers: HeaderMap, (body, _meter): (Bytes, Meter)) -> Result<Response, ApiError> {
+async fn handle_request(
+    mut client: Client,
+    headers: HeaderMap,
+    (body, _meter): (Bytes, BufferPermit),
+) -> Result<Response, ApiError> {
     let mut scratch = Vec::new();
     let (status, body) = match Tape::parse(&body, &mut scratch) {
         Err(error) => rejection(&RpcError::unparseable(&error), None),
         Ok(tape) if tape.root().is_array() => {
             client.events = None;
-            Box::pin(answer_batch(&client, tape.root(), &headers)).await
+            Box::pin(handle_batch(&client, tape.root(), &headers)).await
         }
         Ok(tape) => match mcp::read_message(tape.root(), &headers) {
             Message::Request { id, request: Request::ListTools }
                 if let Some(list) = gzipped_list(&client.gateway, &client.agent, &headers) =>
             {
-                let mut response = respond(StatusCode::OK, headers, list.followed_by(&end_of_answer(id)));
+                let mut response = respond(StatusCode::OK, headers, list.followed_by(&end_of_response(id)));
                 response.headers_mut().extend([(CONTENT_TYPE, JSON), gzip::ENCODED]);
                 return Ok(response);
             }
-            message => answer_message(&client, message, &headers).await?,
+            message => handle_message(&client, message, &headers).await?,
         },
     };
     let mut response = respond(status, headers, body);
@@ -177,35 +194,37 @@ async fn answer(mut client: Client, headers: HeaderMap, (body, _meter): (Bytes, 
     Ok(response)
 }
 
-fn gzipped_list<'a>(gateway: &Gateway, agent: &'a Arc<Agent>, headers: &HeaderMap) -> Option<&'a Gzipped> {
-    if agent.picks.list.size() < gzip::MIN_LEN || !gzip::is_accepted(headers) {
+fn gzipped_list<'a>(gateway: &WorkerContext, agent: &'a Arc<Agent>, headers: &HeaderMap) -> Option<&'a Gzipped> {
+    if agent.table.list.size() < gzip::MIN_LEN || !gzip::is_accepted(headers) {
         return None;
     }
-    agent.picks.gzipped_list.get().or_else(|| {
+    agent.table.gzipped_list.get().or_else(|| {
         let agent = Arc::clone(agent);
-        gateway.packer.offer(move || drop(agent.picks.gzipped_list.set(Gzipped::of(agent.picks.list.pieces()))));
+        gateway
+            .compressor
+            .try_spawn(move || drop(agent.table.gzipped_list.set(Gzipped::of(agent.table.list.pieces()))));
         None
     })
 }
 
-fn end_of_answer(id: Json<'_>) -> Vec<u8> {
+fn end_of_response(id: Json<'_>) -> Vec<u8> {
     let mut end = Vec::with_capacity(64);
-    close_answer(&mut end, id);
+    end_response(&mut end, id);
     end
 }
 
-async fn answer_message(
+async fn handle_message(
     client: &Client,
     message: Message<'_>,
     headers: &HeaderMap,
 ) -> Result<(StatusCode, Body), ApiError> {
     let Client { gateway, agent, principal, .. } = client;
-    let picks = &agent.picks;
+    let table = &agent.table;
     let (id, mut out) = match message {
         Message::Notification => return Ok((StatusCode::ACCEPTED, Body::default())),
         Message::Cancellation(id) => {
             if let Some(request) =
-                ClientRequest::new(*principal, Some(id)).reference().filter(|_| !picks.held.is_empty())
+                ClientRequest::new(*principal, Some(id)).reference().filter(|_| !table.needs_approval.is_empty())
             {
                 Box::pin(gateway.gate.cancel(agent.id, request.digest)).await?;
             }
@@ -213,10 +232,10 @@ async fn answer_message(
         }
         Message::Invalid { id, error } => return Ok(rejection(&error, id)),
         Message::Request { id, request: Request::ListTools } => {
-            return Ok((StatusCode::OK, Body::shared(&picks.list, end_of_answer(id).into())));
+            return Ok((StatusCode::OK, Body::shared(&table.list, end_of_response(id).into())));
         }
-        Message::Request { id, request: Request::Answered(result) } => {
-            let mut out = open_answer(256);
+        Message::Request { id, request: Request::Static(result) } => {
+            let mut out = start_response(256);
             json::write(&mut out, &result);
             (id, out)
         }
@@ -228,7 +247,7 @@ async fn answer_message(
             }
         }
     };
-    close_answer(&mut out, id);
+    end_response(&mut out, id);
     Ok((StatusCode::OK, gateway.meter(agent).until_sent(out).into()))
 }
 
@@ -246,19 +265,22 @@ async fn call_tool(
     headers: &HeaderMap,
 ) -> Result<Vec<u8>, ResponseError> {
     let Client { gateway, agent, .. } = client;
-    if request.era == Era::Modern
-        && let Some(tool) = agent.picks.tools.get(request.name)
+    if request.generation == ProtocolGeneration::Modern
+        && let Some(tool) = agent.table.tools.get(request.name)
     {
-        for mirror in &tool.mirrors {
+        for mirror in &tool.header_params {
             mirror.check(request.arguments, headers).map_err(ResponseError::Rpc)?;
         }
     }
-    let forwarded = search::forwarded(request, &agent.picks);
+    let forwarded = search::forwarded(request, &agent.table);
     let trace = gateway.traces.as_ref().map(|_| traces::of_caller(request, headers));
     let own_state = CallState::default();
     let context = CallContext {
         gateway,
-        request: &ClientRequest::new(client.principal, Some(id).filter(|_| request.era == Era::Legacy)),
+        request: &ClientRequest::new(
+            client.principal,
+            Some(id).filter(|_| request.generation == ProtocolGeneration::Legacy),
+        ),
         state: client.cancellable.as_deref().unwrap_or(&own_state),
         session: request.session(headers),
         depth: 0,
@@ -267,7 +289,7 @@ async fn call_tool(
     };
     let outcome = call(context, forwarded.unwrap_or(request)).await;
 
-    let mut out = open_answer(2_048);
+    let mut out = start_response(2_048);
     match outcome {
         Ok(output) => output.write(&mut out),
         // A name inside the arguments is the model's to correct, so that comes back as a result.
@@ -284,17 +306,18 @@ async fn call_tool(
 }
 
 /// Its messages run at once, and each takes a token of the rate limit.
-async fn answer_batch(client: &Client, batch: Json<'_>, headers: &HeaderMap) -> (StatusCode, Body) {
+async fn handle_batch(client: &Client, batch: Json<'_>, headers: &HeaderMap) -> (StatusCode, Body) {
     let messages = match mcp::batch(batch, headers) {
         Ok(messages) => messages,
         Err(error) => return rejection(&error, None),
     };
     let answers = messages.into_iter().enumerate().map(async |(index, message)| {
         let message = mcp::read_message(message, headers);
-        let Message::Request { id, .. } = message else { return answer_message(client, message, headers).await.ok() };
-        let admitted = if index == 0 { Ok(()) } else { client.agent.bucket.take().map_err(ApiError::rate_limited) };
+        let Message::Request { id, .. } = message else { return handle_message(client, message, headers).await.ok() };
+        let admitted =
+            if index == 0 { Ok(()) } else { client.agent.rate_limiter.take().map_err(ApiError::rate_limited) };
         let outcome = match admitted {
-            Ok(()) => answer_message(client, message, headers).await,
+            Ok(()) => handle_message(client, message, headers).await,
             Err(error) => Err(error),
         };
         Some(outcome.unwrap_or_else(|error| rejection(&RpcError::refused(error.to_string()), Some(id))))
@@ -315,5 +338,5 @@ async fn answer_batch(client: &Client, batch: Json<'_>, headers: &HeaderMap) -> 
 }
 
 fn rejection(error: &RpcError, id: Option<Json<'_>>) -> (StatusCode, Body) {
-    (error.status, error.answer(id).into())
+    (error.status, error.to_response(id).into())
 }

@@ -2,33 +2,33 @@
 
 pub mod agent;
 mod call;
-mod delivery;
+mod compressor;
 mod detach;
-mod packer;
 mod principal;
 mod request;
 pub mod site;
+mod sse_response;
 mod stats;
 mod traces;
 
 use std::sync::Arc;
 
-pub use packer::Packer;
+pub use compressor::BackgroundCompressor;
 pub use stats::{Route, Stats};
 pub use traces::Traces;
 
 use crate::approvals::Gate;
-use crate::http::{Meter, Shares};
-use crate::snapshot::Published;
+use crate::http::{BufferPermit, FairLimiter};
+use crate::snapshot::SnapshotHandle;
 use crate::tool::{Agent, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
 
 /// One worker's view of the gateway. Its packer, client and counters are its own.
-pub struct Gateway {
-    pub published: Arc<Published>,
+pub struct WorkerContext {
+    pub snapshots: Arc<SnapshotHandle>,
     pub recorder: Arc<Recorder>,
-    pub packer: Packer,
+    pub compressor: BackgroundCompressor,
     pub gate: Arc<Gate>,
     pub services: Services,
     pub client: Client,
@@ -37,14 +37,14 @@ pub struct Gateway {
     pub origins: Vec<String>,
     pub max_request_len: usize,
     /// This worker's part of the calls that may be in flight.
-    pub calls: Shares,
+    pub calls: FairLimiter,
     /// The large bodies of all workers.
-    pub buffers: &'static Shares,
+    pub buffers: &'static FairLimiter,
     pub traces: Option<Traces>,
 }
 
-impl Gateway {
-    fn meter(&self, agent: &Agent) -> Meter {
-        Meter::new(self.buffers, agent.workspace)
+impl WorkerContext {
+    fn meter(&self, agent: &Agent) -> BufferPermit {
+        BufferPermit::new(self.buffers, agent.workspace)
     }
 }

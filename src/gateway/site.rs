@@ -7,7 +7,7 @@ use http::header::{self, CACHE_CONTROL, CONTENT_TYPE, ETAG, VARY};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 
-use super::Gateway;
+use super::WorkerContext;
 use crate::http::gzip::{self, Gzipped};
 use crate::http::{ApiError, Body, JSON, Response, Tag, is_fresh, query_param, respond};
 use crate::sites::{SNIPPET, module_source, module_version};
@@ -21,12 +21,12 @@ const BY_ENCODING: HeaderValue = HeaderValue::from_static("Accept-Encoding");
 const EXPOSED: HeaderValue = HeaderValue::from_static("ETag, Retry-After");
 
 /// Answers a request whose path starts with [`PREFIX`].
-pub fn site(gateway: &Gateway, request: &mut Parts) -> Response {
+pub fn site(gateway: &WorkerContext, request: &mut Parts) -> Response {
     let Parts { method, uri, headers, .. } = request;
     public(method, || {
         let rest = uri.path().strip_prefix(PREFIX).unwrap_or_default();
         let (public_id, resource) = rest.split_once('/').unwrap_or((rest, ""));
-        let snapshot = gateway.published.load();
+        let snapshot = gateway.snapshots.load();
         let site = snapshot.sites.get(public_id).ok_or_else(|| ApiError::not_found("no site has this public id"))?;
         match resource.strip_prefix("tools/") {
             Some(file) => module(site, file, uri.query(), headers),
@@ -37,12 +37,12 @@ pub fn site(gateway: &Gateway, request: &mut Parts) -> Response {
 }
 
 fn config(
-    gateway: &Gateway,
+    gateway: &WorkerContext,
     site: &Arc<Site>,
     query: Option<&str>,
     headers: &mut HeaderMap,
 ) -> Result<Response, ApiError> {
-    site.bucket.take().map_err(ApiError::rate_limited)?;
+    site.rate_limiter.take().map_err(ApiError::rate_limited)?;
     let answer = site.answers.at(&query_param(query, "path").unwrap_or_default());
     let may_gzip = answer.is_large() && gzip::is_accepted(headers);
     // A weak tag stands for both forms, so it does not change when the compressed one is ready.
@@ -54,7 +54,7 @@ fn config(
         }
         if may_gzip && site.answers.has_room() {
             let (site, tag, pieces) = (Arc::clone(site), answer.tag, answer.pieces());
-            gateway.packer.offer(move || site.answers.keep(tag, &Gzipped::of(&pieces)));
+            gateway.compressor.try_spawn(move || site.answers.keep(tag, &Gzipped::of(&pieces)));
         }
         answer.body()
     });
@@ -67,7 +67,7 @@ fn config(
 /// Its URL names the code, so it never changes. A page that is behind, or ahead of this replica, gets today's code,
 /// and no cache may keep that under the wrong name.
 fn module(site: &Site, file: &str, query: Option<&str>, headers: &mut HeaderMap) -> Result<Response, ApiError> {
-    site.bucket.take().map_err(ApiError::rate_limited)?;
+    site.rate_limiter.take().map_err(ApiError::rate_limited)?;
     let code = file.strip_suffix(".js").and_then(|id| site.answers.script(id.parse().ok()?));
     let code = code.ok_or_else(|| ApiError::not_found("this site has no such tool"))?;
     let is_named = query_param(query, "v").is_some_and(|version| *version == *module_version(&code).as_bytes());

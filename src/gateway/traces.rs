@@ -70,7 +70,7 @@ pub(super) fn close(trace: &Context, row: &Row<'_>) {
         let attributes = [
             ("mcp.method.name", "tools/call".to_owned()),
             ("gen_ai.operation.name", "execute_tool".to_owned()),
-            ("gen_ai.tool.name", crate::json::clip(row.tool, 128).into_owned()),
+            ("gen_ai.tool.name", crate::json::truncate(row.tool, 128).into_owned()),
             ("gen_ai.agent.id", row.agent.0.to_string()),
             ("gen_ai.conversation.id", row.session.to_owned()),
             ("toolgate.workspace.id", row.workspace.0.to_string()),

@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::config::{self, Decode, Digest, Reader, SourceKind};
-use crate::families::Account;
-use crate::families::api::{self, Blueprint, SourceState, SpecOrigin, StoredSource};
 use crate::json::Tape;
 use crate::mcp::{self, Message, Request};
-use crate::openapi::{Catalog, Shaping, read_spec};
-use crate::sites::Answers;
+use crate::openapi::{Catalog, CompileOptions, read_spec};
+use crate::providers::UpstreamAuth;
+use crate::providers::api::{self, ResolvedSource, SourceState, SpecOrigin, StoredSource};
+use crate::sites::CompiledSite;
 use crate::snapshot::{Site, Snapshot};
-use crate::tool::{Buckets, Picks};
+use crate::tool::{RateLimiters, ToolTable};
 
 pub(super) const CALL: &str = r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"data_x_op0","arguments":{"id":"acct_1842",
     "limit":25,"dry_run":false,"body":{"note":"Leave at the door","lines":[{"sku":"A-1","price":19.99},{"sku":"B-2","price":5}]}}}}"#;
@@ -49,13 +49,17 @@ pub fn parse_spec(text: &str) -> Value {
 
 /// Gives the number of tools. With `validators`, each is also made ready as if an agent had picked it.
 pub fn compile_spec(text: &str, validators: bool) -> usize {
-    let catalog = Catalog::compile(text, &Shaping::default()).unwrap();
-    catalog.operations.iter().filter(|operation| !validators || operation.checker.validator().is_ok()).count()
+    let catalog = Catalog::compile(text, &CompileOptions::default()).unwrap();
+    catalog
+        .operations
+        .iter()
+        .filter(|operation| !validators || operation.argument_validator.validator().is_ok())
+        .count()
 }
 
 /// From a call's bytes to its envelope; with `through`, on through validation to the upstream request.
 pub fn call(through: bool) -> impl Fn() {
-    let (catalog, headers) = (Catalog::compile(&spec(1), &Shaping::default()).unwrap(), HeaderMap::new());
+    let (catalog, headers) = (Catalog::compile(&spec(1), &CompileOptions::default()).unwrap(), HeaderMap::new());
     move || {
         let mut scratch = Vec::new();
         let tape = Tape::parse(black_box(CALL.as_bytes()), &mut scratch).unwrap();
@@ -63,7 +67,7 @@ pub fn call(through: bool) -> impl Fn() {
             unreachable!()
         };
         if through {
-            assert_eq!(catalog.operations[0].checker.check(call.arguments), Ok(None));
+            assert_eq!(catalog.operations[0].argument_validator.check(call.arguments), Ok(None));
             black_box(catalog.operations[0].plan.build("/v1", call.arguments, None).unwrap());
         }
     }
@@ -76,17 +80,17 @@ pub(super) fn site(tools: usize) -> Value {
 
 /// From a path to its ETag, on a site with that many patterns.
 pub fn poll(patterns: usize) -> impl Fn() {
-    let answers = Answers::compile(Uuid::nil(), &decode(&site(patterns)));
+    let answers = CompiledSite::compile(Uuid::nil(), &decode(&site(patterns)));
     move || _ = black_box(answers.at(black_box(b"/s0/blue-mug")).tag)
 }
 
 /// Compiles one site of ten tools, and makes the next snapshot from one that holds `sites`.
 pub fn edit_site(sites: usize) -> impl Fn() {
-    let (config, buckets): (config::Site, _) = (decode(&site(10)), Buckets::default());
+    let (config, buckets): (config::Site, _) = (decode(&site(10)), RateLimiters::default());
     let compile = move || {
         Arc::new(Site {
-            bucket: buckets.of(Uuid::nil(), &config.rate()),
-            answers: Answers::compile(Uuid::nil(), &config),
+            rate_limiter: buckets.of(Uuid::nil(), &config.rate()),
+            answers: CompiledSite::compile(Uuid::nil(), &config),
         })
     };
     let other = compile();
@@ -111,10 +115,10 @@ pub fn edit_agent(operations: usize) -> impl Fn() {
         state: SourceState { spec: SpecOrigin::Text, hosts: Vec::new(), names: Vec::new() },
         spec: Digest::of(""),
     };
-    let catalog = Arc::new(Catalog::compile(&spec(operations), &stored.shaping()).unwrap());
-    let targets = Blueprint::new(&stored, &catalog).unwrap().targets;
-    let account = Account::anonymous(&stored.source);
+    let catalog = Arc::new(Catalog::compile(&spec(operations), &stored.compile_options()).unwrap());
+    let targets = ResolvedSource::new(&stored, &catalog).unwrap().targets;
+    let account = UpstreamAuth::anonymous(&stored.source);
     let toolset = api::toolset(&stored, api::Upstream { catalog, targets, account, hazard: None });
     let agent = decode(&json!({"tools": Value::from_iter((0..50).map(|index| format!("data_x_op{}", index * 2)))}));
-    move || assert_eq!(Picks::new(&agent, &[&toolset], &[]).tools.len(), 50)
+    move || assert_eq!(ToolTable::new(&agent, &[&toolset], &[]).tools.len(), 50)
 }

@@ -6,11 +6,11 @@ use http::header::IF_NONE_MATCH;
 use http::{HeaderMap, HeaderValue};
 use serde_json::Value;
 
-use crate::config::{AgentId, Cents, Config, Reader, WorkspaceId};
+use crate::config::{AgentId, Config, Money, Reader, WorkspaceId};
 use crate::http::wire::{Head, read_in_steps};
-use crate::json::{self, Repeats, Tape, read_document};
-use crate::mcp::{self, Era, EventReader, Heard, Message};
-use crate::openapi::{Catalog, Checker, Mender, Shaping};
+use crate::json::{self, DuplicateKeys, Tape, read_document};
+use crate::mcp::{self, EventReader, Message, ProtocolGeneration, ServerMessage};
+use crate::openapi::{ArgumentValidator, Catalog, CompileOptions, SchemaNormalizer};
 use crate::sites::{PathPattern, Patterns};
 use crate::usage::{Row, decode_all};
 use crate::workspace::leads::sheet;
@@ -54,11 +54,11 @@ pub fn json_rpc(data: &[u8]) {
     for headers in [HeaderMap::new(), modern.into_iter().collect()] {
         let (id, answer) = match mcp::read_message(tape.root(), &headers) {
             Message::Notification | Message::Cancellation(_) => continue,
-            Message::Invalid { id, error } => (id, error.answer(id)),
+            Message::Invalid { id, error } => (id, error.to_response(id)),
             Message::Request { id, .. } => {
-                let mut answer = mcp::open_answer(0);
+                let mut answer = mcp::start_response(0);
                 answer.extend_from_slice(b"{}");
-                mcp::close_answer(&mut answer, id);
+                mcp::end_response(&mut answer, id);
                 (Some(id), answer)
             }
         };
@@ -115,8 +115,8 @@ pub fn if_none_match(data: &[u8]) {
 /// Whatever is read can be written and read back, and every problem can be looked up in the text.
 pub fn config(data: &[u8]) {
     let Ok(text) = json::decode_text(data) else { return };
-    let Ok(document) = read_document(&text, Repeats::Refused) else { return };
-    assert_eq!(read_document(&json::to_yaml(&document), Repeats::Refused).unwrap(), document);
+    let Ok(document) = read_document(&text, DuplicateKeys::Refused) else { return };
+    assert_eq!(read_document(&json::to_yaml(&document), DuplicateKeys::Refused).unwrap(), document);
     let (config, problems) = Reader::read::<Config>(&document, "");
     assert!(config.is_some() || !problems.is_empty());
     json::locate(&text, &Vec::from_iter(problems.iter().map(|problem| problem.path.as_str())));
@@ -125,8 +125,8 @@ pub fn config(data: &[u8]) {
 /// Every tool of every document that compiles is one that clients accept, and keeps its name.
 pub fn openapi(data: &[u8]) {
     let Ok(text) = std::str::from_utf8(data) else { return };
-    let shaping = Shaping { prefix: "data_x_".into(), ..Shaping::default() };
-    let Ok(catalog) = Catalog::compile(text, &shaping) else { return };
+    let compile_options = CompileOptions { prefix: "data_x_".into(), ..CompileOptions::default() };
+    let Ok(catalog) = Catalog::compile(text, &compile_options) else { return };
     let mut names = std::collections::HashSet::new();
     for operation in &catalog.operations {
         let mut scratch = Vec::new();
@@ -146,22 +146,22 @@ pub fn openapi(data: &[u8]) {
         );
         assert!(schema.to_json().len() <= 32 * 1024 && schema.repeated_key().is_none());
         jsonschema::draft202012::meta::validate(&schema.to_value()).unwrap();
-        operation.checker.validator().unwrap();
+        operation.argument_validator.validator().unwrap();
     }
-    let again = Catalog::compile(text, &Shaping { pins: catalog.pins.clone(), ..shaping }).unwrap();
+    let again = Catalog::compile(text, &CompileOptions { pins: catalog.pins.clone(), ..compile_options }).unwrap();
     assert_eq!(again.definitions, catalog.definitions);
 }
 
 /// No arguments, valid or not, make a request that leaves its operation's path or is not a legal one.
 pub fn request(data: &[u8]) {
     static CATALOG: LazyLock<Catalog> =
-        LazyLock::new(|| Catalog::compile(include_str!("styles.yaml"), &Shaping::default()).unwrap());
+        LazyLock::new(|| Catalog::compile(include_str!("styles.yaml"), &CompileOptions::default()).unwrap());
     let mut scratch = Vec::new();
     let Ok(tape) = Tape::parse(data, &mut scratch) else { return };
     for operation in &CATALOG.operations {
-        let mended = operation.checker.check(tape.root()).ok().flatten();
-        let mended = mended.as_ref().map(Tape::from_value);
-        let Ok(request) = operation.plan.build("/base", mended.as_ref().unwrap_or(&tape).root(), Some("s")) else {
+        let coerced = operation.argument_validator.check(tape.root()).ok().flatten();
+        let coerced = coerced.as_ref().map(Tape::from_value);
+        let Ok(request) = operation.plan.build("/base", coerced.as_ref().unwrap_or(&tape).root(), Some("s")) else {
             continue;
         };
         request.target.parse::<http::uri::PathAndQuery>().unwrap();
@@ -220,20 +220,20 @@ pub fn sse(data: &[u8]) {
 
 /// Whatever a remote server sends, what is relayed is JSON, and a schema that is taken is one that clients accept.
 pub fn remote(data: &[u8]) {
-    if let Some(Heard::Result(result)) = mcp::hear(data, 1) {
-        for era in [Era::Legacy, Era::Modern] {
+    if let Some(ServerMessage::Result(result)) = mcp::parse_server_message(data, 1) {
+        for generation in [ProtocolGeneration::Legacy, ProtocolGeneration::Modern] {
             let mut out = Vec::new();
-            if mcp::write_relayed(&mut out, &result, era).is_ok() {
+            if mcp::write_relayed(&mut out, &result, generation).is_ok() {
                 serde_json::from_slice::<serde::de::IgnoredAny>(&out).unwrap();
             }
         }
     }
     let Ok(schema) = Tape::parse(data, &mut Vec::new()).map(|tape| tape.root().to_value()) else { return };
-    if let Ok(input) = Mender::default().input(&schema, &[], true) {
-        let mended: Value = serde_json::from_slice(&input.schema).unwrap();
-        assert!(mended["type"] == "object" && input.schema.len() <= 32 * 1024);
-        jsonschema::draft202012::meta::validate(&mended).unwrap();
-        Checker::new(input.schema.into(), Vec::new()).validator().unwrap();
+    if let Ok(input) = SchemaNormalizer::default().input(&schema, &[], true) {
+        let coerced: Value = serde_json::from_slice(&input.schema).unwrap();
+        assert!(coerced["type"] == "object" && input.schema.len() <= 32 * 1024);
+        jsonschema::draft202012::meta::validate(&coerced).unwrap();
+        ArgumentValidator::new(input.schema.into(), Vec::new()).validator().unwrap();
     }
 }
 
@@ -256,7 +256,7 @@ pub fn spool(data: &[u8]) {
         workspace: WorkspaceId(workspace),
         agent: AgentId(agent),
         created_at: 4,
-        cost: Cents(5),
+        cost: Money(5),
         latency_ms: 6,
         provider: "",
         tool: &text[..text.floor_char_boundary(128)],

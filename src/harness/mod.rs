@@ -8,10 +8,10 @@ pub mod rig;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::families::{BuiltIn, builder};
+use crate::providers::{BuiltIn, builder};
 pub use crate::store::DataDir;
 pub use crate::store::embedded::Postgres;
-use crate::tool::Picks;
+use crate::tool::ToolTable;
 
 /// Each as a method and a path under `/admin/v1/`.
 pub fn all_routes() -> Vec<String> {
@@ -23,9 +23,9 @@ pub fn all_built_in_tools() -> BTreeSet<String> {
     let built_in = Arc::new(BuiltIn::new());
     let builder = builder::family(Arc::clone(&built_in));
     let families: Vec<_> = built_in.all().chain([&builder]).collect();
-    Picks::names(&Default::default(), &[], &families).iter().map(ToString::to_string).collect()
+    ToolTable::names(&Default::default(), &[], &families).iter().map(ToString::to_string).collect()
 }
 
 pub fn read_yaml(file: &std::path::Path) -> serde_json::Value {
-    crate::json::read_document(&std::fs::read_to_string(file).unwrap(), crate::json::Repeats::Refused).unwrap()
+    crate::json::read_document(&std::fs::read_to_string(file).unwrap(), crate::json::DuplicateKeys::Refused).unwrap()
 }

@@ -17,8 +17,8 @@ use tokio::runtime::{Builder, Runtime};
 use super::bench::{CALL, site, spec};
 use crate::admin::Caller;
 use crate::app::{App, Settings};
-use crate::gateway::agent::{Door, endpoint};
-use crate::gateway::{self, Gateway};
+use crate::gateway::agent::{Endpoint, endpoint};
+use crate::gateway::{self, WorkerContext};
 use crate::http::Response;
 
 pub const WORKERS: usize = 2;
@@ -26,8 +26,8 @@ pub const WORKERS: usize = 2;
 pub const LISTS: [usize; 3] = [5, 50, 500];
 const LIST: &str = r#"{"jsonrpc":"2.0","id":7,"method":"tools/list"}"#;
 
-pub struct Rig {
-    gateways: Vec<Arc<Gateway>>,
+pub struct InProcessGateway {
+    gateways: Vec<Arc<WorkerContext>>,
     site: String,
     /// A URL and a key for each of [`LISTS`], and then those of an agent whose workspace has no credits.
     agents: Vec<(String, String)>,
@@ -36,12 +36,12 @@ pub struct Rig {
 }
 
 /// A request that is ready to be answered, so that making it is not measured.
-pub struct Asked(Parts, Full<Bytes>);
+pub struct PreparedRequest(Parts, Full<Bytes>);
 
 /// Stands in for a worker.
-pub struct Seat(Arc<Gateway>, Runtime);
+pub struct TestWorker(Arc<WorkerContext>, Runtime);
 
-impl Rig {
+impl InProcessGateway {
     pub fn start(data_dir: &Path, database_url: Option<String>) -> Self {
         let (control, upstream) = (Runtime::new().unwrap(), serve_upstream());
         let settings = Settings {
@@ -85,11 +85,11 @@ impl Rig {
         ask(Method::POST, "workspaces/rich/credits", json!({"amount_cents": 1_000_000, "idempotency_key": "a"}));
         let agents = LISTS.map(|tools| ("rich", tools)).into_iter().chain([("poor", 50)]).map(|(workspace, tools)| {
             // Every other tool, so that no two are neighbours in memory.
-            let picks = Value::from_iter((0..tools).map(|index| format!("data_x_op{}", index * 2)));
+            let table = Value::from_iter((0..tools).map(|index| format!("data_x_op{}", index * 2)));
             let made = ask(
                 Method::PUT,
                 &format!("workspaces/{workspace}/agents/a{tools}"),
-                json!({"tools": picks, "rate_limit": unlimited}),
+                json!({"tools": table, "rate_limit": unlimited}),
             );
             (made["mcp_url"].as_str().unwrap().into(), format!("Bearer {}", made["key"].as_str().unwrap()))
         });
@@ -103,49 +103,57 @@ impl Rig {
         Self { gateways: app.gateways(), site, agents, app: Some(app), control }
     }
 
-    pub fn seat(&self, worker: usize) -> Seat {
-        Seat(Arc::clone(&self.gateways[worker % WORKERS]), Builder::new_current_thread().enable_all().build().unwrap())
+    pub fn seat(&self, worker: usize) -> TestWorker {
+        TestWorker(
+            Arc::clone(&self.gateways[worker % WORKERS]),
+            Builder::new_current_thread().enable_all().build().unwrap(),
+        )
     }
 
     /// With `is_fresh`, it is answered 304.
-    pub fn poll(&self, is_fresh: bool) -> impl Fn() -> Asked + Sync + use<> {
+    pub fn poll(&self, is_fresh: bool) -> impl Fn() -> PreparedRequest + Sync + use<> {
         let (url, bare) = (self.site.clone(), Request::get(&self.site).body(()).unwrap());
         let answer = gateway::site::site(&self.gateways[0], &mut bare.into_parts().0);
         let etag = if is_fresh { answer.headers()[ETAG].to_str().unwrap() } else { "\"old\"" }.to_owned();
-        move || Asked(Request::get(&url).header(IF_NONE_MATCH, &etag).body(()).unwrap().into_parts().0, Full::default())
+        move || {
+            PreparedRequest(
+                Request::get(&url).header(IF_NONE_MATCH, &etag).body(()).unwrap().into_parts().0,
+                Full::default(),
+            )
+        }
     }
 
-    pub fn list(&self, tools: usize) -> Asked {
+    pub fn list(&self, tools: usize) -> PreparedRequest {
         self.post(LISTS.iter().position(|len| *len == tools).unwrap(), LIST)
     }
 
     /// One that is not paid for goes through all but the upstream, and has its usage row too.
-    pub fn call(&self, is_paid: bool) -> Asked {
+    pub fn call(&self, is_paid: bool) -> PreparedRequest {
         self.post(if is_paid { 0 } else { LISTS.len() }, CALL)
     }
 
-    fn post(&self, agent: usize, body: &'static str) -> Asked {
+    fn post(&self, agent: usize, body: &'static str) -> PreparedRequest {
         let (url, key) = &self.agents[agent];
         let (head, body) = Request::post(url).header(AUTHORIZATION, key).body(body.into()).unwrap().into_parts();
-        Asked(head, body)
+        PreparedRequest(head, body)
     }
 }
 
-impl Drop for Rig {
+impl Drop for InProcessGateway {
     fn drop(&mut self) {
         self.control.block_on(self.app.take().unwrap().shut_down()).unwrap();
     }
 }
 
-impl Seat {
-    pub fn answer(&self, Asked(request, body): &mut Asked) -> Response {
-        match Door::at(request.uri.path()) {
+impl TestWorker {
+    pub fn answer(&self, PreparedRequest(request, body): &mut PreparedRequest) -> Response {
+        match Endpoint::at(request.uri.path()) {
             Some(door) => self.1.block_on(endpoint(&self.0, door, request, body)),
             None => gateway::site::site(&self.0, request),
         }
     }
 
-    pub fn read(&self, mut asked: Asked) -> (StatusCode, String) {
+    pub fn read(&self, mut asked: PreparedRequest) -> (StatusCode, String) {
         let (head, mut body) = self.answer(&mut asked).into_parts();
         (head.status, String::from_utf8_lossy(&body.copy_to_bytes(body.remaining())).into())
     }

@@ -8,7 +8,7 @@ use http::{HeaderName, HeaderValue, StatusCode};
 use serde_json::json;
 
 use super::{Response, json_response};
-use crate::config::Problem;
+use crate::config::Diagnostic;
 
 type Message = Cow<'static, str>;
 
@@ -19,7 +19,7 @@ pub struct ApiError {
     pub status: StatusCode,
     code: &'static str,
     message: Message,
-    pub problems: Vec<Problem>,
+    pub problems: Vec<Diagnostic>,
     header: Option<Box<(HeaderName, HeaderValue)>>,
 }
 
@@ -32,7 +32,7 @@ impl ApiError {
         Self { header: Some(Box::new((name, value))), ..self }
     }
 
-    fn listing(status: StatusCode, code: &'static str, problems: Vec<Problem>) -> Self {
+    fn listing(status: StatusCode, code: &'static str, problems: Vec<Diagnostic>) -> Self {
         let message = problems.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
         Self { problems, ..Self::new(status, code, message) }
     }
@@ -62,7 +62,7 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "VALIDATION_ERROR", message)
     }
 
-    pub fn problems(problems: Vec<Problem>) -> Self {
+    pub fn problems(problems: Vec<Diagnostic>) -> Self {
         Self::listing(StatusCode::BAD_REQUEST, "VALIDATION_ERROR", problems)
     }
 
@@ -70,7 +70,7 @@ impl ApiError {
         Self::new(StatusCode::CONFLICT, "CONFLICT", message)
     }
 
-    pub fn conflicts(problems: Vec<Problem>) -> Self {
+    pub fn conflicts(problems: Vec<Diagnostic>) -> Self {
         Self::listing(StatusCode::CONFLICT, "CONFLICT", problems)
     }
 

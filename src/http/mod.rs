@@ -4,10 +4,10 @@ mod body;
 mod csv;
 mod error;
 mod etag;
+mod fair_limiter;
 pub mod gzip;
 mod page;
 mod read;
-mod shares;
 pub mod wire;
 
 use bytes::Bytes;
@@ -19,9 +19,9 @@ pub use body::{Body, Rope};
 pub use csv::{csv_response, unguarded};
 pub use error::{ApiError, retry_after};
 pub use etag::{Tag, is_fresh};
+pub use fair_limiter::{BufferPermit, FairLimiter};
 pub use page::Page;
 pub use read::{NO_ROOM, ReadError, collect, parse_body, read_fields, read_request, settle};
-pub use shares::{Meter, Shares};
 
 pub type Response = http::Response<Body>;
 

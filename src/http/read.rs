@@ -9,9 +9,9 @@ use http_body_util::BodyExt;
 use hyper::body::Body;
 use serde_json::Value;
 
-use super::{ApiError, Meter, Response};
+use super::{ApiError, BufferPermit, Response};
 use crate::config::{Fields, Reader};
-use crate::json::{Repeats, decode_text, read_document};
+use crate::json::{DuplicateKeys, decode_text, read_document};
 
 /// A request body gets this long, and as long again for each megabyte that it announces.
 const TIME_PER_MEGABYTE: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ pub enum ReadError<E> {
 pub async fn collect<B: Body<Data = Bytes> + Unpin>(
     mut body: B,
     limit: usize,
-    meter: Option<&Meter>,
+    meter: Option<&BufferPermit>,
 ) -> Result<Bytes, ReadError<B::Error>> {
     let admit = |len: usize| match meter {
         _ if len > limit => Err(ReadError::TooLarge),
@@ -58,7 +58,7 @@ pub async fn collect<B: Body<Data = Bytes> + Unpin>(
 pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
     body: B,
     limit: usize,
-    meter: Option<&Meter>,
+    meter: Option<&BufferPermit>,
 ) -> Result<Bytes, ApiError> {
     let deadline = TIME_PER_MEGABYTE * (1 + (body.size_hint().lower().min(limit as u64) >> 20) as u32);
     match tokio::time::timeout(deadline, collect(body, limit, meter)).await {
@@ -89,7 +89,7 @@ pub fn read_fields<T>(body: &Value, read: impl FnOnce(&mut Fields<'_>) -> Option
 
 /// A body in JSON or YAML. It blocks for as long as the body is large.
 pub fn parse_body(bytes: &[u8]) -> Result<Value, ApiError> {
-    let body = decode_text(bytes).and_then(|text| read_document(&text, Repeats::Refused));
+    let body = decode_text(bytes).and_then(|text| read_document(&text, DuplicateKeys::Refused));
     body.map_err(|error| ApiError::invalid(format!("the body is not valid JSON or YAML: {error}")))
 }
 

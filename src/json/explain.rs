@@ -3,7 +3,7 @@
 use jsonschema::ValidationError;
 use jsonschema::error::{TypeKind, ValidationErrorKind as Fault};
 
-use super::{clip, member_path};
+use super::{member_path, truncate};
 
 pub fn explain(error: &ValidationError<'_>) -> String {
     let path = argument_path(error);
@@ -12,7 +12,7 @@ pub fn explain(error: &ValidationError<'_>) -> String {
             return format!("`{}` is required and missing", member_path(&path, property.as_str().unwrap_or_default()));
         }
         Fault::AdditionalProperties { unexpected } => {
-            let names: Vec<_> = unexpected.iter().take(5).map(|name| member_path(&path, &clip(name, 80))).collect();
+            let names: Vec<_> = unexpected.iter().take(5).map(|name| member_path(&path, &truncate(name, 80))).collect();
             return format!("`{}` is not in the tool's schema", names.join("`, `"));
         }
         // When only one alternative has the right type, its fault is the one to correct.
@@ -34,7 +34,7 @@ pub fn explain(error: &ValidationError<'_>) -> String {
         _ => expectation(error),
     };
     let subject = if path.is_empty() { "arguments" } else { &path };
-    format!("`{subject}`: expected {}, got {}", clip(&expected, 400), clip(&error.instance().to_string(), 120))
+    format!("`{subject}`: expected {}, got {}", truncate(&expected, 400), truncate(&error.instance().to_string(), 120))
 }
 
 fn expectation(error: &ValidationError<'_>) -> String {
@@ -68,7 +68,7 @@ fn argument_path(error: &ValidationError<'_>) -> String {
         if !path.is_empty() && step.parse::<usize>().is_ok() {
             format!("{path}[{step}]")
         } else {
-            member_path(&path, &clip(&step.replace("~1", "/").replace("~0", "~"), 80))
+            member_path(&path, &truncate(&step.replace("~1", "/").replace("~0", "~"), 80))
         }
     })
 }
@@ -96,7 +96,7 @@ mod tests {
             (json!({"big": 1.5}), "`big`: expected integer, got 1.5"),
             (json!({"big": 9007199254740995_u64}), "`big`: expected at most 9007199254740994, got 9007199254740995"),
         ] {
-            assert_eq!(validator.faults(Tape::from_value(&arguments).root()), [fault]);
+            assert_eq!(validator.errors(Tape::from_value(&arguments).root()), [fault]);
         }
     }
 }

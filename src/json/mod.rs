@@ -13,7 +13,7 @@ pub use error::DocumentError;
 pub use string::write_string;
 pub use tape::{Json, Kind, MAX_DEPTH, ParseError, Tape, within_limits};
 pub use validator::{Validator, pattern_compiles};
-pub use yaml::{Repeats, locate, to_yaml};
+pub use yaml::{DuplicateKeys, locate, to_yaml};
 
 /// Appends a value whose serialization cannot fail: strings, numbers, and maps with string keys.
 pub fn write<T: serde::Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) {
@@ -27,7 +27,7 @@ pub fn member_path(parent: &str, key: &str) -> String {
 }
 
 /// The longest start of `text` that fits in `limit` bytes, with an ellipsis when something was cut.
-pub fn clip(text: &str, limit: usize) -> std::borrow::Cow<'_, str> {
+pub fn truncate(text: &str, limit: usize) -> std::borrow::Cow<'_, str> {
     if text.len() <= limit {
         return text.into();
     }
@@ -36,7 +36,7 @@ pub fn clip(text: &str, limit: usize) -> std::borrow::Cow<'_, str> {
 
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word = clip(word, 128).to_lowercase();
+    let word = truncate(word, 128).to_lowercase();
     let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
     candidates.into_iter().map(|name| (likeness(name), name)).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
 }
@@ -55,6 +55,6 @@ pub fn is_near_miss(word: &str, name: &str) -> bool {
 }
 
 /// `text` as PostgreSQL takes it, which is with no NUL.
-pub fn storable(text: &str) -> std::borrow::Cow<'_, str> {
+pub fn replace_nul(text: &str) -> std::borrow::Cow<'_, str> {
     if text.contains('\0') { text.replace('\0', "\u{fffd}").into() } else { text.into() }
 }

@@ -33,7 +33,7 @@ impl Validator {
     }
 
     /// One sentence for each fault: the argument, what was expected and what came.
-    pub fn faults(&self, arguments: Json<'_>) -> Vec<String> {
+    pub fn errors(&self, arguments: Json<'_>) -> Vec<String> {
         if arguments.0.len() > MAX_NODES_TO_LIST {
             return self.0.validate(arguments).err().iter().map(explain).collect();
         }

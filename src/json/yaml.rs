@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::error::{DocumentError, Position};
 use super::tape::{MAX_DEPTH, within_limits};
-use super::{clip, member_path};
+use super::{member_path, truncate};
 
 /// Roughly the bytes of memory that anchors and aliases may add to a document.
 const MAX_ALIAS_WEIGHT: usize = 128 << 20;
@@ -19,7 +19,7 @@ const NO_BREAK_ADVICE: &str = "this line has a no-break space, which YAML does n
 
 /// Whether a key may be given twice in one mapping. A vendor's spec is taken as it is; our own config is not.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Repeats {
+pub enum DuplicateKeys {
     LastWins,
     Refused,
 }
@@ -45,7 +45,7 @@ struct Open {
     merged: Vec<Value>,
 }
 
-pub fn read(text: &str, repeats: Repeats) -> Result<Value, DocumentError> {
+pub fn read(text: &str, duplicate_keys: DuplicateKeys) -> Result<Value, DocumentError> {
     let mut stack: Vec<Open> = Vec::new();
     let mut anchors: HashMap<usize, Node> = HashMap::new();
     let mut copied = 0;
@@ -102,7 +102,7 @@ pub fn read(text: &str, repeats: Repeats) -> Result<Value, DocumentError> {
             anchors.insert(anchor, node.clone());
         }
         match stack.last_mut() {
-            Some(parent) => parent.add(node, repeats).map_err(fail)?,
+            Some(parent) => parent.add(node, duplicate_keys).map_err(fail)?,
             None if root.is_null() => root = node.value,
             None if node.value.is_null() => {}
             None => return Err(fail("the file holds more than one YAML document".into())),
@@ -130,14 +130,14 @@ impl Open {
         self.node.value.is_object() && self.key.is_none()
     }
 
-    fn add(&mut self, child: Node, repeats: Repeats) -> Result<(), String> {
+    fn add(&mut self, child: Node, duplicate_keys: DuplicateKeys) -> Result<(), String> {
         self.node.weight += child.weight;
         self.node.height = self.node.height.max(child.height + 1);
         match (&mut self.node.value, self.key.take(), child.value) {
             (Value::Array(items), _, item) => items.push(item),
             (Value::Object(members), None, Value::String(key)) => {
-                if repeats == Repeats::Refused && members.contains_key(&key) {
-                    return Err(format!("the key `{}` is given twice", clip(&key, 80)));
+                if duplicate_keys == DuplicateKeys::Refused && members.contains_key(&key) {
+                    return Err(format!("the key `{}` is given twice", truncate(&key, 80)));
                 }
                 self.key = Some(key);
             }
@@ -236,7 +236,7 @@ pub fn locate(text: &str, paths: &[&str]) -> Vec<Option<Position>> {
 pub fn to_yaml(value: &Value) -> String {
     serde_saphyr::to_string(&Plain(value))
         .ok()
-        .filter(|text| read(text, Repeats::Refused).is_ok_and(|again| again == *value))
+        .filter(|text| read(text, DuplicateKeys::Refused).is_ok_and(|again| again == *value))
         .unwrap_or_else(|| format!("{value:#}\n"))
 }
 
@@ -262,7 +262,7 @@ mod tests {
     use super::*;
 
     fn json(text: &str) -> String {
-        read(text, Repeats::Refused).map_or_else(|error| error.to_string(), |value| value.to_string())
+        read(text, DuplicateKeys::Refused).map_or_else(|error| error.to_string(), |value| value.to_string())
     }
 
     #[test]
@@ -285,7 +285,7 @@ mod tests {
         assert!(json(&bomb).contains("aliases expand"));
         // The anchor's own copy counts too.
         let copies = |count: usize| format!("a: &a {}\nb: [{}]", "x".repeat(1_048_000), "*a, ".repeat(count - 1));
-        assert_eq!([128, 129].map(|count| read(&copies(count), Repeats::Refused).is_ok()), [true, false]);
+        assert_eq!([128, 129].map(|count| read(&copies(count), DuplicateKeys::Refused).is_ok()), [true, false]);
         assert!(json("a: &a [*a]").contains("alias"));
         assert_eq!(json("a: 1\nb: 2\na: 3"), "line 3, column 1: the key `a` is given twice");
     }
@@ -300,7 +300,7 @@ mod tests {
     fn written_yaml_reads_back() {
         for text in [r#"{"a":["true","1"," x\n\ty ",0.25,{}]}"#, r#"{"n":1.000000000000000000001}"#] {
             let value: Value = serde_json::from_str(text).unwrap();
-            assert_eq!(read(&to_yaml(&value), Repeats::Refused).unwrap(), value);
+            assert_eq!(read(&to_yaml(&value), DuplicateKeys::Refused).unwrap(), value);
         }
     }
 }

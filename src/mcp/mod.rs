@@ -2,28 +2,29 @@
 //!
 //! Legacy revisions open with `initialize`. The modern one is stateless, and mirrors its body in headers.
 //!
-//! `request`, `answer`, `output` and `failure` are the serving side. `ask`, `hear` and `relay` are the calling side.
+//! `request`, `response`, `output` and `failure` are the serving side. `client_request`, `server_message` and `relay` are
+//! the calling side.
 
-mod answer;
-mod ask;
+mod client_request;
 mod failure;
-mod hear;
-mod mirror;
+mod header_param;
 mod output;
 mod relay;
 mod request;
+mod response;
+mod server_message;
 mod sse;
 
 use http::HeaderName;
 
-pub use answer::{RpcError, close_answer, list_rope, open_answer};
-pub use ask::{Ask, initialize_params, notification, reply_to};
+pub use client_request::{RpcRequest, initialize_params, notification, reply_to};
 pub use failure::{Delivery, Failure, FailureCode, Relayed, write_failure};
-pub use hear::{Heard, Members, RemoteError, hear};
-pub use mirror::{Mirror, mirrored_name};
+pub use header_param::{HeaderParam, mirrored_name};
 pub use output::{Content, Output, as_text};
-pub use relay::{Ending, progress_for, write_relayed};
+pub use relay::{ResultKind, progress_for, write_relayed};
 pub use request::{Call, Message, Request, batch, declares_modern, read_message};
+pub use response::{RpcError, end_response, list_rope, start_response};
+pub use server_message::{Members, RemoteError, ServerMessage, parse_server_message};
 pub use sse::{EVENT_STREAM, EventReader, accepts_events, event};
 
 pub const MODERN: &str = "2026-07-28";
@@ -44,7 +45,7 @@ const META_SERVER: &str = "io.modelcontextprotocol/serverInfo";
 const IDENTITY: &str = concat!(r#"{"name":"toolgate","version":""#, env!("CARGO_PKG_VERSION"), r#""}"#);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Era {
+pub enum ProtocolGeneration {
     Legacy,
     Modern,
 }

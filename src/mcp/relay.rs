@@ -3,12 +3,12 @@
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::hear::is_id;
-use super::{Era, META_SERVER, Members, notification};
-use crate::json::{self, Json, clip, write_string};
+use super::server_message::is_id;
+use super::{META_SERVER, Members, ProtocolGeneration, notification};
+use crate::json::{self, Json, truncate, write_string};
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum ResultKind {
     Success,
     Error,
     /// The caller has to answer something and call again.
@@ -16,22 +16,27 @@ pub enum Ending {
 }
 
 /// Appends `result` for a caller of `era`, or says why it cannot be used.
-pub fn write_relayed(out: &mut Vec<u8>, result: &Members<'_>, era: Era) -> Result<Ending, String> {
+pub fn write_relayed(
+    out: &mut Vec<u8>,
+    result: &Members<'_>,
+    generation: ProtocolGeneration,
+) -> Result<ResultKind, String> {
     let kind = result.get("resultType").unwrap_or(r#""complete""#);
     let ending = match kind {
-        r#""complete""# if result.get("isError") == Some("true") => Ending::Error,
-        r#""complete""# => Ending::Success,
-        r#""input_required""# if era == Era::Modern => Ending::InputRequired,
+        r#""complete""# if result.get("isError") == Some("true") => ResultKind::Error,
+        r#""complete""# => ResultKind::Success,
+        r#""input_required""# if generation == ProtocolGeneration::Modern => ResultKind::InputRequired,
         r#""input_required""# => return Err("it asks for input, which only a client of 2026-07-28 can give".into()),
-        other => return Err(format!("its `resultType` is {}", clip(other, 80))),
+        other => return Err(format!("its `resultType` is {}", truncate(other, 80))),
     };
     let (content, structured) = (result.get("content"), result.get("structuredContent"));
     if content.is_some_and(|content| !content.starts_with('[')) {
         return Err("its `content` is not a list".into());
     }
-    let hides_structured = era == Era::Legacy && structured.is_some_and(|value| !value.starts_with('{'));
+    let hides_structured =
+        generation == ProtocolGeneration::Legacy && structured.is_some_and(|value| !value.starts_with('{'));
     let needs_content =
-        ending != Ending::InputRequired && content.is_none_or(|content| hides_structured && content == "[]");
+        ending != ResultKind::InputRequired && content.is_none_or(|content| hides_structured && content == "[]");
 
     out.reserve(result.iter().map(|(key, value)| key.len() + value.len() + 4).sum::<usize>() + 96);
     out.extend_from_slice(br#"{"resultType":"#);
@@ -87,9 +92,9 @@ pub fn progress_for(params: &RawValue, id: u64, token: Json<'_>) -> Option<Vec<u
 mod tests {
     use super::*;
 
-    fn relayed(result: &str, era: Era) -> Result<(Ending, String), String> {
+    fn relayed(result: &str, generation: ProtocolGeneration) -> Result<(ResultKind, String), String> {
         let mut out = Vec::new();
-        let ending = write_relayed(&mut out, &serde_json::from_str(result).unwrap(), era)?;
+        let ending = write_relayed(&mut out, &serde_json::from_str(result).unwrap(), generation)?;
         Ok((ending, String::from_utf8(out).unwrap().replacen(r#""resultType":"complete","#, "", 1)))
     }
 
@@ -97,27 +102,34 @@ mod tests {
     fn a_result_keeps_its_bytes_and_its_unknown_members() {
         let result =
             r#"{"content":[ {"type":"new","n":1.10} ],"structuredContent":{"id":18446744073709551617},"x":"\u00e9"}"#;
-        assert_eq!(relayed(result, Era::Legacy), Ok((Ending::Success, result.into())));
-        assert_eq!(relayed(r#"{"content":[],"isError":true}"#, Era::Modern).unwrap().0, Ending::Error);
+        assert_eq!(relayed(result, ProtocolGeneration::Legacy), Ok((ResultKind::Success, result.into())));
+        assert_eq!(
+            relayed(r#"{"content":[],"isError":true}"#, ProtocolGeneration::Modern).unwrap().0,
+            ResultKind::Error
+        );
     }
 
     #[test]
     fn what_would_break_a_client_is_patched() {
         let text = r#"{"content":[{"type":"text","text":"[1]"}]"#;
-        for (result, era, expected) in [
-            (r#"{"structuredContent":[1]}"#, Era::Modern, format!(r#"{text},"structuredContent":[1]}}"#)),
-            (r#"{"content":[],"structuredContent":[1]}"#, Era::Legacy, format!("{text}}}")),
-            (r#"{"content":null,"isError":null,"_meta":null}"#, Era::Legacy, r#"{"content":[]}"#.into()),
+        for (result, generation, expected) in [
+            (
+                r#"{"structuredContent":[1]}"#,
+                ProtocolGeneration::Modern,
+                format!(r#"{text},"structuredContent":[1]}}"#),
+            ),
+            (r#"{"content":[],"structuredContent":[1]}"#, ProtocolGeneration::Legacy, format!("{text}}}")),
+            (r#"{"content":null,"isError":null,"_meta":null}"#, ProtocolGeneration::Legacy, r#"{"content":[]}"#.into()),
             (
                 r#"{"content":[],"_meta":{"io.modelcontextprotocol/serverInfo":{},"a":1}}"#,
-                Era::Modern,
+                ProtocolGeneration::Modern,
                 r#"{"content":[],"_meta":{"a":1}}"#.into(),
             ),
         ] {
-            assert_eq!(relayed(result, era).unwrap().1, expected);
+            assert_eq!(relayed(result, generation).unwrap().1, expected);
         }
         for result in [r#"{"content":"x"}"#, r#"{"resultType":"task"}"#, r#"{"resultType":"input_required"}"#] {
-            assert!(relayed(result, Era::Legacy).is_err(), "{result}");
+            assert!(relayed(result, ProtocolGeneration::Legacy).is_err(), "{result}");
         }
     }
 }

@@ -3,13 +3,13 @@
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
-use super::answer::{self, RpcError};
-use super::mirror::check_mirror;
+use super::header_param::check_mirror;
+use super::response::{self, RpcError};
 use super::{
-    CONVERSATION_HEADER, Era, LEGACY, META_CAPABILITIES, META_CONVERSATION, META_VERSION, METHOD_HEADER, MODERN,
-    NAME_HEADER, VERSION_HEADER, supported_versions,
+    CONVERSATION_HEADER, LEGACY, META_CAPABILITIES, META_CONVERSATION, META_VERSION, METHOD_HEADER, MODERN,
+    NAME_HEADER, ProtocolGeneration, VERSION_HEADER, supported_versions,
 };
-use crate::json::{Json, Kind, clip};
+use crate::json::{Json, Kind, truncate};
 
 const MAX_BATCH: usize = 32;
 
@@ -32,7 +32,7 @@ pub enum Message<'a> {
 #[derive(Debug)]
 pub enum Request<'a> {
     /// `initialize`, `ping` or `server/discover`, whose result is the same for every agent.
-    Answered(Value),
+    Static(Value),
     ListTools,
     CallTool(Call<'a>),
 }
@@ -41,14 +41,14 @@ pub enum Request<'a> {
 pub struct Call<'a> {
     pub name: &'a str,
     pub arguments: Json<'a>,
-    pub era: Era,
+    pub generation: ProtocolGeneration,
     params: Json<'a>,
 }
 
 impl<'a> Call<'a> {
     /// A call that a tool makes. It offers the callee nothing, so it is never asked for input.
     pub fn nested(name: &'a str, arguments: Json<'a>) -> Self {
-        Self { name, arguments, era: Era::Legacy, params: Json::EMPTY_OBJECT }
+        Self { name, arguments, generation: ProtocolGeneration::Legacy, params: Json::EMPTY_OBJECT }
     }
 
     /// The conversation that it belongs to, unchecked. Empty if it names none.
@@ -67,7 +67,7 @@ impl<'a> Call<'a> {
 
     /// What a modern client sends back when it repeats a call that asked for input.
     pub fn continuation(&self) -> impl Iterator<Item = (&'a str, Json<'a>)> + use<'a> {
-        let params = if self.era == Era::Modern { self.params } else { Json::EMPTY_OBJECT };
+        let params = if self.generation == ProtocolGeneration::Modern { self.params } else { Json::EMPTY_OBJECT };
         params.members().filter(|(key, _)| matches!(*key, "inputResponses" | "requestState"))
     }
 
@@ -148,43 +148,44 @@ fn read_request<'a>(method: &'a str, params: Json<'a>, headers: &HeaderMap) -> R
     let header = headers.get(VERSION_HEADER);
     let is_modern = meta.get(META_VERSION).is_some()
         || (method != "initialize" && header.is_some_and(|header| !LEGACY.iter().any(|legacy| header == legacy)));
-    let era = if is_modern { Era::Modern } else { Era::Legacy };
+    let generation = if is_modern { ProtocolGeneration::Modern } else { ProtocolGeneration::Legacy };
     if is_modern {
         check_modern(method, meta, headers)?;
     }
-    match (method, era) {
+    match (method, generation) {
         ("tools/call", _) => {
             let name = params.get("name").and_then(Json::as_str);
-            let name = name.ok_or_else(|| RpcError::invalid_params(era, "`params.name` must be a tool's name"))?;
+            let name =
+                name.ok_or_else(|| RpcError::invalid_params(generation, "`params.name` must be a tool's name"))?;
             if is_modern {
                 check_mirror(headers, &NAME_HEADER, name)?;
             }
             let arguments = params.get("arguments").filter(|given| !given.is_null()).unwrap_or(Json::EMPTY_OBJECT);
-            Ok(Request::CallTool(Call { name, arguments, era, params }))
+            Ok(Request::CallTool(Call { name, arguments, generation, params }))
         }
         ("tools/list", _) => Ok(Request::ListTools),
-        ("server/discover", Era::Modern) => Ok(Request::Answered(answer::discovery())),
-        ("ping", Era::Legacy) => Ok(Request::Answered(json!({}))),
-        ("initialize", Era::Legacy) => {
+        ("server/discover", ProtocolGeneration::Modern) => Ok(Request::Static(response::discovery())),
+        ("ping", ProtocolGeneration::Legacy) => Ok(Request::Static(json!({}))),
+        ("initialize", ProtocolGeneration::Legacy) => {
             let asked = params.get("protocolVersion").and_then(Json::as_str);
             let version = LEGACY.into_iter().find(|legacy| asked == Some(legacy)).unwrap_or(LEGACY[0]);
-            Ok(Request::Answered(answer::initialization(version)))
+            Ok(Request::Static(response::initialization(version)))
         }
         _ => {
             // To a legacy client, 404 means that its session has expired.
             let status = if is_modern { StatusCode::NOT_FOUND } else { StatusCode::OK };
-            Err(RpcError::new(status, -32601, format!("method not found: {}", clip(method, 80))))
+            Err(RpcError::new(status, -32601, format!("method not found: {}", truncate(method, 80))))
         }
     }
 }
 
 fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
-    let lacks = |key| RpcError::invalid_params(Era::Modern, format!("`params._meta` lacks `{key}`"));
+    let lacks = |key| RpcError::invalid_params(ProtocolGeneration::Modern, format!("`params._meta` lacks `{key}`"));
     let version = meta.get(META_VERSION).and_then(Json::as_str).ok_or_else(|| lacks(META_VERSION))?;
     meta.get(META_CAPABILITIES).filter(|given| given.is_object()).ok_or_else(|| lacks(META_CAPABILITIES))?;
     check_mirror(headers, &VERSION_HEADER, version)?;
     if version != MODERN {
-        let data = json!({"supported": supported_versions(), "requested": clip(version, 80)});
+        let data = json!({"supported": supported_versions(), "requested": truncate(version, 80)});
         return Err(RpcError::new(StatusCode::BAD_REQUEST, -32022, "unsupported protocol version").with_data(data));
     }
     check_mirror(headers, &METHOD_HEADER, method)

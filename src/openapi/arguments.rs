@@ -12,7 +12,7 @@ use crate::config::Override;
 use crate::json::{Json, Tape, Validator};
 
 #[derive(Default)]
-pub struct Checker {
+pub struct ArgumentValidator {
     schema: Bytes,
     /// Arguments that the schema calls strings, and for which a number or a boolean will do.
     as_text: Vec<Box<str>>,
@@ -26,7 +26,7 @@ struct Compiled {
     declared: DeclaredFields,
 }
 
-impl Checker {
+impl ArgumentValidator {
     pub fn new(schema: Bytes, as_text: Vec<Box<str>>) -> Self {
         Self { schema, as_text, ..Self::default() }
     }
@@ -60,11 +60,11 @@ impl Checker {
         if arguments.repeated_key().is_none() && validator.accepts(arguments) {
             return check_undeclared(arguments).map(|()| None);
         }
-        let mut mended = arguments.to_value();
+        let mut coerced = arguments.to_value();
         let mut scratch = Vec::new();
         let schema = Tape::parse(&self.schema, &mut scratch).map_err(|error| error.to_string())?;
-        decode_text(&mut mended, &[schema.root()]);
-        if let Value::Object(members) = &mut mended {
+        decode_text(&mut coerced, &[schema.root()]);
+        if let Value::Object(members) = &mut coerced {
             let takes_null = |key: &str| {
                 let property = schema.root().get("properties").and_then(|properties| properties.get(key));
                 property.and_then(types).is_some_and(|types| types.has(Types::NULL))
@@ -76,13 +76,13 @@ impl Checker {
                 }
             }
         }
-        let tape = Tape::from_value(&mended);
-        let faults = validator.faults(tape.root());
+        let tape = Tape::from_value(&coerced);
+        let faults = validator.errors(tape.root());
         if !faults.is_empty() {
             return Err(faults.join("; "));
         }
         check_undeclared(tape.root())?;
-        Ok(Some(mended))
+        Ok(Some(coerced))
     }
 }
 

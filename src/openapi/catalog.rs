@@ -9,18 +9,18 @@ use http::Method;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::arguments::Checker;
-use super::credentials::{Recognizer, Security};
+use super::arguments::ArgumentValidator;
+use super::credentials::{CredentialDetector, Security};
 use super::document::{Document, SpecError, read_spec};
 use super::inputs::Inputs;
-use super::names::{self, Pin, Unnamed};
-use super::operation::{Declared, operations};
+use super::names::{self, AssignedName, Unnamed};
+use super::operation::{RawOperation, operations};
 use super::overrides::{Misfit, Overrides};
 use super::request::{Location, Plan, ReservedNames};
 use super::schema::{Graph, render};
 use super::servers::{default_server, own_server};
 use crate::config::{Auth, Override, Source};
-use crate::json::{self, clip};
+use crate::json::{self, truncate};
 
 const MAX_OPERATIONS: usize = 50_000;
 const MAX_DEFINITIONS_LEN: usize = 128 << 20;
@@ -28,18 +28,18 @@ const MAX_ROUTE_LEN: usize = 2_000;
 
 /// Everything besides the document that decides a catalog. Sources that agree on it share one.
 #[derive(Debug, Default, Serialize)]
-pub struct Shaping {
+pub struct CompileOptions {
     pub prefix: String,
     pub overrides: BTreeMap<String, Override>,
     /// The parameters that the source's own settings send, by place and lower-case name.
     pub supplied: Vec<(&'static str, String)>,
     /// Other names that no argument may set: those in the base URL's query, and that of a bearer token in a URL or form.
     pub reserved: Vec<String>,
-    pub pins: Vec<Pin>,
+    pub pins: Vec<AssignedName>,
 }
 
-impl Shaping {
-    pub fn of(source: &Source, prefix: String, pins: Vec<Pin>) -> Self {
+impl CompileOptions {
+    pub fn of(source: &Source, prefix: String, pins: Vec<AssignedName>) -> Self {
         let mut supplied: Vec<_> = source.headers.keys().map(|name| ("header", name.to_ascii_lowercase())).collect();
         if let Auth::ApiKey { location, name: Some(name) } = &source.auth {
             supplied.push((location.map_or("header", |location| location.name()), name.to_ascii_lowercase()));
@@ -59,7 +59,7 @@ pub struct Catalog {
     pub operations: Vec<Operation>,
     pub skipped: Vec<Skipped>,
     pub misfits: Vec<Misfit>,
-    pub pins: Vec<Pin>,
+    pub pins: Vec<AssignedName>,
     /// The document's own server comes first.
     pub servers: Vec<String>,
     pub security: Security,
@@ -75,7 +75,7 @@ pub struct Operation {
     pub server: usize,
     pub settings: Override,
     pub plan: Plan,
-    pub checker: Checker,
+    pub argument_validator: ArgumentValidator,
 }
 
 #[derive(Debug, Serialize)]
@@ -85,32 +85,32 @@ pub struct Skipped {
 }
 
 impl Catalog {
-    pub fn compile(text: &str, shaping: &Shaping) -> Result<Self, SpecError> {
-        Self::from_value(&read_spec(text)?, shaping)
+    pub fn compile(text: &str, compile_options: &CompileOptions) -> Result<Self, SpecError> {
+        Self::from_value(&read_spec(text)?, compile_options)
     }
 
-    pub fn from_value(root: &Value, shaping: &Shaping) -> Result<Self, SpecError> {
+    pub fn from_value(root: &Value, compile_options: &CompileOptions) -> Result<Self, SpecError> {
         let document = Document::new(root)?;
         let (mut declared, unreadable) = operations(&document);
         if declared.len() + unreadable.len() > MAX_OPERATIONS {
             return Err(SpecError::Limit("50,000 operations"));
         }
-        let skip = |operation: &str, reason| Skipped { operation: clip(operation, 300).into_owned(), reason };
+        let skip = |operation: &str, reason| Skipped { operation: truncate(operation, 300).into_owned(), reason };
         let mut skipped: Vec<_> = unreadable.into_iter().map(|(route, reason)| skip(&route, reason)).collect();
         let oversized = declared.extract_if(.., |op| op.path.len().max(op.id.map_or(0, str::len)) > MAX_ROUTE_LEN);
         skipped.extend(oversized.map(|op| skip(&op.route(), "its path or id is longer than 2,000 bytes".into())));
 
-        let routes: Vec<String> = declared.iter().map(Declared::route).collect();
+        let routes: Vec<String> = declared.iter().map(RawOperation::route).collect();
         let unnamed =
             declared.iter().zip(&routes).map(|(declared, route)| Unnamed { route, id: declared.id, renamed: None });
         let mut unnamed: Vec<_> = unnamed.collect();
-        let (earlier, _) = names::match_pins(&unnamed, &shaping.pins);
-        let mut overrides = Overrides::find(&shaping.overrides, &unnamed, &earlier);
+        let (earlier, _) = names::match_pins(&unnamed, &compile_options.pins);
+        let mut overrides = Overrides::find(&compile_options.overrides, &unnamed, &earlier);
         for (operation, found) in unnamed.iter_mut().zip(&overrides.found) {
             let renamed = found.and_then(|(_, settings)| settings.name.as_ref());
-            operation.renamed = renamed.map(|name| format!("{}{name}", shaping.prefix));
+            operation.renamed = renamed.map(|name| format!("{}{name}", compile_options.prefix));
         }
-        let mut pins = names::assign_names(&shaping.prefix, &unnamed, &shaping.pins);
+        let mut pins = names::assign_names(&compile_options.prefix, &unnamed, &compile_options.pins);
         for (pin, found) in pins.iter_mut().zip(&overrides.found) {
             let key = found.map(|(key, _)| key);
             pin.override_key = key.filter(|key| **key != pin.route && Some(*key) != pin.id.as_ref()).cloned();
@@ -120,10 +120,10 @@ impl Catalog {
         overrides.check_names(&names, &routes);
 
         let security = Security::read(&document);
-        let recognizer = Recognizer::new(&shaping.supplied, &security, &document, &declared);
-        let supplied = shaping.supplied.iter().map(|(_, name)| name);
+        let detector = CredentialDetector::new(&compile_options.supplied, &security, &document, &declared);
+        let supplied = compile_options.supplied.iter().map(|(_, name)| name);
         let keys = security.api_keys.iter().map(|(_, name)| name);
-        let reserved = ReservedNames::of(supplied.chain(keys).chain(&shaping.reserved));
+        let reserved = ReservedNames::of(supplied.chain(keys).chain(&compile_options.reserved));
         let mut graph = Graph::new(&document);
         let mut servers = vec![default_server(&document)];
         let mut server_places = HashMap::from([(servers[0].clone(), 0)]);
@@ -134,7 +134,7 @@ impl Catalog {
             let mut inputs = Inputs {
                 document: &document,
                 graph: &mut graph,
-                recognizer: &recognizer,
+                detector: &detector,
                 fixed,
                 reserved: reserved.clone(),
                 idle: Vec::new(),
@@ -176,7 +176,7 @@ impl Catalog {
                 server,
                 settings,
                 plan,
-                checker: Checker::default(),
+                argument_validator: ArgumentValidator::default(),
             };
             compiled.push((operation, schema_range, schema.read_only));
         }
@@ -186,8 +186,12 @@ impl Catalog {
         let definitions = Bytes::from(definitions.into_boxed_slice());
         let operations = compiled.into_iter().map(|(operation, schema, read_only)| {
             let in_path = operation.plan.params.iter().filter(|param| param.location == Location::Path);
-            let checker = Checker::new(definitions.slice(schema), in_path.map(|param| param.key.clone()).collect());
-            Operation { checker: checker.refusing_undeclared(&operation.settings, read_only), ..operation }
+            let argument_validator =
+                ArgumentValidator::new(definitions.slice(schema), in_path.map(|param| param.key.clone()).collect());
+            Operation {
+                argument_validator: argument_validator.refusing_undeclared(&operation.settings, read_only),
+                ..operation
+            }
         });
         let operations = operations.collect();
         Ok(Self { definitions, operations, skipped, misfits: overrides.misfits, pins, servers, security })
@@ -208,7 +212,7 @@ impl Catalog {
 fn write_definition(
     out: &mut Vec<u8>,
     name: &str,
-    declared: &Declared<'_>,
+    declared: &RawOperation<'_>,
     settings: &Override,
     schema: &[u8],
 ) -> Range<usize> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::document::{Document, items, members};
-use super::operation::Declared;
+use super::operation::RawOperation;
 use crate::config::KeyLocation;
 
 /// The defaults that a spec offers to a source's `auth`. URLs may be relative to the server's.
@@ -51,7 +51,7 @@ pub enum Role {
     Credential,
 }
 
-pub struct Recognizer<'a> {
+pub struct CredentialDetector<'a> {
     /// Places and lower-case names.
     supplied: &'a [(&'static str, String)],
     schemes: &'a Security,
@@ -59,12 +59,12 @@ pub struct Recognizer<'a> {
     token_is_everywhere: bool,
 }
 
-impl<'a> Recognizer<'a> {
+impl<'a> CredentialDetector<'a> {
     pub fn new(
         supplied: &'a [(&'static str, String)],
         schemes: &'a Security,
         document: &Document<'_>,
-        operations: &[Declared<'_>],
+        operations: &[RawOperation<'_>],
     ) -> Self {
         let mut verdicts = HashMap::new();
         let mut takes_token = |list: &Value| {
@@ -92,7 +92,7 @@ impl<'a> Recognizer<'a> {
         }
         // `token` can as well be a page's or a reset link's, so it needs more than its name.
         let says_so = || {
-            let description = crate::json::clip(description, 200).to_ascii_lowercase();
+            let description = crate::json::truncate(description, 200).to_ascii_lowercase();
             ["authentication token", "auth token", "authorization token", "api token", "api key", "bearer"]
                 .iter()
                 .any(|phrase| description.contains(phrase))

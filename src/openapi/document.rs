@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use crate::config::Problem;
-use crate::json::{DocumentError, Repeats, clip, read_document};
+use crate::config::Diagnostic;
+use crate::json::{DocumentError, DuplicateKeys, read_document, truncate};
 
 pub const MAX_SPEC_LEN: usize = 64 << 20;
 const MAX_REFERENCE_CHAIN: usize = 32;
@@ -30,7 +30,7 @@ pub enum SpecError {
     Limit(&'static str),
     /// Their paths are relative to the source.
     #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))]
-    Overrides(Vec<Problem>),
+    Overrides(Vec<Diagnostic>),
 }
 
 pub fn read_spec(text: &str) -> Result<Value, SpecError> {
@@ -40,7 +40,7 @@ pub fn read_spec(text: &str) -> Result<Value, SpecError> {
     if text.trim_start_matches('\u{feff}').trim_start().starts_with('<') {
         return Err(SpecError::Html);
     }
-    read_document(text, Repeats::LastWins).map_err(SpecError::Syntax)
+    read_document(text, DuplicateKeys::LastWins).map_err(SpecError::Syntax)
 }
 
 pub struct Document<'d> {
@@ -57,7 +57,7 @@ impl<'d> Document<'d> {
         let is_swagger = match version.trim().split('.').next() {
             Some("2") => true,
             Some("3") => false,
-            _ => return Err(SpecError::Version(clip(&version, 20).into())),
+            _ => return Err(SpecError::Version(truncate(&version, 20).into())),
         };
         if !root["paths"].is_object() && !root["webhooks"].is_object() {
             return Err(SpecError::NoPaths);
@@ -74,7 +74,7 @@ impl<'d> Document<'d> {
     pub fn target(&self, reference: &str) -> Result<&'d Value, String> {
         let (base, fragment) = reference.split_once('#').unwrap_or((reference, ""));
         let named = |name: &str| self.named.get_or_init(|| index_names(self.root)).get(name).copied();
-        let shown = clip(reference, 200);
+        let shown = truncate(reference, 200);
         let resource = if base.is_empty() { Some(self.root) } else { named(base) };
         let resource = resource.ok_or_else(|| format!("`{shown}` refers to a URL or a file, which is never opened"))?;
         let found = if fragment.is_empty() || fragment.starts_with('/') {

@@ -5,16 +5,16 @@ use std::collections::BTreeMap;
 use http::{HeaderName, HeaderValue, Method};
 use serde_json::Value;
 
-use super::credentials::{Recognizer, Role};
+use super::credentials::{CredentialDetector, Role};
 use super::document::{Document, is_true, members};
 use super::names::Keys;
-use super::operation::{Declared, Parameter};
+use super::operation::{Parameter, RawOperation};
 use super::request::{
     BodyPlan, Encoding, Field, Location, Param, Plan, ReservedNames, Style, Template, has_empty_list, pair_names,
 };
 use super::schema::{Extra, Graph, Id, Property, Shape, Types};
 use crate::config::frames_the_message;
-use crate::json::{self, Tape, clip, is_near_miss};
+use crate::json::{self, Tape, is_near_miss, truncate};
 
 const FORM: &str = "application/x-www-form-urlencoded";
 /// How deep in alternatives of alternatives a body's fields are looked for.
@@ -23,7 +23,7 @@ const BRANCH_LEVELS: usize = 2;
 pub struct Inputs<'a, 'd> {
     pub document: &'d Document<'d>,
     pub graph: &'a mut Graph<'d>,
-    pub recognizer: &'a Recognizer<'a>,
+    pub detector: &'a CredentialDetector<'a>,
     /// The values that an override fixes. Each is taken out when its argument is found.
     pub fixed: BTreeMap<String, Value>,
     /// Starts with the source's own, and gains the operation's.
@@ -41,7 +41,7 @@ struct Body<'d> {
 }
 
 impl<'d> Inputs<'_, 'd> {
-    pub fn compile(&mut self, declared: &Declared<'d>) -> Result<(Plan, Id), String> {
+    pub fn compile(&mut self, declared: &RawOperation<'d>) -> Result<(Plan, Id), String> {
         let parameters = declared.parameters(self.document)?;
         let template = Template::parse(declared.path)?;
         pair_names(&template.query).for_each(|name| self.reserved.add(&name, None));
@@ -129,7 +129,7 @@ impl<'d> Inputs<'_, 'd> {
             "query" => Location::Query,
             "header" => Location::Header,
             "cookie" => Location::Cookie,
-            _ => return Err(format!("the parameter `{name}` is in `{}`, which is not a place", clip(place, 40))),
+            _ => return Err(format!("the parameter `{name}` is in `{}`, which is not a place", truncate(place, 40))),
         };
         let is_ours = |header: HeaderName| {
             frames_the_message(&header)
@@ -140,7 +140,7 @@ impl<'d> Inputs<'_, 'd> {
         }
         let style = parameter.style(location, self.document.is_swagger);
         let description = object["description"].as_str().unwrap_or_default();
-        let role = self.recognizer.role(place, name, description, parameter.is_required());
+        let role = self.detector.role(place, name, description, parameter.is_required());
         if role != Role::Argument {
             self.reserved.add(name, Some(location));
         }
@@ -192,7 +192,7 @@ impl<'d> Inputs<'_, 'd> {
 
     fn declared_body(
         &mut self,
-        declared: &Declared<'d>,
+        declared: &RawOperation<'d>,
         parameters: &[Parameter<'d>],
     ) -> Result<Option<Body<'d>>, String> {
         let consumes = declared.media_list(self.document, "consumes");
@@ -245,7 +245,7 @@ impl<'d> Inputs<'_, 'd> {
         let schema = match encoding {
             Encoding::Text if declared.types == Types::STRING && !declared.is_file => body.schema,
             Encoding::Text | Encoding::Binary => {
-                let description = format!("{} Sent as {}.", declared.description, clip(body.media_type, 100));
+                let description = format!("{} Sent as {}.", declared.description, truncate(body.media_type, 100));
                 let is_file = encoding == Encoding::Binary;
                 self.graph.add(Shape {
                     description: description.trim().to_owned(),
@@ -337,7 +337,7 @@ impl<'d> Inputs<'_, 'd> {
         let mut shape = Shape::clone(&declared);
         for property in &declared.properties {
             let description = &self.graph.shape(property.schema)?.description;
-            if self.recognizer.role("form", &property.name, description, true) == Role::Credential {
+            if self.detector.role("form", &property.name, description, true) == Role::Credential {
                 plan.credential_field = Some(property.name.clone());
                 self.reserved.add(&property.name, None);
                 shape.remove_property(&property.name);

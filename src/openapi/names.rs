@@ -13,7 +13,7 @@ const MAX_RETIRED: usize = 50_000;
 
 /// A name that was given, and the operation it belongs to. These are stored with the source.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pin {
+pub struct AssignedName {
     pub name: String,
     pub route: String,
     pub id: Option<String>,
@@ -30,9 +30,12 @@ pub struct Unnamed<'a> {
 }
 
 /// The earlier pin of each operation, and then those that are left over.
-pub fn match_pins<'p>(operations: &[Unnamed<'_>], earlier: &'p [Pin]) -> (Vec<Option<&'p Pin>>, Vec<&'p Pin>) {
-    let mut unclaimed: Vec<Option<&Pin>> = earlier.iter().map(Some).collect();
-    let mut matched: Vec<Option<&Pin>> = vec![None; operations.len()];
+pub fn match_pins<'p>(
+    operations: &[Unnamed<'_>],
+    earlier: &'p [AssignedName],
+) -> (Vec<Option<&'p AssignedName>>, Vec<&'p AssignedName>) {
+    let mut unclaimed: Vec<Option<&AssignedName>> = earlier.iter().map(Some).collect();
+    let mut matched: Vec<Option<&AssignedName>> = vec![None; operations.len()];
     // An operation is known by its id and route, or failing that by whichever of them a new version left alone.
     for (by_id, by_route) in [(true, true), (true, false), (false, true)] {
         let mut places: HashMap<_, Vec<usize>> = HashMap::new();
@@ -51,11 +54,11 @@ pub fn match_pins<'p>(operations: &[Unnamed<'_>], earlier: &'p [Pin]) -> (Vec<Op
 
 /// A pin for each operation, in their order, followed by the retired ones. A renamed operation keeps its pin too, so
 /// it has its old name again when the override goes.
-pub fn assign_names(prefix: &str, operations: &[Unnamed<'_>], earlier: &[Pin]) -> Vec<Pin> {
+pub fn assign_names(prefix: &str, operations: &[Unnamed<'_>], earlier: &[AssignedName]) -> Vec<AssignedName> {
     let (matched, retired) = match_pins(operations, earlier);
     let mut taken: HashSet<String> = earlier.iter().map(|pin| pin.name.clone()).collect();
     taken.extend(operations.iter().filter_map(|operation| operation.renamed.clone()));
-    let current = operations.iter().zip(matched).map(|(operation, pin)| Pin {
+    let current = operations.iter().zip(matched).map(|(operation, pin)| AssignedName {
         name: pin.map_or_else(|| fresh(prefix, operation, &mut taken), |pin| pin.name.clone()),
         route: operation.route.to_owned(),
         id: operation.id.map(str::to_owned),

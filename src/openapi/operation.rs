@@ -5,15 +5,15 @@ use std::collections::HashMap;
 use http::Method;
 use serde_json::Value;
 
+use super::description::plain;
 use super::document::{Document, items, members};
-use super::prose::plain;
 use super::request::{Location, Style};
 
 const MAX_TOOL_DESCRIPTION_LEN: usize = 2_000;
 const PLACES: [&str; 6] = ["path", "query", "header", "cookie", "body", "formData"];
 const MAX_PARAMETERS: usize = 2_000;
 
-pub struct Declared<'d> {
+pub struct RawOperation<'d> {
     pub method: Method,
     pub path: &'d str,
     pub id: Option<&'d str>,
@@ -29,7 +29,7 @@ pub struct Parameter<'d> {
 }
 
 /// The operations, and each path that could not be read with the reason.
-pub fn operations<'d>(document: &Document<'d>) -> (Vec<Declared<'d>>, Vec<(String, String)>) {
+pub fn operations<'d>(document: &Document<'d>) -> (Vec<RawOperation<'d>>, Vec<(String, String)>) {
     const METHODS: [&str; 9] = ["GET", "PUT", "POST", "DELETE", "OPTIONS", "HEAD", "PATCH", "TRACE", "QUERY"];
     let (mut found, mut unreadable) = (Vec::new(), Vec::new());
     let paths = document.follow(&document.root["paths"]).unwrap_or(&document.root["paths"]);
@@ -51,7 +51,7 @@ pub fn operations<'d>(document: &Document<'d>) -> (Vec<Declared<'d>>, Vec<(Strin
             let Some(method) = method.and_then(|method| method.parse::<Method>().ok()) else { continue };
             match document.follow(operation) {
                 Ok(operation) if operation.is_object() => {
-                    found.push(Declared { method, path, id: operation["operationId"].as_str(), item, operation });
+                    found.push(RawOperation { method, path, id: operation["operationId"].as_str(), item, operation });
                 }
                 Ok(_) => unreadable.push((format!("{method} {path}"), "the operation is not a mapping".into())),
                 Err(reason) => unreadable.push((format!("{method} {path}"), reason)),
@@ -61,7 +61,7 @@ pub fn operations<'d>(document: &Document<'d>) -> (Vec<Declared<'d>>, Vec<(Strin
     (found, unreadable)
 }
 
-impl<'d> Declared<'d> {
+impl<'d> RawOperation<'d> {
     pub fn route(&self) -> String {
         format!("{} {}", self.method, self.path)
     }
@@ -104,7 +104,7 @@ impl<'d> Declared<'d> {
             _ => format!("{summary}\n{details}"),
         };
         let notice = if self.operation["deprecated"] == true { "Deprecated. " } else { "" };
-        crate::json::clip(&format!("{notice}{text}"), MAX_TOOL_DESCRIPTION_LEN).into_owned()
+        crate::json::truncate(&format!("{notice}{text}"), MAX_TOOL_DESCRIPTION_LEN).into_owned()
     }
 
     fn prose(&self, key: &str) -> &'d str {

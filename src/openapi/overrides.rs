@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::Value;
 
-use super::names::{MAX_NAME_LEN, Pin, Unnamed};
-use crate::config::{Override, Problem};
-use crate::json::{clip, nearest};
+use super::names::{AssignedName, MAX_NAME_LEN, Unnamed};
+use crate::config::{Diagnostic, Override};
+use crate::json::{nearest, truncate};
 
 /// How many misfits are compared with every operation, to name the nearest.
 const MAX_HINTS: usize = 20;
@@ -30,7 +30,7 @@ impl Misfit {
         let misfits = keys.enumerate().map(|(index, key)| {
             let nearest = if index < MAX_HINTS { nearest(key, known.clone()) } else { None };
             let hint = nearest.map(|known| format!("; the nearest is `{known}`")).unwrap_or_default();
-            let message = format!("the override `{}` names no {noun}{hint}", clip(key, 200));
+            let message = format!("the override `{}` names no {noun}{hint}", truncate(key, 200));
             Self { key: key.clone(), argument: None, message }
         });
         misfits.collect()
@@ -41,7 +41,7 @@ impl Misfit {
     }
 
     /// Those that are not among the `stored` overrides. Their paths are relative to the source.
-    pub fn added(misfits: &[Self], stored: Option<&BTreeMap<String, Override>>) -> Vec<Problem> {
+    pub fn added(misfits: &[Self], stored: Option<&BTreeMap<String, Override>>) -> Vec<Diagnostic> {
         let is_stored = |misfit: &Self| {
             let settings = stored.and_then(|stored| stored.get(&misfit.key));
             settings.is_some_and(|settings| {
@@ -50,7 +50,7 @@ impl Misfit {
         };
         let problems = misfits.iter().filter(|misfit| !is_stored(misfit)).take(MAX_HINTS).map(|misfit| {
             let argument = misfit.argument.as_ref().map(|(name, _)| format!(".arguments.{name}")).unwrap_or_default();
-            Problem::new(format!("overrides.{}{argument}", clip(&misfit.key, 200)), &misfit.message)
+            Diagnostic::new(format!("overrides.{}{argument}", truncate(&misfit.key, 200)), &misfit.message)
         });
         problems.collect()
     }
@@ -59,13 +59,17 @@ impl Misfit {
 pub struct Overrides<'a> {
     /// Each operation's override, with its key in the config.
     pub found: Vec<Option<(&'a String, &'a Override)>>,
-    pub problems: Vec<Problem>,
+    pub problems: Vec<Diagnostic>,
     pub misfits: Vec<Misfit>,
 }
 
 impl<'a> Overrides<'a> {
     /// `earlier` has the pin that each operation had in the last version of the spec.
-    pub fn find(all: &'a BTreeMap<String, Override>, operations: &[Unnamed<'_>], earlier: &[Option<&Pin>]) -> Self {
+    pub fn find(
+        all: &'a BTreeMap<String, Override>,
+        operations: &[Unnamed<'_>],
+        earlier: &[Option<&AssignedName>],
+    ) -> Self {
         let mut found = Vec::new();
         let mut misfits = Vec::new();
         for (operation, pin) in operations.iter().zip(earlier) {
@@ -110,7 +114,11 @@ impl<'a> Overrides<'a> {
         let mut owners = HashMap::new();
         for (index, name) in names.iter().enumerate() {
             if name.len() > MAX_NAME_LEN {
-                self.report(index, "name", format!("`{}` is longer than {MAX_NAME_LEN} characters", clip(name, 200)));
+                self.report(
+                    index,
+                    "name",
+                    format!("`{}` is longer than {MAX_NAME_LEN} characters", truncate(name, 200)),
+                );
             }
             if let Some(other) = owners.insert(name, index) {
                 let is_renamed = self.found[index].is_some_and(|(_, settings)| settings.name.is_some());
@@ -121,7 +129,7 @@ impl<'a> Overrides<'a> {
     }
 
     pub fn report(&mut self, operation: usize, key: &str, message: String) {
-        self.problems.push(Problem::new(format!("overrides.{}.{key}", self.key(operation)), message));
+        self.problems.push(Diagnostic::new(format!("overrides.{}.{key}", self.key(operation)), message));
     }
 
     /// Notes a fixed argument that would fix nothing.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::json::{Json, Tape, clip, member_path, write_string};
+use crate::json::{Json, Tape, member_path, truncate, write_string};
 
 const MAX_NAMED_FIELDS: usize = 50;
 
@@ -115,7 +115,7 @@ impl Selection {
             if fields.len() >= MAX_NAMED_FIELDS {
                 return;
             }
-            let path = member_path(path, &clip(key, 80));
+            let path = member_path(path, &truncate(key, 80));
             match self.child(key) {
                 Some(child) => child.find_misses(member, &path, fields),
                 None if is_miss => drop(fields.insert(path)),

@@ -4,7 +4,7 @@ use serde_json::Value;
 use url::Url;
 
 use super::document::{Document, items, members};
-use super::operation::Declared;
+use super::operation::RawOperation;
 
 const MAX_SERVERS: usize = 100;
 
@@ -21,7 +21,7 @@ pub fn default_server(document: &Document<'_>) -> String {
     root["host"].as_str().map_or_else(|| base_path.to_owned(), |host| format!("{scheme}://{host}{base_path}"))
 }
 
-pub fn own_server(declared: &Declared<'_>) -> Option<String> {
+pub fn own_server(declared: &RawOperation<'_>) -> Option<String> {
     best_server(declared.operation).or_else(|| best_server(declared.item))
 }
 
@@ -72,7 +72,9 @@ pub fn base_urls(servers: &[String], base_url: Option<&Url>, spec_url: Option<&U
         let usable = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.username().is_empty());
         resolved.push(usable.ok_or_else(|| match server.as_str() {
             "" => "the spec names no server: set `base_url`".to_owned(),
-            _ => format!("the spec's server `{}` is not a full URL: set `base_url`", crate::json::clip(server, 200)),
+            _ => {
+                format!("the spec's server `{}` is not a full URL: set `base_url`", crate::json::truncate(server, 200))
+            }
         })?);
     }
     Ok(resolved)

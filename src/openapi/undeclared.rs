@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde_json::Value;
 
 use super::document::{items, members};
-use crate::json::{Json, clip, is_near_miss, member_path, nearest};
+use crate::json::{Json, is_near_miss, member_path, nearest, truncate};
 
 /// How many undeclared fields of one call are compared with the declared ones.
 const MAX_COMPARED: usize = 100;
@@ -62,7 +62,7 @@ impl DeclaredFields {
         let mut comparisons_left = MAX_COMPARED;
         self.visit(arguments, unlisted, &mut comparisons_left).map_err(|mistake| {
             let path = mistake.outer.iter().rev().fold(String::new(), |path, key| member_path(&path, key));
-            let given = member_path(&path, &clip(mistake.given, 80));
+            let given = member_path(&path, &truncate(mistake.given, 80));
             let nearest = member_path(&path, mistake.nearest);
             format!("`{given}` is not in the tool's schema, so it would be ignored; the nearest field is `{nearest}`")
         })

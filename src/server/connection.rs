@@ -18,7 +18,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::router::Router;
-use super::watchdog::{Verdict, Watched};
+use super::watchdog::{TimeoutKind, TrackedIo};
 
 /// For the first byte, or the whole TLS handshake. Browsers open connections ahead of need.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,14 +27,14 @@ const MAX_HEAD_LEN: usize = 64 * 1024;
 const MAX_STREAMS: u32 = 256;
 /// How long a drain leaves an idle connection open for one last request, whose answer says that it closes. A proxy that
 /// is sending a POST as we close cannot tell whether we ran it, and has to fail it.
-const PARTING_TIME: Duration = Duration::from_millis(250);
+const DRAIN_GRACE: Duration = Duration::from_millis(250);
 /// The end of a status line, and a body.
-type LastWords = (&'static str, &'static str);
-const STALLED: LastWords = (
+type CannedResponse = (&'static str, &'static str);
+const STALLED: CannedResponse = (
     "408 Request Timeout",
     r#"{"error":{"code":"REQUEST_TIMEOUT","message":"the request's headers did not arrive in time"}}"#,
 );
-const FULL: LastWords = (
+const FULL: CannedResponse = (
     "503 Service Unavailable\r\nretry-after: 1",
     r#"{"error":{"code":"UNAVAILABLE","message":"too many connections are open; nothing was run"}}"#,
 );
@@ -68,28 +68,28 @@ pub async fn serve(stream: std::net::TcpStream, tls: Option<TlsAcceptor>, router
 }
 
 async fn serve_http1<S: AsyncRead + AsyncWrite + Unpin>(stream: S, router: Arc<Router>, draining: &CancellationToken) {
-    let mut stream = Watched { stream, activity: Arc::clone(&router.activity) };
+    let mut stream = TrackedIo { stream, activity: Arc::clone(&router.activity) };
     let verdict = {
         let service = service_fn(|request| router.answer(request));
         let mut builder = http1::Builder::new();
         let connection = builder.max_header_size(MAX_HEAD_LEN).serve_connection(TokioIo::new(&mut stream), service);
         let drain = async {
             draining.cancelled().await;
-            router.activity.is_parting.store(true, Relaxed);
-            Box::pin(tokio::time::sleep(PARTING_TIME)).await;
+            router.activity.is_draining.store(true, Relaxed);
+            Box::pin(tokio::time::sleep(DRAIN_GRACE)).await;
         };
         drive(pin!(connection), http1::Connection::graceful_shutdown, router.activity.watch(true), drain).await
     };
-    let words = matches!(verdict, Some(Verdict::StalledHead)).then_some(STALLED);
+    let words = matches!(verdict, Some(TimeoutKind::StalledHead)).then_some(STALLED);
     drop(timeout(if draining.is_cancelled() { LINGER / 20 } else { LINGER }, close(stream, words)).await);
 }
 
-pub async fn turn_away(stream: TcpStream) {
+pub async fn reject(stream: TcpStream) {
     drop(timeout(LINGER / 20, close(stream, Some(FULL))).await);
 }
 
 /// Closing with bytes unread would reset the connection, and the client could lose an early answer such as a 413.
-async fn close(mut stream: impl AsyncRead + AsyncWrite + Unpin, words: Option<LastWords>) -> std::io::Result<u64> {
+async fn close(mut stream: impl AsyncRead + AsyncWrite + Unpin, words: Option<CannedResponse>) -> std::io::Result<u64> {
     if let Some((status, body)) = words {
         let headers = "connection: close\r\ncontent-type: application/json\r\ncontent-length";
         stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
@@ -113,7 +113,7 @@ async fn serve_http2<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
                 .map(|response| if is_head { crate::http::without_body(response) } else { response })
         }
     });
-    let stream = TokioIo::new(Watched { stream, activity: Arc::clone(&router.activity) });
+    let stream = TokioIo::new(TrackedIo { stream, activity: Arc::clone(&router.activity) });
     let mut builder = http2::Builder::new(TokioExecutor::new());
     let connection = builder
         .max_concurrent_streams(MAX_STREAMS)
@@ -127,13 +127,13 @@ async fn serve_http2<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
 async fn drive<C: Future>(
     mut connection: Pin<&mut C>,
     wind_down: fn(Pin<&mut C>),
-    watchdog: impl Future<Output = Verdict>,
+    watchdog: impl Future<Output = TimeoutKind>,
     drain: impl Future<Output = ()>,
-) -> Option<Verdict> {
+) -> Option<TimeoutKind> {
     let (mut watchdog, mut drain, mut is_winding_down) = (pin!(watchdog), pin!(drain), false);
     let task = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-    let bell = Arc::new(Bell { has_rung: true.into(), task });
-    let ringer = Waker::from(Arc::clone(&bell));
+    let bell = Arc::new(FlagWaker { has_rung: true.into(), task });
+    let waker = Waker::from(Arc::clone(&bell));
     poll_fn(|context| {
         // The connection goes first, so that a request which has already arrived is answered.
         if connection.as_mut().poll(context).is_ready() {
@@ -142,24 +142,24 @@ async fn drive<C: Future>(
         if !(bell.has_rung.load(Acquire) && bell.has_rung.swap(false, Acquire)) {
             return Poll::Pending;
         }
-        let rarely = &mut Context::from_waker(&ringer);
-        if !is_winding_down && drain.as_mut().poll(rarely).is_ready() {
+        let slow_context = &mut Context::from_waker(&waker);
+        if !is_winding_down && drain.as_mut().poll(slow_context).is_ready() {
             is_winding_down = true;
             wind_down(connection.as_mut());
             context.waker().wake_by_ref();
         }
-        watchdog.as_mut().poll(rarely).map(Some)
+        watchdog.as_mut().poll(slow_context).map(Some)
     })
     .await
 }
 
 /// Wakes a connection's task for the drain or the watchdog, so that a request polls neither, and takes none of their locks.
-struct Bell {
+struct FlagWaker {
     has_rung: AtomicBool,
     task: Waker,
 }
 
-impl Wake for Bell {
+impl Wake for FlagWaker {
     fn wake(self: Arc<Self>) {
         self.has_rung.store(true, Release);
         self.task.wake_by_ref();

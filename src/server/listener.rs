@@ -11,8 +11,8 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::connection::turn_away;
-use super::{Surface, Worker};
+use super::connection::reject;
+use super::{ListenerRoles, Worker};
 
 const MAX_CONNECTIONS: u64 = 100_000;
 const BACKLOG: u32 = 4_096;
@@ -28,7 +28,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub struct Listener {
-    pub surface: Surface,
+    pub roles: ListenerRoles,
     pub tls: Option<TlsAcceptor>,
     pub workers: Arc<[Worker]>,
 }
@@ -48,12 +48,12 @@ impl Listener {
                 // A handshake would cost more than the request that it refuses.
                 Ok(_) if is_full && self.tls.is_some() => {}
                 Ok((stream, _)) if is_full => {
-                    refusals.spawn(turn_away(stream));
+                    refusals.spawn(reject(stream));
                     if refusals.len() >= MAX_REFUSALS {
                         refusals.join_next().await;
                     }
                 }
-                Ok((stream, _)) => stream.into_std().into_iter().for_each(|stream| self.hand_over(stream)),
+                Ok((stream, _)) => stream.into_std().into_iter().for_each(|stream| self.spawn_on_control(stream)),
                 // Usually there is no file descriptor left, which passes as calls end.
                 Err(_) => tokio::time::sleep(BUSY_PAUSE).await,
             }
@@ -61,12 +61,12 @@ impl Listener {
         // Closing would reset the connections in the kernel's queue, whose clients have already sent their requests.
         let Ok(socket) = socket.into_std() else { return };
         let queued = socket.incoming().take(BACKLOG as usize).map_while(Result::ok);
-        queued.filter(|stream| stream.set_nonblocking(true).is_ok()).for_each(|stream| self.hand_over(stream));
+        queued.filter(|stream| stream.set_nonblocking(true).is_ok()).for_each(|stream| self.spawn_on_control(stream));
     }
 
-    fn hand_over(&self, stream: TcpStream) {
+    fn spawn_on_control(&self, stream: TcpStream) {
         if let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections()) {
-            worker.serve(stream, self.surface, self.tls.clone());
+            worker.serve(stream, self.roles, self.tls.clone());
         }
     }
 }

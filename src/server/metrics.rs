@@ -11,15 +11,20 @@ use prometheus_client::registry::Registry;
 
 use crate::gateway::{Route, Stats};
 use crate::mcp::FailureCode;
-use crate::snapshot::Published;
+use crate::snapshot::SnapshotHandle;
 use crate::usage::{LATENCY_BOUNDS_MS, Spool, WriterHandle};
 
 pub struct Metrics(Registry);
 
 impl Metrics {
-    pub fn new(workers: Vec<Arc<Stats>>, published: Arc<Published>, spool: Arc<Spool>, writer: WriterHandle) -> Self {
+    pub fn new(
+        workers: Vec<Arc<Stats>>,
+        snapshots: Arc<SnapshotHandle>,
+        spool: Arc<Spool>,
+        writer: WriterHandle,
+    ) -> Self {
         let mut registry = Registry::with_prefix("toolgate");
-        registry.register_collector(Box::new(Sources { workers, published, spool, writer }));
+        registry.register_collector(Box::new(Sources { workers, snapshots, spool, writer }));
         Self(registry)
     }
 
@@ -32,7 +37,7 @@ impl Metrics {
 
 struct Sources {
     workers: Vec<Arc<Stats>>,
-    published: Arc<Published>,
+    snapshots: Arc<SnapshotHandle>,
     spool: Arc<Spool>,
     writer: WriterHandle,
 }
@@ -90,7 +95,7 @@ impl Collector for Sources {
                 MetricType::Counter,
             )?
             .encode_counter::<NoLabelSet, _, u64>(&health.rows_stored.load(Relaxed), None)?;
-        let snapshot = self.published.load();
+        let snapshot = self.snapshots.load();
         for (name, help, value) in [
             (
                 "tool_calls_in_flight",

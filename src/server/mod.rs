@@ -13,6 +13,6 @@ mod worker;
 
 pub use listener::{Listener, bind};
 pub use metrics::Metrics;
-pub use router::{Control, Surface};
+pub use router::{ControlPlane, ListenerRoles};
 pub use tls::Identity;
 pub use worker::Worker;

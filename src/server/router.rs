@@ -20,8 +20,8 @@ use super::Metrics;
 use super::watchdog::Activity;
 use crate::admin::{self, Admin, Query, takes_file};
 use crate::config;
-use crate::gateway::agent::Door;
-use crate::gateway::{self, Gateway, Route};
+use crate::gateway::agent::Endpoint;
+use crate::gateway::{self, Route, WorkerContext};
 use crate::http::{ApiError, Response, json_response, settle, typed_response};
 use crate::workspace::files::UPLOAD_TIME;
 
@@ -31,12 +31,12 @@ const CONTROL_DEADLINE: Duration = Duration::from_secs(600);
 
 /// Which planes a listener serves. Both always answer the health checks.
 #[derive(Clone, Copy)]
-pub struct Surface {
+pub struct ListenerRoles {
     pub public: bool,
     pub admin: bool,
 }
 
-pub struct Control {
+pub struct ControlPlane {
     pub admin: Arc<Admin>,
     pub metrics: Metrics,
     pub stopping: CancellationToken,
@@ -44,7 +44,7 @@ pub struct Control {
     slots: Semaphore,
 }
 
-impl Control {
+impl ControlPlane {
     /// To be called on the control runtime.
     pub fn new(admin: Arc<Admin>, metrics: Metrics, stopping: CancellationToken) -> Self {
         Self { admin, metrics, stopping, runtime: Handle::current(), slots: Semaphore::new(MAX_CONTROL_REQUESTS) }
@@ -56,23 +56,27 @@ impl Control {
         match request.uri.path() {
             "/metrics" => {
                 self.admin.authenticate(&request.headers).await?.must_be_operator("read metrics")?;
-                must_be_read(&request.method)?;
+                require_get(&request.method)?;
                 let content_type =
                     HeaderValue::from_static("application/openmetrics-text; version=1.0.0; charset=utf-8");
                 Ok(typed_response(StatusCode::OK, content_type, self.metrics.render().into_bytes()))
             }
-            "/openapi.json" => must_be_read(&request.method).map(|()| json_response(StatusCode::OK, admin::openapi())),
+            "/openapi.json" => require_get(&request.method).map(|()| json_response(StatusCode::OK, admin::openapi())),
             "/config.schema.json" => {
-                must_be_read(&request.method).map(|()| json_response(StatusCode::OK, config::schema()))
+                require_get(&request.method).map(|()| json_response(StatusCode::OK, config::schema()))
             }
             "/oauth/callback" if request.method == Method::GET => {
                 Ok(self.admin.oauth_callback(&Query::parse(request.uri.query())).await)
             }
             "/oauth/callback" => Err(ApiError::method_not_allowed("GET")),
             path if let Some(id) = path.strip_prefix("/files/") => {
-                must_be_read(&request.method)?;
+                require_get(&request.method)?;
                 let query = Query::parse(request.uri.query());
-                self.admin.workbench.files.follow_link(id, query.text("expires"), query.text("signature")).await
+                self.admin
+                    .workspace_services
+                    .files
+                    .follow_link(id, query.text("expires"), query.text("signature"))
+                    .await
             }
             path if is_dashboard(path) => self.admin.serve_dashboard(request, body).await,
             _ => self.admin.serve(request, body).await,
@@ -82,15 +86,15 @@ impl Control {
 
 /// One connection's.
 pub struct Router {
-    gateway: Arc<Gateway>,
-    control: Arc<Control>,
-    surface: Surface,
+    gateway: Arc<WorkerContext>,
+    control: Arc<ControlPlane>,
+    roles: ListenerRoles,
     pub activity: Arc<Activity>,
 }
 
 impl Router {
-    pub fn new(gateway: Arc<Gateway>, control: Arc<Control>, surface: Surface) -> Self {
-        Self { gateway, control, surface, activity: Arc::default() }
+    pub fn new(gateway: Arc<WorkerContext>, control: Arc<ControlPlane>, roles: ListenerRoles) -> Self {
+        Self { gateway, control, roles, activity: Arc::default() }
     }
 
     /// A panic costs this request alone.
@@ -100,7 +104,7 @@ impl Router {
         let (route, mut response) =
             routed.unwrap_or_else(|_| (Route::Other, ApiError::internal("a handler panicked").into_response()));
         self.gateway.stats.count_request(route, response.status());
-        if self.activity.is_parting.load(Relaxed) {
+        if self.activity.is_draining.load(Relaxed) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         Ok(response)
@@ -108,33 +112,36 @@ impl Router {
 
     async fn route(&self, request: Request<Incoming>) -> (Route, Response) {
         let (mut request, mut body) = request.into_parts();
-        let Surface { public, admin } = self.surface;
+        let ListenerRoles { public, admin } = self.roles;
         let (path, version) = (request.uri.path(), request.version);
         let (route, outcome) = match path {
             _ if public && path.starts_with(gateway::site::PREFIX) => {
                 let route = if path.ends_with(".js") { Route::Script } else { Route::SiteConfig };
                 (route, Ok(gateway::site::site(&self.gateway, &mut request)))
             }
-            _ if public && let Some(door) = Door::at(path) => {
+            _ if public && let Some(door) = Endpoint::at(path) => {
                 (Route::Agent, Ok(gateway::agent::endpoint(&self.gateway, door, &mut request, &mut body).await))
             }
             "/snippet.js" if public => (Route::Script, Ok(gateway::site::snippet(&mut request))),
             "/healthz" => (
                 Route::Other,
-                must_be_read(&request.method).map(|()| json_response(StatusCode::OK, &json!({"status": "ok"}))),
+                require_get(&request.method).map(|()| json_response(StatusCode::OK, &json!({"status": "ok"}))),
             ),
-            "/readyz" => (Route::Other, must_be_read(&request.method).and_then(|()| self.readiness())),
+            "/readyz" => (Route::Other, require_get(&request.method).and_then(|()| self.readiness())),
             "/oauth/client.json" if public => {
-                let document = || json_response(StatusCode::OK, &self.control.admin.parts.vault.client_document());
-                (Route::Other, must_be_read(&request.method).map(|()| document()))
+                let document =
+                    || json_response(StatusCode::OK, &self.control.admin.parts.token_store.client_document());
+                (Route::Other, require_get(&request.method).map(|()| document()))
             }
             "/openapi.json" | "/config.schema.json" if admin => {
-                return (Route::Admin, self.hand_over(request, body).await);
+                return (Route::Admin, self.spawn_on_control(request, body).await);
             }
-            "/oauth/callback" if public => return (Route::Admin, self.hand_over(request, body).await),
-            _ if public && path.starts_with("/files/") => return (Route::Other, self.hand_over(request, body).await),
+            "/oauth/callback" if public => return (Route::Admin, self.spawn_on_control(request, body).await),
+            _ if public && path.starts_with("/files/") => {
+                return (Route::Other, self.spawn_on_control(request, body).await);
+            }
             _ if admin && (path == "/metrics" || path.starts_with("/admin/") || is_dashboard(path)) => {
-                return (Route::Admin, self.hand_over(request, body).await);
+                return (Route::Admin, self.spawn_on_control(request, body).await);
             }
             _ => (Route::Other, Err(ApiError::not_found("there is no such route"))),
         };
@@ -154,7 +161,7 @@ impl Router {
     }
 
     /// The work goes on if the client hangs up, so that no write is abandoned half way.
-    fn hand_over(&self, request: Parts, mut body: Incoming) -> impl Future<Output = Response> + use<> {
+    fn spawn_on_control(&self, request: Parts, mut body: Incoming) -> impl Future<Output = Response> + use<> {
         let (control, version) = (Arc::clone(&self.control), request.version);
         let deadline = if takes_file(&request.method, request.uri.path()) { UPLOAD_TIME } else { CONTROL_DEADLINE };
         let task = self.control.runtime.spawn(async move {
@@ -173,7 +180,7 @@ fn is_dashboard(path: &str) -> bool {
     path == "/dashboard" || path.starts_with("/dashboard/")
 }
 
-fn must_be_read(method: &Method) -> Result<(), ApiError> {
+fn require_get(method: &Method) -> Result<(), ApiError> {
     if method == Method::GET || method == Method::HEAD {
         Ok(())
     } else {

@@ -24,10 +24,10 @@ pub struct Activity {
     /// Bytes arrived that have not become a request.
     is_in_head: AtomicBool,
     /// A drain has begun, so the next answer is the last.
-    pub is_parting: AtomicBool,
+    pub is_draining: AtomicBool,
 }
 
-pub enum Verdict {
+pub enum TimeoutKind {
     /// Nothing is happening, or the client has stopped reading.
     Idle,
     StalledHead,
@@ -51,7 +51,7 @@ impl Activity {
     }
 
     /// Ends when the connection should. In HTTP/2, bytes between requests are pings and settings, not a head.
-    pub async fn watch(&self, is_http1: bool) -> Verdict {
+    pub async fn watch(&self, is_http1: bool) -> TimeoutKind {
         let (mut idle, mut in_head) = (0, 0);
         loop {
             tokio::time::sleep(TICK).await;
@@ -63,22 +63,22 @@ impl Activity {
                 false => 0,
             };
             if in_head >= HEAD_TICKS {
-                return Verdict::StalledHead;
+                return TimeoutKind::StalledHead;
             }
             if idle >= IDLE_TICKS {
-                return Verdict::Idle;
+                return TimeoutKind::Idle;
             }
         }
     }
 }
 
 /// A stream that reports to its connection's [`Activity`].
-pub struct Watched<S> {
+pub struct TrackedIo<S> {
     pub stream: S,
     pub activity: Arc<Activity>,
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for TrackedIo<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -93,7 +93,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
     }
 }
 
-impl<S> Watched<S> {
+impl<S> TrackedIo<S> {
     fn wrote(&self, polled: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if polled.is_ready() {
             self.activity.has_progress.store(true, Relaxed);
@@ -102,7 +102,7 @@ impl<S> Watched<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for TrackedIo<S> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let polled = Pin::new(&mut self.stream).poll_write(context, bytes);
         self.wrote(polled)

@@ -11,13 +11,13 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::router::{Control, Router, Surface};
-use crate::gateway::Gateway;
+use super::router::{ControlPlane, ListenerRoles, Router};
+use crate::gateway::WorkerContext;
 
 pub struct Worker {
     runtime: Handle,
-    pub gateway: Arc<Gateway>,
-    control: Arc<Control>,
+    pub gateway: Arc<WorkerContext>,
+    control: Arc<ControlPlane>,
     connections: TaskTracker,
     draining: CancellationToken,
 }
@@ -29,8 +29,8 @@ impl Worker {
     /// A pooled database connection works only while the runtime that opened it does, and any worker's call may be
     /// using it. So no thread ends before `busy`, in which each has a token, is empty.
     pub fn spawn(
-        gateway: Gateway,
-        control: Arc<Control>,
+        gateway: WorkerContext,
+        control: Arc<ControlPlane>,
         draining: &CancellationToken,
         busy: &TaskTracker,
         grace: Duration,
@@ -68,8 +68,8 @@ impl Worker {
         self.connections.len()
     }
 
-    pub(super) fn serve(&self, stream: std::net::TcpStream, surface: Surface, tls: Option<TlsAcceptor>) {
-        let router = Router::new(Arc::clone(&self.gateway), Arc::clone(&self.control), surface);
+    pub(super) fn serve(&self, stream: std::net::TcpStream, roles: ListenerRoles, tls: Option<TlsAcceptor>) {
+        let router = Router::new(Arc::clone(&self.gateway), Arc::clone(&self.control), roles);
         // A token of its own, so that polling it contends with no other connection.
         self.connections
             .spawn_on(super::connection::serve(stream, tls, router, self.draining.child_token()), &self.runtime);

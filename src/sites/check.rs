@@ -6,25 +6,25 @@ use url::{Host, Url};
 
 use super::pattern::PathPattern;
 use super::script::{MAX_SCRIPT_LEN, syntax_error, with_parser_stack};
-use crate::config::{Problem, Site, SiteTool};
-use crate::json::{clip, member_path};
+use crate::config::{Diagnostic, Site, SiteTool};
+use crate::json::{member_path, truncate};
 
 const MAX_TOOLS: usize = 1_000;
 const MAX_SITE_LEN: usize = 4 << 20;
 
-pub fn check(site: &Site, path: &str) -> Vec<Problem> {
+pub fn check(site: &Site, path: &str) -> Vec<Diagnostic> {
     if site.tools.len() + site.form_tools.len() > MAX_TOOLS {
-        return vec![Problem::new(path, format!("a site may have at most {MAX_TOOLS} tools and form tools"))];
+        return vec![Diagnostic::new(path, format!("a site may have at most {MAX_TOOLS} tools and form tools"))];
     }
     if serde_json::to_vec(site).is_ok_and(|bytes| bytes.len() > MAX_SITE_LEN) {
-        return vec![Problem::new(path, "a site's config may be at most 4 MB")];
+        return vec![Diagnostic::new(path, "a site's config may be at most 4 MB")];
     }
     let longest = site.tools.iter().map(|tool| tool.execute_js.len()).max().unwrap_or_default();
     with_parser_stack(longest, || check_tools(site, path))
-        .unwrap_or_else(|| vec![Problem::new(path, "the site's scripts could not be checked; try again")])
+        .unwrap_or_else(|| vec![Diagnostic::new(path, "the site's scripts could not be checked; try again")])
 }
 
-fn check_tools(site: &Site, path: &str) -> Vec<Problem> {
+fn check_tools(site: &Site, path: &str) -> Vec<Diagnostic> {
     let mut problems = Vec::new();
     // One namespace: taking a form's name off would unregister a tool of the same name.
     let mut names = HashSet::new();
@@ -37,9 +37,12 @@ fn check_tools(site: &Site, path: &str) -> Vec<Problem> {
     });
     for (place, [name, description, pattern], own_faults) in tools.chain(forms) {
         let place = member_path(path, &place);
-        let mut report = |key: &str, message: String| problems.push(Problem::new(member_path(&place, key), message));
+        let mut report = |key: &str, message: String| problems.push(Diagnostic::new(member_path(&place, key), message));
         if !(1..=128).contains(&name.len()) || !name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b)) {
-            report("name", format!("`{}` is not a tool name: use 1 to 128 of A-Z, a-z, 0-9, _ . -", clip(name, 80)));
+            report(
+                "name",
+                format!("`{}` is not a tool name: use 1 to 128 of A-Z, a-z, 0-9, _ . -", truncate(name, 80)),
+            );
         } else if !names.insert(name) {
             report("name", format!("`{name}` is already the name of another tool or form tool of this site"));
         }
@@ -59,8 +62,9 @@ fn tool_faults(tool: &SiteTool) -> Vec<(String, String)> {
         Some("expected a JSON Schema with `type: object`".to_owned())
     } else {
         let fault = jsonschema::draft202012::meta::validate(&tool.input_schema).err();
-        fault
-            .map(|fault| format!("not a JSON Schema at `{}`: {}", fault.instance_path(), clip(&fault.to_string(), 200)))
+        fault.map(|fault| {
+            format!("not a JSON Schema at `{}`: {}", fault.instance_path(), truncate(&fault.to_string(), 200))
+        })
     };
     let script = match tool.execute_js.len() {
         0..=MAX_SCRIPT_LEN => syntax_error(&tool.execute_js),
@@ -69,7 +73,7 @@ fn tool_faults(tool: &SiteTool) -> Vec<(String, String)> {
     let origins = tool.exposed_to.iter().enumerate().filter(|(_, origin)| !is_trustworthy_origin(origin));
     let origins = origins.map(|(index, origin)| {
         let message = "is not an origin that browsers accept: use https://host, or http:// on loopback";
-        (format!("exposed_to[{index}]"), format!("`{}` {message}", clip(origin, 80)))
+        (format!("exposed_to[{index}]"), format!("`{}` {message}", truncate(origin, 80)))
     });
     let own = [("input_schema", schema), ("execute_js", script)];
     own.into_iter().filter_map(|(key, fault)| Some((key.to_owned(), fault?))).chain(origins).collect()

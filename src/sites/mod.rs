@@ -1,13 +1,13 @@
 //! A site's config compiled for its visitors: which tools a path gets, as finished bytes with their ETag.
 
-mod answers;
 mod check;
+mod compiled;
 mod hints;
 mod pattern;
 mod script;
 
-pub use answers::Answers;
 pub use check::check;
+pub use compiled::CompiledSite;
 pub use hints::annotations;
 #[cfg(feature = "harness")]
 pub use pattern::{PathPattern, Patterns};

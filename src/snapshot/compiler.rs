@@ -10,37 +10,41 @@ use sqlx::PgConnection;
 use uuid::Uuid;
 
 use super::{Site, Snapshot};
-use crate::approvals::Terms;
+use crate::approvals::ApprovalSettings;
 use crate::config::{self, AgentId, Digest, NamePattern, Slug, WorkspaceId, WorkspaceSettings};
-use crate::families::api::{self, Blueprint, Catalogs, StoredSource};
-use crate::families::remote::{self, Peers, Server, ServerState, StoredServer};
-use crate::families::{Account, BuiltIn};
-use crate::sites::Answers;
+use crate::providers::api::{self, Catalogs, ResolvedSource, StoredSource};
+use crate::providers::remote::{self, McpClient, ServerState, SessionManagers, StoredServer};
+use crate::providers::{BuiltIn, UpstreamAuth};
+use crate::sites::CompiledSite;
 use crate::store::resources::{Kind, Resource};
 use crate::store::{Store, StoreError};
-use crate::tool::{Agent, Buckets, ConcurrencyLimits, Picks, Toolset};
-use crate::upstream::oauth::Vault;
+use crate::tool::{Agent, ConcurrencyLimits, RateLimiters, ToolTable, Toolset};
+use crate::upstream::oauth::TokenStore;
 use crate::usage::Wallets;
 use crate::workspace::skills::Skill;
 
 /// What outlives snapshots.
-pub struct Parts {
+pub struct Registries {
     pub store: Store,
     pub catalogs: Catalogs,
-    pub vault: Vault,
-    pub buckets: Buckets,
+    pub token_store: TokenStore,
+    pub rate_limiters: RateLimiters,
     pub concurrency: ConcurrencyLimits,
     pub wallets: Arc<Wallets>,
-    pub peers: Peers,
+    pub mcp_sessions: SessionManagers,
     pub built_in: Arc<BuiltIn>,
     pub builder: Arc<Toolset>,
 }
 
-impl Parts {
+impl Registries {
     /// With no limits on its calls.
-    pub async fn server_account(&self, stored: &StoredServer, db: &mut PgConnection) -> Result<Account, StoreError> {
+    pub async fn server_account(
+        &self,
+        stored: &StoredServer,
+        db: &mut PgConnection,
+    ) -> Result<UpstreamAuth, StoreError> {
         let access = stored.access().map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
-        Account::open(stored.id, &stored.config.source, access, &self.vault, db).await
+        UpstreamAuth::open(stored.id, &stored.config.source, access, &self.token_store, db).await
     }
 
     async fn toolset(&self, row: &Resource, db: &mut PgConnection) -> Result<Arc<Toolset>, StoreError> {
@@ -49,15 +53,15 @@ impl Parts {
             let accepted = stored.load_accepted(&mut *db).await?.unwrap_or_default();
             let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
             let account = self.server_account(&stored, db).await?;
-            let account = account.limited(stored.id, &stored.config.source, &self.buckets, &self.concurrency);
-            return Ok(remote::toolset(&stored, catalog, &Server::new(&stored, account, &self.peers)?));
+            let account = account.limited(stored.id, &stored.config.source, &self.rate_limiters, &self.concurrency);
+            return Ok(remote::toolset(&stored, catalog, &McpClient::new(&stored, account, &self.mcp_sessions)?));
         }
         let stored = StoredSource::read(row, &self.store.cipher)?;
         let catalog = self.catalogs.of(&mut *db, &stored).await?;
-        let Blueprint { targets, access, hazard, .. } =
-            Blueprint::new(&stored, &catalog).map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
-        let account = Account::open(stored.id, &stored.source, access, &self.vault, db).await?;
-        let account = account.limited(stored.id, &stored.source, &self.buckets, &self.concurrency);
+        let ResolvedSource { targets, access, hazard, .. } =
+            ResolvedSource::new(&stored, &catalog).map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
+        let account = UpstreamAuth::open(stored.id, &stored.source, access, &self.token_store, db).await?;
+        let account = account.limited(stored.id, &stored.source, &self.rate_limiters, &self.concurrency);
         if let Some(hazard) = &hazard {
             tracing::error!(source = row.slug, id = %row.id, "a source's calls are refused: {hazard}");
         }
@@ -78,7 +82,7 @@ pub struct Compiler {
     draft: Snapshot,
     workspaces: HashMap<Uuid, Workspace>,
     /// Where each resource is, for when it is deleted.
-    places: HashMap<Uuid, Place>,
+    locations: HashMap<Uuid, ResourceLocation>,
     /// Agents to compile again, after their workspace's id. A Builder's id is its workspace's.
     stale: HashSet<(Uuid, Uuid)>,
 }
@@ -106,7 +110,7 @@ impl Workspace {
     }
 }
 
-enum Place {
+enum ResourceLocation {
     Workspace,
     Source { workspace: Option<Uuid>, key: SourceKey },
     Agent { workspace: Uuid },
@@ -116,26 +120,26 @@ enum Place {
 
 impl Compiler {
     /// Deletions come before the rows of the same reload, which may use a deleted resource's slug.
-    pub fn remove(&mut self, id: Uuid, parts: &Parts) {
-        parts.buckets.forget(id);
+    pub fn remove(&mut self, id: Uuid, parts: &Registries) {
+        parts.rate_limiters.forget(id);
         parts.concurrency.forget(id);
-        parts.peers.forget(id);
-        match self.places.remove(&id) {
-            Some(Place::Workspace) => {
+        parts.mcp_sessions.forget(id);
+        match self.locations.remove(&id) {
+            Some(ResourceLocation::Workspace) => {
                 self.workspaces.remove(&id);
                 self.draft.sources.remove(&WorkspaceId(id));
                 self.draft.builders.remove(&WorkspaceId(id));
             }
-            Some(Place::Source { workspace, key }) => self.set_source(workspace, &key, None),
-            Some(Place::Agent { workspace }) => {
+            Some(ResourceLocation::Source { workspace, key }) => self.set_source(workspace, &key, None),
+            Some(ResourceLocation::Agent { workspace }) => {
                 self.workspaces.get_mut(&workspace).map(|workspace| workspace.agents.remove(&id));
                 self.draft.agents.remove(&AgentId(id));
             }
-            Some(Place::Site(public_id)) => drop(self.draft.sites.remove(&public_id)),
-            Some(Place::Skill { workspace, slug }) if self.workspaces.contains_key(&workspace) => {
+            Some(ResourceLocation::Site(public_id)) => drop(self.draft.sites.remove(&public_id)),
+            Some(ResourceLocation::Skill { workspace, slug }) if self.workspaces.contains_key(&workspace) => {
                 self.set_skill(workspace, &slug, None)
             }
-            Some(Place::Skill { .. }) | None => {}
+            Some(ResourceLocation::Skill { .. }) | None => {}
         }
     }
 
@@ -144,7 +148,7 @@ impl Compiler {
         &mut self,
         row: &Resource,
         keys: Vec<Digest>,
-        parts: &Parts,
+        parts: &Registries,
         db: &mut PgConnection,
     ) -> Result<(), StoreError> {
         let workspace = row.workspace_id.unwrap_or(row.id);
@@ -153,7 +157,7 @@ impl Compiler {
                 let (settings, entry) = (row.body()?, self.workspaces.entry(row.id).or_default());
                 (entry.settings, entry.builder_keys) = (settings, keys.into());
                 self.stale.extend(entry.agents.keys().chain([&row.id]).map(|agent| (row.id, *agent)));
-                Place::Workspace
+                ResourceLocation::Workspace
             }
             Kind::DataApi | Kind::Connection | Kind::McpServer => {
                 let key = (row.kind, row.slug.parse().map_err(StoreError::Unreadable)?);
@@ -162,31 +166,31 @@ impl Compiler {
                     let names = row.state::<ServerState>()?.names.into_iter().map(|pin| pin.name).collect();
                     self.workspaces.entry(workspace).or_default().server_names.insert(key.1.clone(), names);
                 }
-                Place::Source { workspace: row.workspace_id, key }
+                ResourceLocation::Source { workspace: row.workspace_id, key }
             }
             Kind::Agent => {
                 self.workspaces.entry(workspace).or_default().agents.insert(row.id, (row.body()?, keys.into()));
                 self.stale.insert((workspace, row.id));
-                Place::Agent { workspace }
+                ResourceLocation::Agent { workspace }
             }
             Kind::Site => {
                 let (config, SiteState { public_id }): (config::Site, _) = (row.body()?, row.state()?);
                 let site = Site {
-                    bucket: parts.buckets.of(row.id, &config.rate()),
-                    answers: Answers::compile(row.id, &config),
+                    rate_limiter: parts.rate_limiters.of(row.id, &config.rate()),
+                    answers: CompiledSite::compile(row.id, &config),
                 };
                 self.draft.sites.insert(Arc::clone(&public_id), Arc::new(site));
-                Place::Site(public_id)
+                ResourceLocation::Site(public_id)
             }
             Kind::Skill => {
                 let slug: Slug = row.slug.parse().map_err(StoreError::Unreadable)?;
                 self.set_skill(workspace, &slug, Some(Skill::new(slug.clone(), row.body()?)));
-                Place::Skill { workspace, slug }
+                ResourceLocation::Skill { workspace, slug }
             }
             // These are read from PostgreSQL when they are used.
             Kind::Webhook | Kind::LeadList => return Ok(()),
         };
-        self.places.insert(row.id, place);
+        self.locations.insert(row.id, place);
         Ok(())
     }
 
@@ -218,7 +222,7 @@ impl Compiler {
         }
     }
 
-    pub fn finish(&mut self, revision: i64, parts: &Parts) -> Snapshot {
+    pub fn finish(&mut self, revision: i64, parts: &Registries) -> Snapshot {
         // Many agents have the same guards.
         let mut near_misses = HashMap::new();
         for (workspace_id, id) in std::mem::take(&mut self.stale) {
@@ -232,18 +236,18 @@ impl Compiler {
             if id == workspace_id {
                 self.draft.sources.insert(owner, sources.iter().copied().cloned().collect());
             }
-            let compile = |config: &config::Agent, keys: &[Digest], picks| {
+            let compile = |config: &config::Agent, keys: &[Digest], table| {
                 Arc::new(Agent {
                     id: agent,
                     workspace: owner,
                     keys: keys.into(),
                     is_enabled: config.enabled,
                     records_payloads: config.record_payloads,
-                    bucket: parts.buckets.of(id, &config.rate()),
+                    rate_limiter: parts.rate_limiters.of(id, &config.rate()),
                     wallet: parts.wallets.of(owner),
                     budget: config.budget,
                     spending: parts.wallets.spending_of(agent),
-                    approvals: Terms::of(config),
+                    approvals: ApprovalSettings::of(config),
                     database: config.workspace_db,
                     files: config.files.clone(),
                     quotas: workspace.settings.quotas,
@@ -253,7 +257,7 @@ impl Compiler {
                         .iter()
                         .filter_map(|slug| workspace.skills.get(slug).cloned())
                         .collect(),
-                    picks,
+                    table,
                 })
             };
             if let Some((config, keys)) = workspace.agents.get(&id) {
@@ -269,14 +273,14 @@ impl Compiler {
                         known.or_insert_with(|| workspace.near_misses(guard, &sources)).clone()
                     });
                 }
-                let picks = Picks::new(config, &sources, &parts.built_in.of(config, &workspace.settings));
-                self.draft.agents.insert(agent, compile(config, keys, picks));
+                let table = ToolTable::new(config, &sources, &parts.built_in.of(config, &workspace.settings));
+                self.draft.agents.insert(agent, compile(config, keys, table));
             } else if id == workspace_id && workspace.builder_keys.is_empty() {
                 self.draft.builders.remove(&owner);
             } else if id == workspace_id {
                 let config = config::Agent { enabled: true, ..config::Agent::default() };
-                let picks = Picks::of_builder(&sources, &parts.builder);
-                self.draft.builders.insert(owner, compile(&config, &workspace.builder_keys, picks));
+                let table = ToolTable::of_builder(&sources, &parts.builder);
+                self.draft.builders.insert(owner, compile(&config, &workspace.builder_keys, table));
             }
         }
         self.draft.revision = revision;

@@ -9,12 +9,12 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::{Notify, watch};
 
-pub use compiler::{Parts, SiteState};
+pub use compiler::{Registries, SiteState};
 pub use reloader::Reloader;
 
 use crate::config::{AgentId, Slug, WorkspaceId};
-use crate::sites::Answers;
-use crate::tool::{Agent, Bucket, Toolset};
+use crate::sites::CompiledSite;
+use crate::tool::{Agent, RateLimiter, Toolset};
 
 const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 
@@ -40,28 +40,28 @@ impl Snapshot {
 }
 
 pub struct Site {
-    pub bucket: Arc<Bucket>,
-    pub answers: Answers,
+    pub rate_limiter: Arc<RateLimiter>,
+    pub answers: CompiledSite,
 }
 
 #[derive(Default)]
-pub struct Published {
+pub struct SnapshotHandle {
     current: ArcSwap<Snapshot>,
     revision: watch::Sender<i64>,
     /// Tells the reloader to look now.
-    pub bell: Notify,
+    pub notify: Notify,
 }
 
-impl Published {
+impl SnapshotHandle {
     /// Takes no lock. The guard is for a moment's use, not to be held across an await.
     pub fn load(&self) -> Guard<Arc<Snapshot>> {
         self.current.load()
     }
 
     /// Waits until this replica serves `revision`, and says whether it does.
-    pub async fn reach(&self, revision: i64) -> bool {
+    pub async fn wait_for_revision(&self, revision: i64) -> bool {
         let mut served = self.revision.subscribe();
-        self.bell.notify_one();
+        self.notify.notify_one();
         tokio::time::timeout(PUBLISH_DEADLINE, served.wait_for(|served| *served >= revision)).await.is_ok()
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sqlx::PgConnection;
 
 use super::compiler::Compiler;
-use super::{Parts, Published};
+use super::{Registries, SnapshotHandle};
 use crate::store::StoreError;
 use crate::store::feed::{self, Changes};
 use crate::store::resources::Kind;
@@ -15,8 +15,8 @@ use crate::store::resources::Kind;
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Reloader {
-    parts: Arc<Parts>,
-    published: Arc<Published>,
+    parts: Arc<Registries>,
+    snapshots: Arc<SnapshotHandle>,
     compiler: Compiler,
     /// The revision that the compiler has taken in whole.
     seen: i64,
@@ -25,8 +25,8 @@ pub struct Reloader {
 
 impl Reloader {
     /// Publishes the first snapshot.
-    pub async fn start(parts: Arc<Parts>, published: Arc<Published>) -> Result<Self, StoreError> {
-        let mut reloader = Self { parts, published, compiler: Compiler::default(), seen: 0, connection: None };
+    pub async fn start(parts: Arc<Registries>, snapshots: Arc<SnapshotHandle>) -> Result<Self, StoreError> {
+        let mut reloader = Self { parts, snapshots, compiler: Compiler::default(), seen: 0, connection: None };
         reloader.catch_up().await?;
         Ok(reloader)
     }
@@ -34,7 +34,7 @@ impl Reloader {
     pub async fn run(mut self) {
         let mut was_failing = false;
         loop {
-            drop(tokio::time::timeout(CHECK_INTERVAL, self.published.bell.notified()).await);
+            drop(tokio::time::timeout(CHECK_INTERVAL, self.snapshots.notify.notified()).await);
             let outcome = self.catch_up().await;
             match (std::mem::replace(&mut was_failing, outcome.is_err()), outcome) {
                 (false, Err(error)) => tracing::warn!(%error, "cannot read the config; serving the last snapshot"),
@@ -55,7 +55,7 @@ impl Reloader {
             tracing::warn!("the database is older than what is served, as after a restore; reading all of it");
             (self.compiler, self.seen) = (Compiler::default(), 0);
         }
-        if revision != self.published.load().revision {
+        if revision != self.snapshots.load().revision {
             self.reload(&mut db).await?;
         }
         self.connection = Some(db);
@@ -88,7 +88,7 @@ impl Reloader {
         }
         let revision = changes.revision;
         changes.finish().await?;
-        tokio::task::block_in_place(|| self.published.publish(self.compiler.finish(revision, &self.parts)));
+        tokio::task::block_in_place(|| self.snapshots.publish(self.compiler.finish(revision, &self.parts)));
         self.seen = revision;
         Ok(())
     }

@@ -36,7 +36,7 @@ impl fmt::Display for Actor {
 }
 
 #[derive(Serialize)]
-pub struct Deed {
+pub struct AuditEvent {
     /// `None` for a data API.
     pub workspace_id: Option<Uuid>,
     pub action: &'static str,
@@ -44,14 +44,14 @@ pub struct Deed {
     pub detail: Value,
 }
 
-impl Deed {
+impl AuditEvent {
     pub fn new(workspace: Uuid, action: &'static str, target: String, detail: Value) -> Self {
         Self { workspace_id: Some(workspace), action, target, detail }
     }
 }
 
-pub async fn record(db: &mut PgConnection, actor: Actor, deeds: &[Deed]) -> sqlx::Result<()> {
-    for chunk in deeds.chunks(1_000) {
+pub async fn record(db: &mut PgConnection, actor: Actor, audit_events: &[AuditEvent]) -> sqlx::Result<()> {
+    for chunk in audit_events.chunks(1_000) {
         let insert = sqlx::query(
             "INSERT INTO audit_log (workspace_id, actor, action, target, detail)
             SELECT workspace_id, $1, action, target, detail FROM jsonb_populate_recordset(NULL::audit_log, $2)",

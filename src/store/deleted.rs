@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::audit::Actor;
 use super::resources::{Collection, Kind};
-use super::{Edit, Store};
+use super::{ConfigTransaction, Store};
 
 pub const RETENTION: TimeDelta = TimeDelta::days(7);
 
@@ -99,7 +99,7 @@ pub async fn purge_expired(store: &Store) -> sqlx::Result<()> {
     if expired(&store.pool).await?.is_empty() {
         return Ok(());
     }
-    let mut edit = Edit::begin(store, Actor::Gateway).await?;
+    let mut edit = ConfigTransaction::begin(store, Actor::Gateway).await?;
     // Again under the lock, because one may just have been restored.
     let ids = expired(edit.db()).await?;
     edit.purge(&ids).await?;

@@ -8,24 +8,24 @@ use serde_json::{Value, json};
 use sqlx::{PgConnection, Postgres, Transaction};
 use uuid::Uuid;
 
-use super::audit::{self, Actor, Deed};
+use super::audit::{self, Actor, AuditEvent};
 use super::resources::{self, Kind, Resource, select};
 use super::{BEGIN_WRITE, Cipher, Store, feed};
 use crate::config::Digest;
 
 /// One change to the config. Edits run one at a time across all replicas; dropping one undoes it.
-pub struct Edit {
+pub struct ConfigTransaction {
     transaction: Transaction<'static, Postgres>,
     revision: i64,
     is_changed: bool,
     /// Specs that a changed row used, and that nothing may use any more.
     released_specs: Vec<[u8; 32]>,
     actor: Actor,
-    deeds: Vec<Deed>,
+    audit_events: Vec<AuditEvent>,
     cipher: Arc<Cipher>,
 }
 
-impl Edit {
+impl ConfigTransaction {
     pub async fn begin(store: &Store, actor: Actor) -> sqlx::Result<Self> {
         let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
         let next = sqlx::query_scalar("SELECT revision + 1 FROM config_state FOR UPDATE");
@@ -37,7 +37,7 @@ impl Edit {
             is_changed: false,
             released_specs: Vec::new(),
             actor,
-            deeds: Vec::new(),
+            audit_events: Vec::new(),
             cipher,
         })
     }
@@ -47,14 +47,14 @@ impl Edit {
     }
 
     /// For the audit log, of what is not a row of `resources`.
-    pub fn note(&mut self, deed: Deed) {
-        self.deeds.push(deed);
+    pub fn note(&mut self, deed: AuditEvent) {
+        self.audit_events.push(deed);
     }
 
     /// The same, of something done to a resource that does not change its row.
     pub async fn note_of(&mut self, id: Uuid, action: &'static str, detail: Value) -> sqlx::Result<()> {
         let row = resources::by_id(self.db(), id).await?;
-        self.deeds.extend(row.map(|row| deed(action, (row.id, row.kind, row.workspace_id, &row.slug), detail)));
+        self.audit_events.extend(row.map(|row| deed(action, (row.id, row.kind, row.workspace_id, &row.slug), detail)));
         Ok(())
     }
 
@@ -69,7 +69,7 @@ impl Edit {
                 select!("WHERE id = ANY($1)").bind(column(chunk, |row| row.id)).fetch_all(self.db()).await?;
             let earlier: HashMap<_, _> = earlier.iter().map(|row| (row.id, row)).collect();
             self.released_specs.extend(earlier.values().filter_map(|row| row.spec_digest));
-            self.deeds.extend(chunk.iter().map(|row| {
+            self.audit_events.extend(chunk.iter().map(|row| {
                 let which = (row.id, row.kind, row.workspace_id, &*row.slug);
                 match earlier.get(&row.id) {
                     Some(old) => deed("config.update", which, json!({"changed": changed_keys(old, row, &self.cipher)})),
@@ -134,10 +134,10 @@ impl Edit {
         for (id, kind, workspace, slug, spec, was_served) in gone {
             self.released_specs.extend(spec);
             if was_served {
-                self.deeds.push(deed("config.delete", (id, kind, workspace, &slug), json!({})));
+                self.audit_events.push(deed("config.delete", (id, kind, workspace, &slug), json!({})));
             }
             if kind.is_restorable() && ids.contains(&id) {
-                self.deeds.push(deed("config.purge", (id, kind, workspace, &slug), json!({})));
+                self.audit_events.push(deed("config.purge", (id, kind, workspace, &slug), json!({})));
             }
         }
         self.is_changed = true;
@@ -158,7 +158,7 @@ impl Edit {
     fn note_all(&mut self, action: &'static str, rows: Vec<(Uuid, Kind, Option<Uuid>, String)>) {
         self.is_changed = true;
         for (id, kind, workspace, slug) in rows {
-            self.deeds.push(deed(action, (id, kind, workspace, &slug), json!({})));
+            self.audit_events.push(deed(action, (id, kind, workspace, &slug), json!({})));
         }
     }
 
@@ -171,7 +171,7 @@ impl Edit {
 
     /// Gives the revision that holds the edit.
     pub async fn commit(mut self) -> sqlx::Result<i64> {
-        audit::record(&mut self.transaction, self.actor, &self.deeds).await?;
+        audit::record(&mut self.transaction, self.actor, &self.audit_events).await?;
         if self.is_changed {
             sqlx::query(
                 "WITH swept AS (
@@ -193,9 +193,13 @@ fn column<'a, T>(rows: &'a [Resource], cell: impl Fn(&'a Resource) -> T) -> Vec<
     rows.iter().map(cell).collect()
 }
 
-fn deed(action: &'static str, (id, kind, workspace, slug): (Uuid, Kind, Option<Uuid>, &str), detail: Value) -> Deed {
+fn deed(
+    action: &'static str,
+    (id, kind, workspace, slug): (Uuid, Kind, Option<Uuid>, &str),
+    detail: Value,
+) -> AuditEvent {
     let workspace_id = workspace.or((kind == Kind::Workspace).then_some(id));
-    Deed { workspace_id, action, target: format!("{}.{slug}", kind.section()), detail }
+    AuditEvent { workspace_id, action, target: format!("{}.{slug}", kind.section()), detail }
 }
 
 /// The names of what differs between two versions of a row.

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use uuid::Uuid;
 
 use super::resources::{Resource, select};
-use super::{BEGIN_READ, Store, StoreError, in_time};
+use super::{BEGIN_READ, Store, StoreError, with_timeout};
 use crate::config::Digest;
 
 pub const CHANNEL: &str = "toolgate_config";
@@ -25,7 +25,7 @@ pub async fn listen(store: &Store, bells: &[(&str, &Notify)]) {
             while let Ok(notice) = listener.try_recv().await {
                 // No notice stands for a new connection, which may have missed any.
                 let is_meant = |channel: &str| notice.as_ref().is_none_or(|notice| notice.channel() == channel);
-                bells.iter().filter(|(channel, _)| is_meant(channel)).for_each(|(_, bell)| bell.notify_one());
+                bells.iter().filter(|(channel, _)| is_meant(channel)).for_each(|(_, notify)| notify.notify_one());
             }
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -33,7 +33,7 @@ pub async fn listen(store: &Store, bells: &[(&str, &Notify)]) {
 }
 
 pub async fn revision(db: &mut PgConnection) -> Result<i64, StoreError> {
-    in_time(sqlx::query_scalar("SELECT revision FROM config_state").fetch_one(db)).await
+    with_timeout(sqlx::query_scalar("SELECT revision FROM config_state").fetch_one(db)).await
 }
 
 /// Everything after one revision, read from a single database snapshot, so it never holds half an edit.
@@ -46,10 +46,10 @@ pub struct Changes<'c> {
 impl<'c> Changes<'c> {
     /// Also gives the ids of the resources that were deleted.
     pub async fn since(db: &'c mut PgConnection, seen: i64) -> Result<(Self, Vec<Uuid>), StoreError> {
-        let mut transaction = in_time(db.begin_with(BEGIN_READ)).await?;
+        let mut transaction = with_timeout(db.begin_with(BEGIN_READ)).await?;
         let revision = revision(&mut transaction).await?;
         let deleted = sqlx::query_scalar("SELECT id FROM deleted_resources WHERE revision > $1 AND $1 > 0");
-        let deleted = in_time(deleted.bind(seen).fetch_all(&mut *transaction)).await?;
+        let deleted = with_timeout(deleted.bind(seen).fetch_all(&mut *transaction)).await?;
         Ok((Self { transaction, revision, after: (seen, Uuid::max()) }, deleted))
     }
 
@@ -61,7 +61,7 @@ impl<'c> Changes<'c> {
     pub async fn next_page(&mut self) -> Result<Vec<Resource>, StoreError> {
         let query = select!("WHERE (revision, id) > ($1, $2) ORDER BY revision, id LIMIT $3");
         let page: Vec<Resource> =
-            in_time(query.bind(self.after.0).bind(self.after.1).bind(PAGE).fetch_all(self.db())).await?;
+            with_timeout(query.bind(self.after.0).bind(self.after.1).bind(PAGE).fetch_all(self.db())).await?;
         self.after = page.last().map_or(self.after, |last| (last.revision, last.id));
         Ok(page)
     }
@@ -75,13 +75,13 @@ impl<'c> Changes<'c> {
                 WHERE agent_id = ANY($1) OR (workspace_id = ANY($1) AND scope = 'builder')",
             )
             .bind(owners);
-            let rows: Vec<(Uuid, [u8; 32])> = in_time(query.fetch_all(self.db())).await?;
+            let rows: Vec<(Uuid, [u8; 32])> = with_timeout(query.fetch_all(self.db())).await?;
             rows.into_iter().for_each(|(owner, hash)| keys.entry(owner).or_default().push(Digest(hash)));
         }
         Ok(keys)
     }
 
     pub async fn finish(self) -> Result<(), StoreError> {
-        in_time(self.transaction.commit()).await
+        with_timeout(self.transaction.commit()).await
     }
 }

@@ -6,8 +6,8 @@ use serde_json::json;
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
-use super::Edit;
-use super::audit::Deed;
+use super::ConfigTransaction;
+use super::audit::AuditEvent;
 use crate::config::{Digest, KeyScope, random_token};
 
 pub struct NewKey {
@@ -24,8 +24,8 @@ impl NewKey {
     }
 }
 
-fn deed(action: &'static str, workspace: Uuid, id: Uuid, scope: &str, agent: Option<Uuid>) -> Deed {
-    Deed::new(workspace, action, format!("keys.{id}"), json!({"scope": scope, "deployed_agent_id": agent}))
+fn deed(action: &'static str, workspace: Uuid, id: Uuid, scope: &str, agent: Option<Uuid>) -> AuditEvent {
+    AuditEvent::new(workspace, action, format!("keys.{id}"), json!({"scope": scope, "deployed_agent_id": agent}))
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -38,7 +38,7 @@ pub struct KeyInfo {
 }
 
 /// An agent's keys are loaded with it, and a builder's with its workspace, so the edit must also put or touch that.
-pub async fn insert(edit: &mut Edit, keys: &[NewKey]) -> sqlx::Result<()> {
+pub async fn insert(edit: &mut ConfigTransaction, keys: &[NewKey]) -> sqlx::Result<()> {
     if keys.is_empty() {
         return Ok(());
     }
@@ -58,7 +58,7 @@ pub async fn insert(edit: &mut Edit, keys: &[NewKey]) -> sqlx::Result<()> {
 }
 
 /// Says whether the workspace had that key.
-pub async fn revoke(edit: &mut Edit, workspace: Uuid, id: Uuid) -> sqlx::Result<bool> {
+pub async fn revoke(edit: &mut ConfigTransaction, workspace: Uuid, id: Uuid) -> sqlx::Result<bool> {
     let delete = sqlx::query_as("DELETE FROM keys WHERE id = $1 AND workspace_id = $2 RETURNING scope, agent_id");
     let revoked: Option<(String, Option<Uuid>)> = delete.bind(id).bind(workspace).fetch_optional(edit.db()).await?;
     let Some((scope, agent)) = revoked else { return Ok(false) };

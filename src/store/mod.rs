@@ -26,7 +26,7 @@ use uuid::Uuid;
 pub use call_pool::CallPool;
 pub use cipher::Cipher;
 pub use data_dir::{DataDir, DataDirError, read_text};
-pub use edit::Edit;
+pub use edit::ConfigTransaction;
 
 use crate::http::ApiError;
 use crate::mcp::{Failure, FailureCode};
@@ -164,7 +164,7 @@ impl Store {
 }
 
 /// A frozen server or a silent network never fails a query by itself. The connection is useless after a timeout.
-pub async fn in_time<T, E: Into<StoreError>>(work: impl Future<Output = Result<T, E>>) -> Result<T, StoreError> {
+pub async fn with_timeout<T, E: Into<StoreError>>(work: impl Future<Output = Result<T, E>>) -> Result<T, StoreError> {
     tokio::time::timeout(QUERY_TIMEOUT, work).await.map_err(|_| StoreError::Timeout)?.map_err(Into::into)
 }
 

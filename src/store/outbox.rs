@@ -7,13 +7,13 @@ use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
 use crate::config::Event;
-use crate::json::storable;
+use crate::json::replace_nul;
 
 pub const CHANNEL: &str = "toolgate_outbox";
 /// Past this many undelivered rows, an endpoint takes no more messages from agents.
 pub const MAX_QUEUED: i64 = 10_000;
 
-pub struct Notice {
+pub struct OutboxEvent {
     pub workspace: Uuid,
     pub event: Event,
     /// For people.
@@ -36,7 +36,7 @@ pub async fn listening(db: &mut PgConnection, workspaces: &[Uuid], event: Event)
 }
 
 /// Queues it for `endpoint`, or else for every subscriber. Gives the deliveries' ids.
-pub async fn publish(db: &mut PgConnection, notice: &Notice, endpoint: Option<Uuid>) -> sqlx::Result<Vec<Uuid>> {
+pub async fn publish(db: &mut PgConnection, notice: &OutboxEvent, endpoint: Option<Uuid>) -> sqlx::Result<Vec<Uuid>> {
     sqlx::query_scalar(concat!(
         "INSERT INTO webhook_deliveries (endpoint_id, event, summary, data)
         SELECT id, $2, $3, $4 FROM resources WHERE workspace_id = $1 AND (id = $5 OR ($5 IS NULL AND ",
@@ -45,7 +45,7 @@ pub async fn publish(db: &mut PgConnection, notice: &Notice, endpoint: Option<Uu
     ))
     .bind(notice.workspace)
     .bind(notice.event.name())
-    .bind(storable(&notice.summary))
+    .bind(replace_nul(&notice.summary))
     .bind(notice.data.to_string())
     .bind(endpoint)
     .bind(CHANNEL)
@@ -54,7 +54,7 @@ pub async fn publish(db: &mut PgConnection, notice: &Notice, endpoint: Option<Uu
 }
 
 /// Publishes it unless the condition that `key` names has been announced before.
-pub async fn announce(db: &mut PgConnection, key: &str, notice: &Notice) -> sqlx::Result<()> {
+pub async fn publish_once(db: &mut PgConnection, key: &str, notice: &OutboxEvent) -> sqlx::Result<()> {
     let mark = sqlx::query("INSERT INTO announcements VALUES ($1) ON CONFLICT DO NOTHING").bind(key);
     if mark.execute(&mut *db).await?.rows_affected() > 0 {
         publish(db, notice, None).await?;
@@ -116,7 +116,7 @@ pub async fn settle(db: impl PgExecutor<'_>, id: Uuid, error: Option<&str>, retr
         WHERE id = $1 AND status = 'pending'",
     )
     .bind(id)
-    .bind(error.map(storable))
+    .bind(error.map(replace_nul))
     .bind(retry_in.map(u32::cast_signed))
     .execute(db)
     .await

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Bucket, Picks};
-use crate::approvals::Terms;
+use super::{RateLimiter, ToolTable};
+use crate::approvals::ApprovalSettings;
 use crate::config::{AgentId, Budget, Digest, FileAccess, Quotas, WorkspaceDb, WorkspaceId};
-use crate::usage::{Spending, Wallet};
+use crate::usage::{BudgetTracker, Wallet};
 use crate::workspace::skills::Skill;
 
 pub struct Agent {
@@ -14,25 +14,25 @@ pub struct Agent {
     pub keys: Box<[Digest]>,
     pub is_enabled: bool,
     pub records_payloads: bool,
-    pub bucket: Arc<Bucket>,
+    pub rate_limiter: Arc<RateLimiter>,
     pub wallet: Arc<Wallet>,
     pub budget: Budget,
-    pub spending: Arc<Spending>,
-    pub approvals: Terms,
+    pub spending: Arc<BudgetTracker>,
+    pub approvals: ApprovalSettings,
     pub database: WorkspaceDb,
     pub files: FileAccess,
     /// Its workspace's.
     pub quotas: Quotas,
     pub skills: Vec<Arc<Skill>>,
-    pub picks: Picks,
+    pub table: ToolTable,
 }
 
 impl Agent {
     /// Whether a call of the tool `name` would be checked and run in the same way under `other`, a later config.
     pub fn runs_alike(&self, other: &Self, name: &str) -> bool {
-        let tools = self.picks.tools.get(name).zip(other.picks.tools.get(name));
+        let tools = self.table.tools.get(name).zip(other.table.tools.get(name));
         tools.is_some_and(|(own, others)| Arc::ptr_eq(own, others))
-            && self.picks.held.contains(name) == other.picks.held.contains(name)
+            && self.table.needs_approval.contains(name) == other.table.needs_approval.contains(name)
             && self.budget == other.budget
             && self.database == other.database
             && self.files == other.files

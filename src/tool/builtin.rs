@@ -12,10 +12,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{Handler, Invocation, Tool, Toolset};
-use crate::config::Cents;
+use crate::config::Money;
 use crate::http::Page;
 use crate::mcp::{Failure, FailureCode, Output};
-use crate::openapi::Checker;
+use crate::openapi::ArgumentValidator;
 
 /// Past every wait inside one, unless PostgreSQL has frozen in the middle of a statement.
 const DEADLINE: Duration = Duration::from_secs(180);
@@ -71,15 +71,15 @@ impl<S: Send + Sync + 'static> Family<S> {
         let definition =
             json!({"name": B::NAME, "description": description, "inputSchema": schema, "annotations": annotations});
         crate::json::write(&mut self.definitions, &definition);
-        let checker = Checker::new(schema.to_value().to_string().into(), Vec::new());
+        let argument_validator = ArgumentValidator::new(schema.to_value().to_string().into(), Vec::new());
         self.tools.push(Tool {
             name: B::NAME.into(),
             provider: Arc::clone(&self.provider),
-            price: Cents::ZERO,
+            price: Money::ZERO,
             definition: start..self.definitions.len(),
-            mirrors: Vec::new(),
+            header_params: Vec::new(),
             selection: None,
-            handler: Box::new(Typed::<B> { checker, state: Arc::clone(&self.state) }),
+            handler: Box::new(Typed::<B> { argument_validator, state: Arc::clone(&self.state) }),
         });
         self
     }
@@ -118,13 +118,13 @@ fn plain(schema: &mut Schema) {
 }
 
 struct Typed<B: Builtin> {
-    checker: Checker,
+    argument_validator: ArgumentValidator,
     state: Arc<B::State>,
 }
 
 impl<B: Builtin> Handler for Typed<B> {
-    fn checker(&self) -> &Checker {
-        &self.checker
+    fn argument_validator(&self) -> &ArgumentValidator {
+        &self.argument_validator
     }
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {

@@ -1,12 +1,12 @@
 //! What a family implements, and what its handlers may use.
 
 mod agent;
-mod bucket;
 mod builtin;
 mod concurrency;
-mod picks;
+mod rate_limiter;
 mod search;
 mod select;
+mod table;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -18,21 +18,21 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 pub use agent::Agent;
-pub use bucket::{Bucket, Buckets};
 pub use builtin::{Builtin, Family, page};
 pub use concurrency::{ConcurrencyLimit, ConcurrencyLimits, Slot};
-pub use picks::Picks;
+pub use rate_limiter::{RateLimiter, RateLimiters};
 pub use select::apply_select;
+pub use table::ToolTable;
 
-use crate::config::{AgentId, Cents};
-use crate::http::{ApiError, Meter};
+use crate::config::{AgentId, Money};
+use crate::http::{ApiError, BufferPermit};
 use crate::json::Json;
-use crate::mcp::{Call, Failure, Mirror, Output};
-use crate::openapi::{Checker, Selection};
+use crate::mcp::{Call, Failure, HeaderParam, Output};
+use crate::openapi::{ArgumentValidator, Selection};
 use crate::store::{CallPool, Store};
 use crate::upstream::{Client, SendFlag};
 use crate::usage::WriterHandle;
-use crate::workspace::Workbench;
+use crate::workspace::WorkspaceServices;
 use search::Index;
 
 /// One call, and all that its handler may use.
@@ -44,11 +44,11 @@ pub struct Invocation<'a> {
     /// Empty if the call names none.
     pub session: &'a str,
     pub services: &'a Services,
-    pub host: &'a dyn Host,
+    pub host: &'a dyn CallHost,
     /// That of the worker that the call runs on.
     pub client: &'a Client,
     /// Counts what is read from an upstream.
-    pub meter: &'a Meter,
+    pub meter: &'a BufferPermit,
     /// Set as soon as anything may have been done, on which the call's approval and its price depend.
     pub sent: &'a SendFlag,
     /// Takes notifications for a caller that can be sent some before the answer.
@@ -61,11 +61,11 @@ pub struct Services {
     /// Only for changing the config.
     pub store: Store,
     pub writer: WriterHandle,
-    pub workbench: Arc<Workbench>,
+    pub workspace_services: Arc<WorkspaceServices>,
 }
 
 /// What a handler may ask of the gateway that runs it.
-pub trait Host: Sync {
+pub trait CallHost: Sync {
     /// Another of the agent's tools, checked, approved, priced and logged like a call of its own.
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>>;
 
@@ -73,11 +73,11 @@ pub trait Host: Sync {
     fn confirm_config(&self) -> Result<(), Failure>;
 
     /// Waits until this replica serves that revision of the config, and says whether it does.
-    fn reach(&self, revision: i64) -> BoxFuture<'_, bool>;
+    fn wait_for_revision(&self, revision: i64) -> BoxFuture<'_, bool>;
 }
 
 /// Runs a call for the control plane, exactly as if the agent had made it.
-pub trait Runner: Send + Sync {
+pub trait ToolInvoker: Send + Sync {
     /// Gives the MCP result, of a failure too.
     fn run(&self, agent: AgentId, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, ApiError>>;
 }
@@ -88,7 +88,7 @@ pub fn tokens_in(definition_len: usize) -> usize {
 }
 
 pub trait Handler: Send + Sync {
-    fn checker(&self) -> &Checker;
+    fn argument_validator(&self) -> &ArgumentValidator;
 
     /// Finds what `run` would refuse in arguments that fit the schema, so that no person is asked to approve that.
     fn check_request(&self, _arguments: Json<'_>) -> Result<(), Failure> {
@@ -102,11 +102,11 @@ pub struct Tool {
     pub name: Arc<str>,
     /// The source's slug, or the family.
     pub provider: Arc<str>,
-    pub price: Cents,
+    pub price: Money,
     /// Its entry in its toolset's `definitions`.
     pub definition: Range<usize>,
     /// The arguments that a modern caller must repeat in headers.
-    pub mirrors: Vec<Mirror>,
+    pub header_params: Vec<HeaderParam>,
     /// The fields of its output that are kept.
     pub selection: Option<Selection>,
     pub handler: Box<dyn Handler>,
@@ -115,7 +115,7 @@ pub struct Tool {
 impl Tool {
     /// `None` when the arguments are good as they came; otherwise a mended copy to run with.
     pub fn check(&self, arguments: Json<'_>) -> Result<Option<Value>, Failure> {
-        self.handler.checker().check(arguments).map_err(Failure::invalid_arguments)
+        self.handler.argument_validator().check(arguments).map_err(Failure::invalid_arguments)
     }
 }
 

@@ -9,10 +9,10 @@ use http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, LOCAT
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use url::{Position, Url};
 
-use super::pool::{Download, Pool};
-use super::{Egress, Mask, Origin, SendFlag, UpstreamError};
-use crate::http::{Meter, ReadError, collect};
-use crate::openapi::Outgoing;
+use super::pool::{Pool, ResponseBody};
+use super::{Egress, Origin, Redactor, SendFlag, UpstreamError};
+use crate::http::{BufferPermit, ReadError, collect};
+use crate::openapi::UpstreamRequest;
 
 pub const MAX_REPLY_LEN: usize = 16 << 20;
 pub(super) const MAX_REDIRECTS: usize = 5;
@@ -30,17 +30,17 @@ pub struct Client(Arc<Pool>);
 
 /// Which redirects a request follows.
 #[derive(Clone, Copy)]
-pub enum Follow<'a> {
+pub enum RedirectPolicy<'a> {
     /// To any origin, leaving these secrets behind.
-    Anywhere(&'a [&'a Mask]),
+    Anywhere(&'a [&'a Redactor]),
     /// Only a 307 or 308, and only within its origin.
-    AtHome,
+    SameOrigin,
 }
 
 /// The redirects that one request has followed.
 #[derive(Default)]
 pub struct Redirects {
-    detour: Option<Box<Detour>>,
+    redirect: Option<Box<RedirectState>>,
     count: usize,
     /// A write was answered with 303. The upstream has acted, whatever becomes of the request for the outcome.
     pub has_written: bool,
@@ -49,12 +49,12 @@ pub struct Redirects {
 impl Redirects {
     /// Whether the last hop was sent the source's credentials.
     pub fn had_credentials(&self) -> bool {
-        self.detour.as_ref().is_none_or(|detour| !detour.is_foreign)
+        self.redirect.as_ref().is_none_or(|redirect| !redirect.is_foreign)
     }
 }
 
 /// Where redirects have led a request.
-struct Detour {
+struct RedirectState {
     url: Url,
     origin: Origin,
     /// It has left the origin that its credentials are for. Coming back does not restore them.
@@ -75,21 +75,22 @@ impl Client {
     pub async fn send<E: From<UpstreamError>>(
         &self,
         origin: &Origin,
-        build: impl Fn() -> Result<Outgoing, E>,
-        policy: Follow<'_>,
+        build: impl Fn() -> Result<UpstreamRequest, E>,
+        policy: RedirectPolicy<'_>,
         redirects: &mut Redirects,
         sent: &SendFlag,
-    ) -> Result<http::Response<Download>, E> {
+    ) -> Result<http::Response<ResponseBody>, E> {
         let mut may_retry = true;
         loop {
             let mut request = build()?;
-            let detour = redirects.detour.as_deref();
-            if let Some(detour) = detour {
-                detour.steer(&mut request);
+            let redirect = redirects.redirect.as_deref();
+            if let Some(redirect) = redirect {
+                redirect.rewrite(&mut request);
             }
             let method = request.method.clone();
             request.headers.entry(USER_AGENT).or_insert(OUR_NAME);
-            let response = match self.0.send(detour.map_or(origin, |detour| &detour.origin), request, sent).await {
+            let response = match self.0.send(redirect.map_or(origin, |redirect| &redirect.origin), request, sent).await
+            {
                 Ok(response) if !is_redirect(&response) => return Ok(response),
                 Ok(response) => response,
                 Err(UpstreamError::Broken(_)) if may_retry && method.is_safe() => {
@@ -101,27 +102,29 @@ impl Client {
             if redirects.count == MAX_REDIRECTS {
                 return Err(UpstreamError::Unusable(format!("it redirects more than {MAX_REDIRECTS} times")).into());
             }
-            let Some(next) = follow(origin, detour, &build()?, &method, &response, policy) else { return Ok(response) };
+            let Some(next) = follow(origin, redirect, &build()?, &method, &response, policy) else {
+                return Ok(response);
+            };
             redirects.has_written |= next.is_get && !method.is_safe();
-            redirects.detour = Some(Box::new(next));
+            redirects.redirect = Some(Box::new(next));
             redirects.count += 1;
         }
     }
 }
 
-fn is_redirect(response: &http::Response<Download>) -> bool {
+fn is_redirect(response: &http::Response<ResponseBody>) -> bool {
     matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308) && response.headers().contains_key(LOCATION)
 }
 
 /// The next stop, or `None` for a redirect that the caller should see instead.
 fn follow(
     home: &Origin,
-    from: Option<&Detour>,
-    request: &Outgoing,
+    from: Option<&RedirectState>,
+    request: &UpstreamRequest,
     method: &Method,
-    response: &http::Response<Download>,
-    policy: Follow<'_>,
-) -> Option<Detour> {
+    response: &http::Response<ResponseBody>,
+    policy: RedirectPolicy<'_>,
+) -> Option<RedirectState> {
     // Only 307 and 308 say that the upstream did not act, and only 303 that a GET will fetch the outcome. After a 301
     // or 302, a write is neither repeated nor turned into a read that would pass for its success.
     let is_get = match response.status() {
@@ -137,12 +140,12 @@ fn follow(
     let is_foreign = origin != *home || from.is_some_and(|from| from.is_foreign);
     let is_get = is_get || from.is_some_and(|from| from.is_get);
     let secrets = match policy {
-        Follow::Anywhere(secrets) => secrets,
-        Follow::AtHome if is_foreign || is_get => return None,
-        Follow::AtHome => &[],
+        RedirectPolicy::Anywhere(secrets) => secrets,
+        RedirectPolicy::SameOrigin if is_foreign || is_get => return None,
+        RedirectPolicy::SameOrigin => &[],
     };
     if is_foreign {
-        let is_secret = |text: &[u8]| secrets.iter().any(|mask| mask.finds(text));
+        let is_secret = |text: &[u8]| secrets.iter().any(|redactor| redactor.finds(text));
         let query = url
             .query()
             .map(|query| query.split('&').filter(|pair| !is_secret(pair.as_bytes())).collect::<Vec<_>>().join("&"));
@@ -151,11 +154,11 @@ fn follow(
             return None;
         }
     }
-    Some(Detour { url, origin, is_foreign, is_get })
+    Some(RedirectState { url, origin, is_foreign, is_get })
 }
 
-impl Detour {
-    fn steer(&self, request: &mut Outgoing) {
+impl RedirectState {
+    fn rewrite(&self, request: &mut UpstreamRequest) {
         let credentials = std::mem::take(&mut request.query_credential);
         self.url[Position::BeforePath..Position::AfterQuery].clone_into(&mut request.target);
         if self.is_foreign {
@@ -174,9 +177,9 @@ impl Detour {
 }
 
 pub async fn read_reply(
-    response: http::Response<Download>,
+    response: http::Response<ResponseBody>,
     limit: usize,
-    meter: Option<&Meter>,
+    meter: Option<&BufferPermit>,
 ) -> Result<Reply, UpstreamError> {
     let (head, body) = response.into_parts();
     let mut body = collect(body.whole(), limit, meter).await.map_err(|error| match error {

@@ -39,7 +39,7 @@ async fn resolve(policy: &AddressPolicy, host: &str, port: u16) -> Result<Vec<So
     }
 }
 
-pub enum Opened {
+pub enum Conn {
     Http1(Box<Connection>),
     Http2(http2::SendRequest<Full<Bytes>>),
 }
@@ -60,12 +60,12 @@ impl Connector {
         Self { route: Arc::clone(&egress.route), tls: Arc::new(tls).into() }
     }
 
-    pub async fn open(&self, origin: &Origin) -> Result<Opened, UpstreamError> {
+    pub async fn open(&self, origin: &Origin) -> Result<Conn, UpstreamError> {
         let (host, port) = origin.address();
         let late = |_| not_sent(format!("no connection within {} s", CONNECT_TIMEOUT.as_secs()));
         let stream = tokio::time::timeout(CONNECT_TIMEOUT, dial(&self.route, host, port)).await.map_err(late)??;
         if !origin.is_tls() {
-            return Ok(Opened::Http1(Connection::new(origin.clone(), Box::new(stream))));
+            return Ok(Conn::Http1(Connection::new(origin.clone(), Box::new(stream))));
         }
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(not_sent)?;
         let stream = tokio::time::timeout(CONNECT_TIMEOUT, self.tls.connect(name, stream))
@@ -73,12 +73,12 @@ impl Connector {
             .map_err(late)?
             .map_err(not_sent)?;
         if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
-            return Ok(Opened::Http1(Connection::new(origin.clone(), Box::new(stream))));
+            return Ok(Conn::Http1(Connection::new(origin.clone(), Box::new(stream))));
         }
         let (sender, connection) =
             http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.map_err(not_sent)?;
         tokio::spawn(connection);
-        Ok(Opened::Http2(sender))
+        Ok(Conn::Http2(sender))
     }
 }
 

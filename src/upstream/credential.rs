@@ -8,8 +8,8 @@ use http::header::AUTHORIZATION;
 use http::{HeaderName, HeaderValue};
 use memchr::memmem::Finder;
 
-use crate::config::{KeyLocation, Problem, Secret, frames_the_message};
-use crate::openapi::{Outgoing, encode_component};
+use crate::config::{Diagnostic, KeyLocation, Secret, frames_the_message};
+use crate::openapi::{UpstreamRequest, encode_component};
 
 const MASKED: &[u8] = b"[masked]";
 /// A shorter secret can occur inside ordinary words, so it is masked only where it stands alone.
@@ -25,13 +25,13 @@ pub enum Placement {
 }
 
 impl Placement {
-    pub fn of_key(location: KeyLocation, name: &str) -> Result<Self, Problem> {
+    pub fn of_key(location: KeyLocation, name: &str) -> Result<Self, Diagnostic> {
         let header = name.parse::<HeaderName>().ok().filter(|header| !frames_the_message(header));
         match (location, header) {
             (KeyLocation::Query, _) if !name.is_empty() => Ok(Self::Query(name.to_owned())),
             (KeyLocation::Cookie, Some(_)) => Ok(Self::Cookie(name.to_owned())),
             (KeyLocation::Header, Some(header)) => Ok(Self::Header(header)),
-            _ => Err(Problem::new("auth.name", format!("`{name}` cannot be the name of a {}", location.name()))),
+            _ => Err(Diagnostic::new("auth.name", format!("`{name}` cannot be the name of a {}", location.name()))),
         }
     }
 }
@@ -40,7 +40,7 @@ impl Placement {
 pub struct Credential {
     form: Form,
     pub secret: Secret,
-    pub mask: Mask,
+    pub redactor: Redactor,
 }
 
 enum Form {
@@ -82,10 +82,10 @@ impl Credential {
             Placement::Query(name) => Form::Query(format!("{}={}", encoded(name), encoded(text)).into()),
             Placement::Cookie(name) => Form::Cookie(format!("{name}={text}")),
         };
-        Some(Self { form, secret: secret.clone(), mask: Mask::new(echoes) })
+        Some(Self { form, secret: secret.clone(), redactor: Redactor::new(echoes) })
     }
 
-    pub fn apply(&self, request: &mut Outgoing) {
+    pub fn apply(&self, request: &mut UpstreamRequest) {
         match &self.form {
             Form::Header(name, value) => drop(request.headers.insert(name, value.clone())),
             Form::Cookie(pair) => request.add_cookies(pair),
@@ -105,9 +105,9 @@ fn encoded(text: &str) -> String {
 
 /// Finds secrets in the spellings that an upstream echoes them in: as sent, in a URL, and in a JSON string.
 #[derive(Default)]
-pub struct Mask(Vec<Finder<'static>>);
+pub struct Redactor(Vec<Finder<'static>>);
 
-impl Mask {
+impl Redactor {
     pub fn new(secrets: impl IntoIterator<Item = String>) -> Self {
         let spellings = secrets.into_iter().filter(|secret| !secret.is_empty()).flat_map(|secret| {
             let (in_url, quoted) = (encoded(&secret), serde_json::Value::from(&*secret).to_string());
@@ -133,7 +133,7 @@ impl Mask {
     }
 
     /// Copies only when there is something to hide.
-    pub fn hide<'a>(&self, mut text: Cow<'a, [u8]>) -> Cow<'a, [u8]> {
+    pub fn redact<'a>(&self, mut text: Cow<'a, [u8]>) -> Cow<'a, [u8]> {
         for finder in &self.0 {
             let (mut masked, mut copied) = (Vec::new(), 0);
             for start in places(finder, &text) {
@@ -162,8 +162,8 @@ fn places<'a>(finder: &'a Finder<'_>, text: &'a [u8]) -> impl Iterator<Item = us
 mod tests {
     use super::*;
 
-    fn hide(secret: &str, text: &str) -> String {
-        String::from_utf8(Mask::new([secret.to_owned()]).hide(text.as_bytes().into()).into_owned()).unwrap()
+    fn redact(secret: &str, text: &str) -> String {
+        String::from_utf8(Redactor::new([secret.to_owned()]).redact(text.as_bytes().into()).into_owned()).unwrap()
     }
 
     #[test]
@@ -171,12 +171,12 @@ mod tests {
         for echo in
             ["Ab/cd+ef=", "Ab%2Fcd%2Bef%3D", "Ab%2fcd%2bef%3d", "Ab/cd%2Bef%3D", r"Ab\/cd+ef=", r"Ab/cd\u002bef\u003d"]
         {
-            assert_eq!(hide("Ab/cd+ef=", &format!("?k={echo}&again={echo}")), "?k=[masked]&again=[masked]");
+            assert_eq!(redact("Ab/cd+ef=", &format!("?k={echo}&again={echo}")), "?k=[masked]&again=[masked]");
         }
     }
 
     #[test]
     fn a_short_secret_does_not_spoil_the_words_that_hold_it() {
-        assert_eq!(hide("test", "latest tests ?key=test"), "latest tests ?key=[masked]");
+        assert_eq!(redact("test", "latest tests ?key=test"), "latest tests ?key=[masked]");
     }
 }

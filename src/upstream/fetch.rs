@@ -10,7 +10,7 @@ use url::{Position, Url};
 use super::client::{MAX_REDIRECTS, OUR_NAME};
 use super::pool::Pool;
 use super::{Egress, Origin, Reply, SendFlag, UpstreamError, read_reply};
-use crate::openapi::Outgoing;
+use crate::openapi::UpstreamRequest;
 
 impl Egress {
     /// One request that follows no redirect: a POST of `body`, or without one a GET.
@@ -24,7 +24,7 @@ impl Egress {
         let unsendable = |why: &str| UpstreamError::NotSent(why.into());
         let origin = Origin::of(url).ok_or_else(|| unsendable("the URL is not an http or https one"))?;
         let method = if body.is_some() { Method::POST } else { Method::GET };
-        let mut request = Outgoing::new(method, url[Position::BeforePath..Position::AfterQuery].to_owned());
+        let mut request = UpstreamRequest::new(method, url[Position::BeforePath..Position::AfterQuery].to_owned());
         request.body = body.unwrap_or_default().into();
         request.headers.extend([(USER_AGENT, OUR_NAME), (ACCEPT, HeaderValue::from_static("*/*"))]);
         for &(name, value) in headers {

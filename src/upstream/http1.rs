@@ -11,7 +11,7 @@ use tokio_util::io::{poll_read_buf, poll_write_buf};
 
 use super::{Origin, UpstreamError};
 use crate::http::wire::{self, Framing, Head};
-use crate::openapi::Outgoing;
+use crate::openapi::UpstreamRequest;
 
 const BUFFER_LEN: usize = 8 << 10;
 /// The most room that is made for bytes which are only announced.
@@ -58,7 +58,7 @@ impl Connection {
         })
     }
 
-    pub async fn send(&mut self, mut request: Outgoing) -> Result<http::Response<()>, UpstreamError> {
+    pub async fn send(&mut self, mut request: UpstreamRequest) -> Result<http::Response<()>, UpstreamError> {
         let line = (&request.method, &*request.target, self.origin.authority());
         wire::write_head(&mut self.unsent.0, line, &request.headers, request.body.len())
             .map_err(|why| UpstreamError::NotSent(why.into()))?;
@@ -138,7 +138,7 @@ impl Connection {
     }
 
     /// Says whether the exchange is over with not a byte to spare, and lets go of any large buffer.
-    pub fn rest(&mut self) -> bool {
+    pub fn reset_for_reuse(&mut self) -> bool {
         let is_clean =
             self.is_persistent && self.framing.is_over() && self.sending == Sending::Done && self.unread.is_empty();
         if std::mem::replace(&mut self.room, BUFFER_LEN) != BUFFER_LEN {
@@ -148,7 +148,7 @@ impl Connection {
     }
 
     /// Whether the upstream has neither closed nor spoken since its last answer. It asks the runtime, not the kernel.
-    pub fn is_quiet(&mut self) -> bool {
+    pub fn is_reusable(&mut self) -> bool {
         let mut byte = [0];
         let read = tokio::task::unconstrained(tokio::io::AsyncReadExt::read(&mut self.stream, &mut byte));
         std::pin::pin!(read).poll(&mut Context::from_waker(Waker::noop())).is_pending()

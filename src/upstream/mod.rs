@@ -2,7 +2,6 @@
 
 mod client;
 mod connect;
-mod courier;
 mod credential;
 mod fetch;
 mod http1;
@@ -12,6 +11,7 @@ mod policy;
 mod pool;
 mod proxy;
 mod webhook_body;
+mod webhook_dispatcher;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -23,13 +23,13 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
 use rustls_platform_verifier::Verifier;
 
-pub use client::{Client, Follow, MAX_REPLY_LEN, Redirects, Reply, read_reply};
-pub use courier::Courier;
-pub use credential::{Credential, Mask, Placement};
+pub use client::{Client, MAX_REPLY_LEN, RedirectPolicy, Redirects, Reply, read_reply};
+pub use credential::{Credential, Placement, Redactor};
 pub use origin::Origin;
 pub use policy::{AddressPolicy, Rule};
-pub use pool::Download;
+pub use pool::ResponseBody;
 pub use proxy::Proxy;
+pub use webhook_dispatcher::WebhookDispatcher;
 
 use crate::mcp::{Delivery, Failure, FailureCode};
 use connect::Route;

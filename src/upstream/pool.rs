@@ -13,11 +13,11 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::client::conn::http2::SendRequest;
 use parking_lot::Mutex;
 
-use super::connect::{Connector, Opened};
+use super::connect::{Conn, Connector};
 use super::http1::Connection;
 use super::{Egress, Origin, SendFlag, UpstreamError};
 use crate::http::wire::Framing;
-use crate::openapi::Outgoing;
+use crate::openapi::UpstreamRequest;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// An unused connection is closed after 25 to 30 seconds.
@@ -49,9 +49,9 @@ impl Pool {
     pub async fn send(
         self: &Arc<Self>,
         origin: &Origin,
-        request: Outgoing,
+        request: UpstreamRequest,
         sent: &SendFlag,
-    ) -> Result<Response<Download>, UpstreamError> {
+    ) -> Result<Response<ResponseBody>, UpstreamError> {
         let was_sent = sent.get();
         let unmark = |error: &UpstreamError| sent.set(was_sent || !matches!(error, UpstreamError::NotSent(_)));
         let mut is_reused = true;
@@ -65,12 +65,13 @@ impl Pool {
             };
             sent.set(true);
             match opened {
-                Opened::Http1(mut connection) => {
+                Conn::Http1(mut connection) => {
                     let head = connection.send(request).await.inspect_err(unmark)?;
-                    let lease = Lease { connection: Some(connection), pool: Arc::clone(self), is_wanted_whole: false };
-                    return Ok(head.map(|()| Download::Http1(lease)));
+                    let lease =
+                        PooledConn { connection: Some(connection), pool: Arc::clone(self), is_wanted_whole: false };
+                    return Ok(head.map(|()| ResponseBody::Http1(lease)));
                 }
-                Opened::Http2(sender) => {
+                Conn::Http2(sender) => {
                     match Box::pin(send_multiplexed(sender, origin, &request)).await.inspect_err(unmark) {
                         // It was closing, and never began the request.
                         Err(UpstreamError::NotSent(_)) if is_reused => is_reused = false,
@@ -81,20 +82,20 @@ impl Pool {
         }
     }
 
-    fn take(&self, origin: &Origin) -> Option<Opened> {
+    fn take(&self, origin: &Origin) -> Option<Conn> {
         let mut origins = self.origins.lock();
         let open = origins.get_mut(origin)?;
         if let Some((sender, sweeps)) = open.multiplexed.as_mut().filter(|(sender, _)| !sender.is_closed()) {
             *sweeps = 0;
-            return Some(Opened::Http2(sender.clone()));
+            return Some(Conn::Http2(sender.clone()));
         }
         let mut idle = std::iter::from_fn(|| open.idle.pop());
-        idle.find_map(|(mut connection, _)| connection.is_quiet().then_some(Opened::Http1(connection)))
+        idle.find_map(|(mut connection, _)| connection.is_reusable().then_some(Conn::Http1(connection)))
     }
 
-    async fn open(self: &Arc<Self>, origin: &Origin) -> Result<Opened, UpstreamError> {
+    async fn open(self: &Arc<Self>, origin: &Origin) -> Result<Conn, UpstreamError> {
         let opened = self.connector.open(origin).await?;
-        if let Opened::Http2(sender) = &opened {
+        if let Conn::Http2(sender) = &opened {
             self.keep(origin, |open| open.multiplexed = Some((sender.clone(), 0)));
         }
         Ok(opened)
@@ -113,15 +114,15 @@ impl Pool {
 async fn send_multiplexed(
     mut sender: Multiplexed,
     origin: &Origin,
-    outgoing: &Outgoing,
-) -> Result<Response<Download>, UpstreamError> {
+    outgoing: &UpstreamRequest,
+) -> Result<Response<ResponseBody>, UpstreamError> {
     let uri =
         Uri::try_from(origin.url_of(&outgoing.target)).map_err(|error| UpstreamError::NotSent(error.to_string()))?;
     let mut request = Request::new(Full::new(outgoing.body.clone()));
     (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
         (outgoing.method.clone(), uri, outgoing.headers.clone());
     match sender.try_send_request(request).await {
-        Ok(response) => Ok(response.map(Download::Http2)),
+        Ok(response) => Ok(response.map(ResponseBody::Http2)),
         Err(error) if error.message().is_some() => Err(UpstreamError::NotSent(error.into_error().to_string())),
         Err(error) => Err(error.into_error().into()),
     }
@@ -137,7 +138,7 @@ async fn sweep(pool: Weak<Pool>) {
         let Some(pool) = pool.upgrade() else { return };
         let mut origins = pool.origins.lock();
         origins.retain(|_, Open { idle, multiplexed }| {
-            idle.retain_mut(|(connection, sweeps)| is_fresh(sweeps) && connection.is_quiet());
+            idle.retain_mut(|(connection, sweeps)| is_fresh(sweeps) && connection.is_reusable());
             multiplexed.take_if(|(sender, sweeps)| !is_fresh(sweeps) || sender.is_closed());
             !idle.is_empty() || multiplexed.is_some()
         });
@@ -148,22 +149,22 @@ async fn sweep(pool: Weak<Pool>) {
 }
 
 /// An answer's body. To drop it before its end closes its connection, or in HTTP/2 its stream.
-pub enum Download {
-    Http1(Lease),
+pub enum ResponseBody {
+    Http1(PooledConn),
     Http2(Incoming),
 }
 
-pub struct Lease {
+pub struct PooledConn {
     /// `None` after the end or an error.
     connection: Option<Box<Connection>>,
     pool: Arc<Pool>,
     is_wanted_whole: bool,
 }
 
-impl Lease {
+impl PooledConn {
     fn end(&mut self) {
         let Some(mut connection) = self.connection.take() else { return };
-        if connection.rest() {
+        if connection.reset_for_reuse() {
             self.pool.keep(&connection.origin.clone(), |open| {
                 open.idle.extend((open.idle.len() < MAX_IDLE_PER_ORIGIN).then_some((connection, 0)));
             });
@@ -171,13 +172,13 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for PooledConn {
     fn drop(&mut self) {
         self.end();
     }
 }
 
-impl Download {
+impl ResponseBody {
     /// For a reader that has no use for a part, and that checks the announced size first.
     pub fn whole(mut self) -> Self {
         if let Self::Http1(lease) = &mut self {
@@ -187,7 +188,7 @@ impl Download {
     }
 }
 
-impl Body for Download {
+impl Body for ResponseBody {
     type Data = Bytes;
     type Error = UpstreamError;
 

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::config::{Event, Format, Webhook};
-use crate::json::{Repeats, read_document};
+use crate::json::{DuplicateKeys, read_document};
 use crate::store::outbox::Attempt;
 
 /// The events about something that a person has to decide.
@@ -17,7 +17,7 @@ pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> Stri
     let mut summary = attempt.summary.clone();
     let mut data = attempt.data.clone();
     if PENDING.iter().any(|pending| pending.name() == event) {
-        let mut case = match read_document(&data, Repeats::LastWins) {
+        let mut case = match read_document(&data, DuplicateKeys::LastWins) {
             Ok(Value::Object(members)) => members,
             _ => Map::new(),
         };

@@ -9,10 +9,10 @@ use uuid::Uuid;
 
 use super::credits;
 use super::record::Row;
-use super::spending::Standing;
-use crate::config::{self, AgentId, Cents, Event, WorkspaceId, WorkspaceSettings};
+use super::spending::BudgetStatus;
+use crate::config::{self, AgentId, Event, Money, WorkspaceId, WorkspaceSettings};
 use crate::mcp::FailureCode;
-use crate::store::outbox::{self, Notice};
+use crate::store::outbox::{self, OutboxEvent};
 use crate::store::resources;
 
 /// Who, in one batch, paid or was refused. The flag says that they were refused.
@@ -66,13 +66,13 @@ async fn low_credits(db: &mut PgConnection, workspace: WorkspaceId, was_refused:
     if balance.balance_cents >= mark && !was_refused {
         return Ok(());
     }
-    let notice = Notice {
+    let notice = OutboxEvent {
         workspace: workspace.0,
         event: Event::CreditsLow,
         summary: format!("Credits are low: {} cents are left.", balance.balance_cents),
         data: json!({"balance_cents": balance.balance_cents, "low_credits_cents": mark}),
     };
-    outbox::announce(db, &format!("credits/{}/{}", workspace.0, balance.credited_cents), &notice).await
+    outbox::publish_once(db, &format!("credits/{}/{}", workspace.0, balance.credited_cents), &notice).await
 }
 
 /// Once for each period and limit.
@@ -84,21 +84,21 @@ async fn spent_budget(
     was_refused: bool,
 ) -> sqlx::Result<()> {
     let Some(row) = resources::by_id(&mut *db, agent).await? else { return Ok(()) };
-    let mut standings = Vec::new();
+    let mut statuses = Vec::new();
     for (period, limit) in row.body::<config::Agent>().unwrap_or_default().budget.limits() {
         let days = period.around(day);
         let sum = sqlx::query_scalar(
             "SELECT (coalesce(sum(spent_cents), 0) * 10000)::bigint FROM agent_spending WHERE agent_id = $1 AND day >= $2 AND day < $3",
         );
-        let spent = Cents(sum.bind(agent).bind(days.start).bind(days.end).fetch_one(&mut *db).await?);
-        standings.push(Standing { period, limit, spent, renews_on: days.end });
+        let spent = Money(sum.bind(agent).bind(days.start).bind(days.end).fetch_one(&mut *db).await?);
+        statuses.push(BudgetStatus { period, limit, spent, renews_on: days.end });
     }
-    let tightest = standings.into_iter().min_by_key(Standing::left);
+    let tightest = statuses.into_iter().min_by_key(BudgetStatus::left);
     let Some(standing) = tightest.filter(|standing| was_refused || standing.left().is_zero()) else { return Ok(()) };
-    let (period, Standing { limit, spent, renews_on, .. }) = (standing.period.name(), &standing);
+    let (period, BudgetStatus { limit, spent, renews_on, .. }) = (standing.period.name(), &standing);
     let mut data = standing.to_json();
     (data["agent"], data["deployed_agent_id"]) = (json!(row.slug), json!(agent));
     let summary = format!("{} has reached its budget for the {period}: {spent} of {limit} cents are spent.", row.slug);
-    let notice = Notice { workspace, event: Event::BudgetSpent, summary, data };
-    outbox::announce(db, &format!("budget/{agent}/{period}/{renews_on}/{limit}"), &notice).await
+    let notice = OutboxEvent { workspace, event: Event::BudgetSpent, summary, data };
+    outbox::publish_once(db, &format!("budget/{agent}/{period}/{renews_on}/{limit}"), &notice).await
 }

@@ -12,8 +12,8 @@ use super::alerts::Alerts;
 use super::record::Row;
 use super::sessions::Activity;
 use super::spool::Segment;
-use crate::config::{AgentId, Cents, WorkspaceId};
-use crate::json::{storable, write_string};
+use crate::config::{AgentId, Money, WorkspaceId};
+use crate::json::{replace_nul, write_string};
 use crate::mcp::FailureCode;
 use crate::store::{BEGIN_WRITE, StoreError};
 
@@ -32,8 +32,8 @@ pub struct Batch {
     pub end: u64,
     pub rows: usize,
     /// Sorted, as the rollups are, so that replicas lock rows in one order.
-    pub debits: BTreeMap<WorkspaceId, Cents>,
-    pub spending: BTreeMap<(AgentId, NaiveDate), Cents>,
+    pub debits: BTreeMap<WorkspaceId, Money>,
+    pub spending: BTreeMap<(AgentId, NaiveDate), Money>,
     sessions: Activity,
     alerts: Alerts,
     days: Vec<NaiveDate>,
@@ -56,7 +56,7 @@ struct Rollup<'a> {
 struct Sums {
     calls: u64,
     errors: u64,
-    cost_cents: Cents,
+    cost_cents: Money,
     latency_ms_sum: u64,
     latency_histogram: [u64; LATENCY_BOUNDS_MS.len() + 1],
     #[serde(skip)]
@@ -85,8 +85,8 @@ impl Batch {
         copy.put_i16(-1);
 
         let time = |micros| DateTime::from_timestamp_micros(micros).unwrap_or_default();
-        let (mut debits, mut days, mut rollups) = (BTreeMap::<_, Cents>::new(), BTreeSet::new(), Vec::new());
-        let mut spending = BTreeMap::<_, Cents>::new();
+        let (mut debits, mut days, mut rollups) = (BTreeMap::<_, Money>::new(), BTreeSet::new(), Vec::new());
+        let mut spending = BTreeMap::<_, Money>::new();
         for (&(workspace_id, hour, agent_id, tool_name), sums) in &hours {
             let (hour, last_call_at) = (time(hour * HOUR), time(sums.last_call_at));
             if !sums.cost_cents.is_zero() {
@@ -206,7 +206,7 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
     field(out, |out| {
         out.put_slice(b"\x01{\"tool_name\":");
         // One row that PostgreSQL refused would block its batch for ever.
-        write_string(out, &storable(row.tool));
+        write_string(out, &replace_nul(row.tool));
         out.put_slice(b",\"deployed_agent_id\":\"");
         out.put_slice(row.agent.0.hyphenated().encode_lower(&mut Uuid::encode_buffer()).as_bytes());
         out.push(b'"');
@@ -218,7 +218,7 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
         ];
         for (key, text) in rest.into_iter().filter(|(_, text)| !text.is_empty()) {
             out.put_slice(key.as_bytes());
-            write_string(out, &storable(text));
+            write_string(out, &replace_nul(text));
         }
         out.push(b'}');
     });

@@ -5,24 +5,24 @@ use serde::Serialize;
 use serde_json::json;
 use sqlx::PgExecutor;
 
-use crate::config::{Cents, WorkspaceId};
-use crate::store::audit::{self, Actor, Deed};
+use crate::config::{Money, WorkspaceId};
+use crate::store::audit::{self, Actor, AuditEvent};
 use crate::store::{BEGIN_WRITE, Store};
 
 /// Keeps every sum well inside 64 bits.
-const MAX_CREDITED: Cents = Cents(Cents::MAX.0 * 100);
+const MAX_CREDITED: Money = Money(Money::MAX.0 * 100);
 
 #[derive(Debug, Default, Serialize)]
 pub struct Balance {
-    pub balance_cents: Cents,
-    pub credited_cents: Cents,
-    spent_cents: Cents,
+    pub balance_cents: Money,
+    pub credited_cents: Money,
+    spent_cents: Money,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum TopUpError {
     #[error("this idempotency key was already used for {0} cents")]
-    KeyReused(Cents),
+    KeyReused(Money),
     #[error("a workspace can be credited at most {MAX_CREDITED} cents in all")]
     TooMuch,
     #[error(transparent)]
@@ -34,7 +34,7 @@ pub async fn balance(db: impl PgExecutor<'_>, workspace: WorkspaceId) -> sqlx::R
         "SELECT (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint FROM balances WHERE workspace_id = $1",
     );
     let (credited, spent): (i64, i64) = query.bind(workspace.0).fetch_optional(db).await?.unwrap_or_default();
-    Ok(Balance { balance_cents: Cents(credited - spent), credited_cents: Cents(credited), spent_cents: Cents(spent) })
+    Ok(Balance { balance_cents: Money(credited - spent), credited_cents: Money(credited), spent_cents: Money(spent) })
 }
 
 /// Adds `amount` once, however often it is asked with the same `key`.
@@ -42,7 +42,7 @@ pub async fn top_up(
     store: &Store,
     actor: Actor,
     workspace: WorkspaceId,
-    amount: Cents,
+    amount: Money,
     key: &str,
 ) -> Result<Balance, TopUpError> {
     let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
@@ -60,7 +60,7 @@ pub async fn top_up(
     let recorded = sqlx::query_scalar(
         "SELECT (amount_cents * 10000)::bigint FROM top_ups WHERE workspace_id = $1 AND idempotency_key = $2",
     );
-    let recorded = Cents(recorded.bind(workspace.0).bind(key).fetch_one(&mut *transaction).await?);
+    let recorded = Money(recorded.bind(workspace.0).bind(key).fetch_one(&mut *transaction).await?);
     let balance = balance(&mut *transaction, workspace).await?;
     if recorded != amount {
         return Err(TopUpError::KeyReused(recorded));
@@ -70,8 +70,12 @@ pub async fn top_up(
     }
     if added.rows_affected() > 0 {
         let detail = json!({"amount_cents": amount, "idempotency_key": key});
-        audit::record(&mut transaction, actor, &[Deed::new(workspace.0, "credits.add", "credits".into(), detail)])
-            .await?;
+        audit::record(
+            &mut transaction,
+            actor,
+            &[AuditEvent::new(workspace.0, "credits.add", "credits".into(), detail)],
+        )
+        .await?;
     }
     transaction.commit().await?;
     Ok(balance)
@@ -83,7 +87,7 @@ pub struct LedgerEntry {
     kind: String,
     pub at: DateTime<Utc>,
     #[sqlx(try_from = "i64")]
-    amount_cents: Cents,
+    amount_cents: Money,
     pub idempotency_key: Option<String>,
 }
 

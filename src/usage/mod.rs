@@ -5,8 +5,8 @@
 
 mod alerts;
 mod batch;
-pub mod compute;
 pub mod credits;
+pub mod model_usage;
 mod record;
 mod recorder;
 pub mod report;
@@ -24,7 +24,7 @@ pub use record::decode_all;
 pub use record::{MAX_PAYLOAD_LEN, Row};
 pub use recorder::{NotRecorded, Recorder};
 pub use reservation::Reservation;
-pub use spending::Spending;
+pub use spending::BudgetTracker;
 pub use spool::Spool;
 pub use wallet::{Wallet, Wallets};
 pub use writer::{Writer, WriterHandle, expire_rows};

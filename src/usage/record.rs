@@ -9,8 +9,8 @@ use chrono::{DateTime, NaiveDate};
 use smallvec::SmallVec;
 use uuid::Uuid;
 
-use crate::config::{AgentId, Cents, WorkspaceId};
-use crate::json::clip;
+use crate::config::{AgentId, Money, WorkspaceId};
+use crate::json::truncate;
 use crate::mcp::FailureCode;
 
 const HEAD_LEN: usize = 6;
@@ -27,7 +27,7 @@ pub struct Row<'a> {
     pub agent: AgentId,
     /// Microseconds since 1970.
     pub created_at: i64,
-    pub cost: Cents,
+    pub cost: Money,
     pub latency_ms: u32,
     pub provider: &'a str,
     /// As the caller wrote it, so it can hold anything.
@@ -55,7 +55,7 @@ impl<'a> Row<'a> {
         }
         let extras = [self.session, self.arguments, self.result];
         for text in &extras[..extras.iter().rposition(|text| !text.is_empty()).map_or(0, |last| last + 1)] {
-            let text = clip(text, MAX_PAYLOAD_LEN);
+            let text = truncate(text, MAX_PAYLOAD_LEN);
             record.extend_from_slice(&(text.len() as u16).to_le_bytes());
             record.extend_from_slice(text.as_bytes());
         }
@@ -67,7 +67,7 @@ impl<'a> Row<'a> {
 
     /// For a call whose result is withheld, because its row could not be written in time.
     pub fn waive(&mut self) {
-        self.cost = Cents::ZERO;
+        self.cost = Money::ZERO;
         if self.error_code.is_empty() {
             self.error_code = FailureCode::InternalError.as_str();
         }
@@ -84,7 +84,7 @@ impl<'a> Row<'a> {
         let is_plausible = (FIXED_LEN..=MAX_RECORD_LEN - HEAD_LEN).contains(&len);
         let mut payload = bytes.get(..len).filter(|payload| is_plausible && crc32fast::hash(payload) == checksum)?;
         let [id, workspace, agent] = [(); 3].map(|()| Uuid::from_u128(payload.get_u128()));
-        let (created_at, cost, latency_ms) = (payload.get_i64_le(), Cents(payload.get_i64_le()), payload.get_u32_le());
+        let (created_at, cost, latency_ms) = (payload.get_i64_le(), Money(payload.get_i64_le()), payload.get_u32_le());
         let mut text = |width: usize| {
             let len = if payload.is_empty() { 0 } else { payload.try_get_uint_le(width).ok()? };
             std::str::from_utf8(payload.split_off(..len as usize)?).ok()
@@ -149,7 +149,7 @@ mod tests {
             workspace,
             agent,
             created_at: 4,
-            cost: Cents(5),
+            cost: Money(5),
             latency_ms: 6,
             provider: "p",
             tool,

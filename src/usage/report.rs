@@ -7,7 +7,7 @@ use sqlx::{AssertSqlSafe, PgExecutor};
 use uuid::Uuid;
 
 use super::LATENCY_BOUNDS_MS;
-use crate::config::{Cents, WorkspaceId};
+use crate::config::{Money, WorkspaceId};
 
 pub struct Filter {
     pub workspace: WorkspaceId,
@@ -32,7 +32,7 @@ pub struct LoggedCall {
     workspace_id: Uuid,
     provider_id: String,
     #[sqlx(try_from = "i64")]
-    cost_cents: Cents,
+    cost_cents: Money,
     status: String,
     latency_ms: i32,
     pub created_at: DateTime<Utc>,
@@ -64,7 +64,7 @@ pub struct Hour {
     calls: i64,
     errors: i64,
     #[sqlx(try_from = "i64")]
-    cost_cents: Cents,
+    cost_cents: Money,
     latency_ms_sum: i64,
     latency_histogram: Vec<i64>,
     last_call_at: DateTime<Utc>,
@@ -157,7 +157,7 @@ pub struct Totals {
     calls: i64,
     errors: i64,
     #[sqlx(try_from = "i64")]
-    cost_cents: Cents,
+    cost_cents: Money,
     latency_ms_sum: i64,
     latency_histogram: Vec<i64>,
     last_call_at: DateTime<Utc>,

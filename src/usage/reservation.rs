@@ -2,9 +2,9 @@
 
 use chrono::NaiveDate;
 
-use super::spending::{BudgetReservation, Spending};
+use super::spending::{BudgetReservation, BudgetTracker};
 use super::wallet::{CreditReservation, Wallet};
-use crate::config::{Budget, Cents};
+use crate::config::{Budget, Money};
 use crate::mcp::{Failure, FailureCode};
 
 /// It is given back when dropped, unless it was charged.
@@ -14,7 +14,12 @@ pub struct Reservation<'a> {
 }
 
 impl<'a> Reservation<'a> {
-    pub fn take(price: Cents, wallet: &'a Wallet, spending: &'a Spending, budget: &Budget) -> Result<Self, Failure> {
+    pub fn take(
+        price: Money,
+        wallet: &'a Wallet,
+        spending: &'a BudgetTracker,
+        budget: &Budget,
+    ) -> Result<Self, Failure> {
         let budget = spending.reserve(price, budget)?;
         let credits = wallet.reserve(price).ok_or_else(|| {
             let available = wallet.available();
@@ -26,7 +31,7 @@ impl<'a> Reservation<'a> {
         Ok(Self { credits, budget })
     }
 
-    pub fn price(&self) -> Cents {
+    pub fn price(&self) -> Money {
         self.credits.price()
     }
 

@@ -9,7 +9,7 @@ use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
 use super::record::Row;
-use crate::config::{AgentId, Cents, WorkspaceId};
+use crate::config::{AgentId, Money, WorkspaceId};
 
 pub const MAX_ID_LEN: usize = 256;
 
@@ -29,11 +29,11 @@ pub struct Session {
     calls: i64,
     errors: i64,
     #[sqlx(try_from = "i64")]
-    cost_cents: Cents,
+    cost_cents: Money,
     pub(super) input_tokens: i64,
     pub(super) output_tokens: i64,
     #[sqlx(try_from = "i64")]
-    pub(super) model_cost_cents: Cents,
+    pub(super) model_cost_cents: Money,
 }
 
 pub type Cursor = (DateTime<Utc>, String, Uuid);

@@ -123,7 +123,7 @@ impl Spool {
         (files.sealed.first().unwrap_or(&files.active).clone(), !files.sealed.is_empty())
     }
 
-    pub(super) fn note_stored(&self, bytes: u64) {
+    pub(super) fn record_stored(&self, bytes: u64) {
         // Bytes of earlier runs were never counted, and are all stored before this run appends any.
         let _ = self.backlog.fetch_update(Relaxed, Relaxed, |backlog| Some(backlog.saturating_sub(bytes)));
     }

@@ -7,15 +7,15 @@ use chrono::NaiveDate;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
-use super::Spending;
+use super::BudgetTracker;
 use super::stored_total::StoredTotal;
-use crate::config::{AgentId, Cents, WorkspaceId};
+use crate::config::{AgentId, Money, WorkspaceId};
 
 /// Outlives snapshots, which point straight at its wallets.
 #[derive(Default)]
 pub struct Wallets {
     workspaces: DashMap<WorkspaceId, Arc<Wallet>>,
-    agents: DashMap<AgentId, Arc<Spending>>,
+    agents: DashMap<AgentId, Arc<BudgetTracker>>,
 }
 
 impl Wallets {
@@ -23,7 +23,7 @@ impl Wallets {
         Arc::clone(&self.workspaces.entry(workspace).or_default())
     }
 
-    pub fn spending_of(&self, agent: AgentId) -> Arc<Spending> {
+    pub fn spending_of(&self, agent: AgentId) -> Arc<BudgetTracker> {
         Arc::clone(&self.agents.entry(agent).or_default())
     }
 
@@ -38,7 +38,7 @@ impl Wallets {
 
     /// Each agent with each recent day on which it is known to have spent.
     pub(super) fn spending_days(&self) -> Vec<(AgentId, NaiveDate)> {
-        let days = |agent: AgentId, spending: &Spending| spending.days().into_iter().map(move |day| (agent, day));
+        let days = |agent: AgentId, spending: &BudgetTracker| spending.days().into_iter().map(move |day| (agent, day));
         self.agents.iter().flat_map(|entry| days(*entry.key(), entry.value())).collect()
     }
 }
@@ -48,18 +48,18 @@ impl Wallets {
 #[derive(Default)]
 pub struct Wallet {
     available: AtomicI64,
-    books: Mutex<Books>,
+    totals: Mutex<Totals>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Totals {
     credited: i64,
     spent: StoredTotal,
 }
 
 impl Wallet {
     /// A free call is never refused, even when other replicas have overdrawn the balance.
-    pub fn reserve(&self, price: Cents) -> Option<CreditReservation<'_>> {
+    pub fn reserve(&self, price: Money) -> Option<CreditReservation<'_>> {
         if !price.is_zero() {
             self.available
                 .fetch_update(Relaxed, Relaxed, |available| (available >= price.0).then(|| available - price.0))
@@ -68,45 +68,45 @@ impl Wallet {
         Some(CreditReservation { wallet: self, price })
     }
 
-    pub fn available(&self) -> Cents {
-        Cents(self.available.load(Relaxed))
+    pub fn available(&self) -> Money {
+        Money(self.available.load(Relaxed))
     }
 
     /// The total only grows, so news of it may come in any order.
-    pub fn note_credited(&self, total: Cents) {
-        let mut books = self.books.lock();
-        let added = (total.0 - books.credited).max(0);
-        books.credited += added;
+    pub fn record_credited(&self, total: Money) {
+        let mut totals = self.totals.lock();
+        let added = (total.0 - totals.credited).max(0);
+        totals.credited += added;
         self.available.fetch_add(added, Relaxed);
     }
 
-    /// Only the writer calls this and [`Wallet::note_stored`], and never while a batch's fate is unknown.
+    /// Only the writer calls this and [`Wallet::record_stored`], and never while a batch's fate is unknown.
     ///
     /// Gives what the database turns out to have lost. That stays spent.
-    pub(super) fn note_spent(&self, total: Cents) -> Cents {
-        let change = self.books.lock().spent.update(total.0);
+    pub(super) fn record_spent(&self, total: Money) -> Money {
+        let change = self.totals.lock().spent.update(total.0);
         self.available.fetch_sub(change.max(0), Relaxed);
-        Cents((-change).max(0))
+        Money((-change).max(0))
     }
 
-    pub(super) fn note_stored(&self, debit: Cents) {
-        self.books.lock().spent.add_own(debit.0);
+    pub(super) fn record_stored(&self, debit: Money) {
+        self.totals.lock().spent.add_own(debit.0);
     }
 }
 
 /// Gives the price back when dropped, unless it was spent.
 pub struct CreditReservation<'a> {
     wallet: &'a Wallet,
-    price: Cents,
+    price: Money,
 }
 
 impl CreditReservation<'_> {
-    pub fn price(&self) -> Cents {
+    pub fn price(&self) -> Money {
         self.price
     }
 
     pub fn spend(mut self) {
-        self.price = Cents::ZERO;
+        self.price = Money::ZERO;
     }
 }
 
@@ -125,15 +125,15 @@ mod tests {
     #[test]
     fn our_own_spending_is_counted_once_and_others_is_learned() {
         let wallet = Wallet::default();
-        wallet.note_credited(Cents(100));
-        wallet.reserve(Cents(30)).unwrap().spend();
-        let held = wallet.reserve(Cents(50)).unwrap();
-        wallet.note_stored(Cents(30));
-        wallet.note_spent(Cents(30 + 15));
-        wallet.note_credited(Cents(90));
-        assert_eq!(wallet.available(), Cents(5));
-        assert!(wallet.reserve(Cents(6)).is_none());
+        wallet.record_credited(Money(100));
+        wallet.reserve(Money(30)).unwrap().spend();
+        let held = wallet.reserve(Money(50)).unwrap();
+        wallet.record_stored(Money(30));
+        wallet.record_spent(Money(30 + 15));
+        wallet.record_credited(Money(90));
+        assert_eq!(wallet.available(), Money(5));
+        assert!(wallet.reserve(Money(6)).is_none());
         drop(held);
-        assert_eq!(wallet.available(), Cents(55));
+        assert_eq!(wallet.available(), Money(55));
     }
 }

@@ -17,8 +17,8 @@ use super::batch::Batch;
 use super::record::decode_all;
 use super::spool::Segment;
 use super::{Spool, Wallets};
-use crate::config::{AgentId, Cents, WorkspaceId};
-use crate::store::{Store, StoreError, in_time};
+use crate::config::{AgentId, Money, WorkspaceId};
+use crate::store::{Store, StoreError, with_timeout};
 
 /// Also how soon other replicas learn of this one's spending, and this one of theirs.
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -157,7 +157,7 @@ impl Writer {
         if let Some(cursor) = &mut self.cursor {
             let query =
                 sqlx::query_scalar("SELECT stored_bytes FROM spool_cursors WHERE segment = $1").bind(cursor.segment);
-            let stored: Option<i64> = in_time(query.fetch_optional(&mut db)).await?;
+            let stored: Option<i64> = with_timeout(query.fetch_optional(&mut db)).await?;
             let stored = stored.map_or(Segment::START, i64::cast_unsigned);
             if stored < cursor.offset {
                 cursor.offset = stored;
@@ -178,18 +178,18 @@ impl Writer {
             self.pending = Some(tokio::task::block_in_place(|| read_batch(&segment, cursor))?);
         }
         if let Some(batch) = &self.pending {
-            cursor.offset = in_time(batch.store(db)).await?;
+            cursor.offset = with_timeout(batch.store(db)).await?;
             if cursor.offset == batch.end && batch.end <= cursor.counted {
                 for (workspace, lacking) in &batch.debits {
                     tracing::error!(workspace = %workspace.0, lacking_cents = %lacking, "{BEHIND}; stored that again from the spool");
                 }
             } else if cursor.offset == batch.end {
                 cursor.counted = batch.end;
-                batch.debits.iter().for_each(|(workspace, debit)| self.wallets.of(*workspace).note_stored(*debit));
+                batch.debits.iter().for_each(|(workspace, debit)| self.wallets.of(*workspace).record_stored(*debit));
                 for (&(agent, day), debit) in &batch.spending {
-                    self.wallets.spending_of(agent).note_stored(day, *debit);
+                    self.wallets.spending_of(agent).record_stored(day, *debit);
                 }
-                self.spool.note_stored(batch.end - batch.start);
+                self.spool.record_stored(batch.end - batch.start);
                 self.health.rows_stored.fetch_add(batch.rows as u64, Relaxed);
             }
             self.pending = None;
@@ -206,7 +206,7 @@ impl Writer {
             "SELECT horizon::text::bigint, workspace_id, (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint
             FROM pg_snapshot_xmin(pg_current_snapshot()) horizon LEFT JOIN balances ON changed_by >= $1::text::xid8",
         );
-        let balances: Vec<Balance> = in_time(query.bind(self.balances_seen).fetch_all(&mut *db)).await?;
+        let balances: Vec<Balance> = with_timeout(query.bind(self.balances_seen).fetch_all(&mut *db)).await?;
         let horizon = balances.first().map_or(self.balances_seen, |(horizon, ..)| *horizon);
         let mut totals = HashMap::new();
         if self.balances_seen == 0 {
@@ -224,8 +224,8 @@ impl Writer {
         for (workspace, (credited, spent)) in totals {
             // The debit first: the other way round, a call could spend credit that is already gone.
             let wallet = self.wallets.of(workspace);
-            let lacking = wallet.note_spent(Cents(spent));
-            wallet.note_credited(Cents(credited));
+            let lacking = wallet.record_spent(Money(spent));
+            wallet.record_credited(Money(credited));
             if !lacking.is_zero() {
                 tracing::error!(workspace = %workspace.0, lacking_cents = %lacking, "{BEHIND}; this replica still counts it as spent");
             }
@@ -239,14 +239,14 @@ impl Writer {
             "SELECT agent_id, day, (spent_cents * 10000)::bigint FROM agent_spending
             WHERE changed_by >= $1::text::xid8 AND day > current_date - 33",
         );
-        let rows: Vec<(Uuid, NaiveDate, i64)> = in_time(query.bind(self.balances_seen).fetch_all(db)).await?;
+        let rows: Vec<(Uuid, NaiveDate, i64)> = with_timeout(query.bind(self.balances_seen).fetch_all(db)).await?;
         let mut totals = HashMap::new();
         if self.balances_seen == 0 {
             totals.extend(self.wallets.spending_days().into_iter().map(|key| (key, 0)));
         }
         totals.extend(rows.into_iter().map(|(agent, day, total)| ((AgentId(agent), day), total)));
         for ((agent, day), total) in totals {
-            self.wallets.spending_of(agent).note_total(day, Cents(total));
+            self.wallets.spending_of(agent).record_total(day, Money(total));
         }
         Ok(())
     }

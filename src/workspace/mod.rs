@@ -10,7 +10,7 @@ pub mod skills;
 use std::sync::Arc;
 
 /// Shared by all workspaces, and outlives snapshots.
-pub struct Workbench {
+pub struct WorkspaceServices {
     pub databases: Arc<db::Databases>,
     pub memories: memory::Memories,
     pub files: files::Files,

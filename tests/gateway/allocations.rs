@@ -1,6 +1,6 @@
 //! What our own code allocates for a request.
 
-use toolgate::harness::rig::{Asked, LISTS, Rig};
+use toolgate::harness::rig::{PreparedRequest, LISTS, InProcessGateway};
 
 use crate::support::*;
 
@@ -8,10 +8,10 @@ use crate::support::*;
 fn a_304_allocates_nothing_and_a_list_no_more_for_more_tools() {
     let database = tokio::runtime::Runtime::new().unwrap().block_on(Database::fresh());
     let folder = tempfile::tempdir().unwrap();
-    let rig = Rig::start(folder.path(), Some(database.url));
+    let rig = InProcessGateway::start(folder.path(), Some(database.url));
     let seat = rig.seat(0);
     // Over enough requests for a buffer that is reused to wrap around.
-    let count = |ask: &dyn Fn() -> Asked, status: u16, says: &str| {
+    let count = |ask: &dyn Fn() -> PreparedRequest, status: u16, says: &str| {
         let (got, body) = seat.read(ask());
         assert!(got == status && body.contains(says), "{got}: {body}");
         let mut requests: Vec<_> = (0..1_000).map(|_| ask()).collect();

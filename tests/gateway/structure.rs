@@ -11,7 +11,7 @@ const LAYERS: [&str; 14] = [
     "server",
     "gateway admin",
     "snapshot",
-    "families",
+    "providers",
     "tool",
     "upstream workspace approvals usage",
     "store",

@@ -13,31 +13,31 @@ use crate::admin::access::missing;
 use crate::admin::servers::checks;
 use crate::admin::{Admin, Caller};
 use crate::config::{
-    self, Config, Feature, KeyScope, Problem, Slug, Source, SourceKind, Workspace, WorkspaceId, WorkspaceSettings,
+    self, Config, Diagnostic, Feature, KeyScope, Slug, Source, SourceKind, Workspace, WorkspaceId, WorkspaceSettings,
     random_token,
 };
-use crate::families::api::StoredSource;
-use crate::families::remote::{self, StoredServer};
 use crate::http::ApiError;
+use crate::providers::api::StoredSource;
+use crate::providers::remote::{self, StoredServer};
 use crate::snapshot::SiteState;
 use crate::store::keys::{self, NewKey};
 use crate::store::resources::{self, Collection, Kind, Resource};
-use crate::store::{Edit, baselines, deleted};
+use crate::store::{ConfigTransaction, baselines, deleted};
 use crate::workspace::leads::Leads;
 
 pub(super) struct Commit<'a> {
     pub admin: &'a Admin,
-    pub edit: Edit,
+    pub edit: ConfigTransaction,
     prepared: &'a mut Prepared,
     merged: &'a Merged,
     options: Options,
     pub report: Report,
-    pub conflicts: Vec<Problem>,
+    pub conflicts: Vec<Diagnostic>,
     workspace_ids: HashMap<Slug, Uuid>,
     /// A resource was edited after it was merged or prepared.
-    is_overtaken: bool,
+    is_stale: bool,
     /// Workspaces in which a changed agent has memory.
-    remembering: BTreeSet<Uuid>,
+    needs_memory: BTreeSet<Uuid>,
 }
 
 /// A collection, its path in the config, and those of its rows that matter to this apply.
@@ -59,7 +59,7 @@ impl Admin {
     ) -> Result<Option<(Report, Option<i64>)>, ApiError> {
         let report =
             Report { dry_run: options.dry_run, warnings: std::mem::take(&mut prepared.warnings), ..Report::default() };
-        let edit = Edit::begin(self.store(), caller.actor()).await?;
+        let edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
         let mut commit = Commit {
             admin: self,
             edit,
@@ -69,8 +69,8 @@ impl Admin {
             report,
             conflicts: merged.conflicts.clone(),
             workspace_ids: HashMap::new(),
-            is_overtaken: false,
-            remembering: BTreeSet::new(),
+            is_stale: false,
+            needs_memory: BTreeSet::new(),
         };
 
         let mut data_apis = commit.section(Collection::DATA_APIS, "", &config.data_apis, true).await?;
@@ -92,24 +92,24 @@ impl Admin {
         }
         commit.check_prefixes(&data_apis, SourceKind::DataApi, &config.data_apis);
 
-        commit.check_holds().await?;
+        commit.check_renames().await?;
         commit.save_baselines().await?;
 
-        let Commit { mut edit, prepared, mut report, conflicts, is_overtaken, remembering, .. } = commit;
+        let Commit { mut edit, prepared, mut report, conflicts, is_stale, needs_memory, .. } = commit;
         if !prepared.problems.is_empty() {
             return Err(ApiError::problems(
                 std::mem::take(&mut prepared.problems).into_iter().chain(conflicts).collect(),
             ));
         }
-        if !conflicts.is_empty() && !is_overtaken {
+        if !conflicts.is_empty() && !is_stale {
             return Err(ApiError::conflicts(conflicts));
         }
-        Ok(match (is_overtaken, options.dry_run) {
+        Ok(match (is_stale, options.dry_run) {
             (true, _) => None,
             (false, false) => {
                 // First, so that the tools never appear without their table.
-                for workspace in remembering {
-                    self.workbench.memories.install(WorkspaceId(workspace)).await?;
+                for workspace in needs_memory {
+                    self.workspace_services.memories.install(WorkspaceId(workspace)).await?;
                     // An edit that is idle for too long is ended.
                     sqlx::Connection::ping(edit.db()).await?;
                 }
@@ -125,7 +125,7 @@ impl Admin {
 }
 
 /// `Err` names the workspaces that still enable the data API.
-pub async fn check_disabled(edit: &mut Edit, data_api: &str) -> sqlx::Result<Result<(), String>> {
+pub async fn check_disabled(edit: &mut ConfigTransaction, data_api: &str) -> sqlx::Result<Result<(), String>> {
     let users: Vec<_> =
         resources::workspaces_enabling(edit.db(), data_api).await?.into_iter().take(10).map(|row| row.slug).collect();
     Ok(if users.is_empty() {
@@ -151,7 +151,7 @@ impl Commit<'_> {
         };
         let rows: HashMap<_, _> = rows.into_iter().map(|row| (row.slug.clone(), row)).collect();
         let path = format!("{parent}{}", collection.kind.section());
-        self.is_overtaken |= named.keys().any(|slug| {
+        self.is_stale |= named.keys().any(|slug| {
             let merged_with = self.merged.revisions.get(&format!("{path}.{slug}"));
             merged_with.is_some_and(|revision| *revision != rows.get(slug.as_str()).map(|row| row.revision))
         });
@@ -162,7 +162,7 @@ impl Commit<'_> {
                 } else {
                     "that name is taken"
                 };
-                self.conflicts.push(Problem::new(format!("{path}.{slug}"), message));
+                self.conflicts.push(Diagnostic::new(format!("{path}.{slug}"), message));
             }
         }
         let new = Vec::from_iter(named.keys().map(Slug::as_str).filter(|slug| !rows.contains_key(*slug)));
@@ -211,7 +211,7 @@ impl Commit<'_> {
                     .enumerate()
                     .filter(|(_, api)| !data_apis.iter().any(|known| known == api.as_str()));
                 let unknown = unknown.map(|(at, api)| {
-                    Problem::new(format!("{parent}data_apis[{at}]"), format!("there is no data API `{api}`"))
+                    Diagnostic::new(format!("{parent}data_apis[{at}]"), format!("there is no data API `{api}`"))
                 });
                 self.prepared.problems.extend(unknown);
                 let mut settings = settings.clone();
@@ -268,7 +268,7 @@ impl Commit<'_> {
                 minted.push(key);
             }
             self.report.agents.push((path, agent_id));
-            self.remembering.extend((agent.memory_enabled && row.is_some()).then_some(id));
+            self.needs_memory.extend((agent.memory_enabled && row.is_some()).then_some(id));
             rows.extend(row);
         }
         let mut sites = self.section(Collection::of(id, Kind::Site), &parent, &workspace.sites, prune).await?;
@@ -304,7 +304,7 @@ impl Commit<'_> {
             && Leads(old.id).exist(self.edit.db()).await?
         {
             let message = "a list that has leads keeps its key; export them, and import them into a new list";
-            self.conflicts.push(Problem::new(format!("{}.{slug}.key_field", lists.path), message));
+            self.conflicts.push(Diagnostic::new(format!("{}.{slug}.key_field", lists.path), message));
         }
         Ok(())
     }
@@ -335,7 +335,7 @@ impl Commit<'_> {
             let (old, path) = (section.rows.remove(slug.as_str()), format!("{}.{slug}", section.path));
             let Some(draft) = self.prepared.sources.get_mut(&path) else { continue };
             if !draft.follows(old.as_ref()) {
-                self.is_overtaken = true;
+                self.is_stale = true;
                 continue;
             }
             let is_changed =
@@ -388,7 +388,7 @@ impl Commit<'_> {
         for workspace in workspaces {
             for row in Collection::of(workspace.id, Kind::Agent).all(self.edit.db()).await? {
                 let agent: config::Agent = row.body()?;
-                let lost: Vec<_> = tools.removed.iter().filter(|name| agent.picks(name)).cloned().collect();
+                let lost: Vec<_> = tools.removed.iter().filter(|name| agent.selects(name)).cloned().collect();
                 let agent = format!("workspaces.{}.agents.{}", workspace.slug, row.slug);
                 tools.lost_by.extend((!lost.is_empty()).then_some(Loss { agent, tools: lost }));
             }

@@ -7,16 +7,16 @@ use uuid::Uuid;
 
 use super::report::ToolChanges;
 use crate::config::{Digest, Secrets};
-use crate::families::api::StoredSource;
-use crate::families::remote::{self, Accepted, StoredServer};
 use crate::openapi::{Catalog, Misfit, Skipped};
+use crate::providers::api::StoredSource;
+use crate::providers::remote::{self, Accepted, StoredServer};
 use crate::store::resources::{Collection, Resource};
-use crate::store::{Cipher, Edit};
+use crate::store::{Cipher, ConfigTransaction};
 
 const MAX_SKIP_WARNINGS: usize = 100;
 
 /// What a draft replaces, and the revision of its row.
-pub struct Earlier<T> {
+pub struct Previous<T> {
     pub stored: T,
     pub revision: i64,
 }
@@ -42,7 +42,7 @@ struct Row {
 
 impl Draft {
     pub fn of_source(
-        earlier: Option<&Earlier<StoredSource>>,
+        earlier: Option<&Previous<StoredSource>>,
         old_catalog: Option<&Catalog>,
         stored: &StoredSource,
         catalog: Arc<Catalog>,
@@ -68,7 +68,7 @@ impl Draft {
 
     /// Brings `stored`'s state level with `accepted`. It compiles both versions, so it blocks.
     pub fn of_server(
-        earlier: Option<&Earlier<StoredServer>>,
+        earlier: Option<&Previous<StoredServer>>,
         old_accepted: Option<&Accepted>,
         stored: &mut StoredServer,
         accepted: Option<&Accepted>,
@@ -105,7 +105,7 @@ impl Draft {
     /// Says whether there was anything to write.
     pub async fn write(
         &self,
-        edit: &mut Edit,
+        edit: &mut ConfigTransaction,
         cipher: &Cipher,
         collection: Collection,
         slug: &str,

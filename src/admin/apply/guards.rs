@@ -10,10 +10,10 @@ use super::prepare::{Prepared, PreparedServer};
 use crate::admin::Admin;
 use crate::admin::servers::checks;
 use crate::config::{self, Config, GuardCheck, Slug, Workspace, WorkspaceSettings};
-use crate::families::api::StoredSource;
-use crate::families::remote::{self, Accepted, Peers, Server, StoredServer};
 use crate::http::ApiError;
 use crate::openapi::Misfit;
+use crate::providers::api::StoredSource;
+use crate::providers::remote::{self, Accepted, McpClient, SessionManagers, StoredServer};
 use crate::store::resources::{Collection, Kind, Resource};
 
 /// One workspace, as a write names it and as it is stored.
@@ -176,7 +176,7 @@ impl Admin {
             return Ok(offered);
         }
         let account = self.parts.server_account(stored, &mut *pool.acquire().await?).await;
-        if let Ok(server) = account.and_then(|account| Server::new(stored, account, &Peers::default()))
+        if let Ok(server) = account.and_then(|account| McpClient::new(stored, account, &SessionManagers::default()))
             && let Ok(listing) = server.list(&self.client).await
         {
             offered.get_or_insert_default().accept(listing.definitions);

@@ -6,9 +6,9 @@
 mod commit;
 mod draft;
 mod guards;
-mod holds;
 mod merge;
 mod prepare;
+mod renames;
 mod report;
 mod rules;
 mod webhooks;
@@ -19,14 +19,14 @@ use futures_util::StreamExt;
 use serde_json::Value;
 
 pub use commit::check_disabled;
-pub(super) use draft::{Draft, Earlier};
+pub(super) use draft::{Draft, Previous};
 use merge::Merged;
 pub use prepare::check_offline;
 pub use report::{Kept, Report, ToolChanges};
 
 use super::servers::MAX_FETCHES;
 use super::{Admin, Caller, Query};
-use crate::config::{AgentId, Config, Problem, Reader};
+use crate::config::{AgentId, Config, Diagnostic, Reader};
 use crate::http::ApiError;
 use crate::store::resources::Kind;
 
@@ -78,7 +78,7 @@ impl Admin {
         &self,
         caller: &Caller,
         config: Config,
-        problems: Vec<Problem>,
+        problems: Vec<Diagnostic>,
         options: Options,
     ) -> Result<Report, ApiError> {
         if !config.data_apis.is_empty() {
@@ -106,7 +106,7 @@ impl Admin {
             report.warnings.append(&mut merged.warnings);
             if let Some(revision) = revision {
                 // `prepared` keeps its catalogs alive until the reloader has taken them over.
-                self.served(revision).await?;
+                self.wait_published(revision).await?;
                 self.fetch_servers(&mut report).await?;
                 self.warn_of_picks(&config, &mut report);
             } else {
@@ -135,7 +135,7 @@ impl Admin {
     }
 
     fn warn_of_picks(&self, config: &Config, report: &mut Report) {
-        let snapshot = self.published.load();
+        let snapshot = self.snapshots.load();
         let configs = config.workspaces.values().flat_map(|workspace| workspace.agents.values());
         for ((path, id), config) in std::mem::take(&mut report.agents).into_iter().zip(configs) {
             if let Some(agent) = snapshot.agents.get(&AgentId(id)) {
@@ -150,7 +150,7 @@ impl Admin {
                 report.warnings.extend(rules::pick_warnings(
                     &path,
                     config,
-                    &agent.picks.tools.keys().map(|name| &**name).collect(),
+                    &agent.table.tools.keys().map(|name| &**name).collect(),
                 ));
             }
         }

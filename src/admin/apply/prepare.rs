@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::draft::{Draft, Earlier, skip_warnings};
+use super::draft::{Draft, Previous, skip_warnings};
 use super::{Options, rules};
 use crate::admin::Admin;
-use crate::config::{Config, Digest, GuardCheck, McpServer, Problem, Slug, Source, SourceKind, Spec};
-use crate::families::BuiltIn;
-use crate::families::api::{Blueprint, Catalogs, SourceState, SpecOrigin, StoredSource, is_among};
-use crate::families::remote::{Accepted, StoredServer};
+use crate::config::{Config, Diagnostic, Digest, GuardCheck, McpServer, Slug, Source, SourceKind, Spec};
 use crate::http::ApiError;
 use crate::json::{decode_text, member_path};
 use crate::openapi::{Catalog, MAX_SPEC_LEN, Misfit, SpecError};
+use crate::providers::BuiltIn;
+use crate::providers::api::{Catalogs, ResolvedSource, SourceState, SpecOrigin, StoredSource, is_among};
+use crate::providers::remote::{Accepted, StoredServer};
 use crate::sites;
 use crate::store::resources::{self, Collection, Kind, Resource};
 use crate::workspace::skills;
@@ -28,7 +28,7 @@ pub struct Prepared {
     pub(super) sources: HashMap<String, Draft>,
     /// By path. One that has a mistake is left out, so that it is never sent a request.
     pub(super) servers: HashMap<String, PreparedServer>,
-    pub problems: Vec<Problem>,
+    pub problems: Vec<Diagnostic>,
     pub warnings: Vec<String>,
     /// Offline there is no telling what a write adds from what was stored before its tool went away.
     is_offline: bool,
@@ -103,21 +103,21 @@ impl Admin {
             if let Some(row) = self.source_row(Some(owner), Kind::McpServer, slug).await? {
                 let stored = StoredServer::read(&row, cipher)?;
                 accepted = stored.load_accepted(pool).await?;
-                earlier = Some(Earlier { stored, revision: row.revision });
+                earlier = Some(Previous { stored, revision: row.revision });
             }
             prepared.add_server(path, slug, server, earlier.as_ref(), accepted.as_ref());
         }
         for named in sources(config) {
             let row = self.source_row(named.workspace, Kind::Connection, named.slug).await?;
             let read = |row: Resource| {
-                StoredSource::read(&row, cipher).map(|stored| Earlier { stored, revision: row.revision })
+                StoredSource::read(&row, cipher).map(|stored| Previous { stored, revision: row.revision })
             };
             let earlier = row.map(read).transpose()?;
 
             let document = match (&named.source.openapi, &earlier) {
                 (None, _) => continue,
                 (Some(Spec::Inline(text) | Spec::Text(text)), _) => Arc::clone(text),
-                (Some(Spec::Url(url)), Some(Earlier { stored: earlier, .. }))
+                (Some(Spec::Url(url)), Some(Previous { stored: earlier, .. }))
                     if !options.refresh && earlier.state.spec == SpecOrigin::Url(url.clone()) =>
                 {
                     resources::spec(pool, earlier.spec).await?.into()
@@ -132,7 +132,7 @@ impl Admin {
                     {
                         Ok(text) => text,
                         Err(cause) => {
-                            prepared.problems.push(Problem::new(
+                            prepared.problems.push(Diagnostic::new(
                                 format!("{}.openapi.url", named.path),
                                 format!("cannot fetch the spec: {cause}"),
                             ));
@@ -174,7 +174,7 @@ impl Prepared {
         catalogs: &Catalogs,
         named: &Named<'_>,
         document: Arc<str>,
-        earlier: Option<Earlier<StoredSource>>,
+        earlier: Option<Previous<StoredSource>>,
         old_catalog: Option<&Catalog>,
     ) {
         let old = earlier.as_ref().map(|earlier| &earlier.stored);
@@ -196,29 +196,29 @@ impl Prepared {
             spec: Digest::of(&*document),
         };
         let kept = old.map(|old| stored.source.keep_secrets(&old.source)).unwrap_or_default();
-        let outcome = match catalogs.compile(stored.spec, &document, stored.shaping()).await {
-            Ok(catalog) => {
-                Blueprint::new(&stored, &catalog).map(|blueprint| (catalog, blueprint)).map_err(|problem| vec![problem])
-            }
+        let outcome = match catalogs.compile(stored.spec, &document, stored.compile_options()).await {
+            Ok(catalog) => ResolvedSource::new(&stored, &catalog)
+                .map(|resolved| (catalog, resolved))
+                .map_err(|problem| vec![problem]),
             Err(SpecError::Overrides(problems)) => Err(problems),
-            Err(error) => Err(vec![Problem::new("openapi", error.to_string())]),
+            Err(error) => Err(vec![Diagnostic::new("openapi", error.to_string())]),
         };
-        let (catalog, blueprint) = match outcome {
+        let (catalog, resolved) = match outcome {
             Ok(compiled) => compiled,
             Err(problems) => return self.report(&named.path, problems),
         };
         self.report(
             &named.path,
-            old.map(|old| misdirected(kept, &old.state.hosts, &blueprint.hosts)).unwrap_or_default(),
+            old.map(|old| misdirected(kept, &old.state.hosts, &resolved.hosts)).unwrap_or_default(),
         );
-        self.report(&named.path, Vec::from_iter(blueprint.hazard));
+        self.report(&named.path, Vec::from_iter(resolved.hazard));
         if !self.is_offline {
             self.report(&named.path, Misfit::added(&catalog.misfits, old.map(|old| &old.source.overrides)));
         }
-        (stored.state.names, stored.state.hosts) = (catalog.pins.clone(), blueprint.hosts);
+        (stored.state.names, stored.state.hosts) = (catalog.pins.clone(), resolved.hosts);
 
         let warnings =
-            skip_warnings(&catalog.skipped).chain(Misfit::warnings(&catalog.misfits)).chain(blueprint.warnings);
+            skip_warnings(&catalog.skipped).chain(Misfit::warnings(&catalog.misfits)).chain(resolved.warnings);
         self.warnings.extend(warnings.map(|warning| format!("{}: {warning}", named.path)));
         self.sources
             .insert(named.path.clone(), Draft::of_source(earlier.as_ref(), old_catalog, &stored, catalog, document));
@@ -230,7 +230,7 @@ impl Prepared {
         path: String,
         slug: &Slug,
         config: &McpServer,
-        earlier: Option<&Earlier<StoredServer>>,
+        earlier: Option<&Previous<StoredServer>>,
         accepted: Option<&Accepted>,
     ) {
         let mut stored = StoredServer {
@@ -241,7 +241,7 @@ impl Prepared {
             accepted: None,
         };
         let mut problems = Vec::new();
-        if let Some(Earlier { stored: old, .. }) = earlier {
+        if let Some(Previous { stored: old, .. }) = earlier {
             (stored.id, stored.state, stored.accepted) = (old.id, old.state.clone(), old.accepted);
             let kept = stored.config.source.keep_secrets(&old.config.source);
             problems = misdirected(kept, &old.hosts(), &stored.hosts());
@@ -255,10 +255,10 @@ impl Prepared {
             stored.config.source.secrets.registered =
                 stored.state.oauth.as_ref().and(old.config.source.secrets.registered.clone());
         }
-        let shortfall = stored.access().map(|access| access.shortfall(&stored.config.source));
-        problems.extend(shortfall.clone().err());
+        let missing_secret = stored.access().map(|access| access.missing_secret(&stored.config.source));
+        problems.extend(missing_secret.clone().err());
         let draft = tokio::task::block_in_place(|| Draft::of_server(earlier, accepted, &mut stored, accepted));
-        let warnings = stored.state.warnings.iter().map(String::as_str).chain(shortfall.ok().flatten());
+        let warnings = stored.state.warnings.iter().map(String::as_str).chain(missing_secret.ok().flatten());
         self.warnings.extend(warnings.map(|warning| format!("{path}: {warning}")));
         if problems.is_empty() {
             let before = earlier.map(|earlier| earlier.stored.config.clone());
@@ -269,17 +269,18 @@ impl Prepared {
     }
 
     /// The problems' paths are relative to `path`.
-    pub(super) fn report(&mut self, path: &str, problems: Vec<Problem>) {
-        self.problems
-            .extend(problems.into_iter().map(|problem| Problem { path: member_path(path, &problem.path), ..problem }));
+    pub(super) fn report(&mut self, path: &str, problems: Vec<Diagnostic>) {
+        self.problems.extend(
+            problems.into_iter().map(|problem| Diagnostic { path: member_path(path, &problem.path), ..problem }),
+        );
     }
 }
 
 /// A secret that a write leaves out is kept only while it goes to the same hosts.
-fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec<Problem> {
+fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec<Diagnostic> {
     let Some(host) = hosts.iter().find(|host| !is_among(host, old_hosts)) else { return Vec::new() };
     kept.into_iter()
-        .map(|path| Problem::new(path, format!("give the secret again: it would now be sent to {host}")))
+        .map(|path| Diagnostic::new(path, format!("give the secret again: it would now be sent to {host}")))
         .collect()
 }
 
@@ -337,7 +338,7 @@ pub async fn check_offline(config: &Config) -> Prepared {
                 misspelt.iter().map(|problem| format!("{problem}. `apply` refuses this unless it is already stored")),
             );
             let own = own.into_iter().filter(|name| !agent.excludes(name));
-            let picked: HashSet<_> = names.clone().filter(|name| agent.picks(name)).chain(own).collect();
+            let picked: HashSet<_> = names.clone().filter(|name| agent.selects(name)).chain(own).collect();
             prepared.warnings.extend(rules::pick_warnings(&path, agent, &picked));
         }
     }

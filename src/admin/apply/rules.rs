@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::config::{Agent, McpServer, Problem, Slug, SourceKind, is_reserved};
+use crate::config::{Agent, Diagnostic, McpServer, Slug, SourceKind, is_reserved};
 
 /// A source's prefix, its slug, and whether the config at hand names it.
-pub type Claim = (String, String, bool);
+pub type PrefixOwner = (String, String, bool);
 
 /// No pattern for one source may catch another's tools. `section` is the path of the collection.
-pub fn prefix_conflicts(section: &str, mut claims: Vec<Claim>) -> Vec<Problem> {
+pub fn prefix_conflicts(section: &str, mut claims: Vec<PrefixOwner>) -> Vec<Diagnostic> {
     claims.sort();
     // One server may go without a prefix. It then gives way to the others, tool by tool.
     let overlaps = |first: &str, second: &str| second.starts_with(first) && (first == second || !first.is_empty());
@@ -16,21 +16,21 @@ pub fn prefix_conflicts(section: &str, mut claims: Vec<Claim>) -> Vec<Problem> {
     let problems = overlapping.map(|pair| {
         let (ours, theirs) = if pair[1].2 { (&pair[1].1, &pair[0].1) } else { (&pair[0].1, &pair[1].1) };
         let message = format!("`{}*` would match the tools of both `{ours}` and `{theirs}`; rename one", pair[0].0);
-        Problem::new(format!("{section}.{ours}"), message)
+        Diagnostic::new(format!("{section}.{ours}"), message)
     });
     problems.collect()
 }
 
-pub fn claims<T>(kind: SourceKind, named: &BTreeMap<Slug, T>) -> Vec<Claim> {
+pub fn claims<T>(kind: SourceKind, named: &BTreeMap<Slug, T>) -> Vec<PrefixOwner> {
     named.keys().map(|slug| (kind.prefix(slug), slug.to_string(), true)).collect()
 }
 
 /// `others` are the servers that stay beside the named ones.
-pub fn server_conflicts(section: &str, named: &BTreeMap<Slug, McpServer>, others: Vec<Claim>) -> Vec<Problem> {
+pub fn server_conflicts(section: &str, named: &BTreeMap<Slug, McpServer>, others: Vec<PrefixOwner>) -> Vec<Diagnostic> {
     let claims: Vec<_> = named.iter().map(|(slug, server)| (server.prefix(slug), slug.to_string(), true)).collect();
     let reserved = claims.iter().filter(|(prefix, ..)| is_reserved(prefix)).map(|(prefix, slug, _)| {
         let message = format!("names that start with `{prefix}` are reserved; set another `prefix`");
-        Problem::new(format!("{section}.{slug}"), message)
+        Diagnostic::new(format!("{section}.{slug}"), message)
     });
     reserved.chain(prefix_conflicts(section, [&claims[..], &others].concat())).collect()
 }

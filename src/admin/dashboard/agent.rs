@@ -9,18 +9,18 @@ use super::show::{
     at_most, badge, copyable, count, counted, empty, items, list, money, next_page, number, percent, plain, price,
     table, text, time,
 };
-use super::{Visit, chart, workspace};
+use super::{PageContext, chart, workspace};
 use crate::admin::Query;
 use crate::config;
 use crate::http::ApiError;
 
-pub async fn list_page(visit: &Visit<'_>) -> Result<Page, ApiError> {
+pub async fn list_page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
     let agents = visit.page("agents").await?;
     let body = html! {
         (table(&["Name", "Status", "Tools", "Daily budget#"], items(&agents), empty("No agents yet", "An agent is a URL and a key, with the tools that you pick for it."), |agent| html! {
             td { a href={ "/dashboard/agents/" (text(&agent["slug"])) } { (text(&agent["slug"])) } }
             td { (badge(if agent["enabled"] == true { "enabled" } else { "disabled" })) }
-            td { code { (crate::json::clip(&plain(&agent["tools"]), 120)) } }
+            td { code { (crate::json::truncate(&plain(&agent["tools"]), 120)) } }
             td.n { @if let Some(cents) = agent["budget"]["cents_per_day"].as_f64() { (money(cents)) } @else { "–" } }
         }))
         (next_page(visit, &agents))
@@ -29,7 +29,7 @@ pub async fn list_page(visit: &Visit<'_>) -> Result<Page, ApiError> {
         .actions(html! { a.button.primary href="/dashboard/new/agent" { "New agent" } }))
 }
 
-pub fn framed(visit: &Visit<'_>, agent: &Value, tab: &str, body: Markup) -> Page {
+pub fn framed(visit: &PageContext<'_>, agent: &Value, tab: &str, body: Markup) -> Page {
     let (name, views) = (
         text(&agent["slug"]),
         [("", "Activity"), ("/settings", "Tools and settings"), ("/try", "Try a tool"), ("/connect", "Connect")],
@@ -45,19 +45,19 @@ pub fn framed(visit: &Visit<'_>, agent: &Value, tab: &str, body: Markup) -> Page
 }
 
 /// Takes the tools out of `tools`, or where a pattern picks them, excludes them.
-fn removal(visit: &Visit<'_>, agent: &Value, names: &[&str], label: &str) -> Markup {
+fn removal(visit: &PageContext<'_>, agent: &Value, names: &[&str], label: &str) -> Markup {
     let Ok(mut config) = serde_json::from_value::<config::Agent>(agent.clone()) else { return html! {} };
     config.tools.retain(|pattern| !names.contains(&pattern.as_str()));
     let excluded = config
         .exclude_tools
         .iter()
         .map(|pattern| pattern.as_str())
-        .chain(names.iter().copied().filter(|name| config.picks(name)));
+        .chain(names.iter().copied().filter(|name| config.selects(name)));
     let fields = html! { (form::fixed("tools", &json!(config.tools))) (form::fixed("exclude_tools", &excluded.collect())) button { (label) } };
     Form { request: &form::saving(&visit.own("agents"), agent), class: "inline", ..Form::default() }.around(fields)
 }
 
-pub async fn activity(visit: &Visit<'_>, name: &str) -> Result<Page, ApiError> {
+pub async fn activity(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
     let agent = visit.get(&format!("agents/{name}")).await?;
     let name = text(&agent["slug"]);
     let (tools, sessions) = (
@@ -101,7 +101,7 @@ pub async fn activity(visit: &Visit<'_>, name: &str) -> Result<Page, ApiError> {
     Ok(framed(visit, &agent, "", body))
 }
 
-pub async fn connect(visit: &Visit<'_>, name: &str) -> Result<Page, ApiError> {
+pub async fn connect(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
     let (agent, keys) = (visit.get(&format!("agents/{name}")).await?, visit.get("keys?limit=1000").await?);
     let (name, url) = (text(&agent["slug"]), text(&agent["mcp_url"]));
     let server = json!({"type": "http", "url": url, "headers": {"Authorization": "Bearer KEY"}});
@@ -121,7 +121,7 @@ pub async fn connect(visit: &Visit<'_>, name: &str) -> Result<Page, ApiError> {
     Ok(framed(visit, &agent, "/connect", body))
 }
 
-pub async fn try_out(visit: &Visit<'_>, name: &str) -> Result<Page, ApiError> {
+pub async fn try_out(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
     let agent = visit.get(&format!("agents/{name}")).await?;
     let tools_with = async |chosen| {
         visit.get(&format!("agents/{name}/tools?{}", Query::default().with("schema", Some(chosen)).encode())).await
@@ -174,7 +174,7 @@ fn argument(key: &str, schema: &Value, is_required: bool) -> Markup {
     let members: Value =
         schema["properties"].as_object().into_iter().flat_map(|members| members.keys().cloned()).take(30).collect();
     let shape = if kind == Kind::Json { format!(" JSON. {}", plain(&members)) } else { String::new() };
-    let hint = format!("{}{shape}", crate::json::clip(text(&schema["description"]), 200));
+    let hint = format!("{}{shape}", crate::json::truncate(text(&schema["description"]), 200));
     let name = format!("arguments.{}", key.replace('%', "%25").replace('.', "%2E"));
     html! { (Field { name, label: key, kind, value: Value::Null, hint: hint.trim(), is_required }) }
 }

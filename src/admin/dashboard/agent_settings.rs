@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::form::{self, Form, Kind, field};
 use super::layout::Page;
 use super::show::{empty, items, list, price, text};
-use super::{Visit, agent};
+use super::{PageContext, agent};
 use crate::config::{self, NamePattern};
 use crate::http::ApiError;
 
@@ -18,7 +18,7 @@ const FILES: [(&str, &str, &str); 2] = [
     ("files.write", "Files that it may create and replace", "Leave empty for new files and its own."),
 ];
 
-pub async fn page(visit: &Visit<'_>, name: Option<&str>) -> Result<Page, ApiError> {
+pub async fn page(visit: &PageContext<'_>, name: Option<&str>) -> Result<Page, ApiError> {
     let agent = match name {
         Some(name) => visit.get(&format!("agents/{name}")).await?,
         None => Value::Null,

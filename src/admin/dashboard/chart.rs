@@ -4,7 +4,7 @@ use chrono::{TimeDelta, Utc};
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::Visit;
+use super::PageContext;
 use super::show::{at_most, count, items, money, number, percent};
 use crate::http::ApiError;
 
@@ -13,7 +13,7 @@ const RANGES: [(&str, &str, i32, i64); 3] =
     [("24h", "24 hours", 24, 1), ("7d", "7 days", 7, 24), ("30d", "30 days", 30, 24)];
 
 /// Of the workspace, or of one agent, over the range that `?range=` names.
-pub async fn charts(visit: &Visit<'_>, agent: &str) -> Result<Markup, ApiError> {
+pub async fn charts(visit: &PageContext<'_>, agent: &str) -> Result<Markup, ApiError> {
     let (range, _, bars, hours) =
         RANGES.into_iter().find(|(range, ..)| visit.query.text("range") == Some(range)).unwrap_or(RANGES[0]);
     let (by, key, label) = if hours == 1 { ("hour", "%FT%H:00:00Z", "%a %H:00") } else { ("day", "%F", "%-d %b") };

@@ -4,16 +4,16 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::show::{empty, items, next_page, table, text, time};
-use super::{Visit, form};
+use super::{PageContext, form};
 use crate::http::ApiError;
 
-pub async fn tab(visit: &Visit<'_>) -> Result<Markup, ApiError> {
+pub async fn tab(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let own = visit.page("deleted").await?;
     Ok(html! { (list(&own, &visit.own(""))) (next_page(visit, &own)) (workspaces(visit).await?) })
 }
 
 /// Nothing, unless the operator has some to restore.
-pub async fn workspaces(visit: &Visit<'_>) -> Result<Markup, ApiError> {
+pub async fn workspaces(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let all = if visit.caller.is_operator() { visit.top("deleted?limit=1000").await? } else { Value::Null };
     Ok(html! { @if !items(&all).is_empty() { h2 { "Deleted workspaces" } (list(&all, "")) } })
 }

@@ -3,23 +3,23 @@
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 
-use super::Visit;
+use super::PageContext;
 use super::form::{Form, Kind, field};
 use super::layout::Page;
 use super::show::{self, empty, items, list, plain, text, time};
-use crate::approvals::Topic;
+use crate::approvals::CaseKind;
 use crate::http::ApiError;
 
 /// The latest hundred of each.
-pub async fn waiting(visit: &Visit<'_>) -> Result<Vec<(Topic, Value)>, ApiError> {
+pub async fn waiting(visit: &PageContext<'_>) -> Result<Vec<(CaseKind, Value)>, ApiError> {
     let mut lists = Vec::new();
-    for topic in Topic::ALL {
+    for topic in CaseKind::ALL {
         lists.push((topic, visit.get(&format!("{}?status=pending", topic.section())).await?));
     }
     Ok(lists)
 }
 
-pub async fn page(visit: &Visit<'_>) -> Result<Page, ApiError> {
+pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
     let mut cards = Vec::new();
     for (topic, cases) in waiting(visit).await? {
         for case in items(&cases) {
@@ -38,20 +38,20 @@ pub async fn page(visit: &Visit<'_>) -> Result<Page, ApiError> {
     Ok(Page::new("inbox", "Inbox", body).lead("Agents wait for these decisions."))
 }
 
-fn card(visit: &Visit<'_>, topic: Topic, path: &str, case: &Value) -> Markup {
+fn card(visit: &PageContext<'_>, topic: CaseKind, path: &str, case: &Value) -> Markup {
     let (kind, verbs): (_, &[_]) = match topic {
-        Topic::Approval => ("wants to call a tool", &[("approve", "Approve"), ("deny", "Deny")]),
-        Topic::Escalation => ("has a question", &[("answer", "Send answer")]),
-        Topic::ConfigRequest => ("asks for a change", &[("accept", "Mark as done"), ("reject", "Reject")]),
-        Topic::Proposal => ("would be changed by the Builder", &[("accept", "Accept"), ("reject", "Reject")]),
+        CaseKind::Approval => ("wants to call a tool", &[("approve", "Approve"), ("deny", "Deny")]),
+        CaseKind::Escalation => ("has a question", &[("answer", "Send answer")]),
+        CaseKind::ConfigRequest => ("asks for a change", &[("accept", "Mark as done"), ("reject", "Reject")]),
+        CaseKind::Proposal => ("would be changed by the Builder", &[("accept", "Accept"), ("reject", "Reject")]),
     };
     let request = |verb| format!("POST {}/{verb}", visit.own(path));
     let decision = html! {
-        @if topic == Topic::Escalation { (field(case, "answer", "Your answer", Kind::Prose).required()) }
+        @if topic == CaseKind::Escalation { (field(case, "answer", "Your answer", Kind::Prose).required()) }
         @else { (field(case, "reason", "Reason, which the agent can read (optional)", Kind::Prose)) }
         .actions {
             @for (place, (verb, label)) in verbs.iter().enumerate() { button.primary[place == 0] data-request=(request(verb)) { (label) } }
-            @if topic == Topic::ConfigRequest { a.button href={ "/dashboard/agents/" (text(&case["agent"])) "/settings" } { "Edit the agent" } }
+            @if topic == CaseKind::ConfigRequest { a.button href={ "/dashboard/agents/" (text(&case["agent"])) "/settings" } { "Edit the agent" } }
         }
     };
     html! {
@@ -68,7 +68,7 @@ fn card(visit: &Visit<'_>, topic: Topic, path: &str, case: &Value) -> Markup {
     }
 }
 
-fn detail(topic: Topic, case: &Value) -> Markup {
+fn detail(topic: CaseKind, case: &Value) -> Markup {
     let changed = |side: &str| -> Map<_, _> {
         let members = case[side].as_object().into_iter().flatten();
         members
@@ -78,11 +78,11 @@ fn detail(topic: Topic, case: &Value) -> Markup {
     };
     html! {
         @for key in ["question", "context", "request", "rationale"] { @if case[key].is_string() { p.prose { (text(&case[key])) } } }
-        @if topic == Topic::Approval {
+        @if topic == CaseKind::Approval {
             p { code { (text(&case["tool_name"])) } }
             @for key in ["arguments", "inputResponses"] { @if case.get(key).is_some() { (show::json(&case[key])) } }
         }
-        @if topic == Topic::Proposal {
+        @if topic == CaseKind::Proposal {
             @for (key, label, tone) in [("tools_added", "Gains", "good"), ("tools_removed", "Loses", ""), ("approvals_lifted", "No longer asks", "bad"), ("warnings", "Warning", "warn")] {
                 @if !list(&case[key]).is_empty() { p { span.badge.(tone) { (label) } " " code { (plain(&case[key])) } } }
             }

@@ -2,7 +2,7 @@
 
 use maud::{DOCTYPE, Markup, html};
 
-use super::Visit;
+use super::PageContext;
 
 /// Each with the path of its icon.
 const SECTIONS: [(&str, &str, &str); 8] = [
@@ -80,7 +80,7 @@ pub fn sign_in(next: &str, refusal: Option<&str>) -> Markup {
     document("Sign in", form)
 }
 
-pub fn frame(visit: &Visit<'_>, workspaces: &[&str], waiting: usize, page: Page) -> Markup {
+pub fn frame(visit: &PageContext<'_>, workspaces: &[&str], waiting: usize, page: Page) -> Markup {
     let body = html! {
         aside.side {
             (brand())

@@ -21,7 +21,7 @@ use hyper::body::Incoming;
 use maud::{Markup, html};
 use serde_json::Value;
 
-pub use session::Door;
+pub use session::LoginState;
 
 use super::{Admin, Caller, Query};
 use crate::config::Slug;
@@ -39,7 +39,7 @@ const ASSETS: [(&str, &str, &str); 3] = [
 ];
 
 /// One signed-in request for a page.
-struct Visit<'a> {
+struct PageContext<'a> {
     admin: &'a Admin,
     caller: &'a Caller,
     /// The slug of the one that is shown.
@@ -47,7 +47,7 @@ struct Visit<'a> {
     query: Query,
 }
 
-impl Visit<'_> {
+impl PageContext<'_> {
     async fn top(&self, target: &str) -> Result<Value, ApiError> {
         self.admin.ask(self.caller, Method::GET, target, Value::Null).await
     }
@@ -162,7 +162,7 @@ impl Admin {
         }
         let shown =
             slugs.iter().find(|slug| wanted.as_ref().is_some_and(|wanted| wanted.as_str() == **slug)).or(slugs.first());
-        let visit = Visit {
+        let visit = PageContext {
             admin: self,
             caller,
             workspace: shown.copied().unwrap_or_default().to_owned(),

@@ -4,10 +4,10 @@ use maud::html;
 
 use super::layout::Page;
 use super::show::{at_most, count, empty, items, money, number, percent, table, text, time};
-use super::{Visit, chart, inbox};
+use super::{PageContext, chart, inbox};
 use crate::http::ApiError;
 
-pub async fn page(visit: &Visit<'_>) -> Result<Page, ApiError> {
+pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
     let has_any = async |path| Ok::<_, ApiError>(!items(&visit.get(path).await?).is_empty());
     let has_source =
         has_any("connections?limit=1").await? || has_any("mcp-servers?limit=1").await? || has_any("tools").await?;

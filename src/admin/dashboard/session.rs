@@ -12,7 +12,7 @@ use super::{html_response, layout};
 use crate::admin::{Admin, Caller, Query};
 use crate::config::{Digest, RateLimit, random_token};
 use crate::http::{ApiError, Body, Response, read_request, respond};
-use crate::tool::Bucket;
+use crate::tool::RateLimiter;
 
 const SESSION: &str = "toolgate_session";
 pub const WORKSPACE: &str = "toolgate_workspace";
@@ -20,15 +20,15 @@ const LIFETIME_SECONDS: i64 = 7 * 86_400;
 /// What a session is sealed for, so that no other sealed value can pass for one.
 const PURPOSE: Uuid = Uuid::max();
 
-pub struct Door {
-    attempts: Bucket,
+pub struct LoginState {
+    attempts: RateLimiter,
     link: Mutex<Option<Digest>>,
     is_tls: bool,
 }
 
-impl Door {
+impl LoginState {
     pub fn new(is_tls: bool) -> Self {
-        Self { attempts: Bucket::new(&RateLimit::of(10)), link: Mutex::default(), is_tls }
+        Self { attempts: RateLimiter::new(&RateLimit::of(10)), link: Mutex::default(), is_tls }
     }
 
     /// A path that signs the operator in, once, on this replica.
@@ -91,15 +91,15 @@ impl Admin {
     fn admit(&self, key: Digest, headers: &HeaderMap, next: &str) -> Response {
         let sealed = self.store().cipher.seal(PURPOSE, &(key.0, Utc::now().timestamp() + LIFETIME_SECONDS));
         // Behind a proxy, only the browser knows that it is on HTTPS.
-        let is_secure =
-            self.door.is_tls || headers.get(ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
+        let is_secure = self.login_state.is_tls
+            || headers.get(ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
         redirect(next, set_cookie(SESSION, &BASE64_URL_SAFE_NO_PAD.encode(sealed), is_secure))
     }
 
     pub(super) async fn sign_in(&self, headers: &HeaderMap, body: &mut Incoming) -> Result<Response, ApiError> {
         let form = Query::parse(str::from_utf8(&read_request(body, 16 << 10, None).await?).ok());
         let (token, next) = (form.text("token").unwrap_or_default().trim(), form.text("next").unwrap_or_default());
-        let (status, why) = match self.door.attempts.take() {
+        let (status, why) = match self.login_state.attempts.take() {
             Err(_) => (StatusCode::TOO_MANY_REQUESTS, "Too many people have tried to sign in just now. Wait a moment."),
             Ok(()) if self.holder_of(token.as_bytes()).await?.is_some() => {
                 return Ok(self.admit(Digest::of(token), headers, next));
@@ -110,7 +110,7 @@ impl Admin {
     }
 
     pub(super) fn follow_link(&self, headers: &HeaderMap, query: &Query) -> Response {
-        match self.door.link.lock().take_if(|link| query.text("code").map(Digest::of) == Some(*link)) {
+        match self.login_state.link.lock().take_if(|link| query.text("code").map(Digest::of) == Some(*link)) {
             Some(_) => self.admit(self.token, headers, ""),
             None => html_response(StatusCode::UNAUTHORIZED, layout::sign_in("", Some("That link has been used."))),
         }

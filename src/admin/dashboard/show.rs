@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::Visit;
+use super::PageContext;
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
@@ -135,7 +135,7 @@ pub fn table<T>(
     }
 }
 
-pub fn next_page(visit: &Visit<'_>, answer: &Value) -> Markup {
+pub fn next_page(visit: &PageContext<'_>, answer: &Value) -> Markup {
     html! {
         @if let cursor @ Some(_) = answer["next_cursor"].as_str() {
             p { a.button href={ "?" (visit.query.with("cursor", cursor).encode()) } { "Next page" } }

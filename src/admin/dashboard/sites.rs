@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use super::Visit;
+use super::PageContext;
 use super::form::{self, Field, Form, Kind, field};
 use super::layout::Page;
 use super::show::{copyable, empty, items, list, next_page, table, text};
@@ -17,7 +17,7 @@ const HINTS: [(&str, &str, &str); 3] = [
     ("hints.untrusted_content", "Untrusted content", "untrustedContentHint"),
 ];
 
-pub async fn list_page(visit: &Visit<'_>) -> Result<Page, ApiError> {
+pub async fn list_page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
     let (sites, request) = (visit.page("sites").await?, form::saving(&visit.own("sites"), &Value::Null));
     let body = html! {
         (table(&["Name", "Tools#", "Form tools#"], items(&sites), empty("No sites yet", "A site gives the agents in its visitors' browsers tools."), |site| html! {
@@ -33,7 +33,7 @@ pub async fn list_page(visit: &Visit<'_>) -> Result<Page, ApiError> {
     Ok(Page::new("sites", "Sites", body).lead("One script tag gives a website WebMCP tools."))
 }
 
-pub async fn one(visit: &Visit<'_>, name: &str) -> Result<Page, ApiError> {
+pub async fn one(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
     let (site, path) = (visit.get(&format!("sites/{name}")).await?, visit.query.text("path").unwrap_or("/"));
     let served =
         visit.get(&format!("sites/{name}/preview?{}", Query::default().with("path", Some(path)).encode())).await?;

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::form::{self, Form, Kind, field};
 use super::layout::Page;
 use super::show::{badge, counted, empty, items, list, next_page, plain, price, table, text, time};
-use super::{Visit, inbox};
+use super::{PageContext, inbox};
 use crate::config;
 use crate::http::ApiError;
 
@@ -45,10 +45,10 @@ fn tools_of<'a>(tools: &'a Value, sort: Sort, source: &Value) -> Vec<&'a Value> 
 }
 
 /// What deleting or disabling these tools would cost.
-async fn dependents(visit: &Visit<'_>, tools: &[&Value]) -> Result<String, ApiError> {
+async fn dependents(visit: &PageContext<'_>, tools: &[&Value]) -> Result<String, ApiError> {
     let picks_any = |agent: &&Value| {
         serde_json::from_value::<config::Agent>((*agent).clone())
-            .is_ok_and(|agent| tools.iter().any(|tool| agent.picks(text(&tool["name"]))))
+            .is_ok_and(|agent| tools.iter().any(|tool| agent.selects(text(&tool["name"]))))
     };
     let users: Value = items(&visit.get("agents?limit=1000").await?)
         .iter()
@@ -61,7 +61,7 @@ async fn dependents(visit: &Visit<'_>, tools: &[&Value]) -> Result<String, ApiEr
     })
 }
 
-pub async fn data_apis(visit: &Visit<'_>) -> Result<Page, ApiError> {
+pub async fn data_apis(visit: &PageContext<'_>) -> Result<Page, ApiError> {
     let (apis, workspace) =
         (visit.top("data-apis?limit=1000").await?, visit.top(&format!("workspaces/{}", visit.workspace)).await?);
     let (request, enabled) = (form::saving("workspaces", &workspace), list(&workspace["data_apis"]));
@@ -96,7 +96,7 @@ pub async fn data_apis(visit: &Visit<'_>) -> Result<Page, ApiError> {
         .actions(add))
 }
 
-pub async fn connections(visit: &Visit<'_>) -> Result<Page, ApiError> {
+pub async fn connections(visit: &PageContext<'_>) -> Result<Page, ApiError> {
     let (connections, servers, tools) =
         (visit.page("connections").await?, visit.get("mcp-servers?limit=1000").await?, visit.get("tools").await?);
     let body = html! {
@@ -120,7 +120,7 @@ pub async fn connections(visit: &Visit<'_>) -> Result<Page, ApiError> {
         .actions(add))
 }
 
-pub async fn one(visit: &Visit<'_>, sort: Sort, name: Option<&str>) -> Result<Page, ApiError> {
+pub async fn one(visit: &PageContext<'_>, sort: Sort, name: Option<&str>) -> Result<Page, ApiError> {
     let collection = if sort == DATA_API { sort.collection.into() } else { visit.own(sort.collection) };
     let Some(name) = name else {
         return Ok(Page::new(
@@ -176,7 +176,7 @@ pub async fn one(visit: &Visit<'_>, sort: Sort, name: Option<&str>) -> Result<Pa
     Ok(Page::new(sort.section, text(&source["slug"]), body).actions(actions))
 }
 
-fn settings(visit: &Visit<'_>, sort: Sort, collection: &str, source: &Value) -> Markup {
+fn settings(visit: &PageContext<'_>, sort: Sort, collection: &str, source: &Value) -> Markup {
     const AUTH: [(&str, &str); 5] = [
         ("none", "Nothing"),
         ("bearer", "Bearer token"),

@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 use super::form::{self, Form, Kind, field};
 use super::layout::{Page, tabs};
 use super::show::{badge, count, empty, items, money, next_page, number, plain, table, text, time};
-use super::{Visit, no_page};
+use super::{PageContext, no_page};
 use crate::config::random_token;
 use crate::http::ApiError;
 
-pub async fn page(visit: &Visit<'_>, tab: &[&str]) -> Result<Page, ApiError> {
+pub async fn page(visit: &PageContext<'_>, tab: &[&str]) -> Result<Page, ApiError> {
     let (tab, body) = match tab {
         [] => ("", calls(visit).await?),
         ["ledger"] => ("/ledger", ledger(visit).await?),
@@ -21,7 +21,7 @@ pub async fn page(visit: &Visit<'_>, tab: &[&str]) -> Result<Page, ApiError> {
     Ok(Page::new("usage", "Usage", html! { (views) (body) }))
 }
 
-async fn calls(visit: &Visit<'_>) -> Result<Markup, ApiError> {
+async fn calls(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let (calls, agents) =
         (visit.get(&format!("usage?{}", visit.query.encode())).await, visit.get("agents?limit=1000").await?);
     let given = Value::from_iter(["agent", "tool", "status", "session"].map(|key| (key, visit.query.text(key))));
@@ -55,7 +55,7 @@ async fn calls(visit: &Visit<'_>) -> Result<Markup, ApiError> {
     })
 }
 
-async fn ledger(visit: &Visit<'_>) -> Result<Markup, ApiError> {
+async fn ledger(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let ledger = visit.page("credits/ledger").await?;
     // The key is the page's own, so sending the form twice adds once.
     let top_up = html! {
@@ -76,7 +76,7 @@ async fn ledger(visit: &Visit<'_>) -> Result<Markup, ApiError> {
     })
 }
 
-async fn audit(visit: &Visit<'_>) -> Result<Markup, ApiError> {
+async fn audit(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let log = visit.page("audit").await?;
     Ok(html! {
         (table(&["When", "Who", "Did", "To", "Detail"], items(&log), empty("Nothing yet", "Every change and decision is listed here."), |entry| html! {

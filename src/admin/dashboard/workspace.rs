@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::form::{self, Form, Kind, field};
 use super::layout::{Page, tabs};
 use super::show::{badge, empty, items, list, next_page, plain, size, table, text, time};
-use super::{API, Visit, deleted, no_page};
+use super::{API, PageContext, deleted, no_page};
 use crate::config::Event;
 use crate::http::ApiError;
 
@@ -22,7 +22,7 @@ const VIEWS: [(&str, &str); 7] = [
 ];
 
 /// The operator also finds here the workspaces that can be restored, even when there is no other.
-pub async fn new(visit: &Visit<'_>) -> Result<Page, ApiError> {
+pub async fn new(visit: &PageContext<'_>) -> Result<Page, ApiError> {
     let fields = html! { .fields { (form::slug(&Value::Null)) } .actions { button.primary { "Create workspace" } } };
     let form = Form {
         request: &form::saving("workspaces", &Value::Null),
@@ -35,7 +35,7 @@ pub async fn new(visit: &Visit<'_>) -> Result<Page, ApiError> {
         .lead("A workspace holds one team's connections, agents, sites and credits."))
 }
 
-pub async fn page(visit: &Visit<'_>, tab: &[&str]) -> Result<Page, ApiError> {
+pub async fn page(visit: &PageContext<'_>, tab: &[&str]) -> Result<Page, ApiError> {
     let body = match tab {
         [] => files(visit).await?,
         ["keys"] => keys(visit).await?,
@@ -55,7 +55,7 @@ fn upload(request: &str, label: &str, action: &str) -> Markup {
     Form { request, class: "filters", ..Form::default() }.around(fields)
 }
 
-async fn files(visit: &Visit<'_>) -> Result<Markup, ApiError> {
+async fn files(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let files = visit.page("files").await?;
     Ok(html! {
         .card.row {
@@ -71,7 +71,7 @@ async fn files(visit: &Visit<'_>) -> Result<Markup, ApiError> {
     })
 }
 
-async fn collection(visit: &Visit<'_>, section: &str) -> Result<Markup, ApiError> {
+async fn collection(visit: &PageContext<'_>, section: &str) -> Result<Markup, ApiError> {
     let (all, (noun, hint)) = (
         visit.page(section).await?,
         match section {
@@ -94,7 +94,7 @@ async fn collection(visit: &Visit<'_>, section: &str) -> Result<Markup, ApiError
     })
 }
 
-async fn member(visit: &Visit<'_>, section: &str, name: &str) -> Result<Markup, ApiError> {
+async fn member(visit: &PageContext<'_>, section: &str, name: &str) -> Result<Markup, ApiError> {
     let (path, own) = (format!("{section}/{name}"), visit.own(&format!("{section}/{name}")));
     let one = visit.get(&path).await?;
     let (consequence, contents) = match section {
@@ -130,7 +130,7 @@ async fn member(visit: &Visit<'_>, section: &str, name: &str) -> Result<Markup, 
     })
 }
 
-fn editor(visit: &Visit<'_>, section: &str, one: &Value) -> Markup {
+fn editor(visit: &PageContext<'_>, section: &str, one: &Value) -> Markup {
     let at = |name, label, kind| field(one, name, label, kind);
     let fields = html! {
         .fields {
@@ -160,7 +160,7 @@ fn editor(visit: &Visit<'_>, section: &str, one: &Value) -> Markup {
     Form { request: &form::saving(&visit.own(section), one), class: "card", ..Form::default() }.around(fields)
 }
 
-fn deliveries(visit: &Visit<'_>, all: &Value) -> Markup {
+fn deliveries(visit: &PageContext<'_>, all: &Value) -> Markup {
     html! {
         h2 { "Deliveries" }
         (table(&["When", "Event", "Status", "Attempts#"], items(all), empty("None yet", "Those of the last seven days are listed here."), |delivery| html! {
@@ -171,7 +171,7 @@ fn deliveries(visit: &Visit<'_>, all: &Value) -> Markup {
     }
 }
 
-fn leads(visit: &Visit<'_>, path: &str, all: &Value) -> Markup {
+fn leads(visit: &PageContext<'_>, path: &str, all: &Value) -> Markup {
     html! {
         .card.row { (upload(&format!("POST {path}/leads.csv"), "A CSV file of leads", "Import")) a.button href={ (API) (path) "/leads.csv" } download="leads.csv" { "Export CSV" } }
         (table(&["Lead", "Status", "Fields", "Notes"], items(all), empty("No leads", "Import some, or let an agent refresh the list."), |lead| html! {
@@ -182,7 +182,7 @@ fn leads(visit: &Visit<'_>, path: &str, all: &Value) -> Markup {
     }
 }
 
-pub fn key_table<'a>(visit: &Visit<'_>, keys: impl Iterator<Item = &'a Value>) -> Markup {
+pub fn key_table<'a>(visit: &PageContext<'_>, keys: impl Iterator<Item = &'a Value>) -> Markup {
     table(
         &["Starts with", "For", "Created", ""],
         keys,
@@ -196,7 +196,7 @@ pub fn key_table<'a>(visit: &Visit<'_>, keys: impl Iterator<Item = &'a Value>) -
     )
 }
 
-async fn keys(visit: &Visit<'_>) -> Result<Markup, ApiError> {
+async fn keys(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let keys = visit.page("keys").await?;
     let scopes = [("workspace", "Managing this workspace"), ("builder", "The Builder, which proposes changes")];
     let fields =
@@ -208,7 +208,7 @@ async fn keys(visit: &Visit<'_>) -> Result<Markup, ApiError> {
     })
 }
 
-async fn settings(visit: &Visit<'_>) -> Result<Markup, ApiError> {
+async fn settings(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let (path, is_operator) = (format!("workspaces/{}", visit.workspace), visit.caller.is_operator());
     let workspace = visit.top(&path).await?;
     let at = |name, label| field(&workspace, name, label, Kind::Number);

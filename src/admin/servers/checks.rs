@@ -5,8 +5,8 @@ use serde::Serialize;
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
-use crate::families::remote::Definitions;
 use crate::mcp::{Failure, FailureCode};
+use crate::providers::remote::Definitions;
 use crate::store::StoreError;
 
 /// Longer than any look. If the replica that claimed one dies, another takes it up after this.

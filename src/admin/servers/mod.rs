@@ -10,20 +10,20 @@ use uuid::Uuid;
 
 pub(super) use refresh::MAX_FETCHES;
 
-use super::apply::{ATTEMPTS, Draft, Earlier, ToolChanges};
+use super::apply::{ATTEMPTS, Draft, Previous, ToolChanges};
 use super::{Admin, Caller, Query};
 use crate::config::Event;
-use crate::families::remote::{Accepted, Definitions, ServerState, StoredServer, change_id};
 use crate::http::{ApiError, read_fields};
-use crate::json::clip;
-use crate::store::Edit;
+use crate::json::truncate;
+use crate::providers::remote::{Accepted, Definitions, ServerState, StoredServer, change_id};
+use crate::store::ConfigTransaction;
 use crate::store::audit::Actor;
-use crate::store::outbox::{self, Notice};
+use crate::store::outbox::{self, OutboxEvent};
 use crate::store::resources::{self, Collection, Kind, Resource};
 
 /// All of a server that changes with no edit of its config.
 #[derive(Clone, PartialEq)]
-struct Standing {
+struct BudgetStatus {
     stored: StoredServer,
     accepted: Option<Accepted>,
     waiting: Definitions,
@@ -31,13 +31,13 @@ struct Standing {
 
 impl Admin {
     /// Its row and the rest, from one database snapshot.
-    async fn standing(&self, id: Uuid) -> Result<(Resource, Standing), ApiError> {
+    async fn standing(&self, id: Uuid) -> Result<(Resource, BudgetStatus), ApiError> {
         let db = &mut *self.store().read_only().await?;
         let row =
             resources::by_id(&mut *db, id).await?.ok_or_else(|| ApiError::not_found("the server has been deleted"))?;
         let stored = StoredServer::read(&row, &self.store().cipher)?;
         let (accepted, waiting) = (stored.load_accepted(&mut *db).await?, checks::waiting(db, id).await?);
-        Ok((row, Standing { stored, accepted, waiting }))
+        Ok((row, BudgetStatus { stored, accepted, waiting }))
     }
 
     /// Stores what `change` makes of a server, and waits until it is served. It is run again if an edit gets in between.
@@ -45,8 +45,8 @@ impl Admin {
         &self,
         actor: Actor,
         id: Uuid,
-        change: impl Fn(&mut Standing) -> Result<(), ApiError>,
-    ) -> Result<(Standing, ToolChanges), ApiError> {
+        change: impl Fn(&mut BudgetStatus) -> Result<(), ApiError>,
+    ) -> Result<(BudgetStatus, ToolChanges), ApiError> {
         for _ in 0..ATTEMPTS {
             let (row, old) = self.standing(id).await?;
             let mut new = old.clone();
@@ -54,11 +54,11 @@ impl Admin {
             if new == old {
                 return Ok((new, ToolChanges::default()));
             }
-            let earlier = Earlier { stored: old.stored, revision: row.revision };
+            let earlier = Previous { stored: old.stored, revision: row.revision };
             let draft = tokio::task::block_in_place(|| {
                 Draft::of_server(Some(&earlier), old.accepted.as_ref(), &mut new.stored, new.accepted.as_ref())
             });
-            let mut edit = Edit::begin(self.store(), actor).await?;
+            let mut edit = ConfigTransaction::begin(self.store(), actor).await?;
             if !draft.follows(resources::by_id(edit.db(), id).await?.as_ref()) {
                 continue;
             }
@@ -73,7 +73,7 @@ impl Admin {
             }
             // The row's revision guards what waits, too.
             edit.touch(id).await?;
-            self.served(edit.commit().await?).await?;
+            self.wait_published(edit.commit().await?).await?;
             return Ok((new, draft.tools));
         }
         Err(ApiError::conflict("others keep editing the same server; try again"))
@@ -84,7 +84,7 @@ impl Admin {
             && let Some(mut health) = checks::health(&self.store().pool, row.id).await?
         {
             // Calls notice an outage before the next look does.
-            self.parts.peers.trouble(row.id).iter().for_each(|trouble| health.note(trouble));
+            self.parts.mcp_sessions.last_error(row.id).iter().for_each(|last_error| health.note(last_error));
             let ServerState { tools, warnings, .. } = row.state()?;
             view["health"] = json!(health);
             (view["health"]["tools"], view["health"]["warnings"]) = (tools.into(), warnings.into());
@@ -93,7 +93,8 @@ impl Admin {
     }
 
     pub(super) async fn server_changes(&self, row: &Resource, query: &Query) -> Result<Value, ApiError> {
-        let (page, (_, Standing { accepted, waiting, .. })) = (query.page::<String>()?, self.standing(row.id).await?);
+        let (page, (_, BudgetStatus { accepted, waiting, .. })) =
+            (query.page::<String>()?, self.standing(row.id).await?);
         let accepted = accepted.unwrap_or_default();
         let later = waiting.iter().filter(|(name, _)| Some(*name) > page.after.as_ref()).take(page.wanted() as usize);
         let items = later.map(|(name, definition)| accepted.describe(name, definition)).collect();
@@ -112,7 +113,7 @@ impl Admin {
                 _ => fields.fail("give either `changes`, the ids of those that you have reviewed, or `all: true`"),
             })?;
         let (standing, tools) = self
-            .revise(caller.actor(), row.id, |Standing { accepted, waiting, .. }| {
+            .revise(caller.actor(), row.id, |BudgetStatus { accepted, waiting, .. }| {
                 let names: HashMap<_, _> =
                     waiting.iter().map(|(name, offered)| (change_id(name, offered), name.clone())).collect();
                 let mut definitions = Definitions::new();
@@ -120,7 +121,7 @@ impl Admin {
                     let gone = || {
                         format!(
                             "the change `{}` is not waiting: it was accepted, or the server has changed it again",
-                            clip(id, 80)
+                            truncate(id, 80)
                         )
                     };
                     definitions.extend(waiting.remove_entry(names.get(id).ok_or_else(|| ApiError::conflict(gone()))?));
@@ -138,13 +139,22 @@ impl Admin {
 }
 
 /// What a server has changed by itself: definitions that now wait, and tools that agents have already gained or lost.
-fn news(workspace: Uuid, server: &str, old: &Definitions, new: &Definitions, served: &ToolChanges) -> Option<Notice> {
+fn news(
+    workspace: Uuid,
+    server: &str,
+    old: &Definitions,
+    new: &Definitions,
+    served: &ToolChanges,
+) -> Option<OutboxEvent> {
     const MAX_NAMED: usize = 100;
-    let waiting: Vec<_> =
-        new.iter().filter(|(name, offered)| old.get(*name) != Some(offered)).map(|(name, _)| clip(name, 128)).collect();
+    let waiting: Vec<_> = new
+        .iter()
+        .filter(|(name, offered)| old.get(*name) != Some(offered))
+        .map(|(name, _)| truncate(name, 128))
+        .collect();
     let applied: Vec<_> = served.names().collect();
     let (held, taken) = (waiting.len(), applied.len());
-    (held + taken > 0).then(|| Notice {
+    (held + taken > 0).then(|| OutboxEvent {
         workspace,
         event: Event::ToolsChanged,
         summary: format!("The MCP server {server} has changed its tools: {held} wait to be accepted, and {taken} took effect."),

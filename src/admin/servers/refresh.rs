@@ -6,14 +6,14 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
-use super::{Standing, checks};
+use super::{BudgetStatus, checks};
 use crate::admin::Admin;
 use crate::admin::apply::ToolChanges;
-use crate::families::remote::{Accepted, Server, StoredServer};
 use crate::http::ApiError;
 use crate::mcp::{Failure, FailureCode};
+use crate::providers::remote::{Accepted, McpClient, StoredServer};
 use crate::store::audit::Actor;
-use crate::store::{in_time, resources};
+use crate::store::{resources, with_timeout};
 
 /// Looks at once, by the timer or by one apply.
 pub const MAX_FETCHES: usize = 16;
@@ -30,7 +30,7 @@ impl Admin {
                 Some(_) = looks.join_next() => {}
             }
             for id in
-                in_time(checks::claim_due(&self.store().pool, MAX_FETCHES - looks.len())).await.unwrap_or_default()
+                with_timeout(checks::claim_due(&self.store().pool, MAX_FETCHES - looks.len())).await.unwrap_or_default()
             {
                 let admin = Arc::clone(&self);
                 looks.spawn(async move {
@@ -52,7 +52,7 @@ impl Admin {
         let listing = match stored {
             Ok(stored) => {
                 let account = self.parts.server_account(&stored, &mut *pool.acquire().await?).await?;
-                Server::new(&stored, account, &self.parts.peers)?.list(&self.client).await
+                McpClient::new(&stored, account, &self.parts.mcp_sessions)?.list(&self.client).await
             }
             Err(failure) => Err(failure),
         };
@@ -63,7 +63,7 @@ impl Admin {
                 return Ok((ToolChanges::default(), vec![format!("cannot list its tools: {}", failure.message)]));
             }
         };
-        let take_in = |standing: &mut Standing| {
+        let take_in = |standing: &mut BudgetStatus| {
             if standing.stored.config.url == url {
                 let is_pinned = standing.stored.config.pinning;
                 let (accepted, waiting) =
@@ -72,7 +72,7 @@ impl Admin {
             }
             Ok(())
         };
-        let (Standing { stored, waiting, .. }, tools) = self.revise(Actor::Gateway, id, take_in).await?;
+        let (BudgetStatus { stored, waiting, .. }, tools) = self.revise(Actor::Gateway, id, take_in).await?;
         checks::record(pool, id, Ok(&listing.protocol_version), interval).await?;
         let counts = [
             (listing.unreadable, "of its tools have no name, repeat one or nest too deeply, and are left out"),
@@ -88,21 +88,21 @@ impl Admin {
         old: StoredServer,
     ) -> Result<Result<StoredServer, Failure>, ApiError> {
         let Some(oauth) = old.to_discover() else { return Ok(Ok(old)) };
-        let challenge = match Server::challenge(&old, &self.client).await {
+        let challenge = match McpClient::challenge(&old, &self.client).await {
             Ok(challenge) => challenge,
             Err(failure) => return Ok(Err(failure)),
         };
         let mut secret = old.config.source.secrets.registered.clone();
         let found = self
             .parts
-            .vault
+            .token_store
             .discover(&old.config.url.url, &challenge, oauth, old.state.oauth.as_ref(), &mut secret)
             .await;
         let found = match found {
             Ok(found) => found,
             Err(why) => return Ok(Err(Failure::new(FailureCode::NotConnected, why))),
         };
-        let keep = |Standing { stored, .. }: &mut Standing| {
+        let keep = |BudgetStatus { stored, .. }: &mut BudgetStatus| {
             if (&stored.config, &stored.state.oauth) == (&old.config, &old.state.oauth) {
                 (stored.state.oauth, stored.config.source.secrets.registered) = (Some(found.clone()), secret.clone());
             }
@@ -113,7 +113,7 @@ impl Admin {
 
     /// The next look then finds the issuer anew, and registers again.
     pub(in crate::admin) async fn forget_issuer(&self, id: Uuid) -> Result<(), ApiError> {
-        let forget = |Standing { stored, .. }: &mut Standing| {
+        let forget = |BudgetStatus { stored, .. }: &mut BudgetStatus| {
             (stored.state.oauth, stored.config.source.secrets.registered) = (None, None);
             Ok(())
         };

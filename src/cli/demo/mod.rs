@@ -10,7 +10,7 @@ use super::serve::{ServeFlags, serve};
 use crate::admin::{Admin, Caller};
 use crate::app::App;
 use crate::config::random_token;
-use crate::json::{Repeats, read_document};
+use crate::json::{DuplicateKeys, read_document};
 use shop::Shop;
 
 const CREDITS: i64 = 1_000;
@@ -54,7 +54,7 @@ async fn make_calls(admin: &Admin) -> anyhow::Result<()> {
 async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
     let admin = &app.control.admin;
     let shop_url = format!("http://{}", shop.address);
-    let mut config = read_document(include_str!("config.yaml"), Repeats::Refused)?;
+    let mut config = read_document(include_str!("config.yaml"), DuplicateKeys::Refused)?;
     for path in ["/data_apis/catalog", "/workspaces/demo/connections/shop"] {
         let source = config.pointer_mut(path).context("the demo's config lacks a source")?;
         source["openapi"] = json!({"text": shop::SPEC});
@@ -83,7 +83,7 @@ async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
     make_calls(admin).await?;
 
     let values = [
-        ("DASHBOARD", format!("{}{}", app.admin_url, admin.door.one_time_link())),
+        ("DASHBOARD", format!("{}{}", app.admin_url, admin.login_state.one_time_link())),
         ("GATEWAY", admin.public_url.clone()),
         ("ADMIN_URL", app.admin_url.clone()),
         ("ADMIN_TOKEN", app.admin_token.clone()),

@@ -4,16 +4,16 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::CallError;
 use crate::config::WorkspaceId;
-use crate::gateway::Gateway;
+use crate::gateway::WorkerContext;
 use crate::http::NO_ROOM;
 
 /// Counts a call as in flight until it is dropped.
 pub struct Permit<'a> {
-    gateway: &'a Gateway,
+    gateway: &'a WorkerContext,
     workspace: WorkspaceId,
 }
 
-pub fn admit(gateway: &Gateway, workspace: WorkspaceId) -> Result<Permit<'_>, CallError> {
+pub fn admit(gateway: &WorkerContext, workspace: WorkspaceId) -> Result<Permit<'_>, CallError> {
     gateway.recorder.admit().map_err(CallError::Rejected)?;
     if !gateway.calls.has_room(workspace) {
         return Err(CallError::Rejected("too many calls are in flight; nothing was run"));

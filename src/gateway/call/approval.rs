@@ -21,7 +21,7 @@ pub struct ConsumedApproval<'a> {
 impl<'a> ConsumedApproval<'a> {
     pub async fn consume(context: CallContext<'a>, id: Uuid) -> Result<Self, Failure> {
         let gate = &context.gateway.gate;
-        gate.use_up(id, context.request.reference()).await?;
+        gate.consume(id, context.request.reference()).await?;
         Ok(Self { gate, id: Some(id), sent: &context.state.sent })
     }
 

@@ -12,9 +12,9 @@ use super::approval::ConsumedApproval;
 use super::context::CallContext;
 use super::nested::call_nested;
 use crate::gateway::principal::AuthError;
-use crate::json::{Tape, clip, nearest};
+use crate::json::{Tape, nearest, truncate};
 use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Output};
-use crate::tool::{Agent, Host, Invocation, Tool, apply_select};
+use crate::tool::{Agent, CallHost, Invocation, Tool, apply_select};
 use crate::usage::{Reservation, sessions};
 
 /// How often a call starts again because the config changed while it waited.
@@ -68,7 +68,7 @@ impl<'a> Attempt<'a> {
 
     pub fn validate(&self) -> Result<Validated<'_>, Failure> {
         let agent = self.agent()?;
-        let tool = match agent.picks.tools.get(self.call.name) {
+        let tool = match agent.table.tools.get(self.call.name) {
             Some(tool) => tool,
             None if self.restarts > 0 => return Err(lost_tool()),
             None => return Err(unknown_tool(agent, self.call.name)),
@@ -84,7 +84,7 @@ impl<'a> Attempt<'a> {
     /// a call that cannot be paid for keeps it.
     pub async fn approve(&self, validated: &Validated<'_>) -> Result<Option<Uuid>, Failure> {
         let Validated { agent, tool, .. } = validated;
-        if !agent.picks.held.contains(self.call.name) {
+        if !agent.table.needs_approval.contains(self.call.name) {
             return Ok(None);
         }
         let coerced = validated.coerced.as_ref().map(Tape::from_value);
@@ -154,12 +154,12 @@ impl Validated<'_> {
     }
 }
 
-impl Host for Attempt<'_> {
+impl CallHost for Attempt<'_> {
     fn confirm_config(&self) -> Result<(), Failure> {
         let gateway = self.context.gateway;
         gateway.recorder.admit().map_err(|why| Failure::new(FailureCode::Unavailable, why))?;
         let agent = self.agent()?;
-        if gateway.published.load().caller(agent.id).is_some_and(|served| std::ptr::eq(&**served, agent)) {
+        if gateway.snapshots.load().caller(agent.id).is_some_and(|served| std::ptr::eq(&**served, agent)) {
             return Ok(());
         }
         match self.context.authenticate() {
@@ -168,8 +168,8 @@ impl Host for Attempt<'_> {
         }
     }
 
-    fn reach(&self, revision: i64) -> BoxFuture<'_, bool> {
-        Box::pin(self.context.gateway.published.reach(revision))
+    fn wait_for_revision(&self, revision: i64) -> BoxFuture<'_, bool> {
+        Box::pin(self.context.gateway.snapshots.wait_for_revision(revision))
     }
 
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>> {
@@ -177,10 +177,10 @@ impl Host for Attempt<'_> {
             let outer = CallContext { trace: self.trace.as_ref(), ..self.context };
             outer.request.count_nested_call(outer.depth)?;
             // A script cannot back off, so it is paced. Its own deadline bounds the wait.
-            while let Err(wait) = outer.authenticate()?.bucket.take() {
+            while let Err(wait) = outer.authenticate()?.rate_limiter.take() {
                 tokio::time::sleep(wait).await;
             }
-            if !outer.authenticate()?.picks.tools.contains_key(self.call.name) {
+            if !outer.authenticate()?.table.tools.contains_key(self.call.name) {
                 return Err(lost_tool());
             }
             call_nested(outer, name, arguments).await
@@ -194,7 +194,7 @@ fn lost_tool() -> Failure {
 
 fn unknown_tool(agent: &Agent, name: &str) -> Failure {
     const MAX_COMPARED: usize = 200;
-    let known = agent.picks.tools.keys().map(|name| &**name).filter(|_| agent.picks.tools.len() <= MAX_COMPARED);
+    let known = agent.table.tools.keys().map(|name| &**name).filter(|_| agent.table.tools.len() <= MAX_COMPARED);
     let hint = nearest(name, known).map(|name| format!("; the nearest is `{name}`")).unwrap_or_default();
-    Failure::new(FailureCode::UnknownTool, format!("unknown tool `{}`{hint}", clip(name, 128)))
+    Failure::new(FailureCode::UnknownTool, format!("unknown tool `{}`{hint}", truncate(name, 128)))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use opentelemetry::Context;
 use tokio::sync::mpsc::Sender;
 
-use crate::gateway::Gateway;
+use crate::gateway::WorkerContext;
 use crate::gateway::detach::CallState;
 use crate::gateway::principal::AuthError;
 use crate::gateway::request::ClientRequest;
@@ -15,7 +15,7 @@ use crate::usage::NotRecorded;
 
 #[derive(Clone, Copy)]
 pub struct CallContext<'a> {
-    pub gateway: &'a Arc<Gateway>,
+    pub gateway: &'a Arc<WorkerContext>,
     pub request: &'a Arc<ClientRequest>,
     pub state: &'a CallState,
     /// The conversation's id as the client gave it, unchecked.
@@ -31,7 +31,7 @@ pub struct CallContext<'a> {
 impl CallContext<'_> {
     /// The caller's agent, as it is served now.
     pub fn authenticate(&self) -> Result<Arc<Agent>, AuthError> {
-        self.request.principal.authenticate(&self.gateway.published.load())
+        self.request.principal.authenticate(&self.gateway.snapshots.load())
     }
 }
 

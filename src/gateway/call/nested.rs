@@ -9,18 +9,18 @@ use serde_json::Value;
 use super::call;
 use super::context::{CallContext, CallError};
 use crate::config::AgentId;
-use crate::gateway::Gateway;
+use crate::gateway::WorkerContext;
 use crate::gateway::detach::{CallState, Detachable};
 use crate::gateway::principal::Principal;
 use crate::gateway::request::ClientRequest;
 use crate::http::ApiError;
-use crate::json::{Tape, clip};
+use crate::json::{Tape, truncate};
 use crate::mcp::{Call, Failure, FailureCode, Output, write_failure};
-use crate::tool::Runner;
+use crate::tool::ToolInvoker;
 
 /// It owns all that it needs, because a priced call that has been sent outlives whoever made it.
 struct OwnedCall {
-    gateway: Arc<Gateway>,
+    gateway: Arc<WorkerContext>,
     request: Arc<ClientRequest>,
     session: Vec<u8>,
     depth: u8,
@@ -52,7 +52,7 @@ impl OwnedCall {
 
 /// For a call that the tool of `outer` makes.
 pub async fn call_nested(outer: CallContext<'_>, name: String, arguments: Value) -> Result<Output, Failure> {
-    let shown_name = clip(&name, 128).into_owned();
+    let shown_name = truncate(&name, 128).into_owned();
     let nested = OwnedCall {
         gateway: Arc::clone(outer.gateway),
         request: Arc::clone(outer.request),
@@ -78,7 +78,7 @@ pub async fn call_nested(outer: CallContext<'_>, name: String, arguments: Value)
     })
 }
 
-impl Runner for Arc<Gateway> {
+impl ToolInvoker for Arc<WorkerContext> {
     fn run(&self, agent: AgentId, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, ApiError>> {
         let trial = OwnedCall {
             gateway: Arc::clone(self),

@@ -8,16 +8,16 @@ use opentelemetry::Context;
 use uuid::Uuid;
 
 use super::context::{CallContext, CallError};
-use crate::config::Cents;
+use crate::config::Money;
 use crate::gateway::detach::CallState;
-use crate::gateway::{Gateway, traces};
+use crate::gateway::{WorkerContext, traces};
 use crate::mcp::{Call, Delivery, Failure, FailureCode, Output};
 use crate::tool::Agent;
 use crate::usage::{MAX_PAYLOAD_LEN, Reservation, Row, sessions};
 
 /// A call that is cancelled or panics never gets to [`UsageGuard::record`], so the drop writes a free row for it.
 pub struct UsageGuard<'a> {
-    gateway: &'a Gateway,
+    gateway: &'a WorkerContext,
     agent: &'a Agent,
     tool: &'a str,
     provider: &'a str,
@@ -31,7 +31,7 @@ pub struct UsageGuard<'a> {
 
 impl<'a> UsageGuard<'a> {
     pub fn start(context: CallContext<'a>, agent: &'a Agent, call: Call<'a>) -> Self {
-        let tool = agent.picks.tools.get(call.name).map(|tool| &**tool);
+        let tool = agent.table.tools.get(call.name).map(|tool| &**tool);
         Self {
             gateway: context.gateway,
             agent,
@@ -55,7 +55,7 @@ impl<'a> UsageGuard<'a> {
         self.state.is_recording.store(true, Relaxed);
         let latency = self.started.elapsed();
         let result = self.recorded_result(outcome);
-        let cost = outcome.as_ref().map_or(Cents::ZERO, |(_, reservation)| reservation.price());
+        let cost = outcome.as_ref().map_or(Money::ZERO, |(_, reservation)| reservation.price());
         let failure = outcome.as_ref().err();
         let code = failure.map(|failure| failure.code);
         let mut row = Row { cost, result: &result, ..self.row(code, latency) };
@@ -97,7 +97,7 @@ impl<'a> UsageGuard<'a> {
             workspace: self.agent.workspace,
             agent: self.agent.id,
             created_at: now.as_micros() as i64,
-            cost: Cents::ZERO,
+            cost: Money::ZERO,
             latency_ms: ((latency.as_micros() + 500) / 1_000) as u32,
             provider: self.provider,
             tool: self.tool,

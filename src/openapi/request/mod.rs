@@ -17,7 +17,7 @@ pub use reserved::{ReservedNames, pair_names, refuse_other_spellings};
 pub use style::{Style, encode_component};
 pub use template::Template;
 
-use crate::json::{Json, Tape, clip};
+use crate::json::{Json, Tape, truncate};
 
 /// Under what `http::Uri` can hold, and over what any server takes.
 const MAX_TARGET_LEN: usize = 60_000;
@@ -48,7 +48,7 @@ pub struct Param {
 impl Param {
     pub fn new(key: String, name: &str, location: Location, style: Style) -> Result<Self, String> {
         let header = (location == Location::Header).then(|| HeaderName::try_from(name)).transpose();
-        let header = header.map_err(|_| format!("`{}` is not a legal header name", clip(name, 80)))?;
+        let header = header.map_err(|_| format!("`{}` is not a legal header name", truncate(name, 80)))?;
         Ok(Self {
             key: key.into(),
             name: name.into(),
@@ -114,7 +114,7 @@ pub struct Plan {
 }
 
 #[derive(Debug, Clone)]
-pub struct Outgoing {
+pub struct UpstreamRequest {
     pub method: Method,
     /// The path and the query.
     pub target: String,
@@ -124,7 +124,7 @@ pub struct Outgoing {
     pub query_credential: Option<Arc<str>>,
 }
 
-impl Outgoing {
+impl UpstreamRequest {
     pub fn new(method: Method, target: String) -> Self {
         Self { method, target, headers: HeaderMap::with_capacity(12), body: Bytes::new(), query_credential: None }
     }
@@ -156,8 +156,13 @@ impl Plan {
     }
 
     /// `credential` fills the parameters that are one. An error is the caller's to correct.
-    pub fn build(&self, base_path: &str, arguments: Json<'_>, credential: Option<&str>) -> Result<Outgoing, String> {
-        let mut request = Outgoing::new(self.method.clone(), self.path(base_path, arguments)?);
+    pub fn build(
+        &self,
+        base_path: &str,
+        arguments: Json<'_>,
+        credential: Option<&str>,
+    ) -> Result<UpstreamRequest, String> {
+        let mut request = UpstreamRequest::new(self.method.clone(), self.path(base_path, arguments)?);
         request.headers.insert(ACCEPT, self.accept.clone().unwrap_or(HeaderValue::from_static("*/*")));
         request.add_query(&self.template.query);
         self.add_parameters(&mut request, arguments, credential)?;
@@ -212,7 +217,7 @@ impl Plan {
 
     fn add_parameters(
         &self,
-        request: &mut Outgoing,
+        request: &mut UpstreamRequest,
         arguments: Json<'_>,
         credential: Option<&str>,
     ) -> Result<(), String> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Location;
-use crate::json::clip;
+use crate::json::truncate;
 
 /// Each with the part of the request in which toolgate sets it, if that is a parameter.
 #[derive(Debug, Default, Clone)]
@@ -56,7 +56,7 @@ pub fn refuse_other_spellings<'a>(mut keys: impl Iterator<Item = &'a str>, fixed
 }
 
 pub fn refusal(name: &str) -> String {
-    format!("`{}` is set by the gateway, and no argument can set it; leave it out", clip(name, 80))
+    format!("`{}` is set by the gateway, and no argument can set it; leave it out", truncate(name, 80))
 }
 
 /// Whether some server would let a value under one name replace or extend that under the other.

@@ -6,8 +6,8 @@ use serde_json::{Number, Value};
 
 use super::{Shape, Types};
 use crate::json::{self, pattern_compiles};
+use crate::openapi::description::plain;
 use crate::openapi::document::{is_true, items};
-use crate::openapi::prose::plain;
 
 pub const MAX_DESCRIPTION_LEN: usize = 2_000;
 const MAX_EXAMPLE_LEN: usize = 80;

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use super::keywords::{MAX_DESCRIPTION_LEN, member};
 use super::{Extra, Graph, Id, Shape, Types};
-use crate::json::{clip, write_string};
+use crate::json::{truncate, write_string};
 
 pub const MAX_SCHEMA_LEN: usize = 32_000;
 /// A level is up to four levels of JSON, and the whole must stay under what parsers take.
@@ -154,7 +154,7 @@ impl Writer<'_, '_> {
         let description = match limit {
             0 => "".into(),
             _ if is_cycle => CYCLE_HINT.into(),
-            _ => clip(&shape.description, limit),
+            _ => truncate(&shape.description, limit),
         };
         if shape.is_file && self.takes_files {
             member(out, "description", format!("{description} {FILE_HINT}").trim_start());

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Catalog, Shaping, Value, compile};
+use super::{Catalog, CompileOptions, Value, compile};
 
 #[test]
 fn a_name_and_a_description_are_whole_up_to_their_limits() {
@@ -28,7 +28,7 @@ fn tools_may_expand_to_128_mb() {
         let item = json!({"get": {"parameters": [{"$ref": "#/components/parameters/a"}]}});
         let paths: Value = (0..count).map(|n| (format!("/{n}"), item.clone())).collect();
         let spec = json!({"openapi": "3.1.0", "paths": paths, "components": {"parameters": {"a": parameter}}});
-        Catalog::compile(&spec.to_string(), &Shaping::default())
+        Catalog::compile(&spec.to_string(), &CompileOptions::default())
     };
     let most = (128 << 20) / catalog(1).unwrap().tool().to_string().len();
     assert_eq!([most - 10, most + 10].map(|count| catalog(count).is_ok()), [true, false]);

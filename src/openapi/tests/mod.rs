@@ -7,17 +7,17 @@ mod schemas;
 
 use serde_json::Value;
 
-use super::{Catalog, Outgoing, Shaping};
-use crate::json::{Repeats, Tape, read_document};
+use super::{Catalog, CompileOptions, UpstreamRequest};
+use crate::json::{DuplicateKeys, Tape, read_document};
 
 fn yaml(text: &str) -> Value {
-    read_document(text, Repeats::Refused).unwrap()
+    read_document(text, DuplicateKeys::Refused).unwrap()
 }
 
 /// `body` is an OpenAPI 3 document without its version, unless it starts with one.
-fn compile_with(body: &str, shaping: &Shaping) -> Catalog {
+fn compile_with(body: &str, compile_options: &CompileOptions) -> Catalog {
     let version = if body.starts_with("swagger") || body.starts_with("openapi") { "" } else { "openapi: 3.0.3\n" };
-    let catalog = Catalog::compile(&format!("{version}{body}"), shaping).unwrap();
+    let catalog = Catalog::compile(&format!("{version}{body}"), compile_options).unwrap();
     for operation in &catalog.operations {
         let tool: Value = serde_json::from_slice(catalog.definition(operation)).unwrap();
         jsonschema::draft202012::meta::validate(&tool["inputSchema"]).unwrap();
@@ -26,7 +26,7 @@ fn compile_with(body: &str, shaping: &Shaping) -> Catalog {
 }
 
 fn compile(body: &str) -> Catalog {
-    compile_with(body, &Shaping::default())
+    compile_with(body, &CompileOptions::default())
 }
 
 /// A document whose one operation takes a JSON body of `schema`, beside the named `schemas`.
@@ -49,15 +49,15 @@ impl Catalog {
     }
 
     /// Checks and builds a call of the first tool, as the gateway does.
-    fn try_call(&self, arguments: &str) -> Result<Outgoing, String> {
+    fn try_call(&self, arguments: &str) -> Result<UpstreamRequest, String> {
         let mut scratch = Vec::new();
         let tape = Tape::parse(arguments.as_bytes(), &mut scratch).unwrap();
-        let mended = self.operations[0].checker.check(tape.root())?;
-        let mended = mended.as_ref().map(Tape::from_value);
-        self.operations[0].plan.build("", mended.as_ref().unwrap_or(&tape).root(), Some("SECRET"))
+        let coerced = self.operations[0].argument_validator.check(tape.root())?;
+        let coerced = coerced.as_ref().map(Tape::from_value);
+        self.operations[0].plan.build("", coerced.as_ref().unwrap_or(&tape).root(), Some("SECRET"))
     }
 
-    fn call(&self, arguments: &str) -> Outgoing {
+    fn call(&self, arguments: &str) -> UpstreamRequest {
         self.try_call(arguments).unwrap()
     }
 

@@ -17,7 +17,7 @@ fn names_are_legal_and_distinct() {
         ids.iter().enumerate().map(|(n, id)| format!("  /{n}: {{get: {{operationId: {id}}}}}\n")).collect();
     let catalog = compile_with(
         &format!("paths:\n{paths}  /users/{{id}}: {{put: {{}}}}"),
-        &Shaping { prefix: "data_x_".into(), ..Shaping::default() },
+        &CompileOptions { prefix: "data_x_".into(), ..CompileOptions::default() },
     );
     let names = names(&catalog);
     assert_eq!(
@@ -31,7 +31,10 @@ fn names_are_legal_and_distinct() {
 #[test]
 fn a_name_stays_with_its_operation_whatever_comes_and_goes() {
     let next = |earlier: &Catalog, paths: &str| {
-        compile_with(&format!("paths: {paths}"), &Shaping { pins: earlier.pins.clone(), ..Shaping::default() })
+        compile_with(
+            &format!("paths: {paths}"),
+            &CompileOptions { pins: earlier.pins.clone(), ..CompileOptions::default() },
+        )
     };
     let first = compile(
         "paths: {/a: {get: {operationId: getUser}}, /b: {get: {operationId: get_user}}, /c: {get: {operationId: old}}}",
@@ -56,7 +59,7 @@ fn an_override_renames_describes_annotates_and_fixes_arguments() {
       parameters: [{name: mode, in: query, required: true, schema: {}}]
       requestBody: {content: {application/json: {schema: {required: [owner], properties: {owner: {}, n: {}}}}}}";
     let settings = "PostThings: {name: add, description: Mine, annotations: {read_only: true}, arguments: {tenant: 7, mode: test, body.owner: us}}";
-    let catalog = compile_with(spec, &Shaping { overrides: overrides(settings), ..Shaping::default() });
+    let catalog = compile_with(spec, &CompileOptions { overrides: overrides(settings), ..CompileOptions::default() });
     let tool = catalog.tool();
     assert_eq!([&tool["name"], &tool["description"]], ["add", "Mine"]);
     assert_eq!(tool["annotations"]["readOnlyHint"], true);
@@ -69,7 +72,9 @@ fn an_override_renames_describes_annotates_and_fixes_arguments() {
 #[test]
 fn an_override_that_cannot_hold_is_reported() {
     let spec = "openapi: 3.0.0\npaths: {/a: {get: {operationId: a}}, /b: {get: {operationId: b}}}";
-    let outcome = |settings| Catalog::compile(spec, &Shaping { overrides: overrides(settings), ..Shaping::default() });
+    let outcome = |settings| {
+        Catalog::compile(spec, &CompileOptions { overrides: overrides(settings), ..CompileOptions::default() })
+    };
     let error = |settings| outcome(settings).err().unwrap().to_string();
     assert_eq!(error("{a: {name: x}, GET /b: {name: x}}"), "overrides.GET /b.name: `x` is already the name of GET /a");
     assert_eq!(error("{a: {arguments: {q: 1}}}"), "overrides.a.arguments.q: the operation has no such argument");

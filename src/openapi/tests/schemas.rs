@@ -192,7 +192,7 @@ fn a_file_as_editors_save_it_reads_like_a_clean_one() {
         clean.replace("3.0.0", "3.0"),
         format!("\u{feff}{:#}", yaml(clean)),
     ] {
-        assert_eq!(Catalog::compile(&text, &Shaping::default()).unwrap().definitions, expected);
+        assert_eq!(Catalog::compile(&text, &CompileOptions::default()).unwrap().definitions, expected);
     }
 }
 
@@ -208,7 +208,7 @@ fn what_is_not_a_spec_is_refused_by_name() {
         (&crowd.to_string(), "50,000 operations"),
         (&" ".repeat(super::super::MAX_SPEC_LEN + 1), "64 MB"),
     ] {
-        let error = Catalog::compile(text, &Shaping::default()).err().unwrap().to_string();
+        let error = Catalog::compile(text, &CompileOptions::default()).err().unwrap().to_string();
         assert!(error.contains(cause), "{error}");
     }
 }

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use url::Url;
 
-use super::{Registration, Vault};
+use super::{Registration, TokenStore};
 use crate::config::{ClientAuth, Flow, HttpUrl, OAuth, Secret};
-use crate::json::clip;
+use crate::json::truncate;
 use crate::upstream::UpstreamError;
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -63,7 +63,7 @@ impl Discovered {
     }
 }
 
-impl Vault {
+impl TokenStore {
     /// What toolgate says about itself as a client. It is also served, for issuers that take a URL as a client's id.
     pub fn client_document(&self) -> Value {
         let is_local = Url::parse(&self.redirect_uri).is_ok_and(|url| url.scheme() == "http");
@@ -94,18 +94,18 @@ impl Vault {
         let issuer = resource["authorization_servers"][0].as_str().unwrap_or(&own_origin);
         let metadata = self.issuer_metadata(&secure_url(issuer, server)?.url).await?;
         let id = metadata["issuer"].as_str().filter(|id| id.trim_end_matches('/') == issuer.trim_end_matches('/'));
-        let id = id.ok_or_else(|| format!("the metadata of {} names another issuer", clip(issuer, 200)))?;
+        let id = id.ok_or_else(|| format!("the metadata of {} names another issuer", truncate(issuer, 200)))?;
         if let Some(earlier) = earlier.filter(|earlier| earlier.issuer.id != id && config.client_id.is_some()) {
-            let was = clip(&earlier.issuer.id, 200);
+            let was = truncate(&earlier.issuer.id, 200);
             return Err(format!(
                 "its issuer was {was} and is now {}; disconnect it to trust the new one",
-                clip(id, 200)
+                truncate(id, 200)
             ));
         }
 
         let endpoint = |key: &str, given: &Option<HttpUrl>| match (given, metadata[key].as_str()) {
             (Some(given), _) => Ok(given.clone()),
-            (None, Some(published)) => secure_url(published, server),
+            (None, Some(snapshots)) => secure_url(snapshots, server),
             (None, None) => Err(format!("its issuer's metadata has no `{key}`")),
         };
         let needs_person = config.flow != Some(Flow::ClientCredentials);
@@ -114,9 +114,9 @@ impl Vault {
         }
         let mut scopes = config.scopes.clone();
         if scopes.is_empty() {
-            let published = resource["scopes_supported"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            let snapshots = resource["scopes_supported"].as_array().into_iter().flatten().filter_map(Value::as_str);
             let asked = parameter(challenge, "scope").map(|scopes| scopes.split_whitespace().collect::<Vec<_>>());
-            scopes = asked.unwrap_or_else(|| published.collect()).into_iter().take(200).map(str::to_owned).collect();
+            scopes = asked.unwrap_or_else(|| snapshots.collect()).into_iter().take(200).map(str::to_owned).collect();
             let may_stay = needs_person && lists(&metadata["scopes_supported"], OFFLINE);
             if may_stay && !scopes.is_empty() && !scopes.iter().any(|scope| scope == OFFLINE) {
                 scopes.push(OFFLINE.into());
@@ -160,7 +160,7 @@ impl Vault {
         };
         match metadata["resource"].as_str() {
             Some(resource) if !resource.parse().is_ok_and(covers) => {
-                Err(format!("its metadata is that of another resource, {}", clip(resource, 200)))
+                Err(format!("its metadata is that of another resource, {}", truncate(resource, 200)))
             }
             _ => Ok(metadata),
         }
@@ -175,7 +175,7 @@ impl Vault {
             format!("{path}{OPENID}"),
         ];
         let metadata = Some(self.first_document(at_paths(issuer, paths)).await?).filter(Value::is_object);
-        metadata.ok_or_else(|| format!("{} publishes no OAuth metadata", clip(issuer.as_str(), 200)))
+        metadata.ok_or_else(|| format!("{} publishes no OAuth metadata", truncate(issuer.as_str(), 200)))
     }
 
     async fn first_document(&self, places: Vec<Url>) -> Result<Value, String> {
@@ -223,7 +223,7 @@ impl Vault {
         let answer: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
         let Some(client_id) = answer["client_id"].as_str().filter(|_| reply.status.is_success()) else {
             let said = answer["error_description"].as_str().or(answer["error"].as_str()).unwrap_or_default();
-            return Err(format!("its issuer refused to register toolgate: {} {}", reply.status, clip(said, 300)));
+            return Err(format!("its issuer refused to register toolgate: {} {}", reply.status, truncate(said, 300)));
         };
         *secret = answer["client_secret"].as_str().filter(|secret| !secret.is_empty()).map(Secret::new);
         let place = (answer["token_endpoint_auth_method"] == "client_secret_post").then_some(ClientAuth::Body);
@@ -246,7 +246,7 @@ fn at_paths<const N: usize>(origin: &Url, paths: [String; N]) -> Vec<Url> {
 fn secure_url(text: &str, server: &Url) -> Result<HttpUrl, String> {
     let url =
         HttpUrl::try_from(text.to_owned()).ok().filter(|url| url.url.scheme() == "https" || server.scheme() == "http");
-    url.ok_or_else(|| format!("its OAuth metadata names `{}`, which is not an https URL", clip(text, 200)))
+    url.ok_or_else(|| format!("its OAuth metadata names `{}`, which is not an https URL", truncate(text, 200)))
 }
 
 /// A parameter of a `WWW-Authenticate` challenge.

@@ -8,18 +8,18 @@ use sqlx::PgConnection;
 use tokio::sync::Mutex;
 use uuid::Uuid;
 
-use super::{OAuthError, Registration, Tokens, Vault};
+use super::{OAuthError, Registration, TokenStore, Tokens};
 use crate::config::Secret;
-use crate::store::{StoreError, in_time};
+use crate::store::{StoreError, with_timeout};
 use crate::upstream::{Credential, Placement};
 
 /// After a failure, calls get the same answer for this long, so that they do not hammer the issuer or the database.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-pub struct Grant {
+pub struct TokenCache {
     source: Uuid,
     client: Registration,
-    vault: Vault,
+    token_store: TokenStore,
     current: ArcSwapOption<Current>,
     renewal: Arc<Mutex<Renewal>>,
 }
@@ -41,17 +41,22 @@ impl Renewal {
     }
 }
 
-impl Grant {
+impl TokenCache {
     /// Starts with the stored token, so that calls go on if PostgreSQL stops before the first of them.
     pub async fn load(
-        vault: &Vault,
+        token_store: &TokenStore,
         db: &mut PgConnection,
         source: Uuid,
         client: Registration,
     ) -> Result<Arc<Self>, StoreError> {
-        let stored = in_time(vault.read(db, source, &client)).await?;
-        let grant =
-            Self { source, client, vault: vault.clone(), current: ArcSwapOption::empty(), renewal: Arc::default() };
+        let stored = with_timeout(token_store.read(db, source, &client)).await?;
+        let grant = Self {
+            source,
+            client,
+            token_store: token_store.clone(),
+            current: ArcSwapOption::empty(),
+            renewal: Arc::default(),
+        };
         drop(stored.tokens.map(|tokens| grant.adopt(tokens)));
         Ok(Arc::new(grant))
     }
@@ -82,7 +87,7 @@ impl Grant {
         let grant = Arc::clone(self);
         // Taken now if it is free, so that the calls right behind this one see that a renewal has begun.
         let turn = Arc::clone(&self.renewal).try_lock_owned().ok();
-        self.vault.runtime.spawn(async move {
+        self.token_store.runtime.spawn(async move {
             let mut renewal = match turn {
                 Some(turn) => turn,
                 None => Arc::clone(&grant.renewal).lock_owned().await,
@@ -99,9 +104,9 @@ impl Grant {
         if let Some(error) = renewal.recent_failure() {
             return Err(error.clone());
         }
-        let renewed = self.vault.renew(self.source, &self.client, stale, &mut renewal.unsaved);
+        let renewed = self.token_store.renew(self.source, &self.client, stale, &mut renewal.unsaved);
         let renewed =
-            in_time(async { Ok::<_, StoreError>(renewed.await) }).await.unwrap_or_else(|error| Err(error.into()));
+            with_timeout(async { Ok::<_, StoreError>(renewed.await) }).await.unwrap_or_else(|error| Err(error.into()));
         let outcome = renewed.and_then(|tokens| self.adopt(tokens));
         if let Err(OAuthError::NotConnected(_)) = &outcome {
             self.current.store(None);

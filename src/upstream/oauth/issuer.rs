@@ -8,21 +8,21 @@ use url::{Url, form_urlencoded};
 
 use super::{OAuthError, Registration, Tokens};
 use crate::config::{ClientAuth, Digest, Secret};
-use crate::json::clip;
-use crate::upstream::{Egress, Mask, Reply, UpstreamError};
+use crate::json::truncate;
+use crate::upstream::{Egress, Redactor, Reply, UpstreamError};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_ANSWER_LEN: usize = 1 << 20;
 /// A token is renewed when a quarter of its life, or this much, is left.
 const MAX_RENEWAL_LEAD_MS: i64 = 120_000;
 
-pub enum Ask<'a> {
+pub enum GrantType<'a> {
     ClientCredentials,
     Code { code: &'a str, verifier: &'a str, redirect_uri: &'a str },
     Refresh(&'a Secret),
 }
 
-pub enum Refusal {
+pub enum TokenError {
     /// `invalid_grant`: the code or refresh token will never work again.
     Revoked(String),
     Other(OAuthError),
@@ -45,7 +45,7 @@ impl Registration {
         scope.into_iter().chain(self.config.params.iter().map(|(name, value)| (name.as_str(), value.clone())))
     }
 
-    pub(super) async fn request_tokens(&self, egress: &Egress, ask: &Ask<'_>) -> Result<Tokens, Refusal> {
+    pub(super) async fn request_tokens(&self, egress: &Egress, ask: &GrantType<'_>) -> Result<Tokens, TokenError> {
         let asked_at = chrono::Utc::now().timestamp_millis();
         let first = self.config.client_auth.unwrap_or(ClientAuth::Basic);
         let (mut status, mut answer) = self.post(egress, ask, first).await?;
@@ -60,7 +60,7 @@ impl Registration {
         };
         let seconds = answer["expires_in"].as_f64().or_else(|| answer["expires_in"].as_str()?.parse().ok());
         let lifetime = seconds.filter(|seconds| *seconds > 0.0).map(|seconds| (seconds.min(1e9) * 1e3) as i64);
-        let kept = if let Ask::Refresh(token) = ask { Some(Secret::clone(token)) } else { None };
+        let kept = if let GrantType::Refresh(token) = ask { Some(Secret::clone(token)) } else { None };
         Ok(Tokens {
             access,
             refresh: secret("refresh_token").or(kept),
@@ -72,9 +72,9 @@ impl Registration {
     async fn post(
         &self,
         egress: &Egress,
-        ask: &Ask<'_>,
+        ask: &GrantType<'_>,
         place: ClientAuth,
-    ) -> Result<(http::StatusCode, Value), Refusal> {
+    ) -> Result<(http::StatusCode, Value), TokenError> {
         let basic = self.client_secret.as_ref().filter(|_| place == ClientAuth::Basic);
         let form = self.form(ask, basic.is_none());
         let encoded = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
@@ -84,22 +84,22 @@ impl Registration {
         headers.extend(login.as_deref().map(|login| ("authorization", login)));
         let reply = egress.fetch(&self.token_url, (DEADLINE, MAX_ANSWER_LEN), &headers, Some(form));
         let Reply { status, body, .. } = reply.await.map_err(|error| match error {
-            UpstreamError::Denied(_) => Refusal::Other(OAuthError::Denied(error.to_string())),
-            _ => Refusal::Other(OAuthError::Unavailable(error.to_string())),
+            UpstreamError::Denied(_) => TokenError::Other(OAuthError::Denied(error.to_string())),
+            _ => TokenError::Other(OAuthError::Unavailable(error.to_string())),
         })?;
         Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
     }
 
-    fn form(&self, ask: &Ask<'_>, with_client: bool) -> String {
+    fn form(&self, ask: &GrantType<'_>, with_client: bool) -> String {
         let mut form = form_urlencoded::Serializer::new(String::new());
         match *ask {
-            Ask::ClientCredentials => {
+            GrantType::ClientCredentials => {
                 form.append_pair("grant_type", "client_credentials").extend_pairs(self.opening_params())
             }
-            Ask::Refresh(token) => {
+            GrantType::Refresh(token) => {
                 form.extend_pairs([("grant_type", "refresh_token"), ("refresh_token", token.expose())])
             }
-            Ask::Code { code, verifier, redirect_uri } => form
+            GrantType::Code { code, verifier, redirect_uri } => form
                 .extend_pairs([("grant_type", "authorization_code"), ("code", code)])
                 .extend_pairs([("code_verifier", verifier), ("redirect_uri", redirect_uri)]),
         };
@@ -111,21 +111,21 @@ impl Registration {
         form.finish()
     }
 
-    fn refusal(&self, ask: &Ask<'_>, status: http::StatusCode, answer: &Value) -> Refusal {
-        let sent = if let Ask::Refresh(token) = ask { Some(*token) } else { None };
-        let mask = Mask::new(self.client_secret.iter().chain(sent).map(|secret| secret.expose().to_owned()));
+    fn refusal(&self, ask: &GrantType<'_>, status: http::StatusCode, answer: &Value) -> TokenError {
+        let sent = if let GrantType::Refresh(token) = ask { Some(*token) } else { None };
+        let redactor = Redactor::new(self.client_secret.iter().chain(sent).map(|secret| secret.expose().to_owned()));
         let said =
             ["error", "error_description"].iter().filter_map(|key| answer[key].as_str()).collect::<Vec<_>>().join(": ");
-        let said = String::from_utf8_lossy(&mask.hide(said.as_bytes().into())).replace(char::is_control, " ");
+        let said = String::from_utf8_lossy(&redactor.redact(said.as_bytes().into())).replace(char::is_control, " ");
         let reason =
-            format!("the authorization server answered {} {}", status.as_u16(), clip(&said, 300)).trim().to_owned();
+            format!("the authorization server answered {} {}", status.as_u16(), truncate(&said, 300)).trim().to_owned();
         match answer["error"].as_str() {
             _ if status.is_server_error() || status == 429 || status == 408 => {
-                Refusal::Other(OAuthError::Unavailable(reason))
+                TokenError::Other(OAuthError::Unavailable(reason))
             }
-            Some("invalid_grant") => Refusal::Revoked(reason),
-            Some("temporarily_unavailable" | "server_error") => Refusal::Other(OAuthError::Unavailable(reason)),
-            _ => Refusal::Other(OAuthError::NotConnected(reason)),
+            Some("invalid_grant") => TokenError::Revoked(reason),
+            Some("temporarily_unavailable" | "server_error") => TokenError::Other(OAuthError::Unavailable(reason)),
+            _ => TokenError::Other(OAuthError::NotConnected(reason)),
         }
     }
 }

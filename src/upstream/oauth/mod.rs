@@ -1,19 +1,19 @@
 //! OAuth 2 for sources: client credentials, and authorization code with PKCE.
 //!
 //! `issuer` talks to the authorization server, `discovery` finds that of an MCP server, `vault` keeps tokens in
-//! PostgreSQL, and a [`Grant`] hands the current access token to calls.
+//! PostgreSQL, and a [`TokenCache`] hands the current access token to calls.
 
 mod discovery;
 mod grant;
 mod issuer;
-mod vault;
+mod token_store;
 
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 pub use discovery::{Discovered, Issuer};
-pub use grant::Grant;
-pub use vault::Vault;
+pub use grant::TokenCache;
+pub use token_store::TokenStore;
 
 use crate::config::{Digest, OAuth, Secret};
 use crate::mcp::{Failure, FailureCode};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use crate::http::ApiError;
-use crate::json::clip;
+use crate::json::truncate;
 use crate::mcp::{Failure, FailureCode};
 use crate::store::StoreError;
 
@@ -44,7 +44,11 @@ pub struct SqlError(BTreeMap<u8, String>);
 impl SqlError {
     pub(super) fn read(message: &[u8]) -> Self {
         let fields = message.split(|byte| *byte == 0).filter_map(<[u8]>::split_first);
-        Self(fields.map(|(letter, text)| (*letter, clip(&String::from_utf8_lossy(text), 4_000).into_owned())).collect())
+        Self(
+            fields
+                .map(|(letter, text)| (*letter, truncate(&String::from_utf8_lossy(text), 4_000).into_owned()))
+                .collect(),
+        )
     }
 
     pub fn field(&self, letter: u8) -> Option<&str> {

@@ -19,7 +19,7 @@ use tokio_rustls::TlsConnector;
 
 use super::DbError;
 use super::error::SqlError;
-use super::wire::{Io, Wire, malformed};
+use super::wire::{Io, PgConn, malformed};
 
 /// Sent at each login, where they outrank any default that a role has set for itself.
 const SETTINGS: [(&str, &str); 13] = [
@@ -99,8 +99,8 @@ impl Server {
         user: &str,
         password: &str,
         settings: &[(&str, &str)],
-    ) -> Result<Wire, DbError> {
-        let mut wire = Wire::new(self.dial().await?);
+    ) -> Result<PgConn, DbError> {
+        let mut wire = PgConn::new(self.dial().await?);
         let parameters: Vec<_> =
             [("user", user), ("database", database)].iter().chain(&SETTINGS).chain(settings).copied().collect();
         wire.send(|out| frontend::startup_message(parameters, out)).await?;

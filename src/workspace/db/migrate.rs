@@ -49,7 +49,7 @@ impl Databases {
 
         // A migration can give its role a password that the agent knows.
         let reset = async { self.reset_role(&mut *self.store.pool.acquire().await?, workspace, Role::Owner).await };
-        drop(crate::store::in_time(reset).await);
+        drop(crate::store::with_timeout(reset).await);
         Ok(json!({"name": name, "version": recorded["version"], "already_applied": false}))
     }
 }

@@ -22,12 +22,12 @@ use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use error::DbError;
-pub use transaction::{Terms, Transaction};
+pub use transaction::{Transaction, TransactionOptions};
 
 use crate::config::WorkspaceId;
 use crate::store::Store;
 use login::Server;
-use wire::Wire;
+use wire::PgConn;
 
 /// Connections in use, by one workspace and by all. Each replica counts its own.
 const MAX_PER_WORKSPACE: usize = 4;
@@ -74,7 +74,7 @@ fn database_name(workspace: WorkspaceId) -> String {
 
 struct Idle {
     owner: (WorkspaceId, Role),
-    wire: Wire,
+    wire: PgConn,
     since: Instant,
 }
 
@@ -110,13 +110,13 @@ impl Databases {
         tokio::time::timeout(MAX_QUEUE_TIME, turns).await.ok().flatten().ok_or(DbError::Busy)
     }
 
-    fn take_idle(&self, workspace: WorkspaceId, role: Role) -> Option<Wire> {
+    fn take_idle(&self, workspace: WorkspaceId, role: Role) -> Option<PgConn> {
         let mut idle = self.idle.lock();
         let place = idle.iter().rposition(|idle| idle.owner == (workspace, role))?;
         idle.remove(place).map(|idle| idle.wire)
     }
 
-    fn put_idle(&self, workspace: WorkspaceId, role: Role, wire: Wire) {
+    fn put_idle(&self, workspace: WorkspaceId, role: Role, wire: PgConn) {
         let mut idle = self.idle.lock();
         idle.push_back(Idle { owner: (workspace, role), wire, since: Instant::now() });
         if idle.len() > MAX_IDLE {
@@ -131,7 +131,7 @@ impl Databases {
         }
     }
 
-    async fn log_in(&self, workspace: WorkspaceId, role: Role) -> Result<Wire, DbError> {
+    async fn log_in(&self, workspace: WorkspaceId, role: Role) -> Result<PgConn, DbError> {
         let (database, user, password) =
             (database_name(workspace), role.name(workspace), self.password(workspace, role));
         let login = self.server.log_in(&database, &user, &password, role.settings());
@@ -139,7 +139,7 @@ impl Databases {
     }
 
     /// A refused login is how we learn that the database has yet to be made, or that a role needs repair.
-    async fn connect(self: &Arc<Self>, workspace: WorkspaceId, role: Role) -> Result<Wire, DbError> {
+    async fn connect(self: &Arc<Self>, workspace: WorkspaceId, role: Role) -> Result<PgConn, DbError> {
         match self.log_in(workspace, role).await {
             Err(DbError::Sql(refusal)) if refusal.field(b'C') == Some("53300") => Err(DbError::Busy),
             Err(DbError::Sql(_)) => {
@@ -160,7 +160,7 @@ impl Databases {
     }
 
     /// Ends statements that have outlived the replica that should have ended them.
-    pub async fn end_strays(&self) -> sqlx::Result<()> {
+    pub async fn kill_orphans(&self) -> sqlx::Result<()> {
         let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
             JOIN workspace_databases ON datname = 'tg_' || replace(workspace_id::text, '-', '')
             WHERE starts_with(usename, datname) AND state <> 'idle' AND state_change < now() - interval '2 minutes'";

@@ -25,7 +25,7 @@ async fn run(db: &mut PgConnection, sql: String) -> sqlx::Result<()> {
     sqlx::raw_sql(AssertSqlSafe(sql)).execute(db).await.map(drop)
 }
 
-async fn in_time<T>(work: impl Future<Output = Result<T, DbError>>) -> Result<T, DbError> {
+async fn with_timeout<T>(work: impl Future<Output = Result<T, DbError>>) -> Result<T, DbError> {
     tokio::time::timeout(DEADLINE, Box::pin(work)).await.map_err(|_| StoreError::Timeout)?
 }
 
@@ -46,7 +46,7 @@ impl Databases {
 
     /// Also undoes what a role can do to itself: another password, and defaults of its own.
     pub(super) async fn provision(&self, workspace: WorkspaceId) -> Result<(), DbError> {
-        in_time(async {
+        with_timeout(async {
             let (db, name) = (&mut self.locked(workspace).await?, database_name(workspace));
             let [owner, writer, reader, memory] = Role::ALL.map(|role| role.name(workspace));
             check_grants(db).await?;
@@ -139,7 +139,7 @@ impl Databases {
 
     /// Installs pgvector if the server lets us. Gives its schema, quoted, unless a tenant could drop it or it is too old.
     pub async fn install_vectors(&self, workspace: WorkspaceId) -> Result<Option<String>, DbError> {
-        in_time(async {
+        with_timeout(async {
             let (_lock, inside) = (self.locked(workspace).await?, &mut self.inside(workspace).await?);
             if let Err(error) = run(inside, "CREATE EXTENSION IF NOT EXISTS vector SCHEMA extensions".into()).await {
                 tracing::info!(%error, workspace = %workspace.0, "no pgvector, so memories are searched by their words alone");
@@ -155,7 +155,7 @@ impl Databases {
     }
 
     pub async fn drop_all_of(&self, workspace: WorkspaceId) -> Result<(), DbError> {
-        in_time(async {
+        with_timeout(async {
             let db = &mut self.locked(workspace).await?;
             run(db, format!("DROP DATABASE IF EXISTS {} WITH (FORCE)", database_name(workspace))).await?;
             run(db, format!("DROP ROLE IF EXISTS {}", Role::ALL.map(|role| role.name(workspace)).join(", "))).await?;

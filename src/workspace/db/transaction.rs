@@ -9,10 +9,10 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::values::{Entry, LOOKUP, Types};
-use super::wire::{Caps, MAX_MESSAGE_LEN, Shape, Wire};
+use super::wire::{Caps, MAX_MESSAGE_LEN, PgConn, Shape};
 use super::{Databases, DbError, Role};
 use crate::config::WorkspaceId;
-use crate::store::in_time;
+use crate::store::with_timeout;
 
 const STATEMENT: &str = "toolgate";
 const SIZE_CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -21,7 +21,7 @@ const SLACK: i64 = 1 << 20;
 const CLEANING_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct TransactionOptions {
     pub workspace: WorkspaceId,
     pub role: Role,
     pub timeout: Duration,
@@ -54,7 +54,7 @@ impl Rows {
 }
 
 pub struct Transaction {
-    wire: Option<Wire>,
+    wire: Option<PgConn>,
     watch: Watch,
     turn: Option<[OwnedSemaphorePermit; 2]>,
     needs_vacuum: bool,
@@ -62,7 +62,7 @@ pub struct Transaction {
 
 struct Watch {
     databases: Arc<Databases>,
-    terms: Terms,
+    terms: TransactionOptions,
     deadline: Instant,
     /// In bytes.
     size_limit: Option<i64>,
@@ -71,7 +71,7 @@ struct Watch {
 impl Watch {
     async fn check_size(&self) -> Result<(), DbError> {
         match self.size_limit.zip(self.terms.quota_mb) {
-            Some((limit, quota)) if in_time(self.databases.size(self.terms.workspace)).await? > limit => {
+            Some((limit, quota)) if with_timeout(self.databases.size(self.terms.workspace)).await? > limit => {
                 Err(DbError::Quota(quota))
             }
             _ => Ok(()),
@@ -97,8 +97,8 @@ impl Watch {
 }
 
 impl Databases {
-    pub async fn begin(self: &Arc<Self>, terms: Terms) -> Result<Transaction, DbError> {
-        let Terms { workspace, role, .. } = terms;
+    pub async fn begin(self: &Arc<Self>, terms: TransactionOptions) -> Result<Transaction, DbError> {
+        let TransactionOptions { workspace, role, .. } = terms;
         let turn = self.take_turn(workspace).await?;
         let begin = if terms.quota_mb.is_some() { "BEGIN" } else { "BEGIN READ ONLY" };
         let wire = loop {
@@ -122,7 +122,7 @@ impl Databases {
         if let Some(quota_mb) = terms.quota_mb.filter(|quota| *quota < u32::MAX) {
             // A full database may be changed while it does not grow. But an undone write leaves its pages until a vacuum,
             // so there is a point past which nothing is tried.
-            let (quota, size) = (i64::from(quota_mb) << 20, in_time(self.size(workspace)).await?);
+            let (quota, size) = (i64::from(quota_mb) << 20, with_timeout(self.size(workspace)).await?);
             if size > 2 * quota + (256 << 20) {
                 transaction.needs_vacuum = true;
                 return Err(DbError::Quota(quota_mb));
@@ -135,7 +135,7 @@ impl Databases {
 }
 
 impl Transaction {
-    fn parts(&mut self) -> Result<(&mut Wire, &Watch), DbError> {
+    fn parts(&mut self) -> Result<(&mut PgConn, &Watch), DbError> {
         let wire = self.wire.as_mut().filter(|wire| wire.is_ready);
         Ok((wire.ok_or_else(|| std::io::Error::other("an earlier result was too large"))?, &self.watch))
     }
@@ -187,7 +187,13 @@ impl Transaction {
     }
 }
 
-async fn execute(wire: &mut Wire, shape: &Shape, types: &Types, params: &[Value], caps: Caps) -> Result<Rows, DbError> {
+async fn execute(
+    wire: &mut PgConn,
+    shape: &Shape,
+    types: &Types,
+    params: &[Value],
+    caps: Caps,
+) -> Result<Rows, DbError> {
     if shape.params.len() != params.len() {
         return Err(DbError::Invalid(format!(
             "the statement takes {} parameters, and {} were given",
@@ -220,7 +226,7 @@ async fn execute(wire: &mut Wire, shape: &Shape, types: &Types, params: &[Value]
     Ok(Rows { is_cut: fetched.is_cut || rows.len() < whole, rows, count })
 }
 
-async fn look_up(wire: &mut Wire, shape: &Shape) -> Result<Types, DbError> {
+async fn look_up(wire: &mut PgConn, shape: &Shape) -> Result<Types, DbError> {
     let ids = shape.params.iter().chain(shape.columns.iter().map(|(_, id)| id)).filter(|id| Types::needs_lookup(**id));
     let ids: Vec<_> = HashSet::<_>::from_iter(ids).into_iter().map(ToString::to_string).collect();
     if ids.is_empty() {
@@ -241,7 +247,8 @@ async fn look_up(wire: &mut Wire, shape: &Shape) -> Result<Types, DbError> {
 impl Drop for Transaction {
     fn drop(&mut self) {
         let (Some(wire), turn, needs_vacuum) = (self.wire.take(), self.turn.take(), self.needs_vacuum) else { return };
-        let (databases, Terms { workspace, role, .. }) = (Arc::clone(&self.watch.databases), self.watch.terms);
+        let (databases, TransactionOptions { workspace, role, .. }) =
+            (Arc::clone(&self.watch.databases), self.watch.terms);
         self.watch.databases.runtime.spawn(async move {
             databases.release(workspace, role, wire, &["ROLLBACK", "DISCARD ALL"]).await;
             let keeper = if role == Role::Memory { role } else { Role::Owner };
@@ -255,7 +262,7 @@ impl Drop for Transaction {
 
 impl Databases {
     /// Runs `last` and keeps the connection. If it is busy or that fails, its backend is ended.
-    async fn release(&self, workspace: WorkspaceId, role: Role, mut wire: Wire, last: &[&str]) {
+    async fn release(&self, workspace: WorkspaceId, role: Role, mut wire: PgConn, last: &[&str]) {
         let clean = async {
             for statement in last {
                 if !wire.is_ready || wire.batch(statement).await.is_err() {
@@ -267,7 +274,7 @@ impl Databases {
         if tokio::time::timeout(CLEANING_TIME, clean).await != Ok(true) {
             let pid = wire.pid;
             drop(wire);
-            if let Err(error) = in_time(self.end_backend(workspace, pid)).await {
+            if let Err(error) = with_timeout(self.end_backend(workspace, pid)).await {
                 tracing::warn!(%error, "cannot end an agent's statement");
             }
         } else if role != Role::Owner {

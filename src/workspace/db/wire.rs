@@ -20,7 +20,7 @@ const PORTAL: &str = "toolgate";
 pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
 
-pub struct Wire {
+pub struct PgConn {
     stream: BufReader<Box<dyn Io>>,
     pub pid: i32,
     /// Whether the server has answered all that was sent. If not, the connection is good only for ending.
@@ -52,7 +52,7 @@ pub(super) fn malformed() -> io::Error {
     io::Error::other("the server sent something unexpected")
 }
 
-impl Wire {
+impl PgConn {
     pub fn new(stream: Box<dyn Io>) -> Self {
         Self { stream: BufReader::new(stream), pid: 0, is_ready: false }
     }
@@ -113,7 +113,7 @@ impl Wire {
         self.answers(|_, _| Ok(true)).await
     }
 
-    /// Exactly one statement, which [`Wire::execute`] then runs.
+    /// Exactly one statement, which [`PgConn::execute`] then runs.
     pub async fn prepare(&mut self, name: &str, sql: &str) -> Result<Shape, DbError> {
         self.send(|out| {
             frontend::close(b'S', name, out)?;

@@ -27,9 +27,9 @@ pub use upload::{NewFile, Overwrite, UPLOAD_TIME};
 
 use crate::config::{FilePattern, WorkspaceId};
 use crate::http::ApiError;
-use crate::json::clip;
+use crate::json::truncate;
 use crate::mcp::{Failure, FailureCode};
-use crate::store::{CallPool, Cipher, StoreError, in_time};
+use crate::store::{CallPool, Cipher, StoreError, with_timeout};
 
 const MAX_NAME_LEN: usize = 1_000;
 const MAX_FILES: i64 = 100_000;
@@ -141,7 +141,7 @@ pub fn checked(name: &str) -> Result<&str, FileError> {
     let rule = format!(
         "at most {MAX_NAME_LEN} bytes, such as `reports/march.csv`, with no `..`, backslash or control character"
     );
-    Err(FileError::Invalid(format!("{:?} is no file name: a name is {rule}", clip(name, 80))))
+    Err(FileError::Invalid(format!("{:?} is no file name: a name is {rule}", truncate(name, 80))))
 }
 
 pub struct Files {
@@ -206,7 +206,7 @@ impl Files {
         );
         let page = page
             .bind(workspace.0)
-            .bind(crate::json::storable(prefix.trim_start_matches('/')))
+            .bind(crate::json::replace_nul(prefix.trim_start_matches('/')))
             .bind(after.unwrap_or_default());
         let as_like =
             |pattern: &FilePattern| pattern.as_str().replace('%', r"\%").replace('_', r"\_").replace('*', "%");
@@ -243,12 +243,12 @@ impl Files {
             "UPDATE files SET state = 'discarded', discard_at = now() + interval '5 minutes' WHERE id = ANY(ARRAY(
                 SELECT id FROM files WHERE discard_at <= now() LIMIT 200 FOR UPDATE SKIP LOCKED)) RETURNING workspace_id, id",
         );
-        for (workspace, id) in in_time(claim.fetch_all(db)).await? {
+        for (workspace, id) in with_timeout(claim.fetch_all(db)).await? {
             match self.objects.delete(&object(workspace, id)).await {
                 Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
                 Err(error) => return Err(error.into()),
             }
-            in_time(sqlx::query("DELETE FROM files WHERE id = $1").bind(id).execute(db)).await?;
+            with_timeout(sqlx::query("DELETE FROM files WHERE id = $1").bind(id).execute(db)).await?;
         }
         Ok(())
     }

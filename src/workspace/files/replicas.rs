@@ -14,7 +14,7 @@ use sqlx::PgPool;
 use uuid::Uuid;
 
 use super::FileError;
-use crate::store::{CallPool, in_time};
+use crate::store::{CallPool, with_timeout};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// How long a replica that has crashed still counts.
@@ -62,15 +62,15 @@ impl Replicas {
 
     async fn heartbeat(&self, db: &PgPool) -> Result<(), FileError> {
         let touch = sqlx::query("UPDATE replicas SET seen_at = now() WHERE id = $1").bind(self.id);
-        if in_time(touch.execute(db)).await?.rows_affected() > 0 {
+        if with_timeout(touch.execute(db)).await?.rows_affected() > 0 {
             return Ok(());
         }
         self.objects.put(&marker(self.id), Vec::new().into()).await?;
         let insert = sqlx::query("INSERT INTO replicas (id, file_store) VALUES ($1, $2) ON CONFLICT DO NOTHING");
-        in_time(insert.bind(self.id).bind(self.objects.to_string()).execute(db)).await?;
+        with_timeout(insert.bind(self.id).bind(self.objects.to_string()).execute(db)).await?;
 
         let crashed = sqlx::query_scalar("DELETE FROM replicas WHERE seen_at < now() - interval '1 day' RETURNING id");
-        for replica in in_time(crashed.fetch_all(db)).await? {
+        for replica in with_timeout(crashed.fetch_all(db)).await? {
             drop(self.objects.delete(&marker(replica)).await);
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 
 use super::Update;
 use crate::config::{FieldName, LeadList};
-use crate::json::{Json, ParseError, Tape, clip};
+use crate::json::{Json, ParseError, Tape, truncate};
 use crate::mcp::{Content, Output, as_text};
 
 pub struct Found {
@@ -54,7 +54,7 @@ fn map(list: &LeadList, bodies: &[Json<'_>]) -> Result<Found, String> {
         bodies.iter().filter_map(|body| follow(*body, &list.items)).filter(|items| items.is_array()).collect();
     if arrays.is_empty() {
         let keys: Vec<_> =
-            bodies.iter().take(1).flat_map(|body| body.members()).map(|(key, _)| clip(key, 60)).take(20).collect();
+            bodies.iter().take(1).flat_map(|body| body.members()).map(|(key, _)| truncate(key, 60)).take(20).collect();
         return Err(format!(
             "`items` is `{}`, where the result has no array; its top-level keys are {keys:?}",
             list.items

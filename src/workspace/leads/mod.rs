@@ -11,7 +11,7 @@ use serde::Serialize;
 pub use table::{Filter, Leads, MergeError};
 
 use crate::config::{FieldName, LeadList};
-use crate::json::storable;
+use crate::json::replace_nul;
 
 pub const MAX_LEADS: usize = 250_000;
 const MAX_KEY_LEN: usize = 1_000;
@@ -31,7 +31,7 @@ pub struct Update {
 impl Update {
     /// Empty fields are left out. The error completes a sentence about the lead.
     pub fn new(key: &str, fields: impl IntoIterator<Item = (FieldName, String)>) -> Result<Self, String> {
-        let fields = fields.into_iter().map(|(name, text)| (name, storable(text.trim()).into_owned()));
+        let fields = fields.into_iter().map(|(name, text)| (name, replace_nul(text.trim()).into_owned()));
         let fields: BTreeMap<_, _> = fields.filter(|(_, text)| !text.is_empty()).collect();
         let len: usize = fields.iter().map(|(name, text)| name.as_str().len() + text.len()).sum();
         if len > MAX_TEXT_LEN || fields.len() > LeadList::MAX_FIELDS {
@@ -47,7 +47,7 @@ impl Update {
     }
 
     pub fn marked(self, status: Option<&str>, notes: Option<&str>) -> Result<Self, String> {
-        let (status, notes) = (status.map(status_of), notes.map(|notes| storable(notes.trim()).into_owned()));
+        let (status, notes) = (status.map(status_of), notes.map(|notes| replace_nul(notes.trim()).into_owned()));
         if status.as_ref().is_some_and(|status| status.len() > MAX_STATUS_LEN) {
             return Err(format!("has a status of more than {MAX_STATUS_LEN} bytes"));
         }
@@ -76,5 +76,5 @@ impl Update {
 }
 
 fn status_of(text: &str) -> String {
-    storable(text.trim()).to_lowercase()
+    replace_nul(text.trim()).to_lowercase()
 }

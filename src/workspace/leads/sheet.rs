@@ -9,7 +9,7 @@ use super::table::Lead;
 use super::{MAX_LEADS, Update};
 use crate::config::{FieldName, LeadList};
 use crate::http::unguarded;
-use crate::json::clip;
+use crate::json::truncate;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// Rows, such as a title, that may stand above the header.
@@ -62,7 +62,7 @@ pub fn read(list: &LeadList, stored: &[FieldName], text: &str) -> Result<Vec<Upd
     else {
         let first = text.lines().find(|line| !line.trim().is_empty() && *line != END);
         let found =
-            first.map_or("the file is empty".into(), |line| format!("the file starts with `{}`", clip(line, 120)));
+            first.map_or("the file is empty".into(), |line| format!("the file starts with `{}`", truncate(line, 120)));
         return Err(format!("no header has the column `{}`, which is the list's key; {found}", list.key));
     };
     let columns: Vec<_> = header.iter().map(name_of).collect();
@@ -106,7 +106,7 @@ fn lead_of(list: &LeadList, columns: &[Option<FieldName>], row: &StringRecord) -
     for (place, cell) in row.iter().map(|cell| unguarded(cell.trim())).enumerate().filter(|(_, cell)| !cell.is_empty())
     {
         let name = columns.get(place).and_then(Option::as_ref).ok_or_else(|| {
-            format!("has `{}` in column {}, which has no name; name it, or put quotes around a cell that holds the separator", clip(cell, 60), place + 1)
+            format!("has `{}` in column {}, which has no name; name it, or put quotes around a cell that holds the separator", truncate(cell, 60), place + 1)
         })?;
         cells.insert(name, cell);
     }

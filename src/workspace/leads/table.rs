@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::{MAX_LEADS, Update, status_of};
 use crate::config::{FieldName, LeadList};
-use crate::json::storable;
+use crate::json::replace_nul;
 
 /// Of a list's text, so that an export fits in memory.
 const MAX_LIST_LEN: i64 = 128 << 20;
@@ -115,7 +115,7 @@ impl Leads {
         after: Option<&str>,
         limit: Option<i64>,
     ) -> sqlx::Result<Vec<Lead>> {
-        let fields = filter.fields.iter().map(|(name, text)| (name.as_str(), storable(text.trim())));
+        let fields = filter.fields.iter().map(|(name, text)| (name.as_str(), replace_nul(text.trim())));
         sqlx::query_as(
             "SELECT * FROM leads WHERE list_id = $1 AND key > $2 AND ($3 IS NULL OR status = $3)
                 AND ($4 IS NULL OR strpos(lower(notes), lower($4)) > 0
@@ -126,7 +126,7 @@ impl Leads {
         .bind(self.0)
         .bind(after.unwrap_or_default())
         .bind(filter.status.map(status_of))
-        .bind(filter.search.map(storable))
+        .bind(filter.search.map(replace_nul))
         .bind(Value::from_iter(fields))
         .bind(limit)
         .persistent(false)

@@ -15,9 +15,9 @@ use uuid::Uuid;
 
 pub use embedder::Embedder;
 
-use super::db::{Databases, DbError, Role, Terms, Transaction};
+use super::db::{Databases, DbError, Role, Transaction, TransactionOptions};
 use crate::config::{AgentId, WorkspaceId};
-use crate::json::{clip, storable};
+use crate::json::{replace_nul, truncate};
 use crate::store::Store;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,7 +43,7 @@ pub struct Fact {
 
 /// Whose memories, and how much their workspace may store.
 #[derive(Clone, Copy)]
-pub struct Mind {
+pub struct MemoryScope {
     pub workspace: WorkspaceId,
     pub agent: AgentId,
     pub quota_mb: u32,
@@ -75,7 +75,7 @@ pub struct Memories {
 
 /// Entities and tags are the same in any letter case.
 fn labels<'a>(labels: impl IntoIterator<Item = &'a str>) -> Value {
-    labels.into_iter().map(|label| storable(label.trim()).to_lowercase()).filter(|label| !label.is_empty()).collect()
+    labels.into_iter().map(|label| replace_nul(label.trim()).to_lowercase()).filter(|label| !label.is_empty()).collect()
 }
 
 impl Memories {
@@ -94,14 +94,16 @@ impl Memories {
         quota_mb: Option<u32>,
         may_free: bool,
     ) -> Result<Transaction, DbError> {
-        self.databases.begin(Terms { workspace, role: Role::Memory, timeout: TIMEOUT, quota_mb, may_free }).await
+        self.databases
+            .begin(TransactionOptions { workspace, role: Role::Memory, timeout: TIMEOUT, quota_mb, may_free })
+            .await
     }
 
     /// Retires memories by id or key, and then stores `facts`: all of it, or nothing. Gives the ids that were stored,
     /// or a name in `retire` that is no memory's.
     pub async fn commit(
         &self,
-        mind: Mind,
+        mind: MemoryScope,
         facts: &[Fact],
         retire: &[String],
     ) -> Result<Result<Vec<Value>, String>, DbError> {
@@ -121,12 +123,12 @@ impl Memories {
         for name in std::collections::BTreeSet::from_iter(retire) {
             let delete = "DELETE FROM agent_memories WHERE agent_id = $1 AND (id = $2 OR key = $3) RETURNING id";
             if transaction
-                .query(delete, &[json!(mind.agent), json!(name.parse::<Uuid>().ok()), json!(storable(name))], 1)
+                .query(delete, &[json!(mind.agent), json!(name.parse::<Uuid>().ok()), json!(replace_nul(name))], 1)
                 .await?
                 .count
                 == 0
             {
-                return Ok(Err(clip(name, 200).into_owned()));
+                return Ok(Err(truncate(name, 200).into_owned()));
             }
         }
         let (column, value, update) =
@@ -147,13 +149,13 @@ impl Memories {
                 .chain(entities.clone())
                 .chain(tags.clone())
                 .collect();
-            let (vector, words) = (vectors.get(place), storable(&words.join(" ")).to_lowercase());
+            let (vector, words) = (vectors.get(place), replace_nul(&words.join(" ")).to_lowercase());
             let model = vector.and(embedder).map(|embedder| &embedder.model);
             let params = [
                 json!(Uuid::now_v7()),
                 json!(mind.agent),
-                json!(key.as_deref().map(storable)),
-                json!(storable(content)),
+                json!(key.as_deref().map(replace_nul)),
+                json!(replace_nul(content)),
                 labels(entities),
                 labels(tags),
                 json!(words),
@@ -170,7 +172,7 @@ impl Memories {
     }
 
     /// The latest first.
-    pub async fn recall(&self, mind: Mind, which: Recall<'_>, limit: usize) -> Result<Vec<Value>, DbError> {
+    pub async fn recall(&self, mind: MemoryScope, which: Recall<'_>, limit: usize) -> Result<Vec<Value>, DbError> {
         self.install(mind.workspace).await?;
         let select = format!(
             "SELECT {COLUMNS} FROM agent_memories
@@ -180,7 +182,8 @@ impl Memories {
         );
         let (entity, (time, id)) = (which.entity.map(|entity| labels([entity])), which.before.cloned().unzip());
         let tags = labels(which.tags.iter().map(String::as_str));
-        let params = [json!(mind.agent), json!(which.key.map(storable)), json!(entity), tags, json!(time), json!(id)];
+        let params =
+            [json!(mind.agent), json!(which.key.map(replace_nul)), json!(entity), tags, json!(time), json!(id)];
         let found = self.begin(mind.workspace, None, false).await?.query(&select, &params, limit).await?;
         if found.is_cut {
             return Err(DbError::Invalid("these memories are too long for one result; ask for fewer".into()));

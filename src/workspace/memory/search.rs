@@ -5,8 +5,8 @@
 use serde_json::{Value, json};
 
 use super::embedder::EmbedError;
-use super::{COLUMNS, EMBED_TIME, Memories, Mind, labels};
-use crate::json::storable;
+use super::{COLUMNS, EMBED_TIME, Memories, MemoryScope, labels};
+use crate::json::replace_nul;
 use crate::workspace::db::DbError;
 
 /// Up to this many memories, all of an agent's are compared. The index is shared, and could lose a few among others' many.
@@ -21,7 +21,13 @@ const REPEAT_WEIGHT: f64 = 0.3;
 const WORD_WEIGHT: f64 = 0.2;
 
 impl Memories {
-    pub async fn search(&self, mind: Mind, query: &str, tags: &[String], limit: usize) -> Result<Value, DbError> {
+    pub async fn search(
+        &self,
+        mind: MemoryScope,
+        query: &str,
+        tags: &[String],
+        limit: usize,
+    ) -> Result<Value, DbError> {
         let meaning = match (self.install(mind.workspace).await?, &self.embedder) {
             (None, _) => Err("the database server has no pgvector"),
             (_, None) => Err("the operator has configured no embedder"),
@@ -32,7 +38,7 @@ impl Memories {
             },
         };
         let mut params =
-            vec![json!(mind.agent), json!(storable(query).to_lowercase()), labels(tags.iter().map(String::as_str))];
+            vec![json!(mind.agent), json!(replace_nul(query).to_lowercase()), labels(tags.iter().map(String::as_str))];
         let (near, score, likeness) = match &meaning {
             Err(_) => (String::new(), "share".to_owned(), "0".to_owned()),
             Ok((schema, model, vector)) => {

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::embedder::EmbedError;
 use super::{Embedder, Installed, Memories};
 use crate::config::WorkspaceId;
-use crate::store::in_time;
+use crate::store::with_timeout;
 use crate::workspace::db::{DbError, Transaction};
 
 /// The most that pgvector can index.
@@ -61,7 +61,7 @@ impl Memories {
         }
         let note =
             sqlx::query("UPDATE workspace_databases SET has_memory = true WHERE workspace_id = $1").bind(workspace.0);
-        in_time(note.execute(&self.store.pool)).await?;
+        with_timeout(note.execute(&self.store.pool)).await?;
         Ok(self
             .installed
             .entry(workspace)
@@ -92,7 +92,7 @@ impl Memories {
             let call = sqlx::query(
                 "UPDATE workspace_databases SET tend_at = least(tend_at, now() + interval '2 s') WHERE workspace_id = $1",
             );
-            in_time(call.bind(workspace.0).execute(&self.store.pool)).await?;
+            with_timeout(call.bind(workspace.0).execute(&self.store.pool)).await?;
         }
         Ok(())
     }
@@ -108,7 +108,7 @@ impl Memories {
         let owners: Vec<_> = transaction.query(owners, &[], 20_000).await?.rows.iter().filter_map(id_of).collect();
         let gone =
             sqlx::query_scalar("SELECT id FROM unnest($1) id EXCEPT SELECT id FROM all_resources WHERE id = ANY($1)");
-        let gone: Vec<Uuid> = in_time(gone.bind(owners).fetch_all(&self.store.pool)).await?;
+        let gone: Vec<Uuid> = with_timeout(gone.bind(owners).fetch_all(&self.store.pool)).await?;
         transaction.query("DELETE FROM agent_memories WHERE agent_id = ANY($1)", &[json!(gone)], 0).await?;
         transaction.commit().await?;
         match self.embedder.as_ref().filter(|_| schema.is_some()) {
@@ -121,7 +121,7 @@ impl Memories {
     pub async fn count(&self, workspace: WorkspaceId, agent: Option<Uuid>) -> Result<u64, DbError> {
         let has_table =
             sqlx::query_scalar("SELECT has_memory FROM workspace_databases WHERE workspace_id = $1").bind(workspace.0);
-        if in_time(has_table.fetch_optional(&self.store.pool)).await? != Some(true) {
+        if with_timeout(has_table.fetch_optional(&self.store.pool)).await? != Some(true) {
             return Ok(0);
         }
         let mut transaction = self.begin(workspace, None, false).await?;

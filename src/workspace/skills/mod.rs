@@ -18,10 +18,10 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::Semaphore;
 
-use crate::config::{self, Problem, Slug, WorkspaceId};
-use crate::json::{Tape, Validator, clip};
+use crate::config::{self, Diagnostic, Slug, WorkspaceId};
+use crate::json::{Tape, Validator, truncate};
 use crate::mcp::{Failure, FailureCode, Output};
-use crate::openapi::Checker;
+use crate::openapi::ArgumentValidator;
 
 /// The one argument with which the program becomes a runner.
 pub const RUNNER_ARGUMENT: &str = "--run-skill";
@@ -38,13 +38,14 @@ const CHECK_TIME: Duration = Duration::from_secs(10);
 pub struct Skill {
     pub slug: Slug,
     pub config: config::Skill,
-    checker: Option<Checker>,
+    argument_validator: Option<ArgumentValidator>,
 }
 
 impl Skill {
     pub fn new(slug: Slug, config: config::Skill) -> Self {
-        let checker = config.input_schema.as_ref().map(|schema| Checker::new(schema.to_string().into(), Vec::new()));
-        Self { slug, config, checker }
+        let argument_validator =
+            config.input_schema.as_ref().map(|schema| ArgumentValidator::new(schema.to_string().into(), Vec::new()));
+        Self { slug, config, argument_validator }
     }
 }
 
@@ -82,7 +83,7 @@ struct Console {
 impl Console {
     fn add(&mut self, line: &str) {
         if self.len < MAX_CONSOLE_LEN {
-            self.lines.push(clip(line, MAX_CONSOLE_LEN - self.len).into_owned());
+            self.lines.push(truncate(line, MAX_CONSOLE_LEN - self.len).into_owned());
             self.len += line.len() + 4;
             self.lines.extend(
                 (self.len >= MAX_CONSOLE_LEN).then(|| format!("[the output was cut at {} KB]", MAX_CONSOLE_LEN >> 10)),
@@ -114,8 +115,12 @@ impl Sandbox {
     where
         F: Future<Output = Result<Output, Failure>>,
     {
-        let mended = skill.checker.as_ref().map(|checker| checker.check(Tape::from_value(&input).root())).transpose();
-        let mut input = mended
+        let coerced = skill
+            .argument_validator
+            .as_ref()
+            .map(|argument_validator| argument_validator.check(Tape::from_value(&input).root()))
+            .transpose();
+        let mut input = coerced
             .map_err(|faults| Failure::invalid_arguments(format!("in `input`: {faults}")))?
             .flatten()
             .unwrap_or(input);
@@ -137,12 +142,12 @@ impl Sandbox {
 }
 
 /// Compiles and loads it, and calls nothing. `path` is its place in the config.
-pub async fn check(skill: &config::Skill, path: &str) -> Vec<Problem> {
+pub async fn check(skill: &config::Skill, path: &str) -> Vec<Diagnostic> {
     let schema = skill.input_schema.as_ref().and_then(|schema| Validator::new(schema).err());
     let (job, mut console) = (Job { source: skill.source.clone(), input: None }, Console::default());
     let loaded = supervise(&job, CHECK_TIME, &mut console, |_, _| std::future::pending()).await;
     let problems = [("input_schema", schema), ("source", loaded.err().map(|failure| failure.message))];
-    problems.into_iter().filter_map(|(key, message)| Some(Problem::new(format!("{path}.{key}"), message?))).collect()
+    problems.into_iter().filter_map(|(key, message)| Some(Diagnostic::new(format!("{path}.{key}"), message?))).collect()
 }
 
 async fn supervise<F>(
@@ -158,7 +163,7 @@ where
         tracing::error!(%error, "cannot start a skill's process");
         Failure::new(FailureCode::Unavailable, "the skill's process could not be started")
     })?;
-    match tokio::time::timeout(timeout, converse(&mut child, job, console, call)).await {
+    match tokio::time::timeout(timeout, run_ipc(&mut child, job, console, call)).await {
         Ok(Some(outcome)) => outcome,
         Ok(None) => {
             Err(failed(format!("the skill crashed: it nests too deeply, or needs more than {MEMORY_MB} MB of memory")))
@@ -190,7 +195,7 @@ fn failed(message: String) -> Failure {
 }
 
 /// `None` if the child dies or stops making sense.
-async fn converse<F>(
+async fn run_ipc<F>(
     child: &mut Child,
     job: &Job,
     console: &mut Console,
@@ -227,7 +232,7 @@ where
             }
             Report::Failed { message, line } => {
                 let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
-                return Some(Err(failed(format!("{place}{}", clip(&message, 4_000))).with("line", line)));
+                return Some(Err(failed(format!("{place}{}", truncate(&message, 4_000))).with("line", line)));
             }
         }
     }

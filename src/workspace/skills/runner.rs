@@ -9,7 +9,7 @@ use rquickjs::{Context, Ctx, Error, Function, Module, Promise, Runtime};
 
 use super::typescript::{self, Compiled};
 use super::{Job, MAX_CONSOLE_LEN, MEMORY_MB, Report, confine};
-use crate::json::{self, clip};
+use crate::json::{self, truncate};
 
 const STACK_LEN: usize = 4 << 20;
 
@@ -54,7 +54,7 @@ fn run(skill: &Compiled, input: Option<String>) -> rquickjs::Result<Report> {
             let message = match (error, shown) {
                 (Error::WouldBlock, _) => "the skill waits for a promise that nothing will ever settle".into(),
                 (Error::Exception, Some(shown)) if !shown.ends_with("out of memory") => {
-                    clip(&shown, 4_000).into_owned()
+                    truncate(&shown, 4_000).into_owned()
                 }
                 (Error::Exception | Error::Allocation, _) => {
                     format!("the skill ran out of memory: it may use {MEMORY_MB} MB")
@@ -73,7 +73,7 @@ fn evaluate(context: &Ctx<'_>, skill: &Compiled, input: Option<String>) -> rquic
     let logged = Cell::new(0);
     let log = Function::new(context.clone(), move |text: String| {
         if logged.replace(logged.get() + text.len() + 4) < MAX_CONSOLE_LEN {
-            send(&Report::Log(clip(&text, MAX_CONSOLE_LEN + 4).into_owned()));
+            send(&Report::Log(truncate(&text, MAX_CONSOLE_LEN + 4).into_owned()));
         }
     })?;
     let ask = Function::new(context.clone(), |name: String, arguments: String, wants_blocks: bool| {

@@ -10,7 +10,7 @@ use crate::config::{
     Agent, Auth, CodeExecution, Digest, HeaderSetting, LeadList, McpServer, Quotas, Secret, Secrets, Site, Skill,
     Source, Spec, Webhook, WorkspaceDb, WorkspaceSettings, hex,
 };
-use crate::families::api::{SourceState, SpecOrigin};
+use crate::providers::api::{SourceState, SpecOrigin};
 use crate::store::baselines::{Baseline, Digests};
 use crate::store::resources::{Kind, Resource};
 use crate::store::{Cipher, StoreError};

@@ -14,8 +14,8 @@ use uuid::Uuid;
 use super::Options;
 use super::report::Kept;
 use crate::admin::{Admin, Caller};
-use crate::config::{Config, Digest, Problem, Slug, Spec, Workspace, WorkspaceSettings};
-use crate::families::api::{SourceState, SpecOrigin};
+use crate::config::{Config, Diagnostic, Digest, Slug, Spec, Workspace, WorkspaceSettings};
+use crate::providers::api::{SourceState, SpecOrigin};
 use crate::store::baselines::{self, Baseline};
 use crate::store::resources::{self, Collection, Kind, Resource};
 use crate::store::{Store, StoreError};
@@ -28,7 +28,7 @@ const CHANGED_BY_BOTH: &str = "the file and someone else have both changed this 
 #[derive(Default)]
 pub struct Merged {
     pub kept: Vec<Kept>,
-    pub conflicts: Vec<Problem>,
+    pub conflicts: Vec<Diagnostic>,
     pub warnings: Vec<String>,
     /// The revision of each row that was compared, by its path. `None` where there was no row.
     pub revisions: HashMap<String, Option<i64>>,
@@ -237,7 +237,7 @@ impl Merger<'_> {
     /// Says whether the stored state stands, and notes a conflict if it must.
     fn stands(&mut self, path: &str, by: ChangedBy) -> bool {
         if by == ChangedBy::Both && !self.options.force {
-            self.merged.conflicts.push(Problem::new(path, CHANGED_BY_BOTH));
+            self.merged.conflicts.push(Diagnostic::new(path, CHANGED_BY_BOTH));
         }
         by == ChangedBy::Person
     }
@@ -245,7 +245,7 @@ impl Merger<'_> {
     fn keeps_deletion(&mut self, path: String, by: ChangedBy) -> bool {
         if by == ChangedBy::Both && !self.options.force {
             let message = "someone has deleted this, and the file has changed it; take it out of the file, or create it anew with --force";
-            self.merged.conflicts.push(Problem::new(path, message));
+            self.merged.conflicts.push(Diagnostic::new(path, message));
         } else if by == ChangedBy::Person {
             self.merged.kept.push(Kept { path, deleted: true, lifts_guard: false });
         }
@@ -324,7 +324,7 @@ impl Merger<'_> {
             {
                 let message =
                     "the file no longer has this, and someone has changed it; put it back, or prune it with --force";
-                self.merged.conflicts.push(Problem::new(scope.path(row.kind, &row.slug), message));
+                self.merged.conflicts.push(Diagnostic::new(scope.path(row.kind, &row.slug), message));
             }
         }
         self.merged.obsolete.extend(scope.baselines.into_keys());

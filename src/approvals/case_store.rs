@@ -1,0 +1,209 @@
+//! Cases in PostgreSQL: filing, finding and deciding them.
+
+use serde_json::{Value, json};
+use sqlx::{Connection, PgConnection, PgExecutor};
+use uuid::Uuid;
+
+use super::{CHANNEL, Case, CaseKind, Status};
+use crate::config::{AgentId, Digest, WorkspaceId};
+use crate::http::ApiError;
+use crate::json::{replace_nul, truncate};
+use crate::mcp::{Failure, FailureCode};
+use crate::store::audit::{self, Actor, AuditEvent};
+use crate::store::outbox::{self, OutboxEvent};
+use crate::store::{BEGIN_WRITE, lock};
+
+pub const MAX_LIFETIME_SECONDS: u32 = 30 * 86_400;
+const MAX_DETAIL_LEN: usize = 1 << 20;
+/// Leaves room for the lists and messages that a case is sent in, within the depth that JSON parsers take.
+const MAX_DETAIL_DEPTH: usize = 100;
+/// Lists and webhooks leave out a larger detail.
+const MAX_LISTED_LEN: i32 = 16 << 10;
+const MAX_SUMMARY_LEN: usize = 1_000;
+
+/// A query for [`Case`]s of the workspace `$1` and topic `$2`, with details of at most `$3` bytes.
+macro_rules! select {
+    ($tail:literal) => {
+        sqlx::query_as(concat!(
+            "SELECT * FROM (SELECT id, agent_id, topic, fingerprint, summary, reply, created_at, expires_at,
+                decided_at, decided_by, status AS stored_status, (SELECT slug FROM resources WHERE id = agent_id) AS agent,
+                CASE WHEN status IN ('pending', 'approved') AND expires_at <= now() THEN 'expired' ELSE status END AS status,
+                CASE WHEN octet_length(detail) <= $3 THEN detail END AS detail
+            FROM cases WHERE workspace_id = $1 AND topic = $2 AND EXISTS (SELECT FROM resources WHERE id = agent_id)) cases ",
+            $tail
+        ))
+    };
+}
+
+/// One workspace's cases of one topic. Nothing here can reach another's.
+#[derive(Clone, Copy)]
+pub struct CaseStore {
+    pub workspace: WorkspaceId,
+    pub topic: CaseKind,
+}
+
+pub struct NewCase {
+    pub agent: AgentId,
+    /// Completes a sentence that starts with the agent's slug.
+    pub summary: String,
+    /// An object.
+    pub detail: Value,
+    pub lifetime_seconds: u32,
+}
+
+impl CaseStore {
+    /// Gives the identical case that still stands, or else a new one, which is announced.
+    pub async fn file(self, db: &mut PgConnection, filing: NewCase) -> Result<Case, Failure> {
+        let NewCase { agent, summary, mut detail, lifetime_seconds } = filing;
+        let text = detail.to_string();
+        if text.len() > MAX_DETAIL_LEN || depth(&detail) > MAX_DETAIL_DEPTH {
+            let limits = format!("at most {} MB, nested at most {MAX_DETAIL_DEPTH} deep", MAX_DETAIL_LEN >> 20);
+            return Err(Failure::invalid_arguments(format!("what is put before a person may be {limits}")));
+        }
+        detail.sort_all_objects();
+        let fingerprint = Digest::of(detail.to_string());
+        if let Some(case) = self.standing(&mut *db, agent, fingerprint).await? {
+            return Ok(case);
+        }
+
+        // One filing at a time for each agent, on all replicas, keeps both the sharing and the cap exact.
+        let mut transaction = db.begin_with(BEGIN_WRITE).await?;
+        lock(&mut transaction, agent.0).await?;
+        let filed = sqlx::query(
+            "INSERT INTO cases (id, workspace_id, agent_id, topic, fingerprint, summary, detail, expires_at)
+            SELECT $1, $2, id, $4, $5, slug || ' ' || $6, $7, now() + make_interval(secs => $8) FROM resources
+            WHERE id = $3 AND workspace_id = $2
+                AND NOT EXISTS (SELECT FROM cases WHERE agent_id = $3 AND fingerprint = $5 AND expires_at > now()
+                    AND status IN ('pending', 'approved', 'denied'))
+                AND (SELECT count(*) FROM cases WHERE agent_id = $3 AND topic = $4 AND status = 'pending' AND expires_at > now()) < $9",
+        )
+        .bind(Uuid::now_v7())
+        .bind(self.workspace.0)
+        .bind(agent.0)
+        .bind(self.topic)
+        .bind(fingerprint.0)
+        .bind(replace_nul(&truncate(&summary, MAX_SUMMARY_LEN)))
+        .bind(text)
+        .bind(lifetime_seconds.cast_signed())
+        .bind(self.topic.max_pending())
+        .execute(&mut *transaction)
+        .await?;
+        let Some(case) = self.standing(&mut *transaction, agent, fingerprint).await? else {
+            let (most, what) = (self.topic.max_pending(), self.topic.section());
+            let message = format!("an agent may have {most} {what} pending; wait until a person has decided some");
+            return Err(Failure::new(FailureCode::RateLimited, message));
+        };
+        if filed.rows_affected() > 0 {
+            let summary = format!("{} ({}/{})", case.summary, self.topic.section(), case.id);
+            let notice =
+                OutboxEvent { workspace: self.workspace.0, event: self.topic.event(), summary, data: case.to_json() };
+            outbox::publish(&mut transaction, &notice, None).await?;
+        }
+        transaction.commit().await?;
+        Ok(case)
+    }
+
+    async fn standing(
+        self,
+        db: impl PgExecutor<'_>,
+        agent: AgentId,
+        fingerprint: Digest,
+    ) -> sqlx::Result<Option<Case>> {
+        select!("WHERE agent_id = $4 AND fingerprint = $5 AND expires_at > now() AND stored_status IN ('pending', 'approved', 'denied') ORDER BY stored_status = 'pending', id DESC")
+            .bind(self.workspace.0)
+            .bind(self.topic)
+            .bind(MAX_LISTED_LEN)
+            .bind(agent.0)
+            .bind(fingerprint.0)
+            .fetch_optional(db)
+            .await
+    }
+
+    /// With all of its detail.
+    pub async fn find(self, db: impl PgExecutor<'_>, id: &str) -> sqlx::Result<Option<Case>> {
+        let query = select!("WHERE id = $4").bind(self.workspace.0).bind(self.topic).bind(i32::MAX);
+        query.bind(id.trim().parse::<Uuid>().ok()).fetch_optional(db).await
+    }
+
+    /// Newest first.
+    pub async fn page(
+        self,
+        db: impl PgExecutor<'_>,
+        agent: Option<Uuid>,
+        status: Option<Status>,
+        before: Option<Uuid>,
+        limit: i64,
+    ) -> sqlx::Result<Vec<Case>> {
+        select!(
+            "WHERE ($4 IS NULL OR agent_id = $4) AND ($5 IS NULL OR (status = $5 AND ($5 = 'expired' OR stored_status = $5)))
+                AND id < $6 ORDER BY id DESC LIMIT $7"
+        )
+        .bind(self.workspace.0)
+        .bind(self.topic)
+        .bind(MAX_LISTED_LEN)
+        .bind(agent)
+        .bind(status)
+        .bind(before.unwrap_or(Uuid::max()))
+        .bind(limit)
+        .persistent(false)
+        .fetch_all(db)
+        .await
+    }
+
+    pub fn missing(self) -> ApiError {
+        ApiError::not_found(format!("there is none with that id among the {}", self.topic.section()))
+    }
+
+    /// To be called in a transaction. Only the first decision counts.
+    ///
+    /// An approval or a denial then stands for as long as the case could have waited.
+    pub async fn decide(
+        self,
+        db: &mut PgConnection,
+        actor: Actor,
+        id: &str,
+        verdict: Status,
+        reply: Option<&str>,
+    ) -> Result<Case, ApiError> {
+        let decided = sqlx::query(
+            "UPDATE cases SET status = $4, reply = $5, decided_at = now(), decided_by = $6, expires_at = now() + (expires_at - created_at)
+            WHERE workspace_id = $1 AND topic = $2 AND id = $3 AND status = 'pending' AND expires_at > now()
+            RETURNING pg_notify($7, '')",
+        )
+        .bind(self.workspace.0)
+        .bind(self.topic)
+        .bind(id.trim().parse::<Uuid>().ok())
+        .bind(verdict)
+        .bind(reply.map(replace_nul))
+        .bind(actor.to_string())
+        .bind(CHANNEL)
+        .execute(&mut *db)
+        .await?;
+        let case = self.find(&mut *db, id).await?.ok_or_else(|| self.missing())?;
+        if decided.rows_affected() == 0 {
+            return Err(ApiError::conflict(match &case.decided_by {
+                Some(who) => format!("it was already decided, by {who}, and is now {}", case.status.name()),
+                None => format!("it expired undecided at {}", case.expires_at.format("%F %T UTC")),
+            }));
+        }
+        let tool = case.detail().and_then(|mut detail| detail.remove("tool_name"));
+        let detail =
+            Value::from_iter([("agent", json!(case.agent))].into_iter().chain(tool.map(|tool| ("tool_name", tool))));
+        let target = format!("{}.{}", self.topic.section().replace('-', "_"), case.id);
+        audit::record(db, actor, &[AuditEvent::new(self.workspace.0, verdict.audit_action(), target, detail)]).await?;
+        Ok(case)
+    }
+}
+
+/// The audit log keeps the decisions.
+pub async fn forget_old(db: impl PgExecutor<'_>) -> sqlx::Result<()> {
+    sqlx::query("DELETE FROM cases WHERE expires_at < now() - interval '90 days'").execute(db).await.map(drop)
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or_default(),
+        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or_default(),
+        _ => 0,
+    }
+}

@@ -1,0 +1,126 @@
+//! The headers in which a modern request repeats parts of its body, so that a load balancer can route on them.
+
+use std::borrow::Cow;
+
+use base64::prelude::*;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use serde_json::Value;
+
+use super::{NAME_HEADER, RpcError};
+use crate::json::{Json, Kind, truncate};
+
+const MAX_MIRRORS: usize = 32;
+
+/// An argument that its schema marks with `x-mcp-header`.
+#[derive(Debug, Clone)]
+pub struct HeaderParam {
+    header: HeaderName,
+    path: Vec<String>,
+}
+
+impl HeaderParam {
+    /// An error makes the tool invalid, as the protocol demands.
+    pub fn declared(schema: &Value) -> Result<Vec<Self>, String> {
+        let (mut header_params, mut pending) = (Vec::<Self>::new(), vec![(Vec::new(), schema)]);
+        while let Some((path, schema)) = pending.pop() {
+            for (key, property) in schema["properties"].as_object().into_iter().flatten() {
+                pending.push(([&path[..], &[key.as_str()]].concat(), property));
+            }
+            let Some(name) = schema.get("x-mcp-header") else { continue };
+            let header = name.as_str().filter(|name| !name.is_empty());
+            let header = header.and_then(|name| format!("mcp-param-{name}").parse().ok());
+            let is_primitive = !["number", "object", "array"].iter().any(|other| schema["type"] == *other);
+            match header.filter(|header| is_primitive && header_params.iter().all(|known| known.header != *header)) {
+                Some(header) if header_params.len() < MAX_MIRRORS => {
+                    header_params.push(Self { header, path: path.into_iter().map(str::to_owned).collect() });
+                }
+                _ => return Err(format!("the `x-mcp-header` of `{}` is not valid", truncate(&path.join("."), 80))),
+            }
+        }
+        Ok(header_params)
+    }
+
+    fn text<'a>(&self, arguments: Json<'a>) -> Option<&'a str> {
+        let value = self.path.iter().try_fold(arguments, |value, key| value.get(key))?;
+        match value.kind() {
+            Kind::Number(digits) => Some(digits.strip_suffix(".0").unwrap_or(digits)),
+            _ => value.scalar_text(),
+        }
+    }
+
+    /// `None` for an argument that is absent or null.
+    pub fn header(&self, arguments: Json<'_>) -> Option<(HeaderName, HeaderValue)> {
+        Some((self.header.clone(), wrap(self.text(arguments)?)))
+    }
+
+    pub fn check(&self, arguments: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
+        match self.text(arguments) {
+            Some(text) => check_mirror(headers, &self.header, text),
+            None if headers.contains_key(&self.header) => Err(mismatch(&self.header, "has no argument in the body")),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn mirrored_name(tool: &str) -> (HeaderName, HeaderValue) {
+    (NAME_HEADER, wrap(tool))
+}
+
+/// A load balancer may have routed on the header, so it must say exactly what the body says.
+pub(super) fn check_mirror(headers: &HeaderMap, name: &HeaderName, in_body: &str) -> Result<(), RpcError> {
+    let mut values = headers.get_all(name).iter();
+    match (values.next(), values.next()) {
+        (None, _) => Err(mismatch(name, "is missing")),
+        (Some(value), None) if unwrap(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) => Ok(()),
+        _ => Err(mismatch(name, "does not match the body")),
+    }
+}
+
+fn mismatch(name: &HeaderName, fault: &str) -> RpcError {
+    RpcError::new(StatusCode::BAD_REQUEST, -32020, format!("the header `{name}` {fault}"))
+}
+
+fn wrap(text: &str) -> HeaderValue {
+    let is_plain = text.is_ascii() && text.trim() == text && !text.starts_with("=?base64?");
+    let plain = HeaderValue::from_str(text).ok().filter(|_| is_plain);
+    #[expect(clippy::expect_used, reason = "base64 is a header value")]
+    plain.unwrap_or_else(|| format!("=?base64?{}?=", BASE64_STANDARD.encode(text)).try_into().expect("base64"))
+}
+
+fn unwrap(value: &[u8]) -> Option<Cow<'_, [u8]>> {
+    match value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?=")) {
+        Some(encoded) => BASE64_STANDARD.decode(encoded).ok().map(Cow::Owned),
+        None => Some(Cow::Borrowed(value)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn any_text_survives_a_header() {
+        for (text, is_plain) in
+            [("eu-1", true), ("", true), ("é", false), (" a", false), ("a\nb", false), ("=?base64?x?=", false)]
+        {
+            assert_eq!(wrap(text) == text, is_plain, "{text}");
+            assert_eq!(unwrap(wrap(text).as_bytes()).unwrap(), text.as_bytes());
+        }
+    }
+
+    #[test]
+    fn an_annotation_that_breaks_the_rules_makes_the_tool_invalid() {
+        let beside_one = |other| {
+            HeaderParam::declared(
+                &json!({"properties": {"a": {"x-mcp-header": "Zone"}, "b": {"properties": {"c": other}}}}),
+            )
+        };
+        assert_eq!(beside_one(json!({"type": "integer", "x-mcp-header": "N"})).unwrap().len(), 2);
+        for name in [json!("zone"), json!(""), json!("a b"), json!("a\r\nb"), json!(1)] {
+            assert!(beside_one(json!({ "x-mcp-header": name })).is_err(), "{name}");
+        }
+        assert!(beside_one(json!({"type": "number", "x-mcp-header": "N"})).is_err());
+    }
+}

@@ -1,0 +1,188 @@
+//! The tools with which an agent keeps what it has learned.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::mcp::Failure;
+use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, page};
+use crate::workspace::memory::{self, Fact, MemoryScope};
+
+pub fn family() -> Arc<Toolset> {
+    let family = Family::new("memory", Arc::new(())).with::<Remember>().with::<Recall>().with::<Search>();
+    family.with::<Forget>().with::<RecallEntity>().with::<Commit>().finish()
+}
+
+fn mind(agent: &Agent) -> MemoryScope {
+    MemoryScope { workspace: agent.workspace, agent: agent.id, quota_mb: agent.quotas.database_mb }
+}
+
+async fn commit(
+    Invocation { agent, services, .. }: Invocation<'_>,
+    store: &[Fact],
+    retire: &[String],
+) -> Result<Vec<Value>, Failure> {
+    let stored = services.workspace_services.memories.commit(mind(agent), store, retire).await?;
+    stored.map_err(|name| {
+        Failure::not_found(format!("you have no memory with the id or key `{name}`, so nothing was changed"))
+    })
+}
+
+async fn recall(
+    invocation: Invocation<'_>,
+    which: memory::Recall<'_>,
+    limit: Option<u16>,
+    cursor: Option<&str>,
+) -> Result<Value, Failure> {
+    let page = page::<(String, String)>(limit, cursor)?;
+    let which = memory::Recall { before: page.after.as_ref(), ..which };
+    let found = invocation
+        .services
+        .workspace_services
+        .memories
+        .recall(mind(invocation.agent), which, page.wanted() as usize)
+        .await?;
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    Ok(page.answer(found, |memory| (text(&memory["updated_at"]), text(&memory["id"]))))
+}
+
+/// Store a fact that you will need in later conversations. Only you can read your memories.
+#[derive(Deserialize, JsonSchema)]
+struct Remember(Fact);
+
+impl Builtin for Remember {
+    const NAME: &str = "agnt_memory_remember";
+    const IS_READ_ONLY: bool = false;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        Ok(json!({"id": commit(invocation, &[self.0], &[]).await?.first()}))
+    }
+}
+
+/// Read the memory with a key, or else your latest memories.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Recall {
+    key: Option<String>,
+    /// Only those with all of these tags.
+    tags: Option<Vec<String>>,
+    /// How many to return. The default is 25.
+    #[schemars(range(min = 1, max = 100))]
+    limit: Option<u16>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<String>,
+}
+
+impl Builtin for Recall {
+    const NAME: &str = "agnt_memory_recall";
+    const IS_READ_ONLY: bool = true;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let which = memory::Recall {
+            key: self.key.as_deref(),
+            tags: self.tags.as_deref().unwrap_or_default(),
+            ..Default::default()
+        };
+        recall(invocation, which, self.limit, self.cursor.as_deref()).await
+    }
+}
+
+/// Find the memories that bear on a question, the best first. Search before you ask for something that you may have been told.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Search {
+    #[schemars(length(min = 1, max = 2_000))]
+    query: String,
+    /// Only those with all of these tags.
+    tags: Option<Vec<String>>,
+    /// How many to return. The default is 5.
+    #[schemars(range(min = 1, max = 50))]
+    limit: Option<usize>,
+}
+
+impl Builtin for Search {
+    const NAME: &str = "agnt_memory_search";
+    const IS_READ_ONLY: bool = true;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let (memories, tags) = (&invocation.services.workspace_services.memories, self.tags.unwrap_or_default());
+        Ok(memories.search(mind(invocation.agent), &self.query, &tags, self.limit.unwrap_or(5)).await?)
+    }
+}
+
+/// Delete a memory that is wrong or no longer wanted. Give its `id` or its `key`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Forget {
+    id: Option<String>,
+    key: Option<String>,
+}
+
+impl Builtin for Forget {
+    const NAME: &str = "agnt_memory_forget";
+    const IS_READ_ONLY: bool = false;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let name = self.id.or(self.key).ok_or_else(|| Failure::invalid_arguments("give `id` or `key`"))?;
+        commit(invocation, &[], &[name]).await?;
+        Ok(json!({"forgotten": true}))
+    }
+}
+
+/// Gather all that you have stored about one person, company or thing, the latest first.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct RecallEntity {
+    /// As it was named in `entities`, in any letter case.
+    #[schemars(length(min = 1))]
+    entity: String,
+    /// How many to return. The default is 25.
+    #[schemars(range(min = 1, max = 100))]
+    limit: Option<u16>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<String>,
+}
+
+impl Builtin for RecallEntity {
+    const NAME: &str = "agnt_memory_recall_entity";
+    const IS_READ_ONLY: bool = true;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        recall(
+            invocation,
+            memory::Recall { entity: Some(&self.entity), ..Default::default() },
+            self.limit,
+            self.cursor.as_deref(),
+        )
+        .await
+    }
+}
+
+/// Store new memories and delete outdated ones in one step, all or nothing. Use it at the end of a conversation.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Commit {
+    #[schemars(length(max = 200))]
+    store: Option<Vec<Fact>>,
+    /// The ids or keys of memories to delete.
+    #[schemars(length(max = 200))]
+    retire: Option<Vec<String>>,
+}
+
+impl Builtin for Commit {
+    const NAME: &str = "agnt_memory_commit";
+    const IS_READ_ONLY: bool = false;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let retire = self.retire.unwrap_or_default();
+        Ok(json!({"stored": commit(invocation, &self.store.unwrap_or_default(), &retire).await?, "retired": retire}))
+    }
+}

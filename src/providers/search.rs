@@ -1,0 +1,72 @@
+//! Tool search: two tools that stand in for all that an agent has picked, so that a model loads only those it needs.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::json::Json;
+use crate::mcp::{Call, Failure};
+use crate::tool::{Builtin, Family, Invocation, ToolTable, Toolset};
+
+pub(super) const DEFAULT_LIMIT: usize = 5;
+
+pub fn family() -> Arc<Toolset> {
+    Family::new("tool_search", Arc::new(())).with::<Search>().with::<Forward>().finish()
+}
+
+/// Find tools for a task. You have many more tools than are listed, so search before you say that something cannot be
+/// done. Gives the best matches with their input schemas; run one with agnt_tools_call. If none fits, try other words.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Search {
+    /// What you want to do, such as "refund a payment", or a tool's exact name.
+    #[schemars(length(min = 1, max = 2000))]
+    query: String,
+    /// How many tools to return. The default is 5.
+    #[schemars(range(min = 1, max = 20))]
+    limit: Option<usize>,
+}
+
+impl Builtin for Search {
+    const NAME: &str = "agnt_tools_search";
+    const IS_READ_ONLY: bool = true;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        Ok(invocation.agent.table.search(&self.query, self.limit.unwrap_or(DEFAULT_LIMIT)))
+    }
+}
+
+/// Run a tool that agnt_tools_search has found.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[expect(dead_code, reason = "it gives the schema; `forwarded` reads the call in place")]
+struct Forward {
+    /// The tool's exact name.
+    name: String,
+    /// Its arguments, as its inputSchema describes them.
+    arguments: Option<Map<String, Value>>,
+}
+
+impl Builtin for Forward {
+    const NAME: &str = "agnt_tools_call";
+    const IS_READ_ONLY: bool = false;
+    type State = ();
+
+    /// Reached only by a call that [`forwarded`] did not take.
+    async fn run(self, (): &(), _: Invocation<'_>) -> Result<Value, Failure> {
+        Err(Failure::invalid_arguments("give only `name`, of a tool that agnt_tools_search has found, and `arguments`"))
+    }
+}
+
+/// The call inside a call of `agnt_tools_call`, which then takes its place from the start.
+pub fn forwarded<'a>(call: Call<'a>, table: &ToolTable) -> Option<Call<'a>> {
+    let is_forward = call.name == Forward::NAME && table.tools.contains_key(call.name);
+    if !is_forward || call.arguments.members().any(|(key, _)| key != "name" && key != "arguments") {
+        return None;
+    }
+    let arguments = call.arguments.get("arguments").filter(|given| !given.is_null()).unwrap_or(Json::EMPTY_OBJECT);
+    Some(call.with(call.arguments.get("name")?.as_str()?, arguments))
+}

@@ -1,0 +1,65 @@
+//! The tools that describe and run an agent's skills.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::json::truncate;
+use crate::mcp::Failure;
+use crate::tool::{Builtin, Family, Invocation, Toolset};
+
+pub fn family() -> Arc<Toolset> {
+    Family::new("skills", Arc::new(())).with::<Manifest>().with::<Run>().finish()
+}
+
+/// List your skills: programs that your owner has written for certain jobs. If one fits, run it and do not do the job by hand.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Manifest {}
+
+impl Builtin for Manifest {
+    const NAME: &str = "agnt_skill_manifest";
+    const IS_READ_ONLY: bool = true;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let skills = invocation.agent.skills.iter().map(|skill| {
+    json!({"name": skill.slug, "description": skill.config.description, "input_schema": skill.config.input_schema})
+});
+        Ok(json!({"skills": Value::from_iter(skills)}))
+    }
+}
+
+/// Run one of your skills, and get its result and console output. Tools that it calls are called as you, at their prices.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Run {
+    /// Its name, from agnt_skill_manifest.
+    skill: String,
+    /// As its input_schema describes it. The default is {}.
+    input: Option<Value>,
+}
+
+impl Builtin for Run {
+    const NAME: &str = "agnt_typescript_run_skill";
+    const IS_READ_ONLY: bool = false;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let Invocation { agent, services, host, .. } = invocation;
+        let Some(skill) = agent.skills.iter().find(|skill| skill.slug.as_str() == self.skill) else {
+            return Err(Failure::not_found(format!(
+                "you have no skill `{}`; agnt_skill_manifest lists yours",
+                truncate(&self.skill, 80)
+            )));
+        };
+        let input = self.input.unwrap_or_else(|| json!({}));
+        services
+            .workspace_services
+            .sandbox
+            .run(agent.workspace, skill, input, |name, arguments| host.call(name, arguments))
+            .await
+    }
+}

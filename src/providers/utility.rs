@@ -1,0 +1,164 @@
+//! The tools that every agent has, for free: its credits, its own usage, webhooks, and asking a person.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use sqlx::PgConnection;
+
+use super::{lookup, requests};
+use crate::approvals::CaseKind;
+use crate::config::{Event, Webhook};
+use crate::json::truncate;
+use crate::mcp::{Failure, FailureCode};
+use crate::store::outbox::{self, MAX_QUEUED, OutboxEvent};
+use crate::store::resources::{Collection, Kind, Resource};
+use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, page};
+use crate::usage::report::{self, Filter, LoggedCall};
+
+const MAX_MESSAGE_LEN: usize = 64 << 10;
+
+pub fn family() -> Arc<Toolset> {
+    Family::new("utility", Arc::new(()))
+        .with::<Balance>()
+        .with::<Recent>()
+        .with::<SendWebhook>()
+        .with::<Escalate>()
+        .finish()
+}
+
+/// Get the workspace's credits in cents, and what is left of your own budgets. Check before work that costs a lot.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Balance {}
+
+impl Builtin for Balance {
+    const NAME: &str = "agnt_credits_balance";
+    const IS_READ_ONLY: bool = true;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let agent = invocation.agent;
+        let budgets = agent.spending.statuses(&agent.budget).into_iter().map(|standing| standing.to_json());
+        Ok(json!({"balance_cents": agent.wallet.available(), "budgets": Value::from_iter(budgets)}))
+    }
+}
+
+/// List your own latest tool calls, newest first, with their outcome and cost.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Recent {
+    /// How many to return. The default is 25.
+    #[schemars(range(min = 1, max = 100))]
+    limit: Option<u16>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<String>,
+}
+
+impl Builtin for Recent {
+    const NAME: &str = "agnt_usage_recent";
+    const IS_READ_ONLY: bool = true;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let (Invocation { agent, services, .. }, page) = (invocation, page(self.limit, self.cursor.as_deref())?);
+        services.writer.catch_up().await;
+        let (filter, mut db) = (Filter::of(agent.workspace, Some(agent.id.0)), services.db.acquire().await?);
+        let calls = report::calls(&mut *db, &filter, None, page.after, page.wanted()).await?;
+        Ok(page
+            .answer_with(calls, LoggedCall::cursor, |call| call.brief(&["deployed_agent_id", "arguments", "result"])))
+    }
+}
+
+/// Send a message to one of the workspace's webhook endpoints, such as a team's chat channel. It is queued and
+/// retried, and no reply comes back. A wrong name gets you the list of endpoints.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct SendWebhook {
+    /// The endpoint's name, not a URL.
+    endpoint: String,
+    /// The message, for people.
+    #[schemars(length(min = 1))]
+    text: String,
+    /// Further fields, for programs.
+    data: Option<Map<String, Value>>,
+}
+
+impl Builtin for SendWebhook {
+    const NAME: &str = "agnt_webhooks_send";
+    const IS_READ_ONLY: bool = false;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let Invocation { agent, services, call, .. } = invocation;
+        if call.arguments.to_json().len() > MAX_MESSAGE_LEN {
+            return Err(Failure::invalid_arguments(format!("a message is at most {} KB", MAX_MESSAGE_LEN >> 10)));
+        }
+        let db = &mut *services.db.acquire().await?;
+        let endpoint = open_endpoint(db, agent, &self.endpoint).await?;
+        if outbox::queued(db, endpoint.id).await? >= MAX_QUEUED {
+            let message =
+                format!("`{}` has {MAX_QUEUED} messages undelivered, and takes no more for now", endpoint.slug);
+            return Err(Failure::new(FailureCode::RateLimited, message));
+        }
+        let sender = lookup::find(db, agent, Kind::Agent, &agent.id.0.to_string()).await?.slug;
+        let data = json!({"agent": sender, "deployed_agent_id": agent.id, "text": self.text, "data": self.data});
+        let summary = format!("{sender}: {}", self.text);
+        let notice = OutboxEvent { workspace: agent.workspace.0, event: Event::AgentMessage, summary, data };
+        let queued = outbox::publish(db, &notice, Some(endpoint.id)).await?;
+        Ok(json!({"status": "queued", "delivery_id": queued.first()}))
+    }
+}
+
+/// Agents see only the endpoints that take their messages. On any other, a message could pass for a notice of ours.
+async fn open_endpoint(db: &mut PgConnection, agent: &Agent, name: &str) -> Result<Resource, Failure> {
+    let (endpoints, name) = (Collection::of(agent.workspace.0, Kind::Webhook), name.trim());
+    let is_open = |row: &Resource| {
+        row.body::<Webhook>()
+            .is_ok_and(|webhook| webhook.events.iter().any(|event| event == Event::AgentMessage.name()))
+    };
+    if let Some(endpoint) = endpoints.find(&mut *db, name).await?.filter(is_open) {
+        return Ok(endpoint);
+    }
+    let open: Vec<_> =
+        endpoints.page(db, "", Some(1_000)).await?.into_iter().filter(is_open).take(50).map(|row| row.slug).collect();
+    let known = if open.is_empty() { "none".to_owned() } else { open.join(", ") };
+    Err(Failure::not_found(format!(
+        "there is no `{}` among the workspace's webhooks that have `agent.message` in their `events`; it has {known}",
+        truncate(name, 80)
+    )))
+}
+
+/// Ask a person when you are stuck or a decision is not yours to make. Give `question` to file it, and go on with other
+/// work. Later, give only the `escalation_id` that you got, to read the answer.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Escalate {
+    /// What you need to know, clear to someone who has not seen this conversation.
+    #[schemars(length(min = 1, max = 10_000))]
+    question: Option<String>,
+    /// What you have tried and found.
+    #[schemars(length(max = 50_000))]
+    context: Option<String>,
+    escalation_id: Option<String>,
+}
+
+impl Builtin for Escalate {
+    const NAME: &str = "escalate_to_human";
+    const IS_READ_ONLY: bool = false;
+    type State = ();
+
+    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let asked = self
+            .question
+            .map(|question| (format!("asks: {question}"), json!({"question": question, "context": self.context})));
+        requests::file_or_read(
+            invocation,
+            CaseKind::Escalation,
+            ("question", asked),
+            ("escalation_id", self.escalation_id),
+        )
+        .await
+    }
+}

@@ -1,0 +1,52 @@
+//! Token buckets for agents, sites and sources.
+
+use std::num::NonZeroU32;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use dashmap::DashMap;
+use governor::clock::{Clock, DefaultClock};
+use governor::{DefaultDirectRateLimiter, Quota};
+use uuid::Uuid;
+
+use crate::config::RateLimit;
+
+pub struct RateLimiter {
+    quota: Quota,
+    limiter: DefaultDirectRateLimiter,
+}
+
+impl RateLimiter {
+    pub fn new(limit: &RateLimit) -> Self {
+        // Each bucket gets a copy: a new clock runs `CPUID`, which in a virtual machine traps to the host.
+        static CLOCK: LazyLock<DefaultClock> = LazyLock::new(DefaultClock::default);
+        let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
+        let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
+        let quota = quota.allow_burst(NonZeroU32::new(limit.burst()).unwrap_or(NonZeroU32::MIN));
+        Self { quota, limiter: governor::RateLimiter::direct_with_clock(quota, CLOCK.clone()) }
+    }
+
+    /// Takes a token with one compare-and-swap, or says how long it is until there is one.
+    pub fn take(&self) -> Result<(), Duration> {
+        self.limiter.check().map_err(|later| later.wait_time_from(self.limiter.clock().now()))
+    }
+}
+
+/// Outlives snapshots, so that an edit does not refill a bucket. Snapshots point straight at the buckets.
+#[derive(Default)]
+pub struct RateLimiters(DashMap<Uuid, Arc<RateLimiter>>);
+
+impl RateLimiters {
+    pub fn of(&self, owner: Uuid, limit: &RateLimit) -> Arc<RateLimiter> {
+        let fresh = Arc::new(RateLimiter::new(limit));
+        let mut rate_limiter = self.0.entry(owner).or_insert_with(|| Arc::clone(&fresh));
+        if rate_limiter.quota != fresh.quota {
+            *rate_limiter = fresh;
+        }
+        Arc::clone(&rate_limiter)
+    }
+
+    pub fn forget(&self, owner: Uuid) {
+        self.0.remove(&owner);
+    }
+}
