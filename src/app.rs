@@ -42,6 +42,7 @@ pub struct Settings {
     pub data_dir: PathBuf,
     pub database_url: Option<String>,
     pub admin_token: Option<String>,
+    pub metrics_token: Option<String>,
     pub secret_key: Option<String>,
     pub workers: usize,
     pub allow_egress: Vec<Rule>,
@@ -194,7 +195,9 @@ impl App {
         };
         // The first counts the calls that admins try out, and the others are the workers'.
         let stats: Vec<Arc<Stats>> = (0..=settings.workers).map(|_| Arc::default()).collect();
-        let metrics = Metrics::new(stats.clone(), Arc::clone(&snapshots), Arc::clone(&spool), handle.clone());
+        let metrics_token = settings.metrics_token.map(Digest::of);
+        let metrics =
+            Metrics::new(stats.clone(), Arc::clone(&snapshots), Arc::clone(&spool), handle.clone(), metrics_token);
         let admin = Arc::new(Admin {
             parts,
             snapshots: Arc::clone(&snapshots),

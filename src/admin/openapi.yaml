@@ -24,7 +24,7 @@ components:
     if_version: {name: if_version, in: query, description: "The `version` that it must still have, or `none` for a new one", schema: {type: string}}
     schema: {name: schema, in: query, description: A tool whose `input_schema` is wanted, schema: {type: string}}
     path: {name: path, in: query, description: A page's path, schema: {type: string, default: /}}
-    status: {name: status, in: query, description: "Such as `pending`; for calls `success`, `error` or a failure's code", schema: {type: string}}
+    status: {name: status, in: query, description: "Such as `pending`; for calls `success`, `error`, a failure's code or an upstream's HTTP status", schema: {type: string}}
     search: {name: search, in: query, description: Text that a lead holds, schema: {type: string}}
     key: {name: key, in: query, required: true, description: The lead's key, schema: {type: string}}
     prefix: {name: prefix, in: query, description: The start of the names, schema: {type: string}}

@@ -1,6 +1,7 @@
 //! The usage log, its hourly rollups, sessions and model usage.
 
 use chrono::{DateTime, Utc};
+use http::StatusCode;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -17,12 +18,8 @@ const MAX_EXPORTED: i64 = 100_000;
 
 impl Admin {
     pub(super) async fn usage(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        let statuses = ["success", "error"].into_iter().chain(FailureCode::ALL.map(FailureCode::as_str));
-        let status = query.text("status").map(|given| {
-            let unknown = || ApiError::invalid("`status`: expected success, error, or an error's code such as TIMEOUT");
-            statuses.into_iter().find(|status| status.eq_ignore_ascii_case(given)).ok_or_else(unknown)
-        });
-        let (status, page) = (status.transpose()?, query.page()?);
+        let status = query.text("status").map(status_filter).transpose()?;
+        let page = query.page()?;
         let filter = self.filter(workspace, query).await?;
         let calls = report::calls(&self.store().pool, &filter, status, page.after, page.wanted()).await?;
         Ok(page.answer(calls, LoggedCall::cursor))
@@ -39,7 +36,7 @@ impl Admin {
     }
 
     pub(super) async fn export_usage(&self, workspace: &Resource, query: &Query) -> Result<Response, ApiError> {
-        const COLUMNS: [&str; 9] = [
+        const COLUMNS: [&str; 12] = [
             "created_at",
             "deployed_agent_id",
             "tool_name",
@@ -49,6 +46,9 @@ impl Admin {
             "cost_cents",
             "latency_ms",
             "session_id",
+            "upstream_status",
+            "error_message",
+            "request_id",
         ];
         let (mut rows, mut query) = (vec![COLUMNS.map(str::to_owned)], query.with("limit", Some("1000")));
         loop {
@@ -120,4 +120,17 @@ impl Admin {
         self.writer.catch_up().await;
         Ok(Filter { workspace: WorkspaceId(workspace.id), agent, tool, session, since, until })
     }
+}
+
+/// `given` as the log spells it.
+fn status_filter(given: &str) -> Result<&str, ApiError> {
+    if given.parse::<StatusCode>().is_ok() {
+        return Ok(given);
+    }
+    let mut statuses = ["success", "error"].into_iter().chain(FailureCode::ALL.map(FailureCode::as_str));
+    statuses.find(|status| status.eq_ignore_ascii_case(given)).ok_or_else(|| {
+        ApiError::invalid(
+            "`status`: expected success, error, an error's code such as TIMEOUT, or an HTTP status such as 401",
+        )
+    })
 }

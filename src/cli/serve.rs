@@ -109,6 +109,7 @@ impl ServeFlags {
             data_dir: self.data_dir.unwrap_or_else(|| DataDir::default_path(folder)),
             database_url: variable("DATABASE_URL"),
             admin_token: variable("TOOLGATE_ADMIN_TOKEN"),
+            metrics_token: variable("TOOLGATE_METRICS_TOKEN"),
             secret_key: variable("TOOLGATE_SECRET_KEY"),
             workers: self.workers.map_or_else(cores, usize::from),
             allow_egress: self.allow_egress,

@@ -8,6 +8,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use memchr::memmem::Finder;
 use tokio::sync::mpsc;
+use uuid::Uuid;
 
 use super::call::{CallContext, CallError, call};
 use super::detach::{CallState, Detachable};
@@ -18,7 +19,7 @@ use super::{WorkerContext, traces};
 use crate::config::{AgentId, Digest, WorkspaceId};
 use crate::http::gzip::{self, Gzipped};
 use crate::http::{
-    ApiError, Body, BufferPermit, JSON, Response, bearer, json_response, parse_body, read_request, respond,
+    ApiError, Body, BufferPermit, JSON, RequestId, Response, bearer, json_response, parse_body, read_request, respond,
 };
 use crate::json::{self, Json, Tape};
 use crate::mcp::{
@@ -61,7 +62,15 @@ impl Endpoint {
         }
     }
 
-    fn admit(self, snapshot: &Snapshot, key: Option<Digest>) -> Result<Arc<Agent>, ApiError> {
+    /// The agent's id, or for a Builder its workspace's.
+    fn id(self) -> Option<Uuid> {
+        match self {
+            Self::Agent(id) | Self::ComputeUsage(id) => id.map(|id| id.0),
+            Self::Builder(id) => id.map(|id| id.0),
+        }
+    }
+
+    fn authenticate(self, snapshot: &Snapshot, key: Option<Digest>) -> Result<Arc<Agent>, ApiError> {
         let (agent, refusal) = match self {
             Self::Agent(id) | Self::ComputeUsage(id) => (
                 id.and_then(|id| snapshot.agents.get(&id)),
@@ -80,19 +89,25 @@ impl Endpoint {
 pub async fn endpoint(
     gateway: &Arc<WorkerContext>,
     endpoint: Endpoint,
+    id: RequestId,
     request: &mut Parts,
     body: impl RequestBody,
 ) -> Response {
     // A page that DNS rebinding has pointed here has an Origin equal to its Host, so only a list will do.
     let origin = request.headers.remove(ORIGIN);
     let is_listed = |origin: &HeaderValue| gateway.origins.iter().any(|allowed| origin == allowed);
+    let reject = |error: ApiError| {
+        gateway.stats.rejections.log(id, endpoint.id(), &error);
+        error.into_response()
+    };
     if !origin.as_ref().is_none_or(is_listed) {
-        return ApiError::forbidden("this Origin is not allowed; the operator can allow it with --allow-origin")
-            .into_response();
+        return reject(ApiError::forbidden(
+            "this Origin is not allowed; the operator can allow it with --allow-origin",
+        ));
     }
     let mut response = match origin {
         Some(_) if request.method == Method::OPTIONS => preflight(),
-        _ => post(gateway, endpoint, request, body).await.unwrap_or_else(ApiError::into_response),
+        _ => post(gateway, endpoint, id, request, body).await.unwrap_or_else(reject),
     };
     if let Some(origin) = origin {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
@@ -110,11 +125,12 @@ fn preflight() -> Response {
 async fn post(
     gateway: &Arc<WorkerContext>,
     endpoint: Endpoint,
+    request_id: RequestId,
     request: &mut Parts,
     body: impl RequestBody,
 ) -> Result<Response, ApiError> {
     let key = bearer(&request.headers).map(Digest::of);
-    let agent = endpoint.admit(&gateway.snapshots.load(), key)?;
+    let agent = endpoint.authenticate(&gateway.snapshots.load(), key)?;
     if request.method != Method::POST {
         return Err(ApiError::method_not_allowed("POST"));
     }
@@ -136,8 +152,14 @@ async fn post(
     let may_stream = PROGRESS.find(&body.0).is_some() && mcp::accepts_events(&request.headers);
     let (sender, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
     let principal = Principal { agent: agent.id, key };
-    let client =
-        Client { gateway: Arc::clone(gateway), agent, principal, cancellable: cancellable.clone(), events: sender };
+    let client = Client {
+        gateway: Arc::clone(gateway),
+        agent,
+        principal,
+        request_id,
+        cancellable: cancellable.clone(),
+        events: sender,
+    };
     let work = Detachable::new(handle_request(client, std::mem::take(&mut request.headers), body), cancellable);
     match receiver {
         Some(events) => Box::pin(with_events(work, events)).await,
@@ -159,6 +181,7 @@ struct Client {
     gateway: Arc<WorkerContext>,
     agent: Arc<Agent>,
     principal: Principal,
+    request_id: RequestId,
     /// The state of its one call, if hanging up cancels that.
     cancellable: Option<Arc<CallState>>,
     events: Option<mpsc::Sender<Vec<u8>>>,
@@ -223,8 +246,9 @@ async fn handle_message(
     let (id, mut out) = match message {
         Message::Notification => return Ok((StatusCode::ACCEPTED, Body::default())),
         Message::Cancellation(id) => {
-            if let Some(request) =
-                ClientRequest::new(*principal, Some(id)).reference().filter(|_| !table.needs_approval.is_empty())
+            if let Some(request) = ClientRequest::new(*principal, client.request_id, Some(id))
+                .reference()
+                .filter(|_| !table.needs_approval.is_empty())
             {
                 Box::pin(gateway.gate.cancel(agent.id, request.digest)).await?;
             }
@@ -279,6 +303,7 @@ async fn call_tool(
         gateway,
         request: &ClientRequest::new(
             client.principal,
+            client.request_id,
             Some(id).filter(|_| request.generation == ProtocolGeneration::Legacy),
         ),
         state: client.cancellable.as_deref().unwrap_or(&own_state),

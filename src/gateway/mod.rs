@@ -5,8 +5,10 @@ mod call;
 mod compressor;
 mod detach;
 mod principal;
+mod rejections;
 mod request;
 pub mod site;
+mod source_stats;
 mod sse_response;
 mod stats;
 mod traces;
@@ -14,6 +16,7 @@ mod traces;
 use std::sync::Arc;
 
 pub use compressor::BackgroundCompressor;
+pub use source_stats::{SOURCE_LATENCY_BOUNDS_MS, SourceCounts};
 pub use stats::{Route, Stats};
 pub use traces::Traces;
 

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::principal::Principal;
 use crate::approvals::RequestRef;
 use crate::config::Digest;
+use crate::http::RequestId;
 use crate::json::Json;
 use crate::mcp::{Failure, FailureCode};
 
@@ -17,6 +18,7 @@ const MAX_DEPTH: u8 = 4;
 
 pub struct ClientRequest {
     pub principal: Principal,
+    pub request_id: RequestId,
     /// The JSON-RPC id of a request that a notification can cancel.
     id: Option<SmallVec<[u8; 40]>>,
     started: Instant,
@@ -24,9 +26,9 @@ pub struct ClientRequest {
 }
 
 impl ClientRequest {
-    pub fn new(principal: Principal, id: Option<Json<'_>>) -> Arc<Self> {
+    pub fn new(principal: Principal, request_id: RequestId, id: Option<Json<'_>>) -> Arc<Self> {
         let id = id.and_then(Json::scalar_text).map(|id| id.as_bytes().into());
-        Arc::new(Self { principal, id, started: Instant::now(), nested_calls: AtomicU32::new(0) })
+        Arc::new(Self { principal, request_id, id, started: Instant::now(), nested_calls: AtomicU32::new(0) })
     }
 
     pub fn reference(&self) -> Option<RequestRef> {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use http::StatusCode;
 
+use super::rejections::RejectionLog;
+use super::source_stats::SourceStats;
 use crate::mcp::FailureCode;
 use crate::usage::LATENCY_BOUNDS_MS;
 
@@ -29,6 +31,8 @@ pub struct Stats {
     pub latency: [AtomicU64; LATENCY_BOUNDS_MS.len() + 1],
     pub latency_micros: AtomicU64,
     pub calls_in_flight: AtomicU64,
+    pub sources: SourceStats,
+    pub(super) rejections: RejectionLog,
 }
 
 impl Default for Stats {
@@ -40,6 +44,8 @@ impl Default for Stats {
             latency: Default::default(),
             latency_micros: AtomicU64::new(0),
             calls_in_flight: AtomicU64::new(0),
+            sources: SourceStats::default(),
+            rejections: RejectionLog::default(),
         }
     }
 }

@@ -75,6 +75,7 @@ pub(super) fn close(trace: &Context, row: &Row<'_>) {
             ("gen_ai.conversation.id", row.session.to_owned()),
             ("toolgate.workspace.id", row.workspace.0.to_string()),
             ("toolgate.usage.id", row.id.to_string()),
+            ("toolgate.request.id", row.request_id.to_owned()),
             ("toolgate.cost_cents", row.cost.to_string()),
             ("error.type", row.error_code.to_owned()),
         ];

@@ -264,6 +264,9 @@ pub fn spool(data: &[u8]) {
         session: "",
         arguments: &text,
         result: "",
+        request_id: "",
+        upstream_status: "",
+        error_message: "",
     };
     let record = row.encode();
     let vouched = [&(data.len() as u16).to_le_bytes()[..], &crc32fast::hash(data).to_le_bytes(), data].concat();

@@ -51,6 +51,7 @@ impl InProcessGateway {
             data_dir: data_dir.into(),
             database_url,
             admin_token: None,
+            metrics_token: None,
             secret_key: None,
             workers: WORKERS,
             allow_egress: vec![upstream.parse().unwrap()],
@@ -148,7 +149,7 @@ impl Drop for InProcessGateway {
 impl TestWorker {
     pub fn answer(&self, PreparedRequest(request, body): &mut PreparedRequest) -> Response {
         match Endpoint::at(request.uri.path()) {
-            Some(door) => self.1.block_on(endpoint(&self.0, door, request, body)),
+            Some(target) => self.1.block_on(endpoint(&self.0, target, crate::http::RequestId::random(), request, body)),
             None => gateway::site::site(&self.0, request),
         }
     }

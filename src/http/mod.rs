@@ -8,6 +8,7 @@ mod fair_limiter;
 pub mod gzip;
 mod page;
 mod read;
+mod request_id;
 pub mod wire;
 
 use bytes::Bytes;
@@ -22,6 +23,8 @@ pub use etag::{Tag, is_fresh};
 pub use fair_limiter::{BufferPermit, FairLimiter};
 pub use page::Page;
 pub use read::{NO_ROOM, ReadError, collect, parse_body, read_fields, read_request, settle};
+
+pub use request_id::{REQUEST_ID, RequestId};
 
 pub type Response = http::Response<Body>;
 

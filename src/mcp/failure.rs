@@ -1,5 +1,6 @@
 //! A tool call's failure, which the model can act on.
 
+use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::RpcError;
@@ -81,6 +82,31 @@ impl FailureCode {
         )
     }
 
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::UnknownTool => "the agent has no such tool",
+            Self::InvalidArguments => "the arguments were refused",
+            Self::InsufficientCredits => "the workspace has too few credits",
+            Self::BudgetExceeded => "the agent's budget is used up",
+            Self::ApprovalRequired => "the call waits for approval",
+            Self::ApprovalDenied => "a person denied the call",
+            Self::NotFound => "what the call names does not exist",
+            Self::QuotaExceeded => "the workspace's quota is used up",
+            Self::SqlError => "the workspace's database refused the statement",
+            Self::SkillError => "the skill failed",
+            Self::NotConnected => "the source has no usable credential",
+            Self::RateLimited => "a rate or concurrency limit was reached",
+            Self::EgressDenied => "the address policy refused the upstream",
+            Self::UpstreamError => "the upstream's response was an error, or could not be used",
+            Self::UpstreamUnavailable => "the upstream or its token endpoint could not be reached",
+            Self::Timeout => "the call ran out of time",
+            Self::InputRequired => "the server asks for input",
+            Self::Cancelled => "the call was cancelled",
+            Self::Unavailable => "something that the call needs was unavailable",
+            Self::InternalError => "toolgate failed, and its log has the cause",
+        }
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::UnknownTool => "UNKNOWN_TOOL",
@@ -117,6 +143,8 @@ pub struct Failure {
     /// The call can start again, under the config that is served now.
     pub is_stale: bool,
     pub delivery: Delivery,
+    /// Whether `message` is sure to hold no argument, credential or body.
+    is_message_loggable: bool,
 }
 
 /// What the caller gets in place of a failure's usual result.
@@ -135,6 +163,7 @@ impl Failure {
             answer: None,
             is_stale: false,
             delivery: Delivery::NotSent,
+            is_message_loggable: false,
         }
     }
 
@@ -157,6 +186,26 @@ impl Failure {
         match self.answer.as_deref()? {
             Relayed::Result(result) => Some(result),
             Relayed::Error(_) => None,
+        }
+    }
+
+    /// Vouches that its message holds no argument, credential or body.
+    pub fn loggable(self) -> Self {
+        Self { is_message_loggable: true, ..self }
+    }
+
+    pub fn upstream_status(&self) -> Option<StatusCode> {
+        let (_, status) = self.details.iter().find(|(key, _)| *key == "status")?;
+        StatusCode::from_u16(status.as_u64()?.try_into().ok()?).ok()
+    }
+
+    /// What went wrong, in words that hold no argument, credential or body.
+    pub fn summary(&self) -> String {
+        match self.upstream_status() {
+            _ if self.is_message_loggable => self.message.clone(),
+            Some(status) if status.is_success() => "the server answered with a JSON-RPC error".to_owned(),
+            Some(status) => format!("the upstream answered {status}"),
+            None => self.code.description().to_owned(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Prometheus metrics, summed over the workers when they are scraped. No label comes from a caller.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -9,12 +10,17 @@ use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-use crate::gateway::{Route, Stats};
+use crate::config::Digest;
+use crate::gateway::{Route, SOURCE_LATENCY_BOUNDS_MS, SourceCounts, Stats};
 use crate::mcp::FailureCode;
 use crate::snapshot::SnapshotHandle;
 use crate::usage::{LATENCY_BOUNDS_MS, Spool, WriterHandle};
 
-pub struct Metrics(Registry);
+pub struct Metrics {
+    registry: Registry,
+    /// Of the token that opens `/metrics` and nothing else.
+    token: Option<Digest>,
+}
 
 impl Metrics {
     pub fn new(
@@ -22,39 +28,79 @@ impl Metrics {
         snapshots: Arc<SnapshotHandle>,
         spool: Arc<Spool>,
         writer: WriterHandle,
+        token: Option<Digest>,
     ) -> Self {
         let mut registry = Registry::with_prefix("toolgate");
-        registry.register_collector(Box::new(Sources { workers, snapshots, spool, writer }));
-        Self(registry)
+        registry.register_collector(Box::new(Exporter { workers, snapshots, spool, writer }));
+        Self { registry, token }
+    }
+
+    pub fn accepts(&self, token: &[u8]) -> bool {
+        self.token == Some(Digest::of(token))
     }
 
     pub fn render(&self) -> String {
         let mut out = String::new();
-        let _ = text::encode(&mut out, &self.0);
+        let _ = text::encode(&mut out, &self.registry);
         out
     }
 }
 
-struct Sources {
+type Counter = fn(&SourceCounts) -> u64;
+
+struct Exporter {
     workers: Vec<Arc<Stats>>,
     snapshots: Arc<SnapshotHandle>,
     spool: Arc<Spool>,
     writer: WriterHandle,
 }
 
-impl fmt::Debug for Sources {
+impl fmt::Debug for Exporter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sources").finish_non_exhaustive()
+        f.debug_struct("Exporter").finish_non_exhaustive()
     }
 }
 
-impl Sources {
+impl Exporter {
     fn sum(&self, counter: impl Fn(&Stats) -> &AtomicU64) -> u64 {
         self.workers.iter().map(|stats| counter(stats).load(Relaxed)).sum()
     }
+
+    fn encode_sources(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let mut totals = BTreeMap::new();
+        self.workers.iter().for_each(|stats| stats.sources.add_to(&mut totals));
+        let series = totals.into_iter().map(|(key, counts)| {
+            let (workspace, source) =
+                key.map(|(workspace, source)| (workspace.0.to_string(), source.into_string())).unwrap_or_default();
+            ([("workspace_id", workspace), ("source", source)], counts)
+        });
+        let series: Vec<_> = series.collect();
+
+        let counters: [(_, _, Counter); 2] = [
+            ("source_calls", "Tool calls by source.", SourceCounts::calls),
+            ("source_errors", "Failed tool calls by source.", |counts| counts.errors),
+        ];
+        for (name, help, value) in counters {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            for (labels, counts) in &series {
+                family.encode_family(labels)?.encode_counter::<NoLabelSet, _, u64>(&value(counts), None)?;
+            }
+        }
+
+        let help = "Time from a call's arrival to its usage row, by source.";
+        let mut family =
+            encoder.encode_descriptor("source_call_duration_seconds", help, None, MetricType::Histogram)?;
+        for (labels, counts) in &series {
+            let bounds = SOURCE_LATENCY_BOUNDS_MS.iter().map(|bound| *bound as f64 / 1e3).chain([f64::MAX]);
+            let buckets: Vec<_> = bounds.zip(counts.latency).collect();
+            let seconds = counts.latency_micros as f64 / 1e6;
+            family.encode_family(labels)?.encode_histogram::<NoLabelSet>(seconds, counts.calls(), &buckets, None)?;
+        }
+        Ok(())
+    }
 }
 
-impl Collector for Sources {
+impl Collector for Exporter {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let mut requests =
             encoder.encode_descriptor("http_requests", "Answers by route and status.", None, MetricType::Counter)?;
@@ -85,6 +131,8 @@ impl Collector for Sources {
                 MetricType::Histogram,
             )?
             .encode_histogram::<NoLabelSet>(seconds, count, &buckets, None)?;
+
+        self.encode_sources(&mut encoder)?;
 
         let health = &self.writer.health;
         encoder

@@ -22,7 +22,7 @@ use crate::admin::{self, Admin, Query, takes_file};
 use crate::config;
 use crate::gateway::agent::Endpoint;
 use crate::gateway::{self, Route, WorkerContext};
-use crate::http::{ApiError, Response, json_response, settle, typed_response};
+use crate::http::{ApiError, REQUEST_ID, RequestId, Response, bearer, json_response, settle, typed_response};
 use crate::workspace::files::UPLOAD_TIME;
 
 const MAX_CONTROL_REQUESTS: usize = 256;
@@ -55,7 +55,10 @@ impl ControlPlane {
             self.slots.try_acquire().map_err(|_| ApiError::unavailable("too many admin requests are in flight"))?;
         match request.uri.path() {
             "/metrics" => {
-                self.admin.authenticate(&request.headers).await?.must_be_operator("read metrics")?;
+                let is_scraper = bearer(&request.headers).is_some_and(|token| self.metrics.accepts(token));
+                if !is_scraper {
+                    self.admin.authenticate(&request.headers).await?.must_be_operator("read metrics")?;
+                }
                 require_get(&request.method)?;
                 let content_type =
                     HeaderValue::from_static("application/openmetrics-text; version=1.0.0; charset=utf-8");
@@ -100,9 +103,13 @@ impl Router {
     /// A panic costs this request alone.
     pub async fn answer(&self, request: Request<Incoming>) -> Result<Response, Infallible> {
         let _busy = self.activity.busy();
-        let routed = AssertUnwindSafe(self.route(request)).catch_unwind().await;
-        let (route, mut response) =
-            routed.unwrap_or_else(|_| (Route::Other, ApiError::internal("a handler panicked").into_response()));
+        let id = RequestId::random();
+        let routed = AssertUnwindSafe(self.route(request, id)).catch_unwind().await;
+        let (route, mut response) = routed.unwrap_or_else(|_| {
+            let error = ApiError::internal(format!("the handler of the request {id} panicked"));
+            (Route::Other, error.into_response())
+        });
+        response.headers_mut().insert(REQUEST_ID, id.to_header());
         self.gateway.stats.count_request(route, response.status());
         if self.activity.is_draining.load(Relaxed) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -110,7 +117,7 @@ impl Router {
         Ok(response)
     }
 
-    async fn route(&self, request: Request<Incoming>) -> (Route, Response) {
+    async fn route(&self, request: Request<Incoming>, id: RequestId) -> (Route, Response) {
         let (mut request, mut body) = request.into_parts();
         let ListenerRoles { public, admin } = self.roles;
         let (path, version) = (request.uri.path(), request.version);
@@ -119,8 +126,8 @@ impl Router {
                 let route = if path.ends_with(".js") { Route::Script } else { Route::SiteConfig };
                 (route, Ok(gateway::site::site(&self.gateway, &mut request)))
             }
-            _ if public && let Some(door) = Endpoint::at(path) => {
-                (Route::Agent, Ok(gateway::agent::endpoint(&self.gateway, door, &mut request, &mut body).await))
+            _ if public && let Some(endpoint) = Endpoint::at(path) => {
+                (Route::Agent, Ok(gateway::agent::endpoint(&self.gateway, endpoint, id, &mut request, &mut body).await))
             }
             "/snippet.js" if public => (Route::Script, Ok(gateway::site::snippet(&mut request))),
             "/healthz" => (
@@ -134,14 +141,14 @@ impl Router {
                 (Route::Other, require_get(&request.method).map(|()| document()))
             }
             "/openapi.json" | "/config.schema.json" if admin => {
-                return (Route::Admin, self.spawn_on_control(request, body).await);
+                return (Route::Admin, self.spawn_on_control(request, body, id).await);
             }
-            "/oauth/callback" if public => return (Route::Admin, self.spawn_on_control(request, body).await),
+            "/oauth/callback" if public => return (Route::Admin, self.spawn_on_control(request, body, id).await),
             _ if public && path.starts_with("/files/") => {
-                return (Route::Other, self.spawn_on_control(request, body).await);
+                return (Route::Other, self.spawn_on_control(request, body, id).await);
             }
             _ if admin && (path == "/metrics" || path.starts_with("/admin/") || is_dashboard(path)) => {
-                return (Route::Admin, self.spawn_on_control(request, body).await);
+                return (Route::Admin, self.spawn_on_control(request, body, id).await);
             }
             _ => (Route::Other, Err(ApiError::not_found("there is no such route"))),
         };
@@ -161,13 +168,18 @@ impl Router {
     }
 
     /// The work goes on if the client hangs up, so that no write is abandoned half way.
-    fn spawn_on_control(&self, request: Parts, mut body: Incoming) -> impl Future<Output = Response> + use<> {
+    fn spawn_on_control(
+        &self,
+        request: Parts,
+        mut body: Incoming,
+        id: RequestId,
+    ) -> impl Future<Output = Response> + use<> {
         let (control, version) = (Arc::clone(&self.control), request.version);
         let deadline = if takes_file(&request.method, request.uri.path()) { UPLOAD_TIME } else { CONTROL_DEADLINE };
         let task = self.control.runtime.spawn(async move {
             let late =
                 |_| ApiError::unavailable(format!("the request took more than {} minutes", deadline.as_secs() / 60));
-            let answer = tokio::time::timeout(deadline, Box::pin(control.answer(request, &mut body))).await;
+            let answer = tokio::time::timeout(deadline, Box::pin(id.scope(control.answer(request, &mut body)))).await;
             let mut response = answer.map_err(late).flatten().unwrap_or_else(ApiError::into_response);
             settle(body, version, &mut response).await;
             response

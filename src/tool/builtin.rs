@@ -133,7 +133,8 @@ impl<B: Builtin> Handler for Typed<B> {
             let arguments = arguments.map_err(|error| Failure::invalid_arguments(error.to_string()))?;
             invocation.host.confirm_config()?;
             invocation.sent.set(true);
-            let result = tokio::time::timeout(DEADLINE, arguments.run(&self.state, invocation)).await;
+            let work = invocation.request_id.scope(arguments.run(&self.state, invocation));
+            let result = tokio::time::timeout(DEADLINE, work).await;
             let result = result.map_err(|_| Failure::new(FailureCode::Timeout, "the tool did not finish in time"))?;
             if result.as_ref().is_err_and(|failure| failure.is_stale || failure.code.is_refusal()) {
                 invocation.sent.set(false);

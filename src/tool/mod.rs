@@ -25,7 +25,7 @@ pub use select::apply_select;
 pub use table::ToolTable;
 
 use crate::config::{AgentId, Money};
-use crate::http::{ApiError, BufferPermit};
+use crate::http::{ApiError, BufferPermit, RequestId};
 use crate::json::Json;
 use crate::mcp::{Call, Failure, HeaderParam, Output};
 use crate::openapi::{ArgumentValidator, Selection};
@@ -43,6 +43,7 @@ pub struct Invocation<'a> {
     pub agent: &'a Agent,
     /// Empty if the call names none.
     pub session: &'a str,
+    pub request_id: RequestId,
     pub services: &'a Services,
     pub host: &'a dyn CallHost,
     /// That of the worker that the call runs on.
@@ -89,6 +90,11 @@ pub fn tokens_in(definition_len: usize) -> usize {
 
 pub trait Handler: Send + Sync {
     fn argument_validator(&self) -> &ArgumentValidator;
+
+    /// What it asks of its upstream, such as `GET /tickets/{id}`. Empty for a built-in tool.
+    fn operation_name(&self) -> String {
+        String::new()
+    }
 
     /// Finds what `run` would refuse in arguments that fit the schema, so that no person is asked to approve that.
     fn check_request(&self, _arguments: Json<'_>) -> Result<(), Failure> {

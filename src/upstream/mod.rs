@@ -123,7 +123,8 @@ impl From<UpstreamError> for Failure {
         if matches!(error, UpstreamError::NoRoom(status) if status.is_success()) {
             failure.delivery = Delivery::Succeeded;
         }
-        failure
+        // Only this one can quote a response.
+        if matches!(error, UpstreamError::Unusable(_)) { failure } else { failure.loggable() }
     }
 }
 

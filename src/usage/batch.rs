@@ -212,6 +212,8 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
         out.push(b'"');
         let rest = [
             (r#","error_code":"#, row.error_code),
+            (r#","error_message":"#, row.error_message),
+            (r#","request_id":"#, row.request_id),
             (r#","session_id":"#, row.session),
             (r#","arguments":"#, row.arguments),
             (r#","result":"#, row.result),
@@ -219,6 +221,10 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
         for (key, text) in rest.into_iter().filter(|(_, text)| !text.is_empty()) {
             out.put_slice(key.as_bytes());
             write_string(out, &replace_nul(text));
+        }
+        if let Ok(status) = row.upstream_status.parse::<u16>() {
+            out.put_slice(br#","upstream_status":"#);
+            crate::json::write(out, &status);
         }
         out.push(b'}');
     });

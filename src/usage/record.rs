@@ -1,7 +1,7 @@
 //! A usage row as the spool holds it.
 //!
 //! A record is its payload's length (u16) and CRC-32 (u32), then the payload: three UUIDs, the time in microseconds
-//! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Up to three more follow,
+//! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Up to six more follow,
 //! each after its length (u16). Numbers are little-endian.
 
 use bytes::{Buf, BufMut};
@@ -18,7 +18,7 @@ const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
 const MAX_TEXT_LEN: usize = 128;
 /// Of recorded arguments, and of a recorded result.
 pub const MAX_PAYLOAD_LEN: usize = 8 << 10;
-const MAX_RECORD_LEN: usize = HEAD_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 3 * (2 + MAX_PAYLOAD_LEN);
+const MAX_RECORD_LEN: usize = HEAD_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 6 * (2 + MAX_PAYLOAD_LEN);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row<'a> {
@@ -39,6 +39,11 @@ pub struct Row<'a> {
     /// These two are empty unless the agent has its payloads recorded.
     pub arguments: &'a str,
     pub result: &'a str,
+    pub request_id: &'a str,
+    /// The digits of the HTTP status with which an upstream refused the call, or empty.
+    pub upstream_status: &'a str,
+    /// Empty for a success.
+    pub error_message: &'a str,
 }
 
 impl<'a> Row<'a> {
@@ -53,7 +58,8 @@ impl<'a> Row<'a> {
             record.push(text.len() as u8);
             record.extend_from_slice(text.as_bytes());
         }
-        let extras = [self.session, self.arguments, self.result];
+        let extras =
+            [self.session, self.arguments, self.result, self.request_id, self.upstream_status, self.error_message];
         for text in &extras[..extras.iter().rposition(|text| !text.is_empty()).map_or(0, |last| last + 1)] {
             let text = truncate(text, MAX_PAYLOAD_LEN);
             record.extend_from_slice(&(text.len() as u16).to_le_bytes());
@@ -70,6 +76,8 @@ impl<'a> Row<'a> {
         self.cost = Money::ZERO;
         if self.error_code.is_empty() {
             self.error_code = FailureCode::InternalError.as_str();
+            self.error_message =
+                "the call ran, and its result was withheld because its row could not be written in time";
         }
     }
 
@@ -103,6 +111,9 @@ impl<'a> Row<'a> {
             session: text(2)?,
             arguments: text(2)?,
             result: text(2)?,
+            request_id: text(2)?,
+            upstream_status: text(2)?,
+            error_message: text(2)?,
         };
         Some((row, HEAD_LEN + len))
     }
@@ -157,6 +168,9 @@ mod tests {
             session: "",
             arguments: "",
             result: "",
+            request_id: "",
+            upstream_status: "",
+            error_message: "",
         }
     }
 

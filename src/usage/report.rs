@@ -70,7 +70,7 @@ pub struct Hour {
     last_call_at: DateTime<Utc>,
 }
 
-/// Newest first. `status` is `success`, `error` or an error's code.
+/// Newest first. `status` is `success`, `error`, an error's code or an upstream's HTTP status.
 ///
 /// The rollups name the hours that hold a match, and only those are read, so a rare agent, tool or failure is found
 /// among billions of rows with no index of its own to pay for on every call.
@@ -102,7 +102,7 @@ pub async fn calls(
                 AND ($9 IS NULL OR (metadata ->> 'session_id' = $9
                     AND created_at >= (SELECT first FROM span)
                     AND created_at <= (SELECT last FROM span)))
-                AND ($4 IS NULL OR $4 IN (status, metadata ->> 'error_code'))
+                AND ($4 IS NULL OR $4 IN (status, metadata ->> 'error_code', metadata ->> 'upstream_status'))
                 AND ($5 IS NULL OR created_at >= $5) AND ($6 IS NULL OR (created_at <= $6 AND (created_at, id) < ($6, $7)))
             ORDER BY created_at DESC, id DESC LIMIT $8
         ) calls

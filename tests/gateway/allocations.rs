@@ -1,6 +1,6 @@
 //! What our own code allocates for a request.
 
-use toolgate::harness::rig::{PreparedRequest, LISTS, InProcessGateway};
+use toolgate::harness::rig::{InProcessGateway, LISTS, PreparedRequest};
 
 use crate::support::*;
 

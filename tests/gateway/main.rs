@@ -17,6 +17,7 @@ mod crowds;
 mod dashboard;
 mod database;
 mod deletion;
+mod diagnosis;
 mod documents;
 mod drift;
 #[cfg(target_os = "linux")]

@@ -38,5 +38,6 @@ async fn a_call_continues_its_callers_trace_and_the_upstream_is_told_nothing() {
     assert_eq!([&inner.trace_id, &outer.trace_id, &failed.trace_id], [&[1; 16], &[1; 16], &[2; 16]]);
     assert_eq!((&inner.parent_span_id, &outer.parent_span_id[..]), (&outer.span_id, &[1; 8][..]));
     assert_eq!(failed.status.as_ref().unwrap().message, "INVALID_ARGUMENTS");
+    assert!(inner.attributes.iter().any(|attribute| attribute.key == "toolgate.request.id"));
     assert!(format!("{inner:?}").contains(&agent.id) && !format!("{spans:?}").contains("private"));
 }

@@ -24,7 +24,10 @@ async fn every_call_is_a_row_and_only_successes_cost() {
     let failed = [("api", "INVALID_ARGUMENTS"), ("unknown", "UNKNOWN_TOOL"), ("api", "UPSTREAM_ERROR")]
         .map(|(provider, code)| json!([provider, "error", 0, code]));
     assert_eq!(Value::from_iter(summary), json!([paid, failed[0], failed[1], failed[2], paid]));
-    assert_eq!(rows[0]["metadata"], json!({"tool_name": "connection_api_get", "deployed_agent_id": other.id}));
+    assert_eq!(
+        rows[0]["metadata"],
+        json!({"tool_name": "connection_api_get", "deployed_agent_id": other.id, "request_id": rows[0]["metadata"]["request_id"]})
+    );
     assert_eq!(gateway.balance().await, "75308.6422");
 
     let middle = rows[2]["created_at"].as_str().unwrap();

@@ -34,7 +34,7 @@ async fn calls(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     Ok(html! {
         form.filters {
             (field(&given, "agent", "Agent", Kind::Choice(&names)))
-            (field(&given, "status", "Outcome", Kind::Choice(&[("", "All"), ("success", "Success"), ("error", "Error")])))
+            (field(&given, "status", "Outcome, such as error or 401", Kind::Text))
             (field(&given, "tool", "Tool", Kind::Text)) (field(&given, "session", "Session", Kind::Text))
             @for (key, label) in [("since", "From"), ("until", "Before")] { label.field { span { (label) } input type="date" name=(key) value=[visit.query.text(key)]; } }
             button { "Filter" }
@@ -46,7 +46,10 @@ async fn calls(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
                 (table(&["When", "Agent", "Tool", "Outcome", "Latency#", "Cost#"], items(calls), empty("No calls", "Every call that an agent makes is listed here."), |call| html! {
                     @let about = &call["metadata"];
                     td { (time(&call["created_at"])) } td { (name_of(&about["deployed_agent_id"])) } td { code { (text(&about["tool_name"])) } }
-                    td { (badge(about["error_code"].as_str().unwrap_or("success"))) }
+                    td {
+                        (badge(about["error_code"].as_str().unwrap_or("success")))
+                        @if let Some(message) = about["error_message"].as_str() { div.muted { (message) } }
+                    }
                     td.n { (count(number(&call["latency_ms"]))) " ms" } td.n { (money(number(&call["cost_cents"]))) }
                 }))
                 (next_page(visit, calls))

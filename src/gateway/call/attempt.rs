@@ -121,6 +121,7 @@ impl<'a> Attempt<'a> {
             client: &gateway.client,
             meter: &gateway.meter(agent),
             sent: &state.sent,
+            request_id: self.context.request.request_id,
             events,
         };
         let outcome = tool.handler.run(invocation).await;

@@ -13,7 +13,7 @@ use crate::gateway::WorkerContext;
 use crate::gateway::detach::{CallState, Detachable};
 use crate::gateway::principal::Principal;
 use crate::gateway::request::ClientRequest;
-use crate::http::ApiError;
+use crate::http::{ApiError, RequestId};
 use crate::json::{Tape, truncate};
 use crate::mcp::{Call, Failure, FailureCode, Output, write_failure};
 use crate::tool::ToolInvoker;
@@ -80,9 +80,10 @@ pub async fn call_nested(outer: CallContext<'_>, name: String, arguments: Value)
 
 impl ToolInvoker for Arc<WorkerContext> {
     fn run(&self, agent: AgentId, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, ApiError>> {
+        let request_id = RequestId::current().unwrap_or_else(RequestId::random);
         let trial = OwnedCall {
             gateway: Arc::clone(self),
-            request: ClientRequest::new(Principal { agent, key: None }, None),
+            request: ClientRequest::new(Principal { agent, key: None }, request_id, None),
             session: Vec::new(),
             depth: 0,
             trace: None,

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use chrono::NaiveDate;
+use http::StatusCode;
 use opentelemetry::Context;
 use uuid::Uuid;
 
@@ -11,16 +12,22 @@ use super::context::{CallContext, CallError};
 use crate::config::Money;
 use crate::gateway::detach::CallState;
 use crate::gateway::{WorkerContext, traces};
+use crate::http::RequestId;
+use crate::json::truncate;
 use crate::mcp::{Call, Delivery, Failure, FailureCode, Output};
-use crate::tool::Agent;
+use crate::tool::{Agent, Tool};
 use crate::usage::{MAX_PAYLOAD_LEN, Reservation, Row, sessions};
+
+const MAX_MESSAGE_PART_LEN: usize = 300;
 
 /// A call that is cancelled or panics never gets to [`UsageGuard::record`], so the drop writes a free row for it.
 pub struct UsageGuard<'a> {
     gateway: &'a WorkerContext,
     agent: &'a Agent,
-    tool: &'a str,
-    provider: &'a str,
+    name: &'a str,
+    /// `None` if the agent has no tool of that name.
+    tool: Option<&'a Tool>,
+    request_id: RequestId,
     session: &'a str,
     /// Empty unless the agent has its payloads recorded.
     arguments: String,
@@ -35,8 +42,9 @@ impl<'a> UsageGuard<'a> {
         Self {
             gateway: context.gateway,
             agent,
-            tool: call.name,
-            provider: tool.map_or("unknown", |tool| &tool.provider),
+            name: call.name,
+            tool,
+            request_id: context.request.request_id,
             session: sessions::id(context.session).unwrap_or_default(),
             arguments: if agent.records_payloads { call.arguments.to_json() } else { String::new() },
             started: Instant::now(),
@@ -58,7 +66,10 @@ impl<'a> UsageGuard<'a> {
         let cost = outcome.as_ref().map_or(Money::ZERO, |(_, reservation)| reservation.price());
         let failure = outcome.as_ref().err();
         let code = failure.map(|failure| failure.code);
-        let mut row = Row { cost, result: &result, ..self.row(code, latency) };
+        let status = failure.and_then(Failure::upstream_status);
+        let upstream_status = status.as_ref().map_or("", StatusCode::as_str);
+        let error_message = &failure.map(|failure| self.error_message(&failure.summary())).unwrap_or_default();
+        let mut row = Row { cost, result: &result, upstream_status, error_message, ..self.row(code, latency) };
 
         let ticket = self.gateway.recorder.append(&row);
         let Err(why) = ticket.synced().await else {
@@ -87,7 +98,16 @@ impl<'a> UsageGuard<'a> {
         String::from_utf8_lossy(&result).into_owned()
     }
 
-    /// With no cost and no result.
+    fn error_message(&self, cause: &str) -> String {
+        let operation = self.tool.map(|tool| tool.handler.operation_name()).unwrap_or_default();
+        let cause = truncate(cause, MAX_MESSAGE_PART_LEN);
+        if operation.is_empty() {
+            return cause.into_owned();
+        }
+        format!("{}: {cause}", truncate(&operation, MAX_MESSAGE_PART_LEN))
+    }
+
+    /// With no cost, result or message.
     fn row(&self, failure: Option<FailureCode>, latency: Duration) -> Row<'_> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut random = [0; 10];
@@ -99,17 +119,21 @@ impl<'a> UsageGuard<'a> {
             created_at: now.as_micros() as i64,
             cost: Money::ZERO,
             latency_ms: ((latency.as_micros() + 500) / 1_000) as u32,
-            provider: self.provider,
-            tool: self.tool,
+            provider: self.tool.map_or("unknown", |tool| &tool.provider),
+            tool: self.name,
             error_code: failure.map_or("", FailureCode::as_str),
             session: self.session,
             arguments: &self.arguments,
             result: "",
+            request_id: self.request_id.as_str(),
+            upstream_status: "",
+            error_message: "",
         }
     }
 
     fn report(&self, row: &Row<'_>, failure: Option<FailureCode>, latency: Duration) {
         self.gateway.stats.count_call(failure, latency);
+        self.gateway.stats.sources.count(row.workspace, row.provider, failure.is_some(), latency);
         if let Some(trace) = &self.trace {
             traces::close(trace, row);
         }
@@ -121,10 +145,11 @@ impl Drop for UsageGuard<'_> {
         if self.state.is_recording.load(Relaxed) {
             return;
         }
-        let failure = Some(if std::thread::panicking() { FailureCode::InternalError } else { FailureCode::Cancelled });
+        let code = if std::thread::panicking() { FailureCode::InternalError } else { FailureCode::Cancelled };
         let latency = self.started.elapsed();
-        let row = self.row(failure, latency);
+        let error_message = &self.error_message(code.description());
+        let row = Row { error_message, ..self.row(Some(code), latency) };
         self.gateway.recorder.append(&row);
-        self.report(&row, failure, latency);
+        self.report(&row, Some(code), latency);
     }
 }

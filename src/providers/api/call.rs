@@ -36,6 +36,10 @@ impl Handler for ApiTool {
         &self.operation().argument_validator
     }
 
+    fn operation_name(&self) -> String {
+        self.operation().route.clone()
+    }
+
     fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
         self.build(arguments, None).map(drop)
     }

@@ -32,6 +32,10 @@ impl Handler for RemoteTool {
         &self.argument_validator
     }
 
+    fn operation_name(&self) -> String {
+        format!("tools/call {}", self.plan.name)
+    }
+
     /// A fixed argument's own name is overwritten. Some servers would take another spelling of it in its place.
     fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
         for (fixed, _) in &self.plan.fixed {
@@ -87,7 +91,7 @@ impl RemoteTool {
             ResultKind::Error => (FailureCode::UpstreamError, "the server says that the tool failed"),
             ResultKind::InputRequired => (FailureCode::InputRequired, "the server asks for input"),
         };
-        Err(Failure::new(code, message).answered_by(Relayed::Result(result)))
+        Err(Failure::new(code, message).loggable().answered_by(Relayed::Result(result)))
     }
 }
 

@@ -1,0 +1,99 @@
+//! One worker's calls, errors and latency for each source.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use crate::config::WorkspaceId;
+
+/// Each source is a dozen series for a scraper to keep, so the calls of any further ones are counted together.
+const MAX_SOURCES: usize = 500;
+/// Fewer buckets than the gateway's own histogram has, for the same reason. One more holds the rest.
+pub const SOURCE_LATENCY_BOUNDS_MS: [u64; 8] = [10, 50, 100, 250, 500, 1_000, 5_000, 30_000];
+
+/// A workspace, and a source's slug or a built-in tool's family. `None` stands for all those past the limit.
+pub type SourceKey = Option<(WorkspaceId, Box<str>)>;
+
+#[derive(Default, Clone)]
+pub struct SourceCounts {
+    pub errors: u64,
+    pub latency: [u64; SOURCE_LATENCY_BOUNDS_MS.len() + 1],
+    pub latency_micros: u64,
+}
+
+impl SourceCounts {
+    pub fn calls(&self) -> u64 {
+        self.latency.iter().sum()
+    }
+
+    fn count(&mut self, is_error: bool, latency: Duration) {
+        let micros = latency.as_micros() as u64;
+        self.errors += u64::from(is_error);
+        self.latency[SOURCE_LATENCY_BOUNDS_MS.partition_point(|bound| bound * 1_000 < micros)] += 1;
+        self.latency_micros += micros;
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.errors += other.errors;
+        self.latency_micros += other.latency_micros;
+        for (sum, count) in self.latency.iter_mut().zip(other.latency) {
+            *sum += count;
+        }
+    }
+}
+
+/// Only a scrape ever contends for its lock.
+#[derive(Default)]
+pub struct SourceStats(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    workspaces: HashMap<WorkspaceId, HashMap<Box<str>, SourceCounts>>,
+    sources: usize,
+    others: SourceCounts,
+}
+
+impl SourceStats {
+    pub fn count(&self, workspace: WorkspaceId, source: &str, is_error: bool, latency: Duration) {
+        let mut table = self.0.lock();
+        if let Some(counts) = table.workspaces.get_mut(&workspace).and_then(|sources| sources.get_mut(source)) {
+            return counts.count(is_error, latency);
+        }
+        if table.sources == MAX_SOURCES {
+            return table.others.count(is_error, latency);
+        }
+        table.sources += 1;
+        table.workspaces.entry(workspace).or_default().entry(source.into()).or_default().count(is_error, latency);
+    }
+
+    pub fn add_to(&self, totals: &mut BTreeMap<SourceKey, SourceCounts>) {
+        let table = self.0.lock();
+        for (workspace, sources) in &table.workspaces {
+            for (source, counts) in sources {
+                totals.entry(Some((*workspace, source.clone()))).or_default().add(counts);
+            }
+        }
+        if table.others.calls() > 0 {
+            totals.entry(None).or_default().add(&table.others);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sources_past_the_limit_are_counted_together() {
+        let stats = SourceStats::default();
+        for number in (0..MAX_SOURCES + 3).chain([0]) {
+            stats.count(WorkspaceId(uuid::Uuid::nil()), &number.to_string(), false, Duration::ZERO);
+        }
+        let mut totals = BTreeMap::new();
+        stats.add_to(&mut totals);
+        assert_eq!(totals.len(), MAX_SOURCES + 1);
+        assert_eq!(Vec::from_iter(totals.values().take(3).map(SourceCounts::calls)), [3, 2, 1]);
+    }
+}

@@ -1,0 +1,51 @@
+//! The id that ties a response to its usage rows, its span and its log lines.
+
+use std::fmt;
+
+use http::{HeaderName, HeaderValue};
+use tracing::Instrument;
+use uuid::Uuid;
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+tokio::task_local! {
+    static CURRENT: RequestId;
+}
+
+/// Sixteen hex digits. It is always toolgate's own, because a caller's could be anything, or another's.
+#[derive(Clone, Copy)]
+pub struct RequestId([u8; 16]);
+
+impl RequestId {
+    pub fn random() -> Self {
+        let mut buffer = Uuid::encode_buffer();
+        let digits = Uuid::new_v4().simple().encode_lower(&mut buffer);
+        let mut id = [0; 16];
+        id.copy_from_slice(&digits.as_bytes()[16..]);
+        Self(id)
+    }
+
+    /// That of the enclosing [`RequestId::scope`].
+    pub fn current() -> Option<Self> {
+        CURRENT.try_with(|id| *id).ok()
+    }
+
+    /// Puts it in every line that `work` logs. That takes a span, so polls, lists and proxied calls do without.
+    pub fn scope<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(self, work).instrument(tracing::error_span!("request", request_id = %self))
+    }
+
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).unwrap_or_default()
+    }
+
+    pub fn to_header(self) -> HeaderValue {
+        HeaderValue::from_bytes(&self.0).unwrap_or(HeaderValue::from_static(""))
+    }
+}
+
+impl fmt::Display for RequestId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
