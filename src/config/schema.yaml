@@ -244,7 +244,7 @@ $defs:
       events:
         type: array
         items:
-          enum: [approval.pending, escalation.pending, config_request.pending, proposal.pending, tools.changed, budget.spent, credits.low, agent.message]
+          enum: [approval.pending, escalation.pending, config_request.pending, proposal.pending, tools.changed, source.unauthorized, budget.spent, credits.low, agent.message]
   lead_list:
     type: object
     required: [key_field]

@@ -34,6 +34,7 @@ pub enum Event {
     ConfigRequestPending,
     ProposalPending,
     ToolsChanged,
+    SourceUnauthorized,
     BudgetSpent,
     CreditsLow,
     /// Sent only to the one endpoint that an agent names.
@@ -41,12 +42,13 @@ pub enum Event {
 }
 
 impl Event {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::ApprovalPending,
         Self::EscalationPending,
         Self::ConfigRequestPending,
         Self::ProposalPending,
         Self::ToolsChanged,
+        Self::SourceUnauthorized,
         Self::BudgetSpent,
         Self::CreditsLow,
         Self::AgentMessage,
@@ -59,6 +61,7 @@ impl Event {
             Self::ConfigRequestPending => "config_request.pending",
             Self::ProposalPending => "proposal.pending",
             Self::ToolsChanged => "tools.changed",
+            Self::SourceUnauthorized => "source.unauthorized",
             Self::BudgetSpent => "budget.spent",
             Self::CreditsLow => "credits.low",
             Self::AgentMessage => "agent.message",

@@ -11,6 +11,7 @@ use uuid::Uuid;
 use super::alerts::Alerts;
 use super::record::Row;
 use super::sessions::Activity;
+use super::source_health::Observations;
 use super::spool::Segment;
 use crate::config::{AgentId, Money, WorkspaceId};
 use crate::json::{replace_nul, write_string};
@@ -36,6 +37,7 @@ pub struct Batch {
     pub spending: BTreeMap<(AgentId, NaiveDate), Money>,
     sessions: Activity,
     alerts: Alerts,
+    health: Observations,
     days: Vec<NaiveDate>,
     copy: Vec<u8>,
     rollups: String,
@@ -107,6 +109,7 @@ impl Batch {
             spending,
             sessions,
             alerts,
+            health: Observations::of(rows),
             days: days.into_iter().collect(),
             copy,
             rollups,
@@ -176,6 +179,7 @@ impl Batch {
         .execute(&mut *transaction)
         .await?;
         self.sessions.store(&mut transaction).await?;
+        self.health.store(&mut transaction).await?;
         self.alerts.raise(&mut transaction).await?;
         transaction.commit().await?;
         Ok(self.end)

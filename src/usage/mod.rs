@@ -12,6 +12,7 @@ mod recorder;
 pub mod report;
 mod reservation;
 pub mod sessions;
+pub mod source_health;
 mod spending;
 mod spool;
 mod stored_total;

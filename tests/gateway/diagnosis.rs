@@ -103,3 +103,39 @@ async fn a_scrapers_token_reads_each_sources_metrics_and_nothing_else() {
     }
     assert_eq!([scrape("other").await.0, gateway.ask_as("scraper", "GET workspaces", Value::Null).await.0], [401, 401]);
 }
+
+#[tokio::test]
+async fn a_connections_health_follows_its_calls_and_a_refused_credential_is_announced_once() {
+    let ((gateway, agent), receiver) = (deploy(Setup::new().await).await, Upstream::ok().await);
+    gateway
+        .admin("PUT workspaces/acme/webhooks/ops", json!({"url": receiver.url, "events": ["source.unauthorized"]}))
+        .await;
+    let health = async || {
+        // Reading the balance makes the replica store its rows.
+        gateway.balance().await;
+        gateway.show("workspaces/acme/connections/api").await["health"].take()
+    };
+    assert_eq!(health().await["status"], "unknown");
+    for (id, status) in [
+        ("200", "ok"),
+        ("503", "down"),
+        ("", "down"),
+        ("404", "ok"),
+        ("401", "not_connected"),
+        ("401", "not_connected"),
+    ] {
+        agent.get(id).await;
+        assert_eq!(health().await["status"], status, "{id}");
+    }
+    let error = "GET /items/{id}: the upstream answered 401 Unauthorized";
+    assert_eq!(
+        (health().await["error"].take(), gateway.items("webhooks/ops/deliveries").await.len()),
+        (json!(error), 1)
+    );
+    receiver.reaches(1).await;
+    let data = serde_json::from_slice::<Value>(receiver.last().body()).unwrap()["data"].take();
+    assert_eq!(data, json!({"source": "api", "kind": "connection", "error": error}));
+
+    gateway.admin("PATCH workspaces/acme/connections/api", json!({"auth": {"type": "bearer", "secret": "new"}})).await;
+    assert_eq!(health().await["status"], "unknown");
+}

@@ -101,8 +101,8 @@ pub async fn connections(visit: &PageContext<'_>) -> Result<Page, ApiError> {
         (visit.page("connections").await?, visit.get("mcp-servers?limit=1000").await?, visit.get("tools").await?);
     let body = html! {
         h2 { "APIs" }
-        (table(&["Name", "Signs in with", "Tools#", "Price#"], items(&connections), empty("No API is connected", "All that you need is its OpenAPI document."), |source| html! {
-            td { (link(CONNECTION, source)) } td { (source["auth"]["type"].as_str().unwrap_or("none").replace('_', " ")) }
+        (table(&["Name", "Health", "Signs in with", "Tools#", "Price#"], items(&connections), empty("No API is connected", "All that you need is its OpenAPI document."), |source| html! {
+            td { (link(CONNECTION, source)) } td { (badge(text(&source["health"]["status"]))) } td { (source["auth"]["type"].as_str().unwrap_or("none").replace('_', " ")) }
             td.n { (tools_of(&tools, CONNECTION, source).len()) } td.n { (price(&source["cost_cents"])) }
         }))
         (next_page(visit, &connections))
@@ -147,7 +147,7 @@ pub async fn one(visit: &PageContext<'_>, sort: Sort, name: Option<&str>) -> Res
             }
             @if health.is_object() {
                 .card.row id={ "health-" (text(&health["status"])) } {
-                    p { strong { "Health " } (badge(text(&health["status"]))) " " span.muted { (text(&health["error"])) " " (plain(&health["warnings"])) } }
+                    p { strong { "Health " } (badge(text(&health["status"]))) " " span.muted { (text(&health["error"])) " " @if health["warnings"].is_array() { (plain(&health["warnings"])) } } }
                 }
             }
             @for change in items(&changes) {

@@ -20,6 +20,7 @@ use crate::store::ConfigTransaction;
 use crate::store::audit::Actor;
 use crate::store::outbox::{self, OutboxEvent};
 use crate::store::resources::{self, Collection, Kind, Resource};
+use crate::usage::source_health;
 
 /// All of a server that changes with no edit of its config.
 #[derive(Clone, PartialEq)]
@@ -80,6 +81,9 @@ impl Admin {
     }
 
     pub(super) async fn add_health(&self, row: &Resource, view: &mut Value) -> Result<(), ApiError> {
+        if row.kind == Kind::Connection {
+            view["health"] = source_health::of(&self.store().pool, row.id).await?;
+        }
         if row.kind == Kind::McpServer
             && let Some(mut health) = checks::health(&self.store().pool, row.id).await?
         {

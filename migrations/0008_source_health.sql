@@ -1,0 +1,8 @@
+-- How the last telling call of each connection and MCP server ended.
+CREATE TABLE source_health (
+    source_id uuid PRIMARY KEY REFERENCES all_resources ON DELETE CASCADE,
+    -- ok, down or not_connected
+    status text NOT NULL,
+    error text,
+    checked_at timestamptz NOT NULL
+);
