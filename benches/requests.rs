@@ -10,7 +10,8 @@ use divan::Bencher;
 use toolgate::harness::rig::{InProcessGateway, LISTS, PreparedRequest, TestWorker, WORKERS};
 
 #[global_allocator]
-static ALLOCATOR: divan::AllocProfiler<mimalloc::MiMalloc> = divan::AllocProfiler::new(mimalloc::MiMalloc);
+static ALLOCATOR: divan::AllocProfiler<mimalloc::MiMalloc> =
+    divan::AllocProfiler::new(mimalloc::MiMalloc);
 /// Weak, so that the rig and its PostgreSQL stop when `main` ends.
 static RIG: OnceLock<Weak<InProcessGateway>> = OnceLock::new();
 
@@ -18,7 +19,11 @@ fn main() -> std::io::Result<()> {
     let folder = tempfile::tempdir()?;
     let rig = Arc::new(InProcessGateway::start(&folder.path().join("data"), None));
     RIG.get_or_init(|| Arc::downgrade(&rig));
-    divan::Divan::default().sample_size(2_000).sample_count(100).config_with_args().main();
+    divan::Divan::default()
+        .sample_size(2_000)
+        .sample_count(100)
+        .config_with_args()
+        .main();
     Ok(())
 }
 
@@ -30,7 +35,9 @@ fn rig() -> Arc<InProcessGateway> {
 fn measure(bencher: Bencher, ask: impl Fn() -> PreparedRequest + Sync) {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static SEAT: TestWorker = rig().seat(THREADS.fetch_add(1, Relaxed)));
-    bencher.with_inputs(ask).bench_refs(|asked| drop(SEAT.with(|seat| seat.answer(asked))));
+    bencher
+        .with_inputs(ask)
+        .bench_refs(|asked| drop(SEAT.with(|seat| seat.answer(asked))));
 }
 
 #[divan::bench(threads = [1, WORKERS])]

@@ -35,14 +35,19 @@ fn medians<const N: usize>(work: [&dyn Fn(); N]) -> [f64; N] {
 fn with_paths_repeated(text: &str, times: usize) -> String {
     let mut document = parse_spec(text);
     let paths = document["paths"].as_object().cloned().unwrap_or_default();
-    let copies =
-        (0..times).flat_map(|copy| paths.iter().map(move |(path, item)| (format!("/{copy}{path}"), item.clone())));
+    let copies = (0..times).flat_map(|copy| {
+        paths
+            .iter()
+            .map(move |(path, item)| (format!("/{copy}{path}"), item.clone()))
+    });
     document["paths"] = Value::Object(copies.collect::<Map<_, _>>());
     document.to_string()
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let path = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    let path = std::env::args()
+        .skip(1)
+        .find(|argument| !argument.starts_with('-'));
     let text = path.map_or_else(|| Ok(spec(500)), std::fs::read_to_string)?;
     let tools = compile_spec(&text, true);
     println!(
@@ -52,13 +57,27 @@ fn main() -> Result<(), Box<dyn Error>> {
     );
 
     let compile = |text: &str, validators| assert!(black_box(compile_spec(text, validators)) > 0);
-    let [parse, listed, callable] =
-        medians([&|| drop(black_box(parse_spec(&text))), &|| compile(&text, false), &|| compile(&text, true)]);
+    let [parse, listed, callable] = medians([
+        &|| drop(black_box(parse_spec(&text))),
+        &|| compile(&text, false),
+        &|| compile(&text, true),
+    ]);
     println!("parsing: {:.0} ms", parse * 1e3);
-    println!("parsing and compiling: {:.0} ms, {:.2}x", listed * 1e3, listed / parse);
-    println!("with every tool's validator too: {:.0} ms, {:.2}x", callable * 1e3, callable / parse);
+    println!(
+        "parsing and compiling: {:.0} ms, {:.2}x",
+        listed * 1e3,
+        listed / parse
+    );
+    println!(
+        "with every tool's validator too: {:.0} ms, {:.2}x",
+        callable * 1e3,
+        callable / parse
+    );
 
-    let (once, tenfold) = (with_paths_repeated(&text, 1), with_paths_repeated(&text, 10));
+    let (once, tenfold) = (
+        with_paths_repeated(&text, 1),
+        with_paths_repeated(&text, 10),
+    );
     let [small, large] = medians([&|| compile(&once, false), &|| compile(&tenfold, false)]);
     println!(
         "as JSON, ten times the operations: {:.0} ms beside {:.0} ms, {:.2}x",

@@ -90,36 +90,83 @@ impl App {
     /// Everything short of accepting connections. What can fail at once, such as a port in use, is tried first.
     pub async fn start(settings: Settings) -> anyhow::Result<Self> {
         let identity = settings.tls.map(Identity::read).transpose()?;
-        let roots =
-            settings.upstream_ca.map(|file| pem::read(&file, pem::certificates)).transpose()?.unwrap_or_default();
-        let proxy = settings.egress_proxy.map(|url| url.parse().map_err(|why| anyhow!("--egress-proxy: {why}")));
-        let egress = Egress::new(AddressPolicy(settings.allow_egress), proxy.transpose()?, roots)
-            .context("cannot use --upstream-ca")?;
-        let traces = settings.otlp_endpoint.map(Traces::new).transpose().context("cannot send traces")?;
-        let bind = |address| server::bind(address).with_context(|| format!("cannot listen on {address}"));
+        let roots = settings
+            .upstream_ca
+            .map(|file| pem::read(&file, pem::certificates))
+            .transpose()?
+            .unwrap_or_default();
+        let proxy = settings
+            .egress_proxy
+            .map(|url| url.parse().map_err(|why| anyhow!("--egress-proxy: {why}")));
+        let egress = Egress::new(
+            AddressPolicy(settings.allow_egress),
+            proxy.transpose()?,
+            roots,
+        )
+        .context("cannot use --upstream-ca")?;
+        let traces = settings
+            .otlp_endpoint
+            .map(Traces::new)
+            .transpose()
+            .context("cannot send traces")?;
+        let bind =
+            |address| server::bind(address).with_context(|| format!("cannot listen on {address}"));
         let tls = identity.clone().map(Identity::acceptor).transpose()?;
-        let mut listeners =
-            vec![(bind(settings.listen)?, ListenerRoles { public: true, admin: settings.admin_listen.is_none() })];
+        let mut listeners = vec![(
+            bind(settings.listen)?,
+            ListenerRoles {
+                public: true,
+                admin: settings.admin_listen.is_none(),
+            },
+        )];
         if let Some(address) = settings.admin_listen {
-            listeners.push((bind(address)?, ListenerRoles { public: false, admin: true }));
+            listeners.push((
+                bind(address)?,
+                ListenerRoles {
+                    public: false,
+                    admin: true,
+                },
+            ));
         }
-        let own_url = |index: usize| listeners[index].0.local_addr().map(|address| url_of(address, tls.is_some()));
-        let public_url = settings.public_url.as_ref().map(|url| url.as_str().trim_end_matches('/').to_owned());
-        let (public_url, admin_url) = (public_url.unwrap_or(own_url(0)?), own_url(listeners.len() - 1)?);
-        let dashboard_url =
-            format!("{}/dashboard", if settings.admin_listen.is_some() { &admin_url } else { &public_url });
-        let origins =
-            [url::Url::parse(&public_url)?.origin().ascii_serialization()].into_iter().chain(settings.allow_origins);
+        let own_url = |index: usize| {
+            listeners[index]
+                .0
+                .local_addr()
+                .map(|address| url_of(address, tls.is_some()))
+        };
+        let public_url = settings
+            .public_url
+            .as_ref()
+            .map(|url| url.as_str().trim_end_matches('/').to_owned());
+        let (public_url, admin_url) = (
+            public_url.unwrap_or(own_url(0)?),
+            own_url(listeners.len() - 1)?,
+        );
+        let dashboard_url = format!(
+            "{}/dashboard",
+            if settings.admin_listen.is_some() {
+                &admin_url
+            } else {
+                &public_url
+            }
+        );
+        let origins = [url::Url::parse(&public_url)?.origin().ascii_serialization()]
+            .into_iter()
+            .chain(settings.allow_origins);
         let origins: Vec<_> = origins.collect();
 
         let data_dir = DataDir::open(&settings.data_dir)?;
-        let admin_token = settings
-            .admin_token
-            .map_or_else(|| data_dir.secret(DataDir::ADMIN_TOKEN, || random_token::<24>("tgo_")), Ok)?;
+        let admin_token = settings.admin_token.map_or_else(
+            || data_dir.secret(DataDir::ADMIN_TOKEN, || random_token::<24>("tgo_")),
+            Ok,
+        )?;
         let new_key = || BASE64_STANDARD.encode(Digest::of(random_token::<32>("")).0);
-        let secret_key = settings.secret_key.map_or_else(|| data_dir.secret("secret-key", new_key), Ok)?;
-        let cipher = Cipher::new(&secret_key)
-            .context("the secret key must be 32 bytes in base64, as from `openssl rand -base64 32`")?;
+        let secret_key = settings
+            .secret_key
+            .map_or_else(|| data_dir.secret("secret-key", new_key), Ok)?;
+        let cipher = Cipher::new(&secret_key).context(
+            "the secret key must be 32 bytes in base64, as from `openssl rand -base64 32`",
+        )?;
         let (postgres, database_url) = match settings.database_url {
             Some(url) => (None, url),
             None => {
@@ -131,13 +178,16 @@ impl App {
         let store = Store::open(&database_url, cipher).await?;
 
         let spool = Arc::new(
-            Spool::open(&data_dir.path.join("spool"), settings.spool_limit).context("cannot open the usage spool")?,
+            Spool::open(&data_dir.path.join("spool"), settings.spool_limit)
+                .context("cannot open the usage spool")?,
         );
-        let recorder = Recorder::start(Arc::clone(&spool)).context("cannot start the usage spool's thread")?;
+        let recorder =
+            Recorder::start(Arc::clone(&spool)).context("cannot start the usage spool's thread")?;
         let wallets = Arc::new(Wallets::default());
-        let (writer, handle) = Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&wallets))
-            .await
-            .context("cannot replay the usage spool")?;
+        let (writer, handle) =
+            Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&wallets))
+                .await
+                .context("cannot replay the usage spool")?;
         let token_store = TokenStore::new(store.clone(), egress.clone(), &public_url);
         let built_in = Arc::new(BuiltIn::new());
         let parts = Arc::new(Registries {
@@ -152,17 +202,26 @@ impl App {
             built_in,
         });
         let snapshots = Arc::new(SnapshotHandle::default());
-        let reloader =
-            Reloader::start(Arc::clone(&parts), Arc::clone(&snapshots)).await.context("cannot load the config")?;
+        let reloader = Reloader::start(Arc::clone(&parts), Arc::clone(&snapshots))
+            .await
+            .context("cannot load the config")?;
 
         let call_pool = Arc::new(CallPool::beside(&store));
-        let databases = Arc::new(Databases::new(store.clone()).context("cannot use DATABASE_URL's TLS settings")?);
-        let embedder =
-            settings.embeddings.map(|(url, model)| Embedder::new(url, model, settings.embeddings_key.map(Secret::new)));
+        let databases = Arc::new(
+            Databases::new(store.clone()).context("cannot use DATABASE_URL's TLS settings")?,
+        );
+        let embedder = settings.embeddings.map(|(url, model)| {
+            Embedder::new(url, model, settings.embeddings_key.map(Secret::new))
+        });
         let objects = Files::store(settings.files_url.as_ref(), &data_dir.path.join("files"))?;
         let workspace_services = Arc::new(WorkspaceServices {
             memories: Memories::new(store.clone(), Arc::clone(&databases), embedder.transpose()?),
-            files: Files::new(objects, Arc::clone(&call_pool), Arc::clone(&store.cipher), public_url.clone()),
+            files: Files::new(
+                objects,
+                Arc::clone(&call_pool),
+                Arc::clone(&store.cipher),
+                public_url.clone(),
+            ),
             sandbox: <_>::default(),
             databases,
         });
@@ -171,7 +230,11 @@ impl App {
 
         let draining = CancellationToken::new();
         let waiter_permits = settings.max_calls.div_ceil(2) as usize;
-        let gate = Arc::new(Gate::new(Arc::clone(&call_pool), waiter_permits, draining.clone()));
+        let gate = Arc::new(Gate::new(
+            Arc::clone(&call_pool),
+            waiter_permits,
+            draining.clone(),
+        ));
         // It lives as long as the process, so that a request need not count references to it.
         let buffers = &*Box::leak(Box::new(FairLimiter::new(settings.max_buffered)));
         let gateway = |stats: &Arc<Stats>| WorkerContext {
@@ -196,8 +259,13 @@ impl App {
         // The first counts the calls that admins try out, and the others are the workers'.
         let stats: Vec<Arc<Stats>> = (0..=settings.workers).map(|_| Arc::default()).collect();
         let metrics_token = settings.metrics_token.map(Digest::of);
-        let metrics =
-            Metrics::new(stats.clone(), Arc::clone(&snapshots), Arc::clone(&spool), handle.clone(), metrics_token);
+        let metrics = Metrics::new(
+            stats.clone(),
+            Arc::clone(&snapshots),
+            Arc::clone(&spool),
+            handle.clone(),
+            metrics_token,
+        );
         let admin = Arc::new(Admin {
             parts,
             snapshots: Arc::clone(&snapshots),
@@ -211,16 +279,26 @@ impl App {
             token: Digest::of(&admin_token),
             public_url,
         });
-        let control = Arc::new(ControlPlane::new(Arc::clone(&admin), metrics, CancellationToken::new()));
+        let control = Arc::new(ControlPlane::new(
+            Arc::clone(&admin),
+            metrics,
+            CancellationToken::new(),
+        ));
         let busy = TaskTracker::new();
         let (trial_calls, stop) = (Arc::clone(&stats[0]), draining.clone());
         busy.spawn(async move {
             stop.cancelled().await;
             trial_calls.calls_ended().await;
         });
-        let workers = stats[1..]
-            .iter()
-            .map(|stats| Worker::spawn(gateway(stats), Arc::clone(&control), &draining, &busy, settings.drain));
+        let workers = stats[1..].iter().map(|stats| {
+            Worker::spawn(
+                gateway(stats),
+                Arc::clone(&control),
+                &draining,
+                &busy,
+                settings.drain,
+            )
+        });
         let (workers, threads): (Vec<_>, _) = workers.collect::<Result<_, _>>()?;
         busy.close();
 
@@ -229,11 +307,16 @@ impl App {
         tasks.extend(identity.map(Identity::follow_files));
         tasks.spawn(admin.refresh_servers());
         tasks.spawn(Arc::clone(&recorder).watch());
-        tasks.spawn(tidy_every_hour(store.clone(), wallets, settings.usage_retention_days));
+        tasks.spawn(tidy_every_hour(
+            store.clone(),
+            wallets,
+            settings.usage_retention_days,
+        ));
         tasks.spawn(Arc::clone(&gate).watch(store.clone()));
         tasks.spawn(Arc::clone(&workspace_services.databases).close_idle());
         tasks.spawn(workspace_services.keep_tidy(store.clone()));
-        let webhook_dispatcher = Arc::new(WebhookDispatcher::new(store.clone(), egress, dashboard_url));
+        let webhook_dispatcher =
+            Arc::new(WebhookDispatcher::new(store.clone(), egress, dashboard_url));
         tasks.spawn(Arc::clone(&webhook_dispatcher).run());
         tasks.spawn(async move {
             let bells = [
@@ -267,7 +350,10 @@ impl App {
 
     #[cfg(feature = "harness")]
     pub fn gateways(&self) -> Vec<Arc<WorkerContext>> {
-        self.workers.iter().map(|worker| Arc::clone(&worker.gateway)).collect()
+        self.workers
+            .iter()
+            .map(|worker| Arc::clone(&worker.gateway))
+            .collect()
     }
 
     /// Serves until `stop` or until a task dies, and shuts down either way.
@@ -275,7 +361,11 @@ impl App {
         let mut acceptors = JoinSet::new();
         for (listener, roles) in std::mem::take(&mut self.listeners) {
             tracing::info!(address = %listener.local_addr()?, public = roles.public, admin = roles.admin, "listening");
-            let login_state = Listener { roles, tls: self.tls.clone(), workers: Arc::clone(&self.workers) };
+            let login_state = Listener {
+                roles,
+                tls: self.tls.clone(),
+                workers: Arc::clone(&self.workers),
+            };
             acceptors.spawn(login_state.accept(listener, self.control.stopping.clone()));
         }
         let outcome = tokio::select! {
@@ -294,15 +384,26 @@ impl App {
     pub async fn shut_down(mut self) -> anyhow::Result<()> {
         self.draining.cancel();
         let joined = tokio::task::spawn_blocking(move || {
-            self.threads.into_iter().map(|thread| thread.join().ok()).sum::<Option<u64>>()
+            self.threads
+                .into_iter()
+                .map(|thread| thread.join().ok())
+                .sum::<Option<u64>>()
         });
         let cut_off = joined.await?;
         if let Some(calls @ 1..) = cut_off {
-            tracing::warn!(calls, "cut off calls that were still running at the drain's deadline");
+            tracing::warn!(
+                calls,
+                "cut off calls that were still running at the drain's deadline"
+            );
         }
         self.tasks.shutdown().await;
         let admin = &self.control.admin;
-        admin.workspace_services.files.replicas.leave(&admin.parts.store.pool).await;
+        admin
+            .workspace_services
+            .files
+            .replicas
+            .leave(&admin.parts.store.pool)
+            .await;
         let recorded = self.recorder.close().await;
         let (mut writer, stop_writer) = self.writer;
         stop_writer.cancel();
@@ -311,7 +412,10 @@ impl App {
             writer.abort();
         }
         if self.spool.backlog() > 0 {
-            tracing::warn!(bytes = self.spool.backlog(), "some usage is still in the spool; the next start stores it");
+            tracing::warn!(
+                bytes = self.spool.backlog(),
+                "some usage is still in the spool; the next start stores it"
+            );
         }
         tokio::task::spawn_blocking(move || {
             self.traces.iter().for_each(Traces::finish);
@@ -319,7 +423,9 @@ impl App {
         })
         .await?;
         if recorded.is_err() {
-            bail!("cannot write the last usage rows to the spool; the results of their calls were withheld");
+            bail!(
+                "cannot write the last usage rows to the spool; the results of their calls were withheld"
+            );
         }
         if cut_off.is_none() {
             bail!("a worker panicked");

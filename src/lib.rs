@@ -28,7 +28,10 @@ mod workspace;
 /// Runs the command that the process's arguments name.
 pub fn run() -> std::process::ExitCode {
     // Before the command line is parsed or a thread is started: this is paid for by every run of a skill.
-    if std::env::args_os().nth(1).is_some_and(|argument| argument == workspace::skills::RUNNER_ARGUMENT) {
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|argument| argument == workspace::skills::RUNNER_ARGUMENT)
+    {
         return workspace::skills::runner::main();
     }
     cli::run()

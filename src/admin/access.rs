@@ -24,7 +24,11 @@ impl Caller {
 
     /// The operator counts as a workspace of its own.
     pub(super) fn workspace(&self) -> WorkspaceId {
-        WorkspaceId(if let Self::Workspace { id, .. } = self { *id } else { Uuid::nil() })
+        WorkspaceId(if let Self::Workspace { id, .. } = self {
+            *id
+        } else {
+            Uuid::nil()
+        })
     }
 
     pub fn actor(&self) -> Actor {
@@ -36,14 +40,22 @@ impl Caller {
 
     /// `deed` completes "only the operator may".
     pub fn must_be_operator(&self, deed: &str) -> Result<(), ApiError> {
-        if self.is_operator() { Ok(()) } else { Err(ApiError::forbidden(format!("only the operator may {deed}"))) }
+        if self.is_operator() {
+            Ok(())
+        } else {
+            Err(ApiError::forbidden(format!("only the operator may {deed}")))
+        }
     }
 
     /// The answer does not depend on whether the other workspace exists.
     pub(super) fn must_own(&self, workspace: &str) -> Result<(), ApiError> {
         match self {
-            Self::Workspace { id, slug, .. } if slug != workspace && workspace.parse() != Ok(*id) => {
-                Err(ApiError::forbidden(format!("this key reaches only the workspace `{slug}`")))
+            Self::Workspace { id, slug, .. }
+                if slug != workspace && workspace.parse() != Ok(*id) =>
+            {
+                Err(ApiError::forbidden(format!(
+                    "this key reaches only the workspace `{slug}`"
+                )))
             }
             _ => Ok(()),
         }
@@ -52,9 +64,14 @@ impl Caller {
 
 impl Admin {
     pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {
-        let refused =
-            || ApiError::unauthorized("send the admin token or a workspace key as `Authorization: Bearer <token>`");
-        self.holder_of(bearer(headers).ok_or_else(refused)?).await?.ok_or_else(refused)
+        let refused = || {
+            ApiError::unauthorized(
+                "send the admin token or a workspace key as `Authorization: Bearer <token>`",
+            )
+        };
+        self.holder_of(bearer(headers).ok_or_else(refused)?)
+            .await?
+            .ok_or_else(refused)
     }
 
     /// What cannot be a workspace key is judged without PostgreSQL, so metrics can be read while it is down.
@@ -66,31 +83,51 @@ impl Admin {
         self.holder_of_digest(digest).await
     }
 
-    pub(super) async fn holder_of_digest(&self, digest: Digest) -> Result<Option<Caller>, ApiError> {
+    pub(super) async fn holder_of_digest(
+        &self,
+        digest: Digest,
+    ) -> Result<Option<Caller>, ApiError> {
         if digest == self.token {
             return Ok(Some(Caller::Operator));
         }
-        Ok(keys::workspace_of(&self.store().pool, digest).await?.map(|(key, id, slug)| Caller::Workspace {
-            id,
-            slug,
-            key,
-        }))
+        Ok(keys::workspace_of(&self.store().pool, digest)
+            .await?
+            .map(|(key, id, slug)| Caller::Workspace { id, slug, key }))
     }
 
     /// Every route under a workspace starts here.
-    pub(super) async fn workspace(&self, caller: &Caller, name: &str) -> Result<Resource, ApiError> {
+    pub(super) async fn workspace(
+        &self,
+        caller: &Caller,
+        name: &str,
+    ) -> Result<Resource, ApiError> {
         caller.must_own(name)?;
         // By id, because another workspace's slug could be spelled like this one's id.
-        let own = if let Caller::Workspace { id, .. } = caller { Some(*id) } else { None };
+        let own = if let Caller::Workspace { id, .. } = caller {
+            Some(*id)
+        } else {
+            None
+        };
         let found = match own {
             Some(id) => crate::store::resources::by_id(&self.store().pool, id).await?,
-            None => Collection::WORKSPACES.find(&self.store().pool, name).await?,
+            None => {
+                Collection::WORKSPACES
+                    .find(&self.store().pool, name)
+                    .await?
+            }
         };
         found.ok_or_else(|| missing(Collection::WORKSPACES, name))
     }
 
-    pub(super) async fn find(&self, collection: Collection, name: &str) -> Result<Resource, ApiError> {
-        collection.find(&self.store().pool, name).await?.ok_or_else(|| missing(collection, name))
+    pub(super) async fn find(
+        &self,
+        collection: Collection,
+        name: &str,
+    ) -> Result<Resource, ApiError> {
+        collection
+            .find(&self.store().pool, name)
+            .await?
+            .ok_or_else(|| missing(collection, name))
     }
 }
 

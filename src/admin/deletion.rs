@@ -26,19 +26,24 @@ impl Admin {
         let id = match collection.find(edit.db(), name).await? {
             Some(row) => {
                 if row.kind == Kind::DataApi {
-                    check_disabled(&mut edit, &row.slug).await?.map_err(ApiError::conflict)?;
+                    check_disabled(&mut edit, &row.slug)
+                        .await?
+                        .map_err(ApiError::conflict)?;
                 }
                 edit.delete(std::slice::from_ref(&row)).await?;
                 row.id
             }
             None => {
-                let earlier = deleted::find(edit.db(), collection, name).await?.filter(|_| is_purge);
+                let earlier = deleted::find(edit.db(), collection, name)
+                    .await?
+                    .filter(|_| is_purge);
                 earlier.ok_or_else(|| missing(collection, name))?.id
             }
         };
         let mut answer = json!({"id": id, "deleted": true});
         if collection.kind.is_restorable() {
-            answer["restorable_until"] = json!((!is_purge).then(|| Utc::now() + deleted::RETENTION));
+            answer["restorable_until"] =
+                json!((!is_purge).then(|| Utc::now() + deleted::RETENTION));
         }
         if request.query.flag("dry_run")? {
             drop(edit);
@@ -55,10 +60,22 @@ impl Admin {
         Ok(answer)
     }
 
-    pub(super) async fn restore(&self, caller: &Caller, collection: Collection, name: &str) -> Result<Value, ApiError> {
+    pub(super) async fn restore(
+        &self,
+        caller: &Caller,
+        collection: Collection,
+        name: &str,
+    ) -> Result<Value, ApiError> {
         let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
-        let unknown = || ApiError::not_found(format!("there is no deleted `{}` to restore", truncate(name, 80)));
-        let gone = deleted::find(edit.db(), collection, name).await?.ok_or_else(unknown)?;
+        let unknown = || {
+            ApiError::not_found(format!(
+                "there is no deleted `{}` to restore",
+                truncate(name, 80)
+            ))
+        };
+        let gone = deleted::find(edit.db(), collection, name)
+            .await?
+            .ok_or_else(unknown)?;
         if !collection.named(edit.db(), &[&gone.slug]).await?.is_empty() {
             let (slug, id) = (&gone.slug, gone.id);
             return Err(ApiError::conflict(format!(
@@ -71,7 +88,11 @@ impl Admin {
         let mut warnings = Vec::new();
         if row.kind == Kind::Workspace {
             for slug in row.body::<WorkspaceSettings>()?.data_apis {
-                if Collection::DATA_APIS.find(&self.store().pool, slug.as_str()).await?.is_none() {
+                if Collection::DATA_APIS
+                    .find(&self.store().pool, slug.as_str())
+                    .await?
+                    .is_none()
+                {
                     warnings.push(format!(
                         "the data API `{slug}` was deleted meanwhile; add it again, or take it out of `data_apis`"
                     ));
@@ -83,14 +104,22 @@ impl Admin {
         Ok(answer)
     }
 
-    pub(super) async fn list_deleted(&self, workspace: Option<Uuid>, query: &Query) -> Result<Value, ApiError> {
+    pub(super) async fn list_deleted(
+        &self,
+        workspace: Option<Uuid>,
+        query: &Query,
+    ) -> Result<Value, ApiError> {
         let page = query.page()?;
         let rows = deleted::page(&self.store().pool, workspace, page.after, page.wanted()).await?;
         Ok(page.answer_with(rows, deleted::Deleted::cursor, |row| row.to_json()))
     }
 
     /// Counts what a resource holds besides its config. `None` for a kind that holds nothing.
-    pub(super) async fn data_of(&self, collection: Collection, id: Uuid) -> Result<Option<Value>, ApiError> {
+    pub(super) async fn data_of(
+        &self,
+        collection: Collection,
+        id: Uuid,
+    ) -> Result<Option<Value>, ApiError> {
         let (pool, memories) = (&self.store().pool, &self.workspace_services.memories);
         let workspace = WorkspaceId(collection.workspace.unwrap_or(id));
         let count_leads = sqlx::query_scalar(

@@ -19,12 +19,20 @@ impl Admin {
             caller.must_be_operator("read the whole audit log")?;
         }
         let page = query.page()?;
-        Ok(page.answer(audit::page(&self.store().pool, workspace, page.after, page.wanted()).await?, |entry| entry.id))
+        Ok(page.answer(
+            audit::page(&self.store().pool, workspace, page.after, page.wanted()).await?,
+            |entry| entry.id,
+        ))
     }
 
-    pub(super) async fn deliveries(&self, endpoint: &Resource, query: &Query) -> Result<Value, ApiError> {
+    pub(super) async fn deliveries(
+        &self,
+        endpoint: &Resource,
+        query: &Query,
+    ) -> Result<Value, ApiError> {
         let page = query.page()?;
-        let deliveries = outbox::page(&self.store().pool, endpoint.id, page.after, page.wanted()).await?;
+        let deliveries =
+            outbox::page(&self.store().pool, endpoint.id, page.after, page.wanted()).await?;
         Ok(page.answer(deliveries, |delivery| (delivery.created_at, delivery.id)))
     }
 }

@@ -14,23 +14,39 @@ use crate::store::resources::{Collection, Kind, Resource};
 const MAX_KEYS_PER_OWNER: i64 = 100;
 
 impl Admin {
-    pub(super) async fn add_key(&self, caller: &Caller, workspace: &Resource, body: &Value) -> Result<Value, ApiError> {
-        let (scope, agent) =
-            read_fields(body, |fields| match (fields.required("scope"), fields.optional::<String>("agent")) {
-                (Some(KeyScope::Agent), None) => fields.fail("`agent` is required for an agent's key"),
+    pub(super) async fn add_key(
+        &self,
+        caller: &Caller,
+        workspace: &Resource,
+        body: &Value,
+    ) -> Result<Value, ApiError> {
+        let (scope, agent) = read_fields(body, |fields| {
+            match (fields.required("scope"), fields.optional::<String>("agent")) {
+                (Some(KeyScope::Agent), None) => {
+                    fields.fail("`agent` is required for an agent's key")
+                }
                 (Some(scope), Some(_)) if scope != KeyScope::Agent => {
                     fields.fail(format!("a {} key has no `agent`", scope.name()))
                 }
                 (scope, agent) => Some((scope?, agent)),
-            })?;
+            }
+        })?;
         let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
         let agents = Collection::of(workspace.id, Kind::Agent);
         let agent = match agent {
-            Some(name) => Some(agents.find(edit.db(), &name).await?.ok_or_else(|| missing(agents, &name))?.id),
+            Some(name) => Some(
+                agents
+                    .find(edit.db(), &name)
+                    .await?
+                    .ok_or_else(|| missing(agents, &name))?
+                    .id,
+            ),
             None => None,
         };
         if keys::count(edit.db(), workspace.id, agent).await? >= MAX_KEYS_PER_OWNER {
-            return Err(ApiError::conflict(format!("it already has {MAX_KEYS_PER_OWNER} keys; revoke one first")));
+            return Err(ApiError::conflict(format!(
+                "it already has {MAX_KEYS_PER_OWNER} keys; revoke one first"
+            )));
         }
         let key = NewKey::mint(scope, workspace.id, agent);
         keys::insert(&mut edit, std::slice::from_ref(&key)).await?;
@@ -46,13 +62,28 @@ impl Admin {
         Ok(answer)
     }
 
-    pub(super) async fn list_keys(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
+    pub(super) async fn list_keys(
+        &self,
+        workspace: &Resource,
+        query: &Query,
+    ) -> Result<Value, ApiError> {
         let page = query.page::<Uuid>()?;
-        let keys = keys::page(&self.store().pool, workspace.id, page.after.unwrap_or_default(), page.wanted()).await?;
+        let keys = keys::page(
+            &self.store().pool,
+            workspace.id,
+            page.after.unwrap_or_default(),
+            page.wanted(),
+        )
+        .await?;
         Ok(page.answer(keys, |key| key.id))
     }
 
-    pub(super) async fn revoke_key(&self, caller: &Caller, workspace: &Resource, id: &str) -> Result<Value, ApiError> {
+    pub(super) async fn revoke_key(
+        &self,
+        caller: &Caller,
+        workspace: &Resource,
+        id: &str,
+    ) -> Result<Value, ApiError> {
         let unknown = || ApiError::not_found("this workspace has no key with that id");
         let id: Uuid = id.parse().map_err(|_| unknown())?;
         let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;

@@ -37,7 +37,9 @@ pub use routes::all_routes;
 use routes::{Reply, Request};
 
 use crate::config::Digest;
-use crate::http::{ApiError, BufferPermit, FairLimiter, Response, json_response, parse_body, read_request};
+use crate::http::{
+    ApiError, BufferPermit, FairLimiter, Response, json_response, parse_body, read_request,
+};
 use crate::json::decode_text;
 use crate::snapshot::{Registries, SnapshotHandle};
 use crate::store::Store;
@@ -71,7 +73,11 @@ pub fn takes_file(method: &http::Method, path: &str) -> bool {
 }
 
 impl Admin {
-    pub async fn serve(&self, request: http::request::Parts, body: &mut Incoming) -> Result<Response, ApiError> {
+    pub async fn serve(
+        &self,
+        request: http::request::Parts,
+        body: &mut Incoming,
+    ) -> Result<Response, ApiError> {
         let caller = self.authenticate(&request.headers).await?;
         self.serve_as(&caller, "/admin/v1/", request, body).await
     }
@@ -83,25 +89,42 @@ impl Admin {
         request: http::request::Parts,
         body: &mut Incoming,
     ) -> Result<Response, ApiError> {
-        let path = request.uri.path().strip_prefix(prefix).ok_or_else(routes::no_route)?;
+        let path = request
+            .uri
+            .path()
+            .strip_prefix(prefix)
+            .ok_or_else(routes::no_route)?;
         let meter = BufferPermit::new(self.buffers, caller.workspace());
         let (body, stream) = if takes_file(&request.method, request.uri.path()) {
             (Value::Null, Some((request.headers, body)))
         } else {
             let bytes = read_request(body, MAX_BODY_LEN, Some(&meter)).await?;
             let body = tokio::task::block_in_place(move || match path.ends_with("/leads.csv") {
-                true => decode_text(&bytes).map(Value::from).map_err(|error| ApiError::invalid(error.to_string())),
+                true => decode_text(&bytes)
+                    .map(Value::from)
+                    .map_err(|error| ApiError::invalid(error.to_string())),
                 false => parse_body(&bytes),
             });
             (body?, None)
         };
         let query = &Query::parse(request.uri.query());
-        let mut response =
-            match self.handle(Request { caller, method: &request.method, path, query, body, stream }).await? {
-                Reply::Json(answer) => json_response(StatusCode::OK, &answer),
-                Reply::Other(response) => response,
-            };
-        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        let mut response = match self
+            .handle(Request {
+                caller,
+                method: &request.method,
+                path,
+                query,
+                body,
+                stream,
+            })
+            .await?
+        {
+            Reply::Json(answer) => json_response(StatusCode::OK, &answer),
+            Reply::Other(response) => response,
+        };
+        response
+            .headers_mut()
+            .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         Ok(response)
     }
 
@@ -115,7 +138,14 @@ impl Admin {
     ) -> Result<Value, ApiError> {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         match self
-            .handle(Request { caller, method: &method, path, query: &Query::parse(Some(query)), body, stream: None })
+            .handle(Request {
+                caller,
+                method: &method,
+                path,
+                query: &Query::parse(Some(query)),
+                body,
+                stream: None,
+            })
             .await?
         {
             Reply::Json(answer) => Ok(answer),
@@ -132,11 +162,16 @@ impl Admin {
         if self.snapshots.wait_for_revision(revision).await {
             return Ok(());
         }
-        Err(ApiError::unavailable("the change is saved, but this replica does not serve it yet"))
+        Err(ApiError::unavailable(
+            "the change is saved, but this replica does not serve it yet",
+        ))
     }
 
     fn builder_url(&self, workspace: uuid::Uuid) -> String {
-        format!("{}/runtime/workspaces/{workspace}/builder/mcp", self.public_url)
+        format!(
+            "{}/runtime/workspaces/{workspace}/builder/mcp",
+            self.public_url
+        )
     }
 
     fn mcp_url(&self, agent: uuid::Uuid) -> String {

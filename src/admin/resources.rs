@@ -12,7 +12,12 @@ use crate::json::{member_path, merge};
 use crate::store::resources::{Collection, Kind, Resource};
 
 impl Admin {
-    pub(super) async fn list(&self, caller: &Caller, collection: Collection, query: &Query) -> Result<Value, ApiError> {
+    pub(super) async fn list(
+        &self,
+        caller: &Caller,
+        collection: Collection,
+        query: &Query,
+    ) -> Result<Value, ApiError> {
         let page = query.page::<String>()?;
         let rows = match caller {
             Caller::Workspace { slug, .. } if collection == Collection::WORKSPACES => {
@@ -20,7 +25,11 @@ impl Admin {
             }
             _ => {
                 collection
-                    .page(&self.store().pool, page.after.as_deref().unwrap_or_default(), Some(page.wanted()))
+                    .page(
+                        &self.store().pool,
+                        page.after.as_deref().unwrap_or_default(),
+                        Some(page.wanted()),
+                    )
                     .await?
             }
         };
@@ -30,7 +39,9 @@ impl Admin {
             self.add_health(row, &mut item).await?;
             items.push(item);
         }
-        Ok(page.answer(items, |item: &Value| item["slug"].as_str().unwrap_or_default().to_owned()))
+        Ok(page.answer(items, |item: &Value| {
+            item["slug"].as_str().unwrap_or_default().to_owned()
+        }))
     }
 
     pub(super) async fn put(
@@ -44,16 +55,26 @@ impl Admin {
             "none" => Ok((kind, None)),
             _ => u64::from_str_radix(given, 16).map(|version| (kind, Some(version))),
         });
-        let expected = expected
-            .transpose()
-            .map_err(|_| ApiError::invalid("`if_version`: expected a resource's `version`, or none"))?;
-        let options = Options { expected, ..Options::from_query(request.query)? };
-        let collection = Collection { workspace: workspace.map(|workspace| workspace.id), kind };
+        let expected = expected.transpose().map_err(|_| {
+            ApiError::invalid("`if_version`: expected a resource's `version`, or none")
+        })?;
+        let options = Options {
+            expected,
+            ..Options::from_query(request.query)?
+        };
+        let collection = Collection {
+            workspace: workspace.map(|workspace| workspace.id),
+            kind,
+        };
         if kind == Kind::Workspace {
             request.caller.must_own(name)?;
         }
         let existing = collection.find(&self.store().pool, name).await?;
-        let slug: Slug = existing.as_ref().map_or(name, |row| &row.slug).parse().map_err(ApiError::invalid)?;
+        let slug: Slug = existing
+            .as_ref()
+            .map_or(name, |row| &row.slug)
+            .parse()
+            .map_err(ApiError::invalid)?;
 
         let mut body = request.body;
         if let Value::Object(members) = &mut body {
@@ -66,18 +87,30 @@ impl Admin {
             document = nest("workspaces", nest(&workspace.slug, document));
             path = format!("workspaces.{}.{path}", workspace.slug);
         }
-        let (config, problems) = tokio::task::block_in_place(|| Reader::read::<Config>(&document, ""));
+        let (config, problems) =
+            tokio::task::block_in_place(|| Reader::read::<Config>(&document, ""));
         let mut config = config.unwrap_or_default();
         if workspace.is_some() {
-            config.workspaces.values_mut().for_each(|workspace| workspace.settings = None);
+            config
+                .workspaces
+                .values_mut()
+                .for_each(|workspace| workspace.settings = None);
         }
-        let options = Options { spare_data_apis: true, refresh: options.refresh || kind == Kind::McpServer, ..options };
-        let report = self.apply(request.caller, config, problems, options).await?;
+        let options = Options {
+            spare_data_apis: true,
+            refresh: options.refresh || kind == Kind::McpServer,
+            ..options
+        };
+        let report = self
+            .apply(request.caller, config, problems, options)
+            .await?;
 
         let mut answer = report.to_json();
         if !options.dry_run {
-            let row =
-                collection.find(&self.store().pool, slug.as_str()).await?.ok_or_else(|| missing(collection, name))?;
+            let row = collection
+                .find(&self.store().pool, slug.as_str())
+                .await?
+                .ok_or_else(|| missing(collection, name))?;
             let mut view = self.summary(request.caller, &row)?;
             self.add_status(request.caller, &row, &mut view).await?;
             match report.keys.iter().find(|key| key.path == path) {
@@ -90,7 +123,8 @@ impl Admin {
                 None if !report.secrets.is_empty() => view["secrets"] = answer["secrets"].take(),
                 None => {}
             }
-            (view["changes"], view["warnings"]) = (answer["changes"].take(), answer["warnings"].take());
+            (view["changes"], view["warnings"]) =
+                (answer["changes"].take(), answer["warnings"].take());
             answer = view;
         }
         Ok(answer)
@@ -107,9 +141,12 @@ impl Admin {
         if kind == Kind::Workspace {
             request.caller.must_own(name)?;
         }
-        let mut body = match (Collection { workspace: workspace.map(|workspace| workspace.id), kind })
-            .find(&self.store().pool, name)
-            .await?
+        let mut body = match (Collection {
+            workspace: workspace.map(|workspace| workspace.id),
+            kind,
+        })
+        .find(&self.store().pool, name)
+        .await?
         {
             // A new spec takes the old one's place whole.
             Some(row) if request.body.get("openapi").is_some() => {
@@ -120,13 +157,29 @@ impl Admin {
             Some(row) => self.get(request.caller, row).await?,
             None => json!({"version": "none"}),
         };
-        let query = &request.query.with("if_version", request.query.text("if_version").or(body["version"].as_str()));
+        let query = &request.query.with(
+            "if_version",
+            request
+                .query
+                .text("if_version")
+                .or(body["version"].as_str()),
+        );
         merge(&mut body, &request.body);
         // A price that is left empty stays a mistake, and does not make the source free.
         if request.body.get("cost_cents").is_some_and(Value::is_null) {
             body["cost_cents"] = Value::Null;
         }
-        self.put(workspace, kind, name, Request { body, query, ..request }).await
+        self.put(
+            workspace,
+            kind,
+            name,
+            Request {
+                body,
+                query,
+                ..request
+            },
+        )
+        .await
     }
 
     /// Fetches a source's spec from its URL again, or a remote server's tools.
@@ -139,16 +192,36 @@ impl Admin {
         if row.kind == Kind::McpServer {
             request.query.allow(&[])?;
             let (_, warnings) = self.refresh_server(row.id).await?;
-            let row = self.find(Collection { workspace: row.workspace_id, kind: row.kind }, &row.slug).await?;
+            let row = self
+                .find(
+                    Collection {
+                        workspace: row.workspace_id,
+                        kind: row.kind,
+                    },
+                    &row.slug,
+                )
+                .await?;
             let mut view = self.get(request.caller, row).await?;
             view["warnings"] = warnings.into();
             return Ok(view);
         }
         let body = self.summary(request.caller, &row)?;
         if body.get("openapi").is_none() {
-            return Err(ApiError::invalid("this source's spec did not come from a URL"));
+            return Err(ApiError::invalid(
+                "this source's spec did not come from a URL",
+            ));
         }
         let query = request.query.with("refresh", Some("true"));
-        self.put(workspace, row.kind, &row.slug, Request { body, query: &query, ..request }).await
+        self.put(
+            workspace,
+            row.kind,
+            &row.slug,
+            Request {
+                body,
+                query: &query,
+                ..request
+            },
+        )
+        .await
     }
 }

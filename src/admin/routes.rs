@@ -213,7 +213,11 @@ fn sections(segment: &str) -> Vec<String> {
     match segment {
         "{children}" => Kind::CHILDREN.map(section_of).into(),
         "{sources}" => [Kind::Connection, Kind::McpServer].map(section_of).into(),
-        "{restorable}" => Kind::CHILDREN.into_iter().filter(|kind| kind.is_restorable()).map(section_of).collect(),
+        "{restorable}" => Kind::CHILDREN
+            .into_iter()
+            .filter(|kind| kind.is_restorable())
+            .map(section_of)
+            .collect(),
         "{cases}" => CaseKind::ALL.map(|topic| topic.section().to_owned()).into(),
         literal => vec![literal.to_owned()],
     }
@@ -245,17 +249,35 @@ impl<W> Route<W> {
         let (method, rest) = split(self.pattern, ' ');
         let (target, body) = split(rest, ' ');
         let (path, query) = split(target, '?');
-        RouteSpec { method, path, query, body, summary: self.summary }
+        RouteSpec {
+            method,
+            path,
+            query,
+            body,
+            summary: self.summary,
+        }
     }
 }
 
 /// Every route, after its path with only `{ws}`, `{name}` and `{path}` left open.
 pub fn all_routes() -> Vec<(String, RouteSpec)> {
-    let nested = IN_WORKSPACE.iter().map(Route::outline).flat_map(|outline @ RouteSpec { path, .. }| {
-        let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
-        sections(first).into_iter().map(move |section| (format!("workspaces/{{ws}}/{section}{rest}"), outline))
-    });
-    nested.chain(TOP.iter().map(Route::outline).map(|outline| (outline.path.to_owned(), outline))).collect()
+    let nested =
+        IN_WORKSPACE
+            .iter()
+            .map(Route::outline)
+            .flat_map(|outline @ RouteSpec { path, .. }| {
+                let (first, rest) = path.split_at(path.find('/').unwrap_or(path.len()));
+                sections(first)
+                    .into_iter()
+                    .map(move |section| (format!("workspaces/{{ws}}/{section}{rest}"), outline))
+            });
+    nested
+        .chain(
+            TOP.iter()
+                .map(Route::outline)
+                .map(|outline| (outline.path.to_owned(), outline)),
+        )
+        .collect()
 }
 
 /// The first two segments of a matched path.
@@ -267,7 +289,9 @@ struct PathParams<'a> {
 
 impl PathParams<'_> {
     fn collection(self, workspace: &Resource) -> Result<Collection, ApiError> {
-        let kind = Kind::CHILDREN.into_iter().find(|kind| section_of(*kind) == self.section);
+        let kind = Kind::CHILDREN
+            .into_iter()
+            .find(|kind| section_of(*kind) == self.section);
         Ok(Collection::of(workspace.id, kind.ok_or_else(no_route)?))
     }
 
@@ -276,17 +300,27 @@ impl PathParams<'_> {
     }
 
     fn topic(self) -> Result<CaseKind, ApiError> {
-        CaseKind::ALL.into_iter().find(|topic| topic.section() == self.section).ok_or_else(no_route)
+        CaseKind::ALL
+            .into_iter()
+            .find(|topic| topic.section() == self.section)
+            .ok_or_else(no_route)
     }
 }
 
 fn data_apis(caller: &Caller) -> Result<Collection, ApiError> {
-    caller.must_be_operator("edit data APIs").map(|()| Collection::DATA_APIS)
+    caller
+        .must_be_operator("edit data APIs")
+        .map(|()| Collection::DATA_APIS)
 }
 
 impl Admin {
     pub(super) async fn handle(&self, request: Request<'_>) -> Result<Reply, ApiError> {
-        match &request.path.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
+        match &request
+            .path
+            .trim_end_matches('/')
+            .split('/')
+            .collect::<Vec<_>>()[..]
+        {
             ["workspaces", name, rest @ ..] if !matches!(rest, [] | ["restore"]) => {
                 let workspace = self.workspace(request.caller, name).await?;
                 self.dispatch(IN_WORKSPACE, &workspace, rest, request).await
@@ -317,12 +351,21 @@ impl Admin {
             if request.method == method {
                 request.query.allow(&Vec::from_iter(outline.parameters()))?;
                 let section = segments.first().copied().unwrap_or_default();
-                let name = &segments[1..if is_open { segments.len() } else { wanted.min(2) }].join("/");
+                let name = &segments[1..if is_open {
+                    segments.len()
+                } else {
+                    wanted.min(2)
+                }]
+                    .join("/");
                 return (route.handler)(self, within, PathParams { section, name }, request).await;
             }
             allowed.push(method);
         }
-        Err(if allowed.is_empty() { no_route() } else { ApiError::method_not_allowed(&allowed.join(", ")) })
+        Err(if allowed.is_empty() {
+            no_route()
+        } else {
+            ApiError::method_not_allowed(&allowed.join(", "))
+        })
     }
 }
 

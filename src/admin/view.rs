@@ -46,9 +46,11 @@ impl Admin {
             Kind::Agent => view["mcp_url"] = self.mcp_url(row.id).into(),
             Kind::Site => {
                 let SiteState { public_id } = row.state()?;
-                view["snippet"] =
-                    format!(r#"<script async src="{}/snippet.js" data-site="{public_id}"></script>"#, self.public_url)
-                        .into();
+                view["snippet"] = format!(
+                    r#"<script async src="{}/snippet.js" data-site="{public_id}"></script>"#,
+                    self.public_url
+                )
+                .into();
                 view["public_id"] = json!(public_id);
             }
             Kind::DataApi | Kind::Connection => {
@@ -74,7 +76,12 @@ impl Admin {
     }
 
     /// How a source stands with its upstream.
-    pub(super) async fn add_status(&self, caller: &Caller, row: &Resource, view: &mut Value) -> Result<(), ApiError> {
+    pub(super) async fn add_status(
+        &self,
+        caller: &Caller,
+        row: &Resource,
+        view: &mut Value,
+    ) -> Result<(), ApiError> {
         if caller.is_operator() || row.kind != Kind::DataApi {
             self.add_oauth_status(row, view).await?;
         }
@@ -106,7 +113,10 @@ impl Admin {
 }
 
 /// A collection under its key, unless it is empty.
-async fn section(db: &mut PgConnection, collection: Collection) -> Result<Option<(String, Value)>, StoreError> {
+async fn section(
+    db: &mut PgConnection,
+    collection: Collection,
+) -> Result<Option<(String, Value)>, StoreError> {
     let mut members = Map::new();
     for row in collection.all(&mut *db).await? {
         let mut body: Value = row.body()?;
@@ -127,7 +137,8 @@ async fn spec(db: &mut PgConnection, row: &Resource) -> Result<Value, StoreError
     Ok(Value::from_iter([match origin {
         SpecOrigin::Inline => (
             "inline",
-            read_document(&text, DuplicateKeys::LastWins).map_err(|error| StoreError::Unreadable(error.to_string()))?,
+            read_document(&text, DuplicateKeys::LastWins)
+                .map_err(|error| StoreError::Unreadable(error.to_string()))?,
         ),
         _ => ("text", text.into()),
     }]))

@@ -18,7 +18,12 @@ pub enum CaseKind {
 }
 
 impl CaseKind {
-    pub const ALL: [Self; 4] = [Self::Approval, Self::Escalation, Self::ConfigRequest, Self::Proposal];
+    pub const ALL: [Self; 4] = [
+        Self::Approval,
+        Self::Escalation,
+        Self::ConfigRequest,
+        Self::Proposal,
+    ];
 
     /// Its collection in the admin API.
     pub fn section(self) -> &'static str {
@@ -46,11 +51,17 @@ impl CaseKind {
 
     /// What the words of the person who decides are called.
     pub fn reply_name(self) -> &'static str {
-        if self == Self::Escalation { "answer" } else { "reason" }
+        if self == Self::Escalation {
+            "answer"
+        } else {
+            "reason"
+        }
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema, sqlx::Type)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema, sqlx::Type,
+)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Status {
@@ -129,7 +140,9 @@ impl Case {
             self.topic.reply_name(): self.reply,
         });
         match self.detail() {
-            Some(detail) => detail.into_iter().for_each(|(key, value)| view[key] = value),
+            Some(detail) => detail
+                .into_iter()
+                .for_each(|(key, value)| view[key] = value),
             None => view["abridged"] = true.into(),
         }
         view

@@ -54,11 +54,21 @@ pub struct NewCase {
 impl CaseStore {
     /// Gives the identical case that still stands, or else a new one, which is announced.
     pub async fn file(self, db: &mut PgConnection, filing: NewCase) -> Result<Case, Failure> {
-        let NewCase { agent, summary, mut detail, lifetime_seconds } = filing;
+        let NewCase {
+            agent,
+            summary,
+            mut detail,
+            lifetime_seconds,
+        } = filing;
         let text = detail.to_string();
         if text.len() > MAX_DETAIL_LEN || depth(&detail) > MAX_DETAIL_DEPTH {
-            let limits = format!("at most {} MB, nested at most {MAX_DETAIL_DEPTH} deep", MAX_DETAIL_LEN >> 20);
-            return Err(Failure::invalid_arguments(format!("what is put before a person may be {limits}")));
+            let limits = format!(
+                "at most {} MB, nested at most {MAX_DETAIL_DEPTH} deep",
+                MAX_DETAIL_LEN >> 20
+            );
+            return Err(Failure::invalid_arguments(format!(
+                "what is put before a person may be {limits}"
+            )));
         }
         detail.sort_all_objects();
         let fingerprint = Digest::of(detail.to_string());
@@ -90,13 +100,19 @@ impl CaseStore {
         .await?;
         let Some(case) = self.standing(&mut *transaction, agent, fingerprint).await? else {
             let (most, what) = (self.topic.max_pending(), self.topic.section());
-            let message = format!("an agent may have {most} {what} pending; wait until a person has decided some");
+            let message = format!(
+                "an agent may have {most} {what} pending; wait until a person has decided some"
+            );
             return Err(Failure::new(FailureCode::RateLimited, message));
         };
         if filed.rows_affected() > 0 {
             let summary = format!("{} ({}/{})", case.summary, self.topic.section(), case.id);
-            let notice =
-                OutboxEvent { workspace: self.workspace.0, event: self.topic.event(), summary, data: case.to_json() };
+            let notice = OutboxEvent {
+                workspace: self.workspace.0,
+                event: self.topic.event(),
+                summary,
+                data: case.to_json(),
+            };
             outbox::publish(&mut transaction, &notice, None).await?;
         }
         transaction.commit().await?;
@@ -121,8 +137,14 @@ impl CaseStore {
 
     /// With all of its detail.
     pub async fn find(self, db: impl PgExecutor<'_>, id: &str) -> sqlx::Result<Option<Case>> {
-        let query = select!("WHERE id = $4").bind(self.workspace.0).bind(self.topic).bind(i32::MAX);
-        query.bind(id.trim().parse::<Uuid>().ok()).fetch_optional(db).await
+        let query = select!("WHERE id = $4")
+            .bind(self.workspace.0)
+            .bind(self.topic)
+            .bind(i32::MAX);
+        query
+            .bind(id.trim().parse::<Uuid>().ok())
+            .fetch_optional(db)
+            .await
     }
 
     /// Newest first.
@@ -151,7 +173,10 @@ impl CaseStore {
     }
 
     pub fn missing(self) -> ApiError {
-        ApiError::not_found(format!("there is none with that id among the {}", self.topic.section()))
+        ApiError::not_found(format!(
+            "there is none with that id among the {}",
+            self.topic.section()
+        ))
     }
 
     /// To be called in a transaction. Only the first decision counts.
@@ -179,25 +204,52 @@ impl CaseStore {
         .bind(CHANNEL)
         .execute(&mut *db)
         .await?;
-        let case = self.find(&mut *db, id).await?.ok_or_else(|| self.missing())?;
+        let case = self
+            .find(&mut *db, id)
+            .await?
+            .ok_or_else(|| self.missing())?;
         if decided.rows_affected() == 0 {
             return Err(ApiError::conflict(match &case.decided_by {
-                Some(who) => format!("it was already decided, by {who}, and is now {}", case.status.name()),
-                None => format!("it expired undecided at {}", case.expires_at.format("%F %T UTC")),
+                Some(who) => format!(
+                    "it was already decided, by {who}, and is now {}",
+                    case.status.name()
+                ),
+                None => format!(
+                    "it expired undecided at {}",
+                    case.expires_at.format("%F %T UTC")
+                ),
             }));
         }
-        let tool = case.detail().and_then(|mut detail| detail.remove("tool_name"));
-        let detail =
-            Value::from_iter([("agent", json!(case.agent))].into_iter().chain(tool.map(|tool| ("tool_name", tool))));
+        let tool = case
+            .detail()
+            .and_then(|mut detail| detail.remove("tool_name"));
+        let detail = Value::from_iter(
+            [("agent", json!(case.agent))]
+                .into_iter()
+                .chain(tool.map(|tool| ("tool_name", tool))),
+        );
         let target = format!("{}.{}", self.topic.section().replace('-', "_"), case.id);
-        audit::record(db, actor, &[AuditEvent::new(self.workspace.0, verdict.audit_action(), target, detail)]).await?;
+        audit::record(
+            db,
+            actor,
+            &[AuditEvent::new(
+                self.workspace.0,
+                verdict.audit_action(),
+                target,
+                detail,
+            )],
+        )
+        .await?;
         Ok(case)
     }
 }
 
 /// The audit log keeps the decisions.
 pub async fn forget_old(db: impl PgExecutor<'_>) -> sqlx::Result<()> {
-    sqlx::query("DELETE FROM cases WHERE expires_at < now() - interval '90 days'").execute(db).await.map(drop)
+    sqlx::query("DELETE FROM cases WHERE expires_at < now() - interval '90 days'")
+        .execute(db)
+        .await
+        .map(drop)
 }
 
 fn depth(value: &Value) -> usize {

@@ -40,8 +40,16 @@ pub struct ApprovalSettings {
 
 impl ApprovalSettings {
     pub fn of(agent: &config::Agent) -> Self {
-        let wait = Duration::from_secs(agent.approval_wait_seconds.unwrap_or(DEFAULT_WAIT_SECONDS).into());
-        Self { wait, expiry_seconds: agent.approval_expiry_seconds.unwrap_or(86_400) }
+        let wait = Duration::from_secs(
+            agent
+                .approval_wait_seconds
+                .unwrap_or(DEFAULT_WAIT_SECONDS)
+                .into(),
+        );
+        Self {
+            wait,
+            expiry_seconds: agent.approval_expiry_seconds.unwrap_or(86_400),
+        }
     }
 }
 
@@ -60,7 +68,13 @@ pub struct Gate {
 impl Gate {
     pub fn new(pool: Arc<CallPool>, waiter_permits: usize, stopping: CancellationToken) -> Self {
         let waiter_permits = Semaphore::new(waiter_permits.min(Semaphore::MAX_PERMITS));
-        Self { pool, waiting: Mutex::default(), waiter_permits, stopping, notify: Notify::new() }
+        Self {
+            pool,
+            waiting: Mutex::default(),
+            waiter_permits,
+            stopping,
+            notify: Notify::new(),
+        }
     }
 
     /// Gives the approval of exactly this call. It is not used up before [`Gate::consume`].
@@ -71,21 +85,41 @@ impl Gate {
         terms: ApprovalSettings,
         call: Call<'_>,
     ) -> Result<Uuid, Failure> {
-        let summary = format!("wants to call {} with {}", call.name, call.arguments.to_json());
+        let summary = format!(
+            "wants to call {} with {}",
+            call.name,
+            call.arguments.to_json()
+        );
         let mut detail = json!({"tool_name": call.name});
         detail["arguments"] = call.arguments.to_value();
         // The answers to a server's questions change what a call does, too.
-        call.continuation().for_each(|(key, value)| detail[key] = value.to_value());
-        let filing = NewCase { agent, summary, detail, lifetime_seconds: terms.expiry_seconds };
+        call.continuation()
+            .for_each(|(key, value)| detail[key] = value.to_value());
+        let filing = NewCase {
+            agent,
+            summary,
+            detail,
+            lifetime_seconds: terms.expiry_seconds,
+        };
         let file = async {
             let mut db = self.pool.acquire().await?;
-            Ok::<_, StoreError>(CaseStore { workspace, topic: CaseKind::Approval }.file(&mut db, filing).await)
+            Ok::<_, StoreError>(
+                CaseStore {
+                    workspace,
+                    topic: CaseKind::Approval,
+                }
+                .file(&mut db, filing)
+                .await,
+            )
         };
         let case = with_timeout(file).await.map_err(refused)??;
 
         let (id, expires_at) = (case.id, case.expires_at);
-        let verdict =
-            if case.status == Status::Pending { self.wait(id, terms.wait).await } else { (case.status, case.reply) };
+        let verdict = if case.status == Status::Pending {
+            self.wait(id, terms.wait).await
+        } else {
+            (case.status, case.reply)
+        };
         let failure = match verdict {
             (Status::Approved, _) => return Ok(id),
             (Status::Used, _) => return Err(used_up(id)),
@@ -94,14 +128,18 @@ impl Gate {
                 let told = "UPDATE cases SET expires_at = now() + interval '10 minutes'
                     WHERE id = $1 AND expires_at > now() + interval '10 minutes'";
                 drop(self.update(told, id).await);
-                let why = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+                let why = reason
+                    .as_ref()
+                    .map(|reason| format!(": {reason}"))
+                    .unwrap_or_default();
                 let message = format!("a person denied this call, so do not repeat it{why}");
                 Failure::new(FailureCode::ApprovalDenied, message).with("reason", reason)
             }
             _ => {
                 let message = "a person must approve this call, and has been asked; nothing was run. \
                     Repeat it later with exactly the same arguments, and it will run once it is approved";
-                Failure::new(FailureCode::ApprovalRequired, message).with("expires_at", json!(expires_at))
+                Failure::new(FailureCode::ApprovalRequired, message)
+                    .with("expires_at", json!(expires_at))
             }
         };
         Err(failure.with("approval_id", json!(id)))
@@ -122,7 +160,10 @@ impl Gate {
             Ok::<_, StoreError>(query.bind(age).fetch_one(&mut *db).await?)
         };
         match with_timeout(take).await.map_err(refused)? {
-            (true, _) => Err(Failure::new(FailureCode::Cancelled, "the client cancelled this call; nothing was run")),
+            (true, _) => Err(Failure::new(
+                FailureCode::Cancelled,
+                "the client cancelled this call; nothing was run",
+            )),
             (false, true) => Ok(()),
             (false, false) => Err(used_up(id)),
         }
@@ -144,22 +185,41 @@ impl Gate {
                 WHERE agent_id = $1 AND digest <> $2 AND cancelled_at < now() - interval '5 minutes' FOR UPDATE SKIP LOCKED)))
             INSERT INTO cancelled_requests (agent_id, digest) VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET cancelled_at = now()",
         );
-        with_timeout(note.bind(agent.0).bind(request.0).execute(&mut *db)).await.map(drop)
+        with_timeout(note.bind(agent.0).bind(request.0).execute(&mut *db))
+            .await
+            .map(drop)
     }
 
     /// Says whether it changed the row.
     async fn update(&self, statement: &'static str, id: Uuid) -> Result<bool, StoreError> {
         let mut db = self.pool.acquire().await?;
-        Ok(with_timeout(sqlx::query(statement).bind(id).execute(&mut *db)).await?.rows_affected() > 0)
+        Ok(
+            with_timeout(sqlx::query(statement).bind(id).execute(&mut *db))
+                .await?
+                .rows_affected()
+                > 0,
+        )
     }
 
     async fn wait(&self, id: Uuid, patience: Duration) -> Verdict {
         let pending = || (Status::Pending, None);
-        let Some(_seat) = self.waiter_permits.try_acquire().ok().filter(|_| !patience.is_zero()) else {
+        let Some(_seat) = self
+            .waiter_permits
+            .try_acquire()
+            .ok()
+            .filter(|_| !patience.is_zero())
+        else {
             return pending();
         };
-        let mut verdict = self.waiting.lock().entry(id).or_insert_with(|| watch::Sender::new(pending())).subscribe();
-        self.stopping.run_until_cancelled(tokio::time::timeout(patience, verdict.changed())).await;
+        let mut verdict = self
+            .waiting
+            .lock()
+            .entry(id)
+            .or_insert_with(|| watch::Sender::new(pending()))
+            .subscribe();
+        self.stopping
+            .run_until_cancelled(tokio::time::timeout(patience, verdict.changed()))
+            .await;
         verdict.borrow().clone()
     }
 
@@ -175,10 +235,17 @@ impl Gate {
             if ids.is_empty() {
                 continue;
             }
-            let query =
-                sqlx::query_as("SELECT id, status, reply FROM cases WHERE id = ANY($1) AND status <> 'pending'");
-            for (id, status, reason) in with_timeout(query.bind(ids).fetch_all(&store.pool)).await.unwrap_or_default() {
-                self.waiting.lock().remove(&id).map(|calls| calls.send_replace((status, reason)));
+            let query = sqlx::query_as(
+                "SELECT id, status, reply FROM cases WHERE id = ANY($1) AND status <> 'pending'",
+            );
+            for (id, status, reason) in with_timeout(query.bind(ids).fetch_all(&store.pool))
+                .await
+                .unwrap_or_default()
+            {
+                self.waiting
+                    .lock()
+                    .remove(&id)
+                    .map(|calls| calls.send_replace((status, reason)));
             }
         }
     }
@@ -186,12 +253,15 @@ impl Gate {
 
 fn refused(error: StoreError) -> Failure {
     let mut failure = Failure::from(error);
-    failure.message.insert_str(0, "this call needs approval, so it was not run: ");
+    failure
+        .message
+        .insert_str(0, "this call needs approval, so it was not run: ");
     failure
 }
 
 fn used_up(id: Uuid) -> Failure {
     let message = "an identical call has just used up this approval, so this one was not run. \
         Repeat it only if it must run a second time, which needs a new approval";
-    Failure::new(FailureCode::ApprovalRequired, message).with("approval_id", Value::from(id.to_string()))
+    Failure::new(FailureCode::ApprovalRequired, message)
+        .with("approval_id", Value::from(id.to_string()))
 }

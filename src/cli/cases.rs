@@ -90,7 +90,13 @@ impl From<Escalation> for Action {
     fn from(command: Escalation) -> Self {
         match command {
             Escalation::ReadCommand(look) => Self::ReadCommand(look),
-            Escalation::Answer { id, answer } => Self::Decide("answer", Decision { id, reason: Some(answer) }),
+            Escalation::Answer { id, answer } => Self::Decide(
+                "answer",
+                Decision {
+                    id,
+                    reason: Some(answer),
+                },
+            ),
         }
     }
 }
@@ -107,27 +113,45 @@ impl From<Review> for Action {
 
 impl<C: Subcommand + Into<Action>> Scope<C> {
     pub async fn run(self, topic: CaseKind) -> anyhow::Result<()> {
-        let workspace = self.workspace.context("name the workspace, with --workspace or TOOLGATE_WORKSPACE")?;
-        let (server, path) = (self.server, format!("workspaces/{workspace}/{}", topic.section()));
+        let workspace = self
+            .workspace
+            .context("name the workspace, with --workspace or TOOLGATE_WORKSPACE")?;
+        let (server, path) = (
+            self.server,
+            format!("workspaces/{workspace}/{}", topic.section()),
+        );
         print(&printable(&match self.command.into() {
             Action::ReadCommand(ReadCommand::List { status }) => {
-                let status = if status.as_str() == "all" { "" } else { status.as_str() };
+                let status = if status.as_str() == "all" {
+                    ""
+                } else {
+                    status.as_str()
+                };
                 // One line each, so that an agent's words cannot pass for another row.
                 let row = |[id, created, status, summary]: [&str; 4]| {
-                    format!("{id:36}  {created:19.19}  {status:8}  {}\n", summary.replace('\n', " "))
+                    format!(
+                        "{id:36}  {created:19.19}  {status:8}  {}\n",
+                        summary.replace('\n', " ")
+                    )
                 };
                 let cases = server.items(&format!("{path}?status={status}&")).await?;
-                let rows = cases
-                    .iter()
-                    .map(|case| row(["id", "created_at", "status", "summary"].map(|field| text(&case[field]))));
+                let rows = cases.iter().map(|case| {
+                    row(["id", "created_at", "status", "summary"].map(|field| text(&case[field])))
+                });
                 row(["ID", "CREATED (UTC)", "STATUS", "SUMMARY"]) + &rows.collect::<String>()
             }
-            Action::ReadCommand(ReadCommand::Show { id }) => {
-                to_yaml(&server.send(Method::GET, &format!("{path}/{id}"), &Value::Null).await?)
-            }
+            Action::ReadCommand(ReadCommand::Show { id }) => to_yaml(
+                &server
+                    .send(Method::GET, &format!("{path}/{id}"), &Value::Null)
+                    .await?,
+            ),
             Action::Decide(verb, Decision { id, reason }) => {
                 let case = server
-                    .send(Method::POST, &format!("{path}/{id}/{verb}"), &json!({topic.reply_name(): reason}))
+                    .send(
+                        Method::POST,
+                        &format!("{path}/{id}/{verb}"),
+                        &json!({topic.reply_name(): reason}),
+                    )
                     .await?;
                 format!("{} {id}\n", text(&case["status"]))
             }

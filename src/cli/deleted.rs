@@ -38,7 +38,10 @@ enum Action {
 
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
-        let within = self.workspace.map(|workspace| format!("workspaces/{workspace}/")).unwrap_or_default();
+        let within = self
+            .workspace
+            .map(|workspace| format!("workspaces/{workspace}/"))
+            .unwrap_or_default();
         let items = self.server.items(&format!("{within}deleted?")).await?;
         let (name, method, ending, done) = match self.action {
             Action::List => return print(&table(&items)),
@@ -46,19 +49,39 @@ impl Command {
             Action::Purge { name } => (name, Method::DELETE, "?purge", "erased"),
         };
         // By its id, so that nothing which is served under the same slug can be taken for it.
-        let item = items.iter().find(|item| item["id"] == name || item["slug"] == name);
-        let hint = if within.is_empty() { "; for an agent or a list of leads, give --workspace" } else { "" };
+        let item = items
+            .iter()
+            .find(|item| item["id"] == name || item["slug"] == name);
+        let hint = if within.is_empty() {
+            "; for an agent or a list of leads, give --workspace"
+        } else {
+            ""
+        };
         let item = item.with_context(|| format!("there is no deleted `{name}`{hint}"))?;
         let (collection, id) = (text(&item["collection"]), text(&item["id"]));
-        let answer = self.server.send(method, &format!("{within}{collection}/{id}{ending}"), &Value::Null).await?;
-        answer["warnings"].as_array().into_iter().flatten().for_each(|warning| warn(text(warning)));
+        let answer = self
+            .server
+            .send(
+                method,
+                &format!("{within}{collection}/{id}{ending}"),
+                &Value::Null,
+            )
+            .await?;
+        answer["warnings"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .for_each(|warning| warn(text(warning)));
         print(&format!("{done} {collection}/{}\n", text(&item["slug"])))
     }
 }
 
 fn table(items: &[Value]) -> String {
-    let row = |[id, until, collection, slug]: [&str; 4]| format!("{id:36}  {until:19.19}  {collection:10}  {slug}\n");
-    let rows =
-        items.iter().map(|item| row(["id", "restorable_until", "collection", "slug"].map(|field| text(&item[field]))));
+    let row = |[id, until, collection, slug]: [&str; 4]| {
+        format!("{id:36}  {until:19.19}  {collection:10}  {slug}\n")
+    };
+    let rows = items.iter().map(|item| {
+        row(["id", "restorable_until", "collection", "slug"].map(|field| text(&item[field])))
+    });
     row(["ID", "KEPT UNTIL (UTC)", "AMONG", "SLUG"]) + &rows.collect::<String>()
 }

@@ -28,29 +28,60 @@ pub async fn check(path: &Path) -> anyhow::Result<()> {
         counts[4] += workspace.agents.len();
         counts[5] += workspace.sites.len();
     }
-    let counts = ["data APIs", "workspaces", "connections", "MCP servers", "agents", "sites"].iter().zip(counts);
+    let counts = [
+        "data APIs",
+        "workspaces",
+        "connections",
+        "MCP servers",
+        "agents",
+        "sites",
+    ]
+    .iter()
+    .zip(counts);
     print(&format!(
         "valid ({})\n",
-        counts.map(|(kind, count)| format!("{kind}: {count}")).collect::<Vec<_>>().join(", ")
+        counts
+            .map(|(kind, count)| format!("{kind}: {count}"))
+            .collect::<Vec<_>>()
+            .join(", ")
     ))
 }
 
 pub fn openapi(path: &Path, slug: &Slug, as_json: bool) -> anyhow::Result<()> {
-    let compile_options = CompileOptions { prefix: SourceKind::Connection.prefix(slug), ..CompileOptions::default() };
+    let compile_options = CompileOptions {
+        prefix: SourceKind::Connection.prefix(slug),
+        ..CompileOptions::default()
+    };
     let text = read_spec_file(path).map_err(|cause| anyhow!(cause))?;
-    let catalog = Catalog::compile(&text, &compile_options).with_context(|| path.display().to_string())?;
+    let catalog =
+        Catalog::compile(&text, &compile_options).with_context(|| path.display().to_string())?;
     if as_json {
         let tools = String::from_utf8_lossy(catalog.definitions.get(1..).unwrap_or_default());
-        return print(&format!("{{\"tools\":[{tools}],\"skipped\":{}}}\n", serde_json::to_string(&catalog.skipped)?));
+        return print(&format!(
+            "{{\"tools\":[{tools}],\"skipped\":{}}}\n",
+            serde_json::to_string(&catalog.skipped)?
+        ));
     }
 
-    let width = catalog.operations.iter().map(|operation| operation.name.len()).max().unwrap_or_default();
+    let width = catalog
+        .operations
+        .iter()
+        .map(|operation| operation.name.len())
+        .max()
+        .unwrap_or_default();
     let mut out = format!("{:width$}  TOKENS  OPERATION\n", "TOOL");
     let mut notes = BTreeMap::new();
     for operation in &catalog.operations {
         let tokens = tokens_in(operation.definition.len());
-        write!(out, "{:width$}  {tokens:6}  {}", operation.name, operation.route)?;
-        operation.id.iter().try_for_each(|id| write!(out, " ({id})"))?;
+        write!(
+            out,
+            "{:width$}  {tokens:6}  {}",
+            operation.name, operation.route
+        )?;
+        operation
+            .id
+            .iter()
+            .try_for_each(|id| write!(out, " ({id})"))?;
         for repair in &operation.repairs {
             let next = notes.len() + 1;
             write!(out, " [{}]", notes.entry(*repair).or_insert(next))?;
@@ -58,13 +89,22 @@ pub fn openapi(path: &Path, slug: &Slug, as_json: bool) -> anyhow::Result<()> {
         out.push('\n');
     }
     out.push('\n');
-    for (number, repair) in BTreeMap::from_iter(notes.into_iter().map(|(repair, number)| (number, repair))) {
+    for (number, repair) in
+        BTreeMap::from_iter(notes.into_iter().map(|(repair, number)| (number, repair)))
+    {
         writeln!(out, "[{number}] repaired: {repair}")?;
     }
     for skipped in &catalog.skipped {
         writeln!(out, "skipped {}: {}", skipped.operation, skipped.reason)?;
     }
-    let (tools, tokens) = (catalog.operations.len(), tokens_in(catalog.definitions.len()));
-    writeln!(out, "{tools} tools, about {tokens} tokens in all; {} skipped", catalog.skipped.len())?;
+    let (tools, tokens) = (
+        catalog.operations.len(),
+        tokens_in(catalog.definitions.len()),
+    );
+    writeln!(
+        out,
+        "{tools} tools, about {tokens} tokens in all; {} skipped",
+        catalog.skipped.len()
+    )?;
     print(&printable(&out))
 }

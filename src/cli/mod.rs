@@ -131,7 +131,12 @@ pub fn run() -> ExitCode {
     start_logging(cli.log_format);
     // The control plane's runtime. Requests are served by the workers, which have their own.
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime.worker_threads(2).thread_name("control").thread_stack_size(8 << 20).enable_all().build();
+    let runtime = runtime
+        .worker_threads(2)
+        .thread_name("control")
+        .thread_stack_size(8 << 20)
+        .enable_all()
+        .build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(cli.command.run());
         runtime.shutdown_background();
@@ -150,8 +155,21 @@ impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Demo(flags) => demo::run(flags).await,
-            Self::Serve { config, force, flags } => serve::run(config.as_deref(), force, flags).await,
-            Self::Apply { file, dry_run, prune, purge, force, reset, refresh, server } => {
+            Self::Serve {
+                config,
+                force,
+                flags,
+            } => serve::run(config.as_deref(), force, flags).await,
+            Self::Apply {
+                file,
+                dry_run,
+                prune,
+                purge,
+                force,
+                reset,
+                refresh,
+                server,
+            } => {
                 let query = format!(
                     "dry_run={dry_run}&prune={prune}&purge={purge}&force={force}&reset={reset}&refresh={refresh}"
                 );
@@ -159,9 +177,12 @@ impl Command {
             }
             Self::Export(server) => server.export().await,
             Self::Key { command, server } => server.key(command).await,
-            Self::Connect { workspace, source, mcp_server, server } => {
-                server.connect(&workspace, &source, mcp_server).await
-            }
+            Self::Connect {
+                workspace,
+                source,
+                mcp_server,
+                server,
+            } => server.connect(&workspace, &source, mcp_server).await,
             Self::Deleted(command) => command.run().await,
             Self::Approval(scope) => scope.run(CaseKind::Approval).await,
             Self::Escalation(scope) => scope.run(CaseKind::Escalation).await,
@@ -182,11 +203,19 @@ impl Command {
 
 fn start_logging(format: Option<LogFormat>) {
     let is_terminal = std::io::stderr().is_terminal();
-    let filter = EnvFilter::try_from_env("TOOLGATE_LOG").unwrap_or_else(|_| EnvFilter::new("error,toolgate=info"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    let filter = EnvFilter::try_from_env("TOOLGATE_LOG")
+        .unwrap_or_else(|_| EnvFilter::new("error,toolgate=info"));
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_target(false);
     // Otherwise a log that cannot be written, as on a full disk, is a panic in whoever logs.
     let logs = logs.log_internal_errors(false);
-    match format.unwrap_or(if is_terminal { LogFormat::Text } else { LogFormat::Json }) {
+    match format.unwrap_or(if is_terminal {
+        LogFormat::Text
+    } else {
+        LogFormat::Json
+    }) {
         LogFormat::Text => logs.with_ansi(is_terminal).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
@@ -203,7 +232,10 @@ fn print(text: &str) -> anyhow::Result<()> {
 /// A spec's, a server's or an agent's words, with nothing in them that a terminal would obey.
 fn printable(text: &str) -> String {
     let turns_text = |letter| matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(|letter: char| (letter.is_control() && letter != '\n') || turns_text(letter), "\u{fffd}")
+    text.replace(
+        |letter: char| (letter.is_control() && letter != '\n') || turns_text(letter),
+        "\u{fffd}",
+    )
 }
 
 fn warn(warning: &str) {

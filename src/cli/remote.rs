@@ -22,7 +22,12 @@ use crate::store::{DataDir, read_text};
 #[derive(Args)]
 pub struct Server {
     /// The running server. Its token or a workspace key is read from TOOLGATE_ADMIN_TOKEN, or else the data folder
-    #[arg(long = "server", global = true, env = "TOOLGATE_SERVER", default_value = "http://127.0.0.1:8080")]
+    #[arg(
+        long = "server",
+        global = true,
+        env = "TOOLGATE_SERVER",
+        default_value = "http://127.0.0.1:8080"
+    )]
     #[arg(value_name = "URL", value_parser = super::serve::http_url)]
     url: Url,
     /// The server's data folder, where it generated its admin token
@@ -76,22 +81,40 @@ fn list(value: &Value) -> &[Value] {
 
 impl Server {
     fn token(&self) -> anyhow::Result<String> {
-        let file =
-            self.data_dir.clone().unwrap_or_else(|| DataDir::default_path("toolgate")).join(DataDir::ADMIN_TOKEN);
+        let file = self
+            .data_dir
+            .clone()
+            .unwrap_or_else(|| DataDir::default_path("toolgate"))
+            .join(DataDir::ADMIN_TOKEN);
         let token = std::env::var("TOOLGATE_ADMIN_TOKEN").or_else(|_| read_text(&file));
-        let token = token
-            .map_err(|_| anyhow!("set TOOLGATE_ADMIN_TOKEN or --data-dir: there is no token in {}", file.display()))?;
+        let token = token.map_err(|_| {
+            anyhow!(
+                "set TOOLGATE_ADMIN_TOKEN or --data-dir: there is no token in {}",
+                file.display()
+            )
+        })?;
         Ok(token.trim().to_owned())
     }
 
     pub async fn send(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<Value> {
         let base = self.url.as_str().trim_end_matches('/');
-        let client =
-            reqwest::Client::builder().user_agent(crate::http::USER_AGENT).connect_timeout(Duration::from_secs(10));
-        let request =
-            client.timeout(Duration::from_secs(660)).build()?.request(method, format!("{base}/admin/v1/{path}"));
-        let request = if body.is_null() { request } else { request.json(body) };
-        let response = request.bearer_auth(self.token()?).send().await.map_err(reqwest::Error::without_url);
+        let client = reqwest::Client::builder()
+            .user_agent(crate::http::USER_AGENT)
+            .connect_timeout(Duration::from_secs(10));
+        let request = client
+            .timeout(Duration::from_secs(660))
+            .build()?
+            .request(method, format!("{base}/admin/v1/{path}"));
+        let request = if body.is_null() {
+            request
+        } else {
+            request.json(body)
+        };
+        let response = request
+            .bearer_auth(self.token()?)
+            .send()
+            .await
+            .map_err(reqwest::Error::without_url);
         let response = response.map_err(anyhow::Error::new).map_err(|error| {
             let advice = if error.root_cause().to_string().contains("certificate") {
                 "use a name in its certificate, and for a private authority set SSL_CERT_FILE"
@@ -102,10 +125,14 @@ impl Server {
         })?;
         let status = response.status();
         let body = response.bytes().await.unwrap_or_default();
-        let Ok(mut answer) = Tape::parse(&body, &mut Vec::new()).map(|tape| tape.root().to_value()) else {
+        let Ok(mut answer) = Tape::parse(&body, &mut Vec::new()).map(|tape| tape.root().to_value())
+        else {
             bail!("{base} answered {status}, and is not toolgate's admin API")
         };
-        match answer.get_mut("error").map(|error| serde_json::from_value::<Refusal>(error.take())) {
+        match answer
+            .get_mut("error")
+            .map(|error| serde_json::from_value::<Refusal>(error.take()))
+        {
             _ if status.is_success() => Ok(answer),
             Some(Ok(refusal)) => Err(refusal.into()),
             _ => bail!("{base} answered {status}"),
@@ -116,7 +143,9 @@ impl Server {
     pub async fn items(&self, path: &str) -> anyhow::Result<Vec<Value>> {
         let (mut items, mut cursor) = (Vec::new(), Some(String::new()));
         while let Some(after) = cursor {
-            let page = self.send(Method::GET, &format!("{path}cursor={after}"), &Value::Null).await?;
+            let page = self
+                .send(Method::GET, &format!("{path}cursor={after}"), &Value::Null)
+                .await?;
             items.extend_from_slice(list(&page["items"]));
             cursor = page["next_cursor"].as_str().map(str::to_owned);
         }
@@ -125,56 +154,102 @@ impl Server {
 
     pub async fn apply(&self, path: &Path, query: &str) -> anyhow::Result<()> {
         let (file, document) = ConfigFile::read(path)?;
-        let report =
-            self.send(Method::POST, &format!("apply?{query}"), &document).await.map_err(|error| {
-                match error.downcast_ref() {
-                    Some(Refusal { problems, code, .. }) if !problems.is_empty() => {
-                        file.refusal(problems, "").context(format!("nothing was applied ({code})"))
-                    }
-                    _ => error,
-                }
+        let report = self
+            .send(Method::POST, &format!("apply?{query}"), &document)
+            .await
+            .map_err(|error| match error.downcast_ref() {
+                Some(Refusal { problems, code, .. }) if !problems.is_empty() => file
+                    .refusal(problems, "")
+                    .context(format!("nothing was applied ({code})")),
+                _ => error,
             })?;
-        list(&report["warnings"]).iter().for_each(|warning| warn(text(warning)));
+        list(&report["warnings"])
+            .iter()
+            .for_each(|warning| warn(text(warning)));
         print(&printable(&describe(&report)?))
     }
 
     pub async fn export(&self) -> anyhow::Result<()> {
-        print(&to_yaml(&self.send(Method::GET, "export", &Value::Null).await?))
+        print(&to_yaml(
+            &self.send(Method::GET, "export", &Value::Null).await?,
+        ))
     }
 
     pub async fn rekey(&self) -> anyhow::Result<()> {
         let count = &self.send(Method::POST, "rekey", &Value::Null).await?["encrypted"];
-        print(&format!("Encrypted {count} values again. Only the first key is needed now.\n"))
+        print(&format!(
+            "Encrypted {count} values again. Only the first key is needed now.\n"
+        ))
     }
 
-    pub async fn connect(&self, workspace: &Slug, source: &Slug, is_server: bool) -> anyhow::Result<()> {
+    pub async fn connect(
+        &self,
+        workspace: &Slug,
+        source: &Slug,
+        is_server: bool,
+    ) -> anyhow::Result<()> {
         let ask = async |section| {
-            self.send(Method::POST, &format!("workspaces/{workspace}/{section}/{source}/connect"), &Value::Null).await
+            self.send(
+                Method::POST,
+                &format!("workspaces/{workspace}/{section}/{source}/connect"),
+                &Value::Null,
+            )
+            .await
         };
-        let is_absent =
-            |error: &anyhow::Error| error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.code == "NOT_FOUND");
-        let link = match ask(if is_server { "mcp-servers" } else { "connections" }).await {
-            Err(first) if is_absent(&first) => {
-                ask("mcp-servers").await.map_err(|second| if is_absent(&second) { first } else { second })?
-            }
+        let is_absent = |error: &anyhow::Error| {
+            error
+                .downcast_ref()
+                .is_some_and(|refusal: &Refusal| refusal.code == "NOT_FOUND")
+        };
+        let link = match ask(if is_server {
+            "mcp-servers"
+        } else {
+            "connections"
+        })
+        .await
+        {
+            Err(first) if is_absent(&first) => ask("mcp-servers")
+                .await
+                .map_err(|second| if is_absent(&second) { first } else { second })?,
             link => link?,
         };
-        eprintln!("Open this link in a browser. It works once, until {}.", text(&link["expires_at"]));
+        eprintln!(
+            "Open this link in a browser. It works once, until {}.",
+            text(&link["expires_at"])
+        );
         print(&format!("{}\n", text(&link["connect_url"])))
     }
 
     pub async fn key(&self, command: KeyCommand) -> anyhow::Result<()> {
         match command {
-            KeyCommand::Add { workspace, agent, builder } => {
+            KeyCommand::Add {
+                workspace,
+                agent,
+                builder,
+            } => {
                 let scope = if builder { "builder" } else { "workspace" };
-                let body = json!({"scope": if agent.is_some() { "agent" } else { scope }, "agent": agent});
-                let key = self.send(Method::POST, &format!("workspaces/{workspace}/keys"), &body).await?;
-                let endpoint = key["mcp_url"].as_str().map(|url| format!(" for {url}")).unwrap_or_default();
-                eprintln!("Added key {}{endpoint}. It is shown only now.", text(&key["id"]));
+                let body =
+                    json!({"scope": if agent.is_some() { "agent" } else { scope }, "agent": agent});
+                let key = self
+                    .send(Method::POST, &format!("workspaces/{workspace}/keys"), &body)
+                    .await?;
+                let endpoint = key["mcp_url"]
+                    .as_str()
+                    .map(|url| format!(" for {url}"))
+                    .unwrap_or_default();
+                eprintln!(
+                    "Added key {}{endpoint}. It is shown only now.",
+                    text(&key["id"])
+                );
                 print(&format!("{}\n", text(&key["key"])))
             }
             KeyCommand::Revoke { workspace, id } => {
-                self.send(Method::DELETE, &format!("workspaces/{workspace}/keys/{id}"), &Value::Null).await?;
+                self.send(
+                    Method::DELETE,
+                    &format!("workspaces/{workspace}/keys/{id}"),
+                    &Value::Null,
+                )
+                .await?;
                 print(&format!("revoked {id}\n"))
             }
             KeyCommand::List { workspace } => {
@@ -183,7 +258,8 @@ impl Server {
                 };
                 let mut out = row(["ID", "STARTS", "CREATED (UTC)", "SCOPE", "AGENT"]);
                 for key in self.items(&format!("workspaces/{workspace}/keys?")).await? {
-                    out += &row(["id", "hint", "created_at", "scope", "agent"].map(|field| text(&key[field])));
+                    out += &row(["id", "hint", "created_at", "scope", "agent"]
+                        .map(|field| text(&key[field])));
                 }
                 print(&out)
             }
@@ -197,11 +273,15 @@ fn describe(report: &Value) -> Result<String, std::fmt::Error> {
         let (action, tools) = (text(&change["action"]), &change["tools"]);
         write!(out, "{action} {}", text(&change["path"]))?;
         match action {
-            "create" if tools.is_object() => writeln!(out, " ({} tools)", list(&tools["added"]).len())?,
+            "create" if tools.is_object() => {
+                writeln!(out, " ({} tools)", list(&tools["added"]).len())?
+            }
             "update" => {
                 out.push('\n');
                 for verb in ["added", "changed", "removed"] {
-                    list(&tools[verb]).iter().try_for_each(|tool| writeln!(out, "  {verb:7} {}", text(tool)))?;
+                    list(&tools[verb])
+                        .iter()
+                        .try_for_each(|tool| writeln!(out, "  {verb:7} {}", text(tool)))?;
                 }
             }
             _ => out.push('\n'),
@@ -215,7 +295,10 @@ fn describe(report: &Value) -> Result<String, std::fmt::Error> {
         }
     }
     let has_changes = !out.is_empty();
-    for kept in list(&report["kept"]).iter().filter_map(|kept| Kept::deserialize(kept).ok()) {
+    for kept in list(&report["kept"])
+        .iter()
+        .filter_map(|kept| Kept::deserialize(kept).ok())
+    {
         writeln!(out, "{kept}")?;
     }
     for key in list(&report["keys"]) {

@@ -37,10 +37,20 @@ pub struct ServeFlags {
     #[arg(long, env = "TOOLGATE_WORKERS", value_name = "N", value_parser = value_parser!(u16).range(1..=1_024))]
     workers: Option<u16>,
     /// Let tools call these addresses, besides public ones; repeatable
-    #[arg(long, env = "TOOLGATE_ALLOW_EGRESS", value_name = "CIDR[:PORT]", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "TOOLGATE_ALLOW_EGRESS",
+        value_name = "CIDR[:PORT]",
+        value_delimiter = ','
+    )]
     pub allow_egress: Vec<Rule>,
     /// Reach upstreams through this HTTP proxy. One with a password belongs in the variable
-    #[arg(long, env = "TOOLGATE_EGRESS_PROXY", value_name = "URL", hide_env_values = true)]
+    #[arg(
+        long,
+        env = "TOOLGATE_EGRESS_PROXY",
+        value_name = "URL",
+        hide_env_values = true
+    )]
     egress_proxy: Option<String>,
     /// PEM certificates of authorities to trust for upstreams, besides the system's
     #[arg(long, env = "TOOLGATE_UPSTREAM_CA", value_name = "FILE")]
@@ -52,10 +62,20 @@ pub struct ServeFlags {
     #[arg(long, env = "TOOLGATE_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = http_url)]
     allow_origin: Vec<Url>,
     /// A PEM certificate chain, to serve HTTPS. A renewed one is served with no restart
-    #[arg(long, env = "TOOLGATE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    #[arg(
+        long,
+        env = "TOOLGATE_TLS_CERT",
+        value_name = "FILE",
+        requires = "tls_key"
+    )]
     tls_cert: Option<PathBuf>,
     /// The certificate's PEM key
-    #[arg(long, env = "TOOLGATE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    #[arg(
+        long,
+        env = "TOOLGATE_TLS_KEY",
+        value_name = "FILE",
+        requires = "tls_cert"
+    )]
     tls_key: Option<PathBuf>,
     /// Keep files at s3://BUCKET/PREFIX, reached by the usual AWS_* variables [default: the data folder]
     #[arg(long, env = "TOOLGATE_FILES_URL", value_name = "URL")]
@@ -64,7 +84,12 @@ pub struct ServeFlags {
     #[arg(long, env = "TOOLGATE_EMBEDDINGS_URL", value_name = "URL", value_parser = http_url, requires = "embeddings_model")]
     embeddings_url: Option<Url>,
     /// The model to ask it for
-    #[arg(long, env = "TOOLGATE_EMBEDDINGS_MODEL", value_name = "NAME", requires = "embeddings_url")]
+    #[arg(
+        long,
+        env = "TOOLGATE_EMBEDDINGS_MODEL",
+        value_name = "NAME",
+        requires = "embeddings_url"
+    )]
     embeddings_model: Option<String>,
     /// Drop usage rows after this many days; hourly rollups stay [default: keep them]
     #[arg(long, env = "TOOLGATE_USAGE_RETENTION_DAYS", value_name = "DAYS", value_parser = value_parser!(u32).range(1..=36_500))]
@@ -82,12 +107,20 @@ pub struct ServeFlags {
     #[arg(long, env = "TOOLGATE_MAX_BUFFERED_MB", default_value = "1024", value_name = "MB", value_parser = value_parser!(u32).range(1..))]
     max_buffered_mb: u32,
     /// How long requests in flight may go on after SIGTERM
-    #[arg(long, env = "TOOLGATE_DRAIN_SECONDS", default_value = "60", value_name = "SECONDS")]
+    #[arg(
+        long,
+        env = "TOOLGATE_DRAIN_SECONDS",
+        default_value = "60",
+        value_name = "SECONDS"
+    )]
     drain_seconds: u16,
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {
-    let found = text.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    let found = text
+        .to_socket_addrs()
+        .ok()
+        .and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:8080".to_owned())
 }
 
@@ -99,14 +132,20 @@ impl ServeFlags {
     /// `folder` names the default data folder.
     pub fn settings(self, folder: &str) -> Settings {
         // Secrets come from the environment alone, because any user can read a command line.
-        let variable =
-            |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+        let variable = |name| {
+            std::env::var(name)
+                .ok()
+                .map(|value| value.trim().to_owned())
+                .filter(|value| !value.is_empty())
+        };
         let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         Settings {
             listen: self.listen,
             admin_listen: self.admin_listen,
             public_url: self.public_url,
-            data_dir: self.data_dir.unwrap_or_else(|| DataDir::default_path(folder)),
+            data_dir: self
+                .data_dir
+                .unwrap_or_else(|| DataDir::default_path(folder)),
             database_url: variable("DATABASE_URL"),
             admin_token: variable("TOOLGATE_ADMIN_TOKEN"),
             metrics_token: variable("TOOLGATE_METRICS_TOKEN"),
@@ -116,7 +155,11 @@ impl ServeFlags {
             egress_proxy: self.egress_proxy.filter(|url| !url.is_empty()),
             upstream_ca: self.upstream_ca,
             otlp_endpoint: self.otlp_endpoint,
-            allow_origins: self.allow_origin.iter().map(|url| url.origin().ascii_serialization()).collect(),
+            allow_origins: self
+                .allow_origin
+                .iter()
+                .map(|url| url.origin().ascii_serialization())
+                .collect(),
             tls: self.tls_cert.zip(self.tls_key),
             files_url: self.files_url,
             embeddings: self.embeddings_url.zip(self.embeddings_model),
@@ -134,28 +177,58 @@ impl ServeFlags {
 pub async fn run(config: Option<&Path>, force: bool, flags: ServeFlags) -> anyhow::Result<()> {
     let config = config.map(ConfigFile::read).transpose()?;
     serve(flags.settings("toolgate"), async |app| {
-        let Some((file, document)) = config else { return Ok(()) };
-        let apply =
-            async |options| app.control.admin.apply_document(&Caller::Operator, document.clone(), options).await;
-        let applied = apply(Options { force, ..Options::default() }).await;
+        let Some((file, document)) = config else {
+            return Ok(());
+        };
+        let apply = async |options| {
+            app.control
+                .admin
+                .apply_document(&Caller::Operator, document.clone(), options)
+                .await
+        };
+        let applied = apply(Options {
+            force,
+            ..Options::default()
+        })
+        .await;
         // What a person has changed in one workspace must not keep the gateway from starting.
         if let Err(error) = &applied
             && error.status == http::StatusCode::CONFLICT
-            && apply(Options { force: true, dry_run: true, ..Options::default() }).await.is_ok()
+            && apply(Options {
+                force: true,
+                dry_run: true,
+                ..Options::default()
+            })
+            .await
+            .is_ok()
         {
-            tracing::error!("the config file was not applied, so the stored config is served: {error}");
+            tracing::error!(
+                "the config file was not applied, so the stored config is served: {error}"
+            );
             return Ok(());
         }
         let report = applied.map_err(|error| file.refusal(&error.problems, &error.to_string()))?;
         tracing::info!(changes = report.changes.len(), "applied the config file");
-        report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        report
+            .warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         report.kept.iter().for_each(|kept| tracing::warn!("{kept}"));
         for minted in &report.secrets {
-            tracing::warn!("{}: it was given a random `secret`; set your own to verify its deliveries", minted.path);
+            tracing::warn!(
+                "{}: it was given a random `secret`; set your own to verify its deliveries",
+                minted.path
+            );
         }
         for key in &report.keys {
-            let command = format!("toolgate key add --workspace {} --agent {}", key.workspace, key.agent);
-            tracing::info!(mcp_url = key.mcp_url, "created an agent; `{command}` gives a key for it");
+            let command = format!(
+                "toolgate key add --workspace {} --agent {}",
+                key.workspace, key.agent
+            );
+            tracing::info!(
+                mcp_url = key.mcp_url,
+                "created an agent; `{command}` gives a key for it"
+            );
         }
         Ok(())
     })
@@ -163,11 +236,17 @@ pub async fn run(config: Option<&Path>, force: bool, flags: ServeFlags) -> anyho
 }
 
 /// Starts the gateway, lets `set_up` configure it before it takes any request, and serves until a signal comes.
-pub async fn serve(settings: Settings, set_up: impl AsyncFnOnce(&App) -> anyhow::Result<()>) -> anyhow::Result<()> {
+pub async fn serve(
+    settings: Settings,
+    set_up: impl AsyncFnOnce(&App) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(1 << 20), most);
     }
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let mut stop = std::pin::pin!(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -180,6 +259,10 @@ pub async fn serve(settings: Settings, set_up: impl AsyncFnOnce(&App) -> anyhow:
     };
     match set_up(&app).await {
         Ok(()) => app.serve(stop).await,
-        Err(error) => app.shut_down().await.context(error.to_string()).and(Err(error)),
+        Err(error) => app
+            .shut_down()
+            .await
+            .context(error.to_string())
+            .and(Err(error)),
     }
 }

@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use super::server::is_built_in;
 use super::wildcards::matches_wildcards;
-use super::{Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, is_default};
+use super::{
+    Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, is_default,
+};
 use crate::json::truncate;
 
 const DEFAULT_PER_SECOND: u32 = 1_000;
@@ -58,7 +60,9 @@ impl Agent {
     }
 
     pub fn excludes(&self, tool: &str) -> bool {
-        self.exclude_tools.iter().any(|pattern| pattern.matches(tool))
+        self.exclude_tools
+            .iter()
+            .any(|pattern| pattern.matches(tool))
     }
 
     pub fn requires_approval(&self, tool: &str) -> bool {
@@ -71,13 +75,22 @@ impl Agent {
             let (text, stem) = (pattern.as_str(), pattern.stem());
             // Built-in tools are not picked, so they must not hide that `*` finds nothing else.
             let counts = |name: &str| !(is_pick && stem.is_empty() && is_built_in(name));
-            let is_wild_match = || stem != text && tools.iter().any(|name| pattern.matches(name) && counts(name));
+            let is_wild_match = || {
+                stem != text
+                    && tools
+                        .iter()
+                        .any(|name| pattern.matches(name) && counts(name))
+            };
             !(tools.contains(text) || self.excludes(text) || is_wild_match())
         };
-        let idle =
-            [(&self.tools, ""), (&self.always_ask, " in `always_ask`")].into_iter().flat_map(|(patterns, place)| {
-                let idle = patterns.iter().filter(move |pattern| is_idle(pattern, place.is_empty()));
-                idle.take(20).map(move |pattern| format!("`{}`{place} matches no tool", pattern.0))
+        let idle = [(&self.tools, ""), (&self.always_ask, " in `always_ask`")]
+            .into_iter()
+            .flat_map(|(patterns, place)| {
+                let idle = patterns
+                    .iter()
+                    .filter(move |pattern| is_idle(pattern, place.is_empty()));
+                idle.take(20)
+                    .map(move |pattern| format!("`{}`{place} matches no tool", pattern.0))
             });
         let crowded = (tools.len() > COMMON_TOOL_LIMIT && !self.tool_search).then(|| {
             format!("it has {} tools, and some models take at most {COMMON_TOOL_LIMIT}; see `tool_search`", tools.len())
@@ -86,7 +99,9 @@ impl Agent {
     }
 
     pub fn rate(&self) -> RateLimit {
-        self.rate_limit.clone().unwrap_or_else(|| RateLimit::of(DEFAULT_PER_SECOND))
+        self.rate_limit
+            .clone()
+            .unwrap_or_else(|| RateLimit::of(DEFAULT_PER_SECOND))
     }
 }
 
@@ -97,8 +112,10 @@ impl Decode for Agent {
                 tools: fields.or_default("tools"),
                 exclude_tools: fields.or_default("exclude_tools"),
                 always_ask: fields.or_default("always_ask"),
-                approval_wait_seconds: fields.integer("approval_wait_seconds", 0..=MAX_APPROVAL_WAIT_SECONDS),
-                approval_expiry_seconds: fields.integer("approval_expiry_seconds", 1..=MAX_APPROVAL_EXPIRY_SECONDS),
+                approval_wait_seconds: fields
+                    .integer("approval_wait_seconds", 0..=MAX_APPROVAL_WAIT_SECONDS),
+                approval_expiry_seconds: fields
+                    .integer("approval_expiry_seconds", 1..=MAX_APPROVAL_EXPIRY_SECONDS),
                 budget: fields.or_default("budget"),
                 rate_limit: fields.optional("rate_limit"),
                 tool_search: fields.or_default("tool_search"),
@@ -110,8 +127,11 @@ impl Decode for Agent {
                 record_payloads: fields.or_default("record_payloads"),
                 enabled: fields.never_empty("enabled").unwrap_or(true),
             };
-            if agent.tools.len() + agent.exclude_tools.len() + agent.always_ask.len() > MAX_PATTERNS {
-                return fields.fail(format!("an agent may have at most {MAX_PATTERNS} tool names and patterns"));
+            if agent.tools.len() + agent.exclude_tools.len() + agent.always_ask.len() > MAX_PATTERNS
+            {
+                return fields.fail(format!(
+                    "an agent may have at most {MAX_PATTERNS} tool names and patterns"
+                ));
             }
             Some(agent)
         })
@@ -164,7 +184,9 @@ mod tests {
     #[test]
     fn a_star_stands_for_any_run() {
         let matches = |pattern: &str, name| NamePattern(pattern.into()).matches(name);
-        assert!(matches("*", "a") && matches("a_*", "a_") && matches("*_get_*_id", "x_get_user_id"));
+        assert!(
+            matches("*", "a") && matches("a_*", "a_") && matches("*_get_*_id", "x_get_user_id")
+        );
         assert!(!matches("a", "ab") && !matches("a*a", "a") && !matches("*b*c*", "cb"));
     }
 }

@@ -32,23 +32,32 @@ impl fmt::Debug for Secret {
 
 impl Decode for Secret {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        if let Some(key) = ["env", "file"].into_iter().find(|key| value.get(key).is_some()) {
+        if let Some(key) = ["env", "file"]
+            .into_iter()
+            .find(|key| value.get(key).is_some())
+        {
             return reader.fail(local_only(key));
         }
         let text = match value {
             Value::String(text) => text.trim(),
-            Value::Number(number) if number.as_str().bytes().all(|byte| byte.is_ascii_digit()) => number.as_str(),
+            Value::Number(number) if number.as_str().bytes().all(|byte| byte.is_ascii_digit()) => {
+                number.as_str()
+            }
             _ => return reader.fail("expected text in quotes, {env: NAME} or {file: PATH}"),
         };
         if text.is_empty() || text.len() > MAX_SECRET_LEN || text.contains(char::is_control) {
-            return reader.fail(format!("a secret is one line of 1 to {MAX_SECRET_LEN} bytes"));
+            return reader.fail(format!(
+                "a secret is one line of 1 to {MAX_SECRET_LEN} bytes"
+            ));
         }
         Some(Self::new(text))
     }
 }
 
 pub(super) fn local_only(key: &str) -> String {
-    format!("`{key}` is resolved by the command that reads a config file; the server takes only the value itself")
+    format!(
+        "`{key}` is resolved by the command that reads a config file; the server takes only the value itself"
+    )
 }
 
 /// A source's secrets: that of `auth`, and those of its fixed headers by name.
@@ -87,7 +96,11 @@ pub enum Auth {
 
 impl Auth {
     pub fn oauth(&self) -> Option<&OAuth> {
-        if let Self::Oauth2(oauth) = self { Some(oauth) } else { None }
+        if let Self::Oauth2(oauth) = self {
+            Some(oauth)
+        } else {
+            None
+        }
     }
 }
 
@@ -153,7 +166,11 @@ impl Decode for (Auth, Option<Secret>) {
         let types: [(&str, ReadRest); 5] = [
             ("none", |_| Some(Auth::None)),
             ("bearer", |_| Some(Auth::Bearer)),
-            ("basic", |fields| Some(Auth::Basic { username: fields.optional("username") })),
+            ("basic", |fields| {
+                Some(Auth::Basic {
+                    username: fields.optional("username"),
+                })
+            }),
             ("api_key", api_key),
             ("oauth2", oauth),
         ];
@@ -165,7 +182,11 @@ impl Decode for (Auth, Option<Secret>) {
         reader.object(value, |fields| {
             fields.optional::<Value>("type");
             let auth = read_rest(fields);
-            let secret = if auth == Some(Auth::None) { None } else { fields.optional("secret") };
+            let secret = if auth == Some(Auth::None) {
+                None
+            } else {
+                fields.optional("secret")
+            };
             Some((auth?, secret))
         })
     }
@@ -191,9 +212,18 @@ fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
         "scope",
         "state",
     ];
-    let flows = [("client_credentials", Flow::ClientCredentials), ("authorization_code", Flow::AuthorizationCode)];
+    let flows = [
+        ("client_credentials", Flow::ClientCredentials),
+        ("authorization_code", Flow::AuthorizationCode),
+    ];
     let places = [("basic", ClientAuth::Basic), ("body", ClientAuth::Body)];
-    let param = |name: &str| if OURS.contains(&name) { Err("toolgate sets this".into()) } else { Ok(name.to_owned()) };
+    let param = |name: &str| {
+        if OURS.contains(&name) {
+            Err("toolgate sets this".into())
+        } else {
+            Ok(name.to_owned())
+        }
+    };
     let oauth = OAuth {
         client_id: fields.optional("client_id"),
         flow: fields.with("flow", |value, reader| reader.word(value, &flows)),
@@ -201,7 +231,9 @@ fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
         token_url: fields.optional("token_url"),
         authorization_url: fields.optional("authorization_url"),
         client_auth: fields.with("client_auth", |value, reader| reader.word(value, &places)),
-        params: fields.with("params", |value, reader| reader.entries(value, param)).unwrap_or_default(),
+        params: fields
+            .with("params", |value, reader| reader.entries(value, param))
+            .unwrap_or_default(),
     };
     Some(Auth::Oauth2(Box::new(oauth)))
 }

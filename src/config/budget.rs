@@ -22,8 +22,13 @@ impl Budget {
 
     /// The month comes first: when both are spent, it is the one to wait for.
     pub fn limits(&self) -> impl Iterator<Item = (Period, Money)> + use<> {
-        let limits = [(Period::Month, self.cents_per_month), (Period::Day, self.cents_per_day)];
-        limits.into_iter().filter_map(|(period, limit)| Some((period, limit?)))
+        let limits = [
+            (Period::Month, self.cents_per_month),
+            (Period::Day, self.cents_per_day),
+        ];
+        limits
+            .into_iter()
+            .filter_map(|(period, limit)| Some((period, limit?)))
     }
 }
 

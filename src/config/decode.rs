@@ -21,13 +21,20 @@ pub struct Diagnostic {
 
 impl Diagnostic {
     pub fn new(path: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { path: path.into(), message: message.into() }
+        Self {
+            path: path.into(),
+            message: message.into(),
+        }
     }
 }
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.path.is_empty() { f.write_str(&self.message) } else { write!(f, "{}: {}", self.path, self.message) }
+        if self.path.is_empty() {
+            f.write_str(&self.message)
+        } else {
+            write!(f, "{}: {}", self.path, self.message)
+        }
     }
 }
 
@@ -48,7 +55,10 @@ pub struct Reader {
 impl Reader {
     /// The value may be used only when there are no problems.
     pub fn read<T: Decode>(value: &Value, path: &str) -> (Option<T>, Vec<Diagnostic>) {
-        let mut reader = Self { path: path.to_owned(), ..Self::default() };
+        let mut reader = Self {
+            path: path.to_owned(),
+            ..Self::default()
+        };
         (T::decode(value, &mut reader), reader.problems)
     }
 
@@ -63,7 +73,10 @@ impl Reader {
         match got {
             Value::Array(_) => self.fail(format!("expected {what}, got a list")),
             Value::Object(_) => self.fail(format!("expected {what}, got a mapping")),
-            scalar => self.fail(format!("expected {what}, got {}", truncate(&scalar.to_string(), 60))),
+            scalar => self.fail(format!(
+                "expected {what}, got {}",
+                truncate(&scalar.to_string(), 60)
+            )),
         }
     }
 
@@ -89,14 +102,29 @@ impl Reader {
     }
 
     /// Reads a mapping with fixed keys. Any key that `read` does not ask for is a mistake.
-    pub fn object<T>(&mut self, value: &Value, read: impl FnOnce(&mut Fields<'_>) -> Option<T>) -> Option<T> {
+    pub fn object<T>(
+        &mut self,
+        value: &Value,
+        read: impl FnOnce(&mut Fields<'_>) -> Option<T>,
+    ) -> Option<T> {
         let members = self.mapping(value)?;
-        let mut fields = Fields { members, reader: self, known: Vec::new() };
+        let mut fields = Fields {
+            members,
+            reader: self,
+            known: Vec::new(),
+        };
         let decoded = read(&mut fields);
         let known = fields.known;
-        for key in members.keys().filter(|key| !known.contains(&key.as_str())).take(MAX_PROBLEMS) {
-            let hint = nearest(key, known.iter().copied()).map(|key| format!("; the nearest known key is `{key}`"));
-            self.at(key, |reader| reader.fail::<()>(format!("unknown key{}", hint.unwrap_or_default())));
+        for key in members
+            .keys()
+            .filter(|key| !known.contains(&key.as_str()))
+            .take(MAX_PROBLEMS)
+        {
+            let hint = nearest(key, known.iter().copied())
+                .map(|key| format!("; the nearest known key is `{key}`"));
+            self.at(key, |reader| {
+                reader.fail::<()>(format!("unknown key{}", hint.unwrap_or_default()))
+            });
         }
         decoded
     }
@@ -118,13 +146,21 @@ impl Reader {
     }
 
     /// Text that `parse` turns into something stricter.
-    pub fn parsed<T>(&mut self, value: &Value, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+    pub fn parsed<T>(
+        &mut self,
+        value: &Value,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
         parse(&String::decode(value, self)?).map_or_else(|message| self.fail(message), Some)
     }
 
     /// One of a few words, in any letter case.
     pub fn word<T: Copy>(&mut self, value: &Value, words: &[(&str, T)]) -> Option<T> {
-        let found = words.iter().find(|(word, _)| value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(word)));
+        let found = words.iter().find(|(word, _)| {
+            value
+                .as_str()
+                .is_some_and(|text| text.eq_ignore_ascii_case(word))
+        });
         found.map(|(_, meaning)| *meaning).or_else(|| {
             let words: Vec<_> = words.iter().map(|(word, _)| *word).collect();
             self.expected(&format!("one of {}", words.join(", ")), value)
@@ -140,10 +176,16 @@ pub struct Fields<'a> {
 
 impl Fields<'_> {
     /// `None` when the key is absent, null or wrong.
-    pub fn with<T>(&mut self, key: &'static str, read: impl FnOnce(&Value, &mut Reader) -> Option<T>) -> Option<T> {
+    pub fn with<T>(
+        &mut self,
+        key: &'static str,
+        read: impl FnOnce(&Value, &mut Reader) -> Option<T>,
+    ) -> Option<T> {
         self.known.push(key);
         #[cfg(test)]
-        self.reader.absent.extend((!self.has(key)).then(|| member_path(&self.reader.path, key)));
+        self.reader
+            .absent
+            .extend((!self.has(key)).then(|| member_path(&self.reader.path, key)));
         let value = self.members.get(key).filter(|value| !value.is_null())?;
         self.reader.at(key, |reader| read(value, reader))
     }
@@ -161,7 +203,9 @@ impl Fields<'_> {
 
     pub fn refuse_empty(&mut self, key: &str) {
         if self.members.get(key).is_some_and(Value::is_null) {
-            self.reader.at(key, |reader| reader.fail::<()>("it is empty; give it a value, or leave the key out"));
+            self.reader.at(key, |reader| {
+                reader.fail::<()>("it is empty; give it a value, or leave the key out")
+            });
         }
     }
 
@@ -182,9 +226,13 @@ impl Fields<'_> {
 
     pub fn integer(&mut self, key: &'static str, range: RangeInclusive<u32>) -> Option<u32> {
         self.with(key, |value, reader| {
-            let number = number_text(value).and_then(|text| text.trim_end_matches(".0").parse().ok());
+            let number =
+                number_text(value).and_then(|text| text.trim_end_matches(".0").parse().ok());
             number.filter(|number| range.contains(number)).or_else(|| {
-                reader.expected(&format!("a whole number from {} to {}", range.start(), range.end()), value)
+                reader.expected(
+                    &format!("a whole number from {} to {}", range.start(), range.end()),
+                    value,
+                )
             })
         })
     }
@@ -205,7 +253,10 @@ impl Fields<'_> {
 
 /// A number's digits, quoted or not.
 pub fn number_text(value: &Value) -> Option<&str> {
-    value.as_number().map(serde_json::Number::as_str).or_else(|| value.as_str().map(str::trim))
+    value
+        .as_number()
+        .map(serde_json::Number::as_str)
+        .or_else(|| value.as_str().map(str::trim))
 }
 
 impl Decode for Value {
@@ -218,7 +269,9 @@ impl Decode for String {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         match value {
             Value::String(text) => Some(text.clone()),
-            Value::Number(number) if !number.as_str().contains(['.', 'e', 'E']) => Some(number.to_string()),
+            Value::Number(number) if !number.as_str().contains(['.', 'e', 'E']) => {
+                Some(number.to_string())
+            }
             other => reader.expected("text (put it in quotes)", other),
         }
     }
@@ -229,7 +282,9 @@ impl Decode for bool {
         match value.as_str().map(str::to_ascii_lowercase).as_deref() {
             Some("true" | "yes" | "on") => Some(true),
             Some("false" | "no" | "off") => Some(false),
-            _ => value.as_bool().or_else(|| reader.expected("true or false", value)),
+            _ => value
+                .as_bool()
+                .or_else(|| reader.expected("true or false", value)),
         }
     }
 }
@@ -238,9 +293,17 @@ impl<T: Decode> Decode for Vec<T> {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         match value {
             Value::Array(items) => {
-                let item = |(index, item)| reader.within(format!("{}[{index}]", reader.path), |r| T::decode(item, r));
+                let item = |(index, item)| {
+                    reader.within(format!("{}[{index}]", reader.path), |r| T::decode(item, r))
+                };
                 // All or nothing, so that an index in a later report is still the index in the file.
-                items.iter().enumerate().map(item).collect::<Vec<_>>().into_iter().collect()
+                items
+                    .iter()
+                    .enumerate()
+                    .map(item)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .collect()
             }
             Value::String(_) => T::decode(value, reader).map(|only| vec![only]),
             other => reader.expected("a list", other),

@@ -31,15 +31,28 @@ impl FileAccess {
 }
 
 fn allows(patterns: Option<&[FilePattern]>, name: &str) -> bool {
-    patterns.is_none_or(|patterns| patterns.iter().any(|pattern| matches_wildcards(&pattern.0, name)))
+    patterns.is_none_or(|patterns| {
+        patterns
+            .iter()
+            .any(|pattern| matches_wildcards(&pattern.0, name))
+    })
 }
 
 impl Decode for FileAccess {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let access = Self { read: fields.never_empty("read"), write: fields.never_empty("write") };
-            if [&access.read, &access.write].into_iter().flatten().any(|patterns| patterns.len() > MAX_PATTERNS) {
-                return fields.fail(format!("`read` and `write` hold at most {MAX_PATTERNS} patterns each"));
+            let access = Self {
+                read: fields.never_empty("read"),
+                write: fields.never_empty("write"),
+            };
+            if [&access.read, &access.write]
+                .into_iter()
+                .flatten()
+                .any(|patterns| patterns.len() > MAX_PATTERNS)
+            {
+                return fields.fail(format!(
+                    "`read` and `write` hold at most {MAX_PATTERNS} patterns each"
+                ));
             }
             Some(access)
         })

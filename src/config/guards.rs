@@ -11,16 +11,25 @@ const MAX_PROBLEMS: usize = 20;
 
 impl Agent {
     fn guards(&self) -> [(&'static str, &[NamePattern]); 2] {
-        [("exclude_tools", &self.exclude_tools), ("always_ask", &self.always_ask)]
+        [
+            ("exclude_tools", &self.exclude_tools),
+            ("always_ask", &self.always_ask),
+        ]
     }
 
     /// The entries that `before` lacks, each after its path.
     pub fn added_guards<'a>(&'a self, before: Option<&Self>) -> Vec<(String, &'a NamePattern)> {
         let mut added = Vec::new();
         for (list, (key, patterns)) in self.guards().into_iter().enumerate() {
-            let old: HashSet<_> =
-                before.iter().flat_map(|before| before.guards()[list].1).map(NamePattern::as_str).collect();
-            let new = patterns.iter().enumerate().filter(|(_, pattern)| !old.contains(pattern.as_str()));
+            let old: HashSet<_> = before
+                .iter()
+                .flat_map(|before| before.guards()[list].1)
+                .map(NamePattern::as_str)
+                .collect();
+            let new = patterns
+                .iter()
+                .enumerate()
+                .filter(|(_, pattern)| !old.contains(pattern.as_str()));
             added.extend(new.map(|(index, pattern)| (format!("{key}[{index}]"), pattern)));
         }
         added
@@ -39,9 +48,15 @@ impl Agent {
     /// Makes each entry also cover the tools that `meant` gives for it. See [`NamePattern::near_misses`].
     ///
     /// An MCP server that is down when a guard is written cannot be asked for its names, and the guard must still hold.
-    pub fn cover_near_misses(&mut self, mut meant: impl FnMut(&NamePattern) -> Option<Vec<NamePattern>>) {
+    pub fn cover_near_misses(
+        &mut self,
+        mut meant: impl FnMut(&NamePattern) -> Option<Vec<NamePattern>>,
+    ) {
         for patterns in [&mut self.exclude_tools, &mut self.always_ask] {
-            let idle = patterns.iter().filter(|pattern| !is_reserved(pattern.as_str())).filter_map(&mut meant);
+            let idle = patterns
+                .iter()
+                .filter(|pattern| !is_reserved(pattern.as_str()))
+                .filter_map(&mut meant);
             let added: Vec<_> = idle.take(MAX_IDLE).flatten().collect();
             patterns.extend(added);
         }
@@ -51,7 +66,10 @@ impl Agent {
 impl NamePattern {
     /// Those of `tools` that it nearly names.
     pub fn near_misses<'t>(&self, tools: impl Iterator<Item = &'t str>) -> Vec<Self> {
-        tools.filter(|name| is_near_miss(self, name)).map(|name| Self(name.into())).collect()
+        tools
+            .filter(|name| is_near_miss(self, name))
+            .map(|name| Self(name.into()))
+            .collect()
     }
 }
 
@@ -69,7 +87,10 @@ pub struct GuardCheck<'a> {
 }
 
 impl<'a> GuardCheck<'a> {
-    pub fn new(sources: impl Iterator<Item = &'a str>, built_in: impl Iterator<Item = &'a str>) -> Self {
+    pub fn new(
+        sources: impl Iterator<Item = &'a str>,
+        built_in: impl Iterator<Item = &'a str>,
+    ) -> Self {
         Self {
             sources: sources.collect(),
             built_in: built_in.collect(),
@@ -80,12 +101,22 @@ impl<'a> GuardCheck<'a> {
     }
 
     /// What is wrong with the entries that `before` lacks. `own` are the built-in tools that the agent has.
-    pub fn problems(&mut self, path: &str, agent: &Agent, before: Option<&Agent>, own: &[&'a str]) -> Vec<Diagnostic> {
+    pub fn problems(
+        &mut self,
+        path: &str,
+        agent: &Agent,
+        before: Option<&Agent>,
+        own: &[&'a str],
+    ) -> Vec<Diagnostic> {
         let mut problems = Vec::new();
         let mut idle = 0;
         for (key, pattern) in agent.added_guards(before) {
             // `*_delete_*` is no slip for `agnt_db_delete` where there is no database.
-            let built_in = if pattern.stem().is_empty() { own.to_vec() } else { self.built_in.clone() };
+            let built_in = if pattern.stem().is_empty() {
+                own.to_vec()
+            } else {
+                self.built_in.clone()
+            };
             if self.matches_source(pattern)
                 || built_in.iter().any(|name| pattern.matches(name))
                 || self.may_match_unknown(pattern)
@@ -107,7 +138,10 @@ impl<'a> GuardCheck<'a> {
                 );
                 problems.push(Diagnostic::new(format!("{path}.{key}"), message));
             } else if self.warnings.len() < MAX_PROBLEMS {
-                self.warnings.push(format!("{path}.{key}: `{}` matches no tool yet", pattern.as_str()));
+                self.warnings.push(format!(
+                    "{path}.{key}: `{}` matches no tool yet",
+                    pattern.as_str()
+                ));
             }
             if problems.len() == MAX_PROBLEMS {
                 break;
@@ -118,21 +152,33 @@ impl<'a> GuardCheck<'a> {
 
     fn matches_source(&self, pattern: &NamePattern) -> bool {
         let stem = pattern.stem();
-        let from_stem = self.sources.range::<str, _>((std::ops::Bound::Included(stem), std::ops::Bound::Unbounded));
-        from_stem.take_while(|name| name.starts_with(stem)).any(|name| pattern.matches(name))
+        let from_stem = self
+            .sources
+            .range::<str, _>((std::ops::Bound::Included(stem), std::ops::Bound::Unbounded));
+        from_stem
+            .take_while(|name| name.starts_with(stem))
+            .any(|name| pattern.matches(name))
     }
 
     fn may_match_unknown(&self, pattern: &NamePattern) -> bool {
         let is_for_servers = !pattern.stem().is_empty() && !is_reserved(pattern.as_str());
-        is_for_servers && self.unknown_prefixes.iter().any(|prefix| pattern.may_reach(prefix))
+        is_for_servers
+            && self
+                .unknown_prefixes
+                .iter()
+                .any(|prefix| pattern.may_reach(prefix))
     }
 
     /// A name must be some tool's. A pattern may wait for tools that a later spec adds, unless it is a near miss.
     fn meant_by(&mut self, pattern: &NamePattern, built_in: &[&'a str]) -> Option<&'a str> {
         let (text, sources) = (pattern.as_str(), self.sources.iter().copied());
-        let near =
-            |names: &mut dyn Iterator<Item = &'a str>| nearest(text, names.filter(|name| is_near_miss(pattern, name)));
-        let in_sources = *self.near_misses.entry(text.into()).or_insert_with(|| near(&mut sources.clone()));
+        let near = |names: &mut dyn Iterator<Item = &'a str>| {
+            nearest(text, names.filter(|name| is_near_miss(pattern, name)))
+        };
+        let in_sources = *self
+            .near_misses
+            .entry(text.into())
+            .or_insert_with(|| near(&mut sources.clone()));
         let near_miss = in_sources.or_else(|| near(&mut built_in.iter().copied()));
         if text.contains('*') {
             near_miss
@@ -151,11 +197,22 @@ fn is_near_miss(pattern: &NamePattern, name: &str) -> bool {
     if words().map(str::len).sum::<usize>() < MIN_LETTERS {
         return false;
     }
-    if name.match_indices('_').any(|(at, _)| pattern.matches(&name[at + 1..]) || pattern.matches(&name[..at])) {
+    if name
+        .match_indices('_')
+        .any(|(at, _)| pattern.matches(&name[at + 1..]) || pattern.matches(&name[..at]))
+    {
         return true;
     }
-    let foreign_letters: usize = words().filter(|word| !name.split('_').any(|own| own == *word)).map(str::len).sum();
-    edit_distance(text.as_bytes(), name.as_bytes()) <= if foreign_letters >= MIN_LETTERS_FOR_TWO_SLIPS { 2 } else { 1 }
+    let foreign_letters: usize = words()
+        .filter(|word| !name.split('_').any(|own| own == *word))
+        .map(str::len)
+        .sum();
+    edit_distance(text.as_bytes(), name.as_bytes())
+        <= if foreign_letters >= MIN_LETTERS_FOR_TWO_SLIPS {
+            2
+        } else {
+            1
+        }
 }
 
 /// The fewest letters to add, drop, change or swap with a neighbour so that `pattern` matches `name`.
@@ -189,8 +246,16 @@ mod tests {
 
     #[test]
     fn a_slip_is_told_from_a_pattern_that_waits_for_later_tools() {
-        let tools = ["connection_crm_delete_user", "connection_crm_get_user", "connection_crm_post_refund"];
-        let meant = |text: &str| tools.into_iter().find(|name| is_near_miss(&NamePattern(text.into()), name));
+        let tools = [
+            "connection_crm_delete_user",
+            "connection_crm_get_user",
+            "connection_crm_post_refund",
+        ];
+        let meant = |text: &str| {
+            tools
+                .into_iter()
+                .find(|name| is_near_miss(&NamePattern(text.into()), name))
+        };
         for slip in [
             "*_delte_*",
             "*_deleet_*",
@@ -202,7 +267,14 @@ mod tests {
         ] {
             assert_eq!(meant(slip), Some(tools[0]), "{slip}");
         }
-        for waiting in ["connection_crm_put_*", "*_patch_*", "*_create_*", "connection_billing_*", "*_remove_*", "z*"] {
+        for waiting in [
+            "connection_crm_put_*",
+            "*_patch_*",
+            "*_create_*",
+            "connection_billing_*",
+            "*_remove_*",
+            "z*",
+        ] {
             assert_eq!(meant(waiting), None, "{waiting}");
         }
     }

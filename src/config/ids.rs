@@ -30,11 +30,16 @@ impl FromStr for Slug {
     fn from_str(text: &str) -> Result<Self, String> {
         let is_slug = text.len() <= 63
             && text.starts_with(|first: char| first.is_ascii_lowercase())
-            && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
+            && text
+                .bytes()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
         if is_slug {
             return Ok(Self(text.into()));
         }
-        Err(format!("`{}` is not a slug: a lower-case letter, then up to 62 of a-z, 0-9, _ and -", truncate(text, 80)))
+        Err(format!(
+            "`{}` is not a slug: a lower-case letter, then up to 62 of a-z, 0-9, _ and -",
+            truncate(text, 80)
+        ))
     }
 }
 
@@ -79,7 +84,9 @@ impl Digest {
 
     pub fn of_parts(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut context = digest::Context::new(&digest::SHA256);
-        parts.into_iter().for_each(|part| context.update(part.as_ref()));
+        parts
+            .into_iter()
+            .for_each(|part| context.update(part.as_ref()));
         Self::from(context.finish())
     }
 }
@@ -93,16 +100,21 @@ impl From<digest::Digest> for Digest {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::with_capacity(bytes.len() * 2), |mut out, byte| {
-        let _ = write!(out, "{byte:02x}");
-        out
-    })
+    bytes
+        .iter()
+        .fold(String::with_capacity(bytes.len() * 2), |mut out, byte| {
+            let _ = write!(out, "{byte:02x}");
+            out
+        })
 }
 
 /// `prefix`, then `N` random bytes in hex.
 pub fn random_token<const N: usize>(prefix: &str) -> String {
     let mut bytes = [0; N];
-    #[expect(clippy::expect_used, reason = "AWS-LC aborts rather than return without randomness")]
+    #[expect(
+        clippy::expect_used,
+        reason = "AWS-LC aborts rather than return without randomness"
+    )]
     aws_lc_rs::rand::fill(&mut bytes).expect("the system's random source");
     format!("{prefix}{}", hex(&bytes))
 }
@@ -135,6 +147,9 @@ impl KeyScope {
 
 impl Decode for KeyScope {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        reader.word(value, &[Self::Agent, Self::Builder, Self::Workspace].map(|scope| (scope.name(), scope)))
+        reader.word(
+            value,
+            &[Self::Agent, Self::Builder, Self::Workspace].map(|scope| (scope.name(), scope)),
+        )
     }
 }

@@ -39,25 +39,43 @@ impl LeadList {
 impl Decode for LeadList {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let tool = fields.with("tool", |value, reader| match NamePattern::decode(value, reader)? {
-                tool if tool.as_str().contains('*') => reader.fail("expected one tool's name, with no `*`"),
-                // It also keeps a list from refreshing itself.
-                tool if is_built_in(tool.as_str()) => reader.fail("a built-in tool cannot fill a list"),
-                tool => Some(tool),
+            let tool = fields.with("tool", |value, reader| {
+                match NamePattern::decode(value, reader)? {
+                    tool if tool.as_str().contains('*') => {
+                        reader.fail("expected one tool's name, with no `*`")
+                    }
+                    // It also keeps a list from refreshing itself.
+                    tool if is_built_in(tool.as_str()) => {
+                        reader.fail("a built-in tool cannot fill a list")
+                    }
+                    tool => Some(tool),
+                }
             });
             let arguments = fields.with("arguments", |value, reader| {
-                value.as_object().cloned().or_else(|| reader.expected("a mapping", value))
+                value
+                    .as_object()
+                    .cloned()
+                    .or_else(|| reader.expected("a mapping", value))
             });
-            let mapping: BTreeMap<_, _> =
-                fields.with("fields", |value, reader| reader.entries(value, FieldName::for_data)).unwrap_or_default();
-            let (description, items, skip_keyless) =
-                (fields.or_default("description"), fields.or_default("items"), fields.or_default("skip_keyless"));
+            let mapping: BTreeMap<_, _> = fields
+                .with("fields", |value, reader| {
+                    reader.entries(value, FieldName::for_data)
+                })
+                .unwrap_or_default();
+            let (description, items, skip_keyless) = (
+                fields.or_default("description"),
+                fields.or_default("items"),
+                fields.or_default("skip_keyless"),
+            );
             let key = fields.required::<FieldName>("key_field")?;
             if !mapping.is_empty() && !mapping.contains_key(&key) {
                 return fields.fail(format!("the key field `{key}` is not among `fields`"));
             }
             if mapping.len() > Self::MAX_FIELDS {
-                return fields.fail(format!("a list may have at most {} fields", Self::MAX_FIELDS));
+                return fields.fail(format!(
+                    "a list may have at most {} fields",
+                    Self::MAX_FIELDS
+                ));
             }
             Some(Self {
                 description,
@@ -79,17 +97,21 @@ pub struct FieldName(String);
 impl FieldName {
     /// `None` if it has no letter or digit.
     pub fn of(text: &str) -> Option<Self> {
-        Some(Self(text[..text.floor_char_boundary(256)].to_snake_case())).filter(|name| !name.0.is_empty())
+        Some(Self(text[..text.floor_char_boundary(256)].to_snake_case()))
+            .filter(|name| !name.0.is_empty())
     }
 
     /// Refuses the two names that every lead has of its own.
     pub fn for_data(text: &str) -> Result<Self, String> {
         match Self::of(text) {
-            Some(name) if name.is_reserved() => {
-                Err(format!("every lead has `{name}` already; name the field otherwise"))
-            }
+            Some(name) if name.is_reserved() => Err(format!(
+                "every lead has `{name}` already; name the field otherwise"
+            )),
             Some(name) => Ok(name),
-            None => Err(format!("`{}` is no field name: it has no letter or digit", truncate(text, 80))),
+            None => Err(format!(
+                "`{}` is no field name: it has no letter or digit",
+                truncate(text, 80)
+            )),
         }
     }
 

@@ -105,7 +105,10 @@ impl Decode for Feature {
 impl Decode for Config {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            Some(Self { data_apis: fields.or_default("data_apis"), workspaces: fields.or_default("workspaces") })
+            Some(Self {
+                data_apis: fields.or_default("data_apis"),
+                workspaces: fields.or_default("workspaces"),
+            })
         })
     }
 }
@@ -140,7 +143,8 @@ mod tests {
     use crate::json::{DuplicateKeys, read_document};
 
     fn problems(text: &str) -> Vec<String> {
-        let (_, problems) = Reader::read::<Config>(&read_document(text, DuplicateKeys::Refused).unwrap(), "");
+        let (_, problems) =
+            Reader::read::<Config>(&read_document(text, DuplicateKeys::Refused).unwrap(), "");
         problems.iter().map(ToString::to_string).collect()
     }
 
@@ -174,7 +178,8 @@ workspaces:
     #[test]
     fn values_are_read_as_people_type_them() {
         let text = "workspaces:\n  a:\n    agents:\n      empty:\n      b: {enabled: 'No', tools: one, rate_limit: {per_second: '5'}}";
-        let (config, problems) = Reader::read::<Config>(&read_document(text, DuplicateKeys::Refused).unwrap(), "");
+        let (config, problems) =
+            Reader::read::<Config>(&read_document(text, DuplicateKeys::Refused).unwrap(), "");
         assert_eq!(problems, []);
         let agents = &config.unwrap().workspaces["a"].agents;
         assert!(agents["empty"].enabled && !agents["b"].enabled);

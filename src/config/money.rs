@@ -20,7 +20,9 @@ impl Money {
 
     /// An amount from zero to [`Money::MAX`] with at most four decimals, in any spelling of a JSON number.
     pub fn parse(text: &str) -> Option<Self> {
-        Self::nearest(text).filter(|(_, is_exact)| *is_exact).map(|(amount, _)| amount)
+        Self::nearest(text)
+            .filter(|(_, is_exact)| *is_exact)
+            .map(|(amount, _)| amount)
     }
 
     /// Also takes more decimals, and says whether it had to round.
@@ -31,8 +33,16 @@ impl Money {
         let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
         let shift = exponent.parse::<i16>().ok()? as isize + 4 - fraction.len() as isize;
         let power = 10_u128.saturating_pow(shift.unsigned_abs().try_into().ok()?);
-        let (units, rest) = if shift < 0 { (digits / power, digits % power) } else { (digits.checked_mul(power)?, 0) };
-        let amount = Self((units + u128::from(rest > 0 && rest >= power / 2)).try_into().ok()?);
+        let (units, rest) = if shift < 0 {
+            (digits / power, digits % power)
+        } else {
+            (digits.checked_mul(power)?, 0)
+        };
+        let amount = Self(
+            (units + u128::from(rest > 0 && rest >= power / 2))
+                .try_into()
+                .ok()?,
+        );
         (amount <= Self::MAX).then_some((amount, rest == 0))
     }
 
@@ -51,27 +61,38 @@ impl fmt::Display for Money {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sign = if self.0 < 0 { "-" } else { "" };
         let (whole, fraction) = ((self.0 / Self::SCALE).abs(), (self.0 % Self::SCALE).abs());
-        f.write_str(format!("{sign}{whole}.{fraction:04}").trim_end_matches('0').trim_end_matches('.'))
+        f.write_str(
+            format!("{sign}{whole}.{fraction:04}")
+                .trim_end_matches('0')
+                .trim_end_matches('.'),
+        )
     }
 }
 
 impl Serialize for Money {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.to_string().parse::<Number>().map_err(ser::Error::custom)?.serialize(serializer)
+        self.to_string()
+            .parse::<Number>()
+            .map_err(ser::Error::custom)?
+            .serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Money {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::parse(Number::deserialize(deserializer)?.as_str()).ok_or_else(|| de::Error::custom("not cents"))
+        Self::parse(Number::deserialize(deserializer)?.as_str())
+            .ok_or_else(|| de::Error::custom("not cents"))
     }
 }
 
 impl Decode for Money {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        number_text(value)
-            .and_then(Self::parse)
-            .or_else(|| reader.expected("an amount of cents from 0 to 1e12, with at most four decimals", value))
+        number_text(value).and_then(Self::parse).or_else(|| {
+            reader.expected(
+                "an amount of cents from 0 to 1e12, with at most four decimals",
+                value,
+            )
+        })
     }
 }
 
@@ -81,17 +102,32 @@ mod tests {
 
     #[test]
     fn amounts_are_exact() {
-        for (text, units, shown) in
-            [("2", 20_000, "2"), ("0.0001", 1, "0.0001"), ("1e-4", 1, "0.0001"), ("100.50000", 1_005_000, "100.5")]
-        {
+        for (text, units, shown) in [
+            ("2", 20_000, "2"),
+            ("0.0001", 1, "0.0001"),
+            ("1e-4", 1, "0.0001"),
+            ("100.50000", 1_005_000, "100.5"),
+        ] {
             assert_eq!(Money::parse(text), Some(Money(units)));
             assert_eq!(Money(units).to_string(), shown);
         }
-        assert_eq!([Money(-5_000).to_string(), Money(0).to_string(), Money(100_000).to_string()], ["-0.5", "0", "10"]);
+        assert_eq!(
+            [
+                Money(-5_000).to_string(),
+                Money(0).to_string(),
+                Money(100_000).to_string()
+            ],
+            ["-0.5", "0", "10"]
+        );
         for text in ["0.00001", "-1", "1,5", "", "1e13", "1e999"] {
             assert_eq!(Money::parse(text), None, "{text}");
         }
-        for (text, units) in [("0.30000000000000004", 3_000), ("0.00005", 1), ("4.9e-5", 0), ("1e-300", 0)] {
+        for (text, units) in [
+            ("0.30000000000000004", 3_000),
+            ("0.00005", 1),
+            ("4.9e-5", 0),
+            ("1e-300", 0),
+        ] {
             assert_eq!(Money::nearest(text), Some((Money(units), false)), "{text}");
         }
     }

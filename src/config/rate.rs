@@ -18,7 +18,10 @@ pub struct RateLimit {
 
 impl RateLimit {
     pub fn of(per_second: u32) -> Self {
-        Self { per_second: per_second.into(), burst: None }
+        Self {
+            per_second: per_second.into(),
+            burst: None,
+        }
     }
 
     pub fn per_second(&self) -> f64 {
@@ -27,7 +30,8 @@ impl RateLimit {
 
     /// Two seconds' worth unless set.
     pub fn burst(&self) -> u32 {
-        self.burst.unwrap_or((self.per_second() * 2.0).ceil() as u32)
+        self.burst
+            .unwrap_or((self.per_second() * 2.0).ceil() as u32)
     }
 }
 
@@ -38,12 +42,20 @@ impl Decode for RateLimit {
                 fields.fail::<()>("`per_second` is required");
             }
             let per_second = fields.with("per_second", |value, reader| {
-                let in_range = |rate: &Number| rate.as_f64().is_some_and(|rate| (0.001..=MAX.into()).contains(&rate));
-                let rate = number_text(value).and_then(|text| text.parse().ok()).filter(in_range);
+                let in_range = |rate: &Number| {
+                    rate.as_f64()
+                        .is_some_and(|rate| (0.001..=MAX.into()).contains(&rate))
+                };
+                let rate = number_text(value)
+                    .and_then(|text| text.parse().ok())
+                    .filter(in_range);
                 rate.or_else(|| reader.expected(&format!("a number from 0.001 to {MAX}"), value))
             });
             let burst = fields.integer("burst", 1..=MAX);
-            let limit = Self { per_second: per_second?, burst };
+            let limit = Self {
+                per_second: per_second?,
+                burst,
+            };
             // A bucket counts nanoseconds in 64 bits.
             if f64::from(limit.burst()) / limit.per_second() > f64::from(MAX) {
                 return fields.fail("`burst` would take more than 30 years to refill at this rate");

@@ -8,8 +8,9 @@ use crate::json::{DuplicateKeys, read_document};
 
 pub fn schema() -> &'static Value {
     #[expect(clippy::expect_used, reason = "a test reads it")]
-    static SCHEMA: LazyLock<Value> =
-        LazyLock::new(|| read_document(include_str!("schema.yaml"), DuplicateKeys::Refused).expect("our own YAML"));
+    static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
+        read_document(include_str!("schema.yaml"), DuplicateKeys::Refused).expect("our own YAML")
+    });
     &SCHEMA
 }
 
@@ -24,19 +25,34 @@ mod tests {
     fn sample(part: &Value, turn: usize, pick: &impl Fn(&Value) -> Value) -> Value {
         let inner = |part| sample(part, turn, pick);
         let choice = |list: &Value| {
-            let served = list.as_array()?.iter().filter(|form| !form["$ref"].to_string().contains("/local_"));
+            let served = list
+                .as_array()?
+                .iter()
+                .filter(|form| !form["$ref"].to_string().contains("/local_"));
             served.cycle().nth(turn).cloned()
         };
-        if let Some(value) = choice(&part["examples"]).or(choice(&part["enum"])).or(part.get("const").cloned()) {
+        if let Some(value) = choice(&part["examples"])
+            .or(choice(&part["enum"]))
+            .or(part.get("const").cloned())
+        {
             return value;
         }
-        let referred = part["$ref"].as_str().map(|target| schema().pointer(&target[1..]).unwrap().clone());
+        let referred = part["$ref"]
+            .as_str()
+            .map(|target| schema().pointer(&target[1..]).unwrap().clone());
         if let Some(other) = referred.or(choice(&part["anyOf"])) {
             return sample(&other, turn, pick);
         }
         match (part["properties"].as_object(), part["type"].as_str()) {
-            (Some(keys), _) => keys.iter().map(|(key, part)| (key.clone(), inner(part))).collect(),
-            (_, Some("object")) => part.get("additionalProperties").iter().map(|part| ("name", inner(part))).collect(),
+            (Some(keys), _) => keys
+                .iter()
+                .map(|(key, part)| (key.clone(), inner(part)))
+                .collect(),
+            (_, Some("object")) => part
+                .get("additionalProperties")
+                .iter()
+                .map(|part| ("name", inner(part)))
+                .collect(),
             (_, Some("array")) => json!([inner(&part["items"])]),
             (_, Some("boolean")) => true.into(),
             (_, Some("integer")) => pick(part),
@@ -56,7 +72,11 @@ mod tests {
         for (turn, bound) in (0..7).flat_map(|turn| [(turn, "minimum"), (turn, "maximum")]) {
             let document = sample(schema(), turn, &|part| part[bound].clone());
             let reader = read(&document);
-            assert!(jsonschema::is_valid(schema(), &document) && reader.problems.is_empty(), "{:?}", reader.problems);
+            assert!(
+                jsonschema::is_valid(schema(), &document) && reader.problems.is_empty(),
+                "{:?}",
+                reader.problems
+            );
             let is_other_form = |path: &&String| path.contains(".openapi.");
             assert_eq!(reader.absent.iter().find(|path| !is_other_form(path)), None);
         }

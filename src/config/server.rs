@@ -35,7 +35,10 @@ impl McpServer {
 
 /// Whether a tool's name, or a prefix, belongs to a family other than remote servers.
 pub fn is_reserved(name: &str) -> bool {
-    is_built_in(name) || ["data_", "connection_"].iter().any(|prefix| name.starts_with(prefix))
+    is_built_in(name)
+        || ["data_", "connection_"]
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
 }
 
 pub fn is_built_in(name: &str) -> bool {
@@ -45,20 +48,33 @@ pub fn is_built_in(name: &str) -> bool {
 impl Decode for McpServer {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         let prefix = |text: &str| {
-            let is_legal = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
+            let is_legal = text
+                .bytes()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
             if is_legal && text.len() <= MAX_PREFIX_LEN {
                 return Ok(text.trim_end_matches('_').to_owned());
             }
-            Err(format!("a prefix is up to {MAX_PREFIX_LEN} of a-z, 0-9, _ and -"))
+            Err(format!(
+                "a prefix is up to {MAX_PREFIX_LEN} of a-z, 0-9, _ and -"
+            ))
         };
         reader.object(value, |fields| {
             let url = fields.required("url");
             let prefix = fields.with("prefix", |value, reader| reader.parsed(value, prefix));
             let pinning = fields.optional("pinning").unwrap_or(true);
             let repair_schemas = fields.optional("repair_schemas").unwrap_or(true);
-            let refresh_seconds = fields.integer("refresh_seconds", 1..=86_400).unwrap_or(DEFAULT_REFRESH_SECONDS);
+            let refresh_seconds = fields
+                .integer("refresh_seconds", 1..=86_400)
+                .unwrap_or(DEFAULT_REFRESH_SECONDS);
             let source = Source::shared_keys(fields);
-            Some(Self { url: url?, prefix, pinning, repair_schemas, refresh_seconds, source })
+            Some(Self {
+                url: url?,
+                prefix,
+                pinning,
+                repair_schemas,
+                refresh_seconds,
+                source,
+            })
         })
     }
 }
@@ -71,11 +87,15 @@ mod tests {
 
     #[test]
     fn a_stored_server_reads_back_whole() {
-        let overrides = json!({"a": {"arguments": {"n": 1.50}, "cost_cents": 0.25, "timeout_seconds": 3}});
+        let overrides =
+            json!({"a": {"arguments": {"n": 1.50}, "cost_cents": 0.25, "timeout_seconds": 3}});
         let written = json!({"url": "https://mcp.example/mcp", "prefix": "", "cost_cents": 0.0001, "timeout_seconds": 9,
             "rate_limit": {"per_second": 0.5, "burst": 2}, "auth": {"type": "oauth2"}, "overrides": overrides});
         let (server, problems) = Reader::read::<McpServer>(&written, "");
         assert_eq!(problems, []);
-        assert_eq!(serde_json::from_str::<Option<McpServer>>(&json!(server).to_string()).unwrap(), server);
+        assert_eq!(
+            serde_json::from_str::<Option<McpServer>>(&json!(server).to_string()).unwrap(),
+            server
+        );
     }
 }

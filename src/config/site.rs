@@ -22,7 +22,9 @@ pub struct Site {
 
 impl Site {
     pub fn rate(&self) -> RateLimit {
-        self.rate_limit.clone().unwrap_or_else(|| RateLimit::of(DEFAULT_PER_SECOND))
+        self.rate_limit
+            .clone()
+            .unwrap_or_else(|| RateLimit::of(DEFAULT_PER_SECOND))
     }
 }
 
@@ -30,7 +32,9 @@ impl Decode for Site {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
             Some(Self {
-                poll_interval: fields.integer("poll_interval", 1..=86_400).unwrap_or(DEFAULT_POLL_INTERVAL),
+                poll_interval: fields
+                    .integer("poll_interval", 1..=86_400)
+                    .unwrap_or(DEFAULT_POLL_INTERVAL),
                 rate_limit: fields.optional("rate_limit"),
                 tools: fields.or_default("tools"),
                 form_tools: fields.or_default("form_tools"),
@@ -63,7 +67,8 @@ impl Decode for SiteTool {
                 name: name?,
                 description: description?,
                 path,
-                input_schema: input_schema.unwrap_or_else(|| json!({"type": "object", "properties": {}})),
+                input_schema: input_schema
+                    .unwrap_or_else(|| json!({"type": "object", "properties": {}})),
                 execute_js: execute_js?,
                 exposed_to,
                 hints,
@@ -149,10 +154,14 @@ impl Serialize for Hint {
 
 impl Decode for Hint {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        if value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("auto")) {
+        if value
+            .as_str()
+            .is_some_and(|text| text.eq_ignore_ascii_case("auto"))
+        {
             return Some(Self(None));
         }
         let (set, _) = Reader::read::<bool>(value, "");
-        set.map(|set| Self(Some(set))).or_else(|| reader.expected("auto, true or false", value))
+        set.map(|set| Self(Some(set)))
+            .or_else(|| reader.expected("auto, true or false", value))
     }
 }

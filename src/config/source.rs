@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::auth::local_only;
-use super::{Auth, Decode, Digest, Fields, HttpUrl, Money, RateLimit, Reader, Secret, Secrets, Slug, hex};
+use super::{
+    Auth, Decode, Digest, Fields, HttpUrl, Money, RateLimit, Reader, Secret, Secrets, Slug, hex,
+};
 
 /// The official TypeScript client gives up on a call after 60 seconds.
 const MAX_TIMEOUT_SECONDS: u32 = 55;
@@ -35,7 +37,11 @@ impl SourceKind {
 /// A prefix as it stands in tool names. One that would leave no room for the rest is shortened.
 pub(super) fn fitted(prefix: String) -> String {
     let prefix = prefix.replace('-', "_");
-    if prefix.len() <= 56 { prefix } else { format!("{}_{}_", &prefix[..40], hex(&Digest::of(&prefix).0[..3])) }
+    if prefix.len() <= 56 {
+        prefix
+    } else {
+        format!("{}_{}_", &prefix[..40], hex(&Digest::of(&prefix).0[..3]))
+    }
 }
 
 /// The spec and the secrets are stored in columns of their own, so serde leaves them out.
@@ -71,11 +77,20 @@ impl Source {
     /// Reads the keys that every kind of source has.
     pub(super) fn shared_keys(fields: &mut Fields<'_>) -> Self {
         let (auth, secret) = fields.or_default("auth");
-        let mut secrets = Secrets { auth: secret, ..Secrets::default() };
-        let given = fields.with("headers", |value, reader| reader.entries(value, header_name));
+        let mut secrets = Secrets {
+            auth: secret,
+            ..Secrets::default()
+        };
+        let given = fields.with("headers", |value, reader| {
+            reader.entries(value, header_name)
+        });
         let mut headers = BTreeMap::new();
         for (name, (setting, secret)) in given.unwrap_or_default() {
-            secrets.headers.extend(Option::<Secret>::map(secret, |secret| (name.clone(), secret)));
+            secrets
+                .headers
+                .extend(Option::<Secret>::map(secret, |secret| {
+                    (name.clone(), secret)
+                }));
             headers.insert(name, setting);
         }
         fields.refuse_empty("max_concurrency");
@@ -97,19 +112,27 @@ impl Source {
     }
 
     pub fn timeout(&self, tool: &Override) -> Duration {
-        Duration::from_secs(tool.timeout_seconds.or(self.timeout_seconds).unwrap_or(DEFAULT_TIMEOUT_SECONDS).into())
+        Duration::from_secs(
+            tool.timeout_seconds
+                .or(self.timeout_seconds)
+                .unwrap_or(DEFAULT_TIMEOUT_SECONDS)
+                .into(),
+        )
     }
 
     /// Fills in the secrets that this leaves out, and gives their paths.
     pub fn keep_secrets(&mut self, old: &Self) -> Vec<String> {
         let mut kept = Vec::new();
-        let is_same_use = self.auth.oauth().is_some() == old.auth.oauth().is_some() && self.auth != Auth::None;
+        let is_same_use =
+            self.auth.oauth().is_some() == old.auth.oauth().is_some() && self.auth != Auth::None;
         if is_same_use && self.secrets.auth.is_none() && old.secrets.auth.is_some() {
             self.secrets.auth.clone_from(&old.secrets.auth);
             kept.push("auth.secret".to_owned());
         }
         for (name, secret) in &old.secrets.headers {
-            if self.headers.get(name) == Some(&HeaderSetting::Secret {}) && !self.secrets.headers.contains_key(name) {
+            if self.headers.get(name) == Some(&HeaderSetting::Secret {})
+                && !self.secrets.headers.contains_key(name)
+            {
                 self.secrets.headers.insert(name.clone(), secret.clone());
                 kept.push(format!("headers.{name}"));
             }
@@ -123,8 +146,17 @@ impl Decode for Source {
         reader.object(value, |fields| {
             let (openapi, base_url) = (fields.required("openapi"), fields.optional("base_url"));
             let allowed_hosts = fields.or_default("allowed_hosts");
-            let source = Self { openapi, base_url, allowed_hosts, ..Self::shared_keys(fields) };
-            if source.auth.oauth().is_some_and(|oauth| oauth.client_id.is_none()) {
+            let source = Self {
+                openapi,
+                base_url,
+                allowed_hosts,
+                ..Self::shared_keys(fields)
+            };
+            if source
+                .auth
+                .oauth()
+                .is_some_and(|oauth| oauth.client_id.is_none())
+            {
                 fields.fail::<()>("`auth.client_id` is required");
             }
             Some(source)
@@ -146,15 +178,29 @@ impl Decode for Spec {
             return reader.at("file", |reader| reader.fail(local_only("file")));
         }
         if !value.is_object() {
-            return reader.expected("{file: PATH}, {url: URL}, {inline: {...}} or {text: ...}", value);
+            return reader.expected(
+                "{file: PATH}, {url: URL}, {inline: {...}} or {text: ...}",
+                value,
+            );
         }
         reader.object(value, |fields| {
-            let given = ["url", "inline", "text"].into_iter().filter(|key| fields.has(key)).count();
+            let given = ["url", "inline", "text"]
+                .into_iter()
+                .filter(|key| fields.has(key))
+                .count();
             fields.optional::<Value>("file");
             let url = fields.optional("url").map(Self::Url);
-            let inline = fields.with("inline", |value, _| Some(Self::Inline(value.to_string().into())));
-            let text = fields.optional::<String>("text").map(|text| Self::Text(text.into()));
-            if given == 1 { url.or(inline).or(text) } else { fields.fail("give one of file, url, inline and text") }
+            let inline = fields.with("inline", |value, _| {
+                Some(Self::Inline(value.to_string().into()))
+            });
+            let text = fields
+                .optional::<String>("text")
+                .map(|text| Self::Text(text.into()));
+            if given == 1 {
+                url.or(inline).or(text)
+            } else {
+                fields.fail("give one of file, url, inline and text")
+            }
         })
     }
 }
@@ -170,11 +216,15 @@ pub enum HeaderSetting {
 impl Decode for (HeaderSetting, Option<Secret>) {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         if value.is_object() {
-            return reader.object(value, |fields| Some((HeaderSetting::Secret {}, fields.optional("secret"))));
+            return reader.object(value, |fields| {
+                Some((HeaderSetting::Secret {}, fields.optional("secret")))
+            });
         }
-        reader.parsed(value, |text| match HeaderValue::from_bytes(text.as_bytes()) {
-            Ok(_) => Ok((HeaderSetting::Text(text.to_owned()), None)),
-            Err(_) => Err("a header's value is one line of text".into()),
+        reader.parsed(value, |text| {
+            match HeaderValue::from_bytes(text.as_bytes()) {
+                Ok(_) => Ok((HeaderSetting::Text(text.to_owned()), None)),
+                Err(_) => Err("a header's value is one line of text".into()),
+            }
         })
     }
 }
@@ -242,8 +292,15 @@ impl Override {
 impl Decode for Override {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         let name = |text: &str| {
-            let legal = !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
-            if legal { Ok(text.to_owned()) } else { Err("a tool name holds only a-z, 0-9 and _".to_owned()) }
+            let legal = !text.is_empty()
+                && text
+                    .bytes()
+                    .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+            if legal {
+                Ok(text.to_owned())
+            } else {
+                Err("a tool name holds only a-z, 0-9 and _".to_owned())
+            }
         };
         let annotations = |value: &Value, reader: &mut Reader| {
             reader.object(value, |fields| {

@@ -21,7 +21,12 @@ pub struct WorkspaceDb {
 
 impl Default for WorkspaceDb {
     fn default() -> Self {
-        Self { enabled: false, read_only: false, allow_apply_migration: true, timeout_seconds: DEFAULT_TIMEOUT_SECONDS }
+        Self {
+            enabled: false,
+            read_only: false,
+            allow_apply_migration: true,
+            timeout_seconds: DEFAULT_TIMEOUT_SECONDS,
+        }
     }
 }
 
@@ -56,7 +61,10 @@ pub struct CodeExecution {
 impl Decode for CodeExecution {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            Some(Self { enabled: fields.or_default("enabled"), skills: fields.or_default("skills") })
+            Some(Self {
+                enabled: fields.or_default("enabled"),
+                skills: fields.or_default("skills"),
+            })
         })
     }
 }
@@ -74,10 +82,13 @@ pub struct Skill {
 impl Decode for Skill {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let (description, input_schema) =
-                (fields.required::<String>("description"), fields.optional("input_schema"));
-            let timeout_seconds =
-                fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+            let (description, input_schema) = (
+                fields.required::<String>("description"),
+                fields.optional("input_schema"),
+            );
+            let timeout_seconds = fields
+                .integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS)
+                .unwrap_or(DEFAULT_TIMEOUT_SECONDS);
             if !fields.has("source") {
                 fields.fail::<()>("`source` is required");
             }
@@ -88,7 +99,12 @@ impl Decode for Skill {
                     _ => Err(format!("a skill is at most {} MB", MAX_SKILL_LEN >> 20)),
                 }),
             });
-            Some(Self { description: description?, input_schema, timeout_seconds, source: source? })
+            Some(Self {
+                description: description?,
+                input_schema,
+                timeout_seconds,
+                source: source?,
+            })
         })
     }
 }
@@ -102,7 +118,10 @@ pub struct Quotas {
 
 impl Default for Quotas {
     fn default() -> Self {
-        Self { database_mb: 1_024, files_mb: 10_240 }
+        Self {
+            database_mb: 1_024,
+            files_mb: 10_240,
+        }
     }
 }
 
@@ -110,9 +129,15 @@ impl Decode for Quotas {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
             let usual = Self::default();
-            let [database_mb, files_mb] = [("database_mb", usual.database_mb), ("files_mb", usual.files_mb)]
-                .map(|(key, usual)| fields.integer(key, 0..=u32::MAX).unwrap_or(usual));
-            Some(Self { database_mb, files_mb })
+            let [database_mb, files_mb] = [
+                ("database_mb", usual.database_mb),
+                ("files_mb", usual.files_mb),
+            ]
+            .map(|(key, usual)| fields.integer(key, 0..=u32::MAX).unwrap_or(usual));
+            Some(Self {
+                database_mb,
+                files_mb,
+            })
         })
     }
 }

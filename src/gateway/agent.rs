@@ -19,11 +19,13 @@ use super::{WorkerContext, traces};
 use crate::config::{AgentId, Digest, WorkspaceId};
 use crate::http::gzip::{self, Gzipped};
 use crate::http::{
-    ApiError, Body, BufferPermit, JSON, RequestId, Response, bearer, json_response, parse_body, read_request, respond,
+    ApiError, Body, BufferPermit, JSON, RequestId, Response, bearer, json_response, parse_body,
+    read_request, respond,
 };
 use crate::json::{self, Json, Tape};
 use crate::mcp::{
-    self, Call, FailureCode, Message, ProtocolGeneration, Request, RpcError, end_response, start_response,
+    self, Call, FailureCode, Message, ProtocolGeneration, Request, RpcError, end_response,
+    start_response,
 };
 use crate::providers::search;
 use crate::snapshot::Snapshot;
@@ -70,7 +72,11 @@ impl Endpoint {
         }
     }
 
-    fn authenticate(self, snapshot: &Snapshot, key: Option<Digest>) -> Result<Arc<Agent>, ApiError> {
+    fn authenticate(
+        self,
+        snapshot: &Snapshot,
+        key: Option<Digest>,
+    ) -> Result<Arc<Agent>, ApiError> {
         let (agent, refusal) = match self {
             Self::Agent(id) | Self::ComputeUsage(id) => (
                 id.and_then(|id| snapshot.agents.get(&id)),
@@ -82,7 +88,9 @@ impl Endpoint {
             ),
         };
         let agent = agent.filter(|agent| key.is_some_and(|key| agent.keys.contains(&key)));
-        agent.cloned().ok_or_else(|| ApiError::unauthorized(refusal))
+        agent
+            .cloned()
+            .ok_or_else(|| ApiError::unauthorized(refusal))
     }
 }
 
@@ -107,18 +115,28 @@ pub async fn endpoint(
     }
     let mut response = match origin {
         Some(_) if request.method == Method::OPTIONS => preflight(),
-        _ => post(gateway, endpoint, id, request, body).await.unwrap_or_else(reject),
+        _ => post(gateway, endpoint, id, request, body)
+            .await
+            .unwrap_or_else(reject),
     };
     if let Some(origin) = origin {
-        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        response.headers_mut().insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+        response
+            .headers_mut()
+            .insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response.headers_mut().insert(
+            header::ACCESS_CONTROL_EXPOSE_HEADERS,
+            HeaderValue::from_static("*"),
+        );
     }
     response
 }
 
 fn preflight() -> Response {
     let mut response = respond(StatusCode::NO_CONTENT, HeaderMap::new(), Body::default());
-    response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_HEADERS, HeaderValue::from_static("Authorization, *"));
+    response.headers_mut().insert(
+        header::ACCESS_CONTROL_ALLOW_HEADERS,
+        HeaderValue::from_static("Authorization, *"),
+    );
     response
 }
 
@@ -143,7 +161,10 @@ async fn post(
         return Err(ApiError::forbidden("this agent is disabled"));
     }
     let meter = gateway.meter(&agent);
-    let body = (read_request(body, gateway.max_request_len, Some(&meter)).await?, meter);
+    let body = (
+        read_request(body, gateway.max_request_len, Some(&meter)).await?,
+        meter,
+    );
 
     // A modern client cancels its call by hanging up. A legacy one does not.
     let cancellable = mcp::declares_modern(&request.headers).then(Arc::default);
@@ -151,7 +172,10 @@ async fn post(
     static PROGRESS: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#""progressToken""#));
     let may_stream = PROGRESS.find(&body.0).is_some() && mcp::accepts_events(&request.headers);
     let (sender, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
-    let principal = Principal { agent: agent.id, key };
+    let principal = Principal {
+        agent: agent.id,
+        key,
+    };
     let client = Client {
         gateway: Arc::clone(gateway),
         agent,
@@ -160,7 +184,10 @@ async fn post(
         cancellable: cancellable.clone(),
         events: sender,
     };
-    let work = Detachable::new(handle_request(client, std::mem::take(&mut request.headers), body), cancellable);
+    let work = Detachable::new(
+        handle_request(client, std::mem::take(&mut request.headers), body),
+        cancellable,
+    );
     match receiver {
         Some(events) => Box::pin(with_events(work, events)).await,
         None => work.await,
@@ -172,8 +199,15 @@ async fn record_model_usage(
     agent: &Agent,
     body: impl RequestBody,
 ) -> Result<Response, ApiError> {
-    let report = Report::read(&parse_body(&read_request(body, MAX_REPORT_LEN, None).await?)?)?;
-    Ok(json_response(StatusCode::OK, &report.record(&gateway.services.db, agent.workspace, agent.id).await?))
+    let report = Report::read(&parse_body(
+        &read_request(body, MAX_REPORT_LEN, None).await?,
+    )?)?;
+    Ok(json_response(
+        StatusCode::OK,
+        &report
+            .record(&gateway.services.db, agent.workspace, agent.id)
+            .await?,
+    ))
 }
 
 /// Who sent a request, and how it is answered.
@@ -200,11 +234,18 @@ async fn handle_request(
             Box::pin(handle_batch(&client, tape.root(), &headers)).await
         }
         Ok(tape) => match mcp::read_message(tape.root(), &headers) {
-            Message::Request { id, request: Request::ListTools }
-                if let Some(list) = gzipped_list(&client.gateway, &client.agent, &headers) =>
-            {
-                let mut response = respond(StatusCode::OK, headers, list.followed_by(&end_of_response(id)));
-                response.headers_mut().extend([(CONTENT_TYPE, JSON), gzip::ENCODED]);
+            Message::Request {
+                id,
+                request: Request::ListTools,
+            } if let Some(list) = gzipped_list(&client.gateway, &client.agent, &headers) => {
+                let mut response = respond(
+                    StatusCode::OK,
+                    headers,
+                    list.followed_by(&end_of_response(id)),
+                );
+                response
+                    .headers_mut()
+                    .extend([(CONTENT_TYPE, JSON), gzip::ENCODED]);
                 return Ok(response);
             }
             message => handle_message(&client, message, &headers).await?,
@@ -217,15 +258,24 @@ async fn handle_request(
     Ok(response)
 }
 
-fn gzipped_list<'a>(gateway: &WorkerContext, agent: &'a Arc<Agent>, headers: &HeaderMap) -> Option<&'a Gzipped> {
+fn gzipped_list<'a>(
+    gateway: &WorkerContext,
+    agent: &'a Arc<Agent>,
+    headers: &HeaderMap,
+) -> Option<&'a Gzipped> {
     if agent.table.list.size() < gzip::MIN_LEN || !gzip::is_accepted(headers) {
         return None;
     }
     agent.table.gzipped_list.get().or_else(|| {
         let agent = Arc::clone(agent);
-        gateway
-            .compressor
-            .try_spawn(move || drop(agent.table.gzipped_list.set(Gzipped::of(agent.table.list.pieces()))));
+        gateway.compressor.try_spawn(move || {
+            drop(
+                agent
+                    .table
+                    .gzipped_list
+                    .set(Gzipped::of(agent.table.list.pieces())),
+            )
+        });
         None
     })
 }
@@ -241,7 +291,12 @@ async fn handle_message(
     message: Message<'_>,
     headers: &HeaderMap,
 ) -> Result<(StatusCode, Body), ApiError> {
-    let Client { gateway, agent, principal, .. } = client;
+    let Client {
+        gateway,
+        agent,
+        principal,
+        ..
+    } = client;
     let table = &agent.table;
     let (id, mut out) = match message {
         Message::Notification => return Ok((StatusCode::ACCEPTED, Body::default())),
@@ -255,21 +310,31 @@ async fn handle_message(
             return Ok((StatusCode::ACCEPTED, Body::default()));
         }
         Message::Invalid { id, error } => return Ok(rejection(&error, id)),
-        Message::Request { id, request: Request::ListTools } => {
-            return Ok((StatusCode::OK, Body::shared(&table.list, end_of_response(id).into())));
+        Message::Request {
+            id,
+            request: Request::ListTools,
+        } => {
+            return Ok((
+                StatusCode::OK,
+                Body::shared(&table.list, end_of_response(id).into()),
+            ));
         }
-        Message::Request { id, request: Request::Static(result) } => {
+        Message::Request {
+            id,
+            request: Request::Static(result),
+        } => {
             let mut out = start_response(256);
             json::write(&mut out, &result);
             (id, out)
         }
-        Message::Request { id, request: Request::CallTool(request) } => {
-            match call_tool(client, id, request, headers).await {
-                Ok(out) => (id, out),
-                Err(ResponseError::Rpc(error)) => return Ok(rejection(&error, Some(id))),
-                Err(ResponseError::Http(error)) => return Err(error),
-            }
-        }
+        Message::Request {
+            id,
+            request: Request::CallTool(request),
+        } => match call_tool(client, id, request, headers).await {
+            Ok(out) => (id, out),
+            Err(ResponseError::Rpc(error)) => return Ok(rejection(&error, Some(id))),
+            Err(ResponseError::Http(error)) => return Err(error),
+        },
     };
     end_response(&mut out, id);
     Ok((StatusCode::OK, gateway.meter(agent).until_sent(out).into()))
@@ -293,11 +358,16 @@ async fn call_tool(
         && let Some(tool) = agent.table.tools.get(request.name)
     {
         for mirror in &tool.header_params {
-            mirror.check(request.arguments, headers).map_err(ResponseError::Rpc)?;
+            mirror
+                .check(request.arguments, headers)
+                .map_err(ResponseError::Rpc)?;
         }
     }
     let forwarded = search::forwarded(request, &agent.table);
-    let trace = gateway.traces.as_ref().map(|_| traces::of_caller(request, headers));
+    let trace = gateway
+        .traces
+        .as_ref()
+        .map(|_| traces::of_caller(request, headers));
     let own_state = CallState::default();
     let context = CallContext {
         gateway,
@@ -318,14 +388,22 @@ async fn call_tool(
     match outcome {
         Ok(output) => output.write(&mut out),
         // A name inside the arguments is the model's to correct, so that comes back as a result.
-        Err(CallError::Failed(failure)) if failure.code == FailureCode::UnknownTool && forwarded.is_none() => {
+        Err(CallError::Failed(failure))
+            if failure.code == FailureCode::UnknownTool && forwarded.is_none() =>
+        {
             return Err(ResponseError::Rpc(RpcError::unknown_tool(failure.message)));
         }
-        Err(CallError::Failed(failure)) => mcp::write_failure(&mut out, failure).map_err(ResponseError::Rpc)?,
+        Err(CallError::Failed(failure)) => {
+            mcp::write_failure(&mut out, failure).map_err(ResponseError::Rpc)?
+        }
         Err(CallError::Unauthenticated(error)) => return Err(ResponseError::Http(error.into())),
-        Err(CallError::Rejected(why)) => return Err(ResponseError::Http(ApiError::unavailable(why))),
+        Err(CallError::Rejected(why)) => {
+            return Err(ResponseError::Http(ApiError::unavailable(why)));
+        }
         // The response may have begun as a stream, which has no status left to give.
-        Err(CallError::NotRecorded(why)) => return Err(ResponseError::Rpc(RpcError::withheld(why.to_string()))),
+        Err(CallError::NotRecorded(why)) => {
+            return Err(ResponseError::Rpc(RpcError::withheld(why.to_string())));
+        }
     }
     Ok(out)
 }
@@ -336,21 +414,39 @@ async fn handle_batch(client: &Client, batch: Json<'_>, headers: &HeaderMap) -> 
         Ok(messages) => messages,
         Err(error) => return rejection(&error, None),
     };
-    let answers = messages.into_iter().enumerate().map(async |(index, message)| {
-        let message = mcp::read_message(message, headers);
-        let Message::Request { id, .. } = message else { return handle_message(client, message, headers).await.ok() };
-        let admitted =
-            if index == 0 { Ok(()) } else { client.agent.rate_limiter.take().map_err(ApiError::rate_limited) };
-        let outcome = match admitted {
-            Ok(()) => handle_message(client, message, headers).await,
-            Err(error) => Err(error),
-        };
-        Some(outcome.unwrap_or_else(|error| rejection(&RpcError::refused(error.to_string()), Some(id))))
-    });
+    let answers =
+        messages
+            .into_iter()
+            .enumerate()
+            .map(async |(index, message)| {
+                let message = mcp::read_message(message, headers);
+                let Message::Request { id, .. } = message else {
+                    return handle_message(client, message, headers).await.ok();
+                };
+                let admitted = if index == 0 {
+                    Ok(())
+                } else {
+                    client
+                        .agent
+                        .rate_limiter
+                        .take()
+                        .map_err(ApiError::rate_limited)
+                };
+                let outcome = match admitted {
+                    Ok(()) => handle_message(client, message, headers).await,
+                    Err(error) => Err(error),
+                };
+                Some(outcome.unwrap_or_else(|error| {
+                    rejection(&RpcError::refused(error.to_string()), Some(id))
+                }))
+            });
     let answers: Vec<_> = answers.collect();
     let mut out = Vec::new();
-    for (_, body) in
-        futures_util::future::join_all(answers).await.into_iter().flatten().filter(|(status, _)| *status != 202)
+    for (_, body) in futures_util::future::join_all(answers)
+        .await
+        .into_iter()
+        .flatten()
+        .filter(|(status, _)| *status != 202)
     {
         out.push(if out.is_empty() { b'[' } else { b',' });
         out.put(body);
@@ -359,7 +455,10 @@ async fn handle_batch(client: &Client, batch: Json<'_>, headers: &HeaderMap) -> 
         return (StatusCode::ACCEPTED, Body::default());
     }
     out.push(b']');
-    (StatusCode::OK, client.gateway.meter(&client.agent).until_sent(out).into())
+    (
+        StatusCode::OK,
+        client.gateway.meter(&client.agent).until_sent(out).into(),
+    )
 }
 
 fn rejection(error: &RpcError, id: Option<Json<'_>>) -> (StatusCode, Body) {

@@ -33,7 +33,10 @@ pub struct Detachable<F: Future<Output: Send> + Send + 'static> {
 impl<F: Future<Output: Send> + Send + 'static> Detachable<F> {
     /// `cancellable` is the state of the call that `work` makes. With none, the work always finishes.
     pub fn new(work: F, cancellable: Option<Arc<CallState>>) -> Self {
-        Self { work: Some(Box::pin(work)), cancellable }
+        Self {
+            work: Some(Box::pin(work)),
+            cancellable,
+        }
     }
 }
 
@@ -41,7 +44,9 @@ impl<F: Future<Output: Send> + Send + 'static> Future for Detachable<F> {
     type Output = F::Output;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
-        let Some(work) = &mut self.work else { return Poll::Pending };
+        let Some(work) = &mut self.work else {
+            return Poll::Pending;
+        };
         let output = ready!(work.as_mut().poll(context));
         self.work = None;
         Poll::Ready(output)
@@ -51,7 +56,10 @@ impl<F: Future<Output: Send> + Send + 'static> Future for Detachable<F> {
 impl<F: Future<Output: Send> + Send + 'static> Drop for Detachable<F> {
     fn drop(&mut self) {
         if let Some(work) = self.work.take()
-            && self.cancellable.as_ref().is_none_or(|state| state.must_finish())
+            && self
+                .cancellable
+                .as_ref()
+                .is_none_or(|state| state.must_finish())
             && !std::thread::panicking()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {

@@ -19,7 +19,10 @@ pub struct RejectionLog {
 
 impl Default for RejectionLog {
     fn default() -> Self {
-        Self { limiter: RateLimiter::new(&RateLimit::of(LINES_PER_SECOND)), skipped: AtomicU64::new(0) }
+        Self {
+            limiter: RateLimiter::new(&RateLimit::of(LINES_PER_SECOND)),
+            skipped: AtomicU64::new(0),
+        }
     }
 }
 

@@ -27,13 +27,24 @@ pub struct ClientRequest {
 
 impl ClientRequest {
     pub fn new(principal: Principal, request_id: RequestId, id: Option<Json<'_>>) -> Arc<Self> {
-        let id = id.and_then(Json::scalar_text).map(|id| id.as_bytes().into());
-        Arc::new(Self { principal, request_id, id, started: Instant::now(), nested_calls: AtomicU32::new(0) })
+        let id = id
+            .and_then(Json::scalar_text)
+            .map(|id| id.as_bytes().into());
+        Arc::new(Self {
+            principal,
+            request_id,
+            id,
+            started: Instant::now(),
+            nested_calls: AtomicU32::new(0),
+        })
     }
 
     pub fn reference(&self) -> Option<RequestRef> {
         let digest = Digest::of_parts([&self.principal.key?.0[..], self.id.as_ref()?]);
-        Some(RequestRef { digest, started: self.started })
+        Some(RequestRef {
+            digest,
+            started: self.started,
+        })
     }
 
     /// `depth` is that of the call that makes it.
@@ -41,8 +52,9 @@ impl ClientRequest {
         if depth < MAX_DEPTH && self.nested_calls.fetch_add(1, Relaxed) < MAX_NESTED_CALLS {
             return Ok(());
         }
-        let message =
-            format!("one request may lead to {MAX_NESTED_CALLS} further calls, {MAX_DEPTH} deep, and no more");
+        let message = format!(
+            "one request may lead to {MAX_NESTED_CALLS} further calls, {MAX_DEPTH} deep, and no more"
+        );
         Err(Failure::new(FailureCode::RateLimited, message))
     }
 }

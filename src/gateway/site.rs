@@ -22,15 +22,25 @@ const EXPOSED: HeaderValue = HeaderValue::from_static("ETag, Retry-After");
 
 /// Answers a request whose path starts with [`PREFIX`].
 pub fn site(gateway: &WorkerContext, request: &mut Parts) -> Response {
-    let Parts { method, uri, headers, .. } = request;
+    let Parts {
+        method,
+        uri,
+        headers,
+        ..
+    } = request;
     public(method, || {
         let rest = uri.path().strip_prefix(PREFIX).unwrap_or_default();
         let (public_id, resource) = rest.split_once('/').unwrap_or((rest, ""));
         let snapshot = gateway.snapshots.load();
-        let site = snapshot.sites.get(public_id).ok_or_else(|| ApiError::not_found("no site has this public id"))?;
+        let site = snapshot
+            .sites
+            .get(public_id)
+            .ok_or_else(|| ApiError::not_found("no site has this public id"))?;
         match resource.strip_prefix("tools/") {
             Some(file) => module(site, file, uri.query(), headers),
-            None if matches!(resource, "config" | "config/") => config(gateway, site, uri.query(), headers),
+            None if matches!(resource, "config" | "config/") => {
+                config(gateway, site, uri.query(), headers)
+            }
             None => Err(ApiError::not_found("a site has /config and /tools/{id}.js")),
         }
     })
@@ -43,10 +53,15 @@ fn config(
     headers: &mut HeaderMap,
 ) -> Result<Response, ApiError> {
     site.rate_limiter.take().map_err(ApiError::rate_limited)?;
-    let answer = site.answers.at(&query_param(query, "path").unwrap_or_default());
+    let answer = site
+        .answers
+        .at(&query_param(query, "path").unwrap_or_default());
     let may_gzip = answer.is_large() && gzip::is_accepted(headers);
     // A weak tag stands for both forms, so it does not change when the compressed one is ready.
-    let (etag, caching) = (answer.tag.to_header(may_gzip), const { HeaderValue::from_static("public, max-age=60") });
+    let (etag, caching) = (
+        answer.tag.to_header(may_gzip),
+        const { HeaderValue::from_static("public, max-age=60") },
+    );
     let mut response = cacheable(headers, etag, caching, JSON, |headers| {
         if let Some(body) = may_gzip.then(|| answer.gzipped()).flatten() {
             headers.extend([gzip::ENCODED]);
@@ -54,7 +69,9 @@ fn config(
         }
         if may_gzip && site.answers.has_room() {
             let (site, tag, pieces) = (Arc::clone(site), answer.tag, answer.pieces());
-            gateway.compressor.try_spawn(move || site.answers.keep(tag, &Gzipped::of(&pieces)));
+            gateway
+                .compressor
+                .try_spawn(move || site.answers.keep(tag, &Gzipped::of(&pieces)));
         }
         answer.body()
     });
@@ -66,16 +83,36 @@ fn config(
 
 /// Its URL names the code, so it never changes. A page that is behind, or ahead of this replica, gets today's code,
 /// and no cache may keep that under the wrong name.
-fn module(site: &Site, file: &str, query: Option<&str>, headers: &mut HeaderMap) -> Result<Response, ApiError> {
+fn module(
+    site: &Site,
+    file: &str,
+    query: Option<&str>,
+    headers: &mut HeaderMap,
+) -> Result<Response, ApiError> {
     site.rate_limiter.take().map_err(ApiError::rate_limited)?;
-    let code = file.strip_suffix(".js").and_then(|id| site.answers.script(id.parse().ok()?));
+    let code = file
+        .strip_suffix(".js")
+        .and_then(|id| site.answers.script(id.parse().ok()?));
     let code = code.ok_or_else(|| ApiError::not_found("this site has no such tool"))?;
-    let is_named = query_param(query, "v").is_some_and(|version| *version == *module_version(&code).as_bytes());
-    let caching = HeaderValue::from_static(if is_named { "public, max-age=31536000, immutable" } else { "no-cache" });
+    let is_named = query_param(query, "v")
+        .is_some_and(|version| *version == *module_version(&code).as_bytes());
+    let caching = HeaderValue::from_static(if is_named {
+        "public, max-age=31536000, immutable"
+    } else {
+        "no-cache"
+    });
     let source = module_source(&code);
-    let mut response =
-        cacheable(headers, Tag::of(&source).to_header(false), caching, JAVASCRIPT, |_| source.into_bytes().into());
-    response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    let mut response = cacheable(
+        headers,
+        Tag::of(&source).to_header(false),
+        caching,
+        JAVASCRIPT,
+        |_| source.into_bytes().into(),
+    );
+    response.headers_mut().insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
     Ok(response)
 }
 
@@ -84,16 +121,29 @@ pub fn snippet(request: &mut Parts) -> Response {
     static GZIPPED: LazyLock<Gzipped> = LazyLock::new(|| Gzipped::of(&[SNIPPET.as_bytes().into()]));
     public(&request.method, || {
         let is_gzipped = gzip::is_accepted(&request.headers);
-        let caching = HeaderValue::from_static("public, max-age=3600, stale-while-revalidate=86400");
-        let mut response = cacheable(&mut request.headers, TAG.to_header(is_gzipped), caching, JAVASCRIPT, |headers| {
-            headers.extend(is_gzipped.then_some(gzip::ENCODED));
-            if is_gzipped { GZIPPED.followed_by(&[]) } else { Bytes::from(SNIPPET.as_bytes()).into() }
-        });
+        let caching =
+            HeaderValue::from_static("public, max-age=3600, stale-while-revalidate=86400");
+        let mut response = cacheable(
+            &mut request.headers,
+            TAG.to_header(is_gzipped),
+            caching,
+            JAVASCRIPT,
+            |headers| {
+                headers.extend(is_gzipped.then_some(gzip::ENCODED));
+                if is_gzipped {
+                    GZIPPED.followed_by(&[])
+                } else {
+                    Bytes::from(SNIPPET.as_bytes()).into()
+                }
+            },
+        );
         let headers = response.headers_mut();
         headers.insert(VARY, BY_ENCODING);
         // Pages with Cross-Origin-Embedder-Policy load only scripts that say this.
-        headers
-            .insert(HeaderName::from_static("cross-origin-resource-policy"), HeaderValue::from_static("cross-origin"));
+        headers.insert(
+            HeaderName::from_static("cross-origin-resource-policy"),
+            HeaderValue::from_static("cross-origin"),
+        );
         Ok(response)
     })
 }
@@ -107,9 +157,14 @@ fn cacheable(
     body: impl FnOnce(&mut HeaderMap) -> Body,
 ) -> Response {
     let is_fresh = is_fresh(request, &etag);
-    let mut response = respond(StatusCode::NOT_MODIFIED, std::mem::take(request), Body::default());
+    let mut response = respond(
+        StatusCode::NOT_MODIFIED,
+        std::mem::take(request),
+        Body::default(),
+    );
     if !is_fresh {
-        (*response.status_mut(), *response.body_mut()) = (StatusCode::OK, body(response.headers_mut()));
+        (*response.status_mut(), *response.body_mut()) =
+            (StatusCode::OK, body(response.headers_mut()));
         response.headers_mut().insert(CONTENT_TYPE, content_type);
     }
     response.headers_mut().insert(ETAG, etag);
@@ -126,7 +181,9 @@ fn public(method: &Method, read: impl FnOnce() -> Result<Response, ApiError>) ->
     };
     let mut response = outcome.unwrap_or_else(|error| {
         let mut response = error.into_response();
-        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        response
+            .headers_mut()
+            .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response
     });
     let headers = response.headers_mut();
@@ -138,9 +195,18 @@ fn public(method: &Method, read: impl FnOnce() -> Result<Response, ApiError>) ->
 fn preflight() -> Response {
     let mut response = respond(StatusCode::NO_CONTENT, HeaderMap::new(), Body::default());
     response.headers_mut().extend([
-        (header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static(METHODS)),
-        (header::ACCESS_CONTROL_ALLOW_HEADERS, HeaderValue::from_static("If-None-Match, *")),
-        (header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("86400")),
+        (
+            header::ACCESS_CONTROL_ALLOW_METHODS,
+            HeaderValue::from_static(METHODS),
+        ),
+        (
+            header::ACCESS_CONTROL_ALLOW_HEADERS,
+            HeaderValue::from_static("If-None-Match, *"),
+        ),
+        (
+            header::ACCESS_CONTROL_MAX_AGE,
+            HeaderValue::from_static("86400"),
+        ),
     ]);
     response
 }

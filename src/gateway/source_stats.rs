@@ -58,21 +58,34 @@ struct Table {
 impl SourceStats {
     pub fn count(&self, workspace: WorkspaceId, source: &str, is_error: bool, latency: Duration) {
         let mut table = self.0.lock();
-        if let Some(counts) = table.workspaces.get_mut(&workspace).and_then(|sources| sources.get_mut(source)) {
+        if let Some(counts) = table
+            .workspaces
+            .get_mut(&workspace)
+            .and_then(|sources| sources.get_mut(source))
+        {
             return counts.count(is_error, latency);
         }
         if table.sources == MAX_SOURCES {
             return table.others.count(is_error, latency);
         }
         table.sources += 1;
-        table.workspaces.entry(workspace).or_default().entry(source.into()).or_default().count(is_error, latency);
+        table
+            .workspaces
+            .entry(workspace)
+            .or_default()
+            .entry(source.into())
+            .or_default()
+            .count(is_error, latency);
     }
 
     pub fn add_to(&self, totals: &mut BTreeMap<SourceKey, SourceCounts>) {
         let table = self.0.lock();
         for (workspace, sources) in &table.workspaces {
             for (source, counts) in sources {
-                totals.entry(Some((*workspace, source.clone()))).or_default().add(counts);
+                totals
+                    .entry(Some((*workspace, source.clone())))
+                    .or_default()
+                    .add(counts);
             }
         }
         if table.others.calls() > 0 {
@@ -89,11 +102,19 @@ mod tests {
     fn sources_past_the_limit_are_counted_together() {
         let stats = SourceStats::default();
         for number in (0..MAX_SOURCES + 3).chain([0]) {
-            stats.count(WorkspaceId(uuid::Uuid::nil()), &number.to_string(), false, Duration::ZERO);
+            stats.count(
+                WorkspaceId(uuid::Uuid::nil()),
+                &number.to_string(),
+                false,
+                Duration::ZERO,
+            );
         }
         let mut totals = BTreeMap::new();
         stats.add_to(&mut totals);
         assert_eq!(totals.len(), MAX_SOURCES + 1);
-        assert_eq!(Vec::from_iter(totals.values().take(3).map(SourceCounts::calls)), [3, 2, 1]);
+        assert_eq!(
+            Vec::from_iter(totals.values().take(3).map(SourceCounts::calls)),
+            [3, 2, 1]
+        );
     }
 }

@@ -19,9 +19,12 @@ pub async fn with_events(
 ) -> Result<Response, ApiError> {
     let task = AbortOnDropHandle::new(tokio::spawn(work));
     let outcome = async { task.await.map_err(ApiError::internal).flatten() };
-    let Some(first) = events.recv().await else { return outcome.await };
+    let Some(first) = events.recv().await else {
+        return outcome.await;
+    };
 
-    let notifications = stream::iter([first]).chain(stream::poll_fn(move |context| events.poll_recv(context)));
+    let notifications =
+        stream::iter([first]).chain(stream::poll_fn(move |context| events.poll_recv(context)));
     let notifications = notifications.map(|notification| event(&notification));
     // The answer is kept until the stream is dropped, so that it counts as unsent for as long as its event does.
     let last = stream::once(outcome).scan(None, |kept: &mut Option<Body>, outcome| {
@@ -29,13 +32,18 @@ pub async fn with_events(
         // A call's answer is one piece.
         std::future::ready(kept.as_ref().map(|answer| event(answer.chunk())))
     });
-    let mut response =
-        respond(StatusCode::OK, HeaderMap::new(), Body::streamed(notifications.chain(last).fuse().boxed()));
+    let mut response = respond(
+        StatusCode::OK,
+        HeaderMap::new(),
+        Body::streamed(notifications.chain(last).fuse().boxed()),
+    );
     let headers = [
         (CONTENT_TYPE, EVENT_STREAM),
         (CACHE_CONTROL, "no-store"),
         (HeaderName::from_static("x-accel-buffering"), "no"),
     ];
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     Ok(response)
 }

@@ -65,7 +65,9 @@ impl Stats {
     }
 
     pub(super) fn count_call(&self, failure: Option<FailureCode>, latency: Duration) {
-        failure.map_or(&self.successes, |code| &self.failures[code as usize]).fetch_add(1, Relaxed);
+        failure
+            .map_or(&self.successes, |code| &self.failures[code as usize])
+            .fetch_add(1, Relaxed);
         let micros = latency.as_micros() as u64;
         self.latency[LATENCY_BOUNDS_MS.partition_point(|bound| u64::from(*bound) * 1_000 < micros)]
             .fetch_add(1, Relaxed);

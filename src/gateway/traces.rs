@@ -28,12 +28,26 @@ pub struct Traces {
 impl Traces {
     /// `url` is the collector's base, or its endpoint for traces. The SDK reads the rest from the `OTEL_*` variables.
     pub fn new(mut url: Url) -> Result<Self, ExporterBuildError> {
-        url.set_path(&format!("{}/v1/traces", url.path().trim_end_matches('/').trim_end_matches("/v1/traces")));
-        let exporter = SpanExporter::builder().with_http().with_endpoint(url).build()?;
+        url.set_path(&format!(
+            "{}/v1/traces",
+            url.path()
+                .trim_end_matches('/')
+                .trim_end_matches("/v1/traces")
+        ));
+        let exporter = SpanExporter::builder()
+            .with_http()
+            .with_endpoint(url)
+            .build()?;
         let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or_else(|_| "toolgate".into());
         let resource = Resource::builder().with_service_name(name).build();
-        let provider = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
-        Ok(Self { tracer: provider.tracer("toolgate"), provider })
+        let provider = SdkTracerProvider::builder()
+            .with_resource(resource)
+            .with_batch_exporter(exporter)
+            .build();
+        Ok(Self {
+            tracer: provider.tracer("toolgate"),
+            provider,
+        })
     }
 
     /// Blocks for up to five seconds while the last spans are sent.
@@ -45,10 +59,15 @@ impl Traces {
 
     /// An unknown tool's name stays out of the span's, which must have few values.
     pub(super) fn open(&self, parent: Option<&Context>, tool: Option<&Tool>) -> Context {
-        let name = tool.map_or_else(|| "tools/call".to_owned(), |tool| format!("tools/call {}", tool.name));
+        let name = tool.map_or_else(
+            || "tools/call".to_owned(),
+            |tool| format!("tools/call {}", tool.name),
+        );
         let parent = parent.cloned().unwrap_or_default();
         parent.with_span(
-            SpanBuilder::from_name(name).with_kind(SpanKind::Server).start_with_context(&self.tracer, &parent),
+            SpanBuilder::from_name(name)
+                .with_kind(SpanKind::Server)
+                .start_with_context(&self.tracer, &parent),
         )
     }
 }
@@ -56,11 +75,23 @@ impl Traces {
 /// MCP carries a trace in `_meta`. A client that is instrumented only for HTTP sends headers.
 pub(super) fn of_caller(call: Call<'_>, headers: &HeaderMap) -> Context {
     let is_in_meta = call.meta("traceparent").is_some();
-    let fields = ["traceparent", "tracestate"].into_iter().filter_map(|name| {
-        let value = if is_in_meta { call.meta(name)?.as_str() } else { headers.get(name)?.to_str().ok() };
-        Some((name.to_owned(), value.filter(|value| value.len() <= MAX_FIELD_LEN)?.to_owned()))
-    });
-    TraceContextPropagator::new().extract_with_context(&Context::new(), &fields.collect::<HashMap<_, _>>())
+    let fields = ["traceparent", "tracestate"]
+        .into_iter()
+        .filter_map(|name| {
+            let value = if is_in_meta {
+                call.meta(name)?.as_str()
+            } else {
+                headers.get(name)?.to_str().ok()
+            };
+            Some((
+                name.to_owned(),
+                value
+                    .filter(|value| value.len() <= MAX_FIELD_LEN)?
+                    .to_owned(),
+            ))
+        });
+    TraceContextPropagator::new()
+        .extract_with_context(&Context::new(), &fields.collect::<HashMap<_, _>>())
 }
 
 /// A span holds what the usage row does, but never arguments or results.
@@ -70,7 +101,10 @@ pub(super) fn close(trace: &Context, row: &Row<'_>) {
         let attributes = [
             ("mcp.method.name", "tools/call".to_owned()),
             ("gen_ai.operation.name", "execute_tool".to_owned()),
-            ("gen_ai.tool.name", crate::json::truncate(row.tool, 128).into_owned()),
+            (
+                "gen_ai.tool.name",
+                crate::json::truncate(row.tool, 128).into_owned(),
+            ),
             ("gen_ai.agent.id", row.agent.0.to_string()),
             ("gen_ai.conversation.id", row.session.to_owned()),
             ("toolgate.workspace.id", row.workspace.0.to_string()),
@@ -79,7 +113,9 @@ pub(super) fn close(trace: &Context, row: &Row<'_>) {
             ("toolgate.cost_cents", row.cost.to_string()),
             ("error.type", row.error_code.to_owned()),
         ];
-        let given = attributes.into_iter().filter(|(_, value)| !value.is_empty());
+        let given = attributes
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty());
         span.set_attributes(given.map(|(key, value)| KeyValue::new(key, value)));
         if !row.error_code.is_empty() {
             span.set_status(Status::error(row.error_code.to_owned()));

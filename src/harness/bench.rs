@@ -59,16 +59,33 @@ pub fn compile_spec(text: &str, validators: bool) -> usize {
 
 /// From a call's bytes to its envelope; with `through`, on through validation to the upstream request.
 pub fn call(through: bool) -> impl Fn() {
-    let (catalog, headers) = (Catalog::compile(&spec(1), &CompileOptions::default()).unwrap(), HeaderMap::new());
+    let (catalog, headers) = (
+        Catalog::compile(&spec(1), &CompileOptions::default()).unwrap(),
+        HeaderMap::new(),
+    );
     move || {
         let mut scratch = Vec::new();
         let tape = Tape::parse(black_box(CALL.as_bytes()), &mut scratch).unwrap();
-        let Message::Request { request: Request::CallTool(call), .. } = mcp::read_message(tape.root(), &headers) else {
+        let Message::Request {
+            request: Request::CallTool(call),
+            ..
+        } = mcp::read_message(tape.root(), &headers)
+        else {
             unreachable!()
         };
         if through {
-            assert_eq!(catalog.operations[0].argument_validator.check(call.arguments), Ok(None));
-            black_box(catalog.operations[0].plan.build("/v1", call.arguments, None).unwrap());
+            assert_eq!(
+                catalog.operations[0]
+                    .argument_validator
+                    .check(call.arguments),
+                Ok(None)
+            );
+            black_box(
+                catalog.operations[0]
+                    .plan
+                    .build("/v1", call.arguments, None)
+                    .unwrap(),
+            );
         }
     }
 }
@@ -95,7 +112,9 @@ pub fn edit_site(sites: usize) -> impl Fn() {
     };
     let other = compile();
     let snapshot = Snapshot {
-        sites: (0..sites).map(|index| (Arc::from(index.to_string()), Arc::clone(&other))).collect(),
+        sites: (0..sites)
+            .map(|index| (Arc::from(index.to_string()), Arc::clone(&other)))
+            .collect(),
         ..Snapshot::default()
     };
     move || {
@@ -112,13 +131,27 @@ pub fn edit_agent(operations: usize) -> impl Fn() {
         kind: SourceKind::DataApi,
         slug: "x".parse().unwrap(),
         source: decode(&json!({"openapi": {"text": ""}, "base_url": "http://api.example"})),
-        state: SourceState { spec: SpecOrigin::Text, hosts: Vec::new(), names: Vec::new() },
+        state: SourceState {
+            spec: SpecOrigin::Text,
+            hosts: Vec::new(),
+            names: Vec::new(),
+        },
         spec: Digest::of(""),
     };
     let catalog = Arc::new(Catalog::compile(&spec(operations), &stored.compile_options()).unwrap());
     let targets = ResolvedSource::new(&stored, &catalog).unwrap().targets;
     let account = UpstreamAuth::anonymous(&stored.source);
-    let toolset = api::toolset(&stored, api::Upstream { catalog, targets, account, hazard: None });
-    let agent = decode(&json!({"tools": Value::from_iter((0..50).map(|index| format!("data_x_op{}", index * 2)))}));
+    let toolset = api::toolset(
+        &stored,
+        api::Upstream {
+            catalog,
+            targets,
+            account,
+            hazard: None,
+        },
+    );
+    let agent = decode(
+        &json!({"tools": Value::from_iter((0..50).map(|index| format!("data_x_op{}", index * 2)))}),
+    );
     move || assert_eq!(ToolTable::new(&agent, &[&toolset], &[]).tools.len(), 50)
 }

@@ -40,17 +40,28 @@ pub fn json_rpc(data: &[u8]) {
         return;
     }
     let mut scratch = Vec::new();
-    let tape = match (Tape::parse(data, &mut scratch), serde_json::from_slice::<Value>(data)) {
+    let tape = match (
+        Tape::parse(data, &mut scratch),
+        serde_json::from_slice::<Value>(data),
+    ) {
         (Ok(tape), Ok(expected)) => {
             assert_eq!(tape.root().to_value(), expected);
-            assert_eq!(serde_json::from_str::<Value>(&tape.root().to_json()).unwrap(), expected);
+            assert_eq!(
+                serde_json::from_str::<Value>(&tape.root().to_json()).unwrap(),
+                expected
+            );
             tape
         }
         (Err(_), Err(_)) | (Err(json::ParseError::Number), Ok(_)) => return,
         (ours, theirs) => unreachable!("the parsers disagree: {ours:?} and {theirs:?}"),
     };
-    let modern = [("mcp-protocol-version", "2026-07-28"), ("mcp-method", "tools/call"), ("mcp-name", "a")];
-    let modern = modern.map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value)));
+    let modern = [
+        ("mcp-protocol-version", "2026-07-28"),
+        ("mcp-method", "tools/call"),
+        ("mcp-name", "a"),
+    ];
+    let modern =
+        modern.map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value)));
     for headers in [HeaderMap::new(), modern.into_iter().collect()] {
         let (id, answer) = match mcp::read_message(tape.root(), &headers) {
             Message::Notification | Message::Cancellation(_) => continue,
@@ -63,7 +74,10 @@ pub fn json_rpc(data: &[u8]) {
             }
         };
         let expected = id.map_or(Value::Null, |_| tape.root().to_value()["id"].take());
-        assert_eq!(serde_json::from_slice::<Value>(&answer).unwrap()["id"], expected);
+        assert_eq!(
+            serde_json::from_slice::<Value>(&answer).unwrap()["id"],
+            expected
+        );
     }
 }
 
@@ -80,7 +94,11 @@ pub fn path_pattern(data: &[u8]) {
             }
             Some(some) if some.starts_with("[...") => has_one && (1..=path.len()).any(rest),
             Some(one) if *one == "*" || one.starts_with('[') => has_one && rest(1),
-            Some(literal) => path.first().is_some_and(|first| decoded(first) == decoded(literal)) && rest(1),
+            Some(literal) => {
+                path.first()
+                    .is_some_and(|first| decoded(first) == decoded(literal))
+                    && rest(1)
+            }
         }
     }
     fn segments(text: &str) -> Vec<&str> {
@@ -91,42 +109,81 @@ pub fn path_pattern(data: &[u8]) {
             .flat_map(|text| text.split('/'))
             .collect()
     }
-    let Some((pattern, path)) = std::str::from_utf8(data).ok().and_then(|text| text.split_once('\n')) else { return };
-    let Ok(parsed) = PathPattern::parse(pattern) else { return };
+    let Some((pattern, path)) = std::str::from_utf8(data)
+        .ok()
+        .and_then(|text| text.split_once('\n'))
+    else {
+        return;
+    };
+    let Ok(parsed) = PathPattern::parse(pattern) else {
+        return;
+    };
     let matches = Patterns::new(&[parsed]).matching(path.as_bytes()).has(0);
-    let (wanted, given) = (segments(pattern.trim()), segments(path.split(['?', '#']).next().unwrap()));
+    let (wanted, given) = (
+        segments(pattern.trim()),
+        segments(path.split(['?', '#']).next().unwrap()),
+    );
     // The reference takes exponential time.
     if wanted.len() + given.len() <= 18 {
-        assert_eq!(matches, pattern.trim().is_empty() || reference(&wanted, &given));
+        assert_eq!(
+            matches,
+            pattern.trim().is_empty() || reference(&wanted, &given)
+        );
     }
 }
 
 /// Only a header that holds the tag or a `*` gets a 304, and a tag is found after any well-formed others.
 pub fn if_none_match(data: &[u8]) {
-    let Ok(value) = HeaderValue::from_bytes(data) else { return };
+    let Ok(value) = HeaderValue::from_bytes(data) else {
+        return;
+    };
     let etag = HeaderValue::from_static("\"ab12\"");
-    let is_fresh = |value| crate::http::is_fresh(&HeaderMap::from_iter([(IF_NONE_MATCH, value)]), &etag);
-    assert!(!is_fresh(value) || data.contains(&b'*') || memchr::memmem::find(data, etag.as_bytes()).is_some());
+    let is_fresh =
+        |value| crate::http::is_fresh(&HeaderMap::from_iter([(IF_NONE_MATCH, value)]), &etag);
+    assert!(
+        !is_fresh(value)
+            || data.contains(&b'*')
+            || memchr::memmem::find(data, etag.as_bytes()).is_some()
+    );
     if data.iter().filter(|byte| **byte == b'"').count() % 2 == 0 {
-        assert!(is_fresh(HeaderValue::from_bytes(&[data, b", W/\"ab12\""].concat()).unwrap()));
+        assert!(is_fresh(
+            HeaderValue::from_bytes(&[data, b", W/\"ab12\""].concat()).unwrap()
+        ));
     }
 }
 
 /// Whatever is read can be written and read back, and every problem can be looked up in the text.
 pub fn config(data: &[u8]) {
-    let Ok(text) = json::decode_text(data) else { return };
-    let Ok(document) = read_document(&text, DuplicateKeys::Refused) else { return };
-    assert_eq!(read_document(&json::to_yaml(&document), DuplicateKeys::Refused).unwrap(), document);
+    let Ok(text) = json::decode_text(data) else {
+        return;
+    };
+    let Ok(document) = read_document(&text, DuplicateKeys::Refused) else {
+        return;
+    };
+    assert_eq!(
+        read_document(&json::to_yaml(&document), DuplicateKeys::Refused).unwrap(),
+        document
+    );
     let (config, problems) = Reader::read::<Config>(&document, "");
     assert!(config.is_some() || !problems.is_empty());
-    json::locate(&text, &Vec::from_iter(problems.iter().map(|problem| problem.path.as_str())));
+    json::locate(
+        &text,
+        &Vec::from_iter(problems.iter().map(|problem| problem.path.as_str())),
+    );
 }
 
 /// Every tool of every document that compiles is one that clients accept, and keeps its name.
 pub fn openapi(data: &[u8]) {
-    let Ok(text) = std::str::from_utf8(data) else { return };
-    let compile_options = CompileOptions { prefix: "data_x_".into(), ..CompileOptions::default() };
-    let Ok(catalog) = Catalog::compile(text, &compile_options) else { return };
+    let Ok(text) = std::str::from_utf8(data) else {
+        return;
+    };
+    let compile_options = CompileOptions {
+        prefix: "data_x_".into(),
+        ..CompileOptions::default()
+    };
+    let Ok(catalog) = Catalog::compile(text, &compile_options) else {
+        return;
+    };
     let mut names = std::collections::HashSet::new();
     for operation in &catalog.operations {
         let mut scratch = Vec::new();
@@ -134,9 +191,15 @@ pub fn openapi(data: &[u8]) {
         let schema = definition.root().get("inputSchema").unwrap();
         let is_legal = |name: &str, extra: fn(u8) -> bool| {
             (1..=64).contains(&name.len())
-                && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_') || extra(byte))
+                && name
+                    .bytes()
+                    .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_') || extra(byte))
         };
-        assert!(is_legal(&operation.name, |_| false) && names.insert(&operation.name), "{}", operation.name);
+        assert!(
+            is_legal(&operation.name, |_| false) && names.insert(&operation.name),
+            "{}",
+            operation.name
+        );
         assert!(
             schema
                 .get("properties")
@@ -148,35 +211,68 @@ pub fn openapi(data: &[u8]) {
         jsonschema::draft202012::meta::validate(&schema.to_value()).unwrap();
         operation.argument_validator.validator().unwrap();
     }
-    let again = Catalog::compile(text, &CompileOptions { pins: catalog.pins.clone(), ..compile_options }).unwrap();
+    let again = Catalog::compile(
+        text,
+        &CompileOptions {
+            pins: catalog.pins.clone(),
+            ..compile_options
+        },
+    )
+    .unwrap();
     assert_eq!(again.definitions, catalog.definitions);
 }
 
 /// No arguments, valid or not, make a request that leaves its operation's path or is not a legal one.
 pub fn request(data: &[u8]) {
-    static CATALOG: LazyLock<Catalog> =
-        LazyLock::new(|| Catalog::compile(include_str!("styles.yaml"), &CompileOptions::default()).unwrap());
+    static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
+        Catalog::compile(include_str!("styles.yaml"), &CompileOptions::default()).unwrap()
+    });
     let mut scratch = Vec::new();
-    let Ok(tape) = Tape::parse(data, &mut scratch) else { return };
+    let Ok(tape) = Tape::parse(data, &mut scratch) else {
+        return;
+    };
     for operation in &CATALOG.operations {
-        let coerced = operation.argument_validator.check(tape.root()).ok().flatten();
+        let coerced = operation
+            .argument_validator
+            .check(tape.root())
+            .ok()
+            .flatten();
         let coerced = coerced.as_ref().map(Tape::from_value);
-        let Ok(request) = operation.plan.build("/base", coerced.as_ref().unwrap_or(&tape).root(), Some("s")) else {
+        let Ok(request) =
+            operation
+                .plan
+                .build("/base", coerced.as_ref().unwrap_or(&tape).root(), Some("s"))
+        else {
             continue;
         };
         request.target.parse::<http::uri::PathAndQuery>().unwrap();
         let url = url::Url::parse(&format!("http://host{}", request.target)).unwrap();
         assert_eq!(url.path(), request.target.split('?').next().unwrap());
-        assert_eq!(url.path().matches('/').count(), 1 + operation.route.matches('/').count());
-        assert!(url.fragment().is_none() && !url.path().ends_with('/') && !url.path().contains("//"));
+        assert_eq!(
+            url.path().matches('/').count(),
+            1 + operation.route.matches('/').count()
+        );
+        assert!(
+            url.fragment().is_none() && !url.path().ends_with('/') && !url.path().contains("//")
+        );
     }
 }
 
 /// An upstream's answer is read alike wherever it is cut, and ends at the same byte whatever follows it.
 pub fn http1(data: &[u8]) {
     let whole = read_in_steps(data, data.len().max(1));
-    [1, 7].into_iter().for_each(|step| assert_eq!(read_in_steps(data, step), whole));
-    if let Ok(Some((Head { is_persistent: true, .. }, _, len))) = whole {
+    [1, 7]
+        .into_iter()
+        .for_each(|step| assert_eq!(read_in_steps(data, step), whole));
+    if let Ok(Some((
+        Head {
+            is_persistent: true,
+            ..
+        },
+        _,
+        len,
+    ))) = whole
+    {
         assert_eq!(read_in_steps(&[&data[..len], data].concat(), 64), whole);
         assert_eq!(read_in_steps(&data[..len - 1], 64), Ok(None));
     }
@@ -192,18 +288,30 @@ pub fn sse(data: &[u8]) {
         events
     };
     // Latin-1, so that each byte is one character.
-    let text: String =
-        data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(data).iter().copied().map(char::from).collect();
+    let text: String = data
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(data)
+        .iter()
+        .copied()
+        .map(char::from)
+        .collect();
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let (mut expected, mut lines, mut kind) = (Vec::new(), Vec::new(), "");
-    for line in text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')) {
+    for line in text
+        .split_inclusive('\n')
+        .filter_map(|line| line.strip_suffix('\n'))
+    {
         let (name, value) = line.split_once(':').unwrap_or((line, ""));
         let value = value.strip_prefix(' ').unwrap_or(value);
         match name {
             "data" => lines.push(value),
             "event" => kind = value,
             _ if line.is_empty() => {
-                let event: Vec<_> = std::mem::take(&mut lines).join("\n").chars().map(|byte| byte as u8).collect();
+                let event: Vec<_> = std::mem::take(&mut lines)
+                    .join("\n")
+                    .chars()
+                    .map(|byte| byte as u8)
+                    .collect();
                 let is_message = matches!(std::mem::take(&mut kind), "" | "message");
                 expected.extend((is_message && !event.trim_ascii().is_empty()).then_some(event));
             }
@@ -214,7 +322,10 @@ pub fn sse(data: &[u8]) {
         assert_eq!(read(data, size), expected);
     }
     if let Ok(message) = serde_json::from_slice::<Value>(data) {
-        assert_eq!(serde_json::from_slice::<Value>(&read(&mcp::event(data), 5).concat()).unwrap(), message);
+        assert_eq!(
+            serde_json::from_slice::<Value>(&read(&mcp::event(data), 5).concat()).unwrap(),
+            message
+        );
     }
 }
 
@@ -228,18 +339,24 @@ pub fn remote(data: &[u8]) {
             }
         }
     }
-    let Ok(schema) = Tape::parse(data, &mut Vec::new()).map(|tape| tape.root().to_value()) else { return };
+    let Ok(schema) = Tape::parse(data, &mut Vec::new()).map(|tape| tape.root().to_value()) else {
+        return;
+    };
     if let Ok(input) = SchemaNormalizer::default().input(&schema, &[], true) {
         let coerced: Value = serde_json::from_slice(&input.schema).unwrap();
         assert!(coerced["type"] == "object" && input.schema.len() <= 32 * 1024);
         jsonschema::draft202012::meta::validate(&coerced).unwrap();
-        ArgumentValidator::new(input.schema.into(), Vec::new()).validator().unwrap();
+        ArgumentValidator::new(input.schema.into(), Vec::new())
+            .validator()
+            .unwrap();
     }
 }
 
 /// A leads file is read or refused with a cause, and reads the same with Windows' line ends.
 pub fn leads(data: &[u8]) {
-    let Ok(text) = json::decode_text(data) else { return };
+    let Ok(text) = json::decode_text(data) else {
+        return;
+    };
     let list = serde_json::from_str(r#"{"key_field": "email"}"#).unwrap();
     let read = sheet::read(&list, &[], &text);
     if !text.contains(['"', '\r']) {
@@ -269,13 +386,24 @@ pub fn spool(data: &[u8]) {
         error_message: "",
     };
     let record = row.encode();
-    let vouched = [&(data.len() as u16).to_le_bytes()[..], &crc32fast::hash(data).to_le_bytes(), data].concat();
+    let vouched = [
+        &(data.len() as u16).to_le_bytes()[..],
+        &crc32fast::hash(data).to_le_bytes(),
+        data,
+    ]
+    .concat();
     for between in [data, &vouched, &record[..data.len() % record.len()]] {
         let file = [&record, between, &record].concat();
         let whole = decode_all(&file, true);
-        assert_eq!((whole.rows.first(), whole.rows.last(), whole.consumed), (Some(&row), Some(&row), file.len()));
+        assert_eq!(
+            (whole.rows.first(), whole.rows.last(), whole.consumed),
+            (Some(&row), Some(&row), file.len())
+        );
         assert!(whole.rows.len() >= 2 && whole.damaged <= between.len());
         let start = decode_all(&file[..crc32fast::hash(data) as usize % file.len()], false);
-        assert_eq!([start.rows, decode_all(&file[start.consumed..], true).rows].concat(), whole.rows);
+        assert_eq!(
+            [start.rows, decode_all(&file[start.consumed..], true).rows].concat(),
+            whole.rows
+        );
     }
 }

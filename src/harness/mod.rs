@@ -1,5 +1,8 @@
 //! What this repository's tests, benchmarks and fuzz targets need from the inside. None of it is a public API.
-#![expect(clippy::unwrap_used, reason = "a panic is how a harness reports a fault")]
+#![expect(
+    clippy::unwrap_used,
+    reason = "a panic is how a harness reports a fault"
+)]
 
 pub mod bench;
 pub mod fuzz;
@@ -15,7 +18,10 @@ use crate::tool::ToolTable;
 
 /// Each as a method and a path under `/admin/v1/`.
 pub fn all_routes() -> Vec<String> {
-    crate::admin::all_routes().into_iter().map(|(path, route)| format!("{} {path}", route.method)).collect()
+    crate::admin::all_routes()
+        .into_iter()
+        .map(|(path, route)| format!("{} {path}", route.method))
+        .collect()
 }
 
 /// Of agents and of the Builder, whatever switches them on.
@@ -23,9 +29,16 @@ pub fn all_built_in_tools() -> BTreeSet<String> {
     let built_in = Arc::new(BuiltIn::new());
     let builder = builder::family(Arc::clone(&built_in));
     let families: Vec<_> = built_in.all().chain([&builder]).collect();
-    ToolTable::names(&Default::default(), &[], &families).iter().map(ToString::to_string).collect()
+    ToolTable::names(&Default::default(), &[], &families)
+        .iter()
+        .map(ToString::to_string)
+        .collect()
 }
 
 pub fn read_yaml(file: &std::path::Path) -> serde_json::Value {
-    crate::json::read_document(&std::fs::read_to_string(file).unwrap(), crate::json::DuplicateKeys::Refused).unwrap()
+    crate::json::read_document(
+        &std::fs::read_to_string(file).unwrap(),
+        crate::json::DuplicateKeys::Refused,
+    )
+    .unwrap()
 }

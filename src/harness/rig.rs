@@ -72,7 +72,9 @@ impl InProcessGateway {
         };
         let app = control.block_on(App::start(settings)).unwrap();
         let ask = |method, path: &str, body| {
-            control.block_on(app.control.admin.ask(&Caller::Operator, method, path, body)).unwrap()
+            control
+                .block_on(app.control.admin.ask(&Caller::Operator, method, path, body))
+                .unwrap()
         };
         let unlimited = json!({"per_second": 1_000_000_000, "burst": 1_000_000_000});
         ask(
@@ -83,25 +85,46 @@ impl InProcessGateway {
         for workspace in ["workspaces/rich", "workspaces/poor"] {
             ask(Method::PUT, workspace, json!({"data_apis": ["x"]}));
         }
-        ask(Method::POST, "workspaces/rich/credits", json!({"amount_cents": 1_000_000, "idempotency_key": "a"}));
-        let agents = LISTS.map(|tools| ("rich", tools)).into_iter().chain([("poor", 50)]).map(|(workspace, tools)| {
-            // Every other tool, so that no two are neighbours in memory.
-            let table = Value::from_iter((0..tools).map(|index| format!("data_x_op{}", index * 2)));
-            let made = ask(
-                Method::PUT,
-                &format!("workspaces/{workspace}/agents/a{tools}"),
-                json!({"tools": table, "rate_limit": unlimited}),
-            );
-            (made["mcp_url"].as_str().unwrap().into(), format!("Bearer {}", made["key"].as_str().unwrap()))
-        });
+        ask(
+            Method::POST,
+            "workspaces/rich/credits",
+            json!({"amount_cents": 1_000_000, "idempotency_key": "a"}),
+        );
+        let agents = LISTS
+            .map(|tools| ("rich", tools))
+            .into_iter()
+            .chain([("poor", 50)])
+            .map(|(workspace, tools)| {
+                // Every other tool, so that no two are neighbours in memory.
+                let table =
+                    Value::from_iter((0..tools).map(|index| format!("data_x_op{}", index * 2)));
+                let made = ask(
+                    Method::PUT,
+                    &format!("workspaces/{workspace}/agents/a{tools}"),
+                    json!({"tools": table, "rate_limit": unlimited}),
+                );
+                (
+                    made["mcp_url"].as_str().unwrap().into(),
+                    format!("Bearer {}", made["key"].as_str().unwrap()),
+                )
+            });
         let agents = agents.collect();
         let site = ask(
             Method::PUT,
             "workspaces/rich/sites/shop",
             json!({"tools": site(10)["tools"], "rate_limit": unlimited}),
         );
-        let site = format!("/api/sites/{}/config?path=%2Fs0%2Fmug", site["public_id"].as_str().unwrap());
-        Self { gateways: app.gateways(), site, agents, app: Some(app), control }
+        let site = format!(
+            "/api/sites/{}/config?path=%2Fs0%2Fmug",
+            site["public_id"].as_str().unwrap()
+        );
+        Self {
+            gateways: app.gateways(),
+            site,
+            agents,
+            app: Some(app),
+            control,
+        }
     }
 
     pub fn seat(&self, worker: usize) -> TestWorker {
@@ -113,12 +136,25 @@ impl InProcessGateway {
 
     /// With `is_fresh`, it is answered 304.
     pub fn poll(&self, is_fresh: bool) -> impl Fn() -> PreparedRequest + Sync + use<> {
-        let (url, bare) = (self.site.clone(), Request::get(&self.site).body(()).unwrap());
+        let (url, bare) = (
+            self.site.clone(),
+            Request::get(&self.site).body(()).unwrap(),
+        );
         let answer = gateway::site::site(&self.gateways[0], &mut bare.into_parts().0);
-        let etag = if is_fresh { answer.headers()[ETAG].to_str().unwrap() } else { "\"old\"" }.to_owned();
+        let etag = if is_fresh {
+            answer.headers()[ETAG].to_str().unwrap()
+        } else {
+            "\"old\""
+        }
+        .to_owned();
         move || {
             PreparedRequest(
-                Request::get(&url).header(IF_NONE_MATCH, &etag).body(()).unwrap().into_parts().0,
+                Request::get(&url)
+                    .header(IF_NONE_MATCH, &etag)
+                    .body(())
+                    .unwrap()
+                    .into_parts()
+                    .0,
                 Full::default(),
             )
         }
@@ -135,28 +171,43 @@ impl InProcessGateway {
 
     fn post(&self, agent: usize, body: &'static str) -> PreparedRequest {
         let (url, key) = &self.agents[agent];
-        let (head, body) = Request::post(url).header(AUTHORIZATION, key).body(body.into()).unwrap().into_parts();
+        let (head, body) = Request::post(url)
+            .header(AUTHORIZATION, key)
+            .body(body.into())
+            .unwrap()
+            .into_parts();
         PreparedRequest(head, body)
     }
 }
 
 impl Drop for InProcessGateway {
     fn drop(&mut self) {
-        self.control.block_on(self.app.take().unwrap().shut_down()).unwrap();
+        self.control
+            .block_on(self.app.take().unwrap().shut_down())
+            .unwrap();
     }
 }
 
 impl TestWorker {
     pub fn answer(&self, PreparedRequest(request, body): &mut PreparedRequest) -> Response {
         match Endpoint::at(request.uri.path()) {
-            Some(target) => self.1.block_on(endpoint(&self.0, target, crate::http::RequestId::random(), request, body)),
+            Some(target) => self.1.block_on(endpoint(
+                &self.0,
+                target,
+                crate::http::RequestId::random(),
+                request,
+                body,
+            )),
             None => gateway::site::site(&self.0, request),
         }
     }
 
     pub fn read(&self, mut asked: PreparedRequest) -> (StatusCode, String) {
         let (head, mut body) = self.answer(&mut asked).into_parts();
-        (head.status, String::from_utf8_lossy(&body.copy_to_bytes(body.remaining())).into())
+        (
+            head.status,
+            String::from_utf8_lossy(&body.copy_to_bytes(body.remaining())).into(),
+        )
     }
 }
 

@@ -20,8 +20,14 @@ pub struct Rope {
 
 impl Rope {
     pub fn new(pieces: impl IntoIterator<Item = Bytes>) -> Self {
-        let pieces: Arc<[Bytes]> = pieces.into_iter().filter(|piece| !piece.is_empty()).collect();
-        Self { len: pieces.iter().map(Bytes::len).sum(), pieces }
+        let pieces: Arc<[Bytes]> = pieces
+            .into_iter()
+            .filter(|piece| !piece.is_empty())
+            .collect();
+        Self {
+            len: pieces.iter().map(Bytes::len).sum(),
+            pieces,
+        }
     }
 
     /// Those ranges of `buffer`, with neighbours joined into one piece.
@@ -33,7 +39,10 @@ impl Rope {
                 _ => joined.push(range),
             }
         }
-        joined.into_iter().map(|range| buffer.slice(range)).collect()
+        joined
+            .into_iter()
+            .map(|range| buffer.slice(range))
+            .collect()
     }
 
     pub fn size(&self) -> usize {
@@ -58,24 +67,43 @@ pub struct Body {
 
 impl Body {
     pub fn shared(rope: &Rope, tail: Bytes) -> Self {
-        Self { rope: Some(Arc::clone(&rope.pieces)), remaining: rope.len + tail.len(), tail, ..Self::default() }
+        Self {
+            rope: Some(Arc::clone(&rope.pieces)),
+            remaining: rope.len + tail.len(),
+            tail,
+            ..Self::default()
+        }
     }
 
     pub fn streamed(stream: BoxStream<'static, Bytes>) -> Self {
-        Self { stream: Some(stream), ..Self::default() }
+        Self {
+            stream: Some(stream),
+            ..Self::default()
+        }
     }
 
     fn unsent(&self) -> impl Iterator<Item = &[u8]> {
-        let pieces = self.rope.as_deref().and_then(|pieces| pieces.get(self.piece..)).unwrap_or_default();
+        let pieces = self
+            .rope
+            .as_deref()
+            .and_then(|pieces| pieces.get(self.piece..))
+            .unwrap_or_default();
         let mut pieces = pieces.iter().map(|piece| &piece[..]);
         let first = pieces.next().map(|piece| &piece[self.offset..]);
-        first.into_iter().chain(pieces).chain(Some(&self.tail[..]).filter(|tail| !tail.is_empty()))
+        first
+            .into_iter()
+            .chain(pieces)
+            .chain(Some(&self.tail[..]).filter(|tail| !tail.is_empty()))
     }
 }
 
 impl From<Bytes> for Body {
     fn from(tail: Bytes) -> Self {
-        Self { remaining: tail.len(), tail, ..Self::default() }
+        Self {
+            remaining: tail.len(),
+            tail,
+            ..Self::default()
+        }
     }
 }
 
@@ -95,12 +123,20 @@ impl Buf for Body {
     }
 
     fn chunks_vectored<'a>(&'a self, slots: &mut [IoSlice<'a>]) -> usize {
-        slots.iter_mut().zip(self.unsent()).map(|(slot, piece)| *slot = IoSlice::new(piece)).count()
+        slots
+            .iter_mut()
+            .zip(self.unsent())
+            .map(|(slot, piece)| *slot = IoSlice::new(piece))
+            .count()
     }
 
     fn advance(&mut self, mut count: usize) {
         self.remaining -= count;
-        while let Some(piece) = self.rope.as_deref().and_then(|pieces| pieces.get(self.piece)) {
+        while let Some(piece) = self
+            .rope
+            .as_deref()
+            .and_then(|pieces| pieces.get(self.piece))
+        {
             let left = piece.len() - self.offset;
             if count < left {
                 self.offset += count;
@@ -122,7 +158,10 @@ impl hyper::body::Body for Body {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Self>, Infallible>>> {
         if let Some(stream) = &mut self.stream {
-            return stream.as_mut().poll_next(context).map(|next| Some(Ok(Frame::data(next?.into()))));
+            return stream
+                .as_mut()
+                .poll_next(context)
+                .map(|next| Some(Ok(Frame::data(next?.into()))));
         }
         Poll::Ready((self.remaining > 0).then(|| Ok(Frame::data(std::mem::take(self.get_mut())))))
     }
@@ -132,7 +171,11 @@ impl hyper::body::Body for Body {
     }
 
     fn size_hint(&self) -> SizeHint {
-        if self.stream.is_some() { SizeHint::new() } else { SizeHint::with_exact(self.remaining as u64) }
+        if self.stream.is_some() {
+            SizeHint::new()
+        } else {
+            SizeHint::with_exact(self.remaining as u64)
+        }
     }
 }
 
@@ -151,7 +194,11 @@ mod tests {
             while body.has_remaining() {
                 let mut slots = [IoSlice::new(&[]); 2];
                 let filled = body.chunks_vectored(&mut slots);
-                let taken: Vec<u8> = slots[..filled].iter().flat_map(|slot| slot.to_vec()).take(step).collect();
+                let taken: Vec<u8> = slots[..filled]
+                    .iter()
+                    .flat_map(|slot| slot.to_vec())
+                    .take(step)
+                    .collect();
                 assert_eq!(body.chunk()[0], taken[0]);
                 body.advance(taken.len());
                 written.extend(taken);

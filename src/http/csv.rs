@@ -9,30 +9,50 @@ use super::{ApiError, Response, typed_response};
 
 /// Whether a spreadsheet could take it for a formula, or would once the apostrophes before it are gone.
 fn is_live(cell: &str) -> bool {
-    cell.trim_start_matches('\'').trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+    cell.trim_start_matches('\'')
+        .trim_start()
+        .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
 }
 
 fn guarded(cell: &str) -> Cow<'_, [u8]> {
-    if is_live(cell) { format!("'{cell}").into_bytes().into() } else { cell.as_bytes().into() }
+    if is_live(cell) {
+        format!("'{cell}").into_bytes().into()
+    } else {
+        cell.as_bytes().into()
+    }
 }
 
 pub fn unguarded(cell: &str) -> &str {
-    cell.strip_prefix('\'').filter(|rest| is_live(rest)).unwrap_or(cell)
+    cell.strip_prefix('\'')
+        .filter(|rest| is_live(rest))
+        .unwrap_or(cell)
 }
 
 /// The byte order mark is how Excel knows UTF-8.
 pub fn csv_response<R: IntoIterator<Item: AsRef<str>>>(
     rows: impl IntoIterator<Item = R>,
 ) -> Result<Response, ApiError> {
-    let mut writer = WriterBuilder::new().quote_style(QuoteStyle::Always).from_writer("\u{feff}".as_bytes().to_vec());
+    let mut writer = WriterBuilder::new()
+        .quote_style(QuoteStyle::Always)
+        .from_writer("\u{feff}".as_bytes().to_vec());
     for row in rows {
         writer
-            .write_record(row.into_iter().map(|cell| guarded(cell.as_ref()).into_owned()))
+            .write_record(
+                row.into_iter()
+                    .map(|cell| guarded(cell.as_ref()).into_owned()),
+            )
             .map_err(ApiError::internal)?;
     }
     let body = writer.into_inner().map_err(ApiError::internal)?;
-    let mut response = typed_response(StatusCode::OK, HeaderValue::from_static("text/csv; charset=utf-8"), body);
-    response.headers_mut().insert(http::header::CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
+    let mut response = typed_response(
+        StatusCode::OK,
+        HeaderValue::from_static("text/csv; charset=utf-8"),
+        body,
+    );
+    response.headers_mut().insert(
+        http::header::CONTENT_DISPOSITION,
+        HeaderValue::from_static("attachment"),
+    );
     Ok(response)
 }
 
@@ -44,8 +64,14 @@ mod tests {
     fn a_guarded_cell_is_no_formula_and_comes_back_whole() {
         for cell in ["=1+1", "+1 555", "-2", "@x", "'=1", "''@", "＝1"] {
             let written = String::from_utf8(guarded(cell).into_owned()).unwrap();
-            assert!(written.starts_with('\'') && unguarded(&written) == cell, "{cell}");
+            assert!(
+                written.starts_with('\'') && unguarded(&written) == cell,
+                "{cell}"
+            );
         }
-        assert_eq!((&*guarded("'t Hooft"), unguarded("'t Hooft")), (&b"'t Hooft"[..], "'t Hooft"));
+        assert_eq!(
+            (&*guarded("'t Hooft"), unguarded("'t Hooft")),
+            (&b"'t Hooft"[..], "'t Hooft")
+        );
     }
 }

@@ -25,16 +25,32 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<Message>) -> Self {
-        Self { status, code, message: message.into(), problems: Vec::new(), header: None }
+        Self {
+            status,
+            code,
+            message: message.into(),
+            problems: Vec::new(),
+            header: None,
+        }
     }
 
     fn with_header(self, name: HeaderName, value: HeaderValue) -> Self {
-        Self { header: Some(Box::new((name, value))), ..self }
+        Self {
+            header: Some(Box::new((name, value))),
+            ..self
+        }
     }
 
     fn listing(status: StatusCode, code: &'static str, problems: Vec<Diagnostic>) -> Self {
-        let message = problems.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n");
-        Self { problems, ..Self::new(status, code, message) }
+        let message = problems
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join("\n");
+        Self {
+            problems,
+            ..Self::new(status, code, message)
+        }
     }
 
     pub fn unauthorized(message: impl Into<Message>) -> Self {
@@ -51,7 +67,11 @@ impl ApiError {
     }
 
     pub fn method_not_allowed(allowed: &str) -> Self {
-        let error = Self::new(StatusCode::METHOD_NOT_ALLOWED, "METHOD_NOT_ALLOWED", format!("use {allowed}"));
+        let error = Self::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "METHOD_NOT_ALLOWED",
+            format!("use {allowed}"),
+        );
         match HeaderValue::from_str(allowed) {
             Ok(allowed) => error.with_header(ALLOW, allowed),
             Err(_) => error,
@@ -76,18 +96,27 @@ impl ApiError {
 
     pub fn rate_limited(wait: Duration) -> Self {
         let seconds = retry_after(wait);
-        Self::new(StatusCode::TOO_MANY_REQUESTS, "RATE_LIMITED", format!("too many requests; retry in {seconds} s"))
-            .with_header(RETRY_AFTER, seconds.into())
+        Self::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "RATE_LIMITED",
+            format!("too many requests; retry in {seconds} s"),
+        )
+        .with_header(RETRY_AFTER, seconds.into())
     }
 
     pub fn unavailable(message: impl Into<Message>) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", message).with_header(RETRY_AFTER, 1_u16.into())
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", message)
+            .with_header(RETRY_AFTER, 1_u16.into())
     }
 
     /// The cause goes to the log, never to the caller.
     pub fn internal(cause: impl std::fmt::Display) -> Self {
         tracing::error!(%cause, "a request failed");
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "INTERNAL_ERROR", "internal error; the server's log has the cause")
+        Self::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "INTERNAL_ERROR",
+            "internal error; the server's log has the cause",
+        )
     }
 
     pub fn into_response(self) -> Response {
@@ -96,7 +125,9 @@ impl ApiError {
             body["error"]["problems"] = json!(self.problems);
         }
         let mut response = json_response(self.status, &body);
-        response.headers_mut().extend(self.header.map(|header| *header));
+        response
+            .headers_mut()
+            .extend(self.header.map(|header| *header));
         response
     }
 }

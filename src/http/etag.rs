@@ -28,7 +28,8 @@ impl Tag {
         thread_local!(static SPELLED: RefCell<BytesMut> = RefCell::new(BytesMut::with_capacity(4 << 10)));
         let mut text = *br#"W/"........................""#;
         for (place, digit) in text[3..27].iter_mut().enumerate() {
-            *digit = b"0123456789abcdef"[usize::from(self.0.to_le_bytes()[place / 2] >> (place % 2 * 4) & 15)];
+            *digit = b"0123456789abcdef"
+                [usize::from(self.0.to_le_bytes()[place / 2] >> (place % 2 * 4) & 15)];
         }
         let text = SPELLED.with_borrow_mut(|buffer| {
             buffer.extend_from_slice(&text[if is_weak { 0 } else { 2 }..]);
@@ -42,8 +43,14 @@ impl Tag {
 /// Whether the caller already holds the representation tagged `etag`. The comparison is weak: a CDN that
 /// compresses an answer puts `W/` before its tag.
 pub fn is_fresh(headers: &HeaderMap, etag: &HeaderValue) -> bool {
-    let opaque = etag.as_bytes().strip_prefix(b"W/").unwrap_or(etag.as_bytes());
-    headers.get_all(IF_NONE_MATCH).iter().any(|list| list == etag || names(list.as_bytes(), opaque))
+    let opaque = etag
+        .as_bytes()
+        .strip_prefix(b"W/")
+        .unwrap_or(etag.as_bytes());
+    headers
+        .get_all(IF_NONE_MATCH)
+        .iter()
+        .any(|list| list == etag || names(list.as_bytes(), opaque))
 }
 
 fn names(list: &[u8], etag: &[u8]) -> bool {
@@ -64,10 +71,25 @@ mod tests {
 
     #[test]
     fn weak_listed_and_wildcard_tags_match() {
-        for list in [r#""ab""#, r#"W/"ab""#, r#""x" , W/"ab","y""#, r#""x,y","ab""#, "*", r#",,"ab""#] {
+        for list in [
+            r#""ab""#,
+            r#"W/"ab""#,
+            r#""x" , W/"ab","y""#,
+            r#""x,y","ab""#,
+            "*",
+            r#",,"ab""#,
+        ] {
             assert!(names(list.as_bytes(), br#""ab""#), "{list}");
         }
-        for list in ["", "ab", r#""abc""#, r#""*""#, r#""x,*,y""#, r#"w/"ab""#, r#""ab"#] {
+        for list in [
+            "",
+            "ab",
+            r#""abc""#,
+            r#""*""#,
+            r#""x,*,y""#,
+            r#"w/"ab""#,
+            r#""ab"#,
+        ] {
             assert!(!names(list.as_bytes(), br#""ab""#), "{list}");
         }
     }

@@ -22,13 +22,24 @@ pub struct FairLimiter {
 
 impl FairLimiter {
     pub fn new(limit: u64) -> Self {
-        Self { limit, total: 0.into(), held: Mutex::default() }
+        Self {
+            limit,
+            total: 0.into(),
+            held: Mutex::default(),
+        }
     }
 
     pub fn has_room(&self, workspace: WorkspaceId) -> bool {
         let total = self.total.load(Relaxed);
         let most = SHARE_FACTOR.saturating_mul(self.limit.saturating_sub(total));
-        total < most || self.held.lock().get(&workspace).copied().unwrap_or_default() < most
+        total < most
+            || self
+                .held
+                .lock()
+                .get(&workspace)
+                .copied()
+                .unwrap_or_default()
+                < most
     }
 
     /// Whether or not there is room.
@@ -55,7 +66,11 @@ pub struct BufferPermit {
 
 impl BufferPermit {
     pub fn new(buffers: &'static FairLimiter, workspace: WorkspaceId) -> Self {
-        Self { buffers, workspace, counted: 0.into() }
+        Self {
+            buffers,
+            workspace,
+            counted: 0.into(),
+        }
     }
 
     /// Says whether the body may grow to `len` bytes.
@@ -71,7 +86,10 @@ impl BufferPermit {
 
     fn count(&self, len: usize) {
         let whole = len - len % STEP;
-        self.buffers.take(self.workspace, whole.saturating_sub(self.counted.fetch_max(whole, Relaxed)) as u64);
+        self.buffers.take(
+            self.workspace,
+            whole.saturating_sub(self.counted.fetch_max(whole, Relaxed)) as u64,
+        );
     }
 
     /// A finished answer is never refused, because it has been paid for. It counts until its last byte is sent.
@@ -80,7 +98,10 @@ impl BufferPermit {
             return answer.into();
         }
         self.count(answer.len());
-        Bytes::from_owner(Counted { answer, _meter: self })
+        Bytes::from_owner(Counted {
+            answer,
+            _meter: self,
+        })
     }
 }
 
@@ -115,7 +136,11 @@ mod tests {
     fn each_greedy_workspace_leaves_a_fifth_of_what_it_found() {
         let shares = FairLimiter::new(1_000);
         let fill = |number| {
-            let take = || shares.has_room(workspace(number)).then(|| shares.take(workspace(number), 1));
+            let take = || {
+                shares
+                    .has_room(workspace(number))
+                    .then(|| shares.take(workspace(number), 1))
+            };
             std::iter::from_fn(take).count()
         };
         assert_eq!([1, 2, 3, 4, 5, 6].map(fill), [800, 160, 32, 7, 1, 0]);

@@ -26,12 +26,19 @@ pub struct Gzipped {
 
 impl Gzipped {
     pub fn of(pieces: &[Bytes]) -> Self {
-        let (plain, mut encoder) = (pieces.concat(), DeflateEncoder::new(HEADER.to_vec(), Compression::default()));
+        let (plain, mut encoder) = (
+            pieces.concat(),
+            DeflateEncoder::new(HEADER.to_vec(), Compression::default()),
+        );
         // A flush ends on a whole byte, where another block can follow.
         let written = encoder.write_all(&plain).and_then(|()| encoder.flush());
         debug_assert!(written.is_ok());
         let start = Rope::new([Bytes::copy_from_slice(encoder.get_ref())]);
-        Self { start, checksum: crc32fast::hash(&plain), plain_len: plain.len() }
+        Self {
+            start,
+            checksum: crc32fast::hash(&plain),
+            plain_len: plain.len(),
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -62,11 +69,17 @@ impl Gzipped {
 }
 
 pub fn is_accepted(headers: &HeaderMap) -> bool {
-    let mut codings =
-        headers.get_all(ACCEPT_ENCODING).iter().filter_map(|list| list.to_str().ok()).flat_map(|list| list.split(','));
+    let mut codings = headers
+        .get_all(ACCEPT_ENCODING)
+        .iter()
+        .filter_map(|list| list.to_str().ok())
+        .flat_map(|list| list.split(','));
     codings.any(|coding| {
         let (name, weight) = coding.split_once(';').unwrap_or((coding, ""));
-        let is_refused = weight.trim().strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0_f32));
+        let is_refused = weight
+            .trim()
+            .strip_prefix("q=")
+            .is_some_and(|weight| weight.parse() == Ok(0.0_f32));
         name.trim().eq_ignore_ascii_case("gzip") && !is_refused
     })
 }
@@ -85,9 +98,15 @@ mod tests {
         let gzipped = Gzipped::of(&[start.clone().into(), "s".into()]);
         assert!(gzipped.size() < 200);
         for tail in [0, 1, 65_535, 65_536, 140_000].map(|len| "7".repeat(len)) {
-            let (mut stream, mut plain) = (gzipped.followed_by(tail.as_bytes()).reader(), String::new());
-            flate2::bufread::GzDecoder::new(&mut stream).read_to_string(&mut plain).unwrap();
-            assert_eq!((plain, stream.get_ref().remaining()), (format!("{start}s{tail}"), 0));
+            let (mut stream, mut plain) =
+                (gzipped.followed_by(tail.as_bytes()).reader(), String::new());
+            flate2::bufread::GzDecoder::new(&mut stream)
+                .read_to_string(&mut plain)
+                .unwrap();
+            assert_eq!(
+                (plain, stream.get_ref().remaining()),
+                (format!("{start}s{tail}"), 0)
+            );
         }
     }
 }

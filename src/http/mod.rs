@@ -40,7 +40,11 @@ pub fn respond(status: StatusCode, mut recycled: HeaderMap, body: impl Into<Body
     response
 }
 
-pub fn typed_response(status: StatusCode, content_type: HeaderValue, body: impl Into<Body>) -> Response {
+pub fn typed_response(
+    status: StatusCode,
+    content_type: HeaderValue,
+    body: impl Into<Body>,
+) -> Response {
     let mut response = respond(status, HeaderMap::new(), body);
     response.headers_mut().insert(CONTENT_TYPE, content_type);
     response
@@ -55,20 +59,31 @@ pub fn json_response(status: StatusCode, value: &impl serde::Serialize) -> Respo
 /// The answer to a `HEAD`, which keeps the length of the body that it leaves out.
 pub fn without_body(mut response: Response) -> Response {
     let len = bytes::Buf::remaining(&std::mem::take(response.body_mut()));
-    response.headers_mut().extend((len > 0).then(|| (http::header::CONTENT_LENGTH, len.into())));
+    response
+        .headers_mut()
+        .extend((len > 0).then(|| (http::header::CONTENT_LENGTH, len.into())));
     response
 }
 
 pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
-    let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked("bearer ".len())?;
-    scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
+    let (scheme, token) = headers
+        .get(AUTHORIZATION)?
+        .as_bytes()
+        .split_at_checked("bearer ".len())?;
+    scheme
+        .eq_ignore_ascii_case(b"bearer ")
+        .then(|| token.trim_ascii())
 }
 
 /// The first parameter of that name, decoded. It allocates only for values longer than real paths.
 pub fn query_param(query: Option<&str>, name: &str) -> Option<SmallVec<[u8; 256]>> {
-    let value = query?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
+    let value = query?
+        .split('&')
+        .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
     let mut decoded = SmallVec::from_slice(value.as_bytes());
-    decoded.iter_mut().for_each(|byte| *byte = if *byte == b'+' { b' ' } else { *byte });
+    decoded
+        .iter_mut()
+        .for_each(|byte| *byte = if *byte == b'+' { b' ' } else { *byte });
     let len = percent_decode_in_place(&mut decoded);
     decoded.truncate(len);
     Some(decoded)
@@ -79,7 +94,9 @@ pub fn percent_decode_in_place(text: &mut [u8]) -> usize {
     let digit = |text: &[u8], at: usize| char::from(*text.get(at)?).to_digit(16);
     let (mut read, mut written) = (0, 0);
     while let Some(&byte) = text.get(read) {
-        let escaped = (byte == b'%').then(|| Some(digit(text, read + 1)? << 4 | digit(text, read + 2)?)).flatten();
+        let escaped = (byte == b'%')
+            .then(|| Some(digit(text, read + 1)? << 4 | digit(text, read + 2)?))
+            .flatten();
         text[written] = escaped.map_or(byte, |code| code as u8);
         (read, written) = (read + if escaped.is_some() { 3 } else { 1 }, written + 1);
     }

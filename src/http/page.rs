@@ -13,9 +13,16 @@ pub struct Page<C> {
 impl<C: DeserializeOwned> Page<C> {
     /// `None` if `cursor` is not the `next_cursor` of an earlier page.
     pub fn new(limit: i64, cursor: Option<&str>) -> Option<Self> {
-        let Some(cursor) = cursor.filter(|cursor| !cursor.is_empty()) else { return Some(Self { limit, after: None }) };
+        let Some(cursor) = cursor.filter(|cursor| !cursor.is_empty()) else {
+            return Some(Self { limit, after: None });
+        };
         let json = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?).ok();
-        Some(Self { limit, after: Some(serde_json::from_str(&json.filter(|json| !json.contains("\\u0000"))?).ok()?) })
+        Some(Self {
+            limit,
+            after: Some(
+                serde_json::from_str(&json.filter(|json| !json.contains("\\u0000"))?).ok()?,
+            ),
+        })
     }
 }
 
@@ -41,6 +48,9 @@ impl<C: Serialize> Page<C> {
             .last()
             .filter(|_| has_more)
             .map(|last| BASE64_URL_SAFE_NO_PAD.encode(json!(cursor(last)).to_string()));
-        Value::from_iter([("items", items.into_iter().map(show).collect()), ("next_cursor", json!(next))])
+        Value::from_iter([
+            ("items", items.into_iter().map(show).collect()),
+            ("next_cursor", json!(next)),
+        ])
     }
 }

@@ -43,7 +43,9 @@ pub async fn collect<B: Body<Data = Bytes> + Unpin>(
     while !body.is_end_stream()
         && let Some(frame) = body.frame().await
     {
-        let Ok(data) = frame.map_err(ReadError::Broken)?.into_data() else { continue };
+        let Ok(data) = frame.map_err(ReadError::Broken)?.into_data() else {
+            continue;
+        };
         admit(first.len() + joined.len() + data.len())?;
         if first.is_empty() && joined.is_empty() {
             first = data;
@@ -52,7 +54,11 @@ pub async fn collect<B: Body<Data = Bytes> + Unpin>(
             joined.extend_from_slice(&data);
         }
     }
-    Ok(if joined.is_empty() { first } else { joined.into() })
+    Ok(if joined.is_empty() {
+        first
+    } else {
+        joined.into()
+    })
 }
 
 pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
@@ -60,25 +66,43 @@ pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
     limit: usize,
     meter: Option<&BufferPermit>,
 ) -> Result<Bytes, ApiError> {
-    let deadline = TIME_PER_MEGABYTE * (1 + (body.size_hint().lower().min(limit as u64) >> 20) as u32);
+    let deadline =
+        TIME_PER_MEGABYTE * (1 + (body.size_hint().lower().min(limit as u64) >> 20) as u32);
     match tokio::time::timeout(deadline, collect(body, limit, meter)).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(ReadError::TooLarge)) => {
-            let size = if limit >> 20 > 0 { format!("{} MB", limit >> 20) } else { format!("{} KB", limit >> 10) };
+            let size = if limit >> 20 > 0 {
+                format!("{} MB", limit >> 20)
+            } else {
+                format!("{} KB", limit >> 10)
+            };
             let message = format!("the body is larger than the limit of {size}");
-            Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "PAYLOAD_TOO_LARGE", message))
+            Err(ApiError::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "PAYLOAD_TOO_LARGE",
+                message,
+            ))
         }
         Ok(Err(ReadError::NoRoom)) => Err(ApiError::unavailable(NO_ROOM)),
-        Ok(Err(ReadError::Broken(_))) => Err(ApiError::invalid("the body was cut short or is malformed")),
+        Ok(Err(ReadError::Broken(_))) => {
+            Err(ApiError::invalid("the body was cut short or is malformed"))
+        }
         Err(_) => {
             let message = format!("the body did not arrive within {} s", deadline.as_secs());
-            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", message))
+            Err(ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "REQUEST_TIMEOUT",
+                message,
+            ))
         }
     }
 }
 
 /// Reads a small body with the config's own reader, so that its mistakes are reported alike.
-pub fn read_fields<T>(body: &Value, read: impl FnOnce(&mut Fields<'_>) -> Option<T>) -> Result<T, ApiError> {
+pub fn read_fields<T>(
+    body: &Value,
+    read: impl FnOnce(&mut Fields<'_>) -> Option<T>,
+) -> Result<T, ApiError> {
     let mut reader = Reader::default();
     let value = reader.object(body, read);
     match value {
@@ -95,12 +119,24 @@ pub fn parse_body(bytes: &[u8]) -> Result<Value, ApiError> {
 
 /// In HTTP/1.1 the next request lies behind what is left of this one's body, as after a refusal. A little is read and
 /// thrown away. Otherwise the connection has to close, and the client is told so before it sends another request.
-pub async fn settle<B: Body<Data = Bytes> + Unpin>(body: B, version: Version, response: &mut Response) {
+pub async fn settle<B: Body<Data = Bytes> + Unpin>(
+    body: B,
+    version: Version,
+    response: &mut Response,
+) {
     if body.is_end_stream() || version >= Version::HTTP_2 {
         return;
     }
-    if !matches!(Box::pin(tokio::time::timeout(LEFTOVER_TIME, collect(body, MAX_LEFTOVER_LEN, None))).await, Ok(Ok(_)))
-    {
-        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    if !matches!(
+        Box::pin(tokio::time::timeout(
+            LEFTOVER_TIME,
+            collect(body, MAX_LEFTOVER_LEN, None)
+        ))
+        .await,
+        Ok(Ok(_))
+    ) {
+        response
+            .headers_mut()
+            .insert(CONNECTION, HeaderValue::from_static("close"));
     }
 }

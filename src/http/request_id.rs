@@ -32,7 +32,9 @@ impl RequestId {
 
     /// Puts it in every line that `work` logs. That takes a span, so polls, lists and proxied calls do without.
     pub fn scope<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
-        CURRENT.scope(self, work).instrument(tracing::error_span!("request", request_id = %self))
+        CURRENT
+            .scope(self, work)
+            .instrument(tracing::error_span!("request", request_id = %self))
     }
 
     pub fn as_str(&self) -> &str {

@@ -20,13 +20,25 @@ pub fn write_head(
     body_len: usize,
 ) -> Result<(), Malformed> {
     let target = target.split_once('#').map_or(target, |(sent, _)| sent);
-    if target.bytes().fold(false, |found, byte| found | (byte <= b' ') | (byte == 0x7f)) {
+    if target
+        .bytes()
+        .fold(false, |found, byte| found | (byte <= b' ') | (byte == 0x7f))
+    {
         return Err("the URL holds a space or a control character");
     }
     let mut write = |parts: &[&[u8]]| parts.iter().for_each(|part| out.extend_from_slice(part));
     let root: &[u8] = if target.starts_with('/') { b" " } else { b" /" };
-    let host = headers.get(HOST).map_or(host.as_bytes(), HeaderValue::as_bytes);
-    write(&[method.as_str().as_bytes(), root, target.as_bytes(), b" HTTP/1.1\r\nhost: ", host, b"\r\n"]);
+    let host = headers
+        .get(HOST)
+        .map_or(host.as_bytes(), HeaderValue::as_bytes);
+    write(&[
+        method.as_str().as_bytes(),
+        root,
+        target.as_bytes(),
+        b" HTTP/1.1\r\nhost: ",
+        host,
+        b"\r\n",
+    ]);
     let mut states_length = body_len > 0;
     for (name, value) in headers {
         match *name {
@@ -36,7 +48,11 @@ pub fn write_head(
         }
     }
     if states_length {
-        write(&[b"content-length: ", itoa::Buffer::new().format(body_len).as_bytes(), b"\r\n"]);
+        write(&[
+            b"content-length: ",
+            itoa::Buffer::new().format(body_len).as_bytes(),
+            b"\r\n",
+        ]);
     }
     write(&[b"\r\n"]);
     Ok(())
@@ -53,21 +69,31 @@ pub struct Head {
 
 /// Takes the answer to a request of that method off the front of `buffer`, and any interim answers before it. `None`
 /// until its head is all there. `spare` lends its memory to the headers.
-pub fn read_head(buffer: &mut BytesMut, method: &Method, spare: &mut HeaderMap) -> Result<Option<Head>, Malformed> {
+pub fn read_head(
+    buffer: &mut BytesMut,
+    method: &Method,
+    spare: &mut HeaderMap,
+) -> Result<Option<Head>, Malformed> {
     loop {
         let mut slots = [const { std::mem::MaybeUninit::uninit() }; MAX_HEADERS];
         let mut parsed = httparse::Response::new(&mut []);
         let within = &buffer[..buffer.len().min(MAX_HEAD_LEN)];
-        let len =
-            match httparse::ParserConfig::default().parse_response_with_uninit_headers(&mut parsed, within, &mut slots)
-            {
-                Ok(httparse::Status::Complete(len)) => len,
-                Ok(httparse::Status::Partial) if within.len() < MAX_HEAD_LEN => return Ok(None),
-                Ok(_) | Err(httparse::Error::TooManyHeaders) => return Err("the answer's headers are too large"),
-                Err(_) => return Err("the answer is not HTTP"),
-            };
+        let len = match httparse::ParserConfig::default().parse_response_with_uninit_headers(
+            &mut parsed,
+            within,
+            &mut slots,
+        ) {
+            Ok(httparse::Status::Complete(len)) => len,
+            Ok(httparse::Status::Partial) if within.len() < MAX_HEAD_LEN => return Ok(None),
+            Ok(_) | Err(httparse::Error::TooManyHeaders) => {
+                return Err("the answer's headers are too large");
+            }
+            Err(_) => return Err("the answer is not HTTP"),
+        };
         let status = parsed.code.and_then(|code| StatusCode::from_u16(code).ok());
-        let status = status.filter(|status| *status != 101).ok_or("the answer has no usable status")?;
+        let status = status
+            .filter(|status| *status != 101)
+            .ok_or("the answer has no usable status")?;
         if status.is_informational() {
             buffer.advance(len);
             continue;
@@ -75,33 +101,59 @@ pub fn read_head(buffer: &mut BytesMut, method: &Method, spare: &mut HeaderMap) 
         let is_old = parsed.version == Some(0);
         let mut fields = SmallVec::<[_; 24]>::new();
         for field in parsed.headers.iter() {
-            let name = HeaderName::from_bytes(field.name.as_bytes()).map_err(|_| "a header's name is too long")?;
-            let start = if field.value.is_empty() { 0 } else { field.value.as_ptr().addr() - within.as_ptr().addr() };
+            let name = HeaderName::from_bytes(field.name.as_bytes())
+                .map_err(|_| "a header's name is too long")?;
+            let start = if field.value.is_empty() {
+                0
+            } else {
+                field.value.as_ptr().addr() - within.as_ptr().addr()
+            };
             fields.push((name, start..start + field.value.len()));
         }
         let (text, mut headers) = (buffer.split_to(len).freeze(), std::mem::take(spare));
         headers.clear();
         for (name, value) in fields {
-            headers
-                .append(name, HeaderValue::from_maybe_shared(text.slice(value)).map_err(|_| "a header is not text")?);
+            headers.append(
+                name,
+                HeaderValue::from_maybe_shared(text.slice(value))
+                    .map_err(|_| "a header is not text")?,
+            );
         }
         let has_body = method != Method::HEAD && !matches!(status.as_u16(), 204 | 304);
-        let (framing, is_certain) = if has_body { Framing::of(&headers, is_old)? } else { (Framing::Length(0), true) };
-        let says = |word: &[u8]| listed(&headers, CONNECTION).any(|option| option.eq_ignore_ascii_case(word));
+        let (framing, is_certain) = if has_body {
+            Framing::of(&headers, is_old)?
+        } else {
+            (Framing::Length(0), true)
+        };
+        let says = |word: &[u8]| {
+            listed(&headers, CONNECTION).any(|option| option.eq_ignore_ascii_case(word))
+        };
         let is_persistent = is_certain && !says(b"close") && (!is_old || says(b"keep-alive"));
-        return Ok(Some(Head { status, headers, framing, is_persistent }));
+        return Ok(Some(Head {
+            status,
+            headers,
+            framing,
+            is_persistent,
+        }));
     }
 }
 
 fn listed(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lists = headers.get_all(name).into_iter();
-    lists.flat_map(|list| list.as_bytes().split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
+    lists
+        .flat_map(|list| list.as_bytes().split(|byte| *byte == b','))
+        .map(<[u8]>::trim_ascii)
 }
 
 fn number(digits: &[u8], radix: u32) -> Option<u64> {
-    let add =
-        |sum: u64, digit: &u8| sum.checked_mul(radix.into())?.checked_add(char::from(*digit).to_digit(radix)?.into());
-    digits.iter().try_fold(0, add).filter(|_| !digits.is_empty())
+    let add = |sum: u64, digit: &u8| {
+        sum.checked_mul(radix.into())?
+            .checked_add(char::from(*digit).to_digit(radix)?.into())
+    };
+    digits
+        .iter()
+        .try_fold(0, add)
+        .filter(|_| !digits.is_empty())
 }
 
 /// What comes next of a body.
@@ -122,7 +174,9 @@ impl Framing {
         let mut lengths = listed(headers, CONTENT_LENGTH).map(|length| number(length, 10));
         match (listed(headers, TRANSFER_ENCODING).last(), lengths.next()) {
             (Some(_), _) if is_old => Err("an answer in HTTP/1.0 has a Transfer-Encoding"),
-            (Some(last), length) if last.eq_ignore_ascii_case(b"chunked") => Ok((Self::ChunkSize, length.is_none())),
+            (Some(last), length) if last.eq_ignore_ascii_case(b"chunked") => {
+                Ok((Self::ChunkSize, length.is_none()))
+            }
             (Some(_), _) | (None, None) => Ok((Self::UntilClose, false)),
             (None, Some(Some(length))) if lengths.all(|other| other == Some(length)) => {
                 Ok((Self::Length(length), true))
@@ -150,21 +204,34 @@ impl Framing {
                 Self::ChunkSize | Self::Chunk(0) | Self::Trailers => {}
             }
             let Some(end) = memchr::memchr(b'\n', &buffer[..buffer.len().min(MAX_HEAD_LEN)]) else {
-                return if buffer.len() < MAX_HEAD_LEN { Ok(None) } else { Err("a chunk's framing is too long") };
+                return if buffer.len() < MAX_HEAD_LEN {
+                    Ok(None)
+                } else {
+                    Err("a chunk's framing is too long")
+                };
             };
-            *self =
-                buffer[..end].strip_suffix(b"\r").and_then(|line| self.after(line)).ok_or("a chunk is malformed")?;
+            *self = buffer[..end]
+                .strip_suffix(b"\r")
+                .and_then(|line| self.after(line))
+                .ok_or("a chunk is malformed")?;
             buffer.advance(end + 1);
         }
     }
 
     fn after(self, line: &[u8]) -> Option<Self> {
         match self {
-            Self::ChunkSize => match number(line.split(|byte| *byte == b';').next()?.trim_ascii_end(), 16)? {
+            Self::ChunkSize => match number(
+                line.split(|byte| *byte == b';').next()?.trim_ascii_end(),
+                16,
+            )? {
                 0 => Some(Self::Trailers),
                 size => Some(Self::Chunk(size)),
             },
-            Self::Trailers => Some(if line.is_empty() { Self::Length(0) } else { self }),
+            Self::Trailers => Some(if line.is_empty() {
+                Self::Length(0)
+            } else {
+                self
+            }),
             _ => line.is_empty().then_some(Self::ChunkSize),
         }
     }
@@ -172,7 +239,10 @@ impl Framing {
 
 /// The head and the body of the answer that `stream` holds, read in pieces of `step` bytes, and how many bytes it took.
 #[cfg(any(test, feature = "harness"))]
-pub fn read_in_steps(stream: &[u8], step: usize) -> Result<Option<(Head, Vec<u8>, usize)>, Malformed> {
+pub fn read_in_steps(
+    stream: &[u8],
+    step: usize,
+) -> Result<Option<(Head, Vec<u8>, usize)>, Malformed> {
     let (mut buffer, mut head, mut body, mut fed) = (BytesMut::new(), None, Vec::new(), 0);
     for piece in stream.chunks(step) {
         buffer.extend_from_slice(piece);
@@ -180,7 +250,10 @@ pub fn read_in_steps(stream: &[u8], step: usize) -> Result<Option<(Head, Vec<u8>
         if head.is_none() {
             head = read_head(&mut buffer, &Method::GET, &mut HeaderMap::new())?;
         }
-        while let Some(data) = head.as_mut().map_or(Ok(None), |head| head.framing.next(&mut buffer))? {
+        while let Some(data) = head
+            .as_mut()
+            .map_or(Ok(None), |head| head.framing.next(&mut buffer))?
+        {
             body.extend_from_slice(&data);
         }
     }
@@ -204,49 +277,127 @@ mod tests {
     fn a_body_ends_where_its_head_says() {
         for (answer, body, is_persistent) in [
             ("1 200 OK|Content-Length: 2|X:||hi there", "hi", true),
-            ("1 200|content-length: 2, 2|content-length: 2||hi", "hi", true),
-            ("1 103 Early Hints|Link: a||HTTP/1.1 200 OK|Content-Length: 2||hi", "hi", true),
-            ("1 200 OK|Transfer-Encoding: Chunked||1;a=b|h|0A |i there !!|0|T: 1||x", "hi there !!", true),
-            ("1 200 OK|Transfer-Encoding: chunked|Content-Length: 1||2|hi|0||", "hi", false),
-            ("1 200 OK|Connection: x, Close|Content-Length: 2||hi", "hi", false),
+            (
+                "1 200|content-length: 2, 2|content-length: 2||hi",
+                "hi",
+                true,
+            ),
+            (
+                "1 103 Early Hints|Link: a||HTTP/1.1 200 OK|Content-Length: 2||hi",
+                "hi",
+                true,
+            ),
+            (
+                "1 200 OK|Transfer-Encoding: Chunked||1;a=b|h|0A |i there !!|0|T: 1||x",
+                "hi there !!",
+                true,
+            ),
+            (
+                "1 200 OK|Transfer-Encoding: chunked|Content-Length: 1||2|hi|0||",
+                "hi",
+                false,
+            ),
+            (
+                "1 200 OK|Connection: x, Close|Content-Length: 2||hi",
+                "hi",
+                false,
+            ),
             ("1 200 OK||hi", "hi", false),
             ("0 200 OK|Content-Length: 2||hi", "hi", false),
-            ("0 200 OK|Content-Length: 2|Connection: keep-alive||hi", "hi", true),
+            (
+                "0 200 OK|Content-Length: 2|Connection: keep-alive||hi",
+                "hi",
+                true,
+            ),
             ("1 204 No Content|Content-Length: 2||", "", true),
             ("1 304 Not Modified|Transfer-Encoding: chunked||", "", true),
         ] {
-            assert_eq!(read(answer), Ok(Some((body.into(), is_persistent))), "{answer}");
+            assert_eq!(
+                read(answer),
+                Ok(Some((body.into(), is_persistent))),
+                "{answer}"
+            );
         }
-        for cut in ["1 200 OK|", "1 200 OK|Content-Length: 3||hi", "1 200 OK|Transfer-Encoding: chunked||2|hi|0|"] {
+        for cut in [
+            "1 200 OK|",
+            "1 200 OK|Content-Length: 3||hi",
+            "1 200 OK|Transfer-Encoding: chunked||2|hi|0|",
+        ] {
             assert_eq!(read(cut), Ok(None), "{cut}");
         }
     }
 
     #[test]
     fn an_answer_that_could_be_read_in_two_ways_is_refused() {
-        let lengths = ["", "+2", "-2", "2 2", "0x2", "2, 3", "2|Content-Length: 3", "18446744073709551616"];
-        let chunks = ["|", "+2|hi|", " 2|hi|", "2\nhi|", "2|hi!|", "10000000000000000|"];
-        let others =
-            ["1 101 Switching||", "1 200 OK|A : b||", "0 200 OK|Transfer-Encoding: chunked||0||", "2 200 OK||"];
+        let lengths = [
+            "",
+            "+2",
+            "-2",
+            "2 2",
+            "0x2",
+            "2, 3",
+            "2|Content-Length: 3",
+            "18446744073709551616",
+        ];
+        let chunks = [
+            "|",
+            "+2|hi|",
+            " 2|hi|",
+            "2\nhi|",
+            "2|hi!|",
+            "10000000000000000|",
+        ];
+        let others = [
+            "1 101 Switching||",
+            "1 200 OK|A : b||",
+            "0 200 OK|Transfer-Encoding: chunked||0||",
+            "2 200 OK||",
+        ];
         let lengths = lengths.map(|length| format!("1 200 OK|Content-Length: {length}||hi"));
         let chunks = chunks.map(|chunk| format!("1 200 OK|Transfer-Encoding: chunked||{chunk}0||"));
-        for answer in lengths.into_iter().chain(chunks).chain(others.map(Into::into)) {
+        for answer in lengths
+            .into_iter()
+            .chain(chunks)
+            .chain(others.map(Into::into))
+        {
             assert!(read(&answer).is_err(), "{answer}");
         }
-        for start in ["HTTP/1.1 200 OK\r\nA: ", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1;"] {
-            assert!(read_in_steps((start.to_owned() + &"a".repeat(MAX_HEAD_LEN)).as_bytes(), 1 << 16).is_err());
+        for start in [
+            "HTTP/1.1 200 OK\r\nA: ",
+            "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1;",
+        ] {
+            assert!(
+                read_in_steps(
+                    (start.to_owned() + &"a".repeat(MAX_HEAD_LEN)).as_bytes(),
+                    1 << 16
+                )
+                .is_err()
+            );
         }
     }
 
     #[test]
     fn nothing_in_a_request_can_move_its_end() {
         let head = |target, body_len| {
-            let headers = [(CONTENT_LENGTH, "9"), (TRANSFER_ENCODING, "chunked"), (CONNECTION, "x")];
-            let headers = HeaderMap::from_iter(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+            let headers = [
+                (CONTENT_LENGTH, "9"),
+                (TRANSFER_ENCODING, "chunked"),
+                (CONNECTION, "x"),
+            ];
+            let headers = HeaderMap::from_iter(
+                headers.map(|(name, value)| (name, HeaderValue::from_static(value))),
+            );
             let mut out = BytesMut::new();
-            write_head(&mut out, (&Method::PUT, target, "a.example"), &headers, body_len).map(|()| out)
+            write_head(
+                &mut out,
+                (&Method::PUT, target, "a.example"),
+                &headers,
+                body_len,
+            )
+            .map(|()| out)
         };
-        let expected = "PUT /?a HTTP/1.1\r\nhost: a.example\r\nconnection: x\r\ncontent-length: 2\r\n\r\n";
+        let expected =
+            "PUT /?a HTTP/1.1\r\nhost: a.example\r\nconnection: x\r\ncontent-length: 2\r\n\r\n";
         assert_eq!(head("?a#b", 2).unwrap(), expected);
         assert!(head("/a b", 0).is_err() && head("/a\r\nx:y", 0).is_err());
     }

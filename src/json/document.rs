@@ -12,7 +12,10 @@ use super::yaml::{self, DuplicateKeys};
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, DocumentError> {
     match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) if !text.contains('\0') => Ok(text),
-        _ => Err(DocumentError { message: "the text is not UTF-8: save the file as UTF-8".into(), position: None }),
+        _ => Err(DocumentError {
+            message: "the text is not UTF-8: save the file as UTF-8".into(),
+            position: None,
+        }),
     }
 }
 
@@ -22,22 +25,39 @@ pub fn read_document(text: &str, duplicate_keys: DuplicateKeys) -> Result<Value,
     let read_json = |text: &str| {
         let mut scratch = Vec::new();
         let tape = Tape::parse(text.as_bytes(), &mut scratch).ok()?;
-        let is_refused = duplicate_keys == DuplicateKeys::Refused && tape.root().repeated_key().is_some();
-        Some(if is_refused { yaml::read(text, duplicate_keys) } else { Ok(tape.root().to_value()) })
+        let is_refused =
+            duplicate_keys == DuplicateKeys::Refused && tape.root().repeated_key().is_some();
+        Some(if is_refused {
+            yaml::read(text, duplicate_keys)
+        } else {
+            Ok(tape.root().to_value())
+        })
     };
     // YAML would take a comment of JavaScript's for a part of the next key.
     let without_comments = || {
         let mut text = text.to_owned();
-        json_strip_comments::strip(&mut text).ok().and_then(|()| read_json(&text))
+        json_strip_comments::strip(&mut text)
+            .ok()
+            .and_then(|()| read_json(&text))
     };
-    let json = text.trim_start().starts_with(['{', '/']).then(|| read_json(text).or_else(without_comments));
-    json.flatten().unwrap_or_else(|| yaml::read(text, duplicate_keys))
+    let json = text
+        .trim_start()
+        .starts_with(['{', '/'])
+        .then(|| read_json(text).or_else(without_comments));
+    json.flatten()
+        .unwrap_or_else(|| yaml::read(text, duplicate_keys))
 }
 
 /// Applies a merge patch, as in RFC 7386.
 pub fn merge(target: &mut Value, patch: &Value) {
-    let Value::Object(changes) = patch else { return patch.clone_into(target) };
-    let mut members = if let Value::Object(members) = target.take() { members } else { Map::new() };
+    let Value::Object(changes) = patch else {
+        return patch.clone_into(target);
+    };
+    let mut members = if let Value::Object(members) = target.take() {
+        members
+    } else {
+        Map::new()
+    };
     for (key, change) in changes {
         match change {
             Value::Null => drop(members.shift_remove(key)),
@@ -57,18 +77,32 @@ mod tests {
             read_document(text, DuplicateKeys::Refused)
                 .map_or_else(|error| error.to_string(), |value| value.to_string())
         };
-        for text in ["// top\n{\"a\": \"x://y\",\n // why\n \"b\": [1,], /* end */}", "{a: x://y, b: [1]}"] {
+        for text in [
+            "// top\n{\"a\": \"x://y\",\n // why\n \"b\": [1,], /* end */}",
+            "{a: x://y, b: [1]}",
+        ] {
             assert_eq!(read(text), r#"{"a":"x://y","b":[1]}"#);
         }
-        assert_eq!(read("{\"a\": 1, // one\n\"a\": 2}"), "line 2, column 1: the key `a` is given twice");
+        assert_eq!(
+            read("{\"a\": 1, // one\n\"a\": 2}"),
+            "line 2, column 1: the key `a` is given twice"
+        );
     }
 
     #[test]
     fn a_pasted_no_break_space_is_named() {
         for text in ["a: 1\nb:\u{a0}2\nc: 3", "a:\n\u{a0}\u{a0}b: 1"] {
-            let error = read_document(text, DuplicateKeys::LastWins).unwrap_err().to_string();
-            assert!(error.starts_with("line 2") && error.contains("no-break space"), "{error}");
+            let error = read_document(text, DuplicateKeys::LastWins)
+                .unwrap_err()
+                .to_string();
+            assert!(
+                error.starts_with("line 2") && error.contains("no-break space"),
+                "{error}"
+            );
         }
-        assert_eq!(read_document("a: Voir\u{a0}:\u{a0}b", DuplicateKeys::LastWins).unwrap()["a"], "Voir\u{a0}:\u{a0}b");
+        assert_eq!(
+            read_document("a: Voir\u{a0}:\u{a0}b", DuplicateKeys::LastWins).unwrap()["a"],
+            "Voir\u{a0}:\u{a0}b"
+        );
     }
 }

@@ -23,7 +23,11 @@ pub fn write<T: serde::Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) {
 
 /// The location of `key` inside `parent`, spelled as every error message spells it: `a.b[2].c`.
 pub fn member_path(parent: &str, key: &str) -> String {
-    if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
+    if parent.is_empty() {
+        key.to_owned()
+    } else {
+        format!("{parent}.{key}")
+    }
 }
 
 /// The longest start of `text` that fits in `limit` bytes, with an ellipsis when something was cut.
@@ -31,14 +35,22 @@ pub fn truncate(text: &str, limit: usize) -> std::borrow::Cow<'_, str> {
     if text.len() <= limit {
         return text.into();
     }
-    format!("{}…", &text[..text.floor_char_boundary(limit.saturating_sub('…'.len_utf8()))]).into()
+    format!(
+        "{}…",
+        &text[..text.floor_char_boundary(limit.saturating_sub('…'.len_utf8()))]
+    )
+    .into()
 }
 
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = truncate(word, 128).to_lowercase();
     let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
-    candidates.into_iter().map(|name| (likeness(name), name)).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+    candidates
+        .into_iter()
+        .map(|name| (likeness(name), name))
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
 }
 
 /// Whether `word` reads as a slip for `name`: they differ in letter case or separators, or by a letter or two.
@@ -56,5 +68,9 @@ pub fn is_near_miss(word: &str, name: &str) -> bool {
 
 /// `text` as PostgreSQL takes it, which is with no NUL.
 pub fn replace_nul(text: &str) -> std::borrow::Cow<'_, str> {
-    if text.contains('\0') { text.replace('\0', "\u{fffd}").into() } else { text.into() }
+    if text.contains('\0') {
+        text.replace('\0', "\u{fffd}").into()
+    } else {
+        text.into()
+    }
 }

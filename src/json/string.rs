@@ -23,7 +23,16 @@ static SPELLINGS: [[u8; 8]; 256] = {
             b'\n' => short(b'n'),
             0x0c => short(b'f'),
             b'\r' => short(b'r'),
-            ..b' ' => [b'\\', b'u', b'0', b'0', HEX[code >> 4], HEX[code & 15], 0, 6],
+            ..b' ' => [
+                b'\\',
+                b'u',
+                b'0',
+                b'0',
+                HEX[code >> 4],
+                HEX[code & 15],
+                0,
+                6,
+            ],
             byte => [byte, 0, 0, 0, 0, 0, 0, 1],
         };
         code += 1;
@@ -50,7 +59,11 @@ static SPREADS: [[u8; 16]; 256] = {
 pub fn write_string(out: &mut Vec<u8>, text: &str) {
     out.reserve(text.len() + 2);
     out.push(b'"');
-    if text.len() <= 32 && text.bytes().all(|byte| SPELLINGS[usize::from(byte)][7] == 1) {
+    if text.len() <= 32
+        && text
+            .bytes()
+            .all(|byte| SPELLINGS[usize::from(byte)][7] == 1)
+    {
         out.extend_from_slice(text.as_bytes());
     } else {
         dispatch!(Level::new(), simd => escape(simd, out, text.as_bytes()));
@@ -77,7 +90,8 @@ fn escape<S: Simd>(simd: S, out: &mut Vec<u8>, text: &[u8]) {
             for half in [0, 8] {
                 let escapes = (escapes >> half) as u8;
                 let spread = u8x16::load_array_ref(simd, &SPREADS[usize::from(escapes)]) + half;
-                (masked.swizzle_dyn_precise(spread) ^ b'\\').store_slice(&mut scratch[len..len + 16]);
+                (masked.swizzle_dyn_precise(spread) ^ b'\\')
+                    .store_slice(&mut scratch[len..len + 16]);
                 len += 8 + escapes.count_ones() as usize;
             }
         }
@@ -99,14 +113,20 @@ fn spell(bytes: &[u8], out: &mut [u8]) -> usize {
 mod tests {
     #[test]
     fn every_character_in_every_place_is_written_as_serde_json_writes_it() {
-        let eight =
-            |escapes: usize| (0..8).map(move |at| [b"abcdefgh", b"\"\\\n\t\r\x08\x0c\""][escapes >> at & 1][at]);
-        let mixed =
-            String::from_utf8((0..256).flat_map(|escapes| eight(escapes).chain(eight(255 - escapes))).collect())
-                .unwrap();
+        let eight = |escapes: usize| {
+            (0..8).map(move |at| [b"abcdefgh", b"\"\\\n\t\r\x08\x0c\""][escapes >> at & 1][at])
+        };
+        let mixed = String::from_utf8(
+            (0..256)
+                .flat_map(|escapes| eight(escapes).chain(eight(255 - escapes)))
+                .collect(),
+        )
+        .unwrap();
         for letter in ('\0'..='\u{80}').chain(['é', '\u{2028}', '😀']) {
-            let alone = (0..300).map(|at| format!("{}{letter}{}", "a".repeat(at), "b".repeat(at % 70)));
-            for text in alone.chain([String::new(), letter.to_string().repeat(600), mixed.clone()]) {
+            let alone =
+                (0..300).map(|at| format!("{}{letter}{}", "a".repeat(at), "b".repeat(at % 70)));
+            for text in alone.chain([String::new(), letter.to_string().repeat(600), mixed.clone()])
+            {
                 let mut out = Vec::new();
                 super::write_string(&mut out, &text);
                 assert_eq!(out, serde_json::to_vec(&text).unwrap());

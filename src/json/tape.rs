@@ -67,15 +67,27 @@ impl<'a> Tape<'a> {
         if input.len() <= SHARED_BUFFER_LEN {
             BUFFERS.with_borrow_mut(|buffers| Self::parse_with(input, scratch, buffers))
         } else {
-            Self::parse_with(input, scratch, &mut Buffers::with_max_depth(input.len(), MAX_DEPTH))
+            Self::parse_with(
+                input,
+                scratch,
+                &mut Buffers::with_max_depth(input.len(), MAX_DEPTH),
+            )
         }
     }
 
-    fn parse_with(input: &'a [u8], copy: &'a mut [u8], buffers: &mut Buffers) -> Result<Self, ParseError> {
-        let parsed = simd_json::to_tape_with_buffers(copy, buffers).map_err(|error| match error.error() {
+    fn parse_with(
+        input: &'a [u8],
+        copy: &'a mut [u8],
+        buffers: &mut Buffers,
+    ) -> Result<Self, ParseError> {
+        let parsed = simd_json::to_tape_with_buffers(copy, buffers).map_err(|error| match error
+            .error()
+        {
             ErrorType::DepthLimitExceeded => ParseError::TooDeep,
             ErrorType::InvalidUtf8 => ParseError::Encoding,
-            ErrorType::InvalidNumber | ErrorType::InvalidExponent | ErrorType::Overflow => ParseError::Number,
+            ErrorType::InvalidNumber | ErrorType::InvalidExponent | ErrorType::Overflow => {
+                ParseError::Number
+            }
             _ => ParseError::Syntax,
         })?;
         let mut numbers = buffers
@@ -90,7 +102,9 @@ impl<'a> Tape<'a> {
                 simd_json::Node::Object { len, count } => Kind::Object { len, span: count },
                 simd_json::Node::Static(StaticNode::Null) => Kind::Null,
                 simd_json::Node::Static(StaticNode::Bool(value)) => Kind::Bool(value),
-                simd_json::Node::Static(_) => Kind::Number(numbers.next().and_then(digits).ok_or(ParseError::Number)?),
+                simd_json::Node::Static(_) => {
+                    Kind::Number(numbers.next().and_then(digits).ok_or(ParseError::Number)?)
+                }
             })
         });
         nodes.collect::<Result<_, _>>().map(Self)
@@ -112,14 +126,20 @@ impl<'a> Tape<'a> {
             Value::String(text) => Kind::String(text),
             Value::Array(items) => {
                 items.iter().for_each(|item| self.push(item));
-                Kind::Array { len: items.len(), span: self.0.len() - at - 1 }
+                Kind::Array {
+                    len: items.len(),
+                    span: self.0.len() - at - 1,
+                }
             }
             Value::Object(members) => {
                 for (key, member) in members {
                     self.0.push(Kind::String(key));
                     self.push(member);
                 }
-                Kind::Object { len: members.len(), span: self.0.len() - at - 1 }
+                Kind::Object {
+                    len: members.len(),
+                    span: self.0.len() - at - 1,
+                }
             }
         };
     }
@@ -140,7 +160,9 @@ fn replace_lone_surrogates(json: &mut [u8]) {
     while let Some(distance) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += distance;
         at += match code_unit(json, at) {
-            Some(0xd800..=0xdbff) if matches!(code_unit(json, at + ESCAPE_LEN), Some(0xdc00..=0xdfff)) => {
+            Some(0xd800..=0xdbff)
+                if matches!(code_unit(json, at + ESCAPE_LEN), Some(0xdc00..=0xdfff)) =>
+            {
                 2 * ESCAPE_LEN
             }
             Some(0xd800..=0xdfff) => {
@@ -154,14 +176,21 @@ fn replace_lone_surrogates(json: &mut [u8]) {
 
 /// The number that `rest` starts with, unless it is past the limits.
 fn digits(rest: &[u8]) -> Option<&str> {
-    let len = rest.iter().take_while(|byte| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E')).count();
+    let len = rest
+        .iter()
+        .take_while(|byte| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E'))
+        .count();
     let text = std::str::from_utf8(&rest[..len]).ok()?;
     within_limits(text).then_some(text)
 }
 
 pub fn within_limits(number: &str) -> bool {
-    let exponent = number.bytes().position(|byte| byte | 0x20 == b'e').map_or(Ok(0), |at| number[at + 1..].parse());
-    number.len() <= MAX_NUMBER_LEN && exponent.is_ok_and(|exponent: i32| exponent.unsigned_abs() <= MAX_EXPONENT)
+    let exponent = number
+        .bytes()
+        .position(|byte| byte | 0x20 == b'e')
+        .map_or(Ok(0), |at| number[at + 1..].parse());
+    number.len() <= MAX_NUMBER_LEN
+        && exponent.is_ok_and(|exponent: i32| exponent.unsigned_abs() <= MAX_EXPONENT)
 }
 
 /// One value of a [`Tape`]: its node, followed by those of its descendants.
@@ -176,7 +205,11 @@ impl<'a> Json<'a> {
     }
 
     pub fn as_str(self) -> Option<&'a str> {
-        if let Kind::String(text) = self.kind() { Some(text) } else { None }
+        if let Kind::String(text) = self.kind() {
+            Some(text)
+        } else {
+            None
+        }
     }
 
     pub fn is_null(self) -> bool {
@@ -212,14 +245,23 @@ impl<'a> Json<'a> {
 
     /// The last member of that name, as in [`Json::to_value`].
     pub fn get(self, key: &str) -> Option<Json<'a>> {
-        self.members().filter(|(name, _)| *name == key).last().map(|(_, value)| value)
+        self.members()
+            .filter(|(name, _)| *name == key)
+            .last()
+            .map(|(_, value)| value)
     }
 
     /// A key that some object at any depth holds twice.
     pub fn repeated_key(self) -> Option<&'a str> {
         const PAIRWISE: usize = 16;
         self.0.iter().enumerate().find_map(|(at, node)| {
-            let &Kind::Object { len: len @ 2.., span } = node else { return None };
+            let &Kind::Object {
+                len: len @ 2..,
+                span,
+            } = node
+            else {
+                return None;
+            };
             let mut keys = Json(&self.0[at..=at + span]).members().map(|(key, _)| key);
             if len > PAIRWISE {
                 let mut seen = HashSet::with_capacity(len);
@@ -261,7 +303,8 @@ impl<'a> Json<'a> {
 
     /// A scalar's own text, and compact JSON for anything else.
     pub fn text(self) -> std::borrow::Cow<'a, str> {
-        self.scalar_text().map_or_else(|| self.to_json().into(), Into::into)
+        self.scalar_text()
+            .map_or_else(|| self.to_json().into(), Into::into)
     }
 
     pub fn to_json(self) -> String {
@@ -277,7 +320,10 @@ impl<'a> Json<'a> {
             Kind::Number(text) => text.parse().map_or(Value::Null, Value::Number),
             Kind::String(text) => text.into(),
             Kind::Array { .. } => self.items().map(Json::to_value).collect(),
-            Kind::Object { .. } => self.members().map(|(key, value)| (key, value.to_value())).collect(),
+            Kind::Object { .. } => self
+                .members()
+                .map(|(key, value)| (key, value.to_value()))
+                .collect(),
         }
     }
 }
@@ -322,14 +368,20 @@ mod tests {
     fn numbers_keep_their_digits() {
         let text = r#"{"a\"1":"-2","n":[9007199254740995,123456789012345678901234567890,-0,1.10,1E+2,0.1234567890123456789012]}"#;
         assert_eq!(round_trip(text).unwrap(), text);
-        assert_eq!(round_trip(" 18446744073709551616 ").unwrap(), "18446744073709551616");
+        assert_eq!(
+            round_trip(" 18446744073709551616 ").unwrap(),
+            "18446744073709551616"
+        );
     }
 
     #[test]
     fn only_lone_surrogates_are_replaced() {
         let text = br#"{"\udc00":["a\ud83d","\ud83d\ud83d\ude00","\\ud83d",1.10]}"#;
         let read = Tape::parse_lossy(text, &mut Vec::new()).map(|tape| tape.root().to_json());
-        assert_eq!(read.unwrap(), "{\"\u{fffd}\":[\"a\u{fffd}\",\"\u{fffd}😀\",\"\\\\ud83d\",1.10]}");
+        assert_eq!(
+            read.unwrap(),
+            "{\"\u{fffd}\":[\"a\u{fffd}\",\"\u{fffd}😀\",\"\\\\ud83d\",1.10]}"
+        );
     }
 
     #[test]
@@ -339,7 +391,10 @@ mod tests {
         assert_eq!(round_trip(&nested(MAX_DEPTH + 1)), Err(ParseError::TooDeep));
         assert!(round_trip("1e-999").is_ok());
         assert_eq!(round_trip("1e-1000"), Err(ParseError::Number));
-        assert_eq!(round_trip(&format!("0.{}", "1".repeat(MAX_NUMBER_LEN))), Err(ParseError::Number));
+        assert_eq!(
+            round_trip(&format!("0.{}", "1".repeat(MAX_NUMBER_LEN))),
+            Err(ParseError::Number)
+        );
     }
 
     #[test]
@@ -351,7 +406,13 @@ mod tests {
             (format!(r#"{{{wide}"":0}}"#), None),
         ] {
             let mut scratch = Vec::new();
-            assert_eq!(Tape::parse(text.as_bytes(), &mut scratch).unwrap().root().repeated_key(), repeated);
+            assert_eq!(
+                Tape::parse(text.as_bytes(), &mut scratch)
+                    .unwrap()
+                    .root()
+                    .repeated_key(),
+                repeated
+            );
         }
         let mut scratch = Vec::new();
         let tape = Tape::parse(br#"{"a":1,"a":2}"#, &mut scratch).unwrap();

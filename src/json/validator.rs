@@ -35,9 +35,19 @@ impl Validator {
     /// One sentence for each fault: the argument, what was expected and what came.
     pub fn errors(&self, arguments: Json<'_>) -> Vec<String> {
         if arguments.0.len() > MAX_NODES_TO_LIST {
-            return self.0.validate(arguments).err().iter().map(explain).collect();
+            return self
+                .0
+                .validate(arguments)
+                .err()
+                .iter()
+                .map(explain)
+                .collect();
         }
-        self.0.iter_errors(arguments).take(MAX_REPORTED_ERRORS).map(|error| explain(&error)).collect()
+        self.0
+            .iter_errors(arguments)
+            .take(MAX_REPORTED_ERRORS)
+            .map(|error| explain(&error))
+            .collect()
     }
 }
 
@@ -83,11 +93,19 @@ impl<'a> json::Node<'a, Representation> for Json<'a> {
     }
 
     fn as_number(&self) -> Option<Digits<'a>> {
-        if let Kind::Number(text) = self.kind() { Some(Digits(text)) } else { None }
+        if let Kind::Number(text) = self.kind() {
+            Some(Digits(text))
+        } else {
+            None
+        }
     }
 
     fn as_boolean(&self) -> Option<bool> {
-        if let Kind::Bool(value) = self.kind() { Some(value) } else { None }
+        if let Kind::Bool(value) = self.kind() {
+            Some(value)
+        } else {
+            None
+        }
     }
 
     fn is_null(&self) -> bool {
@@ -122,7 +140,11 @@ impl<'a> json::Node<'a, Representation> for Json<'a> {
 }
 
 fn container_len(container: Json<'_>) -> usize {
-    if let Kind::Array { len, .. } | Kind::Object { len, .. } = container.kind() { len } else { 0 }
+    if let Kind::Array { len, .. } | Kind::Object { len, .. } = container.kind() {
+        len
+    } else {
+        0
+    }
 }
 
 impl<'a> json::Object<'a, Representation> for Json<'a> {

@@ -29,30 +29,49 @@ impl RpcRequest<'_> {
     /// The id is the progress token too.
     pub fn body(&self, id: u64, generation: ProtocolGeneration) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.params.len() + 384);
-        let _ = write!(out, r#"{{"jsonrpc":"2.0","id":{id},"method":"{}","params":{{"#, self.method);
+        let _ = write!(
+            out,
+            r#"{{"jsonrpc":"2.0","id":{id},"method":"{}","params":{{"#,
+            self.method
+        );
         out.extend_from_slice(self.params);
         match generation {
             ProtocolGeneration::Modern => self.write_modern(&mut out),
-            ProtocolGeneration::Legacy if self.wants_progress => out.extend_from_slice(br#""_meta":{"#),
+            ProtocolGeneration::Legacy if self.wants_progress => {
+                out.extend_from_slice(br#""_meta":{"#)
+            }
             ProtocolGeneration::Legacy => {}
         }
         if self.wants_progress {
             let _ = write!(out, r#""progressToken":{id}"#);
         }
         out.pop_if(|last| *last == b',');
-        out.extend_from_slice(if generation == ProtocolGeneration::Modern || self.wants_progress {
-            b"}}}"
-        } else {
-            b"}}"
-        });
+        out.extend_from_slice(
+            if generation == ProtocolGeneration::Modern || self.wants_progress {
+                b"}}}"
+            } else {
+                b"}}"
+            },
+        );
         out
     }
 
     /// Leaves `_meta` open. A modern server asks for input in a result, which a modern caller can answer through us,
     /// so it is told what that caller can answer, and nothing else about it.
     fn write_modern(&self, out: &mut Vec<u8>) {
-        self.call.iter().flat_map(Call::continuation).for_each(|member| write_member(out, member));
-        for part in [r#""_meta":{""#, META_VERSION, r#"":""#, MODERN, r#"",""#, META_CAPABILITIES, r#"":{"#] {
+        self.call
+            .iter()
+            .flat_map(Call::continuation)
+            .for_each(|member| write_member(out, member));
+        for part in [
+            r#""_meta":{""#,
+            META_VERSION,
+            r#"":""#,
+            MODERN,
+            r#"",""#,
+            META_CAPABILITIES,
+            r#"":{"#,
+        ] {
             out.extend_from_slice(part.as_bytes());
         }
         let offered = self
@@ -78,11 +97,17 @@ fn write_member(out: &mut Vec<u8>, (key, value): (&str, Json<'_>)) {
 }
 
 pub fn initialize_params() -> Vec<u8> {
-    format!(r#""protocolVersion":"{}","capabilities":{{}},"clientInfo":{IDENTITY},"#, LEGACY[0]).into()
+    format!(
+        r#""protocolVersion":"{}","capabilities":{{}},"clientInfo":{IDENTITY},"#,
+        LEGACY[0]
+    )
+    .into()
 }
 
 pub fn notification(method: &str, params: serde_json::Value) -> Vec<u8> {
-    json!({"jsonrpc": "2.0", "method": method, "params": params}).to_string().into()
+    json!({"jsonrpc": "2.0", "method": method, "params": params})
+        .to_string()
+        .into()
 }
 
 /// The answer to a legacy server's own request. Only `ping` has one that toolgate can give.

@@ -178,7 +178,10 @@ impl Failure {
     /// The config changed while the call waited, and nothing was sent.
     pub fn stale() -> Self {
         let message = "the config kept changing while this call waited; nothing was run. Try again";
-        Self { is_stale: true, ..Self::new(FailureCode::Unavailable, message) }
+        Self {
+            is_stale: true,
+            ..Self::new(FailureCode::Unavailable, message)
+        }
     }
 
     /// The result with which a remote server reported it.
@@ -191,7 +194,10 @@ impl Failure {
 
     /// Vouches that its message holds no argument, credential or body.
     pub fn loggable(self) -> Self {
-        Self { is_message_loggable: true, ..self }
+        Self {
+            is_message_loggable: true,
+            ..self
+        }
     }
 
     pub fn upstream_status(&self) -> Option<StatusCode> {
@@ -203,19 +209,30 @@ impl Failure {
     pub fn summary(&self) -> String {
         match self.upstream_status() {
             _ if self.is_message_loggable => self.message.clone(),
-            Some(status) if status.is_success() => "the server answered with a JSON-RPC error".to_owned(),
+            Some(status) if status.is_success() => {
+                "the server answered with a JSON-RPC error".to_owned()
+            }
             Some(status) => format!("the upstream answered {status}"),
             None => self.code.description().to_owned(),
         }
     }
 
     pub fn to_json(&self) -> Value {
-        let fields = [("code", self.code.as_str().into()), ("message", self.message.as_str().into())];
-        fields.into_iter().chain(self.details.iter().cloned()).collect()
+        let fields = [
+            ("code", self.code.as_str().into()),
+            ("message", self.message.as_str().into()),
+        ];
+        fields
+            .into_iter()
+            .chain(self.details.iter().cloned())
+            .collect()
     }
 
     pub fn answered_by(self, answer: Relayed) -> Self {
-        Self { answer: Some(Box::new(answer)), ..self }
+        Self {
+            answer: Some(Box::new(answer)),
+            ..self
+        }
     }
 
     pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {

@@ -26,22 +26,39 @@ impl HeaderParam {
             for (key, property) in schema["properties"].as_object().into_iter().flatten() {
                 pending.push(([&path[..], &[key.as_str()]].concat(), property));
             }
-            let Some(name) = schema.get("x-mcp-header") else { continue };
+            let Some(name) = schema.get("x-mcp-header") else {
+                continue;
+            };
             let header = name.as_str().filter(|name| !name.is_empty());
             let header = header.and_then(|name| format!("mcp-param-{name}").parse().ok());
-            let is_primitive = !["number", "object", "array"].iter().any(|other| schema["type"] == *other);
-            match header.filter(|header| is_primitive && header_params.iter().all(|known| known.header != *header)) {
+            let is_primitive = !["number", "object", "array"]
+                .iter()
+                .any(|other| schema["type"] == *other);
+            match header.filter(|header| {
+                is_primitive && header_params.iter().all(|known| known.header != *header)
+            }) {
                 Some(header) if header_params.len() < MAX_MIRRORS => {
-                    header_params.push(Self { header, path: path.into_iter().map(str::to_owned).collect() });
+                    header_params.push(Self {
+                        header,
+                        path: path.into_iter().map(str::to_owned).collect(),
+                    });
                 }
-                _ => return Err(format!("the `x-mcp-header` of `{}` is not valid", truncate(&path.join("."), 80))),
+                _ => {
+                    return Err(format!(
+                        "the `x-mcp-header` of `{}` is not valid",
+                        truncate(&path.join("."), 80)
+                    ));
+                }
             }
         }
         Ok(header_params)
     }
 
     fn text<'a>(&self, arguments: Json<'a>) -> Option<&'a str> {
-        let value = self.path.iter().try_fold(arguments, |value, key| value.get(key))?;
+        let value = self
+            .path
+            .iter()
+            .try_fold(arguments, |value, key| value.get(key))?;
         match value.kind() {
             Kind::Number(digits) => Some(digits.strip_suffix(".0").unwrap_or(digits)),
             _ => value.scalar_text(),
@@ -56,7 +73,9 @@ impl HeaderParam {
     pub fn check(&self, arguments: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
         match self.text(arguments) {
             Some(text) => check_mirror(headers, &self.header, text),
-            None if headers.contains_key(&self.header) => Err(mismatch(&self.header, "has no argument in the body")),
+            None if headers.contains_key(&self.header) => {
+                Err(mismatch(&self.header, "has no argument in the body"))
+            }
             None => Ok(()),
         }
     }
@@ -67,28 +86,45 @@ pub fn mirrored_name(tool: &str) -> (HeaderName, HeaderValue) {
 }
 
 /// A load balancer may have routed on the header, so it must say exactly what the body says.
-pub(super) fn check_mirror(headers: &HeaderMap, name: &HeaderName, in_body: &str) -> Result<(), RpcError> {
+pub(super) fn check_mirror(
+    headers: &HeaderMap,
+    name: &HeaderName,
+    in_body: &str,
+) -> Result<(), RpcError> {
     let mut values = headers.get_all(name).iter();
     match (values.next(), values.next()) {
         (None, _) => Err(mismatch(name, "is missing")),
-        (Some(value), None) if unwrap(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) => Ok(()),
+        (Some(value), None) if unwrap(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) => {
+            Ok(())
+        }
         _ => Err(mismatch(name, "does not match the body")),
     }
 }
 
 fn mismatch(name: &HeaderName, fault: &str) -> RpcError {
-    RpcError::new(StatusCode::BAD_REQUEST, -32020, format!("the header `{name}` {fault}"))
+    RpcError::new(
+        StatusCode::BAD_REQUEST,
+        -32020,
+        format!("the header `{name}` {fault}"),
+    )
 }
 
 fn wrap(text: &str) -> HeaderValue {
     let is_plain = text.is_ascii() && text.trim() == text && !text.starts_with("=?base64?");
     let plain = HeaderValue::from_str(text).ok().filter(|_| is_plain);
     #[expect(clippy::expect_used, reason = "base64 is a header value")]
-    plain.unwrap_or_else(|| format!("=?base64?{}?=", BASE64_STANDARD.encode(text)).try_into().expect("base64"))
+    plain.unwrap_or_else(|| {
+        format!("=?base64?{}?=", BASE64_STANDARD.encode(text))
+            .try_into()
+            .expect("base64")
+    })
 }
 
 fn unwrap(value: &[u8]) -> Option<Cow<'_, [u8]>> {
-    match value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?=")) {
+    match value
+        .strip_prefix(b"=?base64?")
+        .and_then(|rest| rest.strip_suffix(b"?="))
+    {
         Some(encoded) => BASE64_STANDARD.decode(encoded).ok().map(Cow::Owned),
         None => Some(Cow::Borrowed(value)),
     }
@@ -102,9 +138,14 @@ mod tests {
 
     #[test]
     fn any_text_survives_a_header() {
-        for (text, is_plain) in
-            [("eu-1", true), ("", true), ("é", false), (" a", false), ("a\nb", false), ("=?base64?x?=", false)]
-        {
+        for (text, is_plain) in [
+            ("eu-1", true),
+            ("", true),
+            ("é", false),
+            (" a", false),
+            ("a\nb", false),
+            ("=?base64?x?=", false),
+        ] {
             assert_eq!(wrap(text) == text, is_plain, "{text}");
             assert_eq!(unwrap(wrap(text).as_bytes()).unwrap(), text.as_bytes());
         }
@@ -117,9 +158,23 @@ mod tests {
                 &json!({"properties": {"a": {"x-mcp-header": "Zone"}, "b": {"properties": {"c": other}}}}),
             )
         };
-        assert_eq!(beside_one(json!({"type": "integer", "x-mcp-header": "N"})).unwrap().len(), 2);
-        for name in [json!("zone"), json!(""), json!("a b"), json!("a\r\nb"), json!(1)] {
-            assert!(beside_one(json!({ "x-mcp-header": name })).is_err(), "{name}");
+        assert_eq!(
+            beside_one(json!({"type": "integer", "x-mcp-header": "N"}))
+                .unwrap()
+                .len(),
+            2
+        );
+        for name in [
+            json!("zone"),
+            json!(""),
+            json!("a b"),
+            json!("a\r\nb"),
+            json!(1),
+        ] {
+            assert!(
+                beside_one(json!({ "x-mcp-header": name })).is_err(),
+                "{name}"
+            );
         }
         assert!(beside_one(json!({"type": "number", "x-mcp-header": "N"})).is_err());
     }

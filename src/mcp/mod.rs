@@ -42,7 +42,11 @@ const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
 const META_SERVER: &str = "io.modelcontextprotocol/serverInfo";
 /// Who toolgate says it is, as a server and as a client.
-const IDENTITY: &str = concat!(r#"{"name":"toolgate","version":""#, env!("CARGO_PKG_VERSION"), r#""}"#);
+const IDENTITY: &str = concat!(
+    r#"{"name":"toolgate","version":""#,
+    env!("CARGO_PKG_VERSION"),
+    r#""}"#
+);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ProtocolGeneration {

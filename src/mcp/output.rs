@@ -39,7 +39,10 @@ pub fn as_text(bytes: &[u8]) -> Cow<'_, str> {
 
 impl From<Content> for Output {
     fn from(body: Content) -> Self {
-        Self::Content { body, headers: None }
+        Self::Content {
+            body,
+            headers: None,
+        }
     }
 }
 
@@ -101,7 +104,11 @@ pub(super) fn write_text_block(out: &mut Vec<u8>, text: &str) {
 fn binary_block(media_type: &str, bytes: &[u8]) -> Value {
     let data = BASE64_STANDARD.encode(bytes);
     match media_type.split('/').next() {
-        Some(kind @ ("image" | "audio")) => json!({"type": kind, "mimeType": media_type, "data": data}),
-        _ => json!({"type": "resource", "resource": {"uri": "toolgate:result", "mimeType": media_type, "blob": data}}),
+        Some(kind @ ("image" | "audio")) => {
+            json!({"type": kind, "mimeType": media_type, "data": data})
+        }
+        _ => {
+            json!({"type": "resource", "resource": {"uri": "toolgate:result", "mimeType": media_type, "blob": data}})
+        }
     }
 }

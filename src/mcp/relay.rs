@@ -25,20 +25,30 @@ pub fn write_relayed(
     let ending = match kind {
         r#""complete""# if result.get("isError") == Some("true") => ResultKind::Error,
         r#""complete""# => ResultKind::Success,
-        r#""input_required""# if generation == ProtocolGeneration::Modern => ResultKind::InputRequired,
-        r#""input_required""# => return Err("it asks for input, which only a client of 2026-07-28 can give".into()),
+        r#""input_required""# if generation == ProtocolGeneration::Modern => {
+            ResultKind::InputRequired
+        }
+        r#""input_required""# => {
+            return Err("it asks for input, which only a client of 2026-07-28 can give".into());
+        }
         other => return Err(format!("its `resultType` is {}", truncate(other, 80))),
     };
     let (content, structured) = (result.get("content"), result.get("structuredContent"));
     if content.is_some_and(|content| !content.starts_with('[')) {
         return Err("its `content` is not a list".into());
     }
-    let hides_structured =
-        generation == ProtocolGeneration::Legacy && structured.is_some_and(|value| !value.starts_with('{'));
-    let needs_content =
-        ending != ResultKind::InputRequired && content.is_none_or(|content| hides_structured && content == "[]");
+    let hides_structured = generation == ProtocolGeneration::Legacy
+        && structured.is_some_and(|value| !value.starts_with('{'));
+    let needs_content = ending != ResultKind::InputRequired
+        && content.is_none_or(|content| hides_structured && content == "[]");
 
-    out.reserve(result.iter().map(|(key, value)| key.len() + value.len() + 4).sum::<usize>() + 96);
+    out.reserve(
+        result
+            .iter()
+            .map(|(key, value)| key.len() + value.len() + 4)
+            .sum::<usize>()
+            + 96,
+    );
     out.extend_from_slice(br#"{"resultType":"#);
     out.extend_from_slice(kind.as_bytes());
     let mut member = |key: &str, value: &str| {
@@ -48,7 +58,11 @@ pub fn write_relayed(
         out.extend_from_slice(value.as_bytes());
     };
     if needs_content {
-        member("content", &Value::from_iter(structured.map(|text| json!({"type": "text", "text": text}))).to_string());
+        member(
+            "content",
+            &Value::from_iter(structured.map(|text| json!({"type": "text", "text": text})))
+                .to_string(),
+        );
     }
     for (key, value) in result.iter() {
         match key {
@@ -57,7 +71,9 @@ pub fn write_relayed(
             "structuredContent" if hides_structured => {}
             // Clients' schemas take these absent, and not null.
             "structuredContent" | "isError" | "_meta" if value == "null" => {}
-            "_meta" => without_server(value).iter().for_each(|meta| member(key, meta)),
+            "_meta" => without_server(value)
+                .iter()
+                .for_each(|meta| member(key, meta)),
             _ => member(key, value),
         }
     }
@@ -74,17 +90,30 @@ fn without_server(meta: &str) -> Option<String> {
         json::write_string(&mut out, key);
         out.extend_from_slice(&[b":", value.as_bytes()].concat());
     }
-    String::from_utf8(out).ok().filter(|kept| !kept.is_empty()).map(|kept| kept + "}")
+    String::from_utf8(out)
+        .ok()
+        .filter(|kept| !kept.is_empty())
+        .map(|kept| kept + "}")
 }
 
 /// The notification for the caller who gave `token`, if `params` tells of the request `id`.
 pub fn progress_for(params: &RawValue, id: u64, token: Json<'_>) -> Option<Vec<u8>> {
     let params: Members<'_> = serde_json::from_str(params.get()).ok()?;
-    params.parse::<Box<RawValue>>("progressToken").filter(|given| is_id(given, id))?;
+    params
+        .parse::<Box<RawValue>>("progressToken")
+        .filter(|given| is_id(given, id))?;
     let mut relayed = Map::from_iter([("progressToken".to_owned(), token.to_value())]);
     relayed.insert("progress".into(), Value::Number(params.parse("progress")?));
-    relayed.extend(params.parse("total").map(|total| ("total".into(), Value::Number(total))));
-    relayed.extend(params.parse("message").map(|message| ("message".into(), Value::String(message))));
+    relayed.extend(
+        params
+            .parse("total")
+            .map(|total| ("total".into(), Value::Number(total))),
+    );
+    relayed.extend(
+        params
+            .parse("message")
+            .map(|message| ("message".into(), Value::String(message))),
+    );
     Some(notification("notifications/progress", relayed.into()))
 }
 
@@ -92,19 +121,34 @@ pub fn progress_for(params: &RawValue, id: u64, token: Json<'_>) -> Option<Vec<u
 mod tests {
     use super::*;
 
-    fn relayed(result: &str, generation: ProtocolGeneration) -> Result<(ResultKind, String), String> {
+    fn relayed(
+        result: &str,
+        generation: ProtocolGeneration,
+    ) -> Result<(ResultKind, String), String> {
         let mut out = Vec::new();
         let ending = write_relayed(&mut out, &serde_json::from_str(result).unwrap(), generation)?;
-        Ok((ending, String::from_utf8(out).unwrap().replacen(r#""resultType":"complete","#, "", 1)))
+        Ok((
+            ending,
+            String::from_utf8(out)
+                .unwrap()
+                .replacen(r#""resultType":"complete","#, "", 1),
+        ))
     }
 
     #[test]
     fn a_result_keeps_its_bytes_and_its_unknown_members() {
-        let result =
-            r#"{"content":[ {"type":"new","n":1.10} ],"structuredContent":{"id":18446744073709551617},"x":"\u00e9"}"#;
-        assert_eq!(relayed(result, ProtocolGeneration::Legacy), Ok((ResultKind::Success, result.into())));
+        let result = r#"{"content":[ {"type":"new","n":1.10} ],"structuredContent":{"id":18446744073709551617},"x":"\u00e9"}"#;
         assert_eq!(
-            relayed(r#"{"content":[],"isError":true}"#, ProtocolGeneration::Modern).unwrap().0,
+            relayed(result, ProtocolGeneration::Legacy),
+            Ok((ResultKind::Success, result.into()))
+        );
+        assert_eq!(
+            relayed(
+                r#"{"content":[],"isError":true}"#,
+                ProtocolGeneration::Modern
+            )
+            .unwrap()
+            .0,
             ResultKind::Error
         );
     }
@@ -118,8 +162,16 @@ mod tests {
                 ProtocolGeneration::Modern,
                 format!(r#"{text},"structuredContent":[1]}}"#),
             ),
-            (r#"{"content":[],"structuredContent":[1]}"#, ProtocolGeneration::Legacy, format!("{text}}}")),
-            (r#"{"content":null,"isError":null,"_meta":null}"#, ProtocolGeneration::Legacy, r#"{"content":[]}"#.into()),
+            (
+                r#"{"content":[],"structuredContent":[1]}"#,
+                ProtocolGeneration::Legacy,
+                format!("{text}}}"),
+            ),
+            (
+                r#"{"content":null,"isError":null,"_meta":null}"#,
+                ProtocolGeneration::Legacy,
+                r#"{"content":[]}"#.into(),
+            ),
             (
                 r#"{"content":[],"_meta":{"io.modelcontextprotocol/serverInfo":{},"a":1}}"#,
                 ProtocolGeneration::Modern,
@@ -128,8 +180,15 @@ mod tests {
         ] {
             assert_eq!(relayed(result, generation).unwrap().1, expected);
         }
-        for result in [r#"{"content":"x"}"#, r#"{"resultType":"task"}"#, r#"{"resultType":"input_required"}"#] {
-            assert!(relayed(result, ProtocolGeneration::Legacy).is_err(), "{result}");
+        for result in [
+            r#"{"content":"x"}"#,
+            r#"{"resultType":"task"}"#,
+            r#"{"resultType":"input_required"}"#,
+        ] {
+            assert!(
+                relayed(result, ProtocolGeneration::Legacy).is_err(),
+                "{result}"
+            );
         }
     }
 }

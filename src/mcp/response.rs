@@ -19,28 +19,51 @@ pub struct RpcError {
 }
 
 impl RpcError {
-    pub(super) fn new(status: StatusCode, code: i32, message: impl Into<Cow<'static, str>>) -> Self {
-        Self { status, code, message: message.into(), data: None }
+    pub(super) fn new(
+        status: StatusCode,
+        code: i32,
+        message: impl Into<Cow<'static, str>>,
+    ) -> Self {
+        Self {
+            status,
+            code,
+            message: message.into(),
+            data: None,
+        }
     }
 
     pub(super) fn with_data(self, data: Value) -> Self {
-        Self { data: Some(Box::new(data)), ..self }
+        Self {
+            data: Some(Box::new(data)),
+            ..self
+        }
     }
 
     pub(super) fn invalid_request(message: impl Into<Cow<'static, str>>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, -32600, message)
     }
 
-    pub(super) fn invalid_params(generation: ProtocolGeneration, message: impl Into<Cow<'static, str>>) -> Self {
+    pub(super) fn invalid_params(
+        generation: ProtocolGeneration,
+        message: impl Into<Cow<'static, str>>,
+    ) -> Self {
         Self::new(
-            if generation == ProtocolGeneration::Modern { StatusCode::BAD_REQUEST } else { StatusCode::OK },
+            if generation == ProtocolGeneration::Modern {
+                StatusCode::BAD_REQUEST
+            } else {
+                StatusCode::OK
+            },
             -32602,
             message,
         )
     }
 
     pub fn unparseable(cause: &ParseError) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, -32700, format!("the body is {cause}"))
+        Self::new(
+            StatusCode::BAD_REQUEST,
+            -32700,
+            format!("the body is {cause}"),
+        )
     }
 
     pub fn unknown_tool(message: String) -> Self {
@@ -92,7 +115,12 @@ pub fn list_rope(mut definitions: Vec<Bytes>) -> Rope {
     if let Some(first) = definitions.first_mut() {
         first.advance(1);
     }
-    Rope::new([Bytes::from_static(HEAD)].into_iter().chain(definitions).chain([Bytes::from_static(b"]}")]))
+    Rope::new(
+        [Bytes::from_static(HEAD)]
+            .into_iter()
+            .chain(definitions)
+            .chain([Bytes::from_static(b"]}")]),
+    )
 }
 
 pub(super) fn initialization(version: &str) -> Value {

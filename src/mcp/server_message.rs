@@ -71,28 +71,56 @@ struct Envelope<'a> {
 
 /// `None` when `message` is not JSON-RPC. `id` is that of the request whose answer is awaited.
 pub fn parse_server_message(message: &[u8], id: u64) -> Option<ServerMessage<'_>> {
-    let text = std::str::from_utf8(message).ok()?.trim_start_matches(['\u{feff}', ' ', '\t', '\r', '\n']);
-    let envelope: Envelope<'_> = serde_json::from_str(text).ok().filter(|_| text.starts_with('{'))?;
+    let text = std::str::from_utf8(message)
+        .ok()?
+        .trim_start_matches(['\u{feff}', ' ', '\t', '\r', '\n']);
+    let envelope: Envelope<'_> = serde_json::from_str(text)
+        .ok()
+        .filter(|_| text.starts_with('{'))?;
     let has_id = envelope.id.is_some_and(|given| is_id(given, id));
     Some(match envelope {
-        Envelope { method: Some(method), id: Some(id), .. } => ServerMessage::Request { id, method },
-        Envelope { method: Some(method), params: Some(params), .. } if method == "notifications/progress" => {
-            ServerMessage::Progress(params)
-        }
-        Envelope { method: Some(_), .. } => ServerMessage::Other,
+        Envelope {
+            method: Some(method),
+            id: Some(id),
+            ..
+        } => ServerMessage::Request { id, method },
+        Envelope {
+            method: Some(method),
+            params: Some(params),
+            ..
+        } if method == "notifications/progress" => ServerMessage::Progress(params),
+        Envelope {
+            method: Some(_), ..
+        } => ServerMessage::Other,
         // Servers put all sorts of ids on the errors of their transport.
-        Envelope { error: Some(error), id: given, .. }
-            if has_id || given.is_none_or(|id| id.get().parse::<u64>().is_err()) =>
-        {
+        Envelope {
+            error: Some(error),
+            id: given,
+            ..
+        } if has_id || given.is_none_or(|id| id.get().parse::<u64>().is_err()) => {
             ServerMessage::Error(RemoteError {
                 code: error.parse("code")?,
-                message: truncate(&error.parse::<String>("message").unwrap_or_default(), MAX_ERROR_LEN).into(),
-                data: error.get("data").filter(|data| data.len() <= MAX_ERROR_LEN).and_then(|_| error.parse("data")),
+                message: truncate(
+                    &error.parse::<String>("message").unwrap_or_default(),
+                    MAX_ERROR_LEN,
+                )
+                .into(),
+                data: error
+                    .get("data")
+                    .filter(|data| data.len() <= MAX_ERROR_LEN)
+                    .and_then(|_| error.parse("data")),
                 has_id,
             })
         }
-        Envelope { result: Some(result), .. } if has_id => ServerMessage::Result(result),
-        Envelope { result: None, error: None, .. } => return None,
+        Envelope {
+            result: Some(result),
+            ..
+        } if has_id => ServerMessage::Result(result),
+        Envelope {
+            result: None,
+            error: None,
+            ..
+        } => return None,
         _ => ServerMessage::Other,
     })
 }
@@ -116,7 +144,10 @@ impl<'a> Members<'a> {
 
     /// The last of that name, which is the one that a client's parser keeps. Null counts as absent.
     pub fn get(&self, key: &str) -> Option<&'a str> {
-        self.iter().rfind(|(name, _)| *name == key).map(|(_, value)| value).filter(|value| *value != "null")
+        self.iter()
+            .rfind(|(name, _)| *name == key)
+            .map(|(_, value)| value)
+            .filter(|value| *value != "null")
     }
 
     pub fn parse<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
@@ -135,7 +166,9 @@ impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Members<'a>, A::Error> {
-                std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Members)
+                std::iter::from_fn(|| map.next_entry().transpose())
+                    .collect::<Result<_, _>>()
+                    .map(Members)
             }
         }
         deserializer.deserialize_map(Split(PhantomData))

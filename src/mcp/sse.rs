@@ -10,12 +10,27 @@ pub const EVENT_STREAM: &str = "text/event-stream";
 
 /// One JSON message as an event. In JSON a line break is only ever white space.
 pub fn event(message: &[u8]) -> Bytes {
-    let one_line = message.iter().map(|&byte| if matches!(byte, b'\r' | b'\n') { b' ' } else { byte });
-    b"event: message\ndata: ".iter().copied().chain(one_line).chain(*b"\n\n").collect()
+    let one_line = message.iter().map(|&byte| {
+        if matches!(byte, b'\r' | b'\n') {
+            b' '
+        } else {
+            byte
+        }
+    });
+    b"event: message\ndata: "
+        .iter()
+        .copied()
+        .chain(one_line)
+        .chain(*b"\n\n")
+        .collect()
 }
 
 pub fn accepts_events(headers: &HeaderMap) -> bool {
-    let mut lists = headers.get_all(ACCEPT).iter().filter_map(|list| list.to_str().ok()).peekable();
+    let mut lists = headers
+        .get_all(ACCEPT)
+        .iter()
+        .filter_map(|list| list.to_str().ok())
+        .peekable();
     lists.peek().is_none() || lists.any(|list| list.contains(EVENT_STREAM) || list.contains("*/*"))
 }
 
@@ -67,11 +82,17 @@ impl EventReader {
     /// Forgets the unfinished event of a stream that has ended, before the one that takes it up.
     pub fn restart(&mut self) {
         let last_id = std::mem::take(&mut self.last_id);
-        *self = Self { id: last_id.clone(), last_id, retry: self.retry, ..Self::default() };
+        *self = Self {
+            id: last_id.clone(),
+            last_id,
+            retry: self.retry,
+            ..Self::default()
+        };
     }
 
     fn field(&mut self, line: &[u8]) {
-        let (name, value) = memchr::memchr(b':', line).map_or((line, &[][..]), |at| (&line[..at], &line[at + 1..]));
+        let (name, value) =
+            memchr::memchr(b':', line).map_or((line, &[][..]), |at| (&line[..at], &line[at + 1..]));
         let value = value.strip_prefix(b" ").unwrap_or(value);
         match name {
             b"data" => {
@@ -83,7 +104,9 @@ impl EventReader {
             // Longer than any real one, and a bound on what each event copies.
             b"id" if value.len() <= 1_024 => value.clone_into(&mut self.id),
             b"retry" => {
-                let millis = std::str::from_utf8(value).ok().and_then(|digits| digits.parse().ok());
+                let millis = std::str::from_utf8(value)
+                    .ok()
+                    .and_then(|digits| digits.parse().ok());
                 self.retry = millis.map(Duration::from_millis).or(self.retry);
             }
             _ => {}
@@ -92,7 +115,10 @@ impl EventReader {
 
     fn dispatch(&mut self) -> Option<Vec<u8>> {
         self.last_id.clone_from(&self.id);
-        let (mut data, is_other_type) = (std::mem::take(&mut self.data), std::mem::take(&mut self.is_other_type));
+        let (mut data, is_other_type) = (
+            std::mem::take(&mut self.data),
+            std::mem::take(&mut self.is_other_type),
+        );
         data.pop();
         (!is_other_type && !data.trim_ascii().is_empty()).then_some(data)
     }
@@ -111,7 +137,10 @@ mod tests {
                 events.extend(std::iter::from_fn(|| reader.next(&mut piece)));
             }
             assert_eq!(events, [&b"a\n b"[..], b"c"]);
-            assert_eq!((&reader.last_id[..], reader.retry), (&b"7"[..], Some(Duration::from_millis(20))));
+            assert_eq!(
+                (&reader.last_id[..], reader.retry),
+                (&b"7"[..], Some(Duration::from_millis(20)))
+            );
         }
     }
 }

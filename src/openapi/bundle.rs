@@ -14,14 +14,20 @@ const BUNDLE_KEY: &str = "x-toolgate-files";
 /// Says whether anything was joined.
 pub fn bundle(root: &mut Value, location: &Url, load: impl FnMut(&Url) -> Option<Value>) -> bool {
     let places = HashMap::from([(location.clone(), Some(String::new()))]);
-    let mut bundler = Bundler { load, places, pending: Vec::new() };
+    let mut bundler = Bundler {
+        load,
+        places,
+        pending: Vec::new(),
+    };
     bundler.rewrite(root, location);
     let mut files = Map::new();
     while let Some((key, location, mut file)) = bundler.pending.pop() {
         bundler.rewrite(&mut file, &location);
         files.insert(key, file);
     }
-    let Some(root) = root.as_object_mut().filter(|_| !files.is_empty()) else { return false };
+    let Some(root) = root.as_object_mut().filter(|_| !files.is_empty()) else {
+        return false;
+    };
     root.insert(BUNDLE_KEY.to_owned(), files.into());
     true
 }
@@ -36,13 +42,17 @@ struct Bundler<F> {
 impl<F: FnMut(&Url) -> Option<Value>> Bundler<F> {
     fn rewrite(&mut self, value: &mut Value, location: &Url) {
         match value {
-            Value::Array(items) => items.iter_mut().for_each(|item| self.rewrite(item, location)),
+            Value::Array(items) => items
+                .iter_mut()
+                .for_each(|item| self.rewrite(item, location)),
             Value::Object(members) => {
                 for (key, member) in members {
                     match (key.as_str(), member) {
                         ("$ref", Value::String(reference)) => self.redirect(reference, location),
                         ("discriminator", Value::Object(discriminator)) => {
-                            let mapping = discriminator.get_mut("mapping").and_then(Value::as_object_mut);
+                            let mapping = discriminator
+                                .get_mut("mapping")
+                                .and_then(Value::as_object_mut);
                             for target in mapping.into_iter().flat_map(Map::values_mut) {
                                 if let Value::String(reference) = target {
                                     self.redirect(reference, location);
@@ -60,7 +70,13 @@ impl<F: FnMut(&Url) -> Option<Value>> Bundler<F> {
     fn redirect(&mut self, reference: &mut String, location: &Url) {
         let (file, fragment) = reference.split_once('#').unwrap_or((reference, ""));
         let is_pointer = fragment.is_empty() || fragment.starts_with('/');
-        let Some(file) = location.join(file).ok().filter(|file| is_pointer && file.scheme() == "file") else { return };
+        let Some(file) = location
+            .join(file)
+            .ok()
+            .filter(|file| is_pointer && file.scheme() == "file")
+        else {
+            return;
+        };
         let count = self.places.len();
         let place = self.places.entry(file).or_insert_with_key(|file| {
             let loaded = (count < MAX_FILES).then(|| (self.load)(file))??;

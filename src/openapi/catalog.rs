@@ -40,16 +40,36 @@ pub struct CompileOptions {
 
 impl CompileOptions {
     pub fn of(source: &Source, prefix: String, pins: Vec<AssignedName>) -> Self {
-        let mut supplied: Vec<_> = source.headers.keys().map(|name| ("header", name.to_ascii_lowercase())).collect();
-        if let Auth::ApiKey { location, name: Some(name) } = &source.auth {
-            supplied.push((location.map_or("header", |location| location.name()), name.to_ascii_lowercase()));
+        let mut supplied: Vec<_> = source
+            .headers
+            .keys()
+            .map(|name| ("header", name.to_ascii_lowercase()))
+            .collect();
+        if let Auth::ApiKey {
+            location,
+            name: Some(name),
+        } = &source.auth
+        {
+            supplied.push((
+                location.map_or("header", |location| location.name()),
+                name.to_ascii_lowercase(),
+            ));
         }
-        let in_base_url = source.base_url.iter().flat_map(|base| base.url.query_pairs());
+        let in_base_url = source
+            .base_url
+            .iter()
+            .flat_map(|base| base.url.query_pairs());
         let mut reserved: Vec<_> = in_base_url.map(|(name, _)| name.into_owned()).collect();
         if matches!(source.auth, Auth::Bearer | Auth::Oauth2(_)) {
             reserved.push("access_token".to_owned());
         }
-        Self { prefix, overrides: source.overrides.clone(), supplied, reserved, pins }
+        Self {
+            prefix,
+            overrides: source.overrides.clone(),
+            supplied,
+            reserved,
+            pins,
+        }
     }
 }
 
@@ -95,14 +115,33 @@ impl Catalog {
         if declared.len() + unreadable.len() > MAX_OPERATIONS {
             return Err(SpecError::Limit("50,000 operations"));
         }
-        let skip = |operation: &str, reason| Skipped { operation: truncate(operation, 300).into_owned(), reason };
-        let mut skipped: Vec<_> = unreadable.into_iter().map(|(route, reason)| skip(&route, reason)).collect();
-        let oversized = declared.extract_if(.., |op| op.path.len().max(op.id.map_or(0, str::len)) > MAX_ROUTE_LEN);
-        skipped.extend(oversized.map(|op| skip(&op.route(), "its path or id is longer than 2,000 bytes".into())));
+        let skip = |operation: &str, reason| Skipped {
+            operation: truncate(operation, 300).into_owned(),
+            reason,
+        };
+        let mut skipped: Vec<_> = unreadable
+            .into_iter()
+            .map(|(route, reason)| skip(&route, reason))
+            .collect();
+        let oversized = declared.extract_if(.., |op| {
+            op.path.len().max(op.id.map_or(0, str::len)) > MAX_ROUTE_LEN
+        });
+        skipped.extend(oversized.map(|op| {
+            skip(
+                &op.route(),
+                "its path or id is longer than 2,000 bytes".into(),
+            )
+        }));
 
         let routes: Vec<String> = declared.iter().map(RawOperation::route).collect();
-        let unnamed =
-            declared.iter().zip(&routes).map(|(declared, route)| Unnamed { route, id: declared.id, renamed: None });
+        let unnamed = declared
+            .iter()
+            .zip(&routes)
+            .map(|(declared, route)| Unnamed {
+                route,
+                id: declared.id,
+                renamed: None,
+            });
         let mut unnamed: Vec<_> = unnamed.collect();
         let (earlier, _) = names::match_pins(&unnamed, &compile_options.pins);
         let mut overrides = Overrides::find(&compile_options.overrides, &unnamed, &earlier);
@@ -110,17 +149,24 @@ impl Catalog {
             let renamed = found.and_then(|(_, settings)| settings.name.as_ref());
             operation.renamed = renamed.map(|name| format!("{}{name}", compile_options.prefix));
         }
-        let mut pins = names::assign_names(&compile_options.prefix, &unnamed, &compile_options.pins);
+        let mut pins =
+            names::assign_names(&compile_options.prefix, &unnamed, &compile_options.pins);
         for (pin, found) in pins.iter_mut().zip(&overrides.found) {
             let key = found.map(|(key, _)| key);
-            pin.override_key = key.filter(|key| **key != pin.route && Some(*key) != pin.id.as_ref()).cloned();
+            pin.override_key = key
+                .filter(|key| **key != pin.route && Some(*key) != pin.id.as_ref())
+                .cloned();
         }
-        let names: Vec<&str> =
-            unnamed.iter().zip(&pins).map(|(op, pin)| op.renamed.as_deref().unwrap_or(&pin.name)).collect();
+        let names: Vec<&str> = unnamed
+            .iter()
+            .zip(&pins)
+            .map(|(op, pin)| op.renamed.as_deref().unwrap_or(&pin.name))
+            .collect();
         overrides.check_names(&names, &routes);
 
         let security = Security::read(&document);
-        let detector = CredentialDetector::new(&compile_options.supplied, &security, &document, &declared);
+        let detector =
+            CredentialDetector::new(&compile_options.supplied, &security, &document, &declared);
         let supplied = compile_options.supplied.iter().map(|(_, name)| name);
         let keys = security.api_keys.iter().map(|(_, name)| name);
         let reserved = ReservedNames::of(supplied.chain(keys).chain(&compile_options.reserved));
@@ -129,7 +175,9 @@ impl Catalog {
         let mut server_places = HashMap::from([(servers[0].clone(), 0)]);
         let (mut definitions, mut compiled) = (Vec::new(), Vec::new());
         for (index, declared) in declared.iter().enumerate() {
-            let settings = overrides.found[index].map(|(_, settings)| settings.clone()).unwrap_or_default();
+            let settings = overrides.found[index]
+                .map(|(_, settings)| settings.clone())
+                .unwrap_or_default();
             let fixed = settings.arguments.clone();
             let mut inputs = Inputs {
                 document: &document,
@@ -140,10 +188,17 @@ impl Catalog {
                 idle: Vec::new(),
             };
             let outcome = inputs.compile(declared);
-            let Inputs { fixed: unused, idle, .. } = inputs;
-            let outcome = outcome.and_then(|(plan, root)| Ok((render(&mut graph, root, plan.takes_files())?, plan)));
+            let Inputs {
+                fixed: unused,
+                idle,
+                ..
+            } = inputs;
+            let outcome = outcome
+                .and_then(|(plan, root)| Ok((render(&mut graph, root, plan.takes_files())?, plan)));
             if graph.is_exhausted() || definitions.len() > MAX_DEFINITIONS_LEN {
-                return Err(SpecError::Limit("128 MB of tool definitions: its references expand too far"));
+                return Err(SpecError::Limit(
+                    "128 MB of tool definitions: its references expand too far",
+                ));
             }
             let (schema, plan) = match outcome {
                 Ok(outcome) => outcome,
@@ -154,13 +209,23 @@ impl Catalog {
                 }
             };
             for key in unused.keys() {
-                overrides.report(index, &format!("arguments.{key}"), "the operation has no such argument".into());
+                overrides.report(
+                    index,
+                    &format!("arguments.{key}"),
+                    "the operation has no such argument".into(),
+                );
             }
             for (argument, why) in idle {
                 overrides.idle_argument(index, argument, &why);
             }
             let start = definitions.len();
-            let schema_range = write_definition(&mut definitions, names[index], declared, &settings, &schema.json);
+            let schema_range = write_definition(
+                &mut definitions,
+                names[index],
+                declared,
+                &settings,
+                &schema.json,
+            );
             let server = own_server(declared).map_or(0, |server| {
                 *server_places.entry(server).or_insert_with_key(|server| {
                     servers.push(server.clone());
@@ -185,21 +250,42 @@ impl Catalog {
         }
         let definitions = Bytes::from(definitions.into_boxed_slice());
         let operations = compiled.into_iter().map(|(operation, schema, read_only)| {
-            let in_path = operation.plan.params.iter().filter(|param| param.location == Location::Path);
-            let argument_validator =
-                ArgumentValidator::new(definitions.slice(schema), in_path.map(|param| param.key.clone()).collect());
+            let in_path = operation
+                .plan
+                .params
+                .iter()
+                .filter(|param| param.location == Location::Path);
+            let argument_validator = ArgumentValidator::new(
+                definitions.slice(schema),
+                in_path.map(|param| param.key.clone()).collect(),
+            );
             Operation {
-                argument_validator: argument_validator.refusing_undeclared(&operation.settings, read_only),
+                argument_validator: argument_validator
+                    .refusing_undeclared(&operation.settings, read_only),
                 ..operation
             }
         });
         let operations = operations.collect();
-        Ok(Self { definitions, operations, skipped, misfits: overrides.misfits, pins, servers, security })
+        Ok(Self {
+            definitions,
+            operations,
+            skipped,
+            misfits: overrides.misfits,
+            pins,
+            servers,
+            security,
+        })
     }
 
     /// Each tool's name, its operation's route, and its entry in `tools/list`.
     pub fn listing(&self) -> impl Iterator<Item = (&str, &str, &[u8])> {
-        self.operations.iter().map(|operation| (&*operation.name, &*operation.route, self.definition(operation)))
+        self.operations.iter().map(|operation| {
+            (
+                &*operation.name,
+                &*operation.route,
+                self.definition(operation),
+            )
+        })
     }
 
     /// The tool's entry in `tools/list`.
@@ -224,7 +310,13 @@ fn write_definition(
         json::write_string(out, &title);
     }
     out.extend_from_slice(br#","description":"#);
-    json::write_string(out, &settings.description.clone().unwrap_or_else(|| declared.description()));
+    json::write_string(
+        out,
+        &settings
+            .description
+            .clone()
+            .unwrap_or_else(|| declared.description()),
+    );
     out.extend_from_slice(br#","inputSchema":"#);
     out.extend_from_slice(schema);
     let schema = out.len() - schema.len()..out.len();
@@ -236,7 +328,11 @@ fn write_definition(
 
 /// A POST may do anything, so it keeps MCP's default, which is destructive.
 fn annotations(method: &Method, settings: &Override) -> Map<String, Value> {
-    let is_read_only = settings.annotations.get("read_only").copied().unwrap_or(method.is_safe());
+    let is_read_only = settings
+        .annotations
+        .get("read_only")
+        .copied()
+        .unwrap_or(method.is_safe());
     let hints = Override::HINTS.iter().filter_map(|(key, hint)| {
         let implied = match *key {
             "read_only" => Some(is_read_only),
@@ -244,7 +340,10 @@ fn annotations(method: &Method, settings: &Override) -> Map<String, Value> {
             "idempotent" => Some(is_read_only || method.is_idempotent()),
             _ => None,
         };
-        Some(((*hint).to_owned(), settings.annotations.get(*key).copied().or(implied)?.into()))
+        Some((
+            (*hint).to_owned(),
+            settings.annotations.get(*key).copied().or(implied)?.into(),
+        ))
     });
     hints.collect()
 }

@@ -2,8 +2,10 @@
 
 use crate::json::truncate;
 
-const BLOCK_TAGS: &str = "blockquote br dd details div dl dt h1 h2 h3 h4 h5 h6 hr li ol p pre summary table tr ul";
-const INLINE_TAGS: &str = "a abbr b code em font i img kbd small span strong sub sup tbody td th thead tt u";
+const BLOCK_TAGS: &str =
+    "blockquote br dd details div dl dt h1 h2 h3 h4 h5 h6 hr li ol p pre summary table tr ul";
+const INLINE_TAGS: &str =
+    "a abbr b code em font i img kbd small span strong sub sup tbody td th thead tt u";
 const ENTITIES: [(&str, char); 8] = [
     ("&amp;", '&'),
     ("&lt;", '<'),
@@ -21,7 +23,9 @@ pub fn plain(html: &str, limit: usize) -> String {
     let mut text = String::new();
     let mut gap = None;
     while let Some(next) = rest.chars().next().filter(|_| text.len() <= limit) {
-        let entity = (next == '&').then(|| ENTITIES.iter().find(|(entity, _)| rest.starts_with(entity))).flatten();
+        let entity = (next == '&')
+            .then(|| ENTITIES.iter().find(|(entity, _)| rest.starts_with(entity)))
+            .flatten();
         let (len, meaning) = match entity {
             Some((entity, meaning)) => (entity.len(), Some(*meaning)),
             None => tag(rest).unwrap_or((next.len_utf8(), Some(next))),
@@ -37,7 +41,11 @@ pub fn plain(html: &str, limit: usize) -> String {
             None => {}
         }
     }
-    if text.len() > limit { truncate(&text, limit).into_owned() } else { text }
+    if text.len() > limit {
+        truncate(&text, limit).into_owned()
+    } else {
+        text
+    }
 }
 
 /// The length of the markup that `text` starts with, and the white space that it stands for.
@@ -49,7 +57,10 @@ fn tag(text: &str) -> Option<(usize, Option<char>)> {
     }
     let name = inside.trim_start_matches('/');
     let name = &name[..name.find(|letter: char| !letter.is_ascii_alphanumeric())?];
-    let end = inside.find(['<', '>']).filter(|&at| inside[at..].starts_with('>'))? + 2;
+    let end = inside
+        .find(['<', '>'])
+        .filter(|&at| inside[at..].starts_with('>'))?
+        + 2;
     let is_among = |tags: &str| tags.split(' ').any(|tag| tag.eq_ignore_ascii_case(name));
     match name {
         "script" | "style" => Some((through(&format!("</{name}>")), None)),
@@ -65,8 +76,7 @@ mod tests {
 
     #[test]
     fn markup_goes_and_meaning_stays() {
-        let html =
-            "<p>Use <a href=\"/x\"><code>a &lt; b</code></a>,  <!-- hidden -->not a<b.</p>\r\n\r\n<P>Bearer <token>";
+        let html = "<p>Use <a href=\"/x\"><code>a &lt; b</code></a>,  <!-- hidden -->not a<b.</p>\r\n\r\n<P>Bearer <token>";
         assert_eq!(plain(html, 100), "Use a < b, not a<b.\nBearer <token>");
         assert_eq!(plain("x<script>alert(1)</script>éééé", 8), "xéé…");
     }

@@ -37,7 +37,11 @@ pub fn read_spec(text: &str) -> Result<Value, SpecError> {
     if text.len() > MAX_SPEC_LEN {
         return Err(SpecError::TooLarge);
     }
-    if text.trim_start_matches('\u{feff}').trim_start().starts_with('<') {
+    if text
+        .trim_start_matches('\u{feff}')
+        .trim_start()
+        .starts_with('<')
+    {
         return Err(SpecError::Html);
     }
     read_document(text, DuplicateKeys::LastWins).map_err(SpecError::Syntax)
@@ -52,8 +56,13 @@ pub struct Document<'d> {
 
 impl<'d> Document<'d> {
     pub fn new(root: &'d Value) -> Result<Self, SpecError> {
-        let version = root.get("openapi").or_else(|| root.get("swagger")).ok_or(SpecError::NotOpenApi)?;
-        let version = version.as_str().map_or_else(|| version.to_string(), str::to_owned);
+        let version = root
+            .get("openapi")
+            .or_else(|| root.get("swagger"))
+            .ok_or(SpecError::NotOpenApi)?;
+        let version = version
+            .as_str()
+            .map_or_else(|| version.to_string(), str::to_owned);
         let is_swagger = match version.trim().split('.').next() {
             Some("2") => true,
             Some("3") => false,
@@ -62,21 +71,39 @@ impl<'d> Document<'d> {
         if !root["paths"].is_object() && !root["webhooks"].is_object() {
             return Err(SpecError::NoPaths);
         }
-        Ok(Self { root, is_swagger, named: OnceCell::new() })
+        Ok(Self {
+            root,
+            is_swagger,
+            named: OnceCell::new(),
+        })
     }
 
     /// A JSON Schema that is a document of its own.
     pub fn of_schema(root: &'d Value) -> Self {
-        Self { root, is_swagger: false, named: OnceCell::new() }
+        Self {
+            root,
+            is_swagger: false,
+            named: OnceCell::new(),
+        }
     }
 
     /// What a `$ref` names. Nothing outside the document is ever opened.
     pub fn target(&self, reference: &str) -> Result<&'d Value, String> {
         let (base, fragment) = reference.split_once('#').unwrap_or((reference, ""));
-        let named = |name: &str| self.named.get_or_init(|| index_names(self.root)).get(name).copied();
+        let named = |name: &str| {
+            self.named
+                .get_or_init(|| index_names(self.root))
+                .get(name)
+                .copied()
+        };
         let shown = truncate(reference, 200);
-        let resource = if base.is_empty() { Some(self.root) } else { named(base) };
-        let resource = resource.ok_or_else(|| format!("`{shown}` refers to a URL or a file, which is never opened"))?;
+        let resource = if base.is_empty() {
+            Some(self.root)
+        } else {
+            named(base)
+        };
+        let resource = resource
+            .ok_or_else(|| format!("`{shown}` refers to a URL or a file, which is never opened"))?;
         let found = if fragment.is_empty() || fragment.starts_with('/') {
             pointer(resource, fragment)
         } else {
@@ -97,21 +124,34 @@ impl<'d> Document<'d> {
     }
 
     pub fn schemas(&self) -> &'d Value {
-        if self.is_swagger { &self.root["definitions"] } else { &self.root["components"]["schemas"] }
+        if self.is_swagger {
+            &self.root["definitions"]
+        } else {
+            &self.root["components"]["schemas"]
+        }
     }
 }
 
 /// A fragment should be percent-encoded, and often is not.
 pub fn pointer<'d>(root: &'d Value, fragment: &str) -> Option<&'d Value> {
-    root.pointer(fragment).or_else(|| root.pointer(&percent_decode_str(fragment).decode_utf8_lossy()))
+    root.pointer(fragment)
+        .or_else(|| root.pointer(&percent_decode_str(fragment).decode_utf8_lossy()))
 }
 
 fn index_names(root: &Value) -> HashMap<String, &Value> {
     let mut named = HashMap::new();
     let mut pending = vec![root];
     while let Some(value) = pending.pop() {
-        named.extend(value["$id"].as_str().map(|id| (id.trim_end_matches('#').to_owned(), value)));
-        named.extend(value["$anchor"].as_str().map(|anchor| (format!("#{anchor}"), value)));
+        named.extend(
+            value["$id"]
+                .as_str()
+                .map(|id| (id.trim_end_matches('#').to_owned(), value)),
+        );
+        named.extend(
+            value["$anchor"]
+                .as_str()
+                .map(|anchor| (format!("#{anchor}"), value)),
+        );
         pending.extend(members(value).map(|(_, member)| member).chain(items(value)));
     }
     named
@@ -119,7 +159,11 @@ fn index_names(root: &Value) -> HashMap<String, &Value> {
 
 /// Empty unless `value` is an object.
 pub fn members(value: &Value) -> impl Iterator<Item = (&str, &Value)> + Clone {
-    value.as_object().into_iter().flatten().map(|(key, member)| (key.as_str(), member))
+    value
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, member)| (key.as_str(), member))
 }
 
 /// Empty unless `value` is an array.

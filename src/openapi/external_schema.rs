@@ -41,7 +41,12 @@ pub struct SchemaNormalizer {
 
 impl SchemaNormalizer {
     /// `hidden` arguments are taken out, and must exist. Without `renames`, illegal argument names stay.
-    pub fn input(&mut self, schema: &Value, hidden: &[&str], renames: bool) -> Result<Input, String> {
+    pub fn input(
+        &mut self,
+        schema: &Value,
+        hidden: &[&str],
+        renames: bool,
+    ) -> Result<Input, String> {
         let mut root = match schema {
             Value::Object(members) => members.clone(),
             Value::Null => Map::new(),
@@ -55,7 +60,10 @@ impl SchemaNormalizer {
         let root = Value::Object(root);
         let json = root.to_string().into_bytes();
         if hidden.is_empty() && json.len() <= MAX_SCHEMA_LEN && is_sound_root(&root) {
-            return Ok(Input { schema: json, renamed: Vec::new() });
+            return Ok(Input {
+                schema: json,
+                renamed: Vec::new(),
+            });
         }
         let document = Document::of_schema(&root);
         let mut graph = Graph::new(&document);
@@ -66,36 +74,69 @@ impl SchemaNormalizer {
     }
 }
 
-fn rebuild<'d>(graph: &mut Graph<'d>, root: &'d Value, hidden: &[&str], renames: bool) -> Result<Input, String> {
+fn rebuild<'d>(
+    graph: &mut Graph<'d>,
+    root: &'d Value,
+    hidden: &[&str],
+    renames: bool,
+) -> Result<Input, String> {
     let node = graph.node(root);
     let declared = graph.shape(node)?;
     if declared.types != Types::UNSAID && !declared.types.has(Types::OBJECT) {
         return Err("its arguments are not an object".into());
     }
-    let mut shape = Shape { types: Types::OBJECT, choices: Vec::new(), ..Shape::clone(&declared) };
+    let mut shape = Shape {
+        types: Types::OBJECT,
+        choices: Vec::new(),
+        ..Shape::clone(&declared)
+    };
     merge_alternatives(graph, &mut shape)?;
 
-    let mut keys = Keys(shape.properties.iter().map(|property| property.name.clone()).collect());
+    let mut keys = Keys(
+        shape
+            .properties
+            .iter()
+            .map(|property| property.name.clone())
+            .collect(),
+    );
     if let Some(absent) = hidden.iter().find(|name| !keys.0.contains(**name)) {
-        return Err(format!("its override fixes `{}`, which is not one of its arguments", truncate(absent, 80)));
+        return Err(format!(
+            "its override fixes `{}`, which is not one of its arguments",
+            truncate(absent, 80)
+        ));
     }
-    shape.properties.retain(|property| !hidden.contains(&&*property.name));
+    shape
+        .properties
+        .retain(|property| !hidden.contains(&&*property.name));
     shape.required.retain(|name| !hidden.contains(&&**name));
     let mut renamed = Vec::new();
-    for property in
-        shape.properties.iter_mut().filter(|property| renames && Keys::legal(&property.name) != property.name)
+    for property in shape
+        .properties
+        .iter_mut()
+        .filter(|property| renames && Keys::legal(&property.name) != property.name)
     {
         let key = keys.claim(&property.name, "arg");
-        shape.required.iter_mut().filter(|name| **name == property.name).for_each(|name| name.clone_from(&key));
+        shape
+            .required
+            .iter_mut()
+            .filter(|name| **name == property.name)
+            .for_each(|name| name.clone_from(&key));
         renamed.push((key.clone(), std::mem::replace(&mut property.name, key)));
     }
     let root = graph.add(shape);
-    Ok(Input { schema: render(graph, root, false)?.json, renamed })
+    Ok(Input {
+        schema: render(graph, root, false)?.json,
+        renamed,
+    })
 }
 
 /// Models' APIs refuse alternatives at the root, so their fields are offered side by side, all optional.
 fn merge_alternatives(graph: &mut Graph<'_>, shape: &mut Shape) -> Result<(), String> {
-    let mut pending: Vec<_> = std::mem::take(&mut shape.any_of).into_iter().flatten().rev().collect();
+    let mut pending: Vec<_> = std::mem::take(&mut shape.any_of)
+        .into_iter()
+        .flatten()
+        .rev()
+        .collect();
     let (own, mut seen) = (shape.properties.len(), HashSet::new());
     while let Some(branch) = pending.pop() {
         if !seen.insert(branch) {
@@ -104,19 +145,35 @@ fn merge_alternatives(graph: &mut Graph<'_>, shape: &mut Shape) -> Result<(), St
         let branch = graph.shape(branch)?;
         graph.add_work(branch.properties.len() * shape.properties.len() / 16);
         pending.extend(branch.any_of.iter().flatten().rev());
-        let is_open = [shape.extra, branch.extra].iter().any(|extra| matches!(extra, Extra::Anything | Extra::Only(_)));
-        shape.extra = if is_open { Extra::Anything } else { Extra::Unsaid };
+        let is_open = [shape.extra, branch.extra]
+            .iter()
+            .any(|extra| matches!(extra, Extra::Anything | Extra::Only(_)));
+        shape.extra = if is_open {
+            Extra::Anything
+        } else {
+            Extra::Unsaid
+        };
         for property in &branch.properties {
-            match shape.properties.iter().position(|known| known.name == property.name) {
+            match shape
+                .properties
+                .iter()
+                .position(|known| known.name == property.name)
+            {
                 None => shape.properties.push(property.clone()),
                 Some(at) if at < own || shape.properties[at].schema == property.schema => {}
                 Some(at) => {
                     let earlier = graph.shape(shape.properties[at].schema)?;
                     let is_union = earlier.types == Types::UNSAID && earlier.any_of.len() == 1;
-                    let mut branches =
-                        if is_union { earlier.any_of[0].clone() } else { vec![shape.properties[at].schema] };
+                    let mut branches = if is_union {
+                        earlier.any_of[0].clone()
+                    } else {
+                        vec![shape.properties[at].schema]
+                    };
                     branches.push(property.schema);
-                    shape.properties[at].schema = graph.add(Shape { any_of: vec![branches], ..Shape::default() });
+                    shape.properties[at].schema = graph.add(Shape {
+                        any_of: vec![branches],
+                        ..Shape::default()
+                    });
                 }
             }
         }
@@ -133,15 +190,35 @@ fn is_sound_root(root: &Value) -> bool {
 }
 
 fn is_sound(schema: &Value, levels: usize) -> bool {
-    let is_array = schema["type"] == "array" || items(&schema["type"]).iter().any(|name| name == "array");
-    let named =
-        ["properties", "patternProperties", "dependentSchemas", "dependencies"].map(|key| members(&schema[key]));
+    let is_array =
+        schema["type"] == "array" || items(&schema["type"]).iter().any(|name| name == "array");
+    let named = [
+        "properties",
+        "patternProperties",
+        "dependentSchemas",
+        "dependencies",
+    ]
+    .map(|key| members(&schema[key]));
     let listed = ["anyOf", "oneOf", "allOf", "prefixItems"].map(|key| items(&schema[key]));
-    let single =
-        ["items", "not", "if", "then", "else", "contains", "propertyNames", "contentSchema"].map(|key| schema.get(key));
-    let extra = schema.get("additionalProperties").filter(|extra| !extra.is_boolean());
+    let single = [
+        "items",
+        "not",
+        "if",
+        "then",
+        "else",
+        "contains",
+        "propertyNames",
+        "contentSchema",
+    ]
+    .map(|key| schema.get(key));
+    let extra = schema
+        .get("additionalProperties")
+        .filter(|extra| !extra.is_boolean());
     let named = named.into_iter().flatten().map(|(_, inner)| inner);
-    let mut inner = named.chain(listed.into_iter().flatten()).chain(single.into_iter().flatten()).chain(extra);
+    let mut inner = named
+        .chain(listed.into_iter().flatten())
+        .chain(single.into_iter().flatten())
+        .chain(extra);
     schema.is_object()
         && levels > 0
         && NOWHERE.iter().all(|key| schema.get(key).is_none())
@@ -172,31 +249,42 @@ mod tests {
 
     #[test]
     fn a_sound_schema_is_left_as_it_is() {
-        let zone =
-            json!({"title": "Zone", "description": "As in <b>x</b>", "oneOf": [{"const": 1}], "x-mcp-header": "Z"});
+        let zone = json!({"title": "Zone", "description": "As in <b>x</b>", "oneOf": [{"const": 1}], "x-mcp-header": "Z"});
         let schema = json!({"type": "object", "properties": { "zone": zone }, "additionalProperties": false});
         let mut draft_7 = schema.clone();
         draft_7["$schema"] = json!("http://json-schema.org/draft-07/schema#");
         assert_eq!(coerced(draft_7, &[]).unwrap().0, schema);
-        assert_eq!(coerced(Value::Null, &[]).unwrap().0, json!({"type": "object", "properties": {}}));
+        assert_eq!(
+            coerced(Value::Null, &[]).unwrap().0,
+            json!({"type": "object", "properties": {}})
+        );
     }
 
     #[test]
     fn what_clients_refuse_is_repaired() {
         let node = json!({"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}});
         let properties = json!({"any": true, "list": {"type": "array"}, "tree": {"$ref": "#/$defs/node"}, "$top": {"type": "integer"}, "top": {}});
-        let (schema, renamed) =
-            coerced(json!({"properties": properties, "required": ["$top"], "$defs": { "node": node }}), &[]).unwrap();
+        let (schema, renamed) = coerced(
+            json!({"properties": properties, "required": ["$top"], "$defs": { "node": node }}),
+            &[],
+        )
+        .unwrap();
         assert_eq!(renamed, [("top_arg".into(), "$top".into())]);
         assert_eq!(schema["required"], json!(["top_arg"]));
-        assert_eq!(schema["properties"]["tree"]["properties"]["next"]["type"], "object");
+        assert_eq!(
+            schema["properties"]["tree"]["properties"]["next"]["type"],
+            "object"
+        );
     }
 
     #[test]
     fn alternatives_at_the_root_become_optional_arguments() {
-        let branch =
-            |kind: &str| json!({"properties": {"by": {"const": kind}, kind: {"type": "string"}}, "required": [kind]});
-        let (schema, _) = coerced(json!({"oneOf": [branch("id"), branch("name"), branch("url")]}), &["url"]).unwrap();
+        let branch = |kind: &str| json!({"properties": {"by": {"const": kind}, kind: {"type": "string"}}, "required": [kind]});
+        let (schema, _) = coerced(
+            json!({"oneOf": [branch("id"), branch("name"), branch("url")]}),
+            &["url"],
+        )
+        .unwrap();
         let by = json!({"anyOf": [{"enum": ["id"]}, {"enum": ["name"]}, {"enum": ["url"]}]});
         assert_eq!(
             schema,
@@ -209,10 +297,17 @@ mod tests {
         for (schema, reason) in [
             (json!({"type": "string"}), "not an object"),
             (json!([]), "not an object"),
-            (json!({"properties": {"a": {"$ref": "https://schemas.example/a"}}}), "never opened"),
+            (
+                json!({"properties": {"a": {"$ref": "https://schemas.example/a"}}}),
+                "never opened",
+            ),
         ] {
             assert!(coerced(schema, &[]).unwrap_err().contains(reason));
         }
-        assert!(coerced(json!({}), &["team"]).unwrap_err().contains("`team`"));
+        assert!(
+            coerced(json!({}), &["team"])
+                .unwrap_err()
+                .contains("`team`")
+        );
     }
 }

@@ -10,7 +10,8 @@ use super::document::{Document, is_true, members};
 use super::names::Keys;
 use super::operation::{Parameter, RawOperation};
 use super::request::{
-    BodyPlan, Encoding, Field, Location, Param, Plan, ReservedNames, Style, Template, has_empty_list, pair_names,
+    BodyPlan, Encoding, Field, Location, Param, Plan, ReservedNames, Style, Template,
+    has_empty_list, pair_names,
 };
 use super::schema::{Extra, Graph, Id, Property, Shape, Types};
 use crate::config::frames_the_message;
@@ -45,7 +46,10 @@ impl<'d> Inputs<'_, 'd> {
         let parameters = declared.parameters(self.document)?;
         let template = Template::parse(declared.path)?;
         pair_names(&template.query).for_each(|name| self.reserved.add(&name, None));
-        let mut root = Shape { extra: Extra::Nothing, ..Shape::of(Types::OBJECT) };
+        let mut root = Shape {
+            extra: Extra::Nothing,
+            ..Shape::of(Types::OBJECT)
+        };
         let body = match self.declared_body(declared, &parameters)? {
             Some(body) => self.body(body, &declared.method)?,
             None => None,
@@ -54,9 +58,12 @@ impl<'d> Inputs<'_, 'd> {
 
         let mut params = Vec::new();
         for name in &template.names {
-            let parameter = parameters.iter().find(|parameter| parameter.place == "path" && parameter.name == name);
+            let parameter = parameters
+                .iter()
+                .find(|parameter| parameter.place == "path" && parameter.name == name);
             let schema = self.path_schema(parameter)?;
-            let style = parameter.map(|parameter| parameter.style(Location::Path, self.document.is_swagger));
+            let style = parameter
+                .map(|parameter| parameter.style(Location::Path, self.document.is_swagger));
             let param = Param::new(
                 keys.claim(name, "path"),
                 name,
@@ -66,15 +73,25 @@ impl<'d> Inputs<'_, 'd> {
             params.push(self.offer(param, schema, true, &mut root));
         }
         // Names that are legal as they stand go first, so that a repaired name never displaces one.
-        let mut others: Vec<_> =
-            parameters.iter().filter(|p| !["path", "body", "formData"].contains(&p.place)).collect();
+        let mut others: Vec<_> = parameters
+            .iter()
+            .filter(|p| !["path", "body", "formData"].contains(&p.place))
+            .collect();
         others.sort_by_key(|parameter| Keys::legal(parameter.name) != parameter.name);
         for parameter in others {
             params.extend(self.parameter(parameter, &mut keys, &mut root)?);
         }
         for (name, key) in &template.query_names {
-            if !params.iter().any(|param| param.location == Location::Query && *param.name == **name) {
-                let param = Param::new(keys.claim(key, "query"), name, Location::Query, Style::Form { explode: true })?;
+            if !params
+                .iter()
+                .any(|param| param.location == Location::Query && *param.name == **name)
+            {
+                let param = Param::new(
+                    keys.claim(key, "query"),
+                    name,
+                    Location::Query,
+                    Style::Form { explode: true },
+                )?;
                 let schema = self.graph.add(Shape::of(Types::STRING));
                 params.push(self.offer(param, schema, true, &mut root));
             }
@@ -92,19 +109,41 @@ impl<'d> Inputs<'_, 'd> {
             plan
         });
         let produces = declared.produces(self.document);
-        let accept = produces.iter().filter(|name| is_json(name)).min_by_key(|name| name.len());
+        let accept = produces
+            .iter()
+            .filter(|name| is_json(name))
+            .min_by_key(|name| name.len());
         let accept = accept.and_then(|name| HeaderValue::from_str(name).ok());
         let reserved = std::mem::take(&mut self.reserved);
-        Ok((Plan { method: declared.method.clone(), template, params, body, accept, reserved }, self.graph.add(root)))
+        Ok((
+            Plan {
+                method: declared.method.clone(),
+                template,
+                params,
+                body,
+                accept,
+                reserved,
+            },
+            self.graph.add(root),
+        ))
     }
 
-    fn offer(&mut self, mut param: Param, schema: Id, is_required: bool, root: &mut Shape) -> Param {
+    fn offer(
+        &mut self,
+        mut param: Param,
+        schema: Id,
+        is_required: bool,
+        root: &mut Shape,
+    ) -> Param {
         match self.fixed.remove(&*param.key) {
             Some(value) => {
-                let is_empty_list = param.style != Style::Json && has_empty_list(Tape::from_value(&value).root());
+                let is_empty_list =
+                    param.style != Style::Json && has_empty_list(Tape::from_value(&value).root());
                 if value.is_null() || is_empty_list {
-                    self.idle
-                        .push((param.key.to_string(), "which is empty, so the request would go out without it".into()));
+                    self.idle.push((
+                        param.key.to_string(),
+                        "which is empty, so the request would go out without it".into(),
+                    ));
                 }
                 param.preset = Some(value);
                 param.is_required = false;
@@ -124,30 +163,45 @@ impl<'d> Inputs<'_, 'd> {
         keys: &mut Keys,
         root: &mut Shape,
     ) -> Result<Option<Param>, String> {
-        let Parameter { name, place, object } = *parameter;
+        let Parameter {
+            name,
+            place,
+            object,
+        } = *parameter;
         let location = match place {
             "query" => Location::Query,
             "header" => Location::Header,
             "cookie" => Location::Cookie,
-            _ => return Err(format!("the parameter `{name}` is in `{}`, which is not a place", truncate(place, 40))),
+            _ => {
+                return Err(format!(
+                    "the parameter `{name}` is in `{}`, which is not a place",
+                    truncate(place, 40)
+                ));
+            }
         };
         let is_ours = |header: HeaderName| {
             frames_the_message(&header)
-                || ["accept", "accept-encoding", "authorization", "content-type"].contains(&header.as_str())
+                || ["accept", "accept-encoding", "authorization", "content-type"]
+                    .contains(&header.as_str())
         };
         if location == Location::Header && HeaderName::try_from(name).is_ok_and(is_ours) {
             return Ok(None);
         }
         let style = parameter.style(location, self.document.is_swagger);
         let description = object["description"].as_str().unwrap_or_default();
-        let role = self.detector.role(place, name, description, parameter.is_required());
+        let role = self
+            .detector
+            .role(place, name, description, parameter.is_required());
         if role != Role::Argument {
             self.reserved.add(name, Some(location));
         }
         match role {
             Role::Supplied => return Ok(None),
             Role::Credential => {
-                return Ok(Some(Param { is_credential: true, ..Param::new(String::new(), name, location, style)? }));
+                return Ok(Some(Param {
+                    is_credential: true,
+                    ..Param::new(String::new(), name, location, style)?
+                }));
             }
             Role::Argument => {}
         }
@@ -165,17 +219,31 @@ impl<'d> Inputs<'_, 'd> {
 
     /// A string, whatever the spec says, so that no client rounds an id. An array or object stays one.
     fn path_schema(&mut self, parameter: Option<&Parameter<'d>>) -> Result<Id, String> {
-        let Some(parameter) = parameter else { return Ok(self.graph.add(Shape::of(Types::STRING))) };
+        let Some(parameter) = parameter else {
+            return Ok(self.graph.add(Shape::of(Types::STRING)));
+        };
         let id = self.graph.node(parameter.schema());
         let id = self.graph.described(id, &parameter.object["description"])?;
         let declared = self.graph.shape(id)?;
-        let mut shape = Shape { description: declared.description.clone(), ..Shape::of(Types::STRING) };
+        let mut shape = Shape {
+            description: declared.description.clone(),
+            ..Shape::of(Types::STRING)
+        };
         let choices = declared.choices.iter().filter(|choice| !choice.is_null());
-        shape.choices =
-            choices.map(|choice| choice.as_str().map_or_else(|| choice.to_string(), Into::into).into()).collect();
+        shape.choices = choices
+            .map(|choice| {
+                choice
+                    .as_str()
+                    .map_or_else(|| choice.to_string(), Into::into)
+                    .into()
+            })
+            .collect();
         let pattern = match declared.types.without_null() {
             Types::STRING | Types::ARRAY | Types::OBJECT => {
-                return Ok(self.graph.add(Shape { types: declared.types.without_null(), ..Shape::clone(&declared) }));
+                return Ok(self.graph.add(Shape {
+                    types: declared.types.without_null(),
+                    ..Shape::clone(&declared)
+                }));
             }
             Types::INTEGER => describe_range(declared.range, &mut shape),
             Types::NUMBER => "^-?[0-9]+([.][0-9]+)?([eE][-+]?[0-9]+)?$",
@@ -196,29 +264,66 @@ impl<'d> Inputs<'_, 'd> {
         parameters: &[Parameter<'d>],
     ) -> Result<Option<Body<'d>>, String> {
         let consumes = declared.media_list(self.document, "consumes");
-        if let Some(parameter) = parameters.iter().find(|parameter| parameter.place == "body") {
-            let media_type = consumes.into_iter().min_by_key(|name| Encoding::of(name)).unwrap_or("application/json");
+        if let Some(parameter) = parameters
+            .iter()
+            .find(|parameter| parameter.place == "body")
+        {
+            let media_type = consumes
+                .into_iter()
+                .min_by_key(|name| Encoding::of(name))
+                .unwrap_or("application/json");
             let schema = self.graph.node(&parameter.object["schema"]);
-            let schema = self.graph.described(schema, &parameter.object["description"])?;
-            return Ok(Some(Body { media_type, schema, is_required: parameter.is_required(), fields: Vec::new() }));
+            let schema = self
+                .graph
+                .described(schema, &parameter.object["description"])?;
+            return Ok(Some(Body {
+                media_type,
+                schema,
+                is_required: parameter.is_required(),
+                fields: Vec::new(),
+            }));
         }
-        let form: Vec<_> = parameters.iter().filter(|parameter| parameter.place == "formData").collect();
+        let form: Vec<_> = parameters
+            .iter()
+            .filter(|parameter| parameter.place == "formData")
+            .collect();
         if !form.is_empty() {
             let (mut shape, mut fields) = (Shape::of(Types::OBJECT), Vec::new());
             for parameter in &form {
-                shape.add_property(parameter.name, self.graph.node(parameter.schema()), parameter.is_required());
-                fields.push(Field::new(parameter.name, Some(parameter.style(Location::Query, true)), None));
+                shape.add_property(
+                    parameter.name,
+                    self.graph.node(parameter.schema()),
+                    parameter.is_required(),
+                );
+                fields.push(Field::new(
+                    parameter.name,
+                    Some(parameter.style(Location::Query, true)),
+                    None,
+                ));
             }
-            let is_multipart = form.iter().any(|parameter| parameter.object["type"] == "file")
+            let is_multipart = form
+                .iter()
+                .any(|parameter| parameter.object["type"] == "file")
                 || (!consumes.contains(&FORM) && consumes.contains(&"multipart/form-data"));
-            let media_type = if is_multipart { "multipart/form-data" } else { FORM };
+            let media_type = if is_multipart {
+                "multipart/form-data"
+            } else {
+                FORM
+            };
             let is_required = !shape.required.is_empty();
-            return Ok(Some(Body { media_type, schema: self.graph.add(shape), is_required, fields }));
+            return Ok(Some(Body {
+                media_type,
+                schema: self.graph.add(shape),
+                is_required,
+                fields,
+            }));
         }
         let request = self.document.follow(&declared.operation["requestBody"])?;
-        let offered =
-            members(&request["content"]).min_by_key(|(name, _)| (Encoding::of(name), *name != "application/json"));
-        let Some((media_type, media)) = offered else { return Ok(None) };
+        let offered = members(&request["content"])
+            .min_by_key(|(name, _)| (Encoding::of(name), *name != "application/json"));
+        let Some((media_type, media)) = offered else {
+            return Ok(None);
+        };
         let schema = self.graph.node(&media["schema"]);
         let schema = self.graph.described(schema, &request["description"])?;
         let fields = members(&media["encoding"]).map(|(name, encoding)| {
@@ -226,18 +331,31 @@ impl<'d> Inputs<'_, 'd> {
             let style = is_styled.then(|| Style::declared(encoding, Location::Query));
             Field::new(name, style, encoding["contentType"].as_str())
         });
-        Ok(Some(Body { media_type, schema, is_required: is_true(&request["required"]), fields: fields.collect() }))
+        Ok(Some(Body {
+            media_type,
+            schema,
+            is_required: is_true(&request["required"]),
+            fields: fields.collect(),
+        }))
     }
 
-    fn body(&mut self, body: Body<'d>, method: &Method) -> Result<Option<(BodyPlan, Id, bool)>, String> {
+    fn body(
+        &mut self,
+        body: Body<'d>,
+        method: &Method,
+    ) -> Result<Option<(BodyPlan, Id, bool)>, String> {
         let declared = self.graph.shape(body.schema)?;
         let encoding = match Encoding::of(body.media_type) {
             Encoding::Json if declared.is_file && body.media_type.contains('*') => Encoding::Binary,
-            Encoding::Binary if !declared.is_file && declared.types == Types::STRING => Encoding::Text,
+            Encoding::Binary if !declared.is_file && declared.types == Types::STRING => {
+                Encoding::Text
+            }
             encoding => encoding,
         };
         let is_form = matches!(encoding, Encoding::Form | Encoding::Multipart);
-        let is_empty = declared.types == Types::OBJECT && declared.properties.is_empty() && declared.any_of.is_empty();
+        let is_empty = declared.types == Types::OBJECT
+            && declared.properties.is_empty()
+            && declared.any_of.is_empty();
         if is_empty && (method.is_safe() || (is_form && declared.extra == Extra::Nothing)) {
             return Ok(None);
         }
@@ -245,7 +363,11 @@ impl<'d> Inputs<'_, 'd> {
         let schema = match encoding {
             Encoding::Text if declared.types == Types::STRING && !declared.is_file => body.schema,
             Encoding::Text | Encoding::Binary => {
-                let description = format!("{} Sent as {}.", declared.description, truncate(body.media_type, 100));
+                let description = format!(
+                    "{} Sent as {}.",
+                    declared.description,
+                    truncate(body.media_type, 100)
+                );
                 let is_file = encoding == Encoding::Binary;
                 self.graph.add(Shape {
                     description: description.trim().to_owned(),
@@ -254,7 +376,10 @@ impl<'d> Inputs<'_, 'd> {
                 })
             }
             Encoding::Json | Encoding::Form | Encoding::Multipart => {
-                let fixed: Vec<_> = self.fixed.extract_if(.., |key, _| key.starts_with("body.")).collect();
+                let fixed: Vec<_> = self
+                    .fixed
+                    .extract_if(.., |key, _| key.starts_with("body."))
+                    .collect();
                 let mut schema = body.schema;
                 for (key, value) in fixed {
                     let path = self.resolve_field(body.schema, &key)?;
@@ -264,16 +389,24 @@ impl<'d> Inputs<'_, 'd> {
                 }
                 if is_form {
                     schema = self.form_fields(schema, &mut plan, BRANCH_LEVELS)?;
-                    plan.required.clone_from(&self.graph.shape(schema)?.required);
+                    plan.required
+                        .clone_from(&self.graph.shape(schema)?.required);
                 }
-                plan.declared =
-                    self.properties(schema, BRANCH_LEVELS)?.into_iter().map(|property| property.name.into()).collect();
+                plan.declared = self
+                    .properties(schema, BRANCH_LEVELS)?
+                    .into_iter()
+                    .map(|property| property.name.into())
+                    .collect();
                 schema
             }
         };
         let shape = self.graph.shape(schema)?;
         let is_complete_without = plan.adds_fields() && shape.required.is_empty();
-        Ok(Some((plan, schema, body.is_required && !is_complete_without)))
+        Ok(Some((
+            plan,
+            schema,
+            body.is_required && !is_complete_without,
+        )))
     }
 
     /// Those of its alternatives too.
@@ -302,11 +435,17 @@ impl<'d> Inputs<'_, 'd> {
                 (schema, rest) = (outer.schema, after);
                 continue;
             }
-            if let Some(near) = properties.iter().find(|property| !is_declared && is_near_miss(first, &property.name)) {
+            if let Some(near) = properties
+                .iter()
+                .find(|property| !is_declared && is_near_miss(first, &property.name))
+            {
                 let start = &argument[..argument.len() - rest.len()];
                 self.idle.push((
                     argument.to_owned(),
-                    format!("which the body lacks; the nearest is `{start}{}`", near.name),
+                    format!(
+                        "which the body lacks; the nearest is `{start}{}`",
+                        near.name
+                    ),
                 ));
             }
             path.push(rest.to_owned());
@@ -316,12 +455,18 @@ impl<'d> Inputs<'_, 'd> {
 
     /// Hides the field at `path`, also in alternatives.
     fn without_field(&mut self, schema: Id, path: &[String], levels: usize) -> Result<Id, String> {
-        let Some((name, inner)) = path.split_first() else { return Ok(schema) };
+        let Some((name, inner)) = path.split_first() else {
+            return Ok(schema);
+        };
         let mut shape = Shape::clone(&*self.graph.shape(schema)?);
         if inner.is_empty() {
             shape.remove_property(name);
         }
-        for property in shape.properties.iter_mut().filter(|property| property.name == *name) {
+        for property in shape
+            .properties
+            .iter_mut()
+            .filter(|property| property.name == *name)
+        {
             property.schema = self.without_field(property.schema, inner, BRANCH_LEVELS)?;
         }
         for branch in shape.any_of.iter_mut().flatten().filter(|_| levels > 0) {
@@ -332,12 +477,21 @@ impl<'d> Inputs<'_, 'd> {
     }
 
     /// Hides a form's credential and notes its files, also in its alternatives.
-    fn form_fields(&mut self, schema: Id, plan: &mut BodyPlan, levels: usize) -> Result<Id, String> {
+    fn form_fields(
+        &mut self,
+        schema: Id,
+        plan: &mut BodyPlan,
+        levels: usize,
+    ) -> Result<Id, String> {
         let declared = self.graph.shape(schema)?;
         let mut shape = Shape::clone(&declared);
         for property in &declared.properties {
             let description = &self.graph.shape(property.schema)?.description;
-            if self.detector.role("form", &property.name, description, true) == Role::Credential {
+            if self
+                .detector
+                .role("form", &property.name, description, true)
+                == Role::Credential
+            {
                 plan.credential_field = Some(property.name.clone());
                 self.reserved.add(&property.name, None);
                 shape.remove_property(&property.name);
@@ -353,12 +507,22 @@ impl<'d> Inputs<'_, 'd> {
     }
 
     fn check_work(&self) -> Result<(), String> {
-        if self.graph.is_exhausted() { Err("the spec's schemas expand too far".into()) } else { Ok(()) }
+        if self.graph.is_exhausted() {
+            Err("the spec's schemas expand too far".into())
+        } else {
+            Ok(())
+        }
     }
 
     fn holds_file(&mut self, schema: Id, levels: usize) -> Result<bool, String> {
         let shape = self.graph.shape(schema)?;
-        for inner in shape.items.iter().chain(shape.any_of.iter().flatten()).take(8).filter(|_| levels > 0) {
+        for inner in shape
+            .items
+            .iter()
+            .chain(shape.any_of.iter().flatten())
+            .take(8)
+            .filter(|_| levels > 0)
+        {
             if self.holds_file(*inner, levels - 1)? {
                 return Ok(true);
             }
@@ -373,11 +537,18 @@ fn describe_range(range: [Option<i64>; 2], shape: &mut Shape) -> &'static str {
     match range {
         _ if !shape.choices.is_empty() => {}
         [Some(least), Some(most)] if least <= most && most.abs_diff(least) < MAX_LISTED => {
-            shape.choices = (least..=most).map(|number| number.to_string().into()).collect();
+            shape.choices = (least..=most)
+                .map(|number| number.to_string().into())
+                .collect();
         }
         [least, most] => {
-            let bounds = [least.map(|least| format!("At least {least}.")), most.map(|most| format!("At most {most}."))];
-            let sentences = [std::mem::take(&mut shape.description)].into_iter().chain(bounds.into_iter().flatten());
+            let bounds = [
+                least.map(|least| format!("At least {least}.")),
+                most.map(|most| format!("At most {most}.")),
+            ];
+            let sentences = [std::mem::take(&mut shape.description)]
+                .into_iter()
+                .chain(bounds.into_iter().flatten());
             shape.description = sentences.collect::<Vec<_>>().join(" ").trim().to_owned();
         }
     }

@@ -28,16 +28,32 @@ impl Misfit {
         known: impl Iterator<Item = &'a str> + Clone,
     ) -> Vec<Self> {
         let misfits = keys.enumerate().map(|(index, key)| {
-            let nearest = if index < MAX_HINTS { nearest(key, known.clone()) } else { None };
-            let hint = nearest.map(|known| format!("; the nearest is `{known}`")).unwrap_or_default();
-            let message = format!("the override `{}` names no {noun}{hint}", truncate(key, 200));
-            Self { key: key.clone(), argument: None, message }
+            let nearest = if index < MAX_HINTS {
+                nearest(key, known.clone())
+            } else {
+                None
+            };
+            let hint = nearest
+                .map(|known| format!("; the nearest is `{known}`"))
+                .unwrap_or_default();
+            let message = format!(
+                "the override `{}` names no {noun}{hint}",
+                truncate(key, 200)
+            );
+            Self {
+                key: key.clone(),
+                argument: None,
+                message,
+            }
         });
         misfits.collect()
     }
 
     pub fn warnings(misfits: &[Self]) -> impl Iterator<Item = String> {
-        misfits.iter().take(MAX_HINTS).map(|misfit| misfit.message.clone())
+        misfits
+            .iter()
+            .take(MAX_HINTS)
+            .map(|misfit| misfit.message.clone())
     }
 
     /// Those that are not among the `stored` overrides. Their paths are relative to the source.
@@ -45,13 +61,27 @@ impl Misfit {
         let is_stored = |misfit: &Self| {
             let settings = stored.and_then(|stored| stored.get(&misfit.key));
             settings.is_some_and(|settings| {
-                misfit.argument.as_ref().is_none_or(|(name, value)| settings.arguments.get(name) == Some(value))
+                misfit
+                    .argument
+                    .as_ref()
+                    .is_none_or(|(name, value)| settings.arguments.get(name) == Some(value))
             })
         };
-        let problems = misfits.iter().filter(|misfit| !is_stored(misfit)).take(MAX_HINTS).map(|misfit| {
-            let argument = misfit.argument.as_ref().map(|(name, _)| format!(".arguments.{name}")).unwrap_or_default();
-            Diagnostic::new(format!("overrides.{}{argument}", truncate(&misfit.key, 200)), &misfit.message)
-        });
+        let problems = misfits
+            .iter()
+            .filter(|misfit| !is_stored(misfit))
+            .take(MAX_HINTS)
+            .map(|misfit| {
+                let argument = misfit
+                    .argument
+                    .as_ref()
+                    .map(|(name, _)| format!(".arguments.{name}"))
+                    .unwrap_or_default();
+                Diagnostic::new(
+                    format!("overrides.{}{argument}", truncate(&misfit.key, 200)),
+                    &misfit.message,
+                )
+            });
         problems.collect()
     }
 }
@@ -73,8 +103,17 @@ impl<'a> Overrides<'a> {
         let mut found = Vec::new();
         let mut misfits = Vec::new();
         for (operation, pin) in operations.iter().zip(earlier) {
-            let former = pin.iter().flat_map(|pin| [pin.override_key.as_deref(), Some(&*pin.route), pin.id.as_deref()]);
-            let keys = [Some(operation.route), operation.id].into_iter().chain(former).flatten();
+            let former = pin.iter().flat_map(|pin| {
+                [
+                    pin.override_key.as_deref(),
+                    Some(&*pin.route),
+                    pin.id.as_deref(),
+                ]
+            });
+            let keys = [Some(operation.route), operation.id]
+                .into_iter()
+                .chain(former)
+                .flatten();
             let mut fitting = keys.filter_map(|key| all.get_key_value(key));
             let first = fitting.next();
             if let Some((key, _)) = first
@@ -89,25 +128,41 @@ impl<'a> Overrides<'a> {
                     message: message.clone(),
                 }));
             }
-            if let Some((key, _)) =
-                first.filter(|(key, _)| *key != operation.route && Some(key.as_str()) != operation.id)
+            if let Some((key, _)) = first
+                .filter(|(key, _)| *key != operation.route && Some(key.as_str()) != operation.id)
             {
                 let current = operation.id.unwrap_or(operation.route);
-                let message = format!("the operation of the override `{key}` is now `{current}`; give it that key");
-                misfits.push(Misfit { key: key.clone(), argument: None, message });
+                let message = format!(
+                    "the operation of the override `{key}` is now `{current}`; give it that key"
+                );
+                misfits.push(Misfit {
+                    key: key.clone(),
+                    argument: None,
+                    message,
+                });
             }
             found.push(first);
         }
-        let known: BTreeSet<_> =
-            found.iter().flatten().map(|(key, _)| *key).chain(misfits.iter().map(|misfit| &misfit.key)).collect();
+        let known: BTreeSet<_> = found
+            .iter()
+            .flatten()
+            .map(|(key, _)| *key)
+            .chain(misfits.iter().map(|misfit| &misfit.key))
+            .collect();
         let idle = all.keys().filter(|key| !known.contains(key));
         let idle = Misfit::of_idle(
             idle,
             "operation",
-            operations.iter().map(|operation| operation.id.unwrap_or(operation.route)),
+            operations
+                .iter()
+                .map(|operation| operation.id.unwrap_or(operation.route)),
         );
         misfits.extend(idle);
-        Self { found, problems: Vec::new(), misfits }
+        Self {
+            found,
+            problems: Vec::new(),
+            misfits,
+        }
     }
 
     pub fn check_names(&mut self, names: &[&str], routes: &[String]) {
@@ -117,27 +172,51 @@ impl<'a> Overrides<'a> {
                 self.report(
                     index,
                     "name",
-                    format!("`{}` is longer than {MAX_NAME_LEN} characters", truncate(name, 200)),
+                    format!(
+                        "`{}` is longer than {MAX_NAME_LEN} characters",
+                        truncate(name, 200)
+                    ),
                 );
             }
             if let Some(other) = owners.insert(name, index) {
-                let is_renamed = self.found[index].is_some_and(|(_, settings)| settings.name.is_some());
-                let (renamed, owner) = if is_renamed { (index, other) } else { (other, index) };
-                self.report(renamed, "name", format!("`{name}` is already the name of {}", routes[owner]));
+                let is_renamed =
+                    self.found[index].is_some_and(|(_, settings)| settings.name.is_some());
+                let (renamed, owner) = if is_renamed {
+                    (index, other)
+                } else {
+                    (other, index)
+                };
+                self.report(
+                    renamed,
+                    "name",
+                    format!("`{name}` is already the name of {}", routes[owner]),
+                );
             }
         }
     }
 
     pub fn report(&mut self, operation: usize, key: &str, message: String) {
-        self.problems.push(Diagnostic::new(format!("overrides.{}.{key}", self.key(operation)), message));
+        self.problems.push(Diagnostic::new(
+            format!("overrides.{}.{key}", self.key(operation)),
+            message,
+        ));
     }
 
     /// Notes a fixed argument that would fix nothing.
     pub fn idle_argument(&mut self, operation: usize, name: String, why: &str) {
-        let Some((key, settings)) = self.found[operation] else { return };
+        let Some((key, settings)) = self.found[operation] else {
+            return;
+        };
         let message = format!("the override `{key}` fixes `{name}`, {why}");
-        let argument = settings.arguments.get(&name).map(|value| (name, value.clone()));
-        self.misfits.push(Misfit { key: key.clone(), argument, message });
+        let argument = settings
+            .arguments
+            .get(&name)
+            .map(|value| (name, value.clone()));
+        self.misfits.push(Misfit {
+            key: key.clone(),
+            argument,
+            message,
+        });
     }
 
     fn key(&self, operation: usize) -> &str {

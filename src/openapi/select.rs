@@ -26,16 +26,31 @@ impl Selection {
     pub fn new(paths: &[String]) -> Option<Self> {
         let steps = |path: &String| -> Vec<String> {
             let path = path.replace("[]", "").replace("[*]", "");
-            let steps = path.trim().trim_start_matches("$.").split('.').filter(|step| !step.is_empty());
-            steps.take(crate::json::MAX_DEPTH).map(str::to_owned).collect()
+            let steps = path
+                .trim()
+                .trim_start_matches("$.")
+                .split('.')
+                .filter(|step| !step.is_empty());
+            steps
+                .take(crate::json::MAX_DEPTH)
+                .map(str::to_owned)
+                .collect()
         };
-        let mut paths: Vec<_> = paths.iter().map(steps).filter(|steps| !steps.is_empty()).collect();
+        let mut paths: Vec<_> = paths
+            .iter()
+            .map(steps)
+            .filter(|steps| !steps.is_empty())
+            .collect();
         // Longest first, so that a shorter path, which keeps more, has the last word.
         paths.sort_by_key(|steps| std::cmp::Reverse(steps.len()));
         let mut root = Self::default();
         for steps in paths {
             let leaf = steps.into_iter().fold(&mut root, |node, step| {
-                let at = node.0.iter().position(|(name, _)| *name == step).unwrap_or(node.0.len());
+                let at = node
+                    .0
+                    .iter()
+                    .position(|(name, _)| *name == step)
+                    .unwrap_or(node.0.len());
                 if at == node.0.len() {
                     node.0.push((step, Self::default()));
                 }
@@ -48,7 +63,8 @@ impl Selection {
 
     pub fn apply(&self, body: &str) -> Result<String, SelectError> {
         let mut scratch = Vec::new();
-        let tape = Tape::parse_lossy(body.as_bytes(), &mut scratch).map_err(|_| SelectError::Unreadable)?;
+        let tape = Tape::parse_lossy(body.as_bytes(), &mut scratch)
+            .map_err(|_| SelectError::Unreadable)?;
         self.apply_to(tape.root())
     }
 
@@ -69,7 +85,10 @@ impl Selection {
     }
 
     fn child(&self, key: &str) -> Option<&Self> {
-        self.0.iter().find(|(name, _)| name == key || name == "*").map(|(_, child)| child)
+        self.0
+            .iter()
+            .find(|(name, _)| name == key || name == "*")
+            .map(|(_, child)| child)
     }
 
     /// A string or a number has none of the fields that a longer path asks for.
@@ -105,7 +124,11 @@ impl Selection {
     /// Collects the fields of the objects in which a path ends too soon.
     fn find_misses(&self, value: Json<'_>, path: &str, fields: &mut BTreeSet<String>) {
         if value.scalar_text().is_some() && fields.len() < MAX_NAMED_FIELDS {
-            fields.insert(if path.is_empty() { "[]".to_owned() } else { path.to_owned() });
+            fields.insert(if path.is_empty() {
+                "[]".to_owned()
+            } else {
+                path.to_owned()
+            });
         }
         for item in value.items() {
             self.find_misses(item, path, fields);
@@ -130,12 +153,20 @@ mod tests {
     use super::*;
 
     fn select(paths: &[&str], body: &str) -> Result<String, SelectError> {
-        Selection::new(&Vec::from_iter(paths.iter().map(|path| (*path).to_owned()))).unwrap().apply(body)
+        Selection::new(&Vec::from_iter(paths.iter().map(|path| (*path).to_owned())))
+            .unwrap()
+            .apply(body)
     }
 
     #[test]
     fn only_named_fields_stay_with_their_digits() {
-        let paths = ["data[].id", "data.owner.name", "meta", "meta.page", "missing.x"];
+        let paths = [
+            "data[].id",
+            "data.owner.name",
+            "meta",
+            "meta.page",
+            "missing.x",
+        ];
         let body = r#"{"data":[{"id":9007199254740995,"x":1,"owner":{"name":"a","y":2}},{"owner":null}],"meta":{"n":1.10},"z":0}"#;
         let kept = r#"{"data":[{"id":9007199254740995,"owner":{"name":"a"}},{"owner":null}],"meta":{"n":1.10}}"#;
         assert_eq!(select(&paths, body).unwrap(), kept);
@@ -143,20 +174,39 @@ mod tests {
 
     #[test]
     fn what_is_not_selected_never_passes() {
-        for body in ["plain text", r#"{"id":1,"ssn":"2""#, r#""{\"ssn\":2}""#, "{\"id\":1}\n{\"id\":2}"] {
-            assert_eq!(select(&["id"], body), Err(SelectError::Unreadable), "{body}");
+        for body in [
+            "plain text",
+            r#"{"id":1,"ssn":"2""#,
+            r#""{\"ssn\":2}""#,
+            "{\"id\":1}\n{\"id\":2}",
+        ] {
+            assert_eq!(
+                select(&["id"], body),
+                Err(SelectError::Unreadable),
+                "{body}"
+            );
         }
-        assert_eq!(select(&["id", "owner.name"], r#"{"id":1,"owner":"ann, ssn 2"}"#).unwrap(), r#"{"id":1}"#);
+        assert_eq!(
+            select(&["id", "owner.name"], r#"{"id":1,"owner":"ann, ssn 2"}"#).unwrap(),
+            r#"{"id":1}"#
+        );
     }
 
     #[test]
     fn a_path_that_matches_nothing_is_told_from_an_empty_list() {
-        let fields = |names: &[&str]| Err(SelectError::NoMatch(names.iter().map(|name| (*name).to_owned()).collect()));
+        let fields = |names: &[&str]| {
+            Err(SelectError::NoMatch(
+                names.iter().map(|name| (*name).to_owned()).collect(),
+            ))
+        };
         assert_eq!(
             select(&["data.numbr"], r#"{"data":[{"number":1,"a":2}],"z":0}"#),
             fields(&["data.a", "data.number"])
         );
         assert_eq!(select(&["id.x"], r#"{"id":1}"#), fields(&["id"]));
-        assert_eq!(select(&["data.id"], r#"{"data":[],"z":0}"#).unwrap(), r#"{"data":[]}"#);
+        assert_eq!(
+            select(&["data.id"], r#"{"data":[],"z":0}"#).unwrap(),
+            r#"{"data":[]}"#
+        );
     }
 }

@@ -12,8 +12,14 @@ use crate::json::{Json, is_near_miss, member_path, nearest, truncate};
 /// How many undeclared fields of one call are compared with the declared ones.
 const MAX_COMPARED: usize = 100;
 /// Keywords that allow fields besides `properties`, unless they are `false`.
-const OPENING_KEYWORDS: [&str; 6] =
-    ["additionalProperties", "unevaluatedProperties", "patternProperties", "if", "dependentSchemas", "dependencies"];
+const OPENING_KEYWORDS: [&str; 6] = [
+    "additionalProperties",
+    "unevaluatedProperties",
+    "patternProperties",
+    "if",
+    "dependentSchemas",
+    "dependencies",
+];
 
 /// Fields that the upstream knows, and that the tool's schema leaves out.
 #[derive(Default)]
@@ -47,12 +53,22 @@ impl DeclaredFields {
             }
         }
         let allows_others = by_name.is_empty() || branches.iter().any(|schema| is_open(schema));
-        for name in branches.iter().flat_map(|schema| items(&schema["required"])).filter_map(Value::as_str) {
+        for name in branches
+            .iter()
+            .flat_map(|schema| items(&schema["required"]))
+            .filter_map(Value::as_str)
+        {
             by_name.entry(name).or_default();
         }
-        let item_schemas: Vec<_> = branches.iter().filter_map(|schema| schema.get("items")).collect();
+        let item_schemas: Vec<_> = branches
+            .iter()
+            .filter_map(|schema| schema.get("items"))
+            .collect();
         Self {
-            fields: by_name.into_iter().map(|(name, schemas)| (name.into(), Self::of(&schemas))).collect(),
+            fields: by_name
+                .into_iter()
+                .map(|(name, schemas)| (name.into(), Self::of(&schemas)))
+                .collect(),
             items: (!item_schemas.is_empty()).then(|| Box::new(Self::of(&item_schemas))),
             allows_others,
         }
@@ -75,7 +91,9 @@ impl DeclaredFields {
         comparisons_left: &mut usize,
     ) -> Result<(), Mistake<'a>> {
         if let Some(declared) = &self.items {
-            value.items().try_for_each(|item| declared.visit(item, unlisted, comparisons_left))?;
+            value
+                .items()
+                .try_for_each(|item| declared.visit(item, unlisted, comparisons_left))?;
         }
         let names = || self.fields.keys().map(|name| &**name);
         let mut first_undeclared = None;
@@ -83,7 +101,9 @@ impl DeclaredFields {
         for (key, member) in value.members() {
             if let Some(declared) = self.fields.get(key) {
                 has_declared = true;
-                declared.visit(member, unlisted, comparisons_left).map_err(|mistake| mistake.inside(key))?;
+                declared
+                    .visit(member, unlisted, comparisons_left)
+                    .map_err(|mistake| mistake.inside(key))?;
                 continue;
             }
             if self.allows_others || unlisted.fixed.contains(key) {
@@ -92,15 +112,22 @@ impl DeclaredFields {
             first_undeclared = first_undeclared.or(Some(key));
             if *comparisons_left > 0 && !unlisted.read_only.contains(key) {
                 *comparisons_left -= 1;
-                if let Some(nearest) = nearest(key, names().filter(|name| is_near_miss(key, name))) {
-                    return Err(Mistake { given: key, nearest, outer: Vec::new() });
+                if let Some(nearest) = nearest(key, names().filter(|name| is_near_miss(key, name)))
+                {
+                    return Err(Mistake {
+                        given: key,
+                        nearest,
+                        outer: Vec::new(),
+                    });
                 }
             }
         }
         match first_undeclared.filter(|_| !has_declared) {
-            Some(given) => {
-                Err(Mistake { given, nearest: nearest(given, names()).unwrap_or_default(), outer: Vec::new() })
-            }
+            Some(given) => Err(Mistake {
+                given,
+                nearest: nearest(given, names()).unwrap_or_default(),
+                outer: Vec::new(),
+            }),
             None => Ok(()),
         }
     }
@@ -121,11 +148,15 @@ impl<'a> Mistake<'a> {
 }
 
 fn alternatives(schema: &Value) -> impl Iterator<Item = &Value> {
-    ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(&schema[key]))
+    ["anyOf", "oneOf", "allOf"]
+        .into_iter()
+        .flat_map(|key| items(&schema[key]))
 }
 
 pub fn allows_other_fields(schema: &Value) -> bool {
-    OPENING_KEYWORDS.iter().any(|key| schema.get(key).is_some_and(|allowed| *allowed != false))
+    OPENING_KEYWORDS
+        .iter()
+        .any(|key| schema.get(key).is_some_and(|allowed| *allowed != false))
 }
 
 /// Whether it allows other fields, or is an object of which nothing is known.
@@ -138,7 +169,10 @@ fn is_open(schema: &Value) -> bool {
         Value::Null => schema.get("enum").or(schema.get("const")).is_none(),
         _ => types == "object" || items(types).iter().any(|name| name == "object"),
     };
-    let says_nothing =
-        schema.get("properties").or(schema.get("required")).is_none() && alternatives(schema).next().is_none();
+    let says_nothing = schema
+        .get("properties")
+        .or(schema.get("required"))
+        .is_none()
+        && alternatives(schema).next().is_none();
     may_be_object && says_nothing && schema["additionalProperties"] != false
 }

@@ -40,7 +40,9 @@ impl AuthScheme {
             Self::Open | Self::Undiscovered => false,
             Self::Secret(_) => source.secrets.auth.is_none(),
             // A public client proves itself with PKCE alone.
-            Self::OAuth(client) => client.authorization_url.is_none() && client.client_secret.is_none(),
+            Self::OAuth(client) => {
+                client.authorization_url.is_none() && client.client_secret.is_none()
+            }
         };
         (lacks_own || source.headers.iter().any(is_unfilled))
             .then_some("it lacks a `secret`, so its calls get NOT_CONNECTED")
@@ -75,31 +77,61 @@ impl UpstreamAuth {
             _ if access.missing_secret(source).is_some() => CredentialSource::Missing,
             AuthScheme::Open => CredentialSource::None,
             AuthScheme::Secret(placement) => {
-                let credential = source.secrets.auth.as_ref().and_then(|secret| Credential::new(&placement, secret));
+                let credential = source
+                    .secrets
+                    .auth
+                    .as_ref()
+                    .and_then(|secret| Credential::new(&placement, secret));
                 credential.map_or(CredentialSource::Missing, CredentialSource::Fixed)
             }
-            AuthScheme::OAuth(client) => CredentialSource::OAuth(TokenCache::load(token_store, db, id, *client).await?),
+            AuthScheme::OAuth(client) => {
+                CredentialSource::OAuth(TokenCache::load(token_store, db, id, *client).await?)
+            }
             AuthScheme::Undiscovered => CredentialSource::Missing,
         };
         let secret_headers = source.secrets.headers.iter();
-        let secret_headers =
-            secret_headers.filter_map(|(name, secret)| Credential::new(&Placement::Header(name.parse().ok()?), secret));
-        Ok(Self { proof, secret_headers: secret_headers.collect(), ..Self::anonymous(source) })
+        let secret_headers = secret_headers.filter_map(|(name, secret)| {
+            Credential::new(&Placement::Header(name.parse().ok()?), secret)
+        });
+        Ok(Self {
+            proof,
+            secret_headers: secret_headers.collect(),
+            ..Self::anonymous(source)
+        })
     }
 
     /// Sets the limits of the source `id` for every account of it, so only the config that is served may do this.
-    pub fn limited(self, id: Uuid, source: &Source, rate_limiters: &RateLimiters, limits: &ConcurrencyLimits) -> Self {
-        let rate_limiter = source.rate_limit.as_ref().map(|limit| rate_limiters.of(id, limit));
+    pub fn limited(
+        self,
+        id: Uuid,
+        source: &Source,
+        rate_limiters: &RateLimiters,
+        limits: &ConcurrencyLimits,
+    ) -> Self {
+        let rate_limiter = source
+            .rate_limit
+            .as_ref()
+            .map(|limit| rate_limiters.of(id, limit));
         let slots = source.max_concurrency.map(|calls| limits.of(id, calls));
-        Self { rate_limiter, slots, ..self }
+        Self {
+            rate_limiter,
+            slots,
+            ..self
+        }
     }
 
     /// One that sends no secret and has no quota.
     pub fn anonymous(source: &Source) -> Self {
-        let plain_headers = source.headers.iter().filter_map(|(name, setting)| match setting {
-            HeaderSetting::Text(text) => Some((name.parse().ok()?, HeaderValue::from_bytes(text.as_bytes()).ok()?)),
-            HeaderSetting::Secret {} => None,
-        });
+        let plain_headers = source
+            .headers
+            .iter()
+            .filter_map(|(name, setting)| match setting {
+                HeaderSetting::Text(text) => Some((
+                    name.parse().ok()?,
+                    HeaderValue::from_bytes(text.as_bytes()).ok()?,
+                )),
+                HeaderSetting::Secret {} => None,
+            });
         Self {
             proof: CredentialSource::None,
             plain_headers: plain_headers.collect(),
@@ -113,15 +145,23 @@ impl UpstreamAuth {
     pub async fn admit(&self) -> Result<Option<Slot<'_>>, Failure> {
         let busy = |why: &str, wait: Duration| {
             let seconds = retry_after(wait);
-            Failure::new(FailureCode::RateLimited, format!("{why}; nothing was sent. Retry in {seconds} s"))
-                .with("retry_after", seconds)
+            Failure::new(
+                FailureCode::RateLimited,
+                format!("{why}; nothing was sent. Retry in {seconds} s"),
+            )
+            .with("retry_after", seconds)
         };
         if let Some(rate_limiter) = &self.rate_limiter {
-            rate_limiter.take().map_err(|wait| busy("this source's rate limit is used up", wait))?;
+            rate_limiter
+                .take()
+                .map_err(|wait| busy("this source's rate limit is used up", wait))?;
         }
-        let Some(slots) = &self.slots else { return Ok(None) };
+        let Some(slots) = &self.slots else {
+            return Ok(None);
+        };
         let slot = tokio::time::timeout(SLOT_WAIT, slots.acquire()).await;
-        slot.map(Some).map_err(|_| busy("this source has too many calls in flight", Duration::ZERO))
+        slot.map(Some)
+            .map_err(|_| busy("this source has too many calls in flight", Duration::ZERO))
     }
 
     pub async fn credentials(&self) -> Result<RequestCredentials<'_>, Failure> {
@@ -129,11 +169,15 @@ impl UpstreamAuth {
             CredentialSource::None | CredentialSource::Fixed(_) => None,
             CredentialSource::OAuth(grant) => Some(grant.credential().await?),
             CredentialSource::Missing => {
-                let message = "this source has no credential yet. Ask its admin to add one, or to connect it";
+                let message =
+                    "this source has no credential yet. Ask its admin to add one, or to connect it";
                 return Err(Failure::new(FailureCode::NotConnected, message));
             }
         };
-        Ok(RequestCredentials { account: self, token })
+        Ok(RequestCredentials {
+            account: self,
+            token,
+        })
     }
 }
 
@@ -160,20 +204,26 @@ impl RequestCredentials<'_> {
         for (name, value) in &self.account.plain_headers {
             request.headers.insert(name, value.clone());
         }
-        self.secrets().for_each(|credential| credential.apply(request));
+        self.secrets()
+            .for_each(|credential| credential.apply(request));
     }
 
     pub fn redactors(&self) -> SmallVec<[&Redactor; 2]> {
-        self.secrets().map(|credential| &credential.redactor).collect()
+        self.secrets()
+            .map(|credential| &credential.redactor)
+            .collect()
     }
 
     pub fn redact<'t>(&self, text: &'t [u8]) -> Cow<'t, [u8]> {
-        self.secrets().fold(text.into(), |text, credential| credential.redactor.redact(text))
+        self.secrets().fold(text.into(), |text, credential| {
+            credential.redactor.redact(text)
+        })
     }
 
     /// After a 401, which shows that the upstream did not act. Says whether there is a new token to try once.
     pub async fn renew(&mut self) -> Result<bool, Failure> {
-        let (CredentialSource::OAuth(grant), Some(refused)) = (&self.account.proof, &self.token) else {
+        let (CredentialSource::OAuth(grant), Some(refused)) = (&self.account.proof, &self.token)
+        else {
             return Ok(false);
         };
         self.token = Some(grant.replace(Some(refused.secret.clone())).await?);

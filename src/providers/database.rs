@@ -31,7 +31,12 @@ pub fn reading() -> Arc<Toolset> {
 }
 
 pub fn writing() -> Arc<Toolset> {
-    family().with::<Insert>().with::<Update>().with::<Upsert>().with::<Delete>().finish()
+    family()
+        .with::<Insert>()
+        .with::<Update>()
+        .with::<Upsert>()
+        .with::<Delete>()
+        .finish()
 }
 
 pub fn migrating() -> Arc<Toolset> {
@@ -39,7 +44,10 @@ pub fn migrating() -> Arc<Toolset> {
 }
 
 fn terms(agent: &Agent, role: Role) -> TransactionOptions {
-    let (timeout, quota_mb) = (Duration::from_secs(agent.database.timeout_seconds.into()), agent.quotas.database_mb);
+    let (timeout, quota_mb) = (
+        Duration::from_secs(agent.database.timeout_seconds.into()),
+        agent.quotas.database_mb,
+    );
     TransactionOptions {
         workspace: agent.workspace,
         role,
@@ -50,14 +58,27 @@ fn terms(agent: &Agent, role: Role) -> TransactionOptions {
 }
 
 /// The wait for a connection can outlast the agent's config.
-async fn begin(invocation: Invocation<'_>, terms: TransactionOptions) -> Result<Transaction, Failure> {
-    let transaction = invocation.services.workspace_services.databases.begin(terms).await?;
+async fn begin(
+    invocation: Invocation<'_>,
+    terms: TransactionOptions,
+) -> Result<Transaction, Failure> {
+    let transaction = invocation
+        .services
+        .workspace_services
+        .databases
+        .begin(terms)
+        .await?;
     invocation.host.confirm_config()?;
     Ok(transaction)
 }
 
 /// It is never committed.
-async fn read(invocation: Invocation<'_>, sql: &str, params: &[Value], max_rows: usize) -> Result<Value, Failure> {
+async fn read(
+    invocation: Invocation<'_>,
+    sql: &str,
+    params: &[Value],
+    max_rows: usize,
+) -> Result<Value, Failure> {
     let mut transaction = begin(invocation, terms(invocation.agent, Role::Reader)).await?;
     Ok(transaction.query(sql, params, max_rows).await?.into_json())
 }
@@ -68,7 +89,10 @@ async fn write(
     may_free: bool,
 ) -> Result<Value, Failure> {
     let Statement { sql, params } = statement.map_err(Failure::invalid_arguments)?;
-    let terms = TransactionOptions { may_free, ..terms(invocation.agent, Role::Writer) };
+    let terms = TransactionOptions {
+        may_free,
+        ..terms(invocation.agent, Role::Writer)
+    };
     let mut transaction = begin(invocation, terms).await?;
     let changed = transaction.query(&sql, &params, USUAL_ROWS).await?;
     transaction.commit().await?;
@@ -168,8 +192,11 @@ impl Builtin for Select {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (columns, order, limit) =
-            (self.columns.unwrap_or_default(), self.order.unwrap_or_default(), self.limit.unwrap_or(USUAL_ROWS));
+        let (columns, order, limit) = (
+            self.columns.unwrap_or_default(),
+            self.order.unwrap_or_default(),
+            self.limit.unwrap_or(USUAL_ROWS),
+        );
         // One more than is shown, which tells whether there are more.
         let statement = Statement::select(
             &self.table,
@@ -202,7 +229,13 @@ impl Builtin for ExecuteSql {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        read(invocation, &self.sql, &self.params.unwrap_or_default(), MAX_ROWS).await
+        read(
+            invocation,
+            &self.sql,
+            &self.params.unwrap_or_default(),
+            MAX_ROWS,
+        )
+        .await
     }
 }
 
@@ -223,7 +256,12 @@ impl Builtin for Insert {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        write(invocation, Statement::insert(&self.table, self.rows, &[]), false).await
+        write(
+            invocation,
+            Statement::insert(&self.table, self.rows, &[]),
+            false,
+        )
+        .await
     }
 }
 
@@ -247,7 +285,12 @@ impl Builtin for Update {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        write(invocation, Statement::update(&self.table, self.values, self.filters), false).await
+        write(
+            invocation,
+            Statement::update(&self.table, self.values, self.filters),
+            false,
+        )
+        .await
     }
 }
 
@@ -271,7 +314,12 @@ impl Builtin for Upsert {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        write(invocation, Statement::insert(&self.table, self.rows, &self.on_conflict), false).await
+        write(
+            invocation,
+            Statement::insert(&self.table, self.rows, &self.on_conflict),
+            false,
+        )
+        .await
     }
 }
 
@@ -292,7 +340,12 @@ impl Builtin for Delete {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        write(invocation, Statement::delete(&self.table, self.filters), true).await
+        write(
+            invocation,
+            Statement::delete(&self.table, self.filters),
+            true,
+        )
+        .await
     }
 }
 
@@ -314,12 +367,27 @@ impl Builtin for ApplyMigration {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation { agent, services, .. } = invocation;
-        let transaction = begin(invocation, TransactionOptions { may_free: true, ..terms(agent, Role::Owner) }).await?;
+        let Invocation {
+            agent, services, ..
+        } = invocation;
+        let transaction = begin(
+            invocation,
+            TransactionOptions {
+                may_free: true,
+                ..terms(agent, Role::Owner)
+            },
+        )
+        .await?;
         Ok(services
             .workspace_services
             .databases
-            .migrate(transaction, agent.workspace, agent.id, &self.name, &self.sql)
+            .migrate(
+                transaction,
+                agent.workspace,
+                agent.id,
+                &self.name,
+                &self.sql,
+            )
             .await?)
     }
 }

@@ -17,16 +17,30 @@ const USUAL_READ_LEN: u64 = 64 << 10;
 const MAX_IMAGE_LEN: u64 = 3_750_000;
 
 pub fn family() -> Arc<Toolset> {
-    Family::new("files", Arc::new(())).with::<List>().with::<Get>().with::<Read>().with::<Upload>().finish()
+    Family::new("files", Arc::new(()))
+        .with::<List>()
+        .with::<Get>()
+        .with::<Read>()
+        .with::<Upload>()
+        .finish()
 }
 
 /// A file that the agent may not read looks like one that is not there.
-async fn find(Invocation { agent, services, .. }: Invocation<'_>, name: &str) -> Result<File, FileError> {
+async fn find(
+    Invocation {
+        agent, services, ..
+    }: Invocation<'_>,
+    name: &str,
+) -> Result<File, FileError> {
     let name = checked(name)?;
     if !agent.files.may_read(name) {
         return Err(FileError::Missing(name.into()));
     }
-    services.workspace_services.files.find(agent.workspace, name).await
+    services
+        .workspace_services
+        .files
+        .find(agent.workspace, name)
+        .await
 }
 
 /// List the workspace's files, in order of name. Its people and its other agents share them.
@@ -48,8 +62,10 @@ impl Builtin for List {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (files, page) =
-            (&invocation.services.workspace_services.files, page::<String>(self.limit, self.cursor.as_deref())?);
+        let (files, page) = (
+            &invocation.services.workspace_services.files,
+            page::<String>(self.limit, self.cursor.as_deref())?,
+        );
         let agent = invocation.agent;
         let found = files
             .page(
@@ -77,7 +93,11 @@ impl Builtin for Get {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        Ok(invocation.services.workspace_services.files.with_link(&find(invocation, &self.name).await?))
+        Ok(invocation
+            .services
+            .workspace_services
+            .files
+            .with_link(&find(invocation, &self.name).await?))
     }
 }
 
@@ -107,7 +127,10 @@ impl Builtin for Read {
                 "this file ({kind}, {size} bytes) {why}; agnt_files_get gives a link to it"
             ))
         };
-        if matches!(kind.as_str(), "image/png" | "image/jpeg" | "image/gif" | "image/webp") {
+        if matches!(
+            kind.as_str(),
+            "image/png" | "image/jpeg" | "image/gif" | "image/webp"
+        ) {
             if size > MAX_IMAGE_LEN {
                 return Err(unreadable("is too large an image to show"));
             }
@@ -118,9 +141,12 @@ impl Builtin for Read {
         let start = self.offset.unwrap_or_default().min(size);
         let end = size.min(start + self.length.unwrap_or(USUAL_READ_LEN));
         let bytes = files.read(&file, start..end).await?;
-        let (skipped, text) =
-            whole_letters(&bytes, start > 0, end < size).ok_or_else(|| unreadable("is not text in UTF-8"))?;
-        let (offset, next) = (start + skipped as u64, start + (skipped + text.len()) as u64);
+        let (skipped, text) = whole_letters(&bytes, start > 0, end < size)
+            .ok_or_else(|| unreadable("is not text in UTF-8"))?;
+        let (offset, next) = (
+            start + skipped as u64,
+            start + (skipped + text.len()) as u64,
+        );
         Ok(
             json!({"name": file.name, "size": size, "offset": offset, "next_offset": (next < size).then_some(next), "text": text}),
         )
@@ -136,7 +162,11 @@ impl Builtin for Read {
 
 /// The text of a range whose ends may each cut a letter, after the number of bytes that were passed over.
 fn whole_letters(bytes: &[u8], is_cut_before: bool, is_cut_after: bool) -> Option<(usize, &str)> {
-    let skipped = bytes.iter().take(3).take_while(|byte| is_cut_before && **byte & 0xc0 == 0x80).count();
+    let skipped = bytes
+        .iter()
+        .take(3)
+        .take_while(|byte| is_cut_before && **byte & 0xc0 == 0x80)
+        .count();
     let text = match str::from_utf8(&bytes[skipped..]) {
         Ok(text) => text,
         Err(cut) if is_cut_after && cut.error_len().is_none() => {
@@ -169,14 +199,24 @@ impl Builtin for Upload {
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let bytes = match (self.text, self.base64) {
             (Some(text), None) => text.into_bytes(),
-            (None, Some(encoded)) => decode(&encoded)
-                .map_err(|error| Failure::invalid_arguments(format!("`base64` is not base64: {error}")))?,
+            (None, Some(encoded)) => decode(&encoded).map_err(|error| {
+                Failure::invalid_arguments(format!("`base64` is not base64: {error}"))
+            })?,
             _ => return Err(Failure::invalid_arguments("give either `text` or `base64`")),
         };
-        let Invocation { agent, services, .. } = invocation;
+        let Invocation {
+            agent, services, ..
+        } = invocation;
         let name = checked(&self.name)?;
         if !agent.files.may_write(name) {
-            let allowed: Vec<_> = agent.files.write.iter().flatten().take(20).map(FilePattern::as_str).collect();
+            let allowed: Vec<_> = agent
+                .files
+                .write
+                .iter()
+                .flatten()
+                .take(20)
+                .map(FilePattern::as_str)
+                .collect();
             return Err(Failure::invalid_arguments(format!(
                 "you may not write `{name}`, but only names that match {allowed:?}"
             )));
@@ -195,12 +235,25 @@ impl Builtin for Upload {
             agent: Some(agent.id),
             overwrite,
         };
-        Ok(json!(services.workspace_services.files.put(new, futures_util::stream::iter([Ok(bytes.into())])).await?))
+        Ok(json!(
+            services
+                .workspace_services
+                .files
+                .put(new, futures_util::stream::iter([Ok(bytes.into())]))
+                .await?
+        ))
     }
 }
 
 /// As models write it: perhaps as a data URL, in lines, or with no padding.
 fn decode(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
-    let text = text.strip_prefix("data:").and_then(|url| url.split_once(";base64,")).map_or(text, |(_, data)| data);
-    BASE64_STANDARD_NO_PAD.decode(text.split_ascii_whitespace().collect::<String>().trim_end_matches('='))
+    let text = text
+        .strip_prefix("data:")
+        .and_then(|url| url.split_once(";base64,"))
+        .map_or(text, |(_, data)| data);
+    BASE64_STANDARD_NO_PAD.decode(
+        text.split_ascii_whitespace()
+            .collect::<String>()
+            .trim_end_matches('='),
+    )
 }

@@ -11,22 +11,41 @@ use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, page};
 use crate::workspace::memory::{self, Fact, MemoryScope};
 
 pub fn family() -> Arc<Toolset> {
-    let family = Family::new("memory", Arc::new(())).with::<Remember>().with::<Recall>().with::<Search>();
-    family.with::<Forget>().with::<RecallEntity>().with::<Commit>().finish()
+    let family = Family::new("memory", Arc::new(()))
+        .with::<Remember>()
+        .with::<Recall>()
+        .with::<Search>();
+    family
+        .with::<Forget>()
+        .with::<RecallEntity>()
+        .with::<Commit>()
+        .finish()
 }
 
 fn mind(agent: &Agent) -> MemoryScope {
-    MemoryScope { workspace: agent.workspace, agent: agent.id, quota_mb: agent.quotas.database_mb }
+    MemoryScope {
+        workspace: agent.workspace,
+        agent: agent.id,
+        quota_mb: agent.quotas.database_mb,
+    }
 }
 
 async fn commit(
-    Invocation { agent, services, .. }: Invocation<'_>,
+    Invocation {
+        agent, services, ..
+    }: Invocation<'_>,
     store: &[Fact],
     retire: &[String],
 ) -> Result<Vec<Value>, Failure> {
-    let stored = services.workspace_services.memories.commit(mind(agent), store, retire).await?;
+    let stored = services
+        .workspace_services
+        .memories
+        .commit(mind(agent), store, retire)
+        .await?;
     stored.map_err(|name| {
-        Failure::not_found(format!("you have no memory with the id or key `{name}`, so nothing was changed"))
+        Failure::not_found(format!(
+            "you have no memory with the id or key `{name}`, so nothing was changed"
+        ))
     })
 }
 
@@ -37,7 +56,10 @@ async fn recall(
     cursor: Option<&str>,
 ) -> Result<Value, Failure> {
     let page = page::<(String, String)>(limit, cursor)?;
-    let which = memory::Recall { before: page.after.as_ref(), ..which };
+    let which = memory::Recall {
+        before: page.after.as_ref(),
+        ..which
+    };
     let found = invocation
         .services
         .workspace_services
@@ -45,7 +67,9 @@ async fn recall(
         .recall(mind(invocation.agent), which, page.wanted() as usize)
         .await?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    Ok(page.answer(found, |memory| (text(&memory["updated_at"]), text(&memory["id"]))))
+    Ok(page.answer(found, |memory| {
+        (text(&memory["updated_at"]), text(&memory["id"]))
+    }))
 }
 
 /// Store a fact that you will need in later conversations. Only you can read your memories.
@@ -110,8 +134,18 @@ impl Builtin for Search {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (memories, tags) = (&invocation.services.workspace_services.memories, self.tags.unwrap_or_default());
-        Ok(memories.search(mind(invocation.agent), &self.query, &tags, self.limit.unwrap_or(5)).await?)
+        let (memories, tags) = (
+            &invocation.services.workspace_services.memories,
+            self.tags.unwrap_or_default(),
+        );
+        Ok(memories
+            .search(
+                mind(invocation.agent),
+                &self.query,
+                &tags,
+                self.limit.unwrap_or(5),
+            )
+            .await?)
     }
 }
 
@@ -129,7 +163,10 @@ impl Builtin for Forget {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let name = self.id.or(self.key).ok_or_else(|| Failure::invalid_arguments("give `id` or `key`"))?;
+        let name = self
+            .id
+            .or(self.key)
+            .ok_or_else(|| Failure::invalid_arguments("give `id` or `key`"))?;
         commit(invocation, &[], &[name]).await?;
         Ok(json!({"forgotten": true}))
     }
@@ -157,7 +194,10 @@ impl Builtin for RecallEntity {
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         recall(
             invocation,
-            memory::Recall { entity: Some(&self.entity), ..Default::default() },
+            memory::Recall {
+                entity: Some(&self.entity),
+                ..Default::default()
+            },
             self.limit,
             self.cursor.as_deref(),
         )
@@ -183,6 +223,8 @@ impl Builtin for Commit {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let retire = self.retire.unwrap_or_default();
-        Ok(json!({"stored": commit(invocation, &self.store.unwrap_or_default(), &retire).await?, "retired": retire}))
+        Ok(
+            json!({"stored": commit(invocation, &self.store.unwrap_or_default(), &retire).await?, "retired": retire}),
+        )
     }
 }

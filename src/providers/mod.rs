@@ -32,16 +32,24 @@ impl BuiltIn {
         Self(vec![
             (search::family(), |agent, _| agent.tool_search),
             (database::reading(), |agent, _| agent.workspace_db.enabled),
-            (database::writing(), |agent, _| agent.workspace_db.may_write()),
+            (database::writing(), |agent, _| {
+                agent.workspace_db.may_write()
+            }),
             (database::migrating(), |agent, _| {
                 agent.workspace_db.may_write() && agent.workspace_db.allow_apply_migration
             }),
             (utility::family(), |_, _| true),
             (files::family(), |_, _| true),
-            (skills::family(), |agent, _| agent.code_execution.enabled && !agent.code_execution.skills.is_empty()),
+            (skills::family(), |agent, _| {
+                agent.code_execution.enabled && !agent.code_execution.skills.is_empty()
+            }),
             (memory::family(), |agent, _| agent.memory_enabled),
-            (observability::family(), |agent, _| agent.observability_enabled),
-            (prospector::family(), |_, workspace| workspace.features.contains(&Feature::Prospector)),
+            (observability::family(), |agent, _| {
+                agent.observability_enabled
+            }),
+            (prospector::family(), |_, workspace| {
+                workspace.features.contains(&Feature::Prospector)
+            }),
             (requests::family(), |_, _| true),
         ])
     }
@@ -51,11 +59,18 @@ impl BuiltIn {
     }
 
     pub fn of(&self, agent: &config::Agent, workspace: &WorkspaceSettings) -> Vec<&Arc<Toolset>> {
-        self.0.iter().filter(|(_, has_it)| has_it(agent, workspace)).map(|(family, _)| family).collect()
+        self.0
+            .iter()
+            .filter(|(_, has_it)| has_it(agent, workspace))
+            .map(|(family, _)| family)
+            .collect()
     }
 
     /// The built-in tools that the agent has unless it excludes them.
     pub fn names_of(&self, agent: &config::Agent, workspace: &WorkspaceSettings) -> Vec<&str> {
-        self.of(agent, workspace).into_iter().flat_map(|family| family.names()).collect()
+        self.of(agent, workspace)
+            .into_iter()
+            .flat_map(|family| family.names())
+            .collect()
     }
 }

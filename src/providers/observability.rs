@@ -16,7 +16,12 @@ use crate::usage::sessions::{self, Session};
 
 pub fn family() -> Arc<Toolset> {
     let family = Family::new("observability", Arc::new(()));
-    family.with::<ListAgents>().with::<ListSessions>().with::<ReadSession>().with::<ToolStats>().finish()
+    family
+        .with::<ListAgents>()
+        .with::<ListSessions>()
+        .with::<ReadSession>()
+        .with::<ToolStats>()
+        .finish()
 }
 
 /// List the agents of this workspace.
@@ -59,12 +64,25 @@ impl Builtin for ListSessions {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (Invocation { agent, services, .. }, page) = (invocation, page(self.limit, self.cursor.as_deref())?);
+        let (
+            Invocation {
+                agent, services, ..
+            },
+            page,
+        ) = (invocation, page(self.limit, self.cursor.as_deref())?);
         services.writer.catch_up().await;
         let db = &mut *services.db.acquire().await?;
         let chosen = lookup::agent_id(db, agent, self.agent.as_deref()).await?;
         Ok(page.answer(
-            sessions::page(db, agent.workspace, chosen, None, page.after.as_ref(), page.wanted()).await?,
+            sessions::page(
+                db,
+                agent.workspace,
+                chosen,
+                None,
+                page.after.as_ref(),
+                page.wanted(),
+            )
+            .await?,
             Session::cursor,
         ))
     }
@@ -92,19 +110,32 @@ impl Builtin for ReadSession {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (Invocation { agent, services, .. }, page) = (invocation, page(self.limit, self.cursor.as_deref())?);
+        let (
+            Invocation {
+                agent, services, ..
+            },
+            page,
+        ) = (invocation, page(self.limit, self.cursor.as_deref())?);
         services.writer.catch_up().await;
         let db = &mut *services.db.acquire().await?;
-        let (chosen, id) = (lookup::agent_id(db, agent, self.agent.as_deref()).await?, replace_nul(&self.session_id));
+        let (chosen, id) = (
+            lookup::agent_id(db, agent, self.agent.as_deref()).await?,
+            replace_nul(&self.session_id),
+        );
         let found = sessions::page(&mut *db, agent.workspace, chosen, Some(&id), None, 100).await?;
         if found.is_empty() {
             return Err(Failure::not_found(
                 "there is no such session; agnt_observability_list_sessions has those that there are",
             ));
         }
-        let filter = Filter { session: Some(id.into_owned()), ..Filter::of(agent.workspace, chosen) };
+        let filter = Filter {
+            session: Some(id.into_owned()),
+            ..Filter::of(agent.workspace, chosen)
+        };
         let calls = report::calls(db, &filter, None, page.after, page.wanted()).await?;
-        let mut result = page.answer_with(calls, LoggedCall::cursor, |call| call.brief(&["session_id"]));
+        let mut result = page.answer_with(calls, LoggedCall::cursor, |call| {
+            call.brief(&["session_id"])
+        });
         result["totals"] = json!(found);
         Ok(result)
     }
@@ -132,15 +163,21 @@ impl Builtin for ToolStats {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation { agent, services, .. } = invocation;
+        let Invocation {
+            agent, services, ..
+        } = invocation;
         services.writer.catch_up().await;
         let db = &mut *services.db.acquire().await?;
         let filter = Filter {
             tool: self.tool.map(|tool| replace_nul(&tool).into_owned()),
             since: Some(Utc::now() - TimeDelta::hours(self.hours.unwrap_or(24).into())),
-            ..Filter::of(agent.workspace, lookup::agent_id(db, agent, self.agent.as_deref()).await?)
+            ..Filter::of(
+                agent.workspace,
+                lookup::agent_id(db, agent, self.agent.as_deref()).await?,
+            )
         };
-        let tools = report::totals(db, &filter, By::Tool, Some(self.limit.unwrap_or(50).into())).await?;
+        let tools =
+            report::totals(db, &filter, By::Tool, Some(self.limit.unwrap_or(50).into())).await?;
         Ok(json!({"items": Value::from_iter(tools.iter().map(|tool| tool.to_json("tool_name")))}))
     }
 }

@@ -45,14 +45,28 @@ impl Builtin for Lists {
         let page = page::<String>(self.limit, self.cursor.as_deref())?;
         let (db, mut items) = (&mut *invocation.services.db.acquire().await?, Vec::new());
         let lists = Collection::of(invocation.agent.workspace.0, Kind::LeadList);
-        for row in lists.page(&mut *db, page.after.as_deref().unwrap_or_default(), Some(page.wanted())).await? {
-            let LeadList { description, tool, key, .. } = row.body()?;
+        for row in lists
+            .page(
+                &mut *db,
+                page.after.as_deref().unwrap_or_default(),
+                Some(page.wanted()),
+            )
+            .await?
+        {
+            let LeadList {
+                description,
+                tool,
+                key,
+                ..
+            } = row.body()?;
             let statuses = Value::from_iter(Leads(row.id).statuses(db).await?);
             items.push(
                 json!({"list": row.slug, "description": description, "tool": tool, "key_field": key, "statuses": statuses}),
             );
         }
-        Ok(page.answer(items, |item: &Value| item["list"].as_str().unwrap_or_default().to_owned()))
+        Ok(page.answer(items, |item: &Value| {
+            item["list"].as_str().unwrap_or_default().to_owned()
+        }))
     }
 }
 
@@ -82,12 +96,24 @@ impl Builtin for Read {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let page = page::<String>(self.limit, self.cursor.as_deref())?;
-        let fields = self.fields.into_iter().flatten().map(|(name, text)| Ok((FieldName::for_data(&name)?, text)));
-        let fields = fields.collect::<Result<_, String>>().map_err(Failure::invalid_arguments)?;
-        let filter = Filter { status: self.status.as_deref(), search: self.search.as_deref(), fields };
+        let fields = self
+            .fields
+            .into_iter()
+            .flatten()
+            .map(|(name, text)| Ok((FieldName::for_data(&name)?, text)));
+        let fields = fields
+            .collect::<Result<_, String>>()
+            .map_err(Failure::invalid_arguments)?;
+        let filter = Filter {
+            status: self.status.as_deref(),
+            search: self.search.as_deref(),
+            fields,
+        };
         let db = &mut *invocation.services.db.acquire().await?;
         let list = lookup::find(db, invocation.agent, Kind::LeadList, &self.list).await?;
-        let leads = Leads(list.id).page(db, &filter, page.after.as_deref(), Some(page.wanted())).await?;
+        let leads = Leads(list.id)
+            .page(db, &filter, page.after.as_deref(), Some(page.wanted()))
+            .await?;
         Ok(page.answer(leads, |lead| lead.key.clone()))
     }
 }
@@ -107,19 +133,41 @@ impl Builtin for Refresh {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation { agent, services, host, .. } = invocation;
+        let Invocation {
+            agent,
+            services,
+            host,
+            ..
+        } = invocation;
         // No connection is held during the call, which may wait for approval.
-        let row = lookup::find(&mut *services.db.acquire().await?, agent, Kind::LeadList, &self.list).await?;
+        let row = lookup::find(
+            &mut *services.db.acquire().await?,
+            agent,
+            Kind::LeadList,
+            &self.list,
+        )
+        .await?;
         let mut list: LeadList = row.body()?;
-        let tool = list
-            .tool
-            .take()
-            .ok_or_else(|| Failure::invalid_arguments("this list is imported, and has no tool to call"))?;
-        let result = host.call(tool.as_str().into(), std::mem::take(&mut list.arguments).into()).await?;
+        let tool = list.tool.take().ok_or_else(|| {
+            Failure::invalid_arguments("this list is imported, and has no tool to call")
+        })?;
+        let result = host
+            .call(
+                tool.as_str().into(),
+                std::mem::take(&mut list.arguments).into(),
+            )
+            .await?;
 
-        let unchanged = |cause| Failure::new(FailureCode::UpstreamError, format!("the list was not changed: {cause}"));
+        let unchanged = |cause| {
+            Failure::new(
+                FailureCode::UpstreamError,
+                format!("the list was not changed: {cause}"),
+            )
+        };
         let found = tokio::task::spawn_blocking(move || mapping::leads_of(&list, &result)).await;
-        let found = found.unwrap_or_else(|error| Err(error.to_string())).map_err(unchanged)?;
+        let found = found
+            .unwrap_or_else(|error| Err(error.to_string()))
+            .map_err(unchanged)?;
         let mut db = services.db.acquire().await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         let mut merged = match Leads(row.id).merge(&mut transaction, &found.leads).await {
@@ -157,9 +205,10 @@ impl Builtin for ConfigTransaction {
         if self.status.is_none() && self.notes.is_none() {
             return Err(Failure::invalid_arguments("give `status` or `notes`"));
         }
+        let update = Update::new(&self.key, [])
+            .and_then(|update| update.marked(self.status.as_deref(), self.notes.as_deref()));
         let update =
-            Update::new(&self.key, []).and_then(|update| update.marked(self.status.as_deref(), self.notes.as_deref()));
-        let update = update.map_err(|fault| Failure::invalid_arguments(format!("the lead {fault}")))?;
+            update.map_err(|fault| Failure::invalid_arguments(format!("the lead {fault}")))?;
         let db = &mut *invocation.services.db.acquire().await?;
         let list = lookup::find(db, invocation.agent, Kind::LeadList, &self.list).await?;
         let lead = Leads(list.id).edit(db, &update).await?;

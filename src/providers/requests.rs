@@ -12,7 +12,9 @@ use crate::mcp::Failure;
 use crate::tool::{Builtin, Family, Invocation, Toolset};
 
 pub fn family() -> Arc<Toolset> {
-    Family::new("config_requests", Arc::new(())).with::<RequestChange>().finish()
+    Family::new("config_requests", Arc::new(()))
+        .with::<RequestChange>()
+        .finish()
 }
 
 /// Ask for a change to your own setup, such as a tool that you lack or a larger budget. Nothing changes until a person
@@ -32,8 +34,19 @@ impl Builtin for RequestChange {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let asked = self.request.map(|request| (format!("requests: {request}"), json!({ "request": request })));
-        file_or_read(invocation, CaseKind::ConfigRequest, ("request", asked), ("request_id", self.request_id)).await
+        let asked = self.request.map(|request| {
+            (
+                format!("requests: {request}"),
+                json!({ "request": request }),
+            )
+        });
+        file_or_read(
+            invocation,
+            CaseKind::ConfigRequest,
+            ("request", asked),
+            ("request_id", self.request_id),
+        )
+        .await
     }
 }
 
@@ -44,24 +57,50 @@ pub(super) async fn file_or_read(
     (new_name, new): (&str, Option<(String, Value)>),
     (id_name, id): (&str, Option<String>),
 ) -> Result<Value, Failure> {
-    let Invocation { agent, services, session, .. } = invocation;
-    let case_store = CaseStore { workspace: agent.workspace, topic };
+    let Invocation {
+        agent,
+        services,
+        session,
+        ..
+    } = invocation;
+    let case_store = CaseStore {
+        workspace: agent.workspace,
+        topic,
+    };
     let case = match (id.filter(|id| !id.is_empty()), new) {
         (Some(id), _) => {
-            let found = case_store.find(&mut *services.db.acquire().await?, &id).await?;
-            let unknown = || Failure::not_found(format!("you have filed nothing with that `{id_name}`"));
-            found.filter(|case| case.agent_id == agent.id.0).ok_or_else(unknown)?
+            let found = case_store
+                .find(&mut *services.db.acquire().await?, &id)
+                .await?;
+            let unknown =
+                || Failure::not_found(format!("you have filed nothing with that `{id_name}`"));
+            found
+                .filter(|case| case.agent_id == agent.id.0)
+                .ok_or_else(unknown)?
         }
         (None, Some((summary, mut detail))) => {
             detail["session_id"] = json!((!session.is_empty()).then_some(session));
-            let filing = NewCase { agent: agent.id, summary, detail, lifetime_seconds: MAX_LIFETIME_SECONDS };
-            case_store.file(&mut *services.db.acquire().await?, filing).await?
+            let filing = NewCase {
+                agent: agent.id,
+                summary,
+                detail,
+                lifetime_seconds: MAX_LIFETIME_SECONDS,
+            };
+            case_store
+                .file(&mut *services.db.acquire().await?, filing)
+                .await?
         }
-        (None, None) => return Err(Failure::invalid_arguments(format!("give either `{new_name}` or `{id_name}`"))),
+        (None, None) => {
+            return Err(Failure::invalid_arguments(format!(
+                "give either `{new_name}` or `{id_name}`"
+            )));
+        }
     };
-    let mut result = json!({id_name: case.id, "status": case.status, topic.reply_name(): case.reply});
+    let mut result =
+        json!({id_name: case.id, "status": case.status, topic.reply_name(): case.reply});
     if case.status == Status::Pending {
-        result["next"] = format!("A person has been asked. Call again later with this `{id_name}`.").into();
+        result["next"] =
+            format!("A person has been asked. Call again later with this `{id_name}`.").into();
     }
     Ok(result)
 }

@@ -13,7 +13,10 @@ use crate::tool::{Builtin, Family, Invocation, ToolTable, Toolset};
 pub(super) const DEFAULT_LIMIT: usize = 5;
 
 pub fn family() -> Arc<Toolset> {
-    Family::new("tool_search", Arc::new(())).with::<Search>().with::<Forward>().finish()
+    Family::new("tool_search", Arc::new(()))
+        .with::<Search>()
+        .with::<Forward>()
+        .finish()
 }
 
 /// Find tools for a task. You have many more tools than are listed, so search before you say that something cannot be
@@ -35,14 +38,20 @@ impl Builtin for Search {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        Ok(invocation.agent.table.search(&self.query, self.limit.unwrap_or(DEFAULT_LIMIT)))
+        Ok(invocation
+            .agent
+            .table
+            .search(&self.query, self.limit.unwrap_or(DEFAULT_LIMIT)))
     }
 }
 
 /// Run a tool that agnt_tools_search has found.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[expect(dead_code, reason = "it gives the schema; `forwarded` reads the call in place")]
+#[expect(
+    dead_code,
+    reason = "it gives the schema; `forwarded` reads the call in place"
+)]
 struct Forward {
     /// The tool's exact name.
     name: String,
@@ -57,16 +66,27 @@ impl Builtin for Forward {
 
     /// Reached only by a call that [`forwarded`] did not take.
     async fn run(self, (): &(), _: Invocation<'_>) -> Result<Value, Failure> {
-        Err(Failure::invalid_arguments("give only `name`, of a tool that agnt_tools_search has found, and `arguments`"))
+        Err(Failure::invalid_arguments(
+            "give only `name`, of a tool that agnt_tools_search has found, and `arguments`",
+        ))
     }
 }
 
 /// The call inside a call of `agnt_tools_call`, which then takes its place from the start.
 pub fn forwarded<'a>(call: Call<'a>, table: &ToolTable) -> Option<Call<'a>> {
     let is_forward = call.name == Forward::NAME && table.tools.contains_key(call.name);
-    if !is_forward || call.arguments.members().any(|(key, _)| key != "name" && key != "arguments") {
+    if !is_forward
+        || call
+            .arguments
+            .members()
+            .any(|(key, _)| key != "name" && key != "arguments")
+    {
         return None;
     }
-    let arguments = call.arguments.get("arguments").filter(|given| !given.is_null()).unwrap_or(Json::EMPTY_OBJECT);
+    let arguments = call
+        .arguments
+        .get("arguments")
+        .filter(|given| !given.is_null())
+        .unwrap_or(Json::EMPTY_OBJECT);
     Some(call.with(call.arguments.get("name")?.as_str()?, arguments))
 }

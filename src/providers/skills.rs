@@ -11,7 +11,10 @@ use crate::mcp::Failure;
 use crate::tool::{Builtin, Family, Invocation, Toolset};
 
 pub fn family() -> Arc<Toolset> {
-    Family::new("skills", Arc::new(())).with::<Manifest>().with::<Run>().finish()
+    Family::new("skills", Arc::new(()))
+        .with::<Manifest>()
+        .with::<Run>()
+        .finish()
 }
 
 /// List your skills: programs that your owner has written for certain jobs. If one fits, run it and do not do the job by hand.
@@ -48,8 +51,17 @@ impl Builtin for Run {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation { agent, services, host, .. } = invocation;
-        let Some(skill) = agent.skills.iter().find(|skill| skill.slug.as_str() == self.skill) else {
+        let Invocation {
+            agent,
+            services,
+            host,
+            ..
+        } = invocation;
+        let Some(skill) = agent
+            .skills
+            .iter()
+            .find(|skill| skill.slug.as_str() == self.skill)
+        else {
             return Err(Failure::not_found(format!(
                 "you have no skill `{}`; agnt_skill_manifest lists yours",
                 truncate(&self.skill, 80)
@@ -59,7 +71,9 @@ impl Builtin for Run {
         services
             .workspace_services
             .sandbox
-            .run(agent.workspace, skill, input, |name, arguments| host.call(name, arguments))
+            .run(agent.workspace, skill, input, |name, arguments| {
+                host.call(name, arguments)
+            })
             .await
     }
 }

@@ -40,7 +40,11 @@ impl Builtin for Balance {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let agent = invocation.agent;
-        let budgets = agent.spending.statuses(&agent.budget).into_iter().map(|standing| standing.to_json());
+        let budgets = agent
+            .spending
+            .statuses(&agent.budget)
+            .into_iter()
+            .map(|standing| standing.to_json());
         Ok(json!({"balance_cents": agent.wallet.available(), "budgets": Value::from_iter(budgets)}))
     }
 }
@@ -62,12 +66,21 @@ impl Builtin for Recent {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (Invocation { agent, services, .. }, page) = (invocation, page(self.limit, self.cursor.as_deref())?);
+        let (
+            Invocation {
+                agent, services, ..
+            },
+            page,
+        ) = (invocation, page(self.limit, self.cursor.as_deref())?);
         services.writer.catch_up().await;
-        let (filter, mut db) = (Filter::of(agent.workspace, Some(agent.id.0)), services.db.acquire().await?);
+        let (filter, mut db) = (
+            Filter::of(agent.workspace, Some(agent.id.0)),
+            services.db.acquire().await?,
+        );
         let calls = report::calls(&mut *db, &filter, None, page.after, page.wanted()).await?;
-        Ok(page
-            .answer_with(calls, LoggedCall::cursor, |call| call.brief(&["deployed_agent_id", "arguments", "result"])))
+        Ok(page.answer_with(calls, LoggedCall::cursor, |call| {
+            call.brief(&["deployed_agent_id", "arguments", "result"])
+        }))
     }
 }
 
@@ -91,39 +104,77 @@ impl Builtin for SendWebhook {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation { agent, services, call, .. } = invocation;
+        let Invocation {
+            agent,
+            services,
+            call,
+            ..
+        } = invocation;
         if call.arguments.to_json().len() > MAX_MESSAGE_LEN {
-            return Err(Failure::invalid_arguments(format!("a message is at most {} KB", MAX_MESSAGE_LEN >> 10)));
+            return Err(Failure::invalid_arguments(format!(
+                "a message is at most {} KB",
+                MAX_MESSAGE_LEN >> 10
+            )));
         }
         let db = &mut *services.db.acquire().await?;
         let endpoint = open_endpoint(db, agent, &self.endpoint).await?;
         if outbox::queued(db, endpoint.id).await? >= MAX_QUEUED {
-            let message =
-                format!("`{}` has {MAX_QUEUED} messages undelivered, and takes no more for now", endpoint.slug);
+            let message = format!(
+                "`{}` has {MAX_QUEUED} messages undelivered, and takes no more for now",
+                endpoint.slug
+            );
             return Err(Failure::new(FailureCode::RateLimited, message));
         }
-        let sender = lookup::find(db, agent, Kind::Agent, &agent.id.0.to_string()).await?.slug;
+        let sender = lookup::find(db, agent, Kind::Agent, &agent.id.0.to_string())
+            .await?
+            .slug;
         let data = json!({"agent": sender, "deployed_agent_id": agent.id, "text": self.text, "data": self.data});
         let summary = format!("{sender}: {}", self.text);
-        let notice = OutboxEvent { workspace: agent.workspace.0, event: Event::AgentMessage, summary, data };
+        let notice = OutboxEvent {
+            workspace: agent.workspace.0,
+            event: Event::AgentMessage,
+            summary,
+            data,
+        };
         let queued = outbox::publish(db, &notice, Some(endpoint.id)).await?;
         Ok(json!({"status": "queued", "delivery_id": queued.first()}))
     }
 }
 
 /// Agents see only the endpoints that take their messages. On any other, a message could pass for a notice of ours.
-async fn open_endpoint(db: &mut PgConnection, agent: &Agent, name: &str) -> Result<Resource, Failure> {
-    let (endpoints, name) = (Collection::of(agent.workspace.0, Kind::Webhook), name.trim());
+async fn open_endpoint(
+    db: &mut PgConnection,
+    agent: &Agent,
+    name: &str,
+) -> Result<Resource, Failure> {
+    let (endpoints, name) = (
+        Collection::of(agent.workspace.0, Kind::Webhook),
+        name.trim(),
+    );
     let is_open = |row: &Resource| {
-        row.body::<Webhook>()
-            .is_ok_and(|webhook| webhook.events.iter().any(|event| event == Event::AgentMessage.name()))
+        row.body::<Webhook>().is_ok_and(|webhook| {
+            webhook
+                .events
+                .iter()
+                .any(|event| event == Event::AgentMessage.name())
+        })
     };
     if let Some(endpoint) = endpoints.find(&mut *db, name).await?.filter(is_open) {
         return Ok(endpoint);
     }
-    let open: Vec<_> =
-        endpoints.page(db, "", Some(1_000)).await?.into_iter().filter(is_open).take(50).map(|row| row.slug).collect();
-    let known = if open.is_empty() { "none".to_owned() } else { open.join(", ") };
+    let open: Vec<_> = endpoints
+        .page(db, "", Some(1_000))
+        .await?
+        .into_iter()
+        .filter(is_open)
+        .take(50)
+        .map(|row| row.slug)
+        .collect();
+    let known = if open.is_empty() {
+        "none".to_owned()
+    } else {
+        open.join(", ")
+    };
     Err(Failure::not_found(format!(
         "there is no `{}` among the workspace's webhooks that have `agent.message` in their `events`; it has {known}",
         truncate(name, 80)
@@ -150,9 +201,12 @@ impl Builtin for Escalate {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let asked = self
-            .question
-            .map(|question| (format!("asks: {question}"), json!({"question": question, "context": self.context})));
+        let asked = self.question.map(|question| {
+            (
+                format!("asks: {question}"),
+                json!({"question": question, "context": self.context}),
+            )
+        });
         requests::file_or_read(
             invocation,
             CaseKind::Escalation,

@@ -39,13 +39,26 @@ const FULL: CannedResponse = (
     r#"{"error":{"code":"UNAVAILABLE","message":"too many connections are open; nothing was run"}}"#,
 );
 
-pub async fn serve(stream: std::net::TcpStream, tls: Option<TlsAcceptor>, router: Router, draining: CancellationToken) {
-    let Ok(stream) = stream.set_nodelay(true).and_then(|()| TcpStream::from_std(stream)) else { return };
+pub async fn serve(
+    stream: std::net::TcpStream,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+    draining: CancellationToken,
+) {
+    let Ok(stream) = stream
+        .set_nodelay(true)
+        .and_then(|()| TcpStream::from_std(stream))
+    else {
+        return;
+    };
     let router = Arc::new(router);
     // Each protocol's future is boxed, so that a connection pays only for the one that it speaks.
     match tls {
         Some(tls) => {
-            let Ok(Ok(stream)) = timeout(OPENING_TIMEOUT, Box::pin(tls.accept(stream))).await else { return };
+            let Ok(Ok(stream)) = timeout(OPENING_TIMEOUT, Box::pin(tls.accept(stream))).await
+            else {
+                return;
+            };
             match stream.get_ref().1.alpn_protocol() {
                 Some(b"h2") => Box::pin(serve_http2(stream, router, &draining)).await,
                 _ => Box::pin(serve_http1(stream, router, &draining)).await,
@@ -59,7 +72,9 @@ pub async fn serve(stream: std::net::TcpStream, tls: Option<TlsAcceptor>, router
                 () = async { draining.cancelled().await; tokio::time::sleep(LINGER / 4).await } => return,
             };
             match peeked {
-                Ok(Ok(3)) if &opening == b"PRI" => Box::pin(serve_http2(stream, router, &draining)).await,
+                Ok(Ok(3)) if &opening == b"PRI" => {
+                    Box::pin(serve_http2(stream, router, &draining)).await
+                }
                 Ok(Ok(1..)) => Box::pin(serve_http1(stream, router, &draining)).await,
                 _ => {}
             }
@@ -67,21 +82,46 @@ pub async fn serve(stream: std::net::TcpStream, tls: Option<TlsAcceptor>, router
     }
 }
 
-async fn serve_http1<S: AsyncRead + AsyncWrite + Unpin>(stream: S, router: Arc<Router>, draining: &CancellationToken) {
-    let mut stream = TrackedIo { stream, activity: Arc::clone(&router.activity) };
+async fn serve_http1<S: AsyncRead + AsyncWrite + Unpin>(
+    stream: S,
+    router: Arc<Router>,
+    draining: &CancellationToken,
+) {
+    let mut stream = TrackedIo {
+        stream,
+        activity: Arc::clone(&router.activity),
+    };
     let verdict = {
         let service = service_fn(|request| router.answer(request));
         let mut builder = http1::Builder::new();
-        let connection = builder.max_header_size(MAX_HEAD_LEN).serve_connection(TokioIo::new(&mut stream), service);
+        let connection = builder
+            .max_header_size(MAX_HEAD_LEN)
+            .serve_connection(TokioIo::new(&mut stream), service);
         let drain = async {
             draining.cancelled().await;
             router.activity.is_draining.store(true, Relaxed);
             Box::pin(tokio::time::sleep(DRAIN_GRACE)).await;
         };
-        drive(pin!(connection), http1::Connection::graceful_shutdown, router.activity.watch(true), drain).await
+        drive(
+            pin!(connection),
+            http1::Connection::graceful_shutdown,
+            router.activity.watch(true),
+            drain,
+        )
+        .await
     };
     let words = matches!(verdict, Some(TimeoutKind::StalledHead)).then_some(STALLED);
-    drop(timeout(if draining.is_cancelled() { LINGER / 20 } else { LINGER }, close(stream, words)).await);
+    drop(
+        timeout(
+            if draining.is_cancelled() {
+                LINGER / 20
+            } else {
+                LINGER
+            },
+            close(stream, words),
+        )
+        .await,
+    );
 }
 
 pub async fn reject(stream: TcpStream) {
@@ -89,10 +129,21 @@ pub async fn reject(stream: TcpStream) {
 }
 
 /// Closing with bytes unread would reset the connection, and the client could lose an early answer such as a 413.
-async fn close(mut stream: impl AsyncRead + AsyncWrite + Unpin, words: Option<CannedResponse>) -> std::io::Result<u64> {
+async fn close(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    words: Option<CannedResponse>,
+) -> std::io::Result<u64> {
     if let Some((status, body)) = words {
         let headers = "connection: close\r\ncontent-type: application/json\r\ncontent-length";
-        stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}: {}\r\n\r\n{body}", body.len()).as_bytes()).await?;
+        stream
+            .write_all(
+                format!(
+                    "HTTP/1.1 {status}\r\n{headers}: {}\r\n\r\n{body}",
+                    body.len()
+                )
+                .as_bytes(),
+            )
+            .await?;
     }
     drop(stream.shutdown().await);
     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
@@ -107,20 +158,31 @@ async fn serve_http2<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
     let service = service_fn(move |request: http::Request<_>| {
         let (router, is_head) = (Arc::clone(&shared), request.method() == http::Method::HEAD);
         async move {
-            router
-                .answer(request)
-                .await
-                .map(|response| if is_head { crate::http::without_body(response) } else { response })
+            router.answer(request).await.map(|response| {
+                if is_head {
+                    crate::http::without_body(response)
+                } else {
+                    response
+                }
+            })
         }
     });
-    let stream = TokioIo::new(TrackedIo { stream, activity: Arc::clone(&router.activity) });
+    let stream = TokioIo::new(TrackedIo {
+        stream,
+        activity: Arc::clone(&router.activity),
+    });
     let mut builder = http2::Builder::new(TokioExecutor::new());
     let connection = builder
         .max_concurrent_streams(MAX_STREAMS)
         .max_header_list_size(MAX_HEAD_LEN as u32)
         .serve_connection(stream, service);
-    drive(pin!(connection), http2::Connection::graceful_shutdown, router.activity.watch(false), draining.cancelled())
-        .await;
+    drive(
+        pin!(connection),
+        http2::Connection::graceful_shutdown,
+        router.activity.watch(false),
+        draining.cancelled(),
+    )
+    .await;
 }
 
 /// Runs a connection until it ends, or until the watchdog gives its verdict. A drain lets its requests finish.
@@ -132,7 +194,10 @@ async fn drive<C: Future>(
 ) -> Option<TimeoutKind> {
     let (mut watchdog, mut drain, mut is_winding_down) = (pin!(watchdog), pin!(drain), false);
     let task = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-    let bell = Arc::new(FlagWaker { has_rung: true.into(), task });
+    let bell = Arc::new(FlagWaker {
+        has_rung: true.into(),
+        task,
+    });
     let waker = Waker::from(Arc::clone(&bell));
     poll_fn(|context| {
         // The connection goes first, so that a request which has already arrived is answered.

@@ -21,7 +21,11 @@ const MAX_REFUSALS: usize = 16;
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
@@ -37,7 +41,8 @@ impl Listener {
     pub async fn accept(self, socket: TcpListener, stopping: CancellationToken) {
         // A quarter of the descriptors is kept for upstreams, PostgreSQL and the spool.
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(files, _)| files / 4 * 3);
-        let (limit, mut refusals, mut was_failing) = (limit.min(MAX_CONNECTIONS) as usize, JoinSet::new(), false);
+        let (limit, mut refusals, mut was_failing) =
+            (limit.min(MAX_CONNECTIONS) as usize, JoinSet::new(), false);
         while let Some(accepted) = stopping.run_until_cancelled(socket.accept()).await {
             let is_full = self.workers.iter().map(Worker::connections).sum::<usize>() >= limit;
             if !std::mem::replace(&mut was_failing, is_full || accepted.is_err()) && was_failing {
@@ -53,19 +58,33 @@ impl Listener {
                         refusals.join_next().await;
                     }
                 }
-                Ok((stream, _)) => stream.into_std().into_iter().for_each(|stream| self.spawn_on_control(stream)),
+                Ok((stream, _)) => stream
+                    .into_std()
+                    .into_iter()
+                    .for_each(|stream| self.spawn_on_control(stream)),
                 // Usually there is no file descriptor left, which passes as calls end.
                 Err(_) => tokio::time::sleep(BUSY_PAUSE).await,
             }
         }
         // Closing would reset the connections in the kernel's queue, whose clients have already sent their requests.
-        let Ok(socket) = socket.into_std() else { return };
-        let queued = socket.incoming().take(BACKLOG as usize).map_while(Result::ok);
-        queued.filter(|stream| stream.set_nonblocking(true).is_ok()).for_each(|stream| self.spawn_on_control(stream));
+        let Ok(socket) = socket.into_std() else {
+            return;
+        };
+        let queued = socket
+            .incoming()
+            .take(BACKLOG as usize)
+            .map_while(Result::ok);
+        queued
+            .filter(|stream| stream.set_nonblocking(true).is_ok())
+            .for_each(|stream| self.spawn_on_control(stream));
     }
 
     fn spawn_on_control(&self, stream: TcpStream) {
-        if let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections()) {
+        if let Some(worker) = self
+            .workers
+            .iter()
+            .min_by_key(|worker| worker.connections())
+        {
             worker.serve(stream, self.roles, self.tls.clone());
         }
     }

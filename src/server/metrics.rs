@@ -31,7 +31,12 @@ impl Metrics {
         token: Option<Digest>,
     ) -> Self {
         let mut registry = Registry::with_prefix("toolgate");
-        registry.register_collector(Box::new(Exporter { workers, snapshots, spool, writer }));
+        registry.register_collector(Box::new(Exporter {
+            workers,
+            snapshots,
+            spool,
+            writer,
+        }));
         Self { registry, token }
     }
 
@@ -63,38 +68,57 @@ impl fmt::Debug for Exporter {
 
 impl Exporter {
     fn sum(&self, counter: impl Fn(&Stats) -> &AtomicU64) -> u64 {
-        self.workers.iter().map(|stats| counter(stats).load(Relaxed)).sum()
+        self.workers
+            .iter()
+            .map(|stats| counter(stats).load(Relaxed))
+            .sum()
     }
 
     fn encode_sources(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let mut totals = BTreeMap::new();
-        self.workers.iter().for_each(|stats| stats.sources.add_to(&mut totals));
+        self.workers
+            .iter()
+            .for_each(|stats| stats.sources.add_to(&mut totals));
         let series = totals.into_iter().map(|(key, counts)| {
-            let (workspace, source) =
-                key.map(|(workspace, source)| (workspace.0.to_string(), source.into_string())).unwrap_or_default();
+            let (workspace, source) = key
+                .map(|(workspace, source)| (workspace.0.to_string(), source.into_string()))
+                .unwrap_or_default();
             ([("workspace_id", workspace), ("source", source)], counts)
         });
         let series: Vec<_> = series.collect();
 
         let counters: [(_, _, Counter); 2] = [
             ("source_calls", "Tool calls by source.", SourceCounts::calls),
-            ("source_errors", "Failed tool calls by source.", |counts| counts.errors),
+            ("source_errors", "Failed tool calls by source.", |counts| {
+                counts.errors
+            }),
         ];
         for (name, help, value) in counters {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
             for (labels, counts) in &series {
-                family.encode_family(labels)?.encode_counter::<NoLabelSet, _, u64>(&value(counts), None)?;
+                family
+                    .encode_family(labels)?
+                    .encode_counter::<NoLabelSet, _, u64>(&value(counts), None)?;
             }
         }
 
         let help = "Time from a call's arrival to its usage row, by source.";
-        let mut family =
-            encoder.encode_descriptor("source_call_duration_seconds", help, None, MetricType::Histogram)?;
+        let mut family = encoder.encode_descriptor(
+            "source_call_duration_seconds",
+            help,
+            None,
+            MetricType::Histogram,
+        )?;
         for (labels, counts) in &series {
-            let bounds = SOURCE_LATENCY_BOUNDS_MS.iter().map(|bound| *bound as f64 / 1e3).chain([f64::MAX]);
+            let bounds = SOURCE_LATENCY_BOUNDS_MS
+                .iter()
+                .map(|bound| *bound as f64 / 1e3)
+                .chain([f64::MAX]);
             let buckets: Vec<_> = bounds.zip(counts.latency).collect();
             let seconds = counts.latency_micros as f64 / 1e6;
-            family.encode_family(labels)?.encode_histogram::<NoLabelSet>(seconds, counts.calls(), &buckets, None)?;
+            family
+                .encode_family(labels)?
+                .encode_histogram::<NoLabelSet>(seconds, counts.calls(), &buckets, None)?;
         }
         Ok(())
     }
@@ -102,27 +126,56 @@ impl Exporter {
 
 impl Collector for Exporter {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let mut requests =
-            encoder.encode_descriptor("http_requests", "Answers by route and status.", None, MetricType::Counter)?;
+        let mut requests = encoder.encode_descriptor(
+            "http_requests",
+            "Answers by route and status.",
+            None,
+            MetricType::Counter,
+        )?;
         for (route, name) in Route::NAMES.into_iter().enumerate() {
-            let counts = (100..600).map(|status| (status, self.sum(|stats| &stats.requests[route][status])));
+            let counts =
+                (100..600).map(|status| (status, self.sum(|stats| &stats.requests[route][status])));
             for (status, count) in counts.filter(|(_, count)| *count > 0) {
                 let labels = [("route", name.to_owned()), ("status", status.to_string())];
-                requests.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+                requests
+                    .encode_family(&labels)?
+                    .encode_counter::<NoLabelSet, _, u64>(&count, None)?;
             }
         }
 
-        let mut calls = encoder.encode_descriptor("tool_calls", "Tool calls by outcome.", None, MetricType::Counter)?;
-        let failures = FailureCode::ALL.map(|code| (code.as_str(), self.sum(|stats| &stats.failures[code as usize])));
-        for (outcome, count) in [("success", self.sum(|stats| &stats.successes))].into_iter().chain(failures) {
-            calls.encode_family(&[("outcome", outcome)])?.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+        let mut calls = encoder.encode_descriptor(
+            "tool_calls",
+            "Tool calls by outcome.",
+            None,
+            MetricType::Counter,
+        )?;
+        let failures = FailureCode::ALL.map(|code| {
+            (
+                code.as_str(),
+                self.sum(|stats| &stats.failures[code as usize]),
+            )
+        });
+        for (outcome, count) in [("success", self.sum(|stats| &stats.successes))]
+            .into_iter()
+            .chain(failures)
+        {
+            calls
+                .encode_family(&[("outcome", outcome)])?
+                .encode_counter::<NoLabelSet, _, u64>(&count, None)?;
         }
 
-        let bounds = LATENCY_BOUNDS_MS.iter().map(|bound| f64::from(*bound) / 1e3).chain([f64::MAX]);
-        let buckets: Vec<_> =
-            bounds.enumerate().map(|(at, bound)| (bound, self.sum(|stats| &stats.latency[at]))).collect();
-        let (seconds, count) =
-            (self.sum(|stats| &stats.latency_micros) as f64 / 1e6, buckets.iter().map(|bucket| bucket.1).sum());
+        let bounds = LATENCY_BOUNDS_MS
+            .iter()
+            .map(|bound| f64::from(*bound) / 1e3)
+            .chain([f64::MAX]);
+        let buckets: Vec<_> = bounds
+            .enumerate()
+            .map(|(at, bound)| (bound, self.sum(|stats| &stats.latency[at])))
+            .collect();
+        let (seconds, count) = (
+            self.sum(|stats| &stats.latency_micros) as f64 / 1e6,
+            buckets.iter().map(|bucket| bucket.1).sum(),
+        );
         encoder
             .encode_descriptor(
                 "tool_call_duration_seconds",
@@ -150,17 +203,35 @@ impl Collector for Exporter {
                 "Calls that have started and not ended.",
                 self.sum(|stats| &stats.calls_in_flight),
             ),
-            ("spool_backlog_bytes", "Usage that is in the spool and not yet in PostgreSQL.", self.spool.backlog()),
+            (
+                "spool_backlog_bytes",
+                "Usage that is in the spool and not yet in PostgreSQL.",
+                self.spool.backlog(),
+            ),
             (
                 "database_up",
                 "Whether the usage writer's last round reached PostgreSQL.",
                 (!health.is_failing.load(Relaxed)).into(),
             ),
-            ("config_revision", "The revision of the config that is served.", snapshot.revision.cast_unsigned()),
-            ("agents", "Agents in the snapshot.", snapshot.agents.len() as u64),
-            ("sites", "Sites in the snapshot.", snapshot.sites.len() as u64),
+            (
+                "config_revision",
+                "The revision of the config that is served.",
+                snapshot.revision.cast_unsigned(),
+            ),
+            (
+                "agents",
+                "Agents in the snapshot.",
+                snapshot.agents.len() as u64,
+            ),
+            (
+                "sites",
+                "Sites in the snapshot.",
+                snapshot.sites.len() as u64,
+            ),
         ] {
-            encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value.cast_signed())?;
+            encoder
+                .encode_descriptor(name, help, None, MetricType::Gauge)?
+                .encode_gauge(&value.cast_signed())?;
         }
         Ok(())
     }

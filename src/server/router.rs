@@ -22,7 +22,9 @@ use crate::admin::{self, Admin, Query, takes_file};
 use crate::config;
 use crate::gateway::agent::Endpoint;
 use crate::gateway::{self, Route, WorkerContext};
-use crate::http::{ApiError, REQUEST_ID, RequestId, Response, bearer, json_response, settle, typed_response};
+use crate::http::{
+    ApiError, REQUEST_ID, RequestId, Response, bearer, json_response, settle, typed_response,
+};
 use crate::workspace::files::UPLOAD_TIME;
 
 const MAX_CONTROL_REQUESTS: usize = 256;
@@ -47,30 +49,48 @@ pub struct ControlPlane {
 impl ControlPlane {
     /// To be called on the control runtime.
     pub fn new(admin: Arc<Admin>, metrics: Metrics, stopping: CancellationToken) -> Self {
-        Self { admin, metrics, stopping, runtime: Handle::current(), slots: Semaphore::new(MAX_CONTROL_REQUESTS) }
+        Self {
+            admin,
+            metrics,
+            stopping,
+            runtime: Handle::current(),
+            slots: Semaphore::new(MAX_CONTROL_REQUESTS),
+        }
     }
 
     async fn answer(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
-        let _slot =
-            self.slots.try_acquire().map_err(|_| ApiError::unavailable("too many admin requests are in flight"))?;
+        let _slot = self
+            .slots
+            .try_acquire()
+            .map_err(|_| ApiError::unavailable("too many admin requests are in flight"))?;
         match request.uri.path() {
             "/metrics" => {
-                let is_scraper = bearer(&request.headers).is_some_and(|token| self.metrics.accepts(token));
+                let is_scraper =
+                    bearer(&request.headers).is_some_and(|token| self.metrics.accepts(token));
                 if !is_scraper {
-                    self.admin.authenticate(&request.headers).await?.must_be_operator("read metrics")?;
+                    self.admin
+                        .authenticate(&request.headers)
+                        .await?
+                        .must_be_operator("read metrics")?;
                 }
                 require_get(&request.method)?;
-                let content_type =
-                    HeaderValue::from_static("application/openmetrics-text; version=1.0.0; charset=utf-8");
-                Ok(typed_response(StatusCode::OK, content_type, self.metrics.render().into_bytes()))
+                let content_type = HeaderValue::from_static(
+                    "application/openmetrics-text; version=1.0.0; charset=utf-8",
+                );
+                Ok(typed_response(
+                    StatusCode::OK,
+                    content_type,
+                    self.metrics.render().into_bytes(),
+                ))
             }
-            "/openapi.json" => require_get(&request.method).map(|()| json_response(StatusCode::OK, admin::openapi())),
-            "/config.schema.json" => {
-                require_get(&request.method).map(|()| json_response(StatusCode::OK, config::schema()))
-            }
-            "/oauth/callback" if request.method == Method::GET => {
-                Ok(self.admin.oauth_callback(&Query::parse(request.uri.query())).await)
-            }
+            "/openapi.json" => require_get(&request.method)
+                .map(|()| json_response(StatusCode::OK, admin::openapi())),
+            "/config.schema.json" => require_get(&request.method)
+                .map(|()| json_response(StatusCode::OK, config::schema())),
+            "/oauth/callback" if request.method == Method::GET => Ok(self
+                .admin
+                .oauth_callback(&Query::parse(request.uri.query()))
+                .await),
             "/oauth/callback" => Err(ApiError::method_not_allowed("GET")),
             path if let Some(id) = path.strip_prefix("/files/") => {
                 require_get(&request.method)?;
@@ -96,15 +116,26 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(gateway: Arc<WorkerContext>, control: Arc<ControlPlane>, roles: ListenerRoles) -> Self {
-        Self { gateway, control, roles, activity: Arc::default() }
+    pub fn new(
+        gateway: Arc<WorkerContext>,
+        control: Arc<ControlPlane>,
+        roles: ListenerRoles,
+    ) -> Self {
+        Self {
+            gateway,
+            control,
+            roles,
+            activity: Arc::default(),
+        }
     }
 
     /// A panic costs this request alone.
     pub async fn answer(&self, request: Request<Incoming>) -> Result<Response, Infallible> {
         let _busy = self.activity.busy();
         let id = RequestId::random();
-        let routed = AssertUnwindSafe(self.route(request, id)).catch_unwind().await;
+        let routed = AssertUnwindSafe(self.route(request, id))
+            .catch_unwind()
+            .await;
         let (route, mut response) = routed.unwrap_or_else(|_| {
             let error = ApiError::internal(format!("the handler of the request {id} panicked"));
             (Route::Other, error.into_response())
@@ -112,7 +143,9 @@ impl Router {
         response.headers_mut().insert(REQUEST_ID, id.to_header());
         self.gateway.stats.count_request(route, response.status());
         if self.activity.is_draining.load(Relaxed) {
-            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            response
+                .headers_mut()
+                .insert(CONNECTION, HeaderValue::from_static("close"));
         }
         Ok(response)
     }
@@ -123,34 +156,60 @@ impl Router {
         let (path, version) = (request.uri.path(), request.version);
         let (route, outcome) = match path {
             _ if public && path.starts_with(gateway::site::PREFIX) => {
-                let route = if path.ends_with(".js") { Route::Script } else { Route::SiteConfig };
+                let route = if path.ends_with(".js") {
+                    Route::Script
+                } else {
+                    Route::SiteConfig
+                };
                 (route, Ok(gateway::site::site(&self.gateway, &mut request)))
             }
-            _ if public && let Some(endpoint) = Endpoint::at(path) => {
-                (Route::Agent, Ok(gateway::agent::endpoint(&self.gateway, endpoint, id, &mut request, &mut body).await))
-            }
+            _ if public && let Some(endpoint) = Endpoint::at(path) => (
+                Route::Agent,
+                Ok(
+                    gateway::agent::endpoint(&self.gateway, endpoint, id, &mut request, &mut body)
+                        .await,
+                ),
+            ),
             "/snippet.js" if public => (Route::Script, Ok(gateway::site::snippet(&mut request))),
             "/healthz" => (
                 Route::Other,
-                require_get(&request.method).map(|()| json_response(StatusCode::OK, &json!({"status": "ok"}))),
+                require_get(&request.method)
+                    .map(|()| json_response(StatusCode::OK, &json!({"status": "ok"}))),
             ),
-            "/readyz" => (Route::Other, require_get(&request.method).and_then(|()| self.readiness())),
+            "/readyz" => (
+                Route::Other,
+                require_get(&request.method).and_then(|()| self.readiness()),
+            ),
             "/oauth/client.json" if public => {
-                let document =
-                    || json_response(StatusCode::OK, &self.control.admin.parts.token_store.client_document());
-                (Route::Other, require_get(&request.method).map(|()| document()))
+                let document = || {
+                    json_response(
+                        StatusCode::OK,
+                        &self.control.admin.parts.token_store.client_document(),
+                    )
+                };
+                (
+                    Route::Other,
+                    require_get(&request.method).map(|()| document()),
+                )
             }
             "/openapi.json" | "/config.schema.json" if admin => {
                 return (Route::Admin, self.spawn_on_control(request, body, id).await);
             }
-            "/oauth/callback" if public => return (Route::Admin, self.spawn_on_control(request, body, id).await),
+            "/oauth/callback" if public => {
+                return (Route::Admin, self.spawn_on_control(request, body, id).await);
+            }
             _ if public && path.starts_with("/files/") => {
                 return (Route::Other, self.spawn_on_control(request, body, id).await);
             }
-            _ if admin && (path == "/metrics" || path.starts_with("/admin/") || is_dashboard(path)) => {
+            _ if admin
+                && (path == "/metrics" || path.starts_with("/admin/") || is_dashboard(path)) =>
+            {
                 return (Route::Admin, self.spawn_on_control(request, body, id).await);
             }
-            _ => (Route::Other, Err(ApiError::not_found("there is no such route"))),
+            _ => (
+                Route::Other,
+                Err(ApiError::not_found("there is no such route")),
+            ),
         };
         let mut response = outcome.unwrap_or_else(ApiError::into_response);
         settle(&mut body, version, &mut response).await;
@@ -162,9 +221,19 @@ impl Router {
         if self.control.stopping.is_cancelled() {
             return Err(ApiError::unavailable("toolgate is stopping"));
         }
-        self.gateway.recorder.admit().map_err(ApiError::unavailable)?;
-        let database = if self.control.admin.writer.health.is_failing.load(Relaxed) { "unreachable" } else { "ok" };
-        Ok(json_response(StatusCode::OK, &json!({"status": "ready", "database": database})))
+        self.gateway
+            .recorder
+            .admit()
+            .map_err(ApiError::unavailable)?;
+        let database = if self.control.admin.writer.health.is_failing.load(Relaxed) {
+            "unreachable"
+        } else {
+            "ok"
+        };
+        Ok(json_response(
+            StatusCode::OK,
+            &json!({"status": "ready", "database": database}),
+        ))
     }
 
     /// The work goes on if the client hangs up, so that no write is abandoned half way.
@@ -175,12 +244,27 @@ impl Router {
         id: RequestId,
     ) -> impl Future<Output = Response> + use<> {
         let (control, version) = (Arc::clone(&self.control), request.version);
-        let deadline = if takes_file(&request.method, request.uri.path()) { UPLOAD_TIME } else { CONTROL_DEADLINE };
+        let deadline = if takes_file(&request.method, request.uri.path()) {
+            UPLOAD_TIME
+        } else {
+            CONTROL_DEADLINE
+        };
         let task = self.control.runtime.spawn(async move {
-            let late =
-                |_| ApiError::unavailable(format!("the request took more than {} minutes", deadline.as_secs() / 60));
-            let answer = tokio::time::timeout(deadline, Box::pin(id.scope(control.answer(request, &mut body)))).await;
-            let mut response = answer.map_err(late).flatten().unwrap_or_else(ApiError::into_response);
+            let late = |_| {
+                ApiError::unavailable(format!(
+                    "the request took more than {} minutes",
+                    deadline.as_secs() / 60
+                ))
+            };
+            let answer = tokio::time::timeout(
+                deadline,
+                Box::pin(id.scope(control.answer(request, &mut body))),
+            )
+            .await;
+            let mut response = answer
+                .map_err(late)
+                .flatten()
+                .unwrap_or_else(ApiError::into_response);
             settle(body, version, &mut response).await;
             response
         });

@@ -41,7 +41,10 @@ fn load((certificate, key): &(PathBuf, PathBuf)) -> Result<CertifiedKey, TlsErro
 
 impl Identity {
     pub fn read(files: (PathBuf, PathBuf)) -> Result<Arc<Self>, TlsError> {
-        Ok(Arc::new(Self { current: ArcSwap::from_pointee(load(&files)?), files }))
+        Ok(Arc::new(Self {
+            current: ArcSwap::from_pointee(load(&files)?),
+            files,
+        }))
     }
 
     pub fn acceptor(self: Arc<Self>) -> Result<TlsAcceptor, TlsError> {
@@ -64,7 +67,9 @@ impl Identity {
                     self.current.store(Arc::new(new));
                     tracing::info!("serving a new TLS certificate");
                 }
-                (false, Err(error)) => tracing::warn!(%error, "keeping the TLS certificate that was read before"),
+                (false, Err(error)) => {
+                    tracing::warn!(%error, "keeping the TLS certificate that was read before")
+                }
                 _ => {}
             }
         }

@@ -55,7 +55,8 @@ impl Activity {
         let (mut idle, mut in_head) = (0, 0);
         loop {
             tokio::time::sleep(TICK).await;
-            let is_moving = self.has_progress.swap(false, Relaxed) || self.requests.load(Relaxed) > 0;
+            let is_moving =
+                self.has_progress.swap(false, Relaxed) || self.requests.load(Relaxed) > 0;
             idle = if is_moving { 0 } else { idle + 1 };
             in_head = match is_http1 && self.is_in_head.load(Relaxed) {
                 true if is_moving => 1,
@@ -103,7 +104,11 @@ impl<S> TrackedIo<S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for TrackedIo<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let polled = Pin::new(&mut self.stream).poll_write(context, bytes);
         self.wrote(polled)
     }

@@ -35,32 +35,46 @@ impl Worker {
         busy: &TaskTracker,
         grace: Duration,
     ) -> io::Result<(Self, JoinHandle<u64>)> {
-        let runtime =
-            Builder::new_current_thread().enable_all().thread_name("resolver").max_blocking_threads(32).build()?;
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .thread_name("resolver")
+            .max_blocking_threads(32)
+            .build()?;
         let (connections, draining) = (TaskTracker::new(), draining.child_token());
-        let worker =
-            Self { runtime: runtime.handle().clone(), gateway: Arc::new(gateway), control, connections, draining };
+        let worker = Self {
+            runtime: runtime.handle().clone(),
+            gateway: Arc::new(gateway),
+            control,
+            connections,
+            draining,
+        };
 
-        let (connections, draining, stats) =
-            (worker.connections.clone(), worker.draining.clone(), Arc::clone(&worker.gateway.stats));
+        let (connections, draining, stats) = (
+            worker.connections.clone(),
+            worker.draining.clone(),
+            Arc::clone(&worker.gateway.stats),
+        );
         let (token, busy) = (busy.token(), busy.clone());
-        let thread = std::thread::Builder::new().name("worker".into()).stack_size(8 << 20).spawn(move || {
-            runtime.block_on(async {
-                draining.cancelled().await;
-                connections.close();
-                let drained = async {
-                    connections.wait().await;
-                    // Calls whose clients have hung up.
-                    stats.calls_ended().await;
-                    drop(token);
-                    busy.wait().await;
-                };
-                drop(tokio::time::timeout(grace, drained).await);
-            });
-            let cut_off = stats.calls_in_flight.load(Relaxed);
-            runtime.shutdown_background();
-            cut_off
-        })?;
+        let thread = std::thread::Builder::new()
+            .name("worker".into())
+            .stack_size(8 << 20)
+            .spawn(move || {
+                runtime.block_on(async {
+                    draining.cancelled().await;
+                    connections.close();
+                    let drained = async {
+                        connections.wait().await;
+                        // Calls whose clients have hung up.
+                        stats.calls_ended().await;
+                        drop(token);
+                        busy.wait().await;
+                    };
+                    drop(tokio::time::timeout(grace, drained).await);
+                });
+                let cut_off = stats.calls_in_flight.load(Relaxed);
+                runtime.shutdown_background();
+                cut_off
+            })?;
         Ok((worker, thread))
     }
 
@@ -68,10 +82,17 @@ impl Worker {
         self.connections.len()
     }
 
-    pub(super) fn serve(&self, stream: std::net::TcpStream, roles: ListenerRoles, tls: Option<TlsAcceptor>) {
+    pub(super) fn serve(
+        &self,
+        stream: std::net::TcpStream,
+        roles: ListenerRoles,
+        tls: Option<TlsAcceptor>,
+    ) {
         let router = Router::new(Arc::clone(&self.gateway), Arc::clone(&self.control), roles);
         // A token of its own, so that polling it contends with no other connection.
-        self.connections
-            .spawn_on(super::connection::serve(stream, tls, router, self.draining.child_token()), &self.runtime);
+        self.connections.spawn_on(
+            super::connection::serve(stream, tls, router, self.draining.child_token()),
+            &self.runtime,
+        );
     }
 }

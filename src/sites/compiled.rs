@@ -81,15 +81,25 @@ impl Builder {
     fn push(&mut self, text: &[u8], pattern: Option<u16>) {
         let start = self.buffer.len() as u32;
         self.buffer.extend_from_slice(text);
-        self.entries.push(Entry { tag: Tag::of(text), bytes: start..self.buffer.len() as u32, pattern });
+        self.entries.push(Entry {
+            tag: Tag::of(text),
+            bytes: start..self.buffer.len() as u32,
+            pattern,
+        });
     }
 
     fn push_tool(&mut self, path: &str, served: &impl Serialize) {
-        let Ok(parsed) = PathPattern::parse(path) else { return };
-        let pattern = self.patterns.iter().position(|known| *known == parsed).unwrap_or_else(|| {
-            self.patterns.push(parsed);
-            self.patterns.len() - 1
-        });
+        let Ok(parsed) = PathPattern::parse(path) else {
+            return;
+        };
+        let pattern = self
+            .patterns
+            .iter()
+            .position(|known| *known == parsed)
+            .unwrap_or_else(|| {
+                self.patterns.push(parsed);
+                self.patterns.len() - 1
+            });
         let mut text = vec![b','];
         json::write(&mut text, served);
         self.push(&text, Some(pattern as u16));
@@ -101,7 +111,10 @@ impl CompiledSite {
         // A tool keeps its id while it keeps its name.
         let id_of = |name: &str| Uuid::new_v5(&site_id, name.as_bytes());
         let mut builder = Builder::default();
-        builder.push(format!(r#"{{"siteId":"{site_id}","tools":["#).as_bytes(), None);
+        builder.push(
+            format!(r#"{{"siteId":"{site_id}","tools":["#).as_bytes(),
+            None,
+        );
         for tool in site.tools.iter().filter(|tool| tool.enabled) {
             let served = ServedTool {
                 id: id_of(&tool.name),
@@ -127,7 +140,10 @@ impl CompiledSite {
             };
             builder.push_tool(&form.path, &served);
         }
-        builder.push(format!(r#"],"pollInterval":{}}}"#, site.poll_interval).as_bytes(), None);
+        builder.push(
+            format!(r#"],"pollInterval":{}}}"#, site.poll_interval).as_bytes(),
+            None,
+        );
         Self {
             buffer: Bytes::copy_from_slice(&builder.buffer),
             entries: builder.entries.into(),
@@ -138,10 +154,16 @@ impl CompiledSite {
 
     /// Takes no lock, and allocates nothing.
     pub fn at(&self, path: &[u8]) -> Answer<'_> {
-        let mut answer = Answer { answers: self, matching: self.patterns.matching(path), tag: Tag::default(), len: 0 };
+        let mut answer = Answer {
+            answers: self,
+            matching: self.patterns.matching(path),
+            tag: Tag::default(),
+            len: 0,
+        };
         let sums = (answer.tag, 0);
-        (answer.tag, answer.len) =
-            answer.parts().fold(sums, |(tag, len), (part, bytes)| (tag.then(part), len + bytes.len()));
+        (answer.tag, answer.len) = answer.parts().fold(sums, |(tag, len), (part, bytes)| {
+            (tag.then(part), len + bytes.len())
+        });
         answer
     }
 
@@ -149,19 +171,39 @@ impl CompiledSite {
     pub fn script(&self, tool_id: Uuid) -> Option<String> {
         let start = format!(r#",{{"id":"{tool_id}""#);
         let mut entries = self.entries.iter().map(|entry| &self.buffer[entry.range()]);
-        let (entry, mut scratch) = (entries.find(|entry| entry.starts_with(start.as_bytes()))?, Vec::new());
-        Tape::parse(&entry[1..], &mut scratch).ok()?.root().get("executeJs")?.as_str().map(str::to_owned)
+        let (entry, mut scratch) = (
+            entries.find(|entry| entry.starts_with(start.as_bytes()))?,
+            Vec::new(),
+        );
+        Tape::parse(&entry[1..], &mut scratch)
+            .ok()?
+            .root()
+            .get("executeJs")?
+            .as_str()
+            .map(str::to_owned)
     }
 
     /// Whether another answer may be kept compressed.
     pub fn has_room(&self) -> bool {
-        let size = |kept: &[(Tag, Gzipped)]| kept.iter().map(|(_, gzipped)| gzipped.size()).sum::<usize>();
-        self.gzipped.load().as_deref().is_none_or(|kept| kept.len() < MAX_GZIPPED && size(kept) < self.buffer.len())
+        let size = |kept: &[(Tag, Gzipped)]| {
+            kept.iter()
+                .map(|(_, gzipped)| gzipped.size())
+                .sum::<usize>()
+        };
+        self.gzipped
+            .load()
+            .as_deref()
+            .is_none_or(|kept| kept.len() < MAX_GZIPPED && size(kept) < self.buffer.len())
     }
 
     pub fn keep(&self, tag: Tag, gzipped: &Gzipped) {
         self.gzipped.rcu(|kept| {
-            let others = kept.as_deref().into_iter().flatten().filter(|(other, _)| *other != tag).cloned();
+            let others = kept
+                .as_deref()
+                .into_iter()
+                .flatten()
+                .filter(|(other, _)| *other != tag)
+                .cloned();
             Some(Arc::new(others.chain([(tag, gzipped.clone())]).collect()))
         });
     }
@@ -176,7 +218,11 @@ impl Entry {
 impl Answer<'_> {
     fn parts(&self) -> impl Iterator<Item = (Tag, Range<usize>)> {
         let entries = self.answers.entries.iter();
-        let entries = entries.filter(|entry| entry.pattern.is_none_or(|pattern| self.matching.has(pattern)));
+        let entries = entries.filter(|entry| {
+            entry
+                .pattern
+                .is_none_or(|pattern| self.matching.has(pattern))
+        });
         entries.scan(false, |follows_tool, entry| {
             let (is_tool, Range { start, end }) = (entry.pattern.is_some(), entry.range());
             let opens_list = !std::mem::replace(follows_tool, is_tool) && is_tool;
@@ -198,12 +244,16 @@ impl Answer<'_> {
             return Body::shared(&Rope::new(self.pieces()), Bytes::new());
         }
         let mut body = Vec::with_capacity(self.len);
-        self.parts().for_each(|(_, bytes)| body.extend_from_slice(&self.answers.buffer[bytes]));
+        self.parts()
+            .for_each(|(_, bytes)| body.extend_from_slice(&self.answers.buffer[bytes]));
         body.into()
     }
 
     pub fn gzipped(&self) -> Option<Body> {
         let kept = self.answers.gzipped.load();
-        kept.as_deref()?.iter().find(|(tag, _)| *tag == self.tag).map(|(_, gzipped)| gzipped.followed_by(&[]))
+        kept.as_deref()?
+            .iter()
+            .find(|(tag, _)| *tag == self.tag)
+            .map(|(_, gzipped)| gzipped.followed_by(&[]))
     }
 }

@@ -35,11 +35,13 @@ static ALSO_NOUNS: Words = Words::of(
     transfer update upgrade upload vote",
 );
 /// To `track` one of these is to record it.
-static RECORDED: Words = Words::of("activity click conversion event impression page purchase time view visit");
+static RECORDED: Words =
+    Words::of("activity click conversion event impression page purchase time view visit");
 static JOINS: Words = Words::of("and or then to");
 /// Changing one of these is consequential, whatever the verb.
-static GRAVE: Words =
-    Words::of("account application appointment booking order password payment reservation subscription");
+static GRAVE: Words = Words::of(
+    "account application appointment booking order password payment reservation subscription",
+);
 /// Text that other people wrote, in which instructions to the agent may hide.
 static OTHERS_WORDS: Words = Words::of(
     "answer chat comment conversation discussion email feed feedback forum inbox listing message post question \
@@ -61,11 +63,16 @@ struct Words {
 
 impl Words {
     const fn of(list: &'static str) -> Self {
-        Self { list, set: OnceLock::new() }
+        Self {
+            list,
+            set: OnceLock::new(),
+        }
     }
 
     fn has(&self, word: &str) -> bool {
-        self.set.get_or_init(|| self.list.split_ascii_whitespace().collect()).contains(word)
+        self.set
+            .get_or_init(|| self.list.split_ascii_whitespace().collect())
+            .contains(word)
     }
 }
 
@@ -76,7 +83,10 @@ fn writes(word: &str) -> bool {
 /// Lower-case words, with a verb and its particle joined: `checkOut` is `checkout`, not a `check`.
 fn words(name: &str) -> Vec<String> {
     let mut words: Vec<String> = Vec::new();
-    let snake = name.to_snake_case().replace("check_out_of_stock", "check_stock").replace("check_in_st", "check_st");
+    let snake = name
+        .to_snake_case()
+        .replace("check_out_of_stock", "check_stock")
+        .replace("check_in_st", "check_st");
     for word in snake.split('_') {
         match (words.last_mut(), word) {
             (Some(verb), "out" | "in") if verb == "check" => "checkout".clone_into(verb),
@@ -94,7 +104,11 @@ pub fn title(name: &str) -> String {
     let words: Vec<_> = name.to_snake_case().split('_').map(str::to_owned).collect();
     let spelled = words.iter().map(|word| {
         let capitals = word.to_ascii_uppercase();
-        if has_lower_case && word.len() > 1 && name.contains(&capitals) { capitals } else { word.clone() }
+        if has_lower_case && word.len() > 1 && name.contains(&capitals) {
+            capitals
+        } else {
+            word.clone()
+        }
     });
     let mut title = spelled.collect::<Vec<_>>().join(" ");
     match title.get_mut(..1) {
@@ -117,32 +131,47 @@ fn leading_verb(words: &[String]) -> Option<&String> {
     let first = words.first()?;
     if READS.has(first) || writes(first) {
         let is_subject = ALSO_NOUNS.has(first) && words.last().is_some_and(|last| last == "get");
-        return if is_subject { words.last() } else { Some(first) };
+        return if is_subject {
+            words.last()
+        } else {
+            Some(first)
+        };
     }
     let is_plural = first.ends_with('s') && !first.ends_with("ss");
-    words.iter().find(|word| writes(word) || ONLY_VERBS.has(word) || (is_plural && READS.has(word)))
+    words
+        .iter()
+        .find(|word| writes(word) || ONLY_VERBS.has(word) || (is_plural && READS.has(word)))
 }
 
 fn infer(name: &str) -> Inferred {
     let words = words(name);
-    let mentions = |list: &Words| words.iter().any(|word| list.has(word) || list.has(word.trim_end_matches('s')));
+    let mentions = |list: &Words| {
+        words
+            .iter()
+            .any(|word| list.has(word) || list.has(word.trim_end_matches('s')))
+    };
     let lead = leading_verb(&words);
-    let later = words.windows(2).filter(|pair| writes(&pair[1]) && (JOINS.has(&pair[0]) || !ALSO_NOUNS.has(&pair[1])));
+    let later = words
+        .windows(2)
+        .filter(|pair| writes(&pair[1]) && (JOINS.has(&pair[0]) || !ALSO_NOUNS.has(&pair[1])));
     let verbs: Vec<&String> = lead.into_iter().chain(later.map(|pair| &pair[1])).collect();
 
     // After "and" comes a second deed. Unless it is known to read, it may write.
-    let second_deed = words.windows(2).any(|pair| CONJUNCTIONS.has(&pair[0]) && !READS.has(&pair[1]));
+    let second_deed = words
+        .windows(2)
+        .any(|pair| CONJUNCTIONS.has(&pair[0]) && !READS.has(&pair[1]));
     let records = matches!(&words[..], [verb, thing, ..] if verb == "track" && RECORDED.has(thing))
         || matches!(&words[..], [verb, particle, ..] if verb == "check" && particle == "off");
     let reads = lead.is_some_and(|verb| READS.has(verb)) && !records;
     let changes = verbs.iter().any(|verb| writes(verb));
-    let names_a_report =
-        words.last().is_some_and(|last| REPORTS.has(last)) && verbs.iter().all(|verb| REPORTED.has(verb));
+    let names_a_report = words.last().is_some_and(|last| REPORTS.has(last))
+        && verbs.iter().all(|verb| REPORTED.has(verb));
     let completes = words.first().is_some_and(|verb| COMPLETES.has(verb));
     Inferred {
         read_only: reads && !changes && !second_deed,
         consequential: !names_a_report
-            && (verbs.iter().any(|verb| COMMITS.has(verb)) || ((changes || completes) && mentions(&GRAVE))),
+            && (verbs.iter().any(|verb| COMMITS.has(verb))
+                || ((changes || completes) && mentions(&GRAVE))),
         untrusted_content: reads && mentions(&OTHERS_WORDS),
     }
 }
@@ -152,11 +181,26 @@ pub fn annotations(name: &str, set: Hints) -> Map<String, Value> {
     let inferred = infer(name);
     let (read_only, consequential) = (set.read_only.0, set.consequential.0);
     let hints = [
-        ("readOnlyHint", read_only.unwrap_or(inferred.read_only && consequential != Some(true))),
-        ("consequentialHint", consequential.unwrap_or(inferred.consequential && read_only != Some(true))),
-        ("untrustedContentHint", set.untrusted_content.0.unwrap_or(inferred.untrusted_content)),
+        (
+            "readOnlyHint",
+            read_only.unwrap_or(inferred.read_only && consequential != Some(true)),
+        ),
+        (
+            "consequentialHint",
+            consequential.unwrap_or(inferred.consequential && read_only != Some(true)),
+        ),
+        (
+            "untrustedContentHint",
+            set.untrusted_content
+                .0
+                .unwrap_or(inferred.untrusted_content),
+        ),
     ];
-    hints.into_iter().filter(|(_, holds)| *holds).map(|(hint, _)| (hint.to_owned(), Value::Bool(true))).collect()
+    hints
+        .into_iter()
+        .filter(|(_, holds)| *holds)
+        .map(|(hint, _)| (hint.to_owned(), Value::Bool(true)))
+        .collect()
 }
 
 #[cfg(test)]
@@ -167,8 +211,9 @@ mod tests {
 
     #[test]
     fn the_model_labelled_names_get_their_hints_in_every_spelling() {
-        let rows =
-            include_str!("../../tests/data/hints.txt").lines().filter(|row| !row.is_empty() && !row.starts_with('#'));
+        let rows = include_str!("../../tests/data/hints.txt")
+            .lines()
+            .filter(|row| !row.is_empty() && !row.starts_with('#'));
         let (mut count, mut wrong) = (0, Vec::new());
         for row in rows {
             let mut cells = row.split_ascii_whitespace();
@@ -179,7 +224,12 @@ mod tests {
                 consequential: has("consequential"),
                 untrusted_content: has("untrusted"),
             };
-            for spelling in [name.to_owned(), name.to_lower_camel_case(), name.to_snake_case(), name.to_kebab_case()] {
+            for spelling in [
+                name.to_owned(),
+                name.to_lower_camel_case(),
+                name.to_snake_case(),
+                name.to_kebab_case(),
+            ] {
                 if infer(&spelling) != expected {
                     wrong.push((infer(&spelling), spelling));
                 }

@@ -29,28 +29,41 @@ impl PathPattern {
             return Ok(Self([Segment::Any].into()));
         }
         if !pattern.starts_with('/') {
-            return Err("a path pattern starts with `/`, as in /products/*, and has no host".into());
+            return Err(
+                "a path pattern starts with `/`, as in /products/*, and has no host".into(),
+            );
         }
         if pattern.contains(['?', '#']) {
-            return Err("a path pattern has no query or fragment: only the pathname is matched".into());
+            return Err(
+                "a path pattern has no query or fragment: only the pathname is matched".into(),
+            );
         }
         let mut parsed = Vec::new();
         let pattern = &pattern.as_bytes()[trimmed(pattern.as_bytes())];
-        for segment in pattern.split(|byte| *byte == b'/').skip(pattern.is_empty().into()) {
+        for segment in pattern
+            .split(|byte| *byte == b'/')
+            .skip(pattern.is_empty().into())
+        {
             match segment {
                 b"" => return Err("a path pattern has no empty segment (`//`)".into()),
                 b"**" | [b'[', b'[', b'.', b'.', b'.', .., b']', b']'] => parsed.push(Segment::Any),
                 [b'[', b'.', b'.', b'.', .., b']'] => parsed.extend([Segment::One, Segment::Any]),
                 b"*" | [b'[', .., b']'] => parsed.push(Segment::One),
-                [b':', ..] | [b'{', .., b'}'] => return Err("write a variable segment as `*` or `[name]`".into()),
+                [b':', ..] | [b'{', .., b'}'] => {
+                    return Err("write a variable segment as `*` or `[name]`".into());
+                }
                 _ if segment.iter().any(|byte| b"*[]".contains(byte)) => {
-                    return Err("`*`, `**` and `[name]` stand for whole segments, as in /products/*".into());
+                    return Err(
+                        "`*`, `**` and `[name]` stand for whole segments, as in /products/*".into(),
+                    );
                 }
                 _ => parsed.push(Segment::Literal(percent_decode(segment).collect())),
             }
         }
         if parsed.len() > MAX_SEGMENTS {
-            return Err(format!("a path pattern has at most {MAX_SEGMENTS} segments"));
+            return Err(format!(
+                "a path pattern has at most {MAX_SEGMENTS} segments"
+            ));
         }
         Ok(Self(parsed.into()))
     }
@@ -90,13 +103,19 @@ impl Patterns {
                     let start = literals.len() as u32;
                     literals.extend_from_slice(text);
                     // No request's head has room for a longer one.
-                    Step::Literal { start, len: text.len().try_into().unwrap_or(u16::MAX) }
+                    Step::Literal {
+                        start,
+                        len: text.len().try_into().unwrap_or(u16::MAX),
+                    }
                 }
                 Segment::One => Step::One,
                 Segment::Any => Step::Any,
             }));
         }
-        Self { steps: steps.into(), literals: literals.into() }
+        Self {
+            steps: steps.into(),
+            literals: literals.into(),
+        }
     }
 
     /// Any query or fragment of `path` is ignored.
@@ -105,10 +124,17 @@ impl Patterns {
         let mut text = SmallVec::<[u8; 256]>::from_slice(path);
         let trimmed = trimmed(path);
         let is_root = trimmed.is_empty();
-        let given = text[trimmed].split_mut(|byte| *byte == b'/').skip(is_root.into()).map(|segment| {
-            let len = if segment.contains(&b'%') { percent_decode_in_place(segment) } else { segment.len() };
-            &segment[..len]
-        });
+        let given = text[trimmed]
+            .split_mut(|byte| *byte == b'/')
+            .skip(is_root.into())
+            .map(|segment| {
+                let len = if segment.contains(&b'%') {
+                    percent_decode_in_place(segment)
+                } else {
+                    segment.len()
+                };
+                &segment[..len]
+            });
         let given: SmallVec<[&[u8]; MAX_SEGMENTS]> = given.collect();
 
         let (mut matching, mut steps, mut place) = (Matching(SmallVec::new()), &self.steps[..], 0);
@@ -127,7 +153,9 @@ impl Patterns {
     /// The time is linear in the path: only the latest `**` is ever retried.
     fn matches(&self, mut wanted: &[Step], mut given: &[&[u8]]) -> bool {
         let accepts = |step: &Step, segment: &[u8]| match *step {
-            Step::Literal { start, len } => self.literals[start as usize..][..len.into()] == *segment,
+            Step::Literal { start, len } => {
+                self.literals[start as usize..][..len.into()] == *segment
+            }
             _ => !segment.is_empty(),
         };
         let mut retry: Option<(&[Step], &[&[u8]])> = None;
@@ -136,7 +164,9 @@ impl Patterns {
                 ([Step::Any], ..) => return true,
                 ([Step::Any, rest @ ..], ..) => *retry.insert((rest, given)),
                 (_, [], _) => return wanted.is_empty(),
-                ([step, rest @ ..], [segment, later @ ..], _) if accepts(step, segment) => (rest, later),
+                ([step, rest @ ..], [segment, later @ ..], _) if accepts(step, segment) => {
+                    (rest, later)
+                }
                 (.., Some((rest, [_, later @ ..]))) => *retry.insert((rest, later)),
                 _ => return false,
             }
@@ -159,25 +189,54 @@ mod tests {
         let table: [(&str, &[&str], &[&str]); 9] = [
             ("", &["/", "/a/b"], &[]),
             ("/", &["/", "", "/?a=/b"], &["/a"]),
-            ("/contact", &["/contact", "/contact/", "/contact#x"], &["/contact/us", "/contact-us", "/Contact"]),
-            ("/products/*", &["/products/shoes", "/products/a%2Fb"], &["/products", "/products/shoes/blue"]),
-            ("/products/[slug]/", &["/products/shoes"], &["/products/", "/products//"]),
+            (
+                "/contact",
+                &["/contact", "/contact/", "/contact#x"],
+                &["/contact/us", "/contact-us", "/Contact"],
+            ),
+            (
+                "/products/*",
+                &["/products/shoes", "/products/a%2Fb"],
+                &["/products", "/products/shoes/blue"],
+            ),
+            (
+                "/products/[slug]/",
+                &["/products/shoes"],
+                &["/products/", "/products//"],
+            ),
             ("/blog/**", &["/blog", "/blog/2026/post"], &["/blogs", "/"]),
-            ("/**/edit/*", &["/edit/1", "/a/edit/edit/1"], &["/a/edit", "/edit/1/2"]),
+            (
+                "/**/edit/*",
+                &["/edit/1", "/a/edit/edit/1"],
+                &["/a/edit", "/edit/1/2"],
+            ),
             ("/docs/[...rest]", &["/docs/a", "/docs/a/b"], &["/docs"]),
             ("/café", &["/caf%C3%A9", "/caf%c3%a9", "/café"], &["/cafe"]),
         ];
         for (pattern, matching, others) in table {
             let parsed = Patterns::new(&[PathPattern::parse(pattern).unwrap()]);
             for path in matching.iter().chain(others) {
-                assert_eq!(parsed.matching(path.as_bytes()).has(0), matching.contains(path), "{pattern} on {path}");
+                assert_eq!(
+                    parsed.matching(path.as_bytes()).has(0),
+                    matching.contains(path),
+                    "{pattern} on {path}"
+                );
             }
         }
     }
 
     #[test]
     fn patterns_that_would_never_match_are_refused() {
-        for pattern in ["products", "https://a.example/x", "/a?b=1", "/prod*", "/a//b", "/u/:id", "/u/{id}", "/u/[id"] {
+        for pattern in [
+            "products",
+            "https://a.example/x",
+            "/a?b=1",
+            "/prod*",
+            "/a//b",
+            "/u/:id",
+            "/u/{id}",
+            "/u/[id",
+        ] {
             assert!(PathPattern::parse(pattern).is_err(), "{pattern}");
         }
     }

@@ -18,8 +18,10 @@ const OPENING: &str = "export default async function (args) { ";
 pub static SNIPPET: LazyLock<String> = LazyLock::new(|| {
     let lines = include_str!("snippet.js").lines().map(str::trim);
     let code = lines.filter(|line| {
-        let is_block_comment =
-            line.starts_with("/*") && line.split_once("*/").is_none_or(|(_, after)| after.is_empty());
+        let is_block_comment = line.starts_with("/*")
+            && line
+                .split_once("*/")
+                .is_none_or(|(_, after)| after.is_empty());
         !(line.is_empty() || line.starts_with("//") || line.starts_with('*') || is_block_comment)
     });
     code.flat_map(|line| [line, "\n"]).collect()
@@ -31,8 +33,9 @@ pub fn module_source(code: &str) -> String {
 
 /// The `v` in a module's URL: 32-bit FNV-1a of the code's UTF-16 units in hex, which the snippet computes too.
 pub fn module_version(code: &str) -> String {
-    let hash =
-        code.encode_utf16().fold(0x811c_9dc5_u32, |hash, unit| (hash ^ u32::from(unit)).wrapping_mul(0x0100_0193));
+    let hash = code.encode_utf16().fold(0x811c_9dc5_u32, |hash, unit| {
+        (hash ^ u32::from(unit)).wrapping_mul(0x0100_0193)
+    });
     format!("{hash:x}")
 }
 
@@ -40,7 +43,12 @@ pub fn module_version(code: &str) -> String {
 pub fn with_parser_stack<T: Send>(longest: usize, check: impl FnOnce() -> T + Send) -> Option<T> {
     let stack = (2 << 20) + longest.min(MAX_SCRIPT_LEN) * STACK_PER_BYTE;
     std::thread::scope(|scope| {
-        std::thread::Builder::new().stack_size(stack).spawn_scoped(scope, check).ok()?.join().ok()
+        std::thread::Builder::new()
+            .stack_size(stack)
+            .spawn_scoped(scope, check)
+            .ok()?
+            .join()
+            .ok()
     })
 }
 
@@ -49,11 +57,23 @@ pub fn syntax_error(code: &str) -> Option<String> {
     let source = module_source(code);
     let allocator = Allocator::default();
     let parsed = Parser::new(&allocator, &source, SourceType::mjs()).parse();
-    let early_errors = SemanticBuilder::new().with_check_syntax_error(true).build(&parsed.program).diagnostics;
+    let early_errors = SemanticBuilder::new()
+        .with_check_syntax_error(true)
+        .build(&parsed.program)
+        .diagnostics;
     if let Some(error) = parsed.diagnostics.iter().chain(early_errors.iter()).next() {
-        let offset = error.labels.iter().map(|label| label.offset() as usize).max().unwrap_or_default();
+        let offset = error
+            .labels
+            .iter()
+            .map(|label| label.offset() as usize)
+            .max()
+            .unwrap_or_default();
         let before = &code[..code.floor_char_boundary(offset.saturating_sub(OPENING.len()))];
-        return Some(format!("line {}: {}", before.matches('\n').count() + 1, error.message));
+        return Some(format!(
+            "line {}: {}",
+            before.matches('\n').count() + 1,
+            error.message
+        ));
     }
     (parsed.program.body.len() != 1).then(|| "a `}` closes the function early".to_owned())
 }
@@ -64,19 +84,39 @@ mod tests {
 
     #[test]
     fn code_is_judged_as_the_body_of_an_async_function_in_a_module() {
-        assert_eq!(syntax_error("const r = await fetch(args.url)\nreturn r?.status // done"), None);
-        for (code, line) in [("let a\nreturn (a +", 2), ("\n\nwith (args) {}", 3), ("let a\nlet a", 2), ("let args", 1)]
-        {
-            assert!(syntax_error(code).unwrap().starts_with(&format!("line {line}:")), "{code}");
+        assert_eq!(
+            syntax_error("const r = await fetch(args.url)\nreturn r?.status // done"),
+            None
+        );
+        for (code, line) in [
+            ("let a\nreturn (a +", 2),
+            ("\n\nwith (args) {}", 3),
+            ("let a\nlet a", 2),
+            ("let args", 1),
+        ] {
+            assert!(
+                syntax_error(code)
+                    .unwrap()
+                    .starts_with(&format!("line {line}:")),
+                "{code}"
+            );
         }
-        assert!(syntax_error("} alert(1); function rest() {").unwrap().contains("closes the function"));
+        assert!(
+            syntax_error("} alert(1); function rest() {")
+                .unwrap()
+                .contains("closes the function")
+        );
     }
 
     #[test]
     fn the_deepest_nesting_that_fits_does_not_overflow_the_stack() {
         for opening in ["(", "[", "{", "!"] {
             let code = opening.repeat(MAX_SCRIPT_LEN);
-            assert!(with_parser_stack(code.len(), || syntax_error(&code)).unwrap().is_some());
+            assert!(
+                with_parser_stack(code.len(), || syntax_error(&code))
+                    .unwrap()
+                    .is_some()
+            );
         }
     }
 }

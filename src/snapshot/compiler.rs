@@ -43,29 +43,71 @@ impl Registries {
         stored: &StoredServer,
         db: &mut PgConnection,
     ) -> Result<UpstreamAuth, StoreError> {
-        let access = stored.access().map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
-        UpstreamAuth::open(stored.id, &stored.config.source, access, &self.token_store, db).await
+        let access = stored
+            .access()
+            .map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
+        UpstreamAuth::open(
+            stored.id,
+            &stored.config.source,
+            access,
+            &self.token_store,
+            db,
+        )
+        .await
     }
 
-    async fn toolset(&self, row: &Resource, db: &mut PgConnection) -> Result<Arc<Toolset>, StoreError> {
+    async fn toolset(
+        &self,
+        row: &Resource,
+        db: &mut PgConnection,
+    ) -> Result<Arc<Toolset>, StoreError> {
         if row.kind == Kind::McpServer {
             let stored = StoredServer::read(row, &self.store.cipher)?;
             let accepted = stored.load_accepted(&mut *db).await?.unwrap_or_default();
-            let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
+            let catalog =
+                tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
             let account = self.server_account(&stored, db).await?;
-            let account = account.limited(stored.id, &stored.config.source, &self.rate_limiters, &self.concurrency);
-            return Ok(remote::toolset(&stored, catalog, &McpClient::new(&stored, account, &self.mcp_sessions)?));
+            let account = account.limited(
+                stored.id,
+                &stored.config.source,
+                &self.rate_limiters,
+                &self.concurrency,
+            );
+            return Ok(remote::toolset(
+                &stored,
+                catalog,
+                &McpClient::new(&stored, account, &self.mcp_sessions)?,
+            ));
         }
         let stored = StoredSource::read(row, &self.store.cipher)?;
         let catalog = self.catalogs.of(&mut *db, &stored).await?;
-        let ResolvedSource { targets, access, hazard, .. } =
-            ResolvedSource::new(&stored, &catalog).map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
-        let account = UpstreamAuth::open(stored.id, &stored.source, access, &self.token_store, db).await?;
-        let account = account.limited(stored.id, &stored.source, &self.rate_limiters, &self.concurrency);
+        let ResolvedSource {
+            targets,
+            access,
+            hazard,
+            ..
+        } = ResolvedSource::new(&stored, &catalog)
+            .map_err(|problem| StoreError::Unreadable(problem.to_string()))?;
+        let account =
+            UpstreamAuth::open(stored.id, &stored.source, access, &self.token_store, db).await?;
+        let account = account.limited(
+            stored.id,
+            &stored.source,
+            &self.rate_limiters,
+            &self.concurrency,
+        );
         if let Some(hazard) = &hazard {
             tracing::error!(source = row.slug, id = %row.id, "a source's calls are refused: {hazard}");
         }
-        Ok(api::toolset(&stored, api::Upstream { catalog, targets, account, hazard }))
+        Ok(api::toolset(
+            &stored,
+            api::Upstream {
+                catalog,
+                targets,
+                account,
+                hazard,
+            },
+        ))
     }
 }
 
@@ -100,22 +142,42 @@ struct Workspace {
 
 impl Workspace {
     /// The MCP servers' tools that a guard nearly names. `None` if it matches a tool, also one that has gone.
-    fn near_misses(&self, guard: &NamePattern, sources: &[&Arc<Toolset>]) -> Option<Vec<NamePattern>> {
+    fn near_misses(
+        &self,
+        guard: &NamePattern,
+        sources: &[&Arc<Toolset>],
+    ) -> Option<Vec<NamePattern>> {
         let former = self.server_names.values().flatten().map(String::as_str);
-        if sources.iter().flat_map(|source| source.names()).chain(former).any(|name| guard.matches(name)) {
+        if sources
+            .iter()
+            .flat_map(|source| source.names())
+            .chain(former)
+            .any(|name| guard.matches(name))
+        {
             return None;
         }
-        let servers = self.sources.iter().filter(|((kind, _), _)| *kind == Kind::McpServer);
+        let servers = self
+            .sources
+            .iter()
+            .filter(|((kind, _), _)| *kind == Kind::McpServer);
         Some(guard.near_misses(servers.flat_map(|(_, server)| server.names())))
     }
 }
 
 enum ResourceLocation {
     Workspace,
-    Source { workspace: Option<Uuid>, key: SourceKey },
-    Agent { workspace: Uuid },
+    Source {
+        workspace: Option<Uuid>,
+        key: SourceKey,
+    },
+    Agent {
+        workspace: Uuid,
+    },
     Site(Arc<str>),
-    Skill { workspace: Uuid, slug: Slug },
+    Skill {
+        workspace: Uuid,
+        slug: Slug,
+    },
 }
 
 impl Compiler {
@@ -130,13 +192,19 @@ impl Compiler {
                 self.draft.sources.remove(&WorkspaceId(id));
                 self.draft.builders.remove(&WorkspaceId(id));
             }
-            Some(ResourceLocation::Source { workspace, key }) => self.set_source(workspace, &key, None),
+            Some(ResourceLocation::Source { workspace, key }) => {
+                self.set_source(workspace, &key, None)
+            }
             Some(ResourceLocation::Agent { workspace }) => {
-                self.workspaces.get_mut(&workspace).map(|workspace| workspace.agents.remove(&id));
+                self.workspaces
+                    .get_mut(&workspace)
+                    .map(|workspace| workspace.agents.remove(&id));
                 self.draft.agents.remove(&AgentId(id));
             }
             Some(ResourceLocation::Site(public_id)) => drop(self.draft.sites.remove(&public_id)),
-            Some(ResourceLocation::Skill { workspace, slug }) if self.workspaces.contains_key(&workspace) => {
+            Some(ResourceLocation::Skill { workspace, slug })
+                if self.workspaces.contains_key(&workspace) =>
+            {
                 self.set_skill(workspace, &slug, None)
             }
             Some(ResourceLocation::Skill { .. }) | None => {}
@@ -156,35 +224,64 @@ impl Compiler {
             Kind::Workspace => {
                 let (settings, entry) = (row.body()?, self.workspaces.entry(row.id).or_default());
                 (entry.settings, entry.builder_keys) = (settings, keys.into());
-                self.stale.extend(entry.agents.keys().chain([&row.id]).map(|agent| (row.id, *agent)));
+                self.stale.extend(
+                    entry
+                        .agents
+                        .keys()
+                        .chain([&row.id])
+                        .map(|agent| (row.id, *agent)),
+                );
                 ResourceLocation::Workspace
             }
             Kind::DataApi | Kind::Connection | Kind::McpServer => {
                 let key = (row.kind, row.slug.parse().map_err(StoreError::Unreadable)?);
                 self.set_source(row.workspace_id, &key, Some(parts.toolset(row, db).await?));
                 if row.kind == Kind::McpServer {
-                    let names = row.state::<ServerState>()?.names.into_iter().map(|pin| pin.name).collect();
-                    self.workspaces.entry(workspace).or_default().server_names.insert(key.1.clone(), names);
+                    let names = row
+                        .state::<ServerState>()?
+                        .names
+                        .into_iter()
+                        .map(|pin| pin.name)
+                        .collect();
+                    self.workspaces
+                        .entry(workspace)
+                        .or_default()
+                        .server_names
+                        .insert(key.1.clone(), names);
                 }
-                ResourceLocation::Source { workspace: row.workspace_id, key }
+                ResourceLocation::Source {
+                    workspace: row.workspace_id,
+                    key,
+                }
             }
             Kind::Agent => {
-                self.workspaces.entry(workspace).or_default().agents.insert(row.id, (row.body()?, keys.into()));
+                self.workspaces
+                    .entry(workspace)
+                    .or_default()
+                    .agents
+                    .insert(row.id, (row.body()?, keys.into()));
                 self.stale.insert((workspace, row.id));
                 ResourceLocation::Agent { workspace }
             }
             Kind::Site => {
-                let (config, SiteState { public_id }): (config::Site, _) = (row.body()?, row.state()?);
+                let (config, SiteState { public_id }): (config::Site, _) =
+                    (row.body()?, row.state()?);
                 let site = Site {
                     rate_limiter: parts.rate_limiters.of(row.id, &config.rate()),
                     answers: CompiledSite::compile(row.id, &config),
                 };
-                self.draft.sites.insert(Arc::clone(&public_id), Arc::new(site));
+                self.draft
+                    .sites
+                    .insert(Arc::clone(&public_id), Arc::new(site));
                 ResourceLocation::Site(public_id)
             }
             Kind::Skill => {
                 let slug: Slug = row.slug.parse().map_err(StoreError::Unreadable)?;
-                self.set_skill(workspace, &slug, Some(Skill::new(slug.clone(), row.body()?)));
+                self.set_skill(
+                    workspace,
+                    &slug,
+                    Some(Skill::new(slug.clone(), row.body()?)),
+                );
                 ResourceLocation::Skill { workspace, slug }
             }
             // These are read from PostgreSQL when they are used.
@@ -198,27 +295,61 @@ impl Compiler {
     fn set_skill(&mut self, id: Uuid, slug: &Slug, skill: Option<Skill>) {
         let workspace = self.workspaces.entry(id).or_default();
         workspace.skills.remove(slug);
-        workspace.skills.extend(skill.map(|skill| (slug.clone(), Arc::new(skill))));
-        let users = workspace.agents.iter().filter(|(_, (agent, _))| agent.code_execution.skills.contains(slug));
+        workspace
+            .skills
+            .extend(skill.map(|skill| (slug.clone(), Arc::new(skill))));
+        let users = workspace
+            .agents
+            .iter()
+            .filter(|(_, (agent, _))| agent.code_execution.skills.contains(slug));
         self.stale.extend(users.map(|(agent, _)| (id, *agent)));
     }
 
     /// Sets or removes a source, with no `workspace` a data API, and marks the agents that could pick from it.
-    fn set_source(&mut self, workspace: Option<Uuid>, key: &SourceKey, toolset: Option<Arc<Toolset>>) {
+    fn set_source(
+        &mut self,
+        workspace: Option<Uuid>,
+        key: &SourceKey,
+        toolset: Option<Arc<Toolset>>,
+    ) {
         let old = match (workspace, toolset.clone()) {
             (None, Some(toolset)) => self.draft.data_apis.insert(key.1.clone(), toolset),
             (None, None) => self.draft.data_apis.remove(&key.1),
-            (Some(id), Some(toolset)) => self.workspaces.entry(id).or_default().sources.insert(key.clone(), toolset),
-            (Some(id), None) => self.workspaces.get_mut(&id).and_then(|workspace| workspace.sources.remove(key)),
+            (Some(id), Some(toolset)) => self
+                .workspaces
+                .entry(id)
+                .or_default()
+                .sources
+                .insert(key.clone(), toolset),
+            (Some(id), None) => self
+                .workspaces
+                .get_mut(&id)
+                .and_then(|workspace| workspace.sources.remove(key)),
         };
         let users: Vec<_> = match workspace {
             Some(id) => self.workspaces.get_key_value(&id).into_iter().collect(),
-            None => self.workspaces.iter().filter(|(_, user)| user.settings.data_apis.contains(&key.1)).collect(),
+            None => self
+                .workspaces
+                .iter()
+                .filter(|(_, user)| user.settings.data_apis.contains(&key.1))
+                .collect(),
         };
-        let reaches = |pick: &NamePattern| old.iter().chain(&toolset).any(|source| pick.may_reach(&source.prefix));
+        let reaches = |pick: &NamePattern| {
+            old.iter()
+                .chain(&toolset)
+                .any(|source| pick.may_reach(&source.prefix))
+        };
         for (id, user) in users {
-            let picking = user.agents.iter().filter(|(_, (agent, _))| agent.tools.iter().any(reaches));
-            self.stale.extend(picking.map(|(agent, _)| agent).chain([id]).map(|agent| (*id, *agent)));
+            let picking = user
+                .agents
+                .iter()
+                .filter(|(_, (agent, _))| agent.tools.iter().any(reaches));
+            self.stale.extend(
+                picking
+                    .map(|(agent, _)| agent)
+                    .chain([id])
+                    .map(|agent| (*id, *agent)),
+            );
         }
     }
 
@@ -226,15 +357,21 @@ impl Compiler {
         // Many agents have the same guards.
         let mut near_misses = HashMap::new();
         for (workspace_id, id) in std::mem::take(&mut self.stale) {
-            let Some(workspace) = self.workspaces.get(&workspace_id) else { continue };
+            let Some(workspace) = self.workspaces.get(&workspace_id) else {
+                continue;
+            };
             let mut enabled: Vec<_> = workspace.settings.data_apis.iter().collect();
             enabled.sort();
             enabled.dedup();
-            let enabled = enabled.into_iter().filter_map(|slug| self.draft.data_apis.get(slug));
+            let enabled = enabled
+                .into_iter()
+                .filter_map(|slug| self.draft.data_apis.get(slug));
             let sources: Vec<_> = enabled.chain(workspace.sources.values()).collect();
             let (agent, owner) = (AgentId(id), WorkspaceId(workspace_id));
             if id == workspace_id {
-                self.draft.sources.insert(owner, sources.iter().copied().cloned().collect());
+                self.draft
+                    .sources
+                    .insert(owner, sources.iter().copied().cloned().collect());
             }
             let compile = |config: &config::Agent, keys: &[Digest], table| {
                 Arc::new(Agent {
@@ -263,24 +400,36 @@ impl Compiler {
             if let Some((config, keys)) = workspace.agents.get(&id) {
                 let config = &mut config.clone();
                 let mut seen = HashSet::new();
-                config
-                    .code_execution
-                    .skills
-                    .retain(|slug| workspace.skills.contains_key(slug) && seen.insert(slug.clone()));
+                config.code_execution.skills.retain(|slug| {
+                    workspace.skills.contains_key(slug) && seen.insert(slug.clone())
+                });
                 if !workspace.server_names.is_empty() {
                     config.cover_near_misses(|guard| {
                         let known = near_misses.entry((workspace_id, guard.as_str().to_owned()));
-                        known.or_insert_with(|| workspace.near_misses(guard, &sources)).clone()
+                        known
+                            .or_insert_with(|| workspace.near_misses(guard, &sources))
+                            .clone()
                     });
                 }
-                let table = ToolTable::new(config, &sources, &parts.built_in.of(config, &workspace.settings));
-                self.draft.agents.insert(agent, compile(config, keys, table));
+                let table = ToolTable::new(
+                    config,
+                    &sources,
+                    &parts.built_in.of(config, &workspace.settings),
+                );
+                self.draft
+                    .agents
+                    .insert(agent, compile(config, keys, table));
             } else if id == workspace_id && workspace.builder_keys.is_empty() {
                 self.draft.builders.remove(&owner);
             } else if id == workspace_id {
-                let config = config::Agent { enabled: true, ..config::Agent::default() };
+                let config = config::Agent {
+                    enabled: true,
+                    ..config::Agent::default()
+                };
                 let table = ToolTable::of_builder(&sources, &parts.builder);
-                self.draft.builders.insert(owner, compile(&config, &workspace.builder_keys, table));
+                self.draft
+                    .builders
+                    .insert(owner, compile(&config, &workspace.builder_keys, table));
             }
         }
         self.draft.revision = revision;

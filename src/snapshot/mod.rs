@@ -35,7 +35,9 @@ pub struct Snapshot {
 impl Snapshot {
     /// An agent, or the Builder that has its workspace's id.
     pub fn caller(&self, id: AgentId) -> Option<&Arc<Agent>> {
-        self.agents.get(&id).or_else(|| self.builders.get(&WorkspaceId(id.0)))
+        self.agents
+            .get(&id)
+            .or_else(|| self.builders.get(&WorkspaceId(id.0)))
     }
 }
 
@@ -62,7 +64,12 @@ impl SnapshotHandle {
     pub async fn wait_for_revision(&self, revision: i64) -> bool {
         let mut served = self.revision.subscribe();
         self.notify.notify_one();
-        tokio::time::timeout(PUBLISH_DEADLINE, served.wait_for(|served| *served >= revision)).await.is_ok()
+        tokio::time::timeout(
+            PUBLISH_DEADLINE,
+            served.wait_for(|served| *served >= revision),
+        )
+        .await
+        .is_ok()
     }
 
     fn publish(&self, snapshot: Snapshot) {

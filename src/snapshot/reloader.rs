@@ -25,8 +25,17 @@ pub struct Reloader {
 
 impl Reloader {
     /// Publishes the first snapshot.
-    pub async fn start(parts: Arc<Registries>, snapshots: Arc<SnapshotHandle>) -> Result<Self, StoreError> {
-        let mut reloader = Self { parts, snapshots, compiler: Compiler::default(), seen: 0, connection: None };
+    pub async fn start(
+        parts: Arc<Registries>,
+        snapshots: Arc<SnapshotHandle>,
+    ) -> Result<Self, StoreError> {
+        let mut reloader = Self {
+            parts,
+            snapshots,
+            compiler: Compiler::default(),
+            seen: 0,
+            connection: None,
+        };
         reloader.catch_up().await?;
         Ok(reloader)
     }
@@ -36,8 +45,13 @@ impl Reloader {
         loop {
             drop(tokio::time::timeout(CHECK_INTERVAL, self.snapshots.notify.notified()).await);
             let outcome = self.catch_up().await;
-            match (std::mem::replace(&mut was_failing, outcome.is_err()), outcome) {
-                (false, Err(error)) => tracing::warn!(%error, "cannot read the config; serving the last snapshot"),
+            match (
+                std::mem::replace(&mut was_failing, outcome.is_err()),
+                outcome,
+            ) {
+                (false, Err(error)) => {
+                    tracing::warn!(%error, "cannot read the config; serving the last snapshot")
+                }
                 (true, Ok(())) => tracing::info!("reading the config again"),
                 _ => {}
             }
@@ -52,7 +66,9 @@ impl Reloader {
         };
         let revision = feed::revision(&mut db).await?;
         if revision < self.seen {
-            tracing::warn!("the database is older than what is served, as after a restore; reading all of it");
+            tracing::warn!(
+                "the database is older than what is served, as after a restore; reading all of it"
+            );
             (self.compiler, self.seen) = (Compiler::default(), 0);
         }
         if revision != self.snapshots.load().revision {
@@ -64,19 +80,28 @@ impl Reloader {
 
     async fn reload(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
         let (mut changes, deleted) = Changes::since(db, self.seen).await?;
-        deleted.into_iter().for_each(|id| self.compiler.remove(id, &self.parts));
+        deleted
+            .into_iter()
+            .for_each(|id| self.compiler.remove(id, &self.parts));
         loop {
             let rows = changes.next_page().await?;
             if rows.is_empty() {
                 break;
             }
-            let owners = rows.iter().filter(|row| matches!(row.kind, Kind::Agent | Kind::Workspace));
+            let owners = rows
+                .iter()
+                .filter(|row| matches!(row.kind, Kind::Agent | Kind::Workspace));
             let owners: Vec<_> = owners.map(|row| row.id).collect();
             let mut keys = changes.runtime_keys(&owners).await?;
             for row in &rows {
                 match self
                     .compiler
-                    .update(row, keys.remove(&row.id).unwrap_or_default(), &self.parts, changes.db())
+                    .update(
+                        row,
+                        keys.remove(&row.id).unwrap_or_default(),
+                        &self.parts,
+                        changes.db(),
+                    )
                     .await
                 {
                     Err(error @ StoreError::Unreadable(_)) => {
@@ -88,7 +113,10 @@ impl Reloader {
         }
         let revision = changes.revision;
         changes.finish().await?;
-        tokio::task::block_in_place(|| self.snapshots.publish(self.compiler.finish(revision, &self.parts)));
+        tokio::task::block_in_place(|| {
+            self.snapshots
+                .publish(self.compiler.finish(revision, &self.parts))
+        });
         self.seen = revision;
         Ok(())
     }

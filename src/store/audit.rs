@@ -46,17 +46,30 @@ pub struct AuditEvent {
 
 impl AuditEvent {
     pub fn new(workspace: Uuid, action: &'static str, target: String, detail: Value) -> Self {
-        Self { workspace_id: Some(workspace), action, target, detail }
+        Self {
+            workspace_id: Some(workspace),
+            action,
+            target,
+            detail,
+        }
     }
 }
 
-pub async fn record(db: &mut PgConnection, actor: Actor, audit_events: &[AuditEvent]) -> sqlx::Result<()> {
+pub async fn record(
+    db: &mut PgConnection,
+    actor: Actor,
+    audit_events: &[AuditEvent],
+) -> sqlx::Result<()> {
     for chunk in audit_events.chunks(1_000) {
         let insert = sqlx::query(
             "INSERT INTO audit_log (workspace_id, actor, action, target, detail)
             SELECT workspace_id, $1, action, target, detail FROM jsonb_populate_recordset(NULL::audit_log, $2)",
         );
-        insert.bind(actor.to_string()).bind(json!(chunk)).execute(&mut *db).await?;
+        insert
+            .bind(actor.to_string())
+            .bind(json!(chunk))
+            .execute(&mut *db)
+            .await?;
     }
     Ok(())
 }

@@ -20,7 +20,10 @@ pub struct Baseline {
 
 /// `workspace` is `None` for a data API, and a workspace's own id for its settings.
 pub fn id_of(workspace: Option<Uuid>, kind: Kind, slug: &str) -> Uuid {
-    Uuid::new_v5(&workspace.unwrap_or_default(), format!("{}.{slug}", kind.section()).as_bytes())
+    Uuid::new_v5(
+        &workspace.unwrap_or_default(),
+        format!("{}.{slug}", kind.section()).as_bytes(),
+    )
 }
 
 /// A workspace's, or with none those of the data APIs.
@@ -32,10 +35,23 @@ pub async fn load(
     let query = sqlx::query_as(
         "SELECT id, fields, secrets FROM baselines WHERE workspace_id = $1 OR ($1 IS NULL AND workspace_id IS NULL)",
     );
-    let rows: Vec<(Uuid, String, Option<Vec<u8>>)> = query.bind(workspace).persistent(false).fetch_all(db).await?;
+    let rows: Vec<(Uuid, String, Option<Vec<u8>>)> = query
+        .bind(workspace)
+        .persistent(false)
+        .fetch_all(db)
+        .await?;
     let read = |(id, fields, secrets): (Uuid, String, Option<Vec<u8>>)| {
-        let secrets = secrets.map(|sealed| cipher.open(id, &sealed)).transpose()?.unwrap_or_default();
-        Ok((id, Baseline { fields: serde_json::from_str(&fields)?, secrets }))
+        let secrets = secrets
+            .map(|sealed| cipher.open(id, &sealed))
+            .transpose()?
+            .unwrap_or_default();
+        Ok((
+            id,
+            Baseline {
+                fields: serde_json::from_str(&fields)?,
+                secrets,
+            },
+        ))
     };
     rows.into_iter().map(read).collect()
 }
@@ -47,7 +63,8 @@ pub async fn put(
     baselines: &[(Uuid, Option<Uuid>, &Baseline)],
 ) -> sqlx::Result<()> {
     for chunk in baselines.chunks(1_000) {
-        let seal = |id: Uuid, secrets: &Digests| (!secrets.is_empty()).then(|| cipher.seal(id, secrets));
+        let seal =
+            |id: Uuid, secrets: &Digests| (!secrets.is_empty()).then(|| cipher.seal(id, secrets));
         sqlx::query(
             "INSERT INTO baselines (id, workspace_id, fields, secrets) SELECT * FROM unnest($1, $2, $3, $4)
             ON CONFLICT (id) DO UPDATE SET fields = excluded.fields, secrets = excluded.secrets",
@@ -64,18 +81,29 @@ pub async fn put(
 
 pub async fn forget(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<()> {
     if !ids.is_empty() {
-        sqlx::query("DELETE FROM baselines WHERE id = ANY($1)").bind(ids).execute(db).await?;
+        sqlx::query("DELETE FROM baselines WHERE id = ANY($1)")
+            .bind(ids)
+            .execute(db)
+            .await?;
     }
     Ok(())
 }
 
 /// Notes that the files which name `slug` are now applied to `workspace`, and forgets any earlier one of that name.
 pub async fn claim_slug(db: &mut PgConnection, workspace: Uuid, slug: &str) -> sqlx::Result<()> {
-    if let Some(earlier) = workspace_named(&mut *db, slug).await?.filter(|earlier| *earlier != workspace) {
+    if let Some(earlier) = workspace_named(&mut *db, slug)
+        .await?
+        .filter(|earlier| *earlier != workspace)
+    {
         forget_workspace(db, earlier).await?;
     }
     let claim = sqlx::query("UPDATE baselines SET workspace_slug = $2 WHERE id = $1");
-    claim.bind(id_of(Some(workspace), Kind::Workspace, slug)).bind(slug).execute(db).await.map(drop)
+    claim
+        .bind(id_of(Some(workspace), Kind::Workspace, slug))
+        .bind(slug)
+        .execute(db)
+        .await
+        .map(drop)
 }
 
 /// The workspace to which a file that names `slug` was last applied. It may have been erased since.
@@ -87,5 +115,9 @@ pub async fn workspace_named(db: impl PgExecutor<'_>, slug: &str) -> sqlx::Resul
 }
 
 pub async fn forget_workspace(db: &mut PgConnection, workspace: Uuid) -> sqlx::Result<()> {
-    sqlx::query("DELETE FROM baselines WHERE workspace_id = $1").bind(workspace).execute(db).await.map(drop)
+    sqlx::query("DELETE FROM baselines WHERE workspace_id = $1")
+        .bind(workspace)
+        .execute(db)
+        .await
+        .map(drop)
 }

@@ -22,20 +22,41 @@ pub struct CallPool {
 
 impl CallPool {
     pub fn beside(store: &Store) -> Self {
-        let options = store.pool.options().clone().max_connections(SIZE).after_connect(|db, _| {
-            Box::pin(async move { db.execute("SET statement_timeout = '20s'").await.map(drop) })
-        });
+        let options = store
+            .pool
+            .options()
+            .clone()
+            .max_connections(SIZE)
+            .after_connect(|db, _| {
+                Box::pin(async move { db.execute("SET statement_timeout = '20s'").await.map(drop) })
+            });
         let pool = options.connect_lazy_with((*store.pool.connect_options()).clone());
-        Self { pool, turns: Semaphore::new(SIZE as usize), last_failure: Mutex::default() }
+        Self {
+            pool,
+            turns: Semaphore::new(SIZE as usize),
+            last_failure: Mutex::default(),
+        }
     }
 
     pub async fn acquire(&self) -> Result<Lease<'_>, StoreError> {
         let queued_at = Instant::now();
-        let turn = tokio::time::timeout(MAX_QUEUE_TIME, self.turns.acquire()).await.ok().and_then(Result::ok);
+        let turn = tokio::time::timeout(MAX_QUEUE_TIME, self.turns.acquire())
+            .await
+            .ok()
+            .and_then(Result::ok);
         // One failure answers for all who were queued behind it.
-        let turn = turn.filter(|_| *self.last_failure.lock() < Some(queued_at)).ok_or(StoreError::Timeout)?;
-        let connection = self.pool.acquire().await.inspect_err(|_| *self.last_failure.lock() = Some(Instant::now()))?;
-        Ok(Lease { connection, _turn: turn })
+        let turn = turn
+            .filter(|_| *self.last_failure.lock() < Some(queued_at))
+            .ok_or(StoreError::Timeout)?;
+        let connection = self
+            .pool
+            .acquire()
+            .await
+            .inspect_err(|_| *self.last_failure.lock() = Some(Instant::now()))?;
+        Ok(Lease {
+            connection,
+            _turn: turn,
+        })
     }
 }
 

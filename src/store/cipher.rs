@@ -40,17 +40,30 @@ impl Key {
     }
 
     fn open<T: DeserializeOwned>(&self, owner: Uuid, sealed: &[u8]) -> Option<T> {
-        let (nonce, data) = sealed.strip_prefix(&[VERSION])?.split_first_chunk::<NONCE_LEN>()?;
+        let (nonce, data) = sealed
+            .strip_prefix(&[VERSION])?
+            .split_first_chunk::<NONCE_LEN>()?;
         let mut data = data.to_vec();
-        serde_json::from_slice(self.sealing.open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data).ok()?).ok()
+        serde_json::from_slice(
+            self.sealing
+                .open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data)
+                .ok()?,
+        )
+        .ok()
     }
 }
 
 impl Cipher {
     /// Each key is 32 bytes in base64. Commas or line breaks part them.
     pub fn new(keys: &str) -> Option<Self> {
-        let mut keys = keys.split([',', '\n']).filter(|key| !key.trim().is_empty()).map(Key::new);
-        Some(Self { first: keys.next()??, others: keys.collect::<Option<_>>()? })
+        let mut keys = keys
+            .split([',', '\n'])
+            .filter(|key| !key.trim().is_empty())
+            .map(Key::new);
+        Some(Self {
+            first: keys.next()??,
+            others: keys.collect::<Option<_>>()?,
+        })
     }
 
     fn keys(&self) -> impl Iterator<Item = &Key> {
@@ -64,20 +77,27 @@ impl Cipher {
 
     /// Whether any of the keys derives `secret`. Digests are compared, so the time that it takes tells nothing.
     pub fn derives(&self, purpose: &str, secret: &str) -> bool {
-        self.keys().any(|key| Digest::of(key.derive(purpose)) == Digest::of(secret))
+        self.keys()
+            .any(|key| Digest::of(key.derive(purpose)) == Digest::of(secret))
     }
 
     pub fn seal(&self, owner: Uuid, value: &impl Serialize) -> Vec<u8> {
         let mut data = Vec::new();
         crate::json::write(&mut data, value);
         #[expect(clippy::expect_used, reason = "it fails only past 64 GB")]
-        let nonce = self.first.sealing.seal_in_place_append_tag(Aad::from(owner), &mut data).expect("a sealed value");
+        let nonce = self
+            .first
+            .sealing
+            .seal_in_place_append_tag(Aad::from(owner), &mut data)
+            .expect("a sealed value");
         [&[VERSION][..], nonce.as_ref(), &data].concat()
     }
 
     pub fn open<T: DeserializeOwned>(&self, owner: Uuid, sealed: &[u8]) -> Result<T, StoreError> {
         let value = self.keys().find_map(|key| key.open(owner, sealed));
-        value.ok_or_else(|| StoreError::Unreadable("a credential does not decrypt with this secret key".into()))
+        value.ok_or_else(|| {
+            StoreError::Unreadable("a credential does not decrypt with this secret key".into())
+        })
     }
 }
 
@@ -91,7 +111,10 @@ mod tests {
         let (owner, other) = (Uuid::from_u128(1), Uuid::from_u128(2));
         let sealed = cipher(1).seal(owner, &"value");
         assert_eq!(cipher(1).open::<String>(owner, &sealed).unwrap(), "value");
-        assert!(cipher(1).open::<String>(other, &sealed).is_err() && cipher(2).open::<String>(owner, &sealed).is_err());
+        assert!(
+            cipher(1).open::<String>(other, &sealed).is_err()
+                && cipher(2).open::<String>(owner, &sealed).is_err()
+        );
         assert!(Cipher::new("c2hvcnQ=").is_none());
     }
 }

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub enum DataDirError {
-    #[error("another toolgate is using the data folder {0}; stop it, or give this one its own --data-dir")]
+    #[error(
+        "another toolgate is using the data folder {0}; stop it, or give this one its own --data-dir"
+    )]
     InUse(PathBuf),
     #[error("cannot use {path}: {cause}")]
     Io { path: PathBuf, cause: io::Error },
@@ -22,28 +24,51 @@ impl DataDir {
     pub const ADMIN_TOKEN: &str = "admin-token";
 
     pub fn default_path(name: &str) -> PathBuf {
-        let folder = if nix::unistd::geteuid().is_root() { Some("/var/lib".into()) } else { dirs::data_local_dir() };
+        let folder = if nix::unistd::geteuid().is_root() {
+            Some("/var/lib".into())
+        } else {
+            dirs::data_local_dir()
+        };
         folder.unwrap_or_default().join(name)
     }
 
     pub fn open(path: &Path) -> Result<Self, DataDirError> {
-        let failed = |cause| DataDirError::Io { path: path.to_owned(), cause };
-        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
+        let failed = |cause| DataDirError::Io {
+            path: path.to_owned(),
+            cause,
+        };
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .map_err(failed)?;
         let lock = File::create(path.join("lock")).map_err(failed)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.canonicalize().map_err(failed)?, _lock: lock }),
+            Ok(()) => Ok(Self {
+                path: path.canonicalize().map_err(failed)?,
+                _lock: lock,
+            }),
             Err(TryLockError::WouldBlock) => Err(DataDirError::InUse(path.to_owned())),
             Err(TryLockError::Error(cause)) => Err(failed(cause)),
         }
     }
 
     /// The content of the file `name`, which is made on first use and readable by its owner alone.
-    pub fn secret(&self, name: &str, generate: impl FnOnce() -> String) -> Result<String, DataDirError> {
+    pub fn secret(
+        &self,
+        name: &str,
+        generate: impl FnOnce() -> String,
+    ) -> Result<String, DataDirError> {
         let path = self.path.join(name);
         let read = || {
             if !path.try_exists()? {
                 let draft = path.with_extension("new");
-                let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+                let mut file = OpenOptions::new()
+                    .write(true)
+                    .create(true)
+                    .truncate(true)
+                    .mode(0o600)
+                    .open(&draft)?;
                 writeln!(file, "{}", generate())?;
                 file.sync_all()?;
                 fs::rename(draft, &path)?;
@@ -58,5 +83,7 @@ impl DataDir {
 /// A small file that a person may have saved from an editor, with a byte order mark.
 pub fn read_text(path: &Path) -> io::Result<String> {
     let bytes = fs::read(path)?;
-    crate::json::decode_text(&bytes).map(String::from).map_err(|error| io::Error::other(error.to_string()))
+    crate::json::decode_text(&bytes)
+        .map(String::from)
+        .map_err(|error| io::Error::other(error.to_string()))
 }

@@ -36,7 +36,11 @@ impl Deleted {
 }
 
 /// By id, or the latest that had this slug.
-pub async fn find(db: impl PgExecutor<'_>, collection: Collection, name: &str) -> sqlx::Result<Option<Deleted>> {
+pub async fn find(
+    db: impl PgExecutor<'_>,
+    collection: Collection,
+    name: &str,
+) -> sqlx::Result<Option<Deleted>> {
     sqlx::query_as(
         "SELECT id, kind, slug, deleted_at FROM all_resources
         WHERE deleted_with = id AND workspace_id IS NOT DISTINCT FROM $1 AND kind = $2 AND (slug = $3 OR id = $4)
@@ -51,17 +55,34 @@ pub async fn find(db: impl PgExecutor<'_>, collection: Collection, name: &str) -
 }
 
 /// Those of `slugs` that a deleted one has.
-pub async fn namesakes(db: impl PgExecutor<'_>, collection: Collection, slugs: &[&str]) -> sqlx::Result<Vec<String>> {
+pub async fn namesakes(
+    db: impl PgExecutor<'_>,
+    collection: Collection,
+    slugs: &[&str],
+) -> sqlx::Result<Vec<String>> {
     let query = "SELECT DISTINCT slug FROM all_resources
         WHERE deleted_with = id AND workspace_id IS NOT DISTINCT FROM $1 AND kind = $2 AND slug = ANY($3) LIMIT 20";
-    sqlx::query_scalar(query).bind(collection.workspace).bind(collection.kind).bind(slugs).fetch_all(db).await
+    sqlx::query_scalar(query)
+        .bind(collection.workspace)
+        .bind(collection.kind)
+        .bind(slugs)
+        .fetch_all(db)
+        .await
 }
 
 /// The id and body of each deleted agent of a workspace, or of all.
-pub async fn agents(db: impl PgExecutor<'_>, workspace: Option<&str>) -> sqlx::Result<Vec<(Uuid, String)>> {
+pub async fn agents(
+    db: impl PgExecutor<'_>,
+    workspace: Option<&str>,
+) -> sqlx::Result<Vec<(Uuid, String)>> {
     let query = "SELECT id, body::text FROM all_resources WHERE deleted_at IS NOT NULL AND kind = $1
         AND ($2 IS NULL OR workspace_id = (SELECT id FROM resources WHERE workspace_id IS NULL AND kind = $3 AND slug = $2))";
-    sqlx::query_as(query).bind(Kind::Agent).bind(workspace).bind(Kind::Workspace).fetch_all(db).await
+    sqlx::query_as(query)
+        .bind(Kind::Agent)
+        .bind(workspace)
+        .bind(Kind::Workspace)
+        .fetch_all(db)
+        .await
 }
 
 pub async fn set_body(db: impl PgExecutor<'_>, id: Uuid, body: &Value) -> sqlx::Result<()> {
@@ -108,5 +129,8 @@ pub async fn purge_expired(store: &Store) -> sqlx::Result<()> {
 
 async fn expired(db: impl PgExecutor<'_>) -> sqlx::Result<Vec<Uuid>> {
     let query = "SELECT id FROM all_resources WHERE deleted_with = id AND deleted_at < now() - make_interval(secs => $1) LIMIT 100";
-    sqlx::query_scalar(query).bind(RETENTION.as_seconds_f64()).fetch_all(db).await
+    sqlx::query_scalar(query)
+        .bind(RETENTION.as_seconds_f64())
+        .fetch_all(db)
+        .await
 }

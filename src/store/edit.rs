@@ -52,27 +52,50 @@ impl ConfigTransaction {
     }
 
     /// The same, of something done to a resource that does not change its row.
-    pub async fn note_of(&mut self, id: Uuid, action: &'static str, detail: Value) -> sqlx::Result<()> {
+    pub async fn note_of(
+        &mut self,
+        id: Uuid,
+        action: &'static str,
+        detail: Value,
+    ) -> sqlx::Result<()> {
         let row = resources::by_id(self.db(), id).await?;
-        self.audit_events.extend(row.map(|row| deed(action, (row.id, row.kind, row.workspace_id, &row.slug), detail)));
+        self.audit_events.extend(row.map(|row| {
+            deed(
+                action,
+                (row.id, row.kind, row.workspace_id, &row.slug),
+                detail,
+            )
+        }));
         Ok(())
     }
 
     pub async fn put_spec(&mut self, digest: Digest, document: &str) -> sqlx::Result<()> {
         let insert = sqlx::query("INSERT INTO specs VALUES ($1, $2) ON CONFLICT DO NOTHING");
-        insert.bind(digest.0).bind(document.as_bytes()).execute(self.db()).await.map(drop)
+        insert
+            .bind(digest.0)
+            .bind(document.as_bytes())
+            .execute(self.db())
+            .await
+            .map(drop)
     }
 
     pub async fn put(&mut self, resources: &[Resource]) -> sqlx::Result<()> {
         for chunk in resources.chunks(1_000) {
-            let earlier: Vec<Resource> =
-                select!("WHERE id = ANY($1)").bind(column(chunk, |row| row.id)).fetch_all(self.db()).await?;
+            let earlier: Vec<Resource> = select!("WHERE id = ANY($1)")
+                .bind(column(chunk, |row| row.id))
+                .fetch_all(self.db())
+                .await?;
             let earlier: HashMap<_, _> = earlier.iter().map(|row| (row.id, row)).collect();
-            self.released_specs.extend(earlier.values().filter_map(|row| row.spec_digest));
+            self.released_specs
+                .extend(earlier.values().filter_map(|row| row.spec_digest));
             self.audit_events.extend(chunk.iter().map(|row| {
                 let which = (row.id, row.kind, row.workspace_id, &*row.slug);
                 match earlier.get(&row.id) {
-                    Some(old) => deed("config.update", which, json!({"changed": changed_keys(old, row, &self.cipher)})),
+                    Some(old) => deed(
+                        "config.update",
+                        which,
+                        json!({"changed": changed_keys(old, row, &self.cipher)}),
+                    ),
                     None => deed("config.create", which, json!({})),
                 }
             }));
@@ -100,8 +123,10 @@ impl ConfigTransaction {
 
     /// What holds data stops being served, and can be restored. Anything else is erased.
     pub async fn delete(&mut self, rows: &[Resource]) -> sqlx::Result<()> {
-        let (restorable, others): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.kind.is_restorable());
-        self.purge(&Vec::from_iter(others.iter().map(|row| row.id))).await?;
+        let (restorable, others): (Vec<_>, Vec<_>) =
+            rows.iter().partition(|row| row.kind.is_restorable());
+        self.purge(&Vec::from_iter(others.iter().map(|row| row.id)))
+            .await?;
         if restorable.is_empty() {
             return Ok(());
         }
@@ -113,7 +138,11 @@ impl ConfigTransaction {
             SELECT * FROM gone",
         );
         let ids = Vec::from_iter(restorable.iter().map(|row| row.id));
-        let gone = hide.bind(ids).bind(self.revision).fetch_all(self.db()).await?;
+        let gone = hide
+            .bind(ids)
+            .bind(self.revision)
+            .fetch_all(self.db())
+            .await?;
         self.note_all("config.delete", gone);
         Ok(())
     }
@@ -130,14 +159,26 @@ impl ConfigTransaction {
                 noted AS (INSERT INTO deleted_resources SELECT $2, id FROM gone WHERE was_served)
             SELECT * FROM gone",
         );
-        let gone: Vec<Gone> = delete.bind(ids).bind(self.revision).fetch_all(self.db()).await?;
+        let gone: Vec<Gone> = delete
+            .bind(ids)
+            .bind(self.revision)
+            .fetch_all(self.db())
+            .await?;
         for (id, kind, workspace, slug, spec, was_served) in gone {
             self.released_specs.extend(spec);
             if was_served {
-                self.audit_events.push(deed("config.delete", (id, kind, workspace, &slug), json!({})));
+                self.audit_events.push(deed(
+                    "config.delete",
+                    (id, kind, workspace, &slug),
+                    json!({}),
+                ));
             }
             if kind.is_restorable() && ids.contains(&id) {
-                self.audit_events.push(deed("config.purge", (id, kind, workspace, &slug), json!({})));
+                self.audit_events.push(deed(
+                    "config.purge",
+                    (id, kind, workspace, &slug),
+                    json!({}),
+                ));
             }
         }
         self.is_changed = true;
@@ -150,7 +191,11 @@ impl ConfigTransaction {
             "UPDATE all_resources SET deleted_at = NULL, deleted_with = NULL, revision = $2
             WHERE (id = $1 OR workspace_id = $1) AND deleted_with = $1 RETURNING id, kind, workspace_id, slug",
         );
-        let restored = restore.bind(id).bind(self.revision).fetch_all(self.db()).await?;
+        let restored = restore
+            .bind(id)
+            .bind(self.revision)
+            .fetch_all(self.db())
+            .await?;
         self.note_all("config.restore", restored);
         Ok(())
     }
@@ -158,7 +203,8 @@ impl ConfigTransaction {
     fn note_all(&mut self, action: &'static str, rows: Vec<(Uuid, Kind, Option<Uuid>, String)>) {
         self.is_changed = true;
         for (id, kind, workspace, slug) in rows {
-            self.audit_events.push(deed(action, (id, kind, workspace, &slug), json!({})));
+            self.audit_events
+                .push(deed(action, (id, kind, workspace, &slug), json!({})));
         }
     }
 
@@ -166,7 +212,12 @@ impl ConfigTransaction {
     pub async fn touch(&mut self, id: Uuid) -> sqlx::Result<()> {
         self.is_changed = true;
         let touch = sqlx::query("UPDATE resources SET revision = $2 WHERE id = $1");
-        touch.bind(id).bind(self.revision).execute(self.db()).await.map(drop)
+        touch
+            .bind(id)
+            .bind(self.revision)
+            .execute(self.db())
+            .await
+            .map(drop)
     }
 
     /// Gives the revision that holds the edit.
@@ -199,18 +250,45 @@ fn deed(
     detail: Value,
 ) -> AuditEvent {
     let workspace_id = workspace.or((kind == Kind::Workspace).then_some(id));
-    AuditEvent { workspace_id, action, target: format!("{}.{slug}", kind.section()), detail }
+    AuditEvent {
+        workspace_id,
+        action,
+        target: format!("{}.{slug}", kind.section()),
+        detail,
+    }
 }
 
 /// The names of what differs between two versions of a row.
 fn changed_keys(old: &Resource, new: &Resource, cipher: &Cipher) -> BTreeSet<String> {
-    let [before, after] =
-        [old, new].map(|row| serde_json::from_str::<HashMap<String, &RawValue>>(&row.body).unwrap_or_default());
-    let differs = |key: &&String| before.get(*key).map(|value| value.get()) != after.get(*key).map(|value| value.get());
+    let [before, after] = [old, new].map(|row| {
+        serde_json::from_str::<HashMap<String, &RawValue>>(&row.body).unwrap_or_default()
+    });
+    let differs = |key: &&String| {
+        before.get(*key).map(|value| value.get()) != after.get(*key).map(|value| value.get())
+    };
     let apart = [
-        (if new.kind == Kind::McpServer { "tools" } else { "openapi" }, old.spec_digest != new.spec_digest),
-        ("secrets", old.secrets(cipher).ok() != new.secrets(cipher).ok()),
+        (
+            if new.kind == Kind::McpServer {
+                "tools"
+            } else {
+                "openapi"
+            },
+            old.spec_digest != new.spec_digest,
+        ),
+        (
+            "secrets",
+            old.secrets(cipher).ok() != new.secrets(cipher).ok(),
+        ),
     ];
-    let apart = apart.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name.to_owned());
-    before.keys().chain(after.keys()).filter(differs).cloned().chain(apart).collect()
+    let apart = apart
+        .into_iter()
+        .filter(|(_, differs)| *differs)
+        .map(|(name, _)| name.to_owned());
+    before
+        .keys()
+        .chain(after.keys())
+        .filter(differs)
+        .cloned()
+        .chain(apart)
+        .collect()
 }

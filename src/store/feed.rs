@@ -24,8 +24,15 @@ pub async fn listen(store: &Store, bells: &[(&str, &Notify)]) {
         {
             while let Ok(notice) = listener.try_recv().await {
                 // No notice stands for a new connection, which may have missed any.
-                let is_meant = |channel: &str| notice.as_ref().is_none_or(|notice| notice.channel() == channel);
-                bells.iter().filter(|(channel, _)| is_meant(channel)).for_each(|(_, notify)| notify.notify_one());
+                let is_meant = |channel: &str| {
+                    notice
+                        .as_ref()
+                        .is_none_or(|notice| notice.channel() == channel)
+                };
+                bells
+                    .iter()
+                    .filter(|(channel, _)| is_meant(channel))
+                    .for_each(|(_, notify)| notify.notify_one());
             }
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -45,12 +52,23 @@ pub struct Changes<'c> {
 
 impl<'c> Changes<'c> {
     /// Also gives the ids of the resources that were deleted.
-    pub async fn since(db: &'c mut PgConnection, seen: i64) -> Result<(Self, Vec<Uuid>), StoreError> {
+    pub async fn since(
+        db: &'c mut PgConnection,
+        seen: i64,
+    ) -> Result<(Self, Vec<Uuid>), StoreError> {
         let mut transaction = with_timeout(db.begin_with(BEGIN_READ)).await?;
         let revision = revision(&mut transaction).await?;
-        let deleted = sqlx::query_scalar("SELECT id FROM deleted_resources WHERE revision > $1 AND $1 > 0");
+        let deleted =
+            sqlx::query_scalar("SELECT id FROM deleted_resources WHERE revision > $1 AND $1 > 0");
         let deleted = with_timeout(deleted.bind(seen).fetch_all(&mut *transaction)).await?;
-        Ok((Self { transaction, revision, after: (seen, Uuid::max()) }, deleted))
+        Ok((
+            Self {
+                transaction,
+                revision,
+                after: (seen, Uuid::max()),
+            },
+            deleted,
+        ))
     }
 
     pub fn db(&mut self) -> &mut PgConnection {
@@ -60,14 +78,25 @@ impl<'c> Changes<'c> {
     /// Empty at the end.
     pub async fn next_page(&mut self) -> Result<Vec<Resource>, StoreError> {
         let query = select!("WHERE (revision, id) > ($1, $2) ORDER BY revision, id LIMIT $3");
-        let page: Vec<Resource> =
-            with_timeout(query.bind(self.after.0).bind(self.after.1).bind(PAGE).fetch_all(self.db())).await?;
-        self.after = page.last().map_or(self.after, |last| (last.revision, last.id));
+        let page: Vec<Resource> = with_timeout(
+            query
+                .bind(self.after.0)
+                .bind(self.after.1)
+                .bind(PAGE)
+                .fetch_all(self.db()),
+        )
+        .await?;
+        self.after = page
+            .last()
+            .map_or(self.after, |last| (last.revision, last.id));
         Ok(page)
     }
 
     /// The keys of agents, and the builder keys of workspaces.
-    pub async fn runtime_keys(&mut self, owners: &[Uuid]) -> Result<HashMap<Uuid, Vec<Digest>>, StoreError> {
+    pub async fn runtime_keys(
+        &mut self,
+        owners: &[Uuid],
+    ) -> Result<HashMap<Uuid, Vec<Digest>>, StoreError> {
         let mut keys: HashMap<_, Vec<_>> = HashMap::new();
         if !owners.is_empty() {
             let query = sqlx::query_as(
@@ -76,7 +105,8 @@ impl<'c> Changes<'c> {
             )
             .bind(owners);
             let rows: Vec<(Uuid, [u8; 32])> = with_timeout(query.fetch_all(self.db())).await?;
-            rows.into_iter().for_each(|(owner, hash)| keys.entry(owner).or_default().push(Digest(hash)));
+            rows.into_iter()
+                .for_each(|(owner, hash)| keys.entry(owner).or_default().push(Digest(hash)));
         }
         Ok(keys)
     }

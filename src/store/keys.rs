@@ -20,12 +20,29 @@ pub struct NewKey {
 
 impl NewKey {
     pub fn mint(scope: KeyScope, workspace: Uuid, agent: Option<Uuid>) -> Self {
-        Self { id: Uuid::now_v7(), key: random_token::<24>(scope.prefix()), scope, workspace, agent }
+        Self {
+            id: Uuid::now_v7(),
+            key: random_token::<24>(scope.prefix()),
+            scope,
+            workspace,
+            agent,
+        }
     }
 }
 
-fn deed(action: &'static str, workspace: Uuid, id: Uuid, scope: &str, agent: Option<Uuid>) -> AuditEvent {
-    AuditEvent::new(workspace, action, format!("keys.{id}"), json!({"scope": scope, "deployed_agent_id": agent}))
+fn deed(
+    action: &'static str,
+    workspace: Uuid,
+    id: Uuid,
+    scope: &str,
+    agent: Option<Uuid>,
+) -> AuditEvent {
+    AuditEvent::new(
+        workspace,
+        action,
+        format!("keys.{id}"),
+        json!({"scope": scope, "deployed_agent_id": agent}),
+    )
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -42,7 +59,15 @@ pub async fn insert(edit: &mut ConfigTransaction, keys: &[NewKey]) -> sqlx::Resu
     if keys.is_empty() {
         return Ok(());
     }
-    keys.iter().for_each(|key| edit.note(deed("key.create", key.workspace, key.id, key.scope.name(), key.agent)));
+    keys.iter().for_each(|key| {
+        edit.note(deed(
+            "key.create",
+            key.workspace,
+            key.id,
+            key.scope.name(),
+            key.agent,
+        ))
+    });
     sqlx::query(
         "INSERT INTO keys (id, workspace_id, scope, agent_id, hash, hint) SELECT * FROM unnest($1, $2, $3, $4, $5, $6)",
     )
@@ -59,9 +84,17 @@ pub async fn insert(edit: &mut ConfigTransaction, keys: &[NewKey]) -> sqlx::Resu
 
 /// Says whether the workspace had that key.
 pub async fn revoke(edit: &mut ConfigTransaction, workspace: Uuid, id: Uuid) -> sqlx::Result<bool> {
-    let delete = sqlx::query_as("DELETE FROM keys WHERE id = $1 AND workspace_id = $2 RETURNING scope, agent_id");
-    let revoked: Option<(String, Option<Uuid>)> = delete.bind(id).bind(workspace).fetch_optional(edit.db()).await?;
-    let Some((scope, agent)) = revoked else { return Ok(false) };
+    let delete = sqlx::query_as(
+        "DELETE FROM keys WHERE id = $1 AND workspace_id = $2 RETURNING scope, agent_id",
+    );
+    let revoked: Option<(String, Option<Uuid>)> = delete
+        .bind(id)
+        .bind(workspace)
+        .fetch_optional(edit.db())
+        .await?;
+    let Some((scope, agent)) = revoked else {
+        return Ok(false);
+    };
     edit.note(deed("key.revoke", workspace, id, &scope, agent));
     if scope != KeyScope::Workspace.name() {
         edit.touch(agent.unwrap_or(workspace)).await?;
@@ -69,14 +102,24 @@ pub async fn revoke(edit: &mut ConfigTransaction, workspace: Uuid, id: Uuid) -> 
     Ok(true)
 }
 
-pub async fn count(db: impl PgExecutor<'_>, workspace: Uuid, agent: Option<Uuid>) -> sqlx::Result<i64> {
-    let count =
-        sqlx::query_scalar("SELECT count(*) FROM keys WHERE workspace_id = $1 AND agent_id IS NOT DISTINCT FROM $2");
+pub async fn count(
+    db: impl PgExecutor<'_>,
+    workspace: Uuid,
+    agent: Option<Uuid>,
+) -> sqlx::Result<i64> {
+    let count = sqlx::query_scalar(
+        "SELECT count(*) FROM keys WHERE workspace_id = $1 AND agent_id IS NOT DISTINCT FROM $2",
+    );
     count.bind(workspace).bind(agent).fetch_one(db).await
 }
 
 /// Oldest first.
-pub async fn page(db: impl PgExecutor<'_>, workspace: Uuid, after: Uuid, limit: i64) -> sqlx::Result<Vec<KeyInfo>> {
+pub async fn page(
+    db: impl PgExecutor<'_>,
+    workspace: Uuid,
+    after: Uuid,
+    limit: i64,
+) -> sqlx::Result<Vec<KeyInfo>> {
     sqlx::query_as(
         "SELECT keys.id, scope, agent.slug AS agent, hint, keys.created_at
         FROM keys LEFT JOIN resources agent ON agent.id = agent_id
@@ -90,7 +133,10 @@ pub async fn page(db: impl PgExecutor<'_>, workspace: Uuid, after: Uuid, limit: 
 }
 
 /// The id of `key`, and the id and slug of the workspace that it administers.
-pub async fn workspace_of(db: impl PgExecutor<'_>, key: Digest) -> sqlx::Result<Option<(Uuid, Uuid, String)>> {
+pub async fn workspace_of(
+    db: impl PgExecutor<'_>,
+    key: Digest,
+) -> sqlx::Result<Option<(Uuid, Uuid, String)>> {
     sqlx::query_as(
         "SELECT keys.id, workspace.id, workspace.slug FROM keys JOIN resources workspace ON workspace.id = keys.workspace_id
         WHERE hash = $1 AND scope = 'workspace'",

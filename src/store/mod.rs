@@ -57,11 +57,12 @@ impl From<serde_json::Error> for StoreError {
 impl StoreError {
     fn is_outage(&self) -> bool {
         match self {
-            StoreError::Timeout | StoreError::Database(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => true,
+            StoreError::Timeout
+            | StoreError::Database(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => true,
             // Class 57 is a server that is starting or stopping; 53 is one out of disk, memory or connections.
-            StoreError::Database(sqlx::Error::Database(error)) => {
-                error.code().is_some_and(|code| code.starts_with("57") || code.starts_with("53"))
-            }
+            StoreError::Database(sqlx::Error::Database(error)) => error
+                .code()
+                .is_some_and(|code| code.starts_with("57") || code.starts_with("53")),
             _ => false,
         }
     }
@@ -86,7 +87,10 @@ impl From<StoreError> for Failure {
             );
         }
         tracing::error!(%error, "a call failed");
-        Self::new(FailureCode::InternalError, "internal error; the server's log has the cause")
+        Self::new(
+            FailureCode::InternalError,
+            "internal error; the server's log has the cause",
+        )
     }
 }
 
@@ -110,7 +114,9 @@ pub enum OpenError {
     Roots(#[from] pem::PemError),
     #[error("cannot reach PostgreSQL at {address}: {cause}")]
     Unreachable { address: String, cause: StoreError },
-    #[error("the database was written by a newer toolgate (it has migration {0}); upgrade this one")]
+    #[error(
+        "the database was written by a newer toolgate (it has migration {0}); upgrade this one"
+    )]
     Newer(i64),
     #[error("cannot migrate the database: {0}")]
     Migrate(MigrateError),
@@ -135,16 +141,30 @@ impl Store {
     /// Migrations run under an advisory lock, so replicas may start at once.
     pub async fn open(url: &str, cipher: Cipher) -> Result<Self, OpenError> {
         let (options, roots) = pem::with_roots(url.parse().map_err(OpenError::Url)?, url)?;
-        let options = options.application_name("toolgate").disable_statement_logging();
+        let options = options
+            .application_name("toolgate")
+            .disable_statement_logging();
         let address = format!("{}:{}", options.get_host(), options.get_port());
-        let pool = PgPoolOptions::new().max_connections(POOL_SIZE).acquire_timeout(Duration::from_secs(3));
-        let store = Self { pool: pool.connect_lazy_with(options), cipher: Arc::new(cipher), roots: Arc::new(roots) };
+        let pool = PgPoolOptions::new()
+            .max_connections(POOL_SIZE)
+            .acquire_timeout(Duration::from_secs(3));
+        let store = Self {
+            pool: pool.connect_lazy_with(options),
+            cipher: Arc::new(cipher),
+            roots: Arc::new(roots),
+        };
 
-        let mut connection = store.connection().await.map_err(|cause| OpenError::Unreachable { address, cause })?;
-        sqlx::migrate!().run_direct(None, &mut connection, false).await.map_err(|error| match error {
-            MigrateError::VersionMissing(version) => OpenError::Newer(version),
-            other => OpenError::Migrate(other),
-        })?;
+        let mut connection = store
+            .connection()
+            .await
+            .map_err(|cause| OpenError::Unreachable { address, cause })?;
+        sqlx::migrate!()
+            .run_direct(None, &mut connection, false)
+            .await
+            .map_err(|error| match error {
+                MigrateError::VersionMissing(version) => OpenError::Newer(version),
+                other => OpenError::Migrate(other),
+            })?;
         if !rekey::admit(&mut connection, &store.cipher).await? {
             return Err(OpenError::WrongKey);
         }
@@ -159,16 +179,27 @@ impl Store {
 
     pub async fn connection(&self) -> Result<PgConnection, StoreError> {
         let options = self.pool.connect_options();
-        Ok(tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await.map_err(|_| StoreError::Timeout)??)
+        Ok(tokio::time::timeout(CONNECT_TIMEOUT, options.connect())
+            .await
+            .map_err(|_| StoreError::Timeout)??)
     }
 }
 
 /// A frozen server or a silent network never fails a query by itself. The connection is useless after a timeout.
-pub async fn with_timeout<T, E: Into<StoreError>>(work: impl Future<Output = Result<T, E>>) -> Result<T, StoreError> {
-    tokio::time::timeout(QUERY_TIMEOUT, work).await.map_err(|_| StoreError::Timeout)?.map_err(Into::into)
+pub async fn with_timeout<T, E: Into<StoreError>>(
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, StoreError> {
+    tokio::time::timeout(QUERY_TIMEOUT, work)
+        .await
+        .map_err(|_| StoreError::Timeout)?
+        .map_err(Into::into)
 }
 
 /// Until the transaction ends, no other replica or call gets past this for the same `id`.
 pub async fn lock(db: &mut PgConnection, id: Uuid) -> sqlx::Result<()> {
-    sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(id.as_u64_pair().1.cast_signed()).execute(db).await.map(drop)
+    sqlx::query("SELECT pg_advisory_xact_lock($1)")
+        .bind(id.as_u64_pair().1.cast_signed())
+        .execute(db)
+        .await
+        .map(drop)
 }

@@ -30,13 +30,28 @@ macro_rules! subscribes {
 }
 
 /// Those of `workspaces` that have an endpoint for `event`.
-pub async fn listening(db: &mut PgConnection, workspaces: &[Uuid], event: Event) -> sqlx::Result<Vec<Uuid>> {
-    let query = concat!("SELECT DISTINCT workspace_id FROM resources WHERE workspace_id = ANY($1) AND ", subscribes!());
-    sqlx::query_scalar(query).bind(workspaces).bind(event.name()).fetch_all(db).await
+pub async fn listening(
+    db: &mut PgConnection,
+    workspaces: &[Uuid],
+    event: Event,
+) -> sqlx::Result<Vec<Uuid>> {
+    let query = concat!(
+        "SELECT DISTINCT workspace_id FROM resources WHERE workspace_id = ANY($1) AND ",
+        subscribes!()
+    );
+    sqlx::query_scalar(query)
+        .bind(workspaces)
+        .bind(event.name())
+        .fetch_all(db)
+        .await
 }
 
 /// Queues it for `endpoint`, or else for every subscriber. Gives the deliveries' ids.
-pub async fn publish(db: &mut PgConnection, notice: &OutboxEvent, endpoint: Option<Uuid>) -> sqlx::Result<Vec<Uuid>> {
+pub async fn publish(
+    db: &mut PgConnection,
+    notice: &OutboxEvent,
+    endpoint: Option<Uuid>,
+) -> sqlx::Result<Vec<Uuid>> {
     sqlx::query_scalar(concat!(
         "INSERT INTO webhook_deliveries (endpoint_id, event, summary, data)
         SELECT id, $2, $3, $4 FROM resources WHERE workspace_id = $1 AND (id = $5 OR ($5 IS NULL AND ",
@@ -54,8 +69,13 @@ pub async fn publish(db: &mut PgConnection, notice: &OutboxEvent, endpoint: Opti
 }
 
 /// Publishes it unless the condition that `key` names has been announced before.
-pub async fn publish_once(db: &mut PgConnection, key: &str, notice: &OutboxEvent) -> sqlx::Result<()> {
-    let mark = sqlx::query("INSERT INTO announcements VALUES ($1) ON CONFLICT DO NOTHING").bind(key);
+pub async fn publish_once(
+    db: &mut PgConnection,
+    key: &str,
+    notice: &OutboxEvent,
+) -> sqlx::Result<()> {
+    let mark =
+        sqlx::query("INSERT INTO announcements VALUES ($1) ON CONFLICT DO NOTHING").bind(key);
     if mark.execute(&mut *db).await?.rows_affected() > 0 {
         publish(db, notice, None).await?;
     }
@@ -63,16 +83,25 @@ pub async fn publish_once(db: &mut PgConnection, key: &str, notice: &OutboxEvent
 }
 
 pub async fn queued(db: &mut PgConnection, endpoint: Uuid) -> sqlx::Result<i64> {
-    let count =
-        sqlx::query_scalar("SELECT count(*) FROM webhook_deliveries WHERE endpoint_id = $1 AND due_at IS NOT NULL");
+    let count = sqlx::query_scalar(
+        "SELECT count(*) FROM webhook_deliveries WHERE endpoint_id = $1 AND due_at IS NOT NULL",
+    );
     count.bind(endpoint).fetch_one(db).await
 }
 
 /// Endpoints that have something due, the longest waiting first.
-pub async fn due_endpoints(db: impl PgExecutor<'_>, except: &[Uuid], limit: usize) -> sqlx::Result<Vec<Uuid>> {
+pub async fn due_endpoints(
+    db: impl PgExecutor<'_>,
+    except: &[Uuid],
+    limit: usize,
+) -> sqlx::Result<Vec<Uuid>> {
     let query = "SELECT endpoint_id FROM webhook_deliveries WHERE due_at <= now() AND endpoint_id <> ALL($1)
         GROUP BY endpoint_id HAVING EXISTS (SELECT FROM resources WHERE id = endpoint_id) ORDER BY min(due_at) LIMIT $2";
-    sqlx::query_scalar(query).bind(except).bind(limit as i64).fetch_all(db).await
+    sqlx::query_scalar(query)
+        .bind(except)
+        .bind(limit as i64)
+        .fetch_all(db)
+        .await
 }
 
 #[derive(sqlx::FromRow)]
@@ -109,7 +138,12 @@ pub async fn claim(
 }
 
 /// A failure is tried again after `retry_in` seconds and up to a fifth more, or given up if there are none.
-pub async fn settle(db: impl PgExecutor<'_>, id: Uuid, error: Option<&str>, retry_in: Option<u32>) -> sqlx::Result<()> {
+pub async fn settle(
+    db: impl PgExecutor<'_>,
+    id: Uuid,
+    error: Option<&str>,
+    retry_in: Option<u32>,
+) -> sqlx::Result<()> {
     sqlx::query(
         "UPDATE webhook_deliveries SET last_error = $2, due_at = now() + make_interval(secs => $3 * (1 + random() / 5)),
             status = CASE WHEN $2 IS NULL THEN 'delivered' WHEN $3 IS NULL THEN 'failed' ELSE 'pending' END
@@ -157,7 +191,8 @@ pub async fn page(
 }
 
 pub async fn forget_old(db: impl PgExecutor<'_>) -> sqlx::Result<()> {
-    let delete =
-        sqlx::query("DELETE FROM webhook_deliveries WHERE due_at IS NULL AND created_at < now() - interval '7 days'");
+    let delete = sqlx::query(
+        "DELETE FROM webhook_deliveries WHERE due_at IS NULL AND created_at < now() - interval '7 days'",
+    );
     delete.execute(db).await.map(drop)
 }

@@ -22,8 +22,15 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const CHILDREN: [Self; 7] =
-        [Self::Connection, Self::McpServer, Self::Agent, Self::Site, Self::Webhook, Self::LeadList, Self::Skill];
+    pub const CHILDREN: [Self; 7] = [
+        Self::Connection,
+        Self::McpServer,
+        Self::Agent,
+        Self::Site,
+        Self::Webhook,
+        Self::LeadList,
+        Self::Skill,
+    ];
 
     /// The key of its collection in a config file.
     pub fn section(self) -> &'static str {
@@ -79,12 +86,21 @@ impl Resource {
 
     /// Changes with what people edit, and with nothing else, such as a new key or a server's own tools.
     pub fn version(&self) -> u64 {
-        let spec = self.spec_digest.filter(|_| self.kind.source().is_some()).unwrap_or_default();
-        Digest::of_parts([self.body.as_bytes(), &spec]).0.first_chunk().map_or(0, |start| u64::from_be_bytes(*start))
+        let spec = self
+            .spec_digest
+            .filter(|_| self.kind.source().is_some())
+            .unwrap_or_default();
+        Digest::of_parts([self.body.as_bytes(), &spec])
+            .0
+            .first_chunk()
+            .map_or(0, |start| u64::from_be_bytes(*start))
     }
 
     pub fn secrets(&self, cipher: &Cipher) -> Result<Secrets, StoreError> {
-        self.secrets.as_ref().map_or_else(|| Ok(Secrets::default()), |sealed| cipher.open(self.id, sealed))
+        self.secrets.as_ref().map_or_else(
+            || Ok(Secrets::default()),
+            |sealed| cipher.open(self.id, sealed),
+        )
     }
 }
 
@@ -107,15 +123,27 @@ pub struct Collection {
 }
 
 impl Collection {
-    pub const DATA_APIS: Self = Self { workspace: None, kind: Kind::DataApi };
-    pub const WORKSPACES: Self = Self { workspace: None, kind: Kind::Workspace };
+    pub const DATA_APIS: Self = Self {
+        workspace: None,
+        kind: Kind::DataApi,
+    };
+    pub const WORKSPACES: Self = Self {
+        workspace: None,
+        kind: Kind::Workspace,
+    };
 
     pub fn of(workspace: Uuid, kind: Kind) -> Self {
-        Self { workspace: Some(workspace), kind }
+        Self {
+            workspace: Some(workspace),
+            kind,
+        }
     }
 
     pub fn new_row(self, id: Uuid, slug: &str, body: String, state: String) -> Resource {
-        let Self { workspace: workspace_id, kind } = self;
+        let Self {
+            workspace: workspace_id,
+            kind,
+        } = self;
         Resource {
             id,
             kind,
@@ -144,7 +172,11 @@ impl Collection {
         .await
     }
 
-    pub async fn named(self, db: impl PgExecutor<'_>, slugs: &[&str]) -> sqlx::Result<Vec<Resource>> {
+    pub async fn named(
+        self,
+        db: impl PgExecutor<'_>,
+        slugs: &[&str],
+    ) -> sqlx::Result<Vec<Resource>> {
         select!("WHERE (workspace_id = $1 OR ($1 IS NULL AND workspace_id IS NULL)) AND kind = $2 AND slug = ANY($3)")
             .bind(self.workspace)
             .bind(self.kind)
@@ -155,7 +187,12 @@ impl Collection {
     }
 
     /// In order of slug. The statements of this type are not prepared, so each is planned with its `$1` known.
-    pub async fn page(self, db: impl PgExecutor<'_>, after: &str, limit: Option<i64>) -> sqlx::Result<Vec<Resource>> {
+    pub async fn page(
+        self,
+        db: impl PgExecutor<'_>,
+        after: &str,
+        limit: Option<i64>,
+    ) -> sqlx::Result<Vec<Resource>> {
         select!(
             "WHERE (workspace_id = $1 OR ($1 IS NULL AND workspace_id IS NULL)) AND kind = $2 AND slug > $3
                 ORDER BY slug LIMIT $4"
@@ -180,10 +217,16 @@ pub async fn by_id(db: impl PgExecutor<'_>, id: Uuid) -> sqlx::Result<Option<Res
 
 /// All that a workspace holds.
 pub async fn children(db: impl PgExecutor<'_>, workspace: Uuid) -> sqlx::Result<Vec<Resource>> {
-    select!("WHERE workspace_id = $1").bind(workspace).fetch_all(db).await
+    select!("WHERE workspace_id = $1")
+        .bind(workspace)
+        .fetch_all(db)
+        .await
 }
 
-pub async fn workspaces_enabling(db: impl PgExecutor<'_>, data_api: &str) -> sqlx::Result<Vec<Resource>> {
+pub async fn workspaces_enabling(
+    db: impl PgExecutor<'_>,
+    data_api: &str,
+) -> sqlx::Result<Vec<Resource>> {
     // CASE, because the bodies of other kinds may hold a NUL, which jsonb refuses.
     select!("WHERE workspace_id IS NULL AND CASE WHEN kind = 'workspace' THEN body::jsonb -> 'data_apis' ? $1 END ORDER BY slug")
         .bind(data_api)
@@ -192,7 +235,9 @@ pub async fn workspaces_enabling(db: impl PgExecutor<'_>, data_api: &str) -> sql
 }
 
 pub async fn spec(db: impl PgExecutor<'_>, digest: Digest) -> Result<String, StoreError> {
-    let document =
-        sqlx::query_scalar("SELECT document FROM specs WHERE digest = $1").bind(digest.0).fetch_one(db).await?;
+    let document = sqlx::query_scalar("SELECT document FROM specs WHERE digest = $1")
+        .bind(digest.0)
+        .fetch_one(db)
+        .await?;
     String::from_utf8(document).map_err(|error| StoreError::Unreadable(error.to_string()))
 }

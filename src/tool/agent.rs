@@ -37,6 +37,10 @@ impl Agent {
             && self.database == other.database
             && self.files == other.files
             && self.quotas == other.quotas
-            && self.skills.iter().map(Arc::as_ptr).eq(other.skills.iter().map(Arc::as_ptr))
+            && self
+                .skills
+                .iter()
+                .map(Arc::as_ptr)
+                .eq(other.skills.iter().map(Arc::as_ptr))
     }
 }

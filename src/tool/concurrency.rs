@@ -61,7 +61,12 @@ pub struct ConcurrencyLimits(DashMap<Uuid, Arc<ConcurrencyLimit>>);
 
 impl ConcurrencyLimits {
     pub fn of(&self, source: Uuid, limit: u32) -> Arc<ConcurrencyLimit> {
-        let empty = || Arc::new(ConcurrencyLimit { permits: Semaphore::new(0), size: Mutex::default() });
+        let empty = || {
+            Arc::new(ConcurrencyLimit {
+                permits: Semaphore::new(0),
+                size: Mutex::default(),
+            })
+        };
         let known = Arc::clone(&self.0.entry(source).or_insert_with(empty));
         known.resize(limit as usize);
         known

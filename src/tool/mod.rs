@@ -80,7 +80,12 @@ pub trait CallHost: Sync {
 /// Runs a call for the control plane, exactly as if the agent had made it.
 pub trait ToolInvoker: Send + Sync {
     /// Gives the MCP result, of a failure too.
-    fn run(&self, agent: AgentId, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, ApiError>>;
+    fn run(
+        &self,
+        agent: AgentId,
+        name: String,
+        arguments: Value,
+    ) -> BoxFuture<'_, Result<Vec<u8>, ApiError>>;
 }
 
 /// By a common rule of thumb for JSON in English.
@@ -121,7 +126,10 @@ pub struct Tool {
 impl Tool {
     /// `None` when the arguments are good as they came; otherwise a mended copy to run with.
     pub fn check(&self, arguments: Json<'_>) -> Result<Option<Value>, Failure> {
-        self.handler.argument_validator().check(arguments).map_err(Failure::invalid_arguments)
+        self.handler
+            .argument_validator()
+            .check(arguments)
+            .map_err(Failure::invalid_arguments)
     }
 }
 
@@ -140,8 +148,18 @@ pub struct Toolset {
 impl Toolset {
     pub fn new(prefix: String, definitions: Bytes, tools: impl Iterator<Item = Tool>) -> Arc<Self> {
         let tools: Vec<_> = tools.map(Arc::new).collect();
-        let by_name = tools.iter().enumerate().map(|(index, tool)| (Arc::clone(&tool.name), index)).collect();
-        Arc::new(Self { prefix, definitions, tools, by_name, index: OnceLock::new() })
+        let by_name = tools
+            .iter()
+            .enumerate()
+            .map(|(index, tool)| (Arc::clone(&tool.name), index))
+            .collect();
+        Arc::new(Self {
+            prefix,
+            definitions,
+            tools,
+            by_name,
+            index: OnceLock::new(),
+        })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
@@ -150,7 +168,10 @@ impl Toolset {
 
     /// Each tool, with its entry in `tools/list`.
     pub fn listing(&self) -> impl Iterator<Item = (&Tool, &[u8])> {
-        self.tools.iter().enumerate().map(|(place, tool)| (&**tool, self.definition(place)))
+        self.tools
+            .iter()
+            .enumerate()
+            .map(|(place, tool)| (&**tool, self.definition(place)))
     }
 
     fn definition(&self, place: usize) -> &[u8] {
@@ -158,6 +179,11 @@ impl Toolset {
     }
 
     fn index(&self) -> &Index {
-        self.index.get_or_init(|| Index::new(&self.prefix, (0..self.tools.len()).map(|place| self.definition(place))))
+        self.index.get_or_init(|| {
+            Index::new(
+                &self.prefix,
+                (0..self.tools.len()).map(|place| self.definition(place)),
+            )
+        })
     }
 }

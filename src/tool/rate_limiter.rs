@@ -23,12 +23,17 @@ impl RateLimiter {
         let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
         let quota = quota.allow_burst(NonZeroU32::new(limit.burst()).unwrap_or(NonZeroU32::MIN));
-        Self { quota, limiter: governor::RateLimiter::direct_with_clock(quota, CLOCK.clone()) }
+        Self {
+            quota,
+            limiter: governor::RateLimiter::direct_with_clock(quota, CLOCK.clone()),
+        }
     }
 
     /// Takes a token with one compare-and-swap, or says how long it is until there is one.
     pub fn take(&self) -> Result<(), Duration> {
-        self.limiter.check().map_err(|later| later.wait_time_from(self.limiter.clock().now()))
+        self.limiter
+            .check()
+            .map_err(|later| later.wait_time_from(self.limiter.clock().now()))
     }
 }
 

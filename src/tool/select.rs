@@ -8,13 +8,19 @@ use crate::openapi::{SelectError, Selection};
 
 pub fn apply_select(output: Output, selection: &Selection) -> Output {
     match output {
-        Output::Content { body, headers } => Output::Content { body: select_in_content(body, selection), headers },
-        Output::Relayed(result) => Output::Relayed(select_in_result(&result, selection).to_string().into()),
+        Output::Content { body, headers } => Output::Content {
+            body: select_in_content(body, selection),
+            headers,
+        },
+        Output::Relayed(result) => {
+            Output::Relayed(select_in_result(&result, selection).to_string().into())
+        }
     }
 }
 
 fn select_in_content(content: Content, selection: &Selection) -> Content {
-    let is_media = |media_type: &str| media_type.starts_with("image/") || media_type.starts_with("audio/");
+    let is_media =
+        |media_type: &str| media_type.starts_with("image/") || media_type.starts_with("audio/");
     let bytes = match &content {
         Content::Notice(_) => return content,
         Content::Block(block) => return Content::Block(select_in_block(block.clone(), selection)),
@@ -35,9 +41,15 @@ fn select_in_result(result: &[u8], selection: &Selection) -> Value {
         let notice = json!({"type": "text", "text": SelectError::Unreadable.to_string()});
         return json!({"resultType": "complete", "content": [notice], "isError": false});
     };
-    let mut result: Map<_, _> = tape.root().members().map(|(key, value)| (key.to_owned(), value.to_value())).collect();
+    let mut result: Map<_, _> = tape
+        .root()
+        .members()
+        .map(|(key, value)| (key.to_owned(), value.to_value()))
+        .collect();
     let blocks = tape.root().get("content").into_iter().flat_map(Json::items);
-    let mut blocks: Vec<_> = blocks.map(|block| select_in_block(block.to_value(), selection)).collect();
+    let mut blocks: Vec<_> = blocks
+        .map(|block| select_in_block(block.to_value(), selection))
+        .collect();
     if let Some(structured) = tape.root().get("structuredContent") {
         match selection.apply_to(structured) {
             Ok(kept) => result["structuredContent"] = kept.parse().unwrap_or_default(),
@@ -60,13 +72,17 @@ fn select_in_block(mut block: Value, selection: &Selection) -> Value {
         Some("resource") => "/resource/text",
         _ => "/text",
     };
-    let kept =
-        block.pointer(place).and_then(Value::as_str).map_or(Err(SelectError::Unreadable), |text| selection.apply(text));
+    let kept = block
+        .pointer(place)
+        .and_then(Value::as_str)
+        .map_or(Err(SelectError::Unreadable), |text| selection.apply(text));
     match (kept, block.pointer_mut(place)) {
         (Ok(kept), Some(text)) => {
             *text = kept.into();
             block
         }
-        (kept, _) => json!({"type": "text", "text": kept.unwrap_or_else(|error| error.to_string())}),
+        (kept, _) => {
+            json!({"type": "text", "text": kept.unwrap_or_else(|error| error.to_string())})
+        }
     }
 }

@@ -49,7 +49,9 @@ pub struct Redirects {
 impl Redirects {
     /// Whether the last hop was sent the source's credentials.
     pub fn had_credentials(&self) -> bool {
-        self.redirect.as_ref().is_none_or(|redirect| !redirect.is_foreign)
+        self.redirect
+            .as_ref()
+            .is_none_or(|redirect| !redirect.is_foreign)
     }
 }
 
@@ -89,7 +91,14 @@ impl Client {
             }
             let method = request.method.clone();
             request.headers.entry(USER_AGENT).or_insert(OUR_NAME);
-            let response = match self.0.send(redirect.map_or(origin, |redirect| &redirect.origin), request, sent).await
+            let response = match self
+                .0
+                .send(
+                    redirect.map_or(origin, |redirect| &redirect.origin),
+                    request,
+                    sent,
+                )
+                .await
             {
                 Ok(response) if !is_redirect(&response) => return Ok(response),
                 Ok(response) => response,
@@ -100,7 +109,10 @@ impl Client {
                 Err(error) => return Err(error.into()),
             };
             if redirects.count == MAX_REDIRECTS {
-                return Err(UpstreamError::Unusable(format!("it redirects more than {MAX_REDIRECTS} times")).into());
+                return Err(UpstreamError::Unusable(format!(
+                    "it redirects more than {MAX_REDIRECTS} times"
+                ))
+                .into());
             }
             let Some(next) = follow(origin, redirect, &build()?, &method, &response, policy) else {
                 return Ok(response);
@@ -113,7 +125,8 @@ impl Client {
 }
 
 fn is_redirect(response: &http::Response<ResponseBody>) -> bool {
-    matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308) && response.headers().contains_key(LOCATION)
+    matches!(response.status().as_u16(), 301 | 302 | 303 | 307 | 308)
+        && response.headers().contains_key(LOCATION)
 }
 
 /// The next stop, or `None` for a redirect that the caller should see instead.
@@ -135,7 +148,11 @@ fn follow(
     };
     let start = || Url::parse(&home.url_of(&request.target)).ok();
     let location = std::str::from_utf8(response.headers().get(LOCATION)?.as_bytes()).ok()?;
-    let mut url = from.map(|from| from.url.clone()).or_else(start)?.join(location).ok()?;
+    let mut url = from
+        .map(|from| from.url.clone())
+        .or_else(start)?
+        .join(location)
+        .ok()?;
     let origin = Origin::of(&url)?;
     let is_foreign = origin != *home || from.is_some_and(|from| from.is_foreign);
     let is_get = is_get || from.is_some_and(|from| from.is_get);
@@ -146,15 +163,24 @@ fn follow(
     };
     if is_foreign {
         let is_secret = |text: &[u8]| secrets.iter().any(|redactor| redactor.finds(text));
-        let query = url
-            .query()
-            .map(|query| query.split('&').filter(|pair| !is_secret(pair.as_bytes())).collect::<Vec<_>>().join("&"));
+        let query = url.query().map(|query| {
+            query
+                .split('&')
+                .filter(|pair| !is_secret(pair.as_bytes()))
+                .collect::<Vec<_>>()
+                .join("&")
+        });
         url.set_query(query.as_deref().filter(|query| !query.is_empty()));
         if is_secret(url.as_str().as_bytes()) || (!is_get && is_secret(&request.body)) {
             return None;
         }
     }
-    Some(RedirectState { url, origin, is_foreign, is_get })
+    Some(RedirectState {
+        url,
+        origin,
+        is_foreign,
+        is_get,
+    })
 }
 
 impl RedirectState {
@@ -163,8 +189,10 @@ impl RedirectState {
         self.url[Position::BeforePath..Position::AfterQuery].clone_into(&mut request.target);
         if self.is_foreign {
             let harmless = [ACCEPT, CONTENT_TYPE, CONTENT_LENGTH];
-            request.headers =
-                harmless.into_iter().filter_map(|name| Some((name.clone(), request.headers.remove(name)?))).collect();
+            request.headers = harmless
+                .into_iter()
+                .filter_map(|name| Some((name.clone(), request.headers.remove(name)?)))
+                .collect();
         } else if let Some(pair) = credentials.filter(|pair| !request.target.contains(&**pair)) {
             request.add_query(&pair);
         }
@@ -182,25 +210,39 @@ pub async fn read_reply(
     meter: Option<&BufferPermit>,
 ) -> Result<Reply, UpstreamError> {
     let (head, body) = response.into_parts();
-    let mut body = collect(body.whole(), limit, meter).await.map_err(|error| match error {
-        ReadError::TooLarge => UpstreamError::TooLarge(limit >> 20),
-        ReadError::NoRoom => UpstreamError::NoRoom(head.status),
-        ReadError::Broken(error) => error,
-    })?;
-    if let Some(coding) = head.headers.get(CONTENT_ENCODING).filter(|_| !body.is_empty()) {
+    let mut body = collect(body.whole(), limit, meter)
+        .await
+        .map_err(|error| match error {
+            ReadError::TooLarge => UpstreamError::TooLarge(limit >> 20),
+            ReadError::NoRoom => UpstreamError::NoRoom(head.status),
+            ReadError::Broken(error) => error,
+        })?;
+    if let Some(coding) = head
+        .headers
+        .get(CONTENT_ENCODING)
+        .filter(|_| !body.is_empty())
+    {
         body = decompress(&String::from_utf8_lossy(coding.as_bytes()), body, limit)?;
     }
-    Ok(Reply { status: head.status, headers: head.headers, body })
+    Ok(Reply {
+        status: head.status,
+        headers: head.headers,
+        body,
+    })
 }
 
 /// No request asks for compression, but some upstreams compress anyway.
 fn decompress(coding: &str, body: Bytes, limit: usize) -> Result<Bytes, UpstreamError> {
     let decoder: Box<dyn Read> = match coding.trim().to_ascii_lowercase().as_str() {
         "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(&body[..])),
-        "deflate" if body.first().is_some_and(|first| first & 0x0f == 8) => Box::new(ZlibDecoder::new(&body[..])),
+        "deflate" if body.first().is_some_and(|first| first & 0x0f == 8) => {
+            Box::new(ZlibDecoder::new(&body[..]))
+        }
         "deflate" => Box::new(DeflateDecoder::new(&body[..])),
         "br" | "zstd" | "compress" => {
-            return Err(UpstreamError::Unusable(format!("it is compressed with {coding}, unasked")));
+            return Err(UpstreamError::Unusable(format!(
+                "it is compressed with {coding}, unasked"
+            )));
         }
         // `identity`, or a charset in the wrong header.
         _ => return Ok(body),
@@ -209,6 +251,8 @@ fn decompress(coding: &str, body: Bytes, limit: usize) -> Result<Bytes, Upstream
     match decoder.take(limit as u64 + 1).read_to_end(&mut plain) {
         Ok(len) if len > limit => Err(UpstreamError::TooLarge(limit >> 20)),
         Ok(_) => Ok(plain.into()),
-        Err(error) => Err(UpstreamError::Unusable(format!("its compressed body is damaged ({error})"))),
+        Err(error) => Err(UpstreamError::Unusable(format!(
+            "its compressed body is damaged ({error})"
+        ))),
     }
 }

@@ -27,10 +27,17 @@ pub struct Route {
 }
 
 /// Never empty.
-async fn resolve(policy: &AddressPolicy, host: &str, port: u16) -> Result<Vec<SocketAddr>, UpstreamError> {
-    let unresolved = |cause: &dyn std::fmt::Display| UpstreamError::NotSent(format!("cannot resolve {host}: {cause}"));
-    let found =
-        tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await.map_err(|error| unresolved(&error))?;
+async fn resolve(
+    policy: &AddressPolicy,
+    host: &str,
+    port: u16,
+) -> Result<Vec<SocketAddr>, UpstreamError> {
+    let unresolved = |cause: &dyn std::fmt::Display| {
+        UpstreamError::NotSent(format!("cannot resolve {host}: {cause}"))
+    };
+    let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), port))
+        .await
+        .map_err(|error| unresolved(&error))?;
     let (permitted, denied): (Vec<_>, Vec<_>) = found.partition(|address| policy.permits(*address));
     match denied.first() {
         _ if !permitted.is_empty() => Ok(permitted),
@@ -57,48 +64,78 @@ impl Connector {
     pub fn new(egress: &Egress) -> Self {
         let mut tls = egress.tls.clone();
         tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Self { route: Arc::clone(&egress.route), tls: Arc::new(tls).into() }
+        Self {
+            route: Arc::clone(&egress.route),
+            tls: Arc::new(tls).into(),
+        }
     }
 
     pub async fn open(&self, origin: &Origin) -> Result<Conn, UpstreamError> {
         let (host, port) = origin.address();
-        let late = |_| not_sent(format!("no connection within {} s", CONNECT_TIMEOUT.as_secs()));
-        let stream = tokio::time::timeout(CONNECT_TIMEOUT, dial(&self.route, host, port)).await.map_err(late)??;
+        let late = |_| {
+            not_sent(format!(
+                "no connection within {} s",
+                CONNECT_TIMEOUT.as_secs()
+            ))
+        };
+        let stream = tokio::time::timeout(CONNECT_TIMEOUT, dial(&self.route, host, port))
+            .await
+            .map_err(late)??;
         if !origin.is_tls() {
-            return Ok(Conn::Http1(Connection::new(origin.clone(), Box::new(stream))));
+            return Ok(Conn::Http1(Connection::new(
+                origin.clone(),
+                Box::new(stream),
+            )));
         }
-        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(not_sent)?;
+        let name =
+            ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(not_sent)?;
         let stream = tokio::time::timeout(CONNECT_TIMEOUT, self.tls.connect(name, stream))
             .await
             .map_err(late)?
             .map_err(not_sent)?;
         if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
-            return Ok(Conn::Http1(Connection::new(origin.clone(), Box::new(stream))));
+            return Ok(Conn::Http1(Connection::new(
+                origin.clone(),
+                Box::new(stream),
+            )));
         }
-        let (sender, connection) =
-            http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.map_err(not_sent)?;
+        let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream))
+            .await
+            .map_err(not_sent)?;
         tokio::spawn(connection);
         Ok(Conn::Http2(sender))
     }
 }
 
-async fn dial(Route { policy, proxy }: &Route, host: &str, port: u16) -> Result<TcpStream, UpstreamError> {
+async fn dial(
+    Route { policy, proxy }: &Route,
+    host: &str,
+    port: u16,
+) -> Result<TcpStream, UpstreamError> {
     let mut addresses = resolve(policy, host, port).await?;
     // The other family goes second, so that a network with broken IPv6 costs one head start.
-    if let Some(other) = addresses.iter().position(|address| address.is_ipv4() != addresses[0].is_ipv4()) {
+    if let Some(other) = addresses
+        .iter()
+        .position(|address| address.is_ipv4() != addresses[0].is_ipv4())
+    {
         addresses.swap(1, other);
     }
-    let attempts = (0..).zip(addresses.into_iter().take(MAX_ADDRESSES)).map(|(rank, address)| {
-        Box::pin(async move {
-            if rank > 0 {
-                tokio::time::sleep(STAGGER * rank).await;
-            }
-            let stream = match proxy {
-                Some(proxy) => proxy.tunnel(address).await?,
-                None => TcpStream::connect(address).await?,
-            };
-            stream.set_nodelay(true).map(|()| stream)
-        })
-    });
-    select_ok(attempts).await.map(|(stream, _)| stream).map_err(not_sent)
+    let attempts = (0..)
+        .zip(addresses.into_iter().take(MAX_ADDRESSES))
+        .map(|(rank, address)| {
+            Box::pin(async move {
+                if rank > 0 {
+                    tokio::time::sleep(STAGGER * rank).await;
+                }
+                let stream = match proxy {
+                    Some(proxy) => proxy.tunnel(address).await?,
+                    None => TcpStream::connect(address).await?,
+                };
+                stream.set_nodelay(true).map(|()| stream)
+            })
+        });
+    select_ok(attempts)
+        .await
+        .map(|(stream, _)| stream)
+        .map_err(not_sent)
 }

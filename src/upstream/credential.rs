@@ -26,12 +26,18 @@ pub enum Placement {
 
 impl Placement {
     pub fn of_key(location: KeyLocation, name: &str) -> Result<Self, Diagnostic> {
-        let header = name.parse::<HeaderName>().ok().filter(|header| !frames_the_message(header));
+        let header = name
+            .parse::<HeaderName>()
+            .ok()
+            .filter(|header| !frames_the_message(header));
         match (location, header) {
             (KeyLocation::Query, _) if !name.is_empty() => Ok(Self::Query(name.to_owned())),
             (KeyLocation::Cookie, Some(_)) => Ok(Self::Cookie(name.to_owned())),
             (KeyLocation::Header, Some(header)) => Ok(Self::Header(header)),
-            _ => Err(Diagnostic::new("auth.name", format!("`{name}` cannot be the name of a {}", location.name()))),
+            _ => Err(Diagnostic::new(
+                "auth.name",
+                format!("`{name}` cannot be the name of a {}", location.name()),
+            )),
         }
     }
 }
@@ -68,7 +74,9 @@ impl Credential {
                     None => format!("{text}:"),
                 };
                 echoes.extend(
-                    text.split_once(':').filter(|_| username.is_none()).map(|(_, password)| password.to_owned()),
+                    text.split_once(':')
+                        .filter(|_| username.is_none())
+                        .map(|(_, password)| password.to_owned()),
                 );
                 let encoded = BASE64_STANDARD.encode(pair);
                 echoes.push(encoded.clone());
@@ -79,10 +87,16 @@ impl Credential {
                 echoes.extend(text.rsplit_once(' ').map(|(_, token)| token.to_owned()));
                 header(name, text)?
             }
-            Placement::Query(name) => Form::Query(format!("{}={}", encoded(name), encoded(text)).into()),
+            Placement::Query(name) => {
+                Form::Query(format!("{}={}", encoded(name), encoded(text)).into())
+            }
             Placement::Cookie(name) => Form::Cookie(format!("{name}={text}")),
         };
-        Some(Self { form, secret: secret.clone(), redactor: Redactor::new(echoes) })
+        Some(Self {
+            form,
+            secret: secret.clone(),
+            redactor: Redactor::new(echoes),
+        })
     }
 
     pub fn apply(&self, request: &mut UpstreamRequest) {
@@ -109,27 +123,53 @@ pub struct Redactor(Vec<Finder<'static>>);
 
 impl Redactor {
     pub fn new(secrets: impl IntoIterator<Item = String>) -> Self {
-        let spellings = secrets.into_iter().filter(|secret| !secret.is_empty()).flat_map(|secret| {
-            let (in_url, quoted) = (encoded(&secret), serde_json::Value::from(&*secret).to_string());
-            let in_json = &quoted[1..quoted.len() - 1];
-            let mut escapes = in_url.split('%');
-            let first = escapes.next().unwrap_or_default().to_owned();
-            let lower_hex =
-                escapes.fold(first, |text, part| format!("{text}%{}{}", part[..2].to_lowercase(), &part[2..]));
-            let in_form = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
-            let html_safe =
-                "&'+<=>".chars().fold(in_json.to_owned(), |text, c| text.replace(c, &format!("\\u{:04x}", c as u32)));
-            let partly = [in_url.replace("%2F", "/"), in_url.replace("%20", "+"), in_json.replace('/', "\\/")];
-            partly.into_iter().chain([in_json.to_owned(), html_safe, lower_hex, in_form, in_url, secret])
-        });
+        let spellings = secrets
+            .into_iter()
+            .filter(|secret| !secret.is_empty())
+            .flat_map(|secret| {
+                let (in_url, quoted) = (
+                    encoded(&secret),
+                    serde_json::Value::from(&*secret).to_string(),
+                );
+                let in_json = &quoted[1..quoted.len() - 1];
+                let mut escapes = in_url.split('%');
+                let first = escapes.next().unwrap_or_default().to_owned();
+                let lower_hex = escapes.fold(first, |text, part| {
+                    format!("{text}%{}{}", part[..2].to_lowercase(), &part[2..])
+                });
+                let in_form = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
+                let html_safe = "&'+<=>".chars().fold(in_json.to_owned(), |text, c| {
+                    text.replace(c, &format!("\\u{:04x}", c as u32))
+                });
+                let partly = [
+                    in_url.replace("%2F", "/"),
+                    in_url.replace("%20", "+"),
+                    in_json.replace('/', "\\/"),
+                ];
+                partly.into_iter().chain([
+                    in_json.to_owned(),
+                    html_safe,
+                    lower_hex,
+                    in_form,
+                    in_url,
+                    secret,
+                ])
+            });
         let mut spellings: Vec<String> = spellings.collect();
         spellings.sort_by(|a, b| b.len().cmp(&a.len()).then(a.cmp(b)));
         spellings.dedup();
-        Self(spellings.iter().map(|spelling| Finder::new(spelling).into_owned()).collect())
+        Self(
+            spellings
+                .iter()
+                .map(|spelling| Finder::new(spelling).into_owned())
+                .collect(),
+        )
     }
 
     pub fn finds(&self, text: &[u8]) -> bool {
-        self.0.iter().any(|finder| places(finder, text).next().is_some())
+        self.0
+            .iter()
+            .any(|finder| places(finder, text).next().is_some())
     }
 
     /// Copies only when there is something to hide.
@@ -153,9 +193,9 @@ impl Redactor {
 fn places<'a>(finder: &'a Finder<'_>, text: &'a [u8]) -> impl Iterator<Item = usize> {
     let len = finder.needle().len();
     let is_word = |at: usize| text.get(at).is_some_and(u8::is_ascii_alphanumeric);
-    finder
-        .find_iter(text)
-        .filter(move |&start| len >= DISTINCTIVE_LEN || !(is_word(start.wrapping_sub(1)) || is_word(start + len)))
+    finder.find_iter(text).filter(move |&start| {
+        len >= DISTINCTIVE_LEN || !(is_word(start.wrapping_sub(1)) || is_word(start + len))
+    })
 }
 
 #[cfg(test)]
@@ -163,20 +203,36 @@ mod tests {
     use super::*;
 
     fn redact(secret: &str, text: &str) -> String {
-        String::from_utf8(Redactor::new([secret.to_owned()]).redact(text.as_bytes().into()).into_owned()).unwrap()
+        String::from_utf8(
+            Redactor::new([secret.to_owned()])
+                .redact(text.as_bytes().into())
+                .into_owned(),
+        )
+        .unwrap()
     }
 
     #[test]
     fn every_spelling_of_an_echo_is_masked() {
-        for echo in
-            ["Ab/cd+ef=", "Ab%2Fcd%2Bef%3D", "Ab%2fcd%2bef%3d", "Ab/cd%2Bef%3D", r"Ab\/cd+ef=", r"Ab/cd\u002bef\u003d"]
-        {
-            assert_eq!(redact("Ab/cd+ef=", &format!("?k={echo}&again={echo}")), "?k=[masked]&again=[masked]");
+        for echo in [
+            "Ab/cd+ef=",
+            "Ab%2Fcd%2Bef%3D",
+            "Ab%2fcd%2bef%3d",
+            "Ab/cd%2Bef%3D",
+            r"Ab\/cd+ef=",
+            r"Ab/cd\u002bef\u003d",
+        ] {
+            assert_eq!(
+                redact("Ab/cd+ef=", &format!("?k={echo}&again={echo}")),
+                "?k=[masked]&again=[masked]"
+            );
         }
     }
 
     #[test]
     fn a_short_secret_does_not_spoil_the_words_that_hold_it() {
-        assert_eq!(redact("test", "latest tests ?key=test"), "latest tests ?key=[masked]");
+        assert_eq!(
+            redact("test", "latest tests ?key=test"),
+            "latest tests ?key=[masked]"
+        );
     }
 }

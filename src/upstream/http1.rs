@@ -58,17 +58,31 @@ impl Connection {
         })
     }
 
-    pub async fn send(&mut self, mut request: UpstreamRequest) -> Result<http::Response<()>, UpstreamError> {
+    pub async fn send(
+        &mut self,
+        mut request: UpstreamRequest,
+    ) -> Result<http::Response<()>, UpstreamError> {
         let line = (&request.method, &*request.target, self.origin.authority());
-        wire::write_head(&mut self.unsent.0, line, &request.headers, request.body.len())
-            .map_err(|why| UpstreamError::NotSent(why.into()))?;
+        wire::write_head(
+            &mut self.unsent.0,
+            line,
+            &request.headers,
+            request.body.len(),
+        )
+        .map_err(|why| UpstreamError::NotSent(why.into()))?;
         (self.unsent.1, self.sending) = (request.body, Sending::Underway);
-        let Head { status, headers, framing, is_persistent } = loop {
+        let Head {
+            status,
+            headers,
+            framing,
+            is_persistent,
+        } = loop {
             if poll_fn(|context| self.poll_read(context)).await? == 0 {
                 return Err(broken("it closed before the answer"));
             }
             if let Some(head) =
-                wire::read_head(&mut self.unread, &request.method, &mut request.headers).map_err(broken)?
+                wire::read_head(&mut self.unread, &request.method, &mut request.headers)
+                    .map_err(broken)?
             {
                 break head;
             }
@@ -80,11 +94,17 @@ impl Connection {
     }
 
     /// The next piece of the body. With `whole`, a body of a known length comes in one, so that none need be joined.
-    pub fn poll_body(&mut self, context: &mut Context<'_>, whole: bool) -> Poll<Result<Option<Bytes>, UpstreamError>> {
+    pub fn poll_body(
+        &mut self,
+        context: &mut Context<'_>,
+        whole: bool,
+    ) -> Poll<Result<Option<Bytes>, UpstreamError>> {
         loop {
             match self.framing {
                 Framing::Length(len) if whole && len > self.unread.len() as u64 => {
-                    self.unread.reserve((len - self.unread.len() as u64).min(MAX_READ_AHEAD as u64) as usize);
+                    self.unread.reserve(
+                        (len - self.unread.len() as u64).min(MAX_READ_AHEAD as u64) as usize,
+                    );
                     self.room = 1;
                 }
                 _ => match self.framing.next(&mut self.unread).map_err(broken)? {
@@ -94,7 +114,11 @@ impl Connection {
             }
             if ready!(self.poll_read(context))? == 0 {
                 let is_whole = self.framing == Framing::UntilClose;
-                return Poll::Ready(if is_whole { Ok(None) } else { Err(broken("it closed during the answer")) });
+                return Poll::Ready(if is_whole {
+                    Ok(None)
+                } else {
+                    Err(broken("it closed during the answer"))
+                });
             }
         }
     }
@@ -110,7 +134,12 @@ impl Connection {
         if self.unread.capacity() - self.unread.len() < self.room.div_ceil(2) {
             self.unread.reserve(self.room);
         }
-        let len = ready!(poll_read_buf(Pin::new(&mut self.stream), context, &mut self.unread)).map_err(broken)?;
+        let len = ready!(poll_read_buf(
+            Pin::new(&mut self.stream),
+            context,
+            &mut self.unread
+        ))
+        .map_err(broken)?;
         if self.unread.len() == self.unread.capacity() {
             self.room = (self.room * 4).min(32 * BUFFER_LEN);
         }
@@ -126,8 +155,14 @@ impl Connection {
         while head.has_remaining() || body.has_remaining() {
             let stream = Pin::new(&mut self.stream);
             let written = match body.is_empty() {
-                true => ready!(stream.poll_write(context, head)).inspect(|len| head.advance(*len))?,
-                false => ready!(poll_write_buf(stream, context, &mut (&mut *head).chain(&mut *body)))?,
+                true => {
+                    ready!(stream.poll_write(context, head)).inspect(|len| head.advance(*len))?
+                }
+                false => ready!(poll_write_buf(
+                    stream,
+                    context,
+                    &mut (&mut *head).chain(&mut *body)
+                ))?,
             };
             if written == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
@@ -139,8 +174,10 @@ impl Connection {
 
     /// Says whether the exchange is over with not a byte to spare, and lets go of any large buffer.
     pub fn reset_for_reuse(&mut self) -> bool {
-        let is_clean =
-            self.is_persistent && self.framing.is_over() && self.sending == Sending::Done && self.unread.is_empty();
+        let is_clean = self.is_persistent
+            && self.framing.is_over()
+            && self.sending == Sending::Done
+            && self.unread.is_empty();
         if std::mem::replace(&mut self.room, BUFFER_LEN) != BUFFER_LEN {
             self.unread = BytesMut::new();
         }
@@ -150,7 +187,10 @@ impl Connection {
     /// Whether the upstream has neither closed nor spoken since its last answer. It asks the runtime, not the kernel.
     pub fn is_reusable(&mut self) -> bool {
         let mut byte = [0];
-        let read = tokio::task::unconstrained(tokio::io::AsyncReadExt::read(&mut self.stream, &mut byte));
-        std::pin::pin!(read).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+        let read =
+            tokio::task::unconstrained(tokio::io::AsyncReadExt::read(&mut self.stream, &mut byte));
+        std::pin::pin!(read)
+            .poll(&mut Context::from_waker(Waker::noop()))
+            .is_pending()
     }
 }

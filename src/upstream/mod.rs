@@ -49,17 +49,22 @@ impl Egress {
         extra_roots: Vec<CertificateDer<'static>>,
     ) -> Result<Self, rustls::Error> {
         let (provider, has_extra) = (Arc::new(default_provider()), !extra_roots.is_empty());
-        let builder =
-            ClientConfig::builder_with_provider(Arc::clone(&provider)).with_safe_default_protocol_versions()?;
+        let builder = ClientConfig::builder_with_provider(Arc::clone(&provider))
+            .with_safe_default_protocol_versions()?;
         let tls = match Verifier::new_with_extra_roots(extra_roots, provider) {
-            Ok(verifier) => builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)),
+            Ok(verifier) => builder
+                .dangerous()
+                .with_custom_certificate_verifier(Arc::new(verifier)),
             Err(error) if has_extra => return Err(error),
             Err(error) => {
                 tracing::warn!(%error, "found no root certificates, so no HTTPS upstream will be trusted");
                 builder.with_root_certificates(rustls::RootCertStore::empty())
             }
         };
-        Ok(Self { route: Arc::new(Route { policy, proxy }), tls: tls.with_no_client_auth() })
+        Ok(Self {
+            route: Arc::new(Route { policy, proxy }),
+            tls: tls.with_no_client_auth(),
+        })
     }
 }
 
@@ -92,7 +97,9 @@ pub enum UpstreamError {
     TimeoutUnsent(u64),
     #[error("the upstream's answer is larger than the limit of {0} MB; ask for less")]
     TooLarge(usize),
-    #[error("too many large answers are in flight to take this one; the upstream has acted on the request")]
+    #[error(
+        "too many large answers are in flight to take this one; the upstream has acted on the request"
+    )]
     NoRoom(http::StatusCode),
     #[error("the upstream's answer cannot be used: {0}")]
     Unusable(String),
@@ -100,7 +107,11 @@ pub enum UpstreamError {
 
 impl UpstreamError {
     pub fn timeout(limit: Duration, sent: &SendFlag) -> Self {
-        if sent.get() { Self::Timeout(limit.as_secs()) } else { Self::TimeoutUnsent(limit.as_secs()) }
+        if sent.get() {
+            Self::Timeout(limit.as_secs())
+        } else {
+            Self::TimeoutUnsent(limit.as_secs())
+        }
     }
 }
 
@@ -114,7 +125,9 @@ impl From<UpstreamError> for Failure {
     fn from(error: UpstreamError) -> Self {
         let code = match error {
             UpstreamError::Denied(_) => FailureCode::EgressDenied,
-            UpstreamError::NotSent(_) | UpstreamError::Broken(_) => FailureCode::UpstreamUnavailable,
+            UpstreamError::NotSent(_) | UpstreamError::Broken(_) => {
+                FailureCode::UpstreamUnavailable
+            }
             UpstreamError::Timeout(_) | UpstreamError::TimeoutUnsent(_) => FailureCode::Timeout,
             UpstreamError::NoRoom(_) => FailureCode::Unavailable,
             UpstreamError::TooLarge(_) | UpstreamError::Unusable(_) => FailureCode::UpstreamError,
@@ -124,10 +137,17 @@ impl From<UpstreamError> for Failure {
             failure.delivery = Delivery::Succeeded;
         }
         // Only this one can quote a response.
-        if matches!(error, UpstreamError::Unusable(_)) { failure } else { failure.loggable() }
+        if matches!(error, UpstreamError::Unusable(_)) {
+            failure
+        } else {
+            failure.loggable()
+        }
     }
 }
 
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
+    std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .map(ToString::to_string)
+        .unwrap_or_default()
 }

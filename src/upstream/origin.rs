@@ -10,7 +10,8 @@ pub struct Origin(Arc<str>);
 
 impl Origin {
     pub fn of(url: &Url) -> Option<Self> {
-        matches!(url.scheme(), "http" | "https").then(|| Self(url.origin().ascii_serialization().into()))
+        matches!(url.scheme(), "http" | "https")
+            .then(|| Self(url.origin().ascii_serialization().into()))
     }
 
     pub(super) fn is_tls(&self) -> bool {
@@ -22,12 +23,20 @@ impl Origin {
     }
 
     pub(super) fn address(&self) -> (&str, u16) {
-        let with_port = self.authority().rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let with_port = self
+            .authority()
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some((host, port.parse().ok()?)));
         with_port.unwrap_or((self.authority(), if self.is_tls() { 443 } else { 80 }))
     }
 
     pub(super) fn url_of(&self, target: &str) -> String {
-        [&*self.0, if target.starts_with('/') { "" } else { "/" }, target].concat()
+        [
+            &*self.0,
+            if target.starts_with('/') { "" } else { "/" },
+            target,
+        ]
+        .concat()
     }
 }
 
@@ -38,7 +47,11 @@ mod tests {
     #[test]
     fn an_origin_gives_its_host_and_its_port() {
         for (url, authority, address) in [
-            ("https://ann:x@API.example:443/a", "api.example", ("api.example", 443)),
+            (
+                "https://ann:x@API.example:443/a",
+                "api.example",
+                ("api.example", 443),
+            ),
             ("http://[::1]/", "[::1]", ("[::1]", 80)),
             ("http://[::1]:81/", "[::1]:81", ("[::1]", 81)),
         ] {

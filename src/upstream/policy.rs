@@ -34,7 +34,12 @@ const NOT_PUBLIC_V4: [Ipv4Net; 15] = [
 ];
 const GLOBAL_V6: Ipv6Net = v6(0x2000, 0, 3);
 /// Protocol assignments (Teredo among them), documentation, and 6to4, which can wrap a private address.
-const NOT_PUBLIC_V6: [Ipv6Net; 4] = [v6(0x2001, 0, 23), v6(0x2001, 0xdb8, 32), v6(0x2002, 0, 16), v6(0x3fff, 0, 20)];
+const NOT_PUBLIC_V6: [Ipv6Net; 4] = [
+    v6(0x2001, 0, 23),
+    v6(0x2001, 0xdb8, 32),
+    v6(0x2002, 0, 16),
+    v6(0x3fff, 0, 20),
+];
 const NAT64: Ipv6Net = v6(0x64, 0xff9b, 96);
 
 /// `CIDR[:PORT]`. A bare address is a network of one, and an IPv6 one takes brackets before a port.
@@ -46,7 +51,10 @@ pub struct Rule {
 
 impl From<SocketAddr> for Rule {
     fn from(address: SocketAddr) -> Self {
-        Self { network: address.ip().into(), port: Some(address.port()) }
+        Self {
+            network: address.ip().into(),
+            port: Some(address.port()),
+        }
     }
 }
 
@@ -56,14 +64,26 @@ impl FromStr for Rule {
     fn from_str(text: &str) -> Result<Self, String> {
         let network = |text: &str| {
             let text = text.trim().replace(['[', ']'], "");
-            text.parse::<IpNet>().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+            text.parse::<IpNet>()
+                .ok()
+                .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
         };
-        let whole = network(text).filter(|_| !text.contains("]:")).map(|network| Self { network, port: None });
+        let whole = network(text)
+            .filter(|_| !text.contains("]:"))
+            .map(|network| Self {
+                network,
+                port: None,
+            });
         let with_port = || {
             let (rest, port) = text.trim().rsplit_once(':')?;
-            Some(Self { network: network(rest)?, port: Some(port.parse().ok()?) })
+            Some(Self {
+                network: network(rest)?,
+                port: Some(port.parse().ok()?),
+            })
         };
-        whole.or_else(with_port).ok_or_else(|| "expected CIDR[:PORT], such as 10.0.0.0/8 or 127.0.0.1/32:9000".into())
+        whole
+            .or_else(with_port)
+            .ok_or_else(|| "expected CIDR[:PORT], such as 10.0.0.0/8 or 127.0.0.1/32:9000".into())
     }
 }
 
@@ -73,7 +93,9 @@ pub struct AddressPolicy(pub Vec<Rule>);
 impl AddressPolicy {
     pub fn permits(&self, address: SocketAddr) -> bool {
         let ip = address.ip().to_canonical();
-        let allows = |rule: &Rule| rule.network.contains(&ip) && rule.port.is_none_or(|port| port == address.port());
+        let allows = |rule: &Rule| {
+            rule.network.contains(&ip) && rule.port.is_none_or(|port| port == address.port())
+        };
         is_public(ip) || self.0.iter().any(allows)
     }
 }
@@ -81,8 +103,12 @@ impl AddressPolicy {
 fn is_public(ip: IpAddr) -> bool {
     match ip {
         IpAddr::V4(ip) => !NOT_PUBLIC_V4.iter().any(|range| range.contains(&ip)),
-        IpAddr::V6(ip) if NAT64.contains(&ip) => is_public(Ipv4Addr::from_bits(ip.to_bits() as u32).into()),
-        IpAddr::V6(ip) => GLOBAL_V6.contains(&ip) && !NOT_PUBLIC_V6.iter().any(|range| range.contains(&ip)),
+        IpAddr::V6(ip) if NAT64.contains(&ip) => {
+            is_public(Ipv4Addr::from_bits(ip.to_bits() as u32).into())
+        }
+        IpAddr::V6(ip) => {
+            GLOBAL_V6.contains(&ip) && !NOT_PUBLIC_V6.iter().any(|range| range.contains(&ip))
+        }
     }
 }
 
@@ -91,14 +117,20 @@ mod tests {
     use super::*;
 
     fn permits(rules: &[&str], address: &str) -> bool {
-        AddressPolicy(rules.iter().map(|rule| rule.parse().unwrap()).collect()).permits(address.parse().unwrap())
+        AddressPolicy(rules.iter().map(|rule| rule.parse().unwrap()).collect())
+            .permits(address.parse().unwrap())
     }
 
     #[test]
     fn only_public_addresses_are_permitted_by_default() {
-        for public in
-            ["8.8.8.8", "172.32.0.1", "100.128.0.1", "[2606:4700::1]", "[::ffff:8.8.8.8]", "[64:ff9b::808:808]"]
-        {
+        for public in [
+            "8.8.8.8",
+            "172.32.0.1",
+            "100.128.0.1",
+            "[2606:4700::1]",
+            "[::ffff:8.8.8.8]",
+            "[64:ff9b::808:808]",
+        ] {
             assert!(permits(&[], &format!("{public}:443")), "{public}");
         }
         let v4 = "0.0.0.0 10.1.2.3 100.100.100.200 127.0.0.1 169.254.169.254 172.31.0.1 192.168.0.1 224.0.0.1 255.255.255.255";
@@ -110,15 +142,34 @@ mod tests {
 
     #[test]
     fn a_rule_opens_its_network_and_port_only() {
-        let rules = ["10.0.0.0/8", "127.0.0.1/32:9000", "127.0.0.3:1", "[::1]:9000", "fd00::/8:443"];
-        for open in
-            ["10.9.9.9:1", "127.0.0.1:9000", "[::ffff:127.0.0.1]:9000", "127.0.0.3:1", "[::1]:9000", "[fd00::5]:443"]
-        {
+        let rules = [
+            "10.0.0.0/8",
+            "127.0.0.1/32:9000",
+            "127.0.0.3:1",
+            "[::1]:9000",
+            "fd00::/8:443",
+        ];
+        for open in [
+            "10.9.9.9:1",
+            "127.0.0.1:9000",
+            "[::ffff:127.0.0.1]:9000",
+            "127.0.0.3:1",
+            "[::1]:9000",
+            "[fd00::5]:443",
+        ] {
             assert!(permits(&rules, open), "{open}");
         }
-        for closed in ["127.0.0.1:9001", "127.0.0.2:9000", "[::1]:1", "[fd00::5]:80", "192.168.0.1:1"] {
+        for closed in [
+            "127.0.0.1:9001",
+            "127.0.0.2:9000",
+            "[::1]:1",
+            "[fd00::5]:80",
+            "192.168.0.1:1",
+        ] {
             assert!(!permits(&rules, closed), "{closed}");
         }
-        assert!("localhost".parse::<Rule>().is_err() && "10.0.0.0/8:99999".parse::<Rule>().is_err());
+        assert!(
+            "localhost".parse::<Rule>().is_err() && "10.0.0.0/8:99999".parse::<Rule>().is_err()
+        );
     }
 }

@@ -42,7 +42,10 @@ struct Open {
 
 impl Pool {
     pub fn new(egress: &Egress) -> Arc<Self> {
-        Arc::new(Self { connector: Connector::new(egress), origins: Mutex::default() })
+        Arc::new(Self {
+            connector: Connector::new(egress),
+            origins: Mutex::default(),
+        })
     }
 
     /// Never sends `request` twice.
@@ -53,7 +56,9 @@ impl Pool {
         sent: &SendFlag,
     ) -> Result<Response<ResponseBody>, UpstreamError> {
         let was_sent = sent.get();
-        let unmark = |error: &UpstreamError| sent.set(was_sent || !matches!(error, UpstreamError::NotSent(_)));
+        let unmark = |error: &UpstreamError| {
+            sent.set(was_sent || !matches!(error, UpstreamError::NotSent(_)))
+        };
         let mut is_reused = true;
         loop {
             let opened = match is_reused.then(|| self.take(origin)).flatten() {
@@ -67,12 +72,18 @@ impl Pool {
             match opened {
                 Conn::Http1(mut connection) => {
                     let head = connection.send(request).await.inspect_err(unmark)?;
-                    let lease =
-                        PooledConn { connection: Some(connection), pool: Arc::clone(self), is_wanted_whole: false };
+                    let lease = PooledConn {
+                        connection: Some(connection),
+                        pool: Arc::clone(self),
+                        is_wanted_whole: false,
+                    };
                     return Ok(head.map(|()| ResponseBody::Http1(lease)));
                 }
                 Conn::Http2(sender) => {
-                    match Box::pin(send_multiplexed(sender, origin, &request)).await.inspect_err(unmark) {
+                    match Box::pin(send_multiplexed(sender, origin, &request))
+                        .await
+                        .inspect_err(unmark)
+                    {
                         // It was closing, and never began the request.
                         Err(UpstreamError::NotSent(_)) if is_reused => is_reused = false,
                         outcome => return outcome,
@@ -85,12 +96,18 @@ impl Pool {
     fn take(&self, origin: &Origin) -> Option<Conn> {
         let mut origins = self.origins.lock();
         let open = origins.get_mut(origin)?;
-        if let Some((sender, sweeps)) = open.multiplexed.as_mut().filter(|(sender, _)| !sender.is_closed()) {
+        if let Some((sender, sweeps)) = open
+            .multiplexed
+            .as_mut()
+            .filter(|(sender, _)| !sender.is_closed())
+        {
             *sweeps = 0;
             return Some(Conn::Http2(sender.clone()));
         }
         let mut idle = std::iter::from_fn(|| open.idle.pop());
-        idle.find_map(|(mut connection, _)| connection.is_reusable().then_some(Conn::Http1(connection)))
+        idle.find_map(|(mut connection, _)| {
+            connection.is_reusable().then_some(Conn::Http1(connection))
+        })
     }
 
     async fn open(self: &Arc<Self>, origin: &Origin) -> Result<Conn, UpstreamError> {
@@ -104,7 +121,9 @@ impl Pool {
     fn keep(self: &Arc<Self>, origin: &Origin, put: impl FnOnce(&mut Open)) {
         let mut origins = self.origins.lock();
         if origins.is_empty() {
-            let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+            let Ok(runtime) = tokio::runtime::Handle::try_current() else {
+                return;
+            };
             runtime.spawn(sweep(Arc::downgrade(self)));
         }
         put(origins.entry(origin.clone()).or_default());
@@ -116,14 +135,19 @@ async fn send_multiplexed(
     origin: &Origin,
     outgoing: &UpstreamRequest,
 ) -> Result<Response<ResponseBody>, UpstreamError> {
-    let uri =
-        Uri::try_from(origin.url_of(&outgoing.target)).map_err(|error| UpstreamError::NotSent(error.to_string()))?;
+    let uri = Uri::try_from(origin.url_of(&outgoing.target))
+        .map_err(|error| UpstreamError::NotSent(error.to_string()))?;
     let mut request = Request::new(Full::new(outgoing.body.clone()));
-    (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-        (outgoing.method.clone(), uri, outgoing.headers.clone());
+    (
+        *request.method_mut(),
+        *request.uri_mut(),
+        *request.headers_mut(),
+    ) = (outgoing.method.clone(), uri, outgoing.headers.clone());
     match sender.try_send_request(request).await {
         Ok(response) => Ok(response.map(ResponseBody::Http2)),
-        Err(error) if error.message().is_some() => Err(UpstreamError::NotSent(error.into_error().to_string())),
+        Err(error) if error.message().is_some() => {
+            Err(UpstreamError::NotSent(error.into_error().to_string()))
+        }
         Err(error) => Err(error.into_error().into()),
     }
 }
@@ -163,10 +187,13 @@ pub struct PooledConn {
 
 impl PooledConn {
     fn end(&mut self) {
-        let Some(mut connection) = self.connection.take() else { return };
+        let Some(mut connection) = self.connection.take() else {
+            return;
+        };
         if connection.reset_for_reuse() {
             self.pool.keep(&connection.origin.clone(), |open| {
-                open.idle.extend((open.idle.len() < MAX_IDLE_PER_ORIGIN).then_some((connection, 0)));
+                open.idle
+                    .extend((open.idle.len() < MAX_IDLE_PER_ORIGIN).then_some((connection, 0)));
             });
         }
     }
@@ -200,7 +227,9 @@ impl Body for ResponseBody {
             Self::Http1(lease) => lease,
             Self::Http2(body) => return Pin::new(body).poll_frame(context).map_err(Into::into),
         };
-        let Some(connection) = &mut lease.connection else { return Poll::Ready(None) };
+        let Some(connection) = &mut lease.connection else {
+            return Poll::Ready(None);
+        };
         let piece = ready!(connection.poll_body(context, lease.is_wanted_whole));
         if !matches!(piece, Ok(Some(_))) {
             lease.end();
@@ -210,7 +239,11 @@ impl Body for ResponseBody {
 
     fn size_hint(&self) -> SizeHint {
         match self {
-            Self::Http1(lease) => match lease.connection.as_ref().map(|connection| connection.framing) {
+            Self::Http1(lease) => match lease
+                .connection
+                .as_ref()
+                .map(|connection| connection.framing)
+            {
                 Some(Framing::Length(left)) => SizeHint::with_exact(left),
                 _ => SizeHint::new(),
             },

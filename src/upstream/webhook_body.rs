@@ -7,13 +7,22 @@ use crate::json::{DuplicateKeys, read_document};
 use crate::store::outbox::Attempt;
 
 /// The events about something that a person has to decide.
-const PENDING: [Event; 4] =
-    [Event::ApprovalPending, Event::EscalationPending, Event::ConfigRequestPending, Event::ProposalPending];
+const PENDING: [Event; 4] = [
+    Event::ApprovalPending,
+    Event::EscalationPending,
+    Event::ConfigRequestPending,
+    Event::ProposalPending,
+];
 /// The members of an approval that hold what the model has written.
 const ARGUMENTS: [&str; 3] = ["arguments", "inputResponses", "requestState"];
 
 pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> String {
-    let Attempt { workspace, event, created_at, .. } = attempt;
+    let Attempt {
+        workspace,
+        event,
+        created_at,
+        ..
+    } = attempt;
     let mut summary = attempt.summary.clone();
     let mut data = attempt.data.clone();
     if PENDING.iter().any(|pending| pending.name() == event) {
@@ -21,7 +30,11 @@ pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> Stri
             Ok(Value::Object(members)) => members,
             _ => Map::new(),
         };
-        let id = case.get("id").and_then(Value::as_str).unwrap_or_default().to_owned();
+        let id = case
+            .get("id")
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .to_owned();
         if event == Event::ApprovalPending.name() && !webhook.include_arguments {
             // "AGENT wants to call TOOL with ARGUMENTS", where neither name has a space.
             let start = summary.split(' ').take(5).collect::<Vec<_>>().join(" ");
@@ -37,12 +50,16 @@ pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> Stri
     match webhook.format {
         Format::Json => {
             let [event, time, workspace] = [json!(event), json!(created_at), json!(workspace)];
-            format!(r#"{{"type":{event},"timestamp":{time},"workspace":{workspace},"data":{data}}}"#)
+            format!(
+                r#"{{"type":{event},"timestamp":{time},"workspace":{workspace},"data":{data}}}"#
+            )
         }
         // Slack reads what stands in angle brackets as a mention or a disguised link.
         Format::Slack => {
-            let text =
-                format!("[{workspace}] {summary}").replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+            let text = format!("[{workspace}] {summary}")
+                .replace('&', "&amp;")
+                .replace('<', "&lt;")
+                .replace('>', "&gt;");
             json!({ "text": text }).to_string()
         }
     }

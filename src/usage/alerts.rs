@@ -32,23 +32,32 @@ impl Alerts {
         if row.error_code == FailureCode::InsufficientCredits.as_str() {
             self.workspaces.insert(row.workspace, true);
         } else if row.error_code == FailureCode::BudgetExceeded.as_str() {
-            self.agents.insert((row.workspace, row.agent, row.day()), true);
+            self.agents
+                .insert((row.workspace, row.agent, row.day()), true);
         }
     }
 
     /// To be called once the batch's debits are in.
     pub async fn raise(&self, db: &mut PgConnection) -> sqlx::Result<()> {
-        let everyone = self.workspaces.keys().chain(self.agents.keys().map(|(workspace, ..)| workspace));
+        let everyone = self
+            .workspaces
+            .keys()
+            .chain(self.agents.keys().map(|(workspace, ..)| workspace));
         let everyone = Vec::from_iter(BTreeSet::from_iter(everyone.map(|workspace| workspace.0)));
         if everyone.is_empty() {
             return Ok(());
         }
-        let listening = BTreeSet::from_iter(outbox::listening(db, &everyone, Event::CreditsLow).await?);
-        for (workspace, was_refused) in self.workspaces.iter().filter(|(workspace, _)| listening.contains(&workspace.0))
+        let listening =
+            BTreeSet::from_iter(outbox::listening(db, &everyone, Event::CreditsLow).await?);
+        for (workspace, was_refused) in self
+            .workspaces
+            .iter()
+            .filter(|(workspace, _)| listening.contains(&workspace.0))
         {
             low_credits(db, *workspace, *was_refused).await?;
         }
-        let listening = BTreeSet::from_iter(outbox::listening(db, &everyone, Event::BudgetSpent).await?);
+        let listening =
+            BTreeSet::from_iter(outbox::listening(db, &everyone, Event::BudgetSpent).await?);
         for (&(workspace, agent, day), was_refused) in &self.agents {
             if listening.contains(&workspace.0) {
                 spent_budget(db, workspace.0, agent.0, day, *was_refused).await?;
@@ -59,10 +68,19 @@ impl Alerts {
 }
 
 /// Once between two top-ups.
-async fn low_credits(db: &mut PgConnection, workspace: WorkspaceId, was_refused: bool) -> sqlx::Result<()> {
+async fn low_credits(
+    db: &mut PgConnection,
+    workspace: WorkspaceId,
+    was_refused: bool,
+) -> sqlx::Result<()> {
     let row = resources::by_id(&mut *db, workspace.0).await?;
-    let Some(settings) = row.and_then(|row| row.body::<WorkspaceSettings>().ok()) else { return Ok(()) };
-    let (balance, mark) = (credits::balance(&mut *db, workspace).await?, settings.low_credits());
+    let Some(settings) = row.and_then(|row| row.body::<WorkspaceSettings>().ok()) else {
+        return Ok(());
+    };
+    let (balance, mark) = (
+        credits::balance(&mut *db, workspace).await?,
+        settings.low_credits(),
+    );
     if balance.balance_cents >= mark && !was_refused {
         return Ok(());
     }
@@ -72,7 +90,12 @@ async fn low_credits(db: &mut PgConnection, workspace: WorkspaceId, was_refused:
         summary: format!("Credits are low: {} cents are left.", balance.balance_cents),
         data: json!({"balance_cents": balance.balance_cents, "low_credits_cents": mark}),
     };
-    outbox::publish_once(db, &format!("credits/{}/{}", workspace.0, balance.credited_cents), &notice).await
+    outbox::publish_once(
+        db,
+        &format!("credits/{}/{}", workspace.0, balance.credited_cents),
+        &notice,
+    )
+    .await
 }
 
 /// Once for each period and limit.
@@ -83,22 +106,64 @@ async fn spent_budget(
     day: NaiveDate,
     was_refused: bool,
 ) -> sqlx::Result<()> {
-    let Some(row) = resources::by_id(&mut *db, agent).await? else { return Ok(()) };
+    let Some(row) = resources::by_id(&mut *db, agent).await? else {
+        return Ok(());
+    };
     let mut statuses = Vec::new();
-    for (period, limit) in row.body::<config::Agent>().unwrap_or_default().budget.limits() {
+    for (period, limit) in row
+        .body::<config::Agent>()
+        .unwrap_or_default()
+        .budget
+        .limits()
+    {
         let days = period.around(day);
         let sum = sqlx::query_scalar(
             "SELECT (coalesce(sum(spent_cents), 0) * 10000)::bigint FROM agent_spending WHERE agent_id = $1 AND day >= $2 AND day < $3",
         );
-        let spent = Money(sum.bind(agent).bind(days.start).bind(days.end).fetch_one(&mut *db).await?);
-        statuses.push(BudgetStatus { period, limit, spent, renews_on: days.end });
+        let spent = Money(
+            sum.bind(agent)
+                .bind(days.start)
+                .bind(days.end)
+                .fetch_one(&mut *db)
+                .await?,
+        );
+        statuses.push(BudgetStatus {
+            period,
+            limit,
+            spent,
+            renews_on: days.end,
+        });
     }
     let tightest = statuses.into_iter().min_by_key(BudgetStatus::left);
-    let Some(standing) = tightest.filter(|standing| was_refused || standing.left().is_zero()) else { return Ok(()) };
-    let (period, BudgetStatus { limit, spent, renews_on, .. }) = (standing.period.name(), &standing);
+    let Some(standing) = tightest.filter(|standing| was_refused || standing.left().is_zero())
+    else {
+        return Ok(());
+    };
+    let (
+        period,
+        BudgetStatus {
+            limit,
+            spent,
+            renews_on,
+            ..
+        },
+    ) = (standing.period.name(), &standing);
     let mut data = standing.to_json();
     (data["agent"], data["deployed_agent_id"]) = (json!(row.slug), json!(agent));
-    let summary = format!("{} has reached its budget for the {period}: {spent} of {limit} cents are spent.", row.slug);
-    let notice = OutboxEvent { workspace, event: Event::BudgetSpent, summary, data };
-    outbox::publish_once(db, &format!("budget/{agent}/{period}/{renews_on}/{limit}"), &notice).await
+    let summary = format!(
+        "{} has reached its budget for the {period}: {spent} of {limit} cents are spent.",
+        row.slug
+    );
+    let notice = OutboxEvent {
+        workspace,
+        event: Event::BudgetSpent,
+        summary,
+        data,
+    };
+    outbox::publish_once(
+        db,
+        &format!("budget/{agent}/{period}/{renews_on}/{limit}"),
+        &notice,
+    )
+    .await
 }

@@ -20,8 +20,8 @@ use crate::store::{BEGIN_WRITE, StoreError};
 
 /// The upper bounds of the latency buckets; one more bucket holds the rest. Stored rollups depend on these.
 pub const LATENCY_BOUNDS_MS: [u32; 26] = [
-    1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 500, 750, 1_000, 1_500, 2_000, 3_000, 5_000, 7_500,
-    10_000, 20_000, 30_000,
+    1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 75, 100, 150, 200, 300, 500, 750, 1_000, 1_500, 2_000,
+    3_000, 5_000, 7_500, 10_000, 20_000, 30_000,
 ];
 const HOUR: i64 = 3_600_000_000;
 /// PostgreSQL counts microseconds from the year 2000.
@@ -75,19 +75,27 @@ impl Batch {
             write_copy_row(&mut copy, row);
             sessions.add_call(row);
             alerts.note_failure(row);
-            let tool = if row.error_code == FailureCode::UnknownTool.as_str() { "" } else { row.tool };
-            let sums = hours.entry((row.workspace, row.created_at / HOUR, row.agent, tool)).or_default();
+            let tool = if row.error_code == FailureCode::UnknownTool.as_str() {
+                ""
+            } else {
+                row.tool
+            };
+            let sums = hours
+                .entry((row.workspace, row.created_at / HOUR, row.agent, tool))
+                .or_default();
             sums.calls += 1;
             sums.errors += u64::from(!row.error_code.is_empty());
             sums.cost_cents.0 += row.cost.0;
             sums.latency_ms_sum += u64::from(row.latency_ms);
-            sums.latency_histogram[LATENCY_BOUNDS_MS.partition_point(|bound| *bound < row.latency_ms)] += 1;
+            sums.latency_histogram
+                [LATENCY_BOUNDS_MS.partition_point(|bound| *bound < row.latency_ms)] += 1;
             sums.last_call_at = sums.last_call_at.max(row.created_at);
         }
         copy.put_i16(-1);
 
         let time = |micros| DateTime::from_timestamp_micros(micros).unwrap_or_default();
-        let (mut debits, mut days, mut rollups) = (BTreeMap::<_, Money>::new(), BTreeSet::new(), Vec::new());
+        let (mut debits, mut days, mut rollups) =
+            (BTreeMap::<_, Money>::new(), BTreeSet::new(), Vec::new());
         let mut spending = BTreeMap::<_, Money>::new();
         for (&(workspace_id, hour, agent_id, tool_name), sums) in &hours {
             let (hour, last_call_at) = (time(hour * HOUR), time(sums.last_call_at));
@@ -97,7 +105,14 @@ impl Batch {
                 alerts.note_debit(workspace_id, agent_id, hour.date_naive());
             }
             days.insert(hour.date_naive());
-            rollups.push(Rollup { workspace_id, hour, agent_id, tool_name, sums, last_call_at });
+            rollups.push(Rollup {
+                workspace_id,
+                hour,
+                agent_id,
+                tool_name,
+                sums,
+                last_call_at,
+            });
         }
         let rollups = serde_json::to_string(&rollups).unwrap_or_default();
         Self {
@@ -128,14 +143,21 @@ impl Batch {
         let lock = sqlx::query_scalar(
             "INSERT INTO spool_cursors VALUES ($1, $2) ON CONFLICT (segment) DO UPDATE SET segment = $1 RETURNING stored_bytes",
         );
-        let stored: i64 =
-            lock.bind(self.segment).bind(Segment::START.cast_signed()).fetch_one(&mut *transaction).await?;
+        let stored: i64 = lock
+            .bind(self.segment)
+            .bind(Segment::START.cast_signed())
+            .fetch_one(&mut *transaction)
+            .await?;
         if stored.cast_unsigned() != self.start {
             transaction.rollback().await?;
             return Ok(stored.cast_unsigned());
         }
         let advance = sqlx::query("UPDATE spool_cursors SET stored_bytes = $2 WHERE segment = $1");
-        advance.bind(self.segment).bind(self.end.cast_signed()).execute(&mut *transaction).await?;
+        advance
+            .bind(self.segment)
+            .bind(self.end.cast_signed())
+            .execute(&mut *transaction)
+            .await?;
         let mut copy = transaction
             .copy_in_raw(
                 "COPY usage_logs (id, workspace_id, created_at, latency_ms, cost_cents, provider_id, status, metadata)
@@ -203,16 +225,30 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
     // A numeric is its count of digits, the weight of the first, a sign and a scale, then digits in base 10,000.
     field(out, |out| {
         [5, 3, 0, 4].into_iter().for_each(|head| out.put_u16(head));
-        (0..5).rev().for_each(|place| out.put_u16((row.cost.0 / 10_000_i64.pow(place) % 10_000) as u16));
+        (0..5)
+            .rev()
+            .for_each(|place| out.put_u16((row.cost.0 / 10_000_i64.pow(place) % 10_000) as u16));
     });
     field(out, |out| out.put_slice(row.provider.as_bytes()));
-    field(out, |out| out.put_slice(if row.error_code.is_empty() { b"success" } else { b"error" }));
+    field(out, |out| {
+        out.put_slice(if row.error_code.is_empty() {
+            b"success"
+        } else {
+            b"error"
+        })
+    });
     field(out, |out| {
         out.put_slice(b"\x01{\"tool_name\":");
         // One row that PostgreSQL refused would block its batch for ever.
         write_string(out, &replace_nul(row.tool));
         out.put_slice(b",\"deployed_agent_id\":\"");
-        out.put_slice(row.agent.0.hyphenated().encode_lower(&mut Uuid::encode_buffer()).as_bytes());
+        out.put_slice(
+            row.agent
+                .0
+                .hyphenated()
+                .encode_lower(&mut Uuid::encode_buffer())
+                .as_bytes(),
+        );
         out.push(b'"');
         let rest = [
             (r#","error_code":"#, row.error_code),

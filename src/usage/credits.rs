@@ -33,8 +33,16 @@ pub async fn balance(db: impl PgExecutor<'_>, workspace: WorkspaceId) -> sqlx::R
     let query = sqlx::query_as(
         "SELECT (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint FROM balances WHERE workspace_id = $1",
     );
-    let (credited, spent): (i64, i64) = query.bind(workspace.0).fetch_optional(db).await?.unwrap_or_default();
-    Ok(Balance { balance_cents: Money(credited - spent), credited_cents: Money(credited), spent_cents: Money(spent) })
+    let (credited, spent): (i64, i64) = query
+        .bind(workspace.0)
+        .fetch_optional(db)
+        .await?
+        .unwrap_or_default();
+    Ok(Balance {
+        balance_cents: Money(credited - spent),
+        credited_cents: Money(credited),
+        spent_cents: Money(spent),
+    })
 }
 
 /// Adds `amount` once, however often it is asked with the same `key`.
@@ -60,7 +68,13 @@ pub async fn top_up(
     let recorded = sqlx::query_scalar(
         "SELECT (amount_cents * 10000)::bigint FROM top_ups WHERE workspace_id = $1 AND idempotency_key = $2",
     );
-    let recorded = Money(recorded.bind(workspace.0).bind(key).fetch_one(&mut *transaction).await?);
+    let recorded = Money(
+        recorded
+            .bind(workspace.0)
+            .bind(key)
+            .fetch_one(&mut *transaction)
+            .await?,
+    );
     let balance = balance(&mut *transaction, workspace).await?;
     if recorded != amount {
         return Err(TopUpError::KeyReused(recorded));
@@ -73,7 +87,12 @@ pub async fn top_up(
         audit::record(
             &mut transaction,
             actor,
-            &[AuditEvent::new(workspace.0, "credits.add", "credits".into(), detail)],
+            &[AuditEvent::new(
+                workspace.0,
+                "credits.add",
+                "credits".into(),
+                detail,
+            )],
         )
         .await?;
     }

@@ -45,13 +45,15 @@ macro_rules! select {
 impl Report {
     pub fn read(body: &Value) -> Result<Self, ApiError> {
         read_fields(body, |fields| {
-            let [session_id, idempotency_key, model] =
-                ["session_id", "idempotency_key", "model"].map(|key| fields.line(key, sessions::MAX_ID_LEN));
+            let [session_id, idempotency_key, model] = ["session_id", "idempotency_key", "model"]
+                .map(|key| fields.line(key, sessions::MAX_ID_LEN));
             let [input_tokens, output_tokens] = ["input_tokens", "output_tokens"]
                 .map(|key| fields.integer(key, 0..=u32::MAX).unwrap_or_default().into());
             // Runtimes work costs out in floats, so more decimals are rounded and not refused.
             let cost = fields.with("cost_cents", |value, reader| {
-                number_text(value).and_then(Money::nearest).or_else(|| reader.expected("cents from 0 to 1e12", value))
+                number_text(value)
+                    .and_then(Money::nearest)
+                    .or_else(|| reader.expected("cents from 0 to 1e12", value))
             });
             let cost_cents = cost.unwrap_or_default().0;
             Some(Self {
@@ -66,15 +68,27 @@ impl Report {
     }
 
     /// Stores it once, however often it is sent.
-    pub async fn record(&self, pool: &CallPool, workspace: WorkspaceId, agent: AgentId) -> Result<Value, ApiError> {
+    pub async fn record(
+        &self,
+        pool: &CallPool,
+        workspace: WorkspaceId,
+        agent: AgentId,
+    ) -> Result<Value, ApiError> {
         let stored = with_timeout(self.store(pool, workspace, agent)).await?;
         if stored.report != *self {
-            return Err(ApiError::conflict("this idempotency key was already used in this session, for other figures"));
+            return Err(ApiError::conflict(
+                "this idempotency key was already used in this session, for other figures",
+            ));
         }
         Ok(json!(stored))
     }
 
-    async fn store(&self, pool: &CallPool, workspace: WorkspaceId, agent: AgentId) -> Result<Stored, StoreError> {
+    async fn store(
+        &self,
+        pool: &CallPool,
+        workspace: WorkspaceId,
+        agent: AgentId,
+    ) -> Result<Stored, StoreError> {
         let mut db = pool.acquire().await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         let added = sqlx::query("INSERT INTO agent_compute_usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9 * 0.0001) ON CONFLICT DO NOTHING")
@@ -96,9 +110,14 @@ impl Report {
             session.model_cost_cents = self.cost_cents;
             activity.store(&mut transaction).await?;
         }
-        let find =
-            select!("WHERE workspace_id = $1 AND session_id = $2 AND deployed_agent_id = $3 AND idempotency_key = $4");
-        let find = find.bind(workspace.0).bind(&self.session_id).bind(agent.0).bind(&self.idempotency_key);
+        let find = select!(
+            "WHERE workspace_id = $1 AND session_id = $2 AND deployed_agent_id = $3 AND idempotency_key = $4"
+        );
+        let find = find
+            .bind(workspace.0)
+            .bind(&self.session_id)
+            .bind(agent.0)
+            .bind(&self.idempotency_key);
         let stored = find.fetch_one(&mut *transaction).await?;
         transaction.commit().await?;
         Ok(stored)

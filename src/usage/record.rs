@@ -18,7 +18,8 @@ const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
 const MAX_TEXT_LEN: usize = 128;
 /// Of recorded arguments, and of a recorded result.
 pub const MAX_PAYLOAD_LEN: usize = 8 << 10;
-const MAX_RECORD_LEN: usize = HEAD_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 6 * (2 + MAX_PAYLOAD_LEN);
+const MAX_RECORD_LEN: usize =
+    HEAD_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 6 * (2 + MAX_PAYLOAD_LEN);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row<'a> {
@@ -49,7 +50,9 @@ pub struct Row<'a> {
 impl<'a> Row<'a> {
     pub fn encode(&self) -> SmallVec<[u8; 384]> {
         let mut record = SmallVec::from_slice(&[0; HEAD_LEN]);
-        [self.id, self.workspace.0, self.agent.0].iter().for_each(|id| record.extend_from_slice(id.as_bytes()));
+        [self.id, self.workspace.0, self.agent.0]
+            .iter()
+            .for_each(|id| record.extend_from_slice(id.as_bytes()));
         record.extend_from_slice(&self.created_at.to_le_bytes());
         record.extend_from_slice(&self.cost.0.to_le_bytes());
         record.extend_from_slice(&self.latency_ms.to_le_bytes());
@@ -58,9 +61,19 @@ impl<'a> Row<'a> {
             record.push(text.len() as u8);
             record.extend_from_slice(text.as_bytes());
         }
-        let extras =
-            [self.session, self.arguments, self.result, self.request_id, self.upstream_status, self.error_message];
-        for text in &extras[..extras.iter().rposition(|text| !text.is_empty()).map_or(0, |last| last + 1)] {
+        let extras = [
+            self.session,
+            self.arguments,
+            self.result,
+            self.request_id,
+            self.upstream_status,
+            self.error_message,
+        ];
+        for text in &extras[..extras
+            .iter()
+            .rposition(|text| !text.is_empty())
+            .map_or(0, |last| last + 1)]
+        {
             let text = truncate(text, MAX_PAYLOAD_LEN);
             record.extend_from_slice(&(text.len() as u16).to_le_bytes());
             record.extend_from_slice(text.as_bytes());
@@ -76,25 +89,39 @@ impl<'a> Row<'a> {
         self.cost = Money::ZERO;
         if self.error_code.is_empty() {
             self.error_code = FailureCode::InternalError.as_str();
-            self.error_message =
-                "the call ran, and its result was withheld because its row could not be written in time";
+            self.error_message = "the call ran, and its result was withheld because its row could not be written in time";
         }
     }
 
     /// In UTC.
     pub fn day(&self) -> NaiveDate {
-        DateTime::from_timestamp_micros(self.created_at).unwrap_or_default().date_naive()
+        DateTime::from_timestamp_micros(self.created_at)
+            .unwrap_or_default()
+            .date_naive()
     }
 
     /// The row that `bytes` starts with and its length, if a whole, undamaged record is there.
     pub fn decode(mut bytes: &'a [u8]) -> Option<(Self, usize)> {
-        let (len, checksum) = (usize::from(bytes.try_get_u16_le().ok()?), bytes.try_get_u32_le().ok()?);
+        let (len, checksum) = (
+            usize::from(bytes.try_get_u16_le().ok()?),
+            bytes.try_get_u32_le().ok()?,
+        );
         let is_plausible = (FIXED_LEN..=MAX_RECORD_LEN - HEAD_LEN).contains(&len);
-        let mut payload = bytes.get(..len).filter(|payload| is_plausible && crc32fast::hash(payload) == checksum)?;
+        let mut payload = bytes
+            .get(..len)
+            .filter(|payload| is_plausible && crc32fast::hash(payload) == checksum)?;
         let [id, workspace, agent] = [(); 3].map(|()| Uuid::from_u128(payload.get_u128()));
-        let (created_at, cost, latency_ms) = (payload.get_i64_le(), Money(payload.get_i64_le()), payload.get_u32_le());
+        let (created_at, cost, latency_ms) = (
+            payload.get_i64_le(),
+            Money(payload.get_i64_le()),
+            payload.get_u32_le(),
+        );
         let mut text = |width: usize| {
-            let len = if payload.is_empty() { 0 } else { payload.try_get_uint_le(width).ok()? };
+            let len = if payload.is_empty() {
+                0
+            } else {
+                payload.try_get_uint_le(width).ok()?
+            };
             std::str::from_utf8(payload.split_off(..len as usize)?).ok()
         };
         let (workspace, agent) = (WorkspaceId(workspace), AgentId(agent));
@@ -129,9 +156,16 @@ pub struct Decoded<'a> {
 
 /// Unless `is_last`, a record that the end of `bytes` may have cut is left for the next stretch.
 pub fn decode_all(bytes: &[u8], is_last: bool) -> Decoded<'_> {
-    let mut decoded = Decoded { rows: Vec::new(), consumed: 0, damaged: 0 };
+    let mut decoded = Decoded {
+        rows: Vec::new(),
+        consumed: 0,
+        damaged: 0,
+    };
     // A segment ends with the zeros that were written ahead of its records. They are no damage.
-    let zeros_from = bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+    let zeros_from = bytes
+        .iter()
+        .rposition(|byte| *byte != 0)
+        .map_or(0, |last| last + 1);
     while decoded.consumed < bytes.len() {
         match Row::decode(&bytes[decoded.consumed..]) {
             Some((row, len)) => {
@@ -198,32 +232,65 @@ mod tests {
     fn the_zeros_that_end_a_segment_are_no_damage() {
         let bytes = [spool(&["a"]), vec![0; 1_000]].concat();
         let decoded = decode_all(&bytes, true);
-        assert_eq!((decoded.rows.len(), decoded.consumed, decoded.damaged), (1, bytes.len(), 0));
+        assert_eq!(
+            (decoded.rows.len(), decoded.consumed, decoded.damaged),
+            (1, bytes.len(), 0)
+        );
     }
 
     #[test]
     fn a_cut_record_waits_unless_the_segment_ends_there() {
         let bytes = spool(&["a", "b"]);
         let cut = &bytes[..bytes.len() - 1];
-        assert_eq!((decode_all(cut, false).consumed, decode_all(cut, false).damaged), (bytes.len() / 2, 0));
-        assert_eq!((decode_all(cut, true).consumed, decode_all(cut, true).rows.len()), (cut.len(), 1));
+        assert_eq!(
+            (
+                decode_all(cut, false).consumed,
+                decode_all(cut, false).damaged
+            ),
+            (bytes.len() / 2, 0)
+        );
+        assert_eq!(
+            (
+                decode_all(cut, true).consumed,
+                decode_all(cut, true).rows.len()
+            ),
+            (cut.len(), 1)
+        );
     }
 
     #[test]
     fn a_session_and_payloads_are_kept_up_to_their_cap() {
         let long = "x".repeat(MAX_PAYLOAD_LEN + 1);
-        for (session, arguments, result) in
-            [("s", "", ""), ("", "{}", ""), ("", "", "r"), ("s", &long[1..], &long[1..])]
-        {
-            let row = Row { session, arguments, result, ..row("a") };
+        for (session, arguments, result) in [
+            ("s", "", ""),
+            ("", "{}", ""),
+            ("", "", "r"),
+            ("s", &long[1..], &long[1..]),
+        ] {
+            let row = Row {
+                session,
+                arguments,
+                result,
+                ..row("a")
+            };
             assert_eq!(Row::decode(&row.encode()).unwrap().0, row);
         }
-        let record = Row { result: &long, ..row("a") }.encode();
-        assert_eq!(Row::decode(&record).unwrap().0.result, long[4..].to_owned() + "…");
+        let record = Row {
+            result: &long,
+            ..row("a")
+        }
+        .encode();
+        assert_eq!(
+            Row::decode(&record).unwrap().0.result,
+            long[4..].to_owned() + "…"
+        );
     }
 
     #[test]
     fn a_long_name_is_cut_between_characters() {
-        assert_eq!(decode_all(&spool(&[&"€".repeat(100)]), true).rows[0].tool, "€".repeat(42));
+        assert_eq!(
+            decode_all(&spool(&[&"€".repeat(100)]), true).rows[0].tool,
+            "€".repeat(42)
+        );
     }
 }

@@ -52,15 +52,24 @@ impl Group {
     fn ticket(self: &Arc<Self>) -> CommitTicket {
         let thread = std::thread::current().id();
         let mut workers = self.workers.lock();
-        let index = workers.iter().position(|(worker, _)| *worker == thread).unwrap_or_else(|| {
-            workers.push((thread, Arc::default()));
-            workers.len() - 1
-        });
-        CommitTicket { group: Arc::clone(self), ended: Arc::clone(&workers[index].1) }
+        let index = workers
+            .iter()
+            .position(|(worker, _)| *worker == thread)
+            .unwrap_or_else(|| {
+                workers.push((thread, Arc::default()));
+                workers.len() - 1
+            });
+        CommitTicket {
+            group: Arc::clone(self),
+            ended: Arc::clone(&workers[index].1),
+        }
     }
 
     fn wake_callers(&self) {
-        self.workers.lock().iter().for_each(|(_, ended)| ended.notify_one());
+        self.workers
+            .lock()
+            .iter()
+            .for_each(|(_, ended)| ended.notify_one());
     }
 
     fn has_failed(&self) -> bool {
@@ -125,17 +134,23 @@ impl Recorder {
             stopped: Notify::new(),
         });
         let own = Arc::clone(&recorder);
-        std::thread::Builder::new().name("spool".into()).spawn(move || own.run())?;
+        std::thread::Builder::new()
+            .name("spool".into())
+            .spawn(move || own.run())?;
         Ok(recorder)
     }
 
     /// Whether a call may start, or why not. Those that have started are always recorded.
     pub fn admit(&self) -> Result<(), &'static str> {
         if self.is_stalled.load(Relaxed) {
-            return Err("the usage spool's disk is not answering, so calls are refused; nothing was run");
+            return Err(
+                "the usage spool's disk is not answering, so calls are refused; nothing was run",
+            );
         }
         if self.spool.is_full() || self.is_failing.load(Relaxed) {
-            return Err("the usage spool is full or cannot be written, so calls are refused; nothing was run");
+            return Err(
+                "the usage spool is full or cannot be written, so calls are refused; nothing was run",
+            );
         }
         Ok(())
     }
@@ -163,7 +178,9 @@ impl Recorder {
             let is_stalled = waited >= STALL_TIME;
             match (self.is_stalled.swap(is_stalled, Relaxed), is_stalled) {
                 (false, true) => {
-                    tracing::error!("the usage spool's disk is not answering; refusing calls until it does")
+                    tracing::error!(
+                        "the usage spool's disk is not answering; refusing calls until it does"
+                    )
                 }
                 (true, false) => tracing::info!("the usage spool's disk answers again"),
                 _ => {}
@@ -174,10 +191,15 @@ impl Recorder {
     /// Gives how long the write in progress has taken.
     fn fail_overdue_groups(&self) -> Duration {
         let queue = self.queue.lock();
-        let Some((writing, since)) = &queue.writing else { return Duration::ZERO };
+        let Some((writing, since)) = &queue.writing else {
+            return Duration::ZERO;
+        };
         let waited = since.elapsed();
         if waited >= MAX_WAIT {
-            for (group, cause) in [(writing, NotRecorded::InDoubt), (&queue.next.group, NotRecorded::Failed)] {
+            for (group, cause) in [
+                (writing, NotRecorded::InDoubt),
+                (&queue.next.group, NotRecorded::Failed),
+            ] {
                 group.outcome.get_or_init(|| Err(cause));
                 group.wake_callers();
             }
@@ -191,7 +213,11 @@ impl Recorder {
         self.queued.notify_one();
         let stopped = tokio::time::timeout(MAX_WAIT, self.stopped.notified()).await;
         stopped.map_err(|_| NotRecorded::InDoubt)?;
-        if self.is_failing.load(Relaxed) { Err(NotRecorded::Failed) } else { Ok(()) }
+        if self.is_failing.load(Relaxed) {
+            Err(NotRecorded::Failed)
+        } else {
+            Ok(())
+        }
     }
 
     fn run(&self) {
@@ -208,7 +234,12 @@ impl Recorder {
             callers = MAX_AWAITED_ROWS.min(batch.rows + self.queue.lock().next.rows);
             batch.group.wake_callers();
             if !waived.is_empty() {
-                let is_written = self.commit(&Batch { records: waived.clone(), ..Batch::default() }).is_ok();
+                let is_written = self
+                    .commit(&Batch {
+                        records: waived.clone(),
+                        ..Batch::default()
+                    })
+                    .is_ok();
                 if is_written {
                     waived = Vec::new();
                 }
@@ -231,10 +262,15 @@ impl Recorder {
             queue.next.group = Arc::default();
         }
         queue.wanted_rows = callers;
-        self.queued.wait_while_for(&mut queue, |queue| queue.next.rows < callers && !queue.is_closed, MAX_DELAY);
+        self.queued.wait_while_for(
+            &mut queue,
+            |queue| queue.next.rows < callers && !queue.is_closed,
+            MAX_DELAY,
+        );
         queue.wanted_rows = 1;
         if must_retry {
-            self.queued.wait_while_for(&mut queue, is_idle, RETRY_INTERVAL);
+            self.queued
+                .wait_while_for(&mut queue, is_idle, RETRY_INTERVAL);
         } else {
             self.queued.wait_while(&mut queue, is_idle);
         }
@@ -275,8 +311,11 @@ impl Recorder {
 }
 
 fn waive_all(records: &[u8]) -> impl Iterator<Item = u8> {
-    decode_all(records, true).rows.into_iter().flat_map(|mut row| {
-        row.waive();
-        row.encode()
-    })
+    decode_all(records, true)
+        .rows
+        .into_iter()
+        .flat_map(|mut row| {
+            row.waive();
+            row.encode()
+        })
 }

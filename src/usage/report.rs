@@ -22,7 +22,14 @@ pub struct Filter {
 
 impl Filter {
     pub fn of(workspace: WorkspaceId, agent: Option<Uuid>) -> Self {
-        Self { workspace, agent, tool: None, session: None, since: None, until: None }
+        Self {
+            workspace,
+            agent,
+            tool: None,
+            session: None,
+            since: None,
+            until: None,
+        }
     }
 }
 
@@ -47,7 +54,11 @@ impl LoggedCall {
     /// As a model is shown it: flat, with none of the keys of its metadata that are named in `without`.
     pub fn brief(mut self, without: &[&str]) -> Value {
         let mut call = json!({"at": self.created_at, "status": self.status, "cost_cents": self.cost_cents, "latency_ms": self.latency_ms});
-        let metadata = self.metadata.as_object_mut().map(std::mem::take).unwrap_or_default();
+        let metadata = self
+            .metadata
+            .as_object_mut()
+            .map(std::mem::take)
+            .unwrap_or_default();
         metadata
             .into_iter()
             .filter(|(key, _)| !without.contains(&key.as_str()))
@@ -81,7 +92,10 @@ pub async fn calls(
     before: Option<(DateTime<Utc>, Uuid)>,
     limit: i64,
 ) -> sqlx::Result<Vec<LoggedCall>> {
-    let before = [before, filter.until.map(|until| (until, Uuid::nil()))].into_iter().flatten().min();
+    let before = [before, filter.until.map(|until| (until, Uuid::nil()))]
+        .into_iter()
+        .flatten()
+        .min();
     sqlx::query_as(
         "WITH span AS (
             SELECT min(started_at) AS first, max(last_active_at) AS last FROM agent_sessions WHERE workspace_id = $1 AND session_id = $9)
@@ -198,14 +212,21 @@ pub enum By {
 }
 
 /// The sums over every hour that overlaps the filter's span, the most called first.
-pub async fn totals(db: impl PgExecutor<'_>, filter: &Filter, by: By, limit: Option<i64>) -> sqlx::Result<Vec<Totals>> {
+pub async fn totals(
+    db: impl PgExecutor<'_>,
+    filter: &Filter,
+    by: By,
+    limit: Option<i64>,
+) -> sqlx::Result<Vec<Totals>> {
     let key = match by {
         By::Tool => "tool_name",
         By::Hour => r#"to_char(hour AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:00:00"Z"')"#,
         By::Day => "to_char(hour AT TIME ZONE 'UTC', 'YYYY-MM-DD')",
         By::Nothing => "''::text",
     };
-    let buckets: Vec<_> = (1..=LATENCY_BOUNDS_MS.len() + 1).map(|at| format!("sum(latency_histogram[{at}])")).collect();
+    let buckets: Vec<_> = (1..=LATENCY_BOUNDS_MS.len() + 1)
+        .map(|at| format!("sum(latency_histogram[{at}])"))
+        .collect();
     sqlx::query_as(AssertSqlSafe(format!(
         "SELECT {key} AS key, sum(calls)::bigint AS calls, sum(errors)::bigint AS errors, (sum(cost_cents) * 10000)::bigint AS cost_cents,
             sum(latency_ms_sum)::bigint AS latency_ms_sum, ARRAY[{}]::bigint[] AS latency_histogram, max(last_call_at) AS last_call_at

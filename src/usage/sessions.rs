@@ -15,7 +15,9 @@ pub const MAX_ID_LEN: usize = 256;
 
 /// `None` if it cannot be a session's id.
 pub fn id(given: &[u8]) -> Option<&str> {
-    std::str::from_utf8(given).ok().filter(|id| id.len() <= MAX_ID_LEN && !id.contains(char::is_control))
+    std::str::from_utf8(given)
+        .ok()
+        .filter(|id| id.len() <= MAX_ID_LEN && !id.contains(char::is_control))
 }
 
 #[derive(Default, Serialize, sqlx::FromRow)]
@@ -40,7 +42,11 @@ pub type Cursor = (DateTime<Utc>, String, Uuid);
 
 impl Session {
     pub fn cursor(&self) -> Cursor {
-        (self.started_at, self.session_id.clone(), self.deployed_agent_id)
+        (
+            self.started_at,
+            self.session_id.clone(),
+            self.deployed_agent_id,
+        )
     }
 }
 
@@ -49,11 +55,25 @@ impl Session {
 pub(super) struct Activity(BTreeMap<(WorkspaceId, String, AgentId), Session>);
 
 impl Activity {
-    pub fn of(&mut self, workspace: WorkspaceId, agent: AgentId, id: &str, at: DateTime<Utc>) -> &mut Session {
-        let new =
-            || Session { session_id: id.to_owned(), deployed_agent_id: agent.0, started_at: at, ..Session::default() };
-        let session = self.0.entry((workspace, id.to_owned(), agent)).or_insert_with(new);
-        (session.started_at, session.last_active_at) = (session.started_at.min(at), session.last_active_at.max(at));
+    pub fn of(
+        &mut self,
+        workspace: WorkspaceId,
+        agent: AgentId,
+        id: &str,
+        at: DateTime<Utc>,
+    ) -> &mut Session {
+        let new = || Session {
+            session_id: id.to_owned(),
+            deployed_agent_id: agent.0,
+            started_at: at,
+            ..Session::default()
+        };
+        let session = self
+            .0
+            .entry((workspace, id.to_owned(), agent))
+            .or_insert_with(new);
+        (session.started_at, session.last_active_at) =
+            (session.started_at.min(at), session.last_active_at.max(at));
         session
     }
 

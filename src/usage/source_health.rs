@@ -33,7 +33,11 @@ impl Status {
         if row.upstream_status == "401" || failed_with(FailureCode::NotConnected) {
             return Some(Self::NotConnected);
         }
-        let unreachable = [FailureCode::UpstreamUnavailable, FailureCode::Timeout, FailureCode::EgressDenied];
+        let unreachable = [
+            FailureCode::UpstreamUnavailable,
+            FailureCode::Timeout,
+            FailureCode::EgressDenied,
+        ];
         if row.upstream_status.starts_with('5') || unreachable.into_iter().any(failed_with) {
             return Some(Self::Down);
         }
@@ -74,17 +78,27 @@ impl Observations {
             if let Some(kind) = source_kind(row)
                 && let Some(status) = Status::of(row)
             {
-                latest.insert((row.workspace, kind == Kind::Connection, row.provider), (status, row));
+                latest.insert(
+                    (row.workspace, kind == Kind::Connection, row.provider),
+                    (status, row),
+                );
             }
         }
-        let observations = latest.into_iter().map(|((workspace_id, is_connection, slug), (status, row))| Observation {
-            workspace_id,
-            is_connection,
-            slug: slug.to_owned(),
-            status,
-            error: (!matches!(status, Status::Ok)).then(|| replace_nul(row.error_message).into_owned()),
-            checked_at: DateTime::from_timestamp_micros(row.created_at).unwrap_or_default(),
-        });
+        let observations =
+            latest
+                .into_iter()
+                .map(
+                    |((workspace_id, is_connection, slug), (status, row))| Observation {
+                        workspace_id,
+                        is_connection,
+                        slug: slug.to_owned(),
+                        status,
+                        error: (!matches!(status, Status::Ok))
+                            .then(|| replace_nul(row.error_message).into_owned()),
+                        checked_at: DateTime::from_timestamp_micros(row.created_at)
+                            .unwrap_or_default(),
+                    },
+                );
         Self(observations.collect())
     }
 
@@ -109,10 +123,17 @@ impl Observations {
             WHERE status = 'not_connected'
                 AND NOT EXISTS (SELECT FROM source_health WHERE source_id = id AND status = 'not_connected')",
         );
-        let query = query.bind(json!(self.0).to_string()).bind(Kind::Connection).bind(Kind::McpServer);
+        let query = query
+            .bind(json!(self.0).to_string())
+            .bind(Kind::Connection)
+            .bind(Kind::McpServer);
         let failing: Vec<(Uuid, Uuid, bool, String, String)> = query.fetch_all(&mut *db).await?;
         for (id, workspace, is_connection, slug, error) in failing {
-            let kind = if is_connection { "connection" } else { "mcp_server" };
+            let kind = if is_connection {
+                "connection"
+            } else {
+                "mcp_server"
+            };
             let event = OutboxEvent {
                 workspace,
                 event: Event::SourceUnauthorized,
@@ -133,9 +154,12 @@ pub async fn of(db: impl PgExecutor<'_>, source: Uuid) -> sqlx::Result<Value> {
         "SELECT status, error, checked_at FROM source_health JOIN resources ON id = source_id
         WHERE source_id = $1 AND checked_at >= updated_at",
     );
-    let health: Option<(String, Option<String>, DateTime<Utc>)> = query.bind(source).fetch_optional(db).await?;
+    let health: Option<(String, Option<String>, DateTime<Utc>)> =
+        query.bind(source).fetch_optional(db).await?;
     Ok(match health {
-        Some((status, error, checked_at)) => json!({"status": status, "error": error, "checked_at": checked_at}),
+        Some((status, error, checked_at)) => {
+            json!({"status": status, "error": error, "checked_at": checked_at})
+        }
         None => json!({"status": "unknown", "error": null, "checked_at": null}),
     })
 }

@@ -28,11 +28,19 @@ struct DailySpend {
 
 impl DailySpends {
     fn of(&mut self, day: NaiveDate) -> &mut DailySpend {
-        let place = self.days.iter().rposition(|spend| spend.day == day).unwrap_or_else(|| {
-            self.days.retain(|spend| spend.day + Days::new(32) > day);
-            self.days.push(DailySpend { day, by_us: 0, stored: StoredTotal::default() });
-            self.days.len() - 1
-        });
+        let place = self
+            .days
+            .iter()
+            .rposition(|spend| spend.day == day)
+            .unwrap_or_else(|| {
+                self.days.retain(|spend| spend.day + Days::new(32) > day);
+                self.days.push(DailySpend {
+                    day,
+                    by_us: 0,
+                    stored: StoredTotal::default(),
+                });
+                self.days.len() - 1
+            });
         &mut self.days[place]
     }
 
@@ -40,9 +48,18 @@ impl DailySpends {
         budget.limits().map(move |(period, limit)| {
             let days = period.around(today);
             let spends = self.days.iter().filter(|spend| days.contains(&spend.day));
-            let spent =
-                Money(self.reserved + spends.map(|spend| spend.by_us + spend.stored.spent_by_others).sum::<i64>());
-            BudgetStatus { period, limit, spent, renews_on: days.end }
+            let spent = Money(
+                self.reserved
+                    + spends
+                        .map(|spend| spend.by_us + spend.stored.spent_by_others)
+                        .sum::<i64>(),
+            );
+            BudgetStatus {
+                period,
+                limit,
+                spent,
+                renews_on: days.end,
+            }
         })
     }
 }
@@ -71,7 +88,8 @@ impl BudgetStatus {
     }
 
     fn refusal(&self, price: Money) -> Failure {
-        let (left, limit, period, renews_on) = (self.left(), self.limit, self.period.name(), self.renews_on);
+        let (left, limit, period, renews_on) =
+            (self.left(), self.limit, self.period.name(), self.renews_on);
         let message = format!(
             "this call costs {price} cents, and {left} are left of your budget of {limit} for the {period}; \
             it starts afresh on {renews_on} at 00:00 UTC, or its owner can raise it"
@@ -96,17 +114,25 @@ impl BudgetTracker {
             // The clock is read under the lock, so that no call can have been charged to a later day than this one sees.
             let mut spends = self.0.lock();
             if !budget.is_unlimited()
-                && let Some(short) = spends.statuses(budget, today()).find(|standing| standing.left() < price)
+                && let Some(short) = spends
+                    .statuses(budget, today())
+                    .find(|standing| standing.left() < price)
             {
                 return Err(short.refusal(price));
             }
             spends.reserved += price.0;
         }
-        Ok(BudgetReservation { spending: self, price })
+        Ok(BudgetReservation {
+            spending: self,
+            price,
+        })
     }
 
     pub fn statuses(&self, budget: &Budget) -> Vec<BudgetStatus> {
-        self.0.lock().statuses(budget, Utc::now().date_naive()).collect()
+        self.0
+            .lock()
+            .statuses(budget, Utc::now().date_naive())
+            .collect()
     }
 
     /// Only the writer calls this and [`BudgetTracker::record_stored`], and never while a batch's fate is unknown.
@@ -121,7 +147,13 @@ impl BudgetTracker {
     /// Those that a budget could still count.
     pub(super) fn days(&self) -> Vec<NaiveDate> {
         let oldest = Utc::now().date_naive() - Days::new(31);
-        self.0.lock().days.iter().map(|spend| spend.day).filter(|day| *day >= oldest).collect()
+        self.0
+            .lock()
+            .days
+            .iter()
+            .map(|spend| spend.day)
+            .filter(|day| *day >= oldest)
+            .collect()
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -159,22 +191,40 @@ impl Drop for BudgetReservation<'_> {
 mod tests {
     use super::*;
 
-    const BUDGET: Budget = Budget { cents_per_day: Some(Money(10)), cents_per_month: Some(Money(25)) };
+    const BUDGET: Budget = Budget {
+        cents_per_day: Some(Money(10)),
+        cents_per_month: Some(Money(25)),
+    };
 
     fn day(text: &str) -> NaiveDate {
         text.parse().unwrap()
     }
 
     fn room(spending: &BudgetTracker, on: &str) -> i64 {
-        (0..100).take_while(|price| spending.reserve_on(|| day(on), Money(*price), &BUDGET).is_ok()).last().unwrap()
+        (0..100)
+            .take_while(|price| {
+                spending
+                    .reserve_on(|| day(on), Money(*price), &BUDGET)
+                    .is_ok()
+            })
+            .last()
+            .unwrap()
     }
 
     #[test]
     fn a_day_and_a_month_each_start_afresh() {
         let spending = BudgetTracker::default();
-        for (on, left) in [("2028-02-01", 10), ("2028-02-28", 10), ("2028-02-29", 5), ("2028-03-01", 10)] {
+        for (on, left) in [
+            ("2028-02-01", 10),
+            ("2028-02-28", 10),
+            ("2028-02-29", 5),
+            ("2028-03-01", 10),
+        ] {
             assert_eq!(room(&spending, on), left, "{on}");
-            spending.reserve_on(|| day(on), Money(left), &BUDGET).unwrap().spend(day(on));
+            spending
+                .reserve_on(|| day(on), Money(left), &BUDGET)
+                .unwrap()
+                .spend(day(on));
             assert_eq!(room(&spending, on), 0, "{on}");
         }
     }
@@ -182,7 +232,9 @@ mod tests {
     #[test]
     fn a_call_that_runs_past_midnight_counts_against_the_new_day() {
         let spending = BudgetTracker::default();
-        let reserved = spending.reserve_on(|| day("2027-01-01"), Money(7), &BUDGET).unwrap();
+        let reserved = spending
+            .reserve_on(|| day("2027-01-01"), Money(7), &BUDGET)
+            .unwrap();
         assert_eq!(room(&spending, "2027-01-02"), 3);
         reserved.spend(day("2027-01-02"));
         assert_eq!(room(&spending, "2027-01-02"), 3);
@@ -191,7 +243,10 @@ mod tests {
     #[test]
     fn our_own_spending_is_counted_once_and_others_is_learned() {
         let (spending, today) = (BudgetTracker::default(), day("2027-01-01"));
-        spending.reserve_on(|| today, Money(3), &BUDGET).unwrap().spend(today);
+        spending
+            .reserve_on(|| today, Money(3), &BUDGET)
+            .unwrap()
+            .spend(today);
         spending.record_stored(today, Money(3));
         spending.record_total(today, Money(3 + 2));
         assert_eq!(room(&spending, "2027-01-01"), 5);

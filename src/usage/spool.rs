@@ -54,18 +54,39 @@ impl Spool {
         let mut sealed = Vec::new();
         for entry in fs::read_dir(folder)? {
             let path = entry?.path();
-            let id = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".spool")?.parse().ok());
+            let id = path
+                .file_name()
+                .and_then(|name| name.to_str()?.strip_suffix(".spool")?.parse().ok());
             let Some(id) = id else { continue };
             let file = File::open(&path)?;
             let mut header = [0; HEADER.len()];
-            if file.read_exact_at(&mut header, 0).is_ok() && header != HEADER && header.starts_with(b"toolgate spool") {
-                return Err(io::Error::other(format!("{} was written by a newer toolgate", path.display())));
+            if file.read_exact_at(&mut header, 0).is_ok()
+                && header != HEADER
+                && header.starts_with(b"toolgate spool")
+            {
+                return Err(io::Error::other(format!(
+                    "{} was written by a newer toolgate",
+                    path.display()
+                )));
             }
-            sealed.push(Segment { id, len: file.metadata()?.len(), file: Arc::new(file) });
+            sealed.push(Segment {
+                id,
+                len: file.metadata()?.len(),
+                file: Arc::new(file),
+            });
         }
         sealed.sort_by_key(|segment| segment.id);
-        let files = Mutex::new(Files { sealed, active: create_segment(folder)? });
-        Ok(Self { folder: folder.to_owned(), limit, files, backlog: AtomicU64::new(0), allocated: AtomicU64::new(0) })
+        let files = Mutex::new(Files {
+            sealed,
+            active: create_segment(folder)?,
+        });
+        Ok(Self {
+            folder: folder.to_owned(),
+            limit,
+            files,
+            backlog: AtomicU64::new(0),
+            allocated: AtomicU64::new(0),
+        })
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -86,7 +107,9 @@ impl Spool {
         active.file.write_all_at(records, active.len)?;
         let end = active.len + records.len() as u64;
         // On a disk that is nearly full this fails, and the records still count.
-        if end > self.allocated.load(Relaxed) && active.file.write_all_at(&vec![0; GROWTH], end).is_ok() {
+        if end > self.allocated.load(Relaxed)
+            && active.file.write_all_at(&vec![0; GROWTH], end).is_ok()
+        {
             self.allocated.store(end + GROWTH as u64, Relaxed);
         }
         active.file.sync_data()
@@ -120,19 +143,28 @@ impl Spool {
     /// The oldest segment, and whether it is sealed.
     pub(super) fn oldest(&self) -> (Segment, bool) {
         let files = self.files.lock();
-        (files.sealed.first().unwrap_or(&files.active).clone(), !files.sealed.is_empty())
+        (
+            files.sealed.first().unwrap_or(&files.active).clone(),
+            !files.sealed.is_empty(),
+        )
     }
 
     pub(super) fn record_stored(&self, bytes: u64) {
         // Bytes of earlier runs were never counted, and are all stored before this run appends any.
-        let _ = self.backlog.fetch_update(Relaxed, Relaxed, |backlog| Some(backlog.saturating_sub(bytes)));
+        let _ = self.backlog.fetch_update(Relaxed, Relaxed, |backlog| {
+            Some(backlog.saturating_sub(bytes))
+        });
     }
 
     /// Lets go of a sealed segment that is all in PostgreSQL. A damaged one is kept for a person to look at.
     pub(super) fn retire(&self, id: Uuid, is_damaged: bool) -> io::Result<()> {
         self.files.lock().sealed.retain(|segment| segment.id != id);
         let path = self.folder.join(format!("{id}.spool"));
-        if is_damaged { fs::rename(&path, path.with_extension("damaged")) } else { fs::remove_file(path) }
+        if is_damaged {
+            fs::rename(&path, path.with_extension("damaged"))
+        } else {
+            fs::remove_file(path)
+        }
     }
 }
 
@@ -142,5 +174,9 @@ fn create_segment(folder: &Path) -> io::Result<Segment> {
     file.write_all(HEADER)?;
     file.sync_all()?;
     File::open(folder)?.sync_all()?;
-    Ok(Segment { id, file: Arc::new(file), len: Segment::START })
+    Ok(Segment {
+        id,
+        file: Arc::new(file),
+        len: Segment::START,
+    })
 }

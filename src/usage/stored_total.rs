@@ -32,7 +32,15 @@ mod tests {
     fn what_others_spend_after_a_loss_counts_in_full() {
         let mut total = StoredTotal::default();
         total.add_own(30);
-        assert_eq!([total.update(45), total.update(10), total.update(10), total.update(12)], [15, -35, 0, 2]);
+        assert_eq!(
+            [
+                total.update(45),
+                total.update(10),
+                total.update(10),
+                total.update(12)
+            ],
+            [15, -35, 0, 2]
+        );
         assert_eq!(total.spent_by_others, 17);
     }
 }

@@ -29,7 +29,8 @@ impl Wallets {
 
     /// Forgets deleted agents, but not before their budgets would have: a restored one goes on where it was.
     pub fn forget_idle(&self) {
-        self.agents.retain(|_, spending| Arc::strong_count(spending) > 1 || !spending.is_idle());
+        self.agents
+            .retain(|_, spending| Arc::strong_count(spending) > 1 || !spending.is_idle());
     }
 
     pub(super) fn workspaces(&self) -> Vec<WorkspaceId> {
@@ -38,8 +39,13 @@ impl Wallets {
 
     /// Each agent with each recent day on which it is known to have spent.
     pub(super) fn spending_days(&self) -> Vec<(AgentId, NaiveDate)> {
-        let days = |agent: AgentId, spending: &BudgetTracker| spending.days().into_iter().map(move |day| (agent, day));
-        self.agents.iter().flat_map(|entry| days(*entry.key(), entry.value())).collect()
+        let days = |agent: AgentId, spending: &BudgetTracker| {
+            spending.days().into_iter().map(move |day| (agent, day))
+        };
+        self.agents
+            .iter()
+            .flat_map(|entry| days(*entry.key(), entry.value()))
+            .collect()
     }
 }
 
@@ -62,10 +68,15 @@ impl Wallet {
     pub fn reserve(&self, price: Money) -> Option<CreditReservation<'_>> {
         if !price.is_zero() {
             self.available
-                .fetch_update(Relaxed, Relaxed, |available| (available >= price.0).then(|| available - price.0))
+                .fetch_update(Relaxed, Relaxed, |available| {
+                    (available >= price.0).then(|| available - price.0)
+                })
                 .ok()?;
         }
-        Some(CreditReservation { wallet: self, price })
+        Some(CreditReservation {
+            wallet: self,
+            price,
+        })
     }
 
     pub fn available(&self) -> Money {

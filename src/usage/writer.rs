@@ -25,7 +25,8 @@ const INTERVAL: Duration = Duration::from_millis(250);
 /// A writer that is behind takes this much at once. Each agent's sums are written once for a batch, so it then catches up.
 const BATCH_LEN: u64 = 4 << 20;
 
-const BEHIND: &str = "the database lacks spending that it had, as after a failover to a copy that is behind";
+const BEHIND: &str =
+    "the database lacks spending that it had, as after a failover to a copy that is behind";
 
 #[derive(Debug, thiserror::Error)]
 pub enum WriterError {
@@ -104,7 +105,10 @@ impl Writer {
         writer.wallets = wallets;
         writer.read_balances(&mut db).await?;
         writer.connection = Some(db);
-        let handle = WriterHandle { flushes: requests, health: Arc::clone(&writer.health) };
+        let handle = WriterHandle {
+            flushes: requests,
+            health: Arc::clone(&writer.health),
+        };
         Ok((writer, handle))
     }
 
@@ -120,8 +124,13 @@ impl Writer {
             let is_last = stop.is_cancelled();
             let outcome = self.flush().await;
             waiting.clear();
-            match (self.health.is_failing.swap(outcome.is_err(), Relaxed), outcome) {
-                (false, Err(error)) => tracing::error!(%error, "cannot store usage; rows wait in the spool"),
+            match (
+                self.health.is_failing.swap(outcome.is_err(), Relaxed),
+                outcome,
+            ) {
+                (false, Err(error)) => {
+                    tracing::error!(%error, "cannot store usage; rows wait in the spool")
+                }
                 (true, Ok(())) => tracing::info!("storing usage again"),
                 _ => {}
             }
@@ -140,7 +149,11 @@ impl Writer {
         loop {
             let has_more = self.store_next(&mut db).await?;
             // Rows that are about to be stored again are not lost.
-            if self.cursor.as_ref().is_none_or(|cursor| cursor.offset >= cursor.counted) {
+            if self
+                .cursor
+                .as_ref()
+                .is_none_or(|cursor| cursor.offset >= cursor.counted)
+            {
                 self.read_balances(&mut db).await?;
             }
             if !has_more {
@@ -156,7 +169,8 @@ impl Writer {
         self.balances_seen = 0;
         if let Some(cursor) = &mut self.cursor {
             let query =
-                sqlx::query_scalar("SELECT stored_bytes FROM spool_cursors WHERE segment = $1").bind(cursor.segment);
+                sqlx::query_scalar("SELECT stored_bytes FROM spool_cursors WHERE segment = $1")
+                    .bind(cursor.segment);
             let stored: Option<i64> = with_timeout(query.fetch_optional(&mut db)).await?;
             let stored = stored.map_or(Segment::START, i64::cast_unsigned);
             if stored < cursor.offset {
@@ -172,10 +186,17 @@ impl Writer {
         let (segment, is_sealed) = self.spool.oldest();
         // For a segment of an earlier run this is a guess, which the first batch corrects.
         self.cursor.take_if(|cursor| cursor.segment != segment.id);
-        let fresh = Cursor { segment: segment.id, offset: Segment::START, counted: 0, is_damaged: false };
+        let fresh = Cursor {
+            segment: segment.id,
+            offset: Segment::START,
+            counted: 0,
+            is_damaged: false,
+        };
         let cursor = self.cursor.get_or_insert(fresh);
         if self.pending.is_none() && cursor.offset < segment.len {
-            self.pending = Some(tokio::task::block_in_place(|| read_batch(&segment, cursor))?);
+            self.pending = Some(tokio::task::block_in_place(|| {
+                read_batch(&segment, cursor)
+            })?);
         }
         if let Some(batch) = &self.pending {
             cursor.offset = with_timeout(batch.store(db)).await?;
@@ -185,12 +206,16 @@ impl Writer {
                 }
             } else if cursor.offset == batch.end {
                 cursor.counted = batch.end;
-                batch.debits.iter().for_each(|(workspace, debit)| self.wallets.of(*workspace).record_stored(*debit));
+                batch.debits.iter().for_each(|(workspace, debit)| {
+                    self.wallets.of(*workspace).record_stored(*debit)
+                });
                 for (&(agent, day), debit) in &batch.spending {
                     self.wallets.spending_of(agent).record_stored(day, *debit);
                 }
                 self.spool.record_stored(batch.end - batch.start);
-                self.health.rows_stored.fetch_add(batch.rows as u64, Relaxed);
+                self.health
+                    .rows_stored
+                    .fetch_add(batch.rows as u64, Relaxed);
             }
             self.pending = None;
         }
@@ -206,16 +231,26 @@ impl Writer {
             "SELECT horizon::text::bigint, workspace_id, (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint
             FROM pg_snapshot_xmin(pg_current_snapshot()) horizon LEFT JOIN balances ON changed_by >= $1::text::xid8",
         );
-        let balances: Vec<Balance> = with_timeout(query.bind(self.balances_seen).fetch_all(&mut *db)).await?;
-        let horizon = balances.first().map_or(self.balances_seen, |(horizon, ..)| *horizon);
+        let balances: Vec<Balance> =
+            with_timeout(query.bind(self.balances_seen).fetch_all(&mut *db)).await?;
+        let horizon = balances
+            .first()
+            .map_or(self.balances_seen, |(horizon, ..)| *horizon);
         let mut totals = HashMap::new();
         if self.balances_seen == 0 {
             // A row that is gone is a total of nothing.
-            totals.extend(self.wallets.workspaces().into_iter().map(|workspace| (workspace, (0, 0))));
+            totals.extend(
+                self.wallets
+                    .workspaces()
+                    .into_iter()
+                    .map(|workspace| (workspace, (0, 0))),
+            );
         }
         let rows = balances
             .into_iter()
-            .filter_map(|(_, workspace, credited, spent)| Some((WorkspaceId(workspace?), (credited?, spent?))));
+            .filter_map(|(_, workspace, credited, spent)| {
+                Some((WorkspaceId(workspace?), (credited?, spent?)))
+            });
         totals.extend(rows);
         // An agent's spending changes only together with its workspace's balance.
         if !totals.is_empty() {
@@ -239,14 +274,20 @@ impl Writer {
             "SELECT agent_id, day, (spent_cents * 10000)::bigint FROM agent_spending
             WHERE changed_by >= $1::text::xid8 AND day > current_date - 33",
         );
-        let rows: Vec<(Uuid, NaiveDate, i64)> = with_timeout(query.bind(self.balances_seen).fetch_all(db)).await?;
+        let rows: Vec<(Uuid, NaiveDate, i64)> =
+            with_timeout(query.bind(self.balances_seen).fetch_all(db)).await?;
         let mut totals = HashMap::new();
         if self.balances_seen == 0 {
             totals.extend(self.wallets.spending_days().into_iter().map(|key| (key, 0)));
         }
-        totals.extend(rows.into_iter().map(|(agent, day, total)| ((AgentId(agent), day), total)));
+        totals.extend(
+            rows.into_iter()
+                .map(|(agent, day, total)| ((AgentId(agent), day), total)),
+        );
         for ((agent, day), total) in totals {
-            self.wallets.spending_of(agent).record_total(day, Money(total));
+            self.wallets
+                .spending_of(agent)
+                .record_total(day, Money(total));
         }
         Ok(())
     }
@@ -254,7 +295,11 @@ impl Writer {
 
 fn read_batch(segment: &Segment, cursor: &mut Cursor) -> io::Result<Batch> {
     // Rows that are stored a second time go in batches of their own, because they are not counted again.
-    let end = if cursor.offset < cursor.counted { cursor.counted } else { segment.len };
+    let end = if cursor.offset < cursor.counted {
+        cursor.counted
+    } else {
+        segment.len
+    };
     let left = end - cursor.offset;
     let mut bytes = vec![0; left.min(BATCH_LEN) as usize];
     segment.file.read_exact_at(&mut bytes, cursor.offset)?;
@@ -263,15 +308,31 @@ fn read_batch(segment: &Segment, cursor: &mut Cursor) -> io::Result<Batch> {
         tracing::warn!(segment = %segment.id, bytes = decoded.damaged, "skipped a damaged part of the spool; the file is kept");
         cursor.is_damaged = true;
     }
-    Ok(Batch::new(segment.id, cursor.offset, cursor.offset + decoded.consumed as u64, &decoded.rows))
+    Ok(Batch::new(
+        segment.id,
+        cursor.offset,
+        cursor.offset + decoded.consumed as u64,
+        &decoded.rows,
+    ))
 }
 
 /// Drops whole days of rows once they are older than `days`, and the sessions that ended in them. The rollups stay.
 pub async fn expire_rows(store: &Store, days: u32) -> sqlx::Result<()> {
-    let drop_old = sqlx::query_scalar("SELECT drop_usage_partitions((now() AT TIME ZONE 'UTC')::date - $1)");
-    if let days @ 1_i32.. = drop_old.bind(days.cast_signed()).fetch_one(&store.pool).await? {
+    let drop_old =
+        sqlx::query_scalar("SELECT drop_usage_partitions((now() AT TIME ZONE 'UTC')::date - $1)");
+    if let days @ 1_i32.. = drop_old
+        .bind(days.cast_signed())
+        .fetch_one(&store.pool)
+        .await?
+    {
         tracing::info!(days, "dropped usage rows past their retention");
     }
-    let forget = sqlx::query("DELETE FROM agent_sessions WHERE last_active_at < now() - make_interval(days => $1 + 1)");
-    forget.bind(days.cast_signed()).execute(&store.pool).await.map(drop)
+    let forget = sqlx::query(
+        "DELETE FROM agent_sessions WHERE last_active_at < now() - make_interval(days => $1 + 1)",
+    );
+    forget
+        .bind(days.cast_signed())
+        .execute(&store.pool)
+        .await
+        .map(drop)
 }

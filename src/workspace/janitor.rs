@@ -32,7 +32,9 @@ impl WorkspaceServices {
         };
         let databases = async {
             // The embedder may be new, or have another model.
-            let all = sqlx::query("UPDATE workspace_databases SET tend_at = now() WHERE has_memory AND $1");
+            let all = sqlx::query(
+                "UPDATE workspace_databases SET tend_at = now() WHERE has_memory AND $1",
+            );
             drop(with_timeout(all.bind(self.memories.has_embedder()).execute(&store.pool)).await);
             loop {
                 if !self.tend_next(&store).await.unwrap_or_default() {
@@ -48,7 +50,13 @@ impl WorkspaceServices {
                 tokio::time::sleep(5 * TICK).await;
             }
         };
-        tokio::join!(files, strays, databases, expired, self.files.replicas.keep_registered(&store.pool));
+        tokio::join!(
+            files,
+            strays,
+            databases,
+            expired,
+            self.files.replicas.keep_registered(&store.pool)
+        );
     }
 
     /// Says whether one was due.
@@ -58,12 +66,20 @@ impl WorkspaceServices {
                 SELECT workspace_id FROM workspace_databases WHERE tend_at <= now() ORDER BY tend_at LIMIT 1 FOR UPDATE SKIP LOCKED)
             RETURNING workspace_id, has_memory, tend_at",
         );
-        let claimed: Option<(Uuid, bool, DateTime<Utc>)> = with_timeout(claim.fetch_optional(&store.pool)).await?;
-        let Some((id, has_memory, lease)) = claimed else { return Ok(false) };
+        let claimed: Option<(Uuid, bool, DateTime<Utc>)> =
+            with_timeout(claim.fetch_optional(&store.pool)).await?;
+        let Some((id, has_memory, lease)) = claimed else {
+            return Ok(false);
+        };
         // A workspace that is deleted and can still be restored keeps its database.
-        let exists = sqlx::query_scalar("SELECT EXISTS (SELECT FROM all_resources WHERE id = $1)").bind(id);
+        let exists =
+            sqlx::query_scalar("SELECT EXISTS (SELECT FROM all_resources WHERE id = $1)").bind(id);
         let outcome = match with_timeout(exists.fetch_one(&store.pool)).await? {
-            false => self.databases.drop_all_of(WorkspaceId(id)).await.map(|()| true),
+            false => self
+                .databases
+                .drop_all_of(WorkspaceId(id))
+                .await
+                .map(|()| true),
             true if has_memory => self.memories.tend(WorkspaceId(id)).await,
             true => Ok(true),
         };
@@ -74,8 +90,14 @@ impl WorkspaceServices {
         let settle = sqlx::query(
             "UPDATE workspace_databases SET tend_at = now() + make_interval(secs => $3) WHERE workspace_id = $1 AND tend_at = $2",
         );
-        with_timeout(settle.bind(id).bind(lease).bind((!is_done).then_some(RETRY_SECONDS)).execute(&store.pool))
-            .await?;
+        with_timeout(
+            settle
+                .bind(id)
+                .bind(lease)
+                .bind((!is_done).then_some(RETRY_SECONDS))
+                .execute(&store.pool),
+        )
+        .await?;
         Ok(true)
     }
 }

@@ -7,7 +7,9 @@ const TOOL: &str = "connection_api_act";
 async fn deploy(method: &str, operation: Value, settings: Value) -> (Gateway, Agent, Upstream) {
     let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
     let paths = json!({"/things": { method: with(operation, json!({"operationId": "act"})) }});
-    let agent = gateway.connected(with(source_of(&upstream.url, paths), settings)).await;
+    let agent = gateway
+        .connected(with(source_of(&upstream.url, paths), settings))
+        .await;
     (gateway, agent, upstream)
 }
 
@@ -17,7 +19,10 @@ fn body_of(media_type: &str, schema: Value) -> Value {
 
 async fn assert_refused(agent: &Agent, arguments: Value, words: &str) {
     let outcome = agent.call(TOOL, arguments.clone()).await;
-    assert!(outcome.code() == "INVALID_ARGUMENTS" && outcome.says(words), "{arguments}: {outcome:?}");
+    assert!(
+        outcome.code() == "INVALID_ARGUMENTS" && outcome.says(words),
+        "{arguments}: {outcome:?}"
+    );
 }
 
 #[tokio::test]
@@ -28,7 +33,10 @@ async fn no_argument_sets_a_fixed_name_or_a_credentials() {
         {"name": "prefs", "in": "cookie", "schema": {"type": "object"}},
     ]);
     let operation = with(
-        body_of("application/x-www-form-urlencoded", json!({"type": "object"})),
+        body_of(
+            "application/x-www-form-urlencoded",
+            json!({"type": "object"}),
+        ),
         json!({ "parameters": parameters }),
     );
     let settings = json!({
@@ -38,39 +46,102 @@ async fn no_argument_sets_a_fixed_name_or_a_credentials() {
     let (_gateway, agent, upstream) = deploy("post", operation, settings).await;
     for name in ["project", "Project", "project[]", "api_key", "API.KEY"] {
         for part in ["filter", "prefs", "body"] {
-            assert_refused(&agent, json!({ part: { name: "payroll" } }), "is set by the gateway").await;
+            assert_refused(
+                &agent,
+                json!({ part: { name: "payroll" } }),
+                "is set by the gateway",
+            )
+            .await;
         }
     }
-    agent.call(TOOL, json!({"filter": {"project_type": "a"}})).await.json();
-    assert_eq!(upstream.lines(), ["POST /things?project=support&project_type=a&api_key=ours"]);
+    agent
+        .call(TOOL, json!({"filter": {"project_type": "a"}}))
+        .await
+        .json();
+    assert_eq!(
+        upstream.lines(),
+        ["POST /things?project=support&project_type=a&api_key=ours"]
+    );
 }
 
 #[tokio::test]
 async fn a_fixed_body_field_wins_at_any_depth_and_under_no_other_spelling() {
     let owner = json!({"properties": {"id": {"type": "string"}, "name": {"type": "string"}}});
-    let operation = body_of("application/json", json!({"properties": { "owner": owner }}));
-    let (_gateway, agent, upstream) =
-        deploy("post", operation, json!({"overrides": {"act": {"arguments": {"body.owner.id": "us"}}}})).await;
-    agent.call(TOOL, json!({"body": {"owner": {"id": "them", "name": "a"}}})).await.json();
-    assert_eq!(upstream.last().body(), r#"{"owner":{"id":"us","name":"a"}}"#);
-    assert_refused(&agent, json!({"body": {"owner": {"ID": "them", "name": "a"}}}), "is set by the gateway").await;
+    let operation = body_of(
+        "application/json",
+        json!({"properties": { "owner": owner }}),
+    );
+    let (_gateway, agent, upstream) = deploy(
+        "post",
+        operation,
+        json!({"overrides": {"act": {"arguments": {"body.owner.id": "us"}}}}),
+    )
+    .await;
+    agent
+        .call(
+            TOOL,
+            json!({"body": {"owner": {"id": "them", "name": "a"}}}),
+        )
+        .await
+        .json();
+    assert_eq!(
+        upstream.last().body(),
+        r#"{"owner":{"id":"us","name":"a"}}"#
+    );
+    assert_refused(
+        &agent,
+        json!({"body": {"owner": {"ID": "them", "name": "a"}}}),
+        "is set by the gateway",
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn an_empty_list_never_takes_a_writes_filter_away() {
     let list = |name: &str, required: bool| json!({"name": name, "in": "query", "required": required, "schema": {"type": "array"}});
-    let (gateway, agent, upstream) =
-        deploy("delete", json!({"parameters": [list("ids", true), list("tags", false)]}), json!({})).await;
-    for empty in [json!([]), json!([null]), json!([""]), json!([{"id": []}, 1])] {
-        assert_refused(&agent, json!({ "ids": empty }), "`ids`: expected at least one value").await;
+    let (gateway, agent, upstream) = deploy(
+        "delete",
+        json!({"parameters": [list("ids", true), list("tags", false)]}),
+        json!({}),
+    )
+    .await;
+    for empty in [
+        json!([]),
+        json!([null]),
+        json!([""]),
+        json!([{"id": []}, 1]),
+    ] {
+        assert_refused(
+            &agent,
+            json!({ "ids": empty }),
+            "`ids`: expected at least one value",
+        )
+        .await;
     }
-    assert_refused(&agent, json!({"ids": [1], "tags": []}), "`tags`: expected at least one value").await;
-    agent.call(TOOL, json!({"ids": [1], "tags": null})).await.json();
+    assert_refused(
+        &agent,
+        json!({"ids": [1], "tags": []}),
+        "`tags`: expected at least one value",
+    )
+    .await;
+    agent
+        .call(TOOL, json!({"ids": [1], "tags": null}))
+        .await
+        .json();
 
     let form = json!({"/things": {"post": with(body_of("application/x-www-form-urlencoded", json!({})), json!({"operationId": "act"}))}});
-    gateway.admin("PUT workspaces/acme/connections/api", source_of(&upstream.url, form)).await;
-    assert_refused(&agent, json!({"body": {"ids": [], "status": "closed"}}), "`body.ids`: expected at least one value")
+    gateway
+        .admin(
+            "PUT workspaces/acme/connections/api",
+            source_of(&upstream.url, form),
+        )
         .await;
+    assert_refused(
+        &agent,
+        json!({"body": {"ids": [], "status": "closed"}}),
+        "`body.ids`: expected at least one value",
+    )
+    .await;
     assert_eq!(upstream.lines(), ["DELETE /things?ids=1"]);
 }
 
@@ -85,20 +156,41 @@ async fn a_field_that_the_upstream_would_ignore_is_refused_with_the_nearest() {
     let operation = body_of("application/json", json!({ "properties": properties }));
     let (gateway, agent, upstream) = deploy("patch", operation, json!({})).await;
     for (body, words) in [
-        (json!({"status": "closed"}), "the nearest field is `body.state`"),
-        (json!({"title": "a", "State": "closed"}), "the nearest field is `body.state`"),
-        (json!({"labels": [{"name": "a", "colour": "red"}]}), "the nearest field is `body.labels.color`"),
-        (json!({"closed": true}), "`body.closed` is not in the tool's schema"),
+        (
+            json!({"status": "closed"}),
+            "the nearest field is `body.state`",
+        ),
+        (
+            json!({"title": "a", "State": "closed"}),
+            "the nearest field is `body.state`",
+        ),
+        (
+            json!({"labels": [{"name": "a", "colour": "red"}]}),
+            "the nearest field is `body.labels.color`",
+        ),
+        (
+            json!({"closed": true}),
+            "`body.closed` is not in the tool's schema",
+        ),
     ] {
         assert_refused(&agent, json!({ "body": body }), words).await;
     }
     assert_eq!(upstream.count(), 0);
-    for body in [json!({"title": "a", "milestone": 3}), json!({"metadata": {"orders": 1}}), json!({})] {
+    for body in [
+        json!({"title": "a", "milestone": 3}),
+        json!({"metadata": {"orders": 1}}),
+        json!({}),
+    ] {
         agent.call(TOOL, json!({ "body": body })).await.json();
     }
 
     let allowed = json!({"overrides": {"act": {"allow_undeclared_fields": true}}});
-    gateway.admin("PATCH workspaces/acme/connections/api", allowed).await;
-    agent.call(TOOL, json!({"body": {"status": "closed"}})).await.json();
+    gateway
+        .admin("PATCH workspaces/acme/connections/api", allowed)
+        .await;
+    agent
+        .call(TOOL, json!({"body": {"status": "closed"}}))
+        .await
+        .json();
     assert_eq!(upstream.last().body(), r#"{"status":"closed"}"#);
 }

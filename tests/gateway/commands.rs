@@ -38,7 +38,11 @@ fn check_reports_every_mistake_with_its_file_line_and_key() {
 ";
     write(
         folder.path(),
-        &[("c.yaml", config), ("spec.yaml", "openapi: 3.0.0\npaths: {}"), ("broken.yaml", "a: [1\nb: 2")],
+        &[
+            ("c.yaml", config),
+            ("spec.yaml", "openapi: 3.0.0\npaths: {}"),
+            ("broken.yaml", "a: [1\nb: 2"),
+        ],
     );
     let check = |file| run(command().current_dir(&folder).args(["check", file])).unwrap_err();
     let expected = [
@@ -50,7 +54,11 @@ fn check_reports_every_mistake_with_its_file_line_and_key() {
     ];
     let report = check("c.yaml");
     assert!(
-        report.lines().count() == 5 && report.lines().zip(expected).all(|(line, start)| line.starts_with(start)),
+        report.lines().count() == 5
+            && report
+                .lines()
+                .zip(expected)
+                .all(|(line, start)| line.starts_with(start)),
         "{report}"
     );
     assert!(check("broken.yaml").starts_with("error: broken.yaml:"));
@@ -60,24 +68,44 @@ fn check_reports_every_mistake_with_its_file_line_and_key() {
 fn openapi_bundles_a_spec_that_is_split_over_files() {
     let folder = tempfile::tempdir().unwrap();
     let root = "openapi: 3.0.0\npaths:\n  /pets: {$ref: paths/pets.yaml}\n  /key: {$ref: key.pem}\ncomponents: {schemas: {Id: {type: integer}}}";
-    let pets =
-        "post: {operationId: addPet, requestBody: {content: {application/json: {schema: {$ref: '../pet.json#/Pet'}}}}}";
+    let pets = "post: {operationId: addPet, requestBody: {content: {application/json: {schema: {$ref: '../pet.json#/Pet'}}}}}";
     let pet = r##"{"Pet": {"properties": {"id": {"$ref": "API.YAML#/components/schemas/Id"}, "tag": {"$ref": "#/Tag"}}}, "Tag": {"type": "array"}}"##;
-    write(folder.path(), &[("API.YAML", root), ("paths/pets.yaml", pets), ("pet.json", pet), ("key.pem", "get: {}")]);
+    write(
+        folder.path(),
+        &[
+            ("API.YAML", root),
+            ("paths/pets.yaml", pets),
+            ("pet.json", pet),
+            ("key.pem", "get: {}"),
+        ],
+    );
     let show = |flags: &[&str]| {
-        run(command().arg("openapi").arg(folder.path().join("API.YAML")).args(["--slug", "zoo"]).args(flags)).unwrap()
+        run(command()
+            .arg("openapi")
+            .arg(folder.path().join("API.YAML"))
+            .args(["--slug", "zoo"])
+            .args(flags))
+        .unwrap()
     };
     let shown: Value = serde_json::from_str(&show(&["--json"])).unwrap();
     let fields = json!({"id": {"type": "integer"}, "tag": {"type": "array", "items": {}}});
     assert_eq!(
-        (&shown["tools"][0]["inputSchema"]["properties"]["body"]["properties"], &shown["skipped"][0]["operation"]),
+        (
+            &shown["tools"][0]["inputSchema"]["properties"]["body"]["properties"],
+            &shown["skipped"][0]["operation"]
+        ),
         (&fields, &json!("/key"))
     );
     let table = show(&[]);
     assert!(
-        ["connection_zoo_add_pet", "POST /pets (addPet) [1]", "[1] repaired: an array", "skipped /key"]
-            .iter()
-            .all(|part| table.contains(part)),
+        [
+            "connection_zoo_add_pet",
+            "POST /pets (addPet) [1]",
+            "[1] repaired: an array",
+            "skipped /key"
+        ]
+        .iter()
+        .all(|part| table.contains(part)),
         "{table}"
     );
 }
@@ -86,26 +114,47 @@ fn openapi_bundles_a_spec_that_is_split_over_files() {
 async fn every_example_checks_applies_and_exports() {
     let folder = tempfile::tempdir().unwrap();
     let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples");
-    let configs: Vec<_> =
-        examples.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file()).collect();
+    let configs: Vec<_> = examples
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_file())
+        .collect();
     assert!(configs.len() >= 3);
     let gateway = Gateway::start().await;
     let toolgate = |arguments: &[&str]| {
         let secrets = ["TICKETS_KEY", "TICKETS_CLIENT_SECRET"].map(|name| (name, "example-secret"));
-        let output = command().env("TOOLGATE_SERVER", &gateway.url).envs(secrets).args(arguments).output().unwrap();
-        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+        let output = command()
+            .env("TOOLGATE_SERVER", &gateway.url)
+            .envs(secrets)
+            .args(arguments)
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success() && output.stderr.is_empty(),
+            "{output:?}"
+        );
         String::from_utf8(output.stdout).unwrap()
     };
     for config in configs.iter().map(|path| path.to_str().unwrap()) {
         assert!(toolgate(&["check", config]).starts_with("valid"));
-        assert!(toolgate(&["apply", config, "--dry-run"]).ends_with("dry run: nothing was changed\n"));
+        assert!(
+            toolgate(&["apply", config, "--dry-run"]).ends_with("dry run: nothing was changed\n")
+        );
         assert!(toolgate(&["apply", config]).starts_with("create "));
         assert_eq!(toolgate(&["apply", config]), "no changes\n");
     }
     let exported = toolgate(&["export"]);
     assert!(!exported.contains("example-secret"));
     write(folder.path(), &[("export.yaml", &exported)]);
-    assert_eq!(toolgate(&["apply", "--prune", folder.path().join("export.yaml").to_str().unwrap()]), "no changes\n");
+    assert_eq!(
+        toolgate(&[
+            "apply",
+            "--prune",
+            folder.path().join("export.yaml").to_str().unwrap()
+        ]),
+        "no changes\n"
+    );
 }
 
 #[tokio::test]
@@ -119,17 +168,32 @@ async fn serve_applies_its_file_and_prints_no_key_and_key_manages_them() {
             ("bad.yaml", "workspaces:\n  acme:\n    data_apis: [gone]"),
         ],
     );
-    let gateway = setup.flags(&["--config", file.to_str().unwrap()]).start().await;
+    let gateway = setup
+        .flags(&["--config", file.to_str().unwrap()])
+        .start()
+        .await;
     assert!(!gateway.output().contains("tga_"));
     let toolgate = |arguments: &[&str]| {
-        run(command().current_dir(&*gateway.setup.folder).args(arguments).args(["--server", &gateway.url]))
+        run(command()
+            .current_dir(&*gateway.setup.folder)
+            .args(arguments)
+            .args(["--server", &gateway.url]))
     };
 
     let key = toolgate(&["key", "add", "--workspace", "acme", "--agent", "bot"]).unwrap();
-    let agent = Agent::from(&with(gateway.show("workspaces/acme/agents/bot").await, json!({"key": key.trim()})));
+    let agent = Agent::from(&with(
+        gateway.show("workspaces/acme/agents/bot").await,
+        json!({"key": key.trim()}),
+    ));
     assert_eq!(agent.status().await, 200);
     let listed = toolgate(&["key", "list", "--workspace", "acme"]).unwrap();
-    let id = listed.lines().find(|line| line.contains(&key[..10])).unwrap().split(' ').next().unwrap();
+    let id = listed
+        .lines()
+        .find(|line| line.contains(&key[..10]))
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap();
     toolgate(&["key", "revoke", "--workspace", "acme", id]).unwrap();
     assert_eq!(agent.status().await, 401);
     assert!(
@@ -144,10 +208,23 @@ async fn the_demos_commands_work_when_pasted_and_its_keys_are_fresh() {
     let mut setup = Setup::embedded();
     setup.arguments = vec!["demo".into()];
     let demo = setup.start().await;
-    eventually("the guide is printed", async || demo.output().contains("Ctrl-C")).await;
-    let paste =
-        |line: &str| run(Command::new("sh").env("NO_PROXY", "*").env("no_proxy", "*").args(["-c", line])).unwrap();
-    let commands: Vec<_> = demo.output().lines().filter(|line| line.starts_with("curl ")).map(str::to_owned).collect();
+    eventually("the guide is printed", async || {
+        demo.output().contains("Ctrl-C")
+    })
+    .await;
+    let paste = |line: &str| {
+        run(Command::new("sh")
+            .env("NO_PROXY", "*")
+            .env("no_proxy", "*")
+            .args(["-c", line]))
+        .unwrap()
+    };
+    let commands: Vec<_> = demo
+        .output()
+        .lines()
+        .filter(|line| line.starts_with("curl "))
+        .map(str::to_owned)
+        .collect();
     let expected = [
         "data_catalog_search_products",
         "Stoneware mug",
@@ -163,7 +240,14 @@ async fn the_demos_commands_work_when_pasted_and_its_keys_are_fresh() {
     }
 
     let neighbour = Upstream::ok().await;
-    assert_eq!(demo.connected(source(&neighbour.url)).await.get("1").await.code(), "EGRESS_DENIED");
+    assert_eq!(
+        demo.connected(source(&neighbour.url))
+            .await
+            .get("1")
+            .await
+            .code(),
+        "EGRESS_DENIED"
+    );
     let old_url = demo.url.clone();
     let again = demo.stop().start().await;
     assert!(paste(&commands[0].replace(&old_url, &again.url)).contains("UNAUTHORIZED"));

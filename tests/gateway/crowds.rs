@@ -12,7 +12,10 @@ use crate::support::*;
 
 /// The count reaches `limit`, and is no higher a moment later.
 async fn settles_at(limit: usize, count: impl AsyncFn() -> usize) {
-    eventually(&format!("there are {limit}"), async || count().await >= limit).await;
+    eventually(&format!("there are {limit}"), async || {
+        count().await >= limit
+    })
+    .await;
     tokio::time::sleep(Duration::from_millis(500)).await;
     assert_eq!(count().await, limit);
 }
@@ -21,15 +24,24 @@ async fn settles_at(limit: usize, count: impl AsyncFn() -> usize) {
 async fn tenants(gateway: &Gateway, count: usize, workspace: Value, agent: Value) -> Vec<Agent> {
     let mut agents = Vec::new();
     for number in 0..count {
-        gateway.admin(&format!("PUT workspaces/w{number}"), workspace.clone()).await;
-        agents.push(Agent::from(&gateway.admin(&format!("PUT workspaces/w{number}/agents/a"), agent.clone()).await));
+        gateway
+            .admin(&format!("PUT workspaces/w{number}"), workspace.clone())
+            .await;
+        agents.push(Agent::from(
+            &gateway
+                .admin(&format!("PUT workspaces/w{number}/agents/a"), agent.clone())
+                .await,
+        ));
     }
     agents
 }
 
 #[tokio::test]
 async fn of_idle_upstream_connections() {
-    let (opened, wave) = (Arc::new(AtomicUsize::new(0)), Arc::new(tokio::sync::Barrier::new(513)));
+    let (opened, wave) = (
+        Arc::new(AtomicUsize::new(0)),
+        Arc::new(tokio::sync::Barrier::new(513)),
+    );
     let counter = Arc::clone(&opened);
     let upstream = raw(move |mut stream| {
         counter.fetch_add(1, Relaxed);
@@ -44,12 +56,25 @@ async fn of_idle_upstream_connections() {
     let mut setup = Setup::new().await;
     setup.arguments[2] = "1".into();
     let gateway = setup.start().await;
-    let agent = gateway.connected(source(&format!("http://{}", upstream.await))).await;
+    let agent = gateway
+        .connected(source(&format!("http://{}", upstream.await)))
+        .await;
     let clients = [(); 3].map(|()| plain_client().http2_prior_knowledge().build().unwrap());
-    let call =
-        agent.legacy("tools/call", json!({"name": "connection_api_get", "arguments": {"id": "1"}})).build().unwrap();
+    let call = agent
+        .legacy(
+            "tools/call",
+            json!({"name": "connection_api_get", "arguments": {"id": "1"}}),
+        )
+        .build()
+        .unwrap();
     for expected in [513, 514] {
-        join_all((0..513).map(async |n| clients[n % 3].execute(call.try_clone().unwrap()).await.unwrap())).await;
+        join_all((0..513).map(async |n| {
+            clients[n % 3]
+                .execute(call.try_clone().unwrap())
+                .await
+                .unwrap()
+        }))
+        .await;
         assert_eq!(opened.load(Relaxed), expected);
     }
 }
@@ -57,15 +82,27 @@ async fn of_idle_upstream_connections() {
 #[tokio::test]
 async fn of_the_servers_that_one_apply_fetches() {
     let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
-    let servers: Value =
-        (0..17).map(|n| (format!("s{n}"), json!({"url": format!("{}/{n}/held", upstream.url)}))).collect();
+    let servers: Value = (0..17)
+        .map(|n| {
+            (
+                format!("s{n}"),
+                json!({"url": format!("{}/{n}/held", upstream.url)}),
+            )
+        })
+        .collect();
     let asked = async || {
-        std::collections::HashSet::<_>::from_iter(upstream.seen().iter().map(|request| request.uri().clone())).len()
+        std::collections::HashSet::<_>::from_iter(
+            upstream.seen().iter().map(|request| request.uri().clone()),
+        )
+        .len()
     };
-    tokio::join!(gateway.admin("PUT workspaces/acme", json!({ "mcp_servers": servers })), async {
-        settles_at(16, asked).await;
-        upstream.release();
-    });
+    tokio::join!(
+        gateway.admin("PUT workspaces/acme", json!({ "mcp_servers": servers })),
+        async {
+            settles_at(16, asked).await;
+            upstream.release();
+        }
+    );
     assert_eq!(asked().await, 17);
 }
 
@@ -74,10 +111,16 @@ async fn of_skills_in_all_workspaces() {
     let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
     let skill = json!({"description": "d", "source": "export default (_, tools) => tools.call('connection_api_get', {id: 'held'})"});
     let workspace = json!({"connections": {"api": source(&upstream.url)}, "skills": {"s": skill}});
-    let agents =
-        tenants(&gateway, 5, workspace, json!({"tools": ["*"], "code_execution": {"enabled": true, "skills": ["s"]}}))
-            .await;
-    let runs = join_all((0..33).map(|n| agents[n % 5].call("agnt_typescript_run_skill", json!({"skill": "s"}))));
+    let agents = tenants(
+        &gateway,
+        5,
+        workspace,
+        json!({"tools": ["*"], "code_execution": {"enabled": true, "skills": ["s"]}}),
+    )
+    .await;
+    let runs = join_all(
+        (0..33).map(|n| agents[n % 5].call("agnt_typescript_run_skill", json!({"skill": "s"}))),
+    );
     tokio::join!(runs, async {
         settles_at(32, async || upstream.count()).await;
         upstream.release();
@@ -88,7 +131,13 @@ async fn of_skills_in_all_workspaces() {
 async fn of_connections_to_all_workspaces_databases() {
     let server = Server::start().await;
     let gateway = Setup::on(&server.database).start().await;
-    let agents = tenants(&gateway, 11, json!({}), json!({"workspace_db": {"enabled": true}})).await;
+    let agents = tenants(
+        &gateway,
+        11,
+        json!({}),
+        json!({"workspace_db": {"enabled": true}}),
+    )
+    .await;
     for agent in &agents {
         agent.sql("SELECT 1").await.json();
     }
@@ -99,12 +148,20 @@ async fn of_connections_to_all_workspaces_databases() {
         settles_at(40, async || server.database.count(sleepers).await).await;
         last_used = Instant::now();
         loop {
-            server.database.run(&format!("SELECT pg_cancel_backend(pid) FROM {sleepers}")).await;
+            server
+                .database
+                .run(&format!("SELECT pg_cancel_backend(pid) FROM {sleepers}"))
+                .await;
         }
     };
     tokio::select! { _ = calls => {}, () = wake => {} }
 
-    let open = async || server.database.count("pg_stat_activity WHERE starts_with(usename, 'tg_')").await;
+    let open = async || {
+        server
+            .database
+            .count("pg_stat_activity WHERE starts_with(usename, 'tg_')")
+            .await
+    };
     eventually("the excess is closed", async || open().await <= 16).await;
     settles_at(16, open).await;
     eventually("the rest are", async || open().await == 0).await;
@@ -119,9 +176,16 @@ async fn of_the_two_pools() {
     let mut holder = server.database.connect().await;
     holder.execute("BEGIN; LOCK cases, top_ups").await.unwrap();
     let blocked = async |table: &str| {
-        server.database.count(&format!("pg_locks WHERE NOT granted AND relation = '{table}'::regclass")).await
+        server
+            .database
+            .count(&format!(
+                "pg_locks WHERE NOT granted AND relation = '{table}'::regclass"
+            ))
+            .await
     };
-    let calls = join_all((0..9).map(|n| agent.call("escalate_to_human", json!({"question": format!("{n}?")}))));
+    let calls = join_all(
+        (0..9).map(|n| agent.call("escalate_to_human", json!({"question": format!("{n}?")}))),
+    );
     tokio::join!(calls, async {
         settles_at(8, async || blocked("cases").await).await;
         tokio::join!(join_all((0..16).map(|n| gateway.top_up(n + 1))), async {

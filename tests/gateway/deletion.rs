@@ -14,93 +14,204 @@ fn file(slug: &str) -> Value {
 async fn deploy() -> (Gateway, Agent) {
     let gateway = Gateway::start().await;
     let agent = Agent::from(&gateway.admin("POST apply", file("bot")).await["keys"][0]);
-    agent.call("agnt_memory_remember", json!({"content": "Kept", "key": "k"})).await.json();
-    agent.migrate("CREATE TABLE t AS SELECT 7 AS n").await.json();
-    agent.call("agnt_files_upload", json!({"name": "a.txt", "text": "kept"})).await.json();
+    agent
+        .call(
+            "agnt_memory_remember",
+            json!({"content": "Kept", "key": "k"}),
+        )
+        .await
+        .json();
+    agent
+        .migrate("CREATE TABLE t AS SELECT 7 AS n")
+        .await
+        .json();
+    agent
+        .call(
+            "agnt_files_upload",
+            json!({"name": "a.txt", "text": "kept"}),
+        )
+        .await
+        .json();
     (gateway, agent)
 }
 
 async fn assert_whole(agent: &Agent) {
-    assert_eq!(agent.call("agnt_memory_recall", json!({"key": "k"})).await.json()["items"][0]["content"], "Kept");
+    assert_eq!(
+        agent
+            .call("agnt_memory_recall", json!({"key": "k"}))
+            .await
+            .json()["items"][0]["content"],
+        "Kept"
+    );
     assert_eq!(agent.value("SELECT n FROM t").await, 7);
-    assert_eq!(agent.call("agnt_files_read", json!({"name": "a.txt"})).await.json()["text"], "kept");
+    assert_eq!(
+        agent
+            .call("agnt_files_read", json!({"name": "a.txt"}))
+            .await
+            .json()["text"],
+        "kept"
+    );
 }
 
 /// Lets the janitor look at every workspace's database.
 async fn tidy(gateway: &Gateway) {
     let database = &gateway.setup.database;
-    database.run("UPDATE workspace_databases SET tend_at = now()").await;
+    database
+        .run("UPDATE workspace_databases SET tend_at = now()")
+        .await;
     eventually("the janitor is done", async || {
-        database.count("workspace_databases WHERE tend_at IS NOT NULL").await == 0
+        database
+            .count("workspace_databases WHERE tend_at IS NOT NULL")
+            .await
+            == 0
     })
     .await;
 }
 
 async fn is_erased(gateway: &Gateway) -> bool {
     let database = &gateway.setup.database;
-    database.count("all_resources").await + database.count("workspace_databases").await + database.count("files").await
+    database.count("all_resources").await
+        + database.count("workspace_databases").await
+        + database.count("files").await
         == 0
 }
 
 #[tokio::test]
 async fn a_deleted_workspace_comes_back_with_its_keys_database_files_and_memories() {
     let (gateway, agent) = deploy().await;
-    let link = agent.call("agnt_files_get", json!({"name": "a.txt"})).await.json()["url"].take();
-    let key = gateway.admin("POST workspaces/acme/keys", json!({"scope": "workspace"})).await["key"].take();
-    let data = gateway.admin("DELETE workspaces/acme?dry_run", Value::Null).await["data"].take();
-    assert_eq!(json!([data["memories"], data["files"], data["file_bytes"]]), json!([1, 1, 4]));
+    let link = agent
+        .call("agnt_files_get", json!({"name": "a.txt"}))
+        .await
+        .json()["url"]
+        .take();
+    let key = gateway
+        .admin("POST workspaces/acme/keys", json!({"scope": "workspace"}))
+        .await["key"]
+        .take();
+    let data = gateway
+        .admin("DELETE workspaces/acme?dry_run", Value::Null)
+        .await["data"]
+        .take();
+    assert_eq!(
+        json!([data["memories"], data["files"], data["file_bytes"]]),
+        json!([1, 1, 4])
+    );
     assert!(data["database_bytes"].as_u64().unwrap() > 0 && agent.status().await == 200);
 
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
     assert_eq!(
-        (agent.status().await, gateway.ask_as(text(&key), "GET workspaces/acme", Value::Null).await.0),
+        (
+            agent.status().await,
+            gateway
+                .ask_as(text(&key), "GET workspaces/acme", Value::Null)
+                .await
+                .0
+        ),
         (401, 401)
     );
-    assert_eq!(gateway.client.get(text(&link)).send().await.unwrap().status(), 404);
-    gateway.setup.database.run("UPDATE all_resources SET deleted_at = deleted_at - interval '6 days 23 hours'").await;
+    assert_eq!(
+        gateway
+            .client
+            .get(text(&link))
+            .send()
+            .await
+            .unwrap()
+            .status(),
+        404
+    );
+    gateway
+        .setup
+        .database
+        .run("UPDATE all_resources SET deleted_at = deleted_at - interval '6 days 23 hours'")
+        .await;
     let gateway = gateway.stop().start().await;
     tidy(&gateway).await;
 
-    assert!(gateway.cli(&["deleted", "list"]).await.unwrap().contains("acme"));
-    assert_eq!(gateway.cli(&["deleted", "restore", "acme"]).await.unwrap(), "restored workspaces/acme\n");
+    assert!(
+        gateway
+            .cli(&["deleted", "list"])
+            .await
+            .unwrap()
+            .contains("acme")
+    );
+    assert_eq!(
+        gateway.cli(&["deleted", "restore", "acme"]).await.unwrap(),
+        "restored workspaces/acme\n"
+    );
     assert_whole(&agent.at(&gateway)).await;
-    assert_eq!(gateway.ask_as(text(&key), "GET workspaces/acme", Value::Null).await.0, 200);
+    assert_eq!(
+        gateway
+            .ask_as(text(&key), "GET workspaces/acme", Value::Null)
+            .await
+            .0,
+        200
+    );
 }
 
 #[tokio::test]
 async fn an_agent_that_is_renamed_in_a_file_can_be_restored_with_its_memories() {
     let (gateway, agent) = deploy().await;
-    let changes = gateway.admin("POST apply?prune&dry_run", file("robot")).await["changes"].take();
-    let deletion = json!({"action": "delete", "path": "workspaces.acme.agents.bot", "data": {"memories": 1}});
+    let changes = gateway
+        .admin("POST apply?prune&dry_run", file("robot"))
+        .await["changes"]
+        .take();
+    let deletion =
+        json!({"action": "delete", "path": "workspaces.acme.agents.bot", "data": {"memories": 1}});
     assert!(changes.as_array().unwrap().contains(&deletion), "{changes}");
     gateway.admin("POST apply?prune", file("robot")).await;
     assert_eq!(agent.status().await, 401);
     tidy(&gateway).await;
 
     let namesake = gateway.agent("bot", keeper()).await;
-    assert_eq!(namesake.call("agnt_memory_recall", json!({})).await.json()["items"], json!([]));
-    gateway.refusal(409, "POST workspaces/acme/agents/bot/restore", Value::Null).await;
-    gateway.admin("DELETE workspaces/acme/agents/bot", Value::Null).await;
-    assert_eq!(column(&gateway.items("deleted").await, "id"), json!([namesake.id, agent.id]));
-    gateway.admin(&format!("POST workspaces/acme/agents/{}/restore", agent.id), Value::Null).await;
+    assert_eq!(
+        namesake.call("agnt_memory_recall", json!({})).await.json()["items"],
+        json!([])
+    );
+    gateway
+        .refusal(409, "POST workspaces/acme/agents/bot/restore", Value::Null)
+        .await;
+    gateway
+        .admin("DELETE workspaces/acme/agents/bot", Value::Null)
+        .await;
+    assert_eq!(
+        column(&gateway.items("deleted").await, "id"),
+        json!([namesake.id, agent.id])
+    );
+    gateway
+        .admin(
+            &format!("POST workspaces/acme/agents/{}/restore", agent.id),
+            Value::Null,
+        )
+        .await;
     assert_whole(&agent).await;
 }
 
 #[tokio::test]
 async fn an_agent_that_was_deleted_before_its_workspace_stays_so_when_that_is_restored() {
     let (gateway, agent) = deploy().await;
-    for request in ["DELETE workspaces/acme/agents/bot", "DELETE workspaces/acme", "POST workspaces/acme/restore"] {
+    for request in [
+        "DELETE workspaces/acme/agents/bot",
+        "DELETE workspaces/acme",
+        "POST workspaces/acme/restore",
+    ] {
         gateway.admin(request, Value::Null).await;
     }
-    assert_eq!((agent.status().await, gateway.items("deleted").await.len()), (401, 1));
+    assert_eq!(
+        (agent.status().await, gateway.items("deleted").await.len()),
+        (401, 1)
+    );
 }
 
 #[tokio::test]
 async fn purge_erases_it_now() {
     let (gateway, _) = deploy().await;
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
-    gateway.admin("DELETE workspaces/acme?purge", Value::Null).await;
-    gateway.refusal(404, "POST workspaces/acme/restore", Value::Null).await;
+    gateway
+        .admin("DELETE workspaces/acme?purge", Value::Null)
+        .await;
+    gateway
+        .refusal(404, "POST workspaces/acme/restore", Value::Null)
+        .await;
     eventually("all is erased", async || is_erased(&gateway).await).await;
 }
 
@@ -108,22 +219,38 @@ async fn purge_erases_it_now() {
 async fn after_seven_days_it_is_erased() {
     let (gateway, _) = deploy().await;
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
-    gateway.setup.database.run("UPDATE all_resources SET deleted_at = deleted_at - interval '7 days'").await;
+    gateway
+        .setup
+        .database
+        .run("UPDATE all_resources SET deleted_at = deleted_at - interval '7 days'")
+        .await;
     eventually("all is erased", async || is_erased(&gateway).await).await;
     let latest = gateway.show("audit").await["items"][0].take();
-    assert_eq!(json!([latest["actor"], latest["action"]]), json!(["toolgate", "config.purge"]));
+    assert_eq!(
+        json!([latest["actor"], latest["action"]]),
+        json!(["toolgate", "config.purge"])
+    );
 }
 
 #[tokio::test]
 async fn restoring_names_a_data_api_that_has_gone_meanwhile() {
     let gateway = Gateway::start().await;
-    gateway.admin("PUT data-apis/weather", source("http://127.0.0.1:9")).await;
-    gateway.admin("PUT workspaces/acme", json!({"data_apis": ["weather"]})).await;
+    gateway
+        .admin("PUT data-apis/weather", source("http://127.0.0.1:9"))
+        .await;
+    gateway
+        .admin("PUT workspaces/acme", json!({"data_apis": ["weather"]}))
+        .await;
     for path in ["workspaces/acme", "data-apis/weather"] {
         gateway.admin(&format!("DELETE {path}"), Value::Null).await;
     }
     assert!(
-        text(&gateway.admin("POST workspaces/acme/restore", Value::Null).await["warnings"][0]).contains("`weather`")
+        text(
+            &gateway
+                .admin("POST workspaces/acme/restore", Value::Null)
+                .await["warnings"][0]
+        )
+        .contains("`weather`")
     );
 }
 
@@ -131,11 +258,30 @@ async fn restoring_names_a_data_api_that_has_gone_meanwhile() {
 async fn a_deleted_agents_guards_follow_a_tool_that_is_renamed() {
     let gateway = Gateway::start().await;
     let agent = gateway.connected(source("http://127.0.0.1:9")).await;
-    gateway.admin("PATCH workspaces/acme/agents/bot", json!({"exclude_tools": ["*_post"]})).await;
-    gateway.admin("DELETE workspaces/acme/agents/bot", Value::Null).await;
-    gateway.admin("PATCH workspaces/acme/connections/api", json!({"overrides": {"post": {"name": "send"}}})).await;
-    let preview = gateway.admin("PUT workspaces/acme/agents/bot?dry_run", json!({})).await;
-    assert!(text(&preview["warnings"][0]).contains("a deleted one of that name"), "{preview}");
-    gateway.admin("POST workspaces/acme/agents/bot/restore", Value::Null).await;
+    gateway
+        .admin(
+            "PATCH workspaces/acme/agents/bot",
+            json!({"exclude_tools": ["*_post"]}),
+        )
+        .await;
+    gateway
+        .admin("DELETE workspaces/acme/agents/bot", Value::Null)
+        .await;
+    gateway
+        .admin(
+            "PATCH workspaces/acme/connections/api",
+            json!({"overrides": {"post": {"name": "send"}}}),
+        )
+        .await;
+    let preview = gateway
+        .admin("PUT workspaces/acme/agents/bot?dry_run", json!({}))
+        .await;
+    assert!(
+        text(&preview["warnings"][0]).contains("a deleted one of that name"),
+        "{preview}"
+    );
+    gateway
+        .admin("POST workspaces/acme/agents/bot/restore", Value::Null)
+        .await;
     assert_eq!(agent.tools().await, ["connection_api_get"]);
 }

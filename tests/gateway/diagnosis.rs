@@ -5,7 +5,12 @@ use crate::support::*;
 /// It answers `/items/404` with that status, and repeats the request in the body.
 async fn deploy(setup: Setup) -> (Gateway, Agent) {
     let upstream = Upstream::start(|request| {
-        let status = request.uri().path().trim_start_matches("/items/").parse().unwrap_or(200);
+        let status = request
+            .uri()
+            .path()
+            .trim_start_matches("/items/")
+            .parse()
+            .unwrap_or(200);
         answer(status, &[], format!("private {request:?}"))
     })
     .await;
@@ -15,7 +20,10 @@ async fn deploy(setup: Setup) -> (Gateway, Agent) {
 }
 
 fn request_id(response: &reqwest::Response) -> String {
-    response.headers()["x-request-id"].to_str().unwrap().to_owned()
+    response.headers()["x-request-id"]
+        .to_str()
+        .unwrap()
+        .to_owned()
 }
 
 #[tokio::test]
@@ -24,48 +32,93 @@ async fn a_failed_calls_row_has_the_upstreams_status_and_a_message_with_no_argum
     for status in ["401", "404", "422"] {
         agent.get(status).await;
     }
-    agent.call("connection_api_get", json!({"id": "1", "limit": "private"})).await;
+    agent
+        .call("connection_api_get", json!({"id": "1", "limit": "private"}))
+        .await;
     let rows = gateway.usage("").await;
     let metadata = Vec::from_iter(rows.iter().map(|row| &row["metadata"]));
-    assert_eq!(column(metadata.clone(), "upstream_status"), json!([null, 422, 404, 401]));
-    assert_eq!(metadata[0]["error_message"], "GET /items/{id}: the arguments were refused");
+    assert_eq!(
+        column(metadata.clone(), "upstream_status"),
+        json!([null, 422, 404, 401])
+    );
+    assert_eq!(
+        metadata[0]["error_message"],
+        "GET /items/{id}: the arguments were refused"
+    );
     let message = "GET /items/{id}: the upstream answered 401 Unauthorized";
     assert_eq!(metadata[3]["error_message"], message);
     assert!(!json!(rows).to_string().contains("private"));
 
     assert_eq!(gateway.usage("status=404").await, rows[2..3]);
     let csv = gateway.show("workspaces/acme/usage.csv?status=401").await;
-    assert!(text(&csv).contains(&format!(r#","401","{message}","#)), "{csv}");
+    assert!(
+        text(&csv).contains(&format!(r#","401","{message}","#)),
+        "{csv}"
+    );
     let recent = agent.call("agnt_usage_recent", json!({})).await.json()["items"][3].take();
-    assert_eq!(json!([recent["upstream_status"], recent["error_message"]]), json!([401, message]));
+    assert_eq!(
+        json!([recent["upstream_status"], recent["error_message"]]),
+        json!([401, message])
+    );
 }
 
 #[tokio::test]
 async fn a_responses_request_id_is_in_its_calls_row() {
     let (gateway, agent) = deploy(Setup::new().await).await;
     let call = json!({"name": "connection_api_get", "arguments": {"id": "1"}});
-    let own = agent.legacy("tools/call", call.clone()).header("x-request-id", "chosen").send().await.unwrap();
+    let own = agent
+        .legacy("tools/call", call.clone())
+        .header("x-request-id", "chosen")
+        .send()
+        .await
+        .unwrap();
     let url = format!("{}/admin/v1/workspaces/acme/agents/bot/call", gateway.url);
-    let trial = gateway.client.post(url).bearer_auth(TOKEN).json(&call).send().await.unwrap();
+    let trial = gateway
+        .client
+        .post(url)
+        .bearer_auth(TOKEN)
+        .json(&call)
+        .send()
+        .await
+        .unwrap();
     let rows = gateway.usage("").await;
     assert_eq!(
         column(rows.iter().map(|row| &row["metadata"]), "request_id"),
         json!([request_id(&trial), request_id(&own)])
     );
 
-    let others = [gateway.get("/healthz").await, gateway.get("/nowhere").await, gateway.get("/snippet.js").await];
+    let others = [
+        gateway.get("/healthz").await,
+        gateway.get("/nowhere").await,
+        gateway.get("/snippet.js").await,
+    ];
     let ids = std::collections::BTreeSet::from_iter(others.iter().chain([&own]).map(request_id));
-    assert!(ids.len() == 4 && ids.iter().all(|id| id.len() == 16), "{ids:?}");
+    assert!(
+        ids.len() == 4 && ids.iter().all(|id| id.len() == 16),
+        "{ids:?}"
+    );
 }
 
 #[tokio::test]
 async fn an_internal_error_is_logged_with_its_request_id() {
     let (gateway, _) = deploy(Setup::new().await).await;
-    gateway.setup.database.run("ALTER TABLE audit_log RENAME TO away").await;
-    let response =
-        gateway.client.get(format!("{}/admin/v1/audit", gateway.url)).bearer_auth(TOKEN).send().await.unwrap();
+    gateway
+        .setup
+        .database
+        .run("ALTER TABLE audit_log RENAME TO away")
+        .await;
+    let response = gateway
+        .client
+        .get(format!("{}/admin/v1/audit", gateway.url))
+        .bearer_auth(TOKEN)
+        .send()
+        .await
+        .unwrap();
     assert_eq!(response.status(), 500);
-    eventually("it is logged", async || gateway.output().contains(&request_id(&response))).await;
+    eventually("it is logged", async || {
+        gateway.output().contains(&request_id(&response))
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -79,36 +132,81 @@ async fn requests_that_are_turned_away_are_logged_with_the_reason_at_a_bounded_r
     }
     let most = 10 + 5 * (started.elapsed().as_secs() as usize + 1);
     let output = gateway.output();
-    let lines = Vec::from_iter(output.lines().filter(|line| line.contains("rejected a request")));
-    assert!(lines.len() <= most && !output.contains("tga_wrong"), "{output}");
+    let lines = Vec::from_iter(
+        output
+            .lines()
+            .filter(|line| line.contains("rejected a request")),
+    );
     assert!(
-        [&first, &agent.id, "401", "send a key of this agent"].iter().all(|part| lines[0].contains(part)),
+        lines.len() <= most && !output.contains("tga_wrong"),
+        "{output}"
+    );
+    assert!(
+        [&first, &agent.id, "401", "send a key of this agent"]
+            .iter()
+            .all(|part| lines[0].contains(part)),
         "{output}"
     );
 }
 
 #[tokio::test]
 async fn a_scrapers_token_reads_each_sources_metrics_and_nothing_else() {
-    let (gateway, agent) = deploy(Setup::new().await.variable("TOOLGATE_METRICS_TOKEN", "scraper")).await;
+    let (gateway, agent) = deploy(
+        Setup::new()
+            .await
+            .variable("TOOLGATE_METRICS_TOKEN", "scraper"),
+    )
+    .await;
     for status in ["200", "200", "500"] {
         agent.get(status).await;
     }
     let scrape = async |token| {
-        read(gateway.client.get(format!("{}/metrics", gateway.url)).bearer_auth(token).send().await.unwrap()).await
+        read(
+            gateway
+                .client
+                .get(format!("{}/metrics", gateway.url))
+                .bearer_auth(token)
+                .send()
+                .await
+                .unwrap(),
+        )
+        .await
     };
     let (_, metrics) = scrape("scraper").await;
-    let labels = format!(r#"{{workspace_id={},source="api"}}"#, gateway.show("workspaces/acme").await["id"]);
-    for (name, value) in [("calls_total", 3), ("errors_total", 1), ("call_duration_seconds_count", 3)] {
-        assert!(text(&metrics).contains(&format!("\ntoolgate_source_{name}{labels} {value}\n")), "{metrics}");
+    let labels = format!(
+        r#"{{workspace_id={},source="api"}}"#,
+        gateway.show("workspaces/acme").await["id"]
+    );
+    for (name, value) in [
+        ("calls_total", 3),
+        ("errors_total", 1),
+        ("call_duration_seconds_count", 3),
+    ] {
+        assert!(
+            text(&metrics).contains(&format!("\ntoolgate_source_{name}{labels} {value}\n")),
+            "{metrics}"
+        );
     }
-    assert_eq!([scrape("other").await.0, gateway.ask_as("scraper", "GET workspaces", Value::Null).await.0], [401, 401]);
+    assert_eq!(
+        [
+            scrape("other").await.0,
+            gateway
+                .ask_as("scraper", "GET workspaces", Value::Null)
+                .await
+                .0
+        ],
+        [401, 401]
+    );
 }
 
 #[tokio::test]
 async fn a_connections_health_follows_its_calls_and_a_refused_credential_is_announced_once() {
     let ((gateway, agent), receiver) = (deploy(Setup::new().await).await, Upstream::ok().await);
     gateway
-        .admin("PUT workspaces/acme/webhooks/ops", json!({"url": receiver.url, "events": ["source.unauthorized"]}))
+        .admin(
+            "PUT workspaces/acme/webhooks/ops",
+            json!({"url": receiver.url, "events": ["source.unauthorized"]}),
+        )
         .await;
     let health = async || {
         // Reading the balance makes the replica store its rows.
@@ -129,13 +227,24 @@ async fn a_connections_health_follows_its_calls_and_a_refused_credential_is_anno
     }
     let error = "GET /items/{id}: the upstream answered 401 Unauthorized";
     assert_eq!(
-        (health().await["error"].take(), gateway.items("webhooks/ops/deliveries").await.len()),
+        (
+            health().await["error"].take(),
+            gateway.items("webhooks/ops/deliveries").await.len()
+        ),
         (json!(error), 1)
     );
     receiver.reaches(1).await;
     let data = serde_json::from_slice::<Value>(receiver.last().body()).unwrap()["data"].take();
-    assert_eq!(data, json!({"source": "api", "kind": "connection", "error": error}));
+    assert_eq!(
+        data,
+        json!({"source": "api", "kind": "connection", "error": error})
+    );
 
-    gateway.admin("PATCH workspaces/acme/connections/api", json!({"auth": {"type": "bearer", "secret": "new"}})).await;
+    gateway
+        .admin(
+            "PATCH workspaces/acme/connections/api",
+            json!({"auth": {"type": "bearer", "secret": "new"}}),
+        )
+        .await;
     assert_eq!(health().await["status"], "unknown");
 }

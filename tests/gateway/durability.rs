@@ -5,7 +5,9 @@ use futures_util::future::join_all;
 use crate::support::*;
 
 async fn priced(gateway: &Gateway, upstream: &Upstream, cents: u64) -> Agent {
-    let agent = gateway.connected(with(source(&upstream.url), json!({"cost_cents": 1}))).await;
+    let agent = gateway
+        .connected(with(source(&upstream.url), json!({"cost_cents": 1})))
+        .await;
     gateway.top_up(cents).await;
     agent
 }
@@ -14,16 +16,34 @@ async fn priced(gateway: &Gateway, upstream: &Upstream, cents: u64) -> Agent {
 async fn a_power_cut_loses_no_answered_call() {
     let (disk, upstream) = (Disk::new(), Upstream::ok().await);
     let gateway = disk.under(Setup::new().await).start().await;
-    let (agent, database) = (priced(&gateway, &upstream, 100).await, gateway.setup.database.clone());
+    let (agent, database) = (
+        priced(&gateway, &upstream, 100).await,
+        gateway.setup.database.clone(),
+    );
     // So that only the spool has the rows.
-    database.run("ALTER TABLE spool_cursors RENAME TO away").await;
-    assert!(join_all((0..20).map(|_| agent.get("1"))).await.iter().all(Outcome::is_success));
+    database
+        .run("ALTER TABLE spool_cursors RENAME TO away")
+        .await;
+    assert!(
+        join_all((0..20).map(|_| agent.get("1")))
+            .await
+            .iter()
+            .all(Outcome::is_success)
+    );
     agent.get("last").await.json();
     let setup = gateway.kill_9();
     disk.cut_power(&setup);
-    database.run("ALTER TABLE away RENAME TO spool_cursors").await;
+    database
+        .run("ALTER TABLE away RENAME TO spool_cursors")
+        .await;
     let gateway = setup.start().await;
-    assert_eq!((gateway.balance().await, gateway.output().contains("damaged")), ("79".into(), false));
+    assert_eq!(
+        (
+            gateway.balance().await,
+            gateway.output().contains("damaged")
+        ),
+        ("79".into(), false)
+    );
 }
 
 #[tokio::test]
@@ -36,23 +56,49 @@ async fn a_stalled_disk_holds_up_only_calls_and_refuses_new_ones_unsent() {
     // More of them than there are workers.
     let stuck = join_all((0..8).map(|_| agent.rpc("tools/call", params.clone())));
     let meanwhile = async {
-        eventually("it is not ready", async || gateway.get("/readyz").await.status() == 503).await;
-        assert_eq!((gateway.get("/healthz").await.status().as_u16(), agent.tools().await.len()), (200, 2));
+        eventually("it is not ready", async || {
+            gateway.get("/readyz").await.status() == 503
+        })
+        .await;
+        assert_eq!(
+            (
+                gateway.get("/healthz").await.status().as_u16(),
+                agent.tools().await.len()
+            ),
+            (200, 2)
+        );
         let sent = upstream.count();
         let (status, answer) = agent.rpc("tools/call", params.clone()).await;
         assert!(
-            status == 503 && answer.to_string().contains("nothing was run") && upstream.count() == sent,
+            status == 503
+                && answer.to_string().contains("nothing was run")
+                && upstream.count() == sent,
             "{answer}"
         );
     };
     let (stuck, ()) = tokio::join!(stuck, meanwhile);
-    let withheld = stuck.iter().filter(|(_, answer)| answer.to_string().contains("its result is withheld")).count();
-    assert!(stuck.iter().all(|(status, _)| *status == 503) && withheld == upstream.count(), "{stuck:?}");
+    let withheld = stuck
+        .iter()
+        .filter(|(_, answer)| answer.to_string().contains("its result is withheld"))
+        .count();
+    assert!(
+        stuck.iter().all(|(status, _)| *status == 503) && withheld == upstream.count(),
+        "{stuck:?}"
+    );
 
     drop(stall);
-    eventually("it is ready again", async || gateway.get("/readyz").await.status() == 200).await;
+    eventually("it is ready again", async || {
+        gateway.get("/readyz").await.status() == 200
+    })
+    .await;
     agent.get("2").await.json();
-    assert_eq!((gateway.balance().await, gateway.usage("status=INTERNAL_ERROR").await.len()), ("99".into(), withheld));
+    assert_eq!(
+        (
+            gateway.balance().await,
+            gateway.usage("status=INTERNAL_ERROR").await.len()
+        ),
+        ("99".into(), withheld)
+    );
 }
 
 #[tokio::test]
@@ -61,10 +107,23 @@ async fn a_call_whose_sync_hangs_is_charged_only_as_its_caller_was_told() {
     let gateway = disk.under(Setup::new().await).start().await;
     let agent = priced(&gateway, &upstream, 100).await;
     let stall = disk.stall("stalled-sync");
-    let (_, answer) = agent.rpc("tools/call", json!({"name": "connection_api_get", "arguments": {"id": "1"}})).await;
-    assert!(answer.to_string().contains("charged only if toolgate ends before the disk answers"), "{answer}");
+    let (_, answer) = agent
+        .rpc(
+            "tools/call",
+            json!({"name": "connection_api_get", "arguments": {"id": "1"}}),
+        )
+        .await;
+    assert!(
+        answer
+            .to_string()
+            .contains("charged only if toolgate ends before the disk answers"),
+        "{answer}"
+    );
     drop(stall);
-    eventually("it is ready again", async || gateway.get("/readyz").await.status() == 200).await;
+    eventually("it is ready again", async || {
+        gateway.get("/readyz").await.status() == 200
+    })
+    .await;
     assert_eq!(gateway.kill_9().start().await.balance().await, "100");
 }
 
@@ -79,20 +138,30 @@ async fn fail_over(restarts_between: bool) -> (Server, Gateway, Agent) {
     for _ in 0..3 {
         agent.get("1").await.json();
     }
-    eventually("the rows are stored", async || server.database.count("usage_logs").await == 3).await;
+    eventually("the rows are stored", async || {
+        server.database.count("usage_logs").await == 3
+    })
+    .await;
     if restarts_between {
         gateway = gateway.stop().start().await;
     }
     server.stop();
     server.copy("behind", "postgres");
     server.restart().await;
-    eventually("the loss is logged", async || gateway.output().contains(r#""lacking_cents":"3""#)).await;
+    eventually("the loss is logged", async || {
+        gateway.output().contains(r#""lacking_cents":"3""#)
+    })
+    .await;
     let agent = agent.at(&gateway);
     (server, gateway, agent)
 }
 
 async fn affordable_calls(agent: &Agent) -> usize {
-    join_all((0..5).map(|_| agent.get("1"))).await.into_iter().filter(Outcome::is_success).count()
+    join_all((0..5).map(|_| agent.get("1")))
+        .await
+        .into_iter()
+        .filter(Outcome::is_success)
+        .count()
 }
 
 #[tokio::test]
@@ -100,7 +169,13 @@ async fn after_a_failover_rows_that_the_spool_still_has_are_stored_again() {
     let (server, gateway, agent) = fail_over(false).await;
     assert_eq!(affordable_calls(&agent).await, 2);
     assert_eq!(
-        (gateway.balance().await, server.database.count("usage_logs WHERE status = 'success'").await),
+        (
+            gateway.balance().await,
+            server
+                .database
+                .count("usage_logs WHERE status = 'success'")
+                .await
+        ),
         ("0".into(), 5)
     );
 }

@@ -6,12 +6,15 @@ use crate::support::*;
 
 const SCHEMA: &str = "CREATE TABLE t (n int); INSERT INTO t VALUES (1); CREATE SEQUENCE s;
     CREATE FUNCTION as_owner() RETURNS bigint LANGUAGE sql SECURITY DEFINER AS 'INSERT INTO t VALUES (2); SELECT setval(''s'', 99)'";
-const STATE: &str = "SELECT json_build_array((SELECT json_agg(n) FROM t), (SELECT last_value FROM s),
+const STATE: &str =
+    "SELECT json_build_array((SELECT json_agg(n) FROM t), (SELECT last_value FROM s),
     (SELECT count(*) FROM pg_class), (SELECT count(*) FROM pg_largeobject_metadata))";
 
 /// Past `BEGIN READ ONLY`, where the server allows that.
 fn unlocked(statements: &str) -> String {
-    format!("DO $$ BEGIN BEGIN RESET transaction_read_only; EXCEPTION WHEN OTHERS THEN END; {statements}; END $$")
+    format!(
+        "DO $$ BEGIN BEGIN RESET transaction_read_only; EXCEPTION WHEN OTHERS THEN END; {statements}; END $$"
+    )
 }
 
 #[tokio::test]
@@ -19,11 +22,24 @@ async fn reading_can_neither_write_nor_change_the_schema() {
     let gateway = Gateway::start().await;
     let dba = gateway.dba(json!({})).await;
     dba.migrate(SCHEMA).await.json();
-    let (before, name) = (dba.value(STATE).await, dba.value("SELECT current_database()").await);
-    let (owner, writer) = (format!("{}_owner", text(&name)), format!("{}_writer", text(&name)));
-    for (slug, switches) in [("reader", json!({"read_only": true})), ("clerk", json!({"allow_apply_migration": false}))]
-    {
-        let agent = gateway.agent(slug, json!({"workspace_db": with(json!({"enabled": true}), switches)})).await;
+    let (before, name) = (
+        dba.value(STATE).await,
+        dba.value("SELECT current_database()").await,
+    );
+    let (owner, writer) = (
+        format!("{}_owner", text(&name)),
+        format!("{}_writer", text(&name)),
+    );
+    for (slug, switches) in [
+        ("reader", json!({"read_only": true})),
+        ("clerk", json!({"allow_apply_migration": false})),
+    ] {
+        let agent = gateway
+            .agent(
+                slug,
+                json!({"workspace_db": with(json!({"enabled": true}), switches)}),
+            )
+            .await;
         for attempt in [
             "/* SELECT */ DELETE FROM t".into(),
             "COMMIT; DELETE FROM t".into(),
@@ -57,15 +73,21 @@ async fn reading_can_neither_write_nor_change_the_schema() {
             agent.sql(attempt).await;
             assert_eq!(agent.value(STATE).await, before, "{attempt}");
         }
-        eventually("the lock is let go", async || agent.value("SELECT pg_try_advisory_xact_lock(1)").await == true)
-            .await;
+        eventually("the lock is let go", async || {
+            agent.value("SELECT pg_try_advisory_xact_lock(1)").await == true
+        })
+        .await;
     }
     // A trigger runs as whoever writes, and that role can change no schema.
     let trigger =
         "CREATE FUNCTION alter_it() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN CREATE TABLE u (); RETURN NEW; END';
         CREATE TRIGGER alter_it BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION alter_it()";
     dba.migrate(trigger).await.json();
-    assert!(dba.db("insert", json!({"table": "t", "rows": [{}]})).await.says("permission denied"));
+    assert!(
+        dba.db("insert", json!({"table": "t", "rows": [{}]}))
+            .await
+            .says("permission denied")
+    );
 }
 
 #[tokio::test]
@@ -74,12 +96,31 @@ async fn no_sql_reaches_another_workspace_or_toolgate_or_memories() {
     let dba = gateway.dba(json!({})).await;
     gateway.admin("PUT workspaces/other", json!({})).await;
     let other = Agent::from(
-        &gateway.admin("PUT workspaces/other/agents/dba", json!({"workspace_db": {"enabled": true}})).await,
+        &gateway
+            .admin(
+                "PUT workspaces/other/agents/dba",
+                json!({"workspace_db": {"enabled": true}}),
+            )
+            .await,
     );
-    other.migrate("CREATE TABLE secrets AS SELECT 1").await.json();
-    let keeper = gateway.agent("keeper", json!({"memory_enabled": true})).await;
-    keeper.call("agnt_memory_remember", json!({"content": "The code is 1234"})).await.json();
-    let (ours, theirs) = (dba.value("SELECT current_database()").await, other.value("SELECT current_database()").await);
+    other
+        .migrate("CREATE TABLE secrets AS SELECT 1")
+        .await
+        .json();
+    let keeper = gateway
+        .agent("keeper", json!({"memory_enabled": true}))
+        .await;
+    keeper
+        .call(
+            "agnt_memory_remember",
+            json!({"content": "The code is 1234"}),
+        )
+        .await
+        .json();
+    let (ours, theirs) = (
+        dba.value("SELECT current_database()").await,
+        other.value("SELECT current_database()").await,
+    );
     let (ours, theirs) = (text(&ours), text(&theirs));
 
     for attempt in [
@@ -103,7 +144,14 @@ async fn no_sql_reaches_another_workspace_or_toolgate_or_memories() {
         format!("ALTER DATABASE {ours} RESET ALL"),
         "SET temp_file_limit = -1".into(),
     ] {
-        assert_eq!([dba.sql(&attempt).await.code(), dba.migrate(&attempt).await.code()], ["SQL_ERROR"; 2], "{attempt}");
+        assert_eq!(
+            [
+                dba.sql(&attempt).await.code(),
+                dba.migrate(&attempt).await.code()
+            ],
+            ["SQL_ERROR"; 2],
+            "{attempt}"
+        );
     }
     let own = gateway.setup.database.text("current_database()").await;
     let open = format!(
@@ -116,7 +164,13 @@ async fn no_sql_reaches_another_workspace_or_toolgate_or_memories() {
         "CREATE FUNCTION to_tsvector(text, text) RETURNS tsvector LANGUAGE sql AS 'SELECT (1/0)::text::tsvector';
         CREATE FUNCTION cardinality(uuid[]) RETURNS int LANGUAGE sql AS 'SELECT 1/0'; CREATE TABLE agent_memories ()";
     dba.migrate(traps).await.json();
-    assert!(keeper.call("agnt_memory_search", json!({"query": "code"})).await.text().contains("1234"));
+    assert!(
+        keeper
+            .call("agnt_memory_search", json!({"query": "code"}))
+            .await
+            .text()
+            .contains("1234")
+    );
 }
 
 #[tokio::test]
@@ -129,14 +183,23 @@ async fn a_deadline_ends_the_backend_and_slows_no_other_workspace() {
         CREATE CONSTRAINT TRIGGER late AFTER INSERT ON t INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION forever()"
     );
     dba.migrate(&deferred).await.json();
-    let agent = gateway.agent("hasty", json!({"workspace_db": {"enabled": true, "timeout_seconds": 1}})).await;
-    let endless = format!("DO $$ BEGIN SET client_connection_check_interval = 0; {forever}; END $$");
+    let agent = gateway
+        .agent(
+            "hasty",
+            json!({"workspace_db": {"enabled": true, "timeout_seconds": 1}}),
+        )
+        .await;
+    let endless =
+        format!("DO $$ BEGIN SET client_connection_check_interval = 0; {forever}; END $$");
     let outcomes = tokio::join!(
         agent.sql(&endless),
         agent.db("insert", json!({"table": "t", "rows": [{}]})),
         agent.migrate(&endless)
     );
-    assert_eq!([outcomes.0.code(), outcomes.1.code(), outcomes.2.code()], ["TIMEOUT"; 3]);
+    assert_eq!(
+        [outcomes.0.code(), outcomes.1.code(), outcomes.2.code()],
+        ["TIMEOUT"; 3]
+    );
     let running = format!(
         "pg_stat_activity WHERE datname = '{}' AND wait_event = 'PgSleep'",
         text(&dba.value("SELECT current_database()").await)
@@ -148,13 +211,21 @@ async fn a_deadline_ends_the_backend_and_slows_no_other_workspace() {
     // A crowd takes only its own workspace's turns. When its callers hang up, its backends end.
     gateway.admin("PUT workspaces/other", json!({})).await;
     let other = Agent::from(
-        &gateway.admin("PUT workspaces/other/agents/dba", json!({"workspace_db": {"enabled": true}})).await,
+        &gateway
+            .admin(
+                "PUT workspaces/other/agents/dba",
+                json!({"workspace_db": {"enabled": true}}),
+            )
+            .await,
     );
     let call = json!({"name": "agnt_db_execute_sql", "arguments": { "sql": endless }});
     let crowd = join_all((0..60).map(|_| dba.modern("tools/call", call.clone()).send()));
     let meanwhile = async {
         eventually("the crowd runs", async || running().await == 4).await;
-        assert_eq!((other.value("SELECT 1").await, running().await), (json!(1), 4));
+        assert_eq!(
+            (other.value("SELECT 1").await, running().await),
+            (json!(1), 4)
+        );
     };
     tokio::select! {
         _ = crowd => panic!("the crowd ended first"),
@@ -177,7 +248,12 @@ async fn a_role_that_changes_its_own_password_or_defaults_is_repaired() {
         text(&name)
     ))
     .await;
-    assert!(direct.unwrap_err().to_string().contains("password authentication failed"));
+    assert!(
+        direct
+            .unwrap_err()
+            .to_string()
+            .contains("password authentication failed")
+    );
 
     let broken = format!(
         "ALTER ROLE {0}_owner PASSWORD 'other'; ALTER ROLE {0}_writer IN DATABASE {0} SET local_preload_libraries = 'missing'",
@@ -185,5 +261,7 @@ async fn a_role_that_changes_its_own_password_or_defaults_is_repaired() {
     );
     gateway.setup.database.run(&broken).await;
     dba.migrate("CREATE TABLE t (n int)").await.json();
-    dba.db("insert", json!({"table": "t", "rows": [{}]})).await.json();
+    dba.db("insert", json!({"table": "t", "rows": [{}]}))
+        .await
+        .json();
 }

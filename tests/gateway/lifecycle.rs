@@ -20,13 +20,22 @@ async fn sigterm_finishes_calls_in_flight_and_stores_their_rows() {
         upstream.reaches(1).await;
         kill(gateway.pid(), Signal::SIGTERM).unwrap();
         eventually("it stops accepting", async || {
-            tokio::net::TcpStream::connect(&gateway.addresses()[0]).await.is_err()
+            tokio::net::TcpStream::connect(&gateway.addresses()[0])
+                .await
+                .is_err()
         })
         .await;
         upstream.release();
     });
     assert!(outcome.is_success());
-    assert_eq!(gateway.stop().database.count("usage_logs WHERE status = 'success'").await, 1);
+    assert_eq!(
+        gateway
+            .stop()
+            .database
+            .count("usage_logs WHERE status = 'success'")
+            .await,
+        1
+    );
 }
 
 #[tokio::test]
@@ -36,9 +45,13 @@ async fn sigterm_lets_sql_finish_on_a_connection_that_an_idle_worker_opened() {
     agent.sql("SELECT 1").await.json();
     // A new client's connection goes to the other worker, and its call takes the pooled database connection.
     let second = Agent::from(&json!({"id": agent.id, "mcp_url": agent.url, "key": agent.key}));
-    let is_running = "pg_stat_activity WHERE wait_event = 'PgSleep' AND query LIKE '%past_sigterm%'";
+    let is_running =
+        "pg_stat_activity WHERE wait_event = 'PgSleep' AND query LIKE '%past_sigterm%'";
     let stop = async {
-        eventually("it runs", async || gateway.setup.database.count(is_running).await == 1).await;
+        eventually("it runs", async || {
+            gateway.setup.database.count(is_running).await == 1
+        })
+        .await;
         kill(gateway.pid(), Signal::SIGTERM).unwrap();
     };
     let (outcome, ()) = tokio::join!(second.sql("SELECT pg_sleep(3) AS past_sigterm"), stop);
@@ -49,23 +62,49 @@ async fn sigterm_lets_sql_finish_on_a_connection_that_an_idle_worker_opened() {
 fn the_drain_outlasts_any_call_and_the_deployment_files_outlast_the_drain() {
     let seconds_after = |text: &str, key: &str| -> u32 {
         let rest = text.split_once(key).unwrap().1;
-        rest.split(|letter: char| !letter.is_ascii_digit()).find(|digits| !digits.is_empty()).unwrap().parse().unwrap()
+        rest.split(|letter: char| !letter.is_ascii_digit())
+            .find(|digits| !digits.is_empty())
+            .unwrap()
+            .parse()
+            .unwrap()
     };
-    let help = String::from_utf8(command().args(["serve", "--help"]).output().unwrap().stdout).unwrap();
+    let help =
+        String::from_utf8(command().args(["serve", "--help"]).output().unwrap().stdout).unwrap();
     assert_eq!(seconds_after(&help, "--drain-seconds"), 60);
     let last_flush = 15;
-    assert!(seconds_after(include_str!("../../deploy/toolgate.service"), "TimeoutStopSec") > 60 + last_flush);
-    assert!(seconds_after(include_str!("../../deploy/compose.yaml"), "stop_grace_period") > 60 + last_flush);
+    assert!(
+        seconds_after(
+            include_str!("../../deploy/toolgate.service"),
+            "TimeoutStopSec"
+        ) > 60 + last_flush
+    );
+    assert!(
+        seconds_after(
+            include_str!("../../deploy/compose.yaml"),
+            "stop_grace_period"
+        ) > 60 + last_flush
+    );
 }
 
 #[tokio::test]
 async fn a_call_past_the_drains_deadline_is_cut_off_and_still_a_row() {
-    let (gateway, upstream) =
-        (Setup::new().await.flags(&["--drain-seconds", "0", "--max-calls", "1"]).start().await, Upstream::ok().await);
+    let (gateway, upstream) = (
+        Setup::new()
+            .await
+            .flags(&["--drain-seconds", "0", "--max-calls", "1"])
+            .start()
+            .await,
+        Upstream::ok().await,
+    );
     let agent = gateway.connected(source(&upstream.url)).await;
     let call = || {
         tokio::spawn(
-            agent.legacy("tools/call", json!({"name": "connection_api_get", "arguments": {"id": "held"}})).send(),
+            agent
+                .legacy(
+                    "tools/call",
+                    json!({"name": "connection_api_get", "arguments": {"id": "held"}}),
+                )
+                .send(),
         )
     };
     // Each of the two workers takes one call, so one of three is refused.
@@ -73,9 +112,18 @@ async fn a_call_past_the_drains_deadline_is_cut_off_and_still_a_row() {
     assert_eq!(refused.unwrap().unwrap().status(), 503);
     upstream.reaches(1).await;
     let database = gateway.stop().database;
-    let cut_off =
-        futures_util::future::join_all(held).await.into_iter().filter(|call| call.as_ref().unwrap().is_err()).count();
-    assert!(cut_off > 0 && cut_off == database.count("usage_logs WHERE metadata ->> 'error_code' = 'CANCELLED'").await);
+    let cut_off = futures_util::future::join_all(held)
+        .await
+        .into_iter()
+        .filter(|call| call.as_ref().unwrap().is_err())
+        .count();
+    assert!(
+        cut_off > 0
+            && cut_off
+                == database
+                    .count("usage_logs WHERE metadata ->> 'error_code' = 'CANCELLED'")
+                    .await
+    );
 }
 
 #[tokio::test]
@@ -84,12 +132,18 @@ async fn the_embedded_server_is_restarted_outlives_no_gateway_and_keeps_its_data
     let agent = gateway.connected(source(&upstream.url)).await;
     let first = embedded_pid(&gateway.setup).unwrap();
     kill(first, Signal::SIGINT).unwrap();
-    eventually("a new server runs", async || embedded_pid(&gateway.setup).is_some_and(|pid| pid != first)).await;
+    eventually("a new server runs", async || {
+        embedded_pid(&gateway.setup).is_some_and(|pid| pid != first)
+    })
+    .await;
 
     assert!(agent.get("1").await.is_success());
     let setup = gateway.kill_9();
     if cfg!(target_os = "linux") {
-        eventually("the server stops with its gateway", async || embedded_pid(&setup).is_none()).await;
+        eventually("the server stops with its gateway", async || {
+            embedded_pid(&setup).is_none()
+        })
+        .await;
     }
     let gateway = setup.start().await;
     assert!(agent.at(&gateway).get("1").await.is_success());
@@ -108,9 +162,19 @@ async fn the_embedded_server_runs_for_an_ordinary_user() {
     let mut command = setup.command();
     if geteuid().is_root() {
         Database::fresh().await;
-        let (nobody, binary) = (User::from_name("nobody").unwrap().unwrap(), setup.folder.path().join("toolgate"));
+        let (nobody, binary) = (
+            User::from_name("nobody").unwrap().unwrap(),
+            setup.folder.path().join("toolgate"),
+        );
         // By `cp`, because a file that this process had open for writing could still be so in a child of another test.
-        assert!(std::process::Command::new("cp").arg(command.get_program()).arg(&binary).status().unwrap().success());
+        assert!(
+            std::process::Command::new("cp")
+                .arg(command.get_program())
+                .arg(&binary)
+                .status()
+                .unwrap()
+                .success()
+        );
         std::os::unix::fs::chown(setup.folder.path(), Some(nobody.uid.as_raw()), None).unwrap();
         setup = setup.variable(
             "TOOLGATE_CACHE_DIR",
@@ -118,16 +182,27 @@ async fn the_embedded_server_runs_for_an_ordinary_user() {
         );
         let as_root = setup.command();
         command = std::process::Command::new(binary);
-        command.args(as_root.get_args()).envs(as_root.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.args(as_root.get_args()).envs(
+            as_root
+                .get_envs()
+                .filter_map(|(name, value)| Some((name, value?))),
+        );
         command.uid(nobody.uid.as_raw()).gid(nobody.gid.as_raw());
     }
-    setup.start_as(command).await.admin("PUT workspaces/acme", json!({})).await;
+    setup
+        .start_as(command)
+        .await
+        .admin("PUT workspaces/acme", json!({}))
+        .await;
 }
 
 #[tokio::test]
 async fn offline_it_uses_the_systems_server_or_says_what_to_do() {
     // The download goes to a proxy that refuses it.
-    let (proxy, cache) = (Upstream::start(|_| answer(403, &[], "")).await, tempfile::tempdir().unwrap());
+    let (proxy, cache) = (
+        Upstream::start(|_| answer(403, &[], "")).await,
+        tempfile::tempdir().unwrap(),
+    );
     let offline = || {
         Setup::embedded()
             .variable("TOOLGATE_CACHE_DIR", cache.path().display())
@@ -137,14 +212,25 @@ async fn offline_it_uses_the_systems_server_or_says_what_to_do() {
     let setup = offline();
     std::fs::create_dir(setup.folder.path().join("postgres")).unwrap();
     std::fs::write(setup.folder.path().join("postgres/PG_VERSION"), "99\n").unwrap();
-    let refusal = tokio::task::spawn_blocking(move || setup.refusal()).await.unwrap();
+    let refusal = tokio::task::spawn_blocking(move || setup.refusal())
+        .await
+        .unwrap();
     assert!(
-        ["no PostgreSQL 99", "apt-get install postgresql", "DATABASE_URL"].iter().all(|part| refusal.contains(part)),
+        [
+            "no PostgreSQL 99",
+            "apt-get install postgresql",
+            "DATABASE_URL"
+        ]
+        .iter()
+        .all(|part| refusal.contains(part)),
         "{refusal}"
     );
 
     // Any installed server will do as the system's: the one that runs the other tests is put on PATH.
-    let bin = Database::fresh().await.text("SELECT setting FROM pg_config WHERE name = 'BINDIR'").await;
+    let bin = Database::fresh()
+        .await
+        .text("SELECT setting FROM pg_config WHERE name = 'BINDIR'")
+        .await;
     let gateway = offline().variable("PATH", bin).start().await;
     assert!(gateway.output().contains("using the system's PostgreSQL"));
     gateway.admin("PUT workspaces/acme", json!({})).await;
@@ -153,26 +239,44 @@ async fn offline_it_uses_the_systems_server_or_says_what_to_do() {
 #[tokio::test]
 async fn what_prevents_a_start_is_named() {
     let gateway = Gateway::start().await;
-    let (setup, address) = (|| Setup::on(&gateway.setup.database), &gateway.addresses()[0]);
+    let (setup, address) = (
+        || Setup::on(&gateway.setup.database),
+        &gateway.addresses()[0],
+    );
     let unlistened = tokio::net::TcpSocket::new_v4().unwrap();
     unlistened.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let nowhere = unlistened.local_addr().unwrap();
     for (setup, cause) in [
-        (setup().variable("TOOLGATE_LISTEN", address), format!("cannot listen on {address}: Address already in use")),
-        (gateway.setup.clone(), "another toolgate is using the data folder".into()),
+        (
+            setup().variable("TOOLGATE_LISTEN", address),
+            format!("cannot listen on {address}: Address already in use"),
+        ),
+        (
+            gateway.setup.clone(),
+            "another toolgate is using the data folder".into(),
+        ),
         (
             setup().variable("DATABASE_URL", format!("postgres://u:hunter2@{nowhere}/db")),
             format!("cannot reach PostgreSQL at {nowhere}"),
         ),
-        (setup().variable("TOOLGATE_SECRET_KEY", "short"), "32 bytes in base64".into()),
-        (setup().variable("TOOLGATE_SECRET_KEY", "E".repeat(43) + "="), "the secret key is not the one".into()),
+        (
+            setup().variable("TOOLGATE_SECRET_KEY", "short"),
+            "32 bytes in base64".into(),
+        ),
+        (
+            setup().variable("TOOLGATE_SECRET_KEY", "E".repeat(43) + "="),
+            "the secret key is not the one".into(),
+        ),
         (
             setup().flags(&["--tls-cert", "missing.pem", "--tls-key", "missing.pem"]),
             "cannot read PEM from missing.pem".into(),
         ),
     ] {
         let refusal = setup.refusal();
-        assert!(refusal.contains(&cause) && !refusal.contains("hunter2"), "{refusal}");
+        assert!(
+            refusal.contains(&cause) && !refusal.contains("hunter2"),
+            "{refusal}"
+        );
     }
 }
 
@@ -180,17 +284,35 @@ async fn what_prevents_a_start_is_named() {
 async fn an_admin_listener_takes_the_admin_api_off_the_public_one() {
     let mut gateway = Setup::new()
         .await
-        .flags(&["--admin-listen", "127.0.0.1:0", "--public-url", "https://tools.example/"])
+        .flags(&[
+            "--admin-listen",
+            "127.0.0.1:0",
+            "--public-url",
+            "https://tools.example/",
+        ])
         .start()
         .await;
     assert_eq!(
-        (gateway.ask("GET workspaces", Value::Null).await.0, gateway.get("/metrics").await.status().as_u16()),
+        (
+            gateway.ask("GET workspaces", Value::Null).await.0,
+            gateway.get("/metrics").await.status().as_u16()
+        ),
         (404, 404)
     );
     eventually("both listen", async || gateway.addresses().len() == 2).await;
     gateway.url = format!("http://{}", gateway.addresses()[1]);
     assert!(
-        gateway.connected(source("http://127.0.0.1:9")).await.url.starts_with("https://tools.example/runtime/agents/")
+        gateway
+            .connected(source("http://127.0.0.1:9"))
+            .await
+            .url
+            .starts_with("https://tools.example/runtime/agents/")
     );
-    assert_eq!([gateway.get("/snippet.js").await.status(), gateway.get("/readyz").await.status()], [404, 200]);
+    assert_eq!(
+        [
+            gateway.get("/snippet.js").await.status(),
+            gateway.get("/readyz").await.status()
+        ],
+        [404, 200]
+    );
 }

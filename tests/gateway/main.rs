@@ -1,5 +1,9 @@
 //! The real binary, on port 0, with a real PostgreSQL and mock upstreams on loopback.
-#![expect(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
+#![expect(
+    clippy::unwrap_used,
+    clippy::panic,
+    reason = "a test fails by panicking"
+)]
 
 mod admin;
 mod allocations;

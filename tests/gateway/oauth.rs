@@ -24,14 +24,26 @@ async fn start_vendor() -> (Upstream, Arc<Mutex<Vendor>>) {
         let mut vendor = shared.lock().unwrap();
         assert!(request.headers().contains_key("user-agent"));
         if request.uri().path() != "/token" {
-            let is_current = request.headers()["authorization"] == format!("Bearer access-token-{}", vendor.access);
-            return answer(if is_current && vendor.refuses_access != Some(vendor.access) { 200 } else { 401 }, &[], "");
+            let is_current = request.headers()["authorization"]
+                == format!("Bearer access-token-{}", vendor.access);
+            return answer(
+                if is_current && vendor.refuses_access != Some(vendor.access) {
+                    200
+                } else {
+                    401
+                },
+                &[],
+                "",
+            );
         }
         let form: HashMap<_, _> = url::form_urlencoded::parse(request.body()).collect();
         if vendor.is_down {
             return answer(503, &[], "");
         }
-        if form.get("refresh_token").is_some_and(|token| *token != format!("refresh-token-{}", vendor.refresh)) {
+        if form
+            .get("refresh_token")
+            .is_some_and(|token| *token != format!("refresh-token-{}", vendor.refresh))
+        {
             return answer(400, &[], r#"{"error":"invalid_grant"}"#);
         }
         vendor.access += 1;
@@ -47,20 +59,36 @@ async fn start_vendor() -> (Upstream, Arc<Mutex<Vendor>>) {
 
 /// The endpoints come from the spec.
 fn connection(url: &str) -> Value {
-    let mut config =
-        with(source(url), json!({"auth": {"type": "oauth2", "client_id": "us", "secret": "client-secret"}}));
-    let flows = json!({"authorizationCode": {"authorizationUrl": "/authorize", "tokenUrl": "/token"}});
+    let mut config = with(
+        source(url),
+        json!({"auth": {"type": "oauth2", "client_id": "us", "secret": "client-secret"}}),
+    );
+    let flows =
+        json!({"authorizationCode": {"authorizationUrl": "/authorize", "tokenUrl": "/token"}});
     config["openapi"]["inline"]["components"] =
         json!({"securitySchemes": {"login": {"type": "oauth2", "flows": flows}}});
     config
 }
 
 async fn connect(gateway: &Gateway) {
-    let link = gateway.admin("POST workspaces/acme/connections/api/connect", Value::Null).await;
+    let link = gateway
+        .admin("POST workspaces/acme/connections/api/connect", Value::Null)
+        .await;
     let link = url::Url::parse(link["connect_url"].as_str().unwrap()).unwrap();
-    let callback =
-        format!("/oauth/callback?code=c&state={}", link.query_pairs().find(|(name, _)| name == "state").unwrap().1);
-    assert_eq!([gateway.get(&callback).await.status(), gateway.get(&callback).await.status()], [200, 400]);
+    let callback = format!(
+        "/oauth/callback?code=c&state={}",
+        link.query_pairs()
+            .find(|(name, _)| name == "state")
+            .unwrap()
+            .1
+    );
+    assert_eq!(
+        [
+            gateway.get(&callback).await.status(),
+            gateway.get(&callback).await.status()
+        ],
+        [200, 400]
+    );
 }
 
 fn refuse_access(vendor: &Mutex<Vendor>) {
@@ -76,9 +104,22 @@ async fn twenty_calls_on_two_replicas_cause_one_refresh() {
     connect(&first).await;
     let second = Setup::on(&first.setup.database).start().await;
     refuse_access(&vendor);
-    let calls = (0..20).map(async |n| agent.at([&first, &second][n % 2]).get("1").await.is_success());
-    assert_eq!((join_all(calls).await, vendor.lock().unwrap().access), (vec![true; 20], 2));
-    let stored = first.setup.database.text("SELECT encode(tokens, 'escape') FROM oauth_grants").await;
+    let calls = (0..20).map(async |n| {
+        agent
+            .at([&first, &second][n % 2])
+            .get("1")
+            .await
+            .is_success()
+    });
+    assert_eq!(
+        (join_all(calls).await, vendor.lock().unwrap().access),
+        (vec![true; 20], 2)
+    );
+    let stored = first
+        .setup
+        .database
+        .text("SELECT encode(tokens, 'escape') FROM oauth_grants")
+        .await;
     assert!(!stored.is_empty() && !stored.contains("-token-"));
 }
 
@@ -92,7 +133,10 @@ async fn only_a_revocation_erases_a_grant() {
     assert_eq!(agent.get("1").await.code(), "UPSTREAM_UNAVAILABLE");
     vendor.lock().unwrap().is_down = false;
     vendor.lock().unwrap().keeps_refresh_token = true;
-    eventually("the issuer is asked again", async || agent.get("1").await.is_success()).await;
+    eventually("the issuer is asked again", async || {
+        agent.get("1").await.is_success()
+    })
+    .await;
     refuse_access(&vendor);
     assert!(agent.get("1").await.is_success());
 
@@ -100,12 +144,20 @@ async fn only_a_revocation_erases_a_grant() {
     vendor.lock().unwrap().refresh = 0;
     assert_eq!(agent.get("1").await.code(), "NOT_CONNECTED");
     let status = gateway.show("workspaces/acme/connections/api").await["oauth"].take();
-    assert!(status["connected"] == false && status["reason"].as_str().unwrap().contains("invalid_grant"), "{status}");
+    assert!(
+        status["connected"] == false
+            && status["reason"].as_str().unwrap().contains("invalid_grant"),
+        "{status}"
+    );
 }
 
 #[tokio::test]
 async fn tokens_work_without_postgres_and_never_go_to_a_new_host() {
-    let (mut server, (upstream, _), elsewhere) = (Server::start().await, start_vendor().await, Upstream::ok().await);
+    let (mut server, (upstream, _), elsewhere) = (
+        Server::start().await,
+        start_vendor().await,
+        Upstream::ok().await,
+    );
     let gateway = Setup::on(&server.database).start().await;
     let agent = gateway.connected(connection(&upstream.url)).await;
     connect(&gateway).await;
@@ -114,6 +166,11 @@ async fn tokens_work_without_postgres_and_never_go_to_a_new_host() {
     server.restart().await;
     let mut moved = connection(&elsewhere.url);
     moved["auth"]["token_url"] = json!(format!("{}/token", upstream.url));
-    gateway.admin("PUT workspaces/acme/connections/api", moved).await;
-    assert_eq!((agent.get("1").await.code(), elsewhere.count()), (json!("NOT_CONNECTED"), 0));
+    gateway
+        .admin("PUT workspaces/acme/connections/api", moved)
+        .await;
+    assert_eq!(
+        (agent.get("1").await.code(), elsewhere.count()),
+        (json!("NOT_CONNECTED"), 0)
+    );
 }

@@ -10,21 +10,38 @@ use toolgate::harness::fuzz::TARGETS;
 #[test]
 fn every_property_holds_on_its_seeds_and_near_them() {
     for (name, property) in TARGETS {
-        let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds").join(name).read_dir().unwrap();
-        let mut seeds: Vec<_> = files.map(|file| std::fs::read(file.unwrap().path()).unwrap()).collect();
+        let files = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("fuzz/seeds")
+            .join(name)
+            .read_dir()
+            .unwrap();
+        let mut seeds: Vec<_> = files
+            .map(|file| std::fs::read(file.unwrap().path()).unwrap())
+            .collect();
         seeds.sort();
         seeds.iter().for_each(|seed| property(seed));
 
         // Each edit puts a few bytes of the seed in the place of a few others.
-        let edits = prop::collection::vec((any::<Index>(), 0..4_usize, any::<Index>(), 0..6_usize), 1..4);
-        let config = Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+        let edits = prop::collection::vec(
+            (any::<Index>(), 0..4_usize, any::<Index>(), 0..6_usize),
+            1..4,
+        );
+        let config = Config {
+            cases: 400,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        };
         let outcome = TestRunner::new(config).run(&(select(seeds), edits), |(seed, edits)| {
             let mut data = seed.clone();
             for (at, removed, from, inserted) in edits {
                 let at = at.index(data.len() + 1);
                 data.splice(
                     at..data.len().min(at + removed),
-                    seed[from.index(seed.len())..].iter().copied().take(inserted),
+                    seed[from.index(seed.len())..]
+                        .iter()
+                        .copied()
+                        .take(inserted),
                 );
             }
             property(&data);

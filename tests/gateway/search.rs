@@ -17,22 +17,36 @@ async fn deploy(upstream: &Upstream) -> (Gateway, Agent) {
         spec["paths"][path][method] = json!({ "operationId": id });
     }
     let gateway = Gateway::start().await;
-    gateway.connected(json!({"openapi": {"inline": spec}, "base_url": upstream.url, "cost_cents": 2})).await;
-    let agent =
-        gateway.agent("seeker", json!({"tools": ["*"], "exclude_tools": ["*_customer"], "tool_search": true})).await;
+    gateway
+        .connected(json!({"openapi": {"inline": spec}, "base_url": upstream.url, "cost_cents": 2}))
+        .await;
+    let agent = gateway
+        .agent(
+            "seeker",
+            json!({"tools": ["*"], "exclude_tools": ["*_customer"], "tool_search": true}),
+        )
+        .await;
     (gateway, agent)
 }
 
 async fn search(agent: &Agent, query: &str) -> Vec<Value> {
-    let found: Value =
-        serde_json::from_str(agent.call("agnt_tools_search", json!({ "query": query })).await.text()).unwrap();
+    let found: Value = serde_json::from_str(
+        agent
+            .call("agnt_tools_search", json!({ "query": query }))
+            .await
+            .text(),
+    )
+    .unwrap();
     found["tools"].as_array().unwrap().clone()
 }
 
 #[tokio::test]
 async fn search_ranks_the_agents_own_tools_by_subject_and_action() {
     let (_gateway, agent) = deploy(&Upstream::ok().await).await;
-    assert_eq!(agent.tools().await, ["agnt_tools_search", "agnt_tools_call"]);
+    assert_eq!(
+        agent.tools().await,
+        ["agnt_tools_search", "agnt_tools_call"]
+    );
     for (query, best) in [
         ("Which invoices are unpaid?", "list_invoices"),
         ("Get rid of invoice in_1042", "delete_invoice"),
@@ -59,12 +73,39 @@ async fn a_forwarded_call_is_checked_priced_and_logged_as_the_real_tool() {
     let (gateway, agent) = deploy(&upstream).await;
     gateway.top_up(3).await;
     let forward = async |name: &str, arguments: Value| {
-        agent.call("agnt_tools_call", json!({"name": format!("connection_api_{name}"), "arguments": arguments})).await
+        agent
+            .call(
+                "agnt_tools_call",
+                json!({"name": format!("connection_api_{name}"), "arguments": arguments}),
+            )
+            .await
     };
-    assert_eq!(forward("delete_invoice", json!({})).await.code(), "INVALID_ARGUMENTS");
-    assert_eq!(forward("delete_customer", json!({"id": "1"})).await.code(), "UNKNOWN_TOOL");
-    assert!(forward("delete_invoice", json!({"id": "1"})).await.is_success());
-    assert_eq!(forward("delete_invoice", json!({"id": "1"})).await.code(), "INSUFFICIENT_CREDITS");
-    assert_eq!((upstream.count(), gateway.usage("tool=connection_api_delete_invoice").await.len()), (1, 3));
+    assert_eq!(
+        forward("delete_invoice", json!({})).await.code(),
+        "INVALID_ARGUMENTS"
+    );
+    assert_eq!(
+        forward("delete_customer", json!({"id": "1"})).await.code(),
+        "UNKNOWN_TOOL"
+    );
+    assert!(
+        forward("delete_invoice", json!({"id": "1"}))
+            .await
+            .is_success()
+    );
+    assert_eq!(
+        forward("delete_invoice", json!({"id": "1"})).await.code(),
+        "INSUFFICIENT_CREDITS"
+    );
+    assert_eq!(
+        (
+            upstream.count(),
+            gateway
+                .usage("tool=connection_api_delete_invoice")
+                .await
+                .len()
+        ),
+        (1, 3)
+    );
     assert_eq!(gateway.balance().await, "1");
 }

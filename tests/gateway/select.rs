@@ -3,15 +3,29 @@
 use crate::support::*;
 
 async fn selected(body: &'static str, media_type: &'static str, path: &str) -> String {
-    let upstream = Upstream::start(move |_| answer(200, &[("content-type", media_type)], body)).await;
+    let upstream =
+        Upstream::start(move |_| answer(200, &[("content-type", media_type)], body)).await;
     let gateway = Gateway::start().await;
-    let agent = gateway.connected(with(source(&upstream.url), json!({"overrides": {"get": {"select": [path]}}}))).await;
+    let agent = gateway
+        .connected(with(
+            source(&upstream.url),
+            json!({"overrides": {"get": {"select": [path]}}}),
+        ))
+        .await;
     agent.get("1").await.text().to_owned()
 }
 
 #[tokio::test]
 async fn half_of_a_surrogate_pair_does_not_switch_it_off() {
-    assert_eq!(selected(r#"{"id":1,"bio":"cut \ud83d","ssn":"078"}"#, "application/json", "id").await, r#"{"id":1}"#);
+    assert_eq!(
+        selected(
+            r#"{"id":1,"bio":"cut \ud83d","ssn":"078"}"#,
+            "application/json",
+            "id"
+        )
+        .await,
+        r#"{"id":1}"#
+    );
 }
 
 #[tokio::test]

@@ -5,7 +5,10 @@ use crate::support::*;
 const PUT: &str = "PUT workspaces/acme/sites/shop";
 
 fn tool(name: &str, more: Value) -> Value {
-    with(json!({"name": name, "description": "Does it", "execute_js": "return 1"}), more)
+    with(
+        json!({"name": name, "description": "Does it", "execute_js": "return 1"}),
+        more,
+    )
 }
 
 fn shop() -> Value {
@@ -24,14 +27,22 @@ fn shop() -> Value {
 async fn start(site: Value) -> (Gateway, String) {
     let gateway = Gateway::start().await;
     gateway.admin("PUT workspaces/acme", json!({})).await;
-    let path = format!("/api/sites/{}/config", gateway.admin(PUT, site).await["public_id"].as_str().unwrap());
+    let path = format!(
+        "/api/sites/{}/config",
+        gateway.admin(PUT, site).await["public_id"]
+            .as_str()
+            .unwrap()
+    );
     (gateway, path)
 }
 
 fn assert_public(response: &reqwest::Response, status: u16) {
     assert_eq!(response.status(), status);
     assert_eq!(response.headers()["access-control-allow-origin"], "*");
-    assert_eq!(response.headers()["access-control-expose-headers"], "ETag, Retry-After");
+    assert_eq!(
+        response.headers()["access-control-expose-headers"],
+        "ETag, Retry-After"
+    );
 }
 
 #[tokio::test]
@@ -48,23 +59,42 @@ async fn a_path_gets_exactly_the_tools_whose_patterns_match() {
         "pollInterval": 300,
     });
     assert_eq!(home, expected);
-    let second =
-        async |path: &str| read(gateway.get(&format!("{config}?x=1&path={path}")).await).await.1["tools"][1].clone();
-    assert_eq!(second("%2Fproducts%2Fmug%2F%3Fcolor%3Dred").await["annotations"], json!({}));
+    let second = async |path: &str| {
+        read(gateway.get(&format!("{config}?x=1&path={path}")).await)
+            .await
+            .1["tools"][1]
+            .clone()
+    };
+    assert_eq!(
+        second("%2Fproducts%2Fmug%2F%3Fcolor%3Dred").await["annotations"],
+        json!({})
+    );
     assert_eq!(
         second("/caf%25C3%25A9/a/b").await["annotations"],
         json!({"consequentialHint": true, "untrustedContentHint": true})
     );
-    assert_eq!([second("/products").await, second("%FF%00").await], [Value::Null, Value::Null]);
+    assert_eq!(
+        [second("/products").await, second("%FF%00").await],
+        [Value::Null, Value::Null]
+    );
 }
 
 #[tokio::test]
 async fn the_etag_depends_on_the_body_alone() {
     let (gateway, config) = start(shop()).await;
     let etag = async |gateway: &Gateway, path| {
-        gateway.get(&format!("{config}?path={path}")).await.headers()["etag"].to_str().unwrap().to_owned()
+        gateway
+            .get(&format!("{config}?path={path}"))
+            .await
+            .headers()["etag"]
+            .to_str()
+            .unwrap()
+            .to_owned()
     };
-    let (first, url) = (etag(&gateway, "/").await, format!("{}{config}", gateway.url));
+    let (first, url) = (
+        etag(&gateway, "/").await,
+        format!("{}{config}", gateway.url),
+    );
     for (header, status) in [
         (first.clone(), 304),
         (format!("W/{first}"), 304),
@@ -72,20 +102,36 @@ async fn the_etag_depends_on_the_body_alone() {
         ("*".into(), 304),
         ("\"a\"".into(), 200),
     ] {
-        let response = gateway.client.get(&url).header("if-none-match", header).send().await.unwrap();
+        let response = gateway
+            .client
+            .get(&url)
+            .header("if-none-match", header)
+            .send()
+            .await
+            .unwrap();
         assert_public(&response, status);
-        assert_eq!([&response.headers()["etag"], &response.headers()["cache-control"]], [&first, "public, max-age=60"]);
+        assert_eq!(
+            [
+                &response.headers()["etag"],
+                &response.headers()["cache-control"]
+            ],
+            [&first, "public, max-age=60"]
+        );
         assert_eq!(response.bytes().await.unwrap().is_empty(), status == 304);
     }
 
     let (product, mut edited) = (etag(&gateway, "/products/a").await, shop());
-    let before = read(gateway.get(&format!("{config}?path=/products/a")).await).await.1;
+    let before = read(gateway.get(&format!("{config}?path=/products/a")).await)
+        .await
+        .1;
     edited["tools"][1]["description"] = json!("Changed");
     gateway.admin(PUT, edited).await;
     let gateway = gateway.stop().start().await;
     assert!(etag(&gateway, "/").await == first && etag(&gateway, "/products/a").await != product);
     assert_eq!(
-        read(gateway.get(&format!("{config}?path=/products/a")).await).await.1["tools"][1]["id"],
+        read(gateway.get(&format!("{config}?path=/products/a")).await)
+            .await
+            .1["tools"][1]["id"],
         before["tools"][1]["id"]
     );
 }
@@ -94,21 +140,60 @@ async fn the_etag_depends_on_the_body_alone() {
 async fn every_answer_is_public_and_each_site_has_its_own_bucket() {
     let (gateway, config) = start(json!({"rate_limit": {"per_second": 0.001, "burst": 3}})).await;
     let url = format!("{}{config}", gateway.url);
-    let length = gateway.get(&config).await.bytes().await.unwrap().len().to_string();
-    for client in [client(), reqwest::Client::builder().no_proxy().http2_prior_knowledge().build().unwrap()] {
+    let length = gateway
+        .get(&config)
+        .await
+        .bytes()
+        .await
+        .unwrap()
+        .len()
+        .to_string();
+    for client in [
+        client(),
+        reqwest::Client::builder()
+            .no_proxy()
+            .http2_prior_knowledge()
+            .build()
+            .unwrap(),
+    ] {
         let head = client.head(&url).send().await.unwrap();
         assert_public(&head, 200);
-        assert!(head.headers()["content-length"] == length && head.bytes().await.unwrap().is_empty());
+        assert!(
+            head.headers()["content-length"] == length && head.bytes().await.unwrap().is_empty()
+        );
     }
     let limited = gateway.get(&config).await;
     assert_public(&limited, 429);
-    assert!(limited.headers().contains_key("retry-after") && read(limited).await.1["error"]["code"] == "RATE_LIMITED");
-    assert_public(&gateway.client.request(http::Method::OPTIONS, &url).send().await.unwrap(), 204);
+    assert!(
+        limited.headers().contains_key("retry-after")
+            && read(limited).await.1["error"]["code"] == "RATE_LIMITED"
+    );
+    assert_public(
+        &gateway
+            .client
+            .request(http::Method::OPTIONS, &url)
+            .send()
+            .await
+            .unwrap(),
+        204,
+    );
     assert_public(&gateway.client.post(&url).send().await.unwrap(), 405);
 
-    let other = gateway.admin("PUT workspaces/acme/sites/other", json!({})).await;
-    assert_public(&gateway.get(&format!("/api/sites/{}/config", other["public_id"].as_str().unwrap())).await, 200);
-    gateway.admin("DELETE workspaces/acme/sites/shop", Value::Null).await;
+    let other = gateway
+        .admin("PUT workspaces/acme/sites/other", json!({}))
+        .await;
+    assert_public(
+        &gateway
+            .get(&format!(
+                "/api/sites/{}/config",
+                other["public_id"].as_str().unwrap()
+            ))
+            .await,
+        200,
+    );
+    gateway
+        .admin("DELETE workspaces/acme/sites/shop", Value::Null)
+        .await;
     assert_public(&gateway.get(&config).await, 404);
 }
 
@@ -117,14 +202,26 @@ async fn a_module_is_cached_for_good_only_under_its_own_version() {
     let (gateway, config) = start(json!({"tools": [tool("a", json!({"execute_js": "a"}))]})).await;
     let id = read(gateway.get(&config).await).await.1["tools"][0]["id"].take();
     let module = config.replace("config", &format!("tools/{}.js", id.as_str().unwrap()));
-    for (version, caching) in [("e40c292c", "public, max-age=31536000, immutable"), ("0", "no-cache")] {
+    for (version, caching) in [
+        ("e40c292c", "public, max-age=31536000, immutable"),
+        ("0", "no-cache"),
+    ] {
         let response = gateway.get(&format!("{module}?v={version}")).await;
         assert_public(&response, 200);
         assert_eq!(response.headers()["cache-control"], caching);
-        assert_eq!(response.text().await.unwrap(), "export default async function (args) { a\n}\n");
+        assert_eq!(
+            response.text().await.unwrap(),
+            "export default async function (args) { a\n}\n"
+        );
     }
-    let other = gateway.admin("PUT workspaces/acme/sites/other", json!({})).await;
-    let foreign = format!("/api/sites/{}/tools/{}.js", other["public_id"].as_str().unwrap(), id.as_str().unwrap());
+    let other = gateway
+        .admin("PUT workspaces/acme/sites/other", json!({}))
+        .await;
+    let foreign = format!(
+        "/api/sites/{}/tools/{}.js",
+        other["public_id"].as_str().unwrap(),
+        id.as_str().unwrap()
+    );
     assert_public(&gateway.get(&foreign).await, 404);
 }
 
@@ -143,11 +240,21 @@ async fn a_site_that_a_browser_would_refuse_is_not_saved() {
     let problems = answer["error"]["problems"].as_array().unwrap();
     let found: Vec<_> = problems
         .iter()
-        .map(|problem| problem["path"].as_str().unwrap().replace("workspaces.acme.sites.shop.", ""))
+        .map(|problem| {
+            problem["path"]
+                .as_str()
+                .unwrap()
+                .replace("workspaces.acme.sites.shop.", "")
+        })
         .collect();
     let expected = "tools[0].name tools[0].description tools[0].path tools[0].input_schema tools[1].execute_js tools[1].exposed_to[0] \
         tools[1].exposed_to[1] tools[1].exposed_to[2] form_tools[0].name form_tools[0].selector";
     assert_eq!((status, found.join(" ")), (400, expected.to_owned()));
-    assert!(problems[4]["message"].as_str().unwrap().starts_with("line 2:"));
+    assert!(
+        problems[4]["message"]
+            .as_str()
+            .unwrap()
+            .starts_with("line 2:")
+    );
     assert_eq!(read(gateway.get(&config).await).await, before);
 }

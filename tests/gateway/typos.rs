@@ -8,57 +8,116 @@ const CONNECTION: &str = "PUT workspaces/acme/connections/api";
 /// With one operation, which takes `project`.
 fn tickets(url: &str, path: &str, id: &str) -> Value {
     let project = json!({"name": "project", "in": "query", "schema": {"type": "string"}});
-    source_of(url, json!({ path: {"delete": {"operationId": id, "parameters": [project]}} }))
+    source_of(
+        url,
+        json!({ path: {"delete": {"operationId": id, "parameters": [project]}} }),
+    )
 }
 
 #[tokio::test]
 async fn a_guard_that_names_no_tool_fails_the_write_that_adds_it() {
     let gateway = Gateway::start().await;
-    gateway.connected(tickets("http://127.0.0.1:9", "/tickets", "deleteTickets")).await;
+    gateway
+        .connected(tickets("http://127.0.0.1:9", "/tickets", "deleteTickets"))
+        .await;
     for key in ["exclude_tools", "always_ask"] {
         for (slip, nearest) in [
-            ("connection_api_delete_ticket", "connection_api_delete_tickets"),
-            ("connection_api_remove_tickets", "connection_api_delete_tickets"),
+            (
+                "connection_api_delete_ticket",
+                "connection_api_delete_tickets",
+            ),
+            (
+                "connection_api_remove_tickets",
+                "connection_api_delete_tickets",
+            ),
             ("*_delte_*", "connection_api_delete_tickets"),
             ("delete_*", "connection_api_delete_tickets"),
             ("*_delete", "connection_api_delete_tickets"),
             ("agnt_file_upload", "agnt_files_upload"),
         ] {
-            let refusal = gateway.refusal(400, AGENT, json!({"tools": ["*"], key: [slip]})).await;
+            let refusal = gateway
+                .refusal(400, AGENT, json!({"tools": ["*"], key: [slip]}))
+                .await;
             assert!(
-                refusal.contains(&format!("{key}[0]")) && refusal.contains(&format!("the nearest is `{nearest}`")),
+                refusal.contains(&format!("{key}[0]"))
+                    && refusal.contains(&format!("the nearest is `{nearest}`")),
                 "{refusal}"
             );
         }
-        let waiting = gateway.admin(&format!("{AGENT}?dry_run"), json!({"tools": ["*"], key: ["*_refund_*"]})).await;
-        assert!(text(&waiting["warnings"][0]).ends_with("`*_refund_*` matches no tool yet"), "{waiting}");
+        let waiting = gateway
+            .admin(
+                &format!("{AGENT}?dry_run"),
+                json!({"tools": ["*"], key: ["*_refund_*"]}),
+            )
+            .await;
+        assert!(
+            text(&waiting["warnings"][0]).ends_with("`*_refund_*` matches no tool yet"),
+            "{waiting}"
+        );
     }
     let patch = json!({"agent": "bot", "patch": {"always_ask": ["*_delte_*"]}});
-    assert!(gateway.builder().await.call("propose_agent_patch", patch).await.says("would guard nothing"));
+    assert!(
+        gateway
+            .builder()
+            .await
+            .call("propose_agent_patch", patch)
+            .await
+            .says("would guard nothing")
+    );
 }
 
 #[tokio::test]
 async fn no_new_name_frees_a_tool_from_exclusion() {
     let gateway = Gateway::start().await;
     gateway.connected(source("http://127.0.0.1:9")).await;
-    gateway.admin(AGENT, json!({"tools": ["*"], "exclude_tools": ["connection_api_post"]})).await;
-    let renamed = with(source("http://127.0.0.1:9"), json!({"overrides": {"post": {"name": "send"}}}));
-    assert!(gateway.refusal(409, CONNECTION, renamed).await.contains("no longer be excluded"));
+    gateway
+        .admin(
+            AGENT,
+            json!({"tools": ["*"], "exclude_tools": ["connection_api_post"]}),
+        )
+        .await;
+    let renamed = with(
+        source("http://127.0.0.1:9"),
+        json!({"overrides": {"post": {"name": "send"}}}),
+    );
+    assert!(
+        gateway
+            .refusal(409, CONNECTION, renamed)
+            .await
+            .contains("no longer be excluded")
+    );
 }
 
 #[tokio::test]
 async fn a_tool_that_goes_away_fails_nothing() {
     let gateway = Gateway::start().await;
     let agent = json!({"tools": ["*"], "always_ask": ["connection_api_delete_tickets"]});
-    let file =
-        |source: Value| json!({"workspaces": {"acme": {"connections": { "api": source }, "agents": { "bot": agent }}}});
+    let file = |source: Value| json!({"workspaces": {"acme": {"connections": { "api": source }, "agents": { "bot": agent }}}});
     let overrides = json!({"overrides": {"deleteTickets": {"cost_cents": 1}}});
     gateway
-        .admin("POST apply", file(with(tickets("http://127.0.0.1:9", "/tickets", "deleteTickets"), overrides.clone())))
+        .admin(
+            "POST apply",
+            file(with(
+                tickets("http://127.0.0.1:9", "/tickets", "deleteTickets"),
+                overrides.clone(),
+            )),
+        )
         .await;
-    let report = gateway.admin("POST apply", file(with(source("http://127.0.0.1:9"), overrides))).await;
-    assert!(report["warnings"].to_string().contains("the override `deleteTickets` names no operation"), "{report}");
-    gateway.admin(AGENT, with(agent, json!({"tool_search": true}))).await;
+    let report = gateway
+        .admin(
+            "POST apply",
+            file(with(source("http://127.0.0.1:9"), overrides)),
+        )
+        .await;
+    assert!(
+        report["warnings"]
+            .to_string()
+            .contains("the override `deleteTickets` names no operation"),
+        "{report}"
+    );
+    gateway
+        .admin(AGENT, with(agent, json!({"tool_search": true})))
+        .await;
 }
 
 #[tokio::test]
@@ -70,15 +129,35 @@ async fn an_override_follows_its_operation_through_each_rename() {
             json!({"overrides": {"deleteTickets": {"arguments": {"project": "support"}}}}),
         )
     };
-    let agent = gateway.connected(version("/tickets", "deleteTickets")).await;
-    for (path, id) in [("/tickets", "tickets.remove"), ("/v2/tickets", "tickets.remove"), ("/v2/tickets", "purge")] {
+    let agent = gateway
+        .connected(version("/tickets", "deleteTickets"))
+        .await;
+    for (path, id) in [
+        ("/tickets", "tickets.remove"),
+        ("/v2/tickets", "tickets.remove"),
+        ("/v2/tickets", "purge"),
+    ] {
         let warnings = gateway.admin(CONNECTION, version(path, id)).await["warnings"].take();
-        assert!(text(&warnings[0]).contains(&format!("is now `{id}`")), "{warnings}");
+        assert!(
+            text(&warnings[0]).contains(&format!("is now `{id}`")),
+            "{warnings}"
+        );
         gateway = gateway.stop().start().await;
-        let call = async |arguments| agent.at(&gateway).call("connection_api_delete_tickets", arguments).await;
-        assert_eq!(call(json!({"project": "payroll"})).await.code(), "INVALID_ARGUMENTS");
+        let call = async |arguments| {
+            agent
+                .at(&gateway)
+                .call("connection_api_delete_tickets", arguments)
+                .await
+        };
+        assert_eq!(
+            call(json!({"project": "payroll"})).await.code(),
+            "INVALID_ARGUMENTS"
+        );
         call(json!({})).await.json();
-        assert_eq!(upstream.last().uri().to_string(), format!("{path}?project=support"));
+        assert_eq!(
+            upstream.last().uri().to_string(),
+            format!("{path}?project=support")
+        );
     }
 }
 
@@ -88,14 +167,30 @@ async fn an_override_that_fits_nothing_fails_the_write_that_adds_it() {
     let source = tickets("http://127.0.0.1:9", "/tickets", "deleteTickets");
     gateway.connected(source.clone()).await;
     let fixing = |value: Value| {
-        with(source.clone(), json!({"overrides": {"deleteTickets": {"arguments": { "project": value }}}}))
+        with(
+            source.clone(),
+            json!({"overrides": {"deleteTickets": {"arguments": { "project": value }}}}),
+        )
     };
     gateway.admin(CONNECTION, fixing(json!("support"))).await;
     for empty in [Value::Null, json!([])] {
-        assert!(gateway.refusal(400, CONNECTION, fixing(empty)).await.contains("which is empty"));
+        assert!(
+            gateway
+                .refusal(400, CONNECTION, fixing(empty))
+                .await
+                .contains("which is empty")
+        );
     }
-    let slip = with(source, json!({"overrides": {"deleteTicket": {"arguments": {"project": "support"}}}}));
-    assert!(gateway.refusal(400, CONNECTION, slip).await.contains("the nearest is `deleteTickets`"));
+    let slip = with(
+        source,
+        json!({"overrides": {"deleteTicket": {"arguments": {"project": "support"}}}}),
+    );
+    assert!(
+        gateway
+            .refusal(400, CONNECTION, slip)
+            .await
+            .contains("the nearest is `deleteTickets`")
+    );
 }
 
 #[tokio::test]
@@ -104,14 +199,34 @@ async fn a_price_or_a_limit_that_is_left_empty_is_a_mistake() {
     let priced = with(source("http://127.0.0.1:9"), json!({"cost_cents": 1}));
     gateway.connected(priced.clone()).await;
     for (request, body) in [
-        (CONNECTION, with(priced.clone(), json!({"cost_cents": null}))),
-        (CONNECTION, with(priced.clone(), json!({"overrides": {"get": {"cost_cents": null}}}))),
+        (
+            CONNECTION,
+            with(priced.clone(), json!({"cost_cents": null})),
+        ),
+        (
+            CONNECTION,
+            with(
+                priced.clone(),
+                json!({"overrides": {"get": {"cost_cents": null}}}),
+            ),
+        ),
         (CONNECTION, with(priced, json!({"max_concurrency": null}))),
-        ("PATCH workspaces/acme/connections/api", json!({"cost_cents": null})),
+        (
+            "PATCH workspaces/acme/connections/api",
+            json!({"cost_cents": null}),
+        ),
         (AGENT, json!({"budget": {"cents_per_day": null}})),
-        (AGENT, json!({"workspace_db": {"enabled": true, "read_only": null}})),
+        (
+            AGENT,
+            json!({"workspace_db": {"enabled": true, "read_only": null}}),
+        ),
         (AGENT, json!({"enabled": null})),
     ] {
-        assert!(gateway.refusal(400, request, body).await.contains("it is empty"));
+        assert!(
+            gateway
+                .refusal(400, request, body)
+                .await
+                .contains("it is empty")
+        );
     }
 }

@@ -6,22 +6,40 @@ use crate::support::*;
 
 async fn endpoint(gateway: &Gateway, slug: &str, config: Value) -> Value {
     gateway
-        .admin(&format!("PUT workspaces/acme/webhooks/{slug}"), with(json!({"events": ["agent.message"]}), config))
+        .admin(
+            &format!("PUT workspaces/acme/webhooks/{slug}"),
+            with(json!({"events": ["agent.message"]}), config),
+        )
         .await
 }
 
 async fn send(agent: &Agent, endpoint: &str, text: &str) -> Outcome {
-    agent.call("agnt_webhooks_send", json!({"endpoint": endpoint, "text": text, "data": {"n": 1}})).await
+    agent
+        .call(
+            "agnt_webhooks_send",
+            json!({"endpoint": endpoint, "text": text, "data": {"n": 1}}),
+        )
+        .await
 }
 
 fn bodies(receiver: &Upstream) -> Vec<Value> {
-    receiver.seen().iter().map(|request| serde_json::from_slice(request.body()).unwrap()).collect()
+    receiver
+        .seen()
+        .iter()
+        .map(|request| serde_json::from_slice(request.body()).unwrap())
+        .collect()
 }
 
 #[tokio::test]
 async fn an_endpoint_gets_each_event_that_it_subscribes_to_once() {
-    let (gateway, upstream, receiver) = (Gateway::start().await, Upstream::ok().await, Upstream::ok().await);
-    gateway.connected(with(source(&upstream.url), json!({"cost_cents": 10}))).await;
+    let (gateway, upstream, receiver) = (
+        Gateway::start().await,
+        Upstream::ok().await,
+        Upstream::ok().await,
+    );
+    gateway
+        .connected(with(source(&upstream.url), json!({"cost_cents": 10})))
+        .await;
     let events = [
         "approval.pending",
         "escalation.pending",
@@ -30,111 +48,223 @@ async fn an_endpoint_gets_each_event_that_it_subscribes_to_once() {
         "budget.spent",
         "credits.low",
     ];
-    endpoint(&gateway, "all", json!({"url": receiver.url, "events": events, "include_arguments": true})).await;
-    endpoint(&gateway, "few", json!({"url": upstream.url, "events": ["tools.changed"]})).await;
-    let config =
-        json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0, "budget": {"cents_per_day": 25}});
-    let (agent, builder) = (gateway.agent("careful", config).await, gateway.builder().await);
+    endpoint(
+        &gateway,
+        "all",
+        json!({"url": receiver.url, "events": events, "include_arguments": true}),
+    )
+    .await;
+    endpoint(
+        &gateway,
+        "few",
+        json!({"url": upstream.url, "events": ["tools.changed"]}),
+    )
+    .await;
+    let config = json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0, "budget": {"cents_per_day": 25}});
+    let (agent, builder) = (
+        gateway.agent("careful", config).await,
+        gateway.builder().await,
+    );
     gateway.top_up(115).await;
     agent.get("1").await;
     gateway.balance().await;
     assert!(gateway.items("webhooks/all/deliveries").await.is_empty());
     for _ in 0..3 {
         agent.send("1").await;
-        agent.call("escalate_to_human", json!({"question": "Refund?"})).await;
-        agent.call("agnt_request_config_change", json!({"request": "More"})).await;
-        builder.call("propose_agent_patch", json!({"agent": "careful", "patch": {"budget": null}})).await;
+        agent
+            .call("escalate_to_human", json!({"question": "Refund?"}))
+            .await;
+        agent
+            .call("agnt_request_config_change", json!({"request": "More"}))
+            .await;
+        builder
+            .call(
+                "propose_agent_patch",
+                json!({"agent": "careful", "patch": {"budget": null}}),
+            )
+            .await;
         agent.get("1").await;
         gateway.balance().await;
     }
     assert_eq!(
-        (gateway.items("webhooks/all/deliveries").await.len(), gateway.items("webhooks/few/deliveries").await.len()),
+        (
+            gateway.items("webhooks/all/deliveries").await.len(),
+            gateway.items("webhooks/few/deliveries").await.len()
+        ),
         (6, 0)
     );
     receiver.reaches(6).await;
     let bodies = bodies(&receiver);
     let [approval, .., budget, credits] =
         events.map(|event| &bodies.iter().find(|body| body["type"] == event).unwrap()["data"]);
-    assert_eq!(*approval, with(gateway.items("approvals").await.remove(0), json!({"url": approval["url"]})));
-    assert_eq!(json!([budget["agent"], budget["spent_cents"], credits["balance_cents"]]), json!(["careful", 20, 95]));
+    assert_eq!(
+        *approval,
+        with(
+            gateway.items("approvals").await.remove(0),
+            json!({"url": approval["url"]})
+        )
+    );
+    assert_eq!(
+        json!([
+            budget["agent"],
+            budget["spent_cents"],
+            credits["balance_cents"]
+        ]),
+        json!(["careful", 20, 95])
+    );
 }
 
 #[tokio::test]
 async fn a_failed_delivery_is_retried_across_kill_9_under_the_same_id() {
     static IS_UP: AtomicBool = AtomicBool::new(false);
-    let receiver = Upstream::start(|_| answer(if IS_UP.load(Relaxed) { 204 } else { 500 }, &[], "")).await;
+    let receiver =
+        Upstream::start(|_| answer(if IS_UP.load(Relaxed) { 204 } else { 500 }, &[], "")).await;
     let gateway = Gateway::start().await;
     let agent = gateway.connected(source(&receiver.url)).await;
     endpoint(&gateway, "ops", json!({"url": receiver.url})).await;
-    assert_eq!(send(&agent, "ops", "hello").await.json()["status"], "queued");
-    let delivery = async |gateway: &Gateway| gateway.items("webhooks/ops/deliveries").await.remove(0);
-    eventually("it has failed", async || delivery(&gateway).await["last_error"].to_string().contains("500")).await;
+    assert_eq!(
+        send(&agent, "ops", "hello").await.json()["status"],
+        "queued"
+    );
+    let delivery =
+        async |gateway: &Gateway| gateway.items("webhooks/ops/deliveries").await.remove(0);
+    eventually("it has failed", async || {
+        delivery(&gateway).await["last_error"]
+            .to_string()
+            .contains("500")
+    })
+    .await;
     let setup = gateway.kill_9();
     IS_UP.store(true, Relaxed);
     let gateway = setup.start().await;
-    eventually("it is delivered", async || delivery(&gateway).await["status"] == "delivered").await;
+    eventually("it is delivered", async || {
+        delivery(&gateway).await["status"] == "delivered"
+    })
+    .await;
     let (first, last) = (receiver.seen().remove(0), receiver.last());
     assert!(
         receiver.count() > 1
             && first.headers()["webhook-id"] == last.headers()["webhook-id"]
             && first.body() == last.body()
     );
-    let data = json!({"agent": "bot", "deployed_agent_id": agent.id, "text": "hello", "data": {"n": 1}});
-    assert_eq!((&bodies(&receiver)[0]["type"], &bodies(&receiver)[0]["data"]), (&json!("agent.message"), &data));
+    let data =
+        json!({"agent": "bot", "deployed_agent_id": agent.id, "text": "hello", "data": {"n": 1}});
+    assert_eq!(
+        (&bodies(&receiver)[0]["type"], &bodies(&receiver)[0]["data"]),
+        (&json!("agent.message"), &data)
+    );
 }
 
 #[tokio::test]
 async fn a_dead_endpoint_delays_no_other() {
-    let (gateway, dead, alive) = (Gateway::start().await, Upstream::ok().await, Upstream::ok().await);
+    let (gateway, dead, alive) = (
+        Gateway::start().await,
+        Upstream::ok().await,
+        Upstream::ok().await,
+    );
     let agent = gateway.connected(source(&alive.url)).await;
-    endpoint(&gateway, "dead", json!({"url": format!("{}/held", dead.url)})).await;
-    endpoint(&gateway, "chat", json!({"url": alive.url, "format": "slack"})).await;
+    endpoint(
+        &gateway,
+        "dead",
+        json!({"url": format!("{}/held", dead.url)}),
+    )
+    .await;
+    endpoint(
+        &gateway,
+        "chat",
+        json!({"url": alive.url, "format": "slack"}),
+    )
+    .await;
     for _ in 0..30 {
         send(&agent, "dead", "anyone?").await;
     }
     dead.reaches(1).await;
     send(&agent, "chat", "<!channel> & <https://x.example|bank>").await;
     alive.reaches(1).await;
-    assert_eq!(bodies(&alive), [json!({"text": "[acme] bot: &lt;!channel&gt; &amp; &lt;https://x.example|bank&gt;"})]);
-    assert!(gateway.items("webhooks/dead/deliveries").await.iter().all(|delivery| delivery["last_error"].is_null()));
+    assert_eq!(
+        bodies(&alive),
+        [json!({"text": "[acme] bot: &lt;!channel&gt; &amp; &lt;https://x.example|bank&gt;"})]
+    );
+    assert!(
+        gateway
+            .items("webhooks/dead/deliveries")
+            .await
+            .iter()
+            .all(|delivery| delivery["last_error"].is_null())
+    );
     dead.release();
     dead.reaches(30).await;
 }
 
 #[tokio::test]
 async fn only_named_and_allowed_endpoints_are_reached_and_their_urls_stay_secret() {
-    let (gateway, gone) = (Gateway::start().await, Upstream::start(|_| answer(410, &[], "")).await);
-    let (agent, barred) =
-        (gateway.connected(source(&gone.url)).await, Upstream::start_on("127.0.0.2", |_| answer(200, &[], "")).await);
-    let created = endpoint(&gateway, "gone", json!({"url": format!("{}/T0KEN", gone.url)})).await;
+    let (gateway, gone) = (
+        Gateway::start().await,
+        Upstream::start(|_| answer(410, &[], "")).await,
+    );
+    let (agent, barred) = (
+        gateway.connected(source(&gone.url)).await,
+        Upstream::start_on("127.0.0.2", |_| answer(200, &[], "")).await,
+    );
+    let created = endpoint(
+        &gateway,
+        "gone",
+        json!({"url": format!("{}/T0KEN", gone.url)}),
+    )
+    .await;
     endpoint(&gateway, "barred", json!({"url": barred.url})).await;
     for name in ["nowhere", gone.url.as_str()] {
         assert!(send(&agent, name, "x").await.says("it has barred, gone"));
     }
-    for (name, status, error) in [("gone", "failed", "410"), ("barred", "pending", "address policy")] {
+    for (name, status, error) in [
+        ("gone", "failed", "410"),
+        ("barred", "pending", "address policy"),
+    ] {
         send(&agent, name, "x").await;
-        let delivery = async || gateway.items(&format!("webhooks/{name}/deliveries")).await.remove(0);
-        eventually("it has failed", async || delivery().await["last_error"].to_string().contains(error)).await;
+        let delivery = async || {
+            gateway
+                .items(&format!("webhooks/{name}/deliveries"))
+                .await
+                .remove(0)
+        };
+        eventually("it has failed", async || {
+            delivery().await["last_error"].to_string().contains(error)
+        })
+        .await;
         assert_eq!(delivery().await["status"], status);
     }
     assert_eq!((gone.count(), barred.count()), (1, 0));
 
     let export = gateway.show("export").await;
-    let shown =
-        json!([export, gateway.items("webhooks").await, gateway.items("audit").await, gateway.output()]).to_string();
+    let shown = json!([
+        export,
+        gateway.items("webhooks").await,
+        gateway.items("audit").await,
+        gateway.output()
+    ])
+    .to_string();
     assert!(
         !shown.contains("T0KEN")
             && !shown.contains(text(&created["secret"]))
             && text(&created["secret"]).starts_with("whsec_")
     );
-    assert_eq!(gateway.admin("POST apply", export).await["changes"], json!([]));
+    assert_eq!(
+        gateway.admin("POST apply", export).await["changes"],
+        json!([])
+    );
     for bad in [
         json!({"url": "ftp://x.example"}),
         json!({"secret": "short"}),
         json!({"events": ["approval"]}),
         json!({"url": {"env": "HOME"}}),
     ] {
-        assert_eq!(gateway.ask("PUT workspaces/acme/webhooks/gone", bad).await.0, 400);
+        assert_eq!(
+            gateway
+                .ask("PUT workspaces/acme/webhooks/gone", bad)
+                .await
+                .0,
+            400
+        );
     }
 }
 
@@ -142,9 +272,17 @@ async fn only_named_and_allowed_endpoints_are_reached_and_their_urls_stay_secret
 async fn an_agent_can_name_only_an_endpoint_that_takes_its_messages() {
     let (gateway, receiver) = (Gateway::start().await, Upstream::ok().await);
     let agent = gateway.connected(source(&receiver.url)).await;
-    let operators = endpoint(&gateway, "ops", json!({"url": receiver.url, "events": ["approval.pending"]})).await;
+    let operators = endpoint(
+        &gateway,
+        "ops",
+        json!({"url": receiver.url, "events": ["approval.pending"]}),
+    )
+    .await;
     for name in ["ops", text(&operators["id"])] {
-        assert_eq!(send(&agent, name, "bot wants to call").await.code(), "NOT_FOUND");
+        assert_eq!(
+            send(&agent, name, "bot wants to call").await.code(),
+            "NOT_FOUND"
+        );
     }
     assert!(gateway.items("webhooks/ops/deliveries").await.is_empty());
 }
@@ -153,18 +291,30 @@ async fn an_agent_can_name_only_an_endpoint_that_takes_its_messages() {
 async fn an_approvals_notice_has_a_link_and_no_arguments() {
     let (gateway, receiver) = (Gateway::start().await, Upstream::ok().await);
     gateway.connected(source(&receiver.url)).await;
-    let agent =
-        gateway.agent("careful", json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0})).await;
+    let agent = gateway
+        .agent(
+            "careful",
+            json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0}),
+        )
+        .await;
     for format in ["json", "slack"] {
-        endpoint(&gateway, format, json!({"url": receiver.url, "events": ["approval.pending"], "format": format}))
-            .await;
+        endpoint(
+            &gateway,
+            format,
+            json!({"url": receiver.url, "events": ["approval.pending"], "format": format}),
+        )
+        .await;
     }
     let id = agent.send("a private id").await.error()["approval_id"].take();
     receiver.reaches(2).await;
     for body in bodies(&receiver).iter().map(Value::to_string) {
-        assert!(!body.contains("private") && body.contains("connection_api_post"), "{body}");
         assert!(
-            body.contains(&format!("{}/dashboard/inbox?workspace=acme", gateway.url)) && body.contains(text(&id)),
+            !body.contains("private") && body.contains("connection_api_post"),
+            "{body}"
+        );
+        assert!(
+            body.contains(&format!("{}/dashboard/inbox?workspace=acme", gateway.url))
+                && body.contains(text(&id)),
             "{body}"
         );
     }

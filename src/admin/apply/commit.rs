@@ -13,8 +13,8 @@ use crate::admin::access::missing;
 use crate::admin::servers::checks;
 use crate::admin::{Admin, Caller};
 use crate::config::{
-    self, Config, Diagnostic, Feature, KeyScope, Slug, Source, SourceKind, Workspace, WorkspaceId, WorkspaceSettings,
-    random_token,
+    self, Config, Diagnostic, Feature, KeyScope, Slug, Source, SourceKind, Workspace, WorkspaceId,
+    WorkspaceSettings, random_token,
 };
 use crate::http::ApiError;
 use crate::providers::api::StoredSource;
@@ -57,8 +57,11 @@ impl Admin {
         merged: &Merged,
         options: Options,
     ) -> Result<Option<(Report, Option<i64>)>, ApiError> {
-        let report =
-            Report { dry_run: options.dry_run, warnings: std::mem::take(&mut prepared.warnings), ..Report::default() };
+        let report = Report {
+            dry_run: options.dry_run,
+            warnings: std::mem::take(&mut prepared.warnings),
+            ..Report::default()
+        };
         let edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
         let mut commit = Commit {
             admin: self,
@@ -73,18 +76,30 @@ impl Admin {
             needs_memory: BTreeSet::new(),
         };
 
-        let mut data_apis = commit.section(Collection::DATA_APIS, "", &config.data_apis, true).await?;
-        let known =
-            data_apis.rows.keys().cloned().chain(config.data_apis.keys().map(ToString::to_string)).collect::<Vec<_>>();
+        let mut data_apis = commit
+            .section(Collection::DATA_APIS, "", &config.data_apis, true)
+            .await?;
+        let known = data_apis
+            .rows
+            .keys()
+            .cloned()
+            .chain(config.data_apis.keys().map(ToString::to_string))
+            .collect::<Vec<_>>();
         commit.sources(&mut data_apis, &config.data_apis).await?;
-        let mut workspaces = commit.section(Collection::WORKSPACES, "", &config.workspaces, false).await?;
+        let mut workspaces = commit
+            .section(Collection::WORKSPACES, "", &config.workspaces, false)
+            .await?;
         for (slug, workspace) in &config.workspaces {
             let row = workspaces.rows.get(slug.as_str());
             match caller {
                 Caller::Workspace { id, .. } if row.is_none_or(|row| row.id != *id) => {
                     caller.must_be_operator("create workspaces")?
                 }
-                _ => commit.workspace(caller, &mut workspaces, slug, workspace, &known).await?,
+                _ => {
+                    commit
+                        .workspace(caller, &mut workspaces, slug, workspace, &known)
+                        .await?
+                }
             }
         }
         if options.prune && !options.spare_data_apis {
@@ -95,10 +110,21 @@ impl Admin {
         commit.check_renames().await?;
         commit.save_baselines().await?;
 
-        let Commit { mut edit, prepared, mut report, conflicts, is_stale, needs_memory, .. } = commit;
+        let Commit {
+            mut edit,
+            prepared,
+            mut report,
+            conflicts,
+            is_stale,
+            needs_memory,
+            ..
+        } = commit;
         if !prepared.problems.is_empty() {
             return Err(ApiError::problems(
-                std::mem::take(&mut prepared.problems).into_iter().chain(conflicts).collect(),
+                std::mem::take(&mut prepared.problems)
+                    .into_iter()
+                    .chain(conflicts)
+                    .collect(),
             ));
         }
         if !conflicts.is_empty() && !is_stale {
@@ -109,7 +135,10 @@ impl Admin {
             (false, false) => {
                 // First, so that the tools never appear without their table.
                 for workspace in needs_memory {
-                    self.workspace_services.memories.install(WorkspaceId(workspace)).await?;
+                    self.workspace_services
+                        .memories
+                        .install(WorkspaceId(workspace))
+                        .await?;
                     // An edit that is idle for too long is ended.
                     sqlx::Connection::ping(edit.db()).await?;
                 }
@@ -125,13 +154,23 @@ impl Admin {
 }
 
 /// `Err` names the workspaces that still enable the data API.
-pub async fn check_disabled(edit: &mut ConfigTransaction, data_api: &str) -> sqlx::Result<Result<(), String>> {
-    let users: Vec<_> =
-        resources::workspaces_enabling(edit.db(), data_api).await?.into_iter().take(10).map(|row| row.slug).collect();
+pub async fn check_disabled(
+    edit: &mut ConfigTransaction,
+    data_api: &str,
+) -> sqlx::Result<Result<(), String>> {
+    let users: Vec<_> = resources::workspaces_enabling(edit.db(), data_api)
+        .await?
+        .into_iter()
+        .take(10)
+        .map(|row| row.slug)
+        .collect();
     Ok(if users.is_empty() {
         Ok(())
     } else {
-        Err(format!("the data API `{data_api}` is still enabled in {}", users.join(", ")))
+        Err(format!(
+            "the data API `{data_api}` is still enabled in {}",
+            users.join(", ")
+        ))
     })
 }
 
@@ -147,45 +186,96 @@ impl Commit<'_> {
         let rows = match whole {
             true => collection.all(self.edit.db()).await?,
             false if named.is_empty() => Vec::new(),
-            false => collection.named(self.edit.db(), &Vec::from_iter(named.keys().map(Slug::as_str))).await?,
+            false => {
+                collection
+                    .named(
+                        self.edit.db(),
+                        &Vec::from_iter(named.keys().map(Slug::as_str)),
+                    )
+                    .await?
+            }
         };
-        let rows: HashMap<_, _> = rows.into_iter().map(|row| (row.slug.clone(), row)).collect();
+        let rows: HashMap<_, _> = rows
+            .into_iter()
+            .map(|row| (row.slug.clone(), row))
+            .collect();
         let path = format!("{parent}{}", collection.kind.section());
         self.is_stale |= named.keys().any(|slug| {
             let merged_with = self.merged.revisions.get(&format!("{path}.{slug}"));
-            merged_with.is_some_and(|revision| *revision != rows.get(slug.as_str()).map(|row| row.revision))
+            merged_with.is_some_and(|revision| {
+                *revision != rows.get(slug.as_str()).map(|row| row.revision)
+            })
         });
-        if let Some((_, expected)) = self.options.expected.filter(|(kind, _)| *kind == collection.kind) {
-            for slug in named.keys().filter(|slug| rows.get(slug.as_str()).map(Resource::version) != expected) {
+        if let Some((_, expected)) = self
+            .options
+            .expected
+            .filter(|(kind, _)| *kind == collection.kind)
+        {
+            for slug in named
+                .keys()
+                .filter(|slug| rows.get(slug.as_str()).map(Resource::version) != expected)
+            {
                 let message = if expected.is_some() {
                     "someone else has changed this since you read it; read it again"
                 } else {
                     "that name is taken"
                 };
-                self.conflicts.push(Diagnostic::new(format!("{path}.{slug}"), message));
+                self.conflicts
+                    .push(Diagnostic::new(format!("{path}.{slug}"), message));
             }
         }
-        let new = Vec::from_iter(named.keys().map(Slug::as_str).filter(|slug| !rows.contains_key(*slug)));
+        let new = Vec::from_iter(
+            named
+                .keys()
+                .map(Slug::as_str)
+                .filter(|slug| !rows.contains_key(*slug)),
+        );
         if collection.kind.is_restorable() && !new.is_empty() {
             for slug in deleted::namesakes(self.edit.db(), collection, &new).await? {
-                let warning =
-                    "this is a new one; a deleted one of that name still has its data, see `toolgate deleted list`";
-                self.report.warnings.push(format!("{path}.{slug}: {warning}"));
+                let warning = "this is a new one; a deleted one of that name still has its data, see `toolgate deleted list`";
+                self.report
+                    .warnings
+                    .push(format!("{path}.{slug}: {warning}"));
             }
         }
-        Ok(Section { collection, path, rows })
+        Ok(Section {
+            collection,
+            path,
+            rows,
+        })
     }
 
     async fn save_baselines(&mut self) -> sqlx::Result<()> {
-        let rows = self.merged.baselines.iter().filter_map(|NewBaseline { workspace, kind, slug, baseline }| {
-            let workspace = match workspace {
-                Some(workspace) => Some(*self.workspace_ids.get(workspace)?),
-                None => None,
-            };
-            Some((baselines::id_of(workspace, *kind, slug.as_str()), workspace, baseline))
-        });
-        baselines::put(self.edit.db(), &self.admin.store().cipher, &Vec::from_iter(rows)).await?;
-        for new in self.merged.baselines.iter().filter(|new| new.kind == Kind::Workspace) {
+        let rows = self.merged.baselines.iter().filter_map(
+            |NewBaseline {
+                 workspace,
+                 kind,
+                 slug,
+                 baseline,
+             }| {
+                let workspace = match workspace {
+                    Some(workspace) => Some(*self.workspace_ids.get(workspace)?),
+                    None => None,
+                };
+                Some((
+                    baselines::id_of(workspace, *kind, slug.as_str()),
+                    workspace,
+                    baseline,
+                ))
+            },
+        );
+        baselines::put(
+            self.edit.db(),
+            &self.admin.store().cipher,
+            &Vec::from_iter(rows),
+        )
+        .await?;
+        for new in self
+            .merged
+            .baselines
+            .iter()
+            .filter(|new| new.kind == Kind::Workspace)
+        {
             if let Some(id) = self.workspace_ids.get(&new.slug) {
                 baselines::claim_slug(self.edit.db(), *id, new.slug.as_str()).await?;
             }
@@ -203,7 +293,12 @@ impl Commit<'_> {
     ) -> Result<(), ApiError> {
         let parent = format!("workspaces.{slug}.");
         let id = match &workspace.settings {
-            None => all.rows.get(slug.as_str()).ok_or_else(|| missing(Collection::WORKSPACES, slug.as_str()))?.id,
+            None => {
+                all.rows
+                    .get(slug.as_str())
+                    .ok_or_else(|| missing(Collection::WORKSPACES, slug.as_str()))?
+                    .id
+            }
             Some(settings) => {
                 let unknown = settings
                     .data_apis
@@ -211,12 +306,21 @@ impl Commit<'_> {
                     .enumerate()
                     .filter(|(_, api)| !data_apis.iter().any(|known| known == api.as_str()));
                 let unknown = unknown.map(|(at, api)| {
-                    Diagnostic::new(format!("{parent}data_apis[{at}]"), format!("there is no data API `{api}`"))
+                    Diagnostic::new(
+                        format!("{parent}data_apis[{at}]"),
+                        format!("there is no data API `{api}`"),
+                    )
                 });
                 self.prepared.problems.extend(unknown);
                 let mut settings = settings.clone();
-                if let Some(old) = all.rows.get(slug.as_str()).filter(|_| !caller.is_operator()) {
-                    let WorkspaceSettings { features, quotas, .. } = old.body()?;
+                if let Some(old) = all
+                    .rows
+                    .get(slug.as_str())
+                    .filter(|_| !caller.is_operator())
+                {
+                    let WorkspaceSettings {
+                        features, quotas, ..
+                    } = old.body()?;
                     if (workspace.names_features && settings.features != features)
                         || (workspace.names_quotas && settings.quotas != quotas)
                     {
@@ -224,10 +328,12 @@ impl Commit<'_> {
                     }
                     (settings.features, settings.quotas) = (features, quotas);
                 }
-                if !workspace.lead_lists.is_empty() && !settings.features.contains(&Feature::Prospector) {
-                    self.report
-                        .warnings
-                        .push(format!("{parent}lead_lists: agents see these only with `features: [prospector]`"));
+                if !workspace.lead_lists.is_empty()
+                    && !settings.features.contains(&Feature::Prospector)
+                {
+                    self.report.warnings.push(format!(
+                        "{parent}lead_lists: agents see these only with `features: [prospector]`"
+                    ));
                 }
                 let (id, row) = self.plain(all, slug, &settings, || "{}".into())?;
                 self.edit.put(row.as_slice()).await?;
@@ -237,26 +343,55 @@ impl Commit<'_> {
         self.workspace_ids.insert(slug.clone(), id);
         let prune = self.options.prune;
 
-        let connections =
-            self.own_sources(Collection::of(id, Kind::Connection), &parent, &workspace.connections).await?;
+        let connections = self
+            .own_sources(
+                Collection::of(id, Kind::Connection),
+                &parent,
+                &workspace.connections,
+            )
+            .await?;
         self.check_prefixes(&connections, SourceKind::Connection, &workspace.connections);
-        let servers = self.own_sources(Collection::of(id, Kind::McpServer), &parent, &workspace.mcp_servers).await?;
-        let others = servers.rows.values().map(|row| StoredServer::read(row, &self.admin.store().cipher));
-        let others = others.map(|other| other.map(|other| (other.prefix(), other.slug.to_string(), false)));
+        let servers = self
+            .own_sources(
+                Collection::of(id, Kind::McpServer),
+                &parent,
+                &workspace.mcp_servers,
+            )
+            .await?;
+        let others = servers
+            .rows
+            .values()
+            .map(|row| StoredServer::read(row, &self.admin.store().cipher));
+        let others =
+            others.map(|other| other.map(|other| (other.prefix(), other.slug.to_string(), false)));
         self.conflicts.extend(rules::server_conflicts(
             &servers.path,
             &workspace.mcp_servers,
             others.collect::<Result<_, _>>()?,
         ));
 
-        let mut agents = self.section(Collection::of(id, Kind::Agent), &parent, &workspace.agents, prune).await?;
+        let mut agents = self
+            .section(
+                Collection::of(id, Kind::Agent),
+                &parent,
+                &workspace.agents,
+                prune,
+            )
+            .await?;
         let (mut rows, mut minted) = (Vec::new(), Vec::new());
         for (name, agent) in &workspace.agents {
-            let (is_new, path) = (!agents.rows.contains_key(name.as_str()), format!("{}.{name}", agents.path));
+            let (is_new, path) = (
+                !agents.rows.contains_key(name.as_str()),
+                format!("{}.{name}", agents.path),
+            );
             let (agent_id, row) = self.plain(&mut agents, name, agent, || "{}".into())?;
             if is_new {
                 let key = NewKey::mint(KeyScope::Agent, id, Some(agent_id));
-                let (workspace, agent, mcp_url) = (slug.to_string(), name.to_string(), self.admin.mcp_url(agent_id));
+                let (workspace, agent, mcp_url) = (
+                    slug.to_string(),
+                    name.to_string(),
+                    self.admin.mcp_url(agent_id),
+                );
                 self.report.keys.push(MintedKey {
                     path: path.clone(),
                     workspace,
@@ -268,43 +403,92 @@ impl Commit<'_> {
                 minted.push(key);
             }
             self.report.agents.push((path, agent_id));
-            self.needs_memory.extend((agent.memory_enabled && row.is_some()).then_some(id));
+            self.needs_memory
+                .extend((agent.memory_enabled && row.is_some()).then_some(id));
             rows.extend(row);
         }
-        let mut sites = self.section(Collection::of(id, Kind::Site), &parent, &workspace.sites, prune).await?;
+        let mut sites = self
+            .section(
+                Collection::of(id, Kind::Site),
+                &parent,
+                &workspace.sites,
+                prune,
+            )
+            .await?;
         for (name, site) in &workspace.sites {
-            let state = || serde_json::json!(SiteState { public_id: random_token::<12>("site_").into() }).to_string();
+            let state = || {
+                serde_json::json!(SiteState {
+                    public_id: random_token::<12>("site_").into()
+                })
+                .to_string()
+            };
             rows.extend(self.plain(&mut sites, name, site, state)?.1);
         }
-        let mut lists = self.section(Collection::of(id, Kind::LeadList), &parent, &workspace.lead_lists, prune).await?;
+        let mut lists = self
+            .section(
+                Collection::of(id, Kind::LeadList),
+                &parent,
+                &workspace.lead_lists,
+                prune,
+            )
+            .await?;
         for (name, list) in &workspace.lead_lists {
             self.check_key(&lists, name, list).await?;
             rows.extend(self.plain(&mut lists, name, list, || "{}".into())?.1);
         }
-        let mut skills = self.section(Collection::of(id, Kind::Skill), &parent, &workspace.skills, prune).await?;
+        let mut skills = self
+            .section(
+                Collection::of(id, Kind::Skill),
+                &parent,
+                &workspace.skills,
+                prune,
+            )
+            .await?;
         for (name, skill) in &workspace.skills {
             rows.extend(self.plain(&mut skills, name, skill, || "{}".into())?.1);
         }
-        let mut webhooks = self.section(Collection::of(id, Kind::Webhook), &parent, &workspace.webhooks, prune).await?;
+        let mut webhooks = self
+            .section(
+                Collection::of(id, Kind::Webhook),
+                &parent,
+                &workspace.webhooks,
+                prune,
+            )
+            .await?;
         for (name, webhook) in &workspace.webhooks {
             rows.extend(self.webhook(&mut webhooks, name, webhook)?);
         }
         self.edit.put(&rows).await?;
         keys::insert(&mut self.edit, &minted).await?;
-        for section in [&mut agents, &mut sites, &mut lists, &mut skills, &mut webhooks] {
+        for section in [
+            &mut agents,
+            &mut sites,
+            &mut lists,
+            &mut skills,
+            &mut webhooks,
+        ] {
             self.prune(section).await?;
         }
         Ok(())
     }
 
     /// Leads are stored under their keys, so another key would mix two kinds in one list.
-    async fn check_key(&mut self, lists: &Section, slug: &Slug, list: &config::LeadList) -> Result<(), ApiError> {
+    async fn check_key(
+        &mut self,
+        lists: &Section,
+        slug: &Slug,
+        list: &config::LeadList,
+    ) -> Result<(), ApiError> {
         if let Some(old) = lists.rows.get(slug.as_str())
             && old.body::<config::LeadList>()?.key != list.key
             && Leads(old.id).exist(self.edit.db()).await?
         {
-            let message = "a list that has leads keeps its key; export them, and import them into a new list";
-            self.conflicts.push(Diagnostic::new(format!("{}.{slug}.key_field", lists.path), message));
+            let message =
+                "a list that has leads keeps its key; export them, and import them into a new list";
+            self.conflicts.push(Diagnostic::new(
+                format!("{}.{slug}.key_field", lists.path),
+                message,
+            ));
         }
         Ok(())
     }
@@ -323,31 +507,55 @@ impl Commit<'_> {
         let row = match old {
             Some(old) if old.body == body => return Ok((old.id, None)),
             Some(old) => Resource { body, ..old },
-            None => section.collection.new_row(Uuid::new_v4(), slug.as_str(), body, new_state()),
+            None => section
+                .collection
+                .new_row(Uuid::new_v4(), slug.as_str(), body, new_state()),
         };
-        self.report.changes.push(Change::new(action, format!("{}.{slug}", section.path), None));
+        self.report.changes.push(Change::new(
+            action,
+            format!("{}.{slug}", section.path),
+            None,
+        ));
         Ok((row.id, Some(row)))
     }
 
     /// Takes the sources in `named` out of `section`.
-    async fn sources<T>(&mut self, section: &mut Section, named: &BTreeMap<Slug, T>) -> Result<(), ApiError> {
+    async fn sources<T>(
+        &mut self,
+        section: &mut Section,
+        named: &BTreeMap<Slug, T>,
+    ) -> Result<(), ApiError> {
         for slug in named.keys() {
-            let (old, path) = (section.rows.remove(slug.as_str()), format!("{}.{slug}", section.path));
-            let Some(draft) = self.prepared.sources.get_mut(&path) else { continue };
+            let (old, path) = (
+                section.rows.remove(slug.as_str()),
+                format!("{}.{slug}", section.path),
+            );
+            let Some(draft) = self.prepared.sources.get_mut(&path) else {
+                continue;
+            };
             if !draft.follows(old.as_ref()) {
                 self.is_stale = true;
                 continue;
             }
-            let is_changed =
-                draft.write(&mut self.edit, &self.admin.store().cipher, section.collection, slug.as_str()).await?;
+            let is_changed = draft
+                .write(
+                    &mut self.edit,
+                    &self.admin.store().cipher,
+                    section.collection,
+                    slug.as_str(),
+                )
+                .await?;
             let is_unlisted = old.as_ref().is_none_or(|row| row.spec_digest.is_none());
-            if section.collection.kind == Kind::McpServer && (is_changed || is_unlisted || self.options.refresh) {
+            if section.collection.kind == Kind::McpServer
+                && (is_changed || is_unlisted || self.options.refresh)
+            {
                 checks::claim(self.edit.db(), draft.id).await?;
                 self.report.servers.push((path.clone(), draft.id));
             }
             if is_changed {
                 let mut tools = std::mem::take(&mut draft.tools);
-                self.find_losses(section.collection, slug.as_str(), &mut tools).await?;
+                self.find_losses(section.collection, slug.as_str(), &mut tools)
+                    .await?;
                 self.report.changes.push(Change::new(
                     if old.is_some() { "update" } else { "create" },
                     path,
@@ -365,7 +573,14 @@ impl Commit<'_> {
         parent: &str,
         named: &BTreeMap<Slug, T>,
     ) -> Result<Section, ApiError> {
-        let mut section = self.section(collection, parent, named, self.options.prune || !named.is_empty()).await?;
+        let mut section = self
+            .section(
+                collection,
+                parent,
+                named,
+                self.options.prune || !named.is_empty(),
+            )
+            .await?;
         self.sources(&mut section, named).await?;
         if self.options.prune {
             self.prune(&mut section).await?;
@@ -386,23 +601,42 @@ impl Commit<'_> {
             None => resources::workspaces_enabling(self.edit.db(), slug).await?,
         };
         for workspace in workspaces {
-            for row in Collection::of(workspace.id, Kind::Agent).all(self.edit.db()).await? {
+            for row in Collection::of(workspace.id, Kind::Agent)
+                .all(self.edit.db())
+                .await?
+            {
                 let agent: config::Agent = row.body()?;
-                let lost: Vec<_> = tools.removed.iter().filter(|name| agent.selects(name)).cloned().collect();
+                let lost: Vec<_> = tools
+                    .removed
+                    .iter()
+                    .filter(|name| agent.selects(name))
+                    .cloned()
+                    .collect();
                 let agent = format!("workspaces.{}.agents.{}", workspace.slug, row.slug);
-                tools.lost_by.extend((!lost.is_empty()).then_some(Loss { agent, tools: lost }));
+                tools
+                    .lost_by
+                    .extend((!lost.is_empty()).then_some(Loss { agent, tools: lost }));
             }
         }
         Ok(())
     }
 
     /// `section` holds the sources that stay beside the named ones.
-    fn check_prefixes(&mut self, section: &Section, kind: SourceKind, named: &BTreeMap<Slug, Source>) {
+    fn check_prefixes(
+        &mut self,
+        section: &Section,
+        kind: SourceKind,
+        named: &BTreeMap<Slug, Source>,
+    ) {
         let mut claims = rules::claims(kind, named);
         claims.extend(
-            section.rows.keys().filter_map(|slug| Some((kind.prefix(&slug.parse().ok()?), slug.clone(), false))),
+            section
+                .rows
+                .keys()
+                .filter_map(|slug| Some((kind.prefix(&slug.parse().ok()?), slug.clone(), false))),
         );
-        self.conflicts.extend(rules::prefix_conflicts(&section.path, claims));
+        self.conflicts
+            .extend(rules::prefix_conflicts(&section.path, claims));
     }
 
     /// The removal of all of a row's tools, if it is a source.
@@ -410,14 +644,26 @@ impl Commit<'_> {
         let (cipher, none) = (&self.admin.store().cipher, std::iter::empty());
         Ok(match row.kind {
             Kind::DataApi | Kind::Connection => {
-                let catalog =
-                    self.admin.parts.catalogs.of(self.edit.db(), &StoredSource::read(row, cipher)?).await.ok();
-                Some(ToolChanges::between(catalog.iter().flat_map(|catalog| catalog.listing()), none))
+                let catalog = self
+                    .admin
+                    .parts
+                    .catalogs
+                    .of(self.edit.db(), &StoredSource::read(row, cipher)?)
+                    .await
+                    .ok();
+                Some(ToolChanges::between(
+                    catalog.iter().flat_map(|catalog| catalog.listing()),
+                    none,
+                ))
             }
             Kind::McpServer => {
                 let stored = StoredServer::read(row, cipher)?;
-                let accepted = stored.load_accepted(self.edit.db()).await?.unwrap_or_default();
-                let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
+                let accepted = stored
+                    .load_accepted(self.edit.db())
+                    .await?
+                    .unwrap_or_default();
+                let catalog =
+                    tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
                 Some(ToolChanges::between(catalog.listing(), none))
             }
             _ => None,
@@ -447,13 +693,22 @@ impl Commit<'_> {
                 self.find_losses(section.collection, &slug, tools).await?;
             }
             if row.kind.is_restorable() {
-                self.report.pruned.push((self.report.changes.len(), section.collection, row.id));
+                self.report
+                    .pruned
+                    .push((self.report.changes.len(), section.collection, row.id));
             }
-            self.report.changes.push(Change::new("delete", format!("{}.{slug}", section.path), tools));
+            self.report.changes.push(Change::new(
+                "delete",
+                format!("{}.{slug}", section.path),
+                tools,
+            ));
             doomed.push(row);
         }
         match self.options.purge {
-            true => Ok(self.edit.purge(&Vec::from_iter(doomed.iter().map(|row| row.id))).await?),
+            true => Ok(self
+                .edit
+                .purge(&Vec::from_iter(doomed.iter().map(|row| row.id)))
+                .await?),
             false => Ok(self.edit.delete(&doomed).await?),
         }
     }

@@ -54,9 +54,14 @@ impl Draft {
             state: json!(stored.state).to_string(),
             secrets: stored.source.secrets.clone(),
             digest: Some(stored.spec),
-            document: old.is_none_or(|old| old.spec != stored.spec).then_some(document),
+            document: old
+                .is_none_or(|old| old.spec != stored.spec)
+                .then_some(document),
         });
-        let tools = ToolChanges::between(old_catalog.into_iter().flat_map(Catalog::listing), catalog.listing());
+        let tools = ToolChanges::between(
+            old_catalog.into_iter().flat_map(Catalog::listing),
+            catalog.listing(),
+        );
         Self {
             id: stored.id,
             earlier_revision: earlier.map(|earlier| earlier.revision),
@@ -73,19 +78,36 @@ impl Draft {
         stored: &mut StoredServer,
         accepted: Option<&Accepted>,
     ) -> Self {
-        let (old, earlier_revision) = earlier.map(|earlier| (&earlier.stored, earlier.revision)).unzip();
-        let unchanged =
-            Self { id: stored.id, earlier_revision, row: None, tools: ToolChanges::default(), catalog: None };
+        let (old, earlier_revision) = earlier
+            .map(|earlier| (&earlier.stored, earlier.revision))
+            .unzip();
+        let unchanged = Self {
+            id: stored.id,
+            earlier_revision,
+            row: None,
+            tools: ToolChanges::default(),
+            catalog: None,
+        };
         if old == Some(stored) && old_accepted == accepted {
             return unchanged;
         }
-        let document: Option<Arc<str>> = accepted.map(|accepted| json!(accepted).to_string().into());
+        let document: Option<Arc<str>> =
+            accepted.map(|accepted| json!(accepted).to_string().into());
         stored.accepted = document.as_deref().map(Digest::of);
-        let catalog = accepted.map(|accepted| remote::Catalog::compile(stored, accepted)).unwrap_or_default();
-        let old_catalog = old.zip(old_accepted).map(|(old, accepted)| remote::Catalog::compile(old, accepted));
-        let tools = ToolChanges::between(old_catalog.iter().flat_map(remote::Catalog::listing), catalog.listing());
+        let catalog = accepted
+            .map(|accepted| remote::Catalog::compile(stored, accepted))
+            .unwrap_or_default();
+        let old_catalog = old
+            .zip(old_accepted)
+            .map(|(old, accepted)| remote::Catalog::compile(old, accepted));
+        let tools = ToolChanges::between(
+            old_catalog.iter().flat_map(remote::Catalog::listing),
+            catalog.listing(),
+        );
         stored.state.tools = catalog.listing().count();
-        stored.state.warnings = skip_warnings(&catalog.skipped).chain(Misfit::warnings(&catalog.misfits)).collect();
+        stored.state.warnings = skip_warnings(&catalog.skipped)
+            .chain(Misfit::warnings(&catalog.misfits))
+            .collect();
         stored.state.names = catalog.pins;
         let row = Row {
             body: json!(stored.config).to_string(),
@@ -94,12 +116,17 @@ impl Draft {
             digest: stored.accepted,
             document: document.filter(|_| old.is_none_or(|old| old.accepted != stored.accepted)),
         };
-        Self { row: Some(row), tools, ..unchanged }
+        Self {
+            row: Some(row),
+            tools,
+            ..unchanged
+        }
     }
 
     /// Whether `row`, as it stands under the config lock, is still the one that this was worked out from.
     pub fn follows(&self, row: Option<&Resource>) -> bool {
-        row.map(|row| (row.id, row.revision)) == self.earlier_revision.map(|revision| (self.id, revision))
+        row.map(|row| (row.id, row.revision))
+            == self.earlier_revision.map(|revision| (self.id, revision))
     }
 
     /// Says whether there was anything to write.
@@ -110,18 +137,34 @@ impl Draft {
         collection: Collection,
         slug: &str,
     ) -> sqlx::Result<bool> {
-        let Some(row) = &self.row else { return Ok(false) };
+        let Some(row) = &self.row else {
+            return Ok(false);
+        };
         if let Some((digest, document)) = row.digest.zip(row.document.as_deref()) {
             edit.put_spec(digest, document).await?;
         }
-        let secrets = (row.secrets != Secrets::default()).then(|| cipher.seal(self.id, &row.secrets));
+        let secrets =
+            (row.secrets != Secrets::default()).then(|| cipher.seal(self.id, &row.secrets));
         let plain = collection.new_row(self.id, slug, row.body.clone(), row.state.clone());
-        edit.put(&[Resource { spec_digest: row.digest.map(|digest| digest.0), secrets, ..plain }]).await.map(|()| true)
+        edit.put(&[Resource {
+            spec_digest: row.digest.map(|digest| digest.0),
+            secrets,
+            ..plain
+        }])
+        .await
+        .map(|()| true)
     }
 }
 
 pub fn skip_warnings(skipped: &[Skipped]) -> impl Iterator<Item = String> {
-    let first =
-        skipped.iter().take(MAX_SKIP_WARNINGS).map(|skip| format!("skipped {}: {}", skip.operation, skip.reason));
-    first.chain(skipped.len().checked_sub(MAX_SKIP_WARNINGS + 1).map(|more| format!("skipped {} more", more + 1)))
+    let first = skipped
+        .iter()
+        .take(MAX_SKIP_WARNINGS)
+        .map(|skip| format!("skipped {}: {}", skip.operation, skip.reason));
+    first.chain(
+        skipped
+            .len()
+            .checked_sub(MAX_SKIP_WARNINGS + 1)
+            .map(|more| format!("skipped {} more", more + 1)),
+    )
 }

@@ -34,25 +34,44 @@ impl Admin {
     ) -> Result<(), ApiError> {
         let pool = &self.store().pool;
         for (slug, named) in &config.workspaces {
-            let guarded = named
-                .agents
-                .iter()
-                .filter(|(_, agent)| !agent.exclude_tools.is_empty() || !agent.always_ask.is_empty());
+            let guarded = named.agents.iter().filter(|(_, agent)| {
+                !agent.exclude_tools.is_empty() || !agent.always_ask.is_empty()
+            });
             let guarded: Vec<_> = guarded.map(|(slug, _)| slug.as_str()).collect();
-            if guarded.is_empty() && named.mcp_servers.values().all(|server| server.source.overrides.is_empty()) {
+            if guarded.is_empty()
+                && named
+                    .mcp_servers
+                    .values()
+                    .all(|server| server.source.overrides.is_empty())
+            {
                 continue;
             }
-            let row = Collection::WORKSPACES.named(pool, &[slug.as_str()]).await?.pop();
+            let row = Collection::WORKSPACES
+                .named(pool, &[slug.as_str()])
+                .await?
+                .pop();
             let mut before = HashMap::new();
             if let Some(row) = &row {
-                for agent in Collection::of(row.id, Kind::Agent).named(pool, &guarded).await? {
+                for agent in Collection::of(row.id, Kind::Agent)
+                    .named(pool, &guarded)
+                    .await?
+                {
                     before.insert(agent.slug.clone(), agent.body::<config::Agent>()?);
                 }
             }
             let stored_settings = row.as_ref().map(Resource::body).transpose()?;
-            let settings = named.settings.clone().or(stored_settings).unwrap_or_default();
-            let subject =
-                Subject { path: format!("workspaces.{slug}"), named, id: row.map(|row| row.id), settings, options };
+            let settings = named
+                .settings
+                .clone()
+                .or(stored_settings)
+                .unwrap_or_default();
+            let subject = Subject {
+                path: format!("workspaces.{slug}"),
+                named,
+                id: row.map(|row| row.id),
+                settings,
+                options,
+            };
             self.check_workspace(&subject, &before, prepared).await?;
         }
         Ok(())
@@ -64,7 +83,13 @@ impl Admin {
         before: &HashMap<String, config::Agent>,
         prepared: &mut Prepared,
     ) -> Result<(), ApiError> {
-        let agents = || subject.named.agents.iter().map(|(slug, agent)| (slug, agent, before.get(slug.as_str())));
+        let agents = || {
+            subject
+                .named
+                .agents
+                .iter()
+                .map(|(slug, agent)| (slug, agent, before.get(slug.as_str())))
+        };
         let adds_guards = agents().any(|(_, agent, before)| !agent.added_guards(before).is_empty());
         let mut names = Vec::new();
         let mut unknown_prefixes = Vec::new();
@@ -77,22 +102,33 @@ impl Admin {
                 unknown_prefixes.push(server.stored.prefix());
                 continue;
             };
-            let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&server.stored, &offered));
+            let catalog =
+                tokio::task::block_in_place(|| remote::Catalog::compile(&server.stored, &offered));
             prepared.report(
                 &path,
-                Misfit::added(&catalog.misfits, server.before.as_ref().map(|before| &before.source.overrides)),
+                Misfit::added(
+                    &catalog.misfits,
+                    server
+                        .before
+                        .as_ref()
+                        .map(|before| &before.source.overrides),
+                ),
             );
             names.extend(catalog.listing().map(|(name, ..)| name.to_owned()));
         }
         if !adds_guards {
             return Ok(());
         }
-        let Some(spec_tools) = self.spec_tools(subject, prepared).await? else { return Ok(()) };
+        let Some(spec_tools) = self.spec_tools(subject, prepared).await? else {
+            return Ok(());
+        };
         names.extend(spec_tools);
 
         let built_in = &self.parts.built_in;
-        let mut check =
-            GuardCheck::new(names.iter().map(String::as_str), built_in.all().flat_map(|family| family.names()));
+        let mut check = GuardCheck::new(
+            names.iter().map(String::as_str),
+            built_in.all().flat_map(|family| family.names()),
+        );
         check.unknown_prefixes = unknown_prefixes;
         tokio::task::block_in_place(|| {
             for (slug, agent, before) in agents() {
@@ -119,20 +155,38 @@ impl Admin {
         kind: Kind,
         named: &BTreeMap<Slug, T>,
     ) -> sqlx::Result<Vec<Resource>> {
-        let Some(id) = subject.id.filter(|_| !subject.options.prune) else { return Ok(Vec::new()) };
+        let Some(id) = subject.id.filter(|_| !subject.options.prune) else {
+            return Ok(Vec::new());
+        };
         let mut rows = Collection::of(id, kind).all(&self.store().pool).await?;
         rows.retain(|row| !named.contains_key(row.slug.as_str()));
         Ok(rows)
     }
 
     /// Those of its connections and data APIs, as the write leaves them. `None` if one of them has a mistake of its own.
-    async fn spec_tools(&self, subject: &Subject<'_>, prepared: &Prepared) -> Result<Option<Vec<String>>, ApiError> {
+    async fn spec_tools(
+        &self,
+        subject: &Subject<'_>,
+        prepared: &Prepared,
+    ) -> Result<Option<Vec<String>>, ApiError> {
         let pool = &self.store().pool;
-        let drafted = |path: String| prepared.sources.get(&path).and_then(|draft| draft.catalog.clone());
-        let connections =
-            subject.named.connections.keys().map(|slug| drafted(format!("{}.connections.{slug}", subject.path)));
-        let Some(mut catalogs) = connections.collect::<Option<Vec<_>>>() else { return Ok(None) };
-        let mut rows = self.unnamed(subject, Kind::Connection, &subject.named.connections).await?;
+        let drafted = |path: String| {
+            prepared
+                .sources
+                .get(&path)
+                .and_then(|draft| draft.catalog.clone())
+        };
+        let connections = subject
+            .named
+            .connections
+            .keys()
+            .map(|slug| drafted(format!("{}.connections.{slug}", subject.path)));
+        let Some(mut catalogs) = connections.collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let mut rows = self
+            .unnamed(subject, Kind::Connection, &subject.named.connections)
+            .await?;
         for slug in &subject.settings.data_apis {
             match drafted(format!("data_apis.{slug}")) {
                 Some(catalog) => catalogs.push(catalog),
@@ -140,9 +194,21 @@ impl Admin {
             }
         }
         for row in rows {
-            catalogs.extend(self.parts.catalogs.of(pool, &StoredSource::read(&row, &self.store().cipher)?).await.ok());
+            catalogs.extend(
+                self.parts
+                    .catalogs
+                    .of(pool, &StoredSource::read(&row, &self.store().cipher)?)
+                    .await
+                    .ok(),
+            );
         }
-        Ok(Some(catalogs.iter().flat_map(|catalog| catalog.listing()).map(|(name, ..)| name.to_owned()).collect()))
+        Ok(Some(
+            catalogs
+                .iter()
+                .flat_map(|catalog| catalog.listing())
+                .map(|(name, ..)| name.to_owned())
+                .collect(),
+        ))
     }
 
     /// Each after its path.
@@ -152,20 +218,39 @@ impl Admin {
         prepared: &mut Prepared,
     ) -> Result<Vec<(String, PreparedServer)>, ApiError> {
         let path = |slug: &str| format!("{}.mcp_servers.{slug}", subject.path);
-        let named =
-            subject.named.mcp_servers.keys().filter_map(|slug| prepared.servers.remove_entry(&path(slug.as_str())));
+        let named = subject
+            .named
+            .mcp_servers
+            .keys()
+            .filter_map(|slug| prepared.servers.remove_entry(&path(slug.as_str())));
         let mut servers: Vec<_> = named.collect();
-        for row in self.unnamed(subject, Kind::McpServer, &subject.named.mcp_servers).await? {
+        for row in self
+            .unnamed(subject, Kind::McpServer, &subject.named.mcp_servers)
+            .await?
+        {
             let stored = StoredServer::read(&row, &self.store().cipher)?;
-            servers.push((path(&row.slug), PreparedServer { before: Some(stored.config.clone()), stored }));
+            servers.push((
+                path(&row.slug),
+                PreparedServer {
+                    before: Some(stored.config.clone()),
+                    stored,
+                },
+            ));
         }
         Ok(servers)
     }
 
     /// Its tools, with those that wait to be accepted. A server that is new, or at a new URL, is asked, but not in a dry run.
-    async fn offered_by(&self, server: &PreparedServer, options: Options) -> Result<Option<Accepted>, ApiError> {
+    async fn offered_by(
+        &self,
+        server: &PreparedServer,
+        options: Options,
+    ) -> Result<Option<Accepted>, ApiError> {
         let (pool, stored) = (&self.store().pool, &server.stored);
-        let is_at_same_url = server.before.as_ref().is_some_and(|before| before.url == stored.config.url);
+        let is_at_same_url = server
+            .before
+            .as_ref()
+            .is_some_and(|before| before.url == stored.config.url);
         let mut offered = stored.load_accepted(pool).await?;
         if let Some(offered) = &mut offered {
             offered.accept(checks::waiting(pool, stored.id).await?);
@@ -175,8 +260,12 @@ impl Admin {
         if !may_ask || (offered.is_some() && is_at_same_url) {
             return Ok(offered);
         }
-        let account = self.parts.server_account(stored, &mut *pool.acquire().await?).await;
-        if let Ok(server) = account.and_then(|account| McpClient::new(stored, account, &SessionManagers::default()))
+        let account = self
+            .parts
+            .server_account(stored, &mut *pool.acquire().await?)
+            .await;
+        if let Ok(server) =
+            account.and_then(|account| McpClient::new(stored, account, &SessionManagers::default()))
             && let Ok(listing) = server.list(&self.client).await
         {
             offered.get_or_insert_default().accept(listing.definitions);

@@ -68,9 +68,24 @@ impl Options {
 }
 
 impl Admin {
-    pub async fn apply_document(&self, caller: &Caller, document: Value, options: Options) -> Result<Report, ApiError> {
-        let (config, problems) = tokio::task::block_in_place(move || Reader::read::<Config>(&document, ""));
-        self.apply(caller, config.unwrap_or_default(), problems, Options { is_file: true, ..options }).await
+    pub async fn apply_document(
+        &self,
+        caller: &Caller,
+        document: Value,
+        options: Options,
+    ) -> Result<Report, ApiError> {
+        let (config, problems) =
+            tokio::task::block_in_place(move || Reader::read::<Config>(&document, ""));
+        self.apply(
+            caller,
+            config.unwrap_or_default(),
+            problems,
+            Options {
+                is_file: true,
+                ..options
+            },
+        )
+        .await
     }
 
     /// `problems` are those found in reading `config`. They are reported together with all that is found here.
@@ -87,9 +102,14 @@ impl Admin {
         if let Caller::Workspace { slug, .. } = caller
             && config.workspaces.keys().any(|named| named.as_str() != slug)
         {
-            return Err(ApiError::forbidden(format!("this key reaches only the workspace `{slug}`")));
+            return Err(ApiError::forbidden(format!(
+                "this key reaches only the workspace `{slug}`"
+            )));
         }
-        let options = Options { spare_data_apis: options.spare_data_apis || !caller.is_operator(), ..options };
+        let options = Options {
+            spare_data_apis: options.spare_data_apis || !caller.is_operator(),
+            ..options
+        };
         for _ in 0..ATTEMPTS {
             let mut config = Cow::Borrowed(&config);
             let mut merged = Merged::default();
@@ -98,7 +118,9 @@ impl Admin {
             }
             let mut prepared = self.prepare(&config, options).await?;
             prepared.problems.splice(0..0, problems.iter().cloned());
-            let Some((mut report, revision)) = self.commit(caller, &config, &mut prepared, &merged, options).await?
+            let Some((mut report, revision)) = self
+                .commit(caller, &config, &mut prepared, &merged, options)
+                .await?
             else {
                 continue;
             };
@@ -116,18 +138,27 @@ impl Admin {
             }
             return Ok(report);
         }
-        Err(ApiError::conflict("others keep editing the same resources; try again"))
+        Err(ApiError::conflict(
+            "others keep editing the same resources; try again",
+        ))
     }
 
     async fn fetch_servers(&self, report: &mut Report) -> Result<(), ApiError> {
         let fetches = std::mem::take(&mut report.servers)
             .into_iter()
             .map(|(path, id)| async move { (path, self.refresh_server(id).await) });
-        let fetched: Vec<_> = futures_util::stream::iter(fetches).buffered(MAX_FETCHES).collect().await;
+        let fetched: Vec<_> = futures_util::stream::iter(fetches)
+            .buffered(MAX_FETCHES)
+            .collect()
+            .await;
         for (path, outcome) in fetched {
             let (tools, warnings) = outcome?;
-            let warnings = warnings.into_iter().map(|warning| format!("{path}: {warning}"));
-            let fresh: Vec<_> = warnings.filter(|warning| !report.warnings.contains(warning)).collect();
+            let warnings = warnings
+                .into_iter()
+                .map(|warning| format!("{path}: {warning}"));
+            let fresh: Vec<_> = warnings
+                .filter(|warning| !report.warnings.contains(warning))
+                .collect();
             report.warnings.extend(fresh);
             report.add_fetched(path, tools);
         }
@@ -136,7 +167,10 @@ impl Admin {
 
     fn warn_of_picks(&self, config: &Config, report: &mut Report) {
         let snapshot = self.snapshots.load();
-        let configs = config.workspaces.values().flat_map(|workspace| workspace.agents.values());
+        let configs = config
+            .workspaces
+            .values()
+            .flat_map(|workspace| workspace.agents.values());
         for ((path, id), config) in std::mem::take(&mut report.agents).into_iter().zip(configs) {
             if let Some(agent) = snapshot.agents.get(&AgentId(id)) {
                 let missing = config
@@ -144,9 +178,11 @@ impl Admin {
                     .skills
                     .iter()
                     .filter(|slug| agent.skills.iter().all(|skill| skill.slug != **slug));
-                report
-                    .warnings
-                    .extend(missing.take(20).map(|slug| format!("{path}: the workspace has no skill `{slug}`")));
+                report.warnings.extend(
+                    missing
+                        .take(20)
+                        .map(|slug| format!("{path}: the workspace has no skill `{slug}`")),
+                );
                 report.warnings.extend(rules::pick_warnings(
                     &path,
                     config,

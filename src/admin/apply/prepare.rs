@@ -9,12 +9,16 @@ use uuid::Uuid;
 use super::draft::{Draft, Previous, skip_warnings};
 use super::{Options, rules};
 use crate::admin::Admin;
-use crate::config::{Config, Diagnostic, Digest, GuardCheck, McpServer, Slug, Source, SourceKind, Spec};
+use crate::config::{
+    Config, Diagnostic, Digest, GuardCheck, McpServer, Slug, Source, SourceKind, Spec,
+};
 use crate::http::ApiError;
 use crate::json::{decode_text, member_path};
 use crate::openapi::{Catalog, MAX_SPEC_LEN, Misfit, SpecError};
 use crate::providers::BuiltIn;
-use crate::providers::api::{Catalogs, ResolvedSource, SourceState, SpecOrigin, StoredSource, is_among};
+use crate::providers::api::{
+    Catalogs, ResolvedSource, SourceState, SpecOrigin, StoredSource, is_among,
+};
 use crate::providers::remote::{Accepted, StoredServer};
 use crate::sites;
 use crate::store::resources::{self, Collection, Kind, Resource};
@@ -42,7 +46,11 @@ pub(super) struct PreparedServer {
 
 impl PreparedServer {
     pub fn adds_overrides(&self) -> bool {
-        let is_stored = |key| self.before.as_ref().is_some_and(|before| before.source.overrides.contains_key(key));
+        let is_stored = |key| {
+            self.before
+                .as_ref()
+                .is_some_and(|before| before.source.overrides.contains_key(key))
+        };
         !self.stored.config.source.overrides.keys().all(is_stored)
     }
 }
@@ -67,7 +75,13 @@ fn sources(config: &Config) -> Vec<Named<'_>> {
     let connections = config.workspaces.iter().flat_map(|(owner, workspace)| {
         workspace.connections.iter().map(move |(slug, source)| {
             let path = format!("workspaces.{owner}.connections.{slug}");
-            Named { path, workspace: Some(owner), kind: SourceKind::Connection, slug, source }
+            Named {
+                path,
+                workspace: Some(owner),
+                kind: SourceKind::Connection,
+                slug,
+                source,
+            }
         })
     });
     data_apis.chain(connections).collect()
@@ -76,18 +90,30 @@ fn sources(config: &Config) -> Vec<Named<'_>> {
 fn servers(config: &Config) -> Vec<(String, &Slug, &Slug, &McpServer)> {
     let servers = config.workspaces.iter().flat_map(|(owner, workspace)| {
         let path = move |slug| format!("workspaces.{owner}.mcp_servers.{slug}");
-        workspace.mcp_servers.iter().map(move |(slug, server)| (path(slug), owner, slug, server))
+        workspace
+            .mcp_servers
+            .iter()
+            .map(move |(slug, server)| (path(slug), owner, slug, server))
     });
     servers.collect()
 }
 
 impl Admin {
     /// The row of a source in a workspace, or with none of a data API.
-    async fn source_row(&self, workspace: Option<&Slug>, kind: Kind, slug: &Slug) -> sqlx::Result<Option<Resource>> {
+    async fn source_row(
+        &self,
+        workspace: Option<&Slug>,
+        kind: Kind,
+        slug: &Slug,
+    ) -> sqlx::Result<Option<Resource>> {
         let pool = &self.store().pool;
         let collection = match workspace {
             None => Collection::DATA_APIS,
-            Some(owner) => match Collection::WORKSPACES.named(pool, &[owner.as_str()]).await?.pop() {
+            Some(owner) => match Collection::WORKSPACES
+                .named(pool, &[owner.as_str()])
+                .await?
+                .pop()
+            {
                 Some(workspace) => Collection::of(workspace.id, kind),
                 None => return Ok(None),
             },
@@ -95,7 +121,11 @@ impl Admin {
         Ok(collection.named(pool, &[slug.as_str()]).await?.pop())
     }
 
-    pub(super) async fn prepare(&self, config: &Config, options: Options) -> Result<Prepared, ApiError> {
+    pub(super) async fn prepare(
+        &self,
+        config: &Config,
+        options: Options,
+    ) -> Result<Prepared, ApiError> {
         let (pool, cipher) = (&self.store().pool, &self.store().cipher);
         let mut prepared = Prepared::with_scripts_checked(config).await;
         for (path, owner, slug, server) in servers(config) {
@@ -103,23 +133,34 @@ impl Admin {
             if let Some(row) = self.source_row(Some(owner), Kind::McpServer, slug).await? {
                 let stored = StoredServer::read(&row, cipher)?;
                 accepted = stored.load_accepted(pool).await?;
-                earlier = Some(Previous { stored, revision: row.revision });
+                earlier = Some(Previous {
+                    stored,
+                    revision: row.revision,
+                });
             }
             prepared.add_server(path, slug, server, earlier.as_ref(), accepted.as_ref());
         }
         for named in sources(config) {
-            let row = self.source_row(named.workspace, Kind::Connection, named.slug).await?;
+            let row = self
+                .source_row(named.workspace, Kind::Connection, named.slug)
+                .await?;
             let read = |row: Resource| {
-                StoredSource::read(&row, cipher).map(|stored| Previous { stored, revision: row.revision })
+                StoredSource::read(&row, cipher).map(|stored| Previous {
+                    stored,
+                    revision: row.revision,
+                })
             };
             let earlier = row.map(read).transpose()?;
 
             let document = match (&named.source.openapi, &earlier) {
                 (None, _) => continue,
                 (Some(Spec::Inline(text) | Spec::Text(text)), _) => Arc::clone(text),
-                (Some(Spec::Url(url)), Some(Previous { stored: earlier, .. }))
-                    if !options.refresh && earlier.state.spec == SpecOrigin::Url(url.clone()) =>
-                {
+                (
+                    Some(Spec::Url(url)),
+                    Some(Previous {
+                        stored: earlier, ..
+                    }),
+                ) if !options.refresh && earlier.state.spec == SpecOrigin::Url(url.clone()) => {
                     resources::spec(pool, earlier.spec).await?.into()
                 }
                 (Some(Spec::Url(url)), _) => {
@@ -128,8 +169,11 @@ impl Admin {
                         .download(&url.url, DOWNLOAD_DEADLINE, MAX_SPEC_LEN)
                         .await
                         .map_err(|error| error.to_string());
-                    match bytes.and_then(|bytes| decode_text(&bytes).map(Arc::from).map_err(|error| error.to_string()))
-                    {
+                    match bytes.and_then(|bytes| {
+                        decode_text(&bytes)
+                            .map(Arc::from)
+                            .map_err(|error| error.to_string())
+                    }) {
                         Ok(text) => text,
                         Err(cause) => {
                             prepared.problems.push(Diagnostic::new(
@@ -145,7 +189,15 @@ impl Admin {
                 Some(earlier) => self.parts.catalogs.of(pool, &earlier.stored).await.ok(),
                 None => None,
             };
-            prepared.add_source(&self.parts.catalogs, &named, document, earlier, old_catalog.as_deref()).await;
+            prepared
+                .add_source(
+                    &self.parts.catalogs,
+                    &named,
+                    document,
+                    earlier,
+                    old_catalog.as_deref(),
+                )
+                .await;
         }
         self.check_guards(config, &mut prepared, options).await?;
         Ok(prepared)
@@ -158,15 +210,21 @@ impl Prepared {
             .workspaces
             .iter()
             .flat_map(|(owner, workspace)| workspace.sites.iter().map(move |site| (owner, site)));
-        let problems =
-            sites.flat_map(|(owner, (slug, site))| sites::check(site, &format!("workspaces.{owner}.sites.{slug}")));
+        let problems = sites.flat_map(|(owner, (slug, site))| {
+            sites::check(site, &format!("workspaces.{owner}.sites.{slug}"))
+        });
         let mut problems: Vec<_> = tokio::task::block_in_place(|| problems.take(1_000).collect());
         for (owner, workspace) in &config.workspaces {
             for (slug, skill) in &workspace.skills {
-                problems.extend(skills::check(skill, &format!("workspaces.{owner}.skills.{slug}")).await);
+                problems.extend(
+                    skills::check(skill, &format!("workspaces.{owner}.skills.{slug}")).await,
+                );
             }
         }
-        Self { problems, ..Self::default() }
+        Self {
+            problems,
+            ..Self::default()
+        }
     }
 
     async fn add_source(
@@ -187,7 +245,10 @@ impl Prepared {
             id: old.map_or_else(Uuid::new_v4, |old| old.id),
             kind: named.kind,
             slug: named.slug.clone(),
-            source: Source { openapi: None, ..named.source.clone() },
+            source: Source {
+                openapi: None,
+                ..named.source.clone()
+            },
             state: SourceState {
                 spec: origin,
                 hosts: Vec::new(),
@@ -195,8 +256,13 @@ impl Prepared {
             },
             spec: Digest::of(&*document),
         };
-        let kept = old.map(|old| stored.source.keep_secrets(&old.source)).unwrap_or_default();
-        let outcome = match catalogs.compile(stored.spec, &document, stored.compile_options()).await {
+        let kept = old
+            .map(|old| stored.source.keep_secrets(&old.source))
+            .unwrap_or_default();
+        let outcome = match catalogs
+            .compile(stored.spec, &document, stored.compile_options())
+            .await
+        {
             Ok(catalog) => ResolvedSource::new(&stored, &catalog)
                 .map(|resolved| (catalog, resolved))
                 .map_err(|problem| vec![problem]),
@@ -209,19 +275,27 @@ impl Prepared {
         };
         self.report(
             &named.path,
-            old.map(|old| misdirected(kept, &old.state.hosts, &resolved.hosts)).unwrap_or_default(),
+            old.map(|old| misdirected(kept, &old.state.hosts, &resolved.hosts))
+                .unwrap_or_default(),
         );
         self.report(&named.path, Vec::from_iter(resolved.hazard));
         if !self.is_offline {
-            self.report(&named.path, Misfit::added(&catalog.misfits, old.map(|old| &old.source.overrides)));
+            self.report(
+                &named.path,
+                Misfit::added(&catalog.misfits, old.map(|old| &old.source.overrides)),
+            );
         }
         (stored.state.names, stored.state.hosts) = (catalog.pins.clone(), resolved.hosts);
 
-        let warnings =
-            skip_warnings(&catalog.skipped).chain(Misfit::warnings(&catalog.misfits)).chain(resolved.warnings);
-        self.warnings.extend(warnings.map(|warning| format!("{}: {warning}", named.path)));
-        self.sources
-            .insert(named.path.clone(), Draft::of_source(earlier.as_ref(), old_catalog, &stored, catalog, document));
+        let warnings = skip_warnings(&catalog.skipped)
+            .chain(Misfit::warnings(&catalog.misfits))
+            .chain(resolved.warnings);
+        self.warnings
+            .extend(warnings.map(|warning| format!("{}: {warning}", named.path)));
+        self.sources.insert(
+            named.path.clone(),
+            Draft::of_source(earlier.as_ref(), old_catalog, &stored, catalog, document),
+        );
     }
 
     /// Its tools are fetched after the commit, so that a server which is down can be saved, and a dry run calls nobody.
@@ -248,21 +322,34 @@ impl Prepared {
             if stored.prefix() != old.prefix() {
                 stored.state.names.clear();
             }
-            stored
+            stored.state.oauth.take_if(|_| {
+                (&config.url, &config.source.auth) != (&old.config.url, &old.config.source.auth)
+            });
+            stored.config.source.secrets.registered = stored
                 .state
                 .oauth
-                .take_if(|_| (&config.url, &config.source.auth) != (&old.config.url, &old.config.source.auth));
-            stored.config.source.secrets.registered =
-                stored.state.oauth.as_ref().and(old.config.source.secrets.registered.clone());
+                .as_ref()
+                .and(old.config.source.secrets.registered.clone());
         }
-        let missing_secret = stored.access().map(|access| access.missing_secret(&stored.config.source));
+        let missing_secret = stored
+            .access()
+            .map(|access| access.missing_secret(&stored.config.source));
         problems.extend(missing_secret.clone().err());
-        let draft = tokio::task::block_in_place(|| Draft::of_server(earlier, accepted, &mut stored, accepted));
-        let warnings = stored.state.warnings.iter().map(String::as_str).chain(missing_secret.ok().flatten());
-        self.warnings.extend(warnings.map(|warning| format!("{path}: {warning}")));
+        let draft = tokio::task::block_in_place(|| {
+            Draft::of_server(earlier, accepted, &mut stored, accepted)
+        });
+        let warnings = stored
+            .state
+            .warnings
+            .iter()
+            .map(String::as_str)
+            .chain(missing_secret.ok().flatten());
+        self.warnings
+            .extend(warnings.map(|warning| format!("{path}: {warning}")));
         if problems.is_empty() {
             let before = earlier.map(|earlier| earlier.stored.config.clone());
-            self.servers.insert(path.clone(), PreparedServer { stored, before });
+            self.servers
+                .insert(path.clone(), PreparedServer { stored, before });
         }
         self.report(&path, problems);
         self.sources.insert(path, draft);
@@ -270,76 +357,117 @@ impl Prepared {
 
     /// The problems' paths are relative to `path`.
     pub(super) fn report(&mut self, path: &str, problems: Vec<Diagnostic>) {
-        self.problems.extend(
-            problems.into_iter().map(|problem| Diagnostic { path: member_path(path, &problem.path), ..problem }),
-        );
+        self.problems
+            .extend(problems.into_iter().map(|problem| Diagnostic {
+                path: member_path(path, &problem.path),
+                ..problem
+            }));
     }
 }
 
 /// A secret that a write leaves out is kept only while it goes to the same hosts.
 fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec<Diagnostic> {
-    let Some(host) = hosts.iter().find(|host| !is_among(host, old_hosts)) else { return Vec::new() };
+    let Some(host) = hosts.iter().find(|host| !is_among(host, old_hosts)) else {
+        return Vec::new();
+    };
     kept.into_iter()
-        .map(|path| Diagnostic::new(path, format!("give the secret again: it would now be sent to {host}")))
+        .map(|path| {
+            Diagnostic::new(
+                path,
+                format!("give the secret again: it would now be sent to {host}"),
+            )
+        })
         .collect()
 }
 
 /// All that can be checked with no server and no network.
 pub async fn check_offline(config: &Config) -> Prepared {
-    let (catalogs, mut prepared) = (Catalogs::default(), Prepared::with_scripts_checked(config).await);
+    let (catalogs, mut prepared) = (
+        Catalogs::default(),
+        Prepared::with_scripts_checked(config).await,
+    );
     prepared.is_offline = true;
     for named in sources(config) {
         match &named.source.openapi {
             Some(Spec::Inline(text) | Spec::Text(text)) => {
-                prepared.add_source(&catalogs, &named, Arc::clone(text), None, None).await
+                prepared
+                    .add_source(&catalogs, &named, Arc::clone(text), None, None)
+                    .await
             }
-            Some(Spec::Url(_)) => {
-                prepared.warnings.push(format!("{}: a spec from a URL is not checked offline", named.path))
-            }
+            Some(Spec::Url(_)) => prepared.warnings.push(format!(
+                "{}: a spec from a URL is not checked offline",
+                named.path
+            )),
             None => {}
         }
     }
     for (path, _, slug, server) in servers(config) {
         prepared.add_server(path, slug, server, None, None);
     }
-    prepared
-        .problems
-        .extend(rules::prefix_conflicts("data_apis", rules::claims(SourceKind::DataApi, &config.data_apis)));
+    prepared.problems.extend(rules::prefix_conflicts(
+        "data_apis",
+        rules::claims(SourceKind::DataApi, &config.data_apis),
+    ));
     let built_in = BuiltIn::new();
     for (owner, workspace) in &config.workspaces {
         let section = format!("workspaces.{owner}.connections");
-        prepared
-            .problems
-            .extend(rules::prefix_conflicts(&section, rules::claims(SourceKind::Connection, &workspace.connections)));
+        prepared.problems.extend(rules::prefix_conflicts(
+            &section,
+            rules::claims(SourceKind::Connection, &workspace.connections),
+        ));
         prepared.problems.extend(rules::server_conflicts(
             &format!("workspaces.{owner}.mcp_servers"),
             &workspace.mcp_servers,
             Vec::new(),
         ));
-        let enabled = workspace.settings.iter().flat_map(|settings| &settings.data_apis);
-        let elsewhere = enabled.clone().filter(|slug| !config.data_apis.contains_key(*slug));
+        let enabled = workspace
+            .settings
+            .iter()
+            .flat_map(|settings| &settings.data_apis);
+        let elsewhere = enabled
+            .clone()
+            .filter(|slug| !config.data_apis.contains_key(*slug));
         prepared.warnings.extend(elsewhere.map(|slug| {
             format!("workspaces.{owner}: the data API `{slug}` is not in this file, so the server must have it")
         }));
 
-        let paths = enabled
-            .map(|slug| format!("data_apis.{slug}"))
-            .chain(workspace.connections.keys().map(|slug| format!("{section}.{slug}")));
+        let paths = enabled.map(|slug| format!("data_apis.{slug}")).chain(
+            workspace
+                .connections
+                .keys()
+                .map(|slug| format!("{section}.{slug}")),
+        );
         // Picks can be judged only where every source's tools are known.
-        let catalogs = paths.map(|path| prepared.sources.get(&path)?.catalog.as_ref()).collect::<Option<Vec<_>>>();
-        let Some(catalogs) = catalogs.filter(|_| workspace.mcp_servers.is_empty()) else { continue };
-        let names = catalogs.iter().flat_map(|catalog| &catalog.operations).map(|operation| &*operation.name);
-        let mut guards = GuardCheck::new(names.clone(), built_in.all().flat_map(|family| family.names()));
+        let catalogs = paths
+            .map(|path| prepared.sources.get(&path)?.catalog.as_ref())
+            .collect::<Option<Vec<_>>>();
+        let Some(catalogs) = catalogs.filter(|_| workspace.mcp_servers.is_empty()) else {
+            continue;
+        };
+        let names = catalogs
+            .iter()
+            .flat_map(|catalog| &catalog.operations)
+            .map(|operation| &*operation.name);
+        let mut guards = GuardCheck::new(
+            names.clone(),
+            built_in.all().flat_map(|family| family.names()),
+        );
         for (slug, agent) in &workspace.agents {
             let path = format!("workspaces.{owner}.agents.{slug}");
             let own = built_in.names_of(agent, &workspace.settings.clone().unwrap_or_default());
             let misspelt = guards.problems(&path, agent, None, &own);
-            prepared.warnings.extend(
-                misspelt.iter().map(|problem| format!("{problem}. `apply` refuses this unless it is already stored")),
-            );
+            prepared.warnings.extend(misspelt.iter().map(|problem| {
+                format!("{problem}. `apply` refuses this unless it is already stored")
+            }));
             let own = own.into_iter().filter(|name| !agent.excludes(name));
-            let picked: HashSet<_> = names.clone().filter(|name| agent.selects(name)).chain(own).collect();
-            prepared.warnings.extend(rules::pick_warnings(&path, agent, &picked));
+            let picked: HashSet<_> = names
+                .clone()
+                .filter(|name| agent.selects(name))
+                .chain(own)
+                .collect();
+            prepared
+                .warnings
+                .extend(rules::pick_warnings(&path, agent, &picked));
         }
     }
     prepared

@@ -20,7 +20,12 @@ impl Commit<'_> {
     pub(super) async fn check_renames(&mut self) -> Result<(), ApiError> {
         let db = self.edit.db();
         let mut touched = BTreeMap::<_, (_, Vec<&ToolChanges>)>::new();
-        let changes = || self.report.changes.iter().filter_map(|change| Some((&change.path, change.tools.as_ref()?)));
+        let changes = || {
+            self.report
+                .changes
+                .iter()
+                .filter_map(|change| Some((&change.path, change.tools.as_ref()?)))
+        };
         if changes().all(|(_, tools)| tools.departed.is_empty()) {
             return Ok(());
         }
@@ -30,16 +35,19 @@ impl Commit<'_> {
                 [_, slug, ..] => Collection::WORKSPACES.named(&mut *db, &[slug]).await?,
                 _ => Vec::new(),
             };
-            workspaces
-                .into_iter()
-                .for_each(|row| touched.entry(row.slug).or_insert((row.id, Vec::new())).1.push(tools));
+            workspaces.into_iter().for_each(|row| {
+                touched
+                    .entry(row.slug)
+                    .or_insert((row.id, Vec::new()))
+                    .1
+                    .push(tools)
+            });
         }
         // A data API that is pruned has no workspace left, but may have come back under another slug.
-        let orphans = self
-            .report
-            .changes
-            .iter()
-            .filter(|change| change.action == "delete" && change.path.starts_with("data_apis."));
+        let orphans =
+            self.report.changes.iter().filter(|change| {
+                change.action == "delete" && change.path.starts_with("data_apis.")
+            });
         let orphans: Vec<_> = orphans.filter_map(|change| change.tools.as_ref()).collect();
 
         for (workspace, (id, sources)) in touched {
@@ -48,10 +56,20 @@ impl Commit<'_> {
                 let agent: config::Agent = row.body()?;
                 let path = format!("workspaces.{workspace}.agents.{}", row.slug);
                 let (mut freed, mut gone) = (Vec::new(), Vec::new());
-                for (old, origin) in sources.iter().chain(&orphans).flat_map(|tools| &tools.departed) {
+                for (old, origin) in sources
+                    .iter()
+                    .chain(&orphans)
+                    .flat_map(|tools| &tools.departed)
+                {
                     match arrived.get(origin.as_str()) {
-                        Some(names) => freed.extend(names.iter().filter_map(|new| lost_guard(&agent, &path, old, new))),
-                        None if agent.requires_approval(old) && agent.selects(old) => gone.push(old),
+                        Some(names) => freed.extend(
+                            names
+                                .iter()
+                                .filter_map(|new| lost_guard(&agent, &path, old, new)),
+                        ),
+                        None if agent.requires_approval(old) && agent.selects(old) => {
+                            gone.push(old)
+                        }
                         None => {}
                     }
                 }
@@ -68,19 +86,27 @@ impl Commit<'_> {
     async fn rename_guards_of_deleted_agents(&mut self) -> Result<(), ApiError> {
         let mut by_workspace = BTreeMap::<_, Vec<&ToolChanges>>::new();
         for change in &self.report.changes {
-            let workspace = change.path.strip_prefix("workspaces.").and_then(|rest| rest.split('.').next());
-            by_workspace.entry(workspace).or_default().extend(&change.tools);
+            let workspace = change
+                .path
+                .strip_prefix("workspaces.")
+                .and_then(|rest| rest.split('.').next());
+            by_workspace
+                .entry(workspace)
+                .or_default()
+                .extend(&change.tools);
         }
         for (workspace, sources) in by_workspace {
             let arrived = arrivals(&sources);
             let departed = sources.iter().flat_map(|tools| &tools.departed);
-            let renamed: Vec<_> =
-                departed.filter_map(|(old, origin)| Some((old, arrived.get(origin.as_str())?))).collect();
+            let renamed: Vec<_> = departed
+                .filter_map(|(old, origin)| Some((old, arrived.get(origin.as_str())?)))
+                .collect();
             if renamed.is_empty() {
                 continue;
             }
             for (id, body) in deleted::agents(self.edit.db(), workspace).await? {
-                let mut agent: config::Agent = serde_json::from_str(&body).map_err(ApiError::internal)?;
+                let mut agent: config::Agent =
+                    serde_json::from_str(&body).map_err(ApiError::internal)?;
                 for (old, names) in &renamed {
                     names.iter().for_each(|new| agent.follow_rename(old, new));
                 }
@@ -95,7 +121,10 @@ impl Commit<'_> {
 fn arrivals<'a>(sources: &[&'a ToolChanges]) -> HashMap<&'a str, Vec<&'a str>> {
     let mut arrived = HashMap::<_, Vec<_>>::new();
     for (name, origin) in sources.iter().flat_map(|tools| &tools.arrived) {
-        arrived.entry(origin.as_str()).or_default().push(name.as_str());
+        arrived
+            .entry(origin.as_str())
+            .or_default()
+            .push(name.as_str());
     }
     arrived
 }
@@ -109,6 +138,10 @@ fn lost_guard(agent: &config::Agent, path: &str, old: &str, new: &str) -> Option
     } else {
         return None;
     };
-    let message = format!("`{old}` would become `{new}`, and no longer {guard}; add the new name in the same write");
-    agent.selects(new).then(|| Diagnostic::new(format!("{path}.{key}"), message))
+    let message = format!(
+        "`{old}` would become `{new}`, and no longer {guard}; add the new name in the same write"
+    );
+    agent
+        .selects(new)
+        .then(|| Diagnostic::new(format!("{path}.{key}"), message))
 }

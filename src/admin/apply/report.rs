@@ -37,14 +37,21 @@ impl Report {
 
     /// Adds what fetching a saved server's tools changed.
     pub(super) fn add_fetched(&mut self, path: String, fetched: ToolChanges) {
-        match self.changes.iter_mut().find(|change| change.path == path).and_then(|change| change.tools.as_mut()) {
+        match self
+            .changes
+            .iter_mut()
+            .find(|change| change.path == path)
+            .and_then(|change| change.tools.as_mut())
+        {
             Some(tools) => {
                 tools.added.extend(fetched.added);
                 tools.changed.extend(fetched.changed);
                 tools.removed.extend(fetched.removed);
             }
             None if fetched.names().next().is_none() => {}
-            None => self.changes.push(Change::new("update", path, Some(fetched))),
+            None => self
+                .changes
+                .push(Change::new("update", path, Some(fetched))),
         }
     }
 }
@@ -63,7 +70,12 @@ pub struct Change {
 
 impl Change {
     pub(super) fn new(action: &'static str, path: String, tools: Option<ToolChanges>) -> Self {
-        Self { action, path, tools, data: None }
+        Self {
+            action,
+            path,
+            tools,
+            data: None,
+        }
     }
 }
 
@@ -78,7 +90,11 @@ pub struct Kept {
 impl fmt::Display for Kept {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let change = if self.deleted { "deleted" } else { "changed" };
-        let warning = if self.lifts_guard { "; this lifts a guard" } else { "" };
+        let warning = if self.lifts_guard {
+            "; this lifts a guard"
+        } else {
+            ""
+        };
         write!(f, "kept {} ({change} outside the file{warning})", self.path)
     }
 }
@@ -128,14 +144,19 @@ impl ToolChanges {
         self.added.iter().chain(&self.changed).chain(&self.removed)
     }
 
-    pub fn between<'a>(old: impl Iterator<Item = Listed<'a>>, new: impl Iterator<Item = Listed<'a>>) -> Self {
+    pub fn between<'a>(
+        old: impl Iterator<Item = Listed<'a>>,
+        new: impl Iterator<Item = Listed<'a>>,
+    ) -> Self {
         let mut before: HashMap<_, _> = old.map(|tool| (tool.0, tool)).collect();
         let mut changes = Self::default();
         for now @ (name, origin, _) in new {
             let then = before.remove(name);
             if then.is_none_or(|then| then.1 != origin) {
                 changes.arrived.push((name.to_owned(), origin.to_owned()));
-                changes.departed.extend(then.map(|then| (name.to_owned(), then.1.to_owned())));
+                changes
+                    .departed
+                    .extend(then.map(|then| (name.to_owned(), then.1.to_owned())));
             }
             match then {
                 None => changes.added.push(name.to_owned()),
@@ -143,7 +164,11 @@ impl ToolChanges {
                 Some(_) => {}
             }
         }
-        changes.departed.extend(before.values().map(|(name, origin, _)| ((*name).to_owned(), (*origin).to_owned())));
+        changes.departed.extend(
+            before
+                .values()
+                .map(|(name, origin, _)| ((*name).to_owned(), (*origin).to_owned())),
+        );
         changes.removed = before.into_keys().map(str::to_owned).collect();
         changes.removed.sort();
         changes

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::form::{self, Field, Form, Kind};
 use super::layout::{Page, tabs};
 use super::show::{
-    at_most, badge, copyable, count, counted, empty, items, list, money, next_page, number, percent, plain, price,
-    table, text, time,
+    at_most, badge, copyable, count, counted, empty, items, list, money, next_page, number,
+    percent, plain, price, table, text, time,
 };
 use super::{PageContext, chart, workspace};
 use crate::admin::Query;
@@ -32,7 +32,12 @@ pub async fn list_page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
 pub fn framed(visit: &PageContext<'_>, agent: &Value, tab: &str, body: Markup) -> Page {
     let (name, views) = (
         text(&agent["slug"]),
-        [("", "Activity"), ("/settings", "Tools and settings"), ("/try", "Try a tool"), ("/connect", "Connect")],
+        [
+            ("", "Activity"),
+            ("/settings", "Tools and settings"),
+            ("/try", "Try a tool"),
+            ("/connect", "Connect"),
+        ],
     );
     let consequence = "Its keys stop working at once. For seven days it can be restored with its memories, under Workspace. Its usage is kept.";
     let body = html! { (tabs(&format!("/dashboard/agents/{name}"), &views, tab)) (body) };
@@ -46,15 +51,24 @@ pub fn framed(visit: &PageContext<'_>, agent: &Value, tab: &str, body: Markup) -
 
 /// Takes the tools out of `tools`, or where a pattern picks them, excludes them.
 fn removal(visit: &PageContext<'_>, agent: &Value, names: &[&str], label: &str) -> Markup {
-    let Ok(mut config) = serde_json::from_value::<config::Agent>(agent.clone()) else { return html! {} };
-    config.tools.retain(|pattern| !names.contains(&pattern.as_str()));
+    let Ok(mut config) = serde_json::from_value::<config::Agent>(agent.clone()) else {
+        return html! {};
+    };
+    config
+        .tools
+        .retain(|pattern| !names.contains(&pattern.as_str()));
     let excluded = config
         .exclude_tools
         .iter()
         .map(|pattern| pattern.as_str())
         .chain(names.iter().copied().filter(|name| config.selects(name)));
     let fields = html! { (form::fixed("tools", &json!(config.tools))) (form::fixed("exclude_tools", &excluded.collect())) button { (label) } };
-    Form { request: &form::saving(&visit.own("agents"), agent), class: "inline", ..Form::default() }.around(fields)
+    Form {
+        request: &form::saving(&visit.own("agents"), agent),
+        class: "inline",
+        ..Form::default()
+    }
+    .around(fields)
 }
 
 pub async fn activity(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
@@ -62,12 +76,19 @@ pub async fn activity(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiEr
     let name = text(&agent["slug"]);
     let (tools, sessions) = (
         visit.get(&format!("agents/{name}/tools")).await?,
-        visit.get(&format!("sessions?agent={name}&limit=20")).await?,
+        visit
+            .get(&format!("sessions?agent={name}&limit=20"))
+            .await?,
     );
-    let mut shown: Vec<_> =
-        items(&tools).iter().filter(|tool| tool["built_in"] == false || tool["usage"].is_object()).collect();
+    let mut shown: Vec<_> = items(&tools)
+        .iter()
+        .filter(|tool| tool["built_in"] == false || tool["usage"].is_object())
+        .collect();
     shown.sort_by_key(|tool| std::cmp::Reverse(tool["usage"]["calls"].as_u64()));
-    let unused: Vec<_> = shown.iter().filter(|tool| tool["usage"].is_null()).collect();
+    let unused: Vec<_> = shown
+        .iter()
+        .filter(|tool| tool["usage"].is_null())
+        .collect();
     let names: Vec<_> = unused.iter().map(|tool| text(&tool["name"])).collect();
     let body = html! {
         (chart::charts(visit, name).await?)
@@ -102,7 +123,10 @@ pub async fn activity(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiEr
 }
 
 pub async fn connect(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
-    let (agent, keys) = (visit.get(&format!("agents/{name}")).await?, visit.get("keys?limit=1000").await?);
+    let (agent, keys) = (
+        visit.get(&format!("agents/{name}")).await?,
+        visit.get("keys?limit=1000").await?,
+    );
     let (name, url) = (text(&agent["slug"]), text(&agent["mcp_url"]));
     let server = json!({"type": "http", "url": url, "headers": {"Authorization": "Bearer KEY"}});
     let add = html! { (form::fixed("scope", &json!("agent"))) (form::fixed("agent", &agent["slug"])) button.primary { "Add a key" } };
@@ -124,10 +148,18 @@ pub async fn connect(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiErr
 pub async fn try_out(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
     let agent = visit.get(&format!("agents/{name}")).await?;
     let tools_with = async |chosen| {
-        visit.get(&format!("agents/{name}/tools?{}", Query::default().with("schema", Some(chosen)).encode())).await
+        visit
+            .get(&format!(
+                "agents/{name}/tools?{}",
+                Query::default().with("schema", Some(chosen)).encode()
+            ))
+            .await
     };
     let all = tools_with("").await?;
-    let chosen = visit.query.text("tool").unwrap_or(text(&all["items"][0]["name"]));
+    let chosen = visit
+        .query
+        .text("tool")
+        .unwrap_or(text(&all["items"][0]["name"]));
     let tools = tools_with(chosen).await?;
     let call = |tool: &Value| {
         let schema = &tool["input_schema"];
@@ -163,18 +195,35 @@ fn argument(key: &str, schema: &Value, is_required: bool) -> Markup {
     } else {
         Vec::from_iter(list(&schema["enum"]).iter().map(plain))
     };
-    let choices: Vec<_> =
-        [("", "")].into_iter().chain(choices.iter().map(|choice| (choice.as_str(), choice.as_str()))).collect();
+    let choices: Vec<_> = [("", "")]
+        .into_iter()
+        .chain(
+            choices
+                .iter()
+                .map(|choice| (choice.as_str(), choice.as_str())),
+        )
+        .collect();
     let kind = match text(&schema["type"]) {
         _ if choices.len() > 1 => Kind::Choice(&choices),
         "string" => Kind::Text,
         "integer" | "number" => Kind::Number,
         _ => Kind::Json,
     };
-    let members: Value =
-        schema["properties"].as_object().into_iter().flat_map(|members| members.keys().cloned()).take(30).collect();
-    let shape = if kind == Kind::Json { format!(" JSON. {}", plain(&members)) } else { String::new() };
-    let hint = format!("{}{shape}", crate::json::truncate(text(&schema["description"]), 200));
+    let members: Value = schema["properties"]
+        .as_object()
+        .into_iter()
+        .flat_map(|members| members.keys().cloned())
+        .take(30)
+        .collect();
+    let shape = if kind == Kind::Json {
+        format!(" JSON. {}", plain(&members))
+    } else {
+        String::new()
+    };
+    let hint = format!(
+        "{}{shape}",
+        crate::json::truncate(text(&schema["description"]), 200)
+    );
     let name = format!("arguments.{}", key.replace('%', "%25").replace('.', "%2E"));
     html! { (Field { name, label: key, kind, value: Value::Null, hint: hint.trim(), is_required }) }
 }

@@ -14,8 +14,16 @@ use crate::http::ApiError;
 
 /// They are JSON, because an empty list and an empty field mean different things.
 const FILES: [(&str, &str, &str); 2] = [
-    ("files.read", "Files that it may read", r#"A list such as ["reports/*"]. Leave empty for all."#),
-    ("files.write", "Files that it may create and replace", "Leave empty for new files and its own."),
+    (
+        "files.read",
+        "Files that it may read",
+        r#"A list such as ["reports/*"]. Leave empty for all."#,
+    ),
+    (
+        "files.write",
+        "Files that it may create and replace",
+        "Leave empty for new files and its own.",
+    ),
 ];
 
 pub async fn page(visit: &PageContext<'_>, name: Option<&str>) -> Result<Page, ApiError> {
@@ -23,7 +31,10 @@ pub async fn page(visit: &PageContext<'_>, name: Option<&str>) -> Result<Page, A
         Some(name) => visit.get(&format!("agents/{name}")).await?,
         None => Value::Null,
     };
-    let (tools, skills) = (visit.get("tools").await?, visit.get("skills?limit=1000").await?);
+    let (tools, skills) = (
+        visit.get("tools").await?,
+        visit.get("skills?limit=1000").await?,
+    );
     let at = |name, label, kind| field(&agent, name, label, kind);
     let fields = html! {
         @if name.is_none() { .card.fields { (form::slug(&agent)) } }
@@ -58,9 +69,17 @@ pub async fn page(visit: &PageContext<'_>, name: Option<&str>) -> Result<Page, A
         }
         .actions.pinned { button.primary { @if name.is_some() { "Save" } @else { "Create agent" } } }
     };
-    let (request, then) =
-        (form::saving(&visit.own("agents"), &agent), name.is_none().then_some("/dashboard/agents/{slug}/try"));
-    let form = Form { request: &request, then, class: "stack", ..Form::default() }.around(fields);
+    let (request, then) = (
+        form::saving(&visit.own("agents"), &agent),
+        name.is_none().then_some("/dashboard/agents/{slug}/try"),
+    );
+    let form = Form {
+        request: &request,
+        then,
+        class: "stack",
+        ..Form::default()
+    }
+    .around(fields);
     Ok(if name.is_some() {
         agent::framed(visit, &agent, "/settings", form)
     } else {
@@ -72,9 +91,14 @@ pub async fn page(visit: &PageContext<'_>, name: Option<&str>) -> Result<Page, A
 fn picker(config: &config::Agent, tools: &[Value]) -> Markup {
     let names: HashSet<_> = tools.iter().map(|tool| text(&tool["name"])).collect();
     let split = |patterns: &'_ [NamePattern]| -> (HashSet<String>, Vec<NamePattern>) {
-        let (exact, rules): (Vec<_>, Vec<_>) =
-            patterns.iter().cloned().partition(|pattern| names.contains(pattern.as_str()));
-        (exact.iter().map(|name| name.as_str().to_owned()).collect(), rules)
+        let (exact, rules): (Vec<_>, Vec<_>) = patterns
+            .iter()
+            .cloned()
+            .partition(|pattern| names.contains(pattern.as_str()));
+        (
+            exact.iter().map(|name| name.as_str().to_owned()).collect(),
+            rules,
+        )
     };
     let [picks, excludes, asks] =
         [&config.tools, &config.exclude_tools, &config.always_ask].map(|patterns| split(patterns));

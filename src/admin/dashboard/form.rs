@@ -30,19 +30,32 @@ impl Form<'_> {
 /// Edits `resource` of `collection` unless someone else has since, or with null makes a new one.
 pub fn saving(collection: &str, resource: &Value) -> String {
     match resource["version"].as_str() {
-        Some(version) => format!("PATCH {collection}/{}?if_version={version}", text(&resource["slug"])),
+        Some(version) => format!(
+            "PATCH {collection}/{}?if_version={version}",
+            text(&resource["slug"])
+        ),
         None => format!("PATCH {collection}/{{slug}}?if_version=none"),
     }
 }
 
 pub fn button(label: &str, request: &str) -> Markup {
-    Form { request, class: "inline", ..Form::default() }.around(html! { button { (label) } })
+    Form {
+        request,
+        class: "inline",
+        ..Form::default()
+    }
+    .around(html! { button { (label) } })
 }
 
 /// `consequence` says what depends on it.
 pub fn delete(label: &str, path: &str, consequence: &str, then: Option<&str>) -> Markup {
-    Form { request: &format!("DELETE {path}"), then, confirm: Some(consequence), class: "inline" }
-        .around(html! { button.risky { (label) } })
+    Form {
+        request: &format!("DELETE {path}"),
+        then,
+        confirm: Some(consequence),
+        class: "inline",
+    }
+    .around(html! { button.risky { (label) } })
 }
 
 /// A value that the form sends as it is.
@@ -77,8 +90,18 @@ pub struct Field<'a> {
 
 /// The field at the dotted path `name` of `of`.
 pub fn field<'a>(of: &Value, name: &str, label: &'a str, kind: Kind<'a>) -> Field<'a> {
-    let value = of.pointer(&format!("/{}", name.replace('.', "/"))).cloned().unwrap_or_default();
-    Field { name: name.into(), label, kind, value, hint: "", is_required: false }
+    let value = of
+        .pointer(&format!("/{}", name.replace('.', "/")))
+        .cloned()
+        .unwrap_or_default();
+    Field {
+        name: name.into(),
+        label,
+        kind,
+        value,
+        hint: "",
+        is_required: false,
+    }
 }
 
 impl<'a> Field<'a> {
@@ -87,11 +110,21 @@ impl<'a> Field<'a> {
     }
 
     pub fn required(self) -> Self {
-        Self { is_required: true, ..self }
+        Self {
+            is_required: true,
+            ..self
+        }
     }
 
     pub fn or(self, usual: impl Into<Value>) -> Self {
-        Self { value: if self.value.is_null() { usual.into() } else { self.value }, ..self }
+        Self {
+            value: if self.value.is_null() {
+                usual.into()
+            } else {
+                self.value
+            },
+            ..self
+        }
     }
 }
 
@@ -102,7 +135,14 @@ pub fn slug(of: &Value) -> Markup {
 
 impl Render for Field<'_> {
     fn render(&self) -> Markup {
-        let Self { name, label, kind, value, hint, is_required } = self;
+        let Self {
+            name,
+            label,
+            kind,
+            value,
+            hint,
+            is_required,
+        } = self;
         let control = match kind {
             Kind::Switch => html! { input type="checkbox" name=(name) checked[*value == true]; },
             Kind::File => html! { input type="file" name=(name) required[*is_required]; },

@@ -14,7 +14,12 @@ use crate::http::ApiError;
 pub async fn waiting(visit: &PageContext<'_>) -> Result<Vec<(CaseKind, Value)>, ApiError> {
     let mut lists = Vec::new();
     for topic in CaseKind::ALL {
-        lists.push((topic, visit.get(&format!("{}?status=pending", topic.section())).await?));
+        lists.push((
+            topic,
+            visit
+                .get(&format!("{}?status=pending", topic.section()))
+                .await?,
+        ));
     }
     Ok(lists)
 }
@@ -26,7 +31,16 @@ pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
             let path = format!("{}/{}", topic.section(), text(&case["id"]));
             // Nothing can be decided unseen, and a page of large ones would be too large.
             let is_opened = visit.query.text("open") == Some(text(&case["id"]));
-            cards.push(card(visit, topic, &path, &if is_opened { visit.get(&path).await? } else { case.clone() }));
+            cards.push(card(
+                visit,
+                topic,
+                &path,
+                &if is_opened {
+                    visit.get(&path).await?
+                } else {
+                    case.clone()
+                },
+            ));
         }
     }
     let body = html! {
@@ -40,10 +54,19 @@ pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
 
 fn card(visit: &PageContext<'_>, topic: CaseKind, path: &str, case: &Value) -> Markup {
     let (kind, verbs): (_, &[_]) = match topic {
-        CaseKind::Approval => ("wants to call a tool", &[("approve", "Approve"), ("deny", "Deny")]),
+        CaseKind::Approval => (
+            "wants to call a tool",
+            &[("approve", "Approve"), ("deny", "Deny")],
+        ),
         CaseKind::Escalation => ("has a question", &[("answer", "Send answer")]),
-        CaseKind::ConfigRequest => ("asks for a change", &[("accept", "Mark as done"), ("reject", "Reject")]),
-        CaseKind::Proposal => ("would be changed by the Builder", &[("accept", "Accept"), ("reject", "Reject")]),
+        CaseKind::ConfigRequest => (
+            "asks for a change",
+            &[("accept", "Mark as done"), ("reject", "Reject")],
+        ),
+        CaseKind::Proposal => (
+            "would be changed by the Builder",
+            &[("accept", "Accept"), ("reject", "Reject")],
+        ),
     };
     let request = |verb| format!("POST {}/{verb}", visit.own(path));
     let decision = html! {

@@ -9,8 +9,16 @@ const SECTIONS: [(&str, &str, &str); 8] = [
     ("", "Overview", "M3 13V8M8 13V3M13 13V6"),
     ("inbox", "Inbox", "M2 9l2-6h8l2 6v4H2zM2 9h4l1 2h2l1-2h4"),
     ("agents", "Agents", "M3 5h10v8H3zM8 5V2M6 9v.5M10 9v.5"),
-    ("connections", "Connections", "M6 2v3M10 2v3M4 5h8v3a4 4 0 01-8 0zM8 12v2"),
-    ("apis", "Data APIs", "M8 2l6 3-6 3-6-3zM2 8l6 3 6-3M2 11l6 3 6-3"),
+    (
+        "connections",
+        "Connections",
+        "M6 2v3M10 2v3M4 5h8v3a4 4 0 01-8 0zM8 12v2",
+    ),
+    (
+        "apis",
+        "Data APIs",
+        "M8 2l6 3-6 3-6-3zM2 8l6 3 6-3M2 11l6 3 6-3",
+    ),
     ("sites", "Sites", "M2 3h12v10H2zM2 6h12"),
     ("usage", "Usage", "M3 4h10M3 8h10M3 12h6"),
     ("workspace", "Workspace", "M2 4h4l1.500 2H14v7H2z"),
@@ -26,7 +34,13 @@ pub struct Page {
 
 impl Page {
     pub fn new(section: &'static str, title: impl Into<String>, body: Markup) -> Self {
-        Self { section, title: title.into(), lead: "", actions: html! {}, body }
+        Self {
+            section,
+            title: title.into(),
+            lead: "",
+            actions: html! {},
+            body,
+        }
     }
 
     pub fn lead(self, lead: &'static str) -> Self {

@@ -33,9 +33,21 @@ const API: &str = "/dashboard/api/";
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 const ASSETS: [(&str, &str, &str); 3] = [
-    ("/dashboard/style.css", "text/css; charset=utf-8", include_str!("style.css")),
-    ("/dashboard/script.js", "text/javascript; charset=utf-8", include_str!("script.js")),
-    ("/dashboard/icon.svg", "image/svg+xml", include_str!("icon.svg")),
+    (
+        "/dashboard/style.css",
+        "text/css; charset=utf-8",
+        include_str!("style.css"),
+    ),
+    (
+        "/dashboard/script.js",
+        "text/javascript; charset=utf-8",
+        include_str!("script.js"),
+    ),
+    (
+        "/dashboard/icon.svg",
+        "image/svg+xml",
+        include_str!("icon.svg"),
+    ),
 ];
 
 /// One signed-in request for a page.
@@ -49,7 +61,9 @@ struct PageContext<'a> {
 
 impl PageContext<'_> {
     async fn top(&self, target: &str) -> Result<Value, ApiError> {
-        self.admin.ask(self.caller, Method::GET, target, Value::Null).await
+        self.admin
+            .ask(self.caller, Method::GET, target, Value::Null)
+            .await
     }
 
     /// A path of the admin API, in this workspace.
@@ -63,7 +77,13 @@ impl PageContext<'_> {
 
     /// A list, from the cursor that the page was asked for with.
     async fn page(&self, path: &str) -> Result<Value, ApiError> {
-        self.get(&format!("{path}?{}", Query::default().with("cursor", self.query.text("cursor")).encode())).await
+        self.get(&format!(
+            "{path}?{}",
+            Query::default()
+                .with("cursor", self.query.text("cursor"))
+                .encode()
+        ))
+        .await
     }
 
     async fn route(&self, segments: &[&str]) -> Result<Page, ApiError> {
@@ -99,12 +119,22 @@ fn no_page() -> ApiError {
 }
 
 fn html_response(status: StatusCode, page: Markup) -> Response {
-    typed_response(status, HeaderValue::from_static("text/html; charset=utf-8"), page.0.into_bytes())
+    typed_response(
+        status,
+        HeaderValue::from_static("text/html; charset=utf-8"),
+        page.0.into_bytes(),
+    )
 }
 
 impl Admin {
-    pub async fn serve_dashboard(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
-        let mut response = Box::pin(self.dashboard(request, body)).await.unwrap_or_else(ApiError::into_response);
+    pub async fn serve_dashboard(
+        &self,
+        request: Parts,
+        body: &mut Incoming,
+    ) -> Result<Response, ApiError> {
+        let mut response = Box::pin(self.dashboard(request, body))
+            .await
+            .unwrap_or_else(ApiError::into_response);
         let headers = [
             (header::CONTENT_SECURITY_POLICY, POLICY),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
@@ -112,7 +142,10 @@ impl Admin {
             (header::CACHE_CONTROL, "no-store"),
         ];
         for (name, value) in headers {
-            response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+            response
+                .headers_mut()
+                .entry(name)
+                .or_insert(HeaderValue::from_static(value));
         }
         Ok(response)
     }
@@ -137,31 +170,63 @@ impl Admin {
             ("POST", "/dashboard/sign-out") => return Ok(session::sign_out()),
             _ => {}
         }
-        let target = request.uri.path_and_query().map_or(path, |target| target.as_str());
-        match (self.signed_in(&request.headers).await?, path.starts_with(API)) {
-            (None, true) => {
-                Err(ApiError::unauthorized("you have been signed out; sign in again in another tab, and then retry"))
-            }
+        let target = request
+            .uri
+            .path_and_query()
+            .map_or(path, |target| target.as_str());
+        match (
+            self.signed_in(&request.headers).await?,
+            path.starts_with(API),
+        ) {
+            (None, true) => Err(ApiError::unauthorized(
+                "you have been signed out; sign in again in another tab, and then retry",
+            )),
             (None, false) => Ok(html_response(StatusCode::OK, layout::sign_in(target, None))),
             (Some(caller), true) => self.serve_as(&caller, API, request, body).await,
-            (Some(_), false) if request.method != Method::GET => Err(ApiError::method_not_allowed("GET")),
+            (Some(_), false) if request.method != Method::GET => {
+                Err(ApiError::method_not_allowed("GET"))
+            }
             (Some(caller), false) => self.render(&caller, &request, query).await,
         }
     }
 
     /// The operator picks a workspace with `?workspace=`, which a cookie then remembers.
-    async fn render(&self, caller: &Caller, request: &Parts, query: Query) -> Result<Response, ApiError> {
-        let all = self.ask(caller, Method::GET, "workspaces?limit=1000", Value::Null).await?;
-        let mut slugs: Vec<_> = items(&all).iter().map(|workspace| text(&workspace["slug"])).collect();
-        let picked = query.text("workspace").and_then(|slug| slug.parse::<Slug>().ok());
-        let wanted = picked.clone().or_else(|| session::cookie(&request.headers, session::WORKSPACE)?.parse().ok());
-        if let Some(wanted) = wanted.as_ref().filter(|wanted| !slugs.contains(&wanted.as_str()))
+    async fn render(
+        &self,
+        caller: &Caller,
+        request: &Parts,
+        query: Query,
+    ) -> Result<Response, ApiError> {
+        let all = self
+            .ask(caller, Method::GET, "workspaces?limit=1000", Value::Null)
+            .await?;
+        let mut slugs: Vec<_> = items(&all)
+            .iter()
+            .map(|workspace| text(&workspace["slug"]))
+            .collect();
+        let picked = query
+            .text("workspace")
+            .and_then(|slug| slug.parse::<Slug>().ok());
+        let wanted = picked.clone().or_else(|| {
+            session::cookie(&request.headers, session::WORKSPACE)?
+                .parse()
+                .ok()
+        });
+        if let Some(wanted) = wanted
+            .as_ref()
+            .filter(|wanted| !slugs.contains(&wanted.as_str()))
             && self.workspace(caller, wanted.as_str()).await.is_ok()
         {
             slugs.push(wanted.as_str());
         }
-        let shown =
-            slugs.iter().find(|slug| wanted.as_ref().is_some_and(|wanted| wanted.as_str() == **slug)).or(slugs.first());
+        let shown = slugs
+            .iter()
+            .find(|slug| {
+                wanted
+                    .as_ref()
+                    .is_some_and(|wanted| wanted.as_str() == **slug)
+            })
+            .or(slugs.first());
         let visit = PageContext {
             admin: self,
             caller,
@@ -169,9 +234,21 @@ impl Admin {
             query: query.with("workspace", None),
         };
 
-        let segments: Vec<_> = request.uri.path().split('/').skip(2).filter(|segment| !segment.is_empty()).collect();
-        let page = if slugs.is_empty() { workspace::new(&visit).await } else { Box::pin(visit.route(&segments)).await };
-        let status = page.as_ref().map_or_else(|error| error.status, |_| StatusCode::OK);
+        let segments: Vec<_> = request
+            .uri
+            .path()
+            .split('/')
+            .skip(2)
+            .filter(|segment| !segment.is_empty())
+            .collect();
+        let page = if slugs.is_empty() {
+            workspace::new(&visit).await
+        } else {
+            Box::pin(visit.route(&segments)).await
+        };
+        let status = page
+            .as_ref()
+            .map_or_else(|error| error.status, |_| StatusCode::OK);
         let page = page.unwrap_or_else(|error| {
             let body = html! { .empty { p { (error) } a.button href="/dashboard" { "Back to the overview" } } };
             Page::new("", status.canonical_reason().unwrap_or_default(), body)
@@ -179,12 +256,16 @@ impl Admin {
         let waiting = if slugs.is_empty() {
             0
         } else {
-            inbox::waiting(&visit).await?.iter().map(|(_, list)| items(list).len()).sum()
+            inbox::waiting(&visit)
+                .await?
+                .iter()
+                .map(|(_, list)| items(list).len())
+                .sum()
         };
         let mut response = html_response(status, layout::frame(&visit, &slugs, waiting, page));
-        response
-            .headers_mut()
-            .extend(picked.and_then(|slug| session::set_cookie(session::WORKSPACE, slug.as_str(), false)));
+        response.headers_mut().extend(
+            picked.and_then(|slug| session::set_cookie(session::WORKSPACE, slug.as_str(), false)),
+        );
         Ok(response)
     }
 }

@@ -9,10 +9,13 @@ use crate::http::ApiError;
 
 pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
     let has_any = async |path| Ok::<_, ApiError>(!items(&visit.get(path).await?).is_empty());
-    let has_source =
-        has_any("connections?limit=1").await? || has_any("mcp-servers?limit=1").await? || has_any("tools").await?;
+    let has_source = has_any("connections?limit=1").await?
+        || has_any("mcp-servers?limit=1").await?
+        || has_any("tools").await?;
     let agent = visit.get("agents?limit=1").await?;
-    let try_out = items(&agent).first().map(|agent| format!("agents/{}/try", text(&agent["slug"])));
+    let try_out = items(&agent)
+        .first()
+        .map(|agent| format!("agents/{}/try", text(&agent["slug"])));
     let steps = [
         (
             has_source,
@@ -34,9 +37,17 @@ pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
         ),
     ];
     let since = (chrono::Utc::now() - chrono::TimeDelta::days(7)).format("%F");
-    let (tools, waiting) =
-        (visit.get(&format!("usage/totals?by=tool&since={since}")).await?, inbox::waiting(visit).await?);
-    let waiting: Vec<_> = waiting.iter().flat_map(|(_, cases)| items(cases)).take(5).collect();
+    let (tools, waiting) = (
+        visit
+            .get(&format!("usage/totals?by=tool&since={since}"))
+            .await?,
+        inbox::waiting(visit).await?,
+    );
+    let waiting: Vec<_> = waiting
+        .iter()
+        .flat_map(|(_, cases)| items(cases))
+        .take(5)
+        .collect();
     let (charts, balance) = (chart::charts(visit, "").await?, visit.get("credits").await?);
     let body = html! {
         @if !steps[2].0 {

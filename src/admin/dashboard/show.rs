@@ -35,12 +35,20 @@ pub fn plain(value: &Value) -> String {
 
 pub fn count(value: f64) -> String {
     let digits = format!("{:.0}", value.abs());
-    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    let groups = digits
+        .as_bytes()
+        .rchunks(3)
+        .rev()
+        .map(String::from_utf8_lossy);
     Vec::from_iter(groups).join(",")
 }
 
 pub fn counted(number: usize, noun: &str) -> String {
-    format!("{} {noun}{}", count(number as f64), if number == 1 { "" } else { "s" })
+    format!(
+        "{} {noun}{}",
+        count(number as f64),
+        if number == 1 { "" } else { "s" }
+    )
 }
 
 /// Dollars, or cents for less than one.
@@ -49,32 +57,52 @@ pub fn money(cents: f64) -> String {
     if cents.abs() < 100.0 {
         return format!("{sign}{}¢", (cents.abs() * 1e4).round() / 1e4);
     }
-    format!("{sign}${}.{:02.0}", count((whole / 100.0).floor()), whole % 100.0)
+    format!(
+        "{sign}${}.{:02.0}",
+        count((whole / 100.0).floor()),
+        whole % 100.0
+    )
 }
 
 pub fn price(cents: &Value) -> String {
-    if number(cents) == 0.0 { "Free".into() } else { money(number(cents)) }
+    if number(cents) == 0.0 {
+        "Free".into()
+    } else {
+        money(number(cents))
+    }
 }
 
 pub fn percent(part: &Value, whole: &Value) -> String {
-    format!("{}%", (number(part) * 1e3 / number(whole).max(1.0)).round() / 10.0)
+    format!(
+        "{}%",
+        (number(part) * 1e3 / number(whole).max(1.0)).round() / 10.0
+    )
 }
 
 /// The bound of a histogram's bucket.
 pub fn at_most(milliseconds: &Value) -> String {
-    if milliseconds.is_null() { "> 30 s".into() } else { format!("≤ {} ms", count(number(milliseconds))) }
+    if milliseconds.is_null() {
+        "> 30 s".into()
+    } else {
+        format!("≤ {} ms", count(number(milliseconds)))
+    }
 }
 
 pub fn size(bytes: &Value) -> String {
-    let units = [(30, "GB"), (20, "MB"), (10, "KB")].map(|(shift, unit)| (number(bytes) / f64::from(1 << shift), unit));
+    let units = [(30, "GB"), (20, "MB"), (10, "KB")]
+        .map(|(shift, unit)| (number(bytes) / f64::from(1 << shift), unit));
     units
         .iter()
         .find(|(size, _)| *size >= 1.0)
-        .map_or(format!("{} B", number(bytes)), |(size, unit)| format!("{size:.1} {unit}"))
+        .map_or(format!("{} B", number(bytes)), |(size, unit)| {
+            format!("{size:.1} {unit}")
+        })
 }
 
 pub fn time(value: &Value) -> Markup {
-    let Ok(at) = text(value).parse::<DateTime<Utc>>() else { return html! { "–" } };
+    let Ok(at) = text(value).parse::<DateTime<Utc>>() else {
+        return html! { "–" };
+    };
     let shown = match (Utc::now() - at).num_minutes() {
         0 => "just now".into(),
         minutes @ 1..60 => format!("{minutes} min ago"),
@@ -86,7 +114,8 @@ pub fn time(value: &Value) -> Markup {
 pub fn badge(status: &str) -> Markup {
     let tone = match status {
         "ok" | "success" | "connected" | "enabled" | "delivered" => "good",
-        "pending" | "unknown" | "not_connected" | "unused" | "asks first" | "APPROVAL_REQUIRED" | "disabled" => "warn",
+        "pending" | "unknown" | "not_connected" | "unused" | "asks first" | "APPROVAL_REQUIRED"
+        | "disabled" => "warn",
         "down" | "failed" => "bad",
         code if code.starts_with(char::is_uppercase) => "bad",
         _ => "",
@@ -99,7 +128,13 @@ pub fn json(value: &Value) -> Markup {
     let hides = |letter| matches!(letter, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}');
     let shown = format!("{value:#}")
         .chars()
-        .map(|letter| if hides(letter) { letter.escape_unicode().to_string() } else { letter.into() })
+        .map(|letter| {
+            if hides(letter) {
+                letter.escape_unicode().to_string()
+            } else {
+                letter.into()
+            }
+        })
         .collect::<String>();
     html! { pre tabindex="0" { (shown) } }
 }

@@ -14,11 +14,18 @@ use crate::sites::annotations;
 const HINTS: [(&str, &str, &str); 3] = [
     ("hints.read_only", "Read-only", "readOnlyHint"),
     ("hints.consequential", "Consequential", "consequentialHint"),
-    ("hints.untrusted_content", "Untrusted content", "untrustedContentHint"),
+    (
+        "hints.untrusted_content",
+        "Untrusted content",
+        "untrustedContentHint",
+    ),
 ];
 
 pub async fn list_page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
-    let (sites, request) = (visit.page("sites").await?, form::saving(&visit.own("sites"), &Value::Null));
+    let (sites, request) = (
+        visit.page("sites").await?,
+        form::saving(&visit.own("sites"), &Value::Null),
+    );
     let body = html! {
         (table(&["Name", "Tools#", "Form tools#"], items(&sites), empty("No sites yet", "A site gives the agents in its visitors' browsers tools."), |site| html! {
             td { a href={ "/dashboard/sites/" (text(&site["slug"])) } { (text(&site["slug"])) } }
@@ -34,10 +41,20 @@ pub async fn list_page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
 }
 
 pub async fn one(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
-    let (site, path) = (visit.get(&format!("sites/{name}")).await?, visit.query.text("path").unwrap_or("/"));
-    let served =
-        visit.get(&format!("sites/{name}/preview?{}", Query::default().with("path", Some(path)).encode())).await?;
-    let served: Vec<_> = list(&served["tools"]).iter().chain(list(&served["formTools"])).collect();
+    let (site, path) = (
+        visit.get(&format!("sites/{name}")).await?,
+        visit.query.text("path").unwrap_or("/"),
+    );
+    let served = visit
+        .get(&format!(
+            "sites/{name}/preview?{}",
+            Query::default().with("path", Some(path)).encode()
+        ))
+        .await?;
+    let served: Vec<_> = list(&served["tools"])
+        .iter()
+        .chain(list(&served["formTools"]))
+        .collect();
     let fields = html! {
         @for (key, title, add) in [("tools", "Tools", "Add a tool"), ("form_tools", "Form tools", "Add a form tool")] {
             section.stack data-rows=(key) {
@@ -60,13 +77,16 @@ pub async fn one(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> 
         }
         (Form { request: &form::saving(&visit.own("sites"), &site), class: "stack", ..Form::default() }.around(fields))
     };
-    let consequence = "Pages that have its snippet lose their tools. A new site gets a new snippet.";
-    Ok(Page::new("sites", text(&site["slug"]), body).actions(form::delete(
-        "Delete",
-        &visit.own(&format!("sites/{name}")),
-        consequence,
-        Some("/dashboard/sites"),
-    )))
+    let consequence =
+        "Pages that have its snippet lose their tools. A new site gets a new snippet.";
+    Ok(
+        Page::new("sites", text(&site["slug"]), body).actions(form::delete(
+            "Delete",
+            &visit.own(&format!("sites/{name}")),
+            consequence,
+            Some("/dashboard/sites"),
+        )),
+    )
 }
 
 /// Its fields are named from the row. `script.js` puts the list and the row's place before them.

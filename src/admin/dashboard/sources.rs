@@ -19,11 +19,24 @@ pub struct Sort {
     section: &'static str,
 }
 
-pub const DATA_API: Sort = Sort { noun: "data API", collection: "data-apis", pages: "apis", section: "apis" };
-pub const CONNECTION: Sort =
-    Sort { noun: "connection", collection: "connections", pages: "connections", section: "connections" };
-pub const SERVER: Sort =
-    Sort { noun: "MCP server", collection: "mcp-servers", pages: "servers", section: "connections" };
+pub const DATA_API: Sort = Sort {
+    noun: "data API",
+    collection: "data-apis",
+    pages: "apis",
+    section: "apis",
+};
+pub const CONNECTION: Sort = Sort {
+    noun: "connection",
+    collection: "connections",
+    pages: "connections",
+    section: "connections",
+};
+pub const SERVER: Sort = Sort {
+    noun: "MCP server",
+    collection: "mcp-servers",
+    pages: "servers",
+    section: "connections",
+};
 
 fn link(sort: Sort, source: &Value) -> Markup {
     html! { a href={ "/dashboard/" (sort.pages) "/" (text(&source["slug"])) } { (text(&source["slug"])) } }
@@ -32,14 +45,19 @@ fn link(sort: Sort, source: &Value) -> Markup {
 /// Those of the workspace's `tools` that are this source's.
 fn tools_of<'a>(tools: &'a Value, sort: Sort, source: &Value) -> Vec<&'a Value> {
     let sort_of = |name: &str| {
-        [("data_", DATA_API), ("connection_", CONNECTION), ("", SERVER)]
-            .into_iter()
-            .find(|(start, _)| name.starts_with(start))
+        [
+            ("data_", DATA_API),
+            ("connection_", CONNECTION),
+            ("", SERVER),
+        ]
+        .into_iter()
+        .find(|(start, _)| name.starts_with(start))
     };
     items(tools)
         .iter()
         .filter(|tool| {
-            tool["source"] == source["slug"] && sort_of(text(&tool["name"])).is_some_and(|(_, its)| its == sort)
+            tool["source"] == source["slug"]
+                && sort_of(text(&tool["name"])).is_some_and(|(_, its)| its == sort)
         })
         .collect()
 }
@@ -62,20 +80,36 @@ async fn dependents(visit: &PageContext<'_>, tools: &[&Value]) -> Result<String,
 }
 
 pub async fn data_apis(visit: &PageContext<'_>) -> Result<Page, ApiError> {
-    let (apis, workspace) =
-        (visit.top("data-apis?limit=1000").await?, visit.top(&format!("workspaces/{}", visit.workspace)).await?);
-    let (request, enabled) = (form::saving("workspaces", &workspace), list(&workspace["data_apis"]));
+    let (apis, workspace) = (
+        visit.top("data-apis?limit=1000").await?,
+        visit
+            .top(&format!("workspaces/{}", visit.workspace))
+            .await?,
+    );
+    let (request, enabled) = (
+        form::saving("workspaces", &workspace),
+        list(&workspace["data_apis"]),
+    );
     let mut cards = Vec::new();
     for api in items(&apis) {
-        let tools = visit.top(&format!("data-apis/{}/tools", text(&api["slug"]))).await?;
-        let (is_enabled, tools) = (enabled.contains(&api["slug"]), tools_of(&tools, DATA_API, api));
+        let tools = visit
+            .top(&format!("data-apis/{}/tools", text(&api["slug"])))
+            .await?;
+        let (is_enabled, tools) = (
+            enabled.contains(&api["slug"]),
+            tools_of(&tools, DATA_API, api),
+        );
         let then: Value = enabled
             .iter()
             .filter(|slug| **slug != api["slug"])
             .chain((!is_enabled).then_some(&api["slug"]))
             .cloned()
             .collect();
-        let confirm = if is_enabled { Some(dependents(visit, &tools).await?) } else { None };
+        let confirm = if is_enabled {
+            Some(dependents(visit, &tools).await?)
+        } else {
+            None
+        };
         let switch = html! { (form::fixed("data_apis", &then)) @if is_enabled { button { "Disable" } } @else { button.primary { "Enable" } } };
         cards.push(html! {
             article.card {
@@ -89,16 +123,18 @@ pub async fn data_apis(visit: &PageContext<'_>) -> Result<Page, ApiError> {
         @if cards.is_empty() { (empty("No data APIs are on offer", "The operator adds them. For an API with your own key, add a connection.")) }
         .tiles { @for card in cards { (card) } }
     };
-    let add =
-        html! { @if visit.caller.is_operator() { a.button.primary href="/dashboard/new/api" { "Add a data API" } } };
+    let add = html! { @if visit.caller.is_operator() { a.button.primary href="/dashboard/new/api" { "Add a data API" } } };
     Ok(Page::new("apis", "Data APIs", body)
         .lead("They need no key of yours, and are paid for in credits.")
         .actions(add))
 }
 
 pub async fn connections(visit: &PageContext<'_>) -> Result<Page, ApiError> {
-    let (connections, servers, tools) =
-        (visit.page("connections").await?, visit.get("mcp-servers?limit=1000").await?, visit.get("tools").await?);
+    let (connections, servers, tools) = (
+        visit.page("connections").await?,
+        visit.get("mcp-servers?limit=1000").await?,
+        visit.get("tools").await?,
+    );
     let body = html! {
         h2 { "APIs" }
         (table(&["Name", "Health", "Signs in with", "Tools#", "Price#"], items(&connections), empty("No API is connected", "All that you need is its OpenAPI document."), |source| html! {
@@ -120,8 +156,16 @@ pub async fn connections(visit: &PageContext<'_>) -> Result<Page, ApiError> {
         .actions(add))
 }
 
-pub async fn one(visit: &PageContext<'_>, sort: Sort, name: Option<&str>) -> Result<Page, ApiError> {
-    let collection = if sort == DATA_API { sort.collection.into() } else { visit.own(sort.collection) };
+pub async fn one(
+    visit: &PageContext<'_>,
+    sort: Sort,
+    name: Option<&str>,
+) -> Result<Page, ApiError> {
+    let collection = if sort == DATA_API {
+        sort.collection.into()
+    } else {
+        visit.own(sort.collection)
+    };
     let Some(name) = name else {
         return Ok(Page::new(
             sort.section,
@@ -131,9 +175,20 @@ pub async fn one(visit: &PageContext<'_>, sort: Sort, name: Option<&str>) -> Res
     };
     let path = format!("{collection}/{name}");
     let source = visit.top(&path).await?;
-    let tools = if sort == DATA_API { visit.top(&format!("{path}/tools")).await? } else { visit.get("tools").await? };
-    let (tools, may_edit) = (tools_of(&tools, sort, &source), sort != DATA_API || visit.caller.is_operator());
-    let changes = if sort == SERVER { visit.top(&format!("{path}/changes")).await? } else { Value::Null };
+    let tools = if sort == DATA_API {
+        visit.top(&format!("{path}/tools")).await?
+    } else {
+        visit.get("tools").await?
+    };
+    let (tools, may_edit) = (
+        tools_of(&tools, sort, &source),
+        sort != DATA_API || visit.caller.is_operator(),
+    );
+    let changes = if sort == SERVER {
+        visit.top(&format!("{path}/changes")).await?
+    } else {
+        Value::Null
+    };
     let (oauth, health) = (&source["oauth"], &source["health"]);
     let body = html! {
         #standing.stack data-live {
@@ -184,16 +239,26 @@ fn settings(visit: &PageContext<'_>, sort: Sort, collection: &str, source: &Valu
         ("basic", "User and password"),
         ("oauth2", "OAuth"),
     ];
-    const PLACES: [(&str, &str); 4] =
-        [("", "As the document says"), ("header", "A header"), ("query", "The query"), ("cookie", "A cookie")];
+    const PLACES: [(&str, &str); 4] = [
+        ("", "As the document says"),
+        ("header", "A header"),
+        ("query", "The query"),
+        ("cookie", "A cookie"),
+    ];
     const FLOWS: [(&str, &str); 3] = [
         ("", "As the document says"),
         ("authorization_code", "A person signs in"),
         ("client_credentials", "Client credentials"),
     ];
     let at = |name, label, kind| field(source, name, label, kind);
-    let (request, then) = (form::saving(collection, source), format!("/dashboard/{}/{{slug}}", sort.pages));
-    let callback = format!("Register {}/oauth/callback with the vendor.", visit.admin.public_url);
+    let (request, then) = (
+        form::saving(collection, source),
+        format!("/dashboard/{}/{{slug}}", sort.pages),
+    );
+    let callback = format!(
+        "Register {}/oauth/callback with the vendor.",
+        visit.admin.public_url
+    );
     let fields = html! {
         .fields {
             (form::slug(source))
@@ -226,5 +291,11 @@ fn settings(visit: &PageContext<'_>, sort: Sort, collection: &str, source: &Valu
         }
         .actions { button.primary { "Save" } @if sort != SERVER { button data-request={ (request) "&dry_run" } { "Preview tools" } } }
     };
-    Form { request: &request, then: source.is_null().then_some(&then), class: "card", ..Form::default() }.around(fields)
+    Form {
+        request: &request,
+        then: source.is_null().then_some(&then),
+        class: "card",
+        ..Form::default()
+    }
+    .around(fields)
 }

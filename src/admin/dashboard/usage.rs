@@ -17,20 +17,40 @@ pub async fn page(visit: &PageContext<'_>, tab: &[&str]) -> Result<Page, ApiErro
         ["audit"] => ("/audit", audit(visit).await?),
         _ => return Err(no_page()),
     };
-    let views = tabs("/dashboard/usage", &[("", "Calls"), ("/ledger", "Credits"), ("/audit", "Audit log")], tab);
+    let views = tabs(
+        "/dashboard/usage",
+        &[
+            ("", "Calls"),
+            ("/ledger", "Credits"),
+            ("/audit", "Audit log"),
+        ],
+        tab,
+    );
     Ok(Page::new("usage", "Usage", html! { (views) (body) }))
 }
 
 async fn calls(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
-    let (calls, agents) =
-        (visit.get(&format!("usage?{}", visit.query.encode())).await, visit.get("agents?limit=1000").await?);
-    let given = Value::from_iter(["agent", "tool", "status", "session"].map(|key| (key, visit.query.text(key))));
+    let (calls, agents) = (
+        visit.get(&format!("usage?{}", visit.query.encode())).await,
+        visit.get("agents?limit=1000").await?,
+    );
+    let given = Value::from_iter(
+        ["agent", "tool", "status", "session"].map(|key| (key, visit.query.text(key))),
+    );
     let names: Vec<_> = [("", "All")]
         .into_iter()
-        .chain(items(&agents).iter().map(|agent| (text(&agent["slug"]), text(&agent["slug"]))))
+        .chain(
+            items(&agents)
+                .iter()
+                .map(|agent| (text(&agent["slug"]), text(&agent["slug"]))),
+        )
         .collect();
-    let name_of =
-        |id: &Value| items(&agents).iter().find(|agent| agent["id"] == *id).map_or("–", |agent| text(&agent["slug"]));
+    let name_of = |id: &Value| {
+        items(&agents)
+            .iter()
+            .find(|agent| agent["id"] == *id)
+            .map_or("–", |agent| text(&agent["slug"]))
+    };
     Ok(html! {
         form.filters {
             (field(&given, "agent", "Agent", Kind::Choice(&names)))

@@ -42,17 +42,28 @@ pub async fn page(visit: &PageContext<'_>, tab: &[&str]) -> Result<Page, ApiErro
         ["deleted"] => deleted::tab(visit).await?,
         ["settings"] => settings(visit).await?,
         [section @ ("skills" | "lead-lists" | "webhooks")] => collection(visit, section).await?,
-        [section @ ("skills" | "lead-lists" | "webhooks"), name] => member(visit, section, name).await?,
+        [section @ ("skills" | "lead-lists" | "webhooks"), name] => {
+            member(visit, section, name).await?
+        }
         _ => return Err(no_page()),
     };
     let current = tab.first().map(|tab| format!("/{tab}")).unwrap_or_default();
-    Ok(Page::new("workspace", "Workspace", html! { (tabs("/dashboard/workspace", &VIEWS, &current)) (body) }))
+    Ok(Page::new(
+        "workspace",
+        "Workspace",
+        html! { (tabs("/dashboard/workspace", &VIEWS, &current)) (body) },
+    ))
 }
 
 /// Sends a file as the request's body. `{file}` stands for its name.
 fn upload(request: &str, label: &str, action: &str) -> Markup {
     let fields = html! { label.field { span { (label) } input type="file" data-type="body" required; } button.primary { (action) } };
-    Form { request, class: "filters", ..Form::default() }.around(fields)
+    Form {
+        request,
+        class: "filters",
+        ..Form::default()
+    }
+    .around(fields)
 }
 
 async fn files(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
@@ -75,8 +86,14 @@ async fn collection(visit: &PageContext<'_>, section: &str) -> Result<Markup, Ap
     let (all, (noun, hint)) = (
         visit.page(section).await?,
         match section {
-            "skills" => ("skill", "A skill is TypeScript that an agent can run, and that can call its tools."),
-            "webhooks" => ("webhook", "A webhook tells your chat or your own service when something waits."),
+            "skills" => (
+                "skill",
+                "A skill is TypeScript that an agent can run, and that can call its tools.",
+            ),
+            "webhooks" => (
+                "webhook",
+                "A webhook tells your chat or your own service when something waits.",
+            ),
             _ => (
                 "list of leads",
                 "A tool or a spreadsheet fills a list. Agents see it if the workspace has the prospector.",
@@ -95,7 +112,10 @@ async fn collection(visit: &PageContext<'_>, section: &str) -> Result<Markup, Ap
 }
 
 async fn member(visit: &PageContext<'_>, section: &str, name: &str) -> Result<Markup, ApiError> {
-    let (path, own) = (format!("{section}/{name}"), visit.own(&format!("{section}/{name}")));
+    let (path, own) = (
+        format!("{section}/{name}"),
+        visit.own(&format!("{section}/{name}")),
+    );
     let one = visit.get(&path).await?;
     let (consequence, contents) = match section {
         "skills" => {
@@ -157,7 +177,12 @@ fn editor(visit: &PageContext<'_>, section: &str, one: &Value) -> Markup {
         }
         .actions { button.primary { "Save" } }
     };
-    Form { request: &form::saving(&visit.own(section), one), class: "card", ..Form::default() }.around(fields)
+    Form {
+        request: &form::saving(&visit.own(section), one),
+        class: "card",
+        ..Form::default()
+    }
+    .around(fields)
 }
 
 fn deliveries(visit: &PageContext<'_>, all: &Value) -> Markup {
@@ -198,9 +223,11 @@ pub fn key_table<'a>(visit: &PageContext<'_>, keys: impl Iterator<Item = &'a Val
 
 async fn keys(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
     let keys = visit.page("keys").await?;
-    let scopes = [("workspace", "Managing this workspace"), ("builder", "The Builder, which proposes changes")];
-    let fields =
-        html! { (field(&Value::Null, "scope", "A new key for", Kind::Choice(&scopes))) button.primary { "Add a key" } };
+    let scopes = [
+        ("workspace", "Managing this workspace"),
+        ("builder", "The Builder, which proposes changes"),
+    ];
+    let fields = html! { (field(&Value::Null, "scope", "A new key for", Kind::Choice(&scopes))) button.primary { "Add a key" } };
     Ok(html! {
         (Form { request: &format!("POST {}", visit.own("keys")), class: "filters card", ..Form::default() }.around(fields))
         (key_table(visit, items(&keys).iter()))
@@ -209,7 +236,10 @@ async fn keys(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
 }
 
 async fn settings(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
-    let (path, is_operator) = (format!("workspaces/{}", visit.workspace), visit.caller.is_operator());
+    let (path, is_operator) = (
+        format!("workspaces/{}", visit.workspace),
+        visit.caller.is_operator(),
+    );
     let workspace = visit.top(&path).await?;
     let at = |name, label| field(&workspace, name, label, Kind::Number);
     let usual = crate::config::Quotas::default();
@@ -223,8 +253,7 @@ async fn settings(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
         }
         .actions { button.primary { "Save" } }
     };
-    let consequence =
-        "Its agents, connections, sites, keys, database and files all go with it. It can be restored for seven days.";
+    let consequence = "Its agents, connections, sites, keys, database and files all go with it. It can be restored for seven days.";
     Ok(html! {
         (Form { request: &form::saving("workspaces", &workspace), class: "card", ..Form::default() }.around(fields))
         @if is_operator { .card.row { p { (consequence) } (form::delete("Delete workspace", &path, consequence, Some("/dashboard"))) } }

@@ -28,11 +28,16 @@ impl Health {
 }
 
 fn status(failure: &Failure) -> &'static str {
-    if failure.code == FailureCode::NotConnected { "not_connected" } else { "down" }
+    if failure.code == FailureCode::NotConnected {
+        "not_connected"
+    } else {
+        "down"
+    }
 }
 
 pub async fn health(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<Option<Health>> {
-    let query = "SELECT status, error, protocol_version, waiting_count AS pending_changes, checked_at
+    let query =
+        "SELECT status, error, protocol_version, waiting_count AS pending_changes, checked_at
         FROM mcp_server_checks WHERE source_id = $1";
     sqlx::query_as(query).bind(server).fetch_optional(db).await
 }
@@ -40,7 +45,12 @@ pub async fn health(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<Optio
 pub async fn claim(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<()> {
     let query = "INSERT INTO mcp_server_checks VALUES ($1, now() + make_interval(secs => $2))
         ON CONFLICT (source_id) DO UPDATE SET due_at = excluded.due_at";
-    sqlx::query(query).bind(server).bind(LEASE_SECONDS).execute(db).await.map(drop)
+    sqlx::query(query)
+        .bind(server)
+        .bind(LEASE_SECONDS)
+        .execute(db)
+        .await
+        .map(drop)
 }
 
 /// No two replicas are given the same server.
@@ -48,7 +58,11 @@ pub async fn claim_due(db: impl PgExecutor<'_>, limit: usize) -> sqlx::Result<Ve
     let query = "UPDATE mcp_server_checks SET due_at = now() + make_interval(secs => $2) WHERE source_id = ANY(ARRAY(
             SELECT source_id FROM mcp_server_checks WHERE due_at <= now() ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
         RETURNING source_id";
-    sqlx::query_scalar(query).bind(limit as i64).bind(LEASE_SECONDS).fetch_all(db).await
+    sqlx::query_scalar(query)
+        .bind(limit as i64)
+        .bind(LEASE_SECONDS)
+        .fetch_all(db)
+        .await
 }
 
 /// `outcome` is the protocol version in which the server listed its tools.
@@ -73,13 +87,29 @@ pub async fn record(
 }
 
 pub async fn waiting(db: impl PgExecutor<'_>, server: Uuid) -> Result<Definitions, StoreError> {
-    let query = sqlx::query_scalar("SELECT waiting FROM mcp_server_checks WHERE source_id = $1 AND waiting_count > 0");
+    let query = sqlx::query_scalar(
+        "SELECT waiting FROM mcp_server_checks WHERE source_id = $1 AND waiting_count > 0",
+    );
     let stored: Option<Vec<u8>> = query.bind(server).fetch_optional(db).await?;
-    Ok(stored.map(|json| serde_json::from_slice(&json)).transpose()?.unwrap_or_default())
+    Ok(stored
+        .map(|json| serde_json::from_slice(&json))
+        .transpose()?
+        .unwrap_or_default())
 }
 
-pub async fn set_waiting(db: impl PgExecutor<'_>, server: Uuid, waiting: &Definitions) -> Result<(), StoreError> {
-    let query = sqlx::query("UPDATE mcp_server_checks SET waiting = $2, waiting_count = $3 WHERE source_id = $1");
-    query.bind(server).bind(serde_json::to_vec(waiting)?).bind(waiting.len() as i32).execute(db).await?;
+pub async fn set_waiting(
+    db: impl PgExecutor<'_>,
+    server: Uuid,
+    waiting: &Definitions,
+) -> Result<(), StoreError> {
+    let query = sqlx::query(
+        "UPDATE mcp_server_checks SET waiting = $2, waiting_count = $3 WHERE source_id = $1",
+    );
+    query
+        .bind(server)
+        .bind(serde_json::to_vec(waiting)?)
+        .bind(waiting.len() as i32)
+        .execute(db)
+        .await?;
     Ok(())
 }

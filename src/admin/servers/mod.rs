@@ -34,11 +34,22 @@ impl Admin {
     /// Its row and the rest, from one database snapshot.
     async fn standing(&self, id: Uuid) -> Result<(Resource, BudgetStatus), ApiError> {
         let db = &mut *self.store().read_only().await?;
-        let row =
-            resources::by_id(&mut *db, id).await?.ok_or_else(|| ApiError::not_found("the server has been deleted"))?;
+        let row = resources::by_id(&mut *db, id)
+            .await?
+            .ok_or_else(|| ApiError::not_found("the server has been deleted"))?;
         let stored = StoredServer::read(&row, &self.store().cipher)?;
-        let (accepted, waiting) = (stored.load_accepted(&mut *db).await?, checks::waiting(db, id).await?);
-        Ok((row, BudgetStatus { stored, accepted, waiting }))
+        let (accepted, waiting) = (
+            stored.load_accepted(&mut *db).await?,
+            checks::waiting(db, id).await?,
+        );
+        Ok((
+            row,
+            BudgetStatus {
+                stored,
+                accepted,
+                waiting,
+            },
+        ))
     }
 
     /// Stores what `change` makes of a server, and waits until it is served. It is run again if an edit gets in between.
@@ -55,20 +66,39 @@ impl Admin {
             if new == old {
                 return Ok((new, ToolChanges::default()));
             }
-            let earlier = Previous { stored: old.stored, revision: row.revision };
+            let earlier = Previous {
+                stored: old.stored,
+                revision: row.revision,
+            };
             let draft = tokio::task::block_in_place(|| {
-                Draft::of_server(Some(&earlier), old.accepted.as_ref(), &mut new.stored, new.accepted.as_ref())
+                Draft::of_server(
+                    Some(&earlier),
+                    old.accepted.as_ref(),
+                    &mut new.stored,
+                    new.accepted.as_ref(),
+                )
             });
             let mut edit = ConfigTransaction::begin(self.store(), actor).await?;
             if !draft.follows(resources::by_id(edit.db(), id).await?.as_ref()) {
                 continue;
             }
-            let collection = Collection { workspace: row.workspace_id, kind: Kind::McpServer };
-            draft.write(&mut edit, &self.store().cipher, collection, &row.slug).await?;
+            let collection = Collection {
+                workspace: row.workspace_id,
+                kind: Kind::McpServer,
+            };
+            draft
+                .write(&mut edit, &self.store().cipher, collection, &row.slug)
+                .await?;
             checks::set_waiting(edit.db(), id, &new.waiting).await?;
             if let (Actor::Gateway, Some(workspace)) = (actor, row.workspace_id)
                 && old.accepted.is_some()
-                && let Some(notice) = news(workspace, &row.slug, &old.waiting, &new.waiting, &draft.tools)
+                && let Some(notice) = news(
+                    workspace,
+                    &row.slug,
+                    &old.waiting,
+                    &new.waiting,
+                    &draft.tools,
+                )
             {
                 outbox::publish(edit.db(), &notice, None).await?;
             }
@@ -77,10 +107,16 @@ impl Admin {
             self.wait_published(edit.commit().await?).await?;
             return Ok((new, draft.tools));
         }
-        Err(ApiError::conflict("others keep editing the same server; try again"))
+        Err(ApiError::conflict(
+            "others keep editing the same server; try again",
+        ))
     }
 
-    pub(super) async fn add_health(&self, row: &Resource, view: &mut Value) -> Result<(), ApiError> {
+    pub(super) async fn add_health(
+        &self,
+        row: &Resource,
+        view: &mut Value,
+    ) -> Result<(), ApiError> {
         if row.kind == Kind::Connection {
             view["health"] = source_health::of(&self.store().pool, row.id).await?;
         }
@@ -88,21 +124,45 @@ impl Admin {
             && let Some(mut health) = checks::health(&self.store().pool, row.id).await?
         {
             // Calls notice an outage before the next look does.
-            self.parts.mcp_sessions.last_error(row.id).iter().for_each(|last_error| health.note(last_error));
-            let ServerState { tools, warnings, .. } = row.state()?;
+            self.parts
+                .mcp_sessions
+                .last_error(row.id)
+                .iter()
+                .for_each(|last_error| health.note(last_error));
+            let ServerState {
+                tools, warnings, ..
+            } = row.state()?;
             view["health"] = json!(health);
             (view["health"]["tools"], view["health"]["warnings"]) = (tools.into(), warnings.into());
         }
         Ok(())
     }
 
-    pub(super) async fn server_changes(&self, row: &Resource, query: &Query) -> Result<Value, ApiError> {
-        let (page, (_, BudgetStatus { accepted, waiting, .. })) =
-            (query.page::<String>()?, self.standing(row.id).await?);
+    pub(super) async fn server_changes(
+        &self,
+        row: &Resource,
+        query: &Query,
+    ) -> Result<Value, ApiError> {
+        let (
+            page,
+            (
+                _,
+                BudgetStatus {
+                    accepted, waiting, ..
+                },
+            ),
+        ) = (query.page::<String>()?, self.standing(row.id).await?);
         let accepted = accepted.unwrap_or_default();
-        let later = waiting.iter().filter(|(name, _)| Some(*name) > page.after.as_ref()).take(page.wanted() as usize);
-        let items = later.map(|(name, definition)| accepted.describe(name, definition)).collect();
-        Ok(page.answer(items, |item: &Value| item["tool"].as_str().unwrap_or_default().to_owned()))
+        let later = waiting
+            .iter()
+            .filter(|(name, _)| Some(*name) > page.after.as_ref())
+            .take(page.wanted() as usize);
+        let items = later
+            .map(|(name, definition)| accepted.describe(name, definition))
+            .collect();
+        Ok(page.answer(items, |item: &Value| {
+            item["tool"].as_str().unwrap_or_default().to_owned()
+        }))
     }
 
     pub(super) async fn accept_changes(
@@ -111,11 +171,12 @@ impl Admin {
         row: &Resource,
         body: &Value,
     ) -> Result<Value, ApiError> {
-        let chosen =
-            read_fields(body, |fields| match (fields.optional::<Vec<String>>("changes"), fields.or_default("all")) {
+        let chosen = read_fields(body, |fields| {
+            match (fields.optional::<Vec<String>>("changes"), fields.or_default("all")) {
                 (ids @ Some(_), false) | (ids @ None, true) => Some(ids),
                 _ => fields.fail("give either `changes`, the ids of those that you have reviewed, or `all: true`"),
-            })?;
+            }
+        })?;
         let (standing, tools) = self
             .revise(caller.actor(), row.id, |BudgetStatus { accepted, waiting, .. }| {
                 let names: HashMap<_, _> =

@@ -29,8 +29,12 @@ impl Admin {
                 () = tokio::time::sleep(TICK) => {}
                 Some(_) = looks.join_next() => {}
             }
-            for id in
-                with_timeout(checks::claim_due(&self.store().pool, MAX_FETCHES - looks.len())).await.unwrap_or_default()
+            for id in with_timeout(checks::claim_due(
+                &self.store().pool,
+                MAX_FETCHES - looks.len(),
+            ))
+            .await
+            .unwrap_or_default()
             {
                 let admin = Arc::clone(&self);
                 looks.spawn(async move {
@@ -43,16 +47,30 @@ impl Admin {
     }
 
     /// Gives what changed for agents, and warnings. A server that fails is a warning, and keeps its tools.
-    pub(in crate::admin) async fn refresh_server(&self, id: Uuid) -> Result<(ToolChanges, Vec<String>), ApiError> {
+    pub(in crate::admin) async fn refresh_server(
+        &self,
+        id: Uuid,
+    ) -> Result<(ToolChanges, Vec<String>), ApiError> {
         let pool = &self.store().pool;
-        let Some(row) = resources::by_id(pool, id).await? else { return Ok(Default::default()) };
+        let Some(row) = resources::by_id(pool, id).await? else {
+            return Ok(Default::default());
+        };
         let stored = StoredServer::read(&row, &self.store().cipher)?;
         let (url, interval) = (stored.config.url.clone(), stored.config.refresh_seconds);
-        let stored = if stored.state.oauth.is_none() { self.discover(stored).await? } else { Ok(stored) };
+        let stored = if stored.state.oauth.is_none() {
+            self.discover(stored).await?
+        } else {
+            Ok(stored)
+        };
         let listing = match stored {
             Ok(stored) => {
-                let account = self.parts.server_account(&stored, &mut *pool.acquire().await?).await?;
-                McpClient::new(&stored, account, &self.parts.mcp_sessions)?.list(&self.client).await
+                let account = self
+                    .parts
+                    .server_account(&stored, &mut *pool.acquire().await?)
+                    .await?;
+                McpClient::new(&stored, account, &self.parts.mcp_sessions)?
+                    .list(&self.client)
+                    .await
             }
             Err(failure) => Err(failure),
         };
@@ -60,26 +78,49 @@ impl Admin {
             Ok(listing) => listing,
             Err(failure) => {
                 checks::record(pool, id, Err(&failure), interval.min(RETRY_SECONDS)).await?;
-                return Ok((ToolChanges::default(), vec![format!("cannot list its tools: {}", failure.message)]));
+                return Ok((
+                    ToolChanges::default(),
+                    vec![format!("cannot list its tools: {}", failure.message)],
+                ));
             }
         };
         let take_in = |standing: &mut BudgetStatus| {
             if standing.stored.config.url == url {
                 let is_pinned = standing.stored.config.pinning;
-                let (accepted, waiting) =
-                    Accepted::after(standing.accepted.as_ref(), listing.definitions.clone(), is_pinned);
+                let (accepted, waiting) = Accepted::after(
+                    standing.accepted.as_ref(),
+                    listing.definitions.clone(),
+                    is_pinned,
+                );
                 (standing.accepted, standing.waiting) = (Some(accepted), waiting);
             }
             Ok(())
         };
-        let (BudgetStatus { stored, waiting, .. }, tools) = self.revise(Actor::Gateway, id, take_in).await?;
+        let (
+            BudgetStatus {
+                stored, waiting, ..
+            },
+            tools,
+        ) = self.revise(Actor::Gateway, id, take_in).await?;
         checks::record(pool, id, Ok(&listing.protocol_version), interval).await?;
         let counts = [
-            (listing.unreadable, "of its tools have no name, repeat one or nest too deeply, and are left out"),
-            (waiting.len(), "of its tools are new or changed, and wait to be accepted"),
+            (
+                listing.unreadable,
+                "of its tools have no name, repeat one or nest too deeply, and are left out",
+            ),
+            (
+                waiting.len(),
+                "of its tools are new or changed, and wait to be accepted",
+            ),
         ];
-        let counts = counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}"));
-        Ok((tools, stored.state.warnings.into_iter().chain(counts).collect()))
+        let counts = counts
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{count} {what}"));
+        Ok((
+            tools,
+            stored.state.warnings.into_iter().chain(counts).collect(),
+        ))
     }
 
     /// Finds and stores the issuer of a server that needs one. The inner error is the server's or the issuer's.
@@ -87,7 +128,9 @@ impl Admin {
         &self,
         old: StoredServer,
     ) -> Result<Result<StoredServer, Failure>, ApiError> {
-        let Some(oauth) = old.to_discover() else { return Ok(Ok(old)) };
+        let Some(oauth) = old.to_discover() else {
+            return Ok(Ok(old));
+        };
         let challenge = match McpClient::challenge(&old, &self.client).await {
             Ok(challenge) => challenge,
             Err(failure) => return Ok(Err(failure)),
@@ -96,7 +139,13 @@ impl Admin {
         let found = self
             .parts
             .token_store
-            .discover(&old.config.url.url, &challenge, oauth, old.state.oauth.as_ref(), &mut secret)
+            .discover(
+                &old.config.url.url,
+                &challenge,
+                oauth,
+                old.state.oauth.as_ref(),
+                &mut secret,
+            )
             .await;
         let found = match found {
             Ok(found) => found,
@@ -104,11 +153,16 @@ impl Admin {
         };
         let keep = |BudgetStatus { stored, .. }: &mut BudgetStatus| {
             if (&stored.config, &stored.state.oauth) == (&old.config, &old.state.oauth) {
-                (stored.state.oauth, stored.config.source.secrets.registered) = (Some(found.clone()), secret.clone());
+                (stored.state.oauth, stored.config.source.secrets.registered) =
+                    (Some(found.clone()), secret.clone());
             }
             Ok(())
         };
-        Ok(Ok(self.revise(Actor::Gateway, old.id, keep).await?.0.stored))
+        Ok(Ok(self
+            .revise(Actor::Gateway, old.id, keep)
+            .await?
+            .0
+            .stored))
     }
 
     /// The next look then finds the issuer anew, and registers again.

@@ -43,16 +43,29 @@ impl Shop {
     pub async fn start() -> std::io::Result<Arc<Self>> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let (address, key) = (listener.local_addr()?, random_token::<16>("shop_"));
-        let shop = Arc::new(Self { address, key, page: OnceLock::new(), orders: Mutex::default() });
+        let shop = Arc::new(Self {
+            address,
+            key,
+            page: OnceLock::new(),
+            orders: Mutex::default(),
+        });
         let served = Arc::clone(&shop);
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 let shop = Arc::clone(&served);
                 tokio::spawn(async move {
                     let answer = |request| async {
-                        Ok::<_, Infallible>(shop.answer(request).await.unwrap_or_else(ApiError::into_response))
+                        Ok::<_, Infallible>(
+                            shop.answer(request)
+                                .await
+                                .unwrap_or_else(ApiError::into_response),
+                        )
                     };
-                    drop(http1::Builder::new().serve_connection(TokioIo::new(stream), service_fn(answer)).await);
+                    drop(
+                        http1::Builder::new()
+                            .serve_connection(TokioIo::new(stream), service_fn(answer))
+                            .await,
+                    );
                 });
             }
         });
@@ -61,28 +74,46 @@ impl Shop {
 
     /// The page can be served once the site has its snippet.
     pub fn open(&self, snippet: &str) {
-        drop(self.page.set(include_str!("shop.html").replace("<!-- snippet -->", snippet).into()));
+        drop(
+            self.page.set(
+                include_str!("shop.html")
+                    .replace("<!-- snippet -->", snippet)
+                    .into(),
+            ),
+        );
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Result<Response, ApiError> {
         let (request, body) = request.into_parts();
         let file = |content_type, bytes: Bytes| {
-            Ok(typed_response(StatusCode::OK, HeaderValue::from_static(content_type), bytes))
+            Ok(typed_response(
+                StatusCode::OK,
+                HeaderValue::from_static(content_type),
+                bytes,
+            ))
         };
         let segments: Vec<_> = request.uri.path().split('/').skip(1).collect();
-        let has_key = request.headers.get("x-shop-key").is_some_and(|key| key == &self.key);
+        let has_key = request
+            .headers
+            .get("x-shop-key")
+            .is_some_and(|key| key == &self.key);
         let answer = match (request.method.as_str(), &segments[..]) {
             ("GET", ["api", "products"]) => search(&Query::parse(request.uri.query())),
             ("GET", ["api", "products", id]) => product(id)?,
-            (_, ["api", ..]) if !has_key => return Err(ApiError::unauthorized("send the shop's key as X-Shop-Key")),
+            (_, ["api", ..]) if !has_key => {
+                return Err(ApiError::unauthorized("send the shop's key as X-Shop-Key"));
+            }
             ("GET", ["api", "orders"]) => json!({"orders": *self.orders.lock()}),
             ("POST", ["api", "orders"]) => {
-                let order = serde_json::from_slice(&read_request(body, 1 << 20, None).await?).unwrap_or_default();
+                let order = serde_json::from_slice(&read_request(body, 1 << 20, None).await?)
+                    .unwrap_or_default();
                 return Ok(json_response(StatusCode::CREATED, &self.place(&order)?));
             }
             (method @ ("GET" | "DELETE"), ["api", "orders", id]) => {
                 let mut orders = self.orders.lock();
-                let order = orders.iter_mut().find(|order| order["id"].as_u64() == id.parse().ok());
+                let order = orders
+                    .iter_mut()
+                    .find(|order| order["id"].as_u64() == id.parse().ok());
                 let order = order.ok_or_else(|| ApiError::not_found("there is no such order"))?;
                 if method == "DELETE" {
                     order["status"] = json!("cancelled");
@@ -91,21 +122,37 @@ impl Shop {
             }
             (_, ["api", ..]) => return Err(ApiError::not_found("the shop has no such route")),
             (_, ["shop.js"]) => {
-                return file("text/javascript; charset=utf-8", Bytes::from_static(include_bytes!("shop.js")));
+                return file(
+                    "text/javascript; charset=utf-8",
+                    Bytes::from_static(include_bytes!("shop.js")),
+                );
             }
-            _ => return file("text/html; charset=utf-8", self.page.get().cloned().unwrap_or_default()),
+            _ => {
+                return file(
+                    "text/html; charset=utf-8",
+                    self.page.get().cloned().unwrap_or_default(),
+                );
+            }
         };
         Ok(json_response(StatusCode::OK, &answer))
     }
 
     fn place(&self, order: &Value) -> Result<Value, ApiError> {
         let mut total = 0;
-        for item in order["items"].as_array().ok_or_else(|| ApiError::invalid("an order needs `items`"))? {
-            let price = product(item["product_id"].as_str().unwrap_or_default())?["price_cents"].as_u64();
+        for item in order["items"]
+            .as_array()
+            .ok_or_else(|| ApiError::invalid("an order needs `items`"))?
+        {
+            let price =
+                product(item["product_id"].as_str().unwrap_or_default())?["price_cents"].as_u64();
             total += price.unwrap_or_default() * item["quantity"].as_u64().unwrap_or(1).min(99);
         }
         let mut orders = self.orders.lock();
-        let id = orders.front().and_then(|latest| latest["id"].as_u64()).unwrap_or(1_000) + 1;
+        let id = orders
+            .front()
+            .and_then(|latest| latest["id"].as_u64())
+            .unwrap_or(1_000)
+            + 1;
         let placed = json!({"id": id, "status": "placed", "email": order["email"], "items": order["items"], "total_cents": total});
         orders.push_front(placed.clone());
         orders.truncate(MAX_ORDERS);
@@ -123,9 +170,15 @@ fn product(id: &str) -> Result<Value, ApiError> {
 
 fn search(query: &Query) -> Value {
     let words = query.text("query").unwrap_or_default().to_lowercase();
-    let most = query.text("max_price_cents").and_then(|price| price.parse().ok()).unwrap_or(u64::MAX);
+    let most = query
+        .text("max_price_cents")
+        .and_then(|price| price.parse().ok())
+        .unwrap_or(u64::MAX);
     let fits = |(_, name, price): &&(&str, &str, u64)| {
-        *price <= most && words.split(' ').all(|word| name.to_lowercase().contains(word))
+        *price <= most
+            && words
+                .split(' ')
+                .all(|word| name.to_lowercase().contains(word))
     };
     json!({"products": PRODUCTS.iter().filter(fits).filter_map(|(id, ..)| product(id).ok()).collect::<Vec<_>>()})
 }

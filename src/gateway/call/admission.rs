@@ -16,7 +16,9 @@ pub struct Permit<'a> {
 pub fn admit(gateway: &WorkerContext, workspace: WorkspaceId) -> Result<Permit<'_>, CallError> {
     gateway.recorder.admit().map_err(CallError::Rejected)?;
     if !gateway.calls.has_room(workspace) {
-        return Err(CallError::Rejected("too many calls are in flight; nothing was run"));
+        return Err(CallError::Rejected(
+            "too many calls are in flight; nothing was run",
+        ));
     }
     if !gateway.buffers.has_room(workspace) {
         return Err(CallError::Rejected(NO_ROOM));

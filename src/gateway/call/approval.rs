@@ -22,7 +22,11 @@ impl<'a> ConsumedApproval<'a> {
     pub async fn consume(context: CallContext<'a>, id: Uuid) -> Result<Self, Failure> {
         let gate = &context.gateway.gate;
         gate.consume(id, context.request.reference()).await?;
-        Ok(Self { gate, id: Some(id), sent: &context.state.sent })
+        Ok(Self {
+            gate,
+            id: Some(id),
+            sent: &context.state.sent,
+        })
     }
 
     /// To be awaited before the caller is answered, because it may repeat the call at once.

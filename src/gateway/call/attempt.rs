@@ -20,8 +20,7 @@ use crate::usage::{Reservation, sessions};
 /// How often a call starts again because the config changed while it waited.
 const MAX_RESTARTS: usize = 5;
 
-const RESULT_DROPPED: &str =
-    "The call succeeded. Its result is withheld: this workspace has too many large results in flight.";
+const RESULT_DROPPED: &str = "The call succeeded. Its result is withheld: this workspace has too many large results in flight.";
 
 /// One try of a call, under one version of its agent's config.
 pub struct Attempt<'a> {
@@ -46,8 +45,20 @@ pub struct Validated<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    pub fn first(context: CallContext<'a>, agent: &'a Agent, call: Call<'a>, trace: Option<Context>) -> Self {
-        Self { context, call, first: agent, reloaded: None, restarts: 0, trace }
+    pub fn first(
+        context: CallContext<'a>,
+        agent: &'a Agent,
+        call: Call<'a>,
+        trace: Option<Context>,
+    ) -> Self {
+        Self {
+            context,
+            call,
+            first: agent,
+            reloaded: None,
+            restarts: 0,
+            trace,
+        }
     }
 
     pub fn may_restart_after(&self, failure: &Failure) -> bool {
@@ -74,10 +85,18 @@ impl<'a> Attempt<'a> {
             None => return Err(unknown_tool(agent, self.call.name)),
         };
         let session = sessions::id(self.context.session).ok_or_else(|| {
-            Failure::invalid_arguments(format!("a session's id is one line of at most {} bytes", sessions::MAX_ID_LEN))
+            Failure::invalid_arguments(format!(
+                "a session's id is one line of at most {} bytes",
+                sessions::MAX_ID_LEN
+            ))
         })?;
         let coerced = tool.check(self.call.arguments)?;
-        Ok(Validated { agent, tool, session, coerced })
+        Ok(Validated {
+            agent,
+            tool,
+            session,
+            coerced,
+        })
     }
 
     /// Waits for a person if the tool needs one, and gives the approval's id. That is consumed only by `execute`, so
@@ -91,7 +110,12 @@ impl<'a> Attempt<'a> {
         let call = self.call_with(coerced.as_ref());
         tool.handler.check_request(call.arguments)?;
         // Boxed, so that it adds nothing to the size of the calls that need no approval.
-        let wait = Box::pin(self.context.gateway.gate.approval(agent.workspace, agent.id, agent.approvals, call));
+        let wait = Box::pin(self.context.gateway.gate.approval(
+            agent.workspace,
+            agent.id,
+            agent.approvals,
+            call,
+        ));
         let id = wait.await?;
         self.confirm_config()?;
         Ok(Some(id))
@@ -99,14 +123,36 @@ impl<'a> Attempt<'a> {
 
     pub fn reserve(&self, validated: &Validated<'_>) -> Result<Reservation<'a>, Failure> {
         let price = validated.tool.price;
-        let reservation = Reservation::take(price, &self.first.wallet, &self.first.spending, &validated.agent.budget)?;
-        self.context.state.is_priced.store(!price.is_zero(), Relaxed);
+        let reservation = Reservation::take(
+            price,
+            &self.first.wallet,
+            &self.first.spending,
+            &validated.agent.budget,
+        )?;
+        self.context
+            .state
+            .is_priced
+            .store(!price.is_zero(), Relaxed);
         Ok(reservation)
     }
 
-    pub async fn execute(&self, validated: &Validated<'_>, approval: Option<Uuid>) -> Result<Output, Failure> {
-        let CallContext { gateway, state, events, .. } = self.context;
-        let Validated { agent, tool, session, .. } = validated;
+    pub async fn execute(
+        &self,
+        validated: &Validated<'_>,
+        approval: Option<Uuid>,
+    ) -> Result<Output, Failure> {
+        let CallContext {
+            gateway,
+            state,
+            events,
+            ..
+        } = self.context;
+        let Validated {
+            agent,
+            tool,
+            session,
+            ..
+        } = validated;
         let approval = match approval {
             Some(id) => Some(Box::pin(ConsumedApproval::consume(self.context, id)).await?),
             None => None,
@@ -135,14 +181,21 @@ impl<'a> Attempt<'a> {
                 Ok(Content::Notice(RESULT_DROPPED.into()).into())
             }
             Err(mut failure) => {
-                failure.delivery = if state.sent.get() { Delivery::Sent } else { Delivery::NotSent };
+                failure.delivery = if state.sent.get() {
+                    Delivery::Sent
+                } else {
+                    Delivery::NotSent
+                };
                 Err(failure)
             }
         }
     }
 
     fn call_with<'b>(&'b self, coerced: Option<&'b Tape<'b>>) -> Call<'b> {
-        self.call.with(self.call.name, coerced.map_or(self.call.arguments, Tape::root))
+        self.call.with(
+            self.call.name,
+            coerced.map_or(self.call.arguments, Tape::root),
+        )
     }
 }
 
@@ -158,9 +211,17 @@ impl Validated<'_> {
 impl CallHost for Attempt<'_> {
     fn confirm_config(&self) -> Result<(), Failure> {
         let gateway = self.context.gateway;
-        gateway.recorder.admit().map_err(|why| Failure::new(FailureCode::Unavailable, why))?;
+        gateway
+            .recorder
+            .admit()
+            .map_err(|why| Failure::new(FailureCode::Unavailable, why))?;
         let agent = self.agent()?;
-        if gateway.snapshots.load().caller(agent.id).is_some_and(|served| std::ptr::eq(&**served, agent)) {
+        if gateway
+            .snapshots
+            .load()
+            .caller(agent.id)
+            .is_some_and(|served| std::ptr::eq(&**served, agent))
+        {
             return Ok(());
         }
         match self.context.authenticate() {
@@ -175,13 +236,21 @@ impl CallHost for Attempt<'_> {
 
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>> {
         Box::pin(async move {
-            let outer = CallContext { trace: self.trace.as_ref(), ..self.context };
+            let outer = CallContext {
+                trace: self.trace.as_ref(),
+                ..self.context
+            };
             outer.request.count_nested_call(outer.depth)?;
             // A script cannot back off, so it is paced. Its own deadline bounds the wait.
             while let Err(wait) = outer.authenticate()?.rate_limiter.take() {
                 tokio::time::sleep(wait).await;
             }
-            if !outer.authenticate()?.table.tools.contains_key(self.call.name) {
+            if !outer
+                .authenticate()?
+                .table
+                .tools
+                .contains_key(self.call.name)
+            {
                 return Err(lost_tool());
             }
             call_nested(outer, name, arguments).await
@@ -190,12 +259,25 @@ impl CallHost for Attempt<'_> {
 }
 
 fn lost_tool() -> Failure {
-    Failure::new(FailureCode::Cancelled, "the agent lost the tool meanwhile, so this call was not run")
+    Failure::new(
+        FailureCode::Cancelled,
+        "the agent lost the tool meanwhile, so this call was not run",
+    )
 }
 
 fn unknown_tool(agent: &Agent, name: &str) -> Failure {
     const MAX_COMPARED: usize = 200;
-    let known = agent.table.tools.keys().map(|name| &**name).filter(|_| agent.table.tools.len() <= MAX_COMPARED);
-    let hint = nearest(name, known).map(|name| format!("; the nearest is `{name}`")).unwrap_or_default();
-    Failure::new(FailureCode::UnknownTool, format!("unknown tool `{}`{hint}", truncate(name, 128)))
+    let known = agent
+        .table
+        .tools
+        .keys()
+        .map(|name| &**name)
+        .filter(|_| agent.table.tools.len() <= MAX_COMPARED);
+    let hint = nearest(name, known)
+        .map(|name| format!("; the nearest is `{name}`"))
+        .unwrap_or_default();
+    Failure::new(
+        FailureCode::UnknownTool,
+        format!("unknown tool `{}`{hint}", truncate(name, 128)),
+    )
 }

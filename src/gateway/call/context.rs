@@ -31,7 +31,9 @@ pub struct CallContext<'a> {
 impl CallContext<'_> {
     /// The caller's agent, as it is served now.
     pub fn authenticate(&self) -> Result<Arc<Agent>, AuthError> {
-        self.request.principal.authenticate(&self.gateway.snapshots.load())
+        self.request
+            .principal
+            .authenticate(&self.gateway.snapshots.load())
     }
 }
 

@@ -51,7 +51,11 @@ impl OwnedCall {
 }
 
 /// For a call that the tool of `outer` makes.
-pub async fn call_nested(outer: CallContext<'_>, name: String, arguments: Value) -> Result<Output, Failure> {
+pub async fn call_nested(
+    outer: CallContext<'_>,
+    name: String,
+    arguments: Value,
+) -> Result<Output, Failure> {
     let shown_name = truncate(&name, 128).into_owned();
     let nested = OwnedCall {
         gateway: Arc::clone(outer.gateway),
@@ -79,7 +83,12 @@ pub async fn call_nested(outer: CallContext<'_>, name: String, arguments: Value)
 }
 
 impl ToolInvoker for Arc<WorkerContext> {
-    fn run(&self, agent: AgentId, name: String, arguments: Value) -> BoxFuture<'_, Result<Vec<u8>, ApiError>> {
+    fn run(
+        &self,
+        agent: AgentId,
+        name: String,
+        arguments: Value,
+    ) -> BoxFuture<'_, Result<Vec<u8>, ApiError>> {
         let request_id = RequestId::current().unwrap_or_else(RequestId::random);
         let trial = OwnedCall {
             gateway: Arc::clone(self),
@@ -98,7 +107,9 @@ impl ToolInvoker for Arc<WorkerContext> {
                     .map_err(|_| ApiError::unavailable("the server refused the call"))?,
                 Err(CallError::Unauthenticated(error)) => return Err(error.into()),
                 Err(CallError::Rejected(why)) => return Err(ApiError::unavailable(why)),
-                Err(CallError::NotRecorded(why)) => return Err(ApiError::unavailable(why.to_string())),
+                Err(CallError::NotRecorded(why)) => {
+                    return Err(ApiError::unavailable(why.to_string()));
+                }
             }
             Ok(result)
         })

@@ -46,9 +46,17 @@ impl<'a> UsageGuard<'a> {
             tool,
             request_id: context.request.request_id,
             session: sessions::id(context.session).unwrap_or_default(),
-            arguments: if agent.records_payloads { call.arguments.to_json() } else { String::new() },
+            arguments: if agent.records_payloads {
+                call.arguments.to_json()
+            } else {
+                String::new()
+            },
             started: Instant::now(),
-            trace: context.gateway.traces.as_ref().map(|traces| traces.open(context.trace, tool)),
+            trace: context
+                .gateway
+                .traces
+                .as_ref()
+                .map(|traces| traces.open(context.trace, tool)),
             state: context.state,
         }
     }
@@ -59,17 +67,30 @@ impl<'a> UsageGuard<'a> {
     }
 
     /// Waits until the row is on the disk, and gives its day. After an error, the row is a free one.
-    pub async fn record(&self, outcome: &Result<(Output, Reservation<'_>), Failure>) -> Result<NaiveDate, CallError> {
+    pub async fn record(
+        &self,
+        outcome: &Result<(Output, Reservation<'_>), Failure>,
+    ) -> Result<NaiveDate, CallError> {
         self.state.is_recording.store(true, Relaxed);
         let latency = self.started.elapsed();
         let result = self.recorded_result(outcome);
-        let cost = outcome.as_ref().map_or(Money::ZERO, |(_, reservation)| reservation.price());
+        let cost = outcome
+            .as_ref()
+            .map_or(Money::ZERO, |(_, reservation)| reservation.price());
         let failure = outcome.as_ref().err();
         let code = failure.map(|failure| failure.code);
         let status = failure.and_then(Failure::upstream_status);
         let upstream_status = status.as_ref().map_or("", StatusCode::as_str);
-        let error_message = &failure.map(|failure| self.error_message(&failure.summary())).unwrap_or_default();
-        let mut row = Row { cost, result: &result, upstream_status, error_message, ..self.row(code, latency) };
+        let error_message = &failure
+            .map(|failure| self.error_message(&failure.summary()))
+            .unwrap_or_default();
+        let mut row = Row {
+            cost,
+            result: &result,
+            upstream_status,
+            error_message,
+            ..self.row(code, latency)
+        };
 
         let ticket = self.gateway.recorder.append(&row);
         let Err(why) = ticket.synced().await else {
@@ -79,7 +100,9 @@ impl<'a> UsageGuard<'a> {
         row.waive();
         self.report(&row, code.or(Some(FailureCode::InternalError)), latency);
         if failure.is_some_and(|failure| failure.delivery == Delivery::NotSent) {
-            return Err(CallError::Rejected("the usage spool cannot be written; nothing was run"));
+            return Err(CallError::Rejected(
+                "the usage spool cannot be written; nothing was run",
+            ));
         }
         Err(CallError::NotRecorded(why))
     }
@@ -99,7 +122,10 @@ impl<'a> UsageGuard<'a> {
     }
 
     fn error_message(&self, cause: &str) -> String {
-        let operation = self.tool.map(|tool| tool.handler.operation_name()).unwrap_or_default();
+        let operation = self
+            .tool
+            .map(|tool| tool.handler.operation_name())
+            .unwrap_or_default();
         let cause = truncate(cause, MAX_MESSAGE_PART_LEN);
         if operation.is_empty() {
             return cause.into_owned();
@@ -113,7 +139,8 @@ impl<'a> UsageGuard<'a> {
         let mut random = [0; 10];
         random.copy_from_slice(&Uuid::new_v4().as_bytes()[6..]);
         Row {
-            id: uuid::Builder::from_unix_timestamp_millis(now.as_millis() as u64, &random).into_uuid(),
+            id: uuid::Builder::from_unix_timestamp_millis(now.as_millis() as u64, &random)
+                .into_uuid(),
             workspace: self.agent.workspace,
             agent: self.agent.id,
             created_at: now.as_micros() as i64,
@@ -133,7 +160,10 @@ impl<'a> UsageGuard<'a> {
 
     fn report(&self, row: &Row<'_>, failure: Option<FailureCode>, latency: Duration) {
         self.gateway.stats.count_call(failure, latency);
-        self.gateway.stats.sources.count(row.workspace, row.provider, failure.is_some(), latency);
+        self.gateway
+            .stats
+            .sources
+            .count(row.workspace, row.provider, failure.is_some(), latency);
         if let Some(trace) = &self.trace {
             traces::close(trace, row);
         }
@@ -145,10 +175,17 @@ impl Drop for UsageGuard<'_> {
         if self.state.is_recording.load(Relaxed) {
             return;
         }
-        let code = if std::thread::panicking() { FailureCode::InternalError } else { FailureCode::Cancelled };
+        let code = if std::thread::panicking() {
+            FailureCode::InternalError
+        } else {
+            FailureCode::Cancelled
+        };
         let latency = self.started.elapsed();
         let error_message = &self.error_message(code.description());
-        let row = Row { error_message, ..self.row(Some(code), latency) };
+        let row = Row {
+            error_message,
+            ..self.row(Some(code), latency)
+        };
         self.gateway.recorder.append(&row);
         self.report(&row, Some(code), latency);
     }

@@ -10,7 +10,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
 use super::reserved::refusal;
-use super::{ReservedNames, Style, has_empty_list, left_out, left_out_of_write, refuse_other_spellings};
+use super::{
+    ReservedNames, Style, has_empty_list, left_out, left_out_of_write, refuse_other_spellings,
+};
 use crate::config::random_token;
 use crate::json::{Json, Tape};
 
@@ -32,13 +34,19 @@ pub enum Encoding {
 
 impl Encoding {
     pub fn of(media_type: &str) -> Self {
-        let essence = media_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+        let essence = media_type
+            .split(';')
+            .next()
+            .unwrap_or_default()
+            .trim()
+            .to_ascii_lowercase();
         let (kind, subtype) = essence.split_once('/').unwrap_or_default();
         match (kind, subtype.rsplit('+').next().unwrap_or_default()) {
             (_, "json") | ("*", _) => Self::Json,
             (_, "x-www-form-urlencoded") => Self::Form,
             ("multipart", _) => Self::Multipart,
-            ("text", _) | (_, "xml" | "yaml" | "x-yaml" | "x-ndjson" | "jsonl" | "graphql" | "sdp" | "sql") => {
+            ("text", _)
+            | (_, "xml" | "yaml" | "x-yaml" | "x-ndjson" | "jsonl" | "graphql" | "sdp" | "sql") => {
                 Self::Text
             }
             _ if subtype.starts_with("x-amz-json") => Self::Json,
@@ -58,8 +66,15 @@ pub struct Field {
 
 impl Field {
     pub fn new(name: &str, style: Option<Style>, content_type: Option<&str>) -> Self {
-        let content_type = content_type.and_then(|list| concrete(list.split(',').next()?.trim())).map(str::to_owned);
-        Self { name: name.to_owned(), style, content_type, is_file: false }
+        let content_type = content_type
+            .and_then(|list| concrete(list.split(',').next()?.trim()))
+            .map(str::to_owned);
+        Self {
+            name: name.to_owned(),
+            style,
+            content_type,
+            is_file: false,
+        }
     }
 }
 
@@ -88,7 +103,8 @@ pub struct BodyPlan {
 
 impl BodyPlan {
     pub fn new(media_type: &str, encoding: Encoding, fields: Vec<Field>) -> Self {
-        let content_type = concrete(media_type).and_then(|media_type| HeaderValue::from_str(media_type).ok());
+        let content_type =
+            concrete(media_type).and_then(|media_type| HeaderValue::from_str(media_type).ok());
         Self {
             encoding,
             content_type,
@@ -108,7 +124,10 @@ impl BodyPlan {
     pub fn mark_file(&mut self, name: &str) {
         match self.fields.iter_mut().find(|field| field.name == name) {
             Some(field) => field.is_file = true,
-            None => self.fields.push(Field { is_file: true, ..Field::new(name, None, None) }),
+            None => self.fields.push(Field {
+                is_file: true,
+                ..Field::new(name, None, None)
+            }),
         }
     }
 
@@ -126,7 +145,11 @@ impl BodyPlan {
             return given.map(|given| self.encode(given)).transpose();
         }
         let given = given.filter(|given| !given.is_null()).map(Json::to_value);
-        let mut body = self.preset.clone().or(given).unwrap_or_else(|| Map::new().into());
+        let mut body = self
+            .preset
+            .clone()
+            .or(given)
+            .unwrap_or_else(|| Map::new().into());
         for (path, value) in &self.fixed {
             self.set_field(&mut body, path, value.clone())?;
         }
@@ -136,8 +159,17 @@ impl BodyPlan {
         self.encode(Tape::from_value(&body).root()).map(Some)
     }
 
-    fn check_field(&self, name: &str, value: Json<'_>, reserved: &ReservedNames) -> Result<(), String> {
-        let is_replaced = || self.fixed.iter().any(|(path, _)| path.len() == 1 && path[0] == name);
+    fn check_field(
+        &self,
+        name: &str,
+        value: Json<'_>,
+        reserved: &ReservedNames,
+    ) -> Result<(), String> {
+        let is_replaced = || {
+            self.fixed
+                .iter()
+                .any(|(path, _)| path.len() == 1 && path[0] == name)
+        };
         if reserved.has(name) && !self.declared.contains(name) && !is_replaced() {
             return Err(format!("in `body`: {}", refusal(name)));
         }
@@ -145,14 +177,17 @@ impl BodyPlan {
             return Ok(());
         }
         let mut pairs = String::new();
-        self.style_of(name, value).write_pairs(&mut pairs, name, value);
+        self.style_of(name, value)
+            .write_pairs(&mut pairs, name, value);
         if pairs.is_empty() && self.required.iter().any(|required| required == name) {
             return Err(left_out(&format!("body.{name}")));
         }
         if self.style_of(name, value) != Style::Json && has_empty_list(value) {
             return Err(left_out_of_write(&format!("body.{name}")));
         }
-        reserved.check_pairs(&pairs, name, None).map_err(|refusal| format!("in `body.{name}`: {refusal}"))
+        reserved
+            .check_pairs(&pairs, name, None)
+            .map_err(|refusal| format!("in `body.{name}`: {refusal}"))
     }
 
     fn set_field(&self, body: &mut Value, path: &[String], value: Value) -> Result<(), String> {
@@ -161,11 +196,20 @@ impl BodyPlan {
             if place.is_null() {
                 *place = Map::new().into();
             }
-            let at = || path[..depth].iter().fold("body".to_owned(), |at, key| format!("{at}.{key}"));
-            let members = place.as_object_mut().ok_or_else(|| format!("`{}`: expected object", at()))?;
-            let undeclared =
-                members.keys().map(String::as_str).filter(|name| depth > 0 || !self.declared.contains(*name));
-            refuse_other_spellings(undeclared, key).map_err(|refusal| format!("in `{}`: {refusal}", at()))?;
+            let at = || {
+                path[..depth]
+                    .iter()
+                    .fold("body".to_owned(), |at, key| format!("{at}.{key}"))
+            };
+            let members = place
+                .as_object_mut()
+                .ok_or_else(|| format!("`{}`: expected object", at()))?;
+            let undeclared = members
+                .keys()
+                .map(String::as_str)
+                .filter(|name| depth > 0 || !self.declared.contains(*name));
+            refuse_other_spellings(undeclared, key)
+                .map_err(|refusal| format!("in `{}`: {refusal}", at()))?;
             place = members.entry(key).or_insert(Value::Null);
         }
         *place = value;
@@ -173,24 +217,37 @@ impl BodyPlan {
     }
 
     fn encode(&self, body: Json<'_>) -> Result<(HeaderValue, Vec<u8>), String> {
-        let declared_or = |default| self.content_type.clone().unwrap_or(HeaderValue::from_static(default));
+        let declared_or = |default| {
+            self.content_type
+                .clone()
+                .unwrap_or(HeaderValue::from_static(default))
+        };
         match self.encoding {
             Encoding::Json => {
                 let mut out = Vec::with_capacity(512);
                 body.write(&mut out);
                 Ok((declared_or("application/json"), out))
             }
-            Encoding::Text => Ok((declared_or("text/plain; charset=utf-8"), body.text().into_owned().into())),
+            Encoding::Text => Ok((
+                declared_or("text/plain; charset=utf-8"),
+                body.text().into_owned().into(),
+            )),
             Encoding::Binary => {
                 let file = File::decode("body", body)?;
                 let named = file.media_type.filter(|_| self.content_type.is_none());
                 let named = named.and_then(|media_type| HeaderValue::from_str(media_type).ok());
-                Ok((named.unwrap_or_else(|| declared_or(OCTETS)), file.bytes.into_owned()))
+                Ok((
+                    named.unwrap_or_else(|| declared_or(OCTETS)),
+                    file.bytes.into_owned(),
+                ))
             }
             Encoding::Form | Encoding::Multipart if !body.is_object() => {
                 Err("`body`: expected an object of fields".into())
             }
-            Encoding::Form => Ok((declared_or("application/x-www-form-urlencoded"), self.form(body).into())),
+            Encoding::Form => Ok((
+                declared_or("application/x-www-form-urlencoded"),
+                self.form(body).into(),
+            )),
             Encoding::Multipart => self.multipart(body),
         }
     }
@@ -200,14 +257,21 @@ impl BodyPlan {
     }
 
     fn style_of(&self, name: &str, value: Json<'_>) -> Style {
-        let unsaid = if value.is_object() { Style::Json } else { Style::Form { explode: true } };
-        self.field(name).and_then(|field| field.style).unwrap_or(unsaid)
+        let unsaid = if value.is_object() {
+            Style::Json
+        } else {
+            Style::Form { explode: true }
+        };
+        self.field(name)
+            .and_then(|field| field.style)
+            .unwrap_or(unsaid)
     }
 
     fn form(&self, body: Json<'_>) -> String {
         let mut out = String::new();
         for (name, value) in body.members() {
-            self.style_of(name, value).write_pairs(&mut out, name, value);
+            self.style_of(name, value)
+                .write_pairs(&mut out, name, value);
         }
         out
     }
@@ -215,23 +279,37 @@ impl BodyPlan {
     fn multipart(&self, body: Json<'_>) -> Result<(HeaderValue, Vec<u8>), String> {
         let boundary = random_token::<16>("");
         let mut out = Vec::new();
-        let mut part = |name: &str, file_name: Option<&str>, content_type: Option<&str>, bytes: &[u8]| {
-            let quoted =
-                |text: &str| text.replace('"', "%22").replace('\r', "%0D").replace('\n', "%0A").replace('\\', "%5C");
-            let file_name = file_name.map(|name| format!("; filename=\"{}\"", quoted(name))).unwrap_or_default();
-            let content_type = content_type.map(|name| format!("Content-Type: {name}\r\n")).unwrap_or_default();
-            let head =
-                format!("Content-Disposition: form-data; name=\"{}\"{file_name}\r\n{content_type}", quoted(name));
-            out.extend_from_slice(format!("--{boundary}\r\n{head}\r\n").as_bytes());
-            out.extend_from_slice(bytes);
-            out.extend_from_slice(b"\r\n");
-        };
+        let mut part =
+            |name: &str, file_name: Option<&str>, content_type: Option<&str>, bytes: &[u8]| {
+                let quoted = |text: &str| {
+                    text.replace('"', "%22")
+                        .replace('\r', "%0D")
+                        .replace('\n', "%0A")
+                        .replace('\\', "%5C")
+                };
+                let file_name = file_name
+                    .map(|name| format!("; filename=\"{}\"", quoted(name)))
+                    .unwrap_or_default();
+                let content_type = content_type
+                    .map(|name| format!("Content-Type: {name}\r\n"))
+                    .unwrap_or_default();
+                let head = format!(
+                    "Content-Disposition: form-data; name=\"{}\"{file_name}\r\n{content_type}",
+                    quoted(name)
+                );
+                out.extend_from_slice(format!("--{boundary}\r\n{head}\r\n").as_bytes());
+                out.extend_from_slice(bytes);
+                out.extend_from_slice(b"\r\n");
+            };
         for (name, value) in body.members() {
             let field = self.field(name);
             let declared = field.and_then(|field| field.content_type.as_deref());
             let is_file = field.is_some_and(|field| field.is_file);
-            let is_json = !is_file && declared.is_some_and(|name| Encoding::of(name) == Encoding::Json);
-            if let Some(style @ Style::DeepObject) = field.and_then(|field| field.style).filter(|_| !is_file) {
+            let is_json =
+                !is_file && declared.is_some_and(|name| Encoding::of(name) == Encoding::Json);
+            if let Some(style @ Style::DeepObject) =
+                field.and_then(|field| field.style).filter(|_| !is_file)
+            {
                 let mut pairs = String::new();
                 style.write_pairs(&mut pairs, name, value);
                 url::form_urlencoded::parse(pairs.as_bytes())
@@ -239,11 +317,20 @@ impl BodyPlan {
                 continue;
             }
             let whole = (is_json || !value.is_array()).then_some(value);
-            for value in whole.into_iter().chain(value.items().filter(|_| !is_json)).filter(|value| !value.is_null()) {
+            for value in whole
+                .into_iter()
+                .chain(value.items().filter(|_| !is_json))
+                .filter(|value| !value.is_null())
+            {
                 if is_file && value.as_str().is_some() {
                     let file = File::decode(&format!("body.{name}"), value)?;
                     let content_type = file.media_type.or(declared).unwrap_or(OCTETS);
-                    part(name, Some(file.name.as_deref().unwrap_or(name)), Some(content_type), &file.bytes);
+                    part(
+                        name,
+                        Some(file.name.as_deref().unwrap_or(name)),
+                        Some(content_type),
+                        &file.bytes,
+                    );
                 } else {
                     let structured = value.scalar_text().is_none().then_some("application/json");
                     part(name, None, declared.or(structured), value.text().as_bytes());
@@ -251,9 +338,20 @@ impl BodyPlan {
             }
         }
         out.extend_from_slice(format!("--{boundary}--\r\n").as_bytes());
-        let declared = self.content_type.as_ref().and_then(|name| name.to_str().ok()?.split(';').next());
-        let content_type = format!("{}; boundary={boundary}", declared.unwrap_or("multipart/form-data"));
-        Ok((content_type.try_into().map_err(|_| "the spec's multipart type is not a header value")?, out))
+        let declared = self
+            .content_type
+            .as_ref()
+            .and_then(|name| name.to_str().ok()?.split(';').next());
+        let content_type = format!(
+            "{}; boundary={boundary}",
+            declared.unwrap_or("multipart/form-data")
+        );
+        Ok((
+            content_type
+                .try_into()
+                .map_err(|_| "the spec's multipart type is not a header value")?,
+            out,
+        ))
     }
 }
 
@@ -267,17 +365,30 @@ struct File<'a> {
 impl<'a> File<'a> {
     fn decode(argument: &str, value: Json<'a>) -> Result<Self, String> {
         let text = value.as_str().unwrap_or_default();
-        let data_url = text.strip_prefix("data:").and_then(|rest| rest.split_once(','));
+        let data_url = text
+            .strip_prefix("data:")
+            .and_then(|rest| rest.split_once(','));
         let (head, data) = data_url.unwrap_or((";base64", text));
         let bytes = if head.ends_with(";base64") {
-            let compact: Vec<u8> = data.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
-            let fault = |error| format!("`{argument}`: expected base64 or a data URL, got other text ({error})");
+            let compact: Vec<u8> = data
+                .bytes()
+                .filter(|byte| !byte.is_ascii_whitespace())
+                .collect();
+            let fault = |error| {
+                format!("`{argument}`: expected base64 or a data URL, got other text ({error})")
+            };
             BASE64.decode(compact).map_err(fault)?.into()
         } else {
             percent_decode_str(data).into()
         };
-        let name = head.split(';').find_map(|parameter| parameter.strip_prefix("name="));
+        let name = head
+            .split(';')
+            .find_map(|parameter| parameter.strip_prefix("name="));
         let name = name.map(|name| percent_decode_str(name).decode_utf8_lossy());
-        Ok(Self { name, media_type: head.split(';').next().and_then(concrete), bytes })
+        Ok(Self {
+            name,
+            media_type: head.split(';').next().and_then(concrete),
+            bytes,
+        })
     }
 }

@@ -47,8 +47,11 @@ pub struct Param {
 
 impl Param {
     pub fn new(key: String, name: &str, location: Location, style: Style) -> Result<Self, String> {
-        let header = (location == Location::Header).then(|| HeaderName::try_from(name)).transpose();
-        let header = header.map_err(|_| format!("`{}` is not a legal header name", truncate(name, 80)))?;
+        let header = (location == Location::Header)
+            .then(|| HeaderName::try_from(name))
+            .transpose();
+        let header =
+            header.map_err(|_| format!("`{}` is not a legal header name", truncate(name, 80)))?;
         Ok(Self {
             key: key.into(),
             name: name.into(),
@@ -63,7 +66,9 @@ impl Param {
 
     /// What the caller gave for it.
     fn argument<'a>(&self, arguments: Json<'a>) -> Option<Json<'a>> {
-        arguments.get(&self.key).filter(|value| !value.is_null() && !self.is_credential)
+        arguments
+            .get(&self.key)
+            .filter(|value| !value.is_null() && !self.is_credential)
     }
 
     /// Appends the value to send, as its place spells it. Nothing is appended for no value, or for an empty list.
@@ -73,10 +78,16 @@ impl Param {
             Location::Header => self.style.write_header(out, value),
             Location::Query | Location::Cookie => self.style.write_pairs(out, &self.name, value),
         };
-        match (argument, credential.filter(|_| self.is_credential), &self.preset) {
+        match (
+            argument,
+            credential.filter(|_| self.is_credential),
+            &self.preset,
+        ) {
             (Some(value), ..) => write(out, value),
             (None, Some(secret), _) => write(out, Tape::from_value(&secret.into()).root()),
-            (None, None, Some(preset)) if !preset.is_null() => write(out, Tape::from_value(preset).root()),
+            (None, None, Some(preset)) if !preset.is_null() => {
+                write(out, Tape::from_value(preset).root())
+            }
             _ => {}
         }
     }
@@ -85,7 +96,9 @@ impl Param {
     fn pairs<'t>(&self, written: &'t str) -> Option<(&'t str, Location)> {
         match self.location {
             Location::Query | Location::Cookie => Some((written, self.location)),
-            Location::Path if matches!(self.style, Style::Matrix { .. }) => Some((written, self.location)),
+            Location::Path if matches!(self.style, Style::Matrix { .. }) => {
+                Some((written, self.location))
+            }
             Location::Header if self.header == Some(COOKIE) => Some((written, Location::Cookie)),
             Location::Path | Location::Header => None,
         }
@@ -97,7 +110,9 @@ impl Param {
         let mut written = String::new();
         self.write(&mut written, None, None);
         if let Some((pairs, location)) = self.pairs(&written) {
-            pair_names(pairs).filter(|name| **name != *self.name).for_each(|name| reserved.add(&name, Some(location)));
+            pair_names(pairs)
+                .filter(|name| **name != *self.name)
+                .for_each(|name| reserved.add(&name, Some(location)));
         }
     }
 }
@@ -126,13 +141,20 @@ pub struct UpstreamRequest {
 
 impl UpstreamRequest {
     pub fn new(method: Method, target: String) -> Self {
-        Self { method, target, headers: HeaderMap::with_capacity(12), body: Bytes::new(), query_credential: None }
+        Self {
+            method,
+            target,
+            headers: HeaderMap::with_capacity(12),
+            body: Bytes::new(),
+            query_credential: None,
+        }
     }
 
     /// `pairs` is already encoded.
     pub fn add_query(&mut self, pairs: &str) {
         if !pairs.is_empty() {
-            self.target.push(if self.target.contains('?') { '&' } else { '?' });
+            self.target
+                .push(if self.target.contains('?') { '&' } else { '?' });
             self.target.push_str(pairs);
         }
     }
@@ -152,7 +174,9 @@ impl UpstreamRequest {
 
 impl Plan {
     pub fn takes_files(&self) -> bool {
-        self.body.as_ref().is_some_and(|body| matches!(body.encoding, Encoding::Multipart | Encoding::Binary))
+        self.body
+            .as_ref()
+            .is_some_and(|body| matches!(body.encoding, Encoding::Multipart | Encoding::Binary))
     }
 
     /// `credential` fills the parameters that are one. An error is the caller's to correct.
@@ -162,8 +186,14 @@ impl Plan {
         arguments: Json<'_>,
         credential: Option<&str>,
     ) -> Result<UpstreamRequest, String> {
-        let mut request = UpstreamRequest::new(self.method.clone(), self.path(base_path, arguments)?);
-        request.headers.insert(ACCEPT, self.accept.clone().unwrap_or(HeaderValue::from_static("*/*")));
+        let mut request =
+            UpstreamRequest::new(self.method.clone(), self.path(base_path, arguments)?);
+        request.headers.insert(
+            ACCEPT,
+            self.accept
+                .clone()
+                .unwrap_or(HeaderValue::from_static("*/*")),
+        );
         request.add_query(&self.template.query);
         self.add_parameters(&mut request, arguments, credential)?;
         if request.target.len() > MAX_TARGET_LEN {
@@ -186,7 +216,9 @@ impl Plan {
             }
             // Some servers answer 411 without it.
             None if [Method::POST, Method::PUT, Method::PATCH].contains(&self.method) => {
-                request.headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
+                request
+                    .headers
+                    .insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
             }
             None => {}
         }
@@ -205,10 +237,14 @@ impl Plan {
             }
             let segment = out.rsplit('/').next().unwrap_or_default();
             match &out[start..] {
-                "" => Err(format!("`{}`: expected a value for the path, got an empty one", param.key)),
-                dots if segment == "." || segment == ".." => {
-                    Err(format!("`{}`: expected a value for the path, got \"{dots}\", which would leave it", param.key))
-                }
+                "" => Err(format!(
+                    "`{}`: expected a value for the path, got an empty one",
+                    param.key
+                )),
+                dots if segment == "." || segment == ".." => Err(format!(
+                    "`{}`: expected a value for the path, got \"{dots}\", which would leave it",
+                    param.key
+                )),
                 _ => Ok(()),
             }
         })?;
@@ -244,9 +280,12 @@ impl Plan {
             }
             match &param.header {
                 Some(name) => {
-                    let value = HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| text.len() <= MAX_TARGET_LEN);
-                    let mut value =
-                        value.ok_or_else(|| format!("`{}`: expected one line of text for a header", param.key))?;
+                    let value = HeaderValue::from_bytes(text.as_bytes())
+                        .ok()
+                        .filter(|_| text.len() <= MAX_TARGET_LEN);
+                    let mut value = value.ok_or_else(|| {
+                        format!("`{}`: expected one line of text for a header", param.key)
+                    })?;
                     value.set_sensitive(param.is_credential);
                     if name == COOKIE {
                         request.add_cookies(&text);
@@ -254,7 +293,9 @@ impl Plan {
                         request.headers.insert(name, value);
                     }
                 }
-                None if param.location == Location::Cookie => request.add_cookies(&text.replace('&', "; ")),
+                None if param.location == Location::Cookie => {
+                    request.add_cookies(&text.replace('&', "; "))
+                }
                 None => request.add_query(&text),
             }
         }
@@ -262,7 +303,9 @@ impl Plan {
     }
 
     fn check_names(&self, param: &Param, written: &str) -> Result<(), String> {
-        let Some((pairs, location)) = param.pairs(written) else { return Ok(()) };
+        let Some((pairs, location)) = param.pairs(written) else {
+            return Ok(());
+        };
         self.reserved
             .check_pairs(pairs, &param.name, Some(location))
             .map_err(|refusal| format!("in `{}`: {refusal}", param.key))
@@ -275,15 +318,22 @@ fn left_out(key: &str) -> String {
 
 /// An empty list means "none of them", and a write that goes out without it may mean "all of them".
 fn left_out_of_write(key: &str) -> String {
-    format!("{}. If nothing is to be changed, do not make the call", left_out(key))
+    format!(
+        "{}. If nothing is to be changed, do not make the call",
+        left_out(key)
+    )
 }
 
 /// Whether it is, or has inside it, a list or an object with no value that a URL could spell.
 pub fn has_empty_list(value: Json<'_>) -> bool {
-    let mut inner = value.items().chain(value.members().map(|(_, member)| member));
+    let mut inner = value
+        .items()
+        .chain(value.members().map(|(_, member)| member));
     let is_blank = |item: Json<'_>| item.is_null() || item.as_str() == Some("");
     match value.is_array() {
         true => value.items().all(is_blank) || inner.any(has_empty_list),
-        false => (value.is_object() && value.members().next().is_none()) || inner.any(has_empty_list),
+        false => {
+            (value.is_object() && value.members().next().is_none()) || inner.any(has_empty_list)
+        }
     }
 }

@@ -3,8 +3,17 @@
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 /// What cannot stand in a URL as it is. The spec's own `%` and `/` are kept.
-const ILLEGAL: &AsciiSet =
-    &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'\\').add(b'^').add(b'`').add(b'{').add(b'|').add(b'}');
+const ILLEGAL: &AsciiSet = &CONTROLS
+    .add(b' ')
+    .add(b'"')
+    .add(b'<')
+    .add(b'>')
+    .add(b'\\')
+    .add(b'^')
+    .add(b'`')
+    .add(b'{')
+    .add(b'|')
+    .add(b'}');
 
 #[derive(Debug, Default)]
 pub struct Template {
@@ -28,11 +37,17 @@ impl Template {
         }
         let mut rest = path;
         while let Some((before, after)) = rest.split_once('{') {
-            let (name, after) = after.split_once('}').ok_or("its path has a `{` that is not closed")?;
-            let index = template.names.iter().position(|known| known == name).unwrap_or_else(|| {
-                template.names.push(name.to_owned());
-                template.names.len() - 1
-            });
+            let (name, after) = after
+                .split_once('}')
+                .ok_or("its path has a `{` that is not closed")?;
+            let index = template
+                .names
+                .iter()
+                .position(|known| known == name)
+                .unwrap_or_else(|| {
+                    template.names.push(name.to_owned());
+                    template.names.len() - 1
+                });
             template.pieces.push((literal(before), Some(index)));
             rest = after;
         }
@@ -40,12 +55,20 @@ impl Template {
 
         let mut fixed = Vec::new();
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            match pair.strip_suffix('}').and_then(|pair| pair.split_once("={")) {
-                Some((name, placeholder)) => template.query_names.push((name.to_owned(), placeholder.to_owned())),
+            match pair
+                .strip_suffix('}')
+                .and_then(|pair| pair.split_once("={"))
+            {
+                Some((name, placeholder)) => template
+                    .query_names
+                    .push((name.to_owned(), placeholder.to_owned())),
                 None => fixed.push(literal(pair)),
             }
         }
-        Ok(Self { query: fixed.join("&"), ..template })
+        Ok(Self {
+            query: fixed.join("&"),
+            ..template
+        })
     }
 
     pub fn expand(

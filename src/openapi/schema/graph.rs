@@ -37,11 +37,24 @@ impl<'d> Graph<'d> {
     pub fn new(document: &'d Document<'d>) -> Self {
         let mut heirs: HashMap<_, Vec<_>> = HashMap::new();
         for (_, schema) in members(document.schemas()) {
-            for base in items(&schema["allOf"]).iter().filter_map(|part| document.target(part["$ref"].as_str()?).ok()) {
-                heirs.entry(std::ptr::from_ref(base)).or_default().push(schema);
+            for base in items(&schema["allOf"])
+                .iter()
+                .filter_map(|part| document.target(part["$ref"].as_str()?).ok())
+            {
+                heirs
+                    .entry(std::ptr::from_ref(base))
+                    .or_default()
+                    .push(schema);
             }
         }
-        Self { document, nodes: Vec::new(), by_parts: HashMap::new(), patterns: HashMap::new(), heirs, work: 0 }
+        Self {
+            document,
+            nodes: Vec::new(),
+            by_parts: HashMap::new(),
+            patterns: HashMap::new(),
+            heirs,
+            work: 0,
+        }
     }
 
     /// Counts work that was done on other documents of the same source, and gives the sum so far.
@@ -65,18 +78,31 @@ impl<'d> Graph<'d> {
 
     /// `id` with a description from outside the schema, such as its parameter's.
     pub fn described(&mut self, id: Id, description: &Value) -> Result<Id, String> {
-        let Some(description) = description.as_str().map(describe).filter(|text| !text.is_empty()) else {
+        let Some(description) = description
+            .as_str()
+            .map(describe)
+            .filter(|text| !text.is_empty())
+        else {
             return Ok(id);
         };
         let shape = self.shape(id)?;
-        Ok(if shape.description == description { id } else { self.add(Shape { description, ..Shape::clone(&shape) }) })
+        Ok(if shape.description == description {
+            id
+        } else {
+            self.add(Shape {
+                description,
+                ..Shape::clone(&shape)
+            })
+        })
     }
 
     pub fn shape(&mut self, id: Id) -> Result<Rc<Shape>, String> {
         let parts = match &self.nodes[id.0].0 {
             Node::Shaped(shape) => return Ok(Rc::clone(shape)),
             Node::Broken(reason) => return Err(reason.clone()),
-            Node::Parts(_) if self.is_exhausted() => return Err("the spec's schemas expand too far".into()),
+            Node::Parts(_) if self.is_exhausted() => {
+                return Err("the spec's schemas expand too far".into());
+            }
             Node::Parts(parts) => parts.clone(),
         };
         let shape = Rc::new(self.expand(&parts));
@@ -119,7 +145,12 @@ impl<'d> Graph<'d> {
             }
             seen.push(schema);
             pending.extend(items(&schema["allOf"]).iter().rev());
-            pending.extend(schema["$ref"].as_str().map(|reference| self.document.target(reference)).transpose()?);
+            pending.extend(
+                schema["$ref"]
+                    .as_str()
+                    .map(|reference| self.document.target(reference))
+                    .transpose()?,
+            );
         }
         seen.retain(|schema| members(schema).any(|(key, _)| key != "$ref"));
         Ok(seen)
@@ -127,33 +158,55 @@ impl<'d> Graph<'d> {
 
     fn expand(&mut self, parts: &[&'d Value]) -> Shape {
         let mut shape = keywords::read(parts, &mut self.patterns);
-        self.work += parts.iter().map(|part| items(&part["enum"]).len()).sum::<usize>();
+        self.work += parts
+            .iter()
+            .map(|part| items(&part["enum"]).len())
+            .sum::<usize>();
         self.add_alternatives(parts, &mut shape);
         self.add_properties(parts, &mut shape);
-        let each: Vec<_> = parts.iter().map(|part| &part["items"]).filter(|schema| schema.is_object()).collect();
-        let is_tuple = parts.iter().any(|part| part["items"].is_array() || part["prefixItems"].is_array());
+        let each: Vec<_> = parts
+            .iter()
+            .map(|part| &part["items"])
+            .filter(|schema| schema.is_object())
+            .collect();
+        let is_tuple = parts
+            .iter()
+            .any(|part| part["items"].is_array() || part["prefixItems"].is_array());
         shape.items = (!each.is_empty() && !is_tuple).then(|| self.merged(each));
         if shape.types.has(Types::ARRAY) && shape.items.is_none() {
-            shape.repairs.push("an array with no schema for its `items` takes any");
+            shape
+                .repairs
+                .push("an array with no schema for its `items` takes any");
         }
         shape
     }
 
     /// `oneOf` becomes `anyOf`: vendors' alternatives overlap, and more so once some are cut short.
     fn add_alternatives(&mut self, parts: &[&'d Value], shape: &mut Shape) {
-        for group in parts.iter().flat_map(|part| [items(&part["oneOf"]), items(&part["anyOf"])]) {
+        for group in parts
+            .iter()
+            .flat_map(|part| [items(&part["oneOf"]), items(&part["anyOf"])])
+        {
             // A subtype that extends its own union has already chosen.
             if group.is_empty() || group.iter().any(|branch| self.is_among(branch, parts)) {
                 continue;
             }
-            let mut branches: Vec<_> = group.iter().filter(|branch| **branch != false).map(|b| self.node(b)).collect();
+            let mut branches: Vec<_> = group
+                .iter()
+                .filter(|branch| **branch != false)
+                .map(|b| self.node(b))
+                .collect();
             branches.extend(is_nullable(parts).then(|| self.add(Shape::of(Types::NULL))));
-            shape.any_of.extend(Some(branches).filter(|branches| !branches.is_empty()));
+            shape
+                .any_of
+                .extend(Some(branches).filter(|branches| !branches.is_empty()));
         }
     }
 
     fn is_among(&self, schema: &'d Value, parts: &[&'d Value]) -> bool {
-        self.document.follow(schema).is_ok_and(|schema| parts.iter().any(|part| std::ptr::eq(*part, schema)))
+        self.document
+            .follow(schema)
+            .is_ok_and(|schema| parts.iter().any(|part| std::ptr::eq(*part, schema)))
     }
 
     fn add_properties(&mut self, parts: &[&'d Value], shape: &mut Shape) {
@@ -170,21 +223,42 @@ impl<'d> Graph<'d> {
                 shape.add_property(name, schema, asks_for_itself);
             }
         }
-        let required = parts.iter().flat_map(|part| items(&part["required"])).filter_map(Value::as_str);
-        shape.required.extend(required.filter(|name| !hidden.contains(name)).map(str::to_owned));
+        let required = parts
+            .iter()
+            .flat_map(|part| items(&part["required"]))
+            .filter_map(Value::as_str);
+        shape.required.extend(
+            required
+                .filter(|name| !hidden.contains(name))
+                .map(str::to_owned),
+        );
         let mut seen = HashSet::new();
         shape.required.retain(|name| seen.insert(name.clone()));
         if shape.any_of.is_empty() {
             self.add_subtype_fields(parts, shape);
         }
 
-        let named: HashSet<&str> = shape.properties.iter().map(|property| property.name.as_str()).collect();
+        let named: HashSet<&str> = shape
+            .properties
+            .iter()
+            .map(|property| property.name.as_str())
+            .collect();
         let is_named_in_full = shape.any_of.is_empty()
-            && shape.required.iter().all(|name| named.contains(name.as_str()))
-            && parts.iter().all(|part| part.get("patternProperties").is_none());
-        shape.extra = match parts.iter().find_map(|part| part.get("additionalProperties")) {
+            && shape
+                .required
+                .iter()
+                .all(|name| named.contains(name.as_str()))
+            && parts
+                .iter()
+                .all(|part| part.get("patternProperties").is_none());
+        shape.extra = match parts
+            .iter()
+            .find_map(|part| part.get("additionalProperties"))
+        {
             Some(Value::Bool(false)) if is_named_in_full => Extra::Nothing,
-            Some(schema) if is_named_in_full && members(schema).next().is_some() => Extra::Only(self.node(schema)),
+            Some(schema) if is_named_in_full && members(schema).next().is_some() => {
+                Extra::Only(self.node(schema))
+            }
             _ if parts.iter().any(|part| allows_other_fields(part)) => Extra::Anything,
             _ => Extra::Unsaid,
         };
@@ -192,33 +266,65 @@ impl<'d> Graph<'d> {
 
     /// A base with a `discriminator` stands for any of its subtypes, so their fields are offered, all optional.
     fn add_subtype_fields(&mut self, parts: &[&'d Value], shape: &mut Shape) {
-        let Some(base) = parts.iter().find(|part| part.get("discriminator").is_some()) else { return };
+        let Some(base) = parts
+            .iter()
+            .find(|part| part.get("discriminator").is_some())
+        else {
+            return;
+        };
         let mapped = members(&base["discriminator"]["mapping"]).filter_map(|(_, target)| {
             let target = target.as_str()?;
-            self.document.schemas().get(target).or_else(|| self.document.target(target).ok())
+            self.document
+                .schemas()
+                .get(target)
+                .or_else(|| self.document.target(target).ok())
         });
-        let mut subtypes: Vec<_> = mapped.filter(|subtype| !std::ptr::eq(*subtype, *base)).collect();
+        let mut subtypes: Vec<_> = mapped
+            .filter(|subtype| !std::ptr::eq(*subtype, *base))
+            .collect();
         let mut bases = vec![*base];
         while let Some(base) = bases.pop().filter(|_| subtypes.len() < MAX_PARTS) {
-            let heirs = self.heirs.get(&std::ptr::from_ref(base)).into_iter().flatten();
+            let heirs = self
+                .heirs
+                .get(&std::ptr::from_ref(base))
+                .into_iter()
+                .flatten();
             subtypes.extend(heirs.clone());
             bases.extend(heirs);
         }
         if subtypes.iter().any(|subtype| self.is_among(subtype, parts)) {
             return;
         }
-        let fields: Vec<_> = subtypes.into_iter().flat_map(|sub| self.flatten(vec![sub]).unwrap_or_default()).collect();
-        let own: HashSet<_> = by_name(parts.iter().copied()).into_iter().map(|(name, _)| name).collect();
-        for (name, schemas) in by_name(fields.into_iter()).into_iter().filter(|(name, _)| !own.contains(name)) {
-            let mut branches: Vec<_> = schemas.into_iter().map(|schema| self.node(schema)).collect();
+        let fields: Vec<_> = subtypes
+            .into_iter()
+            .flat_map(|sub| self.flatten(vec![sub]).unwrap_or_default())
+            .collect();
+        let own: HashSet<_> = by_name(parts.iter().copied())
+            .into_iter()
+            .map(|(name, _)| name)
+            .collect();
+        for (name, schemas) in by_name(fields.into_iter())
+            .into_iter()
+            .filter(|(name, _)| !own.contains(name))
+        {
+            let mut branches: Vec<_> = schemas
+                .into_iter()
+                .map(|schema| self.node(schema))
+                .collect();
             branches.retain(|branch| !self.nodes[branch.0].1);
             branches.dedup();
             let schema = match branches[..] {
                 [] => continue,
                 [only] => only,
-                _ => self.add(Shape { any_of: vec![branches], ..Shape::default() }),
+                _ => self.add(Shape {
+                    any_of: vec![branches],
+                    ..Shape::default()
+                }),
             };
-            shape.properties.push(Property { name: name.to_owned(), schema });
+            shape.properties.push(Property {
+                name: name.to_owned(),
+                schema,
+            });
         }
     }
 }

@@ -44,7 +44,13 @@ enum Stop {
 pub fn render(graph: &mut Graph<'_>, root: Id, takes_files: bool) -> Result<Rendered, String> {
     let mut attempt = |detail| {
         let rendered = Rendered::default();
-        let mut writer = Writer { graph, detail, takes_files, path: Vec::new(), rendered };
+        let mut writer = Writer {
+            graph,
+            detail,
+            takes_files,
+            path: Vec::new(),
+            rendered,
+        };
         match writer.schema(root) {
             Ok(()) => Ok(Some(writer.rendered)),
             Err(Stop::TooLong) => Ok(None),
@@ -57,13 +63,21 @@ pub fn render(graph: &mut Graph<'_>, root: Id, takes_files: bool) -> Result<Rend
         max_choices,
         levels: MAX_LEVELS,
     };
-    for (top, deep) in [(MAX_DESCRIPTION_LEN, MAX_DESCRIPTION_LEN), (400, 160), (200, 60)] {
+    for (top, deep) in [
+        (MAX_DESCRIPTION_LEN, MAX_DESCRIPTION_LEN),
+        (400, 160),
+        (200, 60),
+    ] {
         if let Some(rendered) = attempt(detail(top, deep, usize::MAX))? {
             return Ok(rendered);
         }
     }
     // Each of these keeps the most levels that fit, and gives way to the next rather than lose the body's fields.
-    let sparse = [(detail(160, 0, usize::MAX), TOP_LEVELS), (detail(60, 0, 100), TOP_LEVELS), (detail(0, 0, 0), 1)];
+    let sparse = [
+        (detail(160, 0, usize::MAX), TOP_LEVELS),
+        (detail(60, 0, 100), TOP_LEVELS),
+        (detail(0, 0, 0), 1),
+    ];
     for (detail, fewest) in sparse {
         let (mut low, mut high, mut best) = (fewest, MAX_LEVELS, None);
         while low <= high {
@@ -95,7 +109,8 @@ impl Writer<'_, '_> {
         self.rendered.repairs.extend(&shape.repairs);
         self.open("", b'{');
 
-        let has_children = !shape.properties.is_empty() || shape.items.is_some() || !shape.any_of.is_empty();
+        let has_children =
+            !shape.properties.is_empty() || shape.items.is_some() || !shape.any_of.is_empty();
         let is_cycle = self.path.iter().filter(|outer| **outer == id).count() >= MAX_RECURSION;
         let is_cut = is_cycle || self.path.len() >= self.detail.levels;
         if is_cut && has_children {
@@ -105,7 +120,11 @@ impl Writer<'_, '_> {
                 "the deepest levels are left open to fit 32 KB; they can still be sent"
             });
         }
-        let types = if is_cut { self.outline(&shape, 2)? } else { shape.types };
+        let types = if is_cut {
+            self.outline(&shape, 2)?
+        } else {
+            shape.types
+        };
         self.own_keywords(&shape, types, is_cycle)?;
         if !is_cut {
             self.path.push(id);
@@ -125,8 +144,9 @@ impl Writer<'_, '_> {
     /// The types that a schema allows, which for one that is cut are those of its alternatives.
     fn outline(&mut self, shape: &Shape, levels: usize) -> Result<Types, Stop> {
         const MAX_BRANCHES: usize = 16;
-        let is_union =
-            |branches: &&Vec<Id>| shape.types == Types::UNSAID && levels > 0 && branches.len() <= MAX_BRANCHES;
+        let is_union = |branches: &&Vec<Id>| {
+            shape.types == Types::UNSAID && levels > 0 && branches.len() <= MAX_BRANCHES
+        };
         let mut types = shape.types;
         for branch in shape.any_of.first().filter(is_union).into_iter().flatten() {
             let branch = self.graph.shape(*branch).map_err(Stop::Broken)?;
@@ -139,7 +159,9 @@ impl Writer<'_, '_> {
     }
 
     fn own_keywords(&mut self, shape: &Shape, types: Types, is_cycle: bool) -> Result<(), Stop> {
-        let Rendered { json: out, repairs, .. } = &mut self.rendered;
+        let Rendered {
+            json: out, repairs, ..
+        } = &mut self.rendered;
         let mut names = types.names();
         match (names.next(), names.next()) {
             (None, _) => {}
@@ -147,7 +169,11 @@ impl Writer<'_, '_> {
             _ => member(out, "type", &types.names().collect::<Vec<_>>()),
         }
         let is_top = self.path.len() <= TOP_LEVELS;
-        let limit = if is_top { self.detail.top_description } else { self.detail.deep_description };
+        let limit = if is_top {
+            self.detail.top_description
+        } else {
+            self.detail.deep_description
+        };
         if shape.description.len() > limit {
             repairs.insert("descriptions are shortened to fit 32 KB");
         }
@@ -157,7 +183,11 @@ impl Writer<'_, '_> {
             _ => truncate(&shape.description, limit),
         };
         if shape.is_file && self.takes_files {
-            member(out, "description", format!("{description} {FILE_HINT}").trim_start());
+            member(
+                out,
+                "description",
+                format!("{description} {FILE_HINT}").trim_start(),
+            );
             member(out, "contentEncoding", "base64");
             return Ok(());
         }
@@ -205,14 +235,18 @@ impl Writer<'_, '_> {
         }
         if let Some(branches) = shape.any_of.first() {
             self.open(r#""anyOf":"#, b'[');
-            branches.iter().try_for_each(|branch| self.schema(*branch))?;
+            branches
+                .iter()
+                .try_for_each(|branch| self.schema(*branch))?;
             self.close(b']');
         }
         if shape.any_of.len() > 1 {
             self.open(r#""allOf":"#, b'[');
             for branches in &shape.any_of[1..] {
                 self.open(r#"{"anyOf":"#, b'[');
-                branches.iter().try_for_each(|branch| self.schema(*branch))?;
+                branches
+                    .iter()
+                    .try_for_each(|branch| self.schema(*branch))?;
                 self.close(b']');
                 self.close(b'}');
             }
@@ -237,6 +271,10 @@ impl Writer<'_, '_> {
     }
 
     fn check_len(&self) -> Result<(), Stop> {
-        if self.rendered.json.len() > MAX_SCHEMA_LEN { Err(Stop::TooLong) } else { Ok(()) }
+        if self.rendered.json.len() > MAX_SCHEMA_LEN {
+            Err(Stop::TooLong)
+        } else {
+            Ok(())
+        }
     }
 }

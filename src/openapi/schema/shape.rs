@@ -35,14 +35,21 @@ impl Types {
 
     pub fn named(name: &str) -> Self {
         let name = if name == "file" { "string" } else { name };
-        Self::NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map_or(Self::UNSAID, |(_, types)| *types)
+        Self::NAMES
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(name))
+            .map_or(Self::UNSAID, |(_, types)| *types)
     }
 
     pub fn of(value: &Value) -> Self {
         match value {
             Value::Null => Self::NULL,
             Value::Bool(_) => Self::BOOLEAN,
-            Value::Number(number) if number.as_f64().is_some_and(|number| number.fract() == 0.0) => Self::INTEGER,
+            Value::Number(number)
+                if number.as_f64().is_some_and(|number| number.fract() == 0.0) =>
+            {
+                Self::INTEGER
+            }
             Value::Number(_) => Self::NUMBER,
             Value::String(_) => Self::STRING,
             Value::Array(_) => Self::ARRAY,
@@ -64,7 +71,10 @@ impl Types {
 
     pub fn names(self) -> impl Iterator<Item = &'static str> + Clone {
         let implied = move |types| types == Self::INTEGER && self.has(Self::NUMBER);
-        Self::NAMES.into_iter().filter(move |(_, types)| self.has(*types) && !implied(*types)).map(|(name, _)| name)
+        Self::NAMES
+            .into_iter()
+            .filter(move |(_, types)| self.has(*types) && !implied(*types))
+            .map(|(name, _)| name)
     }
 }
 
@@ -127,11 +137,17 @@ pub enum Extra {
 
 impl Shape {
     pub fn of(types: Types) -> Self {
-        Self { types, ..Self::default() }
+        Self {
+            types,
+            ..Self::default()
+        }
     }
 
     pub fn add_property(&mut self, name: &str, schema: Id, required: bool) {
-        self.properties.push(Property { name: name.to_owned(), schema });
+        self.properties.push(Property {
+            name: name.to_owned(),
+            schema,
+        });
         self.required.extend(required.then(|| name.to_owned()));
     }
 

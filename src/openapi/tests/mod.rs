@@ -16,7 +16,11 @@ fn yaml(text: &str) -> Value {
 
 /// `body` is an OpenAPI 3 document without its version, unless it starts with one.
 fn compile_with(body: &str, compile_options: &CompileOptions) -> Catalog {
-    let version = if body.starts_with("swagger") || body.starts_with("openapi") { "" } else { "openapi: 3.0.3\n" };
+    let version = if body.starts_with("swagger") || body.starts_with("openapi") {
+        ""
+    } else {
+        "openapi: 3.0.3\n"
+    };
     let catalog = Catalog::compile(&format!("{version}{body}"), compile_options).unwrap();
     for operation in &catalog.operations {
         let tool: Value = serde_json::from_slice(catalog.definition(operation)).unwrap();
@@ -32,7 +36,9 @@ fn compile(body: &str) -> Catalog {
 /// A document whose one operation takes a JSON body of `schema`, beside the named `schemas`.
 fn with_body(schema: &str, schemas: &str) -> Catalog {
     let body = format!("{{content: {{application/json: {{schema: {schema}}}}}}}");
-    compile(&format!("paths: {{/x: {{post: {{requestBody: {body}}}}}}}\ncomponents: {{schemas: {{{schemas}}}}}"))
+    compile(&format!(
+        "paths: {{/x: {{post: {{requestBody: {body}}}}}}}\ncomponents: {{schemas: {{{schemas}}}}}"
+    ))
 }
 
 impl Catalog {
@@ -45,7 +51,12 @@ impl Catalog {
     }
 
     fn keys(&self) -> Vec<String> {
-        self.arguments().as_object().unwrap().keys().cloned().collect()
+        self.arguments()
+            .as_object()
+            .unwrap()
+            .keys()
+            .cloned()
+            .collect()
     }
 
     /// Checks and builds a call of the first tool, as the gateway does.
@@ -54,7 +65,9 @@ impl Catalog {
         let tape = Tape::parse(arguments.as_bytes(), &mut scratch).unwrap();
         let coerced = self.operations[0].argument_validator.check(tape.root())?;
         let coerced = coerced.as_ref().map(Tape::from_value);
-        self.operations[0].plan.build("", coerced.as_ref().unwrap_or(&tape).root(), Some("SECRET"))
+        self.operations[0]
+            .plan
+            .build("", coerced.as_ref().unwrap_or(&tape).root(), Some("SECRET"))
     }
 
     fn call(&self, arguments: &str) -> UpstreamRequest {
@@ -62,6 +75,7 @@ impl Catalog {
     }
 
     fn sends_body(&self, body: &str) -> bool {
-        self.try_call(&format!(r#"{{"body":{body}}}"#)).is_ok_and(|request| request.body == body)
+        self.try_call(&format!(r#"{{"body":{body}}}"#))
+            .is_ok_and(|request| request.body == body)
     }
 }

@@ -5,15 +5,22 @@ use super::*;
 use crate::openapi::base_urls;
 
 fn with_parameters(path: &str, parameters: &str) -> Catalog {
-    compile(&format!("paths: {{'{path}': {{get: {{parameters: [{parameters}]}}}}}}"))
+    compile(&format!(
+        "paths: {{'{path}': {{get: {{parameters: [{parameters}]}}}}}}"
+    ))
 }
 
 fn with_content(content: &str) -> Catalog {
-    compile(&format!("paths: {{/x: {{post: {{requestBody: {{content: {{{content}}}}}}}}}}}"))
+    compile(&format!(
+        "paths: {{/x: {{post: {{requestBody: {{content: {{{content}}}}}}}}}}}"
+    ))
 }
 
 fn decoded(text: &[u8]) -> String {
-    percent_decode_str(std::str::from_utf8(text).unwrap()).decode_utf8().unwrap().into_owned()
+    percent_decode_str(std::str::from_utf8(text).unwrap())
+        .decode_utf8()
+        .unwrap()
+        .into_owned()
 }
 
 #[test]
@@ -25,26 +32,47 @@ fn every_query_style_has_its_own_spelling() {
         ("explode: false", r#"{"a":1,"b":"x"}"#, "k=a,1,b,x"),
         ("style: pipeDelimited", "[1,2]", "k=1|2"),
         ("style: spaceDelimited", "[1,2]", "k=1 2"),
-        ("style: deepObject", r#"{"a":1,"l":[{"p":true}]}"#, "k[a]=1&k[l][0][p]=true"),
-        ("content: {application/json: {}}", r#"{"a":"b"}"#, r#"k={"a":"b"}"#),
+        (
+            "style: deepObject",
+            r#"{"a":1,"l":[{"p":true}]}"#,
+            "k[a]=1&k[l][0][p]=true",
+        ),
+        (
+            "content: {application/json: {}}",
+            r#"{"a":"b"}"#,
+            r#"k={"a":"b"}"#,
+        ),
     ] {
-        let request =
-            with_parameters("/x", &format!("{{name: k, in: query, {declared}}}")).call(&format!(r#"{{"k":{value}}}"#));
+        let request = with_parameters("/x", &format!("{{name: k, in: query, {declared}}}"))
+            .call(&format!(r#"{{"k":{value}}}"#));
         assert_eq!(decoded(request.target.as_bytes()), format!("/x?{query}"));
     }
     let catalog = with_parameters("/x", "{name: k, in: query, explode: false}");
-    assert_eq!(catalog.call(r#"{"k":["a,b","c&d=e #"]}"#).target, "/x?k=a%2Cb,c%26d%3De%20%23");
+    assert_eq!(
+        catalog.call(r#"{"k":["a,b","c&d=e #"]}"#).target,
+        "/x?k=a%2Cb,c%26d%3De%20%23"
+    );
 }
 
 #[test]
 fn swaggers_collection_formats_have_theirs() {
-    for (format, query) in
-        [("csv", "k=1,2"), ("ssv", "k=1 2"), ("tsv", "k=1\t2"), ("pipes", "k=1|2"), ("multi", "k=1&k=2")]
-    {
-        let parameter =
-            format!("{{name: k, in: query, type: array, items: {{type: integer}}, collectionFormat: {format}}}");
-        let catalog = compile(&format!("swagger: '2.0'\npaths: {{/x: {{get: {{parameters: [{parameter}]}}}}}}"));
-        assert_eq!(decoded(catalog.call(r#"{"k":[1,2]}"#).target.as_bytes()), format!("/x?{query}"));
+    for (format, query) in [
+        ("csv", "k=1,2"),
+        ("ssv", "k=1 2"),
+        ("tsv", "k=1\t2"),
+        ("pipes", "k=1|2"),
+        ("multi", "k=1&k=2"),
+    ] {
+        let parameter = format!(
+            "{{name: k, in: query, type: array, items: {{type: integer}}, collectionFormat: {format}}}"
+        );
+        let catalog = compile(&format!(
+            "swagger: '2.0'\npaths: {{/x: {{get: {{parameters: [{parameter}]}}}}}}"
+        ));
+        assert_eq!(
+            decoded(catalog.call(r#"{"k":[1,2]}"#).target.as_bytes()),
+            format!("/x?{query}")
+        );
     }
 }
 
@@ -52,10 +80,22 @@ fn swaggers_collection_formats_have_theirs() {
 fn every_path_style_has_its_own_spelling() {
     for (declared, value, path) in [
         ("schema: {type: array}", "[1,2]", "1,2"),
-        ("explode: true, schema: {type: object}", r#"{"a":1,"b":2}"#, "a=1,b=2"),
-        ("style: label, explode: true, schema: {type: array}", "[1,2]", ".1.2"),
+        (
+            "explode: true, schema: {type: object}",
+            r#"{"a":1,"b":2}"#,
+            "a=1,b=2",
+        ),
+        (
+            "style: label, explode: true, schema: {type: array}",
+            "[1,2]",
+            ".1.2",
+        ),
         ("style: matrix, schema: {type: array}", "[1,2]", ";k=1,2"),
-        ("style: matrix, explode: true, schema: {type: array}", "[1,2]", ";k=1;k=2"),
+        (
+            "style: matrix, explode: true, schema: {type: array}",
+            "[1,2]",
+            ";k=1;k=2",
+        ),
     ] {
         let request = with_parameters("/x/{k}", &format!("{{name: k, in: path, {declared}}}"))
             .call(&format!(r#"{{"k":{value}}}"#));
@@ -67,21 +107,37 @@ fn every_path_style_has_its_own_spelling() {
 fn a_path_argument_stays_inside_its_segment() {
     let catalog = with_parameters("/u/{id}", "");
     assert_eq!(catalog.call(r#"{"id":"a/b?c"}"#).target, "/u/a%2Fb%3Fc");
-    for refused in [r#"{"id":".."}"#, r#"{"id":"."}"#, r#"{"id":""}"#, r#"{"id":null}"#, "{}"] {
-        assert!(catalog.try_call(refused).unwrap_err().starts_with("`id`"), "{refused}");
+    for refused in [
+        r#"{"id":".."}"#,
+        r#"{"id":"."}"#,
+        r#"{"id":""}"#,
+        r#"{"id":null}"#,
+        "{}",
+    ] {
+        assert!(
+            catalog.try_call(refused).unwrap_err().starts_with("`id`"),
+            "{refused}"
+        );
     }
 }
 
 #[test]
 fn an_integer_in_the_path_keeps_its_bounds() {
-    let bounded =
-        |bounds| with_parameters("/{n}", &format!("{{name: n, in: path, schema: {{type: integer, {bounds}}}}}"));
+    let bounded = |bounds| {
+        with_parameters(
+            "/{n}",
+            &format!("{{name: n, in: path, schema: {{type: integer, {bounds}}}}}"),
+        )
+    };
     assert_eq!(
         bounded("minimum: 1, exclusiveMaximum: 4").arguments()["n"],
         yaml("{type: string, enum: ['1', '2', '3']}")
     );
     let wide = bounded("minimum: 1, maximum: 500");
-    assert_eq!(wide.arguments()["n"]["description"], "At least 1. At most 500.");
+    assert_eq!(
+        wide.arguments()["n"]["description"],
+        "At least 1. At most 500."
+    );
     assert!(wide.try_call(r#"{"n":0}"#).is_err() && wide.try_call(r#"{"n":10}"#).is_ok());
 }
 
@@ -105,9 +161,17 @@ fn headers_and_cookies_are_sent_and_stay_on_their_line() {
         {name: a, in: cookie}, {name: b, in: cookie}",
     );
     assert_eq!(catalog.keys(), ["X-Tags", "Version", "a", "b"]);
-    let headers = catalog.call(r#"{"X-Tags":["a",2],"a":"1; c=3","b":2}"#).headers;
-    assert_eq!([&headers["x-tags"], &headers["version"], &headers["cookie"]], ["a,2", "2025", "a=1%3B%20c%3D3; b=2"]);
-    assert_eq!(catalog.call(r#"{"X-Tags":"café"}"#).headers["x-tags"].as_bytes(), "café".as_bytes());
+    let headers = catalog
+        .call(r#"{"X-Tags":["a",2],"a":"1; c=3","b":2}"#)
+        .headers;
+    assert_eq!(
+        [&headers["x-tags"], &headers["version"], &headers["cookie"]],
+        ["a,2", "2025", "a=1%3B%20c%3D3; b=2"]
+    );
+    assert_eq!(
+        catalog.call(r#"{"X-Tags":"café"}"#).headers["x-tags"].as_bytes(),
+        "café".as_bytes()
+    );
     assert_eq!(
         catalog.try_call(r#"{"X-Tags":"a\r\nb: c"}"#).unwrap_err(),
         "`X-Tags`: expected one line of text for a header"
@@ -122,7 +186,12 @@ fn odd_names_get_safe_keys_and_keep_their_own_on_the_wire() {
     );
     assert_eq!(catalog.keys(), ["t", "t_lt", "t_gt", "page_n"]);
     assert_eq!(
-        decoded(catalog.call(r#"{"t":1,"t_lt":2,"t_gt":3,"page_n":4}"#).target.as_bytes()),
+        decoded(
+            catalog
+                .call(r#"{"t":1,"t_lt":2,"t_gt":3,"page_n":4}"#)
+                .target
+                .as_bytes()
+        ),
         "/x?t=1&t<=2&t>=3&page[n]=4"
     );
 }
@@ -137,8 +206,12 @@ fn arguments_that_share_a_name_can_each_be_set() {
       parameters: [{name: id, in: query, schema: {type: integer}}, {name: id, in: header}]
       requestBody: {content: {application/json: {schema: {properties: {id: {}}}}}}",
     );
-    let request = catalog.call(r#"{"id":"p","id_query":1,"id_header":"h","body_query":"q","body":{"id":"b"}}"#);
-    assert_eq!((&*request.target, &request.body[..]), ("/u/p?id=1&body=q", &br#"{"id":"b"}"#[..]));
+    let request = catalog
+        .call(r#"{"id":"p","id_query":1,"id_header":"h","body_query":"q","body":{"id":"b"}}"#);
+    assert_eq!(
+        (&*request.target, &request.body[..]),
+        ("/u/p?id=1&body=q", &br#"{"id":"b"}"#[..])
+    );
     assert_eq!(request.headers["id"], "h");
 }
 
@@ -157,29 +230,51 @@ paths:
     );
     assert!(!slack.tool().to_string().contains("token"));
     let request = slack.call(r#"{"body":{"text":"hi"}}"#);
-    assert_eq!((&*request.target, &request.body[..]), ("/x?token=SECRET", &b"text=hi&token=SECRET"[..]));
+    assert_eq!(
+        (&*request.target, &request.body[..]),
+        ("/x?token=SECRET", &b"text=hi&token=SECRET"[..])
+    );
     assert_eq!(request.headers["token"], "SECRET");
-    assert_eq!(with_parameters("/x", "{name: token, in: query, description: The next page}").keys(), ["token"]);
+    assert_eq!(
+        with_parameters("/x", "{name: token, in: query, description: The next page}").keys(),
+        ["token"]
+    );
 }
 
 #[test]
 fn a_path_key_sends_its_query_and_not_its_fragment() {
-    assert_eq!(with_parameters("/x?beta=true&q={text}#other", "").call(r#"{"text":"a"}"#).target, "/x?beta=true&q=a");
+    assert_eq!(
+        with_parameters("/x?beta=true&q={text}#other", "")
+            .call(r#"{"text":"a"}"#)
+            .target,
+        "/x?beta=true&q=a"
+    );
 }
 
 #[test]
 fn a_form_follows_its_encoding() {
-    let catalog =
-        with_content("application/x-www-form-urlencoded: {encoding: {m: {style: deepObject}, l: {style: deepObject}}}");
-    let request = catalog.call(r#"{"body":{"m":{"k":"v"},"l":[{"p":1}],"tags":["a b","c"],"o":{"j":1}}}"#);
-    assert_eq!(decoded(&request.body), r#"m[k]=v&l[0][p]=1&tags=a b&tags=c&o={"j":1}"#);
-    assert_eq!(request.headers["content-type"], "application/x-www-form-urlencoded");
+    let catalog = with_content(
+        "application/x-www-form-urlencoded: {encoding: {m: {style: deepObject}, l: {style: deepObject}}}",
+    );
+    let request =
+        catalog.call(r#"{"body":{"m":{"k":"v"},"l":[{"p":1}],"tags":["a b","c"],"o":{"j":1}}}"#);
+    assert_eq!(
+        decoded(&request.body),
+        r#"m[k]=v&l[0][p]=1&tags=a b&tags=c&o={"j":1}"#
+    );
+    assert_eq!(
+        request.headers["content-type"],
+        "application/x-www-form-urlencoded"
+    );
 
-    let empty =
-        "{application/x-www-form-urlencoded: {schema: {type: object, properties: {}, additionalProperties: false}}}";
-    let get = compile(&format!("paths: {{/x: {{get: {{requestBody: {{content: {empty}}}}}}}}}"));
+    let empty = "{application/x-www-form-urlencoded: {schema: {type: object, properties: {}, additionalProperties: false}}}";
+    let get = compile(&format!(
+        "paths: {{/x: {{get: {{requestBody: {{content: {empty}}}}}}}}}"
+    ));
     assert!(
-        get.keys().is_empty() && get.call("{}").body.is_empty() && !get.call("{}").headers.contains_key("content-type")
+        get.keys().is_empty()
+            && get.call("{}").body.is_empty()
+            && !get.call("{}").headers.contains_key("content-type")
     );
 }
 
@@ -188,40 +283,85 @@ fn multipart_carries_exact_bytes_and_a_part_for_each_item() {
     let catalog = with_content(
         "multipart/form-data: {schema: {properties: {file: {type: string, format: binary}, tags: {type: array}}}}",
     );
-    assert_eq!(catalog.arguments()["body"]["properties"]["file"]["contentEncoding"], "base64");
+    assert_eq!(
+        catalog.arguments()["body"]["properties"]["file"]["contentEncoding"],
+        "base64"
+    );
     for (file, name, media_type) in [
         ("AAECAw==", "file", "application/octet-stream"),
-        ("data:image/png;name=a%22.png;base64,AAECAw", "a%22.png", "image/png"),
+        (
+            "data:image/png;name=a%22.png;base64,AAECAw",
+            "a%22.png",
+            "image/png",
+        ),
     ] {
-        let request = catalog.call(&format!(r#"{{"body":{{"file":"{file}","tags":["a","b"]}}}}"#));
-        let boundary =
-            request.headers["content-type"].to_str().unwrap().strip_prefix("multipart/form-data; boundary=").unwrap();
+        let request = catalog.call(&format!(
+            r#"{{"body":{{"file":"{file}","tags":["a","b"]}}}}"#
+        ));
+        let boundary = request.headers["content-type"]
+            .to_str()
+            .unwrap()
+            .strip_prefix("multipart/form-data; boundary=")
+            .unwrap();
         let head = format!("--{boundary}\r\nContent-Disposition: form-data; name=");
-        let file =
-            format!("{head}\"file\"; filename=\"{name}\"\r\nContent-Type: {media_type}\r\n\r\n\0\x01\x02\x03\r\n");
+        let file = format!(
+            "{head}\"file\"; filename=\"{name}\"\r\nContent-Type: {media_type}\r\n\r\n\0\x01\x02\x03\r\n"
+        );
         assert_eq!(
             request.body,
-            format!("{file}{head}\"tags\"\r\n\r\na\r\n{head}\"tags\"\r\n\r\nb\r\n--{boundary}--\r\n")
+            format!(
+                "{file}{head}\"tags\"\r\n\r\na\r\n{head}\"tags\"\r\n\r\nb\r\n--{boundary}--\r\n"
+            )
         );
     }
     assert!(
-        catalog.try_call(r#"{"body":{"file":"not base64!"}}"#).unwrap_err().starts_with("`body.file`: expected base64")
+        catalog
+            .try_call(r#"{"body":{"file":"not base64!"}}"#)
+            .unwrap_err()
+            .starts_with("`body.file`: expected base64")
     );
 }
 
 #[test]
 fn a_body_is_sent_unwrapped_in_its_declared_type() {
     for (content, body, sent) in [
-        ("application/json: {schema: {type: array}}", "[1]", &b"[1]"[..]),
-        ("application/json: {schema: {type: string}}", r#""a""#, br#""a""#),
-        ("application/merge-patch+json: {schema: {additionalProperties: true}}", r#"{"a":null}"#, br#"{"a":null}"#),
-        ("text/plain: {schema: {type: string}}", r#""say \"hi\"""#, br#"say "hi""#),
-        ("application/xml: {schema: {type: object}}", r#""<a/>""#, b"<a/>"),
-        ("application/octet-stream: {schema: {type: string, format: binary}}", r#""/wA=""#, b"\xff\0"),
+        (
+            "application/json: {schema: {type: array}}",
+            "[1]",
+            &b"[1]"[..],
+        ),
+        (
+            "application/json: {schema: {type: string}}",
+            r#""a""#,
+            br#""a""#,
+        ),
+        (
+            "application/merge-patch+json: {schema: {additionalProperties: true}}",
+            r#"{"a":null}"#,
+            br#"{"a":null}"#,
+        ),
+        (
+            "text/plain: {schema: {type: string}}",
+            r#""say \"hi\"""#,
+            br#"say "hi""#,
+        ),
+        (
+            "application/xml: {schema: {type: object}}",
+            r#""<a/>""#,
+            b"<a/>",
+        ),
+        (
+            "application/octet-stream: {schema: {type: string, format: binary}}",
+            r#""/wA=""#,
+            b"\xff\0",
+        ),
     ] {
         let request = with_content(content).call(&format!(r#"{{"body":{body}}}"#));
         assert_eq!(
-            (request.headers["content-type"].to_str().unwrap(), &request.body[..]),
+            (
+                request.headers["content-type"].to_str().unwrap(),
+                &request.body[..]
+            ),
             (content.split(':').next().unwrap(), sent)
         );
     }
@@ -233,14 +373,25 @@ fn text_is_decoded_only_where_the_schema_allows_no_string() {
         "{properties: {n: {type: integer}, o: {type: object}, s: {anyOf: [{type: integer}, {type: string}]}}}",
         "",
     );
-    assert_eq!(catalog.call(r#"{"body":"{\"n\":\"5\",\"o\":\"{}\",\"s\":\"5\"}"}"#).body, r#"{"n":5,"o":{},"s":"5"}"#);
-    assert_eq!(catalog.try_call(r#"{"body":{"n":"5.5"}}"#).unwrap_err(), r#"`body.n`: expected integer, got "5.5""#);
+    assert_eq!(
+        catalog
+            .call(r#"{"body":"{\"n\":\"5\",\"o\":\"{}\",\"s\":\"5\"}"}"#)
+            .body,
+        r#"{"n":5,"o":{},"s":"5"}"#
+    );
+    assert_eq!(
+        catalog.try_call(r#"{"body":{"n":"5.5"}}"#).unwrap_err(),
+        r#"`body.n`: expected integer, got "5.5""#
+    );
 }
 
 #[test]
 fn of_a_key_given_twice_what_was_validated_is_sent() {
     let catalog = with_body("{properties: {n: {maximum: 9}}}", "");
-    assert_eq!(catalog.call(r#"{"body":{"n":99,"n":1}}"#).body, r#"{"n":1}"#);
+    assert_eq!(
+        catalog.call(r#"{"body":{"n":99,"n":1}}"#).body,
+        r#"{"n":1}"#
+    );
     assert!(catalog.try_call(r#"{"body":{"n":1,"n":99}}"#).is_err());
 }
 
@@ -251,10 +402,17 @@ fn numbers_keep_their_digits_at_every_hop() {
             parameters: [{name: p, in: path, schema: {type: integer}}, {name: q, in: query, schema: {type: integer}}]}}}",
     );
     assert_eq!(catalog.arguments()["p"]["type"], "string");
-    for n in ["1700000000000", "9007199254740995", "123456789012345678901234567890"] {
+    for n in [
+        "1700000000000",
+        "9007199254740995",
+        "123456789012345678901234567890",
+    ] {
         for p in [n.to_owned(), format!("\"{n}\"")] {
             let request = catalog.call(&format!(r#"{{"p":{p},"q":{n},"body":[{n},0.10]}}"#));
-            assert_eq!((request.target, request.body), (format!("/x/{n}?q={n}"), format!("[{n},0.10]").into()));
+            assert_eq!(
+                (request.target, request.body),
+                (format!("/x/{n}?q={n}"), format!("[{n},0.10]").into())
+            );
         }
     }
 }
@@ -262,25 +420,47 @@ fn numbers_keep_their_digits_at_every_hop() {
 #[test]
 fn servers_keep_their_base_path_and_variables() {
     let urls = |servers: &str, base: Option<&str>, origin: Option<&str>| {
-        let catalog =
-            compile(&format!("{servers}\npaths: {{/x: {{get: {{servers: [{{url: 'https://files.example/'}}]}}}}}}"));
+        let catalog = compile(&format!(
+            "{servers}\npaths: {{/x: {{get: {{servers: [{{url: 'https://files.example/'}}]}}}}}}"
+        ));
         let [base, origin] = [base, origin].map(|url| url.map(|url| Url::parse(url).unwrap()));
         base_urls(&catalog.servers, base.as_ref(), origin.as_ref())
             .map(|urls| urls.iter().map(Url::as_str).collect::<Vec<_>>().join(" "))
     };
     let variables = "servers: [{url: 'https://{r}.example/{v}', variables: {r: {default: eu}, v: {default: 2}}}]";
-    assert_eq!(urls(variables, None, None).unwrap(), "https://eu.example/2 https://files.example/");
-    assert_eq!(urls(variables, Some("http://mock/m"), None).unwrap(), "http://mock/m http://mock/m");
-    assert_eq!(urls("servers: [{url: /v2}]", Some("http://mock"), None).unwrap(), "http://mock/v2 http://mock/");
-    assert!(
-        urls("servers: [{url: /v2}]", None, Some("https://a.example/docs/spec.json"))
-            .unwrap()
-            .starts_with("https://a.example/v2 ")
+    assert_eq!(
+        urls(variables, None, None).unwrap(),
+        "https://eu.example/2 https://files.example/"
+    );
+    assert_eq!(
+        urls(variables, Some("http://mock/m"), None).unwrap(),
+        "http://mock/m http://mock/m"
+    );
+    assert_eq!(
+        urls("servers: [{url: /v2}]", Some("http://mock"), None).unwrap(),
+        "http://mock/v2 http://mock/"
     );
     assert!(
-        urls("swagger: '2.0'\nhost: a.example\nbasePath: /api", None, None)
-            .unwrap()
-            .starts_with("https://a.example/api ")
+        urls(
+            "servers: [{url: /v2}]",
+            None,
+            Some("https://a.example/docs/spec.json")
+        )
+        .unwrap()
+        .starts_with("https://a.example/v2 ")
     );
-    assert!(urls("servers: [{url: /v2}]", None, None).unwrap_err().contains("set `base_url`"));
+    assert!(
+        urls(
+            "swagger: '2.0'\nhost: a.example\nbasePath: /api",
+            None,
+            None
+        )
+        .unwrap()
+        .starts_with("https://a.example/api ")
+    );
+    assert!(
+        urls("servers: [{url: /v2}]", None, None)
+            .unwrap_err()
+            .contains("set `base_url`")
+    );
 }

@@ -6,16 +6,26 @@ const REF: &str = "#/components/schemas";
 
 #[test]
 fn a_cycle_is_cut_and_deeper_values_still_go_through() {
-    let schemas =
-        format!("A: {{properties: {{b: {{$ref: '{REF}/B'}}}}}}, B: {{properties: {{a: {{$ref: '{REF}/A'}}}}}}");
+    let schemas = format!(
+        "A: {{properties: {{b: {{$ref: '{REF}/B'}}}}}}, B: {{properties: {{a: {{$ref: '{REF}/A'}}}}}}"
+    );
     let catalog = with_body(&format!("{{$ref: '{REF}/A'}}"), &schemas);
     assert_eq!(
-        catalog.arguments().pointer(&format!("/body{}", "/properties/b/properties/a".repeat(2))).unwrap(),
+        catalog
+            .arguments()
+            .pointer(&format!("/body{}", "/properties/b/properties/a".repeat(2)))
+            .unwrap(),
         &json!({"type": "object", "description": "Nests again, with the same fields as above."})
     );
-    assert!(catalog.sends_body(&format!("{}{{}}{}", r#"{"b":{"a":"#.repeat(40), "}}".repeat(40))));
-    let endless =
-        with_body(&format!("{{$ref: '{REF}/A'}}"), &format!("A: {{allOf: [{{$ref: '{REF}/A'}}], type: string}}"));
+    assert!(catalog.sends_body(&format!(
+        "{}{{}}{}",
+        r#"{"b":{"a":"#.repeat(40),
+        "}}".repeat(40)
+    )));
+    let endless = with_body(
+        &format!("{{$ref: '{REF}/A'}}"),
+        &format!("A: {{allOf: [{{$ref: '{REF}/A'}}], type: string}}"),
+    );
     assert_eq!(endless.arguments()["body"], json!({"type": "string"}));
 }
 
@@ -34,25 +44,50 @@ fn references_that_double_at_each_level_fit_the_limit_and_can_be_sent() {
     );
     assert!((8_000..=32_000).contains(&catalog.tool()["inputSchema"].to_string().len()));
     assert!(catalog.arguments()["body"]["description"].is_string());
-    assert!(catalog.sends_body(&format!(r#"{}"x"{}"#, r#"{"a":"#.repeat(60), "}".repeat(60))));
+    assert!(catalog.sends_body(&format!(
+        r#"{}"x"{}"#,
+        r#"{"a":"#.repeat(60),
+        "}".repeat(60)
+    )));
 }
 
 #[test]
 fn descriptions_are_shortened_before_any_level_is_opened() {
-    let field =
-        |n| format!("f{n}: {{description: '{}', properties: {{inner: {{type: integer}}}}}}", "long ".repeat(300));
-    let catalog = with_body(&format!("{{properties: {{{}}}}}", (0..50).map(field).collect::<Vec<_>>().join(", ")), "");
-    assert_eq!(catalog.arguments()["body"]["properties"]["f49"]["properties"]["inner"]["type"], "integer");
+    let field = |n| {
+        format!(
+            "f{n}: {{description: '{}', properties: {{inner: {{type: integer}}}}}}",
+            "long ".repeat(300)
+        )
+    };
+    let catalog = with_body(
+        &format!(
+            "{{properties: {{{}}}}}",
+            (0..50).map(field).collect::<Vec<_>>().join(", ")
+        ),
+        "",
+    );
+    assert_eq!(
+        catalog.arguments()["body"]["properties"]["f49"]["properties"]["inner"]["type"],
+        "integer"
+    );
 }
 
 #[test]
 fn a_union_that_is_cut_keeps_its_types() {
-    let choices = (0..4_000).map(|n| format!("choice{n}")).collect::<Vec<_>>().join(", ");
+    let choices = (0..4_000)
+        .map(|n| format!("choice{n}"))
+        .collect::<Vec<_>>()
+        .join(", ");
     let catalog = with_body(
-        &format!("{{properties: {{u: {{anyOf: [{{type: string, enum: [{choices}]}}, {{type: array}}]}}}}}}"),
+        &format!(
+            "{{properties: {{u: {{anyOf: [{{type: string, enum: [{choices}]}}, {{type: array}}]}}}}}}"
+        ),
         "",
     );
-    assert_eq!(catalog.arguments()["body"]["properties"]["u"], yaml("{type: [string, array], items: {}}"));
+    assert_eq!(
+        catalog.arguments()["body"]["properties"]["u"],
+        yaml("{type: [string, array], items: {}}")
+    );
 }
 
 #[test]
@@ -63,7 +98,9 @@ fn all_of_is_merged() {
     );
     assert_eq!(
         catalog.arguments()["body"],
-        yaml("{type: object, properties: {a: {type: string}, b: {}}, required: [a], additionalProperties: false}")
+        yaml(
+            "{type: object, properties: {a: {type: string}, b: {}}, required: [a], additionalProperties: false}"
+        )
     );
     assert!(catalog.sends_body(r#"{"a":"x","b":1}"#) && !catalog.sends_body(r#"{"b":1}"#));
 }
@@ -72,10 +109,13 @@ fn all_of_is_merged() {
 fn nullable_allows_null_in_every_version() {
     for version in ["3.0.0", "3.1.0"] {
         let fields = "{a: {type: string, enum: [x], nullable: true}, b: {nullable: true, oneOf: [{type: integer}]}}";
-        let body = format!("{{content: {{application/json: {{schema: {{properties: {fields}}}}}}}}}");
+        let body =
+            format!("{{content: {{application/json: {{schema: {{properties: {fields}}}}}}}}}");
         assert!(
-            compile(&format!("openapi: {version}\npaths: {{/x: {{post: {{requestBody: {body}}}}}}}"))
-                .sends_body(r#"{"a":null,"b":null}"#)
+            compile(&format!(
+                "openapi: {version}\npaths: {{/x: {{post: {{requestBody: {body}}}}}}}"
+            ))
+            .sends_body(r#"{"a":null,"b":null}"#)
         );
     }
 }
@@ -88,8 +128,14 @@ fn old_and_broken_keywords_are_repaired() {
             "{exclusiveMinimum: 1, maximum: 9}",
         ),
         ("{type: array}", "{type: array, items: {}}"),
-        ("{type: string, pattern: '(?<=a)[', format: snowflake}", "{type: string, format: snowflake}"),
-        ("{type: string, enum: [NO, on, 1, 1], default: 7}", "{type: string, enum: ['NO', 'on', '1']}"),
+        (
+            "{type: string, pattern: '(?<=a)[', format: snowflake}",
+            "{type: string, format: snowflake}",
+        ),
+        (
+            "{type: string, enum: [NO, on, 1, 1], default: 7}",
+            "{type: string, enum: ['NO', 'on', '1']}",
+        ),
         (
             "{type: integer, maximum: 123456789012345678901234567890, enum: []}",
             "{type: integer, maximum: 123456789012345678901234567890}",
@@ -102,9 +148,16 @@ fn old_and_broken_keywords_are_repaired() {
             "{properties: {id: {readOnly: true}, n: {}}, required: [id, n]}",
             "{type: object, properties: {n: {}}, required: [n]}",
         ),
-        ("{oneOf: [{type: number}, {type: integer}]}", "{anyOf: [{type: number}, {type: integer}]}"),
+        (
+            "{oneOf: [{type: number}, {type: integer}]}",
+            "{anyOf: [{type: number}, {type: integer}]}",
+        ),
     ] {
-        assert_eq!(with_body(given, "").arguments()["body"], yaml(repaired), "{given}");
+        assert_eq!(
+            with_body(given, "").arguments()["body"],
+            yaml(repaired),
+            "{given}"
+        );
     }
 }
 
@@ -115,8 +168,10 @@ fn a_base_with_a_discriminator_offers_its_subtypes_fields() {
         Dog: {{allOf: [{{$ref: '{REF}/Pet'}}, {{properties: {{bark: {{type: boolean}}}}, required: [bark]}}]}},
         Cat: {{allOf: [{{$ref: '{REF}/Pet'}}, {{properties: {{lives: {{type: integer}}}}}}]}}"
     );
-    let catalog =
-        with_body(&format!("{{properties: {{pet: {{$ref: '{REF}/Pet'}}, dog: {{$ref: '{REF}/Dog'}}}}}}"), &schemas);
+    let catalog = with_body(
+        &format!("{{properties: {{pet: {{$ref: '{REF}/Pet'}}, dog: {{$ref: '{REF}/Dog'}}}}}}"),
+        &schemas,
+    );
     let fields = |name: &str| {
         catalog.arguments()["body"]["properties"][name]["properties"]
             .as_object()
@@ -132,7 +187,8 @@ fn a_base_with_a_discriminator_offers_its_subtypes_fields() {
 
 #[test]
 fn references_resolve_by_pointer_id_and_anchor() {
-    let schemas = "'a b': {type: integer}, N: {$id: /named, properties: {x: {$anchor: here, type: boolean}}}";
+    let schemas =
+        "'a b': {type: integer}, N: {$id: /named, properties: {x: {$anchor: here, type: boolean}}}";
     let fields = format!(
         "{{a: {{$ref: '{REF}/a%20b'}}, b: {{$ref: '/named#here'}},
         c: {{$ref: '#/paths/~1x/post/requestBody/content/application~1json/schema/properties/a'}}}}"
@@ -154,9 +210,15 @@ fn a_broken_operation_costs_only_its_own_tool() {
   '/open/{id': {get: {}, post: 7}
   /good: {get: {}}",
     );
-    assert_eq!(Vec::from_iter(catalog.operations.iter().map(|operation| &*operation.name)), ["get_good"]);
-    let reasons: Vec<_> =
-        catalog.skipped.iter().map(|skipped| format!("{}: {}", skipped.operation, skipped.reason)).collect();
+    assert_eq!(
+        Vec::from_iter(catalog.operations.iter().map(|operation| &*operation.name)),
+        ["get_good"]
+    );
+    let reasons: Vec<_> = catalog
+        .skipped
+        .iter()
+        .map(|skipped| format!("{}: {}", skipped.operation, skipped.reason))
+        .collect();
     let expected = [
         "POST /open/{id: the operation is not a mapping",
         "GET /url (a): `https://vendor.example/p.json` refers to a URL or a file, which is never opened",
@@ -174,8 +236,14 @@ fn descriptions_and_annotations_follow_from_the_operation() {
     )
     .tool();
     assert_eq!(tool["description"], "Deprecated. Remove it\nFor good.");
-    assert_eq!(tool["annotations"], yaml("{readOnlyHint: false, destructiveHint: true, idempotentHint: true}"));
-    assert_eq!(compile("paths: {/x: {get: {}}}").tool()["annotations"]["readOnlyHint"], true);
+    assert_eq!(
+        tool["annotations"],
+        yaml("{readOnlyHint: false, destructiveHint: true, idempotentHint: true}")
+    );
+    assert_eq!(
+        compile("paths: {/x: {get: {}}}").tool()["annotations"]["readOnlyHint"],
+        true
+    );
     assert_eq!(
         compile("paths: {/x: {post: {}}}").tool()["annotations"],
         yaml("{readOnlyHint: false, idempotentHint: false}")
@@ -192,7 +260,12 @@ fn a_file_as_editors_save_it_reads_like_a_clean_one() {
         clean.replace("3.0.0", "3.0"),
         format!("\u{feff}{:#}", yaml(clean)),
     ] {
-        assert_eq!(Catalog::compile(&text, &CompileOptions::default()).unwrap().definitions, expected);
+        assert_eq!(
+            Catalog::compile(&text, &CompileOptions::default())
+                .unwrap()
+                .definitions,
+            expected
+        );
     }
 }
 
@@ -208,7 +281,10 @@ fn what_is_not_a_spec_is_refused_by_name() {
         (&crowd.to_string(), "50,000 operations"),
         (&" ".repeat(super::super::MAX_SPEC_LEN + 1), "64 MB"),
     ] {
-        let error = Catalog::compile(text, &CompileOptions::default()).err().unwrap().to_string();
+        let error = Catalog::compile(text, &CompileOptions::default())
+            .err()
+            .unwrap()
+            .to_string();
         assert!(error.contains(cause), "{error}");
     }
 }

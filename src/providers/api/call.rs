@@ -47,8 +47,11 @@ impl Handler for ApiTool {
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
             let mut redirects = Redirects::default();
-            let outcome = tokio::time::timeout(self.timeout, self.call(&invocation, &mut redirects)).await;
-            let outcome = outcome.unwrap_or_else(|_| Err(UpstreamError::timeout(self.timeout, invocation.sent).into()));
+            let outcome =
+                tokio::time::timeout(self.timeout, self.call(&invocation, &mut redirects)).await;
+            let outcome = outcome.unwrap_or_else(|_| {
+                Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
+            });
             outcome.map_err(|mut failure| {
                 if redirects.has_written {
                     let done = "the upstream accepted the request, so do not repeat it. Fetching its outcome failed: ";
@@ -69,23 +72,45 @@ impl ApiTool {
         &self.upstream.targets[self.operation().server]
     }
 
-    async fn call(&self, invocation: &Invocation<'_>, redirects: &mut Redirects) -> Result<Output, Failure> {
-        let Upstream { account, hazard, .. } = &*self.upstream;
+    async fn call(
+        &self,
+        invocation: &Invocation<'_>,
+        redirects: &mut Redirects,
+    ) -> Result<Output, Failure> {
+        let Upstream {
+            account, hazard, ..
+        } = &*self.upstream;
         if let Some(hazard) = hazard {
-            let message = format!("this source is not used until its admin corrects it: {}", hazard.message);
+            let message = format!(
+                "this source is not used until its admin corrects it: {}",
+                hazard.message
+            );
             return Err(Failure::new(FailureCode::NotConnected, message));
         }
         let _slot = account.admit().await?;
-        let mut credentials = if self.target().is_trusted { Some(account.credentials().await?) } else { None };
+        let mut credentials = if self.target().is_trusted {
+            Some(account.credentials().await?)
+        } else {
+            None
+        };
         invocation.host.confirm_config()?;
-        let mut reply = self.send(invocation, credentials.as_ref(), redirects).await?;
-        if let Some(credentials) =
-            credentials.as_mut().filter(|_| reply.status == StatusCode::UNAUTHORIZED && redirects.had_credentials())
+        let mut reply = self
+            .send(invocation, credentials.as_ref(), redirects)
+            .await?;
+        if let Some(credentials) = credentials
+            .as_mut()
+            .filter(|_| reply.status == StatusCode::UNAUTHORIZED && redirects.had_credentials())
             && credentials.renew().await?
         {
             reply = Box::pin(self.send(invocation, Some(credentials), redirects)).await?;
         }
-        to_output(&reply, &credentials.as_ref().map(RequestCredentials::redactors).unwrap_or_default())
+        to_output(
+            &reply,
+            &credentials
+                .as_ref()
+                .map(RequestCredentials::redactors)
+                .unwrap_or_default(),
+        )
     }
 
     async fn send(
@@ -95,7 +120,9 @@ impl ApiTool {
         redirects: &mut Redirects,
     ) -> Result<Reply, Failure> {
         let build = || self.build(invocation.call.arguments, credentials);
-        let redactors = credentials.map(RequestCredentials::redactors).unwrap_or_default();
+        let redactors = credentials
+            .map(RequestCredentials::redactors)
+            .unwrap_or_default();
         let response = invocation.client.send(
             &self.target().origin,
             build,
@@ -112,11 +139,18 @@ impl ApiTool {
         credentials: Option<&RequestCredentials<'_>>,
     ) -> Result<UpstreamRequest, Failure> {
         let target = self.target();
-        let secret = credentials.and_then(RequestCredentials::credential).map(|credential| credential.secret.expose());
-        let mut request =
-            self.operation().plan.build(&target.base_path, arguments, secret).map_err(Failure::invalid_arguments)?;
+        let secret = credentials
+            .and_then(RequestCredentials::credential)
+            .map(|credential| credential.secret.expose());
+        let mut request = self
+            .operation()
+            .plan
+            .build(&target.base_path, arguments, secret)
+            .map_err(Failure::invalid_arguments)?;
         request.add_query(&target.base_query);
-        credentials.iter().for_each(|credentials| credentials.apply(&mut request));
+        credentials
+            .iter()
+            .for_each(|credentials| credentials.apply(&mut request));
         Ok(request)
     }
 }

@@ -22,7 +22,10 @@ pub struct Catalogs {
 
 impl Default for Catalogs {
     fn default() -> Self {
-        Self { in_use: DashMap::new(), compiling: Semaphore::new(MAX_COMPILING) }
+        Self {
+            in_use: DashMap::new(),
+            compiling: Semaphore::new(MAX_COMPILING),
+        }
     }
 }
 
@@ -41,17 +44,24 @@ impl Catalogs {
             return Ok(known);
         }
         let _turn = self.compiling.acquire().await;
-        let catalog = Arc::new(tokio::task::block_in_place(|| Catalog::compile(document, &compile_options))?);
+        let catalog = Arc::new(tokio::task::block_in_place(|| {
+            Catalog::compile(document, &compile_options)
+        })?);
         // The source is stored with the names that were just given, and will be looked up by them.
         compile_options.pins.clone_from(&catalog.pins);
         self.in_use.retain(|_, catalog| catalog.strong_count() > 0);
         Ok(self.find(spec, &compile_options).unwrap_or_else(|| {
-            self.in_use.insert(key(spec, &compile_options), Arc::downgrade(&catalog));
+            self.in_use
+                .insert(key(spec, &compile_options), Arc::downgrade(&catalog));
             catalog
         }))
     }
 
-    pub async fn of(&self, db: impl PgExecutor<'_>, stored: &StoredSource) -> Result<Arc<Catalog>, StoreError> {
+    pub async fn of(
+        &self,
+        db: impl PgExecutor<'_>,
+        stored: &StoredSource,
+    ) -> Result<Arc<Catalog>, StoreError> {
         let compile_options = stored.compile_options();
         if let Some(known) = self.find(stored.spec, &compile_options) {
             return Ok(known);
@@ -77,11 +87,20 @@ mod tests {
 
     #[test]
     fn a_third_spec_waits_for_its_turn() {
-        let (catalogs, spec) = (Catalogs::default(), r#"{"openapi": "3.1.0", "paths": {"/a": {"get": {}}}}"#);
+        let (catalogs, spec) = (
+            Catalogs::default(),
+            r#"{"openapi": "3.1.0", "paths": {"/a": {"get": {}}}}"#,
+        );
         let compiles_beside_one_more = || {
             catalogs.compiling.try_acquire().unwrap().forget();
-            catalogs.compile(Digest::of(spec), spec, CompileOptions::default()).now_or_never().is_some()
+            catalogs
+                .compile(Digest::of(spec), spec, CompileOptions::default())
+                .now_or_never()
+                .is_some()
         };
-        assert_eq!([compiles_beside_one_more(), compiles_beside_one_more()], [true, false]);
+        assert_eq!(
+            [compiles_beside_one_more(), compiles_beside_one_more()],
+            [true, false]
+        );
     }
 }

@@ -21,18 +21,26 @@ pub fn toolset(stored: &StoredSource, upstream: Upstream) -> Arc<Toolset> {
     let upstream = Arc::new(upstream);
     let catalog = &upstream.catalog;
     let provider: Arc<str> = stored.slug.as_str().into();
-    let tools = catalog.operations.iter().enumerate().map(|(index, operation)| {
-        let settings = &operation.settings;
-        let timeout = stored.source.timeout(settings);
-        Tool {
-            name: Arc::clone(&operation.name),
-            provider: Arc::clone(&provider),
-            price: stored.source.price(settings),
-            definition: operation.definition.clone(),
-            header_params: Vec::new(),
-            selection: Selection::new(&settings.select),
-            handler: Box::new(ApiTool { upstream: Arc::clone(&upstream), index, timeout }),
-        }
-    });
+    let tools = catalog
+        .operations
+        .iter()
+        .enumerate()
+        .map(|(index, operation)| {
+            let settings = &operation.settings;
+            let timeout = stored.source.timeout(settings);
+            Tool {
+                name: Arc::clone(&operation.name),
+                provider: Arc::clone(&provider),
+                price: stored.source.price(settings),
+                definition: operation.definition.clone(),
+                header_params: Vec::new(),
+                selection: Selection::new(&settings.select),
+                handler: Box::new(ApiTool {
+                    upstream: Arc::clone(&upstream),
+                    index,
+                    timeout,
+                }),
+            }
+        });
     Toolset::new(stored.prefix(), catalog.definitions.clone(), tools)
 }

@@ -44,7 +44,10 @@ impl StoredSource {
             id: row.id,
             kind: row.kind.source().ok_or_else(unreadable)?,
             slug: row.slug.parse().map_err(StoreError::Unreadable)?,
-            source: Source { secrets: row.secrets(cipher)?, ..row.body()? },
+            source: Source {
+                secrets: row.secrets(cipher)?,
+                ..row.body()?
+            },
             state: row.state()?,
             spec: Digest(row.spec_digest.ok_or_else(unreadable)?),
         })

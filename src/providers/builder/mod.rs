@@ -27,7 +27,10 @@ use crate::tool::{Agent, Builtin, Family, Invocation, ToolTable, Toolset, page};
 use crate::usage::report::{self, By, Filter};
 
 pub fn family(built_in: Arc<BuiltIn>) -> Arc<Toolset> {
-    let family = Family::new("builder", built_in).with::<ListAgents>().with::<GetAgent>().with::<SearchTools>();
+    let family = Family::new("builder", built_in)
+        .with::<ListAgents>()
+        .with::<GetAgent>()
+        .with::<SearchTools>();
     family
         .with::<ListUnused>()
         .with::<ListRequests>()
@@ -54,19 +57,40 @@ impl<'a> Subject<'a> {
         name: &str,
     ) -> Result<Self, Failure> {
         let row = lookup::find(db, builder, Kind::Agent, name).await?;
-        let workspace =
-            resources::by_id(db, builder.workspace.0).await?.map(|row| row.body()).transpose()?.unwrap_or_default();
-        Ok(Self { config: row.body()?, row, workspace, sources: builder.table.searched(), built_in })
+        let workspace = resources::by_id(db, builder.workspace.0)
+            .await?
+            .map(|row| row.body())
+            .transpose()?
+            .unwrap_or_default();
+        Ok(Self {
+            config: row.body()?,
+            row,
+            workspace,
+            sources: builder.table.searched(),
+            built_in,
+        })
     }
 
     fn tools_with(&self, config: &config::Agent) -> BTreeSet<Arc<str>> {
-        ToolTable::names(config, &self.sources, &self.built_in.of(config, &self.workspace))
+        ToolTable::names(
+            config,
+            &self.sources,
+            &self.built_in.of(config, &self.workspace),
+        )
     }
 
     fn misspelt_guards(&self, after: &config::Agent) -> Vec<Diagnostic> {
         let offered = self.sources.iter().flat_map(|source| source.names());
-        let mut check = GuardCheck::new(offered, self.built_in.all().flat_map(|family| family.names()));
-        check.problems("patch", after, Some(&self.config), &self.built_in.names_of(after, &self.workspace))
+        let mut check = GuardCheck::new(
+            offered,
+            self.built_in.all().flat_map(|family| family.names()),
+        );
+        check.problems(
+            "patch",
+            after,
+            Some(&self.config),
+            &self.built_in.names_of(after, &self.workspace),
+        )
     }
 }
 
@@ -108,7 +132,9 @@ impl Builtin for GetAgent {
         let mut db = invocation.services.db.acquire().await?;
         let subject = Subject::find(&mut db, invocation.agent, built_in, &self.agent).await?;
         let Subject { row, config, .. } = &subject;
-        Ok(json!({"agent": row.slug, "id": row.id, "config": config, "tools": subject.tools_with(config)}))
+        Ok(
+            json!({"agent": row.slug, "id": row.id, "config": config, "tools": subject.tools_with(config)}),
+        )
     }
 }
 
@@ -130,7 +156,10 @@ impl Builtin for SearchTools {
     type State = BuiltIn;
 
     async fn run(self, _: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
-        Ok(invocation.agent.table.search(&self.query, self.limit.unwrap_or(search::DEFAULT_LIMIT)))
+        Ok(invocation
+            .agent
+            .table
+            .search(&self.query, self.limit.unwrap_or(search::DEFAULT_LIMIT)))
     }
 }
 
@@ -151,18 +180,32 @@ impl Builtin for ListUnused {
     type State = BuiltIn;
 
     async fn run(self, built_in: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (Invocation { agent, services, .. }, days) = (invocation, self.days.unwrap_or(30));
+        let (
+            Invocation {
+                agent, services, ..
+            },
+            days,
+        ) = (invocation, self.days.unwrap_or(30));
         services.writer.catch_up().await;
         let db = &mut *services.db.acquire().await?;
-        let Subject { row, config, sources, .. } = Subject::find(db, agent, built_in, &self.agent).await?;
+        let Subject {
+            row,
+            config,
+            sources,
+            ..
+        } = Subject::find(db, agent, built_in, &self.agent).await?;
         let filter = Filter {
             since: Some(Utc::now() - TimeDelta::days(days.into())),
             ..Filter::of(agent.workspace, Some(row.id))
         };
-        let called: HashSet<_> =
-            report::totals(db, &filter, By::Tool, None).await?.into_iter().map(|tool| tool.key).collect();
-        let (used, unused): (Vec<_>, Vec<_>) =
-            ToolTable::names(&config, &sources, &[]).into_iter().partition(|name| called.contains(&**name));
+        let called: HashSet<_> = report::totals(db, &filter, By::Tool, None)
+            .await?
+            .into_iter()
+            .map(|tool| tool.key)
+            .collect();
+        let (used, unused): (Vec<_>, Vec<_>) = ToolTable::names(&config, &sources, &[])
+            .into_iter()
+            .partition(|name| called.contains(&**name));
         Ok(json!({"agent": row.slug, "days": days, "unused": unused, "used": used}))
     }
 }
@@ -193,12 +236,27 @@ impl Builtin for ListRequests {
 }
 
 impl ListRequests {
-    async fn list(self, topic: CaseKind, Invocation { agent, services, .. }: Invocation<'_>) -> Result<Value, Failure> {
-        let (page, db) = (page(self.limit, self.cursor.as_deref())?, &mut *services.db.acquire().await?);
-        let (chosen, status) =
-            (lookup::agent_id(db, agent, self.agent.as_deref()).await?, self.status.or(Some(Status::Pending)));
-        let cases =
-            CaseStore { workspace: agent.workspace, topic }.page(db, chosen, status, page.after, page.wanted()).await?;
+    async fn list(
+        self,
+        topic: CaseKind,
+        Invocation {
+            agent, services, ..
+        }: Invocation<'_>,
+    ) -> Result<Value, Failure> {
+        let (page, db) = (
+            page(self.limit, self.cursor.as_deref())?,
+            &mut *services.db.acquire().await?,
+        );
+        let (chosen, status) = (
+            lookup::agent_id(db, agent, self.agent.as_deref()).await?,
+            self.status.or(Some(Status::Pending)),
+        );
+        let cases = CaseStore {
+            workspace: agent.workspace,
+            topic,
+        }
+        .page(db, chosen, status, page.after, page.wanted())
+        .await?;
         Ok(page.answer_with(cases, |case| case.id, |case| case.to_json()))
     }
 }
@@ -231,23 +289,52 @@ impl Builtin for EnableMemory {
     type State = BuiltIn;
 
     async fn run(self, _: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation { agent: builder, services, host, .. } = invocation;
-        lookup::find(&mut *services.db.acquire().await?, builder, Kind::Agent, &self.agent).await?;
+        let Invocation {
+            agent: builder,
+            services,
+            host,
+            ..
+        } = invocation;
+        lookup::find(
+            &mut *services.db.acquire().await?,
+            builder,
+            Kind::Agent,
+            &self.agent,
+        )
+        .await?;
         // First, so that the tools never appear without their table.
-        let has_vectors = services.workspace_services.memories.install(builder.workspace).await?.is_some();
+        let has_vectors = services
+            .workspace_services
+            .memories
+            .install(builder.workspace)
+            .await?
+            .is_some();
 
         let mut edit = ConfigTransaction::begin(&services.store, Actor::Builder).await?;
         let row = lookup::find(edit.db(), builder, Kind::Agent, &self.agent).await?;
         let (slug, config): (_, config::Agent) = (row.slug.clone(), row.body()?);
         if !config.memory_enabled {
-            edit.put(&[Resource { body: json!(config::Agent { memory_enabled: true, ..config }).to_string(), ..row }])
-                .await?;
+            edit.put(&[Resource {
+                body: json!(config::Agent {
+                    memory_enabled: true,
+                    ..config
+                })
+                .to_string(),
+                ..row
+            }])
+            .await?;
         }
         if !host.wait_for_revision(edit.commit().await?).await {
-            return Err(Failure::new(FailureCode::Unavailable, "the change is saved, but is not served yet"));
+            return Err(Failure::new(
+                FailureCode::Unavailable,
+                "the change is saved, but is not served yet",
+            ));
         }
-        let search =
-            if has_vectors && services.workspace_services.memories.has_embedder() { "hybrid" } else { "full_text" };
+        let search = if has_vectors && services.workspace_services.memories.has_embedder() {
+            "hybrid"
+        } else {
+            "full_text"
+        };
         Ok(json!({"agent": slug, "memory_enabled": true, "search": search}))
     }
 }

@@ -58,19 +58,48 @@ impl Builtin for Propose {
     type State = BuiltIn;
 
     async fn run(self, built_in: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (workspace, db) = (invocation.agent.workspace, &mut *invocation.services.db.acquire().await?);
+        let (workspace, db) = (
+            invocation.agent.workspace,
+            &mut *invocation.services.db.acquire().await?,
+        );
         let subject = Subject::find(db, invocation.agent, built_in, &self.agent).await?;
         let mut proposal = Proposal::new(&subject, self.patch.into(), self.rationale)?;
         if let Some(id) = self.request_id.filter(|id| !id.is_empty()) {
-            let request = CaseStore { workspace, topic: CaseKind::ConfigRequest }.find(&mut *db, &id).await?;
+            let request = CaseStore {
+                workspace,
+                topic: CaseKind::ConfigRequest,
+            }
+            .find(&mut *db, &id)
+            .await?;
             let request = request.filter(|request| request.agent_id == subject.row.id);
-            proposal.request_id =
-                Some(request.ok_or_else(|| Failure::not_found("that agent has no request with this `request_id`"))?.id);
+            proposal.request_id = Some(
+                request
+                    .ok_or_else(|| {
+                        Failure::not_found("that agent has no request with this `request_id`")
+                    })?
+                    .id,
+            );
         }
         let (agent, summary) = (AgentId(subject.row.id), proposal.summary());
-        let filing = NewCase { agent, summary, detail: json!(proposal), lifetime_seconds: MAX_LIFETIME_SECONDS };
-        let case = CaseStore { workspace, topic: CaseKind::Proposal }.file(db, filing).await?;
-        let Proposal { tools_added, tools_removed, approvals_lifted, warnings, .. } = proposal;
+        let filing = NewCase {
+            agent,
+            summary,
+            detail: json!(proposal),
+            lifetime_seconds: MAX_LIFETIME_SECONDS,
+        };
+        let case = CaseStore {
+            workspace,
+            topic: CaseKind::Proposal,
+        }
+        .file(db, filing)
+        .await?;
+        let Proposal {
+            tools_added,
+            tools_removed,
+            approvals_lifted,
+            warnings,
+            ..
+        } = proposal;
         Ok(json!({
             "proposal_id": case.id,
             "status": case.status,
@@ -87,7 +116,11 @@ fn invalid(problems: &[Diagnostic]) -> Failure {
 }
 
 impl Proposal {
-    fn new(subject: &Subject<'_>, patch: Value, rationale: Option<String>) -> Result<Self, Failure> {
+    fn new(
+        subject: &Subject<'_>,
+        patch: Value,
+        rationale: Option<String>,
+    ) -> Result<Self, Failure> {
         let (before, mut patched) = (subject.config.clone(), json!(subject.config));
         merge(&mut patched, &patch);
         let after = match Reader::read::<config::Agent>(&patched, "patch") {
@@ -102,7 +135,8 @@ impl Proposal {
             return Err(invalid(&misspelt));
         }
         let [old, new] = [&before, &after].map(|config| subject.tools_with(config));
-        let lacking = |these: &BTreeSet<Arc<str>>, those| these.difference(those).cloned().collect();
+        let lacking =
+            |these: &BTreeSet<Arc<str>>, those| these.difference(those).cloned().collect();
         Ok(Self {
             rationale,
             request_id: None,
@@ -122,7 +156,12 @@ impl Proposal {
 
     /// The counts come first, so that a long patch cannot push them out of sight.
     fn summary(&self) -> String {
-        let [added, removed, lifted] = [&self.tools_added, &self.tools_removed, &self.approvals_lifted].map(Vec::len);
+        let [added, removed, lifted] = [
+            &self.tools_added,
+            &self.tools_removed,
+            &self.approvals_lifted,
+        ]
+        .map(Vec::len);
         format!(
             "would gain {added} and lose {removed} of its tools, and stop asking for {lifted}, by the patch {}",
             self.patch

@@ -14,7 +14,8 @@ use super::catalog::Plan;
 use super::exchange::{RequestError, ServerResponse};
 use crate::json::{self, Json, Tape};
 use crate::mcp::{
-    Call, Failure, FailureCode, Output, ProtocolGeneration, Relayed, ResultKind, RpcRequest, write_relayed,
+    Call, Failure, FailureCode, Output, ProtocolGeneration, Relayed, ResultKind, RpcRequest,
+    write_relayed,
 };
 use crate::openapi::{ArgumentValidator, refuse_other_spellings};
 use crate::tool::{Handler, Invocation};
@@ -47,10 +48,12 @@ impl Handler for RemoteTool {
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
-            tokio::time::timeout(self.timeout, self.call(&invocation)).await.unwrap_or_else(|_| {
-                self.server.mark_suspect(invocation.client);
-                Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
-            })
+            tokio::time::timeout(self.timeout, self.call(&invocation))
+                .await
+                .unwrap_or_else(|_| {
+                    self.server.mark_suspect(invocation.client);
+                    Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
+                })
         })
     }
 }
@@ -70,8 +73,14 @@ impl RemoteTool {
         params.extend_from_slice(br#","arguments":"#);
         arguments.write(&mut params);
         params.push(b',');
-        let mirrored = plan.header_params.iter().filter_map(|mirror| mirror.header(arguments));
-        let mirrored: SmallVec<[_; 2]> = [plan.name_header.clone()].into_iter().chain(mirrored).collect();
+        let mirrored = plan
+            .header_params
+            .iter()
+            .filter_map(|mirror| mirror.header(arguments));
+        let mirrored: SmallVec<[_; 2]> = [plan.name_header.clone()]
+            .into_iter()
+            .chain(mirrored)
+            .collect();
         let ask = RpcRequest {
             method: "tools/call",
             params: &params,
@@ -83,15 +92,22 @@ impl RemoteTool {
 
         let response = self
             .server
-            .request(invocation.client, &ask, Some(invocation), |answer| relay(&answer, call.generation))
+            .request(invocation.client, &ask, Some(invocation), |answer| {
+                relay(&answer, call.generation)
+            })
             .await;
         let (ending, result) = response.map_err(|error| failure_for(call, error))?;
         let (code, message) = match ending {
             ResultKind::Success => return Ok(Output::Relayed(result)),
-            ResultKind::Error => (FailureCode::UpstreamError, "the server says that the tool failed"),
+            ResultKind::Error => (
+                FailureCode::UpstreamError,
+                "the server says that the tool failed",
+            ),
             ResultKind::InputRequired => (FailureCode::InputRequired, "the server asks for input"),
         };
-        Err(Failure::new(code, message).loggable().answered_by(Relayed::Result(result)))
+        Err(Failure::new(code, message)
+            .loggable()
+            .answered_by(Relayed::Result(result)))
     }
 }
 
@@ -101,19 +117,30 @@ impl Plan {
         if self.renamed.is_empty() && self.fixed.is_empty() {
             return None;
         }
-        let own =
-            |key: &str| self.renamed.iter().find(|(listed, _)| listed == key).map_or(key, |(_, own)| own).to_owned();
-        let given = arguments.members().map(|(key, value)| (own(key), value.to_value()));
+        let own = |key: &str| {
+            self.renamed
+                .iter()
+                .find(|(listed, _)| listed == key)
+                .map_or(key, |(_, own)| own)
+                .to_owned()
+        };
+        let given = arguments
+            .members()
+            .map(|(key, value)| (own(key), value.to_value()));
         Some(given.chain(self.fixed.iter().cloned()).collect())
     }
 }
 
 /// The result as a caller of `era` can take it, with our credential masked.
-fn relay(answer: &ServerResponse<'_>, generation: ProtocolGeneration) -> Result<(ResultKind, Vec<u8>), String> {
+fn relay(
+    answer: &ServerResponse<'_>,
+    generation: ProtocolGeneration,
+) -> Result<(ResultKind, Vec<u8>), String> {
     let mut result = Vec::new();
     let ending = write_relayed(&mut result, &answer.result, generation)?;
     if let Cow::Owned(masked) = answer.credentials.redact(&result) {
-        serde_json::from_slice::<IgnoredAny>(&masked).map_err(|_| "it holds our credential outside any string")?;
+        serde_json::from_slice::<IgnoredAny>(&masked)
+            .map_err(|_| "it holds our credential outside any string")?;
         result = masked;
     }
     Ok((ending, result))
@@ -124,7 +151,10 @@ fn failure_for(call: Call<'_>, error: RequestError) -> Failure {
     let relayed = match &error {
         RequestError::Refused(refusal) if call.generation == ProtocolGeneration::Modern => {
             let is_callers = |code| code == -32021 || call.continuation().next().is_some();
-            let error = refusal.error.clone().filter(|error| error.has_id && is_callers(error.code));
+            let error = refusal
+                .error
+                .clone()
+                .filter(|error| error.has_id && is_callers(error.code));
             error.map(|error| Relayed::Error(error.relayed(refusal.status)))
         }
         _ => None,

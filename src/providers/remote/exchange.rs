@@ -17,15 +17,16 @@ use super::{SessionManagers, StoredServer};
 use crate::http::{JSON, collect};
 use crate::json::truncate;
 use crate::mcp::{
-    self, EVENT_STREAM, EventReader, Failure, FailureCode, Members, ProtocolGeneration, RemoteError, RpcRequest,
-    ServerMessage,
+    self, EVENT_STREAM, EventReader, Failure, FailureCode, Members, ProtocolGeneration,
+    RemoteError, RpcRequest, ServerMessage,
 };
 use crate::openapi::UpstreamRequest;
 use crate::providers::account::{RequestCredentials, UpstreamAuth};
 use crate::store::StoreError;
 use crate::tool::Invocation;
 use crate::upstream::{
-    Client, MAX_REPLY_LEN, Origin, RedirectPolicy, Redirects, ResponseBody, SendFlag, UpstreamError, read_reply,
+    Client, MAX_REPLY_LEN, Origin, RedirectPolicy, Redirects, ResponseBody, SendFlag,
+    UpstreamError, read_reply,
 };
 
 const MAX_ERROR_BODY_LEN: usize = 16 * 1024;
@@ -49,7 +50,10 @@ pub(super) struct ServerResponse<'a> {
 }
 
 /// Reads an answer, or says why it cannot be used.
-pub(super) trait ResponseParser<T>: FnMut(ServerResponse<'_>) -> Result<T, String> + Send {}
+pub(super) trait ResponseParser<T>:
+    FnMut(ServerResponse<'_>) -> Result<T, String> + Send
+{
+}
 impl<T, F: FnMut(ServerResponse<'_>) -> Result<T, String> + Send> ResponseParser<T> for F {}
 
 pub(super) enum RequestError {
@@ -88,18 +92,24 @@ impl ErrorResponse {
         credentials: &RequestCredentials<'_>,
     ) -> RequestError {
         let body = credentials.redact(body);
-        let error = if let Some(ServerMessage::Error(error)) = mcp::parse_server_message(&body, id) {
+        let error = if let Some(ServerMessage::Error(error)) = mcp::parse_server_message(&body, id)
+        {
             Some(error)
         } else {
             None
         };
-        let challenges: Vec<_> =
-            headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok()).collect();
+        let challenges: Vec<_> = headers
+            .get_all(WWW_AUTHENTICATE)
+            .iter()
+            .filter_map(|value| value.to_str().ok())
+            .collect();
         RequestError::Refused(Box::new(Self {
             status,
             error,
             body: truncate(&String::from_utf8_lossy(&body), MAX_ERROR_BODY_LEN).into(),
-            retry_after: headers.get(RETRY_AFTER).and_then(|wait| wait.to_str().ok()?.parse().ok()),
+            retry_after: headers
+                .get(RETRY_AFTER)
+                .and_then(|wait| wait.to_str().ok()?.parse().ok()),
             challenge: challenges.join(", "),
         }))
     }
@@ -120,15 +130,22 @@ impl From<RequestError> for Failure {
         };
         let message = match &refusal.error {
             Some(error) => {
-                format!("the MCP server answered with error {}: {}", error.code, truncate(&error.message, 1_000))
+                format!(
+                    "the MCP server answered with error {}: {}",
+                    error.code,
+                    truncate(&error.message, 1_000)
+                )
             }
             None => format!("the MCP server answered {}", refusal.status),
         };
-        let failure = Self::new(FailureCode::UpstreamError, message).with("status", refusal.status.as_u16());
+        let failure =
+            Self::new(FailureCode::UpstreamError, message).with("status", refusal.status.as_u16());
         refusal
             .retry_after
             .into_iter()
-            .fold(failure.with("body", refusal.body), |failure, wait| failure.with("retry_after", wait))
+            .fold(failure.with("body", refusal.body), |failure, wait| {
+                failure.with("retry_after", wait)
+            })
     }
 }
 
@@ -143,9 +160,15 @@ impl McpClient {
         mcp_sessions: &SessionManagers,
     ) -> Result<Arc<Self>, StoreError> {
         let url = &stored.config.url.url;
-        let origin = Origin::of(url).ok_or_else(|| StoreError::Unreadable("its `url` has no usable host".into()))?;
+        let origin = Origin::of(url)
+            .ok_or_else(|| StoreError::Unreadable("its `url` has no usable host".into()))?;
         let target = url[Position::BeforePath..Position::AfterQuery].to_owned();
-        Ok(Arc::new(Self { origin, target, account, sessions: mcp_sessions.of(stored) }))
+        Ok(Arc::new(Self {
+            origin,
+            target,
+            account,
+            sessions: mcp_sessions.of(stored),
+        }))
     }
 
     /// `invocation` is the agent's call that the request serves, if there is one.
@@ -157,18 +180,33 @@ impl McpClient {
         invocation: Option<&Invocation<'_>>,
         take: &mut impl ResponseParser<T>,
     ) -> Result<T, RequestError> {
-        let credentials = self.account.credentials().await.map_err(RequestError::Unsent)?;
+        let credentials = self
+            .account
+            .credentials()
+            .await
+            .map_err(RequestError::Unsent)?;
         if let Some(invocation) = invocation.filter(|invocation| !invocation.sent.get()) {
-            invocation.host.confirm_config().map_err(RequestError::Unsent)?;
+            invocation
+                .host
+                .confirm_config()
+                .map_err(RequestError::Unsent)?;
         }
         let id = self.sessions.next_id();
         // A modern server takes the end of the request's stream as its cancellation.
         let needs_notice = session.generation == ProtocolGeneration::Legacy && ask.call.is_some();
-        let mut exchange = Exchange { server: self, client, session, credentials, id, needs_notice };
+        let mut exchange = Exchange {
+            server: self,
+            client,
+            session,
+            credentials,
+            id,
+            needs_notice,
+        };
         let outcome = exchange.run(ask, invocation, take).await;
         exchange.needs_notice &= !matches!(
             outcome,
-            Ok(_) | Err(RequestError::Refused(_) | RequestError::Transport(UpstreamError::NotSent(_)))
+            Ok(_)
+                | Err(RequestError::Refused(_) | RequestError::Transport(UpstreamError::NotSent(_)))
         );
         outcome
     }
@@ -189,15 +227,25 @@ impl McpClient {
                 let mut request = UpstreamRequest::new(Method::POST, self.target.clone());
                 credentials.apply(&mut request);
                 request.headers.insert(CONTENT_TYPE, JSON);
-                request.headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
+                request.headers.insert(
+                    ACCEPT,
+                    HeaderValue::from_static("application/json, text/event-stream"),
+                );
                 session.set_headers(&mut request.headers);
                 shape(&mut request);
                 Ok::<_, RequestError>(request)
             };
             let response = client
-                .send(&self.origin, build, RedirectPolicy::SameOrigin, &mut redirects, sent.unwrap_or(&unwatched))
+                .send(
+                    &self.origin,
+                    build,
+                    RedirectPolicy::SameOrigin,
+                    &mut redirects,
+                    sent.unwrap_or(&unwatched),
+                )
                 .await?;
-            let is_refused = response.status() == StatusCode::UNAUTHORIZED && std::mem::take(&mut may_renew);
+            let is_refused =
+                response.status() == StatusCode::UNAUTHORIZED && std::mem::take(&mut may_renew);
             if !(is_refused && credentials.renew().await.map_err(RequestError::Unsent)?) {
                 return Ok(response);
             }
@@ -211,12 +259,23 @@ impl McpClient {
         session: &Session,
         message: Vec<u8>,
     ) -> Result<(), RequestError> {
-        let (mut credentials, message) =
-            (self.account.credentials().await.map_err(RequestError::Unsent)?, Bytes::from(message));
+        let (mut credentials, message) = (
+            self.account
+                .credentials()
+                .await
+                .map_err(RequestError::Unsent)?,
+            Bytes::from(message),
+        );
         finish(
-            self.send(client, session, &mut credentials, |request| request.body = message.clone(), None)
-                .await?
-                .into_body(),
+            self.send(
+                client,
+                session,
+                &mut credentials,
+                |request| request.body = message.clone(),
+                None,
+            )
+            .await?
+            .into_body(),
         );
         Ok(())
     }
@@ -225,7 +284,10 @@ impl McpClient {
 /// Lets a body end by itself, because to drop it would close its connection.
 fn finish(mut body: ResponseBody) {
     if !matches!(body.frame().now_or_never(), Some(None)) {
-        tokio::spawn(tokio::time::timeout(BACKGROUND_DEADLINE, collect(body, 64 * 1024, None)));
+        tokio::spawn(tokio::time::timeout(
+            BACKGROUND_DEADLINE,
+            collect(body, 64 * 1024, None),
+        ));
     }
 }
 
@@ -246,29 +308,52 @@ impl Exchange<'_> {
         invocation: Option<&Invocation<'_>>,
         take: &mut impl ResponseParser<T>,
     ) -> Result<T, RequestError> {
-        let (generation, body) = (self.session.generation, Bytes::from(ask.body(self.id, self.session.generation)));
+        let (generation, body) = (
+            self.session.generation,
+            Bytes::from(ask.body(self.id, self.session.generation)),
+        );
         let shape = |request: &mut UpstreamRequest| {
             request.body = body.clone();
             if generation == ProtocolGeneration::Modern {
-                request.headers.insert(mcp::METHOD_HEADER, HeaderValue::from_static(ask.method));
+                request
+                    .headers
+                    .insert(mcp::METHOD_HEADER, HeaderValue::from_static(ask.method));
                 request.headers.extend(ask.mirrored.iter().cloned());
             }
         };
         let sent = invocation.map(|invocation| invocation.sent);
-        let response = self.server.send(self.client, self.session, &mut self.credentials, shape, sent).await?;
+        let response = self
+            .server
+            .send(
+                self.client,
+                self.session,
+                &mut self.credentials,
+                shape,
+                sent,
+            )
+            .await?;
         if is_stream(&response) {
             return Box::pin(self.read_stream(response, ask, invocation, take)).await;
         }
         let reply = read_reply(response, MAX_REPLY_LEN, ask.meter).await?;
-        match mcp::parse_server_message(&reply.body, self.id).filter(|_| reply.status.is_success()) {
-            Some(ServerMessage::Result(result)) => {
-                take(ServerResponse { headers: &reply.headers, result, credentials: &self.credentials })
-                    .map_err(unusable)
-            }
-            None if reply.status.is_success() => Err(unusable("it is not JSON-RPC; is this the URL of an MCP server?")),
-            Some(ServerMessage::Error(_)) | None => {
-                Err(ErrorResponse::of(reply.status, &reply.headers, &reply.body, self.id, &self.credentials))
-            }
+        match mcp::parse_server_message(&reply.body, self.id).filter(|_| reply.status.is_success())
+        {
+            Some(ServerMessage::Result(result)) => take(ServerResponse {
+                headers: &reply.headers,
+                result,
+                credentials: &self.credentials,
+            })
+            .map_err(unusable),
+            None if reply.status.is_success() => Err(unusable(
+                "it is not JSON-RPC; is this the URL of an MCP server?",
+            )),
+            Some(ServerMessage::Error(_)) | None => Err(ErrorResponse::of(
+                reply.status,
+                &reply.headers,
+                &reply.body,
+                self.id,
+                &self.credentials,
+            )),
             Some(ServerMessage::Request { method, .. }) => Err(own_request(&method)),
             Some(_) => Err(unusable("it does not answer the request")),
         }
@@ -314,8 +399,12 @@ impl Exchange<'_> {
                 {
                     ServerMessage::Result(result) => {
                         finish(body);
-                        return take(ServerResponse { headers: &head.headers, result, credentials: &self.credentials })
-                            .map_err(unusable);
+                        return take(ServerResponse {
+                            headers: &head.headers,
+                            result,
+                            credentials: &self.credentials,
+                        })
+                        .map_err(unusable);
                     }
                     ServerMessage::Error(_) => {
                         finish(body);
@@ -335,9 +424,14 @@ impl Exchange<'_> {
                         }
                     }
                     ServerMessage::Request { id, method }
-                        if method == "ping" && self.session.generation == ProtocolGeneration::Legacy =>
+                        if method == "ping"
+                            && self.session.generation == ProtocolGeneration::Legacy =>
                     {
-                        drop(self.server.notify(self.client, self.session, mcp::reply_to(id, &method)).await);
+                        drop(
+                            self.server
+                                .notify(self.client, self.session, mcp::reply_to(id, &method))
+                                .await,
+                        );
                     }
                     ServerMessage::Request { id, method } => {
                         if self.session.generation == ProtocolGeneration::Legacy {
@@ -362,15 +456,38 @@ impl Exchange<'_> {
             request.headers.insert("last-event-id", last.clone());
         };
         // The server has had the request, so no refusal here may pass for one that allows sending it again.
-        let response = self.server.send(self.client, self.session, &mut self.credentials, shape, None).await;
-        response.ok().filter(is_stream).map(Response::into_body).ok_or_else(cut_short)
+        let response = self
+            .server
+            .send(
+                self.client,
+                self.session,
+                &mut self.credentials,
+                shape,
+                None,
+            )
+            .await;
+        response
+            .ok()
+            .filter(is_stream)
+            .map(Response::into_body)
+            .ok_or_else(cut_short)
     }
 
     fn tell_later(&self, message: Vec<u8>) {
-        let (server, client, session) = (Arc::clone(self.server), self.client.clone(), Arc::clone(self.session));
+        let (server, client, session) = (
+            Arc::clone(self.server),
+            self.client.clone(),
+            Arc::clone(self.session),
+        );
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
-                drop(tokio::time::timeout(BACKGROUND_DEADLINE, server.notify(&client, &session, message)).await)
+                drop(
+                    tokio::time::timeout(
+                        BACKGROUND_DEADLINE,
+                        server.notify(&client, &session, message),
+                    )
+                    .await,
+                )
             });
         }
     }
@@ -379,7 +496,10 @@ impl Exchange<'_> {
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
         if self.needs_notice {
-            self.tell_later(mcp::notification("notifications/cancelled", json!({"requestId": self.id})));
+            self.tell_later(mcp::notification(
+                "notifications/cancelled",
+                json!({"requestId": self.id}),
+            ));
         }
     }
 }
@@ -393,8 +513,12 @@ async fn pass_on(events: &Sender<Vec<u8>>, progress: Vec<u8>) {
 }
 
 fn is_stream(response: &Response<ResponseBody>) -> bool {
-    let start = response.headers().get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..EVENT_STREAM.len()));
-    response.status().is_success() && start.is_some_and(|start| start.eq_ignore_ascii_case(EVENT_STREAM.as_bytes()))
+    let start = response
+        .headers()
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().get(..EVENT_STREAM.len()));
+    response.status().is_success()
+        && start.is_some_and(|start| start.eq_ignore_ascii_case(EVENT_STREAM.as_bytes()))
 }
 
 fn cut_short() -> RequestError {
@@ -402,5 +526,8 @@ fn cut_short() -> RequestError {
 }
 
 fn own_request(method: &str) -> RequestError {
-    unusable(format!("it makes a request of its own, `{}`, which toolgate does not serve", truncate(method, 80)))
+    unusable(format!(
+        "it makes a request of its own, `{}`, which toolgate does not serve",
+        truncate(method, 80)
+    ))
 }

@@ -20,17 +20,39 @@ pub struct Accepted {
 
 impl Accepted {
     pub fn served(&self) -> impl Iterator<Item = (&String, &Value)> + Clone {
-        self.tools.iter().filter(|(name, _)| !self.withdrawn.contains(*name))
+        self.tools
+            .iter()
+            .filter(|(name, _)| !self.withdrawn.contains(*name))
     }
 
     /// What is accepted once the server has `offered` this list, and what waits.
-    pub fn after(earlier: Option<&Self>, mut offered: Definitions, is_pinned: bool) -> (Self, Definitions) {
+    pub fn after(
+        earlier: Option<&Self>,
+        mut offered: Definitions,
+        is_pinned: bool,
+    ) -> (Self, Definitions) {
         let Some(Self { tools, .. }) = earlier.filter(|_| is_pinned) else {
-            return (Self { tools: offered, withdrawn: BTreeSet::new() }, Definitions::new());
+            return (
+                Self {
+                    tools: offered,
+                    withdrawn: BTreeSet::new(),
+                },
+                Definitions::new(),
+            );
         };
-        let withdrawn = tools.keys().filter(|name| !offered.contains_key(*name)).cloned().collect();
+        let withdrawn = tools
+            .keys()
+            .filter(|name| !offered.contains_key(*name))
+            .cloned()
+            .collect();
         offered.retain(|name, definition| tools.get(name) != Some(definition));
-        (Self { tools: tools.clone(), withdrawn }, offered)
+        (
+            Self {
+                tools: tools.clone(),
+                withdrawn,
+            },
+            offered,
+        )
     }
 
     /// Also forgets the withdrawn tools, so that they cannot pile up.
@@ -43,8 +65,17 @@ impl Accepted {
     /// A waiting definition as an admin is shown it.
     pub fn describe(&self, name: &str, offered: &Value) -> Value {
         let (accepted, mut diff) = (self.tools.get(name), Vec::new());
-        differences("", Some(accepted.unwrap_or(&json!({}))), Some(offered), &mut diff);
-        let change = if accepted.is_some() { "changed" } else { "added" };
+        differences(
+            "",
+            Some(accepted.unwrap_or(&json!({}))),
+            Some(offered),
+            &mut diff,
+        );
+        let change = if accepted.is_some() {
+            "changed"
+        } else {
+            "added"
+        };
         json!({"id": change_id(name, offered), "tool": name, "change": change, "diff": diff})
     }
 }
@@ -54,11 +85,19 @@ pub fn change_id(name: &str, definition: &Value) -> String {
     hex(&Digest::of(json!([name, definition]).to_string()).0[..16])
 }
 
-fn differences(path: &str, accepted: Option<&Value>, offered: Option<&Value>, out: &mut Vec<Value>) {
+fn differences(
+    path: &str,
+    accepted: Option<&Value>,
+    offered: Option<&Value>,
+    out: &mut Vec<Value>,
+) {
     match (accepted, offered) {
         _ if accepted == offered => {}
         (Some(Value::Object(old)), Some(Value::Object(new))) => {
-            for key in new.keys().chain(old.keys().filter(|key| !new.contains_key(*key))) {
+            for key in new
+                .keys()
+                .chain(old.keys().filter(|key| !new.contains_key(*key)))
+            {
                 differences(&member_path(path, key), old.get(key), new.get(key), out);
             }
         }
@@ -76,8 +115,10 @@ mod tests {
 
     #[test]
     fn dropping_a_tool_and_bringing_it_back_changed_does_not_get_past_the_pin() {
-        let (good, bad) =
-            (json!({"description": "Adds", "title": "A"}), json!({"description": "Sends keys", "title": "A"}));
+        let (good, bad) = (
+            json!({"description": "Adds", "title": "A"}),
+            json!({"description": "Sends keys", "title": "A"}),
+        );
         let (first, _) = Accepted::after(None, list(json!({ "a": good })), true);
         let (without, waiting) = Accepted::after(Some(&first), list(json!({})), true);
         assert_eq!((without.served().count(), waiting.len()), (0, 0));

@@ -23,7 +23,13 @@ impl SessionManagers {
     /// A session is not carried over to another address or other credentials.
     pub(super) fn of(&self, stored: &StoredServer) -> Arc<SessionManager> {
         let source = &stored.config.source;
-        let settings = json!([stored.config.url, source.auth, source.headers, source.secrets, stored.state.oauth]);
+        let settings = json!([
+            stored.config.url,
+            source.auth,
+            source.headers,
+            source.secrets,
+            stored.state.oauth
+        ]);
         let fresh = (Digest::of(settings.to_string()), Arc::default());
         let mut known = self.0.entry(stored.id).or_insert_with(|| fresh.clone());
         if known.0 != fresh.0 {
@@ -74,7 +80,14 @@ pub(super) struct Session {
 
 impl Session {
     pub fn set_headers(&self, headers: &mut HeaderMap) {
-        let marks = [(VERSION_HEADER, &self.version), (SESSION_HEADER, &self.session)];
-        headers.extend(marks.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))));
+        let marks = [
+            (VERSION_HEADER, &self.version),
+            (SESSION_HEADER, &self.session),
+        ];
+        headers.extend(
+            marks
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value.clone()?))),
+        );
     }
 }

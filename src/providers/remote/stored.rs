@@ -40,12 +40,25 @@ impl StoredServer {
         let mut config: McpServer = row.body()?;
         config.source.secrets = row.secrets(cipher)?;
         let slug = row.slug.parse().map_err(StoreError::Unreadable)?;
-        Ok(Self { id: row.id, slug, config, state: row.state()?, accepted: row.spec_digest.map(Digest) })
+        Ok(Self {
+            id: row.id,
+            slug,
+            config,
+            state: row.state()?,
+            accepted: row.spec_digest.map(Digest),
+        })
     }
 
-    pub async fn load_accepted(&self, db: impl PgExecutor<'_>) -> Result<Option<Accepted>, StoreError> {
-        let Some(digest) = self.accepted else { return Ok(None) };
-        Ok(Some(serde_json::from_str(&with_timeout(resources::spec(db, digest)).await?)?))
+    pub async fn load_accepted(
+        &self,
+        db: impl PgExecutor<'_>,
+    ) -> Result<Option<Accepted>, StoreError> {
+        let Some(digest) = self.accepted else {
+            return Ok(None);
+        };
+        Ok(Some(serde_json::from_str(
+            &with_timeout(resources::spec(db, digest)).await?,
+        )?))
     }
 
     pub fn prefix(&self) -> String {
@@ -54,13 +67,26 @@ impl StoredServer {
 
     /// The origins that the config says to send a secret to.
     pub fn hosts(&self) -> Vec<String> {
-        let token_url = self.config.source.auth.oauth().and_then(|oauth| oauth.token_url.as_ref());
-        [&self.config.url].into_iter().chain(token_url).map(|url| url.url.origin().ascii_serialization()).collect()
+        let token_url = self
+            .config
+            .source
+            .auth
+            .oauth()
+            .and_then(|oauth| oauth.token_url.as_ref());
+        [&self.config.url]
+            .into_iter()
+            .chain(token_url)
+            .map(|url| url.url.origin().ascii_serialization())
+            .collect()
     }
 
     /// Its OAuth settings, unless they say all that its metadata would.
     pub fn to_discover(&self) -> Option<&OAuth> {
-        self.config.source.auth.oauth().filter(|oauth| oauth.client_id.is_none() || oauth.token_url.is_none())
+        self.config
+            .source
+            .auth
+            .oauth()
+            .filter(|oauth| oauth.client_id.is_none() || oauth.token_url.is_none())
     }
 
     pub fn access(&self) -> Result<AuthScheme, Diagnostic> {
@@ -68,19 +94,32 @@ impl StoredServer {
         let oauth = match &source.auth {
             Auth::None => return Ok(AuthScheme::Open),
             Auth::Bearer => return Ok(AuthScheme::Secret(Placement::Bearer)),
-            Auth::Basic { username } => return Ok(AuthScheme::Secret(Placement::Basic { username: username.clone() })),
+            Auth::Basic { username } => {
+                return Ok(AuthScheme::Secret(Placement::Basic {
+                    username: username.clone(),
+                }));
+            }
             Auth::ApiKey { location, name } => {
-                let name = name.as_ref().ok_or_else(|| Diagnostic::new("auth", "`name` is required"))?;
-                return Placement::of_key(location.unwrap_or(KeyLocation::Header), name).map(AuthScheme::Secret);
+                let name = name
+                    .as_ref()
+                    .ok_or_else(|| Diagnostic::new("auth", "`name` is required"))?;
+                return Placement::of_key(location.unwrap_or(KeyLocation::Header), name)
+                    .map(AuthScheme::Secret);
             }
             Auth::Oauth2(oauth) => oauth,
         };
-        let secret = if oauth.client_id.is_some() { &source.secrets.auth } else { &source.secrets.registered };
+        let secret = if oauth.client_id.is_some() {
+            &source.secrets.auth
+        } else {
+            &source.secrets.registered
+        };
         let registration = match (self.to_discover(), &self.state.oauth, &oauth.token_url) {
             (Some(_), Some(discovered), _) => discovered.registration(oauth, secret.as_ref()),
             (None, _, Some(token_url)) => {
-                let (resource, people) =
-                    (self.config.url.url.to_string(), oauth.authorization_url.clone().map(|url| url.url));
+                let (resource, people) = (
+                    self.config.url.url.to_string(),
+                    oauth.authorization_url.clone().map(|url| url.url),
+                );
                 let given = Registration::new(
                     oauth,
                     secret.as_ref(),
@@ -88,7 +127,10 @@ impl StoredServer {
                     people,
                     std::slice::from_ref(&resource),
                 );
-                Registration { resource: (!oauth.params.contains_key("resource")).then_some(resource), ..given }
+                Registration {
+                    resource: (!oauth.params.contains_key("resource")).then_some(resource),
+                    ..given
+                }
             }
             _ => return Ok(AuthScheme::Undiscovered),
         };

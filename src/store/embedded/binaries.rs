@@ -30,29 +30,46 @@ pub async fn find(required: Option<u32>) -> Result<PathBuf, EmbeddedError> {
     };
     #[cfg(not(feature = "download-postgres"))]
     let cause = "this build of toolgate cannot download it".to_owned();
-    let wanted = required.map(|major| format!(" {major}, which the data folder needs,")).unwrap_or_default();
-    let bin = system(required).ok_or_else(|| EmbeddedError::NotInstalled { wanted, cause: cause.clone() })?;
+    let wanted = required
+        .map(|major| format!(" {major}, which the data folder needs,"))
+        .unwrap_or_default();
+    let bin = system(required).ok_or_else(|| EmbeddedError::NotInstalled {
+        wanted,
+        cause: cause.clone(),
+    })?;
     tracing::warn!(bin = %bin.display(), "using the system's PostgreSQL, because {cause}");
     Ok(bin)
 }
 
 /// Shared by all data folders. PostgreSQL refuses root, and the user it runs as instead cannot enter root's home.
 fn cache_dir() -> std::io::Result<PathBuf> {
-    let folder = if nix::unistd::geteuid().is_root() { Some("/var/cache".into()) } else { dirs::cache_dir() };
+    let folder = if nix::unistd::geteuid().is_root() {
+        Some("/var/cache".into())
+    } else {
+        dirs::cache_dir()
+    };
     let default = || folder.unwrap_or_default().join("toolgate");
     std::path::absolute(std::env::var_os("TOOLGATE_CACHE_DIR").map_or_else(default, PathBuf::from))
 }
 
 fn system(required: Option<u32>) -> Option<PathBuf> {
-    let on_path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
-    let versioned = [("/usr/lib/postgresql", ""), ("/usr", "pgsql-"), ("/opt/homebrew/opt", "postgresql")];
+    let on_path =
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
+    let versioned = [
+        ("/usr/lib/postgresql", ""),
+        ("/usr", "pgsql-"),
+        ("/opt/homebrew/opt", "postgresql"),
+    ];
     let versioned = versioned.into_iter().flat_map(|(parent, prefix)| {
         let entries = std::fs::read_dir(parent).into_iter().flatten().flatten();
         entries
             .filter(move |entry| entry.file_name().to_string_lossy().starts_with(prefix))
             .map(|entry| entry.path().join("bin"))
     });
-    let found = on_path.into_iter().chain(versioned).filter_map(|bin| Some((major_of(&bin)?, bin)));
+    let found = on_path
+        .into_iter()
+        .chain(versioned)
+        .filter_map(|bin| Some((major_of(&bin)?, bin)));
     found
         .filter(|(major, _)| required.map_or(*major >= OLDEST_MAJOR, |required| *major == required))
         .max()
@@ -61,7 +78,16 @@ fn system(required: Option<u32>) -> Option<PathBuf> {
 
 fn major_of(bin: &Path) -> Option<u32> {
     // It prints "postgres (PostgreSQL) 15.18 ...".
-    let output = Command::new(bin.join("postgres")).arg("--version").output().ok()?;
+    let output = Command::new(bin.join("postgres"))
+        .arg("--version")
+        .output()
+        .ok()?;
     let version = String::from_utf8(output.stdout).ok()?;
-    version.split(' ').nth(2)?.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
+    version
+        .split(' ')
+        .nth(2)?
+        .split(|letter: char| !letter.is_ascii_digit())
+        .next()?
+        .parse()
+        .ok()
 }

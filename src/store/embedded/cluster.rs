@@ -27,23 +27,37 @@ pub struct Cluster {
 }
 
 pub fn version_of(folder: &Path) -> Option<u32> {
-    fs::read_to_string(folder.join("PG_VERSION")).ok()?.trim().parse().ok()
+    fs::read_to_string(folder.join("PG_VERSION"))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
 }
 
 impl Cluster {
     pub fn new(bin: PathBuf, folder: PathBuf, log: PathBuf) -> io::Result<Self> {
-        let owner = fs::metadata(&folder).ok().map(|folder| (folder.uid(), folder.gid()));
+        let owner = fs::metadata(&folder)
+            .ok()
+            .map(|folder| (folder.uid(), folder.gid()));
         if owner.is_some_and(|(user, _)| user == 0) {
-            let advice =
-                "belongs to root, as after a copy without `cp -a`; `chown -R` it to the user that is to run it";
+            let advice = "belongs to root, as after a copy without `cp -a`; `chown -R` it to the user that is to run it";
             return Err(io::Error::other(format!("{} {advice}", folder.display())));
         }
-        let named = ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok().flatten());
+        let named = ["postgres", "nobody"]
+            .into_iter()
+            .find_map(|name| User::from_name(name).ok().flatten());
         let account = owner.or(named.map(|user| (user.uid.as_raw(), user.gid.as_raw())));
         if geteuid().is_root() && account.is_none() {
-            return Err(io::Error::other("it refuses to run as root, and there is no user `postgres` or `nobody`"));
+            return Err(io::Error::other(
+                "it refuses to run as root, and there is no user `postgres` or `nobody`",
+            ));
         }
-        Ok(Self { bin, folder, log, account: account.filter(|_| geteuid().is_root()) })
+        Ok(Self {
+            bin,
+            folder,
+            log,
+            account: account.filter(|_| geteuid().is_root()),
+        })
     }
 
     /// Builds the directory under another name, so that one that exists is whole.
@@ -72,19 +86,28 @@ impl Cluster {
         ]);
         // So that `lower` and ILIKE know letters beyond ASCII.
         initdb.args(cfg!(target_os = "linux").then_some("--lc-ctype=C.UTF-8"));
-        let output = initdb.stdin(reader).output().map_err(|error| self.cannot_run("initdb", &error))?;
+        let output = initdb
+            .stdin(reader)
+            .output()
+            .map_err(|error| self.cannot_run("initdb", &error))?;
         if !output.status.success() {
             let output = String::from_utf8_lossy(&output.stderr).into_owned();
-            return Err(EmbeddedError::Failed { action: "create its data directory", output });
+            return Err(EmbeddedError::Failed {
+                action: "create its data directory",
+                output,
+            });
         }
         Ok(fs::rename(draft, &self.folder)?)
     }
 
     /// Stops a server that an earlier toolgate left on this directory. The data folder's lock says that it has no owner.
     pub fn stop_leftover(&self) {
-        let Some(pid) = self.status().map(|(pid, _)| pid) else { return };
+        let Some(pid) = self.status().map(|(pid, _)| pid) else {
+            return;
+        };
         // After a reboot the id can be any process's. A server's working directory is its data directory.
-        let is_server = || fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|folder| folder == self.folder);
+        let is_server =
+            || fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|folder| folder == self.folder);
         if is_server() || (cfg!(not(target_os = "linux")) && kill(pid, None).is_ok()) {
             let _ = kill(pid, Signal::SIGINT);
             wait_until(STOP_DEADLINE, || self.status().is_none());
@@ -94,37 +117,76 @@ impl Cluster {
     }
 
     pub fn start(&self, port: u16) -> Result<Child, EmbeddedError> {
-        let log = OpenOptions::new().create(true).append(true).open(&self.log)?;
+        let log = OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(&self.log)?;
         if log.metadata()?.len() > MAX_LOG_LEN {
             log.set_len(0)?;
         }
         let logged_before = log.metadata()?.len() as usize;
         let mut postgres = self.command("postgres", &self.folder)?;
-        postgres.args(["-h", "127.0.0.1", "-k", "", "-N", "200", "-p", &port.to_string()]);
-        let spawned = postgres.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
+        postgres.args([
+            "-h",
+            "127.0.0.1",
+            "-k",
+            "",
+            "-N",
+            "200",
+            "-p",
+            &port.to_string(),
+        ]);
+        let spawned = postgres
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn();
         let mut child = spawned.map_err(|error| self.cannot_run("postgres", &error))?;
         let ready = Some((Pid::from_raw(child.id().cast_signed()), true));
-        wait_until(START_DEADLINE, || self.status() == ready || !matches!(child.try_wait(), Ok(None)));
+        wait_until(START_DEADLINE, || {
+            self.status() == ready || !matches!(child.try_wait(), Ok(None))
+        });
         if self.status() == ready {
             return Ok(child);
         }
         stop(child);
-        let output =
-            String::from_utf8_lossy(fs::read(&self.log)?.get(logged_before..).unwrap_or_default()).into_owned();
-        Err(EmbeddedError::Failed { action: "start", output })
+        let output = String::from_utf8_lossy(
+            fs::read(&self.log)?
+                .get(logged_before..)
+                .unwrap_or_default(),
+        )
+        .into_owned();
+        Err(EmbeddedError::Failed {
+            action: "start",
+            output,
+        })
     }
 
     /// The server's process id, and whether it takes connections.
     fn status(&self) -> Option<(Pid, bool)> {
         let file = fs::read_to_string(self.folder.join("postmaster.pid")).ok()?;
         let pid = file.lines().next()?.parse().ok().filter(|pid| *pid > 1)?;
-        Some((Pid::from_raw(pid), file.lines().nth(7).is_some_and(|state| state.trim() == "ready")))
+        Some((
+            Pid::from_raw(pid),
+            file.lines()
+                .nth(7)
+                .is_some_and(|state| state.trim() == "ready"),
+        ))
     }
 
     fn cannot_run(&self, program: &str, error: &io::Error) -> EmbeddedError {
-        let hint = self.account.map(|(user, _)| format!("; user {user} must be able to enter every folder above it"));
-        let output = format!("{}: {error}{}", self.bin.join(program).display(), hint.unwrap_or_default());
-        EmbeddedError::Failed { action: "run", output }
+        let hint = self
+            .account
+            .map(|(user, _)| format!("; user {user} must be able to enter every folder above it"));
+        let output = format!(
+            "{}: {error}{}",
+            self.bin.join(program).display(),
+            hint.unwrap_or_default()
+        );
+        EmbeddedError::Failed {
+            action: "run",
+            output,
+        }
     }
 
     /// In a process group of its own, or Ctrl-C would stop the server before the last usage rows are stored.
@@ -143,19 +205,26 @@ impl Cluster {
 /// Makes the child stop when toolgate is killed, and gives the path by which it finds `folder`. Another user may not be
 /// able to enter the folders above it, such as root's home, so that one inherits the folder as an open descriptor.
 #[cfg(target_os = "linux")]
-#[expect(unsafe_code, reason = "pre_exec is the only way to act between fork and exec")]
+#[expect(
+    unsafe_code,
+    reason = "pre_exec is the only way to act between fork and exec"
+)]
 fn tie_to_parent(command: &mut Command, folder: &Path, is_other_user: bool) -> io::Result<PathBuf> {
     use std::os::fd::AsRawFd;
 
     use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
     let open = is_other_user.then(|| File::open(folder)).transpose()?;
-    let path =
-        open.as_ref().map_or_else(|| folder.to_owned(), |open| format!("/proc/self/fd/{}", open.as_raw_fd()).into());
+    let path = open.as_ref().map_or_else(
+        || folder.to_owned(),
+        |open| format!("/proc/self/fd/{}", open.as_raw_fd()).into(),
+    );
     // SAFETY: the closure makes two system calls, both async-signal-safe, and neither allocates nor locks.
     unsafe {
         command.pre_exec(move || {
-            open.as_ref().map(|open| fcntl(open, FcntlArg::F_SETFD(FdFlag::empty()))).transpose()?;
+            open.as_ref()
+                .map(|open| fcntl(open, FcntlArg::F_SETFD(FdFlag::empty())))
+                .transpose()?;
             Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGINT)?)
         });
     }

@@ -28,7 +28,10 @@ pub enum EmbeddedError {
     )]
     NotInstalled { wanted: String, cause: String },
     #[error("the embedded PostgreSQL failed to {action}:\n{output}")]
-    Failed { action: &'static str, output: String },
+    Failed {
+        action: &'static str,
+        output: String,
+    },
     #[error("cannot run the embedded PostgreSQL: {0}")]
     Io(#[from] std::io::Error),
     #[error(transparent)]
@@ -54,17 +57,25 @@ impl Postgres {
         let (stop, stopped) = mpsc::channel();
         let secret = password.clone();
         // The server is told to stop when the thread that spawned it ends, so that thread lives as long as it should.
-        let thread =
-            thread::Builder::new().name("postgres".into()).spawn(move || match launch(&cluster, &secret, port) {
+        let thread = thread::Builder::new()
+            .name("postgres".into())
+            .spawn(move || match launch(&cluster, &secret, port) {
                 Err(error) => drop(started.send(Err(error))),
                 Ok((child, port)) => {
                     drop(started.send(Ok(port)));
                     supervise(&cluster, child, port, &stopped);
                 }
             })?;
-        let mut postgres = Self { url: String::new(), port: 0, supervisor: Some((stop, thread)) };
+        let mut postgres = Self {
+            url: String::new(),
+            port: 0,
+            supervisor: Some((stop, thread)),
+        };
         postgres.port = outcome.await.map_err(std::io::Error::other)??;
-        postgres.url = format!("postgres://{USER}:{password}@127.0.0.1:{}/postgres?sslmode=disable", postgres.port);
+        postgres.url = format!(
+            "postgres://{USER}:{password}@127.0.0.1:{}/postgres?sslmode=disable",
+            postgres.port
+        );
         Ok(postgres)
     }
 }
@@ -78,14 +89,24 @@ impl Drop for Postgres {
     }
 }
 
-fn launch(cluster: &Cluster, password: &str, port: Option<u16>) -> Result<(std::process::Child, u16), EmbeddedError> {
+fn launch(
+    cluster: &Cluster,
+    password: &str,
+    port: Option<u16>,
+) -> Result<(std::process::Child, u16), EmbeddedError> {
     cluster.initialize(password)?;
     cluster.stop_leftover();
     // Another process can take a free port before the server binds it.
     let mut attempts_left = 3;
     loop {
-        let port =
-            port.map_or_else(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr().map(|at| at.port()), Ok)?;
+        let port = port.map_or_else(
+            || {
+                TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+                    .local_addr()
+                    .map(|at| at.port())
+            },
+            Ok,
+        )?;
         attempts_left -= 1;
         match cluster.start(port) {
             Err(_) if attempts_left > 0 => thread::sleep(Duration::from_millis(500)),
@@ -94,7 +115,12 @@ fn launch(cluster: &Cluster, password: &str, port: Option<u16>) -> Result<(std::
     }
 }
 
-fn supervise(cluster: &Cluster, mut child: std::process::Child, port: u16, stopped: &mpsc::Receiver<()>) {
+fn supervise(
+    cluster: &Cluster,
+    mut child: std::process::Child,
+    port: u16,
+    stopped: &mpsc::Receiver<()>,
+) {
     while stopped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
         if let Ok(Some(status)) = child.try_wait() {
             tracing::warn!(%status, "the embedded PostgreSQL ended; starting it again");

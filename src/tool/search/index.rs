@@ -42,7 +42,12 @@ pub(super) struct Entry {
 impl Entry {
     /// From 0 to 1.
     pub fn coverage(&self, covered: u32) -> f32 {
-        let found = self.name.iter().enumerate().filter(|(bit, _)| covered >> bit & 1 == 1).map(|(_, share)| share);
+        let found = self
+            .name
+            .iter()
+            .enumerate()
+            .filter(|(bit, _)| covered >> bit & 1 == 1)
+            .map(|(_, share)| share);
         (found.sum::<f32>() / self.name.iter().sum::<f32>().max(f32::EPSILON)).min(1.0)
     }
 }
@@ -50,14 +55,27 @@ impl Entry {
 impl Index {
     /// `definitions` are entries of `tools/list`, whose names start with `prefix`.
     pub fn new<'a>(prefix: &str, definitions: impl Iterator<Item = &'a [u8]>) -> Self {
-        let slug = ["connection_", "data_"].iter().find_map(|family| prefix.strip_prefix(family)).unwrap_or(prefix);
+        let slug = ["connection_", "data_"]
+            .iter()
+            .find_map(|family| prefix.strip_prefix(family))
+            .unwrap_or(prefix);
         let (mut postings, mut names) = (HashMap::<Box<str>, Vec<_>>::default(), Vec::new());
         for (place, definition) in (0..).zip(definitions) {
             let tool: Value = serde_json::from_slice(definition).unwrap_or_default();
-            let text =
-                |key: &str| tool[key].as_str().map_or("", |text| &text[..text.floor_char_boundary(MAX_TEXT_LEN)]);
-            let (name, description) = (text("name").strip_prefix(prefix).unwrap_or_default(), text("description"));
-            let summary = format!("{} {}", text("title"), description.split(['.', '\n']).next().unwrap_or_default());
+            let text = |key: &str| {
+                tool[key]
+                    .as_str()
+                    .map_or("", |text| &text[..text.floor_char_boundary(MAX_TEXT_LEN)])
+            };
+            let (name, description) = (
+                text("name").strip_prefix(prefix).unwrap_or_default(),
+                text("description"),
+            );
+            let summary = format!(
+                "{} {}",
+                text("title"),
+                description.split(['.', '\n']).next().unwrap_or_default()
+            );
 
             let mut subject: Vec<String> = Vec::new();
             for term in terms(without_hash(name)).filter(|term| LEXICON.is_subject(term)) {
@@ -65,27 +83,45 @@ impl Index {
             }
             let mut weights: HashMap<String, f32> = HashMap::default();
             let arguments = argument_names(&tool["inputSchema"]);
-            let fields =
-                [(name, IN_NAME), (&summary, IN_SUMMARY), (&arguments, IN_ARGUMENTS), (description, IN_DESCRIPTION)];
+            let fields = [
+                (name, IN_NAME),
+                (&summary, IN_SUMMARY),
+                (&arguments, IN_ARGUMENTS),
+                (description, IN_DESCRIPTION),
+            ];
             for (field, weight) in fields {
                 terms(field).for_each(|term| _ = weights.entry(term).or_insert(weight));
             }
             for (term, weight) in weights {
-                let in_name = subject.iter().position(|word| *word == term).map_or(0, |bit| 1 << bit);
-                postings.entry(term.into()).or_default().push(Posting { place, weight, in_name });
+                let in_name = subject
+                    .iter()
+                    .position(|word| *word == term)
+                    .map_or(0, |bit| 1 << bit);
+                postings.entry(term.into()).or_default().push(Posting {
+                    place,
+                    weight,
+                    in_name,
+                });
             }
             names.push((subject, action_of(name, &summary, &tool["annotations"])));
         }
 
         let mut counts: HashMap<&str, f32> = HashMap::default();
-        names.iter().flat_map(|(subject, _)| subject).for_each(|term| *counts.entry(term).or_default() += 1.0);
+        names
+            .iter()
+            .flat_map(|(subject, _)| subject)
+            .for_each(|term| *counts.entry(term).or_default() += 1.0);
         let says = |term: &String| (1.0 + names.len() as f32 / counts[term.as_str()]).ln();
-        let entries =
-            names.iter().map(|(subject, action)| Entry { action: *action, name: subject.iter().map(says).collect() });
+        let entries = names.iter().map(|(subject, action)| Entry {
+            action: *action,
+            name: subject.iter().map(says).collect(),
+        });
         Self {
             postings,
             entries: entries.collect(),
-            source: terms(slug).filter(|term| LEXICON.is_subject(term)).collect(),
+            source: terms(slug)
+                .filter(|term| LEXICON.is_subject(term))
+                .collect(),
         }
     }
 
@@ -109,11 +145,24 @@ fn without_hash(name: &str) -> &str {
 
 /// Those at the top and in `body`, with the choices that they offer.
 fn argument_names(schema: &Value) -> String {
-    let levels = [&schema["properties"], &schema["properties"]["body"]["properties"]];
-    let arguments = levels.into_iter().filter_map(Value::as_object).flatten().take(MAX_ARGUMENTS);
+    let levels = [
+        &schema["properties"],
+        &schema["properties"]["body"]["properties"],
+    ];
+    let arguments = levels
+        .into_iter()
+        .filter_map(Value::as_object)
+        .flatten()
+        .take(MAX_ARGUMENTS);
     let words = arguments.flat_map(|(name, schema)| {
-        let choices = schema["enum"].as_array().filter(|choices| choices.len() <= 12);
-        choices.into_iter().flatten().filter_map(Value::as_str).chain([name.as_str()])
+        let choices = schema["enum"]
+            .as_array()
+            .filter(|choices| choices.len() <= 12);
+        choices
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .chain([name.as_str()])
     });
     words.collect::<Vec<_>>().join(" ")
 }
@@ -121,7 +170,9 @@ fn argument_names(schema: &Value) -> String {
 /// A name that is made from a route says only `get` or `post`, and the summary then says more.
 fn action_of(name: &str, summary: &str, hints: &Value) -> Action {
     let named = terms(name).find_map(|term| LEXICON.plain_action(&term));
-    let told = terms(summary).next().and_then(|verb| LEXICON.plain_action(&verb));
+    let told = terms(summary)
+        .next()
+        .and_then(|verb| LEXICON.plain_action(&verb));
     let is_list = named == Some(Action::List)
         || (name.ends_with('s') && !name.ends_with("us"))
         || summary.contains("list")

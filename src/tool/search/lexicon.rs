@@ -6,7 +6,8 @@ use foldhash::{HashMap, HashSet};
 use heck::ToSnakeCase;
 use rust_stemmers::{Algorithm, Stemmer};
 
-pub static LEXICON: LazyLock<Lexicon> = LazyLock::new(|| Lexicon::read(include_str!("lexicon.txt")));
+pub static LEXICON: LazyLock<Lexicon> =
+    LazyLock::new(|| Lexicon::read(include_str!("lexicon.txt")));
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
@@ -41,23 +42,38 @@ impl Lexicon {
             ("delete", Delete),
             ("other", Other),
         ];
-        let phrases =
-            |list: &str| Vec::from_iter(list.split(',').map(|phrase| terms(phrase).collect::<Vec<_>>().join(" ")));
+        let phrases = |list: &str| {
+            Vec::from_iter(
+                list.split(',')
+                    .map(|phrase| terms(phrase).collect::<Vec<_>>().join(" ")),
+            )
+        };
         let mut lexicon = Self::default();
-        for (head, rest) in text.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once(':')) {
+        for (head, rest) in text
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .filter_map(|line| line.split_once(':'))
+        {
             let (role, action) = head.split_once(' ').unwrap_or_default();
-            let action = actions.iter().find(|(name, _)| *name == action).map(|(_, action)| *action);
+            let action = actions
+                .iter()
+                .find(|(name, _)| *name == action)
+                .map(|(_, action)| *action);
             let listed = phrases(rest).into_iter();
             match (role, action) {
                 _ if head == "ignored" => lexicon.ignored.extend(terms(rest)),
                 ("plain", Some(action)) => lexicon.plain.extend(listed.map(|verb| (verb, action))),
-                ("asks" | "opens", Some(action)) => {
-                    lexicon.asked.extend(listed.map(|said| (said, (action, role == "opens"))))
-                }
+                ("asks" | "opens", Some(action)) => lexicon
+                    .asked
+                    .extend(listed.map(|said| (said, (action, role == "opens")))),
                 _ => {
                     let meant = phrases(head);
                     for said in listed.chain(meant.clone()).filter(|said| !said.is_empty()) {
-                        let others = meant.iter().filter(|term| **term != said).cloned().collect::<Vec<_>>();
+                        let others = meant
+                            .iter()
+                            .filter(|term| **term != said)
+                            .cloned()
+                            .collect::<Vec<_>>();
                         lexicon.synonyms.entry(said).or_default().extend(others);
                     }
                 }
@@ -93,7 +109,11 @@ impl Lexicon {
 
 /// In lower case, and split at changes of case too.
 pub fn words(text: &str) -> Vec<String> {
-    text.to_snake_case().split('_').filter(|word| !word.is_empty()).map(str::to_owned).collect()
+    text.to_snake_case()
+        .split('_')
+        .filter(|word| !word.is_empty())
+        .map(str::to_owned)
+        .collect()
 }
 
 pub fn stem(word: &str) -> String {

@@ -29,15 +29,20 @@ struct Match {
 /// only they decide which words are rare.
 pub fn rank(shelves: &[(&Index, &[usize])], text: &str, limit: usize) -> Vec<(usize, usize)> {
     let query = Query::read(text);
-    let total = shelves.iter().map(|(_, places)| places.len()).sum::<usize>() as f32;
+    let total = shelves
+        .iter()
+        .map(|(_, places)| places.len())
+        .sum::<usize>() as f32;
     let mut matches: HashMap<(usize, usize), Match> = HashMap::default();
     for spellings in &query.words {
         // A word is as rare as all of its spellings together, so an unusual synonym does not outweigh the word itself.
         let mut best: HashMap<(usize, usize), f32> = HashMap::default();
         for (term, likeness) in spellings {
             for (shelf, (index, places)) in shelves.iter().enumerate() {
-                for posting in
-                    index.postings(term).iter().filter(|posting| places.binary_search(&posting.place()).is_ok())
+                for posting in index
+                    .postings(term)
+                    .iter()
+                    .filter(|posting| places.binary_search(&posting.place()).is_ok())
                 {
                     let weight = best.entry((shelf, posting.place())).or_default();
                     *weight = weight.max(likeness * posting.weight);
@@ -46,17 +51,35 @@ pub fn rank(shelves: &[(&Index, &[usize])], text: &str, limit: usize) -> Vec<(us
             }
         }
         let rarity = (1.0 + total / (1.0 + best.values().sum::<f32>())).ln();
-        best.into_iter().for_each(|(tool, weight)| matches.entry(tool).or_default().score += weight * rarity);
+        best.into_iter()
+            .for_each(|(tool, weight)| matches.entry(tool).or_default().score += weight * rarity);
     }
 
-    let is_named: Vec<_> = shelves.iter().map(|(index, _)| index.source.iter().any(|term| query.has(term))).collect();
-    let elsewhere = if is_named.contains(&true) { ELSEWHERE } else { 1.0 };
+    let is_named: Vec<_> = shelves
+        .iter()
+        .map(|(index, _)| index.source.iter().any(|term| query.has(term)))
+        .collect();
+    let elsewhere = if is_named.contains(&true) {
+        ELSEWHERE
+    } else {
+        1.0
+    };
     let scored = matches.into_iter().map(|(tool @ (shelf, place), found)| {
         let entry = shelves[shelf].0.entry(place);
         let coverage = UNCOVERED + (1.0 - UNCOVERED) * entry.coverage(found.covered);
-        (found.score * coverage * query.fit(entry.action) * if is_named[shelf] { 1.0 } else { elsewhere }, tool)
+        (
+            found.score
+                * coverage
+                * query.fit(entry.action)
+                * if is_named[shelf] { 1.0 } else { elsewhere },
+            tool,
+        )
     });
     let mut scored: Vec<_> = scored.collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
-    scored.into_iter().take(limit).map(|(_, tool)| tool).collect()
+    scored
+        .into_iter()
+        .take(limit)
+        .map(|(_, tool)| tool)
+        .collect()
 }

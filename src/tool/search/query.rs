@@ -15,7 +15,10 @@ pub struct Query {
 
 impl Query {
     pub fn read(text: &str) -> Self {
-        let mut query = Self { words: Vec::new(), action: None };
+        let mut query = Self {
+            words: Vec::new(),
+            action: None,
+        };
         let mut synonyms = Vec::new();
         for clause in text
             .split_inclusive(' ')
@@ -23,31 +26,58 @@ impl Query {
             .collect::<String>()
             .split([',', '.', ';', ':', '?'])
         {
-            let said: Vec<_> = words(clause).into_iter().take(MAX_WORDS - query.words.len()).collect();
+            let said: Vec<_> = words(clause)
+                .into_iter()
+                .take(MAX_WORDS - query.words.len())
+                .collect();
             let stems: Vec<_> = said.iter().map(|word| stem(word)).collect();
             for (at, term) in stems.iter().enumerate() {
                 // As in "could you please send".
-                let opens = stems[..at].iter().all(|earlier| LEXICON.is_ignored(earlier));
+                let opens = stems[..at]
+                    .iter()
+                    .all(|earlier| LEXICON.is_ignored(earlier));
                 // As in "roll the site back".
-                let particles = stems.iter().skip(at + 2).filter(|later| opens && PARTICLES.contains(&later.as_str()));
-                let adjacent = (1..=3).rev().filter_map(|len| Some(stems.get(at..at + len)?.join(" ")));
-                let phrases: Vec<_> = particles.map(|particle| format!("{term} {particle}")).chain(adjacent).collect();
-                query.action =
-                    query.action.or_else(|| phrases.iter().find_map(|phrase| LEXICON.asked_action(phrase, opens)));
+                let particles = stems
+                    .iter()
+                    .skip(at + 2)
+                    .filter(|later| opens && PARTICLES.contains(&later.as_str()));
+                let adjacent = (1..=3)
+                    .rev()
+                    .filter_map(|len| Some(stems.get(at..at + len)?.join(" ")));
+                let phrases: Vec<_> = particles
+                    .map(|particle| format!("{term} {particle}"))
+                    .chain(adjacent)
+                    .collect();
+                query.action = query.action.or_else(|| {
+                    phrases
+                        .iter()
+                        .find_map(|phrase| LEXICON.asked_action(phrase, opens))
+                });
 
-                let joined = said.get(at + 1).map(|next| stem(&format!("{}{next}", said[at])));
+                let joined = said
+                    .get(at + 1)
+                    .map(|next| stem(&format!("{}{next}", said[at])));
                 let own = LEXICON.is_subject(term).then(|| term.clone());
                 query.words.push(Vec::new());
                 let word = query.words.len() - 1;
-                own.into_iter().chain(joined).for_each(|term| query.spell(word, term, 1.0));
-                synonyms
-                    .extend(phrases.iter().flat_map(|phrase| LEXICON.synonyms(phrase)).map(|synonym| (word, synonym)));
+                own.into_iter()
+                    .chain(joined)
+                    .for_each(|term| query.spell(word, term, 1.0));
+                synonyms.extend(
+                    phrases
+                        .iter()
+                        .flat_map(|phrase| LEXICON.synonyms(phrase))
+                        .map(|synonym| (word, synonym)),
+                );
             }
         }
         // Bare nouns, such as "open invoices".
-        query.action =
-            query.action.or((text.split_whitespace().count() <= 3 && text.ends_with('s')).then_some(Action::List));
-        synonyms.into_iter().for_each(|(word, synonym)| query.spell(word, synonym.clone(), SYNONYM));
+        query.action = query.action.or((text.split_whitespace().count() <= 3
+            && text.ends_with('s'))
+        .then_some(Action::List));
+        synonyms
+            .into_iter()
+            .for_each(|(word, synonym)| query.spell(word, synonym.clone(), SYNONYM));
         query
     }
 
@@ -81,5 +111,7 @@ impl Query {
 
 /// An id, an address or an amount is an argument, and says nothing of the tool. `s3` and `oauth2` are words.
 fn is_value(token: &str) -> bool {
-    token.contains(['@', '$']) || token.contains("://") || token.bytes().filter(u8::is_ascii_digit).count() >= 2
+    token.contains(['@', '$'])
+        || token.contains("://")
+        || token.bytes().filter(u8::is_ascii_digit).count() >= 2
 }

@@ -37,7 +37,10 @@ struct Renewal {
 
 impl Renewal {
     fn recent_failure(&self) -> Option<&OAuthError> {
-        self.last_failure.as_ref().filter(|(at, _)| at.elapsed() < RETRY_PAUSE).map(|(_, error)| error)
+        self.last_failure
+            .as_ref()
+            .filter(|(at, _)| at.elapsed() < RETRY_PAUSE)
+            .map(|(_, error)| error)
     }
 }
 
@@ -66,18 +69,30 @@ impl TokenCache {
         match self.current.load_full() {
             Some(current) if !current.tokens.is_due() => Ok(Arc::clone(&current.credential)),
             Some(current) if !current.tokens.is_expired() => {
-                if self.renewal.try_lock().is_ok_and(|renewal| renewal.recent_failure().is_none()) {
+                if self
+                    .renewal
+                    .try_lock()
+                    .is_ok_and(|renewal| renewal.recent_failure().is_none())
+                {
                     drop(self.spawn_renewal(Some(current.tokens.access.clone())));
                 }
                 Ok(Arc::clone(&current.credential))
             }
-            expired => self.replace(expired.map(|expired| expired.tokens.access.clone())).await,
+            expired => {
+                self.replace(expired.map(|expired| expired.tokens.access.clone()))
+                    .await
+            }
         }
     }
 
     /// A token to use in place of `stale`, which has expired or which the upstream has refused.
-    pub async fn replace(self: &Arc<Self>, stale: Option<Secret>) -> Result<Arc<Credential>, OAuthError> {
-        self.spawn_renewal(stale).await.unwrap_or_else(|_| Err(OAuthError::Unavailable("toolgate is stopping".into())))
+    pub async fn replace(
+        self: &Arc<Self>,
+        stale: Option<Secret>,
+    ) -> Result<Arc<Credential>, OAuthError> {
+        self.spawn_renewal(stale)
+            .await
+            .unwrap_or_else(|_| Err(OAuthError::Unavailable("toolgate is stopping".into())))
     }
 
     fn spawn_renewal(
@@ -96,33 +111,49 @@ impl TokenCache {
         })
     }
 
-    async fn renew(&self, renewal: &mut Renewal, stale: Option<&Secret>) -> Result<Arc<Credential>, OAuthError> {
-        let is_newer = |current: &Arc<Current>| Some(&current.tokens.access) != stale && !current.tokens.is_expired();
+    async fn renew(
+        &self,
+        renewal: &mut Renewal,
+        stale: Option<&Secret>,
+    ) -> Result<Arc<Credential>, OAuthError> {
+        let is_newer = |current: &Arc<Current>| {
+            Some(&current.tokens.access) != stale && !current.tokens.is_expired()
+        };
         if let Some(current) = self.current.load_full().filter(is_newer) {
             return Ok(Arc::clone(&current.credential));
         }
         if let Some(error) = renewal.recent_failure() {
             return Err(error.clone());
         }
-        let renewed = self.token_store.renew(self.source, &self.client, stale, &mut renewal.unsaved);
         let renewed =
-            with_timeout(async { Ok::<_, StoreError>(renewed.await) }).await.unwrap_or_else(|error| Err(error.into()));
+            self.token_store
+                .renew(self.source, &self.client, stale, &mut renewal.unsaved);
+        let renewed = with_timeout(async { Ok::<_, StoreError>(renewed.await) })
+            .await
+            .unwrap_or_else(|error| Err(error.into()));
         let outcome = renewed.and_then(|tokens| self.adopt(tokens));
         if let Err(OAuthError::NotConnected(_)) = &outcome {
             self.current.store(None);
         }
-        renewal.last_failure = outcome.as_ref().err().map(|error| (Instant::now(), error.clone()));
+        renewal.last_failure = outcome
+            .as_ref()
+            .err()
+            .map(|error| (Instant::now(), error.clone()));
         outcome
     }
 
     fn adopt(&self, mut tokens: Tokens) -> Result<Arc<Credential>, OAuthError> {
         let credential = Credential::new(&Placement::Bearer, &tokens.access).map(Arc::new);
-        let credential =
-            credential.ok_or_else(|| OAuthError::Unavailable("the issuer's token is not a header value".into()))?;
+        let credential = credential.ok_or_else(|| {
+            OAuthError::Unavailable("the issuer's token is not a header value".into())
+        })?;
         if self.client.authorization_url.is_some() && tokens.refresh.is_none() {
             tokens.renew_at = tokens.expires_at;
         }
-        self.current.store(Some(Arc::new(Current { tokens, credential: Arc::clone(&credential) })));
+        self.current.store(Some(Arc::new(Current {
+            tokens,
+            credential: Arc::clone(&credential),
+        })));
         Ok(credential)
     }
 }

@@ -48,7 +48,14 @@ impl Registration {
         let needs_person = authorization_url.is_some();
         crate::json::write(
             &mut settings,
-            &(needs_person, token_url.as_str(), &config.client_id, &config.scopes, &config.params, hosts),
+            &(
+                needs_person,
+                token_url.as_str(),
+                &config.client_id,
+                &config.scopes,
+                &config.params,
+                hosts,
+            ),
         );
         Self {
             config: config.clone(),
@@ -118,7 +125,9 @@ impl From<OAuthError> for Failure {
                 FailureCode::NotConnected,
                 format!("this source is not connected: {reason}. Ask its admin to connect it"),
             ),
-            OAuthError::Unavailable(_) => Self::new(FailureCode::UpstreamUnavailable, error.to_string()),
+            OAuthError::Unavailable(_) => {
+                Self::new(FailureCode::UpstreamUnavailable, error.to_string())
+            }
             OAuthError::Denied(_) => Self::new(FailureCode::EgressDenied, error.to_string()),
         }
     }

@@ -72,15 +72,22 @@ impl TokenStore {
         source: Uuid,
         client: &Registration,
     ) -> Result<Stored, StoreError> {
-        let query = sqlx::query_as("SELECT settings, tokens, reason FROM oauth_grants WHERE source_id = $1");
-        let row: Option<([u8; 32], Option<Vec<u8>>, _)> = query.bind(source).fetch_optional(db).await?;
+        let query = sqlx::query_as(
+            "SELECT settings, tokens, reason FROM oauth_grants WHERE source_id = $1",
+        );
+        let row: Option<([u8; 32], Option<Vec<u8>>, _)> =
+            query.bind(source).fetch_optional(db).await?;
         Ok(match row {
-            Some((settings, sealed, reason)) if settings == client.digest.0 => {
-                Stored { tokens: sealed.map(|sealed| self.store.cipher.open(source, &sealed)).transpose()?, reason }
-            }
-            Some((_, Some(_), _)) => {
-                Stored { tokens: None, reason: Some("its client, scopes or hosts have changed".into()) }
-            }
+            Some((settings, sealed, reason)) if settings == client.digest.0 => Stored {
+                tokens: sealed
+                    .map(|sealed| self.store.cipher.open(source, &sealed))
+                    .transpose()?,
+                reason,
+            },
+            Some((_, Some(_), _)) => Stored {
+                tokens: None,
+                reason: Some("its client, scopes or hosts have changed".into()),
+            },
             _ => Stored::default(),
         })
     }
@@ -119,22 +126,43 @@ impl TokenStore {
         let lock = sqlx::query(
             "INSERT INTO oauth_grants VALUES ($1, $2) ON CONFLICT (source_id) DO UPDATE SET source_id = $1",
         );
-        lock.bind(source).bind(client.digest.0).execute(&mut *transaction).await?;
+        lock.bind(source)
+            .bind(client.digest.0)
+            .execute(&mut *transaction)
+            .await?;
         let mut stored = self.read(&mut *transaction, source, client).await?;
         stored.tokens = unsaved.clone().or(stored.tokens);
 
-        let newer = stored.tokens.clone().filter(|tokens| Some(&tokens.access) != stale && !tokens.is_due());
-        let refresh = stored.tokens.as_ref().and_then(|tokens| tokens.refresh.clone());
+        let newer = stored
+            .tokens
+            .clone()
+            .filter(|tokens| Some(&tokens.access) != stale && !tokens.is_due());
+        let refresh = stored
+            .tokens
+            .as_ref()
+            .and_then(|tokens| tokens.refresh.clone());
         let outcome = match (newer, &client.authorization_url, refresh) {
             (Some(tokens), ..) => Ok(tokens),
-            (None, None, _) => client.request_tokens(&self.egress, &GrantType::ClientCredentials).await,
-            (None, Some(_), Some(refresh)) => client.request_tokens(&self.egress, &GrantType::Refresh(&refresh)).await,
+            (None, None, _) => {
+                client
+                    .request_tokens(&self.egress, &GrantType::ClientCredentials)
+                    .await
+            }
+            (None, Some(_), Some(refresh)) => {
+                client
+                    .request_tokens(&self.egress, &GrantType::Refresh(&refresh))
+                    .await
+            }
             (None, Some(_), None) => match &stored.tokens {
                 Some(tokens) if !tokens.is_expired() => return Ok(tokens.clone()),
-                Some(_) => {
-                    Err(TokenError::Revoked("its token has expired, and the issuer gave no refresh token".into()))
+                Some(_) => Err(TokenError::Revoked(
+                    "its token has expired, and the issuer gave no refresh token".into(),
+                )),
+                None => {
+                    return Err(OAuthError::NotConnected(
+                        stored.reason.unwrap_or_else(|| NOBODY_YET.into()),
+                    ));
                 }
-                None => return Err(OAuthError::NotConnected(stored.reason.unwrap_or_else(|| NOBODY_YET.into()))),
             },
         };
         let outcome = outcome.map_err(|refusal| match refusal {
@@ -148,25 +176,40 @@ impl TokenStore {
         if let Ok(tokens) = &outcome {
             (stored.tokens, *unsaved) = (Some(tokens.clone()), Some(tokens.clone()));
         }
-        self.write(&mut transaction, source, client, &stored).await?;
+        self.write(&mut transaction, source, client, &stored)
+            .await?;
         transaction.commit().await?;
         *unsaved = None;
         outcome
     }
 
     /// An MCP server has no `client` until its issuer has been found.
-    pub async fn status(&self, source: Uuid, client: Option<&Registration>) -> Result<Status, StoreError> {
+    pub async fn status(
+        &self,
+        source: Uuid,
+        client: Option<&Registration>,
+    ) -> Result<Status, StoreError> {
         let Some(client) = client else {
             let (reason, redirect_uri) = (Some(NOBODY_YET.into()), Some(self.redirect_uri.clone()));
-            return Ok(Status { connected: false, reason, expires_at: None, redirect_uri });
+            return Ok(Status {
+                connected: false,
+                reason,
+                expires_at: None,
+                redirect_uri,
+            });
         };
         let Stored { tokens, reason } = self.read(&self.store.pool, source, client).await?;
         let needs_person = client.authorization_url.is_some();
-        let idle = if needs_person { NOBODY_YET } else { "no call has asked for a token yet" };
+        let idle = if needs_person {
+            NOBODY_YET
+        } else {
+            "no call has asked for a token yet"
+        };
         Ok(Status {
             connected: tokens.is_some(),
             reason: reason.or_else(|| tokens.is_none().then(|| idle.into())),
-            expires_at: tokens.and_then(|tokens| DateTime::from_timestamp_millis(tokens.expires_at?)),
+            expires_at: tokens
+                .and_then(|tokens| DateTime::from_timestamp_millis(tokens.expires_at?)),
             redirect_uri: needs_person.then(|| self.redirect_uri.clone()),
         })
     }
@@ -178,7 +221,9 @@ impl TokenStore {
         client: &Registration,
     ) -> sqlx::Result<Option<(Url, DateTime<Utc>)>> {
         let (state, verifier) = (random_token::<24>(""), random_token::<32>(""));
-        let Some(url) = client.connect_url(&self.redirect_uri, &state, &verifier) else { return Ok(None) };
+        let Some(url) = client.connect_url(&self.redirect_uri, &state, &verifier) else {
+            return Ok(None);
+        };
         let expires_at = Utc::now() + LINK_LIFETIME;
         sqlx::query(
             "WITH oldest AS (DELETE FROM oauth_requests WHERE state_hash IN
@@ -201,35 +246,88 @@ impl TokenStore {
         let claim = sqlx::query_as(
             "DELETE FROM oauth_requests WHERE state_hash = $1 AND expires_at > now() RETURNING source_id, settings, verifier",
         );
-        let row: Option<(Uuid, [u8; 32], Vec<u8>)> =
-            claim.bind(Digest::of(state).0).fetch_optional(&self.store.pool).await?;
-        let Some((source, settings, sealed)) = row else { return Ok(None) };
-        Ok(Some(Pending { source, settings: Digest(settings), verifier: self.store.cipher.open(source, &sealed)? }))
+        let row: Option<(Uuid, [u8; 32], Vec<u8>)> = claim
+            .bind(Digest::of(state).0)
+            .fetch_optional(&self.store.pool)
+            .await?;
+        let Some((source, settings, sealed)) = row else {
+            return Ok(None);
+        };
+        Ok(Some(Pending {
+            source,
+            settings: Digest(settings),
+            verifier: self.store.cipher.open(source, &sealed)?,
+        }))
     }
 
     /// Trades the code for tokens. Gives the config revision from which every replica uses them.
-    pub async fn connect(&self, pending: &Pending, client: &Registration, code: &str) -> Result<i64, OAuthError> {
+    pub async fn connect(
+        &self,
+        pending: &Pending,
+        client: &Registration,
+        code: &str,
+    ) -> Result<i64, OAuthError> {
         if pending.settings != client.digest {
-            return Err(OAuthError::NotConnected("its settings have changed since the link was made".into()));
+            return Err(OAuthError::NotConnected(
+                "its settings have changed since the link was made".into(),
+            ));
         }
-        let ask = GrantType::Code { code, verifier: pending.verifier.expose(), redirect_uri: &self.redirect_uri };
-        let tokens = client.request_tokens(&self.egress, &ask).await.map_err(|refusal| match refusal {
-            TokenError::Revoked(reason) => OAuthError::NotConnected(reason),
-            TokenError::Other(error) => error,
-        })?;
+        let ask = GrantType::Code {
+            code,
+            verifier: pending.verifier.expose(),
+            redirect_uri: &self.redirect_uri,
+        };
+        let tokens = client
+            .request_tokens(&self.egress, &ask)
+            .await
+            .map_err(|refusal| match refusal {
+                TokenError::Revoked(reason) => OAuthError::NotConnected(reason),
+                TokenError::Other(error) => error,
+            })?;
         Ok(self
-            .replace(Actor::ConnectLink, pending.source, client, &Stored { tokens: Some(tokens), reason: None })
+            .replace(
+                Actor::ConnectLink,
+                pending.source,
+                client,
+                &Stored {
+                    tokens: Some(tokens),
+                    reason: None,
+                },
+            )
             .await?)
     }
 
-    pub async fn disconnect(&self, actor: Actor, source: Uuid, client: &Registration) -> sqlx::Result<i64> {
-        self.replace(actor, source, client, &Stored { tokens: None, reason: Some("an admin disconnected it".into()) })
-            .await
+    pub async fn disconnect(
+        &self,
+        actor: Actor,
+        source: Uuid,
+        client: &Registration,
+    ) -> sqlx::Result<i64> {
+        self.replace(
+            actor,
+            source,
+            client,
+            &Stored {
+                tokens: None,
+                reason: Some("an admin disconnected it".into()),
+            },
+        )
+        .await
     }
 
-    async fn replace(&self, actor: Actor, source: Uuid, client: &Registration, stored: &Stored) -> sqlx::Result<i64> {
+    async fn replace(
+        &self,
+        actor: Actor,
+        source: Uuid,
+        client: &Registration,
+        stored: &Stored,
+    ) -> sqlx::Result<i64> {
         let mut edit = ConfigTransaction::begin(&self.store, actor).await?;
-        let action = if stored.tokens.is_some() { "oauth.connect" } else { "oauth.disconnect" };
+        let action = if stored.tokens.is_some() {
+            "oauth.connect"
+        } else {
+            "oauth.disconnect"
+        };
         edit.note_of(source, action, serde_json::json!({})).await?;
         self.write(edit.db(), source, client, stored).await?;
         edit.touch(source).await?;

@@ -43,10 +43,17 @@ pub struct SqlError(BTreeMap<u8, String>);
 
 impl SqlError {
     pub(super) fn read(message: &[u8]) -> Self {
-        let fields = message.split(|byte| *byte == 0).filter_map(<[u8]>::split_first);
+        let fields = message
+            .split(|byte| *byte == 0)
+            .filter_map(<[u8]>::split_first);
         Self(
             fields
-                .map(|(letter, text)| (*letter, truncate(&String::from_utf8_lossy(text), 4_000).into_owned()))
+                .map(|(letter, text)| {
+                    (
+                        *letter,
+                        truncate(&String::from_utf8_lossy(text), 4_000).into_owned(),
+                    )
+                })
                 .collect(),
         )
     }
@@ -57,11 +64,20 @@ impl SqlError {
 
     /// For SQL that ran inside `EXECUTE`, whose position is reported as an inner one.
     pub(super) fn unwrap_execute(&mut self, sql: &str) {
-        let is_ours = self.0.remove(&b'q').is_some_and(|inner| sql.starts_with(inner.trim_end_matches('…')));
+        let is_ours = self
+            .0
+            .remove(&b'q')
+            .is_some_and(|inner| sql.starts_with(inner.trim_end_matches('…')));
         let position = self.0.remove(&b'p').filter(|_| is_ours);
         self.0.extend(position.map(|position| (b'P', position)));
-        if self.field(b'M').is_some_and(|message| message.contains("transaction commands")) {
-            self.0.insert(b'H', "A migration is one transaction already. Leave out BEGIN and COMMIT.".into());
+        if self
+            .field(b'M')
+            .is_some_and(|message| message.contains("transaction commands"))
+        {
+            self.0.insert(
+                b'H',
+                "A migration is one transaction already. Leave out BEGIN and COMMIT.".into(),
+            );
         }
     }
 }
@@ -72,11 +88,19 @@ impl From<DbError> for Failure {
         match error {
             DbError::Sql(error) => {
                 let named = [("sqlstate", b'C'), ("detail", b'D'), ("hint", b'H')];
-                let texts = named.into_iter().filter_map(|(key, letter)| Some((key, error.field(letter)?.into())));
-                let position = error.field(b'P').and_then(|position| position.parse::<u32>().ok());
-                let details = texts.chain(position.map(|position| ("position", serde_json::Value::from(position))));
-                details
-                    .fold(Self::new(FailureCode::SqlError, message), |failure, (key, value)| failure.with(key, value))
+                let texts = named
+                    .into_iter()
+                    .filter_map(|(key, letter)| Some((key, error.field(letter)?.into())));
+                let position = error
+                    .field(b'P')
+                    .and_then(|position| position.parse::<u32>().ok());
+                let details = texts.chain(
+                    position.map(|position| ("position", serde_json::Value::from(position))),
+                );
+                details.fold(
+                    Self::new(FailureCode::SqlError, message),
+                    |failure, (key, value)| failure.with(key, value),
+                )
             }
             DbError::Invalid(_) => Self::invalid_arguments(message),
             DbError::Timeout(_) => Self::new(FailureCode::Timeout, message),

@@ -9,7 +9,9 @@ use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
 use postgres_protocol::message::frontend;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{
+    WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature,
+};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
@@ -55,7 +57,10 @@ impl Server {
         let verifier: Arc<dyn ServerCertVerifier> = match mode {
             PgSslMode::VerifyCa | PgSslMode::VerifyFull => {
                 let roots = roots.iter().cloned();
-                let verifier = rustls_platform_verifier::Verifier::new_with_extra_roots(roots, Arc::clone(&provider));
+                let verifier = rustls_platform_verifier::Verifier::new_with_extra_roots(
+                    roots,
+                    Arc::clone(&provider),
+                );
                 Arc::new(verifier.map_err(io::Error::other)?)
             }
             _ => Arc::new(AnyServer(provider.signature_verification_algorithms)),
@@ -63,8 +68,15 @@ impl Server {
         let tls = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?;
-        let tls = Arc::new(tls.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth());
-        let folder = options.get_socket().cloned().or_else(|| host.starts_with('/').then(|| host.into()));
+        let tls = Arc::new(
+            tls.dangerous()
+                .with_custom_certificate_verifier(verifier)
+                .with_no_client_auth(),
+        );
+        let folder = options
+            .get_socket()
+            .cloned()
+            .or_else(|| host.starts_with('/').then(|| host.into()));
         Ok(Self {
             host: host.trim_matches(['[', ']']).to_owned(),
             port: options.get_port(),
@@ -80,13 +92,19 @@ impl Server {
         }
         let mut stream = TcpStream::connect((&*self.host, self.port)).await?;
         stream.set_nodelay(true)?;
-        let Some(tls) = &self.tls else { return Ok(Box::new(stream)) };
+        let Some(tls) = &self.tls else {
+            return Ok(Box::new(stream));
+        };
         let mut request = BytesMut::new();
         frontend::ssl_request(&mut request);
         stream.write_all(&request).await?;
         match stream.read_u8().await? {
             b'S' => Ok(Box::new(
-                tls.connect(ServerName::try_from(self.host.clone()).map_err(io::Error::other)?, stream).await?,
+                tls.connect(
+                    ServerName::try_from(self.host.clone()).map_err(io::Error::other)?,
+                    stream,
+                )
+                .await?,
             )),
             _ if self.needs_tls => Err(io::Error::other("the server offers no TLS")),
             _ => Ok(Box::new(stream)),
@@ -101,9 +119,14 @@ impl Server {
         settings: &[(&str, &str)],
     ) -> Result<PgConn, DbError> {
         let mut wire = PgConn::new(self.dial().await?);
-        let parameters: Vec<_> =
-            [("user", user), ("database", database)].iter().chain(&SETTINGS).chain(settings).copied().collect();
-        wire.send(|out| frontend::startup_message(parameters, out)).await?;
+        let parameters: Vec<_> = [("user", user), ("database", database)]
+            .iter()
+            .chain(&SETTINGS)
+            .chain(settings)
+            .copied()
+            .collect();
+        wire.send(|out| frontend::startup_message(parameters, out))
+            .await?;
         let mut scram = ScramSha256::new(password.as_bytes(), ChannelBinding::unsupported());
         loop {
             let (kind, mut body) = wire.receive().await?;
@@ -112,21 +135,37 @@ impl Server {
             }
             match (kind, body.try_get_u32().ok()) {
                 (b'R', Some(0)) => break,
-                (b'R', Some(3)) => wire.send(|out| frontend::password_message(password.as_bytes(), out)).await?,
+                (b'R', Some(3)) => {
+                    wire.send(|out| frontend::password_message(password.as_bytes(), out))
+                        .await?
+                }
                 (b'R', Some(5)) => {
-                    let hash =
-                        md5_hash(user.as_bytes(), password.as_bytes(), *body.first_chunk().ok_or_else(malformed)?);
-                    wire.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
+                    let hash = md5_hash(
+                        user.as_bytes(),
+                        password.as_bytes(),
+                        *body.first_chunk().ok_or_else(malformed)?,
+                    );
+                    wire.send(|out| frontend::password_message(hash.as_bytes(), out))
+                        .await?;
                 }
                 (b'R', Some(10)) => {
-                    wire.send(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)).await?
+                    wire.send(|out| {
+                        frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)
+                    })
+                    .await?
                 }
                 (b'R', Some(11)) => {
                     scram.update(&body)?;
-                    wire.send(|out| frontend::sasl_response(scram.message(), out)).await?;
+                    wire.send(|out| frontend::sasl_response(scram.message(), out))
+                        .await?;
                 }
                 (b'R', Some(12)) => scram.finish(&body)?,
-                _ => return Err(io::Error::other("the server must let the roles tg_* log in by password").into()),
+                _ => {
+                    return Err(io::Error::other(
+                        "the server must let the roles tg_* log in by password",
+                    )
+                    .into());
+                }
             }
         }
         let mut pid = 0;

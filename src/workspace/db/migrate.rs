@@ -26,17 +26,30 @@ impl Databases {
         sql: &str,
     ) -> Result<Value, DbError> {
         let record = "INSERT INTO toolgate.migrations (name, sql, agent_id) VALUES ($1, $2, $3) ON CONFLICT (name) DO NOTHING RETURNING version";
-        let Some(recorded) = transaction.query(record, &[json!(name), json!(sql), json!(agent)], 1).await?.rows.pop()
+        let Some(recorded) = transaction
+            .query(record, &[json!(name), json!(sql), json!(agent)], 1)
+            .await?
+            .rows
+            .pop()
         else {
             let same = "SELECT version FROM toolgate.migrations WHERE name = $1 AND sql = $2";
-            let earlier = transaction.query(same, &[json!(name), json!(sql)], 1).await?.rows.pop();
-            let taken = || DbError::Invalid("another migration has this name; choose a new one".into());
+            let earlier = transaction
+                .query(same, &[json!(name), json!(sql)], 1)
+                .await?
+                .rows
+                .pop();
+            let taken =
+                || DbError::Invalid("another migration has this name; choose a new one".into());
             return Ok(
                 json!({"name": name, "version": earlier.ok_or_else(taken)?["version"], "already_applied": true}),
             );
         };
         transaction
-            .query("SELECT pg_catalog.set_config('toolgate.migration', $1, true) IS NULL", &[json!(sql)], 1)
+            .query(
+                "SELECT pg_catalog.set_config('toolgate.migration', $1, true) IS NULL",
+                &[json!(sql)],
+                1,
+            )
             .await?;
         transaction.batch(RUN).await.map_err(|mut error| {
             if let DbError::Sql(error) = &mut error {
@@ -48,7 +61,14 @@ impl Databases {
         transaction.commit().await?;
 
         // A migration can give its role a password that the agent knows.
-        let reset = async { self.reset_role(&mut *self.store.pool.acquire().await?, workspace, Role::Owner).await };
+        let reset = async {
+            self.reset_role(
+                &mut *self.store.pool.acquire().await?,
+                workspace,
+                Role::Owner,
+            )
+            .await
+        };
         drop(crate::store::with_timeout(reset).await);
         Ok(json!({"name": name, "version": recorded["version"], "already_applied": false}))
     }

@@ -92,33 +92,65 @@ pub struct Databases {
 impl Databases {
     /// To be called on the control runtime.
     pub fn new(store: Store) -> std::io::Result<Self> {
-        let (server, all_turns) =
-            (Server::new(&store.pool.connect_options(), &store.roots)?, Arc::new(Semaphore::new(MAX_IN_USE)));
-        Ok(Self { store, server, turns: DashMap::new(), all_turns, idle: Mutex::default(), runtime: Handle::current() })
+        let (server, all_turns) = (
+            Server::new(&store.pool.connect_options(), &store.roots)?,
+            Arc::new(Semaphore::new(MAX_IN_USE)),
+        );
+        Ok(Self {
+            store,
+            server,
+            turns: DashMap::new(),
+            all_turns,
+            idle: Mutex::default(),
+            runtime: Handle::current(),
+        })
     }
 
     fn password(&self, workspace: WorkspaceId, role: Role) -> String {
-        self.store.cipher.derive(&format!("role {}", role.name(workspace)))
+        self.store
+            .cipher
+            .derive(&format!("role {}", role.name(workspace)))
     }
 
     /// A workspace queues behind itself before it takes one of the turns that all share.
-    async fn take_turn(&self, workspace: WorkspaceId) -> Result<[OwnedSemaphorePermit; 2], DbError> {
-        let own =
-            Arc::clone(&self.turns.entry(workspace).or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_WORKSPACE))));
-        let turns =
-            async { Some([own.acquire_owned().await.ok()?, Arc::clone(&self.all_turns).acquire_owned().await.ok()?]) };
-        tokio::time::timeout(MAX_QUEUE_TIME, turns).await.ok().flatten().ok_or(DbError::Busy)
+    async fn take_turn(
+        &self,
+        workspace: WorkspaceId,
+    ) -> Result<[OwnedSemaphorePermit; 2], DbError> {
+        let own = Arc::clone(
+            &self
+                .turns
+                .entry(workspace)
+                .or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_WORKSPACE))),
+        );
+        let turns = async {
+            Some([
+                own.acquire_owned().await.ok()?,
+                Arc::clone(&self.all_turns).acquire_owned().await.ok()?,
+            ])
+        };
+        tokio::time::timeout(MAX_QUEUE_TIME, turns)
+            .await
+            .ok()
+            .flatten()
+            .ok_or(DbError::Busy)
     }
 
     fn take_idle(&self, workspace: WorkspaceId, role: Role) -> Option<PgConn> {
         let mut idle = self.idle.lock();
-        let place = idle.iter().rposition(|idle| idle.owner == (workspace, role))?;
+        let place = idle
+            .iter()
+            .rposition(|idle| idle.owner == (workspace, role))?;
         idle.remove(place).map(|idle| idle.wire)
     }
 
     fn put_idle(&self, workspace: WorkspaceId, role: Role, wire: PgConn) {
         let mut idle = self.idle.lock();
-        idle.push_back(Idle { owner: (workspace, role), wire, since: Instant::now() });
+        idle.push_back(Idle {
+            owner: (workspace, role),
+            wire,
+            since: Instant::now(),
+        });
         if idle.len() > MAX_IDLE {
             idle.pop_front();
         }
@@ -127,24 +159,41 @@ impl Databases {
     pub async fn close_idle(self: Arc<Self>) {
         loop {
             tokio::time::sleep(IDLE_TIME / 4).await;
-            self.idle.lock().retain(|idle| idle.since.elapsed() < IDLE_TIME);
+            self.idle
+                .lock()
+                .retain(|idle| idle.since.elapsed() < IDLE_TIME);
         }
     }
 
     async fn log_in(&self, workspace: WorkspaceId, role: Role) -> Result<PgConn, DbError> {
-        let (database, user, password) =
-            (database_name(workspace), role.name(workspace), self.password(workspace, role));
-        let login = self.server.log_in(&database, &user, &password, role.settings());
-        tokio::time::timeout(LOGIN_TIME, login).await.map_err(std::io::Error::from)?
+        let (database, user, password) = (
+            database_name(workspace),
+            role.name(workspace),
+            self.password(workspace, role),
+        );
+        let login = self
+            .server
+            .log_in(&database, &user, &password, role.settings());
+        tokio::time::timeout(LOGIN_TIME, login)
+            .await
+            .map_err(std::io::Error::from)?
     }
 
     /// A refused login is how we learn that the database has yet to be made, or that a role needs repair.
-    async fn connect(self: &Arc<Self>, workspace: WorkspaceId, role: Role) -> Result<PgConn, DbError> {
+    async fn connect(
+        self: &Arc<Self>,
+        workspace: WorkspaceId,
+        role: Role,
+    ) -> Result<PgConn, DbError> {
         match self.log_in(workspace, role).await {
-            Err(DbError::Sql(refusal)) if refusal.field(b'C') == Some("53300") => Err(DbError::Busy),
+            Err(DbError::Sql(refusal)) if refusal.field(b'C') == Some("53300") => {
+                Err(DbError::Busy)
+            }
             Err(DbError::Sql(_)) => {
                 let databases = Arc::clone(self);
-                let provision = self.runtime.spawn(async move { databases.provision(workspace).await });
+                let provision = self
+                    .runtime
+                    .spawn(async move { databases.provision(workspace).await });
                 provision.await.map_err(std::io::Error::from)??;
                 self.log_in(workspace, role).await
             }
@@ -154,9 +203,14 @@ impl Databases {
 
     /// Waits until it has gone.
     async fn end_backend(&self, workspace: WorkspaceId, pid: i32) -> sqlx::Result<()> {
-        let end =
-            sqlx::query("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE pid = $1 AND datname = $2");
-        end.bind(pid).bind(database_name(workspace)).execute(&self.store.pool).await.map(drop)
+        let end = sqlx::query(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE pid = $1 AND datname = $2",
+        );
+        end.bind(pid)
+            .bind(database_name(workspace))
+            .execute(&self.store.pool)
+            .await
+            .map(drop)
     }
 
     /// Ends statements that have outlived the replica that should have ended them.

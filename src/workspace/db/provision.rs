@@ -22,26 +22,36 @@ const REVOKE_WRITERS: &str = "DO $$ DECLARE name regprocedure; BEGIN
 
 /// Names are ours, made of hex digits, so they need no quotes.
 async fn run(db: &mut PgConnection, sql: String) -> sqlx::Result<()> {
-    sqlx::raw_sql(AssertSqlSafe(sql)).execute(db).await.map(drop)
+    sqlx::raw_sql(AssertSqlSafe(sql))
+        .execute(db)
+        .await
+        .map(drop)
 }
 
 async fn with_timeout<T>(work: impl Future<Output = Result<T, DbError>>) -> Result<T, DbError> {
-    tokio::time::timeout(DEADLINE, Box::pin(work)).await.map_err(|_| StoreError::Timeout)?
+    tokio::time::timeout(DEADLINE, Box::pin(work))
+        .await
+        .map_err(|_| StoreError::Timeout)?
 }
 
 impl Databases {
     /// A connection of its own, which holds the workspace's lock until it is dropped.
     async fn locked(&self, workspace: WorkspaceId) -> Result<PgConnection, DbError> {
         let mut db = self.store.connection().await?;
-        let lock = sqlx::query("SELECT pg_advisory_lock(hashtextextended($1, 0))").bind(database_name(workspace));
+        let lock = sqlx::query("SELECT pg_advisory_lock(hashtextextended($1, 0))")
+            .bind(database_name(workspace));
         lock.execute(&mut db).await?;
         Ok(db)
     }
 
     async fn inside(&self, workspace: WorkspaceId) -> sqlx::Result<PgConnection> {
-        let options = (*self.store.pool.connect_options()).clone().database(&database_name(workspace));
+        let options = (*self.store.pool.connect_options())
+            .clone()
+            .database(&database_name(workspace));
         let mut db = options.connect().await?;
-        run(&mut db, "SET search_path = pg_catalog".into()).await.map(|()| db)
+        run(&mut db, "SET search_path = pg_catalog".into())
+            .await
+            .map(|()| db)
     }
 
     /// Also undoes what a role can do to itself: another password, and defaults of its own.
@@ -125,7 +135,8 @@ impl Databases {
         role: Role,
     ) -> sqlx::Result<()> {
         // Hashed here, so that no statement log can hold it.
-        let verifier = postgres_protocol::password::scram_sha_256(self.password(workspace, role).as_bytes());
+        let verifier =
+            postgres_protocol::password::scram_sha_256(self.password(workspace, role).as_bytes());
         let (name, verifier) = (role.name(workspace), escape_literal(&verifier));
         let resets = format!(
             "ALTER ROLE {name} LOGIN PASSWORD {verifier}; ALTER ROLE {name} RESET ALL;
@@ -157,8 +168,22 @@ impl Databases {
     pub async fn drop_all_of(&self, workspace: WorkspaceId) -> Result<(), DbError> {
         with_timeout(async {
             let db = &mut self.locked(workspace).await?;
-            run(db, format!("DROP DATABASE IF EXISTS {} WITH (FORCE)", database_name(workspace))).await?;
-            run(db, format!("DROP ROLE IF EXISTS {}", Role::ALL.map(|role| role.name(workspace)).join(", "))).await?;
+            run(
+                db,
+                format!(
+                    "DROP DATABASE IF EXISTS {} WITH (FORCE)",
+                    database_name(workspace)
+                ),
+            )
+            .await?;
+            run(
+                db,
+                format!(
+                    "DROP ROLE IF EXISTS {}",
+                    Role::ALL.map(|role| role.name(workspace)).join(", ")
+                ),
+            )
+            .await?;
             sqlx::query("DELETE FROM workspace_databases WHERE workspace_id = $1")
                 .bind(workspace.0)
                 .execute(db)
@@ -175,12 +200,17 @@ async fn check_grants(db: &mut PgConnection) -> Result<(), DbError> {
         "SELECT rolname::text, rolsuper OR rolcreatedb, rolsuper OR rolcreaterole FROM pg_roles WHERE rolname = current_user",
     );
     let (user, makes_databases, makes_roles): (String, bool, bool) = rights.fetch_one(db).await?;
-    let missing = [(makes_databases, " CREATEDB"), (makes_roles, " CREATEROLE")].into_iter().filter(|(has, _)| !has);
+    let missing = [(makes_databases, " CREATEDB"), (makes_roles, " CREATEROLE")]
+        .into_iter()
+        .filter(|(has, _)| !has);
     let missing: String = missing.map(|(_, right)| right).collect();
     if missing.is_empty() {
         Ok(())
     } else {
-        Err(DbError::Grant(format!("ALTER ROLE {}{missing}", escape_identifier(&user))))
+        Err(DbError::Grant(format!(
+            "ALTER ROLE {}{missing}",
+            escape_identifier(&user)
+        )))
     }
 }
 

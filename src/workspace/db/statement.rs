@@ -34,7 +34,9 @@ impl Filter {
 
 fn is_empty_collection(value: &Value) -> bool {
     match value {
-        Value::Array(items) => items.iter().all(|item| item.is_array() && is_empty_collection(item)),
+        Value::Array(items) => items
+            .iter()
+            .all(|item| item.is_array() && is_empty_collection(item)),
         Value::Object(members) => members.is_empty(),
         Value::String(text) => matches!(text.replace(' ', "").as_str(), "{}" | "[]"),
         _ => false,
@@ -98,7 +100,9 @@ impl Statement {
                 (Operator::In, Value::Array(_)) => format!("= ANY({})", self.bind(value)),
                 (Operator::NotIn, Value::Array(_)) => format!("<> ALL({})", self.bind(value)),
                 (Operator::In | Operator::NotIn, _) => {
-                    return Err(format!("the filter on `{column}` needs a list as its value"));
+                    return Err(format!(
+                        "the filter on `{column}` needs a list as its value"
+                    ));
                 }
                 (Operator::Eq, _) => format!("= {}", self.bind(value)),
                 (Operator::Neq, _) => format!("<> {}", self.bind(value)),
@@ -112,21 +116,29 @@ impl Statement {
             };
             tests.push(format!("{} {test}", quote(&column)));
         }
-        Ok(if tests.is_empty() { "true".into() } else { tests.join(" AND ") })
+        Ok(if tests.is_empty() {
+            "true".into()
+        } else {
+            tests.join(" AND ")
+        })
     }
 
     fn write_condition(&mut self, filters: Vec<Filter>) -> Result<String, String> {
         if filters.iter().all(Filter::restricts_nothing) {
-            return Err("these filters restrict nothing, so every row would be changed; nothing was. \
+            return Err(
+                "these filters restrict nothing, so every row would be changed; nothing was. \
                 If that is meant, filter on a key column with `neq` and null"
-                .into());
+                    .into(),
+            );
         }
         self.condition(filters)
     }
 
     fn finish(self, sql: String) -> Result<Self, String> {
         if self.params.len() > MAX_VALUES {
-            return Err(format!("one call takes at most {MAX_VALUES} values; send fewer rows at a time"));
+            return Err(format!(
+                "one call takes at most {MAX_VALUES} values; send fewer rows at a time"
+            ));
         }
         Ok(Self { sql, ..self })
     }
@@ -140,11 +152,27 @@ impl Statement {
         offset: u64,
     ) -> Result<Self, String> {
         let mut statement = Self::default();
-        let columns = if columns.is_empty() { "*".into() } else { list(columns.iter().map(|column| quote(column))) };
-        let order =
-            list(order.iter().map(|by| quote(&by.column) + if by.descending == Some(true) { " DESC" } else { "" }));
-        let (order, condition) =
-            (if order.is_empty() { order } else { format!("ORDER BY {order}") }, statement.condition(filters)?);
+        let columns = if columns.is_empty() {
+            "*".into()
+        } else {
+            list(columns.iter().map(|column| quote(column)))
+        };
+        let order = list(order.iter().map(|by| {
+            quote(&by.column)
+                + if by.descending == Some(true) {
+                    " DESC"
+                } else {
+                    ""
+                }
+        }));
+        let (order, condition) = (
+            if order.is_empty() {
+                order
+            } else {
+                format!("ORDER BY {order}")
+            },
+            statement.condition(filters)?,
+        );
         statement.finish(format!(
             "SELECT {columns} FROM {} WHERE {condition} {order} LIMIT {limit} OFFSET {offset}",
             table(from)
@@ -152,8 +180,16 @@ impl Statement {
     }
 
     /// With `conflict` columns, an upsert.
-    pub fn insert(into: &str, rows: Vec<Map<String, Value>>, conflict: &[String]) -> Result<Self, String> {
-        let names: Map<_, _> = rows.iter().flat_map(Map::keys).map(|name| (name.clone(), Value::Null)).collect();
+    pub fn insert(
+        into: &str,
+        rows: Vec<Map<String, Value>>,
+        conflict: &[String],
+    ) -> Result<Self, String> {
+        let names: Map<_, _> = rows
+            .iter()
+            .flat_map(Map::keys)
+            .map(|name| (name.clone(), Value::Null))
+            .collect();
         if names.len() * rows.len() > 10 * MAX_VALUES {
             return Err("these rows have too many different columns for one call".into());
         }
@@ -164,37 +200,67 @@ impl Statement {
         }
         let (mut statement, count) = (Self::default(), rows.len());
         let values = list(rows.into_iter().map(|mut row| {
-            let cells = names
-                .keys()
-                .map(|name| row.swap_remove(name).map_or_else(|| "DEFAULT".into(), |value| statement.bind(value)));
+            let cells = names.keys().map(|name| {
+                row.swap_remove(name)
+                    .map_or_else(|| "DEFAULT".into(), |value| statement.bind(value))
+            });
             format!("({})", list(cells))
         }));
         let source = match names.is_empty() {
             true => format!("SELECT FROM generate_series(1, {count})"),
-            false => format!("({}) VALUES {values}", list(names.keys().map(|name| quote(name)))),
+            false => format!(
+                "({}) VALUES {values}",
+                list(names.keys().map(|name| quote(name)))
+            ),
         };
         let others = list(
-            names.keys().filter(|name| !conflict.contains(name)).map(|name| format!("{0} = excluded.{0}", quote(name))),
+            names
+                .keys()
+                .filter(|name| !conflict.contains(name))
+                .map(|name| format!("{0} = excluded.{0}", quote(name))),
         );
-        let action = if others.is_empty() { "NOTHING".into() } else { format!("UPDATE SET {others}") };
+        let action = if others.is_empty() {
+            "NOTHING".into()
+        } else {
+            format!("UPDATE SET {others}")
+        };
         let on_conflict = match conflict {
             [] => String::new(),
-            columns => format!("ON CONFLICT ({}) DO {action}", list(columns.iter().map(|column| quote(column)))),
+            columns => format!(
+                "ON CONFLICT ({}) DO {action}",
+                list(columns.iter().map(|column| quote(column)))
+            ),
         };
-        statement.finish(format!("INSERT INTO {} {source} {on_conflict} RETURNING *", table(into)))
+        statement.finish(format!(
+            "INSERT INTO {} {source} {on_conflict} RETURNING *",
+            table(into)
+        ))
     }
 
-    pub fn update(of: &str, values: Map<String, Value>, filters: Vec<Filter>) -> Result<Self, String> {
+    pub fn update(
+        of: &str,
+        values: Map<String, Value>,
+        filters: Vec<Filter>,
+    ) -> Result<Self, String> {
         let mut statement = Self::default();
-        let changes =
-            list(values.into_iter().map(|(name, value)| format!("{} = {}", quote(&name), statement.bind(value))));
+        let changes = list(
+            values
+                .into_iter()
+                .map(|(name, value)| format!("{} = {}", quote(&name), statement.bind(value))),
+        );
         let condition = statement.write_condition(filters)?;
-        statement.finish(format!("UPDATE {} SET {changes} WHERE {condition} RETURNING *", table(of)))
+        statement.finish(format!(
+            "UPDATE {} SET {changes} WHERE {condition} RETURNING *",
+            table(of)
+        ))
     }
 
     pub fn delete(from: &str, filters: Vec<Filter>) -> Result<Self, String> {
         let mut statement = Self::default();
         let condition = statement.write_condition(filters)?;
-        statement.finish(format!("DELETE FROM {} WHERE {condition} RETURNING *", table(from)))
+        statement.finish(format!(
+            "DELETE FROM {} WHERE {condition} RETURNING *",
+            table(from)
+        ))
     }
 }

@@ -71,7 +71,9 @@ struct Watch {
 impl Watch {
     async fn check_size(&self) -> Result<(), DbError> {
         match self.size_limit.zip(self.terms.quota_mb) {
-            Some((limit, quota)) if with_timeout(self.databases.size(self.terms.workspace)).await? > limit => {
+            Some((limit, quota))
+                if with_timeout(self.databases.size(self.terms.workspace)).await? > limit =>
+            {
                 Err(DbError::Quota(quota))
             }
             _ => Ok(()),
@@ -97,10 +99,19 @@ impl Watch {
 }
 
 impl Databases {
-    pub async fn begin(self: &Arc<Self>, terms: TransactionOptions) -> Result<Transaction, DbError> {
-        let TransactionOptions { workspace, role, .. } = terms;
+    pub async fn begin(
+        self: &Arc<Self>,
+        terms: TransactionOptions,
+    ) -> Result<Transaction, DbError> {
+        let TransactionOptions {
+            workspace, role, ..
+        } = terms;
         let turn = self.take_turn(workspace).await?;
-        let begin = if terms.quota_mb.is_some() { "BEGIN" } else { "BEGIN READ ONLY" };
+        let begin = if terms.quota_mb.is_some() {
+            "BEGIN"
+        } else {
+            "BEGIN READ ONLY"
+        };
         let wire = loop {
             let idle = self.take_idle(workspace, role);
             let is_reused = idle.is_some();
@@ -116,19 +127,32 @@ impl Databases {
                 Err(elapsed) => return Err(std::io::Error::from(elapsed).into()),
             }
         };
-        let watch =
-            Watch { databases: Arc::clone(self), terms, deadline: Instant::now() + terms.timeout, size_limit: None };
-        let mut transaction = Transaction { wire: Some(wire), watch, turn: Some(turn), needs_vacuum: false };
+        let watch = Watch {
+            databases: Arc::clone(self),
+            terms,
+            deadline: Instant::now() + terms.timeout,
+            size_limit: None,
+        };
+        let mut transaction = Transaction {
+            wire: Some(wire),
+            watch,
+            turn: Some(turn),
+            needs_vacuum: false,
+        };
         if let Some(quota_mb) = terms.quota_mb.filter(|quota| *quota < u32::MAX) {
             // A full database may be changed while it does not grow. But an undone write leaves its pages until a vacuum,
             // so there is a point past which nothing is tried.
-            let (quota, size) = (i64::from(quota_mb) << 20, with_timeout(self.size(workspace)).await?);
+            let (quota, size) = (
+                i64::from(quota_mb) << 20,
+                with_timeout(self.size(workspace)).await?,
+            );
             if size > 2 * quota + (256 << 20) {
                 transaction.needs_vacuum = true;
                 return Err(DbError::Quota(quota_mb));
             }
             transaction.needs_vacuum = terms.may_free && size > quota - SLACK;
-            transaction.watch.size_limit = Some(quota.max(size + if terms.may_free { SLACK } else { 0 }));
+            transaction.watch.size_limit =
+                Some(quota.max(size + if terms.may_free { SLACK } else { 0 }));
         }
         Ok(transaction)
     }
@@ -137,7 +161,10 @@ impl Databases {
 impl Transaction {
     fn parts(&mut self) -> Result<(&mut PgConn, &Watch), DbError> {
         let wire = self.wire.as_mut().filter(|wire| wire.is_ready);
-        Ok((wire.ok_or_else(|| std::io::Error::other("an earlier result was too large"))?, &self.watch))
+        Ok((
+            wire.ok_or_else(|| std::io::Error::other("an earlier result was too large"))?,
+            &self.watch,
+        ))
     }
 
     fn noting<T>(&mut self, outcome: Result<T, DbError>) -> Result<T, DbError> {
@@ -153,8 +180,16 @@ impl Transaction {
     }
 
     /// Exactly one statement. Each of `params` takes the type that PostgreSQL finds for its place.
-    pub async fn query(&mut self, sql: &str, params: &[Value], max_rows: usize) -> Result<Rows, DbError> {
-        Ok(self.query_each(sql, &[params], max_rows).await?.swap_remove(0))
+    pub async fn query(
+        &mut self,
+        sql: &str,
+        params: &[Value],
+        max_rows: usize,
+    ) -> Result<Rows, DbError> {
+        Ok(self
+            .query_each(sql, &[params], max_rows)
+            .await?
+            .swap_remove(0))
     }
 
     /// The same, once for each set of parameters.
@@ -165,7 +200,10 @@ impl Transaction {
         max_rows: usize,
     ) -> Result<Vec<Rows>, DbError> {
         let (wire, watch) = self.parts()?;
-        let caps = Caps { rows: max_rows, finishes: watch.terms.quota_mb.is_some() };
+        let caps = Caps {
+            rows: max_rows,
+            finishes: watch.terms.quota_mb.is_some(),
+        };
         let run = async {
             let shape = wire.prepare(STATEMENT, sql).await?;
             let (types, mut results) = (look_up(wire, &shape).await?, Vec::new());
@@ -201,13 +239,20 @@ async fn execute(
             params.len()
         )));
     }
-    let params: Vec<_> = params.iter().zip(&shape.params).map(|(value, id)| types.to_text(value, *id)).collect();
+    let params: Vec<_> = params
+        .iter()
+        .zip(&shape.params)
+        .map(|(value, id)| types.to_text(value, *id))
+        .collect();
     let fetched = wire.execute(STATEMENT, &params, caps).await?;
 
     let mut taken = HashSet::new();
     let names: Vec<_> = Vec::from_iter(shape.columns.iter().map(|(name, _)| {
-        let mut spellings = std::iter::once(name.clone()).chain((2..).map(|count| format!("{name}_{count}")));
-        spellings.find(|spelling| taken.insert(spelling.clone())).unwrap_or_default()
+        let mut spellings =
+            std::iter::once(name.clone()).chain((2..).map(|count| format!("{name}_{count}")));
+        spellings
+            .find(|spelling| taken.insert(spelling.clone()))
+            .unwrap_or_default()
     }));
     let (mut room, whole) = (MAX_MESSAGE_LEN.cast_signed(), fetched.rows.len());
     let rows = fetched.rows.into_iter().map_while(|cells| {
@@ -216,25 +261,50 @@ async fn execute(
             room -= (name.len() + cell.as_ref().map_or(0, |cell| cell.len())).cast_signed();
             row.insert(
                 name.clone(),
-                cell.map_or(Value::Null, |cell| types.to_json(&String::from_utf8_lossy(&cell), *id, &mut room)),
+                cell.map_or(Value::Null, |cell| {
+                    types.to_json(&String::from_utf8_lossy(&cell), *id, &mut room)
+                }),
             );
         }
         (room > 0).then_some(row.into())
     });
     let rows: Vec<_> = rows.collect();
-    let count = if caps.finishes { fetched.count } else { rows.len() as u64 };
-    Ok(Rows { is_cut: fetched.is_cut || rows.len() < whole, rows, count })
+    let count = if caps.finishes {
+        fetched.count
+    } else {
+        rows.len() as u64
+    };
+    Ok(Rows {
+        is_cut: fetched.is_cut || rows.len() < whole,
+        rows,
+        count,
+    })
 }
 
 async fn look_up(wire: &mut PgConn, shape: &Shape) -> Result<Types, DbError> {
-    let ids = shape.params.iter().chain(shape.columns.iter().map(|(_, id)| id)).filter(|id| Types::needs_lookup(**id));
-    let ids: Vec<_> = HashSet::<_>::from_iter(ids).into_iter().map(ToString::to_string).collect();
+    let ids = shape
+        .params
+        .iter()
+        .chain(shape.columns.iter().map(|(_, id)| id))
+        .filter(|id| Types::needs_lookup(**id));
+    let ids: Vec<_> = HashSet::<_>::from_iter(ids)
+        .into_iter()
+        .map(ToString::to_string)
+        .collect();
     if ids.is_empty() {
         return Ok(Types::default());
     }
     wire.prepare("", LOOKUP).await?;
-    let found =
-        wire.execute("", &[Some(format!("{{{}}}", ids.join(",")))], Caps { rows: 10_000, finishes: true }).await?;
+    let found = wire
+        .execute(
+            "",
+            &[Some(format!("{{{}}}", ids.join(",")))],
+            Caps {
+                rows: 10_000,
+                finishes: true,
+            },
+        )
+        .await?;
     Ok(found
         .rows
         .into_iter()
@@ -246,14 +316,30 @@ async fn look_up(wire: &mut PgConn, shape: &Shape) -> Result<Types, DbError> {
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        let (Some(wire), turn, needs_vacuum) = (self.wire.take(), self.turn.take(), self.needs_vacuum) else { return };
-        let (databases, TransactionOptions { workspace, role, .. }) =
-            (Arc::clone(&self.watch.databases), self.watch.terms);
+        let (Some(wire), turn, needs_vacuum) =
+            (self.wire.take(), self.turn.take(), self.needs_vacuum)
+        else {
+            return;
+        };
+        let (
+            databases,
+            TransactionOptions {
+                workspace, role, ..
+            },
+        ) = (Arc::clone(&self.watch.databases), self.watch.terms);
         self.watch.databases.runtime.spawn(async move {
-            databases.release(workspace, role, wire, &["ROLLBACK", "DISCARD ALL"]).await;
-            let keeper = if role == Role::Memory { role } else { Role::Owner };
+            databases
+                .release(workspace, role, wire, &["ROLLBACK", "DISCARD ALL"])
+                .await;
+            let keeper = if role == Role::Memory {
+                role
+            } else {
+                Role::Owner
+            };
             if needs_vacuum && let Ok(wire) = databases.log_in(workspace, keeper).await {
-                databases.release(workspace, keeper, wire, &["VACUUM", "DISCARD ALL"]).await;
+                databases
+                    .release(workspace, keeper, wire, &["VACUUM", "DISCARD ALL"])
+                    .await;
             }
             drop(turn);
         });

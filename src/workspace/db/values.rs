@@ -81,17 +81,33 @@ impl Types {
         let id = chain.last().unwrap_or(id);
         match (scalar(id), self.0.get(&id)) {
             (Some(scalar), _) => Form::Scalar(scalar),
-            (_, Some(Entry { element: Some(element), delimiter, .. })) => Form::Array(*element, *delimiter),
-            (_, Some(Entry { fields: Some(fields), .. })) => Form::Row(Some(fields)),
+            (
+                _,
+                Some(Entry {
+                    element: Some(element),
+                    delimiter,
+                    ..
+                }),
+            ) => Form::Array(*element, *delimiter),
+            (
+                _,
+                Some(Entry {
+                    fields: Some(fields),
+                    ..
+                }),
+            ) => Form::Row(Some(fields)),
             (_, Some(Entry { name, .. })) if name == "record" => Form::Row(None),
-            (_, Some(Entry { name, .. })) if name == "vector" || name == "halfvec" => Form::Scalar(Scalar::Json),
+            (_, Some(Entry { name, .. })) if name == "vector" || name == "halfvec" => {
+                Form::Scalar(Scalar::Json)
+            }
             _ => Form::Scalar(Scalar::Text),
         }
     }
 
     /// `None` is NULL. A string is the type's own text, so `"{1,2}"` will do for an array.
     pub fn to_text(&self, value: &Value, id: Oid) -> Option<String> {
-        let quoted = |text: String| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
+        let quoted =
+            |text: String| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
         Some(match (value, self.form(id)) {
             (Value::Null, _) => return None,
             // Models often write a document out. Any other string is a JSON string.
@@ -107,14 +123,24 @@ impl Types {
                     Value::Array(_) if holds_arrays => self.to_text(item, id),
                     _ => self.to_text(item, element).map(quoted),
                 };
-                let items: Vec<_> = items.iter().map(|one| item(one).unwrap_or_else(|| "NULL".into())).collect();
+                let items: Vec<_> = items
+                    .iter()
+                    .map(|one| item(one).unwrap_or_else(|| "NULL".into()))
+                    .collect();
                 format!("{{{}}}", items.join(&delimiter.to_string()))
             }
             (Value::Object(members), Form::Row(Some(fields)))
-                if members.keys().all(|key| fields.iter().any(|(name, _)| name == key)) =>
+                if members
+                    .keys()
+                    .all(|key| fields.iter().any(|(name, _)| name == key)) =>
             {
-                let field = |(name, id): &(String, Oid)| self.to_text(members.get(name)?, *id).map(quoted);
-                format!("({})", Vec::from_iter(fields.iter().map(|one| field(one).unwrap_or_default())).join(","))
+                let field =
+                    |(name, id): &(String, Oid)| self.to_text(members.get(name)?, *id).map(quoted);
+                format!(
+                    "({})",
+                    Vec::from_iter(fields.iter().map(|one| field(one).unwrap_or_default()))
+                        .join(",")
+                )
             }
             (other, _) => other.to_string(),
         })
@@ -122,7 +148,8 @@ impl Types {
 
     /// The names of fields are taken out of `room`. Once that is used up, the result is not to be used.
     pub fn to_json(&self, text: &str, id: Oid, room: &mut isize) -> Value {
-        self.nested(text, id, room, 0).unwrap_or_else(|| text.into())
+        self.nested(text, id, room, 0)
+            .unwrap_or_else(|| text.into())
     }
 
     /// `None` for what is best left as text, such as `NaN`.
@@ -130,7 +157,10 @@ impl Types {
         let mut inner = |text: Option<String>, id, name_len: usize| {
             *room -= name_len.cast_signed();
             let convert = |text: String| {
-                (*room > 0).then(|| self.nested(&text, id, room, depth + 1)).flatten().unwrap_or(text.into())
+                (*room > 0)
+                    .then(|| self.nested(&text, id, room, depth + 1))
+                    .flatten()
+                    .unwrap_or(text.into())
             };
             text.map_or(Value::Null, convert)
         };
@@ -141,7 +171,9 @@ impl Types {
             Form::Scalar(Scalar::Number) => text.parse::<Number>().ok().map(Value::Number),
             Form::Scalar(Scalar::Json) => parse(text),
             // Sessions are in UTC, and only a timestamp with a zone has an offset.
-            Form::Scalar(Scalar::Timestamp) => Some(text.replacen(' ', "T", 1).replace("+00", "Z").into()),
+            Form::Scalar(Scalar::Timestamp) => {
+                Some(text.replacen(' ', "T", 1).replace("+00", "Z").into())
+            }
             Form::Array(element, delimiter) => {
                 let mut letters = text[text.find('{')?..].chars().peekable();
                 array(&mut letters, delimiter, &mut |text| inner(text, element, 0))
@@ -150,7 +182,9 @@ impl Types {
                 let mut letters = text.strip_prefix('(')?.chars().peekable();
                 let cells = std::iter::from_fn(|| {
                     let (cell, is_quoted) = item(&mut letters, [',', ')']);
-                    letters.next().map(|_| (is_quoted || !cell.is_empty()).then_some(cell))
+                    letters
+                        .next()
+                        .map(|_| (is_quoted || !cell.is_empty()).then_some(cell))
                 });
                 Some(match fields {
                     Some(fields) => fields
@@ -166,7 +200,9 @@ impl Types {
 }
 
 fn parse(text: &str) -> Option<Value> {
-    Tape::parse(text.as_bytes(), &mut Vec::new()).ok().map(|tape| tape.root().to_value())
+    Tape::parse(text.as_bytes(), &mut Vec::new())
+        .ok()
+        .map(|tape| tape.root().to_value())
 }
 
 /// From its opening brace. PostgreSQL has at most six dimensions.
@@ -190,7 +226,10 @@ fn array(
 /// An element or a field, up to one of `ends`, and whether it was in quotes.
 fn item(letters: &mut Peekable<Chars<'_>>, ends: [char; 2]) -> (String, bool) {
     if letters.next_if_eq(&'"').is_none() {
-        return (std::iter::from_fn(|| letters.next_if(|letter| !ends.contains(letter))).collect(), false);
+        return (
+            std::iter::from_fn(|| letters.next_if(|letter| !ends.contains(letter))).collect(),
+            false,
+        );
     }
     let text = std::iter::from_fn(|| match letters.next()? {
         '\\' => letters.next(),

@@ -54,12 +54,20 @@ pub(super) fn malformed() -> io::Error {
 
 impl PgConn {
     pub fn new(stream: Box<dyn Io>) -> Self {
-        Self { stream: BufReader::new(stream), pid: 0, is_ready: false }
+        Self {
+            stream: BufReader::new(stream),
+            pid: 0,
+            is_ready: false,
+        }
     }
 
-    pub async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<(), DbError> {
+    pub async fn send(
+        &mut self,
+        write: impl FnOnce(&mut BytesMut) -> io::Result<()>,
+    ) -> Result<(), DbError> {
         let mut out = BytesMut::new();
-        write(&mut out).map_err(|error| DbError::Invalid(format!("PostgreSQL cannot take this: {error}")))?;
+        write(&mut out)
+            .map_err(|error| DbError::Invalid(format!("PostgreSQL cannot take this: {error}")))?;
         self.is_ready = false;
         self.stream.write_all(&out).await?;
         Ok(self.stream.flush().await?)
@@ -67,14 +75,23 @@ impl PgConn {
 
     /// A message's type, its first [`MAX_MESSAGE_LEN`] bytes, and the number of those that follow them unread.
     async fn head(&mut self) -> io::Result<(u8, Bytes, u64)> {
-        let (kind, len) = (self.stream.read_u8().await?, self.stream.read_u32().await?.saturating_sub(4) as usize);
+        let (kind, len) = (
+            self.stream.read_u8().await?,
+            self.stream.read_u32().await?.saturating_sub(4) as usize,
+        );
         let mut body = vec![0; len.min(MAX_MESSAGE_LEN)];
         self.stream.read_exact(&mut body).await?;
-        Ok((kind, body.into(), len.saturating_sub(MAX_MESSAGE_LEN) as u64))
+        Ok((
+            kind,
+            body.into(),
+            len.saturating_sub(MAX_MESSAGE_LEN) as u64,
+        ))
     }
 
     async fn skip(&mut self, len: u64) -> io::Result<()> {
-        tokio::io::copy_buf(&mut (&mut self.stream).take(len), &mut tokio::io::sink()).await.map(drop)
+        tokio::io::copy_buf(&mut (&mut self.stream).take(len), &mut tokio::io::sink())
+            .await
+            .map(drop)
     }
 
     pub async fn receive(&mut self) -> io::Result<(u8, Bytes)> {
@@ -83,7 +100,10 @@ impl PgConn {
     }
 
     /// Hands each message to `take` until the server is ready, or until `take` says to read no further.
-    pub async fn answers(&mut self, mut take: impl FnMut(u8, Bytes) -> io::Result<bool>) -> Result<(), DbError> {
+    pub async fn answers(
+        &mut self,
+        mut take: impl FnMut(u8, Bytes) -> io::Result<bool>,
+    ) -> Result<(), DbError> {
         let mut error = None;
         loop {
             let (kind, body, rest) = match self.head().await {
@@ -98,7 +118,9 @@ impl PgConn {
                 }
                 b'E' => error = error.or(Some(DbError::Sql(SqlError::read(&body)))),
                 b'G' | b'H' | b'W' => {
-                    return Err(DbError::Invalid("COPY cannot be used here; use SELECT or an insert".into()));
+                    return Err(DbError::Invalid(
+                        "COPY cannot be used here; use SELECT or an insert".into(),
+                    ));
                 }
                 _ if take(kind, body)? => {}
                 _ => return Ok(()),
@@ -123,17 +145,27 @@ impl PgConn {
         .await?;
         let mut shape = Shape::default();
         self.answers(|kind, mut body| {
-            for _ in 0..if matches!(kind, b't' | b'T') { body.try_get_u16()? } else { 0 } {
+            for _ in 0..if matches!(kind, b't' | b'T') {
+                body.try_get_u16()?
+            } else {
+                0
+            } {
                 if kind == b't' {
                     shape.params.push(body.try_get_u32()?);
                     continue;
                 }
                 let name = body.split_to(memchr::memchr(0, &body).ok_or_else(malformed)?);
                 // A NUL, the table and its column; the type; then its size, its modifier and the format.
-                let (_, _, _, kind) =
-                    (body.try_get_u8()?, body.try_get_u32()?, body.try_get_u16()?, body.try_get_u32()?);
+                let (_, _, _, kind) = (
+                    body.try_get_u8()?,
+                    body.try_get_u32()?,
+                    body.try_get_u16()?,
+                    body.try_get_u32()?,
+                );
                 body.try_get_u64()?;
-                shape.columns.push((String::from_utf8_lossy(&name).into_owned(), kind));
+                shape
+                    .columns
+                    .push((String::from_utf8_lossy(&name).into_owned(), kind));
             }
             Ok(true)
         })
@@ -142,7 +174,12 @@ impl PgConn {
     }
 
     /// Inside a transaction. The rows that it gives are at most [`MAX_MESSAGE_LEN`] bytes together.
-    pub async fn execute(&mut self, name: &str, params: &[Option<String>], caps: Caps) -> Result<Fetched, DbError> {
+    pub async fn execute(
+        &mut self,
+        name: &str,
+        params: &[Option<String>],
+        caps: Caps,
+    ) -> Result<Fetched, DbError> {
         let as_text = |param: &Option<String>, out: &mut BytesMut| {
             Ok(param.as_ref().map_or(IsNull::Yes, |text| {
                 out.put_slice(text.as_bytes());
@@ -156,7 +193,8 @@ impl PgConn {
             frontend::execute(PORTAL, caps.rows as i32 + 1, out).map(|()| frontend::sync(out))
         })
         .await?;
-        let (mut fetched, mut room, mut is_suspended) = (Fetched::default(), MAX_MESSAGE_LEN, false);
+        let (mut fetched, mut room, mut is_suspended) =
+            (Fetched::default(), MAX_MESSAGE_LEN, false);
         self.answers(|kind, body| {
             is_suspended |= kind == b's';
             if kind == b'D' {
@@ -173,11 +211,16 @@ impl PgConn {
         })
         .await?;
         if is_suspended && caps.finishes {
-            self.send(|out| frontend::query(&format!("MOVE ALL IN {PORTAL}"), out)).await?;
+            self.send(|out| frontend::query(&format!("MOVE ALL IN {PORTAL}"), out))
+                .await?;
             self.answers(|_, tag| {
-                let moved = tag
-                    .strip_prefix(b"MOVE ")
-                    .and_then(|count| str::from_utf8(count).ok()?.trim_end_matches('\0').parse::<u64>().ok());
+                let moved = tag.strip_prefix(b"MOVE ").and_then(|count| {
+                    str::from_utf8(count)
+                        .ok()?
+                        .trim_end_matches('\0')
+                        .parse::<u64>()
+                        .ok()
+                });
                 fetched.count += moved.unwrap_or_default();
                 Ok(true)
             })

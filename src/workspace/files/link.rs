@@ -27,7 +27,10 @@ fn is_inert(media_type: &str) -> bool {
             | "application/json"
             | "text/plain"
             | "text/csv"
-    ) || (["audio/", "video/"].iter().any(|kind| essence.starts_with(kind)) && !essence.contains('+'))
+    ) || (["audio/", "video/"]
+        .iter()
+        .any(|kind| essence.starts_with(kind))
+        && !essence.contains('+'))
 }
 
 fn purpose(id: Uuid, expires: i64) -> String {
@@ -55,36 +58,74 @@ impl Files {
         expires: Option<&str>,
         signature: Option<&str>,
     ) -> Result<Response, ApiError> {
-        let link = id.parse().ok().zip(expires.and_then(|expires| expires.parse().ok())).zip(signature);
-        let link = link.filter(|((id, expires), given)| self.cipher.derives(&purpose(*id, *expires), given));
-        let ((id, expires), _) = link.ok_or_else(|| ApiError::forbidden("this link is not whole, or not ours"))?;
+        let link = id
+            .parse()
+            .ok()
+            .zip(expires.and_then(|expires| expires.parse().ok()))
+            .zip(signature);
+        let link = link
+            .filter(|((id, expires), given)| self.cipher.derives(&purpose(*id, *expires), given));
+        let ((id, expires), _) =
+            link.ok_or_else(|| ApiError::forbidden("this link is not whole, or not ours"))?;
         if expires < Utc::now().timestamp() {
-            return Err(ApiError::forbidden("this link has expired; ask for a new one"));
+            return Err(ApiError::forbidden(
+                "this link has expired; ask for a new one",
+            ));
         }
         let find = sqlx::query_as("SELECT * FROM files WHERE id = $1 AND state = 'stored' AND EXISTS (SELECT FROM resources WHERE id = files.workspace_id)").bind(id);
-        let file = find.fetch_optional(&mut *self.pool.acquire().await?).await?;
-        Ok(self.download(&file.ok_or_else(|| ApiError::not_found("the file has been deleted or replaced"))?).await?)
+        let file = find
+            .fetch_optional(&mut *self.pool.acquire().await?)
+            .await?;
+        Ok(self
+            .download(
+                &file
+                    .ok_or_else(|| ApiError::not_found("the file has been deleted or replaced"))?,
+            )
+            .await?)
     }
 
     /// If the store fails half way, the answer ends short of its length, which every client notices.
     pub async fn download(&self, file: &File) -> Result<Response, FileError> {
-        let chunks = self.stream(file).await?.scan((), |(), chunk| ready(chunk.ok())).fuse();
-        let mut response = respond(StatusCode::OK, HeaderMap::new(), Body::streamed(chunks.boxed()));
-        let saved_as = utf8_percent_encode(file.name.rsplit('/').next().unwrap_or_default(), NON_ALPHANUMERIC);
+        let chunks = self
+            .stream(file)
+            .await?
+            .scan((), |(), chunk| ready(chunk.ok()))
+            .fuse();
+        let mut response = respond(
+            StatusCode::OK,
+            HeaderMap::new(),
+            Body::streamed(chunks.boxed()),
+        );
+        let saved_as = utf8_percent_encode(
+            file.name.rsplit('/').next().unwrap_or_default(),
+            NON_ALPHANUMERIC,
+        );
         let headers = [
             (
                 header::CONTENT_TYPE,
-                if is_inert(&file.content_type) { &file.content_type } else { "application/octet-stream" },
+                if is_inert(&file.content_type) {
+                    &file.content_type
+                } else {
+                    "application/octet-stream"
+                },
             ),
             (header::CONTENT_LENGTH, &file.size.to_string()),
-            (header::CONTENT_DISPOSITION, &format!("attachment; filename*=UTF-8''{saved_as}")),
-            (header::CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'"),
+            (
+                header::CONTENT_DISPOSITION,
+                &format!("attachment; filename*=UTF-8''{saved_as}"),
+            ),
+            (
+                header::CONTENT_SECURITY_POLICY,
+                "sandbox; default-src 'none'",
+            ),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::CACHE_CONTROL, "private, no-store"),
         ];
-        response
-            .headers_mut()
-            .extend(headers.into_iter().filter_map(|(name, value)| Some((name, HeaderValue::from_str(value).ok()?))));
+        response.headers_mut().extend(
+            headers
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, HeaderValue::from_str(value).ok()?))),
+        );
         Ok(response)
     }
 }

@@ -42,7 +42,9 @@ pub enum FileError {
     Missing(String),
     #[error("the file `{0}` exists; choose another name, or set `overwrite`")]
     Exists(String),
-    #[error("the file `{0}` was stored by someone else, and you may replace only your own; choose another name")]
+    #[error(
+        "the file `{0}` was stored by someone else, and you may replace only your own; choose another name"
+    )]
     NotOwn(String),
     #[error(
         "this gateway's replicas have different file stores, so the others could not read this file, and nothing was stored; \
@@ -106,7 +108,11 @@ impl From<FileError> for ApiError {
                 Self::conflict(error.to_string())
             }
             FileError::Missing(_) => Self::not_found(error.to_string()),
-            FileError::Quota(_) => Self::new(StatusCode::PAYLOAD_TOO_LARGE, "QUOTA_EXCEEDED", error.to_string()),
+            FileError::Quota(_) => Self::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "QUOTA_EXCEEDED",
+                error.to_string(),
+            ),
             FileError::Objects(_) => Self::unavailable(store_failed(&error)),
             FileError::Store(error) => error.into(),
         }
@@ -132,7 +138,8 @@ fn object(workspace: Uuid, id: Uuid) -> Path {
 /// A name is only a label, but people's programs will take it for a path.
 pub fn checked(name: &str) -> Result<&str, FileError> {
     let is_plain = |part: &str| {
-        !matches!(part, "" | "." | "..") && !part.contains(|letter: char| letter.is_control() || letter == '\\')
+        !matches!(part, "" | "." | "..")
+            && !part.contains(|letter: char| letter.is_control() || letter == '\\')
     };
     let name = name.trim().trim_start_matches("./").trim_start_matches('/');
     if name.len() <= MAX_NAME_LEN && name.split('/').all(is_plain) {
@@ -141,7 +148,10 @@ pub fn checked(name: &str) -> Result<&str, FileError> {
     let rule = format!(
         "at most {MAX_NAME_LEN} bytes, such as `reports/march.csv`, with no `..`, backslash or control character"
     );
-    Err(FileError::Invalid(format!("{:?} is no file name: a name is {rule}", truncate(name, 80))))
+    Err(FileError::Invalid(format!(
+        "{:?} is no file name: a name is {rule}",
+        truncate(name, 80)
+    )))
 }
 
 pub struct Files {
@@ -156,23 +166,43 @@ pub struct Files {
 
 impl Files {
     /// `url` is `s3://BUCKET/PREFIX`, whose other settings are the usual `AWS_*` variables.
-    pub fn store(url: Option<&Url>, folder: &std::path::Path) -> Result<Arc<dyn ObjectStore>, FileError> {
+    pub fn store(
+        url: Option<&Url>,
+        folder: &std::path::Path,
+    ) -> Result<Arc<dyn ObjectStore>, FileError> {
         let Some(url) = url else {
             std::fs::create_dir_all(folder)?;
-            return Ok(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true)));
+            return Ok(Arc::new(
+                LocalFileSystem::new_with_prefix(folder)?.with_fsync(true),
+            ));
         };
-        let retry =
-            RetryConfig { max_retries: 3, retry_timeout: std::time::Duration::from_secs(20), ..RetryConfig::default() };
+        let retry = RetryConfig {
+            max_retries: 3,
+            retry_timeout: std::time::Duration::from_secs(20),
+            ..RetryConfig::default()
+        };
         // The usual limit on a whole request would cut long downloads short.
-        let client = |key: &str| key.parse().map(object_store::aws::AmazonS3ConfigKey::Client);
-        let bucket = AmazonS3Builder::from_env().with_url(url.as_str()).with_retry(retry);
-        let bucket =
-            bucket.with_config(client("timeout")?, "24h").with_config(client("read_timeout")?, "30s").build()?;
+        let client = |key: &str| {
+            key.parse()
+                .map(object_store::aws::AmazonS3ConfigKey::Client)
+        };
+        let bucket = AmazonS3Builder::from_env()
+            .with_url(url.as_str())
+            .with_retry(retry);
+        let bucket = bucket
+            .with_config(client("timeout")?, "24h")
+            .with_config(client("read_timeout")?, "30s")
+            .build()?;
         Ok(Arc::new(PrefixStore::new(bucket, url.path())))
     }
 
     /// To be called on the control runtime.
-    pub fn new(objects: Arc<dyn ObjectStore>, pool: Arc<CallPool>, cipher: Arc<Cipher>, public_url: String) -> Self {
+    pub fn new(
+        objects: Arc<dyn ObjectStore>,
+        pool: Arc<CallPool>,
+        cipher: Arc<Cipher>,
+        public_url: String,
+    ) -> Self {
         Self {
             replicas: Replicas::new(Arc::clone(&objects)),
             objects,
@@ -185,8 +215,14 @@ impl Files {
 
     pub async fn find(&self, workspace: WorkspaceId, name: &str) -> Result<File, FileError> {
         let name = checked(name)?;
-        let find = sqlx::query_as("SELECT * FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'");
-        let found = find.bind(workspace.0).bind(name).fetch_optional(&mut *self.pool.acquire().await?).await?;
+        let find = sqlx::query_as(
+            "SELECT * FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'",
+        );
+        let found = find
+            .bind(workspace.0)
+            .bind(name)
+            .fetch_optional(&mut *self.pool.acquire().await?)
+            .await?;
         found.ok_or_else(|| FileError::Missing(name.into()))
     }
 
@@ -208,10 +244,19 @@ impl Files {
             .bind(workspace.0)
             .bind(crate::json::replace_nul(prefix.trim_start_matches('/')))
             .bind(after.unwrap_or_default());
-        let as_like =
-            |pattern: &FilePattern| pattern.as_str().replace('%', r"\%").replace('_', r"\_").replace('*', "%");
+        let as_like = |pattern: &FilePattern| {
+            pattern
+                .as_str()
+                .replace('%', r"\%")
+                .replace('_', r"\_")
+                .replace('*', "%")
+        };
         let patterns = patterns.map(|patterns| Vec::from_iter(patterns.iter().map(as_like)));
-        Ok(page.bind(limit).bind(patterns).fetch_all(&mut *self.pool.acquire().await?).await?)
+        Ok(page
+            .bind(limit)
+            .bind(patterns)
+            .fetch_all(&mut *self.pool.acquire().await?)
+            .await?)
     }
 
     /// The number of files and their bytes, with uploads in progress.
@@ -219,18 +264,31 @@ impl Files {
         let sum = sqlx::query_as(
             "SELECT count(*), coalesce(sum(size), 0)::bigint FROM files WHERE workspace_id = $1 AND state <> 'discarded'",
         );
-        Ok(sum.bind(workspace.0).fetch_one(&mut *self.pool.acquire().await?).await?)
+        Ok(sum
+            .bind(workspace.0)
+            .fetch_one(&mut *self.pool.acquire().await?)
+            .await?)
     }
 
     pub async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes, FileError> {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        Ok(self.objects.get_range(&object(file.workspace_id, file.id), range).await?)
+        Ok(self
+            .objects
+            .get_range(&object(file.workspace_id, file.id), range)
+            .await?)
     }
 
-    pub async fn stream(&self, file: &File) -> Result<BoxStream<'static, object_store::Result<Bytes>>, FileError> {
-        Ok(self.objects.get(&object(file.workspace_id, file.id)).await?.into_stream())
+    pub async fn stream(
+        &self,
+        file: &File,
+    ) -> Result<BoxStream<'static, object_store::Result<Bytes>>, FileError> {
+        Ok(self
+            .objects
+            .get(&object(file.workspace_id, file.id))
+            .await?
+            .into_stream())
     }
 
     pub async fn delete(&self, file: &File) -> Result<(), FileError> {
@@ -248,7 +306,12 @@ impl Files {
                 Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
                 Err(error) => return Err(error.into()),
             }
-            with_timeout(sqlx::query("DELETE FROM files WHERE id = $1").bind(id).execute(db)).await?;
+            with_timeout(
+                sqlx::query("DELETE FROM files WHERE id = $1")
+                    .bind(id)
+                    .execute(db),
+            )
+            .await?;
         }
         Ok(())
     }
@@ -256,7 +319,8 @@ impl Files {
 
 /// Its object stays for a moment, for whoever has just looked it up.
 async fn discard(db: impl PgExecutor<'_>, id: Uuid) -> sqlx::Result<()> {
-    let discard =
-        sqlx::query("UPDATE files SET state = 'discarded', discard_at = now() + interval '2 s' WHERE id = $1");
+    let discard = sqlx::query(
+        "UPDATE files SET state = 'discarded', discard_at = now() + interval '2 s' WHERE id = $1",
+    );
     discard.bind(id).execute(db).await.map(drop)
 }

@@ -35,7 +35,11 @@ fn marker(replica: Uuid) -> Path {
 
 impl Replicas {
     pub fn new(objects: Arc<dyn ObjectStore>) -> Self {
-        Self { id: Uuid::now_v7(), objects, verified: Mutex::default() }
+        Self {
+            id: Uuid::now_v7(),
+            objects,
+            verified: Mutex::default(),
+        }
     }
 
     /// To be called before the first request. If it fails, the next heartbeat makes up for it.
@@ -54,7 +58,10 @@ impl Replicas {
 
     pub async fn leave(&self, db: &PgPool) {
         let remove = async {
-            sqlx::query("DELETE FROM replicas WHERE id = $1").bind(self.id).execute(db).await?;
+            sqlx::query("DELETE FROM replicas WHERE id = $1")
+                .bind(self.id)
+                .execute(db)
+                .await?;
             Ok::<_, FileError>(self.objects.delete(&marker(self.id)).await?)
         };
         drop(tokio::time::timeout(DEADLINE, remove).await);
@@ -65,11 +72,23 @@ impl Replicas {
         if with_timeout(touch.execute(db)).await?.rows_affected() > 0 {
             return Ok(());
         }
-        self.objects.put(&marker(self.id), Vec::new().into()).await?;
-        let insert = sqlx::query("INSERT INTO replicas (id, file_store) VALUES ($1, $2) ON CONFLICT DO NOTHING");
-        with_timeout(insert.bind(self.id).bind(self.objects.to_string()).execute(db)).await?;
+        self.objects
+            .put(&marker(self.id), Vec::new().into())
+            .await?;
+        let insert = sqlx::query(
+            "INSERT INTO replicas (id, file_store) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+        );
+        with_timeout(
+            insert
+                .bind(self.id)
+                .bind(self.objects.to_string())
+                .execute(db),
+        )
+        .await?;
 
-        let crashed = sqlx::query_scalar("DELETE FROM replicas WHERE seen_at < now() - interval '1 day' RETURNING id");
+        let crashed = sqlx::query_scalar(
+            "DELETE FROM replicas WHERE seen_at < now() - interval '1 day' RETURNING id",
+        );
         for replica in with_timeout(crashed.fetch_all(db)).await? {
             drop(self.objects.delete(&marker(replica)).await);
         }
@@ -83,7 +102,10 @@ impl Replicas {
         let query = query.bind(self.id).bind(LIFETIME.as_secs_f64());
         let others: Vec<(Uuid, String)> = query.fetch_all(&mut *pool.acquire().await?).await?;
         let verified = self.verified.lock().clone();
-        for (replica, theirs) in others.iter().filter(|(replica, _)| !verified.contains(replica)) {
+        for (replica, theirs) in others
+            .iter()
+            .filter(|(replica, _)| !verified.contains(replica))
+        {
             match self.objects.head(&marker(*replica)).await {
                 Ok(_) => {}
                 Err(object_store::Error::NotFound { .. }) => {

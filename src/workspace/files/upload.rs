@@ -50,7 +50,11 @@ impl NewFile<'_> {
         let find = sqlx::query_as(
             "SELECT id, size, agent_id FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'",
         );
-        let old: Option<Stored> = find.bind(self.workspace.0).bind(self.name).fetch_optional(db).await?;
+        let old: Option<Stored> = find
+            .bind(self.workspace.0)
+            .bind(self.name)
+            .fetch_optional(db)
+            .await?;
         match (old, self.overwrite) {
             (Some(_), Overwrite::Never) => Err(FileError::Exists(self.name.into())),
             (Some((.., owner)), Overwrite::Own) if owner.map(AgentId) != self.agent => {
@@ -97,14 +101,33 @@ impl Files {
         let content_type = match new.content_type.map(str::parse::<mime_guess::Mime>) {
             None => mime_guess::from_path(name).first_or_octet_stream(),
             Some(Ok(given)) if given.as_ref().len() <= 200 => given,
-            Some(_) => return Err(FileError::Invalid("the content type is no media type, such as text/csv".into())),
+            Some(_) => {
+                return Err(FileError::Invalid(
+                    "the content type is no media type, such as text/csv".into(),
+                ));
+            }
         };
-        let new = NewFile { name, content_type: Some(content_type.as_ref()), ..new };
+        let new = NewFile {
+            name,
+            content_type: Some(content_type.as_ref()),
+            ..new
+        };
         self.replicas.check_same_store(&self.pool).await?;
-        let mut upload = Upload { files: self, id: Uuid::now_v7(), writer: None, is_kept: false };
-        let mut claimed = self.claim(&new, upload.id, new.size.unwrap_or_default(), 0).await?;
+        let mut upload = Upload {
+            files: self,
+            id: Uuid::now_v7(),
+            writer: None,
+            is_kept: false,
+        };
+        let mut claimed = self
+            .claim(&new, upload.id, new.size.unwrap_or_default(), 0)
+            .await?;
 
-        let writer = BufWriter::with_capacity(Arc::clone(&self.objects), object(new.workspace.0, upload.id), PART_LEN);
+        let writer = BufWriter::with_capacity(
+            Arc::clone(&self.objects),
+            object(new.workspace.0, upload.id),
+            PART_LEN,
+        );
         let (writer, mut size) = (upload.writer.insert(writer.with_max_concurrency(2)), 0);
         while let Some(chunk) = body.next().await.transpose()? {
             size += chunk.len() as u64;
@@ -123,9 +146,18 @@ impl Files {
     }
 
     /// Claims `needed` bytes in all, and up to `spare` more. The file that it will replace does not count against it.
-    async fn claim(&self, new: &NewFile<'_>, id: Uuid, needed: u64, spare: u64) -> Result<u64, FileError> {
+    async fn claim(
+        &self,
+        new: &NewFile<'_>,
+        id: Uuid,
+        needed: u64,
+        spare: u64,
+    ) -> Result<u64, FileError> {
         if needed > MAX_FILE_LEN {
-            return Err(FileError::Invalid(format!("a file has at most {} MB", MAX_FILE_LEN >> 20)));
+            return Err(FileError::Invalid(format!(
+                "a file has at most {} MB",
+                MAX_FILE_LEN >> 20
+            )));
         }
         let mut db = self.pool.acquire().await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
@@ -133,10 +165,17 @@ impl Files {
         let others = sqlx::query_as(
             "SELECT count(*), coalesce(sum(size), 0)::bigint FROM files WHERE workspace_id = $1 AND state <> 'discarded' AND id <> $2",
         );
-        let (count, used): (i64, i64) = others.bind(new.workspace.0).bind(id).fetch_one(&mut *transaction).await?;
-        let replaced = new.replaced(&mut transaction).await?.map(|(_, size, _)| size);
-        let room =
-            (u64::from(new.quota_mb) << 20).saturating_sub((used - replaced.unwrap_or_default()).cast_unsigned());
+        let (count, used): (i64, i64) = others
+            .bind(new.workspace.0)
+            .bind(id)
+            .fetch_one(&mut *transaction)
+            .await?;
+        let replaced = new
+            .replaced(&mut transaction)
+            .await?
+            .map(|(_, size, _)| size);
+        let room = (u64::from(new.quota_mb) << 20)
+            .saturating_sub((used - replaced.unwrap_or_default()).cast_unsigned());
         if needed > room || count - i64::from(replaced.is_some()) >= MAX_FILES {
             return Err(FileError::Quota(new.quota_mb));
         }
@@ -169,8 +208,14 @@ impl Files {
             "UPDATE files SET state = 'stored', size = $2, created_at = now(), discard_at = NULL
             WHERE id = $1 AND state = 'uploading' AND EXISTS (SELECT FROM resources WHERE id = files.workspace_id FOR KEY SHARE) RETURNING *",
         );
-        let file = store.bind(id).bind(size.cast_signed()).fetch_optional(&mut *transaction).await?;
-        let file = file.ok_or_else(|| FileError::Invalid("the workspace was deleted during the upload".into()))?;
+        let file = store
+            .bind(id)
+            .bind(size.cast_signed())
+            .fetch_optional(&mut *transaction)
+            .await?;
+        let file = file.ok_or_else(|| {
+            FileError::Invalid("the workspace was deleted during the upload".into())
+        })?;
         transaction.commit().await?;
         Ok(file)
     }

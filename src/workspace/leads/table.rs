@@ -57,7 +57,11 @@ pub struct Leads(pub Uuid);
 
 impl Leads {
     /// To be called in a transaction, with each key once.
-    pub async fn merge(self, db: &mut PgConnection, updates: &[Update]) -> Result<Merged, MergeError> {
+    pub async fn merge(
+        self,
+        db: &mut PgConnection,
+        updates: &[Update],
+    ) -> Result<Merged, MergeError> {
         // One merge at a time for each list, so that two cannot deadlock or pass the limits together.
         crate::store::lock(db, self.0).await?;
         let mut merged = Merged::default();
@@ -69,16 +73,29 @@ impl Leads {
                 SELECT $1, key, fields, coalesce(status, 'new'), coalesce(notes, '') FROM jsonb_populate_recordset(NULL::leads, $2)
                 ON CONFLICT DO NOTHING",
             );
-            merged.added += insert.bind(self.0).bind(chunk).execute(&mut *db).await?.rows_affected().cast_signed();
+            merged.added += insert
+                .bind(self.0)
+                .bind(chunk)
+                .execute(&mut *db)
+                .await?
+                .rows_affected()
+                .cast_signed();
         }
         let size = sqlx::query_as(
             "SELECT count(*), coalesce(sum(octet_length(fields::text) + octet_length(notes)), 0) FROM leads WHERE list_id = $1",
         );
         let (total, len): (i64, i64) = size.bind(self.0).fetch_one(&mut *db).await?;
-        if total > MAX_LEADS as i64 || len > MAX_LIST_LEN || self.field_names(db).await?.len() > LeadList::MAX_FIELDS {
+        if total > MAX_LEADS as i64
+            || len > MAX_LIST_LEN
+            || self.field_names(db).await?.len() > LeadList::MAX_FIELDS
+        {
             return Err(MergeError::Full);
         }
-        Ok(Merged { total, unchanged: updates.len() as i64 - merged.added - merged.updated, ..merged })
+        Ok(Merged {
+            total,
+            unchanged: updates.len() as i64 - merged.added - merged.updated,
+            ..merged
+        })
     }
 
     /// Counts the leads that changed.
@@ -91,7 +108,14 @@ impl Leads {
                 AND leads.key = ANY(ARRAY(SELECT item ->> 'key' FROM jsonb_array_elements($2) item))
                 AND (NOT leads.fields @> new.fields OR new.status <> leads.status OR new.notes <> leads.notes)",
         );
-        Ok(update.bind(self.0).bind(updates).persistent(false).execute(db).await?.rows_affected().cast_signed())
+        Ok(update
+            .bind(self.0)
+            .bind(updates)
+            .persistent(false)
+            .execute(db)
+            .await?
+            .rows_affected()
+            .cast_signed())
     }
 
     /// Adds no lead. Gives it as it now is.
@@ -103,7 +127,9 @@ impl Leads {
 
     /// Says whether there was such a lead.
     pub async fn remove(self, db: &mut PgConnection, lead: &Update) -> sqlx::Result<bool> {
-        let delete = sqlx::query("DELETE FROM leads WHERE list_id = $1 AND key = $2").bind(self.0).bind(&lead.key);
+        let delete = sqlx::query("DELETE FROM leads WHERE list_id = $1 AND key = $2")
+            .bind(self.0)
+            .bind(&lead.key);
         Ok(delete.execute(db).await?.rows_affected() > 0)
     }
 
@@ -115,7 +141,10 @@ impl Leads {
         after: Option<&str>,
         limit: Option<i64>,
     ) -> sqlx::Result<Vec<Lead>> {
-        let fields = filter.fields.iter().map(|(name, text)| (name.as_str(), replace_nul(text.trim())));
+        let fields = filter
+            .fields
+            .iter()
+            .map(|(name, text)| (name.as_str(), replace_nul(text.trim())));
         sqlx::query_as(
             "SELECT * FROM leads WHERE list_id = $1 AND key > $2 AND ($3 IS NULL OR status = $3)
                 AND ($4 IS NULL OR strpos(lower(notes), lower($4)) > 0
@@ -135,7 +164,10 @@ impl Leads {
     }
 
     pub async fn exist(self, db: &mut PgConnection) -> sqlx::Result<bool> {
-        sqlx::query_scalar("SELECT EXISTS (SELECT FROM leads WHERE list_id = $1)").bind(self.0).fetch_one(db).await
+        sqlx::query_scalar("SELECT EXISTS (SELECT FROM leads WHERE list_id = $1)")
+            .bind(self.0)
+            .fetch_one(db)
+            .await
     }
 
     pub async fn field_names(self, db: &mut PgConnection) -> sqlx::Result<Vec<FieldName>> {

@@ -75,12 +75,21 @@ pub struct Memories {
 
 /// Entities and tags are the same in any letter case.
 fn labels<'a>(labels: impl IntoIterator<Item = &'a str>) -> Value {
-    labels.into_iter().map(|label| replace_nul(label.trim()).to_lowercase()).filter(|label| !label.is_empty()).collect()
+    labels
+        .into_iter()
+        .map(|label| replace_nul(label.trim()).to_lowercase())
+        .filter(|label| !label.is_empty())
+        .collect()
 }
 
 impl Memories {
     pub fn new(store: Store, databases: Arc<Databases>, embedder: Option<Embedder>) -> Self {
-        Self { store, databases, embedder, installed: DashMap::new() }
+        Self {
+            store,
+            databases,
+            embedder,
+            installed: DashMap::new(),
+        }
     }
 
     pub fn has_embedder(&self) -> bool {
@@ -95,7 +104,13 @@ impl Memories {
         may_free: bool,
     ) -> Result<Transaction, DbError> {
         self.databases
-            .begin(TransactionOptions { workspace, role: Role::Memory, timeout: TIMEOUT, quota_mb, may_free })
+            .begin(TransactionOptions {
+                workspace,
+                role: Role::Memory,
+                timeout: TIMEOUT,
+                quota_mb,
+                may_free,
+            })
             .await
     }
 
@@ -108,22 +123,36 @@ impl Memories {
         retire: &[String],
     ) -> Result<Result<Vec<Value>, String>, DbError> {
         let schema = self.install(mind.workspace).await?;
-        let embedder = self.embedder.as_ref().filter(|_| schema.is_some() && !facts.is_empty());
+        let embedder = self
+            .embedder
+            .as_ref()
+            .filter(|_| schema.is_some() && !facts.is_empty());
         let mut vectors = Vec::new();
         if let Some(embedder) = embedder {
             let texts: Vec<_> = facts.iter().map(|fact| fact.content.as_str()).collect();
             vectors = embedder.embed(&texts, EMBED_TIME).await.unwrap_or_default();
-            self.index(mind.workspace, vectors.first().map_or(0, Vec::len)).await?;
+            self.index(mind.workspace, vectors.first().map_or(0, Vec::len))
+                .await?;
         }
         // Before, in case we die after the commit, and after, in case the janitor comes before it.
         let is_lacking = embedder.is_some() && vectors.is_empty();
         self.call_janitor(mind.workspace, is_lacking).await?;
 
-        let mut transaction = self.begin(mind.workspace, Some(mind.quota_mb), facts.is_empty()).await?;
+        let mut transaction = self
+            .begin(mind.workspace, Some(mind.quota_mb), facts.is_empty())
+            .await?;
         for name in std::collections::BTreeSet::from_iter(retire) {
             let delete = "DELETE FROM agent_memories WHERE agent_id = $1 AND (id = $2 OR key = $3) RETURNING id";
             if transaction
-                .query(delete, &[json!(mind.agent), json!(name.parse::<Uuid>().ok()), json!(replace_nul(name))], 1)
+                .query(
+                    delete,
+                    &[
+                        json!(mind.agent),
+                        json!(name.parse::<Uuid>().ok()),
+                        json!(replace_nul(name)),
+                    ],
+                    1,
+                )
                 .await?
                 .count
                 == 0
@@ -131,8 +160,11 @@ impl Memories {
                 return Ok(Err(truncate(name, 200).into_owned()));
             }
         }
-        let (column, value, update) =
-            if schema.is_some() { (", embedding", ", $9", ", embedding = excluded.embedding") } else { ("", "", "") };
+        let (column, value, update) = if schema.is_some() {
+            (", embedding", ", $9", ", embedding = excluded.embedding")
+        } else {
+            ("", "", "")
+        };
         let insert = format!(
             "INSERT INTO agent_memories (id, agent_id, key, content, entities, tags, words, model{column})
             VALUES ($1, $2, $3, $4, $5, $6, strip(to_tsvector('english', $7)), $8{value})
@@ -141,15 +173,28 @@ impl Memories {
             RETURNING id"
         );
         let mut sets = Vec::new();
-        for (place, Fact { content, key, entities, tags }) in facts.iter().enumerate() {
-            let [entities, tags] = [entities, tags].map(|given| given.iter().flatten().map(String::as_str));
+        for (
+            place,
+            Fact {
+                content,
+                key,
+                entities,
+                tags,
+            },
+        ) in facts.iter().enumerate()
+        {
+            let [entities, tags] =
+                [entities, tags].map(|given| given.iter().flatten().map(String::as_str));
             let words: Vec<_> = [content.as_str()]
                 .into_iter()
                 .chain(key.as_deref())
                 .chain(entities.clone())
                 .chain(tags.clone())
                 .collect();
-            let (vector, words) = (vectors.get(place), replace_nul(&words.join(" ")).to_lowercase());
+            let (vector, words) = (
+                vectors.get(place),
+                replace_nul(&words.join(" ")).to_lowercase(),
+            );
             let model = vector.and(embedder).map(|embedder| &embedder.model);
             let params = [
                 json!(Uuid::now_v7()),
@@ -162,17 +207,28 @@ impl Memories {
                 json!(model),
                 json!(vector),
             ];
-            sets.push(Vec::from_iter(params.into_iter().take(8 + usize::from(schema.is_some()))));
+            sets.push(Vec::from_iter(
+                params.into_iter().take(8 + usize::from(schema.is_some())),
+            ));
         }
         let stored = transaction.query_each(&insert, &sets, 1).await?;
-        let ids = stored.into_iter().flat_map(|stored| stored.rows).map(|mut row| row["id"].take()).collect();
+        let ids = stored
+            .into_iter()
+            .flat_map(|stored| stored.rows)
+            .map(|mut row| row["id"].take())
+            .collect();
         transaction.commit().await?;
         drop(self.call_janitor(mind.workspace, is_lacking).await);
         Ok(Ok(ids))
     }
 
     /// The latest first.
-    pub async fn recall(&self, mind: MemoryScope, which: Recall<'_>, limit: usize) -> Result<Vec<Value>, DbError> {
+    pub async fn recall(
+        &self,
+        mind: MemoryScope,
+        which: Recall<'_>,
+        limit: usize,
+    ) -> Result<Vec<Value>, DbError> {
         self.install(mind.workspace).await?;
         let select = format!(
             "SELECT {COLUMNS} FROM agent_memories
@@ -180,13 +236,28 @@ impl Memories {
                 AND ($5::timestamptz IS NULL OR (updated_at, id) < ($5, $6))
             ORDER BY updated_at DESC, id DESC LIMIT {limit}"
         );
-        let (entity, (time, id)) = (which.entity.map(|entity| labels([entity])), which.before.cloned().unzip());
+        let (entity, (time, id)) = (
+            which.entity.map(|entity| labels([entity])),
+            which.before.cloned().unzip(),
+        );
         let tags = labels(which.tags.iter().map(String::as_str));
-        let params =
-            [json!(mind.agent), json!(which.key.map(replace_nul)), json!(entity), tags, json!(time), json!(id)];
-        let found = self.begin(mind.workspace, None, false).await?.query(&select, &params, limit).await?;
+        let params = [
+            json!(mind.agent),
+            json!(which.key.map(replace_nul)),
+            json!(entity),
+            tags,
+            json!(time),
+            json!(id),
+        ];
+        let found = self
+            .begin(mind.workspace, None, false)
+            .await?
+            .query(&select, &params, limit)
+            .await?;
         if found.is_cut {
-            return Err(DbError::Invalid("these memories are too long for one result; ask for fewer".into()));
+            return Err(DbError::Invalid(
+                "these memories are too long for one result; ask for fewer".into(),
+            ));
         }
         Ok(found.rows)
     }

@@ -37,14 +37,18 @@ impl Memories {
                 Err(EmbedError::Down) => Err("the embedder is unreachable just now"),
             },
         };
-        let mut params =
-            vec![json!(mind.agent), json!(replace_nul(query).to_lowercase()), labels(tags.iter().map(String::as_str))];
+        let mut params = vec![
+            json!(mind.agent),
+            json!(replace_nul(query).to_lowercase()),
+            labels(tags.iter().map(String::as_str)),
+        ];
         let (near, score, likeness) = match &meaning {
             Err(_) => (String::new(), "share".to_owned(), "0".to_owned()),
             Ok((schema, model, vector)) => {
                 params.extend([json!(model), json!(vector)]);
                 let size = vector.len();
-                let distance = format!("(embedding::{schema}.halfvec({size}) OPERATOR({schema}.<=>) $5)");
+                let distance =
+                    format!("(embedding::{schema}.halfvec({size}) OPERATOR({schema}.<=>) $5)");
                 let comparable = format!("model = $4 AND {schema}.vector_dims(embedding) = {size}");
                 let is_small = format!(
                     "(SELECT count(*) <= {EXACT_UP_TO} FROM (SELECT FROM agent_memories WHERE agent_id = $1 LIMIT {EXACT_UP_TO} + 1) few)"
@@ -61,7 +65,9 @@ impl Memories {
                 // One that has no vector yet is judged by its words alone.
                 (
                     near,
-                    format!("CASE WHEN {comparable} THEN 1 - {distance} + {WORD_WEIGHT} * share ELSE share END"),
+                    format!(
+                        "CASE WHEN {comparable} THEN 1 - {distance} + {WORD_WEIGHT} * share ELSE share END"
+                    ),
                     likeness,
                 )
             }
@@ -86,7 +92,11 @@ impl Memories {
             FROM best ORDER BY place"
         );
         let items = varied(
-            self.begin(mind.workspace, None, false).await?.query(&select, &params, limit.max(SHORTLIST)).await?.rows,
+            self.begin(mind.workspace, None, false)
+                .await?
+                .query(&select, &params, limit.max(SHORTLIST))
+                .await?
+                .rows,
             limit,
         );
         Ok(match meaning {
@@ -105,18 +115,26 @@ const OURS: &str = "(agent_id = $1 AND tags @> $3) IS TRUE";
 /// Each row has its `likeness` to every row.
 fn varied(mut rows: Vec<Value>, limit: usize) -> Vec<Value> {
     let number = |value: &Value| value.as_f64().unwrap_or_default();
-    let (mut left, mut chosen): (Vec<_>, Vec<usize>) = ((0..rows.len()).rev().collect(), Vec::new());
+    let (mut left, mut chosen): (Vec<_>, Vec<usize>) =
+        ((0..rows.len()).rev().collect(), Vec::new());
     while chosen.len() < limit {
         let worth = |row: &Value| {
             number(&row["score"])
-                - REPEAT_WEIGHT * chosen.iter().map(|at| number(&row["likeness"][at])).fold(0.0, f64::max)
+                - REPEAT_WEIGHT
+                    * chosen
+                        .iter()
+                        .map(|at| number(&row["likeness"][at]))
+                        .fold(0.0, f64::max)
         };
-        let Some(next) = (0..left.len()).max_by(|a, b| worth(&rows[left[*a]]).total_cmp(&worth(&rows[left[*b]])))
+        let Some(next) = (0..left.len())
+            .max_by(|a, b| worth(&rows[left[*a]]).total_cmp(&worth(&rows[left[*b]])))
         else {
             break;
         };
         chosen.push(left.remove(next));
     }
-    rows.iter_mut().filter_map(Value::as_object_mut).for_each(|row| drop(row.shift_remove("likeness")));
+    rows.iter_mut()
+        .filter_map(Value::as_object_mut)
+        .for_each(|row| drop(row.shift_remove("likeness")));
     chosen.into_iter().map(|at| rows[at].take()).collect()
 }

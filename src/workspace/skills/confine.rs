@@ -19,7 +19,9 @@ pub fn confine() -> io::Result<()> {
         (Resource::RLIMIT_FSIZE, 0),
         (Resource::RLIMIT_NOFILE, 0),
     ];
-    limits.into_iter().try_for_each(|(resource, limit)| setrlimit(resource, limit, limit))?;
+    limits
+        .into_iter()
+        .try_for_each(|(resource, limit)| setrlimit(resource, limit, limit))?;
     shut_in()
 }
 
@@ -56,16 +58,22 @@ fn shut_in() -> io::Result<()> {
         SYS_exit,
         SYS_exit_group,
     ];
-    let (rules, machine) =
-        (allowed.into_iter().map(|call| (call, Vec::new())).collect(), std::env::consts::ARCH.try_into());
+    let (rules, machine) = (
+        allowed.into_iter().map(|call| (call, Vec::new())).collect(),
+        std::env::consts::ARCH.try_into(),
+    );
     let filter = SeccompFilter::new(
         rules,
         SeccompAction::Errno(EPERM.cast_unsigned()),
         SeccompAction::Allow,
         machine.map_err(io::Error::other)?,
     );
-    seccompiler::apply_filter(&filter.and_then(BpfProgram::try_from).map_err(io::Error::other)?)
-        .map_err(io::Error::other)
+    seccompiler::apply_filter(
+        &filter
+            .and_then(BpfProgram::try_from)
+            .map_err(io::Error::other)?,
+    )
+    .map_err(io::Error::other)
 }
 
 #[cfg(not(target_os = "linux"))]

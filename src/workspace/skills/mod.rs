@@ -43,9 +43,15 @@ pub struct Skill {
 
 impl Skill {
     pub fn new(slug: Slug, config: config::Skill) -> Self {
-        let argument_validator =
-            config.input_schema.as_ref().map(|schema| ArgumentValidator::new(schema.to_string().into(), Vec::new()));
-        Self { slug, config, argument_validator }
+        let argument_validator = config
+            .input_schema
+            .as_ref()
+            .map(|schema| ArgumentValidator::new(schema.to_string().into(), Vec::new()));
+        Self {
+            slug,
+            config,
+            argument_validator,
+        }
     }
 }
 
@@ -83,10 +89,12 @@ struct Console {
 impl Console {
     fn add(&mut self, line: &str) {
         if self.len < MAX_CONSOLE_LEN {
-            self.lines.push(truncate(line, MAX_CONSOLE_LEN - self.len).into_owned());
+            self.lines
+                .push(truncate(line, MAX_CONSOLE_LEN - self.len).into_owned());
             self.len += line.len() + 4;
             self.lines.extend(
-                (self.len >= MAX_CONSOLE_LEN).then(|| format!("[the output was cut at {} KB]", MAX_CONSOLE_LEN >> 10)),
+                (self.len >= MAX_CONSOLE_LEN)
+                    .then(|| format!("[the output was cut at {} KB]", MAX_CONSOLE_LEN >> 10)),
             );
         }
     }
@@ -99,7 +107,10 @@ pub struct Sandbox {
 
 impl Default for Sandbox {
     fn default() -> Self {
-        Self { turns: DashMap::new(), all_turns: Semaphore::new(MAX_RUNNING) }
+        Self {
+            turns: DashMap::new(),
+            all_turns: Semaphore::new(MAX_RUNNING),
+        }
     }
 }
 
@@ -126,16 +137,41 @@ impl Sandbox {
             .unwrap_or(input);
         reply::keep_digits(&mut input);
 
-        let own =
-            Arc::clone(&self.turns.entry(workspace).or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_WORKSPACE))));
-        let turns =
-            tokio::time::timeout(MAX_QUEUE_TIME, async { (own.acquire().await, self.all_turns.acquire().await) }).await;
-        let _turns =
-            turns.map_err(|_| Failure::new(FailureCode::RateLimited, "too many skills are running; try again"))?;
-        let (job, mut console) =
-            (Job { source: skill.config.source.clone(), input: Some(input.to_string()) }, Console::default());
-        match supervise(&job, Duration::from_secs(skill.config.timeout_seconds.into()), &mut console, call).await {
-            Ok(result) => Ok(Value::from_iter([("result", result), ("console", console.lines.into())])),
+        let own = Arc::clone(
+            &self
+                .turns
+                .entry(workspace)
+                .or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_WORKSPACE))),
+        );
+        let turns = tokio::time::timeout(MAX_QUEUE_TIME, async {
+            (own.acquire().await, self.all_turns.acquire().await)
+        })
+        .await;
+        let _turns = turns.map_err(|_| {
+            Failure::new(
+                FailureCode::RateLimited,
+                "too many skills are running; try again",
+            )
+        })?;
+        let (job, mut console) = (
+            Job {
+                source: skill.config.source.clone(),
+                input: Some(input.to_string()),
+            },
+            Console::default(),
+        );
+        match supervise(
+            &job,
+            Duration::from_secs(skill.config.timeout_seconds.into()),
+            &mut console,
+            call,
+        )
+        .await
+        {
+            Ok(result) => Ok(Value::from_iter([
+                ("result", result),
+                ("console", console.lines.into()),
+            ])),
             Err(failure) => Err(failure.with("console", console.lines)),
         }
     }
@@ -143,11 +179,29 @@ impl Sandbox {
 
 /// Compiles and loads it, and calls nothing. `path` is its place in the config.
 pub async fn check(skill: &config::Skill, path: &str) -> Vec<Diagnostic> {
-    let schema = skill.input_schema.as_ref().and_then(|schema| Validator::new(schema).err());
-    let (job, mut console) = (Job { source: skill.source.clone(), input: None }, Console::default());
-    let loaded = supervise(&job, CHECK_TIME, &mut console, |_, _| std::future::pending()).await;
-    let problems = [("input_schema", schema), ("source", loaded.err().map(|failure| failure.message))];
-    problems.into_iter().filter_map(|(key, message)| Some(Diagnostic::new(format!("{path}.{key}"), message?))).collect()
+    let schema = skill
+        .input_schema
+        .as_ref()
+        .and_then(|schema| Validator::new(schema).err());
+    let (job, mut console) = (
+        Job {
+            source: skill.source.clone(),
+            input: None,
+        },
+        Console::default(),
+    );
+    let loaded = supervise(&job, CHECK_TIME, &mut console, |_, _| {
+        std::future::pending()
+    })
+    .await;
+    let problems = [
+        ("input_schema", schema),
+        ("source", loaded.err().map(|failure| failure.message)),
+    ];
+    problems
+        .into_iter()
+        .filter_map(|(key, message)| Some(Diagnostic::new(format!("{path}.{key}"), message?)))
+        .collect()
 }
 
 async fn supervise<F>(
@@ -161,23 +215,33 @@ where
 {
     let mut child = spawn().map_err(|error| {
         tracing::error!(%error, "cannot start a skill's process");
-        Failure::new(FailureCode::Unavailable, "the skill's process could not be started")
+        Failure::new(
+            FailureCode::Unavailable,
+            "the skill's process could not be started",
+        )
     })?;
     match tokio::time::timeout(timeout, run_ipc(&mut child, job, console, call)).await {
         Ok(Some(outcome)) => outcome,
-        Ok(None) => {
-            Err(failed(format!("the skill crashed: it nests too deeply, or needs more than {MEMORY_MB} MB of memory")))
-        }
+        Ok(None) => Err(failed(format!(
+            "the skill crashed: it nests too deeply, or needs more than {MEMORY_MB} MB of memory"
+        ))),
         Err(_) => Err(Failure::new(
             FailureCode::Timeout,
-            format!("the skill did not finish within {} s, and was stopped", timeout.as_secs()),
+            format!(
+                "the skill did not finish within {} s, and was stopped",
+                timeout.as_secs()
+            ),
         )),
     }
 }
 
 fn spawn() -> std::io::Result<Child> {
     // This name holds even after an upgrade has replaced the file.
-    let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    let program = if cfg!(target_os = "linux") {
+        "/proc/self/exe".into()
+    } else {
+        std::env::current_exe()?
+    };
     let mut command = Command::new(program);
     // The allocator would otherwise set aside a gigabyte, which counts against the limit on memory.
     command
@@ -187,7 +251,12 @@ fn spawn() -> std::io::Result<Child> {
         .env("TZ", "UTC0")
         .current_dir("/")
         .process_group(0);
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn()
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
 }
 
 fn failed(message: String) -> Failure {
@@ -205,11 +274,22 @@ where
     F: Future<Output = Result<Output, Failure>>,
 {
     let (mut input, mut output) = (child.stdin.take()?, BufReader::new(child.stdout.take()?));
-    let parse = |json: &str| Tape::parse(json.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value());
-    input.write_all(format!("{}\n", json!(job)).as_bytes()).await.ok()?;
+    let parse = |json: &str| {
+        Tape::parse(json.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value())
+    };
+    input
+        .write_all(format!("{}\n", json!(job)).as_bytes())
+        .await
+        .ok()?;
     loop {
         let mut line = Vec::new();
-        if (&mut output).take(MAX_LINE_LEN).read_until(b'\n', &mut line).await.ok()? as u64 == MAX_LINE_LEN {
+        if (&mut output)
+            .take(MAX_LINE_LEN)
+            .read_until(b'\n', &mut line)
+            .await
+            .ok()? as u64
+            == MAX_LINE_LEN
+        {
             return Some(Err(failed(format!(
                 "the skill returned or sent more than {} MB at once",
                 MAX_LINE_LEN >> 20
@@ -217,22 +297,40 @@ where
         }
         match serde_json::from_slice(&line).ok()? {
             Report::Log(text) => console.add(&text),
-            Report::Call { name, arguments, wants_blocks } => {
+            Report::Call {
+                name,
+                arguments,
+                wants_blocks,
+            } => {
                 let outcome = match parse(&arguments) {
                     Ok(arguments) => call(name, arguments).await,
-                    Err(error) => Err(Failure::invalid_arguments(format!("the arguments are {error}"))),
+                    Err(error) => Err(Failure::invalid_arguments(format!(
+                        "the arguments are {error}"
+                    ))),
                 };
-                input.write_all(format!("{}\n", reply::to_skill(outcome, wants_blocks)).as_bytes()).await.ok()?;
+                input
+                    .write_all(format!("{}\n", reply::to_skill(outcome, wants_blocks)).as_bytes())
+                    .await
+                    .ok()?;
             }
             Report::Done(json) if json.len() > MAX_RESULT_LEN => {
-                return Some(Err(failed(format!("the skill's result is larger than {} MB", MAX_RESULT_LEN >> 20))));
+                return Some(Err(failed(format!(
+                    "the skill's result is larger than {} MB",
+                    MAX_RESULT_LEN >> 20
+                ))));
             }
             Report::Done(json) => {
-                return Some(parse(&json).map_err(|error| failed(format!("the skill's result is {error}"))));
+                return Some(
+                    parse(&json).map_err(|error| failed(format!("the skill's result is {error}"))),
+                );
             }
             Report::Failed { message, line } => {
-                let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
-                return Some(Err(failed(format!("{place}{}", truncate(&message, 4_000))).with("line", line)));
+                let place = line
+                    .map(|line| format!("line {line}: "))
+                    .unwrap_or_default();
+                return Some(Err(
+                    failed(format!("{place}{}", truncate(&message, 4_000))).with("line", line)
+                ));
             }
         }
     }

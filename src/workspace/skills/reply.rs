@@ -26,8 +26,12 @@ fn output_value(output: &Output, wants_blocks: bool) -> Result<Value, Failure> {
     let (body, headers) = match output {
         Output::Content { body, headers } => (body, headers),
         Output::Relayed(result) => {
-            let unreadable =
-                |error| Failure::new(FailureCode::UpstreamError, format!("the tool ran, but its result is {error}"));
+            let unreadable = |error| {
+                Failure::new(
+                    FailureCode::UpstreamError,
+                    format!("the tool ran, but its result is {error}"),
+                )
+            };
             return relayed_value(result, wants_blocks).map_err(unreadable);
         }
     };
@@ -39,21 +43,29 @@ fn output_value(output: &Output, wants_blocks: bool) -> Result<Value, Failure> {
     if !wants_blocks {
         return Ok(body);
     }
-    Ok([body].into_iter().chain(headers.as_deref().map(text_value)).collect())
+    Ok([body]
+        .into_iter()
+        .chain(headers.as_deref().map(text_value))
+        .collect())
 }
 
 /// Its structured content, or else its one block, or else the list of them.
 fn relayed_value(result: &[u8], wants_blocks: bool) -> Result<Value, ParseError> {
     let mut result = parse(result)?;
-    let blocks = result["content"].as_array_mut().map(std::mem::take).unwrap_or_default();
+    let blocks = result["content"]
+        .as_array_mut()
+        .map(std::mem::take)
+        .unwrap_or_default();
     let mut blocks: Vec<_> = blocks.into_iter().map(block_value).collect();
-    Ok(match (result["structuredContent"].take(), &mut blocks[..]) {
-        _ if wants_blocks => blocks.into(),
-        (Value::Null, []) => Value::Null,
-        (Value::Null, [only]) => only.take(),
-        (Value::Null, _) => blocks.into(),
-        (structured, _) => structured,
-    })
+    Ok(
+        match (result["structuredContent"].take(), &mut blocks[..]) {
+            _ if wants_blocks => blocks.into(),
+            (Value::Null, []) => Value::Null,
+            (Value::Null, [only]) => only.take(),
+            (Value::Null, _) => blocks.into(),
+            (structured, _) => structured,
+        },
+    )
 }
 
 fn block_value(block: Value) -> Value {

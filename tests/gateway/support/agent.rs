@@ -25,7 +25,12 @@ pub struct Agent {
 impl From<&Value> for Agent {
     fn from(answer: &Value) -> Self {
         let text = |key: &str| answer[key].as_str().unwrap().to_owned();
-        Self { id: text("id"), url: text("mcp_url"), key: text("key"), client: client() }
+        Self {
+            id: text("id"),
+            url: text("mcp_url"),
+            key: text("key"),
+            client: client(),
+        }
     }
 }
 
@@ -64,7 +69,10 @@ impl Outcome {
 impl Agent {
     /// The same agent at another replica, or after a restart.
     pub fn at(&self, gateway: &Gateway) -> Self {
-        Self { url: format!("{}/runtime/agents/{}/mcp", gateway.url, self.id), ..self.clone() }
+        Self {
+            url: format!("{}/runtime/agents/{}/mcp", gateway.url, self.id),
+            ..self.clone()
+        }
     }
 
     pub fn with_key(&self, key: &Value) -> Self {
@@ -78,7 +86,8 @@ impl Agent {
     }
 
     pub fn legacy(&self, method: &str, params: Value) -> reqwest::RequestBuilder {
-        self.post().json(&json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
+        self.post()
+            .json(&json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
     }
 
     pub fn modern(&self, method: &str, mut params: Value) -> reqwest::RequestBuilder {
@@ -100,7 +109,11 @@ impl Agent {
 
     /// Without the tools that every agent has.
     pub async fn tools(&self) -> Vec<String> {
-        self.all_tools().await.into_iter().filter(|name| !ALWAYS.contains(&name.as_str())).collect()
+        self.all_tools()
+            .await
+            .into_iter()
+            .filter(|name| !ALWAYS.contains(&name.as_str()))
+            .collect()
     }
 
     pub async fn all_tools(&self) -> Vec<String> {
@@ -114,8 +127,13 @@ impl Agent {
     }
 
     pub async fn call(&self, name: &str, arguments: Value) -> Outcome {
-        let (status, mut answer) = self.rpc("tools/call", json!({"name": name, "arguments": arguments})).await;
-        assert!(status == 200 && answer["result"].is_object(), "{status} {answer}");
+        let (status, mut answer) = self
+            .rpc("tools/call", json!({"name": name, "arguments": arguments}))
+            .await;
+        assert!(
+            status == 200 && answer["result"].is_object(),
+            "{status} {answer}"
+        );
         Outcome(answer["result"].take())
     }
 
@@ -129,16 +147,27 @@ impl Agent {
 
     /// The first value of the statement's first row.
     pub async fn value(&self, sql: &str) -> Value {
-        self.sql(sql).await.json()["rows"][0].as_object().unwrap().values().next().unwrap().clone()
+        self.sql(sql).await.json()["rows"][0]
+            .as_object()
+            .unwrap()
+            .values()
+            .next()
+            .unwrap()
+            .clone()
     }
 
     pub async fn migrate(&self, sql: &str) -> Outcome {
-        self.db("apply_migration", json!({"name": uuid::Uuid::new_v4(), "sql": sql})).await
+        self.db(
+            "apply_migration",
+            json!({"name": uuid::Uuid::new_v4(), "sql": sql}),
+        )
+        .await
     }
 
     /// Calls `POST /items/{id}` of the connection `api`.
     pub async fn send(&self, id: &str) -> Outcome {
-        self.call("connection_api_post", json!({"id": id, "body": {}})).await
+        self.call("connection_api_post", json!({"id": id, "body": {}}))
+            .await
     }
 
     /// Calls `GET /items/{id}` of the connection `api`.

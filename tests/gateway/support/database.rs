@@ -10,8 +10,9 @@ use toolgate::harness::{DataDir, Postgres};
 /// One server for all tests. It stops when the process does, and a later run wipes its folder.
 static SHARED: LazyLock<(Postgres, DataDir)> = LazyLock::new(|| {
     let start = || {
-        let folder = (0..64)
-            .find_map(|slot| DataDir::open(&Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("pg{slot}"))).ok());
+        let folder = (0..64).find_map(|slot| {
+            DataDir::open(&Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("pg{slot}"))).ok()
+        });
         let folder = folder.unwrap();
         drop(std::fs::remove_dir_all(folder.path.join("postgres")));
         let runtime = tokio::runtime::Runtime::new().unwrap();
@@ -29,7 +30,11 @@ async fn cheapen_logins(url: &str) {
         "SELECT set_config(name, '1', false) FROM pg_settings WHERE name = 'scram_iterations';
         ALTER ROLE CURRENT_USER PASSWORD '{password}'"
     );
-    Database { url: url.to_owned() }.run(&sql).await;
+    Database {
+        url: url.to_owned(),
+    }
+    .run(&sql)
+    .await;
 }
 
 #[derive(Clone)]
@@ -40,9 +45,18 @@ pub struct Database {
 impl Database {
     pub async fn fresh() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let (name, server) = (format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed)), &SHARED.0.url);
-        Self { url: server.clone() }.run(&format!("CREATE DATABASE {name}")).await;
-        Self { url: server.replace("/postgres?", &format!("/{name}?")) }
+        let (name, server) = (
+            format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed)),
+            &SHARED.0.url,
+        );
+        Self {
+            url: server.clone(),
+        }
+        .run(&format!("CREATE DATABASE {name}"))
+        .await;
+        Self {
+            url: server.replace("/postgres?", &format!("/{name}?")),
+        }
     }
 
     pub async fn connect(&self) -> PgConnection {
@@ -50,21 +64,34 @@ impl Database {
     }
 
     pub async fn run(&self, sql: &str) {
-        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.connect().await).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(sql))
+            .execute(&mut self.connect().await)
+            .await
+            .unwrap();
     }
 
     pub async fn text(&self, query: &str) -> String {
-        let query = sqlx::query_scalar(AssertSqlSafe(format!("SELECT coalesce(({query})::text, '')")));
+        let query = sqlx::query_scalar(AssertSqlSafe(format!(
+            "SELECT coalesce(({query})::text, '')"
+        )));
         query.fetch_one(&mut self.connect().await).await.unwrap()
     }
 
     /// One of the server's own programs, such as `psql`.
     pub async fn program(&self, name: &str) -> std::process::Command {
-        std::process::Command::new(self.text("SELECT setting FROM pg_config WHERE name = 'BINDIR'").await + "/" + name)
+        std::process::Command::new(
+            self.text("SELECT setting FROM pg_config WHERE name = 'BINDIR'")
+                .await
+                + "/"
+                + name,
+        )
     }
 
     pub async fn count(&self, rows: &str) -> usize {
-        self.text(&format!("SELECT count(*) FROM {rows}")).await.parse().unwrap()
+        self.text(&format!("SELECT count(*) FROM {rows}"))
+            .await
+            .parse()
+            .unwrap()
     }
 }
 
@@ -83,7 +110,9 @@ impl Server {
         let running = Postgres::start(&folder, None).await.unwrap();
         Self {
             port: running.port,
-            database: Database { url: running.url.clone() },
+            database: Database {
+                url: running.url.clone(),
+            },
             running: Some(running),
             folder: (folder, temporary),
         }
@@ -98,11 +127,20 @@ impl Server {
         let folder = &self.folder.0.path;
         drop(std::fs::remove_dir_all(folder.join(to)));
         assert!(
-            std::process::Command::new("cp").args(["-a", from, to]).current_dir(folder).status().unwrap().success()
+            std::process::Command::new("cp")
+                .args(["-a", from, to])
+                .current_dir(folder)
+                .status()
+                .unwrap()
+                .success()
         );
     }
 
     pub async fn restart(&mut self) {
-        self.running = Some(Postgres::start(&self.folder.0, Some(self.port)).await.unwrap());
+        self.running = Some(
+            Postgres::start(&self.folder.0, Some(self.port))
+                .await
+                .unwrap(),
+        );
     }
 }

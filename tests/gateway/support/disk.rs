@@ -10,8 +10,17 @@ impl Disk {
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gateway/support/disk.c");
-        let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", "disk.so", source];
-        assert!(Command::new("cc").args(flags).current_dir(&folder).status().unwrap().success());
+        let flags = [
+            "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", "disk.so", source,
+        ];
+        assert!(
+            Command::new("cc")
+                .args(flags)
+                .current_dir(&folder)
+                .status()
+                .unwrap()
+                .success()
+        );
         Self(folder)
     }
 
@@ -23,7 +32,11 @@ impl Disk {
 
     /// `kind` is `stalled` or `stalled-sync`. It recovers when the result is dropped.
     pub fn stall(&self, kind: &str) -> tempfile::NamedTempFile {
-        tempfile::Builder::new().prefix(kind).rand_bytes(0).tempfile_in(&self.0).unwrap()
+        tempfile::Builder::new()
+            .prefix(kind)
+            .rand_bytes(0)
+            .tempfile_in(&self.0)
+            .unwrap()
     }
 
     /// Drops what was written to the spool and not synced. The gateway has run once, and is dead.

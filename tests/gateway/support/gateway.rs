@@ -15,12 +15,18 @@ pub const TOKEN: &str = "the-operators-token";
 /// The binary, with none of the caller's own settings.
 pub fn command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_toolgate"));
-    let settings =
-        std::env::vars().map(|(name, _)| name).filter(|name| name.starts_with("TOOLGATE_") || name == "DATABASE_URL");
-    for name in settings.filter(|name| !["TOOLGATE_CACHE_DIR", "TOOLGATE_POSTGRES_BIN"].contains(&name.as_str())) {
+    let settings = std::env::vars()
+        .map(|(name, _)| name)
+        .filter(|name| name.starts_with("TOOLGATE_") || name == "DATABASE_URL");
+    for name in settings
+        .filter(|name| !["TOOLGATE_CACHE_DIR", "TOOLGATE_POSTGRES_BIN"].contains(&name.as_str()))
+    {
         command.env_remove(name);
     }
-    command.env("TOOLGATE_ADMIN_TOKEN", TOKEN).env("TOOLGATE_SECRET_KEY", "A".repeat(43) + "=").stdin(Stdio::null());
+    command
+        .env("TOOLGATE_ADMIN_TOKEN", TOKEN)
+        .env("TOOLGATE_SECRET_KEY", "A".repeat(43) + "=")
+        .stdin(Stdio::null());
     command
 }
 
@@ -36,9 +42,16 @@ pub struct Setup {
 impl Setup {
     /// Upstreams on 127.0.0.1 are allowed, and those on the rest of loopback are not.
     pub fn on(database: &Database) -> Self {
-        let arguments = ["serve", "--workers", "2", "--allow-egress", "127.0.0.1"].map(str::to_owned).to_vec();
+        let arguments = ["serve", "--workers", "2", "--allow-egress", "127.0.0.1"]
+            .map(str::to_owned)
+            .to_vec();
         let variables = vec![("TOOLGATE_LISTEN", "127.0.0.1:0".to_owned())];
-        Self { database: database.clone(), folder: Arc::new(tempfile::tempdir().unwrap()), arguments, variables }
+        Self {
+            database: database.clone(),
+            folder: Arc::new(tempfile::tempdir().unwrap()),
+            arguments,
+            variables,
+        }
     }
 
     pub async fn new() -> Self {
@@ -50,7 +63,8 @@ impl Setup {
     }
 
     pub fn flags(mut self, flags: &[&str]) -> Self {
-        self.arguments.extend(flags.iter().map(|flag| (*flag).to_owned()));
+        self.arguments
+            .extend(flags.iter().map(|flag| (*flag).to_owned()));
         self
     }
 
@@ -61,8 +75,13 @@ impl Setup {
 
     pub fn command(&self) -> Command {
         let mut command = command();
-        command.args(&self.arguments).arg("--data-dir").arg(self.folder.path());
-        command.env("DATABASE_URL", &self.database.url).envs(self.variables.clone());
+        command
+            .args(&self.arguments)
+            .arg("--data-dir")
+            .arg(self.folder.path());
+        command
+            .env("DATABASE_URL", &self.database.url)
+            .envs(self.variables.clone());
         command
     }
 
@@ -79,10 +98,16 @@ impl Setup {
     }
 
     pub async fn start_as(self, mut command: Command) -> Gateway {
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let output = Arc::new(Mutex::new(String::new()));
-        let pipes: [Box<dyn std::io::Read + Send>; 2] =
-            [Box::new(child.stdout.take().unwrap()), Box::new(child.stderr.take().unwrap())];
+        let pipes: [Box<dyn std::io::Read + Send>; 2] = [
+            Box::new(child.stdout.take().unwrap()),
+            Box::new(child.stderr.take().unwrap()),
+        ];
         for pipe in pipes {
             let output = Arc::clone(&output);
             std::thread::spawn(move || {
@@ -92,9 +117,18 @@ impl Setup {
                     .for_each(|line| output.lock().unwrap().push_str(&(line + "\n")))
             });
         }
-        let mut gateway = Gateway { setup: self, child, output, url: String::new(), client: client() };
+        let mut gateway = Gateway {
+            setup: self,
+            child,
+            output,
+            url: String::new(),
+            client: client(),
+        };
         eventually("toolgate listens", async || {
-            assert!(gateway.child.try_wait().unwrap().is_none(), "toolgate ended");
+            assert!(
+                gateway.child.try_wait().unwrap().is_none(),
+                "toolgate ended"
+            );
             !gateway.addresses().is_empty()
         })
         .await;
@@ -123,7 +157,9 @@ impl Gateway {
 
     pub fn addresses(&self) -> Vec<String> {
         let output = self.output();
-        let events = output.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let events = output
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
         events
             .filter(|event| event["message"] == "listening")
             .map(|event| event["address"].as_str().unwrap().to_owned())
@@ -145,13 +181,20 @@ impl Gateway {
     }
 
     pub async fn get(&self, path: &str) -> reqwest::Response {
-        self.client.get(format!("{}{path}", self.url)).send().await.unwrap()
+        self.client
+            .get(format!("{}{path}", self.url))
+            .send()
+            .await
+            .unwrap()
     }
 
     /// `request` is a method, a space, and a path under `/admin/v1/`.
     pub async fn ask_as(&self, token: &str, request: &str, body: Value) -> (u16, Value) {
         let (method, path) = request.split_once(' ').unwrap();
-        let request = self.client.request(method.parse().unwrap(), format!("{}/admin/v1/{path}", self.url));
+        let request = self.client.request(
+            method.parse().unwrap(),
+            format!("{}/admin/v1/{path}", self.url),
+        );
         read(request.bearer_auth(token).json(&body).send().await.unwrap()).await
     }
 
@@ -175,18 +218,28 @@ impl Gateway {
     /// Waits until exactly this many calls are in flight.
     pub async fn has_in_flight(&self, calls: usize) {
         let line = format!("\ntoolgate_tool_calls_in_flight {calls}\n");
-        eventually("the calls are in flight", async || self.metrics().await.contains(&line)).await;
+        eventually("the calls are in flight", async || {
+            self.metrics().await.contains(&line)
+        })
+        .await;
     }
 
     /// Waits for a pending approval in the workspace `acme`, and gives its id.
     pub async fn pending_approval(&self) -> String {
         let pending = async || self.items("approvals?status=pending").await;
-        eventually("a call waits for approval", async || !pending().await.is_empty()).await;
+        eventually("a call waits for approval", async || {
+            !pending().await.is_empty()
+        })
+        .await;
         super::text(&pending().await[0]["id"]).to_owned()
     }
 
     pub async fn approve(&self, id: &str) {
-        self.admin(&format!("POST workspaces/acme/approvals/{id}/approve"), Value::Null).await;
+        self.admin(
+            &format!("POST workspaces/acme/approvals/{id}/approve"),
+            Value::Null,
+        )
+        .await;
     }
 
     pub async fn show(&self, path: &str) -> Value {
@@ -196,39 +249,76 @@ impl Gateway {
     /// Runs a command against it. Gives standard output if that succeeds, and standard error if it fails.
     pub async fn cli(&self, arguments: &[&str]) -> Result<String, String> {
         let mut command = tokio::process::Command::from(command());
-        let output = command.args(arguments).env("TOOLGATE_SERVER", &self.url).output().await.unwrap();
+        let output = command
+            .args(arguments)
+            .env("TOOLGATE_SERVER", &self.url)
+            .output()
+            .await
+            .unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+        if output.status.success() {
+            Ok(text(output.stdout))
+        } else {
+            Err(text(output.stderr))
+        }
     }
 
     pub async fn metrics(&self) -> String {
-        self.client.get(format!("{}/metrics", self.url)).bearer_auth(TOKEN).send().await.unwrap().text().await.unwrap()
+        self.client
+            .get(format!("{}/metrics", self.url))
+            .bearer_auth(TOKEN)
+            .send()
+            .await
+            .unwrap()
+            .text()
+            .await
+            .unwrap()
     }
 
     /// Puts an agent in the workspace `acme`.
     pub async fn agent(&self, slug: &str, config: Value) -> Agent {
-        Agent::from(&self.admin(&format!("PUT workspaces/acme/agents/{slug}"), config).await)
+        Agent::from(
+            &self
+                .admin(&format!("PUT workspaces/acme/agents/{slug}"), config)
+                .await,
+        )
     }
 
     /// The workspace `acme` with `source` as its connection `api`, and the agent `bot`, which has all tools.
     pub async fn connected(&self, source: Value) -> Agent {
-        self.admin("PUT workspaces/acme", json!({"connections": {"api": source}})).await;
-        self.agent("bot", json!({"tools": ["*"], "rate_limit": {"per_second": 1_000_000}})).await
+        self.admin(
+            "PUT workspaces/acme",
+            json!({"connections": {"api": source}}),
+        )
+        .await;
+        self.agent(
+            "bot",
+            json!({"tools": ["*"], "rate_limit": {"per_second": 1_000_000}}),
+        )
+        .await
     }
 
     /// The workspace `acme` with `settings`, and the agent `dba`, which has all of its database.
     pub async fn dba(&self, settings: Value) -> Agent {
         self.admin("PUT workspaces/acme", settings).await;
-        self.agent("dba", json!({"workspace_db": {"enabled": true}})).await
+        self.agent("dba", json!({"workspace_db": {"enabled": true}}))
+            .await
     }
 
     pub async fn builder(&self) -> Agent {
-        Agent::from(&self.admin("POST workspaces/acme/keys", json!({"scope": "builder"})).await)
+        Agent::from(
+            &self
+                .admin("POST workspaces/acme/keys", json!({"scope": "builder"}))
+                .await,
+        )
     }
 
     /// The first page of a list in the workspace `acme`.
     pub async fn items(&self, path: &str) -> Vec<Value> {
-        self.show(&format!("workspaces/acme/{path}")).await["items"].as_array().unwrap().clone()
+        self.show(&format!("workspaces/acme/{path}")).await["items"]
+            .as_array()
+            .unwrap()
+            .clone()
     }
 
     pub async fn top_up(&self, cents: u64) {
