@@ -4,5 +4,8 @@ CREATE TABLE source_health (
     -- ok, down or not_connected
     status text NOT NULL,
     error text,
-    checked_at timestamptz NOT NULL
+    checked_at timestamptz NOT NULL,
+    -- When source.unauthorized was last sent, and whether that was for the present failure.
+    announced_at timestamptz,
+    is_announced boolean NOT NULL DEFAULT false
 );

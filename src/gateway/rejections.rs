@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use http::StatusCode;
 use uuid::Uuid;
 
 use crate::config::RateLimit;
@@ -28,14 +29,21 @@ impl Default for RejectionLog {
 
 impl RejectionLog {
     pub fn log(&self, request_id: RequestId, agent: Option<Uuid>, error: &ApiError) {
+        // Clients try a GET for an event stream as a matter of course.
+        if error.status == StatusCode::METHOD_NOT_ALLOWED {
+            return;
+        }
         if self.limiter.take().is_err() {
             self.skipped.fetch_add(1, Relaxed);
             return;
         }
         let skipped = self.skipped.swap(0, Relaxed);
         let agent = agent.map(tracing::field::display);
-        let reason = error.to_string();
-        let reason = crate::json::truncate(&reason, 200);
-        tracing::info!(%request_id, agent, status = error.status.as_u16(), %reason, skipped, "rejected a request");
+        let reason = match error.status {
+            // Its own message quotes the body.
+            StatusCode::BAD_REQUEST => "the body is not valid".to_owned(),
+            _ => error.to_string(),
+        };
+        tracing::info!(%request_id, agent, status = error.status.as_u16(), reason, skipped, "rejected a request");
     }
 }

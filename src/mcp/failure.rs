@@ -143,8 +143,8 @@ pub struct Failure {
     /// The call can start again, under the config that is served now.
     pub is_stale: bool,
     pub delivery: Delivery,
-    /// Whether `message` is sure to hold no argument, credential or body.
-    is_message_loggable: bool,
+    /// What its usage row says, in place of its status or its code's description.
+    logged_as: Option<Box<str>>,
 }
 
 /// What the caller gets in place of a failure's usual result.
@@ -163,7 +163,7 @@ impl Failure {
             answer: None,
             is_stale: false,
             delivery: Delivery::NotSent,
-            is_message_loggable: false,
+            logged_as: None,
         }
     }
 
@@ -194,21 +194,33 @@ impl Failure {
 
     /// Vouches that its message holds no argument, credential or body.
     pub fn loggable(self) -> Self {
+        let message = self.message.clone();
+        self.logged_as(message)
+    }
+
+    /// `summary` must hold no argument, credential or body.
+    pub fn logged_as(self, summary: impl Into<Box<str>>) -> Self {
         Self {
-            is_message_loggable: true,
+            logged_as: Some(summary.into()),
             ..self
         }
     }
 
+    /// The status with which the source itself answered the call's own request.
     pub fn upstream_status(&self) -> Option<StatusCode> {
+        if self.logged_as.is_some() {
+            return None;
+        }
         let (_, status) = self.details.iter().find(|(key, _)| *key == "status")?;
         StatusCode::from_u16(status.as_u64()?.try_into().ok()?).ok()
     }
 
     /// What went wrong, in words that hold no argument, credential or body.
     pub fn summary(&self) -> String {
+        if let Some(summary) = &self.logged_as {
+            return summary.to_string();
+        }
         match self.upstream_status() {
-            _ if self.is_message_loggable => self.message.clone(),
             Some(status) if status.is_success() => {
                 "the server answered with a JSON-RPC error".to_owned()
             }

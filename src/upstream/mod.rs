@@ -136,7 +136,7 @@ impl From<UpstreamError> for Failure {
         if matches!(error, UpstreamError::NoRoom(status) if status.is_success()) {
             failure.delivery = Delivery::Succeeded;
         }
-        // Only this one can quote a response.
+        // This one can quote a response's body.
         if matches!(error, UpstreamError::Unusable(_)) {
             failure
         } else {

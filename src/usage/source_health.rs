@@ -107,29 +107,44 @@ impl Observations {
         if self.0.is_empty() {
             return Ok(());
         }
-        // In order of id, so that replicas lock rows in one order. The last SELECT sees the table as it was before.
-        let query = sqlx::query_as(
-            "WITH seen AS (
-                SELECT source.id, seen.* FROM json_to_recordset($1::json)
-                    AS seen(workspace_id uuid, is_connection boolean, slug text, status text, error text, checked_at timestamptz)
-                JOIN resources source ON source.workspace_id = seen.workspace_id AND source.slug = seen.slug
-                    AND source.kind = CASE WHEN is_connection THEN $2 ELSE $3 END),
-            stored AS (
-                INSERT INTO source_health AS old SELECT id, status, error, checked_at FROM seen ORDER BY id
-                ON CONFLICT (source_id) DO UPDATE SET status = excluded.status, error = excluded.error, checked_at = excluded.checked_at
-                    WHERE old.checked_at <= excluded.checked_at
-                RETURNING source_id)
-            SELECT id, workspace_id, is_connection, slug, coalesce(error, '') FROM seen JOIN stored ON source_id = id
-            WHERE status = 'not_connected'
-                AND NOT EXISTS (SELECT FROM source_health WHERE source_id = id AND status = 'not_connected')",
+        // In order of id, so that replicas lock rows in one order. A failure after an edit of the source is a new one.
+        let upsert = sqlx::query_as(
+            "INSERT INTO source_health AS old (source_id, status, error, checked_at)
+            SELECT source.id, status, error, checked_at FROM json_to_recordset($1::json)
+                AS seen(workspace_id uuid, is_connection boolean, slug text, status text, error text, checked_at timestamptz)
+            JOIN resources source ON source.workspace_id = seen.workspace_id AND source.slug = seen.slug
+                AND source.kind = CASE WHEN is_connection THEN $2 ELSE $3 END
+            ORDER BY source.id
+            ON CONFLICT (source_id) DO UPDATE SET status = excluded.status, error = excluded.error, checked_at = excluded.checked_at,
+                is_announced = old.is_announced AND excluded.status <> 'ok'
+                    AND EXISTS (SELECT FROM resources WHERE id = old.source_id AND updated_at <= old.checked_at)
+                WHERE old.checked_at <= excluded.checked_at
+            RETURNING source_id, status = 'not_connected' AND NOT is_announced",
         );
-        let query = query
+        let upsert = upsert
             .bind(json!(self.0).to_string())
             .bind(Kind::Connection)
             .bind(Kind::McpServer);
-        let failing: Vec<(Uuid, Uuid, bool, String, String)> = query.fetch_all(&mut *db).await?;
-        for (id, workspace, is_connection, slug, error) in failing {
-            let kind = if is_connection {
+        let stored: Vec<(Uuid, bool)> = upsert.fetch_all(&mut *db).await?;
+        let unannounced = Vec::from_iter(
+            stored
+                .into_iter()
+                .filter_map(|(id, is_unannounced)| is_unannounced.then_some(id)),
+        );
+        if unannounced.is_empty() {
+            return Ok(());
+        }
+
+        // An hour apart, or a credential that only some operations accept would be announced at every other call.
+        let claim = sqlx::query_as(
+            "UPDATE source_health SET is_announced = true, announced_at = now() FROM resources
+            WHERE id = source_id AND id = ANY($1) AND (announced_at IS NULL OR announced_at < now() - interval '1 hour')
+            RETURNING workspace_id, kind, slug, coalesce(error, '')",
+        );
+        let due: Vec<(Uuid, Kind, String, String)> =
+            claim.bind(unannounced).fetch_all(&mut *db).await?;
+        for (workspace, kind, slug, error) in due {
+            let kind = if kind == Kind::Connection {
                 "connection"
             } else {
                 "mcp_server"
@@ -140,9 +155,7 @@ impl Observations {
                 summary: format!("{slug} has no credential that its upstream accepts. {error}"),
                 data: json!({"source": slug, "kind": kind, "error": error}),
             };
-            // A credential that only some operations accept would otherwise be announced at every other call.
-            let hour = Utc::now().format("%FT%H");
-            outbox::publish_once(db, &format!("unauthorized/{id}/{hour}"), &event).await?;
+            outbox::publish(db, &event, None).await?;
         }
         Ok(())
     }

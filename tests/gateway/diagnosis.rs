@@ -247,4 +247,49 @@ async fn a_connections_health_follows_its_calls_and_a_refused_credential_is_anno
         )
         .await;
     assert_eq!(health().await["status"], "unknown");
+
+    // The new credential fails too. That is announced once the hour is over, and then not again.
+    for expected in [1, 2, 2] {
+        agent.get("401").await;
+        health().await;
+        assert_eq!(
+            gateway.items("webhooks/ops/deliveries").await.len(),
+            expected
+        );
+        gateway
+            .setup
+            .database
+            .run("UPDATE source_health SET announced_at = announced_at - interval '1 hour'")
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn a_failure_after_a_redirect_is_not_logged_as_the_sources_refusal() {
+    let other = Upstream::start(|_| answer(401, &[], "")).await;
+    let upstream = Upstream::start(move |request| {
+        answer(
+            if request.method() == "POST" { 303 } else { 302 },
+            &[("location", &other.url)],
+            "",
+        )
+    })
+    .await;
+    let gateway = Gateway::start().await;
+    let agent = gateway.connected(source(&upstream.url)).await;
+    agent.get("1").await;
+    agent.send("1").await;
+    let rows = gateway.usage("").await;
+    let messages = [
+        "POST /items/{id}: the upstream accepted the request, and fetching its outcome failed",
+        "GET /items/{id}: it failed at another host, to which the upstream redirected it",
+    ];
+    assert_eq!(
+        column(rows.iter().map(|row| &row["metadata"]), "error_message"),
+        json!(messages)
+    );
+    assert_eq!(
+        gateway.show("workspaces/acme/connections/api").await["health"]["status"],
+        "unknown"
+    );
 }

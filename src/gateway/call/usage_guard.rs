@@ -71,7 +71,6 @@ impl<'a> UsageGuard<'a> {
         &self,
         outcome: &Result<(Output, Reservation<'_>), Failure>,
     ) -> Result<NaiveDate, CallError> {
-        self.state.is_recording.store(true, Relaxed);
         let latency = self.started.elapsed();
         let result = self.recorded_result(outcome);
         let cost = outcome
@@ -92,6 +91,7 @@ impl<'a> UsageGuard<'a> {
             ..self.row(code, latency)
         };
 
+        self.state.is_recording.store(true, Relaxed);
         let ticket = self.gateway.recorder.append(&row);
         let Err(why) = ticket.synced().await else {
             self.report(&row, code, latency);

@@ -52,13 +52,7 @@ impl Handler for ApiTool {
             let outcome = outcome.unwrap_or_else(|_| {
                 Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
             });
-            outcome.map_err(|mut failure| {
-                if redirects.has_written {
-                    let done = "the upstream accepted the request, so do not repeat it. Fetching its outcome failed: ";
-                    failure.message.insert_str(0, done);
-                }
-                failure
-            })
+            outcome.map_err(|failure| after_redirects(failure, &redirects))
         })
     }
 }
@@ -153,4 +147,20 @@ impl ApiTool {
             .for_each(|credentials| credentials.apply(&mut request));
         Ok(request)
     }
+}
+
+/// A failure after a redirect may be neither the write's nor the source's.
+fn after_redirects(mut failure: Failure, redirects: &Redirects) -> Failure {
+    if redirects.has_written {
+        let done =
+            "the upstream accepted the request, so do not repeat it. Fetching its outcome failed: ";
+        failure.message.insert_str(0, done);
+        return failure
+            .logged_as("the upstream accepted the request, and fetching its outcome failed");
+    }
+    // The other host's name may have been made from an argument.
+    if !redirects.had_credentials() {
+        return failure.logged_as("it failed at another host, to which the upstream redirected it");
+    }
+    failure
 }
