@@ -55,8 +55,10 @@ def measure(bench: Bench, binary: Path, baseline: Path | None, upstream_port: in
             ours, theirs = ([getattr(turn.run, f"{percentile}_ms") for turn in lone[each]] for each in (ON_DISK, name))
             added = [(mine - other) * 1e3 for mine, other in zip(ours, theirs, strict=True)]
             note = f"{median(ours):.2f} beside {median(theirs):.2f} ms"
-            figures.append(Figure(f"Added to a lone call's {percentile}, beside {name}", median(added), "µs", None, note, added))
-    return Section("The sync of a priced call's row", figures, f"The disk's file system is {file_system(bench.folder)}.")
+            title = f"Added to a lone call's {percentile}, beside {name}"
+            figures.append(Figure(title, median(added), "µs", None, note, added))
+    conditions = f"The disk's file system is {file_system(bench.folder)}."
+    return Section("The sync of a priced call's row", figures, conditions)
 
 
 def priced_call(bench: Bench, ledger: Ledger, upstream_port: int) -> tuple[Ledger, Side]:
