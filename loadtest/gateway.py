@@ -88,6 +88,9 @@ def start(
 def replica(bench: Bench, first: Gateway, tls: Path | None = None, port: int = 0) -> Iterator[Gateway]:
     """Another toolgate on the same database. `tls` holds a certificate and its key."""
     folder = Path(mkdtemp(prefix="replica-", dir=bench.folder))
+    # Replicas must have one file store.
+    (folder / "data").mkdir()
+    (folder / "data" / "files").symlink_to(Path(first.env["TOOLGATE_DATA_DIR"], "files"))
     env = first.env | {"DATABASE_URL": first.postgres.url(), "TOOLGATE_DATA_DIR": str(folder / "data")}
     env |= {"TOOLGATE_TLS_CERT": str(tls), "TOOLGATE_TLS_KEY": str(tls)} if tls else {}
     command = [f"{HOST}:{port}" if word == f"{HOST}:0" else word for word in first.command]

@@ -90,7 +90,7 @@ def edit(gateway: Gateway, upstream_url: str, number: int) -> tuple[str, str]:
             "auth": {"type": "bearer", "secret": SECRET},
         },
         "sites": {"tools": shop_site.TOOLS},
-        "agents": {"tools": ["*"], **SWITCHES},
+        "agents": {"tools": ["*"], "files": {"write": ["note"]}, **SWITCHES},
     }
     _, site, created = (gateway.admin("PUT", f"{WORKSPACE}/{section}/{slug}", body) for section, body in made.items())
     agent, address = mcp.Agent.of(created), gateway.server.address
