@@ -127,20 +127,13 @@ impl Admin {
         workspace: &Resource,
         query: &Query,
     ) -> Result<Value, ApiError> {
-        let (
-            page,
-            Filter {
-                workspace,
-                agent,
-                session,
-                ..
-            },
-        ) = (query.page()?, self.filter(workspace, query).await?);
+        let page = query.page()?;
+        let filter = self.filter(workspace, query).await?;
         let found = sessions::page(
             &self.store().pool,
-            workspace,
-            agent,
-            session.as_deref(),
+            filter.workspace,
+            filter.agent,
+            filter.session.as_deref(),
             page.after.as_ref(),
             page.wanted(),
         );
@@ -152,20 +145,13 @@ impl Admin {
         workspace: &Resource,
         query: &Query,
     ) -> Result<Value, ApiError> {
-        let (
-            page,
-            Filter {
-                workspace,
-                agent,
-                session,
-                ..
-            },
-        ) = (query.page()?, self.filter(workspace, query).await?);
+        let page = query.page()?;
+        let filter = self.filter(workspace, query).await?;
         let found = model_usage::page(
             &self.store().pool,
-            workspace,
-            agent,
-            session.as_deref(),
+            filter.workspace,
+            filter.agent,
+            filter.session.as_deref(),
             page.after,
             page.wanted(),
         );

@@ -12,7 +12,7 @@ use super::{Cipher, StoreError};
 /// By the field's path in its resource.
 pub type Digests = BTreeMap<String, String>;
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, Clone, PartialEq)]
 pub struct Baseline {
     pub fields: Digests,
     pub secrets: Digests,

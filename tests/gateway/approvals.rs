@@ -41,11 +41,11 @@ async fn decide(gateway: &Gateway, id: &str, verb: &str) -> u16 {
 }
 
 async fn waiting(gateway: &Gateway, calls: usize) {
-    let line = format!("\ntoolgate_tool_calls_in_flight {calls}\n");
-    eventually("the calls wait", async || {
-        gateway.metrics().await.contains(&line) && !gateway.items("approvals").await.is_empty()
+    eventually("an approval is stored", async || {
+        !gateway.items("approvals").await.is_empty()
     })
     .await;
+    gateway.has_in_flight(calls).await;
 }
 
 #[tokio::test]

@@ -8,14 +8,6 @@ use futures_util::future::join_all;
 
 use crate::support::*;
 
-async fn priced(gateway: &Gateway, upstream: &Upstream, cents: u64) -> Agent {
-    let agent = gateway
-        .connected(with(source(&upstream.url), json!({"cost_cents": 1})))
-        .await;
-    gateway.top_up(cents).await;
-    agent
-}
-
 fn spool_files(setup: &Setup, ending: &str) -> Vec<std::path::PathBuf> {
     let files = std::fs::read_dir(setup.folder.path().join("spool"))
         .unwrap()
@@ -77,7 +69,7 @@ async fn twenty_clients_racing_for_the_last_credits_never_overspend() {
 #[tokio::test]
 async fn kill_9_under_load_loses_no_answered_call_and_bills_none_twice() {
     let (mut gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
-    let agent = priced(&gateway, &upstream, 1_000_000).await;
+    let agent = gateway.priced(&upstream, 1_000_000).await;
     // A row keeps an unknown tool's name, so half of the clients name each call, and each can be looked for.
     let answered = Arc::new(Mutex::new((0, HashSet::new())));
     for round in 1..=4 {
@@ -149,7 +141,7 @@ async fn kill_9_under_load_loses_no_answered_call_and_bills_none_twice() {
 async fn lists_calls_and_polls_go_on_while_postgres_is_stopped() {
     let (mut server, upstream) = (Server::start().await, Upstream::ok().await);
     let gateway = Setup::on(&server.database).start().await;
-    let agent = priced(&gateway, &upstream, 5).await;
+    let agent = gateway.priced(&upstream, 5).await;
     let site = gateway
         .admin("PUT workspaces/acme/sites/shop", json!({}))
         .await;
@@ -246,7 +238,7 @@ async fn a_full_spool_refuses_calls_and_drops_none() {
 async fn a_torn_spool_is_replayed_before_any_call_and_replaying_it_twice_bills_once() {
     let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
     let (agent, database) = (
-        priced(&gateway, &upstream, 3).await,
+        gateway.priced(&upstream, 3).await,
         gateway.setup.database.clone(),
     );
     assert!(agent.get("1").await.is_success() && gateway.balance().await == "2");
@@ -286,7 +278,7 @@ async fn a_torn_spool_is_replayed_before_any_call_and_replaying_it_twice_bills_o
 #[tokio::test]
 async fn replicas_learn_of_each_others_spending_and_top_ups() {
     let (first, upstream) = (Gateway::start().await, Upstream::ok().await);
-    let agent = priced(&first, &upstream, 2).await;
+    let agent = first.priced(&upstream, 2).await;
     let second = Setup::on(&first.setup.database).start().await;
     assert!(agent.get("1").await.is_success() && agent.at(&second).get("1").await.is_success());
     // Each balance that is read makes its replica store its rows and read the other's.

@@ -4,20 +4,12 @@ use futures_util::future::join_all;
 
 use crate::support::*;
 
-async fn priced(gateway: &Gateway, upstream: &Upstream, cents: u64) -> Agent {
-    let agent = gateway
-        .connected(with(source(&upstream.url), json!({"cost_cents": 1})))
-        .await;
-    gateway.top_up(cents).await;
-    agent
-}
-
 #[tokio::test]
 async fn a_power_cut_loses_no_answered_call() {
     let (disk, upstream) = (Disk::new(), Upstream::ok().await);
     let gateway = disk.under(Setup::new().await).start().await;
     let (agent, database) = (
-        priced(&gateway, &upstream, 100).await,
+        gateway.priced(&upstream, 100).await,
         gateway.setup.database.clone(),
     );
     // So that only the spool has the rows.
@@ -50,7 +42,7 @@ async fn a_power_cut_loses_no_answered_call() {
 async fn a_stalled_disk_holds_up_only_calls_and_refuses_new_ones_unsent() {
     let (disk, upstream) = (Disk::new(), Upstream::ok().await);
     let gateway = disk.under(Setup::new().await).start().await;
-    let agent = priced(&gateway, &upstream, 100).await;
+    let agent = gateway.priced(&upstream, 100).await;
     let params = json!({"name": "connection_api_get", "arguments": {"id": "1"}});
     let stall = disk.stall("stalled");
     // More of them than there are workers.
@@ -105,7 +97,7 @@ async fn a_stalled_disk_holds_up_only_calls_and_refuses_new_ones_unsent() {
 async fn a_call_whose_sync_hangs_is_charged_only_as_its_caller_was_told() {
     let (disk, upstream) = (Disk::new(), Upstream::ok().await);
     let gateway = disk.under(Setup::new().await).start().await;
-    let agent = priced(&gateway, &upstream, 100).await;
+    let agent = gateway.priced(&upstream, 100).await;
     let stall = disk.stall("stalled-sync");
     let (_, answer) = agent
         .rpc(
@@ -131,7 +123,7 @@ async fn a_call_whose_sync_hangs_is_charged_only_as_its_caller_was_told() {
 async fn fail_over(restarts_between: bool) -> (Server, Gateway, Agent) {
     let (mut server, upstream) = (Server::start().await, Upstream::ok().await);
     let mut gateway = Setup::on(&server.database).start().await;
-    let agent = priced(&gateway, &upstream, 5).await;
+    let agent = gateway.priced(&upstream, 5).await;
     server.stop();
     server.copy("postgres", "behind");
     server.restart().await;

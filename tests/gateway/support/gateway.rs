@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::{Agent, Database, Value, client, eventually, json, read};
+use super::{Agent, Database, Upstream, Value, client, eventually, json, read, source, with};
 
 pub const TOKEN: &str = "the-operators-token";
 
@@ -296,6 +296,14 @@ impl Gateway {
             json!({"tools": ["*"], "rate_limit": {"per_second": 1_000_000}}),
         )
         .await
+    }
+
+    /// As [`Gateway::connected`], with calls that cost a cent, and a balance of `cents`.
+    pub async fn priced(&self, upstream: &Upstream, cents: u64) -> Agent {
+        let api = with(source(&upstream.url), json!({"cost_cents": 1}));
+        let agent = self.connected(api).await;
+        self.top_up(cents).await;
+        agent
     }
 
     /// The workspace `acme` with `settings`, and the agent `dba`, which has all of its database.

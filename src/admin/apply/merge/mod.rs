@@ -238,9 +238,9 @@ impl Merger<'_> {
             .baselines
             .remove(&baselines::id_of(scope.id, kind, slug.as_str()));
         let mut file = Declaration::of(kind, resource);
-        let mut baseline = file.digests();
+        let file_digests = file.digests();
         // A file says nothing about a secret that it leaves out, as an export does.
-        let given = baseline.secrets.clone();
+        let mut baseline = file_digests.clone();
         for (name, digest) in last.iter().flat_map(|last| &last.secrets) {
             baseline
                 .secrets
@@ -279,19 +279,11 @@ impl Merger<'_> {
                 let kept_before = self.merged.kept.len();
                 let mut spec = resource.spec().cloned();
                 match last {
-                    Some(last) => self.keep_changes(
-                        &path,
-                        &mut file,
-                        &stored,
-                        &Differences::between(
-                            last,
-                            &Baseline {
-                                fields: baseline.fields.clone(),
-                                secrets: given,
-                            },
-                            &stored.digests(),
-                        ),
-                    ),
+                    Some(last) => {
+                        let differences =
+                            Differences::between(last, &file_digests, &stored.digests());
+                        self.keep_changes(&path, &mut file, &stored, &differences);
+                    }
                     None if self.options.force => {}
                     None => self.keep_disabled(&path, &mut file, &stored),
                 }
