@@ -17,6 +17,7 @@ from . import (
     compiling,
     gateway,
     install,
+    instructions,
     latency,
     nginx,
     own,
@@ -38,7 +39,7 @@ from .processes import Bench, choose_cores
 
 SMALL_REQUESTS = ("304", "200", "list", "call", "remote")
 REQUESTS = (*SMALL_REQUESTS, "large", "304-tls", "304-h2", "call-tls", "call-h2")
-PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "peers", "fleet", "soak")
+PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "instructions", "peers", "fleet", "soak")
 
 
 def positive(text: str) -> int:
@@ -69,7 +70,7 @@ def part(text: str) -> str:
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="loadtest/run", description="Measure toolgate beside nginx, on loopback.")
     add = parser.add_argument
-    add("parts", type=part, nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all but the last three)")
+    add("parts", type=part, nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all but the last four)")
     add("--all", action="store_true", help="every part")
     add("--bin", type=file, metavar="PATH", help="the toolgate to measure (default: build the release binary)")
     add("--baseline", type=file, metavar="PATH", help="another toolgate, for the part sync to compare with")
@@ -86,6 +87,7 @@ def read_arguments() -> argparse.Namespace:
     add("--spec", type=file, metavar="PATH", help="also measure latency while this OpenAPI document compiles")
     add("--quick", action="store_true", help="one short round and a small fleet, to check that the load test works")
     add("--enforce", action="store_true", help="fail if a target is missed")
+    add("--record", action="store_true", help="save the counts of the part instructions as the ones to compare with")
     add = parser.add_argument_group("a gateway of your own, in place of all the parts").add_argument
     add("--site", type=url, metavar="URL", help="a site's config URL")
     add("--agent", type=url, metavar="URL", help="an agent's MCP URL; its key is read from TOOLGATE_AGENT_KEY")
@@ -103,7 +105,7 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         posts = own.posts(arguments.agent, arguments.call, arguments.arguments) if arguments.agent else ()
         yield own.measure(bench, dict([*polls, *posts]), plan)
         return
-    parts = PARTS if arguments.all else arguments.parts or PARTS[:-3]
+    parts = PARTS if arguments.all else arguments.parts or PARTS[:-4]
     spec = compiling.Spec.read(arguments.spec) if arguments.spec else None
     binary = arguments.bin or install.release_binary("toolgate")
     pace.program()
@@ -129,6 +131,8 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         yield report.while_waiting(waiting.measure(bench, ledger, prepared["call"], plan))
     if "replicas" in parts:
         yield replicas.measure(bench, ledger, prepared["call"], plan)
+    if "instructions" in parts:
+        yield instructions.measure(bench, ledger, prepared, record=arguments.record)
     if "soak" in parts:
         yield soak.measure(bench, ledger, prepared, upstream.url(), plan)
     if "peers" in parts:

@@ -17,6 +17,7 @@ PACKAGES = {
     "openssl": "openssl",
     "psql": "postgresql-client",
     "setpriv": "util-linux",
+    "valgrind": "valgrind",
 }
 ROOT = Path(__file__).parent.parent
 ECHO_PACKAGE = "libnginx-mod-http-echo"
