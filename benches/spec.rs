@@ -1,6 +1,6 @@
-//! What it costs to turn a spec into tools, beside parsing it: `cargo bench --bench spec [-- PATH]`.
+//! What it costs to turn a spec into tools, compared with parsing it: `cargo bench --bench spec [-- PATH]`.
 //!
-//! The second document is the first with each path ten times over. With no path, the spec is a generated one.
+//! It also checks how the cost scales, by repeating each of the spec's paths ten times. Without `PATH`, it generates a spec.
 
 use std::error::Error;
 use std::hint::black_box;
@@ -15,7 +15,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const ROUNDS: usize = 7;
 
-/// The median seconds of each piece of work, run by turns.
+/// The median seconds of each piece of work. The pieces are interleaved, so that noise affects them alike.
 fn medians<const N: usize>(work: [&dyn Fn(); N]) -> [f64; N] {
     let mut times = [[0.0; ROUNDS]; N];
     for round in 0..ROUNDS {
@@ -31,16 +31,17 @@ fn medians<const N: usize>(work: [&dyn Fn(); N]) -> [f64; N] {
     })
 }
 
-/// As JSON, so that both sizes are read by the same parser.
+/// The result is always JSON, so that every size is read by the same parser.
 fn with_paths_repeated(text: &str, times: usize) -> String {
     let mut document = parse_spec(text);
     let paths = document["paths"].as_object().cloned().unwrap_or_default();
-    let copies = (0..times).flat_map(|copy| {
-        paths
-            .iter()
-            .map(move |(path, item)| (format!("/{copy}{path}"), item.clone()))
-    });
-    document["paths"] = Value::Object(copies.collect::<Map<_, _>>());
+    let mut copies = Map::new();
+    for copy in 0..times {
+        for (path, item) in &paths {
+            copies.insert(format!("/{copy}{path}"), item.clone());
+        }
+    }
+    document["paths"] = Value::Object(copies);
     document.to_string()
 }
 
@@ -48,7 +49,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let path = std::env::args()
         .skip(1)
         .find(|argument| !argument.starts_with('-'));
-    let text = path.map_or_else(|| Ok(spec(500)), std::fs::read_to_string)?;
+    let text = match path {
+        Some(path) => std::fs::read_to_string(path)?,
+        None => spec(500),
+    };
     let tools = compile_spec(&text, true);
     println!(
         "{tools} tools from {} KB; peak memory {} MB",
@@ -74,10 +78,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         callable / parse
     );
 
-    let (once, tenfold) = (
-        with_paths_repeated(&text, 1),
-        with_paths_repeated(&text, 10),
-    );
+    let once = with_paths_repeated(&text, 1);
+    let tenfold = with_paths_repeated(&text, 10);
     let [small, large] = medians([&|| compile(&once, false), &|| compile(&tenfold, false)]);
     println!(
         "as JSON, ten times the operations: {:.0} ms beside {:.0} ms, {:.2}x",

@@ -1,4 +1,5 @@
-# An agent that can be left alone: its writes wait for a person, its spending is capped, and a chat channel hears of both.
+# An agent that can run unattended. Its write calls need a person's approval, and it has a daily budget.
+# A chat channel is notified of pending approvals, the agent's questions and a spent budget.
 #   TICKETS_KEY=... toolgate apply examples/approvals-and-webhooks.yaml
 workspaces:
   helpdesk:

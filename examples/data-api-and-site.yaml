@@ -1,4 +1,5 @@
-# The operator resells an API at a quarter of a cent a call, to a workspace that also has a website.
+# The operator resells an API (a data API) for 0.25 cents per call. The workspace that uses it also adds WebMCP tools
+# to its website.
 #   TICKETS_KEY=... toolgate apply examples/data-api-and-site.yaml
 data_apis:
   tickets:

@@ -1,4 +1,4 @@
-# A workspace calls an API with its own key, and shapes the tools for one project.
+# A workspace calls an API with its own API key. Overrides restrict the tools to one project.
 #   TICKETS_KEY=... toolgate apply examples/key-connection.yaml
 workspaces:
   acme:

@@ -1,4 +1,5 @@
-# A person grants the access. Register <public URL>/oauth/callback with the vendor, then:
+# A connection that uses the OAuth authorization code flow, in which a person grants access once.
+# Register <public URL>/oauth/callback with the vendor as the redirect URI, then run:
 #   TICKETS_CLIENT_SECRET=... toolgate apply examples/oauth-connection.yaml
 #   toolgate connect studio tickets
 workspaces:

@@ -1,4 +1,4 @@
-# An agent with a database, memory, and a skill that calls an API for it.
+# An agent with the workspace database, memory, and a skill: a TypeScript module that calls the agent's API tools.
 #   TICKETS_KEY=... toolgate apply examples/workspace-and-skill.yaml
 workspaces:
   research:

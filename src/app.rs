@@ -17,7 +17,7 @@ use crate::admin::{Admin, LoginState};
 use crate::approvals::{self, Gate, case_store};
 use crate::config::{Digest, Secret, random_token};
 use crate::gateway::{Stats, Traces, WorkerContext};
-use crate::http::FairLimiter;
+use crate::http::{FairLimiter, Share};
 use crate::providers::{BuiltIn, builder};
 use crate::server::{self, ControlPlane, Identity, Listener, ListenerRoles, Metrics, Worker};
 use crate::snapshot::{Registries, Reloader, SnapshotHandle};
@@ -26,7 +26,7 @@ use crate::store::{CallPool, Cipher, DataDir, Store, feed, outbox, pem};
 use crate::tool::Services;
 use crate::upstream::oauth::TokenStore;
 use crate::upstream::{AddressPolicy, Client, Egress, Rule, WebhookDispatcher};
-use crate::usage::{self, Recorder, Spool, Wallets, Writer};
+use crate::usage::{self, Accounts, Recorder, Spool, Writer};
 use crate::workspace::WorkspaceServices;
 use crate::workspace::db::Databases;
 use crate::workspace::files::Files;
@@ -183,9 +183,9 @@ impl App {
         );
         let recorder =
             Recorder::start(Arc::clone(&spool)).context("cannot start the usage spool's thread")?;
-        let wallets = Arc::new(Wallets::default());
+        let accounts = Arc::new(Accounts::default());
         let (writer, handle) =
-            Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&wallets))
+            Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&accounts))
                 .await
                 .context("cannot replay the usage spool")?;
         let token_store = TokenStore::new(store.clone(), egress.clone(), &public_url);
@@ -196,7 +196,7 @@ impl App {
             token_store,
             rate_limiters: <_>::default(),
             concurrency: <_>::default(),
-            wallets: Arc::clone(&wallets),
+            accounts: Arc::clone(&accounts),
             mcp_sessions: <_>::default(),
             builder: builder::family(Arc::clone(&built_in)),
             built_in,
@@ -206,7 +206,7 @@ impl App {
             .await
             .context("cannot load the config")?;
 
-        let call_pool = Arc::new(CallPool::beside(&store));
+        let call_pool = Arc::new(CallPool::new(&store));
         let databases = Arc::new(
             Databases::new(store.clone()).context("cannot use DATABASE_URL's TLS settings")?,
         );
@@ -229,14 +229,17 @@ impl App {
         workspace_services.files.replicas.join(&store.pool).await;
 
         let draining = CancellationToken::new();
-        let waiter_permits = settings.max_calls.div_ceil(2) as usize;
+        let waiter_permits = settings.max_calls.div_ceil(2);
         let gate = Arc::new(Gate::new(
             Arc::clone(&call_pool),
             waiter_permits,
             draining.clone(),
         ));
         // It lives as long as the process, so that a request need not count references to it.
-        let buffers = &*Box::leak(Box::new(FairLimiter::new(settings.max_buffered)));
+        let buffers = &*Box::leak(Box::new(FairLimiter::new(
+            settings.max_buffered,
+            Share::Proportional,
+        )));
         let gateway = |stats: &Arc<Stats>| WorkerContext {
             snapshots: Arc::clone(&snapshots),
             recorder: Arc::clone(&recorder),
@@ -252,7 +255,10 @@ impl App {
             stats: Arc::clone(stats),
             origins: origins.clone(),
             max_request_len: settings.max_request_len,
-            calls: FairLimiter::new(settings.max_calls.div_ceil(settings.workers as u64)),
+            calls: FairLimiter::new(
+                settings.max_calls.div_ceil(settings.workers as u64),
+                Share::Proportional,
+            ),
             buffers,
             traces: traces.clone(),
         };
@@ -309,7 +315,7 @@ impl App {
         tasks.spawn(Arc::clone(&recorder).watch());
         tasks.spawn(tidy_every_hour(
             store.clone(),
-            wallets,
+            accounts,
             settings.usage_retention_days,
         ));
         tasks.spawn(Arc::clone(&gate).watch(store.clone()));
@@ -442,10 +448,10 @@ fn url_of(mut address: SocketAddr, is_tls: bool) -> String {
     format!("{}://{address}", if is_tls { "https" } else { "http" })
 }
 
-async fn tidy_every_hour(store: Store, wallets: Arc<Wallets>, usage_retention_days: Option<u32>) {
+async fn tidy_every_hour(store: Store, accounts: Arc<Accounts>, usage_retention_days: Option<u32>) {
     const HOUR: Duration = Duration::from_secs(3_600);
     loop {
-        wallets.forget_idle();
+        accounts.forget_unused();
         let tidy = async {
             if let Some(days) = usage_retention_days {
                 usage::expire_rows(&store, days).await?;

@@ -61,8 +61,8 @@ impl Admin {
                 TopUpError::Database(error) => error.into(),
             })?;
         self.parts
-            .wallets
-            .of(workspace)
+            .accounts
+            .of(crate::usage::Payer::Workspace(workspace))
             .record_credited(balance.credited_cents);
         Ok(json!(balance))
     }

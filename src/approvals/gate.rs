@@ -8,21 +8,19 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::case_store::{CaseStore, NewCase};
 use super::{CaseKind, Status};
 use crate::config::{self, AgentId, Digest, WorkspaceId};
+use crate::http::{FairLimiter, Share};
 use crate::mcp::{Call, Failure, FailureCode};
 use crate::store::{CallPool, Store, StoreError, with_timeout};
 
 /// How long a missed notice can keep a call waiting.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-
-/// Some clients give up on a call after five seconds, and their model must hear before then that a person was asked.
-const DEFAULT_WAIT_SECONDS: u32 = 3;
 
 /// A client's request, as its `notifications/cancelled` would name it. With no sessions, that is by its key and its id.
 #[derive(Clone, Copy)]
@@ -40,15 +38,9 @@ pub struct ApprovalSettings {
 
 impl ApprovalSettings {
     pub fn of(agent: &config::Agent) -> Self {
-        let wait = Duration::from_secs(
-            agent
-                .approval_wait_seconds
-                .unwrap_or(DEFAULT_WAIT_SECONDS)
-                .into(),
-        );
         Self {
-            wait,
-            expiry_seconds: agent.approval_expiry_seconds.unwrap_or(86_400),
+            wait: agent.approval_wait(),
+            expiry_seconds: agent.approval_expiry_seconds(),
         }
     }
 }
@@ -59,19 +51,18 @@ pub struct Gate {
     pool: Arc<CallPool>,
     waiting: Mutex<HashMap<Uuid, watch::Sender<Verdict>>>,
     /// A call that gets none is answered at once, so waiting calls cannot crowd out the others.
-    waiter_permits: Semaphore,
+    waiters: FairLimiter,
     stopping: CancellationToken,
     /// Tells the watcher to look now.
     pub notify: Notify,
 }
 
 impl Gate {
-    pub fn new(pool: Arc<CallPool>, waiter_permits: usize, stopping: CancellationToken) -> Self {
-        let waiter_permits = Semaphore::new(waiter_permits.min(Semaphore::MAX_PERMITS));
+    pub fn new(pool: Arc<CallPool>, max_waiters: u64, stopping: CancellationToken) -> Self {
         Self {
             pool,
             waiting: Mutex::default(),
-            waiter_permits,
+            waiters: FairLimiter::new(max_waiters, Share::All),
             stopping,
             notify: Notify::new(),
         }
@@ -116,7 +107,7 @@ impl Gate {
 
         let (id, expires_at) = (case.id, case.expires_at);
         let verdict = if case.status == Status::Pending {
-            self.wait(id, terms.wait).await
+            self.wait(workspace, id, terms.wait).await
         } else {
             (case.status, case.reply)
         };
@@ -201,14 +192,12 @@ impl Gate {
         )
     }
 
-    async fn wait(&self, id: Uuid, patience: Duration) -> Verdict {
+    async fn wait(&self, workspace: WorkspaceId, id: Uuid, patience: Duration) -> Verdict {
         let pending = || (Status::Pending, None);
-        let Some(_seat) = self
-            .waiter_permits
-            .try_acquire()
-            .ok()
-            .filter(|_| !patience.is_zero())
-        else {
+        if patience.is_zero() {
+            return pending();
+        }
+        let Some(_permit) = self.waiters.try_acquire(workspace) else {
             return pending();
         };
         let mut verdict = self

@@ -32,7 +32,7 @@ impl ConfigFile {
         let checked = tokio::task::block_in_place(|| {
             tokio::runtime::Handle::current().block_on(check_offline(&config))
         });
-        problems.extend(checked.problems);
+        problems.extend(checked.diagnostics);
         Err(file.refusal(&problems, ""))
     }
 

@@ -16,7 +16,7 @@ use crate::tool::tokens_in;
 pub async fn check(path: &Path) -> anyhow::Result<()> {
     let (file, _, config, mut problems) = ConfigFile::load(path)?;
     let checked = check_offline(&config).await;
-    problems.extend(checked.problems);
+    problems.extend(checked.diagnostics);
     if !problems.is_empty() {
         return Err(file.refusal(&problems, ""));
     }

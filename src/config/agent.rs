@@ -1,41 +1,55 @@
-//! An agent's config, and the patterns with which it picks tools.
+//! An agent's config, and the patterns with which it selects tools.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::schema::config_object;
 use super::server::is_built_in;
 use super::wildcards::matches_wildcards;
 use super::{
-    Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, is_default,
+    Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, always, is_default,
 };
 use crate::json::truncate;
 
 const DEFAULT_PER_SECOND: u32 = 1_000;
 const MAX_PATTERNS: usize = 20_000;
+/// Some clients give up on a call after five seconds, and their model must learn before then that a person was asked.
+const DEFAULT_APPROVAL_WAIT_SECONDS: u32 = 3;
+const DEFAULT_APPROVAL_EXPIRY_SECONDS: u32 = 86_400;
 const MAX_APPROVAL_WAIT_SECONDS: u32 = 45;
 const MAX_APPROVAL_EXPIRY_SECONDS: u32 = 30 * 86_400;
 /// OpenAI's API refuses a request with more.
 const COMMON_TOOL_LIMIT: usize = 128;
 
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object, extend("type" = ["object", "null"]))]
 pub struct Agent {
+    /// The tools that the agent may call.
     #[serde(default)]
     pub tools: Vec<NamePattern>,
+    /// Tools that it may not call, even if `tools` selects them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exclude_tools: Vec<NamePattern>,
+    /// Tools whose calls need a person's approval.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub always_ask: Vec<NamePattern>,
+    /// How long a call waits for approval before the agent is told to repeat it later.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = MAX_APPROVAL_WAIT_SECONDS), extend("default" = DEFAULT_APPROVAL_WAIT_SECONDS))]
     pub approval_wait_seconds: Option<u32>,
+    /// How long an approval can be decided and used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_APPROVAL_EXPIRY_SECONDS), extend("default" = DEFAULT_APPROVAL_EXPIRY_SECONDS))]
     pub approval_expiry_seconds: Option<u32>,
     #[serde(default, skip_serializing_if = "Budget::is_unlimited")]
     pub budget: Budget,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rate_limit: Option<RateLimit>,
-    /// Lists two tools that find and call the picked ones, in their place.
+    /// Lists two tools that find and call the selected ones, in their place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub tool_search: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -51,6 +65,7 @@ pub struct Agent {
     /// Keeps the start of each call's arguments and result in its usage row.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub record_payloads: bool,
+    #[schemars(default = "always")]
     pub enabled: bool,
 }
 
@@ -98,6 +113,18 @@ impl Agent {
         idle.chain(crowded).collect()
     }
 
+    pub fn approval_wait(&self) -> Duration {
+        let seconds = self
+            .approval_wait_seconds
+            .unwrap_or(DEFAULT_APPROVAL_WAIT_SECONDS);
+        Duration::from_secs(seconds.into())
+    }
+
+    pub fn approval_expiry_seconds(&self) -> u32 {
+        self.approval_expiry_seconds
+            .unwrap_or(DEFAULT_APPROVAL_EXPIRY_SECONDS)
+    }
+
     pub fn rate(&self) -> RateLimit {
         self.rate_limit
             .clone()
@@ -139,8 +166,8 @@ impl Decode for Agent {
 }
 
 /// A tool name in which `*` stands for any run of characters.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct NamePattern(pub(super) Box<str>);
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NamePattern(#[schemars(pattern("^[a-z0-9_*]{1,128}$"))] pub(super) Box<str>);
 
 impl NamePattern {
     pub fn as_str(&self) -> &str {

@@ -1,11 +1,14 @@
-//! How a source proves itself to its upstream. Secrets are kept apart, so that the rest can be stored and shown.
+//! How a source authenticates to its upstream. Secrets are kept apart, so that the rest can be stored and shown.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::schema::{LocalFile, LocalVariable, config_object, properties};
 use super::{Decode, Fields, HttpUrl, Reader};
 
 const MAX_SECRET_LEN: usize = 16 * 1024;
@@ -27,6 +30,21 @@ impl Secret {
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Secret(..)")
+    }
+}
+
+impl JsonSchema for Secret {
+    fn schema_name() -> Cow<'static, str> {
+        "Secret".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let variable = generator.subschema_for::<LocalVariable>();
+        let file = generator.subschema_for::<LocalFile>();
+        json_schema!({
+            "description": "It is stored encrypted, and never shown again. Leave it out to keep the stored one.",
+            "anyOf": [{"type": "string"}, variable, file],
+        })
     }
 }
 
@@ -73,7 +91,7 @@ pub struct Secrets {
     pub url: Option<Secret>,
 }
 
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Auth {
     #[default]
@@ -91,7 +109,36 @@ pub enum Auth {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         name: Option<String>,
     },
+    /// What is left out comes from the spec's security scheme, or from an MCP server's metadata. `secret` is the
+    /// client secret.
     Oauth2(Box<OAuth>),
+}
+
+/// `auth` as it is written: an [`Auth`], and the secret that is stored apart from it.
+pub(super) struct AuthWithSecret;
+
+impl JsonSchema for AuthWithSecret {
+    fn schema_name() -> Cow<'static, str> {
+        "Auth".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let secret = generator.subschema_for::<Secret>();
+        let mut schema = Auth::json_schema(generator);
+        let variants = schema.get_mut("oneOf").and_then(Value::as_array_mut);
+        let variants = variants
+            .into_iter()
+            .flatten()
+            .flat_map(<&mut Schema>::try_from);
+        for variant in variants {
+            config_object(variant);
+            let keys = properties(variant);
+            if keys["type"]["const"] != "none" {
+                keys.insert("secret".into(), secret.clone().into());
+            }
+        }
+        schema
+    }
 }
 
 impl Auth {
@@ -104,7 +151,7 @@ impl Auth {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyLocation {
     Header,
@@ -124,9 +171,8 @@ impl KeyLocation {
     }
 }
 
-/// What is left out comes from the spec's security scheme, or from an MCP server's metadata. The secret of `auth` is
-/// the client secret.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(inline)]
 pub struct OAuth {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client_id: Option<String>,
@@ -145,7 +191,7 @@ pub struct OAuth {
     pub params: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Flow {
     ClientCredentials,
@@ -153,7 +199,7 @@ pub enum Flow {
 }
 
 /// Where the client secret goes in a token request.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ClientAuth {
     Basic,

@@ -1,21 +1,24 @@
 //! Which of its workspace's files an agent may read and write.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::schema::config_object;
 use super::wildcards::matches_wildcards;
 use super::{Decode, Reader};
 
 const MAX_PATTERNS: usize = 1_000;
 const MAX_PATTERN_LEN: usize = 1_000;
 
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(transform = config_object)]
 pub struct FileAccess {
-    /// With none, it reads every file.
+    /// The files that the agent may read, such as `reports/*`. By default it reads all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub read: Option<Vec<FilePattern>>,
-    /// The names that it may create and replace. With none, it creates any, and replaces only what it has uploaded.
+    /// The names that it may create and replace. By default it creates any, and replaces only what it has uploaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub write: Option<Vec<FilePattern>>,
 }
@@ -60,7 +63,7 @@ impl Decode for FileAccess {
 }
 
 /// A file's name in which `*` stands for any run of characters, slashes too.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FilePattern(Box<str>);
 
 impl FilePattern {

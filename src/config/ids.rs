@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
@@ -14,9 +15,12 @@ use uuid::Uuid;
 use super::{Decode, Reader};
 use crate::json::truncate;
 
-/// The name that an author gives a resource: `[a-z][a-z0-9_-]{0,62}`.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Slug(Arc<str>);
+/// The name that an author gives a resource.
+#[derive(
+    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[schemars(example = &"name")]
+pub struct Slug(#[schemars(pattern("^[a-z][a-z0-9_-]{0,62}$"))] Arc<str>);
 
 impl Slug {
     pub fn as_str(&self) -> &str {
@@ -70,6 +74,11 @@ impl Decode for Slug {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct WorkspaceId(pub Uuid);
 
+impl WorkspaceId {
+    /// Stands for the operator, and for work that is no workspace's, where a capacity is shared among workspaces.
+    pub const OPERATOR: Self = Self(Uuid::nil());
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct AgentId(pub Uuid);
 
@@ -119,7 +128,8 @@ pub fn random_token<const N: usize>(prefix: &str) -> String {
     format!("{prefix}{}", hex(&bytes))
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum KeyScope {
     Agent,
     Builder,

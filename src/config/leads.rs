@@ -4,30 +4,38 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use heck::ToSnakeCase;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::schema::config_object;
 use super::server::is_built_in;
 use super::{Decode, NamePattern, Reader};
 use crate::json::truncate;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object)]
 pub struct LeadList {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub description: String,
-    /// `None` for a list that is only imported.
+    /// The tool whose result fills the list. Without one, the list is only imported.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool: Option<NamePattern>,
+    /// The arguments that the tool is called with.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub arguments: Map<String, Value>,
     /// The dotted path to the array of leads in the result. Empty for the result itself.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub items: String,
-    /// The dotted path of each field in an item. With none, each of an item's members is a field.
+    /// The dotted path of each field in an item. By default each of an item's members is a field.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, String>")]
     pub fields: BTreeMap<FieldName, String>,
+    /// The field that identifies a lead.
     #[serde(rename = "key_field")]
+    #[schemars(with = "String")]
     pub key: FieldName,
+    /// Leaves out items that have no key, and does not fail.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skip_keyless: bool,
 }

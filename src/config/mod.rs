@@ -24,12 +24,13 @@ mod workspace_features;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use agent::{Agent, NamePattern};
 pub use auth::{Auth, ClientAuth, Flow, KeyLocation, OAuth, Secret, Secrets};
-pub use budget::{Budget, Period};
+pub use budget::Budget;
 pub use decode::{Decode, Diagnostic, Fields, Reader, number_text};
 pub use files::{FileAccess, FilePattern};
 pub use guards::GuardCheck;
@@ -38,25 +39,34 @@ pub use ids::{AgentId, Digest, KeyScope, Slug, WorkspaceId, hex, random_token};
 pub use leads::{FieldName, LeadList};
 pub use money::Money;
 pub use rate::RateLimit;
-pub use schema::schema;
+use schema::config_object;
+pub use schema::{LOCAL_FORMS, schema};
 pub use server::{McpServer, is_built_in, is_reserved};
 pub use site::{Hints, Site, SiteTool};
 pub use source::{HeaderSetting, Override, Source, SourceKind, Spec, frames_the_message};
 pub use webhook::{Event, Format, Webhook, signing_key};
 pub use workspace_features::{CodeExecution, Quotas, Skill, WorkspaceDb};
 
-#[derive(Debug, Default, Clone)]
+const DEFAULT_LOW_CREDITS: Money = Money(100 * Money::SCALE);
+
+#[derive(Debug, Default, Clone, JsonSchema)]
+#[schemars(default, transform = config_object)]
 pub struct Config {
+    /// APIs that the operator pays for, and offers to workspaces.
     pub data_apis: BTreeMap<Slug, Source>,
     pub workspaces: BTreeMap<Slug, Workspace>,
 }
 
-#[derive(Debug, Default, Clone)]
+#[derive(Debug, Default, Clone, JsonSchema)]
+#[schemars(default, transform = config_object, extend("type" = ["object", "null"]))]
 pub struct Workspace {
-    /// `None` when a write is about one of the children only.
+    // It is `None` when a write is about one of the children only.
+    #[schemars(flatten, with = "WorkspaceSettings")]
     pub settings: Option<WorkspaceSettings>,
-    /// Only the operator sets these two, so anyone else who does not name them keeps them.
+    /// Only the operator sets features and quotas, so they are kept when anyone else leaves them out.
+    #[schemars(skip)]
     pub names_features: bool,
+    #[schemars(skip)]
     pub names_quotas: bool,
     pub skills: BTreeMap<Slug, Skill>,
     pub connections: BTreeMap<Slug, Source>,
@@ -67,16 +77,24 @@ pub struct Workspace {
     pub lead_lists: BTreeMap<Slug, LeadList>,
 }
 
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct WorkspaceSettings {
+    /// The data APIs whose tools its agents may select.
     pub data_apis: Vec<Slug>,
+    /// Optional features. Only the operator sets them.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub features: BTreeSet<Feature>,
+    /// The balance below which the event `credits.low` is sent.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "Money::amount_schema", extend("default" = DEFAULT_LOW_CREDITS))]
     pub low_credits_cents: Option<Money>,
     #[serde(skip_serializing_if = "is_default")]
     pub quotas: Quotas,
+}
+
+fn always() -> bool {
+    true
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -86,11 +104,13 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl WorkspaceSettings {
     /// The balance below which credits count as low.
     pub fn low_credits(&self) -> Money {
-        self.low_credits_cents.unwrap_or(Money(100 * Money::SCALE))
+        self.low_credits_cents.unwrap_or(DEFAULT_LOW_CREDITS)
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Feature {
     Prospector,

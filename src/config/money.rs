@@ -1,7 +1,9 @@
 //! Money: cents with four decimals, held as a whole number.
 
+use std::borrow::Cow;
 use std::fmt;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::{Number, Value};
 
@@ -82,6 +84,26 @@ impl<'de> Deserialize<'de> for Money {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::parse(Number::deserialize(deserializer)?.as_str())
             .ok_or_else(|| de::Error::custom("not cents"))
+    }
+}
+
+impl JsonSchema for Money {
+    fn schema_name() -> Cow<'static, str> {
+        "Cents".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "number", "description": "An amount in cents, with at most four decimals."})
+    }
+}
+
+impl Money {
+    /// The schema of an amount that a person writes, which cannot be negative as a balance can.
+    pub fn amount_schema(generator: &mut SchemaGenerator) -> Schema {
+        let mut schema = Self::json_schema(generator);
+        schema.insert("minimum".into(), 0.into());
+        schema.insert("maximum".into(), (Self::MAX.0 / Self::SCALE).into());
+        schema
     }
 }
 

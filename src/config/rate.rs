@@ -1,18 +1,26 @@
 //! The setting of a token bucket.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Number, Value};
 
 use super::decode::number_text;
+use super::schema::config_object;
 use super::{Decode, Reader};
 
+const MIN_PER_SECOND: f64 = 0.001;
 const MAX: u32 = 1_000_000_000;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// A token bucket on each replica.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object)]
 pub struct RateLimit {
     /// May be a fraction, for a vendor's quota of a few calls a minute.
+    #[schemars(range(min = MIN_PER_SECOND, max = MAX))]
     per_second: Number,
+    /// By default two seconds' worth.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX))]
     burst: Option<u32>,
 }
 
@@ -44,12 +52,14 @@ impl Decode for RateLimit {
             let per_second = fields.with("per_second", |value, reader| {
                 let in_range = |rate: &Number| {
                     rate.as_f64()
-                        .is_some_and(|rate| (0.001..=MAX.into()).contains(&rate))
+                        .is_some_and(|rate| (MIN_PER_SECOND..=MAX.into()).contains(&rate))
                 };
                 let rate = number_text(value)
                     .and_then(|text| text.parse().ok())
                     .filter(in_range);
-                rate.or_else(|| reader.expected(&format!("a number from 0.001 to {MAX}"), value))
+                rate.or_else(|| {
+                    reader.expected(&format!("a number from {MIN_PER_SECOND} to {MAX}"), value)
+                })
             });
             let burst = fields.integer("burst", 1..=MAX);
             let limit = Self {

@@ -1,23 +1,103 @@
-//! The config file's JSON Schema, for editors and for the admin API's document. The reader does not use it.
+//! The config file's JSON Schema, for editors and for the admin API's document.
+//!
+//! It is derived from the config's types, so their doc comments are what users read. It describes the plain spelling of
+//! each value, and the reader takes more. A test holds its keys and bounds against the reader's.
 
 use std::sync::LazyLock;
 
-use serde_json::Value;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Map, Value, json};
 
-use crate::json::{DuplicateKeys, read_document};
+use super::Config;
 
 pub fn schema() -> &'static Value {
-    #[expect(clippy::expect_used, reason = "a test reads it")]
     static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
-        read_document(include_str!("schema.yaml"), DuplicateKeys::Refused).expect("our own YAML")
+        let mut schema = SchemaGenerator::default().into_root_schema_for::<Config>();
+        schema.insert("title".into(), "toolgate config".into());
+        schema.into()
     });
     &SCHEMA
 }
 
+/// The definitions that only the command line resolves. The server reads no file and no variable for a caller.
+pub const LOCAL_FORMS: [&str; 2] = ["LocalFile", "LocalVariable"];
+
+/// The content of a file.
+#[derive(JsonSchema)]
+#[schemars(transform = config_object)]
+#[expect(dead_code, reason = "it is only described")]
+pub(super) struct LocalFile {
+    /// Relative to the config file.
+    file: String,
+}
+
+/// The value of an environment variable.
+#[derive(JsonSchema)]
+#[schemars(transform = config_object)]
+#[expect(dead_code, reason = "it is only described")]
+pub(super) struct LocalVariable {
+    env: String,
+}
+
+/// Text, or the file that it is in.
+pub(super) fn text_or_file(generator: &mut SchemaGenerator) -> Schema {
+    json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<LocalFile>()]})
+}
+
+/// Fits a struct's derived schema to the reader: unknown keys are mistakes, and an optional key is left out and not null.
+pub(super) fn config_object(schema: &mut Schema) {
+    schema.insert("additionalProperties".into(), false.into());
+    for property in properties(schema).values_mut() {
+        if let Value::Object(property) = property {
+            remove_null(property);
+            name_keys_by_pattern(property);
+        }
+    }
+}
+
+pub(super) fn properties(schema: &mut Schema) -> &mut Map<String, Value> {
+    let properties = schema.ensure_object().entry("properties");
+    match properties.or_insert_with(|| json!({})) {
+        Value::Object(properties) => properties,
+        _ => unreachable!("`properties` is an object in every schema"),
+    }
+}
+
+fn remove_null(property: &mut Map<String, Value>) {
+    if property.get("default") == Some(&Value::Null) {
+        property.shift_remove("default");
+    }
+    if let Some(Value::Array(types)) = property.get("type")
+        && let [only, null] = types.as_slice()
+        && null == "null"
+    {
+        property["type"] = only.clone();
+    }
+    if let Some(Value::Array(values)) = property.get_mut("enum") {
+        values.retain(|value| !value.is_null());
+    }
+    if let Some(Value::Array(forms)) = property.get_mut("anyOf") {
+        forms.retain(|form| form["type"] != "null");
+        if let [Value::Object(only)] = forms.as_mut_slice() {
+            let only = std::mem::take(only);
+            property.shift_remove("anyOf");
+            property.extend(only);
+        }
+    }
+}
+
+/// Code generators understand `additionalProperties` as a map, and most ignore `patternProperties`.
+fn name_keys_by_pattern(property: &mut Map<String, Value>) {
+    if let Some(Value::Object(patterns)) = property.shift_remove("patternProperties") {
+        for (pattern, values) in patterns {
+            property.insert("propertyNames".into(), json!({"pattern": pattern}));
+            property.insert("additionalProperties".into(), values);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
     use crate::config::{Config, Decode, Reader};
 
@@ -28,7 +108,7 @@ mod tests {
             let served = list
                 .as_array()?
                 .iter()
-                .filter(|form| !form["$ref"].to_string().contains("/local_"));
+                .filter(|form| !form["$ref"].to_string().contains("/Local"));
             served.cycle().nth(turn).cloned()
         };
         if let Some(value) = choice(&part["examples"])
@@ -40,7 +120,10 @@ mod tests {
         let referred = part["$ref"]
             .as_str()
             .map(|target| schema().pointer(&target[1..]).unwrap().clone());
-        if let Some(other) = referred.or(choice(&part["anyOf"])) {
+        if let Some(other) = referred
+            .or(choice(&part["anyOf"]))
+            .or(choice(&part["oneOf"]))
+        {
             return sample(&other, turn, pick);
         }
         match (part["properties"].as_object(), part["type"].as_str()) {

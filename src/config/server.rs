@@ -1,26 +1,48 @@
 //! A remote MCP server: where it is, and how its tools are named and kept current.
 
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::schema::{config_object, properties};
 use super::source::fitted;
-use super::{Decode, HttpUrl, Reader, Slug, Source};
+use super::{Decode, HttpUrl, Reader, Slug, Source, always};
 
 const DEFAULT_REFRESH_SECONDS: u32 = 300;
+const MAX_REFRESH_SECONDS: u32 = 86_400;
 const MAX_PREFIX_LEN: usize = 40;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// A remote MCP server.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object)]
 pub struct McpServer {
     pub url: HttpUrl,
-    /// In place of the slug, without the `_` after it. It may be empty.
+    /// In place of the slug in its tools' names. It may be empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern("^[a-z0-9_-]{0,40}$"))]
     pub prefix: Option<String>,
+    /// Changed tools wait until a person accepts them.
+    #[schemars(default = "always")]
     pub pinning: bool,
+    /// Rewrites its tools' schemas where clients would refuse them.
+    #[schemars(default = "always")]
     pub repair_schemas: bool,
+    /// How often its list of tools is fetched.
+    #[schemars(range(min = 1, max = MAX_REFRESH_SECONDS), default, extend("default" = DEFAULT_REFRESH_SECONDS))]
     pub refresh_seconds: u32,
-    /// What it shares with the other sources. It has no spec and no base URL.
     #[serde(flatten)]
+    #[schemars(schema_with = "shared_keys_schema")]
     pub source: Source,
+}
+
+/// The keys that [`Source::shared_keys`] reads: all but those about a spec.
+fn shared_keys_schema(generator: &mut SchemaGenerator) -> Schema {
+    let mut schema = Source::json_schema(generator);
+    schema.remove("required");
+    for key in ["openapi", "base_url", "allowed_hosts"] {
+        properties(&mut schema).shift_remove(key);
+    }
+    schema
 }
 
 impl McpServer {
@@ -64,7 +86,7 @@ impl Decode for McpServer {
             let pinning = fields.optional("pinning").unwrap_or(true);
             let repair_schemas = fields.optional("repair_schemas").unwrap_or(true);
             let refresh_seconds = fields
-                .integer("refresh_seconds", 1..=86_400)
+                .integer("refresh_seconds", 1..=MAX_REFRESH_SECONDS)
                 .unwrap_or(DEFAULT_REFRESH_SECONDS);
             let source = Source::shared_keys(fields);
             Some(Self {

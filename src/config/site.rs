@@ -1,16 +1,24 @@
 //! A website's WebMCP tools and form tools. `sites::check` judges what their text means.
 
+use std::borrow::Cow;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::{Decode, RateLimit, Reader};
+use super::schema::config_object;
+use super::{Decode, RateLimit, Reader, always};
 
 /// Enough for a million open tabs at the default interval, or a few thousand page views a second.
 const DEFAULT_PER_SECOND: u32 = 5_000;
 const DEFAULT_POLL_INTERVAL: u32 = 300;
+const MAX_POLL_INTERVAL: u32 = 86_400;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object, extend("type" = ["object", "null"]))]
 pub struct Site {
+    /// The seconds between two polls of an open page.
+    #[schemars(range(min = 1, max = MAX_POLL_INTERVAL), default, extend("default" = DEFAULT_POLL_INTERVAL))]
     pub poll_interval: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rate_limit: Option<RateLimit>,
@@ -33,7 +41,7 @@ impl Decode for Site {
         reader.object(value, |fields| {
             Some(Self {
                 poll_interval: fields
-                    .integer("poll_interval", 1..=86_400)
+                    .integer("poll_interval", 1..=MAX_POLL_INTERVAL)
                     .unwrap_or(DEFAULT_POLL_INTERVAL),
                 rate_limit: fields.optional("rate_limit"),
                 tools: fields.or_default("tools"),
@@ -43,15 +51,24 @@ impl Decode for Site {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object)]
 pub struct SiteTool {
     pub name: String,
     pub description: String,
+    /// The pages that have it, such as `/products/**`. By default all do.
+    #[schemars(default)]
     pub path: String,
+    #[schemars(default, with = "serde_json::Map<String, Value>", extend("default" = {"type": "object", "properties": {}}))]
     pub input_schema: Value,
+    /// The body of an async function of `args`.
     pub execute_js: String,
+    /// Other origins that may see the tool.
+    #[schemars(default)]
     pub exposed_to: Vec<String>,
+    #[schemars(default)]
     pub hints: Hints,
+    #[schemars(default = "always")]
     pub enabled: bool,
 }
 
@@ -78,16 +95,23 @@ impl Decode for SiteTool {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object)]
 pub struct FormTool {
     pub name: String,
     pub description: String,
+    /// A CSS selector of the form.
     pub selector: String,
+    /// Submits the form with no click by the visitor.
+    #[schemars(default)]
     pub autosubmit: bool,
     /// Offers the form even if it asks for a password or a card.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub allow_sensitive: bool,
+    /// The pages that have it, such as `/products/**`. By default all do.
+    #[schemars(default)]
     pub path: String,
+    #[schemars(default = "always")]
     pub enabled: bool,
 }
 
@@ -112,8 +136,9 @@ impl Decode for FormTool {
     }
 }
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(transform = config_object)]
 pub struct Hints {
     pub read_only: Hint,
     pub consequential: Hint,
@@ -149,6 +174,16 @@ impl Serialize for Hint {
             Some(set) => serializer.serialize_bool(set),
             None => serializer.serialize_str("auto"),
         }
+    }
+}
+
+impl JsonSchema for Hint {
+    fn schema_name() -> Cow<'static, str> {
+        "Hint".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"enum": ["auto", true, false], "description": "With `auto` it is inferred from the tool's name."})
     }
 }
 

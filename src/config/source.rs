@@ -1,21 +1,25 @@
 //! A data API or a connection: a spec, where to call it, and how its tools are shaped.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::auth::local_only;
+use super::auth::{AuthWithSecret, local_only};
+use super::schema::{LocalFile, config_object};
 use super::{
     Auth, Decode, Digest, Fields, HttpUrl, Money, RateLimit, Reader, Secret, Secrets, Slug, hex,
 };
 
 /// The official TypeScript client gives up on a call after 60 seconds.
-const MAX_TIMEOUT_SECONDS: u32 = 55;
-const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
+pub(super) const MAX_TIMEOUT_SECONDS: u32 = 55;
+pub(super) const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
+const MAX_CONCURRENCY: u32 = 1_000_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SourceKind {
@@ -44,29 +48,40 @@ pub(super) fn fitted(prefix: String) -> String {
     }
 }
 
-/// The spec and the secrets are stored in columns of their own, so serde leaves them out.
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+/// An API that an OpenAPI spec describes: a data API or a connection.
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(transform = config_object, extend("required" = ["openapi"]))]
 pub struct Source {
+    // The spec and the secrets are stored in columns of their own, so serde leaves them out.
     #[serde(skip)]
+    #[schemars(!skip)]
     pub openapi: Option<Spec>,
     #[serde(skip)]
     pub secrets: Secrets,
+    /// In place of the spec's server.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub base_url: Option<HttpUrl>,
+    #[schemars(with = "AuthWithSecret")]
     pub auth: Auth,
     /// Hosts besides the base URL's that may be sent the credentials.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub allowed_hosts: Vec<String>,
+    /// Sent with every request.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub headers: BTreeMap<String, HeaderSetting>,
+    /// The price of one call.
     #[serde(skip_serializing_if = "Money::is_zero")]
+    #[schemars(schema_with = "Money::amount_schema")]
     pub cost_cents: Money,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_TIMEOUT_SECONDS), extend("default" = DEFAULT_TIMEOUT_SECONDS))]
     pub timeout_seconds: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rate_limit: Option<RateLimit>,
+    /// The most calls in flight on each replica.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_CONCURRENCY))]
     pub max_concurrency: Option<u32>,
     /// By operation id, by method and path as in `GET /pets/{id}`, or by a remote tool's own name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -101,7 +116,7 @@ impl Source {
             cost_cents: fields.never_empty("cost_cents").unwrap_or_default(),
             timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
             rate_limit: fields.optional("rate_limit"),
-            max_concurrency: fields.integer("max_concurrency", 1..=1_000_000),
+            max_concurrency: fields.integer("max_concurrency", 1..=MAX_CONCURRENCY),
             overrides: fields.or_default("overrides"),
             ..Self::default()
         }
@@ -172,6 +187,22 @@ pub enum Spec {
     Text(Arc<str>),
 }
 
+impl JsonSchema for Spec {
+    fn schema_name() -> Cow<'static, str> {
+        "Spec".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let only = |key: &str, value: Value| json!({"type": "object", "required": [key], "properties": {key: value}, "additionalProperties": false});
+        json_schema!({"anyOf": [
+            only("url", generator.subschema_for::<HttpUrl>().into()),
+            only("inline", json!({"type": "object"})),
+            only("text", json!({"type": "string"})),
+            generator.subschema_for::<LocalFile>(),
+        ]})
+    }
+}
+
 impl Decode for Spec {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         if value.get("file").is_some() {
@@ -211,6 +242,20 @@ impl Decode for Spec {
 pub enum HeaderSetting {
     Text(String),
     Secret {},
+}
+
+impl JsonSchema for HeaderSetting {
+    fn schema_name() -> Cow<'static, str> {
+        "Header".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let secret = generator.subschema_for::<Secret>();
+        json_schema!({"anyOf": [
+            {"type": "string"},
+            {"type": "object", "properties": {"secret": secret}, "additionalProperties": false},
+        ]})
+    }
 }
 
 impl Decode for (HeaderSetting, Option<Secret>) {
@@ -253,23 +298,28 @@ pub fn frames_the_message(name: &HeaderName) -> bool {
     NAMES.contains(&name.as_str())
 }
 
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(transform = config_object)]
 pub struct Override {
     /// What follows the source's prefix.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern("^[a-z0-9_]+$"))]
     pub name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
     /// Fixed and hidden from the model, by argument name or as `body.field`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub arguments: BTreeMap<String, Value>,
-    /// By the keys of [`Override::HINTS`].
+    /// In place of the hints that the source gives.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "annotations_schema")]
     pub annotations: BTreeMap<String, bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "Money::amount_schema")]
     pub cost_cents: Option<Money>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_TIMEOUT_SECONDS))]
     pub timeout_seconds: Option<u32>,
     /// Dotted paths of the fields to keep in a JSON result.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -287,6 +337,11 @@ impl Override {
         ("idempotent", "idempotentHint"),
         ("open_world", "openWorldHint"),
     ];
+}
+
+fn annotations_schema(_: &mut SchemaGenerator) -> Schema {
+    let hints = Override::HINTS.map(|(key, _)| (key, json!({"type": "boolean"})));
+    json_schema!({"type": "object", "properties": Value::from_iter(hints), "additionalProperties": false})
 }
 
 impl Decode for Override {

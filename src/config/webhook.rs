@@ -1,26 +1,47 @@
 //! A workspace's webhook endpoint, and the events that it can subscribe to.
 
 use base64::prelude::*;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::schema::config_object;
 use super::{Decode, HttpUrl, Reader, Secret, Secrets};
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object)]
 pub struct Webhook {
-    /// The names of [`Event`]s.
+    /// The events that are sent to it.
+    #[schemars(default, schema_with = "events_schema")]
     pub events: Vec<String>,
+    #[schemars(default)]
     pub format: Format,
-    /// Puts a held call's arguments in its notice.
+    /// Puts a held call's arguments in its event.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub include_arguments: bool,
-    /// The URL is among them, because with chat services it is the credential.
     #[serde(skip)]
+    #[schemars(!skip, flatten, with = "WebhookSecrets")]
     pub secrets: Secrets,
 }
 
-#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(JsonSchema)]
+#[expect(dead_code, reason = "it is only described")]
+struct WebhookSecrets {
+    /// It is kept as a secret, because with chat services it is the credential.
+    #[schemars(example = &"https://hooks.example/toolgate")]
+    url: Option<Secret>,
+    /// Signs each delivery. One is made if it is left out.
+    #[schemars(example = &"whsec_AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA")]
+    secret: Option<Secret>,
+}
+
+fn events_schema(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "array", "items": {"enum": Event::ALL.map(Event::name)}})
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "WebhookFormat")]
 pub enum Format {
     #[default]
     Json,

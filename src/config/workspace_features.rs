@@ -1,21 +1,24 @@
 //! What an agent may do with its workspace's database and skills, and how much a workspace may store.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::auth::local_only;
+use super::schema::{config_object, text_or_file};
+use super::source::{DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS};
 use super::{Decode, Reader, Slug};
 
 const MAX_SKILL_LEN: usize = 1 << 20;
-const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
-const MAX_TIMEOUT_SECONDS: u32 = 55;
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(transform = config_object)]
 pub struct WorkspaceDb {
     pub enabled: bool,
     pub read_only: bool,
     pub allow_apply_migration: bool,
+    #[schemars(range(min = 1, max = MAX_TIMEOUT_SECONDS))]
     pub timeout_seconds: u32,
 }
 
@@ -51,10 +54,12 @@ impl Decode for WorkspaceDb {
     }
 }
 
-#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(transform = config_object)]
 pub struct CodeExecution {
     pub enabled: bool,
+    /// The workspace's skills that the agent may run.
     pub skills: Vec<Slug>,
 }
 
@@ -69,13 +74,17 @@ impl Decode for CodeExecution {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object)]
 pub struct Skill {
     pub description: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<serde_json::Map<String, Value>>")]
     pub input_schema: Option<Value>,
+    #[schemars(default, range(min = 1, max = MAX_TIMEOUT_SECONDS), extend("default" = DEFAULT_TIMEOUT_SECONDS))]
     pub timeout_seconds: u32,
     /// A TypeScript module.
+    #[schemars(schema_with = "text_or_file")]
     pub source: String,
 }
 
@@ -109,10 +118,13 @@ impl Decode for Skill {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(transform = config_object)]
 pub struct Quotas {
+    #[schemars(range(max = u32::MAX))]
     pub database_mb: u32,
+    #[schemars(range(max = u32::MAX))]
     pub files_mb: u32,
 }
 

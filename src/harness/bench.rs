@@ -1,4 +1,4 @@
-//! The pieces that `benches/` times. Each function does the set-up and gives the work to repeat.
+//! The pieces that `benches/` times. Each function does the set-up and returns the work to repeat.
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -47,7 +47,7 @@ pub fn parse_spec(text: &str) -> Value {
     read_spec(text).unwrap()
 }
 
-/// Gives the number of tools. With `validators`, each is also made ready as if an agent had picked it.
+/// Returns the number of tools. With `validators`, each tool's validator is compiled too, as if an agent had selected it.
 pub fn compile_spec(text: &str, validators: bool) -> usize {
     let catalog = Catalog::compile(text, &CompileOptions::default()).unwrap();
     catalog
@@ -57,12 +57,10 @@ pub fn compile_spec(text: &str, validators: bool) -> usize {
         .count()
 }
 
-/// From a call's bytes to its envelope; with `through`, on through validation to the upstream request.
-pub fn call(through: bool) -> impl Fn() {
-    let (catalog, headers) = (
-        Catalog::compile(&spec(1), &CompileOptions::default()).unwrap(),
-        HeaderMap::new(),
-    );
+/// Parses a call's JSON-RPC message. With `builds_request`, also validates its arguments and builds the upstream request.
+pub fn call(builds_request: bool) -> impl Fn() {
+    let catalog = Catalog::compile(&spec(1), &CompileOptions::default()).unwrap();
+    let headers = HeaderMap::new();
     move || {
         let mut scratch = Vec::new();
         let tape = Tape::parse(black_box(CALL.as_bytes()), &mut scratch).unwrap();
@@ -73,19 +71,10 @@ pub fn call(through: bool) -> impl Fn() {
         else {
             unreachable!()
         };
-        if through {
-            assert_eq!(
-                catalog.operations[0]
-                    .argument_validator
-                    .check(call.arguments),
-                Ok(None)
-            );
-            black_box(
-                catalog.operations[0]
-                    .plan
-                    .build("/v1", call.arguments, None)
-                    .unwrap(),
-            );
+        if builds_request {
+            let operation = &catalog.operations[0];
+            assert_eq!(operation.argument_validator.check(call.arguments), Ok(None));
+            black_box(operation.plan.build("/v1", call.arguments, None).unwrap());
         }
     }
 }
@@ -95,18 +84,19 @@ pub(super) fn site(tools: usize) -> Value {
     json!({"tools": Value::from_iter((0..tools).map(tool))})
 }
 
-/// From a path to its ETag, on a site with that many patterns.
+/// Computes the ETag for a path, on a site with that many patterns.
 pub fn poll(patterns: usize) -> impl Fn() {
-    let answers = CompiledSite::compile(Uuid::nil(), &decode(&site(patterns)));
-    move || _ = black_box(answers.at(black_box(b"/s0/blue-mug")).tag)
+    let compiled = CompiledSite::compile(Uuid::nil(), &decode(&site(patterns)));
+    move || _ = black_box(compiled.at(black_box(b"/s0/blue-mug")).tag)
 }
 
 /// Compiles one site of ten tools, and makes the next snapshot from one that holds `sites`.
 pub fn edit_site(sites: usize) -> impl Fn() {
-    let (config, buckets): (config::Site, _) = (decode(&site(10)), RateLimiters::default());
+    let config: config::Site = decode(&site(10));
+    let rate_limiters = RateLimiters::default();
     let compile = move || {
         Arc::new(Site {
-            rate_limiter: buckets.of(Uuid::nil(), &config.rate()),
+            rate_limiter: rate_limiters.of(Uuid::nil(), &config.rate()),
             answers: CompiledSite::compile(Uuid::nil(), &config),
         })
     };
@@ -124,7 +114,7 @@ pub fn edit_site(sites: usize) -> impl Fn() {
     }
 }
 
-/// Compiles an agent that picks 50 tools from a source of `operations`.
+/// Compiles an agent that selects 50 tools from a source of `operations`.
 pub fn edit_agent(operations: usize) -> impl Fn() {
     let stored = StoredSource {
         id: Uuid::nil(),

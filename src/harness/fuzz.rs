@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue};
 use serde_json::Value;
 
 use crate::config::{AgentId, Config, Money, Reader, WorkspaceId};
-use crate::http::wire::{Head, read_in_steps};
+use crate::http::wire::read_in_steps;
 use crate::json::{self, DuplicateKeys, Tape, read_document};
 use crate::mcp::{self, EventReader, Message, ProtocolGeneration, ServerMessage};
 use crate::openapi::{ArgumentValidator, Catalog, CompileOptions, SchemaNormalizer};
@@ -31,19 +31,18 @@ pub const TARGETS: [(&str, Property); 11] = [
     ("sse", sse),
 ];
 
-/// Our parser agrees with serde_json, digit for digit, and every answer is JSON that echoes the id.
+/// Our parser agrees with serde_json, digit for digit, and every response is JSON that echoes the id.
 pub fn json_rpc(data: &[u8]) {
-    // serde_json gives keys of its own a meaning, and nests one level less.
+    // serde_json treats its own private keys specially, and allows one level of nesting less than our parser.
     if memchr::memmem::find(data, b"serde_json").is_some()
         || data.iter().filter(|byte| b"[{".contains(byte)).count() > 120
     {
         return;
     }
     let mut scratch = Vec::new();
-    let tape = match (
-        Tape::parse(data, &mut scratch),
-        serde_json::from_slice::<Value>(data),
-    ) {
+    let ours = Tape::parse(data, &mut scratch);
+    let theirs = serde_json::from_slice::<Value>(data);
+    let tape = match (ours, theirs) {
         (Ok(tape), Ok(expected)) => {
             assert_eq!(tape.root().to_value(), expected);
             assert_eq!(
@@ -63,19 +62,19 @@ pub fn json_rpc(data: &[u8]) {
     let modern =
         modern.map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value)));
     for headers in [HeaderMap::new(), modern.into_iter().collect()] {
-        let (id, answer) = match mcp::read_message(tape.root(), &headers) {
+        let (id, response) = match mcp::read_message(tape.root(), &headers) {
             Message::Notification | Message::Cancellation(_) => continue,
             Message::Invalid { id, error } => (id, error.to_response(id)),
             Message::Request { id, .. } => {
-                let mut answer = mcp::start_response(0);
-                answer.extend_from_slice(b"{}");
-                mcp::end_response(&mut answer, id);
-                (Some(id), answer)
+                let mut response = mcp::start_response(0);
+                response.extend_from_slice(b"{}");
+                mcp::end_response(&mut response, id);
+                (Some(id), response)
             }
         };
         let expected = id.map_or(Value::Null, |_| tape.root().to_value()["id"].take());
         assert_eq!(
-            serde_json::from_slice::<Value>(&answer).unwrap()["id"],
+            serde_json::from_slice::<Value>(&response).unwrap()["id"],
             expected
         );
     }
@@ -103,11 +102,11 @@ pub fn path_pattern(data: &[u8]) {
     }
     fn segments(text: &str) -> Vec<&str> {
         let text = text.strip_prefix('/').unwrap_or(text);
-        Some(text.strip_suffix('/').unwrap_or(text))
-            .filter(|text| !text.is_empty())
-            .into_iter()
-            .flat_map(|text| text.split('/'))
-            .collect()
+        let text = text.strip_suffix('/').unwrap_or(text);
+        if text.is_empty() {
+            return Vec::new();
+        }
+        text.split('/').collect()
     }
     let Some((pattern, path)) = std::str::from_utf8(data)
         .ok()
@@ -118,21 +117,21 @@ pub fn path_pattern(data: &[u8]) {
     let Ok(parsed) = PathPattern::parse(pattern) else {
         return;
     };
-    let matches = Patterns::new(&[parsed]).matching(path.as_bytes()).has(0);
-    let (wanted, given) = (
-        segments(pattern.trim()),
-        segments(path.split(['?', '#']).next().unwrap()),
-    );
+    let matches = Patterns::new(&[parsed])
+        .matching(path.as_bytes())
+        .contains(0);
+    let pattern_segments = segments(pattern.trim());
+    let path_segments = segments(path.split(['?', '#']).next().unwrap());
     // The reference takes exponential time.
-    if wanted.len() + given.len() <= 18 {
+    if pattern_segments.len() + path_segments.len() <= 18 {
         assert_eq!(
             matches,
-            pattern.trim().is_empty() || reference(&wanted, &given)
+            pattern.trim().is_empty() || reference(&pattern_segments, &path_segments)
         );
     }
 }
 
-/// Only a header that holds the tag or a `*` gets a 304, and a tag is found after any well-formed others.
+/// Only a header that contains the tag or a `*` gets a 304, and a tag is found after any well-formed others.
 pub fn if_none_match(data: &[u8]) {
     let Ok(value) = HeaderValue::from_bytes(data) else {
         return;
@@ -152,7 +151,7 @@ pub fn if_none_match(data: &[u8]) {
     }
 }
 
-/// Whatever is read can be written and read back, and every problem can be looked up in the text.
+/// Whatever is read can be written and read back, and every diagnostic can be looked up in the text.
 pub fn config(data: &[u8]) {
     let Ok(text) = json::decode_text(data) else {
         return;
@@ -164,11 +163,15 @@ pub fn config(data: &[u8]) {
         read_document(&json::to_yaml(&document), DuplicateKeys::Refused).unwrap(),
         document
     );
-    let (config, problems) = Reader::read::<Config>(&document, "");
-    assert!(config.is_some() || !problems.is_empty());
+    let (config, diagnostics) = Reader::read::<Config>(&document, "");
+    assert!(config.is_some() || !diagnostics.is_empty());
     json::locate(
         &text,
-        &Vec::from_iter(problems.iter().map(|problem| problem.path.as_str())),
+        &Vec::from_iter(
+            diagnostics
+                .iter()
+                .map(|diagnostic| diagnostic.path.as_str()),
+        ),
     );
 }
 
@@ -211,7 +214,7 @@ pub fn openapi(data: &[u8]) {
         jsonschema::draft202012::meta::validate(&schema.to_value()).unwrap();
         operation.argument_validator.validator().unwrap();
     }
-    let again = Catalog::compile(
+    let recompiled = Catalog::compile(
         text,
         &CompileOptions {
             pins: catalog.pins.clone(),
@@ -219,7 +222,7 @@ pub fn openapi(data: &[u8]) {
         },
     )
     .unwrap();
-    assert_eq!(again.definitions, catalog.definitions);
+    assert_eq!(recompiled.definitions, catalog.definitions);
 }
 
 /// No arguments, valid or not, make a request that leaves its operation's path or is not a legal one.
@@ -238,11 +241,8 @@ pub fn request(data: &[u8]) {
             .ok()
             .flatten();
         let coerced = coerced.as_ref().map(Tape::from_value);
-        let Ok(request) =
-            operation
-                .plan
-                .build("/base", coerced.as_ref().unwrap_or(&tape).root(), Some("s"))
-        else {
+        let arguments = coerced.as_ref().unwrap_or(&tape).root();
+        let Ok(request) = operation.plan.build("/base", arguments, Some("s")) else {
             continue;
         };
         request.target.parse::<http::uri::PathAndQuery>().unwrap();
@@ -258,21 +258,16 @@ pub fn request(data: &[u8]) {
     }
 }
 
-/// An upstream's answer is read alike wherever it is cut, and ends at the same byte whatever follows it.
+/// An upstream's response is parsed the same wherever it is cut, and ends at the same byte whatever follows it.
 pub fn http1(data: &[u8]) {
     let whole = read_in_steps(data, data.len().max(1));
-    [1, 7]
-        .into_iter()
-        .for_each(|step| assert_eq!(read_in_steps(data, step), whole));
-    if let Ok(Some((
-        Head {
-            is_persistent: true,
-            ..
-        },
-        _,
-        len,
-    ))) = whole
+    for step in [1, 7] {
+        assert_eq!(read_in_steps(data, step), whole);
+    }
+    if let Ok(Some((head, _, len))) = &whole
+        && head.is_persistent
     {
+        let len = *len;
         assert_eq!(read_in_steps(&[&data[..len], data].concat(), 64), whole);
         assert_eq!(read_in_steps(&data[..len - 1], 64), Ok(None));
     }
@@ -281,43 +276,14 @@ pub fn http1(data: &[u8]) {
 /// The reader agrees with a plain one that has the whole stream, wherever the stream is cut, and reads what we write.
 pub fn sse(data: &[u8]) {
     let read = |stream: &[u8], size: usize| {
-        let (mut reader, mut events) = (EventReader::default(), Vec::new());
-        for mut piece in stream.chunks(size) {
-            events.extend(std::iter::from_fn(|| reader.next(&mut piece)));
+        let mut reader = EventReader::default();
+        let mut events = Vec::new();
+        for mut chunk in stream.chunks(size) {
+            events.extend(std::iter::from_fn(|| reader.next(&mut chunk)));
         }
         events
     };
-    // Latin-1, so that each byte is one character.
-    let text: String = data
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(data)
-        .iter()
-        .copied()
-        .map(char::from)
-        .collect();
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let (mut expected, mut lines, mut kind) = (Vec::new(), Vec::new(), "");
-    for line in text
-        .split_inclusive('\n')
-        .filter_map(|line| line.strip_suffix('\n'))
-    {
-        let (name, value) = line.split_once(':').unwrap_or((line, ""));
-        let value = value.strip_prefix(' ').unwrap_or(value);
-        match name {
-            "data" => lines.push(value),
-            "event" => kind = value,
-            _ if line.is_empty() => {
-                let event: Vec<_> = std::mem::take(&mut lines)
-                    .join("\n")
-                    .chars()
-                    .map(|byte| byte as u8)
-                    .collect();
-                let is_message = matches!(std::mem::take(&mut kind), "" | "message");
-                expected.extend((is_message && !event.trim_ascii().is_empty()).then_some(event));
-            }
-            _ => {}
-        }
-    }
+    let expected = reference_events(data);
     for size in [1, 2, 7, usize::MAX] {
         assert_eq!(read(data, size), expected);
     }
@@ -329,7 +295,44 @@ pub fn sse(data: &[u8]) {
     }
 }
 
-/// Whatever a remote server sends, what is relayed is JSON, and a schema that is taken is one that clients accept.
+/// A plain SSE parser that has the whole stream at once.
+fn reference_events(data: &[u8]) -> Vec<Vec<u8>> {
+    // Latin-1, so that each byte is one character.
+    let text: String = data
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(data)
+        .iter()
+        .copied()
+        .map(char::from)
+        .collect();
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let mut expected = Vec::new();
+    let mut lines = Vec::new();
+    let mut kind = "";
+    for line in text
+        .split_inclusive('\n')
+        .filter_map(|line| line.strip_suffix('\n'))
+    {
+        let (name, value) = line.split_once(':').unwrap_or((line, ""));
+        let value = value.strip_prefix(' ').unwrap_or(value);
+        match name {
+            "data" => lines.push(value),
+            "event" => kind = value,
+            _ if line.is_empty() => {
+                let event: Vec<_> = lines.join("\n").chars().map(|byte| byte as u8).collect();
+                if matches!(kind, "" | "message") && !event.trim_ascii().is_empty() {
+                    expected.push(event);
+                }
+                lines.clear();
+                kind = "";
+            }
+            _ => {}
+        }
+    }
+    expected
+}
+
+/// Whatever a remote server sends, what is relayed is JSON, and a schema that we accept is one that clients accept.
 pub fn remote(data: &[u8]) {
     if let Some(ServerMessage::Result(result)) = mcp::parse_server_message(data, 1) {
         for generation in [ProtocolGeneration::Legacy, ProtocolGeneration::Modern] {
@@ -343,9 +346,9 @@ pub fn remote(data: &[u8]) {
         return;
     };
     if let Ok(input) = SchemaNormalizer::default().input(&schema, &[], true) {
-        let coerced: Value = serde_json::from_slice(&input.schema).unwrap();
-        assert!(coerced["type"] == "object" && input.schema.len() <= 32 * 1024);
-        jsonschema::draft202012::meta::validate(&coerced).unwrap();
+        let normalized: Value = serde_json::from_slice(&input.schema).unwrap();
+        assert!(normalized["type"] == "object" && input.schema.len() <= 32 * 1024);
+        jsonschema::draft202012::meta::validate(&normalized).unwrap();
         ArgumentValidator::new(input.schema.into(), Vec::new())
             .validator()
             .unwrap();
@@ -364,7 +367,8 @@ pub fn leads(data: &[u8]) {
     }
 }
 
-/// Whatever lies between two records, even what a checksum vouches for, both are read, wherever the file is cut.
+/// Two records are both read whatever bytes lie between them, even bytes with a valid checksum, and wherever the file
+/// is cut.
 pub fn spool(data: &[u8]) {
     let text = String::from_utf8_lossy(&data[..data.len().min(2_000)]);
     let [id, workspace, agent] = [1, 2, 3].map(uuid::Uuid::from_u128);
@@ -386,13 +390,13 @@ pub fn spool(data: &[u8]) {
         error_message: "",
     };
     let record = row.encode();
-    let vouched = [
+    let checksummed = [
         &(data.len() as u16).to_le_bytes()[..],
         &crc32fast::hash(data).to_le_bytes(),
         data,
     ]
     .concat();
-    for between in [data, &vouched, &record[..data.len() % record.len()]] {
+    for between in [data, &checksummed, &record[..data.len() % record.len()]] {
         let file = [&record, between, &record].concat();
         let whole = decode_all(&file, true);
         assert_eq!(
@@ -400,7 +404,8 @@ pub fn spool(data: &[u8]) {
             (Some(&row), Some(&row), file.len())
         );
         assert!(whole.rows.len() >= 2 && whole.damaged <= between.len());
-        let start = decode_all(&file[..crc32fast::hash(data) as usize % file.len()], false);
+        let cut = crc32fast::hash(data) as usize % file.len();
+        let start = decode_all(&file[..cut], false);
         assert_eq!(
             [start.rows, decode_all(&file[start.consumed..], true).rows].concat(),
             whole.rows

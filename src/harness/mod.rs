@@ -1,12 +1,13 @@
 //! What this repository's tests, benchmarks and fuzz targets need from the inside. None of it is a public API.
 #![expect(
     clippy::unwrap_used,
-    reason = "a panic is how a harness reports a fault"
+    reason = "a panic is how a harness reports a failure"
 )]
 
 pub mod bench;
 pub mod fuzz;
-pub mod rig;
+pub mod in_process_gateway;
+pub use in_process_gateway as rig;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ pub use crate::store::DataDir;
 pub use crate::store::embedded::Postgres;
 use crate::tool::ToolTable;
 
-/// Each as a method and a path under `/admin/v1/`.
+/// Every admin route, as a method and a path under `/admin/v1/`.
 pub fn all_routes() -> Vec<String> {
     crate::admin::all_routes()
         .into_iter()
@@ -24,21 +25,18 @@ pub fn all_routes() -> Vec<String> {
         .collect()
 }
 
-/// Of agents and of the Builder, whatever switches them on.
+/// The names of all built-in tools, the agents' and the Builder's, whichever setting enables them.
 pub fn all_built_in_tools() -> BTreeSet<String> {
     let built_in = Arc::new(BuiltIn::new());
     let builder = builder::family(Arc::clone(&built_in));
-    let families: Vec<_> = built_in.all().chain([&builder]).collect();
-    ToolTable::names(&Default::default(), &[], &families)
+    let providers: Vec<_> = built_in.all().chain([&builder]).collect();
+    ToolTable::names(&Default::default(), &[], &providers)
         .iter()
         .map(ToString::to_string)
         .collect()
 }
 
 pub fn read_yaml(file: &std::path::Path) -> serde_json::Value {
-    crate::json::read_document(
-        &std::fs::read_to_string(file).unwrap(),
-        crate::json::DuplicateKeys::Refused,
-    )
-    .unwrap()
+    let text = std::fs::read_to_string(file).unwrap();
+    crate::json::read_document(&text, crate::json::DuplicateKeys::Refused).unwrap()
 }

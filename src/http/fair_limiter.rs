@@ -1,160 +1,347 @@
-//! Shares a bounded thing, such as calls in flight or buffered bytes, among workspaces, so that none can take it all.
+//! A capacity that workspaces share, such as calls in flight, buffered bytes or database connections.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::collections::BTreeMap;
+use std::ops::{Bound, Deref};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use crate::config::WorkspaceId;
 
-/// A workspace may hold this many times what is still free: alone four fifths, and then a second four fifths of the rest.
+/// For [`Share::Proportional`]: how many times the free capacity one workspace may use.
 const SHARE_FACTOR: u64 = 4;
-/// Bytes are counted in whole steps, so a usual request takes no lock.
-const STEP: usize = 64 << 10;
 
-pub struct FairLimiter {
-    limit: u64,
-    /// Changed under the lock, and read without it.
-    total: AtomicU64,
-    held: Mutex<HashMap<WorkspaceId, u64>>,
+/// How much of the capacity one workspace may use.
+#[derive(Debug, Clone, Copy)]
+pub enum Share {
+    /// At most 80% of what the other workspaces leave free.
+    Proportional,
+    Fixed(u64),
+    /// All of it. Workspaces that wait are still served in rotation.
+    All,
 }
 
+pub struct FairLimiter {
+    share: Share,
+    // These two change only under the lock. They are atomic so that `has_room` seldom needs it.
+    capacity: AtomicU64,
+    total: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    in_use: HashMap<WorkspaceId, u64>,
+    /// Each workspace's queue, by order of arrival. No workspace that has room has a queue.
+    queues: BTreeMap<WorkspaceId, BTreeMap<u64, oneshot::Sender<()>>>,
+    arrivals: u64,
+    last_served: Option<WorkspaceId>,
+}
+
+/// One unit of the capacity, which is released when this is dropped.
+#[must_use]
+pub struct Permit<L: Deref<Target = FairLimiter>> {
+    limiter: L,
+    workspace: WorkspaceId,
+}
+
+pub type OwnedPermit = Permit<Arc<FairLimiter>>;
+
 impl FairLimiter {
-    pub fn new(limit: u64) -> Self {
+    pub fn new(capacity: u64, share: Share) -> Self {
         Self {
-            limit,
+            share,
+            capacity: capacity.into(),
             total: 0.into(),
-            held: Mutex::default(),
+            state: Mutex::default(),
         }
+    }
+
+    pub fn try_acquire(&self, workspace: WorkspaceId) -> Option<Permit<&Self>> {
+        Permit::try_acquire(self, workspace)
+    }
+
+    pub fn try_acquire_owned(self: &Arc<Self>, workspace: WorkspaceId) -> Option<OwnedPermit> {
+        Permit::try_acquire(Arc::clone(self), workspace)
+    }
+
+    /// Waits for room. Workspaces are served in rotation, and each one's callers in the order in which they came.
+    pub async fn acquire(&self, workspace: WorkspaceId) -> Permit<&Self> {
+        Permit::acquire(self, workspace).await
+    }
+
+    pub async fn acquire_owned(self: &Arc<Self>, workspace: WorkspaceId) -> OwnedPermit {
+        Permit::acquire(Arc::clone(self), workspace).await
     }
 
     pub fn has_room(&self, workspace: WorkspaceId) -> bool {
-        let total = self.total.load(Relaxed);
-        let most = SHARE_FACTOR.saturating_mul(self.limit.saturating_sub(total));
-        total < most
-            || self
-                .held
-                .lock()
-                .get(&workspace)
-                .copied()
-                .unwrap_or_default()
-                < most
+        // No workspace uses more than the total.
+        self.allows(self.total.load(Relaxed)) || self.has_room_in(&self.state.lock(), workspace)
     }
 
-    /// Whether or not there is room.
-    pub fn take(&self, workspace: WorkspaceId, amount: u64) {
-        let mut held = self.held.lock();
-        *held.entry(workspace).or_default() += amount;
+    /// What is in use goes on counting against the new capacity.
+    pub fn resize(&self, capacity: u64) {
+        let mut state = self.state.lock();
+        self.capacity.store(capacity, Relaxed);
+        self.serve_queues(&mut state);
+    }
+
+    /// Counts `amount` whether or not there is room. The caller must release it.
+    pub(super) fn add(&self, workspace: WorkspaceId, amount: u64) {
+        self.add_in(&mut self.state.lock(), workspace, amount);
+    }
+
+    pub(super) fn release(&self, workspace: WorkspaceId, amount: u64) {
+        self.release_in(&mut self.state.lock(), workspace, amount);
+    }
+
+    /// Whether a workspace that uses `in_use` may take more.
+    fn allows(&self, in_use: u64) -> bool {
+        let capacity = self.capacity.load(Relaxed);
+        let free = capacity.saturating_sub(self.total.load(Relaxed));
+        match self.share {
+            Share::Proportional => in_use < SHARE_FACTOR.saturating_mul(free),
+            Share::Fixed(most) => free > 0 && in_use < most,
+            Share::All => free > 0,
+        }
+    }
+
+    fn has_room_in(&self, state: &State, workspace: WorkspaceId) -> bool {
+        self.allows(state.in_use.get(&workspace).copied().unwrap_or_default())
+    }
+
+    fn add_in(&self, state: &mut State, workspace: WorkspaceId, amount: u64) {
+        *state.in_use.entry(workspace).or_default() += amount;
         self.total.fetch_add(amount, Relaxed);
     }
 
-    pub fn give_back(&self, workspace: WorkspaceId, amount: u64) {
-        let mut held = self.held.lock();
-        let left = held.remove(&workspace).unwrap_or_default() - amount;
-        held.extend((left > 0).then_some((workspace, left)));
+    fn release_in(&self, state: &mut State, workspace: WorkspaceId, amount: u64) {
+        if let Some(in_use) = state.in_use.get_mut(&workspace) {
+            *in_use -= amount;
+            if *in_use == 0 {
+                state.in_use.remove(&workspace);
+            }
+        }
         self.total.fetch_sub(amount, Relaxed);
+        self.serve_queues(state);
+    }
+
+    fn serve_queues(&self, state: &mut State) {
+        while let Some(workspace) = self.next_in_rotation(state) {
+            let first = state.queues[&workspace].keys().next().copied();
+            let Some(waiter) = first.and_then(|arrival| state.dequeue(workspace, arrival)) else {
+                return;
+            };
+            self.add_in(state, workspace, 1);
+            state.last_served = Some(workspace);
+            // A waiter that has just been cancelled releases the unit itself, as it finds that it has left the queue.
+            let _ = waiter.send(());
+        }
+    }
+
+    /// The search passes only workspaces that are at their share, and the capacity has room for few of those.
+    fn next_in_rotation(&self, state: &State) -> Option<WorkspaceId> {
+        if state.queues.is_empty() || !self.allows(0) {
+            return None;
+        }
+        let start = state.last_served.map_or(Bound::Unbounded, Bound::Excluded);
+        let after_last = state.queues.range((start, Bound::Unbounded));
+        after_last
+            .chain(&state.queues)
+            .map(|(workspace, _)| *workspace)
+            .find(|workspace| self.has_room_in(state, *workspace))
     }
 }
 
-/// Counts one body against its workspace's share of the buffers, until it is dropped.
-pub struct BufferPermit {
-    buffers: &'static FairLimiter,
+impl State {
+    fn dequeue(&mut self, workspace: WorkspaceId, arrival: u64) -> Option<oneshot::Sender<()>> {
+        let queue = self.queues.get_mut(&workspace)?;
+        let waiter = queue.remove(&arrival);
+        if queue.is_empty() {
+            self.queues.remove(&workspace);
+        }
+        waiter
+    }
+}
+
+impl<L: Deref<Target = FairLimiter>> Permit<L> {
+    fn try_acquire(limiter: L, workspace: WorkspaceId) -> Option<Self> {
+        let mut state = limiter.state.lock();
+        if !limiter.has_room_in(&state, workspace) {
+            return None;
+        }
+        limiter.add_in(&mut state, workspace, 1);
+        drop(state);
+        Some(Self { limiter, workspace })
+    }
+
+    async fn acquire(limiter: L, workspace: WorkspaceId) -> Self {
+        if let Some(waiter) = Waiter::enqueue_unless_room(&limiter, workspace) {
+            waiter.wait().await;
+        }
+        Self { limiter, workspace }
+    }
+}
+
+impl<L: Deref<Target = FairLimiter>> Drop for Permit<L> {
+    fn drop(&mut self) {
+        self.limiter.release(self.workspace, 1);
+    }
+}
+
+/// A caller in a queue. If it is cancelled it leaves the queue, or passes on the unit that it has been given.
+struct Waiter<'a> {
+    limiter: &'a FairLimiter,
     workspace: WorkspaceId,
-    counted: AtomicUsize,
+    arrival: u64,
+    served: oneshot::Receiver<()>,
+    is_done: bool,
 }
 
-impl BufferPermit {
-    pub fn new(buffers: &'static FairLimiter, workspace: WorkspaceId) -> Self {
-        Self {
-            buffers,
+impl<'a> Waiter<'a> {
+    /// Gives `None` if there was room, and a unit has been taken at once.
+    fn enqueue_unless_room(limiter: &'a FairLimiter, workspace: WorkspaceId) -> Option<Self> {
+        let mut state = limiter.state.lock();
+        if limiter.has_room_in(&state, workspace) {
+            limiter.add_in(&mut state, workspace, 1);
+            return None;
+        }
+        state.arrivals += 1;
+        let arrival = state.arrivals;
+        let (sender, served) = oneshot::channel();
+        let queue = state.queues.entry(workspace).or_default();
+        queue.insert(arrival, sender);
+        Some(Self {
+            limiter,
             workspace,
-            counted: 0.into(),
-        }
-    }
-
-    /// Says whether the body may grow to `len` bytes.
-    pub fn allows(&self, len: usize) -> bool {
-        if len < self.counted.load(Relaxed) + STEP {
-            return true;
-        }
-        self.buffers.has_room(self.workspace) && {
-            self.count(len);
-            true
-        }
-    }
-
-    fn count(&self, len: usize) {
-        let whole = len - len % STEP;
-        self.buffers.take(
-            self.workspace,
-            whole.saturating_sub(self.counted.fetch_max(whole, Relaxed)) as u64,
-        );
-    }
-
-    /// A finished answer is never refused, because it has been paid for. It counts until its last byte is sent.
-    pub fn until_sent(self, answer: Vec<u8>) -> Bytes {
-        if answer.len() < STEP {
-            return answer.into();
-        }
-        self.count(answer.len());
-        Bytes::from_owner(Counted {
-            answer,
-            _meter: self,
+            arrival,
+            served,
+            is_done: false,
         })
     }
-}
 
-impl Drop for BufferPermit {
-    fn drop(&mut self) {
-        if let counted @ 1.. = *self.counted.get_mut() {
-            self.buffers.give_back(self.workspace, counted as u64);
-        }
+    async fn wait(mut self) {
+        // The sender leaves the queue only to send, so this cannot fail.
+        let _ = (&mut self.served).await;
+        self.is_done = true;
     }
 }
 
-struct Counted {
-    answer: Vec<u8>,
-    _meter: BufferPermit,
-}
-
-impl AsRef<[u8]> for Counted {
-    fn as_ref(&self) -> &[u8] {
-        &self.answer
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        if self.is_done {
+            return;
+        }
+        let mut state = self.limiter.state.lock();
+        let was_served = state.dequeue(self.workspace, self.arrival).is_none();
+        if was_served {
+            self.limiter.release_in(&mut state, self.workspace, 1);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
 
     fn workspace(number: u128) -> WorkspaceId {
         WorkspaceId(uuid::Uuid::from_u128(number))
     }
 
-    #[test]
-    fn each_greedy_workspace_leaves_a_fifth_of_what_it_found() {
-        let shares = FairLimiter::new(1_000);
-        let fill = |number| {
-            let take = || {
-                shares
-                    .has_room(workspace(number))
-                    .then(|| shares.take(workspace(number), 1))
-            };
-            std::iter::from_fn(take).count()
-        };
-        assert_eq!([1, 2, 3, 4, 5, 6].map(fill), [800, 160, 32, 7, 1, 0]);
-        shares.give_back(workspace(1), 800);
-        assert_eq!(fill(6), 640);
+    fn take_all(limiter: &FairLimiter, number: u128) -> Vec<Permit<&FairLimiter>> {
+        std::iter::from_fn(|| limiter.try_acquire(workspace(number))).collect()
     }
 
     #[test]
-    fn a_body_counts_until_its_last_byte_is_dropped_and_a_small_one_never() {
-        let buffers = &*Box::leak(Box::new(FairLimiter::new(5 * STEP as u64)));
-        let meter = || BufferPermit::new(buffers, workspace(1));
-        let last_byte = meter().until_sent(vec![0; 4 * STEP]).slice(4 * STEP - 1..);
-        assert!(meter().allows(STEP - 1) && !meter().allows(STEP));
-        drop(last_byte);
-        assert!(meter().allows(STEP) && buffers.held.lock().is_empty());
+    fn each_greedy_workspace_leaves_a_fifth_of_what_it_found() {
+        let limiter = FairLimiter::new(1_000, Share::Proportional);
+        let mut permits = [1, 2, 3, 4, 5, 6].map(|number| take_all(&limiter, number));
+        assert_eq!(permits.each_ref().map(Vec::len), [800, 160, 32, 7, 1, 0]);
+        permits[0].clear();
+        assert_eq!(take_all(&limiter, 6).len(), 640);
+    }
+
+    #[test]
+    fn a_fixed_share_ends_at_the_capacity() {
+        let limiter = FairLimiter::new(10, Share::Fixed(4));
+        let permits = [1, 2, 3, 4].map(|number| take_all(&limiter, number));
+        assert_eq!(permits.each_ref().map(Vec::len), [4, 4, 2, 0]);
+    }
+
+    #[test]
+    fn workspaces_that_wait_are_served_in_rotation() {
+        let limiter = FairLimiter::new(1, Share::All);
+        let mut permit = limiter.try_acquire(workspace(1)).unwrap();
+        let callers = [(1, "a"), (1, "b"), (1, "c"), (2, "d"), (3, "e"), (2, "f")];
+        let mut waiting = Vec::new();
+        for (number, name) in callers {
+            let mut acquire = Box::pin(limiter.acquire(workspace(number)));
+            assert!((&mut acquire).now_or_never().is_none());
+            waiting.push((name, acquire));
+        }
+        let mut order = String::new();
+        while !waiting.is_empty() {
+            drop(permit);
+            let mut polls = waiting.iter_mut().enumerate();
+            let served =
+                polls.find_map(|(index, (_, acquire))| Some((index, acquire.now_or_never()?)));
+            let (index, next) = served.unwrap();
+            order.push_str(waiting.remove(index).0);
+            permit = next;
+        }
+        assert_eq!(order, "adebfc");
+    }
+
+    #[test]
+    fn a_workspace_at_its_share_does_not_block_the_queue() {
+        let limiter = FairLimiter::new(3, Share::Fixed(2));
+        let _first = take_all(&limiter, 1);
+        let second = take_all(&limiter, 2);
+        let mut waiting = [1, 3].map(|number| Box::pin(limiter.acquire(workspace(number))));
+        let mut poll = || waiting.each_mut().map(|acquire| acquire.now_or_never());
+        assert!(matches!(poll(), [None, None]));
+        drop(second);
+        assert!(matches!(poll(), [None, Some(_)]));
+    }
+
+    #[test]
+    fn a_cancelled_waiter_leaves_nothing_behind_even_after_it_was_served() {
+        for is_served in [false, true] {
+            let limiter = FairLimiter::new(1, Share::All);
+            let mut permits = take_all(&limiter, 1);
+            let mut acquire = Box::pin(limiter.acquire(workspace(2)));
+            assert!((&mut acquire).now_or_never().is_none());
+            if is_served {
+                permits.clear();
+            }
+            drop(acquire);
+            permits.clear();
+            let state = limiter.state.lock();
+            assert!(state.queues.is_empty() && state.in_use.is_empty());
+            assert_eq!(limiter.total.load(Relaxed), 0);
+        }
+    }
+
+    #[test]
+    fn permits_in_use_count_against_a_lower_and_a_higher_capacity() {
+        let limiter = FairLimiter::new(3, Share::All);
+        let mut permits = take_all(&limiter, 1);
+        assert_eq!(permits.len(), 3);
+        limiter.resize(1);
+        permits.truncate(2);
+        assert_eq!(take_all(&limiter, 1).len(), 0);
+        let mut acquire = Box::pin(limiter.acquire(workspace(1)));
+        assert!((&mut acquire).now_or_never().is_none());
+        limiter.resize(4);
+        assert!(acquire.now_or_never().is_some());
+        assert_eq!(take_all(&limiter, 1).len(), 2);
+        limiter.resize(1);
+        permits.clear();
+        assert_eq!(take_all(&limiter, 1).len(), 1);
     }
 }

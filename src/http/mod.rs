@@ -1,6 +1,7 @@
 //! HTTP as pure functions: answer bodies, error answers, and the few header and query forms that we read.
 
 mod body;
+mod buffer_permit;
 mod csv;
 mod error;
 mod etag;
@@ -17,10 +18,11 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
 pub use body::{Body, Rope};
+pub use buffer_permit::BufferPermit;
 pub use csv::{csv_response, unguarded};
 pub use error::{ApiError, retry_after};
 pub use etag::{Tag, is_fresh};
-pub use fair_limiter::{BufferPermit, FairLimiter};
+pub use fair_limiter::{FairLimiter, OwnedPermit, Permit, Share};
 pub use page::Page;
 pub use read::{NO_ROOM, ReadError, collect, parse_body, read_fields, read_request, settle};
 

@@ -8,60 +8,74 @@ use super::error::DocumentError;
 use super::tape::Tape;
 use super::yaml::{self, DuplicateKeys};
 
-/// UTF-8, or UTF-16 with a byte order mark, which is what YAML allows.
+/// Decodes the encodings that YAML allows: UTF-8, or UTF-16 with a byte order mark.
 pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, DocumentError> {
-    match encoding_rs::UTF_8.decode(bytes) {
-        (text, _, false) if !text.contains('\0') => Ok(text),
-        _ => Err(DocumentError {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed || text.contains('\0') {
+        return Err(DocumentError {
             message: "the text is not UTF-8: save the file as UTF-8".into(),
             position: None,
-        }),
+        });
     }
+    Ok(text)
 }
 
+/// JSON is a subset of YAML, so the JSON parser is only a fast path. The YAML parser reports every error, because it
+/// tracks line numbers.
 pub fn read_document(text: &str, duplicate_keys: DuplicateKeys) -> Result<Value, DocumentError> {
     let text = text.trim_start_matches('\u{feff}');
-    // JSON is YAML too, and the YAML reader knows lines. Good JSON only goes the faster way.
-    let read_json = |text: &str| {
+    let may_be_json = text.trim_start().starts_with(['{', '/']);
+    if may_be_json {
         let mut scratch = Vec::new();
-        let tape = Tape::parse(text.as_bytes(), &mut scratch).ok()?;
-        let is_refused =
-            duplicate_keys == DuplicateKeys::Refused && tape.root().repeated_key().is_some();
-        Some(if is_refused {
-            yaml::read(text, duplicate_keys)
-        } else {
-            Ok(tape.root().to_value())
-        })
-    };
-    // YAML would take a comment of JavaScript's for a part of the next key.
-    let without_comments = || {
-        let mut text = text.to_owned();
-        json_strip_comments::strip(&mut text)
-            .ok()
-            .and_then(|()| read_json(&text))
-    };
-    let json = text
-        .trim_start()
-        .starts_with(['{', '/'])
-        .then(|| read_json(text).or_else(without_comments));
-    json.flatten()
-        .unwrap_or_else(|| yaml::read(text, duplicate_keys))
+        if let Ok(tape) = Tape::parse(text.as_bytes(), &mut scratch) {
+            return tape_to_value(&tape, text, duplicate_keys);
+        }
+    }
+    // YAML would read a JavaScript comment as part of the next key, so try JSON again without comments.
+    if may_be_json && let Some(stripped) = strip_comments(text) {
+        let mut scratch = Vec::new();
+        if let Ok(tape) = Tape::parse(stripped.as_bytes(), &mut scratch) {
+            return tape_to_value(&tape, &stripped, duplicate_keys);
+        }
+    }
+    yaml::read(text, duplicate_keys)
+}
+
+fn strip_comments(text: &str) -> Option<String> {
+    let mut stripped = text.to_owned();
+    json_strip_comments::strip(&mut stripped).ok()?;
+    Some(stripped)
+}
+
+/// `text` is the source of `tape`. It is parsed again as YAML to report the line of a duplicate key.
+fn tape_to_value(
+    tape: &Tape<'_>,
+    text: &str,
+    duplicate_keys: DuplicateKeys,
+) -> Result<Value, DocumentError> {
+    if duplicate_keys == DuplicateKeys::Refused && tape.root().repeated_key().is_some() {
+        return yaml::read(text, duplicate_keys);
+    }
+    Ok(tape.root().to_value())
 }
 
 /// Applies a merge patch, as in RFC 7386.
 pub fn merge(target: &mut Value, patch: &Value) {
     let Value::Object(changes) = patch else {
-        return patch.clone_into(target);
+        patch.clone_into(target);
+        return;
     };
-    let mut members = if let Value::Object(members) = target.take() {
-        members
-    } else {
-        Map::new()
+    let previous = target.take();
+    let mut members = match previous {
+        Value::Object(members) => members,
+        _ => Map::new(),
     };
     for (key, change) in changes {
-        match change {
-            Value::Null => drop(members.shift_remove(key)),
-            change => merge(members.entry(key).or_insert(Value::Null), change),
+        if change.is_null() {
+            members.shift_remove(key);
+        } else {
+            let member = members.entry(key).or_insert(Value::Null);
+            merge(member, change);
         }
     }
     *target = members.into();

@@ -1,4 +1,4 @@
-//! Why a document cannot be read, and where in it.
+//! The error for a document that cannot be read, with its line and column.
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}{message}", .position.map(|at| format!("line {}, column {}: ", at.line, at.column)).unwrap_or_default())]

@@ -1,20 +1,20 @@
-//! Words a validation error for a model: which argument, what was expected, what came.
+//! Describes a validation error to a model: which argument is wrong, what was expected and what was given.
 
 use jsonschema::ValidationError;
-use jsonschema::error::{TypeKind, ValidationErrorKind as Fault};
+use jsonschema::error::{TypeKind, ValidationErrorKind as ErrorKind};
 
 use super::{member_path, truncate};
 
 pub fn explain(error: &ValidationError<'_>) -> String {
     let path = argument_path(error);
     let expected = match error.kind() {
-        Fault::Required { property } => {
+        ErrorKind::Required { property } => {
             return format!(
                 "`{}` is required and missing",
                 member_path(&path, property.as_str().unwrap_or_default())
             );
         }
-        Fault::AdditionalProperties { unexpected } => {
+        ErrorKind::AdditionalProperties { unexpected } => {
             let names: Vec<_> = unexpected
                 .iter()
                 .take(5)
@@ -22,29 +22,27 @@ pub fn explain(error: &ValidationError<'_>) -> String {
                 .collect();
             return format!("`{}` is not in the tool's schema", names.join("`, `"));
         }
-        // When only one alternative has the right type, its fault is the one to correct.
-        Fault::AnyOf { context } => {
-            let wrong_type = |fault: &ValidationError<'_>| {
-                matches!(fault.kind(), Fault::Type { .. })
-                    && fault.instance_path() == error.instance_path()
+        ErrorKind::AnyOf { context: branches } => {
+            let is_wrong_type = |branch_error: &ValidationError<'_>| {
+                matches!(branch_error.kind(), ErrorKind::Type { .. })
+                    && branch_error.instance_path() == error.instance_path()
             };
-            let nearest = context
+            // If a branch has the right type, the caller meant that branch, so its error is the one to correct.
+            let closest_branch = branches
                 .iter()
-                .filter(|faults| !faults.iter().any(wrong_type))
-                .min_by_key(|f| f.len());
-            match nearest.and_then(|faults| faults.first()) {
-                Some(fault) => return explain(fault),
-                None => {
-                    let mut types: Vec<_> = context
-                        .iter()
-                        .flatten()
-                        .filter(|f| wrong_type(f))
-                        .map(expectation)
-                        .collect();
-                    types.dedup();
-                    types.join(" or ")
-                }
+                .filter(|errors| !errors.iter().any(is_wrong_type))
+                .min_by_key(|errors| errors.len());
+            if let Some(branch_error) = closest_branch.and_then(|errors| errors.first()) {
+                return explain(branch_error);
             }
+            let mut types: Vec<_> = branches
+                .iter()
+                .flatten()
+                .filter(|branch_error| is_wrong_type(branch_error))
+                .map(expectation)
+                .collect();
+            types.dedup();
+            types.join(" or ")
         }
         _ => expectation(error),
     };
@@ -58,52 +56,49 @@ pub fn explain(error: &ValidationError<'_>) -> String {
 
 fn expectation(error: &ValidationError<'_>) -> String {
     match error.kind() {
-        Fault::Type {
+        ErrorKind::Type {
             kind: TypeKind::Single(name),
         } => name.to_string(),
-        Fault::Type {
+        ErrorKind::Type {
             kind: TypeKind::Multiple(names),
         } => names
             .iter()
             .map(|name| name.to_string())
             .collect::<Vec<_>>()
             .join(" or "),
-        Fault::Enum { options } => format!("one of {options}"),
-        Fault::Constant { expected_value } => expected_value.to_string(),
-        Fault::Minimum { limit } => format!("at least {limit}"),
-        Fault::Maximum { limit } => format!("at most {limit}"),
-        Fault::ExclusiveMinimum { limit } => format!("more than {limit}"),
-        Fault::ExclusiveMaximum { limit } => format!("less than {limit}"),
-        Fault::MultipleOf { multiple_of } => format!("a multiple of {multiple_of}"),
-        Fault::MinLength { limit } => format!("at least {limit} characters"),
-        Fault::MaxLength { limit } => format!("at most {limit} characters"),
-        Fault::MinItems { limit } => format!("at least {limit} items"),
-        Fault::MaxItems { limit } => format!("at most {limit} items"),
-        Fault::MinProperties { limit } => format!("at least {limit} properties"),
-        Fault::MaxProperties { limit } => format!("at most {limit} properties"),
-        Fault::Pattern { pattern } => format!("text matching {pattern}"),
-        Fault::UniqueItems => "no repeated items".to_owned(),
-        Fault::FalseSchema => "nothing here".to_owned(),
+        ErrorKind::Enum { options } => format!("one of {options}"),
+        ErrorKind::Constant { expected_value } => expected_value.to_string(),
+        ErrorKind::Minimum { limit } => format!("at least {limit}"),
+        ErrorKind::Maximum { limit } => format!("at most {limit}"),
+        ErrorKind::ExclusiveMinimum { limit } => format!("more than {limit}"),
+        ErrorKind::ExclusiveMaximum { limit } => format!("less than {limit}"),
+        ErrorKind::MultipleOf { multiple_of } => format!("a multiple of {multiple_of}"),
+        ErrorKind::MinLength { limit } => format!("at least {limit} characters"),
+        ErrorKind::MaxLength { limit } => format!("at most {limit} characters"),
+        ErrorKind::MinItems { limit } => format!("at least {limit} items"),
+        ErrorKind::MaxItems { limit } => format!("at most {limit} items"),
+        ErrorKind::MinProperties { limit } => format!("at least {limit} properties"),
+        ErrorKind::MaxProperties { limit } => format!("at most {limit} properties"),
+        ErrorKind::Pattern { pattern } => format!("text matching {pattern}"),
+        ErrorKind::UniqueItems => "no repeated items".to_owned(),
+        ErrorKind::FalseSchema => "nothing here".to_owned(),
         other => format!("a value that satisfies `{}`", other.keyword()),
     }
 }
 
+/// Converts the error's JSON pointer, such as `/lines/0/n`, to `lines[0].n`.
 fn argument_path(error: &ValidationError<'_>) -> String {
-    error
-        .instance_path()
-        .as_str()
-        .split('/')
-        .skip(1)
-        .fold(String::new(), |path, step| {
-            if !path.is_empty() && step.parse::<usize>().is_ok() {
-                format!("{path}[{step}]")
-            } else {
-                member_path(
-                    &path,
-                    &truncate(&step.replace("~1", "/").replace("~0", "~"), 80),
-                )
-            }
-        })
+    let mut path = String::new();
+    for segment in error.instance_path().as_str().split('/').skip(1) {
+        let is_index = !path.is_empty() && segment.parse::<usize>().is_ok();
+        if is_index {
+            path = format!("{path}[{segment}]");
+        } else {
+            let key = segment.replace("~1", "/").replace("~0", "~");
+            path = member_path(&path, &truncate(&key, 80));
+        }
+    }
+    path
 }
 
 #[cfg(test)]
@@ -113,14 +108,14 @@ mod tests {
     use crate::json::{Tape, Validator};
 
     #[test]
-    fn a_fault_names_the_argument_what_was_expected_and_what_came() {
+    fn an_error_names_the_argument_what_was_expected_and_what_was_given() {
         let line = json!({"type": "object", "required": ["sku"], "properties": {"n": {"type": "integer", "minimum": 1}}});
         let schema = json!({"type": "object", "additionalProperties": false, "properties": {
             "lines": {"anyOf": [{"type": "array", "items": line}, {"type": "string"}]},
             "big": {"type": "integer", "maximum": 9007199254740994_u64},
         }});
         let validator = Validator::new(&schema).unwrap();
-        for (arguments, fault) in [
+        for (arguments, message) in [
             (
                 json!({"lines": [{"sku": 1, "n": 0}]}),
                 "`lines[0].n`: expected at least 1, got 0",
@@ -142,7 +137,7 @@ mod tests {
         ] {
             assert_eq!(
                 validator.errors(Tape::from_value(&arguments).root()),
-                [fault]
+                [message]
             );
         }
     }

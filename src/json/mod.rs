@@ -21,7 +21,7 @@ pub fn write<T: serde::Serialize + ?Sized>(out: &mut Vec<u8>, value: &T) {
     debug_assert!(written.is_ok());
 }
 
-/// The location of `key` inside `parent`, spelled as every error message spells it: `a.b[2].c`.
+/// The path of `key` inside `parent`, in the form that error messages use: `a.b[2].c`.
 pub fn member_path(parent: &str, key: &str) -> String {
     if parent.is_empty() {
         key.to_owned()
@@ -30,43 +30,41 @@ pub fn member_path(parent: &str, key: &str) -> String {
     }
 }
 
-/// The longest start of `text` that fits in `limit` bytes, with an ellipsis when something was cut.
+/// The longest prefix of `text` that fits in `limit` bytes, with an ellipsis when something was cut.
 pub fn truncate(text: &str, limit: usize) -> std::borrow::Cow<'_, str> {
     if text.len() <= limit {
         return text.into();
     }
-    format!(
-        "{}…",
-        &text[..text.floor_char_boundary(limit.saturating_sub('…'.len_utf8()))]
-    )
-    .into()
+    let end = text.floor_char_boundary(limit.saturating_sub('…'.len_utf8()));
+    format!("{}…", &text[..end]).into()
 }
 
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = truncate(word, 128).to_lowercase();
-    let likeness = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
+    let similarity = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
     candidates
         .into_iter()
-        .map(|name| (likeness(name), name))
+        .map(|name| (similarity(name), name))
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, name)| name)
 }
 
-/// Whether `word` reads as a slip for `name`: they differ in letter case or separators, or by a letter or two.
+/// Whether `word` looks like a typo of `name`: the two differ in case or separators, or by a letter or two.
 pub fn is_near_miss(word: &str, name: &str) -> bool {
     const MAX_EDITS: usize = 2;
     if word.len() > 2 * name.len() + MAX_EDITS {
         return false;
     }
-    let letters = |text: &str| text.to_lowercase().replace(['_', '-', ' '], "");
-    let word = letters(word);
-    let name = letters(name);
-    let allowed = (word.len().max(name.len()) / 3).min(MAX_EDITS);
-    word.len().abs_diff(name.len()) <= allowed && strsim::osa_distance(&word, &name) <= allowed
+    let normalize = |text: &str| text.to_lowercase().replace(['_', '-', ' '], "");
+    let word = normalize(word);
+    let name = normalize(name);
+    let allowed_edits = (word.len().max(name.len()) / 3).min(MAX_EDITS);
+    word.len().abs_diff(name.len()) <= allowed_edits
+        && strsim::osa_distance(&word, &name) <= allowed_edits
 }
 
-/// `text` as PostgreSQL takes it, which is with no NUL.
+/// Replaces each NUL with U+FFFD, because PostgreSQL cannot store NUL in text.
 pub fn replace_nul(text: &str) -> std::borrow::Cow<'_, str> {
     if text.contains('\0') {
         text.replace('\0', "\u{fffd}").into()

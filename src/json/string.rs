@@ -1,20 +1,23 @@
-//! Writes text as a JSON string. The text is usually JSON itself, where every fifth byte is a quote, so a branch for
-//! each escape would mostly be mispredicted. Here one shuffle spreads eight bytes out around their backslashes.
+//! Writes text as a JSON string, with SIMD.
+//!
+//! The text is usually JSON itself, where every fifth byte is a quote, so a branch for each escape would mostly be
+//! mispredicted. Instead, one shuffle moves eight bytes apart to make room for their backslashes.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x16};
 
 const BLOCK_LEN: usize = 256;
-/// What a block can become, and what the last store may write beyond that.
+/// The longest that a block can be when escaped, plus the bytes that the last vector store may write past its end.
 const SCRATCH_LEN: usize = 6 * BLOCK_LEN + 16;
 
-/// What each byte becomes: up to six bytes, and in the last place their number.
-static SPELLINGS: [[u8; 8]; 256] = {
+/// The escaped form of each byte, which is up to six bytes long. The last element is its length.
+static ESCAPES: [[u8; 8]; 256] = {
     const HEX: &[u8; 16] = b"0123456789abcdef";
     const fn short(letter: u8) -> [u8; 8] {
         [b'\\', letter, 0, 0, 0, 0, 0, 2]
     }
-    let (mut table, mut code) = ([[0; 8]; 256], 0);
+    let mut table = [[0; 8]; 256];
+    let mut code = 0;
     while code < table.len() {
         table[code] = match code as u8 {
             byte @ (b'"' | b'\\') => short(byte),
@@ -41,16 +44,23 @@ static SPELLINGS: [[u8; 8]; 256] = {
 };
 
 /// The letters of the short escapes, by the codes of their control characters.
-const LETTERS: [u8; 16] = *b"\0\0\0\0\0\0\0\0btn\0fr\0\0";
+const ESCAPE_LETTERS: [u8; 16] = *b"\0\0\0\0\0\0\0\0btn\0fr\0\0";
 
-/// For each set of escapes among eight bytes, the byte that goes to each place. `GAP` is where a backslash goes.
-static SPREADS: [[u8; 16]; 256] = {
+/// Shuffle masks, indexed by a bitmask of which of eight bytes need a backslash. A mask gives the input index for each
+/// output index, or `GAP` where a backslash goes.
+static SHUFFLES: [[u8; 16]; 256] = {
     const GAP: u8 = 0x80;
-    let (mut table, mut at) = ([[GAP; 16]; 256], 0);
-    while at < 256 * 8 {
-        let (escapes, byte) = (at / 8, at % 8);
-        table[escapes][byte + (escapes % (2 << byte)).count_ones() as usize] = byte as u8;
-        at += 1;
+    let mut table = [[GAP; 16]; 256];
+    let mut escapes: usize = 0;
+    while escapes < 256 {
+        let mut index = 0;
+        while index < 8 {
+            // A byte moves right by one for each backslash up to and including its own.
+            let backslashes = (escapes % (2 << index)).count_ones() as usize;
+            table[escapes][index + backslashes] = index as u8;
+            index += 1;
+        }
+        escapes += 1;
     }
     table
 };
@@ -59,11 +69,8 @@ static SPREADS: [[u8; 16]; 256] = {
 pub fn write_string(out: &mut Vec<u8>, text: &str) {
     out.reserve(text.len() + 2);
     out.push(b'"');
-    if text.len() <= 32
-        && text
-            .bytes()
-            .all(|byte| SPELLINGS[usize::from(byte)][7] == 1)
-    {
+    let needs_no_escape = |byte: u8| ESCAPES[usize::from(byte)][7] == 1;
+    if text.len() <= 32 && text.bytes().all(needs_no_escape) {
         out.extend_from_slice(text.as_bytes());
     } else {
         dispatch!(Level::new(), simd => escape(simd, out, text.as_bytes()));
@@ -75,44 +82,49 @@ pub fn write_string(out: &mut Vec<u8>, text: &str) {
 fn escape<S: Simd>(simd: S, out: &mut Vec<u8>, text: &[u8]) {
     let mut scratch = [0; SCRATCH_LEN];
     for block in text.chunks(BLOCK_LEN) {
-        let ((vectors, rest), mut len) = (block.as_chunks::<16>(), 0);
+        let (vectors, rest) = block.as_chunks::<16>();
+        let mut len = 0;
         for bytes in vectors {
-            let plain = u8x16::load_array_ref(simd, bytes);
-            let letters = u8x16::load_array(simd, LETTERS).swizzle_dyn_precise(plain);
-            let is_control = plain.simd_lt(b' ');
+            let input = u8x16::load_array_ref(simd, bytes);
+            let letters = u8x16::load_array(simd, ESCAPE_LETTERS).swizzle_dyn_precise(input);
+            let is_control = input.simd_lt(b' ');
+            // A control character with no short escape takes six bytes, which a shuffle has no room for.
             if (is_control & letters.simd_eq(0)).any_true() {
-                len += spell(bytes, &mut scratch[len..]);
+                len += escape_scalar(bytes, &mut scratch[len..]);
                 continue;
             }
-            let escapes = (is_control | plain.simd_eq(b'"') | plain.simd_eq(b'\\')).to_bitmask();
-            // A gap is shuffled to zero, so the second exclusive or leaves a backslash there.
-            let masked = is_control.select(letters, plain) ^ b'\\';
+            let escapes = (is_control | input.simd_eq(b'"') | input.simd_eq(b'\\')).to_bitmask();
+            // The two XORs cancel out for the input's bytes. A gap is shuffled to zero, so the second XOR makes it a
+            // backslash.
+            let masked = is_control.select(letters, input) ^ b'\\';
             for half in [0, 8] {
                 let escapes = (escapes >> half) as u8;
-                let spread = u8x16::load_array_ref(simd, &SPREADS[usize::from(escapes)]) + half;
-                (masked.swizzle_dyn_precise(spread) ^ b'\\')
-                    .store_slice(&mut scratch[len..len + 16]);
+                let shuffle = u8x16::load_array_ref(simd, &SHUFFLES[usize::from(escapes)]) + half;
+                let escaped = masked.swizzle_dyn_precise(shuffle) ^ b'\\';
+                escaped.store_slice(&mut scratch[len..len + 16]);
                 len += 8 + escapes.count_ones() as usize;
             }
         }
-        len += spell(rest, &mut scratch[len..]);
+        len += escape_scalar(rest, &mut scratch[len..]);
         out.extend_from_slice(&scratch[..len]);
     }
 }
 
-/// A byte at a time. Gives the length that they take.
-fn spell(bytes: &[u8], out: &mut [u8]) -> usize {
-    bytes.iter().fold(0, |len, byte| {
-        let spelling = &SPELLINGS[usize::from(*byte)];
-        out[len..len + 8].copy_from_slice(spelling);
-        len + usize::from(spelling[7])
-    })
+/// Escapes one byte at a time, and returns the length of the output.
+fn escape_scalar(bytes: &[u8], out: &mut [u8]) -> usize {
+    let mut len = 0;
+    for byte in bytes {
+        let escaped = &ESCAPES[usize::from(*byte)];
+        out[len..len + 8].copy_from_slice(escaped);
+        len += usize::from(escaped[7]);
+    }
+    len
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn every_character_in_every_place_is_written_as_serde_json_writes_it() {
+    fn every_character_at_every_offset_is_written_as_serde_json_writes_it() {
         let eight = |escapes: usize| {
             (0..8).map(move |at| [b"abcdefgh", b"\"\\\n\t\r\x08\x0c\""][escapes >> at & 1][at])
         };

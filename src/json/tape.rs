@@ -1,7 +1,7 @@
 //! A parsed JSON document as one flat array of borrowed nodes.
 //!
-//! simd-json does the parsing. Its numbers are thrown away: each is kept as the digits the caller wrote, found
-//! through the parser's structural index, so nothing is rounded on its way to an upstream.
+//! simd-json does the parsing, but its parsed numbers are discarded. Each number is kept as the digits that the caller
+//! wrote, found through the parser's structural index, so nothing is rounded on its way to an upstream.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -55,7 +55,7 @@ impl<'a> Tape<'a> {
         Self::parse_copy(input, scratch)
     }
 
-    /// For what an upstream wrote. Half of a surrogate pair, as is left where text was cut, reads as U+FFFD.
+    /// Parses an upstream's response. A lone surrogate, which truncated text can end in, is read as U+FFFD.
     pub fn parse_lossy(input: &'a [u8], scratch: &'a mut Vec<u8>) -> Result<Self, ParseError> {
         scratch.clear();
         scratch.extend_from_slice(input);
@@ -67,11 +67,8 @@ impl<'a> Tape<'a> {
         if input.len() <= SHARED_BUFFER_LEN {
             BUFFERS.with_borrow_mut(|buffers| Self::parse_with(input, scratch, buffers))
         } else {
-            Self::parse_with(
-                input,
-                scratch,
-                &mut Buffers::with_max_depth(input.len(), MAX_DEPTH),
-            )
+            let mut buffers = Buffers::with_max_depth(input.len(), MAX_DEPTH);
+            Self::parse_with(input, scratch, &mut buffers)
         }
     }
 
@@ -80,17 +77,9 @@ impl<'a> Tape<'a> {
         copy: &'a mut [u8],
         buffers: &mut Buffers,
     ) -> Result<Self, ParseError> {
-        let parsed = simd_json::to_tape_with_buffers(copy, buffers).map_err(|error| match error
-            .error()
-        {
-            ErrorType::DepthLimitExceeded => ParseError::TooDeep,
-            ErrorType::InvalidUtf8 => ParseError::Encoding,
-            ErrorType::InvalidNumber | ErrorType::InvalidExponent | ErrorType::Overflow => {
-                ParseError::Number
-            }
-            _ => ParseError::Syntax,
-        })?;
-        let mut numbers = buffers
+        let parsed = simd_json::to_tape_with_buffers(copy, buffers).map_err(parse_error)?;
+        // The input from the start of each number onwards, in the order in which the tape has the numbers.
+        let mut number_starts = buffers
             .structural_indexes()
             .iter()
             .filter_map(|&start| input.get(start as usize..))
@@ -103,7 +92,8 @@ impl<'a> Tape<'a> {
                 simd_json::Node::Static(StaticNode::Null) => Kind::Null,
                 simd_json::Node::Static(StaticNode::Bool(value)) => Kind::Bool(value),
                 simd_json::Node::Static(_) => {
-                    Kind::Number(numbers.next().and_then(digits).ok_or(ParseError::Number)?)
+                    let digits = number_starts.next().and_then(leading_number);
+                    Kind::Number(digits.ok_or(ParseError::Number)?)
                 }
             })
         });
@@ -117,18 +107,21 @@ impl<'a> Tape<'a> {
     }
 
     fn push(&mut self, value: &'a Value) {
-        let at = self.0.len();
+        let index = self.0.len();
+        // A placeholder, because a container's span is known only after its descendants are pushed.
         self.0.push(Kind::Null);
-        self.0[at] = match value {
+        self.0[index] = match value {
             Value::Null => Kind::Null,
             Value::Bool(value) => Kind::Bool(*value),
             Value::Number(number) => Kind::Number(number.as_str()),
             Value::String(text) => Kind::String(text),
             Value::Array(items) => {
-                items.iter().for_each(|item| self.push(item));
+                for item in items {
+                    self.push(item);
+                }
                 Kind::Array {
                     len: items.len(),
-                    span: self.0.len() - at - 1,
+                    span: self.0.len() - index - 1,
                 }
             }
             Value::Object(members) => {
@@ -138,7 +131,7 @@ impl<'a> Tape<'a> {
                 }
                 Kind::Object {
                     len: members.len(),
-                    span: self.0.len() - at - 1,
+                    span: self.0.len() - index - 1,
                 }
             }
         };
@@ -149,7 +142,18 @@ impl<'a> Tape<'a> {
     }
 }
 
-/// The replacement is as long as the escape, so every offset into the document still holds.
+fn parse_error(error: simd_json::Error) -> ParseError {
+    match error.error() {
+        ErrorType::DepthLimitExceeded => ParseError::TooDeep,
+        ErrorType::InvalidUtf8 => ParseError::Encoding,
+        ErrorType::InvalidNumber | ErrorType::InvalidExponent | ErrorType::Overflow => {
+            ParseError::Number
+        }
+        _ => ParseError::Syntax,
+    }
+}
+
+/// The replacement is as long as the escape, so every offset into the document stays valid.
 fn replace_lone_surrogates(json: &mut [u8]) {
     const ESCAPE_LEN: usize = 6;
     let code_unit = |json: &[u8], at: usize| {
@@ -159,23 +163,24 @@ fn replace_lone_surrogates(json: &mut [u8]) {
     let mut at = 0;
     while let Some(distance) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += distance;
-        at += match code_unit(json, at) {
+        match code_unit(json, at) {
             Some(0xd800..=0xdbff)
                 if matches!(code_unit(json, at + ESCAPE_LEN), Some(0xdc00..=0xdfff)) =>
             {
-                2 * ESCAPE_LEN
+                at += 2 * ESCAPE_LEN;
             }
             Some(0xd800..=0xdfff) => {
                 json[at..at + ESCAPE_LEN].copy_from_slice(br"\ufffd");
-                ESCAPE_LEN
+                at += ESCAPE_LEN;
             }
-            _ => 2,
-        };
+            // Skip the escaped character too, which may itself be a backslash.
+            _ => at += 2,
+        }
     }
 }
 
-/// The number that `rest` starts with, unless it is past the limits.
-fn digits(rest: &[u8]) -> Option<&str> {
+/// The number that `rest` starts with, unless that number exceeds the limits.
+fn leading_number(rest: &[u8]) -> Option<&str> {
     let len = rest
         .iter()
         .take_while(|byte| matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E'))
@@ -184,11 +189,12 @@ fn digits(rest: &[u8]) -> Option<&str> {
     within_limits(text).then_some(text)
 }
 
+/// Whether a number's length and exponent are small enough for exact comparison.
 pub fn within_limits(number: &str) -> bool {
-    let exponent = number
+    let exponent_marker = number
         .bytes()
-        .position(|byte| byte | 0x20 == b'e')
-        .map_or(Ok(0), |at| number[at + 1..].parse());
+        .position(|byte| byte.eq_ignore_ascii_case(&b'e'));
+    let exponent = exponent_marker.map_or(Ok(0), |at| number[at + 1..].parse());
     number.len() <= MAX_NUMBER_LEN
         && exponent.is_ok_and(|exponent: i32| exponent.unsigned_abs() <= MAX_EXPONENT)
 }
@@ -251,28 +257,43 @@ impl<'a> Json<'a> {
             .map(|(_, value)| value)
     }
 
-    /// A key that some object at any depth holds twice.
+    /// A key that occurs twice in one object, at any depth.
     pub fn repeated_key(self) -> Option<&'a str> {
-        const PAIRWISE: usize = 16;
-        self.0.iter().enumerate().find_map(|(at, node)| {
-            let &Kind::Object {
-                len: len @ 2..,
-                span,
-            } = node
-            else {
-                return None;
-            };
-            let mut keys = Json(&self.0[at..=at + span]).members().map(|(key, _)| key);
-            if len > PAIRWISE {
-                let mut seen = HashSet::with_capacity(len);
-                return keys.find(|key| !seen.insert(*key));
+        for (index, node) in self.0.iter().enumerate() {
+            if let &Kind::Object { len, span } = node
+                && len >= 2
+            {
+                let object = Json(&self.0[index..=index + span]);
+                if let Some(key) = object.repeated_own_key(len) {
+                    return Some(key);
+                }
             }
-            let mut seen = [""; PAIRWISE];
-            keys.enumerate().find_map(|(count, key)| {
-                seen[count] = key;
-                seen[..count].contains(&key).then_some(key)
-            })
-        })
+        }
+        None
+    }
+
+    /// A key that occurs twice among this object's `len` members.
+    fn repeated_own_key(self, len: usize) -> Option<&'a str> {
+        /// Up to this many keys are compared pairwise, which needs no allocation.
+        const MAX_PAIRWISE: usize = 16;
+        if len > MAX_PAIRWISE {
+            let mut seen = HashSet::with_capacity(len);
+            for (key, _) in self.members() {
+                let is_new = seen.insert(key);
+                if !is_new {
+                    return Some(key);
+                }
+            }
+            return None;
+        }
+        let mut seen = [""; MAX_PAIRWISE];
+        for (index, (key, _)) in self.members().enumerate() {
+            if seen[..index].contains(&key) {
+                return Some(key);
+            }
+            seen[index] = key;
+        }
+        None
     }
 
     /// Appends the value as compact JSON.
@@ -282,7 +303,9 @@ impl<'a> Json<'a> {
             Kind::Array { .. } => {
                 out.push(b'[');
                 for (index, item) in self.items().enumerate() {
-                    out.extend_from_slice(if index > 0 { b"," } else { b"" });
+                    if index > 0 {
+                        out.push(b',');
+                    }
                     item.write(out);
                 }
                 out.push(b']');
@@ -290,7 +313,9 @@ impl<'a> Json<'a> {
             Kind::Object { .. } => {
                 out.push(b'{');
                 for (index, (key, value)) in self.members().enumerate() {
-                    out.extend_from_slice(if index > 0 { b"," } else { b"" });
+                    if index > 0 {
+                        out.push(b',');
+                    }
                     super::write_string(out, key);
                     out.push(b':');
                     value.write(out);
@@ -352,7 +377,9 @@ impl<'a> Iterator for Members<'a> {
     type Item = (&'a str, Json<'a>);
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some((self.0.next()?.as_str()?, self.0.next()?))
+        let key = self.0.next()?.as_str()?;
+        let value = self.0.next()?;
+        Some((key, value))
     }
 }
 
@@ -385,7 +412,7 @@ mod tests {
     }
 
     #[test]
-    fn limits_hold_on_both_sides() {
+    fn limits_are_exact() {
         let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
         assert!(round_trip(&nested(MAX_DEPTH)).is_ok());
         assert_eq!(round_trip(&nested(MAX_DEPTH + 1)), Err(ParseError::TooDeep));

@@ -11,7 +11,7 @@ use super::tape::{Items, Json, Kind, Members};
 
 const MAX_REPORTED_ERRORS: usize = 8;
 const MAX_COMPILED_PATTERN: usize = 1 << 20;
-/// Listing errors builds every one of them, so larger arguments are told only the first.
+/// Listing errors builds every one of them, so only the first error is reported for arguments with more nodes.
 const MAX_NODES_TO_LIST: usize = 10_000;
 
 pub struct Validator(jsonschema::Validator<Representation>);
@@ -32,16 +32,13 @@ impl Validator {
         self.0.is_valid(arguments)
     }
 
-    /// One sentence for each fault: the argument, what was expected and what came.
+    /// One sentence for each error: the argument, what was expected and what was given.
     pub fn errors(&self, arguments: Json<'_>) -> Vec<String> {
         if arguments.0.len() > MAX_NODES_TO_LIST {
-            return self
-                .0
-                .validate(arguments)
-                .err()
-                .iter()
-                .map(explain)
-                .collect();
+            return match self.0.validate(arguments) {
+                Ok(()) => Vec::new(),
+                Err(error) => vec![explain(&error)],
+            };
         }
         self.0
             .iter_errors(arguments)
@@ -55,6 +52,7 @@ pub fn pattern_compiles(pattern: &str) -> bool {
     Validator::new(&serde_json::json!({ "pattern": pattern })).is_ok()
 }
 
+/// Lets the `jsonschema` crate read tape nodes.
 pub struct Representation;
 
 impl json::Json for Representation {
@@ -62,7 +60,7 @@ impl json::Json for Representation {
     type PreparedKey = Box<str>;
     type StringBuffer = ();
 
-    // A lookup is a scan, so one pass over the members beats it.
+    // A lookup by key scans the object, so one pass over the members is cheaper than several lookups.
     const KEYS_PER_LOOKUP: usize = 64;
     const ACYCLIC: bool = true;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use granit_parser::{Event, Marker, Parser, ScalarStyle};
 use serde::{Serialize, Serializer};
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use super::error::{DocumentError, Position};
 use super::tape::{MAX_DEPTH, within_limits};
@@ -13,12 +13,15 @@ use super::{member_path, truncate};
 /// Roughly the bytes of memory that anchors and aliases may add to a document.
 const MAX_ALIAS_WEIGHT: usize = 128 << 20;
 const NODE_WEIGHT: usize = 128;
-/// Text that is copied from a web page often has these, and they look like spaces.
-const NO_BREAK: char = '\u{a0}';
+/// Text that is copied from a web page often has this character, which looks like a space.
+const NO_BREAK_SPACE: char = '\u{a0}';
 const NO_BREAK_ADVICE: &str =
     "this line has a no-break space, which YAML does not take for a space; retype its spaces";
 
-/// Whether a key may be given twice in one mapping. A vendor's spec is taken as it is; our own config is not.
+/// The parser's anchor id for a node that has no anchor.
+const NO_ANCHOR: usize = 0;
+
+/// Whether a key may be given twice in one mapping. A vendor's spec may repeat keys, but a config may not.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum DuplicateKeys {
     LastWins,
@@ -37,39 +40,166 @@ impl From<Marker> for Position {
 #[derive(Clone)]
 struct Node {
     value: Value,
+    /// Roughly the bytes of memory that a copy takes.
     weight: usize,
+    /// The levels of nesting in the value: 0 for a scalar.
     height: usize,
 }
 
 /// A collection whose end has not been read.
-struct Open {
+struct OpenCollection {
     node: Node,
     anchor: usize,
+    /// The key whose value comes next.
     key: Option<String>,
+    /// The values of merge keys (`<<`).
     merged: Vec<Value>,
 }
 
 pub fn read(text: &str, duplicate_keys: DuplicateKeys) -> Result<Value, DocumentError> {
-    let mut stack: Vec<Open> = Vec::new();
-    let mut anchors: HashMap<usize, Node> = HashMap::new();
-    let mut copied = 0;
-    let mut root = Value::Null;
+    let mut builder = ValueBuilder {
+        duplicate_keys,
+        stack: Vec::new(),
+        anchors: HashMap::new(),
+        copied_weight: 0,
+        root: Value::Null,
+    };
     for event in Parser::new_from_str(text) {
         let (event, span) =
             event.map_err(|error| syntax_error(text, error.info(), (*error.marker()).into()))?;
-        let fail = |message: String| DocumentError {
-            message,
-            position: Some(span.start.into()),
-        };
-        let mut charge = |weight: usize| {
-            copied += weight;
-            if copied > MAX_ALIAS_WEIGHT {
-                Err(fail("aliases expand to more than 128 MB".into()))
-            } else {
-                Ok(())
+        builder
+            .handle_event(event)
+            .map_err(|message| DocumentError {
+                message,
+                position: Some(span.start.into()),
+            })?;
+    }
+    Ok(builder.root)
+}
+
+/// Builds a value from the parser's events.
+struct ValueBuilder {
+    duplicate_keys: DuplicateKeys,
+    stack: Vec<OpenCollection>,
+    anchors: HashMap<usize, Node>,
+    /// The total weight of the nodes that were copied for anchors and aliases.
+    copied_weight: usize,
+    root: Value,
+}
+
+impl ValueBuilder {
+    fn handle_event(&mut self, event: Event<'_>) -> Result<(), String> {
+        match event {
+            Event::SequenceStart { anchor_id, .. } => {
+                self.stack
+                    .push(OpenCollection::new(Value::Array(Vec::new()), anchor_id));
             }
-        };
-        let open = |value, anchor| Open {
+            Event::MappingStart { anchor_id, .. } => {
+                self.stack
+                    .push(OpenCollection::new(Value::Object(Map::new()), anchor_id));
+            }
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
+                if let Some(collection) = self.stack.pop() {
+                    let (node, anchor) = collection.close();
+                    self.add_node(node, anchor)?;
+                }
+            }
+            Event::Scalar {
+                value,
+                style,
+                anchor_id,
+                tag,
+                ..
+            } => {
+                let is_plain = matches!(style, ScalarStyle::Plain { .. });
+                let is_key = self.stack.last().is_some_and(OpenCollection::expects_key);
+                if is_plain && is_key && value.starts_with(NO_BREAK_SPACE) {
+                    return Err(NO_BREAK_ADVICE.into());
+                }
+                let is_text = !is_plain
+                    || is_key
+                    || tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
+                let weight = NODE_WEIGHT + value.len();
+                let value = if is_text {
+                    Value::String(value.into_owned())
+                } else {
+                    plain_scalar(&value)
+                };
+                let node = Node {
+                    value,
+                    weight,
+                    height: 0,
+                };
+                self.add_node(node, anchor_id)?;
+            }
+            Event::Alias { anchor_id, .. } => {
+                let node = self
+                    .anchors
+                    .get(&anchor_id)
+                    .ok_or("an alias refers to itself")?;
+                let copy = copy_within_limit(node, &mut self.copied_weight)?;
+                self.add_node(copy, NO_ANCHOR)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Adds a complete node to the innermost open collection, or makes it the root.
+    fn add_node(&mut self, node: Node, anchor: usize) -> Result<(), String> {
+        if self.stack.len() + node.height > MAX_DEPTH {
+            return Err(format!("nested more than {MAX_DEPTH} levels deep"));
+        }
+        if anchor != NO_ANCHOR {
+            let copy = copy_within_limit(&node, &mut self.copied_weight)?;
+            self.anchors.insert(anchor, copy);
+        }
+        match self.stack.last_mut() {
+            Some(parent) => parent.add(node, self.duplicate_keys)?,
+            None if self.root.is_null() => self.root = node.value,
+            None if node.value.is_null() => {}
+            None => return Err("the file holds more than one YAML document".into()),
+        }
+        Ok(())
+    }
+}
+
+fn copy_within_limit(node: &Node, copied_weight: &mut usize) -> Result<Node, String> {
+    *copied_weight += node.weight;
+    if *copied_weight > MAX_ALIAS_WEIGHT {
+        return Err("aliases expand to more than 128 MB".into());
+    }
+    Ok(node.clone())
+}
+
+/// Blames a no-break space if one is nearby. The parser may report an error one line late, so the previous line is
+/// searched too.
+fn syntax_error(text: &str, message: String, at: Position) -> DocumentError {
+    let nearby_lines = text
+        .lines()
+        .zip(1..)
+        .skip(at.line.saturating_sub(2))
+        .take(2);
+    for (line, number) in nearby_lines {
+        if let Some(index) = line.chars().position(|letter| letter == NO_BREAK_SPACE) {
+            return DocumentError {
+                message: format!("{message}; {NO_BREAK_ADVICE}"),
+                position: Some(Position {
+                    line: number,
+                    column: index + 1,
+                }),
+            };
+        }
+    }
+    DocumentError {
+        message,
+        position: Some(at),
+    }
+}
+
+impl OpenCollection {
+    fn new(value: Value, anchor: usize) -> Self {
+        Self {
             node: Node {
                 value,
                 weight: NODE_WEIGHT,
@@ -78,112 +208,18 @@ pub fn read(text: &str, duplicate_keys: DuplicateKeys) -> Result<Value, Document
             anchor,
             key: None,
             merged: Vec::new(),
-        };
-        let (node, anchor) = match event {
-            Event::SequenceStart { anchor_id, .. } => {
-                stack.push(open(Value::Array(Vec::new()), anchor_id));
-                continue;
-            }
-            Event::MappingStart { anchor_id, .. } => {
-                stack.push(open(Value::Object(Map::new()), anchor_id));
-                continue;
-            }
-            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => match stack.pop() {
-                Some(finished) => finished.close(),
-                None => continue,
-            },
-            Event::Scalar {
-                value,
-                style,
-                anchor_id,
-                tag,
-                ..
-            } => {
-                let weight = NODE_WEIGHT + value.len();
-                let (is_plain, is_key) = (
-                    matches!(style, ScalarStyle::Plain { .. }),
-                    stack.last().is_some_and(Open::wants_key),
-                );
-                if is_plain && is_key && value.starts_with(NO_BREAK) {
-                    return Err(fail(NO_BREAK_ADVICE.into()));
-                }
-                let is_text = !is_plain
-                    || is_key
-                    || tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
-                let value = if is_text {
-                    Value::String(value.into_owned())
-                } else {
-                    plain_scalar(&value)
-                };
-                (
-                    Node {
-                        value,
-                        weight,
-                        height: 0,
-                    },
-                    anchor_id,
-                )
-            }
-            Event::Alias { anchor_id, .. } => {
-                let node = anchors
-                    .get(&anchor_id)
-                    .ok_or_else(|| fail("an alias refers to itself".into()))?;
-                charge(node.weight)?;
-                (node.clone(), 0)
-            }
-            _ => continue,
-        };
-        if stack.len() + node.height > MAX_DEPTH {
-            return Err(fail(format!("nested more than {MAX_DEPTH} levels deep")));
-        }
-        if anchor != 0 {
-            charge(node.weight)?;
-            anchors.insert(anchor, node.clone());
-        }
-        match stack.last_mut() {
-            Some(parent) => parent.add(node, duplicate_keys).map_err(fail)?,
-            None if root.is_null() => root = node.value,
-            None if node.value.is_null() => {}
-            None => return Err(fail("the file holds more than one YAML document".into())),
         }
     }
-    Ok(root)
-}
 
-/// The parser may notice a line late, so the one before is looked at too.
-fn syntax_error(text: &str, message: String, at: Position) -> DocumentError {
-    let near = text
-        .lines()
-        .zip(1..)
-        .skip(at.line.saturating_sub(2))
-        .take(2);
-    let mut pasted = near.filter_map(|(line, number)| {
-        Some((number, line.chars().position(|letter| letter == NO_BREAK)?))
-    });
-    match pasted.next() {
-        Some((line, column)) => DocumentError {
-            message: format!("{message}; {NO_BREAK_ADVICE}"),
-            position: Some(Position {
-                line,
-                column: column + 1,
-            }),
-        },
-        None => DocumentError {
-            message,
-            position: Some(at),
-        },
-    }
-}
-
-impl Open {
-    fn wants_key(&self) -> bool {
+    fn expects_key(&self) -> bool {
         self.node.value.is_object() && self.key.is_none()
     }
 
     fn add(&mut self, child: Node, duplicate_keys: DuplicateKeys) -> Result<(), String> {
         self.node.weight += child.weight;
         self.node.height = self.node.height.max(child.height + 1);
-        match (&mut self.node.value, self.key.take(), child.value) {
+        let pending_key = self.key.take();
+        match (&mut self.node.value, pending_key, child.value) {
             (Value::Array(items), _, item) => items.push(item),
             (Value::Object(members), None, Value::String(key)) => {
                 if duplicate_keys == DuplicateKeys::Refused && members.contains_key(&key) {
@@ -193,7 +229,9 @@ impl Open {
             }
             (_, Some(key), Value::Array(sources)) if key == "<<" => self.merged.extend(sources),
             (_, Some(key), source @ Value::Object(_)) if key == "<<" => self.merged.push(source),
-            (Value::Object(members), Some(key), value) => drop(members.insert(key, value)),
+            (Value::Object(members), Some(key), value) => {
+                members.insert(key, value);
+            }
             _ => {
                 return Err(
                     "a key must be plain text; if this is a value with `{{`, put it in quotes"
@@ -204,6 +242,7 @@ impl Open {
         Ok(())
     }
 
+    /// Applies the merge keys, and returns the node with its anchor.
     fn close(mut self) -> (Node, usize) {
         if let Value::Object(members) = &mut self.node.value {
             for source in self.merged {
@@ -225,35 +264,40 @@ fn plain_scalar(text: &str) -> Value {
         "" | "~" | "null" | "Null" | "NULL" => Value::Null,
         "true" | "True" | "TRUE" => Value::Bool(true),
         "false" | "False" | "FALSE" => Value::Bool(false),
-        _ => {
-            let is_number = text
-                .starts_with(|first: char| first.is_ascii_digit() || first == '-' || first == '.')
-                && text.parse::<f64>().is_ok_and(f64::is_finite)
-                && within_limits(text);
-            let number = match text.strip_prefix('.') {
-                _ if !is_number => None,
-                Some(fraction) => format!("0.{fraction}").parse().ok(),
-                None => text.parse().ok(),
-            };
-            number.map_or_else(|| text.into(), Value::Number)
-        }
+        _ => parse_number(text).map_or_else(|| text.into(), Value::Number),
     }
 }
 
-/// Where `path` (as [`member_path`] spells it) stands in `text`, or else its nearest ancestor.
+/// A JSON number, or a fraction with no leading zero, such as `.5`.
+fn parse_number(text: &str) -> Option<Number> {
+    let is_number = text
+        .starts_with(|first: char| first.is_ascii_digit() || first == '-' || first == '.')
+        && text.parse::<f64>().is_ok_and(f64::is_finite)
+        && within_limits(text);
+    if !is_number {
+        return None;
+    }
+    match text.strip_prefix('.') {
+        Some(fraction) => format!("0.{fraction}").parse().ok(),
+        None => text.parse().ok(),
+    }
+}
+
+/// The position in `text` of each path, or else of its nearest ancestor. Paths are in the form of [`member_path`].
 pub fn locate(text: &str, paths: &[&str]) -> Vec<Option<Position>> {
+    /// What an open collection expects next.
     enum Next {
         Key,
         Value(String),
         Item(usize),
     }
     let mut found = vec![None; paths.len()];
-    let mut note = |path: &str, at: Marker| {
+    let mut record = |path: &str, at: Marker| {
         for (wanted, found) in paths.iter().zip(&mut found) {
-            if wanted
-                .strip_prefix(path)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
-            {
+            let rest = wanted.strip_prefix(path);
+            let is_self_or_ancestor =
+                rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']));
+            if is_self_or_ancestor {
                 *found = Some(at.into());
             }
         }
@@ -268,18 +312,22 @@ pub fn locate(text: &str, paths: &[&str]) -> Vec<Option<Position>> {
         }
         let path = match stack.last_mut() {
             None => String::new(),
-            Some((parent, next)) => match std::mem::replace(next, Next::Key) {
-                Next::Value(path) => path,
+            Some((parent, next)) => match next {
+                Next::Value(path) => {
+                    let path = std::mem::take(path);
+                    *next = Next::Key;
+                    path
+                }
                 Next::Key => {
                     let path = member_path(parent, event.scalar().map_or("", |(key, _)| key));
-                    note(&path, span.start);
+                    record(&path, span.start);
                     *next = Next::Value(path.clone());
                     path
                 }
                 Next::Item(index) => {
-                    *next = Next::Item(index + 1);
                     let path = format!("{parent}[{index}]");
-                    note(&path, span.start);
+                    *index += 1;
+                    record(&path, span.start);
                     path
                 }
             },
@@ -293,24 +341,29 @@ pub fn locate(text: &str, paths: &[&str]) -> Vec<Option<Position>> {
     found
 }
 
-/// YAML that reads back as `value`. Where the writer cannot manage that, as with a 40-digit number, it is JSON.
+/// Writes YAML that reads back as `value`. Falls back to JSON where the YAML writer would change the value, as it
+/// would a 40-digit number.
 pub fn to_yaml(value: &Value) -> String {
-    serde_saphyr::to_string(&Plain(value))
-        .ok()
-        .filter(|text| read(text, DuplicateKeys::Refused).is_ok_and(|again| again == *value))
-        .unwrap_or_else(|| format!("{value:#}\n"))
+    if let Ok(text) = serde_saphyr::to_string(&NativeNumbers(value))
+        && read(&text, DuplicateKeys::Refused).is_ok_and(|read_back| read_back == *value)
+    {
+        return text;
+    }
+    format!("{value:#}\n")
 }
 
-/// Hands numbers to a serializer as numbers; `Value` itself passes them in a form that only serde_json knows.
-struct Plain<'a>(&'a Value);
+/// Serializes numbers as numbers. `Value` itself serializes them in a form that only serde_json understands.
+struct NativeNumbers<'a>(&'a Value);
 
-impl Serialize for Plain<'_> {
+impl Serialize for NativeNumbers<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self.0 {
-            Value::Array(items) => serializer.collect_seq(items.iter().map(Plain)),
-            Value::Object(members) => {
-                serializer.collect_map(members.iter().map(|(key, value)| (key, Plain(value))))
-            }
+            Value::Array(items) => serializer.collect_seq(items.iter().map(NativeNumbers)),
+            Value::Object(members) => serializer.collect_map(
+                members
+                    .iter()
+                    .map(|(key, value)| (key, NativeNumbers(value))),
+            ),
             Value::Number(number) => match number.as_i128() {
                 Some(integer) => serializer.serialize_i128(integer),
                 None => serializer.serialize_f64(number.as_f64().unwrap_or_default()),
@@ -340,7 +393,7 @@ mod tests {
     }
 
     #[test]
-    fn merge_keys_yield_to_a_mappings_own() {
+    fn a_mappings_own_keys_win_over_merged_keys() {
         assert_eq!(
             json("a: &x {p: 1, q: 2}\nb: {<<: *x, q: 3}"),
             r#"{"a":{"p":1,"q":2},"b":{"q":3,"p":1}}"#
@@ -350,7 +403,10 @@ mod tests {
     #[test]
     fn endless_expansion_and_repeated_keys_are_refused() {
         let mut bomb = "a0: &a0 [x, x]\n".to_owned();
-        (1..60).for_each(|n| bomb += &format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+        for n in 1..60 {
+            bomb += &format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1);
+        }
+
         assert!(json(&bomb).contains("aliases expand"));
         // The anchor's own copy counts too.
         let copies = |count: usize| {

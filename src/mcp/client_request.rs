@@ -10,7 +10,7 @@ use super::{Call, IDENTITY, LEGACY, META_CAPABILITIES, META_VERSION, MODERN, Pro
 use crate::http::BufferPermit;
 use crate::json::{self, Json};
 
-/// A request, ready but for its id and its era.
+/// A request to a remote server. Its id and protocol generation are supplied when it is sent.
 #[derive(Default)]
 pub struct RpcRequest<'a> {
     pub method: &'static str,
@@ -18,9 +18,9 @@ pub struct RpcRequest<'a> {
     pub params: &'a [u8],
     /// The headers that a modern server also needs.
     pub mirrored: &'a [(HeaderName, HeaderValue)],
-    /// The agent's call that it serves.
+    /// The agent's call that this request is made for.
     pub call: Option<Call<'a>>,
-    /// Counts the answer of such a call.
+    /// The buffer permit that the response to the agent's call counts against.
     pub meter: Option<&'a BufferPermit>,
     pub wants_progress: bool,
 }
@@ -45,24 +45,25 @@ impl RpcRequest<'_> {
         if self.wants_progress {
             let _ = write!(out, r#""progressToken":{id}"#);
         }
-        out.pop_if(|last| *last == b',');
-        out.extend_from_slice(
-            if generation == ProtocolGeneration::Modern || self.wants_progress {
-                b"}}}"
-            } else {
-                b"}}"
-            },
-        );
+        remove_trailing_comma(&mut out);
+        let has_meta = generation == ProtocolGeneration::Modern || self.wants_progress;
+        if has_meta {
+            out.push(b'}');
+        }
+        out.extend_from_slice(b"}}");
         out
     }
 
-    /// Leaves `_meta` open. A modern server asks for input in a result, which a modern caller can answer through us,
-    /// so it is told what that caller can answer, and nothing else about it.
+    /// Writes the members that only a modern request has, and leaves the `_meta` object open.
+    ///
+    /// A modern server asks for input in a result, which toolgate relays to a modern caller. So the server is sent the
+    /// caller's capabilities for giving input, and nothing else about the caller.
     fn write_modern(&self, out: &mut Vec<u8>) {
-        self.call
-            .iter()
-            .flat_map(Call::continuation)
-            .for_each(|member| write_member(out, member));
+        if let Some(call) = &self.call {
+            for member in call.continuation() {
+                write_member(out, member);
+            }
+        }
         for part in [
             r#""_meta":{""#,
             META_VERSION,
@@ -74,15 +75,17 @@ impl RpcRequest<'_> {
         ] {
             out.extend_from_slice(part.as_bytes());
         }
-        let offered = self
-            .call
-            .filter(|call| call.generation == ProtocolGeneration::Modern)
-            .and_then(|call| call.meta(META_CAPABILITIES));
-        let offered = offered.into_iter().flat_map(Json::members);
-        offered
-            .filter(|(key, _)| matches!(*key, "elicitation" | "roots" | "sampling"))
-            .for_each(|member| write_member(out, member));
-        out.pop_if(|last| *last == b',');
+        if let Some(call) = &self.call
+            && call.generation == ProtocolGeneration::Modern
+            && let Some(capabilities) = call.meta(META_CAPABILITIES)
+        {
+            for (key, value) in capabilities.members() {
+                if matches!(key, "elicitation" | "roots" | "sampling") {
+                    write_member(out, (key, value));
+                }
+            }
+        }
+        remove_trailing_comma(out);
         for part in [r#"},"io.modelcontextprotocol/clientInfo":"#, IDENTITY, ","] {
             out.extend_from_slice(part.as_bytes());
         }
@@ -94,6 +97,10 @@ fn write_member(out: &mut Vec<u8>, (key, value): (&str, Json<'_>)) {
     out.push(b':');
     value.write(out);
     out.push(b',');
+}
+
+fn remove_trailing_comma(out: &mut Vec<u8>) {
+    out.pop_if(|last| *last == b',');
 }
 
 pub fn initialize_params() -> Vec<u8> {
@@ -110,7 +117,7 @@ pub fn notification(method: &str, params: serde_json::Value) -> Vec<u8> {
         .into()
 }
 
-/// The answer to a legacy server's own request. Only `ping` has one that toolgate can give.
+/// The response to a request from a legacy server. toolgate supports only `ping`.
 pub fn reply_to(id: &RawValue, method: &str) -> Vec<u8> {
     let outcome = match method {
         "ping" => r#""result":{}"#,

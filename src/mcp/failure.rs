@@ -13,7 +13,7 @@ pub enum Delivery {
     NotSent,
     /// The tool may have acted.
     Sent,
-    /// The upstream reported a success, and there was no room for its result.
+    /// The upstream reported a success, but there was no buffer capacity for its result.
     Succeeded,
 }
 
@@ -65,7 +65,7 @@ impl FailureCode {
         Self::InternalError,
     ];
 
-    /// Whether a built-in tool that fails with it has changed nothing.
+    /// Whether a built-in tool that fails with this code has changed nothing.
     pub fn is_refusal(self) -> bool {
         matches!(
             self,
@@ -139,15 +139,15 @@ pub struct Failure {
     pub code: FailureCode,
     pub message: String,
     details: Vec<(&'static str, Value)>,
-    answer: Option<Box<Relayed>>,
-    /// The call can start again, under the config that is served now.
+    relayed: Option<Box<Relayed>>,
+    /// The config changed while the call waited, so the call can be restarted under the current config.
     pub is_stale: bool,
     pub delivery: Delivery,
-    /// What its usage row says, in place of its status or its code's description.
+    /// The error message for the usage row. Without it, the row gets the upstream's status or the code's description.
     logged_as: Option<Box<str>>,
 }
 
-/// What the caller gets in place of a failure's usual result.
+/// A remote server's own result or error, which the caller gets in place of toolgate's usual failure result.
 #[derive(Debug, Clone)]
 pub enum Relayed {
     Result(Vec<u8>),
@@ -160,7 +160,7 @@ impl Failure {
             code,
             message: message.into(),
             details: Vec::new(),
-            answer: None,
+            relayed: None,
             is_stale: false,
             delivery: Delivery::NotSent,
             logged_as: None,
@@ -184,21 +184,21 @@ impl Failure {
         }
     }
 
-    /// The result with which a remote server reported it.
+    /// The result in which a remote server reported this failure.
     pub fn relayed_result(&self) -> Option<&[u8]> {
-        match self.answer.as_deref()? {
+        match self.relayed.as_deref()? {
             Relayed::Result(result) => Some(result),
             Relayed::Error(_) => None,
         }
     }
 
-    /// Vouches that its message holds no argument, credential or body.
+    /// Uses the message in the usage row too. It must contain no argument, credential or body.
     pub fn loggable(self) -> Self {
         let message = self.message.clone();
         self.logged_as(message)
     }
 
-    /// `summary` must hold no argument, credential or body.
+    /// Sets the message for the usage row. `summary` must contain no argument, credential or body.
     pub fn logged_as(self, summary: impl Into<Box<str>>) -> Self {
         Self {
             logged_as: Some(summary.into()),
@@ -206,16 +206,17 @@ impl Failure {
         }
     }
 
-    /// The status with which the source itself answered the call's own request.
+    /// The HTTP status of the source's response to the call's own request, and not to a side request.
     pub fn upstream_status(&self) -> Option<StatusCode> {
         if self.logged_as.is_some() {
             return None;
         }
         let (_, status) = self.details.iter().find(|(key, _)| *key == "status")?;
-        StatusCode::from_u16(status.as_u64()?.try_into().ok()?).ok()
+        let status = u16::try_from(status.as_u64()?).ok()?;
+        StatusCode::from_u16(status).ok()
     }
 
-    /// What went wrong, in words that hold no argument, credential or body.
+    /// What went wrong, for the usage row. It contains no argument, credential or body.
     pub fn summary(&self) -> String {
         if let Some(summary) = &self.logged_as {
             return summary.to_string();
@@ -240,9 +241,9 @@ impl Failure {
             .collect()
     }
 
-    pub fn answered_by(self, answer: Relayed) -> Self {
+    pub fn answered_by(self, relayed: Relayed) -> Self {
         Self {
-            answer: Some(Box::new(answer)),
+            relayed: Some(Box::new(relayed)),
             ..self
         }
     }
@@ -253,18 +254,16 @@ impl Failure {
     }
 }
 
-/// `Err` for a failure that is answered with a protocol error, and not with a result.
+/// `Err` for a failure that must be sent as a JSON-RPC error instead of a result.
 pub fn write_failure(out: &mut Vec<u8>, mut failure: Failure) -> Result<(), RpcError> {
-    match failure.answer.take().map(|answer| *answer) {
+    match failure.relayed.take().map(|relayed| *relayed) {
         Some(Relayed::Error(error)) => return Err(error),
-        Some(Relayed::Result(result)) => {
-            out.extend_from_slice(&result);
-            return Ok(());
+        Some(Relayed::Result(result)) => out.extend_from_slice(&result),
+        None => {
+            out.extend_from_slice(RESULT_START);
+            write_text_block(out, &json!({"error": failure.to_json()}).to_string());
+            out.extend_from_slice(br#"],"isError":true}"#);
         }
-        None => {}
     }
-    out.extend_from_slice(RESULT_START);
-    write_text_block(out, &json!({"error": failure.to_json()}).to_string());
-    out.extend_from_slice(br#"],"isError":true}"#);
     Ok(())
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{NAME_HEADER, RpcError};
 use crate::json::{Json, Kind, truncate};
 
-const MAX_MIRRORS: usize = 32;
+const MAX_HEADER_PARAMS: usize = 32;
 
 /// An argument that its schema marks with `x-mcp-header`.
 #[derive(Debug, Clone)]
@@ -19,9 +19,10 @@ pub struct HeaderParam {
 }
 
 impl HeaderParam {
-    /// An error makes the tool invalid, as the protocol demands.
+    /// Finds the header parameters of a tool's input schema. The protocol says that an error makes the tool invalid.
     pub fn declared(schema: &Value) -> Result<Vec<Self>, String> {
-        let (mut header_params, mut pending) = (Vec::<Self>::new(), vec![(Vec::new(), schema)]);
+        let mut header_params = Vec::<Self>::new();
+        let mut pending = vec![(Vec::new(), schema)];
         while let Some((path, schema)) = pending.pop() {
             for (key, property) in schema["properties"].as_object().into_iter().flatten() {
                 pending.push(([&path[..], &[key.as_str()]].concat(), property));
@@ -29,27 +30,24 @@ impl HeaderParam {
             let Some(name) = schema.get("x-mcp-header") else {
                 continue;
             };
-            let header = name.as_str().filter(|name| !name.is_empty());
-            let header = header.and_then(|name| format!("mcp-param-{name}").parse().ok());
+            let invalid = || {
+                format!(
+                    "the `x-mcp-header` of `{}` is not valid",
+                    truncate(&path.join("."), 80)
+                )
+            };
+            let header = header_name(name).ok_or_else(invalid)?;
             let is_primitive = !["number", "object", "array"]
                 .iter()
                 .any(|other| schema["type"] == *other);
-            match header.filter(|header| {
-                is_primitive && header_params.iter().all(|known| known.header != *header)
-            }) {
-                Some(header) if header_params.len() < MAX_MIRRORS => {
-                    header_params.push(Self {
-                        header,
-                        path: path.into_iter().map(str::to_owned).collect(),
-                    });
-                }
-                _ => {
-                    return Err(format!(
-                        "the `x-mcp-header` of `{}` is not valid",
-                        truncate(&path.join("."), 80)
-                    ));
-                }
+            let is_duplicate = header_params.iter().any(|known| known.header == header);
+            if !is_primitive || is_duplicate || header_params.len() >= MAX_HEADER_PARAMS {
+                return Err(invalid());
             }
+            header_params.push(Self {
+                header,
+                path: path.into_iter().map(str::to_owned).collect(),
+            });
         }
         Ok(header_params)
     }
@@ -67,7 +65,7 @@ impl HeaderParam {
 
     /// `None` for an argument that is absent or null.
     pub fn header(&self, arguments: Json<'_>) -> Option<(HeaderName, HeaderValue)> {
-        Some((self.header.clone(), wrap(self.text(arguments)?)))
+        Some((self.header.clone(), encode_value(self.text(arguments)?)))
     }
 
     pub fn check(&self, arguments: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
@@ -81,8 +79,13 @@ impl HeaderParam {
     }
 }
 
+fn header_name(annotation: &Value) -> Option<HeaderName> {
+    let name = annotation.as_str().filter(|name| !name.is_empty())?;
+    format!("mcp-param-{name}").parse().ok()
+}
+
 pub fn mirrored_name(tool: &str) -> (HeaderName, HeaderValue) {
-    (NAME_HEADER, wrap(tool))
+    (NAME_HEADER, encode_value(tool))
 }
 
 /// A load balancer may have routed on the header, so it must say exactly what the body says.
@@ -94,22 +97,25 @@ pub(super) fn check_mirror(
     let mut values = headers.get_all(name).iter();
     match (values.next(), values.next()) {
         (None, _) => Err(mismatch(name, "is missing")),
-        (Some(value), None) if unwrap(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) => {
+        (Some(value), None)
+            if decode_value(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) =>
+        {
             Ok(())
         }
         _ => Err(mismatch(name, "does not match the body")),
     }
 }
 
-fn mismatch(name: &HeaderName, fault: &str) -> RpcError {
+fn mismatch(name: &HeaderName, reason: &str) -> RpcError {
     RpcError::new(
         StatusCode::BAD_REQUEST,
         -32020,
-        format!("the header `{name}` {fault}"),
+        format!("the header `{name}` {reason}"),
     )
 }
 
-fn wrap(text: &str) -> HeaderValue {
+/// Uses the protocol's base64 form for text that a header cannot carry as it is.
+fn encode_value(text: &str) -> HeaderValue {
     let is_plain = text.is_ascii() && text.trim() == text && !text.starts_with("=?base64?");
     let plain = HeaderValue::from_str(text).ok().filter(|_| is_plain);
     #[expect(clippy::expect_used, reason = "base64 is a header value")]
@@ -120,11 +126,11 @@ fn wrap(text: &str) -> HeaderValue {
     })
 }
 
-fn unwrap(value: &[u8]) -> Option<Cow<'_, [u8]>> {
-    match value
+fn decode_value(value: &[u8]) -> Option<Cow<'_, [u8]>> {
+    let encoded = value
         .strip_prefix(b"=?base64?")
-        .and_then(|rest| rest.strip_suffix(b"?="))
-    {
+        .and_then(|rest| rest.strip_suffix(b"?="));
+    match encoded {
         Some(encoded) => BASE64_STANDARD.decode(encoded).ok().map(Cow::Owned),
         None => Some(Cow::Borrowed(value)),
     }
@@ -146,20 +152,23 @@ mod tests {
             ("a\nb", false),
             ("=?base64?x?=", false),
         ] {
-            assert_eq!(wrap(text) == text, is_plain, "{text}");
-            assert_eq!(unwrap(wrap(text).as_bytes()).unwrap(), text.as_bytes());
+            assert_eq!(encode_value(text) == text, is_plain, "{text}");
+            assert_eq!(
+                decode_value(encode_value(text).as_bytes()).unwrap(),
+                text.as_bytes()
+            );
         }
     }
 
     #[test]
     fn an_annotation_that_breaks_the_rules_makes_the_tool_invalid() {
-        let beside_one = |other| {
+        let declared_with = |other| {
             HeaderParam::declared(
                 &json!({"properties": {"a": {"x-mcp-header": "Zone"}, "b": {"properties": {"c": other}}}}),
             )
         };
         assert_eq!(
-            beside_one(json!({"type": "integer", "x-mcp-header": "N"}))
+            declared_with(json!({"type": "integer", "x-mcp-header": "N"}))
                 .unwrap()
                 .len(),
             2
@@ -172,10 +181,10 @@ mod tests {
             json!(1),
         ] {
             assert!(
-                beside_one(json!({ "x-mcp-header": name })).is_err(),
+                declared_with(json!({ "x-mcp-header": name })).is_err(),
                 "{name}"
             );
         }
-        assert!(beside_one(json!({"type": "number", "x-mcp-header": "N"})).is_err());
+        assert!(declared_with(json!({"type": "number", "x-mcp-header": "N"})).is_err());
     }
 }

@@ -1,6 +1,7 @@
-//! The Model Context Protocol over Streamable HTTP, in both eras, with no I/O and no state.
+//! The Model Context Protocol over Streamable HTTP, with no I/O and no state.
 //!
-//! Legacy revisions open with `initialize`. The modern one is stateless, and mirrors its body in headers.
+//! Both generations of the protocol are supported. Legacy revisions start with an `initialize` handshake. The modern
+//! revision is stateless, and mirrors parts of each request body in headers.
 //!
 //! `request`, `response`, `output` and `failure` are the serving side. `client_request`, `server_message` and `relay` are
 //! the calling side.
@@ -35,13 +36,14 @@ pub const VERSION_HEADER: HeaderName = HeaderName::from_static("mcp-protocol-ver
 pub const METHOD_HEADER: HeaderName = HeaderName::from_static("mcp-method");
 pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
 const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
-/// The runtime's own id for a conversation, as a header or in a call's `_meta`. MCP's sessions are another thing.
+/// The agent runtime's own id for a conversation, sent as a header or in a call's `_meta`. It is unrelated to MCP's
+/// session id.
 const CONVERSATION_HEADER: HeaderName = HeaderName::from_static("toolgate-session-id");
 const META_CONVERSATION: &str = "toolgate/sessionId";
 const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
 const META_SERVER: &str = "io.modelcontextprotocol/serverInfo";
-/// Who toolgate says it is, as a server and as a client.
+/// toolgate's `serverInfo` and `clientInfo`.
 const IDENTITY: &str = concat!(
     r#"{"name":"toolgate","version":""#,
     env!("CARGO_PKG_VERSION"),

@@ -1,4 +1,4 @@
-//! What a tool gives when it succeeds, and how that is written as an MCP result.
+//! The output of a successful tool call, and how it is written as an MCP result.
 
 use std::borrow::Cow;
 
@@ -16,7 +16,7 @@ pub enum Output {
         /// The JSON text `{status, headers}`, for an HTTP response with headers that a model needs.
         headers: Option<String>,
     },
-    /// A remote MCP server's result, as JSON that nobody has had to parse.
+    /// A remote MCP server's result, as unparsed JSON.
     Relayed(Vec<u8>),
 }
 
@@ -24,7 +24,7 @@ pub enum Output {
 pub enum Content {
     /// UTF-8, shared with the buffer that it was read into. It is checked only when it is used: see [`as_text`].
     Text(Bytes),
-    /// toolgate's own words in place of a body. No filter applies to them.
+    /// A message from toolgate in place of a body. No filter applies to it.
     Notice(String),
     /// An image, audio or an embedded resource, according to its type.
     Binary { media_type: String, bytes: Bytes },
@@ -90,7 +90,7 @@ impl Content {
 }
 
 pub(super) const RESULT_START: &[u8] = br#"{"resultType":"complete","content":["#;
-/// Room for what follows a result, so that a large buffer need not grow for it.
+/// Spare capacity for the bytes that follow a result, so that a large buffer is not reallocated for them.
 const END_OF_RESPONSE_LEN: usize = 128;
 
 pub(super) fn write_text_block(out: &mut Vec<u8>, text: &str) {

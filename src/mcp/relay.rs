@@ -1,9 +1,9 @@
-//! Passes a remote server's result and progress on to the caller, changed only where the eras differ.
+//! Passes a remote server's result and progress on to the caller, changed only where the protocol generations differ.
 
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::server_message::is_id;
+use super::server_message::matches_id;
 use super::{META_SERVER, Members, ProtocolGeneration, notification};
 use crate::json::{self, Json, truncate, write_string};
 
@@ -11,109 +11,116 @@ use crate::json::{self, Json, truncate, write_string};
 pub enum ResultKind {
     Success,
     Error,
-    /// The caller has to answer something and call again.
+    /// The caller has to supply input and call again.
     InputRequired,
 }
 
-/// Appends `result` for a caller of `era`, or says why it cannot be used.
+fn result_kind(
+    result_type: &str,
+    result: &Members<'_>,
+    generation: ProtocolGeneration,
+) -> Result<ResultKind, String> {
+    match result_type {
+        r#""complete""# if result.get("isError") == Some("true") => Ok(ResultKind::Error),
+        r#""complete""# => Ok(ResultKind::Success),
+        r#""input_required""# if generation == ProtocolGeneration::Modern => {
+            Ok(ResultKind::InputRequired)
+        }
+        r#""input_required""# => {
+            Err("it asks for input, which only a client of 2026-07-28 can give".into())
+        }
+        other => Err(format!("its `resultType` is {}", truncate(other, 80))),
+    }
+}
+
+/// Appends `result` in the form that a caller of `generation` accepts, or returns why it cannot be relayed.
 pub fn write_relayed(
     out: &mut Vec<u8>,
     result: &Members<'_>,
     generation: ProtocolGeneration,
 ) -> Result<ResultKind, String> {
-    let kind = result.get("resultType").unwrap_or(r#""complete""#);
-    let ending = match kind {
-        r#""complete""# if result.get("isError") == Some("true") => ResultKind::Error,
-        r#""complete""# => ResultKind::Success,
-        r#""input_required""# if generation == ProtocolGeneration::Modern => {
-            ResultKind::InputRequired
-        }
-        r#""input_required""# => {
-            return Err("it asks for input, which only a client of 2026-07-28 can give".into());
-        }
-        other => return Err(format!("its `resultType` is {}", truncate(other, 80))),
-    };
-    let (content, structured) = (result.get("content"), result.get("structuredContent"));
+    let result_type = result.get("resultType").unwrap_or(r#""complete""#);
+    let kind = result_kind(result_type, result, generation)?;
+    let content = result.get("content");
+    let structured = result.get("structuredContent");
     if content.is_some_and(|content| !content.starts_with('[')) {
         return Err("its `content` is not a list".into());
     }
+    // Legacy revisions allow only an object as `structuredContent`.
     let hides_structured = generation == ProtocolGeneration::Legacy
         && structured.is_some_and(|value| !value.starts_with('{'));
-    let needs_content = ending != ResultKind::InputRequired
+    // Clients require `content`. If it is missing, or all output would be hidden, it is made from `structuredContent`.
+    let needs_content = kind != ResultKind::InputRequired
         && content.is_none_or(|content| hides_structured && content == "[]");
 
-    out.reserve(
-        result
-            .iter()
-            .map(|(key, value)| key.len() + value.len() + 4)
-            .sum::<usize>()
-            + 96,
-    );
+    let members_len: usize = result
+        .iter()
+        .map(|(key, value)| key.len() + value.len() + 4)
+        .sum();
+    out.reserve(members_len + 96);
     out.extend_from_slice(br#"{"resultType":"#);
-    out.extend_from_slice(kind.as_bytes());
-    let mut member = |key: &str, value: &str| {
+    out.extend_from_slice(result_type.as_bytes());
+    let mut write_member = |key: &str, value: &str| {
         out.push(b',');
         write_string(out, key);
         out.push(b':');
         out.extend_from_slice(value.as_bytes());
     };
     if needs_content {
-        member(
-            "content",
-            &Value::from_iter(structured.map(|text| json!({"type": "text", "text": text})))
-                .to_string(),
-        );
+        let block = structured.map(|text| json!({"type": "text", "text": text}));
+        write_member("content", &Value::from_iter(block).to_string());
     }
     for (key, value) in result.iter() {
         match key {
             "resultType" => {}
             "content" if needs_content => {}
             "structuredContent" if hides_structured => {}
-            // Clients' schemas take these absent, and not null.
+            // Clients' schemas allow these to be absent, but not null.
             "structuredContent" | "isError" | "_meta" if value == "null" => {}
-            "_meta" => without_server(value)
-                .iter()
-                .for_each(|meta| member(key, meta)),
-            _ => member(key, value),
+            "_meta" => {
+                if let Some(meta) = without_server_info(value) {
+                    write_member(key, &meta);
+                }
+            }
+            _ => write_member(key, value),
         }
     }
     out.push(b'}');
-    Ok(ending)
+    Ok(kind)
 }
 
-/// The server that the caller talks to is toolgate.
-fn without_server(meta: &str) -> Option<String> {
+/// `_meta` without the remote server's `serverInfo`, because the caller's server is toolgate. `None` if nothing is left.
+fn without_server_info(meta: &str) -> Option<String> {
     let members: Members<'_> = serde_json::from_str(meta).ok()?;
     let mut out = Vec::new();
     for (key, value) in members.iter().filter(|(key, _)| *key != META_SERVER) {
         out.push(if out.is_empty() { b'{' } else { b',' });
         json::write_string(&mut out, key);
-        out.extend_from_slice(&[b":", value.as_bytes()].concat());
+        out.push(b':');
+        out.extend_from_slice(value.as_bytes());
     }
-    String::from_utf8(out)
-        .ok()
-        .filter(|kept| !kept.is_empty())
-        .map(|kept| kept + "}")
+    if out.is_empty() {
+        return None;
+    }
+    out.push(b'}');
+    String::from_utf8(out).ok()
 }
 
-/// The notification for the caller who gave `token`, if `params` tells of the request `id`.
+/// Rewrites a server's progress notification to carry the caller's `token`. `None` if it is not about request `id`.
 pub fn progress_for(params: &RawValue, id: u64, token: Json<'_>) -> Option<Vec<u8>> {
     let params: Members<'_> = serde_json::from_str(params.get()).ok()?;
-    params
-        .parse::<Box<RawValue>>("progressToken")
-        .filter(|given| is_id(given, id))?;
+    let server_token: Box<RawValue> = params.parse("progressToken")?;
+    if !matches_id(&server_token, id) {
+        return None;
+    }
     let mut relayed = Map::from_iter([("progressToken".to_owned(), token.to_value())]);
     relayed.insert("progress".into(), Value::Number(params.parse("progress")?));
-    relayed.extend(
-        params
-            .parse("total")
-            .map(|total| ("total".into(), Value::Number(total))),
-    );
-    relayed.extend(
-        params
-            .parse("message")
-            .map(|message| ("message".into(), Value::String(message))),
-    );
+    if let Some(total) = params.parse("total") {
+        relayed.insert("total".into(), Value::Number(total));
+    }
+    if let Some(message) = params.parse("message") {
+        relayed.insert("message".into(), Value::String(message));
+    }
     Some(notification("notifications/progress", relayed.into()))
 }
 
@@ -126,9 +133,9 @@ mod tests {
         generation: ProtocolGeneration,
     ) -> Result<(ResultKind, String), String> {
         let mut out = Vec::new();
-        let ending = write_relayed(&mut out, &serde_json::from_str(result).unwrap(), generation)?;
+        let kind = write_relayed(&mut out, &serde_json::from_str(result).unwrap(), generation)?;
         Ok((
-            ending,
+            kind,
             String::from_utf8(out)
                 .unwrap()
                 .replacen(r#""resultType":"complete","#, "", 1),

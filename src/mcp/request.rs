@@ -1,4 +1,4 @@
-//! Reads one JSON-RPC message and decides its era and its meaning.
+//! Reads one JSON-RPC message from a client, and works out its protocol generation and what it requests.
 
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
@@ -15,9 +15,9 @@ const MAX_BATCH: usize = 32;
 
 #[derive(Debug)]
 pub enum Message<'a> {
-    /// Also a client's response. Neither is answered.
+    /// A notification, or a client's response to a request. Neither gets a response.
     Notification,
-    /// A legacy client no longer wants the request with this id. It is not answered either.
+    /// A legacy client no longer wants the request with this id. This gets no response.
     Cancellation(Json<'a>),
     Request {
         id: Json<'a>,
@@ -46,7 +46,7 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// A call that a tool makes. It offers the callee nothing, so it is never asked for input.
+    /// A call that one tool makes to another. It declares no client capabilities, so it is never asked for input.
     pub fn nested(name: &'a str, arguments: Json<'a>) -> Self {
         Self {
             name,
@@ -56,14 +56,15 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// The conversation that it belongs to, unchecked. Empty if it names none.
+    /// The id of the conversation that the call belongs to, not yet validated. Empty if the call names none.
     pub fn session(&self, headers: &'a HeaderMap) -> &'a [u8] {
-        let own = self
-            .meta(META_CONVERSATION)
-            .and_then(Json::scalar_text)
-            .map(str::as_bytes);
-        own.or_else(|| Some(headers.get(CONVERSATION_HEADER)?.as_bytes()))
-            .unwrap_or_default()
+        if let Some(id) = self.meta(META_CONVERSATION).and_then(Json::scalar_text) {
+            return id.as_bytes();
+        }
+        match headers.get(CONVERSATION_HEADER) {
+            Some(id) => id.as_bytes(),
+            None => &[],
+        }
     }
 
     pub fn meta(&self, key: &str) -> Option<Json<'a>> {
@@ -100,7 +101,7 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Only such a request can hold a modern call.
+/// Whether the version header names the modern revision. Every modern call has that header.
 pub fn declares_modern(headers: &HeaderMap) -> bool {
     headers
         .get(VERSION_HEADER)
@@ -127,8 +128,11 @@ pub fn batch<'a>(body: Json<'a>, headers: &HeaderMap) -> Result<Vec<Json<'a>>, R
 }
 
 pub fn read_message<'a>(message: Json<'a>, headers: &HeaderMap) -> Message<'a> {
-    let (mut version, mut id, mut method, mut params, mut is_response) =
-        (None, None, None, None, false);
+    let mut version = None;
+    let mut id = None;
+    let mut method = None;
+    let mut params = None;
+    let mut is_response = false;
     for (key, value) in message.members() {
         match key {
             "jsonrpc" => version = value.as_str(),
@@ -139,33 +143,30 @@ pub fn read_message<'a>(message: Json<'a>, headers: &HeaderMap) -> Message<'a> {
             _ => {}
         }
     }
-    let invalid = |id, why: &'static str| Message::Invalid {
+    let invalid = |id, reason: &'static str| Message::Invalid {
         id,
-        error: RpcError::invalid_request(why),
+        error: RpcError::invalid_request(reason),
     };
-    if id.is_some_and(|id| !is_id(id)) {
+    if id.is_some_and(|id| !is_valid_id(id)) {
         return invalid(None, "`id` must be a string or an integer");
     }
     if version != Some("2.0") {
         return invalid(id, r#"expected an object with "jsonrpc": "2.0""#);
     }
-    let method = match method.map(Json::as_str) {
-        Some(Some(method)) => method,
-        None if is_response => return Message::Notification,
-        _ => return invalid(id, "`method` must be a string"),
+    if method.is_none() && is_response {
+        return Message::Notification;
+    }
+    let Some(method) = method.and_then(Json::as_str) else {
+        return invalid(id, "`method` must be a string");
     };
     if params.is_some_and(|params| !params.is_object()) {
         return invalid(id, "`params` must be an object");
     }
+    let params = params.unwrap_or(Json::EMPTY_OBJECT);
     let Some(id) = id else {
-        let cancelled = params
-            .filter(|_| method == "notifications/cancelled")
-            .and_then(|params| params.get("requestId"));
-        return cancelled
-            .filter(|id| is_id(*id))
-            .map_or(Message::Notification, Message::Cancellation);
+        return read_notification(method, params);
     };
-    match read_request(method, params.unwrap_or(Json::EMPTY_OBJECT), headers) {
+    match read_request(method, params, headers) {
         Ok(request) => Message::Request { id, request },
         Err(error) => Message::Invalid {
             id: Some(id),
@@ -174,7 +175,17 @@ pub fn read_message<'a>(message: Json<'a>, headers: &HeaderMap) -> Message<'a> {
     }
 }
 
-fn is_id(id: Json<'_>) -> bool {
+fn read_notification<'a>(method: &str, params: Json<'a>) -> Message<'a> {
+    if method == "notifications/cancelled"
+        && let Some(id) = params.get("requestId")
+        && is_valid_id(id)
+    {
+        return Message::Cancellation(id);
+    }
+    Message::Notification
+}
+
+fn is_valid_id(id: Json<'_>) -> bool {
     match id.kind() {
         Kind::String(_) => true,
         Kind::Number(digits) => !digits.contains(['.', 'e', 'E']),
@@ -188,57 +199,30 @@ fn read_request<'a>(
     headers: &HeaderMap,
 ) -> Result<Request<'a>, RpcError> {
     let meta = params.get("_meta").unwrap_or(Json::EMPTY_OBJECT);
-    let header = headers.get(VERSION_HEADER);
-    let is_modern = meta.get(META_VERSION).is_some()
-        || (method != "initialize"
-            && header.is_some_and(|header| !LEGACY.iter().any(|legacy| header == legacy)));
-    let generation = if is_modern {
-        ProtocolGeneration::Modern
-    } else {
-        ProtocolGeneration::Legacy
-    };
-    if is_modern {
+    let generation = generation_of(method, meta, headers);
+    if generation == ProtocolGeneration::Modern {
         check_modern(method, meta, headers)?;
     }
     match (method, generation) {
-        ("tools/call", _) => {
-            let name = params.get("name").and_then(Json::as_str);
-            let name = name.ok_or_else(|| {
-                RpcError::invalid_params(generation, "`params.name` must be a tool's name")
-            })?;
-            if is_modern {
-                check_mirror(headers, &NAME_HEADER, name)?;
-            }
-            let arguments = params
-                .get("arguments")
-                .filter(|given| !given.is_null())
-                .unwrap_or(Json::EMPTY_OBJECT);
-            Ok(Request::CallTool(Call {
-                name,
-                arguments,
-                generation,
-                params,
-            }))
-        }
+        ("tools/call", _) => read_call(params, generation, headers).map(Request::CallTool),
         ("tools/list", _) => Ok(Request::ListTools),
         ("server/discover", ProtocolGeneration::Modern) => {
-            Ok(Request::Static(response::discovery()))
+            Ok(Request::Static(response::discover_result()))
         }
         ("ping", ProtocolGeneration::Legacy) => Ok(Request::Static(json!({}))),
         ("initialize", ProtocolGeneration::Legacy) => {
-            let asked = params.get("protocolVersion").and_then(Json::as_str);
+            let requested = params.get("protocolVersion").and_then(Json::as_str);
             let version = LEGACY
                 .into_iter()
-                .find(|legacy| asked == Some(legacy))
+                .find(|legacy| requested == Some(legacy))
                 .unwrap_or(LEGACY[0]);
-            Ok(Request::Static(response::initialization(version)))
+            Ok(Request::Static(response::initialize_result(version)))
         }
         _ => {
             // To a legacy client, 404 means that its session has expired.
-            let status = if is_modern {
-                StatusCode::NOT_FOUND
-            } else {
-                StatusCode::OK
+            let status = match generation {
+                ProtocolGeneration::Modern => StatusCode::NOT_FOUND,
+                ProtocolGeneration::Legacy => StatusCode::OK,
             };
             Err(RpcError::new(
                 status,
@@ -247,6 +231,45 @@ fn read_request<'a>(
             ))
         }
     }
+}
+
+/// An unknown version counts as modern, so that `check_modern` rejects it. `initialize` negotiates the version in its
+/// body, so its version header is ignored.
+fn generation_of(method: &str, meta: Json<'_>, headers: &HeaderMap) -> ProtocolGeneration {
+    let has_other_version = headers
+        .get(VERSION_HEADER)
+        .is_some_and(|header| !LEGACY.iter().any(|legacy| header == legacy));
+    if meta.get(META_VERSION).is_some() || (has_other_version && method != "initialize") {
+        ProtocolGeneration::Modern
+    } else {
+        ProtocolGeneration::Legacy
+    }
+}
+
+fn read_call<'a>(
+    params: Json<'a>,
+    generation: ProtocolGeneration,
+    headers: &HeaderMap,
+) -> Result<Call<'a>, RpcError> {
+    let Some(name) = params.get("name").and_then(Json::as_str) else {
+        return Err(RpcError::invalid_params(
+            generation,
+            "`params.name` must be a tool's name",
+        ));
+    };
+    if generation == ProtocolGeneration::Modern {
+        check_mirror(headers, &NAME_HEADER, name)?;
+    }
+    let arguments = params
+        .get("arguments")
+        .filter(|given| !given.is_null())
+        .unwrap_or(Json::EMPTY_OBJECT);
+    Ok(Call {
+        name,
+        arguments,
+        generation,
+        params,
+    })
 }
 
 fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
@@ -260,9 +283,12 @@ fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(),
         .get(META_VERSION)
         .and_then(Json::as_str)
         .ok_or_else(|| lacks(META_VERSION))?;
-    meta.get(META_CAPABILITIES)
-        .filter(|given| given.is_object())
-        .ok_or_else(|| lacks(META_CAPABILITIES))?;
+    if !meta
+        .get(META_CAPABILITIES)
+        .is_some_and(|given| given.is_object())
+    {
+        return Err(lacks(META_CAPABILITIES));
+    }
     check_mirror(headers, &VERSION_HEADER, version)?;
     if version != MODERN {
         let data = json!({"supported": supported_versions(), "requested": truncate(version, 80)});

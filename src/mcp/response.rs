@@ -1,4 +1,4 @@
-//! Writes JSON-RPC answers. The id comes last, so that all before it can be finished bytes.
+//! Writes JSON-RPC responses. The id comes last, so that everything before it can be serialized in advance.
 
 use std::borrow::Cow;
 
@@ -47,15 +47,11 @@ impl RpcError {
         generation: ProtocolGeneration,
         message: impl Into<Cow<'static, str>>,
     ) -> Self {
-        Self::new(
-            if generation == ProtocolGeneration::Modern {
-                StatusCode::BAD_REQUEST
-            } else {
-                StatusCode::OK
-            },
-            -32602,
-            message,
-        )
+        let status = match generation {
+            ProtocolGeneration::Modern => StatusCode::BAD_REQUEST,
+            ProtocolGeneration::Legacy => StatusCode::OK,
+        };
+        Self::new(status, -32602, message)
     }
 
     pub fn unparseable(cause: &ParseError) -> Self {
@@ -70,8 +66,8 @@ impl RpcError {
         Self::new(StatusCode::OK, -32602, message)
     }
 
-    pub fn withheld(why: String) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, -32603, why)
+    pub fn withheld(reason: String) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, -32603, reason)
     }
 
     /// For a message of a batch, which cannot have an HTTP status of its own.
@@ -94,7 +90,7 @@ impl RpcError {
     }
 }
 
-/// An answer up to its result.
+/// The start of a response, up to the value of `result`.
 pub fn start_response(capacity: usize) -> Vec<u8> {
     let mut out = Vec::with_capacity(capacity);
     out.extend_from_slice(br#"{"jsonrpc":"2.0","result":"#);
@@ -107,7 +103,7 @@ pub fn end_response(out: &mut Vec<u8>, id: Json<'_>) {
     out.push(b'}');
 }
 
-/// A `tools/list` answer up to its id. Each definition starts with a comma. Legacy clients ignore the fields that
+/// A `tools/list` response up to its id. Each definition starts with a comma. Legacy clients ignore the fields that
 /// modern ones need, so one body serves both.
 pub fn list_rope(mut definitions: Vec<Bytes>) -> Rope {
     const HEAD: &[u8] =
@@ -123,11 +119,11 @@ pub fn list_rope(mut definitions: Vec<Bytes>) -> Rope {
     )
 }
 
-pub(super) fn initialization(version: &str) -> Value {
+pub(super) fn initialize_result(version: &str) -> Value {
     json!({"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": identity()})
 }
 
-pub(super) fn discovery() -> Value {
+pub(super) fn discover_result() -> Value {
     json!({
         "resultType": "complete",
         "supportedVersions": supported_versions(),

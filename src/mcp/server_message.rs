@@ -1,4 +1,4 @@
-//! Reads what a remote server sends. A result is split into its members and no further, so it is never a tree.
+//! Reads what a remote server sends. A result is only split into its top-level members, and never parsed into a tree.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -25,7 +25,7 @@ pub enum ServerMessage<'a> {
         id: &'a RawValue,
         method: String,
     },
-    /// Any other notification, or the answer to another request.
+    /// Any other notification, or the response to another request.
     Other,
 }
 
@@ -44,15 +44,34 @@ impl RemoteError {
         (-32022..=-32020).contains(&self.code)
     }
 
+    fn parse(error: &Members<'_>, has_id: bool) -> Option<Self> {
+        let code = error.parse("code")?;
+        let message: String = error.parse("message").unwrap_or_default();
+        let data = match error.get("data") {
+            Some(data) if data.len() <= MAX_ERROR_LEN => serde_json::from_str(data).ok(),
+            _ => None,
+        };
+        Some(Self {
+            code,
+            message: truncate(&message, MAX_ERROR_LEN).into(),
+            data,
+            has_id,
+        })
+    }
+
+    /// This error as the caller gets it. `status` is that of the server's response.
     pub fn relayed(self, status: StatusCode) -> RpcError {
-        // Any other status would say something about our endpoint or the caller's key.
+        // The caller would take any other status to be about toolgate's endpoint or its own key.
         let status = if status == StatusCode::BAD_REQUEST || self.is_modern() {
             StatusCode::BAD_REQUEST
         } else {
             StatusCode::OK
         };
         let error = RpcError::new(status, self.code, self.message);
-        self.data.into_iter().fold(error, RpcError::with_data)
+        match self.data {
+            Some(data) => error.with_data(data),
+            None => error,
+        }
     }
 }
 
@@ -69,64 +88,45 @@ struct Envelope<'a> {
     error: Option<Members<'a>>,
 }
 
-/// `None` when `message` is not JSON-RPC. `id` is that of the request whose answer is awaited.
+/// `None` when `message` is not JSON-RPC. `id` is that of the request whose response is awaited.
 pub fn parse_server_message(message: &[u8], id: u64) -> Option<ServerMessage<'_>> {
     let text = std::str::from_utf8(message)
         .ok()?
         .trim_start_matches(['\u{feff}', ' ', '\t', '\r', '\n']);
-    let envelope: Envelope<'_> = serde_json::from_str(text)
-        .ok()
-        .filter(|_| text.starts_with('{'))?;
-    let has_id = envelope.id.is_some_and(|given| is_id(given, id));
-    Some(match envelope {
-        Envelope {
-            method: Some(method),
-            id: Some(id),
-            ..
-        } => ServerMessage::Request { id, method },
-        Envelope {
-            method: Some(method),
-            params: Some(params),
-            ..
-        } if method == "notifications/progress" => ServerMessage::Progress(params),
-        Envelope {
-            method: Some(_), ..
-        } => ServerMessage::Other,
-        // Servers put all sorts of ids on the errors of their transport.
-        Envelope {
-            error: Some(error),
-            id: given,
-            ..
-        } if has_id || given.is_none_or(|id| id.get().parse::<u64>().is_err()) => {
-            ServerMessage::Error(RemoteError {
-                code: error.parse("code")?,
-                message: truncate(
-                    &error.parse::<String>("message").unwrap_or_default(),
-                    MAX_ERROR_LEN,
-                )
-                .into(),
-                data: error
-                    .get("data")
-                    .filter(|data| data.len() <= MAX_ERROR_LEN)
-                    .and_then(|_| error.parse("data")),
-                has_id,
-            })
+    // serde would also read an array as an `Envelope`.
+    if !text.starts_with('{') {
+        return None;
+    }
+    let envelope: Envelope<'_> = serde_json::from_str(text).ok()?;
+
+    if let Some(method) = envelope.method {
+        return Some(match (envelope.id, envelope.params) {
+            (Some(id), _) => ServerMessage::Request { id, method },
+            (None, Some(params)) if method == "notifications/progress" => {
+                ServerMessage::Progress(params)
+            }
+            (None, _) => ServerMessage::Other,
+        });
+    }
+
+    let has_id = envelope.id.is_some_and(|given| matches_id(given, id));
+    // Servers put all sorts of ids on transport errors, so an error is ignored only if it has another numeric id.
+    let is_for_other_request = !has_id
+        && envelope
+            .id
+            .is_some_and(|given| given.get().parse::<u64>().is_ok());
+    match (envelope.error, envelope.result) {
+        (Some(error), _) if !is_for_other_request => {
+            RemoteError::parse(&error, has_id).map(ServerMessage::Error)
         }
-        Envelope {
-            result: Some(result),
-            ..
-        } if has_id => ServerMessage::Result(result),
-        Envelope {
-            result: None,
-            error: None,
-            ..
-        } => return None,
-        _ => ServerMessage::Other,
-    })
+        (_, Some(result)) if has_id => Some(ServerMessage::Result(result)),
+        (None, None) => None,
+        _ => Some(ServerMessage::Other),
+    }
 }
 
 /// Some servers quote the number that they were given.
-pub(super) fn is_id(given: &RawValue, id: u64) -> bool {
+pub(super) fn matches_id(given: &RawValue, id: u64) -> bool {
     given.get().trim_matches('"').parse() == Ok(id)
 }
 
@@ -142,12 +142,10 @@ impl<'a> Members<'a> {
         self.0.iter().map(|(key, value)| (&*key.0, value.get()))
     }
 
-    /// The last of that name, which is the one that a client's parser keeps. Null counts as absent.
+    /// The last member of that name, which is the one that a client's parser keeps. Null counts as absent.
     pub fn get(&self, key: &str) -> Option<&'a str> {
-        self.iter()
-            .rfind(|(name, _)| *name == key)
-            .map(|(_, value)| value)
-            .filter(|value| *value != "null")
+        let (_, value) = self.iter().rfind(|(name, _)| *name == key)?;
+        (value != "null").then_some(value)
     }
 
     pub fn parse<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
@@ -157,8 +155,8 @@ impl<'a> Members<'a> {
 
 impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Split<'a>(PhantomData<&'a ()>);
-        impl<'de: 'a, 'a> Visitor<'de> for Split<'a> {
+        struct MembersVisitor<'a>(PhantomData<&'a ()>);
+        impl<'de: 'a, 'a> Visitor<'de> for MembersVisitor<'a> {
             type Value = Members<'a>;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -166,11 +164,13 @@ impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Members<'a>, A::Error> {
-                std::iter::from_fn(|| map.next_entry().transpose())
-                    .collect::<Result<_, _>>()
-                    .map(Members)
+                let mut members = SmallVec::new();
+                while let Some(member) = map.next_entry()? {
+                    members.push(member);
+                }
+                Ok(Members(members))
             }
         }
-        deserializer.deserialize_map(Split(PhantomData))
+        deserializer.deserialize_map(MembersVisitor(PhantomData))
     }
 }

@@ -7,8 +7,10 @@ use http::HeaderMap;
 use http::header::ACCEPT;
 
 pub const EVENT_STREAM: &str = "text/event-stream";
+/// Longer than any real event id. The id is copied for every event, so it needs a limit.
+const MAX_ID_LEN: usize = 1_024;
 
-/// One JSON message as an event. In JSON a line break is only ever white space.
+/// One JSON message as an event. Line breaks become spaces, which is safe because in JSON they are only white space.
 pub fn event(message: &[u8]) -> Bytes {
     let one_line = message.iter().map(|&byte| {
         if matches!(byte, b'\r' | b'\n') {
@@ -34,44 +36,49 @@ pub fn accepts_events(headers: &HeaderMap) -> bool {
     lists.peek().is_none() || lists.any(|list| list.contains(EVENT_STREAM) || list.contains("*/*"))
 }
 
-/// Reads a stream in whatever pieces it arrives. It holds one event at most; its caller bounds the stream.
+/// An incremental parser of an event stream. It buffers at most one event. The caller must limit the stream's size.
 #[derive(Default)]
 pub struct EventReader {
-    /// The start of a line whose end has not come.
-    partial: Vec<u8>,
+    /// The start of a line whose end has not arrived yet.
+    partial_line: Vec<u8>,
     data: Vec<u8>,
     is_other_type: bool,
     is_after_cr: bool,
     is_past_first_line: bool,
     id: Vec<u8>,
-    /// Of the last whole event: where a broken stream can be taken up. Empty if it cannot.
+    /// The id of the last complete event, from which a broken stream can be resumed. Empty if it cannot be resumed.
     pub last_id: Vec<u8>,
     pub retry: Option<Duration>,
 }
 
 impl EventReader {
-    /// The data of the next `message` event that has any, or `None` once `input` is used up.
+    /// The data of the next `message` event that is not blank, or `None` once `input` is consumed.
     pub fn next(&mut self, input: &mut &[u8]) -> Option<Vec<u8>> {
         while !input.is_empty() {
-            if std::mem::take(&mut self.is_after_cr) {
+            // A CRLF is one line break, even if it is split between two chunks.
+            if self.is_after_cr {
+                self.is_after_cr = false;
                 *input = input.strip_prefix(b"\n").unwrap_or(input);
             }
             let Some(end) = memchr::memchr2(b'\r', b'\n', input) else {
-                self.partial.extend_from_slice(std::mem::take(input));
+                self.partial_line.extend_from_slice(input);
+                *input = &[];
                 break;
             };
-            let mut joined = std::mem::take(&mut self.partial);
+            let mut joined = std::mem::take(&mut self.partial_line);
             let mut line = &input[..end];
-            (self.is_after_cr, *input) = (input[end] == b'\r', &input[end + 1..]);
+            self.is_after_cr = input[end] == b'\r';
+            *input = &input[end + 1..];
             if !joined.is_empty() {
                 joined.extend_from_slice(line);
                 line = &joined;
             }
-            if !std::mem::replace(&mut self.is_past_first_line, true) {
+            if !self.is_past_first_line {
+                self.is_past_first_line = true;
                 line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
             }
             if !line.is_empty() {
-                self.field(line);
+                self.read_field(line);
             } else if let Some(data) = self.dispatch() {
                 return Some(data);
             }
@@ -79,7 +86,7 @@ impl EventReader {
         None
     }
 
-    /// Forgets the unfinished event of a stream that has ended, before the one that takes it up.
+    /// Prepares to read a resumed stream: discards any unfinished event, and keeps the last id and the retry delay.
     pub fn restart(&mut self) {
         let last_id = std::mem::take(&mut self.last_id);
         *self = Self {
@@ -90,9 +97,11 @@ impl EventReader {
         };
     }
 
-    fn field(&mut self, line: &[u8]) {
-        let (name, value) =
-            memchr::memchr(b':', line).map_or((line, &[][..]), |at| (&line[..at], &line[at + 1..]));
+    fn read_field(&mut self, line: &[u8]) {
+        let (name, value) = match memchr::memchr(b':', line) {
+            Some(colon) => (&line[..colon], &line[colon + 1..]),
+            None => (line, &[][..]),
+        };
         let value = value.strip_prefix(b" ").unwrap_or(value);
         match name {
             b"data" => {
@@ -101,13 +110,15 @@ impl EventReader {
                 self.data.push(b'\n');
             }
             b"event" => self.is_other_type = !matches!(value, b"" | b"message"),
-            // Longer than any real one, and a bound on what each event copies.
-            b"id" if value.len() <= 1_024 => value.clone_into(&mut self.id),
+
+            b"id" if value.len() <= MAX_ID_LEN => value.clone_into(&mut self.id),
             b"retry" => {
                 let millis = std::str::from_utf8(value)
                     .ok()
                     .and_then(|digits| digits.parse().ok());
-                self.retry = millis.map(Duration::from_millis).or(self.retry);
+                if let Some(millis) = millis {
+                    self.retry = Some(Duration::from_millis(millis));
+                }
             }
             _ => {}
         }
@@ -115,10 +126,9 @@ impl EventReader {
 
     fn dispatch(&mut self) -> Option<Vec<u8>> {
         self.last_id.clone_from(&self.id);
-        let (mut data, is_other_type) = (
-            std::mem::take(&mut self.data),
-            std::mem::take(&mut self.is_other_type),
-        );
+        let mut data = std::mem::take(&mut self.data);
+        let is_other_type = std::mem::take(&mut self.is_other_type);
+        // Removes the line break after the last `data` line.
         data.pop();
         (!is_other_type && !data.trim_ascii().is_empty()).then_some(data)
     }
@@ -132,9 +142,10 @@ mod tests {
     fn events_are_the_same_wherever_the_stream_is_cut() {
         let stream = "\u{feff}data:a\r\ndata:  b\r\n\r\n: hi\n\nid: 7\nretry: 20\ndata\n\nevent: x\ndata: no\n\nevent: message\rdata: c\r\rid: 8\ndata: cut";
         for size in 1..=stream.len() {
-            let (mut reader, mut events) = (EventReader::default(), Vec::new());
-            for mut piece in stream.as_bytes().chunks(size) {
-                events.extend(std::iter::from_fn(|| reader.next(&mut piece)));
+            let mut reader = EventReader::default();
+            let mut events = Vec::new();
+            for mut chunk in stream.as_bytes().chunks(size) {
+                events.extend(std::iter::from_fn(|| reader.next(&mut chunk)));
             }
             assert_eq!(events, [&b"a\n b"[..], b"c"]);
             assert_eq!(

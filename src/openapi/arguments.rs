@@ -1,4 +1,4 @@
-//! Checks a call's arguments, and mends the mistakes that models make when their meaning is certain.
+//! Validates a call's arguments, and coerces the values that a model got wrong when the intended value is certain.
 
 use std::collections::BTreeSet;
 use std::sync::OnceLock;
@@ -14,9 +14,9 @@ use crate::json::{Json, Tape, Validator};
 #[derive(Default)]
 pub struct ArgumentValidator {
     schema: Bytes,
-    /// Arguments that the schema calls strings, and for which a number or a boolean will do.
-    as_text: Vec<Box<str>>,
-    /// `None` lets every undeclared field through that the schema does not forbid.
+    /// String arguments for which a number or a boolean is accepted and converted.
+    stringified_keys: Vec<Box<str>>,
+    /// `None` accepts every undeclared field that the schema does not forbid.
     unlisted: Option<Unlisted>,
     compiled: OnceLock<Result<Compiled, String>>,
 }
@@ -27,15 +27,15 @@ struct Compiled {
 }
 
 impl ArgumentValidator {
-    pub fn new(schema: Bytes, as_text: Vec<Box<str>>) -> Self {
+    pub fn new(schema: Bytes, stringified_keys: Vec<Box<str>>) -> Self {
         Self {
             schema,
-            as_text,
+            stringified_keys,
             ..Self::default()
         }
     }
 
-    /// For an upstream's tool: it also refuses undeclared fields that look like mistakes, unless `settings` allow them.
+    /// For an upstream's tool. Also rejects undeclared fields that look like mistakes, unless `settings` allow them.
     pub fn refusing_undeclared(self, settings: &Override, read_only: BTreeSet<String>) -> Self {
         let fixed = settings
             .arguments
@@ -49,133 +49,109 @@ impl ArgumentValidator {
         }
     }
 
-    /// Compiled when an agent first picks the tool: most of a large spec is never used.
+    /// Compiles on first use, when an agent selects the tool, because most of a large spec is never used.
     fn compiled(&self) -> Result<&Compiled, &str> {
-        let compile = || {
-            let mut scratch = Vec::new();
-            let schema = Tape::parse(&self.schema, &mut scratch)
-                .map_err(|error| error.to_string())?
-                .root()
-                .to_value();
-            let declared = self
-                .unlisted
-                .as_ref()
-                .map(|_| DeclaredFields::of(&[&schema]))
-                .unwrap_or_default();
-            Ok(Compiled {
-                validator: Validator::new(&schema)?,
-                declared,
-            })
+        let compiled = self.compiled.get_or_init(|| self.compile());
+        compiled.as_ref().map_err(String::as_str)
+    }
+
+    fn compile(&self) -> Result<Compiled, String> {
+        let mut scratch = Vec::new();
+        let schema = Tape::parse(&self.schema, &mut scratch)
+            .map_err(|error| error.to_string())?
+            .root()
+            .to_value();
+        let declared = match self.unlisted {
+            Some(_) => DeclaredFields::of(&[&schema]),
+            None => DeclaredFields::default(),
         };
-        self.compiled
-            .get_or_init(compile)
-            .as_ref()
-            .map_err(String::as_str)
+        Ok(Compiled {
+            validator: Validator::new(&schema)?,
+            declared,
+        })
     }
 
     pub fn validator(&self) -> Result<&Validator, &str> {
         self.compiled().map(|compiled| &compiled.validator)
     }
 
-    /// `None` when the arguments are good as they came; otherwise a mended copy, which is then what must be sent.
+    /// Returns `None` if the arguments are valid as given. Otherwise returns a coerced copy, which the caller must send
+    /// in their place.
     pub fn check(&self, arguments: Json<'_>) -> Result<Option<Value>, String> {
         let Compiled {
             validator,
             declared,
         } = self.compiled()?;
-        let check_undeclared = |arguments: Json<'_>| {
-            self.unlisted
-                .as_ref()
-                .map_or(Ok(()), |unlisted| declared.check(arguments, unlisted))
+        let check_undeclared = |arguments: Json<'_>| match &self.unlisted {
+            Some(unlisted) => declared.check(arguments, unlisted),
+            None => Ok(()),
         };
         if arguments.repeated_key().is_none() && validator.accepts(arguments) {
-            return check_undeclared(arguments).map(|()| None);
+            check_undeclared(arguments)?;
+            return Ok(None);
         }
+        let coerced = self.coerce(arguments)?;
+        let tape = Tape::from_value(&coerced);
+        let errors = validator.errors(tape.root());
+        if !errors.is_empty() {
+            return Err(errors.join("; "));
+        }
+        check_undeclared(tape.root())?;
+        Ok(Some(coerced))
+    }
+
+    /// Keeps the last of duplicate keys, parses JSON that was sent as a string, drops null arguments that the schema
+    /// does not allow, and converts the scalars of `stringified_keys`.
+    fn coerce(&self, arguments: Json<'_>) -> Result<Value, String> {
         let mut coerced = arguments.to_value();
         let mut scratch = Vec::new();
         let schema = Tape::parse(&self.schema, &mut scratch).map_err(|error| error.to_string())?;
-        decode_text(&mut coerced, &[schema.root()]);
+        parse_quoted_json(&mut coerced, &[schema.root()]);
         if let Value::Object(members) = &mut coerced {
-            let takes_null = |key: &str| {
-                let property = schema
-                    .root()
-                    .get("properties")
-                    .and_then(|properties| properties.get(key));
-                property
-                    .and_then(types)
-                    .is_some_and(|types| types.has(Types::NULL))
+            let allows_null = |key: &str| {
+                let types = property_schema(schema.root(), key).and_then(allowed_types);
+                types.is_some_and(|types| types.has(Types::NULL))
             };
-            members.retain(|key, value| !value.is_null() || takes_null(key));
-            for key in &self.as_text {
+            members.retain(|key, value| !value.is_null() || allows_null(key));
+            for key in &self.stringified_keys {
                 if let Some(value @ (Value::Number(_) | Value::Bool(_))) = members.get_mut(&**key) {
                     *value = value.to_string().into();
                 }
             }
         }
-        let tape = Tape::from_value(&coerced);
-        let faults = validator.errors(tape.root());
-        if !faults.is_empty() {
-            return Err(faults.join("; "));
-        }
-        check_undeclared(tape.root())?;
-        Ok(Some(coerced))
+        Ok(coerced)
     }
 }
 
-/// Decodes `"5"` or `"{\"a\":1}"` where none of `schemas` allows a string.
-fn decode_text(value: &mut Value, schemas: &[Json<'_>]) {
+/// Parses strings such as `"5"` or `"{\"a\":1}"`, at any depth, where none of `schemas` allows a string.
+fn parse_quoted_json(value: &mut Value, schemas: &[Json<'_>]) {
     if let Value::String(text) = value {
-        let allowed = schemas
-            .iter()
-            .map(|schema| types(*schema))
-            .try_fold(Types::UNSAID, |all, types| Some(all | types?));
-        let Some(allowed) = allowed.filter(|allowed| !allowed.has(Types::STRING)) else {
+        let Some(parsed) = parse_as_allowed_type(text, schemas) else {
             return;
         };
-        let decoded =
-            Tape::parse(text.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value());
-        match decoded {
-            Ok(decoded) if allowed.has(Types::of(&decoded)) => *value = decoded,
-            _ => return,
-        }
+        *value = parsed;
     }
-    let mut branches = schemas.to_vec();
-    let mut next = 0;
-    while let Some(schema) = branches.get(next).copied() {
-        branches.extend(
-            ["anyOf", "allOf"]
-                .into_iter()
-                .filter_map(|key| schema.get(key))
-                .flat_map(Json::items),
-        );
-        next += 1;
-    }
+    let branches = with_alternatives(schemas);
     match value {
         Value::Array(items) => {
-            let inner: Vec<_> = branches
+            let item_schemas: Vec<_> = branches
                 .iter()
                 .filter_map(|schema| schema.get("items"))
                 .collect();
-            items
-                .iter_mut()
-                .filter(|_| !inner.is_empty())
-                .for_each(|item| decode_text(item, &inner));
+            if !item_schemas.is_empty() {
+                for item in items {
+                    parse_quoted_json(item, &item_schemas);
+                }
+            }
         }
         Value::Object(members) => {
             for (key, member) in members {
-                let inner = branches.iter().filter_map(|schema| {
-                    let named = schema
-                        .get("properties")
-                        .and_then(|properties| properties.get(key));
-                    named.or_else(|| {
-                        schema
-                            .get("additionalProperties")
-                            .filter(|extra| extra.is_object())
-                    })
-                });
-                let inner: Vec<_> = inner.collect();
-                if !inner.is_empty() {
-                    decode_text(member, &inner);
+                let member_schemas: Vec<_> = branches
+                    .iter()
+                    .filter_map(|schema| member_schema(*schema, key))
+                    .collect();
+                if !member_schemas.is_empty() {
+                    parse_quoted_json(member, &member_schemas);
                 }
             }
         }
@@ -183,26 +159,71 @@ fn decode_text(value: &mut Value, schemas: &[Json<'_>]) {
     }
 }
 
-/// `None` when the schema takes any type.
-fn types(schema: Json<'_>) -> Option<Types> {
-    if let Some(names) = schema.get("type") {
-        let names = names
-            .as_str()
-            .into_iter()
-            .chain(names.items().filter_map(Json::as_str));
-        return Some(
-            names
-                .map(Types::named)
-                .fold(Types::UNSAID, |all, types| all | types),
-        );
+/// `None` if one of `schemas` allows a string, or if `text` is not JSON of a type that they allow.
+fn parse_as_allowed_type(text: &str, schemas: &[Json<'_>]) -> Option<Value> {
+    let allowed = types_allowed_by_any(schemas.iter().copied())?;
+    if allowed.has(Types::STRING) {
+        return None;
+    }
+    let mut scratch = Vec::new();
+    let tape = Tape::parse(text.as_bytes(), &mut scratch).ok()?;
+    let parsed = tape.root().to_value();
+    allowed.has(Types::of(&parsed)).then_some(parsed)
+}
+
+/// `schemas`, followed by the branches of their `anyOf` and `allOf` at any depth.
+fn with_alternatives<'a>(schemas: &[Json<'a>]) -> Vec<Json<'a>> {
+    let mut branches = schemas.to_vec();
+    let mut next = 0;
+    while let Some(schema) = branches.get(next).copied() {
+        for key in ["anyOf", "allOf"] {
+            if let Some(list) = schema.get(key) {
+                branches.extend(list.items());
+            }
+        }
+        next += 1;
+    }
+    branches
+}
+
+fn property_schema<'a>(schema: Json<'a>, key: &str) -> Option<Json<'a>> {
+    schema.get("properties")?.get(key)
+}
+
+/// The schema that applies to the member `key`, from `properties` or else from `additionalProperties`.
+fn member_schema<'a>(schema: Json<'a>, key: &str) -> Option<Json<'a>> {
+    let additional = || {
+        schema
+            .get("additionalProperties")
+            .filter(|schema| schema.is_object())
+    };
+    property_schema(schema, key).or_else(additional)
+}
+
+/// `None` if the schema allows any type.
+fn allowed_types(schema: Json<'_>) -> Option<Types> {
+    if let Some(declared) = schema.get("type") {
+        let mut types = declared.as_str().map_or(Types::UNSPECIFIED, Types::named);
+        for name in declared.items().filter_map(Json::as_str) {
+            types = types | Types::named(name);
+        }
+        return Some(types);
     }
     if let Some(choices) = schema.get("enum") {
-        return Some(choices.items().fold(Types::UNSAID, |all, choice| {
-            all | Types::of(&choice.to_value())
-        }));
+        let mut types = Types::UNSPECIFIED;
+        for choice in choices.items() {
+            types = types | Types::of(&choice.to_value());
+        }
+        return Some(types);
     }
-    schema
-        .get("anyOf")?
-        .items()
-        .try_fold(Types::UNSAID, |all, branch| Some(all | types(branch)?))
+    types_allowed_by_any(schema.get("anyOf")?.items())
+}
+
+/// `None` if one of the schemas allows any type.
+fn types_allowed_by_any<'a>(schemas: impl Iterator<Item = Json<'a>>) -> Option<Types> {
+    let mut types = Types::UNSPECIFIED;
+    for schema in schemas {
+        types = types | allowed_types(schema)?;
+    }
+    Some(types)
 }

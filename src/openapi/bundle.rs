@@ -8,15 +8,15 @@ use url::Url;
 const MAX_FILES: usize = 20_000;
 const BUNDLE_KEY: &str = "x-toolgate-files";
 
-/// Copies each file that `root` refers to under one extension key, and points the references there. A reference
-/// whose file `load` cannot give is left as it is, and costs only the operations that use it.
+/// Copies each file that `root` refers to under one extension key, and points the references there. A reference to a
+/// file that `load` cannot read is left unchanged, so only the operations that use it are skipped.
 ///
-/// Says whether anything was joined.
+/// Returns whether any file was copied.
 pub fn bundle(root: &mut Value, location: &Url, load: impl FnMut(&Url) -> Option<Value>) -> bool {
-    let places = HashMap::from([(location.clone(), Some(String::new()))]);
+    let pointers = HashMap::from([(location.clone(), Some(String::new()))]);
     let mut bundler = Bundler {
         load,
-        places,
+        pointers,
         pending: Vec::new(),
     };
     bundler.rewrite(root, location);
@@ -25,7 +25,10 @@ pub fn bundle(root: &mut Value, location: &Url, load: impl FnMut(&Url) -> Option
         bundler.rewrite(&mut file, &location);
         files.insert(key, file);
     }
-    let Some(root) = root.as_object_mut().filter(|_| !files.is_empty()) else {
+    if files.is_empty() {
+        return false;
+    }
+    let Some(root) = root.as_object_mut() else {
         return false;
     };
     root.insert(BUNDLE_KEY.to_owned(), files.into());
@@ -34,30 +37,28 @@ pub fn bundle(root: &mut Value, location: &Url, load: impl FnMut(&Url) -> Option
 
 struct Bundler<F> {
     load: F,
-    /// Each file's JSON pointer in the joined document.
-    places: HashMap<Url, Option<String>>,
+    /// Each file's JSON pointer in the joined document, or `None` if the file could not be loaded.
+    pointers: HashMap<Url, Option<String>>,
+    /// The key, URL and content of each loaded file whose own references are still to be rewritten.
     pending: Vec<(String, Url, Value)>,
 }
 
 impl<F: FnMut(&Url) -> Option<Value>> Bundler<F> {
     fn rewrite(&mut self, value: &mut Value, location: &Url) {
         match value {
-            Value::Array(items) => items
-                .iter_mut()
-                .for_each(|item| self.rewrite(item, location)),
+            Value::Array(items) => {
+                for item in items {
+                    self.rewrite(item, location);
+                }
+            }
             Value::Object(members) => {
                 for (key, member) in members {
                     match (key.as_str(), member) {
-                        ("$ref", Value::String(reference)) => self.redirect(reference, location),
+                        ("$ref", Value::String(reference)) => {
+                            self.rewrite_reference(reference, location)
+                        }
                         ("discriminator", Value::Object(discriminator)) => {
-                            let mapping = discriminator
-                                .get_mut("mapping")
-                                .and_then(Value::as_object_mut);
-                            for target in mapping.into_iter().flat_map(Map::values_mut) {
-                                if let Value::String(reference) = target {
-                                    self.redirect(reference, location);
-                                }
-                            }
+                            self.rewrite_mapping(discriminator, location)
                         }
                         (_, member) => self.rewrite(member, location),
                     }
@@ -67,24 +68,37 @@ impl<F: FnMut(&Url) -> Option<Value>> Bundler<F> {
         }
     }
 
-    fn redirect(&mut self, reference: &mut String, location: &Url) {
-        let (file, fragment) = reference.split_once('#').unwrap_or((reference, ""));
-        let is_pointer = fragment.is_empty() || fragment.starts_with('/');
-        let Some(file) = location
-            .join(file)
-            .ok()
-            .filter(|file| is_pointer && file.scheme() == "file")
-        else {
+    fn rewrite_mapping(&mut self, discriminator: &mut Map<String, Value>, location: &Url) {
+        let Some(Value::Object(mapping)) = discriminator.get_mut("mapping") else {
             return;
         };
-        let count = self.places.len();
-        let place = self.places.entry(file).or_insert_with_key(|file| {
-            let loaded = (count < MAX_FILES).then(|| (self.load)(file))??;
+        for target in mapping.values_mut() {
+            if let Value::String(reference) = target {
+                self.rewrite_reference(reference, location);
+            }
+        }
+    }
+
+    fn rewrite_reference(&mut self, reference: &mut String, location: &Url) {
+        let (file, fragment) = reference.split_once('#').unwrap_or((reference, ""));
+        let is_pointer = fragment.is_empty() || fragment.starts_with('/');
+        let Ok(file) = location.join(file) else {
+            return;
+        };
+        if !is_pointer || file.scheme() != "file" {
+            return;
+        }
+        let count = self.pointers.len();
+        let pointer = self.pointers.entry(file).or_insert_with_key(|file| {
+            if count >= MAX_FILES {
+                return None;
+            }
+            let loaded = (self.load)(file)?;
             self.pending.push((count.to_string(), file.clone(), loaded));
             Some(format!("/{BUNDLE_KEY}/{count}"))
         });
-        if let Some(place) = place {
-            *reference = format!("#{place}{fragment}");
+        if let Some(pointer) = pointer {
+            *reference = format!("#{pointer}{fragment}");
         }
     }
 }

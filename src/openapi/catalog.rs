@@ -1,45 +1,47 @@
-//! All the tools of one spec: their definitions as finished bytes, and how each becomes a request.
+//! Compiles all the tools of one spec: their serialized definitions, and the plan that turns each call into a request.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::Method;
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::arguments::ArgumentValidator;
 use super::credentials::{CredentialDetector, Security};
+use super::definition::write_definition;
 use super::document::{Document, SpecError, read_spec};
-use super::inputs::Inputs;
+use super::inputs::InputCompiler;
 use super::names::{self, AssignedName, Unnamed};
 use super::operation::{RawOperation, operations};
 use super::overrides::{Misfit, Overrides};
 use super::request::{Location, Plan, ReservedNames};
-use super::schema::{Graph, render};
-use super::servers::{default_server, own_server};
+use super::schema::{Graph, Rendered, render};
+use super::servers::{default_server, operation_server};
 use crate::config::{Auth, Override, Source};
-use crate::json::{self, truncate};
+use crate::json::truncate;
 
 const MAX_OPERATIONS: usize = 50_000;
 const MAX_DEFINITIONS_LEN: usize = 128 << 20;
 const MAX_ROUTE_LEN: usize = 2_000;
 
-/// Everything besides the document that decides a catalog. Sources that agree on it share one.
+/// Everything besides the document that determines a catalog. Sources with equal specs and options share one catalog.
 #[derive(Debug, Default, Serialize)]
 pub struct CompileOptions {
     pub prefix: String,
     pub overrides: BTreeMap<String, Override>,
-    /// The parameters that the source's own settings send, by place and lower-case name.
+    /// The parameters that the source's own settings send, by location and lower-case name.
     pub supplied: Vec<(&'static str, String)>,
-    /// Other names that no argument may set: those in the base URL's query, and that of a bearer token in a URL or form.
+    /// Other names that no argument may set: those in the base URL's query, and that of a bearer token in a URL or
+    /// form.
     pub reserved: Vec<String>,
+    /// The names that were assigned for earlier versions of the spec.
     pub pins: Vec<AssignedName>,
 }
 
 impl CompileOptions {
-    pub fn of(source: &Source, prefix: String, pins: Vec<AssignedName>) -> Self {
+    pub fn of(source: &Source, prefix: String, previous_names: Vec<AssignedName>) -> Self {
         let mut supplied: Vec<_> = source
             .headers
             .keys()
@@ -50,10 +52,8 @@ impl CompileOptions {
             name: Some(name),
         } = &source.auth
         {
-            supplied.push((
-                location.map_or("header", |location| location.name()),
-                name.to_ascii_lowercase(),
-            ));
+            let location = location.map_or("header", |location| location.name());
+            supplied.push((location, name.to_ascii_lowercase()));
         }
         let in_base_url = source
             .base_url
@@ -68,13 +68,13 @@ impl CompileOptions {
             overrides: source.overrides.clone(),
             supplied,
             reserved,
-            pins,
+            pins: previous_names,
         }
     }
 }
 
 pub struct Catalog {
-    /// Each tool's entry in `tools/list`, after a comma.
+    /// Each tool's definition for `tools/list`, preceded by a comma.
     pub definitions: Bytes,
     pub operations: Vec<Operation>,
     pub skipped: Vec<Skipped>,
@@ -104,6 +104,15 @@ pub struct Skipped {
     pub reason: String,
 }
 
+impl Skipped {
+    fn new(operation: &str, reason: String) -> Self {
+        Self {
+            operation: truncate(operation, 300).into_owned(),
+            reason,
+        }
+    }
+}
+
 impl Catalog {
     pub fn compile(text: &str, compile_options: &CompileOptions) -> Result<Self, SpecError> {
         Self::from_value(&read_spec(text)?, compile_options)
@@ -111,130 +120,78 @@ impl Catalog {
 
     pub fn from_value(root: &Value, compile_options: &CompileOptions) -> Result<Self, SpecError> {
         let document = Document::new(root)?;
-        let (mut declared, unreadable) = operations(&document);
-        if declared.len() + unreadable.len() > MAX_OPERATIONS {
-            return Err(SpecError::Limit("50,000 operations"));
-        }
-        let skip = |operation: &str, reason| Skipped {
-            operation: truncate(operation, 300).into_owned(),
-            reason,
-        };
-        let mut skipped: Vec<_> = unreadable
-            .into_iter()
-            .map(|(route, reason)| skip(&route, reason))
-            .collect();
-        let oversized = declared.extract_if(.., |op| {
-            op.path.len().max(op.id.map_or(0, str::len)) > MAX_ROUTE_LEN
-        });
-        skipped.extend(oversized.map(|op| {
-            skip(
-                &op.route(),
-                "its path or id is longer than 2,000 bytes".into(),
-            )
-        }));
-
-        let routes: Vec<String> = declared.iter().map(RawOperation::route).collect();
-        let unnamed = declared
-            .iter()
-            .zip(&routes)
-            .map(|(declared, route)| Unnamed {
-                route,
-                id: declared.id,
-                renamed: None,
-            });
-        let mut unnamed: Vec<_> = unnamed.collect();
-        let (earlier, _) = names::match_pins(&unnamed, &compile_options.pins);
-        let mut overrides = Overrides::find(&compile_options.overrides, &unnamed, &earlier);
-        for (operation, found) in unnamed.iter_mut().zip(&overrides.found) {
-            let renamed = found.and_then(|(_, settings)| settings.name.as_ref());
-            operation.renamed = renamed.map(|name| format!("{}{name}", compile_options.prefix));
-        }
-        let mut pins =
-            names::assign_names(&compile_options.prefix, &unnamed, &compile_options.pins);
-        for (pin, found) in pins.iter_mut().zip(&overrides.found) {
-            let key = found.map(|(key, _)| key);
-            pin.override_key = key
-                .filter(|key| **key != pin.route && Some(*key) != pin.id.as_ref())
-                .cloned();
-        }
+        let (raw_operations, mut skipped) = readable_operations(&document)?;
+        let routes: Vec<String> = raw_operations.iter().map(RawOperation::route).collect();
+        let Naming {
+            unnamed,
+            assigned,
+            mut overrides,
+        } = Naming::new(&raw_operations, &routes, compile_options);
         let names: Vec<&str> = unnamed
             .iter()
-            .zip(&pins)
-            .map(|(op, pin)| op.renamed.as_deref().unwrap_or(&pin.name))
+            .zip(&assigned)
+            .map(|(operation, assigned)| operation.renamed.as_deref().unwrap_or(&assigned.name))
             .collect();
         overrides.check_names(&names, &routes);
 
         let security = Security::read(&document);
-        let detector =
-            CredentialDetector::new(&compile_options.supplied, &security, &document, &declared);
-        let supplied = compile_options.supplied.iter().map(|(_, name)| name);
-        let keys = security.api_keys.iter().map(|(_, name)| name);
-        let reserved = ReservedNames::of(supplied.chain(keys).chain(&compile_options.reserved));
+        let detector = CredentialDetector::new(
+            &compile_options.supplied,
+            &security,
+            &document,
+            &raw_operations,
+        );
+        let reserved = reserved_names(compile_options, &security);
         let mut graph = Graph::new(&document);
-        let mut servers = vec![default_server(&document)];
-        let mut server_places = HashMap::from([(servers[0].clone(), 0)]);
-        let (mut definitions, mut compiled) = (Vec::new(), Vec::new());
-        for (index, declared) in declared.iter().enumerate() {
+        let mut servers = ServerList::new(default_server(&document));
+        let mut definitions = Vec::new();
+        let mut pending = Vec::new();
+        for (index, raw) in raw_operations.iter().enumerate() {
             let settings = overrides.found[index]
                 .map(|(_, settings)| settings.clone())
                 .unwrap_or_default();
-            let fixed = settings.arguments.clone();
-            let mut inputs = Inputs {
+            let mut compiler = InputCompiler {
                 document: &document,
                 graph: &mut graph,
                 detector: &detector,
-                fixed,
+                fixed: settings.arguments.clone(),
                 reserved: reserved.clone(),
-                idle: Vec::new(),
+                ineffective: Vec::new(),
             };
-            let outcome = inputs.compile(declared);
-            let Inputs {
-                fixed: unused,
-                idle,
-                ..
-            } = inputs;
-            let outcome = outcome
-                .and_then(|(plan, root)| Ok((render(&mut graph, root, plan.takes_files())?, plan)));
-            if graph.is_exhausted() || definitions.len() > MAX_DEFINITIONS_LEN {
+            let compiled = compile_inputs(&mut compiler, raw);
+            if compiler.graph.is_exhausted() || definitions.len() > MAX_DEFINITIONS_LEN {
                 return Err(SpecError::Limit(
                     "128 MB of tool definitions: its references expand too far",
                 ));
             }
-            let (schema, plan) = match outcome {
-                Ok(outcome) => outcome,
+            let (plan, schema) = match compiled {
+                Ok(compiled) => compiled,
                 Err(reason) => {
-                    let id = declared.id.map(|id| format!(" ({id})")).unwrap_or_default();
-                    skipped.push(skip(&format!("{}{id}", routes[index]), reason));
+                    let id = raw.id.map(|id| format!(" ({id})")).unwrap_or_default();
+                    skipped.push(Skipped::new(&format!("{}{id}", routes[index]), reason));
                     continue;
                 }
             };
-            for key in unused.keys() {
-                overrides.report(
+            for key in compiler.fixed.keys() {
+                overrides.add_error(
                     index,
                     &format!("arguments.{key}"),
                     "the operation has no such argument".into(),
                 );
             }
-            for (argument, why) in idle {
-                overrides.idle_argument(index, argument, &why);
+            for (argument, reason) in compiler.ineffective {
+                overrides.add_ineffective_argument(index, argument, &reason);
             }
             let start = definitions.len();
-            let schema_range = write_definition(
-                &mut definitions,
-                names[index],
-                declared,
-                &settings,
-                &schema.json,
-            );
-            let server = own_server(declared).map_or(0, |server| {
-                *server_places.entry(server).or_insert_with_key(|server| {
-                    servers.push(server.clone());
-                    servers.len() - 1
-                })
-            });
+            let schema_range =
+                write_definition(&mut definitions, names[index], raw, &settings, &schema.json);
+            let server = match operation_server(raw) {
+                Some(url) => servers.intern(url),
+                None => 0,
+            };
             let operation = Operation {
                 name: names[index].into(),
-                id: declared.id.map(str::to_owned),
+                id: raw.id.map(str::to_owned),
                 route: routes[index].clone(),
                 definition: start..definitions.len(),
                 repairs: schema.repairs,
@@ -243,41 +200,32 @@ impl Catalog {
                 plan,
                 argument_validator: ArgumentValidator::default(),
             };
-            compiled.push((operation, schema_range, schema.read_only));
+            pending.push(PendingOperation {
+                operation,
+                schema_range,
+                read_only: schema.read_only,
+            });
         }
-        if !overrides.problems.is_empty() {
-            return Err(SpecError::Overrides(overrides.problems));
+        if !overrides.errors.is_empty() {
+            return Err(SpecError::Overrides(overrides.errors));
         }
         let definitions = Bytes::from(definitions.into_boxed_slice());
-        let operations = compiled.into_iter().map(|(operation, schema, read_only)| {
-            let in_path = operation
-                .plan
-                .params
-                .iter()
-                .filter(|param| param.location == Location::Path);
-            let argument_validator = ArgumentValidator::new(
-                definitions.slice(schema),
-                in_path.map(|param| param.key.clone()).collect(),
-            );
-            Operation {
-                argument_validator: argument_validator
-                    .refusing_undeclared(&operation.settings, read_only),
-                ..operation
-            }
-        });
-        let operations = operations.collect();
+        let operations = pending
+            .into_iter()
+            .map(|pending| pending.finish(&definitions))
+            .collect();
         Ok(Self {
             definitions,
             operations,
             skipped,
             misfits: overrides.misfits,
-            pins,
-            servers,
+            pins: assigned,
+            servers: servers.urls,
             security,
         })
     }
 
-    /// Each tool's name, its operation's route, and its entry in `tools/list`.
+    /// Each tool's name, its operation's route, and its definition.
     pub fn listing(&self) -> impl Iterator<Item = (&str, &str, &[u8])> {
         self.operations.iter().map(|operation| {
             (
@@ -288,62 +236,140 @@ impl Catalog {
         })
     }
 
-    /// The tool's entry in `tools/list`.
+    /// The tool's definition for `tools/list`, without the comma.
     pub fn definition(&self, operation: &Operation) -> &[u8] {
         &self.definitions[operation.definition.start + 1..operation.definition.end]
     }
 }
 
-/// Gives the place of the schema in `out`.
-fn write_definition(
-    out: &mut Vec<u8>,
-    name: &str,
-    declared: &RawOperation<'_>,
-    settings: &Override,
-    schema: &[u8],
-) -> Range<usize> {
-    out.extend_from_slice(br#",{"name":"#);
-    json::write_string(out, name);
-    let title = declared.summary();
-    if (1..=80).contains(&title.len()) && settings.description.is_none() {
-        out.extend_from_slice(br#","title":"#);
-        json::write_string(out, &title);
+/// Returns the operations that can be read, and the reasons for skipping the others.
+fn readable_operations<'d>(
+    document: &Document<'d>,
+) -> Result<(Vec<RawOperation<'d>>, Vec<Skipped>), SpecError> {
+    let (mut readable, unreadable) = operations(document);
+    if readable.len() + unreadable.len() > MAX_OPERATIONS {
+        return Err(SpecError::Limit("50,000 operations"));
     }
-    out.extend_from_slice(br#","description":"#);
-    json::write_string(
-        out,
-        &settings
-            .description
-            .clone()
-            .unwrap_or_else(|| declared.description()),
-    );
-    out.extend_from_slice(br#","inputSchema":"#);
-    out.extend_from_slice(schema);
-    let schema = out.len() - schema.len()..out.len();
-    out.extend_from_slice(br#","annotations":"#);
-    json::write(out, &annotations(&declared.method, settings));
-    out.push(b'}');
-    schema
+    let mut skipped: Vec<_> = unreadable
+        .into_iter()
+        .map(|(route, reason)| Skipped::new(&route, reason))
+        .collect();
+    let oversized = readable.extract_if(.., |raw| {
+        raw.path.len() > MAX_ROUTE_LEN || raw.id.is_some_and(|id| id.len() > MAX_ROUTE_LEN)
+    });
+    for raw in oversized {
+        let reason = "its path or id is longer than 2,000 bytes";
+        skipped.push(Skipped::new(&raw.route(), reason.into()));
+    }
+    Ok((readable, skipped))
 }
 
-/// A POST may do anything, so it keeps MCP's default, which is destructive.
-fn annotations(method: &Method, settings: &Override) -> Map<String, Value> {
-    let is_read_only = settings
-        .annotations
-        .get("read_only")
-        .copied()
-        .unwrap_or(method.is_safe());
-    let hints = Override::HINTS.iter().filter_map(|(key, hint)| {
-        let implied = match *key {
-            "read_only" => Some(is_read_only),
-            "destructive" => (is_read_only || method != Method::POST).then_some(!is_read_only),
-            "idempotent" => Some(is_read_only || method.is_idempotent()),
-            _ => None,
-        };
-        Some((
-            (*hint).to_owned(),
-            settings.annotations.get(*key).copied().or(implied)?.into(),
-        ))
-    });
-    hints.collect()
+/// Each operation's name and override. They are found together, because an override can rename its operation, and an
+/// operation's previous name leads to its override after the vendor has changed its id or route.
+struct Naming<'a> {
+    unnamed: Vec<Unnamed<'a>>,
+    assigned: Vec<AssignedName>,
+    overrides: Overrides<'a>,
+}
+
+impl<'a> Naming<'a> {
+    fn new(
+        raw_operations: &[RawOperation<'a>],
+        routes: &'a [String],
+        options: &'a CompileOptions,
+    ) -> Self {
+        let mut unnamed: Vec<_> = raw_operations
+            .iter()
+            .zip(routes)
+            .map(|(raw, route)| Unnamed {
+                route,
+                id: raw.id,
+                renamed: None,
+            })
+            .collect();
+        let (previous, _) = names::match_previous_names(&unnamed, &options.pins);
+        let overrides = Overrides::find(&options.overrides, &unnamed, &previous);
+        for (operation, found) in unnamed.iter_mut().zip(&overrides.found) {
+            let new_name = found.and_then(|(_, settings)| settings.name.as_ref());
+            operation.renamed = new_name.map(|name| format!("{}{name}", options.prefix));
+        }
+        let mut assigned = names::assign_names(&options.prefix, &unnamed, &options.pins);
+        for (name, found) in assigned.iter_mut().zip(&overrides.found) {
+            let key = found.map(|(key, _)| key);
+            let outdated_key =
+                key.filter(|key| **key != name.route && Some(*key) != name.id.as_ref());
+            name.override_key = outdated_key.cloned();
+        }
+        Self {
+            unnamed,
+            assigned,
+            overrides,
+        }
+    }
+}
+
+/// The names that no argument of any operation may set.
+fn reserved_names(options: &CompileOptions, security: &Security) -> ReservedNames {
+    let supplied = options.supplied.iter().map(|(_, name)| name);
+    let api_keys = security.api_keys.iter().map(|(_, name)| name);
+    ReservedNames::of(supplied.chain(api_keys).chain(&options.reserved))
+}
+
+fn compile_inputs<'d>(
+    compiler: &mut InputCompiler<'_, 'd>,
+    raw: &RawOperation<'d>,
+) -> Result<(Plan, Rendered), String> {
+    let (plan, root) = compiler.compile(raw)?;
+    let schema = render(compiler.graph, root, plan.takes_files())?;
+    Ok((plan, schema))
+}
+
+/// The distinct server URLs of a spec.
+struct ServerList {
+    urls: Vec<String>,
+    indices: HashMap<String, usize>,
+}
+
+impl ServerList {
+    fn new(default_url: String) -> Self {
+        Self {
+            urls: vec![default_url.clone()],
+            indices: HashMap::from([(default_url, 0)]),
+        }
+    }
+
+    /// The index of `url`, which is added if it is new.
+    fn intern(&mut self, url: String) -> usize {
+        if let Some(index) = self.indices.get(&url) {
+            return *index;
+        }
+        let index = self.urls.len();
+        self.urls.push(url.clone());
+        self.indices.insert(url, index);
+        index
+    }
+}
+
+/// An operation without its validator. The validator shares the buffer of definitions, which must be complete first.
+struct PendingOperation {
+    operation: Operation,
+    schema_range: Range<usize>,
+    read_only: BTreeSet<String>,
+}
+
+impl PendingOperation {
+    fn finish(self, definitions: &Bytes) -> Operation {
+        let mut operation = self.operation;
+        let path_keys = operation
+            .plan
+            .params
+            .iter()
+            .filter(|param| param.location == Location::Path)
+            .map(|param| param.key.clone())
+            .collect();
+        let validator = ArgumentValidator::new(definitions.slice(self.schema_range), path_keys);
+        operation.argument_validator =
+            validator.refusing_undeclared(&operation.settings, self.read_only);
+        operation
+    }
 }

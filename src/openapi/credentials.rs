@@ -1,4 +1,4 @@
-//! What a spec says about credentials: its security schemes, and the parameters that are credentials in disguise.
+//! What a spec says about credentials: its security schemes, and ordinary parameters that carry a credential.
 
 use std::collections::HashMap;
 
@@ -25,41 +25,56 @@ impl Security {
         } else {
             &root["components"]["securitySchemes"]
         };
-        let text = |value: &Value| value.as_str().map(str::to_owned);
         let mut security = Self::default();
         for scheme in members(schemes).filter_map(|(_, scheme)| document.follow(scheme).ok()) {
-            let says = |key: &str, word: &str| {
-                scheme[key]
-                    .as_str()
-                    .is_some_and(|text| text.trim().eq_ignore_ascii_case(word))
-            };
-            let location = KeyLocation::ALL
-                .into_iter()
-                .find(|place| says("type", "apiKey") && says("in", place.name()));
-            security
-                .api_keys
-                .extend(location.zip(text(&scheme["name"])));
-            let flow = |name: &str, in_swagger: &str| {
-                if scheme["flow"] == in_swagger {
-                    scheme
-                } else {
-                    &scheme["flows"][name]
-                }
-            };
-            let (client, code) = (
-                flow("clientCredentials", "application"),
-                flow("authorizationCode", "accessCode"),
-            );
-            let urls = text(&code["authorizationUrl"]).zip(text(&code["tokenUrl"]));
-            security.client_credentials_token_url = security
-                .client_credentials_token_url
-                .or(text(&client["tokenUrl"]));
-            security.authorization_code_urls = security.authorization_code_urls.or(urls);
+            if let Some(api_key) = api_key(scheme) {
+                security.api_keys.push(api_key);
+            }
+            if security.client_credentials_token_url.is_none() {
+                let flow = oauth_flow(scheme, "clientCredentials", "application");
+                security.client_credentials_token_url = owned_text(&flow["tokenUrl"]);
+            }
+            if security.authorization_code_urls.is_none() {
+                let flow = oauth_flow(scheme, "authorizationCode", "accessCode");
+                let authorization_url = owned_text(&flow["authorizationUrl"]);
+                let token_url = owned_text(&flow["tokenUrl"]);
+                security.authorization_code_urls = authorization_url.zip(token_url);
+            }
         }
         security
     }
 }
 
+/// The location and name of an `apiKey` scheme.
+fn api_key(scheme: &Value) -> Option<(KeyLocation, String)> {
+    let has_value = |key: &str, expected: &str| {
+        scheme[key]
+            .as_str()
+            .is_some_and(|text| text.trim().eq_ignore_ascii_case(expected))
+    };
+    if !has_value("type", "apiKey") {
+        return None;
+    }
+    let location = KeyLocation::ALL
+        .into_iter()
+        .find(|location| has_value("in", location.name()))?;
+    Some((location, owned_text(&scheme["name"])?))
+}
+
+/// In Swagger a scheme is itself one flow. In OpenAPI 3 it has a map of flows.
+fn oauth_flow<'a>(scheme: &'a Value, name: &str, swagger_name: &str) -> &'a Value {
+    if scheme["flow"] == swagger_name {
+        scheme
+    } else {
+        &scheme["flows"][name]
+    }
+}
+
+fn owned_text(value: &Value) -> Option<String> {
+    value.as_str().map(str::to_owned)
+}
+
+/// Who sets a parameter.
 #[derive(PartialEq, Eq)]
 pub enum Role {
     Argument,
@@ -70,11 +85,10 @@ pub enum Role {
 }
 
 pub struct CredentialDetector<'a> {
-    /// Places and lower-case names.
+    /// The location and lower-case name of each parameter that the source's own settings send.
     supplied: &'a [(&'static str, String)],
     schemes: &'a Security,
-    /// Whether most operations take a parameter named `token`.
-    token_is_everywhere: bool,
+    most_operations_take_token: bool,
 }
 
 impl<'a> CredentialDetector<'a> {
@@ -84,76 +98,91 @@ impl<'a> CredentialDetector<'a> {
         document: &Document<'_>,
         operations: &[RawOperation<'_>],
     ) -> Self {
-        let mut verdicts = HashMap::new();
+        // Many operations can share one list of parameters, so each list is searched once.
+        let mut cache = HashMap::new();
         let mut takes_token = |list: &Value| {
-            *verdicts.entry(std::ptr::from_ref(list)).or_insert_with(|| {
+            *cache.entry(std::ptr::from_ref(list)).or_insert_with(|| {
                 let target = |reference: &Value| document.target(reference.as_str()?).ok();
                 items(list).iter().any(|parameter| {
                     target(&parameter["$ref"]).unwrap_or(parameter)["name"] == "token"
                 })
             })
         };
-        let with_token = operations.iter().filter(|op| {
-            takes_token(&op.operation["parameters"]) || takes_token(&op.item["parameters"])
-        });
+        let with_token = operations
+            .iter()
+            .filter(|raw| {
+                takes_token(&raw.operation["parameters"]) || takes_token(&raw.item["parameters"])
+            })
+            .count();
         Self {
             supplied,
             schemes,
-            token_is_everywhere: with_token.count() * 2 > operations.len(),
+            most_operations_take_token: with_token * 2 > operations.len(),
         }
     }
 
-    /// `place` is `query`, `header`, `cookie`, or `form` for a field of a form.
-    pub fn role(&self, place: &str, name: &str, description: &str, is_required: bool) -> Role {
+    /// `location` is `query`, `header`, `cookie`, or `form` for a field of a form.
+    pub fn role(&self, location: &str, name: &str, description: &str, is_required: bool) -> Role {
         let name = name.to_ascii_lowercase();
-        if self
+        let is_supplied = self
             .supplied
             .iter()
-            .any(|supplied| supplied.0 == place && supplied.1 == name)
-        {
+            .any(|(supplied_location, supplied_name)| {
+                *supplied_location == location && *supplied_name == name
+            });
+        if is_supplied {
             return Role::Supplied;
         }
-        let is_scheme = |(location, key): &(KeyLocation, String)| {
-            location.name() == place && key.eq_ignore_ascii_case(&name)
-        };
-        if self.schemes.api_keys.iter().any(is_scheme) {
+        let is_api_key = self
+            .schemes
+            .api_keys
+            .iter()
+            .any(|(key_location, key_name)| {
+                key_location.name() == location && key_name.eq_ignore_ascii_case(&name)
+            });
+        if is_api_key {
             return if is_required {
                 Role::Credential
             } else {
                 Role::Supplied
             };
         }
-        // `token` can as well be a page's or a reset link's, so it needs more than its name.
-        let says_so = || {
-            let description = crate::json::truncate(description, 200).to_ascii_lowercase();
-            [
-                "authentication token",
-                "auth token",
-                "authorization token",
-                "api token",
-                "api key",
-                "bearer",
-            ]
-            .iter()
-            .any(|phrase| description.contains(phrase))
-        };
-        let is_credential = match name
-            .trim_start_matches("x-")
-            .replace(['-', '_'], "")
-            .as_str()
-        {
-            "apikey" | "apitoken" | "authtoken" | "accesstoken" => place != "form" || says_so(),
-            "token" => {
-                says_so()
-                    || (description.is_empty() && (place == "header" || self.token_is_everywhere))
+        if !self.looks_like_credential(location, &name, description) {
+            return Role::Argument;
+        }
+        // A credential in a URL ends up in logs, so it goes there only where it must.
+        if location == "query" && !is_required {
+            return Role::Supplied;
+        }
+        Role::Credential
+    }
+
+    /// `name` is in lower case.
+    fn looks_like_credential(&self, location: &str, name: &str, description: &str) -> bool {
+        let bare_name = name.trim_start_matches("x-").replace(['-', '_'], "");
+        match bare_name.as_str() {
+            "apikey" | "apitoken" | "authtoken" | "accesstoken" => {
+                location != "form" || describes_credential(description)
             }
+            // A `token` may also be a pagination token or part of a reset link, so the name alone is not enough.
+            "token" if description.is_empty() => {
+                location == "header" || self.most_operations_take_token
+            }
+            "token" => describes_credential(description),
             _ => false,
-        };
-        match is_credential {
-            false => Role::Argument,
-            // A credential in a URL ends up in logs, so it goes there only where it must.
-            true if place == "query" && !is_required => Role::Supplied,
-            true => Role::Credential,
         }
     }
+}
+
+fn describes_credential(description: &str) -> bool {
+    const PHRASES: [&str; 6] = [
+        "authentication token",
+        "auth token",
+        "authorization token",
+        "api token",
+        "api key",
+        "bearer",
+    ];
+    let description = crate::json::truncate(description, 200).to_ascii_lowercase();
+    PHRASES.iter().any(|phrase| description.contains(phrase))
 }

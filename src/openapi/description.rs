@@ -1,4 +1,4 @@
-//! A vendor's descriptions as plain text.
+//! Converts a vendor's HTML descriptions to plain text.
 
 use crate::json::truncate;
 
@@ -17,25 +17,31 @@ const ENTITIES: [(&str, char); 8] = [
     ("&nbsp;", ' '),
 ];
 
-/// At most `limit` bytes, without HTML, with white space folded. Only known tags go, so `Bearer <token>` stays.
-pub fn plain(html: &str, limit: usize) -> String {
+/// Strips HTML, folds white space and truncates to `limit` bytes. Only known tags are removed, so `Bearer <token>`
+/// stays.
+pub fn to_plain_text(html: &str, limit: usize) -> String {
     let mut rest = &html[..html.floor_char_boundary(limit * 8)];
     let mut text = String::new();
-    let mut gap = None;
-    while let Some(next) = rest.chars().next().filter(|_| text.len() <= limit) {
-        let entity = (next == '&')
-            .then(|| ENTITIES.iter().find(|(entity, _)| rest.starts_with(entity)))
-            .flatten();
-        let (len, meaning) = match entity {
-            Some((entity, meaning)) => (entity.len(), Some(*meaning)),
-            None => tag(rest).unwrap_or((next.len_utf8(), Some(next))),
-        };
+    // White space is written only when more text follows it.
+    let mut pending_space = None;
+    while text.len() <= limit
+        && let Some(next) = rest.chars().next()
+    {
+        let markup = entity(rest).or_else(|| tag(rest));
+        let (len, character) = markup.unwrap_or((next.len_utf8(), Some(next)));
         rest = &rest[len..];
-        match meaning {
-            Some('\n') => gap = Some('\n'),
-            Some(space) if space.is_whitespace() || space.is_control() => gap = gap.or(Some(' ')),
+        match character {
+            Some('\n') => pending_space = Some('\n'),
+            Some(space) if space.is_whitespace() || space.is_control() => {
+                pending_space = pending_space.or(Some(' '))
+            }
             Some(letter) => {
-                text.extend(gap.take().filter(|_| !text.is_empty()));
+                if !text.is_empty()
+                    && let Some(space) = pending_space
+                {
+                    text.push(space);
+                }
+                pending_space = None;
                 text.push(letter);
             }
             None => {}
@@ -48,36 +54,51 @@ pub fn plain(html: &str, limit: usize) -> String {
     }
 }
 
+/// The length of the entity that `text` starts with, and the character that it stands for.
+fn entity(text: &str) -> Option<(usize, Option<char>)> {
+    if !text.starts_with('&') {
+        return None;
+    }
+    let (entity, character) = ENTITIES
+        .iter()
+        .find(|(entity, _)| text.starts_with(entity))?;
+    Some((entity.len(), Some(*character)))
+}
+
 /// The length of the markup that `text` starts with, and the white space that it stands for.
 fn tag(text: &str) -> Option<(usize, Option<char>)> {
     let inside = text.strip_prefix('<')?;
-    let through = |end: &str| text.find(end).map_or(text.len(), |at| at + end.len());
+    let len_through = |end: &str| text.find(end).map_or(text.len(), |at| at + end.len());
     if inside.starts_with("!--") {
-        return Some((through("-->"), None));
+        return Some((len_through("-->"), None));
     }
     let name = inside.trim_start_matches('/');
     let name = &name[..name.find(|letter: char| !letter.is_ascii_alphanumeric())?];
-    let end = inside
-        .find(['<', '>'])
-        .filter(|&at| inside[at..].starts_with('>'))?
-        + 2;
-    let is_among = |tags: &str| tags.split(' ').any(|tag| tag.eq_ignore_ascii_case(name));
+    let bracket = inside.find(['<', '>'])?;
+    if !inside[bracket..].starts_with('>') {
+        return None;
+    }
+    let tag_len = bracket + "<>".len();
+    let is_one_of = |tags: &str| tags.split(' ').any(|tag| tag.eq_ignore_ascii_case(name));
     match name {
-        "script" | "style" => Some((through(&format!("</{name}>")), None)),
-        "td" | "th" => Some((end, Some(' '))),
-        _ if is_among(BLOCK_TAGS) => Some((end, Some('\n'))),
-        _ => is_among(INLINE_TAGS).then_some((end, None)),
+        "script" | "style" => Some((len_through(&format!("</{name}>")), None)),
+        "td" | "th" => Some((tag_len, Some(' '))),
+        _ if is_one_of(BLOCK_TAGS) => Some((tag_len, Some('\n'))),
+        _ => is_one_of(INLINE_TAGS).then_some((tag_len, None)),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::plain;
+    use super::to_plain_text;
 
     #[test]
-    fn markup_goes_and_meaning_stays() {
+    fn markup_is_removed_and_text_is_kept() {
         let html = "<p>Use <a href=\"/x\"><code>a &lt; b</code></a>,  <!-- hidden -->not a<b.</p>\r\n\r\n<P>Bearer <token>";
-        assert_eq!(plain(html, 100), "Use a < b, not a<b.\nBearer <token>");
-        assert_eq!(plain("x<script>alert(1)</script>éééé", 8), "xéé…");
+        assert_eq!(
+            to_plain_text(html, 100),
+            "Use a < b, not a<b.\nBearer <token>"
+        );
+        assert_eq!(to_plain_text("x<script>alert(1)</script>éééé", 8), "xéé…");
     }
 }

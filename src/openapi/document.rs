@@ -28,7 +28,7 @@ pub enum SpecError {
     NoPaths,
     #[error("the spec is past the limit of {0}")]
     Limit(&'static str),
-    /// Their paths are relative to the source.
+    /// The diagnostics' paths are relative to the source.
     #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "))]
     Overrides(Vec<Diagnostic>),
 }
@@ -50,7 +50,7 @@ pub fn read_spec(text: &str) -> Result<Value, SpecError> {
 pub struct Document<'d> {
     pub root: &'d Value,
     pub is_swagger: bool,
-    /// Schemas by `$id`, and by `#` and their `$anchor`. Most documents never need it.
+    /// Schemas by `$id`, and by `#` and their `$anchor`. Built lazily, because most documents never need it.
     named: OnceCell<HashMap<String, &'d Value>>,
 }
 
@@ -87,7 +87,7 @@ impl<'d> Document<'d> {
         }
     }
 
-    /// What a `$ref` names. Nothing outside the document is ever opened.
+    /// Resolves one `$ref`. Nothing outside the document is ever opened.
     pub fn target(&self, reference: &str) -> Result<&'d Value, String> {
         let (base, fragment) = reference.split_once('#').unwrap_or((reference, ""));
         let named = |name: &str| {
@@ -112,7 +112,7 @@ impl<'d> Document<'d> {
         found.ok_or_else(|| format!("`{shown}` refers to nothing in the document"))
     }
 
-    /// The object that `value` is or refers to.
+    /// Follows a chain of `$ref`s to its end. A value that is not a reference is returned as it is.
     pub fn follow(&self, mut value: &'d Value) -> Result<&'d Value, String> {
         for _ in 0..MAX_REFERENCE_CHAIN {
             match value["$ref"].as_str() {
@@ -132,7 +132,7 @@ impl<'d> Document<'d> {
     }
 }
 
-/// A fragment should be percent-encoded, and often is not.
+/// Resolves a JSON pointer. A fragment should be percent-encoded but often is not, so both readings are tried.
 pub fn pointer<'d>(root: &'d Value, fragment: &str) -> Option<&'d Value> {
     root.pointer(fragment)
         .or_else(|| root.pointer(&percent_decode_str(fragment).decode_utf8_lossy()))
@@ -142,16 +142,12 @@ fn index_names(root: &Value) -> HashMap<String, &Value> {
     let mut named = HashMap::new();
     let mut pending = vec![root];
     while let Some(value) = pending.pop() {
-        named.extend(
-            value["$id"]
-                .as_str()
-                .map(|id| (id.trim_end_matches('#').to_owned(), value)),
-        );
-        named.extend(
-            value["$anchor"]
-                .as_str()
-                .map(|anchor| (format!("#{anchor}"), value)),
-        );
+        if let Some(id) = value["$id"].as_str() {
+            named.insert(id.trim_end_matches('#').to_owned(), value);
+        }
+        if let Some(anchor) = value["$anchor"].as_str() {
+            named.insert(format!("#{anchor}"), value);
+        }
         pending.extend(members(value).map(|(_, member)| member).chain(items(value)));
     }
     named

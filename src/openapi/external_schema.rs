@@ -1,20 +1,20 @@
-//! Schemas that come with no spec around them, as a remote MCP tool's do, held to the same rules as our own.
+//! Normalizes a standalone schema, such as a remote MCP tool's, so that every client and model accepts it.
 //!
-//! One that already keeps the rules is left as it is. Any other goes through the compiler of a spec's schemas.
+//! A schema that is already portable is left unchanged. Any other goes through the same compiler as a spec's schemas.
 
 use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
 use super::document::{Document, items, members};
-use super::names::Keys;
-use super::schema::{Extra, Graph, MAX_SCHEMA_LEN, Shape, Types, render};
+use super::names::ArgumentNames;
+use super::schema::{AdditionalProperties, Graph, Id, MAX_SCHEMA_LEN, Shape, Types, render};
 use crate::json::{Validator, truncate};
 
-const MAX_SOUND_DEPTH: usize = 24;
-const NOT_AT_ROOT: [&str; 6] = ["oneOf", "anyOf", "allOf", "enum", "const", "not"];
-/// References, keywords of other dialects, and those whose cost has no bound.
-const NOWHERE: [&str; 9] = [
+const MAX_PORTABLE_DEPTH: usize = 24;
+const FORBIDDEN_AT_ROOT: [&str; 6] = ["oneOf", "anyOf", "allOf", "enum", "const", "not"];
+/// References, keywords of other dialects, and keywords whose validation cost has no bound.
+const FORBIDDEN_KEYWORDS: [&str; 9] = [
     "$ref",
     "$dynamicRef",
     "$defs",
@@ -26,27 +26,28 @@ const NOWHERE: [&str; 9] = [
     "unevaluatedItems",
 ];
 
-pub struct Input {
+pub struct NormalizedInput {
     /// Compact JSON.
     pub schema: Vec<u8>,
-    /// Each argument that is listed under another name, and its own.
+    /// For each renamed argument, the name that is listed and the original name.
     pub renamed: Vec<(String, String)>,
 }
 
-/// One for all the tools of a source, which share a bound on the work that their references may cause.
+/// Use one for all the tools of a source, so that they share one limit on the work that their references can cause.
 #[derive(Default)]
 pub struct SchemaNormalizer {
     work: usize,
 }
 
 impl SchemaNormalizer {
-    /// `hidden` arguments are taken out, and must exist. Without `renames`, illegal argument names stay.
+    /// Removes the `hidden` arguments, which must exist. Illegal argument names are kept unless `sanitize_names` is
+    /// set.
     pub fn input(
         &mut self,
         schema: &Value,
         hidden: &[&str],
-        renames: bool,
-    ) -> Result<Input, String> {
+        sanitize_names: bool,
+    ) -> Result<NormalizedInput, String> {
         let mut root = match schema {
             Value::Object(members) => members.clone(),
             Value::Null => Map::new(),
@@ -59,8 +60,8 @@ impl SchemaNormalizer {
         }
         let root = Value::Object(root);
         let json = root.to_string().into_bytes();
-        if hidden.is_empty() && json.len() <= MAX_SCHEMA_LEN && is_sound_root(&root) {
-            return Ok(Input {
+        if hidden.is_empty() && json.len() <= MAX_SCHEMA_LEN && is_portable_root(&root) {
+            return Ok(NormalizedInput {
                 schema: json,
                 renamed: Vec::new(),
             });
@@ -68,8 +69,8 @@ impl SchemaNormalizer {
         let document = Document::of_schema(&root);
         let mut graph = Graph::new(&document);
         graph.add_work(self.work);
-        let input = rebuild(&mut graph, &root, hidden, renames);
-        self.work = graph.add_work(0);
+        let input = rebuild(&mut graph, &root, hidden, sanitize_names);
+        self.work = graph.work();
         input
     }
 }
@@ -78,11 +79,11 @@ fn rebuild<'d>(
     graph: &mut Graph<'d>,
     root: &'d Value,
     hidden: &[&str],
-    renames: bool,
-) -> Result<Input, String> {
+    sanitize_names: bool,
+) -> Result<NormalizedInput, String> {
     let node = graph.node(root);
     let declared = graph.shape(node)?;
-    if declared.types != Types::UNSAID && !declared.types.has(Types::OBJECT) {
+    if declared.types != Types::UNSPECIFIED && !declared.types.has(Types::OBJECT) {
         return Err("its arguments are not an object".into());
     }
     let mut shape = Shape {
@@ -92,106 +93,139 @@ fn rebuild<'d>(
     };
     merge_alternatives(graph, &mut shape)?;
 
-    let mut keys = Keys(
+    let mut names = ArgumentNames(
         shape
             .properties
             .iter()
             .map(|property| property.name.clone())
             .collect(),
     );
-    if let Some(absent) = hidden.iter().find(|name| !keys.0.contains(**name)) {
+    if let Some(absent) = hidden.iter().find(|name| !names.0.contains(**name)) {
         return Err(format!(
             "its override fixes `{}`, which is not one of its arguments",
             truncate(absent, 80)
         ));
     }
-    shape
-        .properties
-        .retain(|property| !hidden.contains(&&*property.name));
-    shape.required.retain(|name| !hidden.contains(&&**name));
+    for name in hidden {
+        shape.remove_property(name);
+    }
     let mut renamed = Vec::new();
-    for property in shape
-        .properties
-        .iter_mut()
-        .filter(|property| renames && Keys::legal(&property.name) != property.name)
-    {
-        let key = keys.claim(&property.name, "arg");
-        shape
-            .required
-            .iter_mut()
-            .filter(|name| **name == property.name)
-            .for_each(|name| name.clone_from(&key));
-        renamed.push((key.clone(), std::mem::replace(&mut property.name, key)));
+    if sanitize_names {
+        renamed = rename_illegal_properties(&mut shape, &mut names);
     }
     let root = graph.add(shape);
-    Ok(Input {
-        schema: render(graph, root, false)?.json,
+    let rendered = render(graph, root, false)?;
+    Ok(NormalizedInput {
+        schema: rendered.json,
         renamed,
     })
 }
 
-/// Models' APIs refuse alternatives at the root, so their fields are offered side by side, all optional.
+/// Returns the new and the original name of each property that was renamed.
+fn rename_illegal_properties(
+    shape: &mut Shape,
+    names: &mut ArgumentNames,
+) -> Vec<(String, String)> {
+    let mut renamed = Vec::new();
+    for property in &mut shape.properties {
+        if ArgumentNames::sanitize(&property.name) == property.name {
+            continue;
+        }
+        let new_name = names.allocate(&property.name, "arg");
+        for required in &mut shape.required {
+            if *required == property.name {
+                required.clone_from(&new_name);
+            }
+        }
+        let original_name = std::mem::replace(&mut property.name, new_name.clone());
+        renamed.push((new_name, original_name));
+    }
+    renamed
+}
+
+/// Model APIs reject alternatives at the root, so the fields of all alternatives become optional properties.
 fn merge_alternatives(graph: &mut Graph<'_>, shape: &mut Shape) -> Result<(), String> {
-    let mut pending: Vec<_> = std::mem::take(&mut shape.any_of)
-        .into_iter()
-        .flatten()
-        .rev()
-        .collect();
-    let (own, mut seen) = (shape.properties.len(), HashSet::new());
+    let groups = std::mem::take(&mut shape.any_of);
+    let mut pending: Vec<_> = groups.into_iter().flatten().rev().collect();
+    let own_count = shape.properties.len();
+    let mut seen = HashSet::new();
     while let Some(branch) = pending.pop() {
-        if !seen.insert(branch) {
+        let is_new = seen.insert(branch);
+        if !is_new {
             continue;
         }
         let branch = graph.shape(branch)?;
         graph.add_work(branch.properties.len() * shape.properties.len() / 16);
         pending.extend(branch.any_of.iter().flatten().rev());
-        let is_open = [shape.extra, branch.extra]
+        let is_open = [shape.additional_properties, branch.additional_properties]
             .iter()
-            .any(|extra| matches!(extra, Extra::Anything | Extra::Only(_)));
-        shape.extra = if is_open {
-            Extra::Anything
+            .any(|additional| {
+                matches!(
+                    additional,
+                    AdditionalProperties::Allowed | AdditionalProperties::Schema(_)
+                )
+            });
+        shape.additional_properties = if is_open {
+            AdditionalProperties::Allowed
         } else {
-            Extra::Unsaid
+            AdditionalProperties::Unspecified
         };
         for property in &branch.properties {
-            match shape
+            let Some(index) = shape
                 .properties
                 .iter()
                 .position(|known| known.name == property.name)
-            {
-                None => shape.properties.push(property.clone()),
-                Some(at) if at < own || shape.properties[at].schema == property.schema => {}
-                Some(at) => {
-                    let earlier = graph.shape(shape.properties[at].schema)?;
-                    let is_union = earlier.types == Types::UNSAID && earlier.any_of.len() == 1;
-                    let mut branches = if is_union {
-                        earlier.any_of[0].clone()
-                    } else {
-                        vec![shape.properties[at].schema]
-                    };
-                    branches.push(property.schema);
-                    shape.properties[at].schema = graph.add(Shape {
-                        any_of: vec![branches],
-                        ..Shape::default()
-                    });
-                }
+            else {
+                shape.properties.push(property.clone());
+                continue;
+            };
+            // The root's own properties keep their schemas.
+            let known = &mut shape.properties[index];
+            if index >= own_count && known.schema != property.schema {
+                known.schema = union(graph, known.schema, property.schema)?;
             }
         }
     }
     Ok(())
 }
 
-fn is_sound_root(root: &Value) -> bool {
+/// A schema that allows what either schema allows. If `first` is already a union, its branches are reused.
+fn union(graph: &mut Graph<'_>, first: Id, second: Id) -> Result<Id, String> {
+    let first_shape = graph.shape(first)?;
+    let is_union = first_shape.types == Types::UNSPECIFIED && first_shape.any_of.len() == 1;
+    let mut branches = if is_union {
+        first_shape.any_of[0].clone()
+    } else {
+        vec![first]
+    };
+    branches.push(second);
+    Ok(graph.add(Shape {
+        any_of: vec![branches],
+        ..Shape::default()
+    }))
+}
+
+fn is_portable_root(root: &Value) -> bool {
     root["type"] == "object"
-        && NOT_AT_ROOT.iter().all(|key| root.get(key).is_none())
-        && members(&root["properties"]).all(|(key, _)| Keys::legal(key) == key)
-        && is_sound(root, MAX_SOUND_DEPTH)
+        && FORBIDDEN_AT_ROOT.iter().all(|key| root.get(key).is_none())
+        && members(&root["properties"]).all(|(key, _)| ArgumentNames::sanitize(key) == key)
+        && is_portable(root, MAX_PORTABLE_DEPTH)
         && Validator::new(root).is_ok()
 }
 
-fn is_sound(schema: &Value, levels: usize) -> bool {
+fn is_portable(schema: &Value, levels: usize) -> bool {
     let is_array =
         schema["type"] == "array" || items(&schema["type"]).iter().any(|name| name == "array");
+    schema.is_object()
+        && levels > 0
+        && FORBIDDEN_KEYWORDS
+            .iter()
+            .all(|key| schema.get(key).is_none())
+        && (!is_array || schema.get("items").is_some())
+        && subschemas(schema).all(|subschema| is_portable(subschema, levels - 1))
+}
+
+fn subschemas(schema: &Value) -> impl Iterator<Item = &Value> {
     let named = [
         "properties",
         "patternProperties",
@@ -211,27 +245,23 @@ fn is_sound(schema: &Value, levels: usize) -> bool {
         "contentSchema",
     ]
     .map(|key| schema.get(key));
-    let extra = schema
+    let additional = schema
         .get("additionalProperties")
-        .filter(|extra| !extra.is_boolean());
-    let named = named.into_iter().flatten().map(|(_, inner)| inner);
-    let mut inner = named
+        .filter(|additional| !additional.is_boolean());
+    let named = named.into_iter().flatten().map(|(_, subschema)| subschema);
+    named
         .chain(listed.into_iter().flatten())
         .chain(single.into_iter().flatten())
-        .chain(extra);
-    schema.is_object()
-        && levels > 0
-        && NOWHERE.iter().all(|key| schema.get(key).is_none())
-        && (!is_array || schema.get("items").is_some())
-        && inner.all(|inner| is_sound(inner, levels - 1))
+        .chain(additional)
 }
 
-/// An `outputSchema` that clients of both eras accept. It cannot be loosened like an input's, so any other is dropped.
+/// The `outputSchema`, if clients of every MCP version accept it. Unlike an input schema it cannot be loosened, so any
+/// other is dropped.
 pub fn sound_output(schema: &Value) -> Option<Value> {
     let mut schema = schema.clone();
     schema.as_object_mut()?.shift_remove("$schema");
-    let is_sound = schema["type"] == "object" && schema.to_string().len() <= MAX_SCHEMA_LEN;
-    (is_sound && Validator::new(&schema).is_ok()).then_some(schema)
+    let is_portable = schema["type"] == "object" && schema.to_string().len() <= MAX_SCHEMA_LEN;
+    (is_portable && Validator::new(&schema).is_ok()).then_some(schema)
 }
 
 #[cfg(test)]
@@ -240,22 +270,22 @@ mod tests {
 
     use super::*;
 
-    fn coerced(schema: Value, hidden: &[&str]) -> Result<(Value, Vec<(String, String)>), String> {
+    fn normalize(schema: Value, hidden: &[&str]) -> Result<(Value, Vec<(String, String)>), String> {
         let input = SchemaNormalizer::default().input(&schema, hidden, true)?;
         let schema = serde_json::from_slice(&input.schema).unwrap();
-        assert!(is_sound_root(&schema), "{schema}");
+        assert!(is_portable_root(&schema), "{schema}");
         Ok((schema, input.renamed))
     }
 
     #[test]
-    fn a_sound_schema_is_left_as_it_is() {
+    fn a_portable_schema_is_left_unchanged() {
         let zone = json!({"title": "Zone", "description": "As in <b>x</b>", "oneOf": [{"const": 1}], "x-mcp-header": "Z"});
         let schema = json!({"type": "object", "properties": { "zone": zone }, "additionalProperties": false});
         let mut draft_7 = schema.clone();
         draft_7["$schema"] = json!("http://json-schema.org/draft-07/schema#");
-        assert_eq!(coerced(draft_7, &[]).unwrap().0, schema);
+        assert_eq!(normalize(draft_7, &[]).unwrap().0, schema);
         assert_eq!(
-            coerced(Value::Null, &[]).unwrap().0,
+            normalize(Value::Null, &[]).unwrap().0,
             json!({"type": "object", "properties": {}})
         );
     }
@@ -264,7 +294,7 @@ mod tests {
     fn what_clients_refuse_is_repaired() {
         let node = json!({"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}});
         let properties = json!({"any": true, "list": {"type": "array"}, "tree": {"$ref": "#/$defs/node"}, "$top": {"type": "integer"}, "top": {}});
-        let (schema, renamed) = coerced(
+        let (schema, renamed) = normalize(
             json!({"properties": properties, "required": ["$top"], "$defs": { "node": node }}),
             &[],
         )
@@ -280,7 +310,7 @@ mod tests {
     #[test]
     fn alternatives_at_the_root_become_optional_arguments() {
         let branch = |kind: &str| json!({"properties": {"by": {"const": kind}, kind: {"type": "string"}}, "required": [kind]});
-        let (schema, _) = coerced(
+        let (schema, _) = normalize(
             json!({"oneOf": [branch("id"), branch("name"), branch("url")]}),
             &["url"],
         )
@@ -302,10 +332,10 @@ mod tests {
                 "never opened",
             ),
         ] {
-            assert!(coerced(schema, &[]).unwrap_err().contains(reason));
+            assert!(normalize(schema, &[]).unwrap_err().contains(reason));
         }
         assert!(
-            coerced(json!({}), &["team"])
+            normalize(json!({}), &["team"])
                 .unwrap_err()
                 .contains("`team`")
         );

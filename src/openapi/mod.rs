@@ -1,12 +1,13 @@
 //! Compiles Swagger 2.0 and OpenAPI 3 documents into tools, and a tool's arguments into a request. No I/O.
 //!
 //! Real documents break their own standard in many small ways, so this walks a JSON value and takes what it can.
-//! One bad operation costs only its own tool.
+//! An operation that cannot be compiled is skipped, and the others still become tools.
 
 mod arguments;
 mod bundle;
 mod catalog;
 mod credentials;
+mod definition;
 mod description;
 mod document;
 mod external_schema;

@@ -1,22 +1,23 @@
-//! Finds a document's operations, and reads each alike whether it is Swagger 2.0 or OpenAPI 3.
+//! Finds a document's operations, and hides the differences between Swagger 2.0 and OpenAPI 3.
 
 use std::collections::HashMap;
 
 use http::Method;
 use serde_json::Value;
 
-use super::description::plain;
+use super::description::to_plain_text;
 use super::document::{Document, items, members};
 use super::request::{Location, Style};
 
 const MAX_TOOL_DESCRIPTION_LEN: usize = 2_000;
-const PLACES: [&str; 6] = ["path", "query", "header", "cookie", "body", "formData"];
+const LOCATIONS: [&str; 6] = ["path", "query", "header", "cookie", "body", "formData"];
 const MAX_PARAMETERS: usize = 2_000;
 
 pub struct RawOperation<'d> {
     pub method: Method,
     pub path: &'d str,
     pub id: Option<&'d str>,
+    /// The path item, whose fields apply to all of its operations.
     pub item: &'d Value,
     pub operation: &'d Value,
 }
@@ -24,16 +25,17 @@ pub struct RawOperation<'d> {
 pub struct Parameter<'d> {
     pub name: &'d str,
     /// `path`, `query`, `header` or `cookie`, and in Swagger also `body` or `formData`.
-    pub place: &'d str,
+    pub location: &'d str,
     pub object: &'d Value,
 }
 
-/// The operations, and each path that could not be read with the reason.
+/// Returns the operations, and each path or route that could not be read with the reason.
 pub fn operations<'d>(document: &Document<'d>) -> (Vec<RawOperation<'d>>, Vec<(String, String)>) {
     const METHODS: [&str; 9] = [
         "GET", "PUT", "POST", "DELETE", "OPTIONS", "HEAD", "PATCH", "TRACE", "QUERY",
     ];
-    let (mut found, mut unreadable) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut unreadable = Vec::new();
     let paths = document
         .follow(&document.root["paths"])
         .unwrap_or(&document.root["paths"]);
@@ -85,74 +87,49 @@ impl<'d> RawOperation<'d> {
         format!("{} {}", self.method, self.path)
     }
 
-    /// Those of the path item too. Where both declare one, the operation's wins.
+    /// The parameters of the path item and of the operation. Where both declare one, the operation's wins.
     pub fn parameters(&self, document: &Document<'d>) -> Result<Vec<Parameter<'d>>, String> {
         let mut parameters = Vec::new();
-        let mut places = HashMap::new();
-        for (index, object) in items(&self.item["parameters"])
+        let mut indices = HashMap::new();
+        let objects = items(&self.item["parameters"])
             .iter()
-            .chain(items(&self.operation["parameters"]))
-            .enumerate()
-        {
-            if index == MAX_PARAMETERS {
+            .chain(items(&self.operation["parameters"]));
+        for (count, object) in objects.enumerate() {
+            if count == MAX_PARAMETERS {
                 return Err(format!("it has more than {MAX_PARAMETERS} parameters"));
             }
-            let object = document.follow(object)?;
-            let place = object["in"]
-                .as_str()
-                .ok_or("a parameter has no `in`")?
-                .trim();
-            let place = PLACES
-                .into_iter()
-                .find(|known| known.eq_ignore_ascii_case(place))
-                .unwrap_or(place);
-            let name = object["name"]
-                .as_str()
-                .filter(|name| (1..=1_000).contains(&name.len()));
-            let name = name
-                .or((place == "body").then_some("body"))
-                .ok_or("a parameter has no `name`")?;
-            let key = (
-                place,
-                if place == "header" {
-                    name.to_ascii_lowercase()
-                } else {
-                    name.to_owned()
-                },
-            );
-            match *places.entry(key).or_insert(parameters.len()) {
-                at if at < parameters.len() => {
-                    parameters[at] = Parameter {
-                        name,
-                        place,
-                        object,
-                    }
-                }
-                _ => parameters.push(Parameter {
-                    name,
-                    place,
-                    object,
-                }),
+            let parameter = Parameter::read(document.follow(object)?)?;
+            let index = *indices
+                .entry(parameter.identity())
+                .or_insert(parameters.len());
+            if index < parameters.len() {
+                parameters[index] = parameter;
+            } else {
+                parameters.push(parameter);
             }
         }
         Ok(parameters)
     }
 
     pub fn summary(&self) -> String {
-        plain(self.prose("summary"), 200)
+        to_plain_text(self.text_field("summary"), 200)
     }
 
     pub fn description(&self) -> String {
-        let summary = plain(self.prose("summary"), MAX_TOOL_DESCRIPTION_LEN / 2);
-        let details = plain(
-            self.prose("description"),
+        let summary = to_plain_text(self.text_field("summary"), MAX_TOOL_DESCRIPTION_LEN / 2);
+        let details = to_plain_text(
+            self.text_field("description"),
             MAX_TOOL_DESCRIPTION_LEN - summary.len(),
         );
-        let text = match (summary.trim_end_matches('.'), details.is_empty()) {
-            ("", true) => self.route(),
-            (_, true) => summary,
-            (lead, _) if details.starts_with(lead) => details,
-            _ => format!("{summary}\n{details}"),
+        let lead = summary.trim_end_matches('.');
+        let text = if lead.is_empty() && details.is_empty() {
+            self.route()
+        } else if details.is_empty() {
+            summary
+        } else if details.starts_with(lead) {
+            details
+        } else {
+            format!("{summary}\n{details}")
         };
         let notice = if self.operation["deprecated"] == true {
             "Deprecated. "
@@ -162,7 +139,7 @@ impl<'d> RawOperation<'d> {
         crate::json::truncate(&format!("{notice}{text}"), MAX_TOOL_DESCRIPTION_LEN).into_owned()
     }
 
-    fn prose(&self, key: &str) -> &'d str {
+    fn text_field(&self, key: &str) -> &'d str {
         self.operation[key]
             .as_str()
             .or_else(|| self.item[key].as_str())
@@ -177,7 +154,7 @@ impl<'d> RawOperation<'d> {
             .collect()
     }
 
-    /// The media types of its successful answers.
+    /// The media types of the operation's successful responses.
     pub fn produces(&self, document: &Document<'d>) -> Vec<&'d str> {
         let successes =
             members(&self.operation["responses"]).filter(|(status, _)| status.starts_with('2'));
@@ -192,6 +169,36 @@ impl<'d> RawOperation<'d> {
 }
 
 impl<'d> Parameter<'d> {
+    fn read(object: &'d Value) -> Result<Self, String> {
+        let location = object["in"]
+            .as_str()
+            .ok_or("a parameter has no `in`")?
+            .trim();
+        let location = LOCATIONS
+            .into_iter()
+            .find(|known| known.eq_ignore_ascii_case(location))
+            .unwrap_or(location);
+        let name = match object["name"].as_str() {
+            Some(name) if (1..=1_000).contains(&name.len()) => name,
+            _ if location == "body" => "body",
+            _ => return Err("a parameter has no `name`".into()),
+        };
+        Ok(Self {
+            name,
+            location,
+            object,
+        })
+    }
+
+    /// Two declarations with the same identity are one parameter. Header names are case-insensitive.
+    fn identity(&self) -> (&'d str, String) {
+        if self.location == "header" {
+            (self.location, self.name.to_ascii_lowercase())
+        } else {
+            (self.location, self.name.to_owned())
+        }
+    }
+
     /// In Swagger a parameter is its own schema.
     pub fn schema(&self) -> &'d Value {
         let in_content = members(&self.object["content"])

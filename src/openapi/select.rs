@@ -10,7 +10,7 @@ const MAX_NAMED_FIELDS: usize = 50;
 #[derive(Debug, Default)]
 pub struct Selection(Vec<(String, Selection)>);
 
-/// Why a body gives no selected fields. The model is shown this in the body's place.
+/// Why a body gives no selected fields. The model is shown this error instead of the body.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum SelectError {
     #[error(
@@ -24,41 +24,36 @@ pub enum SelectError {
 impl Selection {
     /// Paths are dotted and pass through arrays, so `data.id` and `data[].id` mean the same.
     pub fn new(paths: &[String]) -> Option<Self> {
-        let steps = |path: &String| -> Vec<String> {
-            let path = path.replace("[]", "").replace("[*]", "");
-            let steps = path
-                .trim()
-                .trim_start_matches("$.")
-                .split('.')
-                .filter(|step| !step.is_empty());
-            steps
-                .take(crate::json::MAX_DEPTH)
-                .map(str::to_owned)
-                .collect()
-        };
         let mut paths: Vec<_> = paths
             .iter()
-            .map(steps)
-            .filter(|steps| !steps.is_empty())
+            .map(|path| split_path(path))
+            .filter(|keys| !keys.is_empty())
             .collect();
-        // Longest first, so that a shorter path, which keeps more, has the last word.
-        paths.sort_by_key(|steps| std::cmp::Reverse(steps.len()));
-        let mut root = Self::default();
-        for steps in paths {
-            let leaf = steps.into_iter().fold(&mut root, |node, step| {
-                let at = node
-                    .0
-                    .iter()
-                    .position(|(name, _)| *name == step)
-                    .unwrap_or(node.0.len());
-                if at == node.0.len() {
-                    node.0.push((step, Self::default()));
-                }
-                &mut node.0[at].1
-            });
-            leaf.0.clear();
+        if paths.is_empty() {
+            return None;
         }
-        Some(root).filter(|root| !root.0.is_empty())
+        // Longest first, so that a shorter path, which keeps more, replaces the longer paths below it.
+        paths.sort_by_key(|keys| std::cmp::Reverse(keys.len()));
+        let mut root = Self::default();
+        for keys in paths {
+            let mut node = &mut root;
+            for key in keys {
+                node = node.child_or_insert(key);
+            }
+            node.0.clear();
+        }
+        Some(root)
+    }
+
+    fn child_or_insert(&mut self, key: String) -> &mut Self {
+        let index = match self.0.iter().position(|(name, _)| *name == key) {
+            Some(index) => index,
+            None => {
+                self.0.push((key, Self::default()));
+                self.0.len() - 1
+            }
+        };
+        &mut self.0[index].1
     }
 
     pub fn apply(&self, body: &str) -> Result<String, SelectError> {
@@ -69,14 +64,15 @@ impl Selection {
     }
 
     pub fn apply_to(&self, value: Json<'_>) -> Result<String, SelectError> {
-        if !self.fits(value) {
+        if !self.applies_to(value) {
             return Err(SelectError::Unreadable);
         }
         let mut out = Vec::new();
-        if self.write(value, &mut out) == 0 {
-            // A list with no items is an answer, and no sign of a wrong path.
+        let kept = self.write(value, &mut out);
+        if kept == 0 {
+            // An empty list is a valid result, so a path is wrong only if the result has other fields.
             let mut fields = BTreeSet::new();
-            self.find_misses(value, "", &mut fields);
+            self.collect_available_fields(value, "", &mut fields);
             if !fields.is_empty() {
                 return Err(SelectError::NoMatch(fields.into_iter().collect()));
             }
@@ -91,12 +87,12 @@ impl Selection {
             .map(|(_, child)| child)
     }
 
-    /// A string or a number has none of the fields that a longer path asks for.
-    fn fits(&self, value: Json<'_>) -> bool {
+    /// A scalar has no fields, so only a leaf of the selection applies to it.
+    fn applies_to(&self, value: Json<'_>) -> bool {
         self.0.is_empty() || value.scalar_text().is_none()
     }
 
-    /// Gives the number of values that were kept whole.
+    /// Writes the selected fields, and returns the number of values that were kept whole.
     fn write(&self, value: Json<'_>, out: &mut Vec<u8>) -> usize {
         if self.0.is_empty() || value.is_null() {
             value.write(out);
@@ -104,12 +100,12 @@ impl Selection {
         }
         let mut kept = 0;
         out.push(if value.is_array() { b'[' } else { b'{' });
-        for item in value.items().filter(|item| self.fits(*item)) {
+        for item in value.items().filter(|item| self.applies_to(*item)) {
             kept += self.write(item, out);
             out.push(b',');
         }
         for (key, member) in value.members() {
-            if let Some(child) = self.child(key).filter(|child| child.fits(member)) {
+            if let Some(child) = self.child(key).filter(|child| child.applies_to(member)) {
                 write_string(out, key);
                 out.push(b':');
                 kept += child.write(member, out);
@@ -121,31 +117,39 @@ impl Selection {
         kept
     }
 
-    /// Collects the fields of the objects in which a path ends too soon.
-    fn find_misses(&self, value: Json<'_>, path: &str, fields: &mut BTreeSet<String>) {
+    /// Collects the fields that the result has at the points where the selected paths stop matching.
+    fn collect_available_fields(&self, value: Json<'_>, path: &str, fields: &mut BTreeSet<String>) {
         if value.scalar_text().is_some() && fields.len() < MAX_NAMED_FIELDS {
-            fields.insert(if path.is_empty() {
-                "[]".to_owned()
-            } else {
-                path.to_owned()
-            });
+            let name = if path.is_empty() { "[]" } else { path };
+            fields.insert(name.to_owned());
         }
         for item in value.items() {
-            self.find_misses(item, path, fields);
+            self.collect_available_fields(item, path, fields);
         }
-        let is_miss = value.members().all(|(key, _)| self.child(key).is_none());
+        let has_no_match = value.members().all(|(key, _)| self.child(key).is_none());
         for (key, member) in value.members() {
             if fields.len() >= MAX_NAMED_FIELDS {
                 return;
             }
             let path = member_path(path, &truncate(key, 80));
             match self.child(key) {
-                Some(child) => child.find_misses(member, &path, fields),
-                None if is_miss => drop(fields.insert(path)),
+                Some(child) => child.collect_available_fields(member, &path, fields),
+                None if has_no_match => {
+                    fields.insert(path);
+                }
                 None => {}
             }
         }
     }
+}
+
+fn split_path(path: &str) -> Vec<String> {
+    let path = path.replace("[]", "").replace("[*]", "");
+    let path = path.trim().trim_start_matches("$.");
+    let keys = path.split('.').filter(|key| !key.is_empty());
+    keys.take(crate::json::MAX_DEPTH)
+        .map(str::to_owned)
+        .collect()
 }
 
 #[cfg(test)]
@@ -193,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn a_path_that_matches_nothing_is_told_from_an_empty_list() {
+    fn a_path_that_matches_nothing_is_an_error_but_an_empty_list_is_not() {
         let fields = |names: &[&str]| {
             Err(SelectError::NoMatch(
                 names.iter().map(|name| (*name).to_owned()).collect(),

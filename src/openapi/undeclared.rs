@@ -12,7 +12,7 @@ use crate::json::{Json, is_near_miss, member_path, nearest, truncate};
 /// How many undeclared fields of one call are compared with the declared ones.
 const MAX_COMPARED: usize = 100;
 /// Keywords that allow fields besides `properties`, unless they are `false`.
-const OPENING_KEYWORDS: [&str; 6] = [
+const KEYWORDS_ALLOWING_OTHER_FIELDS: [&str; 6] = [
     "additionalProperties",
     "unevaluatedProperties",
     "patternProperties",
@@ -24,8 +24,9 @@ const OPENING_KEYWORDS: [&str; 6] = [
 /// Fields that the upstream knows, and that the tool's schema leaves out.
 #[derive(Default)]
 pub struct Unlisted {
+    /// Fields that an override fixes.
     pub fixed: BTreeSet<String>,
-    /// A model that sends back what it has read includes these.
+    /// Fields that only responses have. A model includes them when it sends back an object that it has read.
     pub read_only: BTreeSet<String>,
 }
 
@@ -53,11 +54,11 @@ impl DeclaredFields {
             }
         }
         let allows_others = by_name.is_empty() || branches.iter().any(|schema| is_open(schema));
-        for name in branches
+        let required = branches
             .iter()
             .flat_map(|schema| items(&schema["required"]))
-            .filter_map(Value::as_str)
-        {
+            .filter_map(Value::as_str);
+        for name in required {
             by_name.entry(name).or_default();
         }
         let item_schemas: Vec<_> = branches
@@ -76,24 +77,21 @@ impl DeclaredFields {
 
     pub fn check(&self, arguments: Json<'_>, unlisted: &Unlisted) -> Result<(), String> {
         let mut comparisons_left = MAX_COMPARED;
-        self.visit(arguments, unlisted, &mut comparisons_left).map_err(|mistake| {
-            let path = mistake.outer.iter().rev().fold(String::new(), |path, key| member_path(&path, key));
-            let given = member_path(&path, &truncate(mistake.given, 80));
-            let nearest = member_path(&path, mistake.nearest);
-            format!("`{given}` is not in the tool's schema, so it would be ignored; the nearest field is `{nearest}`")
-        })
+        self.visit(arguments, unlisted, &mut comparisons_left)
+            .map_err(|unknown| unknown.message())
     }
 
+    /// Fails on an undeclared field that looks like a typo, or on an object that has only undeclared fields.
     fn visit<'a>(
         &'a self,
         value: Json<'a>,
         unlisted: &Unlisted,
         comparisons_left: &mut usize,
-    ) -> Result<(), Mistake<'a>> {
+    ) -> Result<(), UnknownField<'a>> {
         if let Some(declared) = &self.items {
-            value
-                .items()
-                .try_for_each(|item| declared.visit(item, unlisted, comparisons_left))?;
+            for item in value.items() {
+                declared.visit(item, unlisted, comparisons_left)?;
+            }
         }
         let names = || self.fields.keys().map(|name| &**name);
         let mut first_undeclared = None;
@@ -103,7 +101,7 @@ impl DeclaredFields {
                 has_declared = true;
                 declared
                     .visit(member, unlisted, comparisons_left)
-                    .map_err(|mistake| mistake.inside(key))?;
+                    .map_err(|unknown| unknown.inside(key))?;
                 continue;
             }
             if self.allows_others || unlisted.fixed.contains(key) {
@@ -112,37 +110,49 @@ impl DeclaredFields {
             first_undeclared = first_undeclared.or(Some(key));
             if *comparisons_left > 0 && !unlisted.read_only.contains(key) {
                 *comparisons_left -= 1;
-                if let Some(nearest) = nearest(key, names().filter(|name| is_near_miss(key, name)))
-                {
-                    return Err(Mistake {
+                let near_misses = names().filter(|name| is_near_miss(key, name));
+                if let Some(nearest) = nearest(key, near_misses) {
+                    return Err(UnknownField {
                         given: key,
                         nearest,
-                        outer: Vec::new(),
+                        parents: Vec::new(),
                     });
                 }
             }
         }
-        match first_undeclared.filter(|_| !has_declared) {
-            Some(given) => Err(Mistake {
+        if !has_declared && let Some(given) = first_undeclared {
+            return Err(UnknownField {
                 given,
                 nearest: nearest(given, names()).unwrap_or_default(),
-                outer: Vec::new(),
-            }),
-            None => Ok(()),
+                parents: Vec::new(),
+            });
         }
+        Ok(())
     }
 }
 
-struct Mistake<'a> {
+struct UnknownField<'a> {
     given: &'a str,
     nearest: &'a str,
-    /// The keys that lead to it, innermost first.
-    outer: Vec<&'a str>,
+    /// The keys that lead to the field, innermost first.
+    parents: Vec<&'a str>,
 }
 
-impl<'a> Mistake<'a> {
+impl<'a> UnknownField<'a> {
+    fn message(&self) -> String {
+        let mut path = String::new();
+        for key in self.parents.iter().rev() {
+            path = member_path(&path, key);
+        }
+        let given = member_path(&path, &truncate(self.given, 80));
+        let nearest = member_path(&path, self.nearest);
+        format!(
+            "`{given}` is not in the tool's schema, so it would be ignored; the nearest field is `{nearest}`"
+        )
+    }
+
     fn inside(mut self, key: &'a str) -> Self {
-        self.outer.push(key);
+        self.parents.push(key);
         self
     }
 }
@@ -154,12 +164,12 @@ fn alternatives(schema: &Value) -> impl Iterator<Item = &Value> {
 }
 
 pub fn allows_other_fields(schema: &Value) -> bool {
-    OPENING_KEYWORDS
+    KEYWORDS_ALLOWING_OTHER_FIELDS
         .iter()
         .any(|key| schema.get(key).is_some_and(|allowed| *allowed != false))
 }
 
-/// Whether it allows other fields, or is an object of which nothing is known.
+/// Whether the schema allows other fields, or may be an object and declares no fields at all.
 fn is_open(schema: &Value) -> bool {
     if allows_other_fields(schema) {
         return true;
@@ -169,10 +179,10 @@ fn is_open(schema: &Value) -> bool {
         Value::Null => schema.get("enum").or(schema.get("const")).is_none(),
         _ => types == "object" || items(types).iter().any(|name| name == "object"),
     };
-    let says_nothing = schema
+    let declares_no_fields = schema
         .get("properties")
         .or(schema.get("required"))
         .is_none()
         && alternatives(schema).next().is_none();
-    may_be_object && says_nothing && schema["additionalProperties"] != false
+    may_be_object && declares_no_fields && schema["additionalProperties"] != false
 }

@@ -1,4 +1,4 @@
-//! The tools of the workspace's database. Each runs as the least role that can do its job.
+//! The tools of the workspace's database. Each runs as the least privileged role that can do its job.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,15 +13,15 @@ use crate::workspace::db::statement::{Filter, Order, Statement};
 use crate::workspace::db::{Role, Transaction, TransactionOptions};
 
 const MAX_ROWS: usize = 1_000;
-/// Of a select that names no limit, and of the rows that a write shows.
-const USUAL_ROWS: usize = 100;
+/// The default limit of a select, and the most rows that a write returns.
+const DEFAULT_ROWS: usize = 100;
 
-fn family() -> Family<()> {
+fn toolset_builder() -> Family<()> {
     Family::new("workspace_db", Arc::new(()))
 }
 
-pub fn reading() -> Arc<Toolset> {
-    family()
+pub fn read_toolset() -> Arc<Toolset> {
+    toolset_builder()
         .with::<ListTables>()
         .with::<ListExtensions>()
         .with::<ListMigrations>()
@@ -30,8 +30,8 @@ pub fn reading() -> Arc<Toolset> {
         .finish()
 }
 
-pub fn writing() -> Arc<Toolset> {
-    family()
+pub fn write_toolset() -> Arc<Toolset> {
+    toolset_builder()
         .with::<Insert>()
         .with::<Update>()
         .with::<Upsert>()
@@ -39,62 +39,64 @@ pub fn writing() -> Arc<Toolset> {
         .finish()
 }
 
-pub fn migrating() -> Arc<Toolset> {
-    family().with::<ApplyMigration>().finish()
+pub fn migration_toolset() -> Arc<Toolset> {
+    toolset_builder().with::<ApplyMigration>().finish()
 }
 
-fn terms(agent: &Agent, role: Role) -> TransactionOptions {
-    let (timeout, quota_mb) = (
-        Duration::from_secs(agent.database.timeout_seconds.into()),
-        agent.quotas.database_mb,
-    );
+fn transaction_options(agent: &Agent, role: Role) -> TransactionOptions {
     TransactionOptions {
         workspace: agent.workspace,
         role,
-        timeout,
-        quota_mb: (role != Role::Reader).then_some(quota_mb),
+        timeout: Duration::from_secs(agent.database.timeout_seconds.into()),
+        quota_mb: (role != Role::Reader).then_some(agent.quotas.database_mb),
         may_free: false,
     }
 }
 
-/// The wait for a connection can outlast the agent's config.
 async fn begin(
     invocation: Invocation<'_>,
-    terms: TransactionOptions,
+    options: TransactionOptions,
 ) -> Result<Transaction, Failure> {
-    let transaction = invocation
-        .services
-        .workspace_services
-        .databases
-        .begin(terms)
-        .await?;
+    let databases = &invocation.services.workspace_services.databases;
+    let transaction = databases.begin(options).await?;
+    // The agent's config may have changed during the wait for a connection.
     invocation.host.confirm_config()?;
     Ok(transaction)
 }
 
-/// It is never committed.
+/// Runs a query in a transaction that is never committed.
 async fn read(
     invocation: Invocation<'_>,
     sql: &str,
     params: &[Value],
     max_rows: usize,
 ) -> Result<Value, Failure> {
-    let mut transaction = begin(invocation, terms(invocation.agent, Role::Reader)).await?;
-    Ok(transaction.query(sql, params, max_rows).await?.into_json())
+    let options = transaction_options(invocation.agent, Role::Reader);
+    let mut transaction = begin(invocation, options).await?;
+    let rows = transaction.query(sql, params, max_rows).await?;
+    Ok(rows.into_json())
+}
+
+/// What a write may do to the size of the database, which matters for its quota.
+#[derive(PartialEq)]
+enum SizeEffect {
+    Grows,
+    MayShrink,
 }
 
 async fn write(
     invocation: Invocation<'_>,
-    statement: Result<Statement, String>,
-    may_free: bool,
+    statement: Statement,
+    size_effect: SizeEffect,
 ) -> Result<Value, Failure> {
-    let Statement { sql, params } = statement.map_err(Failure::invalid_arguments)?;
-    let terms = TransactionOptions {
-        may_free,
-        ..terms(invocation.agent, Role::Writer)
+    let options = TransactionOptions {
+        may_free: size_effect == SizeEffect::MayShrink,
+        ..transaction_options(invocation.agent, Role::Writer)
     };
-    let mut transaction = begin(invocation, terms).await?;
-    let changed = transaction.query(&sql, &params, USUAL_ROWS).await?;
+    let mut transaction = begin(invocation, options).await?;
+    let changed = transaction
+        .query(&statement.sql, &statement.params, DEFAULT_ROWS)
+        .await?;
     transaction.commit().await?;
     Ok(changed.into_json())
 }
@@ -113,7 +115,7 @@ impl Builtin for ListTables {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let tables = "SELECT nspname AS schema, relname AS name, CASE WHEN relkind IN ('v', 'm') THEN 'view' ELSE 'table' END AS kind,
+        let sql = "SELECT nspname AS schema, relname AS name, CASE WHEN relkind IN ('v', 'm') THEN 'view' ELSE 'table' END AS kind,
                 obj_description(c.oid, 'pg_class') AS comment, nullif(reltuples, -1)::bigint AS estimated_rows,
                 (SELECT json_agg(json_strip_nulls(json_build_object('name', attname, 'type', format_type(atttypid, atttypmod),
                     'nullable', NOT attnotnull, 'default', CASE WHEN attidentity <> '' THEN 'identity' ELSE pg_get_expr(adbin, adrelid) END,
@@ -124,7 +126,7 @@ impl Builtin for ListTables {
             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
             WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition AND nspname = coalesce($1::name, nspname)
                 AND nspname !~ '^(pg_|information_schema$|toolgate$|toolgate_memory$)' ORDER BY 1, 2";
-        read(invocation, tables, &[self.schema.into()], MAX_ROWS).await
+        read(invocation, sql, &[self.schema.into()], MAX_ROWS).await
     }
 }
 
@@ -139,10 +141,10 @@ impl Builtin for ListExtensions {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let extensions = "SELECT name, installed_version, available.comment FROM pg_available_extensions available
+        let sql = "SELECT name, installed_version, available.comment FROM pg_available_extensions available
             JOIN pg_available_extension_versions USING (name) WHERE version = default_version AND (trusted OR installed_version IS NOT NULL)
             ORDER BY installed_version IS NULL, name";
-        read(invocation, extensions, &[], MAX_ROWS).await
+        read(invocation, sql, &[], MAX_ROWS).await
     }
 }
 
@@ -157,13 +159,8 @@ impl Builtin for ListMigrations {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        read(
-            invocation,
-            "SELECT version, name, applied_at FROM toolgate.migrations ORDER BY version DESC",
-            &[],
-            MAX_ROWS,
-        )
-        .await
+        let sql = "SELECT version, name, applied_at FROM toolgate.migrations ORDER BY version DESC";
+        read(invocation, sql, &[], MAX_ROWS).await
     }
 }
 
@@ -192,12 +189,10 @@ impl Builtin for Select {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (columns, order, limit) = (
-            self.columns.unwrap_or_default(),
-            self.order.unwrap_or_default(),
-            self.limit.unwrap_or(USUAL_ROWS),
-        );
-        // One more than is shown, which tells whether there are more.
+        let columns = self.columns.unwrap_or_default();
+        let order = self.order.unwrap_or_default();
+        let limit = self.limit.unwrap_or(DEFAULT_ROWS);
+        // One extra row shows whether there are more.
         let statement = Statement::select(
             &self.table,
             &columns,
@@ -229,13 +224,8 @@ impl Builtin for ExecuteSql {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        read(
-            invocation,
-            &self.sql,
-            &self.params.unwrap_or_default(),
-            MAX_ROWS,
-        )
-        .await
+        let params = self.params.unwrap_or_default();
+        read(invocation, &self.sql, &params, MAX_ROWS).await
     }
 }
 
@@ -256,12 +246,9 @@ impl Builtin for Insert {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        write(
-            invocation,
-            Statement::insert(&self.table, self.rows, &[]),
-            false,
-        )
-        .await
+        let statement =
+            Statement::insert(&self.table, self.rows, &[]).map_err(Failure::invalid_arguments)?;
+        write(invocation, statement, SizeEffect::Grows).await
     }
 }
 
@@ -285,12 +272,9 @@ impl Builtin for Update {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        write(
-            invocation,
-            Statement::update(&self.table, self.values, self.filters),
-            false,
-        )
-        .await
+        let statement = Statement::update(&self.table, self.values, self.filters)
+            .map_err(Failure::invalid_arguments)?;
+        write(invocation, statement, SizeEffect::Grows).await
     }
 }
 
@@ -314,12 +298,9 @@ impl Builtin for Upsert {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        write(
-            invocation,
-            Statement::insert(&self.table, self.rows, &self.on_conflict),
-            false,
-        )
-        .await
+        let statement = Statement::insert(&self.table, self.rows, &self.on_conflict)
+            .map_err(Failure::invalid_arguments)?;
+        write(invocation, statement, SizeEffect::Grows).await
     }
 }
 
@@ -340,12 +321,9 @@ impl Builtin for Delete {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        write(
-            invocation,
-            Statement::delete(&self.table, self.filters),
-            true,
-        )
-        .await
+        let statement =
+            Statement::delete(&self.table, self.filters).map_err(Failure::invalid_arguments)?;
+        write(invocation, statement, SizeEffect::MayShrink).await
     }
 }
 
@@ -370,17 +348,13 @@ impl Builtin for ApplyMigration {
         let Invocation {
             agent, services, ..
         } = invocation;
-        let transaction = begin(
-            invocation,
-            TransactionOptions {
-                may_free: true,
-                ..terms(agent, Role::Owner)
-            },
-        )
-        .await?;
-        Ok(services
-            .workspace_services
-            .databases
+        let options = TransactionOptions {
+            may_free: true,
+            ..transaction_options(agent, Role::Owner)
+        };
+        let transaction = begin(invocation, options).await?;
+        let databases = &services.workspace_services.databases;
+        let applied = databases
             .migrate(
                 transaction,
                 agent.workspace,
@@ -388,6 +362,7 @@ impl Builtin for ApplyMigration {
                 &self.name,
                 &self.sql,
             )
-            .await?)
+            .await?;
+        Ok(applied)
     }
 }

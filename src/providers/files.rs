@@ -12,11 +12,11 @@ use crate::mcp::{Content, Failure, Output};
 use crate::tool::{Builtin, Family, Invocation, Toolset, page};
 use crate::workspace::files::{File, FileError, NewFile, Overwrite, checked};
 
-const USUAL_READ_LEN: u64 = 64 << 10;
-/// What models' APIs take, once it is in base64.
+const DEFAULT_READ_LEN: u64 = 64 << 10;
+/// In base64 this is 5 MB, the most that models' APIs accept.
 const MAX_IMAGE_LEN: u64 = 3_750_000;
 
-pub fn family() -> Arc<Toolset> {
+pub fn toolset() -> Arc<Toolset> {
     Family::new("files", Arc::new(()))
         .with::<List>()
         .with::<Get>()
@@ -25,22 +25,15 @@ pub fn family() -> Arc<Toolset> {
         .finish()
 }
 
-/// A file that the agent may not read looks like one that is not there.
-async fn find(
-    Invocation {
-        agent, services, ..
-    }: Invocation<'_>,
-    name: &str,
-) -> Result<File, FileError> {
+/// A file that the agent may not read is reported as missing.
+async fn find(invocation: Invocation<'_>, name: &str) -> Result<File, FileError> {
+    let agent = invocation.agent;
     let name = checked(name)?;
     if !agent.files.may_read(name) {
         return Err(FileError::Missing(name.into()));
     }
-    services
-        .workspace_services
-        .files
-        .find(agent.workspace, name)
-        .await
+    let files = &invocation.services.workspace_services.files;
+    files.find(agent.workspace, name).await
 }
 
 /// List the workspace's files, in order of name. Its people and its other agents share them.
@@ -62,10 +55,8 @@ impl Builtin for List {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (files, page) = (
-            &invocation.services.workspace_services.files,
-            page::<String>(self.limit, self.cursor.as_deref())?,
-        );
+        let files = &invocation.services.workspace_services.files;
+        let page = page::<String>(self.limit, self.cursor.as_deref())?;
         let agent = invocation.agent;
         let found = files
             .page(
@@ -93,11 +84,9 @@ impl Builtin for Get {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        Ok(invocation
-            .services
-            .workspace_services
-            .files
-            .with_link(&find(invocation, &self.name).await?))
+        let files = &invocation.services.workspace_services.files;
+        let file = find(invocation, &self.name).await?;
+        Ok(files.with_link(&file))
     }
 }
 
@@ -121,35 +110,42 @@ impl Builtin for Read {
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let files = &invocation.services.workspace_services.files;
         let file = find(invocation, &self.name).await?;
-        let (size, kind) = (file.size.cast_unsigned(), &file.content_type);
-        let unreadable = |why: &str| {
+        let size = file.size.cast_unsigned();
+        let content_type = &file.content_type;
+        let unreadable = |reason: &str| {
             Failure::invalid_arguments(format!(
-                "this file ({kind}, {size} bytes) {why}; agnt_files_get gives a link to it"
+                "this file ({content_type}, {size} bytes) {reason}; agnt_files_get gives a link to it"
             ))
         };
-        if matches!(
-            kind.as_str(),
+        let is_image = matches!(
+            content_type.as_str(),
             "image/png" | "image/jpeg" | "image/gif" | "image/webp"
-        ) {
+        );
+        if is_image {
             if size > MAX_IMAGE_LEN {
                 return Err(unreadable("is too large an image to show"));
             }
-            return Ok(
-                json!({"type": "image", "mimeType": kind, "data": BASE64_STANDARD.encode(files.read(&file, 0..size).await?)}),
-            );
+            let bytes = files.read(&file, 0..size).await?;
+            let data = BASE64_STANDARD.encode(bytes);
+            return Ok(json!({"type": "image", "mimeType": content_type, "data": data}));
         }
+
         let start = self.offset.unwrap_or_default().min(size);
-        let end = size.min(start + self.length.unwrap_or(USUAL_READ_LEN));
+        let end = size.min(start + self.length.unwrap_or(DEFAULT_READ_LEN));
         let bytes = files.read(&file, start..end).await?;
-        let (skipped, text) = whole_letters(&bytes, start > 0, end < size)
-            .ok_or_else(|| unreadable("is not text in UTF-8"))?;
-        let (offset, next) = (
-            start + skipped as u64,
-            start + (skipped + text.len()) as u64,
-        );
-        Ok(
-            json!({"name": file.name, "size": size, "offset": offset, "next_offset": (next < size).then_some(next), "text": text}),
-        )
+        let Some((skipped, text)) = whole_characters(&bytes, start > 0, end < size) else {
+            return Err(unreadable("is not text in UTF-8"));
+        };
+        let text_start = start + skipped as u64;
+        let text_end = text_start + text.len() as u64;
+        let next_offset = (text_end < size).then_some(text_end);
+        Ok(json!({
+            "name": file.name,
+            "size": size,
+            "offset": text_start,
+            "next_offset": next_offset,
+            "text": text,
+        }))
     }
 
     fn output(result: Value) -> Output {
@@ -160,21 +156,36 @@ impl Builtin for Read {
     }
 }
 
-/// The text of a range whose ends may each cut a letter, after the number of bytes that were passed over.
-fn whole_letters(bytes: &[u8], is_cut_before: bool, is_cut_after: bool) -> Option<(usize, &str)> {
-    let skipped = bytes
-        .iter()
-        .take(3)
-        .take_while(|byte| is_cut_before && **byte & 0xc0 == 0x80)
-        .count();
-    let text = match str::from_utf8(&bytes[skipped..]) {
+/// Decodes a byte range whose ends may each split a UTF-8 character. Returns the number of leading bytes that were
+/// skipped and the whole characters after them, or `None` if the range is not text.
+fn whole_characters(
+    bytes: &[u8],
+    is_cut_before: bool,
+    is_cut_after: bool,
+) -> Option<(usize, &str)> {
+    let is_continuation_byte = |byte: &&u8| **byte & 0xc0 == 0x80;
+    let skipped = if is_cut_before {
+        bytes
+            .iter()
+            .take(3)
+            .take_while(is_continuation_byte)
+            .count()
+    } else {
+        0
+    };
+    let bytes = &bytes[skipped..];
+    let text = match str::from_utf8(bytes) {
         Ok(text) => text,
-        Err(cut) if is_cut_after && cut.error_len().is_none() => {
-            str::from_utf8(&bytes[skipped..][..cut.valid_up_to()]).ok()?
+        // An error with no length means that the input ends inside a character.
+        Err(error) if is_cut_after && error.error_len().is_none() => {
+            str::from_utf8(&bytes[..error.valid_up_to()]).ok()?
         }
         Err(_) => return None,
     };
-    (!text.contains('\0')).then_some((skipped, text))
+    if text.contains('\0') {
+        return None;
+    }
+    Some((skipped, text))
 }
 
 /// Store a file in the workspace. Give its content as `text` or as `base64`.
@@ -199,7 +210,7 @@ impl Builtin for Upload {
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let bytes = match (self.text, self.base64) {
             (Some(text), None) => text.into_bytes(),
-            (None, Some(encoded)) => decode(&encoded).map_err(|error| {
+            (None, Some(encoded)) => decode_base64(&encoded).map_err(|error| {
                 Failure::invalid_arguments(format!("`base64` is not base64: {error}"))
             })?,
             _ => return Err(Failure::invalid_arguments("give either `text` or `base64`")),
@@ -226,7 +237,7 @@ impl Builtin for Upload {
             (true, None) => Overwrite::Own,
             (true, Some(_)) => Overwrite::Any,
         };
-        let new = NewFile {
+        let new_file = NewFile {
             workspace: agent.workspace,
             quota_mb: agent.quotas.files_mb,
             name,
@@ -235,25 +246,22 @@ impl Builtin for Upload {
             agent: Some(agent.id),
             overwrite,
         };
-        Ok(json!(
-            services
-                .workspace_services
-                .files
-                .put(new, futures_util::stream::iter([Ok(bytes.into())]))
-                .await?
-        ))
+        let content = futures_util::stream::iter([Ok(bytes.into())]);
+        let file = services
+            .workspace_services
+            .files
+            .put(new_file, content)
+            .await?;
+        Ok(json!(file))
     }
 }
 
-/// As models write it: perhaps as a data URL, in lines, or with no padding.
-fn decode(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
-    let text = text
+/// Accepts base64 as models write it: perhaps as a data URL, split into lines, or without padding.
+fn decode_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
+    let data_url = text
         .strip_prefix("data:")
-        .and_then(|url| url.split_once(";base64,"))
-        .map_or(text, |(_, data)| data);
-    BASE64_STANDARD_NO_PAD.decode(
-        text.split_ascii_whitespace()
-            .collect::<String>()
-            .trim_end_matches('='),
-    )
+        .and_then(|url| url.split_once(";base64,"));
+    let encoded = data_url.map_or(text, |(_, data)| data);
+    let encoded: String = encoded.split_ascii_whitespace().collect();
+    BASE64_STANDARD_NO_PAD.decode(encoded.trim_end_matches('='))
 }

@@ -10,7 +10,9 @@ use crate::mcp::Failure;
 use crate::store::resources::{Collection, Kind, Resource};
 use crate::tool::{self, Agent, Invocation};
 
-/// By slug or id. The failure lists what there is, so that a model can correct itself.
+const MAX_SUGGESTIONS: i64 = 50;
+
+/// Finds a resource by slug or id. The failure lists the existing slugs, so that a model can correct itself.
 pub async fn find(
     db: &mut PgConnection,
     caller: &Agent,
@@ -21,16 +23,12 @@ pub async fn find(
     if let Some(row) = collection.find(&mut *db, name.trim()).await? {
         return Ok(row);
     }
-    let known: Vec<_> = collection
-        .page(db, "", Some(50))
-        .await?
-        .into_iter()
-        .map(|row| row.slug)
-        .collect();
-    let known = if known.is_empty() {
+    let rows = collection.page(db, "", Some(MAX_SUGGESTIONS)).await?;
+    let slugs: Vec<_> = rows.into_iter().map(|row| row.slug).collect();
+    let known = if slugs.is_empty() {
         "it has none".to_owned()
     } else {
-        format!("it has {}", known.join(", "))
+        format!("it has {}", slugs.join(", "))
     };
     let section = kind.section().replace('_', " ");
     Err(Failure::not_found(format!(
@@ -48,7 +46,8 @@ pub async fn agent_id(
     let Some(name) = name.filter(|name| !name.is_empty()) else {
         return Ok(None);
     };
-    Ok(Some(find(db, caller, Kind::Agent, name).await?.id))
+    let agent = find(db, caller, Kind::Agent, name).await?;
+    Ok(Some(agent.id))
 }
 
 pub async fn list_agents(
@@ -56,26 +55,24 @@ pub async fn list_agents(
     limit: Option<u16>,
     cursor: Option<&str>,
 ) -> Result<Value, Failure> {
-    let (page, mut db) = (
-        tool::page::<String>(limit, cursor)?,
-        invocation.services.db.acquire().await?,
-    );
+    let page = tool::page::<String>(limit, cursor)?;
+    let mut db = invocation.services.db.acquire().await?;
     let agents = Collection::of(invocation.agent.workspace.0, Kind::Agent);
+    let after = page.after.as_deref().unwrap_or_default();
+    let rows = agents.page(&mut *db, after, Some(page.wanted())).await?;
     let mut items = Vec::new();
-    for row in agents
-        .page(
-            &mut *db,
-            page.after.as_deref().unwrap_or_default(),
-            Some(page.wanted()),
-        )
-        .await?
-    {
+    for row in rows {
         let config::Agent {
             enabled,
             record_payloads,
             ..
         } = row.body()?;
-        items.push(json!({"agent": row.slug, "id": row.id, "enabled": enabled, "record_payloads": record_payloads}));
+        items.push(json!({
+            "agent": row.slug,
+            "id": row.id,
+            "enabled": enabled,
+            "record_payloads": record_payloads,
+        }));
     }
     Ok(page.answer(items, |item: &Value| {
         item["agent"].as_str().unwrap_or_default().to_owned()

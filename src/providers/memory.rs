@@ -10,19 +10,20 @@ use crate::mcp::Failure;
 use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, page};
 use crate::workspace::memory::{self, Fact, MemoryScope};
 
-pub fn family() -> Arc<Toolset> {
-    let family = Family::new("memory", Arc::new(()))
+const DEFAULT_SEARCH_LIMIT: usize = 5;
+
+pub fn toolset() -> Arc<Toolset> {
+    Family::new("memory", Arc::new(()))
         .with::<Remember>()
         .with::<Recall>()
-        .with::<Search>();
-    family
+        .with::<Search>()
         .with::<Forget>()
         .with::<RecallEntity>()
         .with::<Commit>()
         .finish()
 }
 
-fn mind(agent: &Agent) -> MemoryScope {
+fn scope(agent: &Agent) -> MemoryScope {
     MemoryScope {
         workspace: agent.workspace,
         agent: agent.id,
@@ -30,17 +31,15 @@ fn mind(agent: &Agent) -> MemoryScope {
     }
 }
 
+/// Returns the ids of the stored memories.
 async fn commit(
-    Invocation {
-        agent, services, ..
-    }: Invocation<'_>,
+    invocation: Invocation<'_>,
     store: &[Fact],
     retire: &[String],
 ) -> Result<Vec<Value>, Failure> {
-    let stored = services
-        .workspace_services
-        .memories
-        .commit(mind(agent), store, retire)
+    let memories = &invocation.services.workspace_services.memories;
+    let stored = memories
+        .commit(scope(invocation.agent), store, retire)
         .await?;
     stored.map_err(|name| {
         Failure::not_found(format!(
@@ -51,20 +50,18 @@ async fn commit(
 
 async fn recall(
     invocation: Invocation<'_>,
-    which: memory::Recall<'_>,
+    filter: memory::Recall<'_>,
     limit: Option<u16>,
     cursor: Option<&str>,
 ) -> Result<Value, Failure> {
     let page = page::<(String, String)>(limit, cursor)?;
-    let which = memory::Recall {
+    let filter = memory::Recall {
         before: page.after.as_ref(),
-        ..which
+        ..filter
     };
-    let found = invocation
-        .services
-        .workspace_services
-        .memories
-        .recall(mind(invocation.agent), which, page.wanted() as usize)
+    let memories = &invocation.services.workspace_services.memories;
+    let found = memories
+        .recall(scope(invocation.agent), filter, page.wanted() as usize)
         .await?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     Ok(page.answer(found, |memory| {
@@ -82,7 +79,8 @@ impl Builtin for Remember {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        Ok(json!({"id": commit(invocation, &[self.0], &[]).await?.first()}))
+        let ids = commit(invocation, &[self.0], &[]).await?;
+        Ok(json!({"id": ids.first()}))
     }
 }
 
@@ -106,12 +104,12 @@ impl Builtin for Recall {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let which = memory::Recall {
+        let filter = memory::Recall {
             key: self.key.as_deref(),
             tags: self.tags.as_deref().unwrap_or_default(),
             ..Default::default()
         };
-        recall(invocation, which, self.limit, self.cursor.as_deref()).await
+        recall(invocation, filter, self.limit, self.cursor.as_deref()).await
     }
 }
 
@@ -134,18 +132,13 @@ impl Builtin for Search {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (memories, tags) = (
-            &invocation.services.workspace_services.memories,
-            self.tags.unwrap_or_default(),
-        );
-        Ok(memories
-            .search(
-                mind(invocation.agent),
-                &self.query,
-                &tags,
-                self.limit.unwrap_or(5),
-            )
-            .await?)
+        let memories = &invocation.services.workspace_services.memories;
+        let tags = self.tags.unwrap_or_default();
+        let limit = self.limit.unwrap_or(DEFAULT_SEARCH_LIMIT);
+        let found = memories
+            .search(scope(invocation.agent), &self.query, &tags, limit)
+            .await?;
+        Ok(found)
     }
 }
 
@@ -192,16 +185,11 @@ impl Builtin for RecallEntity {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        recall(
-            invocation,
-            memory::Recall {
-                entity: Some(&self.entity),
-                ..Default::default()
-            },
-            self.limit,
-            self.cursor.as_deref(),
-        )
-        .await
+        let filter = memory::Recall {
+            entity: Some(&self.entity),
+            ..Default::default()
+        };
+        recall(invocation, filter, self.limit, self.cursor.as_deref()).await
     }
 }
 
@@ -222,9 +210,9 @@ impl Builtin for Commit {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let store = self.store.unwrap_or_default();
         let retire = self.retire.unwrap_or_default();
-        Ok(
-            json!({"stored": commit(invocation, &self.store.unwrap_or_default(), &retire).await?, "retired": retire}),
-        )
+        let ids = commit(invocation, &store, &retire).await?;
+        Ok(json!({"stored": ids, "retired": retire}))
     }
 }

@@ -1,6 +1,5 @@
-//! One module for each family of tools, and what some of them share.
+//! The providers of tools, one module each, and the code that some of them share.
 
-mod account;
 pub mod api;
 pub mod builder;
 mod database;
@@ -13,56 +12,61 @@ pub mod remote;
 mod requests;
 pub mod search;
 mod skills;
+mod upstream_auth;
 mod utility;
 
 use std::sync::Arc;
 
-pub use account::{AuthScheme, UpstreamAuth};
+pub use upstream_auth::{AuthScheme, UpstreamAuth};
 
 use crate::config::{self, Feature, WorkspaceSettings};
 use crate::tool::Toolset;
 
+/// Whether an agent has a built-in toolset.
 type Condition = fn(&config::Agent, &WorkspaceSettings) -> bool;
 
-/// The families that are built in, in the order in which they are listed. Every agent shares their toolsets.
+/// The built-in toolsets, in the order in which they are listed. All agents share them.
 pub struct BuiltIn(Vec<(Arc<Toolset>, Condition)>);
 
 impl BuiltIn {
     pub fn new() -> Self {
         Self(vec![
-            (search::family(), |agent, _| agent.tool_search),
-            (database::reading(), |agent, _| agent.workspace_db.enabled),
-            (database::writing(), |agent, _| {
+            (search::toolset(), |agent, _| agent.tool_search),
+            (database::read_toolset(), |agent, _| {
+                agent.workspace_db.enabled
+            }),
+            (database::write_toolset(), |agent, _| {
                 agent.workspace_db.may_write()
             }),
-            (database::migrating(), |agent, _| {
+            (database::migration_toolset(), |agent, _| {
                 agent.workspace_db.may_write() && agent.workspace_db.allow_apply_migration
             }),
             (utility::family(), |_, _| true),
-            (files::family(), |_, _| true),
-            (skills::family(), |agent, _| {
+            (files::toolset(), |_, _| true),
+            (skills::toolset(), |agent, _| {
                 agent.code_execution.enabled && !agent.code_execution.skills.is_empty()
             }),
-            (memory::family(), |agent, _| agent.memory_enabled),
-            (observability::family(), |agent, _| {
+            (memory::toolset(), |agent, _| agent.memory_enabled),
+            (observability::toolset(), |agent, _| {
                 agent.observability_enabled
             }),
-            (prospector::family(), |_, workspace| {
+            (prospector::toolset(), |_, workspace| {
                 workspace.features.contains(&Feature::Prospector)
             }),
-            (requests::family(), |_, _| true),
+            (requests::toolset(), |_, _| true),
         ])
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Arc<Toolset>> {
-        self.0.iter().map(|(family, _)| family)
+        self.0.iter().map(|(toolset, _)| toolset)
     }
 
+    /// The toolsets that are enabled for an agent.
     pub fn of(&self, agent: &config::Agent, workspace: &WorkspaceSettings) -> Vec<&Arc<Toolset>> {
         self.0
             .iter()
-            .filter(|(_, has_it)| has_it(agent, workspace))
-            .map(|(family, _)| family)
+            .filter(|(_, is_enabled)| is_enabled(agent, workspace))
+            .map(|(toolset, _)| toolset)
             .collect()
     }
 
@@ -70,7 +74,7 @@ impl BuiltIn {
     pub fn names_of(&self, agent: &config::Agent, workspace: &WorkspaceSettings) -> Vec<&str> {
         self.of(agent, workspace)
             .into_iter()
-            .flat_map(|family| family.names())
+            .flat_map(|toolset| toolset.names())
             .collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Tools with which one agent looks at what the agents of its workspace have done.
+//! Tools with which one agent inspects what the agents of its workspace have done.
 
 use std::sync::Arc;
 
@@ -14,9 +14,8 @@ use crate::tool::{Builtin, Family, Invocation, Toolset, page};
 use crate::usage::report::{self, By, Filter, LoggedCall};
 use crate::usage::sessions::{self, Session};
 
-pub fn family() -> Arc<Toolset> {
-    let family = Family::new("observability", Arc::new(()));
-    family
+pub fn toolset() -> Arc<Toolset> {
+    Family::new("observability", Arc::new(()))
         .with::<ListAgents>()
         .with::<ListSessions>()
         .with::<ReadSession>()
@@ -64,27 +63,23 @@ impl Builtin for ListSessions {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (
-            Invocation {
-                agent, services, ..
-            },
-            page,
-        ) = (invocation, page(self.limit, self.cursor.as_deref())?);
+        let Invocation {
+            agent, services, ..
+        } = invocation;
+        let page = page(self.limit, self.cursor.as_deref())?;
         services.writer.catch_up().await;
         let db = &mut *services.db.acquire().await?;
-        let chosen = lookup::agent_id(db, agent, self.agent.as_deref()).await?;
-        Ok(page.answer(
-            sessions::page(
-                db,
-                agent.workspace,
-                chosen,
-                None,
-                page.after.as_ref(),
-                page.wanted(),
-            )
-            .await?,
-            Session::cursor,
-        ))
+        let agent_id = lookup::agent_id(db, agent, self.agent.as_deref()).await?;
+        let found = sessions::page(
+            db,
+            agent.workspace,
+            agent_id,
+            None,
+            page.after.as_ref(),
+            page.wanted(),
+        )
+        .await?;
+        Ok(page.answer(found, Session::cursor))
     }
 }
 
@@ -110,33 +105,37 @@ impl Builtin for ReadSession {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (
-            Invocation {
-                agent, services, ..
-            },
-            page,
-        ) = (invocation, page(self.limit, self.cursor.as_deref())?);
+        let Invocation {
+            agent, services, ..
+        } = invocation;
+        let page = page(self.limit, self.cursor.as_deref())?;
         services.writer.catch_up().await;
         let db = &mut *services.db.acquire().await?;
-        let (chosen, id) = (
-            lookup::agent_id(db, agent, self.agent.as_deref()).await?,
-            replace_nul(&self.session_id),
-        );
-        let found = sessions::page(&mut *db, agent.workspace, chosen, Some(&id), None, 100).await?;
-        if found.is_empty() {
+        let agent_id = lookup::agent_id(db, agent, self.agent.as_deref()).await?;
+        let session_id = replace_nul(&self.session_id);
+        let totals = sessions::page(
+            &mut *db,
+            agent.workspace,
+            agent_id,
+            Some(&session_id),
+            None,
+            100,
+        )
+        .await?;
+        if totals.is_empty() {
             return Err(Failure::not_found(
                 "there is no such session; agnt_observability_list_sessions has those that there are",
             ));
         }
         let filter = Filter {
-            session: Some(id.into_owned()),
-            ..Filter::of(agent.workspace, chosen)
+            session: Some(session_id.into_owned()),
+            ..Filter::of(agent.workspace, agent_id)
         };
         let calls = report::calls(db, &filter, None, page.after, page.wanted()).await?;
         let mut result = page.answer_with(calls, LoggedCall::cursor, |call| {
             call.brief(&["session_id"])
         });
-        result["totals"] = json!(found);
+        result["totals"] = json!(totals);
         Ok(result)
     }
 }
@@ -168,16 +167,16 @@ impl Builtin for ToolStats {
         } = invocation;
         services.writer.catch_up().await;
         let db = &mut *services.db.acquire().await?;
+        let agent_id = lookup::agent_id(db, agent, self.agent.as_deref()).await?;
+        let hours = self.hours.unwrap_or(24);
+        let limit = self.limit.unwrap_or(50);
         let filter = Filter {
             tool: self.tool.map(|tool| replace_nul(&tool).into_owned()),
-            since: Some(Utc::now() - TimeDelta::hours(self.hours.unwrap_or(24).into())),
-            ..Filter::of(
-                agent.workspace,
-                lookup::agent_id(db, agent, self.agent.as_deref()).await?,
-            )
+            since: Some(Utc::now() - TimeDelta::hours(hours.into())),
+            ..Filter::of(agent.workspace, agent_id)
         };
-        let tools =
-            report::totals(db, &filter, By::Tool, Some(self.limit.unwrap_or(50).into())).await?;
-        Ok(json!({"items": Value::from_iter(tools.iter().map(|tool| tool.to_json("tool_name")))}))
+        let tools = report::totals(db, &filter, By::Tool, Some(limit.into())).await?;
+        let items = tools.iter().map(|tool| tool.to_json("tool_name"));
+        Ok(json!({"items": Value::from_iter(items)}))
     }
 }

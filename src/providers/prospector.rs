@@ -16,19 +16,19 @@ use crate::store::resources::{Collection, Kind};
 use crate::tool::{Builtin, Family, Invocation, Toolset, page};
 use crate::workspace::leads::{Filter, Leads, MergeError, Update, mapping};
 
-pub fn family() -> Arc<Toolset> {
+pub fn toolset() -> Arc<Toolset> {
     Family::new("prospector", Arc::new(()))
-        .with::<Lists>()
-        .with::<Read>()
+        .with::<ListLeadLists>()
+        .with::<ReadLeads>()
         .with::<Refresh>()
-        .with::<ConfigTransaction>()
+        .with::<UpdateLead>()
         .finish()
 }
 
 /// List the workspace's lists of leads, with how many leads have each status.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Lists {
+struct ListLeadLists {
     /// How many to return. The default is 25.
     #[schemars(range(min = 1, max = 100))]
     limit: Option<u16>,
@@ -36,33 +36,33 @@ struct Lists {
     cursor: Option<String>,
 }
 
-impl Builtin for Lists {
+impl Builtin for ListLeadLists {
     const NAME: &str = "agnt_prospect_lists";
     const IS_READ_ONLY: bool = true;
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let page = page::<String>(self.limit, self.cursor.as_deref())?;
-        let (db, mut items) = (&mut *invocation.services.db.acquire().await?, Vec::new());
+        let db = &mut *invocation.services.db.acquire().await?;
         let lists = Collection::of(invocation.agent.workspace.0, Kind::LeadList);
-        for row in lists
-            .page(
-                &mut *db,
-                page.after.as_deref().unwrap_or_default(),
-                Some(page.wanted()),
-            )
-            .await?
-        {
+        let after = page.after.as_deref().unwrap_or_default();
+        let rows = lists.page(&mut *db, after, Some(page.wanted())).await?;
+        let mut items = Vec::new();
+        for row in rows {
             let LeadList {
                 description,
                 tool,
                 key,
                 ..
             } = row.body()?;
-            let statuses = Value::from_iter(Leads(row.id).statuses(db).await?);
-            items.push(
-                json!({"list": row.slug, "description": description, "tool": tool, "key_field": key, "statuses": statuses}),
-            );
+            let statuses = Leads(row.id).statuses(db).await?;
+            items.push(json!({
+                "list": row.slug,
+                "description": description,
+                "tool": tool,
+                "key_field": key,
+                "statuses": Value::from_iter(statuses),
+            }));
         }
         Ok(page.answer(items, |item: &Value| {
             item["list"].as_str().unwrap_or_default().to_owned()
@@ -73,7 +73,7 @@ impl Builtin for Lists {
 /// Read the leads of a list, in order of their keys. Filters ignore letter case, and all must hold.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Read {
+struct ReadLeads {
     /// From agnt_prospect_lists.
     list: String,
     /// Only leads with this status. A lead starts as "new".
@@ -89,21 +89,18 @@ struct Read {
     cursor: Option<String>,
 }
 
-impl Builtin for Read {
+impl Builtin for ReadLeads {
     const NAME: &str = "agnt_prospect_leads";
     const IS_READ_ONLY: bool = true;
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let page = page::<String>(self.limit, self.cursor.as_deref())?;
-        let fields = self
-            .fields
-            .into_iter()
-            .flatten()
-            .map(|(name, text)| Ok((FieldName::for_data(&name)?, text)));
-        let fields = fields
-            .collect::<Result<_, String>>()
-            .map_err(Failure::invalid_arguments)?;
+        let mut fields = BTreeMap::new();
+        for (name, text) in self.fields.unwrap_or_default() {
+            let name = FieldName::for_data(&name).map_err(Failure::invalid_arguments)?;
+            fields.insert(name, text);
+        }
         let filter = Filter {
             status: self.status.as_deref(),
             search: self.search.as_deref(),
@@ -139,24 +136,18 @@ impl Builtin for Refresh {
             host,
             ..
         } = invocation;
-        // No connection is held during the call, which may wait for approval.
-        let row = lookup::find(
-            &mut *services.db.acquire().await?,
-            agent,
-            Kind::LeadList,
-            &self.list,
-        )
-        .await?;
+        let mut db = services.db.acquire().await?;
+        let row = lookup::find(&mut db, agent, Kind::LeadList, &self.list).await?;
+        // Release the connection before the tool call, which may wait for approval.
+        drop(db);
         let mut list: LeadList = row.body()?;
-        let tool = list.tool.take().ok_or_else(|| {
-            Failure::invalid_arguments("this list is imported, and has no tool to call")
-        })?;
-        let result = host
-            .call(
-                tool.as_str().into(),
-                std::mem::take(&mut list.arguments).into(),
-            )
-            .await?;
+        let Some(tool) = list.tool.take() else {
+            return Err(Failure::invalid_arguments(
+                "this list is imported, and has no tool to call",
+            ));
+        };
+        let arguments = std::mem::take(&mut list.arguments);
+        let output = host.call(tool.as_str().into(), arguments.into()).await?;
 
         let unchanged = |cause| {
             Failure::new(
@@ -164,16 +155,18 @@ impl Builtin for Refresh {
                 format!("the list was not changed: {cause}"),
             )
         };
-        let found = tokio::task::spawn_blocking(move || mapping::leads_of(&list, &result)).await;
-        let found = found
-            .unwrap_or_else(|error| Err(error.to_string()))
-            .map_err(unchanged)?;
+        let mapping_task = tokio::task::spawn_blocking(move || mapping::leads_of(&list, &output));
+        let mapped = mapping_task
+            .await
+            .map_err(|error| unchanged(error.to_string()))?;
+        let found = mapped.map_err(unchanged)?;
+
         let mut db = services.db.acquire().await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         let mut merged = match Leads(row.id).merge(&mut transaction, &found.leads).await {
             Ok(merged) => json!(merged),
             Err(MergeError::Database(error)) => return Err(error.into()),
-            Err(full) => return Err(unchanged(full.to_string())),
+            Err(error) => return Err(unchanged(error.to_string())),
         };
         transaction.commit().await?;
         merged["skipped"] = found.skipped.into();
@@ -184,7 +177,7 @@ impl Builtin for Refresh {
 /// Set a lead's status or notes. What you leave out stays as it is.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct ConfigTransaction {
+struct UpdateLead {
     /// From agnt_prospect_lists.
     list: String,
     /// The lead's `key`, from agnt_prospect_leads.
@@ -196,7 +189,7 @@ struct ConfigTransaction {
     notes: Option<String>,
 }
 
-impl Builtin for ConfigTransaction {
+impl Builtin for UpdateLead {
     const NAME: &str = "agnt_prospect_update_lead";
     const IS_READ_ONLY: bool = false;
     type State = ();
@@ -206,14 +199,15 @@ impl Builtin for ConfigTransaction {
             return Err(Failure::invalid_arguments("give `status` or `notes`"));
         }
         let update = Update::new(&self.key, [])
-            .and_then(|update| update.marked(self.status.as_deref(), self.notes.as_deref()));
-        let update =
-            update.map_err(|fault| Failure::invalid_arguments(format!("the lead {fault}")))?;
+            .and_then(|update| update.marked(self.status.as_deref(), self.notes.as_deref()))
+            .map_err(|error| Failure::invalid_arguments(format!("the lead {error}")))?;
         let db = &mut *invocation.services.db.acquire().await?;
         let list = lookup::find(db, invocation.agent, Kind::LeadList, &self.list).await?;
-        let lead = Leads(list.id).edit(db, &update).await?;
-        Ok(json!(lead.ok_or_else(|| Failure::not_found(
-            "the list has no lead with that key; agnt_prospect_leads has their keys"
-        ))?))
+        match Leads(list.id).edit(db, &update).await? {
+            Some(lead) => Ok(json!(lead)),
+            None => Err(Failure::not_found(
+                "the list has no lead with that key; agnt_prospect_leads has their keys",
+            )),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Config requests: an agent asks for more than it has, and a person or the Builder takes it up.
+//! Config requests: an agent asks for a change to its config, and a person or the Builder handles the request.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::approvals::{CaseKind, Status};
 use crate::mcp::Failure;
 use crate::tool::{Builtin, Family, Invocation, Toolset};
 
-pub fn family() -> Arc<Toolset> {
+pub fn toolset() -> Arc<Toolset> {
     Family::new("config_requests", Arc::new(()))
         .with::<RequestChange>()
         .finish()
@@ -34,28 +34,29 @@ impl Builtin for RequestChange {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let asked = self.request.map(|request| {
-            (
-                format!("requests: {request}"),
-                json!({ "request": request }),
-            )
+        let new_case = self.request.map(|request| {
+            let summary = format!("requests: {request}");
+            let detail = json!({ "request": request });
+            (summary, detail)
         });
         file_or_read(
             invocation,
             CaseKind::ConfigRequest,
-            ("request", asked),
+            ("request", new_case),
             ("request_id", self.request_id),
         )
         .await
     }
 }
 
-/// For a tool that files a summary and a detail, or reads a case of the agent's by its id. Each comes after its argument's name.
+/// Reads the agent's case with this `id`, or else creates a case from the summary and the detail in `new_case`.
+///
+/// `new_case` and `id` are each paired with the name of the tool's argument that they come from, for use in messages.
 pub(super) async fn file_or_read(
     invocation: Invocation<'_>,
-    topic: CaseKind,
-    (new_name, new): (&str, Option<(String, Value)>),
-    (id_name, id): (&str, Option<String>),
+    kind: CaseKind,
+    (new_case_argument, new_case): (&str, Option<(String, Value)>),
+    (id_argument, id): (&str, Option<String>),
 ) -> Result<Value, Failure> {
     let Invocation {
         agent,
@@ -65,42 +66,44 @@ pub(super) async fn file_or_read(
     } = invocation;
     let case_store = CaseStore {
         workspace: agent.workspace,
-        topic,
+        topic: kind,
     };
-    let case = match (id.filter(|id| !id.is_empty()), new) {
-        (Some(id), _) => {
-            let found = case_store
-                .find(&mut *services.db.acquire().await?, &id)
-                .await?;
-            let unknown =
-                || Failure::not_found(format!("you have filed nothing with that `{id_name}`"));
-            found
-                .filter(|case| case.agent_id == agent.id.0)
-                .ok_or_else(unknown)?
+    let id = id.filter(|id| !id.is_empty());
+    let case = if let Some(id) = id {
+        let mut db = services.db.acquire().await?;
+        match case_store.find(&mut *db, &id).await? {
+            Some(case) if case.agent_id == agent.id.0 => case,
+            _ => {
+                return Err(Failure::not_found(format!(
+                    "you have filed nothing with that `{id_argument}`"
+                )));
+            }
         }
-        (None, Some((summary, mut detail))) => {
-            detail["session_id"] = json!((!session.is_empty()).then_some(session));
-            let filing = NewCase {
-                agent: agent.id,
-                summary,
-                detail,
-                lifetime_seconds: MAX_LIFETIME_SECONDS,
-            };
-            case_store
-                .file(&mut *services.db.acquire().await?, filing)
-                .await?
-        }
-        (None, None) => {
-            return Err(Failure::invalid_arguments(format!(
-                "give either `{new_name}` or `{id_name}`"
-            )));
-        }
+    } else if let Some((summary, mut detail)) = new_case {
+        let session_id = if session.is_empty() {
+            None
+        } else {
+            Some(session)
+        };
+        detail["session_id"] = json!(session_id);
+        let new_case = NewCase {
+            agent: agent.id,
+            summary,
+            detail,
+            lifetime_seconds: MAX_LIFETIME_SECONDS,
+        };
+        let mut db = services.db.acquire().await?;
+        case_store.file(&mut db, new_case).await?
+    } else {
+        return Err(Failure::invalid_arguments(format!(
+            "give either `{new_case_argument}` or `{id_argument}`"
+        )));
     };
     let mut result =
-        json!({id_name: case.id, "status": case.status, topic.reply_name(): case.reply});
+        json!({id_argument: case.id, "status": case.status, kind.reply_name(): case.reply});
     if case.status == Status::Pending {
         result["next"] =
-            format!("A person has been asked. Call again later with this `{id_name}`.").into();
+            format!("A person has been asked. Call again later with this `{id_argument}`.").into();
     }
     Ok(result)
 }

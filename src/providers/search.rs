@@ -1,4 +1,5 @@
-//! Tool search: two tools that stand in for all that an agent has picked, so that a model loads only those it needs.
+//! Tool search: two tools that are listed in place of an agent's selected tools, so that a model loads only the
+//! definitions that it needs.
 
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use crate::tool::{Builtin, Family, Invocation, ToolTable, Toolset};
 
 pub(super) const DEFAULT_LIMIT: usize = 5;
 
-pub fn family() -> Arc<Toolset> {
+pub fn toolset() -> Arc<Toolset> {
     Family::new("tool_search", Arc::new(()))
         .with::<Search>()
         .with::<Forward>()
@@ -38,10 +39,8 @@ impl Builtin for Search {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        Ok(invocation
-            .agent
-            .table
-            .search(&self.query, self.limit.unwrap_or(DEFAULT_LIMIT)))
+        let limit = self.limit.unwrap_or(DEFAULT_LIMIT);
+        Ok(invocation.agent.table.search(&self.query, limit))
     }
 }
 
@@ -50,7 +49,7 @@ impl Builtin for Search {
 #[serde(deny_unknown_fields)]
 #[expect(
     dead_code,
-    reason = "it gives the schema; `forwarded` reads the call in place"
+    reason = "the fields only define the schema; `forwarded` reads the arguments without copying them"
 )]
 struct Forward {
     /// The tool's exact name.
@@ -64,7 +63,7 @@ impl Builtin for Forward {
     const IS_READ_ONLY: bool = false;
     type State = ();
 
-    /// Reached only by a call that [`forwarded`] did not take.
+    /// Reached only by a call that [`forwarded`] did not unwrap.
     async fn run(self, (): &(), _: Invocation<'_>) -> Result<Value, Failure> {
         Err(Failure::invalid_arguments(
             "give only `name`, of a tool that agnt_tools_search has found, and `arguments`",
@@ -72,21 +71,24 @@ impl Builtin for Forward {
     }
 }
 
-/// The call inside a call of `agnt_tools_call`, which then takes its place from the start.
+/// Unwraps a call of `agnt_tools_call`. The inner call replaces the outer one before any stage has run.
 pub fn forwarded<'a>(call: Call<'a>, table: &ToolTable) -> Option<Call<'a>> {
     let is_forward = call.name == Forward::NAME && table.tools.contains_key(call.name);
-    if !is_forward
-        || call
-            .arguments
-            .members()
-            .any(|(key, _)| key != "name" && key != "arguments")
-    {
+    if !is_forward {
         return None;
     }
+    let has_unknown_argument = call
+        .arguments
+        .members()
+        .any(|(key, _)| key != "name" && key != "arguments");
+    if has_unknown_argument {
+        return None;
+    }
+    let name = call.arguments.get("name")?.as_str()?;
     let arguments = call
         .arguments
         .get("arguments")
         .filter(|given| !given.is_null())
         .unwrap_or(Json::EMPTY_OBJECT);
-    Some(call.with(call.arguments.get("name")?.as_str()?, arguments))
+    Some(call.with(name, arguments))
 }

@@ -10,7 +10,7 @@ use crate::json::truncate;
 use crate::mcp::Failure;
 use crate::tool::{Builtin, Family, Invocation, Toolset};
 
-pub fn family() -> Arc<Toolset> {
+pub fn toolset() -> Arc<Toolset> {
     Family::new("skills", Arc::new(()))
         .with::<Manifest>()
         .with::<Run>()
@@ -29,8 +29,12 @@ impl Builtin for Manifest {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let skills = invocation.agent.skills.iter().map(|skill| {
-    json!({"name": skill.slug, "description": skill.config.description, "input_schema": skill.config.input_schema})
-});
+            json!({
+                "name": skill.slug,
+                "description": skill.config.description,
+                "input_schema": skill.config.input_schema,
+            })
+        });
         Ok(json!({"skills": Value::from_iter(skills)}))
     }
 }
@@ -57,20 +61,19 @@ impl Builtin for Run {
             host,
             ..
         } = invocation;
-        let Some(skill) = agent
+        let found = agent
             .skills
             .iter()
-            .find(|skill| skill.slug.as_str() == self.skill)
-        else {
+            .find(|skill| skill.slug.as_str() == self.skill);
+        let Some(skill) = found else {
             return Err(Failure::not_found(format!(
                 "you have no skill `{}`; agnt_skill_manifest lists yours",
                 truncate(&self.skill, 80)
             )));
         };
         let input = self.input.unwrap_or_else(|| json!({}));
-        services
-            .workspace_services
-            .sandbox
+        let sandbox = &services.workspace_services.sandbox;
+        sandbox
             .run(agent.workspace, skill, input, |name, arguments| {
                 host.call(name, arguments)
             })

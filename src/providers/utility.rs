@@ -40,12 +40,9 @@ impl Builtin for Balance {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let agent = invocation.agent;
-        let budgets = agent
-            .spending
-            .statuses(&agent.budget)
-            .into_iter()
-            .map(|standing| standing.to_json());
-        Ok(json!({"balance_cents": agent.wallet.available(), "budgets": Value::from_iter(budgets)}))
+        let balance = agent.workspace_account.balance();
+        let budgets = agent.account.budget_statuses(&agent.budget);
+        Ok(json!({"balance_cents": balance, "budgets": budgets}))
     }
 }
 

@@ -13,21 +13,21 @@ use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use serde_json::json;
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::Metrics;
 use super::watchdog::Activity;
 use crate::admin::{self, Admin, Query, takes_file};
-use crate::config;
+use crate::config::{self, WorkspaceId};
 use crate::gateway::agent::Endpoint;
 use crate::gateway::{self, Route, WorkerContext};
 use crate::http::{
-    ApiError, REQUEST_ID, RequestId, Response, bearer, json_response, settle, typed_response,
+    ApiError, FairLimiter, REQUEST_ID, RequestId, Response, Share, bearer, json_response, settle,
+    typed_response,
 };
 use crate::workspace::files::UPLOAD_TIME;
 
-const MAX_CONTROL_REQUESTS: usize = 256;
+const MAX_CONTROL_REQUESTS: u64 = 256;
 /// Past every wait inside an admin request, unless PostgreSQL has frozen in the middle of a statement.
 const CONTROL_DEADLINE: Duration = Duration::from_secs(600);
 
@@ -43,7 +43,7 @@ pub struct ControlPlane {
     pub metrics: Metrics,
     pub stopping: CancellationToken,
     runtime: Handle,
-    slots: Semaphore,
+    requests: FairLimiter,
 }
 
 impl ControlPlane {
@@ -54,15 +54,15 @@ impl ControlPlane {
             metrics,
             stopping,
             runtime: Handle::current(),
-            slots: Semaphore::new(MAX_CONTROL_REQUESTS),
+            requests: FairLimiter::new(MAX_CONTROL_REQUESTS, Share::All),
         }
     }
 
     async fn answer(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
-        let _slot = self
-            .slots
-            .try_acquire()
-            .map_err(|_| ApiError::unavailable("too many admin requests are in flight"))?;
+        let _permit = self
+            .requests
+            .try_acquire(WorkspaceId::OPERATOR)
+            .ok_or_else(|| ApiError::unavailable("too many admin requests are in flight"))?;
         match request.uri.path() {
             "/metrics" => {
                 let is_scraper =

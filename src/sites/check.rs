@@ -1,12 +1,13 @@
-//! Refuses, when a site is saved, what a browser would refuse when it is served.
+//! Validates a site when it is saved, so that browsers are never served a tool that they would reject.
 
 use std::collections::HashSet;
 
+use serde_json::Value;
 use url::{Host, Url};
 
 use super::pattern::PathPattern;
 use super::script::{MAX_SCRIPT_LEN, syntax_error, with_parser_stack};
-use crate::config::{Diagnostic, Site, SiteTool};
+use crate::config::{Diagnostic, Site};
 use crate::json::{member_path, truncate};
 
 const MAX_TOOLS: usize = 1_000;
@@ -37,104 +38,104 @@ pub fn check(site: &Site, path: &str) -> Vec<Diagnostic> {
 }
 
 fn check_tools(site: &Site, path: &str) -> Vec<Diagnostic> {
-    let mut problems = Vec::new();
-    // One namespace: taking a form's name off would unregister a tool of the same name.
-    let mut names = HashSet::new();
-    let tools = site.tools.iter().enumerate().map(|(index, tool)| {
-        (
-            format!("tools[{index}]"),
-            [&tool.name, &tool.description, &tool.path],
-            tool_faults(tool),
-        )
-    });
-    let forms = site.form_tools.iter().enumerate().map(|(index, form)| {
-        let blank = form
-            .selector
-            .trim()
-            .is_empty()
-            .then(|| ("selector".to_owned(), "must not be empty".to_owned()));
-        (
-            format!("form_tools[{index}]"),
-            [&form.name, &form.description, &form.path],
-            Vec::from_iter(blank),
-        )
-    });
-    for (place, [name, description, pattern], own_faults) in tools.chain(forms) {
-        let place = member_path(path, &place);
-        let mut report = |key: &str, message: String| {
-            problems.push(Diagnostic::new(member_path(&place, key), message))
-        };
-        if !(1..=128).contains(&name.len())
-            || !name
-                .bytes()
-                .all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b))
-        {
-            report(
-                "name",
-                format!(
-                    "`{}` is not a tool name: use 1 to 128 of A-Z, a-z, 0-9, _ . -",
-                    truncate(name, 80)
-                ),
-            );
-        } else if !names.insert(name) {
-            report(
-                "name",
-                format!("`{name}` is already the name of another tool or form tool of this site"),
-            );
+    let mut checker = ToolChecker::default();
+    for (index, tool) in site.tools.iter().enumerate() {
+        checker.tool_path = member_path(path, &format!("tools[{index}]"));
+        checker.check_common_fields(&tool.name, &tool.description, &tool.path);
+        checker.check_input_schema(&tool.input_schema);
+        checker.check_script(&tool.execute_js);
+        checker.check_origins(&tool.exposed_to);
+    }
+    for (index, form) in site.form_tools.iter().enumerate() {
+        checker.tool_path = member_path(path, &format!("form_tools[{index}]"));
+        checker.check_common_fields(&form.name, &form.description, &form.path);
+        if form.selector.trim().is_empty() {
+            checker.report("selector", "must not be empty");
         }
+    }
+    checker.diagnostics
+}
+
+#[derive(Default)]
+struct ToolChecker<'a> {
+    /// Where the tool that is being checked is in the config.
+    tool_path: String,
+    /// Tools and form tools share one namespace: removing a form's name would unregister a tool of the same name.
+    names: HashSet<&'a str>,
+    diagnostics: Vec<Diagnostic>,
+}
+
+impl<'a> ToolChecker<'a> {
+    fn report(&mut self, key: &str, message: impl Into<String>) {
+        let path = member_path(&self.tool_path, key);
+        self.diagnostics.push(Diagnostic::new(path, message.into()));
+    }
+
+    fn check_common_fields(&mut self, name: &'a str, description: &str, pattern: &str) {
+        self.check_name(name);
         if description.trim().is_empty() {
-            report(
+            self.report(
                 "description",
-                "must not be empty: an agent chooses a tool by it".into(),
+                "must not be empty: an agent chooses a tool by it",
             );
         }
         if let Err(message) = PathPattern::parse(pattern) {
-            report("path", message);
+            self.report("path", message);
         }
-        own_faults
-            .into_iter()
-            .for_each(|(key, message)| report(&key, message));
     }
-    problems
-}
 
-fn tool_faults(tool: &SiteTool) -> Vec<(String, String)> {
-    let schema = if !tool.input_schema.is_object()
-        || tool.input_schema.get("type").is_some_and(|t| t != "object")
-    {
-        Some("expected a JSON Schema with `type: object`".to_owned())
-    } else {
-        let fault = jsonschema::draft202012::meta::validate(&tool.input_schema).err();
-        fault.map(|fault| {
-            format!(
+    fn check_name(&mut self, name: &'a str) {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+        if !(1..=128).contains(&name.len()) || !name.bytes().all(is_allowed) {
+            let message = format!(
+                "`{}` is not a tool name: use 1 to 128 of A-Z, a-z, 0-9, _ . -",
+                truncate(name, 80)
+            );
+            self.report("name", message);
+            return;
+        }
+        let is_new = self.names.insert(name);
+        if !is_new {
+            let message =
+                format!("`{name}` is already the name of another tool or form tool of this site");
+            self.report("name", message);
+        }
+    }
+
+    fn check_input_schema(&mut self, schema: &Value) {
+        if !schema.is_object() || schema.get("type").is_some_and(|kind| kind != "object") {
+            self.report("input_schema", "expected a JSON Schema with `type: object`");
+        } else if let Err(error) = jsonschema::draft202012::meta::validate(schema) {
+            let message = format!(
                 "not a JSON Schema at `{}`: {}",
-                fault.instance_path(),
-                truncate(&fault.to_string(), 200)
-            )
-        })
-    };
-    let script = match tool.execute_js.len() {
-        0..=MAX_SCRIPT_LEN => syntax_error(&tool.execute_js),
-        _ => Some("may be at most 64 KB: keep larger code in the page and call it".into()),
-    };
-    let origins = tool
-        .exposed_to
-        .iter()
-        .enumerate()
-        .filter(|(_, origin)| !is_trustworthy_origin(origin));
-    let origins = origins.map(|(index, origin)| {
-        let message =
+                error.instance_path(),
+                truncate(&error.to_string(), 200)
+            );
+            self.report("input_schema", message);
+        }
+    }
+
+    fn check_script(&mut self, code: &str) {
+        if code.len() > MAX_SCRIPT_LEN {
+            self.report(
+                "execute_js",
+                "may be at most 64 KB: keep larger code in the page and call it",
+            );
+        } else if let Some(message) = syntax_error(code) {
+            self.report("execute_js", message);
+        }
+    }
+
+    fn check_origins(&mut self, origins: &[String]) {
+        let advice =
             "is not an origin that browsers accept: use https://host, or http:// on loopback";
-        (
-            format!("exposed_to[{index}]"),
-            format!("`{}` {message}", truncate(origin, 80)),
-        )
-    });
-    let own = [("input_schema", schema), ("execute_js", script)];
-    own.into_iter()
-        .filter_map(|(key, fault)| Some((key.to_owned(), fault?)))
-        .chain(origins)
-        .collect()
+        for (index, origin) in origins.iter().enumerate() {
+            if !is_trustworthy_origin(origin) {
+                let message = format!("`{}` {advice}", truncate(origin, 80));
+                self.report(&format!("exposed_to[{index}]"), message);
+            }
+        }
+    }
 }
 
 fn is_trustworthy_origin(origin: &str) -> bool {

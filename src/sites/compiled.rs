@@ -1,7 +1,8 @@
 //! The bodies of a site's config endpoint.
 //!
-//! Nothing is kept for a path, which a visitor can vary without end. An answer is those entries of one buffer whose
-//! patterns match, and its ETag is folded from theirs, so a 304 reads no byte of the body.
+//! Nothing is cached by path, because a visitor can send endless different paths. A response is the concatenation of
+//! those fragments of one buffer whose patterns match. Its ETag is folded from the fragments' tags, so a 304 reads no
+//! byte of the body.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,34 +14,37 @@ use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use super::hints::{annotations, title};
-use super::pattern::{Matching, PathPattern, Patterns};
+use super::pattern::{MatchSet, PathPattern, Patterns};
 use crate::config::Site;
 use crate::http::gzip::{self, Gzipped};
 use crate::http::{Body, Rope, Tag};
 use crate::json::{self, Tape};
 
-/// Together they are also no larger than the site's buffer. Further answers are sent plain.
+/// The most gzipped responses that a site caches. The cache also stops growing at the size of the site's buffer. Other
+/// responses are sent uncompressed.
 const MAX_GZIPPED: usize = 64;
 
 pub struct CompiledSite {
-    /// The head, each tool, the middle, each form tool and the end.
+    /// The JSON of the response with all tools: the opening, each tool, the text between the two lists, each form tool
+    /// and the closing.
     buffer: Bytes,
-    entries: Box<[Entry]>,
+    fragments: Box<[Fragment]>,
     patterns: Patterns,
     gzipped: ArcSwapOption<Vec<(Tag, Gzipped)>>,
 }
 
-struct Entry {
+struct Fragment {
     tag: Tag,
-    /// A tool's or a form tool's start with a comma.
+    /// The range in the site's buffer. The bytes of a tool or form tool start with a comma.
     bytes: Range<u32>,
-    /// `None` for the text around the lists, which is in every answer.
+    /// `None` for the text around the lists, which is in every response.
     pattern: Option<u16>,
 }
 
-pub struct Answer<'a> {
-    answers: &'a CompiledSite,
-    matching: Matching,
+/// The config response for one path. Its body is assembled only on demand.
+pub struct ConfigResponse<'a> {
+    site: &'a CompiledSite,
+    matching: MatchSet,
     pub tag: Tag,
     len: usize,
 }
@@ -71,17 +75,17 @@ struct ServedForm<'a> {
 }
 
 #[derive(Default)]
-struct Builder {
+struct SiteBuilder {
     buffer: Vec<u8>,
-    entries: Vec<Entry>,
+    fragments: Vec<Fragment>,
     patterns: Vec<PathPattern>,
 }
 
-impl Builder {
+impl SiteBuilder {
     fn push(&mut self, text: &[u8], pattern: Option<u16>) {
         let start = self.buffer.len() as u32;
         self.buffer.extend_from_slice(text);
-        self.entries.push(Entry {
+        self.fragments.push(Fragment {
             tag: Tag::of(text),
             bytes: start..self.buffer.len() as u32,
             pattern,
@@ -92,17 +96,19 @@ impl Builder {
         let Ok(parsed) = PathPattern::parse(path) else {
             return;
         };
-        let pattern = self
-            .patterns
-            .iter()
-            .position(|known| *known == parsed)
-            .unwrap_or_else(|| {
-                self.patterns.push(parsed);
-                self.patterns.len() - 1
-            });
+        let pattern = self.pattern_index(parsed);
         let mut text = vec![b','];
         json::write(&mut text, served);
         self.push(&text, Some(pattern as u16));
+    }
+
+    /// Adds `pattern` unless an earlier tool has the same one.
+    fn pattern_index(&mut self, pattern: PathPattern) -> usize {
+        if let Some(index) = self.patterns.iter().position(|known| *known == pattern) {
+            return index;
+        }
+        self.patterns.push(pattern);
+        self.patterns.len() - 1
     }
 }
 
@@ -110,7 +116,7 @@ impl CompiledSite {
     pub fn compile(site_id: Uuid, site: &Site) -> Self {
         // A tool keeps its id while it keeps its name.
         let id_of = |name: &str| Uuid::new_v5(&site_id, name.as_bytes());
-        let mut builder = Builder::default();
+        let mut builder = SiteBuilder::default();
         builder.push(
             format!(r#"{{"siteId":"{site_id}","tools":["#).as_bytes(),
             None,
@@ -146,87 +152,92 @@ impl CompiledSite {
         );
         Self {
             buffer: Bytes::copy_from_slice(&builder.buffer),
-            entries: builder.entries.into(),
+            fragments: builder.fragments.into(),
             patterns: Patterns::new(&builder.patterns),
             gzipped: ArcSwapOption::empty(),
         }
     }
 
     /// Takes no lock, and allocates nothing.
-    pub fn at(&self, path: &[u8]) -> Answer<'_> {
-        let mut answer = Answer {
-            answers: self,
+    pub fn at(&self, path: &[u8]) -> ConfigResponse<'_> {
+        let mut response = ConfigResponse {
+            site: self,
             matching: self.patterns.matching(path),
             tag: Tag::default(),
             len: 0,
         };
-        let sums = (answer.tag, 0);
-        (answer.tag, answer.len) = answer.parts().fold(sums, |(tag, len), (part, bytes)| {
-            (tag.then(part), len + bytes.len())
-        });
-        answer
+        let mut tag = Tag::default();
+        let mut len = 0;
+        for (fragment_tag, bytes) in response.fragments() {
+            tag = tag.then(fragment_tag);
+            len += bytes.len();
+        }
+        response.tag = tag;
+        response.len = len;
+        response
     }
 
-    /// A tool's `executeJs`, read back from its entry: browsers cache it for good, so it is not worth a second copy.
+    /// A tool's `executeJs`, parsed back out of its fragment. Browsers cache the script permanently, so it is requested
+    /// too rarely to be worth a second copy in memory.
     pub fn script(&self, tool_id: Uuid) -> Option<String> {
         let start = format!(r#",{{"id":"{tool_id}""#);
-        let mut entries = self.entries.iter().map(|entry| &self.buffer[entry.range()]);
-        let (entry, mut scratch) = (
-            entries.find(|entry| entry.starts_with(start.as_bytes()))?,
-            Vec::new(),
-        );
-        Tape::parse(&entry[1..], &mut scratch)
-            .ok()?
-            .root()
-            .get("executeJs")?
-            .as_str()
-            .map(str::to_owned)
+        let mut fragments = self
+            .fragments
+            .iter()
+            .map(|fragment| &self.buffer[fragment.range()]);
+        let fragment = fragments.find(|fragment| fragment.starts_with(start.as_bytes()))?;
+        let mut scratch = Vec::new();
+        let tool = Tape::parse(&fragment[1..], &mut scratch).ok()?;
+        tool.root().get("executeJs")?.as_str().map(str::to_owned)
     }
 
-    /// Whether another answer may be kept compressed.
+    /// Whether another gzipped response may be cached.
     pub fn has_room(&self) -> bool {
-        let size = |kept: &[(Tag, Gzipped)]| {
-            kept.iter()
-                .map(|(_, gzipped)| gzipped.size())
-                .sum::<usize>()
+        let cache = self.gzipped.load();
+        let Some(cached) = cache.as_deref() else {
+            return true;
         };
-        self.gzipped
-            .load()
-            .as_deref()
-            .is_none_or(|kept| kept.len() < MAX_GZIPPED && size(kept) < self.buffer.len())
+        if cached.len() >= MAX_GZIPPED {
+            return false;
+        }
+        let size: usize = cached.iter().map(|(_, gzipped)| gzipped.size()).sum();
+        size < self.buffer.len()
     }
 
+    /// Caches the gzipped response whose ETag is `tag`.
     pub fn keep(&self, tag: Tag, gzipped: &Gzipped) {
-        self.gzipped.rcu(|kept| {
-            let others = kept
-                .as_deref()
-                .into_iter()
-                .flatten()
-                .filter(|(other, _)| *other != tag)
-                .cloned();
+        self.gzipped.rcu(|cache| {
+            let cached = cache.as_deref().into_iter().flatten();
+            let others = cached.filter(|(other, _)| *other != tag).cloned();
             Some(Arc::new(others.chain([(tag, gzipped.clone())]).collect()))
         });
     }
 }
 
-impl Entry {
+impl Fragment {
     fn range(&self) -> Range<usize> {
         self.bytes.start as usize..self.bytes.end as usize
     }
 }
 
-impl Answer<'_> {
-    fn parts(&self) -> impl Iterator<Item = (Tag, Range<usize>)> {
-        let entries = self.answers.entries.iter();
-        let entries = entries.filter(|entry| {
-            entry
+impl ConfigResponse<'_> {
+    /// The tag and the range of each fragment in this response.
+    fn fragments(&self) -> impl Iterator<Item = (Tag, Range<usize>)> {
+        let fragments = self.site.fragments.iter();
+        let fragments = fragments.filter(|fragment| {
+            fragment
                 .pattern
-                .is_none_or(|pattern| self.matching.has(pattern))
+                .is_none_or(|pattern| self.matching.contains(pattern))
         });
-        entries.scan(false, |follows_tool, entry| {
-            let (is_tool, Range { start, end }) = (entry.pattern.is_some(), entry.range());
-            let opens_list = !std::mem::replace(follows_tool, is_tool) && is_tool;
-            Some((entry.tag, start + usize::from(opens_list)..end))
+        fragments.scan(false, |follows_tool, fragment| {
+            let is_tool = fragment.pattern.is_some();
+            let mut range = fragment.range();
+            if is_tool && !*follows_tool {
+                // The first tool of a list goes without its comma.
+                range.start += 1;
+            }
+            *follows_tool = is_tool;
+            Some((fragment.tag, range))
         })
     }
 
@@ -235,25 +246,24 @@ impl Answer<'_> {
     }
 
     pub fn pieces(&self) -> Vec<Bytes> {
-        Rope::slices(&self.answers.buffer, self.parts().map(|(_, bytes)| bytes))
+        Rope::slices(&self.site.buffer, self.fragments().map(|(_, bytes)| bytes))
     }
 
-    /// To copy a small one is cheaper than to share it.
+    /// A small body is copied, which is cheaper than sharing slices of the buffer.
     pub fn body(&self) -> Body {
         if self.is_large() {
             return Body::shared(&Rope::new(self.pieces()), Bytes::new());
         }
         let mut body = Vec::with_capacity(self.len);
-        self.parts()
-            .for_each(|(_, bytes)| body.extend_from_slice(&self.answers.buffer[bytes]));
+        for (_, bytes) in self.fragments() {
+            body.extend_from_slice(&self.site.buffer[bytes]);
+        }
         body.into()
     }
 
     pub fn gzipped(&self) -> Option<Body> {
-        let kept = self.answers.gzipped.load();
-        kept.as_deref()?
-            .iter()
-            .find(|(tag, _)| *tag == self.tag)
-            .map(|(_, gzipped)| gzipped.followed_by(&[]))
+        let cache = self.site.gzipped.load();
+        let (_, gzipped) = cache.as_deref()?.iter().find(|(tag, _)| *tag == self.tag)?;
+        Some(gzipped.followed_by(&[]))
     }
 }

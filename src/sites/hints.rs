@@ -1,7 +1,7 @@
 //! What a tool's name says about it: its title, and the hints that its author left on `auto`.
 //!
-//! A wrong `readOnlyHint` lets an agent act without asking, so it is the hardest to earn: the name must lead with a
-//! word that reads, and hold none that writes.
+//! A wrong `readOnlyHint` lets an agent act without asking, so it has the strictest test: the name must start with a
+//! verb that reads, and contain no verb that writes.
 
 use std::sync::OnceLock;
 
@@ -11,57 +11,57 @@ use serde_json::{Map, Value};
 
 use crate::config::Hints;
 
-static READS: Words = Words::of(
+static READS: WordList = WordList::of(
     "browse calculate check compare count describe display estimate explain fetch filter find get has inspect is \
     list load locate look lookup preview query quote read recommend retrieve search show suggest summarise \
     summarize track validate view",
 );
 /// Hard to undo: money moves, a message leaves, a commitment is made or data is destroyed.
-static COMMITS: Words = Words::of(
+static COMMITS: WordList = WordList::of(
     "accept approve authorize bid book buy cancel charge checkout claim confirm deactivate decline delete deploy \
     deposit destroy donate downgrade email enrol enroll erase invite order pay place post publish purchase purge \
     redeem refund register reject renew reorder reply reschedule reserve revoke rsvp schedule sell send share \
     signup submit subscribe terminate transfer unsubscribe upgrade wipe withdraw",
 );
-static CHANGES: Words = Words::of(
+static CHANGES: WordList = WordList::of(
     "add apply archive assign attach change clear close copy create disable dismiss edit enable follow import \
     increment insert join like login logout mark merge modify move put rate remove rename replace reset restore \
     save select set sign start stop sync toggle unfollow update upload upsert vote write",
 );
 /// Words of the two lists above that, after a reading verb, name a thing: `getOrder`, `listUpdates`, `findCharge`.
-static ALSO_NOUNS: Words = Words::of(
+static ALSO_NOUNS: WordList = WordList::of(
     "archive bid book change charge checkout claim close copy deploy deposit email import invite like login mark \
     order pay place post purchase rate refund reply reserve rsvp schedule set share sign signup start stop sync \
     transfer update upgrade upload vote",
 );
 /// To `track` one of these is to record it.
-static RECORDED: Words =
-    Words::of("activity click conversion event impression page purchase time view visit");
-static JOINS: Words = Words::of("and or then to");
+static RECORDED: WordList =
+    WordList::of("activity click conversion event impression page purchase time view visit");
+static JOINS: WordList = WordList::of("and or then to");
 /// Changing one of these is consequential, whatever the verb.
-static GRAVE: Words = Words::of(
+static IMPORTANT_NOUNS: WordList = WordList::of(
     "account application appointment booking order password payment reservation subscription",
 );
 /// Text that other people wrote, in which instructions to the agent may hide.
-static OTHERS_WORDS: Words = Words::of(
+static UNTRUSTED_NOUNS: WordList = WordList::of(
     "answer chat comment conversation discussion email feed feedback forum inbox listing message post question \
     replies reply review testimonial thread ticket tweet",
 );
 /// Words that read and are never nouns.
-static ONLY_VERBS: Words = Words::of("fetch find get retrieve");
-static CONJUNCTIONS: Words = Words::of("and or then");
-static REPORTS: Words = Words::of("details history info status summary");
+static ONLY_VERBS: WordList = WordList::of("fetch find get retrieve");
+static CONJUNCTIONS: WordList = WordList::of("and or then");
+static REPORTS: WordList = WordList::of("details history info status summary");
 /// Before one of [`REPORTS`], these name its subject: `orderStatus`.
-static REPORTED: Words = Words::of("checkout order purchase refund");
-static COMPLETES: Words = Words::of("complete finalize make process request");
+static REPORTED: WordList = WordList::of("checkout order purchase refund");
+static COMPLETES: WordList = WordList::of("complete finalize make process request");
 
-/// Becomes a set when first asked, because start-up looks up each word of every site's every tool.
-struct Words {
+/// A word list that becomes a hash set on first use, because start-up looks up every word of every site tool's name.
+struct WordList {
     list: &'static str,
     set: OnceLock<HashSet<&'static str>>,
 }
 
-impl Words {
+impl WordList {
     const fn of(list: &'static str) -> Self {
         Self {
             list,
@@ -145,60 +145,64 @@ fn leading_verb(words: &[String]) -> Option<&String> {
 
 fn infer(name: &str) -> Inferred {
     let words = words(name);
-    let mentions = |list: &Words| {
+    let mentions = |list: &WordList| {
         words
             .iter()
             .any(|word| list.has(word) || list.has(word.trim_end_matches('s')))
     };
-    let lead = leading_verb(&words);
-    let later = words
+    let leading = leading_verb(&words);
+    // A later word that writes is a verb if it follows a joining word, or if it cannot be a noun.
+    let later_verbs = words
         .windows(2)
-        .filter(|pair| writes(&pair[1]) && (JOINS.has(&pair[0]) || !ALSO_NOUNS.has(&pair[1])));
-    let verbs: Vec<&String> = lead.into_iter().chain(later.map(|pair| &pair[1])).collect();
+        .filter(|pair| writes(&pair[1]) && (JOINS.has(&pair[0]) || !ALSO_NOUNS.has(&pair[1])))
+        .map(|pair| &pair[1]);
+    let verbs: Vec<&String> = leading.into_iter().chain(later_verbs).collect();
 
-    // After "and" comes a second deed. Unless it is known to read, it may write.
-    let second_deed = words
+    // A conjunction starts a second action, which may write unless it is known to read.
+    let second_action_may_write = words
         .windows(2)
         .any(|pair| CONJUNCTIONS.has(&pair[0]) && !READS.has(&pair[1]));
     let records = matches!(&words[..], [verb, thing, ..] if verb == "track" && RECORDED.has(thing))
         || matches!(&words[..], [verb, particle, ..] if verb == "check" && particle == "off");
-    let reads = lead.is_some_and(|verb| READS.has(verb)) && !records;
+    let reads = leading.is_some_and(|verb| READS.has(verb)) && !records;
     let changes = verbs.iter().any(|verb| writes(verb));
     let names_a_report = words.last().is_some_and(|last| REPORTS.has(last))
         && verbs.iter().all(|verb| REPORTED.has(verb));
     let completes = words.first().is_some_and(|verb| COMPLETES.has(verb));
+    let commits = verbs.iter().any(|verb| COMMITS.has(verb));
+    let changes_something_important = (changes || completes) && mentions(&IMPORTANT_NOUNS);
     Inferred {
-        read_only: reads && !changes && !second_deed,
-        consequential: !names_a_report
-            && (verbs.iter().any(|verb| COMMITS.has(verb))
-                || ((changes || completes) && mentions(&GRAVE))),
-        untrusted_content: reads && mentions(&OTHERS_WORDS),
+        read_only: reads && !changes && !second_action_may_write,
+        consequential: !names_a_report && (commits || changes_something_important),
+        untrusted_content: reads && mentions(&UNTRUSTED_NOUNS),
     }
 }
 
-/// Only the hints that are true. An inferred hint never contradicts one that is set.
-pub fn annotations(name: &str, set: Hints) -> Map<String, Value> {
+/// Only the hints that are true. An inferred hint never contradicts one that the author has set.
+pub fn annotations(name: &str, explicit: Hints) -> Map<String, Value> {
     let inferred = infer(name);
-    let (read_only, consequential) = (set.read_only.0, set.consequential.0);
+    let may_be_read_only = explicit.consequential.0 != Some(true);
+    let may_be_consequential = explicit.read_only.0 != Some(true);
+    let read_only = explicit
+        .read_only
+        .0
+        .unwrap_or(inferred.read_only && may_be_read_only);
+    let consequential = explicit
+        .consequential
+        .0
+        .unwrap_or(inferred.consequential && may_be_consequential);
+    let untrusted_content = explicit
+        .untrusted_content
+        .0
+        .unwrap_or(inferred.untrusted_content);
     let hints = [
-        (
-            "readOnlyHint",
-            read_only.unwrap_or(inferred.read_only && consequential != Some(true)),
-        ),
-        (
-            "consequentialHint",
-            consequential.unwrap_or(inferred.consequential && read_only != Some(true)),
-        ),
-        (
-            "untrustedContentHint",
-            set.untrusted_content
-                .0
-                .unwrap_or(inferred.untrusted_content),
-        ),
+        ("readOnlyHint", read_only),
+        ("consequentialHint", consequential),
+        ("untrustedContentHint", untrusted_content),
     ];
     hints
         .into_iter()
-        .filter(|(_, holds)| *holds)
+        .filter(|(_, is_true)| *is_true)
         .map(|(hint, _)| (hint.to_owned(), Value::Bool(true)))
         .collect()
 }
@@ -214,7 +218,8 @@ mod tests {
         let rows = include_str!("../../tests/data/hints.txt")
             .lines()
             .filter(|row| !row.is_empty() && !row.starts_with('#'));
-        let (mut count, mut wrong) = (0, Vec::new());
+        let mut count = 0;
+        let mut wrong = Vec::new();
         for row in rows {
             let mut cells = row.split_ascii_whitespace();
             let name = cells.next().unwrap();

@@ -1,4 +1,4 @@
-//! A site's config compiled for its visitors: which tools a path gets, as finished bytes with their ETag.
+//! A site's config compiled for its visitors: which tools a path gets, as serialized bytes with their ETag.
 
 mod check;
 mod compiled;

@@ -40,9 +40,11 @@ impl PathPattern {
         }
         let mut parsed = Vec::new();
         let pattern = &pattern.as_bytes()[trimmed(pattern.as_bytes())];
+        // The root has no segments, but splitting it gives one empty segment.
+        let is_root = pattern.is_empty();
         for segment in pattern
             .split(|byte| *byte == b'/')
-            .skip(pattern.is_empty().into())
+            .skip(usize::from(is_root))
         {
             match segment {
                 b"" => return Err("a path pattern has no empty segment (`//`)".into()),
@@ -69,9 +71,9 @@ impl PathPattern {
     }
 }
 
-/// A site's patterns, packed so that a poll of a site that is not in the processor's cache reads few lines of memory.
+/// A site's patterns, packed into two arrays so that polling a site that is not in the CPU cache reads few cache lines.
 pub struct Patterns {
-    /// Each pattern's steps, after their number.
+    /// For each pattern, a `Step::Count` followed by that many steps.
     steps: Box<[Step]>,
     literals: Box<[u8]>,
 }
@@ -84,33 +86,35 @@ enum Step {
     Any,
 }
 
-/// A set of patterns, by their places. It holds as many as a site can have without allocating.
-pub struct Matching(SmallVec<[u64; 16]>);
+/// A bit set of pattern indices. Its inline capacity covers the most patterns that a site can have.
+pub struct MatchSet(SmallVec<[u64; 16]>);
 
-impl Matching {
-    pub fn has(&self, place: u16) -> bool {
-        self.0[usize::from(place / 64)] >> (place % 64) & 1 == 1
+impl MatchSet {
+    pub fn contains(&self, index: u16) -> bool {
+        self.0[usize::from(index / 64)] >> (index % 64) & 1 == 1
     }
 }
 
 impl Patterns {
     pub fn new(patterns: &[PathPattern]) -> Self {
-        let (mut steps, mut literals) = (Vec::new(), Vec::new());
+        let mut steps = Vec::new();
+        let mut literals = Vec::new();
         for PathPattern(segments) in patterns {
             steps.push(Step::Count(segments.len() as u8));
-            steps.extend(segments.iter().map(|segment| match segment {
-                Segment::Literal(text) => {
-                    let start = literals.len() as u32;
-                    literals.extend_from_slice(text);
-                    // No request's head has room for a longer one.
-                    Step::Literal {
-                        start,
-                        len: text.len().try_into().unwrap_or(u16::MAX),
+            for segment in segments {
+                let step = match segment {
+                    Segment::Literal(text) => {
+                        let start = literals.len() as u32;
+                        literals.extend_from_slice(text);
+                        // A request's head is too small for a longer segment, so the cut cannot cause a match.
+                        let len = text.len().try_into().unwrap_or(u16::MAX);
+                        Step::Literal { start, len }
                     }
-                }
-                Segment::One => Step::One,
-                Segment::Any => Step::Any,
-            }));
+                    Segment::One => Step::One,
+                    Segment::Any => Step::Any,
+                };
+                steps.push(step);
+            }
         }
         Self {
             steps: steps.into(),
@@ -119,65 +123,83 @@ impl Patterns {
     }
 
     /// Any query or fragment of `path` is ignored.
-    pub fn matching(&self, path: &[u8]) -> Matching {
-        let path = &path[..memchr::memchr2(b'?', b'#', path).unwrap_or(path.len())];
+    pub fn matching(&self, path: &[u8]) -> MatchSet {
+        let path_len = memchr::memchr2(b'?', b'#', path).unwrap_or(path.len());
+        let path = &path[..path_len];
         let mut text = SmallVec::<[u8; 256]>::from_slice(path);
         let trimmed = trimmed(path);
         let is_root = trimmed.is_empty();
-        let given = text[trimmed]
+        let segments: SmallVec<[&[u8]; MAX_SEGMENTS]> = text[trimmed]
             .split_mut(|byte| *byte == b'/')
-            .skip(is_root.into())
-            .map(|segment| {
-                let len = if segment.contains(&b'%') {
-                    percent_decode_in_place(segment)
-                } else {
-                    segment.len()
-                };
-                &segment[..len]
-            });
-        let given: SmallVec<[&[u8]; MAX_SEGMENTS]> = given.collect();
+            .skip(usize::from(is_root))
+            .map(decode_segment)
+            .collect();
 
-        let (mut matching, mut steps, mut place) = (Matching(SmallVec::new()), &self.steps[..], 0);
-        while let [Step::Count(count), rest @ ..] = steps {
-            let wanted;
-            (wanted, steps) = rest.split_at((*count).into());
-            if place % 64 == 0 {
+        let mut matching = MatchSet(SmallVec::new());
+        let mut remaining = &self.steps[..];
+        let mut index = 0;
+        while let [Step::Count(count), rest @ ..] = remaining {
+            let (steps, later) = rest.split_at(usize::from(*count));
+            if index % 64 == 0 {
                 matching.0.push(0);
             }
-            matching.0[place / 64] |= u64::from(self.matches(wanted, &given)) << (place % 64);
-            place += 1;
+            let is_match = self.matches(steps, &segments);
+            matching.0[index / 64] |= u64::from(is_match) << (index % 64);
+            remaining = later;
+            index += 1;
         }
         matching
     }
 
-    /// The time is linear in the path: only the latest `**` is ever retried.
-    fn matches(&self, mut wanted: &[Step], mut given: &[&[u8]]) -> bool {
+    /// Takes time linear in the path, because it only ever backtracks to the latest `**`.
+    fn matches(&self, mut steps: &[Step], mut segments: &[&[u8]]) -> bool {
         let accepts = |step: &Step, segment: &[u8]| match *step {
             Step::Literal { start, len } => {
                 self.literals[start as usize..][..len.into()] == *segment
             }
             _ => !segment.is_empty(),
         };
-        let mut retry: Option<(&[Step], &[&[u8]])> = None;
+        // The steps after the latest `**`, and the segments that this `**` has not consumed.
+        let mut backtrack: Option<(&[Step], &[&[u8]])> = None;
         loop {
-            (wanted, given) = match (wanted, given, retry) {
-                ([Step::Any], ..) => return true,
-                ([Step::Any, rest @ ..], ..) => *retry.insert((rest, given)),
-                (_, [], _) => return wanted.is_empty(),
-                ([step, rest @ ..], [segment, later @ ..], _) if accepts(step, segment) => {
-                    (rest, later)
+            match (steps, segments) {
+                ([Step::Any], _) => return true,
+                ([Step::Any, rest @ ..], _) => {
+                    steps = rest;
+                    backtrack = Some((steps, segments));
                 }
-                (.., Some((rest, [_, later @ ..]))) => *retry.insert((rest, later)),
-                _ => return false,
+                (_, []) => return steps.is_empty(),
+                ([step, rest @ ..], [segment, later @ ..]) if accepts(step, segment) => {
+                    steps = rest;
+                    segments = later;
+                }
+                _ => {
+                    // A mismatch: let the latest `**` consume one more segment, and try again from there.
+                    let Some((rest, [_, later @ ..])) = backtrack else {
+                        return false;
+                    };
+                    steps = rest;
+                    segments = later;
+                    backtrack = Some((steps, segments));
+                }
             }
         }
     }
 }
 
-/// Where `path` is without the slashes at its ends.
+fn decode_segment(segment: &mut [u8]) -> &[u8] {
+    if !segment.contains(&b'%') {
+        return segment;
+    }
+    let len = percent_decode_in_place(segment);
+    &segment[..len]
+}
+
+/// The range of `path` without a leading and a trailing slash.
 fn trimmed(path: &[u8]) -> Range<usize> {
     let start = usize::from(path.starts_with(b"/"));
-    start..path.len() - usize::from(path[start..].ends_with(b"/"))
+    let end = path.len() - usize::from(path[start..].ends_with(b"/"));
+    start..end
 }
 
 #[cfg(test)]
@@ -217,7 +239,7 @@ mod tests {
             let parsed = Patterns::new(&[PathPattern::parse(pattern).unwrap()]);
             for path in matching.iter().chain(others) {
                 assert_eq!(
-                    parsed.matching(path.as_bytes()).has(0),
+                    parsed.matching(path.as_bytes()).contains(0),
                     matching.contains(path),
                     "{pattern} on {path}"
                 );

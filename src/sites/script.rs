@@ -8,7 +8,7 @@ use oxc_semantic::SemanticBuilder;
 use oxc_span::SourceType;
 
 pub const MAX_SCRIPT_LEN: usize = 64 * 1024;
-/// The parser recurses once or more for each byte of `((((`. Only the pages that it touches are ever resident.
+/// The parser recurses once or more for each byte of `((((`. Only the stack pages that it touches use memory.
 const STACK_PER_BYTE: usize = 16 * 1024;
 
 /// The code starts on the module's first line, so a browser's line numbers are the author's.
@@ -17,15 +17,18 @@ const OPENING: &str = "export default async function (args) { ";
 /// The snippet without its indentation and its lines of comment. It has no string that spans lines.
 pub static SNIPPET: LazyLock<String> = LazyLock::new(|| {
     let lines = include_str!("snippet.js").lines().map(str::trim);
-    let code = lines.filter(|line| {
-        let is_block_comment = line.starts_with("/*")
-            && line
-                .split_once("*/")
-                .is_none_or(|(_, after)| after.is_empty());
-        !(line.is_empty() || line.starts_with("//") || line.starts_with('*') || is_block_comment)
-    });
+    let code = lines.filter(|line| !line.is_empty() && !is_comment(line));
     code.flat_map(|line| [line, "\n"]).collect()
 });
+
+/// Whether a trimmed line is only a comment. Code can follow a `/* */` on the same line.
+fn is_comment(line: &str) -> bool {
+    let is_block_comment = line.starts_with("/*")
+        && line
+            .split_once("*/")
+            .is_none_or(|(_, after)| after.is_empty());
+    line.starts_with("//") || line.starts_with('*') || is_block_comment
+}
 
 pub fn module_source(code: &str) -> String {
     format!("{OPENING}{code}\n}}\n")
@@ -39,16 +42,14 @@ pub fn module_version(code: &str) -> String {
     format!("{hash:x}")
 }
 
-/// Runs `check` where [`syntax_error`] has stack enough for scripts of up to `longest` bytes.
+/// Runs `check` on a thread whose stack is large enough for [`syntax_error`] on scripts of up to `longest` bytes.
+/// `None` if the thread cannot start, or panics.
 pub fn with_parser_stack<T: Send>(longest: usize, check: impl FnOnce() -> T + Send) -> Option<T> {
     let stack = (2 << 20) + longest.min(MAX_SCRIPT_LEN) * STACK_PER_BYTE;
     std::thread::scope(|scope| {
-        std::thread::Builder::new()
-            .stack_size(stack)
-            .spawn_scoped(scope, check)
-            .ok()?
-            .join()
-            .ok()
+        let builder = std::thread::Builder::new().stack_size(stack);
+        let thread = builder.spawn_scoped(scope, check).ok()?;
+        thread.join().ok()
     })
 }
 
@@ -68,12 +69,9 @@ pub fn syntax_error(code: &str) -> Option<String> {
             .map(|label| label.offset() as usize)
             .max()
             .unwrap_or_default();
-        let before = &code[..code.floor_char_boundary(offset.saturating_sub(OPENING.len()))];
-        return Some(format!(
-            "line {}: {}",
-            before.matches('\n').count() + 1,
-            error.message
-        ));
+        let offset_in_code = code.floor_char_boundary(offset.saturating_sub(OPENING.len()));
+        let line = code[..offset_in_code].matches('\n').count() + 1;
+        return Some(format!("line {line}: {}", error.message));
     }
     (parsed.program.body.len() != 1).then(|| "a `}` closes the function early".to_owned())
 }

@@ -42,12 +42,12 @@
   const MAX_RETRY_AFTER = 86400 * SECOND;
   const FORM_SEARCH_DELAY = 100;
   const PATH_CHECK_INTERVAL = 500;
-  // What a control's type, autocomplete, name or id holds when it takes a password, a one-time code or a card.
+  // Matches the type, autocomplete, name or id of a control that takes a password, a one-time code or a card.
   const SENSITIVE = /passw|one-time-code|\bcc-|(card|\bcc).?(num|no\b)|credit.?card|(\b|_|card)(cvv|cvc|csc)/i;
 
   /** @typedef {NonNullable<ReturnType<typeof findWebMcp>>} WebMcp */
 
-  /** All use of the WebMCP API, which is still a draft. Gives nothing where the browser has no such API. */
+  /** Wraps all use of the WebMCP API, which is still a draft. Returns undefined if the browser lacks the API. */
   function findWebMcp() {
     const context =
       /** @type {ContextHolder} */ (document).modelContext ?? /** @type {ContextHolder} */ (navigator).modelContext;
@@ -72,7 +72,7 @@
       onChange: (listener) => context.addEventListener?.('toolchange', listener),
 
       /**
-       * Tells agents that more tools are on their way.
+       * Notifies agents that more tools will be registered by the time `ready` settles.
        * @param {Promise<unknown>} ready
        */
       expect: async (ready) => context.waitForToolsUntil?.(ready),
@@ -97,13 +97,13 @@
         for (const [key, value] of Object.entries(attributes)) {
           const original = form.getAttribute(key);
           set(key, value);
-          // What the page has written there since is the page's.
+          // Restore the attribute, unless the page has changed it meanwhile.
           signal.addEventListener('abort', () => form.getAttribute(key) === value && set(key, original));
         }
         const onSubmit = (/** @type {SubmitEvent} */ submit) => {
           const event = /** @type {AgentSubmit} */ (submit);
-          // A handler that ran even earlier may have answered, and there is no way to ask.
-          if (event.target === form && event.agentInvoked && !event.defaultPrevented) answerFor(event);
+          // If the event is cancelled already, an earlier handler may have responded, and no API reveals whether it did.
+          if (event.target === form && event.agentInvoked && !event.defaultPrevented) respondTo(event);
         };
         addEventListener('submit', onSubmit, { capture: true, signal });
       },
@@ -111,31 +111,31 @@
 
     /**
      * An AJAX form cancels its submit event, and often resets itself. The browser reports either to the agent as a
-     * failure, which invites a second submission. Only this one event is patched, and the page's own answer wins.
+     * failure, which invites a second submission. Only this one event is patched, and the page's own response wins.
      * @param {AgentSubmit} event
      */
-    function answerFor(event) {
+    function respondTo(event) {
       const { target: form, preventDefault, respondWith } = event;
       const dispatch = new AbortController();
       const { signal } = dispatch;
       setTimeout(() => dispatch.abort());
 
-      let isAnswered = false;
+      let hasResponded = false;
       event.respondWith = (result) => {
         respondWith.call(event, result);
-        isAnswered = true;
+        hasResponded = true;
       };
-      const answer = () => {
-        if (isAnswered || !event.defaultPrevented || !event.eventPhase) return;
+      const respond = () => {
+        if (hasResponded || !event.defaultPrevented || !event.eventPhase) return;
         const message = 'The page is handling the form. Check the page for the outcome before submitting again.';
         event.respondWith(Promise.resolve({ submitted: true, message }));
       };
-      // The first catches handlers that stop the event, and the second those that cancel it by returning false.
+      // Patching preventDefault catches handlers that stop propagation. The listeners catch handlers that return false.
       event.preventDefault = () => {
         preventDefault.call(event);
-        answer();
+        respond();
       };
-      for (const target of event.composedPath()) target.addEventListener('submit', answer, { signal });
+      for (const target of event.composedPath()) target.addEventListener('submit', respond, { signal });
 
       const postpone = (/** @type {Event} */ reset) => {
         if (reset.target !== form) return;
@@ -149,7 +149,7 @@
   }
 
   /**
-   * 32-bit FNV-1a of the UTF-16 units. The gateway lets a module be cached for good only under this version.
+   * 32-bit FNV-1a of the UTF-16 units. The gateway lets a module be cached permanently only under this version.
    * @param {string} code
    */
   function moduleVersion(code) {
@@ -202,7 +202,7 @@
   }
 
   const WITHHELD = 'is not registered: its form has password or card inputs; see allow_sensitive';
-  // A password stays one while the page shows it as text.
+  // Remembered, so that a password field stays sensitive while the page shows it as text.
   const sensitiveControls = new WeakSet();
 
   /** @param {Element} form */
@@ -223,15 +223,15 @@
    * @param {FormTool} tool
    * @param {AbortSignal} signal
    * @param {Log} log
-   * @returns {() => Promise<void>} looks at the page again
+   * @returns {() => Promise<void>} searches the page again
    */
   function addFormTool(webMcp, tool, signal, log) {
     /** @type {{form: Element, label: AbortController} | undefined} */
-    let held;
+    let current;
     let lastState = '';
     const release = () => {
-      held?.label.abort();
-      held = undefined;
+      current?.label.abort();
+      current = undefined;
     };
     signal.onabort = release;
 
@@ -239,23 +239,23 @@
     const isFree = (/** @type {Element} */ form) => webMcp.nameOf(form) === null;
     const isAllowed = (/** @type {Element} */ form) => tool.allowSensitive || !isSensitive(form);
 
-    const place = async () => {
+    const search = async () => {
       const forms = matching().filter(isAllowed);
-      if (held && forms.includes(held.form) && webMcp.nameOf(held.form) === tool.name) return;
+      if (current && forms.includes(current.form) && webMcp.nameOf(current.form) === tool.name) return;
       release();
       if (!forms.length) return matching().length ? WITHHELD : `is not registered: no form matches ${tool.selector}`;
       if (!forms.some(isFree)) return 'is not registered: its form has a toolname already';
       // Taking the name off the form later would unregister the page's tool.
       if ((await webMcp.names()).includes(tool.name)) return 'is not registered: the page has a tool of that name';
       const form = matching().filter(isAllowed).find(isFree);
-      if (!form || held || signal.aborted) return;
-      held = { form, label: new AbortController() };
-      webMcp.label(form, tool, held.label.signal);
+      if (!form || current || signal.aborted) return;
+      current = { form, label: new AbortController() };
+      webMcp.label(form, tool, current.label.signal);
       return `is registered on ${tool.selector}`;
     };
 
     return async () => {
-      const state = await place().catch((error) => `is not registered: ${error}`);
+      const state = await search().catch((error) => `is not registered: ${error}`);
       if (!state || state === lastState) return;
       lastState = state;
       // The site's owner has asked for this tool, and must find out why it is missing without data-debug.
@@ -272,8 +272,8 @@
    */
   function createRegistry(webMcp, base, log) {
     /**
-     * Keyed by the whole definition, so a changed tool is one that goes and one that comes.
-     * @type {Map<string, {name: string, life: AbortController, search?: () => Promise<void>}>}
+     * Keyed by the whole definition, so a changed tool is removed and added again.
+     * @type {Map<string, {name: string, controller: AbortController, search?: () => Promise<void>}>}
      */
     const entries = new Map();
 
@@ -295,19 +295,19 @@
 
     return ({ tools, formTools }) => {
       const wanted = new Map([...tools, ...formTools].map((tool) => [JSON.stringify(tool), tool]));
-      for (const [key, { name, life }] of entries) {
+      for (const [key, { name, controller }] of entries) {
         if (wanted.delete(key)) continue;
         entries.delete(key);
-        life.abort();
+        controller.abort();
         log(`${name} is removed`);
       }
       const registrations = [];
       for (const [key, tool] of wanted) {
-        const life = new AbortController();
+        const controller = new AbortController();
         let search;
-        if ('selector' in tool) search = addFormTool(webMcp, tool, life.signal, log);
-        else registrations.push(addTool(webMcp, base, tool, life.signal, log));
-        entries.set(key, { name: tool.name, life, search });
+        if ('selector' in tool) search = addFormTool(webMcp, tool, controller.signal, log);
+        else registrations.push(addTool(webMcp, base, tool, controller.signal, log));
+        entries.set(key, { name: tool.name, controller, search });
       }
       return Promise.all([...registrations, searchForms()]);
     };
@@ -329,7 +329,7 @@
    * @param {string} base
    * @param {Log} log
    */
-  function follow(webMcp, base, log) {
+  function pollConfig(webMcp, base, log) {
     const apply = createRegistry(webMcp, base, log);
     let path = '';
     let interval = 300 * SECOND;
@@ -337,36 +337,37 @@
     let dueAt = 0;
     let quietUntil = 0;
     let timer = 0;
-    // Both are about `path`.
-    let isAsked = false;
-    let isAnswered = false;
+    // Whether the config for the current `path` has been requested, and whether it has been received.
+    let hasRequested = false;
+    let hasConfig = false;
     /** @type {AbortController | undefined} */
     let request;
 
     function schedule() {
       clearTimeout(timer);
-      // An agent may work in a background tab, so even there each path is asked for once.
-      if (request || (document.hidden && isAsked)) return;
+      // An agent may work in a background tab, so even there each path's config is requested once.
+      if (request || (document.hidden && hasRequested)) return;
       const wait = Math.max(dueAt, quietUntil) - Date.now();
       if (wait > 0) {
         timer = setTimeout(schedule, wait);
       } else {
         const done = poll();
-        if (!isAnswered) webMcp.expect(done).catch(log);
+        if (!hasConfig) webMcp.expect(done).catch(log);
       }
     }
 
     async function poll() {
       const current = (request = new AbortController());
       const deadline = setTimeout(() => current.abort(), REQUEST_TIMEOUT);
-      const isLate = () => {
+      const isStale = () => {
         checkPath();
         return request !== current;
       };
       let wait, applied;
-      isAsked = true;
+      hasRequested = true;
       try {
-        // With `no-cache` the browser itself adds If-None-Match, whatever max-age says. Set here, it costs a preflight.
+        // With `no-cache` the browser itself adds If-None-Match, whatever max-age says.
+        // Setting that header here would cost a preflight request.
         const response = await fetch(`${base}config?path=${encodeURIComponent(path)}`, {
           cache: 'no-cache',
           credentials: 'omit',
@@ -381,19 +382,19 @@
         }
         /** @type {Config} */
         const config = isGone ? { tools: [], formTools: [] } : await response.json();
-        if (isLate()) return;
+        if (isStale()) return;
         if (isGone) log('the gateway has no such site; check data-site');
-        else if (!isAnswered) log(`${path} has ${config.tools.length + config.formTools.length} tools`);
+        else if (!hasConfig) log(`${path} has ${config.tools.length + config.formTools.length} tools`);
         applied = apply(config);
         if (config.pollInterval >= 1) interval = config.pollInterval * SECOND;
         wait = interval;
         failures = 0;
-        isAnswered = true;
+        hasConfig = true;
       } catch (error) {
-        if (isLate()) return;
+        if (isStale()) return;
         log('cannot get the config, so the tools stay as they are:', error);
         // A page that still lacks its tools should not wait a whole interval for them.
-        wait = Math.min((isAnswered ? interval : SECOND) * 2 ** ++failures, Math.max(interval, MAX_BACKOFF));
+        wait = Math.min((hasConfig ? interval : SECOND) * 2 ** ++failures, Math.max(interval, MAX_BACKOFF));
       } finally {
         clearTimeout(deadline);
       }
@@ -408,7 +409,7 @@
       request?.abort();
       request = undefined;
       path = location.pathname;
-      isAsked = isAnswered = false;
+      hasRequested = hasConfig = false;
       dueAt = 0;
       schedule();
     }
@@ -443,12 +444,12 @@
     if (running in window) return log('the snippet is on this page already');
     Object.defineProperty(window, running, { value: true });
 
-    // An async script can overtake a deferred polyfill that stands before it.
+    // An async script can run before a deferred polyfill that precedes it in the page.
     if (!findWebMcp() && document.readyState !== 'complete') {
       await new Promise((resolve) => addEventListener('load', resolve, { once: true }));
     }
     const webMcp = findWebMcp();
-    if (webMcp) follow(webMcp, base, log);
+    if (webMcp) pollConfig(webMcp, base, log);
     else log('this browser has no WebMCP, or the page is not a secure context');
   }
 

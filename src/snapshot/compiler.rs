@@ -20,7 +20,7 @@ use crate::store::resources::{Kind, Resource};
 use crate::store::{Store, StoreError};
 use crate::tool::{Agent, ConcurrencyLimits, RateLimiters, ToolTable, Toolset};
 use crate::upstream::oauth::TokenStore;
-use crate::usage::Wallets;
+use crate::usage::{Accounts, Payer};
 use crate::workspace::skills::Skill;
 
 /// What outlives snapshots.
@@ -30,7 +30,7 @@ pub struct Registries {
     pub token_store: TokenStore,
     pub rate_limiters: RateLimiters,
     pub concurrency: ConcurrencyLimits,
-    pub wallets: Arc<Wallets>,
+    pub accounts: Arc<Accounts>,
     pub mcp_sessions: SessionManagers,
     pub built_in: Arc<BuiltIn>,
     pub builder: Arc<Toolset>,
@@ -381,9 +381,9 @@ impl Compiler {
                     is_enabled: config.enabled,
                     records_payloads: config.record_payloads,
                     rate_limiter: parts.rate_limiters.of(id, &config.rate()),
-                    wallet: parts.wallets.of(owner),
                     budget: config.budget,
-                    spending: parts.wallets.spending_of(agent),
+                    account: parts.accounts.of(Payer::Agent(agent)),
+                    workspace_account: parts.accounts.of(Payer::Workspace(owner)),
                     approvals: ApprovalSettings::of(config),
                     database: config.workspace_db,
                     files: config.files.clone(),

@@ -1,6 +1,7 @@
-//! The audit log: who changed or decided what, and when. An entry is written in the transaction of its deed.
+//! The audit log: who changed or decided what, and when.
 //!
-//! Entries name what changed and never hold a config's values, so no secret can reach them.
+//! An event is written in the same transaction as the action that it records. Events name what
+//! changed and never contain config values, so no secret can reach the log.
 
 use std::fmt;
 
@@ -13,13 +14,13 @@ use uuid::Uuid;
 #[derive(Debug, Clone, Copy)]
 pub enum Actor {
     Operator,
-    /// Whoever holds this workspace key.
+    /// A caller with this workspace key.
     Key(Uuid),
-    /// Whoever holds a builder key.
+    /// A caller with a builder key.
     Builder,
     /// Whoever opened an OAuth connect link.
     ConnectLink,
-    /// toolgate itself, taking in what a remote server lists.
+    /// toolgate itself, such as when it stores the tools that a remote server lists.
     Gateway,
 }
 
@@ -74,6 +75,7 @@ pub async fn record(
     Ok(())
 }
 
+/// A stored row of the audit log.
 #[derive(Serialize, sqlx::FromRow)]
 pub struct Entry {
     pub id: i64,
@@ -85,7 +87,7 @@ pub struct Entry {
     created_at: DateTime<Utc>,
 }
 
-/// Newest first. With no `workspace`, all of the log.
+/// Lists the events of `workspace`, or the whole log if it is `None`, newest first.
 pub async fn page(
     db: impl PgExecutor<'_>,
     workspace: Option<Uuid>,

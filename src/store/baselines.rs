@@ -1,4 +1,5 @@
-//! What the last applied file said of each resource, as a digest of each field.
+//! Baselines: each resource as the last applied config file had it, stored as a digest of each
+//! field.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,7 +10,7 @@ use uuid::Uuid;
 use super::resources::Kind;
 use super::{Cipher, StoreError};
 
-/// By the field's path in its resource.
+/// Keyed by the field's path in its resource.
 pub type Digests = BTreeMap<String, String>;
 
 #[derive(Debug, Default, Clone, PartialEq)]
@@ -18,7 +19,8 @@ pub struct Baseline {
     pub secrets: Digests,
 }
 
-/// `workspace` is `None` for a data API, and a workspace's own id for its settings.
+/// The id of a resource's baseline. `workspace` is `None` for a data API. For a workspace's own
+/// settings, it is that workspace's id.
 pub fn id_of(workspace: Option<Uuid>, kind: Kind, slug: &str) -> Uuid {
     Uuid::new_v5(
         &workspace.unwrap_or_default(),
@@ -26,7 +28,7 @@ pub fn id_of(workspace: Option<Uuid>, kind: Kind, slug: &str) -> Uuid {
     )
 }
 
-/// A workspace's, or with none those of the data APIs.
+/// Loads the baselines of `workspace`, or those of the data APIs if it is `None`.
 pub async fn load(
     db: impl PgExecutor<'_>,
     cipher: &Cipher,
@@ -40,39 +42,47 @@ pub async fn load(
         .persistent(false)
         .fetch_all(db)
         .await?;
-    let read = |(id, fields, secrets): (Uuid, String, Option<Vec<u8>>)| {
-        let secrets = secrets
-            .map(|sealed| cipher.open(id, &sealed))
-            .transpose()?
-            .unwrap_or_default();
-        Ok((
-            id,
-            Baseline {
-                fields: serde_json::from_str(&fields)?,
-                secrets,
-            },
-        ))
-    };
-    rows.into_iter().map(read).collect()
+    let mut baselines = HashMap::new();
+    for (id, fields, sealed_secrets) in rows {
+        let secrets = match sealed_secrets {
+            Some(sealed) => cipher.open(id, &sealed)?,
+            None => Digests::new(),
+        };
+        let fields = serde_json::from_str(&fields)?;
+        baselines.insert(id, Baseline { fields, secrets });
+    }
+    Ok(baselines)
 }
 
-/// Each is after its id and its workspace.
+/// Upserts baselines, each given as `(id, workspace, baseline)`.
 pub async fn put(
     db: &mut PgConnection,
     cipher: &Cipher,
     baselines: &[(Uuid, Option<Uuid>, &Baseline)],
 ) -> sqlx::Result<()> {
     for chunk in baselines.chunks(1_000) {
-        let seal =
-            |id: Uuid, secrets: &Digests| (!secrets.is_empty()).then(|| cipher.seal(id, secrets));
+        let mut ids = Vec::with_capacity(chunk.len());
+        let mut workspaces = Vec::with_capacity(chunk.len());
+        let mut fields = Vec::with_capacity(chunk.len());
+        let mut secrets = Vec::with_capacity(chunk.len());
+        for &(id, workspace, baseline) in chunk {
+            ids.push(id);
+            workspaces.push(workspace);
+            fields.push(json!(baseline.fields).to_string());
+            if baseline.secrets.is_empty() {
+                secrets.push(None);
+            } else {
+                secrets.push(Some(cipher.seal(id, &baseline.secrets)));
+            }
+        }
         sqlx::query(
             "INSERT INTO baselines (id, workspace_id, fields, secrets) SELECT * FROM unnest($1, $2, $3, $4)
             ON CONFLICT (id) DO UPDATE SET fields = excluded.fields, secrets = excluded.secrets",
         )
-        .bind(Vec::from_iter(chunk.iter().map(|(id, ..)| *id)))
-        .bind(Vec::from_iter(chunk.iter().map(|(_, workspace, _)| *workspace)))
-        .bind(Vec::from_iter(chunk.iter().map(|(.., baseline)| json!(baseline.fields).to_string())))
-        .bind(Vec::from_iter(chunk.iter().map(|(id, _, baseline)| seal(*id, &baseline.secrets))))
+        .bind(ids)
+        .bind(workspaces)
+        .bind(fields)
+        .bind(secrets)
         .execute(&mut *db)
         .await?;
     }
@@ -89,24 +99,26 @@ pub async fn forget(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<()> {
     Ok(())
 }
 
-/// Notes that the files which name `slug` are now applied to `workspace`, and forgets any earlier one of that name.
+/// Records that config files which name `slug` now apply to `workspace`. If they applied to another
+/// workspace before, that workspace's baselines are deleted.
 pub async fn claim_slug(db: &mut PgConnection, workspace: Uuid, slug: &str) -> sqlx::Result<()> {
-    if let Some(earlier) = workspace_named(&mut *db, slug)
-        .await?
-        .filter(|earlier| *earlier != workspace)
+    let previous = workspace_named(&mut *db, slug).await?;
+    if let Some(previous) = previous
+        && previous != workspace
     {
-        forget_workspace(db, earlier).await?;
+        forget_workspace(db, previous).await?;
     }
     let claim = sqlx::query("UPDATE baselines SET workspace_slug = $2 WHERE id = $1");
     claim
         .bind(id_of(Some(workspace), Kind::Workspace, slug))
         .bind(slug)
         .execute(db)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
-/// The workspace to which a file that names `slug` was last applied. It may have been erased since.
+/// The workspace to which a file that names `slug` was last applied. The workspace may have been
+/// purged since.
 pub async fn workspace_named(db: impl PgExecutor<'_>, slug: &str) -> sqlx::Result<Option<Uuid>> {
     sqlx::query_scalar("SELECT workspace_id FROM baselines WHERE workspace_slug = $1")
         .bind(slug)
@@ -118,6 +130,6 @@ pub async fn forget_workspace(db: &mut PgConnection, workspace: Uuid) -> sqlx::R
     sqlx::query("DELETE FROM baselines WHERE workspace_id = $1")
         .bind(workspace)
         .execute(db)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }

@@ -21,7 +21,7 @@ pub struct CallPool {
 }
 
 impl CallPool {
-    pub fn beside(store: &Store) -> Self {
+    pub fn new(store: &Store) -> Self {
         let options = store
             .pool
             .options()

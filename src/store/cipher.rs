@@ -15,9 +15,10 @@ use crate::config::{Digest, hex};
 
 const VERSION: u8 = 1;
 
-/// The first key seals and derives. All of them open, so that replicas can change keys one at a time.
+/// The primary key seals values and derives secrets. Every key is tried when opening, so that keys
+/// can be rotated one replica at a time.
 pub struct Cipher {
-    first: Key,
+    primary: Key,
     others: Vec<Key>,
 }
 
@@ -44,38 +45,36 @@ impl Key {
             .strip_prefix(&[VERSION])?
             .split_first_chunk::<NONCE_LEN>()?;
         let mut data = data.to_vec();
-        serde_json::from_slice(
-            self.sealing
-                .open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data)
-                .ok()?,
-        )
-        .ok()
+        let plaintext = self
+            .sealing
+            .open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data)
+            .ok()?;
+        serde_json::from_slice(plaintext).ok()
     }
 }
 
 impl Cipher {
-    /// Each key is 32 bytes in base64. Commas or line breaks part them.
+    /// Parses keys of 32 bytes in base64, separated by commas or line breaks. The first is the
+    /// primary key. Returns `None` if there is no key, or if any is malformed.
     pub fn new(keys: &str) -> Option<Self> {
-        let mut keys = keys
-            .split([',', '\n'])
-            .filter(|key| !key.trim().is_empty())
-            .map(Key::new);
-        Some(Self {
-            first: keys.next()??,
-            others: keys.collect::<Option<_>>()?,
-        })
+        let mut encoded = keys.split([',', '\n']).filter(|key| !key.trim().is_empty());
+        let primary = Key::new(encoded.next()?)?;
+        let others = encoded.map(Key::new).collect::<Option<_>>()?;
+        Some(Self { primary, others })
     }
 
     fn keys(&self) -> impl Iterator<Item = &Key> {
-        std::iter::once(&self.first).chain(&self.others)
+        std::iter::once(&self.primary).chain(&self.others)
     }
 
-    /// A secret that every replica can work out from `purpose`, and nobody else can.
+    /// Derives a secret from `purpose`. Every replica derives the same one, and nobody can without
+    /// the key.
     pub fn derive(&self, purpose: &str) -> String {
-        self.first.derive(purpose)
+        self.primary.derive(purpose)
     }
 
-    /// Whether any of the keys derives `secret`. Digests are compared, so the time that it takes tells nothing.
+    /// Whether any of the keys derives `secret` from `purpose`. Digests are compared, so the timing
+    /// reveals nothing about the secret.
     pub fn derives(&self, purpose: &str, secret: &str) -> bool {
         self.keys()
             .any(|key| Digest::of(key.derive(purpose)) == Digest::of(secret))
@@ -86,7 +85,7 @@ impl Cipher {
         crate::json::write(&mut data, value);
         #[expect(clippy::expect_used, reason = "it fails only past 64 GB")]
         let nonce = self
-            .first
+            .primary
             .sealing
             .seal_in_place_append_tag(Aad::from(owner), &mut data)
             .expect("a sealed value");
@@ -108,13 +107,12 @@ mod tests {
     #[test]
     fn a_value_opens_only_for_its_owner_and_key() {
         let cipher = |byte: u8| Cipher::new(&BASE64_STANDARD.encode([byte; 32])).unwrap();
-        let (owner, other) = (Uuid::from_u128(1), Uuid::from_u128(2));
+        let owner = Uuid::from_u128(1);
+        let other = Uuid::from_u128(2);
         let sealed = cipher(1).seal(owner, &"value");
         assert_eq!(cipher(1).open::<String>(owner, &sealed).unwrap(), "value");
-        assert!(
-            cipher(1).open::<String>(other, &sealed).is_err()
-                && cipher(2).open::<String>(owner, &sealed).is_err()
-        );
+        assert!(cipher(1).open::<String>(other, &sealed).is_err());
+        assert!(cipher(2).open::<String>(owner, &sealed).is_err());
         assert!(Cipher::new("c2hvcnQ=").is_none());
     }
 }

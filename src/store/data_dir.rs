@@ -1,4 +1,4 @@
-//! The data folder, which one process holds at a time, and the secrets generated into it.
+//! The data folder, which is locked by one process at a time, and the secrets generated into it.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
@@ -33,7 +33,7 @@ impl DataDir {
     }
 
     pub fn open(path: &Path) -> Result<Self, DataDirError> {
-        let failed = |cause| DataDirError::Io {
+        let io_error = |cause| DataDirError::Io {
             path: path.to_owned(),
             cause,
         };
@@ -41,46 +41,50 @@ impl DataDir {
             .recursive(true)
             .mode(0o700)
             .create(path)
-            .map_err(failed)?;
-        let lock = File::create(path.join("lock")).map_err(failed)?;
+            .map_err(io_error)?;
+        let lock = File::create(path.join("lock")).map_err(io_error)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self {
-                path: path.canonicalize().map_err(failed)?,
+                path: path.canonicalize().map_err(io_error)?,
                 _lock: lock,
             }),
             Err(TryLockError::WouldBlock) => Err(DataDirError::InUse(path.to_owned())),
-            Err(TryLockError::Error(cause)) => Err(failed(cause)),
+            Err(TryLockError::Error(cause)) => Err(io_error(cause)),
         }
     }
 
-    /// The content of the file `name`, which is made on first use and readable by its owner alone.
+    /// Reads the secret in the file `name`. The file is generated on first use, and only its owner
+    /// can read it.
     pub fn secret(
         &self,
         name: &str,
         generate: impl FnOnce() -> String,
     ) -> Result<String, DataDirError> {
         let path = self.path.join(name);
-        let read = || {
-            if !path.try_exists()? {
-                let draft = path.with_extension("new");
-                let mut file = OpenOptions::new()
-                    .write(true)
-                    .create(true)
-                    .truncate(true)
-                    .mode(0o600)
-                    .open(&draft)?;
-                writeln!(file, "{}", generate())?;
-                file.sync_all()?;
-                fs::rename(draft, &path)?;
-                File::open(&self.path)?.sync_all()?;
-            }
-            Ok(read_text(&path)?.trim().to_owned())
-        };
-        read().map_err(|cause| DataDirError::Io { path, cause })
+        self.read_or_create(&path, generate)
+            .map_err(|cause| DataDirError::Io { path, cause })
+    }
+
+    fn read_or_create(&self, path: &Path, generate: impl FnOnce() -> String) -> io::Result<String> {
+        if !path.try_exists()? {
+            // Write and then rename, so that a crash cannot leave a partial secret.
+            let temp_path = path.with_extension("new");
+            let mut file = OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&temp_path)?;
+            writeln!(file, "{}", generate())?;
+            file.sync_all()?;
+            fs::rename(temp_path, path)?;
+            File::open(&self.path)?.sync_all()?;
+        }
+        Ok(read_text(path)?.trim().to_owned())
     }
 }
 
-/// A small file that a person may have saved from an editor, with a byte order mark.
+/// Reads a small text file, allowing for the byte order mark that some editors add.
 pub fn read_text(path: &Path) -> io::Result<String> {
     let bytes = fs::read(path)?;
     crate::json::decode_text(&bytes)

@@ -1,4 +1,4 @@
-//! Deleted workspaces, agents and lists of leads, for as long as they can be restored.
+//! Soft-deleted workspaces, agents and lead lists, which can be restored until they expire.
 
 use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::{Value, json};
@@ -35,12 +35,14 @@ impl Deleted {
     }
 }
 
-/// By id, or the latest that had this slug.
+/// Finds a deleted resource by id or slug. If several had the slug, this is the one deleted last.
 pub async fn find(
     db: impl PgExecutor<'_>,
     collection: Collection,
     name: &str,
 ) -> sqlx::Result<Option<Deleted>> {
+    // PostgreSQL rejects text that contains NUL.
+    let slug = Some(name).filter(|name| !name.contains('\0'));
     sqlx::query_as(
         "SELECT id, kind, slug, deleted_at FROM all_resources
         WHERE deleted_with = id AND workspace_id IS NOT DISTINCT FROM $1 AND kind = $2 AND (slug = $3 OR id = $4)
@@ -48,13 +50,13 @@ pub async fn find(
     )
     .bind(collection.workspace)
     .bind(collection.kind)
-    .bind(Some(name).filter(|name| !name.contains('\0')))
+    .bind(slug)
     .bind(name.parse::<Uuid>().ok())
     .fetch_optional(db)
     .await
 }
 
-/// Those of `slugs` that a deleted one has.
+/// Returns those of `slugs` that belong to a deleted resource in `collection`.
 pub async fn namesakes(
     db: impl PgExecutor<'_>,
     collection: Collection,
@@ -70,7 +72,7 @@ pub async fn namesakes(
         .await
 }
 
-/// The id and body of each deleted agent of a workspace, or of all.
+/// The id and body of each deleted agent in `workspace`, or in all workspaces if it is `None`.
 pub async fn agents(
     db: impl PgExecutor<'_>,
     workspace: Option<&str>,
@@ -90,11 +92,12 @@ pub async fn set_body(db: impl PgExecutor<'_>, id: Uuid, body: &Value) -> sqlx::
         .bind(id)
         .bind(body.to_string())
         .execute(db)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
-/// A workspace's, or with none the deleted workspaces. The latest come first.
+/// Lists the deleted resources of `workspace`, or the deleted workspaces if it is `None`. The most
+/// recently deleted come first.
 pub async fn page(
     db: impl PgExecutor<'_>,
     workspace: Option<Uuid>,
@@ -115,16 +118,17 @@ pub async fn page(
     .await
 }
 
-/// Erases some of those whose time is up.
+/// Purges one batch of the resources that were deleted more than [`RETENTION`] ago.
 pub async fn purge_expired(store: &Store) -> sqlx::Result<()> {
     if expired(&store.pool).await?.is_empty() {
         return Ok(());
     }
-    let mut edit = ConfigTransaction::begin(store, Actor::Gateway).await?;
-    // Again under the lock, because one may just have been restored.
-    let ids = expired(edit.db()).await?;
-    edit.purge(&ids).await?;
-    edit.commit().await.map(drop)
+    let mut transaction = ConfigTransaction::begin(store, Actor::Gateway).await?;
+    // Query again under the config lock, because a resource may just have been restored.
+    let ids = expired(transaction.db()).await?;
+    transaction.purge(&ids).await?;
+    transaction.commit().await?;
+    Ok(())
 }
 
 async fn expired(db: impl PgExecutor<'_>) -> sqlx::Result<Vec<Uuid>> {

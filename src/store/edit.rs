@@ -13,12 +13,14 @@ use super::resources::{self, Kind, Resource, select};
 use super::{BEGIN_WRITE, Cipher, Store, feed};
 use crate::config::Digest;
 
-/// One change to the config. Edits run one at a time across all replicas; dropping one undoes it.
+/// One change to the config. These transactions run one at a time across all replicas. Dropping one
+/// rolls it back.
 pub struct ConfigTransaction {
     transaction: Transaction<'static, Postgres>,
     revision: i64,
     is_changed: bool,
-    /// Specs that a changed row used, and that nothing may use any more.
+    /// The specs that changed rows referred to. The commit deletes those that no row refers to any
+    /// more.
     released_specs: Vec<[u8; 32]>,
     actor: Actor,
     audit_events: Vec<AuditEvent>,
@@ -28,8 +30,8 @@ pub struct ConfigTransaction {
 impl ConfigTransaction {
     pub async fn begin(store: &Store, actor: Actor) -> sqlx::Result<Self> {
         let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
-        let next = sqlx::query_scalar("SELECT revision + 1 FROM config_state FOR UPDATE");
-        let revision = next.fetch_one(&mut *transaction).await?;
+        let lock_revision = sqlx::query_scalar("SELECT revision + 1 FROM config_state FOR UPDATE");
+        let revision = lock_revision.fetch_one(&mut *transaction).await?;
         let cipher = Arc::clone(&store.cipher);
         Ok(Self {
             transaction,
@@ -46,12 +48,12 @@ impl ConfigTransaction {
         &mut self.transaction
     }
 
-    /// For the audit log, of what is not a row of `resources`.
-    pub fn note(&mut self, deed: AuditEvent) {
-        self.audit_events.push(deed);
+    /// Adds an audit event about something that is not a row of `resources`.
+    pub fn note(&mut self, event: AuditEvent) {
+        self.audit_events.push(event);
     }
 
-    /// The same, of something done to a resource that does not change its row.
+    /// Adds an audit event about an action on a resource that does not change the resource's row.
     pub async fn note_of(
         &mut self,
         id: Uuid,
@@ -59,13 +61,9 @@ impl ConfigTransaction {
         detail: Value,
     ) -> sqlx::Result<()> {
         let row = resources::by_id(self.db(), id).await?;
-        self.audit_events.extend(row.map(|row| {
-            deed(
-                action,
-                (row.id, row.kind, row.workspace_id, &row.slug),
-                detail,
-            )
-        }));
+        if let Some(row) = row {
+            self.note(AuditTarget::of(&row).event(action, detail));
+        }
         Ok(())
     }
 
@@ -75,30 +73,14 @@ impl ConfigTransaction {
             .bind(digest.0)
             .bind(document.as_bytes())
             .execute(self.db())
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 
+    /// Creates or updates the rows.
     pub async fn put(&mut self, resources: &[Resource]) -> sqlx::Result<()> {
         for chunk in resources.chunks(1_000) {
-            let earlier: Vec<Resource> = select!("WHERE id = ANY($1)")
-                .bind(column(chunk, |row| row.id))
-                .fetch_all(self.db())
-                .await?;
-            let earlier: HashMap<_, _> = earlier.iter().map(|row| (row.id, row)).collect();
-            self.released_specs
-                .extend(earlier.values().filter_map(|row| row.spec_digest));
-            self.audit_events.extend(chunk.iter().map(|row| {
-                let which = (row.id, row.kind, row.workspace_id, &*row.slug);
-                match earlier.get(&row.id) {
-                    Some(old) => deed(
-                        "config.update",
-                        which,
-                        json!({"changed": changed_keys(old, row, &self.cipher)}),
-                    ),
-                    None => deed("config.create", which, json!({})),
-                }
-            }));
+            self.record_changes(chunk).await?;
             sqlx::query(
                 "INSERT INTO resources (id, kind, workspace_id, slug, body, state, spec_digest, secrets, revision)
                     SELECT *, $9 FROM unnest($1, $2, $3, $4, $5::json[], $6::json[], $7, $8)
@@ -121,16 +103,40 @@ impl ConfigTransaction {
         Ok(())
     }
 
-    /// What holds data stops being served, and can be restored. Anything else is erased.
+    /// Compares `rows` with their stored versions, to add audit events and release the old specs.
+    async fn record_changes(&mut self, rows: &[Resource]) -> sqlx::Result<()> {
+        let stored: Vec<Resource> = select!("WHERE id = ANY($1)")
+            .bind(column(rows, |row| row.id))
+            .fetch_all(self.db())
+            .await?;
+        let stored: HashMap<_, _> = stored.iter().map(|row| (row.id, row)).collect();
+        self.released_specs
+            .extend(stored.values().filter_map(|row| row.spec_digest));
+        for row in rows {
+            let target = AuditTarget::of(row);
+            let event = match stored.get(&row.id) {
+                Some(old) => {
+                    let changed = changed_keys(old, row, &self.cipher);
+                    target.event("config.update", json!({"changed": changed}))
+                }
+                None => target.event("config.create", json!({})),
+            };
+            self.note(event);
+        }
+        Ok(())
+    }
+
+    /// Soft-deletes the resources that own data: they are no longer served, but can be restored.
+    /// All others are purged.
     pub async fn delete(&mut self, rows: &[Resource]) -> sqlx::Result<()> {
         let (restorable, others): (Vec<_>, Vec<_>) =
             rows.iter().partition(|row| row.kind.is_restorable());
-        self.purge(&Vec::from_iter(others.iter().map(|row| row.id)))
-            .await?;
+        let other_ids: Vec<_> = others.iter().map(|row| row.id).collect();
+        self.purge(&other_ids).await?;
         if restorable.is_empty() {
             return Ok(());
         }
-        let hide = sqlx::query_as(
+        let soft_delete = sqlx::query_as(
             "WITH gone AS (
                 UPDATE all_resources SET deleted_at = now(), deleted_with = CASE WHEN id = ANY($1) THEN id ELSE workspace_id END
                 WHERE (id = ANY($1) OR workspace_id = ANY($1)) AND deleted_at IS NULL RETURNING id, kind, workspace_id, slug),
@@ -138,54 +144,55 @@ impl ConfigTransaction {
             SELECT * FROM gone",
         );
         let ids = Vec::from_iter(restorable.iter().map(|row| row.id));
-        let gone = hide
+        let deleted = soft_delete
             .bind(ids)
             .bind(self.revision)
             .fetch_all(self.db())
             .await?;
-        self.note_all("config.delete", gone);
+        self.record_all("config.delete", deleted);
         Ok(())
     }
 
-    /// Erases them with their data, whether or not they were deleted before. A workspace takes its children with it.
+    /// Erases resources and their data for good, whether or not they were soft-deleted first.
+    /// Purging a workspace purges its children too.
     pub async fn purge(&mut self, ids: &[Uuid]) -> sqlx::Result<()> {
         if ids.is_empty() {
             return Ok(());
         }
-        type Gone = (Uuid, Kind, Option<Uuid>, String, Option<[u8; 32]>, bool);
+        type PurgedRow = (Uuid, Kind, Option<Uuid>, String, Option<[u8; 32]>, bool);
         let delete = sqlx::query_as(
             "WITH gone AS (DELETE FROM all_resources WHERE id = ANY($1) OR workspace_id = ANY($1)
                     RETURNING id, kind, workspace_id, slug, spec_digest, deleted_at IS NULL AS was_served),
                 noted AS (INSERT INTO deleted_resources SELECT $2, id FROM gone WHERE was_served)
             SELECT * FROM gone",
         );
-        let gone: Vec<Gone> = delete
+        let purged: Vec<PurgedRow> = delete
             .bind(ids)
             .bind(self.revision)
             .fetch_all(self.db())
             .await?;
-        for (id, kind, workspace, slug, spec, was_served) in gone {
-            self.released_specs.extend(spec);
+        for (id, kind, workspace, slug, spec, was_served) in purged {
+            if let Some(spec) = spec {
+                self.released_specs.push(spec);
+            }
+            let target = AuditTarget {
+                id,
+                kind,
+                workspace,
+                slug: &slug,
+            };
             if was_served {
-                self.audit_events.push(deed(
-                    "config.delete",
-                    (id, kind, workspace, &slug),
-                    json!({}),
-                ));
+                self.note(target.event("config.delete", json!({})));
             }
             if kind.is_restorable() && ids.contains(&id) {
-                self.audit_events.push(deed(
-                    "config.purge",
-                    (id, kind, workspace, &slug),
-                    json!({}),
-                ));
+                self.note(target.event("config.purge", json!({})));
             }
         }
         self.is_changed = true;
         Ok(())
     }
 
-    /// Brings back what was deleted together with `id`. Its slug must be free.
+    /// Restores the resource `id` and all that was deleted together with it. Its slug must be free.
     pub async fn restore(&mut self, id: Uuid) -> sqlx::Result<()> {
         let restore = sqlx::query_as(
             "UPDATE all_resources SET deleted_at = NULL, deleted_with = NULL, revision = $2
@@ -196,15 +203,21 @@ impl ConfigTransaction {
             .bind(self.revision)
             .fetch_all(self.db())
             .await?;
-        self.note_all("config.restore", restored);
+        self.record_all("config.restore", restored);
         Ok(())
     }
 
-    fn note_all(&mut self, action: &'static str, rows: Vec<(Uuid, Kind, Option<Uuid>, String)>) {
+    /// Marks the config as changed, and adds an audit event for each `(id, kind, workspace, slug)`.
+    fn record_all(&mut self, action: &'static str, rows: Vec<(Uuid, Kind, Option<Uuid>, String)>) {
         self.is_changed = true;
         for (id, kind, workspace, slug) in rows {
-            self.audit_events
-                .push(deed(action, (id, kind, workspace, &slug), json!({})));
+            let target = AuditTarget {
+                id,
+                kind,
+                workspace,
+                slug: &slug,
+            };
+            self.note(target.event(action, json!({})));
         }
     }
 
@@ -216,11 +229,11 @@ impl ConfigTransaction {
             .bind(id)
             .bind(self.revision)
             .execute(self.db())
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 
-    /// Gives the revision that holds the edit.
+    /// Returns the revision that includes this change. If nothing changed, that is the current one.
     pub async fn commit(mut self) -> sqlx::Result<i64> {
         audit::record(&mut self.transaction, self.actor, &self.audit_events).await?;
         if self.is_changed {
@@ -236,59 +249,79 @@ impl ConfigTransaction {
             .await?;
         }
         self.transaction.commit().await?;
-        Ok(self.revision - i64::from(!self.is_changed))
+        if self.is_changed {
+            Ok(self.revision)
+        } else {
+            Ok(self.revision - 1)
+        }
     }
 }
 
+/// One field of every row, to bind as an array for `unnest` or `ANY`.
 fn column<'a, T>(rows: &'a [Resource], cell: impl Fn(&'a Resource) -> T) -> Vec<T> {
     rows.iter().map(cell).collect()
 }
 
-fn deed(
-    action: &'static str,
-    (id, kind, workspace, slug): (Uuid, Kind, Option<Uuid>, &str),
-    detail: Value,
-) -> AuditEvent {
-    let workspace_id = workspace.or((kind == Kind::Workspace).then_some(id));
-    AuditEvent {
-        workspace_id,
-        action,
-        target: format!("{}.{slug}", kind.section()),
-        detail,
+/// The resource that an audit event is about.
+struct AuditTarget<'a> {
+    id: Uuid,
+    kind: Kind,
+    workspace: Option<Uuid>,
+    slug: &'a str,
+}
+
+impl<'a> AuditTarget<'a> {
+    fn of(row: &'a Resource) -> Self {
+        Self {
+            id: row.id,
+            kind: row.kind,
+            workspace: row.workspace_id,
+            slug: &row.slug,
+        }
+    }
+
+    fn event(&self, action: &'static str, detail: Value) -> AuditEvent {
+        // An event about a workspace itself belongs in that workspace's log.
+        let workspace_id = match self.workspace {
+            None if self.kind == Kind::Workspace => Some(self.id),
+            parent => parent,
+        };
+        AuditEvent {
+            workspace_id,
+            action,
+            target: format!("{}.{}", self.kind.section(), self.slug),
+            detail,
+        }
     }
 }
 
-/// The names of what differs between two versions of a row.
+/// The config keys that differ between two versions of a row.
 fn changed_keys(old: &Resource, new: &Resource, cipher: &Cipher) -> BTreeSet<String> {
-    let [before, after] = [old, new].map(|row| {
-        serde_json::from_str::<HashMap<String, &RawValue>>(&row.body).unwrap_or_default()
-    });
-    let differs = |key: &&String| {
-        before.get(*key).map(|value| value.get()) != after.get(*key).map(|value| value.get())
-    };
-    let apart = [
-        (
-            if new.kind == Kind::McpServer {
-                "tools"
-            } else {
-                "openapi"
-            },
-            old.spec_digest != new.spec_digest,
-        ),
-        (
-            "secrets",
-            old.secrets(cipher).ok() != new.secrets(cipher).ok(),
-        ),
-    ];
-    let apart = apart
-        .into_iter()
-        .filter(|(_, differs)| *differs)
-        .map(|(name, _)| name.to_owned());
-    before
-        .keys()
-        .chain(after.keys())
-        .filter(differs)
-        .cloned()
-        .chain(apart)
-        .collect()
+    let before = body_members(old);
+    let after = body_members(new);
+    let mut changed = BTreeSet::new();
+    for key in before.keys().chain(after.keys()) {
+        let old_text = before.get(key).map(|value| value.get());
+        let new_text = after.get(key).map(|value| value.get());
+        if old_text != new_text {
+            changed.insert(key.clone());
+        }
+    }
+
+    // The spec and the secrets are stored outside the body.
+    if old.spec_digest != new.spec_digest {
+        let key = match new.kind {
+            Kind::McpServer => "tools",
+            _ => "openapi",
+        };
+        changed.insert(key.to_owned());
+    }
+    if old.secrets(cipher).ok() != new.secrets(cipher).ok() {
+        changed.insert("secrets".to_owned());
+    }
+    changed
+}
+
+fn body_members(row: &Resource) -> HashMap<String, &RawValue> {
+    serde_json::from_str(&row.body).unwrap_or_default()
 }

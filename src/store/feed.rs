@@ -1,6 +1,8 @@
-//! The change feed: what a replica has not seen yet, and notices that there is some.
+//! The change feed: reads the config changes that a replica has not seen yet, and listens for
+//! notifications of new ones.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use sqlx::postgres::PgListener;
@@ -13,29 +15,38 @@ use super::{BEGIN_READ, Store, StoreError, with_timeout};
 use crate::config::Digest;
 
 pub const CHANNEL: &str = "toolgate_config";
-const PAGE: i64 = 1_000;
+const PAGE_SIZE: i64 = 1_000;
 
-/// Rings a channel's bell for each notice from any replica. One can be lost, so it only hastens a check that happens anyway.
-pub async fn listen(store: &Store, bells: &[(&str, &Notify)]) {
-    let channels: Vec<_> = bells.iter().map(|(channel, _)| *channel).collect();
+/// Wakes a channel's subscriber whenever any replica sends `NOTIFY` on that channel. Notifications
+/// can be lost, so subscribers must also poll: this only makes them react sooner.
+pub async fn listen(store: &Store, subscribers: &[(&str, &Notify)]) {
+    let channels: Vec<_> = subscribers.iter().map(|(channel, _)| *channel).collect();
     loop {
-        if let Ok(mut listener) = PgListener::connect_with(&store.pool).await
-            && listener.listen_all(channels.iter().copied()).await.is_ok()
-        {
-            while let Ok(notice) = listener.try_recv().await {
-                // No notice stands for a new connection, which may have missed any.
-                let is_meant = |channel: &str| {
-                    notice
-                        .as_ref()
-                        .is_none_or(|notice| notice.channel() == channel)
-                };
-                bells
-                    .iter()
-                    .filter(|(channel, _)| is_meant(channel))
-                    .for_each(|(_, notify)| notify.notify_one());
+        // After any error, connect again.
+        let _ = forward_notifications(store, &channels, subscribers).await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn forward_notifications(
+    store: &Store,
+    channels: &[&str],
+    subscribers: &[(&str, &Notify)],
+) -> sqlx::Result<Infallible> {
+    let mut listener = PgListener::connect_with(&store.pool).await?;
+    listener.listen_all(channels.iter().copied()).await?;
+    loop {
+        let notification = listener.try_recv().await?;
+        for (channel, notify) in subscribers {
+            let should_wake = match &notification {
+                Some(notification) => notification.channel() == *channel,
+                // The listener reconnected, and may have missed a notification on any channel.
+                None => true,
+            };
+            if should_wake {
+                notify.notify_one();
             }
         }
-        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 
@@ -43,15 +54,18 @@ pub async fn revision(db: &mut PgConnection) -> Result<i64, StoreError> {
     with_timeout(sqlx::query_scalar("SELECT revision FROM config_state").fetch_one(db)).await
 }
 
-/// Everything after one revision, read from a single database snapshot, so it never holds half an edit.
+/// All changes after one revision. They are read from a single database snapshot, so they never
+/// include half of a config transaction.
 pub struct Changes<'c> {
     transaction: Transaction<'c, Postgres>,
     pub revision: i64,
-    after: (i64, Uuid),
+    /// The revision and id of the last row that was read.
+    cursor: (i64, Uuid),
 }
 
 impl<'c> Changes<'c> {
-    /// Also gives the ids of the resources that were deleted.
+    /// Begins reading the changes after revision `seen`. Also returns the ids of the resources that
+    /// were deleted since then.
     pub async fn since(
         db: &'c mut PgConnection,
         seen: i64,
@@ -61,38 +75,31 @@ impl<'c> Changes<'c> {
         let deleted =
             sqlx::query_scalar("SELECT id FROM deleted_resources WHERE revision > $1 AND $1 > 0");
         let deleted = with_timeout(deleted.bind(seen).fetch_all(&mut *transaction)).await?;
-        Ok((
-            Self {
-                transaction,
-                revision,
-                after: (seen, Uuid::max()),
-            },
-            deleted,
-        ))
+        let changes = Self {
+            transaction,
+            revision,
+            cursor: (seen, Uuid::max()),
+        };
+        Ok((changes, deleted))
     }
 
     pub fn db(&mut self) -> &mut PgConnection {
         &mut self.transaction
     }
 
-    /// Empty at the end.
+    /// Returns an empty page when all changes have been read.
     pub async fn next_page(&mut self) -> Result<Vec<Resource>, StoreError> {
         let query = select!("WHERE (revision, id) > ($1, $2) ORDER BY revision, id LIMIT $3");
-        let page: Vec<Resource> = with_timeout(
-            query
-                .bind(self.after.0)
-                .bind(self.after.1)
-                .bind(PAGE)
-                .fetch_all(self.db()),
-        )
-        .await?;
-        self.after = page
-            .last()
-            .map_or(self.after, |last| (last.revision, last.id));
+        let (revision, id) = self.cursor;
+        let query = query.bind(revision).bind(id).bind(PAGE_SIZE);
+        let page: Vec<Resource> = with_timeout(query.fetch_all(self.db())).await?;
+        if let Some(last) = page.last() {
+            self.cursor = (last.revision, last.id);
+        }
         Ok(page)
     }
 
-    /// The keys of agents, and the builder keys of workspaces.
+    /// The key hashes of each of `owners`: an agent's keys, or a workspace's builder keys.
     pub async fn runtime_keys(
         &mut self,
         owners: &[Uuid],
@@ -105,8 +112,9 @@ impl<'c> Changes<'c> {
             )
             .bind(owners);
             let rows: Vec<(Uuid, [u8; 32])> = with_timeout(query.fetch_all(self.db())).await?;
-            rows.into_iter()
-                .for_each(|(owner, hash)| keys.entry(owner).or_default().push(Digest(hash)));
+            for (owner, hash) in rows {
+                keys.entry(owner).or_default().push(Digest(hash));
+            }
         }
         Ok(keys)
     }

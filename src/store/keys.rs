@@ -30,7 +30,7 @@ impl NewKey {
     }
 }
 
-fn deed(
+fn key_event(
     action: &'static str,
     workspace: Uuid,
     id: Uuid,
@@ -54,20 +54,22 @@ pub struct KeyInfo {
     created_at: DateTime<Utc>,
 }
 
-/// An agent's keys are loaded with it, and a builder's with its workspace, so the edit must also put or touch that.
-pub async fn insert(edit: &mut ConfigTransaction, keys: &[NewKey]) -> sqlx::Result<()> {
+/// Stores new keys. Replicas load an agent's keys with the agent, and builder keys with their
+/// workspace, so the transaction must also `put` or `touch` that resource.
+pub async fn insert(transaction: &mut ConfigTransaction, keys: &[NewKey]) -> sqlx::Result<()> {
     if keys.is_empty() {
         return Ok(());
     }
-    keys.iter().for_each(|key| {
-        edit.note(deed(
+    for key in keys {
+        let event = key_event(
             "key.create",
             key.workspace,
             key.id,
             key.scope.name(),
             key.agent,
-        ))
-    });
+        );
+        transaction.note(event);
+    }
     sqlx::query(
         "INSERT INTO keys (id, workspace_id, scope, agent_id, hash, hint) SELECT * FROM unnest($1, $2, $3, $4, $5, $6)",
     )
@@ -77,27 +79,31 @@ pub async fn insert(edit: &mut ConfigTransaction, keys: &[NewKey]) -> sqlx::Resu
     .bind(Vec::from_iter(keys.iter().map(|key| key.agent)))
     .bind(Vec::from_iter(keys.iter().map(|key| Digest::of(&key.key).0)))
     .bind(Vec::from_iter(keys.iter().map(|key| &key.key[..10])))
-    .execute(edit.db())
-    .await
-    .map(drop)
+    .execute(transaction.db())
+    .await?;
+    Ok(())
 }
 
-/// Says whether the workspace had that key.
-pub async fn revoke(edit: &mut ConfigTransaction, workspace: Uuid, id: Uuid) -> sqlx::Result<bool> {
+/// Returns whether the workspace had that key.
+pub async fn revoke(
+    transaction: &mut ConfigTransaction,
+    workspace: Uuid,
+    id: Uuid,
+) -> sqlx::Result<bool> {
     let delete = sqlx::query_as(
         "DELETE FROM keys WHERE id = $1 AND workspace_id = $2 RETURNING scope, agent_id",
     );
     let revoked: Option<(String, Option<Uuid>)> = delete
         .bind(id)
         .bind(workspace)
-        .fetch_optional(edit.db())
+        .fetch_optional(transaction.db())
         .await?;
     let Some((scope, agent)) = revoked else {
         return Ok(false);
     };
-    edit.note(deed("key.revoke", workspace, id, &scope, agent));
+    transaction.note(key_event("key.revoke", workspace, id, &scope, agent));
     if scope != KeyScope::Workspace.name() {
-        edit.touch(agent.unwrap_or(workspace)).await?;
+        transaction.touch(agent.unwrap_or(workspace)).await?;
     }
     Ok(true)
 }
@@ -113,7 +119,7 @@ pub async fn count(
     count.bind(workspace).bind(agent).fetch_one(db).await
 }
 
-/// Oldest first.
+/// Lists a workspace's keys, oldest first.
 pub async fn page(
     db: impl PgExecutor<'_>,
     workspace: Uuid,
@@ -132,7 +138,7 @@ pub async fn page(
     .await
 }
 
-/// The id of `key`, and the id and slug of the workspace that it administers.
+/// Looks up a workspace key by its hash. Returns `(key id, workspace id, workspace slug)`.
 pub async fn workspace_of(
     db: impl PgExecutor<'_>,
     key: Digest,

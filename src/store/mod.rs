@@ -1,4 +1,5 @@
-//! PostgreSQL and the data folder: pools, migrations, config rows, the change feed, the audit log, the outbox, secrets.
+//! PostgreSQL and the data folder: pools, migrations, config rows, the change feed, the audit log,
+//! the outbox and secrets.
 
 pub mod audit;
 pub mod baselines;
@@ -35,7 +36,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const POOL_SIZE: u32 = 16;
 const BEGIN_READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
-/// A replica that freezes in the middle of a transaction must not hold its locks against the others for ever.
+/// The timeout keeps a replica that freezes in the middle of a transaction from blocking the other
+/// replicas with its locks for ever.
 pub const BEGIN_WRITE: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '30s'";
 
 #[derive(Debug, thiserror::Error)]
@@ -59,7 +61,8 @@ impl StoreError {
         match self {
             StoreError::Timeout
             | StoreError::Database(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => true,
-            // Class 57 is a server that is starting or stopping; 53 is one out of disk, memory or connections.
+            // SQLSTATE class 57 means that the server is starting or stopping. Class 53 means that
+            // it is out of disk, memory or connections.
             StoreError::Database(sqlx::Error::Database(error)) => error
                 .code()
                 .is_some_and(|code| code.starts_with("57") || code.starts_with("53")),
@@ -130,17 +133,20 @@ pub enum OpenError {
 
 #[derive(Clone)]
 pub struct Store {
-    /// For requests. Background tasks take a [`Store::connection`] of their own, so that neither can starve the other.
+    /// Serves requests. Background tasks open their own [`Store::connection`], so that requests and
+    /// background tasks cannot starve each other.
     pub pool: PgPool,
     pub cipher: Arc<Cipher>,
-    /// The private authorities that the server's certificate may come from.
+    /// The private certificate authorities that may have issued the server's certificate.
     pub roots: Arc<pem::Certificates>,
 }
 
 impl Store {
-    /// Migrations run under an advisory lock, so replicas may start at once.
+    /// Connects, migrates and checks the secret key. Migrations run under an advisory lock, so
+    /// several replicas may start at the same time.
     pub async fn open(url: &str, cipher: Cipher) -> Result<Self, OpenError> {
-        let (options, roots) = pem::with_roots(url.parse().map_err(OpenError::Url)?, url)?;
+        let options = url.parse().map_err(OpenError::Url)?;
+        let (options, roots) = pem::with_roots(options, url)?;
         let options = options
             .application_name("toolgate")
             .disable_statement_logging();
@@ -165,41 +171,43 @@ impl Store {
                 MigrateError::VersionMissing(version) => OpenError::Newer(version),
                 other => OpenError::Migrate(other),
             })?;
-        if !rekey::admit(&mut connection, &store.cipher).await? {
-            return Err(OpenError::WrongKey);
-        }
+        rekey::check_and_register_key(&mut connection, &store.cipher).await?;
         connection.close().await?;
         Ok(store)
     }
 
-    /// Reads from one database snapshot.
+    /// Begins a transaction whose reads all see the same database snapshot.
     pub async fn read_only(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
         self.pool.begin_with(BEGIN_READ).await
     }
 
+    /// Opens a connection outside the pool.
     pub async fn connection(&self) -> Result<PgConnection, StoreError> {
         let options = self.pool.connect_options();
-        Ok(tokio::time::timeout(CONNECT_TIMEOUT, options.connect())
-            .await
-            .map_err(|_| StoreError::Timeout)??)
+        match tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await {
+            Ok(connected) => Ok(connected?),
+            Err(_) => Err(StoreError::Timeout),
+        }
     }
 }
 
-/// A frozen server or a silent network never fails a query by itself. The connection is useless after a timeout.
+/// Puts a deadline on a query, which would otherwise wait for ever on a frozen server or a silent
+/// network. The connection cannot be used again after a timeout.
 pub async fn with_timeout<T, E: Into<StoreError>>(
     work: impl Future<Output = Result<T, E>>,
 ) -> Result<T, StoreError> {
-    tokio::time::timeout(QUERY_TIMEOUT, work)
-        .await
-        .map_err(|_| StoreError::Timeout)?
-        .map_err(Into::into)
+    match tokio::time::timeout(QUERY_TIMEOUT, work).await {
+        Ok(result) => result.map_err(Into::into),
+        Err(_) => Err(StoreError::Timeout),
+    }
 }
 
-/// Until the transaction ends, no other replica or call gets past this for the same `id`.
+/// Takes an advisory lock on `id` until the transaction ends. It excludes other calls on all
+/// replicas.
 pub async fn lock(db: &mut PgConnection, id: Uuid) -> sqlx::Result<()> {
     sqlx::query("SELECT pg_advisory_xact_lock($1)")
         .bind(id.as_u64_pair().1.cast_signed())
         .execute(db)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }

@@ -10,26 +10,27 @@ use crate::config::Event;
 use crate::json::replace_nul;
 
 pub const CHANNEL: &str = "toolgate_outbox";
-/// Past this many undelivered rows, an endpoint takes no more messages from agents.
+/// An endpoint with this many undelivered rows accepts no more messages from agents.
 pub const MAX_QUEUED: i64 = 10_000;
 
 pub struct OutboxEvent {
     pub workspace: Uuid,
     pub event: Event,
-    /// For people.
+    /// Text for people to read.
     pub summary: String,
-    /// An object, for programs.
+    /// A JSON object for programs to read.
     pub data: Value,
 }
 
-/// Which rows of `resources` subscribe to the event `$2`. CASE, because jsonb refuses the bodies of some other kinds.
+/// A SQL condition for the rows of `resources` that subscribe to the event `$2`. It uses CASE
+/// because the bodies of some other kinds cannot be cast to jsonb.
 macro_rules! subscribes {
     () => {
         "kind = 'webhook' AND CASE WHEN kind = 'webhook' THEN body::jsonb -> 'events' ? $2 END"
     };
 }
 
-/// Those of `workspaces` that have an endpoint for `event`.
+/// Returns those of `workspaces` that have an endpoint which subscribes to `event`.
 pub async fn listening(
     db: &mut PgConnection,
     workspaces: &[Uuid],
@@ -46,10 +47,11 @@ pub async fn listening(
         .await
 }
 
-/// Queues it for `endpoint`, or else for every subscriber. Gives the deliveries' ids.
+/// Queues the event for `endpoint`, or for every subscriber if that is `None`. Returns the ids of
+/// the deliveries.
 pub async fn publish(
     db: &mut PgConnection,
-    notice: &OutboxEvent,
+    outbox_event: &OutboxEvent,
     endpoint: Option<Uuid>,
 ) -> sqlx::Result<Vec<Uuid>> {
     sqlx::query_scalar(concat!(
@@ -58,30 +60,32 @@ pub async fn publish(
         subscribes!(),
         ")) AND kind = 'webhook' RETURNING id, pg_notify($6, '')"
     ))
-    .bind(notice.workspace)
-    .bind(notice.event.name())
-    .bind(replace_nul(&notice.summary))
-    .bind(notice.data.to_string())
+    .bind(outbox_event.workspace)
+    .bind(outbox_event.event.name())
+    .bind(replace_nul(&outbox_event.summary))
+    .bind(outbox_event.data.to_string())
     .bind(endpoint)
     .bind(CHANNEL)
     .fetch_all(db)
     .await
 }
 
-/// Publishes it unless the condition that `key` names has been announced before.
+/// Publishes the event, unless one has already been published under the deduplication key `key`.
 pub async fn publish_once(
     db: &mut PgConnection,
     key: &str,
-    notice: &OutboxEvent,
+    outbox_event: &OutboxEvent,
 ) -> sqlx::Result<()> {
-    let mark =
+    let insert =
         sqlx::query("INSERT INTO announcements VALUES ($1) ON CONFLICT DO NOTHING").bind(key);
-    if mark.execute(&mut *db).await?.rows_affected() > 0 {
-        publish(db, notice, None).await?;
+    let inserted = insert.execute(&mut *db).await?;
+    if inserted.rows_affected() > 0 {
+        publish(db, outbox_event, None).await?;
     }
     Ok(())
 }
 
+/// The number of pending deliveries to `endpoint`.
 pub async fn queued(db: &mut PgConnection, endpoint: Uuid) -> sqlx::Result<i64> {
     let count = sqlx::query_scalar(
         "SELECT count(*) FROM webhook_deliveries WHERE endpoint_id = $1 AND due_at IS NOT NULL",
@@ -89,7 +93,7 @@ pub async fn queued(db: &mut PgConnection, endpoint: Uuid) -> sqlx::Result<i64> 
     count.bind(endpoint).fetch_one(db).await
 }
 
-/// Endpoints that have something due, the longest waiting first.
+/// The endpoints that have a delivery due, starting with the one that has waited longest.
 pub async fn due_endpoints(
     db: impl PgExecutor<'_>,
     except: &[Uuid],
@@ -111,12 +115,13 @@ pub struct Attempt {
     pub event: String,
     pub summary: String,
     pub data: String,
-    /// With this one.
+    /// The number of attempts, including this one.
     pub attempts: i32,
     pub created_at: DateTime<Utc>,
 }
 
-/// No two replicas get the same delivery. One that is not settled within `lease_seconds` falls due again.
+/// Leases due deliveries, so that no two replicas get the same one. A delivery whose result is not
+/// recorded within `lease_seconds` becomes due again.
 pub async fn claim(
     db: impl PgExecutor<'_>,
     endpoint: Uuid,
@@ -137,7 +142,8 @@ pub async fn claim(
     .await
 }
 
-/// A failure is tried again after `retry_in` seconds and up to a fifth more, or given up if there are none.
+/// Records the result of an attempt. A failed delivery is retried after `retry_in` seconds plus up
+/// to 20% of jitter, or abandoned if `retry_in` is `None`.
 pub async fn settle(
     db: impl PgExecutor<'_>,
     id: Uuid,
@@ -153,8 +159,8 @@ pub async fn settle(
     .bind(error.map(replace_nul))
     .bind(retry_in.map(u32::cast_signed))
     .execute(db)
-    .await
-    .map(drop)
+    .await?;
+    Ok(())
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -169,7 +175,7 @@ pub struct Delivery {
     next_attempt_at: Option<DateTime<Utc>>,
 }
 
-/// Newest first.
+/// Lists an endpoint's deliveries, newest first.
 pub async fn page(
     db: impl PgExecutor<'_>,
     endpoint: Uuid,
@@ -194,5 +200,6 @@ pub async fn forget_old(db: impl PgExecutor<'_>) -> sqlx::Result<()> {
     let delete = sqlx::query(
         "DELETE FROM webhook_deliveries WHERE due_at IS NULL AND created_at < now() - interval '7 days'",
     );
-    delete.execute(db).await.map(drop)
+    delete.execute(db).await?;
+    Ok(())
 }

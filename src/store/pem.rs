@@ -18,13 +18,12 @@ pub fn read<T>(
     file: &Path,
     parse: impl FnOnce(&[u8]) -> Result<T, pem::Error>,
 ) -> Result<T, PemError> {
-    let parsed = read_text(file)
-        .map_err(pem::Error::Io)
-        .and_then(|text| parse(text.as_bytes()));
-    parsed.map_err(|error| PemError(file.to_owned(), error))
+    let with_path = |error| PemError(file.to_owned(), error);
+    let text = read_text(file).map_err(pem::Error::Io).map_err(with_path)?;
+    parse(text.as_bytes()).map_err(with_path)
 }
 
-/// Never empty.
+/// Parses all certificates in `text`. It is an error if there are none.
 pub fn certificates(text: &[u8]) -> Result<Certificates, pem::Error> {
     let found = CertificateDer::pem_slice_iter(text).collect::<Result<Vec<_>, _>>()?;
     if found.is_empty() {
@@ -34,7 +33,8 @@ pub fn certificates(text: &[u8]) -> Result<Certificates, pem::Error> {
     }
 }
 
-/// The private authorities that `url` trusts, and `options`, which were read from it, made to trust the same.
+/// Loads the private certificate authorities that `url` trusts. `options` were parsed from `url`,
+/// and are returned set up to trust the same authorities.
 pub(super) fn with_roots(
     options: PgConnectOptions,
     url: &str,
@@ -47,27 +47,24 @@ pub(super) fn with_roots(
         return Ok((options, Vec::new()));
     };
     let (roots, text) = read(&file, |text| Ok((certificates(text)?, text.to_vec())))?;
-    // sqlx reads the file for each connection, and so follows a renewal, but takes no byte order mark.
+    // sqlx reads the file for each connection, so it picks up a renewed certificate. But it cannot
+    // read a file with a byte order mark, so in that case it is given the decoded text.
     let is_plain = std::fs::read(&file).is_ok_and(|bytes| bytes == text);
-    Ok((
-        if is_plain {
-            options
-        } else {
-            options.ssl_root_cert_from_pem(text)
-        },
-        roots,
-    ))
+    if is_plain {
+        return Ok((options, roots));
+    }
+    Ok((options.ssl_root_cert_from_pem(text), roots))
 }
 
-/// The one that sqlx takes, which it does not tell.
+/// The root certificate file that sqlx uses. sqlx has no getter for it, so this repeats its lookup.
 fn root_file(url: &str) -> Option<PathBuf> {
     let url = url::Url::parse(url).ok()?;
     let named = url
         .query_pairs()
         .filter(|(key, _)| matches!(&**key, "sslrootcert" | "ssl-root-cert" | "ssl-ca"));
-    named
-        .last()
-        .map(|(_, file)| file.into_owned())
-        .or_else(|| std::env::var("PGSSLROOTCERT").ok())
-        .map(PathBuf::from)
+    let file = match named.last() {
+        Some((_, file)) => file.into_owned(),
+        None => std::env::var("PGSSLROOTCERT").ok()?,
+    };
+    Some(PathBuf::from(file))
 }

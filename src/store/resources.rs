@@ -47,12 +47,13 @@ impl Kind {
         }
     }
 
-    /// Whether it holds data that no config file has, and so can be restored after it is deleted.
+    /// Whether this kind owns data that no config file has. Such a resource can be restored after
+    /// it is deleted.
     pub fn is_restorable(self) -> bool {
         matches!(self, Self::Workspace | Self::Agent | Self::LeadList)
     }
 
-    /// For the sources that are made from a spec.
+    /// The kind of source, for the resources that are compiled from a spec.
     pub fn source(self) -> Option<SourceKind> {
         match self {
             Self::DataApi => Some(SourceKind::DataApi),
@@ -84,27 +85,29 @@ impl Resource {
         Ok(serde_json::from_str(&self.state)?)
     }
 
-    /// Changes with what people edit, and with nothing else, such as a new key or a server's own tools.
+    /// A hash of the parts that people edit. Nothing else changes it: not a new key, and not the
+    /// tools that a remote server lists.
     pub fn version(&self) -> u64 {
         let spec = self
             .spec_digest
             .filter(|_| self.kind.source().is_some())
             .unwrap_or_default();
-        Digest::of_parts([self.body.as_bytes(), &spec])
+        let digest = Digest::of_parts([self.body.as_bytes(), &spec]);
+        digest
             .0
             .first_chunk()
             .map_or(0, |start| u64::from_be_bytes(*start))
     }
 
     pub fn secrets(&self, cipher: &Cipher) -> Result<Secrets, StoreError> {
-        self.secrets.as_ref().map_or_else(
-            || Ok(Secrets::default()),
-            |sealed| cipher.open(self.id, sealed),
-        )
+        match &self.secrets {
+            Some(sealed) => cipher.open(self.id, sealed),
+            None => Ok(Secrets::default()),
+        }
     }
 }
 
-/// A query for whole [`Resource`]s. The tail is a literal, so no text of a user's can reach it.
+/// A query for whole [`Resource`]s. The tail must be a literal, so user input cannot reach the SQL.
 macro_rules! select {
     ($tail:literal) => {
         sqlx::query_as(concat!(
@@ -116,6 +119,9 @@ macro_rules! select {
 pub(super) use select;
 
 /// The resources of one kind in one workspace, or at the top level.
+///
+/// Its queries are not kept as prepared statements, so that PostgreSQL plans each one knowing
+/// whether the workspace is NULL.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Collection {
     pub workspace: Option<Uuid>,
@@ -140,14 +146,10 @@ impl Collection {
     }
 
     pub fn new_row(self, id: Uuid, slug: &str, body: String, state: String) -> Resource {
-        let Self {
-            workspace: workspace_id,
-            kind,
-        } = self;
         Resource {
             id,
-            kind,
-            workspace_id,
+            kind: self.kind,
+            workspace_id: self.workspace,
             slug: slug.to_owned(),
             body,
             state,
@@ -157,15 +159,17 @@ impl Collection {
         }
     }
 
-    /// By slug, or else by id.
+    /// Finds a resource by slug or by id. A match on the slug takes precedence.
     pub async fn find(self, db: impl PgExecutor<'_>, name: &str) -> sqlx::Result<Option<Resource>> {
+        // PostgreSQL rejects text that contains NUL.
+        let slug = Some(name).filter(|name| !name.contains('\0'));
         select!(
             "WHERE (workspace_id = $1 OR ($1 IS NULL AND workspace_id IS NULL)) AND kind = $2
                 AND (slug = $3 OR id = $4) ORDER BY slug = $3 DESC LIMIT 1"
         )
         .bind(self.workspace)
         .bind(self.kind)
-        .bind(Some(name).filter(|name| !name.contains('\0')))
+        .bind(slug)
         .bind(name.parse::<Uuid>().ok())
         .persistent(false)
         .fetch_optional(db)
@@ -186,7 +190,7 @@ impl Collection {
             .await
     }
 
-    /// In order of slug. The statements of this type are not prepared, so each is planned with its `$1` known.
+    /// Lists resources in order of slug.
     pub async fn page(
         self,
         db: impl PgExecutor<'_>,
@@ -215,7 +219,7 @@ pub async fn by_id(db: impl PgExecutor<'_>, id: Uuid) -> sqlx::Result<Option<Res
     select!("WHERE id = $1").bind(id).fetch_optional(db).await
 }
 
-/// All that a workspace holds.
+/// All resources in a workspace.
 pub async fn children(db: impl PgExecutor<'_>, workspace: Uuid) -> sqlx::Result<Vec<Resource>> {
     select!("WHERE workspace_id = $1")
         .bind(workspace)
@@ -227,7 +231,7 @@ pub async fn workspaces_enabling(
     db: impl PgExecutor<'_>,
     data_api: &str,
 ) -> sqlx::Result<Vec<Resource>> {
-    // CASE, because the bodies of other kinds may hold a NUL, which jsonb refuses.
+    // CASE is needed because the bodies of other kinds may contain a NUL, which jsonb rejects.
     select!("WHERE workspace_id IS NULL AND CASE WHEN kind = 'workspace' THEN body::jsonb -> 'data_apis' ? $1 END ORDER BY slug")
         .bind(data_api)
         .fetch_all(db)

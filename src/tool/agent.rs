@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{RateLimiter, ToolTable};
 use crate::approvals::ApprovalSettings;
 use crate::config::{AgentId, Budget, Digest, FileAccess, Quotas, WorkspaceDb, WorkspaceId};
-use crate::usage::{BudgetTracker, Wallet};
+use crate::usage::Account;
 use crate::workspace::skills::Skill;
 
 pub struct Agent {
@@ -15,13 +15,15 @@ pub struct Agent {
     pub is_enabled: bool,
     pub records_payloads: bool,
     pub rate_limiter: Arc<RateLimiter>,
-    pub wallet: Arc<Wallet>,
     pub budget: Budget,
-    pub spending: Arc<BudgetTracker>,
+    /// What it has spent against its budget.
+    pub account: Arc<Account>,
+    /// What its workspace has spent against its balance.
+    pub workspace_account: Arc<Account>,
     pub approvals: ApprovalSettings,
     pub database: WorkspaceDb,
     pub files: FileAccess,
-    /// Its workspace's.
+    /// The workspace's quotas.
     pub quotas: Quotas,
     pub skills: Vec<Arc<Skill>>,
     pub table: ToolTable,

@@ -17,18 +17,18 @@ use crate::http::Page;
 use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::ArgumentValidator;
 
-/// Past every wait inside one, unless PostgreSQL has frozen in the middle of a statement.
+/// Longer than any wait inside a built-in tool, so it is reached only if PostgreSQL freezes during a statement.
 const DEADLINE: Duration = Duration::from_secs(180);
-const DEFAULT_PAGE: u16 = 25;
+const DEFAULT_PAGE_SIZE: u16 = 25;
 
 /// Implemented by the struct of a tool's arguments. Its doc comment is the description that the model reads.
 pub trait Builtin: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &str;
     const IS_READ_ONLY: bool;
-    /// What the tools of its family share.
+    /// The state that the tools of one provider share.
     type State: Send + Sync;
 
-    /// What it gives is sent as JSON text.
+    /// The result is sent as JSON text, unless [`Builtin::output`] is overridden.
     fn run(
         self,
         state: &Self::State,
@@ -45,11 +45,12 @@ pub fn page<C: DeserializeOwned>(
     limit: Option<u16>,
     cursor: Option<&str>,
 ) -> Result<Page<C>, Failure> {
-    Page::new(limit.unwrap_or(DEFAULT_PAGE).into(), cursor).ok_or_else(|| {
+    Page::new(limit.unwrap_or(DEFAULT_PAGE_SIZE).into(), cursor).ok_or_else(|| {
         Failure::invalid_arguments("`cursor` must be the `next_cursor` of an earlier result")
     })
 }
 
+/// Builds the toolset of a built-in provider.
 pub struct Family<S> {
     provider: Arc<str>,
     state: Arc<S>,
@@ -68,20 +69,23 @@ impl<S: Send + Sync + 'static> Family<S> {
     }
 
     pub fn with<B: Builtin<State = S>>(mut self) -> Self {
-        let mut settings = SchemaSettings::draft2020_12().with_transform(RecursiveTransform(plain));
-        (settings.inline_subschemas, settings.meta_schema) = (true, None);
-        let mut schema = settings.into_generator().into_root_schema_for::<B>();
+        let mut schema = schema_of::<B>();
         let description = schema.remove("description");
         schema
             .ensure_object()
             .entry("properties")
             .or_insert(json!({}));
 
+        let definition = json!({
+            "name": B::NAME,
+            "description": description,
+            "inputSchema": schema,
+            "annotations": {"readOnlyHint": B::IS_READ_ONLY},
+        });
         let start = self.definitions.len();
-        let annotations = json!({"readOnlyHint": B::IS_READ_ONLY});
         self.definitions.push(b',');
-        let definition = json!({"name": B::NAME, "description": description, "inputSchema": schema, "annotations": annotations});
         crate::json::write(&mut self.definitions, &definition);
+
         let argument_validator =
             ArgumentValidator::new(schema.to_value().to_string().into(), Vec::new());
         self.tools.push(Tool {
@@ -91,7 +95,7 @@ impl<S: Send + Sync + 'static> Family<S> {
             definition: start..self.definitions.len(),
             header_params: Vec::new(),
             selection: None,
-            handler: Box::new(Typed::<B> {
+            handler: Box::new(BuiltinHandler::<B> {
                 argument_validator,
                 state: Arc::clone(&self.state),
             }),
@@ -108,77 +112,91 @@ impl<S: Send + Sync + 'static> Family<S> {
     }
 }
 
-/// Takes out what only Rust needs to know. An optional argument is one to leave out; a null is mended to that.
-fn plain(schema: &mut Schema) {
+fn schema_of<B: Builtin>() -> Schema {
+    let mut settings =
+        SchemaSettings::draft2020_12().with_transform(RecursiveTransform(simplify_schema));
+    settings.inline_subschemas = true;
+    settings.meta_schema = None;
+    settings.into_generator().into_root_schema_for::<B>()
+}
+
+/// Removes what only describes the Rust type. That includes `null` as a value of an optional argument: callers leave
+/// the argument out, and validation coerces a `null` to an absent argument.
+fn simplify_schema(schema: &mut Schema) {
     let Some(members) = schema.as_object_mut() else {
         return;
     };
-    members.retain(|key, value| {
-        !(matches!(key.as_str(), "title" | "format") || (key == "default" && value.is_null()))
+    members.retain(|key, value| match key.as_str() {
+        "title" | "format" => false,
+        "default" => !value.is_null(),
+        _ => true,
     });
     if let Some(Value::String(text)) = members.get_mut("description") {
         *text = text.replace('\n', " ");
     }
-    // Some clients refuse `true` as a schema.
-    let inner = members
-        .iter_mut()
-        .flat_map(|(key, value)| match (key.as_str(), value) {
-            ("properties", Value::Object(properties)) => properties.values_mut().collect(),
-            ("items", items) => vec![items],
-            _ => Vec::new(),
-        });
-    for any in inner.filter(|inner| {
-        **inner == true
-            || inner
-                .as_object()
-                .is_some_and(|inner| inner.keys().all(|key| key == "description"))
-    }) {
-        let kinds = ["string", "number", "boolean", "object", "array", "null"]
-            .map(|kind| json!({ "type": kind }));
-        *any = any
-            .as_object()
-            .cloned()
-            .unwrap_or_default()
-            .into_iter()
-            .chain([("anyOf".into(), json!(kinds))])
-            .collect();
+    if let Some(Value::Object(properties)) = members.get_mut("properties") {
+        for property in properties.values_mut() {
+            list_types_if_unconstrained(property);
+        }
+    }
+    if let Some(items) = members.get_mut("items") {
+        list_types_if_unconstrained(items);
     }
     if let Some(Value::Array(choices)) = members.get_mut("enum") {
         choices.retain(|choice| !choice.is_null());
     }
-    if let Some(types) = members.get_mut("type").filter(|types| types[1] == "null") {
+    if let Some(types) = members.get_mut("type")
+        && types[1] == "null"
+    {
         *types = types[0].take();
     }
 }
 
-struct Typed<B: Builtin> {
+/// Makes a schema that accepts any value list every JSON type, because some clients reject `true` as a schema.
+fn list_types_if_unconstrained(schema: &mut Value) {
+    let is_unconstrained = match schema {
+        Value::Bool(accepts_all) => *accepts_all,
+        Value::Object(members) => members.keys().all(|key| key == "description"),
+        _ => false,
+    };
+    if !is_unconstrained {
+        return;
+    }
+    let types = ["string", "number", "boolean", "object", "array", "null"]
+        .map(|name| json!({ "type": name }));
+    let mut members = schema.as_object().cloned().unwrap_or_default();
+    members.insert("anyOf".into(), json!(types));
+    *schema = Value::Object(members);
+}
+
+struct BuiltinHandler<B: Builtin> {
     argument_validator: ArgumentValidator,
     state: Arc<B::State>,
 }
 
-impl<B: Builtin> Handler for Typed<B> {
+impl<B: Builtin> Handler for BuiltinHandler<B> {
     fn argument_validator(&self) -> &ArgumentValidator {
         &self.argument_validator
     }
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
-            let arguments: Result<B, _> =
-                serde_json::from_str(&invocation.call.arguments.to_json());
-            let arguments =
-                arguments.map_err(|error| Failure::invalid_arguments(error.to_string()))?;
+            let arguments: B = serde_json::from_str(&invocation.call.arguments.to_json())
+                .map_err(|error| Failure::invalid_arguments(error.to_string()))?;
             invocation.host.confirm_config()?;
             invocation.sent.set(true);
             let work = invocation
                 .request_id
                 .scope(arguments.run(&self.state, invocation));
-            let result = tokio::time::timeout(DEADLINE, work).await;
-            let result = result.map_err(|_| {
-                Failure::new(FailureCode::Timeout, "the tool did not finish in time")
-            })?;
-            if result
-                .as_ref()
-                .is_err_and(|failure| failure.is_stale || failure.code.is_refusal())
+            let Ok(result) = tokio::time::timeout(DEADLINE, work).await else {
+                return Err(Failure::new(
+                    FailureCode::Timeout,
+                    "the tool did not finish in time",
+                ));
+            };
+            // A tool that fails in one of these ways has changed nothing.
+            if let Err(failure) = &result
+                && (failure.is_stale || failure.code.is_refusal())
             {
                 invocation.sent.set(false);
             }

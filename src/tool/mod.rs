@@ -1,4 +1,4 @@
-//! What a family implements, and what its handlers may use.
+//! What a provider of tools implements, and what its handlers may use.
 
 mod agent;
 mod builtin;
@@ -38,21 +38,22 @@ use search::Index;
 /// One call, and all that its handler may use.
 #[derive(Clone, Copy)]
 pub struct Invocation<'a> {
-    /// Its arguments have been checked.
+    /// The call's arguments have already been validated.
     pub call: Call<'a>,
     pub agent: &'a Agent,
-    /// Empty if the call names none.
+    /// The caller's session id. Empty if the call has none.
     pub session: &'a str,
     pub request_id: RequestId,
     pub services: &'a Services,
     pub host: &'a dyn CallHost,
-    /// That of the worker that the call runs on.
+    /// The upstream client of the worker that runs the call.
     pub client: &'a Client,
-    /// Counts what is read from an upstream.
+    /// Counts the bytes read from an upstream against the workspace's share of the buffers.
     pub meter: &'a BufferPermit,
-    /// Set as soon as anything may have been done, on which the call's approval and its price depend.
+    /// Set as soon as the call may have had an effect. It decides whether the call's approval is consumed, and whether
+    /// the call can be charged.
     pub sent: &'a SendFlag,
-    /// Takes notifications for a caller that can be sent some before the answer.
+    /// The queue of notifications to the caller, if the caller can receive them before the response.
     pub events: Option<&'a mpsc::Sender<Vec<u8>>>,
 }
 
@@ -67,19 +68,20 @@ pub struct Services {
 
 /// What a handler may ask of the gateway that runs it.
 pub trait CallHost: Sync {
-    /// Another of the agent's tools, checked, approved, priced and logged like a call of its own.
+    /// Calls another of the agent's tools. That call is validated, approved, priced and logged like any other.
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>>;
 
-    /// To be asked after a wait, and before anything is done. The failure makes the call start again under the new config.
+    /// Fails if the config has changed since the call was validated, which restarts the call under the new config.
+    /// A handler calls this after any wait, and before it has any effect.
     fn confirm_config(&self) -> Result<(), Failure>;
 
-    /// Waits until this replica serves that revision of the config, and says whether it does.
+    /// Waits until this replica serves that revision of the config. Returns whether it does.
     fn wait_for_revision(&self, revision: i64) -> BoxFuture<'_, bool>;
 }
 
 /// Runs a call for the control plane, exactly as if the agent had made it.
 pub trait ToolInvoker: Send + Sync {
-    /// Gives the MCP result, of a failure too.
+    /// Returns the MCP result, which may describe a tool failure.
     fn run(
         &self,
         agent: AgentId,
@@ -88,7 +90,7 @@ pub trait ToolInvoker: Send + Sync {
     ) -> BoxFuture<'_, Result<Vec<u8>, ApiError>>;
 }
 
-/// By a common rule of thumb for JSON in English.
+/// Estimates tokens at four bytes each, a common rule of thumb for JSON in English.
 pub fn tokens_in(definition_len: usize) -> usize {
     definition_len.div_ceil(4)
 }
@@ -96,12 +98,12 @@ pub fn tokens_in(definition_len: usize) -> usize {
 pub trait Handler: Send + Sync {
     fn argument_validator(&self) -> &ArgumentValidator;
 
-    /// What it asks of its upstream, such as `GET /tickets/{id}`. Empty for a built-in tool.
+    /// The upstream operation, such as `GET /tickets/{id}`. Empty for a built-in tool.
     fn operation_name(&self) -> String {
         String::new()
     }
 
-    /// Finds what `run` would refuse in arguments that fit the schema, so that no person is asked to approve that.
+    /// Rejects arguments that fit the schema but that `run` would reject, so that nobody is asked to approve such a call.
     fn check_request(&self, _arguments: Json<'_>) -> Result<(), Failure> {
         Ok(())
     }
@@ -111,20 +113,20 @@ pub trait Handler: Send + Sync {
 
 pub struct Tool {
     pub name: Arc<str>,
-    /// The source's slug, or the family.
+    /// The source's slug, or the name of the built-in provider.
     pub provider: Arc<str>,
     pub price: Money,
-    /// Its entry in its toolset's `definitions`.
+    /// The tool's range in its toolset's `definitions`, including the leading comma.
     pub definition: Range<usize>,
     /// The arguments that a modern caller must repeat in headers.
     pub header_params: Vec<HeaderParam>,
-    /// The fields of its output that are kept.
+    /// The fields of the tool's output that are kept.
     pub selection: Option<Selection>,
     pub handler: Box<dyn Handler>,
 }
 
 impl Tool {
-    /// `None` when the arguments are good as they came; otherwise a mended copy to run with.
+    /// Validates the arguments. Returns a coerced copy to run with, or `None` if they need no coercion.
     pub fn check(&self, arguments: Json<'_>) -> Result<Option<Value>, Failure> {
         self.handler
             .argument_validator()
@@ -133,16 +135,16 @@ impl Tool {
     }
 }
 
-/// The tools of one source, or of one built-in family.
+/// The tools of one source, or of one built-in provider.
 pub struct Toolset {
-    /// What all their names start with.
+    /// The prefix of every tool's name.
     pub prefix: String,
-    /// Their entries in `tools/list`, each after a comma.
+    /// The tools' definitions for `tools/list`, each preceded by a comma.
     definitions: Bytes,
     tools: Vec<Arc<Tool>>,
     by_name: HashMap<Arc<str>, usize>,
-    /// Built when an agent with tool search first picks from it.
-    index: OnceLock<Index>,
+    /// Built when an agent with tool search first selects one of these tools.
+    search_index: OnceLock<Index>,
 }
 
 impl Toolset {
@@ -158,7 +160,7 @@ impl Toolset {
             definitions,
             tools,
             by_name,
-            index: OnceLock::new(),
+            search_index: OnceLock::new(),
         })
     }
 
@@ -166,24 +168,23 @@ impl Toolset {
         self.tools.iter().map(|tool| &*tool.name)
     }
 
-    /// Each tool, with its entry in `tools/list`.
+    /// Each tool, with its definition in `tools/list`.
     pub fn listing(&self) -> impl Iterator<Item = (&Tool, &[u8])> {
         self.tools
             .iter()
             .enumerate()
-            .map(|(place, tool)| (&**tool, self.definition(place)))
+            .map(|(index, tool)| (&**tool, self.definition(index)))
     }
 
-    fn definition(&self, place: usize) -> &[u8] {
-        &self.definitions[self.tools[place].definition.clone()][1..]
+    fn definition(&self, index: usize) -> &[u8] {
+        let with_comma = &self.definitions[self.tools[index].definition.clone()];
+        &with_comma[1..]
     }
 
-    fn index(&self) -> &Index {
-        self.index.get_or_init(|| {
-            Index::new(
-                &self.prefix,
-                (0..self.tools.len()).map(|place| self.definition(place)),
-            )
+    fn search_index(&self) -> &Index {
+        self.search_index.get_or_init(|| {
+            let definitions = (0..self.tools.len()).map(|index| self.definition(index));
+            Index::new(&self.prefix, definitions)
         })
     }
 }

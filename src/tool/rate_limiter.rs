@@ -1,4 +1,4 @@
-//! Token buckets for agents, sites and sources.
+//! Token-bucket rate limiters for agents, sites and sources.
 
 use std::num::NonZeroU32;
 use std::sync::{Arc, LazyLock};
@@ -18,7 +18,7 @@ pub struct RateLimiter {
 
 impl RateLimiter {
     pub fn new(limit: &RateLimit) -> Self {
-        // Each bucket gets a copy: a new clock runs `CPUID`, which in a virtual machine traps to the host.
+        // Each limiter clones this clock, because creating a clock runs `CPUID`, which in a virtual machine traps to the host.
         static CLOCK: LazyLock<DefaultClock> = LazyLock::new(DefaultClock::default);
         let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
@@ -29,19 +29,21 @@ impl RateLimiter {
         }
     }
 
-    /// Takes a token with one compare-and-swap, or says how long it is until there is one.
+    /// Takes a token with one compare-and-swap, or returns the time until one is available.
     pub fn take(&self) -> Result<(), Duration> {
         self.limiter
             .check()
-            .map_err(|later| later.wait_time_from(self.limiter.clock().now()))
+            .map_err(|not_until| not_until.wait_time_from(self.limiter.clock().now()))
     }
 }
 
-/// Outlives snapshots, so that an edit does not refill a bucket. Snapshots point straight at the buckets.
+/// The rate limiters by owner. They outlive snapshots, so that a config edit does not refill a bucket. Snapshots hold
+/// direct references to them.
 #[derive(Default)]
 pub struct RateLimiters(DashMap<Uuid, Arc<RateLimiter>>);
 
 impl RateLimiters {
+    /// The owner's limiter, which is replaced only when its limit has changed.
     pub fn of(&self, owner: Uuid, limit: &RateLimit) -> Arc<RateLimiter> {
         let fresh = Arc::new(RateLimiter::new(limit));
         let mut rate_limiter = self.0.entry(owner).or_insert_with(|| Arc::clone(&fresh));

@@ -34,11 +34,11 @@ fn select_in_content(content: Content, selection: &Selection) -> Content {
     }
 }
 
-/// `result` with only the selected fields of its JSON, wherever that stands.
+/// Filters the JSON in an MCP result, both in its content blocks and in its `structuredContent`.
 fn select_in_result(result: &[u8], selection: &Selection) -> Value {
     let mut scratch = Vec::new();
     let Ok(tape) = Tape::parse_lossy(result, &mut scratch) else {
-        let notice = json!({"type": "text", "text": SelectError::Unreadable.to_string()});
+        let notice = error_block(&SelectError::Unreadable);
         return json!({"resultType": "complete", "content": [notice], "isError": false});
     };
     let mut result: Map<_, _> = tape
@@ -55,7 +55,7 @@ fn select_in_result(result: &[u8], selection: &Selection) -> Value {
             Ok(kept) => result["structuredContent"] = kept.parse().unwrap_or_default(),
             Err(error) => {
                 result.shift_remove("structuredContent");
-                let notice = json!({"type": "text", "text": error.to_string()});
+                let notice = error_block(&error);
                 if !blocks.contains(&notice) {
                     blocks.push(notice);
                 }
@@ -67,22 +67,23 @@ fn select_in_result(result: &[u8], selection: &Selection) -> Value {
 }
 
 fn select_in_block(mut block: Value, selection: &Selection) -> Value {
-    let place = match block["type"].as_str() {
+    let text_pointer = match block["type"].as_str() {
         Some("image" | "audio" | "resource_link") => return block,
         Some("resource") => "/resource/text",
         _ => "/text",
     };
-    let kept = block
-        .pointer(place)
-        .and_then(Value::as_str)
-        .map_or(Err(SelectError::Unreadable), |text| selection.apply(text));
-    match (kept, block.pointer_mut(place)) {
-        (Ok(kept), Some(text)) => {
-            *text = kept.into();
+    let Some(Value::String(text)) = block.pointer_mut(text_pointer) else {
+        return error_block(&SelectError::Unreadable);
+    };
+    match selection.apply(text) {
+        Ok(kept) => {
+            *text = kept;
             block
         }
-        (kept, _) => {
-            json!({"type": "text", "text": kept.unwrap_or_else(|error| error.to_string())})
-        }
+        Err(error) => error_block(&error),
     }
+}
+
+fn error_block(error: &SelectError) -> Value {
+    json!({"type": "text", "text": error.to_string()})
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::{HashMap, HashSet};
 use serde_json::{Value, json};
 
-use super::search::rank;
+use super::search::{ToolPosition, rank};
 use super::{Tool, Toolset};
 use crate::config;
 use crate::http::Rope;
@@ -16,19 +16,20 @@ use crate::mcp::list_rope;
 
 pub struct ToolTable {
     pub tools: HashMap<Arc<str>, Arc<Tool>>,
-    /// Those whose calls wait for approval.
+    /// The tools whose calls wait for approval.
     pub needs_approval: HashSet<Arc<str>>,
-    /// The `tools/list` answer up to its id, as slices of its toolsets' definitions.
+    /// The `tools/list` response up to its id, as slices of the toolsets' definitions.
     pub list: Rope,
-    /// Made when a client first accepts it.
+    /// Built when a client first accepts gzip.
     pub gzipped_list: OnceLock<Gzipped>,
-    /// With tool search, the tools that are found and not listed.
+    /// With tool search, the tools that search can find but `tools/list` leaves out.
     unlisted: Vec<ToolSubset>,
 }
 
-/// Some tools of a toolset, by their places in order.
+/// Some of the tools of a toolset.
 struct ToolSubset {
     toolset: Arc<Toolset>,
+    /// Indices into the toolset's tools, sorted.
     indices: Vec<usize>,
 }
 
@@ -36,11 +37,11 @@ impl ToolSubset {
     fn new(
         toolset: &Arc<Toolset>,
         indices: impl IntoIterator<Item = usize>,
-        keeps: impl Fn(&str) -> bool,
+        keep: impl Fn(&str) -> bool,
     ) -> Self {
         let indices = indices
             .into_iter()
-            .filter(|index| keeps(&toolset.tools[*index].name))
+            .filter(|index| keep(&toolset.tools[*index].name))
             .collect();
         Self {
             toolset: Arc::clone(toolset),
@@ -53,27 +54,32 @@ impl ToolSubset {
     }
 }
 
-/// What the agent picks from `sources`, and all of `built_in` that it does not exclude.
-fn subsets(
-    config: &config::Agent,
-    sources: &[&Arc<Toolset>],
-    built_in: &[&Arc<Toolset>],
-) -> [Vec<ToolSubset>; 2] {
-    let picked = sources.iter().map(|toolset| {
-        ToolSubset::new(toolset, matching(config, toolset), |name| {
+/// The tools of `sources` that the agent selects and does not exclude.
+fn selected_subsets(config: &config::Agent, sources: &[&Arc<Toolset>]) -> Vec<ToolSubset> {
+    let subsets = sources.iter().map(|toolset| {
+        ToolSubset::new(toolset, matching_indices(config, toolset), |name| {
             !config.excludes(name) && !is_shadowed(name, toolset, sources)
         })
     });
-    let built_in = built_in.iter().map(|family| {
-        ToolSubset::new(family, 0..family.tools.len(), |name| !config.excludes(name))
-    });
-    [
-        picked.filter(|subset| !subset.indices.is_empty()).collect(),
-        built_in.collect(),
-    ]
+    subsets
+        .filter(|subset| !subset.indices.is_empty())
+        .collect()
 }
 
-/// A server with no prefix must not answer to a pattern that is meant for another.
+/// The tools of `built_in` that the agent does not exclude.
+fn built_in_subsets(config: &config::Agent, built_in: &[&Arc<Toolset>]) -> Vec<ToolSubset> {
+    built_in
+        .iter()
+        .map(|toolset| {
+            ToolSubset::new(toolset, 0..toolset.tools.len(), |name| {
+                !config.excludes(name)
+            })
+        })
+        .collect()
+}
+
+/// Whether a tool of a server with no prefix has a name that starts with another source's prefix. Such a tool is left
+/// out, so that it cannot match a pattern that is meant for the other source.
 fn is_shadowed(name: &str, toolset: &Toolset, sources: &[&Arc<Toolset>]) -> bool {
     let mut prefixes = sources
         .iter()
@@ -89,25 +95,27 @@ impl ToolTable {
         sources: &[&Arc<Toolset>],
         built_in: &[&Arc<Toolset>],
     ) -> BTreeSet<Arc<str>> {
-        subsets(config, sources, built_in)
+        let selected = selected_subsets(config, sources);
+        let built_in = built_in_subsets(config, built_in);
+        selected
             .iter()
-            .flatten()
+            .chain(&built_in)
             .flat_map(ToolSubset::tools)
             .map(|tool| Arc::clone(&tool.name))
             .collect()
     }
 
-    /// The Builder's: it calls only `family`, and finds but cannot call every tool of `sources`.
-    pub fn of_builder(sources: &[&Arc<Toolset>], family: &Arc<Toolset>) -> Self {
-        let whole = sources.iter().map(|toolset| {
-            toolset.index();
+    /// The Builder's table. The Builder can call only `builder_tools`. It can find every tool of `sources`, but not call it.
+    pub fn of_builder(sources: &[&Arc<Toolset>], builder_tools: &Arc<Toolset>) -> Self {
+        let searchable = sources.iter().map(|toolset| {
+            toolset.search_index();
             ToolSubset::new(toolset, 0..toolset.tools.len(), |name| {
                 !is_shadowed(name, toolset, sources)
             })
         });
         Self {
-            unlisted: whole.collect(),
-            ..Self::new(&config::Agent::default(), &[], &[family])
+            unlisted: searchable.collect(),
+            ..Self::new(&config::Agent::default(), &[], &[builder_tools])
         }
     }
 
@@ -121,15 +129,15 @@ impl ToolTable {
         sources: &[&Arc<Toolset>],
         built_in: &[&Arc<Toolset>],
     ) -> Self {
-        let [picked, built_in] = subsets(config, sources, built_in);
+        let selected = selected_subsets(config, sources);
         let (mut listed, unlisted) = if config.tool_search {
-            (Vec::new(), picked)
+            (Vec::new(), selected)
         } else {
-            (picked, Vec::new())
+            (selected, Vec::new())
         };
-        listed.extend(built_in);
+        listed.extend(built_in_subsets(config, built_in));
 
-        // What is slow is done now, off the call path.
+        // Validators and search indexes are slow to build, so they are built now rather than during a call.
         let mut tools = HashMap::default();
         for tool in listed.iter().chain(&unlisted).flat_map(ToolSubset::tools) {
             if let Err(error) = tool.handler.argument_validator().validator() {
@@ -138,7 +146,7 @@ impl ToolTable {
             tools.insert(Arc::clone(&tool.name), Arc::clone(tool));
         }
         for subset in &unlisted {
-            subset.toolset.index();
+            subset.toolset.search_index();
         }
         let definitions = listed.iter().flat_map(|subset| {
             Rope::slices(
@@ -160,54 +168,63 @@ impl ToolTable {
         }
     }
 
-    /// The definitions of the unlisted tools that fit `query` best.
+    /// The definitions of the unlisted tools that match `query` best. A tool with exactly that name comes first.
     pub fn search(&self, query: &str, limit: usize) -> Value {
         let subsets: Vec<_> = self
             .unlisted
             .iter()
-            .map(|subset| (subset.toolset.index(), &subset.indices[..]))
+            .map(|subset| (subset.toolset.search_index(), &subset.indices[..]))
             .collect();
-        let named = self.unlisted.iter().enumerate().find_map(|(at, subset)| {
-            let index = *subset.toolset.by_name.get(query.trim())?;
-            subset
-                .indices
-                .binary_search(&index)
-                .is_ok()
-                .then_some((at, index))
-        });
-        let ranked = rank(&subsets, query, limit)
+        let exact_match = self.find_unlisted(query.trim());
+        let other_matches = rank(&subsets, query, limit)
             .into_iter()
-            .filter(|found| Some(*found) != named);
-        let found = named
+            .filter(|position| Some(*position) != exact_match);
+        let definitions = exact_match
             .into_iter()
-            .chain(ranked)
+            .chain(other_matches)
             .take(limit)
-            .filter_map(|(at, index)| {
-                Some(
-                    Tape::parse(self.unlisted[at].toolset.definition(index), &mut Vec::new())
-                        .ok()?
-                        .root()
-                        .to_value(),
-                )
-            });
-        json!({"tools": Value::from_iter(found)})
+            .filter_map(|position| self.unlisted_definition(position));
+        json!({"tools": Value::from_iter(definitions)})
+    }
+
+    fn find_unlisted(&self, name: &str) -> Option<ToolPosition> {
+        for (subset_index, subset) in self.unlisted.iter().enumerate() {
+            if let Some(&tool) = subset.toolset.by_name.get(name)
+                && subset.indices.binary_search(&tool).is_ok()
+            {
+                return Some(ToolPosition {
+                    subset: subset_index,
+                    tool,
+                });
+            }
+        }
+        None
+    }
+
+    fn unlisted_definition(&self, position: ToolPosition) -> Option<Value> {
+        let toolset = &self.unlisted[position.subset].toolset;
+        let mut scratch = Vec::new();
+        let tape = Tape::parse(toolset.definition(position.tool), &mut scratch).ok()?;
+        Some(tape.root().to_value())
     }
 }
 
-fn matching(config: &config::Agent, toolset: &Toolset) -> BTreeSet<usize> {
+/// The indices of the tools that match any of the agent's `tools` patterns.
+fn matching_indices(config: &config::Agent, toolset: &Toolset) -> BTreeSet<usize> {
     let mut indices = BTreeSet::new();
-    for pattern in config
-        .tools
-        .iter()
-        .filter(|pattern| pattern.may_reach(&toolset.prefix))
-    {
-        if pattern.stem() == pattern.as_str() {
-            indices.extend(toolset.by_name.get(pattern.as_str()));
-        } else {
-            indices.extend(
-                (0..toolset.tools.len())
-                    .filter(|index| pattern.matches(&toolset.tools[*index].name)),
-            );
+    for pattern in &config.tools {
+        if !pattern.may_reach(&toolset.prefix) {
+            continue;
+        }
+        let has_wildcard = pattern.stem() != pattern.as_str();
+        if has_wildcard {
+            for (index, tool) in toolset.tools.iter().enumerate() {
+                if pattern.matches(&tool.name) {
+                    indices.insert(index);
+                }
+            }
+        } else if let Some(&index) = toolset.by_name.get(pattern.as_str()) {
+            indices.insert(index);
         }
     }
     indices

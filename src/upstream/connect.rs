@@ -11,22 +11,24 @@ use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::http1::Connection;
+use super::http1::Http1Connection;
 use super::{AddressPolicy, Egress, Origin, Proxy, UpstreamError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The head start that each address gets before the next is tried beside it (RFC 8305).
-const STAGGER: Duration = Duration::from_millis(250);
+/// How long one address is tried alone, before the next is tried in parallel (Happy Eyeballs, RFC 8305).
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
 
-pub struct Route {
+/// Opens TCP connections to permitted addresses, directly or through the proxy.
+pub struct Dialer {
     pub policy: AddressPolicy,
     pub proxy: Option<Proxy>,
 }
 
-/// Never empty.
+/// The addresses of `host` that the policy permits. The list is never empty.
 async fn resolve(
     policy: &AddressPolicy,
     host: &str,
@@ -39,20 +41,22 @@ async fn resolve(
         .await
         .map_err(|error| unresolved(&error))?;
     let (permitted, denied): (Vec<_>, Vec<_>) = found.partition(|address| policy.permits(*address));
+    if !permitted.is_empty() {
+        return Ok(permitted);
+    }
     match denied.first() {
-        _ if !permitted.is_empty() => Ok(permitted),
         Some(address) => Err(UpstreamError::Denied(*address)),
         None => Err(unresolved(&"it has no address")),
     }
 }
 
 pub enum Conn {
-    Http1(Box<Connection>),
+    Http1(Box<Http1Connection>),
     Http2(http2::SendRequest<Full<Bytes>>),
 }
 
 pub struct Connector {
-    route: Arc<Route>,
+    dialer: Arc<Dialer>,
     tls: TlsConnector,
 }
 
@@ -65,36 +69,37 @@ impl Connector {
         let mut tls = egress.tls.clone();
         tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Self {
-            route: Arc::clone(&egress.route),
+            dialer: Arc::clone(&egress.dialer),
             tls: Arc::new(tls).into(),
         }
     }
 
     pub async fn open(&self, origin: &Origin) -> Result<Conn, UpstreamError> {
         let (host, port) = origin.address();
-        let late = |_| {
+        let timed_out = |_| {
             not_sent(format!(
                 "no connection within {} s",
                 CONNECT_TIMEOUT.as_secs()
             ))
         };
-        let stream = tokio::time::timeout(CONNECT_TIMEOUT, dial(&self.route, host, port))
+        let stream = timeout(CONNECT_TIMEOUT, self.dialer.dial(host, port))
             .await
-            .map_err(late)??;
+            .map_err(timed_out)??;
         if !origin.is_tls() {
-            return Ok(Conn::Http1(Connection::new(
+            return Ok(Conn::Http1(Http1Connection::new(
                 origin.clone(),
                 Box::new(stream),
             )));
         }
         let name =
             ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(not_sent)?;
-        let stream = tokio::time::timeout(CONNECT_TIMEOUT, self.tls.connect(name, stream))
+        let stream = timeout(CONNECT_TIMEOUT, self.tls.connect(name, stream))
             .await
-            .map_err(late)?
+            .map_err(timed_out)?
             .map_err(not_sent)?;
-        if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
-            return Ok(Conn::Http1(Connection::new(
+        let (_, session) = stream.get_ref();
+        if session.alpn_protocol() != Some(b"h2") {
+            return Ok(Conn::Http1(Http1Connection::new(
                 origin.clone(),
                 Box::new(stream),
             )));
@@ -107,35 +112,38 @@ impl Connector {
     }
 }
 
-async fn dial(
-    Route { policy, proxy }: &Route,
-    host: &str,
-    port: u16,
-) -> Result<TcpStream, UpstreamError> {
-    let mut addresses = resolve(policy, host, port).await?;
-    // The other family goes second, so that a network with broken IPv6 costs one head start.
-    if let Some(other) = addresses
-        .iter()
-        .position(|address| address.is_ipv4() != addresses[0].is_ipv4())
-    {
-        addresses.swap(1, other);
+impl Dialer {
+    async fn dial(&self, host: &str, port: u16) -> Result<TcpStream, UpstreamError> {
+        let mut addresses = resolve(&self.policy, host, port).await?;
+        // An address of the other IP version goes second, so that broken IPv6 delays a connection by only one attempt.
+        let is_first_ipv4 = addresses[0].is_ipv4();
+        if let Some(other) = addresses
+            .iter()
+            .position(|address| address.is_ipv4() != is_first_ipv4)
+        {
+            addresses.swap(1, other);
+        }
+        addresses.truncate(MAX_ADDRESSES);
+        let attempts = (0..)
+            .zip(addresses)
+            .map(|(rank, address)| Box::pin(self.connect_after(ATTEMPT_DELAY * rank, address)));
+        let (stream, _other_attempts) = select_ok(attempts).await.map_err(not_sent)?;
+        Ok(stream)
     }
-    let attempts = (0..)
-        .zip(addresses.into_iter().take(MAX_ADDRESSES))
-        .map(|(rank, address)| {
-            Box::pin(async move {
-                if rank > 0 {
-                    tokio::time::sleep(STAGGER * rank).await;
-                }
-                let stream = match proxy {
-                    Some(proxy) => proxy.tunnel(address).await?,
-                    None => TcpStream::connect(address).await?,
-                };
-                stream.set_nodelay(true).map(|()| stream)
-            })
-        });
-    select_ok(attempts)
-        .await
-        .map(|(stream, _)| stream)
-        .map_err(not_sent)
+
+    async fn connect_after(
+        &self,
+        delay: Duration,
+        address: SocketAddr,
+    ) -> std::io::Result<TcpStream> {
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        let stream = match &self.proxy {
+            Some(proxy) => proxy.tunnel(address).await?,
+            None => TcpStream::connect(address).await?,
+        };
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
 }

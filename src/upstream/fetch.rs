@@ -7,8 +7,9 @@ use http::header::{ACCEPT, LOCATION, USER_AGENT};
 use http::{HeaderValue, Method};
 use url::{Position, Url};
 
-use super::client::{MAX_REDIRECTS, OUR_NAME};
+use super::client::DEFAULT_USER_AGENT;
 use super::pool::Pool;
+use super::redirect::{MAX_REDIRECTS, too_many_redirects};
 use super::{Egress, Origin, Reply, SendFlag, UpstreamError, read_reply};
 use crate::openapi::UpstreamRequest;
 
@@ -17,44 +18,36 @@ impl Egress {
     pub(super) async fn fetch(
         &self,
         url: &Url,
-        (deadline, limit): (Duration, usize),
+        deadline: Duration,
+        limit: usize,
         headers: &[(&'static str, &str)],
         body: Option<String>,
     ) -> Result<Reply, UpstreamError> {
-        let unsendable = |why: &str| UpstreamError::NotSent(why.into());
+        let not_sent = |reason: &str| UpstreamError::NotSent(reason.into());
         let origin =
-            Origin::of(url).ok_or_else(|| unsendable("the URL is not an http or https one"))?;
+            Origin::of(url).ok_or_else(|| not_sent("the URL is not an http or https one"))?;
         let method = if body.is_some() {
             Method::POST
         } else {
             Method::GET
         };
-        let mut request = UpstreamRequest::new(
-            method,
-            url[Position::BeforePath..Position::AfterQuery].to_owned(),
-        );
+        let target = url[Position::BeforePath..Position::AfterQuery].to_owned();
+        let mut request = UpstreamRequest::new(method, target);
         request.body = body.unwrap_or_default().into();
         request.headers.extend([
-            (USER_AGENT, OUR_NAME),
+            (USER_AGENT, DEFAULT_USER_AGENT),
             (ACCEPT, HeaderValue::from_static("*/*")),
         ]);
         for &(name, value) in headers {
-            request.headers.insert(
-                name,
-                value
-                    .parse()
-                    .map_err(|_| unsendable("a header is not one line"))?,
-            );
+            let value = value
+                .parse()
+                .map_err(|_| not_sent("a header is not one line"))?;
+            request.headers.insert(name, value);
         }
         let exchange = async {
-            read_reply(
-                Pool::new(self)
-                    .send(&origin, request, &SendFlag::default())
-                    .await?,
-                limit,
-                None,
-            )
-            .await
+            let pool = Pool::new(self);
+            let response = pool.send(&origin, request, &SendFlag::default()).await?;
+            read_reply(response, limit, None).await
         };
         tokio::time::timeout(deadline, exchange)
             .await
@@ -70,24 +63,20 @@ impl Egress {
     ) -> Result<Bytes, UpstreamError> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let reply = self.fetch(&url, (deadline, limit), &[], None).await?;
-            let next = reply
-                .headers
-                .get(LOCATION)
-                .and_then(|location| url.join(location.to_str().ok()?).ok());
+            let reply = self.fetch(&url, deadline, limit, &[], None).await?;
+            if reply.status.is_success() {
+                return Ok(reply.body);
+            }
+            let location = reply.headers.get(LOCATION);
+            let next = location.and_then(|location| url.join(location.to_str().ok()?).ok());
             match next {
-                _ if reply.status.is_success() => return Ok(reply.body),
                 Some(next) if reply.status.is_redirection() => url = next,
                 _ => {
-                    return Err(UpstreamError::Unusable(format!(
-                        "its status is {}",
-                        reply.status
-                    )));
+                    let reason = format!("its status is {}", reply.status);
+                    return Err(UpstreamError::Unusable(reason));
                 }
             }
         }
-        Err(UpstreamError::Unusable(format!(
-            "it redirects more than {MAX_REDIRECTS} times"
-        )))
+        Err(too_many_redirects())
     }
 }

@@ -10,32 +10,33 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 
 use super::{Origin, UpstreamError};
-use crate::http::wire::{self, Framing, Head};
+use crate::http::wire::{self, Framing};
 use crate::openapi::UpstreamRequest;
 
 const BUFFER_LEN: usize = 8 << 10;
-/// The most room that is made for bytes which are only announced.
+/// The most memory that is reserved on the strength of a `Content-Length`, before the bytes arrive.
 const MAX_READ_AHEAD: usize = 2 << 20;
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
 
-pub struct Connection {
+pub struct Http1Connection {
     pub origin: Origin,
     stream: Box<dyn Stream>,
-    unsent: (BytesMut, Bytes),
-    sending: Sending,
+    unsent_head: BytesMut,
+    unsent_body: Bytes,
+    send_state: SendState,
     unread: BytesMut,
-    /// How much room the next read gets, which grows while reads fill theirs.
-    room: usize,
+    /// How much buffer space to reserve for the next read. It grows while reads fill the buffer.
+    read_size: usize,
     pub framing: Framing,
     is_persistent: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Sending {
+enum SendState {
     Done,
-    Underway,
+    InProgress,
     Failed,
 }
 
@@ -43,17 +44,17 @@ fn broken(cause: impl ToString) -> UpstreamError {
     UpstreamError::Broken(cause.to_string())
 }
 
-impl Connection {
+impl Http1Connection {
     pub fn new(origin: Origin, stream: Box<dyn Stream>) -> Box<Self> {
-        let (unsent, unread, framing) = (<_>::default(), BytesMut::new(), Framing::Length(0));
         Box::new(Self {
             origin,
             stream,
-            unsent,
-            sending: Sending::Done,
-            unread,
-            room: BUFFER_LEN,
-            framing,
+            unsent_head: BytesMut::new(),
+            unsent_body: Bytes::new(),
+            send_state: SendState::Done,
+            unread: BytesMut::new(),
+            read_size: BUFFER_LEN,
+            framing: Framing::Length(0),
             is_persistent: true,
         })
     }
@@ -62,38 +63,38 @@ impl Connection {
         &mut self,
         mut request: UpstreamRequest,
     ) -> Result<http::Response<()>, UpstreamError> {
-        let line = (&request.method, &*request.target, self.origin.authority());
+        let request_line = (&request.method, &*request.target, self.origin.authority());
         wire::write_head(
-            &mut self.unsent.0,
-            line,
+            &mut self.unsent_head,
+            request_line,
             &request.headers,
             request.body.len(),
         )
-        .map_err(|why| UpstreamError::NotSent(why.into()))?;
-        (self.unsent.1, self.sending) = (request.body, Sending::Underway);
-        let Head {
-            status,
-            headers,
-            framing,
-            is_persistent,
-        } = loop {
-            if poll_fn(|context| self.poll_read(context)).await? == 0 {
+        .map_err(|reason| UpstreamError::NotSent(reason.into()))?;
+        self.unsent_body = request.body;
+        self.send_state = SendState::InProgress;
+
+        let head = loop {
+            let len = poll_fn(|context| self.poll_read(context)).await?;
+            if len == 0 {
                 return Err(broken("it closed before the answer"));
             }
-            if let Some(head) =
-                wire::read_head(&mut self.unread, &request.method, &mut request.headers)
-                    .map_err(broken)?
-            {
+            // The request's header map is passed along so that the response can reuse its allocation.
+            let parsed = wire::read_head(&mut self.unread, &request.method, &mut request.headers);
+            if let Some(head) = parsed.map_err(broken)? {
                 break head;
             }
         };
-        (self.framing, self.is_persistent) = (framing, is_persistent);
+        self.framing = head.framing;
+        self.is_persistent = head.is_persistent;
         let mut response = http::Response::new(());
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        *response.status_mut() = head.status;
+        *response.headers_mut() = head.headers;
         Ok(response)
     }
 
-    /// The next piece of the body. With `whole`, a body of a known length comes in one, so that none need be joined.
+    /// The next chunk of the body, or `None` at its end. With `whole`, a body of known length comes as one chunk, which
+    /// saves the caller from joining chunks.
     pub fn poll_body(
         &mut self,
         context: &mut Context<'_>,
@@ -102,67 +103,68 @@ impl Connection {
         loop {
             match self.framing {
                 Framing::Length(len) if whole && len > self.unread.len() as u64 => {
-                    self.unread.reserve(
-                        (len - self.unread.len() as u64).min(MAX_READ_AHEAD as u64) as usize,
-                    );
-                    self.room = 1;
+                    let missing = len - self.unread.len() as u64;
+                    self.unread
+                        .reserve(missing.min(MAX_READ_AHEAD as u64) as usize);
+                    // The space is reserved already, so `poll_read` must not grow the buffer.
+                    self.read_size = 1;
                 }
-                _ => match self.framing.next(&mut self.unread).map_err(broken)? {
-                    None if !self.framing.is_over() => {}
-                    piece => return Poll::Ready(Ok(piece)),
-                },
+                _ => {
+                    let chunk = self.framing.next(&mut self.unread).map_err(broken)?;
+                    if chunk.is_some() || self.framing.is_over() {
+                        return Poll::Ready(Ok(chunk));
+                    }
+                }
             }
-            if ready!(self.poll_read(context))? == 0 {
-                let is_whole = self.framing == Framing::UntilClose;
-                return Poll::Ready(if is_whole {
-                    Ok(None)
-                } else {
-                    Err(broken("it closed during the answer"))
+            let len = ready!(self.poll_read(context))?;
+            if len == 0 {
+                return Poll::Ready(match self.framing {
+                    Framing::UntilClose => Ok(None),
+                    _ => Err(broken("it closed during the answer")),
                 });
             }
         }
     }
 
-    /// Sending goes on meanwhile, because an upstream may answer before it has read the request. It may also stop
-    /// reading then, so a write that fails is no error: the read tells what happened.
+    /// Reads more of the response, and keeps sending the request meanwhile, because an upstream may respond before it
+    /// has read the whole request. The upstream may then stop reading, so a failed write is not reported: the read shows
+    /// what happened.
     fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<usize, UpstreamError>> {
-        if self.sending == Sending::Underway
-            && let Poll::Ready(outcome) = self.poll_send(context)
-        {
-            self.sending = outcome.map_or(Sending::Failed, |()| Sending::Done);
+        if self.send_state == SendState::InProgress {
+            self.send_state = match self.poll_send(context) {
+                Poll::Pending => SendState::InProgress,
+                Poll::Ready(Ok(())) => SendState::Done,
+                Poll::Ready(Err(_)) => SendState::Failed,
+            };
         }
-        if self.unread.capacity() - self.unread.len() < self.room.div_ceil(2) {
-            self.unread.reserve(self.room);
+        if self.unread.capacity() - self.unread.len() < self.read_size.div_ceil(2) {
+            self.unread.reserve(self.read_size);
         }
-        let len = ready!(poll_read_buf(
-            Pin::new(&mut self.stream),
-            context,
-            &mut self.unread
-        ))
-        .map_err(broken)?;
+        let stream = Pin::new(&mut self.stream);
+        let len = ready!(poll_read_buf(stream, context, &mut self.unread)).map_err(broken)?;
         if self.unread.len() == self.unread.capacity() {
-            self.room = (self.room * 4).min(32 * BUFFER_LEN);
+            self.read_size = (self.read_size * 4).min(32 * BUFFER_LEN);
         }
         Poll::Ready(Ok(len))
     }
 
     fn poll_send(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let (head, body) = &mut self.unsent;
+        let head = &mut self.unsent_head;
+        let body = &mut self.unsent_body;
         // The kernel takes one buffer faster than two.
         if head.len() + body.len() <= BUFFER_LEN {
-            head.extend_from_slice(&std::mem::take(body));
+            head.extend_from_slice(body);
+            *body = Bytes::new();
         }
         while head.has_remaining() || body.has_remaining() {
             let stream = Pin::new(&mut self.stream);
-            let written = match body.is_empty() {
-                true => {
-                    ready!(stream.poll_write(context, head)).inspect(|len| head.advance(*len))?
-                }
-                false => ready!(poll_write_buf(
-                    stream,
-                    context,
-                    &mut (&mut *head).chain(&mut *body)
-                ))?,
+            let written = if body.is_empty() {
+                let written = ready!(stream.poll_write(context, head))?;
+                head.advance(written);
+                written
+            } else {
+                let mut head_and_body = (&mut *head).chain(&mut *body);
+                ready!(poll_write_buf(stream, context, &mut head_and_body))?
             };
             if written == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
@@ -172,19 +174,22 @@ impl Connection {
         Pin::new(&mut self.stream).poll_flush(context)
     }
 
-    /// Says whether the exchange is over with not a byte to spare, and lets go of any large buffer.
+    /// Frees any large buffer. Returns whether the exchange ended cleanly: the connection is persistent, the request is
+    /// fully sent, the response is fully read, and no extra bytes followed it.
     pub fn reset_for_reuse(&mut self) -> bool {
         let is_clean = self.is_persistent
             && self.framing.is_over()
-            && self.sending == Sending::Done
+            && self.send_state == SendState::Done
             && self.unread.is_empty();
-        if std::mem::replace(&mut self.room, BUFFER_LEN) != BUFFER_LEN {
+        if self.read_size != BUFFER_LEN {
+            self.read_size = BUFFER_LEN;
             self.unread = BytesMut::new();
         }
         is_clean
     }
 
-    /// Whether the upstream has neither closed nor spoken since its last answer. It asks the runtime, not the kernel.
+    /// Whether the upstream has neither closed the connection nor sent anything since its last response. The check
+    /// relies on the runtime's readiness state, so an idle connection costs no system call.
     pub fn is_reusable(&mut self) -> bool {
         let mut byte = [0];
         let read =

@@ -10,6 +10,9 @@ mod origin;
 mod policy;
 mod pool;
 mod proxy;
+mod redactor;
+mod redirect;
+mod reply;
 mod webhook_body;
 mod webhook_dispatcher;
 
@@ -23,21 +26,24 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
 use rustls_platform_verifier::Verifier;
 
-pub use client::{Client, MAX_REPLY_LEN, RedirectPolicy, Redirects, Reply, read_reply};
-pub use credential::{Credential, Placement, Redactor};
+pub use client::Client;
+pub use credential::{Credential, Placement};
 pub use origin::Origin;
 pub use policy::{AddressPolicy, Rule};
 pub use pool::ResponseBody;
 pub use proxy::Proxy;
+pub use redactor::Redactor;
+pub use redirect::{RedirectPolicy, Redirects};
+pub use reply::{MAX_REPLY_LEN, Reply, read_reply};
 pub use webhook_dispatcher::WebhookDispatcher;
 
 use crate::mcp::{Delivery, Failure, FailureCode};
-use connect::Route;
+use connect::Dialer;
 
-/// What every outbound path shares.
+/// What all outbound requests share: the address policy, the proxy and the TLS settings.
 #[derive(Clone)]
 pub struct Egress {
-    route: Arc<Route>,
+    dialer: Arc<Dialer>,
     tls: ClientConfig,
 }
 
@@ -48,27 +54,28 @@ impl Egress {
         proxy: Option<Proxy>,
         extra_roots: Vec<CertificateDer<'static>>,
     ) -> Result<Self, rustls::Error> {
-        let (provider, has_extra) = (Arc::new(default_provider()), !extra_roots.is_empty());
+        let provider = Arc::new(default_provider());
+        let has_extra_roots = !extra_roots.is_empty();
         let builder = ClientConfig::builder_with_provider(Arc::clone(&provider))
             .with_safe_default_protocol_versions()?;
         let tls = match Verifier::new_with_extra_roots(extra_roots, provider) {
             Ok(verifier) => builder
                 .dangerous()
                 .with_custom_certificate_verifier(Arc::new(verifier)),
-            Err(error) if has_extra => return Err(error),
+            Err(error) if has_extra_roots => return Err(error),
             Err(error) => {
                 tracing::warn!(%error, "found no root certificates, so no HTTPS upstream will be trusted");
                 builder.with_root_certificates(rustls::RootCertStore::empty())
             }
         };
         Ok(Self {
-            route: Arc::new(Route { policy, proxy }),
+            dialer: Arc::new(Dialer { policy, proxy }),
             tls: tls.with_no_client_auth(),
         })
     }
 }
 
-/// Whether any of a call's request may have left. Until then, nothing can have been done.
+/// Whether any byte of a call's request may have been sent. While it is unset, the upstream cannot have acted.
 #[derive(Default)]
 pub struct SendFlag(AtomicBool);
 
@@ -82,7 +89,7 @@ impl SendFlag {
     }
 }
 
-/// None of these holds a URL's path or query, where a credential can be.
+/// No variant contains a URL's path or query, which can carry a credential.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum UpstreamError {
     #[error("the address policy does not allow {0}; the operator can allow it with --allow-egress")]
@@ -136,7 +143,7 @@ impl From<UpstreamError> for Failure {
         if matches!(error, UpstreamError::NoRoom(status) if status.is_success()) {
             failure.delivery = Delivery::Succeeded;
         }
-        // This one can quote a response's body.
+        // The message of `Unusable` can quote a response's body, so it must not be logged.
         if matches!(error, UpstreamError::Unusable(_)) {
             failure
         } else {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use url::Url;
 
-/// As a URL spells it, in lower case and with no default port, so that equal origins are equal texts.
+/// `scheme://host[:port]`, in lower case and with no default port, so that equal origins are equal strings.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Origin(Arc<str>);
 
@@ -19,24 +19,25 @@ impl Origin {
     }
 
     pub(super) fn authority(&self) -> &str {
-        &self.0[if self.is_tls() { "https://" } else { "http://" }.len()..]
+        let scheme = if self.is_tls() { "https://" } else { "http://" };
+        &self.0[scheme.len()..]
     }
 
+    /// The host and the port.
     pub(super) fn address(&self) -> (&str, u16) {
-        let with_port = self
-            .authority()
-            .rsplit_once(':')
-            .and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        with_port.unwrap_or((self.authority(), if self.is_tls() { 443 } else { 80 }))
+        let authority = self.authority();
+        if let Some((host, port)) = authority.rsplit_once(':')
+            && let Ok(port) = port.parse()
+        {
+            return (host, port);
+        }
+        let default_port = if self.is_tls() { 443 } else { 80 };
+        (authority, default_port)
     }
 
     pub(super) fn url_of(&self, target: &str) -> String {
-        [
-            &*self.0,
-            if target.starts_with('/') { "" } else { "/" },
-            target,
-        ]
-        .concat()
+        let separator = if target.starts_with('/') { "" } else { "/" };
+        [&*self.0, separator, target].concat()
     }
 }
 

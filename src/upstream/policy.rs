@@ -29,7 +29,7 @@ const NOT_PUBLIC_V4: [Ipv4Net; 15] = [
     v4(198, 51, 100, 24),
     v4(203, 0, 113, 24),
     v4(224, 0, 0, 3),
-    // Azure's host agent, which looks public and answers only from inside.
+    // Azure's host agent, which has a public address but is reachable only from inside Azure.
     Ipv4Net::new_assert(Ipv4Addr::new(168, 63, 129, 16), 32),
 ];
 const GLOBAL_V6: Ipv6Net = v6(0x2000, 0, 3);
@@ -42,7 +42,7 @@ const NOT_PUBLIC_V6: [Ipv6Net; 4] = [
 ];
 const NAT64: Ipv6Net = v6(0x64, 0xff9b, 96);
 
-/// `CIDR[:PORT]`. A bare address is a network of one, and an IPv6 one takes brackets before a port.
+/// `CIDR[:PORT]`. A bare address matches only itself. An IPv6 address needs brackets before a port.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Rule {
     network: IpNet,
@@ -62,29 +62,33 @@ impl FromStr for Rule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let network = |text: &str| {
-            let text = text.trim().replace(['[', ']'], "");
-            text.parse::<IpNet>()
-                .ok()
-                .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
-        };
-        let whole = network(text)
-            .filter(|_| !text.contains("]:"))
-            .map(|network| Self {
+        if !text.contains("]:")
+            && let Some(network) = parse_network(text)
+        {
+            return Ok(Self {
                 network,
                 port: None,
             });
-        let with_port = || {
-            let (rest, port) = text.trim().rsplit_once(':')?;
-            Some(Self {
-                network: network(rest)?,
-                port: Some(port.parse().ok()?),
-            })
-        };
-        whole
-            .or_else(with_port)
-            .ok_or_else(|| "expected CIDR[:PORT], such as 10.0.0.0/8 or 127.0.0.1/32:9000".into())
+        }
+        if let Some((network, port)) = text.trim().rsplit_once(':')
+            && let Some(network) = parse_network(network)
+            && let Ok(port) = port.parse()
+        {
+            return Ok(Self {
+                network,
+                port: Some(port),
+            });
+        }
+        Err("expected CIDR[:PORT], such as 10.0.0.0/8 or 127.0.0.1/32:9000".into())
     }
+}
+
+fn parse_network(text: &str) -> Option<IpNet> {
+    let text = text.trim().replace(['[', ']'], "");
+    if let Ok(network) = text.parse() {
+        return Some(network);
+    }
+    text.parse::<IpAddr>().ok().map(IpNet::from)
 }
 
 #[derive(Debug, Default)]

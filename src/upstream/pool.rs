@@ -1,4 +1,4 @@
-//! One worker's open connections, by origin, and the body that hands its connection back.
+//! One worker's open connections, by origin, and the response body that returns its connection to the pool.
 
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
@@ -14,7 +14,7 @@ use hyper::client::conn::http2::SendRequest;
 use parking_lot::Mutex;
 
 use super::connect::{Conn, Connector};
-use super::http1::Connection;
+use super::http1::Http1Connection;
 use super::{Egress, Origin, SendFlag, UpstreamError};
 use crate::http::wire::Framing;
 use crate::openapi::UpstreamRequest;
@@ -24,20 +24,39 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_SWEEPS: u8 = 6;
 const MAX_IDLE_PER_ORIGIN: usize = 512;
 
-type Multiplexed = SendRequest<Full<Bytes>>;
+type Http2Sender = SendRequest<Full<Bytes>>;
 
 pub struct Pool {
     connector: Connector,
-    /// Only its worker locks it. It is empty exactly when no sweeper runs.
-    origins: Mutex<HashMap<Origin, Open>>,
+    /// Only the pool's own worker takes this lock. A `sweep` task runs exactly while the map is not empty.
+    origins: Mutex<HashMap<Origin, OriginConnections>>,
 }
 
-/// Each connection is beside the number of sweeps since its last use.
+/// One origin's connections, each paired with the number of sweeps since its last use.
 #[derive(Default)]
-struct Open {
-    /// The last is the warmest, and is used first.
-    idle: Vec<(Box<Connection>, u8)>,
-    multiplexed: Option<(Multiplexed, u8)>,
+struct OriginConnections {
+    /// HTTP/1.1 connections. The most recently used is last, and is reused first.
+    idle: Vec<(Box<Http1Connection>, u8)>,
+    http2: Option<(Http2Sender, u8)>,
+}
+
+impl OriginConnections {
+    fn sweep(&mut self) {
+        self.idle.retain_mut(|(connection, sweeps)| {
+            *sweeps += 1;
+            *sweeps < MAX_SWEEPS && connection.is_reusable()
+        });
+        if let Some((sender, sweeps)) = &mut self.http2 {
+            *sweeps += 1;
+            if *sweeps >= MAX_SWEEPS || sender.is_closed() {
+                self.http2 = None;
+            }
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.idle.is_empty() && self.http2.is_none()
+    }
 }
 
 impl Pool {
@@ -56,37 +75,37 @@ impl Pool {
         sent: &SendFlag,
     ) -> Result<Response<ResponseBody>, UpstreamError> {
         let was_sent = sent.get();
-        let unmark = |error: &UpstreamError| {
+        let restore_flag_if_unsent = |error: &UpstreamError| {
             sent.set(was_sent || !matches!(error, UpstreamError::NotSent(_)))
         };
-        let mut is_reused = true;
+        let mut may_reuse = true;
         loop {
-            let opened = match is_reused.then(|| self.take(origin)).flatten() {
-                Some(opened) => opened,
-                None => {
-                    is_reused = false;
-                    Box::pin(self.open(origin)).await?
-                }
+            let pooled = if may_reuse { self.take(origin) } else { None };
+            let is_reused = pooled.is_some();
+            let conn = match pooled {
+                Some(conn) => conn,
+                None => Box::pin(self.open(origin)).await?,
             };
             sent.set(true);
-            match opened {
+            match conn {
                 Conn::Http1(mut connection) => {
-                    let head = connection.send(request).await.inspect_err(unmark)?;
-                    let lease = PooledConn {
+                    let head = connection
+                        .send(request)
+                        .await
+                        .inspect_err(restore_flag_if_unsent)?;
+                    let body = PooledConn {
                         connection: Some(connection),
                         pool: Arc::clone(self),
-                        is_wanted_whole: false,
+                        wants_single_frame: false,
                     };
-                    return Ok(head.map(|()| ResponseBody::Http1(lease)));
+                    return Ok(head.map(|()| ResponseBody::Http1(body)));
                 }
                 Conn::Http2(sender) => {
-                    match Box::pin(send_multiplexed(sender, origin, &request))
-                        .await
-                        .inspect_err(unmark)
-                    {
-                        // It was closing, and never began the request.
-                        Err(UpstreamError::NotSent(_)) if is_reused => is_reused = false,
-                        outcome => return outcome,
+                    let result = Box::pin(send_http2(sender, origin, &request)).await;
+                    match result.inspect_err(restore_flag_if_unsent) {
+                        // The pooled connection was closing and never started the request, so try a new one.
+                        Err(UpstreamError::NotSent(_)) if is_reused => may_reuse = false,
+                        result => return result,
                     }
                 }
             }
@@ -95,30 +114,33 @@ impl Pool {
 
     fn take(&self, origin: &Origin) -> Option<Conn> {
         let mut origins = self.origins.lock();
-        let open = origins.get_mut(origin)?;
-        if let Some((sender, sweeps)) = open
-            .multiplexed
-            .as_mut()
-            .filter(|(sender, _)| !sender.is_closed())
+        let connections = origins.get_mut(origin)?;
+        if let Some((sender, sweeps)) = &mut connections.http2
+            && !sender.is_closed()
         {
             *sweeps = 0;
             return Some(Conn::Http2(sender.clone()));
         }
-        let mut idle = std::iter::from_fn(|| open.idle.pop());
-        idle.find_map(|(mut connection, _)| {
-            connection.is_reusable().then_some(Conn::Http1(connection))
-        })
+        while let Some((mut connection, _)) = connections.idle.pop() {
+            if connection.is_reusable() {
+                return Some(Conn::Http1(connection));
+            }
+        }
+        None
     }
 
     async fn open(self: &Arc<Self>, origin: &Origin) -> Result<Conn, UpstreamError> {
-        let opened = self.connector.open(origin).await?;
-        if let Conn::Http2(sender) = &opened {
-            self.keep(origin, |open| open.multiplexed = Some((sender.clone(), 0)));
+        let conn = self.connector.open(origin).await?;
+        if let Conn::Http2(sender) = &conn {
+            self.store(origin, |connections| {
+                connections.http2 = Some((sender.clone(), 0));
+            });
         }
-        Ok(opened)
+        Ok(conn)
     }
 
-    fn keep(self: &Arc<Self>, origin: &Origin, put: impl FnOnce(&mut Open)) {
+    /// Lets `insert` add a connection, and starts the `sweep` task if the pool was empty.
+    fn store(self: &Arc<Self>, origin: &Origin, insert: impl FnOnce(&mut OriginConnections)) {
         let mut origins = self.origins.lock();
         if origins.is_empty() {
             let Ok(runtime) = tokio::runtime::Handle::try_current() else {
@@ -126,25 +148,24 @@ impl Pool {
             };
             runtime.spawn(sweep(Arc::downgrade(self)));
         }
-        put(origins.entry(origin.clone()).or_default());
+        insert(origins.entry(origin.clone()).or_default());
     }
 }
 
-async fn send_multiplexed(
-    mut sender: Multiplexed,
+async fn send_http2(
+    mut sender: Http2Sender,
     origin: &Origin,
-    outgoing: &UpstreamRequest,
+    upstream_request: &UpstreamRequest,
 ) -> Result<Response<ResponseBody>, UpstreamError> {
-    let uri = Uri::try_from(origin.url_of(&outgoing.target))
+    let uri = Uri::try_from(origin.url_of(&upstream_request.target))
         .map_err(|error| UpstreamError::NotSent(error.to_string()))?;
-    let mut request = Request::new(Full::new(outgoing.body.clone()));
-    (
-        *request.method_mut(),
-        *request.uri_mut(),
-        *request.headers_mut(),
-    ) = (outgoing.method.clone(), uri, outgoing.headers.clone());
+    let mut request = Request::new(Full::new(upstream_request.body.clone()));
+    *request.method_mut() = upstream_request.method.clone();
+    *request.uri_mut() = uri;
+    *request.headers_mut() = upstream_request.headers.clone();
     match sender.try_send_request(request).await {
         Ok(response) => Ok(response.map(ResponseBody::Http2)),
+        // hyper hands the request back if it has not started to send it.
         Err(error) if error.message().is_some() => {
             Err(UpstreamError::NotSent(error.into_error().to_string()))
         }
@@ -152,19 +173,15 @@ async fn send_multiplexed(
     }
 }
 
+/// Closes idle and dead connections, until the pool is empty or dropped.
 async fn sweep(pool: Weak<Pool>) {
-    let is_fresh = |sweeps: &mut u8| {
-        *sweeps += 1;
-        *sweeps < MAX_SWEEPS
-    };
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
         let Some(pool) = pool.upgrade() else { return };
         let mut origins = pool.origins.lock();
-        origins.retain(|_, Open { idle, multiplexed }| {
-            idle.retain_mut(|(connection, sweeps)| is_fresh(sweeps) && connection.is_reusable());
-            multiplexed.take_if(|(sender, sweeps)| !is_fresh(sweeps) || sender.is_closed());
-            !idle.is_empty() || multiplexed.is_some()
+        origins.retain(|_, connections| {
+            connections.sweep();
+            !connections.is_empty()
         });
         if origins.is_empty() {
             return;
@@ -172,44 +189,49 @@ async fn sweep(pool: Weak<Pool>) {
     }
 }
 
-/// An answer's body. To drop it before its end closes its connection, or in HTTP/2 its stream.
+/// A response's body. Dropping it before its end closes its connection, or in HTTP/2 its stream.
 pub enum ResponseBody {
     Http1(PooledConn),
     Http2(Incoming),
 }
 
 pub struct PooledConn {
-    /// `None` after the end or an error.
-    connection: Option<Box<Connection>>,
+    /// `None` once the body has ended or failed.
+    connection: Option<Box<Http1Connection>>,
     pool: Arc<Pool>,
-    is_wanted_whole: bool,
+    wants_single_frame: bool,
 }
 
 impl PooledConn {
-    fn end(&mut self) {
+    /// Returns the connection to the pool if it can be reused, and otherwise closes it.
+    fn release(&mut self) {
         let Some(mut connection) = self.connection.take() else {
             return;
         };
-        if connection.reset_for_reuse() {
-            self.pool.keep(&connection.origin.clone(), |open| {
-                open.idle
-                    .extend((open.idle.len() < MAX_IDLE_PER_ORIGIN).then_some((connection, 0)));
-            });
+        if !connection.reset_for_reuse() {
+            return;
         }
+        let origin = connection.origin.clone();
+        self.pool.store(&origin, |connections| {
+            if connections.idle.len() < MAX_IDLE_PER_ORIGIN {
+                connections.idle.push((connection, 0));
+            }
+        });
     }
 }
 
 impl Drop for PooledConn {
     fn drop(&mut self) {
-        self.end();
+        self.release();
     }
 }
 
 impl ResponseBody {
-    /// For a reader that has no use for a part, and that checks the announced size first.
+    /// Asks for a body of known length in a single frame. That buffers it all, so the reader must check the announced
+    /// size first.
     pub fn whole(mut self) -> Self {
-        if let Self::Http1(lease) = &mut self {
-            lease.is_wanted_whole = true;
+        if let Self::Http1(pooled) = &mut self {
+            pooled.wants_single_frame = true;
         }
         self
     }
@@ -223,31 +245,38 @@ impl Body for ResponseBody {
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
-        let lease = match self.get_mut() {
-            Self::Http1(lease) => lease,
+        let pooled = match self.get_mut() {
+            Self::Http1(pooled) => pooled,
             Self::Http2(body) => return Pin::new(body).poll_frame(context).map_err(Into::into),
         };
-        let Some(connection) = &mut lease.connection else {
+        let Some(connection) = &mut pooled.connection else {
             return Poll::Ready(None);
         };
-        let piece = ready!(connection.poll_body(context, lease.is_wanted_whole));
-        if !matches!(piece, Ok(Some(_))) {
-            lease.end();
+        match ready!(connection.poll_body(context, pooled.wants_single_frame)) {
+            Ok(Some(data)) => Poll::Ready(Some(Ok(Frame::data(data)))),
+            Ok(None) => {
+                pooled.release();
+                Poll::Ready(None)
+            }
+            Err(error) => {
+                pooled.release();
+                Poll::Ready(Some(Err(error)))
+            }
         }
-        Poll::Ready(piece.map(|piece| piece.map(Frame::data)).transpose())
     }
 
     fn size_hint(&self) -> SizeHint {
-        match self {
-            Self::Http1(lease) => match lease
-                .connection
-                .as_ref()
-                .map(|connection| connection.framing)
-            {
-                Some(Framing::Length(left)) => SizeHint::with_exact(left),
-                _ => SizeHint::new(),
-            },
-            Self::Http2(body) => body.size_hint(),
+        let pooled = match self {
+            Self::Http1(pooled) => pooled,
+            Self::Http2(body) => return body.size_hint(),
+        };
+        let framing = pooled
+            .connection
+            .as_ref()
+            .map(|connection| connection.framing);
+        match framing {
+            Some(Framing::Length(remaining)) => SizeHint::with_exact(remaining),
+            _ => SizeHint::new(),
         }
     }
 }

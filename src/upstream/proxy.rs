@@ -17,12 +17,12 @@ use crate::http::wire::read_head;
 #[derive(Clone)]
 pub struct Proxy {
     address: String,
-    /// A whole header line, or nothing.
-    login: String,
+    /// The whole `proxy-authorization` line, or empty if the proxy needs no login.
+    authorization_line: String,
 }
 
 impl FromStr for Proxy {
-    /// It does not repeat the URL, which can hold a password.
+    /// The error does not quote the URL, which can contain a password.
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -32,45 +32,48 @@ impl FromStr for Proxy {
         let url = url.ok_or("expected http://[USER:PASSWORD@]HOST:PORT")?;
         let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
         let encoded = BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>());
+        let authorization_line = if pair == ":" {
+            String::new()
+        } else {
+            format!("proxy-authorization: Basic {encoded}\r\n")
+        };
+        let host = url.host_str().unwrap_or_default();
+        let port = url.port().unwrap_or(80);
         Ok(Self {
-            address: format!(
-                "{}:{}",
-                url.host_str().unwrap_or_default(),
-                url.port().unwrap_or(80)
-            ),
-            login: if pair == ":" {
-                String::new()
-            } else {
-                format!("proxy-authorization: Basic {encoded}\r\n")
-            },
+            address: format!("{host}:{port}"),
+            authorization_line,
         })
     }
 }
 
 impl Proxy {
     pub(super) async fn tunnel(&self, to: SocketAddr) -> io::Result<TcpStream> {
-        self.ask(to)
+        self.send_connect(to)
             .await
             .map_err(|error| io::Error::other(format!("the gateway's proxy failed: {error}")))
     }
 
-    async fn ask(&self, to: SocketAddr) -> io::Result<TcpStream> {
-        let (mut stream, mut unread) = (TcpStream::connect(&self.address).await?, BytesMut::new());
-        stream
-            .write_all(
-                format!("CONNECT {to} HTTP/1.1\r\nhost: {to}\r\n{}\r\n", self.login).as_bytes(),
-            )
-            .await?;
-        while stream.read_buf(&mut unread).await? > 0 {
-            // As after a HEAD, no body follows a success, whatever its headers say.
-            match read_head(&mut unread, &Method::HEAD, &mut HeaderMap::new())
-                .map_err(io::Error::other)?
-            {
+    async fn send_connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
+        let mut stream = TcpStream::connect(&self.address).await?;
+        let request = format!(
+            "CONNECT {to} HTTP/1.1\r\nhost: {to}\r\n{}\r\n",
+            self.authorization_line
+        );
+        stream.write_all(request.as_bytes()).await?;
+
+        let mut unread = BytesMut::new();
+        loop {
+            let len = stream.read_buf(&mut unread).await?;
+            if len == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            // Parsed like the response to a HEAD, because a successful CONNECT has no body, whatever its headers say.
+            let parsed = read_head(&mut unread, &Method::HEAD, &mut HeaderMap::new());
+            match parsed.map_err(io::Error::other)? {
                 None => {}
                 Some(head) if head.status.is_success() && unread.is_empty() => return Ok(stream),
                 Some(head) => return Err(io::Error::other(format!("it answered {}", head.status))),
             }
         }
-        Err(io::ErrorKind::UnexpectedEof.into())
     }
 }

@@ -1,4 +1,4 @@
-//! An event as one endpoint is sent it.
+//! Renders an event as the request body for one webhook endpoint, in that endpoint's format.
 
 use serde_json::{Map, Value, json};
 
@@ -7,14 +7,14 @@ use crate::json::{DuplicateKeys, read_document};
 use crate::store::outbox::Attempt;
 
 /// The events about something that a person has to decide.
-const PENDING: [Event; 4] = [
+const PENDING_EVENTS: [Event; 4] = [
     Event::ApprovalPending,
     Event::EscalationPending,
     Event::ConfigRequestPending,
     Event::ProposalPending,
 ];
-/// The members of an approval that hold what the model has written.
-const ARGUMENTS: [&str; 3] = ["arguments", "inputResponses", "requestState"];
+/// The members of an approval that contain what the model has written.
+const ARGUMENT_MEMBERS: [&str; 3] = ["arguments", "inputResponses", "requestState"];
 
 pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> String {
     let Attempt {
@@ -25,7 +25,7 @@ pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> Stri
     } = attempt;
     let mut summary = attempt.summary.clone();
     let mut data = attempt.data.clone();
-    if PENDING.iter().any(|pending| pending.name() == event) {
+    if PENDING_EVENTS.iter().any(|pending| pending.name() == event) {
         let mut case = match read_document(&data, DuplicateKeys::LastWins) {
             Ok(Value::Object(members)) => members,
             _ => Map::new(),
@@ -36,10 +36,11 @@ pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> Stri
             .unwrap_or_default()
             .to_owned();
         if event == Event::ApprovalPending.name() && !webhook.include_arguments {
-            // "AGENT wants to call TOOL with ARGUMENTS", where neither name has a space.
+            // The summary is "AGENT wants to call TOOL with ARGUMENTS", and neither name has a space. So its first five
+            // words leave out the arguments.
             let start = summary.split(' ').take(5).collect::<Vec<_>>().join(" ");
             summary = format!("{start} (approvals/{id})");
-            case.retain(|key, _| !ARGUMENTS.contains(&key.as_str()));
+            case.retain(|key, _| !ARGUMENT_MEMBERS.contains(&key.as_str()));
             case.insert("summary".into(), start.into());
         }
         let link = format!("{dashboard_url}/inbox?workspace={workspace}&open={id}#{id}");
@@ -49,12 +50,14 @@ pub fn render(attempt: &Attempt, webhook: &Webhook, dashboard_url: &str) -> Stri
     }
     match webhook.format {
         Format::Json => {
-            let [event, time, workspace] = [json!(event), json!(created_at), json!(workspace)];
+            let event = json!(event);
+            let time = json!(created_at);
+            let workspace = json!(workspace);
             format!(
                 r#"{{"type":{event},"timestamp":{time},"workspace":{workspace},"data":{data}}}"#
             )
         }
-        // Slack reads what stands in angle brackets as a mention or a disguised link.
+        // Slack reads text in angle brackets as a mention or a disguised link.
         Format::Slack => {
             let text = format!("[{workspace}] {summary}")
                 .replace('&', "&amp;")

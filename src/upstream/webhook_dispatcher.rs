@@ -1,6 +1,7 @@
 //! Empties the webhook outbox: signs each delivery by the Standard Webhooks scheme, sends it, and retries with backoff.
 //!
-//! Each endpoint has a task of its own, which holds no database connection while it waits, so a dead one delays no other.
+//! Each endpoint has a task of its own, which holds no database connection while it waits, so a dead endpoint
+//! delays no other.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,20 +26,21 @@ use crate::store::{Store, StoreError, resources, with_timeout};
 const MAX_ENDPOINTS: usize = 1_024;
 const MAX_SENDS_PER_ENDPOINT: i64 = 8;
 const SEND_DEADLINE: Duration = Duration::from_secs(15);
-/// Longer than a send. If the replica that claimed a delivery dies, another takes it up after this.
+/// Longer than a send. If the replica that claimed a delivery dies, another replica retries it after this.
 const LEASE_SECONDS: u32 = 20;
-const MAX_ANSWER_LEN: usize = 1 << 20;
-/// The pause after each failure, in seconds: a little over three days in all.
-const PAUSES: [u32; 12] = [
+const MAX_RESPONSE_LEN: usize = 1 << 20;
+/// The delay after each failure, in seconds: a little over three days in all.
+const BACKOFF_SECONDS: [u32; 12] = [
     2, 5, 15, 60, 300, 1_800, 3_600, 7_200, 18_000, 43_200, 86_400, 108_000,
 ];
-const TICK: Duration = Duration::from_secs(1);
+const MAX_RETRY_AFTER_SECONDS: u32 = 3_600;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct WebhookDispatcher {
     store: Store,
     egress: Egress,
     dashboard_url: String,
-    /// Tells it to look now.
+    /// Makes the dispatcher poll the outbox at once.
     pub notify: Notify,
 }
 
@@ -53,35 +55,38 @@ impl WebhookDispatcher {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let (mut rounds, mut busy) = (JoinSet::new(), HashMap::new());
+        let mut tasks = JoinSet::new();
+        let mut endpoints_by_task = HashMap::new();
         loop {
             tokio::select! {
-                () = tokio::time::sleep(TICK) => {}
+                () = tokio::time::sleep(POLL_INTERVAL) => {}
                 () = self.notify.notified() => {}
-                Some(ended) = rounds.join_next_with_id() => drop(busy.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id))),
+                Some(ended) = tasks.join_next_with_id() => {
+                    let task_id = match ended {
+                        Ok((id, ())) => id,
+                        Err(error) => error.id(),
+                    };
+                    endpoints_by_task.remove(&task_id);
+                }
             }
-            let except: Vec<_> = busy.values().copied().collect();
-            let due = with_timeout(outbox::due_endpoints(
-                &self.store.pool,
-                &except,
-                MAX_ENDPOINTS - busy.len(),
-            ))
-            .await;
+            let busy: Vec<_> = endpoints_by_task.values().copied().collect();
+            let capacity = MAX_ENDPOINTS - busy.len();
+            let due = with_timeout(outbox::due_endpoints(&self.store.pool, &busy, capacity)).await;
             for endpoint in due.unwrap_or_default() {
-                let webhook_dispatcher = Arc::clone(&self);
-                let round = rounds.spawn(async move {
-                    if let Err(error) = with_timeout(webhook_dispatcher.deliver_due(endpoint)).await
-                    {
+                let dispatcher = Arc::clone(&self);
+                let task = tasks.spawn(async move {
+                    if let Err(error) = with_timeout(dispatcher.deliver_due(endpoint)).await {
                         tracing::warn!(%error, %endpoint, "cannot deliver webhooks");
+                        // The endpoint counts as busy meanwhile, so it is not retried at once.
                         tokio::time::sleep(SEND_DEADLINE).await;
                     }
                 });
-                busy.insert(round.id(), endpoint);
+                endpoints_by_task.insert(task.id(), endpoint);
             }
         }
     }
 
-    /// Sends the oldest of what is due to one endpoint.
+    /// Sends one endpoint's oldest due deliveries, in parallel.
     async fn deliver_due(&self, endpoint: Uuid) -> Result<(), StoreError> {
         let pool = &self.store.pool;
         let Some(row) = resources::by_id(pool, endpoint).await? else {
@@ -92,22 +97,27 @@ impl WebhookDispatcher {
             ..row.body()?
         };
         let attempts = outbox::claim(pool, endpoint, MAX_SENDS_PER_ENDPOINT, LEASE_SECONDS).await?;
-        let sends = attempts.iter().map(async |attempt| {
-            let pause = PAUSES.get(attempt.attempts as usize - 1).copied();
-            let (error, retry_in) = match self.send(attempt, &webhook).await {
-                Ok(reply) if reply.status.is_success() => (None, None),
-                Ok(reply) => (
-                    Some(format!("the endpoint answered {}", reply.status)),
-                    pause_after(&reply, pause),
-                ),
-                Err(error) => (Some(error), pause),
-            };
-            outbox::settle(pool, attempt.id, error.as_deref(), retry_in).await
-        });
-        Ok(join_all(sends.collect::<Vec<_>>())
-            .await
-            .into_iter()
-            .collect::<sqlx::Result<()>>()?)
+        let deliveries = attempts
+            .iter()
+            .map(|attempt| self.deliver(attempt, &webhook));
+        for result in join_all(deliveries).await {
+            result?;
+        }
+        Ok(())
+    }
+
+    /// Sends one delivery, and records the outcome in the outbox.
+    async fn deliver(&self, attempt: &Attempt, webhook: &Webhook) -> sqlx::Result<()> {
+        let backoff = BACKOFF_SECONDS.get(attempt.attempts as usize - 1).copied();
+        let (error, retry_in) = match self.send(attempt, webhook).await {
+            Ok(reply) if reply.status.is_success() => (None, None),
+            Ok(reply) => (
+                Some(format!("the endpoint answered {}", reply.status)),
+                retry_delay(&reply, backoff),
+            ),
+            Err(error) => (Some(error), backoff),
+        };
+        outbox::settle(&self.store.pool, attempt.id, error.as_deref(), retry_in).await
     }
 
     async fn send(&self, attempt: &Attempt, webhook: &Webhook) -> Result<Reply, String> {
@@ -116,42 +126,43 @@ impl WebhookDispatcher {
             .url
             .as_ref()
             .and_then(|url| url::Url::parse(url.expose()).ok());
-        let (url, key) = url
-            .zip(secrets.auth.as_ref().and_then(signing_key))
-            .ok_or("the endpoint has no `url`")?;
-        let (id, now) = (
-            format!("msg_{}", attempt.id.simple()),
-            Utc::now().timestamp(),
-        );
+        let key = secrets.auth.as_ref().and_then(signing_key);
+        let (Some(url), Some(key)) = (url, key) else {
+            return Err("the endpoint has no `url`".into());
+        };
+        let id = format!("msg_{}", attempt.id.simple());
+        let now = Utc::now().timestamp().to_string();
         let body = webhook_body::render(attempt, webhook, &self.dashboard_url);
-        let signature = hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, &key),
-            format!("{id}.{now}.{body}").as_bytes(),
-        );
-        let (now, signature) = (
-            now.to_string(),
-            format!("v1,{}", BASE64_STANDARD.encode(signature)),
-        );
+        let signature = sign(&key, &format!("{id}.{now}.{body}"));
         let headers = [
             ("content-type", "application/json"),
             ("webhook-id", &*id),
             ("webhook-timestamp", &*now),
             ("webhook-signature", &*signature),
         ];
-        let sent = self
-            .egress
-            .fetch(&url, (SEND_DEADLINE, MAX_ANSWER_LEN), &headers, Some(body));
-        sent.await.map_err(|error| error.to_string())
+        self.egress
+            .fetch(&url, SEND_DEADLINE, MAX_RESPONSE_LEN, &headers, Some(body))
+            .await
+            .map_err(|error| error.to_string())
     }
 }
 
-/// 410 says that the endpoint is gone for good. `Retry-After` can lengthen a pause, to an hour.
-fn pause_after(reply: &Reply, usual: Option<u32>) -> Option<u32> {
-    let asked = reply
+fn sign(key: &[u8], content: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, key);
+    let tag = hmac::sign(&key, content.as_bytes());
+    format!("v1,{}", BASE64_STANDARD.encode(tag))
+}
+
+/// Seconds until the next attempt, or `None` to give up. `Retry-After` can lengthen the backoff, but not shorten it.
+fn retry_delay(reply: &Reply, backoff: Option<u32>) -> Option<u32> {
+    if reply.status == StatusCode::GONE {
+        return None;
+    }
+    let backoff = backoff?;
+    let retry_after = reply
         .headers
         .get(RETRY_AFTER)
-        .and_then(|seconds| seconds.to_str().ok()?.parse::<u32>().ok());
-    usual
-        .filter(|_| reply.status != StatusCode::GONE)
-        .map(|usual| usual.max(asked.unwrap_or_default().min(3_600)))
+        .and_then(|seconds| seconds.to_str().ok()?.parse::<u32>().ok())
+        .unwrap_or_default();
+    Some(backoff.max(retry_after.min(MAX_RETRY_AFTER_SECONDS)))
 }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::credits;
 use super::record::Row;
-use super::spending::BudgetStatus;
+use super::spending_limit::{BudgetStatus, SpendingLimit};
 use crate::config::{self, AgentId, Event, Money, WorkspaceId, WorkspaceSettings};
 use crate::mcp::FailureCode;
 use crate::store::outbox::{self, OutboxEvent};
@@ -109,61 +109,41 @@ async fn spent_budget(
     let Some(row) = resources::by_id(&mut *db, agent).await? else {
         return Ok(());
     };
+    let budget = row.body::<config::Agent>().unwrap_or_default().budget;
     let mut statuses = Vec::new();
-    for (period, limit) in row
-        .body::<config::Agent>()
-        .unwrap_or_default()
-        .budget
-        .limits()
-    {
+    for SpendingLimit { amount, period } in SpendingLimit::of_budget(&budget) {
+        let Some(period) = period else { continue };
         let days = period.around(day);
         let sum = sqlx::query_scalar(
             "SELECT (coalesce(sum(spent_cents), 0) * 10000)::bigint FROM agent_spending WHERE agent_id = $1 AND day >= $2 AND day < $3",
         );
-        let spent = Money(
-            sum.bind(agent)
-                .bind(days.start)
-                .bind(days.end)
-                .fetch_one(&mut *db)
-                .await?,
-        );
-        statuses.push(BudgetStatus {
-            period,
-            limit,
-            spent,
-            renews_on: days.end,
-        });
+        let sum = sum.bind(agent).bind(days.start).bind(days.end);
+        let spent = Money(sum.fetch_one(&mut *db).await?);
+        statuses.push(BudgetStatus::new(period, day, amount, spent));
     }
-    let tightest = statuses.into_iter().min_by_key(BudgetStatus::left);
-    let Some(standing) = tightest.filter(|standing| was_refused || standing.left().is_zero())
-    else {
+    let tightest = statuses.iter().min_by_key(|status| status.remaining_cents);
+    let Some(status) = tightest else {
         return Ok(());
     };
-    let (
-        period,
-        BudgetStatus {
-            limit,
-            spent,
-            renews_on,
-            ..
-        },
-    ) = (standing.period.name(), &standing);
-    let mut data = standing.to_json();
-    (data["agent"], data["deployed_agent_id"]) = (json!(row.slug), json!(agent));
+    if !was_refused && !status.remaining_cents.is_zero() {
+        return Ok(());
+    }
+    let period = status.period.name();
+    let limit = status.limit_cents;
+    let mut data = json!(status);
+    data["agent"] = json!(row.slug);
+    data["deployed_agent_id"] = json!(agent);
     let summary = format!(
-        "{} has reached its budget for the {period}: {spent} of {limit} cents are spent.",
-        row.slug
+        "{} has reached its budget for the {period}: {} of {limit} cents are spent.",
+        row.slug, status.spent_cents
     );
-    let notice = OutboxEvent {
+    let event = OutboxEvent {
         workspace,
         event: Event::BudgetSpent,
         summary,
         data,
     };
-    outbox::publish_once(
-        db,
-        &format!("budget/{agent}/{period}/{renews_on}/{limit}"),
-        &notice,
-    )
-    .await
+    let renews_on = status.resets_at.date_naive();
+    let key = format!("budget/{agent}/{period}/{renews_on}/{limit}");
+    outbox::publish_once(db, &key, &event).await
 }

@@ -8,6 +8,7 @@ use serde::Serialize;
 use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
+use super::account::{Bucket, Payer};
 use super::alerts::Alerts;
 use super::record::Row;
 use super::sessions::Activity;
@@ -33,8 +34,7 @@ pub struct Batch {
     pub end: u64,
     pub rows: usize,
     /// Sorted, as the rollups are, so that replicas lock rows in one order.
-    pub debits: BTreeMap<WorkspaceId, Money>,
-    pub spending: BTreeMap<(AgentId, NaiveDate), Money>,
+    pub debits: BTreeMap<(Payer, Bucket), Money>,
     sessions: Activity,
     alerts: Alerts,
     health: Observations,
@@ -94,14 +94,16 @@ impl Batch {
         copy.put_i16(-1);
 
         let time = |micros| DateTime::from_timestamp_micros(micros).unwrap_or_default();
-        let (mut debits, mut days, mut rollups) =
-            (BTreeMap::<_, Money>::new(), BTreeSet::new(), Vec::new());
-        let mut spending = BTreeMap::<_, Money>::new();
+        let mut debits = BTreeMap::<_, Money>::new();
+        let mut days = BTreeSet::new();
+        let mut rollups = Vec::new();
         for (&(workspace_id, hour, agent_id, tool_name), sums) in &hours {
             let (hour, last_call_at) = (time(hour * HOUR), time(sums.last_call_at));
             if !sums.cost_cents.is_zero() {
-                debits.entry(workspace_id).or_default().0 += sums.cost_cents.0;
-                spending.entry((agent_id, hour.date_naive())).or_default().0 += sums.cost_cents.0;
+                for payer in [Payer::Workspace(workspace_id), Payer::Agent(agent_id)] {
+                    let bucket = payer.bucket(hour.date_naive());
+                    debits.entry((payer, bucket)).or_default().0 += sums.cost_cents.0;
+                }
                 alerts.note_debit(workspace_id, agent_id, hour.date_naive());
             }
             days.insert(hour.date_naive());
@@ -121,7 +123,6 @@ impl Batch {
             end,
             rows: rows.len(),
             debits,
-            spending,
             sessions,
             alerts,
             health: Observations::of(rows),
@@ -181,30 +182,40 @@ impl Batch {
         .bind(&self.rollups)
         .execute(&mut *transaction)
         .await?;
-        sqlx::query(
-            "INSERT INTO balances (workspace_id, spent_cents) SELECT id, units * 0.0001 FROM unnest($1, $2) AS t(id, units)
-            ON CONFLICT (workspace_id) DO UPDATE
-                SET spent_cents = balances.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
-        )
-        .bind(Vec::from_iter(self.debits.keys().map(|workspace| workspace.0)))
-        .bind(Vec::from_iter(self.debits.values().map(|debit| debit.0)))
-        .execute(&mut *transaction)
-        .await?;
-        sqlx::query(
-            "INSERT INTO agent_spending AS old (agent_id, day, spent_cents)
-            SELECT id, day, units * 0.0001 FROM unnest($1, $2, $3) AS t(id, day, units)
-            ON CONFLICT (agent_id, day) DO UPDATE SET spent_cents = old.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
-        )
-        .bind(Vec::from_iter(self.spending.keys().map(|(agent, _)| agent.0)))
-        .bind(Vec::from_iter(self.spending.keys().map(|(_, day)| *day)))
-        .bind(Vec::from_iter(self.spending.values().map(|debit| debit.0)))
-        .execute(&mut *transaction)
-        .await?;
+        self.store_debits(&mut transaction).await?;
         self.sessions.store(&mut transaction).await?;
         self.health.store(&mut transaction).await?;
         self.alerts.raise(&mut transaction).await?;
         transaction.commit().await?;
         Ok(self.end)
+    }
+
+    async fn store_debits(&self, db: &mut PgConnection) -> sqlx::Result<()> {
+        let mut payers = Vec::new();
+        let mut days = Vec::new();
+        let mut amounts = Vec::new();
+        for (&(payer, bucket), amount) in &self.debits {
+            payers.push(payer.id());
+            days.push(bucket.day());
+            amounts.push(amount.0);
+        }
+        // Workspaces have no day, and agents have one.
+        let statements = [
+            "INSERT INTO balances AS old (workspace_id, spent_cents)
+            SELECT id, units * 0.0001 FROM unnest($1, $2, $3) AS t(id, day, units) WHERE day IS NULL
+            ON CONFLICT (workspace_id) DO UPDATE SET spent_cents = old.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
+            "INSERT INTO agent_spending AS old (agent_id, day, spent_cents)
+            SELECT id, day, units * 0.0001 FROM unnest($1, $2, $3) AS t(id, day, units) WHERE day IS NOT NULL
+            ON CONFLICT (agent_id, day) DO UPDATE SET spent_cents = old.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
+        ];
+        for statement in statements {
+            let query = sqlx::query(statement)
+                .bind(&payers)
+                .bind(&days)
+                .bind(&amounts);
+            query.execute(&mut *db).await?;
+        }
+        Ok(())
     }
 }
 

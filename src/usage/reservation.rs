@@ -1,43 +1,40 @@
-//! A call's price, set aside from every limit that applies to it, or from none.
+//! A call's price, set aside from every spending limit that applies to it, or from none.
 
 use chrono::NaiveDate;
 
-use super::spending::{BudgetReservation, BudgetTracker};
-use super::wallet::{CreditReservation, Wallet};
+use super::account::{Account, Reserved};
 use crate::config::{Budget, Money};
-use crate::mcp::{Failure, FailureCode};
+use crate::mcp::Failure;
 
-/// It is given back when dropped, unless it was charged.
+/// It is released when dropped, unless it was charged.
 pub struct Reservation<'a> {
-    credits: CreditReservation<'a>,
-    budget: BudgetReservation<'a>,
+    agent: Reserved<'a>,
+    workspace: Reserved<'a>,
 }
 
 impl<'a> Reservation<'a> {
     pub fn take(
         price: Money,
-        wallet: &'a Wallet,
-        spending: &'a BudgetTracker,
+        agent: &'a Account,
         budget: &Budget,
+        workspace: &'a Account,
     ) -> Result<Self, Failure> {
-        let budget = spending.reserve(price, budget)?;
-        let credits = wallet.reserve(price).ok_or_else(|| {
-            let available = wallet.available();
-            let message = format!(
-                "this call costs {price} cents and the workspace has {available}; ask its owner to add credits"
-            );
-            Failure::new(FailureCode::InsufficientCredits, message)
-        })?;
-        Ok(Self { credits, budget })
+        let reserve = |account: &'a Account, budget| {
+            let reserved = account.reserve(price, budget);
+            reserved.map_err(|exceeded| exceeded.into_failure(price))
+        };
+        let agent = reserve(agent, budget)?;
+        let workspace = reserve(workspace, &Budget::UNLIMITED)?;
+        Ok(Self { agent, workspace })
     }
 
     pub fn price(&self) -> Money {
-        self.credits.price()
+        self.workspace.price()
     }
 
     /// `day` is that of the call's usage row.
     pub fn charge(self, day: NaiveDate) {
-        self.credits.spend();
-        self.budget.spend(day);
+        self.agent.charge(day);
+        self.workspace.charge(day);
     }
 }

@@ -13,10 +13,11 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
+use super::account::{Bucket, Payer};
 use super::batch::Batch;
 use super::record::decode_all;
 use super::spool::Segment;
-use super::{Spool, Wallets};
+use super::{Accounts, Spool};
 use crate::config::{AgentId, Money, WorkspaceId};
 use crate::store::{Store, StoreError, with_timeout};
 
@@ -24,9 +25,6 @@ use crate::store::{Store, StoreError, with_timeout};
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A writer that is behind takes this much at once. Each agent's sums are written once for a batch, so it then catches up.
 const BATCH_LEN: u64 = 4 << 20;
-
-const BEHIND: &str =
-    "the database lacks spending that it had, as after a failover to a copy that is behind";
 
 #[derive(Debug, thiserror::Error)]
 pub enum WriterError {
@@ -61,7 +59,7 @@ impl WriterHandle {
 pub struct Writer {
     store: Store,
     spool: Arc<Spool>,
-    wallets: Arc<Wallets>,
+    accounts: Arc<Accounts>,
     health: Arc<Health>,
     flushes: mpsc::Receiver<oneshot::Sender<()>>,
     connection: Option<PgConnection>,
@@ -85,15 +83,15 @@ impl Writer {
     pub async fn start(
         store: Store,
         spool: Arc<Spool>,
-        wallets: Arc<Wallets>,
+        accounts: Arc<Accounts>,
     ) -> Result<(Self, WriterHandle), WriterError> {
         let (requests, flushes) = mpsc::channel(1_024);
         let mut db = store.connection().await?;
         let mut writer = Self {
             store,
             spool,
-            // What is replayed was spent by an earlier run, so these wallets must not count it as their own.
-            wallets: Arc::default(),
+            // What is replayed was spent by an earlier run, so these accounts must not count it as their own.
+            accounts: Arc::default(),
             health: Arc::default(),
             flushes,
             connection: None,
@@ -102,7 +100,7 @@ impl Writer {
             balances_seen: 0,
         };
         while writer.store_next(&mut db).await? {}
-        writer.wallets = wallets;
+        writer.accounts = accounts;
         writer.read_balances(&mut db).await?;
         writer.connection = Some(db);
         let handle = WriterHandle {
@@ -201,16 +199,13 @@ impl Writer {
         if let Some(batch) = &self.pending {
             cursor.offset = with_timeout(batch.store(db)).await?;
             if cursor.offset == batch.end && batch.end <= cursor.counted {
-                for (workspace, lacking) in &batch.debits {
-                    tracing::error!(workspace = %workspace.0, lacking_cents = %lacking, "{BEHIND}; stored that again from the spool");
+                for (&(payer, _), lacking) in &batch.debits {
+                    log_lost_spending(payer, *lacking, "stored that again from the spool");
                 }
             } else if cursor.offset == batch.end {
                 cursor.counted = batch.end;
-                batch.debits.iter().for_each(|(workspace, debit)| {
-                    self.wallets.of(*workspace).record_stored(*debit)
-                });
-                for (&(agent, day), debit) in &batch.spending {
-                    self.wallets.spending_of(agent).record_stored(day, *debit);
+                for (&(payer, bucket), debit) in &batch.debits {
+                    self.accounts.of(payer).record_stored(bucket, *debit);
                 }
                 self.spool.record_stored(batch.end - batch.start);
                 self.health
@@ -225,7 +220,17 @@ impl Writer {
         Ok(is_sealed || cursor.offset < segment.len)
     }
 
+    /// Takes in what has been spent and credited since the last read, on any replica.
     async fn read_balances(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
+        let mut spent = HashMap::new();
+        if self.balances_seen == 0 {
+            // This reads every row, so one that is missing has been lost.
+            for subtotal in self.accounts.subtotals() {
+                spent.insert(subtotal, Money::ZERO);
+            }
+        }
+
+        // It has a row even if no balance has changed, for the horizon.
         type Balance = (i64, Option<Uuid>, Option<i64>, Option<i64>);
         let query = sqlx::query_as(
             "SELECT horizon::text::bigint, workspace_id, (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint
@@ -233,63 +238,54 @@ impl Writer {
         );
         let balances: Vec<Balance> =
             with_timeout(query.bind(self.balances_seen).fetch_all(&mut *db)).await?;
-        let horizon = balances
-            .first()
-            .map_or(self.balances_seen, |(horizon, ..)| *horizon);
-        let mut totals = HashMap::new();
-        if self.balances_seen == 0 {
-            // A row that is gone is a total of nothing.
-            totals.extend(
-                self.wallets
-                    .workspaces()
-                    .into_iter()
-                    .map(|workspace| (workspace, (0, 0))),
-            );
-        }
-        let rows = balances
-            .into_iter()
-            .filter_map(|(_, workspace, credited, spent)| {
-                Some((WorkspaceId(workspace?), (credited?, spent?)))
-            });
-        totals.extend(rows);
-        // An agent's spending changes only together with its workspace's balance.
-        if !totals.is_empty() {
-            self.read_spending(db).await?;
-        }
-        for (workspace, (credited, spent)) in totals {
-            // The debit first: the other way round, a call could spend credit that is already gone.
-            let wallet = self.wallets.of(workspace);
-            let lacking = wallet.record_spent(Money(spent));
-            wallet.record_credited(Money(credited));
-            if !lacking.is_zero() {
-                tracing::error!(workspace = %workspace.0, lacking_cents = %lacking, "{BEHIND}; this replica still counts it as spent");
+        let mut horizon = self.balances_seen;
+        let mut credited = Vec::new();
+        for row in balances {
+            horizon = row.0;
+            if let (_, Some(workspace), Some(all_credited), Some(all_spent)) = row {
+                let payer = Payer::Workspace(WorkspaceId(workspace));
+                spent.insert((payer, Bucket::AllTime), Money(all_spent));
+                credited.push((payer, Money(all_credited)));
             }
+        }
+
+        // An agent's spending changes only together with its workspace's balance.
+        if !spent.is_empty() {
+            let query = sqlx::query_as(
+                "SELECT agent_id, day, (spent_cents * 10000)::bigint FROM agent_spending
+                WHERE changed_by >= $1::text::xid8 AND day > current_date - 33",
+            );
+            let rows: Vec<(Uuid, NaiveDate, i64)> =
+                with_timeout(query.bind(self.balances_seen).fetch_all(db)).await?;
+            for (agent, day, total) in rows {
+                let payer = Payer::Agent(AgentId(agent));
+                spent.insert((payer, Bucket::Day(day)), Money(total));
+            }
+        }
+
+        // Debits come first. The other way round, a call could spend credit that is already gone.
+        for ((payer, bucket), total) in spent {
+            let lacking = self.accounts.of(payer).record_total(bucket, total);
+            log_lost_spending(payer, lacking, "this replica still counts it as spent");
+        }
+        for (payer, total) in credited {
+            self.accounts.of(payer).record_credited(total);
         }
         self.balances_seen = horizon;
         Ok(())
     }
+}
 
-    async fn read_spending(&self, db: &mut PgConnection) -> Result<(), StoreError> {
-        let query = sqlx::query_as(
-            "SELECT agent_id, day, (spent_cents * 10000)::bigint FROM agent_spending
-            WHERE changed_by >= $1::text::xid8 AND day > current_date - 33",
+/// Agents are left out, because what they spend is also their workspace's.
+fn log_lost_spending(payer: Payer, lacking: Money, remedy: &str) {
+    if let Payer::Workspace(workspace) = payer
+        && !lacking.is_zero()
+    {
+        tracing::error!(
+            workspace = %workspace.0,
+            lacking_cents = %lacking,
+            "the database lacks spending that it had, as after a failover to a copy that is behind; {remedy}"
         );
-        let rows: Vec<(Uuid, NaiveDate, i64)> =
-            with_timeout(query.bind(self.balances_seen).fetch_all(db)).await?;
-        let mut totals = HashMap::new();
-        if self.balances_seen == 0 {
-            totals.extend(self.wallets.spending_days().into_iter().map(|key| (key, 0)));
-        }
-        totals.extend(
-            rows.into_iter()
-                .map(|(agent, day, total)| ((AgentId(agent), day), total)),
-        );
-        for ((agent, day), total) in totals {
-            self.wallets
-                .spending_of(agent)
-                .record_total(day, Money(total));
-        }
-        Ok(())
     }
 }
 

@@ -1,4 +1,5 @@
-//! What a workspace keeps besides its config: a database, memories, files and leads. And the sandbox that runs its skills.
+//! What a workspace has besides its config: a database, memories, files, leads, and the sandbox
+//! that runs its skills.
 
 pub mod db;
 pub mod files;
@@ -9,7 +10,7 @@ pub mod skills;
 
 use std::sync::Arc;
 
-/// Shared by all workspaces, and outlives snapshots.
+/// The services that all workspaces share. They outlive config snapshots.
 pub struct WorkspaceServices {
     pub databases: Arc<db::Databases>,
     pub memories: memory::Memories,

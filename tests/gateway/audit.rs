@@ -4,7 +4,8 @@ use crate::support::*;
 
 #[tokio::test]
 async fn every_change_key_top_up_and_decision_is_logged_once_with_no_secret() {
-    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::ok().await;
     let api = |secret: &str| {
         with(
             source(&upstream.url),
@@ -23,30 +24,26 @@ async fn every_change_key_top_up_and_decision_is_logged_once_with_no_secret() {
         .await
         .json()["escalation_id"]
         .take();
-    let answer = format!(
+    let answer_request = format!(
         "POST workspaces/acme/escalations/{}/answer",
         text(&question)
     );
-    let dearer = with(api("second-secret"), json!({"cost_cents": 1}));
-    // Each is sent twice: what changes nothing, or is refused, leaves no entry.
+    let priced = with(api("second-secret"), json!({"cost_cents": 1}));
+    // Each request is sent twice. The repeat changes nothing or is refused, so it must not be logged.
     for (request, body) in [
-        ("PUT workspaces/acme/connections/api", dearer),
+        ("PUT workspaces/acme/connections/api", priced),
         ("PUT workspaces/acme/agents/dry?dry_run", json!({})),
-        (&answer, json!({"answer": "third-secret"})),
+        (&answer_request, json!({"answer": "third-secret"})),
         ("DELETE workspaces/acme/agents/bot", Value::Null),
         (
             &format!("DELETE workspaces/acme/keys/{}", text(&key["id"])),
             Value::Null,
         ),
     ] {
-        assert_eq!(
-            gateway
-                .ask_as(text(&key["key"]), request, body.clone())
-                .await
-                .0,
-            200,
-            "{request}"
-        );
+        let (status, _) = gateway
+            .ask_as(text(&key["key"]), request, body.clone())
+            .await;
+        assert_eq!(status, 200, "{request}");
         gateway.ask_as(text(&key["key"]), request, body).await;
     }
     gateway.top_up(5).await;
@@ -54,8 +51,9 @@ async fn every_change_key_top_up_and_decision_is_logged_once_with_no_secret() {
 
     let log = gateway.items("audit").await;
     let holder = format!("key:{}", text(&key["id"]));
-    let told = log.iter().rev().map(|entry| {
+    let summaries = log.iter().rev().map(|entry| {
         let target = text(&entry["target"]);
+        // A long target ends with a dot and a UUID, which differs in each run.
         let target = if target.len() > 36 {
             &target[..target.len() - 37]
         } else {
@@ -79,20 +77,18 @@ async fn every_change_key_top_up_and_decision_is_logged_once_with_no_secret() {
         "holder key.revoke keys",
         "operator credits.add credits",
     ];
-    assert_eq!(told.collect::<Vec<_>>(), expected);
+    assert_eq!(summaries.collect::<Vec<_>>(), expected);
     assert_eq!(
         log[4]["detail"],
         json!({"changed": ["cost_cents", "secrets"]})
     );
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
-    let whole = gateway.show("audit").await;
+    let full_log = gateway.show("audit").await;
     assert_eq!(
-        whole["items"].as_array().unwrap().len(),
+        full_log["items"].as_array().unwrap().len(),
         1 + expected.len() + 2
     );
-    assert!(
-        ["-secret", &agent.key, text(&key["key"])]
-            .iter()
-            .all(|secret| !whole.to_string().contains(secret))
-    );
+    for secret in ["-secret", &agent.key, text(&key["key"])] {
+        assert!(!full_log.to_string().contains(secret));
+    }
 }

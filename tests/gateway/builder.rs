@@ -3,7 +3,8 @@
 use crate::support::*;
 
 async fn deploy() -> (Gateway, Upstream, Agent, Agent) {
-    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::ok().await;
     let api = with(
         source(&upstream.url),
         json!({"auth": {"type": "bearer", "secret": "the-api-secret"}}),
@@ -36,7 +37,7 @@ async fn propose(builder: &Agent, patch: Value) -> Outcome {
 #[tokio::test]
 async fn every_agent_has_the_free_tools_unless_it_excludes_them() {
     let (gateway, _upstream, agent, _) = deploy().await;
-    assert_eq!(agent.all_tools().await[1..], ALWAYS);
+    assert_eq!(agent.all_tools().await[1..], DEFAULT_TOOLS);
     let bare = gateway
         .agent(
             "bare",
@@ -44,12 +45,11 @@ async fn every_agent_has_the_free_tools_unless_it_excludes_them() {
         )
         .await;
     assert_eq!(bare.all_tools().await, ["escalate_to_human"]);
-    assert!(
-        bare.call("escalate_to_human", json!({"question": "Why?"}))
-            .await
-            .is_success()
-    );
-    agent.get("1").await;
+    let outcome = bare
+        .call("escalate_to_human", json!({"question": "Why?"}))
+        .await;
+    assert!(outcome.is_success());
+    agent.get_item("1").await;
     agent.call("connection_api_get", json!({})).await;
     let recent = agent.call("agnt_usage_recent", json!({})).await.json();
     assert_eq!(
@@ -61,44 +61,34 @@ async fn every_agent_has_the_free_tools_unless_it_excludes_them() {
 #[tokio::test]
 async fn a_person_answers_a_question_and_only_its_agent_reads_it() {
     let (gateway, ..) = deploy().await;
-    let (agent, other) = (
-        gateway.agent("asker", json!({})).await,
-        gateway.agent("other", json!({})).await,
-    );
-    let ask = async |agent: &Agent, arguments| agent.call("escalate_to_human", arguments).await;
-    let id = ask(
-        &agent,
-        json!({"question": "Refund\u{1b}[2J\nit?", "context": "Order 7"}),
-    )
-    .await
-    .json()["escalation_id"]
-        .take();
+    let agent = gateway.agent("asker", json!({})).await;
+    let other = gateway.agent("other", json!({})).await;
+    let escalate =
+        async |agent: &Agent, arguments| agent.call("escalate_to_human", arguments).await;
+    let question = json!({"question": "Refund\u{1b}[2J\nit?", "context": "Order 7"});
+    let id = escalate(&agent, question).await.json()["escalation_id"].take();
     let listed = gateway
         .cli(&["escalation", "list", "--workspace", "acme"])
         .await
         .unwrap();
+    assert_eq!(listed.lines().count(), 2, "{listed}");
     assert!(
-        listed.lines().count() == 2 && listed.ends_with("asker asks: Refund\u{fffd}[2J it?\n"),
+        listed.ends_with("asker asks: Refund\u{fffd}[2J it?\n"),
         "{listed}"
     );
-    assert!(
-        gateway
-            .cli(&["escalation", "show", text(&id), "--workspace", "acme"])
-            .await
-            .unwrap()
-            .contains("Order 7")
-    );
-    assert_eq!(
-        gateway
-            .ask(
-                &format!("POST workspaces/acme/escalations/{}/answer", text(&id)),
-                json!({})
-            )
-            .await
-            .0,
-        400
-    );
-    let answer = [
+    let output = gateway
+        .cli(&["escalation", "show", text(&id), "--workspace", "acme"])
+        .await
+        .unwrap();
+    assert!(output.contains("Order 7"));
+    let (status, _) = gateway
+        .ask(
+            &format!("POST workspaces/acme/escalations/{}/answer", text(&id)),
+            json!({}),
+        )
+        .await;
+    assert_eq!(status, 400);
+    let answer_command = [
         "escalation",
         "answer",
         text(&id),
@@ -106,25 +96,18 @@ async fn a_person_answers_a_question_and_only_its_agent_reads_it() {
         "--workspace",
         "acme",
     ];
-    gateway.cli(&answer).await.unwrap();
-    assert!(
-        gateway
-            .cli(&answer)
-            .await
-            .unwrap_err()
-            .contains("already decided, by operator")
-    );
+    gateway.cli(&answer_command).await.unwrap();
+    let error = gateway.cli(&answer_command).await.unwrap_err();
+    assert!(error.contains("already decided, by operator"));
     let by_id = json!({ "escalation_id": id });
     assert_eq!(
-        ask(&agent, by_id.clone()).await.json(),
+        escalate(&agent, by_id.clone()).await.json(),
         json!({"escalation_id": id, "status": "answered", "answer": "Yes, half"})
     );
+    assert_eq!(escalate(&other, by_id).await.error_code(), "NOT_FOUND");
     assert_eq!(
-        [
-            ask(&other, by_id).await.code(),
-            ask(&agent, json!({})).await.code()
-        ],
-        ["NOT_FOUND", "INVALID_ARGUMENTS"]
+        escalate(&agent, json!({})).await.error_code(),
+        "INVALID_ARGUMENTS"
     );
 }
 
@@ -132,21 +115,18 @@ async fn a_person_answers_a_question_and_only_its_agent_reads_it() {
 async fn a_proposal_shows_its_effect_and_has_none_until_it_is_accepted() {
     let (gateway, _upstream, agent, builder) = deploy().await;
     let patch = json!({"tools": ["*_post", "nothing_*"], "always_ask": null, "budget": {"cents_per_day": 1.5}});
-    let (mut proposal, rival) = (
-        propose(&builder, patch).await.json(),
-        propose(&builder, json!({"enabled": false})).await.json(),
-    );
-    let (id, rival) = (proposal["proposal_id"].take(), text(&rival["proposal_id"]));
+    let mut proposal = propose(&builder, patch).await.json();
+    let rival = propose(&builder, json!({"enabled": false})).await.json();
+    let id = proposal["proposal_id"].take();
+    let rival = text(&rival["proposal_id"]);
     let effect = json!({
         "proposal_id": null, "status": "pending", "tools_added": ["connection_api_post"], "tools_removed": ["connection_api_get"],
         "approvals_lifted": ["escalate_to_human"], "warnings": ["`nothing_*` matches no tool"],
     });
-    assert_eq!(
-        (proposal, agent.tools().await),
-        (effect, vec!["connection_api_get".to_owned()])
-    );
+    assert_eq!(proposal, effect);
+    assert_eq!(agent.tools().await, ["connection_api_get"]);
 
-    // A new key is no change to the agent.
+    // Adding a key does not count as a change to the agent, so the proposal stays valid.
     gateway
         .admin(
             "POST workspaces/acme/keys",
@@ -158,20 +138,16 @@ async fn a_proposal_shows_its_effect_and_has_none_until_it_is_accepted() {
         .await
         .unwrap();
     assert_eq!(agent.tools().await, ["connection_api_post"]);
-    assert_eq!(
-        gateway
-            .admin("POST apply", gateway.show("export").await)
-            .await["changes"],
-        json!([])
-    );
+    let response = gateway
+        .admin("POST apply", gateway.show("export").await)
+        .await;
+    assert_eq!(response["changes"], json!([]));
     let conflict = gateway
         .cli(&["proposal", "accept", rival, "--workspace", "acme"])
         .await
         .unwrap_err();
-    assert!(
-        conflict.contains("has changed since") && conflict.contains("CONFLICT"),
-        "{conflict}"
-    );
+    assert!(conflict.contains("has changed since"), "{conflict}");
+    assert!(conflict.contains("CONFLICT"), "{conflict}");
     gateway
         .cli(&[
             "proposal",
@@ -184,20 +160,20 @@ async fn a_proposal_shows_its_effect_and_has_none_until_it_is_accepted() {
         ])
         .await
         .unwrap();
-    assert_eq!(
-        builder
-            .call("list_proposals", json!({"status": "rejected"}))
-            .await
-            .json()["items"][0]["reason"],
-        "stale"
-    );
+    let outcome = builder
+        .call("list_proposals", json!({"status": "rejected"}))
+        .await;
+    assert_eq!(outcome.json()["items"][0]["reason"], "stale");
 
     for (patch, cause) in [
         (json!({"tool": ["x"]}), "patch.tool: unknown key"),
         (json!({"approval_wait_seconds": 46}), "0 to 45"),
         (json!({"enabled": true}), "changes nothing"),
     ] {
-        assert!(propose(&builder, patch).await.says(cause), "{cause}");
+        assert!(
+            propose(&builder, patch).await.error_contains(cause),
+            "{cause}"
+        );
     }
     assert_eq!(gateway.items("proposals").await.len(), 2);
 }
@@ -217,7 +193,7 @@ async fn the_builder_sees_every_tool_but_no_secret_and_can_call_or_decide_nothin
             json!({"tools": ["connection_api_*"]}),
         )
         .await;
-    agent.get("1").await;
+    agent.get_item("1").await;
     let request = agent
         .call(
             "agnt_request_config_change",
@@ -226,40 +202,25 @@ async fn the_builder_sees_every_tool_but_no_secret_and_can_call_or_decide_nothin
         .await
         .json()["request_id"]
         .take();
-    let read = async |name, arguments| builder.call(name, arguments).await.json();
-    let seen = [
-        read("list_agents", json!({})).await,
-        read("get_agent", json!({"agent": "bot"})).await,
-        read("search_tools", json!({"query": "connection_late_post"})).await,
-        read("list_unused_tools", json!({"agent": "bot"})).await,
-        read("list_config_requests", json!({})).await,
-    ];
-    let found = json!([
-        seen[0]["items"][0]["agent"],
-        seen[1]["config"]["tools"],
-        seen[2]["tools"][0]["name"],
-        seen[3]["unused"],
-        seen[4]["items"][0]["id"]
-    ]);
-    assert_eq!(
-        found,
-        json!([
-            "bot",
-            ["connection_api_*"],
-            "connection_late_post",
-            ["connection_api_post"],
-            request
-        ])
-    );
-    assert!(!json!(seen).to_string().contains("the-api-secret"));
+    let call = async |name, arguments| builder.call(name, arguments).await.json();
+    let agents = call("list_agents", json!({})).await;
+    assert_eq!(agents["items"][0]["agent"], "bot");
+    let bot = call("get_agent", json!({"agent": "bot"})).await;
+    assert_eq!(bot["config"]["tools"], json!(["connection_api_*"]));
+    let found = call("search_tools", json!({"query": "connection_late_post"})).await;
+    assert_eq!(found["tools"][0]["name"], "connection_late_post");
+    let unused = call("list_unused_tools", json!({"agent": "bot"})).await;
+    assert_eq!(unused["unused"], json!(["connection_api_post"]));
+    let requests = call("list_config_requests", json!({})).await;
+    assert_eq!(requests["items"][0]["id"], request);
+    for result in [agents, bot, found, unused, requests] {
+        assert!(!result.to_string().contains("the-api-secret"));
+    }
 
-    assert_eq!(
-        builder
-            .rpc("tools/call", json!({"name": "connection_api_get"}))
-            .await
-            .1["error"]["code"],
-        -32602
-    );
+    let (_, response) = builder
+        .rpc("tools/call", json!({"name": "connection_api_get"}))
+        .await;
+    assert_eq!(response["error"]["code"], -32602);
     let accept = format!(
         "POST workspaces/acme/config-requests/{}/accept",
         text(&request)
@@ -268,13 +229,8 @@ async fn the_builder_sees_every_tool_but_no_secret_and_can_call_or_decide_nothin
         gateway.ask_as(&builder.key, &accept, Value::Null).await.0,
         401
     );
-    assert_eq!(
-        [
-            agent.with_key(&json!(builder.key)).status().await,
-            builder.with_key(&json!(agent.key)).status().await
-        ],
-        [401, 401]
-    );
+    assert_eq!(agent.with_key(&json!(builder.key)).ping_status().await, 401);
+    assert_eq!(builder.with_key(&json!(agent.key)).ping_status().await, 401);
     gateway
         .cli(&[
             "request",
@@ -287,16 +243,13 @@ async fn the_builder_sees_every_tool_but_no_secret_and_can_call_or_decide_nothin
         ])
         .await
         .unwrap();
-    assert_eq!(
-        agent
-            .call(
-                "agnt_request_config_change",
-                json!({ "request_id": request })
-            )
-            .await
-            .json()["reason"],
-        "no"
-    );
+    let outcome = agent
+        .call(
+            "agnt_request_config_change",
+            json!({ "request_id": request }),
+        )
+        .await;
+    assert_eq!(outcome.json()["reason"], "no");
 
     let second = gateway
         .cli(&["key", "add", "--builder", "--workspace", "acme"])
@@ -308,11 +261,9 @@ async fn the_builder_sees_every_tool_but_no_secret_and_can_call_or_decide_nothin
             Value::Null,
         )
         .await;
+    assert_eq!(builder.ping_status().await, 401);
     assert_eq!(
-        [
-            builder.status().await,
-            builder.with_key(&json!(second.trim())).status().await
-        ],
-        [401, 200]
+        builder.with_key(&json!(second.trim())).ping_status().await,
+        200
     );
 }

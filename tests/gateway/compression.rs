@@ -6,38 +6,33 @@ use reqwest::RequestBuilder;
 
 use crate::support::*;
 
-/// Asks until the answer is compressed. Every answer on the way must hold what the plain one does.
-async fn comes_compressed(ask: impl Fn() -> RequestBuilder) {
-    let plain = ask()
-        .header("accept-encoding", "br, gzip;q=0")
-        .send()
-        .await
-        .unwrap()
-        .text()
-        .await
-        .unwrap();
-    eventually("the answer is compressed", async || {
-        let answer = ask()
-            .header("accept-encoding", "br, GZip")
+/// Repeats a request until its response is compressed. Every response must decode to the uncompressed body.
+async fn assert_eventually_compressed(request: impl Fn() -> RequestBuilder) {
+    let accepting = async |codings: &str| {
+        request()
+            .header("accept-encoding", codings)
             .send()
             .await
-            .unwrap();
-        let is_compressed = answer
-            .headers()
-            .get("content-encoding")
-            .is_some_and(|coding| coding == "gzip");
-        let (body, mut text) = (answer.bytes().await.unwrap(), String::new());
-        match is_compressed {
-            true => flate2::read::GzDecoder::new(&body[..])
-                .read_to_string(&mut text)
-                .unwrap(),
-            false => (&body[..]).read_to_string(&mut text).unwrap(),
-        };
-        assert_eq!(text, plain);
+            .unwrap()
+    };
+    let plain = accepting("br, gzip;q=0").await.text().await.unwrap();
+    eventually("the response is compressed", async || {
+        let response = accepting("br, GZip").await;
+        let coding = response.headers().get("content-encoding");
+        let is_compressed = coding.is_some_and(|coding| coding == "gzip");
+        let body = response.bytes().await.unwrap();
+        let mut decoded = String::new();
+        if is_compressed {
+            let mut decoder = flate2::read::GzDecoder::new(&body[..]);
+            decoder.read_to_string(&mut decoded).unwrap();
+        } else {
+            decoded = String::from_utf8(body.to_vec()).unwrap();
+        }
+        assert_eq!(decoded, plain);
         is_compressed && body.len() < plain.len() / 2
     })
     .await;
-    assert_eq!(ask().send().await.unwrap().text().await.unwrap(), plain);
+    assert_eq!(request().send().await.unwrap().text().await.unwrap(), plain);
 }
 
 #[tokio::test]
@@ -58,7 +53,7 @@ async fn a_large_list_is_compressed_with_each_callers_id_until_it_changes() {
             .await;
         for id in [json!(1), json!("another")] {
             let list = json!({"jsonrpc": "2.0", "id": id, "method": "tools/list"});
-            comes_compressed(|| {
+            assert_eventually_compressed(|| {
                 gateway
                     .client
                     .post(text(&shown["mcp_url"]))
@@ -71,7 +66,7 @@ async fn a_large_list_is_compressed_with_each_callers_id_until_it_changes() {
 }
 
 #[tokio::test]
-async fn a_large_config_is_compressed_and_either_forms_tag_is_fresh() {
+async fn a_large_site_config_is_compressed_and_both_its_etags_revalidate() {
     let gateway = Gateway::start().await;
     let tool = |name: &str, path, len| json!({"name": name, "description": "Does", "path": path, "execute_js": format!("// {}", name.repeat(len))});
     let tools = [
@@ -91,43 +86,37 @@ async fn a_large_config_is_compressed_and_either_forms_tag_is_fresh() {
         ))
     };
     for path in ["/a", "/b"] {
-        comes_compressed(|| poll(path)).await;
+        assert_eventually_compressed(|| poll(path)).await;
     }
     let tag = poll("/a").send().await.unwrap().headers()["etag"]
         .to_str()
         .unwrap()
         .to_owned();
     let tags = [("identity", tag.clone()), ("gzip", format!("W/{tag}"))];
-    for (coding, own) in &tags {
-        for (_, held) in &tags {
-            let answer = poll("/a")
+    for (coding, expected_tag) in &tags {
+        for (_, cached_tag) in &tags {
+            let response = poll("/a")
                 .header("accept-encoding", *coding)
-                .header("if-none-match", held)
+                .header("if-none-match", cached_tag)
                 .send()
                 .await
                 .unwrap();
             let header = |name| {
-                answer
+                response
                     .headers()
                     .get(name)
                     .map(|value| value.to_str().unwrap())
             };
-            let got = (
-                answer.status().as_u16(),
-                header("etag"),
-                header("vary"),
-                header("content-encoding"),
-            );
-            assert_eq!(got, (304, Some(&**own), Some("Accept-Encoding"), None));
+            assert_eq!(response.status(), 304);
+            assert_eq!(header("etag"), Some(expected_tag.as_str()));
+            assert_eq!(header("vary"), Some("Accept-Encoding"));
+            assert_eq!(header("content-encoding"), None);
         }
     }
-    assert!(
-        !poll("/")
-            .header("accept-encoding", "gzip")
-            .send()
-            .await
-            .unwrap()
-            .headers()
-            .contains_key("vary")
-    );
+    let small = poll("/")
+        .header("accept-encoding", "gzip")
+        .send()
+        .await
+        .unwrap();
+    assert!(!small.headers().contains_key("vary"));
 }

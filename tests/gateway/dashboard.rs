@@ -1,4 +1,4 @@
-//! The dashboard's guards, and the edits that it makes. `tests/browser` has its pages.
+//! The dashboard's sessions, its cross-site checks, and the edits that it makes. `tests/browser` tests its pages.
 
 use crate::support::*;
 
@@ -20,7 +20,7 @@ async fn sign_in(gateway: &Gateway, form: &str) -> reqwest::Response {
 }
 
 #[tokio::test]
-async fn a_session_is_its_keys_and_ends_with_it() {
+async fn a_session_has_its_keys_scope_and_ends_when_the_key_is_revoked() {
     let gateway = Gateway::start().await;
     gateway
         .admin("PUT workspaces/other", json!({"agents": {"secretive": {}}}))
@@ -29,23 +29,17 @@ async fn a_session_is_its_keys_and_ends_with_it() {
     let key = gateway
         .admin("POST workspaces/acme/keys", json!({"scope": "workspace"}))
         .await;
-    assert_eq!(
-        sign_in(&gateway, &format!("token={}", agent.key))
-            .await
-            .status(),
-        401
-    );
+    let response = sign_in(&gateway, &format!("token={}", agent.key)).await;
+    assert_eq!(response.status(), 401);
     let signed_in = sign_in(
         &gateway,
         &format!("token={}&next=https://elsewhere.example", text(&key["key"])),
     )
     .await;
     let cookie = signed_in.headers()["set-cookie"].to_str().unwrap();
-    assert!(
-        cookie.contains("HttpOnly; SameSite=Lax")
-            && !cookie.contains(text(&key["key"]))
-            && signed_in.headers()["location"] == "/dashboard"
-    );
+    assert!(cookie.contains("HttpOnly; SameSite=Lax"));
+    assert!(!cookie.contains(text(&key["key"])));
+    assert_eq!(signed_in.headers()["location"], "/dashboard");
 
     let send = async |method: &str, path: &str, cookie: &str, (name, value): (&str, &str)| {
         let request = browser().request(method.parse().unwrap(), format!("{}/{path}", gateway.url));
@@ -55,32 +49,35 @@ async fn a_session_is_its_keys_and_ends_with_it() {
             .send()
             .await
             .unwrap();
-        assert!(
-            !path.starts_with("dashboard")
-                || response.headers()["content-security-policy"]
-                    .to_str()
-                    .unwrap()
-                    .starts_with("default-src 'none'")
-        );
+        if path.starts_with("dashboard") {
+            let policy = response.headers()["content-security-policy"]
+                .to_str()
+                .unwrap();
+            assert!(policy.starts_with("default-src 'none'"));
+        }
         (response.status().as_u16(), response.text().await.unwrap())
     };
-    let ours = ("sec-fetch-site", "same-origin");
-    let page = send("GET", "dashboard/agents?workspace=other", cookie, ours)
-        .await
-        .1;
-    assert!(page.contains(">dba<") && !page.contains("secretive") && !page.contains(">other<"));
-    assert_eq!(
-        send("GET", "dashboard/api/workspaces/other/agents", cookie, ours)
-            .await
-            .0,
-        403
-    );
-    assert_eq!(
-        send("GET", "admin/v1/workspaces/acme", cookie, ours)
-            .await
-            .0,
-        401
-    );
+    let same_origin = ("sec-fetch-site", "same-origin");
+    let (_, page) = send(
+        "GET",
+        "dashboard/agents?workspace=other",
+        cookie,
+        same_origin,
+    )
+    .await;
+    assert!(page.contains(">dba<"));
+    assert!(!page.contains("secretive"));
+    assert!(!page.contains(">other<"));
+    let (status, _) = send(
+        "GET",
+        "dashboard/api/workspaces/other/agents",
+        cookie,
+        same_origin,
+    )
+    .await;
+    assert_eq!(status, 403);
+    let (status, _) = send("GET", "admin/v1/workspaces/acme", cookie, same_origin).await;
+    assert_eq!(status, 401);
     let target = "dashboard/api/workspaces/acme/agents/dba";
     for foreign in [
         ("sec-fetch-site", "same-site"),
@@ -94,12 +91,8 @@ async fn a_session_is_its_keys_and_ends_with_it() {
             "{foreign:?}"
         );
     }
-    assert_eq!(
-        send("DELETE", target, cookie, ("origin", &gateway.url))
-            .await
-            .0,
-        200
-    );
+    let (status, _) = send("DELETE", target, cookie, ("origin", &gateway.url)).await;
+    assert_eq!(status, 200);
 
     gateway
         .admin(
@@ -108,14 +101,11 @@ async fn a_session_is_its_keys_and_ends_with_it() {
         )
         .await;
     for cookie in [cookie, "toolgate_session=AAAA", "a=b"] {
-        let page = send("GET", "dashboard/usage", cookie, ours).await.1;
-        assert!(page.contains("Sign in") && !page.contains("acme"));
-        assert_eq!(
-            send("GET", "dashboard/api/workspaces/acme", cookie, ours)
-                .await
-                .0,
-            401
-        );
+        let (_, page) = send("GET", "dashboard/usage", cookie, same_origin).await;
+        assert!(page.contains("Sign in"));
+        assert!(!page.contains("acme"));
+        let (status, _) = send("GET", "dashboard/api/workspaces/acme", cookie, same_origin).await;
+        assert_eq!(status, 401);
     }
     let attempts =
         futures_util::future::join_all((0..300).map(|_| sign_in(&gateway, "token=guess"))).await;
@@ -123,8 +113,9 @@ async fn a_session_is_its_keys_and_ends_with_it() {
 }
 
 #[tokio::test]
-async fn a_patch_keeps_the_rest_and_an_old_version_is_a_conflict() {
-    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+async fn a_patch_keeps_other_fields_and_a_stale_version_is_a_conflict() {
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::ok().await;
     let agent = gateway
         .connected(with(
             source(&upstream.url),
@@ -146,30 +137,17 @@ async fn a_patch_keeps_the_rest_and_an_old_version_is_a_conflict() {
         )
     }))
     .await;
-    assert_eq!(
-        [200, 409].map(|status| racing.iter().filter(|got| **got == status).count()),
-        [1, 4]
-    );
-    assert_eq!(
-        [
-            patch("none", json!({})).await,
-            patch("nonsense", json!({})).await
-        ],
-        [409, 400]
-    );
-    assert!(
-        agent.get("1").await.is_success()
-            && upstream.last().headers()["authorization"] == "Bearer kept"
-    );
+    let count_of = |expected| racing.iter().filter(|status| **status == expected).count();
+    assert_eq!(count_of(200), 1);
+    assert_eq!(count_of(409), 4);
+    assert_eq!(patch("none", json!({})).await, 409);
+    assert_eq!(patch("nonsense", json!({})).await, 400);
+    assert!(agent.get_item("1").await.is_success());
+    assert_eq!(upstream.last().headers()["authorization"], "Bearer kept");
 
-    assert_eq!(
-        patch(
-            "",
-            json!({"openapi": {"text": "openapi: 3.1.0\npaths: {/a: {get: {operationId: only}}}"}})
-        )
-        .await,
-        200
-    );
+    let new_spec =
+        json!({"openapi": {"text": "openapi: 3.1.0\npaths: {/a: {get: {operationId: only}}}"}});
+    assert_eq!(patch("", new_spec).await, 200);
     assert_eq!(
         column(&gateway.items("tools").await, "name"),
         json!(["connection_api_only"])

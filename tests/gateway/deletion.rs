@@ -1,79 +1,70 @@
-//! What is deleted stops being served at once, and can be restored for seven days.
+//! A deleted resource stops being served at once, and can be restored for seven days.
 
 use crate::support::*;
 
-fn keeper() -> Value {
+fn agent_config() -> Value {
     json!({"memory_enabled": true, "workspace_db": {"enabled": true}})
 }
 
-fn file(slug: &str) -> Value {
-    json!({"workspaces": {"acme": {"agents": { slug: keeper() }}}})
+fn config_file(slug: &str) -> Value {
+    json!({"workspaces": {"acme": {"agents": { slug: agent_config() }}}})
 }
 
-/// An agent with a memory, a table and a file.
+/// Starts a gateway whose agent has a memory, a table and a file.
 async fn deploy() -> (Gateway, Agent) {
     let gateway = Gateway::start().await;
-    let agent = Agent::from(&gateway.admin("POST apply", file("bot")).await["keys"][0]);
+    let agent = Agent::from(&gateway.admin("POST apply", config_file("bot")).await["keys"][0]);
     agent
         .call(
             "agnt_memory_remember",
             json!({"content": "Kept", "key": "k"}),
         )
         .await
-        .json();
+        .assert_success();
     agent
         .migrate("CREATE TABLE t AS SELECT 7 AS n")
         .await
-        .json();
+        .assert_success();
     agent
         .call(
             "agnt_files_upload",
             json!({"name": "a.txt", "text": "kept"}),
         )
         .await
-        .json();
+        .assert_success();
     (gateway, agent)
 }
 
-async fn assert_whole(agent: &Agent) {
-    assert_eq!(
-        agent
-            .call("agnt_memory_recall", json!({"key": "k"}))
-            .await
-            .json()["items"][0]["content"],
-        "Kept"
-    );
-    assert_eq!(agent.value("SELECT n FROM t").await, 7);
-    assert_eq!(
-        agent
-            .call("agnt_files_read", json!({"name": "a.txt"}))
-            .await
-            .json()["text"],
-        "kept"
-    );
+async fn assert_data_is_intact(agent: &Agent) {
+    let outcome = agent.call("agnt_memory_recall", json!({"key": "k"})).await;
+    assert_eq!(outcome.json()["items"][0]["content"], "Kept");
+    assert_eq!(agent.sql_value("SELECT n FROM t").await, 7);
+    let outcome = agent
+        .call("agnt_files_read", json!({"name": "a.txt"}))
+        .await;
+    assert_eq!(outcome.json()["text"], "kept");
 }
 
-/// Lets the janitor look at every workspace's database.
-async fn tidy(gateway: &Gateway) {
+/// Makes the janitor process every workspace's database, and waits until it has.
+async fn run_janitor(gateway: &Gateway) {
     let database = &gateway.setup.database;
     database
         .run("UPDATE workspace_databases SET tend_at = now()")
         .await;
     eventually("the janitor is done", async || {
-        database
+        let due = database
             .count("workspace_databases WHERE tend_at IS NOT NULL")
-            .await
-            == 0
+            .await;
+        due == 0
     })
     .await;
 }
 
 async fn is_erased(gateway: &Gateway) -> bool {
     let database = &gateway.setup.database;
-    database.count("all_resources").await
-        + database.count("workspace_databases").await
-        + database.count("files").await
-        == 0
+    database.count("all_resources").await == 0
+        && database.count("workspace_databases").await == 0
+        && database.count("files").await == 0
 }
 
 #[tokio::test]
@@ -92,81 +83,60 @@ async fn a_deleted_workspace_comes_back_with_its_keys_database_files_and_memorie
         .admin("DELETE workspaces/acme?dry_run", Value::Null)
         .await["data"]
         .take();
-    assert_eq!(
-        json!([data["memories"], data["files"], data["file_bytes"]]),
-        json!([1, 1, 4])
-    );
-    assert!(data["database_bytes"].as_u64().unwrap() > 0 && agent.status().await == 200);
+    assert_eq!(data["memories"], 1);
+    assert_eq!(data["files"], 1);
+    assert_eq!(data["file_bytes"], 4);
+    assert!(data["database_bytes"].as_u64().unwrap() > 0);
+    assert_eq!(agent.ping_status().await, 200);
 
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
-    assert_eq!(
-        (
-            agent.status().await,
-            gateway
-                .ask_as(text(&key), "GET workspaces/acme", Value::Null)
-                .await
-                .0
-        ),
-        (401, 401)
-    );
-    assert_eq!(
-        gateway
-            .client
-            .get(text(&link))
-            .send()
-            .await
-            .unwrap()
-            .status(),
-        404
-    );
+    assert_eq!(agent.ping_status().await, 401);
+    let (status, _) = gateway
+        .ask_as(text(&key), "GET workspaces/acme", Value::Null)
+        .await;
+    assert_eq!(status, 401);
+    let output = gateway.client.get(text(&link)).send().await.unwrap();
+    assert_eq!(output.status(), 404);
     gateway
         .setup
         .database
         .run("UPDATE all_resources SET deleted_at = deleted_at - interval '6 days 23 hours'")
         .await;
     let gateway = gateway.stop().start().await;
-    tidy(&gateway).await;
+    run_janitor(&gateway).await;
 
-    assert!(
-        gateway
-            .cli(&["deleted", "list"])
-            .await
-            .unwrap()
-            .contains("acme")
-    );
+    let output = gateway.cli(&["deleted", "list"]).await.unwrap();
+    assert!(output.contains("acme"));
     assert_eq!(
         gateway.cli(&["deleted", "restore", "acme"]).await.unwrap(),
         "restored workspaces/acme\n"
     );
-    assert_whole(&agent.at(&gateway)).await;
-    assert_eq!(
-        gateway
-            .ask_as(text(&key), "GET workspaces/acme", Value::Null)
-            .await
-            .0,
-        200
-    );
+    assert_data_is_intact(&agent.at(&gateway)).await;
+    let (status, _) = gateway
+        .ask_as(text(&key), "GET workspaces/acme", Value::Null)
+        .await;
+    assert_eq!(status, 200);
 }
 
 #[tokio::test]
 async fn an_agent_that_is_renamed_in_a_file_can_be_restored_with_its_memories() {
     let (gateway, agent) = deploy().await;
     let changes = gateway
-        .admin("POST apply?prune&dry_run", file("robot"))
+        .admin("POST apply?prune&dry_run", config_file("robot"))
         .await["changes"]
         .take();
     let deletion =
         json!({"action": "delete", "path": "workspaces.acme.agents.bot", "data": {"memories": 1}});
     assert!(changes.as_array().unwrap().contains(&deletion), "{changes}");
-    gateway.admin("POST apply?prune", file("robot")).await;
-    assert_eq!(agent.status().await, 401);
-    tidy(&gateway).await;
+    gateway
+        .admin("POST apply?prune", config_file("robot"))
+        .await;
+    assert_eq!(agent.ping_status().await, 401);
+    run_janitor(&gateway).await;
 
-    let namesake = gateway.agent("bot", keeper()).await;
-    assert_eq!(
-        namesake.call("agnt_memory_recall", json!({})).await.json()["items"],
-        json!([])
-    );
+    let namesake = gateway.agent("bot", agent_config()).await;
+    let outcome = namesake.call("agnt_memory_recall", json!({})).await;
+    assert_eq!(outcome.json()["items"], json!([]));
     gateway
         .refusal(409, "POST workspaces/acme/agents/bot/restore", Value::Null)
         .await;
@@ -183,11 +153,11 @@ async fn an_agent_that_is_renamed_in_a_file_can_be_restored_with_its_memories() 
             Value::Null,
         )
         .await;
-    assert_whole(&agent).await;
+    assert_data_is_intact(&agent).await;
 }
 
 #[tokio::test]
-async fn an_agent_that_was_deleted_before_its_workspace_stays_so_when_that_is_restored() {
+async fn restoring_a_workspace_does_not_restore_an_agent_deleted_earlier() {
     let (gateway, agent) = deploy().await;
     for request in [
         "DELETE workspaces/acme/agents/bot",
@@ -196,14 +166,12 @@ async fn an_agent_that_was_deleted_before_its_workspace_stays_so_when_that_is_re
     ] {
         gateway.admin(request, Value::Null).await;
     }
-    assert_eq!(
-        (agent.status().await, gateway.items("deleted").await.len()),
-        (401, 1)
-    );
+    assert_eq!(agent.ping_status().await, 401);
+    assert_eq!(gateway.items("deleted").await.len(), 1);
 }
 
 #[tokio::test]
-async fn purge_erases_it_now() {
+async fn purge_erases_a_deleted_workspace_at_once() {
     let (gateway, _) = deploy().await;
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
     gateway
@@ -216,7 +184,7 @@ async fn purge_erases_it_now() {
 }
 
 #[tokio::test]
-async fn after_seven_days_it_is_erased() {
+async fn a_deleted_workspace_is_erased_after_seven_days() {
     let (gateway, _) = deploy().await;
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
     gateway
@@ -226,14 +194,12 @@ async fn after_seven_days_it_is_erased() {
         .await;
     eventually("all is erased", async || is_erased(&gateway).await).await;
     let latest = gateway.show("audit").await["items"][0].take();
-    assert_eq!(
-        json!([latest["actor"], latest["action"]]),
-        json!(["toolgate", "config.purge"])
-    );
+    assert_eq!(latest["actor"], "toolgate");
+    assert_eq!(latest["action"], "config.purge");
 }
 
 #[tokio::test]
-async fn restoring_names_a_data_api_that_has_gone_meanwhile() {
+async fn restoring_warns_of_a_data_api_that_was_deleted_meanwhile() {
     let gateway = Gateway::start().await;
     gateway
         .admin("PUT data-apis/weather", source("http://127.0.0.1:9"))
@@ -244,14 +210,10 @@ async fn restoring_names_a_data_api_that_has_gone_meanwhile() {
     for path in ["workspaces/acme", "data-apis/weather"] {
         gateway.admin(&format!("DELETE {path}"), Value::Null).await;
     }
-    assert!(
-        text(
-            &gateway
-                .admin("POST workspaces/acme/restore", Value::Null)
-                .await["warnings"][0]
-        )
-        .contains("`weather`")
-    );
+    let restored = gateway
+        .admin("POST workspaces/acme/restore", Value::Null)
+        .await;
+    assert!(text(&restored["warnings"][0]).contains("`weather`"));
 }
 
 #[tokio::test]

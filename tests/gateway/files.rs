@@ -1,15 +1,14 @@
-//! Files: in the data folder, or with `TEST_FILES_URL` in that bucket.
+//! A workspace's files. They are stored in the data folder, or in the bucket that `TEST_FILES_URL` names.
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::*;
 
 async fn deploy(files_mb: u32) -> (Gateway, Agent) {
-    let setup = std::env::var("TEST_FILES_URL")
-        .into_iter()
-        .fold(Setup::new().await, |setup, url| {
-            setup.variable("TOOLGATE_FILES_URL", url)
-        });
+    let mut setup = Setup::new().await;
+    if let Ok(url) = std::env::var("TEST_FILES_URL") {
+        setup = setup.variable("TOOLGATE_FILES_URL", url);
+    }
     let gateway = setup.start().await;
     gateway
         .admin(
@@ -21,49 +20,36 @@ async fn deploy(files_mb: u32) -> (Gateway, Agent) {
     (gateway, agent)
 }
 
-async fn file(agent: &Agent, tool: &str, arguments: Value) -> Outcome {
+async fn call_file_tool(agent: &Agent, tool: &str, arguments: Value) -> Outcome {
     agent.call(&format!("agnt_files_{tool}"), arguments).await
 }
 
-fn at(gateway: &Gateway, method: &str, name: &str) -> reqwest::RequestBuilder {
+fn admin_request(gateway: &Gateway, method: &str, name: &str) -> reqwest::RequestBuilder {
+    let url = format!("{}/admin/v1/workspaces/acme/files/{name}", gateway.url);
     gateway
         .client
-        .request(
-            method.parse().unwrap(),
-            format!("{}/admin/v1/workspaces/acme/files/{name}", gateway.url),
-        )
+        .request(method.parse().unwrap(), url)
         .bearer_auth(TOKEN)
 }
 
-/// Only the stored files have rows, and on disk only they have objects.
-async fn swept(gateway: &Gateway, stored: usize) {
-    let folders = || {
-        gateway
-            .setup
-            .folder
-            .path()
-            .join("files")
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .map(|folder| folder.unwrap().path())
+fn count_objects_on_disk(gateway: &Gateway) -> usize {
+    let Ok(folders) = gateway.setup.folder.path().join("files").read_dir() else {
+        return 0;
     };
-    let objects = || {
-        folders()
-            .filter(|folder| !folder.ends_with("replicas"))
-            .flat_map(|folder| folder.read_dir().unwrap())
-            .count()
-    };
-    let expected = (
-        stored,
-        if std::env::var("TEST_FILES_URL").is_ok() {
-            0
-        } else {
-            stored
-        },
-    );
-    eventually("the rest is deleted", async || {
-        (gateway.setup.database.count("files").await, objects()) == expected
+    folders
+        .map(|folder| folder.unwrap().path())
+        .filter(|folder| !folder.ends_with("replicas"))
+        .flat_map(|folder| folder.read_dir().unwrap())
+        .count()
+}
+
+/// Waits until the rows and objects of replaced and failed uploads are deleted, and only `stored` files are left.
+async fn wait_for_cleanup(gateway: &Gateway, stored: usize) {
+    let uses_bucket = std::env::var("TEST_FILES_URL").is_ok();
+    let on_disk = if uses_bucket { 0 } else { stored };
+    eventually("only the stored files are left", async || {
+        let rows = gateway.setup.database.count("files").await;
+        rows == stored && count_objects_on_disk(gateway) == on_disk
     })
     .await;
 }
@@ -72,20 +58,18 @@ async fn swept(gateway: &Gateway, stored: usize) {
 async fn an_agent_uploads_lists_and_reads() {
     let (gateway, agent) = deploy(1).await;
     let content = "aé€😀\"\n".repeat(3);
-    assert_eq!(
-        file(
-            &agent,
-            "upload",
-            json!({"name": "notes/é 1.md", "text": content})
-        )
-        .await
-        .json()["content_type"],
-        "text/markdown"
-    );
+    let outcome = call_file_tool(
+        &agent,
+        "upload",
+        json!({"name": "notes/é 1.md", "text": content}),
+    )
+    .await;
+    assert_eq!(outcome.json()["content_type"], "text/markdown");
     for length in 4..8 {
-        let (mut read, mut offset) = (String::new(), json!(0));
+        let mut read = String::new();
+        let mut offset = json!(0);
         while !offset.is_null() {
-            let mut part = file(
+            let mut part = call_file_tool(
                 &agent,
                 "read",
                 json!({"name": "notes/é 1.md", "offset": offset, "length": length}),
@@ -97,63 +81,52 @@ async fn an_agent_uploads_lists_and_reads() {
         }
         assert_eq!(read, content);
     }
-    assert!(
-        text(
-            &file(&agent, "read", json!({"name": "notes/é 1.md", "offset": 2}))
-                .await
-                .json()["text"]
-        )
-        .starts_with('€')
-    );
+    let from_inside_a_character = json!({"name": "notes/é 1.md", "offset": 2});
+    let part = call_file_tool(&agent, "read", from_inside_a_character)
+        .await
+        .json();
+    assert!(text(&part["text"]).starts_with('€'));
 
-    file(
+    call_file_tool(
         &agent,
         "upload",
         json!({"name": "dot.png", "base64": "data:image/png;base64,iVBO\nRw"}),
     )
     .await
-    .json();
+    .assert_success();
+    let image = call_file_tool(&agent, "read", json!({"name": "dot.png"})).await;
     assert_eq!(
-        file(&agent, "read", json!({"name": "dot.png"})).await.0["content"],
+        image.0["content"],
         json!([{"type": "image", "mimeType": "image/png", "data": "iVBORw=="}])
     );
-    file(
+    call_file_tool(
         &agent,
         "upload",
         json!({"name": "notes/blob", "base64": "/wA="}),
     )
     .await
-    .json();
-    file(&agent, "upload", json!({"name": "empty.txt", "text": ""}))
+    .assert_success();
+    call_file_tool(&agent, "upload", json!({"name": "empty.txt", "text": ""}))
+        .await
+        .assert_success();
+    let outcome = call_file_tool(&agent, "read", json!({"name": "empty.txt"})).await;
+    assert_eq!(outcome.json()["text"], "");
+    let outcome = call_file_tool(&agent, "read", json!({"name": "notes/blob"})).await;
+    assert!(outcome.error_contains("not text"));
+    let first = call_file_tool(&agent, "list", json!({"prefix": "notes/", "limit": 1}))
         .await
         .json();
-    assert_eq!(
-        file(&agent, "read", json!({"name": "empty.txt"}))
-            .await
-            .json()["text"],
-        ""
-    );
-    assert!(
-        file(&agent, "read", json!({"name": "notes/blob"}))
-            .await
-            .says("not text")
-    );
-    let first = file(&agent, "list", json!({"prefix": "notes/", "limit": 1}))
-        .await
-        .json();
-    let second = file(
+    let second = call_file_tool(
         &agent,
         "list",
         json!({"prefix": "notes/", "cursor": first["next_cursor"]}),
     )
     .await
     .json();
+    assert_eq!(first["items"][0]["name"], "notes/blob");
     assert_eq!(
-        json!([
-            first["items"][0]["name"],
-            column(second["items"].as_array().unwrap(), "name")
-        ]),
-        json!(["notes/blob", ["notes/é 1.md"]])
+        column(second["items"].as_array().unwrap(), "name"),
+        json!(["notes/é 1.md"])
     );
 
     for (arguments, cause) in [
@@ -168,29 +141,25 @@ async fn an_agent_uploads_lists_and_reads() {
         (json!({"name": "dot.png", "text": ""}), "set `overwrite`"),
         (json!({"name": "x", "text": "x".repeat(1 << 20)}), "quota"),
     ] {
-        assert!(
-            file(&agent, "upload", arguments).await.says(cause),
-            "{cause}"
-        );
+        let outcome = call_file_tool(&agent, "upload", arguments).await;
+        assert!(outcome.error_contains(cause), "{cause}");
     }
-    assert_eq!(
-        file(&agent, "get", json!({"name": "x"})).await.code(),
-        "NOT_FOUND"
-    );
-    swept(&gateway, 4).await;
+    let outcome = call_file_tool(&agent, "get", json!({"name": "x"})).await;
+    assert_eq!(outcome.error_code(), "NOT_FOUND");
+    wait_for_cleanup(&gateway, 4).await;
 }
 
 #[tokio::test]
-async fn a_link_serves_one_version_and_never_as_a_page() {
+async fn a_signed_link_serves_one_version_and_only_as_an_attachment() {
     let (gateway, agent) = deploy(1).await;
     let page = json!({"name": "a\".html", "text": "<script>1</script>", "overwrite": true});
-    file(&agent, "upload", page.clone()).await.json();
-    let url = text(
-        &file(&agent, "get", json!({"name": "a\".html"}))
-            .await
-            .json()["url"],
-    )
-    .to_owned();
+    call_file_tool(&agent, "upload", page.clone())
+        .await
+        .assert_success();
+    let link = call_file_tool(&agent, "get", json!({"name": "a\".html"}))
+        .await
+        .json();
+    let url = text(&link["url"]).to_owned();
     let get = async |url: &str| gateway.client.get(url).send().await.unwrap();
     let download = get(&url).await;
     let headers = [
@@ -217,45 +186,39 @@ async fn a_link_serves_one_version_and_never_as_a_page() {
     ] {
         assert_eq!(get(&forged).await.status(), 403);
     }
-    file(&agent, "upload", page).await.json();
+    call_file_tool(&agent, "upload", page)
+        .await
+        .assert_success();
     assert_eq!(get(&url).await.status(), 404);
-    swept(&gateway, 1).await;
+    wait_for_cleanup(&gateway, 1).await;
     gateway
         .admin("DELETE workspaces/acme?purge", Value::Null)
         .await;
-    swept(&gateway, 0).await;
+    wait_for_cleanup(&gateway, 0).await;
 }
 
 #[tokio::test]
 async fn large_files_stream_both_ways_within_the_quota() {
     let (gateway, _) = deploy(30).await;
-    let content: bytes::Bytes = (0..20_000_003_u32).map(|at| (at % 251) as u8).collect();
+    let content: bytes::Bytes = (0..20_000_003_u32)
+        .map(|index| (index % 251) as u8)
+        .collect();
     let put = async |name| {
-        at(&gateway, "PUT", name)
+        admin_request(&gateway, "PUT", name)
             .body(content.clone())
             .send()
             .await
             .map(|response| response.status().as_u16())
     };
-    assert_eq!(
-        [
-            put("big/leads.csv").await.unwrap(),
-            put("big%2Fleads.csv").await.unwrap()
-        ],
-        [200, 200]
-    );
-    assert!(
-        at(&gateway, "GET", "big/leads.csv")
-            .send()
-            .await
-            .unwrap()
-            .bytes()
-            .await
-            .unwrap()
-            == content
-    );
+    assert_eq!(put("big/leads.csv").await.unwrap(), 200);
+    assert_eq!(put("big%2Fleads.csv").await.unwrap(), 200);
+    let download = admin_request(&gateway, "GET", "big/leads.csv")
+        .send()
+        .await
+        .unwrap();
+    assert!(download.bytes().await.unwrap() == content);
 
-    // One is refused by its length, one when it has sent too much, and one hangs up.
+    // The first upload is refused by its declared length, and the second once it has sent too much. The third disconnects.
     let megabytes = |count| {
         ["100000\r\n", &"x".repeat(1 << 20), "\r\n"]
             .concat()
@@ -277,31 +240,26 @@ async fn large_files_stream_both_ways_within_the_quota() {
         stream.read_exact(&mut status).await.unwrap();
         assert_eq!(status, expected.as_bytes());
         drop(stream);
-        swept(&gateway, 1).await;
+        wait_for_cleanup(&gateway, 1).await;
     }
     assert_eq!(
         gateway.show("workspaces/acme/files").await["used_bytes"],
         20_000_003
     );
 
-    at(&gateway, "DELETE", "big/leads.csv")
+    admin_request(&gateway, "DELETE", "big/leads.csv")
         .send()
         .await
         .unwrap()
         .error_for_status()
         .unwrap();
     let racing = futures_util::future::join_all(["a", "b", "c"].map(put)).await;
-    assert_eq!(
-        racing
-            .iter()
-            .filter(|outcome| matches!(outcome, Ok(200)))
-            .count(),
-        1
-    );
+    let accepted = racing.iter().filter(|status| matches!(status, Ok(200)));
+    assert_eq!(accepted.count(), 1);
 }
 
 async fn replace(agent: &Agent, name: &str) -> Outcome {
-    file(
+    call_file_tool(
         agent,
         "upload",
         json!({"name": name, "text": "new", "overwrite": true}),
@@ -312,36 +270,32 @@ async fn replace(agent: &Agent, name: &str) -> Outcome {
 #[tokio::test]
 async fn by_default_an_agent_reads_all_and_replaces_only_its_own() {
     let (gateway, agent) = deploy(1).await;
-    at(&gateway, "PUT", "policy.md")
+    admin_request(&gateway, "PUT", "policy.md")
         .body("the admin's")
         .send()
         .await
         .unwrap()
         .error_for_status()
         .unwrap();
-    replace(&gateway.agent("other", json!({})).await, "other.md")
-        .await
-        .json();
+    let other = gateway.agent("other", json!({})).await;
+    replace(&other, "other.md").await.assert_success();
     for name in ["policy.md", "/policy.md", "other.md"] {
-        assert!(replace(&agent, name).await.says("only your own"), "{name}");
+        assert!(
+            replace(&agent, name).await.error_contains("only your own"),
+            "{name}"
+        );
     }
-    assert_eq!(
-        file(&agent, "read", json!({"name": "policy.md"}))
-            .await
-            .json()["text"],
-        "the admin's"
-    );
-    assert!(
-        replace(&agent, "own.md").await.is_success()
-            && replace(&agent, "own.md").await.is_success()
-    );
+    let outcome = call_file_tool(&agent, "read", json!({"name": "policy.md"})).await;
+    assert_eq!(outcome.json()["text"], "the admin's");
+    assert!(replace(&agent, "own.md").await.is_success());
+    assert!(replace(&agent, "own.md").await.is_success());
 }
 
 #[tokio::test]
-async fn patterns_say_what_an_agent_reads_and_writes() {
+async fn patterns_restrict_what_an_agent_reads_and_writes() {
     let (gateway, _) = deploy(1).await;
     for name in ["in_box/a", "inxbox/a", "out/a", "secret"] {
-        at(&gateway, "PUT", name)
+        admin_request(&gateway, "PUT", name)
             .body("old")
             .send()
             .await
@@ -355,58 +309,45 @@ async fn patterns_say_what_an_agent_reads_and_writes() {
             json!({"files": {"read": ["in_box/", "out/*"], "write": ["out/*"]}}),
         )
         .await;
+    let listed = call_file_tool(&agent, "list", json!({})).await.json();
     assert_eq!(
-        column(
-            file(&agent, "list", json!({})).await.json()["items"]
-                .as_array()
-                .unwrap(),
-            "name"
-        ),
+        column(listed["items"].as_array().unwrap(), "name"),
         json!(["in_box/a", "out/a"])
     );
     for tool in ["get", "read"] {
-        assert_eq!(
-            file(&agent, tool, json!({"name": "secret"})).await.code(),
-            "NOT_FOUND"
-        );
+        let outcome = call_file_tool(&agent, tool, json!({"name": "secret"})).await;
+        assert_eq!(outcome.error_code(), "NOT_FOUND");
     }
-    assert!(
-        replace(&agent, "out/a").await.is_success()
-            && replace(&agent, "in_box/b").await.says("may not write")
-    );
+    assert!(replace(&agent, "out/a").await.is_success());
+    let outcome = replace(&agent, "in_box/b").await;
+    assert!(outcome.error_contains("may not write"));
 }
 
 #[tokio::test]
 async fn an_upload_is_refused_while_replicas_have_different_stores() {
     let (first, agent) = deploy(1).await;
-    let stranger = Setup::on(&first.setup.database).start().await;
-    assert!(replace(&agent, "a").await.says("different file stores"));
-    assert_eq!(
-        at(&stranger, "PUT", "a")
-            .body("x")
-            .send()
-            .await
-            .unwrap()
-            .status(),
-        409
-    );
-    drop(stranger);
+    let other_store = Setup::on(&first.setup.database).start().await;
+    let outcome = replace(&agent, "a").await;
+    assert!(outcome.error_contains("different file stores"));
+    let response = admin_request(&other_store, "PUT", "a")
+        .body("x")
+        .send()
+        .await
+        .unwrap();
+    assert_eq!(response.status(), 409);
+    drop(other_store);
 
-    let twin = Setup {
+    let same_store = Setup {
         folder: Setup::on(&first.setup.database).folder,
         ..first.setup.clone()
     };
     std::os::unix::fs::symlink(
         first.setup.folder.path().join("files"),
-        twin.folder.path().join("files"),
+        same_store.folder.path().join("files"),
     )
     .unwrap();
-    let twin = twin.start().await;
-    replace(&agent, "a").await.json();
-    assert_eq!(
-        file(&agent.at(&twin), "read", json!({"name": "a"}))
-            .await
-            .json()["text"],
-        "new"
-    );
+    let same_store = same_store.start().await;
+    replace(&agent, "a").await.assert_success();
+    let outcome = call_file_tool(&agent.at(&same_store), "read", json!({"name": "a"})).await;
+    assert_eq!(outcome.json()["text"], "new");
 }

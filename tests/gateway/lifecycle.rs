@@ -14,10 +14,11 @@ fn embedded_pid(setup: &Setup) -> Option<Pid> {
 
 #[tokio::test]
 async fn sigterm_finishes_calls_in_flight_and_stores_their_rows() {
-    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::ok().await;
     let agent = gateway.connected(source(&upstream.url)).await;
-    let (outcome, ()) = tokio::join!(agent.get("held"), async {
-        upstream.reaches(1).await;
+    let (outcome, ()) = tokio::join!(agent.get_item("held"), async {
+        upstream.wait_for_requests(1).await;
         kill(gateway.pid(), Signal::SIGTERM).unwrap();
         eventually("it stops accepting", async || {
             tokio::net::TcpStream::connect(&gateway.addresses()[0])
@@ -28,12 +29,9 @@ async fn sigterm_finishes_calls_in_flight_and_stores_their_rows() {
         upstream.release();
     });
     assert!(outcome.is_success());
+    let database = gateway.stop().database;
     assert_eq!(
-        gateway
-            .stop()
-            .database
-            .count("usage_logs WHERE status = 'success'")
-            .await,
+        database.count("usage_logs WHERE status = 'success'").await,
         1
     );
 }
@@ -42,7 +40,7 @@ async fn sigterm_finishes_calls_in_flight_and_stores_their_rows() {
 async fn sigterm_lets_sql_finish_on_a_connection_that_an_idle_worker_opened() {
     let gateway = Gateway::start().await;
     let agent = gateway.dba(json!({})).await;
-    agent.sql("SELECT 1").await.json();
+    agent.sql("SELECT 1").await.assert_success();
     // A new client's connection goes to the other worker, and its call takes the pooled database connection.
     let second = Agent::from(&json!({"id": agent.id, "mcp_url": agent.url, "key": agent.key}));
     let is_running =
@@ -61,41 +59,29 @@ async fn sigterm_lets_sql_finish_on_a_connection_that_an_idle_worker_opened() {
 #[test]
 fn the_drain_outlasts_any_call_and_the_deployment_files_outlast_the_drain() {
     let seconds_after = |text: &str, key: &str| -> u32 {
-        let rest = text.split_once(key).unwrap().1;
-        rest.split(|letter: char| !letter.is_ascii_digit())
-            .find(|digits| !digits.is_empty())
-            .unwrap()
-            .parse()
-            .unwrap()
+        let (_, rest) = text.split_once(key).unwrap();
+        let mut numbers = rest.split(|letter: char| !letter.is_ascii_digit());
+        let digits = numbers.find(|digits| !digits.is_empty()).unwrap();
+        digits.parse().unwrap()
     };
     let help =
         String::from_utf8(command().args(["serve", "--help"]).output().unwrap().stdout).unwrap();
     assert_eq!(seconds_after(&help, "--drain-seconds"), 60);
     let last_flush = 15;
-    assert!(
-        seconds_after(
-            include_str!("../../deploy/toolgate.service"),
-            "TimeoutStopSec"
-        ) > 60 + last_flush
-    );
-    assert!(
-        seconds_after(
-            include_str!("../../deploy/compose.yaml"),
-            "stop_grace_period"
-        ) > 60 + last_flush
-    );
+    let systemd_unit = include_str!("../../deploy/toolgate.service");
+    assert!(seconds_after(systemd_unit, "TimeoutStopSec") > 60 + last_flush);
+    let compose_file = include_str!("../../deploy/compose.yaml");
+    assert!(seconds_after(compose_file, "stop_grace_period") > 60 + last_flush);
 }
 
 #[tokio::test]
 async fn a_call_past_the_drains_deadline_is_cut_off_and_still_a_row() {
-    let (gateway, upstream) = (
-        Setup::new()
-            .await
-            .flags(&["--drain-seconds", "0", "--max-calls", "1"])
-            .start()
-            .await,
-        Upstream::ok().await,
-    );
+    let gateway = Setup::new()
+        .await
+        .flags(&["--drain-seconds", "0", "--max-calls", "1"])
+        .start()
+        .await;
+    let upstream = Upstream::ok().await;
     let agent = gateway.connected(source(&upstream.url)).await;
     let call = || {
         tokio::spawn(
@@ -110,25 +96,22 @@ async fn a_call_past_the_drains_deadline_is_cut_off_and_still_a_row() {
     // Each of the two workers takes one call, so one of three is refused.
     let (refused, _, held) = futures_util::future::select_all([call(), call(), call()]).await;
     assert_eq!(refused.unwrap().unwrap().status(), 503);
-    upstream.reaches(1).await;
+    upstream.wait_for_requests(1).await;
     let database = gateway.stop().database;
     let cut_off = futures_util::future::join_all(held)
         .await
         .into_iter()
         .filter(|call| call.as_ref().unwrap().is_err())
         .count();
-    assert!(
-        cut_off > 0
-            && cut_off
-                == database
-                    .count("usage_logs WHERE metadata ->> 'error_code' = 'CANCELLED'")
-                    .await
-    );
+    assert!(cut_off > 0);
+    let cancelled = "usage_logs WHERE metadata ->> 'error_code' = 'CANCELLED'";
+    assert_eq!(database.count(cancelled).await, cut_off);
 }
 
 #[tokio::test]
 async fn the_embedded_server_is_restarted_outlives_no_gateway_and_keeps_its_data() {
-    let (gateway, upstream) = (Setup::embedded().start().await, Upstream::ok().await);
+    let gateway = Setup::embedded().start().await;
+    let upstream = Upstream::ok().await;
     let agent = gateway.connected(source(&upstream.url)).await;
     let first = embedded_pid(&gateway.setup).unwrap();
     kill(first, Signal::SIGINT).unwrap();
@@ -137,7 +120,7 @@ async fn the_embedded_server_is_restarted_outlives_no_gateway_and_keeps_its_data
     })
     .await;
 
-    assert!(agent.get("1").await.is_success());
+    assert!(agent.get_item("1").await.is_success());
     let setup = gateway.kill_9();
     if cfg!(target_os = "linux") {
         eventually("the server stops with its gateway", async || {
@@ -146,34 +129,33 @@ async fn the_embedded_server_is_restarted_outlives_no_gateway_and_keeps_its_data
         .await;
     }
     let gateway = setup.start().await;
-    assert!(agent.at(&gateway).get("1").await.is_success());
+    assert!(agent.at(&gateway).get_item("1").await.is_success());
     assert_eq!(gateway.usage("").await.len(), 2);
     let setup = gateway.stop();
     assert_eq!(embedded_pid(&setup), None);
-    if std::os::unix::fs::chown(setup.folder.path().join("postgres"), Some(0), None).is_ok() {
+    // Only root can give the folder away, so other users skip this check.
+    let given_to_root =
+        std::os::unix::fs::chown(setup.folder.path().join("postgres"), Some(0), None);
+    if given_to_root.is_ok() {
         assert!(setup.refusal().contains("postgres belongs to root"));
     }
 }
 
-/// Under any other user, every other test already shows this.
+/// This matters only when the tests run as root. For any other user, every other test shows the same.
 #[tokio::test]
 async fn the_embedded_server_runs_for_an_ordinary_user() {
     let mut setup = Setup::embedded();
     let mut command = setup.command();
     if geteuid().is_root() {
         Database::fresh().await;
-        let (nobody, binary) = (
-            User::from_name("nobody").unwrap().unwrap(),
-            setup.folder.path().join("toolgate"),
-        );
-        // By `cp`, because a file that this process had open for writing could still be so in a child of another test.
-        assert!(
+        let nobody = User::from_name("nobody").unwrap().unwrap();
+        let binary = setup.folder.path().join("toolgate");
+        // `cp` makes the copy. If this process opened the file for writing, a child that another test forks could
+        // inherit the descriptor, and executing the file would fail.
+        run_successfully(
             std::process::Command::new("cp")
                 .arg(command.get_program())
-                .arg(&binary)
-                .status()
-                .unwrap()
-                .success()
+                .arg(&binary),
         );
         std::os::unix::fs::chown(setup.folder.path(), Some(nobody.uid.as_raw()), None).unwrap();
         setup = setup.variable(
@@ -182,27 +164,18 @@ async fn the_embedded_server_runs_for_an_ordinary_user() {
         );
         let as_root = setup.command();
         command = std::process::Command::new(binary);
-        command.args(as_root.get_args()).envs(
-            as_root
-                .get_envs()
-                .filter_map(|(name, value)| Some((name, value?))),
-        );
+        append_command_line(&mut command, &as_root);
         command.uid(nobody.uid.as_raw()).gid(nobody.gid.as_raw());
     }
-    setup
-        .start_as(command)
-        .await
-        .admin("PUT workspaces/acme", json!({}))
-        .await;
+    let gateway = setup.start_as(command).await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
 }
 
 #[tokio::test]
-async fn offline_it_uses_the_systems_server_or_says_what_to_do() {
+async fn offline_the_gateway_uses_the_systems_postgres_or_says_how_to_get_one() {
     // The download goes to a proxy that refuses it.
-    let (proxy, cache) = (
-        Upstream::start(|_| answer(403, &[], "")).await,
-        tempfile::tempdir().unwrap(),
-    );
+    let proxy = Upstream::start(|_| respond(403, &[], "")).await;
+    let cache = tempfile::tempdir().unwrap();
     let offline = || {
         Setup::embedded()
             .variable("TOOLGATE_CACHE_DIR", cache.path().display())
@@ -212,19 +185,16 @@ async fn offline_it_uses_the_systems_server_or_says_what_to_do() {
     let setup = offline();
     std::fs::create_dir(setup.folder.path().join("postgres")).unwrap();
     std::fs::write(setup.folder.path().join("postgres/PG_VERSION"), "99\n").unwrap();
-    let refusal = tokio::task::spawn_blocking(move || setup.refusal())
+    let error = tokio::task::spawn_blocking(move || setup.refusal())
         .await
         .unwrap();
-    assert!(
-        [
-            "no PostgreSQL 99",
-            "apt-get install postgresql",
-            "DATABASE_URL"
-        ]
-        .iter()
-        .all(|part| refusal.contains(part)),
-        "{refusal}"
-    );
+    for part in [
+        "no PostgreSQL 99",
+        "apt-get install postgresql",
+        "DATABASE_URL",
+    ] {
+        assert!(error.contains(part), "{error}");
+    }
 
     // Any installed server will do as the system's: the one that runs the other tests is put on PATH.
     let bin = Database::fresh()
@@ -237,15 +207,12 @@ async fn offline_it_uses_the_systems_server_or_says_what_to_do() {
 }
 
 #[tokio::test]
-async fn what_prevents_a_start_is_named() {
+async fn a_startup_error_names_its_cause() {
     let gateway = Gateway::start().await;
-    let (setup, address) = (
-        || Setup::on(&gateway.setup.database),
-        &gateway.addresses()[0],
-    );
-    let unlistened = tokio::net::TcpSocket::new_v4().unwrap();
-    unlistened.bind("127.0.0.1:0".parse().unwrap()).unwrap();
-    let nowhere = unlistened.local_addr().unwrap();
+    let setup = || Setup::on(&gateway.setup.database);
+    let address = &gateway.addresses()[0];
+    let closed_port = reserve_closed_port();
+    let nowhere = closed_port.local_addr().unwrap();
     for (setup, cause) in [
         (
             setup().variable("TOOLGATE_LISTEN", address),
@@ -272,11 +239,9 @@ async fn what_prevents_a_start_is_named() {
             "cannot read PEM from missing.pem".into(),
         ),
     ] {
-        let refusal = setup.refusal();
-        assert!(
-            refusal.contains(&cause) && !refusal.contains("hunter2"),
-            "{refusal}"
-        );
+        let error = setup.refusal();
+        assert!(error.contains(&cause), "{error}");
+        assert!(!error.contains("hunter2"), "{error}");
     }
 }
 
@@ -292,27 +257,16 @@ async fn an_admin_listener_takes_the_admin_api_off_the_public_one() {
         ])
         .start()
         .await;
-    assert_eq!(
-        (
-            gateway.ask("GET workspaces", Value::Null).await.0,
-            gateway.get("/metrics").await.status().as_u16()
-        ),
-        (404, 404)
-    );
+    assert_eq!(gateway.ask("GET workspaces", Value::Null).await.0, 404);
+    assert_eq!(gateway.get("/metrics").await.status(), 404);
     eventually("both listen", async || gateway.addresses().len() == 2).await;
     gateway.url = format!("http://{}", gateway.addresses()[1]);
+    let agent = gateway.connected(source("http://127.0.0.1:9")).await;
     assert!(
-        gateway
-            .connected(source("http://127.0.0.1:9"))
-            .await
+        agent
             .url
             .starts_with("https://tools.example/runtime/agents/")
     );
-    assert_eq!(
-        [
-            gateway.get("/snippet.js").await.status(),
-            gateway.get("/readyz").await.status()
-        ],
-        [404, 200]
-    );
+    assert_eq!(gateway.get("/snippet.js").await.status(), 404);
+    assert_eq!(gateway.get("/readyz").await.status(), 200);
 }

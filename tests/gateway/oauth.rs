@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 
 use crate::support::*;
 
-/// Single-use refresh tokens, and an API that takes only the newest access token.
+/// An issuer of single-use refresh tokens, and an API that accepts only the newest access token.
 #[derive(Default)]
 struct Vendor {
     access: u32,
@@ -17,47 +17,53 @@ struct Vendor {
     refuses_access: Option<u32>,
 }
 
+impl Vendor {
+    fn handle_api_request(&self, request: &Request) -> Response {
+        let is_current =
+            request.headers()["authorization"] == format!("Bearer access-token-{}", self.access);
+        let is_refused = self.refuses_access == Some(self.access);
+        let status = if is_current && !is_refused { 200 } else { 401 };
+        respond(status, &[], "")
+    }
+
+    fn handle_token_request(&mut self, request: &Request) -> Response {
+        if self.is_down {
+            return respond(503, &[], "");
+        }
+        let form: HashMap<_, _> = url::form_urlencoded::parse(request.body()).collect();
+        if let Some(token) = form.get("refresh_token")
+            && *token != format!("refresh-token-{}", self.refresh)
+        {
+            return respond(400, &[], r#"{"error":"invalid_grant"}"#);
+        }
+        self.access += 1;
+        let mut tokens =
+            json!({"access_token": format!("access-token-{}", self.access), "expires_in": "3600"});
+        if !self.keeps_refresh_token {
+            self.refresh += 1;
+            tokens["refresh_token"] = json!(format!("refresh-token-{}", self.refresh));
+        }
+        respond(200, &[], tokens.to_string())
+    }
+}
+
 async fn start_vendor() -> (Upstream, Arc<Mutex<Vendor>>) {
     let state = Arc::new(Mutex::new(Vendor::default()));
     let shared = Arc::clone(&state);
     let upstream = Upstream::start(move |request| {
         let mut vendor = shared.lock().unwrap();
         assert!(request.headers().contains_key("user-agent"));
-        if request.uri().path() != "/token" {
-            let is_current = request.headers()["authorization"]
-                == format!("Bearer access-token-{}", vendor.access);
-            return answer(
-                if is_current && vendor.refuses_access != Some(vendor.access) {
-                    200
-                } else {
-                    401
-                },
-                &[],
-                "",
-            );
+        if request.uri().path() == "/token" {
+            vendor.handle_token_request(request)
+        } else {
+            vendor.handle_api_request(request)
         }
-        let form: HashMap<_, _> = url::form_urlencoded::parse(request.body()).collect();
-        if vendor.is_down {
-            return answer(503, &[], "");
-        }
-        if form
-            .get("refresh_token")
-            .is_some_and(|token| *token != format!("refresh-token-{}", vendor.refresh))
-        {
-            return answer(400, &[], r#"{"error":"invalid_grant"}"#);
-        }
-        vendor.access += 1;
-        let mut tokens = json!({"access_token": format!("access-token-{}", vendor.access), "expires_in": "3600"});
-        if !vendor.keeps_refresh_token {
-            vendor.refresh += 1;
-            tokens["refresh_token"] = json!(format!("refresh-token-{}", vendor.refresh));
-        }
-        answer(200, &[], tokens.to_string())
-    });
-    (upstream.await, state)
+    })
+    .await;
+    (upstream, state)
 }
 
-/// The endpoints come from the spec.
+/// A connection whose OAuth endpoints come from its spec.
 fn connection(url: &str) -> Value {
     let mut config = with(
         source(url),
@@ -75,20 +81,14 @@ async fn connect(gateway: &Gateway) {
         .admin("POST workspaces/acme/connections/api/connect", Value::Null)
         .await;
     let link = url::Url::parse(link["connect_url"].as_str().unwrap()).unwrap();
-    let callback = format!(
-        "/oauth/callback?code=c&state={}",
-        link.query_pairs()
-            .find(|(name, _)| name == "state")
-            .unwrap()
-            .1
-    );
-    assert_eq!(
-        [
-            gateway.get(&callback).await.status(),
-            gateway.get(&callback).await.status()
-        ],
-        [200, 400]
-    );
+    let (_, state) = link
+        .query_pairs()
+        .find(|(name, _)| name == "state")
+        .unwrap();
+    let callback = format!("/oauth/callback?code=c&state={state}");
+    assert_eq!(gateway.get(&callback).await.status(), 200);
+    // A state can be used only once.
+    assert_eq!(gateway.get(&callback).await.status(), 400);
 }
 
 fn refuse_access(vendor: &Mutex<Vendor>) {
@@ -98,79 +98,79 @@ fn refuse_access(vendor: &Mutex<Vendor>) {
 
 #[tokio::test]
 async fn twenty_calls_on_two_replicas_cause_one_refresh() {
-    let (first, (upstream, vendor)) = (Gateway::start().await, start_vendor().await);
+    let first = Gateway::start().await;
+    let (upstream, vendor) = start_vendor().await;
     let agent = first.connected(connection(&upstream.url)).await;
-    assert_eq!(agent.get("1").await.code(), "NOT_CONNECTED");
+    assert_eq!(agent.get_item("1").await.error_code(), "NOT_CONNECTED");
     connect(&first).await;
     let second = Setup::on(&first.setup.database).start().await;
     refuse_access(&vendor);
     let calls = (0..20).map(async |n| {
         agent
             .at([&first, &second][n % 2])
-            .get("1")
+            .get_item("1")
             .await
             .is_success()
     });
-    assert_eq!(
-        (join_all(calls).await, vendor.lock().unwrap().access),
-        (vec![true; 20], 2)
-    );
+    assert_eq!(join_all(calls).await, [true; 20]);
+    assert_eq!(vendor.lock().unwrap().access, 2);
     let stored = first
         .setup
         .database
         .text("SELECT encode(tokens, 'escape') FROM oauth_grants")
         .await;
-    assert!(!stored.is_empty() && !stored.contains("-token-"));
+    assert!(!stored.is_empty());
+    assert!(!stored.contains("-token-"));
 }
 
 #[tokio::test]
 async fn only_a_revocation_erases_a_grant() {
-    let (gateway, (upstream, vendor)) = (Gateway::start().await, start_vendor().await);
+    let gateway = Gateway::start().await;
+    let (upstream, vendor) = start_vendor().await;
     let agent = gateway.connected(connection(&upstream.url)).await;
     connect(&gateway).await;
     refuse_access(&vendor);
     vendor.lock().unwrap().is_down = true;
-    assert_eq!(agent.get("1").await.code(), "UPSTREAM_UNAVAILABLE");
+    assert_eq!(
+        agent.get_item("1").await.error_code(),
+        "UPSTREAM_UNAVAILABLE"
+    );
     vendor.lock().unwrap().is_down = false;
     vendor.lock().unwrap().keeps_refresh_token = true;
     eventually("the issuer is asked again", async || {
-        agent.get("1").await.is_success()
+        agent.get_item("1").await.is_success()
     })
     .await;
     refuse_access(&vendor);
-    assert!(agent.get("1").await.is_success());
+    assert!(agent.get_item("1").await.is_success());
 
     refuse_access(&vendor);
     vendor.lock().unwrap().refresh = 0;
-    assert_eq!(agent.get("1").await.code(), "NOT_CONNECTED");
+    assert_eq!(agent.get_item("1").await.error_code(), "NOT_CONNECTED");
     let status = gateway.show("workspaces/acme/connections/api").await["oauth"].take();
+    assert_eq!(status["connected"], false, "{status}");
     assert!(
-        status["connected"] == false
-            && status["reason"].as_str().unwrap().contains("invalid_grant"),
+        status["reason"].as_str().unwrap().contains("invalid_grant"),
         "{status}"
     );
 }
 
 #[tokio::test]
 async fn tokens_work_without_postgres_and_never_go_to_a_new_host() {
-    let (mut server, (upstream, _), elsewhere) = (
-        Server::start().await,
-        start_vendor().await,
-        Upstream::ok().await,
-    );
+    let mut server = Server::start().await;
+    let (upstream, _) = start_vendor().await;
+    let elsewhere = Upstream::ok().await;
     let gateway = Setup::on(&server.database).start().await;
     let agent = gateway.connected(connection(&upstream.url)).await;
     connect(&gateway).await;
     server.stop();
-    assert!(agent.get("1").await.is_success());
+    assert!(agent.get_item("1").await.is_success());
     server.restart().await;
     let mut moved = connection(&elsewhere.url);
     moved["auth"]["token_url"] = json!(format!("{}/token", upstream.url));
     gateway
         .admin("PUT workspaces/acme/connections/api", moved)
         .await;
-    assert_eq!(
-        (agent.get("1").await.code(), elsewhere.count()),
-        (json!("NOT_CONNECTED"), 0)
-    );
+    assert_eq!(agent.get_item("1").await.error_code(), "NOT_CONNECTED");
+    assert_eq!(elsewhere.count(), 0);
 }

@@ -1,4 +1,4 @@
-//! More than the gateway may take: the excess is refused, other workspaces go on, and service returns by itself.
+//! Overload: the excess is refused, other workspaces are still served, and the gateway recovers by itself.
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -7,11 +7,10 @@ use tokio::net::{TcpSocket, TcpStream};
 
 use crate::support::*;
 
-/// One worker, the agent of `acme`, and that of another workspace.
-async fn neighbours(upstream: &Upstream, flags: &[&str]) -> (Gateway, Agent, Agent) {
-    let mut setup = Setup::new().await.flags(flags);
-    setup.arguments[2] = "1".into();
-    let gateway = setup.start().await;
+/// Starts a gateway with one worker. Returns it with an agent of `acme` and an agent of another workspace.
+async fn deploy_two_workspaces(upstream: &Upstream, flags: &[&str]) -> (Gateway, Agent, Agent) {
+    let setup = with_one_worker(Setup::new().await);
+    let gateway = setup.flags(flags).start().await;
     let greedy = gateway.connected(source(&upstream.url)).await;
     gateway
         .admin(
@@ -19,20 +18,18 @@ async fn neighbours(upstream: &Upstream, flags: &[&str]) -> (Gateway, Agent, Age
             json!({"connections": {"api": source(&upstream.url)}}),
         )
         .await;
-    let other = Agent::from(
-        &gateway
-            .admin("PUT workspaces/other/agents/bot", json!({"tools": ["*"]}))
-            .await,
-    );
-    (gateway, greedy, other)
+    let created = gateway
+        .admin("PUT workspaces/other/agents/bot", json!({"tools": ["*"]}))
+        .await;
+    (gateway, greedy, Agent::from(&created))
 }
 
-fn get(id: &str) -> Value {
+fn call_params(id: &str) -> Value {
     json!({"name": "connection_api_get", "arguments": {"id": id}})
 }
 
-/// Sends a call's head, which announces `padding` more bytes than follow, and reads nothing.
-async fn begin(gateway: &Gateway, agent: &Agent, id: &str, padding: usize) -> TcpStream {
+/// Sends a call whose `content-length` is `padding` bytes more than its body, and reads nothing.
+async fn send_raw_call(gateway: &Gateway, agent: &Agent, id: &str, padding: usize) -> TcpStream {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_recv_buffer_size(4_096).unwrap();
     let mut stream = socket
@@ -40,7 +37,8 @@ async fn begin(gateway: &Gateway, agent: &Agent, id: &str, padding: usize) -> Tc
         .await
         .unwrap();
     let body =
-        json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": get(id)}).to_string();
+        json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call_params(id)})
+            .to_string();
     let head = format!(
         "POST /runtime/agents/{}/mcp HTTP/1.1\r\nauthorization: Bearer {}",
         agent.id, agent.key
@@ -54,11 +52,11 @@ async fn begin(gateway: &Gateway, agent: &Agent, id: &str, padding: usize) -> Tc
 }
 
 #[tokio::test]
-async fn of_ten_times_the_calls_the_excess_gets_503_and_a_slow_upstream_starves_no_other_workspace()
-{
+async fn excess_calls_get_503_and_a_slow_upstream_starves_no_other_workspace() {
     for over_http2 in [false, true] {
         let upstream = Upstream::ok().await;
-        let (gateway, greedy, other) = neighbours(&upstream, &["--max-calls", "50"]).await;
+        let (gateway, greedy, other) =
+            deploy_two_workspaces(&upstream, &["--max-calls", "50"]).await;
         let client = if over_http2 {
             plain_client().http2_prior_knowledge().build().unwrap()
         } else {
@@ -66,40 +64,42 @@ async fn of_ten_times_the_calls_the_excess_gets_503_and_a_slow_upstream_starves_
         };
         let call = async |_| {
             client
-                .execute(greedy.legacy("tools/call", get("held")).build().unwrap())
+                .execute(
+                    greedy
+                        .legacy("tools/call", call_params("held"))
+                        .build()
+                        .unwrap(),
+                )
                 .await
                 .unwrap()
         };
         let mut calls: FuturesUnordered<_> = (0..500).map(call).collect();
         for refused in calls.by_ref().take(460).collect::<Vec<_>>().await {
-            assert!(refused.status() == 503 && refused.headers()["retry-after"] == "1");
+            assert_eq!(refused.status(), 503);
+            assert_eq!(refused.headers()["retry-after"], "1");
         }
-        upstream.reaches(40).await;
-        assert!(other.get("1").await.is_success());
+        upstream.wait_for_requests(40).await;
+        assert!(other.get_item("1").await.is_success());
         upstream.release();
-        assert!(
-            calls.all(async |answer| answer.status() == 200).await
-                && greedy.get("1").await.is_success()
-        );
-        assert_eq!((gateway.usage("").await.len(), upstream.count()), (41, 42));
+        assert!(calls.all(async |response| response.status() == 200).await);
+        assert!(greedy.get_item("1").await.is_success());
+        assert_eq!(gateway.usage("").await.len(), 41);
+        assert_eq!(upstream.count(), 42);
     }
 }
 
 #[tokio::test]
 async fn slow_readers_and_writers_fill_only_their_own_workspaces_buffers() {
     let upstream = Upstream::start(|request| {
-        answer(
-            200,
-            &[],
-            "x".repeat(if request.uri() == "/items/large" {
-                8 << 20
-            } else {
-                1
-            }),
-        )
+        let len = if request.uri() == "/items/large" {
+            8 << 20
+        } else {
+            1
+        };
+        respond(200, &[], "x".repeat(len))
     })
     .await;
-    let (gateway, greedy, other) = neighbours(
+    let (gateway, greedy, other) = deploy_two_workspaces(
         &upstream,
         &["--max-buffered-mb", "38", "--max-request-mb", "8"],
     )
@@ -107,31 +107,22 @@ async fn slow_readers_and_writers_fill_only_their_own_workspaces_buffers() {
     for is_writing in [false, true] {
         let mut slow = Vec::new();
         for _ in 0..4 {
-            slow.push(
-                begin(
-                    &gateway,
-                    &greedy,
-                    "large",
-                    if is_writing { (8 << 20) - 200 } else { 0 },
-                )
-                .await,
-            );
+            let padding = if is_writing { (8 << 20) - 200 } else { 0 };
+            let mut stream = send_raw_call(&gateway, &greedy, "large", padding).await;
             if !is_writing {
-                assert!(
-                    read_head(slow.last_mut().unwrap())
-                        .await
-                        .starts_with("HTTP/1.1 200")
-                );
+                assert!(read_head(&mut stream).await.starts_with("HTTP/1.1 200"));
             }
+            slow.push(stream);
         }
-        let status = async || greedy.rpc("tools/call", get("1")).await.0;
-        eventually("its calls are refused", async || status().await == 503).await;
-        assert!(
-            read_head(&mut begin(&gateway, &greedy, "1", 1 << 20).await)
-                .await
-                .starts_with("HTTP/1.1 503")
-        );
-        assert_eq!(other.get("large").await.text().len(), 8 << 20);
+        let status = async || greedy.rpc("tools/call", call_params("1")).await.0;
+        eventually("the greedy agent's calls are refused", async || {
+            status().await == 503
+        })
+        .await;
+        let mut refused = send_raw_call(&gateway, &greedy, "1", 1 << 20).await;
+        assert!(read_head(&mut refused).await.starts_with("HTTP/1.1 503"));
+        drop(refused);
+        assert_eq!(other.get_item("large").await.text().len(), 8 << 20);
         drop(slow);
         eventually("it is served again", async || status().await == 200).await;
     }
@@ -139,20 +130,16 @@ async fn slow_readers_and_writers_fill_only_their_own_workspaces_buffers() {
 
 #[tokio::test]
 async fn with_few_descriptors_connections_past_the_limit_get_503_and_open_ones_still_call() {
-    let (setup, upstream) = (Setup::new().await, Upstream::ok().await);
-    let (plain, mut limited) = (setup.command(), std::process::Command::new("sh"));
-    limited
-        .args(["-c", r#"ulimit -n 256 && exec "$@""#, "sh"])
-        .arg(plain.get_program())
-        .args(plain.get_args());
-    limited.envs(
-        plain
-            .get_envs()
-            .filter_map(|(name, value)| Some((name, value?))),
-    );
+    let setup = Setup::new().await;
+    let upstream = Upstream::ok().await;
+    let plain = setup.command();
+    let mut limited = std::process::Command::new("sh");
+    limited.args(["-c", r#"ulimit -n 256 && exec "$@""#, "sh"]);
+    limited.arg(plain.get_program());
+    append_command_line(&mut limited, &plain);
     let gateway = setup.start_as(limited).await;
     let agent = gateway.connected(source(&upstream.url)).await;
-    assert_eq!(agent.status().await, 200);
+    assert_eq!(agent.ping_status().await, 200);
 
     let mut open = Vec::new();
     for _ in 0..300 {
@@ -166,11 +153,13 @@ async fn with_few_descriptors_connections_past_the_limit_get_503_and_open_ones_s
             head.starts_with("HTTP/1.1 200") || head.starts_with("HTTP/1.1 503"),
             "{head}"
         );
-        open.extend(head.starts_with("HTTP/1.1 200").then_some(stream));
+        if head.starts_with("HTTP/1.1 200") {
+            open.push(stream);
+        }
     }
     // Three quarters of the descriptors, less the admin's connection and the agent's.
     assert_eq!(open.len(), 190);
-    assert!(agent.get("1").await.is_success());
+    assert!(agent.get_item("1").await.is_success());
 
     // One HTTP/2 connection can need more upstream connections than are left. Those calls fail, and cost nothing.
     open.pop();
@@ -184,24 +173,32 @@ async fn with_few_descriptors_connections_past_the_limit_get_503_and_open_ones_s
     })
     .await;
     let call = async |_| {
-        let answer = http2
-            .execute(agent.legacy("tools/call", get("held")).build().unwrap())
+        let response = http2
+            .execute(
+                agent
+                    .legacy("tools/call", call_params("held"))
+                    .build()
+                    .unwrap(),
+            )
             .await
             .unwrap();
-        Outcome(read(answer).await.1["result"].take())
+        let (_, mut message) = read(response).await;
+        Outcome(message["result"].take())
     };
     let mut calls: FuturesUnordered<_> = (0..200).map(call).collect();
-    assert!(calls.next().await.unwrap().says("Too many open files"));
-    upstream.release();
-    drop((calls.count().await, open));
-    eventually("it serves again", async || {
-        client()
-            .get(format!("{}/readyz", gateway.url))
-            .send()
+    assert!(
+        calls
+            .next()
             .await
             .unwrap()
-            .status()
-            == 200
+            .error_contains("Too many open files")
+    );
+    upstream.release();
+    calls.count().await;
+    drop(open);
+    eventually("the gateway is ready again", async || {
+        let request = client().get(format!("{}/readyz", gateway.url));
+        request.send().await.unwrap().status() == 200
     })
     .await;
     eventually("every call is a row", async || {

@@ -1,4 +1,4 @@
-//! Lists of leads.
+//! The prospector: lead lists, their refresh from a tool, and CSV import and export.
 
 use std::sync::{Arc, Mutex};
 
@@ -22,13 +22,15 @@ async fn deploy() -> (Gateway, Agent, Arc<Mutex<Value>>) {
     ])));
     let offered = Arc::clone(&people);
     let upstream = Upstream::start(move |_| {
-        answer(
+        let body = json!({"data": {"people": *offered.lock().unwrap()}});
+        respond(
             200,
             &[("content-type", "application/json")],
-            json!({"data": {"people": *offered.lock().unwrap()}}).to_string(),
+            body.to_string(),
         )
-    });
-    let (gateway, upstream) = (Gateway::start().await, upstream.await);
+    })
+    .await;
+    let gateway = Gateway::start().await;
     let agent = gateway
         .connected(with(source(&upstream.url), json!({"cost_cents": 3})))
         .await;
@@ -43,7 +45,7 @@ async fn deploy() -> (Gateway, Agent, Arc<Mutex<Value>>) {
     (gateway, agent, people)
 }
 
-async fn prospect(agent: &Agent, tool: &str, arguments: Value) -> Outcome {
+async fn call_prospector(agent: &Agent, tool: &str, arguments: Value) -> Outcome {
     agent
         .call(
             &format!("agnt_prospect_{tool}"),
@@ -53,60 +55,48 @@ async fn prospect(agent: &Agent, tool: &str, arguments: Value) -> Outcome {
 }
 
 async fn import(gateway: &Gateway, file: impl Into<reqwest::Body>) -> (u16, Value) {
-    read(
-        gateway
-            .client
-            .post(format!("{}/admin/v1/{LIST}/leads.csv", gateway.url))
-            .bearer_auth(TOKEN)
-            .body(file)
-            .send()
-            .await
-            .unwrap(),
-    )
-    .await
+    let url = format!("{}/admin/v1/{LIST}/leads.csv", gateway.url);
+    let request = gateway.client.post(url).bearer_auth(TOKEN).body(file);
+    read(request.send().await.unwrap()).await
 }
 
 #[tokio::test]
 async fn a_refresh_merges_by_key_and_keeps_status_and_notes() {
     let (gateway, agent, people) = deploy().await;
     assert_eq!(
-        prospect(&agent, "refresh", json!({})).await.json()["added"],
+        call_prospector(&agent, "refresh", json!({})).await.json()["added"],
         2
     );
-    prospect(
+    call_prospector(
         &agent,
         "update_lead",
         json!({"key": "Ann@x.example", "status": "Contacted", "notes": "Call Monday"}),
     )
     .await
-    .json();
+    .assert_success();
     *people.lock().unwrap() = json!([
         person("ANN@x.example", "Ann Lee"),
         person("cy@x.example", "Cy\0"),
         person("cy@x.example", "Cy")
     ]);
     let merged = json!({"added": 1, "updated": 1, "unchanged": 0, "total": 3, "skipped": 0});
-    assert_eq!(prospect(&agent, "refresh", json!({})).await.json(), merged);
+    assert_eq!(
+        call_prospector(&agent, "refresh", json!({})).await.json(),
+        merged
+    );
 
     let keys = async |filter| {
-        column(
-            prospect(&agent, "leads", filter).await.json()["items"]
-                .as_array()
-                .unwrap(),
-            "key",
-        )
+        let leads = call_prospector(&agent, "leads", filter).await.json();
+        column(leads["items"].as_array().unwrap(), "key")
     };
-    let first = prospect(&agent, "leads", json!({"limit": 1})).await.json();
+    let first = call_prospector(&agent, "leads", json!({"limit": 1}))
+        .await
+        .json();
     let ann = &first["items"][0];
-    assert_eq!(
-        json!([
-            ann["status"],
-            ann["notes"],
-            ann["fields"]["name"],
-            ann["fields"]["size"]
-        ]),
-        json!(["contacted", "Call Monday", "Ann Lee", "12"])
-    );
+    assert_eq!(ann["status"], "contacted");
+    assert_eq!(ann["notes"], "Call Monday");
+    assert_eq!(ann["fields"]["name"], "Ann Lee");
+    assert_eq!(ann["fields"]["size"], "12");
     assert_eq!(
         keys(json!({"cursor": first["next_cursor"]})).await,
         json!(["bo@x.example", "cy@x.example"])
@@ -120,27 +110,22 @@ async fn a_refresh_merges_by_key_and_keeps_status_and_notes() {
         assert_eq!(keys(filter).await, json!(["ann@x.example"]));
     }
     assert_eq!(keys(json!({"search": "%"})).await, json!([]));
+    let outcome = agent.call("agnt_prospect_lists", json!({})).await;
     assert_eq!(
-        agent.call("agnt_prospect_lists", json!({})).await.json()["items"][0]["statuses"],
+        outcome.json()["items"][0]["statuses"],
         json!({"new": 2, "contacted": 1})
     );
-    assert_eq!(
-        prospect(
-            &agent,
-            "update_lead",
-            json!({"key": "nobody", "status": "won"})
-        )
-        .await
-        .code(),
-        "NOT_FOUND"
-    );
+    let outcome = call_prospector(
+        &agent,
+        "update_lead",
+        json!({"key": "nobody", "status": "won"}),
+    )
+    .await;
+    assert_eq!(outcome.error_code(), "NOT_FOUND");
 
     *people.lock().unwrap() = json!([person("di@x.example", "Di"), {"name": "Ed"}]);
-    assert!(
-        prospect(&agent, "refresh", json!({}))
-            .await
-            .says("item 2 of the result has no `email`")
-    );
+    let outcome = call_prospector(&agent, "refresh", json!({})).await;
+    assert!(outcome.error_contains("item 2 of the result has no `email`"));
     assert_eq!(gateway.items("lead-lists/people/leads").await.len(), 3);
     gateway
         .admin(
@@ -149,19 +134,16 @@ async fn a_refresh_merges_by_key_and_keeps_status_and_notes() {
         )
         .await;
     assert_eq!(
-        prospect(&agent, "refresh", json!({})).await.json()["skipped"],
+        call_prospector(&agent, "refresh", json!({})).await.json()["skipped"],
         1
     );
-    assert_eq!(
-        gateway
-            .ask(
-                &format!("PUT {LIST}"),
-                with(list(), json!({"key_field": "name"}))
-            )
-            .await
-            .0,
-        409
-    );
+    let (status, _) = gateway
+        .ask(
+            &format!("PUT {LIST}"),
+            with(list(), json!({"key_field": "name"})),
+        )
+        .await;
+    assert_eq!(status, 409);
     gateway.admin("PUT workspaces/acme?prune", json!({})).await;
     gateway
         .admin(
@@ -175,12 +157,12 @@ async fn a_refresh_merges_by_key_and_keeps_status_and_notes() {
 #[tokio::test]
 async fn a_refresh_calls_as_the_agent_with_its_permissions_and_price() {
     let (gateway, agent, _) = deploy().await;
-    prospect(&agent, "refresh", json!({})).await.json();
+    call_prospector(&agent, "refresh", json!({}))
+        .await
+        .assert_success();
     let rows = gateway.usage("").await;
-    assert_eq!(
-        json!([column(&rows, "provider_id"), column(&rows, "cost_cents")]),
-        json!([["prospector", "api"], [0, 3]])
-    );
+    assert_eq!(column(&rows, "provider_id"), json!(["prospector", "api"]));
+    assert_eq!(column(&rows, "cost_cents"), json!([0, 3]));
     for (slug, config, code) in [
         ("lacking", json!({}), "NOT_FOUND"),
         (
@@ -194,24 +176,18 @@ async fn a_refresh_calls_as_the_agent_with_its_permissions_and_price() {
             "APPROVAL_REQUIRED",
         ),
     ] {
-        assert_eq!(
-            prospect(&gateway.agent(slug, config).await, "refresh", json!({}))
-                .await
-                .code(),
-            code
-        );
+        let agent = gateway.agent(slug, config).await;
+        let outcome = call_prospector(&agent, "refresh", json!({})).await;
+        assert_eq!(outcome.error_code(), code);
     }
     assert_eq!(gateway.balance().await, "97");
-    assert_eq!(
-        gateway
-            .ask(
-                &format!("PUT {LIST}"),
-                with(list(), json!({"tool": "agnt_prospect_refresh"}))
-            )
-            .await
-            .0,
-        400
-    );
+    let (status, _) = gateway
+        .ask(
+            &format!("PUT {LIST}"),
+            with(list(), json!({"tool": "agnt_prospect_refresh"})),
+        )
+        .await;
+    assert_eq!(status, 400);
 }
 
 #[tokio::test]
@@ -231,29 +207,21 @@ async fn only_the_operator_sets_the_feature() {
             .await
             .0
     };
-    assert_eq!(
-        [
-            put(json!({"features": []})).await,
-            put(json!({})).await,
-            put(json!({"features": ["prospector"]})).await
-        ],
-        [403, 200, 200]
-    );
+    assert_eq!(put(json!({"features": []})).await, 403);
+    assert_eq!(put(json!({})).await, 200);
+    assert_eq!(put(json!({"features": ["prospector"]})).await, 200);
     assert_eq!(agent.tools().await.len(), 6);
     gateway.admin("PUT workspaces/acme", json!({})).await;
-    assert_eq!(
-        (
-            put(json!({"features": ["prospector"]})).await,
-            agent.tools().await.len()
-        ),
-        (403, 2)
-    );
+    assert_eq!(put(json!({"features": ["prospector"]})).await, 403);
+    assert_eq!(agent.tools().await.len(), 2);
 }
 
 #[tokio::test]
-async fn an_export_holds_no_formula_and_imports_back_unchanged() {
+async fn a_csv_export_escapes_formulas_and_imports_back_unchanged() {
     let (gateway, agent, _) = deploy().await;
-    prospect(&agent, "refresh", json!({})).await.json();
+    call_prospector(&agent, "refresh", json!({}))
+        .await
+        .assert_success();
     let sheet = "Leads\r\n\r\nE-Mail;NAME;Phone;Status;Notes\r\nann@x.example;;+47 1;Won;\"=SUM(A1)\n\"\"x\"\"\"\r\n@zoë;Zoë;;;\r\n";
     let utf16: Vec<_> = format!("\u{feff}{sheet}")
         .encode_utf16()
@@ -287,11 +255,9 @@ async fn an_export_holds_no_formula_and_imports_back_unchanged() {
         ),
         (b"email,name\na@x,Zo\xeb", "UTF-8"),
     ] {
-        let (status, answer) = import(&gateway, bad).await;
-        assert!(
-            status == 400 && answer.to_string().contains(cause),
-            "{answer}"
-        );
+        let (status, response) = import(&gateway, bad).await;
+        assert_eq!(status, 400, "{response}");
+        assert!(response.to_string().contains(cause), "{response}");
     }
     assert_eq!(gateway.items("lead-lists/people/leads").await.len(), 3);
 }

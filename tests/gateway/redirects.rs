@@ -1,6 +1,5 @@
 //! No redirect, renewed token or broken connection makes a write happen twice, or somewhere else.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use crate::support::*;
@@ -19,13 +18,14 @@ async fn write(agent: &Agent, method: &str, id: &str) -> Outcome {
 }
 
 #[tokio::test]
-async fn a_write_is_sent_on_only_after_307_or_308() {
-    let upstream = Upstream::start(
-        |request| match request.uri().path().strip_prefix("/items/") {
-            Some(status) => answer(status.parse().unwrap(), &[("location", "/items")], ""),
-            None => answer(200, &[], ""),
-        },
-    )
+async fn a_write_is_repeated_at_the_new_location_only_after_307_or_308() {
+    let upstream = Upstream::start(|request| {
+        let status = request.uri().path().strip_prefix("/items/");
+        match status {
+            Some(status) => respond(status.parse().unwrap(), &[("location", "/items")], ""),
+            None => respond(200, &[], ""),
+        }
+    })
     .await;
     let gateway = Gateway::start().await;
     let agent = gateway.connected(writable(&upstream.url)).await;
@@ -46,7 +46,7 @@ async fn a_write_is_sent_on_only_after_307_or_308() {
             );
             let followed = Vec::from_iter(next.map(|next| format!("{next} /items")));
             assert_eq!(
-                upstream.lines()[before + 1..],
+                upstream.request_lines()[before + 1..],
                 followed,
                 "{method} {status}"
             );
@@ -58,16 +58,16 @@ async fn a_write_is_sent_on_only_after_307_or_308() {
 async fn a_401_after_a_303_repeats_only_the_refused_hop() {
     let tokens = AtomicUsize::new(0);
     let upstream = Upstream::start(move |request| match request.uri().path() {
-        "/token" => answer(
-            200,
-            &[],
-            json!({"access_token": format!("token-{}", tokens.fetch_add(1, SeqCst))}).to_string(),
-        ),
-        "/items/1" => answer(303, &[("location", "/outcome")], ""),
-        "/items/2" => answer(303, &[("location", "/broken")], ""),
-        "/broken" => answer(500, &[], ""),
-        _ if request.headers()["authorization"] == "Bearer token-0" => answer(401, &[], ""),
-        _ => answer(200, &[], "created"),
+        "/token" => {
+            let number = tokens.fetch_add(1, SeqCst);
+            let body = json!({"access_token": format!("token-{number}")});
+            respond(200, &[], body.to_string())
+        }
+        "/items/1" => respond(303, &[("location", "/outcome")], ""),
+        "/items/2" => respond(303, &[("location", "/broken")], ""),
+        "/broken" => respond(500, &[], ""),
+        _ if request.headers()["authorization"] == "Bearer token-0" => respond(401, &[], ""),
+        _ => respond(200, &[], "created"),
     })
     .await;
     let token_url = format!("{}/token", upstream.url);
@@ -78,7 +78,7 @@ async fn a_401_after_a_303_repeats_only_the_refused_hop() {
         .await;
     assert_eq!(write(&agent, "post", "1").await.text(), "created");
     assert_eq!(
-        upstream.lines(),
+        upstream.request_lines(),
         [
             "POST /token",
             "POST /items/1",
@@ -87,34 +87,18 @@ async fn a_401_after_a_303_repeats_only_the_refused_hop() {
             "GET /outcome"
         ]
     );
-    assert!(
-        write(&agent, "post", "2")
-            .await
-            .says("accepted the request, so do not repeat it")
-    );
+    let outcome = write(&agent, "post", "2").await;
+    assert!(outcome.error_contains("accepted the request, so do not repeat it"));
 }
 
 #[tokio::test]
 async fn no_write_is_sent_again_after_its_connection_breaks() {
-    let count = Arc::new(AtomicUsize::new(0));
-    let seen = Arc::clone(&count);
-    let address = raw(move |mut stream| {
-        let seen = Arc::clone(&seen);
-        async move {
-            read_head(&mut stream).await;
-            seen.fetch_add(1, SeqCst);
-        }
-    })
-    .await;
+    let upstream = FlakyUpstream::never_responding().await;
     let gateway = Gateway::start().await;
-    let agent = gateway
-        .connected(writable(&format!("http://{address}")))
-        .await;
+    let agent = gateway.connected(writable(&upstream.url)).await;
     for method in WRITES {
-        assert!(
-            write(&agent, method, "1").await.says("may have acted"),
-            "{method}"
-        );
+        let outcome = write(&agent, method, "1").await;
+        assert!(outcome.error_contains("may have acted"), "{method}");
     }
-    assert_eq!(count.load(SeqCst), WRITES.len());
+    assert_eq!(upstream.count(), WRITES.len());
 }

@@ -1,4 +1,4 @@
-//! Background work with two replicas running, and the parting of one. Other files race calls and edits across replicas.
+//! Background work with two replicas, and one replica's shutdown. Other files race calls and edits across replicas.
 
 use std::collections::HashSet;
 
@@ -10,17 +10,15 @@ use crate::support::*;
 
 #[tokio::test]
 async fn two_replicas_send_each_webhook_once_and_raise_one_alert() {
-    let (first, endpoint, upstream) = (
-        Gateway::start().await,
-        Upstream::ok().await,
-        Upstream::ok().await,
-    );
+    let first = Gateway::start().await;
+    let endpoint = Upstream::ok().await;
+    let upstream = Upstream::ok().await;
     let second = Setup::on(&first.setup.database).start().await;
     let agent = first
         .connected(with(source(&upstream.url), json!({"cost_cents": 1})))
         .await;
     first.top_up(110).await;
-    // A write answers once its replica serves it, and with it all that came before.
+    // A replica responds to a write once it serves that write and all earlier ones, so the write is sent to both.
     for gateway in [&first, &second] {
         gateway
             .admin(
@@ -30,14 +28,14 @@ async fn two_replicas_send_each_webhook_once_and_raise_one_alert() {
             .await;
     }
     eventually("both know the balance", async || {
-        agent.at(&second).get("1").await.is_success()
+        agent.at(&second).get_item("1").await.is_success()
     })
     .await;
-    let turns = [&first, &second]
+    let calls = [&first, &second]
         .repeat(20)
         .into_iter()
         .map(async |gateway| {
-            agent.at(gateway).get("1").await.json();
+            agent.at(gateway).get_item("1").await.assert_success();
             agent
                 .at(gateway)
                 .call(
@@ -45,35 +43,40 @@ async fn two_replicas_send_each_webhook_once_and_raise_one_alert() {
                     json!({"endpoint": "ops", "text": "x"}),
                 )
                 .await
-                .json();
+                .assert_success();
         });
-    futures_util::future::join_all(turns).await;
-    endpoint.reaches(41).await;
-    drop((first, second));
+    futures_util::future::join_all(calls).await;
+    endpoint.wait_for_requests(41).await;
+    drop(first);
+    drop(second);
     let ids: HashSet<_> = endpoint
-        .seen()
+        .requests()
         .iter()
         .map(|request| request.headers()["webhook-id"].clone())
         .collect();
-    assert_eq!((ids.len(), endpoint.count()), (41, 41));
+    assert_eq!(ids.len(), 41);
+    assert_eq!(endpoint.count(), 41);
 }
 
 #[tokio::test]
-async fn a_stopping_replica_says_that_a_connection_closes_before_it_does() {
+async fn a_draining_replica_sends_connection_close_before_it_closes() {
     let gateway = Gateway::start().await;
     let mut stream = TcpStream::connect(&gateway.addresses()[0]).await.unwrap();
-    let mut ask = async || {
+    let mut health_check = async || {
         stream
             .write_all(b"HEAD /healthz HTTP/1.1\r\nhost: x\r\n\r\n")
             .await
             .unwrap();
         read_head(&mut stream).await
     };
-    assert!(!ask().await.contains("connection: close"));
+    assert!(!health_check().await.contains("connection: close"));
     kill(gateway.pid(), Signal::SIGTERM).unwrap();
-    eventually("an answer is the last", async || {
-        let head = ask().await;
-        assert!(head.starts_with("HTTP/1.1 200"), "it closed with no word");
+    eventually("a response has `connection: close`", async || {
+        let head = health_check().await;
+        assert!(
+            head.starts_with("HTTP/1.1 200"),
+            "the connection closed without notice"
+        );
         head.contains("connection: close")
     })
     .await;

@@ -23,16 +23,12 @@ fn shop() -> Value {
     })
 }
 
-/// Gives the path of the site's config.
+/// Starts a gateway that has `site`. Returns it with the path of the site's config.
 async fn start(site: Value) -> (Gateway, String) {
     let gateway = Gateway::start().await;
     gateway.admin("PUT workspaces/acme", json!({})).await;
-    let path = format!(
-        "/api/sites/{}/config",
-        gateway.admin(PUT, site).await["public_id"]
-            .as_str()
-            .unwrap()
-    );
+    let created = gateway.admin(PUT, site).await;
+    let path = format!("/api/sites/{}/config", text(&created["public_id"]));
     (gateway, path)
 }
 
@@ -59,24 +55,21 @@ async fn a_path_gets_exactly_the_tools_whose_patterns_match() {
         "pollInterval": 300,
     });
     assert_eq!(home, expected);
-    let second = async |path: &str| {
-        read(gateway.get(&format!("{config}?x=1&path={path}")).await)
-            .await
-            .1["tools"][1]
-            .clone()
+    let second_tool = async |path: &str| {
+        let response = gateway.get(&format!("{config}?x=1&path={path}")).await;
+        let (_, body) = read(response).await;
+        body["tools"][1].clone()
     };
     assert_eq!(
-        second("%2Fproducts%2Fmug%2F%3Fcolor%3Dred").await["annotations"],
+        second_tool("%2Fproducts%2Fmug%2F%3Fcolor%3Dred").await["annotations"],
         json!({})
     );
     assert_eq!(
-        second("/caf%25C3%25A9/a/b").await["annotations"],
+        second_tool("/caf%25C3%25A9/a/b").await["annotations"],
         json!({"consequentialHint": true, "untrustedContentHint": true})
     );
-    assert_eq!(
-        [second("/products").await, second("%FF%00").await],
-        [Value::Null, Value::Null]
-    );
+    assert_eq!(second_tool("/products").await, Value::Null);
+    assert_eq!(second_tool("%FF%00").await, Value::Null);
 }
 
 #[tokio::test]
@@ -91,10 +84,8 @@ async fn the_etag_depends_on_the_body_alone() {
             .unwrap()
             .to_owned()
     };
-    let (first, url) = (
-        etag(&gateway, "/").await,
-        format!("{}{config}", gateway.url),
-    );
+    let first = etag(&gateway, "/").await;
+    let url = format!("{}{config}", gateway.url);
     for (header, status) in [
         (first.clone(), 304),
         (format!("W/{first}"), 304),
@@ -110,44 +101,30 @@ async fn the_etag_depends_on_the_body_alone() {
             .await
             .unwrap();
         assert_public(&response, status);
-        assert_eq!(
-            [
-                &response.headers()["etag"],
-                &response.headers()["cache-control"]
-            ],
-            [&first, "public, max-age=60"]
-        );
+        assert_eq!(response.headers()["etag"], first);
+        assert_eq!(response.headers()["cache-control"], "public, max-age=60");
         assert_eq!(response.bytes().await.unwrap().is_empty(), status == 304);
     }
 
-    let (product, mut edited) = (etag(&gateway, "/products/a").await, shop());
-    let before = read(gateway.get(&format!("{config}?path=/products/a")).await)
-        .await
-        .1;
+    let product = etag(&gateway, "/products/a").await;
+    let mut edited = shop();
+    let product_config = format!("{config}?path=/products/a");
+    let (_, before) = read(gateway.get(&product_config).await).await;
     edited["tools"][1]["description"] = json!("Changed");
     gateway.admin(PUT, edited).await;
     let gateway = gateway.stop().start().await;
-    assert!(etag(&gateway, "/").await == first && etag(&gateway, "/products/a").await != product);
-    assert_eq!(
-        read(gateway.get(&format!("{config}?path=/products/a")).await)
-            .await
-            .1["tools"][1]["id"],
-        before["tools"][1]["id"]
-    );
+    assert_eq!(etag(&gateway, "/").await, first);
+    assert_ne!(etag(&gateway, "/products/a").await, product);
+    let (_, after) = read(gateway.get(&product_config).await).await;
+    assert_eq!(after["tools"][1]["id"], before["tools"][1]["id"]);
 }
 
 #[tokio::test]
-async fn every_answer_is_public_and_each_site_has_its_own_bucket() {
+async fn every_response_has_cors_headers_and_each_site_has_its_own_rate_limit() {
     let (gateway, config) = start(json!({"rate_limit": {"per_second": 0.001, "burst": 3}})).await;
     let url = format!("{}{config}", gateway.url);
-    let length = gateway
-        .get(&config)
-        .await
-        .bytes()
-        .await
-        .unwrap()
-        .len()
-        .to_string();
+    let body = gateway.get(&config).await.bytes().await.unwrap();
+    let length = body.len().to_string();
     for client in [
         client(),
         reqwest::Client::builder()
@@ -158,39 +135,22 @@ async fn every_answer_is_public_and_each_site_has_its_own_bucket() {
     ] {
         let head = client.head(&url).send().await.unwrap();
         assert_public(&head, 200);
-        assert!(
-            head.headers()["content-length"] == length && head.bytes().await.unwrap().is_empty()
-        );
+        assert_eq!(head.headers()["content-length"], length);
+        assert!(head.bytes().await.unwrap().is_empty());
     }
     let limited = gateway.get(&config).await;
     assert_public(&limited, 429);
-    assert!(
-        limited.headers().contains_key("retry-after")
-            && read(limited).await.1["error"]["code"] == "RATE_LIMITED"
-    );
-    assert_public(
-        &gateway
-            .client
-            .request(http::Method::OPTIONS, &url)
-            .send()
-            .await
-            .unwrap(),
-        204,
-    );
+    assert!(limited.headers().contains_key("retry-after"));
+    assert_eq!(read(limited).await.1["error"]["code"], "RATE_LIMITED");
+    let preflight = gateway.client.request(http::Method::OPTIONS, &url);
+    assert_public(&preflight.send().await.unwrap(), 204);
     assert_public(&gateway.client.post(&url).send().await.unwrap(), 405);
 
     let other = gateway
         .admin("PUT workspaces/acme/sites/other", json!({}))
         .await;
-    assert_public(
-        &gateway
-            .get(&format!(
-                "/api/sites/{}/config",
-                other["public_id"].as_str().unwrap()
-            ))
-            .await,
-        200,
-    );
+    let other_config = format!("/api/sites/{}/config", text(&other["public_id"]));
+    assert_public(&gateway.get(&other_config).await, 200);
     gateway
         .admin("DELETE workspaces/acme/sites/shop", Value::Null)
         .await;
@@ -198,7 +158,7 @@ async fn every_answer_is_public_and_each_site_has_its_own_bucket() {
 }
 
 #[tokio::test]
-async fn a_module_is_cached_for_good_only_under_its_own_version() {
+async fn a_module_is_immutable_only_under_its_own_version() {
     let (gateway, config) = start(json!({"tools": [tool("a", json!({"execute_js": "a"}))]})).await;
     let id = read(gateway.get(&config).await).await.1["tools"][0]["id"].take();
     let module = config.replace("config", &format!("tools/{}.js", id.as_str().unwrap()));
@@ -236,8 +196,8 @@ async fn a_site_that_a_browser_would_refuse_is_not_saved() {
         ],
         "form_tools": [{"name": "twice", "description": "d", "selector": ""}],
     });
-    let (status, answer) = gateway.ask(PUT, bad).await;
-    let problems = answer["error"]["problems"].as_array().unwrap();
+    let (status, response) = gateway.ask(PUT, bad).await;
+    let problems = response["error"]["problems"].as_array().unwrap();
     let found: Vec<_> = problems
         .iter()
         .map(|problem| {
@@ -249,7 +209,8 @@ async fn a_site_that_a_browser_would_refuse_is_not_saved() {
         .collect();
     let expected = "tools[0].name tools[0].description tools[0].path tools[0].input_schema tools[1].execute_js tools[1].exposed_to[0] \
         tools[1].exposed_to[1] tools[1].exposed_to[2] form_tools[0].name form_tools[0].selector";
-    assert_eq!((status, found.join(" ")), (400, expected.to_owned()));
+    assert_eq!(status, 400);
+    assert_eq!(found.join(" "), expected);
     assert!(
         problems[4]["message"]
             .as_str()

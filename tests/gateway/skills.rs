@@ -6,30 +6,20 @@ fn skill(source: &str) -> Value {
     json!({"description": "Does a job", "source": source})
 }
 
-/// The agent `bot` has `skills` and `settings`, and the connection `api`, which costs a cent and gives three pages.
+/// Starts a gateway whose agent `bot` has `skills` and `settings`. The connection `api` costs a cent and has three pages.
 async fn deploy(skills: Value, settings: Value) -> (Gateway, Agent) {
     let upstream = Upstream::start(|request| {
-        match request
-            .uri()
-            .path()
-            .trim_start_matches("/items/")
-            .parse::<u8>()
-        {
-            Ok(page) => answer(
-                200,
-                &[("content-type", "application/json")],
-                format!(
-                    r#"{{"id":9007199254740993,"amount":{page},"more":{}}}"#,
-                    page < 3
-                ),
-            ),
-            Err(_) => answer(404, &[], "gone"),
-        }
-    });
-    let (gateway, api) = (
-        Gateway::start().await,
-        with(source(&upstream.await.url), json!({"cost_cents": 1})),
-    );
+        let id = request.uri().path().trim_start_matches("/items/");
+        let Ok(page) = id.parse::<u8>() else {
+            return respond(404, &[], "gone");
+        };
+        let more = page < 3;
+        let body = format!(r#"{{"id":9007199254740993,"amount":{page},"more":{more}}}"#);
+        respond(200, &[("content-type", "application/json")], body)
+    })
+    .await;
+    let gateway = Gateway::start().await;
+    let api = with(source(&upstream.url), json!({"cost_cents": 1}));
     gateway
         .admin(
             "PUT workspaces/acme",
@@ -43,12 +33,9 @@ async fn deploy(skills: Value, settings: Value) -> (Gateway, Agent) {
         .keys()
         .filter(|name| *name != "unattached")
         .collect();
-    let agent = gateway
-        .agent(
-            "bot",
-            with(json!({"tools": ["*_get"], "code_execution": {"enabled": true, "skills": attached}}), settings),
-        )
-        .await;
+    let config =
+        json!({"tools": ["*_get"], "code_execution": {"enabled": true, "skills": attached}});
+    let agent = gateway.agent("bot", with(config, settings)).await;
     (gateway, agent)
 }
 
@@ -87,12 +74,10 @@ async fn a_skill_pages_through_an_api_as_its_agent() {
     .await;
     let manifest = agent.call("agnt_skill_manifest", json!({})).await.json()["skills"].take();
     assert_eq!(
-        (
-            column(manifest.as_array().unwrap(), "name"),
-            &manifest[0]["input_schema"]
-        ),
-        (json!(["total", "tries"]), &schema)
+        column(manifest.as_array().unwrap(), "name"),
+        json!(["total", "tries"])
     );
+    assert_eq!(manifest[0]["input_schema"], schema);
 
     let result = json!({"id": "9007199254740993", "total": 5, "unit": "cents", "big": "18446744073709551616"});
     let console = [r#"page 2 {"amount":2}"#, r#"page 3 {"amount":3}"#];
@@ -101,15 +86,13 @@ async fn a_skill_pages_through_an_api_as_its_agent() {
         json!({"result": result, "console": console})
     );
     assert_eq!(
-        (
-            column(&gateway.usage("").await, "provider_id"),
-            gateway.balance().await
-        ),
-        (json!(["skills", "api", "api", "skills"]), "98".into())
+        column(&gateway.usage("").await, "provider_id"),
+        json!(["skills", "api", "api", "skills"])
     );
-    assert!(run(&agent, "total", json!({})).await.says("from"));
+    assert_eq!(gateway.balance().await, "98");
+    assert!(run(&agent, "total", json!({})).await.error_contains("from"));
     assert_eq!(
-        run(&agent, "unattached", json!([])).await.code(),
+        run(&agent, "unattached", json!([])).await.error_code(),
         "NOT_FOUND"
     );
 
@@ -125,10 +108,10 @@ async fn a_skill_pages_through_an_api_as_its_agent() {
     );
     let error = run(&agent, "total", json!({"from": 1})).await.error();
     assert!(
-        text(&error["message"]).starts_with("line 9: Error: connection_api_get: BUDGET_EXCEEDED")
-            && error["console"][0].is_string(),
+        text(&error["message"]).starts_with("line 9: Error: connection_api_get: BUDGET_EXCEEDED"),
         "{error}"
     );
+    assert!(error["console"][0].is_string(), "{error}");
 
     gateway
         .admin(
@@ -143,7 +126,10 @@ async fn a_skill_pages_through_an_api_as_its_agent() {
     gateway
         .admin("DELETE workspaces/acme/skills/tries", Value::Null)
         .await;
-    assert_eq!(run(&agent, "tries", json!([])).await.code(), "NOT_FOUND");
+    assert_eq!(
+        run(&agent, "tries", json!([])).await.error_code(),
+        "NOT_FOUND"
+    );
 }
 
 #[tokio::test]
@@ -204,19 +190,15 @@ async fn a_skill_that_misbehaves_gets_a_clear_error() {
     for (index, (code, cause)) in cases.into_iter().enumerate() {
         let outcome = run(&agent, &format!("s{index}"), json!({})).await;
         assert!(
-            outcome.says(cause),
+            outcome.error_contains(cause),
             "{code}: {}",
             outcome.error()["message"]
         );
     }
     let outcome = run(&agent, "bare", json!({})).await.json();
-    assert_eq!(
-        json!([
-            outcome["result"],
-            outcome["console"].as_array().unwrap().last()
-        ]),
-        json!([[], "[the output was cut at 64 KB]"])
-    );
+    assert_eq!(outcome["result"], json!([]));
+    let last_line = outcome["console"].as_array().unwrap().last().unwrap();
+    assert_eq!(last_line, "[the output was cut at 64 KB]");
 }
 
 #[cfg(target_os = "linux")]
@@ -248,32 +230,18 @@ async fn the_kernel_confines_a_skills_process() {
             "{}",
             status(&child)
         );
-        assert!(
-            std::fs::read_to_string(child.join("limits"))
-                .unwrap()
-                .contains(&format!(" {} ", 384 << 20))
-        );
+        let limits = std::fs::read_to_string(child.join("limits")).unwrap();
+        assert!(limits.contains(&format!(" {} ", 384 << 20)));
         assert_eq!(child.join("fd").read_dir().unwrap().count(), 3);
         assert_eq!(
             std::fs::read(child.join("environ")).unwrap(),
             b"MIMALLOC_ARENA_RESERVE=32MiB\0TZ=UTC0\0"
         );
-        gateway
-            .admin(
-                &format!(
-                    "POST workspaces/acme/approvals/{}/approve",
-                    text(&gateway.items("approvals").await[0]["id"])
-                ),
-                Value::Null,
-            )
-            .await;
+        let approvals = gateway.items("approvals").await;
+        gateway.approve(text(&approvals[0]["id"])).await;
     };
-    assert_eq!(
-        tokio::join!(run(&agent, "waits", json!({})), inspect)
-            .0
-            .json()["result"]["items"],
-        json!([])
-    );
+    let (outcome, ()) = tokio::join!(run(&agent, "waits", json!({})), inspect);
+    assert_eq!(outcome.json()["result"]["items"], json!([]));
 }
 
 #[tokio::test]
@@ -313,18 +281,19 @@ async fn a_skill_is_checked_when_it_is_saved() {
             "`file` is resolved by",
         ),
     ] {
-        let (status, answer) = gateway.ask("PUT workspaces/acme/skills/job", bad).await;
+        let (status, response) = gateway.ask("PUT workspaces/acme/skills/job", bad).await;
+        assert_eq!(status, 400, "{cause}: {response}");
         assert!(
-            status == 400 && text(&answer["error"]["message"]).contains(cause),
-            "{cause}: {answer}"
+            text(&response["error"]["message"]).contains(cause),
+            "{cause}: {response}"
         );
     }
     assert_eq!(run(&agent, "job", json!({})).await.json()["result"], "good");
 }
 
 #[tokio::test]
-async fn a_page_has_one_shape_and_its_headers_can_be_read() {
-    let upstream = Upstream::start(|_| answer(200, &[("link", "</items/2>")], "[1]")).await;
+async fn call_returns_only_the_body_and_call_all_adds_the_headers() {
+    let upstream = Upstream::start(|_| respond(200, &[("link", "</items/2>")], "[1]")).await;
     let code = "export default async (_, tools) => [await tools.call('connection_api_get', {id: 1}), await tools.callAll('connection_api_get', {id: 1})]";
     let (gateway, agent) = deploy(json!({"page": skill(code)}), json!({})).await;
     gateway

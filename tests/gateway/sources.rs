@@ -8,14 +8,12 @@ const PUT: &str = "PUT workspaces/acme/connections/api";
 
 #[tokio::test]
 async fn a_secret_is_kept_only_while_its_hosts_stay_the_same() {
-    let (gateway, home, elsewhere) = (
-        Gateway::start().await,
-        Upstream::ok().await,
-        Upstream::ok().await,
-    );
+    let gateway = Gateway::start().await;
+    let home = Upstream::ok().await;
+    let elsewhere = Upstream::ok().await;
     let bearer = |url: &str| with(source(url), json!({"auth": {"type": "bearer"}}));
     let agent = gateway.connected(bearer(&home.url)).await;
-    assert_eq!(agent.get("1").await.code(), "NOT_CONNECTED");
+    assert_eq!(agent.get_item("1").await.error_code(), "NOT_CONNECTED");
     gateway
         .admin(
             PUT,
@@ -29,16 +27,15 @@ async fn a_secret_is_kept_only_while_its_hosts_stay_the_same() {
         .admin(PUT, bearer(&format!("{}/v2", home.url)))
         .await;
 
-    let (status, answer) = gateway.ask(PUT, bearer(&elsewhere.url)).await;
+    let (status, response) = gateway.ask(PUT, bearer(&elsewhere.url)).await;
+    assert_eq!(status, 400, "{response}");
     assert!(
-        status == 400 && answer.to_string().contains("give the secret again"),
-        "{answer}"
+        response.to_string().contains("give the secret again"),
+        "{response}"
     );
-    assert!(agent.get("1").await.is_success());
-    assert!(
-        home.last().uri() == "/v2/items/1"
-            && home.last().headers()["authorization"] == "Bearer first"
-    );
+    assert!(agent.get_item("1").await.is_success());
+    assert_eq!(home.last().uri(), "/v2/items/1");
+    assert_eq!(home.last().headers()["authorization"], "Bearer first");
     for local in [
         json!({"auth": {"type": "bearer", "secret": {"env": "HOME"}}}),
         json!({"openapi": {"file": "Cargo.toml"}}),
@@ -52,33 +49,30 @@ async fn a_secret_is_kept_only_while_its_hosts_stay_the_same() {
 
 #[tokio::test]
 async fn an_operations_own_server_gets_credentials_only_if_allowed() {
-    let (gateway, home, files) = (
-        Gateway::start().await,
-        Upstream::ok().await,
-        Upstream::ok().await,
-    );
+    let gateway = Gateway::start().await;
+    let home = Upstream::ok().await;
+    let files = Upstream::ok().await;
     let operation = json!({"operationId": "get", "servers": [{"url": files.url}]});
     let spec = json!({"openapi": "3.0.0", "servers": [{"url": home.url}], "paths": {"/{id}": {"get": operation}}});
     let config = json!({"openapi": {"inline": spec}, "auth": {"type": "bearer", "secret": "key"}, "allowed_hosts": [home.url]});
     let agent = gateway.connected(config.clone()).await;
+    let response = gateway.admin(PUT, config.clone()).await;
     assert!(
-        gateway.admin(PUT, config.clone()).await["warnings"][0]
+        response["warnings"][0]
             .as_str()
             .unwrap()
             .contains("allowed_hosts")
     );
-    assert!(
-        agent.get("1").await.is_success() && !files.last().headers().contains_key("authorization")
-    );
+    assert!(agent.get_item("1").await.is_success());
+    assert!(!files.last().headers().contains_key("authorization"));
     gateway
         .admin(
             PUT,
             with(config, json!({"allowed_hosts": [home.url, files.url]})),
         )
         .await;
-    assert!(
-        agent.get("1").await.is_success() && files.last().headers().contains_key("authorization")
-    );
+    assert!(agent.get_item("1").await.is_success());
+    assert!(files.last().headers().contains_key("authorization"));
 }
 
 #[tokio::test]
@@ -87,11 +81,9 @@ async fn a_spec_from_a_url_is_stored_and_fetched_again_only_on_request() {
         "openapi: 3.0.0\npaths: {/a: {get: {}}, /b: {get: {}}}",
     ));
     let served = Arc::clone(&document);
-    let vendor = Upstream::start(move |_| answer(200, &[], *served.lock().unwrap())).await;
-    let (gateway, config) = (
-        Gateway::start().await,
-        json!({"openapi": {"url": format!("{}/spec.yaml", vendor.url)}}),
-    );
+    let vendor = Upstream::start(move |_| respond(200, &[], *served.lock().unwrap())).await;
+    let gateway = Gateway::start().await;
+    let config = json!({"openapi": {"url": format!("{}/spec.yaml", vendor.url)}});
     let agent = gateway.connected(config.clone()).await;
     assert!(vendor.last().headers().contains_key("user-agent"));
 
@@ -101,13 +93,11 @@ async fn a_spec_from_a_url_is_stored_and_fetched_again_only_on_request() {
         .await;
     let gateway = gateway.stop().start().await;
     assert_eq!(vendor.count(), 1);
-    let (status, answer) = gateway
+    let (status, response) = gateway
         .ask("POST workspaces/acme/connections/api/refresh", Value::Null)
         .await;
-    assert!(
-        status == 400 && answer.to_string().contains("HTML page"),
-        "{answer}"
-    );
+    assert_eq!(status, 400, "{response}");
+    assert!(response.to_string().contains("HTML page"), "{response}");
 
     *document.lock().unwrap() =
         "openapi: 3.0.0\npaths: {/a: {get: {summary: New}}, /c: {get: {}}, /d: {$ref: other.yaml}}";
@@ -148,28 +138,18 @@ async fn prefixes_that_overlap_are_a_conflict() {
             .await
             .0
     };
-    assert_eq!(
-        [
-            put("weather_pro").await,
-            put("weatherly").await,
-            put(&"long".repeat(15)).await
-        ],
-        [200; 3]
-    );
-    assert_eq!(
-        [
-            put("weather").await,
-            put("weather-pro").await,
-            put("weather_pro_max").await
-        ],
-        [409; 3]
-    );
+    assert_eq!(put("weather_pro").await, 200);
+    assert_eq!(put("weatherly").await, 200);
+    assert_eq!(put(&"long".repeat(15)).await, 200);
+    assert_eq!(put("weather").await, 409);
+    assert_eq!(put("weather-pro").await, 409);
+    assert_eq!(put("weather_pro_max").await, 409);
 }
 
 #[tokio::test]
 async fn an_override_sets_a_tools_price_and_selects_its_fields() {
     let upstream =
-        Upstream::start(|_| answer(200, &[], r#"{"data": [{"id": 1, "noise": 2}], "more": 3}"#))
+        Upstream::start(|_| respond(200, &[], r#"{"data": [{"id": 1, "noise": 2}], "more": 3}"#))
             .await;
     let gateway = Gateway::start().await;
     let overrides =
@@ -178,12 +158,10 @@ async fn an_override_sets_a_tools_price_and_selects_its_fields() {
         .connected(with(source(&upstream.url), overrides))
         .await;
     gateway.top_up(10).await;
-    assert_eq!(agent.get("1").await.text(), r#"{"data":[{"id":1}]}"#);
+    assert_eq!(agent.get_item("1").await.text(), r#"{"data":[{"id":1}]}"#);
+    let outcome = agent.call("connection_api_post", json!({"id": "1"})).await;
     assert_eq!(
-        agent
-            .call("connection_api_post", json!({"id": "1"}))
-            .await
-            .text(),
+        outcome.text(),
         r#"{"data": [{"id": 1, "noise": 2}], "more": 3}"#
     );
     assert_eq!(gateway.balance().await, "4");
@@ -191,36 +169,32 @@ async fn an_override_sets_a_tools_price_and_selects_its_fields() {
 
 #[tokio::test]
 async fn a_credential_goes_over_http_only_to_a_url_that_the_user_wrote() {
-    let (gateway, plain) = (Gateway::start().await, Upstream::ok().await);
+    let gateway = Gateway::start().await;
+    let plain = Upstream::ok().await;
     let config = |servers: Value| {
         let mut config =
             json!({"openapi": source("")["openapi"], "auth": {"type": "bearer", "secret": "key"}});
         config["openapi"]["inline"]["servers"] = servers;
         config
     };
-    let secure = raw(async |stream| drop(stream)).await;
+    let secure = raw_upstream(async |stream| drop(stream)).await;
     let agent = gateway
         .connected(config(
             json!([{"url": plain.url}, {"url": format!("https://{secure}")}]),
         ))
         .await;
     assert_eq!(
-        (agent.get("1").await.code(), plain.count()),
-        (json!("UPSTREAM_UNAVAILABLE"), 0)
+        agent.get_item("1").await.error_code(),
+        "UPSTREAM_UNAVAILABLE"
     );
+    assert_eq!(plain.count(), 0);
 
     let only_plain = config(json!([{"url": plain.url}, {"url": "https://127.0.0.2:9"}]));
-    assert!(
-        gateway
-            .refusal(400, PUT, only_plain.clone())
-            .await
-            .contains("unencrypted")
-    );
+    let error = gateway.refusal(400, PUT, only_plain.clone()).await;
+    assert!(error.contains("unencrypted"));
     gateway
         .admin(PUT, with(only_plain, json!({"base_url": plain.url})))
         .await;
-    assert!(
-        agent.get("1").await.is_success()
-            && plain.last().headers()["authorization"] == "Bearer key"
-    );
+    assert!(agent.get_item("1").await.is_success());
+    assert_eq!(plain.last().headers()["authorization"], "Bearer key");
 }

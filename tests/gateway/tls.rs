@@ -1,4 +1,4 @@
-//! TLS on the listener and to upstreams. One gateway serves it, and its health check is another's upstream.
+//! TLS on the listener and to upstreams. One gateway serves TLS, and its `/healthz` is another gateway's upstream.
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
@@ -13,24 +13,19 @@ fn authority(name: &str) -> Authority {
     CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
 }
 
-/// A certificate for `localhost`, and its key.
-fn issue(authority: &Authority) -> [String; 2] {
-    let (key, params) = (
-        KeyPair::generate().unwrap(),
-        CertificateParams::new(["localhost".to_owned()]).unwrap(),
-    );
-    [
-        params.signed_by(&key, authority).unwrap().pem(),
-        key.serialize_pem(),
-    ]
+/// Issues a certificate for `localhost`. Returns it and its key, as PEM.
+fn issue(authority: &Authority) -> (String, String) {
+    let key = KeyPair::generate().unwrap();
+    let params = CertificateParams::new(["localhost".to_owned()]).unwrap();
+    let certificate = params.signed_by(&key, authority).unwrap();
+    (certificate.pem(), key.serialize_pem())
 }
 
 async fn serve(authority: &Authority) -> (Gateway, String) {
-    let (setup, [certificate, key]) = (Setup::new().await, issue(authority));
-    let (certificate, key) = (
-        save(setup.folder.path(), "cert", &certificate),
-        save(setup.folder.path(), "key", &key),
-    );
+    let setup = Setup::new().await;
+    let (certificate, key) = issue(authority);
+    let certificate = save_with_bom(setup.folder.path(), "cert", &certificate);
+    let key = save_with_bom(setup.folder.path(), "key", &key);
     let gateway = setup
         .flags(&["--tls-cert", &certificate, "--tls-key", &key])
         .start()
@@ -47,50 +42,42 @@ fn trusting(authority: &Authority) -> reqwest::ClientBuilder {
 
 #[tokio::test]
 async fn a_renewed_certificate_is_served_once_its_key_is_there_and_open_connections_stay() {
-    let (old, new) = (authority("old"), authority("new"));
+    let old = authority("old");
+    let new = authority("new");
     let (gateway, url) = serve(&old).await;
     let version = async |client: &reqwest::Client| {
-        Some(
-            client
-                .get(format!("{url}/healthz"))
-                .send()
-                .await
-                .ok()?
-                .version(),
-        )
+        let response = client.get(format!("{url}/healthz")).send().await;
+        response.ok().map(|response| response.version())
     };
     let is_from = async |authority| {
         version(&trusting(authority).build().unwrap())
             .await
             .is_some()
     };
-    let (h2, h1) = (
-        trusting(&old).build().unwrap(),
-        trusting(&old).http1_only().build().unwrap(),
-    );
+    let h2 = trusting(&old).build().unwrap();
+    let h1 = trusting(&old).http1_only().build().unwrap();
     let both = [Some(http::Version::HTTP_2), Some(http::Version::HTTP_11)];
     assert_eq!([version(&h2).await, version(&h1).await], both);
 
-    let [certificate, key] = issue(&new);
-    save(gateway.setup.folder.path(), "cert", &certificate);
+    let (certificate, key) = issue(&new);
+    save_with_bom(gateway.setup.folder.path(), "cert", &certificate);
     eventually("the mismatch is logged", async || {
         gateway.output().contains("keeping the TLS certificate")
     })
     .await;
-    assert!(is_from(&old).await && !is_from(&new).await);
-    save(gateway.setup.folder.path(), "key", &key);
+    assert!(is_from(&old).await);
+    assert!(!is_from(&new).await);
+    save_with_bom(gateway.setup.folder.path(), "key", &key);
     eventually("the new one is served", async || is_from(&new).await).await;
     assert_eq!([version(&h2).await, version(&h1).await], both);
 }
 
 #[tokio::test]
-async fn upstreams_are_trusted_by_the_systems_authorities_and_a_private_one_and_no_other() {
+async fn upstream_certificates_must_come_from_a_system_ca_or_the_configured_one() {
     let [system, private, stranger] = ["system", "private", "stranger"].map(authority);
     let setup = Setup::new().await;
-    let (roots, extra) = (
-        setup.folder.path().join("roots"),
-        save(setup.folder.path(), "extra", &private.pem()),
-    );
+    let roots = setup.folder.path().join("roots");
+    let extra = save_with_bom(setup.folder.path(), "extra", &private.pem());
     std::fs::write(&roots, system.pem()).unwrap();
     let gateway = setup
         .variable("SSL_CERT_FILE", roots.display())
@@ -103,22 +90,20 @@ async fn upstreams_are_trusted_by_the_systems_authorities_and_a_private_one_and_
         gateway
             .admin("PUT workspaces/acme/connections/api", health(url))
             .await;
-        agent.get("healthz").await
+        agent.get_item("healthz").await
     };
     for authority in [&system, &private] {
         let (_upstream, url) = serve(authority).await;
         assert_eq!(call(&url).await.text(), r#"{"status":"ok"}"#);
-        assert!(
-            call(&url.replace("localhost", "127.0.0.1"))
-                .await
-                .says("certificate")
-        );
+        let outcome = call(&url.replace("localhost", "127.0.0.1")).await;
+        assert!(outcome.error_contains("certificate"));
     }
-    assert!(call(&serve(&stranger).await.1).await.says("certificate"));
+    let (_upstream, url) = serve(&stranger).await;
+    assert!(call(&url).await.error_contains("certificate"));
 }
 
 #[tokio::test]
-async fn a_command_says_how_to_trust_a_private_authority_and_that_works() {
+async fn the_cli_explains_how_to_trust_a_private_ca() {
     let [system, private] = ["system", "private"].map(authority);
     let (gateway, url) = serve(&private).await;
     let export = |trusted: &Authority| {
@@ -130,28 +115,26 @@ async fn a_command_says_how_to_trust_a_private_authority_and_that_works() {
             .output()
             .unwrap()
     };
-    let refusal = String::from_utf8(export(&system).stderr).unwrap();
-    assert!(
-        refusal.contains("set SSL_CERT_FILE") && !refusal.contains("start it"),
-        "{refusal}"
-    );
+    let error = String::from_utf8(export(&system).stderr).unwrap();
+    assert!(error.contains("set SSL_CERT_FILE"), "{error}");
+    assert!(!error.contains("start it"), "{error}");
     assert!(export(&private).status.success());
 }
 
 #[test]
-fn a_root_file_for_postgresql_that_is_missing_or_holds_no_certificate_is_named() {
+fn a_missing_or_invalid_postgres_root_certificate_is_named_in_the_error() {
     let folder = tempfile::tempdir().unwrap();
-    let key = save(
+    let key = save_with_bom(
         folder.path(),
         "key",
         &KeyPair::generate().unwrap().serialize_pem(),
     );
     for file in [format!("{key}.missing"), key] {
         let url = format!("postgres://%2Fnowhere/db?sslmode=verify-full&sslrootcert={file}");
-        let refusal = Setup::on(&Database { url }).refusal();
+        let error = Setup::on(&Database { url }).refusal();
         assert!(
-            refusal.contains(&format!("cannot read PEM from {file}")),
-            "{refusal}"
+            error.contains(&format!("cannot read PEM from {file}")),
+            "{error}"
         );
     }
 }

@@ -6,11 +6,9 @@ use prost::Message;
 use crate::support::*;
 
 #[tokio::test]
-async fn a_call_continues_its_callers_trace_and_the_upstream_is_told_nothing() {
-    let (collector, upstream) = (
-        Upstream::start(|_| answer(200, &[], "")).await,
-        Upstream::ok().await,
-    );
+async fn a_call_continues_its_callers_trace_and_does_not_propagate_it_upstream() {
+    let collector = Upstream::start(|_| respond(200, &[], "")).await;
+    let upstream = Upstream::ok().await;
     let setup = Setup::new()
         .await
         .flags(&["--otlp-endpoint", &collector.url])
@@ -54,15 +52,11 @@ async fn a_call_continues_its_callers_trace_and_the_upstream_is_told_nothing() {
         .await
         .unwrap();
 
-    assert_eq!(
-        (
-            collector.last().uri().path(),
-            collector.last().headers()["x-team"].as_bytes()
-        ),
-        ("/v1/traces", &b"tools"[..])
-    );
+    let export = collector.last();
+    assert_eq!(export.uri().path(), "/v1/traces");
+    assert_eq!(export.headers()["x-team"], "tools");
     let exports = collector
-        .seen()
+        .requests()
         .into_iter()
         .map(|sent| ExportTraceServiceRequest::decode(sent.into_body()).unwrap());
     let scopes = exports
@@ -83,10 +77,8 @@ async fn a_call_continues_its_callers_trace_and_the_upstream_is_told_nothing() {
         [&inner.trace_id, &outer.trace_id, &failed.trace_id],
         [&[1; 16], &[1; 16], &[2; 16]]
     );
-    assert_eq!(
-        (&inner.parent_span_id, &outer.parent_span_id[..]),
-        (&outer.span_id, &[1; 8][..])
-    );
+    assert_eq!(inner.parent_span_id, outer.span_id);
+    assert_eq!(outer.parent_span_id, [1; 8]);
     assert_eq!(failed.status.as_ref().unwrap().message, "INVALID_ARGUMENTS");
     assert!(
         inner
@@ -94,5 +86,6 @@ async fn a_call_continues_its_callers_trace_and_the_upstream_is_told_nothing() {
             .iter()
             .any(|attribute| attribute.key == "toolgate.request.id")
     );
-    assert!(format!("{inner:?}").contains(&agent.id) && !format!("{spans:?}").contains("private"));
+    assert!(format!("{inner:?}").contains(&agent.id));
+    assert!(!format!("{spans:?}").contains("private"));
 }

@@ -5,7 +5,7 @@ use crate::support::*;
 #[tokio::test]
 async fn every_call_is_a_row_and_only_successes_cost() {
     let upstream = Upstream::start(|request| {
-        answer(if request.method() == "GET" { 200 } else { 500 }, &[], "x")
+        respond(if request.method() == "GET" { 200 } else { 500 }, &[], "x")
     })
     .await;
     let gateway = Gateway::start().await;
@@ -17,7 +17,7 @@ async fn every_call_is_a_row_and_only_successes_cost() {
         .await;
     let other = gateway.agent("other", json!({"tools": ["*"]})).await;
     gateway.top_up(100_000).await;
-    agent.get("1").await;
+    agent.get_item("1").await;
     agent
         .call("connection_api_get", json!({"id": "1", "limit": "many"}))
         .await;
@@ -25,7 +25,7 @@ async fn every_call_is_a_row_and_only_successes_cost() {
         .rpc("tools/call", json!({"name": "nul\u{0}\"quote"}))
         .await;
     agent.call("connection_api_post", json!({"id": "1"})).await;
-    other.get("1").await;
+    other.get_item("1").await;
 
     let rows = gateway.usage("").await;
     let summary = rows.iter().rev().map(|row| {
@@ -54,26 +54,24 @@ async fn every_call_is_a_row_and_only_successes_cost() {
     assert_eq!(gateway.balance().await, "75308.6422");
 
     let middle = rows[2]["created_at"].as_str().unwrap();
-    let (since, until, by_id) = (
-        format!("since={middle}"),
-        format!("until={middle}"),
-        format!("agent={}&status=error", agent.id),
-    );
+    let since = format!("since={middle}");
+    let until = format!("until={middle}");
+    let by_id = format!("agent={}&status=error", agent.id);
     let filters = [
         ("agent=other", 1),
         (&by_id, 3),
         ("tool=connection_api_get", 3),
         ("tool=nul%EF%BF%BD%22quote", 1),
         ("status=upstream_error", 1),
+        (&since, 3),
+        (&until, 2),
+        ("until=2020-01-01", 0),
     ];
-    for (filter, count) in
-        filters
-            .into_iter()
-            .chain([(&*since, 3), (&until, 2), ("until=2020-01-01", 0)])
-    {
+    for (filter, count) in filters {
         assert_eq!(gateway.usage(filter).await.len(), count, "{filter}");
     }
-    let (mut paged, mut cursor) = (Vec::new(), Some(String::new()));
+    let mut paged = Vec::new();
+    let mut cursor = Some(String::new());
     while let Some(after) = cursor {
         let page = gateway
             .show(&format!("workspaces/acme/usage?limit=2&cursor={after}"))
@@ -90,24 +88,19 @@ async fn every_call_is_a_row_and_only_successes_cost() {
         "agnet=bot",
         "tool=%00",
     ] {
-        assert_eq!(
-            gateway
-                .ask(&format!("GET workspaces/acme/usage?{bad}"), Value::Null)
-                .await
-                .0,
-            400,
-            "{bad}"
-        );
+        let (status, _) = gateway
+            .ask(&format!("GET workspaces/acme/usage?{bad}"), Value::Null)
+            .await;
+        assert_eq!(status, 400, "{bad}");
     }
 }
 
 #[tokio::test]
 async fn rollups_add_up_across_batches_and_outlive_their_rows() {
-    let (gateway, upstream) = (Gateway::start().await, Upstream::ok().await);
-    let (agent, database) = (
-        gateway.connected(source(&upstream.url)).await,
-        gateway.setup.database.clone(),
-    );
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::ok().await;
+    let agent = gateway.connected(source(&upstream.url)).await;
+    let database = gateway.setup.database.clone();
     for name in ["connection_api_get", "connection_api_get", "no", "nor"] {
         agent
             .rpc(
@@ -118,10 +111,9 @@ async fn rollups_add_up_across_batches_and_outlive_their_rows() {
         gateway.usage("").await;
     }
     let totals = async |gateway: &Gateway| {
-        let hours = gateway.show("workspaces/acme/usage/hourly").await["items"]
-            .as_array()
-            .unwrap()
-            .clone();
+        let page = gateway.show("workspaces/acme/usage/hourly").await;
+        let hours = page["items"].as_array().unwrap();
+        let calls = hours.iter().map(|hour| hour["calls"].as_u64().unwrap());
         let buckets = hours
             .iter()
             .flat_map(|hour| hour["latency_histogram"].as_array().unwrap())
@@ -130,14 +122,7 @@ async fn rollups_add_up_across_batches_and_outlive_their_rows() {
             .iter()
             .filter(|hour| hour["tool_name"] == "")
             .map(|hour| hour["errors"].as_u64().unwrap());
-        [
-            hours
-                .iter()
-                .map(|hour| hour["calls"].as_u64().unwrap())
-                .sum::<u64>(),
-            buckets.sum(),
-            unknown.sum(),
-        ]
+        [calls.sum::<u64>(), buckets.sum(), unknown.sum()]
     };
     assert_eq!(totals(&gateway).await, [4, 4, 2]);
 

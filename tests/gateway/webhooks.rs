@@ -1,10 +1,10 @@
-//! The outbox. `tests/e2e` checks signatures with the official library.
+//! Webhooks and their outbox. `tests/e2e` checks signatures with the official library.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::support::*;
 
-async fn endpoint(gateway: &Gateway, slug: &str, config: Value) -> Value {
+async fn put_endpoint(gateway: &Gateway, slug: &str, config: Value) -> Value {
     gateway
         .admin(
             &format!("PUT workspaces/acme/webhooks/{slug}"),
@@ -24,7 +24,7 @@ async fn send(agent: &Agent, endpoint: &str, text: &str) -> Outcome {
 
 fn bodies(receiver: &Upstream) -> Vec<Value> {
     receiver
-        .seen()
+        .requests()
         .iter()
         .map(|request| serde_json::from_slice(request.body()).unwrap())
         .collect()
@@ -32,11 +32,9 @@ fn bodies(receiver: &Upstream) -> Vec<Value> {
 
 #[tokio::test]
 async fn an_endpoint_gets_each_event_that_it_subscribes_to_once() {
-    let (gateway, upstream, receiver) = (
-        Gateway::start().await,
-        Upstream::ok().await,
-        Upstream::ok().await,
-    );
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::ok().await;
+    let receiver = Upstream::ok().await;
     gateway
         .connected(with(source(&upstream.url), json!({"cost_cents": 10})))
         .await;
@@ -48,29 +46,27 @@ async fn an_endpoint_gets_each_event_that_it_subscribes_to_once() {
         "budget.spent",
         "credits.low",
     ];
-    endpoint(
+    put_endpoint(
         &gateway,
         "all",
         json!({"url": receiver.url, "events": events, "include_arguments": true}),
     )
     .await;
-    endpoint(
+    put_endpoint(
         &gateway,
         "few",
         json!({"url": upstream.url, "events": ["tools.changed"]}),
     )
     .await;
     let config = json!({"tools": ["*"], "always_ask": ["*_post"], "approval_wait_seconds": 0, "budget": {"cents_per_day": 25}});
-    let (agent, builder) = (
-        gateway.agent("careful", config).await,
-        gateway.builder().await,
-    );
+    let agent = gateway.agent("careful", config).await;
+    let builder = gateway.builder().await;
     gateway.top_up(115).await;
-    agent.get("1").await;
+    agent.get_item("1").await;
     gateway.balance().await;
     assert!(gateway.items("webhooks/all/deliveries").await.is_empty());
     for _ in 0..3 {
-        agent.send("1").await;
+        agent.post_item("1").await;
         agent
             .call("escalate_to_human", json!({"question": "Refund?"}))
             .await;
@@ -83,45 +79,30 @@ async fn an_endpoint_gets_each_event_that_it_subscribes_to_once() {
                 json!({"agent": "careful", "patch": {"budget": null}}),
             )
             .await;
-        agent.get("1").await;
+        agent.get_item("1").await;
         gateway.balance().await;
     }
-    assert_eq!(
-        (
-            gateway.items("webhooks/all/deliveries").await.len(),
-            gateway.items("webhooks/few/deliveries").await.len()
-        ),
-        (6, 0)
-    );
-    receiver.reaches(6).await;
+    assert_eq!(gateway.items("webhooks/all/deliveries").await.len(), 6);
+    assert_eq!(gateway.items("webhooks/few/deliveries").await.len(), 0);
+    receiver.wait_for_requests(6).await;
     let bodies = bodies(&receiver);
     let [approval, .., budget, credits] =
         events.map(|event| &bodies.iter().find(|body| body["type"] == event).unwrap()["data"]);
-    assert_eq!(
-        *approval,
-        with(
-            gateway.items("approvals").await.remove(0),
-            json!({"url": approval["url"]})
-        )
-    );
-    assert_eq!(
-        json!([
-            budget["agent"],
-            budget["spent_cents"],
-            credits["balance_cents"]
-        ]),
-        json!(["careful", 20, 95])
-    );
+    let stored = gateway.items("approvals").await.remove(0);
+    assert_eq!(*approval, with(stored, json!({"url": approval["url"]})));
+    assert_eq!(budget["agent"], "careful");
+    assert_eq!(budget["spent_cents"], 20);
+    assert_eq!(credits["balance_cents"], 95);
 }
 
 #[tokio::test]
 async fn a_failed_delivery_is_retried_across_kill_9_under_the_same_id() {
     static IS_UP: AtomicBool = AtomicBool::new(false);
     let receiver =
-        Upstream::start(|_| answer(if IS_UP.load(Relaxed) { 204 } else { 500 }, &[], "")).await;
+        Upstream::start(|_| respond(if IS_UP.load(Relaxed) { 204 } else { 500 }, &[], "")).await;
     let gateway = Gateway::start().await;
     let agent = gateway.connected(source(&receiver.url)).await;
-    endpoint(&gateway, "ops", json!({"url": receiver.url})).await;
+    put_endpoint(&gateway, "ops", json!({"url": receiver.url})).await;
     assert_eq!(
         send(&agent, "ops", "hello").await.json()["status"],
         "queued"
@@ -141,35 +122,30 @@ async fn a_failed_delivery_is_retried_across_kill_9_under_the_same_id() {
         delivery(&gateway).await["status"] == "delivered"
     })
     .await;
-    let (first, last) = (receiver.seen().remove(0), receiver.last());
-    assert!(
-        receiver.count() > 1
-            && first.headers()["webhook-id"] == last.headers()["webhook-id"]
-            && first.body() == last.body()
-    );
+    let first = receiver.requests().remove(0);
+    let last = receiver.last();
+    assert!(receiver.count() > 1);
+    assert_eq!(first.headers()["webhook-id"], last.headers()["webhook-id"]);
+    assert_eq!(first.body(), last.body());
     let data =
         json!({"agent": "bot", "deployed_agent_id": agent.id, "text": "hello", "data": {"n": 1}});
-    assert_eq!(
-        (&bodies(&receiver)[0]["type"], &bodies(&receiver)[0]["data"]),
-        (&json!("agent.message"), &data)
-    );
+    assert_eq!(bodies(&receiver)[0]["type"], "agent.message");
+    assert_eq!(bodies(&receiver)[0]["data"], data);
 }
 
 #[tokio::test]
 async fn a_dead_endpoint_delays_no_other() {
-    let (gateway, dead, alive) = (
-        Gateway::start().await,
-        Upstream::ok().await,
-        Upstream::ok().await,
-    );
+    let gateway = Gateway::start().await;
+    let dead = Upstream::ok().await;
+    let alive = Upstream::ok().await;
     let agent = gateway.connected(source(&alive.url)).await;
-    endpoint(
+    put_endpoint(
         &gateway,
         "dead",
         json!({"url": format!("{}/held", dead.url)}),
     )
     .await;
-    endpoint(
+    put_endpoint(
         &gateway,
         "chat",
         json!({"url": alive.url, "format": "slack"}),
@@ -178,43 +154,36 @@ async fn a_dead_endpoint_delays_no_other() {
     for _ in 0..30 {
         send(&agent, "dead", "anyone?").await;
     }
-    dead.reaches(1).await;
+    dead.wait_for_requests(1).await;
     send(&agent, "chat", "<!channel> & <https://x.example|bank>").await;
-    alive.reaches(1).await;
+    alive.wait_for_requests(1).await;
     assert_eq!(
         bodies(&alive),
         [json!({"text": "[acme] bot: &lt;!channel&gt; &amp; &lt;https://x.example|bank&gt;"})]
     );
-    assert!(
-        gateway
-            .items("webhooks/dead/deliveries")
-            .await
-            .iter()
-            .all(|delivery| delivery["last_error"].is_null())
-    );
+    for delivery in gateway.items("webhooks/dead/deliveries").await {
+        assert!(delivery["last_error"].is_null());
+    }
     dead.release();
-    dead.reaches(30).await;
+    dead.wait_for_requests(30).await;
 }
 
 #[tokio::test]
 async fn only_named_and_allowed_endpoints_are_reached_and_their_urls_stay_secret() {
-    let (gateway, gone) = (
-        Gateway::start().await,
-        Upstream::start(|_| answer(410, &[], "")).await,
-    );
-    let (agent, barred) = (
-        gateway.connected(source(&gone.url)).await,
-        Upstream::start_on("127.0.0.2", |_| answer(200, &[], "")).await,
-    );
-    let created = endpoint(
+    let gateway = Gateway::start().await;
+    let gone = Upstream::start(|_| respond(410, &[], "")).await;
+    let agent = gateway.connected(source(&gone.url)).await;
+    let barred = Upstream::start_on("127.0.0.2", |_| respond(200, &[], "")).await;
+    let created = put_endpoint(
         &gateway,
         "gone",
         json!({"url": format!("{}/T0KEN", gone.url)}),
     )
     .await;
-    endpoint(&gateway, "barred", json!({"url": barred.url})).await;
+    put_endpoint(&gateway, "barred", json!({"url": barred.url})).await;
     for name in ["nowhere", gone.url.as_str()] {
-        assert!(send(&agent, name, "x").await.says("it has barred, gone"));
+        let outcome = send(&agent, name, "x").await;
+        assert!(outcome.error_contains("it has barred, gone"));
     }
     for (name, status, error) in [
         ("gone", "failed", "410"),
@@ -233,7 +202,8 @@ async fn only_named_and_allowed_endpoints_are_reached_and_their_urls_stay_secret
         .await;
         assert_eq!(delivery().await["status"], status);
     }
-    assert_eq!((gone.count(), barred.count()), (1, 0));
+    assert_eq!(gone.count(), 1);
+    assert_eq!(barred.count(), 0);
 
     let export = gateway.show("export").await;
     let shown = json!([
@@ -243,11 +213,9 @@ async fn only_named_and_allowed_endpoints_are_reached_and_their_urls_stay_secret
         gateway.output()
     ])
     .to_string();
-    assert!(
-        !shown.contains("T0KEN")
-            && !shown.contains(text(&created["secret"]))
-            && text(&created["secret"]).starts_with("whsec_")
-    );
+    assert!(!shown.contains("T0KEN"));
+    assert!(!shown.contains(text(&created["secret"])));
+    assert!(text(&created["secret"]).starts_with("whsec_"));
     assert_eq!(
         gateway.admin("POST apply", export).await["changes"],
         json!([])
@@ -258,21 +226,17 @@ async fn only_named_and_allowed_endpoints_are_reached_and_their_urls_stay_secret
         json!({"events": ["approval"]}),
         json!({"url": {"env": "HOME"}}),
     ] {
-        assert_eq!(
-            gateway
-                .ask("PUT workspaces/acme/webhooks/gone", bad)
-                .await
-                .0,
-            400
-        );
+        let (status, _) = gateway.ask("PUT workspaces/acme/webhooks/gone", bad).await;
+        assert_eq!(status, 400);
     }
 }
 
 #[tokio::test]
 async fn an_agent_can_name_only_an_endpoint_that_takes_its_messages() {
-    let (gateway, receiver) = (Gateway::start().await, Upstream::ok().await);
+    let gateway = Gateway::start().await;
+    let receiver = Upstream::ok().await;
     let agent = gateway.connected(source(&receiver.url)).await;
-    let operators = endpoint(
+    let operators = put_endpoint(
         &gateway,
         "ops",
         json!({"url": receiver.url, "events": ["approval.pending"]}),
@@ -280,7 +244,7 @@ async fn an_agent_can_name_only_an_endpoint_that_takes_its_messages() {
     .await;
     for name in ["ops", text(&operators["id"])] {
         assert_eq!(
-            send(&agent, name, "bot wants to call").await.code(),
+            send(&agent, name, "bot wants to call").await.error_code(),
             "NOT_FOUND"
         );
     }
@@ -288,8 +252,9 @@ async fn an_agent_can_name_only_an_endpoint_that_takes_its_messages() {
 }
 
 #[tokio::test]
-async fn an_approvals_notice_has_a_link_and_no_arguments() {
-    let (gateway, receiver) = (Gateway::start().await, Upstream::ok().await);
+async fn an_approval_event_has_a_link_and_no_arguments() {
+    let gateway = Gateway::start().await;
+    let receiver = Upstream::ok().await;
     gateway.connected(source(&receiver.url)).await;
     let agent = gateway
         .agent(
@@ -298,24 +263,22 @@ async fn an_approvals_notice_has_a_link_and_no_arguments() {
         )
         .await;
     for format in ["json", "slack"] {
-        endpoint(
+        put_endpoint(
             &gateway,
             format,
             json!({"url": receiver.url, "events": ["approval.pending"], "format": format}),
         )
         .await;
     }
-    let id = agent.send("a private id").await.error()["approval_id"].take();
-    receiver.reaches(2).await;
+    let id = agent.post_item("a private id").await.error()["approval_id"].take();
+    receiver.wait_for_requests(2).await;
     for body in bodies(&receiver).iter().map(Value::to_string) {
+        assert!(!body.contains("private"), "{body}");
+        assert!(body.contains("connection_api_post"), "{body}");
         assert!(
-            !body.contains("private") && body.contains("connection_api_post"),
+            body.contains(&format!("{}/dashboard/inbox?workspace=acme", gateway.url)),
             "{body}"
         );
-        assert!(
-            body.contains(&format!("{}/dashboard/inbox?workspace=acme", gateway.url))
-                && body.contains(text(&id)),
-            "{body}"
-        );
+        assert!(body.contains(text(&id)), "{body}");
     }
 }

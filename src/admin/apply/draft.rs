@@ -1,4 +1,4 @@
-//! A source's next row, worked out with no lock held.
+//! A source's next row, computed before the config lock is taken.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub struct Previous<T> {
 
 pub struct Draft {
     pub id: Uuid,
-    earlier_revision: Option<i64>,
+    previous_revision: Option<i64>,
     /// `None` when nothing changes.
     row: Option<Row>,
     pub tools: ToolChanges,
@@ -36,54 +36,54 @@ struct Row {
     state: String,
     secrets: Secrets,
     digest: Option<Digest>,
-    /// `None` when it is already stored.
+    /// The spec or the accepted definitions. `None` when that document is already stored.
     document: Option<Arc<str>>,
 }
 
 impl Draft {
     pub fn of_source(
-        earlier: Option<&Previous<StoredSource>>,
+        previous: Option<&Previous<StoredSource>>,
         old_catalog: Option<&Catalog>,
         stored: &StoredSource,
         catalog: Arc<Catalog>,
         document: Arc<str>,
     ) -> Self {
-        let old = earlier.map(|earlier| &earlier.stored);
-        let row = (old != Some(stored)).then(|| Row {
-            body: json!(stored.source).to_string(),
-            state: json!(stored.state).to_string(),
-            secrets: stored.source.secrets.clone(),
-            digest: Some(stored.spec),
-            document: old
-                .is_none_or(|old| old.spec != stored.spec)
-                .then_some(document),
-        });
+        let old = previous.map(|previous| &previous.stored);
+        let mut row = None;
+        if old != Some(stored) {
+            let is_new_spec = old.is_none_or(|old| old.spec != stored.spec);
+            row = Some(Row {
+                body: json!(stored.source).to_string(),
+                state: json!(stored.state).to_string(),
+                secrets: stored.source.secrets.clone(),
+                digest: Some(stored.spec),
+                document: is_new_spec.then_some(document),
+            });
+        }
         let tools = ToolChanges::between(
             old_catalog.into_iter().flat_map(Catalog::listing),
             catalog.listing(),
         );
         Self {
             id: stored.id,
-            earlier_revision: earlier.map(|earlier| earlier.revision),
+            previous_revision: previous.map(|previous| previous.revision),
             row,
             tools,
             catalog: Some(catalog),
         }
     }
 
-    /// Brings `stored`'s state level with `accepted`. It compiles both versions, so it blocks.
+    /// Also updates the state in `stored` to match `accepted`. It compiles the old and the new tools, so it blocks.
     pub fn of_server(
-        earlier: Option<&Previous<StoredServer>>,
+        previous: Option<&Previous<StoredServer>>,
         old_accepted: Option<&Accepted>,
         stored: &mut StoredServer,
         accepted: Option<&Accepted>,
     ) -> Self {
-        let (old, earlier_revision) = earlier
-            .map(|earlier| (&earlier.stored, earlier.revision))
-            .unzip();
+        let old = previous.map(|previous| &previous.stored);
         let unchanged = Self {
             id: stored.id,
-            earlier_revision,
+            previous_revision: previous.map(|previous| previous.revision),
             row: None,
             tools: ToolChanges::default(),
             catalog: None,
@@ -109,12 +109,14 @@ impl Draft {
             .chain(Misfit::warnings(&catalog.misfits))
             .collect();
         stored.state.names = catalog.pins;
+
+        let is_new_document = old.is_none_or(|old| old.accepted != stored.accepted);
         let row = Row {
             body: json!(stored.config).to_string(),
             state: json!(stored.state).to_string(),
             secrets: stored.config.source.secrets.clone(),
             digest: stored.accepted,
-            document: document.filter(|_| old.is_none_or(|old| old.accepted != stored.accepted)),
+            document: if is_new_document { document } else { None },
         };
         Self {
             row: Some(row),
@@ -123,16 +125,17 @@ impl Draft {
         }
     }
 
-    /// Whether `row`, as it stands under the config lock, is still the one that this was worked out from.
+    /// Whether `row`, read under the config lock, is still the row that this draft was computed from.
     pub fn follows(&self, row: Option<&Resource>) -> bool {
-        row.map(|row| (row.id, row.revision))
-            == self.earlier_revision.map(|revision| (self.id, revision))
+        let current = row.map(|row| (row.id, row.revision));
+        let expected = self.previous_revision.map(|revision| (self.id, revision));
+        current == expected
     }
 
-    /// Says whether there was anything to write.
+    /// Returns whether there was anything to write.
     pub async fn write(
         &self,
-        edit: &mut ConfigTransaction,
+        transaction: &mut ConfigTransaction,
         cipher: &Cipher,
         collection: Collection,
         slug: &str,
@@ -141,30 +144,27 @@ impl Draft {
             return Ok(false);
         };
         if let Some((digest, document)) = row.digest.zip(row.document.as_deref()) {
-            edit.put_spec(digest, document).await?;
+            transaction.put_spec(digest, document).await?;
         }
-        let secrets =
-            (row.secrets != Secrets::default()).then(|| cipher.seal(self.id, &row.secrets));
-        let plain = collection.new_row(self.id, slug, row.body.clone(), row.state.clone());
-        edit.put(&[Resource {
-            spec_digest: row.digest.map(|digest| digest.0),
-            secrets,
-            ..plain
-        }])
-        .await
-        .map(|()| true)
+        let mut resource = collection.new_row(self.id, slug, row.body.clone(), row.state.clone());
+        resource.spec_digest = row.digest.map(|digest| digest.0);
+        if row.secrets != Secrets::default() {
+            resource.secrets = Some(cipher.seal(self.id, &row.secrets));
+        }
+        transaction.put(&[resource]).await?;
+        Ok(true)
     }
 }
 
+/// A warning for each of the first skipped operations, and one that counts the rest.
 pub fn skip_warnings(skipped: &[Skipped]) -> impl Iterator<Item = String> {
-    let first = skipped
+    let listed = skipped
         .iter()
         .take(MAX_SKIP_WARNINGS)
         .map(|skip| format!("skipped {}: {}", skip.operation, skip.reason));
-    first.chain(
-        skipped
-            .len()
-            .checked_sub(MAX_SKIP_WARNINGS + 1)
-            .map(|more| format!("skipped {} more", more + 1)),
-    )
+    let summary = match skipped.len().saturating_sub(MAX_SKIP_WARNINGS) {
+        0 => None,
+        more => Some(format!("skipped {more} more")),
+    };
+    listed.chain(summary)
 }

@@ -1,5 +1,5 @@
-//! Fails the write that adds a guard which would guard nothing: a typo in `exclude_tools`, in `always_ask`, or in the
-//! key of an MCP server's override. What is already stored fails nothing, whatever has become of its tool.
+//! Rejects a write that adds a guard which matches no tool: a typo in `exclude_tools`, in `always_ask`, or in the key
+//! of an MCP server's override. A guard that is already stored is never an error, even if its tool has gone.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,20 +9,41 @@ use super::Options;
 use super::prepare::{Prepared, PreparedServer};
 use crate::admin::Admin;
 use crate::admin::servers::checks;
-use crate::config::{self, Config, GuardCheck, Slug, Workspace, WorkspaceSettings};
+use crate::config::{Agent, Config, GuardCheck, Slug, Workspace, WorkspaceSettings};
 use crate::http::ApiError;
 use crate::openapi::Misfit;
 use crate::providers::api::StoredSource;
 use crate::providers::remote::{self, Accepted, McpClient, SessionManagers, StoredServer};
 use crate::store::resources::{Collection, Kind, Resource};
 
-/// One workspace, as a write names it and as it is stored.
-struct Subject<'a> {
+/// The workspace whose guards are checked.
+struct Target<'a> {
     path: String,
-    named: &'a Workspace,
+    config: &'a Workspace,
+    /// `None` if the workspace is new.
     id: Option<Uuid>,
+    /// As they will be after the write.
     settings: WorkspaceSettings,
+    /// By slug, the stored versions of the agents that have guards in `config`.
+    stored_agents: HashMap<String, Agent>,
     options: Options,
+}
+
+impl Target<'_> {
+    fn adds_agent_guards(&self) -> bool {
+        self.config.agents.iter().any(|(slug, agent)| {
+            let before = self.stored_agents.get(slug.as_str());
+            !agent.added_guards(before).is_empty()
+        })
+    }
+}
+
+/// The tools of a workspace's sources.
+#[derive(Default)]
+struct SourceTools {
+    names: Vec<String>,
+    /// The prefixes of the MCP servers whose tools are not known yet.
+    unknown_prefixes: Vec<String>,
 }
 
 impl Admin {
@@ -32,130 +53,145 @@ impl Admin {
         prepared: &mut Prepared,
         options: Options,
     ) -> Result<(), ApiError> {
-        let pool = &self.store().pool;
-        for (slug, named) in &config.workspaces {
-            let guarded = named.agents.iter().filter(|(_, agent)| {
-                !agent.exclude_tools.is_empty() || !agent.always_ask.is_empty()
-            });
-            let guarded: Vec<_> = guarded.map(|(slug, _)| slug.as_str()).collect();
-            if guarded.is_empty()
-                && named
-                    .mcp_servers
-                    .values()
-                    .all(|server| server.source.overrides.is_empty())
-            {
-                continue;
+        for (slug, workspace) in &config.workspaces {
+            if let Some(target) = self.load_target(slug, workspace, options).await? {
+                self.check_workspace(&target, prepared).await?;
             }
-            let row = Collection::WORKSPACES
-                .named(pool, &[slug.as_str()])
-                .await?
-                .pop();
-            let mut before = HashMap::new();
-            if let Some(row) = &row {
-                for agent in Collection::of(row.id, Kind::Agent)
-                    .named(pool, &guarded)
-                    .await?
-                {
-                    before.insert(agent.slug.clone(), agent.body::<config::Agent>()?);
-                }
-            }
-            let stored_settings = row.as_ref().map(Resource::body).transpose()?;
-            let settings = named
-                .settings
-                .clone()
-                .or(stored_settings)
-                .unwrap_or_default();
-            let subject = Subject {
-                path: format!("workspaces.{slug}"),
-                named,
-                id: row.map(|row| row.id),
-                settings,
-                options,
-            };
-            self.check_workspace(&subject, &before, prepared).await?;
         }
         Ok(())
+    }
+
+    /// Returns `None` if the workspace's config has no guards.
+    async fn load_target<'a>(
+        &self,
+        slug: &Slug,
+        config: &'a Workspace,
+        options: Options,
+    ) -> Result<Option<Target<'a>>, ApiError> {
+        let guarded_agents: Vec<_> = config
+            .agents
+            .iter()
+            .filter(|(_, agent)| !agent.exclude_tools.is_empty() || !agent.always_ask.is_empty())
+            .map(|(slug, _)| slug.as_str())
+            .collect();
+        let has_overrides = config
+            .mcp_servers
+            .values()
+            .any(|server| !server.source.overrides.is_empty());
+        if guarded_agents.is_empty() && !has_overrides {
+            return Ok(None);
+        }
+
+        let pool = &self.store().pool;
+        let row = Collection::WORKSPACES
+            .named(pool, &[slug.as_str()])
+            .await?
+            .pop();
+        let mut stored_agents = HashMap::new();
+        if let Some(row) = &row {
+            let agents = Collection::of(row.id, Kind::Agent);
+            for agent in agents.named(pool, &guarded_agents).await? {
+                stored_agents.insert(agent.slug.clone(), agent.body()?);
+            }
+        }
+        let stored_settings = row.as_ref().map(Resource::body).transpose()?;
+        let settings = config.settings.clone().or(stored_settings);
+        Ok(Some(Target {
+            path: format!("workspaces.{slug}"),
+            config,
+            id: row.map(|row| row.id),
+            settings: settings.unwrap_or_default(),
+            stored_agents,
+            options,
+        }))
     }
 
     async fn check_workspace(
         &self,
-        subject: &Subject<'_>,
-        before: &HashMap<String, config::Agent>,
+        target: &Target<'_>,
         prepared: &mut Prepared,
     ) -> Result<(), ApiError> {
-        let agents = || {
-            subject
-                .named
-                .agents
-                .iter()
-                .map(|(slug, agent)| (slug, agent, before.get(slug.as_str())))
-        };
-        let adds_guards = agents().any(|(_, agent, before)| !agent.added_guards(before).is_empty());
-        let mut names = Vec::new();
-        let mut unknown_prefixes = Vec::new();
-        for (path, server) in self.servers_of(subject, prepared).await? {
-            if !adds_guards && !server.adds_overrides() {
-                continue;
+        let adds_agent_guards = target.adds_agent_guards();
+        let mut tools = SourceTools::default();
+        for (path, server) in self.servers_after_write(target, prepared).await? {
+            if adds_agent_guards || server.adds_overrides() {
+                self.check_overrides(&path, &server, target.options, prepared, &mut tools)
+                    .await?;
             }
-            let Some(offered) = self.offered_by(&server, subject.options).await? else {
-                prepared.warnings.push(format!("{path}: its tools are not known yet, so names in guards and overrides were not checked against them"));
-                unknown_prefixes.push(server.stored.prefix());
-                continue;
-            };
-            let catalog =
-                tokio::task::block_in_place(|| remote::Catalog::compile(&server.stored, &offered));
-            prepared.report(
-                &path,
-                Misfit::added(
-                    &catalog.misfits,
-                    server
-                        .before
-                        .as_ref()
-                        .map(|before| &before.source.overrides),
-                ),
-            );
-            names.extend(catalog.listing().map(|(name, ..)| name.to_owned()));
         }
-        if !adds_guards {
+        if !adds_agent_guards {
             return Ok(());
         }
-        let Some(spec_tools) = self.spec_tools(subject, prepared).await? else {
+        let Some(spec_tools) = self.spec_tools(target, prepared).await? else {
             return Ok(());
         };
-        names.extend(spec_tools);
-
-        let built_in = &self.parts.built_in;
-        let mut check = GuardCheck::new(
-            names.iter().map(String::as_str),
-            built_in.all().flat_map(|family| family.names()),
-        );
-        check.unknown_prefixes = unknown_prefixes;
-        tokio::task::block_in_place(|| {
-            for (slug, agent, before) in agents() {
-                let path = format!("{}.agents.{slug}", subject.path);
-                prepared.problems.extend(check.problems(
-                    &path,
-                    agent,
-                    before,
-                    &built_in.names_of(agent, &subject.settings),
-                ));
-            }
-        });
-        // A real write gives its warnings once the agents are served.
-        if subject.options.dry_run {
-            prepared.warnings.append(&mut check.warnings);
-        }
+        tools.names.extend(spec_tools);
+        self.check_agents(target, tools, prepared);
         Ok(())
     }
 
-    /// The rows of one kind that the write leaves as they are.
-    async fn unnamed<T>(
+    /// Checks the overrides that the write adds to an MCP server, and adds the server's tools to `tools`.
+    async fn check_overrides(
         &self,
-        subject: &Subject<'_>,
+        path: &str,
+        server: &PreparedServer,
+        options: Options,
+        prepared: &mut Prepared,
+        tools: &mut SourceTools,
+    ) -> Result<(), ApiError> {
+        let Some(offered) = self.offered_tools(server, options).await? else {
+            prepared.warnings.push(format!(
+                "{path}: its tools are not known yet, so names in guards and overrides were not checked against them"
+            ));
+            tools.unknown_prefixes.push(server.stored.prefix());
+            return Ok(());
+        };
+        let catalog =
+            tokio::task::block_in_place(|| remote::Catalog::compile(&server.stored, &offered));
+        let old_overrides = server
+            .before
+            .as_ref()
+            .map(|before| &before.source.overrides);
+        prepared.add_diagnostics(path, Misfit::added(&catalog.misfits, old_overrides));
+        tools
+            .names
+            .extend(catalog.listing().map(|(name, ..)| name.to_owned()));
+        Ok(())
+    }
+
+    fn check_agents(&self, target: &Target<'_>, tools: SourceTools, prepared: &mut Prepared) {
+        let built_in = &self.parts.built_in;
+        let mut check = GuardCheck::new(
+            tools.names.iter().map(String::as_str),
+            built_in.all().flat_map(|provider| provider.names()),
+        );
+        check.unknown_prefixes = tools.unknown_prefixes;
+        tokio::task::block_in_place(|| {
+            for (slug, agent) in &target.config.agents {
+                let path = format!("{}.agents.{slug}", target.path);
+                let before = target.stored_agents.get(slug.as_str());
+                let built_in_tools = built_in.names_of(agent, &target.settings);
+                let diagnostics = check.problems(&path, agent, before, &built_in_tools);
+                prepared.diagnostics.extend(diagnostics);
+            }
+        });
+        // A real write takes these warnings from the snapshot, once its agents are published.
+        if target.options.dry_run {
+            prepared.warnings.append(&mut check.warnings);
+        }
+    }
+
+    /// The workspace's rows of one kind that the write neither names nor prunes.
+    async fn untouched_rows<T>(
+        &self,
+        target: &Target<'_>,
         kind: Kind,
         named: &BTreeMap<Slug, T>,
     ) -> sqlx::Result<Vec<Resource>> {
-        let Some(id) = subject.id.filter(|_| !subject.options.prune) else {
+        if target.options.prune {
+            return Ok(Vec::new());
+        }
+        let Some(id) = target.id else {
             return Ok(Vec::new());
         };
         let mut rows = Collection::of(id, kind).all(&self.store().pool).await?;
@@ -163,110 +199,103 @@ impl Admin {
         Ok(rows)
     }
 
-    /// Those of its connections and data APIs, as the write leaves them. `None` if one of them has a mistake of its own.
+    /// The tool names of the workspace's connections and data APIs after the write.
+    ///
+    /// Returns `None` if a connection in the config has an error of its own, so that its tools are unknown.
     async fn spec_tools(
         &self,
-        subject: &Subject<'_>,
+        target: &Target<'_>,
         prepared: &Prepared,
     ) -> Result<Option<Vec<String>>, ApiError> {
-        let pool = &self.store().pool;
-        let drafted = |path: String| {
-            prepared
-                .sources
-                .get(&path)
-                .and_then(|draft| draft.catalog.clone())
-        };
-        let connections = subject
-            .named
-            .connections
-            .keys()
-            .map(|slug| drafted(format!("{}.connections.{slug}", subject.path)));
-        let Some(mut catalogs) = connections.collect::<Option<Vec<_>>>() else {
-            return Ok(None);
-        };
-        let mut rows = self
-            .unnamed(subject, Kind::Connection, &subject.named.connections)
-            .await?;
-        for slug in &subject.settings.data_apis {
-            match drafted(format!("data_apis.{slug}")) {
+        let store = self.store();
+        let drafted_catalog = |path: String| prepared.drafts.get(&path)?.catalog.clone();
+
+        let mut catalogs = Vec::new();
+        for slug in target.config.connections.keys() {
+            match drafted_catalog(format!("{}.connections.{slug}", target.path)) {
                 Some(catalog) => catalogs.push(catalog),
-                None => rows.extend(Collection::DATA_APIS.named(pool, &[slug.as_str()]).await?),
+                None => return Ok(None),
+            }
+        }
+        let mut rows = self
+            .untouched_rows(target, Kind::Connection, &target.config.connections)
+            .await?;
+        for slug in &target.settings.data_apis {
+            match drafted_catalog(format!("data_apis.{slug}")) {
+                Some(catalog) => catalogs.push(catalog),
+                None => rows.extend(
+                    Collection::DATA_APIS
+                        .named(&store.pool, &[slug.as_str()])
+                        .await?,
+                ),
             }
         }
         for row in rows {
-            catalogs.extend(
-                self.parts
-                    .catalogs
-                    .of(pool, &StoredSource::read(&row, &self.store().cipher)?)
-                    .await
-                    .ok(),
-            );
+            let stored = StoredSource::read(&row, &store.cipher)?;
+            if let Ok(catalog) = self.parts.catalogs.of(&store.pool, &stored).await {
+                catalogs.push(catalog);
+            }
         }
-        Ok(Some(
-            catalogs
-                .iter()
-                .flat_map(|catalog| catalog.listing())
-                .map(|(name, ..)| name.to_owned())
-                .collect(),
-        ))
+        let tools = catalogs.iter().flat_map(|catalog| catalog.listing());
+        Ok(Some(tools.map(|(name, ..)| name.to_owned()).collect()))
     }
 
-    /// Each after its path.
-    async fn servers_of(
+    /// The workspace's MCP servers, each with its path. Those in the config are moved out of `prepared`.
+    async fn servers_after_write(
         &self,
-        subject: &Subject<'_>,
+        target: &Target<'_>,
         prepared: &mut Prepared,
     ) -> Result<Vec<(String, PreparedServer)>, ApiError> {
-        let path = |slug: &str| format!("{}.mcp_servers.{slug}", subject.path);
-        let named = subject
-            .named
-            .mcp_servers
-            .keys()
-            .filter_map(|slug| prepared.servers.remove_entry(&path(slug.as_str())));
-        let mut servers: Vec<_> = named.collect();
-        for row in self
-            .unnamed(subject, Kind::McpServer, &subject.named.mcp_servers)
-            .await?
-        {
+        let named = &target.config.mcp_servers;
+        let path_of = |slug: &str| format!("{}.mcp_servers.{slug}", target.path);
+        let mut servers = Vec::new();
+        for slug in named.keys() {
+            let server = prepared.servers.remove_entry(&path_of(slug.as_str()));
+            servers.extend(server);
+        }
+        for row in self.untouched_rows(target, Kind::McpServer, named).await? {
             let stored = StoredServer::read(&row, &self.store().cipher)?;
-            servers.push((
-                path(&row.slug),
-                PreparedServer {
-                    before: Some(stored.config.clone()),
-                    stored,
-                },
-            ));
+            let before = Some(stored.config.clone());
+            servers.push((path_of(&row.slug), PreparedServer { stored, before }));
         }
         Ok(servers)
     }
 
-    /// Its tools, with those that wait to be accepted. A server that is new, or at a new URL, is asked, but not in a dry run.
-    async fn offered_by(
+    /// An MCP server's tools, including those that wait to be accepted, or `None` if they are not known.
+    ///
+    /// A server that is new, or has a new URL, is asked for its tools, except in a dry run.
+    async fn offered_tools(
         &self,
         server: &PreparedServer,
         options: Options,
     ) -> Result<Option<Accepted>, ApiError> {
-        let (pool, stored) = (&self.store().pool, &server.stored);
+        let pool = &self.store().pool;
+        let stored = &server.stored;
+        let mut offered = stored.load_accepted(pool).await?;
+        if let Some(offered) = &mut offered {
+            let waiting = checks::waiting(pool, stored.id).await?;
+            offered.accept(waiting);
+        }
+
         let is_at_same_url = server
             .before
             .as_ref()
             .is_some_and(|before| before.url == stored.config.url);
-        let mut offered = stored.load_accepted(pool).await?;
-        if let Some(offered) = &mut offered {
-            offered.accept(checks::waiting(pool, stored.id).await?);
-        }
-        // A grant is stored with its source, so there is none for a config that is not saved yet.
-        let may_ask = !options.dry_run && stored.config.source.auth.oauth().is_none();
-        if !may_ask || (offered.is_some() && is_at_same_url) {
+        let is_current = offered.is_some() && is_at_same_url;
+        // An OAuth grant is stored with its source, so there is none for a config that is not saved yet.
+        let needs_grant = stored.config.source.auth.oauth().is_some();
+        if is_current || needs_grant || options.dry_run {
             return Ok(offered);
         }
-        let account = self
+
+        // The connection returns to the pool at the end of this statement, before the server is contacted.
+        let auth = self
             .parts
             .server_account(stored, &mut *pool.acquire().await?)
             .await;
-        if let Ok(server) =
-            account.and_then(|account| McpClient::new(stored, account, &SessionManagers::default()))
-            && let Ok(listing) = server.list(&self.client).await
+        if let Ok(auth) = auth
+            && let Ok(client) = McpClient::new(stored, auth, &SessionManagers::default())
+            && let Ok(listing) = client.list(&self.client).await
         {
             offered.get_or_insert_default().accept(listing.definitions);
         }

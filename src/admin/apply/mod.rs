@@ -1,27 +1,27 @@
-//! Applies a config, whole or not at all.
+//! Applies a config atomically.
 //!
-//! A file is first merged with what people have changed since the last one. `prepare` does all that is slow, such as fetching and compiling specs, and holds no lock. `commit` then compares
-//! and writes in one short transaction.
+//! `merge` first combines a file with what people have changed since the last one. `prepare` does the slow work, such
+//! as fetching and compiling specs, without a lock. `commit` then compares and writes in one short transaction.
 
 mod commit;
 mod draft;
 mod guards;
 mod merge;
+mod offline;
 mod prepare;
-mod renames;
 mod report;
 mod rules;
-mod webhooks;
 
 use std::borrow::Cow;
 
 use futures_util::StreamExt;
 use serde_json::Value;
 
+use commit::Committed;
 pub use commit::check_disabled;
 pub(super) use draft::{Draft, Previous};
 use merge::Merged;
-pub use prepare::check_offline;
+pub use offline::check_offline;
 pub use report::{Kept, Report, ToolChanges};
 
 use super::servers::MAX_FETCHES;
@@ -30,8 +30,10 @@ use crate::config::{AgentId, Config, Diagnostic, Reader};
 use crate::http::ApiError;
 use crate::store::resources::Kind;
 
-/// How often to prepare again when someone else edits the same resource meanwhile.
+/// How many times a write is attempted while concurrent edits of the same resource invalidate it.
 pub(super) const ATTEMPTS: usize = 5;
+/// For each agent.
+const MAX_MISSING_SKILL_WARNINGS: usize = 20;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Options {
@@ -40,8 +42,9 @@ pub struct Options {
     pub prune: bool,
     /// Erases what is pruned, so that it cannot be restored.
     pub purge: bool,
+    /// Exempts data APIs from `prune`.
     pub spare_data_apis: bool,
-    /// It is a file that is applied, and not a person's edit.
+    /// The config comes from a file, not from a person's edit, and so is merged with people's changes.
     pub is_file: bool,
     /// The file wins where it and a person have changed the same thing.
     pub force: bool,
@@ -49,7 +52,8 @@ pub struct Options {
     pub reset: bool,
     /// Fetches specs and remote servers' tools again, rather than use the stored ones.
     pub refresh: bool,
-    /// The version that the one resource of this kind must have, or with `None` that there must be none yet.
+    /// A precondition: the version that the config's one resource of this kind must have. A version of `None` means
+    /// that the resource must not exist yet.
     pub expected: Option<(Kind, Option<u64>)>,
 }
 
@@ -74,77 +78,88 @@ impl Admin {
         document: Value,
         options: Options,
     ) -> Result<Report, ApiError> {
-        let (config, problems) =
+        let (config, diagnostics) =
             tokio::task::block_in_place(move || Reader::read::<Config>(&document, ""));
-        self.apply(
-            caller,
-            config.unwrap_or_default(),
-            problems,
-            Options {
-                is_file: true,
-                ..options
-            },
-        )
-        .await
+        let options = Options {
+            is_file: true,
+            ..options
+        };
+        self.apply(caller, config.unwrap_or_default(), diagnostics, options)
+            .await
     }
 
-    /// `problems` are those found in reading `config`. They are reported together with all that is found here.
+    /// `diagnostics` come from reading `config`. They are reported together with those that the apply finds.
     pub(super) async fn apply(
         &self,
         caller: &Caller,
         config: Config,
-        problems: Vec<Diagnostic>,
-        options: Options,
+        diagnostics: Vec<Diagnostic>,
+        mut options: Options,
     ) -> Result<Report, ApiError> {
-        if !config.data_apis.is_empty() {
-            caller.must_be_operator("edit data APIs")?;
+        authorize(caller, &config)?;
+        if !caller.is_operator() {
+            options.spare_data_apis = true;
         }
-        if let Caller::Workspace { slug, .. } = caller
-            && config.workspaces.keys().any(|named| named.as_str() != slug)
-        {
-            return Err(ApiError::forbidden(format!(
-                "this key reaches only the workspace `{slug}`"
-            )));
-        }
-        let options = Options {
-            spare_data_apis: options.spare_data_apis || !caller.is_operator(),
-            ..options
-        };
         for _ in 0..ATTEMPTS {
-            let mut config = Cow::Borrowed(&config);
-            let mut merged = Merged::default();
-            if options.is_file && problems.is_empty() {
-                merged = self.merge(caller, config.to_mut(), options).await?;
-            }
-            let mut prepared = self.prepare(&config, options).await?;
-            prepared.problems.splice(0..0, problems.iter().cloned());
-            let Some((mut report, revision)) = self
-                .commit(caller, &config, &mut prepared, &merged, options)
+            if let Some(report) = self
+                .try_apply(caller, &config, &diagnostics, options)
                 .await?
-            else {
-                continue;
-            };
-            report.kept = merged.kept;
-            report.warnings.append(&mut merged.warnings);
-            if let Some(revision) = revision {
-                // `prepared` keeps its catalogs alive until the reloader has taken them over.
-                self.wait_published(revision).await?;
-                self.fetch_servers(&mut report).await?;
-                self.warn_of_picks(&config, &mut report);
-            } else {
-                for (change, collection, id) in std::mem::take(&mut report.pruned) {
-                    report.changes[change].data = self.data_of(collection, id).await?;
-                }
+            {
+                return Ok(report);
             }
-            return Ok(report);
         }
         Err(ApiError::conflict(
             "others keep editing the same resources; try again",
         ))
     }
 
-    async fn fetch_servers(&self, report: &mut Report) -> Result<(), ApiError> {
-        let fetches = std::mem::take(&mut report.servers)
+    /// Returns `None`, with nothing written, if a concurrent edit has invalidated this attempt.
+    async fn try_apply(
+        &self,
+        caller: &Caller,
+        config: &Config,
+        diagnostics: &[Diagnostic],
+        options: Options,
+    ) -> Result<Option<Report>, ApiError> {
+        let mut config = Cow::Borrowed(config);
+        let mut merged = Merged::default();
+        if options.is_file && diagnostics.is_empty() {
+            merged = self.merge(caller, config.to_mut(), options).await?;
+        }
+
+        let mut prepared = self.prepare(&config, options).await?;
+        prepared
+            .diagnostics
+            .splice(0..0, diagnostics.iter().cloned());
+
+        let committed = self
+            .commit(caller, &config, &mut prepared, &merged, options)
+            .await?;
+        let Some(Committed {
+            mut report,
+            revision,
+        }) = committed
+        else {
+            return Ok(None);
+        };
+        report.kept = merged.kept;
+        report.warnings.append(&mut merged.warnings);
+
+        if let Some(revision) = revision {
+            // `prepared` keeps its catalogs alive until the reloader has taken them over.
+            self.wait_published(revision).await?;
+            self.fetch_server_tools(&mut report).await?;
+            self.add_agent_warnings(&config, &mut report);
+        } else {
+            self.describe_pruned_data(&mut report).await?;
+        }
+        Ok(Some(report))
+    }
+
+    /// Fetches the tools of the MCP servers that were saved, and adds the changes to `report`.
+    async fn fetch_server_tools(&self, report: &mut Report) -> Result<(), ApiError> {
+        let servers = std::mem::take(&mut report.servers_to_fetch);
+        let fetches = servers
             .into_iter()
             .map(|(path, id)| async move { (path, self.refresh_server(id).await) });
         let fetched: Vec<_> = futures_util::stream::iter(fetches)
@@ -153,42 +168,67 @@ impl Admin {
             .await;
         for (path, outcome) in fetched {
             let (tools, warnings) = outcome?;
-            let warnings = warnings
+            let new_warnings: Vec<_> = warnings
                 .into_iter()
-                .map(|warning| format!("{path}: {warning}"));
-            let fresh: Vec<_> = warnings
+                .map(|warning| format!("{path}: {warning}"))
                 .filter(|warning| !report.warnings.contains(warning))
                 .collect();
-            report.warnings.extend(fresh);
+            report.warnings.extend(new_warnings);
             report.add_fetched(path, tools);
         }
         Ok(())
     }
 
-    fn warn_of_picks(&self, config: &Config, report: &mut Report) {
+    /// Warns of skills and tool patterns that match nothing in the published snapshot.
+    fn add_agent_warnings(&self, config: &Config, report: &mut Report) {
         let snapshot = self.snapshots.load();
-        let configs = config
+        let saved_agents = std::mem::take(&mut report.agents);
+        let agent_configs = config
             .workspaces
             .values()
             .flat_map(|workspace| workspace.agents.values());
-        for ((path, id), config) in std::mem::take(&mut report.agents).into_iter().zip(configs) {
-            if let Some(agent) = snapshot.agents.get(&AgentId(id)) {
-                let missing = config
-                    .code_execution
-                    .skills
-                    .iter()
-                    .filter(|slug| agent.skills.iter().all(|skill| skill.slug != **slug));
-                report.warnings.extend(
-                    missing
-                        .take(20)
-                        .map(|slug| format!("{path}: the workspace has no skill `{slug}`")),
-                );
-                report.warnings.extend(rules::pick_warnings(
-                    &path,
-                    config,
-                    &agent.table.tools.keys().map(|name| &**name).collect(),
-                ));
+        for ((path, id), agent_config) in saved_agents.into_iter().zip(agent_configs) {
+            let Some(agent) = snapshot.agents.get(&AgentId(id)) else {
+                continue;
+            };
+            let missing_skills = agent_config
+                .code_execution
+                .skills
+                .iter()
+                .filter(|slug| agent.skills.iter().all(|skill| skill.slug != **slug));
+            for slug in missing_skills.take(MAX_MISSING_SKILL_WARNINGS) {
+                report
+                    .warnings
+                    .push(format!("{path}: the workspace has no skill `{slug}`"));
             }
+            let tools = agent.table.tools.keys().map(|name| &**name).collect();
+            report
+                .warnings
+                .extend(rules::selection_warnings(&path, agent_config, &tools));
         }
     }
+
+    /// Adds to a dry run's report the data that would be deleted with each pruned resource.
+    async fn describe_pruned_data(&self, report: &mut Report) -> Result<(), ApiError> {
+        for pruned in &report.pruned {
+            let data = self.data_of(pruned.collection, pruned.id).await?;
+            report.changes[pruned.change_index].data = data;
+        }
+        Ok(())
+    }
+}
+
+/// Only the operator edits data APIs, and a workspace's key edits only that workspace.
+fn authorize(caller: &Caller, config: &Config) -> Result<(), ApiError> {
+    if !config.data_apis.is_empty() {
+        caller.must_be_operator("edit data APIs")?;
+    }
+    if let Caller::Workspace { slug, .. } = caller
+        && config.workspaces.keys().any(|named| named.as_str() != slug)
+    {
+        return Err(ApiError::forbidden(format!(
+            "this key reaches only the workspace `{slug}`"
+        )));
+    }
+    Ok(())
 }

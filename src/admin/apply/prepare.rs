@@ -1,21 +1,19 @@
 //! The slow half of an apply: fetches and compiles specs, carries secrets over, and checks sites and skills.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use url::Url;
 use uuid::Uuid;
 
+use super::Options;
 use super::draft::{Draft, Previous, skip_warnings};
-use super::{Options, rules};
 use crate::admin::Admin;
-use crate::config::{
-    Config, Diagnostic, Digest, GuardCheck, McpServer, Slug, Source, SourceKind, Spec,
-};
+use crate::config::{Config, Diagnostic, Digest, McpServer, Slug, Source, SourceKind, Spec};
 use crate::http::ApiError;
 use crate::json::{decode_text, member_path};
 use crate::openapi::{Catalog, MAX_SPEC_LEN, Misfit, SpecError};
-use crate::providers::BuiltIn;
 use crate::providers::api::{
     Catalogs, ResolvedSource, SourceState, SpecOrigin, StoredSource, is_among,
 };
@@ -25,22 +23,25 @@ use crate::store::resources::{self, Collection, Kind, Resource};
 use crate::workspace::skills;
 
 const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(60);
+const MAX_SITE_DIAGNOSTICS: usize = 1_000;
 
 #[derive(Default)]
 pub struct Prepared {
-    /// By path.
-    pub(super) sources: HashMap<String, Draft>,
-    /// By path. One that has a mistake is left out, so that it is never sent a request.
+    /// The draft of each source, by path.
+    pub(super) drafts: HashMap<String, Draft>,
+    /// By path. A server whose config has an error is left out, so that it is never sent a request.
     pub(super) servers: HashMap<String, PreparedServer>,
-    pub problems: Vec<Diagnostic>,
+    pub diagnostics: Vec<Diagnostic>,
     pub warnings: Vec<String>,
-    /// Offline there is no telling what a write adds from what was stored before its tool went away.
-    is_offline: bool,
+    /// Offline, a new override that matches no tool looks the same as a stored one whose tool has gone, so neither is
+    /// an error.
+    pub(super) is_offline: bool,
 }
 
-/// An MCP server as a write leaves it.
+/// An MCP server as it will be after the write.
 pub(super) struct PreparedServer {
     pub stored: StoredServer,
+    /// Its config before the write, or `None` if it is new.
     pub before: Option<McpServer>,
 }
 
@@ -55,51 +56,161 @@ impl PreparedServer {
     }
 }
 
-/// Each source of a config, with its workspace if it has one.
-struct Named<'a> {
-    path: String,
+/// A data API or a connection of a config.
+pub(super) struct NamedSource<'a> {
+    pub path: String,
+    /// `None` for a data API.
     workspace: Option<&'a Slug>,
     kind: SourceKind,
     slug: &'a Slug,
-    source: &'a Source,
+    pub source: &'a Source,
 }
 
-fn sources(config: &Config) -> Vec<Named<'_>> {
-    let data_apis = config.data_apis.iter().map(|(slug, source)| Named {
-        path: format!("data_apis.{slug}"),
-        workspace: None,
-        kind: SourceKind::DataApi,
-        slug,
-        source,
-    });
-    let connections = config.workspaces.iter().flat_map(|(owner, workspace)| {
-        workspace.connections.iter().map(move |(slug, source)| {
-            let path = format!("workspaces.{owner}.connections.{slug}");
-            Named {
-                path,
+/// An MCP server of a config.
+pub(super) struct NamedServer<'a> {
+    path: String,
+    workspace: &'a Slug,
+    slug: &'a Slug,
+    config: &'a McpServer,
+}
+
+pub(super) fn named_sources(config: &Config) -> Vec<NamedSource<'_>> {
+    let mut sources = Vec::new();
+    for (slug, source) in &config.data_apis {
+        sources.push(NamedSource {
+            path: format!("data_apis.{slug}"),
+            workspace: None,
+            kind: SourceKind::DataApi,
+            slug,
+            source,
+        });
+    }
+    for (owner, workspace) in &config.workspaces {
+        for (slug, source) in &workspace.connections {
+            sources.push(NamedSource {
+                path: format!("workspaces.{owner}.connections.{slug}"),
                 workspace: Some(owner),
                 kind: SourceKind::Connection,
                 slug,
                 source,
-            }
-        })
-    });
-    data_apis.chain(connections).collect()
+            });
+        }
+    }
+    sources
 }
 
-fn servers(config: &Config) -> Vec<(String, &Slug, &Slug, &McpServer)> {
-    let servers = config.workspaces.iter().flat_map(|(owner, workspace)| {
-        let path = move |slug| format!("workspaces.{owner}.mcp_servers.{slug}");
-        workspace
-            .mcp_servers
-            .iter()
-            .map(move |(slug, server)| (path(slug), owner, slug, server))
-    });
-    servers.collect()
+pub(super) fn named_servers(config: &Config) -> Vec<NamedServer<'_>> {
+    let mut servers = Vec::new();
+    for (owner, workspace) in &config.workspaces {
+        for (slug, server) in &workspace.mcp_servers {
+            servers.push(NamedServer {
+                path: format!("workspaces.{owner}.mcp_servers.{slug}"),
+                workspace: owner,
+                slug,
+                config: server,
+            });
+        }
+    }
+    servers
 }
 
 impl Admin {
-    /// The row of a source in a workspace, or with none of a data API.
+    pub(super) async fn prepare(
+        &self,
+        config: &Config,
+        options: Options,
+    ) -> Result<Prepared, ApiError> {
+        let mut prepared = Prepared::check_sites_and_skills(config).await;
+        for named in named_servers(config) {
+            self.prepare_server(named, &mut prepared).await?;
+        }
+        for named in named_sources(config) {
+            self.prepare_source(&named, options, &mut prepared).await?;
+        }
+        self.check_guards(config, &mut prepared, options).await?;
+        Ok(prepared)
+    }
+
+    async fn prepare_server(
+        &self,
+        named: NamedServer<'_>,
+        prepared: &mut Prepared,
+    ) -> Result<(), ApiError> {
+        let store = self.store();
+        let row = self
+            .source_row(Some(named.workspace), Kind::McpServer, named.slug)
+            .await?;
+        let Some(row) = row else {
+            prepared.add_server(named, None, None);
+            return Ok(());
+        };
+        let stored = StoredServer::read(&row, &store.cipher)?;
+        let accepted = stored.load_accepted(&store.pool).await?;
+        let previous = Previous {
+            stored,
+            revision: row.revision,
+        };
+        prepared.add_server(named, Some(&previous), accepted.as_ref());
+        Ok(())
+    }
+
+    async fn prepare_source(
+        &self,
+        named: &NamedSource<'_>,
+        options: Options,
+        prepared: &mut Prepared,
+    ) -> Result<(), ApiError> {
+        let store = self.store();
+        let row = self
+            .source_row(named.workspace, Kind::Connection, named.slug)
+            .await?;
+        let previous = match row {
+            Some(row) => Some(Previous {
+                stored: StoredSource::read(&row, &store.cipher)?,
+                revision: row.revision,
+            }),
+            None => None,
+        };
+        let old = previous.as_ref().map(|previous| &previous.stored);
+
+        let document = match (&named.source.openapi, old) {
+            (None, _) => return Ok(()),
+            (Some(Spec::Inline(text) | Spec::Text(text)), _) => Arc::clone(text),
+            (Some(Spec::Url(url)), Some(old))
+                if !options.refresh && old.state.spec == SpecOrigin::Url(url.clone()) =>
+            {
+                resources::spec(&store.pool, old.spec).await?.into()
+            }
+            (Some(Spec::Url(url)), _) => match self.download_spec(&url.url).await {
+                Ok(text) => text,
+                Err(cause) => {
+                    prepared.diagnostics.push(Diagnostic::new(
+                        format!("{}.openapi.url", named.path),
+                        format!("cannot fetch the spec: {cause}"),
+                    ));
+                    return Ok(());
+                }
+            },
+        };
+        let catalogs = &self.parts.catalogs;
+        let old_catalog = match old {
+            Some(old) => catalogs.of(&store.pool, old).await.ok(),
+            None => None,
+        };
+        prepared
+            .add_source(catalogs, named, document, previous, old_catalog.as_deref())
+            .await;
+        Ok(())
+    }
+
+    async fn download_spec(&self, url: &Url) -> Result<Arc<str>, String> {
+        let download = self.egress.download(url, DOWNLOAD_DEADLINE, MAX_SPEC_LEN);
+        let bytes = download.await.map_err(|error| error.to_string())?;
+        let text = decode_text(&bytes).map_err(|error| error.to_string())?;
+        Ok(text.into())
+    }
+
+    /// The row of a workspace's source of this `kind`, or of a data API if `workspace` is `None`.
     async fn source_row(
         &self,
         workspace: Option<&Slug>,
@@ -109,264 +220,222 @@ impl Admin {
         let pool = &self.store().pool;
         let collection = match workspace {
             None => Collection::DATA_APIS,
-            Some(owner) => match Collection::WORKSPACES
-                .named(pool, &[owner.as_str()])
-                .await?
-                .pop()
-            {
-                Some(workspace) => Collection::of(workspace.id, kind),
-                None => return Ok(None),
-            },
+            Some(owner) => {
+                let rows = Collection::WORKSPACES
+                    .named(pool, &[owner.as_str()])
+                    .await?;
+                let Some(workspace) = rows.last() else {
+                    return Ok(None);
+                };
+                Collection::of(workspace.id, kind)
+            }
         };
         Ok(collection.named(pool, &[slug.as_str()]).await?.pop())
-    }
-
-    pub(super) async fn prepare(
-        &self,
-        config: &Config,
-        options: Options,
-    ) -> Result<Prepared, ApiError> {
-        let (pool, cipher) = (&self.store().pool, &self.store().cipher);
-        let mut prepared = Prepared::with_scripts_checked(config).await;
-        for (path, owner, slug, server) in servers(config) {
-            let (mut earlier, mut accepted) = (None, None);
-            if let Some(row) = self.source_row(Some(owner), Kind::McpServer, slug).await? {
-                let stored = StoredServer::read(&row, cipher)?;
-                accepted = stored.load_accepted(pool).await?;
-                earlier = Some(Previous {
-                    stored,
-                    revision: row.revision,
-                });
-            }
-            prepared.add_server(path, slug, server, earlier.as_ref(), accepted.as_ref());
-        }
-        for named in sources(config) {
-            let row = self
-                .source_row(named.workspace, Kind::Connection, named.slug)
-                .await?;
-            let read = |row: Resource| {
-                StoredSource::read(&row, cipher).map(|stored| Previous {
-                    stored,
-                    revision: row.revision,
-                })
-            };
-            let earlier = row.map(read).transpose()?;
-
-            let document = match (&named.source.openapi, &earlier) {
-                (None, _) => continue,
-                (Some(Spec::Inline(text) | Spec::Text(text)), _) => Arc::clone(text),
-                (
-                    Some(Spec::Url(url)),
-                    Some(Previous {
-                        stored: earlier, ..
-                    }),
-                ) if !options.refresh && earlier.state.spec == SpecOrigin::Url(url.clone()) => {
-                    resources::spec(pool, earlier.spec).await?.into()
-                }
-                (Some(Spec::Url(url)), _) => {
-                    let bytes = self
-                        .egress
-                        .download(&url.url, DOWNLOAD_DEADLINE, MAX_SPEC_LEN)
-                        .await
-                        .map_err(|error| error.to_string());
-                    match bytes.and_then(|bytes| {
-                        decode_text(&bytes)
-                            .map(Arc::from)
-                            .map_err(|error| error.to_string())
-                    }) {
-                        Ok(text) => text,
-                        Err(cause) => {
-                            prepared.problems.push(Diagnostic::new(
-                                format!("{}.openapi.url", named.path),
-                                format!("cannot fetch the spec: {cause}"),
-                            ));
-                            continue;
-                        }
-                    }
-                }
-            };
-            let old_catalog = match &earlier {
-                Some(earlier) => self.parts.catalogs.of(pool, &earlier.stored).await.ok(),
-                None => None,
-            };
-            prepared
-                .add_source(
-                    &self.parts.catalogs,
-                    &named,
-                    document,
-                    earlier,
-                    old_catalog.as_deref(),
-                )
-                .await;
-        }
-        self.check_guards(config, &mut prepared, options).await?;
-        Ok(prepared)
     }
 }
 
 impl Prepared {
-    async fn with_scripts_checked(config: &Config) -> Self {
-        let sites = config
-            .workspaces
-            .iter()
-            .flat_map(|(owner, workspace)| workspace.sites.iter().map(move |site| (owner, site)));
-        let problems = sites.flat_map(|(owner, (slug, site))| {
-            sites::check(site, &format!("workspaces.{owner}.sites.{slug}"))
-        });
-        let mut problems: Vec<_> = tokio::task::block_in_place(|| problems.take(1_000).collect());
+    /// Starts a preparation with the diagnostics of the config's sites and skills.
+    pub(super) async fn check_sites_and_skills(config: &Config) -> Self {
+        let mut diagnostics = tokio::task::block_in_place(|| check_sites(config));
         for (owner, workspace) in &config.workspaces {
             for (slug, skill) in &workspace.skills {
-                problems.extend(
-                    skills::check(skill, &format!("workspaces.{owner}.skills.{slug}")).await,
-                );
+                let path = format!("workspaces.{owner}.skills.{slug}");
+                diagnostics.extend(skills::check(skill, &path).await);
             }
         }
         Self {
-            problems,
+            diagnostics,
             ..Self::default()
         }
     }
 
-    async fn add_source(
+    /// Compiles a source's spec, which is `document`. Adds its draft if that succeeds, and its diagnostics in any case.
+    pub(super) async fn add_source(
         &mut self,
         catalogs: &Catalogs,
-        named: &Named<'_>,
+        named: &NamedSource<'_>,
         document: Arc<str>,
-        earlier: Option<Previous<StoredSource>>,
+        previous: Option<Previous<StoredSource>>,
         old_catalog: Option<&Catalog>,
     ) {
-        let old = earlier.as_ref().map(|earlier| &earlier.stored);
-        let origin = match &named.source.openapi {
-            Some(Spec::Url(url)) => SpecOrigin::Url(url.clone()),
-            Some(Spec::Inline(_)) => SpecOrigin::Inline,
-            _ => SpecOrigin::Text,
+        let path = &named.path;
+        let old = previous.as_ref().map(|previous| &previous.stored);
+        let mut stored = new_stored_source(named, &document, old);
+        let kept_secrets = match old {
+            Some(old) => stored.source.keep_secrets(&old.source),
+            None => Vec::new(),
         };
-        let mut stored = StoredSource {
-            id: old.map_or_else(Uuid::new_v4, |old| old.id),
-            kind: named.kind,
-            slug: named.slug.clone(),
-            source: Source {
-                openapi: None,
-                ..named.source.clone()
-            },
-            state: SourceState {
-                spec: origin,
-                hosts: Vec::new(),
-                names: old.map(|old| old.state.names.clone()).unwrap_or_default(),
-            },
-            spec: Digest::of(&*document),
-        };
-        let kept = old
-            .map(|old| stored.source.keep_secrets(&old.source))
-            .unwrap_or_default();
-        let outcome = match catalogs
-            .compile(stored.spec, &document, stored.compile_options())
-            .await
-        {
-            Ok(catalog) => ResolvedSource::new(&stored, &catalog)
-                .map(|resolved| (catalog, resolved))
-                .map_err(|problem| vec![problem]),
-            Err(SpecError::Overrides(problems)) => Err(problems),
-            Err(error) => Err(vec![Diagnostic::new("openapi", error.to_string())]),
-        };
-        let (catalog, resolved) = match outcome {
+        let (catalog, resolved) = match compile(catalogs, &stored, &document).await {
             Ok(compiled) => compiled,
-            Err(problems) => return self.report(&named.path, problems),
+            Err(diagnostics) => {
+                self.add_diagnostics(path, diagnostics);
+                return;
+            }
         };
-        self.report(
-            &named.path,
-            old.map(|old| misdirected(kept, &old.state.hosts, &resolved.hosts))
-                .unwrap_or_default(),
-        );
-        self.report(&named.path, Vec::from_iter(resolved.hazard));
-        if !self.is_offline {
-            self.report(
-                &named.path,
-                Misfit::added(&catalog.misfits, old.map(|old| &old.source.overrides)),
-            );
-        }
-        (stored.state.names, stored.state.hosts) = (catalog.pins.clone(), resolved.hosts);
 
+        if let Some(old) = old {
+            let diagnostics = check_kept_secrets(kept_secrets, &old.state.hosts, &resolved.hosts);
+            self.add_diagnostics(path, diagnostics);
+        }
+        self.add_diagnostics(path, resolved.hazard);
+        if !self.is_offline {
+            let old_overrides = old.map(|old| &old.source.overrides);
+            self.add_diagnostics(path, Misfit::added(&catalog.misfits, old_overrides));
+        }
         let warnings = skip_warnings(&catalog.skipped)
             .chain(Misfit::warnings(&catalog.misfits))
             .chain(resolved.warnings);
         self.warnings
-            .extend(warnings.map(|warning| format!("{}: {warning}", named.path)));
-        self.sources.insert(
-            named.path.clone(),
-            Draft::of_source(earlier.as_ref(), old_catalog, &stored, catalog, document),
-        );
+            .extend(warnings.map(|warning| format!("{path}: {warning}")));
+
+        stored.state.names = catalog.pins.clone();
+        stored.state.hosts = resolved.hosts;
+        let draft = Draft::of_source(previous.as_ref(), old_catalog, &stored, catalog, document);
+        self.drafts.insert(path.clone(), draft);
     }
 
-    /// Its tools are fetched after the commit, so that a server which is down can be saved, and a dry run calls nobody.
-    fn add_server(
+    /// Adds an MCP server's draft and diagnostics.
+    ///
+    /// Its tools are fetched after the commit, so that a server which is down can be saved, and a dry run sends no request.
+    pub(super) fn add_server(
         &mut self,
-        path: String,
-        slug: &Slug,
-        config: &McpServer,
-        earlier: Option<&Previous<StoredServer>>,
+        named: NamedServer<'_>,
+        previous: Option<&Previous<StoredServer>>,
         accepted: Option<&Accepted>,
     ) {
+        let path = named.path;
         let mut stored = StoredServer {
             id: Uuid::new_v4(),
-            slug: slug.clone(),
-            config: config.clone(),
-            state: <_>::default(),
+            slug: named.slug.clone(),
+            config: named.config.clone(),
+            state: Default::default(),
             accepted: None,
         };
-        let mut problems = Vec::new();
-        if let Some(Previous { stored: old, .. }) = earlier {
-            (stored.id, stored.state, stored.accepted) = (old.id, old.state.clone(), old.accepted);
-            let kept = stored.config.source.keep_secrets(&old.config.source);
-            problems = misdirected(kept, &old.hosts(), &stored.hosts());
-            if stored.prefix() != old.prefix() {
-                stored.state.names.clear();
-            }
-            stored.state.oauth.take_if(|_| {
-                (&config.url, &config.source.auth) != (&old.config.url, &old.config.source.auth)
-            });
-            stored.config.source.secrets.registered = stored
-                .state
-                .oauth
-                .as_ref()
-                .and(old.config.source.secrets.registered.clone());
+        let mut diagnostics = match previous {
+            Some(previous) => carry_over(&mut stored, &previous.stored),
+            None => Vec::new(),
+        };
+        let mut secret_warning = None;
+        match stored.access() {
+            Ok(scheme) => secret_warning = scheme.missing_secret(&stored.config.source),
+            Err(diagnostic) => diagnostics.push(diagnostic),
         }
-        let missing_secret = stored
-            .access()
-            .map(|access| access.missing_secret(&stored.config.source));
-        problems.extend(missing_secret.clone().err());
         let draft = tokio::task::block_in_place(|| {
-            Draft::of_server(earlier, accepted, &mut stored, accepted)
+            Draft::of_server(previous, accepted, &mut stored, accepted)
         });
-        let warnings = stored
-            .state
-            .warnings
-            .iter()
-            .map(String::as_str)
-            .chain(missing_secret.ok().flatten());
-        self.warnings
-            .extend(warnings.map(|warning| format!("{path}: {warning}")));
-        if problems.is_empty() {
-            let before = earlier.map(|earlier| earlier.stored.config.clone());
+
+        let tool_warnings = stored.state.warnings.iter().map(String::as_str);
+        for warning in tool_warnings.chain(secret_warning) {
+            self.warnings.push(format!("{path}: {warning}"));
+        }
+        if diagnostics.is_empty() {
+            let before = previous.map(|previous| previous.stored.config.clone());
             self.servers
                 .insert(path.clone(), PreparedServer { stored, before });
         }
-        self.report(&path, problems);
-        self.sources.insert(path, draft);
+        self.add_diagnostics(&path, diagnostics);
+        self.drafts.insert(path, draft);
     }
 
-    /// The problems' paths are relative to `path`.
-    pub(super) fn report(&mut self, path: &str, problems: Vec<Diagnostic>) {
-        self.problems
-            .extend(problems.into_iter().map(|problem| Diagnostic {
-                path: member_path(path, &problem.path),
-                ..problem
-            }));
+    /// The paths of `diagnostics` are relative to `path`.
+    pub(super) fn add_diagnostics(
+        &mut self,
+        path: &str,
+        diagnostics: impl IntoIterator<Item = Diagnostic>,
+    ) {
+        for mut diagnostic in diagnostics {
+            diagnostic.path = member_path(path, &diagnostic.path);
+            self.diagnostics.push(diagnostic);
+        }
     }
 }
 
-/// A secret that a write leaves out is kept only while it goes to the same hosts.
-fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec<Diagnostic> {
+fn check_sites(config: &Config) -> Vec<Diagnostic> {
+    let all_sites = config
+        .workspaces
+        .iter()
+        .flat_map(|(owner, workspace)| workspace.sites.iter().map(move |site| (owner, site)));
+    let diagnostics = all_sites.flat_map(|(owner, (slug, site))| {
+        sites::check(site, &format!("workspaces.{owner}.sites.{slug}"))
+    });
+    diagnostics.take(MAX_SITE_DIAGNOSTICS).collect()
+}
+
+/// Takes the id and the assigned tool names from `old`. The hosts are known only once the spec is compiled.
+fn new_stored_source(
+    named: &NamedSource<'_>,
+    document: &str,
+    old: Option<&StoredSource>,
+) -> StoredSource {
+    let origin = match &named.source.openapi {
+        Some(Spec::Url(url)) => SpecOrigin::Url(url.clone()),
+        Some(Spec::Inline(_)) => SpecOrigin::Inline,
+        _ => SpecOrigin::Text,
+    };
+    StoredSource {
+        id: old.map_or_else(Uuid::new_v4, |old| old.id),
+        kind: named.kind,
+        slug: named.slug.clone(),
+        source: Source {
+            openapi: None,
+            ..named.source.clone()
+        },
+        state: SourceState {
+            spec: origin,
+            hosts: Vec::new(),
+            names: old.map(|old| old.state.names.clone()).unwrap_or_default(),
+        },
+        spec: Digest::of(document),
+    }
+}
+
+async fn compile(
+    catalogs: &Catalogs,
+    stored: &StoredSource,
+    document: &Arc<str>,
+) -> Result<(Arc<Catalog>, ResolvedSource), Vec<Diagnostic>> {
+    let compiled = catalogs
+        .compile(stored.spec, document, stored.compile_options())
+        .await;
+    let catalog = match compiled {
+        Ok(catalog) => catalog,
+        Err(SpecError::Overrides(diagnostics)) => return Err(diagnostics),
+        Err(error) => return Err(vec![Diagnostic::new("openapi", error.to_string())]),
+    };
+    let resolved = ResolvedSource::new(stored, &catalog).map_err(|diagnostic| vec![diagnostic])?;
+    Ok((catalog, resolved))
+}
+
+/// Copies to `new` the id, state and secrets of `old` that still apply. Returns a diagnostic for each secret that has
+/// to be given again.
+fn carry_over(new: &mut StoredServer, old: &StoredServer) -> Vec<Diagnostic> {
+    new.id = old.id;
+    new.state = old.state.clone();
+    new.accepted = old.accepted;
+    let kept_secrets = new.config.source.keep_secrets(&old.config.source);
+    let diagnostics = check_kept_secrets(kept_secrets, &old.hosts(), &new.hosts());
+
+    if new.prefix() != old.prefix() {
+        new.state.names.clear();
+    }
+    if new.config.url != old.config.url || new.config.source.auth != old.config.source.auth {
+        new.state.oauth = None;
+    }
+    // The secret of a dynamically registered OAuth client lasts as long as the OAuth state that it belongs to.
+    new.config.source.secrets.registered = match new.state.oauth {
+        Some(_) => old.config.source.secrets.registered.clone(),
+        None => None,
+    };
+    diagnostics
+}
+
+/// A secret that a write leaves out is kept only if it is sent to no new host. `kept` has the paths of those secrets.
+fn check_kept_secrets(
+    kept: Vec<String>,
+    old_hosts: &[String],
+    hosts: &[String],
+) -> Vec<Diagnostic> {
     let Some(host) = hosts.iter().find(|host| !is_among(host, old_hosts)) else {
         return Vec::new();
     };
@@ -378,97 +447,4 @@ fn misdirected(kept: Vec<String>, old_hosts: &[String], hosts: &[String]) -> Vec
             )
         })
         .collect()
-}
-
-/// All that can be checked with no server and no network.
-pub async fn check_offline(config: &Config) -> Prepared {
-    let (catalogs, mut prepared) = (
-        Catalogs::default(),
-        Prepared::with_scripts_checked(config).await,
-    );
-    prepared.is_offline = true;
-    for named in sources(config) {
-        match &named.source.openapi {
-            Some(Spec::Inline(text) | Spec::Text(text)) => {
-                prepared
-                    .add_source(&catalogs, &named, Arc::clone(text), None, None)
-                    .await
-            }
-            Some(Spec::Url(_)) => prepared.warnings.push(format!(
-                "{}: a spec from a URL is not checked offline",
-                named.path
-            )),
-            None => {}
-        }
-    }
-    for (path, _, slug, server) in servers(config) {
-        prepared.add_server(path, slug, server, None, None);
-    }
-    prepared.problems.extend(rules::prefix_conflicts(
-        "data_apis",
-        rules::claims(SourceKind::DataApi, &config.data_apis),
-    ));
-    let built_in = BuiltIn::new();
-    for (owner, workspace) in &config.workspaces {
-        let section = format!("workspaces.{owner}.connections");
-        prepared.problems.extend(rules::prefix_conflicts(
-            &section,
-            rules::claims(SourceKind::Connection, &workspace.connections),
-        ));
-        prepared.problems.extend(rules::server_conflicts(
-            &format!("workspaces.{owner}.mcp_servers"),
-            &workspace.mcp_servers,
-            Vec::new(),
-        ));
-        let enabled = workspace
-            .settings
-            .iter()
-            .flat_map(|settings| &settings.data_apis);
-        let elsewhere = enabled
-            .clone()
-            .filter(|slug| !config.data_apis.contains_key(*slug));
-        prepared.warnings.extend(elsewhere.map(|slug| {
-            format!("workspaces.{owner}: the data API `{slug}` is not in this file, so the server must have it")
-        }));
-
-        let paths = enabled.map(|slug| format!("data_apis.{slug}")).chain(
-            workspace
-                .connections
-                .keys()
-                .map(|slug| format!("{section}.{slug}")),
-        );
-        // Picks can be judged only where every source's tools are known.
-        let catalogs = paths
-            .map(|path| prepared.sources.get(&path)?.catalog.as_ref())
-            .collect::<Option<Vec<_>>>();
-        let Some(catalogs) = catalogs.filter(|_| workspace.mcp_servers.is_empty()) else {
-            continue;
-        };
-        let names = catalogs
-            .iter()
-            .flat_map(|catalog| &catalog.operations)
-            .map(|operation| &*operation.name);
-        let mut guards = GuardCheck::new(
-            names.clone(),
-            built_in.all().flat_map(|family| family.names()),
-        );
-        for (slug, agent) in &workspace.agents {
-            let path = format!("workspaces.{owner}.agents.{slug}");
-            let own = built_in.names_of(agent, &workspace.settings.clone().unwrap_or_default());
-            let misspelt = guards.problems(&path, agent, None, &own);
-            prepared.warnings.extend(misspelt.iter().map(|problem| {
-                format!("{problem}. `apply` refuses this unless it is already stored")
-            }));
-            let own = own.into_iter().filter(|name| !agent.excludes(name));
-            let picked: HashSet<_> = names
-                .clone()
-                .filter(|name| agent.selects(name))
-                .chain(own)
-                .collect();
-            prepared
-                .warnings
-                .extend(rules::pick_warnings(&path, agent, &picked));
-        }
-    }
-    prepared
 }

@@ -22,12 +22,19 @@ pub struct Report {
     /// The path and id of every agent of the config, in its order.
     #[serde(skip)]
     pub(super) agents: Vec<(String, Uuid)>,
-    /// The same for the remote servers whose tools are to be fetched.
+    /// The path and id of each MCP server whose tools are fetched after the commit.
     #[serde(skip)]
-    pub(super) servers: Vec<(String, Uuid)>,
-    /// What is pruned and holds data, each after its place in `changes`.
+    pub(super) servers_to_fetch: Vec<(String, Uuid)>,
     #[serde(skip)]
-    pub(super) pruned: Vec<(usize, Collection, Uuid)>,
+    pub(super) pruned: Vec<Pruned>,
+}
+
+/// A pruned resource of a kind that has data.
+pub(super) struct Pruned {
+    /// Its index in [`Report::changes`].
+    pub change_index: usize,
+    pub collection: Collection,
+    pub id: Uuid,
 }
 
 impl Report {
@@ -35,23 +42,16 @@ impl Report {
         json!(self)
     }
 
-    /// Adds what fetching a saved server's tools changed.
+    /// Adds the changes that came from fetching the tools of the saved MCP server at `path`.
     pub(super) fn add_fetched(&mut self, path: String, fetched: ToolChanges) {
-        match self
-            .changes
-            .iter_mut()
-            .find(|change| change.path == path)
-            .and_then(|change| change.tools.as_mut())
-        {
-            Some(tools) => {
-                tools.added.extend(fetched.added);
-                tools.changed.extend(fetched.changed);
-                tools.removed.extend(fetched.removed);
-            }
-            None if fetched.names().next().is_none() => {}
-            None => self
-                .changes
-                .push(Change::new("update", path, Some(fetched))),
+        let change = self.changes.iter_mut().find(|change| change.path == path);
+        if let Some(tools) = change.and_then(|change| change.tools.as_mut()) {
+            tools.added.extend(fetched.added);
+            tools.changed.extend(fetched.changed);
+            tools.removed.extend(fetched.removed);
+        } else if fetched.names().next().is_some() {
+            self.changes
+                .push(Change::new("update", path, Some(fetched)));
         }
     }
 }
@@ -79,10 +79,11 @@ impl Change {
     }
 }
 
+/// A person's change that was kept although the file says otherwise.
 #[derive(Serialize, Deserialize)]
 pub struct Kept {
     pub path: String,
-    /// The change is that the resource was deleted.
+    /// The person deleted the resource.
     pub deleted: bool,
     pub lifts_guard: bool,
 }
@@ -99,6 +100,7 @@ impl fmt::Display for Kept {
     }
 }
 
+/// A new agent's first key.
 #[derive(Serialize)]
 pub struct MintedKey {
     pub path: String,
@@ -109,7 +111,7 @@ pub struct MintedKey {
     pub mcp_url: String,
 }
 
-/// A webhook endpoint's signing secret, where its config gave none.
+/// A webhook endpoint's signing secret, minted because its config gave none.
 #[derive(Serialize)]
 pub struct MintedSecret {
     pub path: String,
@@ -122,22 +124,38 @@ pub struct ToolChanges {
     changed: Vec<String>,
     pub(super) removed: Vec<String>,
     pub(super) lost_by: Vec<Loss>,
-    /// Names that no longer stand for what they did, each with what that was.
+    /// Names that are gone or now have another origin, each with the origin that it had.
     #[serde(skip)]
-    pub(super) departed: Vec<(String, String)>,
-    /// Names that stand for something new, each with what that is.
+    pub(super) old_names: Vec<NameBinding>,
+    /// Names that are new or now have another origin, each with the origin that it has.
     #[serde(skip)]
-    pub(super) arrived: Vec<(String, String)>,
+    pub(super) new_names: Vec<NameBinding>,
 }
 
+/// A tool's name and its origin, which is what the tool calls upstream.
+pub(super) struct NameBinding {
+    pub name: String,
+    pub origin: String,
+}
+
+impl NameBinding {
+    fn new(name: &str, origin: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            origin: origin.to_owned(),
+        }
+    }
+}
+
+/// The removed tools that one agent selects.
 #[derive(Serialize)]
 pub struct Loss {
     pub agent: String,
     pub tools: Vec<String>,
 }
 
-/// A tool's name, what it stands for upstream, and its entry in `tools/list`.
-type Listed<'a> = (&'a str, &'a str, &'a [u8]);
+/// A tool's name, its origin, and its definition in `tools/list`.
+type ListedTool<'a> = (&'a str, &'a str, &'a [u8]);
 
 impl ToolChanges {
     pub fn names(&self) -> impl Iterator<Item = &String> {
@@ -145,31 +163,32 @@ impl ToolChanges {
     }
 
     pub fn between<'a>(
-        old: impl Iterator<Item = Listed<'a>>,
-        new: impl Iterator<Item = Listed<'a>>,
+        old: impl Iterator<Item = ListedTool<'a>>,
+        new: impl Iterator<Item = ListedTool<'a>>,
     ) -> Self {
-        let mut before: HashMap<_, _> = old.map(|tool| (tool.0, tool)).collect();
+        let mut unmatched: HashMap<_, _> = old
+            .map(|(name, origin, definition)| (name, (origin, definition)))
+            .collect();
         let mut changes = Self::default();
-        for now @ (name, origin, _) in new {
-            let then = before.remove(name);
-            if then.is_none_or(|then| then.1 != origin) {
-                changes.arrived.push((name.to_owned(), origin.to_owned()));
-                changes
-                    .departed
-                    .extend(then.map(|then| (name.to_owned(), then.1.to_owned())));
+        for (name, origin, definition) in new {
+            let previous = unmatched.remove(name);
+            let Some((old_origin, old_definition)) = previous else {
+                changes.added.push(name.to_owned());
+                changes.new_names.push(NameBinding::new(name, origin));
+                continue;
+            };
+            if old_origin != origin {
+                changes.old_names.push(NameBinding::new(name, old_origin));
+                changes.new_names.push(NameBinding::new(name, origin));
             }
-            match then {
-                None => changes.added.push(name.to_owned()),
-                Some(then) if then != now => changes.changed.push(name.to_owned()),
-                Some(_) => {}
+            if old_origin != origin || old_definition != definition {
+                changes.changed.push(name.to_owned());
             }
         }
-        changes.departed.extend(
-            before
-                .values()
-                .map(|(name, origin, _)| ((*name).to_owned(), (*origin).to_owned())),
-        );
-        changes.removed = before.into_keys().map(str::to_owned).collect();
+        for (name, (origin, _)) in unmatched {
+            changes.removed.push(name.to_owned());
+            changes.old_names.push(NameBinding::new(name, origin));
+        }
         changes.removed.sort();
         changes
     }

@@ -4,66 +4,85 @@ use std::collections::{BTreeMap, HashSet};
 
 use crate::config::{Agent, Diagnostic, McpServer, Slug, SourceKind, is_reserved};
 
-/// A source's prefix, its slug, and whether the config at hand names it.
-pub type PrefixOwner = (String, String, bool);
-
-/// No pattern for one source may catch another's tools. `section` is the path of the collection.
-pub fn prefix_conflicts(section: &str, mut claims: Vec<PrefixOwner>) -> Vec<Diagnostic> {
-    claims.sort();
-    // One server may go without a prefix. It then gives way to the others, tool by tool.
-    let overlaps = |first: &str, second: &str| {
-        second.starts_with(first) && (first == second || !first.is_empty())
-    };
-    let overlapping = claims
-        .windows(2)
-        .filter(|pair| overlaps(&pair[0].0, &pair[1].0) && (pair[0].2 || pair[1].2));
-    let problems = overlapping.map(|pair| {
-        let (ours, theirs) = if pair[1].2 {
-            (&pair[1].1, &pair[0].1)
-        } else {
-            (&pair[0].1, &pair[1].1)
-        };
-        let message = format!(
-            "`{}*` would match the tools of both `{ours}` and `{theirs}`; rename one",
-            pair[0].0
-        );
-        Diagnostic::new(format!("{section}.{ours}"), message)
-    });
-    problems.collect()
+/// A source, and the prefix of its tools' names. Owners sort by prefix.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct PrefixOwner {
+    pub prefix: String,
+    pub slug: String,
+    /// False for a source that is only stored.
+    pub is_in_config: bool,
 }
 
-pub fn claims<T>(kind: SourceKind, named: &BTreeMap<Slug, T>) -> Vec<PrefixOwner> {
+pub fn prefix_owners<T>(kind: SourceKind, named: &BTreeMap<Slug, T>) -> Vec<PrefixOwner> {
     named
         .keys()
-        .map(|slug| (kind.prefix(slug), slug.to_string(), true))
+        .map(|slug| PrefixOwner {
+            prefix: kind.prefix(slug),
+            slug: slug.to_string(),
+            is_in_config: true,
+        })
         .collect()
 }
 
-/// `others` are the servers that stay beside the named ones.
+/// A pattern for one source's tools must not match another's. `section` is the path of the collection.
+pub fn prefix_conflicts(section: &str, mut owners: Vec<PrefixOwner>) -> Vec<Diagnostic> {
+    owners.sort();
+    let mut conflicts = Vec::new();
+    for (first, second) in owners.iter().zip(owners.iter().skip(1)) {
+        if !overlaps(&first.prefix, &second.prefix) {
+            continue;
+        }
+        let (ours, theirs) = if second.is_in_config {
+            (&second.slug, &first.slug)
+        } else if first.is_in_config {
+            (&first.slug, &second.slug)
+        } else {
+            continue;
+        };
+        let message = format!(
+            "`{}*` would match the tools of both `{ours}` and `{theirs}`; rename one",
+            first.prefix
+        );
+        conflicts.push(Diagnostic::new(format!("{section}.{ours}"), message));
+    }
+    conflicts
+}
+
+/// One MCP server may have an empty prefix. Where one of its tools has the name of another source's, the other wins.
+fn overlaps(first: &str, second: &str) -> bool {
+    if first.is_empty() {
+        return second.is_empty();
+    }
+    second.starts_with(first)
+}
+
+/// Reserved and overlapping prefixes of MCP servers. `others` are the stored servers that remain beside the named ones.
 pub fn server_conflicts(
     section: &str,
     named: &BTreeMap<Slug, McpServer>,
     others: Vec<PrefixOwner>,
 ) -> Vec<Diagnostic> {
-    let claims: Vec<_> = named
-        .iter()
-        .map(|(slug, server)| (server.prefix(slug), slug.to_string(), true))
-        .collect();
-    let reserved = claims
-        .iter()
-        .filter(|(prefix, ..)| is_reserved(prefix))
-        .map(|(prefix, slug, _)| {
+    let mut conflicts = Vec::new();
+    let mut owners = others;
+    for (slug, server) in named {
+        let prefix = server.prefix(slug);
+        if is_reserved(&prefix) {
             let message =
                 format!("names that start with `{prefix}` are reserved; set another `prefix`");
-            Diagnostic::new(format!("{section}.{slug}"), message)
+            conflicts.push(Diagnostic::new(format!("{section}.{slug}"), message));
+        }
+        owners.push(PrefixOwner {
+            prefix,
+            slug: slug.to_string(),
+            is_in_config: true,
         });
-    reserved
-        .chain(prefix_conflicts(section, [&claims[..], &others].concat()))
-        .collect()
+    }
+    conflicts.extend(prefix_conflicts(section, owners));
+    conflicts
 }
 
-/// `tools` are those that the agent ends up with.
-pub fn pick_warnings(
+/// Warnings about the tool patterns of the agent at `path`. `tools` are the tools that the agent ends up with.
+pub fn selection_warnings(
     path: &str,
     agent: &Agent,
     tools: &HashSet<&str>,

@@ -24,7 +24,7 @@ use crate::usage::source_health;
 
 /// All of a server that changes with no edit of its config.
 #[derive(Clone, PartialEq)]
-struct BudgetStatus {
+struct ServerData {
     stored: StoredServer,
     accepted: Option<Accepted>,
     waiting: Definitions,
@@ -32,7 +32,7 @@ struct BudgetStatus {
 
 impl Admin {
     /// Its row and the rest, from one database snapshot.
-    async fn standing(&self, id: Uuid) -> Result<(Resource, BudgetStatus), ApiError> {
+    async fn standing(&self, id: Uuid) -> Result<(Resource, ServerData), ApiError> {
         let db = &mut *self.store().read_only().await?;
         let row = resources::by_id(&mut *db, id)
             .await?
@@ -44,7 +44,7 @@ impl Admin {
         );
         Ok((
             row,
-            BudgetStatus {
+            ServerData {
                 stored,
                 accepted,
                 waiting,
@@ -57,8 +57,8 @@ impl Admin {
         &self,
         actor: Actor,
         id: Uuid,
-        change: impl Fn(&mut BudgetStatus) -> Result<(), ApiError>,
-    ) -> Result<(BudgetStatus, ToolChanges), ApiError> {
+        change: impl Fn(&mut ServerData) -> Result<(), ApiError>,
+    ) -> Result<(ServerData, ToolChanges), ApiError> {
         for _ in 0..ATTEMPTS {
             let (row, old) = self.standing(id).await?;
             let mut new = old.clone();
@@ -147,7 +147,7 @@ impl Admin {
             page,
             (
                 _,
-                BudgetStatus {
+                ServerData {
                     accepted, waiting, ..
                 },
             ),
@@ -178,7 +178,7 @@ impl Admin {
             }
         })?;
         let (standing, tools) = self
-            .revise(caller.actor(), row.id, |BudgetStatus { accepted, waiting, .. }| {
+            .revise(caller.actor(), row.id, |ServerData { accepted, waiting, .. }| {
                 let names: HashMap<_, _> =
                     waiting.iter().map(|(name, offered)| (change_id(name, offered), name.clone())).collect();
                 let mut definitions = Definitions::new();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
-use super::{BudgetStatus, checks};
+use super::{ServerData, checks};
 use crate::admin::Admin;
 use crate::admin::apply::ToolChanges;
 use crate::http::ApiError;
@@ -84,20 +84,20 @@ impl Admin {
                 ));
             }
         };
-        let take_in = |standing: &mut BudgetStatus| {
-            if standing.stored.config.url == url {
-                let is_pinned = standing.stored.config.pinning;
+        let take_in = |server: &mut ServerData| {
+            if server.stored.config.url == url {
+                let is_pinned = server.stored.config.pinning;
                 let (accepted, waiting) = Accepted::after(
-                    standing.accepted.as_ref(),
+                    server.accepted.as_ref(),
                     listing.definitions.clone(),
                     is_pinned,
                 );
-                (standing.accepted, standing.waiting) = (Some(accepted), waiting);
+                (server.accepted, server.waiting) = (Some(accepted), waiting);
             }
             Ok(())
         };
         let (
-            BudgetStatus {
+            ServerData {
                 stored, waiting, ..
             },
             tools,
@@ -151,7 +151,7 @@ impl Admin {
             Ok(found) => found,
             Err(why) => return Ok(Err(Failure::new(FailureCode::NotConnected, why))),
         };
-        let keep = |BudgetStatus { stored, .. }: &mut BudgetStatus| {
+        let keep = |ServerData { stored, .. }: &mut ServerData| {
             if (&stored.config, &stored.state.oauth) == (&old.config, &old.state.oauth) {
                 (stored.state.oauth, stored.config.source.secrets.registered) =
                     (Some(found.clone()), secret.clone());
@@ -167,7 +167,7 @@ impl Admin {
 
     /// The next look then finds the issuer anew, and registers again.
     pub(in crate::admin) async fn forget_issuer(&self, id: Uuid) -> Result<(), ApiError> {
-        let forget = |BudgetStatus { stored, .. }: &mut BudgetStatus| {
+        let forget = |ServerData { stored, .. }: &mut ServerData| {
             (stored.state.oauth, stored.config.source.secrets.registered) = (None, None);
             Ok(())
         };

@@ -4,33 +4,34 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::context::CallError;
 use crate::config::WorkspaceId;
-use crate::gateway::WorkerContext;
-use crate::http::NO_ROOM;
+use crate::gateway::{Stats, WorkerContext};
+use crate::http::{FairLimiter, NO_ROOM, Permit};
 
 /// Counts a call as in flight until it is dropped.
-pub struct Permit<'a> {
-    gateway: &'a WorkerContext,
-    workspace: WorkspaceId,
+pub struct InFlight<'a> {
+    _permit: Permit<&'a FairLimiter>,
+    stats: &'a Stats,
 }
 
-pub fn admit(gateway: &WorkerContext, workspace: WorkspaceId) -> Result<Permit<'_>, CallError> {
-    gateway.recorder.admit().map_err(CallError::Rejected)?;
-    if !gateway.calls.has_room(workspace) {
+pub fn admit(worker: &WorkerContext, workspace: WorkspaceId) -> Result<InFlight<'_>, CallError> {
+    worker.recorder.admit().map_err(CallError::Rejected)?;
+    let Some(permit) = worker.calls.try_acquire(workspace) else {
         return Err(CallError::Rejected(
             "too many calls are in flight; nothing was run",
         ));
-    }
-    if !gateway.buffers.has_room(workspace) {
+    };
+    if !worker.buffers.has_room(workspace) {
         return Err(CallError::Rejected(NO_ROOM));
     }
-    gateway.calls.take(workspace, 1);
-    gateway.stats.calls_in_flight.fetch_add(1, Relaxed);
-    Ok(Permit { gateway, workspace })
+    worker.stats.calls_in_flight.fetch_add(1, Relaxed);
+    Ok(InFlight {
+        _permit: permit,
+        stats: &worker.stats,
+    })
 }
 
-impl Drop for Permit<'_> {
+impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        self.gateway.calls.give_back(self.workspace, 1);
-        self.gateway.stats.calls_in_flight.fetch_sub(1, Relaxed);
+        self.stats.calls_in_flight.fetch_sub(1, Relaxed);
     }
 }

@@ -26,7 +26,7 @@ const RESULT_DROPPED: &str = "The call succeeded. Its result is withheld: this w
 pub struct Attempt<'a> {
     context: CallContext<'a>,
     call: Call<'a>,
-    /// The version that the call started with. All versions have the same balance and spending.
+    /// The version that the call started with. All versions have the same accounts.
     first: &'a Agent,
     /// The version that was served at the last restart.
     reloaded: Option<Result<Arc<Agent>, AuthError>>,
@@ -125,9 +125,9 @@ impl<'a> Attempt<'a> {
         let price = validated.tool.price;
         let reservation = Reservation::take(
             price,
-            &self.first.wallet,
-            &self.first.spending,
+            &self.first.account,
             &validated.agent.budget,
+            &self.first.workspace_account,
         )?;
         self.context
             .state

@@ -1,28 +1,21 @@
-//! Request bodies: JSON, forms, multipart, text and bytes.
+//! Encodes request bodies: JSON, forms, multipart, text and bytes.
 
-use std::borrow::Cow;
-
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use base64::{Engine, alphabet};
 use foldhash::HashSet;
 use http::HeaderValue;
-use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
-use super::reserved::refusal;
+use super::file::File;
+use super::multipart::MultipartWriter;
+use super::reserved::reserved_name_error;
 use super::{
-    ReservedNames, Style, has_empty_list, left_out, left_out_of_write, refuse_other_spellings,
+    ReservedNames, Style, concrete_media_type, empty_filter_error, empty_value_error,
+    has_empty_list, refuse_other_spellings,
 };
-use crate::config::random_token;
 use crate::json::{Json, Tape};
 
-const OCTETS: &str = "application/octet-stream";
-const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &alphabet::STANDARD,
-    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-);
+const OCTET_STREAM: &str = "application/octet-stream";
 
-/// In order of preference, where an operation takes several.
+/// In order of preference, for an operation that accepts several.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Encoding {
     Json,
@@ -33,6 +26,10 @@ pub enum Encoding {
 }
 
 impl Encoding {
+    pub fn is_form(self) -> bool {
+        matches!(self, Self::Form | Self::Multipart)
+    }
+
     pub fn of(media_type: &str) -> Self {
         let essence = media_type
             .split(';')
@@ -67,7 +64,7 @@ pub struct Field {
 impl Field {
     pub fn new(name: &str, style: Option<Style>, content_type: Option<&str>) -> Self {
         let content_type = content_type
-            .and_then(|list| concrete(list.split(',').next()?.trim()))
+            .and_then(|list| concrete_media_type(list.split(',').next()?.trim()))
             .map(str::to_owned);
         Self {
             name: name.to_owned(),
@@ -78,12 +75,6 @@ impl Field {
     }
 }
 
-/// A media type that can be sent as it is: no range, and nothing that would end a header.
-fn concrete(media_type: &str) -> Option<&str> {
-    let is_text = media_type.bytes().all(|byte| (b' '..=b'~').contains(&byte));
-    (is_text && media_type.contains('/') && !media_type.contains('*')).then_some(media_type)
-}
-
 #[derive(Debug)]
 pub struct BodyPlan {
     pub encoding: Encoding,
@@ -92,19 +83,19 @@ pub struct BodyPlan {
     fields: Vec<Field>,
     /// The whole body, when an override fixes it.
     pub preset: Option<Value>,
-    /// Fields that an override fixes, each after the keys that lead to it. They replace whatever the caller sent there.
+    /// Fields that an override fixes, as a path and a value. They replace whatever the caller sent there.
     pub fixed: Vec<(Vec<String>, Value)>,
     pub credential_field: Option<String>,
     /// The fields that the schema declares under a name that is reserved elsewhere. They stay arguments.
     pub declared: HashSet<Box<str>>,
-    /// Of a form, in which an empty list cannot be spelled.
+    /// A form's required fields. A form cannot express an empty list, so an empty list would drop the field.
     pub required: Vec<String>,
 }
 
 impl BodyPlan {
     pub fn new(media_type: &str, encoding: Encoding, fields: Vec<Field>) -> Self {
-        let content_type =
-            concrete(media_type).and_then(|media_type| HeaderValue::from_str(media_type).ok());
+        let content_type = concrete_media_type(media_type)
+            .and_then(|media_type| HeaderValue::from_str(media_type).ok());
         Self {
             encoding,
             content_type,
@@ -131,6 +122,7 @@ impl BodyPlan {
         }
     }
 
+    /// Returns the content type and the bytes, or `None` if there is no body to send.
     pub fn build(
         &self,
         given: Option<Json<'_>>,
@@ -171,48 +163,48 @@ impl BodyPlan {
                 .any(|(path, _)| path.len() == 1 && path[0] == name)
         };
         if reserved.has(name) && !self.declared.contains(name) && !is_replaced() {
-            return Err(format!("in `body`: {}", refusal(name)));
+            return Err(format!("in `body`: {}", reserved_name_error(name)));
         }
         if self.encoding == Encoding::Json || value.scalar_text().is_some() {
             return Ok(());
         }
+        let style = self.style_of(name, value);
         let mut pairs = String::new();
-        self.style_of(name, value)
-            .write_pairs(&mut pairs, name, value);
+        style.write_pairs(&mut pairs, name, value);
         if pairs.is_empty() && self.required.iter().any(|required| required == name) {
-            return Err(left_out(&format!("body.{name}")));
+            return Err(empty_value_error(&format!("body.{name}")));
         }
-        if self.style_of(name, value) != Style::Json && has_empty_list(value) {
-            return Err(left_out_of_write(&format!("body.{name}")));
+        if style != Style::Json && has_empty_list(value) {
+            return Err(empty_filter_error(&format!("body.{name}")));
         }
         reserved
             .check_pairs(&pairs, name, None)
-            .map_err(|refusal| format!("in `body.{name}`: {refusal}"))
+            .map_err(|message| format!("in `body.{name}`: {message}"))
     }
 
     fn set_field(&self, body: &mut Value, path: &[String], value: Value) -> Result<(), String> {
-        let mut place = body;
+        let mut target = body;
         for (depth, key) in path.iter().enumerate() {
-            if place.is_null() {
-                *place = Map::new().into();
+            if target.is_null() {
+                *target = Map::new().into();
             }
-            let at = || {
+            let parent_path = || {
                 path[..depth]
                     .iter()
-                    .fold("body".to_owned(), |at, key| format!("{at}.{key}"))
+                    .fold("body".to_owned(), |parent, key| format!("{parent}.{key}"))
             };
-            let members = place
+            let members = target
                 .as_object_mut()
-                .ok_or_else(|| format!("`{}`: expected object", at()))?;
+                .ok_or_else(|| format!("`{}`: expected object", parent_path()))?;
             let undeclared = members
                 .keys()
                 .map(String::as_str)
                 .filter(|name| depth > 0 || !self.declared.contains(*name));
             refuse_other_spellings(undeclared, key)
-                .map_err(|refusal| format!("in `{}`: {refusal}", at()))?;
-            place = members.entry(key).or_insert(Value::Null);
+                .map_err(|message| format!("in `{}`: {message}", parent_path()))?;
+            target = members.entry(key).or_insert(Value::Null);
         }
-        *place = value;
+        *target = value;
         Ok(())
     }
 
@@ -234,12 +226,15 @@ impl BodyPlan {
             )),
             Encoding::Binary => {
                 let file = File::decode("body", body)?;
-                let named = file.media_type.filter(|_| self.content_type.is_none());
-                let named = named.and_then(|media_type| HeaderValue::from_str(media_type).ok());
-                Ok((
-                    named.unwrap_or_else(|| declared_or(OCTETS)),
-                    file.bytes.into_owned(),
-                ))
+                // The spec's concrete type wins over the type in a data URL.
+                let from_data_url = match self.content_type {
+                    Some(_) => None,
+                    None => file
+                        .media_type
+                        .and_then(|name| HeaderValue::from_str(name).ok()),
+                };
+                let content_type = from_data_url.unwrap_or_else(|| declared_or(OCTET_STREAM));
+                Ok((content_type, file.bytes.into_owned()))
             }
             Encoding::Form | Encoding::Multipart if !body.is_object() => {
                 Err("`body`: expected an object of fields".into())
@@ -257,14 +252,14 @@ impl BodyPlan {
     }
 
     fn style_of(&self, name: &str, value: Json<'_>) -> Style {
-        let unsaid = if value.is_object() {
+        let default_style = if value.is_object() {
             Style::Json
         } else {
             Style::Form { explode: true }
         };
         self.field(name)
             .and_then(|field| field.style)
-            .unwrap_or(unsaid)
+            .unwrap_or(default_style)
     }
 
     fn form(&self, body: Json<'_>) -> String {
@@ -277,118 +272,65 @@ impl BodyPlan {
     }
 
     fn multipart(&self, body: Json<'_>) -> Result<(HeaderValue, Vec<u8>), String> {
-        let boundary = random_token::<16>("");
-        let mut out = Vec::new();
-        let mut part =
-            |name: &str, file_name: Option<&str>, content_type: Option<&str>, bytes: &[u8]| {
-                let quoted = |text: &str| {
-                    text.replace('"', "%22")
-                        .replace('\r', "%0D")
-                        .replace('\n', "%0A")
-                        .replace('\\', "%5C")
-                };
-                let file_name = file_name
-                    .map(|name| format!("; filename=\"{}\"", quoted(name)))
-                    .unwrap_or_default();
-                let content_type = content_type
-                    .map(|name| format!("Content-Type: {name}\r\n"))
-                    .unwrap_or_default();
-                let head = format!(
-                    "Content-Disposition: form-data; name=\"{}\"{file_name}\r\n{content_type}",
-                    quoted(name)
-                );
-                out.extend_from_slice(format!("--{boundary}\r\n{head}\r\n").as_bytes());
-                out.extend_from_slice(bytes);
-                out.extend_from_slice(b"\r\n");
-            };
+        let mut writer = MultipartWriter::new();
         for (name, value) in body.members() {
-            let field = self.field(name);
-            let declared = field.and_then(|field| field.content_type.as_deref());
-            let is_file = field.is_some_and(|field| field.is_file);
-            let is_json =
-                !is_file && declared.is_some_and(|name| Encoding::of(name) == Encoding::Json);
-            if let Some(style @ Style::DeepObject) =
-                field.and_then(|field| field.style).filter(|_| !is_file)
-            {
-                let mut pairs = String::new();
-                style.write_pairs(&mut pairs, name, value);
-                url::form_urlencoded::parse(pairs.as_bytes())
-                    .for_each(|(key, text)| part(&key, None, None, text.as_bytes()));
-                continue;
-            }
-            let whole = (is_json || !value.is_array()).then_some(value);
-            for value in whole
-                .into_iter()
-                .chain(value.items().filter(|_| !is_json))
-                .filter(|value| !value.is_null())
-            {
-                if is_file && value.as_str().is_some() {
-                    let file = File::decode(&format!("body.{name}"), value)?;
-                    let content_type = file.media_type.or(declared).unwrap_or(OCTETS);
-                    part(
-                        name,
-                        Some(file.name.as_deref().unwrap_or(name)),
-                        Some(content_type),
-                        &file.bytes,
-                    );
-                } else {
-                    let structured = value.scalar_text().is_none().then_some("application/json");
-                    part(name, None, declared.or(structured), value.text().as_bytes());
-                }
-            }
+            write_multipart_field(&mut writer, name, self.field(name), value)?;
         }
-        out.extend_from_slice(format!("--{boundary}--\r\n").as_bytes());
         let declared = self
             .content_type
             .as_ref()
             .and_then(|name| name.to_str().ok()?.split(';').next());
-        let content_type = format!(
-            "{}; boundary={boundary}",
-            declared.unwrap_or("multipart/form-data")
-        );
-        Ok((
-            content_type
-                .try_into()
-                .map_err(|_| "the spec's multipart type is not a header value")?,
-            out,
-        ))
+        let media_type = declared.unwrap_or("multipart/form-data");
+        let content_type = format!("{media_type}; boundary={}", writer.boundary());
+        let content_type = HeaderValue::try_from(content_type)
+            .map_err(|_| "the spec's multipart type is not a header value")?;
+        Ok((content_type, writer.finish()))
     }
 }
 
-/// A file as an argument: base64, or a data URL, which can also name it.
-struct File<'a> {
-    name: Option<Cow<'a, str>>,
-    media_type: Option<&'a str>,
-    bytes: Cow<'a, [u8]>,
-}
-
-impl<'a> File<'a> {
-    fn decode(argument: &str, value: Json<'a>) -> Result<Self, String> {
-        let text = value.as_str().unwrap_or_default();
-        let data_url = text
-            .strip_prefix("data:")
-            .and_then(|rest| rest.split_once(','));
-        let (head, data) = data_url.unwrap_or((";base64", text));
-        let bytes = if head.ends_with(";base64") {
-            let compact: Vec<u8> = data
-                .bytes()
-                .filter(|byte| !byte.is_ascii_whitespace())
-                .collect();
-            let fault = |error| {
-                format!("`{argument}`: expected base64 or a data URL, got other text ({error})")
-            };
-            BASE64.decode(compact).map_err(fault)?.into()
+/// An array becomes one part for each item, unless the field is declared as JSON.
+fn write_multipart_field(
+    writer: &mut MultipartWriter,
+    name: &str,
+    field: Option<&Field>,
+    value: Json<'_>,
+) -> Result<(), String> {
+    let declared_type = field.and_then(|field| field.content_type.as_deref());
+    let is_file = field.is_some_and(|field| field.is_file);
+    let is_json =
+        !is_file && declared_type.is_some_and(|name| Encoding::of(name) == Encoding::Json);
+    let style = field.and_then(|field| field.style);
+    if !is_file && style == Some(Style::DeepObject) {
+        let mut pairs = String::new();
+        Style::DeepObject.write_pairs(&mut pairs, name, value);
+        for (key, text) in url::form_urlencoded::parse(pairs.as_bytes()) {
+            writer.add_part(&key, None, None, text.as_bytes());
+        }
+        return Ok(());
+    }
+    let mut write_part = |value: Json<'_>| -> Result<(), String> {
+        if value.is_null() {
+            return Ok(());
+        }
+        if is_file && value.as_str().is_some() {
+            let file = File::decode(&format!("body.{name}"), value)?;
+            let file_name = file.name.as_deref().unwrap_or(name);
+            let content_type = file.media_type.or(declared_type).unwrap_or(OCTET_STREAM);
+            writer.add_part(name, Some(file_name), Some(content_type), &file.bytes);
         } else {
-            percent_decode_str(data).into()
-        };
-        let name = head
-            .split(';')
-            .find_map(|parameter| parameter.strip_prefix("name="));
-        let name = name.map(|name| percent_decode_str(name).decode_utf8_lossy());
-        Ok(Self {
-            name,
-            media_type: head.split(';').next().and_then(concrete),
-            bytes,
-        })
+            let implied_type = value.scalar_text().is_none().then_some("application/json");
+            writer.add_part(
+                name,
+                None,
+                declared_type.or(implied_type),
+                value.text().as_bytes(),
+            );
+        }
+        Ok(())
+    };
+    if value.is_array() && !is_json {
+        value.items().try_for_each(write_part)
+    } else {
+        write_part(value)
     }
 }

@@ -1,6 +1,8 @@
-//! An operation's request plan, and the building of one request from checked arguments.
+//! An operation's request plan, which builds an upstream request from validated arguments.
 
 mod body;
+mod file;
+mod multipart;
 mod reserved;
 mod style;
 mod template;
@@ -19,7 +21,7 @@ pub use template::Template;
 
 use crate::json::{Json, Tape, truncate};
 
-/// Under what `http::Uri` can hold, and over what any server takes.
+/// Below the limit of `http::Uri`, and above what any server accepts.
 const MAX_TARGET_LEN: usize = 60_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -38,7 +40,7 @@ pub struct Param {
     pub name: Box<str>,
     pub location: Location,
     pub style: Style,
-    /// Sent when the argument is absent, as a hidden one always is.
+    /// Sent when the argument is absent. An argument that an override fixes is always absent.
     pub preset: Option<Value>,
     pub is_required: bool,
     pub is_credential: bool,
@@ -47,11 +49,12 @@ pub struct Param {
 
 impl Param {
     pub fn new(key: String, name: &str, location: Location, style: Style) -> Result<Self, String> {
-        let header = (location == Location::Header)
-            .then(|| HeaderName::try_from(name))
-            .transpose();
-        let header =
-            header.map_err(|_| format!("`{}` is not a legal header name", truncate(name, 80)))?;
+        let header = if location == Location::Header {
+            let illegal_name = |_| format!("`{}` is not a legal header name", truncate(name, 80));
+            Some(HeaderName::try_from(name).map_err(illegal_name)?)
+        } else {
+            None
+        };
         Ok(Self {
             key: key.into(),
             name: name.into(),
@@ -64,35 +67,36 @@ impl Param {
         })
     }
 
-    /// What the caller gave for it.
+    /// The caller's value for this parameter. A caller can never set a credential.
     fn argument<'a>(&self, arguments: Json<'a>) -> Option<Json<'a>> {
-        arguments
-            .get(&self.key)
-            .filter(|value| !value.is_null() && !self.is_credential)
+        if self.is_credential {
+            return None;
+        }
+        arguments.get(&self.key).filter(|value| !value.is_null())
     }
 
-    /// Appends the value to send, as its place spells it. Nothing is appended for no value, or for an empty list.
+    /// Appends the value to send, serialized for its location. Appends nothing for no value, or for an empty list.
     fn write(&self, out: &mut String, argument: Option<Json<'_>>, credential: Option<&str>) {
         let write = |out: &mut String, value: Json<'_>| match self.location {
             Location::Path => self.style.write_path(out, &self.name, value),
             Location::Header => self.style.write_header(out, value),
             Location::Query | Location::Cookie => self.style.write_pairs(out, &self.name, value),
         };
-        match (
-            argument,
-            credential.filter(|_| self.is_credential),
-            &self.preset,
-        ) {
-            (Some(value), ..) => write(out, value),
-            (None, Some(secret), _) => write(out, Tape::from_value(&secret.into()).root()),
-            (None, None, Some(preset)) if !preset.is_null() => {
-                write(out, Tape::from_value(preset).root())
-            }
-            _ => {}
+        if let Some(value) = argument {
+            write(out, value);
+        } else if self.is_credential
+            && let Some(secret) = credential
+        {
+            write(out, Tape::from_value(&secret.into()).root());
+        } else if let Some(preset) = &self.preset
+            && !preset.is_null()
+        {
+            write(out, Tape::from_value(preset).root());
         }
     }
 
-    /// The names in what [`Param::write`] gave, as encoded pairs. `None` where that is a value with no names.
+    /// The output of [`Param::write`] and its location, if that output is encoded `name=value` pairs and not a bare
+    /// value.
     fn pairs<'t>(&self, written: &'t str) -> Option<(&'t str, Location)> {
         match self.location {
             Location::Query | Location::Cookie => Some((written, self.location)),
@@ -104,16 +108,46 @@ impl Param {
         }
     }
 
-    /// Adds the names under which its preset is sent.
+    /// Reserves the names under which the preset is sent.
     pub fn reserve(&self, reserved: &mut ReservedNames) {
         reserved.add(&self.name, Some(self.location));
         let mut written = String::new();
         self.write(&mut written, None, None);
         if let Some((pairs, location)) = self.pairs(&written) {
-            pair_names(pairs)
-                .filter(|name| **name != *self.name)
-                .for_each(|name| reserved.add(&name, Some(location)));
+            for name in pair_names(pairs) {
+                if *name != *self.name {
+                    reserved.add(&name, Some(location));
+                }
+            }
         }
+    }
+
+    /// Adds the output of [`Param::write`] to the request's headers, cookies or query.
+    fn add_to(&self, request: &mut UpstreamRequest, written: &str) -> Result<(), String> {
+        match &self.header {
+            Some(name) => {
+                let mut value = match HeaderValue::from_bytes(written.as_bytes()) {
+                    Ok(value) if written.len() <= MAX_TARGET_LEN => value,
+                    _ => {
+                        return Err(format!(
+                            "`{}`: expected one line of text for a header",
+                            self.key
+                        ));
+                    }
+                };
+                value.set_sensitive(self.is_credential);
+                if name == COOKIE {
+                    request.add_cookies(written);
+                } else {
+                    request.headers.insert(name, value);
+                }
+            }
+            None if self.location == Location::Cookie => {
+                request.add_cookies(&written.replace('&', "; "))
+            }
+            None => request.add_query(written),
+        }
+        Ok(())
     }
 }
 
@@ -121,7 +155,7 @@ impl Param {
 pub struct Plan {
     pub method: Method,
     pub template: Template,
-    /// Those of the path come first, in the order of `template.names`.
+    /// Path parameters come first, in the order of `template.names`.
     pub params: Vec<Param>,
     pub body: Option<BodyPlan>,
     pub accept: Option<HeaderValue>,
@@ -135,7 +169,7 @@ pub struct UpstreamRequest {
     pub target: String,
     pub headers: HeaderMap,
     pub body: Bytes,
-    /// The pair of the query that is the source's credential, which a redirect within the origin has to carry on.
+    /// The query pair that carries the source's credential. A same-origin redirect must keep it.
     pub query_credential: Option<Arc<str>>,
 }
 
@@ -179,21 +213,21 @@ impl Plan {
             .is_some_and(|body| matches!(body.encoding, Encoding::Multipart | Encoding::Binary))
     }
 
-    /// `credential` fills the parameters that are one. An error is the caller's to correct.
+    /// `credential` is the value of every credential parameter. An error is a message for the caller, who can correct
+    /// it.
     pub fn build(
         &self,
         base_path: &str,
         arguments: Json<'_>,
         credential: Option<&str>,
     ) -> Result<UpstreamRequest, String> {
-        let mut request =
-            UpstreamRequest::new(self.method.clone(), self.path(base_path, arguments)?);
-        request.headers.insert(
-            ACCEPT,
-            self.accept
-                .clone()
-                .unwrap_or(HeaderValue::from_static("*/*")),
-        );
+        let path = self.path(base_path, arguments)?;
+        let mut request = UpstreamRequest::new(self.method.clone(), path);
+        let accept = self
+            .accept
+            .clone()
+            .unwrap_or(HeaderValue::from_static("*/*"));
+        request.headers.insert(ACCEPT, accept);
         request.add_query(&self.template.query);
         self.add_parameters(&mut request, arguments, credential)?;
         if request.target.len() > MAX_TARGET_LEN {
@@ -203,18 +237,16 @@ impl Plan {
             ));
         }
 
-        match self
-            .body
-            .as_ref()
-            .map(|plan| plan.build(arguments.get("body"), credential, &self.reserved))
-            .transpose()?
-            .flatten()
-        {
+        let body = match &self.body {
+            Some(plan) => plan.build(arguments.get("body"), credential, &self.reserved)?,
+            None => None,
+        };
+        match body {
             Some((content_type, body)) => {
                 request.headers.insert(CONTENT_TYPE, content_type);
                 request.body = body.into();
             }
-            // Some servers answer 411 without it.
+            // Some servers respond with 411 if `Content-Length` is missing.
             None if [Method::POST, Method::PUT, Method::PATCH].contains(&self.method) => {
                 request
                     .headers
@@ -229,7 +261,8 @@ impl Plan {
         let mut target = String::with_capacity(128);
         target.push_str(base_path);
         self.template.expand(&mut target, |index, out| {
-            let (param, start) = (&self.params[index], out.len());
+            let param = &self.params[index];
+            let start = out.len();
             let argument = param.argument(arguments);
             param.write(out, argument, None);
             if argument.is_some() {
@@ -262,42 +295,25 @@ impl Plan {
             let argument = param.argument(arguments);
             text.clear();
             param.write(&mut text, argument, credential);
-            if text.is_empty() && argument.and_then(Json::scalar_text).is_none() {
+            // An empty string is still a value to send. An empty list or object is not.
+            let has_no_value = text.is_empty() && argument.and_then(Json::scalar_text).is_none();
+            if has_no_value {
                 if param.is_required {
-                    return Err(left_out(&param.key));
+                    return Err(empty_value_error(&param.key));
                 }
                 if argument.is_some() && !self.method.is_safe() {
-                    return Err(left_out_of_write(&param.key));
+                    return Err(empty_filter_error(&param.key));
                 }
                 continue;
             }
             if let Some(argument) = argument {
                 let is_filter = param.is_required || !self.method.is_safe();
                 if is_filter && param.style != Style::Json && has_empty_list(argument) {
-                    return Err(left_out_of_write(&param.key));
+                    return Err(empty_filter_error(&param.key));
                 }
                 self.check_names(param, &text)?;
             }
-            match &param.header {
-                Some(name) => {
-                    let value = HeaderValue::from_bytes(text.as_bytes())
-                        .ok()
-                        .filter(|_| text.len() <= MAX_TARGET_LEN);
-                    let mut value = value.ok_or_else(|| {
-                        format!("`{}`: expected one line of text for a header", param.key)
-                    })?;
-                    value.set_sensitive(param.is_credential);
-                    if name == COOKIE {
-                        request.add_cookies(&text);
-                    } else {
-                        request.headers.insert(name, value);
-                    }
-                }
-                None if param.location == Location::Cookie => {
-                    request.add_cookies(&text.replace('&', "; "))
-                }
-                None => request.add_query(&text),
-            }
+            param.add_to(request, &text)?;
         }
         Ok(())
     }
@@ -308,32 +324,37 @@ impl Plan {
         };
         self.reserved
             .check_pairs(pairs, &param.name, Some(location))
-            .map_err(|refusal| format!("in `{}`: {refusal}", param.key))
+            .map_err(|message| format!("in `{}`: {message}", param.key))
     }
 }
 
-fn left_out(key: &str) -> String {
+fn empty_value_error(key: &str) -> String {
     format!("`{key}`: expected at least one value, got none; the request would go out without it")
 }
 
 /// An empty list means "none of them", and a write that goes out without it may mean "all of them".
-fn left_out_of_write(key: &str) -> String {
+fn empty_filter_error(key: &str) -> String {
     format!(
         "{}. If nothing is to be changed, do not make the call",
-        left_out(key)
+        empty_value_error(key)
     )
 }
 
-/// Whether it is, or has inside it, a list or an object with no value that a URL could spell.
+/// Whether `value` is or contains a list or an object with no value that could be written in a URL.
 pub fn has_empty_list(value: Json<'_>) -> bool {
-    let mut inner = value
-        .items()
-        .chain(value.members().map(|(_, member)| member));
     let is_blank = |item: Json<'_>| item.is_null() || item.as_str() == Some("");
-    match value.is_array() {
-        true => value.items().all(is_blank) || inner.any(has_empty_list),
-        false => {
-            (value.is_object() && value.members().next().is_none()) || inner.any(has_empty_list)
-        }
+    if value.is_array() {
+        value.items().all(is_blank) || value.items().any(has_empty_list)
+    } else if value.is_object() {
+        value.members().next().is_none()
+            || value.members().any(|(_, member)| has_empty_list(member))
+    } else {
+        false
     }
+}
+
+/// The media type, if it can be sent as it is: it is not a range, and has nothing that would end a header.
+fn concrete_media_type(media_type: &str) -> Option<&str> {
+    let is_printable = media_type.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    (is_printable && media_type.contains('/') && !media_type.contains('*')).then_some(media_type)
 }

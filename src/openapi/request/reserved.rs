@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Location;
 use crate::json::truncate;
 
-/// Each with the part of the request in which toolgate sets it, if that is a parameter.
+/// Each name has the location in which toolgate sets it, if the name is a parameter's.
 #[derive(Debug, Default, Clone)]
 pub struct ReservedNames(Vec<(Arc<str>, Option<Location>)>);
 
@@ -26,28 +26,28 @@ impl ReservedNames {
 
     /// Checks a name that an argument puts in the request. The spec declares that argument as `declared`.
     ///
-    /// A parameter that the spec declares stays an argument when the same name is fixed in another part.
+    /// A parameter that the spec declares stays an argument when the same name is fixed in another location.
     pub fn check(
         &self,
         name: &str,
         declared: &str,
         location: Option<Location>,
     ) -> Result<(), String> {
-        let forbids = |(reserved, place): &(Arc<str>, Option<Location>)| {
-            let is_same_part = place.is_some() && *place == location;
+        let forbids = |(reserved, reserved_location): &(Arc<str>, Option<Location>)| {
+            let is_same_location = reserved_location.is_some() && *reserved_location == location;
             if name == declared {
-                return is_same_part && is_within(name, reserved) && is_within(reserved, name);
+                return is_same_location && is_within(name, reserved) && is_within(reserved, name);
             }
-            may_collide(reserved, name) && (is_same_part || !is_within(declared, reserved))
+            may_collide(reserved, name) && (is_same_location || !is_within(declared, reserved))
         };
         if self.0.iter().any(forbids) {
-            Err(refusal(name))
+            Err(reserved_name_error(name))
         } else {
             Ok(())
         }
     }
 
-    /// The same, for each name in encoded `name=value` pairs.
+    /// Runs [`Self::check`] on each name in encoded `name=value` pairs.
     pub fn check_pairs(
         &self,
         pairs: &str,
@@ -69,16 +69,19 @@ pub fn pair_names(pairs: &str) -> impl Iterator<Item = std::borrow::Cow<'_, str>
     names.map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy())
 }
 
-/// For the keys of an object in which toolgate overwrites `fixed` itself.
+/// Rejects a key that some server would confuse with `fixed`. The key `fixed` itself is allowed, because toolgate
+/// overwrites its value.
 pub fn refuse_other_spellings<'a>(
     mut keys: impl Iterator<Item = &'a str>,
     fixed: &str,
 ) -> Result<(), String> {
-    keys.find(|key| *key != fixed && may_collide(key, fixed))
-        .map_or(Ok(()), |key| Err(refusal(key)))
+    match keys.find(|key| *key != fixed && may_collide(key, fixed)) {
+        Some(key) => Err(reserved_name_error(key)),
+        None => Ok(()),
+    }
 }
 
-pub fn refusal(name: &str) -> String {
+pub fn reserved_name_error(name: &str) -> String {
     format!(
         "`{}` is set by the gateway, and no argument can set it; leave it out",
         truncate(name, 80)
@@ -94,7 +97,7 @@ fn may_collide(one: &str, other: &str) -> bool {
 ///
 /// Go and ASP.NET ignore the letter case of a name, and PHP reads its dots and spaces as underscores.
 fn is_within(name: &str, outer: &str) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = char> {
+    fn normalize(name: &str) -> impl Iterator<Item = char> {
         name.trim()
             .chars()
             .filter(|letter| *letter != ']')
@@ -102,11 +105,15 @@ fn is_within(name: &str, outer: &str) -> bool {
             .flat_map(char::to_lowercase)
     }
     let is_separator = |letter| matches!(letter, '[' | '.' | '_' | ' ');
-    let mut rest = letters(name);
-    let starts_alike = letters(outer).all(|wanted| {
-        rest.next().is_some_and(|letter| {
-            letter == wanted || (is_separator(letter) && is_separator(wanted))
-        })
-    });
-    starts_alike && matches!(rest.next(), None | Some('[' | '.' | '\0'))
+    let mut rest = normalize(name);
+    for expected in normalize(outer) {
+        let Some(letter) = rest.next() else {
+            return false;
+        };
+        let is_match = letter == expected || (is_separator(letter) && is_separator(expected));
+        if !is_match {
+            return false;
+        }
+    }
+    matches!(rest.next(), None | Some('[' | '.' | '\0'))
 }

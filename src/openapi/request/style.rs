@@ -1,4 +1,4 @@
-//! OpenAPI's parameter styles: how an array or an object is spelled in a path, a query, a header or a form.
+//! OpenAPI's parameter styles: how an array or an object is serialized in a path, a query, a header or a form.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode_byte, utf8_percent_encode};
 use serde_json::Value;
@@ -12,7 +12,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'_')
     .remove(b'~');
 
-/// Appends `text` so that it stays one component wherever it stands in a URL.
+/// Appends `text` so that it stays one component anywhere in a URL.
 pub fn encode_component(out: &mut String, text: &str) {
     out.extend(utf8_percent_encode(text, RESERVED));
 }
@@ -39,7 +39,7 @@ impl Style {
     /// From a parameter object or an encoding object of OpenAPI 3.
     pub fn declared(object: &Value, location: Location) -> Self {
         let explode = object["explode"].as_bool();
-        let is_pairs = matches!(location, Location::Query | Location::Cookie);
+        let explodes_by_default = matches!(location, Location::Query | Location::Cookie);
         match object["style"].as_str() {
             Some("deepObject") => Self::DeepObject,
             Some("spaceDelimited") if explode != Some(true) => Self::Delimited(b' '),
@@ -54,7 +54,7 @@ impl Style {
                 explode: explode == Some(true),
             },
             _ => Self::Form {
-                explode: explode.unwrap_or(is_pairs),
+                explode: explode.unwrap_or(explodes_by_default),
             },
         }
     }
@@ -63,88 +63,70 @@ impl Style {
     pub fn write_pairs(self, out: &mut String, name: &str, value: Json<'_>) {
         match self {
             _ if value.is_null() => {}
-            Self::Json => encode_component(start_pair(out, name), &value.to_json()),
-            _ if value.scalar_text().is_some() => {
-                encode_component(start_pair(out, name), &value.text())
-            }
+            Self::Json => write_pair(out, name, &value.to_json()),
+            _ if value.scalar_text().is_some() => write_pair(out, name, &value.text()),
             Self::DeepObject => {
-                value
-                    .items()
-                    .enumerate()
-                    .for_each(|(at, item)| self.write_pairs(out, &format!("{name}[{at}]"), item));
-                value.members().for_each(|(key, member)| {
-                    self.write_pairs(out, &format!("{name}[{key}]"), member)
-                });
+                for (index, item) in value.items().enumerate() {
+                    self.write_pairs(out, &format!("{name}[{index}]"), item);
+                }
+                for (key, member) in value.members() {
+                    self.write_pairs(out, &format!("{name}[{key}]"), member);
+                }
             }
             Self::Form { explode: true } => {
-                present(value).for_each(|(key, part)| {
-                    encode_component(start_pair(out, key.unwrap_or(name)), &part.text())
-                });
+                for (key, entry) in non_null_entries(value) {
+                    write_pair(out, key.unwrap_or(name), &entry.text());
+                }
             }
-            _ if present(value).next().is_none() => {}
-            _ => join(
-                start_pair(out, name),
-                value,
-                self.separator(),
-                ",",
-                encode_component,
-            ),
+            _ if non_null_entries(value).next().is_none() => {}
+            _ => {
+                start_pair(out, name);
+                let separator = self.separator();
+                join(out, value, separator, separator, encode_component);
+            }
         }
     }
 
     pub fn write_path(self, out: &mut String, name: &str, value: Json<'_>) {
-        let between = |explode| if explode { "=" } else { "," };
         match self {
             Self::Json => encode_component(out, &value.to_json()),
-            Self::Label { explode } => {
+            Self::Label { explode: true } => {
                 out.push('.');
-                join(
-                    out,
-                    value,
-                    if explode { "." } else { "," },
-                    between(explode),
-                    encode_component,
-                );
+                join(out, value, ".", "=", encode_component);
+            }
+            Self::Label { explode: false } => {
+                out.push('.');
+                join(out, value, ",", ",", encode_component);
             }
             Self::Matrix { explode } => {
                 let mut pairs = String::new();
                 Self::Form { explode }.write_pairs(&mut pairs, name, value);
-                out.extend(pairs.split_terminator('&').flat_map(|pair| [";", pair]));
+                for pair in pairs.split_terminator('&') {
+                    out.push(';');
+                    out.push_str(pair);
+                }
             }
-            _ => join(
-                out,
-                value,
-                self.separator(),
-                between(self == Self::Form { explode: true }),
-                encode_component,
-            ),
+            Self::Form { explode: true } => join(out, value, ",", "=", encode_component),
+            _ => {
+                let separator = self.separator();
+                join(out, value, separator, separator, encode_component);
+            }
         }
     }
 
     pub fn write_header(self, out: &mut String, value: Json<'_>) {
         match self {
             Self::Json => out.push_str(&value.to_json()),
-            Self::Delimited(byte) => join(
-                out,
-                value,
-                &char::from(byte).to_string(),
-                ",",
-                String::push_str,
-            ),
-            _ => join(
-                out,
-                value,
-                ",",
-                if self == (Self::Form { explode: true }) {
-                    "="
-                } else {
-                    ","
-                },
-                String::push_str,
-            ),
+            Self::Delimited(byte) => {
+                let separator = char::from(byte).to_string();
+                join(out, value, &separator, &separator, String::push_str);
+            }
+            Self::Form { explode: true } => join(out, value, ",", "=", String::push_str),
+            _ => join(out, value, ",", ",", String::push_str),
         }
     }
 
+    /// The separator of items in a URL.
     fn separator(self) -> &'static str {
         if let Self::Delimited(byte) = self {
             percent_encode_byte(byte)
@@ -154,23 +136,27 @@ impl Style {
     }
 }
 
-fn start_pair<'a>(out: &'a mut String, name: &str) -> &'a mut String {
-    out.push_str(if out.is_empty() { "" } else { "&" });
+fn write_pair(out: &mut String, name: &str, value: &str) {
+    start_pair(out, name);
+    encode_component(out, value);
+}
+
+fn start_pair(out: &mut String, name: &str) {
+    if !out.is_empty() {
+        out.push('&');
+    }
     encode_component(out, name);
     out.push('=');
-    out
 }
 
 /// An array's items, or an object's members with their keys, without the nulls.
-fn present(value: Json<'_>) -> impl Iterator<Item = (Option<&str>, Json<'_>)> {
-    let parts = value
-        .items()
-        .map(|item| (None, item))
-        .chain(value.members().map(|(key, member)| (Some(key), member)));
-    parts.filter(|(_, part)| !part.is_null())
+fn non_null_entries(value: Json<'_>) -> impl Iterator<Item = (Option<&str>, Json<'_>)> {
+    let items = value.items().map(|item| (None, item));
+    let members = value.members().map(|(key, member)| (Some(key), member));
+    items.chain(members).filter(|(_, entry)| !entry.is_null())
 }
 
-/// `after_key` stands between a key and its value, unless it is a comma, which stands for `separator`.
+/// Writes a scalar, or a collection with `separator` between its entries and `after_key` between a key and its value.
 fn join(
     out: &mut String,
     value: Json<'_>,
@@ -179,16 +165,14 @@ fn join(
     write: fn(&mut String, &str),
 ) {
     write(out, value.scalar_text().unwrap_or_default());
-    for (index, (key, part)) in present(value).enumerate() {
-        out.push_str(if index > 0 { separator } else { "" });
+    for (index, (key, entry)) in non_null_entries(value).enumerate() {
+        if index > 0 {
+            out.push_str(separator);
+        }
         if let Some(key) = key {
             write(out, key);
-            out.push_str(if after_key == "," {
-                separator
-            } else {
-                after_key
-            });
+            out.push_str(after_key);
         }
-        write(out, &part.text());
+        write(out, &entry.text());
     }
 }

@@ -1,8 +1,8 @@
-//! A path key such as `/users/{id}`, which may also hold a query or a fragment.
+//! Parses and expands a path key such as `/users/{id}`, which may also have a query or a fragment.
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-/// What cannot stand in a URL as it is. The spec's own `%` and `/` are kept.
+/// Characters that must be percent-encoded in a URL. The spec's own `%` and `/` are kept.
 const ILLEGAL: &AsciiSet = &CONTROLS
     .add(b' ')
     .add(b'"')
@@ -19,7 +19,9 @@ const ILLEGAL: &AsciiSet = &CONTROLS
 pub struct Template {
     /// Literal text, and after it an index into `names`.
     pieces: Vec<(String, Option<usize>)>,
+    /// The distinct placeholders of the path.
     pub names: Vec<String>,
+    /// The query's literal pairs, encoded.
     pub query: String,
     /// Query pairs written as `name={placeholder}`.
     pub query_names: Vec<(String, String)>,
@@ -40,14 +42,7 @@ impl Template {
             let (name, after) = after
                 .split_once('}')
                 .ok_or("its path has a `{` that is not closed")?;
-            let index = template
-                .names
-                .iter()
-                .position(|known| known == name)
-                .unwrap_or_else(|| {
-                    template.names.push(name.to_owned());
-                    template.names.len() - 1
-                });
+            let index = template.intern_name(name);
             template.pieces.push((literal(before), Some(index)));
             rest = after;
         }
@@ -55,10 +50,10 @@ impl Template {
 
         let mut fixed = Vec::new();
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            match pair
+            let with_placeholder = pair
                 .strip_suffix('}')
-                .and_then(|pair| pair.split_once("={"))
-            {
+                .and_then(|pair| pair.split_once("={"));
+            match with_placeholder {
                 Some((name, placeholder)) => template
                     .query_names
                     .push((name.to_owned(), placeholder.to_owned())),
@@ -71,14 +66,27 @@ impl Template {
         })
     }
 
+    /// The index of `name` in `names`, to which it is added if it is new.
+    fn intern_name(&mut self, name: &str) -> usize {
+        if let Some(index) = self.names.iter().position(|known| known == name) {
+            return index;
+        }
+        self.names.push(name.to_owned());
+        self.names.len() - 1
+    }
+
+    /// Appends the path. `fill` appends the value of the placeholder with the given index in `names`.
     pub fn expand(
         &self,
         out: &mut String,
         mut fill: impl FnMut(usize, &mut String) -> Result<(), String>,
     ) -> Result<(), String> {
-        self.pieces.iter().try_for_each(|(literal, index)| {
+        for (literal, index) in &self.pieces {
             out.push_str(literal);
-            index.map_or(Ok(()), |index| fill(index, out))
-        })
+            if let Some(index) = index {
+                fill(*index, out)?;
+            }
+        }
+        Ok(())
     }
 }

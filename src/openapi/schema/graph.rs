@@ -1,47 +1,55 @@
-//! Every schema of a document, shaped once and only when something asks for it.
+//! The graph of a document's schemas. Each node is expanded into a `Shape` once, on first use.
 //!
-//! A node is the set of schemas that apply at one place, after `$ref` and `allOf` are followed. Equal sets are one
-//! node, so references that would expand without end stay as small as the document.
+//! A node is the set of schemas that apply to one value, after `$ref` and `allOf` are followed. Those schemas are its
+//! "parts". Equal sets share one node, so recursive references make a graph that is no larger than the document.
 
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use serde_json::Value;
 
-use super::keywords::{self, describe, is_nullable};
-use super::{Extra, Id, Property, Shape, Types};
+use super::keywords::{self, clean_description, is_nullable};
+use super::{AdditionalProperties, Id, Property, Shape, Types};
 use crate::openapi::document::{Document, is_true, items, members};
 use crate::openapi::undeclared::allows_other_fields;
 
-/// The most schemas that may be merged into one, and the most merging that one document may ask for.
+/// The most schemas that may be merged into one.
 const MAX_PARTS: usize = 512;
+/// Bounds the CPU time that one source can cause. A unit is roughly one schema or property visited.
 const MAX_WORK: usize = 20_000_000;
+const WORK_PER_NODE: usize = 8;
 
-enum Node<'d> {
-    Parts(Vec<&'d Value>),
-    Shaped(Rc<Shape>),
-    Broken(String),
+struct Node<'d> {
+    state: NodeState<'d>,
+    is_read_only: bool,
+}
+
+enum NodeState<'d> {
+    Unexpanded(Vec<&'d Value>),
+    Expanded(Rc<Shape>),
+    Invalid(String),
 }
 
 pub struct Graph<'d> {
     document: &'d Document<'d>,
-    nodes: Vec<(Node<'d>, bool)>,
+    nodes: Vec<Node<'d>>,
     by_parts: HashMap<Vec<*const Value>, Id>,
-    patterns: HashMap<&'d str, bool>,
-    /// The named schemas that extend a base through `allOf`.
-    heirs: HashMap<*const Value, Vec<&'d Value>>,
+    /// Whether the validator can run each `pattern` seen so far.
+    usable_patterns: HashMap<&'d str, bool>,
+    /// For each base schema, the named schemas that extend it through `allOf`.
+    derived: HashMap<*const Value, Vec<&'d Value>>,
     work: usize,
 }
 
 impl<'d> Graph<'d> {
     pub fn new(document: &'d Document<'d>) -> Self {
-        let mut heirs: HashMap<_, Vec<_>> = HashMap::new();
+        let mut derived: HashMap<_, Vec<_>> = HashMap::new();
         for (_, schema) in members(document.schemas()) {
-            for base in items(&schema["allOf"])
+            let bases = items(&schema["allOf"])
                 .iter()
-                .filter_map(|part| document.target(part["$ref"].as_str()?).ok())
-            {
-                heirs
+                .filter_map(|part| document.target(part["$ref"].as_str()?).ok());
+            for base in bases {
+                derived
                     .entry(std::ptr::from_ref(base))
                     .or_default()
                     .push(schema);
@@ -51,15 +59,18 @@ impl<'d> Graph<'d> {
             document,
             nodes: Vec::new(),
             by_parts: HashMap::new(),
-            patterns: HashMap::new(),
-            heirs,
+            usable_patterns: HashMap::new(),
+            derived,
             work: 0,
         }
     }
 
-    /// Counts work that was done on other documents of the same source, and gives the sum so far.
-    pub fn add_work(&mut self, work: usize) -> usize {
+    /// Counts work that was done outside the graph, such as on another document of the same source.
+    pub fn add_work(&mut self, work: usize) {
         self.work += work;
+    }
+
+    pub fn work(&self) -> usize {
         self.work
     }
 
@@ -67,71 +78,85 @@ impl<'d> Graph<'d> {
         self.work > MAX_WORK
     }
 
+    pub fn check_work(&self) -> Result<(), String> {
+        if self.is_exhausted() {
+            return Err("the spec's schemas expand too far".into());
+        }
+        Ok(())
+    }
+
     pub fn node(&mut self, schema: &'d Value) -> Id {
         self.merged(vec![schema])
     }
 
     pub fn add(&mut self, shape: Shape) -> Id {
-        self.work += 8 + shape.properties.len() + shape.choices.len();
-        self.push(Node::Shaped(Rc::new(shape)), false)
+        self.work += WORK_PER_NODE + shape.properties.len() + shape.choices.len();
+        self.push(NodeState::Expanded(Rc::new(shape)), false)
     }
 
-    /// `id` with a description from outside the schema, such as its parameter's.
-    pub fn described(&mut self, id: Id, description: &Value) -> Result<Id, String> {
-        let Some(description) = description
+    /// The schema `id` with a description from outside the schema, such as its parameter's.
+    pub fn with_description(&mut self, id: Id, description: &Value) -> Result<Id, String> {
+        let description = description
             .as_str()
-            .map(describe)
-            .filter(|text| !text.is_empty())
-        else {
+            .map(clean_description)
+            .unwrap_or_default();
+        if description.is_empty() {
             return Ok(id);
-        };
+        }
         let shape = self.shape(id)?;
-        Ok(if shape.description == description {
-            id
-        } else {
-            self.add(Shape {
-                description,
-                ..Shape::clone(&shape)
-            })
-        })
+        if shape.description == description {
+            return Ok(id);
+        }
+        Ok(self.add(Shape {
+            description,
+            ..Shape::clone(&shape)
+        }))
     }
 
     pub fn shape(&mut self, id: Id) -> Result<Rc<Shape>, String> {
-        let parts = match &self.nodes[id.0].0 {
-            Node::Shaped(shape) => return Ok(Rc::clone(shape)),
-            Node::Broken(reason) => return Err(reason.clone()),
-            Node::Parts(_) if self.is_exhausted() => {
-                return Err("the spec's schemas expand too far".into());
+        let parts = match &self.nodes[id.0].state {
+            NodeState::Expanded(shape) => return Ok(Rc::clone(shape)),
+            NodeState::Invalid(reason) => return Err(reason.clone()),
+            NodeState::Unexpanded(parts) => {
+                self.check_work()?;
+                parts.clone()
             }
-            Node::Parts(parts) => parts.clone(),
         };
         let shape = Rc::new(self.expand(&parts));
-        self.nodes[id.0].0 = Node::Shaped(Rc::clone(&shape));
+        self.nodes[id.0].state = NodeState::Expanded(Rc::clone(&shape));
         Ok(shape)
     }
 
-    fn push(&mut self, node: Node<'d>, is_read_only: bool) -> Id {
-        self.nodes.push((node, is_read_only));
+    fn is_read_only(&self, id: Id) -> bool {
+        self.nodes[id.0].is_read_only
+    }
+
+    fn push(&mut self, state: NodeState<'d>, is_read_only: bool) -> Id {
+        self.nodes.push(Node {
+            state,
+            is_read_only,
+        });
         Id(self.nodes.len() - 1)
     }
 
+    /// The node for a value to which all of `schemas` apply.
     fn merged(&mut self, schemas: Vec<&'d Value>) -> Id {
         let parts = match self.flatten(schemas) {
             Ok(parts) => parts,
-            Err(reason) => return self.push(Node::Broken(reason), false),
+            Err(reason) => return self.push(NodeState::Invalid(reason), false),
         };
         let key: Vec<_> = parts.iter().map(|part| std::ptr::from_ref(*part)).collect();
         if let Some(known) = self.by_parts.get(&key) {
             return *known;
         }
-        self.work += 8;
+        self.work += WORK_PER_NODE;
         let is_read_only = parts.iter().any(|part| is_true(&part["readOnly"]));
-        let id = self.push(Node::Parts(parts), is_read_only);
+        let id = self.push(NodeState::Unexpanded(parts), is_read_only);
         self.by_parts.insert(key, id);
         id
     }
 
-    /// Outermost first, without the wrappers that say nothing but `$ref`.
+    /// Follows `$ref` and `allOf`. Returns the schemas outermost first, without those that have only a `$ref`.
     fn flatten(&mut self, mut pending: Vec<&'d Value>) -> Result<Vec<&'d Value>, String> {
         pending.reverse();
         let mut seen: Vec<&'d Value> = Vec::new();
@@ -145,26 +170,31 @@ impl<'d> Graph<'d> {
             }
             seen.push(schema);
             pending.extend(items(&schema["allOf"]).iter().rev());
-            pending.extend(
-                schema["$ref"]
-                    .as_str()
-                    .map(|reference| self.document.target(reference))
-                    .transpose()?,
-            );
+            if let Some(reference) = schema["$ref"].as_str() {
+                pending.push(self.document.target(reference)?);
+            }
         }
         seen.retain(|schema| members(schema).any(|(key, _)| key != "$ref"));
         Ok(seen)
     }
 
     fn expand(&mut self, parts: &[&'d Value]) -> Shape {
-        let mut shape = keywords::read(parts, &mut self.patterns);
-        self.work += parts
-            .iter()
-            .map(|part| items(&part["enum"]).len())
-            .sum::<usize>();
+        let mut shape = keywords::read(parts, &mut self.usable_patterns);
+        for part in parts {
+            self.work += items(&part["enum"]).len();
+        }
         self.add_alternatives(parts, &mut shape);
         self.add_properties(parts, &mut shape);
-        let each: Vec<_> = parts
+        if shape.any_of.is_empty() {
+            self.add_subtype_fields(parts, &mut shape);
+        }
+        shape.additional_properties = self.additional_properties(parts, &shape);
+        self.add_items(parts, &mut shape);
+        shape
+    }
+
+    fn add_items(&mut self, parts: &[&'d Value], shape: &mut Shape) {
+        let item_schemas: Vec<_> = parts
             .iter()
             .map(|part| &part["items"])
             .filter(|schema| schema.is_object())
@@ -172,34 +202,37 @@ impl<'d> Graph<'d> {
         let is_tuple = parts
             .iter()
             .any(|part| part["items"].is_array() || part["prefixItems"].is_array());
-        shape.items = (!each.is_empty() && !is_tuple).then(|| self.merged(each));
-        if shape.types.has(Types::ARRAY) && shape.items.is_none() {
+        if !item_schemas.is_empty() && !is_tuple {
+            shape.items = Some(self.merged(item_schemas));
+        } else if shape.types.has(Types::ARRAY) {
             shape
                 .repairs
                 .push("an array with no schema for its `items` takes any");
         }
-        shape
     }
 
-    /// `oneOf` becomes `anyOf`: vendors' alternatives overlap, and more so once some are cut short.
+    /// `oneOf` becomes `anyOf`, because vendors' alternatives often overlap, and truncating them adds more overlap.
     fn add_alternatives(&mut self, parts: &[&'d Value], shape: &mut Shape) {
-        for group in parts
+        let groups = parts
             .iter()
-            .flat_map(|part| [items(&part["oneOf"]), items(&part["anyOf"])])
-        {
-            // A subtype that extends its own union has already chosen.
+            .flat_map(|part| [items(&part["oneOf"]), items(&part["anyOf"])]);
+        for group in groups {
+            // A subtype that extends the union that lists it is already one particular branch of that union.
             if group.is_empty() || group.iter().any(|branch| self.is_among(branch, parts)) {
                 continue;
             }
-            let mut branches: Vec<_> = group
-                .iter()
-                .filter(|branch| **branch != false)
-                .map(|b| self.node(b))
-                .collect();
-            branches.extend(is_nullable(parts).then(|| self.add(Shape::of(Types::NULL))));
-            shape
-                .any_of
-                .extend(Some(branches).filter(|branches| !branches.is_empty()));
+            let mut branches = Vec::new();
+            for branch in group {
+                if *branch != false {
+                    branches.push(self.node(branch));
+                }
+            }
+            if is_nullable(parts) {
+                branches.push(self.add(Shape::of(Types::NULL)));
+            }
+            if !branches.is_empty() {
+                shape.any_of.push(branches);
+            }
         }
     }
 
@@ -211,60 +244,64 @@ impl<'d> Graph<'d> {
 
     fn add_properties(&mut self, parts: &[&'d Value], shape: &mut Shape) {
         let mut hidden = HashSet::new();
-        for (name, schemas) in by_name(parts.iter().copied()) {
+        for (name, schemas) in properties_by_name(parts) {
             // `required: true` on a property is draft 3, and still common.
-            let asks_for_itself = schemas.iter().any(|schema| schema["required"] == true);
+            let is_required = schemas.iter().any(|schema| schema["required"] == true);
             let is_forbidden = schemas.iter().any(|schema| **schema == false);
             let schema = self.merged(schemas);
-            if is_forbidden || self.nodes[schema.0].1 {
+            if is_forbidden || self.is_read_only(schema) {
                 hidden.insert(name);
                 shape.read_only.push(name.to_owned());
             } else {
-                shape.add_property(name, schema, asks_for_itself);
+                shape.add_property(name, schema, is_required);
             }
         }
         let required = parts
             .iter()
             .flat_map(|part| items(&part["required"]))
-            .filter_map(Value::as_str);
-        shape.required.extend(
-            required
-                .filter(|name| !hidden.contains(name))
-                .map(str::to_owned),
-        );
+            .filter_map(Value::as_str)
+            .filter(|name| !hidden.contains(name));
+        shape.required.extend(required.map(str::to_owned));
         let mut seen = HashSet::new();
         shape.required.retain(|name| seen.insert(name.clone()));
-        if shape.any_of.is_empty() {
-            self.add_subtype_fields(parts, shape);
-        }
+    }
 
-        let named: HashSet<&str> = shape
+    /// A restriction is kept only if `shape.properties` lists every declared field. Otherwise the restriction would
+    /// reject fields that the upstream accepts.
+    fn additional_properties(
+        &mut self,
+        parts: &[&'d Value],
+        shape: &Shape,
+    ) -> AdditionalProperties {
+        let names: HashSet<&str> = shape
             .properties
             .iter()
             .map(|property| property.name.as_str())
             .collect();
-        let is_named_in_full = shape.any_of.is_empty()
+        let lists_every_field = shape.any_of.is_empty()
             && shape
                 .required
                 .iter()
-                .all(|name| named.contains(name.as_str()))
+                .all(|name| names.contains(name.as_str()))
             && parts
                 .iter()
                 .all(|part| part.get("patternProperties").is_none());
-        shape.extra = match parts
+        let declared = parts
             .iter()
-            .find_map(|part| part.get("additionalProperties"))
-        {
-            Some(Value::Bool(false)) if is_named_in_full => Extra::Nothing,
-            Some(schema) if is_named_in_full && members(schema).next().is_some() => {
-                Extra::Only(self.node(schema))
+            .find_map(|part| part.get("additionalProperties"));
+        match declared {
+            Some(Value::Bool(false)) if lists_every_field => AdditionalProperties::Forbidden,
+            Some(schema) if lists_every_field && members(schema).next().is_some() => {
+                AdditionalProperties::Schema(self.node(schema))
             }
-            _ if parts.iter().any(|part| allows_other_fields(part)) => Extra::Anything,
-            _ => Extra::Unsaid,
-        };
+            _ if parts.iter().any(|part| allows_other_fields(part)) => {
+                AdditionalProperties::Allowed
+            }
+            _ => AdditionalProperties::Unspecified,
+        }
     }
 
-    /// A base with a `discriminator` stands for any of its subtypes, so their fields are offered, all optional.
+    /// A base with a `discriminator` stands for any of its subtypes, so the subtypes' fields are added as optional.
     fn add_subtype_fields(&mut self, parts: &[&'d Value], shape: &mut Shape) {
         let Some(base) = parts
             .iter()
@@ -272,46 +309,28 @@ impl<'d> Graph<'d> {
         else {
             return;
         };
-        let mapped = members(&base["discriminator"]["mapping"]).filter_map(|(_, target)| {
-            let target = target.as_str()?;
-            self.document
-                .schemas()
-                .get(target)
-                .or_else(|| self.document.target(target).ok())
-        });
-        let mut subtypes: Vec<_> = mapped
-            .filter(|subtype| !std::ptr::eq(*subtype, *base))
-            .collect();
-        let mut bases = vec![*base];
-        while let Some(base) = bases.pop().filter(|_| subtypes.len() < MAX_PARTS) {
-            let heirs = self
-                .heirs
-                .get(&std::ptr::from_ref(base))
-                .into_iter()
-                .flatten();
-            subtypes.extend(heirs.clone());
-            bases.extend(heirs);
-        }
-        if subtypes.iter().any(|subtype| self.is_among(subtype, parts)) {
+        let subtypes = self.subtypes(base);
+        let is_itself_a_subtype = subtypes.iter().any(|subtype| self.is_among(subtype, parts));
+        if is_itself_a_subtype {
             return;
         }
-        let fields: Vec<_> = subtypes
-            .into_iter()
-            .flat_map(|sub| self.flatten(vec![sub]).unwrap_or_default())
-            .collect();
-        let own: HashSet<_> = by_name(parts.iter().copied())
+        let mut subtype_parts = Vec::new();
+        for subtype in subtypes {
+            subtype_parts.extend(self.flatten(vec![subtype]).unwrap_or_default());
+        }
+        let own_names: HashSet<_> = properties_by_name(parts)
             .into_iter()
             .map(|(name, _)| name)
             .collect();
-        for (name, schemas) in by_name(fields.into_iter())
-            .into_iter()
-            .filter(|(name, _)| !own.contains(name))
-        {
+        for (name, schemas) in properties_by_name(&subtype_parts) {
+            if own_names.contains(name) {
+                continue;
+            }
             let mut branches: Vec<_> = schemas
                 .into_iter()
                 .map(|schema| self.node(schema))
                 .collect();
-            branches.retain(|branch| !self.nodes[branch.0].1);
+            branches.retain(|branch| !self.is_read_only(*branch));
             branches.dedup();
             let schema = match branches[..] {
                 [] => continue,
@@ -327,18 +346,45 @@ impl<'d> Graph<'d> {
             });
         }
     }
+
+    /// The schemas in the discriminator's `mapping`, and those that extend `base` directly or indirectly.
+    fn subtypes(&self, base: &'d Value) -> Vec<&'d Value> {
+        let mapped = members(&base["discriminator"]["mapping"]).filter_map(|(_, target)| {
+            let target = target.as_str()?;
+            let by_name = self.document.schemas().get(target);
+            by_name.or_else(|| self.document.target(target).ok())
+        });
+        let mut subtypes: Vec<_> = mapped
+            .filter(|subtype| !std::ptr::eq(*subtype, base))
+            .collect();
+        let mut pending = vec![base];
+        while let Some(parent) = pending.pop() {
+            if subtypes.len() >= MAX_PARTS {
+                break;
+            }
+            if let Some(derived) = self.derived.get(&std::ptr::from_ref(parent)) {
+                subtypes.extend(derived);
+                pending.extend(derived);
+            }
+        }
+        subtypes
+    }
 }
 
 /// Each property's schemas across `parts`, in order of first mention.
-fn by_name<'d>(parts: impl Iterator<Item = &'d Value>) -> Vec<(&'d str, Vec<&'d Value>)> {
-    let mut places = HashMap::new();
-    let mut named: Vec<(&str, Vec<&Value>)> = Vec::new();
-    for (name, schema) in parts.flat_map(|part| members(&part["properties"])) {
-        let place = *places.entry(name).or_insert(named.len());
-        if place == named.len() {
-            named.push((name, Vec::new()));
+fn properties_by_name<'d>(parts: &[&'d Value]) -> Vec<(&'d str, Vec<&'d Value>)> {
+    let mut indices = HashMap::new();
+    let mut properties: Vec<(&str, Vec<&Value>)> = Vec::new();
+    for (name, schema) in parts
+        .iter()
+        .copied()
+        .flat_map(|part| members(&part["properties"]))
+    {
+        let index = *indices.entry(name).or_insert(properties.len());
+        if index == properties.len() {
+            properties.push((name, Vec::new()));
         }
-        named[place].1.push(schema);
+        properties[index].1.push(schema);
     }
-    named
+    properties
 }

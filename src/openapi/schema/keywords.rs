@@ -1,4 +1,4 @@
-//! The keywords of a schema that hold no other schema. Each is kept only in a form that 2020-12 accepts.
+//! Reads the keywords of a schema that have no subschemas. Each is kept only in a form that draft 2020-12 accepts.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,13 +6,13 @@ use serde_json::{Number, Value};
 
 use super::{Shape, Types};
 use crate::json::{self, pattern_compiles};
-use crate::openapi::description::plain;
+use crate::openapi::description::to_plain_text;
 use crate::openapi::document::{is_true, items};
 
 pub const MAX_DESCRIPTION_LEN: usize = 2_000;
 const MAX_EXAMPLE_LEN: usize = 80;
 const MAX_PATTERN_LEN: usize = 2_000;
-const COUNTS: [&str; 6] = [
+const COUNT_KEYWORDS: [&str; 6] = [
     "minLength",
     "maxLength",
     "minItems",
@@ -20,7 +20,7 @@ const COUNTS: [&str; 6] = [
     "minProperties",
     "maxProperties",
 ];
-const DROPPED: [&str; 6] = [
+const DROPPED_KEYWORDS: [&str; 6] = [
     "not",
     "if",
     "contains",
@@ -29,131 +29,188 @@ const DROPPED: [&str; 6] = [
     "propertyNames",
 ];
 
-/// Reads the schemas in `parts`, which all apply at once. Where two give the same bound, the outermost wins.
-pub fn read<'d>(parts: &[&'d Value], patterns: &mut HashMap<&'d str, bool>) -> Shape {
-    let first = |key: &str| parts.iter().find_map(|part| part.get(key));
+/// Reads the schemas in `parts`, which all apply at once. Where two give the same keyword, the outermost wins.
+pub fn read<'d>(parts: &[&'d Value], usable_patterns: &mut HashMap<&'d str, bool>) -> Shape {
     let mut shape = Shape::of(types(parts));
-    shape.description = first("description")
-        .and_then(Value::as_str)
-        .map_or_else(String::new, describe);
     shape.choices = choices(parts, shape.types);
     if is_nullable(parts) {
-        shape.types = if shape.types == Types::UNSAID {
-            shape.types
-        } else {
-            shape.types | Types::NULL
-        };
-        if !shape.choices.is_empty() && !shape.choices.contains(&Value::Null) {
-            shape.choices.push(Value::Null);
-        }
+        allow_null(&mut shape);
     }
-    // The title of a constant is its meaning.
-    if let (true, [_], Some(Value::String(title))) = (
-        shape.description.is_empty(),
-        &shape.choices[..],
-        first("title"),
-    ) {
-        shape.description = describe(title);
-    }
-
-    let format = first("format")
-        .and_then(Value::as_str)
-        .filter(|format| (1..=64).contains(&format.len()));
-    shape.is_file = format == Some("binary")
-        || first("type").is_some_and(|name| name == "file")
-        || (first("contentMediaType").is_some()
-            && first("contentEncoding").is_none_or(|name| name == "binary"));
-    let out = &mut shape.constraints;
-    if let Some(format) = format.filter(|_| !shape.is_file) {
-        member(out, "format", format);
-    }
-    let sides = [
-        ("minimum", "exclusiveMinimum", 1),
-        ("maximum", "exclusiveMaximum", -1),
-    ];
-    for ((inclusive, exclusive, inwards), end) in sides.into_iter().zip(&mut shape.range) {
-        let own = first(exclusive).and_then(number);
-        let is_exclusive = own.is_some() || first(exclusive).is_some_and(is_true);
-        if let Some(bound) = own.or_else(|| first(inclusive).and_then(number)) {
-            member(
-                out,
-                if is_exclusive { exclusive } else { inclusive },
-                &bound,
-            );
-            *end = bound
-                .as_i64()
-                .and_then(|bound| bound.checked_add(inwards * i64::from(is_exclusive)));
-        }
-    }
-    if let Some(step) = first("multipleOf")
-        .and_then(number)
-        .filter(|step| step.as_f64().is_some_and(|step| step > 0.0))
+    add_description(parts, &mut shape);
+    add_format(parts, &mut shape);
+    add_bounds(parts, &mut shape);
+    add_counts(parts, &mut shape);
+    add_pattern(parts, usable_patterns, &mut shape);
+    if DROPPED_KEYWORDS
+        .iter()
+        .any(|key| keyword(parts, key).is_some())
     {
-        member(out, "multipleOf", &step);
-    }
-    for key in COUNTS {
-        first(key)
-            .and_then(number)
-            .and_then(|count| count.as_u64())
-            .iter()
-            .for_each(|count| member(out, key, count));
-    }
-    if first("uniqueItems").is_some_and(is_true) {
-        member(out, "uniqueItems", &true);
-    }
-    if let Some(pattern) = first("pattern").and_then(Value::as_str) {
-        let is_literal = pattern.starts_with("/^");
-        let usable =
-            || pattern.len() <= MAX_PATTERN_LEN && !is_literal && pattern_compiles(pattern);
-        if *patterns.entry(pattern).or_insert_with(usable) {
-            member(out, "pattern", pattern);
-        } else {
-            shape
-                .repairs
-                .push("a `pattern` that the validator cannot run is left to the upstream");
-        }
-    }
-    if DROPPED.iter().any(|key| first(key).is_some()) {
         shape
             .repairs
             .push("conditions such as `not` and `if` are left to the upstream");
     }
-
-    let fitting = |value: &Value| {
-        let value = as_declared(value, shape.types);
-        let fits = shape.types.allows(&value)
-            && (shape.choices.is_empty() || shape.choices.contains(&value));
-        let is_small = value
-            .as_str()
-            .map_or(!value.is_object() && !value.is_array(), |text| {
-                text.len() <= 1_000
-            });
-        (fits && is_small && !value.is_null()).then_some(value)
-    };
-    let default = first("default").and_then(fitting);
-    let example = first("example")
-        .or_else(|| first("examples")?.get(0))
-        .and_then(fitting);
-    let example = example.filter(|example| {
-        example
-            .as_str()
-            .is_some_and(|text| text.len() <= MAX_EXAMPLE_LEN)
-    });
-    match (&default, example) {
-        (Some(default), _) => member(&mut shape.annotations, "default", default),
-        (None, Some(example)) if shape.choices.is_empty() => {
-            member(&mut shape.annotations, "examples", &[example])
-        }
-        _ => {}
-    }
-    if first("deprecated").is_some_and(is_true) {
-        member(&mut shape.annotations, "deprecated", &true);
-    }
-    Shape { default, ..shape }
+    add_annotations(parts, &mut shape);
+    shape
 }
 
-pub fn describe(html: &str) -> String {
-    plain(html, MAX_DESCRIPTION_LEN)
+/// The value of `key` in the outermost schema that has it.
+fn keyword<'d>(parts: &[&'d Value], key: &str) -> Option<&'d Value> {
+    parts.iter().find_map(|part| part.get(key))
+}
+
+fn allow_null(shape: &mut Shape) {
+    if shape.types != Types::UNSPECIFIED {
+        shape.types = shape.types | Types::NULL;
+    }
+    if !shape.choices.is_empty() && !shape.choices.contains(&Value::Null) {
+        shape.choices.push(Value::Null);
+    }
+}
+
+fn add_description(parts: &[&Value], shape: &mut Shape) {
+    if let Some(Value::String(description)) = keyword(parts, "description") {
+        shape.description = clean_description(description);
+    }
+    // A constant's title usually says what the constant means.
+    if shape.description.is_empty()
+        && shape.choices.len() == 1
+        && let Some(Value::String(title)) = keyword(parts, "title")
+    {
+        shape.description = clean_description(title);
+    }
+}
+
+fn add_format(parts: &[&Value], shape: &mut Shape) {
+    let format = keyword(parts, "format")
+        .and_then(Value::as_str)
+        .filter(|format| (1..=64).contains(&format.len()));
+    let has_binary_content = keyword(parts, "contentMediaType").is_some()
+        && keyword(parts, "contentEncoding").is_none_or(|name| name == "binary");
+    shape.is_file = format == Some("binary")
+        || keyword(parts, "type").is_some_and(|name| name == "file")
+        || has_binary_content;
+    if !shape.is_file
+        && let Some(format) = format
+    {
+        write_member(&mut shape.constraints, "format", format);
+    }
+}
+
+fn add_bounds(parts: &[&Value], shape: &mut Shape) {
+    let least = write_bound(
+        parts,
+        "minimum",
+        "exclusiveMinimum",
+        1,
+        &mut shape.constraints,
+    );
+    let greatest = write_bound(
+        parts,
+        "maximum",
+        "exclusiveMaximum",
+        -1,
+        &mut shape.constraints,
+    );
+    shape.range = [least, greatest];
+    if let Some(step) = keyword(parts, "multipleOf").and_then(number)
+        && step.as_f64().is_some_and(|step| step > 0.0)
+    {
+        write_member(&mut shape.constraints, "multipleOf", &step);
+    }
+}
+
+/// Writes the lower or the upper bound, and returns the outermost integer that it allows. `step_inwards` leads from
+/// an exclusive bound to that integer.
+fn write_bound(
+    parts: &[&Value],
+    inclusive_key: &str,
+    exclusive_key: &str,
+    step_inwards: i64,
+    out: &mut Vec<u8>,
+) -> Option<i64> {
+    // The exclusive keyword is a number in 2020-12. In older drafts it is a flag on the inclusive keyword.
+    let exclusive = keyword(parts, exclusive_key);
+    let exclusive_bound = exclusive.and_then(number);
+    let is_exclusive = exclusive_bound.is_some() || exclusive.is_some_and(is_true);
+    let bound = exclusive_bound.or_else(|| keyword(parts, inclusive_key).and_then(number))?;
+    if is_exclusive {
+        write_member(out, exclusive_key, &bound);
+        bound.as_i64()?.checked_add(step_inwards)
+    } else {
+        write_member(out, inclusive_key, &bound);
+        bound.as_i64()
+    }
+}
+
+fn add_counts(parts: &[&Value], shape: &mut Shape) {
+    for key in COUNT_KEYWORDS {
+        let count = keyword(parts, key).and_then(number);
+        if let Some(count) = count.and_then(|count| count.as_u64()) {
+            write_member(&mut shape.constraints, key, &count);
+        }
+    }
+    if keyword(parts, "uniqueItems").is_some_and(is_true) {
+        write_member(&mut shape.constraints, "uniqueItems", &true);
+    }
+}
+
+fn add_pattern<'d>(
+    parts: &[&'d Value],
+    usable_patterns: &mut HashMap<&'d str, bool>,
+    shape: &mut Shape,
+) {
+    let Some(pattern) = keyword(parts, "pattern").and_then(Value::as_str) else {
+        return;
+    };
+    let is_usable = *usable_patterns.entry(pattern).or_insert_with(|| {
+        let is_javascript_literal = pattern.starts_with("/^");
+        pattern.len() <= MAX_PATTERN_LEN && !is_javascript_literal && pattern_compiles(pattern)
+    });
+    if is_usable {
+        write_member(&mut shape.constraints, "pattern", pattern);
+    } else {
+        shape
+            .repairs
+            .push("a `pattern` that the validator cannot run is left to the upstream");
+    }
+}
+
+fn add_annotations(parts: &[&Value], shape: &mut Shape) {
+    shape.default = keyword(parts, "default").and_then(|value| valid_scalar(value, shape));
+    if let Some(default) = &shape.default {
+        write_member(&mut shape.annotations, "default", default);
+    } else if shape.choices.is_empty()
+        && let Some(example) = short_example(parts, shape)
+    {
+        write_member(&mut shape.annotations, "examples", &[example]);
+    }
+    if keyword(parts, "deprecated").is_some_and(is_true) {
+        write_member(&mut shape.annotations, "deprecated", &true);
+    }
+}
+
+fn short_example(parts: &[&Value], shape: &Shape) -> Option<Value> {
+    let example = keyword(parts, "example").or_else(|| keyword(parts, "examples")?.get(0))?;
+    let example = valid_scalar(example, shape)?;
+    let is_short = example.as_str()?.len() <= MAX_EXAMPLE_LEN;
+    is_short.then_some(example)
+}
+
+/// `value` coerced to the shape's type, if it is then a small scalar that the shape allows.
+fn valid_scalar(value: &Value, shape: &Shape) -> Option<Value> {
+    let value = coerce_to(value, shape.types);
+    let is_allowed =
+        shape.types.allows(&value) && (shape.choices.is_empty() || shape.choices.contains(&value));
+    let is_small_scalar = match &value {
+        Value::String(text) => text.len() <= 1_000,
+        Value::Bool(_) | Value::Number(_) => true,
+        Value::Null | Value::Array(_) | Value::Object(_) => false,
+    };
+    (is_allowed && is_small_scalar).then_some(value)
+}
+
+pub fn clean_description(html: &str) -> String {
+    to_plain_text(html, MAX_DESCRIPTION_LEN)
 }
 
 /// `nullable` is honoured in every version, because documents that say 3.1 still use it.
@@ -163,72 +220,94 @@ pub fn is_nullable(parts: &[&Value]) -> bool {
         .any(|part| is_true(&part["nullable"]) || is_true(&part["x-nullable"]))
 }
 
-pub fn member<T: serde::Serialize + ?Sized>(out: &mut Vec<u8>, key: &str, value: &T) {
+/// Appends `"key":value` and a comma.
+pub fn write_member<T: serde::Serialize + ?Sized>(out: &mut Vec<u8>, key: &str, value: &T) {
     json::write_string(out, key);
     out.push(b':');
     json::write(out, value);
     out.push(b',');
 }
 
+/// A number, quoted or not, that is within the range that the validator can compare.
 fn number(value: &Value) -> Option<Number> {
-    let number = value
-        .as_number()
-        .cloned()
-        .or_else(|| value.as_str().filter(|text| text.len() < 30)?.parse().ok());
-    number
-        .filter(|number| {
-            number
-                .as_f64()
-                .is_some_and(|value| value == 0.0 || value.is_normal())
-        })
-        .filter(|number| json::within_limits(number.as_str()))
+    let number: Number = match value {
+        Value::Number(number) => number.clone(),
+        Value::String(text) if text.len() < 30 => text.parse().ok()?,
+        _ => return None,
+    };
+    let float = number.as_f64()?;
+    let is_in_range = (float == 0.0 || float.is_normal()) && json::within_limits(number.as_str());
+    is_in_range.then_some(number)
 }
 
+/// The types that all parts allow. If no part has a `type`, the type is inferred from the other keywords.
 fn types(parts: &[&Value]) -> Types {
-    let declared = parts.iter().map(|part| {
-        let names = [&part["type"]].into_iter().chain(items(&part["type"]));
-        let named = names
-            .map(|name| name.as_str().map_or(Types::UNSAID, Types::named))
-            .fold(Types::UNSAID, |a, b| a | b);
-        // An unquoted `null` in a YAML list of types.
-        if items(&part["type"]).contains(&Value::Null) {
-            named | Types::NULL
+    // Where two parts contradict each other, the outer one wins.
+    let intersect = |outer: Types, inner: Types| {
+        let common = outer & inner;
+        if common == Types::UNSPECIFIED {
+            outer
         } else {
-            named
+            common
         }
-    });
-    let narrowed = |a: Types, b| if a & b == Types::UNSAID { a } else { a & b };
-    let has = |key| parts.iter().any(|part| part.get(key).is_some());
-    match declared
-        .filter(|types| *types != Types::UNSAID)
-        .reduce(narrowed)
-    {
+    };
+    let declared = parts
+        .iter()
+        .map(|part| declared_types(part))
+        .filter(|types| *types != Types::UNSPECIFIED)
+        .reduce(intersect);
+    let has = |key| keyword(parts, key).is_some();
+    match declared {
         Some(types) => types,
-        None if has("anyOf") || has("oneOf") => Types::UNSAID,
+        None if has("anyOf") || has("oneOf") => Types::UNSPECIFIED,
         None if has("properties") => Types::OBJECT,
         None if has("items") => Types::ARRAY,
-        None => Types::UNSAID,
+        None => Types::UNSPECIFIED,
     }
 }
 
+fn declared_types(schema: &Value) -> Types {
+    let mut types = schema["type"]
+        .as_str()
+        .map_or(Types::UNSPECIFIED, Types::named);
+    for name in items(&schema["type"]) {
+        match name {
+            Value::String(name) => types = types | Types::named(name),
+            // An unquoted `null` in a YAML list of types.
+            Value::Null => types = types | Types::NULL,
+            _ => {}
+        }
+    }
+    types
+}
+
+/// The shortest `enum` or `const` of any part, without duplicates and values of the wrong type.
 fn choices(parts: &[&Value], types: Types) -> Vec<Value> {
-    let lists = parts.iter().map(|part| {
-        part.get("const")
-            .map_or(items(&part["enum"]), std::slice::from_ref)
+    let lists = parts.iter().map(|part| match part.get("const") {
+        Some(constant) => std::slice::from_ref(constant),
+        None => items(&part["enum"]),
     });
-    let narrowest = lists
+    let shortest = lists
         .filter(|list| !list.is_empty())
         .min_by_key(|list| list.len())
         .unwrap_or_default();
     let mut seen = HashSet::new();
-    let choices = narrowest.iter().map(|choice| as_declared(choice, types));
+    let mut choices = Vec::new();
+    for choice in shortest {
+        let choice = coerce_to(choice, types);
+        if !types.allows(&choice) {
+            continue;
+        }
+        let is_new = seen.insert(choice.to_string());
+        if is_new {
+            choices.push(choice);
+        }
+    }
     choices
-        .filter(|choice| types.allows(choice) && seen.insert(choice.to_string()))
-        .collect()
 }
 
 /// `{type: string, enum: [1]}` means "1", and `{type: integer, default: "1"}` means 1.
-fn as_declared(value: &Value, types: Types) -> Value {
+fn coerce_to(value: &Value, types: Types) -> Value {
     match value {
         _ if types.allows(value) => value.clone(),
         Value::Number(_) | Value::Bool(_) if types.has(Types::STRING) => value.to_string().into(),

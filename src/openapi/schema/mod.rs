@@ -1,7 +1,7 @@
-//! A spec's schemas as JSON Schema 2020-12 that models accept.
+//! Converts a spec's schemas to JSON Schema 2020-12 that models accept.
 //!
 //! `graph` follows references lazily, `shape` says what one schema allows, and `render` writes as much as fits.
-//! Wherever something is dropped the result allows more, never less: the upstream still has the last word.
+//! Dropping a keyword only ever makes a schema more permissive, and the upstream still validates the request.
 
 mod graph;
 mod keywords;
@@ -9,5 +9,5 @@ mod render;
 mod shape;
 
 pub use graph::Graph;
-pub use render::{MAX_SCHEMA_LEN, render};
-pub use shape::{Extra, Id, Property, Shape, Types};
+pub use render::{MAX_SCHEMA_LEN, Rendered, render};
+pub use shape::{AdditionalProperties, Id, Property, Shape, Types};

@@ -8,15 +8,15 @@ use serde_json::Value;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Id(pub(super) usize);
 
-/// A set of JSON types. Empty means that the schema does not say.
+/// A set of JSON types. The empty set means that the schema specifies no type.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 pub struct Types(u8);
 
 impl Types {
-    pub const UNSAID: Self = Self(0);
+    pub const UNSPECIFIED: Self = Self(0);
     pub const STRING: Self = Self(1);
     pub const INTEGER: Self = Self(2);
-    /// Integers too.
+    /// Includes integers.
     pub const NUMBER: Self = Self(2 | 4);
     pub const BOOLEAN: Self = Self(8);
     pub const OBJECT: Self = Self(16);
@@ -38,7 +38,7 @@ impl Types {
         Self::NAMES
             .iter()
             .find(|(known, _)| known.eq_ignore_ascii_case(name))
-            .map_or(Self::UNSAID, |(_, types)| *types)
+            .map_or(Self::UNSPECIFIED, |(_, types)| *types)
     }
 
     pub fn of(value: &Value) -> Self {
@@ -62,7 +62,7 @@ impl Types {
     }
 
     pub fn allows(self, value: &Value) -> bool {
-        self == Self::UNSAID || self.has(Self::of(value))
+        self == Self::UNSPECIFIED || self.has(Self::of(value))
     }
 
     pub fn without_null(self) -> Self {
@@ -98,12 +98,13 @@ impl BitAnd for Types {
 pub struct Shape {
     pub types: Types,
     pub description: String,
-    /// Bounds, `pattern` and `format` as finished JSON members, each followed by a comma.
+    /// Bounds, `pattern` and `format` as serialized JSON members, each followed by a comma.
     pub constraints: Vec<u8>,
     /// `default`, `examples` and `deprecated`, in the same form.
     pub annotations: Vec<u8>,
     /// The least and the greatest integer that the bounds allow.
     pub range: [Option<i64>; 2],
+    /// The values of `enum` or `const`.
     pub choices: Vec<Value>,
     pub default: Option<Value>,
     pub is_file: bool,
@@ -111,10 +112,11 @@ pub struct Shape {
     pub required: Vec<String>,
     /// Properties that are left out, because only responses have them.
     pub read_only: Vec<String>,
-    pub extra: Extra,
+    pub additional_properties: AdditionalProperties,
     pub items: Option<Id>,
     /// A value must fit one schema of every group.
     pub any_of: Vec<Vec<Id>>,
+    /// Notes for the operator on what was changed or dropped from the original schema.
     pub repairs: Vec<&'static str>,
 }
 
@@ -124,15 +126,15 @@ pub struct Property {
     pub schema: Id,
 }
 
-/// What an object may hold besides its properties.
+/// Which fields an object may have besides its `properties`.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub enum Extra {
-    /// The schema does not say. JSON Schema then allows anything, and an upstream usually ignores it.
+pub enum AdditionalProperties {
+    /// JSON Schema then allows any field, and an upstream usually ignores the ones that it does not know.
     #[default]
-    Unsaid,
-    Anything,
-    Nothing,
-    Only(Id),
+    Unspecified,
+    Allowed,
+    Forbidden,
+    Schema(Id),
 }
 
 impl Shape {
@@ -148,7 +150,9 @@ impl Shape {
             name: name.to_owned(),
             schema,
         });
-        self.required.extend(required.then(|| name.to_owned()));
+        if required {
+            self.required.push(name.to_owned());
+        }
     }
 
     pub fn remove_property(&mut self, name: &str) {

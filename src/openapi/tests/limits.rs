@@ -1,4 +1,4 @@
-//! How far a spec may grow, each limit from both sides.
+//! The limits on a spec's size, each tested just below and just above.
 
 use serde_json::json;
 
@@ -7,7 +7,8 @@ use super::{Catalog, CompileOptions, Value, compile};
 #[test]
 fn a_name_and_a_description_are_whole_up_to_their_limits() {
     let sizes = |name: usize, description: usize, more: &str| {
-        let (id, words) = ("x".repeat(name), "y".repeat(description));
+        let id = "x".repeat(name);
+        let words = "y".repeat(description);
         let tool = compile(&format!(
             "paths: {{/x: {{get: {{operationId: {id}, description: {words}, {more}}}}}}}"
         ))

@@ -1,4 +1,4 @@
-//! Kinds of spec and of call that are known to break gateways, each with its right result.
+//! Kinds of spec and of call that are known to break gateways, each with its expected result.
 
 mod limits;
 mod names;

@@ -1,3 +1,5 @@
+//! Tool names, and overrides.
+
 use super::*;
 use crate::config::{Override, Reader};
 
@@ -55,12 +57,12 @@ fn names_are_legal_and_distinct() {
 }
 
 #[test]
-fn a_name_stays_with_its_operation_whatever_comes_and_goes() {
-    let next = |earlier: &Catalog, paths: &str| {
+fn a_name_stays_with_its_operation_across_spec_versions() {
+    let next = |previous: &Catalog, paths: &str| {
         compile_with(
             &format!("paths: {paths}"),
             &CompileOptions {
-                pins: earlier.pins.clone(),
+                pins: previous.pins.clone(),
                 ..CompileOptions::default()
             },
         )
@@ -69,7 +71,7 @@ fn a_name_stays_with_its_operation_whatever_comes_and_goes() {
         "paths: {/a: {get: {operationId: getUser}}, /b: {get: {operationId: get_user}}, /c: {get: {operationId: old}}}",
     );
     let hashed = names(&first)[1];
-    // The owner of the plain name goes, a newcomer wants it, one path moves and one id changes.
+    // The operation named `get_user` is removed and a new one would get that name. One path and one id also change.
     let second = next(
         &first,
         "{/new: {get: {operationId: get.user}}, /v2/b: {get: {operationId: get_user}}, /c: {get: {operationId: new}}}",
@@ -114,7 +116,7 @@ fn an_override_renames_describes_annotates_and_fixes_arguments() {
 }
 
 #[test]
-fn an_override_that_cannot_hold_is_reported() {
+fn an_override_that_cannot_be_applied_is_reported() {
     let spec = "openapi: 3.0.0\npaths: {/a: {get: {operationId: a}}, /b: {get: {operationId: b}}}";
     let outcome = |settings| {
         Catalog::compile(

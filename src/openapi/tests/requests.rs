@@ -1,3 +1,5 @@
+//! The upstream requests that calls build.
+
 use percent_encoding::percent_decode_str;
 use url::Url;
 
@@ -24,7 +26,7 @@ fn decoded(text: &[u8]) -> String {
 }
 
 #[test]
-fn every_query_style_has_its_own_spelling() {
+fn every_query_style_is_serialized() {
     for (declared, value, query) in [
         ("schema: {}", "[1,2]", "k=1&k=2"),
         ("schema: {}", r#"{"a":1}"#, "a=1"),
@@ -55,7 +57,7 @@ fn every_query_style_has_its_own_spelling() {
 }
 
 #[test]
-fn swaggers_collection_formats_have_theirs() {
+fn every_swagger_collection_format_is_serialized() {
     for (format, query) in [
         ("csv", "k=1,2"),
         ("ssv", "k=1 2"),
@@ -77,7 +79,7 @@ fn swaggers_collection_formats_have_theirs() {
 }
 
 #[test]
-fn every_path_style_has_its_own_spelling() {
+fn every_path_style_is_serialized() {
     for (declared, value, path) in [
         ("schema: {type: array}", "[1,2]", "1,2"),
         (
@@ -154,7 +156,7 @@ fn an_absent_or_null_parameter_is_not_sent() {
 }
 
 #[test]
-fn headers_and_cookies_are_sent_and_stay_on_their_line() {
+fn headers_and_cookies_are_sent_and_cannot_inject_others() {
     let catalog = with_parameters(
         "/x",
         "{name: X-Tags, in: header}, {name: Version, in: header, required: true, schema: {default: '2025'}}, {name: Host, in: header},
@@ -216,7 +218,7 @@ fn arguments_that_share_a_name_can_each_be_set() {
 }
 
 #[test]
-fn a_credential_in_disguise_is_hidden_and_filled() {
+fn a_credential_parameter_is_hidden_and_filled() {
     let slack = compile(
         "swagger: '2.0'
 paths:
@@ -386,7 +388,7 @@ fn text_is_decoded_only_where_the_schema_allows_no_string() {
 }
 
 #[test]
-fn of_a_key_given_twice_what_was_validated_is_sent() {
+fn a_duplicate_key_sends_the_value_that_was_validated() {
     let catalog = with_body("{properties: {n: {maximum: 9}}}", "");
     assert_eq!(
         catalog.call(r#"{"body":{"n":99,"n":1}}"#).body,

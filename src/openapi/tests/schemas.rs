@@ -1,3 +1,5 @@
+//! The tool definitions and input schemas that a spec compiles to.
+
 use serde_json::json;
 
 use super::*;
@@ -52,7 +54,7 @@ fn references_that_double_at_each_level_fit_the_limit_and_can_be_sent() {
 }
 
 #[test]
-fn descriptions_are_shortened_before_any_level_is_opened() {
+fn descriptions_are_shortened_before_any_level_is_dropped() {
     let field = |n| {
         format!(
             "f{n}: {{description: '{}', properties: {{inner: {{type: integer}}}}}}",
@@ -201,7 +203,7 @@ fn references_resolve_by_pointer_id_and_anchor() {
 }
 
 #[test]
-fn a_broken_operation_costs_only_its_own_tool() {
+fn only_the_broken_operations_are_skipped() {
     let catalog = compile(
         "paths:
   /url: {get: {operationId: a, parameters: [{$ref: 'https://vendor.example/p.json'}]}}
@@ -271,14 +273,14 @@ fn a_file_as_editors_save_it_reads_like_a_clean_one() {
 
 #[test]
 fn what_is_not_a_spec_is_refused_by_name() {
-    let crowd = json!({"openapi": "3.1.0", "paths": Value::from_iter((0..50_001).map(|n| (format!("/{n}"), json!({"get": {}}))))});
+    let too_many_operations = json!({"openapi": "3.1.0", "paths": Value::from_iter((0..50_001).map(|n| (format!("/{n}"), json!({"get": {}}))))});
     for (text, cause) in [
         ("\n<!DOCTYPE html><html>", "an HTML page"),
         (r#"{"openapi": "3.0.0", "paths": {"/x": {"get"#, "truncated"),
         ("openapi: 3.0.0\ninfo: {}", "truncated"),
         ("name: something else", "not an OpenAPI document"),
         ("swagger: '1.2'", "version 1.2"),
-        (&crowd.to_string(), "50,000 operations"),
+        (&too_many_operations.to_string(), "50,000 operations"),
         (&" ".repeat(super::super::MAX_SPEC_LEN + 1), "64 MB"),
     ] {
         let error = Catalog::compile(text, &CompileOptions::default())

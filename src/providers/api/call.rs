@@ -6,13 +6,13 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use http::StatusCode;
 
-use super::reply::to_output;
 use super::resolved::Target;
+use super::response::to_output;
 use crate::config::Diagnostic;
 use crate::json::Json;
 use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::{ArgumentValidator, Catalog, Operation, UpstreamRequest};
-use crate::providers::account::{RequestCredentials, UpstreamAuth};
+use crate::providers::upstream_auth::{RequestCredentials, UpstreamAuth};
 use crate::tool::{Handler, Invocation};
 use crate::upstream::{MAX_REPLY_LEN, RedirectPolicy, Redirects, Reply, UpstreamError, read_reply};
 
@@ -27,7 +27,7 @@ pub struct Upstream {
 
 pub struct ApiTool {
     pub upstream: Arc<Upstream>,
-    pub index: usize,
+    pub operation_index: usize,
     pub timeout: Duration,
 }
 
@@ -41,25 +41,26 @@ impl Handler for ApiTool {
     }
 
     fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
-        self.build(arguments, None).map(drop)
+        self.build_request(arguments, None)?;
+        Ok(())
     }
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
             let mut redirects = Redirects::default();
-            let outcome =
-                tokio::time::timeout(self.timeout, self.call(&invocation, &mut redirects)).await;
-            let outcome = outcome.unwrap_or_else(|_| {
-                Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
-            });
-            outcome.map_err(|failure| after_redirects(failure, &redirects))
+            let call = self.call(&invocation, &mut redirects);
+            let outcome = match tokio::time::timeout(self.timeout, call).await {
+                Ok(outcome) => outcome,
+                Err(_) => Err(UpstreamError::timeout(self.timeout, invocation.sent).into()),
+            };
+            outcome.map_err(|failure| add_redirect_context(failure, &redirects))
         })
     }
 }
 
 impl ApiTool {
     fn operation(&self) -> &Operation {
-        &self.upstream.catalog.operations[self.index]
+        &self.upstream.catalog.operations[self.operation_index]
     }
 
     fn target(&self) -> &Target {
@@ -71,19 +72,17 @@ impl ApiTool {
         invocation: &Invocation<'_>,
         redirects: &mut Redirects,
     ) -> Result<Output, Failure> {
-        let Upstream {
-            account, hazard, ..
-        } = &*self.upstream;
-        if let Some(hazard) = hazard {
+        if let Some(hazard) = &self.upstream.hazard {
             let message = format!(
                 "this source is not used until its admin corrects it: {}",
                 hazard.message
             );
             return Err(Failure::new(FailureCode::NotConnected, message));
         }
-        let _slot = account.admit().await?;
+        let auth = &self.upstream.account;
+        let _permit = auth.admit().await?;
         let mut credentials = if self.target().is_trusted {
-            Some(account.credentials().await?)
+            Some(auth.credentials().await?)
         } else {
             None
         };
@@ -91,20 +90,19 @@ impl ApiTool {
         let mut reply = self
             .send(invocation, credentials.as_ref(), redirects)
             .await?;
-        if let Some(credentials) = credentials
-            .as_mut()
-            .filter(|_| reply.status == StatusCode::UNAUTHORIZED && redirects.had_credentials())
-            && credentials.renew().await?
-        {
-            reply = Box::pin(self.send(invocation, Some(credentials), redirects)).await?;
+        let was_credential_rejected =
+            reply.status == StatusCode::UNAUTHORIZED && redirects.had_credentials();
+        if was_credential_rejected && let Some(credentials) = &mut credentials {
+            let has_new_token = credentials.renew().await?;
+            if has_new_token {
+                reply = Box::pin(self.send(invocation, Some(credentials), redirects)).await?;
+            }
         }
-        to_output(
-            &reply,
-            &credentials
-                .as_ref()
-                .map(RequestCredentials::redactors)
-                .unwrap_or_default(),
-        )
+        let redactors = credentials
+            .as_ref()
+            .map(RequestCredentials::redactors)
+            .unwrap_or_default();
+        to_output(&reply, &redactors)
     }
 
     async fn send(
@@ -113,21 +111,25 @@ impl ApiTool {
         credentials: Option<&RequestCredentials<'_>>,
         redirects: &mut Redirects,
     ) -> Result<Reply, Failure> {
-        let build = || self.build(invocation.call.arguments, credentials);
+        let build = || self.build_request(invocation.call.arguments, credentials);
         let redactors = credentials
             .map(RequestCredentials::redactors)
             .unwrap_or_default();
-        let response = invocation.client.send(
-            &self.target().origin,
-            build,
-            RedirectPolicy::Anywhere(&redactors),
-            redirects,
-            invocation.sent,
-        );
-        Ok(read_reply(response.await?, MAX_REPLY_LEN, Some(invocation.meter)).await?)
+        let response = invocation
+            .client
+            .send(
+                &self.target().origin,
+                build,
+                RedirectPolicy::Anywhere(&redactors),
+                redirects,
+                invocation.sent,
+            )
+            .await?;
+        let reply = read_reply(response, MAX_REPLY_LEN, Some(invocation.meter)).await?;
+        Ok(reply)
     }
 
-    fn build(
+    fn build_request(
         &self,
         arguments: Json<'_>,
         credentials: Option<&RequestCredentials<'_>>,
@@ -142,23 +144,23 @@ impl ApiTool {
             .build(&target.base_path, arguments, secret)
             .map_err(Failure::invalid_arguments)?;
         request.add_query(&target.base_query);
-        credentials
-            .iter()
-            .for_each(|credentials| credentials.apply(&mut request));
+        if let Some(credentials) = credentials {
+            credentials.apply(&mut request);
+        }
         Ok(request)
     }
 }
 
-/// A failure after a redirect may be neither the write's nor the source's.
-fn after_redirects(mut failure: Failure, redirects: &Redirects) -> Failure {
+/// Qualifies a failure that came after a redirect: the write may have succeeded, or another host may be to blame.
+fn add_redirect_context(mut failure: Failure, redirects: &Redirects) -> Failure {
     if redirects.has_written {
-        let done =
+        let prefix =
             "the upstream accepted the request, so do not repeat it. Fetching its outcome failed: ";
-        failure.message.insert_str(0, done);
+        failure.message.insert_str(0, prefix);
         return failure
             .logged_as("the upstream accepted the request, and fetching its outcome failed");
     }
-    // The other host's name may have been made from an argument.
+    // The message stays out of the log, because the other host's name may have been built from an argument.
     if !redirects.had_credentials() {
         return failure.logged_as("it failed at another host, to which the upstream redirected it");
     }

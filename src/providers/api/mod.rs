@@ -1,9 +1,10 @@
-//! Data APIs and connections: tools made from an OpenAPI document. They differ only in who owns and who pays.
+//! Data APIs and connections: tools made from an OpenAPI document. The two kinds differ only in who owns the source
+//! and who pays for its calls.
 
 mod call;
 mod catalogs;
-mod reply;
 mod resolved;
+mod response;
 mod stored;
 
 use std::sync::Arc;
@@ -37,7 +38,7 @@ pub fn toolset(stored: &StoredSource, upstream: Upstream) -> Arc<Toolset> {
                 selection: Selection::new(&settings.select),
                 handler: Box::new(ApiTool {
                     upstream: Arc::clone(&upstream),
-                    index,
+                    operation_index: index,
                     timeout,
                 }),
             }

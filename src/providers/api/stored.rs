@@ -1,4 +1,4 @@
-//! A source as its row holds it.
+//! An OpenAPI source's database row.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -20,7 +20,7 @@ pub enum SpecOrigin {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SourceState {
     pub spec: SpecOrigin,
-    /// The origins that are sent the secrets.
+    /// The origins that receive the secrets.
     pub hosts: Vec<String>,
     pub names: Vec<AssignedName>,
 }
@@ -30,7 +30,7 @@ pub struct StoredSource {
     pub id: Uuid,
     pub kind: SourceKind,
     pub slug: Slug,
-    /// With its secrets, and without its spec.
+    /// Includes the decrypted secrets, but not the spec.
     pub source: Source,
     pub state: SourceState,
     pub spec: Digest,

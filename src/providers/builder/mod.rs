@@ -1,6 +1,6 @@
-//! The Builder's tools. It reads agents and proposes changes, but sees no source's config and decides nothing.
+//! The Builder's tools. The Builder reads agents and proposes changes, but sees no source's config and decides nothing.
 //!
-//! Its one direct change is to switch memory on, which gives an agent nothing but what it stores itself.
+//! Its only direct change is to enable memory, which gives an agent access to nothing but what that agent stores.
 
 mod proposal;
 
@@ -27,11 +27,10 @@ use crate::tool::{Agent, Builtin, Family, Invocation, ToolTable, Toolset, page};
 use crate::usage::report::{self, By, Filter};
 
 pub fn family(built_in: Arc<BuiltIn>) -> Arc<Toolset> {
-    let family = Family::new("builder", built_in)
+    Family::new("builder", built_in)
         .with::<ListAgents>()
         .with::<GetAgent>()
-        .with::<SearchTools>();
-    family
+        .with::<SearchTools>()
         .with::<ListUnused>()
         .with::<ListRequests>()
         .with::<ListProposals>()
@@ -40,8 +39,8 @@ pub fn family(built_in: Arc<BuiltIn>) -> Arc<Toolset> {
         .finish()
 }
 
-/// One agent under the Builder's eye.
-struct Subject<'a> {
+/// The agent that a Builder's tool inspects or changes.
+struct TargetAgent<'a> {
     row: Resource,
     config: config::Agent,
     workspace: WorkspaceSettings,
@@ -49,7 +48,7 @@ struct Subject<'a> {
     built_in: &'a BuiltIn,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> TargetAgent<'a> {
     async fn find(
         db: &mut PgConnection,
         builder: &'a Agent,
@@ -57,11 +56,10 @@ impl<'a> Subject<'a> {
         name: &str,
     ) -> Result<Self, Failure> {
         let row = lookup::find(db, builder, Kind::Agent, name).await?;
-        let workspace = resources::by_id(db, builder.workspace.0)
-            .await?
-            .map(|row| row.body())
-            .transpose()?
-            .unwrap_or_default();
+        let workspace = match resources::by_id(db, builder.workspace.0).await? {
+            Some(workspace_row) => workspace_row.body()?,
+            None => WorkspaceSettings::default(),
+        };
         Ok(Self {
             config: row.body()?,
             row,
@@ -71,26 +69,18 @@ impl<'a> Subject<'a> {
         })
     }
 
+    /// The names of the tools that the agent would have with this config.
     fn tools_with(&self, config: &config::Agent) -> BTreeSet<Arc<str>> {
-        ToolTable::names(
-            config,
-            &self.sources,
-            &self.built_in.of(config, &self.workspace),
-        )
+        let built_in = self.built_in.of(config, &self.workspace);
+        ToolTable::names(config, &self.sources, &built_in)
     }
 
     fn misspelt_guards(&self, after: &config::Agent) -> Vec<Diagnostic> {
-        let offered = self.sources.iter().flat_map(|source| source.names());
-        let mut check = GuardCheck::new(
-            offered,
-            self.built_in.all().flat_map(|family| family.names()),
-        );
-        check.problems(
-            "patch",
-            after,
-            Some(&self.config),
-            &self.built_in.names_of(after, &self.workspace),
-        )
+        let source_tools = self.sources.iter().flat_map(|source| source.names());
+        let built_in_tools = self.built_in.all().flat_map(|toolset| toolset.names());
+        let enabled_built_in_tools = self.built_in.names_of(after, &self.workspace);
+        let mut check = GuardCheck::new(source_tools, built_in_tools);
+        check.problems("patch", after, Some(&self.config), &enabled_built_in_tools)
     }
 }
 
@@ -130,11 +120,10 @@ impl Builtin for GetAgent {
 
     async fn run(self, built_in: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
         let mut db = invocation.services.db.acquire().await?;
-        let subject = Subject::find(&mut db, invocation.agent, built_in, &self.agent).await?;
-        let Subject { row, config, .. } = &subject;
-        Ok(
-            json!({"agent": row.slug, "id": row.id, "config": config, "tools": subject.tools_with(config)}),
-        )
+        let target = TargetAgent::find(&mut db, invocation.agent, built_in, &self.agent).await?;
+        let TargetAgent { row, config, .. } = &target;
+        let tools = target.tools_with(config);
+        Ok(json!({"agent": row.slug, "id": row.id, "config": config, "tools": tools}))
     }
 }
 
@@ -156,10 +145,8 @@ impl Builtin for SearchTools {
     type State = BuiltIn;
 
     async fn run(self, _: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
-        Ok(invocation
-            .agent
-            .table
-            .search(&self.query, self.limit.unwrap_or(search::DEFAULT_LIMIT)))
+        let limit = self.limit.unwrap_or(search::DEFAULT_LIMIT);
+        Ok(invocation.agent.table.search(&self.query, limit))
     }
 }
 
@@ -180,30 +167,28 @@ impl Builtin for ListUnused {
     type State = BuiltIn;
 
     async fn run(self, built_in: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (
-            Invocation {
-                agent, services, ..
-            },
-            days,
-        ) = (invocation, self.days.unwrap_or(30));
+        let Invocation {
+            agent: builder,
+            services,
+            ..
+        } = invocation;
+        let days = self.days.unwrap_or(30);
         services.writer.catch_up().await;
         let db = &mut *services.db.acquire().await?;
-        let Subject {
+        let TargetAgent {
             row,
             config,
             sources,
             ..
-        } = Subject::find(db, agent, built_in, &self.agent).await?;
+        } = TargetAgent::find(db, builder, built_in, &self.agent).await?;
         let filter = Filter {
             since: Some(Utc::now() - TimeDelta::days(days.into())),
-            ..Filter::of(agent.workspace, Some(row.id))
+            ..Filter::of(builder.workspace, Some(row.id))
         };
-        let called: HashSet<_> = report::totals(db, &filter, By::Tool, None)
-            .await?
-            .into_iter()
-            .map(|tool| tool.key)
-            .collect();
-        let (used, unused): (Vec<_>, Vec<_>) = ToolTable::names(&config, &sources, &[])
+        let totals = report::totals(db, &filter, By::Tool, None).await?;
+        let called: HashSet<_> = totals.into_iter().map(|tool| tool.key).collect();
+        let selected = ToolTable::names(&config, &sources, &[]);
+        let (used, unused): (Vec<_>, Vec<_>) = selected
             .into_iter()
             .partition(|name| called.contains(&**name));
         Ok(json!({"agent": row.slug, "days": days, "unused": unused, "used": used}))
@@ -236,27 +221,19 @@ impl Builtin for ListRequests {
 }
 
 impl ListRequests {
-    async fn list(
-        self,
-        topic: CaseKind,
-        Invocation {
-            agent, services, ..
-        }: Invocation<'_>,
-    ) -> Result<Value, Failure> {
-        let (page, db) = (
-            page(self.limit, self.cursor.as_deref())?,
-            &mut *services.db.acquire().await?,
-        );
-        let (chosen, status) = (
-            lookup::agent_id(db, agent, self.agent.as_deref()).await?,
-            self.status.or(Some(Status::Pending)),
-        );
-        let cases = CaseStore {
-            workspace: agent.workspace,
-            topic,
-        }
-        .page(db, chosen, status, page.after, page.wanted())
-        .await?;
+    async fn list(self, kind: CaseKind, invocation: Invocation<'_>) -> Result<Value, Failure> {
+        let builder = invocation.agent;
+        let page = page(self.limit, self.cursor.as_deref())?;
+        let db = &mut *invocation.services.db.acquire().await?;
+        let agent_id = lookup::agent_id(db, builder, self.agent.as_deref()).await?;
+        let status = self.status.unwrap_or(Status::Pending);
+        let case_store = CaseStore {
+            workspace: builder.workspace,
+            topic: kind,
+        };
+        let cases = case_store
+            .page(db, agent_id, Some(status), page.after, page.wanted())
+            .await?;
         Ok(page.answer_with(cases, |case| case.id, |case| case.to_json()))
     }
 }
@@ -295,42 +272,33 @@ impl Builtin for EnableMemory {
             host,
             ..
         } = invocation;
-        lookup::find(
-            &mut *services.db.acquire().await?,
-            builder,
-            Kind::Agent,
-            &self.agent,
-        )
-        .await?;
-        // First, so that the tools never appear without their table.
-        let has_vectors = services
-            .workspace_services
-            .memories
-            .install(builder.workspace)
-            .await?
-            .is_some();
+        // Install nothing for an agent that does not exist.
+        let mut db = services.db.acquire().await?;
+        lookup::find(&mut db, builder, Kind::Agent, &self.agent).await?;
+        drop(db);
 
-        let mut edit = ConfigTransaction::begin(&services.store, Actor::Builder).await?;
-        let row = lookup::find(edit.db(), builder, Kind::Agent, &self.agent).await?;
-        let (slug, config): (_, config::Agent) = (row.slug.clone(), row.body()?);
+        // The table is installed before the config changes, so that the tools never appear without it.
+        let memories = &services.workspace_services.memories;
+        let has_vectors = memories.install(builder.workspace).await?.is_some();
+
+        let mut transaction = ConfigTransaction::begin(&services.store, Actor::Builder).await?;
+        let mut row = lookup::find(transaction.db(), builder, Kind::Agent, &self.agent).await?;
+        let slug = row.slug.clone();
+        let mut config: config::Agent = row.body()?;
         if !config.memory_enabled {
-            edit.put(&[Resource {
-                body: json!(config::Agent {
-                    memory_enabled: true,
-                    ..config
-                })
-                .to_string(),
-                ..row
-            }])
-            .await?;
+            config.memory_enabled = true;
+            row.body = json!(config).to_string();
+            transaction.put(&[row]).await?;
         }
-        if !host.wait_for_revision(edit.commit().await?).await {
+        let revision = transaction.commit().await?;
+        let is_served = host.wait_for_revision(revision).await;
+        if !is_served {
             return Err(Failure::new(
                 FailureCode::Unavailable,
                 "the change is saved, but is not served yet",
             ));
         }
-        let search = if has_vectors && services.workspace_services.memories.has_embedder() {
+        let search = if has_vectors && memories.has_embedder() {
             "hybrid"
         } else {
             "full_text"

@@ -1,6 +1,5 @@
-//! A proposed change to one agent, worked out so that a person can see what it would do.
+//! A proposed change to one agent, with its effects computed so that an admin can review them.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -8,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
-use super::Subject;
+use super::TargetAgent;
 use crate::approvals::CaseKind;
 use crate::approvals::case_store::{CaseStore, MAX_LIFETIME_SECONDS, NewCase};
 use crate::config::{self, AgentId, Diagnostic, Reader};
@@ -25,7 +24,7 @@ pub struct Proposal {
     patch: Value,
     tools_added: Vec<Arc<str>>,
     tools_removed: Vec<Arc<str>>,
-    /// Tools that need approval now, and would not.
+    /// Tools that need approval now, and would not need it after the patch.
     approvals_lifted: Vec<Arc<str>>,
     warnings: Vec<String>,
     pub before: config::Agent,
@@ -58,41 +57,34 @@ impl Builtin for Propose {
     type State = BuiltIn;
 
     async fn run(self, built_in: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (workspace, db) = (
-            invocation.agent.workspace,
-            &mut *invocation.services.db.acquire().await?,
-        );
-        let subject = Subject::find(db, invocation.agent, built_in, &self.agent).await?;
-        let mut proposal = Proposal::new(&subject, self.patch.into(), self.rationale)?;
+        let workspace = invocation.agent.workspace;
+        let db = &mut *invocation.services.db.acquire().await?;
+        let target = TargetAgent::find(db, invocation.agent, built_in, &self.agent).await?;
+        let mut proposal = Proposal::new(&target, self.patch.into(), self.rationale)?;
         if let Some(id) = self.request_id.filter(|id| !id.is_empty()) {
-            let request = CaseStore {
+            let requests = CaseStore {
                 workspace,
                 topic: CaseKind::ConfigRequest,
-            }
-            .find(&mut *db, &id)
-            .await?;
-            let request = request.filter(|request| request.agent_id == subject.row.id);
-            proposal.request_id = Some(
-                request
-                    .ok_or_else(|| {
-                        Failure::not_found("that agent has no request with this `request_id`")
-                    })?
-                    .id,
-            );
+            };
+            let request = requests.find(&mut *db, &id).await?;
+            let Some(request) = request.filter(|request| request.agent_id == target.row.id) else {
+                return Err(Failure::not_found(
+                    "that agent has no request with this `request_id`",
+                ));
+            };
+            proposal.request_id = Some(request.id);
         }
-        let (agent, summary) = (AgentId(subject.row.id), proposal.summary());
-        let filing = NewCase {
-            agent,
-            summary,
+        let new_case = NewCase {
+            agent: AgentId(target.row.id),
+            summary: proposal.summary(),
             detail: json!(proposal),
             lifetime_seconds: MAX_LIFETIME_SECONDS,
         };
-        let case = CaseStore {
+        let proposals = CaseStore {
             workspace,
             topic: CaseKind::Proposal,
-        }
-        .file(db, filing)
-        .await?;
+        };
+        let case = proposals.file(db, new_case).await?;
         let Proposal {
             tools_added,
             tools_removed,
@@ -111,44 +103,47 @@ impl Builtin for Propose {
     }
 }
 
-fn invalid(problems: &[Diagnostic]) -> Failure {
-    Failure::invalid_arguments(Vec::from_iter(problems.iter().map(ToString::to_string)).join("\n"))
+fn invalid_patch(diagnostics: &[Diagnostic]) -> Failure {
+    let lines: Vec<_> = diagnostics.iter().map(ToString::to_string).collect();
+    Failure::invalid_arguments(lines.join("\n"))
 }
 
 impl Proposal {
     fn new(
-        subject: &Subject<'_>,
+        target: &TargetAgent<'_>,
         patch: Value,
         rationale: Option<String>,
     ) -> Result<Self, Failure> {
-        let (before, mut patched) = (subject.config.clone(), json!(subject.config));
+        let before = target.config.clone();
+        let mut patched = json!(before);
         merge(&mut patched, &patch);
         let after = match Reader::read::<config::Agent>(&patched, "patch") {
-            (Some(after), problems) if problems.is_empty() => after,
-            (_, problems) => return Err(invalid(&problems)),
+            (Some(after), diagnostics) if diagnostics.is_empty() => after,
+            (_, diagnostics) => return Err(invalid_patch(&diagnostics)),
         };
         if after == before {
             return Err(Failure::invalid_arguments("the patch changes nothing"));
         }
-        let misspelt = subject.misspelt_guards(&after);
+        let misspelt = target.misspelt_guards(&after);
         if !misspelt.is_empty() {
-            return Err(invalid(&misspelt));
+            return Err(invalid_patch(&misspelt));
         }
-        let [old, new] = [&before, &after].map(|config| subject.tools_with(config));
-        let lacking =
-            |these: &BTreeSet<Arc<str>>, those| these.difference(those).cloned().collect();
+        let tools_before = target.tools_with(&before);
+        let tools_after = target.tools_with(&after);
+        let approvals_lifted = tools_after
+            .iter()
+            .filter(|name| before.requires_approval(name) && !after.requires_approval(name))
+            .cloned()
+            .collect();
+        let warnings = after.warnings(&tools_after.iter().map(|name| &**name).collect());
         Ok(Self {
             rationale,
             request_id: None,
             patch,
-            tools_added: lacking(&new, &old),
-            tools_removed: lacking(&old, &new),
-            approvals_lifted: new
-                .iter()
-                .filter(|name| before.requires_approval(name) && !after.requires_approval(name))
-                .cloned()
-                .collect(),
-            warnings: after.warnings(&new.iter().map(|name| &**name).collect()),
+            tools_added: tools_after.difference(&tools_before).cloned().collect(),
+            tools_removed: tools_before.difference(&tools_after).cloned().collect(),
+            approvals_lifted,
+            warnings,
             before,
             after,
         })
@@ -156,12 +151,9 @@ impl Proposal {
 
     /// The counts come first, so that a long patch cannot push them out of sight.
     fn summary(&self) -> String {
-        let [added, removed, lifted] = [
-            &self.tools_added,
-            &self.tools_removed,
-            &self.approvals_lifted,
-        ]
-        .map(Vec::len);
+        let added = self.tools_added.len();
+        let removed = self.tools_removed.len();
+        let lifted = self.approvals_lifted.len();
         format!(
             "would gain {added} and lose {removed} of its tools, and stop asking for {lifted}, by the patch {}",
             self.patch

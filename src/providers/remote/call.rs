@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use http::{HeaderName, HeaderValue};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use smallvec::SmallVec;
 
 use super::McpClient;
-use super::catalog::Plan;
-use super::exchange::{RequestError, ServerResponse};
+use super::catalog::CallPlan;
+use super::error::{MISSING_CLIENT_CAPABILITY, RequestError};
+use super::exchange::ServerResponse;
 use crate::json::{self, Json, Tape};
 use crate::mcp::{
     Call, Failure, FailureCode, Output, ProtocolGeneration, Relayed, ResultKind, RpcRequest,
@@ -22,8 +24,8 @@ use crate::tool::{Handler, Invocation};
 use crate::upstream::UpstreamError;
 
 pub struct RemoteTool {
-    pub server: Arc<McpClient>,
-    pub plan: Plan,
+    pub mcp_client: Arc<McpClient>,
+    pub plan: CallPlan,
     pub argument_validator: ArgumentValidator,
     pub timeout: Duration,
 }
@@ -34,70 +36,60 @@ impl Handler for RemoteTool {
     }
 
     fn operation_name(&self) -> String {
-        format!("tools/call {}", self.plan.name)
+        format!("tools/call {}", self.plan.upstream_name)
     }
 
-    /// A fixed argument's own name is overwritten. Some servers would take another spelling of it in its place.
+    /// A fixed argument overwrites a caller's argument of exactly the same name. Other spellings of that name are
+    /// rejected, because some servers would use them instead of the fixed value.
     fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
-        for (fixed, _) in &self.plan.fixed {
-            refuse_other_spellings(arguments.members().map(|(key, _)| key), fixed)
-                .map_err(Failure::invalid_arguments)?;
+        for (fixed_name, _) in &self.plan.fixed_arguments {
+            let given_names = arguments.members().map(|(key, _)| key);
+            refuse_other_spellings(given_names, fixed_name).map_err(Failure::invalid_arguments)?;
         }
         Ok(())
     }
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
-            tokio::time::timeout(self.timeout, self.call(&invocation))
-                .await
-                .unwrap_or_else(|_| {
-                    self.server.mark_suspect(invocation.client);
+            match tokio::time::timeout(self.timeout, self.call(&invocation)).await {
+                Ok(outcome) => outcome,
+                Err(_) => {
+                    self.mcp_client.mark_suspect(invocation.client);
                     Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
-                })
+                }
+            }
         })
     }
 }
 
 impl RemoteTool {
     async fn call(&self, invocation: &Invocation<'_>) -> Result<Output, Failure> {
-        let (call, plan) = (invocation.call, &self.plan);
+        let call = invocation.call;
         self.check_request(call.arguments)?;
-        let _slot = self.server.account.admit().await?;
-        let mapped = plan.map(call.arguments);
-        let mapped = mapped.as_ref().map(Tape::from_value);
-        let arguments = mapped.as_ref().map_or(call.arguments, Tape::root);
+        let _permit = self.mcp_client.auth.admit().await?;
+        let rewritten = self.plan.rewrite_arguments(call.arguments);
+        let rewritten = rewritten.as_ref().map(Tape::from_value);
+        let arguments = rewritten.as_ref().map_or(call.arguments, Tape::root);
 
-        let mut params = Vec::with_capacity(512);
-        params.extend_from_slice(br#""name":"#);
-        json::write_string(&mut params, &plan.name);
-        params.extend_from_slice(br#","arguments":"#);
-        arguments.write(&mut params);
-        params.push(b',');
-        let mirrored = plan
-            .header_params
-            .iter()
-            .filter_map(|mirror| mirror.header(arguments));
-        let mirrored: SmallVec<[_; 2]> = [plan.name_header.clone()]
-            .into_iter()
-            .chain(mirrored)
-            .collect();
-        let ask = RpcRequest {
+        let params = self.plan.params(arguments);
+        let headers = self.plan.mirrored_headers(arguments);
+        let request = RpcRequest {
             method: "tools/call",
             params: &params,
-            mirrored: &mirrored,
+            mirrored: &headers,
             call: Some(call),
             meter: Some(invocation.meter),
             wants_progress: invocation.events.is_some() && call.progress_token().is_some(),
         };
 
-        let response = self
-            .server
-            .request(invocation.client, &ask, Some(invocation), |answer| {
-                relay(&answer, call.generation)
+        let outcome = self
+            .mcp_client
+            .request(invocation.client, &request, Some(invocation), |response| {
+                translate_result(&response, call.generation)
             })
             .await;
-        let (ending, result) = response.map_err(|error| failure_for(call, error))?;
-        let (code, message) = match ending {
+        let (kind, result) = outcome.map_err(|error| to_failure(call, error))?;
+        let (code, message) = match kind {
             ResultKind::Success => return Ok(Output::Relayed(result)),
             ResultKind::Error => (
                 FailureCode::UpstreamError,
@@ -111,53 +103,90 @@ impl RemoteTool {
     }
 }
 
-impl Plan {
-    /// `None` when the server takes the arguments as they are.
-    fn map(&self, arguments: Json<'_>) -> Option<Value> {
-        if self.renamed.is_empty() && self.fixed.is_empty() {
+impl CallPlan {
+    /// Restores the server's argument names, and adds the fixed arguments. `None` if there is nothing to change.
+    fn rewrite_arguments(&self, arguments: Json<'_>) -> Option<Value> {
+        if self.renamed_arguments.is_empty() && self.fixed_arguments.is_empty() {
             return None;
         }
-        let own = |key: &str| {
-            self.renamed
+        let upstream_name = |key: &str| {
+            let renamed = self
+                .renamed_arguments
                 .iter()
-                .find(|(listed, _)| listed == key)
-                .map_or(key, |(_, own)| own)
-                .to_owned()
+                .find(|(listed, _)| listed == key);
+            match renamed {
+                Some((_, upstream)) => upstream.clone(),
+                None => key.to_owned(),
+            }
         };
         let given = arguments
             .members()
-            .map(|(key, value)| (own(key), value.to_value()));
-        Some(given.chain(self.fixed.iter().cloned()).collect())
+            .map(|(key, value)| (upstream_name(key), value.to_value()));
+        let fixed = self.fixed_arguments.iter().cloned();
+        Some(given.chain(fixed).collect())
+    }
+
+    /// The members of the request's `params`, each followed by a comma.
+    fn params(&self, arguments: Json<'_>) -> Vec<u8> {
+        let mut params = Vec::with_capacity(512);
+        params.extend_from_slice(br#""name":"#);
+        json::write_string(&mut params, &self.upstream_name);
+        params.extend_from_slice(br#","arguments":"#);
+        arguments.write(&mut params);
+        params.push(b',');
+        params
+    }
+
+    /// The headers in which a modern server expects the tool's name and some of its arguments to be repeated.
+    fn mirrored_headers(&self, arguments: Json<'_>) -> SmallVec<[(HeaderName, HeaderValue); 2]> {
+        let mut headers = SmallVec::new();
+        headers.push(self.name_header.clone());
+        headers.extend(
+            self.header_params
+                .iter()
+                .filter_map(|param| param.header(arguments)),
+        );
+        headers
     }
 }
 
-/// The result as a caller of `era` can take it, with our credential masked.
-fn relay(
-    answer: &ServerResponse<'_>,
+/// Translates the result to the caller's protocol `generation`, and redacts the source's credentials.
+fn translate_result(
+    response: &ServerResponse<'_>,
     generation: ProtocolGeneration,
 ) -> Result<(ResultKind, Vec<u8>), String> {
     let mut result = Vec::new();
-    let ending = write_relayed(&mut result, &answer.result, generation)?;
-    if let Cow::Owned(masked) = answer.credentials.redact(&result) {
-        serde_json::from_slice::<IgnoredAny>(&masked)
+    let kind = write_relayed(&mut result, &response.result, generation)?;
+    if let Cow::Owned(redacted) = response.credentials.redact(&result) {
+        serde_json::from_slice::<IgnoredAny>(&redacted)
             .map_err(|_| "it holds our credential outside any string")?;
-        result = masked;
+        result = redacted;
     }
-    Ok((ending, result))
+    Ok((kind, result))
 }
 
-/// An error about the caller's own capabilities or input goes back as one, for its client to handle.
-fn failure_for(call: Call<'_>, error: RequestError) -> Failure {
-    let relayed = match &error {
-        RequestError::Refused(refusal) if call.generation == ProtocolGeneration::Modern => {
-            let is_callers = |code| code == -32021 || call.continuation().next().is_some();
-            let error = refusal
-                .error
-                .clone()
-                .filter(|error| error.has_id && is_callers(error.code));
-            error.map(|error| Relayed::Error(error.relayed(refusal.status)))
-        }
-        _ => None,
+fn to_failure(call: Call<'_>, error: RequestError) -> Failure {
+    let relayed = error_to_relay(call, &error);
+    let failure = Failure::from(error);
+    match relayed {
+        Some(relayed) => failure.answered_by(relayed),
+        None => failure,
+    }
+}
+
+/// An error about a modern caller's own capabilities or input is relayed as a JSON-RPC error, for its client to handle.
+fn error_to_relay(call: Call<'_>, error: &RequestError) -> Option<Relayed> {
+    let RequestError::Rejected(response) = error else {
+        return None;
     };
-    relayed.into_iter().fold(error.into(), Failure::answered_by)
+    if call.generation != ProtocolGeneration::Modern {
+        return None;
+    }
+    let error = response.error.clone()?;
+    let is_continuation = call.continuation().next().is_some();
+    let concerns_caller = error.code == MISSING_CLIENT_CAPABILITY || is_continuation;
+    if !error.has_id || !concerns_caller {
+        return None;
+    }
+    Some(Relayed::Error(error.relayed(response.status)))
 }

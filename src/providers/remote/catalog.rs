@@ -1,6 +1,6 @@
-//! A server's accepted definitions as tools: named, repaired and shaped by its overrides. No I/O.
+//! Compiles a server's accepted definitions into tools: assigns names, repairs schemas and applies overrides. No I/O.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,234 +17,288 @@ use crate::openapi::{
     assign_names, sound_output,
 };
 
+const MAX_UNMATCHED_GUARDS: usize = 100;
+
 #[derive(Default)]
 pub struct Catalog {
     pub(super) definitions: Bytes,
-    pub(super) entries: Vec<Entry>,
+    pub(super) tools: Vec<CompiledTool>,
     pub skipped: Vec<Skipped>,
     pub misfits: Vec<Misfit>,
     pub pins: Vec<AssignedName>,
 }
 
-pub(super) struct Entry {
+pub(super) struct CompiledTool {
     pub name: Arc<str>,
+    /// The tool's range in [`Catalog::definitions`].
     pub definition: Range<usize>,
+    /// The header parameters of the schema that agents are given. The plan has those of the server's own schema.
     pub listed_header_params: Vec<HeaderParam>,
     pub settings: Override,
     pub argument_validator: ArgumentValidator,
-    pub plan: Plan,
+    pub plan: CallPlan,
 }
 
-/// How a call becomes the server's own.
-pub(super) struct Plan {
-    pub name: String,
+/// How an agent's call is rewritten into the call that the server expects.
+pub(super) struct CallPlan {
+    /// The server's name for the tool.
+    pub upstream_name: String,
     pub name_header: (HeaderName, HeaderValue),
-    /// Each argument that is listed under another name, and its own.
-    pub renamed: Vec<(String, String)>,
-    pub fixed: Vec<(String, Value)>,
+    /// Pairs of an argument's listed name and the server's name for it.
+    pub renamed_arguments: Vec<(String, String)>,
+    pub fixed_arguments: Vec<(String, Value)>,
     pub header_params: Vec<HeaderParam>,
 }
 
 impl Catalog {
-    /// A tool that cannot be served is skipped, whether the fault is the server's or its override's: either can change
-    /// with no edit of the config.
+    /// A tool that cannot be served is skipped, whether its definition or its override is to blame. Neither is an error,
+    /// because both can arise from a change at the server, with no edit of the config.
     pub fn compile(stored: &StoredServer, accepted: &Accepted) -> Self {
-        let (prefix, overrides) = (stored.prefix(), &stored.config.source.overrides);
-        let unnamed = accepted.served().map(|(own, _)| {
-            let renamed = overrides
-                .get(own)
+        let prefix = stored.prefix();
+        let overrides = &stored.config.source.overrides;
+        let unnamed = accepted.served().map(|(upstream_name, _)| {
+            let override_name = overrides
+                .get(upstream_name)
                 .and_then(|settings| settings.name.as_ref());
             Unnamed {
-                route: own,
-                id: Some(own),
-                renamed: renamed.map(|name| format!("{prefix}{name}")),
+                route: upstream_name,
+                id: Some(upstream_name),
+                renamed: override_name.map(|name| format!("{prefix}{name}")),
             }
         });
         let unnamed: Vec<_> = unnamed.collect();
-        let mut catalog = Self {
-            pins: assign_names(&prefix, &unnamed, &stored.state.names),
-            ..Self::default()
-        };
+        let assigned_names = assign_names(&prefix, &unnamed, &stored.state.names);
 
-        // A name that an override asks for never displaces a tool's own.
-        let own_names = unnamed
-            .iter()
-            .zip(&catalog.pins)
-            .filter(|(tool, _)| tool.renamed.is_none());
-        let mut taken: HashSet<&str> = own_names.map(|(_, pin)| pin.name.as_str()).collect();
-        // An override that was written while the server was down has not been checked against its names.
-        let is_guard =
-            |settings: &Override| !settings.arguments.is_empty() || !settings.select.is_empty();
-        let was_a_tool = |key: &str| catalog.pins.iter().any(|pin| pin.route == key);
-        let unchecked: Vec<_> = overrides
-            .iter()
-            .filter(|(key, settings)| is_guard(settings) && !was_a_tool(key))
-            .map(|(key, _)| key)
-            .take(100)
-            .collect();
-        let (mut normalizer, mut definitions) = (SchemaNormalizer::default(), Vec::new());
-        for (((own, offered), tool), pin) in accepted.served().zip(&unnamed).zip(&catalog.pins) {
-            let name = tool.renamed.as_deref().unwrap_or(&pin.name);
-            let settings = overrides.get(own).cloned().unwrap_or_default();
-            let entry = match () {
-                () if !overrides.contains_key(own)
-                    && let Some(key) = unchecked.iter().find(|key| is_near_miss(key, own)) =>
-                {
-                    Err(format!(
-                        "the override `{}` names no tool, and seems meant for this one; correct its key",
-                        truncate(key, 200)
-                    ))
-                }
-                () if is_reserved(name) => Err(format!(
-                    "`{name}` is reserved; give it a `name` in `overrides`"
-                )),
-                () if name.len() > MAX_NAME_LEN => Err(format!(
-                    "its override makes a name of over {MAX_NAME_LEN} characters"
-                )),
-                () if tool.renamed.is_some() && !taken.insert(name) => {
-                    Err(format!("`{name}` is another tool's name"))
-                }
-                () => Entry::compile(
+        let mut name_checker = NameChecker::new(overrides, &unnamed, &assigned_names);
+        let mut normalizer = SchemaNormalizer::default();
+        let mut definitions = Vec::new();
+        let mut tools = Vec::new();
+        let mut skipped = Vec::new();
+        for (index, (upstream_name, offered)) in accepted.served().enumerate() {
+            let override_name = unnamed[index].renamed.as_deref();
+            let name = override_name.unwrap_or(&assigned_names[index].name);
+            let settings = overrides.get(upstream_name).cloned().unwrap_or_default();
+            let claimed = name_checker.claim(name, &unnamed[index]);
+            let compiled = claimed.and_then(|()| {
+                CompiledTool::compile(
                     name,
-                    own,
+                    upstream_name,
                     offered,
                     settings,
                     stored.config.repair_schemas,
                     &mut normalizer,
                     &mut definitions,
-                ),
-            };
-            match entry {
-                Ok(entry) => catalog.entries.push(entry),
-                Err(reason) => catalog.skipped.push(Skipped {
-                    operation: own.clone(),
+                )
+            });
+            match compiled {
+                Ok(tool) => tools.push(tool),
+                Err(reason) => skipped.push(Skipped {
+                    operation: upstream_name.clone(),
                     reason,
                 }),
             }
         }
-        let own_names = || unnamed.iter().map(|tool| tool.route);
-        let idle = overrides
+
+        let upstream_names = || unnamed.iter().map(|tool| tool.route);
+        let unused_overrides = overrides
             .keys()
-            .filter(|key| !own_names().any(|own| own == *key));
-        catalog.misfits = Misfit::of_idle(idle, "tool", own_names());
+            .filter(|key| !upstream_names().any(|name| name == *key));
         Self {
             definitions: definitions.into(),
-            ..catalog
+            tools,
+            skipped,
+            misfits: Misfit::of_idle(unused_overrides, "tool", upstream_names()),
+            pins: assigned_names,
         }
     }
 
-    /// Each tool's name, the server's own name for it, and its entry in `tools/list`.
+    /// Each tool's name, the server's name for it, and its definition in `tools/list`.
     pub fn listing(&self) -> impl Iterator<Item = (&str, &str, &[u8])> {
-        self.entries.iter().map(|entry| {
-            (
-                &*entry.name,
-                &*entry.plan.name,
-                &self.definitions[entry.definition.clone()],
-            )
+        self.tools.iter().map(|tool| {
+            let definition = &self.definitions[tool.definition.clone()];
+            (&*tool.name, &*tool.plan.upstream_name, definition)
         })
     }
 }
 
-impl Entry {
+/// Decides whether a tool may be served under its name.
+struct NameChecker<'a> {
+    overrides: &'a BTreeMap<String, Override>,
+    /// The keys of overrides that restrict a tool, with `arguments` or `select`, but name none. An override that was
+    /// written while the server was down has not been checked against the server's names, so its key may be misspelt.
+    unmatched_guards: Vec<&'a String>,
+    taken: HashSet<&'a str>,
+}
+
+impl<'a> NameChecker<'a> {
+    fn new(
+        overrides: &'a BTreeMap<String, Override>,
+        tools: &[Unnamed<'_>],
+        assigned_names: &'a [AssignedName],
+    ) -> Self {
+        let is_guard =
+            |settings: &Override| !settings.arguments.is_empty() || !settings.select.is_empty();
+        let was_a_tool = |key: &str| assigned_names.iter().any(|assigned| assigned.route == key);
+        let unmatched_guards = overrides
+            .iter()
+            .filter(|(key, settings)| is_guard(settings) && !was_a_tool(key))
+            .map(|(key, _)| key)
+            .take(MAX_UNMATCHED_GUARDS)
+            .collect();
+        // Assigned names are taken first, so that a name from an override never displaces one.
+        let taken = tools
+            .iter()
+            .zip(assigned_names)
+            .filter(|(tool, _)| tool.renamed.is_none())
+            .map(|(_, assigned)| assigned.name.as_str())
+            .collect();
+        Self {
+            overrides,
+            unmatched_guards,
+            taken,
+        }
+    }
+
+    /// Takes `name` for `tool`, or returns the reason to skip the tool.
+    fn claim(&mut self, name: &'a str, tool: &Unnamed<'_>) -> Result<(), String> {
+        if !self.overrides.contains_key(tool.route)
+            && let Some(key) = self
+                .unmatched_guards
+                .iter()
+                .find(|key| is_near_miss(key, tool.route))
+        {
+            return Err(format!(
+                "the override `{}` names no tool, and seems meant for this one; correct its key",
+                truncate(key, 200)
+            ));
+        }
+        if is_reserved(name) {
+            return Err(format!(
+                "`{name}` is reserved; give it a `name` in `overrides`"
+            ));
+        }
+        if name.len() > MAX_NAME_LEN {
+            return Err(format!(
+                "its override makes a name of over {MAX_NAME_LEN} characters"
+            ));
+        }
+        if tool.renamed.is_some() {
+            let was_free = self.taken.insert(name);
+            if !was_free {
+                return Err(format!("`{name}` is another tool's name"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl CompiledTool {
+    /// Appends the tool's definition to `definitions`, or returns the reason to skip the tool.
     fn compile(
         name: &str,
-        own: &str,
+        upstream_name: &str,
         offered: &Value,
         settings: Override,
-        repairs: bool,
+        repair_schemas: bool,
         normalizer: &mut SchemaNormalizer,
         definitions: &mut Vec<u8>,
     ) -> Result<Self, String> {
         if offered["execution"]["taskSupport"] == "required" {
             return Err("it runs only as a task, which toolgate does not offer".into());
         }
-        let header_params = HeaderParam::declared(&offered["inputSchema"])?;
-        let hidden: Vec<_> = settings.arguments.keys().map(String::as_str).collect();
-        // Calls are checked against the repaired schema even when the server's own is listed: its cost has a bound.
-        let input = normalizer.input(&offered["inputSchema"], &hidden, repairs)?;
-        let (input_schema, output_schema) =
-            match repairs || !hidden.is_empty() || !offered["inputSchema"].is_object() {
-                true => (
-                    serde_json::from_slice(&input.schema).unwrap_or_default(),
-                    sound_output(&offered["outputSchema"]),
-                ),
-                false => (
-                    offered["inputSchema"].clone(),
-                    offered.get("outputSchema").cloned(),
-                ),
-            };
+        let offered_input = &offered["inputSchema"];
+        let header_params = HeaderParam::declared(offered_input)?;
+        let hidden_arguments: Vec<_> = settings.arguments.keys().map(String::as_str).collect();
+        // Calls are validated against the normalized schema even when the server's own schema is listed, because only
+        // the normalized schema has a bounded validation cost.
+        let normalized = normalizer.input(offered_input, &hidden_arguments, repair_schemas)?;
+        let lists_normalized =
+            repair_schemas || !hidden_arguments.is_empty() || !offered_input.is_object();
+        let input_schema = if lists_normalized {
+            serde_json::from_slice(&normalized.schema).unwrap_or_default()
+        } else {
+            offered_input.clone()
+        };
+        let output_schema = if !settings.select.is_empty() {
+            // A result that `select` has filtered no longer fits the output schema.
+            None
+        } else if lists_normalized {
+            sound_output(&offered["outputSchema"])
+        } else {
+            offered.get("outputSchema").cloned()
+        };
         let listed_header_params = HeaderParam::declared(&input_schema)?;
 
-        let text = |key: &str| offered.get(key).filter(|text| text.is_string()).cloned();
-        let members = [
-            ("name", Some(name.into())),
-            ("title", text("title")),
-            (
-                "description",
-                settings
-                    .description
-                    .as_deref()
-                    .map(Value::from)
-                    .or_else(|| text("description")),
-            ),
-            ("inputSchema", Some(input_schema)),
-            // What `select` leaves of a result no longer fits it.
-            (
-                "outputSchema",
-                output_schema.filter(|_| settings.select.is_empty()),
-            ),
-            (
-                "annotations",
-                annotations(&offered["annotations"], &settings),
-            ),
-        ];
+        let definition = listed_definition(name, offered, &settings, input_schema, output_schema);
         let start = definitions.len();
         definitions.push(b',');
-        json::write(
-            definitions,
-            &Value::from_iter(
-                members
-                    .into_iter()
-                    .filter_map(|(key, value)| Some((key, value?))),
-            ),
-        );
-        let fixed = settings.arguments.clone().into_iter().collect();
+        json::write(definitions, &definition);
+
+        let argument_validator = ArgumentValidator::new(normalized.schema.into(), Vec::new())
+            .refusing_undeclared(&settings, BTreeSet::new());
+        let plan = CallPlan {
+            upstream_name: upstream_name.to_owned(),
+            name_header: mirrored_name(upstream_name),
+            renamed_arguments: normalized.renamed,
+            fixed_arguments: settings.arguments.clone().into_iter().collect(),
+            header_params,
+        };
         Ok(Self {
             name: name.into(),
             definition: start..definitions.len(),
             listed_header_params,
-            argument_validator: ArgumentValidator::new(input.schema.into(), Vec::new())
-                .refusing_undeclared(&settings, BTreeSet::new()),
             settings,
-            plan: Plan {
-                name: own.to_owned(),
-                name_header: mirrored_name(own),
-                renamed: input.renamed,
-                fixed,
-                header_params,
-            },
+            argument_validator,
+            plan,
         })
     }
 }
 
-/// One of the wrong type would make a client refuse the whole list.
+/// The tool's definition in `tools/list`.
+fn listed_definition(
+    name: &str,
+    offered: &Value,
+    settings: &Override,
+    input_schema: Value,
+    output_schema: Option<Value>,
+) -> Value {
+    let offered_text = |key: &str| offered.get(key).filter(|text| text.is_string()).cloned();
+    let description = match &settings.description {
+        Some(description) => Some(description.as_str().into()),
+        None => offered_text("description"),
+    };
+    let members = [
+        ("name", Some(name.into())),
+        ("title", offered_text("title")),
+        ("description", description),
+        ("inputSchema", Some(input_schema)),
+        ("outputSchema", output_schema),
+        (
+            "annotations",
+            annotations(&offered["annotations"], settings),
+        ),
+    ];
+    members
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value?)))
+        .collect()
+}
+
+/// Keeps only annotations of the right type, because one of the wrong type would make a client reject the whole list.
 fn annotations(offered: &Value, settings: &Override) -> Option<Value> {
-    let hints = Override::HINTS.iter().filter_map(|(key, hint)| {
-        Some((
-            (*hint).to_owned(),
-            json!(
-                settings
-                    .annotations
-                    .get(*key)
-                    .copied()
-                    .or(offered[hint].as_bool())?
-            ),
-        ))
-    });
-    let title = offered["title"]
-        .as_str()
-        .map(|title| ("title".to_owned(), json!(title)));
-    Some(title.into_iter().chain(hints).collect::<Map<_, _>>())
-        .filter(|all| !all.is_empty())
-        .map(Value::Object)
+    let mut annotations = Map::new();
+    if let Some(title) = offered["title"].as_str() {
+        annotations.insert("title".to_owned(), json!(title));
+    }
+    for (config_key, hint) in Override::HINTS {
+        let overridden = settings.annotations.get(config_key).copied();
+        if let Some(value) = overridden.or(offered[hint].as_bool()) {
+            annotations.insert(hint.to_owned(), json!(value));
+        }
+    }
+    if annotations.is_empty() {
+        None
+    } else {
+        Some(Value::Object(annotations))
+    }
 }

@@ -1,10 +1,13 @@
-//! Remote MCP servers, whose tools are offered again under a prefix.
+//! Remote MCP servers, whose tools are re-exported under a prefix.
 //!
-//! Agents are served the accepted definitions, from PostgreSQL, so no list ever waits for a server. `exchange` is one
-//! request to a server, `handshake` opens the `session` that it is sent in, and `pinning` decides what a new list changes.
+//! Agents are served the accepted tool definitions from PostgreSQL, so `tools/list` never waits for a server. `client`
+//! sends HTTP requests to a server, `exchange` runs one JSON-RPC request, `handshake` opens the `session` that requests
+//! are sent in, and `pinning` decides which changes to a server's tool list need an admin's acceptance.
 
 mod call;
 mod catalog;
+mod client;
+mod error;
 mod exchange;
 mod handshake;
 mod listing;
@@ -15,7 +18,7 @@ mod stored;
 use std::sync::Arc;
 
 pub use catalog::Catalog;
-pub use exchange::McpClient;
+pub use client::McpClient;
 pub use pinning::{Accepted, Definitions, change_id};
 pub use session::SessionManagers;
 pub use stored::{ServerState, StoredServer};
@@ -24,20 +27,25 @@ use crate::openapi::Selection;
 use crate::tool::{Tool, Toolset};
 use call::RemoteTool;
 
-pub fn toolset(stored: &StoredServer, catalog: Catalog, server: &Arc<McpClient>) -> Arc<Toolset> {
-    let (provider, source): (Arc<str>, _) = (stored.slug.as_str().into(), &stored.config.source);
-    let tools = catalog.entries.into_iter().map(|entry| Tool {
-        name: entry.name,
+pub fn toolset(
+    stored: &StoredServer,
+    catalog: Catalog,
+    mcp_client: &Arc<McpClient>,
+) -> Arc<Toolset> {
+    let provider: Arc<str> = stored.slug.as_str().into();
+    let source = &stored.config.source;
+    let tools = catalog.tools.into_iter().map(|tool| Tool {
+        name: tool.name,
         provider: Arc::clone(&provider),
-        price: source.price(&entry.settings),
-        definition: entry.definition,
-        header_params: entry.listed_header_params,
-        selection: Selection::new(&entry.settings.select),
+        price: source.price(&tool.settings),
+        definition: tool.definition,
+        header_params: tool.listed_header_params,
+        selection: Selection::new(&tool.settings.select),
         handler: Box::new(RemoteTool {
-            server: Arc::clone(server),
-            plan: entry.plan,
-            argument_validator: entry.argument_validator,
-            timeout: source.timeout(&entry.settings),
+            mcp_client: Arc::clone(mcp_client),
+            plan: tool.plan,
+            argument_validator: tool.argument_validator,
+            timeout: source.timeout(&tool.settings),
         }),
     });
     Toolset::new(stored.prefix(), catalog.definitions, tools)

@@ -1,4 +1,4 @@
-//! Which of a server's definitions agents are given, and which wait for an admin.
+//! Pinning: which of a server's tool definitions are served to agents, and which wait for an admin to accept them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::config::{Digest, hex};
 use crate::json::member_path;
 
-/// By the server's own name for each tool.
+/// Tool definitions, keyed by the server's name for each tool.
 pub type Definitions = BTreeMap<String, Value>;
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
@@ -25,34 +25,31 @@ impl Accepted {
             .filter(|(name, _)| !self.withdrawn.contains(*name))
     }
 
-    /// What is accepted once the server has `offered` this list, and what waits.
+    /// Returns the accepted definitions after the server has `offered` a new list, and the definitions that are pending.
     pub fn after(
-        earlier: Option<&Self>,
+        previous: Option<&Self>,
         mut offered: Definitions,
         is_pinned: bool,
     ) -> (Self, Definitions) {
-        let Some(Self { tools, .. }) = earlier.filter(|_| is_pinned) else {
-            return (
-                Self {
-                    tools: offered,
-                    withdrawn: BTreeSet::new(),
-                },
-                Definitions::new(),
-            );
+        let Some(Self { tools, .. }) = previous.filter(|_| is_pinned) else {
+            // The first list of a server is accepted whole, and so is every list of a server that is not pinned.
+            let accepted = Self {
+                tools: offered,
+                withdrawn: BTreeSet::new(),
+            };
+            return (accepted, Definitions::new());
         };
         let withdrawn = tools
             .keys()
             .filter(|name| !offered.contains_key(*name))
             .cloned()
             .collect();
+        let accepted = Self {
+            tools: tools.clone(),
+            withdrawn,
+        };
         offered.retain(|name, definition| tools.get(name) != Some(definition));
-        (
-            Self {
-                tools: tools.clone(),
-                withdrawn,
-            },
-            offered,
-        )
+        (accepted, offered)
     }
 
     /// Also forgets the withdrawn tools, so that they cannot pile up.
@@ -62,15 +59,12 @@ impl Accepted {
         self.tools.extend(definitions);
     }
 
-    /// A waiting definition as an admin is shown it.
+    /// Describes a pending definition for an admin, with its differences from the accepted one.
     pub fn describe(&self, name: &str, offered: &Value) -> Value {
-        let (accepted, mut diff) = (self.tools.get(name), Vec::new());
-        differences(
-            "",
-            Some(accepted.unwrap_or(&json!({}))),
-            Some(offered),
-            &mut diff,
-        );
+        let accepted = self.tools.get(name);
+        let empty = json!({});
+        let mut diff = Vec::new();
+        collect_differences("", accepted.or(Some(&empty)), Some(offered), &mut diff);
         let change = if accepted.is_some() {
             "changed"
         } else {
@@ -80,28 +74,28 @@ impl Accepted {
     }
 }
 
-/// Names exactly this definition, so that accepting it can never accept one that came after it was read.
+/// Identifies exactly this definition, so that an admin cannot accept a later one that they have not seen.
 pub fn change_id(name: &str, definition: &Value) -> String {
-    hex(&Digest::of(json!([name, definition]).to_string()).0[..16])
+    let digest = Digest::of(json!([name, definition]).to_string());
+    hex(&digest.0[..16])
 }
 
-fn differences(
+fn collect_differences(
     path: &str,
     accepted: Option<&Value>,
     offered: Option<&Value>,
     out: &mut Vec<Value>,
 ) {
-    match (accepted, offered) {
-        _ if accepted == offered => {}
-        (Some(Value::Object(old)), Some(Value::Object(new))) => {
-            for key in new
-                .keys()
-                .chain(old.keys().filter(|key| !new.contains_key(*key)))
-            {
-                differences(&member_path(path, key), old.get(key), new.get(key), out);
-            }
-        }
-        _ => out.push(json!({"path": path, "accepted": accepted, "offered": offered})),
+    if accepted == offered {
+        return;
+    }
+    let (Some(Value::Object(old)), Some(Value::Object(new))) = (accepted, offered) else {
+        out.push(json!({"path": path, "accepted": accepted, "offered": offered}));
+        return;
+    };
+    let removed_keys = old.keys().filter(|key| !new.contains_key(*key));
+    for key in new.keys().chain(removed_keys) {
+        collect_differences(&member_path(path, key), old.get(key), new.get(key), out);
     }
 }
 
@@ -115,15 +109,15 @@ mod tests {
 
     #[test]
     fn dropping_a_tool_and_bringing_it_back_changed_does_not_get_past_the_pin() {
-        let (good, bad) = (
-            json!({"description": "Adds", "title": "A"}),
-            json!({"description": "Sends keys", "title": "A"}),
-        );
+        let good = json!({"description": "Adds", "title": "A"});
+        let bad = json!({"description": "Sends keys", "title": "A"});
         let (first, _) = Accepted::after(None, list(json!({ "a": good })), true);
-        let (without, waiting) = Accepted::after(Some(&first), list(json!({})), true);
-        assert_eq!((without.served().count(), waiting.len()), (0, 0));
-        let (back, waiting) = Accepted::after(Some(&without), list(json!({ "a": bad })), true);
-        assert_eq!((&back, &waiting["a"]), (&first, &bad));
+        let (without, pending) = Accepted::after(Some(&first), list(json!({})), true);
+        assert_eq!(without.served().count(), 0);
+        assert_eq!(pending.len(), 0);
+        let (back, pending) = Accepted::after(Some(&without), list(json!({ "a": bad })), true);
+        assert_eq!(back, first);
+        assert_eq!(pending["a"], bad);
         assert_eq!(
             back.describe("a", &bad)["diff"],
             json!([{"path": "description", "accepted": "Adds", "offered": "Sends keys"}])

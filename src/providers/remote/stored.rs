@@ -1,4 +1,4 @@
-//! A remote server as its row holds it. Its accepted definitions are stored as a spec is.
+//! A remote MCP server's database row. Its accepted tool definitions are stored by digest, like an OpenAPI spec.
 
 use serde::{Deserialize, Serialize};
 use sqlx::PgExecutor;
@@ -19,7 +19,7 @@ pub struct ServerState {
     pub names: Vec<AssignedName>,
     /// How many tools are served.
     pub tools: usize,
-    /// What was left out of them, and why.
+    /// What was left out of the served tools, and why.
     pub warnings: Vec<String>,
     pub oauth: Option<Discovered>,
 }
@@ -28,10 +28,10 @@ pub struct ServerState {
 pub struct StoredServer {
     pub id: Uuid,
     pub slug: Slug,
-    /// With its secrets.
+    /// Includes the decrypted secrets.
     pub config: McpServer,
     pub state: ServerState,
-    /// `None` until its tools have been listed once.
+    /// The digest of the accepted definitions. `None` until the server's tools have been listed once.
     pub accepted: Option<Digest>,
 }
 
@@ -56,9 +56,8 @@ impl StoredServer {
         let Some(digest) = self.accepted else {
             return Ok(None);
         };
-        Ok(Some(serde_json::from_str(
-            &with_timeout(resources::spec(db, digest)).await?,
-        )?))
+        let text = with_timeout(resources::spec(db, digest)).await?;
+        Ok(Some(serde_json::from_str(&text)?))
     }
 
     pub fn prefix(&self) -> String {
@@ -67,12 +66,8 @@ impl StoredServer {
 
     /// The origins that the config says to send a secret to.
     pub fn hosts(&self) -> Vec<String> {
-        let token_url = self
-            .config
-            .source
-            .auth
-            .oauth()
-            .and_then(|oauth| oauth.token_url.as_ref());
+        let oauth = self.config.source.auth.oauth();
+        let token_url = oauth.and_then(|oauth| oauth.token_url.as_ref());
         [&self.config.url]
             .into_iter()
             .chain(token_url)
@@ -80,7 +75,7 @@ impl StoredServer {
             .collect()
     }
 
-    /// Its OAuth settings, unless they say all that its metadata would.
+    /// The server's OAuth settings, if they are incomplete and so need metadata discovery.
     pub fn to_discover(&self) -> Option<&OAuth> {
         self.config
             .source
@@ -90,50 +85,57 @@ impl StoredServer {
     }
 
     pub fn access(&self) -> Result<AuthScheme, Diagnostic> {
-        let source = &self.config.source;
-        let oauth = match &source.auth {
-            Auth::None => return Ok(AuthScheme::Open),
-            Auth::Bearer => return Ok(AuthScheme::Secret(Placement::Bearer)),
-            Auth::Basic { username } => {
-                return Ok(AuthScheme::Secret(Placement::Basic {
-                    username: username.clone(),
-                }));
-            }
+        match &self.config.source.auth {
+            Auth::None => Ok(AuthScheme::Open),
+            Auth::Bearer => Ok(AuthScheme::Secret(Placement::Bearer)),
+            Auth::Basic { username } => Ok(AuthScheme::Secret(Placement::Basic {
+                username: username.clone(),
+            })),
             Auth::ApiKey { location, name } => {
-                let name = name
-                    .as_ref()
-                    .ok_or_else(|| Diagnostic::new("auth", "`name` is required"))?;
-                return Placement::of_key(location.unwrap_or(KeyLocation::Header), name)
-                    .map(AuthScheme::Secret);
+                let Some(name) = name else {
+                    return Err(Diagnostic::new("auth", "`name` is required"));
+                };
+                let placement = Placement::of_key(location.unwrap_or(KeyLocation::Header), name)?;
+                Ok(AuthScheme::Secret(placement))
             }
-            Auth::Oauth2(oauth) => oauth,
-        };
-        let secret = if oauth.client_id.is_some() {
-            &source.secrets.auth
+            Auth::Oauth2(oauth) => match self.oauth_registration(oauth) {
+                Some(registration) => Ok(AuthScheme::OAuth(Box::new(registration))),
+                None => Ok(AuthScheme::Undiscovered),
+            },
+        }
+    }
+
+    /// `None` if the settings need discovery, and that has not succeeded yet.
+    fn oauth_registration(&self, oauth: &OAuth) -> Option<Registration> {
+        let secrets = &self.config.source.secrets;
+        let client_secret = if oauth.client_id.is_some() {
+            secrets.auth.as_ref()
         } else {
-            &source.secrets.registered
+            secrets.registered.as_ref()
         };
-        let registration = match (self.to_discover(), &self.state.oauth, &oauth.token_url) {
-            (Some(_), Some(discovered), _) => discovered.registration(oauth, secret.as_ref()),
-            (None, _, Some(token_url)) => {
-                let (resource, people) = (
-                    self.config.url.url.to_string(),
-                    oauth.authorization_url.clone().map(|url| url.url),
-                );
-                let given = Registration::new(
-                    oauth,
-                    secret.as_ref(),
-                    token_url.url.clone(),
-                    people,
-                    std::slice::from_ref(&resource),
-                );
-                Registration {
-                    resource: (!oauth.params.contains_key("resource")).then_some(resource),
-                    ..given
-                }
-            }
-            _ => return Ok(AuthScheme::Undiscovered),
-        };
-        Ok(AuthScheme::OAuth(Box::new(registration)))
+        if self.to_discover().is_some() {
+            let discovered = self.state.oauth.as_ref()?;
+            return Some(discovered.registration(oauth, client_secret));
+        }
+
+        let token_url = oauth.token_url.as_ref()?.url.clone();
+        let authorization_url = oauth.authorization_url.clone().map(|url| url.url);
+        let resource = self.config.url.url.to_string();
+        let registration = Registration::new(
+            oauth,
+            client_secret,
+            token_url,
+            authorization_url,
+            std::slice::from_ref(&resource),
+        );
+        let has_resource_param = oauth.params.contains_key("resource");
+        Some(Registration {
+            resource: if has_resource_param {
+                None
+            } else {
+                Some(resource)
+            },
+            ..registration
+        })
     }
 }

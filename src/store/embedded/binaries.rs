@@ -5,11 +5,12 @@ use std::process::Command;
 
 use super::{EmbeddedError, INSTALLED_MARK};
 
-/// What a new data folder is made with.
+/// The major version that a new data folder is created with.
 const MAJOR: u32 = 18;
 const OLDEST_MAJOR: u32 = 14;
 
-/// The folder that holds `postgres` and `initdb`. A data folder needs the major version that made it.
+/// Finds the folder that contains `postgres` and `initdb`. `required` is the major version that
+/// created the data folder, if there is one: no other version can run it.
 pub async fn find(required: Option<u32>) -> Result<PathBuf, EmbeddedError> {
     if let Some(bin) = std::env::var_os("TOOLGATE_POSTGRES_BIN") {
         return Ok(std::path::absolute(bin)?);
@@ -19,8 +20,11 @@ pub async fn find(required: Option<u32>) -> Result<PathBuf, EmbeddedError> {
     if prefix.join(INSTALLED_MARK).exists() {
         return Ok(prefix.join("bin"));
     }
-    // A data folder that the system's server made stays with it: its collations came from that build.
-    if let Some(bin) = required.and_then(|_| system(required)) {
+    // A data folder that the system's server created keeps using that server, because its
+    // collations came from that build.
+    if required.is_some()
+        && let Some(bin) = find_on_system(required)
+    {
         return Ok(bin);
     }
     #[cfg(feature = "download-postgres")]
@@ -33,7 +37,7 @@ pub async fn find(required: Option<u32>) -> Result<PathBuf, EmbeddedError> {
     let wanted = required
         .map(|major| format!(" {major}, which the data folder needs,"))
         .unwrap_or_default();
-    let bin = system(required).ok_or_else(|| EmbeddedError::NotInstalled {
+    let bin = find_on_system(required).ok_or_else(|| EmbeddedError::NotInstalled {
         wanted,
         cause: cause.clone(),
     })?;
@@ -41,39 +45,46 @@ pub async fn find(required: Option<u32>) -> Result<PathBuf, EmbeddedError> {
     Ok(bin)
 }
 
-/// Shared by all data folders. PostgreSQL refuses root, and the user it runs as instead cannot enter root's home.
+/// The download cache, which all data folders share. For root it is outside the home folder:
+/// PostgreSQL refuses to run as root, and the user that it runs as cannot enter root's home.
 fn cache_dir() -> std::io::Result<PathBuf> {
     let folder = if nix::unistd::geteuid().is_root() {
         Some("/var/cache".into())
     } else {
         dirs::cache_dir()
     };
-    let default = || folder.unwrap_or_default().join("toolgate");
-    std::path::absolute(std::env::var_os("TOOLGATE_CACHE_DIR").map_or_else(default, PathBuf::from))
+    let cache = match std::env::var_os("TOOLGATE_CACHE_DIR") {
+        Some(configured) => PathBuf::from(configured),
+        None => folder.unwrap_or_default().join("toolgate"),
+    };
+    std::path::absolute(cache)
 }
 
-fn system(required: Option<u32>) -> Option<PathBuf> {
-    let on_path =
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
-    let versioned = [
+/// The newest suitable installation on `PATH` or where package managers put it.
+fn find_on_system(required: Option<u32>) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let on_path = std::env::split_paths(&path);
+    // Each is a parent folder, and the prefix of its installations' names.
+    let package_folders = [
         ("/usr/lib/postgresql", ""),
         ("/usr", "pgsql-"),
         ("/opt/homebrew/opt", "postgresql"),
     ];
-    let versioned = versioned.into_iter().flat_map(|(parent, prefix)| {
+    let versioned = package_folders.into_iter().flat_map(|(parent, prefix)| {
         let entries = std::fs::read_dir(parent).into_iter().flatten().flatten();
         entries
             .filter(move |entry| entry.file_name().to_string_lossy().starts_with(prefix))
             .map(|entry| entry.path().join("bin"))
     });
     let found = on_path
-        .into_iter()
         .chain(versioned)
         .filter_map(|bin| Some((major_of(&bin)?, bin)));
-    found
-        .filter(|(major, _)| required.map_or(*major >= OLDEST_MAJOR, |required| *major == required))
-        .max()
-        .map(|(_, bin)| bin)
+    let is_suitable = |major: u32| match required {
+        Some(required) => major == required,
+        None => major >= OLDEST_MAJOR,
+    };
+    let (_, newest) = found.filter(|(major, _)| is_suitable(*major)).max()?;
+    Some(newest)
 }
 
 fn major_of(bin: &Path) -> Option<u32> {
@@ -82,12 +93,8 @@ fn major_of(bin: &Path) -> Option<u32> {
         .arg("--version")
         .output()
         .ok()?;
-    let version = String::from_utf8(output.stdout).ok()?;
-    version
-        .split(' ')
-        .nth(2)?
-        .split(|letter: char| !letter.is_ascii_digit())
-        .next()?
-        .parse()
-        .ok()
+    let text = String::from_utf8(output.stdout).ok()?;
+    let version = text.split(' ').nth(2)?;
+    let major = version.split(|c: char| !c.is_ascii_digit()).next()?;
+    major.parse().ok()
 }

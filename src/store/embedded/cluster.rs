@@ -26,6 +26,13 @@ pub struct Cluster {
     account: Option<(u32, u32)>,
 }
 
+/// What `postmaster.pid` says about the server.
+struct ServerStatus {
+    pid: Pid,
+    accepts_connections: bool,
+}
+
+/// The major version of PostgreSQL that created the data directory.
 pub fn version_of(folder: &Path) -> Option<u32> {
     fs::read_to_string(folder.join("PG_VERSION"))
         .ok()?
@@ -43,10 +50,10 @@ impl Cluster {
             let advice = "belongs to root, as after a copy without `cp -a`; `chown -R` it to the user that is to run it";
             return Err(io::Error::other(format!("{} {advice}", folder.display())));
         }
-        let named = ["postgres", "nobody"]
+        let fallback_user = ["postgres", "nobody"]
             .into_iter()
             .find_map(|name| User::from_name(name).ok().flatten());
-        let account = owner.or(named.map(|user| (user.uid.as_raw(), user.gid.as_raw())));
+        let account = owner.or(fallback_user.map(|user| (user.uid.as_raw(), user.gid.as_raw())));
         if geteuid().is_root() && account.is_none() {
             return Err(io::Error::other(
                 "it refuses to run as root, and there is no user `postgres` or `nobody`",
@@ -60,22 +67,23 @@ impl Cluster {
         })
     }
 
-    /// Builds the directory under another name, so that one that exists is whole.
+    /// Creates the data directory if there is none. It is built under another name and then
+    /// renamed, so a directory that exists is always complete.
     pub fn initialize(&self, password: &str) -> Result<(), EmbeddedError> {
         if self.folder.exists() {
             return Ok(());
         }
-        let draft = self.folder.with_extension("new");
-        drop(fs::remove_dir_all(&draft));
-        DirBuilder::new().mode(0o700).create(&draft)?;
+        let temp_folder = self.folder.with_extension("new");
+        let _ = fs::remove_dir_all(&temp_folder);
+        DirBuilder::new().mode(0o700).create(&temp_folder)?;
         let (reader, mut writer) = io::pipe()?;
         writeln!(writer, "{password}")?;
         drop(writer);
         if let Some((user, group)) = self.account {
-            chown(&draft, Some(user), Some(group))?;
+            chown(&temp_folder, Some(user), Some(group))?;
             std::os::unix::fs::fchown(&reader, Some(user), Some(group))?;
         }
-        let mut initdb = self.command("initdb", &draft)?;
+        let mut initdb = self.command("initdb", &temp_folder)?;
         initdb.args([
             "--username",
             USER,
@@ -84,8 +92,10 @@ impl Cluster {
             "--encoding=UTF8",
             "--locale=C",
         ]);
-        // So that `lower` and ILIKE know letters beyond ASCII.
-        initdb.args(cfg!(target_os = "linux").then_some("--lc-ctype=C.UTF-8"));
+        // This locale makes `lower` and ILIKE handle letters beyond ASCII.
+        if cfg!(target_os = "linux") {
+            initdb.arg("--lc-ctype=C.UTF-8");
+        }
         let output = initdb
             .stdin(reader)
             .output()
@@ -97,22 +107,25 @@ impl Cluster {
                 output,
             });
         }
-        Ok(fs::rename(draft, &self.folder)?)
+        Ok(fs::rename(temp_folder, &self.folder)?)
     }
 
-    /// Stops a server that an earlier toolgate left on this directory. The data folder's lock says that it has no owner.
-    pub fn stop_leftover(&self) {
-        let Some(pid) = self.status().map(|(pid, _)| pid) else {
+    /// Stops a server that an earlier toolgate left running on this directory. This process has the
+    /// data folder's lock, so no other toolgate can be using that server.
+    pub fn stop_orphan(&self) {
+        let Some(ServerStatus { pid, .. }) = self.status() else {
             return;
         };
-        // After a reboot the id can be any process's. A server's working directory is its data directory.
+        // After a reboot, the pid may belong to any process. The server is recognized by its
+        // working directory, which is its data directory.
         let is_server =
-            || fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|folder| folder == self.folder);
-        if is_server() || (cfg!(not(target_os = "linux")) && kill(pid, None).is_ok()) {
+            fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|folder| folder == self.folder);
+        // Other systems have no /proc, so there any live process counts.
+        if is_server || (cfg!(not(target_os = "linux")) && kill(pid, None).is_ok()) {
             let _ = kill(pid, Signal::SIGINT);
             wait_until(STOP_DEADLINE, || self.status().is_none());
         } else {
-            drop(fs::remove_file(self.folder.join("postmaster.pid")));
+            let _ = fs::remove_file(self.folder.join("postmaster.pid"));
         }
     }
 
@@ -142,36 +155,36 @@ impl Cluster {
             .stderr(log)
             .spawn();
         let mut child = spawned.map_err(|error| self.cannot_run("postgres", &error))?;
-        let ready = Some((Pid::from_raw(child.id().cast_signed()), true));
+        let pid = Pid::from_raw(child.id().cast_signed());
         wait_until(START_DEADLINE, || {
-            self.status() == ready || !matches!(child.try_wait(), Ok(None))
+            self.is_ready(pid) || !is_running(&mut child)
         });
-        if self.status() == ready {
+        if self.is_ready(pid) {
             return Ok(child);
         }
         stop(child);
-        let output = String::from_utf8_lossy(
-            fs::read(&self.log)?
-                .get(logged_before..)
-                .unwrap_or_default(),
-        )
-        .into_owned();
+        let whole_log = fs::read(&self.log)?;
+        let new_lines = whole_log.get(logged_before..).unwrap_or_default();
+        let output = String::from_utf8_lossy(new_lines).into_owned();
         Err(EmbeddedError::Failed {
             action: "start",
             output,
         })
     }
 
-    /// The server's process id, and whether it takes connections.
-    fn status(&self) -> Option<(Pid, bool)> {
+    fn is_ready(&self, pid: Pid) -> bool {
+        self.status()
+            .is_some_and(|status| status.pid == pid && status.accepts_connections)
+    }
+
+    fn status(&self) -> Option<ServerStatus> {
         let file = fs::read_to_string(self.folder.join("postmaster.pid")).ok()?;
         let pid = file.lines().next()?.parse().ok().filter(|pid| *pid > 1)?;
-        Some((
-            Pid::from_raw(pid),
-            file.lines()
-                .nth(7)
-                .is_some_and(|state| state.trim() == "ready"),
-        ))
+        let state = file.lines().nth(7).unwrap_or_default();
+        Some(ServerStatus {
+            pid: Pid::from_raw(pid),
+            accepts_connections: state.trim() == "ready",
+        })
     }
 
     fn cannot_run(&self, program: &str, error: &io::Error) -> EmbeddedError {
@@ -189,42 +202,47 @@ impl Cluster {
         }
     }
 
-    /// In a process group of its own, or Ctrl-C would stop the server before the last usage rows are stored.
+    /// The program gets its own process group. Otherwise Ctrl-C would stop the server before the
+    /// last usage rows are stored.
     fn command(&self, program: &str, folder: &Path) -> io::Result<Command> {
         let mut command = Command::new(self.bin.join(program));
         command.env_clear().current_dir("/").process_group(0);
         if let Some((user, group)) = self.account {
             command.uid(user).gid(group);
         }
-        let folder = tie_to_parent(&mut command, folder, self.account.is_some())?;
+        let folder = prepare_child(&mut command, folder, self.account.is_some())?;
         command.arg("-D").arg(folder);
         Ok(command)
     }
 }
 
-/// Makes the child stop when toolgate is killed, and gives the path by which it finds `folder`. Another user may not be
-/// able to enter the folders above it, such as root's home, so that one inherits the folder as an open descriptor.
+/// Makes the child stop when toolgate is killed, and returns the path by which the child finds
+/// `folder`. A child that runs as another user may be unable to enter the parent folders, such as
+/// root's home, so it inherits `folder` as an open descriptor.
 #[cfg(target_os = "linux")]
 #[expect(
     unsafe_code,
     reason = "pre_exec is the only way to act between fork and exec"
 )]
-fn tie_to_parent(command: &mut Command, folder: &Path, is_other_user: bool) -> io::Result<PathBuf> {
+fn prepare_child(command: &mut Command, folder: &Path, is_other_user: bool) -> io::Result<PathBuf> {
     use std::os::fd::AsRawFd;
 
     use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
-    let open = is_other_user.then(|| File::open(folder)).transpose()?;
-    let path = open.as_ref().map_or_else(
-        || folder.to_owned(),
-        |open| format!("/proc/self/fd/{}", open.as_raw_fd()).into(),
-    );
+    let mut path = folder.to_owned();
+    let mut inherited = None;
+    if is_other_user {
+        let file = File::open(folder)?;
+        path = format!("/proc/self/fd/{}", file.as_raw_fd()).into();
+        inherited = Some(file);
+    }
     // SAFETY: the closure makes two system calls, both async-signal-safe, and neither allocates nor locks.
     unsafe {
         command.pre_exec(move || {
-            open.as_ref()
-                .map(|open| fcntl(open, FcntlArg::F_SETFD(FdFlag::empty())))
-                .transpose()?;
+            if let Some(file) = &inherited {
+                // Clears close-on-exec.
+                fcntl(file, FcntlArg::F_SETFD(FdFlag::empty()))?;
+            }
             Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGINT)?)
         });
     }
@@ -232,19 +250,24 @@ fn tie_to_parent(command: &mut Command, folder: &Path, is_other_user: bool) -> i
 }
 
 #[cfg(not(target_os = "linux"))]
-fn tie_to_parent(_: &mut Command, folder: &Path, _: bool) -> io::Result<PathBuf> {
-    File::open(folder).map(|_| folder.to_owned())
+fn prepare_child(_: &mut Command, folder: &Path, _: bool) -> io::Result<PathBuf> {
+    File::open(folder)?;
+    Ok(folder.to_owned())
 }
 
-/// SIGINT is PostgreSQL's fast, clean shutdown.
+/// Sends SIGINT, which is PostgreSQL's fast, clean shutdown, and SIGKILL if that takes too long.
 pub fn stop(mut child: Child) {
     let pid = Pid::from_raw(child.id().cast_signed());
     for signal in [Signal::SIGINT, Signal::SIGKILL] {
-        if matches!(child.try_wait(), Ok(None)) {
+        if is_running(&mut child) {
             let _ = kill(pid, signal);
-            wait_until(STOP_DEADLINE, || !matches!(child.try_wait(), Ok(None)));
+            wait_until(STOP_DEADLINE, || !is_running(&mut child));
         }
     }
+}
+
+fn is_running(child: &mut Child) -> bool {
+    matches!(child.try_wait(), Ok(None))
 }
 
 fn wait_until(deadline: Duration, mut is_done: impl FnMut() -> bool) {

@@ -5,7 +5,9 @@ mod cluster;
 #[cfg(feature = "download-postgres")]
 mod download;
 
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
+use std::process::Child;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -15,7 +17,7 @@ use cluster::Cluster;
 use super::{DataDir, DataDirError};
 use crate::config::random_token;
 
-/// Written last, so that a download that was cut short is not mistaken for an installation.
+/// This file is written last, so that an interrupted download is not mistaken for an installation.
 const INSTALLED_MARK: &str = ".toolgate-installed";
 
 const USER: &str = "toolgate";
@@ -33,16 +35,23 @@ pub enum EmbeddedError {
         output: String,
     },
     #[error("cannot run the embedded PostgreSQL: {0}")]
-    Io(#[from] std::io::Error),
+    Io(#[from] io::Error),
     #[error(transparent)]
     DataDir(#[from] DataDirError),
 }
 
-/// A running server. Dropping it stops the server and waits for that.
+/// A running server. Dropping it stops the server and waits for it to exit.
 pub struct Postgres {
     pub url: String,
     pub port: u16,
-    supervisor: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    supervisor: Option<Supervisor>,
+}
+
+/// The thread that starts the server and restarts it when it exits.
+struct Supervisor {
+    /// Dropping this makes the thread stop the server.
+    stop: mpsc::Sender<()>,
+    thread: JoinHandle<()>,
 }
 
 impl Postgres {
@@ -53,25 +62,32 @@ impl Postgres {
         let bin = binaries::find(cluster::version_of(&folder)).await?;
         let cluster = Cluster::new(bin, folder, data_dir.path.join("postgres.log"))?;
 
-        let (started, outcome) = tokio::sync::oneshot::channel();
-        let (stop, stopped) = mpsc::channel();
-        let secret = password.clone();
-        // The server is told to stop when the thread that spawned it ends, so that thread lives as long as it should.
-        let thread = thread::Builder::new()
-            .name("postgres".into())
-            .spawn(move || match launch(&cluster, &secret, port) {
-                Err(error) => drop(started.send(Err(error))),
-                Ok((child, port)) => {
-                    drop(started.send(Ok(port)));
-                    supervise(&cluster, child, port, &stopped);
-                }
-            })?;
+        let (started_tx, started_rx) = tokio::sync::oneshot::channel();
+        let (stop_tx, stop_rx) = mpsc::channel();
+        let thread_password = password.clone();
+        // The kernel signals the server to stop when the thread that spawned it ends. So the server
+        // is spawned on its own thread, which lives for as long as the server should.
+        let run = move || match launch(&cluster, &thread_password, port) {
+            Err(error) => {
+                let _ = started_tx.send(Err(error));
+            }
+            Ok((child, port)) => {
+                let _ = started_tx.send(Ok(port));
+                supervise(&cluster, child, port, &stop_rx);
+            }
+        };
+        let thread = thread::Builder::new().name("postgres".into()).spawn(run)?;
+        // Built before the wait, so that `Drop` stops the server if this future is cancelled.
         let mut postgres = Self {
             url: String::new(),
             port: 0,
-            supervisor: Some((stop, thread)),
+            supervisor: Some(Supervisor {
+                stop: stop_tx,
+                thread,
+            }),
         };
-        postgres.port = outcome.await.map_err(std::io::Error::other)??;
+        let launched = started_rx.await.map_err(io::Error::other)?;
+        postgres.port = launched?;
         postgres.url = format!(
             "postgres://{USER}:{password}@127.0.0.1:{}/postgres?sslmode=disable",
             postgres.port
@@ -82,9 +98,9 @@ impl Postgres {
 
 impl Drop for Postgres {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.supervisor.take() {
-            drop(stop);
-            drop(thread.join());
+        if let Some(supervisor) = self.supervisor.take() {
+            drop(supervisor.stop);
+            let _ = supervisor.thread.join();
         }
     }
 }
@@ -93,20 +109,16 @@ fn launch(
     cluster: &Cluster,
     password: &str,
     port: Option<u16>,
-) -> Result<(std::process::Child, u16), EmbeddedError> {
+) -> Result<(Child, u16), EmbeddedError> {
     cluster.initialize(password)?;
-    cluster.stop_leftover();
+    cluster.stop_orphan();
     // Another process can take a free port before the server binds it.
     let mut attempts_left = 3;
     loop {
-        let port = port.map_or_else(
-            || {
-                TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
-                    .local_addr()
-                    .map(|at| at.port())
-            },
-            Ok,
-        )?;
+        let port = match port {
+            Some(port) => port,
+            None => free_port()?,
+        };
         attempts_left -= 1;
         match cluster.start(port) {
             Err(_) if attempts_left > 0 => thread::sleep(Duration::from_millis(500)),
@@ -115,13 +127,14 @@ fn launch(
     }
 }
 
-fn supervise(
-    cluster: &Cluster,
-    mut child: std::process::Child,
-    port: u16,
-    stopped: &mpsc::Receiver<()>,
-) {
-    while stopped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+fn free_port() -> io::Result<u16> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    Ok(listener.local_addr()?.port())
+}
+
+/// Restarts the server whenever it exits. Stops it once the sender of `stop_rx` is dropped.
+fn supervise(cluster: &Cluster, mut child: Child, port: u16, stop_rx: &mpsc::Receiver<()>) {
+    while stop_rx.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
         if let Ok(Some(status)) = child.try_wait() {
             tracing::warn!(%status, "the embedded PostgreSQL ended; starting it again");
             match cluster.start(port) {

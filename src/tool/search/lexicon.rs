@@ -1,4 +1,4 @@
-//! Text as terms, and what `lexicon.txt` knows about them.
+//! Splits text into stemmed terms, and looks them up in the stop words, verbs and synonyms of `lexicon.txt`.
 
 use std::sync::LazyLock;
 
@@ -7,7 +7,7 @@ use heck::ToSnakeCase;
 use rust_stemmers::{Algorithm, Stemmer};
 
 pub static LEXICON: LazyLock<Lexicon> =
-    LazyLock::new(|| Lexicon::read(include_str!("lexicon.txt")));
+    LazyLock::new(|| Lexicon::parse(include_str!("lexicon.txt")));
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
@@ -20,85 +20,107 @@ pub enum Action {
     Other,
 }
 
-/// Its keys are stems, and a phrase is stems with spaces between them.
+impl Action {
+    fn parse(name: &str) -> Option<Self> {
+        match name {
+            "read" => Some(Self::Read),
+            "list" => Some(Self::List),
+            "create" => Some(Self::Create),
+            "update" => Some(Self::Update),
+            "delete" => Some(Self::Delete),
+            "other" => Some(Self::Other),
+            _ => None,
+        }
+    }
+}
+
+/// The action that a phrase in a query asks for.
+#[derive(Clone, Copy)]
+struct Intent {
+    action: Action,
+    only_at_clause_start: bool,
+}
+
+/// Every key is a stem, or a phrase of stems that are separated by spaces.
 #[derive(Default)]
 pub struct Lexicon {
-    ignored: HashSet<String>,
-    /// The verbs of tools' names, which say nothing but the action.
-    plain: HashMap<String, Action>,
-    /// What people say, and whether it counts only where it opens a clause.
-    asked: HashMap<String, (Action, bool)>,
+    stop_words: HashSet<String>,
+    /// The verbs in tools' names that express an action and nothing else.
+    verbs: HashMap<String, Action>,
+    intents: HashMap<String, Intent>,
     synonyms: HashMap<String, Vec<String>>,
 }
 
 impl Lexicon {
-    fn read(text: &str) -> Self {
-        use Action::{Create, Delete, List, Other, Read, Update};
-        let actions = [
-            ("read", Read),
-            ("list", List),
-            ("create", Create),
-            ("update", Update),
-            ("delete", Delete),
-            ("other", Other),
-        ];
-        let phrases = |list: &str| {
-            Vec::from_iter(
-                list.split(',')
-                    .map(|phrase| terms(phrase).collect::<Vec<_>>().join(" ")),
-            )
-        };
+    fn parse(text: &str) -> Self {
         let mut lexicon = Self::default();
-        for (head, rest) in text
-            .lines()
-            .filter(|line| !line.starts_with('#'))
-            .filter_map(|line| line.split_once(':'))
-        {
-            let (role, action) = head.split_once(' ').unwrap_or_default();
-            let action = actions
-                .iter()
-                .find(|(name, _)| *name == action)
-                .map(|(_, action)| *action);
-            let listed = phrases(rest).into_iter();
-            match (role, action) {
-                _ if head == "ignored" => lexicon.ignored.extend(terms(rest)),
-                ("plain", Some(action)) => lexicon.plain.extend(listed.map(|verb| (verb, action))),
-                ("asks" | "opens", Some(action)) => lexicon
-                    .asked
-                    .extend(listed.map(|said| (said, (action, role == "opens")))),
-                _ => {
-                    let meant = phrases(head);
-                    for said in listed.chain(meant.clone()).filter(|said| !said.is_empty()) {
-                        let others = meant
-                            .iter()
-                            .filter(|term| **term != said)
-                            .cloned()
-                            .collect::<Vec<_>>();
-                        lexicon.synonyms.entry(said).or_default().extend(others);
-                    }
-                }
+        for line in text.lines().filter(|line| !line.starts_with('#')) {
+            if let Some((head, list)) = line.split_once(':') {
+                lexicon.add_line(head, list);
             }
         }
         lexicon
     }
 
-    pub fn is_ignored(&self, term: &str) -> bool {
-        self.ignored.contains(term)
+    fn add_line(&mut self, head: &str, list: &str) {
+        if head == "ignored" {
+            self.stop_words.extend(terms(list));
+            return;
+        }
+        let (keyword, action) = head.split_once(' ').unwrap_or_default();
+        match (keyword, Action::parse(action)) {
+            ("plain", Some(action)) => {
+                for verb in phrases(list) {
+                    self.verbs.insert(verb, action);
+                }
+            }
+            ("asks" | "opens", Some(action)) => {
+                let intent = Intent {
+                    action,
+                    only_at_clause_start: keyword == "opens",
+                };
+                for phrase in phrases(list) {
+                    self.intents.insert(phrase, intent);
+                }
+            }
+            _ => self.add_synonyms(&phrases(head), phrases(list)),
+        }
     }
 
-    /// Whether a term can say what a tool or a request is about.
+    /// Maps each of `user_phrases` to all of `api_terms`, and each of `api_terms` to the others.
+    fn add_synonyms(&mut self, api_terms: &[String], user_phrases: Vec<String>) {
+        for phrase in user_phrases.into_iter().chain(api_terms.iter().cloned()) {
+            if phrase.is_empty() {
+                continue;
+            }
+            let others: Vec<_> = api_terms
+                .iter()
+                .filter(|term| **term != phrase)
+                .cloned()
+                .collect();
+            self.synonyms.entry(phrase).or_default().extend(others);
+        }
+    }
+
+    pub fn is_stop_word(&self, term: &str) -> bool {
+        self.stop_words.contains(term)
+    }
+
+    /// Whether a term can say what a tool or a query is about.
     pub fn is_subject(&self, term: &str) -> bool {
-        !self.is_ignored(term) && !self.plain.contains_key(term)
+        !self.is_stop_word(term) && !self.verbs.contains_key(term)
     }
 
-    pub fn plain_action(&self, term: &str) -> Option<Action> {
-        self.plain.get(term).copied()
+    pub fn verb_action(&self, term: &str) -> Option<Action> {
+        self.verbs.get(term).copied()
     }
 
-    pub fn asked_action(&self, phrase: &str, opens: bool) -> Option<Action> {
-        match self.asked.get(phrase) {
-            Some((action, only_first)) => (opens || !only_first).then_some(*action),
-            None => self.plain_action(phrase),
+    /// The action that a phrase in a query asks for.
+    pub fn requested_action(&self, phrase: &str, is_at_clause_start: bool) -> Option<Action> {
+        match self.intents.get(phrase) {
+            Some(intent) if intent.only_at_clause_start && !is_at_clause_start => None,
+            Some(intent) => Some(intent.action),
+            None => self.verb_action(phrase),
         }
     }
 
@@ -107,7 +129,14 @@ impl Lexicon {
     }
 }
 
-/// In lower case, and split at changes of case too.
+/// Stems the phrases of a comma-separated list.
+fn phrases(list: &str) -> Vec<String> {
+    list.split(',')
+        .map(|phrase| terms(phrase).collect::<Vec<_>>().join(" "))
+        .collect()
+}
+
+/// Splits text into lower-case words. A change of case also starts a word.
 pub fn words(text: &str) -> Vec<String> {
     text.to_snake_case()
         .split('_')

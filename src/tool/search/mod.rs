@@ -1,8 +1,8 @@
-//! Ranks tools for a request in plain words, with no model and no I/O.
+//! Ranks tools for a natural-language query, with no model and no I/O.
 //!
-//! A tool scores for each of the request's words that it holds: more for a rare word, and more in its name than in its
-//! description. That sum is then scaled by how much of the name the request accounts for, which tells `invoices` from
-//! `invoices_lines`, and by whether the tool does what the request asks: read, create, change or delete.
+//! A tool scores for each word of the query that it contains: more for a rare word, and more for a word in its name
+//! than in its description. That sum is scaled by how much of the name the query covers, which separates `invoices` from
+//! `invoices_lines`, and by whether the tool does what the query asks for: read, create, update or delete.
 
 mod index;
 mod lexicon;
@@ -13,73 +13,89 @@ use foldhash::HashMap;
 pub use index::Index;
 use query::Query;
 
-/// The share of its score that a tool keeps when the request accounts for none of its name.
-const UNCOVERED: f32 = 0.4;
-/// The same, when the request names another source.
-const ELSEWHERE: f32 = 0.5;
+/// The share of its score that a tool keeps when the query covers none of its name.
+const UNCOVERED_NAME_FACTOR: f32 = 0.4;
+/// The share of its score that a tool keeps when the query names another source.
+const OTHER_SOURCE_FACTOR: f32 = 0.5;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ToolPosition {
+    /// An index into the subsets that are searched.
+    pub subset: usize,
+    /// The tool's index in its toolset.
+    pub tool: usize,
+}
 
 #[derive(Default)]
 struct Match {
     score: f32,
-    /// A bit for each word of the name that the request has.
-    covered: u32,
+    /// A bit for each word of the tool's name that the query contains.
+    covered_name_bits: u32,
 }
 
-/// The best tools, as a shelf and a place in its index. Only a shelf's `places`, which are sorted, are looked at, and
-/// only they decide which words are rare.
-pub fn rank(shelves: &[(&Index, &[usize])], text: &str, limit: usize) -> Vec<(usize, usize)> {
-    let query = Query::read(text);
-    let total = shelves
+/// Returns the best tools, the best first. Each subset is a toolset's search index and the sorted indices of the tools
+/// to search in it. Only those tools count towards the rarity of a word.
+pub fn rank(subsets: &[(&Index, &[usize])], text: &str, limit: usize) -> Vec<ToolPosition> {
+    let query = Query::parse(text);
+    let is_source_named: Vec<_> = subsets
         .iter()
-        .map(|(_, places)| places.len())
-        .sum::<usize>() as f32;
-    let mut matches: HashMap<(usize, usize), Match> = HashMap::default();
-    for spellings in &query.words {
-        // A word is as rare as all of its spellings together, so an unusual synonym does not outweigh the word itself.
-        let mut best: HashMap<(usize, usize), f32> = HashMap::default();
-        for (term, likeness) in spellings {
-            for (shelf, (index, places)) in shelves.iter().enumerate() {
-                for posting in index
-                    .postings(term)
-                    .iter()
-                    .filter(|posting| places.binary_search(&posting.place()).is_ok())
-                {
-                    let weight = best.entry((shelf, posting.place())).or_default();
-                    *weight = weight.max(likeness * posting.weight);
-                    matches.entry((shelf, posting.place())).or_default().covered |= posting.in_name;
-                }
-            }
-        }
-        let rarity = (1.0 + total / (1.0 + best.values().sum::<f32>())).ln();
-        best.into_iter()
-            .for_each(|(tool, weight)| matches.entry(tool).or_default().score += weight * rarity);
-    }
-
-    let is_named: Vec<_> = shelves
-        .iter()
-        .map(|(index, _)| index.source.iter().any(|term| query.has(term)))
+        .map(|(index, _)| index.source_terms.iter().any(|term| query.has_term(term)))
         .collect();
-    let elsewhere = if is_named.contains(&true) {
-        ELSEWHERE
-    } else {
-        1.0
-    };
-    let scored = matches.into_iter().map(|(tool @ (shelf, place), found)| {
-        let entry = shelves[shelf].0.entry(place);
-        let coverage = UNCOVERED + (1.0 - UNCOVERED) * entry.coverage(found.covered);
-        (
-            found.score
-                * coverage
-                * query.fit(entry.action)
-                * if is_named[shelf] { 1.0 } else { elsewhere },
-            tool,
-        )
-    });
+    let names_a_source = is_source_named.contains(&true);
+
+    let scored = match_words(subsets, &query)
+        .into_iter()
+        .map(|(position, found)| {
+            let (index, _) = subsets[position.subset];
+            let tool = index.tool(position.tool);
+            let coverage = tool.name_coverage(found.covered_name_bits);
+            let name_factor = UNCOVERED_NAME_FACTOR + (1.0 - UNCOVERED_NAME_FACTOR) * coverage;
+            let action_factor = query.action_factor(tool.action);
+            let source_factor = if names_a_source && !is_source_named[position.subset] {
+                OTHER_SOURCE_FACTOR
+            } else {
+                1.0
+            };
+            let score = found.score * name_factor * action_factor * source_factor;
+            (score, position)
+        });
     let mut scored: Vec<_> = scored.collect();
-    scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+    scored.sort_by(|(score_a, position_a), (score_b, position_b)| {
+        score_b.total_cmp(score_a).then(position_a.cmp(position_b))
+    });
     scored
         .into_iter()
         .take(limit)
-        .map(|(_, tool)| tool)
+        .map(|(_, position)| position)
         .collect()
+}
+
+/// Scores each tool for the words of the query that it contains.
+fn match_words(subsets: &[(&Index, &[usize])], query: &Query) -> HashMap<ToolPosition, Match> {
+    let tool_count: usize = subsets.iter().map(|(_, tools)| tools.len()).sum();
+    let mut matches: HashMap<ToolPosition, Match> = HashMap::default();
+    for variants in &query.words {
+        let mut best_weights: HashMap<ToolPosition, f32> = HashMap::default();
+        for variant in variants {
+            for (subset, (index, tools)) in subsets.iter().enumerate() {
+                for posting in index.postings(&variant.term) {
+                    let tool = posting.tool_index();
+                    if tools.binary_search(&tool).is_err() {
+                        continue;
+                    }
+                    let position = ToolPosition { subset, tool };
+                    let best_weight = best_weights.entry(position).or_default();
+                    *best_weight = best_weight.max(variant.weight * posting.weight);
+                    matches.entry(position).or_default().covered_name_bits |= posting.name_bit;
+                }
+            }
+        }
+        // A word is as rare as all of its variants together, so an unusual synonym does not outweigh the word itself.
+        let frequency: f32 = best_weights.values().sum();
+        let rarity = (1.0 + tool_count as f32 / (1.0 + frequency)).ln();
+        for (position, weight) in best_weights {
+            matches.entry(position).or_default().score += weight * rarity;
+        }
+    }
+    matches
 }

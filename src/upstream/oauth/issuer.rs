@@ -12,7 +12,7 @@ use crate::json::truncate;
 use crate::upstream::{Egress, Redactor, Reply, UpstreamError};
 
 const DEADLINE: Duration = Duration::from_secs(10);
-const MAX_ANSWER_LEN: usize = 1 << 20;
+const MAX_RESPONSE_LEN: usize = 1 << 20;
 /// A token is renewed when a quarter of its life, or this much, is left.
 const MAX_RENEWAL_LEAD_MS: i64 = 120_000;
 
@@ -30,6 +30,24 @@ pub enum TokenError {
     /// `invalid_grant`: the code or refresh token will never work again.
     Revoked(String),
     Other(OAuthError),
+}
+
+impl From<TokenError> for OAuthError {
+    fn from(error: TokenError) -> Self {
+        match error {
+            TokenError::Revoked(reason) => Self::NotConnected(reason),
+            TokenError::Other(error) => error,
+        }
+    }
+}
+
+impl<'a> GrantType<'a> {
+    fn refresh_token(&self) -> Option<&'a Secret> {
+        match *self {
+            Self::Refresh(token) => Some(token),
+            _ => None,
+        }
+    }
 }
 
 impl Registration {
@@ -52,88 +70,83 @@ impl Registration {
                 ("code_challenge", &challenge),
                 ("code_challenge_method", "S256"),
             ])
-            .extend_pairs(self.opening_params())
+            .extend_pairs(self.initial_params())
             .extend_pairs(self.resource.iter().map(|resource| ("resource", resource)));
         Some(url)
     }
 
-    fn opening_params(&self) -> impl Iterator<Item = (&str, String)> {
-        let scope =
-            (!self.config.scopes.is_empty()).then(|| ("scope", self.config.scopes.join(" ")));
-        scope.into_iter().chain(
-            self.config
-                .params
-                .iter()
-                .map(|(name, value)| (name.as_str(), value.clone())),
-        )
+    /// The parameters of a flow's first request: the scopes, and the source's extra `params`.
+    fn initial_params(&self) -> impl Iterator<Item = (&str, String)> {
+        let scopes = &self.config.scopes;
+        let scope = (!scopes.is_empty()).then(|| ("scope", scopes.join(" ")));
+        let extra = self
+            .config
+            .params
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.clone()));
+        scope.into_iter().chain(extra)
     }
 
     pub(super) async fn request_tokens(
         &self,
         egress: &Egress,
-        ask: &GrantType<'_>,
+        grant: &GrantType<'_>,
     ) -> Result<Tokens, TokenError> {
-        let asked_at = chrono::Utc::now().timestamp_millis();
-        let first = self.config.client_auth.unwrap_or(ClientAuth::Basic);
-        let (mut status, mut answer) = self.post(egress, ask, first).await?;
-        // Issuers differ in where they want the secret, and one that does not know the client has not used the grant.
-        let is_unknown_client = status == 401 || answer["error"] == "invalid_client";
+        let requested_at = chrono::Utc::now().timestamp_millis();
+        let client_auth = self.config.client_auth.unwrap_or(ClientAuth::Basic);
+        let (mut status, mut response) = self.post(egress, grant, client_auth).await?;
+        // Some issuers want the client secret in the body. A retry is safe, because an issuer that did not recognise the
+        // client has not consumed the grant.
+        let is_unknown_client = status == 401 || response["error"] == "invalid_client";
         if is_unknown_client && self.config.client_auth.is_none() && self.client_secret.is_some() {
-            (status, answer) = self.post(egress, ask, ClientAuth::Body).await?;
+            (status, response) = self.post(egress, grant, ClientAuth::Body).await?;
         }
-        let secret = |key: &str| {
-            answer[key]
+        let token = |key: &str| {
+            response[key]
                 .as_str()
                 .filter(|token| !token.is_empty())
                 .map(Secret::new)
         };
-        let Some(access) = secret("access_token").filter(|_| status.is_success()) else {
-            return Err(self.refusal(ask, status, &answer));
+        let access = match token("access_token") {
+            Some(access) if status.is_success() => access,
+            _ => return Err(self.token_error(grant, status, &response)),
         };
-        let seconds = answer["expires_in"]
-            .as_f64()
-            .or_else(|| answer["expires_in"].as_str()?.parse().ok());
-        let lifetime = seconds
-            .filter(|seconds| *seconds > 0.0)
-            .map(|seconds| (seconds.min(1e9) * 1e3) as i64);
-        let kept = if let GrantType::Refresh(token) = ask {
-            Some(Secret::clone(token))
-        } else {
-            None
-        };
+        // An issuer that does not rotate refresh tokens sends none, and the old one stays valid.
+        let refresh = token("refresh_token").or_else(|| grant.refresh_token().cloned());
+        let lifetime = lifetime_ms(&response);
         Ok(Tokens {
             access,
-            refresh: secret("refresh_token").or(kept),
+            refresh,
             renew_at: lifetime
-                .map(|lifetime| asked_at + lifetime - (lifetime / 4).min(MAX_RENEWAL_LEAD_MS)),
-            expires_at: lifetime.map(|lifetime| asked_at + lifetime),
+                .map(|lifetime| requested_at + lifetime - (lifetime / 4).min(MAX_RENEWAL_LEAD_MS)),
+            expires_at: lifetime.map(|lifetime| requested_at + lifetime),
         })
     }
 
     async fn post(
         &self,
         egress: &Egress,
-        ask: &GrantType<'_>,
-        place: ClientAuth,
+        grant: &GrantType<'_>,
+        client_auth: ClientAuth,
     ) -> Result<(http::StatusCode, Value), TokenError> {
-        let basic = self
-            .client_secret
-            .as_ref()
-            .filter(|_| place == ClientAuth::Basic);
-        let form = self.form(ask, basic.is_none());
-        let encoded =
-            |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
-        let pair = basic
-            .map(|secret| format!("{}:{}", encoded(&self.client_id), encoded(secret.expose())));
-        let login = pair.map(|pair| format!("Basic {}", BASE64_STANDARD.encode(pair)));
+        let authorization = match &self.client_secret {
+            Some(secret) if client_auth == ClientAuth::Basic => {
+                Some(self.basic_authorization(secret))
+            }
+            _ => None,
+        };
+        let form = self.form(grant, authorization.is_none());
         let mut headers = vec![
             ("accept", "application/json"),
             ("content-type", "application/x-www-form-urlencoded"),
         ];
-        headers.extend(login.as_deref().map(|login| ("authorization", login)));
+        if let Some(authorization) = &authorization {
+            headers.push(("authorization", authorization));
+        }
         let reply = egress.fetch(
             &self.token_url,
-            (DEADLINE, MAX_ANSWER_LEN),
+            DEADLINE,
+            MAX_RESPONSE_LEN,
             &headers,
             Some(form),
         );
@@ -144,12 +157,19 @@ impl Registration {
         Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
     }
 
-    fn form(&self, ask: &GrantType<'_>, with_client: bool) -> String {
+    fn basic_authorization(&self, secret: &Secret) -> String {
+        let encoded =
+            |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
+        let pair = format!("{}:{}", encoded(&self.client_id), encoded(secret.expose()));
+        format!("Basic {}", BASE64_STANDARD.encode(pair))
+    }
+
+    fn form(&self, grant: &GrantType<'_>, includes_client: bool) -> String {
         let mut form = form_urlencoded::Serializer::new(String::new());
-        match *ask {
+        match *grant {
             GrantType::ClientCredentials => form
                 .append_pair("grant_type", "client_credentials")
-                .extend_pairs(self.opening_params()),
+                .extend_pairs(self.initial_params()),
             GrantType::Refresh(token) => form.extend_pairs([
                 ("grant_type", "refresh_token"),
                 ("refresh_token", token.expose()),
@@ -162,48 +182,35 @@ impl Registration {
                 .extend_pairs([("grant_type", "authorization_code"), ("code", code)])
                 .extend_pairs([("code_verifier", verifier), ("redirect_uri", redirect_uri)]),
         };
-        form.extend_pairs(self.resource.iter().map(|resource| ("resource", resource)));
-        if with_client {
+        if let Some(resource) = &self.resource {
+            form.append_pair("resource", resource);
+        }
+        if includes_client {
             form.append_pair("client_id", &self.client_id);
-            form.extend_pairs(
-                self.client_secret
-                    .iter()
-                    .map(|secret| ("client_secret", secret.expose())),
-            );
+            if let Some(secret) = &self.client_secret {
+                form.append_pair("client_secret", secret.expose());
+            }
         }
         form.finish()
     }
 
-    fn refusal(&self, ask: &GrantType<'_>, status: http::StatusCode, answer: &Value) -> TokenError {
-        let sent = if let GrantType::Refresh(token) = ask {
-            Some(*token)
-        } else {
-            None
-        };
-        let redactor = Redactor::new(
-            self.client_secret
-                .iter()
-                .chain(sent)
-                .map(|secret| secret.expose().to_owned()),
-        );
-        let said = ["error", "error_description"]
-            .iter()
-            .filter_map(|key| answer[key].as_str())
-            .collect::<Vec<_>>()
-            .join(": ");
-        let said = String::from_utf8_lossy(&redactor.redact(said.as_bytes().into()))
-            .replace(char::is_control, " ");
+    fn token_error(
+        &self,
+        grant: &GrantType<'_>,
+        status: http::StatusCode,
+        response: &Value,
+    ) -> TokenError {
+        let description = self.redacted_description(grant, response);
         let reason = format!(
             "the authorization server answered {} {}",
             status.as_u16(),
-            truncate(&said, 300)
-        )
-        .trim()
-        .to_owned();
-        match answer["error"].as_str() {
-            _ if status.is_server_error() || status == 429 || status == 408 => {
-                TokenError::Other(OAuthError::Unavailable(reason))
-            }
+            truncate(&description, 300)
+        );
+        let reason = reason.trim().to_owned();
+        if status.is_server_error() || status == 429 || status == 408 {
+            return TokenError::Other(OAuthError::Unavailable(reason));
+        }
+        match response["error"].as_str() {
             Some("invalid_grant") => TokenError::Revoked(reason),
             Some("temporarily_unavailable" | "server_error") => {
                 TokenError::Other(OAuthError::Unavailable(reason))
@@ -211,4 +218,26 @@ impl Registration {
             _ => TokenError::Other(OAuthError::NotConnected(reason)),
         }
     }
+
+    /// The issuer's error text on one line, without any secret that it echoes.
+    fn redacted_description(&self, grant: &GrantType<'_>, response: &Value) -> String {
+        let secrets = self.client_secret.iter().chain(grant.refresh_token());
+        let redactor = Redactor::new(secrets.map(|secret| secret.expose().to_owned()));
+        let description = ["error", "error_description"]
+            .iter()
+            .filter_map(|key| response[key].as_str())
+            .collect::<Vec<_>>()
+            .join(": ");
+        let redacted = redactor.redact(description.as_bytes().into());
+        String::from_utf8_lossy(&redacted).replace(char::is_control, " ")
+    }
+}
+
+/// Some issuers send `expires_in` as a string.
+fn lifetime_ms(response: &Value) -> Option<i64> {
+    let expires_in = &response["expires_in"];
+    let seconds = expires_in
+        .as_f64()
+        .or_else(|| expires_in.as_str()?.parse().ok())?;
+    (seconds > 0.0).then(|| (seconds.min(1e9) * 1e3) as i64)
 }

@@ -1,18 +1,21 @@
 //! OAuth 2 for sources: client credentials, and authorization code with PKCE.
 //!
-//! `issuer` talks to the authorization server, `discovery` finds that of an MCP server, `vault` keeps tokens in
-//! PostgreSQL, and a [`TokenCache`] hands the current access token to calls.
+//! `issuer` requests tokens from the authorization server, a [`TokenStore`] keeps them in PostgreSQL, and a
+//! [`TokenCache`] hands the current access token to calls. For an MCP server, `discovery` first finds the issuer, using
+//! `metadata` and `client_registration`.
 
+mod client_registration;
 mod discovery;
-mod grant;
 mod issuer;
+mod metadata;
+mod token_cache;
 mod token_store;
 
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 pub use discovery::{Discovered, Issuer};
-pub use grant::TokenCache;
+pub use token_cache::TokenCache;
 pub use token_store::TokenStore;
 
 use crate::config::{Digest, OAuth, Secret};
@@ -28,10 +31,12 @@ pub struct Registration {
     pub token_url: Url,
     /// `None` for client credentials.
     pub authorization_url: Option<Url>,
-    /// The MCP server that tokens are for (RFC 8707), and who must be the one to send a person back (RFC 9207).
+    /// The MCP server that the tokens are for (RFC 8707).
     pub resource: Option<String>,
+    /// The issuer that an authorization response must come from (RFC 9207).
     pub issuer: Option<Issuer>,
-    /// Tokens are void under any other client, scopes or hosts, so an edit cannot send them somewhere new.
+    /// Identifies the client, scopes and hosts. Stored tokens are valid only under the digest that they were issued
+    /// for, so a config edit cannot send them to a new host.
     pub digest: Digest,
 }
 
@@ -44,19 +49,17 @@ impl Registration {
         authorization_url: Option<Url>,
         hosts: &[String],
     ) -> Self {
-        let mut settings = Vec::new();
         let needs_person = authorization_url.is_some();
-        crate::json::write(
-            &mut settings,
-            &(
-                needs_person,
-                token_url.as_str(),
-                &config.client_id,
-                &config.scopes,
-                &config.params,
-                hosts,
-            ),
+        let settings = (
+            needs_person,
+            token_url.as_str(),
+            &config.client_id,
+            &config.scopes,
+            &config.params,
+            hosts,
         );
+        let mut settings_json = Vec::new();
+        crate::json::write(&mut settings_json, &settings);
         Self {
             config: config.clone(),
             client_id: config.client_id.clone().unwrap_or_default(),
@@ -65,7 +68,7 @@ impl Registration {
             authorization_url,
             resource: None,
             issuer: None,
-            digest: Digest::of(settings),
+            digest: Digest::of(settings_json),
         }
     }
 }
@@ -80,7 +83,7 @@ struct Tokens {
 }
 
 impl Tokens {
-    fn is_due(&self) -> bool {
+    fn needs_renewal(&self) -> bool {
         has_passed(self.renew_at)
     }
 
@@ -98,7 +101,7 @@ pub enum OAuthError {
     /// A person has to connect, or to correct the config.
     #[error("{0}")]
     NotConnected(String),
-    /// It may pass by itself, and erases nothing.
+    /// The failure may be temporary, so the stored tokens are kept.
     #[error("cannot get an OAuth token: {0}")]
     Unavailable(String),
     #[error("cannot get an OAuth token: {0}")]

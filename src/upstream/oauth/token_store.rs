@@ -20,7 +20,7 @@ const LINK_LIFETIME: TimeDelta = TimeDelta::minutes(30);
 const MAX_LINKS_PER_SOURCE: i64 = 20;
 /// A renewal holds a pooled connection while it waits for the issuer, so slow issuers get only half of the pool.
 const MAX_RENEWALS: usize = 8;
-const NOBODY_YET: &str = "nobody has opened its connect link yet";
+const LINK_NOT_OPENED: &str = "nobody has opened its connect link yet";
 
 #[derive(Clone)]
 pub struct TokenStore {
@@ -33,7 +33,7 @@ pub struct TokenStore {
 }
 
 #[derive(Serialize)]
-pub struct Status {
+pub struct ConnectionStatus {
     connected: bool,
     /// Why it is not connected, or why the last renewal failed.
     reason: Option<String>,
@@ -41,15 +41,15 @@ pub struct Status {
     redirect_uri: Option<String>,
 }
 
-/// A connect link that someone has come back from.
-pub struct Pending {
+/// An authorization whose callback has arrived, and whose code has not been exchanged yet.
+pub struct PendingAuthorization {
     pub source: Uuid,
     settings: Digest,
     verifier: Secret,
 }
 
 #[derive(Default)]
-pub(super) struct Stored {
+pub(super) struct StoredGrant {
     pub tokens: Option<Tokens>,
     reason: Option<String>,
 }
@@ -70,158 +70,170 @@ impl TokenStore {
         &self,
         db: impl PgExecutor<'_>,
         source: Uuid,
-        client: &Registration,
-    ) -> Result<Stored, StoreError> {
+        registration: &Registration,
+    ) -> Result<StoredGrant, StoreError> {
         let query = sqlx::query_as(
             "SELECT settings, tokens, reason FROM oauth_grants WHERE source_id = $1",
         );
         let row: Option<([u8; 32], Option<Vec<u8>>, _)> =
             query.bind(source).fetch_optional(db).await?;
-        Ok(match row {
-            Some((settings, sealed, reason)) if settings == client.digest.0 => Stored {
-                tokens: sealed
-                    .map(|sealed| self.store.cipher.open(source, &sealed))
-                    .transpose()?,
-                reason,
-            },
-            Some((_, Some(_), _)) => Stored {
+        let Some((settings, sealed, reason)) = row else {
+            return Ok(StoredGrant::default());
+        };
+        if settings != registration.digest.0 {
+            let reason = sealed
+                .is_some()
+                .then(|| "its client, scopes or hosts have changed".into());
+            return Ok(StoredGrant {
                 tokens: None,
-                reason: Some("its client, scopes or hosts have changed".into()),
-            },
-            _ => Stored::default(),
-        })
+                reason,
+            });
+        }
+        let tokens = match sealed {
+            Some(sealed) => Some(self.store.cipher.open(source, &sealed)?),
+            None => None,
+        };
+        Ok(StoredGrant { tokens, reason })
     }
 
     async fn write(
         &self,
         db: &mut PgConnection,
         source: Uuid,
-        client: &Registration,
-        stored: &Stored,
+        registration: &Registration,
+        stored: &StoredGrant,
     ) -> sqlx::Result<()> {
+        let sealed = stored
+            .tokens
+            .as_ref()
+            .map(|tokens| self.store.cipher.seal(source, tokens));
         sqlx::query(
             "INSERT INTO oauth_grants VALUES ($1, $2, $3, $4)
             ON CONFLICT (source_id) DO UPDATE SET settings = $2, tokens = $3, reason = $4, updated_at = now()",
         )
         .bind(source)
-        .bind(client.digest.0)
-        .bind(stored.tokens.as_ref().map(|tokens| self.store.cipher.seal(source, tokens)))
+        .bind(registration.digest.0)
+        .bind(sealed)
         .bind(&stored.reason)
         .execute(db)
-        .await
-        .map(drop)
+        .await?;
+        Ok(())
     }
 
-    /// Tokens other than the `stale` one: those that another replica has stored meanwhile, or new ones, which are
-    /// stored before they are used. If storing fails they wait in `unsaved`, because the old ones may be spent.
+    /// Returns tokens to replace the `stale` access token: those that another replica has stored meanwhile, or new ones.
+    ///
+    /// New tokens are stored before they are used. If storing fails, they stay in `unsaved` for the next attempt,
+    /// because the old refresh token may already be spent.
     pub(super) async fn renew(
         &self,
         source: Uuid,
-        client: &Registration,
+        registration: &Registration,
         stale: Option<&Secret>,
         unsaved: &mut Option<Tokens>,
     ) -> Result<Tokens, OAuthError> {
-        let _turn = self.renewals.acquire().await;
+        let _permit = self.renewals.acquire().await;
         let mut transaction = self.store.pool.begin_with(BEGIN_WRITE).await?;
+        // The upsert locks the source's row, so that only one replica renews at a time.
         let lock = sqlx::query(
             "INSERT INTO oauth_grants VALUES ($1, $2) ON CONFLICT (source_id) DO UPDATE SET source_id = $1",
         );
         lock.bind(source)
-            .bind(client.digest.0)
+            .bind(registration.digest.0)
             .execute(&mut *transaction)
             .await?;
-        let mut stored = self.read(&mut *transaction, source, client).await?;
-        stored.tokens = unsaved.clone().or(stored.tokens);
+        let mut stored = self.read(&mut *transaction, source, registration).await?;
+        if let Some(tokens) = unsaved {
+            stored.tokens = Some(tokens.clone());
+        }
 
         let newer = stored
             .tokens
-            .clone()
-            .filter(|tokens| Some(&tokens.access) != stale && !tokens.is_due());
-        let refresh = stored
-            .tokens
             .as_ref()
-            .and_then(|tokens| tokens.refresh.clone());
-        let outcome = match (newer, &client.authorization_url, refresh) {
-            (Some(tokens), ..) => Ok(tokens),
-            (None, None, _) => {
-                client
-                    .request_tokens(&self.egress, &GrantType::ClientCredentials)
-                    .await
-            }
-            (None, Some(_), Some(refresh)) => {
-                client
-                    .request_tokens(&self.egress, &GrantType::Refresh(&refresh))
-                    .await
-            }
-            (None, Some(_), None) => match &stored.tokens {
-                Some(tokens) if !tokens.is_expired() => return Ok(tokens.clone()),
-                Some(_) => Err(TokenError::Revoked(
+            .filter(|tokens| Some(&tokens.access) != stale && !tokens.needs_renewal());
+        let result = if let Some(tokens) = newer {
+            Ok(tokens.clone())
+        } else if registration.authorization_url.is_none() {
+            registration
+                .request_tokens(&self.egress, &GrantType::ClientCredentials)
+                .await
+        } else {
+            let Some(tokens) = &stored.tokens else {
+                let reason = stored.reason.unwrap_or_else(|| LINK_NOT_OPENED.into());
+                return Err(OAuthError::NotConnected(reason));
+            };
+            match &tokens.refresh {
+                Some(refresh) => {
+                    registration
+                        .request_tokens(&self.egress, &GrantType::Refresh(refresh))
+                        .await
+                }
+                None if !tokens.is_expired() => return Ok(tokens.clone()),
+                None => Err(TokenError::Revoked(
                     "its token has expired, and the issuer gave no refresh token".into(),
                 )),
-                None => {
-                    return Err(OAuthError::NotConnected(
-                        stored.reason.unwrap_or_else(|| NOBODY_YET.into()),
-                    ));
-                }
-            },
-        };
-        let outcome = outcome.map_err(|refusal| match refusal {
-            TokenError::Other(error) => error,
-            TokenError::Revoked(reason) => {
-                stored.tokens = None;
-                OAuthError::NotConnected(reason)
             }
-        });
-        stored.reason = outcome.as_ref().err().map(ToString::to_string);
-        if let Ok(tokens) = &outcome {
-            (stored.tokens, *unsaved) = (Some(tokens.clone()), Some(tokens.clone()));
+        };
+
+        if matches!(result, Err(TokenError::Revoked(_))) {
+            stored.tokens = None;
         }
-        self.write(&mut transaction, source, client, &stored)
+        let result = result.map_err(OAuthError::from);
+        match &result {
+            Ok(tokens) => {
+                stored.tokens = Some(tokens.clone());
+                stored.reason = None;
+                *unsaved = Some(tokens.clone());
+            }
+            Err(error) => stored.reason = Some(error.to_string()),
+        }
+        self.write(&mut transaction, source, registration, &stored)
             .await?;
         transaction.commit().await?;
         *unsaved = None;
-        outcome
+        result
     }
 
-    /// An MCP server has no `client` until its issuer has been found.
+    /// An MCP server has no `registration` until its issuer has been found.
     pub async fn status(
         &self,
         source: Uuid,
-        client: Option<&Registration>,
-    ) -> Result<Status, StoreError> {
-        let Some(client) = client else {
-            let (reason, redirect_uri) = (Some(NOBODY_YET.into()), Some(self.redirect_uri.clone()));
-            return Ok(Status {
+        registration: Option<&Registration>,
+    ) -> Result<ConnectionStatus, StoreError> {
+        let Some(registration) = registration else {
+            return Ok(ConnectionStatus {
                 connected: false,
-                reason,
+                reason: Some(LINK_NOT_OPENED.into()),
                 expires_at: None,
-                redirect_uri,
+                redirect_uri: Some(self.redirect_uri.clone()),
             });
         };
-        let Stored { tokens, reason } = self.read(&self.store.pool, source, client).await?;
-        let needs_person = client.authorization_url.is_some();
-        let idle = if needs_person {
-            NOBODY_YET
-        } else {
-            "no call has asked for a token yet"
+        let StoredGrant { tokens, reason } =
+            self.read(&self.store.pool, source, registration).await?;
+        let needs_person = registration.authorization_url.is_some();
+        let reason = match reason {
+            Some(reason) => Some(reason),
+            None if tokens.is_some() => None,
+            None if needs_person => Some(LINK_NOT_OPENED.into()),
+            None => Some("no call has asked for a token yet".into()),
         };
-        Ok(Status {
+        let expires_at = tokens.as_ref().and_then(|tokens| tokens.expires_at);
+        Ok(ConnectionStatus {
             connected: tokens.is_some(),
-            reason: reason.or_else(|| tokens.is_none().then(|| idle.into())),
-            expires_at: tokens
-                .and_then(|tokens| DateTime::from_timestamp_millis(tokens.expires_at?)),
+            reason,
+            expires_at: expires_at.and_then(DateTime::from_timestamp_millis),
             redirect_uri: needs_person.then(|| self.redirect_uri.clone()),
         })
     }
 
-    /// A link that works once, and when it expires. `None` for client credentials, which need no person.
+    /// Creates a single-use link, and returns it with its expiry. `None` for client credentials, which need no person.
     pub async fn connect_link(
         &self,
         source: Uuid,
-        client: &Registration,
+        registration: &Registration,
     ) -> sqlx::Result<Option<(Url, DateTime<Utc>)>> {
-        let (state, verifier) = (random_token::<24>(""), random_token::<32>(""));
-        let Some(url) = client.connect_url(&self.redirect_uri, &state, &verifier) else {
+        let state = random_token::<24>("");
+        let verifier = random_token::<32>("");
+        let Some(url) = registration.connect_url(&self.redirect_uri, &state, &verifier) else {
             return Ok(None);
         };
         let expires_at = Utc::now() + LINK_LIFETIME;
@@ -232,7 +244,7 @@ impl TokenStore {
         )
         .bind(Digest::of(&state).0)
         .bind(source)
-        .bind(client.digest.0)
+        .bind(registration.digest.0)
         .bind(self.store.cipher.seal(source, &verifier))
         .bind(expires_at)
         .bind(MAX_LINKS_PER_SOURCE)
@@ -241,8 +253,8 @@ impl TokenStore {
         Ok(Some((url, expires_at)))
     }
 
-    /// Uses up the link that `state` belongs to.
-    pub async fn claim(&self, state: &[u8]) -> Result<Option<Pending>, StoreError> {
+    /// Consumes the link that `state` belongs to.
+    pub async fn claim(&self, state: &[u8]) -> Result<Option<PendingAuthorization>, StoreError> {
         let claim = sqlx::query_as(
             "DELETE FROM oauth_requests WHERE state_hash = $1 AND expires_at > now() RETURNING source_id, settings, verifier",
         );
@@ -253,84 +265,73 @@ impl TokenStore {
         let Some((source, settings, sealed)) = row else {
             return Ok(None);
         };
-        Ok(Some(Pending {
+        Ok(Some(PendingAuthorization {
             source,
             settings: Digest(settings),
             verifier: self.store.cipher.open(source, &sealed)?,
         }))
     }
 
-    /// Trades the code for tokens. Gives the config revision from which every replica uses them.
+    /// Exchanges the code for tokens. Returns the config revision from which every replica uses them.
     pub async fn connect(
         &self,
-        pending: &Pending,
-        client: &Registration,
+        pending: &PendingAuthorization,
+        registration: &Registration,
         code: &str,
     ) -> Result<i64, OAuthError> {
-        if pending.settings != client.digest {
+        if pending.settings != registration.digest {
             return Err(OAuthError::NotConnected(
                 "its settings have changed since the link was made".into(),
             ));
         }
-        let ask = GrantType::Code {
+        let grant = GrantType::Code {
             code,
             verifier: pending.verifier.expose(),
             redirect_uri: &self.redirect_uri,
         };
-        let tokens = client
-            .request_tokens(&self.egress, &ask)
-            .await
-            .map_err(|refusal| match refusal {
-                TokenError::Revoked(reason) => OAuthError::NotConnected(reason),
-                TokenError::Other(error) => error,
-            })?;
-        Ok(self
-            .replace(
-                Actor::ConnectLink,
-                pending.source,
-                client,
-                &Stored {
-                    tokens: Some(tokens),
-                    reason: None,
-                },
-            )
-            .await?)
+        let tokens = registration.request_tokens(&self.egress, &grant).await?;
+        let stored = StoredGrant {
+            tokens: Some(tokens),
+            reason: None,
+        };
+        let revision = self
+            .replace(Actor::ConnectLink, pending.source, registration, &stored)
+            .await?;
+        Ok(revision)
     }
 
     pub async fn disconnect(
         &self,
         actor: Actor,
         source: Uuid,
-        client: &Registration,
+        registration: &Registration,
     ) -> sqlx::Result<i64> {
-        self.replace(
-            actor,
-            source,
-            client,
-            &Stored {
-                tokens: None,
-                reason: Some("an admin disconnected it".into()),
-            },
-        )
-        .await
+        let stored = StoredGrant {
+            tokens: None,
+            reason: Some("an admin disconnected it".into()),
+        };
+        self.replace(actor, source, registration, &stored).await
     }
 
     async fn replace(
         &self,
         actor: Actor,
         source: Uuid,
-        client: &Registration,
-        stored: &Stored,
+        registration: &Registration,
+        stored: &StoredGrant,
     ) -> sqlx::Result<i64> {
-        let mut edit = ConfigTransaction::begin(&self.store, actor).await?;
+        let mut transaction = ConfigTransaction::begin(&self.store, actor).await?;
         let action = if stored.tokens.is_some() {
             "oauth.connect"
         } else {
             "oauth.disconnect"
         };
-        edit.note_of(source, action, serde_json::json!({})).await?;
-        self.write(edit.db(), source, client, stored).await?;
-        edit.touch(source).await?;
-        edit.commit().await
+        transaction
+            .note_of(source, action, serde_json::json!({}))
+            .await?;
+        self.write(transaction.db(), source, registration, stored)
+            .await?;
+        transaction.touch(source).await?;
+        transaction.commit().await
     }
 }

@@ -1,4 +1,4 @@
-//! What can go wrong in a workspace's database, and what its agent is told.
+//! Errors in a workspace's database, and how they are reported to agents and admins.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,9 +8,18 @@ use crate::json::truncate;
 use crate::mcp::{Failure, FailureCode};
 use crate::store::StoreError;
 
+// The codes of the fields of an `ErrorResponse`.
+const SQLSTATE: u8 = b'C';
+const MESSAGE: u8 = b'M';
+const DETAIL: u8 = b'D';
+const HINT: u8 = b'H';
+const POSITION: u8 = b'P';
+const INTERNAL_POSITION: u8 = b'p';
+const INTERNAL_QUERY: u8 = b'q';
+
 #[derive(Debug, thiserror::Error)]
 pub enum DbError {
-    #[error("{}", .0.field(b'M').unwrap_or_default())]
+    #[error("{}", .0.field(MESSAGE).unwrap_or_default())]
     Sql(SqlError),
     #[error("{0}")]
     Invalid(String),
@@ -37,48 +46,58 @@ impl From<sqlx::Error> for DbError {
     }
 }
 
-/// PostgreSQL's own report, by the letters of its fields.
+/// The fields of PostgreSQL's `ErrorResponse` message, keyed by their one-letter codes.
 #[derive(Debug)]
 pub struct SqlError(BTreeMap<u8, String>);
 
 impl SqlError {
     pub(super) fn read(message: &[u8]) -> Self {
-        let fields = message
-            .split(|byte| *byte == 0)
-            .filter_map(<[u8]>::split_first);
-        Self(
-            fields
-                .map(|(letter, text)| {
-                    (
-                        *letter,
-                        truncate(&String::from_utf8_lossy(text), 4_000).into_owned(),
-                    )
-                })
-                .collect(),
-        )
-    }
-
-    pub fn field(&self, letter: u8) -> Option<&str> {
-        self.0.get(&letter).map(String::as_str)
-    }
-
-    /// For SQL that ran inside `EXECUTE`, whose position is reported as an inner one.
-    pub(super) fn unwrap_execute(&mut self, sql: &str) {
-        let is_ours = self
-            .0
-            .remove(&b'q')
-            .is_some_and(|inner| sql.starts_with(inner.trim_end_matches('…')));
-        let position = self.0.remove(&b'p').filter(|_| is_ours);
-        self.0.extend(position.map(|position| (b'P', position)));
-        if self
-            .field(b'M')
-            .is_some_and(|message| message.contains("transaction commands"))
-        {
-            self.0.insert(
-                b'H',
-                "A migration is one transaction already. Leave out BEGIN and COMMIT.".into(),
-            );
+        let mut fields = BTreeMap::new();
+        for field in message.split(|byte| *byte == 0) {
+            if let Some((code, text)) = field.split_first() {
+                let text = String::from_utf8_lossy(text);
+                fields.insert(*code, truncate(&text, 4_000).into_owned());
+            }
         }
+        Self(fields)
+    }
+
+    pub fn field(&self, code: u8) -> Option<&str> {
+        self.0.get(&code).map(String::as_str)
+    }
+
+    /// Rewrites an error from `sql`, which ran inside `EXECUTE`, as if `sql` had run directly.
+    /// PostgreSQL reports a position in such SQL as an internal one.
+    pub(super) fn unwrap_execute(&mut self, sql: &str) {
+        let internal_query = self.0.remove(&INTERNAL_QUERY);
+        let internal_position = self.0.remove(&INTERNAL_POSITION);
+        // `read` may have truncated the query, which adds an ellipsis.
+        let is_in_sql =
+            internal_query.is_some_and(|query| sql.starts_with(query.trim_end_matches('…')));
+        if is_in_sql && let Some(position) = internal_position {
+            self.0.insert(POSITION, position);
+        }
+
+        let message = self.field(MESSAGE).unwrap_or_default();
+        if message.contains("transaction commands") {
+            let hint = "A migration is one transaction already. Leave out BEGIN and COMMIT.";
+            self.0.insert(HINT, hint.into());
+        }
+    }
+
+    fn to_failure(&self, message: String) -> Failure {
+        let mut failure = Failure::new(FailureCode::SqlError, message);
+        for (key, code) in [("sqlstate", SQLSTATE), ("detail", DETAIL), ("hint", HINT)] {
+            if let Some(text) = self.field(code) {
+                failure = failure.with(key, text);
+            }
+        }
+        if let Some(position) = self.field(POSITION)
+            && let Ok(position) = position.parse::<u32>()
+        {
+            failure = failure.with("position", position);
+        }
+        failure
     }
 }
 
@@ -86,22 +105,7 @@ impl From<DbError> for Failure {
     fn from(error: DbError) -> Self {
         let message = error.to_string();
         match error {
-            DbError::Sql(error) => {
-                let named = [("sqlstate", b'C'), ("detail", b'D'), ("hint", b'H')];
-                let texts = named
-                    .into_iter()
-                    .filter_map(|(key, letter)| Some((key, error.field(letter)?.into())));
-                let position = error
-                    .field(b'P')
-                    .and_then(|position| position.parse::<u32>().ok());
-                let details = texts.chain(
-                    position.map(|position| ("position", serde_json::Value::from(position))),
-                );
-                details.fold(
-                    Self::new(FailureCode::SqlError, message),
-                    |failure, (key, value)| failure.with(key, value),
-                )
-            }
+            DbError::Sql(error) => error.to_failure(message),
             DbError::Invalid(_) => Self::invalid_arguments(message),
             DbError::Timeout(_) => Self::new(FailureCode::Timeout, message),
             DbError::Quota(_) => Self::new(FailureCode::QuotaExceeded, message),

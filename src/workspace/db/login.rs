@@ -1,7 +1,8 @@
-//! Reaches the server that `DATABASE_URL` names, as a workspace's role.
+//! Connects and logs in to the server that `DATABASE_URL` names, as one of a workspace's roles.
 
 use std::io;
-use std::path::PathBuf;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
@@ -21,9 +22,9 @@ use tokio_rustls::TlsConnector;
 
 use super::DbError;
 use super::error::SqlError;
-use super::wire::{Io, PgConn, malformed};
+use super::wire::{Io, PgConn, backend, malformed};
 
-/// Sent at each login, where they outrank any default that a role has set for itself.
+/// Sent at each login. Startup settings override any default that a role has set for itself.
 const SETTINGS: [(&str, &str); 13] = [
     ("application_name", "toolgate workspace"),
     ("client_encoding", "UTF8"),
@@ -37,9 +38,17 @@ const SETTINGS: [(&str, &str); 13] = [
     ("standard_conforming_strings", "on"),
     ("default_transaction_read_only", "off"),
     ("statement_timeout", "0"),
-    // Compiling cannot be interrupted.
+    // JIT compilation cannot be interrupted.
     ("jit", "off"),
 ];
+
+// The requests in an authentication message.
+const AUTH_OK: u32 = 0;
+const AUTH_CLEARTEXT_PASSWORD: u32 = 3;
+const AUTH_MD5_PASSWORD: u32 = 5;
+const AUTH_SASL: u32 = 10;
+const AUTH_SASL_CONTINUE: u32 = 11;
+const AUTH_SASL_FINAL: u32 = 12;
 
 pub struct Server {
     host: String,
@@ -50,38 +59,26 @@ pub struct Server {
 }
 
 impl Server {
-    /// With the `sslmode` of `options`, trusting `roots` beside the system's.
+    /// Uses the `sslmode` of `options`, and trusts `roots` as well as the system's authorities.
     pub fn new(options: &PgConnectOptions, roots: &[CertificateDer<'static>]) -> io::Result<Self> {
-        let (mode, host) = (options.get_ssl_mode(), options.get_host());
-        let provider = Arc::new(aws_lc_rs::default_provider());
-        let verifier: Arc<dyn ServerCertVerifier> = match mode {
-            PgSslMode::VerifyCa | PgSslMode::VerifyFull => {
-                let roots = roots.iter().cloned();
-                let verifier = rustls_platform_verifier::Verifier::new_with_extra_roots(
-                    roots,
-                    Arc::clone(&provider),
-                );
-                Arc::new(verifier.map_err(io::Error::other)?)
-            }
-            _ => Arc::new(AnyServer(provider.signature_verification_algorithms)),
+        let mode = options.get_ssl_mode();
+        let host = options.get_host();
+        let port = options.get_port();
+        let tls_config = tls_config(mode, roots)?;
+        let tls = match mode {
+            PgSslMode::Disable | PgSslMode::Allow => None,
+            _ => Some(TlsConnector::from(Arc::new(tls_config))),
         };
-        let tls = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(io::Error::other)?;
-        let tls = Arc::new(
-            tls.dangerous()
-                .with_custom_certificate_verifier(verifier)
-                .with_no_client_auth(),
-        );
-        let folder = options
-            .get_socket()
-            .cloned()
-            .or_else(|| host.starts_with('/').then(|| host.into()));
+        let socket_folder = match options.get_socket() {
+            Some(folder) => Some(folder.as_path()),
+            None if host.starts_with('/') => Some(Path::new(host)),
+            None => None,
+        };
         Ok(Self {
             host: host.trim_matches(['[', ']']).to_owned(),
-            port: options.get_port(),
-            socket: folder.map(|folder| folder.join(format!(".s.PGSQL.{}", options.get_port()))),
-            tls: (!matches!(mode, PgSslMode::Disable | PgSslMode::Allow)).then(|| tls.into()),
+            port,
+            socket: socket_folder.map(|folder| folder.join(format!(".s.PGSQL.{port}"))),
+            tls,
             needs_tls: !matches!(mode, PgSslMode::Prefer),
         })
     }
@@ -99,13 +96,11 @@ impl Server {
         frontend::ssl_request(&mut request);
         stream.write_all(&request).await?;
         match stream.read_u8().await? {
-            b'S' => Ok(Box::new(
-                tls.connect(
-                    ServerName::try_from(self.host.clone()).map_err(io::Error::other)?,
-                    stream,
-                )
-                .await?,
-            )),
+            b'S' => {
+                let name = ServerName::try_from(self.host.clone()).map_err(io::Error::other)?;
+                let stream = tls.connect(name, stream).await?;
+                Ok(Box::new(stream))
+            }
             _ if self.needs_tls => Err(io::Error::other("the server offers no TLS")),
             _ => Ok(Box::new(stream)),
         }
@@ -118,76 +113,105 @@ impl Server {
         password: &str,
         settings: &[(&str, &str)],
     ) -> Result<PgConn, DbError> {
-        let mut wire = PgConn::new(self.dial().await?);
+        let mut conn = PgConn::new(self.dial().await?);
         let parameters: Vec<_> = [("user", user), ("database", database)]
             .iter()
             .chain(&SETTINGS)
             .chain(settings)
             .copied()
             .collect();
-        wire.send(|out| frontend::startup_message(parameters, out))
+        conn.send(|out| frontend::startup_message(parameters, out))
             .await?;
-        let mut scram = ScramSha256::new(password.as_bytes(), ChannelBinding::unsupported());
-        loop {
-            let (kind, mut body) = wire.receive().await?;
-            if kind == b'E' {
-                return Err(DbError::Sql(SqlError::read(&body)));
-            }
-            match (kind, body.try_get_u32().ok()) {
-                (b'R', Some(0)) => break,
-                (b'R', Some(3)) => {
-                    wire.send(|out| frontend::password_message(password.as_bytes(), out))
-                        .await?
-                }
-                (b'R', Some(5)) => {
-                    let hash = md5_hash(
-                        user.as_bytes(),
-                        password.as_bytes(),
-                        *body.first_chunk().ok_or_else(malformed)?,
-                    );
-                    wire.send(|out| frontend::password_message(hash.as_bytes(), out))
-                        .await?;
-                }
-                (b'R', Some(10)) => {
-                    wire.send(|out| {
-                        frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)
-                    })
-                    .await?
-                }
-                (b'R', Some(11)) => {
-                    scram.update(&body)?;
-                    wire.send(|out| frontend::sasl_response(scram.message(), out))
-                        .await?;
-                }
-                (b'R', Some(12)) => scram.finish(&body)?,
-                _ => {
-                    return Err(io::Error::other(
-                        "the server must let the roles tg_* log in by password",
-                    )
-                    .into());
-                }
-            }
-        }
+        authenticate(&mut conn, user, password).await?;
+
         let mut pid = 0;
-        wire.answers(|kind, mut body| {
-            if kind == b'K' {
+        conn.read_until_ready(|kind, mut body| {
+            if kind == backend::BACKEND_KEY_DATA {
                 pid = body.try_get_i32()?;
             }
-            Ok(true)
+            Ok(ControlFlow::Continue(()))
         })
         .await?;
-        wire.pid = pid;
-        Ok(wire)
+        conn.pid = pid;
+        Ok(conn)
     }
 }
 
-/// What `sslmode=prefer` and `require` mean: encrypted, to whoever answers.
+/// Responds to the server's authentication requests until it accepts the login.
+async fn authenticate(conn: &mut PgConn, user: &str, password: &str) -> Result<(), DbError> {
+    let password = password.as_bytes();
+    let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
+    loop {
+        let (kind, mut body) = conn.receive().await?;
+        let request = match kind {
+            backend::ERROR_RESPONSE => return Err(DbError::Sql(SqlError::read(&body))),
+            backend::AUTHENTICATION => body.try_get_u32().ok(),
+            _ => None,
+        };
+        match request {
+            Some(AUTH_OK) => return Ok(()),
+            Some(AUTH_CLEARTEXT_PASSWORD) => {
+                conn.send(|out| frontend::password_message(password, out))
+                    .await?;
+            }
+            Some(AUTH_MD5_PASSWORD) => {
+                let salt = *body.first_chunk().ok_or_else(malformed)?;
+                let hash = md5_hash(user.as_bytes(), password, salt);
+                conn.send(|out| frontend::password_message(hash.as_bytes(), out))
+                    .await?;
+            }
+            Some(AUTH_SASL) => {
+                conn.send(|out| {
+                    frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)
+                })
+                .await?;
+            }
+            Some(AUTH_SASL_CONTINUE) => {
+                scram.update(&body)?;
+                conn.send(|out| frontend::sasl_response(scram.message(), out))
+                    .await?;
+            }
+            Some(AUTH_SASL_FINAL) => scram.finish(&body)?,
+            _ => {
+                let message = "the server must let the roles tg_* log in by password";
+                return Err(io::Error::other(message).into());
+            }
+        }
+    }
+}
+
+fn tls_config(mode: PgSslMode, roots: &[CertificateDer<'static>]) -> io::Result<ClientConfig> {
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let verifier: Arc<dyn ServerCertVerifier> = match mode {
+        PgSslMode::VerifyCa | PgSslMode::VerifyFull => {
+            let roots = roots.iter().cloned();
+            let verifier = rustls_platform_verifier::Verifier::new_with_extra_roots(
+                roots,
+                Arc::clone(&provider),
+            );
+            Arc::new(verifier.map_err(io::Error::other)?)
+        }
+        _ => Arc::new(AcceptAnyCertificate(
+            provider.signature_verification_algorithms,
+        )),
+    };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?;
+    Ok(builder
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth())
+}
+
+/// Implements `sslmode=prefer` and `require`, which encrypt the connection but do not verify the
+/// server's identity.
 #[derive(Debug)]
-struct AnyServer(WebPkiSupportedAlgorithms);
+struct AcceptAnyCertificate(WebPkiSupportedAlgorithms);
 
-type Signed = Result<HandshakeSignatureValid, rustls::Error>;
+type SignatureResult = Result<HandshakeSignatureValid, rustls::Error>;
 
-impl ServerCertVerifier for AnyServer {
+impl ServerCertVerifier for AcceptAnyCertificate {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,
@@ -202,19 +226,19 @@ impl ServerCertVerifier for AnyServer {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        by: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Signed {
-        verify_tls12_signature(message, by, signed, &self.0)
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> SignatureResult {
+        verify_tls12_signature(message, certificate, signature, &self.0)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        by: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Signed {
-        verify_tls13_signature(message, by, signed, &self.0)
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> SignatureResult {
+        verify_tls13_signature(message, certificate, signature, &self.0)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

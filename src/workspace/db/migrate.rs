@@ -1,22 +1,27 @@
-//! An agent's migration: many statements, one transaction, recorded.
+//! Runs an agent's migration: any number of statements, applied and recorded in one transaction.
 
 use serde_json::{Value, json};
 
 use super::{Databases, DbError, Role, Transaction};
 use crate::config::{AgentId, WorkspaceId};
+use crate::store::with_timeout;
 
-/// `EXECUTE` takes many statements and refuses `COMMIT`, so the engine itself keeps them in one transaction.
-const RUN: &str = "DO $$ BEGIN EXECUTE pg_catalog.current_setting('toolgate.migration'); END $$";
+/// `EXECUTE` accepts several statements and rejects `COMMIT`, so PostgreSQL itself keeps them in
+/// one transaction.
+const RUN_MIGRATION: &str =
+    "DO $$ BEGIN EXECUTE pg_catalog.current_setting('toolgate.migration'); END $$";
 
-/// Such a function runs as the owner, so through it a reader could write.
-const GUARD_DEFINERS: &str = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL search_path = pg_catalog, pg_temp;
+/// Keeps the reader role from calling `SECURITY DEFINER` functions. They run as the owner, so a
+/// reader could write through them.
+const RESTRICT_SECURITY_DEFINERS: &str = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL search_path = pg_catalog, pg_temp;
     DO $$ DECLARE name regprocedure; BEGIN
         FOR name IN SELECT oid FROM pg_proc WHERE prosecdef AND proowner = session_user::regrole
         LOOP EXECUTE format('REVOKE EXECUTE ON ROUTINE %s FROM PUBLIC, %s', name, replace(session_user, '_owner', '_reader')); END LOOP;
     END $$";
 
 impl Databases {
-    /// `transaction` is the owner's. The same name with the same SQL is applied once, so a call whose answer was lost can be repeated.
+    /// `transaction` must use the owner role. The same name with the same SQL is applied only once,
+    /// so a call whose response was lost can be repeated.
     pub async fn migrate(
         &self,
         mut transaction: Transaction,
@@ -26,50 +31,53 @@ impl Databases {
         sql: &str,
     ) -> Result<Value, DbError> {
         let record = "INSERT INTO toolgate.migrations (name, sql, agent_id) VALUES ($1, $2, $3) ON CONFLICT (name) DO NOTHING RETURNING version";
-        let Some(recorded) = transaction
-            .query(record, &[json!(name), json!(sql), json!(agent)], 1)
-            .await?
-            .rows
-            .pop()
-        else {
-            let same = "SELECT version FROM toolgate.migrations WHERE name = $1 AND sql = $2";
-            let earlier = transaction
-                .query(same, &[json!(name), json!(sql)], 1)
-                .await?
-                .rows
-                .pop();
-            let taken =
-                || DbError::Invalid("another migration has this name; choose a new one".into());
-            return Ok(
-                json!({"name": name, "version": earlier.ok_or_else(taken)?["version"], "already_applied": true}),
-            );
+        let params = [json!(name), json!(sql), json!(agent)];
+        let inserted = transaction.query(record, &params, 1).await?;
+        let Some(recorded) = inserted.rows.first() else {
+            return already_applied(&mut transaction, name, sql).await;
         };
-        transaction
-            .query(
-                "SELECT pg_catalog.set_config('toolgate.migration', $1, true) IS NULL",
-                &[json!(sql)],
-                1,
-            )
-            .await?;
-        transaction.batch(RUN).await.map_err(|mut error| {
-            if let DbError::Sql(error) = &mut error {
-                error.unwrap_execute(sql);
-            }
-            error
-        })?;
-        transaction.batch(GUARD_DEFINERS).await?;
+        apply(&mut transaction, sql).await?;
         transaction.commit().await?;
 
-        // A migration can give its role a password that the agent knows.
-        let reset = async {
-            self.reset_role(
-                &mut *self.store.pool.acquire().await?,
-                workspace,
-                Role::Owner,
-            )
-            .await
-        };
-        drop(crate::store::with_timeout(reset).await);
+        // The migration may have given the owner role a password that the agent knows.
+        let _ = with_timeout(self.reset_owner(workspace)).await;
         Ok(json!({"name": name, "version": recorded["version"], "already_applied": false}))
+    }
+
+    async fn reset_owner(&self, workspace: WorkspaceId) -> sqlx::Result<()> {
+        let mut db = self.store.pool.acquire().await?;
+        self.reset_role(&mut db, workspace, Role::Owner).await
+    }
+}
+
+/// The result for a migration whose name is taken. It is an error unless the SQL is the same too.
+async fn already_applied(
+    transaction: &mut Transaction,
+    name: &str,
+    sql: &str,
+) -> Result<Value, DbError> {
+    let select = "SELECT version FROM toolgate.migrations WHERE name = $1 AND sql = $2";
+    let found = transaction
+        .query(select, &[json!(name), json!(sql)], 1)
+        .await?;
+    let Some(earlier) = found.rows.first() else {
+        return Err(DbError::Invalid(
+            "another migration has this name; choose a new one".into(),
+        ));
+    };
+    Ok(json!({"name": name, "version": earlier["version"], "already_applied": true}))
+}
+
+async fn apply(transaction: &mut Transaction, sql: &str) -> Result<(), DbError> {
+    // A `DO` block takes no parameters, so the SQL reaches it through a setting.
+    let set_sql = "SELECT pg_catalog.set_config('toolgate.migration', $1, true) IS NULL";
+    transaction.query(set_sql, &[json!(sql)], 1).await?;
+    match transaction.batch(RUN_MIGRATION).await {
+        Ok(()) => transaction.batch(RESTRICT_SECURITY_DEFINERS).await,
+        Err(DbError::Sql(mut error)) => {
+            error.unwrap_execute(sql);
+            Err(DbError::Sql(error))
+        }
+        Err(error) => Err(error),
     }
 }

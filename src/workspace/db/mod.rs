@@ -16,22 +16,21 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use error::DbError;
 pub use transaction::{Transaction, TransactionOptions};
 
 use crate::config::WorkspaceId;
+use crate::http::{FairLimiter, OwnedPermit, Share};
 use crate::store::Store;
 use login::Server;
 use wire::PgConn;
 
 /// Connections in use, by one workspace and by all. Each replica counts its own.
-const MAX_PER_WORKSPACE: usize = 4;
-const MAX_IN_USE: usize = 40;
+const MAX_PER_WORKSPACE: u64 = 4;
+const MAX_IN_USE: u64 = 40;
 const MAX_IDLE: usize = 16;
 const IDLE_TIME: Duration = Duration::from_secs(20);
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(10);
@@ -81,8 +80,7 @@ struct Idle {
 pub struct Databases {
     store: Store,
     server: Server,
-    turns: DashMap<WorkspaceId, Arc<Semaphore>>,
-    all_turns: Arc<Semaphore>,
+    in_use: Arc<FairLimiter>,
     /// Oldest first.
     idle: Mutex<VecDeque<Idle>>,
     /// Cleaning up runs here, so that it outlasts a call that is cancelled.
@@ -92,15 +90,12 @@ pub struct Databases {
 impl Databases {
     /// To be called on the control runtime.
     pub fn new(store: Store) -> std::io::Result<Self> {
-        let (server, all_turns) = (
-            Server::new(&store.pool.connect_options(), &store.roots)?,
-            Arc::new(Semaphore::new(MAX_IN_USE)),
-        );
+        let server = Server::new(&store.pool.connect_options(), &store.roots)?;
+        let in_use = FairLimiter::new(MAX_IN_USE, Share::Fixed(MAX_PER_WORKSPACE));
         Ok(Self {
             store,
             server,
-            turns: DashMap::new(),
-            all_turns,
+            in_use: Arc::new(in_use),
             idle: Mutex::default(),
             runtime: Handle::current(),
         })
@@ -112,28 +107,9 @@ impl Databases {
             .derive(&format!("role {}", role.name(workspace)))
     }
 
-    /// A workspace queues behind itself before it takes one of the turns that all share.
-    async fn take_turn(
-        &self,
-        workspace: WorkspaceId,
-    ) -> Result<[OwnedSemaphorePermit; 2], DbError> {
-        let own = Arc::clone(
-            &self
-                .turns
-                .entry(workspace)
-                .or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_WORKSPACE))),
-        );
-        let turns = async {
-            Some([
-                own.acquire_owned().await.ok()?,
-                Arc::clone(&self.all_turns).acquire_owned().await.ok()?,
-            ])
-        };
-        tokio::time::timeout(MAX_QUEUE_TIME, turns)
-            .await
-            .ok()
-            .flatten()
-            .ok_or(DbError::Busy)
+    async fn acquire_permit(&self, workspace: WorkspaceId) -> Result<OwnedPermit, DbError> {
+        let permit = tokio::time::timeout(MAX_QUEUE_TIME, self.in_use.acquire_owned(workspace));
+        permit.await.map_err(|_| DbError::Busy)
     }
 
     fn take_idle(&self, workspace: WorkspaceId, role: Role) -> Option<PgConn> {

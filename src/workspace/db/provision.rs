@@ -1,6 +1,7 @@
-//! Makes, repairs and drops a workspace's database and roles. Every step can be repeated.
+//! Creates, repairs and drops a workspace's database and roles. Every step is idempotent.
 //!
-//! This runs as toolgate's own role, so it must never touch a tenant's tables: their triggers would run as that role.
+//! This code runs as toolgate's own role, so it must never touch a tenant's tables: their triggers
+//! would run as that role.
 
 use std::time::Duration;
 
@@ -11,32 +12,33 @@ use super::{Databases, DbError, Role, database_name};
 use crate::config::WorkspaceId;
 use crate::store::StoreError;
 
-const DEADLINE: Duration = Duration::from_secs(25);
+const PROVISION_TIMEOUT: Duration = Duration::from_secs(25);
 
-/// Functions with which any role could write to the disk, even in a transaction that is rolled back.
-const REVOKE_WRITERS: &str = "DO $$ DECLARE name regprocedure; BEGIN
+/// Revokes the functions with which any role could write to the disk, even in a transaction that is
+/// rolled back.
+const REVOKE_DISK_WRITERS: &str = "DO $$ DECLARE name regprocedure; BEGIN
         FOR name IN SELECT oid FROM pg_proc WHERE pronamespace = 'pg_catalog'::regnamespace
             AND proname IN ('lo_creat', 'lo_create', 'lo_from_bytea', 'lo_put', 'lowrite', 'pg_logical_emit_message')
         LOOP EXECUTE format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', name); END LOOP;
     END $$";
 
-/// Names are ours, made of hex digits, so they need no quotes.
+/// Runs generated SQL. toolgate makes database and role names from hex digits, so they need no
+/// quoting.
 async fn run(db: &mut PgConnection, sql: String) -> sqlx::Result<()> {
-    sqlx::raw_sql(AssertSqlSafe(sql))
-        .execute(db)
-        .await
-        .map(drop)
+    sqlx::raw_sql(AssertSqlSafe(sql)).execute(db).await?;
+    Ok(())
 }
 
 async fn with_timeout<T>(work: impl Future<Output = Result<T, DbError>>) -> Result<T, DbError> {
-    tokio::time::timeout(DEADLINE, Box::pin(work))
+    tokio::time::timeout(PROVISION_TIMEOUT, Box::pin(work))
         .await
         .map_err(|_| StoreError::Timeout)?
 }
 
 impl Databases {
-    /// A connection of its own, which holds the workspace's lock until it is dropped.
-    async fn locked(&self, workspace: WorkspaceId) -> Result<PgConnection, DbError> {
+    /// Opens a connection to toolgate's own database and takes the workspace's advisory lock. The
+    /// lock is released when the connection is dropped.
+    async fn connect_and_lock(&self, workspace: WorkspaceId) -> Result<PgConnection, DbError> {
         let mut db = self.store.connection().await?;
         let lock = sqlx::query("SELECT pg_advisory_lock(hashtextextended($1, 0))")
             .bind(database_name(workspace));
@@ -44,80 +46,94 @@ impl Databases {
         Ok(db)
     }
 
-    async fn inside(&self, workspace: WorkspaceId) -> sqlx::Result<PgConnection> {
+    /// Opens a connection to the workspace's database, as toolgate's own role.
+    async fn connect_to_workspace(&self, workspace: WorkspaceId) -> sqlx::Result<PgConnection> {
         let options = (*self.store.pool.connect_options())
             .clone()
             .database(&database_name(workspace));
         let mut db = options.connect().await?;
-        run(&mut db, "SET search_path = pg_catalog".into())
-            .await
-            .map(|()| db)
+        run(&mut db, "SET search_path = pg_catalog".into()).await?;
+        Ok(db)
     }
 
-    /// Also undoes what a role can do to itself: another password, and defaults of its own.
+    /// Creates whatever is missing. It also undoes what a role can do to itself: changing its
+    /// password, and setting its own defaults.
     pub(super) async fn provision(&self, workspace: WorkspaceId) -> Result<(), DbError> {
         with_timeout(async {
-            let (db, name) = (&mut self.locked(workspace).await?, database_name(workspace));
-            let [owner, writer, reader, memory] = Role::ALL.map(|role| role.name(workspace));
-            check_grants(db).await?;
-            // If the workspace's own creation is rolled back, the janitor finds this.
-            let note = sqlx::query("INSERT INTO workspace_databases VALUES ($1, false, now() + interval '1 hour') ON CONFLICT DO NOTHING");
-            note.bind(workspace.0).execute(&mut *db).await?;
-
-            for role in Role::ALL {
-                let name = role.name(workspace);
-                let exists = sqlx::query_scalar("SELECT to_regrole($1) IS NOT NULL").bind(&name);
-                if !exists.fetch_one(&mut *db).await? {
-                    run(db, format!("CREATE ROLE {name}; GRANT {name} TO CURRENT_USER")).await?;
-                }
-                self.reset_role(db, workspace, role).await?;
-            }
-            let state = sqlx::query_scalar("SELECT has_database_privilege($2, oid, 'CREATE') FROM pg_database WHERE datname = $1");
-            match state.bind(&name).bind(&owner).fetch_optional(&mut *db).await? {
-                Some(true) => return Ok(()),
-                Some(false) => {}
-                None => run(db, format!("CREATE DATABASE {name}")).await?,
-            }
-            run(db, format!("REVOKE ALL ON DATABASE {name} FROM PUBLIC")).await?;
-            close_own_databases(db).await?;
-            if let Err(error) = run(db, format!("ALTER DATABASE {name} SET temp_file_limit = '1GB'")).await {
-                tracing::warn!(%error, "agents' queries have no limit on temporary files; GRANT SET ON PARAMETER temp_file_limit");
-            }
-
-            // The database is toolgate's, so that the role which runs migrations cannot drop or open what is not its own.
-            let layout = format!(
-                "CREATE SCHEMA IF NOT EXISTS extensions;
-                CREATE SCHEMA IF NOT EXISTS toolgate;
-                CREATE SCHEMA IF NOT EXISTS toolgate_memory AUTHORIZATION {memory};
-                CREATE TABLE IF NOT EXISTS toolgate.migrations (
-                    version bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-                    name text NOT NULL UNIQUE, sql text NOT NULL, agent_id uuid NOT NULL, applied_at timestamptz NOT NULL DEFAULT now());
-                REVOKE CREATE ON SCHEMA public FROM PUBLIC;
-                GRANT USAGE ON SCHEMA public, extensions, toolgate TO PUBLIC;
-                GRANT CREATE ON SCHEMA public TO {owner};
-                GRANT SELECT ON toolgate.migrations TO {reader};
-                GRANT SELECT, INSERT ON toolgate.migrations TO {owner};
-                ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT USAGE ON SCHEMAS TO {reader}, {writer};
-                ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT SELECT ON TABLES TO {reader};
-                ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT SELECT, INSERT, UPDATE, DELETE ON TABLES TO {writer};
-                ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT SELECT ON SEQUENCES TO {reader};
-                ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT USAGE ON SEQUENCES TO {writer};
-                ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT EXECUTE ON FUNCTIONS TO {writer}"
-            );
-            let inside = &mut self.inside(workspace).await?;
-            run(inside, layout).await?;
-            // Only a superuser can.
-            drop(run(inside, REVOKE_WRITERS.into()).await);
-            // Last, so that a role which can log in finds everything in place.
-            let open = format!(
-                "GRANT CONNECT ON DATABASE {name} TO {owner}, {writer}, {reader}, {memory}; GRANT CREATE, TEMP ON DATABASE {name} TO {owner}"
-            );
-            Ok(run(db, open).await?)
+            let mut db = self.connect_and_lock(workspace).await?;
+            check_grants(&mut db).await?;
+            register_database(&mut db, workspace).await?;
+            self.ensure_roles(&mut db, workspace).await?;
+            self.ensure_database(&mut db, workspace).await
         })
         .await
     }
 
-    /// The roles' passwords come from the secret key. A login repairs its own, but an idle role would keep the old one.
+    async fn ensure_roles(
+        &self,
+        db: &mut PgConnection,
+        workspace: WorkspaceId,
+    ) -> sqlx::Result<()> {
+        for role in Role::ALL {
+            let name = role.name(workspace);
+            let query = sqlx::query_scalar("SELECT to_regrole($1) IS NOT NULL").bind(&name);
+            let exists: bool = query.fetch_one(&mut *db).await?;
+            if !exists {
+                let create = format!("CREATE ROLE {name}; GRANT {name} TO CURRENT_USER");
+                run(db, create).await?;
+            }
+            self.reset_role(db, workspace, role).await?;
+        }
+        Ok(())
+    }
+
+    async fn ensure_database(
+        &self,
+        db: &mut PgConnection,
+        workspace: WorkspaceId,
+    ) -> Result<(), DbError> {
+        let name = database_name(workspace);
+        let [owner, writer, reader, memory] = Role::ALL.map(|role| role.name(workspace));
+        // The owner's CREATE privilege is granted last, so it shows that the setup was completed.
+        let query = sqlx::query_scalar(
+            "SELECT has_database_privilege($2, oid, 'CREATE') FROM pg_database WHERE datname = $1",
+        );
+        let is_complete: Option<bool> = query
+            .bind(&name)
+            .bind(&owner)
+            .fetch_optional(&mut *db)
+            .await?;
+        match is_complete {
+            Some(true) => return Ok(()),
+            Some(false) => {}
+            None => run(db, format!("CREATE DATABASE {name}")).await?,
+        }
+        run(db, format!("REVOKE ALL ON DATABASE {name} FROM PUBLIC")).await?;
+        revoke_public_access(db).await?;
+        let limit_temp_files = format!("ALTER DATABASE {name} SET temp_file_limit = '1GB'");
+        if let Err(error) = run(db, limit_temp_files).await {
+            tracing::warn!(%error, "agents' queries have no limit on temporary files; GRANT SET ON PARAMETER temp_file_limit");
+        }
+
+        let mut workspace_db = self.connect_to_workspace(workspace).await?;
+        run(
+            &mut workspace_db,
+            schema_sql(&owner, &writer, &reader, &memory),
+        )
+        .await?;
+        // This fails unless toolgate's role is a superuser.
+        let _ = run(&mut workspace_db, REVOKE_DISK_WRITERS.into()).await;
+
+        // Access is granted last, so that a role which can log in finds everything in place.
+        let grant_access = format!(
+            "GRANT CONNECT ON DATABASE {name} TO {owner}, {writer}, {reader}, {memory}; GRANT CREATE, TEMP ON DATABASE {name} TO {owner}"
+        );
+        run(db, grant_access).await?;
+        Ok(())
+    }
+
+    /// Resets every role's password after a key rotation, because passwords are derived from the
+    /// secret key. A failed login does that too, but an idle role would keep its old password.
     pub async fn renew_passwords(&self) -> Result<(), DbError> {
         let all = sqlx::query_scalar(
             "SELECT id FROM all_resources JOIN workspace_databases ON workspace_databases.workspace_id = id",
@@ -128,16 +144,18 @@ impl Databases {
         Ok(())
     }
 
+    /// Restores the role's derived password, and clears all of its settings.
     pub(super) async fn reset_role(
         &self,
         db: &mut PgConnection,
         workspace: WorkspaceId,
         role: Role,
     ) -> sqlx::Result<()> {
-        // Hashed here, so that no statement log can hold it.
+        // The password is hashed here, so that it cannot appear in a statement log.
         let verifier =
             postgres_protocol::password::scram_sha_256(self.password(workspace, role).as_bytes());
-        let (name, verifier) = (role.name(workspace), escape_literal(&verifier));
+        let verifier = escape_literal(&verifier);
+        let name = role.name(workspace);
         let resets = format!(
             "ALTER ROLE {name} LOGIN PASSWORD {verifier}; ALTER ROLE {name} RESET ALL;
             DO $$ DECLARE place name; BEGIN
@@ -148,80 +166,115 @@ impl Databases {
         run(db, resets).await
     }
 
-    /// Installs pgvector if the server lets us. Gives its schema, quoted, unless a tenant could drop it or it is too old.
+    /// Installs pgvector if the server allows it, and returns the quoted name of its schema.
+    /// Returns `None` if pgvector is missing or too old, or if a tenant could drop it.
     pub async fn install_vectors(&self, workspace: WorkspaceId) -> Result<Option<String>, DbError> {
         with_timeout(async {
-            let (_lock, inside) = (self.locked(workspace).await?, &mut self.inside(workspace).await?);
-            if let Err(error) = run(inside, "CREATE EXTENSION IF NOT EXISTS vector SCHEMA extensions".into()).await {
+            let _lock = self.connect_and_lock(workspace).await?;
+let mut workspace_db = self.connect_to_workspace(workspace).await?;
+let create = "CREATE EXTENSION IF NOT EXISTS vector SCHEMA extensions";
+if let Err(error) = run(&mut workspace_db, create.into()).await {
                 tracing::info!(%error, workspace = %workspace.0, "no pgvector, so memories are searched by their words alone");
-            }
-            let schema = sqlx::query_scalar(
-                "SELECT nspname::text FROM pg_extension JOIN pg_namespace ON pg_namespace.oid = extnamespace
-                WHERE extname = 'vector' AND extversion !~ '^0\\.[0-6]\\.' AND $1::regrole::oid NOT IN (extowner, nspowner)",
-            );
-            let schema: Option<String> = schema.bind(Role::Owner.name(workspace)).fetch_optional(inside).await?;
-            Ok(schema.as_deref().map(escape_identifier))
-        })
-        .await
+}
+Ok(pgvector_schema(&mut workspace_db, workspace).await?)
+})
+.await
     }
 
+    /// Drops the workspace's database and roles.
     pub async fn drop_all_of(&self, workspace: WorkspaceId) -> Result<(), DbError> {
         with_timeout(async {
-            let db = &mut self.locked(workspace).await?;
-            run(
-                db,
-                format!(
-                    "DROP DATABASE IF EXISTS {} WITH (FORCE)",
-                    database_name(workspace)
-                ),
-            )
-            .await?;
-            run(
-                db,
-                format!(
-                    "DROP ROLE IF EXISTS {}",
-                    Role::ALL.map(|role| role.name(workspace)).join(", ")
-                ),
-            )
-            .await?;
+            let mut db = self.connect_and_lock(workspace).await?;
+            let database = database_name(workspace);
+            let drop_database = format!("DROP DATABASE IF EXISTS {database} WITH (FORCE)");
+            run(&mut db, drop_database).await?;
+            let roles = Role::ALL.map(|role| role.name(workspace)).join(", ");
+            run(&mut db, format!("DROP ROLE IF EXISTS {roles}")).await?;
             sqlx::query("DELETE FROM workspace_databases WHERE workspace_id = $1")
                 .bind(workspace.0)
-                .execute(db)
+                .execute(&mut db)
                 .await?;
-            self.turns.remove(&workspace);
             Ok(())
         })
         .await
     }
 }
 
+/// Schedules a check by the janitor, which drops the database if the workspace's own creation was
+/// rolled back.
+async fn register_database(db: &mut PgConnection, workspace: WorkspaceId) -> sqlx::Result<()> {
+    let insert = sqlx::query(
+        "INSERT INTO workspace_databases VALUES ($1, false, now() + interval '1 hour') ON CONFLICT DO NOTHING",
+    );
+    insert.bind(workspace.0).execute(db).await?;
+    Ok(())
+}
+
+/// The schemas and privileges of a new database. toolgate's role owns the database, so the role that
+/// runs migrations cannot drop or grant access to objects that it did not create.
+fn schema_sql(owner: &str, writer: &str, reader: &str, memory: &str) -> String {
+    format!(
+        "CREATE SCHEMA IF NOT EXISTS extensions;
+        CREATE SCHEMA IF NOT EXISTS toolgate;
+        CREATE SCHEMA IF NOT EXISTS toolgate_memory AUTHORIZATION {memory};
+        CREATE TABLE IF NOT EXISTS toolgate.migrations (
+            version bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+            name text NOT NULL UNIQUE, sql text NOT NULL, agent_id uuid NOT NULL, applied_at timestamptz NOT NULL DEFAULT now());
+        REVOKE CREATE ON SCHEMA public FROM PUBLIC;
+        GRANT USAGE ON SCHEMA public, extensions, toolgate TO PUBLIC;
+        GRANT CREATE ON SCHEMA public TO {owner};
+        GRANT SELECT ON toolgate.migrations TO {reader};
+        GRANT SELECT, INSERT ON toolgate.migrations TO {owner};
+        ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT USAGE ON SCHEMAS TO {reader}, {writer};
+        ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT SELECT ON TABLES TO {reader};
+        ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT SELECT, INSERT, UPDATE, DELETE ON TABLES TO {writer};
+        ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT SELECT ON SEQUENCES TO {reader};
+        ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT USAGE ON SEQUENCES TO {writer};
+        ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT EXECUTE ON FUNCTIONS TO {writer}"
+    )
+}
+
+async fn pgvector_schema(
+    db: &mut PgConnection,
+    workspace: WorkspaceId,
+) -> sqlx::Result<Option<String>> {
+    let query = sqlx::query_scalar(
+        "SELECT nspname::text FROM pg_extension JOIN pg_namespace ON pg_namespace.oid = extnamespace
+        WHERE extname = 'vector' AND extversion !~ '^0\\.[0-6]\\.' AND $1::regrole::oid NOT IN (extowner, nspowner)",
+    );
+    let schema: Option<String> = query
+        .bind(Role::Owner.name(workspace))
+        .fetch_optional(db)
+        .await?;
+    Ok(schema.as_deref().map(escape_identifier))
+}
+
+/// Checks that toolgate's role can create databases and roles.
 async fn check_grants(db: &mut PgConnection) -> Result<(), DbError> {
     let rights = sqlx::query_as(
         "SELECT rolname::text, rolsuper OR rolcreatedb, rolsuper OR rolcreaterole FROM pg_roles WHERE rolname = current_user",
     );
-    let (user, makes_databases, makes_roles): (String, bool, bool) = rights.fetch_one(db).await?;
-    let missing = [(makes_databases, " CREATEDB"), (makes_roles, " CREATEROLE")]
-        .into_iter()
-        .filter(|(has, _)| !has);
-    let missing: String = missing.map(|(_, right)| right).collect();
-    if missing.is_empty() {
-        Ok(())
-    } else {
-        Err(DbError::Grant(format!(
-            "ALTER ROLE {}{missing}",
-            escape_identifier(&user)
-        )))
-    }
+    let (user, can_create_databases, can_create_roles): (String, bool, bool) =
+        rights.fetch_one(db).await?;
+    let missing = match (can_create_databases, can_create_roles) {
+        (true, true) => return Ok(()),
+        (false, true) => "CREATEDB",
+        (true, false) => "CREATEROLE",
+        (false, false) => "CREATEDB CREATEROLE",
+    };
+    let user = escape_identifier(&user);
+    Err(DbError::Grant(format!("ALTER ROLE {user} {missing}")))
 }
 
-/// Any role may connect to a new database. We close those that are ours.
-async fn close_own_databases(db: &mut PgConnection) -> sqlx::Result<()> {
-    let close = "DO $$ DECLARE name name; BEGIN
+/// By default, any role may connect to a database. This revokes that for toolgate's main database
+/// and for `template1`, if toolgate's role owns them.
+async fn revoke_public_access(db: &mut PgConnection) -> sqlx::Result<()> {
+    let revoke = "DO $$ DECLARE name name; BEGIN
         PERFORM pg_advisory_xact_lock(hashtextextended('close databases', 0));
         FOR name IN SELECT datname FROM pg_database WHERE datname IN (current_database(), 'template1')
             AND datdba = (SELECT oid FROM pg_roles WHERE rolname = current_user) AND has_database_privilege('public', oid, 'CONNECT')
         LOOP EXECUTE format('REVOKE ALL ON DATABASE %I FROM PUBLIC', name); END LOOP;
     EXCEPTION WHEN internal_error THEN NULL; -- Another gateway on this server has just done the same.
     END $$";
-    run(db, close.into()).await
+    run(db, revoke.into()).await
 }

@@ -1,4 +1,5 @@
-//! The statements of the structured tools. Every name is quoted and every value is bound.
+//! Builds the SQL statements of the structured database tools. Every name is quoted and every value
+//! is bound.
 
 use postgres_protocol::escape::escape_identifier as quote;
 use schemars::JsonSchema;
@@ -19,7 +20,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Whether every value of its column passes it.
+    /// Whether every value of the column passes this filter.
     fn restricts_nothing(&self) -> bool {
         match (self.op.unwrap_or(Operator::Eq), &self.value) {
             (Operator::NotIn | Operator::Contains, value) => is_empty_collection(value),
@@ -72,8 +73,8 @@ pub struct Statement {
     pub params: Vec<Value>,
 }
 
-/// `schema.table`, or only `table`. `.a.b` is the table `a.b`.
-fn table(name: &str) -> String {
+/// Quotes `schema.table` or `table`. A leading dot means no schema, so `.a.b` is the table `a.b`.
+fn quote_table(name: &str) -> String {
     match name.split_once('.') {
         Some(("", table)) => quote(table),
         Some((schema, table)) => format!("{}.{}", quote(schema), quote(table)),
@@ -81,11 +82,47 @@ fn table(name: &str) -> String {
     }
 }
 
-fn list(items: impl IntoIterator<Item = String>) -> String {
+fn comma_separated(items: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(items).join(", ")
 }
 
+fn quote_columns<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    comma_separated(names.into_iter().map(|name| quote(name)))
+}
+
+fn order_by_clause(order: &[Order]) -> String {
+    if order.is_empty() {
+        return String::new();
+    }
+    let terms = order.iter().map(|by| {
+        let direction = if by.descending == Some(true) {
+            " DESC"
+        } else {
+            ""
+        };
+        quote(&by.column) + direction
+    });
+    format!("ORDER BY {}", comma_separated(terms))
+}
+
+/// On a conflict in the `conflict` columns, all other `columns` are updated.
+fn on_conflict_clause(columns: &Map<String, Value>, conflict: &[String]) -> String {
+    if conflict.is_empty() {
+        return String::new();
+    }
+    let other_columns = columns.keys().filter(|name| !conflict.contains(name));
+    let assignments =
+        comma_separated(other_columns.map(|name| format!("{0} = excluded.{0}", quote(name))));
+    let action = if assignments.is_empty() {
+        "NOTHING".into()
+    } else {
+        format!("UPDATE SET {assignments}")
+    };
+    format!("ON CONFLICT ({}) DO {action}", quote_columns(conflict))
+}
+
 impl Statement {
+    /// Adds a parameter, and returns its placeholder.
     fn bind(&mut self, value: Value) -> String {
         self.params.push(value);
         format!("${}", self.params.len())
@@ -123,6 +160,7 @@ impl Statement {
         })
     }
 
+    /// The condition of an update or a delete, which must not match every row by accident.
     fn write_condition(&mut self, filters: Vec<Filter>) -> Result<String, String> {
         if filters.iter().all(Filter::restricts_nothing) {
             return Err(
@@ -155,36 +193,23 @@ impl Statement {
         let columns = if columns.is_empty() {
             "*".into()
         } else {
-            list(columns.iter().map(|column| quote(column)))
+            quote_columns(columns)
         };
-        let order = list(order.iter().map(|by| {
-            quote(&by.column)
-                + if by.descending == Some(true) {
-                    " DESC"
-                } else {
-                    ""
-                }
-        }));
-        let (order, condition) = (
-            if order.is_empty() {
-                order
-            } else {
-                format!("ORDER BY {order}")
-            },
-            statement.condition(filters)?,
-        );
+        let order = order_by_clause(order);
+        let condition = statement.condition(filters)?;
         statement.finish(format!(
             "SELECT {columns} FROM {} WHERE {condition} {order} LIMIT {limit} OFFSET {offset}",
-            table(from)
+            quote_table(from)
         ))
     }
 
-    /// With `conflict` columns, an upsert.
+    /// Builds an insert, or an upsert if there are `conflict` columns.
     pub fn insert(
         into: &str,
         rows: Vec<Map<String, Value>>,
         conflict: &[String],
     ) -> Result<Self, String> {
+        // The columns of all rows. The map is used as an ordered set.
         let names: Map<_, _> = rows
             .iter()
             .flat_map(Map::keys)
@@ -198,43 +223,36 @@ impl Statement {
                 "every row of an upsert must have the same columns, or one that is left out would be reset".into()
             );
         }
-        let (mut statement, count) = (Self::default(), rows.len());
-        let values = list(rows.into_iter().map(|mut row| {
-            let cells = names.keys().map(|name| {
-                row.swap_remove(name)
-                    .map_or_else(|| "DEFAULT".into(), |value| statement.bind(value))
-            });
-            format!("({})", list(cells))
-        }));
-        let source = match names.is_empty() {
-            true => format!("SELECT FROM generate_series(1, {count})"),
-            false => format!(
-                "({}) VALUES {values}",
-                list(names.keys().map(|name| quote(name)))
-            ),
-        };
-        let others = list(
-            names
-                .keys()
-                .filter(|name| !conflict.contains(name))
-                .map(|name| format!("{0} = excluded.{0}", quote(name))),
-        );
-        let action = if others.is_empty() {
-            "NOTHING".into()
+        let mut statement = Self::default();
+        let source = if names.is_empty() {
+            // `VALUES` cannot express rows that have only defaults.
+            format!("SELECT FROM generate_series(1, {})", rows.len())
         } else {
-            format!("UPDATE SET {others}")
+            let values = statement.bind_rows(&names, rows);
+            format!("({}) VALUES {values}", quote_columns(names.keys()))
         };
-        let on_conflict = match conflict {
-            [] => String::new(),
-            columns => format!(
-                "ON CONFLICT ({}) DO {action}",
-                list(columns.iter().map(|column| quote(column)))
-            ),
-        };
+        let on_conflict = on_conflict_clause(&names, conflict);
         statement.finish(format!(
             "INSERT INTO {} {source} {on_conflict} RETURNING *",
-            table(into)
+            quote_table(into)
         ))
+    }
+
+    /// Returns the tuples of a `VALUES` list. A column that a row leaves out gets its default.
+    fn bind_rows(&mut self, columns: &Map<String, Value>, rows: Vec<Map<String, Value>>) -> String {
+        let mut tuples = Vec::with_capacity(rows.len());
+        for mut row in rows {
+            let mut cells = Vec::with_capacity(columns.len());
+            for name in columns.keys() {
+                let cell = match row.swap_remove(name) {
+                    Some(value) => self.bind(value),
+                    None => "DEFAULT".into(),
+                };
+                cells.push(cell);
+            }
+            tuples.push(format!("({})", cells.join(", ")));
+        }
+        tuples.join(", ")
     }
 
     pub fn update(
@@ -243,15 +261,16 @@ impl Statement {
         filters: Vec<Filter>,
     ) -> Result<Self, String> {
         let mut statement = Self::default();
-        let changes = list(
-            values
-                .into_iter()
-                .map(|(name, value)| format!("{} = {}", quote(&name), statement.bind(value))),
-        );
+        let mut assignments = Vec::with_capacity(values.len());
+        for (name, value) in values {
+            let placeholder = statement.bind(value);
+            assignments.push(format!("{} = {placeholder}", quote(&name)));
+        }
+        let changes = assignments.join(", ");
         let condition = statement.write_condition(filters)?;
         statement.finish(format!(
             "UPDATE {} SET {changes} WHERE {condition} RETURNING *",
-            table(of)
+            quote_table(of)
         ))
     }
 
@@ -260,7 +279,7 @@ impl Statement {
         let condition = statement.write_condition(filters)?;
         statement.finish(format!(
             "DELETE FROM {} WHERE {condition} RETURNING *",
-            table(from)
+            quote_table(from)
         ))
     }
 }

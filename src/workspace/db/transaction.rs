@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Map, Value, json};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::values::{Entry, LOOKUP, Types};
 use super::wire::{Caps, MAX_MESSAGE_LEN, PgConn, Shape};
 use super::{Databases, DbError, Role};
 use crate::config::WorkspaceId;
+use crate::http::OwnedPermit;
 use crate::store::with_timeout;
 
 const STATEMENT: &str = "toolgate";
@@ -56,7 +56,7 @@ impl Rows {
 pub struct Transaction {
     wire: Option<PgConn>,
     watch: Watch,
-    turn: Option<[OwnedSemaphorePermit; 2]>,
+    permit: Option<OwnedPermit>,
     needs_vacuum: bool,
 }
 
@@ -106,7 +106,7 @@ impl Databases {
         let TransactionOptions {
             workspace, role, ..
         } = terms;
-        let turn = self.take_turn(workspace).await?;
+        let permit = self.acquire_permit(workspace).await?;
         let begin = if terms.quota_mb.is_some() {
             "BEGIN"
         } else {
@@ -136,7 +136,7 @@ impl Databases {
         let mut transaction = Transaction {
             wire: Some(wire),
             watch,
-            turn: Some(turn),
+            permit: Some(permit),
             needs_vacuum: false,
         };
         if let Some(quota_mb) = terms.quota_mb.filter(|quota| *quota < u32::MAX) {
@@ -316,8 +316,8 @@ async fn look_up(wire: &mut PgConn, shape: &Shape) -> Result<Types, DbError> {
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        let (Some(wire), turn, needs_vacuum) =
-            (self.wire.take(), self.turn.take(), self.needs_vacuum)
+        let (Some(wire), permit, needs_vacuum) =
+            (self.wire.take(), self.permit.take(), self.needs_vacuum)
         else {
             return;
         };
@@ -341,7 +341,7 @@ impl Drop for Transaction {
                     .release(workspace, keeper, wire, &["VACUUM", "DISCARD ALL"])
                     .await;
             }
-            drop(turn);
+            drop(permit);
         });
     }
 }

@@ -1,9 +1,11 @@
-//! One connection to a workspace's database, straight on PostgreSQL's protocol.
+//! One connection to a workspace's database, written directly on PostgreSQL's wire protocol.
 //!
-//! Drivers buffer whatever the server sends, and speak binary. Agents' SQL needs the opposite: a bound on every message,
-//! since one value or notice can be a gigabyte, and text both ways, which is the only form that every type has.
+//! Drivers buffer whatever the server sends, and use the binary format. Agents' SQL needs the
+//! opposite. Every message must be bounded, because one value or notice can be a gigabyte. Values
+//! must be text in both directions, because text is the only format that every type has.
 
 use std::io;
+use std::ops::ControlFlow;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use postgres_protocol::message::frontend;
@@ -13,9 +15,24 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use super::DbError;
 use super::error::SqlError;
 
-/// What is past this in a message is read and thrown away.
+/// The part of a message beyond this length is read and discarded.
 pub const MAX_MESSAGE_LEN: usize = 1 << 20;
 const PORTAL: &str = "toolgate";
+
+/// The type bytes of the messages that the server sends.
+pub mod backend {
+    pub const AUTHENTICATION: u8 = b'R';
+    pub const BACKEND_KEY_DATA: u8 = b'K';
+    pub const COPY_BOTH_RESPONSE: u8 = b'W';
+    pub const COPY_IN_RESPONSE: u8 = b'G';
+    pub const COPY_OUT_RESPONSE: u8 = b'H';
+    pub const DATA_ROW: u8 = b'D';
+    pub const ERROR_RESPONSE: u8 = b'E';
+    pub const PARAMETER_DESCRIPTION: u8 = b't';
+    pub const PORTAL_SUSPENDED: u8 = b's';
+    pub const READY_FOR_QUERY: u8 = b'Z';
+    pub const ROW_DESCRIPTION: u8 = b'T';
+}
 
 pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
@@ -23,10 +40,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}
 pub struct PgConn {
     stream: BufReader<Box<dyn Io>>,
     pub pid: i32,
-    /// Whether the server has answered all that was sent. If not, the connection is good only for ending.
+    /// Whether the server has responded to everything that was sent. If it has not, the connection
+    /// can only be closed.
     pub is_ready: bool,
 }
 
+/// The parameter types and result columns of a prepared statement.
 #[derive(Default)]
 pub struct Shape {
     pub params: Vec<Oid>,
@@ -36,16 +55,25 @@ pub struct Shape {
 #[derive(Clone, Copy)]
 pub struct Caps {
     pub rows: usize,
-    /// Reads on to the statement's end, and counts the rows past the caps. A write needs that to be committed.
+    /// Whether to run the statement to its end, counting the rows beyond the limits. A write must
+    /// do that before it can be committed.
     pub finishes: bool,
 }
 
 #[derive(Default)]
 pub struct Fetched {
     pub rows: Vec<Vec<Option<Bytes>>>,
-    /// With `finishes`, of all the statement's rows.
+    /// The number of rows. With [`Caps::finishes`], it includes those beyond the limits.
     pub count: u64,
     pub is_cut: bool,
+}
+
+/// A message from the server, read up to [`MAX_MESSAGE_LEN`] bytes.
+struct Message {
+    kind: u8,
+    body: Bytes,
+    /// The number of bytes that follow `body` and are still to be read.
+    unread_len: u64,
 }
 
 pub(super) fn malformed() -> io::Error {
@@ -73,168 +101,222 @@ impl PgConn {
         Ok(self.stream.flush().await?)
     }
 
-    /// A message's type, its first [`MAX_MESSAGE_LEN`] bytes, and the number of those that follow them unread.
-    async fn head(&mut self) -> io::Result<(u8, Bytes, u64)> {
-        let (kind, len) = (
-            self.stream.read_u8().await?,
-            self.stream.read_u32().await?.saturating_sub(4) as usize,
-        );
+    async fn read_message(&mut self) -> io::Result<Message> {
+        let kind = self.stream.read_u8().await?;
+        // The length includes its own four bytes.
+        let len = self.stream.read_u32().await?.saturating_sub(4) as usize;
         let mut body = vec![0; len.min(MAX_MESSAGE_LEN)];
         self.stream.read_exact(&mut body).await?;
-        Ok((
+        Ok(Message {
             kind,
-            body.into(),
-            len.saturating_sub(MAX_MESSAGE_LEN) as u64,
-        ))
+            body: body.into(),
+            unread_len: len.saturating_sub(MAX_MESSAGE_LEN) as u64,
+        })
     }
 
     async fn skip(&mut self, len: u64) -> io::Result<()> {
-        tokio::io::copy_buf(&mut (&mut self.stream).take(len), &mut tokio::io::sink())
-            .await
-            .map(drop)
+        let mut unread = (&mut self.stream).take(len);
+        tokio::io::copy_buf(&mut unread, &mut tokio::io::sink()).await?;
+        Ok(())
     }
 
+    /// Reads one message, and returns its type and its body up to [`MAX_MESSAGE_LEN`].
     pub async fn receive(&mut self) -> io::Result<(u8, Bytes)> {
-        let (kind, body, rest) = self.head().await?;
-        self.skip(rest).await.map(|()| (kind, body))
+        let message = self.read_message().await?;
+        self.skip(message.unread_len).await?;
+        Ok((message.kind, message.body))
     }
 
-    /// Hands each message to `take` until the server is ready, or until `take` says to read no further.
-    pub async fn answers(
+    /// Passes each message to `handle` until the server is ready for a query, or until `handle`
+    /// breaks. If the server reported errors on the way to being ready, returns the first.
+    pub async fn read_until_ready(
         &mut self,
-        mut take: impl FnMut(u8, Bytes) -> io::Result<bool>,
+        mut handle: impl FnMut(u8, Bytes) -> io::Result<ControlFlow<()>>,
     ) -> Result<(), DbError> {
-        let mut error = None;
+        let mut first_error = None;
         loop {
-            let (kind, body, rest) = match self.head().await {
+            let message = match self.read_message().await {
                 Ok(message) => message,
-                // After a fatal error, the server hangs up.
-                Err(broken) => return Err(error.unwrap_or(broken.into())),
+                // The server closes the connection after a fatal error, which is the better cause.
+                Err(io_error) => return Err(first_error.unwrap_or(io_error.into())),
             };
-            match kind {
-                b'Z' => {
+            match message.kind {
+                backend::READY_FOR_QUERY => {
                     self.is_ready = true;
-                    return error.map_or(Ok(()), Err);
+                    return match first_error {
+                        Some(error) => Err(error),
+                        None => Ok(()),
+                    };
                 }
-                b'E' => error = error.or(Some(DbError::Sql(SqlError::read(&body)))),
-                b'G' | b'H' | b'W' => {
+                backend::ERROR_RESPONSE => {
+                    if first_error.is_none() {
+                        first_error = Some(DbError::Sql(SqlError::read(&message.body)));
+                    }
+                }
+                backend::COPY_IN_RESPONSE
+                | backend::COPY_OUT_RESPONSE
+                | backend::COPY_BOTH_RESPONSE => {
                     return Err(DbError::Invalid(
                         "COPY cannot be used here; use SELECT or an insert".into(),
                     ));
                 }
-                _ if take(kind, body)? => {}
-                _ => return Ok(()),
+                kind => {
+                    let flow = handle(kind, message.body)?;
+                    if flow.is_break() {
+                        return Ok(());
+                    }
+                }
             }
-            self.skip(rest).await?;
+            self.skip(message.unread_len).await?;
         }
     }
 
-    /// Our own statements, any number of them. Their rows are dropped.
+    /// Runs any number of statements, and discards their rows. Only for toolgate's own SQL.
     pub async fn batch(&mut self, sql: &str) -> Result<(), DbError> {
         self.send(|out| frontend::query(sql, out)).await?;
-        self.answers(|_, _| Ok(true)).await
+        self.read_until_ready(|_, _| Ok(ControlFlow::Continue(())))
+            .await
     }
 
-    /// Exactly one statement, which [`PgConn::execute`] then runs.
+    /// Prepares exactly one statement, for [`PgConn::execute`] to run.
     pub async fn prepare(&mut self, name: &str, sql: &str) -> Result<Shape, DbError> {
         self.send(|out| {
             frontend::close(b'S', name, out)?;
             frontend::parse(name, sql, [], out)?;
-            frontend::describe(b'S', name, out).map(|()| frontend::sync(out))
+            frontend::describe(b'S', name, out)?;
+            frontend::sync(out);
+            Ok(())
         })
         .await?;
         let mut shape = Shape::default();
-        self.answers(|kind, mut body| {
-            for _ in 0..if matches!(kind, b't' | b'T') {
-                body.try_get_u16()?
-            } else {
-                0
-            } {
-                if kind == b't' {
-                    shape.params.push(body.try_get_u32()?);
-                    continue;
-                }
-                let name = body.split_to(memchr::memchr(0, &body).ok_or_else(malformed)?);
-                // A NUL, the table and its column; the type; then its size, its modifier and the format.
-                let (_, _, _, kind) = (
-                    body.try_get_u8()?,
-                    body.try_get_u32()?,
-                    body.try_get_u16()?,
-                    body.try_get_u32()?,
-                );
-                body.try_get_u64()?;
-                shape
-                    .columns
-                    .push((String::from_utf8_lossy(&name).into_owned(), kind));
+        self.read_until_ready(|kind, body| {
+            match kind {
+                backend::PARAMETER_DESCRIPTION => shape.params = parse_parameter_types(body)?,
+                backend::ROW_DESCRIPTION => shape.columns = parse_columns(body)?,
+                _ => {}
             }
-            Ok(true)
+            Ok(ControlFlow::Continue(()))
         })
         .await?;
         Ok(shape)
     }
 
-    /// Inside a transaction. The rows that it gives are at most [`MAX_MESSAGE_LEN`] bytes together.
+    /// Runs a prepared statement, which must happen inside a transaction. The returned rows total at
+    /// most [`MAX_MESSAGE_LEN`] bytes.
     pub async fn execute(
         &mut self,
         name: &str,
         params: &[Option<String>],
         caps: Caps,
     ) -> Result<Fetched, DbError> {
-        let as_text = |param: &Option<String>, out: &mut BytesMut| {
-            Ok(param.as_ref().map_or(IsNull::Yes, |text| {
+        let write_param = |param: &Option<String>, out: &mut BytesMut| match param {
+            Some(text) => {
                 out.put_slice(text.as_bytes());
-                IsNull::No
-            }))
+                Ok(IsNull::No)
+            }
+            None => Ok(IsNull::Yes),
         };
         self.send(|out| {
             frontend::close(b'P', PORTAL, out)?;
-            frontend::bind(PORTAL, name, [], params, as_text, [], out)
+            frontend::bind(PORTAL, name, [], params, write_param, [], out)
                 .map_err(|_| io::Error::other("too many values"))?;
-            frontend::execute(PORTAL, caps.rows as i32 + 1, out).map(|()| frontend::sync(out))
+            // One extra row shows whether the result was truncated.
+            frontend::execute(PORTAL, caps.rows as i32 + 1, out)?;
+            frontend::sync(out);
+            Ok(())
         })
         .await?;
-        let (mut fetched, mut room, mut is_suspended) =
-            (Fetched::default(), MAX_MESSAGE_LEN, false);
-        self.answers(|kind, body| {
-            is_suspended |= kind == b's';
-            if kind == b'D' {
-                fetched.count += 1;
-                let fits = body.len() < room;
-                room = room.saturating_sub(body.len());
-                fetched.is_cut |= !fits || fetched.rows.len() == caps.rows;
-                if !fetched.is_cut {
-                    fetched.rows.push(cells(body)?);
+
+        let mut fetched = Fetched::default();
+        let mut bytes_left = MAX_MESSAGE_LEN;
+        let mut is_suspended = false;
+        self.read_until_ready(|kind, body| {
+            match kind {
+                backend::PORTAL_SUSPENDED => is_suspended = true,
+                backend::DATA_ROW => {
+                    fetched.count += 1;
+                    let fits = body.len() < bytes_left;
+                    bytes_left = bytes_left.saturating_sub(body.len());
+                    if !fits || fetched.rows.len() == caps.rows {
+                        fetched.is_cut = true;
+                    }
+                    if !fetched.is_cut {
+                        fetched.rows.push(parse_cells(body)?);
+                    }
+                    if !fits && !caps.finishes {
+                        return Ok(ControlFlow::Break(()));
+                    }
                 }
-                return Ok(fits || caps.finishes);
+                _ => {}
             }
-            Ok(true)
+            Ok(ControlFlow::Continue(()))
         })
         .await?;
         if is_suspended && caps.finishes {
-            self.send(|out| frontend::query(&format!("MOVE ALL IN {PORTAL}"), out))
-                .await?;
-            self.answers(|_, tag| {
-                let moved = tag.strip_prefix(b"MOVE ").and_then(|count| {
-                    str::from_utf8(count)
-                        .ok()?
-                        .trim_end_matches('\0')
-                        .parse::<u64>()
-                        .ok()
-                });
-                fetched.count += moved.unwrap_or_default();
-                Ok(true)
-            })
-            .await?;
+            fetched.count += self.skip_remaining_rows().await?;
         }
         Ok(fetched)
     }
+
+    /// Runs the suspended statement to its end without fetching its rows, and returns their number.
+    async fn skip_remaining_rows(&mut self) -> Result<u64, DbError> {
+        self.send(|out| frontend::query(&format!("MOVE ALL IN {PORTAL}"), out))
+            .await?;
+        let mut count = 0;
+        self.read_until_ready(|_, body| {
+            count += parse_move_count(&body).unwrap_or_default();
+            Ok(ControlFlow::Continue(()))
+        })
+        .await?;
+        Ok(count)
+    }
 }
 
-fn cells(mut row: Bytes) -> io::Result<Vec<Option<Bytes>>> {
-    let cell = |row: &mut Bytes| match usize::try_from(row.try_get_i32()?) {
-        Err(_) => Ok(None),
-        Ok(len) if len <= row.len() => Ok(Some(row.split_to(len))),
-        Ok(_) => Err(malformed()),
-    };
-    (0..row.try_get_u16()?).map(|_| cell(&mut row)).collect()
+fn parse_parameter_types(mut body: Bytes) -> io::Result<Vec<Oid>> {
+    let count = body.try_get_u16()?;
+    let mut types = Vec::new();
+    for _ in 0..count {
+        types.push(body.try_get_u32()?);
+    }
+    Ok(types)
+}
+
+/// The name and type of each column in a `RowDescription`.
+fn parse_columns(mut body: Bytes) -> io::Result<Vec<(String, Oid)>> {
+    let count = body.try_get_u16()?;
+    let mut columns = Vec::new();
+    for _ in 0..count {
+        let name_len = memchr::memchr(0, &body).ok_or_else(malformed)?;
+        let name = body.split_to(name_len);
+        let _nul = body.try_get_u8()?;
+        let _table = body.try_get_u32()?;
+        let _column_number = body.try_get_u16()?;
+        let type_oid = body.try_get_u32()?;
+        let _size_modifier_and_format = body.try_get_u64()?;
+        columns.push((String::from_utf8_lossy(&name).into_owned(), type_oid));
+    }
+    Ok(columns)
+}
+
+/// The values in a `DataRow`.
+fn parse_cells(mut row: Bytes) -> io::Result<Vec<Option<Bytes>>> {
+    let count = row.try_get_u16()?;
+    let mut cells = Vec::new();
+    for _ in 0..count {
+        let len = row.try_get_i32()?;
+        let cell = match usize::try_from(len) {
+            // A negative length means NULL.
+            Err(_) => None,
+            Ok(len) if len <= row.len() => Some(row.split_to(len)),
+            Ok(_) => return Err(malformed()),
+        };
+        cells.push(cell);
+    }
+    Ok(cells)
+}
+
+/// The number in the command tag `MOVE n`.
+fn parse_move_count(tag: &[u8]) -> Option<u64> {
+    let count = str::from_utf8(tag.strip_prefix(b"MOVE ")?).ok()?;
+    count.trim_end_matches('\0').parse().ok()
 }

@@ -1,4 +1,4 @@
-//! Downloads, and the signed links that allow one with no key.
+//! File downloads, and the signed links that allow a download without a key.
 
 use std::future::ready;
 
@@ -14,9 +14,15 @@ use crate::http::{ApiError, Body, Response, respond};
 
 const LINK_LIFETIME: TimeDelta = TimeDelta::minutes(15);
 
-/// Types that no browser runs, whether as a page, a script or a style. Any other is served as plain bytes.
+/// Whether no browser would run this type as a page, a script or a style sheet. All other types are
+/// served as `application/octet-stream`.
 fn is_inert(media_type: &str) -> bool {
     let essence = media_type.split(';').next().unwrap_or_default();
+    let is_audio_or_video = essence.starts_with("audio/") || essence.starts_with("video/");
+    if is_audio_or_video {
+        // A suffix such as `+xml` could make a browser treat it as a document.
+        return !essence.contains('+');
+    }
     matches!(
         essence,
         "image/png"
@@ -27,28 +33,28 @@ fn is_inert(media_type: &str) -> bool {
             | "application/json"
             | "text/plain"
             | "text/csv"
-    ) || (["audio/", "video/"]
-        .iter()
-        .any(|kind| essence.starts_with(kind))
-        && !essence.contains('+'))
+    )
 }
 
-fn purpose(id: Uuid, expires: i64) -> String {
+/// The text that a link's signature covers.
+fn signed_text(id: Uuid, expires: i64) -> String {
     format!("file {id} {expires}")
 }
 
 impl Files {
-    /// Its metadata, and a link to this very version.
+    /// The file's metadata, with a signed link to this exact version of it.
     pub fn with_link(&self, file: &File) -> Value {
-        let (mut view, until) = (json!(file), Utc::now() + LINK_LIFETIME);
-        let (id, expires) = (file.id, until.timestamp());
-        view["url"] = format!(
-            "{}/files/{id}?expires={expires}&signature={}",
-            self.public_url,
-            self.cipher.derive(&purpose(id, expires))
-        )
-        .into();
-        view["url_expires_at"] = json!(until);
+        let id = file.id;
+        let expires_at = Utc::now() + LINK_LIFETIME;
+        let expires = expires_at.timestamp();
+        let signature = self.cipher.derive(&signed_text(id, expires));
+        let url = format!(
+            "{}/files/{id}?expires={expires}&signature={signature}",
+            self.public_url
+        );
+        let mut view = json!(file);
+        view["url"] = url.into();
+        view["url_expires_at"] = json!(expires_at);
         view
     }
 
@@ -58,57 +64,59 @@ impl Files {
         expires: Option<&str>,
         signature: Option<&str>,
     ) -> Result<Response, ApiError> {
-        let link = id
-            .parse()
-            .ok()
-            .zip(expires.and_then(|expires| expires.parse().ok()))
-            .zip(signature);
-        let link = link
-            .filter(|((id, expires), given)| self.cipher.derives(&purpose(*id, *expires), given));
-        let ((id, expires), _) =
-            link.ok_or_else(|| ApiError::forbidden("this link is not whole, or not ours"))?;
+        let Some((id, expires)) = self.verify_link(id, expires, signature) else {
+            return Err(ApiError::forbidden("this link is not whole, or not ours"));
+        };
         if expires < Utc::now().timestamp() {
             return Err(ApiError::forbidden(
                 "this link has expired; ask for a new one",
             ));
         }
-        let find = sqlx::query_as("SELECT * FROM files WHERE id = $1 AND state = 'stored' AND EXISTS (SELECT FROM resources WHERE id = files.workspace_id)").bind(id);
-        let file = find
-            .fetch_optional(&mut *self.pool.acquire().await?)
-            .await?;
-        Ok(self
-            .download(
-                &file
-                    .ok_or_else(|| ApiError::not_found("the file has been deleted or replaced"))?,
-            )
-            .await?)
+        let find = sqlx::query_as(
+            "SELECT * FROM files WHERE id = $1 AND state = 'stored' AND EXISTS (SELECT FROM resources WHERE id = files.workspace_id)",
+        );
+        let mut db = self.pool.acquire().await?;
+        let file = find.bind(id).fetch_optional(&mut *db).await?;
+        // The connection is not needed while the object store responds.
+        drop(db);
+        let file =
+            file.ok_or_else(|| ApiError::not_found("the file has been deleted or replaced"))?;
+        Ok(self.download(&file).await?)
     }
 
-    /// If the store fails half way, the answer ends short of its length, which every client notices.
+    /// Returns the file's id and the link's expiry, if the link is complete and correctly signed.
+    fn verify_link(
+        &self,
+        id: &str,
+        expires: Option<&str>,
+        signature: Option<&str>,
+    ) -> Option<(Uuid, i64)> {
+        let id = id.parse().ok()?;
+        let expires = expires?.parse().ok()?;
+        let is_signed = self.cipher.derives(&signed_text(id, expires), signature?);
+        is_signed.then_some((id, expires))
+    }
+
+    /// If the object store fails midway, the body ends short of its `Content-Length`, which every
+    /// client detects.
     pub async fn download(&self, file: &File) -> Result<Response, FileError> {
-        let chunks = self
-            .stream(file)
-            .await?
-            .scan((), |(), chunk| ready(chunk.ok()))
-            .fuse();
+        let stream = self.stream(file).await?;
+        // Ends the body at the first error.
+        let chunks = stream.scan((), |(), chunk| ready(chunk.ok())).fuse();
         let mut response = respond(
             StatusCode::OK,
             HeaderMap::new(),
             Body::streamed(chunks.boxed()),
         );
-        let saved_as = utf8_percent_encode(
-            file.name.rsplit('/').next().unwrap_or_default(),
-            NON_ALPHANUMERIC,
-        );
+        let base_name = file.name.rsplit('/').next().unwrap_or_default();
+        let saved_as = utf8_percent_encode(base_name, NON_ALPHANUMERIC);
+        let content_type = if is_inert(&file.content_type) {
+            &file.content_type
+        } else {
+            "application/octet-stream"
+        };
         let headers = [
-            (
-                header::CONTENT_TYPE,
-                if is_inert(&file.content_type) {
-                    &file.content_type
-                } else {
-                    "application/octet-stream"
-                },
-            ),
+            (header::CONTENT_TYPE, content_type),
             (header::CONTENT_LENGTH, &file.size.to_string()),
             (
                 header::CONTENT_DISPOSITION,
@@ -121,11 +129,11 @@ impl Files {
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::CACHE_CONTROL, "private, no-store"),
         ];
-        response.headers_mut().extend(
-            headers
-                .into_iter()
-                .filter_map(|(name, value)| Some((name, HeaderValue::from_str(value).ok()?))),
-        );
+        for (name, value) in headers {
+            if let Ok(value) = HeaderValue::from_str(value) {
+                response.headers_mut().insert(name, value);
+            }
+        }
         Ok(response)
     }
 }

@@ -11,11 +11,11 @@ use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use futures_util::stream::BoxStream;
 use http::StatusCode;
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use serde::Serialize;
 use sqlx::{PgExecutor, PgPool};
 use tokio::runtime::Handle;
@@ -27,7 +27,7 @@ pub use upload::{NewFile, Overwrite, UPLOAD_TIME};
 
 use crate::config::{FilePattern, WorkspaceId};
 use crate::http::ApiError;
-use crate::json::truncate;
+use crate::json::{replace_nul, truncate};
 use crate::mcp::{Failure, FailureCode};
 use crate::store::{CallPool, Cipher, StoreError, with_timeout};
 
@@ -74,8 +74,9 @@ impl From<object_store::Error> for FileError {
     }
 }
 
-/// The cause names buckets and paths, so it goes to the log alone.
-fn store_failed(cause: &FileError) -> &'static str {
+/// Logs the cause and returns a message for the client. The cause names buckets and paths, so only
+/// the log may have it.
+fn log_store_error(cause: &FileError) -> &'static str {
     tracing::error!(%cause, "cannot use the file store");
     match cause {
         FileError::Objects(error) if error.kind() == std::io::ErrorKind::NotFound => {
@@ -94,7 +95,7 @@ impl From<FileError> for Failure {
             FileError::DifferentStores => Self::new(FailureCode::Unavailable, error.to_string()),
             FileError::Missing(_) => Self::not_found(error.to_string()),
             FileError::Quota(_) => Self::new(FailureCode::QuotaExceeded, error.to_string()),
-            FileError::Objects(_) => Self::new(FailureCode::Unavailable, store_failed(&error)),
+            FileError::Objects(_) => Self::new(FailureCode::Unavailable, log_store_error(&error)),
             FileError::Store(error) => error.into(),
         }
     }
@@ -113,7 +114,7 @@ impl From<FileError> for ApiError {
                 "QUOTA_EXCEEDED",
                 error.to_string(),
             ),
-            FileError::Objects(_) => Self::unavailable(store_failed(&error)),
+            FileError::Objects(_) => Self::unavailable(log_store_error(&error)),
             FileError::Store(error) => error.into(),
         }
     }
@@ -131,15 +132,15 @@ pub struct File {
     created_at: DateTime<Utc>,
 }
 
-fn object(workspace: Uuid, id: Uuid) -> Path {
+fn object_path(workspace: Uuid, id: Uuid) -> Path {
     Path::from_iter([workspace.to_string(), id.to_string()])
 }
 
-/// A name is only a label, but people's programs will take it for a path.
+/// Validates and normalizes a file name. A name is only a label here, but client programs will use
+/// it as a path.
 pub fn checked(name: &str) -> Result<&str, FileError> {
     let is_plain = |part: &str| {
-        !matches!(part, "" | "." | "..")
-            && !part.contains(|letter: char| letter.is_control() || letter == '\\')
+        !matches!(part, "" | "." | "..") && !part.contains(|c: char| c.is_control() || c == '\\')
     };
     let name = name.trim().trim_start_matches("./").trim_start_matches('/');
     if name.len() <= MAX_NAME_LEN && name.split('/').all(is_plain) {
@@ -160,43 +161,40 @@ pub struct Files {
     pool: Arc<CallPool>,
     cipher: Arc<Cipher>,
     public_url: String,
-    /// Abandoned uploads are cleared away here.
+    /// The runtime that cleans up abandoned uploads.
     runtime: Handle,
 }
 
 impl Files {
-    /// `url` is `s3://BUCKET/PREFIX`, whose other settings are the usual `AWS_*` variables.
+    /// Opens the object store. `url` is `s3://BUCKET/PREFIX`, and the usual `AWS_*` variables give
+    /// the other settings. Without a URL, objects are stored in `folder`.
     pub fn store(
         url: Option<&Url>,
         folder: &std::path::Path,
     ) -> Result<Arc<dyn ObjectStore>, FileError> {
         let Some(url) = url else {
             std::fs::create_dir_all(folder)?;
-            return Ok(Arc::new(
-                LocalFileSystem::new_with_prefix(folder)?.with_fsync(true),
-            ));
+            let local = LocalFileSystem::new_with_prefix(folder)?.with_fsync(true);
+            return Ok(Arc::new(local));
         };
         let retry = RetryConfig {
             max_retries: 3,
             retry_timeout: std::time::Duration::from_secs(20),
             ..RetryConfig::default()
         };
-        // The usual limit on a whole request would cut long downloads short.
-        let client = |key: &str| {
-            key.parse()
-                .map(object_store::aws::AmazonS3ConfigKey::Client)
-        };
+        let request_timeout = AmazonS3ConfigKey::Client(ClientConfigKey::Timeout);
+        let read_timeout = AmazonS3ConfigKey::Client(ClientConfigKey::ReadTimeout);
         let bucket = AmazonS3Builder::from_env()
             .with_url(url.as_str())
-            .with_retry(retry);
-        let bucket = bucket
-            .with_config(client("timeout")?, "24h")
-            .with_config(client("read_timeout")?, "30s")
+            .with_retry(retry)
+            // The default timeout for a whole request would cut long downloads short.
+            .with_config(request_timeout, "24h")
+            .with_config(read_timeout, "30s")
             .build()?;
         Ok(Arc::new(PrefixStore::new(bucket, url.path())))
     }
 
-    /// To be called on the control runtime.
+    /// Must be called on the control runtime.
     pub fn new(
         objects: Arc<dyn ObjectStore>,
         pool: Arc<CallPool>,
@@ -218,15 +216,16 @@ impl Files {
         let find = sqlx::query_as(
             "SELECT * FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'",
         );
+        let mut db = self.pool.acquire().await?;
         let found = find
             .bind(workspace.0)
             .bind(name)
-            .fetch_optional(&mut *self.pool.acquire().await?)
+            .fetch_optional(&mut *db)
             .await?;
         found.ok_or_else(|| FileError::Missing(name.into()))
     }
 
-    /// In order of name. With `patterns`, only those that match one.
+    /// Lists files in order of name. If `patterns` is given, a file must match one of them.
     pub async fn page(
         &self,
         workspace: WorkspaceId,
@@ -235,92 +234,90 @@ impl Files {
         after: Option<&str>,
         limit: i64,
     ) -> Result<Vec<File>, FileError> {
-        let page = sqlx::query_as(
+        // `chr(1114111)` is the last code point, so the range covers every name with the prefix.
+        let query = sqlx::query_as(
             "SELECT * FROM files WHERE workspace_id = $1 AND state = 'stored' AND name > $3 AND name >= $2 AND name < $2 || chr(1114111)
                 AND ($5 IS NULL OR name LIKE ANY($5))
             ORDER BY name LIMIT $4",
         );
-        let page = page
+        let patterns: Option<Vec<_>> =
+            patterns.map(|patterns| patterns.iter().map(like_pattern).collect());
+        let query = query
             .bind(workspace.0)
-            .bind(crate::json::replace_nul(prefix.trim_start_matches('/')))
-            .bind(after.unwrap_or_default());
-        let as_like = |pattern: &FilePattern| {
-            pattern
-                .as_str()
-                .replace('%', r"\%")
-                .replace('_', r"\_")
-                .replace('*', "%")
-        };
-        let patterns = patterns.map(|patterns| Vec::from_iter(patterns.iter().map(as_like)));
-        Ok(page
+            .bind(replace_nul(prefix.trim_start_matches('/')))
+            .bind(after.unwrap_or_default())
             .bind(limit)
-            .bind(patterns)
-            .fetch_all(&mut *self.pool.acquire().await?)
-            .await?)
+            .bind(patterns);
+        let mut db = self.pool.acquire().await?;
+        Ok(query.fetch_all(&mut *db).await?)
     }
 
-    /// The number of files and their bytes, with uploads in progress.
+    /// The number of files and their total bytes, including uploads in progress.
     pub async fn totals(&self, workspace: WorkspaceId) -> Result<(i64, i64), FileError> {
         let sum = sqlx::query_as(
             "SELECT count(*), coalesce(sum(size), 0)::bigint FROM files WHERE workspace_id = $1 AND state <> 'discarded'",
         );
-        Ok(sum
-            .bind(workspace.0)
-            .fetch_one(&mut *self.pool.acquire().await?)
-            .await?)
+        let mut db = self.pool.acquire().await?;
+        Ok(sum.bind(workspace.0).fetch_one(&mut *db).await?)
     }
 
     pub async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes, FileError> {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        Ok(self
-            .objects
-            .get_range(&object(file.workspace_id, file.id), range)
-            .await?)
+        let path = object_path(file.workspace_id, file.id);
+        Ok(self.objects.get_range(&path, range).await?)
     }
 
     pub async fn stream(
         &self,
         file: &File,
     ) -> Result<BoxStream<'static, object_store::Result<Bytes>>, FileError> {
-        Ok(self
-            .objects
-            .get(&object(file.workspace_id, file.id))
-            .await?
-            .into_stream())
+        let path = object_path(file.workspace_id, file.id);
+        let object = self.objects.get(&path).await?;
+        Ok(object.into_stream())
     }
 
     pub async fn delete(&self, file: &File) -> Result<(), FileError> {
-        Ok(discard(&mut *self.pool.acquire().await?, file.id).await?)
+        let mut db = self.pool.acquire().await?;
+        discard(&mut *db, file.id).await?;
+        Ok(())
     }
 
-    /// Deletes the objects of discarded files and of uploads that never ended, and then their rows.
+    /// Deletes the objects of discarded files and of abandoned uploads, and then their rows.
     pub async fn sweep(&self, db: &PgPool) -> Result<(), FileError> {
         let claim = sqlx::query_as(
             "UPDATE files SET state = 'discarded', discard_at = now() + interval '5 minutes' WHERE id = ANY(ARRAY(
                 SELECT id FROM files WHERE discard_at <= now() LIMIT 200 FOR UPDATE SKIP LOCKED)) RETURNING workspace_id, id",
         );
-        for (workspace, id) in with_timeout(claim.fetch_all(db)).await? {
-            match self.objects.delete(&object(workspace, id)).await {
+        let due: Vec<(Uuid, Uuid)> = with_timeout(claim.fetch_all(db)).await?;
+        for (workspace, id) in due {
+            match self.objects.delete(&object_path(workspace, id)).await {
                 Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
                 Err(error) => return Err(error.into()),
             }
-            with_timeout(
-                sqlx::query("DELETE FROM files WHERE id = $1")
-                    .bind(id)
-                    .execute(db),
-            )
-            .await?;
+            let delete = sqlx::query("DELETE FROM files WHERE id = $1").bind(id);
+            with_timeout(delete.execute(db)).await?;
         }
         Ok(())
     }
 }
 
-/// Its object stays for a moment, for whoever has just looked it up.
+/// Marks a file as deleted. Its object is kept for a moment, for any reader that has just looked
+/// the file up.
 async fn discard(db: impl PgExecutor<'_>, id: Uuid) -> sqlx::Result<()> {
     let discard = sqlx::query(
         "UPDATE files SET state = 'discarded', discard_at = now() + interval '2 s' WHERE id = $1",
     );
-    discard.bind(id).execute(db).await.map(drop)
+    discard.bind(id).execute(db).await?;
+    Ok(())
+}
+
+/// Translates a pattern, in which `*` matches anything, for SQL's `LIKE`.
+fn like_pattern(pattern: &FilePattern) -> String {
+    pattern
+        .as_str()
+        .replace('%', r"\%")
+        .replace('_', r"\_")
+        .replace('*', "%")
 }

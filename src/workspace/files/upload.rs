@@ -1,4 +1,5 @@
-//! Streams a file into the store. It gets its name only once it is whole, and holds its share of the quota meanwhile.
+//! Streams a file into the object store. An upload reserves its share of the quota as it goes, and
+//! the file becomes visible under its name only once it is complete.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,22 +11,22 @@ use sqlx::{Connection, PgConnection};
 use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
-use super::{File, FileError, Files, MAX_FILES, checked, object};
+use super::{File, FileError, Files, MAX_FILES, checked, object_path};
 use crate::config::{AgentId, WorkspaceId};
-use crate::store::{BEGIN_WRITE, lock};
+use crate::store::{BEGIN_WRITE, CallPool, lock};
 
 pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3_600);
 const PART_LEN: usize = 8 << 20;
-/// S3 takes 10,000 parts.
+/// S3 allows at most 10,000 parts.
 const MAX_FILE_LEN: u64 = 10_000 * PART_LEN as u64;
-/// An upload of unknown length claims its quota this much at a time.
-const CLAIM_STEP: u64 = 64 << 20;
+/// An upload of unknown length reserves this much quota at a time.
+const RESERVATION_STEP: u64 = 64 << 20;
 
 pub struct NewFile<'a> {
     pub workspace: WorkspaceId,
     pub quota_mb: u32,
     pub name: &'a str,
-    /// The default follows from the name.
+    /// If `None`, the type is guessed from the name.
     pub content_type: Option<&'a str>,
     pub size: Option<u64>,
     /// `None` for an admin.
@@ -41,53 +42,72 @@ pub enum Overwrite {
     Any,
 }
 
-/// The id, size and agent of a stored file.
-type Stored = (Uuid, i64, Option<Uuid>);
+/// The stored file that has the same name as an upload.
+#[derive(sqlx::FromRow)]
+struct ExistingFile {
+    id: Uuid,
+    size: i64,
+    agent_id: Option<Uuid>,
+}
 
 impl NewFile<'_> {
-    /// The file that it would replace. To be called under the workspace's lock.
-    async fn replaced(&self, db: &mut PgConnection) -> Result<Option<Stored>, FileError> {
+    /// Finds the file that this upload would replace, and checks that it may. The caller must have
+    /// the workspace's lock.
+    async fn file_to_replace(
+        &self,
+        db: &mut PgConnection,
+    ) -> Result<Option<ExistingFile>, FileError> {
         let find = sqlx::query_as(
             "SELECT id, size, agent_id FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'",
         );
-        let old: Option<Stored> = find
+        let old: Option<ExistingFile> = find
             .bind(self.workspace.0)
             .bind(self.name)
             .fetch_optional(db)
             .await?;
-        match (old, self.overwrite) {
-            (Some(_), Overwrite::Never) => Err(FileError::Exists(self.name.into())),
-            (Some((.., owner)), Overwrite::Own) if owner.map(AgentId) != self.agent => {
+        let Some(old) = old else {
+            return Ok(None);
+        };
+        match self.overwrite {
+            Overwrite::Never => Err(FileError::Exists(self.name.into())),
+            Overwrite::Own if old.agent_id.map(AgentId) != self.agent => {
                 Err(FileError::NotOwn(self.name.into()))
             }
-            _ => Ok(old),
+            Overwrite::Own | Overwrite::Any => Ok(Some(old)),
         }
     }
 }
 
-/// Unless it was kept, dropping it gives back its quota and clears away what was written.
-struct Upload<'a> {
+/// Unless the file was stored, dropping this releases its quota and removes what was written.
+struct UploadGuard<'a> {
     files: &'a Files,
     id: Uuid,
     writer: Option<BufWriter>,
-    is_kept: bool,
+    is_stored: bool,
 }
 
-impl Drop for Upload<'_> {
+impl Drop for UploadGuard<'_> {
     fn drop(&mut self) {
-        let (pool, id, writer) = (Arc::clone(&self.files.pool), self.id, self.writer.take());
-        if !self.is_kept {
-            self.files.runtime.spawn(async move {
-                if let Ok(mut db) = pool.acquire().await {
-                    // Not if it was stored by a commit whose answer we did not wait for.
-                    let discard = "UPDATE files SET state = 'discarded', discard_at = now() + interval '2 s' WHERE id = $1 AND state = 'uploading'";
-                    drop(sqlx::query(discard).bind(id).execute(&mut *db).await);
-                }
-                if let Some(mut writer) = writer {
-                    drop(writer.abort().await);
-                }
-            });
+        if self.is_stored {
+            return;
         }
+        let pool = Arc::clone(&self.files.pool);
+        let writer = self.writer.take();
+        self.files
+            .runtime
+            .spawn(abort_upload(pool, self.id, writer));
+    }
+}
+
+async fn abort_upload(pool: Arc<CallPool>, id: Uuid, writer: Option<BufWriter>) {
+    if let Ok(mut db) = pool.acquire().await {
+        // The state is checked because the upload may have been cancelled while its commit was in
+        // flight. If that commit succeeded, the file stays.
+        let discard = "UPDATE files SET state = 'discarded', discard_at = now() + interval '2 s' WHERE id = $1 AND state = 'uploading'";
+        let _ = sqlx::query(discard).bind(id).execute(&mut *db).await;
+    }
+    if let Some(mut writer) = writer {
+        let _ = writer.abort().await;
     }
 }
 
@@ -113,26 +133,30 @@ impl Files {
             ..new
         };
         self.replicas.check_same_store(&self.pool).await?;
-        let mut upload = Upload {
+        let mut upload = UploadGuard {
             files: self,
             id: Uuid::now_v7(),
             writer: None,
-            is_kept: false,
+            is_stored: false,
         };
-        let mut claimed = self
-            .claim(&new, upload.id, new.size.unwrap_or_default(), 0)
+        let mut reserved = self
+            .reserve_quota(&new, upload.id, new.size.unwrap_or_default(), 0)
             .await?;
 
         let writer = BufWriter::with_capacity(
             Arc::clone(&self.objects),
-            object(new.workspace.0, upload.id),
+            object_path(new.workspace.0, upload.id),
             PART_LEN,
         );
-        let (writer, mut size) = (upload.writer.insert(writer.with_max_concurrency(2)), 0);
-        while let Some(chunk) = body.next().await.transpose()? {
+        let writer = upload.writer.insert(writer.with_max_concurrency(2));
+        let mut size = 0;
+        while let Some(chunk) = body.next().await {
+            let chunk = chunk?;
             size += chunk.len() as u64;
-            if size > claimed {
-                claimed = self.claim(&new, upload.id, size, CLAIM_STEP).await?;
+            if size > reserved {
+                reserved = self
+                    .reserve_quota(&new, upload.id, size, RESERVATION_STEP)
+                    .await?;
             }
             writer.write_all(&chunk).await?;
         }
@@ -140,13 +164,15 @@ impl Files {
         if let Some(mut writer) = upload.writer.take() {
             writer.shutdown().await?;
         }
-        let file = self.name(&new, upload.id, size).await?;
-        upload.is_kept = true;
+        let file = self.publish(&new, upload.id, size).await?;
+        upload.is_stored = true;
         Ok(file)
     }
 
-    /// Claims `needed` bytes in all, and up to `spare` more. The file that it will replace does not count against it.
-    async fn claim(
+    /// Reserves `needed` bytes in total for the upload `id`, and up to `spare` more if there is
+    /// room. Returns the reserved total. The file that the upload will replace does not count
+    /// against the quota.
+    async fn reserve_quota(
         &self,
         new: &NewFile<'_>,
         id: Uuid,
@@ -165,21 +191,21 @@ impl Files {
         let others = sqlx::query_as(
             "SELECT count(*), coalesce(sum(size), 0)::bigint FROM files WHERE workspace_id = $1 AND state <> 'discarded' AND id <> $2",
         );
-        let (count, used): (i64, i64) = others
+        let (mut count, mut used): (i64, i64) = others
             .bind(new.workspace.0)
             .bind(id)
             .fetch_one(&mut *transaction)
             .await?;
-        let replaced = new
-            .replaced(&mut transaction)
-            .await?
-            .map(|(_, size, _)| size);
-        let room = (u64::from(new.quota_mb) << 20)
-            .saturating_sub((used - replaced.unwrap_or_default()).cast_unsigned());
-        if needed > room || count - i64::from(replaced.is_some()) >= MAX_FILES {
+        if let Some(old) = new.file_to_replace(&mut transaction).await? {
+            count -= 1;
+            used -= old.size;
+        }
+        let quota = u64::from(new.quota_mb) << 20;
+        let room = quota.saturating_sub(used.cast_unsigned());
+        if needed > room || count >= MAX_FILES {
             return Err(FileError::Quota(new.quota_mb));
         }
-        let claimed = room.min(needed + spare).min(MAX_FILE_LEN);
+        let reserved = room.min(needed + spare).min(MAX_FILE_LEN);
         sqlx::query(
             "INSERT INTO files VALUES ($1, $2, $3, 'uploading', $4, $5, now(), now() + make_interval(secs => $6), $7)
             ON CONFLICT (id) DO UPDATE SET size = $4, discard_at = excluded.discard_at",
@@ -187,22 +213,23 @@ impl Files {
         .bind(id)
         .bind(new.workspace.0)
         .bind(new.name)
-        .bind(claimed.cast_signed())
+        .bind(reserved.cast_signed())
         .bind(new.content_type)
         .bind(UPLOAD_TIME.as_secs_f64() + 60.0)
         .bind(new.agent.map(|agent| agent.0))
         .execute(&mut *transaction)
         .await?;
         transaction.commit().await?;
-        Ok(claimed)
+        Ok(reserved)
     }
 
-    async fn name(&self, new: &NewFile<'_>, id: Uuid, size: u64) -> Result<File, FileError> {
+    /// Makes the uploaded file visible under its name, and discards the file that it replaces.
+    async fn publish(&self, new: &NewFile<'_>, id: Uuid, size: u64) -> Result<File, FileError> {
         let mut db = self.pool.acquire().await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         lock(&mut transaction, new.workspace.0).await?;
-        if let Some((old, ..)) = new.replaced(&mut transaction).await? {
-            super::discard(&mut *transaction, old).await?;
+        if let Some(old) = new.file_to_replace(&mut transaction).await? {
+            super::discard(&mut *transaction, old.id).await?;
         }
         let store = sqlx::query_as(
             "UPDATE files SET state = 'stored', size = $2, created_at = now(), discard_at = NULL

@@ -10,7 +10,7 @@ use crate::mcp::{Content, Output, as_text};
 
 pub struct Found {
     pub leads: Vec<Update>,
-    /// Items that were left out for having no key.
+    /// The number of items that were skipped because they have no key.
     pub skipped: usize,
 }
 
@@ -24,8 +24,8 @@ pub fn leads_of(list: &LeadList, output: &Output) -> Result<Found, String> {
             let text = as_text(bytes);
             let mut scratch = Vec::new();
             let body = Tape::parse_lossy(text.as_bytes(), &mut scratch)
-                .map_err(|error| unreadable(&error))?;
-            map(list, &[body.root()])
+                .map_err(|error| parse_error_message(&error))?;
+            leads_of_bodies(list, &[body.root()])
         }
         Output::Content {
             body: Content::Notice(notice),
@@ -35,26 +35,29 @@ pub fn leads_of(list: &LeadList, output: &Output) -> Result<Found, String> {
     }
 }
 
-fn unreadable(error: &ParseError) -> String {
+fn parse_error_message(error: &ParseError) -> String {
     format!("the tool's result is {error}")
 }
 
-/// Its structured content is read if it has any, and otherwise each block of JSON text.
+/// Reads a remote server's result: its structured content if it has any, and otherwise each text
+/// block that contains JSON.
 fn leads_of_relayed(list: &LeadList, result: &[u8]) -> Result<Found, String> {
     let mut scratch = Vec::new();
-    let result = Tape::parse_lossy(result, &mut scratch).map_err(|error| unreadable(&error))?;
+    let result =
+        Tape::parse_lossy(result, &mut scratch).map_err(|error| parse_error_message(&error))?;
     if let Some(structured) = result
         .root()
         .get("structuredContent")
         .filter(|content| !content.is_null())
     {
-        return map(list, &[structured]);
+        return leads_of_bodies(list, &[structured]);
     }
     let blocks = result
         .root()
         .get("content")
         .into_iter()
         .flat_map(Json::items);
+    // Each text gets its own scratch buffer, because its tape borrows from that buffer.
     let mut texts: Vec<_> = blocks
         .filter_map(|block| Some((block.get("text")?.as_str()?, Vec::new())))
         .collect();
@@ -64,15 +67,15 @@ fn leads_of_relayed(list: &LeadList, result: &[u8]) -> Result<Found, String> {
         .collect();
     let bodies: Vec<_> = tapes.iter().flatten().map(Tape::root).collect();
     match tapes.first() {
-        Some(Err(error)) if bodies.is_empty() => Err(unreadable(error)),
-        _ => map(list, &bodies),
+        Some(Err(error)) if bodies.is_empty() => Err(parse_error_message(error)),
+        _ => leads_of_bodies(list, &bodies),
     }
 }
 
-fn map(list: &LeadList, bodies: &[Json<'_>]) -> Result<Found, String> {
+fn leads_of_bodies(list: &LeadList, bodies: &[Json<'_>]) -> Result<Found, String> {
     let arrays: Vec<_> = bodies
         .iter()
-        .filter_map(|body| follow(*body, &list.items))
+        .filter_map(|body| resolve_path(*body, &list.items))
         .filter(|items| items.is_array())
         .collect();
     if arrays.is_empty() {
@@ -88,42 +91,36 @@ fn map(list: &LeadList, bodies: &[Json<'_>]) -> Result<Found, String> {
             list.items
         ));
     }
-    let (mut leads, mut skipped) = (BTreeMap::new(), 0);
+    let mut leads = BTreeMap::new();
+    let mut skipped = 0;
     for (index, item) in arrays.into_iter().flat_map(Json::items).enumerate() {
-        let fields: Vec<_> = if list.fields.is_empty() {
-            item.members()
-                .filter_map(|(name, value)| Some((unmapped(name)?, text(value))))
-                .collect()
-        } else {
-            list.fields
-                .iter()
-                .filter_map(|(name, path)| Some((name.clone(), text(follow(item, path)?))))
-                .collect()
-        };
+        let number = index + 1;
+        let fields = fields_of(list, item);
         let key = fields
             .iter()
             .find(|(name, text)| *name == list.key && !text.trim().is_empty())
             .map(|(_, key)| key.clone());
-        let key = match key {
-            Some(key) => key,
-            None if list.skip_keyless => {
+        let Some(key) = key else {
+            if list.skip_keyless {
                 skipped += 1;
                 continue;
             }
-            None => {
-                let hint = "the list's owner can correct its mapping, or set `skip_keyless`";
-                return Err(format!(
-                    "item {} of the result has no `{}`, which is the key; {hint}",
-                    index + 1,
-                    list.key
-                ));
-            }
+            let hint = "the list's owner can correct its mapping, or set `skip_keyless`";
+            return Err(format!(
+                "item {number} of the result has no `{}`, which is the key; {hint}",
+                list.key
+            ));
         };
         let lead = Update::new(&key, fields)
-            .map_err(|fault| format!("item {} of the result {fault}", index + 1))?;
+            .map_err(|error| format!("item {number} of the result {error}"))?;
         match leads.entry(lead.key.clone()) {
-            Entry::Vacant(place) => drop(place.insert(lead)),
-            Entry::Occupied(mut first) => drop(first.get_mut().absorb(lead)),
+            Entry::Vacant(slot) => {
+                slot.insert(lead);
+            }
+            // Conflicts between duplicates are not errors here: the first item wins.
+            Entry::Occupied(mut first) => {
+                first.get_mut().merge(lead);
+            }
         }
     }
     Ok(Found {
@@ -132,8 +129,27 @@ fn map(list: &LeadList, bodies: &[Json<'_>]) -> Result<Found, String> {
     })
 }
 
-/// A vendor's own `status` must not pass for the lead's.
-fn unmapped(member: &str) -> Option<FieldName> {
+/// An item's fields by the list's mapping, or all of its members if the list has no mapping.
+fn fields_of(list: &LeadList, item: Json<'_>) -> Vec<(FieldName, String)> {
+    let mut fields = Vec::new();
+    if list.fields.is_empty() {
+        for (member, value) in item.members() {
+            if let Some(name) = default_field_name(member) {
+                fields.push((name, field_text(value)));
+            }
+        }
+    } else {
+        for (name, path) in &list.fields {
+            if let Some(value) = resolve_path(item, path) {
+                fields.push((name.clone(), field_text(value)));
+            }
+        }
+    }
+    fields
+}
+
+/// A reserved name gets a prefix, so that a vendor's own `status` is not mistaken for the lead's.
+fn default_field_name(member: &str) -> Option<FieldName> {
     let name = FieldName::of(member)?;
     if name.is_reserved() {
         FieldName::of(&format!("source_{name}"))
@@ -142,8 +158,9 @@ fn unmapped(member: &str) -> Option<FieldName> {
     }
 }
 
-/// `a.b[0].c`, which may also be spelled `$.a.b.0.c`. A `[]` or `[*]` at the end stands for the array itself.
-fn follow<'a>(value: Json<'a>, path: &str) -> Option<Json<'a>> {
+/// Resolves a path such as `a.b[0].c`, which may also be written `$.a.b.0.c`. A trailing `[]` or
+/// `[*]` means the array itself.
+fn resolve_path<'a>(value: Json<'a>, path: &str) -> Option<Json<'a>> {
     let path = path.trim();
     if let Some(member) = value.get(path) {
         return Some(member);
@@ -159,7 +176,7 @@ fn follow<'a>(value: Json<'a>, path: &str) -> Option<Json<'a>> {
     })
 }
 
-fn text(value: Json<'_>) -> String {
+fn field_text(value: Json<'_>) -> String {
     if value.is_null() {
         String::new()
     } else {

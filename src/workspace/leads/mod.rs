@@ -16,10 +16,10 @@ use crate::json::replace_nul;
 pub const MAX_LEADS: usize = 250_000;
 const MAX_KEY_LEN: usize = 1_000;
 const MAX_STATUS_LEN: usize = 100;
-/// Of a lead's fields together, and of its notes.
+/// The limit for all of a lead's fields together, and separately for its notes.
 const MAX_TEXT_LEN: usize = 64 << 10;
 
-/// What is to be merged into one lead. What it leaves out stays as it is.
+/// Changes to merge into one lead. Whatever an update leaves out keeps its stored value.
 #[derive(Debug, Default, Clone, PartialEq, Serialize)]
 pub struct Update {
     key: String,
@@ -29,7 +29,8 @@ pub struct Update {
 }
 
 impl Update {
-    /// Empty fields are left out. The error completes a sentence about the lead.
+    /// Empty fields are left out. The error message has no subject, so that the caller can put one
+    /// before it, such as "line 3".
     pub fn new(
         key: &str,
         fields: impl IntoIterator<Item = (FieldName, String)>,
@@ -55,7 +56,7 @@ impl Update {
                 "has a key that is not one line of at most {MAX_KEY_LEN} bytes"
             ));
         }
-        // An email address is the same in any letter case. An id or a URL need not be.
+        // Email addresses are case-insensitive. Ids and URLs may not be.
         let key = if key.contains('@') && !key.contains('/') {
             key.to_lowercase()
         } else {
@@ -69,11 +70,10 @@ impl Update {
         })
     }
 
+    /// Sets the status and the notes. The error message has no subject, as in [`Update::new`].
     pub fn marked(self, status: Option<&str>, notes: Option<&str>) -> Result<Self, String> {
-        let (status, notes) = (
-            status.map(status_of),
-            notes.map(|notes| replace_nul(notes.trim()).into_owned()),
-        );
+        let status = status.map(normalize_status);
+        let notes = notes.map(|notes| replace_nul(notes.trim()).into_owned());
         if status
             .as_ref()
             .is_some_and(|status| status.len() > MAX_STATUS_LEN)
@@ -93,30 +93,33 @@ impl Update {
         })
     }
 
-    /// Takes in a second update of the same lead. Gives the name of something on which the two disagree; the first wins.
-    fn absorb(&mut self, other: Self) -> Option<String> {
-        let mut clash = None;
-        for (name, text) in other.fields {
-            let ours = self
-                .fields
-                .entry(name.clone())
-                .or_insert_with(|| text.clone());
-            clash =
-                clash.or((ours.to_lowercase() != text.to_lowercase()).then(|| name.to_string()));
+    /// Merges in a second update of the same lead. Where the two disagree, this one wins. Returns the
+    /// name of the first field on which they disagree.
+    fn merge(&mut self, other: Self) -> Option<String> {
+        let mut first_conflict = None;
+        for (name, theirs) in other.fields {
+            let Some(ours) = self.fields.get(&name) else {
+                self.fields.insert(name, theirs);
+                continue;
+            };
+            if first_conflict.is_none() && ours.to_lowercase() != theirs.to_lowercase() {
+                first_conflict = Some(name.to_string());
+            }
         }
         for (name, ours, theirs) in [
             ("status", &mut self.status, other.status),
             ("notes", &mut self.notes, other.notes),
         ] {
-            if let Some(theirs) = theirs {
-                clash = clash.or((*ours.get_or_insert_with(|| theirs.clone()) != theirs)
-                    .then(|| name.to_owned()));
+            if ours.is_none() {
+                *ours = theirs;
+            } else if first_conflict.is_none() && theirs.is_some() && *ours != theirs {
+                first_conflict = Some(name.to_owned());
             }
         }
-        clash
+        first_conflict
     }
 }
 
-fn status_of(text: &str) -> String {
+fn normalize_status(text: &str) -> String {
     replace_nul(text.trim()).to_lowercase()
 }

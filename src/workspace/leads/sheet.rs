@@ -1,7 +1,10 @@
-//! Leads as CSV, read as spreadsheets really save it.
+//! CSV import and export of leads. The import accepts the variations that spreadsheets really
+//! produce.
 
+use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
+use std::iter::once;
 
 use csv::{ReaderBuilder, StringRecord};
 
@@ -12,24 +15,27 @@ use crate::http::unguarded;
 use crate::json::truncate;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
-/// Rows, such as a title, that may stand above the header.
-const MAX_PREAMBLE: usize = 50;
-/// Appended as a last row. If it is not read as one, a quote was never closed and has swallowed it.
-const END: &str = "\0";
+/// The number of rows, such as a title, that may come before the header.
+const MAX_ROWS_ABOVE_HEADER: usize = 50;
+/// Appended to the text as a last row. If it is not read back as its own row, an unclosed quote has
+/// swallowed it.
+const END_MARKER: &str = "\0";
 
+/// The rows that are not blank, each with the number of the line on which it starts.
 fn rows(text: &str, separator: u8) -> impl Iterator<Item = (u64, StringRecord)> {
     let reader = ReaderBuilder::new()
         .delimiter(separator)
         .has_headers(false)
         .flexible(true)
         .from_reader(text.as_bytes());
-    // Lines are counted here, because the reader's own count is off after empty lines and with CR.
-    let (mut line, mut counted) = (1, 0);
+    // Lines are counted here, because the reader's own count is wrong after empty lines and with CR
+    // line endings.
+    let mut line = 1;
+    let mut counted = 0;
     let rows = reader.into_records().map_while(Result::ok).map(move |row| {
         let start = row.position().map_or(counted, |at| at.byte() as usize);
         let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
-        let passed = &text[counted..start];
-        line += (passed.matches(['\r', '\n']).count() - passed.matches("\r\n").count()) as u64;
+        line += count_line_breaks(&text[counted..start]);
         counted = start;
         (line, row)
     });
@@ -40,86 +46,53 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = (u64, StringRecord)> 
     })
 }
 
+fn count_line_breaks(text: &str) -> u64 {
+    (text.matches(['\r', '\n']).count() - text.matches("\r\n").count()) as u64
+}
+
 /// `E-Mail`, `EMAIL` and `e_mail` all name the field `email`.
-fn bare(name: &str) -> String {
+fn normalize_name(name: &str) -> String {
     name.chars()
-        .filter(|letter| letter.is_alphanumeric())
+        .filter(|c| c.is_alphanumeric())
         .flat_map(char::to_lowercase)
         .collect()
 }
 
-/// `stored` are the fields that the list's leads already have.
+/// Parses a CSV file into one update per lead. `stored` are the fields that the list's leads already
+/// have.
 pub fn read(list: &LeadList, stored: &[FieldName], text: &str) -> Result<Vec<Update>, String> {
-    let own = ["status", "notes"].into_iter().filter_map(FieldName::of);
-    let known = stored
-        .iter()
-        .chain(list.fields.keys())
-        .chain([&list.key])
-        .cloned()
-        .chain(own);
-    let known: HashMap<_, _> = known.map(|name| (bare(name.as_str()), name)).collect();
-    let name_of = |cell: &str| {
-        let exact = FieldName::of(cell)
-            .filter(|name| stored.contains(name) || list.fields.contains_key(name));
-        exact
-            .or_else(|| known.get(&bare(cell)).cloned())
-            .or_else(|| FieldName::of(cell))
-    };
-    let text = format!("{}\n{END}", text.trim_start_matches('\u{feff}'));
+    let text = format!("{}\n{END_MARKER}", text.trim_start_matches('\u{feff}'));
+    let header = find_header(list, &text)?;
+    let columns = column_names(list, stored, &header)?;
 
-    // The header is the widest early row that names the key, under any separator.
-    let candidates = SEPARATORS.into_iter().flat_map(|separator| {
-        let early = rows(&text, separator).take(MAX_PREAMBLE + 1);
-        let headers =
-            early.filter(|(_, row)| row.iter().any(|cell| bare(cell) == bare(list.key.as_str())));
-        headers.map(move |(line, row)| (separator, line, row))
-    });
-    let width = |row: &StringRecord| row.iter().filter(|cell| !cell.trim().is_empty()).count();
-    let Some((separator, header_line, header)) =
-        candidates.min_by_key(|(_, line, row)| (usize::MAX - width(row), *line))
-    else {
-        let first = text
-            .lines()
-            .find(|line| !line.trim().is_empty() && *line != END);
-        let found = first.map_or("the file is empty".into(), |line| {
-            format!("the file starts with `{}`", truncate(line, 120))
-        });
-        return Err(format!(
-            "no header has the column `{}`, which is the list's key; {found}",
-            list.key
-        ));
-    };
-    let columns: Vec<_> = header.iter().map(name_of).collect();
-    let mut seen = BTreeSet::new();
-    if let Some(name) = columns.iter().flatten().find(|name| !seen.insert(*name)) {
-        return Err(format!(
-            "line {header_line}: two columns are named `{name}`"
-        ));
-    }
-
-    let (mut leads, mut places) = (Vec::<(u64, Update)>::new(), HashMap::new());
-    for (line, row) in
-        rows(&text, separator).filter(|(line, row)| *line > header_line && *row != header)
-    {
-        match row.iter().next_back() {
-            Some(END) => return Ok(leads.into_iter().map(|(_, lead)| lead).collect()),
-            Some(last) if last.ends_with(END) => {
-                return Err(format!("line {line}: a quote is opened and never closed"));
-            }
-            _ if leads.len() >= MAX_LEADS => {
-                return Err(format!("a list holds at most {MAX_LEADS} leads"));
-            }
-            _ => {}
+    // Each lead, with the line on which it first occurs.
+    let mut leads: Vec<(u64, Update)> = Vec::new();
+    let mut index_by_key = HashMap::new();
+    for (line, row) in rows(&text, header.separator) {
+        // The header may be repeated further down.
+        if line <= header.line || row == header.cells {
+            continue;
         }
-        let lead = lead_of(list, &columns, &row).map_err(|fault| format!("line {line} {fault}"))?;
-        match places.entry(lead.key.clone()) {
-            Entry::Vacant(place) => {
-                place.insert(leads.len());
+        let last_cell = row.iter().next_back().unwrap_or_default();
+        if last_cell == END_MARKER {
+            return Ok(leads.into_iter().map(|(_, lead)| lead).collect());
+        }
+        if last_cell.ends_with(END_MARKER) {
+            return Err(unclosed_quote(line));
+        }
+        if leads.len() >= MAX_LEADS {
+            return Err(format!("a list holds at most {MAX_LEADS} leads"));
+        }
+        let lead = lead_of(list, &columns, &row).map_err(|error| format!("line {line} {error}"))?;
+        match index_by_key.entry(lead.key.clone()) {
+            Entry::Vacant(slot) => {
+                slot.insert(leads.len());
                 leads.push((line, lead));
             }
-            Entry::Occupied(place) => {
-                let (first_line, first) = &mut leads[*place.get()];
-                if let Some(name) = first.absorb(lead) {
+            Entry::Occupied(index) => {
+                let (first_line, first) = &mut leads[*index.get()];
+                let conflict = first.merge(lead);
+                if let Some(name) = conflict {
                     return Err(format!(
                         "lines {first_line} and {line} have the same `{}` but differ in `{name}`",
                         list.key
@@ -128,9 +101,99 @@ pub fn read(list: &LeadList, stored: &[FieldName], text: &str) -> Result<Vec<Upd
             }
         }
     }
+    Err(unclosed_quote(header.line))
+}
+
+fn unclosed_quote(line: u64) -> String {
+    format!("line {line}: a quote is opened and never closed")
+}
+
+struct Header {
+    separator: u8,
+    line: u64,
+    cells: StringRecord,
+}
+
+impl Header {
+    /// The number of cells that are not blank.
+    fn width(&self) -> usize {
+        self.cells
+            .iter()
+            .filter(|cell| !cell.trim().is_empty())
+            .count()
+    }
+}
+
+/// The header is the widest early row that names the list's key, under any of the separators.
+fn find_header(list: &LeadList, text: &str) -> Result<Header, String> {
+    let key = normalize_name(list.key.as_str());
+    let names_key = |header: &Header| header.cells.iter().any(|cell| normalize_name(cell) == key);
+    let early_rows = SEPARATORS.into_iter().flat_map(|separator| {
+        rows(text, separator)
+            .take(MAX_ROWS_ABOVE_HEADER + 1)
+            .map(move |(line, cells)| Header {
+                separator,
+                line,
+                cells,
+            })
+    });
+    let widest = early_rows
+        .filter(names_key)
+        .min_by_key(|header| (Reverse(header.width()), header.line));
+    if let Some(header) = widest {
+        return Ok(header);
+    }
+
+    let first_line = text
+        .lines()
+        .find(|line| !line.trim().is_empty() && *line != END_MARKER);
+    let found = match first_line {
+        Some(line) => format!("the file starts with `{}`", truncate(line, 120)),
+        None => "the file is empty".into(),
+    };
     Err(format!(
-        "line {header_line}: a quote is opened and never closed"
+        "no header has the column `{}`, which is the list's key; {found}",
+        list.key
     ))
+}
+
+/// The field that each column fills. A known field is matched exactly if possible, and otherwise
+/// by its normalized name. Any other column becomes a new field, unless it has no usable name.
+fn column_names(
+    list: &LeadList,
+    stored: &[FieldName],
+    header: &Header,
+) -> Result<Vec<Option<FieldName>>, String> {
+    let reserved = ["status", "notes"].into_iter().filter_map(FieldName::of);
+    let known = stored
+        .iter()
+        .chain(list.fields.keys())
+        .chain([&list.key])
+        .cloned()
+        .chain(reserved);
+    let known: HashMap<_, _> = known
+        .map(|name| (normalize_name(name.as_str()), name))
+        .collect();
+    let name_of = |cell: &str| {
+        let exact = FieldName::of(cell)
+            .filter(|name| stored.contains(name) || list.fields.contains_key(name));
+        exact
+            .or_else(|| known.get(&normalize_name(cell)).cloned())
+            .or_else(|| FieldName::of(cell))
+    };
+    let columns: Vec<_> = header.cells.iter().map(name_of).collect();
+
+    let mut seen = BTreeSet::new();
+    for name in columns.iter().flatten() {
+        let is_new = seen.insert(name);
+        if !is_new {
+            return Err(format!(
+                "line {}: two columns are named `{name}`",
+                header.line
+            ));
+        }
+    }
+    Ok(columns)
 }
 
 fn lead_of(
@@ -139,29 +202,32 @@ fn lead_of(
     row: &StringRecord,
 ) -> Result<Update, String> {
     let mut cells = HashMap::new();
-    for (place, cell) in row
-        .iter()
-        .map(|cell| unguarded(cell.trim()))
-        .enumerate()
-        .filter(|(_, cell)| !cell.is_empty())
-    {
-        let name = columns.get(place).and_then(Option::as_ref).ok_or_else(|| {
-            format!("has `{}` in column {}, which has no name; name it, or put quotes around a cell that holds the separator", truncate(cell, 60), place + 1)
-        })?;
+    for (index, cell) in row.iter().enumerate() {
+        let cell = unguarded(cell.trim());
+        if cell.is_empty() {
+            continue;
+        }
+        let Some(Some(name)) = columns.get(index) else {
+            return Err(format!(
+                "has `{}` in column {}, which has no name; name it, or put quotes around a cell that holds the separator",
+                truncate(cell, 60),
+                index + 1
+            ));
+        };
         cells.insert(name, cell);
     }
     let key = cells
         .get(&list.key)
         .ok_or_else(|| format!("has no `{}`, which is the list's key", list.key))?;
     if matches!(
-        bare(key).as_str(),
+        normalize_name(key).as_str(),
         "total" | "totals" | "subtotal" | "grandtotal" | "sum"
     ) {
         return Err(format!(
             "starts with `{key}`, so it is a row of totals and no lead; delete it"
         ));
     }
-    let own = |wanted: &str| {
+    let cell_named = |wanted: &str| {
         cells
             .iter()
             .find(|(name, _)| name.as_str() == wanted)
@@ -171,43 +237,36 @@ fn lead_of(
         .iter()
         .filter(|(name, _)| !name.is_reserved())
         .map(|(name, cell)| ((*name).clone(), (*cell).to_owned()));
-    Update::new(key, fields)?.marked(own("status"), own("notes"))
+    Update::new(key, fields)?.marked(cell_named("status"), cell_named("notes"))
 }
 
-/// The header and the leads. The key comes first, and status and notes last.
+/// The rows of an export: the header, then one for each lead. The key is the first column, and
+/// status and notes are the last.
 pub fn rows_of<'a>(
     list: &'a LeadList,
     stored: &'a [FieldName],
     leads: &'a [Lead],
 ) -> impl Iterator<Item = Vec<&'a str>> {
-    let others: BTreeSet<_> = list
+    let other_fields: BTreeSet<_> = list
         .fields
         .keys()
         .chain(stored)
         .filter(|name| **name != list.key)
         .collect();
-    let names = [&list.key]
-        .into_iter()
-        .chain(others.iter().copied())
-        .map(FieldName::as_str);
-    std::iter::once(names.chain(["status", "notes"]).collect()).chain(leads.iter().map(
-        move |Lead {
-                  key,
-                  fields,
-                  status,
-                  notes,
-                  ..
-              }| {
-            let others = others
-                .iter()
-                .map(|name| fields.get(*name).map_or("", String::as_str));
-            [key.as_str()]
-                .into_iter()
-                .chain(others)
-                .chain([status.as_str(), notes])
-                .collect()
-        },
-    ))
+    let header = once(list.key.as_str())
+        .chain(other_fields.iter().map(|name| name.as_str()))
+        .chain(["status", "notes"])
+        .collect();
+    let lead_rows = leads.iter().map(move |lead| {
+        let other_cells = other_fields
+            .iter()
+            .map(|name| lead.fields.get(*name).map_or("", String::as_str));
+        once(lead.key.as_str())
+            .chain(other_cells)
+            .chain([lead.status.as_str(), lead.notes.as_str()])
+            .collect()
+    });
+    once(header).chain(lead_rows)
 }
 
 #[cfg(test)]

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::{MAX_LEADS, Update, status_of};
+use super::{MAX_LEADS, Update, normalize_status};
 use crate::config::{FieldName, LeadList};
 use crate::json::replace_nul;
 
-/// Of a list's text, so that an export fits in memory.
+/// The limit for all of a list's text, so that an export fits in memory.
 const MAX_LIST_LEN: i64 = 128 << 20;
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -29,9 +29,9 @@ pub struct Lead {
 #[derive(Default)]
 pub struct Filter<'a> {
     pub status: Option<&'a str>,
-    /// Part of any field or of the notes, in any letter case.
+    /// A case-insensitive substring of any field or of the notes.
     pub search: Option<&'a str>,
-    /// Whole values, in any letter case.
+    /// Values that these fields must equal, case-insensitively.
     pub fields: BTreeMap<FieldName, String>,
 }
 
@@ -56,50 +56,51 @@ pub enum MergeError {
 pub struct Leads(pub Uuid);
 
 impl Leads {
-    /// To be called in a transaction, with each key once.
+    /// Inserts or updates leads. It must be called in a transaction, and each key may occur only
+    /// once in `updates`.
     pub async fn merge(
         self,
         db: &mut PgConnection,
         updates: &[Update],
     ) -> Result<Merged, MergeError> {
-        // One merge at a time for each list, so that two cannot deadlock or pass the limits together.
+        // Only one merge runs on a list at a time, so that two cannot deadlock or exceed the limits
+        // together.
         crate::store::lock(db, self.0).await?;
         let mut merged = Merged::default();
         for chunk in updates.chunks(2_000) {
             let chunk = json!(chunk);
-            merged.updated += self.edit_all(db, &chunk).await?;
+            merged.updated += self.update_existing(db, &chunk).await?;
             let insert = sqlx::query(
                 "INSERT INTO leads (list_id, key, fields, status, notes)
                 SELECT $1, key, fields, coalesce(status, 'new'), coalesce(notes, '') FROM jsonb_populate_recordset(NULL::leads, $2)
                 ON CONFLICT DO NOTHING",
             );
-            merged.added += insert
-                .bind(self.0)
-                .bind(chunk)
-                .execute(&mut *db)
-                .await?
-                .rows_affected()
-                .cast_signed();
+            let inserted = insert.bind(self.0).bind(chunk).execute(&mut *db).await?;
+            merged.added += inserted.rows_affected().cast_signed();
         }
+        merged.unchanged = updates.len() as i64 - merged.added - merged.updated;
+        merged.total = self.check_limits(db).await?;
+        Ok(merged)
+    }
+
+    /// Returns the number of leads, if the list is within its limits.
+    async fn check_limits(self, db: &mut PgConnection) -> Result<i64, MergeError> {
         let size = sqlx::query_as(
             "SELECT count(*), coalesce(sum(octet_length(fields::text) + octet_length(notes)), 0) FROM leads WHERE list_id = $1",
         );
         let (total, len): (i64, i64) = size.bind(self.0).fetch_one(&mut *db).await?;
-        if total > MAX_LEADS as i64
-            || len > MAX_LIST_LEN
-            || self.field_names(db).await?.len() > LeadList::MAX_FIELDS
-        {
+        if total > MAX_LEADS as i64 || len > MAX_LIST_LEN {
             return Err(MergeError::Full);
         }
-        Ok(Merged {
-            total,
-            unchanged: updates.len() as i64 - merged.added - merged.updated,
-            ..merged
-        })
+        let field_names = self.field_names(db).await?;
+        if field_names.len() > LeadList::MAX_FIELDS {
+            return Err(MergeError::Full);
+        }
+        Ok(total)
     }
 
-    /// Counts the leads that changed.
-    async fn edit_all(self, db: &mut PgConnection, updates: &Value) -> sqlx::Result<i64> {
+    /// Returns the number of leads that changed.
+    async fn update_existing(self, db: &mut PgConnection, updates: &Value) -> sqlx::Result<i64> {
         let update = sqlx::query(
             "UPDATE leads SET fields = leads.fields || new.fields, status = coalesce(new.status, leads.status),
                 notes = coalesce(new.notes, leads.notes), updated_at = now()
@@ -108,32 +109,32 @@ impl Leads {
                 AND leads.key = ANY(ARRAY(SELECT item ->> 'key' FROM jsonb_array_elements($2) item))
                 AND (NOT leads.fields @> new.fields OR new.status <> leads.status OR new.notes <> leads.notes)",
         );
-        Ok(update
+        let updated = update
             .bind(self.0)
             .bind(updates)
             .persistent(false)
             .execute(db)
-            .await?
-            .rows_affected()
-            .cast_signed())
+            .await?;
+        Ok(updated.rows_affected().cast_signed())
     }
 
-    /// Adds no lead. Gives it as it now is.
+    /// Updates a lead if it exists, and returns it as it is afterwards.
     pub async fn edit(self, db: &mut PgConnection, update: &Update) -> sqlx::Result<Option<Lead>> {
-        self.edit_all(db, &json!([update])).await?;
+        self.update_existing(db, &json!([update])).await?;
         let find = sqlx::query_as("SELECT * FROM leads WHERE list_id = $1 AND key = $2");
         find.bind(self.0).bind(&update.key).fetch_optional(db).await
     }
 
-    /// Says whether there was such a lead.
+    /// Returns whether the lead existed.
     pub async fn remove(self, db: &mut PgConnection, lead: &Update) -> sqlx::Result<bool> {
         let delete = sqlx::query("DELETE FROM leads WHERE list_id = $1 AND key = $2")
             .bind(self.0)
             .bind(&lead.key);
-        Ok(delete.execute(db).await?.rows_affected() > 0)
+        let deleted = delete.execute(db).await?;
+        Ok(deleted.rows_affected() > 0)
     }
 
-    /// In order of key.
+    /// Lists the leads that match `filter`, in order of key.
     pub async fn page(
         self,
         db: &mut PgConnection,
@@ -154,7 +155,7 @@ impl Leads {
         )
         .bind(self.0)
         .bind(after.unwrap_or_default())
-        .bind(filter.status.map(status_of))
+        .bind(filter.status.map(normalize_status))
         .bind(filter.search.map(replace_nul))
         .bind(Value::from_iter(fields))
         .bind(limit)
@@ -178,7 +179,7 @@ impl Leads {
         Ok(names.into_iter().map(|name| name.0).collect())
     }
 
-    /// The commonest statuses, with their numbers of leads.
+    /// The most common statuses, each with its number of leads.
     pub async fn statuses(self, db: &mut PgConnection) -> sqlx::Result<Vec<(String, i64)>> {
         let query = "SELECT status, count(*) FROM leads WHERE list_id = $1 GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 50";
         sqlx::query_as(query).bind(self.0).fetch_all(db).await

@@ -1,9 +1,11 @@
-//! Agents' memories, in their workspace's database. The table belongs to a role that runs no agent's SQL.
+//! Agents' memories, stored in their workspace's database. The table belongs to a role that never
+//! runs an agent's SQL.
 
 mod embedder;
+mod maintenance;
 mod search;
-mod upkeep;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 pub use embedder::Embedder;
+pub(super) use maintenance::Progress;
 
 use super::db::{Databases, DbError, Role, Transaction, TransactionOptions};
 use crate::config::{AgentId, WorkspaceId};
@@ -21,8 +24,8 @@ use crate::json::{replace_nul, truncate};
 use crate::store::Store;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// A call waits this long for the embedder, and then goes on without it.
-const EMBED_TIME: Duration = Duration::from_secs(5);
+/// A call waits this long for the embedder, and then continues without vectors.
+const EMBED_TIMEOUT: Duration = Duration::from_secs(5);
 const COLUMNS: &str = "id, key, content, entities, tags, updated_at";
 
 #[derive(Deserialize, JsonSchema)]
@@ -41,7 +44,7 @@ pub struct Fact {
     tags: Option<Vec<String>>,
 }
 
-/// Whose memories, and how much their workspace may store.
+/// The agent whose memories are accessed, and its workspace's storage quota.
 #[derive(Clone, Copy)]
 pub struct MemoryScope {
     pub workspace: WorkspaceId,
@@ -49,32 +52,34 @@ pub struct MemoryScope {
     pub quota_mb: u32,
 }
 
+/// Selects the memories that [`Memories::recall`] returns.
 #[derive(Default)]
 pub struct Recall<'a> {
     pub key: Option<&'a str>,
     pub entity: Option<&'a str>,
     pub tags: &'a [String],
-    /// The time and id of the last one of the page before.
+    /// The time and id of the last memory on the previous page.
     pub before: Option<&'a (String, String)>,
 }
 
+/// What this replica knows to be installed in a workspace's database.
 #[derive(Clone)]
-struct Installed {
-    /// pgvector's, quoted.
-    schema: Option<Arc<str>>,
-    /// The size of vector that is known to have its index.
-    indexed: usize,
+struct InstallState {
+    /// The quoted name of pgvector's schema, or `None` without pgvector.
+    vector_schema: Option<Arc<str>>,
+    /// The number of dimensions for which an index is known to exist.
+    indexed_dimensions: usize,
 }
 
 pub struct Memories {
     store: Store,
     databases: Arc<Databases>,
     embedder: Option<Embedder>,
-    installed: DashMap<WorkspaceId, Installed>,
+    installed: DashMap<WorkspaceId, InstallState>,
 }
 
-/// Entities and tags are the same in any letter case.
-fn labels<'a>(labels: impl IntoIterator<Item = &'a str>) -> Value {
+/// Entities and tags are case-insensitive.
+fn normalize_labels<'a>(labels: impl IntoIterator<Item = &'a str>) -> Value {
     labels
         .into_iter()
         .map(|label| replace_nul(label.trim()).to_lowercase())
@@ -96,164 +101,116 @@ impl Memories {
         self.embedder.is_some()
     }
 
-    /// With no `quota_mb`, for reading.
+    /// Begins a transaction as the memory role. It is read-only if `quota_mb` is `None`.
     async fn begin(
         &self,
         workspace: WorkspaceId,
         quota_mb: Option<u32>,
         may_free: bool,
     ) -> Result<Transaction, DbError> {
-        self.databases
-            .begin(TransactionOptions {
-                workspace,
-                role: Role::Memory,
-                timeout: TIMEOUT,
-                quota_mb,
-                may_free,
-            })
-            .await
+        let options = TransactionOptions {
+            workspace,
+            role: Role::Memory,
+            timeout: TIMEOUT,
+            quota_mb,
+            may_free,
+        };
+        self.databases.begin(options).await
     }
 
-    /// Retires memories by id or key, and then stores `facts`: all of it, or nothing. Gives the ids that were stored,
-    /// or a name in `retire` that is no memory's.
+    /// Deletes the memories that `retire` names by id or key, and then stores `facts`, atomically.
+    /// Returns the ids of the stored facts. The inner error is a name in `retire` that matches no
+    /// memory.
     pub async fn commit(
         &self,
-        mind: MemoryScope,
+        scope: MemoryScope,
         facts: &[Fact],
         retire: &[String],
     ) -> Result<Result<Vec<Value>, String>, DbError> {
-        let schema = self.install(mind.workspace).await?;
+        let has_pgvector = self.install(scope.workspace).await?.is_some();
         let embedder = self
             .embedder
             .as_ref()
-            .filter(|_| schema.is_some() && !facts.is_empty());
+            .filter(|_| has_pgvector && !facts.is_empty());
         let mut vectors = Vec::new();
         if let Some(embedder) = embedder {
             let texts: Vec<_> = facts.iter().map(|fact| fact.content.as_str()).collect();
-            vectors = embedder.embed(&texts, EMBED_TIME).await.unwrap_or_default();
-            self.index(mind.workspace, vectors.first().map_or(0, Vec::len))
-                .await?;
+            vectors = embedder
+                .embed(&texts, EMBED_TIMEOUT)
+                .await
+                .unwrap_or_default();
+            let dimensions = vectors.first().map_or(0, Vec::len);
+            self.ensure_index(scope.workspace, dimensions).await?;
         }
-        // Before, in case we die after the commit, and after, in case the janitor comes before it.
-        let is_lacking = embedder.is_some() && vectors.is_empty();
-        self.call_janitor(mind.workspace, is_lacking).await?;
+        // The backfill is scheduled twice: before the commit, in case this replica dies right after
+        // committing, and after the commit, in case the janitor ran too early to see the rows.
+        let needs_backfill = embedder.is_some() && vectors.is_empty();
+        if needs_backfill {
+            self.schedule_backfill(scope.workspace).await?;
+        }
 
         let mut transaction = self
-            .begin(mind.workspace, Some(mind.quota_mb), facts.is_empty())
+            .begin(scope.workspace, Some(scope.quota_mb), facts.is_empty())
             .await?;
-        for name in std::collections::BTreeSet::from_iter(retire) {
-            let delete = "DELETE FROM agent_memories WHERE agent_id = $1 AND (id = $2 OR key = $3) RETURNING id";
-            if transaction
-                .query(
-                    delete,
-                    &[
-                        json!(mind.agent),
-                        json!(name.parse::<Uuid>().ok()),
-                        json!(replace_nul(name)),
-                    ],
-                    1,
-                )
-                .await?
-                .count
-                == 0
-            {
+        for name in BTreeSet::from_iter(retire) {
+            let deleted = delete_memory(&mut transaction, scope.agent, name).await?;
+            if deleted == 0 {
                 return Ok(Err(truncate(name, 200).into_owned()));
             }
         }
-        let (column, value, update) = if schema.is_some() {
-            (", embedding", ", $9", ", embedding = excluded.embedding")
-        } else {
-            ("", "", "")
-        };
-        let insert = format!(
-            "INSERT INTO agent_memories (id, agent_id, key, content, entities, tags, words, model{column})
-            VALUES ($1, $2, $3, $4, $5, $6, strip(to_tsvector('english', $7)), $8{value})
-            ON CONFLICT (agent_id, key) WHERE key IS NOT NULL DO UPDATE SET content = excluded.content, entities = excluded.entities,
-                tags = excluded.tags, words = excluded.words, model = excluded.model, updated_at = clock_timestamp(){update}
-            RETURNING id"
-        );
-        let mut sets = Vec::new();
-        for (
-            place,
-            Fact {
-                content,
-                key,
-                entities,
-                tags,
-            },
-        ) in facts.iter().enumerate()
-        {
-            let [entities, tags] =
-                [entities, tags].map(|given| given.iter().flatten().map(String::as_str));
-            let words: Vec<_> = [content.as_str()]
-                .into_iter()
-                .chain(key.as_deref())
-                .chain(entities.clone())
-                .chain(tags.clone())
-                .collect();
-            let (vector, words) = (
-                vectors.get(place),
-                replace_nul(&words.join(" ")).to_lowercase(),
-            );
-            let model = vector.and(embedder).map(|embedder| &embedder.model);
-            let params = [
-                json!(Uuid::now_v7()),
-                json!(mind.agent),
-                json!(key.as_deref().map(replace_nul)),
-                json!(replace_nul(content)),
-                labels(entities),
-                labels(tags),
-                json!(words),
-                json!(model),
-                json!(vector),
-            ];
-            sets.push(Vec::from_iter(
-                params.into_iter().take(8 + usize::from(schema.is_some())),
-            ));
+        let mut param_sets = Vec::new();
+        for (index, fact) in facts.iter().enumerate() {
+            let vector = vectors.get(index);
+            let model = vector.and(embedder).map(|embedder| embedder.model.as_str());
+            let mut params = upsert_params(scope.agent, fact, model);
+            if has_pgvector {
+                params.push(json!(vector));
+            }
+            param_sets.push(params);
         }
-        let stored = transaction.query_each(&insert, &sets, 1).await?;
-        let ids = stored
+        let results = transaction
+            .query_each(&upsert_sql(has_pgvector), &param_sets, 1)
+            .await?;
+        let ids = results
             .into_iter()
-            .flat_map(|stored| stored.rows)
+            .flat_map(|result| result.rows)
             .map(|mut row| row["id"].take())
             .collect();
         transaction.commit().await?;
-        drop(self.call_janitor(mind.workspace, is_lacking).await);
+
+        if needs_backfill {
+            let _ = self.schedule_backfill(scope.workspace).await;
+        }
         Ok(Ok(ids))
     }
 
-    /// The latest first.
+    /// Lists the memories that match `filter`, most recently updated first.
     pub async fn recall(
         &self,
-        mind: MemoryScope,
-        which: Recall<'_>,
+        scope: MemoryScope,
+        filter: Recall<'_>,
         limit: usize,
     ) -> Result<Vec<Value>, DbError> {
-        self.install(mind.workspace).await?;
+        self.install(scope.workspace).await?;
         let select = format!(
             "SELECT {COLUMNS} FROM agent_memories
             WHERE agent_id = $1 AND ($2::text IS NULL OR key = $2) AND ($3::text[] IS NULL OR entities @> $3) AND tags @> $4
                 AND ($5::timestamptz IS NULL OR (updated_at, id) < ($5, $6))
             ORDER BY updated_at DESC, id DESC LIMIT {limit}"
         );
-        let (entity, (time, id)) = (
-            which.entity.map(|entity| labels([entity])),
-            which.before.cloned().unzip(),
-        );
-        let tags = labels(which.tags.iter().map(String::as_str));
+        let entity = filter.entity.map(|entity| normalize_labels([entity]));
+        let (time, id) = filter.before.cloned().unzip();
+        let tags = normalize_labels(filter.tags.iter().map(String::as_str));
         let params = [
-            json!(mind.agent),
-            json!(which.key.map(replace_nul)),
+            json!(scope.agent),
+            json!(filter.key.map(replace_nul)),
             json!(entity),
             tags,
             json!(time),
             json!(id),
         ];
-        let found = self
-            .begin(mind.workspace, None, false)
-            .await?
-            .query(&select, &params, limit)
-            .await?;
+        let mut transaction = self.begin(scope.workspace, None, false).await?;
+        let found = transaction.query(&select, &params, limit).await?;
         if found.is_cut {
             return Err(DbError::Invalid(
                 "these memories are too long for one result; ask for fewer".into(),
@@ -261,4 +218,63 @@ impl Memories {
         }
         Ok(found.rows)
     }
+}
+
+/// Deletes the agent's memory whose id or key is `name`. Returns the number of deleted rows.
+async fn delete_memory(
+    transaction: &mut Transaction,
+    agent: AgentId,
+    name: &str,
+) -> Result<u64, DbError> {
+    let delete =
+        "DELETE FROM agent_memories WHERE agent_id = $1 AND (id = $2 OR key = $3) RETURNING id";
+    let params = [
+        json!(agent),
+        json!(name.parse::<Uuid>().ok()),
+        json!(replace_nul(name)),
+    ];
+    let deleted = transaction.query(delete, &params, 1).await?;
+    Ok(deleted.count)
+}
+
+/// The table has an `embedding` column only with pgvector. Its value is then `$9`.
+fn upsert_sql(has_pgvector: bool) -> String {
+    let (column, value, update) = if has_pgvector {
+        (", embedding", ", $9", ", embedding = excluded.embedding")
+    } else {
+        ("", "", "")
+    };
+    format!(
+        "INSERT INTO agent_memories (id, agent_id, key, content, entities, tags, words, model{column})
+        VALUES ($1, $2, $3, $4, $5, $6, strip(to_tsvector('english', $7)), $8{value})
+        ON CONFLICT (agent_id, key) WHERE key IS NOT NULL DO UPDATE SET content = excluded.content, entities = excluded.entities,
+            tags = excluded.tags, words = excluded.words, model = excluded.model, updated_at = clock_timestamp(){update}
+        RETURNING id"
+    )
+}
+
+/// The parameters `$1` to `$8` of [`upsert_sql`].
+fn upsert_params(agent: AgentId, fact: &Fact, model: Option<&str>) -> Vec<Value> {
+    let entities = fact.entities.iter().flatten().map(String::as_str);
+    let tags = fact.tags.iter().flatten().map(String::as_str);
+    let searchable: Vec<_> = [fact.content.as_str()]
+        .into_iter()
+        .chain(fact.key.as_deref())
+        .chain(entities.clone())
+        .chain(tags.clone())
+        .collect();
+    let words = replace_nul(&searchable.join(" ")).to_lowercase();
+    // One more for the vector, which the caller may add.
+    let mut params = Vec::with_capacity(9);
+    params.extend([
+        json!(Uuid::now_v7()),
+        json!(agent),
+        json!(fact.key.as_deref().map(replace_nul)),
+        json!(replace_nul(&fact.content)),
+        normalize_labels(entities),
+        normalize_labels(tags),
+        json!(words),
+        json!(model),
+    ]);
+    params
 }

@@ -1,87 +1,172 @@
-//! Finds memories by meaning and by words together.
+//! Hybrid search of memories: vector similarity combined with full-text search.
 //!
-//! Both halves look at a bounded number of memories, so a search costs about the same among ten thousand as among a million.
+//! Both halves read a bounded number of memories, so a search costs about the same among ten
+//! thousand as among a million.
+
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::embedder::EmbedError;
-use super::{COLUMNS, EMBED_TIME, Memories, MemoryScope, labels};
+use super::{COLUMNS, EMBED_TIMEOUT, Memories, MemoryScope, normalize_labels};
 use crate::json::replace_nul;
 use crate::workspace::db::DbError;
 
-/// Up to this many memories, all of an agent's are compared. The index is shared, and could lose a few among others' many.
-const EXACT_UP_TO: usize = 2_000;
-/// A word that is in more memories than this counts as being in this many.
-const PER_WORD: usize = 200;
+/// An agent with at most this many memories gets an exact scan. The approximate index is shared by
+/// all agents, and could miss a small agent's memories among the many of the others.
+const MAX_EXACT_SCAN: usize = 2_000;
+/// A word that occurs in more memories than this is weighted as if it occurred in this many.
+const MAX_MATCHES_PER_WORD: usize = 200;
+/// The number of memories that each way of searching contributes.
 const CANDIDATES: usize = 60;
+/// At least this many of the best candidates are reranked for diversity.
 const SHORTLIST: usize = 30;
-/// What being the same as a better result takes off a score.
-const REPEAT_WEIGHT: f64 = 0.3;
-/// What having all of the query's words adds to a cosine.
+/// The penalty on the score of a memory that is identical to a better result.
+const REDUNDANCY_WEIGHT: f64 = 0.3;
+/// The bonus on the cosine similarity of a memory that has all of the query's words.
 const WORD_WEIGHT: f64 = 0.2;
+
+/// `IS TRUE` keeps the planner from using an index for this condition, so that it chooses the
+/// full-text or the vector index.
+const AGENT_FILTER: &str = "(agent_id = $1 AND tags @> $3) IS TRUE";
+
+struct QueryEmbedding<'a> {
+    /// The quoted name of pgvector's schema.
+    schema: Arc<str>,
+    model: &'a str,
+    vector: Vec<f32>,
+}
 
 impl Memories {
     pub async fn search(
         &self,
-        mind: MemoryScope,
+        scope: MemoryScope,
         query: &str,
         tags: &[String],
         limit: usize,
     ) -> Result<Value, DbError> {
-        let meaning = match (self.install(mind.workspace).await?, &self.embedder) {
-            (None, _) => Err("the database server has no pgvector"),
-            (_, None) => Err("the operator has configured no embedder"),
-            (Some(schema), Some(embedder)) => match embedder.embed(&[query], EMBED_TIME).await {
-                Ok(mut vectors) => Ok((schema, &embedder.model, vectors.swap_remove(0))),
-                Err(EmbedError::Refused) => Err("the embedder refused this query"),
-                Err(EmbedError::Down) => Err("the embedder is unreachable just now"),
-            },
-        };
+        let vector_schema = self.install(scope.workspace).await?;
+        let embedding = self.embed_query(vector_schema, query).await;
         let mut params = vec![
-            json!(mind.agent),
+            json!(scope.agent),
             json!(replace_nul(query).to_lowercase()),
-            labels(tags.iter().map(String::as_str)),
+            normalize_labels(tags.iter().map(String::as_str)),
         ];
-        let (near, score, likeness) = match &meaning {
-            Err(_) => (String::new(), "share".to_owned(), "0".to_owned()),
-            Ok((schema, model, vector)) => {
-                params.extend([json!(model), json!(vector)]);
-                let size = vector.len();
-                let distance =
-                    format!("(embedding::{schema}.halfvec({size}) OPERATOR({schema}.<=>) $5)");
-                let comparable = format!("model = $4 AND {schema}.vector_dims(embedding) = {size}");
-                let is_small = format!(
-                    "(SELECT count(*) <= {EXACT_UP_TO} FROM (SELECT FROM agent_memories WHERE agent_id = $1 LIMIT {EXACT_UP_TO} + 1) few)"
-                );
-                let near = format!(
-                    "UNION (SELECT id FROM agent_memories WHERE {is_small} AND agent_id = $1 AND tags @> $3 AND {comparable}
-                        ORDER BY {distance} + 0 LIMIT {CANDIDATES})
-                    UNION (SELECT id FROM agent_memories WHERE NOT {is_small} AND {OURS} AND {comparable} ORDER BY {distance} LIMIT {CANDIDATES})"
-                );
-                let likeness = format!(
-                    "CASE WHEN best.model = $4 AND other.model = $4 AND {schema}.vector_dims(best.embedding) = {schema}.vector_dims(other.embedding)
-                        THEN (1 - (best.embedding OPERATOR({schema}.<=>) other.embedding))::real ELSE 0 END"
-                );
-                // One that has no vector yet is judged by its words alone.
-                (
-                    near,
-                    format!(
-                        "CASE WHEN {comparable} THEN 1 - {distance} + {WORD_WEIGHT} * share ELSE share END"
-                    ),
-                    likeness,
-                )
+        let ranking = match &embedding {
+            Ok(embedding) => {
+                params.extend([json!(embedding.model), json!(embedding.vector)]);
+                RankingSql::hybrid(&embedding.schema, embedding.vector.len())
             }
+            Err(_) => RankingSql::full_text(),
         };
-        let select = format!(
+        let select = ranking.into_select(limit);
+
+        let mut transaction = self.begin(scope.workspace, None, false).await?;
+        let shortlist = transaction
+            .query(&select, &params, limit.max(SHORTLIST))
+            .await?;
+        let items = diversify(shortlist.rows, limit);
+        match embedding {
+            Ok(_) => Ok(json!({"mode": "hybrid", "items": items})),
+            Err(reason) => {
+                let note = format!("Only words were matched, not meaning, because {reason}.");
+                Ok(json!({"mode": "full_text", "note": note, "items": items}))
+            }
+        }
+    }
+
+    /// The error explains to the agent why the search falls back to full text.
+    async fn embed_query(
+        &self,
+        vector_schema: Option<Arc<str>>,
+        query: &str,
+    ) -> Result<QueryEmbedding<'_>, &'static str> {
+        let Some(schema) = vector_schema else {
+            return Err("the database server has no pgvector");
+        };
+        let Some(embedder) = &self.embedder else {
+            return Err("the operator has configured no embedder");
+        };
+        match embedder.embed(&[query], EMBED_TIMEOUT).await {
+            Ok(mut vectors) => {
+                let vector = vectors.swap_remove(0);
+                Ok(QueryEmbedding {
+                    schema,
+                    model: &embedder.model,
+                    vector,
+                })
+            }
+            Err(EmbedError::Rejected) => Err("the embedder refused this query"),
+            Err(EmbedError::Unavailable) => Err("the embedder is unreachable just now"),
+        }
+    }
+}
+
+/// The parts of the search statement that depend on whether the query has a vector.
+///
+/// The parameters are the agent, the query's text and the tags. A hybrid search adds the model and
+/// the query's vector. `share` is the weighted fraction of the query's words that a memory has.
+struct RankingSql {
+    /// `UNION` branches that add the query's nearest neighbours to the candidates.
+    nearest: String,
+    score: String,
+    /// The similarity of the rows `best` and `other`.
+    likeness: String,
+}
+
+impl RankingSql {
+    fn full_text() -> Self {
+        Self {
+            nearest: String::new(),
+            score: "share".to_owned(),
+            likeness: "0".to_owned(),
+        }
+    }
+
+    /// `size` is the number of dimensions of the query's vector.
+    fn hybrid(schema: &str, size: usize) -> Self {
+        let distance = format!("(embedding::{schema}.halfvec({size}) OPERATOR({schema}.<=>) $5)");
+        let comparable = format!("model = $4 AND {schema}.vector_dims(embedding) = {size}");
+        let is_small = format!(
+            "(SELECT count(*) <= {MAX_EXACT_SCAN} FROM (SELECT FROM agent_memories WHERE agent_id = $1 LIMIT {MAX_EXACT_SCAN} + 1) few)"
+        );
+        // The `+ 0` keeps the exact scan from using the vector index.
+        let nearest = format!(
+            "UNION (SELECT id FROM agent_memories WHERE {is_small} AND agent_id = $1 AND tags @> $3 AND {comparable}
+                ORDER BY {distance} + 0 LIMIT {CANDIDATES})
+            UNION (SELECT id FROM agent_memories WHERE NOT {is_small} AND {AGENT_FILTER} AND {comparable} ORDER BY {distance} LIMIT {CANDIDATES})"
+        );
+        // A memory that has no vector yet is scored by its words alone.
+        let score = format!(
+            "CASE WHEN {comparable} THEN 1 - {distance} + {WORD_WEIGHT} * share ELSE share END"
+        );
+        let likeness = format!(
+            "CASE WHEN best.model = $4 AND other.model = $4 AND {schema}.vector_dims(best.embedding) = {schema}.vector_dims(other.embedding)
+                THEN (1 - (best.embedding OPERATOR({schema}.<=>) other.embedding))::real ELSE 0 END"
+        );
+        Self {
+            nearest,
+            score,
+            likeness,
+        }
+    }
+
+    fn into_select(self, limit: usize) -> String {
+        let Self {
+            nearest,
+            score,
+            likeness,
+        } = self;
+        format!(
             "WITH terms AS (
-                SELECT term, ids, ln(1 + {PER_WORD} * 5.0 / greatest(cardinality(ids), 1)) AS weight
+                SELECT term, ids, ln(1 + {MAX_MATCHES_PER_WORD} * 5.0 / greatest(cardinality(ids), 1)) AS weight
                 FROM (SELECT array_to_tsvector(ARRAY[lexeme])::text::tsquery AS term
                     FROM unnest(to_tsvector('english', $2)) LIMIT 32) terms,
-                LATERAL (SELECT ARRAY(SELECT id FROM agent_memories WHERE words @@ term AND {OURS} LIMIT {PER_WORD}) AS ids OFFSET 0) found
+                LATERAL (SELECT ARRAY(SELECT id FROM agent_memories WHERE words @@ term AND {AGENT_FILTER} LIMIT {MAX_MATCHES_PER_WORD}) AS ids OFFSET 0) found
             ), candidates AS (
                 (SELECT id FROM terms, unnest(ids) id GROUP BY id ORDER BY sum(weight) DESC, id DESC LIMIT {CANDIDATES})
-                UNION (SELECT id FROM agent_memories WHERE words @@ (SELECT plainto_tsquery('english', $2)) AND {OURS} LIMIT {CANDIDATES})
-                {near}
+                UNION (SELECT id FROM agent_memories WHERE words @@ (SELECT plainto_tsquery('english', $2)) AND {AGENT_FILTER} LIMIT {CANDIDATES})
+                {nearest}
             ), best AS (
                 SELECT *, row_number() OVER () AS place FROM (
                     SELECT agent_memories.*, {score} AS score
@@ -90,51 +175,41 @@ impl Memories {
             )
             SELECT {COLUMNS}, round(score::numeric, 3) AS score, to_json(ARRAY(SELECT {likeness} FROM best other ORDER BY place)) AS likeness
             FROM best ORDER BY place"
-        );
-        let items = varied(
-            self.begin(mind.workspace, None, false)
-                .await?
-                .query(&select, &params, limit.max(SHORTLIST))
-                .await?
-                .rows,
-            limit,
-        );
-        Ok(match meaning {
-            Ok(_) => json!({"mode": "hybrid", "items": items}),
-            Err(why) => {
-                json!({"mode": "full_text", "note": format!("Only words were matched, not meaning, because {why}."), "items": items})
-            }
-        })
+        )
     }
 }
 
-/// Spelled so that no index serves it, and the planner takes the one for the words or the vectors.
-const OURS: &str = "(agent_id = $1 AND tags @> $3) IS TRUE";
-
-/// Maximal marginal relevance: many memories that say nearly the same must not crowd out one that says something else.
-/// Each row has its `likeness` to every row.
-fn varied(mut rows: Vec<Value>, limit: usize) -> Vec<Value> {
-    let number = |value: &Value| value.as_f64().unwrap_or_default();
-    let (mut left, mut chosen): (Vec<_>, Vec<usize>) =
-        ((0..rows.len()).rev().collect(), Vec::new());
+/// Chooses up to `limit` rows by maximal marginal relevance, so that many near-duplicates cannot
+/// crowd out a memory that says something else. Each row has its `likeness` to every row.
+fn diversify(mut rows: Vec<Value>, limit: usize) -> Vec<Value> {
+    // Reversed, because `max_by` returns the last of equals, and a tie should go to the better rank.
+    let mut remaining: Vec<usize> = (0..rows.len()).rev().collect();
+    let mut chosen = Vec::new();
     while chosen.len() < limit {
-        let worth = |row: &Value| {
-            number(&row["score"])
-                - REPEAT_WEIGHT
-                    * chosen
-                        .iter()
-                        .map(|at| number(&row["likeness"][at]))
-                        .fold(0.0, f64::max)
-        };
-        let Some(next) = (0..left.len())
-            .max_by(|a, b| worth(&rows[left[*a]]).total_cmp(&worth(&rows[left[*b]])))
-        else {
+        let relevances = remaining
+            .iter()
+            .map(|&index| marginal_relevance(&rows[index], &chosen));
+        let best = relevances
+            .enumerate()
+            .max_by(|(_, a), (_, b)| a.total_cmp(b));
+        let Some((position, _)) = best else {
             break;
         };
-        chosen.push(left.remove(next));
+        let index = remaining.remove(position);
+        chosen.push(index);
     }
-    rows.iter_mut()
-        .filter_map(Value::as_object_mut)
-        .for_each(|row| drop(row.shift_remove("likeness")));
-    chosen.into_iter().map(|at| rows[at].take()).collect()
+    for row in rows.iter_mut().filter_map(Value::as_object_mut) {
+        row.shift_remove("likeness");
+    }
+    chosen.into_iter().map(|index| rows[index].take()).collect()
+}
+
+/// A row's score, less a penalty for its similarity to the closest row that is already chosen.
+fn marginal_relevance(row: &Value, chosen: &[usize]) -> f64 {
+    let number = |value: &Value| value.as_f64().unwrap_or_default();
+    let redundancy = chosen
+        .iter()
+        .map(|index| number(&row["likeness"][index]))
+        .fold(0.0, f64::max);
+    number(&row["score"]) - REDUNDANCY_WEIGHT * redundancy
 }

@@ -1,4 +1,5 @@
-//! What the kernel holds a skill's process to, in case a script gets out of the engine.
+//! The limits that the kernel enforces on a skill's process, in case a script escapes the
+//! JavaScript engine.
 
 use std::io;
 
@@ -6,11 +7,12 @@ use nix::sys::resource::{Resource, setrlimit};
 
 use super::MEMORY_MB;
 
-/// Past any skill's deadline. It ends a process whose gateway was killed.
+/// Longer than any skill's timeout. This limit ends a process whose parent gateway was killed.
 const CPU_SECONDS: u64 = 60;
 
 pub fn confine() -> io::Result<()> {
-    // Beside the script's heap, there are its source, its compiler and the messages on their way.
+    // Besides the script's heap, memory is needed for its source, the compiler and messages in
+    // transit.
     let memory = (3 * MEMORY_MB as u64) << 20;
     let limits = [
         (Resource::RLIMIT_DATA, memory),
@@ -19,19 +21,22 @@ pub fn confine() -> io::Result<()> {
         (Resource::RLIMIT_FSIZE, 0),
         (Resource::RLIMIT_NOFILE, 0),
     ];
-    limits
-        .into_iter()
-        .try_for_each(|(resource, limit)| setrlimit(resource, limit, limit))?;
-    shut_in()
+    for (resource, limit) in limits {
+        setrlimit(resource, limit, limit)?;
+    }
+    restrict_process()
 }
 
-/// It gives way to the gateway, and may use its two pipes, memory and the clock. Every other system call fails.
+/// Lowers the process's priority below the gateway's, closes inherited descriptors, and installs a
+/// seccomp filter. The process may then use its two pipes, memory and the clock. Every other system
+/// call fails.
 #[cfg(target_os = "linux")]
-fn shut_in() -> io::Result<()> {
+fn restrict_process() -> io::Result<()> {
     use nix::libc::*;
     use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-    // SAFETY: both take only integers, and nothing in this process owns a descriptor past the first three.
+    // SAFETY: both calls take only integers, and nothing in this process owns a descriptor past the
+    // first three.
     #[expect(unsafe_code, reason = "nix has no wrappers")]
     unsafe {
         nice(10);
@@ -58,25 +63,18 @@ fn shut_in() -> io::Result<()> {
         SYS_exit,
         SYS_exit_group,
     ];
-    let (rules, machine) = (
-        allowed.into_iter().map(|call| (call, Vec::new())).collect(),
-        std::env::consts::ARCH.try_into(),
-    );
-    let filter = SeccompFilter::new(
-        rules,
-        SeccompAction::Errno(EPERM.cast_unsigned()),
-        SeccompAction::Allow,
-        machine.map_err(io::Error::other)?,
-    );
-    seccompiler::apply_filter(
-        &filter
-            .and_then(BpfProgram::try_from)
-            .map_err(io::Error::other)?,
-    )
-    .map_err(io::Error::other)
+    let rules = allowed.into_iter().map(|call| (call, Vec::new())).collect();
+    let architecture = std::env::consts::ARCH
+        .try_into()
+        .map_err(io::Error::other)?;
+    let on_mismatch = SeccompAction::Errno(EPERM.cast_unsigned());
+    let filter = SeccompFilter::new(rules, on_mismatch, SeccompAction::Allow, architecture)
+        .map_err(io::Error::other)?;
+    let program = BpfProgram::try_from(filter).map_err(io::Error::other)?;
+    seccompiler::apply_filter(&program).map_err(io::Error::other)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn shut_in() -> io::Result<()> {
+fn restrict_process() -> io::Result<()> {
     Ok(())
 }

@@ -8,17 +8,15 @@ pub mod runner;
 mod typescript;
 
 use std::process::Stdio;
-use std::sync::Arc;
 use std::time::Duration;
 
-use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
-use tokio::sync::Semaphore;
 
 use crate::config::{self, Diagnostic, Slug, WorkspaceId};
+use crate::http::{FairLimiter, Share};
 use crate::json::{Tape, Validator, truncate};
 use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::ArgumentValidator;
@@ -30,8 +28,8 @@ const MAX_RESULT_LEN: usize = 1 << 20;
 const MAX_CONSOLE_LEN: usize = 64 << 10;
 /// Of one message from the child, such as a tool call with its arguments.
 const MAX_LINE_LEN: u64 = 8 << 20;
-const MAX_RUNNING: usize = 32;
-const MAX_PER_WORKSPACE: usize = 8;
+const MAX_RUNNING: u64 = 32;
+const MAX_PER_WORKSPACE: u64 = 8;
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(10);
 const CHECK_TIME: Duration = Duration::from_secs(10);
 
@@ -101,15 +99,13 @@ impl Console {
 }
 
 pub struct Sandbox {
-    turns: DashMap<WorkspaceId, Arc<Semaphore>>,
-    all_turns: Semaphore,
+    running: FairLimiter,
 }
 
 impl Default for Sandbox {
     fn default() -> Self {
         Self {
-            turns: DashMap::new(),
-            all_turns: Semaphore::new(MAX_RUNNING),
+            running: FairLimiter::new(MAX_RUNNING, Share::Fixed(MAX_PER_WORKSPACE)),
         }
     }
 }
@@ -137,17 +133,8 @@ impl Sandbox {
             .unwrap_or(input);
         reply::keep_digits(&mut input);
 
-        let own = Arc::clone(
-            &self
-                .turns
-                .entry(workspace)
-                .or_insert_with(|| Arc::new(Semaphore::new(MAX_PER_WORKSPACE))),
-        );
-        let turns = tokio::time::timeout(MAX_QUEUE_TIME, async {
-            (own.acquire().await, self.all_turns.acquire().await)
-        })
-        .await;
-        let _turns = turns.map_err(|_| {
+        let permit = tokio::time::timeout(MAX_QUEUE_TIME, self.running.acquire(workspace)).await;
+        let _permit = permit.map_err(|_| {
             Failure::new(
                 FailureCode::RateLimited,
                 "too many skills are running; try again",

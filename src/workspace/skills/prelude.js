@@ -3,7 +3,7 @@
 const { parse, stringify } = JSON;
 
 /**
- * A BigInt is written as a string of its digits, as large integers are given to a skill.
+ * Writes a BigInt as a string of its digits, which is also how a skill receives large integers.
  * @param {unknown} value
  * @returns {string}
  */
@@ -24,15 +24,15 @@ function show(value) {
 
 /**
  * @param {(line: string) => void} log
- * @param {(name: string, args: string, wantsBlocks: boolean) => string} ask gives `{"value": ...}` or `{"error": ...}`
- * @returns {(skill: unknown, input?: string) => Promise<string>} with no input, it only checks the skill
+ * @param {(name: string, args: string, wantsBlocks: boolean) => string} callTool returns `{"value": ...}` or `{"error": ...}`
+ * @returns {(skill: unknown, input?: string) => Promise<string>} runs a skill, or only checks it if there is no input
  */
-export default function prepare(log, ask) {
-  /** @type {(mark: string) => (...values: unknown[]) => void} */
+export default function prepare(log, callTool) {
+  /** @type {(prefix: string) => (...values: unknown[]) => void} */
   const printer =
-    (mark) =>
+    (prefix) =>
     (...values) =>
-      log((mark + values.map(show).join(' ')).toWellFormed());
+      log((prefix + values.map(show).join(' ')).toWellFormed());
   const [plain, warn, error] = ['', 'warn: ', 'error: '].map(printer);
   Object.assign(globalThis, { console: { log: plain, info: plain, debug: plain, warn, error } });
 
@@ -40,7 +40,7 @@ export default function prepare(log, ask) {
   const caller =
     (wantsBlocks) =>
     async (name, args = {}) => {
-      const reply = parse(ask(String(name), toJson(args), wantsBlocks));
+      const reply = parse(callTool(String(name), toJson(args), wantsBlocks));
       if (!reply.error) return reply.value;
       const { message, ...details } = reply.error;
       throw Object.assign(new Error(`${name}: ${details.code}: ${message}`), details);

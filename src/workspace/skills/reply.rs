@@ -1,25 +1,29 @@
-//! A tool's output or failure as the value that a skill is given.
+//! Converts a tool's output or failure into the value that a skill receives.
 
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 use crate::json::{ParseError, Tape};
 use crate::mcp::{Content, Failure, FailureCode, Output, as_text};
 
-/// `value` is what `tools.call` gives, and with `wants_blocks` what `tools.callAll` does.
+/// Returns `{"value": ...}` or `{"error": ...}`. The value is the result of `tools.call`, or that
+/// of `tools.callAll` if `wants_blocks` is set.
 pub fn to_skill(outcome: Result<Output, Failure>, wants_blocks: bool) -> Value {
-    let failure = match outcome.and_then(|output| output_value(&output, wants_blocks)) {
+    match outcome.and_then(|output| output_value(&output, wants_blocks)) {
         Ok(mut value) => {
             keep_digits(&mut value);
-            return Value::from_iter([("value", value)]);
+            Value::from_iter([("value", value)])
         }
-        Err(failure) => failure,
-    };
+        Err(failure) => Value::from_iter([("error", error_value(&failure))]),
+    }
+}
+
+fn error_value(failure: &Failure) -> Value {
     let mut error = failure.to_json();
     if let Some(result) = failure.relayed_result() {
         error["body"] = relayed_value(result, false).unwrap_or_default();
         keep_digits(&mut error["body"]);
     }
-    Value::from_iter([("error", error)])
+    error
 }
 
 fn output_value(output: &Output, wants_blocks: bool) -> Result<Value, Failure> {
@@ -39,17 +43,19 @@ fn output_value(output: &Output, wants_blocks: bool) -> Result<Value, Failure> {
         Content::Text(bytes) => text_value(&as_text(bytes)),
         other => block_value(other.to_block()),
     };
-    // An API's last page has no `Link`, and must not come in another shape than the pages before it.
+    // `tools.call` never includes the headers. An API's last page has no `Link` header, and must
+    // have the same shape as the pages before it.
     if !wants_blocks {
         return Ok(body);
     }
-    Ok([body]
-        .into_iter()
-        .chain(headers.as_deref().map(text_value))
-        .collect())
+    match headers.as_deref() {
+        Some(headers) => Ok(Value::Array(vec![body, text_value(headers)])),
+        None => Ok(Value::Array(vec![body])),
+    }
 }
 
-/// Its structured content, or else its one block, or else the list of them.
+/// Converts a remote server's result. Unless `wants_blocks` is set, this prefers its structured
+/// content, then its only block, then the list of its blocks.
 fn relayed_value(result: &[u8], wants_blocks: bool) -> Result<Value, ParseError> {
     let mut result = parse(result)?;
     let blocks = result["content"]
@@ -57,22 +63,25 @@ fn relayed_value(result: &[u8], wants_blocks: bool) -> Result<Value, ParseError>
         .map(std::mem::take)
         .unwrap_or_default();
     let mut blocks: Vec<_> = blocks.into_iter().map(block_value).collect();
-    Ok(
-        match (result["structuredContent"].take(), &mut blocks[..]) {
-            _ if wants_blocks => blocks.into(),
-            (Value::Null, []) => Value::Null,
-            (Value::Null, [only]) => only.take(),
-            (Value::Null, _) => blocks.into(),
-            (structured, _) => structured,
-        },
-    )
+    let structured = result["structuredContent"].take();
+    if wants_blocks {
+        return Ok(blocks.into());
+    }
+    if !structured.is_null() {
+        return Ok(structured);
+    }
+    match &mut blocks[..] {
+        [] => Ok(Value::Null),
+        [only] => Ok(only.take()),
+        _ => Ok(blocks.into()),
+    }
 }
 
 fn block_value(block: Value) -> Value {
     block["text"].as_str().map(text_value).unwrap_or(block)
 }
 
-/// Text that is JSON is parsed.
+/// Parses `text` if it is JSON, and otherwise keeps it as a string.
 fn text_value(text: &str) -> Value {
     parse(text.as_bytes()).unwrap_or_else(|_| text.into())
 }
@@ -81,17 +90,19 @@ fn parse(json: &[u8]) -> Result<Value, ParseError> {
     Tape::parse_lossy(json, &mut Vec::new()).map(|tape| tape.root().to_value())
 }
 
-/// An integer that JavaScript would round, such as a 64-bit id, becomes a string.
+/// Replaces each integer that JavaScript would round, such as a 64-bit id, with a string.
 pub fn keep_digits(value: &mut Value) {
     match value {
-        Value::Number(number)
-            if !number.as_str().contains(['.', 'e', 'E'])
-                && number.as_i64().is_none_or(|n| n.unsigned_abs() >= 1 << 53) =>
-        {
+        Value::Number(number) if is_unsafe_integer(number) => {
             *value = number.to_string().into();
         }
         Value::Array(items) => items.iter_mut().for_each(keep_digits),
         Value::Object(members) => members.values_mut().for_each(keep_digits),
         _ => {}
     }
+}
+
+fn is_unsafe_integer(number: &Number) -> bool {
+    let is_integer = !number.as_str().contains(['.', 'e', 'E']);
+    is_integer && number.as_i64().is_none_or(|n| n.unsigned_abs() >= 1 << 53)
 }

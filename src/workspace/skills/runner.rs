@@ -14,19 +14,32 @@ use crate::json::{self, truncate};
 const STACK_LEN: usize = 4 << 20;
 
 pub fn main() -> ExitCode {
-    let failed = |message| Report::Failed {
+    match run_job() {
+        Ok(result) => send(&Report::Done(result)),
+        Err(failure) => send(&failure),
+    }
+    ExitCode::SUCCESS
+}
+
+/// Returns the skill's result as JSON. The error is the message that reports the failure.
+fn run_job() -> Result<String, Report> {
+    let job = confine_and_read_job()
+        .map_err(|error| failure(format!("the sandbox cannot be set up: {error}")))?;
+    let skill = typescript::compile(&job.source)?;
+    run(&skill, job.input)
+}
+
+fn confine_and_read_job() -> io::Result<Job> {
+    confine::confine()?;
+    let line = receive()?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+fn failure(message: String) -> Report {
+    Report::Failed {
         message,
         line: None,
-    };
-    let ending = confine::confine()
-        .and_then(|()| Ok(serde_json::from_str::<Job>(&receive()?)?))
-        .map_err(|error| failed(format!("the sandbox cannot be set up: {error}")))
-        .and_then(|job| {
-            run(&typescript::compile(&job.source)?, job.input)
-                .map_err(|error| failed(error.to_string()))
-        });
-    send(&ending.unwrap_or_else(|refusal| refusal));
-    ExitCode::SUCCESS
+    }
 }
 
 fn send(report: &Report) {
@@ -38,61 +51,63 @@ fn send(report: &Report) {
     }
 }
 
+/// Reads one line from the parent. Exits if the parent has closed the pipe.
 fn receive() -> io::Result<String> {
-    io::stdin()
-        .lines()
-        .next()
-        .unwrap_or_else(|| std::process::exit(1))
+    match io::stdin().lines().next() {
+        Some(line) => line,
+        None => std::process::exit(1),
+    }
 }
 
-fn run(skill: &Compiled, input: Option<String>) -> rquickjs::Result<Report> {
-    let runtime = Runtime::new()?;
+fn run(skill: &Compiled, input: Option<String>) -> Result<String, Report> {
+    let engine_failure = |error: Error| failure(error.to_string());
+    let runtime = Runtime::new().map_err(engine_failure)?;
     runtime.set_memory_limit(MEMORY_MB << 20);
     runtime.set_max_stack_size(STACK_LEN);
-    let context = Context::full(&runtime)?;
-    let report = context.with(|context| {
-        evaluate(&context, skill, input)
-            .map(Report::Done)
-            .unwrap_or_else(|error| {
-                let thrown = context.catch();
-                let text = |value: rquickjs::Value<'_>| {
-                    value.get::<Coerced<String>>().map(|text| text.0).ok()
-                };
-                let stack = thrown
-                    .as_object()
-                    .and_then(|thrown| thrown.get::<_, String>("stack").ok());
-                let shown = if thrown.is_object() && !thrown.is_error() {
-                    context
-                        .json_stringify(thrown)
-                        .ok()
-                        .flatten()
-                        .and_then(|json| json.to_string().ok())
-                } else {
-                    Some(thrown)
-                        .filter(|thrown| !thrown.is_null())
-                        .and_then(text)
-                };
-                let message = match (error, shown) {
-                    (Error::WouldBlock, _) => {
-                        "the skill waits for a promise that nothing will ever settle".into()
-                    }
-                    (Error::Exception, Some(shown)) if !shown.ends_with("out of memory") => {
-                        truncate(&shown, 4_000).into_owned()
-                    }
-                    (Error::Exception | Error::Allocation, _) => {
-                        format!("the skill ran out of memory: it may use {MEMORY_MB} MB")
-                    }
-                    (other, _) => other.to_string(),
-                };
-                Report::Failed {
-                    message,
-                    line: stack.and_then(|stack| skill.line_of(&stack)),
-                }
-            })
+    let context = Context::full(&runtime).map_err(engine_failure)?;
+    let outcome = context.with(|context| {
+        evaluate(&context, skill, input).map_err(|error| describe_failure(&context, skill, error))
     });
-    // The process is about to end, which frees all of it sooner.
-    std::mem::forget((context, runtime));
-    Ok(report)
+    // The process is about to exit, which frees the memory faster than the destructors would.
+    std::mem::forget(context);
+    std::mem::forget(runtime);
+    outcome
+}
+
+fn describe_failure(context: &Ctx<'_>, skill: &Compiled, error: Error) -> Report {
+    let thrown = context.catch();
+    let stack = thrown
+        .as_object()
+        .and_then(|thrown| thrown.get::<_, String>("stack").ok());
+    let message = match (error, thrown_text(context, thrown)) {
+        (Error::WouldBlock, _) => {
+            "the skill waits for a promise that nothing will ever settle".into()
+        }
+        (Error::Exception, Some(text)) if !text.ends_with("out of memory") => {
+            truncate(&text, 4_000).into_owned()
+        }
+        (Error::Exception | Error::Allocation, _) => {
+            format!("the skill ran out of memory: it may use {MEMORY_MB} MB")
+        }
+        (other, _) => other.to_string(),
+    };
+    Report::Failed {
+        message,
+        line: stack.and_then(|stack| skill.line_of(&stack)),
+    }
+}
+
+/// Formats a thrown value: a plain object as JSON, and anything else as JavaScript would.
+fn thrown_text<'js>(context: &Ctx<'js>, thrown: rquickjs::Value<'js>) -> Option<String> {
+    if thrown.is_null() {
+        return None;
+    }
+    if thrown.is_object() && !thrown.is_error() {
+        let json = context.json_stringify(thrown).ok().flatten()?;
+        return json.to_string().ok();
+    }
+    let Coerced(text) = thrown.get::<Coerced<String>>().ok()?;
+    Some(text)
 }
 
 fn evaluate(
@@ -100,15 +115,17 @@ fn evaluate(
     skill: &Compiled,
     input: Option<String>,
 ) -> rquickjs::Result<String> {
-    let logged = Cell::new(0);
+    let logged_len = Cell::new(0);
     let log = Function::new(context.clone(), move |text: String| {
-        if logged.replace(logged.get() + text.len() + 4) < MAX_CONSOLE_LEN {
-            send(&Report::Log(
-                truncate(&text, MAX_CONSOLE_LEN + 4).into_owned(),
-            ));
+        // The parent counts in the same way: each line costs 4 bytes more than its text.
+        let len_before = logged_len.get();
+        logged_len.set(len_before + text.len() + 4);
+        if len_before < MAX_CONSOLE_LEN {
+            let line = truncate(&text, MAX_CONSOLE_LEN + 4).into_owned();
+            send(&Report::Log(line));
         }
     })?;
-    let ask = Function::new(
+    let call_tool = Function::new(
         context.clone(),
         |name: String, arguments: String, wants_blocks: bool| {
             send(&Report::Call {
@@ -119,15 +136,20 @@ fn evaluate(
             receive().unwrap_or_default()
         },
     )?;
-    let load = |name: &str, code: &str| {
-        let (module, loading) = Module::declare(context.clone(), name, code)?.eval()?;
-        loading
-            .finish::<()>()
-            .and_then(|()| module.get::<_, rquickjs::Value<'_>>("default"))
-    };
-    let run: Function<'_> = load("prelude.js", include_str!("prelude.js"))?
-        .get::<Function<'_>>()?
-        .call((log, ask))?;
-    run.call::<_, Promise<'_>>((load(typescript::FILE, &skill.code)?, input))?
-        .finish()
+    let prepare: Function<'_> =
+        load_default_export(context, "prelude.js", include_str!("prelude.js"))?.get()?;
+    let run_skill: Function<'_> = prepare.call((log, call_tool))?;
+    let skill_function = load_default_export(context, typescript::FILE, &skill.code)?;
+    let result: Promise<'_> = run_skill.call((skill_function, input))?;
+    result.finish()
+}
+
+fn load_default_export<'js>(
+    context: &Ctx<'js>,
+    name: &str,
+    code: &str,
+) -> rquickjs::Result<rquickjs::Value<'js>> {
+    let (module, evaluation) = Module::declare(context.clone(), name, code)?.eval()?;
+    evaluation.finish::<()>()?;
+    module.get("default")
 }

@@ -1,4 +1,5 @@
-//! TypeScript to JavaScript, with the way back from a place in one to a line in the other. Types are dropped, not checked.
+//! Compiles TypeScript to JavaScript, and maps positions in the output back to source lines. Types
+//! are stripped, not checked.
 
 use std::path::Path;
 
@@ -15,35 +16,52 @@ pub const FILE: &str = "skill.ts";
 
 pub struct Compiled {
     pub code: String,
-    /// The line and column of each token in `code`, and its line in the source. In order, and all from zero.
-    places: Vec<((u32, u32), u32)>,
+    /// One for each token in `code`, in order.
+    mappings: Vec<Mapping>,
+}
+
+/// An entry of the source map. All numbers count from zero.
+struct Mapping {
+    generated_line: u32,
+    generated_column: u32,
+    source_line: u32,
 }
 
 impl Compiled {
-    /// The line of the innermost frame of `stack` that is the skill's.
+    /// The source line, counted from one, of the innermost frame of `stack` that is in the skill.
     pub fn line_of(&self, stack: &str) -> Option<u32> {
-        let place = stack.split(&format!("{FILE}:")).nth(1)?;
-        let mut numbers = place
-            .split(|letter: char| !letter.is_ascii_digit())
+        // A frame's position reads `skill.ts:LINE:COLUMN`.
+        let position = stack.split(&format!("{FILE}:")).nth(1)?;
+        let mut numbers = position
+            .split(|c: char| !c.is_ascii_digit())
             .map(|number| number.parse::<u32>().unwrap_or(1).saturating_sub(1));
-        let (line, column) = (numbers.next()?, numbers.next().unwrap_or_default());
-        let on_line = || self.places.iter().filter(|((at, _), _)| *at == line);
-        let token = on_line()
-            .rfind(|((_, at), _)| *at <= column)
-            .or_else(|| on_line().next());
-        token.map(|(_, line)| line + 1)
+        let line = numbers.next()?;
+        let column = numbers.next().unwrap_or_default();
+        let on_line = || {
+            self.mappings
+                .iter()
+                .filter(|mapping| mapping.generated_line == line)
+        };
+        let mapping = on_line()
+            .rfind(|mapping| mapping.generated_column <= column)
+            .or_else(|| on_line().next())?;
+        Some(mapping.source_line + 1)
+    }
+}
+
+/// A compile error at the byte `offset` of `source`.
+fn error_at(source: &str, offset: usize, message: String) -> Report {
+    let before = source[..source.floor_char_boundary(offset)].replace("\r\n", "\n");
+    let line = before.matches(['\n', '\r']).count() as u32 + 1;
+    Report::Failed {
+        message,
+        line: Some(line),
     }
 }
 
 pub(super) fn compile(source: &str) -> Result<Compiled, Report> {
-    let refusal = |message: String, offset: usize| {
-        let before = source[..source.floor_char_boundary(offset)].replace("\r\n", "\n");
-        Report::Failed {
-            message,
-            line: Some(before.matches(['\n', '\r']).count() as u32 + 1),
-        }
-    };
-    macro_rules! refuse_first {
+    // A macro, because the diagnostics' type is from a crate that is not a direct dependency.
+    macro_rules! return_first_error {
         ($diagnostics:expr) => {
             if let Some(error) = $diagnostics.iter().next() {
                 let offset = error
@@ -52,13 +70,13 @@ pub(super) fn compile(source: &str) -> Result<Compiled, Report> {
                     .map(|label| label.offset() as usize)
                     .max()
                     .unwrap_or_default();
-                return Err(refusal(error.message.to_string(), offset));
+                return Err(error_at(source, offset, error.message.to_string()));
             }
         };
     }
     let allocator = Allocator::default();
     let mut parsed = Parser::new(&allocator, source, SourceType::ts().with_module(true)).parse();
-    refuse_first!(parsed.diagnostics);
+    return_first_error!(parsed.diagnostics);
     let imports = parsed
         .module_record
         .requested_modules
@@ -66,25 +84,18 @@ pub(super) fn compile(source: &str) -> Result<Compiled, Report> {
         .flatten()
         .filter(|import| !import.is_type);
     if let Some(start) = imports.map(|import| import.span.start).min() {
-        return Err(refusal(
-            "a skill is one file, and can import nothing; bundle it first".into(),
-            start as usize,
-        ));
+        let message = "a skill is one file, and can import nothing; bundle it first";
+        return Err(error_at(source, start as usize, message.into()));
     }
     let analysed = SemanticBuilder::new()
         .with_check_syntax_error(true)
         .with_enum_eval(true)
         .build(&parsed.program);
-    refuse_first!(analysed.diagnostics);
-    let (scoping, options) = (
-        analysed.semantic.into_scoping(),
-        TransformOptions::default(),
-    );
-    refuse_first!(
-        Transformer::new(&allocator, Path::new(FILE), &options)
-            .build_with_scoping(scoping, &mut parsed.program)
-            .diagnostics
-    );
+    return_first_error!(analysed.diagnostics);
+    let scoping = analysed.semantic.into_scoping();
+    let transformed = Transformer::new(&allocator, Path::new(FILE), &TransformOptions::default())
+        .build_with_scoping(scoping, &mut parsed.program);
+    return_first_error!(transformed.diagnostics);
 
     let options = CodegenOptions {
         source_map_path: Some(FILE.into()),
@@ -92,16 +103,15 @@ pub(super) fn compile(source: &str) -> Result<Compiled, Report> {
     };
     let generated = Codegen::new().with_options(options).build(&parsed.program);
     let tokens = generated.map.iter().flat_map(|map| map.get_tokens());
-    let places = tokens
-        .map(|token| {
-            (
-                (token.get_dst_line(), token.get_dst_col()),
-                token.get_src_line(),
-            )
+    let mappings = tokens
+        .map(|token| Mapping {
+            generated_line: token.get_dst_line(),
+            generated_column: token.get_dst_col(),
+            source_line: token.get_src_line(),
         })
         .collect();
     Ok(Compiled {
         code: generated.code,
-        places,
+        mappings,
     })
 }

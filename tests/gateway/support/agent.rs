@@ -2,7 +2,8 @@
 
 use super::{Gateway, Value, client, json, read};
 
-pub const ALWAYS: [&str; 9] = [
+/// The tools that every agent has, unless it excludes them.
+pub const DEFAULT_TOOLS: [&str; 9] = [
     "agnt_credits_balance",
     "agnt_usage_recent",
     "agnt_webhooks_send",
@@ -23,8 +24,8 @@ pub struct Agent {
 }
 
 impl From<&Value> for Agent {
-    fn from(answer: &Value) -> Self {
-        let text = |key: &str| answer[key].as_str().unwrap().to_owned();
+    fn from(response: &Value) -> Self {
+        let text = |key: &str| response[key].as_str().unwrap().to_owned();
         Self {
             id: text("id"),
             url: text("mcp_url"),
@@ -34,7 +35,7 @@ impl From<&Value> for Agent {
     }
 }
 
-/// A call's result.
+/// The `result` of a `tools/call`. An accessor panics if the call did not end the way that it expects.
 #[derive(Debug)]
 pub struct Outcome(pub Value);
 
@@ -52,18 +53,32 @@ impl Outcome {
         serde_json::from_str(self.text()).unwrap()
     }
 
-    pub fn says(&self, words: &str) -> bool {
-        self.error()["message"].as_str().unwrap().contains(words)
+    /// Asserts that the call succeeded, and that its text is JSON.
+    pub fn assert_success(&self) {
+        self.json();
     }
 
     pub fn error(&self) -> Value {
         assert_eq!(self.0["isError"], true, "{}", self.0);
-        serde_json::from_str::<Value>(self.0["content"][0]["text"].as_str().unwrap()).unwrap()["error"].take()
+        let text = self.0["content"][0]["text"].as_str().unwrap();
+        let mut body: Value = serde_json::from_str(text).unwrap();
+        body["error"].take()
     }
 
-    pub fn code(&self) -> Value {
+    pub fn error_code(&self) -> Value {
         self.error()["code"].take()
     }
+
+    pub fn error_contains(&self, part: &str) -> bool {
+        self.error()["message"].as_str().unwrap().contains(part)
+    }
+}
+
+pub fn count_successes(outcomes: &[Outcome]) -> usize {
+    outcomes
+        .iter()
+        .filter(|outcome| outcome.is_success())
+        .count()
 }
 
 impl Agent {
@@ -85,11 +100,13 @@ impl Agent {
         self.client.post(&self.url).bearer_auth(&self.key)
     }
 
+    /// A request from a client of an MCP version before 2026-07-28.
     pub fn legacy(&self, method: &str, params: Value) -> reqwest::RequestBuilder {
         self.post()
             .json(&json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
     }
 
+    /// A request in MCP 2026-07-28, whose headers repeat parts of its body.
     pub fn modern(&self, method: &str, mut params: Value) -> reqwest::RequestBuilder {
         params["_meta"] = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}});
         let name = params["name"].as_str().unwrap_or_default().to_owned();
@@ -103,22 +120,23 @@ impl Agent {
         read(self.legacy(method, params).send().await.unwrap()).await
     }
 
-    pub async fn status(&self) -> u16 {
-        self.rpc("ping", json!({})).await.0
+    pub async fn ping_status(&self) -> u16 {
+        let (status, _) = self.rpc("ping", json!({})).await;
+        status
     }
 
-    /// Without the tools that every agent has.
+    /// The names of the agent's tools, without [`DEFAULT_TOOLS`].
     pub async fn tools(&self) -> Vec<String> {
         self.all_tools()
             .await
             .into_iter()
-            .filter(|name| !ALWAYS.contains(&name.as_str()))
+            .filter(|name| !DEFAULT_TOOLS.contains(&name.as_str()))
             .collect()
     }
 
     pub async fn all_tools(&self) -> Vec<String> {
-        let (_, answer) = self.rpc("tools/list", json!({})).await;
-        answer["result"]["tools"]
+        let (_, response) = self.rpc("tools/list", json!({})).await;
+        response["result"]["tools"]
             .as_array()
             .unwrap()
             .iter()
@@ -127,14 +145,12 @@ impl Agent {
     }
 
     pub async fn call(&self, name: &str, arguments: Value) -> Outcome {
-        let (status, mut answer) = self
+        let (status, mut response) = self
             .rpc("tools/call", json!({"name": name, "arguments": arguments}))
             .await;
-        assert!(
-            status == 200 && answer["result"].is_object(),
-            "{status} {answer}"
-        );
-        Outcome(answer["result"].take())
+        assert_eq!(status, 200, "{response}");
+        assert!(response["result"].is_object(), "{response}");
+        Outcome(response["result"].take())
     }
 
     pub async fn db(&self, tool: &str, arguments: Value) -> Outcome {
@@ -146,14 +162,10 @@ impl Agent {
     }
 
     /// The first value of the statement's first row.
-    pub async fn value(&self, sql: &str) -> Value {
-        self.sql(sql).await.json()["rows"][0]
-            .as_object()
-            .unwrap()
-            .values()
-            .next()
-            .unwrap()
-            .clone()
+    pub async fn sql_value(&self, sql: &str) -> Value {
+        let result = self.sql(sql).await.json();
+        let first_row = result["rows"][0].as_object().unwrap();
+        first_row.values().next().unwrap().clone()
     }
 
     pub async fn migrate(&self, sql: &str) -> Outcome {
@@ -165,13 +177,13 @@ impl Agent {
     }
 
     /// Calls `POST /items/{id}` of the connection `api`.
-    pub async fn send(&self, id: &str) -> Outcome {
+    pub async fn post_item(&self, id: &str) -> Outcome {
         self.call("connection_api_post", json!({"id": id, "body": {}}))
             .await
     }
 
     /// Calls `GET /items/{id}` of the connection `api`.
-    pub async fn get(&self, id: &str) -> Outcome {
+    pub async fn get_item(&self, id: &str) -> Outcome {
         self.call("connection_api_get", json!({ "id": id })).await
     }
 }

@@ -1,27 +1,58 @@
 //! PostgreSQL for tests, started the way toolgate starts its own.
 
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use toolgate::harness::{DataDir, Postgres};
 
-/// One server for all tests. It stops when the process does, and a later run wipes its folder.
-static SHARED: LazyLock<(Postgres, DataDir)> = LazyLock::new(|| {
-    let start = || {
-        let folder = (0..64).find_map(|slot| {
-            DataDir::open(&Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("pg{slot}"))).ok()
-        });
-        let folder = folder.unwrap();
-        drop(std::fs::remove_dir_all(folder.path.join("postgres")));
-        let runtime = tokio::runtime::Runtime::new().unwrap();
-        let server = runtime.block_on(Postgres::start(&folder, None)).unwrap();
-        runtime.block_on(cheapen_logins(&server.url));
-        (server, folder)
+/// One server for all tests. It is started by the first that needs it, and removed when the process exits.
+static SHARED: Mutex<Option<(Postgres, DataDir)>> = Mutex::new(None);
+
+fn shared_server_url() -> String {
+    let mut shared = SHARED.lock().unwrap();
+    // On a thread of its own, because a test's thread already runs a runtime.
+    let start = || std::thread::spawn(start_shared_server).join().unwrap();
+    let (server, _) = shared.get_or_insert_with(start);
+    server.url.clone()
+}
+
+fn start_shared_server() -> (Postgres, DataDir) {
+    // Test processes that run at once each lock a folder of their own.
+    let parent = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let open = |number| DataDir::open(&parent.join(format!("pg{number}"))).ok();
+    let folder = (0..64).find_map(open).unwrap();
+    // A run that was killed has left its databases.
+    drop(std::fs::remove_dir_all(folder.path.join("postgres")));
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let server = runtime.block_on(Postgres::start(&folder, None)).unwrap();
+    runtime.block_on(cheapen_logins(&server.url));
+    runtime.block_on(skip_syncs(&server.url));
+    #[expect(unsafe_code, reason = "the test harness has no other hook at its end")]
+    // SAFETY: the handler is a plain function, which does not call `exit`.
+    let status = unsafe { nix::libc::atexit(remove_shared_server) };
+    assert_eq!(status, 0);
+    (server, folder)
+}
+
+extern "C" fn remove_shared_server() {
+    if let Ok(mut shared) = SHARED.lock()
+        && let Some((server, folder)) = shared.take()
+    {
+        drop(server);
+        drop(std::fs::remove_dir_all(&folder.path));
+    }
+}
+
+/// No test crashes the shared server, and its data is thrown away.
+async fn skip_syncs(url: &str) {
+    let server = Database {
+        url: url.to_owned(),
     };
-    std::thread::spawn(start).join().unwrap()
-});
+    server.run("ALTER SYSTEM SET fsync = off").await;
+    server.run("SELECT pg_reload_conf()").await;
+}
 
 /// One round of SCRAM, where the server has the setting, so that a burst of a debug build's logins ends in time.
 async fn cheapen_logins(url: &str) {
@@ -45,17 +76,13 @@ pub struct Database {
 impl Database {
     pub async fn fresh() -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
-        let (name, server) = (
-            format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed)),
-            &SHARED.0.url,
-        );
+        let name = format!("test{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let server = Self {
+            url: shared_server_url(),
+        };
+        server.run(&format!("CREATE DATABASE {name}")).await;
         Self {
-            url: server.clone(),
-        }
-        .run(&format!("CREATE DATABASE {name}"))
-        .await;
-        Self {
-            url: server.replace("/postgres?", &format!("/{name}?")),
+            url: server.url.replace("/postgres?", &format!("/{name}?")),
         }
     }
 

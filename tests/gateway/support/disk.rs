@@ -1,8 +1,8 @@
-//! The disk under a gateway's spool, which a test can stall and cut the power of. See `disk.c`.
+//! Simulates stalls and power cuts of the disk under a gateway's spool. See `disk.c`.
 
 use std::process::Command;
 
-use super::Setup;
+use super::{Setup, run_successfully};
 
 pub struct Disk(tempfile::TempDir);
 
@@ -13,24 +13,18 @@ impl Disk {
         let flags = [
             "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", "disk.so", source,
         ];
-        assert!(
-            Command::new("cc")
-                .args(flags)
-                .current_dir(&folder)
-                .status()
-                .unwrap()
-                .success()
-        );
+        run_successfully(Command::new("cc").args(flags).current_dir(&folder));
         Self(folder)
     }
 
+    /// Puts the spool of `setup` on this disk.
     pub fn under(&self, setup: Setup) -> Setup {
         setup
             .variable("LD_PRELOAD", self.0.path().join("disk.so").display())
             .variable("TEST_DISK", self.0.path().display())
     }
 
-    /// `kind` is `stalled` or `stalled-sync`. It recovers when the result is dropped.
+    /// `kind` is `stalled` or `stalled-sync`. The disk recovers when the returned file is dropped.
     pub fn stall(&self, kind: &str) -> tempfile::NamedTempFile {
         tempfile::Builder::new()
             .prefix(kind)
@@ -39,11 +33,12 @@ impl Disk {
             .unwrap()
     }
 
-    /// Drops what was written to the spool and not synced. The gateway has run once, and is dead.
+    /// Drops what was written to the spool and not synced. The gateway must have run exactly once, and have been killed.
     pub fn cut_power(&self, setup: &Setup) {
         let synced = std::fs::read(self.0.path().join("synced")).unwrap_or_default();
         let files = setup.folder.path().join("spool").read_dir().unwrap();
-        let [segment] = &Vec::from_iter(files.map(|entry| entry.unwrap().path()))[..] else {
+        let segments: Vec<_> = files.map(|entry| entry.unwrap().path()).collect();
+        let [segment] = &segments[..] else {
             panic!("expected one segment")
         };
         std::fs::write(segment, synced).unwrap();

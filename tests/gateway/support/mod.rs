@@ -1,3 +1,5 @@
+//! What the tests share: a gateway process, its database, an MCP client and mock upstreams.
+
 mod agent;
 mod database;
 #[cfg(target_os = "linux")]
@@ -6,17 +8,21 @@ mod gateway;
 mod upstream;
 
 use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use agent::{ALWAYS, Agent, Outcome};
+pub use agent::{Agent, DEFAULT_TOOLS, Outcome, count_successes};
 pub use database::{Database, Server};
 #[cfg(target_os = "linux")]
 pub use disk::Disk;
 pub use gateway::{Gateway, Setup, TOKEN, command};
 pub use serde_json::{Value, json};
-pub use upstream::{Response, Upstream, answer, raw, read_head};
+pub use upstream::{
+    FlakyUpstream, Request, Response, Upstream, raw_upstream, read_head, reserve_closed_port,
+    respond,
+};
 
-/// Polls until `check` holds, and fails after a deadline that only a fault reaches.
+/// Polls until `check` returns true. The deadline is so long that only a real failure reaches it.
 pub async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
     while !check().await {
@@ -28,7 +34,7 @@ pub async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {
     }
 }
 
-/// Without the system's certificates, which a debug build is slow to read.
+/// A client without the system's certificates, which a debug build is slow to read.
 pub fn plain_client() -> reqwest::ClientBuilder {
     reqwest::Client::builder()
         .no_proxy()
@@ -41,17 +47,15 @@ pub fn client() -> reqwest::Client {
     plain_client().build().unwrap()
 }
 
+/// Returns the status and the body. An empty body is `null`, and one that is not JSON is a string.
 pub async fn read(response: reqwest::Response) -> (u16, Value) {
     let status = response.status().as_u16();
     let body = response.text().await.unwrap();
-    (
-        status,
-        serde_json::from_str(&body).unwrap_or(if body.is_empty() {
-            Value::Null
-        } else {
-            body.into()
-        }),
-    )
+    if body.is_empty() {
+        return (status, Value::Null);
+    }
+    let body = serde_json::from_str(&body).unwrap_or(Value::String(body));
+    (status, body)
 }
 
 /// A source at `base_url` with two operations, `get` and `post`, on `/items/{id}`.
@@ -78,14 +82,38 @@ pub fn with(mut base: Value, more: Value) -> Value {
     base
 }
 
-/// As a Windows editor would.
-pub fn save(folder: &Path, name: &str, pem: &str) -> String {
-    std::fs::write(
-        folder.join(name),
-        format!("\u{feff}{}", pem.replace('\n', "\r\n")),
-    )
-    .unwrap();
-    folder.join(name).display().to_string()
+/// Writes a file as a Windows editor would, with a byte order mark and CRLF. Returns its path.
+pub fn save_with_bom(folder: &Path, name: &str, content: &str) -> String {
+    let path = folder.join(name);
+    let content = format!("\u{feff}{}", content.replace('\n', "\r\n"));
+    std::fs::write(&path, content).unwrap();
+    path.display().to_string()
+}
+
+pub fn with_one_worker(mut setup: Setup) -> Setup {
+    let flag = setup
+        .arguments
+        .iter()
+        .position(|argument| argument == "--workers")
+        .unwrap();
+    setup.arguments[flag + 1] = "1".into();
+    setup
+}
+
+pub fn run_successfully(command: &mut Command) {
+    let output = command.output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{stderr}");
+}
+
+/// Gives `command` the arguments of `original`, and the environment variables that `original` sets.
+pub fn append_command_line(command: &mut Command, original: &Command) {
+    command.args(original.get_args());
+    for (name, value) in original.get_envs() {
+        if let Some(value) = value {
+            command.env(name, value);
+        }
+    }
 }
 
 pub fn text(value: &Value) -> &str {

@@ -1,6 +1,7 @@
-//! A mock upstream that remembers what it was sent.
+//! Mock upstreams on loopback.
 
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
@@ -8,31 +9,32 @@ use http_body_util::{BodyExt, Full};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 
 pub type Request = http::Request<Bytes>;
 pub type Response = http::Response<Full<Bytes>>;
 
-pub fn answer(status: u16, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Response {
-    let builder = headers.iter().fold(
-        http::Response::builder().status(status),
-        |builder, (name, value)| builder.header(*name, *value),
-    );
+pub fn respond(status: u16, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Response {
+    let mut builder = http::Response::builder().status(status);
+    for (name, value) in headers {
+        builder = builder.header(*name, *value);
+    }
     builder.body(Full::new(body.into())).unwrap()
 }
 
+/// An HTTP/1.1 server that records every request.
 pub struct Upstream {
     pub url: String,
-    seen: Arc<Mutex<Vec<Request>>>,
+    requests: Arc<Mutex<Vec<Request>>>,
     released: watch::Sender<bool>,
 }
 
 impl Upstream {
     pub async fn ok() -> Self {
         Self::start(|_| {
-            answer(
+            respond(
                 200,
                 &[("content-type", "application/json")],
                 r#"{"ok":true}"#,
@@ -45,39 +47,33 @@ impl Upstream {
         Self::start_on("127.0.0.1", reply).await
     }
 
-    /// A request whose path ends in `/held` is not answered until [`Upstream::release`].
+    /// A request whose path ends in `/held` gets no response until [`Upstream::release`].
     pub async fn start_on(
         host: &str,
         reply: impl Fn(&Request) -> Response + Send + Sync + 'static,
     ) -> Self {
         let listener = TcpListener::bind((host, 0)).await.unwrap();
+        let requests = Arc::new(Mutex::new(Vec::new()));
+        let (release, released) = watch::channel(false);
         let upstream = Self {
             url: format!("http://{}", listener.local_addr().unwrap()),
-            seen: Arc::default(),
-            released: watch::Sender::new(false),
+            requests: Arc::clone(&requests),
+            released: release,
         };
-        let shared = (
-            Arc::new(reply),
-            Arc::clone(&upstream.seen),
-            upstream.released.subscribe(),
-        );
+        let reply = Arc::new(reply);
         let service = service_fn(move |request: http::Request<hyper::body::Incoming>| {
-            let (reply, seen, mut released) = shared.clone();
+            let reply = Arc::clone(&reply);
+            let requests = Arc::clone(&requests);
+            let mut released = released.clone();
             async move {
                 let (head, body) = request.into_parts();
-                let request = Request::from_parts(
-                    head,
-                    body.collect()
-                        .await
-                        .map(|body| body.to_bytes())
-                        .unwrap_or_default(),
-                );
-                seen.lock().unwrap().push(request.clone());
-                drop(
-                    released
-                        .wait_for(|released| *released || !request.uri().path().ends_with("/held"))
-                        .await,
-                );
+                let body = body.collect().await.map(|body| body.to_bytes());
+                let request = Request::from_parts(head, body.unwrap_or_default());
+                requests.lock().unwrap().push(request.clone());
+                if request.uri().path().ends_with("/held") {
+                    // An error means that the `Upstream` was dropped, which also releases the request.
+                    let _ = released.wait_for(|released| *released).await;
+                }
                 Ok::<_, Infallible>(reply(&request))
             }
         });
@@ -96,26 +92,26 @@ impl Upstream {
     }
 
     pub fn count(&self) -> usize {
-        self.seen.lock().unwrap().len()
+        self.requests.lock().unwrap().len()
     }
 
-    pub fn seen(&self) -> Vec<Request> {
-        self.seen.lock().unwrap().clone()
+    pub fn requests(&self) -> Vec<Request> {
+        self.requests.lock().unwrap().clone()
     }
 
     /// The method and target of each request.
-    pub fn lines(&self) -> Vec<String> {
-        self.seen()
+    pub fn request_lines(&self) -> Vec<String> {
+        self.requests()
             .iter()
             .map(|request| format!("{} {}", request.method(), request.uri()))
             .collect()
     }
 
     pub fn last(&self) -> Request {
-        self.seen().pop().unwrap()
+        self.requests().pop().unwrap()
     }
 
-    pub async fn reaches(&self, count: usize) {
+    pub async fn wait_for_requests(&self, count: usize) {
         super::eventually("the upstream has the requests", async || {
             self.count() >= count
         })
@@ -123,8 +119,57 @@ impl Upstream {
     }
 }
 
-/// An upstream that handles each connection by hand. Gives its address.
-pub async fn raw<F: Future<Output = ()> + Send + 'static>(
+/// An upstream that reads each request's head, counts it, and closes the connection.
+pub struct FlakyUpstream {
+    pub url: String,
+    count: Arc<AtomicUsize>,
+}
+
+impl FlakyUpstream {
+    pub async fn never_responding() -> Self {
+        Self::start(None).await
+    }
+
+    /// Only the request with this number, counted from 1, gets a response. Its body is `ok`.
+    pub async fn responding_to_request(number: usize) -> Self {
+        Self::start(Some(number)).await
+    }
+
+    async fn start(responds_to: Option<usize>) -> Self {
+        let count = Arc::new(AtomicUsize::new(0));
+        let shared = Arc::clone(&count);
+        let address = raw_upstream(move |mut stream| {
+            let count = Arc::clone(&shared);
+            async move {
+                read_head(&mut stream).await;
+                let number = count.fetch_add(1, SeqCst) + 1;
+                if responds_to == Some(number) {
+                    let response = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok";
+                    stream.write_all(response).await.unwrap();
+                }
+            }
+        })
+        .await;
+        Self {
+            url: format!("http://{address}"),
+            count,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count.load(SeqCst)
+    }
+}
+
+/// Binds a port without listening on it. Connections to it are refused, and no other test can take it.
+pub fn reserve_closed_port() -> TcpSocket {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    socket
+}
+
+/// Starts a TCP server that passes each connection to `serve`. Returns its address.
+pub async fn raw_upstream<F: Future<Output = ()> + Send + 'static>(
     serve: impl Fn(TcpStream) -> F + Send + 'static,
 ) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -137,6 +182,7 @@ pub async fn raw<F: Future<Output = ()> + Send + 'static>(
     address
 }
 
+/// Reads an HTTP/1.1 head, or as much of one as arrives before the connection ends.
 pub async fn read_head(stream: &mut (impl AsyncRead + Unpin)) -> String {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n")

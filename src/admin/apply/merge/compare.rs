@@ -1,4 +1,4 @@
-//! Who has changed each field of a resource since the last file was applied, and what a kept change amounts to.
+//! Who has changed each field of a resource since the last file was applied, and whether a change lifts a guard.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,7 +17,26 @@ pub enum ChangedBy {
     Both,
 }
 
-/// Only of the fields and secrets in which the file differs from what is stored.
+impl ChangedBy {
+    /// Compares the three digests of a field or secret. Returns `None` if the file agrees with what is stored.
+    fn of(last: Option<&String>, file: Option<&String>, stored: Option<&String>) -> Option<Self> {
+        if file == stored {
+            None
+        } else if stored == last {
+            Some(Self::File)
+        } else if file == last {
+            Some(Self::Person)
+        } else {
+            Some(Self::Both)
+        }
+    }
+
+    fn includes_file(self) -> bool {
+        self != Self::Person
+    }
+}
+
+/// Who changed each field and secret in which the file differs from what is stored.
 pub struct Differences {
     pub fields: BTreeMap<String, ChangedBy>,
     pub secrets: BTreeMap<String, ChangedBy>,
@@ -25,120 +44,137 @@ pub struct Differences {
 
 impl Differences {
     pub fn between(last: &Baseline, file: &Baseline, stored: &Baseline) -> Self {
-        let changed_by =
-            |last: Option<&String>, file: Option<&String>, stored: Option<&String>| match () {
-                () if file == stored => None,
-                () if stored == last => Some(ChangedBy::File),
-                () if file == last => Some(ChangedBy::Person),
-                () => Some(ChangedBy::Both),
-            };
+        let mut fields = BTreeMap::new();
         let names: BTreeSet<_> = file.fields.keys().chain(stored.fields.keys()).collect();
-        let fields = names.into_iter().filter_map(|name| {
-            Some((
-                name.clone(),
-                changed_by(
-                    last.fields.get(name),
-                    file.fields.get(name),
-                    stored.fields.get(name),
-                )?,
-            ))
-        });
-        // A file says nothing about a secret that it leaves out, and wins with one that it gives for the first time.
-        let secrets = file.secrets.iter().filter_map(|(name, digest)| {
-            let stored = stored.secrets.get(name);
-            Some((
-                name.clone(),
-                changed_by(last.secrets.get(name).or(stored), Some(digest), stored)?,
-            ))
-        });
-        let mut differences = Self {
-            fields: fields.collect(),
-            secrets: secrets.collect(),
-        };
+        for name in names {
+            let changed_by = ChangedBy::of(
+                last.fields.get(name),
+                file.fields.get(name),
+                stored.fields.get(name),
+            );
+            if let Some(changed_by) = changed_by {
+                fields.insert(name.clone(), changed_by);
+            }
+        }
+
+        // A secret that the file leaves out is not compared.
+        let mut secrets = BTreeMap::new();
+        for (name, file_digest) in &file.secrets {
+            let stored_digest = stored.secrets.get(name);
+            // The file wins with a secret that it gives for the first time.
+            let last_digest = last.secrets.get(name).or(stored_digest);
+            if let Some(changed_by) = ChangedBy::of(last_digest, Some(file_digest), stored_digest) {
+                secrets.insert(name.clone(), changed_by);
+            }
+        }
+
+        let mut differences = Self { fields, secrets };
         differences.tie_secrets_to_destination();
         differences
     }
 
-    /// One side's secret must not go to an address that only the other side has named.
+    /// Makes it a conflict when one side changes a secret and the other its destination. A secret must not be sent to
+    /// an address that only the other side has named.
     fn tie_secrets_to_destination(&mut self) {
-        let is_from_file = |by: &ChangedBy| *by != ChangedBy::Person;
-        // A new spec seldom names new hosts, and a kept secret is refused for those anyway.
-        let moves = DESTINATION
+        // The spec is exempt: a new one seldom names new hosts, and `prepare` refuses to keep a secret if it does.
+        let file_changes_destination = DESTINATION
             .iter()
             .filter(|name| **name != SPEC)
-            .any(|name| self.fields.get(*name).is_some_and(is_from_file));
-        if moves {
-            self.secrets
-                .values_mut()
-                .filter(|by| **by == ChangedBy::Person)
-                .for_each(|by| *by = ChangedBy::Both);
+            .filter_map(|name| self.fields.get(*name))
+            .any(|changed_by| changed_by.includes_file());
+        if file_changes_destination {
+            for changed_by in self.secrets.values_mut() {
+                if *changed_by == ChangedBy::Person {
+                    *changed_by = ChangedBy::Both;
+                }
+            }
         }
-        if self.secrets.values().any(is_from_file) {
-            let kept = self.fields.iter_mut().filter(|(name, by)| {
-                DESTINATION.contains(&name.as_str()) && **by == ChangedBy::Person
-            });
-            kept.for_each(|(_, by)| *by = ChangedBy::Both);
+
+        let file_changes_secret = self
+            .secrets
+            .values()
+            .any(|changed_by| changed_by.includes_file());
+        if file_changes_secret {
+            for (name, changed_by) in &mut self.fields {
+                if DESTINATION.contains(&name.as_str()) && *changed_by == ChangedBy::Person {
+                    *changed_by = ChangedBy::Both;
+                }
+            }
         }
     }
 }
 
-/// Whether agents may do or spend more with the `kept` value of the field `name` than with the file's. Null is the default.
-pub fn lifts_guard(name: &str, file: &Value, kept: &Value) -> bool {
-    let has_more = |more: &Value, less: &Value| {
-        let known: BTreeSet<_> = items(less).iter().map(Value::to_string).collect();
-        items(more)
-            .iter()
-            .any(|item| !known.contains(&item.to_string()))
-    };
-    // An absent limit is no limit.
-    let is_higher = |kept: &Value, file: &Value| {
-        file.as_f64()
-            .is_some_and(|file| kept.as_f64().is_none_or(|kept| kept > file))
-    };
-    let price = |price: &Value| price.as_f64().unwrap_or_default();
+/// Whether changing the field `name` from `old` to `new` lets agents do or spend more. Null stands for the default.
+pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
     match name {
-        "exclude_tools" | "always_ask" => has_more(file, kept),
+        "exclude_tools" | "always_ask" => has_extra_items(old, new),
         "tools"
         | "form_tools"
         | "code_execution.skills"
         | "data_apis"
         | "features"
         | "allowed_hosts"
-        | "events" => has_more(kept, file),
-        "files.read" => !file.is_null() && (kept.is_null() || has_more(kept, file)),
-        "files.write" => kept.is_null() || has_more(kept, file),
+        | "events" => has_extra_items(new, old),
+        "files.read" => widens_allowlist(old, new),
+        "files.write" => new.is_null() || has_extra_items(new, old),
         "enabled"
         | "workspace_db.enabled"
         | "workspace_db.allow_apply_migration"
-        | "code_execution.enabled" => *kept == true,
-        "observability_enabled" | "record_payloads" | "include_arguments" => *kept == true,
-        "workspace_db.read_only" | "pinning" => *kept != true,
+        | "code_execution.enabled" => *new == true,
+        "observability_enabled" | "record_payloads" | "include_arguments" => *new == true,
+        "workspace_db.read_only" | "pinning" => *new != true,
         "budget.cents_per_day" | "budget.cents_per_month" | "max_concurrency" => {
-            is_higher(kept, file)
+            raises_limit(old, new)
         }
-        "quotas.database_mb" | "quotas.files_mb" => is_higher(kept, file),
+        "quotas.database_mb" | "quotas.files_mb" => raises_limit(old, new),
         "rate_limit" => {
-            is_higher(&kept["per_second"], &file["per_second"])
-                || is_higher(&kept["burst"], &file["burst"])
+            raises_limit(&old["per_second"], &new["per_second"])
+                || raises_limit(&old["burst"], &new["burst"])
         }
-        "cost_cents" => price(kept) < price(file),
-        _ if name.starts_with("overrides.") => {
-            let frees_argument = file["arguments"].as_object().is_some_and(|fixed| {
-                fixed
-                    .iter()
-                    .any(|(key, value)| kept["arguments"].get(key) != Some(value))
-            });
-            let shows_more = !file["select"].is_null()
-                && (kept["select"].is_null() || has_more(&kept["select"], &file["select"]));
-            let skips_check =
-                kept["allow_undeclared_fields"] == true && file["allow_undeclared_fields"] != true;
-            frees_argument
-                || shows_more
-                || skips_check
-                || price(&kept["cost_cents"]) < price(&file["cost_cents"])
-        }
+        "cost_cents" => lowers_price(old, new),
+        _ if name.starts_with("overrides.") => loosens_override(old, new),
         _ => false,
     }
+}
+
+fn loosens_override(old: &Value, new: &Value) -> bool {
+    let frees_argument = old["arguments"].as_object().is_some_and(|fixed| {
+        fixed
+            .iter()
+            .any(|(key, value)| new["arguments"].get(key) != Some(value))
+    });
+    let skips_check =
+        new["allow_undeclared_fields"] == true && old["allow_undeclared_fields"] != true;
+    frees_argument
+        || skips_check
+        || widens_allowlist(&old["select"], &new["select"])
+        || lowers_price(&old["cost_cents"], &new["cost_cents"])
+}
+
+/// An absent list allows everything.
+fn widens_allowlist(old: &Value, new: &Value) -> bool {
+    !old.is_null() && (new.is_null() || has_extra_items(new, old))
+}
+
+/// An absent limit is no limit.
+fn raises_limit(old: &Value, new: &Value) -> bool {
+    let Some(old) = old.as_f64() else {
+        return false;
+    };
+    new.as_f64().is_none_or(|new| new > old)
+}
+
+/// An absent price is zero.
+fn lowers_price(old: &Value, new: &Value) -> bool {
+    new.as_f64().unwrap_or_default() < old.as_f64().unwrap_or_default()
+}
+
+/// Whether `list` has an item that `other` lacks.
+fn has_extra_items(list: &Value, other: &Value) -> bool {
+    let known: BTreeSet<_> = items(other).iter().map(Value::to_string).collect();
+    items(list)
+        .iter()
+        .any(|item| !known.contains(&item.to_string()))
 }
 
 fn items(list: &Value) -> &[Value] {

@@ -15,9 +15,12 @@ use crate::store::baselines::{Baseline, Digests};
 use crate::store::resources::{Kind, Resource};
 use crate::store::{Cipher, StoreError};
 
+/// The name of the field that stands for a source's spec.
 pub const SPEC: &str = "openapi";
-/// Mappings whose members are fields of their own. The parts of any other, such as `auth`, make sense only together.
-const SPLIT: [&str; 7] = [
+const URL_SECRET_PATH: &str = "url";
+/// Mappings whose members are merged one by one. Any other mapping, such as `auth`, is one field, because its members
+/// make sense only together.
+const SPLIT_MAPPINGS: [&str; 7] = [
     "budget",
     "workspace_db",
     "code_execution",
@@ -30,8 +33,8 @@ const SPLIT: [&str; 7] = [
 pub struct Declaration {
     /// By `key` or `key.member`. A field that is at its default may be absent.
     pub fields: BTreeMap<String, Value>,
-    pub secrets: Secrets,
-    pub kind: Kind,
+    secrets: Secrets,
+    kind: Kind,
 }
 
 impl Declaration {
@@ -40,33 +43,25 @@ impl Declaration {
             Spec::Url(url) => json!({ "url": url }),
             Spec::Inline(text) | Spec::Text(text) => hex(&Digest::of(&**text).0).into(),
         });
-        Self::new(
-            kind,
-            json!(resource),
-            spec,
-            resource.secrets().cloned().unwrap_or_default(),
-        )
+        let secrets = resource.secrets().cloned().unwrap_or_default();
+        Self::new(kind, json!(resource), spec, secrets)
     }
 
     pub fn of_row(row: &Resource, cipher: &Cipher) -> Result<Self, StoreError> {
-        let spec = match row
-            .kind
-            .source()
-            .map(|_| row.state::<SourceState>())
-            .transpose()?
-        {
-            Some(SourceState {
-                spec: SpecOrigin::Url(url),
-                ..
-            }) => Some(json!({ "url": url })),
-            Some(_) => row.spec_digest.map(|digest| hex(&digest).into()),
-            None => None,
-        };
+        let mut spec = None;
+        if row.kind.source().is_some() {
+            spec = match row.state::<SourceState>()?.spec {
+                SpecOrigin::Url(url) => Some(json!({ "url": url })),
+                SpecOrigin::Inline | SpecOrigin::Text => {
+                    row.spec_digest.map(|digest| hex(&digest).into())
+                }
+            };
+        }
         Ok(Self::new(row.kind, row.body()?, spec, row.secrets(cipher)?))
     }
 
     fn new(kind: Kind, body: Value, spec: Option<Value>, secrets: Secrets) -> Self {
-        // These are left out of a body as a whole, or written with all their members.
+        // A body either omits these mappings or has all their members. The defaults make both forms compare equal.
         let defaults = match kind {
             Kind::Agent => {
                 json!({"workspace_db": WorkspaceDb::default(), "code_execution": CodeExecution::default()})
@@ -74,14 +69,15 @@ impl Declaration {
             Kind::Workspace => json!({"quotas": Quotas::default()}),
             _ => Value::Null,
         };
-        let mut fields = BTreeMap::from_iter(spec.map(|spec| (SPEC.to_owned(), spec)));
+        let mut fields = BTreeMap::new();
+        if let Some(spec) = spec {
+            fields.insert(SPEC.to_owned(), spec);
+        }
         for (key, value) in members(defaults).into_iter().chain(members(body)) {
-            if SPLIT.contains(&key.as_str()) {
-                fields.extend(
-                    members(value)
-                        .into_iter()
-                        .map(|(member, value)| (format!("{key}.{member}"), value)),
-                );
+            if SPLIT_MAPPINGS.contains(&key.as_str()) {
+                for (member, value) in members(value) {
+                    fields.insert(format!("{key}.{member}"), value);
+                }
             } else {
                 fields.insert(key, value);
             }
@@ -93,19 +89,52 @@ impl Declaration {
         }
     }
 
+    /// The value of a field. Null stands for an absent one.
+    pub fn field(&self, name: &str) -> &Value {
+        self.fields.get(name).unwrap_or(&Value::Null)
+    }
+
     pub fn digests(&self) -> Baseline {
+        let fields = self
+            .fields
+            .iter()
+            .map(|(name, value)| (name.clone(), digest(value)))
+            .collect();
+
         let mut secrets = Digests::new();
-        retain_secrets(&mut self.secrets.clone(), self.kind, |name, secret| {
-            secrets.insert(name.to_owned(), digest(&secret.expose().into()));
-            true
-        });
-        Baseline {
-            fields: self
-                .fields
-                .iter()
-                .map(|(name, value)| (name.clone(), digest(value)))
-                .collect(),
-            secrets,
+        let mut add = |path: String, secret: &Secret| {
+            secrets.insert(path, digest(&secret.expose().into()));
+        };
+        if let Some(secret) = &self.secrets.auth {
+            add(self.auth_secret_path().to_owned(), secret);
+        }
+        if let Some(secret) = &self.secrets.url {
+            add(URL_SECRET_PATH.to_owned(), secret);
+        }
+        for (header, secret) in &self.secrets.headers {
+            add(header_secret_path(header), secret);
+        }
+        Baseline { fields, secrets }
+    }
+
+    /// `path` is the secret's key in [`Self::digests`].
+    pub fn remove_secret(&mut self, path: &str) {
+        if path == self.auth_secret_path() {
+            self.secrets.auth = None;
+        } else if path == URL_SECRET_PATH {
+            self.secrets.url = None;
+        } else {
+            self.secrets
+                .headers
+                .retain(|header, _| header_secret_path(header) != path);
+        }
+    }
+
+    fn auth_secret_path(&self) -> &'static str {
+        if self.kind == Kind::Webhook {
+            "secret"
+        } else {
+            "auth.secret"
         }
     }
 
@@ -123,6 +152,10 @@ impl Declaration {
     }
 }
 
+fn header_secret_path(header: &str) -> String {
+    format!("headers.{header}.secret")
+}
+
 fn members(value: Value) -> Map<String, Value> {
     if let Value::Object(members) = value {
         members
@@ -131,42 +164,20 @@ fn members(value: Value) -> Map<String, Value> {
     }
 }
 
-/// The order of keys, and of the names in a list, is no change. The dashboard does not keep either.
+/// Ignores the order of keys, and of the strings in a list, because the dashboard preserves neither.
 fn digest(value: &Value) -> String {
     let mut value = value.clone();
     value.sort_all_objects();
-    if let Some(names) = value
-        .as_array_mut()
-        .filter(|items| items.iter().all(Value::is_string))
+    if let Some(names) = value.as_array_mut()
+        && names.iter().all(Value::is_string)
     {
         names.sort_by(|one, other| one.as_str().cmp(&other.as_str()));
     }
     hex(&Digest::of(value.to_string()).0[..16])
 }
 
-/// Keeps those for which `keep` holds, given each one's path in its resource.
-pub fn retain_secrets(
-    secrets: &mut Secrets,
-    kind: Kind,
-    mut keep: impl FnMut(&str, &Secret) -> bool,
-) {
-    secrets.auth.take_if(|secret| {
-        !keep(
-            if kind == Kind::Webhook {
-                "secret"
-            } else {
-                "auth.secret"
-            },
-            secret,
-        )
-    });
-    secrets.url.take_if(|secret| !keep("url", secret));
-    secrets
-        .headers
-        .retain(|name, secret| keep(&format!("headers.{name}.secret"), secret));
-}
-
-/// A kind of resource. Its spec and its secrets are not in its body.
+/// A resource that a file can declare. Its spec and its secrets are not in its serialized body, so they are read and
+/// attached separately.
 pub trait Declared: Serialize + DeserializeOwned {
     fn spec(&self) -> Option<&Spec> {
         None
@@ -194,9 +205,11 @@ impl Declared for Source {
         Some(&self.secrets)
     }
 
-    /// A secret goes when what it was for has gone.
+    /// Drops each secret whose auth scheme or header is no longer configured.
     fn attach(&mut self, spec: Option<Spec>, mut secrets: Secrets) {
-        secrets.auth.take_if(|_| self.auth == Auth::None);
+        if self.auth == Auth::None {
+            secrets.auth = None;
+        }
         secrets
             .headers
             .retain(|name, _| self.headers.get(name) == Some(&HeaderSetting::Secret {}));

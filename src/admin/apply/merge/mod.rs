@@ -1,14 +1,14 @@
 //! Merges a config file with what people have changed since the last one was applied.
 //!
-//! Each field has three values: the last file's, this file's and the stored one. A change by one side stands, and a
+//! Each field has three values: the last file's, this file's and the stored one. A change by one side is kept, and a
 //! change by both is a conflict. Any write that is not an `apply` counts as a person's.
 
 mod compare;
 mod declaration;
+mod fields;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
-use serde_json::Value;
 use uuid::Uuid;
 
 use super::Options;
@@ -19,11 +19,8 @@ use crate::providers::api::{SourceState, SpecOrigin};
 use crate::store::baselines::{self, Baseline};
 use crate::store::resources::{self, Collection, Kind, Resource};
 use crate::store::{Store, StoreError};
-use compare::{ChangedBy, Differences, lifts_guard};
-use declaration::{Declaration, Declared, SPEC, retain_secrets};
-
-const CHANGED_BY_BOTH: &str = "the file and someone else have both changed this since the last apply; \
-    make the file agree with `toolgate export`, or let it win with --force";
+use compare::Differences;
+use declaration::{Declaration, Declared, SPEC};
 
 #[derive(Default)]
 pub struct Merged {
@@ -32,12 +29,13 @@ pub struct Merged {
     pub warnings: Vec<String>,
     /// The revision of each row that was compared, by its path. `None` where there was no row.
     pub revisions: HashMap<String, Option<i64>>,
-    /// Those that have to be written.
+    /// The baselines that have changed, and so have to be written.
     pub baselines: Vec<NewBaseline>,
     /// The baselines of what is pruned.
     pub obsolete: Vec<Uuid>,
 }
 
+/// What this file says of one resource, for the merge with the next file.
 pub struct NewBaseline {
     /// `None` for a data API.
     pub workspace: Option<Slug>,
@@ -46,7 +44,8 @@ pub struct NewBaseline {
     pub baseline: Baseline,
 }
 
-/// What is stored of one workspace, or of the data APIs. Each part is taken out when the file names it.
+/// What is stored of one workspace, or of the data APIs. A row and its baseline are removed when they are merged,
+/// which leaves those that the file does not name.
 #[derive(Default)]
 struct Scope {
     workspace: Option<Slug>,
@@ -57,9 +56,11 @@ struct Scope {
 
 impl Scope {
     fn path(&self, kind: Kind, slug: &str) -> String {
-        match self.workspace.as_ref().filter(|_| kind != Kind::Workspace) {
-            Some(workspace) => format!("workspaces.{workspace}.{}.{slug}", kind.section()),
-            None => format!("{}.{slug}", kind.section()),
+        match &self.workspace {
+            Some(workspace) if kind != Kind::Workspace => {
+                format!("workspaces.{workspace}.{}.{slug}", kind.section())
+            }
+            _ => format!("{}.{slug}", kind.section()),
         }
     }
 }
@@ -70,6 +71,14 @@ fn by_name(rows: impl IntoIterator<Item = Resource>) -> HashMap<(Kind, String), 
         .collect()
 }
 
+/// Whether a resource that the file names is to exist after the apply.
+#[derive(Clone, Copy, PartialEq)]
+enum Presence {
+    Exists,
+    /// A person has deleted the resource, and that deletion is kept.
+    StaysDeleted,
+}
+
 struct Merger<'a> {
     store: &'a Store,
     options: Options,
@@ -77,7 +86,7 @@ struct Merger<'a> {
 }
 
 impl Admin {
-    /// Makes `config` what is to be stored. It holds no lock, so the commit checks that no row has changed meanwhile.
+    /// Turns `config` into what is to be stored. It takes no lock, so the commit checks that no row has changed meanwhile.
     pub(super) async fn merge(
         &self,
         caller: &Caller,
@@ -98,12 +107,16 @@ impl Admin {
                 ..Scope::default()
             };
             merger
-                .collection(&mut scope, Kind::DataApi, &mut config.data_apis)
+                .merge_collection(&mut scope, Kind::DataApi, &mut config.data_apis)
                 .await?;
-            merger.leftovers(scope)?;
+            merger.check_pruned(scope)?;
         }
-        for (slug, mut workspace) in std::mem::take(&mut config.workspaces) {
-            if merger.workspace(caller, &slug, &mut workspace).await? {
+        let workspaces = std::mem::take(&mut config.workspaces);
+        for (slug, mut workspace) in workspaces {
+            let presence = merger
+                .merge_workspace(caller, &slug, &mut workspace)
+                .await?;
+            if presence == Presence::Exists {
                 config.workspaces.insert(slug, workspace);
             }
         }
@@ -112,194 +125,138 @@ impl Admin {
 }
 
 impl Merger<'_> {
-    /// Says whether it is to exist.
-    async fn workspace(
+    async fn merge_workspace(
         &mut self,
         caller: &Caller,
         slug: &Slug,
         workspace: &mut Workspace,
-    ) -> Result<bool, StoreError> {
+    ) -> Result<Presence, StoreError> {
         let Store { pool, cipher, .. } = self.store;
         let mut scope = Scope {
             workspace: Some(slug.clone()),
             ..Scope::default()
         };
-        match Collection::WORKSPACES
+        let row = Collection::WORKSPACES
             .named(pool, &[slug.as_str()])
             .await?
-            .pop()
-        {
-            Some(row) => {
-                if !caller.is_operator() {
-                    keep_operators_settings(workspace, row.body()?);
-                }
-                scope.id = Some(row.id);
-                scope.baselines = baselines::load(pool, cipher, scope.id).await?;
-                scope.rows = by_name(
-                    resources::children(pool, row.id)
-                        .await?
-                        .into_iter()
-                        .chain([row]),
-                );
+            .pop();
+        if let Some(row) = row {
+            if !caller.is_operator() {
+                keep_operators_settings(workspace, row.body()?);
             }
-            None if self.stays_deleted(slug, workspace).await? => return Ok(false),
-            None => {}
+            scope.id = Some(row.id);
+            scope.baselines = baselines::load(pool, cipher, scope.id).await?;
+            let children = resources::children(pool, row.id).await?;
+            scope.rows = by_name(children.into_iter().chain([row]));
+        } else {
+            let presence = self.merge_absent_workspace(slug, workspace).await?;
+            if presence == Presence::StaysDeleted {
+                return Ok(presence);
+            }
         }
-        self.contents(&mut scope, slug, workspace).await?;
-        self.leftovers(scope)?;
-        Ok(true)
+        self.merge_contents(&mut scope, slug, workspace).await?;
+        self.check_pruned(scope)?;
+        Ok(Presence::Exists)
     }
 
-    /// A deleted workspace is one change. It conflicts with any that the file has made to it or in it.
-    async fn stays_deleted(
+    /// For a workspace that has no row, because it is new or a person has deleted it.
+    ///
+    /// Its deletion counts as one change, which conflicts with any change by the file to the workspace or its contents.
+    async fn merge_absent_workspace(
         &mut self,
         slug: &Slug,
         workspace: &Workspace,
-    ) -> Result<bool, StoreError> {
+    ) -> Result<Presence, StoreError> {
         let Store { pool, cipher, .. } = self.store;
-        let gone = baselines::workspace_named(pool, slug.as_str()).await?;
-        if gone.is_none() || self.options.reset {
-            return Ok(false);
+        let deleted_id = baselines::workspace_named(pool, slug.as_str()).await?;
+        if deleted_id.is_none() || self.options.reset {
+            return Ok(Presence::Exists);
         }
-        let last = baselines::load(pool, cipher, gone).await?;
+
+        // A trial merge yields a new baseline for each resource that the file has changed.
+        let mut scope = Scope {
+            workspace: Some(slug.clone()),
+            id: deleted_id,
+            rows: HashMap::new(),
+            baselines: baselines::load(pool, cipher, deleted_id).await?,
+        };
         let mut trial = Merger {
             store: self.store,
             options: Options::default(),
             merged: Merged::default(),
         };
-        let mut scope = Scope {
-            workspace: Some(slug.clone()),
-            id: gone,
-            rows: HashMap::new(),
-            baselines: last,
-        };
         trial
-            .contents(&mut scope, slug, &mut workspace.clone())
+            .merge_contents(&mut scope, slug, &mut workspace.clone())
             .await?;
-        let by = if trial.merged.baselines.is_empty() {
-            ChangedBy::Person
-        } else {
-            ChangedBy::Both
-        };
-        Ok(self.keeps_deletion(scope.path(Kind::Workspace, slug.as_str()), by))
+        let is_file_changed = !trial.merged.baselines.is_empty();
+
+        let path = scope.path(Kind::Workspace, slug.as_str());
+        Ok(self.merge_deletion(path, is_file_changed))
     }
 
-    async fn contents(
+    async fn merge_contents(
         &mut self,
         scope: &mut Scope,
         slug: &Slug,
         workspace: &mut Workspace,
     ) -> Result<(), StoreError> {
         if let Some(settings) = &mut workspace.settings {
-            self.resource(scope, Kind::Workspace, slug, settings)
+            self.merge_resource(scope, Kind::Workspace, slug, settings)
                 .await?;
         }
-        self.collection(scope, Kind::Connection, &mut workspace.connections)
+        self.merge_collection(scope, Kind::Connection, &mut workspace.connections)
             .await?;
-        self.collection(scope, Kind::McpServer, &mut workspace.mcp_servers)
+        self.merge_collection(scope, Kind::McpServer, &mut workspace.mcp_servers)
             .await?;
-        self.collection(scope, Kind::Agent, &mut workspace.agents)
+        self.merge_collection(scope, Kind::Agent, &mut workspace.agents)
             .await?;
-        self.collection(scope, Kind::Site, &mut workspace.sites)
+        self.merge_collection(scope, Kind::Site, &mut workspace.sites)
             .await?;
-        self.collection(scope, Kind::Webhook, &mut workspace.webhooks)
+        self.merge_collection(scope, Kind::Webhook, &mut workspace.webhooks)
             .await?;
-        self.collection(scope, Kind::LeadList, &mut workspace.lead_lists)
+        self.merge_collection(scope, Kind::LeadList, &mut workspace.lead_lists)
             .await?;
-        self.collection(scope, Kind::Skill, &mut workspace.skills)
+        self.merge_collection(scope, Kind::Skill, &mut workspace.skills)
             .await
     }
 
-    async fn collection<T: Declared>(
+    /// Merges each resource of `named` in place, and removes those that stay deleted.
+    async fn merge_collection<T: Declared>(
         &mut self,
         scope: &mut Scope,
         kind: Kind,
         named: &mut BTreeMap<Slug, T>,
     ) -> Result<(), StoreError> {
-        for (slug, mut resource) in std::mem::take(named) {
-            if self.resource(scope, kind, &slug, &mut resource).await? {
+        let resources = std::mem::take(named);
+        for (slug, mut resource) in resources {
+            let presence = self
+                .merge_resource(scope, kind, &slug, &mut resource)
+                .await?;
+            if presence == Presence::Exists {
                 named.insert(slug, resource);
             }
         }
         Ok(())
     }
 
-    /// Says whether it is to exist.
-    async fn resource<T: Declared>(
+    async fn merge_resource<T: Declared>(
         &mut self,
         scope: &mut Scope,
         kind: Kind,
         slug: &Slug,
         resource: &mut T,
-    ) -> Result<bool, StoreError> {
+    ) -> Result<Presence, StoreError> {
         let path = scope.path(kind, slug.as_str());
         let row = scope.rows.remove(&(kind, slug.to_string()));
-        let last = scope
-            .baselines
-            .remove(&baselines::id_of(scope.id, kind, slug.as_str()));
-        let mut file = Declaration::of(kind, resource);
-        let file_digests = file.digests();
-        // A file says nothing about a secret that it leaves out, as an export does.
-        let mut baseline = file_digests.clone();
-        for (name, digest) in last.iter().flat_map(|last| &last.secrets) {
-            baseline
-                .secrets
-                .entry(name.clone())
-                .or_insert_with(|| digest.clone());
-        }
-        let is_file_changed = last.as_ref() != Some(&baseline);
-        self.merged
-            .revisions
-            .insert(path.clone(), row.as_ref().map(|row| row.revision));
+        let revision = row.as_ref().map(|row| row.revision);
+        self.merged.revisions.insert(path.clone(), revision);
 
-        let mut exists = true;
-        match (&row, &last) {
-            (Some(row), _) if self.options.reset => {
-                self.name_lifted_guards(
-                    &path,
-                    &file,
-                    &Declaration::of_row(row, &self.store.cipher)?,
-                    last.as_ref(),
-                );
-            }
-            _ if self.options.reset => {}
-            (None, None) => {}
-            (None, Some(_)) => {
-                exists = !self.keeps_deletion(
-                    path,
-                    if is_file_changed {
-                        ChangedBy::Both
-                    } else {
-                        ChangedBy::Person
-                    },
-                )
-            }
-            (Some(row), last) => {
-                let stored = Declaration::of_row(row, &self.store.cipher)?;
-                let kept_before = self.merged.kept.len();
-                let mut spec = resource.spec().cloned();
-                match last {
-                    Some(last) => {
-                        let differences =
-                            Differences::between(last, &file_digests, &stored.digests());
-                        self.keep_changes(&path, &mut file, &stored, &differences);
-                    }
-                    None if self.options.force => {}
-                    None => self.keep_disabled(&path, &mut file, &stored),
-                }
-                self.name_lifted_guards(&path, &file, &stored, last.as_ref());
-                let kept = &self.merged.kept[kept_before..];
-                if kept
-                    .iter()
-                    .any(|kept| kept.path == format!("{path}.{SPEC}"))
-                {
-                    spec = Some(stored_spec(self.store, row).await?);
-                }
-                if !kept.is_empty() {
-                    *resource = file.into_resource(spec)?;
-                }
-            }
-        }
+        let baseline_id = baselines::id_of(scope.id, kind, slug.as_str());
+        let last = scope.baselines.remove(&baseline_id);
+        let file = Declaration::of(kind, resource);
+        let file_digests = file.digests();
+        let baseline = next_baseline(&file_digests, last.as_ref());
+        let is_file_changed = last.as_ref() != Some(&baseline);
         if is_file_changed {
             self.merged.baselines.push(NewBaseline {
                 workspace: scope.workspace.clone(),
@@ -308,154 +265,98 @@ impl Merger<'_> {
                 baseline,
             });
         }
-        Ok(exists)
-    }
 
-    /// Says whether the stored state stands, and notes a conflict if it must.
-    fn stands(&mut self, path: &str, by: ChangedBy) -> bool {
-        if by == ChangedBy::Both && !self.options.force {
-            self.merged
-                .conflicts
-                .push(Diagnostic::new(path, CHANGED_BY_BOTH));
+        if let Some(row) = &row {
+            self.merge_with_row(&path, row, last.as_ref(), file, &file_digests, resource)
+                .await?;
+        } else if last.is_some() && !self.options.reset {
+            return Ok(self.merge_deletion(path, is_file_changed));
         }
-        by == ChangedBy::Person
+        Ok(Presence::Exists)
     }
 
-    fn keeps_deletion(&mut self, path: String, by: ChangedBy) -> bool {
-        if by == ChangedBy::Both && !self.options.force {
-            let message = "someone has deleted this, and the file has changed it; take it out of the file, or create it anew with --force";
-            self.merged.conflicts.push(Diagnostic::new(path, message));
-        } else if by == ChangedBy::Person {
+    /// Copies into `resource` the changes that people have made to its `row`. `file` is the declaration of `resource`.
+    async fn merge_with_row<T: Declared>(
+        &mut self,
+        path: &str,
+        row: &Resource,
+        last: Option<&Baseline>,
+        mut file: Declaration,
+        file_digests: &Baseline,
+        resource: &mut T,
+    ) -> Result<(), StoreError> {
+        let stored = Declaration::of_row(row, &self.store.cipher)?;
+        let stored_digests = stored.digests();
+
+        let kept = match last {
+            _ if self.options.reset => Vec::new(),
+            Some(last) => {
+                let differences = Differences::between(last, file_digests, &stored_digests);
+                if !self.options.force {
+                    self.merged
+                        .conflicts
+                        .extend(fields::conflicts(path, &differences));
+                }
+                fields::keep_changes(path, &mut file, &stored, &differences)
+            }
+            None if self.options.force => Vec::new(),
+            None => fields::keep_disabled(path, &mut file, &stored),
+        };
+        let warnings = fields::lifted_guard_warnings(path, &file, &stored, &stored_digests, last);
+        self.merged.warnings.extend(warnings);
+        if kept.is_empty() {
+            return Ok(());
+        }
+
+        let spec_path = format!("{path}.{SPEC}");
+        let spec = if kept.iter().any(|kept| kept.path == spec_path) {
+            Some(stored_spec(self.store, row).await?)
+        } else {
+            resource.spec().cloned()
+        };
+        *resource = file.into_resource(spec)?;
+        self.merged.kept.extend(kept);
+        Ok(())
+    }
+
+    /// For a resource that the last file had too, and that a person has deleted since.
+    fn merge_deletion(&mut self, path: String, is_file_changed: bool) -> Presence {
+        if !is_file_changed {
             self.merged.kept.push(Kept {
                 path,
                 deleted: true,
                 lifts_guard: false,
             });
+            return Presence::StaysDeleted;
         }
-        by == ChangedBy::Person
+        if !self.options.force {
+            let message = "someone has deleted this, and the file has changed it; take it out of the file, or create it anew with --force";
+            self.merged.conflicts.push(Diagnostic::new(path, message));
+        }
+        Presence::Exists
     }
 
-    fn keep_changes(
-        &mut self,
-        path: &str,
-        file: &mut Declaration,
-        stored: &Declaration,
-        differences: &Differences,
-    ) {
-        for (name, by) in &differences.fields {
-            let path = format!("{path}.{name}");
-            if self.stands(&path, *by) {
-                let kept = stored.fields.get(name);
-                let given = file.fields.remove(name).unwrap_or_default();
-                file.fields
-                    .extend(kept.map(|kept| (name.clone(), kept.clone())));
-                self.merged.kept.push(Kept {
-                    path,
-                    deleted: false,
-                    lifts_guard: lifts_guard(name, &given, kept.unwrap_or(&Value::Null)),
-                });
-            }
-        }
-        for (name, by) in &differences.secrets {
-            let path = format!("{path}.{name}");
-            if self.stands(&path, *by) {
-                // A write that leaves a secret out keeps the stored one.
-                retain_secrets(&mut file.secrets, file.kind, |other, _| other != name);
-                self.merged.kept.push(Kept {
-                    path,
-                    deleted: false,
-                    lifts_guard: false,
-                });
-            }
-        }
-    }
-
-    /// Warns where `merged` overwrites a tighter value that did not come from the `last` file.
-    fn name_lifted_guards(
-        &mut self,
-        path: &str,
-        merged: &Declaration,
-        stored: &Declaration,
-        last: Option<&Baseline>,
-    ) {
-        let digests = stored.digests();
-        for name in BTreeSet::from_iter(merged.fields.keys().chain(stored.fields.keys())) {
-            let is_from_file =
-                last.is_some_and(|last| last.fields.get(name) == digests.fields.get(name));
-            let [old, new] =
-                [stored, merged].map(|each| each.fields.get(name).unwrap_or(&Value::Null));
-            if !is_from_file && old != new && lifts_guard(name, old, new) {
-                self.merged.warnings.push(format!(
-                    "{path}.{name}: the file overwrites a tighter setting, and so lifts a guard"
-                ));
-            }
-        }
-    }
-
-    /// With no earlier file the file wins, but an agent or a site's tool that is disabled stays so.
-    fn keep_disabled(&mut self, path: &str, file: &mut Declaration, stored: &Declaration) {
-        let mut disable = |switch: Option<&mut Value>, key: String| {
-            if let Some(switch) = switch.filter(|switch| **switch == true) {
-                *switch = false.into();
-                self.merged.kept.push(Kept {
-                    path: format!("{path}.{key}"),
-                    deleted: false,
-                    lifts_guard: false,
-                });
-            }
-        };
-        if stored.fields.get("enabled") == Some(&Value::Bool(false)) {
-            disable(file.fields.get_mut("enabled"), "enabled".into());
-        }
-        for list in ["tools", "form_tools"] {
-            let tools = stored
-                .fields
-                .get(list)
-                .and_then(Value::as_array)
-                .into_iter()
-                .flatten();
-            let disabled: Vec<_> = tools
-                .filter(|tool| tool["enabled"] == false)
-                .map(|tool| &tool["name"])
-                .collect();
-            let tools = file
-                .fields
-                .get_mut(list)
-                .and_then(Value::as_array_mut)
-                .into_iter()
-                .flatten();
-            for (index, tool) in tools
-                .enumerate()
-                .filter(|(_, tool)| disabled.contains(&&tool["name"]))
-            {
-                disable(tool.get_mut("enabled"), format!("{list}[{index}].enabled"));
-            }
-        }
-    }
-
-    /// What the file no longer names. To prune it is a change by the file.
-    fn leftovers(&mut self, scope: Scope) -> Result<(), StoreError> {
+    /// For what is left in `scope`, which the file does not name. Pruning a resource counts as a change by the file, so
+    /// it conflicts with a person's change to that resource.
+    fn check_pruned(&mut self, scope: Scope) -> Result<(), StoreError> {
         if !self.options.prune {
             return Ok(());
         }
-        // A data API that is in use and a list that has leads are never pruned.
-        let prunable = scope
-            .rows
-            .values()
-            .filter(|row| !matches!(row.kind, Kind::DataApi | Kind::LeadList));
-        for row in prunable.filter(|_| !self.options.force && !self.options.reset) {
-            if let Some(last) = scope
-                .baselines
-                .get(&baselines::id_of(scope.id, row.kind, &row.slug))
-                && Declaration::of_row(row, &self.store.cipher)?
-                    .digests()
-                    .fields
-                    != last.fields
-            {
+        let file_wins = self.options.force || self.options.reset;
+        for row in scope.rows.values() {
+            // The commit has its own check for these kinds: it never prunes a data API in use, or a list that has leads.
+            if file_wins || matches!(row.kind, Kind::DataApi | Kind::LeadList) {
+                continue;
+            }
+            let baseline_id = baselines::id_of(scope.id, row.kind, &row.slug);
+            let Some(last) = scope.baselines.get(&baseline_id) else {
+                continue;
+            };
+            let stored = Declaration::of_row(row, &self.store.cipher)?;
+            if stored.digests().fields != last.fields {
+                let path = scope.path(row.kind, &row.slug);
                 let message = "the file no longer has this, and someone has changed it; put it back, or prune it with --force";
-                self.merged
-                    .conflicts
-                    .push(Diagnostic::new(scope.path(row.kind, &row.slug), message));
+                self.merged.conflicts.push(Diagnostic::new(path, message));
             }
         }
         self.merged.obsolete.extend(scope.baselines.into_keys());
@@ -463,7 +364,19 @@ impl Merger<'_> {
     }
 }
 
-/// Only the operator sets features and quotas, so anyone else's file that does not name them agrees with them.
+/// A file that leaves a secret out, as an export does, has not changed it. So such a secret keeps its last digest.
+fn next_baseline(file: &Baseline, last: Option<&Baseline>) -> Baseline {
+    let mut baseline = file.clone();
+    for (name, digest) in last.iter().flat_map(|last| &last.secrets) {
+        baseline
+            .secrets
+            .entry(name.clone())
+            .or_insert_with(|| digest.clone());
+    }
+    baseline
+}
+
+/// Only the operator sets features and quotas, so anyone else's file that leaves them out gets the stored ones.
 fn keep_operators_settings(workspace: &mut Workspace, stored: WorkspaceSettings) {
     let Some(settings) = &mut workspace.settings else {
         return;
@@ -477,11 +390,11 @@ fn keep_operators_settings(workspace: &mut Workspace, stored: WorkspaceSettings)
 }
 
 async fn stored_spec(store: &Store, row: &Resource) -> Result<Spec, StoreError> {
-    let text =
-        async || resources::spec(&store.pool, Digest(row.spec_digest.unwrap_or_default())).await;
-    Ok(match row.state::<SourceState>()?.spec {
+    let digest = Digest(row.spec_digest.unwrap_or_default());
+    let spec = match row.state::<SourceState>()?.spec {
         SpecOrigin::Url(url) => Spec::Url(url),
-        SpecOrigin::Inline => Spec::Inline(text().await?.into()),
-        SpecOrigin::Text => Spec::Text(text().await?.into()),
-    })
+        SpecOrigin::Inline => Spec::Inline(resources::spec(&store.pool, digest).await?.into()),
+        SpecOrigin::Text => Spec::Text(resources::spec(&store.pool, digest).await?.into()),
+    };
+    Ok(spec)
 }

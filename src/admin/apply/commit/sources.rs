@@ -1,0 +1,181 @@
+//! Writes sources (data APIs, connections and MCP servers), checks their prefixes, and finds the tools that agents lose.
+
+use std::collections::BTreeMap;
+use std::iter;
+
+use super::{Commit, Load, Section};
+use crate::admin::apply::report::{Change, Loss, ToolChanges};
+use crate::admin::apply::rules::{self, PrefixOwner};
+use crate::admin::servers::checks;
+use crate::config::{Agent, McpServer, Slug, Source, SourceKind};
+use crate::http::ApiError;
+use crate::providers::api::StoredSource;
+use crate::providers::remote::{self, StoredServer};
+use crate::store::resources::{self, Collection, Kind, Resource};
+
+impl Commit<'_> {
+    /// Writes and prunes a workspace's sources of one kind. Returns the remaining rows that `named` does not name.
+    pub(super) async fn apply_workspace_sources<T>(
+        &mut self,
+        collection: Collection,
+        parent: &str,
+        named: &BTreeMap<Slug, T>,
+    ) -> Result<Section, ApiError> {
+        // The prefix of a named source has to be compared with those of all the others.
+        let load = if self.options.prune || !named.is_empty() {
+            Load::All
+        } else {
+            Load::Named
+        };
+        let mut section = self.load_section(collection, parent, named, load).await?;
+        self.apply_sources(&mut section, named).await?;
+        if self.options.prune {
+            self.prune(&mut section).await?;
+        }
+        Ok(section)
+    }
+
+    /// Writes the sources in `named`, and removes their rows from `section`.
+    pub(super) async fn apply_sources<T>(
+        &mut self,
+        section: &mut Section,
+        named: &BTreeMap<Slug, T>,
+    ) -> Result<(), ApiError> {
+        for slug in named.keys() {
+            self.apply_source(section, slug.as_str()).await?;
+        }
+        Ok(())
+    }
+
+    async fn apply_source(&mut self, section: &mut Section, slug: &str) -> Result<(), ApiError> {
+        let collection = section.collection;
+        let old = section.rows.remove(slug);
+        let path = section.path_of(slug);
+        let Some(draft) = self.prepared.drafts.get_mut(&path) else {
+            return Ok(());
+        };
+        if !draft.follows(old.as_ref()) {
+            self.is_stale = true;
+            return Ok(());
+        }
+        let cipher = &self.admin.store().cipher;
+        let is_changed = draft
+            .write(&mut self.transaction, cipher, collection, slug)
+            .await?;
+
+        let has_no_tools_yet = old.as_ref().is_none_or(|row| row.spec_digest.is_none());
+        let needs_fetch = is_changed || has_no_tools_yet || self.options.refresh;
+        if collection.kind == Kind::McpServer && needs_fetch {
+            checks::claim(self.transaction.db(), draft.id).await?;
+            self.report.servers_to_fetch.push((path.clone(), draft.id));
+        }
+
+        if is_changed {
+            let mut tools = std::mem::take(&mut draft.tools);
+            self.find_losses(collection, slug, &mut tools).await?;
+            let action = if old.is_some() { "update" } else { "create" };
+            self.report
+                .changes
+                .push(Change::new(action, path, Some(tools)));
+        }
+        Ok(())
+    }
+
+    /// Checks the prefixes of `named` against each other, and against the sources that remain in `others`.
+    pub(super) fn check_prefixes(
+        &mut self,
+        others: &Section,
+        kind: SourceKind,
+        named: &BTreeMap<Slug, Source>,
+    ) {
+        let mut owners = rules::prefix_owners(kind, named);
+        for slug in others.rows.keys() {
+            if let Ok(parsed) = slug.parse() {
+                owners.push(PrefixOwner {
+                    prefix: kind.prefix(&parsed),
+                    slug: slug.clone(),
+                    is_in_config: false,
+                });
+            }
+        }
+        self.conflicts
+            .extend(rules::prefix_conflicts(&others.path, owners));
+    }
+
+    /// Like [`Self::check_prefixes`], for MCP servers, whose prefixes are configurable.
+    pub(super) fn check_server_prefixes(
+        &mut self,
+        others: &Section,
+        named: &BTreeMap<Slug, McpServer>,
+    ) -> Result<(), ApiError> {
+        let mut owners = Vec::new();
+        for row in others.rows.values() {
+            let server = StoredServer::read(row, &self.admin.store().cipher)?;
+            owners.push(PrefixOwner {
+                prefix: server.prefix(),
+                slug: server.slug.to_string(),
+                is_in_config: false,
+            });
+        }
+        self.conflicts
+            .extend(rules::server_conflicts(&others.path, named, owners));
+        Ok(())
+    }
+
+    /// Adds to `tools.lost_by` each agent that selects one of the removed tools of the source `slug`.
+    pub(super) async fn find_losses(
+        &mut self,
+        collection: Collection,
+        slug: &str,
+        tools: &mut ToolChanges,
+    ) -> Result<(), ApiError> {
+        if tools.removed.is_empty() {
+            return Ok(());
+        }
+        let db = self.transaction.db();
+        let workspaces = match collection.workspace {
+            Some(id) => Vec::from_iter(resources::by_id(&mut *db, id).await?),
+            None => resources::workspaces_enabling(&mut *db, slug).await?,
+        };
+        for workspace in workspaces {
+            let agents = Collection::of(workspace.id, Kind::Agent);
+            for row in agents.all(&mut *db).await? {
+                let agent: Agent = row.body()?;
+                let lost = tools.removed.iter().filter(|name| agent.selects(name));
+                let lost: Vec<_> = lost.cloned().collect();
+                if !lost.is_empty() {
+                    tools.lost_by.push(Loss {
+                        agent: format!("workspaces.{}.agents.{}", workspace.slug, row.slug),
+                        tools: lost,
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The tool changes that deleting `row` causes, or `None` if it is not a source.
+    pub(super) async fn tools_removed_with(
+        &mut self,
+        row: &Resource,
+    ) -> Result<Option<ToolChanges>, ApiError> {
+        let cipher = &self.admin.store().cipher;
+        let db = self.transaction.db();
+        match row.kind {
+            Kind::DataApi | Kind::Connection => {
+                let stored = StoredSource::read(row, cipher)?;
+                let catalog = self.admin.parts.catalogs.of(db, &stored).await.ok();
+                let tools = catalog.iter().flat_map(|catalog| catalog.listing());
+                Ok(Some(ToolChanges::between(tools, iter::empty())))
+            }
+            Kind::McpServer => {
+                let stored = StoredServer::read(row, cipher)?;
+                let accepted = stored.load_accepted(db).await?.unwrap_or_default();
+                let catalog =
+                    tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
+                Ok(Some(ToolChanges::between(catalog.listing(), iter::empty())))
+            }
+            _ => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The credentials that a source's upstream requests carry, and the rate and concurrency limits on those requests.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderName, HeaderValue};
+use smallvec::SmallVec;
+use sqlx::PgConnection;
+use uuid::Uuid;
+
+use crate::config::{HeaderSetting, Source};
+use crate::http::retry_after;
+use crate::mcp::{Failure, FailureCode};
+use crate::openapi::UpstreamRequest;
+use crate::store::StoreError;
+use crate::tool::{ConcurrencyLimit, ConcurrencyLimits, RateLimiter, RateLimiters, Slot};
+use crate::upstream::oauth::{Registration, TokenCache, TokenStore};
+use crate::upstream::{Credential, Placement, Redactor};
+
+/// How long a call waits for one of a source's `max_concurrency` permits.
+const PERMIT_WAIT: Duration = Duration::from_secs(5);
+
+/// How a source authenticates to its upstream.
+pub enum AuthScheme {
+    Open,
+    Secret(Placement),
+    OAuth(Box<Registration>),
+    /// OAuth, with an issuer that has not been discovered yet.
+    Undiscovered,
+}
+
+impl AuthScheme {
+    /// The warning for a source that lacks a secret which it needs.
+    pub fn missing_secret(&self, source: &Source) -> Option<&'static str> {
+        let lacks_auth_secret = match self {
+            Self::Open | Self::Undiscovered => false,
+            Self::Secret(_) => source.secrets.auth.is_none(),
+            // The authorization code flow needs no secret: a public client authenticates with PKCE alone.
+            Self::OAuth(registration) => {
+                registration.authorization_url.is_none() && registration.client_secret.is_none()
+            }
+        };
+        let lacks_header_secret = source.headers.iter().any(|(name, setting)| {
+            *setting == (HeaderSetting::Secret {}) && !source.secrets.headers.contains_key(name)
+        });
+        if lacks_auth_secret || lacks_header_secret {
+            Some("it lacks a `secret`, so its calls get NOT_CONNECTED")
+        } else {
+            None
+        }
+    }
+}
+
+enum CredentialSource {
+    /// The upstream needs no credential.
+    None,
+    /// The upstream needs a credential that the source does not have.
+    Missing,
+    Fixed(Credential),
+    OAuth(Arc<TokenCache>),
+}
+
+impl CredentialSource {
+    async fn load(
+        id: Uuid,
+        source: &Source,
+        scheme: AuthScheme,
+        token_store: &TokenStore,
+        db: &mut PgConnection,
+    ) -> Result<Self, StoreError> {
+        if scheme.missing_secret(source).is_some() {
+            return Ok(Self::Missing);
+        }
+        match scheme {
+            AuthScheme::Open => Ok(Self::None),
+            AuthScheme::Secret(placement) => {
+                let secret = source.secrets.auth.as_ref();
+                let credential = secret.and_then(|secret| Credential::new(&placement, secret));
+                Ok(credential.map_or(Self::Missing, Self::Fixed))
+            }
+            AuthScheme::OAuth(registration) => {
+                let token_cache = TokenCache::load(token_store, db, id, *registration).await?;
+                Ok(Self::OAuth(token_cache))
+            }
+            AuthScheme::Undiscovered => Ok(Self::Missing),
+        }
+    }
+}
+
+pub struct UpstreamAuth {
+    credential_source: CredentialSource,
+    plain_headers: Vec<(HeaderName, HeaderValue)>,
+    secret_headers: Vec<Credential>,
+    rate_limiter: Option<Arc<RateLimiter>>,
+    concurrency_limit: Option<Arc<ConcurrencyLimit>>,
+}
+
+impl UpstreamAuth {
+    /// Loads the credentials of the source `id`. No limits apply until [`UpstreamAuth::limited`] is called.
+    pub async fn open(
+        id: Uuid,
+        source: &Source,
+        scheme: AuthScheme,
+        token_store: &TokenStore,
+        db: &mut PgConnection,
+    ) -> Result<Self, StoreError> {
+        let credential_source = CredentialSource::load(id, source, scheme, token_store, db).await?;
+        let secret_headers = source.secrets.headers.iter().filter_map(|(name, secret)| {
+            let placement = Placement::Header(name.parse().ok()?);
+            Credential::new(&placement, secret)
+        });
+        Ok(Self {
+            credential_source,
+            secret_headers: secret_headers.collect(),
+            ..Self::anonymous(source)
+        })
+    }
+
+    /// Applies the limits of the source `id`. Every `UpstreamAuth` of that source shares them, so call this only with
+    /// the config that is being served.
+    pub fn limited(
+        self,
+        id: Uuid,
+        source: &Source,
+        rate_limiters: &RateLimiters,
+        concurrency_limits: &ConcurrencyLimits,
+    ) -> Self {
+        let rate_limiter = source
+            .rate_limit
+            .as_ref()
+            .map(|limit| rate_limiters.of(id, limit));
+        let concurrency_limit = source
+            .max_concurrency
+            .map(|calls| concurrency_limits.of(id, calls));
+        Self {
+            rate_limiter,
+            concurrency_limit,
+            ..self
+        }
+    }
+
+    /// Sends only the source's plain headers, and has no limits.
+    pub fn anonymous(source: &Source) -> Self {
+        let plain_headers = source.headers.iter().filter_map(|(name, setting)| {
+            let HeaderSetting::Text(text) = setting else {
+                return None;
+            };
+            let name = name.parse().ok()?;
+            let value = HeaderValue::from_bytes(text.as_bytes()).ok()?;
+            Some((name, value))
+        });
+        Self {
+            credential_source: CredentialSource::None,
+            plain_headers: plain_headers.collect(),
+            secret_headers: Vec::new(),
+            rate_limiter: None,
+            concurrency_limit: None,
+        }
+    }
+
+    /// Enforces the source's rate and concurrency limits, which protect its quota at the upstream.
+    pub async fn admit(&self) -> Result<Option<Slot<'_>>, Failure> {
+        let rate_limited = |reason: &str, wait: Duration| {
+            let seconds = retry_after(wait);
+            Failure::new(
+                FailureCode::RateLimited,
+                format!("{reason}; nothing was sent. Retry in {seconds} s"),
+            )
+            .with("retry_after", seconds)
+        };
+        if let Some(rate_limiter) = &self.rate_limiter {
+            rate_limiter
+                .take()
+                .map_err(|wait| rate_limited("this source's rate limit is used up", wait))?;
+        }
+        let Some(concurrency_limit) = &self.concurrency_limit else {
+            return Ok(None);
+        };
+        match tokio::time::timeout(PERMIT_WAIT, concurrency_limit.acquire()).await {
+            Ok(permit) => Ok(Some(permit)),
+            Err(_) => Err(rate_limited(
+                "this source has too many calls in flight",
+                Duration::ZERO,
+            )),
+        }
+    }
+
+    pub async fn credentials(&self) -> Result<RequestCredentials<'_>, Failure> {
+        let token = match &self.credential_source {
+            CredentialSource::None | CredentialSource::Fixed(_) => None,
+            CredentialSource::OAuth(token_cache) => Some(token_cache.credential().await?),
+            CredentialSource::Missing => {
+                let message =
+                    "this source has no credential yet. Ask its admin to add one, or to connect it";
+                return Err(Failure::new(FailureCode::NotConnected, message));
+            }
+        };
+        Ok(RequestCredentials { auth: self, token })
+    }
+}
+
+/// The credentials for one request, including the OAuth access token that is current for it.
+pub struct RequestCredentials<'a> {
+    auth: &'a UpstreamAuth,
+    token: Option<Arc<Credential>>,
+}
+
+impl RequestCredentials<'_> {
+    pub fn credential(&self) -> Option<&Credential> {
+        if let CredentialSource::Fixed(credential) = &self.auth.credential_source {
+            Some(credential)
+        } else {
+            self.token.as_deref()
+        }
+    }
+
+    fn secrets(&self) -> impl Iterator<Item = &Credential> {
+        self.auth.secret_headers.iter().chain(self.credential())
+    }
+
+    pub fn apply(&self, request: &mut UpstreamRequest) {
+        for (name, value) in &self.auth.plain_headers {
+            request.headers.insert(name, value.clone());
+        }
+        for credential in self.secrets() {
+            credential.apply(request);
+        }
+    }
+
+    pub fn redactors(&self) -> SmallVec<[&Redactor; 2]> {
+        self.secrets()
+            .map(|credential| &credential.redactor)
+            .collect()
+    }
+
+    pub fn redact<'t>(&self, text: &'t [u8]) -> Cow<'t, [u8]> {
+        let mut text = Cow::Borrowed(text);
+        for credential in self.secrets() {
+            text = credential.redactor.redact(text);
+        }
+        text
+    }
+
+    /// Replaces the OAuth token after a 401, which shows that the upstream did not act on the request. Returns whether
+    /// there is a new token, with which the request may be retried once.
+    pub async fn renew(&mut self) -> Result<bool, Failure> {
+        let CredentialSource::OAuth(token_cache) = &self.auth.credential_source else {
+            return Ok(false);
+        };
+        let Some(rejected) = &self.token else {
+            return Ok(false);
+        };
+        let renewed = token_cache.replace(Some(rejected.secret.clone())).await?;
+        self.token = Some(renewed);
+        Ok(true)
+    }
+}

@@ -1,0 +1,166 @@
+//! One source's current access token on this replica. A call reads it with no lock; renewals go one at a time.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwapOption;
+use sqlx::PgConnection;
+use tokio::sync::Mutex;
+use uuid::Uuid;
+
+use super::{OAuthError, Registration, TokenStore, Tokens};
+use crate::config::Secret;
+use crate::store::{StoreError, with_timeout};
+use crate::upstream::{Credential, Placement};
+
+/// After a failure, calls get the same error for this long, so that they do not hammer the issuer or the database.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct TokenCache {
+    source: Uuid,
+    registration: Registration,
+    token_store: TokenStore,
+    current: ArcSwapOption<CachedToken>,
+    renewal: Arc<Mutex<RenewalState>>,
+}
+
+struct CachedToken {
+    tokens: Tokens,
+    credential: Arc<Credential>,
+}
+
+#[derive(Default)]
+struct RenewalState {
+    last_failure: Option<(Instant, OAuthError)>,
+    unsaved: Option<Tokens>,
+}
+
+impl RenewalState {
+    fn recent_failure(&self) -> Option<&OAuthError> {
+        let (failed_at, error) = self.last_failure.as_ref()?;
+        (failed_at.elapsed() < RETRY_PAUSE).then_some(error)
+    }
+}
+
+impl TokenCache {
+    /// Starts with the stored token, so that even the first call works while PostgreSQL is down.
+    pub async fn load(
+        token_store: &TokenStore,
+        db: &mut PgConnection,
+        source: Uuid,
+        registration: Registration,
+    ) -> Result<Arc<Self>, StoreError> {
+        let stored = with_timeout(token_store.read(db, source, &registration)).await?;
+        let cache = Self {
+            source,
+            registration,
+            token_store: token_store.clone(),
+            current: ArcSwapOption::empty(),
+            renewal: Arc::default(),
+        };
+        if let Some(tokens) = stored.tokens {
+            // An unusable token leaves the cache empty, and the first call reports the error.
+            let _ = cache.install(tokens);
+        }
+        Ok(Arc::new(cache))
+    }
+
+    /// A token that is about to expire is still used, while the next one is fetched in the background.
+    pub async fn credential(self: &Arc<Self>) -> Result<Arc<Credential>, OAuthError> {
+        match self.current.load_full() {
+            Some(current) if !current.tokens.needs_renewal() => Ok(Arc::clone(&current.credential)),
+            Some(current) if !current.tokens.is_expired() => {
+                if self.may_start_renewal() {
+                    self.spawn_renewal(Some(current.tokens.access.clone()));
+                }
+                Ok(Arc::clone(&current.credential))
+            }
+            expired => {
+                let stale = expired.map(|expired| expired.tokens.access.clone());
+                self.replace(stale).await
+            }
+        }
+    }
+
+    /// False while a renewal is running, and shortly after one has failed.
+    fn may_start_renewal(&self) -> bool {
+        self.renewal
+            .try_lock()
+            .is_ok_and(|renewal| renewal.recent_failure().is_none())
+    }
+
+    /// A token to use in place of `stale`, which has expired or which the upstream has refused.
+    pub async fn replace(
+        self: &Arc<Self>,
+        stale: Option<Secret>,
+    ) -> Result<Arc<Credential>, OAuthError> {
+        self.spawn_renewal(stale)
+            .await
+            .unwrap_or_else(|_| Err(OAuthError::Unavailable("toolgate is stopping".into())))
+    }
+
+    fn spawn_renewal(
+        self: &Arc<Self>,
+        stale: Option<Secret>,
+    ) -> tokio::task::JoinHandle<Result<Arc<Credential>, OAuthError>> {
+        let cache = Arc::clone(self);
+        // The lock is taken before spawning if it is free, so that the next calls see that a renewal has begun.
+        let guard = Arc::clone(&self.renewal).try_lock_owned().ok();
+        self.token_store.runtime.spawn(async move {
+            let mut renewal = match guard {
+                Some(guard) => guard,
+                None => Arc::clone(&cache.renewal).lock_owned().await,
+            };
+            cache.renew(&mut renewal, stale.as_ref()).await
+        })
+    }
+
+    async fn renew(
+        &self,
+        renewal: &mut RenewalState,
+        stale: Option<&Secret>,
+    ) -> Result<Arc<Credential>, OAuthError> {
+        let is_newer = |current: &Arc<CachedToken>| {
+            Some(&current.tokens.access) != stale && !current.tokens.is_expired()
+        };
+        if let Some(current) = self.current.load_full().filter(is_newer) {
+            return Ok(Arc::clone(&current.credential));
+        }
+        if let Some(error) = renewal.recent_failure() {
+            return Err(error.clone());
+        }
+        let renewing =
+            self.token_store
+                .renew(self.source, &self.registration, stale, &mut renewal.unsaved);
+        // `with_timeout` passes on only store errors, so the renewal's result is wrapped to get through unchanged.
+        let result = match with_timeout(async { Ok::<_, StoreError>(renewing.await) }).await {
+            Ok(renewed) => renewed.and_then(|tokens| self.install(tokens)),
+            Err(timeout) => Err(timeout.into()),
+        };
+        if let Err(OAuthError::NotConnected(_)) = &result {
+            self.current.store(None);
+        }
+        renewal.last_failure = match &result {
+            Ok(_) => None,
+            Err(error) => Some((Instant::now(), error.clone())),
+        };
+        result
+    }
+
+    /// Makes `tokens` the ones that calls use.
+    fn install(&self, mut tokens: Tokens) -> Result<Arc<Credential>, OAuthError> {
+        let credential = Credential::new(&Placement::Bearer, &tokens.access).map(Arc::new);
+        let credential = credential.ok_or_else(|| {
+            OAuthError::Unavailable("the issuer's token is not a header value".into())
+        })?;
+        // Without a refresh token only a person can renew, so the access token is used until it expires.
+        if self.registration.authorization_url.is_some() && tokens.refresh.is_none() {
+            tokens.renew_at = tokens.expires_at;
+        }
+        self.current.store(Some(Arc::new(CachedToken {
+            tokens,
+            credential: Arc::clone(&credential),
+        })));
+        Ok(credential)
+    }
+}

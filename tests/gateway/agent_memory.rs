@@ -1,0 +1,219 @@
+//! Agents' memories, with a mock embedder. `tests/e2e/run rank-memories` measures a real embedder.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::support::*;
+
+async fn call_memory_tool(agent: &Agent, tool: &str, arguments: Value) -> Outcome {
+    agent.call(&format!("agnt_memory_{tool}"), arguments).await
+}
+
+async fn contents(agent: &Agent, tool: &str, arguments: Value) -> Value {
+    let result = call_memory_tool(agent, tool, arguments).await.json();
+    column(result["items"].as_array().unwrap(), "content")
+}
+
+/// A mock embedder, in whose vectors each dimension stands for a topic. It refuses a text that contains "poison".
+async fn embedder(is_up: Arc<AtomicBool>) -> Upstream {
+    Upstream::start(move |request| {
+        let body: Value = serde_json::from_slice(request.body()).unwrap();
+        let vector = |input: &str| {
+            let topics = [["dog", "pet"], ["flight", "travel"], ["tea", "drink"]]
+                .map(|words| f64::from(words.iter().any(|word| input.contains(word))));
+            [&topics[..], &[0.1], &vec![0.0; text(&body["model"]).len()]].concat()
+        };
+        let data = body["input"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(index, input)| json!({"index": index, "embedding": vector(text(input))}));
+        let is_allowed = request.uri().path() == "/v1/embeddings"
+            && request.headers()["authorization"] == "Bearer embed-key";
+        let status = if body.to_string().contains("poison") {
+            400
+        } else if is_allowed && is_up.load(Relaxed) {
+            200
+        } else {
+            503
+        };
+        respond(
+            status,
+            &[],
+            json!({"data": Value::from_iter(data)}).to_string(),
+        )
+    })
+    .await
+}
+
+fn with_embedder(setup: Setup, embedder: &Upstream, model: &str) -> Setup {
+    let setup = setup.variable("TOOLGATE_EMBEDDINGS_URL", format!("{}/v1", embedder.url));
+    setup
+        .variable("TOOLGATE_EMBEDDINGS_MODEL", model)
+        .variable("TOOLGATE_EMBEDDINGS_KEY", "embed-key")
+}
+
+#[tokio::test]
+async fn an_agent_keeps_finds_and_forgets_its_own_memories() {
+    let gateway = Gateway::start().await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+    let agent = gateway.agent("bot", json!({})).await;
+    let other = gateway
+        .agent("other", json!({"memory_enabled": true}))
+        .await;
+    let builder = gateway.builder().await;
+    let enabled = builder
+        .call("enable_agent_memory", json!({"agent": "bot"}))
+        .await;
+    assert_eq!(enabled.json()["search"], "full_text");
+    assert_eq!(agent.tools().await.len(), 6);
+    assert_eq!(gateway.items("audit").await[0]["actor"], "builder");
+
+    let store = json!([
+        {"content": "Zoë lives in Oslo", "key": "home", "entities": ["Zoë"], "tags": ["Profile"]},
+        {"content": "The invoices are paid monthly\0"},
+        {"content": "Zoë's order is late", "entities": ["ZOË", "Acme"]},
+    ]);
+    let ids = call_memory_tool(&agent, "commit", json!({ "store": store }))
+        .await
+        .json()["stored"]
+        .take();
+    let moved = json!({"content": "Zoë lives in Bergen", "key": "home", "entities": ["zoë"], "tags": ["profile"]});
+    assert_eq!(
+        call_memory_tool(&agent, "remember", moved).await.json()["id"],
+        ids[0]
+    );
+    assert_eq!(
+        contents(&agent, "recall", json!({"key": "home"})).await,
+        json!(["Zoë lives in Bergen"])
+    );
+    assert_eq!(
+        contents(&agent, "recall", json!({"tags": ["PROFILE"]})).await,
+        json!(["Zoë lives in Bergen"])
+    );
+    let cursor = call_memory_tool(
+        &agent,
+        "recall_entity",
+        json!({"entity": "Zoë", "limit": 1}),
+    )
+    .await
+    .json()["next_cursor"]
+        .take();
+    assert_eq!(
+        contents(
+            &agent,
+            "recall_entity",
+            json!({"entity": "zoë", "cursor": cursor})
+        )
+        .await,
+        json!(["Zoë's order is late"])
+    );
+    let found = call_memory_tool(
+        &agent,
+        "search",
+        json!({"query": "where does ZOË live? & | ! '"}),
+    )
+    .await
+    .json();
+    assert_eq!(found["mode"], "full_text", "{found}");
+    assert!(found["note"].is_string(), "{found}");
+    assert_eq!(found["items"][0]["key"], "home", "{found}");
+    assert_eq!(
+        contents(&agent, "search", json!({"query": "the"})).await,
+        json!([])
+    );
+
+    for (tool, arguments) in [
+        ("recall", json!({})),
+        ("search", json!({"query": "Zoë"})),
+        ("recall_entity", json!({"entity": "zoë"})),
+    ] {
+        assert_eq!(contents(&other, tool, arguments).await, json!([]));
+    }
+    let outcome = call_memory_tool(&other, "forget", json!({"id": ids[0]})).await;
+    assert_eq!(outcome.error_code(), "NOT_FOUND");
+    let half = json!({"store": [{"content": "New"}], "retire": ["home", "nothing"]});
+    let outcome = call_memory_tool(&agent, "commit", half).await;
+    assert!(outcome.error_contains("`nothing`"));
+    call_memory_tool(&agent, "forget", json!({"id": ids[1]}))
+        .await
+        .assert_success();
+    assert_eq!(
+        contents(&agent, "recall", json!({})).await,
+        json!(["Zoë lives in Bergen", "Zoë's order is late"])
+    );
+
+    call_memory_tool(&other, "remember", json!({"content": "Mine"}))
+        .await
+        .assert_success();
+    gateway
+        .admin("DELETE workspaces/acme/agents/bot?purge", Value::Null)
+        .await;
+    let workspace = gateway.show("workspaces/acme").await;
+    let workspace_path = format!("/tg_{}?", text(&workspace["id"]).replace('-', ""));
+    let main_database = &gateway.setup.database;
+    let main_path = format!("/{}?", main_database.text("current_database()").await);
+    let workspace_database = Database {
+        url: main_database.url.replace(&main_path, &workspace_path),
+    };
+    eventually("the purged agent's memories are deleted", async || {
+        workspace_database
+            .count("toolgate_memory.agent_memories")
+            .await
+            == 1
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn embeddings_are_backfilled_after_an_outage_or_a_change_of_model() {
+    let is_up = Arc::new(AtomicBool::new(true));
+    let embedder = embedder(Arc::clone(&is_up)).await;
+    let gateway = with_embedder(Setup::new().await, &embedder, "m")
+        .start()
+        .await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+    let agent = gateway.agent("bot", json!({"memory_enabled": true})).await;
+    let store = json!([{"content": "Her dog is Rex"}, {"content": "The flight is AB123"}, {"content": "The flight is CD456"}]);
+    call_memory_tool(&agent, "commit", json!({ "store": store }))
+        .await
+        .assert_success();
+    let best = async |agent: &Agent, query| {
+        contents(agent, "search", json!({"query": query, "limit": 1})).await[0].clone()
+    };
+    assert_eq!(best(&agent, "pet").await, "Her dog is Rex");
+    assert_eq!(best(&agent, "travel ab123").await, "The flight is AB123");
+
+    is_up.store(false, Relaxed);
+    call_memory_tool(
+        &agent,
+        "commit",
+        json!({"store": [{"content": "poison"}, {"content": "She likes green tea"}]}),
+    )
+    .await
+    .assert_success();
+    let found = call_memory_tool(&agent, "search", json!({"query": "green"}))
+        .await
+        .json();
+    assert!(text(&found["note"]).contains("unreachable"), "{found}");
+    assert_eq!(
+        found["items"][0]["content"], "She likes green tea",
+        "{found}"
+    );
+    is_up.store(true, Relaxed);
+    eventually("it is found by meaning", async || {
+        best(&agent, "drink").await == "She likes green tea"
+    })
+    .await;
+    assert_eq!(best(&agent, "poisons").await, "poison");
+
+    let gateway = with_embedder(gateway.stop(), &embedder, "wider")
+        .start()
+        .await;
+    eventually("all are embedded anew", async || {
+        best(&agent.at(&gateway), "pet").await == "Her dog is Rex"
+    })
+    .await;
+}

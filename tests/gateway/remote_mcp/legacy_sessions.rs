@@ -1,0 +1,83 @@
+//! When a call to a legacy server is sent again in a new session.
+
+use super::mock::{rpc_result, tool};
+use crate::support::*;
+
+/// Starts a legacy server that opens a new session for each `initialize`.
+///
+/// `reply` gets each call and ping with its session's id. If it returns `None`, the server responds with success.
+async fn legacy_server(
+    reply: impl Fn(&Value, &str) -> Option<Response> + Send + Sync + 'static,
+) -> (Gateway, Agent, Upstream) {
+    let upstream = Upstream::start(move |request| {
+        let message: Value = serde_json::from_slice(request.body()).unwrap_or_default();
+        match message["method"].as_str() {
+            Some("initialize") => {
+                let mut response = rpc_result(
+                    &message,
+                    json!({"protocolVersion": "2025-11-25", "capabilities": {}}),
+                );
+                response
+                    .headers_mut()
+                    .insert("mcp-session-id", message["id"].to_string().parse().unwrap());
+                response
+            }
+            Some("tools/list") => rpc_result(&message, json!({"tools": [tool("act", "")]})),
+            Some("tools/call" | "ping") => {
+                let session = request.headers()["mcp-session-id"].to_str().unwrap();
+                let success = || rpc_result(&message, json!({"content": [], "isError": false}));
+                reply(&message, session).unwrap_or_else(success)
+            }
+            Some("server/discover") => respond(400, &[], ""),
+            _ => respond(202, &[], ""),
+        }
+    })
+    .await;
+    let gateway = Gateway::start().await;
+    gateway
+        .admin(
+            "PUT workspaces/acme",
+            json!({"mcp_servers": {"far": {"url": upstream.url}}}),
+        )
+        .await;
+    let agent = gateway.agent("bot", json!({"tools": ["*"]})).await;
+    (gateway, agent, upstream)
+}
+
+fn count_tool_calls(upstream: &Upstream) -> usize {
+    upstream
+        .requests()
+        .iter()
+        .filter(|request| String::from_utf8_lossy(request.body()).contains("tools/call"))
+        .count()
+}
+
+#[tokio::test]
+async fn an_error_that_only_mentions_a_session_does_not_repeat_the_call() {
+    let (_gateway, agent, upstream) = legacy_server(|message, _| {
+        (message["method"] == "tools/call").then(|| respond(400, &[], "session_id is required"))
+    })
+    .await;
+    assert_eq!(
+        agent.call("far_act", json!({})).await.error_code(),
+        "UPSTREAM_ERROR"
+    );
+    assert_eq!(count_tool_calls(&upstream), 1);
+}
+
+#[tokio::test]
+async fn a_call_is_sent_again_when_its_session_is_gone() {
+    for status in [404, 400] {
+        let first_session = std::sync::OnceLock::new();
+        let (_gateway, agent, upstream) = legacy_server(move |_, session| {
+            let expired_session = first_session.get_or_init(|| session.to_owned());
+            (session == expired_session).then(|| respond(status, &[], "no"))
+        })
+        .await;
+        assert!(
+            agent.call("far_act", json!({})).await.is_success(),
+            "{status}"
+        );
+        assert_eq!(count_tool_calls(&upstream), 2, "{status}");
+    }
+}
