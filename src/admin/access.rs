@@ -9,7 +9,7 @@ use crate::http::{ApiError, bearer};
 use crate::json::truncate;
 use crate::store::audit::Actor;
 use crate::store::keys;
-use crate::store::resources::{Collection, Resource};
+use crate::store::resources::{self, Collection, Resource};
 
 #[derive(Debug, Clone)]
 pub enum Caller {
@@ -24,11 +24,10 @@ impl Caller {
 
     /// The operator counts as a workspace of its own.
     pub(super) fn workspace(&self) -> WorkspaceId {
-        WorkspaceId(if let Self::Workspace { id, .. } = self {
-            *id
-        } else {
-            Uuid::nil()
-        })
+        match self {
+            Self::Operator => WorkspaceId::OPERATOR,
+            Self::Workspace { id, .. } => WorkspaceId(*id),
+        }
     }
 
     pub fn actor(&self) -> Actor {
@@ -38,16 +37,18 @@ impl Caller {
         }
     }
 
-    /// `deed` completes "only the operator may".
-    pub fn must_be_operator(&self, deed: &str) -> Result<(), ApiError> {
+    /// `action` completes "only the operator may".
+    pub fn must_be_operator(&self, action: &str) -> Result<(), ApiError> {
         if self.is_operator() {
             Ok(())
         } else {
-            Err(ApiError::forbidden(format!("only the operator may {deed}")))
+            Err(ApiError::forbidden(format!(
+                "only the operator may {action}"
+            )))
         }
     }
 
-    /// The answer does not depend on whether the other workspace exists.
+    /// The error does not depend on whether the other workspace exists.
     pub(super) fn must_own(&self, workspace: &str) -> Result<(), ApiError> {
         match self {
             Self::Workspace { id, slug, .. }
@@ -69,21 +70,21 @@ impl Admin {
                 "send the admin token or a workspace key as `Authorization: Bearer <token>`",
             )
         };
-        self.holder_of(bearer(headers).ok_or_else(refused)?)
+        self.caller_with_token(bearer(headers).ok_or_else(refused)?)
             .await?
             .ok_or_else(refused)
     }
 
-    /// What cannot be a workspace key is judged without PostgreSQL, so metrics can be read while it is down.
-    pub(super) async fn holder_of(&self, token: &[u8]) -> Result<Option<Caller>, ApiError> {
+    /// Only a workspace key needs PostgreSQL, so the operator can read metrics while it is down.
+    pub(super) async fn caller_with_token(&self, token: &[u8]) -> Result<Option<Caller>, ApiError> {
         let digest = Digest::of(token);
         if digest != self.token && !token.starts_with(KeyScope::Workspace.prefix().as_bytes()) {
             return Ok(None);
         }
-        self.holder_of_digest(digest).await
+        self.caller_with_digest(digest).await
     }
 
-    pub(super) async fn holder_of_digest(
+    pub(super) async fn caller_with_digest(
         &self,
         digest: Digest,
     ) -> Result<Option<Caller>, ApiError> {
@@ -102,19 +103,11 @@ impl Admin {
         name: &str,
     ) -> Result<Resource, ApiError> {
         caller.must_own(name)?;
-        // By id, because another workspace's slug could be spelled like this one's id.
-        let own = if let Caller::Workspace { id, .. } = caller {
-            Some(*id)
-        } else {
-            None
-        };
-        let found = match own {
-            Some(id) => crate::store::resources::by_id(&self.store().pool, id).await?,
-            None => {
-                Collection::WORKSPACES
-                    .find(&self.store().pool, name)
-                    .await?
-            }
+        let pool = &self.store().pool;
+        let found = match caller {
+            // By id, because another workspace's slug could be spelled like this one's id.
+            Caller::Workspace { id, .. } => resources::by_id(pool, *id).await?,
+            Caller::Operator => Collection::WORKSPACES.find(pool, name).await?,
         };
         found.ok_or_else(|| missing(Collection::WORKSPACES, name))
     }

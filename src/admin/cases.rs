@@ -1,108 +1,129 @@
 //! Listing and deciding approvals, escalations, config requests and proposals.
 
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde_json::json;
 
-use super::{Admin, Query, Request};
+use super::route::FromFields;
+use super::{Admin, Caller, Query};
 use crate::approvals::case_store::CaseStore;
-use crate::approvals::{CaseKind, Status};
-use crate::config::{self, WorkspaceId};
-use crate::http::{ApiError, read_fields};
+use crate::approvals::{CaseKind, CaseView, Status};
+use crate::config::{self, Fields, WorkspaceId};
+use crate::http::{ApiError, Page};
 use crate::providers::builder::Proposal;
 use crate::store::resources::{self, Resource};
 use crate::store::{BEGIN_WRITE, ConfigTransaction};
 
 const MAX_REPLY_LEN: usize = 64 << 10;
 
-fn case_store(workspace: &Resource, topic: CaseKind) -> CaseStore {
-    CaseStore {
-        workspace: WorkspaceId(workspace.id),
-        topic,
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Decision {
+    /// The agent is told this.
+    pub reason: Option<String>,
+}
+
+impl FromFields for Decision {
+    fn from_fields(fields: &mut Fields<'_>) -> Option<Self> {
+        let reason = read_reply(fields, "reason")?;
+        let reason = Some(reason).filter(|reason| !reason.trim().is_empty());
+        Some(Self { reason })
     }
 }
 
-/// An answer is required, and a reason is not.
-fn reply(topic: CaseKind, request: &Request<'_>) -> Result<Option<String>, ApiError> {
-    let name = topic.reply_name();
-    read_fields(&request.body, |fields| {
-        match fields
-            .optional::<String>(name)
-            .filter(|text| !text.trim().is_empty())
-        {
-            Some(text) if text.len() > MAX_REPLY_LEN => {
-                fields.fail(format!("`{name}` is at most {} KB", MAX_REPLY_LEN >> 10))
-            }
-            None if topic == CaseKind::Escalation => fields.fail(format!("`{name}` is required")),
-            text => Some(text),
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Answer {
+    pub answer: String,
+}
+
+impl FromFields for Answer {
+    fn from_fields(fields: &mut Fields<'_>) -> Option<Self> {
+        let answer = read_reply(fields, "answer")?;
+        if answer.trim().is_empty() {
+            return fields.fail("`answer` is required");
         }
-    })
+        Some(Self { answer })
+    }
+}
+
+/// A reply that is left out is empty.
+fn read_reply(fields: &mut Fields<'_>, key: &'static str) -> Option<String> {
+    let text: String = fields.or_default(key);
+    if text.len() > MAX_REPLY_LEN {
+        return fields.fail(format!("`{key}` is at most {} KB", MAX_REPLY_LEN >> 10));
+    }
+    Some(text)
+}
+
+fn parse_status(text: &str) -> Result<Status, ApiError> {
+    serde_json::from_value(json!(text.to_lowercase()))
+        .map_err(|error| ApiError::invalid(format!("`status`: {error}")))
+}
+
+fn case_store(workspace: &Resource, kind: CaseKind) -> CaseStore {
+    CaseStore {
+        workspace: WorkspaceId(workspace.id),
+        kind,
+    }
 }
 
 impl Admin {
     pub(super) async fn cases(
         &self,
         workspace: &Resource,
-        topic: CaseKind,
+        kind: CaseKind,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let status = query
-            .text("status")
-            .map(|given| serde_json::from_value(json!(given.to_lowercase())))
-            .transpose();
-        let status = status.map_err(|error| ApiError::invalid(format!("`status`: {error}")))?;
-        let (agent, page) = (self.agent_of(workspace, query).await?, query.page()?);
-        let cases = case_store(workspace, topic)
-            .page(&self.store().pool, agent, status, page.after, page.wanted())
+    ) -> Result<Page<CaseView>, ApiError> {
+        let status = query.text("status").map(parse_status).transpose()?;
+        let agent = self.agent_of(workspace, query).await?;
+        let paging = query.paging()?;
+        let pool = &self.store().pool;
+        let cases = case_store(workspace, kind)
+            .page(pool, agent, status, paging.after, paging.fetch_limit())
             .await?;
-        Ok(page.answer_with(cases, |case| case.id, |case| case.to_json()))
+        let page = paging.page(cases, |case| case.id);
+        Ok(page.map(|case| case.view()))
     }
 
     pub(super) async fn case(
         &self,
         workspace: &Resource,
-        topic: CaseKind,
+        kind: CaseKind,
         id: &str,
-    ) -> Result<Value, ApiError> {
-        let case_store = case_store(workspace, topic);
-        Ok(case_store
-            .find(&self.store().pool, id)
-            .await?
-            .ok_or_else(|| case_store.missing())?
-            .to_json())
+    ) -> Result<CaseView, ApiError> {
+        let case_store = case_store(workspace, kind);
+        let case = case_store.find(&self.store().pool, id).await?;
+        let case = case.ok_or_else(|| case_store.missing())?;
+        Ok(case.view())
     }
 
     pub(super) async fn decide(
         &self,
+        caller: &Caller,
         workspace: &Resource,
-        topic: CaseKind,
+        kind: CaseKind,
         id: &str,
-        verdict: Status,
-        request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        let (reply, mut transaction) = (
-            reply(topic, &request)?,
-            self.store().pool.begin_with(BEGIN_WRITE).await?,
-        );
-        let case = case_store(workspace, topic)
-            .decide(
-                &mut transaction,
-                request.caller.actor(),
-                id,
-                verdict,
-                reply.as_deref(),
-            )
+        decision: Status,
+        reply: Option<String>,
+    ) -> Result<CaseView, ApiError> {
+        let mut transaction = self.store().pool.begin_with(BEGIN_WRITE).await?;
+        let actor = caller.actor();
+        let case = case_store(workspace, kind)
+            .decide(&mut transaction, actor, id, decision, reply.as_deref())
             .await?;
         transaction.commit().await?;
-        Ok(case.to_json())
+        Ok(case.view())
     }
 
     /// The decision, the agent's new config and the request that it answers are one transaction.
     pub(super) async fn accept_proposal(
         &self,
+        caller: &Caller,
         workspace: &Resource,
         id: &str,
-        request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        let (reason, actor) = (reply(CaseKind::Proposal, &request)?, request.caller.actor());
+        reason: Option<String>,
+    ) -> Result<CaseView, ApiError> {
+        let actor = caller.actor();
         let mut edit = ConfigTransaction::begin(self.store(), actor).await?;
         let case = case_store(workspace, CaseKind::Proposal)
             .decide(edit.db(), actor, id, Status::Accepted, reason.as_deref())
@@ -146,6 +167,6 @@ impl Admin {
                 .await?;
         }
         self.wait_published(edit.commit().await?).await?;
-        Ok(case.to_json())
+        Ok(case.view())
     }
 }

@@ -1,17 +1,47 @@
-//! Deleting a resource, restoring one, and saying what data would go with it.
+//! Deleting a resource, and restoring one.
 
-use chrono::Utc;
-use serde_json::{Value, json};
+use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
+use serde::Serialize;
 use uuid::Uuid;
 
 use super::access::missing;
 use super::apply::check_disabled;
+use super::data_counts::DataCounts;
+use super::view::ResourceView;
 use super::{Admin, Caller, Query, Request};
-use crate::config::{WorkspaceId, WorkspaceSettings};
-use crate::http::ApiError;
+use crate::config::WorkspaceSettings;
+use crate::http::{ApiError, Page};
 use crate::json::truncate;
 use crate::store::resources::{Collection, Kind};
 use crate::store::{ConfigTransaction, baselines, deleted};
+
+#[derive(Serialize, JsonSchema)]
+pub struct Deletion {
+    id: Uuid,
+    /// False after a dry run.
+    deleted: bool,
+    /// For a kind that can be restored. Null after a purge.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    restorable_until: Option<Option<DateTime<Utc>>>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    dry_run: bool,
+    /// After a dry run, the data that would be deleted with it. Null for a kind that has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    data: Option<Option<DataCounts>>,
+}
+
+impl Deletion {
+    pub(super) fn of(id: Uuid) -> Self {
+        Self {
+            id,
+            deleted: true,
+            restorable_until: None,
+            dry_run: false,
+            data: None,
+        }
+    }
+}
 
 impl Admin {
     /// With `?purge` it also takes one that is already deleted, if none of that name is served.
@@ -20,7 +50,7 @@ impl Admin {
         collection: Collection,
         name: &str,
         request: Request<'_>,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<Deletion, ApiError> {
         let is_purge = request.query.flag("purge")?;
         let mut edit = ConfigTransaction::begin(self.store(), request.caller.actor()).await?;
         let id = match collection.find(edit.db(), name).await? {
@@ -40,24 +70,24 @@ impl Admin {
                 earlier.ok_or_else(|| missing(collection, name))?.id
             }
         };
-        let mut answer = json!({"id": id, "deleted": true});
+        let mut deletion = Deletion::of(id);
         if collection.kind.is_restorable() {
-            answer["restorable_until"] =
-                json!((!is_purge).then(|| Utc::now() + deleted::RETENTION));
+            let until = (!is_purge).then(|| Utc::now() + deleted::RETENTION);
+            deletion.restorable_until = Some(until);
         }
         if request.query.flag("dry_run")? {
             drop(edit);
-            answer["deleted"] = false.into();
-            answer["dry_run"] = true.into();
-            answer["data"] = json!(self.data_of(collection, id).await?);
-            return Ok(answer);
+            deletion.deleted = false;
+            deletion.dry_run = true;
+            deletion.data = Some(self.data_of(collection, id).await?);
+            return Ok(deletion);
         }
         if is_purge {
             edit.purge(&[id]).await?;
             baselines::forget_workspace(edit.db(), id).await?;
         }
         self.wait_published(edit.commit().await?).await?;
-        Ok(answer)
+        Ok(deletion)
     }
 
     pub(super) async fn restore(
@@ -65,7 +95,7 @@ impl Admin {
         caller: &Caller,
         collection: Collection,
         name: &str,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<ResourceView, ApiError> {
         let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
         let unknown = || {
             ApiError::not_found(format!(
@@ -77,7 +107,7 @@ impl Admin {
             .await?
             .ok_or_else(unknown)?;
         if !collection.named(edit.db(), &[&gone.slug]).await?.is_empty() {
-            let (slug, id) = (&gone.slug, gone.id);
+            let deleted::Deleted { slug, id, .. } = &gone;
             return Err(ApiError::conflict(format!(
                 "a new `{slug}` has taken its name; delete that, and then restore `{id}`"
             )));
@@ -99,47 +129,20 @@ impl Admin {
                 }
             }
         }
-        let mut answer = self.get(caller, row).await?;
-        answer["warnings"] = warnings.into();
-        Ok(answer)
+        let mut view = self.get(caller, row).await?;
+        view.warnings = Some(warnings);
+        Ok(view)
     }
 
     pub(super) async fn list_deleted(
         &self,
         workspace: Option<Uuid>,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let page = query.page()?;
-        let rows = deleted::page(&self.store().pool, workspace, page.after, page.wanted()).await?;
-        Ok(page.answer_with(rows, deleted::Deleted::cursor, |row| row.to_json()))
-    }
-
-    /// Counts what a resource holds besides its config. `None` for a kind that holds nothing.
-    pub(super) async fn data_of(
-        &self,
-        collection: Collection,
-        id: Uuid,
-    ) -> Result<Option<Value>, ApiError> {
-        let (pool, memories) = (&self.store().pool, &self.workspace_services.memories);
-        let workspace = WorkspaceId(collection.workspace.unwrap_or(id));
-        let count_leads = sqlx::query_scalar(
-            "SELECT count(*) FROM leads WHERE list_id IN (SELECT id FROM all_resources WHERE id = $1 OR workspace_id = $1)",
-        );
-        let leads: i64 = count_leads.bind(id).fetch_one(pool).await?;
-        Ok(match collection.kind {
-            Kind::Agent => Some(json!({"memories": memories.count(workspace, Some(id)).await?})),
-            Kind::LeadList => Some(json!({ "leads": leads })),
-            Kind::Workspace => {
-                let (files, file_bytes) = self.workspace_services.files.totals(workspace).await?;
-                Some(json!({
-                    "database_bytes": self.workspace_services.databases.size(workspace).await?,
-                    "memories": memories.count(workspace, None).await?,
-                    "files": files,
-                    "file_bytes": file_bytes,
-                    "leads": leads,
-                }))
-            }
-            _ => None,
-        })
+    ) -> Result<Page<deleted::Restorable>, ApiError> {
+        let paging = query.paging()?;
+        let pool = &self.store().pool;
+        let rows = deleted::page(pool, workspace, paging.after, paging.fetch_limit()).await?;
+        let page = paging.page(rows, deleted::Deleted::cursor);
+        Ok(page.map(deleted::Deleted::view))
     }
 }

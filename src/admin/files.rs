@@ -1,25 +1,69 @@
 //! A workspace's files, streamed both ways.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 use http_body_util::BodyExt;
-use hyper::body::Body;
-use serde_json::{Value, json};
+use hyper::body::{Body, Incoming};
+use schemars::JsonSchema;
+use serde::Serialize;
 
+use super::openapi::FileContent;
 use super::{Admin, Query, Request};
 use crate::config::{WorkspaceId, WorkspaceSettings};
-use crate::http::{ApiError, Response};
+use crate::http::{ApiError, Page};
 use crate::store::resources::Resource;
-use crate::workspace::files::{File, FileError, NewFile, Overwrite};
+use crate::workspace::files::{File, FileError, LinkedFile, NewFile, Overwrite};
 
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 
-fn decoded(name: &str) -> Result<std::borrow::Cow<'_, str>, ApiError> {
+#[derive(Serialize, JsonSchema)]
+pub struct FilePage {
+    #[serde(flatten)]
+    page: Page<File>,
+    /// The size of all of the workspace's files.
+    used_bytes: i64,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct DeletedFile {
+    name: String,
+    deleted: bool,
+}
+
+fn decode_name(name: &str) -> Result<Cow<'_, str>, ApiError> {
     percent_encoding::percent_decode_str(name)
         .decode_utf8()
         .map_err(|_| ApiError::invalid("a file's name is UTF-8"))
+}
+
+fn declared_content_type(headers: &HeaderMap) -> Option<&str> {
+    let content_type = headers.get(CONTENT_TYPE)?.to_str().ok()?;
+    // Clients send these two when they have been given no type.
+    let defaults = [
+        "application/x-www-form-urlencoded",
+        "application/octet-stream",
+    ];
+    (!defaults.contains(&content_type)).then_some(content_type)
+}
+
+fn chunks(body: &mut Incoming) -> BoxStream<'_, Result<Bytes, FileError>> {
+    let chunks = futures_util::stream::unfold(body.into_data_stream(), async |mut body| {
+        let chunk = match tokio::time::timeout(MAX_PAUSE, body.next()).await {
+            Ok(None) => return None,
+            Ok(Some(Ok(chunk))) => Ok(chunk),
+            Ok(Some(Err(_))) | Err(_) => Err(FileError::Invalid(
+                "the body stalled or was cut short, so nothing was stored".into(),
+            )),
+        };
+        Some((chunk, body))
+    });
+    chunks.boxed()
 }
 
 impl Admin {
@@ -27,45 +71,34 @@ impl Admin {
         &self,
         workspace: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let (files, id, page) = (
-            &self.workspace_services.files,
-            WorkspaceId(workspace.id),
-            query.page::<String>()?,
-        );
+    ) -> Result<FilePage, ApiError> {
+        let files = &self.workspace_services.files;
+        let workspace = WorkspaceId(workspace.id);
+        let paging = query.paging::<String>()?;
+        let prefix = query.text("prefix").unwrap_or_default();
+        let after = paging.after.as_deref();
         let found = files
-            .page(
-                id,
-                query.text("prefix").unwrap_or_default(),
-                None,
-                page.after.as_deref(),
-                page.wanted(),
-            )
+            .page(workspace, prefix, None, after, paging.fetch_limit())
             .await?;
-        let mut answer = page.answer(found, |file| file.name.clone());
-        let (_, used_bytes) = files.totals(id).await?;
-        answer["used_bytes"] = used_bytes.into();
-        Ok(answer)
+        let page = paging.page(found, |file| file.name.clone());
+        let (_, used_bytes) = files.totals(workspace).await?;
+        Ok(FilePage { page, used_bytes })
     }
 
     async fn file(&self, workspace: &Resource, name: &str) -> Result<File, ApiError> {
-        Ok(self
-            .workspace_services
-            .files
-            .find(WorkspaceId(workspace.id), &decoded(name)?)
-            .await?)
+        let files = &self.workspace_services.files;
+        let name = decode_name(name)?;
+        Ok(files.find(WorkspaceId(workspace.id), &name).await?)
     }
 
     pub(super) async fn download(
         &self,
         workspace: &Resource,
         name: &str,
-    ) -> Result<Response, ApiError> {
-        Ok(self
-            .workspace_services
-            .files
-            .download(&self.file(workspace, name).await?)
-            .await?)
+    ) -> Result<FileContent, ApiError> {
+        let file = self.file(workspace, name).await?;
+        let response = self.workspace_services.files.download(&file).await?;
+        Ok(FileContent(response))
     }
 
     pub(super) async fn upload(
@@ -73,58 +106,34 @@ impl Admin {
         workspace: &Resource,
         name: &str,
         request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        let (headers, body) = request
-            .stream
-            .ok_or_else(|| ApiError::invalid("a file is sent as the request's body"))?;
-        // Clients send these two when they have been told no type.
-        let is_told = |kind: &&str| {
-            !matches!(
-                *kind,
-                "application/x-www-form-urlencoded" | "application/octet-stream"
-            )
+    ) -> Result<LinkedFile, ApiError> {
+        let Some((headers, body)) = request.stream else {
+            return Err(ApiError::invalid("a file is sent as the request's body"));
         };
         let new = NewFile {
             workspace: WorkspaceId(workspace.id),
             quota_mb: workspace.body::<WorkspaceSettings>()?.quotas.files_mb,
-            name: &decoded(name)?,
-            content_type: headers
-                .get(CONTENT_TYPE)
-                .and_then(|kind| kind.to_str().ok())
-                .filter(is_told),
+            name: &decode_name(name)?,
+            content_type: declared_content_type(&headers),
             size: body.size_hint().exact(),
             agent: None,
             overwrite: Overwrite::Any,
         };
-        let chunks = futures_util::stream::unfold(body.into_data_stream(), async |mut body| {
-            let next = tokio::time::timeout(MAX_PAUSE, body.next())
-                .await
-                .map_or(Some(None), |next| next.map(Result::ok))?;
-            Some((
-                next.ok_or_else(|| {
-                    FileError::Invalid(
-                        "the body stalled or was cut short, so nothing was stored".into(),
-                    )
-                }),
-                body,
-            ))
-        });
-        Ok(self.workspace_services.files.with_link(
-            &self
-                .workspace_services
-                .files
-                .put(new, chunks.boxed())
-                .await?,
-        ))
+        let files = &self.workspace_services.files;
+        let file = files.put(new, chunks(body)).await?;
+        Ok(files.with_link(file))
     }
 
     pub(super) async fn delete_file(
         &self,
         workspace: &Resource,
         name: &str,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<DeletedFile, ApiError> {
         let file = self.file(workspace, name).await?;
         self.workspace_services.files.delete(&file).await?;
-        Ok(json!({"name": file.name, "deleted": true}))
+        Ok(DeletedFile {
+            name: file.name,
+            deleted: true,
+        })
     }
 }

@@ -1,48 +1,70 @@
 //! Adding, listing and revoking keys. An owner can hold several, so that they rotate with no downtime.
 
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 use uuid::Uuid;
 
 use super::access::missing;
+use super::deletion::Deletion;
+use super::route::FromFields;
 use super::{Admin, Caller, Query};
-use crate::config::KeyScope;
-use crate::http::{ApiError, read_fields};
+use crate::config::{Fields, KeyScope};
+use crate::http::{ApiError, Page};
 use crate::store::ConfigTransaction;
-use crate::store::keys::{self, NewKey};
+use crate::store::keys::{self, KeyInfo, NewKey};
 use crate::store::resources::{Collection, Kind, Resource};
 
 const MAX_KEYS_PER_OWNER: i64 = 100;
+
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct KeyRequest {
+    scope: KeyScope,
+    /// The agent's slug or id, for the scope `agent` alone.
+    agent: Option<String>,
+}
+
+impl FromFields for KeyRequest {
+    fn from_fields(fields: &mut Fields<'_>) -> Option<Self> {
+        let scope = fields.required("scope");
+        let agent = fields.optional("agent");
+        let scope: KeyScope = scope?;
+        if scope == KeyScope::Agent && agent.is_none() {
+            return fields.fail("`agent` is required for an agent's key");
+        }
+        if scope != KeyScope::Agent && agent.is_some() {
+            return fields.fail(format!("a {} key has no `agent`", scope.name()));
+        }
+        Some(Self { scope, agent })
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct CreatedKey {
+    id: Uuid,
+    scope: KeyScope,
+    /// It is shown only this once.
+    key: String,
+    /// The endpoint that an agent's or a Builder's key opens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mcp_url: Option<String>,
+}
 
 impl Admin {
     pub(super) async fn add_key(
         &self,
         caller: &Caller,
         workspace: &Resource,
-        body: &Value,
-    ) -> Result<Value, ApiError> {
-        let (scope, agent) = read_fields(body, |fields| {
-            match (fields.required("scope"), fields.optional::<String>("agent")) {
-                (Some(KeyScope::Agent), None) => {
-                    fields.fail("`agent` is required for an agent's key")
-                }
-                (Some(scope), Some(_)) if scope != KeyScope::Agent => {
-                    fields.fail(format!("a {} key has no `agent`", scope.name()))
-                }
-                (scope, agent) => Some((scope?, agent)),
-            }
-        })?;
+        request: KeyRequest,
+    ) -> Result<CreatedKey, ApiError> {
+        let scope = request.scope;
         let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
-        let agents = Collection::of(workspace.id, Kind::Agent);
-        let agent = match agent {
-            Some(name) => Some(
-                agents
-                    .find(edit.db(), &name)
-                    .await?
-                    .ok_or_else(|| missing(agents, &name))?
-                    .id,
-            ),
-            None => None,
-        };
+        let mut agent = None;
+        if let Some(name) = request.agent {
+            let agents = Collection::of(workspace.id, Kind::Agent);
+            let row = agents.find(edit.db(), &name).await?;
+            agent = Some(row.ok_or_else(|| missing(agents, &name))?.id);
+        }
         if keys::count(edit.db(), workspace.id, agent).await? >= MAX_KEYS_PER_OWNER {
             return Err(ApiError::conflict(format!(
                 "it already has {MAX_KEYS_PER_OWNER} keys; revoke one first"
@@ -50,32 +72,38 @@ impl Admin {
         }
         let key = NewKey::mint(scope, workspace.id, agent);
         keys::insert(&mut edit, std::slice::from_ref(&key)).await?;
-        let mut answer = json!({"id": key.id, "scope": scope.name(), "key": key.key});
+        let mut mcp_url = None;
         if let Some(agent) = agent {
             edit.touch(agent).await?;
-            answer["mcp_url"] = self.mcp_url(agent).into();
+            mcp_url = Some(self.mcp_url(agent));
         } else if scope == KeyScope::Builder {
             edit.touch(workspace.id).await?;
-            answer["mcp_url"] = self.builder_url(workspace.id).into();
+            mcp_url = Some(self.builder_url(workspace.id));
         }
         self.wait_published(edit.commit().await?).await?;
-        Ok(answer)
+        Ok(CreatedKey {
+            id: key.id,
+            scope,
+            key: key.key,
+            mcp_url,
+        })
     }
 
     pub(super) async fn list_keys(
         &self,
         workspace: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let page = query.page::<Uuid>()?;
+    ) -> Result<Page<KeyInfo>, ApiError> {
+        let paging = query.paging::<Uuid>()?;
+        let after = paging.after.unwrap_or_default();
         let keys = keys::page(
             &self.store().pool,
             workspace.id,
-            page.after.unwrap_or_default(),
-            page.wanted(),
+            after,
+            paging.fetch_limit(),
         )
         .await?;
-        Ok(page.answer(keys, |key| key.id))
+        Ok(paging.page(keys, |key| key.id))
     }
 
     pub(super) async fn revoke_key(
@@ -83,7 +111,7 @@ impl Admin {
         caller: &Caller,
         workspace: &Resource,
         id: &str,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<Deletion, ApiError> {
         let unknown = || ApiError::not_found("this workspace has no key with that id");
         let id: Uuid = id.parse().map_err(|_| unknown())?;
         let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
@@ -91,6 +119,6 @@ impl Admin {
             return Err(unknown());
         }
         self.wait_published(edit.commit().await?).await?;
-        Ok(json!({"id": id, "deleted": true}))
+        Ok(Deletion::of(id))
     }
 }

@@ -1,15 +1,24 @@
 //! A list's leads: reading, importing, exporting and deleting them.
 
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::{Value, json};
 use sqlx::{Postgres, Transaction};
 
+use super::openapi::CsvFile;
 use super::{Admin, Query, Request};
 use crate::config::LeadList;
-use crate::http::{ApiError, Response, csv_response};
+use crate::http::{ApiError, Page, csv_response};
 use crate::store::BEGIN_WRITE;
 use crate::store::audit::{self, AuditEvent};
 use crate::store::resources::Resource;
-use crate::workspace::leads::{Filter, Leads, MergeError, Update, sheet};
+use crate::workspace::leads::{Filter, Lead, Leads, MergeCounts, MergeError, Update, sheet};
+
+#[derive(Serialize, JsonSchema)]
+pub struct DeletedLead {
+    key: String,
+    deleted: bool,
+}
 
 fn filter(query: &Query) -> Filter<'_> {
     Filter {
@@ -26,67 +35,68 @@ async fn commit(
     action: &'static str,
     detail: Value,
 ) -> sqlx::Result<()> {
-    let deed = AuditEvent {
+    let event = AuditEvent {
         workspace_id: list.workspace_id,
         action,
         target: format!("lead_lists.{}", list.slug),
         detail,
     };
-    audit::record(&mut transaction, request.caller.actor(), &[deed]).await?;
+    audit::record(&mut transaction, request.caller.actor(), &[event]).await?;
     transaction.commit().await
 }
 
 impl Admin {
-    pub(super) async fn leads(&self, list: &Resource, query: &Query) -> Result<Value, ApiError> {
-        let (page, db) = (
-            query.page::<String>()?,
-            &mut *self.store().pool.acquire().await?,
-        );
+    pub(super) async fn leads(
+        &self,
+        list: &Resource,
+        query: &Query,
+    ) -> Result<Page<Lead>, ApiError> {
+        let paging = query.paging::<String>()?;
+        let db = &mut *self.store().pool.acquire().await?;
+        let after = paging.after.as_deref();
+        let limit = Some(paging.fetch_limit());
         let leads = Leads(list.id)
-            .page(
-                db,
-                &filter(query),
-                page.after.as_deref(),
-                Some(page.wanted()),
-            )
+            .page(db, &filter(query), after, limit)
             .await?;
-        Ok(page.answer(leads, |lead| lead.key.clone()))
+        Ok(paging.page(leads, |lead| lead.key.clone()))
     }
 
     pub(super) async fn export_leads(
         &self,
         list: &Resource,
         query: &Query,
-    ) -> Result<Response, ApiError> {
-        let (config, db): (LeadList, _) = (list.body()?, &mut *self.store().read_only().await?);
-        let (names, leads) = (
-            Leads(list.id).field_names(db).await?,
-            Leads(list.id).page(db, &filter(query), None, None).await?,
-        );
+    ) -> Result<CsvFile, ApiError> {
+        let config: LeadList = list.body()?;
+        let db = &mut *self.store().read_only().await?;
+        let names = Leads(list.id).field_names(db).await?;
+        let leads = Leads(list.id).page(db, &filter(query), None, None).await?;
         tokio::task::block_in_place(|| csv_response(sheet::rows_of(&config, &names, &leads)))
+            .map(CsvFile)
     }
 
     pub(super) async fn import_leads(
         &self,
         list: &Resource,
         request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        let (config, is_dry_run): (LeadList, _) = (list.body()?, request.query.flag("dry_run")?);
+    ) -> Result<MergeCounts, ApiError> {
+        let config: LeadList = list.body()?;
+        let is_dry_run = request.query.flag("dry_run")?;
         let names = Leads(list.id)
             .field_names(&mut *self.store().pool.acquire().await?)
             .await?;
-        let refusal = |cause: String| ApiError::invalid(format!("nothing was imported: {cause}"));
+        let not_imported =
+            |cause: String| ApiError::invalid(format!("nothing was imported: {cause}"));
         let text = request.body.as_str().unwrap_or_default();
-        let updates =
-            tokio::task::block_in_place(|| sheet::read(&config, &names, text)).map_err(refusal)?;
+        let updates = tokio::task::block_in_place(|| sheet::read(&config, &names, text))
+            .map_err(not_imported)?;
         let mut transaction = self.store().pool.begin_with(BEGIN_WRITE).await?;
         let merged = match Leads(list.id).merge(&mut transaction, &updates).await {
-            Ok(merged) => json!(merged),
+            Ok(merged) => merged,
             Err(MergeError::Database(error)) => return Err(error.into()),
-            Err(full) => return Err(refusal(full.to_string())),
+            Err(full) => return Err(not_imported(full.to_string())),
         };
         if !is_dry_run {
-            commit(transaction, &request, list, "leads.import", merged.clone()).await?;
+            commit(transaction, &request, list, "leads.import", json!(merged)).await?;
         }
         Ok(merged)
     }
@@ -95,24 +105,23 @@ impl Admin {
         &self,
         list: &Resource,
         request: Request<'_>,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<DeletedLead, ApiError> {
         let key = request
             .query
             .text("key")
             .ok_or_else(|| ApiError::invalid("`key` is required"))?;
         let unknown = || ApiError::not_found("the list has no lead with that key");
         let mut transaction = self.store().pool.begin_with(BEGIN_WRITE).await?;
-        if !Leads(list.id)
-            .remove(
-                &mut transaction,
-                &Update::new(key, []).map_err(|_| unknown())?,
-            )
-            .await?
-        {
+        let lead = Update::new(key, []).map_err(|_| unknown())?;
+        let was_removed = Leads(list.id).remove(&mut transaction, &lead).await?;
+        if !was_removed {
             return Err(unknown());
         }
         // Without the key, which is often a person's address.
         commit(transaction, &request, list, "leads.delete", json!({})).await?;
-        Ok(json!({"key": key, "deleted": true}))
+        Ok(DeletedLead {
+            key: key.to_owned(),
+            deleted: true,
+        })
     }
 }

@@ -5,6 +5,7 @@ pub mod apply;
 mod cases;
 mod credits;
 mod dashboard;
+mod data_counts;
 mod deletion;
 mod files;
 mod history;
@@ -15,6 +16,7 @@ mod openapi;
 mod query;
 mod rekey;
 mod resources;
+mod route;
 mod routes;
 mod servers;
 mod tools;
@@ -32,9 +34,9 @@ pub use access::Caller;
 pub use dashboard::LoginState;
 pub use openapi::document as openapi;
 pub use query::Query;
+use route::{Reply, Request, no_route};
 #[cfg(feature = "harness")]
 pub use routes::all_routes;
-use routes::{Reply, Request};
 
 use crate::config::Digest;
 use crate::http::{
@@ -52,14 +54,14 @@ use crate::workspace::WorkspaceServices;
 const MAX_BODY_LEN: usize = 256 << 20;
 
 pub struct Admin {
-    pub parts: Arc<Registries>,
+    pub registries: Arc<Registries>,
     pub snapshots: Arc<SnapshotHandle>,
     pub egress: Egress,
     /// For listing remote servers' tools.
     pub client: Client,
     pub writer: WriterHandle,
     pub workspace_services: Arc<WorkspaceServices>,
-    pub runner: Box<dyn ToolInvoker>,
+    pub invoker: Box<dyn ToolInvoker>,
     pub buffers: &'static FairLimiter,
     pub login_state: LoginState,
     pub token: Digest,
@@ -70,6 +72,15 @@ pub struct Admin {
 /// Whether a request's body is a file, which is streamed and may take long.
 pub fn takes_file(method: &http::Method, path: &str) -> bool {
     method == http::Method::PUT && path.split('/').nth(5) == Some("files")
+}
+
+/// A CSV file becomes one string.
+fn decode_body(path: &str, bytes: &[u8]) -> Result<Value, ApiError> {
+    if !path.ends_with("/leads.csv") {
+        return parse_body(bytes);
+    }
+    let text = decode_text(bytes).map_err(|error| ApiError::invalid(error.to_string()))?;
+    Ok(text.into())
 }
 
 impl Admin {
@@ -93,33 +104,24 @@ impl Admin {
             .uri
             .path()
             .strip_prefix(prefix)
-            .ok_or_else(routes::no_route)?;
-        let meter = BufferPermit::new(self.buffers, caller.workspace());
-        let (body, stream) = if takes_file(&request.method, request.uri.path()) {
-            (Value::Null, Some((request.headers, body)))
-        } else {
-            let bytes = read_request(body, MAX_BODY_LEN, Some(&meter)).await?;
-            let body = tokio::task::block_in_place(move || match path.ends_with("/leads.csv") {
-                true => decode_text(&bytes)
-                    .map(Value::from)
-                    .map_err(|error| ApiError::invalid(error.to_string())),
-                false => parse_body(&bytes),
-            });
-            (body?, None)
+            .ok_or_else(no_route)?;
+        let buffer = BufferPermit::new(self.buffers, caller.workspace());
+        let mut admin_request = Request {
+            caller,
+            method: &request.method,
+            path,
+            query: &Query::parse(request.uri.query()),
+            body: Value::Null,
+            stream: None,
         };
-        let query = &Query::parse(request.uri.query());
-        let mut response = match self
-            .handle(Request {
-                caller,
-                method: &request.method,
-                path,
-                query,
-                body,
-                stream,
-            })
-            .await?
-        {
-            Reply::Json(answer) => json_response(StatusCode::OK, &answer),
+        if takes_file(&request.method, request.uri.path()) {
+            admin_request.stream = Some((request.headers, body));
+        } else {
+            let bytes = read_request(body, MAX_BODY_LEN, Some(&buffer)).await?;
+            admin_request.body = tokio::task::block_in_place(move || decode_body(path, &bytes))?;
+        }
+        let mut response = match self.handle(admin_request).await? {
+            Reply::Json(value) => json_response(StatusCode::OK, &value),
             Reply::Other(response) => response,
         };
         response
@@ -129,7 +131,7 @@ impl Admin {
     }
 
     /// A request from inside this process. `target` is a path under `/admin/v1/`, with its query.
-    pub async fn ask(
+    pub async fn call_internal(
         &self,
         caller: &Caller,
         method: http::Method,
@@ -137,27 +139,25 @@ impl Admin {
         body: Value,
     ) -> Result<Value, ApiError> {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
-        match self
-            .handle(Request {
-                caller,
-                method: &method,
-                path,
-                query: &Query::parse(Some(query)),
-                body,
-                stream: None,
-            })
-            .await?
-        {
-            Reply::Json(answer) => Ok(answer),
-            Reply::Other(_) => Err(routes::no_route()),
+        let request = Request {
+            caller,
+            method: &method,
+            path,
+            query: &Query::parse(Some(query)),
+            body,
+            stream: None,
+        };
+        match self.handle(request).await? {
+            Reply::Json(value) => Ok(value),
+            Reply::Other(_) => Err(no_route()),
         }
     }
 
     fn store(&self) -> &Store {
-        &self.parts.store
+        &self.registries.store
     }
 
-    /// A write answers only once this replica serves it.
+    /// A write returns only once this replica serves it.
     async fn wait_published(&self, revision: i64) -> Result<(), ApiError> {
         if self.snapshots.wait_for_revision(revision).await {
             return Ok(());

@@ -1,10 +1,14 @@
 //! Connecting a source by OAuth: the connect link, the callback, and the source's status.
 
 use bytes::Bytes;
+use chrono::{DateTime, Utc};
 use http::header::{CACHE_CONTROL, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, StatusCode};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+use uuid::Uuid;
 
+use super::servers::CheckError;
 use super::{Admin, Caller, Query};
 use crate::http::{ApiError, Response, typed_response};
 use crate::json::truncate;
@@ -12,15 +16,28 @@ use crate::providers::AuthScheme;
 use crate::providers::api::{ResolvedSource, StoredSource};
 use crate::providers::remote::StoredServer;
 use crate::store::resources::{self, Kind, Resource};
-use crate::upstream::oauth::{OAuthError, Registration};
+use crate::upstream::oauth::{ConnectionStatus, OAuthError, Registration};
+
+#[derive(Serialize, JsonSchema)]
+pub struct ConnectLink {
+    /// A person opens it in a browser, once.
+    connect_url: String,
+    expires_at: DateTime<Utc>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Disconnected {
+    id: Uuid,
+    oauth: Option<ConnectionStatus>,
+}
 
 impl Admin {
     /// `Open` for whatever does not use OAuth.
-    async fn oauth_access(&self, row: &Resource) -> Result<AuthScheme, ApiError> {
+    async fn oauth_scheme(&self, row: &Resource) -> Result<AuthScheme, ApiError> {
         let cipher = &self.store().cipher;
         if row.kind == Kind::McpServer {
             return StoredServer::read(row, cipher)?
-                .access()
+                .auth_scheme()
                 .map_err(ApiError::internal);
         }
         let stored = row
@@ -31,82 +48,79 @@ impl Admin {
         let Some(stored) = stored.filter(|stored| stored.source.auth.oauth().is_some()) else {
             return Ok(AuthScheme::Open);
         };
-        let catalog = self.parts.catalogs.of(&self.store().pool, &stored).await?;
+        let catalog = self
+            .registries
+            .catalogs
+            .of(&self.store().pool, &stored)
+            .await?;
         Ok(ResolvedSource::new(&stored, &catalog)
             .map_err(ApiError::internal)?
-            .access)
+            .auth_scheme)
     }
 
-    pub(super) async fn add_oauth_status(
+    /// `None` for whatever does not use OAuth.
+    pub(super) async fn oauth_status(
         &self,
         row: &Resource,
-        view: &mut Value,
-    ) -> Result<(), ApiError> {
-        let client = match self.oauth_access(row).await? {
-            AuthScheme::OAuth(client) => Some(client),
+    ) -> Result<Option<ConnectionStatus>, ApiError> {
+        let registration = match self.oauth_scheme(row).await? {
+            AuthScheme::OAuth(registration) => Some(registration),
             AuthScheme::Undiscovered => None,
-            AuthScheme::Open | AuthScheme::Secret(_) => return Ok(()),
+            AuthScheme::Open | AuthScheme::Secret(_) => return Ok(None),
         };
-        view["oauth"] = json!(
-            self.parts
-                .token_store
-                .status(row.id, client.as_deref())
-                .await?
-        );
-        Ok(())
+        let token_store = &self.registries.token_store;
+        Ok(Some(
+            token_store.status(row.id, registration.as_deref()).await?,
+        ))
     }
 
     /// A server's metadata is read again for each link, because its issuer may have moved.
-    pub(super) async fn connect_link(&self, row: &Resource) -> Result<Value, ApiError> {
-        let access = match row.kind {
-            Kind::McpServer => {
-                let found = self
-                    .discover(StoredServer::read(row, &self.store().cipher)?)
-                    .await?;
-                let found = found.map_err(|failure| {
-                    ApiError::invalid(format!(
-                        "cannot connect `{}`: {}",
-                        row.slug, failure.message
-                    ))
-                })?;
-                found.access().map_err(ApiError::internal)?
-            }
-            _ => self.oauth_access(row).await?,
+    pub(super) async fn connect_link(&self, row: &Resource) -> Result<ConnectLink, ApiError> {
+        let scheme = if row.kind == Kind::McpServer {
+            let stored = StoredServer::read(row, &self.store().cipher)?;
+            let stored = self.discover(stored).await.map_err(|error| match error {
+                CheckError::Server(failure) => ApiError::invalid(format!(
+                    "cannot connect `{}`: {}",
+                    row.slug, failure.message
+                )),
+                CheckError::Internal(error) => error,
+            })?;
+            stored.auth_scheme().map_err(ApiError::internal)?
+        } else {
+            self.oauth_scheme(row).await?
         };
-        let link = self
-            .parts
-            .token_store
-            .connect_link(row.id, &*client_of(row, access)?)
-            .await?;
-        let (url, expires_at) = link.ok_or_else(|| {
-            ApiError::invalid("client credentials need no link: the first call connects")
-        })?;
-        Ok(json!({"connect_url": url.as_str(), "expires_at": expires_at}))
+        let registration = registration_of(row, scheme)?;
+        let token_store = &self.registries.token_store;
+        let Some((url, expires_at)) = token_store.connect_link(row.id, &registration).await? else {
+            return Err(ApiError::invalid(
+                "client credentials need no link: the first call connects",
+            ));
+        };
+        Ok(ConnectLink {
+            connect_url: url.into(),
+            expires_at,
+        })
     }
 
     pub(super) async fn disconnect(
         &self,
         caller: &Caller,
         row: &Resource,
-    ) -> Result<Value, ApiError> {
-        match self.oauth_access(row).await? {
-            AuthScheme::Undiscovered => {}
-            access => {
-                self.wait_published(
-                    self.parts
-                        .token_store
-                        .disconnect(caller.actor(), row.id, &*client_of(row, access)?)
-                        .await?,
-                )
-                .await?
-            }
+    ) -> Result<Disconnected, ApiError> {
+        let scheme = self.oauth_scheme(row).await?;
+        if !matches!(scheme, AuthScheme::Undiscovered) {
+            let registration = registration_of(row, scheme)?;
+            let token_store = &self.registries.token_store;
+            let revision = token_store
+                .disconnect(caller.actor(), row.id, &registration)
+                .await?;
+            self.wait_published(revision).await?;
         }
-        let mut answer = json!({"id": row.id});
-        self.add_oauth_status(row, &mut answer).await?;
+        let oauth = self.oauth_status(row).await?;
         if row.kind == Kind::McpServer {
             self.forget_issuer(row.id).await?;
         }
-        Ok(answer)
+        Ok(Disconnected { id: row.id, oauth })
     }
 
     /// Where the authorization server sends a person's browser. It is plain text, so nothing in it can run.
@@ -135,19 +149,19 @@ impl Admin {
     }
 
     async fn finish_connecting(&self, query: &Query) -> Result<String, ApiError> {
-        let used_up =
+        let unknown_link =
             || ApiError::invalid("this link is unknown, used or expired; ask for a new one");
         let pending = self
-            .parts
+            .registries
             .token_store
-            .claim(query.text("state").ok_or_else(used_up)?.as_bytes())
+            .claim(query.text("state").ok_or_else(unknown_link)?.as_bytes())
             .await?
-            .ok_or_else(used_up)?;
+            .ok_or_else(unknown_link)?;
         let row = resources::by_id(&self.store().pool, pending.source)
             .await?
-            .ok_or_else(used_up)?;
-        let client = client_of(&row, self.oauth_access(&row).await?)?;
-        if client
+            .ok_or_else(unknown_link)?;
+        let registration = registration_of(&row, self.oauth_scheme(&row).await?)?;
+        if registration
             .issuer
             .as_ref()
             .is_some_and(|issuer| !issuer.sent(query.text("iss")))
@@ -157,20 +171,20 @@ impl Admin {
             ));
         }
         let code = query.text("code").ok_or_else(|| {
-            let said = ["error", "error_description"]
+            let reason = ["error", "error_description"]
                 .iter()
                 .filter_map(|key| query.text(key))
                 .collect::<Vec<_>>()
                 .join(": ");
             ApiError::invalid(format!(
                 "the authorization server gave no code ({})",
-                truncate(&said, 300)
+                truncate(&reason, 300)
             ))
         })?;
         let connected = self
-            .parts
+            .registries
             .token_store
-            .connect(&pending, &client, code)
+            .connect(&pending, &registration, code)
             .await;
         let revision = connected.map_err(|error| match error {
             OAuthError::Unavailable(_) => ApiError::unavailable(error.to_string()),
@@ -184,9 +198,9 @@ impl Admin {
     }
 }
 
-fn client_of(row: &Resource, access: AuthScheme) -> Result<Box<Registration>, ApiError> {
-    match access {
-        AuthScheme::OAuth(client) => Ok(client),
+fn registration_of(row: &Resource, scheme: AuthScheme) -> Result<Box<Registration>, ApiError> {
+    match scheme {
+        AuthScheme::OAuth(registration) => Ok(registration),
         AuthScheme::Undiscovered => Err(ApiError::conflict(format!(
             "`{}` was edited meanwhile; ask for a new link",
             row.slug

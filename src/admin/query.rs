@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveTime, Utc};
 use serde::de::DeserializeOwned;
 
-use crate::http::{ApiError, Page};
+use crate::http::{ApiError, Paging};
 use crate::json::{nearest, truncate};
 
-const DEFAULT_PAGE: i64 = 100;
-const MAX_PAGE: i64 = 1_000;
+pub const DEFAULT_PAGE_SIZE: i64 = 100;
+pub const MAX_PAGE_SIZE: i64 = 1_000;
 
 #[derive(Default)]
 pub struct Query(HashMap<String, String>);
@@ -95,37 +95,28 @@ impl Query {
         Ok(given?.unwrap_or(self.0.contains_key(name)))
     }
 
-    /// A date is its midnight in UTC. An offset's `+` arrives as a space unless it was encoded.
     pub fn time(&self, name: &str) -> Result<Option<DateTime<Utc>>, ApiError> {
-        self.parsed(
-            name,
-            "a time such as 2026-01-31T12:00:00Z, or a date",
-            |text| {
-                let time = text
-                    .parse()
-                    .or_else(|_| text.replace(' ', "+").parse())
-                    .ok();
-                let time = time.or_else(|| {
-                    Some(
-                        text.parse::<NaiveDate>()
-                            .ok()?
-                            .and_time(NaiveTime::MIN)
-                            .and_utc(),
-                    )
-                });
-                time.filter(|time: &DateTime<Utc>| {
-                    (0..=9_999).contains(&chrono::Datelike::year(time))
-                })
-            },
-        )
+        let expected = "a time such as 2026-01-31T12:00:00Z, or a date";
+        self.parsed(name, expected, parse_time)
     }
 
-    pub fn page<C: DeserializeOwned>(&self) -> Result<Page<C>, ApiError> {
+    pub fn paging<C: DeserializeOwned>(&self) -> Result<Paging<C>, ApiError> {
         let limit = self.parsed("limit", "a number from 1 to 1000", |text| {
-            text.parse().ok().filter(|n| (1..=MAX_PAGE).contains(n))
+            text.parse()
+                .ok()
+                .filter(|n| (1..=MAX_PAGE_SIZE).contains(n))
         });
-        Page::new(limit?.unwrap_or(DEFAULT_PAGE), self.text("cursor")).ok_or_else(|| {
+        Paging::new(limit?.unwrap_or(DEFAULT_PAGE_SIZE), self.text("cursor")).ok_or_else(|| {
             ApiError::invalid("`cursor`: expected the `next_cursor` of an earlier page")
         })
     }
+}
+
+/// A date is its midnight in UTC. An offset's `+` arrives as a space unless it was encoded.
+fn parse_time(text: &str) -> Option<DateTime<Utc>> {
+    let time: DateTime<Utc> = match text.parse::<NaiveDate>() {
+        Ok(date) => date.and_time(NaiveTime::MIN).and_utc(),
+        Err(_) => text.parse().or(text.replace(' ', "+").parse()).ok()?,
+    };
+    (0..=9_999).contains(&time.year()).then_some(time)
 }

@@ -1,15 +1,26 @@
 //! Reading and writing one resource. A write is an `apply` of a config that holds only that resource.
 
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
 
 use super::access::missing;
-use super::apply::Options;
-use super::view::ADDED_FIELDS;
+use super::apply::{Options, Report};
+use super::view::{ResourceView, is_view_key};
 use super::{Admin, Caller, Query, Request};
 use crate::config::{Config, Reader, Slug};
-use crate::http::ApiError;
+use crate::http::{ApiError, Page};
 use crate::json::{member_path, merge};
 use crate::store::resources::{Collection, Kind, Resource};
+
+/// The resource as it was saved, or after a dry run what would change.
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
+pub enum Saved {
+    Resource(Box<ResourceView>),
+    DryRun(Box<Report>),
+}
 
 impl Admin {
     pub(super) async fn list(
@@ -17,31 +28,25 @@ impl Admin {
         caller: &Caller,
         collection: Collection,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let page = query.page::<String>()?;
+    ) -> Result<Page<ResourceView>, ApiError> {
+        let paging = query.paging::<String>()?;
         let rows = match caller {
             Caller::Workspace { slug, .. } if collection == Collection::WORKSPACES => {
                 vec![self.workspace(caller, slug).await?]
             }
             _ => {
-                collection
-                    .page(
-                        &self.store().pool,
-                        page.after.as_deref().unwrap_or_default(),
-                        Some(page.wanted()),
-                    )
-                    .await?
+                let after = paging.after.as_deref().unwrap_or_default();
+                let limit = Some(paging.fetch_limit());
+                collection.page(&self.store().pool, after, limit).await?
             }
         };
-        let mut items = Vec::new();
+        let mut views = Vec::new();
         for row in &rows {
-            let mut item = self.summary(caller, row)?;
-            self.add_health(row, &mut item).await?;
-            items.push(item);
+            let mut view = self.summary(caller, row)?;
+            view.health = self.health(row).await?;
+            views.push(view);
         }
-        Ok(page.answer(items, |item: &Value| {
-            item["slug"].as_str().unwrap_or_default().to_owned()
-        }))
+        Ok(paging.page(views, |view| view.slug.clone()))
     }
 
     pub(super) async fn put(
@@ -50,35 +55,22 @@ impl Admin {
         kind: Kind,
         name: &str,
         request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        let expected = request.query.text("if_version").map(|given| match given {
-            "none" => Ok((kind, None)),
-            _ => u64::from_str_radix(given, 16).map(|version| (kind, Some(version))),
-        });
-        let expected = expected.transpose().map_err(|_| {
-            ApiError::invalid("`if_version`: expected a resource's `version`, or none")
-        })?;
-        let options = Options {
-            expected,
-            ..Options::from_query(request.query)?
-        };
-        let collection = Collection {
-            workspace: workspace.map(|workspace| workspace.id),
-            kind,
-        };
-        if kind == Kind::Workspace {
-            request.caller.must_own(name)?;
+    ) -> Result<Saved, ApiError> {
+        let caller = request.caller;
+        let mut options = Options::from_query(request.query)?;
+        options.spare_data_apis = true;
+        options.refresh |= kind == Kind::McpServer;
+        if let Some(version) = request.query.text("if_version") {
+            options.expected = Some((kind, parse_version(version)?));
         }
+        let collection = collection_in(workspace, kind, caller, name)?;
         let existing = collection.find(&self.store().pool, name).await?;
-        let slug: Slug = existing
-            .as_ref()
-            .map_or(name, |row| &row.slug)
-            .parse()
-            .map_err(ApiError::invalid)?;
+        let slug = existing.as_ref().map_or(name, |row| &row.slug);
+        let slug: Slug = slug.parse().map_err(ApiError::invalid)?;
 
         let mut body = request.body;
         if let Value::Object(members) = &mut body {
-            members.retain(|key, _| !ADDED_FIELDS.contains(&key.as_str()));
+            members.retain(|key, _| !is_view_key(key));
         }
         let nest = |key: &str, inner: Value| Value::from_iter([(key, inner)]);
         let mut document = nest(kind.section(), nest(slug.as_str(), body));
@@ -87,47 +79,24 @@ impl Admin {
             document = nest("workspaces", nest(&workspace.slug, document));
             path = format!("workspaces.{}.{path}", workspace.slug);
         }
-        let (config, problems) =
+        let (config, diagnostics) =
             tokio::task::block_in_place(|| Reader::read::<Config>(&document, ""));
         let mut config = config.unwrap_or_default();
         if workspace.is_some() {
-            config
-                .workspaces
-                .values_mut()
-                .for_each(|workspace| workspace.settings = None);
+            for workspace in config.workspaces.values_mut() {
+                workspace.settings = None;
+            }
         }
-        let options = Options {
-            spare_data_apis: true,
-            refresh: options.refresh || kind == Kind::McpServer,
-            ..options
-        };
-        let report = self
-            .apply(request.caller, config, problems, options)
-            .await?;
+        let report = self.apply(caller, config, diagnostics, options).await?;
+        if options.dry_run {
+            return Ok(Saved::DryRun(Box::new(report)));
+        }
 
-        let mut answer = report.to_json();
-        if !options.dry_run {
-            let row = collection
-                .find(&self.store().pool, slug.as_str())
-                .await?
-                .ok_or_else(|| missing(collection, name))?;
-            let mut view = self.summary(request.caller, &row)?;
-            self.add_status(request.caller, &row, &mut view).await?;
-            match report.keys.iter().find(|key| key.path == path) {
-                Some(key) => view["key"] = json!(key.key),
-                None if kind == Kind::Workspace => view["keys"] = answer["keys"].take(),
-                None => {}
-            }
-            match report.secrets.iter().find(|minted| minted.path == path) {
-                Some(minted) => view["secret"] = json!(minted.secret),
-                None if !report.secrets.is_empty() => view["secrets"] = answer["secrets"].take(),
-                None => {}
-            }
-            (view["changes"], view["warnings"]) =
-                (answer["changes"].take(), answer["warnings"].take());
-            answer = view;
-        }
-        Ok(answer)
+        let row = collection.find(&self.store().pool, slug.as_str()).await?;
+        let row = row.ok_or_else(|| missing(collection, name))?;
+        let mut view = self.summary_with_status(caller, &row).await?;
+        add_report(&mut view, kind, &path, report);
+        Ok(Saved::Resource(Box::new(view)))
     }
 
     /// A `put` of the resource as a merge patch leaves it. It is a conflict if another edit gets in between.
@@ -137,49 +106,33 @@ impl Admin {
         kind: Kind,
         name: &str,
         request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        if kind == Kind::Workspace {
-            request.caller.must_own(name)?;
-        }
-        let mut body = match (Collection {
-            workspace: workspace.map(|workspace| workspace.id),
-            kind,
-        })
-        .find(&self.store().pool, name)
-        .await?
-        {
-            // A new spec takes the old one's place whole.
+    ) -> Result<Saved, ApiError> {
+        let collection = collection_in(workspace, kind, request.caller, name)?;
+        let current = match collection.find(&self.store().pool, name).await? {
+            // A new spec replaces the old one whole.
             Some(row) if request.body.get("openapi").is_some() => {
-                let mut body = self.summary(request.caller, &row)?;
-                body["openapi"].take();
-                body
+                let mut view = self.summary(request.caller, &row)?;
+                view.config.shift_remove("openapi");
+                view
             }
             Some(row) => self.get(request.caller, row).await?,
-            None => json!({"version": "none"}),
+            None => ResourceView::default(),
         };
-        let query = &request.query.with(
-            "if_version",
-            request
-                .query
-                .text("if_version")
-                .or(body["version"].as_str()),
-        );
+        let current_version = current.version.as_deref().unwrap_or("none");
+        let version = request.query.text("if_version").unwrap_or(current_version);
+        let query = &request.query.with("if_version", Some(version));
+        let mut body = Value::Object(current.config);
         merge(&mut body, &request.body);
         // A price that is left empty stays a mistake, and does not make the source free.
         if request.body.get("cost_cents").is_some_and(Value::is_null) {
             body["cost_cents"] = Value::Null;
         }
-        self.put(
-            workspace,
-            kind,
-            name,
-            Request {
-                body,
-                query,
-                ..request
-            },
-        )
-        .await
+        let request = Request {
+            body,
+            query,
+            ..request
+        };
+        self.put(workspace, kind, name, request).await
     }
 
     /// Fetches a source's spec from its URL again, or a remote server's tools.
@@ -188,40 +141,71 @@ impl Admin {
         workspace: Option<&Resource>,
         row: Resource,
         request: Request<'_>,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<Saved, ApiError> {
         if row.kind == Kind::McpServer {
             request.query.allow(&[])?;
             let (_, warnings) = self.refresh_server(row.id).await?;
-            let row = self
-                .find(
-                    Collection {
-                        workspace: row.workspace_id,
-                        kind: row.kind,
-                    },
-                    &row.slug,
-                )
-                .await?;
+            let collection = collection_in(workspace, row.kind, request.caller, &row.slug)?;
+            let row = self.find(collection, &row.slug).await?;
             let mut view = self.get(request.caller, row).await?;
-            view["warnings"] = warnings.into();
-            return Ok(view);
+            view.warnings = Some(warnings);
+            return Ok(Saved::Resource(Box::new(view)));
         }
-        let body = self.summary(request.caller, &row)?;
-        if body.get("openapi").is_none() {
+        let config = self.summary(request.caller, &row)?.config;
+        if !config.contains_key("openapi") {
             return Err(ApiError::invalid(
                 "this source's spec did not come from a URL",
             ));
         }
-        let query = request.query.with("refresh", Some("true"));
-        self.put(
-            workspace,
-            row.kind,
-            &row.slug,
-            Request {
-                body,
-                query: &query,
-                ..request
-            },
-        )
-        .await
+        let request = Request {
+            body: config.into(),
+            query: &request.query.with("refresh", Some("true")),
+            ..request
+        };
+        self.put(workspace, row.kind, &row.slug, request).await
     }
+}
+
+/// The collection of the resource `name`. If that is a workspace, the caller must own it.
+fn collection_in(
+    workspace: Option<&Resource>,
+    kind: Kind,
+    caller: &Caller,
+    name: &str,
+) -> Result<Collection, ApiError> {
+    if kind == Kind::Workspace {
+        caller.must_own(name)?;
+    }
+    let workspace = workspace.map(|workspace| workspace.id);
+    Ok(Collection { workspace, kind })
+}
+
+/// `None` stands for a resource that does not exist yet.
+fn parse_version(text: &str) -> Result<Option<u64>, ApiError> {
+    if text == "none" {
+        return Ok(None);
+    }
+    let version = u64::from_str_radix(text, 16)
+        .map_err(|_| ApiError::invalid("`if_version`: expected a resource's `version`, or none"))?;
+    Ok(Some(version))
+}
+
+/// Adds what a write minted and changed to the view of the resource at `path`.
+fn add_report(view: &mut ResourceView, kind: Kind, path: &str, report: Report) {
+    if kind == Kind::Workspace {
+        view.keys = Some(report.keys);
+        view.secrets = report.secrets;
+    } else {
+        let key = report.keys.into_iter().find(|key| key.path == path);
+        view.key = key.map(|minted| minted.key);
+        if let Some(minted) = report
+            .secrets
+            .into_iter()
+            .find(|secret| secret.path == path)
+        {
+            view.config.insert("secret".into(), minted.secret.into());
+        }
+    }
+    view.changes = Some(report.changes);
+    view.warnings = Some(report.warnings);
 }

@@ -5,45 +5,116 @@ use std::sync::Arc;
 
 use bytes::Buf;
 use chrono::{TimeDelta, Utc};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
-use super::{Admin, Query, Request};
-use crate::config::{self, AgentId, WorkspaceId};
-use crate::http::{ApiError, parse_body, read_fields};
+use super::route::FromFields;
+use super::{Admin, Query};
+use crate::config::{self, AgentId, Fields, Money, WorkspaceId};
+use crate::http::{ApiError, List, parse_body};
 use crate::json::{Tape, truncate};
 use crate::snapshot::SiteState;
 use crate::store::resources::Resource;
 use crate::tool::{Agent, Tool, tokens_in};
-use crate::usage::report::{self, By, Filter};
+use crate::usage::report::{self, By, Filter, Totals};
 
-/// With its schema if it is the one that `?schema=` names.
-fn describe((tool, definition): (&Tool, &[u8]), query: &Query) -> Value {
-    let mut view = json!({"name": tool.name, "source": tool.provider, "price_cents": tool.price, "tokens": tokens_in(definition.len())});
+const MAX_DESCRIPTION_LEN: usize = 200;
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Tool")]
+pub struct ToolView {
+    name: String,
+    source: String,
+    price_cents: Money,
+    /// An estimate of what its definition takes of a model's context.
+    tokens: usize,
+    /// The start of its description.
+    description: String,
+    /// Only for the tool that `?schema=` names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_schema: Option<Value>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AgentTool {
+    #[serde(flatten)]
+    tool: ToolView,
+    /// The agent's calls of it in the last 30 days, or null if there were none.
+    usage: Option<Totals>,
+    built_in: bool,
+    always_ask: bool,
+}
+
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct TrialCall {
+    /// The tool's name.
+    name: String,
+    #[schemars(default, with = "Map<String, Value>")]
+    arguments: Value,
+}
+
+impl FromFields for TrialCall {
+    fn from_fields(fields: &mut Fields<'_>) -> Option<Self> {
+        let arguments = fields.optional("arguments").unwrap_or(json!({}));
+        let name = fields.required("name")?;
+        Some(Self { name, arguments })
+    }
+}
+
+/// The result of MCP's `tools/call`, as the agent would get it.
+#[derive(Serialize, JsonSchema)]
+#[schemars(extend(
+    "type" = "object",
+    "properties" = {"content": {"type": "array", "items": {"type": "object"}}, "isError": {"type": "boolean"}},
+))]
+pub struct ToolResult(Value);
+
+/// The config that the snippet gets on one page of a site.
+#[derive(Serialize, JsonSchema)]
+#[schemars(extend(
+    "type" = "object",
+    "required" = ["siteId", "tools", "formTools", "pollInterval"],
+    "properties" = {
+        "siteId": {"type": "string"},
+        "tools": {"type": "array", "items": {"type": "object"}},
+        "formTools": {"type": "array", "items": {"type": "object"}},
+        "pollInterval": {"type": "integer"}
+    },
+))]
+pub struct SitePreview(Value);
+
+fn describe(tool: &Tool, definition: &[u8], query: &Query) -> ToolView {
+    let mut view = ToolView {
+        name: tool.name.to_string(),
+        source: tool.provider.to_string(),
+        price_cents: tool.price,
+        tokens: tokens_in(definition.len()),
+        description: String::new(),
+        input_schema: None,
+    };
     if let Ok(tape) = Tape::parse(definition, &mut Vec::new()) {
         let text = |key| tape.root().get(key).and_then(|text| text.as_str());
-        view["description"] = json!(truncate(
-            text("description").or(text("title")).unwrap_or_default(),
-            200
-        ));
+        let description = text("description").or(text("title")).unwrap_or_default();
+        view.description = truncate(description, MAX_DESCRIPTION_LEN).into_owned();
         if query.text("schema") == Some(&tool.name) {
-            view["input_schema"] = tape
+            view.input_schema = tape
                 .root()
                 .get("inputSchema")
-                .map(|schema| schema.to_value())
-                .unwrap_or_default();
+                .map(|schema| schema.to_value());
         }
     }
     view
 }
 
-fn listed<'a>(
+fn describe_all<'a>(
     tools: impl Iterator<Item = (&'a Tool, &'a [u8])>,
     query: &Query,
-) -> Result<Value, ApiError> {
-    Ok(Value::from_iter([(
-        "items",
-        tokio::task::block_in_place(|| Value::from_iter(tools.map(|tool| describe(tool, query)))),
-    )]))
+) -> List<ToolView> {
+    let views = tools.map(|(tool, definition)| describe(tool, definition, query));
+    let items = tokio::task::block_in_place(|| views.collect());
+    List { items }
 }
 
 fn not_served() -> ApiError {
@@ -51,65 +122,50 @@ fn not_served() -> ApiError {
 }
 
 impl Admin {
-    pub(super) fn tools(&self, workspace: &Resource, query: &Query) -> Result<Value, ApiError> {
-        let sources = self
-            .snapshots
-            .load()
-            .sources
-            .get(&WorkspaceId(workspace.id))
-            .cloned()
-            .ok_or_else(not_served)?;
-        listed(sources.iter().flat_map(|source| source.listing()), query)
+    pub(super) fn tools(
+        &self,
+        workspace: &Resource,
+        query: &Query,
+    ) -> Result<List<ToolView>, ApiError> {
+        let snapshot = self.snapshots.load();
+        let sources = snapshot.sources.get(&WorkspaceId(workspace.id));
+        let sources = sources.ok_or_else(not_served)?;
+        let tools = sources.iter().flat_map(|source| source.listing());
+        Ok(describe_all(tools, query))
     }
 
-    pub(super) fn data_api_tools(&self, api: &Resource, query: &Query) -> Result<Value, ApiError> {
-        let toolset = self
-            .snapshots
-            .load()
-            .data_apis
-            .get(api.slug.as_str())
-            .cloned()
-            .ok_or_else(not_served)?;
-        listed(toolset.listing(), query)
+    pub(super) fn data_api_tools(
+        &self,
+        api: &Resource,
+        query: &Query,
+    ) -> Result<List<ToolView>, ApiError> {
+        let snapshot = self.snapshots.load();
+        let toolset = snapshot.data_apis.get(api.slug.as_str());
+        let toolset = toolset.ok_or_else(not_served)?;
+        Ok(describe_all(toolset.listing(), query))
     }
 
     fn served_agent(&self, row: &Resource) -> Result<Arc<Agent>, ApiError> {
-        self.snapshots
-            .load()
-            .agents
-            .get(&AgentId(row.id))
-            .cloned()
-            .ok_or_else(not_served)
+        let snapshot = self.snapshots.load();
+        let agent = snapshot.agents.get(&AgentId(row.id));
+        agent.cloned().ok_or_else(not_served)
     }
 
-    /// Each with its use over the last 30 days, if it has had any.
     pub(super) async fn agent_tools(
         &self,
         row: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<List<AgentTool>, ApiError> {
         let agent = self.served_agent(row)?;
-        let sources = self
-            .snapshots
-            .load()
-            .sources
-            .get(&agent.workspace)
-            .cloned()
-            .unwrap_or_default();
-        let toolsets = sources.iter().chain(self.parts.built_in.all());
-        let has = |tool: &Tool| {
-            agent
-                .table
-                .tools
-                .get(&tool.name)
-                .is_some_and(|own| std::ptr::eq(&**own, tool))
+        let sources = self.snapshots.load().sources.get(&agent.workspace).cloned();
+        let sources = sources.unwrap_or_default();
+        let agent_has = |tool: &Tool| {
+            let own = agent.table.tools.get(&tool.name);
+            own.is_some_and(|own| std::ptr::eq(&**own, tool))
         };
-        let mut answer = listed(
-            toolsets
-                .flat_map(|toolset| toolset.listing())
-                .filter(|(tool, _)| has(tool)),
-            query,
-        )?;
+        let toolsets = sources.iter().chain(self.registries.built_in.all());
+        let tools = toolsets.flat_map(|toolset| toolset.listing());
+        let tools = describe_all(tools.filter(|(tool, _)| agent_has(tool)), query);
 
         self.writer.catch_up().await;
         let filter = Filter {
@@ -117,51 +173,47 @@ impl Admin {
             ..Filter::of(agent.workspace, Some(row.id))
         };
         let totals = report::totals(&self.store().pool, &filter, By::Tool, None).await?;
-        let totals: HashMap<_, _> = totals
-            .iter()
-            .map(|sums| (sums.key.as_str(), sums))
-            .collect();
-        for tool in answer["items"].as_array_mut().into_iter().flatten() {
-            let name = tool["name"].as_str().unwrap_or_default().to_owned();
-            tool["usage"] = json!(totals.get(name.as_str()).map(|sums| sums.to_json("key")));
-            (tool["built_in"], tool["always_ask"]) = (
-                config::is_built_in(&name).into(),
-                agent.table.needs_approval.contains(name.as_str()).into(),
-            );
-        }
-        Ok(answer)
+        let usage: HashMap<_, _> = totals.iter().map(|totals| (&totals.key, totals)).collect();
+        let items = tools.items.into_iter().map(|tool| AgentTool {
+            usage: usage.get(&tool.name).copied().cloned(),
+            built_in: config::is_built_in(&tool.name),
+            always_ask: agent.table.needs_approval.contains(tool.name.as_str()),
+            tool,
+        });
+        let items = items.collect();
+        Ok(List { items })
     }
 
-    /// It is approved, priced and logged as the agent's own.
+    /// The call is approved, priced and logged as the agent's own.
     pub(super) async fn try_tool(
         &self,
         row: &Resource,
-        request: Request<'_>,
-    ) -> Result<Value, ApiError> {
-        let (name, arguments) = read_fields(&request.body, |fields| {
-            let arguments = fields.optional("arguments").unwrap_or(json!({}));
-            Some((fields.required::<String>("name")?, arguments))
-        })?;
+        call: TrialCall,
+    ) -> Result<ToolResult, ApiError> {
         let agent = self.served_agent(row)?;
         if !agent.is_enabled {
             return Err(ApiError::forbidden("this agent is disabled"));
         }
         agent.rate_limiter.take().map_err(ApiError::rate_limited)?;
-        parse_body(&self.runner.run(agent.id, name, arguments).await?)
+        let result = self
+            .invoker
+            .run(agent.id, call.name, call.arguments)
+            .await?;
+        parse_body(&result).map(ToolResult)
     }
 
     /// What a visitor of `?path=` is given.
-    pub(super) fn preview_site(&self, row: &Resource, query: &Query) -> Result<Value, ApiError> {
+    pub(super) fn preview_site(
+        &self,
+        row: &Resource,
+        query: &Query,
+    ) -> Result<SitePreview, ApiError> {
         let SiteState { public_id } = row.state()?;
-        let site = self
-            .snapshots
-            .load()
-            .sites
-            .get(&public_id)
-            .cloned()
-            .ok_or_else(not_served)?;
+        let snapshot = self.snapshots.load();
+        let site = snapshot.sites.get(&public_id).ok_or_else(not_served)?;
         let path = query.text("path").unwrap_or("/").as_bytes();
-        let mut body = site.answers.at(path).body();
-        parse_body(&body.copy_to_bytes(body.remaining()))
+        let mut body = site.compiled.at(path).body();
+        let bytes = body.copy_to_bytes(body.remaining());
+        parse_body(&bytes).map(SitePreview)
     }
 }

@@ -1,102 +1,121 @@
 //! The usage log, its hourly rollups, sessions and model usage.
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, SecondsFormat, Utc};
 use http::StatusCode;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 use uuid::Uuid;
 
+use super::openapi::CsvFile;
 use super::{Admin, Query};
 use crate::config::WorkspaceId;
-use crate::http::{ApiError, Response, csv_response};
+use crate::http::{ApiError, List, Page, csv_response};
 use crate::mcp::FailureCode;
 use crate::store::resources::{Collection, Kind, Resource};
-use crate::usage::report::{self, By, Filter, LoggedCall};
+use crate::usage::LATENCY_BOUNDS_MS;
+use crate::usage::model_usage::{self, StoredModelUsage};
+use crate::usage::report::{self, By, Filter, HourlyUsage, LoggedCall, Totals};
 use crate::usage::sessions::{self, Session};
-use crate::usage::{LATENCY_BOUNDS_MS, model_usage};
 
 const MAX_EXPORTED: i64 = 100_000;
+const CSV_COLUMNS: [&str; 12] = [
+    "created_at",
+    "deployed_agent_id",
+    "tool_name",
+    "provider_id",
+    "status",
+    "error_code",
+    "cost_cents",
+    "latency_ms",
+    "session_id",
+    "upstream_status",
+    "error_message",
+    "request_id",
+];
+
+#[derive(Serialize, JsonSchema)]
+pub struct HourlyPage {
+    #[serde(flatten)]
+    page: Page<HourlyUsage>,
+    /// The upper bounds of the buckets of `latency_histogram`, which has one more for the rest.
+    latency_bounds_ms: &'static [u32],
+}
+
+/// In the order of [`CSV_COLUMNS`].
+fn csv_row(call: LoggedCall) -> [String; 12] {
+    fn text(value: Option<impl ToString>) -> String {
+        value.map(|value| value.to_string()).unwrap_or_default()
+    }
+    [
+        call.created_at.to_rfc3339_opts(SecondsFormat::AutoSi, true),
+        text(call.metadata.deployed_agent_id),
+        call.metadata.tool_name,
+        call.provider_id,
+        call.status,
+        text(call.metadata.error_code),
+        call.cost_cents.to_string(),
+        call.latency_ms.to_string(),
+        text(call.metadata.session_id),
+        text(call.metadata.upstream_status),
+        text(call.metadata.error_message),
+        text(call.metadata.request_id),
+    ]
+}
 
 impl Admin {
     pub(super) async fn usage(
         &self,
         workspace: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<Page<LoggedCall>, ApiError> {
         let status = query.text("status").map(status_filter).transpose()?;
-        let page = query.page()?;
+        let paging = query.paging()?;
         let filter = self.filter(workspace, query).await?;
-        let calls = report::calls(
-            &self.store().pool,
-            &filter,
-            status,
-            page.after,
-            page.wanted(),
-        )
-        .await?;
-        Ok(page.answer(calls, LoggedCall::cursor))
+        let pool = &self.store().pool;
+        let calls =
+            report::calls(pool, &filter, status, paging.after, paging.fetch_limit()).await?;
+        Ok(paging.page(calls, LoggedCall::cursor))
     }
 
     pub(super) async fn hourly_usage(
         &self,
         workspace: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let page = query.page::<(DateTime<Utc>, Uuid, String)>()?;
+    ) -> Result<HourlyPage, ApiError> {
+        let paging = query.paging::<(DateTime<Utc>, Uuid, String)>()?;
         let filter = self.filter(workspace, query).await?;
-        let before = page
-            .after
-            .as_ref()
-            .map(|(hour, agent, tool)| (*hour, *agent, tool.as_str()));
-        let hours = report::hours(&self.store().pool, &filter, before, page.wanted()).await?;
-        let mut answer = page.answer(hours, |hour| {
+        let before = paging.after.as_ref();
+        let before = before.map(|(hour, agent, tool)| (*hour, *agent, tool.as_str()));
+        let pool = &self.store().pool;
+        let hours = report::hours(pool, &filter, before, paging.fetch_limit()).await?;
+        let page = paging.page(hours, |hour| {
             (hour.hour, hour.deployed_agent_id, hour.tool_name.clone())
         });
-        answer["latency_bounds_ms"] = json!(LATENCY_BOUNDS_MS);
-        Ok(answer)
+        Ok(HourlyPage {
+            page,
+            latency_bounds_ms: &LATENCY_BOUNDS_MS,
+        })
     }
 
     pub(super) async fn export_usage(
         &self,
         workspace: &Resource,
         query: &Query,
-    ) -> Result<Response, ApiError> {
-        const COLUMNS: [&str; 12] = [
-            "created_at",
-            "deployed_agent_id",
-            "tool_name",
-            "provider_id",
-            "status",
-            "error_code",
-            "cost_cents",
-            "latency_ms",
-            "session_id",
-            "upstream_status",
-            "error_message",
-            "request_id",
-        ];
-        let (mut rows, mut query) = (
-            vec![COLUMNS.map(str::to_owned)],
-            query.with("limit", Some("1000")),
-        );
+    ) -> Result<CsvFile, ApiError> {
+        let mut rows = vec![CSV_COLUMNS.map(str::to_owned)];
+        let mut query = query.with("limit", Some("1000"));
         loop {
             let page = self.usage(workspace, &query).await?;
-            rows.extend(page["items"].as_array().into_iter().flatten().map(|call| {
-                COLUMNS.map(
-                    |name| match call.get(name).unwrap_or(&call["metadata"][name]) {
-                        Value::Number(number) => number.to_string(),
-                        other => other.as_str().unwrap_or_default().to_owned(),
-                    },
-                )
-            }));
-            match page["next_cursor"].as_str() {
-                None => return csv_response(rows),
-                Some(_) if rows.len() as i64 > MAX_EXPORTED => {
-                    return Err(ApiError::invalid(format!(
-                        "an export holds at most {MAX_EXPORTED} rows; narrow it with `since` and `until`"
-                    )));
-                }
-                next => query = query.with("cursor", next),
+            rows.extend(page.items.into_iter().map(csv_row));
+            if page.next_cursor.is_none() {
+                return csv_response(rows).map(CsvFile);
             }
+            if rows.len() as i64 > MAX_EXPORTED {
+                return Err(ApiError::invalid(format!(
+                    "an export holds at most {MAX_EXPORTED} rows; narrow it with `since` and `until`"
+                )));
+            }
+            query = query.with("cursor", page.next_cursor.as_deref());
         }
     }
 
@@ -104,7 +123,7 @@ impl Admin {
         &self,
         workspace: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
+    ) -> Result<List<Totals>, ApiError> {
         let by = match query.text("by") {
             Some("tool") => By::Tool,
             Some("hour") => By::Hour,
@@ -112,50 +131,45 @@ impl Admin {
             None => By::Nothing,
             Some(_) => return Err(ApiError::invalid("`by`: expected tool, hour or day")),
         };
-        let totals = report::totals(
-            &self.store().pool,
-            &self.filter(workspace, query).await?,
-            by,
-            Some(MAX_EXPORTED),
-        )
-        .await?;
-        Ok(json!({"items": Value::from_iter(totals.iter().map(|sums| sums.to_json("key")))}))
+        let filter = self.filter(workspace, query).await?;
+        let items = report::totals(&self.store().pool, &filter, by, Some(MAX_EXPORTED)).await?;
+        Ok(List { items })
     }
 
     pub(super) async fn sessions(
         &self,
         workspace: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let page = query.page()?;
+    ) -> Result<Page<Session>, ApiError> {
+        let paging = query.paging()?;
         let filter = self.filter(workspace, query).await?;
         let found = sessions::page(
             &self.store().pool,
             filter.workspace,
             filter.agent,
             filter.session.as_deref(),
-            page.after.as_ref(),
-            page.wanted(),
+            paging.after.as_ref(),
+            paging.fetch_limit(),
         );
-        Ok(page.answer(found.await?, Session::cursor))
+        Ok(paging.page(found.await?, Session::cursor))
     }
 
     pub(super) async fn compute_usage(
         &self,
         workspace: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let page = query.page()?;
+    ) -> Result<Page<StoredModelUsage>, ApiError> {
+        let paging = query.paging()?;
         let filter = self.filter(workspace, query).await?;
         let found = model_usage::page(
             &self.store().pool,
             filter.workspace,
             filter.agent,
             filter.session.as_deref(),
-            page.after,
-            page.wanted(),
+            paging.after,
+            paging.fetch_limit(),
         );
-        Ok(page.answer(found.await?, |report| report.id))
+        Ok(paging.page(found.await?, |usage| usage.id))
     }
 
     /// An agent's id is taken as it is, because its rows outlive it.
@@ -164,33 +178,27 @@ impl Admin {
         workspace: &Resource,
         query: &Query,
     ) -> Result<Option<Uuid>, ApiError> {
-        Ok(match query.text("agent").map(|name| (name, name.parse())) {
-            Some((_, Ok(id))) => Some(id),
-            Some((slug, Err(_))) => Some(
-                self.find(Collection::of(workspace.id, Kind::Agent), slug)
-                    .await?
-                    .id,
-            ),
-            None => None,
-        })
+        let Some(name) = query.text("agent") else {
+            return Ok(None);
+        };
+        if let Ok(id) = name.parse() {
+            return Ok(Some(id));
+        }
+        let agents = Collection::of(workspace.id, Kind::Agent);
+        Ok(Some(self.find(agents, name).await?.id))
     }
 
     async fn filter(&self, workspace: &Resource, query: &Query) -> Result<Filter, ApiError> {
-        let [tool, session] = ["tool", "session"].map(|name| query.text(name).map(str::to_owned));
-        let (agent, since, until) = (
-            self.agent_of(workspace, query).await?,
-            query.time("since")?,
-            query.time("until")?,
-        );
-        self.writer.catch_up().await;
-        Ok(Filter {
+        let filter = Filter {
             workspace: WorkspaceId(workspace.id),
-            agent,
-            tool,
-            session,
-            since,
-            until,
-        })
+            agent: self.agent_of(workspace, query).await?,
+            tool: query.text("tool").map(str::to_owned),
+            session: query.text("session").map(str::to_owned),
+            since: query.time("since")?,
+            until: query.time("until")?,
+        };
+        self.writer.catch_up().await;
+        Ok(filter)
     }
 }
 

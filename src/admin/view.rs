@@ -1,95 +1,179 @@
 //! Resources as the admin API shows them: their part of the config file, never with a secret.
 
+use std::sync::{Arc, LazyLock};
+
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 use sqlx::PgConnection;
+use uuid::Uuid;
 
+use super::apply::{Change, MintedKey, MintedSecret};
+use super::servers::ServerHealth;
 use super::{Admin, Caller};
-use crate::config::Digest;
+use crate::config::{Config, Digest};
 use crate::http::ApiError;
 use crate::json::{DuplicateKeys, read_document};
 use crate::providers::api::{SourceState, SpecOrigin};
 use crate::snapshot::SiteState;
 use crate::store::StoreError;
 use crate::store::resources::{self, Collection, Kind, Resource};
+use crate::upstream::oauth::ConnectionStatus;
+use crate::usage::source_health::{self, ConnectionHealth};
 
-/// What an answer holds besides config. A `PUT` ignores these, so that an answer can be edited and sent back.
-pub const ADDED_FIELDS: [&str; 15] = [
-    "version",
-    "id",
-    "slug",
-    "mcp_url",
-    "builder_url",
-    "host",
-    "secrets",
-    "public_id",
-    "snippet",
-    "oauth",
-    "health",
-    "key",
-    "keys",
-    "changes",
-    "warnings",
-];
+/// A resource's config, with what toolgate knows about it. It can be edited and sent back with `PUT`.
+#[derive(Default, Serialize, JsonSchema)]
+pub struct ResourceView {
+    id: Uuid,
+    pub slug: String,
+    /// For `if_version`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// An agent's MCP endpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mcp_url: Option<String>,
+    /// The MCP endpoint of a workspace's Builder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    builder_url: Option<String>,
+    /// The host of a webhook endpoint's URL, which is otherwise secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<String>,
+    /// A site's script tag.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    snippet: Option<String>,
+    /// The id by which a site's pages name it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    public_id: Option<Arc<str>>,
+    #[serde(flatten)]
+    pub config: Map<String, Value>,
+    /// For a source that uses OAuth.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    oauth: Option<ConnectionStatus>,
+    /// For a connection or an MCP server.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    /// A new agent's first key, which is shown only this once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    /// After a write of a workspace, the first keys of its new agents.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keys: Option<Vec<MintedKey>>,
+    /// After a write of a workspace, the signing secrets that were made for its webhook endpoints.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<MintedSecret>,
+    /// After a write, what it changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Vec<Change>>,
+    /// After a write, what may be a mistake.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warnings: Option<Vec<String>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Health {
+    Connection(ConnectionHealth),
+    McpServer(ServerHealth),
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(with = "Config", inline)]
+pub struct ExportedConfig(Map<String, Value>);
+
+/// Whether `key` is one that a view has besides the config. A `PUT` ignores those.
+pub fn is_view_key(key: &str) -> bool {
+    static SCHEMA: LazyLock<Value> = LazyLock::new(|| schemars::schema_for!(ResourceView).into());
+    SCHEMA["properties"].get(key).is_some()
+}
+
+/// A workspace needs to know what a data API costs, and nothing of how the operator reaches it.
+fn may_see_config(caller: &Caller, row: &Resource) -> bool {
+    caller.is_operator() || row.kind != Kind::DataApi
+}
 
 impl Admin {
     /// Leaves out a spec's document, which can be many megabytes.
-    pub(super) fn summary(&self, caller: &Caller, row: &Resource) -> Result<Value, StoreError> {
-        let mut view = json!({"id": row.id, "slug": row.slug});
-        let body: Map<String, Value> = row.body()?;
-        // A workspace needs to know what a data API costs, and nothing of how the operator reaches it.
-        if row.kind == Kind::DataApi && !caller.is_operator() {
-            view["cost_cents"] = body.get("cost_cents").cloned().unwrap_or(json!(0));
-            return Ok(view);
-        }
-        view["version"] = format!("{:016x}", row.version()).into();
-        match row.kind {
-            Kind::Agent => view["mcp_url"] = self.mcp_url(row.id).into(),
-            Kind::Site => {
-                let SiteState { public_id } = row.state()?;
-                view["snippet"] = format!(
-                    r#"<script async src="{}/snippet.js" data-site="{public_id}"></script>"#,
-                    self.public_url
-                )
-                .into();
-                view["public_id"] = json!(public_id);
-            }
-            Kind::DataApi | Kind::Connection => {
-                if let SpecOrigin::Url(url) = row.state::<SourceState>()?.spec {
-                    view["openapi"] = json!({ "url": url });
-                }
-            }
-            Kind::Workspace => view["builder_url"] = self.builder_url(row.id).into(),
-            Kind::Webhook => view["host"] = row.state::<Value>()?["host"].take(),
-            Kind::McpServer | Kind::LeadList | Kind::Skill => {}
-        }
-        body.into_iter().for_each(|(key, value)| view[key] = value);
-        Ok(view)
-    }
-
-    pub(super) async fn get(&self, caller: &Caller, row: Resource) -> Result<Value, ApiError> {
-        let mut view = self.summary(caller, &row)?;
-        if row.kind.source().is_some() && (caller.is_operator() || row.kind != Kind::DataApi) {
-            view["openapi"] = spec(&mut *self.store().pool.acquire().await?, &row).await?;
-        }
-        self.add_status(caller, &row, &mut view).await?;
-        Ok(view)
-    }
-
-    /// How a source stands with its upstream.
-    pub(super) async fn add_status(
+    pub(super) fn summary(
         &self,
         caller: &Caller,
         row: &Resource,
-        view: &mut Value,
-    ) -> Result<(), ApiError> {
-        if caller.is_operator() || row.kind != Kind::DataApi {
-            self.add_oauth_status(row, view).await?;
+    ) -> Result<ResourceView, StoreError> {
+        let mut view = ResourceView {
+            id: row.id,
+            slug: row.slug.clone(),
+            ..ResourceView::default()
+        };
+        let mut config: Map<String, Value> = row.body()?;
+        if !may_see_config(caller, row) {
+            let cost = config.remove("cost_cents").unwrap_or(json!(0));
+            view.config.insert("cost_cents".into(), cost);
+            return Ok(view);
         }
-        self.add_health(row, view).await
+        view.version = Some(format!("{:016x}", row.version()));
+        match row.kind {
+            Kind::Agent => view.mcp_url = Some(self.mcp_url(row.id)),
+            Kind::Site => {
+                let SiteState { public_id } = row.state()?;
+                view.snippet = Some(format!(
+                    r#"<script async src="{}/snippet.js" data-site="{public_id}"></script>"#,
+                    self.public_url
+                ));
+                view.public_id = Some(public_id);
+            }
+            Kind::DataApi | Kind::Connection => {
+                if let SpecOrigin::Url(url) = row.state::<SourceState>()?.spec {
+                    view.config.insert("openapi".into(), json!({ "url": url }));
+                }
+            }
+            Kind::Workspace => view.builder_url = Some(self.builder_url(row.id)),
+            Kind::Webhook => view.host = row.state::<Value>()?["host"].as_str().map(str::to_owned),
+            Kind::McpServer | Kind::LeadList | Kind::Skill => {}
+        }
+        view.config.extend(config);
+        Ok(view)
+    }
+
+    pub(super) async fn get(
+        &self,
+        caller: &Caller,
+        row: Resource,
+    ) -> Result<ResourceView, ApiError> {
+        let mut view = self.summary_with_status(caller, &row).await?;
+        if row.kind.source().is_some() && may_see_config(caller, &row) {
+            let mut db = self.store().pool.acquire().await?;
+            let spec = spec(&mut db, &row).await?;
+            view.config.insert("openapi".into(), spec);
+        }
+        Ok(view)
+    }
+
+    /// Adds a source's OAuth status and health.
+    pub(super) async fn summary_with_status(
+        &self,
+        caller: &Caller,
+        row: &Resource,
+    ) -> Result<ResourceView, ApiError> {
+        let mut view = self.summary(caller, row)?;
+        if may_see_config(caller, row) {
+            view.oauth = self.oauth_status(row).await?;
+        }
+        view.health = self.health(row).await?;
+        Ok(view)
+    }
+
+    pub(super) async fn health(&self, row: &Resource) -> Result<Option<Health>, ApiError> {
+        Ok(match row.kind {
+            Kind::Connection => {
+                let health = source_health::of(&self.store().pool, row.id).await?;
+                Some(Health::Connection(health))
+            }
+            Kind::McpServer => self.server_health(row).await?.map(Health::McpServer),
+            _ => None,
+        })
     }
 
     /// All that the caller may apply, from one database snapshot.
-    pub(super) async fn export(&self, caller: &Caller) -> Result<Value, ApiError> {
+    pub(super) async fn export(&self, caller: &Caller) -> Result<ExportedConfig, ApiError> {
         let db = &mut *self.store().read_only().await?;
         let mut config = Map::new();
         let workspaces = match caller {
@@ -108,7 +192,7 @@ impl Admin {
             exported.insert(workspace.slug, body.into());
         }
         config.insert("workspaces".into(), exported.into());
-        Ok(config.into())
+        Ok(ExportedConfig(config))
     }
 }
 
@@ -134,12 +218,10 @@ async fn spec(db: &mut PgConnection, row: &Resource) -> Result<Value, StoreError
         return Ok(json!({ "url": url }));
     }
     let text = resources::spec(db, Digest(row.spec_digest.unwrap_or_default())).await?;
-    Ok(Value::from_iter([match origin {
-        SpecOrigin::Inline => (
-            "inline",
-            read_document(&text, DuplicateKeys::LastWins)
-                .map_err(|error| StoreError::Unreadable(error.to_string()))?,
-        ),
-        _ => ("text", text.into()),
-    }]))
+    if origin == SpecOrigin::Text {
+        return Ok(Value::from_iter([("text", text)]));
+    }
+    let document = read_document(&text, DuplicateKeys::LastWins)
+        .map_err(|error| StoreError::Unreadable(error.to_string()))?;
+    Ok(Value::from_iter([("inline", document)]))
 }

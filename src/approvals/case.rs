@@ -1,8 +1,9 @@
 //! A case, and how it is shown.
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use crate::config::Event;
@@ -59,9 +60,7 @@ impl CaseKind {
     }
 }
 
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema, sqlx::Type,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, sqlx::Type)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Status {
@@ -104,7 +103,8 @@ impl Status {
 pub struct Case {
     pub id: Uuid,
     pub agent_id: Uuid,
-    pub topic: CaseKind,
+    #[sqlx(rename = "topic")]
+    pub kind: CaseKind,
     pub status: Status,
     pub reply: Option<String>,
     pub(super) agent: String,
@@ -126,25 +126,50 @@ impl Case {
         }
     }
 
-    pub fn to_json(&self) -> Value {
-        let mut view = json!({
-            "id": self.id,
-            "status": self.status,
-            "agent": self.agent,
-            "deployed_agent_id": self.agent_id,
-            "summary": self.summary,
-            "created_at": self.created_at,
-            "expires_at": self.expires_at,
-            "decided_at": self.decided_at,
-            "decided_by": self.decided_by,
-            self.topic.reply_name(): self.reply,
-        });
-        match self.detail() {
-            Some(detail) => detail
-                .into_iter()
-                .for_each(|(key, value)| view[key] = value),
-            None => view["abridged"] = true.into(),
+    pub fn view(&self) -> CaseView {
+        let detail = self.detail();
+        let is_escalation = self.kind == CaseKind::Escalation;
+        CaseView {
+            id: self.id,
+            status: self.status,
+            agent: self.agent.clone(),
+            deployed_agent_id: self.agent_id,
+            summary: self.summary.clone(),
+            created_at: self.created_at,
+            expires_at: self.expires_at,
+            decided_at: self.decided_at,
+            decided_by: self.decided_by.clone(),
+            answer: is_escalation.then(|| self.reply.clone()),
+            reason: (!is_escalation).then(|| self.reply.clone()),
+            abridged: detail.is_none(),
+            detail: detail.unwrap_or_default(),
         }
-        view
     }
+}
+
+/// An approval, escalation, config request or proposal. Its other keys say what is asked, such as `tool_name` and
+/// `arguments`, or `question`.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Case")]
+pub struct CaseView {
+    id: Uuid,
+    status: Status,
+    agent: String,
+    deployed_agent_id: Uuid,
+    summary: String,
+    created_at: DateTime<Utc>,
+    expires_at: DateTime<Utc>,
+    decided_at: Option<DateTime<Utc>>,
+    decided_by: Option<String>,
+    /// What the person replied to an escalation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    answer: Option<Option<String>>,
+    /// What the person gave with any other decision.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<Option<String>>,
+    /// What is asked is too large for a list. Read the case by its id.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    abridged: bool,
+    #[serde(flatten)]
+    detail: Map<String, Value>,
 }

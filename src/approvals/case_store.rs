@@ -1,4 +1,4 @@
-//! Cases in PostgreSQL: filing, finding and deciding them.
+//! Cases in PostgreSQL: creating, finding and deciding them.
 
 use serde_json::{Value, json};
 use sqlx::{Connection, PgConnection, PgExecutor};
@@ -21,7 +21,7 @@ const MAX_DETAIL_DEPTH: usize = 100;
 const MAX_LISTED_LEN: i32 = 16 << 10;
 const MAX_SUMMARY_LEN: usize = 1_000;
 
-/// A query for [`Case`]s of the workspace `$1` and topic `$2`, with details of at most `$3` bytes.
+/// A query for [`Case`]s of the workspace `$1` and kind `$2`, with details of at most `$3` bytes.
 macro_rules! select {
     ($tail:literal) => {
         sqlx::query_as(concat!(
@@ -35,11 +35,11 @@ macro_rules! select {
     };
 }
 
-/// One workspace's cases of one topic. Nothing here can reach another's.
+/// One workspace's cases of one kind. Nothing here can reach another's.
 #[derive(Clone, Copy)]
 pub struct CaseStore {
     pub workspace: WorkspaceId,
-    pub topic: CaseKind,
+    pub kind: CaseKind,
 }
 
 pub struct NewCase {
@@ -52,14 +52,14 @@ pub struct NewCase {
 }
 
 impl CaseStore {
-    /// Gives the identical case that still stands, or else a new one, which is announced.
-    pub async fn file(self, db: &mut PgConnection, filing: NewCase) -> Result<Case, Failure> {
+    /// Returns the identical case that is still open, or else a new one, for which an event is published.
+    pub async fn create(self, db: &mut PgConnection, new_case: NewCase) -> Result<Case, Failure> {
         let NewCase {
             agent,
             summary,
             mut detail,
             lifetime_seconds,
-        } = filing;
+        } = new_case;
         let text = detail.to_string();
         if text.len() > MAX_DETAIL_LEN || depth(&detail) > MAX_DETAIL_DEPTH {
             let limits = format!(
@@ -72,14 +72,14 @@ impl CaseStore {
         }
         detail.sort_all_objects();
         let fingerprint = Digest::of(detail.to_string());
-        if let Some(case) = self.standing(&mut *db, agent, fingerprint).await? {
+        if let Some(case) = self.find_open(&mut *db, agent, fingerprint).await? {
             return Ok(case);
         }
 
-        // One filing at a time for each agent, on all replicas, keeps both the sharing and the cap exact.
+        // One insert at a time for each agent, on all replicas, so that no case is stored twice and the limit is exact.
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         lock(&mut transaction, agent.0).await?;
-        let filed = sqlx::query(
+        let inserted = sqlx::query(
             "INSERT INTO cases (id, workspace_id, agent_id, topic, fingerprint, summary, detail, expires_at)
             SELECT $1, $2, id, $4, $5, slug || ' ' || $6, $7, now() + make_interval(secs => $8) FROM resources
             WHERE id = $3 AND workspace_id = $2
@@ -90,36 +90,40 @@ impl CaseStore {
         .bind(Uuid::now_v7())
         .bind(self.workspace.0)
         .bind(agent.0)
-        .bind(self.topic)
+        .bind(self.kind)
         .bind(fingerprint.0)
         .bind(replace_nul(&truncate(&summary, MAX_SUMMARY_LEN)))
         .bind(text)
         .bind(lifetime_seconds.cast_signed())
-        .bind(self.topic.max_pending())
+        .bind(self.kind.max_pending())
         .execute(&mut *transaction)
         .await?;
-        let Some(case) = self.standing(&mut *transaction, agent, fingerprint).await? else {
-            let (most, what) = (self.topic.max_pending(), self.topic.section());
+        let Some(case) = self
+            .find_open(&mut *transaction, agent, fingerprint)
+            .await?
+        else {
+            let most = self.kind.max_pending();
+            let what = self.kind.section();
             let message = format!(
                 "an agent may have {most} {what} pending; wait until a person has decided some"
             );
             return Err(Failure::new(FailureCode::RateLimited, message));
         };
-        if filed.rows_affected() > 0 {
-            let summary = format!("{} ({}/{})", case.summary, self.topic.section(), case.id);
-            let notice = OutboxEvent {
+        if inserted.rows_affected() > 0 {
+            let summary = format!("{} ({}/{})", case.summary, self.kind.section(), case.id);
+            let event = OutboxEvent {
                 workspace: self.workspace.0,
-                event: self.topic.event(),
+                event: self.kind.event(),
                 summary,
-                data: case.to_json(),
+                data: json!(case.view()),
             };
-            outbox::publish(&mut transaction, &notice, None).await?;
+            outbox::publish(&mut transaction, &event, None).await?;
         }
         transaction.commit().await?;
         Ok(case)
     }
 
-    async fn standing(
+    async fn find_open(
         self,
         db: impl PgExecutor<'_>,
         agent: AgentId,
@@ -127,7 +131,7 @@ impl CaseStore {
     ) -> sqlx::Result<Option<Case>> {
         select!("WHERE agent_id = $4 AND fingerprint = $5 AND expires_at > now() AND stored_status IN ('pending', 'approved', 'denied') ORDER BY stored_status = 'pending', id DESC")
             .bind(self.workspace.0)
-            .bind(self.topic)
+            .bind(self.kind)
             .bind(MAX_LISTED_LEN)
             .bind(agent.0)
             .bind(fingerprint.0)
@@ -139,7 +143,7 @@ impl CaseStore {
     pub async fn find(self, db: impl PgExecutor<'_>, id: &str) -> sqlx::Result<Option<Case>> {
         let query = select!("WHERE id = $4")
             .bind(self.workspace.0)
-            .bind(self.topic)
+            .bind(self.kind)
             .bind(i32::MAX);
         query
             .bind(id.trim().parse::<Uuid>().ok())
@@ -161,7 +165,7 @@ impl CaseStore {
                 AND id < $6 ORDER BY id DESC LIMIT $7"
         )
         .bind(self.workspace.0)
-        .bind(self.topic)
+        .bind(self.kind)
         .bind(MAX_LISTED_LEN)
         .bind(agent)
         .bind(status)
@@ -175,7 +179,7 @@ impl CaseStore {
     pub fn missing(self) -> ApiError {
         ApiError::not_found(format!(
             "there is none with that id among the {}",
-            self.topic.section()
+            self.kind.section()
         ))
     }
 
@@ -187,7 +191,7 @@ impl CaseStore {
         db: &mut PgConnection,
         actor: Actor,
         id: &str,
-        verdict: Status,
+        decision: Status,
         reply: Option<&str>,
     ) -> Result<Case, ApiError> {
         let decided = sqlx::query(
@@ -196,9 +200,9 @@ impl CaseStore {
             RETURNING pg_notify($7, '')",
         )
         .bind(self.workspace.0)
-        .bind(self.topic)
+        .bind(self.kind)
         .bind(id.trim().parse::<Uuid>().ok())
-        .bind(verdict)
+        .bind(decision)
         .bind(reply.map(replace_nul))
         .bind(actor.to_string())
         .bind(CHANNEL)
@@ -220,21 +224,17 @@ impl CaseStore {
                 ),
             }));
         }
-        let tool = case
-            .detail()
-            .and_then(|mut detail| detail.remove("tool_name"));
-        let detail = Value::from_iter(
-            [("agent", json!(case.agent))]
-                .into_iter()
-                .chain(tool.map(|tool| ("tool_name", tool))),
-        );
-        let target = format!("{}.{}", self.topic.section().replace('-', "_"), case.id);
+        let mut detail = json!({"agent": case.agent});
+        if let Some(tool) = case.detail().unwrap_or_default().remove("tool_name") {
+            detail["tool_name"] = tool;
+        }
+        let target = format!("{}.{}", self.kind.section().replace('-', "_"), case.id);
         audit::record(
             db,
             actor,
             &[AuditEvent::new(
                 self.workspace.0,
-                verdict.audit_action(),
+                decision.audit_action(),
                 target,
                 detail,
             )],

@@ -6,8 +6,8 @@ mod case;
 pub mod case_store;
 mod gate;
 
-pub use case::{Case, CaseKind, Status};
-pub use gate::{ApprovalSettings, Gate, RequestRef};
+pub use case::{Case, CaseKind, CaseView, Status};
+pub use gate::{Approval, ApprovalSettings, Gate, RequestRef};
 
 /// Notices on it say that some approval has been decided.
 pub const CHANNEL: &str = "toolgate_decisions";

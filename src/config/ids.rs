@@ -71,12 +71,15 @@ impl Decode for Slug {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+/// The default is [`WorkspaceId::OPERATOR`].
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct WorkspaceId(pub Uuid);
 
 impl WorkspaceId {
     /// Stands for the operator, and for work that is no workspace's, where a capacity is shared among workspaces.
     pub const OPERATOR: Self = Self(Uuid::nil());
+    /// Stands in the same way for all callers who have shown no key.
+    pub const ANONYMOUS: Self = Self(Uuid::max());
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]

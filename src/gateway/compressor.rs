@@ -14,7 +14,7 @@ impl Default for BackgroundCompressor {
 }
 
 impl BackgroundCompressor {
-    /// There is no queue. While one job runs, another is dropped, and a later request offers it again.
+    /// There is no queue. While one job runs, another is dropped, and a later request starts it again.
     pub(super) fn try_spawn(&self, job: impl FnOnce() + Send + 'static) {
         if let Some(permit) = self.0.try_acquire_owned(WorkspaceId::OPERATOR) {
             tokio::task::spawn_blocking(move || {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 pub use compressor::BackgroundCompressor;
 pub use source_stats::{SOURCE_LATENCY_BOUNDS_MS, SourceCounts};
-pub use stats::{Route, Stats};
+pub use stats::{RouteLabel, Stats};
 pub use traces::Traces;
 
 use crate::approvals::Gate;
@@ -27,7 +27,7 @@ use crate::tool::{Agent, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
 
-/// One worker's view of the gateway. Its packer, client and counters are its own.
+/// One worker's view of the gateway. Its compressor, client and counters are its own.
 pub struct WorkerContext {
     pub snapshots: Arc<SnapshotHandle>,
     pub recorder: Arc<Recorder>,
@@ -47,7 +47,7 @@ pub struct WorkerContext {
 }
 
 impl WorkerContext {
-    fn meter(&self, agent: &Agent) -> BufferPermit {
+    fn buffer_permit(&self, agent: &Agent) -> BufferPermit {
         BufferPermit::new(self.buffers, agent.workspace)
     }
 }

@@ -20,8 +20,8 @@ const ANY: HeaderValue = HeaderValue::from_static("*");
 const BY_ENCODING: HeaderValue = HeaderValue::from_static("Accept-Encoding");
 const EXPOSED: HeaderValue = HeaderValue::from_static("ETag, Retry-After");
 
-/// Answers a request whose path starts with [`PREFIX`].
-pub fn site(gateway: &WorkerContext, request: &mut Parts) -> Response {
+/// Handles a request whose path starts with [`PREFIX`].
+pub fn handle(worker: &WorkerContext, request: &mut Parts) -> Response {
     let Parts {
         method,
         uri,
@@ -31,7 +31,7 @@ pub fn site(gateway: &WorkerContext, request: &mut Parts) -> Response {
     public(method, || {
         let rest = uri.path().strip_prefix(PREFIX).unwrap_or_default();
         let (public_id, resource) = rest.split_once('/').unwrap_or((rest, ""));
-        let snapshot = gateway.snapshots.load();
+        let snapshot = worker.snapshots.load();
         let site = snapshot
             .sites
             .get(public_id)
@@ -39,7 +39,7 @@ pub fn site(gateway: &WorkerContext, request: &mut Parts) -> Response {
         match resource.strip_prefix("tools/") {
             Some(file) => module(site, file, uri.query(), headers),
             None if matches!(resource, "config" | "config/") => {
-                config(gateway, site, uri.query(), headers)
+                config(worker, site, uri.query(), headers)
             }
             None => Err(ApiError::not_found("a site has /config and /tools/{id}.js")),
         }
@@ -47,35 +47,35 @@ pub fn site(gateway: &WorkerContext, request: &mut Parts) -> Response {
 }
 
 fn config(
-    gateway: &WorkerContext,
+    worker: &WorkerContext,
     site: &Arc<Site>,
     query: Option<&str>,
     headers: &mut HeaderMap,
 ) -> Result<Response, ApiError> {
     site.rate_limiter.take().map_err(ApiError::rate_limited)?;
-    let answer = site
-        .answers
+    let config = site
+        .compiled
         .at(&query_param(query, "path").unwrap_or_default());
-    let may_gzip = answer.is_large() && gzip::is_accepted(headers);
+    let may_gzip = config.is_large() && gzip::is_accepted(headers);
     // A weak tag stands for both forms, so it does not change when the compressed one is ready.
-    let (etag, caching) = (
-        answer.tag.to_header(may_gzip),
-        const { HeaderValue::from_static("public, max-age=60") },
-    );
-    let mut response = cacheable(headers, etag, caching, JSON, |headers| {
-        if let Some(body) = may_gzip.then(|| answer.gzipped()).flatten() {
+    let etag = config.tag.to_header(may_gzip);
+    let cache_control = const { HeaderValue::from_static("public, max-age=60") };
+    let mut response = cacheable(headers, etag, cache_control, JSON, |headers| {
+        if may_gzip && let Some(body) = config.gzipped() {
             headers.extend([gzip::ENCODED]);
             return body;
         }
-        if may_gzip && site.answers.has_room() {
-            let (site, tag, pieces) = (Arc::clone(site), answer.tag, answer.pieces());
-            gateway
+        if may_gzip && site.compiled.has_room() {
+            let site = Arc::clone(site);
+            let tag = config.tag;
+            let pieces = config.pieces();
+            worker
                 .compressor
-                .try_spawn(move || site.answers.keep(tag, &Gzipped::of(&pieces)));
+                .try_spawn(move || site.compiled.keep(tag, &Gzipped::of(&pieces)));
         }
-        answer.body()
+        config.body()
     });
-    if answer.is_large() {
+    if config.is_large() {
         response.headers_mut().insert(VARY, BY_ENCODING);
     }
     Ok(response)
@@ -92,11 +92,11 @@ fn module(
     site.rate_limiter.take().map_err(ApiError::rate_limited)?;
     let code = file
         .strip_suffix(".js")
-        .and_then(|id| site.answers.script(id.parse().ok()?));
+        .and_then(|id| site.compiled.script(id.parse().ok()?));
     let code = code.ok_or_else(|| ApiError::not_found("this site has no such tool"))?;
-    let is_named = query_param(query, "v")
+    let is_current = query_param(query, "v")
         .is_some_and(|version| *version == *module_version(&code).as_bytes());
-    let caching = HeaderValue::from_static(if is_named {
+    let cache_control = HeaderValue::from_static(if is_current {
         "public, max-age=31536000, immutable"
     } else {
         "no-cache"
@@ -105,7 +105,7 @@ fn module(
     let mut response = cacheable(
         headers,
         Tag::of(&source).to_header(false),
-        caching,
+        cache_control,
         JAVASCRIPT,
         |_| source.into_bytes().into(),
     );
@@ -121,16 +121,16 @@ pub fn snippet(request: &mut Parts) -> Response {
     static GZIPPED: LazyLock<Gzipped> = LazyLock::new(|| Gzipped::of(&[SNIPPET.as_bytes().into()]));
     public(&request.method, || {
         let is_gzipped = gzip::is_accepted(&request.headers);
-        let caching =
+        let cache_control =
             HeaderValue::from_static("public, max-age=3600, stale-while-revalidate=86400");
         let mut response = cacheable(
             &mut request.headers,
             TAG.to_header(is_gzipped),
-            caching,
+            cache_control,
             JAVASCRIPT,
             |headers| {
-                headers.extend(is_gzipped.then_some(gzip::ENCODED));
                 if is_gzipped {
+                    headers.extend([gzip::ENCODED]);
                     GZIPPED.followed_by(&[])
                 } else {
                     Bytes::from(SNIPPET.as_bytes()).into()
@@ -152,7 +152,7 @@ pub fn snippet(request: &mut Parts) -> Response {
 fn cacheable(
     request: &mut HeaderMap,
     etag: HeaderValue,
-    caching: HeaderValue,
+    cache_control: HeaderValue,
     content_type: HeaderValue,
     body: impl FnOnce(&mut HeaderMap) -> Body,
 ) -> Response {
@@ -163,16 +163,16 @@ fn cacheable(
         Body::default(),
     );
     if !is_fresh {
-        (*response.status_mut(), *response.body_mut()) =
-            (StatusCode::OK, body(response.headers_mut()));
+        *response.status_mut() = StatusCode::OK;
+        *response.body_mut() = body(response.headers_mut());
         response.headers_mut().insert(CONTENT_TYPE, content_type);
     }
     response.headers_mut().insert(ETAG, etag);
-    response.headers_mut().insert(CACHE_CONTROL, caching);
+    response.headers_mut().insert(CACHE_CONTROL, cache_control);
     response
 }
 
-/// Any page may read every answer, errors too: without that, a 429 reaches its script as an opaque failure.
+/// Any page may read every response, errors too: without that, a 429 reaches its script as an opaque failure.
 fn public(method: &Method, read: impl FnOnce() -> Result<Response, ApiError>) -> Response {
     let outcome = match *method {
         Method::GET | Method::HEAD => read(),

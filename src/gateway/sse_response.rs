@@ -1,4 +1,4 @@
-//! How an answer reaches its caller: in one piece, or as a stream of events once there is progress to tell.
+//! Sends a response in one piece, or as a stream of events once there is progress to report.
 
 use bytes::Buf;
 use futures_util::{StreamExt, stream};
@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::http::{ApiError, Body, Response, respond};
 use crate::mcp::{EVENT_STREAM, event};
 
-/// The work's own answer if it sends no notification, and otherwise a stream. The work holds the sender of `events`.
+/// The work's own response if it sends no notification, and otherwise a stream. The work holds the sender of `events`.
 ///
 /// It runs as a task, so a client that stops reading does not hold it up. It is dropped when the client hangs up.
 pub async fn with_events(
@@ -26,11 +26,11 @@ pub async fn with_events(
     let notifications =
         stream::iter([first]).chain(stream::poll_fn(move |context| events.poll_recv(context)));
     let notifications = notifications.map(|notification| event(&notification));
-    // The answer is kept until the stream is dropped, so that it counts as unsent for as long as its event does.
+    // The response is kept until the stream is dropped, so that it counts as unsent for as long as its event does.
     let last = stream::once(outcome).scan(None, |kept: &mut Option<Body>, outcome| {
         *kept = outcome.ok().map(Response::into_body);
-        // A call's answer is one piece.
-        std::future::ready(kept.as_ref().map(|answer| event(answer.chunk())))
+        // A call's response is one piece.
+        std::future::ready(kept.as_ref().map(|body| event(body.chunk())))
     });
     let mut response = respond(
         StatusCode::OK,

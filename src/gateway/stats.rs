@@ -11,7 +11,7 @@ use crate::mcp::FailureCode;
 use crate::usage::LATENCY_BOUNDS_MS;
 
 #[derive(Debug, Clone, Copy)]
-pub enum Route {
+pub enum RouteLabel {
     Agent,
     SiteConfig,
     Script,
@@ -19,13 +19,13 @@ pub enum Route {
     Other,
 }
 
-impl Route {
+impl RouteLabel {
     pub const NAMES: [&str; 5] = ["agent", "site_config", "script", "admin", "other"];
 }
 
 pub struct Stats {
     /// By route, then by status.
-    pub requests: [[AtomicU64; 600]; Route::NAMES.len()],
+    pub requests: [[AtomicU64; 600]; RouteLabel::NAMES.len()],
     pub successes: AtomicU64,
     pub failures: [AtomicU64; FailureCode::ALL.len()],
     pub latency: [AtomicU64; LATENCY_BOUNDS_MS.len() + 1],
@@ -51,14 +51,14 @@ impl Default for Stats {
 }
 
 impl Stats {
-    /// For the drain.
+    /// Waits until no call is in flight.
     pub async fn calls_ended(&self) {
         while self.calls_in_flight.load(Relaxed) > 0 {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 
-    pub fn count_request(&self, route: Route, status: StatusCode) {
+    pub fn count_request(&self, route: RouteLabel, status: StatusCode) {
         if let Some(counter) = self.requests[route as usize].get(usize::from(status.as_u16())) {
             counter.fetch_add(1, Relaxed);
         }

@@ -28,12 +28,11 @@ pub struct Traces {
 impl Traces {
     /// `url` is the collector's base, or its endpoint for traces. The SDK reads the rest from the `OTEL_*` variables.
     pub fn new(mut url: Url) -> Result<Self, ExporterBuildError> {
-        url.set_path(&format!(
-            "{}/v1/traces",
-            url.path()
-                .trim_end_matches('/')
-                .trim_end_matches("/v1/traces")
-        ));
+        let base = url
+            .path()
+            .trim_end_matches('/')
+            .trim_end_matches("/v1/traces");
+        url.set_path(&format!("{base}/v1/traces"));
         let exporter = SpanExporter::builder()
             .with_http()
             .with_endpoint(url)
@@ -58,7 +57,7 @@ impl Traces {
     }
 
     /// An unknown tool's name stays out of the span's, which must have few values.
-    pub(super) fn open(&self, parent: Option<&Context>, tool: Option<&Tool>) -> Context {
+    pub(super) fn start_span(&self, parent: Option<&Context>, tool: Option<&Tool>) -> Context {
         let name = tool.map_or_else(
             || "tools/call".to_owned(),
             |tool| format!("tools/call {}", tool.name),
@@ -75,27 +74,22 @@ impl Traces {
 /// MCP carries a trace in `_meta`. A client that is instrumented only for HTTP sends headers.
 pub(super) fn of_caller(call: Call<'_>, headers: &HeaderMap) -> Context {
     let is_in_meta = call.meta("traceparent").is_some();
-    let fields = ["traceparent", "tracestate"]
-        .into_iter()
-        .filter_map(|name| {
-            let value = if is_in_meta {
-                call.meta(name)?.as_str()
-            } else {
-                headers.get(name)?.to_str().ok()
-            };
-            Some((
-                name.to_owned(),
-                value
-                    .filter(|value| value.len() <= MAX_FIELD_LEN)?
-                    .to_owned(),
-            ))
-        });
-    TraceContextPropagator::new()
-        .extract_with_context(&Context::new(), &fields.collect::<HashMap<_, _>>())
+    let mut fields = HashMap::new();
+    for name in ["traceparent", "tracestate"] {
+        let value = if is_in_meta {
+            call.meta(name).and_then(|value| value.as_str())
+        } else {
+            headers.get(name).and_then(|value| value.to_str().ok())
+        };
+        if let Some(value) = value.filter(|value| value.len() <= MAX_FIELD_LEN) {
+            fields.insert(name.to_owned(), value.to_owned());
+        }
+    }
+    TraceContextPropagator::new().extract_with_context(&Context::new(), &fields)
 }
 
 /// A span holds what the usage row does, but never arguments or results.
-pub(super) fn close(trace: &Context, row: &Row<'_>) {
+pub(super) fn end_span(trace: &Context, row: &Row<'_>) {
     let span = trace.span();
     if span.is_recording() {
         let attributes = [

@@ -97,7 +97,7 @@ pub fn edit_site(sites: usize) -> impl Fn() {
     let compile = move || {
         Arc::new(Site {
             rate_limiter: rate_limiters.of(Uuid::nil(), &config.rate()),
-            answers: CompiledSite::compile(Uuid::nil(), &config),
+            compiled: CompiledSite::compile(Uuid::nil(), &config),
         })
     };
     let other = compile();
@@ -117,6 +117,7 @@ pub fn edit_site(sites: usize) -> impl Fn() {
 /// Compiles an agent that selects 50 tools from a source of `operations`.
 pub fn edit_agent(operations: usize) -> impl Fn() {
     let stored = StoredSource {
+        workspace: crate::config::WorkspaceId::OPERATOR,
         id: Uuid::nil(),
         kind: SourceKind::DataApi,
         slug: "x".parse().unwrap(),
@@ -130,13 +131,13 @@ pub fn edit_agent(operations: usize) -> impl Fn() {
     };
     let catalog = Arc::new(Catalog::compile(&spec(operations), &stored.compile_options()).unwrap());
     let targets = ResolvedSource::new(&stored, &catalog).unwrap().targets;
-    let account = UpstreamAuth::anonymous(&stored.source);
+    let auth = UpstreamAuth::anonymous(&stored.source);
     let toolset = api::toolset(
         &stored,
         api::Upstream {
             catalog,
             targets,
-            account,
+            auth,
             hazard: None,
         },
     );

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue};
 use serde_json::Value;
 
 use crate::config::{AgentId, Config, Money, Reader, WorkspaceId};
-use crate::http::wire::read_in_steps;
+use crate::http::h1_codec::read_in_steps;
 use crate::json::{self, DuplicateKeys, Tape, read_document};
 use crate::mcp::{self, EventReader, Message, ProtocolGeneration, ServerMessage};
 use crate::openapi::{ArgumentValidator, Catalog, CompileOptions, SchemaNormalizer};

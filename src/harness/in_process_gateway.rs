@@ -17,7 +17,7 @@ use tokio::runtime::{Builder, Runtime};
 use super::bench::{CALL, site, spec};
 use crate::admin::Caller;
 use crate::app::{App, Settings};
-use crate::gateway::agent::{Endpoint, endpoint};
+use crate::gateway::agent::{self, Endpoint};
 use crate::gateway::{self, WorkerContext};
 use crate::http::Response;
 
@@ -60,7 +60,11 @@ impl InProcessGateway {
         let app = control.block_on(App::start(settings)).unwrap();
         let admin = |method, path: &str, body| {
             control
-                .block_on(app.control.admin.ask(&Caller::Operator, method, path, body))
+                .block_on(
+                    app.control
+                        .admin
+                        .call_internal(&Caller::Operator, method, path, body),
+                )
                 .unwrap()
         };
         create_workspaces(&admin, &upstream);
@@ -68,7 +72,7 @@ impl InProcessGateway {
         agents.push(create_agent(&admin, "poor", 50));
         let site_url = create_site(&admin);
         Self {
-            workers: app.gateways(),
+            workers: app.worker_contexts(),
             site_url,
             agents,
             app: Some(app),
@@ -87,7 +91,7 @@ impl InProcessGateway {
     pub fn poll(&self, is_fresh: bool) -> impl Fn() -> PreparedRequest + Sync + use<> {
         let url = self.site_url.clone();
         let (mut head, ()) = Request::get(&url).body(()).unwrap().into_parts();
-        let response = gateway::site::site(&self.workers[0], &mut head);
+        let response = gateway::site::handle(&self.workers[0], &mut head);
         let etag = if is_fresh {
             response.headers()[ETAG].to_str().unwrap().to_owned()
         } else {
@@ -132,15 +136,15 @@ impl TestWorker {
             head: request,
             body,
         } = prepared;
-        match Endpoint::at(request.uri.path()) {
-            Some(target) => self.runtime.block_on(endpoint(
+        match Endpoint::parse(request.uri.path()) {
+            Some(target) => self.runtime.block_on(agent::handle(
                 &self.context,
                 target,
                 crate::http::RequestId::random(),
                 request,
                 body,
             )),
-            None => gateway::site::site(&self.context, request),
+            None => gateway::site::handle(&self.context, request),
         }
     }
 

@@ -12,6 +12,7 @@ pub use in_process_gateway as rig;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub use crate::admin::openapi as admin_openapi;
 use crate::providers::{BuiltIn, builder};
 pub use crate::store::DataDir;
 pub use crate::store::embedded::Postgres;

@@ -1,4 +1,4 @@
-//! An answer's body: shared pieces that reach the socket in one vectored write, without being copied together.
+//! A response's body: shared pieces that reach the socket in one vectored write, without being copied together.
 
 use std::convert::Infallible;
 use std::io::IoSlice;
@@ -11,7 +11,7 @@ use bytes::{Buf, Bytes};
 use futures_util::stream::BoxStream;
 use hyper::body::{Frame, SizeHint};
 
-/// Finished bytes in pieces, which many agents or answers can share.
+/// Finished bytes in pieces, which many agents or responses can share.
 #[derive(Debug, Clone)]
 pub struct Rope {
     pieces: Arc<[Bytes]>,
@@ -54,7 +54,7 @@ impl Rope {
     }
 }
 
-/// A rope, then bytes of this answer alone, as one frame that is itself. Or else a stream of such frames.
+/// A shared rope followed by bytes of this response alone, sent as one frame. Or else a stream of frames.
 #[derive(Default)]
 pub struct Body {
     rope: Option<Arc<[Bytes]>>,
@@ -123,11 +123,12 @@ impl Buf for Body {
     }
 
     fn chunks_vectored<'a>(&'a self, slots: &mut [IoSlice<'a>]) -> usize {
-        slots
-            .iter_mut()
-            .zip(self.unsent())
-            .map(|(slot, piece)| *slot = IoSlice::new(piece))
-            .count()
+        let mut filled = 0;
+        for (slot, piece) in slots.iter_mut().zip(self.unsent()) {
+            *slot = IoSlice::new(piece);
+            filled += 1;
+        }
+        filled
     }
 
     fn advance(&mut self, mut count: usize) {
@@ -143,7 +144,8 @@ impl Buf for Body {
                 return;
             }
             count -= left;
-            (self.piece, self.offset) = (self.piece + 1, 0);
+            self.piece += 1;
+            self.offset = 0;
         }
         self.tail.advance(count);
     }
@@ -163,7 +165,11 @@ impl hyper::body::Body for Body {
                 .poll_next(context)
                 .map(|next| Some(Ok(Frame::data(next?.into()))));
         }
-        Poll::Ready((self.remaining > 0).then(|| Ok(Frame::data(std::mem::take(self.get_mut())))))
+        if self.remaining == 0 {
+            return Poll::Ready(None);
+        }
+        let whole = std::mem::take(self.get_mut());
+        Poll::Ready(Some(Ok(Frame::data(whole))))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -26,7 +26,7 @@ impl BufferPermit {
         }
     }
 
-    /// Counts the body as `len` bytes long if there is room for that, and says whether there was.
+    /// Counts the body as `len` bytes long if there is room for that, and returns whether there was.
     pub fn allows(&self, len: usize) -> bool {
         if len < self.counted.load(Relaxed) + STEP {
             return true;

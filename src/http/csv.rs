@@ -8,23 +8,23 @@ use http::{HeaderValue, StatusCode};
 use super::{ApiError, Response, typed_response};
 
 /// Whether a spreadsheet could take it for a formula, or would once the apostrophes before it are gone.
-fn is_live(cell: &str) -> bool {
+fn looks_like_formula(cell: &str) -> bool {
     cell.trim_start_matches('\'')
         .trim_start()
         .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
 }
 
-fn guarded(cell: &str) -> Cow<'_, [u8]> {
-    if is_live(cell) {
+fn escape_formula(cell: &str) -> Cow<'_, [u8]> {
+    if looks_like_formula(cell) {
         format!("'{cell}").into_bytes().into()
     } else {
         cell.as_bytes().into()
     }
 }
 
-pub fn unguarded(cell: &str) -> &str {
+pub fn unescape_formula(cell: &str) -> &str {
     cell.strip_prefix('\'')
-        .filter(|rest| is_live(rest))
+        .filter(|rest| looks_like_formula(rest))
         .unwrap_or(cell)
 }
 
@@ -39,7 +39,7 @@ pub fn csv_response<R: IntoIterator<Item: AsRef<str>>>(
         writer
             .write_record(
                 row.into_iter()
-                    .map(|cell| guarded(cell.as_ref()).into_owned()),
+                    .map(|cell| escape_formula(cell.as_ref()).into_owned()),
             )
             .map_err(ApiError::internal)?;
     }
@@ -63,14 +63,14 @@ mod tests {
     #[test]
     fn a_guarded_cell_is_no_formula_and_comes_back_whole() {
         for cell in ["=1+1", "+1 555", "-2", "@x", "'=1", "''@", "＝1"] {
-            let written = String::from_utf8(guarded(cell).into_owned()).unwrap();
+            let written = String::from_utf8(escape_formula(cell).into_owned()).unwrap();
             assert!(
-                written.starts_with('\'') && unguarded(&written) == cell,
+                written.starts_with('\'') && unescape_formula(&written) == cell,
                 "{cell}"
             );
         }
         assert_eq!(
-            (&*guarded("'t Hooft"), unguarded("'t Hooft")),
+            (&*escape_formula("'t Hooft"), unescape_formula("'t Hooft")),
             (&b"'t Hooft"[..], "'t Hooft")
         );
     }

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use http::header::{ALLOW, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderName, HeaderValue, StatusCode};
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::json;
 
 use super::{Response, json_response};
@@ -21,6 +23,23 @@ pub struct ApiError {
     message: Message,
     pub problems: Vec<Diagnostic>,
     header: Option<Box<(HeaderName, HeaderValue)>>,
+}
+
+/// The body of every response that is not a success.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+pub struct ErrorBody {
+    error: ErrorDetail,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+struct ErrorDetail {
+    code: &'static str,
+    message: Message,
+    /// Each mistake in the request's body, with its place.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    problems: Vec<Diagnostic>,
 }
 
 impl ApiError {
@@ -120,11 +139,12 @@ impl ApiError {
     }
 
     pub fn into_response(self) -> Response {
-        let mut body = json!({"error": {"code": self.code, "message": self.message}});
-        if !self.problems.is_empty() {
-            body["error"]["problems"] = json!(self.problems);
-        }
-        let mut response = json_response(self.status, &body);
+        let error = ErrorDetail {
+            code: self.code,
+            message: self.message,
+            problems: self.problems,
+        };
+        let mut response = json_response(self.status, &json!(ErrorBody { error }));
         response
             .headers_mut()
             .extend(self.header.map(|header| *header));

@@ -25,13 +25,13 @@ impl Tag {
 
     /// It is cut from a buffer of this thread, which is used again once the values in it have been sent.
     pub fn to_header(self, is_weak: bool) -> HeaderValue {
-        thread_local!(static SPELLED: RefCell<BytesMut> = RefCell::new(BytesMut::with_capacity(4 << 10)));
+        thread_local!(static BUFFER: RefCell<BytesMut> = RefCell::new(BytesMut::with_capacity(4 << 10)));
         let mut text = *br#"W/"........................""#;
         for (place, digit) in text[3..27].iter_mut().enumerate() {
             *digit = b"0123456789abcdef"
                 [usize::from(self.0.to_le_bytes()[place / 2] >> (place % 2 * 4) & 15)];
         }
-        let text = SPELLED.with_borrow_mut(|buffer| {
+        let text = BUFFER.with_borrow_mut(|buffer| {
             buffer.extend_from_slice(&text[if is_weak { 0 } else { 2 }..]);
             buffer.split().freeze()
         });
@@ -41,7 +41,7 @@ impl Tag {
 }
 
 /// Whether the caller already holds the representation tagged `etag`. The comparison is weak: a CDN that
-/// compresses an answer puts `W/` before its tag.
+/// compresses a response puts `W/` before its tag.
 pub fn is_fresh(headers: &HeaderMap, etag: &HeaderValue) -> bool {
     let opaque = etag
         .as_bytes()
@@ -50,10 +50,10 @@ pub fn is_fresh(headers: &HeaderMap, etag: &HeaderValue) -> bool {
     headers
         .get_all(IF_NONE_MATCH)
         .iter()
-        .any(|list| list == etag || names(list.as_bytes(), opaque))
+        .any(|list| list == etag || list_contains(list.as_bytes(), opaque))
 }
 
-fn names(list: &[u8], etag: &[u8]) -> bool {
+fn list_contains(list: &[u8], etag: &[u8]) -> bool {
     let mut quoted = false;
     let mut tags = list.split(|&byte| {
         quoted ^= byte == b'"';
@@ -67,7 +67,7 @@ fn names(list: &[u8], etag: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::names;
+    use super::list_contains;
 
     #[test]
     fn weak_listed_and_wildcard_tags_match() {
@@ -79,7 +79,7 @@ mod tests {
             "*",
             r#",,"ab""#,
         ] {
-            assert!(names(list.as_bytes(), br#""ab""#), "{list}");
+            assert!(list_contains(list.as_bytes(), br#""ab""#), "{list}");
         }
         for list in [
             "",
@@ -90,7 +90,7 @@ mod tests {
             r#"w/"ab""#,
             r#""ab"#,
         ] {
-            assert!(!names(list.as_bytes(), br#""ab""#), "{list}");
+            assert!(!list_contains(list.as_bytes(), br#""ab""#), "{list}");
         }
     }
 }

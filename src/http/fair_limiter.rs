@@ -202,7 +202,7 @@ struct Waiter<'a> {
 }
 
 impl<'a> Waiter<'a> {
-    /// Gives `None` if there was room, and a unit has been taken at once.
+    /// Returns `None` if there was room, and a unit has been taken at once.
     fn enqueue_unless_room(limiter: &'a FairLimiter, workspace: WorkspaceId) -> Option<Self> {
         let mut state = limiter.state.lock();
         if limiter.has_room_in(&state, workspace) {

@@ -1,4 +1,4 @@
-//! Answers that are compressed once and sent many times, even if each ends in bytes of its own (RFC 1951 and 1952).
+//! Responses that are compressed once and sent many times, even if each ends in bytes of its own (RFC 1951 and 1952).
 
 use std::io::Write;
 
@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::{Body, Rope};
 
-/// Smaller answers fit a few packets as they are.
+/// Smaller responses fit a few packets as they are.
 pub const MIN_LEN: usize = 4 << 10;
 pub const ENCODED: (HeaderName, HeaderValue) = (CONTENT_ENCODING, HeaderValue::from_static("gzip"));
 /// The magic number, deflate, no flags, no time, and an unknown system.
@@ -26,10 +26,8 @@ pub struct Gzipped {
 
 impl Gzipped {
     pub fn of(pieces: &[Bytes]) -> Self {
-        let (plain, mut encoder) = (
-            pieces.concat(),
-            DeflateEncoder::new(HEADER.to_vec(), Compression::default()),
-        );
+        let plain = pieces.concat();
+        let mut encoder = DeflateEncoder::new(HEADER.to_vec(), Compression::default());
         // A flush ends on a whole byte, where another block can follow.
         let written = encoder.write_all(&plain).and_then(|()| encoder.flush());
         debug_assert!(written.is_ok());
@@ -47,7 +45,8 @@ impl Gzipped {
 
     /// `tail` goes in stored blocks, which are not compressed.
     pub fn followed_by(&self, tail: &[u8]) -> Body {
-        let (mut end, mut rest) = (Vec::with_capacity(tail.len() + 16), tail);
+        let mut end = Vec::with_capacity(tail.len() + 16);
+        let mut rest = tail;
         loop {
             let len = u16::try_from(rest.len()).unwrap_or(u16::MAX);
             let (block, later) = rest.split_at(len.into());
@@ -98,8 +97,8 @@ mod tests {
         let gzipped = Gzipped::of(&[start.clone().into(), "s".into()]);
         assert!(gzipped.size() < 200);
         for tail in [0, 1, 65_535, 65_536, 140_000].map(|len| "7".repeat(len)) {
-            let (mut stream, mut plain) =
-                (gzipped.followed_by(tail.as_bytes()).reader(), String::new());
+            let mut stream = gzipped.followed_by(tail.as_bytes()).reader();
+            let mut plain = String::new();
             flate2::bufread::GzDecoder::new(&mut stream)
                 .read_to_string(&mut plain)
                 .unwrap();

@@ -1,4 +1,4 @@
-//! HTTP as pure functions: answer bodies, error answers, and the few header and query forms that we read.
+//! HTTP as pure functions: response bodies, error responses, and the few header and query forms that we read.
 
 mod body;
 mod buffer_permit;
@@ -7,24 +7,24 @@ mod error;
 mod etag;
 mod fair_limiter;
 pub mod gzip;
+pub mod h1_codec;
 mod page;
 mod read;
 mod request_id;
-pub mod wire;
 
-use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, StatusCode};
+use bytes::{Buf, Bytes};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use smallvec::SmallVec;
 
 pub use body::{Body, Rope};
 pub use buffer_permit::BufferPermit;
-pub use csv::{csv_response, unguarded};
-pub use error::{ApiError, retry_after};
+pub use csv::{csv_response, unescape_formula};
+pub use error::{ApiError, ErrorBody, retry_after};
 pub use etag::{Tag, is_fresh};
 pub use fair_limiter::{FairLimiter, OwnedPermit, Permit, Share};
-pub use page::Page;
-pub use read::{NO_ROOM, ReadError, collect, parse_body, read_fields, read_request, settle};
+pub use page::{List, Page, Paging};
+pub use read::{NO_ROOM, ReadError, collect, drain_body, parse_body, read_fields, read_request};
 
 pub use request_id::{REQUEST_ID, RequestId};
 
@@ -33,7 +33,7 @@ pub type Response = http::Response<Body>;
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 pub const USER_AGENT: &str = concat!("toolgate/", env!("CARGO_PKG_VERSION"));
 
-/// Builds an answer in the request's own header map, whose memory hyper then hands to the next request.
+/// Builds a response in the request's own header map, whose memory hyper then hands to the next request.
 pub fn respond(status: StatusCode, mut recycled: HeaderMap, body: impl Into<Body>) -> Response {
     recycled.clear();
     let mut response = Response::new(body.into());
@@ -58,13 +58,21 @@ pub fn json_response(status: StatusCode, value: &impl serde::Serialize) -> Respo
     typed_response(status, JSON, Bytes::from(body))
 }
 
-/// The answer to a `HEAD`, which keeps the length of the body that it leaves out.
+/// The response to a `HEAD`, which keeps the length of the body that it leaves out.
 pub fn without_body(mut response: Response) -> Response {
-    let len = bytes::Buf::remaining(&std::mem::take(response.body_mut()));
+    let len = response.body().remaining();
+    *response.body_mut() = Body::default();
+    if len > 0 {
+        response.headers_mut().insert(CONTENT_LENGTH, len.into());
+    }
     response
-        .headers_mut()
-        .extend((len > 0).then(|| (http::header::CONTENT_LENGTH, len.into())));
-    response
+}
+
+pub fn require_get(method: &Method) -> Result<(), ApiError> {
+    if method == Method::GET || method == Method::HEAD {
+        return Ok(());
+    }
+    Err(ApiError::method_not_allowed("GET, HEAD"))
 }
 
 pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
@@ -83,24 +91,37 @@ pub fn query_param(query: Option<&str>, name: &str) -> Option<SmallVec<[u8; 256]
         .split('&')
         .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
     let mut decoded = SmallVec::from_slice(value.as_bytes());
-    decoded
-        .iter_mut()
-        .for_each(|byte| *byte = if *byte == b'+' { b' ' } else { *byte });
+    for byte in &mut decoded {
+        *byte = if *byte == b'+' { b' ' } else { *byte };
+    }
     let len = percent_decode_in_place(&mut decoded);
     decoded.truncate(len);
     Some(decoded)
 }
 
-/// Gives the decoded length.
+/// Returns the decoded length.
 pub fn percent_decode_in_place(text: &mut [u8]) -> usize {
-    let digit = |text: &[u8], at: usize| char::from(*text.get(at)?).to_digit(16);
-    let (mut read, mut written) = (0, 0);
+    let mut read = 0;
+    let mut written = 0;
     while let Some(&byte) = text.get(read) {
-        let escaped = (byte == b'%')
-            .then(|| Some(digit(text, read + 1)? << 4 | digit(text, read + 2)?))
-            .flatten();
-        text[written] = escaped.map_or(byte, |code| code as u8);
-        (read, written) = (read + if escaped.is_some() { 3 } else { 1 }, written + 1);
+        if byte == b'%'
+            && let Some(decoded) = hex_byte(&text[read + 1..])
+        {
+            text[written] = decoded;
+            read += 3;
+        } else {
+            text[written] = byte;
+            read += 1;
+        }
+        written += 1;
     }
     written
+}
+
+/// The byte that the first two characters spell in hex.
+fn hex_byte(text: &[u8]) -> Option<u8> {
+    let [high, low] = text
+        .first_chunk()?
+        .map(|digit| char::from(digit).to_digit(16));
+    Some((high? << 4 | low?) as u8)
 }

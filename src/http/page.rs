@@ -1,56 +1,71 @@
 //! One page of a list, and the cursor to the next.
 
 use base64::prelude::*;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 
-pub struct Page<C> {
+/// Which page of a list is asked for. `C` is the list's sort key.
+pub struct Paging<C> {
     limit: i64,
     pub after: Option<C>,
 }
 
-impl<C: DeserializeOwned> Page<C> {
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// The `cursor` of the next page, or null on the last one.
+    pub next_cursor: Option<String>,
+}
+
+/// A list that has no pages.
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub struct List<T> {
+    pub items: Vec<T>,
+}
+
+impl<C: DeserializeOwned> Paging<C> {
     /// `None` if `cursor` is not the `next_cursor` of an earlier page.
     pub fn new(limit: i64, cursor: Option<&str>) -> Option<Self> {
         let Some(cursor) = cursor.filter(|cursor| !cursor.is_empty()) else {
             return Some(Self { limit, after: None });
         };
-        let json = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?).ok();
-        Some(Self {
-            limit,
-            after: Some(
-                serde_json::from_str(&json.filter(|json| !json.contains("\\u0000"))?).ok()?,
-            ),
-        })
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?;
+        let json = String::from_utf8(bytes).ok()?;
+        // PostgreSQL rejects text that contains NUL.
+        if json.contains("\\u0000") {
+            return None;
+        }
+        let after = Some(serde_json::from_str(&json).ok()?);
+        Some(Self { limit, after })
     }
 }
 
-impl<C: Serialize> Page<C> {
-    /// One more than is shown, which tells whether there is a next page.
-    pub fn wanted(&self) -> i64 {
+impl<C: Serialize> Paging<C> {
+    /// One more row than is shown, to find out whether there is a next page.
+    pub fn fetch_limit(&self) -> i64 {
         self.limit + 1
     }
 
-    pub fn answer<T: Serialize>(&self, items: Vec<T>, cursor: impl FnOnce(&T) -> C) -> Value {
-        self.answer_with(items, cursor, |item| json!(item))
-    }
-
-    pub fn answer_with<T>(
-        &self,
-        mut items: Vec<T>,
-        cursor: impl FnOnce(&T) -> C,
-        show: impl FnMut(T) -> Value,
-    ) -> Value {
+    /// `items` are the rows that were fetched with [`Self::fetch_limit`].
+    pub fn page<T>(&self, mut items: Vec<T>, sort_key: impl FnOnce(&T) -> C) -> Page<T> {
         let has_more = items.len() as i64 > self.limit;
         items.truncate(self.limit as usize);
-        let next = items
-            .last()
-            .filter(|_| has_more)
-            .map(|last| BASE64_URL_SAFE_NO_PAD.encode(json!(cursor(last)).to_string()));
-        Value::from_iter([
-            ("items", items.into_iter().map(show).collect()),
-            ("next_cursor", json!(next)),
-        ])
+        let last = items.last().filter(|_| has_more);
+        let next_cursor =
+            last.map(|last| BASE64_URL_SAFE_NO_PAD.encode(json!(sort_key(last)).to_string()));
+        Page { items, next_cursor }
+    }
+}
+
+impl<T> Page<T> {
+    pub fn map<U>(self, convert: impl FnMut(T) -> U) -> Page<U> {
+        Page {
+            items: self.items.into_iter().map(convert).collect(),
+            next_cursor: self.next_cursor,
+        }
     }
 }

@@ -31,15 +31,16 @@ pub enum ReadError<E> {
 pub async fn collect<B: Body<Data = Bytes> + Unpin>(
     mut body: B,
     limit: usize,
-    meter: Option<&BufferPermit>,
+    buffer_permit: Option<&BufferPermit>,
 ) -> Result<Bytes, ReadError<B::Error>> {
-    let admit = |len: usize| match meter {
+    let admit = |len: usize| match buffer_permit {
         _ if len > limit => Err(ReadError::TooLarge),
-        Some(meter) if !meter.allows(len) => Err(ReadError::NoRoom),
+        Some(buffer_permit) if !buffer_permit.allows(len) => Err(ReadError::NoRoom),
         _ => Ok(()),
     };
     admit(body.size_hint().lower().try_into().unwrap_or(usize::MAX))?;
-    let (mut first, mut joined) = (Bytes::new(), Vec::new());
+    let mut first = Bytes::new();
+    let mut joined = Vec::new();
     while !body.is_end_stream()
         && let Some(frame) = body.frame().await
     {
@@ -50,7 +51,8 @@ pub async fn collect<B: Body<Data = Bytes> + Unpin>(
         if first.is_empty() && joined.is_empty() {
             first = data;
         } else {
-            joined.extend_from_slice(&std::mem::take(&mut first));
+            joined.extend_from_slice(&first);
+            first = Bytes::new();
             joined.extend_from_slice(&data);
         }
     }
@@ -64,11 +66,11 @@ pub async fn collect<B: Body<Data = Bytes> + Unpin>(
 pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
     body: B,
     limit: usize,
-    meter: Option<&BufferPermit>,
+    buffer_permit: Option<&BufferPermit>,
 ) -> Result<Bytes, ApiError> {
     let deadline =
         TIME_PER_MEGABYTE * (1 + (body.size_hint().lower().min(limit as u64) >> 20) as u32);
-    match tokio::time::timeout(deadline, collect(body, limit, meter)).await {
+    match tokio::time::timeout(deadline, collect(body, limit, buffer_permit)).await {
         Ok(Ok(bytes)) => Ok(bytes),
         Ok(Err(ReadError::TooLarge)) => {
             let size = if limit >> 20 > 0 {
@@ -119,7 +121,7 @@ pub fn parse_body(bytes: &[u8]) -> Result<Value, ApiError> {
 
 /// In HTTP/1.1 the next request lies behind what is left of this one's body, as after a refusal. A little is read and
 /// thrown away. Otherwise the connection has to close, and the client is told so before it sends another request.
-pub async fn settle<B: Body<Data = Bytes> + Unpin>(
+pub async fn drain_body<B: Body<Data = Bytes> + Unpin>(
     body: B,
     version: Version,
     response: &mut Response,
@@ -127,14 +129,9 @@ pub async fn settle<B: Body<Data = Bytes> + Unpin>(
     if body.is_end_stream() || version >= Version::HTTP_2 {
         return;
     }
-    if !matches!(
-        Box::pin(tokio::time::timeout(
-            LEFTOVER_TIME,
-            collect(body, MAX_LEFTOVER_LEN, None)
-        ))
-        .await,
-        Ok(Ok(_))
-    ) {
+    let drain = tokio::time::timeout(LEFTOVER_TIME, collect(body, MAX_LEFTOVER_LEN, None));
+    let is_drained = Box::pin(drain).await.is_ok_and(|result| result.is_ok());
+    if !is_drained {
         response
             .headers_mut()
             .insert(CONNECTION, HeaderValue::from_static("close"));

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use http::{HeaderName, HeaderValue};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 use uuid::Uuid;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -25,16 +25,28 @@ impl RequestId {
         Self(id)
     }
 
-    /// That of the enclosing [`RequestId::scope`].
+    /// The id of the request that this task is working on, if that has been set.
     pub fn current() -> Option<Self> {
         CURRENT.try_with(|id| *id).ok()
     }
 
-    /// Puts it in every line that `work` logs. That takes a span, so polls, lists and proxied calls do without.
+    /// Makes this the current id while `work` runs. That is cheap enough for every call.
+    pub fn set_current<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(self, work)
+    }
+
+    /// Also puts the id in every line that `work` logs. That takes a span, so polls, lists and proxied calls do without.
     pub fn scope<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
-        CURRENT
-            .scope(self, work)
-            .instrument(tracing::error_span!("request", request_id = %self))
+        self.set_current(work).instrument(self.span())
+    }
+
+    /// Puts the current id, if there is one, in the log lines of `work`, which will run as a task of its own.
+    pub fn inherit<F: Future>(work: F) -> impl Future<Output = F::Output> {
+        work.instrument(Self::current().map_or_else(Span::none, Self::span))
+    }
+
+    fn span(self) -> Span {
+        tracing::error_span!("request", request_id = %self)
     }
 
     pub fn as_str(&self) -> &str {

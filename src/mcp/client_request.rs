@@ -21,7 +21,7 @@ pub struct RpcRequest<'a> {
     /// The agent's call that this request is made for.
     pub call: Option<Call<'a>>,
     /// The buffer permit that the response to the agent's call counts against.
-    pub meter: Option<&'a BufferPermit>,
+    pub buffer_permit: Option<&'a BufferPermit>,
     pub wants_progress: bool,
 }
 

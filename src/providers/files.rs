@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::config::FilePattern;
 use crate::mcp::{Content, Failure, Output};
-use crate::tool::{Builtin, Family, Invocation, Toolset, page};
+use crate::tool::{Builtin, Family, Invocation, Toolset, paging};
 use crate::workspace::files::{File, FileError, NewFile, Overwrite, checked};
 
 const DEFAULT_READ_LEN: u64 = 64 << 10;
@@ -56,18 +56,19 @@ impl Builtin for List {
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let files = &invocation.services.workspace_services.files;
-        let page = page::<String>(self.limit, self.cursor.as_deref())?;
+        let paging = paging::<String>(self.limit, self.cursor.as_deref())?;
         let agent = invocation.agent;
         let found = files
             .page(
                 agent.workspace,
                 &self.prefix.unwrap_or_default(),
                 agent.files.read.as_deref(),
-                page.after.as_deref(),
-                page.wanted(),
+                paging.after.as_deref(),
+                paging.fetch_limit(),
             )
             .await?;
-        Ok(page.answer(found, |file| file.name.clone()))
+        let page = paging.page(found, |file| file.name.clone());
+        Ok(json!(page))
     }
 }
 
@@ -86,7 +87,7 @@ impl Builtin for Get {
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
         let files = &invocation.services.workspace_services.files;
         let file = find(invocation, &self.name).await?;
-        Ok(files.with_link(&file))
+        Ok(json!(files.with_link(file)))
     }
 }
 

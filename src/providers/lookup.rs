@@ -55,11 +55,13 @@ pub async fn list_agents(
     limit: Option<u16>,
     cursor: Option<&str>,
 ) -> Result<Value, Failure> {
-    let page = tool::page::<String>(limit, cursor)?;
-    let mut db = invocation.services.db.acquire().await?;
+    let paging = tool::paging::<String>(limit, cursor)?;
+    let mut db = invocation.db().await?;
     let agents = Collection::of(invocation.agent.workspace.0, Kind::Agent);
-    let after = page.after.as_deref().unwrap_or_default();
-    let rows = agents.page(&mut *db, after, Some(page.wanted())).await?;
+    let after = paging.after.as_deref().unwrap_or_default();
+    let rows = agents
+        .page(&mut *db, after, Some(paging.fetch_limit()))
+        .await?;
     let mut items = Vec::new();
     for row in rows {
         let config::Agent {
@@ -74,7 +76,8 @@ pub async fn list_agents(
             "record_payloads": record_payloads,
         }));
     }
-    Ok(page.answer(items, |item: &Value| {
+    let page = paging.page(items, |item: &Value| {
         item["agent"].as_str().unwrap_or_default().to_owned()
-    }))
+    });
+    Ok(json!(page))
 }

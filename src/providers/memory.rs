@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::mcp::Failure;
-use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, page};
+use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, paging};
 use crate::workspace::memory::{self, Fact, MemoryScope};
 
 const DEFAULT_SEARCH_LIMIT: usize = 5;
@@ -54,19 +54,24 @@ async fn recall(
     limit: Option<u16>,
     cursor: Option<&str>,
 ) -> Result<Value, Failure> {
-    let page = page::<(String, String)>(limit, cursor)?;
+    let paging = paging::<(String, String)>(limit, cursor)?;
     let filter = memory::Recall {
-        before: page.after.as_ref(),
+        before: paging.after.as_ref(),
         ..filter
     };
     let memories = &invocation.services.workspace_services.memories;
     let found = memories
-        .recall(scope(invocation.agent), filter, page.wanted() as usize)
+        .recall(
+            scope(invocation.agent),
+            filter,
+            paging.fetch_limit() as usize,
+        )
         .await?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    Ok(page.answer(found, |memory| {
+    let page = paging.page(found, |memory| {
         (text(&memory["updated_at"]), text(&memory["id"]))
-    }))
+    });
+    Ok(json!(page))
 }
 
 /// Store a fact that you will need in later conversations. Only you can read your memories.

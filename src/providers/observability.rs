@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use chrono::{TimeDelta, Utc};
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::lookup;
 use crate::json::replace_nul;
 use crate::mcp::Failure;
-use crate::tool::{Builtin, Family, Invocation, Toolset, page};
+use crate::tool::{Builtin, Family, Invocation, Toolset, paging};
 use crate::usage::report::{self, By, Filter, LoggedCall};
 use crate::usage::sessions::{self, Session};
 
@@ -66,20 +66,21 @@ impl Builtin for ListSessions {
         let Invocation {
             agent, services, ..
         } = invocation;
-        let page = page(self.limit, self.cursor.as_deref())?;
+        let paging = paging(self.limit, self.cursor.as_deref())?;
         services.writer.catch_up().await;
-        let db = &mut *services.db.acquire().await?;
+        let db = &mut *invocation.db().await?;
         let agent_id = lookup::agent_id(db, agent, self.agent.as_deref()).await?;
         let found = sessions::page(
             db,
             agent.workspace,
             agent_id,
             None,
-            page.after.as_ref(),
-            page.wanted(),
+            paging.after.as_ref(),
+            paging.fetch_limit(),
         )
         .await?;
-        Ok(page.answer(found, Session::cursor))
+        let page = paging.page(found, Session::cursor);
+        Ok(json!(page))
     }
 }
 
@@ -108,9 +109,9 @@ impl Builtin for ReadSession {
         let Invocation {
             agent, services, ..
         } = invocation;
-        let page = page(self.limit, self.cursor.as_deref())?;
+        let paging = paging(self.limit, self.cursor.as_deref())?;
         services.writer.catch_up().await;
-        let db = &mut *services.db.acquire().await?;
+        let db = &mut *invocation.db().await?;
         let agent_id = lookup::agent_id(db, agent, self.agent.as_deref()).await?;
         let session_id = replace_nul(&self.session_id);
         let totals = sessions::page(
@@ -131,10 +132,12 @@ impl Builtin for ReadSession {
             session: Some(session_id.into_owned()),
             ..Filter::of(agent.workspace, agent_id)
         };
-        let calls = report::calls(db, &filter, None, page.after, page.wanted()).await?;
-        let mut result = page.answer_with(calls, LoggedCall::cursor, |call| {
-            call.brief(&["session_id"])
+        let calls = report::calls(db, &filter, None, paging.after, paging.fetch_limit()).await?;
+        let page = paging.page(calls, LoggedCall::cursor).map(|mut call| {
+            call.metadata.session_id = None;
+            call.brief()
         });
+        let mut result = json!(page);
         result["totals"] = json!(totals);
         Ok(result)
     }
@@ -166,7 +169,7 @@ impl Builtin for ToolStats {
             agent, services, ..
         } = invocation;
         services.writer.catch_up().await;
-        let db = &mut *services.db.acquire().await?;
+        let db = &mut *invocation.db().await?;
         let agent_id = lookup::agent_id(db, agent, self.agent.as_deref()).await?;
         let hours = self.hours.unwrap_or(24);
         let limit = self.limit.unwrap_or(50);
@@ -176,7 +179,17 @@ impl Builtin for ToolStats {
             ..Filter::of(agent.workspace, agent_id)
         };
         let tools = report::totals(db, &filter, By::Tool, Some(limit.into())).await?;
-        let items = tools.iter().map(|tool| tool.to_json("tool_name"));
-        Ok(json!({"items": Value::from_iter(items)}))
+        let items = tools.into_iter().map(|totals| ToolTotals {
+            tool_name: totals.key,
+            stats: totals.stats,
+        });
+        Ok(json!({"items": Vec::from_iter(items)}))
     }
+}
+
+#[derive(Serialize)]
+struct ToolTotals {
+    tool_name: String,
+    #[serde(flatten)]
+    stats: report::CallStats,
 }

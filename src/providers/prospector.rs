@@ -13,7 +13,7 @@ use crate::config::{FieldName, LeadList};
 use crate::mcp::{Failure, FailureCode};
 use crate::store::BEGIN_WRITE;
 use crate::store::resources::{Collection, Kind};
-use crate::tool::{Builtin, Family, Invocation, Toolset, page};
+use crate::tool::{Builtin, Family, Invocation, Toolset, paging};
 use crate::workspace::leads::{Filter, Leads, MergeError, Update, mapping};
 
 pub fn toolset() -> Arc<Toolset> {
@@ -42,11 +42,13 @@ impl Builtin for ListLeadLists {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let page = page::<String>(self.limit, self.cursor.as_deref())?;
-        let db = &mut *invocation.services.db.acquire().await?;
+        let paging = paging::<String>(self.limit, self.cursor.as_deref())?;
+        let db = &mut *invocation.db().await?;
         let lists = Collection::of(invocation.agent.workspace.0, Kind::LeadList);
-        let after = page.after.as_deref().unwrap_or_default();
-        let rows = lists.page(&mut *db, after, Some(page.wanted())).await?;
+        let after = paging.after.as_deref().unwrap_or_default();
+        let rows = lists
+            .page(&mut *db, after, Some(paging.fetch_limit()))
+            .await?;
         let mut items = Vec::new();
         for row in rows {
             let LeadList {
@@ -64,9 +66,10 @@ impl Builtin for ListLeadLists {
                 "statuses": Value::from_iter(statuses),
             }));
         }
-        Ok(page.answer(items, |item: &Value| {
+        let page = paging.page(items, |item: &Value| {
             item["list"].as_str().unwrap_or_default().to_owned()
-        }))
+        });
+        Ok(json!(page))
     }
 }
 
@@ -95,7 +98,7 @@ impl Builtin for ReadLeads {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let page = page::<String>(self.limit, self.cursor.as_deref())?;
+        let paging = paging::<String>(self.limit, self.cursor.as_deref())?;
         let mut fields = BTreeMap::new();
         for (name, text) in self.fields.unwrap_or_default() {
             let name = FieldName::for_data(&name).map_err(Failure::invalid_arguments)?;
@@ -106,12 +109,18 @@ impl Builtin for ReadLeads {
             search: self.search.as_deref(),
             fields,
         };
-        let db = &mut *invocation.services.db.acquire().await?;
+        let db = &mut *invocation.db().await?;
         let list = lookup::find(db, invocation.agent, Kind::LeadList, &self.list).await?;
         let leads = Leads(list.id)
-            .page(db, &filter, page.after.as_deref(), Some(page.wanted()))
+            .page(
+                db,
+                &filter,
+                paging.after.as_deref(),
+                Some(paging.fetch_limit()),
+            )
             .await?;
-        Ok(page.answer(leads, |lead| lead.key.clone()))
+        let page = paging.page(leads, |lead| lead.key.clone());
+        Ok(json!(page))
     }
 }
 
@@ -130,13 +139,8 @@ impl Builtin for Refresh {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation {
-            agent,
-            services,
-            host,
-            ..
-        } = invocation;
-        let mut db = services.db.acquire().await?;
+        let Invocation { agent, host, .. } = invocation;
+        let mut db = invocation.db().await?;
         let row = lookup::find(&mut db, agent, Kind::LeadList, &self.list).await?;
         // Release the connection before the tool call, which may wait for approval.
         drop(db);
@@ -161,7 +165,7 @@ impl Builtin for Refresh {
             .map_err(|error| unchanged(error.to_string()))?;
         let found = mapped.map_err(unchanged)?;
 
-        let mut db = services.db.acquire().await?;
+        let mut db = invocation.db().await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         let mut merged = match Leads(row.id).merge(&mut transaction, &found.leads).await {
             Ok(merged) => json!(merged),
@@ -201,7 +205,7 @@ impl Builtin for UpdateLead {
         let update = Update::new(&self.key, [])
             .and_then(|update| update.marked(self.status.as_deref(), self.notes.as_deref()))
             .map_err(|error| Failure::invalid_arguments(format!("the lead {error}")))?;
-        let db = &mut *invocation.services.db.acquire().await?;
+        let db = &mut *invocation.db().await?;
         let list = lookup::find(db, invocation.agent, Kind::LeadList, &self.list).await?;
         match Leads(list.id).edit(db, &update).await? {
             Some(lead) => Ok(json!(lead)),

@@ -58,19 +58,14 @@ pub(super) async fn file_or_read(
     (new_case_argument, new_case): (&str, Option<(String, Value)>),
     (id_argument, id): (&str, Option<String>),
 ) -> Result<Value, Failure> {
-    let Invocation {
-        agent,
-        services,
-        session,
-        ..
-    } = invocation;
+    let Invocation { agent, session, .. } = invocation;
     let case_store = CaseStore {
         workspace: agent.workspace,
-        topic: kind,
+        kind: kind,
     };
     let id = id.filter(|id| !id.is_empty());
     let case = if let Some(id) = id {
-        let mut db = services.db.acquire().await?;
+        let mut db = invocation.db().await?;
         match case_store.find(&mut *db, &id).await? {
             Some(case) if case.agent_id == agent.id.0 => case,
             _ => {
@@ -92,8 +87,8 @@ pub(super) async fn file_or_read(
             detail,
             lifetime_seconds: MAX_LIFETIME_SECONDS,
         };
-        let mut db = services.db.acquire().await?;
-        case_store.file(&mut db, new_case).await?
+        let mut db = invocation.db().await?;
+        case_store.create(&mut db, new_case).await?
     } else {
         return Err(Failure::invalid_arguments(format!(
             "give either `{new_case_argument}` or `{id_argument}`"

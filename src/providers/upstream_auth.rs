@@ -9,12 +9,12 @@ use smallvec::SmallVec;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use crate::config::{HeaderSetting, Source};
-use crate::http::retry_after;
+use crate::config::{HeaderSetting, Source, WorkspaceId};
+use crate::http::{FairLimiter, Permit, retry_after};
 use crate::mcp::{Failure, FailureCode};
 use crate::openapi::UpstreamRequest;
 use crate::store::StoreError;
-use crate::tool::{ConcurrencyLimit, ConcurrencyLimits, RateLimiter, RateLimiters, Slot};
+use crate::tool::{ConcurrencyLimits, RateLimiter, RateLimiters};
 use crate::upstream::oauth::{Registration, TokenCache, TokenStore};
 use crate::upstream::{Credential, Placement, Redactor};
 
@@ -64,6 +64,7 @@ enum CredentialSource {
 impl CredentialSource {
     async fn load(
         id: Uuid,
+        workspace: WorkspaceId,
         source: &Source,
         scheme: AuthScheme,
         token_store: &TokenStore,
@@ -80,7 +81,8 @@ impl CredentialSource {
                 Ok(credential.map_or(Self::Missing, Self::Fixed))
             }
             AuthScheme::OAuth(registration) => {
-                let token_cache = TokenCache::load(token_store, db, id, *registration).await?;
+                let token_cache =
+                    TokenCache::load(token_store, db, id, workspace, *registration).await?;
                 Ok(Self::OAuth(token_cache))
             }
             AuthScheme::Undiscovered => Ok(Self::Missing),
@@ -93,19 +95,21 @@ pub struct UpstreamAuth {
     plain_headers: Vec<(HeaderName, HeaderValue)>,
     secret_headers: Vec<Credential>,
     rate_limiter: Option<Arc<RateLimiter>>,
-    concurrency_limit: Option<Arc<ConcurrencyLimit>>,
+    concurrency_limit: Option<Arc<FairLimiter>>,
 }
 
 impl UpstreamAuth {
     /// Loads the credentials of the source `id`. No limits apply until [`UpstreamAuth::limited`] is called.
     pub async fn open(
         id: Uuid,
+        workspace: WorkspaceId,
         source: &Source,
         scheme: AuthScheme,
         token_store: &TokenStore,
         db: &mut PgConnection,
     ) -> Result<Self, StoreError> {
-        let credential_source = CredentialSource::load(id, source, scheme, token_store, db).await?;
+        let credential_source =
+            CredentialSource::load(id, workspace, source, scheme, token_store, db).await?;
         let secret_headers = source.secrets.headers.iter().filter_map(|(name, secret)| {
             let placement = Placement::Header(name.parse().ok()?);
             Credential::new(&placement, secret)
@@ -160,7 +164,10 @@ impl UpstreamAuth {
     }
 
     /// Enforces the source's rate and concurrency limits, which protect its quota at the upstream.
-    pub async fn admit(&self) -> Result<Option<Slot<'_>>, Failure> {
+    pub async fn admit(
+        &self,
+        workspace: WorkspaceId,
+    ) -> Result<Option<Permit<&FairLimiter>>, Failure> {
         let rate_limited = |reason: &str, wait: Duration| {
             let seconds = retry_after(wait);
             Failure::new(
@@ -177,7 +184,7 @@ impl UpstreamAuth {
         let Some(concurrency_limit) = &self.concurrency_limit else {
             return Ok(None);
         };
-        match tokio::time::timeout(PERMIT_WAIT, concurrency_limit.acquire()).await {
+        match tokio::time::timeout(PERMIT_WAIT, concurrency_limit.acquire(workspace)).await {
             Ok(permit) => Ok(Some(permit)),
             Err(_) => Err(rate_limited(
                 "this source has too many calls in flight",

@@ -14,7 +14,7 @@ use crate::json::truncate;
 use crate::mcp::{Failure, FailureCode};
 use crate::store::outbox::{self, MAX_QUEUED, OutboxEvent};
 use crate::store::resources::{Collection, Kind, Resource};
-use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, page};
+use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, paging};
 use crate::usage::report::{self, Filter, LoggedCall};
 
 const MAX_MESSAGE_LEN: usize = 64 << 10;
@@ -63,21 +63,20 @@ impl Builtin for Recent {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let (
-            Invocation {
-                agent, services, ..
-            },
-            page,
-        ) = (invocation, page(self.limit, self.cursor.as_deref())?);
-        services.writer.catch_up().await;
-        let (filter, mut db) = (
-            Filter::of(agent.workspace, Some(agent.id.0)),
-            services.db.acquire().await?,
-        );
-        let calls = report::calls(&mut *db, &filter, None, page.after, page.wanted()).await?;
-        Ok(page.answer_with(calls, LoggedCall::cursor, |call| {
-            call.brief(&["deployed_agent_id", "arguments", "result"])
-        }))
+        let agent = invocation.agent;
+        let paging = paging(self.limit, self.cursor.as_deref())?;
+        invocation.services.writer.catch_up().await;
+        let filter = Filter::of(agent.workspace, Some(agent.id.0));
+        let mut db = invocation.db().await?;
+        let calls =
+            report::calls(&mut *db, &filter, None, paging.after, paging.fetch_limit()).await?;
+        let page = paging.page(calls, LoggedCall::cursor).map(|mut call| {
+            call.metadata.deployed_agent_id = None;
+            call.metadata.arguments = None;
+            call.metadata.result = None;
+            call.brief()
+        });
+        Ok(json!(page))
     }
 }
 
@@ -101,19 +100,14 @@ impl Builtin for SendWebhook {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let Invocation {
-            agent,
-            services,
-            call,
-            ..
-        } = invocation;
+        let Invocation { agent, call, .. } = invocation;
         if call.arguments.to_json().len() > MAX_MESSAGE_LEN {
             return Err(Failure::invalid_arguments(format!(
                 "a message is at most {} KB",
                 MAX_MESSAGE_LEN >> 10
             )));
         }
-        let db = &mut *services.db.acquire().await?;
+        let db = &mut *invocation.db().await?;
         let endpoint = open_endpoint(db, agent, &self.endpoint).await?;
         if outbox::queued(db, endpoint.id).await? >= MAX_QUEUED {
             let message = format!(

@@ -21,11 +21,13 @@ use super::router::Router;
 use super::watchdog::{TimeoutKind, TrackedIo};
 
 /// For the first byte, or the whole TLS handshake. Browsers open connections ahead of need.
-const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a closing connection goes on reading what its client still sends.
 const LINGER: Duration = Duration::from_secs(2);
+const SHORT_LINGER: Duration = Duration::from_millis(100);
 const MAX_HEAD_LEN: usize = 64 * 1024;
 const MAX_STREAMS: u32 = 256;
-/// How long a drain leaves an idle connection open for one last request, whose answer says that it closes. A proxy that
+/// How long a drain leaves an idle connection open for one last request, whose response says that it closes. A proxy that
 /// is sending a POST as we close cannot tell whether we ran it, and has to fail it.
 const DRAIN_GRACE: Duration = Duration::from_millis(250);
 /// The end of a status line, and a body.
@@ -55,7 +57,7 @@ pub async fn serve(
     // Each protocol's future is boxed, so that a connection pays only for the one that it speaks.
     match tls {
         Some(tls) => {
-            let Ok(Ok(stream)) = timeout(OPENING_TIMEOUT, Box::pin(tls.accept(stream))).await
+            let Ok(Ok(stream)) = timeout(FIRST_BYTE_TIMEOUT, Box::pin(tls.accept(stream))).await
             else {
                 return;
             };
@@ -65,14 +67,14 @@ pub async fn serve(
             }
         }
         None => {
-            let mut opening = [0; 3];
+            let mut first_bytes = [0; 3];
             let peeked = tokio::select! {
                 biased;
-                peeked = timeout(OPENING_TIMEOUT, stream.peek(&mut opening)) => peeked,
-                () = async { draining.cancelled().await; tokio::time::sleep(LINGER / 4).await } => return,
+                peeked = timeout(FIRST_BYTE_TIMEOUT, stream.peek(&mut first_bytes)) => peeked,
+                () = async { draining.cancelled().await; tokio::time::sleep(2 * DRAIN_GRACE).await } => return,
             };
             match peeked {
-                Ok(Ok(3)) if &opening == b"PRI" => {
+                Ok(Ok(3)) if &first_bytes == b"PRI" => {
                     Box::pin(serve_http2(stream, router, &draining)).await
                 }
                 Ok(Ok(1..)) => Box::pin(serve_http1(stream, router, &draining)).await,
@@ -91,8 +93,8 @@ async fn serve_http1<S: AsyncRead + AsyncWrite + Unpin>(
         stream,
         activity: Arc::clone(&router.activity),
     };
-    let verdict = {
-        let service = service_fn(|request| router.answer(request));
+    let timeout_kind = {
+        let service = service_fn(|request| router.handle(request));
         let mut builder = http1::Builder::new();
         let connection = builder
             .max_header_size(MAX_HEAD_LEN)
@@ -110,42 +112,31 @@ async fn serve_http1<S: AsyncRead + AsyncWrite + Unpin>(
         )
         .await
     };
-    let words = matches!(verdict, Some(TimeoutKind::StalledHead)).then_some(STALLED);
-    drop(
-        timeout(
-            if draining.is_cancelled() {
-                LINGER / 20
-            } else {
-                LINGER
-            },
-            close(stream, words),
-        )
-        .await,
-    );
+    let response = matches!(timeout_kind, Some(TimeoutKind::StalledHead)).then_some(STALLED);
+    let linger = if draining.is_cancelled() {
+        SHORT_LINGER
+    } else {
+        LINGER
+    };
+    let _ = timeout(linger, close(stream, response)).await;
 }
 
 pub async fn reject(stream: TcpStream) {
-    drop(timeout(LINGER / 20, close(stream, Some(FULL))).await);
+    let _ = timeout(SHORT_LINGER, close(stream, Some(FULL))).await;
 }
 
-/// Closing with bytes unread would reset the connection, and the client could lose an early answer such as a 413.
+/// Closing with bytes unread would reset the connection, and the client could lose an early response such as a 413.
 async fn close(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    words: Option<CannedResponse>,
+    response: Option<CannedResponse>,
 ) -> std::io::Result<u64> {
-    if let Some((status, body)) = words {
+    if let Some((status, body)) = response {
         let headers = "connection: close\r\ncontent-type: application/json\r\ncontent-length";
-        stream
-            .write_all(
-                format!(
-                    "HTTP/1.1 {status}\r\n{headers}: {}\r\n\r\n{body}",
-                    body.len()
-                )
-                .as_bytes(),
-            )
-            .await?;
+        let len = body.len();
+        let text = format!("HTTP/1.1 {status}\r\n{headers}: {len}\r\n\r\n{body}");
+        stream.write_all(text.as_bytes()).await?;
     }
-    drop(stream.shutdown().await);
+    let _ = stream.shutdown().await;
     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
 }
 
@@ -156,9 +147,10 @@ async fn serve_http2<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
 ) {
     let shared = Arc::clone(&router);
     let service = service_fn(move |request: http::Request<_>| {
-        let (router, is_head) = (Arc::clone(&shared), request.method() == http::Method::HEAD);
+        let router = Arc::clone(&shared);
+        let is_head = request.method() == http::Method::HEAD;
         async move {
-            router.answer(request).await.map(|response| {
+            router.handle(request).await.map(|response| {
                 if is_head {
                     crate::http::without_body(response)
                 } else {
@@ -176,41 +168,54 @@ async fn serve_http2<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
         .max_concurrent_streams(MAX_STREAMS)
         .max_header_list_size(MAX_HEAD_LEN as u32)
         .serve_connection(stream, service);
+    // A graceful shutdown waits for the client to acknowledge a ping, which a sleeping phone never does.
+    let watchdog = async {
+        let timeout_kind = draining
+            .run_until_cancelled(router.activity.watch(false))
+            .await;
+        match timeout_kind {
+            Some(timeout_kind) => timeout_kind,
+            None => router.activity.watch_drain(&router.worker.stats).await,
+        }
+    };
     drive(
         pin!(connection),
         http2::Connection::graceful_shutdown,
-        router.activity.watch(false),
+        watchdog,
         draining.cancelled(),
     )
     .await;
 }
 
-/// Runs a connection until it ends, or until the watchdog gives its verdict. A drain lets its requests finish.
+/// Runs a connection until it ends, or until the watchdog times it out. A drain lets its requests finish.
 async fn drive<C: Future>(
     mut connection: Pin<&mut C>,
-    wind_down: fn(Pin<&mut C>),
+    shut_down: fn(Pin<&mut C>),
     watchdog: impl Future<Output = TimeoutKind>,
     drain: impl Future<Output = ()>,
 ) -> Option<TimeoutKind> {
-    let (mut watchdog, mut drain, mut is_winding_down) = (pin!(watchdog), pin!(drain), false);
+    let mut watchdog = pin!(watchdog);
+    let mut drain = pin!(drain);
+    let mut is_shutting_down = false;
     let task = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-    let bell = Arc::new(FlagWaker {
-        has_rung: true.into(),
+    let flag = Arc::new(FlagWaker {
+        is_woken: true.into(),
         task,
     });
-    let waker = Waker::from(Arc::clone(&bell));
+    let waker = Waker::from(Arc::clone(&flag));
     poll_fn(|context| {
-        // The connection goes first, so that a request which has already arrived is answered.
+        // The connection goes first, so that a request which has already arrived gets its response.
         if connection.as_mut().poll(context).is_ready() {
             return Poll::Ready(None);
         }
-        if !(bell.has_rung.load(Acquire) && bell.has_rung.swap(false, Acquire)) {
+        if !flag.is_woken.load(Acquire) {
             return Poll::Pending;
         }
+        flag.is_woken.swap(false, Acquire);
         let slow_context = &mut Context::from_waker(&waker);
-        if !is_winding_down && drain.as_mut().poll(slow_context).is_ready() {
-            is_winding_down = true;
-            wind_down(connection.as_mut());
+        if !is_shutting_down && drain.as_mut().poll(slow_context).is_ready() {
+            is_shutting_down = true;
+            shut_down(connection.as_mut());
             context.waker().wake_by_ref();
         }
         watchdog.as_mut().poll(slow_context).map(Some)
@@ -220,13 +225,13 @@ async fn drive<C: Future>(
 
 /// Wakes a connection's task for the drain or the watchdog, so that a request polls neither, and takes none of their locks.
 struct FlagWaker {
-    has_rung: AtomicBool,
+    is_woken: AtomicBool,
     task: Waker,
 }
 
 impl Wake for FlagWaker {
     fn wake(self: Arc<Self>) {
-        self.has_rung.store(true, Release);
+        self.is_woken.store(true, Release);
         self.task.wake_by_ref();
     }
 }

@@ -1,4 +1,4 @@
-//! Accepts connections and hands each to the worker that has the fewest, or turns it away when there are too many.
+//! Accepts connections and hands each to the worker that has the fewest, or rejects it when there are too many.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -16,8 +16,8 @@ use super::{ListenerRoles, Worker};
 
 const MAX_CONNECTIONS: u64 = 100_000;
 const BACKLOG: u32 = 4_096;
-/// Connections that are being told that there is no room. More wait in the kernel's queue.
-const MAX_REFUSALS: usize = 16;
+/// Connections that are being sent a 503. More wait in the kernel's queue.
+const MAX_REJECTIONS: usize = 16;
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -41,27 +41,31 @@ impl Listener {
     pub async fn accept(self, socket: TcpListener, stopping: CancellationToken) {
         // A quarter of the descriptors is kept for upstreams, PostgreSQL and the spool.
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(files, _)| files / 4 * 3);
-        let (limit, mut refusals, mut was_failing) =
-            (limit.min(MAX_CONNECTIONS) as usize, JoinSet::new(), false);
+        let limit = limit.min(MAX_CONNECTIONS) as usize;
+        let mut rejections = JoinSet::new();
+        let mut was_failing = false;
         while let Some(accepted) = stopping.run_until_cancelled(socket.accept()).await {
             let is_full = self.workers.iter().map(Worker::connections).sum::<usize>() >= limit;
-            if !std::mem::replace(&mut was_failing, is_full || accepted.is_err()) && was_failing {
+            let is_failing = is_full || accepted.is_err();
+            if is_failing && !was_failing {
                 let error = accepted.as_ref().err().map(tracing::field::display);
                 tracing::warn!(limit, error, "cannot take more connections");
             }
+            was_failing = is_failing;
             match accepted {
                 // A handshake would cost more than the request that it refuses.
                 Ok(_) if is_full && self.tls.is_some() => {}
                 Ok((stream, _)) if is_full => {
-                    refusals.spawn(reject(stream));
-                    if refusals.len() >= MAX_REFUSALS {
-                        refusals.join_next().await;
+                    rejections.spawn(reject(stream));
+                    if rejections.len() >= MAX_REJECTIONS {
+                        rejections.join_next().await;
                     }
                 }
-                Ok((stream, _)) => stream
-                    .into_std()
-                    .into_iter()
-                    .for_each(|stream| self.spawn_on_control(stream)),
+                Ok((stream, _)) => {
+                    if let Ok(stream) = stream.into_std() {
+                        self.assign_to_worker(stream);
+                    }
+                }
                 // Usually there is no file descriptor left, which passes as calls end.
                 Err(_) => tokio::time::sleep(BUSY_PAUSE).await,
             }
@@ -74,12 +78,14 @@ impl Listener {
             .incoming()
             .take(BACKLOG as usize)
             .map_while(Result::ok);
-        queued
-            .filter(|stream| stream.set_nonblocking(true).is_ok())
-            .for_each(|stream| self.spawn_on_control(stream));
+        for stream in queued {
+            if stream.set_nonblocking(true).is_ok() {
+                self.assign_to_worker(stream);
+            }
+        }
     }
 
-    fn spawn_on_control(&self, stream: TcpStream) {
+    fn assign_to_worker(&self, stream: TcpStream) {
         if let Some(worker) = self
             .workers
             .iter()

@@ -11,7 +11,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use crate::config::Digest;
-use crate::gateway::{Route, SOURCE_LATENCY_BOUNDS_MS, SourceCounts, Stats};
+use crate::gateway::{RouteLabel, SOURCE_LATENCY_BOUNDS_MS, SourceCounts, Stats};
 use crate::mcp::FailureCode;
 use crate::snapshot::SnapshotHandle;
 use crate::usage::{LATENCY_BOUNDS_MS, Spool, WriterHandle};
@@ -63,6 +63,15 @@ struct Exporter {
 impl fmt::Debug for Exporter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Exporter").finish_non_exhaustive()
+    }
+}
+
+impl Collector for Exporter {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        self.encode_requests(&mut encoder)?;
+        self.encode_calls(&mut encoder)?;
+        self.encode_sources(&mut encoder)?;
+        self.encode_state(&mut encoder)
     }
 }
 
@@ -122,17 +131,15 @@ impl Exporter {
         }
         Ok(())
     }
-}
 
-impl Collector for Exporter {
-    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+    fn encode_requests(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let mut requests = encoder.encode_descriptor(
             "http_requests",
-            "Answers by route and status.",
+            "Responses by route and status.",
             None,
             MetricType::Counter,
         )?;
-        for (route, name) in Route::NAMES.into_iter().enumerate() {
+        for (route, name) in RouteLabel::NAMES.into_iter().enumerate() {
             let counts =
                 (100..600).map(|status| (status, self.sum(|stats| &stats.requests[route][status])));
             for (status, count) in counts.filter(|(_, count)| *count > 0) {
@@ -142,7 +149,10 @@ impl Collector for Exporter {
                     .encode_counter::<NoLabelSet, _, u64>(&count, None)?;
             }
         }
+        Ok(())
+    }
 
+    fn encode_calls(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let mut calls = encoder.encode_descriptor(
             "tool_calls",
             "Tool calls by outcome.",
@@ -172,10 +182,8 @@ impl Collector for Exporter {
             .enumerate()
             .map(|(at, bound)| (bound, self.sum(|stats| &stats.latency[at])))
             .collect();
-        let (seconds, count) = (
-            self.sum(|stats| &stats.latency_micros) as f64 / 1e6,
-            buckets.iter().map(|bucket| bucket.1).sum(),
-        );
+        let seconds = self.sum(|stats| &stats.latency_micros) as f64 / 1e6;
+        let count = buckets.iter().map(|(_, count)| count).sum();
         encoder
             .encode_descriptor(
                 "tool_call_duration_seconds",
@@ -183,10 +191,10 @@ impl Collector for Exporter {
                 None,
                 MetricType::Histogram,
             )?
-            .encode_histogram::<NoLabelSet>(seconds, count, &buckets, None)?;
+            .encode_histogram::<NoLabelSet>(seconds, count, &buckets, None)
+    }
 
-        self.encode_sources(&mut encoder)?;
-
+    fn encode_state(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let health = &self.writer.health;
         encoder
             .encode_descriptor(

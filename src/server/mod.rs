@@ -4,6 +4,7 @@
 //! do the upstream connections of its calls: the hot path wakes no other thread.
 
 mod connection;
+mod control_plane;
 mod listener;
 mod metrics;
 mod router;
@@ -11,8 +12,9 @@ mod tls;
 mod watchdog;
 mod worker;
 
+pub use control_plane::ControlPlane;
 pub use listener::{Listener, bind};
 pub use metrics::Metrics;
-pub use router::{ControlPlane, ListenerRoles};
+pub use router::ListenerRoles;
 pub use tls::Identity;
 pub use worker::Worker;

@@ -1,115 +1,90 @@
-//! The one router. The data plane is answered on the worker; the control plane is handed to the control runtime.
+//! The one router. The data plane's requests are handled on the worker, and the control plane's on the control runtime.
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use http::header::CONNECTION;
-use http::request::Parts;
 use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use serde_json::json;
-use tokio::runtime::Handle;
-use tokio_util::sync::CancellationToken;
 
-use super::Metrics;
+use super::control_plane::{ControlPlane, is_dashboard};
 use super::watchdog::Activity;
-use crate::admin::{self, Admin, Query, takes_file};
-use crate::config::{self, WorkspaceId};
-use crate::gateway::agent::Endpoint;
-use crate::gateway::{self, Route, WorkerContext};
+use crate::gateway::agent::{self, Endpoint};
+use crate::gateway::{RouteLabel, WorkerContext, site};
 use crate::http::{
-    ApiError, FairLimiter, REQUEST_ID, RequestId, Response, Share, bearer, json_response, settle,
-    typed_response,
+    ApiError, REQUEST_ID, RequestId, Response, drain_body, json_response, require_get,
 };
-use crate::workspace::files::UPLOAD_TIME;
 
-const MAX_CONTROL_REQUESTS: u64 = 256;
-/// Past every wait inside an admin request, unless PostgreSQL has frozen in the middle of a statement.
-const CONTROL_DEADLINE: Duration = Duration::from_secs(600);
-
-/// Which planes a listener serves. Both always answer the health checks.
+/// Which planes a listener serves. Every listener serves the health checks.
 #[derive(Clone, Copy)]
 pub struct ListenerRoles {
     pub public: bool,
     pub admin: bool,
 }
 
-pub struct ControlPlane {
-    pub admin: Arc<Admin>,
-    pub metrics: Metrics,
-    pub stopping: CancellationToken,
-    runtime: Handle,
-    requests: FairLimiter,
+#[derive(Clone, Copy)]
+enum Target {
+    Site(RouteLabel),
+    Agent(Endpoint),
+    Snippet,
+    Status(StatusRoute),
+    ControlPlane(RouteLabel),
+    NotFound,
 }
 
-impl ControlPlane {
-    /// To be called on the control runtime.
-    pub fn new(admin: Arc<Admin>, metrics: Metrics, stopping: CancellationToken) -> Self {
-        Self {
-            admin,
-            metrics,
-            stopping,
-            runtime: Handle::current(),
-            requests: FairLimiter::new(MAX_CONTROL_REQUESTS, Share::All),
+/// Small JSON documents that need no key.
+#[derive(Clone, Copy)]
+enum StatusRoute {
+    Health,
+    Readiness,
+    OAuthClient,
+}
+
+impl Target {
+    fn of(path: &str, ListenerRoles { public, admin }: ListenerRoles) -> Self {
+        if public && path.starts_with(site::PREFIX) {
+            let is_script = path.ends_with(".js");
+            return Self::Site(if is_script {
+                RouteLabel::Script
+            } else {
+                RouteLabel::SiteConfig
+            });
+        }
+        if public && let Some(endpoint) = Endpoint::parse(path) {
+            return Self::Agent(endpoint);
+        }
+        let is_admin_path = matches!(path, "/metrics" | "/openapi.json" | "/config.schema.json")
+            || path.starts_with("/admin/")
+            || is_dashboard(path);
+        match path {
+            "/healthz" => Self::Status(StatusRoute::Health),
+            "/readyz" => Self::Status(StatusRoute::Readiness),
+            "/oauth/client.json" if public => Self::Status(StatusRoute::OAuthClient),
+            "/snippet.js" if public => Self::Snippet,
+            "/oauth/callback" if public => Self::ControlPlane(RouteLabel::Admin),
+            _ if public && path.starts_with("/files/") => Self::ControlPlane(RouteLabel::Other),
+            _ if admin && is_admin_path => Self::ControlPlane(RouteLabel::Admin),
+            _ => Self::NotFound,
         }
     }
 
-    async fn answer(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
-        let _permit = self
-            .requests
-            .try_acquire(WorkspaceId::OPERATOR)
-            .ok_or_else(|| ApiError::unavailable("too many admin requests are in flight"))?;
-        match request.uri.path() {
-            "/metrics" => {
-                let is_scraper =
-                    bearer(&request.headers).is_some_and(|token| self.metrics.accepts(token));
-                if !is_scraper {
-                    self.admin
-                        .authenticate(&request.headers)
-                        .await?
-                        .must_be_operator("read metrics")?;
-                }
-                require_get(&request.method)?;
-                let content_type = HeaderValue::from_static(
-                    "application/openmetrics-text; version=1.0.0; charset=utf-8",
-                );
-                Ok(typed_response(
-                    StatusCode::OK,
-                    content_type,
-                    self.metrics.render().into_bytes(),
-                ))
-            }
-            "/openapi.json" => require_get(&request.method)
-                .map(|()| json_response(StatusCode::OK, admin::openapi())),
-            "/config.schema.json" => require_get(&request.method)
-                .map(|()| json_response(StatusCode::OK, config::schema())),
-            "/oauth/callback" if request.method == Method::GET => Ok(self
-                .admin
-                .oauth_callback(&Query::parse(request.uri.query()))
-                .await),
-            "/oauth/callback" => Err(ApiError::method_not_allowed("GET")),
-            path if let Some(id) = path.strip_prefix("/files/") => {
-                require_get(&request.method)?;
-                let query = Query::parse(request.uri.query());
-                self.admin
-                    .workspace_services
-                    .files
-                    .follow_link(id, query.text("expires"), query.text("signature"))
-                    .await
-            }
-            path if is_dashboard(path) => self.admin.serve_dashboard(request, body).await,
-            _ => self.admin.serve(request, body).await,
+    fn label(self) -> RouteLabel {
+        match self {
+            Self::Site(label) | Self::ControlPlane(label) => label,
+            Self::Agent(_) => RouteLabel::Agent,
+            Self::Snippet => RouteLabel::Script,
+            Self::Status(_) | Self::NotFound => RouteLabel::Other,
         }
     }
 }
 
-/// One connection's.
+/// Each connection has one.
 pub struct Router {
-    gateway: Arc<WorkerContext>,
+    pub worker: Arc<WorkerContext>,
     control: Arc<ControlPlane>,
     roles: ListenerRoles,
     pub activity: Arc<Activity>,
@@ -117,31 +92,33 @@ pub struct Router {
 
 impl Router {
     pub fn new(
-        gateway: Arc<WorkerContext>,
+        worker: Arc<WorkerContext>,
         control: Arc<ControlPlane>,
         roles: ListenerRoles,
     ) -> Self {
         Self {
-            gateway,
+            worker,
             control,
             roles,
             activity: Arc::default(),
         }
     }
 
-    /// A panic costs this request alone.
-    pub async fn answer(&self, request: Request<Incoming>) -> Result<Response, Infallible> {
-        let _busy = self.activity.busy();
+    /// A panic fails this request alone.
+    pub async fn handle(&self, request: Request<Incoming>) -> Result<Response, Infallible> {
+        let _active = self.activity.start_request();
         let id = RequestId::random();
-        let routed = AssertUnwindSafe(self.route(request, id))
+        let target = Target::of(request.uri().path(), self.roles);
+        let handled = AssertUnwindSafe(self.dispatch(target, request, id))
             .catch_unwind()
             .await;
-        let (route, mut response) = routed.unwrap_or_else(|_| {
-            let error = ApiError::internal(format!("the handler of the request {id} panicked"));
-            (Route::Other, error.into_response())
+        let mut response = handled.unwrap_or_else(|_| {
+            ApiError::internal(format!("the handler of the request {id} panicked")).into_response()
         });
         response.headers_mut().insert(REQUEST_ID, id.to_header());
-        self.gateway.stats.count_request(route, response.status());
+        self.worker
+            .stats
+            .count_request(target.label(), response.status());
         if self.activity.is_draining.load(Relaxed) {
             response
                 .headers_mut()
@@ -150,136 +127,50 @@ impl Router {
         Ok(response)
     }
 
-    async fn route(&self, request: Request<Incoming>, id: RequestId) -> (Route, Response) {
-        let (mut request, mut body) = request.into_parts();
-        let ListenerRoles { public, admin } = self.roles;
-        let (path, version) = (request.uri.path(), request.version);
-        let (route, outcome) = match path {
-            _ if public && path.starts_with(gateway::site::PREFIX) => {
-                let route = if path.ends_with(".js") {
-                    Route::Script
-                } else {
-                    Route::SiteConfig
-                };
-                (route, Ok(gateway::site::site(&self.gateway, &mut request)))
-            }
-            _ if public && let Some(endpoint) = Endpoint::at(path) => (
-                Route::Agent,
-                Ok(
-                    gateway::agent::endpoint(&self.gateway, endpoint, id, &mut request, &mut body)
-                        .await,
-                ),
-            ),
-            "/snippet.js" if public => (Route::Script, Ok(gateway::site::snippet(&mut request))),
-            "/healthz" => (
-                Route::Other,
-                require_get(&request.method)
-                    .map(|()| json_response(StatusCode::OK, &json!({"status": "ok"}))),
-            ),
-            "/readyz" => (
-                Route::Other,
-                require_get(&request.method).and_then(|()| self.readiness()),
-            ),
-            "/oauth/client.json" if public => {
-                let document = || {
-                    json_response(
-                        StatusCode::OK,
-                        &self.control.admin.parts.token_store.client_document(),
-                    )
-                };
-                (
-                    Route::Other,
-                    require_get(&request.method).map(|()| document()),
-                )
-            }
-            "/openapi.json" | "/config.schema.json" if admin => {
-                return (Route::Admin, self.spawn_on_control(request, body, id).await);
-            }
-            "/oauth/callback" if public => {
-                return (Route::Admin, self.spawn_on_control(request, body, id).await);
-            }
-            _ if public && path.starts_with("/files/") => {
-                return (Route::Other, self.spawn_on_control(request, body, id).await);
-            }
-            _ if admin
-                && (path == "/metrics" || path.starts_with("/admin/") || is_dashboard(path)) =>
-            {
-                return (Route::Admin, self.spawn_on_control(request, body, id).await);
-            }
-            _ => (
-                Route::Other,
-                Err(ApiError::not_found("there is no such route")),
-            ),
-        };
-        let mut response = outcome.unwrap_or_else(ApiError::into_response);
-        settle(&mut body, version, &mut response).await;
-        (route, response)
-    }
-
-    /// A replica without PostgreSQL still serves, so it stays ready until its spool is full.
-    fn readiness(&self) -> Result<Response, ApiError> {
-        if self.control.stopping.is_cancelled() {
-            return Err(ApiError::unavailable("toolgate is stopping"));
-        }
-        self.gateway
-            .recorder
-            .admit()
-            .map_err(ApiError::unavailable)?;
-        let database = if self.control.admin.writer.health.is_failing.load(Relaxed) {
-            "unreachable"
-        } else {
-            "ok"
-        };
-        Ok(json_response(
-            StatusCode::OK,
-            &json!({"status": "ready", "database": database}),
-        ))
-    }
-
-    /// The work goes on if the client hangs up, so that no write is abandoned half way.
-    fn spawn_on_control(
+    async fn dispatch(
         &self,
-        request: Parts,
-        mut body: Incoming,
+        target: Target,
+        request: Request<Incoming>,
         id: RequestId,
-    ) -> impl Future<Output = Response> + use<> {
-        let (control, version) = (Arc::clone(&self.control), request.version);
-        let deadline = if takes_file(&request.method, request.uri.path()) {
-            UPLOAD_TIME
-        } else {
-            CONTROL_DEADLINE
+    ) -> Response {
+        let (mut request, mut body) = request.into_parts();
+        let mut response = match target {
+            Target::Site(_) => site::handle(&self.worker, &mut request),
+            Target::Agent(endpoint) => {
+                agent::handle(&self.worker, endpoint, id, &mut request, &mut body).await
+            }
+            Target::Snippet => site::snippet(&mut request),
+            Target::Status(route) => {
+                let result = self.status(route, &request.method);
+                result.unwrap_or_else(ApiError::into_response)
+            }
+            Target::ControlPlane(_) => return self.control.spawn(request, body, id).await,
+            Target::NotFound => ApiError::not_found("there is no such route").into_response(),
         };
-        let task = self.control.runtime.spawn(async move {
-            let late = |_| {
-                ApiError::unavailable(format!(
-                    "the request took more than {} minutes",
-                    deadline.as_secs() / 60
-                ))
-            };
-            let answer = tokio::time::timeout(
-                deadline,
-                Box::pin(id.scope(control.answer(request, &mut body))),
-            )
-            .await;
-            let mut response = answer
-                .map_err(late)
-                .flatten()
-                .unwrap_or_else(ApiError::into_response);
-            settle(body, version, &mut response).await;
-            response
-        });
-        task.map(|joined| joined.unwrap_or_else(|error| ApiError::internal(error).into_response()))
+        drain_body(&mut body, request.version, &mut response).await;
+        response
     }
-}
 
-fn is_dashboard(path: &str) -> bool {
-    path == "/dashboard" || path.starts_with("/dashboard/")
-}
-
-fn require_get(method: &Method) -> Result<(), ApiError> {
-    if method == Method::GET || method == Method::HEAD {
-        Ok(())
-    } else {
-        Err(ApiError::method_not_allowed("GET, HEAD"))
+    fn status(&self, route: StatusRoute, method: &Method) -> Result<Response, ApiError> {
+        require_get(method)?;
+        let admin = &self.control.admin;
+        let document = match route {
+            StatusRoute::Health => json!({"status": "ok"}),
+            StatusRoute::OAuthClient => admin.registries.token_store.client_document(),
+            StatusRoute::Readiness => {
+                if self.control.stopping.is_cancelled() {
+                    return Err(ApiError::unavailable("toolgate is stopping"));
+                }
+                // A replica without PostgreSQL still serves, so it stays ready until its spool is full.
+                self.worker
+                    .recorder
+                    .admit()
+                    .map_err(ApiError::unavailable)?;
+                let is_failing = admin.writer.health.is_failing.load(Relaxed);
+                let database = if is_failing { "unreachable" } else { "ok" };
+                json!({"status": "ready", "database": database})
+            }
+        };
+        Ok(json_response(StatusCode::OK, &document))
     }
 }

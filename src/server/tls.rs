@@ -62,16 +62,18 @@ impl Identity {
         loop {
             tokio::time::sleep(RELOAD_INTERVAL).await;
             let loaded = tokio::task::block_in_place(|| load(&self.files));
-            match (std::mem::replace(&mut was_failing, loaded.is_err()), loaded) {
-                (_, Ok(new)) if new.cert != self.current.load().cert => {
+            let is_failing = loaded.is_err();
+            match loaded {
+                Ok(new) if new.cert != self.current.load().cert => {
                     self.current.store(Arc::new(new));
                     tracing::info!("serving a new TLS certificate");
                 }
-                (false, Err(error)) => {
+                Err(error) if !was_failing => {
                     tracing::warn!(%error, "keeping the TLS certificate that was read before")
                 }
                 _ => {}
             }
+            was_failing = is_failing;
         }
     }
 }

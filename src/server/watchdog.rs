@@ -9,6 +9,9 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::gateway::Stats;
+
+const DRAIN_TICK: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_secs(5);
 /// A request's head gets 5 to 10 seconds from its first byte.
 const HEAD_TICKS: u32 = 2;
@@ -23,7 +26,7 @@ pub struct Activity {
     has_progress: AtomicBool,
     /// Bytes arrived that have not become a request.
     is_in_head: AtomicBool,
-    /// A drain has begun, so the next answer is the last.
+    /// A drain has begun, so the next response is the last.
     pub is_draining: AtomicBool,
 }
 
@@ -33,9 +36,9 @@ pub enum TimeoutKind {
     StalledHead,
 }
 
-pub struct Busy<'a>(&'a Activity);
+pub struct ActiveRequest<'a>(&'a Activity);
 
-impl Drop for Busy<'_> {
+impl Drop for ActiveRequest<'_> {
     fn drop(&mut self) {
         self.0.requests.fetch_sub(1, Relaxed);
     }
@@ -43,30 +46,47 @@ impl Drop for Busy<'_> {
 
 impl Activity {
     /// A request in progress has deadlines of its own.
-    pub fn busy(&self) -> Busy<'_> {
+    pub fn start_request(&self) -> ActiveRequest<'_> {
         self.requests.fetch_add(1, Relaxed);
         self.is_in_head.store(false, Relaxed);
         self.has_progress.store(true, Relaxed);
-        Busy(self)
+        ActiveRequest(self)
+    }
+
+    /// Whether anything has happened since this was last called, or a request is in progress.
+    fn is_moving(&self) -> bool {
+        let has_progress = self.has_progress.swap(false, Relaxed);
+        has_progress || self.requests.load(Relaxed) > 0
+    }
+
+    /// During a drain, ends as soon as the connection is idle. A call of the worker may still be streaming to it.
+    pub async fn watch_drain(&self, stats: &Stats) -> TimeoutKind {
+        loop {
+            stats.calls_ended().await;
+            tokio::time::sleep(DRAIN_TICK).await;
+            if !self.is_moving() && stats.calls_in_flight.load(Relaxed) == 0 {
+                return TimeoutKind::Idle;
+            }
+        }
     }
 
     /// Ends when the connection should. In HTTP/2, bytes between requests are pings and settings, not a head.
     pub async fn watch(&self, is_http1: bool) -> TimeoutKind {
-        let (mut idle, mut in_head) = (0, 0);
+        let mut idle_ticks = 0;
+        let mut head_ticks = 0;
         loop {
             tokio::time::sleep(TICK).await;
-            let is_moving =
-                self.has_progress.swap(false, Relaxed) || self.requests.load(Relaxed) > 0;
-            idle = if is_moving { 0 } else { idle + 1 };
-            in_head = match is_http1 && self.is_in_head.load(Relaxed) {
+            let is_moving = self.is_moving();
+            idle_ticks = if is_moving { 0 } else { idle_ticks + 1 };
+            head_ticks = match is_http1 && self.is_in_head.load(Relaxed) {
                 true if is_moving => 1,
-                true => in_head + 1,
+                true => head_ticks + 1,
                 false => 0,
             };
-            if in_head >= HEAD_TICKS {
+            if head_ticks >= HEAD_TICKS {
                 return TimeoutKind::StalledHead;
             }
-            if idle >= IDLE_TICKS {
+            if idle_ticks >= IDLE_TICKS {
                 return TimeoutKind::Idle;
             }
         }

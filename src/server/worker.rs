@@ -11,25 +11,26 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::router::{ControlPlane, ListenerRoles, Router};
+use super::control_plane::ControlPlane;
+use super::router::{ListenerRoles, Router};
 use crate::gateway::WorkerContext;
 
 pub struct Worker {
     runtime: Handle,
-    pub gateway: Arc<WorkerContext>,
+    pub context: Arc<WorkerContext>,
     control: Arc<ControlPlane>,
     connections: TaskTracker,
     draining: CancellationToken,
 }
 
 impl Worker {
-    /// Once `draining` is cancelled, the thread finishes what is in flight, for at most `grace`, and ends. It gives the
+    /// Once `draining` is cancelled, the thread finishes what is in flight, for at most `grace`, and ends. It returns the
     /// number of calls that it had to cut off; each still leaves its usage row.
     ///
     /// A pooled database connection works only while the runtime that opened it does, and any worker's call may be
     /// using it. So no thread ends before `busy`, in which each has a token, is empty.
     pub fn spawn(
-        gateway: WorkerContext,
+        context: WorkerContext,
         control: Arc<ControlPlane>,
         draining: &CancellationToken,
         busy: &TaskTracker,
@@ -40,21 +41,21 @@ impl Worker {
             .thread_name("resolver")
             .max_blocking_threads(32)
             .build()?;
-        let (connections, draining) = (TaskTracker::new(), draining.child_token());
+        let connections = TaskTracker::new();
+        let draining = draining.child_token();
         let worker = Self {
             runtime: runtime.handle().clone(),
-            gateway: Arc::new(gateway),
+            context: Arc::new(context),
             control,
             connections,
             draining,
         };
 
-        let (connections, draining, stats) = (
-            worker.connections.clone(),
-            worker.draining.clone(),
-            Arc::clone(&worker.gateway.stats),
-        );
-        let (token, busy) = (busy.token(), busy.clone());
+        let connections = worker.connections.clone();
+        let draining = worker.draining.clone();
+        let stats = Arc::clone(&worker.context.stats);
+        let token = busy.token();
+        let busy = busy.clone();
         let thread = std::thread::Builder::new()
             .name("worker".into())
             .stack_size(8 << 20)
@@ -69,7 +70,7 @@ impl Worker {
                         drop(token);
                         busy.wait().await;
                     };
-                    drop(tokio::time::timeout(grace, drained).await);
+                    let _ = tokio::time::timeout(grace, drained).await;
                 });
                 let cut_off = stats.calls_in_flight.load(Relaxed);
                 runtime.shutdown_background();
@@ -88,7 +89,7 @@ impl Worker {
         roles: ListenerRoles,
         tls: Option<TlsAcceptor>,
     ) {
-        let router = Router::new(Arc::clone(&self.gateway), Arc::clone(&self.control), roles);
+        let router = Router::new(Arc::clone(&self.context), Arc::clone(&self.control), roles);
         // A token of its own, so that polling it contends with no other connection.
         self.connections.spawn_on(
             super::connection::serve(stream, tls, router, self.draining.child_token()),

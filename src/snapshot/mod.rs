@@ -1,7 +1,9 @@
 //! Agents and sites compiled for reading. A snapshot never changes; the reloader, its only writer, swaps in the next.
 
 mod compiler;
+mod registries;
 mod reloader;
+mod workspace;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +11,8 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::{Notify, watch};
 
-pub use compiler::{Registries, SiteState};
+pub use compiler::SiteState;
+pub use registries::Registries;
 pub use reloader::Reloader;
 
 use crate::config::{AgentId, Slug, WorkspaceId};
@@ -25,7 +28,7 @@ pub struct Snapshot {
     pub agents: imbl::HashMap<AgentId, Arc<Agent>>,
     /// Only of workspaces that have a builder key.
     pub builders: imbl::HashMap<WorkspaceId, Arc<Agent>>,
-    /// What each workspace's agents can pick from.
+    /// What each workspace's agents can select from.
     pub sources: imbl::HashMap<WorkspaceId, Arc<[Arc<Toolset>]>>,
     pub data_apis: imbl::HashMap<Slug, Arc<Toolset>>,
     /// By public id.
@@ -43,14 +46,14 @@ impl Snapshot {
 
 pub struct Site {
     pub rate_limiter: Arc<RateLimiter>,
-    pub answers: CompiledSite,
+    pub compiled: CompiledSite,
 }
 
 #[derive(Default)]
 pub struct SnapshotHandle {
     current: ArcSwap<Snapshot>,
     revision: watch::Sender<i64>,
-    /// Tells the reloader to look now.
+    /// Makes the reloader poll now.
     pub notify: Notify,
 }
 
@@ -60,7 +63,7 @@ impl SnapshotHandle {
         self.current.load()
     }
 
-    /// Waits until this replica serves `revision`, and says whether it does.
+    /// Waits until this replica serves `revision`, and returns whether it does.
     pub async fn wait_for_revision(&self, revision: i64) -> bool {
         let mut served = self.revision.subscribe();
         self.notify.notify_one();

@@ -1,4 +1,4 @@
-//! Keeps the published snapshot level with PostgreSQL.
+//! Keeps the published snapshot up to date with PostgreSQL.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,29 +11,29 @@ use crate::store::StoreError;
 use crate::store::feed::{self, Changes};
 use crate::store::resources::Kind;
 
-/// How long a missed notice can leave this replica behind.
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a missed notification can leave this replica behind.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Reloader {
-    parts: Arc<Registries>,
+    registries: Arc<Registries>,
     snapshots: Arc<SnapshotHandle>,
     compiler: Compiler,
-    /// The revision that the compiler has taken in whole.
-    seen: i64,
+    /// The revision that the compiler has read completely.
+    revision: i64,
     connection: Option<PgConnection>,
 }
 
 impl Reloader {
     /// Publishes the first snapshot.
     pub async fn start(
-        parts: Arc<Registries>,
+        registries: Arc<Registries>,
         snapshots: Arc<SnapshotHandle>,
     ) -> Result<Self, StoreError> {
         let mut reloader = Self {
-            parts,
+            registries,
             snapshots,
             compiler: Compiler::default(),
-            seen: 0,
+            revision: 0,
             connection: None,
         };
         reloader.catch_up().await?;
@@ -43,18 +43,16 @@ impl Reloader {
     pub async fn run(mut self) {
         let mut was_failing = false;
         loop {
-            drop(tokio::time::timeout(CHECK_INTERVAL, self.snapshots.notify.notified()).await);
+            let _ = tokio::time::timeout(POLL_INTERVAL, self.snapshots.notify.notified()).await;
             let outcome = self.catch_up().await;
-            match (
-                std::mem::replace(&mut was_failing, outcome.is_err()),
-                outcome,
-            ) {
-                (false, Err(error)) => {
+            match &outcome {
+                Err(error) if !was_failing => {
                     tracing::warn!(%error, "cannot read the config; serving the last snapshot")
                 }
-                (true, Ok(())) => tracing::info!("reading the config again"),
+                Ok(()) if was_failing => tracing::info!("reading the config again"),
                 _ => {}
             }
+            was_failing = outcome.is_err();
         }
     }
 
@@ -62,14 +60,15 @@ impl Reloader {
     async fn catch_up(&mut self) -> Result<(), StoreError> {
         let mut db = match self.connection.take() {
             Some(db) => db,
-            None => self.parts.store.connection().await?,
+            None => self.registries.store.connection().await?,
         };
         let revision = feed::revision(&mut db).await?;
-        if revision < self.seen {
+        if revision < self.revision {
             tracing::warn!(
                 "the database is older than what is served, as after a restore; reading all of it"
             );
-            (self.compiler, self.seen) = (Compiler::default(), 0);
+            self.compiler = Compiler::default();
+            self.revision = 0;
         }
         if revision != self.snapshots.load().revision {
             self.reload(&mut db).await?;
@@ -79,10 +78,10 @@ impl Reloader {
     }
 
     async fn reload(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
-        let (mut changes, deleted) = Changes::since(db, self.seen).await?;
-        deleted
-            .into_iter()
-            .for_each(|id| self.compiler.remove(id, &self.parts));
+        let (mut changes, deleted) = Changes::since(db, self.revision).await?;
+        for id in deleted {
+            self.compiler.remove(id, &self.registries);
+        }
         loop {
             let rows = changes.next_page().await?;
             if rows.is_empty() {
@@ -94,16 +93,11 @@ impl Reloader {
             let owners: Vec<_> = owners.map(|row| row.id).collect();
             let mut keys = changes.runtime_keys(&owners).await?;
             for row in &rows {
-                match self
+                let keys = keys.remove(&row.id).unwrap_or_default();
+                let update = self
                     .compiler
-                    .update(
-                        row,
-                        keys.remove(&row.id).unwrap_or_default(),
-                        &self.parts,
-                        changes.db(),
-                    )
-                    .await
-                {
+                    .update(row, keys, &self.registries, changes.db());
+                match update.await {
                     Err(error @ StoreError::Unreadable(_)) => {
                         tracing::error!(%error, id = %row.id, slug = row.slug, "skipped a resource")
                     }
@@ -114,10 +108,10 @@ impl Reloader {
         let revision = changes.revision;
         changes.finish().await?;
         tokio::task::block_in_place(|| {
-            self.snapshots
-                .publish(self.compiler.finish(revision, &self.parts))
+            let snapshot = self.compiler.finish(revision, &self.registries);
+            self.snapshots.publish(snapshot);
         });
-        self.seen = revision;
+        self.revision = revision;
         Ok(())
     }
 }

@@ -6,6 +6,7 @@
 use std::fmt;
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 use sqlx::{PgConnection, PgExecutor};
@@ -76,8 +77,8 @@ pub async fn record(
 }
 
 /// A stored row of the audit log.
-#[derive(Serialize, sqlx::FromRow)]
-pub struct Entry {
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+pub struct AuditEntry {
     pub id: i64,
     workspace_id: Option<Uuid>,
     actor: String,
@@ -93,7 +94,7 @@ pub async fn page(
     workspace: Option<Uuid>,
     before: Option<i64>,
     limit: i64,
-) -> sqlx::Result<Vec<Entry>> {
+) -> sqlx::Result<Vec<AuditEntry>> {
     sqlx::query_as(
         "SELECT * FROM audit_log WHERE (workspace_id = $1 OR $1 IS NULL) AND id < $2 ORDER BY id DESC LIMIT $3",
     )

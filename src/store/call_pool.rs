@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use sqlx::pool::PoolConnection;
 use sqlx::{Executor, PgConnection, PgPool, Postgres};
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{Store, StoreError};
+use crate::config::WorkspaceId;
+use crate::http::{FairLimiter, Permit, Share};
 
 const SIZE: u32 = 8;
 /// A burst of calls queues for this long. An outage is noticed much sooner.
@@ -16,7 +17,7 @@ const MAX_QUEUE_TIME: Duration = Duration::from_secs(20);
 
 pub struct CallPool {
     pool: PgPool,
-    turns: Semaphore,
+    limiter: FairLimiter,
     last_failure: Mutex<Option<Instant>>,
 }
 
@@ -33,39 +34,38 @@ impl CallPool {
         let pool = options.connect_lazy_with((*store.pool.connect_options()).clone());
         Self {
             pool,
-            turns: Semaphore::new(SIZE as usize),
+            limiter: FairLimiter::new(SIZE.into(), Share::All),
             last_failure: Mutex::default(),
         }
     }
 
-    pub async fn acquire(&self) -> Result<Lease<'_>, StoreError> {
+    pub async fn acquire(&self, workspace: WorkspaceId) -> Result<CallConnection<'_>, StoreError> {
         let queued_at = Instant::now();
-        let turn = tokio::time::timeout(MAX_QUEUE_TIME, self.turns.acquire())
+        let permit = tokio::time::timeout(MAX_QUEUE_TIME, self.limiter.acquire(workspace))
             .await
-            .ok()
-            .and_then(Result::ok);
-        // One failure answers for all who were queued behind it.
-        let turn = turn
-            .filter(|_| *self.last_failure.lock() < Some(queued_at))
-            .ok_or(StoreError::Timeout)?;
+            .map_err(|_| StoreError::Timeout)?;
+        // After one failure to connect, all who were queued behind it fail at once.
+        if *self.last_failure.lock() >= Some(queued_at) {
+            return Err(StoreError::Timeout);
+        }
         let connection = self
             .pool
             .acquire()
             .await
             .inspect_err(|_| *self.last_failure.lock() = Some(Instant::now()))?;
-        Ok(Lease {
+        Ok(CallConnection {
             connection,
-            _turn: turn,
+            _permit: permit,
         })
     }
 }
 
-pub struct Lease<'a> {
+pub struct CallConnection<'a> {
     connection: PoolConnection<Postgres>,
-    _turn: SemaphorePermit<'a>,
+    _permit: Permit<&'a FairLimiter>,
 }
 
-impl Deref for Lease<'_> {
+impl Deref for CallConnection<'_> {
     type Target = PgConnection;
 
     fn deref(&self) -> &PgConnection {
@@ -73,7 +73,7 @@ impl Deref for Lease<'_> {
     }
 }
 
-impl DerefMut for Lease<'_> {
+impl DerefMut for CallConnection<'_> {
     fn deref_mut(&mut self) -> &mut PgConnection {
         &mut self.connection
     }

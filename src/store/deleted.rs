@@ -1,7 +1,9 @@
 //! Soft-deleted workspaces, agents and lead lists, which can be restored until they expire.
 
 use chrono::{DateTime, TimeDelta, Utc};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
@@ -19,15 +21,26 @@ pub struct Deleted {
     deleted_at: DateTime<Utc>,
 }
 
+/// A deleted resource that can still be restored.
+#[derive(Serialize, JsonSchema)]
+pub struct Restorable {
+    id: Uuid,
+    /// Its collection in the admin API.
+    collection: String,
+    slug: String,
+    deleted_at: DateTime<Utc>,
+    restorable_until: DateTime<Utc>,
+}
+
 impl Deleted {
-    pub fn to_json(&self) -> Value {
-        json!({
-            "id": self.id,
-            "collection": self.kind.section().replace('_', "-"),
-            "slug": self.slug,
-            "deleted_at": self.deleted_at,
-            "restorable_until": self.deleted_at + RETENTION,
-        })
+    pub fn view(self) -> Restorable {
+        Restorable {
+            id: self.id,
+            collection: self.kind.section().replace('_', "-"),
+            slug: self.slug,
+            deleted_at: self.deleted_at,
+            restorable_until: self.deleted_at + RETENTION,
+        }
     }
 
     pub fn cursor(&self) -> (DateTime<Utc>, Uuid) {

@@ -1,6 +1,7 @@
 //! Agent, builder and workspace keys. Only their hashes are stored, so a key is seen once, when it is minted.
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 use sqlx::PgExecutor;
@@ -45,11 +46,13 @@ fn key_event(
     )
 }
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
 pub struct KeyInfo {
     pub id: Uuid,
+    #[schemars(with = "KeyScope")]
     scope: String,
     pub agent: Option<String>,
+    /// The key's first ten characters.
     hint: String,
     created_at: DateTime<Utc>,
 }

@@ -24,7 +24,7 @@ use sqlx::postgres::PgPoolOptions;
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transaction};
 use uuid::Uuid;
 
-pub use call_pool::CallPool;
+pub use call_pool::{CallConnection, CallPool};
 pub use cipher::Cipher;
 pub use data_dir::{DataDir, DataDirError, read_text};
 pub use edit::ConfigTransaction;
@@ -33,7 +33,7 @@ use crate::http::ApiError;
 use crate::mcp::{Failure, FailureCode};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
+pub const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 const POOL_SIZE: u32 = 16;
 const BEGIN_READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 /// The timeout keeps a replica that freezes in the middle of a transaction from blocking the other

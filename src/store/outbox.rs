@@ -1,6 +1,7 @@
 //! The webhook outbox. An event is queued in the transaction that causes it, so neither can exist without the other.
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 use sqlx::{PgConnection, PgExecutor};
@@ -163,11 +164,12 @@ pub async fn settle(
     Ok(())
 }
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
 pub struct Delivery {
     pub id: Uuid,
     event: String,
     summary: String,
+    #[schemars(extend("enum" = ["pending", "delivered", "failed"]))]
     status: String,
     attempts: i32,
     last_error: Option<String>,

@@ -5,7 +5,7 @@ use sqlx::PgExecutor;
 use uuid::Uuid;
 
 use super::{Cipher, StoreError};
-use crate::config::{Digest, Secrets, SourceKind};
+use crate::config::{Digest, Secrets, SourceKind, WorkspaceId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
@@ -22,6 +22,18 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub const ALL: [Self; 9] = [
+        Self::DataApi,
+        Self::Workspace,
+        Self::Connection,
+        Self::McpServer,
+        Self::Agent,
+        Self::Site,
+        Self::Webhook,
+        Self::LeadList,
+        Self::Skill,
+    ];
+
     pub const CHILDREN: [Self; 7] = [
         Self::Connection,
         Self::McpServer,
@@ -77,6 +89,11 @@ pub struct Resource {
 }
 
 impl Resource {
+    /// The workspace that it is in, or for a data API the operator.
+    pub fn owner(&self) -> WorkspaceId {
+        self.workspace_id.map_or(WorkspaceId::OPERATOR, WorkspaceId)
+    }
+
     pub fn body<T: DeserializeOwned>(&self) -> Result<T, StoreError> {
         Ok(serde_json::from_str(&self.body)?)
     }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Handler, Invocation, Tool, Toolset};
 use crate::config::Money;
-use crate::http::Page;
+use crate::http::Paging;
 use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::ArgumentValidator;
 
@@ -41,11 +41,11 @@ pub trait Builtin: DeserializeOwned + JsonSchema + Send + 'static {
 }
 
 /// The page that a tool's `limit` and `cursor` ask for.
-pub fn page<C: DeserializeOwned>(
+pub fn paging<C: DeserializeOwned>(
     limit: Option<u16>,
     cursor: Option<&str>,
-) -> Result<Page<C>, Failure> {
-    Page::new(limit.unwrap_or(DEFAULT_PAGE_SIZE).into(), cursor).ok_or_else(|| {
+) -> Result<Paging<C>, Failure> {
+    Paging::new(limit.unwrap_or(DEFAULT_PAGE_SIZE).into(), cursor).ok_or_else(|| {
         Failure::invalid_arguments("`cursor` must be the `next_cursor` of an earlier result")
     })
 }

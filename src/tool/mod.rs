@@ -18,8 +18,8 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 pub use agent::Agent;
-pub use builtin::{Builtin, Family, page};
-pub use concurrency::{ConcurrencyLimit, ConcurrencyLimits, Slot};
+pub use builtin::{Builtin, Family, paging};
+pub use concurrency::ConcurrencyLimits;
 pub use rate_limiter::{RateLimiter, RateLimiters};
 pub use select::apply_select;
 pub use table::ToolTable;
@@ -29,7 +29,7 @@ use crate::http::{ApiError, BufferPermit, RequestId};
 use crate::json::Json;
 use crate::mcp::{Call, Failure, HeaderParam, Output};
 use crate::openapi::{ArgumentValidator, Selection};
-use crate::store::{CallPool, Store};
+use crate::store::{CallConnection, CallPool, Store, StoreError};
 use crate::upstream::{Client, SendFlag};
 use crate::usage::WriterHandle;
 use crate::workspace::WorkspaceServices;
@@ -49,12 +49,19 @@ pub struct Invocation<'a> {
     /// The upstream client of the worker that runs the call.
     pub client: &'a Client,
     /// Counts the bytes read from an upstream against the workspace's share of the buffers.
-    pub meter: &'a BufferPermit,
+    pub buffer_permit: &'a BufferPermit,
     /// Set as soon as the call may have had an effect. It decides whether the call's approval is consumed, and whether
     /// the call can be charged.
     pub sent: &'a SendFlag,
     /// The queue of notifications to the caller, if the caller can receive them before the response.
     pub events: Option<&'a mpsc::Sender<Vec<u8>>>,
+}
+
+impl<'a> Invocation<'a> {
+    /// A connection to toolgate's own database, from the workspace's share of the pool.
+    pub async fn db(&self) -> Result<CallConnection<'a>, StoreError> {
+        self.services.db.acquire(self.agent.workspace).await
+    }
 }
 
 /// What built-in tools read and write.

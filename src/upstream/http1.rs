@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 
 use super::{Origin, UpstreamError};
-use crate::http::wire::{self, Framing};
+use crate::http::h1_codec::{self, Framing};
 use crate::openapi::UpstreamRequest;
 
 const BUFFER_LEN: usize = 8 << 10;
@@ -64,7 +64,7 @@ impl Http1Connection {
         mut request: UpstreamRequest,
     ) -> Result<http::Response<()>, UpstreamError> {
         let request_line = (&request.method, &*request.target, self.origin.authority());
-        wire::write_head(
+        h1_codec::write_head(
             &mut self.unsent_head,
             request_line,
             &request.headers,
@@ -80,7 +80,8 @@ impl Http1Connection {
                 return Err(broken("it closed before the answer"));
             }
             // The request's header map is passed along so that the response can reuse its allocation.
-            let parsed = wire::read_head(&mut self.unread, &request.method, &mut request.headers);
+            let parsed =
+                h1_codec::read_head(&mut self.unread, &request.method, &mut request.headers);
             if let Some(head) = parsed.map_err(broken)? {
                 break head;
             }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::connect::{Conn, Connector};
 use super::http1::Http1Connection;
 use super::{Egress, Origin, SendFlag, UpstreamError};
-use crate::http::wire::Framing;
+use crate::http::h1_codec::Framing;
 use crate::openapi::UpstreamRequest;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);

@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use url::Url;
 
-use crate::http::wire::read_head;
+use crate::http::h1_codec::read_head;
 
 #[derive(Clone)]
 pub struct Proxy {

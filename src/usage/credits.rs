@@ -1,6 +1,7 @@
 //! Top-ups, balances as PostgreSQL has them, and the ledger that adds up to those.
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 use sqlx::PgExecutor;
@@ -12,7 +13,7 @@ use crate::store::{BEGIN_WRITE, Store};
 /// Keeps every sum well inside 64 bits.
 const MAX_CREDITED: Money = Money(Money::MAX.0 * 100);
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Balance {
     pub balance_cents: Money,
     pub credited_cents: Money,
@@ -101,8 +102,9 @@ pub async fn top_up(
 }
 
 /// A top-up, or the charges of one hour, which are negative.
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
 pub struct LedgerEntry {
+    #[schemars(extend("enum" = ["top_up", "charges"]))]
     kind: String,
     pub at: DateTime<Utc>,
     #[sqlx(try_from = "i64")]

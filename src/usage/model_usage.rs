@@ -1,6 +1,7 @@
 //! Model usage, as an agent's runtime reports it. It is kept apart from tool calls, and costs no credits.
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 use sqlx::{Connection, PgExecutor};
@@ -11,8 +12,8 @@ use crate::config::{AgentId, Money, WorkspaceId, number_text};
 use crate::http::{ApiError, read_fields};
 use crate::store::{BEGIN_WRITE, CallPool, StoreError, with_timeout};
 
-#[derive(Debug, PartialEq, Serialize, sqlx::FromRow)]
-pub struct Report {
+#[derive(Debug, PartialEq, Serialize, JsonSchema, sqlx::FromRow)]
+pub struct ModelUsage {
     session_id: String,
     idempotency_key: String,
     model: String,
@@ -22,13 +23,13 @@ pub struct Report {
     cost_cents: Money,
 }
 
-#[derive(Serialize, sqlx::FromRow)]
-pub struct Stored {
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+pub struct StoredModelUsage {
     pub id: Uuid,
     deployed_agent_id: Uuid,
     #[serde(flatten)]
     #[sqlx(flatten)]
-    report: Report,
+    report: ModelUsage,
     created_at: DateTime<Utc>,
 }
 
@@ -42,7 +43,7 @@ macro_rules! select {
     };
 }
 
-impl Report {
+impl ModelUsage {
     pub fn read(body: &Value) -> Result<Self, ApiError> {
         read_fields(body, |fields| {
             let [session_id, idempotency_key, model] = ["session_id", "idempotency_key", "model"]
@@ -88,8 +89,8 @@ impl Report {
         pool: &CallPool,
         workspace: WorkspaceId,
         agent: AgentId,
-    ) -> Result<Stored, StoreError> {
-        let mut db = pool.acquire().await?;
+    ) -> Result<StoredModelUsage, StoreError> {
+        let mut db = pool.acquire(workspace).await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         let added = sqlx::query("INSERT INTO agent_compute_usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9 * 0.0001) ON CONFLICT DO NOTHING")
             .bind(Uuid::now_v7())
@@ -132,7 +133,7 @@ pub async fn page(
     session: Option<&str>,
     before: Option<Uuid>,
     limit: i64,
-) -> sqlx::Result<Vec<Stored>> {
+) -> sqlx::Result<Vec<StoredModelUsage>> {
     select!(
         "WHERE workspace_id = $1 AND ($2 IS NULL OR deployed_agent_id = $2) AND ($3 IS NULL OR session_id = $3) AND id < $4
         ORDER BY id DESC LIMIT $5"

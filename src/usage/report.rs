@@ -1,8 +1,8 @@
 //! Reads the usage log and its hourly rollups.
 
 use chrono::{DateTime, Utc};
-use serde::Serialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use sqlx::{AssertSqlSafe, PgExecutor};
 use uuid::Uuid;
 
@@ -33,17 +33,56 @@ impl Filter {
     }
 }
 
-#[derive(Serialize, sqlx::FromRow)]
+/// One row of the usage log.
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
 pub struct LoggedCall {
     pub id: Uuid,
     workspace_id: Uuid,
-    provider_id: String,
+    /// The slug of the tool's source, or the name of its built-in family.
+    pub provider_id: String,
     #[sqlx(try_from = "i64")]
-    cost_cents: Money,
-    status: String,
-    latency_ms: i32,
+    pub cost_cents: Money,
+    #[schemars(extend("enum" = ["success", "error"]))]
+    pub status: String,
+    pub latency_ms: i32,
     pub created_at: DateTime<Utc>,
-    metadata: Value,
+    #[sqlx(json)]
+    pub metadata: CallMetadata,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct CallMetadata {
+    pub tool_name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployed_agent_id: Option<Uuid>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_code: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_message: Option<String>,
+    /// The HTTP status of an upstream's error.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upstream_status: Option<u16>,
+    /// The start of the arguments' JSON, for an agent with `record_payloads`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arguments: Option<String>,
+    /// The start of the result, for an agent with `record_payloads`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<String>,
+}
+
+/// A call as a model is shown it.
+#[derive(Serialize)]
+pub struct BriefCall {
+    at: DateTime<Utc>,
+    status: String,
+    cost_cents: Money,
+    latency_ms: i32,
+    #[serde(flatten)]
+    metadata: CallMetadata,
 }
 
 impl LoggedCall {
@@ -51,24 +90,20 @@ impl LoggedCall {
         (self.created_at, self.id)
     }
 
-    /// As a model is shown it: flat, with none of the keys of its metadata that are named in `without`.
-    pub fn brief(mut self, without: &[&str]) -> Value {
-        let mut call = json!({"at": self.created_at, "status": self.status, "cost_cents": self.cost_cents, "latency_ms": self.latency_ms});
-        let metadata = self
-            .metadata
-            .as_object_mut()
-            .map(std::mem::take)
-            .unwrap_or_default();
-        metadata
-            .into_iter()
-            .filter(|(key, _)| !without.contains(&key.as_str()))
-            .for_each(|(key, value)| call[key] = value);
-        call
+    pub fn brief(self) -> BriefCall {
+        BriefCall {
+            at: self.created_at,
+            status: self.status,
+            cost_cents: self.cost_cents,
+            latency_ms: self.latency_ms,
+            metadata: self.metadata,
+        }
     }
 }
 
-#[derive(Serialize, sqlx::FromRow)]
-pub struct Hour {
+/// One agent's calls of one tool in one hour.
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+pub struct HourlyUsage {
     pub hour: DateTime<Utc>,
     pub deployed_agent_id: Uuid,
     pub tool_name: String,
@@ -128,7 +163,9 @@ pub async fn calls(
     .bind(status)
     .bind(filter.since)
     .bind(before.map(|(time, _)| time))
-    .bind(before.map(|(_, id)| id)).bind(limit).bind(&filter.session)
+    .bind(before.map(|(_, id)| id))
+    .bind(limit)
+    .bind(&filter.session)
     .persistent(false)
     .fetch_all(db)
     .await
@@ -140,7 +177,7 @@ pub async fn hours(
     filter: &Filter,
     before: Option<(DateTime<Utc>, Uuid, &str)>,
     limit: i64,
-) -> sqlx::Result<Vec<Hour>> {
+) -> sqlx::Result<Vec<HourlyUsage>> {
     sqlx::query_as(
         "SELECT hour, agent_id AS deployed_agent_id, tool_name, calls, errors, (cost_cents * 10000)::bigint AS cost_cents,
             latency_ms_sum, latency_histogram, last_call_at
@@ -164,10 +201,29 @@ pub async fn hours(
     .await
 }
 
-#[derive(sqlx::FromRow)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct Totals {
     /// The tool's name, the start of the hour or day, or empty.
     pub key: String,
+    #[serde(flatten)]
+    pub stats: CallStats,
+}
+
+#[derive(Clone, Serialize, JsonSchema)]
+pub struct CallStats {
+    calls: i64,
+    errors: i64,
+    cost_cents: Money,
+    mean_ms: i64,
+    /// Null if it is above the highest bound of the histogram.
+    p50_ms_at_most: Option<u32>,
+    p95_ms_at_most: Option<u32>,
+    last_call_at: DateTime<Utc>,
+}
+
+#[derive(sqlx::FromRow)]
+struct TotalsRow {
+    key: String,
     calls: i64,
     errors: i64,
     #[sqlx(try_from = "i64")]
@@ -177,29 +233,33 @@ pub struct Totals {
     last_call_at: DateTime<Utc>,
 }
 
-impl Totals {
+impl TotalsRow {
     /// The bound of the bucket that holds the percentile. `None` for the last bucket, which has no bound.
     fn percentile(&self, percent: i64) -> Option<u32> {
         let mut seen = 0;
-        let bucket = self.latency_histogram.iter().position(|calls| {
+        for (calls, bound) in self.latency_histogram.iter().zip(LATENCY_BOUNDS_MS) {
             seen += calls;
-            seen * 100 >= self.calls * percent
-        });
-        LATENCY_BOUNDS_MS.get(bucket?).copied()
+            if seen * 100 >= self.calls * percent {
+                return Some(bound);
+            }
+        }
+        None
     }
 
-    /// `name` is what to call the key.
-    pub fn to_json(&self, name: &str) -> Value {
-        json!({
-            name: self.key,
-            "calls": self.calls,
-            "errors": self.errors,
-            "cost_cents": self.cost_cents,
-            "mean_ms": self.latency_ms_sum / self.calls.max(1),
-            "p50_ms_at_most": self.percentile(50),
-            "p95_ms_at_most": self.percentile(95),
-            "last_call_at": self.last_call_at,
-        })
+    fn into_totals(self) -> Totals {
+        let stats = CallStats {
+            calls: self.calls,
+            errors: self.errors,
+            cost_cents: self.cost_cents,
+            mean_ms: self.latency_ms_sum / self.calls.max(1),
+            p50_ms_at_most: self.percentile(50),
+            p95_ms_at_most: self.percentile(95),
+            last_call_at: self.last_call_at,
+        };
+        Totals {
+            key: self.key,
+            stats,
+        }
     }
 }
 
@@ -227,7 +287,7 @@ pub async fn totals(
     let buckets: Vec<_> = (1..=LATENCY_BOUNDS_MS.len() + 1)
         .map(|at| format!("sum(latency_histogram[{at}])"))
         .collect();
-    sqlx::query_as(AssertSqlSafe(format!(
+    let rows: Vec<TotalsRow> = sqlx::query_as(AssertSqlSafe(format!(
         "SELECT {key} AS key, sum(calls)::bigint AS calls, sum(errors)::bigint AS errors, (sum(cost_cents) * 10000)::bigint AS cost_cents,
             sum(latency_ms_sum)::bigint AS latency_ms_sum, ARRAY[{}]::bigint[] AS latency_histogram, max(last_call_at) AS last_call_at
         FROM usage_hourly
@@ -239,8 +299,11 @@ pub async fn totals(
     .bind(filter.workspace.0)
     .bind(filter.agent)
     .bind(&filter.tool)
-    .bind(filter.since).bind(limit).bind(filter.until)
+    .bind(filter.since)
+    .bind(limit)
+    .bind(filter.until)
     .persistent(false)
     .fetch_all(db)
-    .await
+    .await?;
+    Ok(rows.into_iter().map(TotalsRow::into_totals).collect())
 }

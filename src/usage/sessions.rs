@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 use sqlx::{PgConnection, PgExecutor};
@@ -20,7 +21,7 @@ pub fn id(given: &[u8]) -> Option<&str> {
         .filter(|id| id.len() <= MAX_ID_LEN && !id.contains(char::is_control))
 }
 
-#[derive(Default, Serialize, sqlx::FromRow)]
+#[derive(Default, Serialize, JsonSchema, sqlx::FromRow)]
 pub struct Session {
     pub session_id: String,
     pub deployed_agent_id: Uuid,

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
@@ -161,18 +162,25 @@ impl Observations {
     }
 }
 
-/// As the admin API shows it. Calls from before the source's last edit say nothing about it.
-pub async fn of(db: impl PgExecutor<'_>, source: Uuid) -> sqlx::Result<Value> {
+/// How an API connection's latest calls went.
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+pub struct ConnectionHealth {
+    #[schemars(extend("enum" = ["ok", "down", "not_connected", "unknown"]))]
+    status: String,
+    error: Option<String>,
+    checked_at: Option<DateTime<Utc>>,
+}
+
+/// Calls from before the source's last edit say nothing about its health.
+pub async fn of(db: impl PgExecutor<'_>, source: Uuid) -> sqlx::Result<ConnectionHealth> {
     let query = sqlx::query_as(
         "SELECT status, error, checked_at FROM source_health JOIN resources ON id = source_id
         WHERE source_id = $1 AND checked_at >= updated_at",
     );
-    let health: Option<(String, Option<String>, DateTime<Utc>)> =
-        query.bind(source).fetch_optional(db).await?;
-    Ok(match health {
-        Some((status, error, checked_at)) => {
-            json!({"status": status, "error": error, "checked_at": checked_at})
-        }
-        None => json!({"status": "unknown", "error": null, "checked_at": null}),
-    })
+    let health = query.bind(source).fetch_optional(db).await?;
+    Ok(health.unwrap_or_else(|| ConnectionHealth {
+        status: "unknown".into(),
+        error: None,
+        checked_at: None,
+    }))
 }

@@ -65,7 +65,7 @@ async fn all_errors_are_reported_and_nothing_is_half_applied() {
     bad["workspaces"]["acme"]["connections"]["api"]["openapi"] = json!({"text": "<html>"});
     bad["workspaces"]["acme"]["sites"]["shop"]["tools"][0]["path"] = json!("no-slash");
     bad["workspaces"]["other"]["data_apis"] = json!(["missing"]);
-    let (status, response) = gateway.ask("POST apply", bad).await;
+    let (status, response) = gateway.request("POST apply", bad).await;
     assert_eq!(status, 400);
     assert_eq!(response["error"]["code"], "VALIDATION_ERROR");
     let paths = column(response["error"]["problems"].as_array().unwrap(), "path");
@@ -81,7 +81,10 @@ async fn all_errors_are_reported_and_nothing_is_half_applied() {
     );
     assert_eq!(gateway.setup.database.count("resources").await, 0);
     assert_eq!(gateway.setup.database.count("specs").await, 0);
-    assert_eq!(gateway.ask("POST apply?dryrun=true", config()).await.0, 400);
+    assert_eq!(
+        gateway.request("POST apply?dryrun=true", config()).await.0,
+        400
+    );
 }
 
 #[tokio::test]
@@ -89,7 +92,10 @@ async fn prune_deletes_unlisted_resources_but_no_workspace() {
     let gateway = Gateway::start().await;
     let agent = Agent::from(&gateway.admin("POST apply", config()).await["keys"][0]);
     assert_eq!(
-        gateway.ask("DELETE data-apis/weather", Value::Null).await.0,
+        gateway
+            .request("DELETE data-apis/weather", Value::Null)
+            .await
+            .0,
         409
     );
     gateway
@@ -127,7 +133,9 @@ async fn prune_deletes_unlisted_resources_but_no_workspace() {
     assert_eq!(rest["next_cursor"], Value::Null);
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
     assert_eq!(last.ping_status().await, 401);
-    let (status, _) = gateway.ask("GET workspaces/acme/agents", Value::Null).await;
+    let (status, _) = gateway
+        .request("GET workspaces/acme/agents", Value::Null)
+        .await;
     assert_eq!(status, 404);
 }
 
@@ -165,7 +173,7 @@ async fn keys_rotate_with_no_downtime_and_are_stored_as_hashes() {
     assert_eq!(old.ping_status().await, 401);
     assert_eq!(new.ping_status().await, 200);
     let (status, _) = gateway
-        .ask("POST workspaces/acme/keys", json!({"scope": "agent"}))
+        .request("POST workspaces/acme/keys", json!({"scope": "agent"}))
         .await;
     assert_eq!(status, 400);
 }
@@ -201,7 +209,11 @@ async fn a_workspace_key_reaches_only_its_own_workspace() {
         ("GET workspaces/nowhere/usage", json!({})),
         (&by_id, json!({})),
     ] {
-        assert_eq!(gateway.ask_as(key, request, body).await.0, 403, "{request}");
+        assert_eq!(
+            gateway.request_as(key, request, body).await.0,
+            403,
+            "{request}"
+        );
     }
     let foreign_agent = format!(
         "workspaces/acme/agents/{}",
@@ -214,20 +226,20 @@ async fn a_workspace_key_reaches_only_its_own_workspace() {
     );
     for path in [foreign_agent, foreign_key] {
         let (status, _) = gateway
-            .ask_as(key, &format!("DELETE {path}"), Value::Null)
+            .request_as(key, &format!("DELETE {path}"), Value::Null)
             .await;
         assert_eq!(status, 404);
     }
     for path in ["workspaces", "data-apis", "data-apis/weather"] {
         let (status, response) = gateway
-            .ask_as(key, &format!("GET {path}"), Value::Null)
+            .request_as(key, &format!("GET {path}"), Value::Null)
             .await;
         assert_eq!(status, 200, "{response}");
         assert!(!response.to_string().contains("other"), "{response}");
         assert!(!response.to_string().contains("base_url"), "{response}");
     }
-    let (_, own) = gateway.ask_as(key, "GET export", Value::Null).await;
-    let (_, response) = gateway.ask_as(key, "POST apply?prune=true", own).await;
+    let (_, own) = gateway.request_as(key, "GET export", Value::Null).await;
+    let (_, response) = gateway.request_as(key, "POST apply?prune=true", own).await;
     assert_eq!(response["changes"], json!([]));
 
     let metrics = async |token| {
@@ -245,7 +257,7 @@ async fn a_workspace_key_reaches_only_its_own_workspace() {
     assert_eq!(metrics(agent_key).await, 401);
     assert_eq!(metrics(TOKEN).await, 200);
     let (status, _) = gateway
-        .ask_as(agent_key, "GET workspaces/acme", Value::Null)
+        .request_as(agent_key, "GET workspaces/acme", Value::Null)
         .await;
     assert_eq!(status, 401);
     gateway
@@ -258,7 +270,7 @@ async fn a_workspace_key_reaches_only_its_own_workspace() {
         )
         .await;
     let (status, _) = gateway
-        .ask_as(key, "GET workspaces/acme", Value::Null)
+        .request_as(key, "GET workspaces/acme", Value::Null)
         .await;
     assert_eq!(status, 401);
 }

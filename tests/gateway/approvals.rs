@@ -26,7 +26,7 @@ async fn request_approval(agent: &Agent, id: &str) -> String {
 
 async fn decide(gateway: &Gateway, id: &str, verb: &str) -> u16 {
     let request = format!("POST workspaces/acme/approvals/{id}/{verb}");
-    let (status, _) = gateway.ask(&request, Value::Null).await;
+    let (status, _) = gateway.request(&request, Value::Null).await;
     status
 }
 
@@ -35,7 +35,7 @@ async fn wait_for_pending_calls(gateway: &Gateway, calls: usize) {
         !gateway.items("approvals").await.is_empty()
     })
     .await;
-    gateway.has_in_flight(calls).await;
+    gateway.wait_for_calls_in_flight(calls).await;
 }
 
 #[tokio::test]
@@ -77,7 +77,7 @@ async fn one_approval_runs_that_exact_call_once_and_survives_a_restart() {
     let gateway = gateway.kill_9().start().await;
     let agent = agent.at(&gateway);
     let (status, _) = gateway
-        .ask_as(
+        .request_as(
             &agent.key,
             &format!("POST workspaces/acme/approvals/{id}/approve"),
             Value::Null,
@@ -194,7 +194,7 @@ async fn a_denial_has_its_reason_and_an_expired_approval_runs_nothing() {
         .run("UPDATE cases SET expires_at = expires_at - interval '1 hour'")
         .await;
     let (status, response) = gateway
-        .ask(
+        .request(
             &format!("POST workspaces/acme/approvals/{undecided}/approve"),
             Value::Null,
         )
@@ -335,7 +335,7 @@ async fn a_rename_that_would_bypass_approval_is_refused() {
         json!({"other": source(&upstream.url)}),
     ] {
         let (status, response) = gateway
-            .ask(
+            .request(
                 "PUT workspaces/acme?prune",
                 json!({"connections": connections, "agents": bot(json!([POST]))}),
             )

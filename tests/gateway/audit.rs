@@ -41,10 +41,10 @@ async fn every_change_key_top_up_and_decision_is_logged_once_with_no_secret() {
         ),
     ] {
         let (status, _) = gateway
-            .ask_as(text(&key["key"]), request, body.clone())
+            .request_as(text(&key["key"]), request, body.clone())
             .await;
         assert_eq!(status, 200, "{request}");
-        gateway.ask_as(text(&key["key"]), request, body).await;
+        gateway.request_as(text(&key["key"]), request, body).await;
     }
     gateway.top_up(5).await;
     gateway.top_up(5).await;

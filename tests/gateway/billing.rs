@@ -186,7 +186,7 @@ async fn lists_calls_and_polls_go_on_while_postgres_is_stopped() {
         json!({"status": "ready", "database": "unreachable"})
     );
     let (status, _) = gateway
-        .ask("PUT workspaces/acme/agents/late", json!({}))
+        .request("PUT workspaces/acme/agents/late", json!({}))
         .await;
     assert_eq!(status, 503);
 
@@ -311,7 +311,7 @@ async fn a_top_up_counts_once_however_often_it_is_sent() {
     gateway.admin("PUT workspaces/acme", json!({})).await;
     let send = async |amount: Value| {
         gateway
-            .ask(
+            .request(
                 "POST workspaces/acme/credits",
                 json!({"amount_cents": amount, "idempotency_key": "k"}),
             )

@@ -82,7 +82,7 @@ async fn a_person_answers_a_question_and_only_its_agent_reads_it() {
         .unwrap();
     assert!(output.contains("Order 7"));
     let (status, _) = gateway
-        .ask(
+        .request(
             &format!("POST workspaces/acme/escalations/{}/answer", text(&id)),
             json!({}),
         )
@@ -226,7 +226,10 @@ async fn the_builder_sees_every_tool_but_no_secret_and_can_call_or_decide_nothin
         text(&request)
     );
     assert_eq!(
-        gateway.ask_as(&builder.key, &accept, Value::Null).await.0,
+        gateway
+            .request_as(&builder.key, &accept, Value::Null)
+            .await
+            .0,
         401
     );
     assert_eq!(agent.with_key(&json!(builder.key)).ping_status().await, 401);

@@ -55,7 +55,7 @@ async fn a_priced_call_that_was_sent_costs_the_same_if_its_caller_disconnects() 
     }
     assert_eq!(agent.get_item("1").await.error_code(), "BUDGET_EXCEEDED");
     upstream.release();
-    gateway.has_in_flight(0).await;
+    gateway.wait_for_calls_in_flight(0).await;
     assert_eq!(gateway.balance().await, "95");
     assert_eq!(gateway.usage("status=success").await.len(), 5);
 }
@@ -86,7 +86,7 @@ async fn a_skill_that_runs_out_of_time_still_pays_for_the_call_that_it_has_sent(
         .await;
     assert_eq!(outcome.error_code(), "TIMEOUT");
     upstream.release();
-    gateway.has_in_flight(0).await;
+    gateway.wait_for_calls_in_flight(0).await;
     assert_eq!(upstream.count(), 1);
     assert_eq!(gateway.balance().await, "9");
 }
@@ -135,7 +135,7 @@ async fn an_upstream_timeout_is_free_whether_or_not_the_caller_disconnects() {
     gateway.top_up(10).await;
     send_and_disconnect(agent.modern("tools/call", held_call()), &upstream).await;
     assert_eq!(agent.get_item("held").await.error_code(), "TIMEOUT");
-    gateway.has_in_flight(0).await;
+    gateway.wait_for_calls_in_flight(0).await;
     assert_eq!(gateway.balance().await, "10");
     assert_eq!(gateway.usage("status=TIMEOUT").await.len(), 2);
 }

@@ -126,7 +126,7 @@ async fn a_call_that_waits_for_a_permit_does_not_run_once_its_agent_is_disabled(
         agent.get_item("2").await
     };
     let meanwhile = async {
-        gateway.has_in_flight(2).await;
+        gateway.wait_for_calls_in_flight(2).await;
         gateway
             .admin(&format!("PATCH {BOT}"), json!({"enabled": false}))
             .await;

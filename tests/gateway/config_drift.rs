@@ -115,7 +115,7 @@ async fn a_field_changed_by_hand_and_in_the_file_is_a_conflict_unless_forced() {
         &raised.to_string(),
     );
     let before = gateway.show(BOT).await;
-    let error = gateway.refusal(409, "POST apply", raised).await;
+    let error = gateway.admin_error(409, "POST apply", raised).await;
     assert!(error.contains("CONFLICT"), "{error}");
     assert!(
         error.contains("workspaces.acme.agents.bot.budget.cents_per_day"),
@@ -179,7 +179,7 @@ async fn a_manual_deletion_is_kept_and_pruning_an_edited_resource_is_a_conflict(
     let (gateway, _) = deploy().await;
     edit(&gateway, json!({"tool_search": true})).await;
     let error = gateway
-        .refusal(409, "POST apply?prune", json!({"workspaces": {"acme": {}}}))
+        .admin_error(409, "POST apply?prune", json!({"workspaces": {"acme": {}}}))
         .await;
     assert!(error.contains("agents.bot"));
 
@@ -221,7 +221,7 @@ async fn a_secret_that_a_person_rotated_is_kept_and_goes_to_no_new_host() {
     agent.get_item("1").await.assert_success();
     assert_eq!(upstream.last().headers()["authorization"], "Bearer rotated");
     gateway
-        .refusal(409, "POST apply", keyed("http://127.0.0.1:9"))
+        .admin_error(409, "POST apply", keyed("http://127.0.0.1:9"))
         .await;
 }
 

@@ -36,7 +36,7 @@ async fn a_guard_that_names_no_tool_fails_the_write_that_adds_it() {
             ("agnt_file_upload", "agnt_files_upload"),
         ] {
             let error = gateway
-                .refusal(400, AGENT, json!({"tools": ["*"], key: [typo]}))
+                .admin_error(400, AGENT, json!({"tools": ["*"], key: [typo]}))
                 .await;
             assert!(error.contains(&format!("{key}[0]")), "{error}");
             assert!(
@@ -75,7 +75,7 @@ async fn a_rename_that_would_bypass_an_exclusion_is_refused() {
         source("http://127.0.0.1:9"),
         json!({"overrides": {"post": {"name": "send"}}}),
     );
-    let error = gateway.refusal(409, CONNECTION, renamed).await;
+    let error = gateway.admin_error(409, CONNECTION, renamed).await;
     assert!(error.contains("no longer be excluded"));
 }
 
@@ -166,14 +166,14 @@ async fn an_empty_or_misspelled_override_fails_the_write_that_adds_it() {
     };
     gateway.admin(CONNECTION, fixing(json!("support"))).await;
     for empty in [Value::Null, json!([])] {
-        let error = gateway.refusal(400, CONNECTION, fixing(empty)).await;
+        let error = gateway.admin_error(400, CONNECTION, fixing(empty)).await;
         assert!(error.contains("which is empty"));
     }
     let typo = with(
         source,
         json!({"overrides": {"deleteTicket": {"arguments": {"project": "support"}}}}),
     );
-    let error = gateway.refusal(400, CONNECTION, typo).await;
+    let error = gateway.admin_error(400, CONNECTION, typo).await;
     assert!(error.contains("the nearest is `deleteTickets`"));
 }
 
@@ -206,7 +206,7 @@ async fn a_null_price_or_limit_is_refused() {
         ),
         (AGENT, json!({"enabled": null})),
     ] {
-        let error = gateway.refusal(400, request, body).await;
+        let error = gateway.admin_error(400, request, body).await;
         assert!(error.contains("it is empty"));
     }
 }

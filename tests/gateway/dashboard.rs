@@ -125,7 +125,7 @@ async fn a_patch_keeps_other_fields_and_a_stale_version_is_a_conflict() {
     let path = "workspaces/acme/connections/api";
     let patch = async |version: &str, body| {
         gateway
-            .ask(&format!("PATCH {path}?if_version={version}"), body)
+            .request(&format!("PATCH {path}?if_version={version}"), body)
             .await
             .0
     };

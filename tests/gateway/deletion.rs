@@ -92,7 +92,7 @@ async fn a_deleted_workspace_comes_back_with_its_keys_database_files_and_memorie
     gateway.admin("DELETE workspaces/acme", Value::Null).await;
     assert_eq!(agent.ping_status().await, 401);
     let (status, _) = gateway
-        .ask_as(text(&key), "GET workspaces/acme", Value::Null)
+        .request_as(text(&key), "GET workspaces/acme", Value::Null)
         .await;
     assert_eq!(status, 401);
     let output = gateway.client.get(text(&link)).send().await.unwrap();
@@ -113,7 +113,7 @@ async fn a_deleted_workspace_comes_back_with_its_keys_database_files_and_memorie
     );
     assert_data_is_intact(&agent.at(&gateway)).await;
     let (status, _) = gateway
-        .ask_as(text(&key), "GET workspaces/acme", Value::Null)
+        .request_as(text(&key), "GET workspaces/acme", Value::Null)
         .await;
     assert_eq!(status, 200);
 }
@@ -138,7 +138,7 @@ async fn an_agent_that_is_renamed_in_a_file_can_be_restored_with_its_memories() 
     let outcome = namesake.call("agnt_memory_recall", json!({})).await;
     assert_eq!(outcome.json()["items"], json!([]));
     gateway
-        .refusal(409, "POST workspaces/acme/agents/bot/restore", Value::Null)
+        .admin_error(409, "POST workspaces/acme/agents/bot/restore", Value::Null)
         .await;
     gateway
         .admin("DELETE workspaces/acme/agents/bot", Value::Null)
@@ -178,7 +178,7 @@ async fn purge_erases_a_deleted_workspace_at_once() {
         .admin("DELETE workspaces/acme?purge", Value::Null)
         .await;
     gateway
-        .refusal(404, "POST workspaces/acme/restore", Value::Null)
+        .admin_error(404, "POST workspaces/acme/restore", Value::Null)
         .await;
     eventually("all is erased", async || is_erased(&gateway).await).await;
 }

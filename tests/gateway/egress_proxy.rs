@@ -97,7 +97,7 @@ async fn every_outbound_request_uses_the_proxy_and_obeys_the_address_policy() {
 
     let error = Setup::embedded()
         .variable("TOOLGATE_EGRESS_PROXY", "socks5://me:hunter2@127.0.0.1")
-        .refusal();
+        .startup_error();
     assert!(
         error.contains("--egress-proxy: expected http://"),
         "{error}"

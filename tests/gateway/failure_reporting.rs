@@ -166,7 +166,7 @@ async fn a_scrapers_token_reads_each_sources_metrics_and_nothing_else() {
     }
     assert_eq!(scrape("other").await.0, 401);
     let (status, _) = gateway
-        .ask_as("scraper", "GET workspaces", Value::Null)
+        .request_as("scraper", "GET workspaces", Value::Null)
         .await;
     assert_eq!(status, 401);
 }

@@ -137,7 +137,7 @@ async fn the_embedded_server_is_restarted_outlives_no_gateway_and_keeps_its_data
     let given_to_root =
         std::os::unix::fs::chown(setup.folder.path().join("postgres"), Some(0), None);
     if given_to_root.is_ok() {
-        assert!(setup.refusal().contains("postgres belongs to root"));
+        assert!(setup.startup_error().contains("postgres belongs to root"));
     }
 }
 
@@ -185,7 +185,7 @@ async fn offline_the_gateway_uses_the_systems_postgres_or_says_how_to_get_one() 
     let setup = offline();
     std::fs::create_dir(setup.folder.path().join("postgres")).unwrap();
     std::fs::write(setup.folder.path().join("postgres/PG_VERSION"), "99\n").unwrap();
-    let error = tokio::task::spawn_blocking(move || setup.refusal())
+    let error = tokio::task::spawn_blocking(move || setup.startup_error())
         .await
         .unwrap();
     for part in [
@@ -239,7 +239,7 @@ async fn a_startup_error_names_its_cause() {
             "cannot read PEM from missing.pem".into(),
         ),
     ] {
-        let error = setup.refusal();
+        let error = setup.startup_error();
         assert!(error.contains(&cause), "{error}");
         assert!(!error.contains("hunter2"), "{error}");
     }
@@ -257,7 +257,7 @@ async fn an_admin_listener_takes_the_admin_api_off_the_public_one() {
         ])
         .start()
         .await;
-    assert_eq!(gateway.ask("GET workspaces", Value::Null).await.0, 404);
+    assert_eq!(gateway.request("GET workspaces", Value::Null).await.0, 404);
     assert_eq!(gateway.get("/metrics").await.status(), 404);
     eventually("both listen", async || gateway.addresses().len() == 2).await;
     gateway.url = format!("http://{}", gateway.addresses()[1]);
@@ -269,4 +269,23 @@ async fn an_admin_listener_takes_the_admin_api_off_the_public_one() {
     );
     assert_eq!(gateway.get("/snippet.js").await.status(), 404);
     assert_eq!(gateway.get("/readyz").await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_silent_http2_client_does_not_hold_up_the_drain() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let setup = Setup::new().await.flags(&["--drain-seconds", "600"]);
+    let gateway = setup.start().await;
+    let address = &gateway.addresses()[0];
+    let mut client = tokio::net::TcpStream::connect(address).await.unwrap();
+    let preface_and_settings = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    client.write_all(preface_and_settings).await.unwrap();
+    client.read_exact(&mut [0; 9]).await.unwrap();
+
+    nix::sys::signal::kill(gateway.pid(), nix::sys::signal::SIGTERM).unwrap();
+    eventually("it has stopped", async || {
+        gateway.output().contains("\"stopped\"")
+    })
+    .await;
 }

@@ -138,7 +138,7 @@ async fn a_refresh_merges_by_key_and_keeps_status_and_notes() {
         1
     );
     let (status, _) = gateway
-        .ask(
+        .request(
             &format!("PUT {LIST}"),
             with(list(), json!({"key_field": "name"})),
         )
@@ -182,7 +182,7 @@ async fn a_refresh_calls_as_the_agent_with_its_permissions_and_price() {
     }
     assert_eq!(gateway.balance().await, "97");
     let (status, _) = gateway
-        .ask(
+        .request(
             &format!("PUT {LIST}"),
             with(list(), json!({"tool": "agnt_prospect_refresh"})),
         )
@@ -199,7 +199,7 @@ async fn only_the_operator_sets_the_feature() {
         .take();
     let put = async |body| {
         gateway
-            .ask_as(
+            .request_as(
                 text(&key),
                 "POST apply?reset",
                 json!({"workspaces": { "acme": body }}),

@@ -54,7 +54,11 @@ async fn the_secret_key_rotates_one_replica_at_a_time() {
     assert_eq!(response.status(), 200);
     drop(first);
     for only_key in [&old, &new] {
-        assert!(with_keys(&[only_key]).refusal().contains("toolgate rekey"));
+        assert!(
+            with_keys(&[only_key])
+                .startup_error()
+                .contains("toolgate rekey")
+        );
     }
 
     let id = text(&second.show("workspaces/acme").await["id"]).replace('-', "");
@@ -65,7 +69,7 @@ async fn the_secret_key_rotates_one_replica_at_a_time() {
     assert_ne!(database.text(&password).await, before);
     assert!(
         with_keys(&[&old])
-            .refusal()
+            .startup_error()
             .contains("the secret key is not the one")
     );
     let third = with_keys(&[]);

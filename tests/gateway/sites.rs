@@ -196,7 +196,7 @@ async fn a_site_that_a_browser_would_refuse_is_not_saved() {
         ],
         "form_tools": [{"name": "twice", "description": "d", "selector": ""}],
     });
-    let (status, response) = gateway.ask(PUT, bad).await;
+    let (status, response) = gateway.request(PUT, bad).await;
     let problems = response["error"]["problems"].as_array().unwrap();
     let found: Vec<_> = problems
         .iter()

@@ -281,7 +281,7 @@ async fn a_skill_is_checked_when_it_is_saved() {
             "`file` is resolved by",
         ),
     ] {
-        let (status, response) = gateway.ask("PUT workspaces/acme/skills/job", bad).await;
+        let (status, response) = gateway.request("PUT workspaces/acme/skills/job", bad).await;
         assert_eq!(status, 400, "{cause}: {response}");
         assert!(
             text(&response["error"]["message"]).contains(cause),

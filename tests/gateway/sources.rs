@@ -27,7 +27,7 @@ async fn a_secret_is_kept_only_while_its_hosts_stay_the_same() {
         .admin(PUT, bearer(&format!("{}/v2", home.url)))
         .await;
 
-    let (status, response) = gateway.ask(PUT, bearer(&elsewhere.url)).await;
+    let (status, response) = gateway.request(PUT, bearer(&elsewhere.url)).await;
     assert_eq!(status, 400, "{response}");
     assert!(
         response.to_string().contains("give the secret again"),
@@ -41,7 +41,7 @@ async fn a_secret_is_kept_only_while_its_hosts_stay_the_same() {
         json!({"openapi": {"file": "Cargo.toml"}}),
     ] {
         assert_eq!(
-            gateway.ask(PUT, with(source(&home.url), local)).await.0,
+            gateway.request(PUT, with(source(&home.url), local)).await.0,
             400
         );
     }
@@ -94,7 +94,7 @@ async fn a_spec_from_a_url_is_stored_and_fetched_again_only_on_request() {
     let gateway = gateway.stop().start().await;
     assert_eq!(vendor.count(), 1);
     let (status, response) = gateway
-        .ask("POST workspaces/acme/connections/api/refresh", Value::Null)
+        .request("POST workspaces/acme/connections/api/refresh", Value::Null)
         .await;
     assert_eq!(status, 400, "{response}");
     assert!(response.to_string().contains("HTML page"), "{response}");
@@ -131,7 +131,7 @@ async fn prefixes_that_overlap_are_a_conflict() {
     let gateway = Gateway::start().await;
     let put = async |slug: &str| {
         gateway
-            .ask(
+            .request(
                 &format!("PUT data-apis/{slug}"),
                 source("http://127.0.0.1:9"),
             )
@@ -190,7 +190,7 @@ async fn a_credential_goes_over_http_only_to_a_url_that_the_user_wrote() {
     assert_eq!(plain.count(), 0);
 
     let only_plain = config(json!([{"url": plain.url}, {"url": "https://127.0.0.2:9"}]));
-    let error = gateway.refusal(400, PUT, only_plain.clone()).await;
+    let error = gateway.admin_error(400, PUT, only_plain.clone()).await;
     assert!(error.contains("unencrypted"));
     gateway
         .admin(PUT, with(only_plain, json!({"base_url": plain.url})))

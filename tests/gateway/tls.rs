@@ -131,7 +131,7 @@ fn a_missing_or_invalid_postgres_root_certificate_is_named_in_the_error() {
     );
     for file in [format!("{key}.missing"), key] {
         let url = format!("postgres://%2Fnowhere/db?sslmode=verify-full&sslrootcert={file}");
-        let error = Setup::on(&Database { url }).refusal();
+        let error = Setup::on(&Database { url }).startup_error();
         assert!(
             error.contains(&format!("cannot read PEM from {file}")),
             "{error}"

@@ -84,7 +84,7 @@ async fn a_newer_releases_spool_or_database_is_refused_and_left_intact() {
     std::fs::write(&segment, "toolgate spool 2\nrows").unwrap();
     assert!(
         setup
-            .refusal()
+            .startup_error()
             .contains("0000.spool was written by a newer toolgate")
     );
     std::fs::remove_file(segment).unwrap();
@@ -94,7 +94,7 @@ async fn a_newer_releases_spool_or_database_is_refused_and_left_intact() {
         .await;
     assert!(
         setup
-            .refusal()
+            .startup_error()
             .contains("written by a newer toolgate (it has migration 9999)")
     );
 }

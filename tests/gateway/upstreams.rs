@@ -294,7 +294,7 @@ async fn no_credential_follows_a_redirect_and_the_policy_is_checked_again() {
     assert_eq!(agent.get_item("1").await.error_code(), "EGRESS_DENIED");
     for url in [denied.url.clone(), format!("{}/items/denied", upstream.url)] {
         let (status, response) = gateway
-            .ask(
+            .request(
                 "PUT workspaces/acme/connections/far",
                 json!({"openapi": { "url": url }}),
             )

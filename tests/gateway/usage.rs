@@ -89,7 +89,7 @@ async fn every_call_is_a_row_and_only_successes_cost() {
         "tool=%00",
     ] {
         let (status, _) = gateway
-            .ask(&format!("GET workspaces/acme/usage?{bad}"), Value::Null)
+            .request(&format!("GET workspaces/acme/usage?{bad}"), Value::Null)
             .await;
         assert_eq!(status, 400, "{bad}");
     }

@@ -226,7 +226,9 @@ async fn only_named_and_allowed_endpoints_are_reached_and_their_urls_stay_secret
         json!({"events": ["approval"]}),
         json!({"url": {"env": "HOME"}}),
     ] {
-        let (status, _) = gateway.ask("PUT workspaces/acme/webhooks/gone", bad).await;
+        let (status, _) = gateway
+            .request("PUT workspaces/acme/webhooks/gone", bad)
+            .await;
         assert_eq!(status, 400);
     }
 }

@@ -160,7 +160,7 @@ impl Admin {
     }
 
     fn check_agents(&self, target: &Target<'_>, tools: SourceTools, prepared: &mut Prepared) {
-        let built_in = &self.parts.built_in;
+        let built_in = &self.registries.built_in;
         let mut check = GuardCheck::new(
             tools.names.iter().map(String::as_str),
             built_in.all().flat_map(|provider| provider.names()),
@@ -232,7 +232,7 @@ impl Admin {
         }
         for row in rows {
             let stored = StoredSource::read(&row, &store.cipher)?;
-            if let Ok(catalog) = self.parts.catalogs.of(&store.pool, &stored).await {
+            if let Ok(catalog) = self.registries.catalogs.of(&store.pool, &stored).await {
                 catalogs.push(catalog);
             }
         }
@@ -290,8 +290,8 @@ impl Admin {
 
         // The connection returns to the pool at the end of this statement, before the server is contacted.
         let auth = self
-            .parts
-            .server_account(stored, &mut *pool.acquire().await?)
+            .registries
+            .server_auth(stored, &mut *pool.acquire().await?)
             .await;
         if let Ok(auth) = auth
             && let Ok(client) = McpClient::new(stored, auth, &SessionManagers::default())

@@ -22,7 +22,7 @@ pub use commit::check_disabled;
 pub(super) use draft::{Draft, Previous};
 use merge::Merged;
 pub use offline::check_offline;
-pub use report::{Kept, Report, ToolChanges};
+pub use report::{Change, Kept, MintedKey, MintedSecret, Report, ToolChanges};
 
 use super::servers::MAX_FETCHES;
 use super::{Admin, Caller, Query};
@@ -127,7 +127,7 @@ impl Admin {
             merged = self.merge(caller, config.to_mut(), options).await?;
         }
 
-        let mut prepared = self.prepare(&config, options).await?;
+        let mut prepared = self.prepare(caller.workspace(), &config, options).await?;
         prepared
             .diagnostics
             .splice(0..0, diagnostics.iter().cloned());

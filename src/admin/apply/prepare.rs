@@ -10,7 +10,9 @@ use uuid::Uuid;
 use super::Options;
 use super::draft::{Draft, Previous, skip_warnings};
 use crate::admin::Admin;
-use crate::config::{Config, Diagnostic, Digest, McpServer, Slug, Source, SourceKind, Spec};
+use crate::config::{
+    Config, Diagnostic, Digest, McpServer, Slug, Source, SourceKind, Spec, WorkspaceId,
+};
 use crate::http::ApiError;
 use crate::json::{decode_text, member_path};
 use crate::openapi::{Catalog, MAX_SPEC_LEN, Misfit, SpecError};
@@ -27,6 +29,8 @@ const MAX_SITE_DIAGNOSTICS: usize = 1_000;
 
 #[derive(Default)]
 pub struct Prepared {
+    /// The caller's workspace, whose share of the gateway the preparation uses.
+    workspace: WorkspaceId,
     /// The draft of each source, by path.
     pub(super) drafts: HashMap<String, Draft>,
     /// By path. A server whose config has an error is left out, so that it is never sent a request.
@@ -117,10 +121,12 @@ pub(super) fn named_servers(config: &Config) -> Vec<NamedServer<'_>> {
 impl Admin {
     pub(super) async fn prepare(
         &self,
+        workspace: WorkspaceId,
         config: &Config,
         options: Options,
     ) -> Result<Prepared, ApiError> {
         let mut prepared = Prepared::check_sites_and_skills(config).await;
+        prepared.workspace = workspace;
         for named in named_servers(config) {
             self.prepare_server(named, &mut prepared).await?;
         }
@@ -192,7 +198,7 @@ impl Admin {
                 }
             },
         };
-        let catalogs = &self.parts.catalogs;
+        let catalogs = &self.registries.catalogs;
         let old_catalog = match old {
             Some(old) => catalogs.of(&store.pool, old).await.ok(),
             None => None,
@@ -261,7 +267,7 @@ impl Prepared {
     ) {
         let path = &named.path;
         let old = previous.as_ref().map(|previous| &previous.stored);
-        let mut stored = new_stored_source(named, &document, old);
+        let mut stored = new_stored_source(self.workspace, named, &document, old);
         let kept_secrets = match old {
             Some(old) => stored.source.keep_secrets(&old.source),
             None => Vec::new(),
@@ -307,6 +313,7 @@ impl Prepared {
         let path = named.path;
         let mut stored = StoredServer {
             id: Uuid::new_v4(),
+            workspace: self.workspace,
             slug: named.slug.clone(),
             config: named.config.clone(),
             state: Default::default(),
@@ -317,7 +324,7 @@ impl Prepared {
             None => Vec::new(),
         };
         let mut secret_warning = None;
-        match stored.access() {
+        match stored.auth_scheme() {
             Ok(scheme) => secret_warning = scheme.missing_secret(&stored.config.source),
             Err(diagnostic) => diagnostics.push(diagnostic),
         }
@@ -364,6 +371,7 @@ fn check_sites(config: &Config) -> Vec<Diagnostic> {
 
 /// Takes the id and the assigned tool names from `old`. The hosts are known only once the spec is compiled.
 fn new_stored_source(
+    workspace: WorkspaceId,
     named: &NamedSource<'_>,
     document: &str,
     old: Option<&StoredSource>,
@@ -375,6 +383,7 @@ fn new_stored_source(
     };
     StoredSource {
         id: old.map_or_else(Uuid::new_v4, |old| old.id),
+        workspace: old.map_or(workspace, |old| old.workspace),
         kind: named.kind,
         slug: named.slug.clone(),
         source: Source {
@@ -396,7 +405,12 @@ async fn compile(
     document: &Arc<str>,
 ) -> Result<(Arc<Catalog>, ResolvedSource), Vec<Diagnostic>> {
     let compiled = catalogs
-        .compile(stored.spec, document, stored.compile_options())
+        .compile(
+            stored.workspace,
+            stored.spec,
+            document,
+            stored.compile_options(),
+        )
         .await;
     let catalog = match compiled {
         Ok(catalog) => catalog,
@@ -411,6 +425,7 @@ async fn compile(
 /// to be given again.
 fn carry_over(new: &mut StoredServer, old: &StoredServer) -> Vec<Diagnostic> {
     new.id = old.id;
+    new.workspace = old.workspace;
     new.state = old.state.clone();
     new.accepted = old.accepted;
     let kept_secrets = new.config.source.keep_secrets(&old.config.source);

@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use uuid::Uuid;
 
+use crate::admin::data_counts::DataCounts;
 use crate::store::resources::Collection;
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
+#[schemars(rename = "ApplyReport")]
 pub struct Report {
     pub dry_run: bool,
     pub changes: Vec<Change>,
@@ -38,10 +40,6 @@ pub(super) struct Pruned {
 }
 
 impl Report {
-    pub fn to_json(&self) -> Value {
-        json!(self)
-    }
-
     /// Adds the changes that came from fetching the tools of the saved MCP server at `path`.
     pub(super) fn add_fetched(&mut self, path: String, fetched: ToolChanges) {
         let change = self.changes.iter_mut().find(|change| change.path == path);
@@ -56,16 +54,16 @@ impl Report {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Change {
-    /// `create`, `update` or `delete`.
+    #[schemars(extend("enum" = ["create", "update", "delete"]))]
     pub action: &'static str,
     pub path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tools: Option<ToolChanges>,
     /// In a dry run, the data that would be deleted with it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub data: Option<Value>,
+    pub data: Option<DataCounts>,
 }
 
 impl Change {
@@ -80,7 +78,7 @@ impl Change {
 }
 
 /// A person's change that was kept although the file says otherwise.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, JsonSchema, Deserialize)]
 pub struct Kept {
     pub path: String,
     /// The person deleted the resource.
@@ -101,7 +99,7 @@ impl fmt::Display for Kept {
 }
 
 /// A new agent's first key.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct MintedKey {
     pub path: String,
     pub workspace: String,
@@ -112,13 +110,13 @@ pub struct MintedKey {
 }
 
 /// A webhook endpoint's signing secret, minted because its config gave none.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct MintedSecret {
     pub path: String,
     pub secret: String,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct ToolChanges {
     added: Vec<String>,
     changed: Vec<String>,
@@ -148,7 +146,7 @@ impl NameBinding {
 }
 
 /// The removed tools that one agent selects.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Loss {
     pub agent: String,
     pub tools: Vec<String>,

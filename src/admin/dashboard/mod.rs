@@ -62,7 +62,7 @@ struct PageContext<'a> {
 impl PageContext<'_> {
     async fn top(&self, target: &str) -> Result<Value, ApiError> {
         self.admin
-            .ask(self.caller, Method::GET, target, Value::Null)
+            .call_internal(self.caller, Method::GET, target, Value::Null)
             .await
     }
 
@@ -198,7 +198,7 @@ impl Admin {
         query: Query,
     ) -> Result<Response, ApiError> {
         let all = self
-            .ask(caller, Method::GET, "workspaces?limit=1000", Value::Null)
+            .call_internal(caller, Method::GET, "workspaces?limit=1000", Value::Null)
             .await?;
         let mut slugs: Vec<_> = items(&all)
             .iter()

@@ -117,7 +117,7 @@ impl Admin {
                 .ok()
         }) {
             Some((key, until)) if until > Utc::now().timestamp() => {
-                self.holder_of_digest(Digest(key)).await
+                self.caller_with_digest(Digest(key)).await
             }
             _ => Ok(None),
         }
@@ -154,7 +154,7 @@ impl Admin {
                 StatusCode::TOO_MANY_REQUESTS,
                 "Too many people have tried to sign in just now. Wait a moment.",
             ),
-            Ok(()) if self.holder_of(token.as_bytes()).await?.is_some() => {
+            Ok(()) if self.caller_with_token(token.as_bytes()).await?.is_some() => {
                 return Ok(self.admit(Digest::of(token), headers, next));
             }
             Ok(()) => (

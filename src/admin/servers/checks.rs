@@ -1,6 +1,7 @@
-//! The last look at each remote server: its health, its waiting definitions, and when the next look is due.
+//! The last health check of each remote server: its result, the definitions that wait, and when the next one is due.
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use sqlx::PgExecutor;
 use uuid::Uuid;
@@ -9,21 +10,28 @@ use crate::mcp::{Failure, FailureCode};
 use crate::providers::remote::Definitions;
 use crate::store::StoreError;
 
-/// Longer than any look. If the replica that claimed one dies, another takes it up after this.
+/// Longer than any check. If the replica that claimed one dies, another takes it up after this.
 const LEASE_SECONDS: i32 = 150;
 
-#[derive(Serialize, sqlx::FromRow)]
-pub struct Health {
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+pub struct ServerHealth {
     status: String,
     error: Option<String>,
     protocol_version: Option<String>,
+    /// How many new or changed tools wait to be accepted.
     pending_changes: i32,
     checked_at: Option<DateTime<Utc>>,
+    /// How many of its tools are served.
+    #[sqlx(skip)]
+    pub tools: usize,
+    #[sqlx(skip)]
+    pub warnings: Vec<String>,
 }
 
-impl Health {
-    pub fn note(&mut self, failure: &Failure) {
-        (self.status, self.error) = (status(failure).into(), Some(failure.message.clone()));
+impl ServerHealth {
+    pub fn record_failure(&mut self, failure: &Failure) {
+        self.status = status(failure).into();
+        self.error = Some(failure.message.clone());
     }
 }
 
@@ -35,7 +43,7 @@ fn status(failure: &Failure) -> &'static str {
     }
 }
 
-pub async fn health(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<Option<Health>> {
+pub async fn health(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<Option<ServerHealth>> {
     let query =
         "SELECT status, error, protocol_version, waiting_count AS pending_changes, checked_at
         FROM mcp_server_checks WHERE source_id = $1";

@@ -5,22 +5,59 @@ mod refresh;
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::json;
 use uuid::Uuid;
 
-pub(super) use refresh::MAX_FETCHES;
+pub(super) use checks::ServerHealth;
+pub(super) use refresh::{CheckError, MAX_FETCHES};
 
 use super::apply::{ATTEMPTS, Draft, Previous, ToolChanges};
+use super::route::FromFields;
 use super::{Admin, Caller, Query};
-use crate::config::Event;
-use crate::http::{ApiError, read_fields};
+use crate::config::{Event, Fields};
+use crate::http::{ApiError, Page};
 use crate::json::truncate;
-use crate::providers::remote::{Accepted, Definitions, ServerState, StoredServer, change_id};
+use crate::providers::remote::{
+    Accepted, Definitions, PendingChange, ServerState, StoredServer, change_id,
+};
 use crate::store::ConfigTransaction;
 use crate::store::audit::Actor;
 use crate::store::outbox::{self, OutboxEvent};
 use crate::store::resources::{self, Collection, Kind, Resource};
-use crate::usage::source_health;
+
+#[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct AcceptChanges {
+    /// The ids of the changes that were reviewed.
+    changes: Option<Vec<String>>,
+    /// In place of `changes`.
+    #[schemars(default)]
+    all: bool,
+}
+
+impl FromFields for AcceptChanges {
+    fn from_fields(fields: &mut Fields<'_>) -> Option<Self> {
+        let changes: Option<Vec<String>> = fields.optional("changes");
+        let all = fields.or_default("all");
+        if changes.is_some() == all {
+            return fields.fail(
+                "give either `changes`, the ids of those that you have reviewed, or `all: true`",
+            );
+        }
+        Some(Self { changes, all })
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AcceptedChanges {
+    id: Uuid,
+    tools: ToolChanges,
+    /// How many changes still wait.
+    pending_changes: usize,
+    warnings: Vec<String>,
+}
 
 /// All of a server that changes with no edit of its config.
 #[derive(Clone, PartialEq)]
@@ -30,56 +67,80 @@ struct ServerData {
     waiting: Definitions,
 }
 
+impl ServerData {
+    fn accept(&mut self, request: &AcceptChanges) -> Result<(), ApiError> {
+        let names_by_id: HashMap<_, _> = self
+            .waiting
+            .iter()
+            .map(|(name, offered)| (change_id(name, offered), name.clone()))
+            .collect();
+        let mut definitions = Definitions::new();
+        if request.all {
+            definitions.append(&mut self.waiting);
+        }
+        for id in request.changes.iter().flatten() {
+            let Some(name) = names_by_id.get(id) else {
+                return Err(ApiError::conflict(format!(
+                    "the change `{}` is not waiting: it was accepted, or the server has changed it again",
+                    truncate(id, 80)
+                )));
+            };
+            definitions.extend(self.waiting.remove_entry(name));
+        }
+        if let Some(accepted) = &mut self.accepted
+            && !definitions.is_empty()
+        {
+            accepted.accept(definitions);
+        }
+        Ok(())
+    }
+}
+
 impl Admin {
     /// Its row and the rest, from one database snapshot.
-    async fn standing(&self, id: Uuid) -> Result<(Resource, ServerData), ApiError> {
+    async fn load_server(&self, id: Uuid) -> Result<(Resource, ServerData), ApiError> {
         let db = &mut *self.store().read_only().await?;
         let row = resources::by_id(&mut *db, id)
             .await?
             .ok_or_else(|| ApiError::not_found("the server has been deleted"))?;
         let stored = StoredServer::read(&row, &self.store().cipher)?;
-        let (accepted, waiting) = (
-            stored.load_accepted(&mut *db).await?,
-            checks::waiting(db, id).await?,
-        );
-        Ok((
-            row,
-            ServerData {
-                stored,
-                accepted,
-                waiting,
-            },
-        ))
+        let server = ServerData {
+            accepted: stored.load_accepted(&mut *db).await?,
+            waiting: checks::waiting(db, id).await?,
+            stored,
+        };
+        Ok((row, server))
     }
 
     /// Stores what `change` makes of a server, and waits until it is served. It is run again if an edit gets in between.
-    async fn revise(
+    async fn update_server(
         &self,
         actor: Actor,
         id: Uuid,
         change: impl Fn(&mut ServerData) -> Result<(), ApiError>,
     ) -> Result<(ServerData, ToolChanges), ApiError> {
         for _ in 0..ATTEMPTS {
-            let (row, old) = self.standing(id).await?;
+            let (row, old) = self.load_server(id).await?;
             let mut new = old.clone();
             change(&mut new)?;
             if new == old {
                 return Ok((new, ToolChanges::default()));
             }
-            let earlier = Previous {
+            let previous = Previous {
                 stored: old.stored,
                 revision: row.revision,
             };
             let draft = tokio::task::block_in_place(|| {
                 Draft::of_server(
-                    Some(&earlier),
+                    Some(&previous),
                     old.accepted.as_ref(),
                     &mut new.stored,
                     new.accepted.as_ref(),
                 )
             });
             let mut edit = ConfigTransaction::begin(self.store(), actor).await?;
-            if !draft.follows(resources::by_id(edit.db(), id).await?.as_ref()) {
+            let current = resources::by_id(edit.db(), id).await?;
+            if !draft.follows(current.as_ref()) {
                 continue;
             }
             let collection = Collection {
@@ -90,19 +151,13 @@ impl Admin {
                 .write(&mut edit, &self.store().cipher, collection, &row.slug)
                 .await?;
             checks::set_waiting(edit.db(), id, &new.waiting).await?;
-            if let (Actor::Gateway, Some(workspace)) = (actor, row.workspace_id)
-                && old.accepted.is_some()
-                && let Some(notice) = news(
-                    workspace,
-                    &row.slug,
-                    &old.waiting,
-                    &new.waiting,
-                    &draft.tools,
-                )
+            let is_servers_own_change = matches!(actor, Actor::Gateway) && old.accepted.is_some();
+            if is_servers_own_change
+                && let Some(event) = changed_event(&row, &old.waiting, &new.waiting, &draft.tools)
             {
-                outbox::publish(edit.db(), &notice, None).await?;
+                outbox::publish(edit.db(), &event, None).await?;
             }
-            // The row's revision guards what waits, too.
+            // The row's revision also guards the definitions that wait.
             edit.touch(id).await?;
             self.wait_published(edit.commit().await?).await?;
             return Ok((new, draft.tools));
@@ -112,117 +167,88 @@ impl Admin {
         ))
     }
 
-    pub(super) async fn add_health(
+    pub(super) async fn server_health(
         &self,
         row: &Resource,
-        view: &mut Value,
-    ) -> Result<(), ApiError> {
-        if row.kind == Kind::Connection {
-            view["health"] = source_health::of(&self.store().pool, row.id).await?;
+    ) -> Result<Option<ServerHealth>, ApiError> {
+        let Some(mut health) = checks::health(&self.store().pool, row.id).await? else {
+            return Ok(None);
+        };
+        // Calls notice an outage before the next health check does.
+        if let Some(failure) = self.registries.mcp_sessions.last_error(row.id) {
+            health.record_failure(&failure);
         }
-        if row.kind == Kind::McpServer
-            && let Some(mut health) = checks::health(&self.store().pool, row.id).await?
-        {
-            // Calls notice an outage before the next look does.
-            self.parts
-                .mcp_sessions
-                .last_error(row.id)
-                .iter()
-                .for_each(|last_error| health.note(last_error));
-            let ServerState {
-                tools, warnings, ..
-            } = row.state()?;
-            view["health"] = json!(health);
-            (view["health"]["tools"], view["health"]["warnings"]) = (tools.into(), warnings.into());
-        }
-        Ok(())
+        let state: ServerState = row.state()?;
+        health.tools = state.tools;
+        health.warnings = state.warnings;
+        Ok(Some(health))
     }
 
     pub(super) async fn server_changes(
         &self,
         row: &Resource,
         query: &Query,
-    ) -> Result<Value, ApiError> {
-        let (
-            page,
-            (
-                _,
-                ServerData {
-                    accepted, waiting, ..
-                },
-            ),
-        ) = (query.page::<String>()?, self.standing(row.id).await?);
-        let accepted = accepted.unwrap_or_default();
-        let later = waiting
+    ) -> Result<Page<PendingChange>, ApiError> {
+        let paging = query.paging::<String>()?;
+        let (_, server) = self.load_server(row.id).await?;
+        let accepted = server.accepted.unwrap_or_default();
+        let changes = server
+            .waiting
             .iter()
-            .filter(|(name, _)| Some(*name) > page.after.as_ref())
-            .take(page.wanted() as usize);
-        let items = later
+            .filter(|(name, _)| Some(*name) > paging.after.as_ref())
+            .take(paging.fetch_limit() as usize)
             .map(|(name, definition)| accepted.describe(name, definition))
             .collect();
-        Ok(page.answer(items, |item: &Value| {
-            item["tool"].as_str().unwrap_or_default().to_owned()
-        }))
+        Ok(paging.page(changes, |change| change.tool.clone()))
     }
 
     pub(super) async fn accept_changes(
         &self,
         caller: &Caller,
         row: &Resource,
-        body: &Value,
-    ) -> Result<Value, ApiError> {
-        let chosen = read_fields(body, |fields| {
-            match (fields.optional::<Vec<String>>("changes"), fields.or_default("all")) {
-                (ids @ Some(_), false) | (ids @ None, true) => Some(ids),
-                _ => fields.fail("give either `changes`, the ids of those that you have reviewed, or `all: true`"),
-            }
-        })?;
-        let (standing, tools) = self
-            .revise(caller.actor(), row.id, |ServerData { accepted, waiting, .. }| {
-                let names: HashMap<_, _> =
-                    waiting.iter().map(|(name, offered)| (change_id(name, offered), name.clone())).collect();
-                let mut definitions = Definitions::new();
-                for id in chosen.as_ref().map_or_else(|| Vec::from_iter(names.keys()), Vec::from_iter) {
-                    let gone = || {
-                        format!(
-                            "the change `{}` is not waiting: it was accepted, or the server has changed it again",
-                            truncate(id, 80)
-                        )
-                    };
-                    definitions.extend(waiting.remove_entry(names.get(id).ok_or_else(|| ApiError::conflict(gone()))?));
-                }
-                if let Some(accepted) = accepted.as_mut().filter(|_| !definitions.is_empty()) {
-                    accepted.accept(definitions);
-                }
-                Ok(())
-            })
+        request: AcceptChanges,
+    ) -> Result<AcceptedChanges, ApiError> {
+        let (server, tools) = self
+            .update_server(caller.actor(), row.id, |server| server.accept(&request))
             .await?;
-        Ok(
-            json!({"id": row.id, "tools": tools, "pending_changes": standing.waiting.len(), "warnings": standing.stored.state.warnings}),
-        )
+        Ok(AcceptedChanges {
+            id: row.id,
+            tools,
+            pending_changes: server.waiting.len(),
+            warnings: server.stored.state.warnings,
+        })
     }
 }
 
 /// What a server has changed by itself: definitions that now wait, and tools that agents have already gained or lost.
-fn news(
-    workspace: Uuid,
-    server: &str,
+fn changed_event(
+    row: &Resource,
     old: &Definitions,
     new: &Definitions,
     served: &ToolChanges,
 ) -> Option<OutboxEvent> {
     const MAX_NAMED: usize = 100;
-    let waiting: Vec<_> = new
+    let mut waiting: Vec<_> = new
         .iter()
         .filter(|(name, offered)| old.get(*name) != Some(offered))
         .map(|(name, _)| truncate(name, 128))
         .collect();
-    let applied: Vec<_> = served.names().collect();
-    let (held, taken) = (waiting.len(), applied.len());
-    (held + taken > 0).then(|| OutboxEvent {
-        workspace,
+    let mut applied: Vec<_> = served.names().collect();
+    if waiting.is_empty() && applied.is_empty() {
+        return None;
+    }
+    let server = &row.slug;
+    let summary = format!(
+        "The MCP server {server} has changed its tools: {} wait to be accepted, and {} took effect.",
+        waiting.len(),
+        applied.len()
+    );
+    waiting.truncate(MAX_NAMED);
+    applied.truncate(MAX_NAMED);
+    Some(OutboxEvent {
+        workspace: row.workspace_id?,
         event: Event::ToolsChanged,
-        summary: format!("The MCP server {server} has changed its tools: {held} wait to be accepted, and {taken} took effect."),
-        data: json!({"mcp_server": server, "waiting": waiting[..held.min(MAX_NAMED)], "applied": applied[..taken.min(MAX_NAMED)]}),
+        summary,
+        data: json!({"mcp_server": server, "waiting": waiting, "applied": applied}),
     })
 }

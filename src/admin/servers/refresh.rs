@@ -1,4 +1,4 @@
-//! Looks at remote servers: when one is saved or connected, on request, and on a timer.
+//! Lists remote servers' tools: when one is saved or connected, on request, and as a periodic health check.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,33 +11,46 @@ use crate::admin::Admin;
 use crate::admin::apply::ToolChanges;
 use crate::http::ApiError;
 use crate::mcp::{Failure, FailureCode};
-use crate::providers::remote::{Accepted, McpClient, StoredServer};
+use crate::providers::remote::{Accepted, Listing, McpClient, StoredServer};
 use crate::store::audit::Actor;
-use crate::store::{resources, with_timeout};
+use crate::store::{StoreError, resources, with_timeout};
 
-/// Looks at once, by the timer or by one apply.
+/// How many servers are listed at once, by the health checks or by one apply.
 pub const MAX_FETCHES: usize = 16;
-const TICK: Duration = Duration::from_secs(1);
-/// A server whose look failed gets the next one this soon, at the latest.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A server whose check failed gets the next one this soon, at the latest.
 const RETRY_SECONDS: u32 = 30;
+
+pub enum CheckError {
+    /// The server or its issuer failed.
+    Server(Failure),
+    Internal(ApiError),
+}
+
+impl From<ApiError> for CheckError {
+    fn from(error: ApiError) -> Self {
+        Self::Internal(error)
+    }
+}
+
+impl From<StoreError> for CheckError {
+    fn from(error: StoreError) -> Self {
+        Self::Internal(error.into())
+    }
+}
 
 impl Admin {
     pub async fn refresh_servers(self: Arc<Self>) {
-        let mut looks = JoinSet::new();
+        let mut running = JoinSet::new();
         loop {
             tokio::select! {
-                () = tokio::time::sleep(TICK) => {}
-                Some(_) = looks.join_next() => {}
+                () = tokio::time::sleep(POLL_INTERVAL) => {}
+                Some(_) = running.join_next() => {}
             }
-            for id in with_timeout(checks::claim_due(
-                &self.store().pool,
-                MAX_FETCHES - looks.len(),
-            ))
-            .await
-            .unwrap_or_default()
-            {
+            let claim = checks::claim_due(&self.store().pool, MAX_FETCHES - running.len());
+            for id in with_timeout(claim).await.unwrap_or_default() {
                 let admin = Arc::clone(&self);
-                looks.spawn(async move {
+                running.spawn(async move {
                     if let Err(error) = admin.refresh_server(id).await {
                         tracing::warn!(%error, %id, "cannot store what an MCP server lists");
                     }
@@ -46,7 +59,7 @@ impl Admin {
         }
     }
 
-    /// Gives what changed for agents, and warnings. A server that fails is a warning, and keeps its tools.
+    /// Returns what changed for agents, and warnings. A server that fails is a warning, and keeps its tools.
     pub(in crate::admin) async fn refresh_server(
         &self,
         id: Uuid,
@@ -56,121 +69,108 @@ impl Admin {
             return Ok(Default::default());
         };
         let stored = StoredServer::read(&row, &self.store().cipher)?;
-        let (url, interval) = (stored.config.url.clone(), stored.config.refresh_seconds);
-        let stored = if stored.state.oauth.is_none() {
-            self.discover(stored).await?
-        } else {
-            Ok(stored)
-        };
-        let listing = match stored {
-            Ok(stored) => {
-                let account = self
-                    .parts
-                    .server_account(&stored, &mut *pool.acquire().await?)
-                    .await?;
-                McpClient::new(&stored, account, &self.parts.mcp_sessions)?
-                    .list(&self.client)
-                    .await
-            }
-            Err(failure) => Err(failure),
-        };
-        let listing = match listing {
+        let url = stored.config.url.clone();
+        let interval = stored.config.refresh_seconds;
+        let listing = match self.list_server(stored).await {
             Ok(listing) => listing,
-            Err(failure) => {
+            Err(CheckError::Internal(error)) => return Err(error),
+            Err(CheckError::Server(failure)) => {
                 checks::record(pool, id, Err(&failure), interval.min(RETRY_SECONDS)).await?;
-                return Ok((
-                    ToolChanges::default(),
-                    vec![format!("cannot list its tools: {}", failure.message)],
-                ));
+                let warning = format!("cannot list its tools: {}", failure.message);
+                return Ok((ToolChanges::default(), vec![warning]));
             }
         };
-        let take_in = |server: &mut ServerData| {
+        let store_listing = |server: &mut ServerData| {
+            // If the URL was edited meanwhile, these tools are another server's.
             if server.stored.config.url == url {
-                let is_pinned = server.stored.config.pinning;
                 let (accepted, waiting) = Accepted::after(
                     server.accepted.as_ref(),
                     listing.definitions.clone(),
-                    is_pinned,
+                    server.stored.config.pinning,
                 );
-                (server.accepted, server.waiting) = (Some(accepted), waiting);
+                server.accepted = Some(accepted);
+                server.waiting = waiting;
             }
             Ok(())
         };
-        let (
-            ServerData {
-                stored, waiting, ..
-            },
-            tools,
-        ) = self.revise(Actor::Gateway, id, take_in).await?;
+        let (server, tools) = self
+            .update_server(Actor::Gateway, id, store_listing)
+            .await?;
         checks::record(pool, id, Ok(&listing.protocol_version), interval).await?;
-        let counts = [
-            (
-                listing.unreadable,
-                "of its tools have no name, repeat one or nest too deeply, and are left out",
-            ),
-            (
-                waiting.len(),
-                "of its tools are new or changed, and wait to be accepted",
-            ),
-        ];
-        let counts = counts
-            .into_iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, what)| format!("{count} {what}"));
-        Ok((
-            tools,
-            stored.state.warnings.into_iter().chain(counts).collect(),
-        ))
+
+        let mut warnings = server.stored.state.warnings;
+        if listing.unreadable > 0 {
+            warnings.push(format!(
+                "{} of its tools have no name, repeat one or nest too deeply, and are left out",
+                listing.unreadable
+            ));
+        }
+        if !server.waiting.is_empty() {
+            warnings.push(format!(
+                "{} of its tools are new or changed, and wait to be accepted",
+                server.waiting.len()
+            ));
+        }
+        Ok((tools, warnings))
     }
 
-    /// Finds and stores the issuer of a server that needs one. The inner error is the server's or the issuer's.
+    async fn list_server(&self, mut stored: StoredServer) -> Result<Listing, CheckError> {
+        if stored.state.oauth.is_none() {
+            stored = self.discover(stored).await?;
+        }
+        let mut db = self.store().pool.acquire().await.map_err(ApiError::from)?;
+        let auth = self.registries.server_auth(&stored, &mut db).await?;
+        drop(db);
+        let mcp_client = McpClient::new(&stored, auth, &self.registries.mcp_sessions)?;
+        mcp_client
+            .list(&self.client)
+            .await
+            .map_err(CheckError::Server)
+    }
+
+    /// Finds and stores the issuer of a server that needs one.
     pub(in crate::admin) async fn discover(
         &self,
         old: StoredServer,
-    ) -> Result<Result<StoredServer, Failure>, ApiError> {
+    ) -> Result<StoredServer, CheckError> {
         let Some(oauth) = old.to_discover() else {
-            return Ok(Ok(old));
+            return Ok(old);
         };
-        let challenge = match McpClient::challenge(&old, &self.client).await {
-            Ok(challenge) => challenge,
-            Err(failure) => return Ok(Err(failure)),
-        };
+        let challenge = McpClient::challenge(&old, &self.client)
+            .await
+            .map_err(CheckError::Server)?;
         let mut secret = old.config.source.secrets.registered.clone();
-        let found = self
-            .parts
-            .token_store
-            .discover(
-                &old.config.url.url,
-                &challenge,
-                oauth,
-                old.state.oauth.as_ref(),
-                &mut secret,
-            )
-            .await;
-        let found = match found {
-            Ok(found) => found,
-            Err(why) => return Ok(Err(Failure::new(FailureCode::NotConnected, why))),
-        };
-        let keep = |ServerData { stored, .. }: &mut ServerData| {
-            if (&stored.config, &stored.state.oauth) == (&old.config, &old.state.oauth) {
-                (stored.state.oauth, stored.config.source.secrets.registered) =
-                    (Some(found.clone()), secret.clone());
+        let discovery = self.registries.token_store.discover(
+            &old.config.url.url,
+            &challenge,
+            oauth,
+            old.state.oauth.as_ref(),
+            &mut secret,
+        );
+        let issuer = discovery.await.map_err(|reason| {
+            CheckError::Server(Failure::new(FailureCode::NotConnected, reason))
+        })?;
+        let store_issuer = |ServerData { stored, .. }: &mut ServerData| {
+            if stored.config == old.config && stored.state.oauth == old.state.oauth {
+                stored.state.oauth = Some(issuer.clone());
+                stored.config.source.secrets.registered = secret.clone();
             }
             Ok(())
         };
-        Ok(Ok(self
-            .revise(Actor::Gateway, old.id, keep)
-            .await?
-            .0
-            .stored))
+        let (server, _) = self
+            .update_server(Actor::Gateway, old.id, store_issuer)
+            .await?;
+        Ok(server.stored)
     }
 
-    /// The next look then finds the issuer anew, and registers again.
+    /// The next check then finds the issuer anew, and registers again.
     pub(in crate::admin) async fn forget_issuer(&self, id: Uuid) -> Result<(), ApiError> {
         let forget = |ServerData { stored, .. }: &mut ServerData| {
-            (stored.state.oauth, stored.config.source.secrets.registered) = (None, None);
+            stored.state.oauth = None;
+            stored.config.source.secrets.registered = None;
             Ok(())
         };
-        self.revise(Actor::Gateway, id, forget).await.map(drop)
+        self.update_server(Actor::Gateway, id, forget).await?;
+        Ok(())
     }
 }

@@ -26,8 +26,15 @@ pub async fn run(mut flags: ServeFlags) -> anyhow::Result<()> {
     .await
 }
 
-async fn ask(admin: &Admin, method: Method, path: &str, body: Value) -> anyhow::Result<Value> {
-    Ok(admin.ask(&Caller::Operator, method, path, body).await?)
+async fn call_internal(
+    admin: &Admin,
+    method: Method,
+    path: &str,
+    body: Value,
+) -> anyhow::Result<Value> {
+    Ok(admin
+        .call_internal(&Caller::Operator, method, path, body)
+        .await?)
 }
 
 /// Real calls, a failed one among them, so that the dashboard has something to show. None changes the shop.
@@ -58,7 +65,7 @@ async fn make_calls(admin: &Admin) -> anyhow::Result<()> {
         ),
     ];
     for (agent, name, arguments) in searches.into_iter().chain(others) {
-        ask(
+        call_internal(
             admin,
             Method::POST,
             &format!("workspaces/demo/agents/{agent}/call"),
@@ -81,16 +88,16 @@ async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
         source["base_url"] = json!(shop_url);
         source["auth"]["secret"] = json!(shop.key);
     }
-    ask(admin, Method::POST, "apply?reset", config).await?;
+    call_internal(admin, Method::POST, "apply?reset", config).await?;
 
-    let keys = ask(admin, Method::GET, "workspaces/demo/keys", Value::Null).await?;
+    let keys = call_internal(admin, Method::GET, "workspaces/demo/keys", Value::Null).await?;
     for id in keys["items"]
         .as_array()
         .into_iter()
         .flatten()
         .filter_map(|key| key["id"].as_str())
     {
-        ask(
+        call_internal(
             admin,
             Method::DELETE,
             &format!("workspaces/demo/keys/{id}"),
@@ -98,30 +105,30 @@ async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
         )
         .await?;
     }
-    let balance = ask(admin, Method::GET, "workspaces/demo/credits", Value::Null).await?;
+    let balance = call_internal(admin, Method::GET, "workspaces/demo/credits", Value::Null).await?;
     if balance["balance_cents"]
         .as_f64()
         .is_none_or(|balance| balance < 100.0)
     {
         let top_up =
             json!({"amount_cents": CREDITS, "idempotency_key": random_token::<8>("demo-")});
-        ask(admin, Method::POST, "workspaces/demo/credits", top_up).await?;
+        call_internal(admin, Method::POST, "workspaces/demo/credits", top_up).await?;
     }
-    let shopper = ask(
+    let shopper = call_internal(
         admin,
         Method::POST,
         "workspaces/demo/keys",
         json!({"scope": "agent", "agent": "shopper"}),
     )
     .await?;
-    let support = ask(
+    let support = call_internal(
         admin,
         Method::POST,
         "workspaces/demo/keys",
         json!({"scope": "agent", "agent": "support"}),
     )
     .await?;
-    let site = ask(
+    let site = call_internal(
         admin,
         Method::GET,
         "workspaces/demo/sites/shop",

@@ -4,47 +4,52 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
-use uuid::Uuid;
 
 use super::context::CallContext;
-use crate::approvals::Gate;
+use crate::approvals::{Approval, Gate};
+use crate::http::RequestId;
 use crate::mcp::Failure;
 use crate::upstream::SendFlag;
 
 pub struct ConsumedApproval<'a> {
     gate: &'a Arc<Gate>,
     /// `None` once it has been settled.
-    id: Option<Uuid>,
+    approval: Option<Approval>,
+    request_id: RequestId,
     sent: &'a SendFlag,
 }
 
 impl<'a> ConsumedApproval<'a> {
-    pub async fn consume(context: CallContext<'a>, id: Uuid) -> Result<Self, Failure> {
-        let gate = &context.gateway.gate;
-        gate.consume(id, context.request.reference()).await?;
+    pub async fn consume(context: CallContext<'a>, approval: Approval) -> Result<Self, Failure> {
+        let gate = &context.worker.gate;
+        let request_id = context.request.request_id;
+        let consume = gate.consume(approval, context.request.reference());
+        request_id.scope(consume).await?;
         Ok(Self {
             gate,
-            id: Some(id),
+            approval: Some(approval),
+            request_id,
             sent: &context.state.sent,
         })
     }
 
-    /// To be awaited before the caller is answered, because it may repeat the call at once.
+    /// To be awaited before the response is sent, because the caller may repeat the call at once.
     pub async fn settle(mut self) {
         if let Some(task) = self.give_back_if_unsent() {
-            drop(task.await);
+            let _ = task.await;
         }
     }
 
     /// It is a task, so it goes on if the caller hangs up meanwhile.
     fn give_back_if_unsent(&mut self) -> Option<JoinHandle<()>> {
-        let id = self.id.take()?;
+        let approval = self.approval.take()?;
         if self.sent.get() {
             return None;
         }
         let gate = Arc::clone(self.gate);
         let runtime = Handle::try_current().ok()?;
-        Some(runtime.spawn(async move { gate.give_back(id).await }))
+        let give_back = async move { gate.give_back(approval).await };
+        Some(runtime.spawn(self.request_id.scope(give_back)))
     }
 }
 

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::BoxFuture;
 use opentelemetry::Context;
 use serde_json::Value;
-use uuid::Uuid;
 
 use super::approval::ConsumedApproval;
 use super::context::CallContext;
 use super::nested::call_nested;
+use crate::approvals::Approval;
 use crate::gateway::principal::AuthError;
 use crate::json::{Tape, nearest, truncate};
 use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Output};
@@ -99,9 +99,9 @@ impl<'a> Attempt<'a> {
         })
     }
 
-    /// Waits for a person if the tool needs one, and gives the approval's id. That is consumed only by `execute`, so
+    /// Waits for a person if the tool needs one, and returns the approval. That is consumed only by `execute`, so
     /// a call that cannot be paid for keeps it.
-    pub async fn approve(&self, validated: &Validated<'_>) -> Result<Option<Uuid>, Failure> {
+    pub async fn approve(&self, validated: &Validated<'_>) -> Result<Option<Approval>, Failure> {
         let Validated { agent, tool, .. } = validated;
         if !agent.table.needs_approval.contains(self.call.name) {
             return Ok(None);
@@ -109,16 +109,12 @@ impl<'a> Attempt<'a> {
         let coerced = validated.coerced.as_ref().map(Tape::from_value);
         let call = self.call_with(coerced.as_ref());
         tool.handler.check_request(call.arguments)?;
+        let gate = &self.context.worker.gate;
+        let wait = gate.approval(agent.workspace, agent.id, agent.approvals, call);
         // Boxed, so that it adds nothing to the size of the calls that need no approval.
-        let wait = Box::pin(self.context.gateway.gate.approval(
-            agent.workspace,
-            agent.id,
-            agent.approvals,
-            call,
-        ));
-        let id = wait.await?;
+        let approval = Box::pin(self.context.request.request_id.scope(wait)).await?;
         self.confirm_config()?;
-        Ok(Some(id))
+        Ok(Some(approval))
     }
 
     pub fn reserve(&self, validated: &Validated<'_>) -> Result<Reservation<'a>, Failure> {
@@ -139,10 +135,10 @@ impl<'a> Attempt<'a> {
     pub async fn execute(
         &self,
         validated: &Validated<'_>,
-        approval: Option<Uuid>,
+        approval: Option<Approval>,
     ) -> Result<Output, Failure> {
         let CallContext {
-            gateway,
+            worker,
             state,
             events,
             ..
@@ -154,7 +150,9 @@ impl<'a> Attempt<'a> {
             ..
         } = validated;
         let approval = match approval {
-            Some(id) => Some(Box::pin(ConsumedApproval::consume(self.context, id)).await?),
+            Some(approval) => {
+                Some(Box::pin(ConsumedApproval::consume(self.context, approval)).await?)
+            }
             None => None,
         };
         let coerced = validated.coerced.as_ref().map(Tape::from_value);
@@ -162,15 +160,16 @@ impl<'a> Attempt<'a> {
             call: self.call_with(coerced.as_ref()),
             agent,
             session,
-            services: &gateway.services,
+            services: &worker.services,
             host: self,
-            client: &gateway.client,
-            meter: &gateway.meter(agent),
+            client: &worker.client,
+            buffer_permit: &worker.buffer_permit(agent),
             sent: &state.sent,
             request_id: self.context.request.request_id,
             events,
         };
-        let outcome = tool.handler.run(invocation).await;
+        let run = tool.handler.run(invocation);
+        let outcome = invocation.request_id.set_current(run).await;
         if let Some(approval) = approval {
             approval.settle().await;
         }
@@ -210,18 +209,15 @@ impl Validated<'_> {
 
 impl CallHost for Attempt<'_> {
     fn confirm_config(&self) -> Result<(), Failure> {
-        let gateway = self.context.gateway;
-        gateway
+        let worker = self.context.worker;
+        worker
             .recorder
             .admit()
-            .map_err(|why| Failure::new(FailureCode::Unavailable, why))?;
+            .map_err(|reason| Failure::new(FailureCode::Unavailable, reason))?;
         let agent = self.agent()?;
-        if gateway
-            .snapshots
-            .load()
-            .caller(agent.id)
-            .is_some_and(|served| std::ptr::eq(&**served, agent))
-        {
+        let snapshot = worker.snapshots.load();
+        let served = snapshot.caller(agent.id);
+        if served.is_some_and(|served| std::ptr::eq(&**served, agent)) {
             return Ok(());
         }
         match self.context.authenticate() {
@@ -231,7 +227,7 @@ impl CallHost for Attempt<'_> {
     }
 
     fn wait_for_revision(&self, revision: i64) -> BoxFuture<'_, bool> {
-        Box::pin(self.context.gateway.snapshots.wait_for_revision(revision))
+        Box::pin(self.context.worker.snapshots.wait_for_revision(revision))
     }
 
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>> {
@@ -242,15 +238,14 @@ impl CallHost for Attempt<'_> {
             };
             outer.request.count_nested_call(outer.depth)?;
             // A script cannot back off, so it is paced. Its own deadline bounds the wait.
-            while let Err(wait) = outer.authenticate()?.rate_limiter.take() {
-                tokio::time::sleep(wait).await;
-            }
-            if !outer
-                .authenticate()?
-                .table
-                .tools
-                .contains_key(self.call.name)
-            {
+            let agent = loop {
+                let agent = outer.authenticate()?;
+                match agent.rate_limiter.take() {
+                    Ok(()) => break agent,
+                    Err(wait) => tokio::time::sleep(wait).await,
+                }
+            };
+            if !agent.table.tools.contains_key(self.call.name) {
                 return Err(lost_tool());
             }
             call_nested(outer, name, arguments).await

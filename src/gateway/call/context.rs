@@ -15,7 +15,7 @@ use crate::usage::NotRecorded;
 
 #[derive(Clone, Copy)]
 pub struct CallContext<'a> {
-    pub gateway: &'a Arc<WorkerContext>,
+    pub worker: &'a Arc<WorkerContext>,
     pub request: &'a Arc<ClientRequest>,
     pub state: &'a CallState,
     /// The conversation's id as the client gave it, unchecked.
@@ -33,7 +33,7 @@ impl CallContext<'_> {
     pub fn authenticate(&self) -> Result<Arc<Agent>, AuthError> {
         self.request
             .principal
-            .authenticate(&self.gateway.snapshots.load())
+            .authenticate(&self.worker.snapshots.load())
     }
 }
 

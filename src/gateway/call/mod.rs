@@ -16,10 +16,10 @@ use crate::mcp::{Call, Output};
 
 pub async fn call(context: CallContext<'_>, call: Call<'_>) -> Result<Output, CallError> {
     let agent = context.authenticate()?;
-    let _in_flight = admit(context.gateway, agent.workspace)?;
+    let _in_flight = admit(context.worker, agent.workspace)?;
     let usage = UsageGuard::start(context, &agent, call);
 
-    // A call can wait for a person or a slot. If its config changes meanwhile, it starts again under the new one.
+    // A call can wait for a person or a permit. If its config changes meanwhile, it starts again under the new one.
     let mut attempt = Attempt::first(context, &agent, call, usage.trace());
     let outcome = loop {
         let outcome = async {

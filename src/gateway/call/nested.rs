@@ -20,7 +20,7 @@ use crate::tool::ToolInvoker;
 
 /// It owns all that it needs, because a priced call that has been sent outlives whoever made it.
 struct OwnedCall {
-    gateway: Arc<WorkerContext>,
+    worker: Arc<WorkerContext>,
     request: Arc<ClientRequest>,
     session: Vec<u8>,
     depth: u8,
@@ -35,7 +35,7 @@ impl OwnedCall {
         let cancellable = Some(Arc::clone(&state));
         let work = async move {
             let context = CallContext {
-                gateway: &self.gateway,
+                worker: &self.worker,
                 request: &self.request,
                 state: &state,
                 session: &self.session,
@@ -58,7 +58,7 @@ pub async fn call_nested(
 ) -> Result<Output, Failure> {
     let shown_name = truncate(&name, 128).into_owned();
     let nested = OwnedCall {
-        gateway: Arc::clone(outer.gateway),
+        worker: Arc::clone(outer.worker),
         request: Arc::clone(outer.request),
         session: outer.session.to_vec(),
         depth: outer.depth + 1,
@@ -77,8 +77,8 @@ pub async fn call_nested(
             failure
         }
         CallError::Unauthenticated(error) => error.into(),
-        CallError::Rejected(why) => Failure::new(FailureCode::Unavailable, why),
-        CallError::NotRecorded(why) => Failure::new(FailureCode::Unavailable, why.to_string()),
+        CallError::Rejected(reason) => Failure::new(FailureCode::Unavailable, reason),
+        CallError::NotRecorded(reason) => Failure::new(FailureCode::Unavailable, reason.to_string()),
     })
 }
 
@@ -91,7 +91,7 @@ impl ToolInvoker for Arc<WorkerContext> {
     ) -> BoxFuture<'_, Result<Vec<u8>, ApiError>> {
         let request_id = RequestId::current().unwrap_or_else(RequestId::random);
         let trial = OwnedCall {
-            gateway: Arc::clone(self),
+            worker: Arc::clone(self),
             request: ClientRequest::new(Principal { agent, key: None }, request_id, None),
             session: Vec::new(),
             depth: 0,
@@ -106,9 +106,9 @@ impl ToolInvoker for Arc<WorkerContext> {
                 Err(CallError::Failed(failure)) => write_failure(&mut result, failure)
                     .map_err(|_| ApiError::unavailable("the server refused the call"))?,
                 Err(CallError::Unauthenticated(error)) => return Err(error.into()),
-                Err(CallError::Rejected(why)) => return Err(ApiError::unavailable(why)),
-                Err(CallError::NotRecorded(why)) => {
-                    return Err(ApiError::unavailable(why.to_string()));
+                Err(CallError::Rejected(reason)) => return Err(ApiError::unavailable(reason)),
+                Err(CallError::NotRecorded(reason)) => {
+                    return Err(ApiError::unavailable(reason.to_string()));
                 }
             }
             Ok(result)

@@ -22,7 +22,7 @@ const MAX_MESSAGE_PART_LEN: usize = 300;
 
 /// A call that is cancelled or panics never gets to [`UsageGuard::record`], so the drop writes a free row for it.
 pub struct UsageGuard<'a> {
-    gateway: &'a WorkerContext,
+    worker: &'a WorkerContext,
     agent: &'a Agent,
     name: &'a str,
     /// `None` if the agent has no tool of that name.
@@ -40,7 +40,7 @@ impl<'a> UsageGuard<'a> {
     pub fn start(context: CallContext<'a>, agent: &'a Agent, call: Call<'a>) -> Self {
         let tool = agent.table.tools.get(call.name).map(|tool| &**tool);
         Self {
-            gateway: context.gateway,
+            worker: context.worker,
             agent,
             name: call.name,
             tool,
@@ -53,10 +53,10 @@ impl<'a> UsageGuard<'a> {
             },
             started: Instant::now(),
             trace: context
-                .gateway
+                .worker
                 .traces
                 .as_ref()
-                .map(|traces| traces.open(context.trace, tool)),
+                .map(|traces| traces.start_span(context.trace, tool)),
             state: context.state,
         }
     }
@@ -66,7 +66,7 @@ impl<'a> UsageGuard<'a> {
         self.trace.clone()
     }
 
-    /// Waits until the row is on the disk, and gives its day. After an error, the row is a free one.
+    /// Waits until the row is on the disk, and returns its day. After an error, the row is a free one.
     pub async fn record(
         &self,
         outcome: &Result<(Output, Reservation<'_>), Failure>,
@@ -92,8 +92,8 @@ impl<'a> UsageGuard<'a> {
         };
 
         self.state.is_recording.store(true, Relaxed);
-        let ticket = self.gateway.recorder.append(&row);
-        let Err(why) = ticket.synced().await else {
+        let ticket = self.worker.recorder.append(&row);
+        let Err(reason) = ticket.synced().await else {
             self.report(&row, code, latency);
             return Ok(row.day());
         };
@@ -104,7 +104,7 @@ impl<'a> UsageGuard<'a> {
                 "the usage spool cannot be written; nothing was run",
             ));
         }
-        Err(CallError::NotRecorded(why))
+        Err(CallError::NotRecorded(reason))
     }
 
     fn recorded_result(&self, outcome: &Result<(Output, Reservation<'_>), Failure>) -> String {
@@ -159,13 +159,13 @@ impl<'a> UsageGuard<'a> {
     }
 
     fn report(&self, row: &Row<'_>, failure: Option<FailureCode>, latency: Duration) {
-        self.gateway.stats.count_call(failure, latency);
-        self.gateway
+        self.worker.stats.count_call(failure, latency);
+        self.worker
             .stats
             .sources
             .count(row.workspace, row.provider, failure.is_some(), latency);
         if let Some(trace) = &self.trace {
-            traces::close(trace, row);
+            traces::end_span(trace, row);
         }
     }
 }
@@ -186,7 +186,7 @@ impl Drop for UsageGuard<'_> {
             error_message,
             ..self.row(Some(code), latency)
         };
-        self.gateway.recorder.append(&row);
+        self.worker.recorder.append(&row);
         self.report(&row, Some(code), latency);
     }
 }

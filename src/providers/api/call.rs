@@ -20,7 +20,7 @@ use crate::upstream::{MAX_REPLY_LEN, RedirectPolicy, Redirects, Reply, UpstreamE
 pub struct Upstream {
     pub catalog: Arc<Catalog>,
     pub targets: Vec<Target>,
-    pub account: UpstreamAuth,
+    pub auth: UpstreamAuth,
     /// See [`super::ResolvedSource::hazard`].
     pub hazard: Option<Diagnostic>,
 }
@@ -79,8 +79,8 @@ impl ApiTool {
             );
             return Err(Failure::new(FailureCode::NotConnected, message));
         }
-        let auth = &self.upstream.account;
-        let _permit = auth.admit().await?;
+        let auth = &self.upstream.auth;
+        let _permit = auth.admit(invocation.agent.workspace).await?;
         let mut credentials = if self.target().is_trusted {
             Some(auth.credentials().await?)
         } else {
@@ -125,7 +125,7 @@ impl ApiTool {
                 invocation.sent,
             )
             .await?;
-        let reply = read_reply(response, MAX_REPLY_LEN, Some(invocation.meter)).await?;
+        let reply = read_reply(response, MAX_REPLY_LEN, Some(invocation.buffer_permit)).await?;
         Ok(reply)
     }
 

@@ -5,26 +5,26 @@ use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
 use sqlx::PgExecutor;
-use tokio::sync::Semaphore;
 
 use super::StoredSource;
-use crate::config::Digest;
+use crate::config::{Digest, WorkspaceId};
+use crate::http::{FairLimiter, Share};
 use crate::openapi::{Catalog, CompileOptions, SpecError};
 use crate::store::{StoreError, resources, with_timeout};
 
 /// A large spec takes a core and hundreds of megabytes while it compiles.
-const MAX_COMPILING: usize = 2;
+const MAX_COMPILING: u64 = 2;
 
 pub struct Catalogs {
     in_use: DashMap<Digest, Weak<Catalog>>,
-    compiling: Semaphore,
+    compiling: FairLimiter,
 }
 
 impl Default for Catalogs {
     fn default() -> Self {
         Self {
             in_use: DashMap::new(),
-            compiling: Semaphore::new(MAX_COMPILING),
+            compiling: FairLimiter::new(MAX_COMPILING, Share::All),
         }
     }
 }
@@ -36,6 +36,7 @@ impl Catalogs {
 
     pub async fn compile(
         &self,
+        workspace: WorkspaceId,
         spec: Digest,
         document: &str,
         mut compile_options: CompileOptions,
@@ -43,7 +44,7 @@ impl Catalogs {
         if let Some(known) = self.find(spec, &compile_options) {
             return Ok(known);
         }
-        let _turn = self.compiling.acquire().await;
+        let _permit = self.compiling.acquire(workspace).await;
         let catalog = Arc::new(tokio::task::block_in_place(|| {
             Catalog::compile(document, &compile_options)
         })?);
@@ -67,7 +68,7 @@ impl Catalogs {
             return Ok(known);
         }
         let document = with_timeout(resources::spec(db, stored.spec)).await?;
-        self.compile(stored.spec, &document, compile_options)
+        self.compile(stored.workspace, stored.spec, &document, compile_options)
             .await
             .map_err(|error| StoreError::Unreadable(error.to_string()))
     }
@@ -86,21 +87,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_third_spec_waits_for_its_turn() {
-        let (catalogs, spec) = (
-            Catalogs::default(),
-            r#"{"openapi": "3.1.0", "paths": {"/a": {"get": {}}}}"#,
-        );
-        let compiles_beside_one_more = || {
-            catalogs.compiling.try_acquire().unwrap().forget();
-            catalogs
-                .compile(Digest::of(spec), spec, CompileOptions::default())
-                .now_or_never()
-                .is_some()
+    fn a_third_spec_waits_for_a_permit() {
+        let catalogs = Catalogs::default();
+        let workspace = WorkspaceId::OPERATOR;
+        let spec = r#"{"openapi": "3.1.0", "paths": {"/a": {"get": {}}}}"#;
+        let compiles_at_once = || {
+            let options = CompileOptions::default();
+            let compile = catalogs.compile(workspace, Digest::of(spec), spec, options);
+            compile.now_or_never().is_some()
         };
-        assert_eq!(
-            [compiles_beside_one_more(), compiles_beside_one_more()],
-            [true, false]
-        );
+        let _first = catalogs.compiling.try_acquire(workspace).unwrap();
+        assert!(compiles_at_once());
+        let _second = catalogs.compiling.try_acquire(workspace).unwrap();
+        assert!(!compiles_at_once());
     }
 }

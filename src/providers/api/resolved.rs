@@ -21,7 +21,7 @@ pub struct Target {
 pub struct ResolvedSource {
     /// One for each of the catalog's servers.
     pub targets: Vec<Target>,
-    pub access: AuthScheme,
+    pub auth_scheme: AuthScheme,
     /// The origins that receive a secret: those of the trusted targets, sorted, and then that of the OAuth token URL.
     pub hosts: Vec<String>,
     pub warnings: Vec<String>,
@@ -96,7 +96,7 @@ impl ResolvedSource {
         let hazard = hazard.or_else(|| new_origin_hazard(&stored.state.hosts, &hosts));
         Ok(Self {
             targets,
-            access: scheme,
+            auth_scheme: scheme,
             hosts,
             warnings,
             hazard,

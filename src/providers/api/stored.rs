@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::config::{Digest, HttpUrl, Slug, Source, SourceKind};
+use crate::config::{Digest, HttpUrl, Slug, Source, SourceKind, WorkspaceId};
 use crate::openapi::{AssignedName, CompileOptions};
 use crate::store::resources::Resource;
 use crate::store::{Cipher, StoreError};
@@ -28,6 +28,8 @@ pub struct SourceState {
 #[derive(Debug, Clone, PartialEq)]
 pub struct StoredSource {
     pub id: Uuid,
+    /// The workspace whose share of the gateway its upkeep uses.
+    pub workspace: WorkspaceId,
     pub kind: SourceKind,
     pub slug: Slug,
     /// Includes the decrypted secrets, but not the spec.
@@ -42,6 +44,7 @@ impl StoredSource {
 
         Ok(Self {
             id: row.id,
+            workspace: row.owner(),
             kind: row.kind.source().ok_or_else(unreadable)?,
             slug: row.slug.parse().map_err(StoreError::Unreadable)?,
             source: Source {

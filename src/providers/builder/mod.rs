@@ -23,7 +23,7 @@ use crate::mcp::{Failure, FailureCode};
 use crate::store::ConfigTransaction;
 use crate::store::audit::Actor;
 use crate::store::resources::{self, Kind, Resource};
-use crate::tool::{Agent, Builtin, Family, Invocation, ToolTable, Toolset, page};
+use crate::tool::{Agent, Builtin, Family, Invocation, ToolTable, Toolset, paging};
 use crate::usage::report::{self, By, Filter};
 
 pub fn family(built_in: Arc<BuiltIn>) -> Arc<Toolset> {
@@ -119,7 +119,7 @@ impl Builtin for GetAgent {
     type State = BuiltIn;
 
     async fn run(self, built_in: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let mut db = invocation.services.db.acquire().await?;
+        let mut db = invocation.db().await?;
         let target = TargetAgent::find(&mut db, invocation.agent, built_in, &self.agent).await?;
         let TargetAgent { row, config, .. } = &target;
         let tools = target.tools_with(config);
@@ -174,7 +174,7 @@ impl Builtin for ListUnused {
         } = invocation;
         let days = self.days.unwrap_or(30);
         services.writer.catch_up().await;
-        let db = &mut *services.db.acquire().await?;
+        let db = &mut *invocation.db().await?;
         let TargetAgent {
             row,
             config,
@@ -223,18 +223,25 @@ impl Builtin for ListRequests {
 impl ListRequests {
     async fn list(self, kind: CaseKind, invocation: Invocation<'_>) -> Result<Value, Failure> {
         let builder = invocation.agent;
-        let page = page(self.limit, self.cursor.as_deref())?;
-        let db = &mut *invocation.services.db.acquire().await?;
+        let paging = paging(self.limit, self.cursor.as_deref())?;
+        let db = &mut *invocation.db().await?;
         let agent_id = lookup::agent_id(db, builder, self.agent.as_deref()).await?;
         let status = self.status.unwrap_or(Status::Pending);
         let case_store = CaseStore {
             workspace: builder.workspace,
-            topic: kind,
+            kind: kind,
         };
         let cases = case_store
-            .page(db, agent_id, Some(status), page.after, page.wanted())
+            .page(
+                db,
+                agent_id,
+                Some(status),
+                paging.after,
+                paging.fetch_limit(),
+            )
             .await?;
-        Ok(page.answer_with(cases, |case| case.id, |case| case.to_json()))
+        let page = paging.page(cases, |case| case.id);
+        Ok(json!(page.map(|case| case.view())))
     }
 }
 
@@ -273,7 +280,7 @@ impl Builtin for EnableMemory {
             ..
         } = invocation;
         // Install nothing for an agent that does not exist.
-        let mut db = services.db.acquire().await?;
+        let mut db = invocation.db().await?;
         lookup::find(&mut db, builder, Kind::Agent, &self.agent).await?;
         drop(db);
 

@@ -58,13 +58,13 @@ impl Builtin for Propose {
 
     async fn run(self, built_in: &BuiltIn, invocation: Invocation<'_>) -> Result<Value, Failure> {
         let workspace = invocation.agent.workspace;
-        let db = &mut *invocation.services.db.acquire().await?;
+        let db = &mut *invocation.db().await?;
         let target = TargetAgent::find(db, invocation.agent, built_in, &self.agent).await?;
         let mut proposal = Proposal::new(&target, self.patch.into(), self.rationale)?;
         if let Some(id) = self.request_id.filter(|id| !id.is_empty()) {
             let requests = CaseStore {
                 workspace,
-                topic: CaseKind::ConfigRequest,
+                kind: CaseKind::ConfigRequest,
             };
             let request = requests.find(&mut *db, &id).await?;
             let Some(request) = request.filter(|request| request.agent_id == target.row.id) else {
@@ -82,9 +82,9 @@ impl Builtin for Propose {
         };
         let proposals = CaseStore {
             workspace,
-            topic: CaseKind::Proposal,
+            kind: CaseKind::Proposal,
         };
-        let case = proposals.file(db, new_case).await?;
+        let case = proposals.create(db, new_case).await?;
         let Proposal {
             tools_added,
             tools_removed,

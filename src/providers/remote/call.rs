@@ -66,7 +66,11 @@ impl RemoteTool {
     async fn call(&self, invocation: &Invocation<'_>) -> Result<Output, Failure> {
         let call = invocation.call;
         self.check_request(call.arguments)?;
-        let _permit = self.mcp_client.auth.admit().await?;
+        let _permit = self
+            .mcp_client
+            .auth
+            .admit(invocation.agent.workspace)
+            .await?;
         let rewritten = self.plan.rewrite_arguments(call.arguments);
         let rewritten = rewritten.as_ref().map(Tape::from_value);
         let arguments = rewritten.as_ref().map_or(call.arguments, Tape::root);
@@ -78,7 +82,7 @@ impl RemoteTool {
             params: &params,
             mirrored: &headers,
             call: Some(call),
-            meter: Some(invocation.meter),
+            buffer_permit: Some(invocation.buffer_permit),
             wants_progress: invocation.events.is_some() && call.progress_token().is_some(),
         };
 

@@ -133,7 +133,7 @@ impl Exchange<'_> {
         if is_event_stream(&response) {
             return Box::pin(self.read_stream(response, request, invocation, parse)).await;
         }
-        let reply = read_reply(response, MAX_REPLY_LEN, request.meter).await?;
+        let reply = read_reply(response, MAX_REPLY_LEN, request.buffer_permit).await?;
         let rejected = || {
             ErrorResponse::new(
                 reply.status,
@@ -204,7 +204,9 @@ impl Exchange<'_> {
             if total_len > MAX_REPLY_LEN {
                 return Err(UpstreamError::TooLarge(MAX_REPLY_LEN >> 20).into());
             }
-            let has_room = request.meter.is_none_or(|permit| permit.allows(total_len));
+            let has_room = request
+                .buffer_permit
+                .is_none_or(|permit| permit.allows(total_len));
             if !has_room {
                 return Err(UpstreamError::NoRoom(head.status).into());
             }

@@ -19,7 +19,8 @@ use std::sync::Arc;
 
 pub use catalog::Catalog;
 pub use client::McpClient;
-pub use pinning::{Accepted, Definitions, change_id};
+pub use listing::Listing;
+pub use pinning::{Accepted, Definitions, PendingChange, change_id};
 pub use session::SessionManagers;
 pub use stored::{ServerState, StoredServer};
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -60,7 +61,7 @@ impl Accepted {
     }
 
     /// Describes a pending definition for an admin, with its differences from the accepted one.
-    pub fn describe(&self, name: &str, offered: &Value) -> Value {
+    pub fn describe(&self, name: &str, offered: &Value) -> PendingChange {
         let accepted = self.tools.get(name);
         let empty = json!({});
         let mut diff = Vec::new();
@@ -70,8 +71,30 @@ impl Accepted {
         } else {
             "added"
         };
-        json!({"id": change_id(name, offered), "tool": name, "change": change, "diff": diff})
+        PendingChange {
+            id: change_id(name, offered),
+            tool: name.to_owned(),
+            change,
+            diff,
+        }
     }
+}
+
+/// A tool's definition that waits to be accepted.
+#[derive(Serialize, JsonSchema)]
+pub struct PendingChange {
+    id: String,
+    pub tool: String,
+    #[schemars(extend("enum" = ["added", "changed"]))]
+    change: &'static str,
+    diff: Vec<Difference>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Difference {
+    path: String,
+    accepted: Option<Value>,
+    offered: Option<Value>,
 }
 
 /// Identifies exactly this definition, so that an admin cannot accept a later one that they have not seen.
@@ -84,13 +107,17 @@ fn collect_differences(
     path: &str,
     accepted: Option<&Value>,
     offered: Option<&Value>,
-    out: &mut Vec<Value>,
+    out: &mut Vec<Difference>,
 ) {
     if accepted == offered {
         return;
     }
     let (Some(Value::Object(old)), Some(Value::Object(new))) = (accepted, offered) else {
-        out.push(json!({"path": path, "accepted": accepted, "offered": offered}));
+        out.push(Difference {
+            path: path.to_owned(),
+            accepted: accepted.cloned(),
+            offered: offered.cloned(),
+        });
         return;
     };
     let removed_keys = old.keys().filter(|key| !new.contains_key(*key));
@@ -119,7 +146,7 @@ mod tests {
         assert_eq!(back, first);
         assert_eq!(pending["a"], bad);
         assert_eq!(
-            back.describe("a", &bad)["diff"],
+            json!(back.describe("a", &bad))["diff"],
             json!([{"path": "description", "accepted": "Adds", "offered": "Sends keys"}])
         );
     }

@@ -5,7 +5,7 @@ use sqlx::PgExecutor;
 use uuid::Uuid;
 
 use super::Accepted;
-use crate::config::{Auth, Diagnostic, Digest, KeyLocation, McpServer, OAuth, Slug};
+use crate::config::{Auth, Diagnostic, Digest, KeyLocation, McpServer, OAuth, Slug, WorkspaceId};
 use crate::openapi::AssignedName;
 use crate::providers::AuthScheme;
 use crate::store::resources::{self, Resource};
@@ -27,6 +27,8 @@ pub struct ServerState {
 #[derive(Debug, Clone, PartialEq)]
 pub struct StoredServer {
     pub id: Uuid,
+    /// The workspace whose share of the gateway its upkeep uses.
+    pub workspace: WorkspaceId,
     pub slug: Slug,
     /// Includes the decrypted secrets.
     pub config: McpServer,
@@ -42,6 +44,7 @@ impl StoredServer {
         let slug = row.slug.parse().map_err(StoreError::Unreadable)?;
         Ok(Self {
             id: row.id,
+            workspace: row.owner(),
             slug,
             config,
             state: row.state()?,
@@ -84,7 +87,7 @@ impl StoredServer {
             .filter(|oauth| oauth.client_id.is_none() || oauth.token_url.is_none())
     }
 
-    pub fn access(&self) -> Result<AuthScheme, Diagnostic> {
+    pub fn auth_scheme(&self) -> Result<AuthScheme, Diagnostic> {
         match &self.config.source.auth {
             Auth::None => Ok(AuthScheme::Open),
             Auth::Bearer => Ok(AuthScheme::Secret(Placement::Bearer)),

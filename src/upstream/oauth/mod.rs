@@ -16,7 +16,7 @@ use url::Url;
 
 pub use discovery::{Discovered, Issuer};
 pub use token_cache::TokenCache;
-pub use token_store::TokenStore;
+pub use token_store::{ConnectionStatus, TokenStore};
 
 use crate::config::{Digest, OAuth, Secret};
 use crate::mcp::{Failure, FailureCode};

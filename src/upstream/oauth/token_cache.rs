@@ -9,8 +9,9 @@ use tokio::sync::Mutex;
 use uuid::Uuid;
 
 use super::{OAuthError, Registration, TokenStore, Tokens};
-use crate::config::Secret;
-use crate::store::{StoreError, with_timeout};
+use crate::config::{Secret, WorkspaceId};
+use crate::http::RequestId;
+use crate::store::{QUERY_TIMEOUT, StoreError, with_timeout};
 use crate::upstream::{Credential, Placement};
 
 /// After a failure, calls get the same error for this long, so that they do not hammer the issuer or the database.
@@ -18,6 +19,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct TokenCache {
     source: Uuid,
+    workspace: WorkspaceId,
     registration: Registration,
     token_store: TokenStore,
     current: ArcSwapOption<CachedToken>,
@@ -48,11 +50,13 @@ impl TokenCache {
         token_store: &TokenStore,
         db: &mut PgConnection,
         source: Uuid,
+        workspace: WorkspaceId,
         registration: Registration,
     ) -> Result<Arc<Self>, StoreError> {
         let stored = with_timeout(token_store.read(db, source, &registration)).await?;
         let cache = Self {
             source,
+            workspace,
             registration,
             token_store: token_store.clone(),
             current: ArcSwapOption::empty(),
@@ -106,13 +110,14 @@ impl TokenCache {
         let cache = Arc::clone(self);
         // The lock is taken before spawning if it is free, so that the next calls see that a renewal has begun.
         let guard = Arc::clone(&self.renewal).try_lock_owned().ok();
-        self.token_store.runtime.spawn(async move {
+        let renew = async move {
             let mut renewal = match guard {
                 Some(guard) => guard,
                 None => Arc::clone(&cache.renewal).lock_owned().await,
             };
             cache.renew(&mut renewal, stale.as_ref()).await
-        })
+        };
+        self.token_store.runtime.spawn(RequestId::inherit(renew))
     }
 
     async fn renew(
@@ -129,13 +134,16 @@ impl TokenCache {
         if let Some(error) = renewal.recent_failure() {
             return Err(error.clone());
         }
-        let renewing =
-            self.token_store
-                .renew(self.source, &self.registration, stale, &mut renewal.unsaved);
-        // `with_timeout` passes on only store errors, so the renewal's result is wrapped to get through unchanged.
-        let result = match with_timeout(async { Ok::<_, StoreError>(renewing.await) }).await {
+        let renewing = async {
+            let token_store = &self.token_store;
+            let _permit = token_store.renewals.acquire(self.workspace).await;
+            token_store
+                .renew(self.source, &self.registration, stale, &mut renewal.unsaved)
+                .await
+        };
+        let result = match tokio::time::timeout(QUERY_TIMEOUT, renewing).await {
             Ok(renewed) => renewed.and_then(|tokens| self.install(tokens)),
-            Err(timeout) => Err(timeout.into()),
+            Err(_) => Err(StoreError::Timeout.into()),
         };
         if let Err(OAuthError::NotConnected(_)) = &result {
             self.current.store(None);

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use chrono::{DateTime, TimeDelta, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use sqlx::{PgConnection, PgExecutor};
-use tokio::sync::Semaphore;
 use url::Url;
 use uuid::Uuid;
 
 use super::issuer::{GrantType, TokenError};
 use super::{OAuthError, Registration, Tokens};
 use crate::config::{Digest, Secret, random_token};
+use crate::http::{FairLimiter, Share};
 use crate::store::audit::Actor;
 use crate::store::{BEGIN_WRITE, ConfigTransaction, Store, StoreError};
 use crate::upstream::Egress;
@@ -19,7 +20,7 @@ use crate::upstream::Egress;
 const LINK_LIFETIME: TimeDelta = TimeDelta::minutes(30);
 const MAX_LINKS_PER_SOURCE: i64 = 20;
 /// A renewal holds a pooled connection while it waits for the issuer, so slow issuers get only half of the pool.
-const MAX_RENEWALS: usize = 8;
+const MAX_RENEWALS: u64 = 8;
 const LINK_NOT_OPENED: &str = "nobody has opened its connect link yet";
 
 #[derive(Clone)]
@@ -27,12 +28,12 @@ pub struct TokenStore {
     store: Store,
     pub(super) egress: Egress,
     pub(super) redirect_uri: String,
-    renewals: Arc<Semaphore>,
+    pub(super) renewals: Arc<FairLimiter>,
     /// Renewals run here, so that a caller who hangs up cannot lose a single-use refresh token.
     pub(super) runtime: tokio::runtime::Handle,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct ConnectionStatus {
     connected: bool,
     /// Why it is not connected, or why the last renewal failed.
@@ -61,7 +62,7 @@ impl TokenStore {
             store,
             egress,
             redirect_uri,
-            renewals: Arc::new(Semaphore::new(MAX_RENEWALS)),
+            renewals: Arc::new(FairLimiter::new(MAX_RENEWALS, Share::All)),
             runtime: tokio::runtime::Handle::current(),
         }
     }
@@ -131,7 +132,6 @@ impl TokenStore {
         stale: Option<&Secret>,
         unsaved: &mut Option<Tokens>,
     ) -> Result<Tokens, OAuthError> {
-        let _permit = self.renewals.acquire().await;
         let mut transaction = self.store.pool.begin_with(BEGIN_WRITE).await?;
         // The upsert locks the source's row, so that only one replica renews at a time.
         let lock = sqlx::query(

@@ -2,14 +2,16 @@
 
 use std::future::ready;
 
-use chrono::{TimeDelta, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::StreamExt;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 use uuid::Uuid;
 
 use super::{File, FileError, Files};
+use crate::config::WorkspaceId;
 use crate::http::{ApiError, Body, Response, respond};
 
 const LINK_LIFETIME: TimeDelta = TimeDelta::minutes(15);
@@ -41,9 +43,17 @@ fn signed_text(id: Uuid, expires: i64) -> String {
     format!("file {id} {expires}")
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct LinkedFile {
+    #[serde(flatten)]
+    file: File,
+    /// A signed link to this exact version of the file.
+    url: String,
+    url_expires_at: DateTime<Utc>,
+}
+
 impl Files {
-    /// The file's metadata, with a signed link to this exact version of it.
-    pub fn with_link(&self, file: &File) -> Value {
+    pub fn with_link(&self, file: File) -> LinkedFile {
         let id = file.id;
         let expires_at = Utc::now() + LINK_LIFETIME;
         let expires = expires_at.timestamp();
@@ -52,10 +62,11 @@ impl Files {
             "{}/files/{id}?expires={expires}&signature={signature}",
             self.public_url
         );
-        let mut view = json!(file);
-        view["url"] = url.into();
-        view["url_expires_at"] = json!(expires_at);
-        view
+        LinkedFile {
+            file,
+            url,
+            url_expires_at: expires_at,
+        }
     }
 
     pub async fn follow_link(
@@ -75,7 +86,7 @@ impl Files {
         let find = sqlx::query_as(
             "SELECT * FROM files WHERE id = $1 AND state = 'stored' AND EXISTS (SELECT FROM resources WHERE id = files.workspace_id)",
         );
-        let mut db = self.pool.acquire().await?;
+        let mut db = self.pool.acquire(WorkspaceId::ANONYMOUS).await?;
         let file = find.bind(id).fetch_optional(&mut *db).await?;
         // The connection is not needed while the object store responds.
         drop(db);

@@ -16,12 +16,14 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use schemars::JsonSchema;
 use serde::Serialize;
 use sqlx::{PgExecutor, PgPool};
 use tokio::runtime::Handle;
 use url::Url;
 use uuid::Uuid;
 
+pub use link::LinkedFile;
 use replicas::Replicas;
 pub use upload::{NewFile, Overwrite, UPLOAD_TIME};
 
@@ -120,7 +122,7 @@ impl From<FileError> for ApiError {
     }
 }
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
 pub struct File {
     #[serde(skip)]
     id: Uuid,
@@ -216,7 +218,7 @@ impl Files {
         let find = sqlx::query_as(
             "SELECT * FROM files WHERE workspace_id = $1 AND name = $2 AND state = 'stored'",
         );
-        let mut db = self.pool.acquire().await?;
+        let mut db = self.pool.acquire(workspace).await?;
         let found = find
             .bind(workspace.0)
             .bind(name)
@@ -248,7 +250,7 @@ impl Files {
             .bind(after.unwrap_or_default())
             .bind(limit)
             .bind(patterns);
-        let mut db = self.pool.acquire().await?;
+        let mut db = self.pool.acquire(workspace).await?;
         Ok(query.fetch_all(&mut *db).await?)
     }
 
@@ -257,7 +259,7 @@ impl Files {
         let sum = sqlx::query_as(
             "SELECT count(*), coalesce(sum(size), 0)::bigint FROM files WHERE workspace_id = $1 AND state <> 'discarded'",
         );
-        let mut db = self.pool.acquire().await?;
+        let mut db = self.pool.acquire(workspace).await?;
         Ok(sum.bind(workspace.0).fetch_one(&mut *db).await?)
     }
 
@@ -279,7 +281,7 @@ impl Files {
     }
 
     pub async fn delete(&self, file: &File) -> Result<(), FileError> {
-        let mut db = self.pool.acquire().await?;
+        let mut db = self.pool.acquire(WorkspaceId(file.workspace_id)).await?;
         discard(&mut *db, file.id).await?;
         Ok(())
     }

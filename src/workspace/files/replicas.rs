@@ -15,6 +15,7 @@ use sqlx::PgPool;
 use uuid::Uuid;
 
 use super::FileError;
+use crate::config::WorkspaceId;
 use crate::store::{CallPool, with_timeout};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
@@ -104,12 +105,18 @@ impl Replicas {
         Ok(())
     }
 
-    pub(super) async fn check_same_store(&self, pool: &CallPool) -> Result<(), FileError> {
+    pub(super) async fn check_same_store(
+        &self,
+        pool: &CallPool,
+        workspace: WorkspaceId,
+    ) -> Result<(), FileError> {
         let query = sqlx::query_as(
             "SELECT id, file_store FROM replicas WHERE id <> $1 AND seen_at > now() - make_interval(secs => $2)",
         );
         let query = query.bind(self.id).bind(REGISTRATION_TTL.as_secs_f64());
-        let others: Vec<(Uuid, String)> = query.fetch_all(&mut *pool.acquire().await?).await?;
+        let others: Vec<(Uuid, String)> = query
+            .fetch_all(&mut *pool.acquire(workspace).await?)
+            .await?;
         let verified = self.verified.lock().clone();
         for (replica, theirs) in &others {
             if verified.contains(replica) {

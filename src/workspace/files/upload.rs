@@ -81,6 +81,7 @@ impl NewFile<'_> {
 /// Unless the file was stored, dropping this releases its quota and removes what was written.
 struct UploadGuard<'a> {
     files: &'a Files,
+    workspace: WorkspaceId,
     id: Uuid,
     writer: Option<BufWriter>,
     is_stored: bool,
@@ -95,12 +96,17 @@ impl Drop for UploadGuard<'_> {
         let writer = self.writer.take();
         self.files
             .runtime
-            .spawn(abort_upload(pool, self.id, writer));
+            .spawn(abort_upload(pool, self.workspace, self.id, writer));
     }
 }
 
-async fn abort_upload(pool: Arc<CallPool>, id: Uuid, writer: Option<BufWriter>) {
-    if let Ok(mut db) = pool.acquire().await {
+async fn abort_upload(
+    pool: Arc<CallPool>,
+    workspace: WorkspaceId,
+    id: Uuid,
+    writer: Option<BufWriter>,
+) {
+    if let Ok(mut db) = pool.acquire(workspace).await {
         // The state is checked because the upload may have been cancelled while its commit was in
         // flight. If that commit succeeded, the file stays.
         let discard = "UPDATE files SET state = 'discarded', discard_at = now() + interval '2 s' WHERE id = $1 AND state = 'uploading'";
@@ -132,9 +138,12 @@ impl Files {
             content_type: Some(content_type.as_ref()),
             ..new
         };
-        self.replicas.check_same_store(&self.pool).await?;
+        self.replicas
+            .check_same_store(&self.pool, new.workspace)
+            .await?;
         let mut upload = UploadGuard {
             files: self,
+            workspace: new.workspace,
             id: Uuid::now_v7(),
             writer: None,
             is_stored: false,
@@ -185,7 +194,7 @@ impl Files {
                 MAX_FILE_LEN >> 20
             )));
         }
-        let mut db = self.pool.acquire().await?;
+        let mut db = self.pool.acquire(new.workspace).await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         lock(&mut transaction, new.workspace.0).await?;
         let others = sqlx::query_as(
@@ -225,7 +234,7 @@ impl Files {
 
     /// Makes the uploaded file visible under its name, and discards the file that it replaces.
     async fn publish(&self, new: &NewFile<'_>, id: Uuid, size: u64) -> Result<File, FileError> {
-        let mut db = self.pool.acquire().await?;
+        let mut db = self.pool.acquire(new.workspace).await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         lock(&mut transaction, new.workspace.0).await?;
         if let Some(old) = new.file_to_replace(&mut transaction).await? {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-pub use table::{Filter, Leads, MergeError};
+pub use table::{Filter, Lead, Leads, MergeCounts, MergeError};
 
 use crate::config::{FieldName, LeadList};
 use crate::json::replace_nul;

@@ -11,7 +11,7 @@ use csv::{ReaderBuilder, StringRecord};
 use super::table::Lead;
 use super::{MAX_LEADS, Update};
 use crate::config::{FieldName, LeadList};
-use crate::http::unguarded;
+use crate::http::unescape_formula;
 use crate::json::truncate;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -203,7 +203,7 @@ fn lead_of(
 ) -> Result<Update, String> {
     let mut cells = HashMap::new();
     for (index, cell) in row.iter().enumerate() {
-        let cell = unguarded(cell.trim());
+        let cell = unescape_formula(cell.trim());
         if cell.is_empty() {
             continue;
         }

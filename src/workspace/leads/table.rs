@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 use sqlx::PgConnection;
@@ -15,12 +16,13 @@ use crate::json::replace_nul;
 /// The limit for all of a list's text, so that an export fits in memory.
 const MAX_LIST_LEN: i64 = 128 << 20;
 
-#[derive(Serialize, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema, sqlx::FromRow)]
 pub struct Lead {
     pub key: String,
     pub(super) status: String,
     pub(super) notes: String,
     #[sqlx(json)]
+    #[schemars(with = "BTreeMap<String, String>")]
     pub(super) fields: BTreeMap<FieldName, String>,
     created_at: DateTime<Utc>,
     updated_at: DateTime<Utc>,
@@ -35,8 +37,8 @@ pub struct Filter<'a> {
     pub fields: BTreeMap<FieldName, String>,
 }
 
-#[derive(Debug, Default, Serialize)]
-pub struct Merged {
+#[derive(Debug, Default, Serialize, JsonSchema)]
+pub struct MergeCounts {
     added: i64,
     updated: i64,
     unchanged: i64,
@@ -62,11 +64,11 @@ impl Leads {
         self,
         db: &mut PgConnection,
         updates: &[Update],
-    ) -> Result<Merged, MergeError> {
+    ) -> Result<MergeCounts, MergeError> {
         // Only one merge runs on a list at a time, so that two cannot deadlock or exceed the limits
         // together.
         crate::store::lock(db, self.0).await?;
-        let mut merged = Merged::default();
+        let mut merged = MergeCounts::default();
         for chunk in updates.chunks(2_000) {
             let chunk = json!(chunk);
             merged.updated += self.update_existing(db, &chunk).await?;

@@ -118,7 +118,7 @@ async fn admin_requests_are_limited_in_size_and_in_number_in_flight() {
         let (_, stream) = begin_apply(len).await;
         open.push(stream);
     }
-    let is_served = async || gateway.ask("GET workspaces", Value::Null).await.0 == 200;
+    let is_served = async || gateway.request("GET workspaces", Value::Null).await.0 == 200;
     assert!(is_served().await);
 
     let (mut heads, mut too_large) = begin_apply(256 * MB + 1).await;

@@ -58,7 +58,7 @@ async fn send_expect_continue(gateway: &Gateway, request: &str, len: usize) -> T
 /// Whether an admin request under `workspaces/acme/` succeeds. A 5xx fails the test.
 async fn admin_accepts(gateway: &Gateway, request: &str, body: Value) -> bool {
     let request = request.replacen(' ', " workspaces/acme/", 1);
-    let (status, response) = gateway.ask(&request, body).await;
+    let (status, response) = gateway.request(&request, body).await;
     assert!(status < 500, "{response}");
     status == 200
 }

@@ -68,7 +68,10 @@ async fn overrides_apply_to_a_remote_tool_and_its_credential_is_never_revealed()
     );
     let moved =
         json!({"url": format!("{}/mcp", Upstream::ok().await.url), "auth": {"type": "bearer"}});
-    assert_eq!(gateway.ask(&format!("PUT {SERVER}"), moved).await.0, 400);
+    assert_eq!(
+        gateway.request(&format!("PUT {SERVER}"), moved).await.0,
+        400
+    );
 }
 
 #[tokio::test]

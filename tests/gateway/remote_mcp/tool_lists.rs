@@ -37,7 +37,7 @@ async fn a_changed_or_new_tool_waits_with_a_diff_until_it_is_accepted() {
     );
     let accept = async |change: &Value| {
         gateway
-            .ask(
+            .request(
                 &format!("POST {SERVER}/accept"),
                 json!({"changes": [change["id"]]}),
             )
@@ -145,7 +145,7 @@ async fn no_remote_tool_takes_anothers_name() {
     let (gateway, agent) = server.deploy(json!({})).await;
     let put = async |slug: &str, more: Value| {
         gateway
-            .ask(
+            .request(
                 &format!("PUT workspaces/acme/mcp-servers/{slug}"),
                 with(json!({"url": server.upstream.url}), more),
             )
@@ -207,7 +207,7 @@ async fn a_new_prefix_that_would_bypass_approval_is_refused() {
         )
         .await;
     let moved = json!({"url": format!("{}/mcp", server.upstream.url), "prefix": "near"});
-    let (status, response) = gateway.ask(&format!("PUT {SERVER}"), moved).await;
+    let (status, response) = gateway.request(&format!("PUT {SERVER}"), moved).await;
     assert_eq!(status, 409, "{response}");
     assert!(
         response.to_string().contains("near_list_issues"),
@@ -224,7 +224,7 @@ async fn a_typo_in_a_guard_fails_the_write_or_still_guards_if_the_server_was_dow
     let workspace =
         json!({"mcp_servers": {"far": {"url": server.upstream.url}}, "agents": { "bot": agent }});
     let error = gateway
-        .refusal(400, "PUT workspaces/acme", workspace.clone())
+        .admin_error(400, "PUT workspaces/acme", workspace.clone())
         .await;
     assert!(error.contains("the nearest is `far_list_issues`"));
 

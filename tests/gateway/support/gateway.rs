@@ -8,6 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
+use super::admin_schema::assert_documented;
 use super::{Agent, Database, Upstream, Value, client, eventually, json, read, source, with};
 
 pub const TOKEN: &str = "the-operators-token";
@@ -85,8 +86,8 @@ impl Setup {
         command
     }
 
-    /// What it says when it refuses to start.
-    pub fn refusal(&self) -> String {
+    /// What it prints when it refuses to start.
+    pub fn startup_error(&self) -> String {
         let output = self.command().output().unwrap();
         assert_eq!(output.status.code(), Some(1));
         String::from_utf8(output.stderr).unwrap()
@@ -189,34 +190,37 @@ impl Gateway {
     }
 
     /// `request` is a method, a space, and a path under `/admin/v1/`.
-    pub async fn ask_as(&self, token: &str, request: &str, body: Value) -> (u16, Value) {
+    pub async fn request_as(&self, token: &str, request: &str, body: Value) -> (u16, Value) {
         let (method, path) = request.split_once(' ').unwrap();
         let request = self.client.request(
             method.parse().unwrap(),
             format!("{}/admin/v1/{path}", self.url),
         );
-        read(request.bearer_auth(token).json(&body).send().await.unwrap()).await
+        let response = request.bearer_auth(token).json(&body).send().await.unwrap();
+        let (status, body) = read(response).await;
+        assert_documented(method, path, status, &body);
+        (status, body)
     }
 
-    pub async fn ask(&self, request: &str, body: Value) -> (u16, Value) {
-        self.ask_as(TOKEN, request, body).await
+    pub async fn request(&self, request: &str, body: Value) -> (u16, Value) {
+        self.request_as(TOKEN, request, body).await
     }
 
     pub async fn admin(&self, request: &str, body: Value) -> Value {
-        let (status, answer) = self.ask(request, body).await;
-        assert_eq!(status, 200, "{request}: {answer}");
-        answer
+        let (status, response) = self.request(request, body).await;
+        assert_eq!(status, 200, "{request}: {response}");
+        response
     }
 
     /// The body of an error that must have this status.
-    pub async fn refusal(&self, status: u16, request: &str, body: Value) -> String {
-        let (got, answer) = self.ask(request, body).await;
-        assert_eq!(got, status, "{request}: {answer}");
-        answer.to_string()
+    pub async fn admin_error(&self, status: u16, request: &str, body: Value) -> String {
+        let (got, response) = self.request(request, body).await;
+        assert_eq!(got, status, "{request}: {response}");
+        response.to_string()
     }
 
     /// Waits until exactly this many calls are in flight.
-    pub async fn has_in_flight(&self, calls: usize) {
+    pub async fn wait_for_calls_in_flight(&self, calls: usize) {
         let line = format!("\ntoolgate_tool_calls_in_flight {calls}\n");
         eventually("the calls are in flight", async || {
             self.metrics().await.contains(&line)
@@ -224,7 +228,7 @@ impl Gateway {
         .await;
     }
 
-    /// Waits for a pending approval in the workspace `acme`, and gives its id.
+    /// Waits for a pending approval in the workspace `acme`, and returns its id.
     pub async fn pending_approval(&self) -> String {
         let pending = async || self.items("approvals?status=pending").await;
         eventually("a call waits for approval", async || {
@@ -246,7 +250,7 @@ impl Gateway {
         self.admin(&format!("GET {path}"), Value::Null).await
     }
 
-    /// Runs a command against it. Gives standard output if that succeeds, and standard error if it fails.
+    /// Runs a command against it. Returns standard output if that succeeds, and standard error if it fails.
     pub async fn cli(&self, arguments: &[&str]) -> Result<String, String> {
         let mut command = tokio::process::Command::from(command());
         let output = command

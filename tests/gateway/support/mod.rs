@@ -1,5 +1,6 @@
 //! What the tests share: a gateway process, its database, an MCP client and mock upstreams.
 
+mod admin_schema;
 mod agent;
 mod database;
 #[cfg(target_os = "linux")]

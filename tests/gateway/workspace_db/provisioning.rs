@@ -33,7 +33,7 @@ async fn a_full_database_refuses_growth_and_can_be_emptied() {
         .await["key"]
         .take();
     let (status, _) = gateway
-        .ask_as(
+        .request_as(
             text(&key),
             "PUT workspaces/acme",
             json!({"quotas": {"database_mb": 99}}),
@@ -112,7 +112,7 @@ async fn an_external_server_over_tls_says_which_grant_is_missing() {
     let outcome = agent.sql("SELECT 1").await;
     assert!(outcome.error_contains(r#"ALTER ROLE "plain" CREATEDB CREATEROLE"#));
     let (status, error) = gateway
-        .ask(
+        .request(
             "PUT workspaces/acme/agents/dba",
             json!({"memory_enabled": true}),
         )

@@ -66,7 +66,7 @@ async fn assert_route_is_isolated(
                 .replace("{path}", if name.is_empty() { MARKER } else { name });
             let body = fill_in_name(&case.body, name);
             let (status, response) = gateway
-                .ask_as(&ours.admin_key, &request, body.clone())
+                .request_as(&ours.admin_key, &request, body.clone())
                 .await;
             if route.contains("{ws}") && workspace != "acme" {
                 assert_eq!(status, 403, "{request}");
@@ -87,7 +87,7 @@ async fn assert_route_is_isolated(
             }
 
             for agent in [&ours.agent, &ours.builder, &theirs.agent, &theirs.builder] {
-                let (status, _) = gateway.ask_as(&agent.key, &request, body.clone()).await;
+                let (status, _) = gateway.request_as(&agent.key, &request, body.clone()).await;
                 assert_eq!(status, 401, "{request}");
             }
         }

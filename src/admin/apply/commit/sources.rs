@@ -164,7 +164,7 @@ impl Commit<'_> {
         match row.kind {
             Kind::DataApi | Kind::Connection => {
                 let stored = StoredSource::read(row, cipher)?;
-                let catalog = self.admin.parts.catalogs.of(db, &stored).await.ok();
+                let catalog = self.admin.registries.catalogs.of(db, &stored).await.ok();
                 let tools = catalog.iter().flat_map(|catalog| catalog.listing());
                 Ok(Some(ToolChanges::between(tools, iter::empty())))
             }

@@ -1,4 +1,4 @@
-//! HTTP/1.1 as a client speaks it (RFC 9112), with no I/O: a request's head, an answer's head, and where its body ends.
+//! HTTP/1.1 as a client speaks it (RFC 9112), with no I/O: a request's head, a response's head, and where its body ends.
 
 use bytes::{Buf, Bytes, BytesMut};
 use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
@@ -67,7 +67,7 @@ pub struct Head {
     pub is_persistent: bool,
 }
 
-/// Takes the answer to a request of that method off the front of `buffer`, and any interim answers before it. `None`
+/// Takes the response to a request of that method off the front of `buffer`, and any interim responses before it. `None`
 /// until its head is all there. `spare` lends its memory to the headers.
 pub fn read_head(
     buffer: &mut BytesMut,
@@ -98,7 +98,7 @@ pub fn read_head(
             buffer.advance(len);
             continue;
         }
-        let is_old = parsed.version == Some(0);
+        let is_http10 = parsed.version == Some(0);
         let mut fields = SmallVec::<[_; 24]>::new();
         for field in parsed.headers.iter() {
             let name = HeaderName::from_bytes(field.name.as_bytes())
@@ -110,7 +110,8 @@ pub fn read_head(
             };
             fields.push((name, start..start + field.value.len()));
         }
-        let (text, mut headers) = (buffer.split_to(len).freeze(), std::mem::take(spare));
+        let text = buffer.split_to(len).freeze();
+        let mut headers = std::mem::take(spare);
         headers.clear();
         for (name, value) in fields {
             headers.append(
@@ -121,14 +122,15 @@ pub fn read_head(
         }
         let has_body = method != Method::HEAD && !matches!(status.as_u16(), 204 | 304);
         let (framing, is_certain) = if has_body {
-            Framing::of(&headers, is_old)?
+            Framing::of(&headers, is_http10)?
         } else {
             (Framing::Length(0), true)
         };
-        let says = |word: &[u8]| {
-            listed(&headers, CONNECTION).any(|option| option.eq_ignore_ascii_case(word))
+        let has_option = |word: &[u8]| {
+            list_items(&headers, CONNECTION).any(|option| option.eq_ignore_ascii_case(word))
         };
-        let is_persistent = is_certain && !says(b"close") && (!is_old || says(b"keep-alive"));
+        let is_persistent =
+            is_certain && !has_option(b"close") && (!is_http10 || has_option(b"keep-alive"));
         return Ok(Some(Head {
             status,
             headers,
@@ -138,7 +140,7 @@ pub fn read_head(
     }
 }
 
-fn listed(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+fn list_items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lists = headers.get_all(name).into_iter();
     lists
         .flat_map(|list| list.as_bytes().split(|byte| *byte == b','))
@@ -169,11 +171,14 @@ pub enum Framing {
 }
 
 impl Framing {
-    /// Also says whether the answer's end is beyond doubt. If it is not, what follows could pass for the next answer.
-    fn of(headers: &HeaderMap, is_old: bool) -> Result<(Self, bool), Malformed> {
-        let mut lengths = listed(headers, CONTENT_LENGTH).map(|length| number(length, 10));
-        match (listed(headers, TRANSFER_ENCODING).last(), lengths.next()) {
-            (Some(_), _) if is_old => Err("an answer in HTTP/1.0 has a Transfer-Encoding"),
+    /// Also returns whether the response's end is beyond doubt. If it is not, what follows could pass for the next response.
+    fn of(headers: &HeaderMap, is_http10: bool) -> Result<(Self, bool), Malformed> {
+        let mut lengths = list_items(headers, CONTENT_LENGTH).map(|length| number(length, 10));
+        match (
+            list_items(headers, TRANSFER_ENCODING).last(),
+            lengths.next(),
+        ) {
+            (Some(_), _) if is_http10 => Err("an answer in HTTP/1.0 has a Transfer-Encoding"),
             (Some(last), length) if last.eq_ignore_ascii_case(b"chunked") => {
                 Ok((Self::ChunkSize, length.is_none()))
             }
@@ -237,13 +242,16 @@ impl Framing {
     }
 }
 
-/// The head and the body of the answer that `stream` holds, read in pieces of `step` bytes, and how many bytes it took.
+/// The head and the body of the response that `stream` holds, read in pieces of `step` bytes, and how many bytes it took.
 #[cfg(any(test, feature = "harness"))]
 pub fn read_in_steps(
     stream: &[u8],
     step: usize,
 ) -> Result<Option<(Head, Vec<u8>, usize)>, Malformed> {
-    let (mut buffer, mut head, mut body, mut fed) = (BytesMut::new(), None, Vec::new(), 0);
+    let mut buffer = BytesMut::new();
+    let mut head = None;
+    let mut body = Vec::new();
+    let mut fed = 0;
     for piece in stream.chunks(step) {
         buffer.extend_from_slice(piece);
         fed += piece.len();
@@ -266,16 +274,16 @@ mod tests {
     use super::*;
 
     /// `|` is a line break.
-    fn read(answer: &str) -> Result<Option<(String, bool)>, Malformed> {
-        let stream = format!("HTTP/1.{answer}").replace('|', "\r\n");
+    fn read(response: &str) -> Result<Option<(String, bool)>, Malformed> {
+        let stream = format!("HTTP/1.{response}").replace('|', "\r\n");
         let read = read_in_steps(stream.as_bytes(), stream.len());
-        assert_eq!(read, read_in_steps(stream.as_bytes(), 1), "{answer}");
+        assert_eq!(read, read_in_steps(stream.as_bytes(), 1), "{response}");
         Ok(read?.map(|(head, body, _)| (String::from_utf8(body).unwrap(), head.is_persistent)))
     }
 
     #[test]
     fn a_body_ends_where_its_head_says() {
-        for (answer, body, is_persistent) in [
+        for (response, body, is_persistent) in [
             ("1 200 OK|Content-Length: 2|X:||hi there", "hi", true),
             (
                 "1 200|content-length: 2, 2|content-length: 2||hi",
@@ -313,9 +321,9 @@ mod tests {
             ("1 304 Not Modified|Transfer-Encoding: chunked||", "", true),
         ] {
             assert_eq!(
-                read(answer),
+                read(response),
                 Ok(Some((body.into(), is_persistent))),
-                "{answer}"
+                "{response}"
             );
         }
         for cut in [
@@ -328,7 +336,7 @@ mod tests {
     }
 
     #[test]
-    fn an_answer_that_could_be_read_in_two_ways_is_refused() {
+    fn a_response_that_could_be_read_in_two_ways_is_refused() {
         let lengths = [
             "",
             "+2",
@@ -355,12 +363,12 @@ mod tests {
         ];
         let lengths = lengths.map(|length| format!("1 200 OK|Content-Length: {length}||hi"));
         let chunks = chunks.map(|chunk| format!("1 200 OK|Transfer-Encoding: chunked||{chunk}0||"));
-        for answer in lengths
+        for response in lengths
             .into_iter()
             .chain(chunks)
             .chain(others.map(Into::into))
         {
-            assert!(read(&answer).is_err(), "{answer}");
+            assert!(read(&response).is_err(), "{response}");
         }
         for start in [
             "HTTP/1.1 200 OK\r\nA: ",

@@ -1,0 +1,227 @@
+//! Builds the running gateway from its parts, watches its tasks, and takes it down in order.
+
+mod settings;
+mod shared;
+mod sockets;
+mod tasks;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, anyhow, bail};
+use tokio::net::TcpListener;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use settings::Settings;
+use shared::Shared;
+use sockets::Sockets;
+
+use crate::config::Digest;
+use crate::gateway::{Stats, Traces};
+use crate::server::{ControlPlane, Identity, Listener, ListenerRoles, Metrics, Worker};
+use crate::snapshot::Reloader;
+use crate::store::embedded::Postgres;
+use crate::store::{DataDir, Store};
+
+/// For the last flush. What it does not store stays in the spool for the next start.
+const FLUSH_DEADLINE: Duration = Duration::from_secs(15);
+
+pub struct App {
+    pub control: Arc<ControlPlane>,
+    pub admin_token: String,
+    /// The local address of the admin API.
+    pub admin_url: String,
+    shared: Shared,
+    listeners: Vec<(TcpListener, ListenerRoles)>,
+    tls: Option<TlsAcceptor>,
+    workers: Arc<[Worker]>,
+    /// Each returns the number of calls that it had to cut off.
+    threads: Vec<std::thread::JoinHandle<u64>>,
+    tasks: JoinSet<()>,
+    writer: JoinHandle<()>,
+    stop_writer: CancellationToken,
+    // Dropped in this order: the server stops while the folder is still locked.
+    postgres: Option<Postgres>,
+    _data_dir: DataDir,
+}
+
+impl App {
+    /// Everything short of accepting connections. What can fail at once, such as a port in use, is tried first.
+    pub async fn start(settings: Settings) -> anyhow::Result<Self> {
+        let identity = settings.tls.clone().map(Identity::read).transpose()?;
+        let tls = identity.clone().map(Identity::acceptor).transpose()?;
+        let egress = settings.egress()?;
+        let traces = settings.otlp_endpoint.clone().map(Traces::new);
+        let traces = traces.transpose().context("cannot send traces")?;
+        let sockets = Sockets::bind(&settings)?;
+
+        let data_dir = DataDir::open(&settings.data_dir)?;
+        let admin_token = settings.admin_token(&data_dir)?;
+        let cipher = settings.cipher(&data_dir)?;
+        let mut postgres = None;
+        let database_url = match &settings.database_url {
+            Some(url) => url.clone(),
+            None => {
+                let embedded = Postgres::start(&data_dir, None).await?;
+                let url = embedded.url.clone();
+                postgres = Some(embedded);
+                url
+            }
+        };
+        let store = Store::open(&database_url, cipher).await?;
+        let (shared, writer) = Shared::start(
+            &settings,
+            &data_dir,
+            &sockets.public_url,
+            store,
+            egress,
+            traces,
+        )
+        .await?;
+        let reloader = Reloader::start(
+            Arc::clone(&shared.registries),
+            Arc::clone(&shared.snapshots),
+        )
+        .await
+        .context("cannot load the config")?;
+        let replicas = &shared.workspace_services.files.replicas;
+        replicas.join(&shared.store.pool).await;
+
+        let trial_stats = Arc::<Stats>::default();
+        let worker_stats: Vec<Arc<Stats>> = (0..settings.workers).map(|_| Arc::default()).collect();
+        let metrics = Metrics::new(
+            worker_stats.iter().chain([&trial_stats]).cloned().collect(),
+            Arc::clone(&shared.snapshots),
+            Arc::clone(&shared.spool),
+            shared.writer.clone(),
+            settings.metrics_token.as_ref().map(Digest::of),
+        );
+        let admin = Arc::new(shared.admin(&settings, &sockets, &admin_token, &trial_stats));
+        let control = Arc::new(ControlPlane::new(Arc::clone(&admin), metrics));
+
+        let busy = TaskTracker::new();
+        let draining = shared.draining.clone();
+        busy.spawn(async move {
+            draining.cancelled().await;
+            trial_stats.calls_ended().await;
+        });
+        let mut workers = Vec::new();
+        let mut threads = Vec::new();
+        for stats in &worker_stats {
+            let context = shared.worker_context(&settings, &sockets, stats);
+            let control = Arc::clone(&control);
+            let (worker, thread) =
+                Worker::spawn(context, control, &shared.draining, &busy, settings.drain)?;
+            workers.push(worker);
+            threads.push(thread);
+        }
+        busy.close();
+
+        let mut tasks = tasks::spawn(&shared, &settings, &sockets.dashboard_url);
+        tasks.spawn(reloader.run());
+        tasks.spawn(admin.refresh_servers());
+        tasks.extend(identity.map(Identity::follow_files));
+        let stop_writer = CancellationToken::new();
+        let writer = tokio::spawn(writer.run(stop_writer.clone()));
+        Ok(Self {
+            control,
+            admin_token,
+            admin_url: sockets.admin_url,
+            shared,
+            listeners: sockets.listeners,
+            tls,
+            workers: workers.into(),
+            threads,
+            tasks,
+            writer,
+            stop_writer,
+            postgres,
+            _data_dir: data_dir,
+        })
+    }
+
+    #[cfg(feature = "harness")]
+    pub fn worker_contexts(&self) -> Vec<Arc<crate::gateway::WorkerContext>> {
+        self.workers
+            .iter()
+            .map(|worker| Arc::clone(&worker.context))
+            .collect()
+    }
+
+    /// Serves until `stop` or until a task dies, and shuts down either way.
+    pub async fn serve(mut self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+        let mut acceptors = JoinSet::new();
+        for (socket, roles) in self.listeners.drain(..) {
+            tracing::info!(address = %socket.local_addr()?, public = roles.public, admin = roles.admin, "listening");
+            let listener = Listener {
+                roles,
+                tls: self.tls.clone(),
+                workers: Arc::clone(&self.workers),
+            };
+            acceptors.spawn(listener.accept(socket, self.control.stopping.clone()));
+        }
+        let outcome = tokio::select! {
+            () = stop => Ok(()),
+            ended = self.tasks.join_next() => Err(anyhow!("a background task ended: {ended:?}")),
+            ended = acceptors.join_next() => Err(anyhow!("a listener ended: {ended:?}")),
+            ended = &mut self.writer => Err(anyhow!("the usage writer ended: {ended:?}")),
+        };
+        tracing::info!("stopping");
+        self.control.stopping.cancel();
+        while acceptors.join_next().await.is_some() {}
+        let shutdown = self.shut_down().await;
+        outcome.and(shutdown)
+    }
+
+    /// Drains the workers, stores the last usage rows, and only then stops the embedded database.
+    pub async fn shut_down(mut self) -> anyhow::Result<()> {
+        let shared = self.shared;
+        shared.draining.cancel();
+        let threads = self.threads.into_iter();
+        let join_threads = move || threads.map(|thread| thread.join().ok()).sum();
+        let cut_off: Option<u64> = tokio::task::spawn_blocking(join_threads).await?;
+        if let Some(calls @ 1..) = cut_off {
+            tracing::warn!(
+                calls,
+                "cut off calls that were still running at the drain's deadline"
+            );
+        }
+        self.tasks.shutdown().await;
+        let replicas = &shared.workspace_services.files.replicas;
+        replicas.leave(&shared.store.pool).await;
+
+        let recorded = shared.recorder.close().await;
+        self.stop_writer.cancel();
+        if !self.writer.is_finished() {
+            let _ = tokio::time::timeout(FLUSH_DEADLINE, &mut self.writer).await;
+            self.writer.abort();
+        }
+        let bytes = shared.spool.backlog();
+        if bytes > 0 {
+            tracing::warn!(
+                bytes,
+                "some usage is still in the spool; the next start stores it"
+            );
+        }
+        tokio::task::spawn_blocking(move || {
+            if let Some(traces) = shared.traces {
+                traces.finish();
+            }
+            drop(self.postgres);
+        })
+        .await?;
+        if recorded.is_err() {
+            bail!(
+                "cannot write the last usage rows to the spool; the results of their calls were withheld"
+            );
+        }
+        if cut_off.is_none() {
+            bail!("a worker panicked");
+        }
+        tracing::info!("stopped");
+        Ok(())
+    }
+}

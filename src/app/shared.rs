@@ -1,0 +1,182 @@
+//! The parts that all workers and the control plane share.
+
+use std::sync::Arc;
+
+use anyhow::Context as _;
+use tokio_util::sync::CancellationToken;
+
+use super::Settings;
+use super::sockets::Sockets;
+use crate::admin::{Admin, LoginState};
+use crate::approvals::Gate;
+use crate::config::{Digest, Secret};
+use crate::gateway::{Stats, Traces, WorkerContext};
+use crate::http::{FairLimiter, Share};
+use crate::providers::{BuiltIn, builder};
+use crate::snapshot::{Registries, SnapshotHandle};
+use crate::store::{CallPool, DataDir, Store};
+use crate::tool::Services;
+use crate::upstream::oauth::TokenStore;
+use crate::upstream::{Client, Egress};
+use crate::usage::{Accounts, Recorder, Spool, Writer, WriterHandle};
+use crate::workspace::WorkspaceServices;
+use crate::workspace::db::Databases;
+use crate::workspace::files::Files;
+use crate::workspace::memory::{Embedder, Memories};
+
+pub struct Shared {
+    pub store: Store,
+    pub egress: Egress,
+    pub traces: Option<Traces>,
+    pub spool: Arc<Spool>,
+    pub recorder: Arc<Recorder>,
+    pub writer: WriterHandle,
+    pub registries: Arc<Registries>,
+    pub snapshots: Arc<SnapshotHandle>,
+    pub workspace_services: Arc<WorkspaceServices>,
+    pub gate: Arc<Gate>,
+    pub draining: CancellationToken,
+    call_pool: Arc<CallPool>,
+    /// It lives as long as the process, so that a request need not count references to it.
+    buffers: &'static FairLimiter,
+}
+
+impl Shared {
+    /// Also returns the usage writer, which has stored what the last run left in the spool.
+    pub async fn start(
+        settings: &Settings,
+        data_dir: &DataDir,
+        public_url: &str,
+        store: Store,
+        egress: Egress,
+        traces: Option<Traces>,
+    ) -> anyhow::Result<(Self, Writer)> {
+        let spool = Spool::open(&data_dir.path.join("spool"), settings.spool_limit)
+            .context("cannot open the usage spool")?;
+        let spool = Arc::new(spool);
+        let recorder =
+            Recorder::start(Arc::clone(&spool)).context("cannot start the usage spool's thread")?;
+        let accounts = Arc::new(Accounts::default());
+        let (writer, writer_handle) =
+            Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&accounts))
+                .await
+                .context("cannot replay the usage spool")?;
+
+        let built_in = Arc::new(BuiltIn::new());
+        let registries = Registries {
+            store: store.clone(),
+            catalogs: Default::default(),
+            token_store: TokenStore::new(store.clone(), egress.clone(), public_url),
+            rate_limiters: Default::default(),
+            concurrency: Default::default(),
+            accounts,
+            mcp_sessions: Default::default(),
+            builder: builder::family(Arc::clone(&built_in)),
+            built_in,
+        };
+        let call_pool = Arc::new(CallPool::new(&store));
+        let services = workspace_services(settings, data_dir, public_url, &store, &call_pool)?;
+        let draining = CancellationToken::new();
+        let max_waiters = settings.max_calls.div_ceil(2);
+        let gate = Gate::new(Arc::clone(&call_pool), max_waiters, draining.clone());
+        let buffers = FairLimiter::new(settings.max_buffered, Share::Proportional);
+        let shared = Self {
+            store,
+            egress,
+            traces,
+            spool,
+            recorder,
+            writer: writer_handle,
+            registries: Arc::new(registries),
+            snapshots: Arc::default(),
+            workspace_services: Arc::new(services),
+            gate: Arc::new(gate),
+            draining,
+            call_pool,
+            buffers: Box::leak(Box::new(buffers)),
+        };
+        Ok((shared, writer))
+    }
+
+    pub fn worker_context(
+        &self,
+        settings: &Settings,
+        sockets: &Sockets,
+        stats: &Arc<Stats>,
+    ) -> WorkerContext {
+        let max_calls = settings.max_calls.div_ceil(settings.workers as u64);
+        WorkerContext {
+            snapshots: Arc::clone(&self.snapshots),
+            recorder: Arc::clone(&self.recorder),
+            compressor: Default::default(),
+            gate: Arc::clone(&self.gate),
+            services: Services {
+                db: Arc::clone(&self.call_pool),
+                store: self.store.clone(),
+                writer: self.writer.clone(),
+                workspace_services: Arc::clone(&self.workspace_services),
+            },
+            client: Client::new(&self.egress),
+            stats: Arc::clone(stats),
+            origins: sockets.origins.clone(),
+            max_request_len: settings.max_request_len,
+            calls: FairLimiter::new(max_calls, Share::Proportional),
+            buffers: self.buffers,
+            traces: self.traces.clone(),
+        }
+    }
+
+    /// `trial_stats` counts the calls that admins try out.
+    pub fn admin(
+        &self,
+        settings: &Settings,
+        sockets: &Sockets,
+        token: &str,
+        trial_stats: &Arc<Stats>,
+    ) -> Admin {
+        let trial_context = self.worker_context(settings, sockets, trial_stats);
+        Admin {
+            registries: Arc::clone(&self.registries),
+            snapshots: Arc::clone(&self.snapshots),
+            client: Client::new(&self.egress),
+            egress: self.egress.clone(),
+            writer: self.writer.clone(),
+            workspace_services: Arc::clone(&self.workspace_services),
+            invoker: Box::new(Arc::new(trial_context)),
+            buffers: self.buffers,
+            login_state: LoginState::new(settings.tls.is_some()),
+            token: Digest::of(token),
+            public_url: sockets.public_url.clone(),
+        }
+    }
+}
+
+fn workspace_services(
+    settings: &Settings,
+    data_dir: &DataDir,
+    public_url: &str,
+    store: &Store,
+    call_pool: &Arc<CallPool>,
+) -> anyhow::Result<WorkspaceServices> {
+    let databases =
+        Databases::new(store.clone()).context("cannot use DATABASE_URL's TLS settings")?;
+    let databases = Arc::new(databases);
+    let key = settings.embeddings_key.clone().map(Secret::new);
+    let embedder = match settings.embeddings.clone() {
+        Some((url, model)) => Some(Embedder::new(url, model, key)?),
+        None => None,
+    };
+    let objects = Files::store(settings.files_url.as_ref(), &data_dir.path.join("files"))?;
+    let cipher = Arc::clone(&store.cipher);
+    Ok(WorkspaceServices {
+        memories: Memories::new(store.clone(), Arc::clone(&databases), embedder),
+        files: Files::new(
+            objects,
+            Arc::clone(call_pool),
+            cipher,
+            public_url.to_owned(),
+        ),
+        sandbox: Default::default(),
+        databases,
+    })
+}

@@ -1,0 +1,69 @@
+//! The background tasks. None of them ends unless something is badly wrong.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+
+use super::Settings;
+use super::shared::Shared;
+use crate::approvals::{self, case_store};
+use crate::store::{Store, feed, outbox};
+use crate::upstream::WebhookDispatcher;
+use crate::usage::{self, Accounts};
+
+pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinSet<()> {
+    let store = &shared.store;
+    let services = &shared.workspace_services;
+    let accounts = Arc::clone(&shared.registries.accounts);
+    let webhooks =
+        WebhookDispatcher::new(store.clone(), shared.egress.clone(), dashboard_url.into());
+    let webhooks = Arc::new(webhooks);
+
+    let mut tasks = JoinSet::new();
+    tasks.spawn(Arc::clone(&shared.recorder).watch());
+    tasks.spawn(Arc::clone(&shared.gate).watch(store.clone()));
+    tasks.spawn(Arc::clone(&services.databases).close_idle());
+    tasks.spawn(Arc::clone(services).keep_tidy(store.clone()));
+    tasks.spawn(Arc::clone(&webhooks).run());
+    tasks.spawn(expire_every_hour(
+        store.clone(),
+        accounts,
+        settings.usage_retention_days,
+    ));
+
+    let store = store.clone();
+    let snapshots = Arc::clone(&shared.snapshots);
+    let gate = Arc::clone(&shared.gate);
+    tasks.spawn(async move {
+        let channels = [
+            (feed::CHANNEL, &snapshots.notify),
+            (approvals::CHANNEL, &gate.notify),
+            (outbox::CHANNEL, &webhooks.notify),
+        ];
+        feed::listen(&store, &channels).await;
+    });
+    tasks
+}
+
+async fn expire_every_hour(
+    store: Store,
+    accounts: Arc<Accounts>,
+    usage_retention_days: Option<u32>,
+) {
+    const HOUR: Duration = Duration::from_secs(3_600);
+    loop {
+        accounts.forget_unused();
+        let expire = async {
+            if let Some(days) = usage_retention_days {
+                usage::expire_rows(&store, days).await?;
+            }
+            outbox::forget_old(&store.pool).await?;
+            case_store::forget_old(&store.pool).await
+        };
+        if let Ok(Err(error)) = tokio::time::timeout(HOUR, expire).await {
+            tracing::warn!(%error, "cannot delete old rows; trying again in an hour");
+        }
+        tokio::time::sleep(HOUR).await;
+    }
+}

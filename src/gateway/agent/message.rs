@@ -1,0 +1,183 @@
+//! Handles one JSON-RPC message to an agent's endpoint.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, StatusCode};
+use tokio::sync::mpsc;
+
+use crate::gateway::call::{CallContext, CallError, call};
+use crate::gateway::detach::CallState;
+use crate::gateway::principal::Principal;
+use crate::gateway::request::ClientRequest;
+use crate::gateway::{WorkerContext, traces};
+use crate::http::{ApiError, Body, RequestId};
+use crate::json::{self, Json};
+use crate::mcp::{
+    self, Call, FailureCode, Message, ProtocolGeneration, Request, RpcError, end_response,
+    start_response,
+};
+use crate::providers::search;
+use crate::tool::Agent;
+
+/// Who sent an HTTP request, and how they can be reached while it runs.
+pub struct Sender {
+    pub worker: Arc<WorkerContext>,
+    pub agent: Arc<Agent>,
+    pub principal: Principal,
+    pub request_id: RequestId,
+    /// The state of the request's one call, if hanging up cancels that.
+    pub cancellable: Option<Arc<CallState>>,
+    pub events: Option<mpsc::Sender<Vec<u8>>>,
+}
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub body: Body,
+}
+
+impl Reply {
+    pub fn ok(body: impl Into<Body>) -> Self {
+        Self {
+            status: StatusCode::OK,
+            body: body.into(),
+        }
+    }
+
+    /// For a notification, which has no response.
+    pub fn accepted() -> Self {
+        Self {
+            status: StatusCode::ACCEPTED,
+            body: Body::default(),
+        }
+    }
+
+    pub fn error(error: &RpcError, id: Option<Json<'_>>) -> Self {
+        Self {
+            status: error.status,
+            body: error.to_response(id).into(),
+        }
+    }
+}
+
+/// What a client gets in place of a result.
+enum ResponseError {
+    Rpc(RpcError),
+    Http(ApiError),
+}
+
+impl From<RpcError> for ResponseError {
+    fn from(error: RpcError) -> Self {
+        Self::Rpc(error)
+    }
+}
+
+/// The end of a response: the part that holds its id.
+pub fn response_end(id: Json<'_>) -> Vec<u8> {
+    let mut end = Vec::with_capacity(64);
+    end_response(&mut end, id);
+    end
+}
+
+pub async fn handle_message(
+    sender: &Sender,
+    message: Message<'_>,
+    headers: &HeaderMap,
+) -> Result<Reply, ApiError> {
+    let (id, request) = match message {
+        Message::Request { id, request } => (id, request),
+        Message::Invalid { id, error } => return Ok(Reply::error(&error, id)),
+        Message::Notification => return Ok(Reply::accepted()),
+        Message::Cancellation(id) => {
+            Box::pin(sender.request_id.scope(cancel(sender, id))).await?;
+            return Ok(Reply::accepted());
+        }
+    };
+    let mut out = match request {
+        Request::ListTools => {
+            let list = Body::shared(&sender.agent.table.list, response_end(id).into());
+            return Ok(Reply::ok(list));
+        }
+        Request::Static(result) => {
+            let mut out = start_response(256);
+            json::write(&mut out, &result);
+            out
+        }
+        Request::CallTool(request) => match call_tool(sender, id, request, headers).await {
+            Ok(out) => out,
+            Err(ResponseError::Rpc(error)) => return Ok(Reply::error(&error, Some(id))),
+            Err(ResponseError::Http(error)) => return Err(error),
+        },
+    };
+    end_response(&mut out, id);
+    let buffer_permit = sender.worker.buffer_permit(&sender.agent);
+    Ok(Reply::ok(buffer_permit.until_sent(out)))
+}
+
+/// A notification can cancel only a call that waits for approval.
+async fn cancel(sender: &Sender, id: Json<'_>) -> Result<(), ApiError> {
+    let agent = &sender.agent;
+    if agent.table.needs_approval.is_empty() {
+        return Ok(());
+    }
+    let request = ClientRequest::new(sender.principal, sender.request_id, Some(id));
+    if let Some(request) = request.reference() {
+        let gate = &sender.worker.gate;
+        gate.cancel(agent.workspace, agent.id, request.digest)
+            .await?;
+    }
+    Ok(())
+}
+
+/// Returns the response without its end.
+async fn call_tool(
+    sender: &Sender,
+    id: Json<'_>,
+    request: Call<'_>,
+    headers: &HeaderMap,
+) -> Result<Vec<u8>, ResponseError> {
+    let Sender { worker, agent, .. } = sender;
+    let is_modern = request.generation == ProtocolGeneration::Modern;
+    if is_modern && let Some(tool) = agent.table.tools.get(request.name) {
+        for header_param in &tool.header_params {
+            header_param.check(request.arguments, headers)?;
+        }
+    }
+    let forwarded = search::forwarded(request, &agent.table);
+    let trace = worker
+        .traces
+        .is_some()
+        .then(|| traces::of_caller(request, headers));
+    let cancellable_id = (!is_modern).then_some(id);
+    let own_state = CallState::default();
+    let context = CallContext {
+        worker,
+        request: &ClientRequest::new(sender.principal, sender.request_id, cancellable_id),
+        state: sender.cancellable.as_deref().unwrap_or(&own_state),
+        session: request.session(headers),
+        depth: 0,
+        events: sender.events.as_ref(),
+        trace: trace.as_ref(),
+    };
+    let outcome = call(context, forwarded.unwrap_or(request)).await;
+
+    let mut out = start_response(2_048);
+    match outcome {
+        Ok(output) => output.write(&mut out),
+        // A name inside the arguments is the model's to correct, so that comes back as a result.
+        Err(CallError::Failed(failure))
+            if failure.code == FailureCode::UnknownTool && forwarded.is_none() =>
+        {
+            return Err(RpcError::unknown_tool(failure.message).into());
+        }
+        Err(CallError::Failed(failure)) => mcp::write_failure(&mut out, failure)?,
+        Err(CallError::Unauthenticated(error)) => return Err(ResponseError::Http(error.into())),
+        Err(CallError::Rejected(reason)) => {
+            return Err(ResponseError::Http(ApiError::unavailable(reason)));
+        }
+        // The response may have begun as a stream, whose HTTP status has been sent.
+        Err(CallError::NotRecorded(error)) => {
+            return Err(RpcError::withheld(error.to_string()).into());
+        }
+    }
+    Ok(out)
+}

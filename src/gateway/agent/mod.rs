@@ -1,0 +1,211 @@
+//! An agent's or a Builder's endpoint: who may send to it, and what each message gets.
+
+mod batch;
+mod endpoint;
+mod message;
+
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use http::header::{self, CONTENT_TYPE, ORIGIN};
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use memchr::memmem::Finder;
+use tokio::sync::mpsc;
+
+use batch::handle_batch;
+pub use endpoint::Endpoint;
+use message::{Reply, Sender, handle_message, response_end};
+
+use super::WorkerContext;
+use super::detach::Detachable;
+use super::principal::Principal;
+use super::sse_response::with_events;
+use crate::config::Digest;
+use crate::http::gzip::{self, Gzipped};
+use crate::http::{
+    ApiError, Body, BufferPermit, JSON, RequestId, Response, bearer, json_response, parse_body,
+    read_request, respond,
+};
+use crate::json::Tape;
+use crate::mcp::{self, Message, Request, RpcError};
+use crate::tool::Agent;
+use crate::usage::model_usage::ModelUsage;
+
+/// Past this, progress is dropped until the caller has caught up.
+const MAX_UNSENT_EVENTS: usize = 16;
+const MAX_MODEL_USAGE_LEN: usize = 16 << 10;
+
+pub trait RequestBody: hyper::body::Body<Data = Bytes> + Unpin {}
+impl<B: hyper::body::Body<Data = Bytes> + Unpin> RequestBody for B {}
+
+pub async fn handle(
+    worker: &Arc<WorkerContext>,
+    endpoint: Endpoint,
+    id: RequestId,
+    request: &mut Parts,
+    body: impl RequestBody,
+) -> Response {
+    let reject = |error: ApiError| {
+        worker.stats.rejections.log(id, endpoint.id(), &error);
+        error.into_response()
+    };
+    // A page that DNS rebinding has pointed here has an Origin equal to its Host, so only an allow list is safe.
+    let origin = request.headers.remove(ORIGIN);
+    let is_allowed = |origin: &HeaderValue| worker.origins.iter().any(|allowed| origin == allowed);
+    if !origin.as_ref().is_none_or(is_allowed) {
+        return reject(ApiError::forbidden(
+            "this Origin is not allowed; the operator can allow it with --allow-origin",
+        ));
+    }
+    let mut response = if origin.is_some() && request.method == Method::OPTIONS {
+        preflight()
+    } else {
+        let result = post(worker, endpoint, id, request, body).await;
+        result.unwrap_or_else(reject)
+    };
+    if let Some(origin) = origin {
+        let headers = response.headers_mut();
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(
+            header::ACCESS_CONTROL_EXPOSE_HEADERS,
+            HeaderValue::from_static("*"),
+        );
+    }
+    response
+}
+
+fn preflight() -> Response {
+    let mut response = respond(StatusCode::NO_CONTENT, HeaderMap::new(), Body::default());
+    response.headers_mut().insert(
+        header::ACCESS_CONTROL_ALLOW_HEADERS,
+        HeaderValue::from_static("Authorization, *"),
+    );
+    response
+}
+
+async fn post(
+    worker: &Arc<WorkerContext>,
+    endpoint: Endpoint,
+    request_id: RequestId,
+    request: &mut Parts,
+    body: impl RequestBody,
+) -> Result<Response, ApiError> {
+    let key = bearer(&request.headers).map(Digest::of);
+    let agent = endpoint.authenticate(&worker.snapshots.load(), key)?;
+    if request.method != Method::POST {
+        return Err(ApiError::method_not_allowed("POST"));
+    }
+    agent.rate_limiter.take().map_err(ApiError::rate_limited)?;
+    // Also from a disabled agent, whose last conversations still cost something.
+    if let Endpoint::ComputeUsage(_) = endpoint {
+        return Box::pin(request_id.scope(record_model_usage(worker, &agent, body))).await;
+    }
+    if !agent.is_enabled {
+        return Err(ApiError::forbidden("this agent is disabled"));
+    }
+    let buffer_permit = worker.buffer_permit(&agent);
+    let body = read_request(body, worker.max_request_len, Some(&buffer_permit)).await?;
+    let headers = std::mem::take(&mut request.headers);
+
+    // A modern client cancels its call by hanging up. A legacy one does not.
+    let cancellable = mcp::declares_modern(&headers).then(Arc::default);
+    let may_stream = mentions_progress(&body) && mcp::accepts_events(&headers);
+    let (events, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
+    let sender = Sender {
+        worker: Arc::clone(worker),
+        principal: Principal {
+            agent: agent.id,
+            key,
+        },
+        agent,
+        request_id,
+        cancellable: cancellable.clone(),
+        events,
+    };
+    let work = handle_body(sender, headers, body, buffer_permit);
+    let work = Detachable::new(work, cancellable);
+    match receiver {
+        Some(events) => Box::pin(with_events(work, events)).await,
+        None => work.await,
+    }
+}
+
+/// Searching the bytes is cheaper than making a channel for every request.
+fn mentions_progress(body: &[u8]) -> bool {
+    static FINDER: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#""progressToken""#));
+    FINDER.find(body).is_some()
+}
+
+async fn record_model_usage(
+    worker: &WorkerContext,
+    agent: &Agent,
+    body: impl RequestBody,
+) -> Result<Response, ApiError> {
+    let body = read_request(body, MAX_MODEL_USAGE_LEN, None).await?;
+    let usage = ModelUsage::read(&parse_body(&body)?)?;
+    let stored = usage
+        .record(&worker.services.db, agent.workspace, agent.id)
+        .await?;
+    Ok(json_response(StatusCode::OK, &stored))
+}
+
+async fn handle_body(
+    mut sender: Sender,
+    headers: HeaderMap,
+    body: Bytes,
+    _buffer_permit: BufferPermit,
+) -> Result<Response, ApiError> {
+    let mut scratch = Vec::new();
+    let reply = match Tape::parse(&body, &mut scratch) {
+        Err(error) => Reply::error(&RpcError::unparseable(&error), None),
+        Ok(tape) if tape.root().is_array() => {
+            sender.events = None;
+            Box::pin(handle_batch(&sender, tape.root(), &headers)).await
+        }
+        Ok(tape) => {
+            let message = mcp::read_message(tape.root(), &headers);
+            if let Message::Request {
+                id,
+                request: Request::ListTools,
+            } = message
+                && let Some(list) = gzipped_list(&sender.worker, &sender.agent, &headers)
+            {
+                let body = list.followed_by(&response_end(id));
+                let mut response = respond(StatusCode::OK, headers, body);
+                response
+                    .headers_mut()
+                    .extend([(CONTENT_TYPE, JSON), gzip::ENCODED]);
+                return Ok(response);
+            }
+            handle_message(&sender, message, &headers).await?
+        }
+    };
+    let mut response = respond(reply.status, headers, reply.body);
+    if reply.status != StatusCode::ACCEPTED {
+        response.headers_mut().insert(CONTENT_TYPE, JSON);
+    }
+    Ok(response)
+}
+
+/// The first request for a large list starts its compression, and gets `None`.
+fn gzipped_list<'a>(
+    worker: &WorkerContext,
+    agent: &'a Arc<Agent>,
+    headers: &HeaderMap,
+) -> Option<&'a Gzipped> {
+    if agent.table.list.size() < gzip::MIN_LEN || !gzip::is_accepted(headers) {
+        return None;
+    }
+    let gzipped = agent.table.gzipped_list.get();
+    if gzipped.is_none() {
+        let agent = Arc::clone(agent);
+        worker.compressor.try_spawn(move || {
+            let table = &agent.table;
+            table
+                .gzipped_list
+                .get_or_init(|| Gzipped::of(table.list.pieces()));
+        });
+    }
+    gzipped
+}

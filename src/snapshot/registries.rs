@@ -1,0 +1,113 @@
+//! What outlives snapshots, such as limiters, accounts and sessions, and how a source is compiled against it.
+
+use std::sync::Arc;
+
+use sqlx::PgConnection;
+
+use crate::config::Diagnostic;
+use crate::providers::api::{self, Catalogs, ResolvedSource, StoredSource};
+use crate::providers::remote::{self, McpClient, SessionManagers, StoredServer};
+use crate::providers::{BuiltIn, UpstreamAuth};
+use crate::store::resources::{Kind, Resource};
+use crate::store::{Store, StoreError};
+use crate::tool::{ConcurrencyLimits, RateLimiters, Toolset};
+use crate::upstream::oauth::TokenStore;
+use crate::usage::Accounts;
+
+pub struct Registries {
+    pub store: Store,
+    pub catalogs: Catalogs,
+    pub token_store: TokenStore,
+    pub rate_limiters: RateLimiters,
+    pub concurrency: ConcurrencyLimits,
+    pub accounts: Arc<Accounts>,
+    pub mcp_sessions: SessionManagers,
+    pub built_in: Arc<BuiltIn>,
+    pub builder: Arc<Toolset>,
+}
+
+fn unreadable(diagnostic: Diagnostic) -> StoreError {
+    StoreError::Unreadable(diagnostic.to_string())
+}
+
+impl Registries {
+    /// An MCP server's credentials, with no limits on its calls.
+    pub async fn server_auth(
+        &self,
+        stored: &StoredServer,
+        db: &mut PgConnection,
+    ) -> Result<UpstreamAuth, StoreError> {
+        let scheme = stored.auth_scheme().map_err(unreadable)?;
+        let source = &stored.config.source;
+        UpstreamAuth::open(
+            stored.id,
+            stored.workspace,
+            source,
+            scheme,
+            &self.token_store,
+            db,
+        )
+        .await
+    }
+
+    pub(super) async fn toolset(
+        &self,
+        row: &Resource,
+        db: &mut PgConnection,
+    ) -> Result<Arc<Toolset>, StoreError> {
+        match row.kind {
+            Kind::McpServer => self.server_toolset(row, db).await,
+            _ => self.api_toolset(row, db).await,
+        }
+    }
+
+    async fn server_toolset(
+        &self,
+        row: &Resource,
+        db: &mut PgConnection,
+    ) -> Result<Arc<Toolset>, StoreError> {
+        let stored = StoredServer::read(row, &self.store.cipher)?;
+        let accepted = stored.load_accepted(&mut *db).await?.unwrap_or_default();
+        let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
+        let source = &stored.config.source;
+        let auth = self.server_auth(&stored, db).await?;
+        let auth = auth.limited(stored.id, source, &self.rate_limiters, &self.concurrency);
+        let client = McpClient::new(&stored, auth, &self.mcp_sessions)?;
+        Ok(remote::toolset(&stored, catalog, &client))
+    }
+
+    async fn api_toolset(
+        &self,
+        row: &Resource,
+        db: &mut PgConnection,
+    ) -> Result<Arc<Toolset>, StoreError> {
+        let stored = StoredSource::read(row, &self.store.cipher)?;
+        let catalog = self.catalogs.of(&mut *db, &stored).await?;
+        let resolved = ResolvedSource::new(&stored, &catalog).map_err(unreadable)?;
+        let StoredSource {
+            id,
+            workspace,
+            ref source,
+            ..
+        } = stored;
+        let auth = UpstreamAuth::open(
+            id,
+            workspace,
+            source,
+            resolved.auth_scheme,
+            &self.token_store,
+            db,
+        )
+        .await?;
+        if let Some(hazard) = &resolved.hazard {
+            tracing::error!(source = row.slug, %id, "a source's calls are refused: {hazard}");
+        }
+        let upstream = api::Upstream {
+            catalog,
+            targets: resolved.targets,
+            auth: auth.limited(id, source, &self.rate_limiters, &self.concurrency),
+            hazard: resolved.hazard,
+        };
+        Ok(api::toolset(&stored, upstream))
+    }
+}

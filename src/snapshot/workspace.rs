@@ -1,0 +1,148 @@
+//! A workspace's config as the reloader keeps it, and how its agents are compiled from that.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::registries::Registries;
+use crate::approvals::ApprovalSettings;
+use crate::config::{self, AgentId, Digest, NamePattern, Slug, WorkspaceId, WorkspaceSettings};
+use crate::store::resources::Kind;
+use crate::tool::{Agent, ToolTable, Toolset};
+use crate::usage::Payer;
+use crate::workspace::skills::Skill;
+
+/// Sources are listed in this key's order.
+pub type SourceKey = (Kind, Slug);
+
+#[derive(Default)]
+pub struct Workspace {
+    pub settings: WorkspaceSettings,
+    pub builder_keys: Box<[Digest]>,
+    pub skills: HashMap<Slug, Arc<Skill>>,
+    pub sources: BTreeMap<SourceKey, Arc<Toolset>>,
+    /// Every name that each MCP server's tools have had.
+    pub server_names: HashMap<Slug, Vec<String>>,
+    pub agents: HashMap<Uuid, StoredAgent>,
+}
+
+pub struct StoredAgent {
+    pub config: config::Agent,
+    pub keys: Box<[Digest]>,
+}
+
+impl Workspace {
+    /// The data APIs that it has enabled, and then its own sources.
+    pub fn all_sources(&self, data_apis: &imbl::HashMap<Slug, Arc<Toolset>>) -> Vec<Arc<Toolset>> {
+        let enabled = BTreeSet::from_iter(&self.settings.data_apis);
+        let enabled = enabled.into_iter().filter_map(|slug| data_apis.get(slug));
+        enabled.chain(self.sources.values()).cloned().collect()
+    }
+
+    /// The MCP servers' tools that a guard nearly names. `None` if it matches a tool, also one that has gone.
+    fn near_misses(
+        &self,
+        guard: &NamePattern,
+        sources: &[&Arc<Toolset>],
+    ) -> Option<Vec<NamePattern>> {
+        let current = sources.iter().flat_map(|source| source.names());
+        let former = self.server_names.values().flatten().map(String::as_str);
+        if current.chain(former).any(|name| guard.matches(name)) {
+            return None;
+        }
+        let servers = self
+            .sources
+            .iter()
+            .filter(|((kind, _), _)| *kind == Kind::McpServer);
+        Some(guard.near_misses(servers.flat_map(|(_, server)| server.names())))
+    }
+}
+
+pub struct AgentCompiler<'a> {
+    id: WorkspaceId,
+    workspace: &'a Workspace,
+    sources: Vec<&'a Arc<Toolset>>,
+    registries: &'a Registries,
+    /// By guard, since many agents have the same guards.
+    near_misses: HashMap<String, Option<Vec<NamePattern>>>,
+}
+
+impl<'a> AgentCompiler<'a> {
+    pub fn new(
+        id: WorkspaceId,
+        workspace: &'a Workspace,
+        sources: &'a [Arc<Toolset>],
+        registries: &'a Registries,
+    ) -> Self {
+        Self {
+            id,
+            workspace,
+            sources: sources.iter().collect(),
+            registries,
+            near_misses: HashMap::new(),
+        }
+    }
+
+    pub fn agent(&mut self, id: AgentId, stored: &StoredAgent) -> Arc<Agent> {
+        let workspace = self.workspace;
+        let mut config = stored.config.clone();
+        let mut seen = HashSet::new();
+        let skills = &mut config.code_execution.skills;
+        skills.retain(|slug| workspace.skills.contains_key(slug) && seen.insert(slug.clone()));
+        if !workspace.server_names.is_empty() {
+            config.cover_near_misses(|guard| {
+                let cached = self.near_misses.entry(guard.as_str().to_owned());
+                cached
+                    .or_insert_with(|| workspace.near_misses(guard, &self.sources))
+                    .clone()
+            });
+        }
+        let built_in = self.registries.built_in.of(&config, &workspace.settings);
+        let table = ToolTable::new(&config, &self.sources, &built_in);
+        self.assemble(id, &config, &stored.keys, table)
+    }
+
+    /// `None` if the workspace has no builder key.
+    pub fn builder(&self) -> Option<Arc<Agent>> {
+        let keys = &self.workspace.builder_keys;
+        if keys.is_empty() {
+            return None;
+        }
+        let config = config::Agent {
+            enabled: true,
+            ..config::Agent::default()
+        };
+        let table = ToolTable::of_builder(&self.sources, &self.registries.builder);
+        Some(self.assemble(AgentId(self.id.0), &config, keys, table))
+    }
+
+    fn assemble(
+        &self,
+        id: AgentId,
+        config: &config::Agent,
+        keys: &[Digest],
+        table: ToolTable,
+    ) -> Arc<Agent> {
+        let accounts = &self.registries.accounts;
+        let skills = config.code_execution.skills.iter();
+        let skills = skills.filter_map(|slug| self.workspace.skills.get(slug).cloned());
+        Arc::new(Agent {
+            id,
+            workspace: self.id,
+            keys: keys.into(),
+            is_enabled: config.enabled,
+            records_payloads: config.record_payloads,
+            rate_limiter: self.registries.rate_limiters.of(id.0, &config.rate()),
+            budget: config.budget,
+            account: accounts.of(Payer::Agent(id)),
+            workspace_account: accounts.of(Payer::Workspace(self.id)),
+            approvals: ApprovalSettings::of(config),
+            database: config.workspace_db,
+            files: config.files.clone(),
+            quotas: self.workspace.settings.quotas,
+            skills: skills.collect(),
+            table,
+        })
+    }
+}
