@@ -1,11 +1,11 @@
-//! Sends requests drawn at random from a deck, and checks each answer against that request's own.
+//! A load generator that sends requests chosen at random from a file, and checks each response's status and body.
 //!
-//! `pace ADDRESS DECK SECONDS CONNECTIONS RATE`. A rate of 0 is as fast as the server answers. At any other, each request
-//! has its time in a fixed schedule, and its latency counts from then even if it could not be sent: a server that
-//! stalls is charged for all the requests that it held back.
+//! `pace ADDRESS DECK SECONDS CONNECTIONS RATE`. A rate of 0 sends as fast as the server responds. At any other rate,
+//! each request has a time in a fixed schedule, and its latency counts from that time even if it was sent later. This
+//! avoids coordinated omission: a server's stall counts against every request that it delayed.
 //!
-//! A deck is a series of cards. A card is a line `STATUS BODY_CRC32 REQUEST_LENGTH`, and then the request. Each `~` in
-//! the request's first line is sent as a random letter.
+//! `DECK` is the file of requests. Each entry is a line `STATUS BODY_CRC32 REQUEST_LENGTH`, followed by the request.
+//! Each `~` in the request line is sent as a random letter.
 
 use std::error::Error;
 use std::io::{BufRead, Read, Write};
@@ -15,168 +15,207 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 
-type Outcome<T> = Result<T, Box<dyn Error>>;
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const PATIENCE: Duration = Duration::from_secs(15);
-/// Requests fall due together this often. A timer for each would cost more than the request.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Scheduled times are rounded down to a multiple of this, because a timer for each request would cost more than the
+/// request.
 const TICK: Duration = Duration::from_micros(500);
+const READ_LEN: usize = 64 << 10;
 
-struct Card<'a> {
-    status: u16,
-    checksum: u32,
+/// A request, and the response that is expected for it.
+struct Exchange<'a> {
     request: &'a [u8],
+    status: u16,
+    body_crc32: u32,
 }
 
-fn cards(mut deck: &[u8]) -> Outcome<Vec<Card<'_>>> {
-    let (mut cards, mut line) = (Vec::new(), String::new());
-    while deck.read_line(&mut line)? > 0 {
-        let [status, checksum, len] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+fn parse_exchanges(mut input: &[u8]) -> Result<Vec<Exchange<'_>>> {
+    let mut exchanges = Vec::new();
+    let mut line = String::new();
+    while input.read_line(&mut line)? > 0 {
+        let [status, body_crc32, len] = line.split_whitespace().collect::<Vec<_>>()[..] else {
             return Err(format!("not a card: {line}").into());
         };
-        let request = deck
+        let request = input
             .split_off(..len.parse()?)
             .ok_or("the deck is cut short")?;
-        cards.push(Card {
-            status: status.parse()?,
-            checksum: checksum.parse()?,
+        exchanges.push(Exchange {
             request,
+            status: status.parse()?,
+            body_crc32: body_crc32.parse()?,
         });
         line.clear();
     }
-    Ok(cards)
+    Ok(exchanges)
 }
 
-struct Line<'a> {
+struct Connection<'a> {
     stream: TcpStream,
     buffer: Vec<u8>,
     filled: usize,
-    /// The card that is being answered, and when it was due.
-    awaited: Option<(&'a Card<'a>, Instant)>,
+    /// The exchange whose response is awaited, and the time at which its request was due.
+    in_flight: Option<(&'a Exchange<'a>, Instant)>,
 }
 
-impl<'a> Line<'a> {
-    fn send(
-        &mut self,
-        card: &'a Card<'a>,
-        due: Instant,
-        random: &mut fastrand::Rng,
-    ) -> Outcome<()> {
-        let mut request = card.request.to_vec();
-        let blanks = request
-            .iter_mut()
-            .take_while(|byte| **byte != b'\r')
-            .filter(|byte| **byte == b'~');
-        blanks.for_each(|byte| *byte = random.lowercase() as u8);
-        self.awaited = Some((card, due));
-        Ok(self.stream.write_all(&request)?)
+impl<'a> Connection<'a> {
+    fn open(address: &str) -> Result<Self> {
+        let stream = TcpStream::connect(address)?;
+        stream.set_nodelay(true)?;
+        Ok(Self {
+            stream,
+            buffer: Vec::new(),
+            filled: 0,
+            in_flight: None,
+        })
     }
 
-    /// Reads once, and gives the latency if that ended the answer.
-    fn receive(&mut self) -> Outcome<Option<Duration>> {
-        self.buffer
-            .resize(self.buffer.len().max(self.filled + (64 << 10)), 0);
+    fn is_idle(&self) -> bool {
+        self.in_flight.is_none()
+    }
+
+    fn send(
+        &mut self,
+        exchange: &'a Exchange<'a>,
+        due: Instant,
+        random: &mut fastrand::Rng,
+    ) -> Result<()> {
+        let mut request = exchange.request.to_vec();
+        for byte in request.iter_mut().take_while(|byte| **byte != b'\r') {
+            if *byte == b'~' {
+                *byte = random.lowercase() as u8;
+            }
+        }
+        self.in_flight = Some((exchange, due));
+        self.stream.write_all(&request)?;
+        Ok(())
+    }
+
+    /// Reads once, and returns the latency if that completed the response.
+    fn receive(&mut self) -> Result<Option<Duration>> {
+        if self.buffer.len() < self.filled + READ_LEN {
+            self.buffer.resize(self.filled + READ_LEN, 0);
+        }
         match self.stream.read(&mut self.buffer[self.filled..])? {
             0 => return Err("the server closed a connection".into()),
             len => self.filled += len,
         }
-        let (card, due) = self.awaited.ok_or("an answer came unasked")?;
+        let (exchange, due) = self.in_flight.ok_or("an answer came unasked")?;
         let mut headers = [httparse::EMPTY_HEADER; 24];
         let mut head = httparse::Response::new(&mut headers);
-        let httparse::Status::Complete(start) = head.parse(&self.buffer[..self.filled])? else {
+        let httparse::Status::Complete(body_start) = head.parse(&self.buffer[..self.filled])?
+        else {
             return Ok(None);
         };
-        let stated = head
-            .headers
-            .iter()
-            .find(|header| header.name.eq_ignore_ascii_case("content-length"));
-        let len: usize = stated
-            .map_or(Ok("0"), |header| str::from_utf8(header.value))?
-            .parse()?;
-        let body = &self.buffer[start..self.filled];
-        if body.len() < len {
+        let body = &self.buffer[body_start..self.filled];
+        if body.len() < content_length(head.headers)? {
             return Ok(None);
         }
-        if head.code != Some(card.status) || crc32fast::hash(body) != card.checksum {
-            let answer = String::from_utf8_lossy(&self.buffer[..self.filled.min(start + 400)]);
-            return Err(format!("a wrong answer: {answer}").into());
+        if head.code != Some(exchange.status) || crc32fast::hash(body) != exchange.body_crc32 {
+            let response =
+                String::from_utf8_lossy(&self.buffer[..self.filled.min(body_start + 400)]);
+            return Err(format!("a wrong answer: {response}").into());
         }
-        (self.filled, self.awaited) = (0, None);
+        self.filled = 0;
+        self.in_flight = None;
         Ok(Some(due.elapsed()))
     }
 }
 
-fn main() -> Outcome<()> {
-    let [_, address, deck, seconds, connections, rate] = &std::env::args().collect::<Vec<_>>()[..]
-    else {
+fn content_length(headers: &[httparse::Header<'_>]) -> Result<usize> {
+    for header in headers {
+        if header.name.eq_ignore_ascii_case("content-length") {
+            return Ok(str::from_utf8(header.value)?.parse()?);
+        }
+    }
+    Ok(0)
+}
+
+struct Schedule {
+    start: Instant,
+    duration: Duration,
+    /// Requests per second, or 0 for no limit.
+    rate: f64,
+}
+
+impl Schedule {
+    /// Returns when the next request is due after `sent` requests, or `None` if that is past the end of the run.
+    fn next_due(&self, sent: u32) -> Option<Instant> {
+        let offset = if self.rate > 0.0 {
+            let ticks = f64::from(sent) / self.rate / TICK.as_secs_f64();
+            TICK * ticks as u32
+        } else {
+            self.start.elapsed()
+        };
+        (offset < self.duration).then(|| self.start + offset)
+    }
+}
+
+fn main() -> Result<()> {
+    let args: Vec<_> = std::env::args().collect();
+    let [_, address, requests_path, seconds, connection_count, rate] = &args[..] else {
         return Err("usage: pace ADDRESS DECK SECONDS CONNECTIONS RATE".into());
     };
-    let (deck, span, rate) = (
-        std::fs::read(deck)?,
-        Duration::from_secs_f64(seconds.parse()?),
-        rate.parse::<f64>()?,
-    );
-    let (cards, mut lines) = (cards(&deck)?, Vec::new());
-    for _ in 0..connections.parse()? {
-        let stream = TcpStream::connect(address)?;
-        stream.set_nodelay(true)?;
-        lines.push(Line {
-            stream,
-            buffer: Vec::new(),
-            filled: 0,
-            awaited: None,
-        });
+    let requests_file = std::fs::read(requests_path)?;
+    let duration = Duration::from_secs_f64(seconds.parse()?);
+    let rate = rate.parse()?;
+    let exchanges = parse_exchanges(&requests_file)?;
+    let mut connections = Vec::new();
+    for _ in 0..connection_count.parse()? {
+        connections.push(Connection::open(address)?);
     }
-    // For the server to accept them.
+    // Let the server accept the connections before the measurement starts.
     std::thread::sleep(Duration::from_millis(100));
     // By default, the kernel ends a wait up to 50 µs late.
     nix::sys::prctl::set_timerslack(1)?;
 
-    let (mut random, mut latencies, mut sent, start) =
-        (fastrand::Rng::with_seed(1), Vec::new(), 0, Instant::now());
-    let next_due = |sent: u32| {
-        let on_schedule = || TICK * (f64::from(sent) / rate / TICK.as_secs_f64()) as u32;
-        let offset = if rate > 0.0 {
-            on_schedule()
-        } else {
-            start.elapsed()
-        };
-        (offset < span).then(|| start + offset)
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut latencies = Vec::new();
+    let mut sent = 0;
+    let schedule = Schedule {
+        start: Instant::now(),
+        duration,
+        rate,
     };
     loop {
-        for line in lines.iter_mut().filter(|line| line.awaited.is_none()) {
-            let Some(due) = next_due(sent).filter(|due| *due <= Instant::now()) else {
+        for connection in connections
+            .iter_mut()
+            .filter(|connection| connection.is_idle())
+        {
+            let Some(due) = schedule.next_due(sent).filter(|due| *due <= Instant::now()) else {
                 break;
             };
-            line.send(&cards[random.usize(..cards.len())], due, &mut random)?;
+            let exchange = &exchanges[random.usize(..exchanges.len())];
+            connection.send(exchange, due, &mut random)?;
             sent += 1;
         }
-        let has_free = lines.iter().any(|line| line.awaited.is_none());
-        let mut busy: Vec<_> = lines
+        let has_idle = connections.iter().any(Connection::is_idle);
+        let mut busy: Vec<_> = connections
             .iter_mut()
-            .filter(|line| line.awaited.is_some())
+            .filter(|connection| !connection.is_idle())
             .collect();
-        let wait = match next_due(sent) {
+        let timeout = match schedule.next_due(sent) {
             None if busy.is_empty() => break,
-            Some(due) if has_free => due.saturating_duration_since(Instant::now()),
-            _ => PATIENCE,
+            Some(due) if has_idle => due.saturating_duration_since(Instant::now()),
+            _ => RESPONSE_TIMEOUT,
         };
-        let mut polled: Vec<_> = busy
+        let mut poll_fds: Vec<_> = busy
             .iter()
-            .map(|line| PollFd::new(line.stream.as_fd(), PollFlags::POLLIN))
+            .map(|connection| PollFd::new(connection.stream.as_fd(), PollFlags::POLLIN))
             .collect();
-        if ppoll(&mut polled, Some(wait.into()), None)? == 0 && wait == PATIENCE {
+        let ready_count = ppoll(&mut poll_fds, Some(timeout.into()), None)?;
+        if ready_count == 0 && timeout == RESPONSE_TIMEOUT {
             return Err("requests went unanswered".into());
         }
-        let ready: Vec<_> = polled
-            .iter()
-            .map(|line| line.any() != Some(false))
-            .collect();
-        for (line, _) in busy.iter_mut().zip(ready).filter(|(_, is_ready)| *is_ready) {
-            latencies.extend(line.receive()?);
+        let ready: Vec<_> = poll_fds.iter().map(|fd| fd.any() != Some(false)).collect();
+        for (connection, is_ready) in busy.iter_mut().zip(ready) {
+            if is_ready && let Some(latency) = connection.receive()? {
+                latencies.push(latency);
+            }
         }
     }
 
-    let seconds = start.elapsed().as_secs_f64();
+    let seconds = schedule.start.elapsed().as_secs_f64();
     latencies.sort_unstable();
     let last = latencies.len().checked_sub(1).ok_or("no request was due")?;
     let [p50, p99, max] =

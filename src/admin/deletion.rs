@@ -6,7 +6,7 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use super::access::missing;
-use super::apply::check_disabled;
+use super::apply::data_api_in_use;
 use super::data_counts::DataCounts;
 use super::view::ResourceView;
 use super::{Admin, Caller, Query, Request};
@@ -55,10 +55,10 @@ impl Admin {
         let mut edit = ConfigTransaction::begin(self.store(), request.caller.actor()).await?;
         let id = match collection.find(edit.db(), name).await? {
             Some(row) => {
-                if row.kind == Kind::DataApi {
-                    check_disabled(&mut edit, &row.slug)
-                        .await?
-                        .map_err(ApiError::conflict)?;
+                if row.kind == Kind::DataApi
+                    && let Some(reason) = data_api_in_use(&mut edit, &row.slug).await?
+                {
+                    return Err(ApiError::conflict(reason));
                 }
                 edit.delete(std::slice::from_ref(&row)).await?;
                 row.id

@@ -1,4 +1,4 @@
-//! The commands that list and decide what waits for a person.
+//! The commands that list, show and decide cases: approvals, escalations, config requests and proposals.
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
@@ -13,7 +13,7 @@ use crate::config::Slug;
 use crate::json::to_yaml;
 
 #[derive(Args)]
-pub struct Scope<C: Subcommand> {
+pub struct CaseCommand<C: Subcommand> {
     #[command(subcommand)]
     command: C,
     /// The workspace (required)
@@ -79,7 +79,7 @@ pub enum Action {
 impl From<Approval> for Action {
     fn from(command: Approval) -> Self {
         match command {
-            Approval::ReadCommand(look) => Self::ReadCommand(look),
+            Approval::ReadCommand(command) => Self::ReadCommand(command),
             Approval::Approve(decision) => Self::Decide("approve", decision),
             Approval::Deny(decision) => Self::Decide("deny", decision),
         }
@@ -89,7 +89,7 @@ impl From<Approval> for Action {
 impl From<Escalation> for Action {
     fn from(command: Escalation) -> Self {
         match command {
-            Escalation::ReadCommand(look) => Self::ReadCommand(look),
+            Escalation::ReadCommand(command) => Self::ReadCommand(command),
             Escalation::Answer { id, answer } => Self::Decide(
                 "answer",
                 Decision {
@@ -104,57 +104,56 @@ impl From<Escalation> for Action {
 impl From<Review> for Action {
     fn from(command: Review) -> Self {
         match command {
-            Review::ReadCommand(look) => Self::ReadCommand(look),
+            Review::ReadCommand(command) => Self::ReadCommand(command),
             Review::Accept(decision) => Self::Decide("accept", decision),
             Review::Reject(decision) => Self::Decide("reject", decision),
         }
     }
 }
 
-impl<C: Subcommand + Into<Action>> Scope<C> {
-    pub async fn run(self, topic: CaseKind) -> anyhow::Result<()> {
+impl<C: Subcommand + Into<Action>> CaseCommand<C> {
+    pub async fn run(self, kind: CaseKind) -> anyhow::Result<()> {
         let workspace = self
             .workspace
             .context("name the workspace, with --workspace or TOOLGATE_WORKSPACE")?;
-        let (server, path) = (
-            self.server,
-            format!("workspaces/{workspace}/{}", topic.section()),
-        );
-        print(&printable(&match self.command.into() {
+        let server = self.server;
+        let path = format!("workspaces/{workspace}/{}", kind.section());
+        let output = match self.command.into() {
             Action::ReadCommand(ReadCommand::List { status }) => {
-                let status = if status.as_str() == "all" {
-                    ""
-                } else {
-                    status.as_str()
+                let status = match status.as_str() {
+                    "all" => "",
+                    status => status,
                 };
-                // One line each, so that an agent's words cannot pass for another row.
-                let row = |[id, created, status, summary]: [&str; 4]| {
-                    format!(
-                        "{id:36}  {created:19.19}  {status:8}  {}\n",
-                        summary.replace('\n', " ")
-                    )
-                };
-                let cases = server.items(&format!("{path}?status={status}&")).await?;
-                let rows = cases.iter().map(|case| {
-                    row(["id", "created_at", "status", "summary"].map(|field| text(&case[field])))
-                });
-                row(["ID", "CREATED (UTC)", "STATUS", "SUMMARY"]) + &rows.collect::<String>()
+                let cases = server.list_all(&format!("{path}?status={status}&")).await?;
+                table(&cases)
             }
-            Action::ReadCommand(ReadCommand::Show { id }) => to_yaml(
-                &server
-                    .send(Method::GET, &format!("{path}/{id}"), &Value::Null)
-                    .await?,
-            ),
-            Action::Decide(verb, Decision { id, reason }) => {
+            Action::ReadCommand(ReadCommand::Show { id }) => {
                 let case = server
-                    .send(
-                        Method::POST,
-                        &format!("{path}/{id}/{verb}"),
-                        &json!({topic.reply_name(): reason}),
-                    )
+                    .send(Method::GET, &format!("{path}/{id}"), &Value::Null)
+                    .await?;
+                to_yaml(&case)
+            }
+            Action::Decide(verb, Decision { id, reason }) => {
+                let body = json!({kind.reply_name(): reason});
+                let case = server
+                    .send(Method::POST, &format!("{path}/{id}/{verb}"), &body)
                     .await?;
                 format!("{} {id}\n", text(&case["status"]))
             }
-        }))
+        };
+        print(&printable(&output))
     }
+}
+
+fn table(cases: &[Value]) -> String {
+    let row = |[id, created, status, summary]: [&str; 4]| {
+        // An agent writes the summary, and could forge another row with a newline.
+        let summary = summary.replace('\n', " ");
+        format!("{id:36}  {created:19.19}  {status:8}  {summary}\n")
+    };
+    let mut out = row(["ID", "CREATED (UTC)", "STATUS", "SUMMARY"]);
+    for case in cases {
+        out += &row(["id", "created_at", "status", "summary"].map(|field| text(&case[field])));
+    }
+    out
 }

@@ -1,4 +1,4 @@
-//! Reads a config file, and puts the content of each `{file: ...}` and `{env: ...}` in its place.
+//! Reads a config file, and replaces each `{file: ...}` and `{env: ...}` reference with its content.
 //!
 //! That happens here and never in the server, where it would let a tenant read the server's files and environment.
 
@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
-use serde_json::{Value, json};
+use serde_json::Value;
 use url::Url;
 
 use crate::admin::apply::check_offline;
@@ -21,22 +21,35 @@ pub struct ConfigFile {
     text: String,
 }
 
+pub struct LoadedConfig {
+    pub file: ConfigFile,
+    /// The file's content, with its `{file: ...}` and `{env: ...}` references resolved.
+    pub document: Value,
+    pub config: Config,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
 impl ConfigFile {
-    /// Gives the document to send to a server. If reading it finds a mistake, the error lists every one that can be
+    /// Returns the document to send to a server. If loading it yields a diagnostic, the error lists all that can be
     /// found offline.
     pub fn read(path: &Path) -> anyhow::Result<(Self, Value)> {
-        let (file, document, config, mut problems) = Self::load(path)?;
-        if problems.is_empty() {
+        let LoadedConfig {
+            file,
+            document,
+            config,
+            mut diagnostics,
+        } = Self::load(path)?;
+        if diagnostics.is_empty() {
             return Ok((file, document));
         }
         let checked = tokio::task::block_in_place(|| {
             tokio::runtime::Handle::current().block_on(check_offline(&config))
         });
-        problems.extend(checked.diagnostics);
-        Err(file.refusal(&problems, ""))
+        diagnostics.extend(checked.diagnostics);
+        Err(file.to_error(&diagnostics, ""))
     }
 
-    pub fn load(path: &Path) -> anyhow::Result<(Self, Value, Config, Vec<Diagnostic>)> {
+    pub fn load(path: &Path) -> anyhow::Result<LoadedConfig> {
         let text = read_text(path, MAX_FILE_LEN).map_err(anyhow::Error::msg)?;
         let mut document =
             read_document(&text, DuplicateKeys::Refused).map_err(|error| match error.position {
@@ -54,64 +67,61 @@ impl ConfigFile {
         }
         let mut resolver = Resolver {
             folder: path.parent().unwrap_or(Path::new("")),
-            problems: Vec::new(),
+            diagnostics: Vec::new(),
         };
-        resolver.config(&mut document);
-        let mut problems = resolver.problems;
-        let (config, more) = Reader::read::<Config>(&document, "");
-        // What could not be resolved is reported once.
-        let more: Vec<_> = more
-            .into_iter()
-            .filter(|found| {
-                !problems
-                    .iter()
-                    .any(|known| found.path.starts_with(&known.path))
-            })
-            .collect();
-        problems.extend(more);
-        Ok((
-            Self {
+        resolver.resolve_config(&mut document);
+        let mut diagnostics = resolver.diagnostics;
+        let (config, mut schema_diagnostics) = Reader::read::<Config>(&document, "");
+        // An unresolved reference also has the wrong type. Report only the first of the two.
+        schema_diagnostics.retain(|found| {
+            !diagnostics
+                .iter()
+                .any(|unresolved| found.path.starts_with(&unresolved.path))
+        });
+        diagnostics.extend(schema_diagnostics);
+        Ok(LoadedConfig {
+            file: Self {
                 path: path.to_owned(),
                 text,
             },
             document,
-            config.unwrap_or_default(),
-            problems,
-        ))
+            config: config.unwrap_or_default(),
+            diagnostics,
+        })
     }
 
-    /// Each problem with its file, line and key, in the file's order; or `otherwise`, if there are none.
-    pub fn refusal(&self, problems: &[Diagnostic], otherwise: &str) -> anyhow::Error {
-        let positions = locate(
-            &self.text,
-            &Vec::from_iter(problems.iter().map(|problem| problem.path.as_str())),
-        );
-        let mut lines: Vec<_> = positions
-            .into_iter()
-            .map(|at| at.map_or((1, 1), |at| (at.line, at.column)))
-            .zip(problems)
+    /// Returns an error that lists the diagnostics with their positions, in file order. If there are none, its message
+    /// is `fallback`.
+    pub fn to_error(&self, diagnostics: &[Diagnostic], fallback: &str) -> anyhow::Error {
+        let paths: Vec<_> = diagnostics
+            .iter()
+            .map(|diagnostic| diagnostic.path.as_str())
             .collect();
-        lines.sort_by_key(|(at, _)| *at);
-        let lines = lines.iter().map(|((line, column), problem)| {
-            format!("\n{}:{line}:{column}: {problem}", self.path.display())
-        });
-        let message = match problems.len() {
-            0 => otherwise.to_owned(),
-            1 => format!("the config has a mistake{}", lines.collect::<String>()),
-            count => format!(
-                "the config has {count} mistakes{}",
-                lines.collect::<String>()
-            ),
+        let mut located: Vec<_> = locate(&self.text, &paths)
+            .into_iter()
+            .map(|position| position.map_or((1, 1), |position| (position.line, position.column)))
+            .zip(diagnostics)
+            .collect();
+        located.sort_by_key(|(position, _)| *position);
+
+        let mut message = match diagnostics.len() {
+            0 => fallback.to_owned(),
+            1 => "the config has a mistake".to_owned(),
+            count => format!("the config has {count} mistakes"),
         };
+        for ((line, column), diagnostic) in located {
+            message += &format!("\n{}:{line}:{column}: {diagnostic}", self.path.display());
+        }
         anyhow!(super::printable(&message))
     }
 }
 
 struct Resolver<'a> {
     folder: &'a Path,
-    problems: Vec<Diagnostic>,
+    diagnostics: Vec<Diagnostic>,
 }
 
+/// Returns the path and value of each member of the object `parent[key]`.
 fn entries<'v>(
     parent: &'v mut Value,
     path: &str,
@@ -127,74 +137,75 @@ fn entries<'v>(
 }
 
 impl Resolver<'_> {
-    fn config(&mut self, config: &mut Value) {
-        entries(config, "", "data_apis").for_each(|(path, source)| self.source(&path, source));
+    fn resolve_config(&mut self, config: &mut Value) {
+        for (path, source) in entries(config, "", "data_apis") {
+            self.resolve_source(&path, source);
+        }
         for (path, workspace) in entries(config, "", "workspaces") {
             for section in ["connections", "mcp_servers"] {
-                entries(workspace, &path, section)
-                    .for_each(|(path, source)| self.source(&path, source));
+                for (path, source) in entries(workspace, &path, section) {
+                    self.resolve_source(&path, source);
+                }
             }
             for (path, skill) in entries(workspace, &path, "skills") {
-                let Some(source) = skill.get_mut("source") else {
-                    continue;
-                };
-                let text = only(source, "file")
-                    .map(|file| Ok(json!(read_text(&self.folder.join(file), MAX_FILE_LEN)?)));
-                self.put(source, member_path(&path, "source"), text);
+                if let Some(source) = skill.get_mut("source")
+                    && let Some(file) = reference(source, "file")
+                {
+                    let text = read_text(&self.folder.join(file), MAX_FILE_LEN);
+                    self.substitute(
+                        source,
+                        member_path(&path, "source"),
+                        text.map(Value::String),
+                    );
+                }
             }
             for (path, webhook) in entries(workspace, &path, "webhooks") {
-                ["url", "secret"]
-                    .into_iter()
-                    .for_each(|key| self.secret(&path, webhook, key));
+                self.resolve_secret(&path, webhook, "url");
+                self.resolve_secret(&path, webhook, "secret");
             }
         }
     }
 
-    fn source(&mut self, path: &str, source: &mut Value) {
-        if let Some(spec) = source.get_mut("openapi") {
-            let text = only(spec, "file").map(|file| read_spec_file(&self.folder.join(file)));
-            self.put(
-                spec,
-                format!("{path}.openapi"),
-                text.map(|text| Ok(Value::from_iter([("text", text?)]))),
-            );
+    fn resolve_source(&mut self, path: &str, source: &mut Value) {
+        if let Some(spec) = source.get_mut("openapi")
+            && let Some(file) = reference(spec, "file")
+        {
+            let text = read_spec_file(&self.folder.join(file));
+            let inline_spec = text.map(|text| Value::from_iter([("text", text)]));
+            self.substitute(spec, format!("{path}.openapi"), inline_spec);
         }
         if let Some(auth) = source.get_mut("auth") {
-            self.secret(&member_path(path, "auth"), auth, "secret");
+            self.resolve_secret(&member_path(path, "auth"), auth, "secret");
         }
-        entries(source, path, "headers")
-            .for_each(|(path, header)| self.secret(&path, header, "secret"));
+        for (path, header) in entries(source, path, "headers") {
+            self.resolve_secret(&path, header, "secret");
+        }
     }
 
-    fn secret(&mut self, path: &str, owner: &mut Value, key: &str) {
+    fn resolve_secret(&mut self, path: &str, owner: &mut Value, key: &str) {
         let Some(secret) = owner.get_mut(key) else {
             return;
         };
-        let variable = |name| {
+        let text = if let Some(name) = reference(secret, "env") {
             std::env::var(name).map_err(|_| format!("the environment variable {name} is not set"))
+        } else if let Some(file) = reference(secret, "file") {
+            read_text(&self.folder.join(file), 1 << 20)
+        } else {
+            return;
         };
-        let file = |name| read_text(&self.folder.join(name), 1 << 20);
-        let text = only(secret, "env")
-            .map(variable)
-            .or_else(|| only(secret, "file").map(file));
-        self.put(
-            secret,
-            member_path(path, key),
-            text.map(|text| Ok(json!(text?))),
-        );
+        self.substitute(secret, member_path(path, key), text.map(Value::String));
     }
 
-    fn put(&mut self, place: &mut Value, path: String, resolved: Option<Result<Value, String>>) {
+    fn substitute(&mut self, target: &mut Value, path: String, resolved: Result<Value, String>) {
         match resolved {
-            Some(Ok(value)) => *place = value,
-            Some(Err(message)) => self.problems.push(Diagnostic::new(path, message)),
-            None => {}
+            Ok(value) => *target = value,
+            Err(message) => self.diagnostics.push(Diagnostic::new(path, message)),
         }
     }
 }
 
-/// The text of `{key: text}`.
-fn only<'v>(value: &'v Value, key: &str) -> Option<&'v str> {
+/// Returns `text` if `value` is exactly `{key: text}`.
+fn reference<'v>(value: &'v Value, key: &str) -> Option<&'v str> {
     value
         .as_object()
         .filter(|members| members.len() == 1)?
@@ -219,10 +230,10 @@ fn read_text(path: &Path, limit: usize) -> Result<String, String> {
     }
 }
 
-/// The file's own text, unless it refers to other local files, which are then bundled with it.
+/// Returns the text of an OpenAPI spec, bundled with any other local files that it refers to.
 pub fn read_spec_file(path: &Path) -> Result<String, String> {
     let text = read_text(path, MAX_SPEC_LEN)?;
-    // Whoever compiles the spec parses it, so that is done here only if some reference may leave the file.
+    // The spec is parsed again when it is compiled, so parse it here only if a `$ref` may point to another file.
     let is_local = |(at, _)| {
         text[at..]["$ref".len()..]
             .trim_start_matches(['"', '\'', ':', ' '])
@@ -239,23 +250,30 @@ pub fn read_spec_file(path: &Path) -> Result<String, String> {
     else {
         return Ok(text);
     };
-    let mut budget = MAX_SPEC_LEN;
+    let mut remaining_len = MAX_SPEC_LEN;
     let is_bundled = bundle(&mut root, &location, |file| {
-        // A vendor's spec must not be able to pull in, say, a key file, so only spec files are read.
-        let is_spec = |end: &std::ffi::OsStr| {
-            ["json", "yaml", "yml"]
-                .iter()
-                .any(|known| end.eq_ignore_ascii_case(known))
-        };
-        let path = file
-            .to_file_path()
-            .ok()
-            .filter(|path| path.extension().is_some_and(is_spec))?;
-        let part = read_text(&path, budget).and_then(|text| {
-            budget = budget.saturating_sub(text.len());
+        let path = file.to_file_path().ok()?;
+        // A vendor's spec must not be able to include other files, such as a private key.
+        if !has_spec_extension(&path) {
+            return None;
+        }
+        let part = read_text(&path, remaining_len).and_then(|text| {
+            remaining_len = remaining_len.saturating_sub(text.len());
             read_spec(&text).map_err(|error| format!("{}: {error}", path.display()))
         });
-        part.map_err(|cause| super::warn(&cause)).ok()
+        if let Err(cause) = &part {
+            super::warn(cause);
+        }
+        part.ok()
     });
     Ok(if is_bundled { root.to_string() } else { text })
+}
+
+fn has_spec_extension(path: &Path) -> bool {
+    let Some(extension) = path.extension() else {
+        return false;
+    };
+    ["json", "yaml", "yml"]
+        .iter()
+        .any(|known| extension.eq_ignore_ascii_case(known))
 }

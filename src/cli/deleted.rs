@@ -1,12 +1,12 @@
-//! `toolgate deleted`: what can still be restored.
+//! `toolgate deleted`: lists, restores and erases deleted resources.
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::Value;
 
-use super::remote::{Server, text};
-use super::{print, warn};
+use super::print;
+use super::remote::{Server, print_warnings, text};
 use crate::config::Slug;
 
 #[derive(Args)]
@@ -38,41 +38,38 @@ enum Action {
 
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
-        let within = self
+        let path_prefix = self
             .workspace
             .map(|workspace| format!("workspaces/{workspace}/"))
             .unwrap_or_default();
-        let items = self.server.items(&format!("{within}deleted?")).await?;
-        let (name, method, ending, done) = match self.action {
+        let items = self
+            .server
+            .list_all(&format!("{path_prefix}deleted?"))
+            .await?;
+        let (name, method, path_suffix, past_tense) = match self.action {
             Action::List => return print(&table(&items)),
             Action::Restore { name } => (name, Method::POST, "/restore", "restored"),
             Action::Purge { name } => (name, Method::DELETE, "?purge", "erased"),
         };
-        // By its id, so that nothing which is served under the same slug can be taken for it.
         let item = items
             .iter()
             .find(|item| item["id"] == name || item["slug"] == name);
-        let hint = if within.is_empty() {
+        let hint = if path_prefix.is_empty() {
             "; for an agent or a list of leads, give --workspace"
         } else {
             ""
         };
         let item = item.with_context(|| format!("there is no deleted `{name}`{hint}"))?;
-        let (collection, id) = (text(&item["collection"]), text(&item["id"]));
-        let answer = self
-            .server
-            .send(
-                method,
-                &format!("{within}{collection}/{id}{ending}"),
-                &Value::Null,
-            )
-            .await?;
-        answer["warnings"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .for_each(|warning| warn(text(warning)));
-        print(&format!("{done} {collection}/{}\n", text(&item["slug"])))
+        let collection = text(&item["collection"]);
+        // The request uses the id, because a live resource may have the same slug.
+        let id = text(&item["id"]);
+        let path = format!("{path_prefix}{collection}/{id}{path_suffix}");
+        let response = self.server.send(method, &path, &Value::Null).await?;
+        print_warnings(&response);
+        print(&format!(
+            "{past_tense} {collection}/{}\n",
+            text(&item["slug"])
+        ))
     }
 }
 
@@ -80,8 +77,10 @@ fn table(items: &[Value]) -> String {
     let row = |[id, until, collection, slug]: [&str; 4]| {
         format!("{id:36}  {until:19.19}  {collection:10}  {slug}\n")
     };
-    let rows = items.iter().map(|item| {
-        row(["id", "restorable_until", "collection", "slug"].map(|field| text(&item[field])))
-    });
-    row(["ID", "KEPT UNTIL (UTC)", "AMONG", "SLUG"]) + &rows.collect::<String>()
+    let mut out = row(["ID", "KEPT UNTIL (UTC)", "AMONG", "SLUG"]);
+    for item in items {
+        out +=
+            &row(["id", "restorable_until", "collection", "slug"].map(|field| text(&item[field])));
+    }
+    out
 }

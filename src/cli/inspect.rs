@@ -1,12 +1,11 @@
 //! The offline commands: `check` and `openapi`.
 
-use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Context, anyhow};
 
-use super::config_file::{ConfigFile, read_spec_file};
+use super::config_file::{ConfigFile, LoadedConfig, read_spec_file};
 use super::{print, printable, warn};
 use crate::admin::apply::check_offline;
 use crate::config::{Slug, SourceKind};
@@ -14,36 +13,35 @@ use crate::openapi::{Catalog, CompileOptions};
 use crate::tool::tokens_in;
 
 pub async fn check(path: &Path) -> anyhow::Result<()> {
-    let (file, _, config, mut problems) = ConfigFile::load(path)?;
+    let LoadedConfig {
+        file,
+        config,
+        mut diagnostics,
+        ..
+    } = ConfigFile::load(path)?;
     let checked = check_offline(&config).await;
-    problems.extend(checked.diagnostics);
-    if !problems.is_empty() {
-        return Err(file.refusal(&problems, ""));
+    diagnostics.extend(checked.diagnostics);
+    if !diagnostics.is_empty() {
+        return Err(file.to_error(&diagnostics, ""));
     }
-    checked.warnings.iter().for_each(|warning| warn(warning));
-    let mut counts = [config.data_apis.len(), config.workspaces.len(), 0, 0, 0, 0];
+    for warning in &checked.warnings {
+        warn(warning);
+    }
+    let mut connections = 0;
+    let mut mcp_servers = 0;
+    let mut agents = 0;
+    let mut sites = 0;
     for workspace in config.workspaces.values() {
-        counts[2] += workspace.connections.len();
-        counts[3] += workspace.mcp_servers.len();
-        counts[4] += workspace.agents.len();
-        counts[5] += workspace.sites.len();
+        connections += workspace.connections.len();
+        mcp_servers += workspace.mcp_servers.len();
+        agents += workspace.agents.len();
+        sites += workspace.sites.len();
     }
-    let counts = [
-        "data APIs",
-        "workspaces",
-        "connections",
-        "MCP servers",
-        "agents",
-        "sites",
-    ]
-    .iter()
-    .zip(counts);
+    let data_apis = config.data_apis.len();
+    let workspaces = config.workspaces.len();
     print(&format!(
-        "valid ({})\n",
-        counts
-            .map(|(kind, count)| format!("{kind}: {count}"))
-            .collect::<Vec<_>>()
-            .join(", ")
+        "valid (data APIs: {data_apis}, workspaces: {workspaces}, connections: {connections}, \
+         MCP servers: {mcp_servers}, agents: {agents}, sites: {sites})\n"
     ))
 }
 
@@ -70,7 +68,7 @@ pub fn openapi(path: &Path, slug: &Slug, as_json: bool) -> anyhow::Result<()> {
         .max()
         .unwrap_or_default();
     let mut out = format!("{:width$}  TOKENS  OPERATION\n", "TOOL");
-    let mut notes = BTreeMap::new();
+    let mut footnotes = Vec::new();
     for operation in &catalog.operations {
         let tokens = tokens_in(operation.definition.len());
         write!(
@@ -78,29 +76,30 @@ pub fn openapi(path: &Path, slug: &Slug, as_json: bool) -> anyhow::Result<()> {
             "{:width$}  {tokens:6}  {}",
             operation.name, operation.route
         )?;
-        operation
-            .id
-            .iter()
-            .try_for_each(|id| write!(out, " ({id})"))?;
+        if let Some(id) = &operation.id {
+            write!(out, " ({id})")?;
+        }
         for repair in &operation.repairs {
-            let next = notes.len() + 1;
-            write!(out, " [{}]", notes.entry(*repair).or_insert(next))?;
+            let index = match footnotes.iter().position(|note| note == repair) {
+                Some(index) => index,
+                None => {
+                    footnotes.push(*repair);
+                    footnotes.len() - 1
+                }
+            };
+            write!(out, " [{}]", index + 1)?;
         }
         out.push('\n');
     }
     out.push('\n');
-    for (number, repair) in
-        BTreeMap::from_iter(notes.into_iter().map(|(repair, number)| (number, repair)))
-    {
-        writeln!(out, "[{number}] repaired: {repair}")?;
+    for (index, repair) in footnotes.iter().enumerate() {
+        writeln!(out, "[{}] repaired: {repair}", index + 1)?;
     }
     for skipped in &catalog.skipped {
         writeln!(out, "skipped {}: {}", skipped.operation, skipped.reason)?;
     }
-    let (tools, tokens) = (
-        catalog.operations.len(),
-        tokens_in(catalog.definitions.len()),
-    );
+    let tools = catalog.operations.len();
+    let tokens = tokens_in(catalog.definitions.len());
     writeln!(
         out,
         "{tools} tools, about {tokens} tokens in all; {} skipped",

@@ -17,7 +17,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::approvals::CaseKind;
 use crate::config::Slug;
-use cases::{Approval, Escalation, Review, Scope};
+use cases::{Approval, CaseCommand, Escalation, Review};
 use remote::{KeyCommand, Server};
 use serve::ServeFlags;
 
@@ -89,13 +89,13 @@ enum Command {
     /// List, restore and erase deleted workspaces, agents and lists of leads
     Deleted(deleted::Command),
     /// List, approve and deny held calls
-    Approval(Scope<Approval>),
+    Approval(CaseCommand<Approval>),
     /// List and answer agents' questions
-    Escalation(Scope<Escalation>),
+    Escalation(CaseCommand<Escalation>),
     /// List, accept and reject agents' config requests
-    Request(Scope<Review>),
+    Request(CaseCommand<Review>),
     /// List, accept and reject the Builder's proposals
-    Proposal(Scope<Review>),
+    Proposal(CaseCommand<Review>),
     /// Print the link at which a person grants a connection or an MCP server its OAuth access
     Connect {
         workspace: Slug,
@@ -129,26 +129,26 @@ enum Command {
 pub fn run() -> ExitCode {
     let cli = Cli::parse();
     start_logging(cli.log_format);
-    // The control plane's runtime. Requests are served by the workers, which have their own.
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime
-        .worker_threads(2)
-        .thread_name("control")
-        .thread_stack_size(8 << 20)
-        .enable_all()
-        .build();
-    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(cli.command.run());
-        runtime.shutdown_background();
-        outcome
-    });
-    match outcome {
+    match run_command(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+fn run_command(command: Command) -> anyhow::Result<()> {
+    // The control plane's runtime. Requests are served by the workers, which have their own.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .thread_name("control")
+        .thread_stack_size(8 << 20)
+        .enable_all()
+        .build()?;
+    let result = runtime.block_on(command.run());
+    runtime.shutdown_background();
+    result
 }
 
 impl Command {
@@ -184,10 +184,10 @@ impl Command {
                 server,
             } => server.connect(&workspace, &source, mcp_server).await,
             Self::Deleted(command) => command.run().await,
-            Self::Approval(scope) => scope.run(CaseKind::Approval).await,
-            Self::Escalation(scope) => scope.run(CaseKind::Escalation).await,
-            Self::Request(scope) => scope.run(CaseKind::ConfigRequest).await,
-            Self::Proposal(scope) => scope.run(CaseKind::Proposal).await,
+            Self::Approval(command) => command.run(CaseKind::Approval).await,
+            Self::Escalation(command) => command.run(CaseKind::Escalation).await,
+            Self::Request(command) => command.run(CaseKind::ConfigRequest).await,
+            Self::Proposal(command) => command.run(CaseKind::Proposal).await,
             Self::Rekey(server) => server.rekey().await,
             Self::Schema => print(&format!("{:#}\n", crate::config::schema())),
             Self::Completions { shell } => {
@@ -209,19 +209,20 @@ fn start_logging(format: Option<LogFormat>) {
         .with_env_filter(filter)
         .with_writer(std::io::stderr)
         .with_target(false);
-    // Otherwise a log that cannot be written, as on a full disk, is a panic in whoever logs.
+    // Otherwise a failed write, as on a full disk, panics in the thread that logs.
     let logs = logs.log_internal_errors(false);
-    match format.unwrap_or(if is_terminal {
+    let default_format = if is_terminal {
         LogFormat::Text
     } else {
         LogFormat::Json
-    }) {
+    };
+    match format.unwrap_or(default_format) {
         LogFormat::Text => logs.with_ansi(is_terminal).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
 }
 
-/// Prints a command's result. A reader that has had enough, such as `head`, is no error.
+/// Prints a command's result. A broken pipe, as when the reader is `head`, is not an error.
 fn print(text: &str) -> anyhow::Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -229,11 +230,15 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// A spec's, a server's or an agent's words, with nothing in them that a terminal would obey.
+/// Replaces control and bidirectional characters, so that text from a spec, a server or an agent cannot control the
+/// terminal.
 fn printable(text: &str) -> String {
-    let turns_text = |letter| matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_bidi_control =
+        |character| matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.replace(
-        |letter: char| (letter.is_control() && letter != '\n') || turns_text(letter),
+        |character: char| {
+            (character.is_control() && character != '\n') || is_bidi_control(character)
+        },
         "\u{fffd}",
     )
 }

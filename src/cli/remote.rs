@@ -64,11 +64,11 @@ pub enum KeyCommand {
 
 #[derive(Debug, thiserror::Error, Deserialize)]
 #[error("{} ({code})", printable(message))]
-struct Refusal {
+struct ErrorResponse {
     code: String,
     message: String,
-    #[serde(default)]
-    problems: Vec<Diagnostic>,
+    #[serde(default, rename = "problems")]
+    diagnostics: Vec<Diagnostic>,
 }
 
 pub fn text(value: &Value) -> &str {
@@ -79,13 +79,38 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+pub fn print_warnings(response: &Value) {
+    for warning in list(&response["warnings"]) {
+        warn(text(warning));
+    }
+}
+
+fn is_not_found(result: &anyhow::Result<Value>) -> bool {
+    let Err(error) = result else {
+        return false;
+    };
+    error
+        .downcast_ref::<ErrorResponse>()
+        .is_some_and(|response| response.code == "NOT_FOUND")
+}
+
+fn unreachable_error(base: &str, error: reqwest::Error) -> anyhow::Error {
+    let error = anyhow::Error::new(error.without_url());
+    let advice = if error.root_cause().to_string().contains("certificate") {
+        "use a name in its certificate, and for a private authority set SSL_CERT_FILE"
+    } else {
+        "start it, or set --server"
+    };
+    error.context(format!("cannot reach toolgate at {base}; {advice}"))
+}
+
 impl Server {
     fn token(&self) -> anyhow::Result<String> {
-        let file = self
+        let data_dir = self
             .data_dir
             .clone()
-            .unwrap_or_else(|| DataDir::default_path("toolgate"))
-            .join(DataDir::ADMIN_TOKEN);
+            .unwrap_or_else(|| DataDir::default_path("toolgate"));
+        let file = data_dir.join(DataDir::ADMIN_TOKEN);
         let token = std::env::var("TOOLGATE_ADMIN_TOKEN").or_else(|_| read_text(&file));
         let token = token.map_err(|_| {
             anyhow!(
@@ -100,83 +125,80 @@ impl Server {
         let base = self.url.as_str().trim_end_matches('/');
         let client = reqwest::Client::builder()
             .user_agent(crate::http::USER_AGENT)
-            .connect_timeout(Duration::from_secs(10));
-        let request = client
+            .connect_timeout(Duration::from_secs(10))
             .timeout(Duration::from_secs(660))
-            .build()?
-            .request(method, format!("{base}/admin/v1/{path}"));
-        let request = if body.is_null() {
-            request
-        } else {
-            request.json(body)
-        };
+            .build()?;
+        let mut request = client.request(method, format!("{base}/admin/v1/{path}"));
+        if !body.is_null() {
+            request = request.json(body);
+        }
         let response = request
             .bearer_auth(self.token()?)
             .send()
             .await
-            .map_err(reqwest::Error::without_url);
-        let response = response.map_err(anyhow::Error::new).map_err(|error| {
-            let advice = if error.root_cause().to_string().contains("certificate") {
-                "use a name in its certificate, and for a private authority set SSL_CERT_FILE"
-            } else {
-                "start it, or set --server"
-            };
-            error.context(format!("cannot reach toolgate at {base}; {advice}"))
-        })?;
+            .map_err(|error| unreachable_error(base, error))?;
         let status = response.status();
-        let body = response.bytes().await.unwrap_or_default();
-        let Ok(mut answer) = Tape::parse(&body, &mut Vec::new()).map(|tape| tape.root().to_value())
+        let bytes = response.bytes().await.unwrap_or_default();
+        let Ok(mut document) =
+            Tape::parse(&bytes, &mut Vec::new()).map(|tape| tape.root().to_value())
         else {
             bail!("{base} answered {status}, and is not toolgate's admin API")
         };
-        match answer
-            .get_mut("error")
-            .map(|error| serde_json::from_value::<Refusal>(error.take()))
-        {
-            _ if status.is_success() => Ok(answer),
-            Some(Ok(refusal)) => Err(refusal.into()),
-            _ => bail!("{base} answered {status}"),
+        let error = document.get_mut("error").map(Value::take);
+        if status.is_success() {
+            return Ok(document);
         }
+        if let Some(error) = error
+            && let Ok(error) = serde_json::from_value::<ErrorResponse>(error)
+        {
+            return Err(error.into());
+        }
+        bail!("{base} answered {status}")
     }
 
-    /// The items of every page. `path` ends in `?` or `&`.
-    pub async fn items(&self, path: &str) -> anyhow::Result<Vec<Value>> {
-        let (mut items, mut cursor) = (Vec::new(), Some(String::new()));
-        while let Some(after) = cursor {
+    /// Returns the items of every page. `path` must end in `?` or `&`.
+    pub async fn list_all(&self, path: &str) -> anyhow::Result<Vec<Value>> {
+        let mut items = Vec::new();
+        let mut cursor = String::new();
+        loop {
             let page = self
-                .send(Method::GET, &format!("{path}cursor={after}"), &Value::Null)
+                .send(Method::GET, &format!("{path}cursor={cursor}"), &Value::Null)
                 .await?;
             items.extend_from_slice(list(&page["items"]));
-            cursor = page["next_cursor"].as_str().map(str::to_owned);
+            match page["next_cursor"].as_str() {
+                Some(next) => cursor = next.to_owned(),
+                None => return Ok(items),
+            }
         }
-        Ok(items)
     }
 
     pub async fn apply(&self, path: &Path, query: &str) -> anyhow::Result<()> {
         let (file, document) = ConfigFile::read(path)?;
-        let report = self
+        let result = self
             .send(Method::POST, &format!("apply?{query}"), &document)
-            .await
-            .map_err(|error| match error.downcast_ref() {
-                Some(Refusal { problems, code, .. }) if !problems.is_empty() => file
-                    .refusal(problems, "")
-                    .context(format!("nothing was applied ({code})")),
-                _ => error,
-            })?;
-        list(&report["warnings"])
-            .iter()
-            .for_each(|warning| warn(text(warning)));
-        print(&printable(&describe(&report)?))
+            .await;
+        if let Err(error) = &result
+            && let Some(ErrorResponse {
+                code, diagnostics, ..
+            }) = error.downcast_ref()
+            && !diagnostics.is_empty()
+        {
+            let error = file.to_error(diagnostics, "");
+            return Err(error.context(format!("nothing was applied ({code})")));
+        }
+        let report = result?;
+        print_warnings(&report);
+        print(&printable(&format_report(&report)?))
     }
 
     pub async fn export(&self) -> anyhow::Result<()> {
-        print(&to_yaml(
-            &self.send(Method::GET, "export", &Value::Null).await?,
-        ))
+        let config = self.send(Method::GET, "export", &Value::Null).await?;
+        print(&to_yaml(&config))
     }
 
     pub async fn rekey(&self) -> anyhow::Result<()> {
-        let count = &self.send(Method::POST, "rekey", &Value::Null).await?["encrypted"];
+        let response = self.send(Method::POST, "rekey", &Value::Null).await?;
+        let count = &response["encrypted"];
         print(&format!(
             "Encrypted {count} values again. Only the first key is needed now.\n"
         ))
@@ -188,31 +210,23 @@ impl Server {
         source: &Slug,
         is_server: bool,
     ) -> anyhow::Result<()> {
-        let ask = async |section| {
-            self.send(
-                Method::POST,
-                &format!("workspaces/{workspace}/{section}/{source}/connect"),
-                &Value::Null,
-            )
-            .await
+        let request_link = async |section| {
+            let path = format!("workspaces/{workspace}/{section}/{source}/connect");
+            self.send(Method::POST, &path, &Value::Null).await
         };
-        let is_absent = |error: &anyhow::Error| {
-            error
-                .downcast_ref()
-                .is_some_and(|refusal: &Refusal| refusal.code == "NOT_FOUND")
-        };
-        let link = match ask(if is_server {
+        let section = if is_server {
             "mcp-servers"
         } else {
             "connections"
-        })
-        .await
-        {
-            Err(first) if is_absent(&first) => ask("mcp-servers")
-                .await
-                .map_err(|second| if is_absent(&second) { first } else { second })?,
-            link => link?,
         };
+        let mut result = request_link(section).await;
+        if is_not_found(&result) {
+            let fallback = request_link("mcp-servers").await;
+            if !is_not_found(&fallback) {
+                result = fallback;
+            }
+        }
+        let link = result?;
         eprintln!(
             "Open this link in a browser. It works once, until {}.",
             text(&link["expires_at"])
@@ -227,9 +241,14 @@ impl Server {
                 agent,
                 builder,
             } => {
-                let scope = if builder { "builder" } else { "workspace" };
-                let body =
-                    json!({"scope": if agent.is_some() { "agent" } else { scope }, "agent": agent});
+                let scope = if agent.is_some() {
+                    "agent"
+                } else if builder {
+                    "builder"
+                } else {
+                    "workspace"
+                };
+                let body = json!({"scope": scope, "agent": agent});
                 let key = self
                     .send(Method::POST, &format!("workspaces/{workspace}/keys"), &body)
                     .await?;
@@ -257,7 +276,10 @@ impl Server {
                     format!("{id:36}  {hint:10}  {created:19.19}  {scope:9}  {agent}\n")
                 };
                 let mut out = row(["ID", "STARTS", "CREATED (UTC)", "SCOPE", "AGENT"]);
-                for key in self.items(&format!("workspaces/{workspace}/keys?")).await? {
+                for key in self
+                    .list_all(&format!("workspaces/{workspace}/keys?"))
+                    .await?
+                {
                     out += &row(["id", "hint", "created_at", "scope", "agent"]
                         .map(|field| text(&key[field])));
                 }
@@ -267,10 +289,11 @@ impl Server {
     }
 }
 
-fn describe(report: &Value) -> Result<String, std::fmt::Error> {
+fn format_report(report: &Value) -> Result<String, std::fmt::Error> {
     let mut out = String::new();
     for change in list(&report["changes"]) {
-        let (action, tools) = (text(&change["action"]), &change["tools"]);
+        let action = text(&change["action"]);
+        let tools = &change["tools"];
         write!(out, "{action} {}", text(&change["path"]))?;
         match action {
             "create" if tools.is_object() => {
@@ -279,9 +302,9 @@ fn describe(report: &Value) -> Result<String, std::fmt::Error> {
             "update" => {
                 out.push('\n');
                 for verb in ["added", "changed", "removed"] {
-                    list(&tools[verb])
-                        .iter()
-                        .try_for_each(|tool| writeln!(out, "  {verb:7} {}", text(tool)))?;
+                    for tool in list(&tools[verb]) {
+                        writeln!(out, "  {verb:7} {}", text(tool))?;
+                    }
                 }
             }
             _ => out.push('\n'),
@@ -295,11 +318,10 @@ fn describe(report: &Value) -> Result<String, std::fmt::Error> {
         }
     }
     let has_changes = !out.is_empty();
-    for kept in list(&report["kept"])
-        .iter()
-        .filter_map(|kept| Kept::deserialize(kept).ok())
-    {
-        writeln!(out, "{kept}")?;
+    for kept in list(&report["kept"]) {
+        if let Ok(kept) = Kept::deserialize(kept) {
+            writeln!(out, "{kept}")?;
+        }
     }
     for key in list(&report["keys"]) {
         writeln!(

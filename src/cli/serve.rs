@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::{Args, value_parser};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 use url::Url;
 
 use super::config_file::ConfigFile;
 use crate::admin::Caller;
-use crate::admin::apply::Options;
+use crate::admin::apply::{Options, Report};
 use crate::app::{App, Settings};
 use crate::config::HttpUrl;
 use crate::store::DataDir;
@@ -176,77 +177,90 @@ impl ServeFlags {
 
 pub async fn run(config: Option<&Path>, force: bool, flags: ServeFlags) -> anyhow::Result<()> {
     let config = config.map(ConfigFile::read).transpose()?;
-    serve(flags.settings("toolgate"), async |app| {
-        let Some((file, document)) = config else {
-            return Ok(());
-        };
-        let apply = async |options| {
-            app.control
-                .admin
-                .apply_document(&Caller::Operator, document.clone(), options)
-                .await
-        };
-        let applied = apply(Options {
-            force,
-            ..Options::default()
-        })
-        .await;
-        // What a person has changed in one workspace must not keep the gateway from starting.
-        if let Err(error) = &applied
-            && error.status == http::StatusCode::CONFLICT
-            && apply(Options {
-                force: true,
-                dry_run: true,
-                ..Options::default()
-            })
+    serve(flags.settings("toolgate"), async |app| match config {
+        Some((file, document)) => apply_at_startup(app, &file, &document, force).await,
+        None => Ok(()),
+    })
+    .await
+}
+
+async fn apply_at_startup(
+    app: &App,
+    file: &ConfigFile,
+    document: &Value,
+    force: bool,
+) -> anyhow::Result<()> {
+    let admin = &app.control.admin;
+    let apply = async |options| {
+        admin
+            .apply_document(&Caller::Operator, document.clone(), options)
             .await
-            .is_ok()
-        {
+    };
+    let options = Options {
+        force,
+        ..Options::default()
+    };
+    let error = match apply(options).await {
+        Ok(report) => {
+            log_report(&report);
+            return Ok(());
+        }
+        Err(error) => error,
+    };
+    // A conflict with a person's edit in one workspace must not keep the gateway from starting. If a forced dry run
+    // succeeds, such conflicts are the file's only errors.
+    if error.status == http::StatusCode::CONFLICT {
+        let forced_dry_run = Options {
+            force: true,
+            dry_run: true,
+            ..Options::default()
+        };
+        if apply(forced_dry_run).await.is_ok() {
             tracing::error!(
                 "the config file was not applied, so the stored config is served: {error}"
             );
             return Ok(());
         }
-        let report = applied.map_err(|error| file.refusal(&error.problems, &error.to_string()))?;
-        tracing::info!(changes = report.changes.len(), "applied the config file");
-        report
-            .warnings
-            .iter()
-            .for_each(|warning| tracing::warn!("{warning}"));
-        report.kept.iter().for_each(|kept| tracing::warn!("{kept}"));
-        for minted in &report.secrets {
-            tracing::warn!(
-                "{}: it was given a random `secret`; set your own to verify its deliveries",
-                minted.path
-            );
-        }
-        for key in &report.keys {
-            let command = format!(
-                "toolgate key add --workspace {} --agent {}",
-                key.workspace, key.agent
-            );
-            tracing::info!(
-                mcp_url = key.mcp_url,
-                "created an agent; `{command}` gives a key for it"
-            );
-        }
-        Ok(())
-    })
-    .await
+    }
+    Err(file.to_error(&error.problems, &error.to_string()))
 }
 
-/// Starts the gateway, lets `set_up` configure it before it takes any request, and serves until a signal comes.
+fn log_report(report: &Report) {
+    tracing::info!(changes = report.changes.len(), "applied the config file");
+    for warning in &report.warnings {
+        tracing::warn!("{warning}");
+    }
+    for kept in &report.kept {
+        tracing::warn!("{kept}");
+    }
+    for minted in &report.secrets {
+        tracing::warn!(
+            "{}: it was given a random `secret`; set your own to verify its deliveries",
+            minted.path
+        );
+    }
+    for key in &report.keys {
+        let command = format!(
+            "toolgate key add --workspace {} --agent {}",
+            key.workspace, key.agent
+        );
+        tracing::info!(
+            mcp_url = key.mcp_url,
+            "created an agent; `{command}` gives a key for it"
+        );
+    }
+}
+
+/// Starts the gateway, runs `configure` before it accepts any request, and serves until SIGTERM or SIGINT.
 pub async fn serve(
     settings: Settings,
-    set_up: impl AsyncFnOnce(&App) -> anyhow::Result<()>,
+    configure: impl AsyncFnOnce(&App) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, most.min(1 << 20), most);
+    if let Ok((_, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit.min(1 << 20), hard_limit);
     }
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut stop = std::pin::pin!(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -257,12 +271,9 @@ pub async fn serve(
         app = App::start(settings) => app?,
         () = &mut stop => return Ok(()),
     };
-    match set_up(&app).await {
-        Ok(()) => app.serve(stop).await,
-        Err(error) => app
-            .shut_down()
-            .await
-            .context(error.to_string())
-            .and(Err(error)),
+    if let Err(error) = configure(&app).await {
+        app.shut_down().await.context(error.to_string())?;
+        return Err(error);
     }
+    app.serve(stop).await
 }

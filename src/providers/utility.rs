@@ -22,7 +22,7 @@ const MAX_MESSAGE_LEN: usize = 64 << 10;
 pub fn family() -> Arc<Toolset> {
     Family::new("utility", Arc::new(()))
         .with::<Balance>()
-        .with::<Recent>()
+        .with::<RecentUsage>()
         .with::<SendWebhook>()
         .with::<Escalate>()
         .finish()
@@ -49,7 +49,7 @@ impl Builtin for Balance {
 /// List your own latest tool calls, newest first, with their outcome and cost.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Recent {
+struct RecentUsage {
     /// How many to return. The default is 25.
     #[schemars(range(min = 1, max = 100))]
     limit: Option<u16>,
@@ -57,7 +57,7 @@ struct Recent {
     cursor: Option<String>,
 }
 
-impl Builtin for Recent {
+impl Builtin for RecentUsage {
     const NAME: &str = "agnt_usage_recent";
     const IS_READ_ONLY: bool = true;
     type State = ();
@@ -108,7 +108,7 @@ impl Builtin for SendWebhook {
             )));
         }
         let db = &mut *invocation.db().await?;
-        let endpoint = open_endpoint(db, agent, &self.endpoint).await?;
+        let endpoint = find_message_endpoint(db, agent, &self.endpoint).await?;
         if outbox::queued(db, endpoint.id).await? >= MAX_QUEUED {
             let message = format!(
                 "`{}` has {MAX_QUEUED} messages undelivered, and takes no more for now",
@@ -116,33 +116,31 @@ impl Builtin for SendWebhook {
             );
             return Err(Failure::new(FailureCode::RateLimited, message));
         }
-        let sender = lookup::find(db, agent, Kind::Agent, &agent.id.0.to_string())
-            .await?
-            .slug;
+        let agent_row = lookup::find(db, agent, Kind::Agent, &agent.id.0.to_string()).await?;
+        let sender = agent_row.slug;
         let data = json!({"agent": sender, "deployed_agent_id": agent.id, "text": self.text, "data": self.data});
         let summary = format!("{sender}: {}", self.text);
-        let notice = OutboxEvent {
+        let event = OutboxEvent {
             workspace: agent.workspace.0,
             event: Event::AgentMessage,
             summary,
             data,
         };
-        let queued = outbox::publish(db, &notice, Some(endpoint.id)).await?;
+        let queued = outbox::publish(db, &event, Some(endpoint.id)).await?;
         Ok(json!({"status": "queued", "delivery_id": queued.first()}))
     }
 }
 
-/// Agents see only the endpoints that take their messages. On any other, a message could pass for a notice of ours.
-async fn open_endpoint(
+/// Agents see only the endpoints that subscribe to `agent.message`. On any other, an agent's message could be mistaken
+/// for a notification from the gateway.
+async fn find_message_endpoint(
     db: &mut PgConnection,
     agent: &Agent,
     name: &str,
 ) -> Result<Resource, Failure> {
-    let (endpoints, name) = (
-        Collection::of(agent.workspace.0, Kind::Webhook),
-        name.trim(),
-    );
-    let is_open = |row: &Resource| {
+    let endpoints = Collection::of(agent.workspace.0, Kind::Webhook);
+    let name = name.trim();
+    let accepts_agent_messages = |row: &Resource| {
         row.body::<Webhook>().is_ok_and(|webhook| {
             webhook
                 .events
@@ -150,21 +148,25 @@ async fn open_endpoint(
                 .any(|event| event == Event::AgentMessage.name())
         })
     };
-    if let Some(endpoint) = endpoints.find(&mut *db, name).await?.filter(is_open) {
+    if let Some(endpoint) = endpoints
+        .find(&mut *db, name)
+        .await?
+        .filter(accepts_agent_messages)
+    {
         return Ok(endpoint);
     }
-    let open: Vec<_> = endpoints
+    let available: Vec<_> = endpoints
         .page(db, "", Some(1_000))
         .await?
         .into_iter()
-        .filter(is_open)
+        .filter(accepts_agent_messages)
         .take(50)
         .map(|row| row.slug)
         .collect();
-    let known = if open.is_empty() {
+    let known = if available.is_empty() {
         "none".to_owned()
     } else {
-        open.join(", ")
+        available.join(", ")
     };
     Err(Failure::not_found(format!(
         "there is no `{}` among the workspace's webhooks that have `agent.message` in their `events`; it has {known}",
@@ -192,16 +194,15 @@ impl Builtin for Escalate {
     type State = ();
 
     async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let asked = self.question.map(|question| {
-            (
-                format!("asks: {question}"),
-                json!({"question": question, "context": self.context}),
-            )
+        let new_case = self.question.map(|question| {
+            let summary = format!("asks: {question}");
+            let detail = json!({"question": question, "context": self.context});
+            (summary, detail)
         });
         requests::file_or_read(
             invocation,
             CaseKind::Escalation,
-            ("question", asked),
+            ("question", new_case),
             ("escalation_id", self.escalation_id),
         )
         .await

@@ -18,7 +18,7 @@ use futures_util::StreamExt;
 use serde_json::Value;
 
 use commit::Committed;
-pub use commit::check_disabled;
+pub use commit::data_api_in_use;
 pub(super) use draft::{Draft, Previous};
 use merge::Merged;
 pub use offline::check_offline;

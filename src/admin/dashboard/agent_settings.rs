@@ -1,4 +1,4 @@
-//! The form that makes or edits an agent, with its picker of tools.
+//! The form that creates or edits an agent, with its tool picker.
 
 use std::collections::HashSet;
 
@@ -7,13 +7,13 @@ use serde_json::Value;
 
 use super::form::{self, Form, Kind, field};
 use super::layout::Page;
-use super::show::{empty, items, list, price, text};
+use super::show::{empty_state, items, list, price, text};
 use super::{PageContext, agent};
 use crate::config::{self, NamePattern};
 use crate::http::ApiError;
 
-/// They are JSON, because an empty list and an empty field mean different things.
-const FILES: [(&str, &str, &str); 2] = [
+/// The name, label and hint of each. They are JSON fields, because an empty list and an empty field mean different things.
+const FILE_FIELDS: [(&str, &str, &str); 2] = [
     (
         "files.read",
         "Files that it may read",
@@ -26,109 +26,128 @@ const FILES: [(&str, &str, &str); 2] = [
     ),
 ];
 
-pub async fn page(visit: &PageContext<'_>, name: Option<&str>) -> Result<Page, ApiError> {
+pub async fn page(context: &PageContext<'_>, name: Option<&str>) -> Result<Page, ApiError> {
     let agent = match name {
-        Some(name) => visit.get(&format!("agents/{name}")).await?,
+        Some(name) => context.get(&format!("agents/{name}")).await?,
         None => Value::Null,
     };
-    let (tools, skills) = (
-        visit.get("tools").await?,
-        visit.get("skills?limit=1000").await?,
-    );
-    let at = |name, label, kind| field(&agent, name, label, kind);
+    let tools = context.get("tools").await?;
+    let skills = context.get("skills?limit=1000").await?;
+    let input = |name, label, kind| field(&agent, name, label, kind);
+    let config = serde_json::from_value(agent.clone()).unwrap_or_default();
     let fields = html! {
         @if name.is_none() { .card.fields { (form::slug(&agent)) } }
-        (picker(&serde_json::from_value(agent.clone()).unwrap_or_default(), items(&tools)))
+        (tool_picker(&config, items(&tools)))
         section.card {
             h2 { "Limits" }
             .fields {
-                (at("budget.cents_per_day", "Budget for a day, in cents", Kind::Number))
-                (at("budget.cents_per_month", "Budget for a month, in cents", Kind::Number))
-                (at("approval_wait_seconds", "Seconds that a call waits for you", Kind::Number).hint("From 0 to 45. After that, the agent is told to try again later."))
-                @for (name, label, hint) in FILES { (at(name, label, Kind::Json).hint(hint)) }
+                (input("budget.cents_per_day", "Budget for a day, in cents", Kind::Number))
+                (input("budget.cents_per_month", "Budget for a month, in cents", Kind::Number))
+                (input("approval_wait_seconds", "Seconds that a call waits for you", Kind::Number).hint("From 0 to 45. After that, the agent is told to try again later."))
+                @for (name, label, hint) in FILE_FIELDS { (input(name, label, Kind::Json).hint(hint)) }
             }
         }
         section.card {
             h2 { "Abilities" }
             .fields {
-                (at("enabled", "Enabled", Kind::Switch).or(true).hint("A disabled agent keeps its keys, and is refused."))
-                (at("tool_search", "Tool search", Kind::Switch).hint("It searches its tools, and loads only those it needs."))
-                (at("memory_enabled", "Memory", Kind::Switch).hint("It keeps facts between conversations."))
-                (at("workspace_db.enabled", "Database", Kind::Switch).hint("The workspace's own PostgreSQL."))
-                (at("workspace_db.read_only", "Database: read only", Kind::Switch))
-                (at("workspace_db.allow_apply_migration", "Database: may change the schema", Kind::Switch).or(true))
-                (at("observability_enabled", "Observability", Kind::Switch).hint("It reads what other agents have done."))
-                (at("record_payloads", "Record arguments and results", Kind::Switch))
-                (at("code_execution.enabled", "Skills", Kind::Switch).hint("It runs those that are ticked below."))
+                (input("enabled", "Enabled", Kind::Switch).with_default(true).hint("A disabled agent keeps its keys, and is refused."))
+                (input("tool_search", "Tool search", Kind::Switch).hint("It searches its tools, and loads only those it needs."))
+                (input("memory_enabled", "Memory", Kind::Switch).hint("It keeps facts between conversations."))
+                (input("workspace_db.enabled", "Database", Kind::Switch).hint("The workspace's own PostgreSQL."))
+                (input("workspace_db.read_only", "Database: read only", Kind::Switch))
+                (input("workspace_db.allow_apply_migration", "Database: may change the schema", Kind::Switch).with_default(true))
+                (input("observability_enabled", "Observability", Kind::Switch).hint("It reads what other agents have done."))
+                (input("record_payloads", "Record arguments and results", Kind::Switch))
+                (input("code_execution.enabled", "Skills", Kind::Switch).hint("It runs those that are ticked below."))
             }
             .chips {
                 @for skill in items(&skills) {
-                    (form::member("code_execution.skills", text(&skill["slug"]), text(&skill["slug"]), list(&agent["code_execution"]["skills"]).contains(&skill["slug"])))
+                    (form::list_checkbox("code_execution.skills", text(&skill["slug"]), text(&skill["slug"]), list(&agent["code_execution"]["skills"]).contains(&skill["slug"])))
                 }
             }
         }
         .actions.pinned { button.primary { @if name.is_some() { "Save" } @else { "Create agent" } } }
     };
-    let (request, then) = (
-        form::saving(&visit.own("agents"), &agent),
-        name.is_none().then_some("/dashboard/agents/{slug}/try"),
-    );
+    let request = form::save_request(&context.workspace_path("agents"), &agent);
+    let redirect_to = name.is_none().then_some("/dashboard/agents/{slug}/try");
     let form = Form {
         request: &request,
-        then,
+        redirect_to,
         class: "stack",
         ..Form::default()
     }
-    .around(fields);
+    .wrap(fields);
     Ok(if name.is_some() {
-        agent::framed(visit, &agent, "/settings", form)
+        agent::tabbed_page(context, &agent, "/settings", form)
     } else {
         Page::new("agents", "New agent", form)
     })
 }
 
-/// Patterns from a config file are kept. Unticking a tool that one of them picks excludes it.
-fn picker(config: &config::Agent, tools: &[Value]) -> Markup {
-    let names: HashSet<_> = tools.iter().map(|tool| text(&tool["name"])).collect();
-    let split = |patterns: &'_ [NamePattern]| -> (HashSet<String>, Vec<NamePattern>) {
-        let (exact, rules): (Vec<_>, Vec<_>) = patterns
-            .iter()
-            .cloned()
-            .partition(|pattern| names.contains(pattern.as_str()));
-        (
-            exact.iter().map(|name| name.as_str().to_owned()).collect(),
-            rules,
-        )
-    };
-    let [picks, excludes, asks] =
-        [&config.tools, &config.exclude_tools, &config.always_ask].map(|patterns| split(patterns));
-    let any = |rules: &[NamePattern], name| rules.iter().any(|rule| rule.matches(name));
+/// One of an agent's lists of tools, split by how the picker shows its entries.
+#[derive(Default)]
+struct ToolList<'a> {
+    /// Exact names of existing tools, which are shown on those tools' checkboxes.
+    names: HashSet<&'a str>,
+    /// All other entries, which each get a checkbox of their own.
+    patterns: Vec<&'a NamePattern>,
+}
+
+impl<'a> ToolList<'a> {
+    fn new(entries: &'a [NamePattern], tool_names: &HashSet<&str>) -> Self {
+        let mut list = Self::default();
+        for entry in entries {
+            if tool_names.contains(entry.as_str()) {
+                list.names.insert(entry.as_str());
+            } else {
+                list.patterns.push(entry);
+            }
+        }
+        list
+    }
+
+    fn matches_pattern(&self, name: &str) -> bool {
+        self.patterns.iter().any(|pattern| pattern.matches(name))
+    }
+
+    fn contains(&self, name: &str) -> bool {
+        self.names.contains(name) || self.matches_pattern(name)
+    }
+}
+
+/// Patterns from a config file are kept. Unchecking a tool that a pattern selects adds it to `exclude_tools`.
+fn tool_picker(config: &config::Agent, tools: &[Value]) -> Markup {
+    let tool_names: HashSet<_> = tools.iter().map(|tool| text(&tool["name"])).collect();
+    let selected = ToolList::new(&config.tools, &tool_names);
+    let excluded = ToolList::new(&config.exclude_tools, &tool_names);
+    let always_ask = ToolList::new(&config.always_ask, &tool_names);
     html! {
         section.card.picker {
             header { h2 { "Tools" } output aria-live="polite" {} }
-            @if tools.is_empty() { (empty("The workspace has no tools yet", "Connect an API or enable a data API first.")) } @else {
+            @if tools.is_empty() { (empty_state("The workspace has no tools yet", "Connect an API or enable a data API first.")) } @else {
                 input type="search" placeholder="Search by name or description" aria-label="Search tools";
                 ul {
                     @for tool in tools {
                         @let name = text(&tool["name"]);
-                        @let (is_ruled_in, is_ruled_out, is_ruled_held) = (any(&picks.1, name), any(&excludes.1, name), any(&asks.1, name));
-                        @let is_picked = (is_ruled_in || picks.0.contains(name)) && !is_ruled_out && !excludes.0.contains(name);
+                        @let is_selected_by_pattern = selected.matches_pattern(name);
+                        @let is_selected = selected.contains(name) && !excluded.contains(name);
                         li {
                             label {
-                                input type="checkbox" name=(if is_ruled_in { "exclude_tools" } else { "tools" }) value=(name) checked[is_picked] disabled[is_ruled_out]
-                                    data-type=(if is_ruled_in { "absentee" } else { "member" }) data-tokens=(tool["tokens"]);
+                                input type="checkbox" name=(if is_selected_by_pattern { "exclude_tools" } else { "tools" }) value=(name)
+                                    checked[is_selected] disabled[excluded.matches_pattern(name)]
+                                    data-type=(if is_selected_by_pattern { "absentee" } else { "member" }) data-tokens=(tool["tokens"]);
                                 span { code { (name) } small { (text(&tool["description"])) } }
                             }
                             small { (price(&tool["price_cents"])) }
-                            label.ask { input type="checkbox" name="always_ask" value=(name) data-type="member" checked[is_ruled_held || asks.0.contains(name)] disabled[is_ruled_held]; "Ask first" }
+                            label.ask { input type="checkbox" name="always_ask" value=(name) data-type="member" checked[always_ask.contains(name)] disabled[always_ask.matches_pattern(name)]; "Ask first" }
                         }
                     }
                 }
             }
             .chips {
-                @for (key, verb, (_, rules)) in [("tools", "Pick", &picks), ("exclude_tools", "Exclude", &excludes), ("always_ask", "Ask for", &asks)] {
+                @for (key, verb, tool_list) in [("tools", "Pick", &selected), ("exclude_tools", "Exclude", &excluded), ("always_ask", "Ask for", &always_ask)] {
                     input type="hidden" name=(key) data-type="member";
-                    @for rule in rules { (form::member(key, rule.as_str(), &format!("{verb} {}", rule.as_str()), true)) }
+                    @for pattern in &tool_list.patterns { (form::list_checkbox(key, pattern.as_str(), &format!("{verb} {}", pattern.as_str()), true)) }
                 }
             }
         }

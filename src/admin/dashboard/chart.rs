@@ -1,68 +1,94 @@
-//! Calls, errors, latency and spend over time, drawn from the hourly sums.
+//! Calls, errors, latency and spend over time, drawn from the hourly rollups.
 
 use chrono::{TimeDelta, Utc};
 use maud::{Markup, html};
 use serde_json::Value;
 
 use super::PageContext;
-use super::show::{at_most, count, items, money, number, percent};
+use super::show::{count, items, latency_bound, money, number, percent};
 use crate::http::ApiError;
 
-/// Each with its name, its number of bars, and the hours in one.
-const RANGES: [(&str, &str, i32, i64); 3] = [
-    ("24h", "24 hours", 24, 1),
-    ("7d", "7 days", 7, 24),
-    ("30d", "30 days", 30, 24),
+struct TimeRange {
+    /// The value of `?range=`.
+    id: &'static str,
+    label: &'static str,
+    bar_count: i32,
+    hours_per_bar: i64,
+}
+
+const RANGES: [TimeRange; 3] = [
+    TimeRange {
+        id: "24h",
+        label: "24 hours",
+        bar_count: 24,
+        hours_per_bar: 1,
+    },
+    TimeRange {
+        id: "7d",
+        label: "7 days",
+        bar_count: 7,
+        hours_per_bar: 24,
+    },
+    TimeRange {
+        id: "30d",
+        label: "30 days",
+        bar_count: 30,
+        hours_per_bar: 24,
+    },
 ];
 
-/// Of the workspace, or of one agent, over the range that `?range=` names.
-pub async fn charts(visit: &PageContext<'_>, agent: &str) -> Result<Markup, ApiError> {
-    let (range, _, bars, hours) = RANGES
-        .into_iter()
-        .find(|(range, ..)| visit.query.text("range") == Some(range))
-        .unwrap_or(RANGES[0]);
-    let (by, key, label) = if hours == 1 {
+struct Bar<'a> {
+    label: String,
+    /// Null if there were no calls in the bar's period.
+    totals: &'a Value,
+}
+
+/// The charts of one agent, or of the workspace if `agent` is empty, over the range in `?range=`.
+pub async fn charts(context: &PageContext<'_>, agent: &str) -> Result<Markup, ApiError> {
+    let range = RANGES
+        .iter()
+        .find(|range| context.query.text("range") == Some(range.id))
+        .unwrap_or(&RANGES[0]);
+    let (group_by, key_format, label_format) = if range.hours_per_bar == 1 {
         ("hour", "%FT%H:00:00Z", "%a %H:00")
     } else {
         ("day", "%F", "%-d %b")
     };
     let now = Utc::now();
-    let times: Vec<_> = (0..bars)
+    let times: Vec<_> = (0..range.bar_count)
         .rev()
-        .map(|back| now - TimeDelta::hours(hours) * back)
+        .map(|bars_ago| now - TimeDelta::hours(range.hours_per_bar) * bars_ago)
         .collect();
-    let sums = format!("usage/totals?agent={agent}&since={}", times[0].format(key));
-    let (all, each) = (
-        visit.get(&sums).await?,
-        visit.get(&format!("{sums}&by={by}")).await?,
+    let target = format!(
+        "usage/totals?agent={agent}&since={}",
+        times[0].format(key_format)
     );
-    let bar = |at: &chrono::DateTime<Utc>| {
-        items(&each)
-            .iter()
-            .find(|sums| sums["key"] == at.format(key).to_string())
-    };
-    let bars: Vec<_> = times
-        .iter()
-        .map(|at| {
-            (
-                at.format(label).to_string(),
-                bar(at).unwrap_or(&Value::Null),
-            )
-        })
-        .collect();
+    let overall = context.get(&target).await?;
+    let by_period = context.get(&format!("{target}&by={group_by}")).await?;
 
-    let (all, is_idle) = (&all["items"][0], items(&all).is_empty());
+    let mut bars = Vec::new();
+    for time in &times {
+        let key = time.format(key_format).to_string();
+        let totals = items(&by_period).iter().find(|totals| totals["key"] == key);
+        bars.push(Bar {
+            label: time.format(label_format).to_string(),
+            totals: totals.unwrap_or(&Value::Null),
+        });
+    }
+
+    let totals = &overall["items"][0];
+    let is_idle = items(&overall).is_empty();
     let unless_idle = |text: String| if is_idle { "–".into() } else { text };
     let milliseconds = |value| format!("{} ms", count(value));
     Ok(html! {
         nav.segments aria-label="Range" {
-            @for (other, name, ..) in RANGES { a href={ "?range=" (other) } aria-current=[(other == range).then_some("page")] { (name) } }
+            @for option in &RANGES { a href={ "?range=" (option.id) } aria-current=[(option.id == range.id).then_some("page")] { (option.label) } }
         }
         .charts {
-            (chart("Calls", count(number(&all["calls"])), "calls", &bars, count))
-            (chart("Errors", unless_idle(percent(&all["errors"], &all["calls"])), "errors", &bars, count))
-            (chart("Latency, p95", unless_idle(at_most(&all["p95_ms_at_most"])), "p95_ms_at_most", &bars, milliseconds))
-            (chart("Spend", money(number(&all["cost_cents"])), "cost_cents", &bars, money))
+            (chart("Calls", count(number(&totals["calls"])), "calls", &bars, count))
+            (chart("Errors", unless_idle(percent(&totals["errors"], &totals["calls"])), "errors", &bars, count))
+            (chart("Latency, p95", unless_idle(latency_bound(&totals["p95_ms_at_most"])), "p95_ms_at_most", &bars, milliseconds))
+            (chart("Spend", money(number(&totals["cost_cents"])), "cost_cents", &bars, money))
         }
     })
 }
@@ -71,31 +97,29 @@ fn chart(
     title: &str,
     headline: String,
     field: &str,
-    bars: &[(String, &Value)],
-    show: impl Fn(f64) -> String,
+    bars: &[Bar<'_>],
+    format_value: impl Fn(f64) -> String,
 ) -> Markup {
-    // A latency past the last bucket has no bound.
-    let height = |sums: &Value| {
-        if sums.is_object() && sums[field].is_null() {
+    let value_of = |bar: &Bar<'_>| {
+        // A latency beyond the histogram's last bucket is null. It is drawn at that bucket's bound.
+        if bar.totals.is_object() && bar.totals[field].is_null() {
             30_000.0
         } else {
-            number(&sums[field])
+            number(&bar.totals[field])
         }
     };
-    let peak = bars
-        .iter()
-        .map(|(_, sums)| height(sums))
-        .fold(0.0, f64::max);
+    let peak = bars.iter().map(value_of).fold(0.0, f64::max);
     html! {
         figure.card.chart.(field) {
-            figcaption { span.muted { (title) } strong { (headline) } @if peak > 0.0 { small { "peak " (show(peak)) } } }
+            figcaption { span.muted { (title) } strong { (headline) } @if peak > 0.0 { small { "peak " (format_value(peak)) } } }
             svg viewBox={ "0 0 " (bars.len() * 10) " 100" } preserveAspectRatio="none" role="img" aria-label={ (title) " over time" } {
-                @for (place, (when, sums)) in bars.iter().enumerate() {
-                    @let tall = (height(sums) / peak * 100.0).max(2.0);
-                    rect.none[height(sums) == 0.0] x=(place * 10 + 1) y=(100.0 - tall) width="8" height=(tall) { title { (when) ": " (show(height(sums))) } }
+                @for (index, bar) in bars.iter().enumerate() {
+                    @let value = value_of(bar);
+                    @let height = (value / peak * 100.0).max(2.0);
+                    rect.none[value == 0.0] x=(index * 10 + 1) y=(100.0 - height) width="8" height=(height) { title { (bar.label) ": " (format_value(value)) } }
                 }
             }
-            .axis title="In UTC" { @for (when, _) in [bars.first(), bars.last()].into_iter().flatten() { small { (when) } } }
+            .axis title="In UTC" { @for bar in [bars.first(), bars.last()].into_iter().flatten() { small { (bar.label) } } }
         }
     }
 }

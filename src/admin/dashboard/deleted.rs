@@ -1,40 +1,45 @@
-//! What was deleted, and can still be restored.
+//! Deleted resources that can still be restored.
 
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::show::{empty, items, next_page, table, text, time};
+use super::show::{empty_state, items, next_page, table, text, time};
 use super::{PageContext, form};
 use crate::http::ApiError;
 
-pub async fn tab(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
-    let own = visit.page("deleted").await?;
-    Ok(html! { (list(&own, &visit.own(""))) (next_page(visit, &own)) (workspaces(visit).await?) })
+pub async fn tab(context: &PageContext<'_>) -> Result<Markup, ApiError> {
+    let deleted = context.get_page("deleted").await?;
+    Ok(
+        html! { (deleted_table(&deleted, &context.workspace_path(""))) (next_page(context, &deleted)) (workspaces(context).await?) },
+    )
 }
 
-/// Nothing, unless the operator has some to restore.
-pub async fn workspaces(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
-    let all = if visit.caller.is_operator() {
-        visit.top("deleted?limit=1000").await?
+/// The deleted workspaces. Empty if there are none, or if the caller is not the operator.
+pub async fn workspaces(context: &PageContext<'_>) -> Result<Markup, ApiError> {
+    let deleted = if context.caller.is_operator() {
+        context.get_global("deleted?limit=1000").await?
     } else {
         Value::Null
     };
-    Ok(html! { @if !items(&all).is_empty() { h2 { "Deleted workspaces" } (list(&all, "")) } })
+    Ok(
+        html! { @if !items(&deleted).is_empty() { h2 { "Deleted workspaces" } (deleted_table(&deleted, "")) } },
+    )
 }
 
-/// `within` starts the items' paths in the admin API.
-fn list(all: &Value, within: &str) -> Markup {
-    let none = empty(
+/// `path_prefix` is what precedes an item's collection in its admin API path.
+fn deleted_table(deleted: &Value, path_prefix: &str) -> Markup {
+    let if_empty = empty_state(
         "Nothing to restore",
         "A deleted agent or list of leads is kept here for seven days, with its data.",
     );
     table(
         &["Name", "Among", "Deleted", "Kept until", ""],
-        items(all),
-        none,
+        items(deleted),
+        if_empty,
         |item| {
-            let (slug, collection) = (text(&item["slug"]), text(&item["collection"]));
-            let path = format!("{within}{collection}/{}", text(&item["id"]));
+            let slug = text(&item["slug"]);
+            let collection = text(&item["collection"]);
+            let path = format!("{path_prefix}{collection}/{}", text(&item["id"]));
             html! {
                 td { (slug) } td { (collection.replace('-', " ")) } td { (time(&item["deleted_at"])) } td { (time(&item["restorable_until"])) }
                 td.n {

@@ -3,23 +3,24 @@
 use maud::{Markup, Render, html};
 use serde_json::Value;
 
-use super::show::{plain, text};
+use super::show::{plain_text, text};
 
-/// A request of the admin API, in whose path `{slug}` stands for that field.
+/// A form that sends one request to the admin API.
 #[derive(Default)]
 pub struct Form<'a> {
+    /// The method and the path. `{slug}` in the path is replaced with the value of that field.
     pub request: &'a str,
-    /// The page to open afterwards. The default is this one again.
-    pub then: Option<&'a str>,
-    /// Asked first.
+    /// The page to open on success. By default, the current page is reloaded.
+    pub redirect_to: Option<&'a str>,
+    /// The text of a confirmation dialog to show before sending.
     pub confirm: Option<&'a str>,
     pub class: &'a str,
 }
 
 impl Form<'_> {
-    pub fn around(self, fields: Markup) -> Markup {
+    pub fn wrap(self, fields: Markup) -> Markup {
         html! {
-            form class=(self.class) method="post" data-request=(self.request) data-then=[self.then] data-confirm=[self.confirm] {
+            form class=(self.class) method="post" data-request=(self.request) data-then=[self.redirect_to] data-confirm=[self.confirm] {
                 (fields)
                 .outcome role="alert" {}
             }
@@ -27,8 +28,9 @@ impl Form<'_> {
     }
 }
 
-/// Edits `resource` of `collection` unless someone else has since, or with null makes a new one.
-pub fn saving(collection: &str, resource: &Value) -> String {
+/// Returns the request that updates `resource`, or creates one if it is null. The request fails if someone else has
+/// written the resource since the page was rendered.
+pub fn save_request(collection: &str, resource: &Value) -> String {
     match resource["version"].as_str() {
         Some(version) => format!(
             "PATCH {collection}/{}?if_version={version}",
@@ -44,22 +46,22 @@ pub fn button(label: &str, request: &str) -> Markup {
         class: "inline",
         ..Form::default()
     }
-    .around(html! { button { (label) } })
+    .wrap(html! { button { (label) } })
 }
 
-/// `consequence` says what depends on it.
-pub fn delete(label: &str, path: &str, consequence: &str, then: Option<&str>) -> Markup {
+/// A delete button, which shows `consequence` in a confirmation dialog.
+pub fn delete(label: &str, path: &str, consequence: &str, redirect_to: Option<&str>) -> Markup {
     Form {
         request: &format!("DELETE {path}"),
-        then,
+        redirect_to,
         confirm: Some(consequence),
         class: "inline",
     }
-    .around(html! { button.risky { (label) } })
+    .wrap(html! { button.risky { (label) } })
 }
 
-/// A value that the form sends as it is.
-pub fn fixed(name: &str, value: &Value) -> Markup {
+/// A hidden field whose JSON value is sent unchanged.
+pub fn hidden_json(name: &str, value: &Value) -> Markup {
     html! { input type="hidden" name=(name) data-type="json" value=(value); }
 }
 
@@ -73,7 +75,7 @@ pub enum Kind<'a> {
     Prose,
     Code,
     Json,
-    /// Its content is sent as text.
+    /// A file whose content is sent as text.
     File,
     Switch,
     Choice(&'a [(&'a str, &'a str)]),
@@ -88,12 +90,10 @@ pub struct Field<'a> {
     pub is_required: bool,
 }
 
-/// The field at the dotted path `name` of `of`.
-pub fn field<'a>(of: &Value, name: &str, label: &'a str, kind: Kind<'a>) -> Field<'a> {
-    let value = of
-        .pointer(&format!("/{}", name.replace('.', "/")))
-        .cloned()
-        .unwrap_or_default();
+/// The field at the dotted path `name` of `resource`.
+pub fn field<'a>(resource: &Value, name: &str, label: &'a str, kind: Kind<'a>) -> Field<'a> {
+    let pointer = format!("/{}", name.replace('.', "/"));
+    let value = resource.pointer(&pointer).cloned().unwrap_or_default();
     Field {
         name: name.into(),
         label,
@@ -116,21 +116,17 @@ impl<'a> Field<'a> {
         }
     }
 
-    pub fn or(self, usual: impl Into<Value>) -> Self {
-        Self {
-            value: if self.value.is_null() {
-                usual.into()
-            } else {
-                self.value
-            },
-            ..self
+    pub fn with_default(mut self, default: impl Into<Value>) -> Self {
+        if self.value.is_null() {
+            self.value = default.into();
         }
+        self
     }
 }
 
-/// The name of a new resource. One that exists keeps its own.
-pub fn slug(of: &Value) -> Markup {
-    html! { @if of.is_null() { (field(of, "slug", "Name", Kind::Text).required().hint("Lower-case letters, digits, - and _. It cannot be changed later.")) } }
+/// The name field of a new resource. An existing resource has none, because it cannot be renamed.
+pub fn slug(resource: &Value) -> Markup {
+    html! { @if resource.is_null() { (field(resource, "slug", "Name", Kind::Text).required().hint("Lower-case letters, digits, - and _. It cannot be changed later.")) } }
 }
 
 impl Render for Field<'_> {
@@ -150,17 +146,17 @@ impl Render for Field<'_> {
                 html! { input type="password" name=(name) autocomplete="new-password" required[*is_required]; }
             }
             Kind::Choice(choices) => html! {
-                select name=(name) { @for (choice, label) in *choices { option value=(choice) selected[plain(value) == *choice] { (label) } } }
+                select name=(name) { @for (choice, label) in *choices { option value=(choice) selected[plain_text(value) == *choice] { (label) } } }
             },
             Kind::Prose | Kind::Code | Kind::Json => html! {
-                // HTML drops a line break that comes first.
+                // HTML parsers drop a textarea's first newline, so an extra one protects the value's own.
                 textarea.code[*kind != Kind::Prose] name=(name) data-type=[(*kind == Kind::Json).then_some("json")] required[*is_required]
                     spellcheck=(*kind == Kind::Prose) {
                     "\n" @if *kind == Kind::Json && !value.is_null() { (format!("{value:#}")) } @else { (text(value)) }
                 }
             },
             Kind::Text | Kind::Number | Kind::List => html! {
-                input name=(name) value=(plain(value)) data-type=[(*kind == Kind::List).then_some("list")] required[*is_required]
+                input name=(name) value=(plain_text(value)) data-type=[(*kind == Kind::List).then_some("list")] required[*is_required]
                     inputmode=[(*kind == Kind::Number).then_some("decimal")] autocomplete="off" autocapitalize="off" spellcheck="false";
             },
         };
@@ -172,7 +168,7 @@ impl Render for Field<'_> {
     }
 }
 
-/// A checkbox that puts `value` in the list `name`.
-pub fn member(name: &str, value: &str, label: &str, is_in: bool) -> Markup {
-    html! { label.chip { input type="checkbox" name=(name) value=(value) data-type="member" checked[is_in]; (label) } }
+/// A checkbox that adds `value` to the list `name`.
+pub fn list_checkbox(name: &str, value: &str, label: &str, is_checked: bool) -> Markup {
+    html! { label.chip { input type="checkbox" name=(name) value=(value) data-type="member" checked[is_checked]; (label) } }
 }

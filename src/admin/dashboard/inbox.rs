@@ -1,4 +1,4 @@
-//! All that waits for a person. New items appear by themselves.
+//! The cases that wait for a person's decision. The page refreshes the list without a reload.
 
 use maud::{Markup, html};
 use serde_json::{Map, Value};
@@ -6,54 +6,47 @@ use serde_json::{Map, Value};
 use super::PageContext;
 use super::form::{Form, Kind, field};
 use super::layout::Page;
-use super::show::{self, empty, items, list, plain, text, time};
+use super::show::{self, empty_state, items, list, plain_text, text, time};
 use crate::approvals::CaseKind;
 use crate::http::ApiError;
 
-/// The latest hundred of each.
-pub async fn waiting(visit: &PageContext<'_>) -> Result<Vec<(CaseKind, Value)>, ApiError> {
+/// Returns the latest 100 pending cases of each kind.
+pub async fn pending_cases(context: &PageContext<'_>) -> Result<Vec<(CaseKind, Value)>, ApiError> {
     let mut lists = Vec::new();
-    for topic in CaseKind::ALL {
-        lists.push((
-            topic,
-            visit
-                .get(&format!("{}?status=pending", topic.section()))
-                .await?,
-        ));
+    for case_kind in CaseKind::ALL {
+        let target = format!("{}?status=pending", case_kind.section());
+        let cases = context.get(&target).await?;
+        lists.push((case_kind, cases));
     }
     Ok(lists)
 }
 
-pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
+pub async fn page(context: &PageContext<'_>) -> Result<Page, ApiError> {
     let mut cards = Vec::new();
-    for (topic, cases) in waiting(visit).await? {
+    for (case_kind, cases) in pending_cases(context).await? {
         for case in items(&cases) {
-            let path = format!("{}/{}", topic.section(), text(&case["id"]));
-            // Nothing can be decided unseen, and a page of large ones would be too large.
-            let is_opened = visit.query.text("open") == Some(text(&case["id"]));
-            cards.push(card(
-                visit,
-                topic,
-                &path,
-                &if is_opened {
-                    visit.get(&path).await?
-                } else {
-                    case.clone()
-                },
-            ));
+            let path = format!("{}/{}", case_kind.section(), text(&case["id"]));
+            // The list abridges large cases. Such a case must be opened, and so seen in full, before it can be decided.
+            let is_opened = context.query.text("open") == Some(text(&case["id"]));
+            let case = if is_opened {
+                context.get(&path).await?
+            } else {
+                case.clone()
+            };
+            cards.push(card(context, case_kind, &path, &case));
         }
     }
     let body = html! {
         #cases.stack data-live {
             @for card in &cards { (card) }
-            @if cards.is_empty() { #nothing { (empty("Nothing waits for you", "Held calls, questions and proposals appear here by themselves.")) } }
+            @if cards.is_empty() { #nothing { (empty_state("Nothing waits for you", "Held calls, questions and proposals appear here by themselves.")) } }
         }
     };
     Ok(Page::new("inbox", "Inbox", body).lead("Agents wait for these decisions."))
 }
 
-fn card(visit: &PageContext<'_>, topic: CaseKind, path: &str, case: &Value) -> Markup {
-    let (kind, verbs): (_, &[_]) = match topic {
+fn card(context: &PageContext<'_>, case_kind: CaseKind, path: &str, case: &Value) -> Markup {
+    let (heading, decisions): (_, &[_]) = match case_kind {
         CaseKind::Approval => (
             "wants to call a tool",
             &[("approve", "Approve"), ("deny", "Deny")],
@@ -68,30 +61,30 @@ fn card(visit: &PageContext<'_>, topic: CaseKind, path: &str, case: &Value) -> M
             &[("accept", "Accept"), ("reject", "Reject")],
         ),
     };
-    let request = |verb| format!("POST {}/{verb}", visit.own(path));
-    let decision = html! {
-        @if topic == CaseKind::Escalation { (field(case, "answer", "Your answer", Kind::Prose).required()) }
+    let request = |verb| format!("POST {}/{verb}", context.workspace_path(path));
+    let fields = html! {
+        @if case_kind == CaseKind::Escalation { (field(case, "answer", "Your answer", Kind::Prose).required()) }
         @else { (field(case, "reason", "Reason, which the agent can read (optional)", Kind::Prose)) }
         .actions {
-            @for (place, (verb, label)) in verbs.iter().enumerate() { button.primary[place == 0] data-request=(request(verb)) { (label) } }
-            @if topic == CaseKind::ConfigRequest { a.button href={ "/dashboard/agents/" (text(&case["agent"])) "/settings" } { "Edit the agent" } }
+            @for (index, (verb, label)) in decisions.iter().enumerate() { button.primary[index == 0] data-request=(request(verb)) { (label) } }
+            @if case_kind == CaseKind::ConfigRequest { a.button href={ "/dashboard/agents/" (text(&case["agent"])) "/settings" } { "Edit the agent" } }
         }
     };
     html! {
         article.card.case id=(text(&case["id"])) {
-            header { h2 { a href={ "/dashboard/agents/" (text(&case["agent"])) } { (text(&case["agent"])) } " " (kind) } small { (time(&case["created_at"])) } }
+            header { h2 { a href={ "/dashboard/agents/" (text(&case["agent"])) } { (text(&case["agent"])) } " " (heading) } small { (time(&case["created_at"])) } }
             @if case["abridged"] == true {
                 p.prose { (text(&case["summary"])) }
                 p { a.button href={ "?open=" (text(&case["id"])) } { "It is long: open it to decide" } }
             } @else {
-                (detail(topic, case))
-                (Form { request: &request(&verbs[0].0), ..Form::default() }.around(decision))
+                (detail(case_kind, case))
+                (Form { request: &request(&decisions[0].0), ..Form::default() }.wrap(fields))
             }
         }
     }
 }
 
-fn detail(topic: CaseKind, case: &Value) -> Markup {
+fn detail(case_kind: CaseKind, case: &Value) -> Markup {
     let changed = |side: &str| -> Map<_, _> {
         let members = case[side].as_object().into_iter().flatten();
         members
@@ -101,19 +94,19 @@ fn detail(topic: CaseKind, case: &Value) -> Markup {
     };
     html! {
         @for key in ["question", "context", "request", "rationale"] { @if case[key].is_string() { p.prose { (text(&case[key])) } } }
-        @if topic == CaseKind::Approval {
+        @if case_kind == CaseKind::Approval {
             p { code { (text(&case["tool_name"])) } }
             @for key in ["arguments", "inputResponses"] { @if case.get(key).is_some() { (show::json(&case[key])) } }
         }
-        @if topic == CaseKind::Proposal {
+        @if case_kind == CaseKind::Proposal {
             @for (key, label, tone) in [("tools_added", "Gains", "good"), ("tools_removed", "Loses", ""), ("approvals_lifted", "No longer asks", "bad"), ("warnings", "Warning", "warn")] {
-                @if !list(&case[key]).is_empty() { p { span.badge.(tone) { (label) } " " code { (plain(&case[key])) } } }
+                @if !list(&case[key]).is_empty() { p { span.badge.(tone) { (label) } " " code { (plain_text(&case[key])) } } }
             }
-            (difference(&changed("before").into(), &changed("after").into()))
+            (diff(&changed("before").into(), &changed("after").into()))
         }
     }
 }
 
-pub fn difference(before: &Value, after: &Value) -> Markup {
+pub fn diff(before: &Value, after: &Value) -> Markup {
     html! { .diff { .before { small { "Now" } (show::json(before)) } .after { small { "Would be" } (show::json(after)) } } }
 }

@@ -1,10 +1,10 @@
-//! What stands around every page.
+//! The layout that all pages share: the HTML document, the sidebar and the heading.
 
 use maud::{DOCTYPE, Markup, html};
 
 use super::PageContext;
 
-/// Each with the path of its icon.
+/// The URL segment, name and icon (as SVG path data) of each section.
 const SECTIONS: [(&str, &str, &str); 8] = [
     ("", "Overview", "M3 13V8M8 13V3M13 13V6"),
     ("inbox", "Inbox", "M2 9l2-6h8l2 6v4H2zM2 9h4l1 2h2l1-2h4"),
@@ -27,6 +27,7 @@ const SECTIONS: [(&str, &str, &str); 8] = [
 pub struct Page {
     section: &'static str,
     title: String,
+    /// The sentence under the title.
     lead: &'static str,
     actions: Markup,
     body: Markup,
@@ -62,7 +63,7 @@ fn document(title: &str, body: Markup) -> Markup {
                 title { (title) " · toolgate" }
                 link rel="stylesheet" href="/dashboard/style.css";
                 link rel="icon" href="/dashboard/icon.svg";
-                // No form can be sent before the script that sends it is there.
+                // Blocks rendering, so that no form can be submitted before its handler has loaded.
                 script type="module" blocking="render" src="/dashboard/script.js" {}
             }
             body { (body) }
@@ -74,7 +75,7 @@ fn brand() -> Markup {
     html! { .brand { img src="/dashboard/icon.svg" alt="" width="24" height="24"; "toolgate" } }
 }
 
-pub fn sign_in(next: &str, refusal: Option<&str>) -> Markup {
+pub fn sign_in(next: &str, error: Option<&str>) -> Markup {
     let form = html! {
         main.entrance {
             (brand())
@@ -83,10 +84,10 @@ pub fn sign_in(next: &str, refusal: Option<&str>) -> Markup {
                 input type="hidden" name="next" value=(next);
                 label.field {
                     span { "Admin token or workspace key" }
-                    input type="password" name="token" required autofocus aria-invalid=[refusal.map(|_| "true")];
+                    input type="password" name="token" required autofocus aria-invalid=[error.map(|_| "true")];
                     small { "The admin token is in the file " code { "admin-token" } " in the data folder." }
                 }
-                @if let Some(refusal) = refusal { p.mistake role="alert" { (refusal) } }
+                @if let Some(error) = error { p.mistake role="alert" { (error) } }
                 button.primary { "Sign in" }
             }
         }
@@ -94,15 +95,20 @@ pub fn sign_in(next: &str, refusal: Option<&str>) -> Markup {
     document("Sign in", form)
 }
 
-pub fn frame(visit: &PageContext<'_>, workspaces: &[&str], waiting: usize, page: Page) -> Markup {
+pub fn frame(
+    context: &PageContext<'_>,
+    workspaces: &[&str],
+    pending_count: usize,
+    page: Page,
+) -> Markup {
     let body = html! {
         aside.side {
             (brand())
             details.switcher {
-                summary { span.muted { "Workspace" } strong { (visit.workspace) } }
+                summary { span.muted { "Workspace" } strong { (context.workspace) } }
                 div {
                     @for slug in workspaces { a href={ "/dashboard?workspace=" (slug) } { (slug) } }
-                    @if visit.caller.is_operator() { a href="/dashboard/new/workspace" { "+ New workspace" } }
+                    @if context.caller.is_operator() { a href="/dashboard/new/workspace" { "+ New workspace" } }
                     form method="post" action="/dashboard/sign-out" { button { "Sign out" } }
                 }
             }
@@ -112,7 +118,7 @@ pub fn frame(visit: &PageContext<'_>, workspaces: &[&str], waiting: usize, page:
                         svg viewBox="0 0 16 16" aria-hidden="true" { path d=(icon) {} }
                         (name)
                         @if path == "inbox" {
-                            span #waiting data-live { @if waiting > 0 { span.count id={ "waiting-" (waiting) } { (waiting) } } }
+                            span #waiting data-live { @if pending_count > 0 { span.count id={ "waiting-" (pending_count) } { (pending_count) } } }
                         }
                     }
                 }
@@ -133,7 +139,7 @@ pub fn frame(visit: &PageContext<'_>, workspaces: &[&str], waiting: usize, page:
     document(&page.title, body)
 }
 
-/// Links under `base`, of which `current` is the one that is open.
+/// A tab bar. Each tab is a path under `base` and a label, and `current` is the path of the active tab.
 pub fn tabs(base: &str, tabs: &[(&str, &str)], current: &str) -> Markup {
     html! {
         nav.tabs aria-label="Views" {

@@ -1,4 +1,4 @@
-//! The dashboard. Pages are rendered here from the admin API's own answers, and their forms write through that same API.
+//! The dashboard. Pages are rendered from the admin API's responses, and their forms write through the same API.
 
 mod agent;
 mod agent_settings;
@@ -16,7 +16,7 @@ mod usage;
 mod workspace;
 
 use http::request::Parts;
-use http::{HeaderValue, Method, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use hyper::body::Incoming;
 use maud::{Markup, html};
 use serde_json::Value;
@@ -29,9 +29,10 @@ use crate::http::{ApiError, Response, typed_response};
 use layout::Page;
 use show::{items, text};
 
-const API: &str = "/dashboard/api/";
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+const API_PREFIX: &str = "/dashboard/api/";
+const CSP: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+/// The path, content type and content of each static file.
 const ASSETS: [(&str, &str, &str); 3] = [
     (
         "/dashboard/style.css",
@@ -50,71 +51,70 @@ const ASSETS: [(&str, &str, &str); 3] = [
     ),
 ];
 
-/// One signed-in request for a page.
+/// The state of one authenticated request for a page.
 struct PageContext<'a> {
     admin: &'a Admin,
     caller: &'a Caller,
-    /// The slug of the one that is shown.
+    /// The slug of the selected workspace.
     workspace: String,
     query: Query,
 }
 
 impl PageContext<'_> {
-    async fn top(&self, target: &str) -> Result<Value, ApiError> {
+    /// GETs `target`, which is relative to the root of the admin API.
+    async fn get_global(&self, target: &str) -> Result<Value, ApiError> {
         self.admin
             .call_internal(self.caller, Method::GET, target, Value::Null)
             .await
     }
 
-    /// A path of the admin API, in this workspace.
-    fn own(&self, path: &str) -> String {
+    /// The admin API path of `path` in the selected workspace.
+    fn workspace_path(&self, path: &str) -> String {
         format!("workspaces/{}/{path}", self.workspace)
     }
 
+    /// GETs `target`, which is relative to the selected workspace.
     async fn get(&self, target: &str) -> Result<Value, ApiError> {
-        self.top(&self.own(target)).await
+        self.get_global(&self.workspace_path(target)).await
     }
 
-    /// A list, from the cursor that the page was asked for with.
-    async fn page(&self, path: &str) -> Result<Value, ApiError> {
-        self.get(&format!(
-            "{path}?{}",
-            Query::default()
-                .with("cursor", self.query.text("cursor"))
-                .encode()
-        ))
-        .await
+    /// GETs one page of a list, starting at the request's `?cursor=`.
+    async fn get_page(&self, path: &str) -> Result<Value, ApiError> {
+        let query = Query::default().with("cursor", self.query.text("cursor"));
+        self.get(&format!("{path}?{}", query.encode())).await
     }
 
     async fn route(&self, segments: &[&str]) -> Result<Page, ApiError> {
         match segments {
             [] => overview::page(self).await,
             ["apis"] => sources::data_apis(self).await,
-            ["apis", name] => sources::one(self, sources::DATA_API, Some(name)).await,
+            ["apis", name] => sources::detail_page(self, sources::DATA_API, Some(name)).await,
             ["connections"] => sources::connections(self).await,
-            ["connections", name] => sources::one(self, sources::CONNECTION, Some(name)).await,
-            ["servers", name] => sources::one(self, sources::SERVER, Some(name)).await,
+            ["connections", name] => {
+                sources::detail_page(self, sources::CONNECTION, Some(name)).await
+            }
+            ["servers", name] => sources::detail_page(self, sources::SERVER, Some(name)).await,
             ["agents"] => agent::list_page(self).await,
             ["agents", name] => agent::activity(self, name).await,
             ["agents", name, "settings"] => agent_settings::page(self, Some(name)).await,
             ["agents", name, "connect"] => agent::connect(self, name).await,
-            ["agents", name, "try"] => agent::try_out(self, name).await,
+            ["agents", name, "try"] => agent::try_tool(self, name).await,
             ["inbox"] => inbox::page(self).await,
             ["sites"] => sites::list_page(self).await,
-            ["sites", name] => sites::one(self, name).await,
+            ["sites", name] => sites::detail_page(self, name).await,
             ["usage", tab @ ..] => usage::page(self, tab).await,
             ["workspace", tab @ ..] => workspace::page(self, tab).await,
             ["new", "agent"] => agent_settings::page(self, None).await,
-            ["new", "api"] => sources::one(self, sources::DATA_API, None).await,
-            ["new", "connection"] => sources::one(self, sources::CONNECTION, None).await,
-            ["new", "server"] => sources::one(self, sources::SERVER, None).await,
-            ["new", "workspace"] => workspace::new(self).await,
-            _ => Err(no_page()),
+            ["new", "api"] => sources::detail_page(self, sources::DATA_API, None).await,
+            ["new", "connection"] => sources::detail_page(self, sources::CONNECTION, None).await,
+            ["new", "server"] => sources::detail_page(self, sources::SERVER, None).await,
+            ["new", "workspace"] => workspace::new_page(self).await,
+            _ => Err(page_not_found()),
         }
     }
 }
 
-fn no_page() -> ApiError {
+fn page_not_found() -> ApiError {
     ApiError::not_found("there is no such page")
 }
 
@@ -132,11 +132,11 @@ impl Admin {
         request: Parts,
         body: &mut Incoming,
     ) -> Result<Response, ApiError> {
-        let mut response = Box::pin(self.dashboard(request, body))
+        let mut response = Box::pin(self.route_dashboard(request, body))
             .await
             .unwrap_or_else(ApiError::into_response);
         let headers = [
-            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::CONTENT_SECURITY_POLICY, CSP),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::REFERRER_POLICY, "same-origin"),
             (header::CACHE_CONTROL, "no-store"),
@@ -150,87 +150,90 @@ impl Admin {
         Ok(response)
     }
 
-    async fn dashboard(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
-        let (path, query) = (request.uri.path(), Query::parse(request.uri.query()));
-        if let Some((_, kind, content)) = ASSETS.iter().find(|(name, ..)| *name == path) {
+    async fn route_dashboard(
+        &self,
+        request: Parts,
+        body: &mut Incoming,
+    ) -> Result<Response, ApiError> {
+        let path = request.uri.path();
+        let query = Query::parse(request.uri.query());
+        if let Some((_, content_type, content)) = ASSETS.iter().find(|(name, ..)| *name == path) {
             return Ok(typed_response(
                 StatusCode::OK,
-                HeaderValue::from_static(kind),
+                HeaderValue::from_static(content_type),
                 bytes::Bytes::from_static(content.as_bytes()),
             ));
         }
         if request.method != Method::GET {
-            session::must_be_our_own(&request.headers)?;
+            session::require_same_origin(&request.headers)?;
         }
         match (request.method.as_str(), path) {
             ("POST", "/dashboard/sign-in") => return self.sign_in(&request.headers, body).await,
             ("GET", "/dashboard/sign-in") if query.text("code").is_some() => {
-                return Ok(self.follow_link(&request.headers, &query));
+                return Ok(self.sign_in_with_link(&request.headers, &query));
             }
             ("POST", "/dashboard/sign-out") => return Ok(session::sign_out()),
             _ => {}
         }
-        let target = request
-            .uri
-            .path_and_query()
-            .map_or(path, |target| target.as_str());
-        match (
-            self.signed_in(&request.headers).await?,
-            path.starts_with(API),
-        ) {
-            (None, true) => Err(ApiError::unauthorized(
-                "you have been signed out; sign in again in another tab, and then retry",
-            )),
-            (None, false) => Ok(html_response(StatusCode::OK, layout::sign_in(target, None))),
-            (Some(caller), true) => self.serve_as(&caller, API, request, body).await,
-            (Some(_), false) if request.method != Method::GET => {
-                Err(ApiError::method_not_allowed("GET"))
+
+        let is_api = path.starts_with(API_PREFIX);
+        let Some(caller) = self.session_caller(&request.headers).await? else {
+            if is_api {
+                return Err(ApiError::unauthorized(
+                    "you have been signed out; sign in again in another tab, and then retry",
+                ));
             }
-            (Some(caller), false) => self.render(&caller, &request, query).await,
+            let target = request
+                .uri
+                .path_and_query()
+                .map_or(path, |target| target.as_str());
+            return Ok(html_response(StatusCode::OK, layout::sign_in(target, None)));
+        };
+        if is_api {
+            return self.serve_as(&caller, API_PREFIX, request, body).await;
         }
+        if request.method != Method::GET {
+            return Err(ApiError::method_not_allowed("GET"));
+        }
+        self.render(&caller, &request, query).await
     }
 
-    /// The operator picks a workspace with `?workspace=`, which a cookie then remembers.
+    /// The operator selects a workspace with `?workspace=`, and a cookie remembers the selection.
     async fn render(
         &self,
         caller: &Caller,
         request: &Parts,
         query: Query,
     ) -> Result<Response, ApiError> {
-        let all = self
+        let workspaces = self
             .call_internal(caller, Method::GET, "workspaces?limit=1000", Value::Null)
             .await?;
-        let mut slugs: Vec<_> = items(&all)
+        let mut slugs: Vec<_> = items(&workspaces)
             .iter()
             .map(|workspace| text(&workspace["slug"]))
             .collect();
-        let picked = query
+        let from_query = query
             .text("workspace")
             .and_then(|slug| slug.parse::<Slug>().ok());
-        let wanted = picked.clone().or_else(|| {
-            session::cookie(&request.headers, session::WORKSPACE)?
-                .parse()
-                .ok()
-        });
-        if let Some(wanted) = wanted
-            .as_ref()
-            .filter(|wanted| !slugs.contains(&wanted.as_str()))
-            && self.workspace(caller, wanted.as_str()).await.is_ok()
-        {
-            slugs.push(wanted.as_str());
+        let requested = from_query
+            .clone()
+            .or_else(|| workspace_from_cookie(&request.headers));
+
+        let mut selected = slugs.first().copied().unwrap_or_default();
+        if let Some(requested) = &requested {
+            let requested = requested.as_str();
+            if slugs.contains(&requested) {
+                selected = requested;
+            } else if self.workspace(caller, requested).await.is_ok() {
+                // The list above has only the first 1,000 workspaces.
+                slugs.push(requested);
+                selected = requested;
+            }
         }
-        let shown = slugs
-            .iter()
-            .find(|slug| {
-                wanted
-                    .as_ref()
-                    .is_some_and(|wanted| wanted.as_str() == **slug)
-            })
-            .or(slugs.first());
-        let visit = PageContext {
+        let context = PageContext {
             admin: self,
             caller,
-            workspace: shown.copied().unwrap_or_default().to_owned(),
+            workspace: selected.to_owned(),
             query: query.with("workspace", None),
         };
 
@@ -241,31 +244,40 @@ impl Admin {
             .skip(2)
             .filter(|segment| !segment.is_empty())
             .collect();
-        let page = if slugs.is_empty() {
-            workspace::new(&visit).await
+        let result = if slugs.is_empty() {
+            workspace::new_page(&context).await
         } else {
-            Box::pin(visit.route(&segments)).await
+            Box::pin(context.route(&segments)).await
         };
-        let status = page
-            .as_ref()
-            .map_or_else(|error| error.status, |_| StatusCode::OK);
-        let page = page.unwrap_or_else(|error| {
-            let body = html! { .empty { p { (error) } a.button href="/dashboard" { "Back to the overview" } } };
-            Page::new("", status.canonical_reason().unwrap_or_default(), body)
-        });
-        let waiting = if slugs.is_empty() {
-            0
-        } else {
-            inbox::waiting(&visit)
-                .await?
-                .iter()
-                .map(|(_, list)| items(list).len())
-                .sum()
+        let (status, page) = match result {
+            Ok(page) => (StatusCode::OK, page),
+            Err(error) => (error.status, error_page(&error)),
         };
-        let mut response = html_response(status, layout::frame(&visit, &slugs, waiting, page));
-        response.headers_mut().extend(
-            picked.and_then(|slug| session::set_cookie(session::WORKSPACE, slug.as_str(), false)),
-        );
+
+        let mut pending_count = 0;
+        if !slugs.is_empty() {
+            for (_, cases) in inbox::pending_cases(&context).await? {
+                pending_count += items(&cases).len();
+            }
+        }
+        let document = layout::frame(&context, &slugs, pending_count, page);
+        let mut response = html_response(status, document);
+        if let Some(slug) = from_query {
+            let cookie = session::set_cookie(session::WORKSPACE_COOKIE, slug.as_str(), false);
+            response.headers_mut().extend(cookie);
+        }
         Ok(response)
     }
+}
+
+fn workspace_from_cookie(headers: &HeaderMap) -> Option<Slug> {
+    let slug = session::cookie(headers, session::WORKSPACE_COOKIE)?;
+    slug.parse().ok()
+}
+
+fn error_page(error: &ApiError) -> Page {
+    let title = error.status.canonical_reason().unwrap_or_default();
+    let body =
+        html! { .empty { p { (error) } a.button href="/dashboard" { "Back to the overview" } } };
+    Page::new("", title, body)
 }

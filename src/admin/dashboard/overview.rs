@@ -1,59 +1,68 @@
-//! The first page: how the workspace is doing, and what waits. For a new one, how to begin.
+//! The overview: the workspace's usage and pending cases, and setup steps until its first call.
 
 use maud::html;
 
 use super::layout::Page;
-use super::show::{at_most, count, empty, items, money, number, percent, table, text, time};
+use super::show::{
+    count, empty_state, items, latency_bound, money, number, percent, table, text, time,
+};
 use super::{PageContext, chart, inbox};
 use crate::http::ApiError;
 
-pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
-    let has_any = async |path| Ok::<_, ApiError>(!items(&visit.get(path).await?).is_empty());
+struct SetupStep<'a> {
+    is_done: bool,
+    title: &'a str,
+    hint: &'a str,
+    path: &'a str,
+}
+
+pub async fn page(context: &PageContext<'_>) -> Result<Page, ApiError> {
+    let has_any = async |path| Ok::<_, ApiError>(!items(&context.get(path).await?).is_empty());
     let has_source = has_any("connections?limit=1").await?
         || has_any("mcp-servers?limit=1").await?
         || has_any("tools").await?;
-    let agent = visit.get("agents?limit=1").await?;
-    let try_out = items(&agent)
+    let agents = context.get("agents?limit=1").await?;
+    let try_tool_path = items(&agents)
         .first()
         .map(|agent| format!("agents/{}/try", text(&agent["slug"])));
+    let has_calls = has_any("usage/hourly?limit=1").await?;
     let steps = [
-        (
-            has_source,
-            "Connect an API",
-            "Give its OpenAPI document, and each operation becomes a tool.",
-            "new/connection",
-        ),
-        (
-            try_out.is_some(),
-            "Create an agent",
-            "Pick the tools that it may use. It gets its own URL and key.",
-            "new/agent",
-        ),
-        (
-            has_any("usage/hourly?limit=1").await?,
-            "Try a tool",
-            "Call one from here, and see what it costs.",
-            try_out.as_deref().unwrap_or("agents"),
-        ),
+        SetupStep {
+            is_done: has_source,
+            title: "Connect an API",
+            hint: "Give its OpenAPI document, and each operation becomes a tool.",
+            path: "new/connection",
+        },
+        SetupStep {
+            is_done: try_tool_path.is_some(),
+            title: "Create an agent",
+            hint: "Pick the tools that it may use. It gets its own URL and key.",
+            path: "new/agent",
+        },
+        SetupStep {
+            is_done: has_calls,
+            title: "Try a tool",
+            hint: "Call one from here, and see what it costs.",
+            path: try_tool_path.as_deref().unwrap_or("agents"),
+        },
     ];
     let since = (chrono::Utc::now() - chrono::TimeDelta::days(7)).format("%F");
-    let (tools, waiting) = (
-        visit
-            .get(&format!("usage/totals?by=tool&since={since}"))
-            .await?,
-        inbox::waiting(visit).await?,
-    );
-    let waiting: Vec<_> = waiting
+    let tools = context
+        .get(&format!("usage/totals?by=tool&since={since}"))
+        .await?;
+    let pending_by_kind = inbox::pending_cases(context).await?;
+    let pending: Vec<_> = pending_by_kind
         .iter()
         .flat_map(|(_, cases)| items(cases))
         .take(5)
         .collect();
-    let (charts, balance) = (chart::charts(visit, "").await?, visit.get("credits").await?);
+    let charts = chart::charts(context, "").await?;
+    let balance = context.get("credits").await?;
     let body = html! {
-        @if !steps[2].0 {
+        @if !has_calls {
             ol.steps {
-                @for (is_done, title, hint, path) in steps {
-                    li.card.done[is_done] { a href={ "/dashboard/" (path) } { (title) } p.muted { (hint) } }
+                @for step in steps {
+                    li.card.done[step.is_done] { a href={ "/dashboard/" (step.path) } { (step.title) } p.muted { (step.hint) } }
                 }
             }
         }
@@ -61,19 +70,19 @@ pub async fn page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
         .columns {
             section {
                 h2 { "Busiest tools this week" }
-                (table(&["Tool", "Calls#", "Errors#", "p95#", "Spend#"], items(&tools).iter().take(8), empty("No calls yet", "They show up here within a second."), |tool| html! {
+                (table(&["Tool", "Calls#", "Errors#", "p95#", "Spend#"], items(&tools).iter().take(8), empty_state("No calls yet", "They show up here within a second."), |tool| html! {
                     td { @if tool["key"] == "" { span.muted { "unknown tools" } } @else { code { (text(&tool["key"])) } } }
                     td.n { (count(number(&tool["calls"]))) } td.n { (percent(&tool["errors"], &tool["calls"])) }
-                    td.n { (at_most(&tool["p95_ms_at_most"])) } td.n { (money(number(&tool["cost_cents"]))) }
+                    td.n { (latency_bound(&tool["p95_ms_at_most"])) } td.n { (money(number(&tool["cost_cents"]))) }
                 }))
             }
             section {
                 h2 { "Waiting for you" }
                 #latest.stack data-live {
-                    @for case in &waiting {
+                    @for case in &pending {
                         a.card.brief id=(text(&case["id"])) href="/dashboard/inbox" { span { (text(&case["summary"])) } small { (time(&case["created_at"])) } }
                     }
-                    @if waiting.is_empty() { #nothing { (empty("Nothing waits", "Approvals and questions appear here.")) } }
+                    @if pending.is_empty() { #nothing { (empty_state("Nothing waits", "Approvals and questions appear here.")) } }
                 }
             }
         }

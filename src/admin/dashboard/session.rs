@@ -1,4 +1,5 @@
-//! Signing in. The cookie holds its key's hash, sealed, and the key is looked up on every request: revoking it signs out.
+//! Sign-in and sessions. The session cookie holds the encrypted hash of a key. The key is looked up on every request,
+//! so revoking it ends the session.
 
 use base64::prelude::*;
 use chrono::Utc;
@@ -14,15 +15,16 @@ use crate::config::{Digest, RateLimit, random_token};
 use crate::http::{ApiError, Body, Response, read_request, respond};
 use crate::tool::RateLimiter;
 
-const SESSION: &str = "toolgate_session";
-pub const WORKSPACE: &str = "toolgate_workspace";
+const SESSION_COOKIE: &str = "toolgate_session";
+pub const WORKSPACE_COOKIE: &str = "toolgate_workspace";
 const LIFETIME_SECONDS: i64 = 7 * 86_400;
-/// What a session is sealed for, so that no other sealed value can pass for one.
-const PURPOSE: Uuid = Uuid::max();
+/// Authenticated along with the cookie, so that no other encrypted value is accepted as a session.
+const SEAL_PURPOSE: Uuid = Uuid::max();
 
 pub struct LoginState {
     attempts: RateLimiter,
-    link: Mutex<Option<Digest>>,
+    /// The hash of the code in the one-time sign-in link, until it is used.
+    link_code: Mutex<Option<Digest>>,
     is_tls: bool,
 }
 
@@ -30,15 +32,15 @@ impl LoginState {
     pub fn new(is_tls: bool) -> Self {
         Self {
             attempts: RateLimiter::new(&RateLimit::of(10)),
-            link: Mutex::default(),
+            link_code: Mutex::default(),
             is_tls,
         }
     }
 
-    /// A path that signs the operator in, once, on this replica.
+    /// Returns a path that signs the operator in. It works once, and only on this replica.
     pub fn one_time_link(&self) -> String {
         let code = random_token::<24>("");
-        *self.link.lock() = Some(Digest::of(&code));
+        *self.link_code.lock() = Some(Digest::of(&code));
         format!("/dashboard/sign-in?code={code}")
     }
 }
@@ -52,91 +54,85 @@ pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     pairs.find_map(|pair| pair.trim().strip_prefix(name)?.strip_prefix('='))
 }
 
-/// An empty value ends it.
+/// Returns a `Set-Cookie` header. An empty value deletes the cookie.
 pub fn set_cookie(name: &str, value: &str, is_secure: bool) -> Option<(HeaderName, HeaderValue)> {
-    let (age, secure) = (
-        if value.is_empty() {
-            0
-        } else {
-            LIFETIME_SECONDS
-        },
-        if is_secure { "; Secure" } else { "" },
-    );
-    Some((
-        SET_COOKIE,
-        format!("{name}={value}; Path=/dashboard; Max-Age={age}; HttpOnly; SameSite=Lax{secure}")
-            .parse()
-            .ok()?,
-    ))
-}
-
-/// SameSite alone would trust every other port and subdomain. Browsers send the first header only to secure origins.
-pub fn must_be_our_own(headers: &HeaderMap) -> Result<(), ApiError> {
-    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    let is_ours = match (
-        text("sec-fetch-site"),
-        text(ORIGIN.as_str()).and_then(|origin| origin.split_once("://")),
-    ) {
-        (Some(site), _) => site == "same-origin",
-        (None, origin) => origin.is_some_and(|(_, host)| Some(host) == text(HOST.as_str())),
-    };
-    if is_ours {
-        Ok(())
+    let max_age = if value.is_empty() {
+        0
     } else {
-        Err(ApiError::forbidden(
-            "this request did not come from the dashboard",
-        ))
-    }
+        LIFETIME_SECONDS
+    };
+    let secure = if is_secure { "; Secure" } else { "" };
+    let cookie = format!(
+        "{name}={value}; Path=/dashboard; Max-Age={max_age}; HttpOnly; SameSite=Lax{secure}"
+    );
+    Some((SET_COOKIE, cookie.parse().ok()?))
 }
 
-/// Only ever to a page of the dashboard.
-fn redirect(to: &str, cookie: Option<(HeaderName, HeaderValue)>) -> Response {
-    let to = Some(to)
-        .filter(|to| to.starts_with("/dashboard/") && !to.contains("sign-"))
-        .and_then(|to| to.parse().ok());
+/// The CSRF check. SameSite alone would trust every other port and subdomain.
+pub fn require_same_origin(headers: &HeaderMap) -> Result<(), ApiError> {
+    let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    let is_same_origin = match header("sec-fetch-site") {
+        Some(site) => site == "same-origin",
+        // Browsers send `Sec-Fetch-Site` only to secure origins.
+        None => header(ORIGIN.as_str())
+            .and_then(|origin| origin.split_once("://"))
+            .is_some_and(|(_, host)| Some(host) == header(HOST.as_str())),
+    };
+    if !is_same_origin {
+        return Err(ApiError::forbidden(
+            "this request did not come from the dashboard",
+        ));
+    }
+    Ok(())
+}
+
+/// Any target outside the dashboard is replaced with the overview, so that this is not an open redirect.
+fn redirect(target: &str, cookie: Option<(HeaderName, HeaderValue)>) -> Response {
+    let is_allowed = target.starts_with("/dashboard/") && !target.contains("sign-");
+    let location = match target.parse() {
+        Ok(location) if is_allowed => location,
+        _ => HeaderValue::from_static("/dashboard"),
+    };
     let mut response = respond(StatusCode::SEE_OTHER, HeaderMap::new(), Body::default());
-    response.headers_mut().extend(cookie.into_iter().chain([(
-        LOCATION,
-        to.unwrap_or(HeaderValue::from_static("/dashboard")),
-    )]));
+    response.headers_mut().extend(cookie);
+    response.headers_mut().insert(LOCATION, location);
     response
 }
 
 pub fn sign_out() -> Response {
-    redirect("", set_cookie(SESSION, "", false))
+    redirect("", set_cookie(SESSION_COOKIE, "", false))
 }
 
 impl Admin {
-    pub(super) async fn signed_in(&self, headers: &HeaderMap) -> Result<Option<Caller>, ApiError> {
-        let sealed =
-            cookie(headers, SESSION).and_then(|value| BASE64_URL_SAFE_NO_PAD.decode(value).ok());
-        match sealed.and_then(|sealed| {
-            self.store()
-                .cipher
-                .open::<([u8; 32], i64)>(PURPOSE, &sealed)
-                .ok()
-        }) {
-            Some((key, until)) if until > Utc::now().timestamp() => {
+    pub(super) async fn session_caller(
+        &self,
+        headers: &HeaderMap,
+    ) -> Result<Option<Caller>, ApiError> {
+        let Some(encoded) = cookie(headers, SESSION_COOKIE) else {
+            return Ok(None);
+        };
+        let Ok(sealed) = BASE64_URL_SAFE_NO_PAD.decode(encoded) else {
+            return Ok(None);
+        };
+        let cipher = &self.store().cipher;
+        match cipher.open::<([u8; 32], i64)>(SEAL_PURPOSE, &sealed) {
+            Ok((key, expires_at)) if expires_at > Utc::now().timestamp() => {
                 self.caller_with_digest(Digest(key)).await
             }
             _ => Ok(None),
         }
     }
 
-    fn admit(&self, key: Digest, headers: &HeaderMap, next: &str) -> Response {
-        let sealed = self
-            .store()
-            .cipher
-            .seal(PURPOSE, &(key.0, Utc::now().timestamp() + LIFETIME_SECONDS));
+    fn start_session(&self, key: Digest, headers: &HeaderMap, next: &str) -> Response {
+        let expires_at = Utc::now().timestamp() + LIFETIME_SECONDS;
+        let sealed = self.store().cipher.seal(SEAL_PURPOSE, &(key.0, expires_at));
         // Behind a proxy, only the browser knows that it is on HTTPS.
         let is_secure = self.login_state.is_tls
             || headers
                 .get(ORIGIN)
                 .is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
-        redirect(
-            next,
-            set_cookie(SESSION, &BASE64_URL_SAFE_NO_PAD.encode(sealed), is_secure),
-        )
+        let encoded = BASE64_URL_SAFE_NO_PAD.encode(sealed);
+        redirect(next, set_cookie(SESSION_COOKIE, &encoded, is_secure))
     }
 
     pub(super) async fn sign_in(
@@ -144,39 +140,35 @@ impl Admin {
         headers: &HeaderMap,
         body: &mut Incoming,
     ) -> Result<Response, ApiError> {
-        let form = Query::parse(str::from_utf8(&read_request(body, 16 << 10, None).await?).ok());
-        let (token, next) = (
-            form.text("token").unwrap_or_default().trim(),
-            form.text("next").unwrap_or_default(),
-        );
-        let (status, why) = match self.login_state.attempts.take() {
-            Err(_) => (
-                StatusCode::TOO_MANY_REQUESTS,
-                "Too many people have tried to sign in just now. Wait a moment.",
-            ),
-            Ok(()) if self.caller_with_token(token.as_bytes()).await?.is_some() => {
-                return Ok(self.admit(Digest::of(token), headers, next));
-            }
-            Ok(()) => (
-                StatusCode::UNAUTHORIZED,
-                "That is neither the admin token nor a workspace key.",
-            ),
-        };
-        Ok(html_response(status, layout::sign_in(next, Some(why))))
+        let body = read_request(body, 16 << 10, None).await?;
+        let form = Query::parse(str::from_utf8(&body).ok());
+        let token = form.text("token").unwrap_or_default().trim();
+        let next = form.text("next").unwrap_or_default();
+        if self.login_state.attempts.take().is_err() {
+            let message = "Too many people have tried to sign in just now. Wait a moment.";
+            return Ok(sign_in_error(StatusCode::TOO_MANY_REQUESTS, next, message));
+        }
+        if self.caller_with_token(token.as_bytes()).await?.is_none() {
+            let message = "That is neither the admin token nor a workspace key.";
+            return Ok(sign_in_error(StatusCode::UNAUTHORIZED, next, message));
+        }
+        Ok(self.start_session(Digest::of(token), headers, next))
     }
 
-    pub(super) fn follow_link(&self, headers: &HeaderMap, query: &Query) -> Response {
-        match self
+    pub(super) fn sign_in_with_link(&self, headers: &HeaderMap, query: &Query) -> Response {
+        let given = query.text("code").map(Digest::of);
+        let consumed = self
             .login_state
-            .link
+            .link_code
             .lock()
-            .take_if(|link| query.text("code").map(Digest::of) == Some(*link))
-        {
-            Some(_) => self.admit(self.token, headers, ""),
-            None => html_response(
-                StatusCode::UNAUTHORIZED,
-                layout::sign_in("", Some("That link has been used.")),
-            ),
+            .take_if(|code| given == Some(*code));
+        match consumed {
+            Some(_) => self.start_session(self.token, headers, ""),
+            None => sign_in_error(StatusCode::UNAUTHORIZED, "", "That link has been used."),
         }
     }
+}
+
+fn sign_in_error(status: StatusCode, next: &str, message: &str) -> Response {
+    html_response(status, layout::sign_in(next, Some(message)))
 }

@@ -1,4 +1,4 @@
-//! How values are shown. maud escapes all of them.
+//! Formats JSON values for display. maud escapes all of them.
 
 use chrono::{DateTime, Utc};
 use maud::{Markup, html};
@@ -14,25 +14,26 @@ pub fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub fn items(answer: &Value) -> &[Value] {
-    list(&answer["items"])
+pub fn items(response: &Value) -> &[Value] {
+    list(&response["items"])
 }
 
-/// Only for drawing and rounding. Nothing is charged from it.
+/// For display only. A float is not exact enough to compute charges with.
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_default()
 }
 
 /// A string as it is, a list with commas, null as nothing, and anything else as JSON.
-pub fn plain(value: &Value) -> String {
+pub fn plain_text(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
-        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(", "),
+        Value::Array(items) => Vec::from_iter(items.iter().map(plain_text)).join(", "),
         other => other.to_string(),
     }
 }
 
+/// A whole number with thousands separators.
 pub fn count(value: f64) -> String {
     let digits = format!("{:.0}", value.abs());
     let groups = digits
@@ -43,7 +44,7 @@ pub fn count(value: f64) -> String {
     Vec::from_iter(groups).join(",")
 }
 
-pub fn counted(number: usize, noun: &str) -> String {
+pub fn pluralize(number: usize, noun: &str) -> String {
     format!(
         "{} {noun}{}",
         count(number as f64),
@@ -51,12 +52,13 @@ pub fn counted(number: usize, noun: &str) -> String {
     )
 }
 
-/// Dollars, or cents for less than one.
+/// Formats as dollars, or as cents below one dollar.
 pub fn money(cents: f64) -> String {
-    let (sign, whole) = (if cents < 0.0 { "−" } else { "" }, cents.abs().round());
+    let sign = if cents < 0.0 { "−" } else { "" };
     if cents.abs() < 100.0 {
         return format!("{sign}{}¢", (cents.abs() * 1e4).round() / 1e4);
     }
+    let whole = cents.abs().round();
     format!(
         "{sign}${}.{:02.0}",
         count((whole / 100.0).floor()),
@@ -79,8 +81,8 @@ pub fn percent(part: &Value, whole: &Value) -> String {
     )
 }
 
-/// The bound of a histogram's bucket.
-pub fn at_most(milliseconds: &Value) -> String {
+/// The upper bound of a latency histogram's bucket. Null is the overflow bucket.
+pub fn latency_bound(milliseconds: &Value) -> String {
     if milliseconds.is_null() {
         "> 30 s".into()
     } else {
@@ -89,14 +91,14 @@ pub fn at_most(milliseconds: &Value) -> String {
 }
 
 pub fn size(bytes: &Value) -> String {
-    let units = [(30, "GB"), (20, "MB"), (10, "KB")]
-        .map(|(shift, unit)| (number(bytes) / f64::from(1 << shift), unit));
-    units
-        .iter()
-        .find(|(size, _)| *size >= 1.0)
-        .map_or(format!("{} B", number(bytes)), |(size, unit)| {
-            format!("{size:.1} {unit}")
-        })
+    let bytes = number(bytes);
+    for (shift, unit) in [(30, "GB"), (20, "MB"), (10, "KB")] {
+        let size = bytes / f64::from(1 << shift);
+        if size >= 1.0 {
+            return format!("{size:.1} {unit}");
+        }
+    }
+    format!("{bytes} B")
 }
 
 pub fn time(value: &Value) -> Markup {
@@ -123,19 +125,21 @@ pub fn badge(status: &str) -> Markup {
     html! { span.badge.(tone) { (status.replace('_', " ").to_lowercase()) } }
 }
 
-/// Letters that turn or hide text are spelled out, so that a person reads what a program would.
+/// Zero-width, bidirectional and tag characters, which can hide or reorder text.
+fn is_invisible(character: char) -> bool {
+    matches!(character, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}')
+}
+
+/// Pretty-prints `value` with invisible characters escaped, so that a person sees what a program would read.
 pub fn json(value: &Value) -> Markup {
-    let hides = |letter| matches!(letter, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}');
-    let shown = format!("{value:#}")
-        .chars()
-        .map(|letter| {
-            if hides(letter) {
-                letter.escape_unicode().to_string()
-            } else {
-                letter.into()
-            }
-        })
-        .collect::<String>();
+    let mut shown = String::new();
+    for character in format!("{value:#}").chars() {
+        if is_invisible(character) {
+            shown.extend(character.escape_unicode());
+        } else {
+            shown.push(character);
+        }
+    }
     html! { pre tabindex="0" { (shown) } }
 }
 
@@ -143,20 +147,20 @@ pub fn copyable(label: &str, content: &str) -> Markup {
     html! { .copyable { span { (label) } button type="button" data-copy { "Copy" } pre tabindex="0" { (content) } } }
 }
 
-pub fn empty(title: &str, hint: &str) -> Markup {
+pub fn empty_state(title: &str, hint: &str) -> Markup {
     html! { .empty { strong { (title) } p { (hint) } } }
 }
 
-/// A heading that ends in `#` is of a column of numbers, whose cells have the class `n`.
+/// A heading that ends in `#` marks a numeric column, whose cells have the class `n`.
 pub fn table<T>(
     headings: &[&str],
     rows: impl IntoIterator<Item = T>,
-    none: Markup,
+    if_empty: Markup,
     cells: impl Fn(T) -> Markup,
 ) -> Markup {
     let rows: Vec<_> = rows.into_iter().map(cells).collect();
     if rows.is_empty() {
-        return none;
+        return if_empty;
     }
     html! {
         .table tabindex="0" {
@@ -170,10 +174,10 @@ pub fn table<T>(
     }
 }
 
-pub fn next_page(visit: &PageContext<'_>, answer: &Value) -> Markup {
+pub fn next_page(context: &PageContext<'_>, response: &Value) -> Markup {
     html! {
-        @if let cursor @ Some(_) = answer["next_cursor"].as_str() {
-            p { a.button href={ "?" (visit.query.with("cursor", cursor).encode()) } { "Next page" } }
+        @if let cursor @ Some(_) = response["next_cursor"].as_str() {
+            p { a.button href={ "?" (context.query.with("cursor", cursor).encode()) } { "Next page" } }
         }
     }
 }

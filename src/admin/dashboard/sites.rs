@@ -1,4 +1,4 @@
-//! Sites: their tools, their snippet, and what a path gets.
+//! Sites: their tools, their snippet, and a preview of the tools that a path is served.
 
 use maud::{Markup, html};
 use serde_json::{Value, json};
@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 use super::PageContext;
 use super::form::{self, Field, Form, Kind, field};
 use super::layout::Page;
-use super::show::{copyable, empty, items, list, next_page, table, text};
+use super::show::{copyable, empty_state, items, list, next_page, table, text};
 use crate::admin::Query;
 use crate::http::ApiError;
 use crate::sites::annotations;
 
+/// The field name, label and WebMCP annotation of each hint.
 const HINTS: [(&str, &str, &str); 3] = [
     ("hints.read_only", "Read-only", "readOnlyHint"),
     ("hints.consequential", "Consequential", "consequentialHint"),
@@ -21,46 +22,40 @@ const HINTS: [(&str, &str, &str); 3] = [
     ),
 ];
 
-pub async fn list_page(visit: &PageContext<'_>) -> Result<Page, ApiError> {
-    let (sites, request) = (
-        visit.page("sites").await?,
-        form::saving(&visit.own("sites"), &Value::Null),
-    );
+pub async fn list_page(context: &PageContext<'_>) -> Result<Page, ApiError> {
+    let sites = context.get_page("sites").await?;
+    let request = form::save_request(&context.workspace_path("sites"), &Value::Null);
     let body = html! {
-        (table(&["Name", "Tools#", "Form tools#"], items(&sites), empty("No sites yet", "A site gives the agents in its visitors' browsers tools."), |site| html! {
+        (table(&["Name", "Tools#", "Form tools#"], items(&sites), empty_state("No sites yet", "A site gives the agents in its visitors' browsers tools."), |site| html! {
             td { a href={ "/dashboard/sites/" (text(&site["slug"])) } { (text(&site["slug"])) } }
             td.n { (list(&site["tools"]).len()) } td.n { (list(&site["form_tools"]).len()) }
         }))
-        (next_page(visit, &sites))
+        (next_page(context, &sites))
         h2 { "Add a site" }
-        (Form { request: &request, then: Some("/dashboard/sites/{slug}"), class: "card", ..Form::default() }.around(html! {
+        (Form { request: &request, redirect_to: Some("/dashboard/sites/{slug}"), class: "card", ..Form::default() }.wrap(html! {
             .fields { (form::slug(&Value::Null)) } .actions { button.primary { "Add site" } }
         }))
     };
     Ok(Page::new("sites", "Sites", body).lead("One script tag gives a website WebMCP tools."))
 }
 
-pub async fn one(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
-    let (site, path) = (
-        visit.get(&format!("sites/{name}")).await?,
-        visit.query.text("path").unwrap_or("/"),
-    );
-    let served = visit
-        .get(&format!(
-            "sites/{name}/preview?{}",
-            Query::default().with("path", Some(path)).encode()
-        ))
+pub async fn detail_page(context: &PageContext<'_>, name: &str) -> Result<Page, ApiError> {
+    let site = context.get(&format!("sites/{name}")).await?;
+    let path = context.query.text("path").unwrap_or("/");
+    let query = Query::default().with("path", Some(path)).encode();
+    let preview = context
+        .get(&format!("sites/{name}/preview?{query}"))
         .await?;
-    let served: Vec<_> = list(&served["tools"])
+    let served: Vec<_> = list(&preview["tools"])
         .iter()
-        .chain(list(&served["formTools"]))
+        .chain(list(&preview["formTools"]))
         .collect();
     let fields = html! {
         @for (key, title, add) in [("tools", "Tools", "Add a tool"), ("form_tools", "Form tools", "Add a form tool")] {
             section.stack data-rows=(key) {
                 h2 { (title) }
-                @for tool in list(&site[key]) { (row(key, tool)) }
-                template { (row(key, &Value::Null)) }
+                @for tool in list(&site[key]) { (tool_editor(key, tool)) }
+                template { (tool_editor(key, &Value::Null)) }
                 div { button type="button" data-add { (add) } }
             }
         }
@@ -75,44 +70,44 @@ pub async fn one(visit: &PageContext<'_>, name: &str) -> Result<Page, ApiError> 
                 #served.chips { @for tool in &served { code.chip { (text(&tool["name"])) } } @if served.is_empty() { span.muted { "No tools." } } }
             }
         }
-        (Form { request: &form::saving(&visit.own("sites"), &site), class: "stack", ..Form::default() }.around(fields))
+        (Form { request: &form::save_request(&context.workspace_path("sites"), &site), class: "stack", ..Form::default() }.wrap(fields))
     };
     let consequence =
         "Pages that have its snippet lose their tools. A new site gets a new snippet.";
     Ok(
         Page::new("sites", text(&site["slug"]), body).actions(form::delete(
             "Delete",
-            &visit.own(&format!("sites/{name}")),
+            &context.workspace_path(&format!("sites/{name}")),
             consequence,
             Some("/dashboard/sites"),
         )),
     )
 }
 
-/// Its fields are named from the row. `script.js` puts the list and the row's place before them.
-fn row(key: &str, tool: &Value) -> Markup {
-    let at = |name, label, kind| field(tool, name, label, kind);
+/// Field names are relative to the tool. `script.js` prefixes them with the list's key and the tool's index.
+fn tool_editor(key: &str, tool: &Value) -> Markup {
+    let input = |name, label, kind| field(tool, name, label, kind);
     let inferred = json!(annotations(text(&tool["name"]), <_>::default()));
     html! {
         details.card data-row open[tool.is_null()] {
             summary { strong { (tool["name"].as_str().unwrap_or("New")) } " " span.muted { (text(&tool["description"])) } }
             .fields {
-                (at("name", "Name", Kind::Text))
-                (at("path", "On pages", Kind::Text).hint("Such as /products/**. Leave empty for all."))
-                (at("enabled", "Enabled", Kind::Switch).or(true))
-                (at("description", "Description", Kind::Prose))
+                (input("name", "Name", Kind::Text))
+                (input("path", "On pages", Kind::Text).hint("Such as /products/**. Leave empty for all."))
+                (input("enabled", "Enabled", Kind::Switch).with_default(true))
+                (input("description", "Description", Kind::Prose))
                 @if key == "tools" {
-                    (at("execute_js", "JavaScript", Kind::Code).hint("The body of an async function of args."))
-                    (at("input_schema", "Input schema", Kind::Json))
+                    (input("execute_js", "JavaScript", Kind::Code).hint("The body of an async function of args."))
+                    (input("input_schema", "Input schema", Kind::Json))
                     @for (name, label, annotation) in HINTS {
                         @let auto = if tool.is_null() { "Auto" } else if inferred[annotation] == true { "Auto (on)" } else { "Auto (off)" };
                         (Field { kind: Kind::Choice(&[("auto", auto), ("true", "On"), ("false", "Off")]), ..field(tool, name, label, Kind::Text) })
                     }
-                    (at("exposed_to", "Also offered to these origins", Kind::List))
+                    (input("exposed_to", "Also offered to these origins", Kind::List))
                 } @else {
-                    (at("selector", "The form's CSS selector", Kind::Text))
-                    (at("autosubmit", "Submit without asking", Kind::Switch))
-                    (at("allow_sensitive", "Offer it even with password or card inputs", Kind::Switch))
+                    (input("selector", "The form's CSS selector", Kind::Text))
+                    (input("autosubmit", "Submit without asking", Kind::Switch))
+                    (input("allow_sensitive", "Offer it even with password or card inputs", Kind::Switch))
                 }
             }
             .actions { button.risky type="button" data-remove { "Remove" } }

@@ -6,12 +6,14 @@ use serde_json::Value;
 
 use super::form::{self, Form, Kind, field};
 use super::layout::{Page, tabs};
-use super::show::{badge, empty, items, list, next_page, plain, size, table, text, time};
-use super::{API, PageContext, deleted, no_page};
+use super::show::{
+    badge, empty_state, items, list, next_page, plain_text, size, table, text, time,
+};
+use super::{API_PREFIX, PageContext, deleted, page_not_found};
 use crate::config::Event;
 use crate::http::ApiError;
 
-const VIEWS: [(&str, &str); 7] = [
+const TABS: [(&str, &str); 7] = [
     ("", "Files"),
     ("/skills", "Skills"),
     ("/lead-lists", "Leads"),
@@ -21,241 +23,250 @@ const VIEWS: [(&str, &str); 7] = [
     ("/settings", "Settings"),
 ];
 
-/// The operator also finds here the workspaces that can be restored, even when there is no other.
-pub async fn new(visit: &PageContext<'_>) -> Result<Page, ApiError> {
+/// Also lists the deleted workspaces, because no other page is reachable once the last workspace is deleted.
+pub async fn new_page(context: &PageContext<'_>) -> Result<Page, ApiError> {
     let fields = html! { .fields { (form::slug(&Value::Null)) } .actions { button.primary { "Create workspace" } } };
     let form = Form {
-        request: &form::saving("workspaces", &Value::Null),
-        then: Some("/dashboard?workspace={slug}"),
+        request: &form::save_request("workspaces", &Value::Null),
+        redirect_to: Some("/dashboard?workspace={slug}"),
         class: "card",
         ..Form::default()
     };
-    let body = html! { (form.around(fields)) (deleted::workspaces(visit).await?) };
+    let body = html! { (form.wrap(fields)) (deleted::workspaces(context).await?) };
     Ok(Page::new("workspace", "New workspace", body)
         .lead("A workspace holds one team's connections, agents, sites and credits."))
 }
 
-pub async fn page(visit: &PageContext<'_>, tab: &[&str]) -> Result<Page, ApiError> {
+pub async fn page(context: &PageContext<'_>, tab: &[&str]) -> Result<Page, ApiError> {
     let body = match tab {
-        [] => files(visit).await?,
-        ["keys"] => keys(visit).await?,
-        ["deleted"] => deleted::tab(visit).await?,
-        ["settings"] => settings(visit).await?,
-        [section @ ("skills" | "lead-lists" | "webhooks")] => collection(visit, section).await?,
-        [section @ ("skills" | "lead-lists" | "webhooks"), name] => {
-            member(visit, section, name).await?
+        [] => files(context).await?,
+        ["keys"] => keys(context).await?,
+        ["deleted"] => deleted::tab(context).await?,
+        ["settings"] => settings(context).await?,
+        [section @ ("skills" | "lead-lists" | "webhooks")] => {
+            resource_list(context, section).await?
         }
-        _ => return Err(no_page()),
+        [section @ ("skills" | "lead-lists" | "webhooks"), name] => {
+            resource_detail(context, section, name).await?
+        }
+        _ => return Err(page_not_found()),
     };
     let current = tab.first().map(|tab| format!("/{tab}")).unwrap_or_default();
     Ok(Page::new(
         "workspace",
         "Workspace",
-        html! { (tabs("/dashboard/workspace", &VIEWS, &current)) (body) },
+        html! { (tabs("/dashboard/workspace", &TABS, &current)) (body) },
     ))
 }
 
-/// Sends a file as the request's body. `{file}` stands for its name.
-fn upload(request: &str, label: &str, action: &str) -> Markup {
+/// A form that sends a file as the request body. `{file}` in `request` is replaced with the file's name.
+fn upload_form(request: &str, label: &str, action: &str) -> Markup {
     let fields = html! { label.field { span { (label) } input type="file" data-type="body" required; } button.primary { (action) } };
     Form {
         request,
         class: "filters",
         ..Form::default()
     }
-    .around(fields)
+    .wrap(fields)
 }
 
-async fn files(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
-    let files = visit.page("files").await?;
+async fn files(context: &PageContext<'_>) -> Result<Markup, ApiError> {
+    let files = context.get_page("files").await?;
     Ok(html! {
         .card.row {
             p.figure { span.muted { "Stored" } strong { (size(&files["used_bytes"])) } }
-            (upload(&format!("PUT {}", visit.own("files/{file}")), "A file; it replaces one of the same name", "Upload"))
+            (upload_form(&format!("PUT {}", context.workspace_path("files/{file}")), "A file; it replaces one of the same name", "Upload"))
         }
-        (table(&["Name", "Type", "Added", "Size#", ""], items(&files), empty("No files", "By default, every agent of the workspace can read what you put here."), |file| html! {
-            @let path = visit.own(&format!("files/{}", utf8_percent_encode(text(&file["name"]), NON_ALPHANUMERIC)));
-            td { a href={ (API) (path) } { (text(&file["name"])) } } td { (text(&file["content_type"])) } td { (time(&file["created_at"])) } td.n { (size(&file["size"])) }
+        (table(&["Name", "Type", "Added", "Size#", ""], items(&files), empty_state("No files", "By default, every agent of the workspace can read what you put here."), |file| html! {
+            @let path = context.workspace_path(&format!("files/{}", utf8_percent_encode(text(&file["name"]), NON_ALPHANUMERIC)));
+            td { a href={ (API_PREFIX) (path) } { (text(&file["name"])) } } td { (text(&file["content_type"])) } td { (time(&file["created_at"])) } td.n { (size(&file["size"])) }
             td.n { (form::delete("Delete", &path, &format!("Agents can no longer read {}, and links to it end.", text(&file["name"])), None)) }
         }))
-        (next_page(visit, &files))
+        (next_page(context, &files))
     })
 }
 
-async fn collection(visit: &PageContext<'_>, section: &str) -> Result<Markup, ApiError> {
-    let (all, (noun, hint)) = (
-        visit.page(section).await?,
-        match section {
-            "skills" => (
-                "skill",
-                "A skill is TypeScript that an agent can run, and that can call its tools.",
-            ),
-            "webhooks" => (
-                "webhook",
-                "A webhook tells your chat or your own service when something waits.",
-            ),
-            _ => (
-                "list of leads",
-                "A tool or a spreadsheet fills a list. Agents see it if the workspace has the prospector.",
-            ),
-        },
-    );
-    Ok(html! {
-        (table(&["Name", "About"], items(&all), empty("None yet", hint), |one| html! {
-            td { a href={ "/dashboard/workspace/" (section) "/" (text(&one["slug"])) } { (text(&one["slug"])) } }
-            td.muted { (text(&one["description"])) (text(&one["host"])) " " (plain(&one["events"])) }
-        }))
-        (next_page(visit, &all))
-        h2 { "Add a " (noun) }
-        (editor(visit, section, &Value::Null))
-    })
-}
-
-async fn member(visit: &PageContext<'_>, section: &str, name: &str) -> Result<Markup, ApiError> {
-    let (path, own) = (
-        format!("{section}/{name}"),
-        visit.own(&format!("{section}/{name}")),
-    );
-    let one = visit.get(&path).await?;
-    let (consequence, contents) = match section {
-        "skills" => {
-            let agents = visit.get("agents?limit=1000").await?;
-            let users: Value = items(&agents)
-                .iter()
-                .filter(|agent| list(&agent["code_execution"]["skills"]).contains(&one["slug"]))
-                .map(|agent| agent["slug"].clone())
-                .collect();
-            (
-                if list(&users).is_empty() {
-                    "No agent has this skill.".into()
-                } else {
-                    format!("These agents will lose it: {}.", plain(&users))
-                },
-                html! {},
-            )
-        }
+async fn resource_list(context: &PageContext<'_>, section: &str) -> Result<Markup, ApiError> {
+    let resources = context.get_page(section).await?;
+    let (noun, hint) = match section {
+        "skills" => (
+            "skill",
+            "A skill is TypeScript that an agent can run, and that can call its tools.",
+        ),
         "webhooks" => (
-            "What has not been delivered yet is dropped.".into(),
-            deliveries(visit, &visit.page(&format!("{path}/deliveries")).await?),
+            "webhook",
+            "A webhook tells your chat or your own service when something waits.",
         ),
         _ => (
-            "Its leads and their notes go with it. It can be restored for seven days.".into(),
-            leads(visit, &own, &visit.page(&format!("{path}/leads")).await?),
+            "list of leads",
+            "A tool or a spreadsheet fills a list. Agents see it if the workspace has the prospector.",
         ),
     };
     Ok(html! {
-        .heading { h2 { (text(&one["slug"])) } (form::delete("Delete", &own, &consequence, Some(&format!("/dashboard/workspace/{section}")))) }
-        (editor(visit, section, &one))
+        (table(&["Name", "About"], items(&resources), empty_state("None yet", hint), |resource| html! {
+            td { a href={ "/dashboard/workspace/" (section) "/" (text(&resource["slug"])) } { (text(&resource["slug"])) } }
+            td.muted { (text(&resource["description"])) (text(&resource["host"])) " " (plain_text(&resource["events"])) }
+        }))
+        (next_page(context, &resources))
+        h2 { "Add a " (noun) }
+        (editor(context, section, &Value::Null))
+    })
+}
+
+async fn resource_detail(
+    context: &PageContext<'_>,
+    section: &str,
+    name: &str,
+) -> Result<Markup, ApiError> {
+    let path = format!("{section}/{name}");
+    let api_path = context.workspace_path(&path);
+    let resource = context.get(&path).await?;
+    let consequence = match section {
+        "skills" => skill_removal_warning(context, &resource).await?,
+        "webhooks" => "What has not been delivered yet is dropped.".into(),
+        _ => "Its leads and their notes go with it. It can be restored for seven days.".into(),
+    };
+    let contents = match section {
+        "skills" => html! {},
+        "webhooks" => {
+            let response = context.get_page(&format!("{path}/deliveries")).await?;
+            deliveries(context, &response)
+        }
+        _ => {
+            let response = context.get_page(&format!("{path}/leads")).await?;
+            leads(context, &api_path, &response)
+        }
+    };
+    Ok(html! {
+        .heading { h2 { (text(&resource["slug"])) } (form::delete("Delete", &api_path, &consequence, Some(&format!("/dashboard/workspace/{section}")))) }
+        (editor(context, section, &resource))
         (contents)
     })
 }
 
-fn editor(visit: &PageContext<'_>, section: &str, one: &Value) -> Markup {
-    let at = |name, label, kind| field(one, name, label, kind);
+async fn skill_removal_warning(
+    context: &PageContext<'_>,
+    skill: &Value,
+) -> Result<String, ApiError> {
+    let agents = context.get("agents?limit=1000").await?;
+    let affected: Vec<_> = items(&agents)
+        .iter()
+        .filter(|agent| list(&agent["code_execution"]["skills"]).contains(&skill["slug"]))
+        .map(|agent| text(&agent["slug"]))
+        .collect();
+    if affected.is_empty() {
+        return Ok("No agent has this skill.".into());
+    }
+    Ok(format!(
+        "These agents will lose it: {}.",
+        affected.join(", ")
+    ))
+}
+
+fn editor(context: &PageContext<'_>, section: &str, resource: &Value) -> Markup {
+    let input = |name, label, kind| field(resource, name, label, kind);
     let fields = html! {
         .fields {
-            (form::slug(one))
+            (form::slug(resource))
             @match section {
                 "skills" => {
-                    (at("description", "When to use it", Kind::Prose).required())
-                    (at("source", "TypeScript", Kind::Code).or("export default async function (input: any, tools: any) {\n  return input;\n}\n"))
-                    (at("input_schema", "Input schema (optional)", Kind::Json))
+                    (input("description", "When to use it", Kind::Prose).required())
+                    (input("source", "TypeScript", Kind::Code).with_default("export default async function (input: any, tools: any) {\n  return input;\n}\n"))
+                    (input("input_schema", "Input schema (optional)", Kind::Json))
                 }
                 "webhooks" => {
-                    (at("url", "URL", Kind::Text).hint(if one.is_null() { "It is kept secret." } else { "Leave empty to keep it." }))
-                    (at("format", "Format", Kind::Choice(&[("json", "Signed JSON"), ("slack", "Slack message")])))
-                    (at("include_arguments", "Include a held call's arguments", Kind::Switch).hint("Otherwise its notice has only a link."))
-                    .chips.wide { @for event in Event::ALL.map(Event::name) { (form::member("events", event, event, list(&one["events"]).contains(&event.into()))) } }
+                    (input("url", "URL", Kind::Text).hint(if resource.is_null() { "It is kept secret." } else { "Leave empty to keep it." }))
+                    (input("format", "Format", Kind::Choice(&[("json", "Signed JSON"), ("slack", "Slack message")])))
+                    (input("include_arguments", "Include a held call's arguments", Kind::Switch).hint("Otherwise its notice has only a link."))
+                    .chips.wide { @for event in Event::ALL.map(Event::name) { (form::list_checkbox("events", event, event, list(&resource["events"]).contains(&event.into()))) } }
                 }
                 _ => {
-                    (at("key_field", "Key field", Kind::Text).or("email").hint("Leads with the same one are merged."))
-                    (at("description", "Description", Kind::Text)) (at("tool", "Tool that fills it (optional)", Kind::Text))
-                    (at("items", "Path to the leads in its result", Kind::Text))
-                    (at("arguments", "Its arguments", Kind::Json)) (at("fields", "Path of each field in a lead", Kind::Json))
+                    (input("key_field", "Key field", Kind::Text).with_default("email").hint("Leads with the same one are merged."))
+                    (input("description", "Description", Kind::Text)) (input("tool", "Tool that fills it (optional)", Kind::Text))
+                    (input("items", "Path to the leads in its result", Kind::Text))
+                    (input("arguments", "Its arguments", Kind::Json)) (input("fields", "Path of each field in a lead", Kind::Json))
                 }
             }
         }
         .actions { button.primary { "Save" } }
     };
     Form {
-        request: &form::saving(&visit.own(section), one),
+        request: &form::save_request(&context.workspace_path(section), resource),
         class: "card",
         ..Form::default()
     }
-    .around(fields)
+    .wrap(fields)
 }
 
-fn deliveries(visit: &PageContext<'_>, all: &Value) -> Markup {
+fn deliveries(context: &PageContext<'_>, response: &Value) -> Markup {
     html! {
         h2 { "Deliveries" }
-        (table(&["When", "Event", "Status", "Attempts#"], items(all), empty("None yet", "Those of the last seven days are listed here."), |delivery| html! {
+        (table(&["When", "Event", "Status", "Attempts#"], items(response), empty_state("None yet", "Those of the last seven days are listed here."), |delivery| html! {
             td { (time(&delivery["created_at"])) } td { code { (text(&delivery["event"])) } }
             td { (badge(text(&delivery["status"]))) " " span.muted { (text(&delivery["last_error"])) } } td.n { (delivery["attempts"]) }
         }))
-        (next_page(visit, all))
+        (next_page(context, response))
     }
 }
 
-fn leads(visit: &PageContext<'_>, path: &str, all: &Value) -> Markup {
+fn leads(context: &PageContext<'_>, path: &str, response: &Value) -> Markup {
     html! {
-        .card.row { (upload(&format!("POST {path}/leads.csv"), "A CSV file of leads", "Import")) a.button href={ (API) (path) "/leads.csv" } download="leads.csv" { "Export CSV" } }
-        (table(&["Lead", "Status", "Fields", "Notes"], items(all), empty("No leads", "Import some, or let an agent refresh the list."), |lead| html! {
+        .card.row { (upload_form(&format!("POST {path}/leads.csv"), "A CSV file of leads", "Import")) a.button href={ (API_PREFIX) (path) "/leads.csv" } download="leads.csv" { "Export CSV" } }
+        (table(&["Lead", "Status", "Fields", "Notes"], items(response), empty_state("No leads", "Import some, or let an agent refresh the list."), |lead| html! {
             td { (text(&lead["key"])) } td { (badge(text(&lead["status"]))) }
-            td.muted { (plain(&lead["fields"].as_object().into_iter().flat_map(|fields| fields.values().cloned()).collect())) } td { (text(&lead["notes"])) }
+            td.muted { (plain_text(&lead["fields"].as_object().into_iter().flat_map(|fields| fields.values().cloned()).collect())) } td { (text(&lead["notes"])) }
         }))
-        (next_page(visit, all))
+        (next_page(context, response))
     }
 }
 
-pub fn key_table<'a>(visit: &PageContext<'_>, keys: impl Iterator<Item = &'a Value>) -> Markup {
+pub fn key_table<'a>(context: &PageContext<'_>, keys: impl Iterator<Item = &'a Value>) -> Markup {
     table(
         &["Starts with", "For", "Created", ""],
         keys,
-        empty("No keys", "A key is shown once, when it is made."),
+        empty_state("No keys", "A key is shown once, when it is made."),
         |key| {
             html! {
                 td { code { (text(&key["hint"])) "…" } } td { (text(&key["scope"])) " " (text(&key["agent"])) } td { (time(&key["created_at"])) }
-                td.n { (form::delete("Revoke", &visit.own(&format!("keys/{}", text(&key["id"]))), "Whatever uses this key is refused at once, and signed out.", None)) }
+                td.n { (form::delete("Revoke", &context.workspace_path(&format!("keys/{}", text(&key["id"]))), "Whatever uses this key is refused at once, and signed out.", None)) }
             }
         },
     )
 }
 
-async fn keys(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
-    let keys = visit.page("keys").await?;
+async fn keys(context: &PageContext<'_>) -> Result<Markup, ApiError> {
+    let keys = context.get_page("keys").await?;
     let scopes = [
         ("workspace", "Managing this workspace"),
         ("builder", "The Builder, which proposes changes"),
     ];
     let fields = html! { (field(&Value::Null, "scope", "A new key for", Kind::Choice(&scopes))) button.primary { "Add a key" } };
     Ok(html! {
-        (Form { request: &format!("POST {}", visit.own("keys")), class: "filters card", ..Form::default() }.around(fields))
-        (key_table(visit, items(&keys).iter()))
-        (next_page(visit, &keys))
+        (Form { request: &format!("POST {}", context.workspace_path("keys")), class: "filters card", ..Form::default() }.wrap(fields))
+        (key_table(context, items(&keys).iter()))
+        (next_page(context, &keys))
     })
 }
 
-async fn settings(visit: &PageContext<'_>) -> Result<Markup, ApiError> {
-    let (path, is_operator) = (
-        format!("workspaces/{}", visit.workspace),
-        visit.caller.is_operator(),
-    );
-    let workspace = visit.top(&path).await?;
-    let at = |name, label| field(&workspace, name, label, Kind::Number);
-    let usual = crate::config::Quotas::default();
+async fn settings(context: &PageContext<'_>) -> Result<Markup, ApiError> {
+    let path = format!("workspaces/{}", context.workspace);
+    let is_operator = context.caller.is_operator();
+    let workspace = context.get_global(&path).await?;
+    let input = |name, label| field(&workspace, name, label, Kind::Number);
+    let default = crate::config::Quotas::default();
     let fields = html! {
         .fields {
-            (at("low_credits_cents", "Credits count as low below, in cents").hint("The default is 100."))
+            (input("low_credits_cents", "Credits count as low below, in cents").hint("The default is 100."))
             @if is_operator {
-                (at("quotas.database_mb", "Database quota, in MB").or(usual.database_mb)) (at("quotas.files_mb", "Files quota, in MB").or(usual.files_mb))
-                .chips.wide { (form::member("features", "prospector", "Prospector", !list(&workspace["features"]).is_empty())) }
+                (input("quotas.database_mb", "Database quota, in MB").with_default(default.database_mb)) (input("quotas.files_mb", "Files quota, in MB").with_default(default.files_mb))
+                .chips.wide { (form::list_checkbox("features", "prospector", "Prospector", !list(&workspace["features"]).is_empty())) }
             }
         }
         .actions { button.primary { "Save" } }
     };
     let consequence = "Its agents, connections, sites, keys, database and files all go with it. It can be restored for seven days.";
     Ok(html! {
-        (Form { request: &form::saving("workspaces", &workspace), class: "card", ..Form::default() }.around(fields))
+        (Form { request: &form::save_request("workspaces", &workspace), class: "card", ..Form::default() }.wrap(fields))
         @if is_operator { .card.row { p { (consequence) } (form::delete("Delete workspace", &path, consequence, Some("/dashboard"))) } }
     })
 }

@@ -10,10 +10,11 @@ use super::serve::{ServeFlags, serve};
 use crate::admin::{Admin, Caller};
 use crate::app::App;
 use crate::config::random_token;
+use crate::http::ApiError;
 use crate::json::{DuplicateKeys, read_document};
 use shop::Shop;
 
-const CREDITS: i64 = 1_000;
+const TOP_UP_CENTS: i64 = 1_000;
 
 pub async fn run(mut flags: ServeFlags) -> anyhow::Result<()> {
     let shop = Shop::start()
@@ -21,23 +22,24 @@ pub async fn run(mut flags: ServeFlags) -> anyhow::Result<()> {
         .context("cannot start the demo's shop")?;
     flags.allow_egress.push(shop.address.into());
     serve(flags.settings("toolgate-demo"), async |app| {
-        set_up(app, &shop).await
+        configure(app, &shop).await
     })
     .await
 }
 
-async fn call_internal(
-    admin: &Admin,
-    method: Method,
-    path: &str,
-    body: Value,
-) -> anyhow::Result<Value> {
-    Ok(admin
-        .call_internal(&Caller::Operator, method, path, body)
-        .await?)
+async fn get(admin: &Admin, path: &str) -> Result<Value, ApiError> {
+    admin
+        .call_internal(&Caller::Operator, Method::GET, path, Value::Null)
+        .await
 }
 
-/// Real calls, a failed one among them, so that the dashboard has something to show. None changes the shop.
+async fn post(admin: &Admin, path: &str, body: Value) -> Result<Value, ApiError> {
+    admin
+        .call_internal(&Caller::Operator, Method::POST, path, body)
+        .await
+}
+
+/// Makes real calls, one of which fails, so that the dashboard has something to show. None changes the shop.
 async fn make_calls(admin: &Admin) -> anyhow::Result<()> {
     let searches = ["mug", "kettle", "", "tea", "steel", "mug"].map(|query| {
         (
@@ -65,18 +67,13 @@ async fn make_calls(admin: &Admin) -> anyhow::Result<()> {
         ),
     ];
     for (agent, name, arguments) in searches.into_iter().chain(others) {
-        call_internal(
-            admin,
-            Method::POST,
-            &format!("workspaces/demo/agents/{agent}/call"),
-            json!({"name": name, "arguments": arguments}),
-        )
-        .await?;
+        let path = format!("workspaces/demo/agents/{agent}/call");
+        post(admin, &path, json!({"name": name, "arguments": arguments})).await?;
     }
     Ok(())
 }
 
-async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
+async fn configure(app: &App, shop: &Shop) -> anyhow::Result<()> {
     let admin = &app.control.admin;
     let shop_url = format!("http://{}", shop.address);
     let mut config = read_document(include_str!("config.yaml"), DuplicateKeys::Refused)?;
@@ -88,55 +85,15 @@ async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
         source["base_url"] = json!(shop_url);
         source["auth"]["secret"] = json!(shop.key);
     }
-    call_internal(admin, Method::POST, "apply?reset", config).await?;
+    post(admin, "apply?reset", config).await?;
 
-    let keys = call_internal(admin, Method::GET, "workspaces/demo/keys", Value::Null).await?;
-    for id in keys["items"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|key| key["id"].as_str())
-    {
-        call_internal(
-            admin,
-            Method::DELETE,
-            &format!("workspaces/demo/keys/{id}"),
-            Value::Null,
-        )
-        .await?;
-    }
-    let balance = call_internal(admin, Method::GET, "workspaces/demo/credits", Value::Null).await?;
-    if balance["balance_cents"]
-        .as_f64()
-        .is_none_or(|balance| balance < 100.0)
-    {
-        let top_up =
-            json!({"amount_cents": CREDITS, "idempotency_key": random_token::<8>("demo-")});
-        call_internal(admin, Method::POST, "workspaces/demo/credits", top_up).await?;
-    }
-    let shopper = call_internal(
-        admin,
-        Method::POST,
-        "workspaces/demo/keys",
-        json!({"scope": "agent", "agent": "shopper"}),
-    )
-    .await?;
-    let support = call_internal(
-        admin,
-        Method::POST,
-        "workspaces/demo/keys",
-        json!({"scope": "agent", "agent": "support"}),
-    )
-    .await?;
-    let site = call_internal(
-        admin,
-        Method::GET,
-        "workspaces/demo/sites/shop",
-        Value::Null,
-    )
-    .await?;
+    revoke_keys(admin).await?;
+    top_up_if_low(admin).await?;
+    let shopper = create_key(admin, "shopper").await?;
+    let support = create_key(admin, "support").await?;
+    let site = get(admin, "workspaces/demo/sites/shop").await?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    shop.open(&text(&site["snippet"]));
+    shop.set_snippet(&text(&site["snippet"]));
 
     make_calls(admin).await?;
 
@@ -155,8 +112,39 @@ async fn set_up(app: &App, shop: &Shop) -> anyhow::Result<()> {
         ("SUPPORT_URL", text(&support["mcp_url"])),
         ("SUPPORT_KEY", text(&support["key"])),
     ];
-    let guide = include_str!("guide.txt").to_owned();
-    super::print(&values.iter().fold(guide, |guide, (name, value)| {
-        guide.replace(&format!("<{name}>"), value)
-    }))
+    let mut guide = include_str!("guide.txt").to_owned();
+    for (name, value) in &values {
+        guide = guide.replace(&format!("<{name}>"), value);
+    }
+    super::print(&guide)
+}
+
+/// Revokes the keys of earlier runs. A key is shown only once, so each run creates new ones to print.
+async fn revoke_keys(admin: &Admin) -> anyhow::Result<()> {
+    let keys = get(admin, "workspaces/demo/keys").await?;
+    for key in keys["items"].as_array().into_iter().flatten() {
+        if let Some(id) = key["id"].as_str() {
+            let path = format!("workspaces/demo/keys/{id}");
+            admin
+                .call_internal(&Caller::Operator, Method::DELETE, &path, Value::Null)
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+async fn create_key(admin: &Admin, agent: &str) -> Result<Value, ApiError> {
+    let body = json!({"scope": "agent", "agent": agent});
+    post(admin, "workspaces/demo/keys", body).await
+}
+
+async fn top_up_if_low(admin: &Admin) -> anyhow::Result<()> {
+    let credits = get(admin, "workspaces/demo/credits").await?;
+    let balance = credits["balance_cents"].as_f64();
+    if balance.is_none_or(|cents| cents < 100.0) {
+        let top_up =
+            json!({"amount_cents": TOP_UP_CENTS, "idempotency_key": random_token::<8>("demo-")});
+        post(admin, "workspaces/demo/credits", top_up).await?;
+    }
+    Ok(())
 }

@@ -13,7 +13,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::admin::Query;
 use crate::config::random_token;
@@ -21,6 +21,7 @@ use crate::http::{ApiError, Response, json_response, read_request, typed_respons
 
 pub const SPEC: &str = include_str!("shop.yaml");
 const MAX_ORDERS: usize = 100;
+/// The id, name and price in cents of each product.
 const PRODUCTS: [(&str, &str, u64); 6] = [
     ("mug", "Stoneware mug", 1_400),
     ("travel-mug", "Insulated travel mug", 2_600),
@@ -32,7 +33,7 @@ const PRODUCTS: [(&str, &str, u64); 6] = [
 
 pub struct Shop {
     pub address: SocketAddr,
-    /// Orders need it, so the demo shows a credential that the agents never see.
+    /// The API key that the order routes require, so that the demo shows a credential that the agents never see.
     pub key: String,
     page: OnceLock<Bytes>,
     /// Newest first.
@@ -42,48 +43,39 @@ pub struct Shop {
 impl Shop {
     pub async fn start() -> std::io::Result<Arc<Self>> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let (address, key) = (listener.local_addr()?, random_token::<16>("shop_"));
         let shop = Arc::new(Self {
-            address,
-            key,
+            address: listener.local_addr()?,
+            key: random_token::<16>("shop_"),
             page: OnceLock::new(),
             orders: Mutex::default(),
         });
-        let served = Arc::clone(&shop);
-        tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                let shop = Arc::clone(&served);
-                tokio::spawn(async move {
-                    let answer = |request| async {
-                        Ok::<_, Infallible>(
-                            shop.answer(request)
-                                .await
-                                .unwrap_or_else(ApiError::into_response),
-                        )
-                    };
-                    drop(
-                        http1::Builder::new()
-                            .serve_connection(TokioIo::new(stream), service_fn(answer))
-                            .await,
-                    );
-                });
-            }
-        });
+        tokio::spawn(Arc::clone(&shop).accept_connections(listener));
         Ok(shop)
     }
 
-    /// The page can be served once the site has its snippet.
-    pub fn open(&self, snippet: &str) {
-        drop(
-            self.page.set(
-                include_str!("shop.html")
-                    .replace("<!-- snippet -->", snippet)
-                    .into(),
-            ),
-        );
+    async fn accept_connections(self: Arc<Self>, listener: TcpListener) {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(Arc::clone(&self).serve_connection(stream));
+        }
     }
 
-    async fn answer(&self, request: Request<Incoming>) -> Result<Response, ApiError> {
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
+        let service = service_fn(|request| async {
+            let result = self.handle(request).await;
+            Ok::<_, Infallible>(result.unwrap_or_else(ApiError::into_response))
+        });
+        let _ = http1::Builder::new()
+            .serve_connection(TokioIo::new(stream), service)
+            .await;
+    }
+
+    /// Renders the shop's page with the site's snippet. Until then the page is empty.
+    pub fn set_snippet(&self, snippet: &str) {
+        let page = include_str!("shop.html").replace("<!-- snippet -->", snippet);
+        let _ = self.page.set(page.into());
+    }
+
+    async fn handle(&self, request: Request<Incoming>) -> Result<Response, ApiError> {
         let (request, body) = request.into_parts();
         let file = |content_type, bytes: Bytes| {
             Ok(typed_response(
@@ -97,7 +89,7 @@ impl Shop {
             .headers
             .get("x-shop-key")
             .is_some_and(|key| key == &self.key);
-        let answer = match (request.method.as_str(), &segments[..]) {
+        let document = match (request.method.as_str(), &segments[..]) {
             ("GET", ["api", "products"]) => search(&Query::parse(request.uri.query())),
             ("GET", ["api", "products", id]) => product(id)?,
             (_, ["api", ..]) if !has_key => {
@@ -105,9 +97,10 @@ impl Shop {
             }
             ("GET", ["api", "orders"]) => json!({"orders": *self.orders.lock()}),
             ("POST", ["api", "orders"]) => {
-                let order = serde_json::from_slice(&read_request(body, 1 << 20, None).await?)
-                    .unwrap_or_default();
-                return Ok(json_response(StatusCode::CREATED, &self.place(&order)?));
+                let body = read_request(body, 1 << 20, None).await?;
+                let order = serde_json::from_slice(&body).unwrap_or_default();
+                let placed = self.place_order(&order)?;
+                return Ok(json_response(StatusCode::CREATED, &placed));
             }
             (method @ ("GET" | "DELETE"), ["api", "orders", id]) => {
                 let mut orders = self.orders.lock();
@@ -134,25 +127,23 @@ impl Shop {
                 );
             }
         };
-        Ok(json_response(StatusCode::OK, &answer))
+        Ok(json_response(StatusCode::OK, &document))
     }
 
-    fn place(&self, order: &Value) -> Result<Value, ApiError> {
+    fn place_order(&self, order: &Value) -> Result<Value, ApiError> {
+        let Some(items) = order["items"].as_array() else {
+            return Err(ApiError::invalid("an order needs `items`"));
+        };
         let mut total = 0;
-        for item in order["items"]
-            .as_array()
-            .ok_or_else(|| ApiError::invalid("an order needs `items`"))?
-        {
-            let price =
-                product(item["product_id"].as_str().unwrap_or_default())?["price_cents"].as_u64();
-            total += price.unwrap_or_default() * item["quantity"].as_u64().unwrap_or(1).min(99);
+        for item in items {
+            let product = product(item["product_id"].as_str().unwrap_or_default())?;
+            let price = product["price_cents"].as_u64().unwrap_or_default();
+            let quantity = item["quantity"].as_u64().unwrap_or(1).min(99);
+            total += price * quantity;
         }
         let mut orders = self.orders.lock();
-        let id = orders
-            .front()
-            .and_then(|latest| latest["id"].as_u64())
-            .unwrap_or(1_000)
-            + 1;
+        let latest_id = orders.front().and_then(|latest| latest["id"].as_u64());
+        let id = latest_id.unwrap_or(1_000) + 1;
         let placed = json!({"id": id, "status": "placed", "email": order["email"], "items": order["items"], "total_cents": total});
         orders.push_front(placed.clone());
         orders.truncate(MAX_ORDERS);
@@ -170,15 +161,19 @@ fn product(id: &str) -> Result<Value, ApiError> {
 
 fn search(query: &Query) -> Value {
     let words = query.text("query").unwrap_or_default().to_lowercase();
-    let most = query
+    let max_price = query
         .text("max_price_cents")
         .and_then(|price| price.parse().ok())
         .unwrap_or(u64::MAX);
-    let fits = |(_, name, price): &&(&str, &str, u64)| {
-        *price <= most
-            && words
-                .split(' ')
-                .all(|word| name.to_lowercase().contains(word))
-    };
-    json!({"products": PRODUCTS.iter().filter(fits).filter_map(|(id, ..)| product(id).ok()).collect::<Vec<_>>()})
+    let mut products = Vec::new();
+    for (id, name, price) in PRODUCTS {
+        let name = name.to_lowercase();
+        if price <= max_price
+            && words.split(' ').all(|word| name.contains(word))
+            && let Ok(product) = product(id)
+        {
+            products.push(product);
+        }
+    }
+    json!({"products": products})
 }

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde::Serialize;
 use uuid::Uuid;
 
-pub use prune::check_disabled;
+pub use prune::data_api_in_use;
 
 use super::Options;
 use super::merge::Merged;

@@ -19,7 +19,7 @@ impl Commit<'_> {
         let mut to_delete = Vec::new();
         for (slug, row) in sorted_rows {
             if row.kind == Kind::DataApi
-                && let Err(reason) = check_disabled(&mut self.transaction, &slug).await?
+                && let Some(reason) = data_api_in_use(&mut self.transaction, &slug).await?
             {
                 self.report.warnings.push(format!("not pruned: {reason}"));
                 // The data API stays, so its prefix still has to be checked against the others.
@@ -66,14 +66,14 @@ impl Commit<'_> {
     }
 }
 
-/// The inner `Err` is a message that names the workspaces which still enable the data API.
-pub async fn check_disabled(
+/// If workspaces still enable the data API, returns a message that names them.
+pub async fn data_api_in_use(
     transaction: &mut ConfigTransaction,
     data_api: &str,
-) -> sqlx::Result<Result<(), String>> {
+) -> sqlx::Result<Option<String>> {
     let workspaces = resources::workspaces_enabling(transaction.db(), data_api).await?;
     if workspaces.is_empty() {
-        return Ok(Ok(()));
+        return Ok(None);
     }
     let slugs: Vec<_> = workspaces
         .into_iter()
@@ -81,7 +81,7 @@ pub async fn check_disabled(
         .map(|row| row.slug)
         .collect();
     let slugs = slugs.join(", ");
-    Ok(Err(format!(
+    Ok(Some(format!(
         "the data API `{data_api}` is still enabled in {slugs}"
     )))
 }
