@@ -11,7 +11,8 @@ use super::schema::config_object;
 use super::server::is_built_in;
 use super::wildcards::matches_wildcards;
 use super::{
-    Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, always, is_default,
+    Budget, CodeExecution, Decode, FileAccess, RateLimit, Reader, WorkspaceDb, default_true,
+    is_default,
 };
 use crate::json::truncate;
 
@@ -22,8 +23,9 @@ const DEFAULT_APPROVAL_WAIT_SECONDS: u32 = 3;
 const DEFAULT_APPROVAL_EXPIRY_SECONDS: u32 = 86_400;
 const MAX_APPROVAL_WAIT_SECONDS: u32 = 45;
 const MAX_APPROVAL_EXPIRY_SECONDS: u32 = 30 * 86_400;
-/// OpenAI's API refuses a request with more.
+/// OpenAI's API rejects a request with more tools than this.
 const COMMON_TOOL_LIMIT: usize = 128;
+const MAX_WARNINGS_PER_LIST: usize = 20;
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(transform = config_object, extend("type" = ["object", "null"]))]
@@ -65,7 +67,7 @@ pub struct Agent {
     /// Keeps the start of each call's arguments and result in its usage row.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub record_payloads: bool,
-    #[schemars(default = "always")]
+    #[schemars(default = "default_true")]
     pub enabled: bool,
 }
 
@@ -84,33 +86,52 @@ impl Agent {
         self.always_ask.iter().any(|pattern| pattern.matches(tool))
     }
 
-    /// What looks like a mistake, given the tools that it ends up with.
+    /// Returns warnings about likely mistakes. `tools` are the tools that the agent ends up with.
     pub fn warnings(&self, tools: &HashSet<&str>) -> Vec<String> {
-        let is_idle = |pattern: &NamePattern, is_pick: bool| {
-            let (text, stem) = (pattern.as_str(), pattern.stem());
-            // Built-in tools are not picked, so they must not hide that `*` finds nothing else.
-            let counts = |name: &str| !(is_pick && stem.is_empty() && is_built_in(name));
-            let is_wild_match = || {
-                stem != text
-                    && tools
-                        .iter()
-                        .any(|name| pattern.matches(name) && counts(name))
-            };
-            !(tools.contains(text) || self.excludes(text) || is_wild_match())
-        };
-        let idle = [(&self.tools, ""), (&self.always_ask, " in `always_ask`")]
-            .into_iter()
-            .flat_map(|(patterns, place)| {
-                let idle = patterns
-                    .iter()
-                    .filter(move |pattern| is_idle(pattern, place.is_empty()));
-                idle.take(20)
-                    .map(move |pattern| format!("`{}`{place} matches no tool", pattern.0))
-            });
-        let crowded = (tools.len() > COMMON_TOOL_LIMIT && !self.tool_search).then(|| {
-            format!("it has {} tools, and some models take at most {COMMON_TOOL_LIMIT}; see `tool_search`", tools.len())
+        let mut warnings = Vec::new();
+
+        let unmatched = self.tools.iter().filter(|pattern| {
+            // `tools` does not select built-in tools, so they must not hide that `*` matches nothing else.
+            let ignores_built_in = pattern.stem().is_empty();
+            self.is_unmatched(pattern, tools, ignores_built_in)
         });
-        idle.chain(crowded).collect()
+        for pattern in unmatched.take(MAX_WARNINGS_PER_LIST) {
+            warnings.push(format!("`{}` matches no tool", pattern.0));
+        }
+
+        let unmatched = self
+            .always_ask
+            .iter()
+            .filter(|pattern| self.is_unmatched(pattern, tools, false));
+        for pattern in unmatched.take(MAX_WARNINGS_PER_LIST) {
+            warnings.push(format!("`{}` in `always_ask` matches no tool", pattern.0));
+        }
+
+        if tools.len() > COMMON_TOOL_LIMIT && !self.tool_search {
+            let count = tools.len();
+            warnings.push(format!(
+                "it has {count} tools, and some models take at most {COMMON_TOOL_LIMIT}; see `tool_search`"
+            ));
+        }
+        warnings
+    }
+
+    fn is_unmatched(
+        &self,
+        pattern: &NamePattern,
+        tools: &HashSet<&str>,
+        ignores_built_in: bool,
+    ) -> bool {
+        let text = pattern.as_str();
+        if tools.contains(text) || self.excludes(text) {
+            return false;
+        }
+        if !text.contains('*') {
+            return true;
+        }
+        let is_match =
+            |name: &&str| pattern.matches(name) && !(ignores_built_in && is_built_in(name));
+        !tools.iter().any(is_match)
     }
 
     pub fn approval_wait(&self) -> Duration {
@@ -154,8 +175,9 @@ impl Decode for Agent {
                 record_payloads: fields.or_default("record_payloads"),
                 enabled: fields.never_empty("enabled").unwrap_or(true),
             };
-            if agent.tools.len() + agent.exclude_tools.len() + agent.always_ask.len() > MAX_PATTERNS
-            {
+            let pattern_count =
+                agent.tools.len() + agent.exclude_tools.len() + agent.always_ask.len();
+            if pattern_count > MAX_PATTERNS {
                 return fields.fail(format!(
                     "an agent may have at most {MAX_PATTERNS} tool names and patterns"
                 ));
@@ -184,7 +206,7 @@ impl NamePattern {
     }
 
     /// Whether any name that starts with `prefix` could match.
-    pub fn may_reach(&self, prefix: &str) -> bool {
+    pub fn may_match_prefix(&self, prefix: &str) -> bool {
         self.stem().starts_with(prefix) || (self.0.contains('*') && prefix.starts_with(self.stem()))
     }
 }
@@ -209,7 +231,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_star_stands_for_any_run() {
+    fn a_star_matches_any_characters() {
         let matches = |pattern: &str, name| NamePattern(pattern.into()).matches(name);
         assert!(
             matches("*", "a") && matches("a_*", "a_") && matches("*_get_*_id", "x_get_user_id")

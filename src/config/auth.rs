@@ -50,11 +50,10 @@ impl JsonSchema for Secret {
 
 impl Decode for Secret {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        if let Some(key) = ["env", "file"]
-            .into_iter()
-            .find(|key| value.get(key).is_some())
-        {
-            return reader.fail(local_only(key));
+        for key in ["env", "file"] {
+            if value.get(key).is_some() {
+                return reader.fail(local_only(key));
+            }
         }
         let text = match value {
             Value::String(text) => text.trim(),
@@ -221,7 +220,7 @@ impl Decode for (Auth, Option<Secret>) {
             ("oauth2", oauth),
         ];
         if !value.is_object() {
-            // What stands here is probably the secret itself, so it is not quoted back.
+            // The value is probably the secret itself, so the diagnostic does not quote it.
             return reader.fail("expected a mapping such as {type: bearer, secret: ...}");
         }
         let read_rest = reader.at("type", |reader| reader.word(&value["type"], &types))?;
@@ -239,15 +238,15 @@ impl Decode for (Auth, Option<Secret>) {
 }
 
 fn api_key(fields: &mut Fields<'_>) -> Option<Auth> {
-    let places = KeyLocation::ALL.map(|place| (place.name(), place));
+    let locations = KeyLocation::ALL.map(|location| (location.name(), location));
     Some(Auth::ApiKey {
-        location: fields.with("in", |value, reader| reader.word(value, &places)),
+        location: fields.with("in", |value, reader| reader.word(value, &locations)),
         name: fields.optional("name"),
     })
 }
 
 fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
-    const OURS: [&str; 9] = [
+    const RESERVED_PARAMS: [&str; 9] = [
         "client_id",
         "client_secret",
         "code_challenge",
@@ -262,9 +261,9 @@ fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
         ("client_credentials", Flow::ClientCredentials),
         ("authorization_code", Flow::AuthorizationCode),
     ];
-    let places = [("basic", ClientAuth::Basic), ("body", ClientAuth::Body)];
-    let param = |name: &str| {
-        if OURS.contains(&name) {
+    let methods = [("basic", ClientAuth::Basic), ("body", ClientAuth::Body)];
+    let parse_param = |name: &str| {
+        if RESERVED_PARAMS.contains(&name) {
             Err("toolgate sets this".into())
         } else {
             Ok(name.to_owned())
@@ -276,9 +275,9 @@ fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
         scopes: fields.or_default("scopes"),
         token_url: fields.optional("token_url"),
         authorization_url: fields.optional("authorization_url"),
-        client_auth: fields.with("client_auth", |value, reader| reader.word(value, &places)),
+        client_auth: fields.with("client_auth", |value, reader| reader.word(value, &methods)),
         params: fields
-            .with("params", |value, reader| reader.entries(value, param))
+            .with("params", |value, reader| reader.entries(value, parse_param))
             .unwrap_or_default(),
     };
     Some(Auth::Oauth2(Box::new(oauth)))

@@ -1,4 +1,4 @@
-//! Turns a document into typed config, collecting every mistake with the place where it stands.
+//! Turns a document into typed config, collecting a diagnostic with a path for every error.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,8 +11,8 @@ use serde_json::{Map, Value};
 
 use crate::json::{member_path, nearest, truncate};
 
-/// More than anyone reads, and a bound on the answer to a hostile document.
-const MAX_PROBLEMS: usize = 200;
+/// Bounds the size of the response to a hostile document.
+const MAX_DIAGNOSTICS: usize = 200;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Diagnostic {
@@ -40,32 +40,34 @@ impl fmt::Display for Diagnostic {
 }
 
 pub trait Decode: Sized {
-    /// Gives as much as could be read, so that later checks can find more mistakes. `None` follows a report.
+    /// Returns as much as could be decoded, so that later checks can find more errors. Returns
+    /// `None` only after it has reported a diagnostic.
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self>;
 }
 
 #[derive(Default)]
 pub struct Reader {
     path: String,
-    pub problems: Vec<Diagnostic>,
+    pub diagnostics: Vec<Diagnostic>,
     /// The keys that were asked for and not given.
     #[cfg(test)]
     pub absent: Vec<String>,
 }
 
 impl Reader {
-    /// The value may be used only when there are no problems.
+    /// The value may be used only when there are no diagnostics.
     pub fn read<T: Decode>(value: &Value, path: &str) -> (Option<T>, Vec<Diagnostic>) {
         let mut reader = Self {
             path: path.to_owned(),
             ..Self::default()
         };
-        (T::decode(value, &mut reader), reader.problems)
+        let decoded = T::decode(value, &mut reader);
+        (decoded, reader.diagnostics)
     }
 
     pub fn fail<T>(&mut self, message: impl Into<String>) -> Option<T> {
-        if self.problems.len() < MAX_PROBLEMS {
-            self.problems.push(Diagnostic::new(&self.path, message));
+        if self.diagnostics.len() < MAX_DIAGNOSTICS {
+            self.diagnostics.push(Diagnostic::new(&self.path, message));
         }
         None
     }
@@ -102,7 +104,7 @@ impl Reader {
         }
     }
 
-    /// Reads a mapping with fixed keys. Any key that `read` does not ask for is a mistake.
+    /// Reads a mapping with fixed keys. Any key that `read` does not ask for is an error.
     pub fn object<T>(
         &mut self,
         value: &Value,
@@ -116,11 +118,8 @@ impl Reader {
         };
         let decoded = read(&mut fields);
         let known = fields.known;
-        for key in members
-            .keys()
-            .filter(|key| !known.contains(&key.as_str()))
-            .take(MAX_PROBLEMS)
-        {
+        let unknown = members.keys().filter(|key| !known.contains(&key.as_str()));
+        for key in unknown.take(MAX_DIAGNOSTICS) {
             let hint = nearest(key, known.iter().copied())
                 .map(|key| format!("; the nearest known key is `{key}`"));
             self.at(key, |reader| {
@@ -136,36 +135,47 @@ impl Reader {
         value: &Value,
         parse_key: impl Fn(&str) -> Result<K, String>,
     ) -> Option<BTreeMap<K, T>> {
-        let entries = self.mapping(value)?.iter().filter_map(|(key, member)| {
+        let mut entries = BTreeMap::new();
+        for (key, member) in self.mapping(value)? {
             self.at(key, |reader| {
-                let key = parse_key(key).map_or_else(|message| reader.fail(message), Some);
+                let key = reader.ok_or_fail(parse_key(key));
                 let member = T::decode(member, reader);
-                key.zip(member)
-            })
-        });
-        Some(entries.collect())
+                if let (Some(key), Some(member)) = (key, member) {
+                    entries.insert(key, member);
+                }
+            });
+        }
+        Some(entries)
     }
 
-    /// Text that `parse` turns into something stricter.
+    /// Reads text and converts it with `parse`.
     pub fn parsed<T>(
         &mut self,
         value: &Value,
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Option<T> {
-        parse(&String::decode(value, self)?).map_or_else(|message| self.fail(message), Some)
+        let text = String::decode(value, self)?;
+        self.ok_or_fail(parse(&text))
     }
 
-    /// One of a few words, in any letter case.
+    fn ok_or_fail<T>(&mut self, parsed: Result<T, String>) -> Option<T> {
+        match parsed {
+            Ok(value) => Some(value),
+            Err(message) => self.fail(message),
+        }
+    }
+
+    /// Reads one of `words`, ignoring case.
     pub fn word<T: Copy>(&mut self, value: &Value, words: &[(&str, T)]) -> Option<T> {
-        let found = words.iter().find(|(word, _)| {
-            value
-                .as_str()
-                .is_some_and(|text| text.eq_ignore_ascii_case(word))
-        });
-        found.map(|(_, meaning)| *meaning).or_else(|| {
-            let words: Vec<_> = words.iter().map(|(word, _)| *word).collect();
-            self.expected(&format!("one of {}", words.join(", ")), value)
-        })
+        if let Some(text) = value.as_str() {
+            for (word, meaning) in words {
+                if text.eq_ignore_ascii_case(word) {
+                    return Some(*meaning);
+                }
+            }
+        }
+        let words: Vec<_> = words.iter().map(|(word, _)| *word).collect();
+        self.expected(&format!("one of {}", words.join(", ")), value)
     }
 }
 
@@ -176,7 +186,7 @@ pub struct Fields<'a> {
 }
 
 impl Fields<'_> {
-    /// `None` when the key is absent, null or wrong.
+    /// `None` when the key is absent, null or invalid.
     pub fn with<T>(
         &mut self,
         key: &'static str,
@@ -184,9 +194,9 @@ impl Fields<'_> {
     ) -> Option<T> {
         self.known.push(key);
         #[cfg(test)]
-        self.reader
-            .absent
-            .extend((!self.has(key)).then(|| member_path(&self.reader.path, key)));
+        if !self.has(key) {
+            self.reader.absent.push(member_path(&self.reader.path, key));
+        }
         let value = self.members.get(key).filter(|value| !value.is_null())?;
         self.reader.at(key, |reader| read(value, reader))
     }
@@ -196,7 +206,7 @@ impl Fields<'_> {
     }
 
     /// For a price, a limit or a switch whose default is the less safe value. A template whose variable is not set
-    /// leaves its key empty, and that must not pass for leaving it out.
+    /// leaves its key empty, and that must not silently select the default.
     pub fn never_empty<T: Decode>(&mut self, key: &'static str) -> Option<T> {
         self.refuse_empty(key);
         self.optional(key)
@@ -294,17 +304,14 @@ impl<T: Decode> Decode for Vec<T> {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         match value {
             Value::Array(items) => {
-                let item = |(index, item)| {
-                    reader.within(format!("{}[{index}]", reader.path), |r| T::decode(item, r))
-                };
-                // All or nothing, so that an index in a later report is still the index in the file.
-                items
-                    .iter()
-                    .enumerate()
-                    .map(item)
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .collect()
+                let mut decoded = Vec::with_capacity(items.len());
+                for (index, item) in items.iter().enumerate() {
+                    let path = format!("{}[{index}]", reader.path);
+                    decoded.push(reader.within(path, |reader| T::decode(item, reader)));
+                }
+                // One invalid item fails the list, so that an index in a later diagnostic is still the
+                // index in the file.
+                decoded.into_iter().collect()
             }
             Value::String(_) => T::decode(value, reader).map(|only| vec![only]),
             other => reader.expected("a list", other),

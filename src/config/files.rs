@@ -48,10 +48,9 @@ impl Decode for FileAccess {
                 read: fields.never_empty("read"),
                 write: fields.never_empty("write"),
             };
-            if [&access.read, &access.write]
-                .into_iter()
-                .flatten()
-                .any(|patterns| patterns.len() > MAX_PATTERNS)
+            let is_too_long = |patterns: &[FilePattern]| patterns.len() > MAX_PATTERNS;
+            if access.read.as_deref().is_some_and(is_too_long)
+                || access.write.as_deref().is_some_and(is_too_long)
             {
                 return fields.fail(format!(
                     "`read` and `write` hold at most {MAX_PATTERNS} patterns each"
@@ -75,7 +74,7 @@ impl FilePattern {
 impl Decode for FilePattern {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.parsed(value, |text| {
-            // As with a file's name. A folder stands for all that is in it.
+            // Trimmed in the same way as a file's name.
             let text = text.trim().trim_start_matches("./").trim_start_matches('/');
             if !(1..=MAX_PATTERN_LEN).contains(&text.len())
                 || text.contains(|letter: char| letter.is_control() || letter == '\\')
@@ -84,7 +83,11 @@ impl Decode for FilePattern {
                     "expected a pattern such as `reports/*`, of at most {MAX_PATTERN_LEN} bytes and with no backslash"
                 ));
             }
-            Ok(Self(if text.ends_with('/') { format!("{text}*").into() } else { text.into() }))
+            // A folder matches everything in it.
+            if text.ends_with('/') {
+                return Ok(Self(format!("{text}*").into()));
+            }
+            Ok(Self(text.into()))
         })
     }
 }

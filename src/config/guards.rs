@@ -6,8 +6,8 @@ use super::{Agent, Diagnostic, NamePattern, is_reserved};
 use crate::json::nearest;
 
 /// Comparing an entry that matches nothing with every tool is slow, so an agent may add only this many at once.
-const MAX_IDLE: usize = 100;
-const MAX_PROBLEMS: usize = 20;
+const MAX_UNMATCHED: usize = 100;
+const MAX_DIAGNOSTICS: usize = 20;
 
 impl Agent {
     fn guards(&self) -> [(&'static str, &[NamePattern]); 2] {
@@ -17,7 +17,7 @@ impl Agent {
         ]
     }
 
-    /// The entries that `before` lacks, each after its path.
+    /// Returns the path and pattern of each guard that `before` lacks.
     pub fn added_guards<'a>(&'a self, before: Option<&Self>) -> Vec<(String, &'a NamePattern)> {
         let mut added = Vec::new();
         for (list, (key, patterns)) in self.guards().into_iter().enumerate() {
@@ -26,11 +26,11 @@ impl Agent {
                 .flat_map(|before| before.guards()[list].1)
                 .map(NamePattern::as_str)
                 .collect();
-            let new = patterns
-                .iter()
-                .enumerate()
-                .filter(|(_, pattern)| !old.contains(pattern.as_str()));
-            added.extend(new.map(|(index, pattern)| (format!("{key}[{index}]"), pattern)));
+            for (index, pattern) in patterns.iter().enumerate() {
+                if !old.contains(pattern.as_str()) {
+                    added.push((format!("{key}[{index}]"), pattern));
+                }
+            }
         }
         added
     }
@@ -45,26 +45,27 @@ impl Agent {
         }
     }
 
-    /// Makes each entry also cover the tools that `meant` gives for it. See [`NamePattern::near_misses`].
+    /// Makes each entry also cover the tools that `near_misses` returns for it. See [`NamePattern::near_misses`].
     ///
-    /// An MCP server that is down when a guard is written cannot be asked for its names, and the guard must still hold.
+    /// An MCP server that is down when a guard is written cannot be asked for its tool names, and
+    /// the guard must still apply.
     pub fn cover_near_misses(
         &mut self,
-        mut meant: impl FnMut(&NamePattern) -> Option<Vec<NamePattern>>,
+        mut near_misses: impl FnMut(&NamePattern) -> Option<Vec<NamePattern>>,
     ) {
         for patterns in [&mut self.exclude_tools, &mut self.always_ask] {
-            let idle = patterns
+            let unmatched = patterns
                 .iter()
                 .filter(|pattern| !is_reserved(pattern.as_str()))
-                .filter_map(&mut meant);
-            let added: Vec<_> = idle.take(MAX_IDLE).flatten().collect();
+                .filter_map(&mut near_misses);
+            let added: Vec<_> = unmatched.take(MAX_UNMATCHED).flatten().collect();
             patterns.extend(added);
         }
     }
 }
 
 impl NamePattern {
-    /// Those of `tools` that it nearly names.
+    /// Returns those of `tools` that the pattern nearly matches.
     pub fn near_misses<'t>(&self, tools: impl Iterator<Item = &'t str>) -> Vec<Self> {
         tools
             .filter(|name| is_near_miss(self, name))
@@ -76,11 +77,11 @@ impl NamePattern {
 /// The tools that one workspace's guards can name.
 pub struct GuardCheck<'a> {
     sources: BTreeSet<&'a str>,
-    /// All of them, whether or not an agent has switched them on.
+    /// All built-in tools, whether or not an agent has enabled them.
     built_in: Vec<&'a str>,
     /// The prefixes of MCP servers whose tools are not known.
     pub unknown_prefixes: Vec<String>,
-    /// About the accepted patterns that match no tool.
+    /// Warnings about the accepted patterns that match no tool.
     pub warnings: Vec<String>,
     /// The source's tool that each pattern nearly matches. Many agents have the same patterns.
     near_misses: HashMap<Box<str>, Option<&'a str>>,
@@ -100,20 +101,20 @@ impl<'a> GuardCheck<'a> {
         }
     }
 
-    /// What is wrong with the entries that `before` lacks. `own` are the built-in tools that the agent has.
-    pub fn problems(
+    /// Checks the guards that `before` lacks.
+    pub fn diagnostics(
         &mut self,
         path: &str,
         agent: &Agent,
         before: Option<&Agent>,
-        own: &[&'a str],
+        enabled_built_in: &[&'a str],
     ) -> Vec<Diagnostic> {
-        let mut problems = Vec::new();
-        let mut idle = 0;
+        let mut diagnostics = Vec::new();
+        let mut unmatched = 0;
         for (key, pattern) in agent.added_guards(before) {
-            // `*_delete_*` is no slip for `agnt_db_delete` where there is no database.
+            // `*_delete_*` is not a typo for `agnt_db_delete` if the agent has no database.
             let built_in = if pattern.stem().is_empty() {
-                own.to_vec()
+                enabled_built_in.to_vec()
             } else {
                 self.built_in.clone()
             };
@@ -123,31 +124,31 @@ impl<'a> GuardCheck<'a> {
             {
                 continue;
             }
-            idle += 1;
-            if idle > MAX_IDLE {
-                problems.push(Diagnostic::new(
+            unmatched += 1;
+            if unmatched > MAX_UNMATCHED {
+                diagnostics.push(Diagnostic::new(
                     path,
-                    format!("a write may add at most {MAX_IDLE} patterns that match no tool"),
+                    format!("a write may add at most {MAX_UNMATCHED} patterns that match no tool"),
                 ));
                 break;
             }
-            if let Some(meant) = self.meant_by(pattern, &built_in) {
+            if let Some(intended) = self.intended_tool(pattern, &built_in) {
                 let message = format!(
-                    "`{}` matches no tool, so it would guard nothing; the nearest is `{meant}`",
+                    "`{}` matches no tool, so it would guard nothing; the nearest is `{intended}`",
                     pattern.as_str()
                 );
-                problems.push(Diagnostic::new(format!("{path}.{key}"), message));
-            } else if self.warnings.len() < MAX_PROBLEMS {
+                diagnostics.push(Diagnostic::new(format!("{path}.{key}"), message));
+            } else if self.warnings.len() < MAX_DIAGNOSTICS {
                 self.warnings.push(format!(
                     "{path}.{key}: `{}` matches no tool yet",
                     pattern.as_str()
                 ));
             }
-            if problems.len() == MAX_PROBLEMS {
+            if diagnostics.len() == MAX_DIAGNOSTICS {
                 break;
             }
         }
-        problems
+        diagnostics
     }
 
     fn matches_source(&self, pattern: &NamePattern) -> bool {
@@ -166,12 +167,14 @@ impl<'a> GuardCheck<'a> {
             && self
                 .unknown_prefixes
                 .iter()
-                .any(|prefix| pattern.may_reach(prefix))
+                .any(|prefix| pattern.may_match_prefix(prefix))
     }
 
-    /// A name must be some tool's. A pattern may wait for tools that a later spec adds, unless it is a near miss.
-    fn meant_by(&mut self, pattern: &NamePattern, built_in: &[&'a str]) -> Option<&'a str> {
-        let (text, sources) = (pattern.as_str(), self.sources.iter().copied());
+    /// Returns the tool that `pattern` is probably a typo for. An exact name must belong to a tool.
+    /// A wildcard may be meant for tools that a later spec adds, so only a near miss counts for it.
+    fn intended_tool(&mut self, pattern: &NamePattern, built_in: &[&'a str]) -> Option<&'a str> {
+        let text = pattern.as_str();
+        let sources = self.sources.iter().copied();
         let near = |names: &mut dyn Iterator<Item = &'a str>| {
             nearest(text, names.filter(|name| is_near_miss(pattern, name)))
         };
@@ -188,10 +191,11 @@ impl<'a> GuardCheck<'a> {
     }
 }
 
-/// Whether the pattern would match with its source's prefix, with more words after it, with one slip mended, or with two in long words.
+/// Whether the pattern would match with a prefix added, with more words after it, or after one
+/// edit. Long words may need two edits.
 fn is_near_miss(pattern: &NamePattern, name: &str) -> bool {
     const MIN_LETTERS: usize = 4;
-    const MIN_LETTERS_FOR_TWO_SLIPS: usize = 6;
+    const MIN_LETTERS_FOR_TWO_EDITS: usize = 6;
     let text = pattern.as_str();
     let words = || text.split(['_', '*']);
     if words().map(str::len).sum::<usize>() < MIN_LETTERS {
@@ -203,35 +207,36 @@ fn is_near_miss(pattern: &NamePattern, name: &str) -> bool {
     {
         return true;
     }
-    let foreign_letters: usize = words()
+    let unmatched_letters: usize = words()
         .filter(|word| !name.split('_').any(|own| own == *word))
         .map(str::len)
         .sum();
-    edit_distance(text.as_bytes(), name.as_bytes())
-        <= if foreign_letters >= MIN_LETTERS_FOR_TWO_SLIPS {
-            2
-        } else {
-            1
-        }
+    let max_edits = if unmatched_letters >= MIN_LETTERS_FOR_TWO_EDITS {
+        2
+    } else {
+        1
+    };
+    edit_distance(text.as_bytes(), name.as_bytes()) <= max_edits
 }
 
-/// The fewest letters to add, drop, change or swap with a neighbour so that `pattern` matches `name`.
+/// The fewest insertions, deletions, substitutions and transpositions that make `pattern` match
+/// `name`.
 fn edit_distance(pattern: &[u8], name: &[u8]) -> usize {
-    // Each row has the distances from one start of the pattern to every start of the name.
+    // Each row has the distances from one prefix of the pattern to every prefix of the name.
     let mut last: Vec<_> = (0..=name.len()).collect();
     let mut before_last = last.clone();
     let mut row = last.clone();
     for (at, wanted) in pattern.iter().enumerate() {
         row[0] = last[0] + usize::from(*wanted != b'*');
-        for (place, letter) in name.iter().enumerate() {
+        for (column, letter) in name.iter().enumerate() {
             if *wanted == b'*' {
-                row[place + 1] = last[place + 1].min(row[place]);
+                row[column + 1] = last[column + 1].min(row[column]);
                 continue;
             }
-            let changed = last[place] + usize::from(wanted != letter);
-            row[place + 1] = changed.min(last[place + 1] + 1).min(row[place] + 1);
-            if at > 0 && place > 0 && *wanted == name[place - 1] && pattern[at - 1] == *letter {
-                row[place + 1] = row[place + 1].min(before_last[place - 1] + 1);
+            let changed = last[column] + usize::from(wanted != letter);
+            row[column + 1] = changed.min(last[column + 1] + 1).min(row[column] + 1);
+            if at > 0 && column > 0 && *wanted == name[column - 1] && pattern[at - 1] == *letter {
+                row[column + 1] = row[column + 1].min(before_last[column - 1] + 1);
             }
         }
         std::mem::swap(&mut before_last, &mut last);
@@ -245,18 +250,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_slip_is_told_from_a_pattern_that_waits_for_later_tools() {
+    fn a_typo_is_distinguished_from_a_pattern_for_future_tools() {
         let tools = [
             "connection_crm_delete_user",
             "connection_crm_get_user",
             "connection_crm_post_refund",
         ];
-        let meant = |text: &str| {
+        let intended = |text: &str| {
             tools
                 .into_iter()
                 .find(|name| is_near_miss(&NamePattern(text.into()), name))
         };
-        for slip in [
+        for typo in [
             "*_delte_*",
             "*_deleet_*",
             "conection_crm_dlete_*",
@@ -265,9 +270,9 @@ mod tests {
             "connection_crm_delete_user_*",
             "*deleteuser",
         ] {
-            assert_eq!(meant(slip), Some(tools[0]), "{slip}");
+            assert_eq!(intended(typo), Some(tools[0]), "{typo}");
         }
-        for waiting in [
+        for pattern in [
             "connection_crm_put_*",
             "*_patch_*",
             "*_create_*",
@@ -275,7 +280,7 @@ mod tests {
             "*_remove_*",
             "z*",
         ] {
-            assert_eq!(meant(waiting), None, "{waiting}");
+            assert_eq!(intended(pattern), None, "{pattern}");
         }
     }
 }

@@ -78,7 +78,7 @@ pub struct WorkspaceId(pub Uuid);
 impl WorkspaceId {
     /// Stands for the operator, and for work that is no workspace's, where a capacity is shared among workspaces.
     pub const OPERATOR: Self = Self(Uuid::nil());
-    /// Stands in the same way for all callers who have shown no key.
+    /// Stands in the same way for all callers who have presented no key.
     pub const ANONYMOUS: Self = Self(Uuid::max());
 }
 
@@ -96,9 +96,9 @@ impl Digest {
 
     pub fn of_parts(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut context = digest::Context::new(&digest::SHA256);
-        parts
-            .into_iter()
-            .for_each(|part| context.update(part.as_ref()));
+        for part in parts {
+            context.update(part.as_ref());
+        }
         Self::from(context.finish())
     }
 }
@@ -112,12 +112,11 @@ impl From<digest::Digest> for Digest {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .fold(String::with_capacity(bytes.len() * 2), |mut out, byte| {
-            let _ = write!(out, "{byte:02x}");
-            out
-        })
+    let mut out = String::with_capacity(bytes.len() * 2);
+    for byte in bytes {
+        let _ = write!(out, "{byte:02x}");
+    }
+    out
 }
 
 /// `prefix`, then `N` random bytes in hex.

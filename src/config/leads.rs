@@ -35,7 +35,7 @@ pub struct LeadList {
     #[serde(rename = "key_field")]
     #[schemars(with = "String")]
     pub key: FieldName,
-    /// Leaves out items that have no key, and does not fail.
+    /// Skips items whose key field is missing or blank. By default such an item fails the refresh.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skip_keyless: bool,
 }
@@ -52,7 +52,7 @@ impl Decode for LeadList {
                     tool if tool.as_str().contains('*') => {
                         reader.fail("expected one tool's name, with no `*`")
                     }
-                    // It also keeps a list from refreshing itself.
+                    // This also prevents a list from refreshing itself.
                     tool if is_built_in(tool.as_str()) => {
                         reader.fail("a built-in tool cannot fill a list")
                     }
@@ -70,11 +70,9 @@ impl Decode for LeadList {
                     reader.entries(value, FieldName::for_data)
                 })
                 .unwrap_or_default();
-            let (description, items, skip_keyless) = (
-                fields.or_default("description"),
-                fields.or_default("items"),
-                fields.or_default("skip_keyless"),
-            );
+            let description = fields.or_default("description");
+            let items = fields.or_default("items");
+            let skip_keyless = fields.or_default("skip_keyless");
             let key = fields.required::<FieldName>("key_field")?;
             if !mapping.is_empty() && !mapping.contains_key(&key) {
                 return fields.fail(format!("the key field `{key}` is not among `fields`"));
@@ -105,11 +103,14 @@ pub struct FieldName(String);
 impl FieldName {
     /// `None` if it has no letter or digit.
     pub fn of(text: &str) -> Option<Self> {
-        Some(Self(text[..text.floor_char_boundary(256)].to_snake_case()))
-            .filter(|name| !name.0.is_empty())
+        let name = text[..text.floor_char_boundary(256)].to_snake_case();
+        if name.is_empty() {
+            return None;
+        }
+        Some(Self(name))
     }
 
-    /// Refuses the two names that every lead has of its own.
+    /// Rejects the names of the two fields that every lead already has.
     pub fn for_data(text: &str) -> Result<Self, String> {
         match Self::of(text) {
             Some(name) if name.is_reserved() => Err(format!(

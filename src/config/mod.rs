@@ -1,7 +1,7 @@
-//! What people write: the config file, its resources, and the ids they are given.
+//! The config file, its resources and their ids.
 //!
-//! Each resource is read by [`Decode`], which reports every mistake, and stored through serde, which does not judge:
-//! a rule that is tightened later never makes a stored row unreadable.
+//! Each resource is read by [`Decode`], which reports every error. It is stored through serde,
+//! which does not validate, so a rule that is tightened later never makes a stored row unreadable.
 
 mod agent;
 mod auth;
@@ -43,7 +43,7 @@ use schema::config_object;
 pub use schema::{LOCAL_FORMS, schema};
 pub use server::{McpServer, is_built_in, is_reserved};
 pub use site::{Hints, Site};
-pub use source::{HeaderSetting, Override, Source, SourceKind, Spec, frames_the_message};
+pub use source::{HeaderSetting, Override, Source, SourceKind, Spec, is_reserved_header};
 pub use webhook::{Event, Format, Webhook, signing_key};
 pub use workspace_features::{CodeExecution, Quotas, Skill, WorkspaceDb};
 
@@ -65,9 +65,9 @@ pub struct Workspace {
     pub settings: Option<WorkspaceSettings>,
     /// Only the operator sets features and quotas, so they are kept when anyone else leaves them out.
     #[schemars(skip)]
-    pub names_features: bool,
+    pub specifies_features: bool,
     #[schemars(skip)]
-    pub names_quotas: bool,
+    pub specifies_quotas: bool,
     pub skills: BTreeMap<Slug, Skill>,
     pub connections: BTreeMap<Slug, Source>,
     pub mcp_servers: BTreeMap<Slug, McpServer>,
@@ -93,7 +93,7 @@ pub struct WorkspaceSettings {
     pub quotas: Quotas,
 }
 
-fn always() -> bool {
+fn default_true() -> bool {
     true
 }
 
@@ -143,8 +143,8 @@ impl Decode for Workspace {
                     low_credits_cents: fields.optional("low_credits_cents"),
                     quotas: fields.or_default("quotas"),
                 }),
-                names_features: fields.has("features"),
-                names_quotas: fields.has("quotas"),
+                specifies_features: fields.has("features"),
+                specifies_quotas: fields.has("quotas"),
                 skills: fields.or_default("skills"),
                 connections: fields.or_default("connections"),
                 mcp_servers: fields.or_default("mcp_servers"),
@@ -162,14 +162,14 @@ mod tests {
     use super::*;
     use crate::json::{DuplicateKeys, read_document};
 
-    fn problems(text: &str) -> Vec<String> {
-        let (_, problems) =
+    fn diagnostics(text: &str) -> Vec<String> {
+        let (_, diagnostics) =
             Reader::read::<Config>(&read_document(text, DuplicateKeys::Refused).unwrap(), "");
-        problems.iter().map(ToString::to_string).collect()
+        diagnostics.iter().map(ToString::to_string).collect()
     }
 
     #[test]
-    fn every_mistake_is_reported_with_its_key() {
+    fn every_error_is_reported_with_its_key() {
         let text = "
 workspaces:
   Acme: {}
@@ -179,7 +179,7 @@ workspaces:
     connections:
       c: {openapi: {file: /etc/passwd}, cost_cents: 0.00001, auth: {type: bearer, secret: {env: HOME}}}
 ";
-        let found = problems(text);
+        let found = diagnostics(text);
         let expected = [
             "workspaces.Acme: `Acme` is not a slug",
             "workspaces.acme.connections.c.openapi.file: `file` is resolved by",
@@ -198,9 +198,9 @@ workspaces:
     #[test]
     fn values_are_read_as_people_type_them() {
         let text = "workspaces:\n  a:\n    agents:\n      empty:\n      b: {enabled: 'No', tools: one, rate_limit: {per_second: '5'}}";
-        let (config, problems) =
+        let (config, diagnostics) =
             Reader::read::<Config>(&read_document(text, DuplicateKeys::Refused).unwrap(), "");
-        assert_eq!(problems, []);
+        assert_eq!(diagnostics, []);
         let agents = &config.unwrap().workspaces["a"].agents;
         assert!(agents["empty"].enabled && !agents["b"].enabled);
         assert!(agents["b"].tools[0].matches("one"));

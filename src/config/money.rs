@@ -1,4 +1,4 @@
-//! Money: cents with four decimals, held as a whole number.
+//! Money: cents with four decimals, stored as an integer.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -27,7 +27,7 @@ impl Money {
             .map(|(amount, _)| amount)
     }
 
-    /// Also takes more decimals, and says whether it had to round.
+    /// Like [`Money::parse`], but rounds extra decimals. Also returns whether the amount is exact.
     pub fn nearest(text: &str) -> Option<(Self, bool)> {
         let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
         let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
@@ -40,11 +40,9 @@ impl Money {
         } else {
             (digits.checked_mul(power)?, 0)
         };
-        let amount = Self(
-            (units + u128::from(rest > 0 && rest >= power / 2))
-                .try_into()
-                .ok()?,
-        );
+        let rounds_up = rest > 0 && rest >= power / 2;
+        let rounded = units + u128::from(rounds_up);
+        let amount = Self(rounded.try_into().ok()?);
         (amount <= Self::MAX).then_some((amount, rest == 0))
     }
 
@@ -62,12 +60,10 @@ impl From<i64> for Money {
 impl fmt::Display for Money {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sign = if self.0 < 0 { "-" } else { "" };
-        let (whole, fraction) = ((self.0 / Self::SCALE).abs(), (self.0 % Self::SCALE).abs());
-        f.write_str(
-            format!("{sign}{whole}.{fraction:04}")
-                .trim_end_matches('0')
-                .trim_end_matches('.'),
-        )
+        let whole = (self.0 / Self::SCALE).abs();
+        let fraction = (self.0 % Self::SCALE).abs();
+        let text = format!("{sign}{whole}.{fraction:04}");
+        f.write_str(text.trim_end_matches('0').trim_end_matches('.'))
     }
 }
 
@@ -98,7 +94,7 @@ impl JsonSchema for Money {
 }
 
 impl Money {
-    /// The schema of an amount that a person writes, which cannot be negative as a balance can.
+    /// The schema of an amount that a person writes, which, unlike a balance, cannot be negative.
     pub fn amount_schema(generator: &mut SchemaGenerator) -> Schema {
         let mut schema = Self::json_schema(generator);
         schema.insert("minimum".into(), 0.into());

@@ -66,7 +66,7 @@ impl Decode for RateLimit {
                 per_second: per_second?,
                 burst,
             };
-            // A bucket counts nanoseconds in 64 bits.
+            // The rate limiter counts nanoseconds in 64 bits.
             if f64::from(limit.burst()) / limit.per_second() > f64::from(MAX) {
                 return fields.fail("`burst` would take more than 30 years to refill at this rate");
             }

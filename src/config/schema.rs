@@ -1,7 +1,7 @@
 //! The config file's JSON Schema, for editors and for the admin API's document.
 //!
-//! It is derived from the config's types, so their doc comments are what users read. It describes the plain spelling of
-//! each value, and the reader takes more. A test holds its keys and bounds against the reader's.
+//! It is derived from the config's types, so their doc comments are what users read. It describes the canonical
+//! form of each value, and the reader accepts more. A test compares its keys and bounds with the reader's.
 
 use std::sync::LazyLock;
 
@@ -44,7 +44,7 @@ pub(super) fn text_or_file(generator: &mut SchemaGenerator) -> Schema {
     json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<LocalFile>()]})
 }
 
-/// Fits a struct's derived schema to the reader: unknown keys are mistakes, and an optional key is left out and not null.
+/// Fits a struct's derived schema to the reader: unknown keys are errors, and an optional key is left out and not null.
 pub(super) fn config_object(schema: &mut Schema) {
     schema.insert("additionalProperties".into(), false.into());
     for property in properties(schema).values_mut() {
@@ -101,15 +101,15 @@ mod tests {
     use super::*;
     use crate::config::{Config, Decode, Reader};
 
-    /// A value with every key, the `turn`th of each choice, and whole numbers at the bound that `pick` gives.
-    fn sample(part: &Value, turn: usize, pick: &impl Fn(&Value) -> Value) -> Value {
-        let inner = |part| sample(part, turn, pick);
+    /// A value with every key, the `variant`th of each choice, and the integers that `integer` returns.
+    fn sample(part: &Value, variant: usize, integer: &impl Fn(&Value) -> Value) -> Value {
+        let inner = |part| sample(part, variant, integer);
         let choice = |list: &Value| {
             let served = list
                 .as_array()?
                 .iter()
                 .filter(|form| !form["$ref"].to_string().contains("/Local"));
-            served.cycle().nth(turn).cloned()
+            served.cycle().nth(variant).cloned()
         };
         if let Some(value) = choice(&part["examples"])
             .or(choice(&part["enum"]))
@@ -124,7 +124,7 @@ mod tests {
             .or(choice(&part["anyOf"]))
             .or(choice(&part["oneOf"]))
         {
-            return sample(&other, turn, pick);
+            return sample(&other, variant, integer);
         }
         match (part["properties"].as_object(), part["type"].as_str()) {
             (Some(keys), _) => keys
@@ -138,7 +138,7 @@ mod tests {
                 .collect(),
             (_, Some("array")) => json!([inner(&part["items"])]),
             (_, Some("boolean")) => true.into(),
-            (_, Some("integer")) => pick(part),
+            (_, Some("integer")) => integer(part),
             (_, Some("number")) => 1.into(),
             _ => "name".into(),
         }
@@ -152,13 +152,15 @@ mod tests {
 
     #[test]
     fn the_schema_and_the_reader_know_the_same_keys() {
-        for (turn, bound) in (0..7).flat_map(|turn| [(turn, "minimum"), (turn, "maximum")]) {
-            let document = sample(schema(), turn, &|part| part[bound].clone());
+        for (variant, bound) in
+            (0..7).flat_map(|variant| [(variant, "minimum"), (variant, "maximum")])
+        {
+            let document = sample(schema(), variant, &|part| part[bound].clone());
             let reader = read(&document);
             assert!(
-                jsonschema::is_valid(schema(), &document) && reader.problems.is_empty(),
+                jsonschema::is_valid(schema(), &document) && reader.diagnostics.is_empty(),
                 "{:?}",
-                reader.problems
+                reader.diagnostics
             );
             let is_other_form = |path: &&String| path.contains(".openapi.");
             assert_eq!(reader.absent.iter().find(|path| !is_other_form(path)), None);
@@ -173,8 +175,8 @@ mod tests {
                 count.set(count.get() + 1);
                 json!(part[bound].as_i64().unwrap() + step)
             };
-            let problems = read(&sample(schema(), 0, &past)).problems;
-            assert_eq!(problems.len(), count.get(), "{problems:#?}");
+            let diagnostics = read(&sample(schema(), 0, &past)).diagnostics;
+            assert_eq!(diagnostics.len(), count.get(), "{diagnostics:#?}");
         }
     }
 }

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::schema::{config_object, properties};
-use super::source::fitted;
-use super::{Decode, HttpUrl, Reader, Slug, Source, always};
+use super::source::normalize_prefix;
+use super::{Decode, HttpUrl, Reader, Slug, Source, default_true};
 
 const DEFAULT_REFRESH_SECONDS: u32 = 300;
 const MAX_REFRESH_SECONDS: u32 = 86_400;
@@ -22,10 +22,11 @@ pub struct McpServer {
     #[schemars(pattern("^[a-z0-9_-]{0,40}$"))]
     pub prefix: Option<String>,
     /// Changed tools wait until a person accepts them.
-    #[schemars(default = "always")]
+    #[schemars(default = "default_true")]
     pub pinning: bool,
-    /// Rewrites its tools' schemas where clients would refuse them.
-    #[schemars(default = "always")]
+    /// Lists its tools with repaired schemas, where clients would refuse the originals. Calls are validated against the
+    /// repaired schemas either way.
+    #[schemars(default = "default_true")]
     pub repair_schemas: bool,
     /// How often its list of tools is fetched.
     #[schemars(range(min = 1, max = MAX_REFRESH_SECONDS), default, extend("default" = DEFAULT_REFRESH_SECONDS))]
@@ -50,12 +51,12 @@ impl McpServer {
     pub fn prefix(&self, slug: &Slug) -> String {
         match self.prefix.as_deref().unwrap_or(slug.as_str()) {
             "" => String::new(),
-            word => fitted(format!("{word}_")),
+            word => normalize_prefix(format!("{word}_")),
         }
     }
 }
 
-/// Whether a tool's name, or a prefix, belongs to a family other than remote servers.
+/// Whether a tool's name, or a prefix, belongs to a provider other than remote servers.
 pub fn is_reserved(name: &str) -> bool {
     is_built_in(name)
         || ["data_", "connection_"]
@@ -69,7 +70,7 @@ pub fn is_built_in(name: &str) -> bool {
 
 impl Decode for McpServer {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        let prefix = |text: &str| {
+        let parse_prefix = |text: &str| {
             let is_legal = text
                 .bytes()
                 .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-'));
@@ -82,7 +83,7 @@ impl Decode for McpServer {
         };
         reader.object(value, |fields| {
             let url = fields.required("url");
-            let prefix = fields.with("prefix", |value, reader| reader.parsed(value, prefix));
+            let prefix = fields.with("prefix", |value, reader| reader.parsed(value, parse_prefix));
             let pinning = fields.optional("pinning").unwrap_or(true);
             let repair_schemas = fields.optional("repair_schemas").unwrap_or(true);
             let refresh_seconds = fields
@@ -108,13 +109,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stored_server_reads_back_whole() {
+    fn a_stored_server_round_trips() {
         let overrides =
             json!({"a": {"arguments": {"n": 1.50}, "cost_cents": 0.25, "timeout_seconds": 3}});
         let written = json!({"url": "https://mcp.example/mcp", "prefix": "", "cost_cents": 0.0001, "timeout_seconds": 9,
             "rate_limit": {"per_second": 0.5, "burst": 2}, "auth": {"type": "oauth2"}, "overrides": overrides});
-        let (server, problems) = Reader::read::<McpServer>(&written, "");
-        assert_eq!(problems, []);
+        let (server, diagnostics) = Reader::read::<McpServer>(&written, "");
+        assert_eq!(diagnostics, []);
         assert_eq!(
             serde_json::from_str::<Option<McpServer>>(&json!(server).to_string()).unwrap(),
             server

@@ -1,4 +1,4 @@
-//! A website's WebMCP tools and form tools. `sites::check` judges what their text means.
+//! A website's WebMCP tools and form tools. `sites::check` validates their content.
 
 use std::borrow::Cow;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::schema::config_object;
-use super::{Decode, RateLimit, Reader, always};
+use super::{Decode, RateLimit, Reader, default_true};
 
 /// Enough for a million open tabs at the default interval, or a few thousand page views a second.
 const DEFAULT_PER_SECOND: u32 = 5_000;
@@ -63,22 +63,25 @@ pub struct SiteTool {
     pub input_schema: Value,
     /// The body of an async function of `args`.
     pub execute_js: String,
-    /// Other origins that may see the tool.
+    /// Other origins whose frames can see the tool. This does not restrict agents.
     #[schemars(default)]
     pub exposed_to: Vec<String>,
     #[schemars(default)]
     pub hints: Hints,
-    #[schemars(default = "always")]
+    #[schemars(default = "default_true")]
     pub enabled: bool,
 }
 
 impl Decode for SiteTool {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let (name, description) = (fields.required("name"), fields.required("description"));
-            let (path, execute_js) = (fields.or_default("path"), fields.required("execute_js"));
+            let name = fields.required("name");
+            let description = fields.required("description");
+            let path = fields.or_default("path");
+            let execute_js = fields.required("execute_js");
             let input_schema = fields.optional("input_schema");
-            let (exposed_to, hints) = (fields.or_default("exposed_to"), fields.or_default("hints"));
+            let exposed_to = fields.or_default("exposed_to");
+            let hints = fields.or_default("hints");
             let enabled = fields.never_empty("enabled").unwrap_or(true);
             Some(Self {
                 name: name?,
@@ -111,16 +114,18 @@ pub struct FormTool {
     /// The pages that have it, such as `/products/**`. By default all do.
     #[schemars(default)]
     pub path: String,
-    #[schemars(default = "always")]
+    #[schemars(default = "default_true")]
     pub enabled: bool,
 }
 
 impl Decode for FormTool {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let (name, description) = (fields.required("name"), fields.required("description"));
+            let name = fields.required("name");
+            let description = fields.required("description");
             let selector = fields.required("selector");
-            let (autosubmit, path) = (fields.or_default("autosubmit"), fields.or_default("path"));
+            let autosubmit = fields.or_default("autosubmit");
+            let path = fields.or_default("path");
             let enabled = fields.never_empty("enabled").unwrap_or(true);
             let allow_sensitive = fields.or_default("allow_sensitive");
             Some(Self {
@@ -195,8 +200,9 @@ impl Decode for Hint {
         {
             return Some(Self(None));
         }
-        let (set, _) = Reader::read::<bool>(value, "");
-        set.map(|set| Self(Some(set)))
-            .or_else(|| reader.expected("auto, true or false", value))
+        match Reader::read::<bool>(value, "") {
+            (Some(hint), _) => Some(Self(Some(hint))),
+            (None, _) => reader.expected("auto, true or false", value),
+        }
     }
 }

@@ -30,16 +30,17 @@ pub enum SourceKind {
 impl SourceKind {
     /// What every tool name of the source starts with.
     pub fn prefix(self, slug: &Slug) -> String {
-        let family = match self {
+        let provider = match self {
             Self::DataApi => "data",
             Self::Connection => "connection",
         };
-        fitted(format!("{family}_{slug}_"))
+        normalize_prefix(format!("{provider}_{slug}_"))
     }
 }
 
-/// A prefix as it stands in tool names. One that would leave no room for the rest is shortened.
-pub(super) fn fitted(prefix: String) -> String {
+/// Returns the prefix as it appears in tool names. One that would leave no room for the rest of the
+/// name is shortened.
+pub(super) fn normalize_prefix(prefix: String) -> String {
     let prefix = prefix.replace('-', "_");
     if prefix.len() <= 56 {
         prefix
@@ -96,16 +97,15 @@ impl Source {
             auth: secret,
             ..Secrets::default()
         };
-        let given = fields.with("headers", |value, reader| {
-            reader.entries(value, header_name)
-        });
+        let given: Option<BTreeMap<_, (HeaderSetting, Option<Secret>)>> = fields
+            .with("headers", |value, reader| {
+                reader.entries(value, header_name)
+            });
         let mut headers = BTreeMap::new();
         for (name, (setting, secret)) in given.unwrap_or_default() {
-            secrets
-                .headers
-                .extend(Option::<Secret>::map(secret, |secret| {
-                    (name.clone(), secret)
-                }));
+            if let Some(secret) = secret {
+                secrets.headers.insert(name.clone(), secret);
+            }
             headers.insert(name, setting);
         }
         fields.refuse_empty("max_concurrency");
@@ -127,15 +127,14 @@ impl Source {
     }
 
     pub fn timeout(&self, tool: &Override) -> Duration {
-        Duration::from_secs(
-            tool.timeout_seconds
-                .or(self.timeout_seconds)
-                .unwrap_or(DEFAULT_TIMEOUT_SECONDS)
-                .into(),
-        )
+        let seconds = tool
+            .timeout_seconds
+            .or(self.timeout_seconds)
+            .unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        Duration::from_secs(seconds.into())
     }
 
-    /// Fills in the secrets that this leaves out, and gives their paths.
+    /// Copies the secrets that this source omits from `old`, and returns their paths.
     pub fn keep_secrets(&mut self, old: &Self) -> Vec<String> {
         let mut kept = Vec::new();
         let is_same_use =
@@ -159,7 +158,8 @@ impl Source {
 impl Decode for Source {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let (openapi, base_url) = (fields.required("openapi"), fields.optional("base_url"));
+            let openapi = fields.required("openapi");
+            let base_url = fields.optional("base_url");
             let allowed_hosts = fields.or_default("allowed_hosts");
             let source = Self {
                 openapi,
@@ -167,10 +167,8 @@ impl Decode for Source {
                 allowed_hosts,
                 ..Self::shared_keys(fields)
             };
-            if source
-                .auth
-                .oauth()
-                .is_some_and(|oauth| oauth.client_id.is_none())
+            if let Some(oauth) = source.auth.oauth()
+                && oauth.client_id.is_none()
             {
                 fields.fail::<()>("`auth.client_id` is required");
             }
@@ -276,14 +274,14 @@ impl Decode for (HeaderSetting, Option<Secret>) {
 
 fn header_name(text: &str) -> Result<String, String> {
     match HeaderName::try_from(text) {
-        Ok(name) if frames_the_message(&name) => Err("toolgate sets this header itself".into()),
+        Ok(name) if is_reserved_header(&name) => Err("toolgate sets this header itself".into()),
         Ok(_) => Ok(text.to_owned()),
         Err(_) => Err("not a header name".into()),
     }
 }
 
-/// Headers that neither a config nor a spec may set, because they say where a request ends or goes.
-pub fn frames_the_message(name: &HeaderName) -> bool {
+/// Headers that neither a config nor a spec may set, because they control framing or routing.
+pub fn is_reserved_header(name: &HeaderName) -> bool {
     const NAMES: [&str; 9] = [
         "connection",
         "content-length",
@@ -346,7 +344,7 @@ fn annotations_schema(_: &mut SchemaGenerator) -> Schema {
 
 impl Decode for Override {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
-        let name = |text: &str| {
+        let parse_name = |text: &str| {
             let legal = !text.is_empty()
                 && text
                     .bytes()
@@ -359,17 +357,18 @@ impl Decode for Override {
         };
         let annotations = |value: &Value, reader: &mut Reader| {
             reader.object(value, |fields| {
-                Some(
-                    Self::HINTS
-                        .iter()
-                        .filter_map(|(key, _)| Some(((*key).to_owned(), fields.optional(key)?)))
-                        .collect(),
-                )
+                let mut annotations = BTreeMap::new();
+                for (key, _) in Self::HINTS {
+                    if let Some(hint) = fields.optional(key) {
+                        annotations.insert(key.to_owned(), hint);
+                    }
+                }
+                Some(annotations)
             })
         };
         reader.object(value, |fields| {
             Some(Self {
-                name: fields.with("name", |value, reader| reader.parsed(value, name)),
+                name: fields.with("name", |value, reader| reader.parsed(value, parse_name)),
                 description: fields.optional("description"),
                 arguments: fields.or_default("arguments"),
                 annotations: fields.with("annotations", annotations).unwrap_or_default(),

@@ -110,7 +110,10 @@ impl Decode for Webhook {
         reader.object(value, |fields| {
             let url = fields.with("url", |value, reader| {
                 let url = Secret::decode(value, reader)?;
-                HttpUrl::try_from(url.expose().to_owned()).map_or_else(|message| reader.fail(message), |_| Some(url))
+                match HttpUrl::try_from(url.expose().to_owned()) {
+                    Ok(_) => Some(url),
+                    Err(message) => reader.fail(message),
+                }
             });
             let auth = fields.with("secret", |value, reader| {
                 let secret = Secret::decode(value, reader)?;

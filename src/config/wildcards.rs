@@ -6,14 +6,15 @@ pub(super) fn matches_wildcards(pattern: &str, name: &str) -> bool {
         return pattern == name;
     };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = name
-        .strip_prefix(first)
-        .and_then(|name| name.strip_suffix(last));
-    between
-        .and_then(|name| {
-            middle
-                .split('*')
-                .try_fold(name, |name, part| Some(name.split_once(part)?.1))
-        })
-        .is_some()
+    let after_first = name.strip_prefix(first);
+    let Some(mut remaining) = after_first.and_then(|name| name.strip_suffix(last)) else {
+        return false;
+    };
+    for part in middle.split('*') {
+        let Some((_, after)) = remaining.split_once(part) else {
+            return false;
+        };
+        remaining = after;
+    }
+    true
 }

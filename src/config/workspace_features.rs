@@ -91,10 +91,8 @@ pub struct Skill {
 impl Decode for Skill {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let (description, input_schema) = (
-                fields.required::<String>("description"),
-                fields.optional("input_schema"),
-            );
+            let description = fields.required::<String>("description");
+            let input_schema = fields.optional("input_schema");
             let timeout_seconds = fields
                 .integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS)
                 .unwrap_or(DEFAULT_TIMEOUT_SECONDS);
@@ -140,15 +138,12 @@ impl Default for Quotas {
 impl Decode for Quotas {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
-            let usual = Self::default();
-            let [database_mb, files_mb] = [
-                ("database_mb", usual.database_mb),
-                ("files_mb", usual.files_mb),
-            ]
-            .map(|(key, usual)| fields.integer(key, 0..=u32::MAX).unwrap_or(usual));
+            let defaults = Self::default();
+            let database_mb = fields.integer("database_mb", 0..=u32::MAX);
+            let files_mb = fields.integer("files_mb", 0..=u32::MAX);
             Some(Self {
-                database_mb,
-                files_mb,
+                database_mb: database_mb.unwrap_or(defaults.database_mb),
+                files_mb: files_mb.unwrap_or(defaults.files_mb),
             })
         })
     }

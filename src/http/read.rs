@@ -108,8 +108,8 @@ pub fn read_fields<T>(
     let mut reader = Reader::default();
     let value = reader.object(body, read);
     match value {
-        Some(value) if reader.problems.is_empty() => Ok(value),
-        _ => Err(ApiError::problems(reader.problems)),
+        Some(value) if reader.diagnostics.is_empty() => Ok(value),
+        _ => Err(ApiError::problems(reader.diagnostics)),
     }
 }
 

@@ -38,14 +38,10 @@ async fn commit(
     retire: &[String],
 ) -> Result<Vec<Value>, Failure> {
     let memories = &invocation.services.workspace_services.memories;
-    let stored = memories
+    let ids = memories
         .commit(scope(invocation.agent), store, retire)
         .await?;
-    stored.map_err(|name| {
-        Failure::not_found(format!(
-            "you have no memory with the id or key `{name}`, so nothing was changed"
-        ))
-    })
+    Ok(ids)
 }
 
 async fn recall(

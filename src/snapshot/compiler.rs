@@ -229,7 +229,7 @@ fn agents_selecting(
     let may_match = move |pattern: &NamePattern| {
         old.iter()
             .chain(new)
-            .any(|source| pattern.may_reach(&source.prefix))
+            .any(|source| pattern.may_match_prefix(&source.prefix))
     };
     workspace
         .agents

@@ -1,4 +1,4 @@
-//! An agent as the snapshot holds it. A workspace's Builder is one too, whose id is the workspace's.
+//! An agent in the snapshot. A workspace's Builder is also an agent, with the workspace's id.
 
 use std::sync::Arc;
 
@@ -31,18 +31,19 @@ pub struct Agent {
 
 impl Agent {
     /// Whether a call of the tool `name` would be checked and run in the same way under `other`, a later config.
-    pub fn runs_alike(&self, other: &Self, name: &str) -> bool {
-        let tools = self.table.tools.get(name).zip(other.table.tools.get(name));
-        tools.is_some_and(|(own, others)| Arc::ptr_eq(own, others))
+    pub fn has_same_config_for(&self, other: &Self, name: &str) -> bool {
+        let is_same_tool = match (self.table.tools.get(name), other.table.tools.get(name)) {
+            (Some(tool), Some(other_tool)) => Arc::ptr_eq(tool, other_tool),
+            _ => false,
+        };
+        let skills = self.skills.iter().map(Arc::as_ptr);
+        let other_skills = other.skills.iter().map(Arc::as_ptr);
+        is_same_tool
             && self.table.needs_approval.contains(name) == other.table.needs_approval.contains(name)
             && self.budget == other.budget
             && self.database == other.database
             && self.files == other.files
             && self.quotas == other.quotas
-            && self
-                .skills
-                .iter()
-                .map(Arc::as_ptr)
-                .eq(other.skills.iter().map(Arc::as_ptr))
+            && skills.eq(other_skills)
     }
 }

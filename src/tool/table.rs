@@ -213,7 +213,7 @@ impl ToolTable {
 fn matching_indices(config: &config::Agent, toolset: &Toolset) -> BTreeSet<usize> {
     let mut indices = BTreeSet::new();
     for pattern in &config.tools {
-        if !pattern.may_reach(&toolset.prefix) {
+        if !pattern.may_match_prefix(&toolset.prefix) {
             continue;
         }
         let has_wildcard = pattern.stem() != pattern.as_str();

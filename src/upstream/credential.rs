@@ -7,7 +7,7 @@ use http::header::AUTHORIZATION;
 use http::{HeaderName, HeaderValue};
 
 use super::redactor::{Redactor, percent_encoded};
-use crate::config::{Diagnostic, KeyLocation, Secret, frames_the_message};
+use crate::config::{Diagnostic, KeyLocation, Secret, is_reserved_header};
 use crate::openapi::UpstreamRequest;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,7 +24,7 @@ impl Placement {
         let header = name
             .parse::<HeaderName>()
             .ok()
-            .filter(|header| !frames_the_message(header));
+            .filter(|header| !is_reserved_header(header));
         match (location, header) {
             (KeyLocation::Query, _) if !name.is_empty() => Ok(Self::Query(name.to_owned())),
             (KeyLocation::Cookie, Some(_)) => Ok(Self::Cookie(name.to_owned())),

@@ -1,4 +1,4 @@
-//! Announces spent budgets and low credits, in the transaction that stores the calls behind them.
+//! Publishes `budget.spent` and `credits.low` in the transaction that stores the calls that caused them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +15,8 @@ use crate::mcp::FailureCode;
 use crate::store::outbox::{self, OutboxEvent};
 use crate::store::resources;
 
-/// Who, in one batch, paid or was refused. The flag says that they were refused.
+/// The workspaces and agents that were charged or rejected in one batch. A value is `true` if a call
+/// was rejected for lack of credits or budget.
 #[derive(Default)]
 pub struct Alerts {
     workspaces: BTreeMap<WorkspaceId, bool>,
@@ -23,12 +24,12 @@ pub struct Alerts {
 }
 
 impl Alerts {
-    pub fn note_debit(&mut self, workspace: WorkspaceId, agent: AgentId, day: NaiveDate) {
+    pub fn record_debit(&mut self, workspace: WorkspaceId, agent: AgentId, day: NaiveDate) {
         self.workspaces.entry(workspace).or_default();
         self.agents.entry((workspace, agent, day)).or_default();
     }
 
-    pub fn note_failure(&mut self, row: &Row<'_>) {
+    pub fn record_failure(&mut self, row: &Row<'_>) {
         if row.error_code == FailureCode::InsufficientCredits.as_str() {
             self.workspaces.insert(row.workspace, true);
         } else if row.error_code == FailureCode::BudgetExceeded.as_str() {
@@ -37,74 +38,65 @@ impl Alerts {
         }
     }
 
-    /// To be called once the batch's debits are in.
-    pub async fn raise(&self, db: &mut PgConnection) -> sqlx::Result<()> {
-        let everyone = self
-            .workspaces
-            .keys()
-            .chain(self.agents.keys().map(|(workspace, ..)| workspace));
-        let everyone = Vec::from_iter(BTreeSet::from_iter(everyone.map(|workspace| workspace.0)));
-        if everyone.is_empty() {
+    /// Must be called after the batch's debits are stored.
+    pub async fn publish(&self, db: &mut PgConnection) -> sqlx::Result<()> {
+        let mut workspace_ids = BTreeSet::new();
+        workspace_ids.extend(self.workspaces.keys().map(|workspace| workspace.0));
+        workspace_ids.extend(self.agents.keys().map(|(workspace, ..)| workspace.0));
+        let workspace_ids = Vec::from_iter(workspace_ids);
+        if workspace_ids.is_empty() {
             return Ok(());
         }
         let listening =
-            BTreeSet::from_iter(outbox::listening(db, &everyone, Event::CreditsLow).await?);
-        for (workspace, was_refused) in self
-            .workspaces
-            .iter()
-            .filter(|(workspace, _)| listening.contains(&workspace.0))
-        {
-            low_credits(db, *workspace, *was_refused).await?;
+            BTreeSet::from_iter(outbox::listening(db, &workspace_ids, Event::CreditsLow).await?);
+        for (workspace, was_rejected) in &self.workspaces {
+            if listening.contains(&workspace.0) {
+                publish_credits_low(db, *workspace, *was_rejected).await?;
+            }
         }
         let listening =
-            BTreeSet::from_iter(outbox::listening(db, &everyone, Event::BudgetSpent).await?);
-        for (&(workspace, agent, day), was_refused) in &self.agents {
+            BTreeSet::from_iter(outbox::listening(db, &workspace_ids, Event::BudgetSpent).await?);
+        for (&(workspace, agent, day), was_rejected) in &self.agents {
             if listening.contains(&workspace.0) {
-                spent_budget(db, workspace.0, agent.0, day, *was_refused).await?;
+                publish_budget_spent(db, workspace.0, agent.0, day, *was_rejected).await?;
             }
         }
         Ok(())
     }
 }
 
-/// Once between two top-ups.
-async fn low_credits(
+/// Publishes at most once between two top-ups.
+async fn publish_credits_low(
     db: &mut PgConnection,
     workspace: WorkspaceId,
-    was_refused: bool,
+    was_rejected: bool,
 ) -> sqlx::Result<()> {
     let row = resources::by_id(&mut *db, workspace.0).await?;
     let Some(settings) = row.and_then(|row| row.body::<WorkspaceSettings>().ok()) else {
         return Ok(());
     };
-    let (balance, mark) = (
-        credits::balance(&mut *db, workspace).await?,
-        settings.low_credits(),
-    );
-    if balance.balance_cents >= mark && !was_refused {
+    let balance = credits::balance(&mut *db, workspace).await?;
+    let threshold = settings.low_credits();
+    if balance.balance_cents >= threshold && !was_rejected {
         return Ok(());
     }
-    let notice = OutboxEvent {
+    let event = OutboxEvent {
         workspace: workspace.0,
         event: Event::CreditsLow,
         summary: format!("Credits are low: {} cents are left.", balance.balance_cents),
-        data: json!({"balance_cents": balance.balance_cents, "low_credits_cents": mark}),
+        data: json!({"balance_cents": balance.balance_cents, "low_credits_cents": threshold}),
     };
-    outbox::publish_once(
-        db,
-        &format!("credits/{}/{}", workspace.0, balance.credited_cents),
-        &notice,
-    )
-    .await
+    let key = format!("credits/{}/{}", workspace.0, balance.credited_cents);
+    outbox::publish_once(db, &key, &event).await
 }
 
-/// Once for each period and limit.
-async fn spent_budget(
+/// Publishes at most once for each period and limit.
+async fn publish_budget_spent(
     db: &mut PgConnection,
     workspace: Uuid,
     agent: Uuid,
     day: NaiveDate,
-    was_refused: bool,
+    was_rejected: bool,
 ) -> sqlx::Result<()> {
     let Some(row) = resources::by_id(&mut *db, agent).await? else {
         return Ok(());
@@ -125,7 +117,7 @@ async fn spent_budget(
     let Some(status) = tightest else {
         return Ok(());
     };
-    if !was_refused && !status.remaining_cents.is_zero() {
+    if !was_rejected && !status.remaining_cents.is_zero() {
         return Ok(());
     }
     let period = status.period.name();

@@ -1,4 +1,4 @@
-//! A stretch of spool made ready for PostgreSQL, and the one transaction that stores it.
+//! A range of the spool prepared for PostgreSQL, and the transaction that stores it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -65,31 +65,36 @@ struct Sums {
     last_call_at: i64,
 }
 
+impl Sums {
+    fn add(&mut self, row: &Row<'_>) {
+        self.calls += 1;
+        self.errors += u64::from(!row.error_code.is_empty());
+        self.cost_cents.0 += row.cost.0;
+        self.latency_ms_sum += u64::from(row.latency_ms);
+        let bucket = LATENCY_BOUNDS_MS.partition_point(|bound| *bound < row.latency_ms);
+        self.latency_histogram[bucket] += 1;
+        self.last_call_at = self.last_call_at.max(row.created_at);
+    }
+}
+
 impl Batch {
     pub fn new(segment: Uuid, start: u64, end: u64, rows: &[Row<'_>]) -> Self {
         let mut copy = Vec::with_capacity(rows.len() * 240 + 32);
         copy.put_slice(b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0");
         let mut hours: BTreeMap<_, Sums> = BTreeMap::new();
-        let (mut sessions, mut alerts) = (Activity::default(), Alerts::default());
+        let mut sessions = Activity::default();
+        let mut alerts = Alerts::default();
         for row in rows {
             write_copy_row(&mut copy, row);
             sessions.add_call(row);
-            alerts.note_failure(row);
+            alerts.record_failure(row);
             let tool = if row.error_code == FailureCode::UnknownTool.as_str() {
                 ""
             } else {
                 row.tool
             };
-            let sums = hours
-                .entry((row.workspace, row.created_at / HOUR, row.agent, tool))
-                .or_default();
-            sums.calls += 1;
-            sums.errors += u64::from(!row.error_code.is_empty());
-            sums.cost_cents.0 += row.cost.0;
-            sums.latency_ms_sum += u64::from(row.latency_ms);
-            sums.latency_histogram
-                [LATENCY_BOUNDS_MS.partition_point(|bound| *bound < row.latency_ms)] += 1;
-            sums.last_call_at = sums.last_call_at.max(row.created_at);
+            let key = (row.workspace, row.created_at / HOUR, row.agent, tool);
+            hours.entry(key).or_default().add(row);
         }
         copy.put_i16(-1);
 
@@ -98,13 +103,14 @@ impl Batch {
         let mut days = BTreeSet::new();
         let mut rollups = Vec::new();
         for (&(workspace_id, hour, agent_id, tool_name), sums) in &hours {
-            let (hour, last_call_at) = (time(hour * HOUR), time(sums.last_call_at));
+            let hour = time(hour * HOUR);
+            let last_call_at = time(sums.last_call_at);
             if !sums.cost_cents.is_zero() {
                 for payer in [Payer::Workspace(workspace_id), Payer::Agent(agent_id)] {
                     let bucket = payer.bucket(hour.date_naive());
                     debits.entry((payer, bucket)).or_default().0 += sums.cost_cents.0;
                 }
-                alerts.note_debit(workspace_id, agent_id, hour.date_naive());
+                alerts.record_debit(workspace_id, agent_id, hour.date_naive());
             }
             days.insert(hour.date_naive());
             rollups.push(Rollup {
@@ -132,8 +138,8 @@ impl Batch {
         }
     }
 
-    /// Stores the batch if the segment's cursor stands at its start, and gives where the cursor stands now. So it may be
-    /// repeated after any failure, even one during the commit.
+    /// Stores the batch if the segment's cursor is at the batch's start, and returns the cursor's new
+    /// offset. It is idempotent, so it may be retried after any failure, even one during the commit.
     pub async fn store(&self, db: &mut PgConnection) -> Result<u64, StoreError> {
         // Outside the transaction, so that a new day's lock on the table is held for a moment only.
         sqlx::query("SELECT ensure_usage_partition(day) FROM unnest($1) day")
@@ -185,7 +191,7 @@ impl Batch {
         self.store_debits(&mut transaction).await?;
         self.sessions.store(&mut transaction).await?;
         self.health.store(&mut transaction).await?;
-        self.alerts.raise(&mut transaction).await?;
+        self.alerts.publish(&mut transaction).await?;
         transaction.commit().await?;
         Ok(self.end)
     }
@@ -235,31 +241,29 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
     field(out, |out| out.put_u32(row.latency_ms));
     // A numeric is its count of digits, the weight of the first, a sign and a scale, then digits in base 10,000.
     field(out, |out| {
-        [5, 3, 0, 4].into_iter().for_each(|head| out.put_u16(head));
-        (0..5)
-            .rev()
-            .for_each(|place| out.put_u16((row.cost.0 / 10_000_i64.pow(place) % 10_000) as u16));
+        for header in [5, 3, 0, 4] {
+            out.put_u16(header);
+        }
+        for exponent in (0..5).rev() {
+            let digit = row.cost.0 / 10_000_i64.pow(exponent) % 10_000;
+            out.put_u16(digit as u16);
+        }
     });
     field(out, |out| out.put_slice(row.provider.as_bytes()));
-    field(out, |out| {
-        out.put_slice(if row.error_code.is_empty() {
-            b"success"
-        } else {
-            b"error"
-        })
-    });
+    let status = if row.error_code.is_empty() {
+        "success"
+    } else {
+        "error"
+    };
+    field(out, |out| out.put_slice(status.as_bytes()));
     field(out, |out| {
         out.put_slice(b"\x01{\"tool_name\":");
-        // One row that PostgreSQL refused would block its batch for ever.
+        // PostgreSQL rejects NUL in JSON, and one rejected row would block its batch forever.
         write_string(out, &replace_nul(row.tool));
         out.put_slice(b",\"deployed_agent_id\":\"");
-        out.put_slice(
-            row.agent
-                .0
-                .hyphenated()
-                .encode_lower(&mut Uuid::encode_buffer())
-                .as_bytes(),
-        );
+        let mut buffer = Uuid::encode_buffer();
+        let agent_id = row.agent.0.hyphenated().encode_lower(&mut buffer);
+        out.put_slice(agent_id.as_bytes());
         out.push(b'"');
         let rest = [
             (r#","error_code":"#, row.error_code),

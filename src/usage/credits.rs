@@ -1,4 +1,4 @@
-//! Top-ups, balances as PostgreSQL has them, and the ledger that adds up to those.
+//! Top-ups, the balances stored in PostgreSQL, and the ledger of top-ups and charges.
 
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
@@ -46,7 +46,7 @@ pub async fn balance(db: impl PgExecutor<'_>, workspace: WorkspaceId) -> sqlx::R
     })
 }
 
-/// Adds `amount` once, however often it is asked with the same `key`.
+/// Adds `amount` to the balance. `key` is an idempotency key: a repeated request adds nothing.
 pub async fn top_up(
     store: &Store,
     actor: Actor,
@@ -66,16 +66,11 @@ pub async fn top_up(
     .bind(amount.0)
     .execute(&mut *transaction)
     .await?;
-    let recorded = sqlx::query_scalar(
+    let query = sqlx::query_scalar(
         "SELECT (amount_cents * 10000)::bigint FROM top_ups WHERE workspace_id = $1 AND idempotency_key = $2",
     );
-    let recorded = Money(
-        recorded
-            .bind(workspace.0)
-            .bind(key)
-            .fetch_one(&mut *transaction)
-            .await?,
-    );
+    let query = query.bind(workspace.0).bind(key);
+    let recorded = Money(query.fetch_one(&mut *transaction).await?);
     let balance = balance(&mut *transaction, workspace).await?;
     if recorded != amount {
         return Err(TopUpError::KeyReused(recorded));
@@ -85,17 +80,8 @@ pub async fn top_up(
     }
     if added.rows_affected() > 0 {
         let detail = json!({"amount_cents": amount, "idempotency_key": key});
-        audit::record(
-            &mut transaction,
-            actor,
-            &[AuditEvent::new(
-                workspace.0,
-                "credits.add",
-                "credits".into(),
-                detail,
-            )],
-        )
-        .await?;
+        let event = AuditEvent::new(workspace.0, "credits.add", "credits".into(), detail);
+        audit::record(&mut transaction, actor, &[event]).await?;
     }
     transaction.commit().await?;
     Ok(balance)

@@ -50,13 +50,13 @@ impl ModelUsage {
                 .map(|key| fields.line(key, sessions::MAX_ID_LEN));
             let [input_tokens, output_tokens] = ["input_tokens", "output_tokens"]
                 .map(|key| fields.integer(key, 0..=u32::MAX).unwrap_or_default().into());
-            // Runtimes work costs out in floats, so more decimals are rounded and not refused.
+            // Runtimes compute costs in floats, so extra decimals are rounded instead of rejected.
             let cost = fields.with("cost_cents", |value, reader| {
                 number_text(value)
                     .and_then(Money::nearest)
                     .or_else(|| reader.expected("cents from 0 to 1e12", value))
             });
-            let cost_cents = cost.unwrap_or_default().0;
+            let (cost_cents, _is_exact) = cost.unwrap_or_default();
             Some(Self {
                 session_id: session_id?,
                 idempotency_key: idempotency_key?,
@@ -68,7 +68,7 @@ impl ModelUsage {
         })
     }
 
-    /// Stores it once, however often it is sent.
+    /// Stores the report. A repeat with the same idempotency key returns the stored one.
     pub async fn record(
         &self,
         pool: &CallPool,
@@ -106,8 +106,9 @@ impl ModelUsage {
             .await?;
         if added.rows_affected() > 0 {
             let mut activity = Activity::default();
-            let session = activity.of(workspace, agent, &self.session_id, Utc::now());
-            (session.input_tokens, session.output_tokens) = (self.input_tokens, self.output_tokens);
+            let session = activity.session_mut(workspace, agent, &self.session_id, Utc::now());
+            session.input_tokens = self.input_tokens;
+            session.output_tokens = self.output_tokens;
             session.model_cost_cents = self.cost_cents;
             activity.store(&mut transaction).await?;
         }

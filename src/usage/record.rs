@@ -1,4 +1,4 @@
-//! A usage row as the spool holds it.
+//! The encoding of a usage row in the spool.
 //!
 //! A record is its payload's length (u16) and CRC-32 (u32), then the payload: three UUIDs, the time in microseconds
 //! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Up to six more follow,
@@ -13,13 +13,13 @@ use crate::config::{AgentId, Money, WorkspaceId};
 use crate::json::truncate;
 use crate::mcp::FailureCode;
 
-const HEAD_LEN: usize = 6;
+const HEADER_LEN: usize = 6;
 const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
 const MAX_TEXT_LEN: usize = 128;
-/// Of recorded arguments, and of a recorded result.
+/// The limit on recorded arguments, and on a recorded result.
 pub const MAX_PAYLOAD_LEN: usize = 8 << 10;
 const MAX_RECORD_LEN: usize =
-    HEAD_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 6 * (2 + MAX_PAYLOAD_LEN);
+    HEADER_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 6 * (2 + MAX_PAYLOAD_LEN);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row<'a> {
@@ -31,7 +31,7 @@ pub struct Row<'a> {
     pub cost: Money,
     pub latency_ms: u32,
     pub provider: &'a str,
-    /// As the caller wrote it, so it can hold anything.
+    /// As the caller wrote it, so it can contain anything.
     pub tool: &'a str,
     /// Empty for a success.
     pub error_code: &'a str,
@@ -49,10 +49,10 @@ pub struct Row<'a> {
 
 impl<'a> Row<'a> {
     pub fn encode(&self) -> SmallVec<[u8; 384]> {
-        let mut record = SmallVec::from_slice(&[0; HEAD_LEN]);
-        [self.id, self.workspace.0, self.agent.0]
-            .iter()
-            .for_each(|id| record.extend_from_slice(id.as_bytes()));
+        let mut record = SmallVec::from_slice(&[0; HEADER_LEN]);
+        for id in [self.id, self.workspace.0, self.agent.0] {
+            record.extend_from_slice(id.as_bytes());
+        }
         record.extend_from_slice(&self.created_at.to_le_bytes());
         record.extend_from_slice(&self.cost.0.to_le_bytes());
         record.extend_from_slice(&self.latency_ms.to_le_bytes());
@@ -61,7 +61,7 @@ impl<'a> Row<'a> {
             record.push(text.len() as u8);
             record.extend_from_slice(text.as_bytes());
         }
-        let extras = [
+        let optional_texts = [
             self.session,
             self.arguments,
             self.result,
@@ -69,22 +69,21 @@ impl<'a> Row<'a> {
             self.upstream_status,
             self.error_message,
         ];
-        for text in &extras[..extras
-            .iter()
-            .rposition(|text| !text.is_empty())
-            .map_or(0, |last| last + 1)]
-        {
+        // Empty texts at the end are omitted.
+        let last_used = optional_texts.iter().rposition(|text| !text.is_empty());
+        let count = last_used.map_or(0, |last| last + 1);
+        for text in &optional_texts[..count] {
             let text = truncate(text, MAX_PAYLOAD_LEN);
             record.extend_from_slice(&(text.len() as u16).to_le_bytes());
             record.extend_from_slice(text.as_bytes());
         }
-        let (mut head, payload) = record.split_at_mut(HEAD_LEN);
-        head.put_u16_le(payload.len() as u16);
-        head.put_u32_le(crc32fast::hash(payload));
+        let (mut header, payload) = record.split_at_mut(HEADER_LEN);
+        header.put_u16_le(payload.len() as u16);
+        header.put_u32_le(crc32fast::hash(payload));
         record
     }
 
-    /// For a call whose result is withheld, because its row could not be written in time.
+    /// Makes the call free. Its result is withheld, because its row could not be written in time.
     pub fn waive(&mut self) {
         self.cost = Money::ZERO;
         if self.error_code.is_empty() {
@@ -102,20 +101,21 @@ impl<'a> Row<'a> {
 
     /// The row that `bytes` starts with and its length, if a whole, undamaged record is there.
     pub fn decode(mut bytes: &'a [u8]) -> Option<(Self, usize)> {
-        let (len, checksum) = (
-            usize::from(bytes.try_get_u16_le().ok()?),
-            bytes.try_get_u32_le().ok()?,
-        );
-        let is_plausible = (FIXED_LEN..=MAX_RECORD_LEN - HEAD_LEN).contains(&len);
-        let mut payload = bytes
-            .get(..len)
-            .filter(|payload| is_plausible && crc32fast::hash(payload) == checksum)?;
-        let [id, workspace, agent] = [(); 3].map(|()| Uuid::from_u128(payload.get_u128()));
-        let (created_at, cost, latency_ms) = (
-            payload.get_i64_le(),
-            Money(payload.get_i64_le()),
-            payload.get_u32_le(),
-        );
+        let len = usize::from(bytes.try_get_u16_le().ok()?);
+        let checksum = bytes.try_get_u32_le().ok()?;
+        if !(FIXED_LEN..=MAX_RECORD_LEN - HEADER_LEN).contains(&len) {
+            return None;
+        }
+        let mut payload = bytes.get(..len)?;
+        if crc32fast::hash(payload) != checksum {
+            return None;
+        }
+        let id = Uuid::from_u128(payload.get_u128());
+        let workspace = WorkspaceId(Uuid::from_u128(payload.get_u128()));
+        let agent = AgentId(Uuid::from_u128(payload.get_u128()));
+        let created_at = payload.get_i64_le();
+        let cost = Money(payload.get_i64_le());
+        let latency_ms = payload.get_u32_le();
         let mut text = |width: usize| {
             let len = if payload.is_empty() {
                 0
@@ -124,7 +124,6 @@ impl<'a> Row<'a> {
             };
             std::str::from_utf8(payload.split_off(..len as usize)?).ok()
         };
-        let (workspace, agent) = (WorkspaceId(workspace), AgentId(agent));
         let row = Self {
             id,
             workspace,
@@ -142,26 +141,27 @@ impl<'a> Row<'a> {
             upstream_status: text(2)?,
             error_message: text(2)?,
         };
-        Some((row, HEAD_LEN + len))
+        Some((row, HEADER_LEN + len))
     }
 }
 
-/// The rows of a stretch of spool.
+/// The rows decoded from a range of the spool.
 pub struct Decoded<'a> {
     pub rows: Vec<Row<'a>>,
     pub consumed: usize,
-    /// Bytes that were no record, as a power cut or a full disk leaves them. Reading goes on after them.
+    /// The number of bytes that belong to no valid record, as after a power cut or a full disk.
+    /// Decoding continues after them.
     pub damaged: usize,
 }
 
-/// Unless `is_last`, a record that the end of `bytes` may have cut is left for the next stretch.
+/// Unless `is_last`, a record that the end of `bytes` may have truncated is left for the next call.
 pub fn decode_all(bytes: &[u8], is_last: bool) -> Decoded<'_> {
     let mut decoded = Decoded {
         rows: Vec::new(),
         consumed: 0,
         damaged: 0,
     };
-    // A segment ends with the zeros that were written ahead of its records. They are no damage.
+    // A segment ends with the zeros that were written ahead of its records. They do not count as damage.
     let zeros_from = bytes
         .iter()
         .rposition(|byte| *byte != 0)
@@ -187,12 +187,10 @@ mod tests {
     use super::*;
 
     fn row(tool: &str) -> Row<'_> {
-        let [id, workspace, agent] = [1, 2, 3].map(Uuid::from_u128);
-        let (workspace, agent) = (WorkspaceId(workspace), AgentId(agent));
         Row {
-            id,
-            workspace,
-            agent,
+            id: Uuid::from_u128(1),
+            workspace: WorkspaceId(Uuid::from_u128(2)),
+            agent: AgentId(Uuid::from_u128(3)),
             created_at: 4,
             cost: Money(5),
             latency_ms: 6,
@@ -213,7 +211,7 @@ mod tests {
     }
 
     #[test]
-    fn damage_anywhere_costs_only_its_own_record() {
+    fn damage_anywhere_loses_only_its_own_record() {
         let whole = spool(&["a", "b", "c"]);
         let len = whole.len() / 3;
         for at in 0..whole.len() {
@@ -229,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn the_zeros_that_end_a_segment_are_no_damage() {
+    fn zero_padding_at_the_end_of_a_segment_is_not_damage() {
         let bytes = [spool(&["a"]), vec![0; 1_000]].concat();
         let decoded = decode_all(&bytes, true);
         assert_eq!(
@@ -239,7 +237,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_record_waits_unless_the_segment_ends_there() {
+    fn a_partial_record_is_left_unread_unless_the_segment_ends_there() {
         let bytes = spool(&["a", "b"]);
         let cut = &bytes[..bytes.len() - 1];
         assert_eq!(

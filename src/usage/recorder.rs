@@ -1,6 +1,6 @@
 //! Group commit: the rows of calls that end together share one write and one sync, on a thread of their own.
 //!
-//! A worker only queues a row and waits for its group, so a slow disk holds up calls and nothing else. The rows of a
+//! A worker only queues a row and waits for its group, so a slow disk delays calls and nothing else. The rows of a
 //! group that fails, or takes too long, are written as free, and their callers get no results.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,7 +18,7 @@ use super::{Row, Spool};
 const STALL_TIME: Duration = Duration::from_secs(2);
 /// Calls that have run give up on their rows once a write has taken this long.
 const MAX_WAIT: Duration = Duration::from_secs(10);
-const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A sync costs as much CPU as several calls. So the next one waits until as many rows are queued as callers were
@@ -27,12 +27,12 @@ const MAX_DELAY: Duration = Duration::from_millis(4);
 /// Beyond this many rows, a larger group saves next to nothing.
 const MAX_AWAITED_ROWS: u32 = 64;
 
-/// Why a call that has run gets no answer. Its caller is shown this.
+/// Why a call that has run gets no result. Its caller is shown this.
 #[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
 pub enum NotRecorded {
     #[error("the call ran but could not be recorded, so its result is withheld and not charged")]
     Failed,
-    /// The priced row may be in the file, and can be taken out only when the disk answers.
+    /// The priced row may be in the file, and can be removed only when the disk responds.
     #[error(
         "the call ran but the disk has not confirmed its record, so its result is withheld; \
         it is charged only if toolgate ends before the disk answers"
@@ -52,24 +52,23 @@ impl Group {
     fn ticket(self: &Arc<Self>) -> CommitTicket {
         let thread = std::thread::current().id();
         let mut workers = self.workers.lock();
-        let index = workers
-            .iter()
-            .position(|(worker, _)| *worker == thread)
-            .unwrap_or_else(|| {
+        let index = match workers.iter().position(|(worker, _)| *worker == thread) {
+            Some(index) => index,
+            None => {
                 workers.push((thread, Arc::default()));
                 workers.len() - 1
-            });
+            }
+        };
         CommitTicket {
             group: Arc::clone(self),
-            ended: Arc::clone(&workers[index].1),
+            notify: Arc::clone(&workers[index].1),
         }
     }
 
     fn wake_callers(&self) {
-        self.workers
-            .lock()
-            .iter()
-            .for_each(|(_, ended)| ended.notify_one());
+        for (_, notify) in self.workers.lock().iter() {
+            notify.notify_one();
+        }
     }
 
     fn has_failed(&self) -> bool {
@@ -77,21 +76,21 @@ impl Group {
     }
 }
 
-/// A queued row's place in its group.
+/// Lets a call wait until its row's group is synced.
 pub struct CommitTicket {
     group: Arc<Group>,
-    ended: Arc<Notify>,
+    notify: Arc<Notify>,
 }
 
 impl CommitTicket {
     pub async fn synced(&self) -> Result<(), NotRecorded> {
         loop {
-            let ended = self.ended.notified();
+            let notified = self.notify.notified();
             if let Some(outcome) = self.group.outcome.get() {
                 return *outcome;
             }
-            ended.await;
-            self.ended.notify_waiters();
+            notified.await;
+            self.notify.notify_waiters();
         }
     }
 }
@@ -101,7 +100,8 @@ pub struct Recorder {
     queue: Mutex<Queue>,
     queued: Condvar,
     is_stalled: AtomicBool,
-    /// Rows wait for a disk that has refused them. New calls are refused meanwhile, so those in flight bound them.
+    /// A write has failed, and its rows are waiting for a retry. New calls are refused meanwhile, so
+    /// the calls in flight bound the number of those rows.
     is_failing: AtomicBool,
     stopped: Notify,
 }
@@ -133,10 +133,10 @@ impl Recorder {
             is_failing: AtomicBool::new(false),
             stopped: Notify::new(),
         });
-        let own = Arc::clone(&recorder);
+        let for_thread = Arc::clone(&recorder);
         std::thread::Builder::new()
             .name("spool".into())
-            .spawn(move || own.run())?;
+            .spawn(move || for_thread.run())?;
         Ok(recorder)
     }
 
@@ -170,13 +170,14 @@ impl Recorder {
         ticket
     }
 
-    /// Notices a disk that does not answer, which the thread that waits for it cannot.
+    /// Detects a stalled disk. The spool thread cannot, because it is blocked in the write.
     pub async fn watch(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(WATCH_INTERVAL).await;
+            tokio::time::sleep(STALL_CHECK_INTERVAL).await;
             let waited = self.fail_overdue_groups();
             let is_stalled = waited >= STALL_TIME;
-            match (self.is_stalled.swap(is_stalled, Relaxed), is_stalled) {
+            let was_stalled = self.is_stalled.swap(is_stalled, Relaxed);
+            match (was_stalled, is_stalled) {
                 (false, true) => {
                     tracing::error!(
                         "the usage spool's disk is not answering; refusing calls until it does"
@@ -188,7 +189,7 @@ impl Recorder {
         }
     }
 
-    /// Gives how long the write in progress has taken.
+    /// Returns how long the write in progress has taken.
     fn fail_overdue_groups(&self) -> Duration {
         let queue = self.queue.lock();
         let Some((writing, since)) = &queue.writing else {
@@ -227,32 +228,36 @@ impl Recorder {
         let mut callers = 0;
         loop {
             let is_closed = self.take_next(&mut batch, callers, !waived.is_empty());
-            if batch.rows > 0 && self.commit(&batch).is_err() {
-                waived.extend(waive_all(&batch.records));
+            if batch.rows > 0 {
+                let committed = self.commit(&batch);
+                if committed.is_err() {
+                    waived.extend(waive_all(&batch.records));
+                }
             }
-            // Before the group's callers are woken, or their next calls would count as other callers'.
+            // Counted before the callers are woken, or one that calls again would be counted twice.
             callers = MAX_AWAITED_ROWS.min(batch.rows + self.queue.lock().next.rows);
             batch.group.wake_callers();
             if !waived.is_empty() {
-                let is_written = self
-                    .commit(&Batch {
-                        records: waived.clone(),
-                        ..Batch::default()
-                    })
-                    .is_ok();
+                let retry = Batch {
+                    records: waived.clone(),
+                    ..Batch::default()
+                };
+                let is_written = self.commit(&retry).is_ok();
                 if is_written {
                     waived = Vec::new();
                 }
                 self.is_failing.store(!is_written, Relaxed);
             }
             if is_closed {
-                return self.stopped.notify_one();
+                self.stopped.notify_one();
+                return;
             }
             self.spool.rotate_if_full();
         }
     }
 
-    /// Waits for rows, or with `must_retry` only for a while, and swaps them into `batch`. Says whether they are the last.
+    /// Waits for rows, or with `must_retry` only for a while, and swaps them into `batch`.
+    /// Returns whether the recorder is closed.
     fn take_next(&self, batch: &mut Batch, callers: u32, must_retry: bool) -> bool {
         let mut queue = self.queue.lock();
         queue.writing = None;
@@ -282,21 +287,28 @@ impl Recorder {
         queue.is_closed
     }
 
-    fn commit(&self, Batch { records, group, .. }: &Batch) -> Result<(), NotRecorded> {
+    fn commit(&self, batch: &Batch) -> Result<(), NotRecorded> {
+        let Batch { records, group, .. } = batch;
         if group.has_failed() {
             return Err(NotRecorded::Failed);
         }
-        let written = self.spool.write_synced(records);
-        if let Err(error) = &written
-            && !self.is_failing.swap(true, Relaxed)
-        {
-            tracing::error!(%error, "cannot write to the usage spool; refusing calls until it works again");
+        match self.spool.write_synced(records) {
+            Ok(()) => {
+                let published = self.publish(group, records.len());
+                if published.is_ok() {
+                    return Ok(());
+                }
+            }
+            Err(error) => {
+                let was_failing = self.is_failing.swap(true, Relaxed);
+                if !was_failing {
+                    tracing::error!(%error, "cannot write to the usage spool; refusing calls until it works again");
+                }
+            }
         }
-        if written.is_ok() && self.publish(group, records.len()).is_ok() {
-            return Ok(());
-        }
-        // Before any caller hears that it was not charged, unless the disk has kept it waiting for too long.
-        drop(self.spool.discard_unpublished());
+        // The priced rows are removed before their callers are notified that they were not charged.
+        // The exception is a caller that has already timed out.
+        let _ = self.spool.discard_unpublished();
         group.outcome.get_or_init(|| Err(NotRecorded::Failed));
         Err(NotRecorded::Failed)
     }

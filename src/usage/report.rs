@@ -13,7 +13,7 @@ pub struct Filter {
     pub workspace: WorkspaceId,
     pub agent: Option<Uuid>,
     pub tool: Option<String>,
-    /// Rollups do not know it.
+    /// Applies only to [`calls`], because rollups do not record sessions.
     pub session: Option<String>,
     pub since: Option<DateTime<Utc>>,
     /// Exclusive.
@@ -74,7 +74,7 @@ pub struct CallMetadata {
     pub result: Option<String>,
 }
 
-/// A call as a model is shown it.
+/// The short form of a call, which is shown to a model.
 #[derive(Serialize)]
 pub struct BriefCall {
     at: DateTime<Utc>,
@@ -118,8 +118,8 @@ pub struct HourlyUsage {
 
 /// Newest first. `status` is `success`, `error`, an error's code or an upstream's HTTP status.
 ///
-/// The rollups name the hours that hold a match, and only those are read, so a rare agent, tool or failure is found
-/// among billions of rows with no index of its own to pay for on every call.
+/// The query finds the matching hours in the rollups, and reads only those hours of the log. So a rare
+/// agent, tool or failure is found among billions of rows without an index that would slow every insert.
 pub async fn calls(
     db: impl PgExecutor<'_>,
     filter: &Filter,

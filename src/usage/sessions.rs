@@ -14,7 +14,7 @@ use crate::config::{AgentId, Money, WorkspaceId};
 
 pub const MAX_ID_LEN: usize = 256;
 
-/// `None` if it cannot be a session's id.
+/// Returns `None` if `given` is not a valid session id.
 pub fn id(given: &[u8]) -> Option<&str> {
     std::str::from_utf8(given)
         .ok()
@@ -51,12 +51,13 @@ impl Session {
     }
 }
 
-/// What is to be added to some sessions. Sorted, so that replicas lock rows in one order.
+/// The amounts to add to each session. Sorted, so that replicas lock rows in one order.
 #[derive(Default)]
 pub(super) struct Activity(BTreeMap<(WorkspaceId, String, AgentId), Session>);
 
 impl Activity {
-    pub fn of(
+    /// Returns the entry of a session, with its time span extended to include `at`.
+    pub fn session_mut(
         &mut self,
         workspace: WorkspaceId,
         agent: AgentId,
@@ -73,15 +74,15 @@ impl Activity {
             .0
             .entry((workspace, id.to_owned(), agent))
             .or_insert_with(new);
-        (session.started_at, session.last_active_at) =
-            (session.started_at.min(at), session.last_active_at.max(at));
+        session.started_at = session.started_at.min(at);
+        session.last_active_at = session.last_active_at.max(at);
         session
     }
 
     pub fn add_call(&mut self, row: &Row<'_>) {
         if !row.session.is_empty() {
             let at = DateTime::from_timestamp_micros(row.created_at).unwrap_or_default();
-            let session = self.of(row.workspace, row.agent, row.session, at);
+            let session = self.session_mut(row.workspace, row.agent, row.session, at);
             session.calls += 1;
             session.errors += i64::from(!row.error_code.is_empty());
             session.cost_cents.0 += row.cost.0;
@@ -94,7 +95,8 @@ impl Activity {
         }
         let rows = self.0.iter().map(|((workspace, _, agent), session)| {
             let mut row = json!(session);
-            (row["workspace_id"], row["agent_id"]) = (json!(workspace), json!(agent));
+            row["workspace_id"] = json!(workspace);
+            row["agent_id"] = json!(agent);
             row
         });
         sqlx::query(
@@ -111,8 +113,8 @@ impl Activity {
         )
         .bind(serde_json::Value::from_iter(rows))
         .execute(db)
-        .await
-        .map(drop)
+        .await?;
+        Ok(())
     }
 }
 

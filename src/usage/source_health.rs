@@ -42,17 +42,17 @@ impl Status {
         if row.upstream_status.starts_with('5') || unreachable.into_iter().any(failed_with) {
             return Some(Self::Down);
         }
-        // An upstream that refuses one request, as with 404, is up and knows us.
+        // An upstream that refuses one request, as with 404, is up and accepts the credential.
         (!row.upstream_status.is_empty()).then_some(Self::Ok)
     }
 }
 
 /// The kind of source that the row's tool belongs to, if that is one of a workspace's own.
 fn source_kind(row: &Row<'_>) -> Option<Kind> {
-    let is_builders = row.agent.0 == row.workspace.0;
+    let is_builder = row.agent.0 == row.workspace.0;
     if row.tool.starts_with("connection_") {
         Some(Kind::Connection)
-    } else if is_builders || is_reserved(row.tool) {
+    } else if is_builder || is_reserved(row.tool) {
         None
     } else {
         Some(Kind::McpServer)
@@ -69,7 +69,7 @@ struct Observation {
     checked_at: DateTime<Utc>,
 }
 
-/// The last telling call of each source in one batch.
+/// Each source's status, from its last call in a batch that shows one.
 pub struct Observations(Vec<Observation>);
 
 impl Observations {
@@ -85,22 +85,24 @@ impl Observations {
                 );
             }
         }
-        let observations =
-            latest
-                .into_iter()
-                .map(
-                    |((workspace_id, is_connection, slug), (status, row))| Observation {
-                        workspace_id,
-                        is_connection,
-                        slug: slug.to_owned(),
-                        status,
-                        error: (!matches!(status, Status::Ok))
-                            .then(|| replace_nul(row.error_message).into_owned()),
-                        checked_at: DateTime::from_timestamp_micros(row.created_at)
-                            .unwrap_or_default(),
-                    },
-                );
-        Self(observations.collect())
+        let mut observations = Vec::new();
+        for ((workspace_id, is_connection, slug), (status, row)) in latest {
+            let error = match status {
+                Status::Ok => None,
+                Status::Down | Status::NotConnected => {
+                    Some(replace_nul(row.error_message).into_owned())
+                }
+            };
+            observations.push(Observation {
+                workspace_id,
+                is_connection,
+                slug: slug.to_owned(),
+                status,
+                error,
+                checked_at: DateTime::from_timestamp_micros(row.created_at).unwrap_or_default(),
+            });
+        }
+        Self(observations)
     }
 
     /// Also sends `source.unauthorized` for each source that starts to fail on its credential.
@@ -127,16 +129,18 @@ impl Observations {
             .bind(Kind::Connection)
             .bind(Kind::McpServer);
         let stored: Vec<(Uuid, bool)> = upsert.fetch_all(&mut *db).await?;
-        let unannounced = Vec::from_iter(
-            stored
-                .into_iter()
-                .filter_map(|(id, is_unannounced)| is_unannounced.then_some(id)),
-        );
+        let mut unannounced = Vec::new();
+        for (id, is_unannounced) in stored {
+            if is_unannounced {
+                unannounced.push(id);
+            }
+        }
         if unannounced.is_empty() {
             return Ok(());
         }
 
-        // An hour apart, or a credential that only some operations accept would be announced at every other call.
+        // At most one event an hour. Otherwise a credential that only some operations accept would
+        // cause an event at every other call.
         let claim = sqlx::query_as(
             "UPDATE source_health SET is_announced = true, announced_at = now() FROM resources
             WHERE id = source_id AND id = ANY($1) AND (announced_at IS NULL OR announced_at < now() - interval '1 hour')

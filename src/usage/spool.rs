@@ -1,4 +1,4 @@
-//! The spool: append-only files that hold usage rows until PostgreSQL does.
+//! The spool: append-only files that keep usage rows until they are stored in PostgreSQL.
 //!
 //! Every segment has a fresh id and every run starts a new one, so an offset in a segment never means two different
 //! rows. One thread appends, and no lock is held while it waits for the disk.
@@ -46,10 +46,10 @@ pub struct Spool {
 }
 
 impl Spool {
-    /// Segments of earlier runs are taken up as sealed ones.
+    /// Segments of earlier runs are opened as sealed segments.
     pub fn open(folder: &Path, limit: u64) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
-        // After a power cut, a folder exists only if the one that holds it was synced.
+        // After a power cut, a folder exists only if its parent was synced.
         File::open(folder.join(".."))?.sync_all()?;
         let mut sealed = Vec::new();
         for entry in fs::read_dir(folder)? {
@@ -101,16 +101,18 @@ impl Spool {
         self.files.lock().active.clone()
     }
 
-    /// Puts `records` on the disk, after the last that were published. To be followed by one of the next two.
+    /// Writes and syncs `records` after the last published ones. The caller must then call
+    /// [`Self::publish`] or [`Self::discard_unpublished`].
     pub(super) fn write_synced(&self, records: &[u8]) -> io::Result<()> {
         let active = self.active();
         active.file.write_all_at(records, active.len)?;
         let end = active.len + records.len() as u64;
-        // On a disk that is nearly full this fails, and the records still count.
-        if end > self.allocated.load(Relaxed)
-            && active.file.write_all_at(&vec![0; GROWTH], end).is_ok()
-        {
-            self.allocated.store(end + GROWTH as u64, Relaxed);
+        if end > self.allocated.load(Relaxed) {
+            // Preallocation fails on a disk that is nearly full, and the records still count.
+            let preallocated = active.file.write_all_at(&vec![0; GROWTH], end);
+            if preallocated.is_ok() {
+                self.allocated.store(end + GROWTH as u64, Relaxed);
+            }
         }
         active.file.sync_data()
     }
@@ -121,14 +123,14 @@ impl Spool {
         self.files.lock().active.len += len as u64;
     }
 
-    /// Cuts off what was written and not published, which a replay would otherwise bill.
+    /// Truncates what was written and not published, which a replay would otherwise bill.
     pub(super) fn discard_unpublished(&self) -> io::Result<()> {
         let active = self.active();
         self.allocated.store(0, Relaxed);
         active.file.set_len(active.len)
     }
 
-    /// Starts a new segment if this one is full. If that fails, this one goes on.
+    /// Starts a new segment if this one is full. If that fails, this one stays active.
     pub(super) fn rotate_if_full(&self) {
         if self.active().len >= SEGMENT_LEN
             && let Ok(next) = create_segment(&self.folder)
@@ -143,10 +145,10 @@ impl Spool {
     /// The oldest segment, and whether it is sealed.
     pub(super) fn oldest(&self) -> (Segment, bool) {
         let files = self.files.lock();
-        (
-            files.sealed.first().unwrap_or(&files.active).clone(),
-            !files.sealed.is_empty(),
-        )
+        match files.sealed.first() {
+            Some(sealed) => (sealed.clone(), true),
+            None => (files.active.clone(), false),
+        }
     }
 
     pub(super) fn record_stored(&self, bytes: u64) {
@@ -156,7 +158,7 @@ impl Spool {
         });
     }
 
-    /// Lets go of a sealed segment that is all in PostgreSQL. A damaged one is kept for a person to look at.
+    /// Deletes a sealed segment that is fully stored. A damaged one is renamed and kept for inspection.
     pub(super) fn retire(&self, id: Uuid, is_damaged: bool) -> io::Result<()> {
         self.files.lock().sealed.retain(|segment| segment.id != id);
         let path = self.folder.join(format!("{id}.spool"));

@@ -1,21 +1,22 @@
-//! A total of spending in PostgreSQL, as one replica follows it.
+//! A total of spending in PostgreSQL, as one replica tracks it.
 
-/// A total only grows. One that has fallen comes from a copy of the database that is behind, and gives nothing back.
+/// A total only grows. A lower one comes from a copy of the database that is behind, and refunds nothing.
 #[derive(Default)]
 pub struct StoredTotal {
     /// What the database should hold, as far as this run knows.
     expected: i64,
-    /// By other replicas and earlier runs.
+    /// Spent by other replicas and earlier runs.
     pub spent_by_others: i64,
 }
 
 impl StoredTotal {
-    /// This run has added `debit` to it.
+    /// Records that this run has added `debit` to the total.
     pub fn add_own(&mut self, debit: i64) {
         self.expected += debit;
     }
 
-    /// Takes in the total as it was just read. Gives what others have spent since, or if negative what has been lost.
+    /// Records the total that was just read. Returns what others have spent since the last read, or a
+    /// negative amount if the database has lost spending.
     pub fn update(&mut self, total: i64) -> i64 {
         let change = total - self.expected;
         self.expected = total;
@@ -32,15 +33,8 @@ mod tests {
     fn what_others_spend_after_a_loss_counts_in_full() {
         let mut total = StoredTotal::default();
         total.add_own(30);
-        assert_eq!(
-            [
-                total.update(45),
-                total.update(10),
-                total.update(10),
-                total.update(12)
-            ],
-            [15, -35, 0, 2]
-        );
+        let changes = [45, 10, 10, 12].map(|stored| total.update(stored));
+        assert_eq!(changes, [15, -35, 0, 2]);
         assert_eq!(total.spent_by_others, 17);
     }
 }

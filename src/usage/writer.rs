@@ -1,4 +1,4 @@
-//! The background task that moves the spool into PostgreSQL and brings balances back.
+//! The background task that stores the spool in PostgreSQL and reads balances from it.
 
 use std::collections::HashMap;
 use std::io;
@@ -23,7 +23,8 @@ use crate::store::{Store, StoreError, with_timeout};
 
 /// Also how soon other replicas learn of this one's spending, and this one of theirs.
 const INTERVAL: Duration = Duration::from_millis(250);
-/// A writer that is behind takes this much at once. Each agent's sums are written once for a batch, so it then catches up.
+/// The most bytes in one batch. Each agent's sums are written once per batch, so large batches let a
+/// writer that is behind catch up.
 const BATCH_LEN: u64 = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -47,11 +48,11 @@ pub struct Health {
 }
 
 impl WriterHandle {
-    /// Lets a report include the calls that were answered before it was asked for. It gives up rather than wait long.
+    /// Waits up to two seconds for a flush, so that a report includes the calls that have completed.
     pub async fn catch_up(&self) {
         let (done, wait) = oneshot::channel();
         if self.flushes.try_send(done).is_ok() {
-            drop(tokio::time::timeout(Duration::from_secs(2), wait).await);
+            let _ = tokio::time::timeout(Duration::from_secs(2), wait).await;
         }
     }
 }
@@ -64,17 +65,17 @@ pub struct Writer {
     flushes: mpsc::Receiver<oneshot::Sender<()>>,
     connection: Option<PgConnection>,
     cursor: Option<Cursor>,
-    /// A batch that may or may not be in. It is repeated as it is until that is known.
+    /// A batch that may or may not have been committed. It is retried unchanged until that is known.
     pending: Option<Batch>,
     /// Every transaction older than this has been seen by a read of the balances. Zero makes the next one read all.
-    balances_seen: i64,
+    balances_horizon: i64,
 }
 
 struct Cursor {
     segment: Uuid,
     offset: u64,
     /// The furthest that this run has stored. `offset` is behind it only after the database has lost rows.
-    counted: u64,
+    high_water_mark: u64,
     is_damaged: bool,
 }
 
@@ -97,7 +98,7 @@ impl Writer {
             connection: None,
             cursor: None,
             pending: None,
-            balances_seen: 0,
+            balances_horizon: 0,
         };
         while writer.store_next(&mut db).await? {}
         writer.accounts = accounts;
@@ -121,11 +122,10 @@ impl Writer {
             }
             let is_last = stop.is_cancelled();
             let outcome = self.flush().await;
+            // Dropping the senders wakes the callers of `catch_up`.
             waiting.clear();
-            match (
-                self.health.is_failing.swap(outcome.is_err(), Relaxed),
-                outcome,
-            ) {
+            let was_failing = self.health.is_failing.swap(outcome.is_err(), Relaxed);
+            match (was_failing, outcome) {
                 (false, Err(error)) => {
                     tracing::error!(%error, "cannot store usage; rows wait in the spool")
                 }
@@ -146,12 +146,12 @@ impl Writer {
         };
         loop {
             let has_more = self.store_next(&mut db).await?;
-            // Rows that are about to be stored again are not lost.
-            if self
+            // While lost rows are being stored again, the balances would wrongly show them as lost.
+            let is_replaying = self
                 .cursor
                 .as_ref()
-                .is_none_or(|cursor| cursor.offset >= cursor.counted)
-            {
+                .is_some_and(|cursor| cursor.offset < cursor.high_water_mark);
+            if !is_replaying {
                 self.read_balances(&mut db).await?;
             }
             if !has_more {
@@ -161,10 +161,10 @@ impl Writer {
         }
     }
 
-    /// The server may now be a copy that is behind, so nothing that was learned from it is taken for granted.
+    /// After a failover the server may be behind, so the cursor and all balances are read again.
     async fn reconnect(&mut self) -> Result<PgConnection, StoreError> {
         let mut db = self.store.connection().await?;
-        self.balances_seen = 0;
+        self.balances_horizon = 0;
         if let Some(cursor) = &mut self.cursor {
             let query =
                 sqlx::query_scalar("SELECT stored_bytes FROM spool_cursors WHERE segment = $1")
@@ -179,7 +179,7 @@ impl Writer {
         Ok(db)
     }
 
-    /// Stores one batch, and says whether more was waiting behind it.
+    /// Stores one batch, and returns whether more is waiting.
     async fn store_next(&mut self, db: &mut PgConnection) -> Result<bool, WriterError> {
         let (segment, is_sealed) = self.spool.oldest();
         // For a segment of an earlier run this is a guess, which the first batch corrects.
@@ -187,23 +187,22 @@ impl Writer {
         let fresh = Cursor {
             segment: segment.id,
             offset: Segment::START,
-            counted: 0,
+            high_water_mark: 0,
             is_damaged: false,
         };
         let cursor = self.cursor.get_or_insert(fresh);
         if self.pending.is_none() && cursor.offset < segment.len {
-            self.pending = Some(tokio::task::block_in_place(|| {
-                read_batch(&segment, cursor)
-            })?);
+            let batch = tokio::task::block_in_place(|| read_batch(&segment, cursor))?;
+            self.pending = Some(batch);
         }
         if let Some(batch) = &self.pending {
             cursor.offset = with_timeout(batch.store(db)).await?;
-            if cursor.offset == batch.end && batch.end <= cursor.counted {
-                for (&(payer, _), lacking) in &batch.debits {
-                    log_lost_spending(payer, *lacking, "stored that again from the spool");
+            if cursor.offset == batch.end && batch.end <= cursor.high_water_mark {
+                for (&(payer, _), lost) in &batch.debits {
+                    log_lost_spending(payer, *lost, "stored that again from the spool");
                 }
             } else if cursor.offset == batch.end {
-                cursor.counted = batch.end;
+                cursor.high_water_mark = batch.end;
                 for (&(payer, bucket), debit) in &batch.debits {
                     self.accounts.of(payer).record_stored(bucket, *debit);
                 }
@@ -220,29 +219,31 @@ impl Writer {
         Ok(is_sealed || cursor.offset < segment.len)
     }
 
-    /// Takes in what has been spent and credited since the last read, on any replica.
+    /// Reads what has been spent and credited since the last read, on any replica.
     async fn read_balances(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
         let mut spent = HashMap::new();
-        if self.balances_seen == 0 {
+        if self.balances_horizon == 0 {
             // This reads every row, so one that is missing has been lost.
             for subtotal in self.accounts.subtotals() {
                 spent.insert(subtotal, Money::ZERO);
             }
         }
 
-        // It has a row even if no balance has changed, for the horizon.
+        // The query returns a row even if no balance has changed, to carry the horizon.
         type Balance = (i64, Option<Uuid>, Option<i64>, Option<i64>);
         let query = sqlx::query_as(
             "SELECT horizon::text::bigint, workspace_id, (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint
             FROM pg_snapshot_xmin(pg_current_snapshot()) horizon LEFT JOIN balances ON changed_by >= $1::text::xid8",
         );
         let balances: Vec<Balance> =
-            with_timeout(query.bind(self.balances_seen).fetch_all(&mut *db)).await?;
-        let mut horizon = self.balances_seen;
+            with_timeout(query.bind(self.balances_horizon).fetch_all(&mut *db)).await?;
+        let mut horizon = self.balances_horizon;
         let mut credited = Vec::new();
-        for row in balances {
-            horizon = row.0;
-            if let (_, Some(workspace), Some(all_credited), Some(all_spent)) = row {
+        for (row_horizon, workspace, all_credited, all_spent) in balances {
+            horizon = row_horizon;
+            if let (Some(workspace), Some(all_credited), Some(all_spent)) =
+                (workspace, all_credited, all_spent)
+            {
                 let payer = Payer::Workspace(WorkspaceId(workspace));
                 spent.insert((payer, Bucket::AllTime), Money(all_spent));
                 credited.push((payer, Money(all_credited)));
@@ -256,7 +257,7 @@ impl Writer {
                 WHERE changed_by >= $1::text::xid8 AND day > current_date - 33",
             );
             let rows: Vec<(Uuid, NaiveDate, i64)> =
-                with_timeout(query.bind(self.balances_seen).fetch_all(db)).await?;
+                with_timeout(query.bind(self.balances_horizon).fetch_all(db)).await?;
             for (agent, day, total) in rows {
                 let payer = Payer::Agent(AgentId(agent));
                 spent.insert((payer, Bucket::Day(day)), Money(total));
@@ -265,25 +266,25 @@ impl Writer {
 
         // Debits come first. The other way round, a call could spend credit that is already gone.
         for ((payer, bucket), total) in spent {
-            let lacking = self.accounts.of(payer).record_total(bucket, total);
-            log_lost_spending(payer, lacking, "this replica still counts it as spent");
+            let lost = self.accounts.of(payer).record_total(bucket, total);
+            log_lost_spending(payer, lost, "this replica still counts it as spent");
         }
         for (payer, total) in credited {
             self.accounts.of(payer).record_credited(total);
         }
-        self.balances_seen = horizon;
+        self.balances_horizon = horizon;
         Ok(())
     }
 }
 
 /// Agents are left out, because what they spend is also their workspace's.
-fn log_lost_spending(payer: Payer, lacking: Money, remedy: &str) {
+fn log_lost_spending(payer: Payer, lost: Money, remedy: &str) {
     if let Payer::Workspace(workspace) = payer
-        && !lacking.is_zero()
+        && !lost.is_zero()
     {
         tracing::error!(
             workspace = %workspace.0,
-            lacking_cents = %lacking,
+            lacking_cents = %lost,
             "the database lacks spending that it had, as after a failover to a copy that is behind; {remedy}"
         );
     }
@@ -291,44 +292,48 @@ fn log_lost_spending(payer: Payer, lacking: Money, remedy: &str) {
 
 fn read_batch(segment: &Segment, cursor: &mut Cursor) -> io::Result<Batch> {
     // Rows that are stored a second time go in batches of their own, because they are not counted again.
-    let end = if cursor.offset < cursor.counted {
-        cursor.counted
+    let end = if cursor.offset < cursor.high_water_mark {
+        cursor.high_water_mark
     } else {
         segment.len
     };
-    let left = end - cursor.offset;
-    let mut bytes = vec![0; left.min(BATCH_LEN) as usize];
+    let remaining = end - cursor.offset;
+    let mut bytes = vec![0; remaining.min(BATCH_LEN) as usize];
     segment.file.read_exact_at(&mut bytes, cursor.offset)?;
-    let decoded = decode_all(&bytes, left <= BATCH_LEN);
+    let decoded = decode_all(&bytes, remaining <= BATCH_LEN);
     if decoded.damaged > 0 {
         tracing::warn!(segment = %segment.id, bytes = decoded.damaged, "skipped a damaged part of the spool; the file is kept");
         cursor.is_damaged = true;
     }
+    let batch_end = cursor.offset + decoded.consumed as u64;
     Ok(Batch::new(
         segment.id,
         cursor.offset,
-        cursor.offset + decoded.consumed as u64,
+        batch_end,
         &decoded.rows,
     ))
 }
 
 /// Drops whole days of rows once they are older than `days`, and the sessions that ended in them. The rollups stay.
 pub async fn expire_rows(store: &Store, days: u32) -> sqlx::Result<()> {
-    let drop_old =
+    let drop_partitions =
         sqlx::query_scalar("SELECT drop_usage_partitions((now() AT TIME ZONE 'UTC')::date - $1)");
-    if let days @ 1_i32.. = drop_old
+    let dropped_days: i32 = drop_partitions
         .bind(days.cast_signed())
         .fetch_one(&store.pool)
-        .await?
-    {
-        tracing::info!(days, "dropped usage rows past their retention");
+        .await?;
+    if dropped_days > 0 {
+        tracing::info!(
+            days = dropped_days,
+            "dropped usage rows past their retention"
+        );
     }
-    let forget = sqlx::query(
+    let delete_sessions = sqlx::query(
         "DELETE FROM agent_sessions WHERE last_active_at < now() - make_interval(days => $1 + 1)",
     );
-    forget
+    delete_sessions
         .bind(days.cast_signed())
         .execute(&store.pool)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }

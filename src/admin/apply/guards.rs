@@ -171,7 +171,7 @@ impl Admin {
                 let path = format!("{}.agents.{slug}", target.path);
                 let before = target.stored_agents.get(slug.as_str());
                 let built_in_tools = built_in.names_of(agent, &target.settings);
-                let diagnostics = check.problems(&path, agent, before, &built_in_tools);
+                let diagnostics = check.diagnostics(&path, agent, before, &built_in_tools);
                 prepared.diagnostics.extend(diagnostics);
             }
         });

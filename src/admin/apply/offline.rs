@@ -118,7 +118,7 @@ fn agent_warnings(
     for (agent_slug, agent) in &workspace.agents {
         let path = format!("workspaces.{slug}.agents.{agent_slug}");
         let built_in_tools = built_in.names_of(agent, &settings);
-        for diagnostic in guards.problems(&path, agent, None, &built_in_tools) {
+        for diagnostic in guards.diagnostics(&path, agent, None, &built_in_tools) {
             warnings.push(format!(
                 "{diagnostic}. `apply` refuses this unless it is already stored"
             ));

@@ -221,7 +221,7 @@ impl CallHost for Attempt<'_> {
             return Ok(());
         }
         match self.context.authenticate() {
-            Ok(served) if agent.runs_alike(&served, self.call.name) => Ok(()),
+            Ok(served) if agent.has_same_config_for(&served, self.call.name) => Ok(()),
             _ => Err(Failure::stale()),
         }
     }

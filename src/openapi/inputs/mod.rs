@@ -20,7 +20,7 @@ use super::request::{
     pair_names,
 };
 use super::schema::{AdditionalProperties, Graph, Id, Shape, Types};
-use crate::config::frames_the_message;
+use crate::config::is_reserved_header;
 use crate::json::{Tape, truncate};
 
 /// Compiles the inputs of one operation.
@@ -257,7 +257,7 @@ impl<'d> InputCompiler<'_, 'd> {
 /// Whether the gateway sets this header itself, so that it is never an argument.
 fn is_gateway_header(name: &str) -> bool {
     HeaderName::try_from(name).is_ok_and(|header| {
-        frames_the_message(&header)
+        is_reserved_header(&header)
             || ["accept", "accept-encoding", "authorization", "content-type"]
                 .contains(&header.as_str())
     })

@@ -80,7 +80,7 @@ impl<'a> TargetAgent<'a> {
         let built_in_tools = self.built_in.all().flat_map(|toolset| toolset.names());
         let enabled_built_in_tools = self.built_in.names_of(after, &self.workspace);
         let mut check = GuardCheck::new(source_tools, built_in_tools);
-        check.problems("patch", after, Some(&self.config), &enabled_built_in_tools)
+        check.diagnostics("patch", after, Some(&self.config), &enabled_built_in_tools)
     }
 }
 

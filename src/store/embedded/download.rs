@@ -27,7 +27,7 @@ pub async fn install(major: u32, prefix: &Path) -> anyhow::Result<()> {
         "installing PostgreSQL {major} into {}; this happens once",
         prefix.display()
     );
-    let _lock = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
+    let _lock = lock_exclusive(lock).await?;
     if prefix.join(INSTALLED_MARK).exists() {
         return Ok(());
     }
@@ -37,8 +37,8 @@ pub async fn install(major: u32, prefix: &Path) -> anyhow::Result<()> {
     let show_progress = async {
         while started.elapsed() < DEADLINE {
             tokio::time::sleep(Duration::from_secs(3)).await;
-            let (megabytes, seconds) =
-                (size_of_tree(&downloads) >> 20, started.elapsed().as_secs());
+            let megabytes = size_of_tree(&downloads) >> 20;
+            let seconds = started.elapsed().as_secs();
             tracing::info!(
                 "installing PostgreSQL: {megabytes} MB fetched and unpacked after {seconds} s"
             );
@@ -49,12 +49,21 @@ pub async fn install(major: u32, prefix: &Path) -> anyhow::Result<()> {
         () = show_progress => anyhow::bail!("it took more than 30 minutes"),
     }
     File::create(prefix.join(INSTALLED_MARK))?;
-    drop(fs::remove_dir_all(downloads));
+    let _ = fs::remove_dir_all(downloads);
     tracing::info!(
         "installed PostgreSQL {major} in {} s",
         started.elapsed().as_secs()
     );
     Ok(())
+}
+
+/// Waits for another process that is installing. The lock lasts until the returned file is dropped.
+async fn lock_exclusive(file: File) -> anyhow::Result<File> {
+    tokio::task::spawn_blocking(move || {
+        file.lock()?;
+        Ok(file)
+    })
+    .await?
 }
 
 async fn fetch(major: u32, prefix: &Path, downloads: &Path) -> anyhow::Result<()> {
@@ -63,13 +72,13 @@ async fn fetch(major: u32, prefix: &Path, downloads: &Path) -> anyhow::Result<()
         "conda-forge",
         &ChannelConfig::default_with_root_dir(downloads.to_owned()),
     )?;
-    let specs = [&*format!("postgresql {major}.*"), "pgvector >=0.8"]
-        .map(|spec| MatchSpec::from_str(spec, ParseStrictness::Lenient));
-    let specs = specs.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let specs = vec![
+        MatchSpec::from_str(&format!("postgresql {major}.*"), ParseStrictness::Lenient)?,
+        MatchSpec::from_str("pgvector >=0.8", ParseStrictness::Lenient)?,
+    ];
     let client = reqwest::Client::builder()
         .user_agent(crate::http::USER_AGENT)
-        .no_gzip();
-    let client = client
+        .no_gzip()
         .connect_timeout(Duration::from_secs(10))
         .read_timeout(Duration::from_secs(120))
         .build()?;
@@ -87,24 +96,21 @@ async fn fetch(major: u32, prefix: &Path, downloads: &Path) -> anyhow::Result<()
         .into_iter()
         .map(GenericVirtualPackage::from)
         .collect();
-    let packages = resolvo::Solver
-        .solve(SolverTask {
-            specs,
-            virtual_packages,
-            ..SolverTask::from_iter(&index.repodata)
-        })?
-        .records;
+    let task = SolverTask {
+        specs,
+        virtual_packages,
+        ..SolverTask::from_iter(&index.repodata)
+    };
+    let packages = resolvo::Solver.solve(task)?.records;
 
-    let megabytes = packages
+    let sizes = packages
         .iter()
-        .filter_map(|package| package.package_record.size)
-        .sum::<u64>()
-        >> 20;
+        .filter_map(|package| package.package_record.size);
+    let megabytes = sizes.sum::<u64>() >> 20;
     tracing::info!("downloading {} packages, {megabytes} MB", packages.len());
-    let installer = Installer::new()
+    Installer::new()
         .with_download_client(client)
-        .with_target_platform(platform);
-    installer
+        .with_target_platform(platform)
         .with_package_cache(PackageCache::new(downloads.join("packages")))
         .install(prefix, packages)
         .await?;
@@ -112,14 +118,19 @@ async fn fetch(major: u32, prefix: &Path, downloads: &Path) -> anyhow::Result<()
 }
 
 fn size_of_tree(path: &Path) -> u64 {
-    let entries = fs::read_dir(path).into_iter().flatten().flatten();
-    let sizes = entries.filter_map(|entry| {
-        let metadata = entry.metadata().ok()?;
-        Some(if metadata.is_dir() {
-            size_of_tree(&entry.path())
+    let Ok(entries) = fs::read_dir(path) else {
+        return 0;
+    };
+    let mut size = 0;
+    for entry in entries.flatten() {
+        let Ok(metadata) = entry.metadata() else {
+            continue;
+        };
+        if metadata.is_dir() {
+            size += size_of_tree(&entry.path());
         } else {
-            metadata.len()
-        })
-    });
-    sizes.sum()
+            size += metadata.len();
+        }
+    }
+    size
 }

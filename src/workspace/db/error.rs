@@ -9,7 +9,7 @@ use crate::mcp::{Failure, FailureCode};
 use crate::store::StoreError;
 
 // The codes of the fields of an `ErrorResponse`.
-const SQLSTATE: u8 = b'C';
+pub(super) const SQLSTATE: u8 = b'C';
 const MESSAGE: u8 = b'M';
 const DETAIL: u8 = b'D';
 const HINT: u8 = b'H';

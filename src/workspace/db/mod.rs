@@ -1,12 +1,14 @@
 //! A PostgreSQL database for each workspace.
 //!
-//! No SQL is inspected. What an agent can do is what its login role can, and a deadline ends the backend: a role, a
-//! read-only transaction and `statement_timeout` can all be changed from inside a statement.
+//! No SQL is inspected. An agent is limited by the privileges of its login role, and a deadline is
+//! enforced by terminating the backend. `SET ROLE`, a read-only transaction and `statement_timeout`
+//! would not be enough, because a statement can change all three.
 
 mod error;
 mod login;
 mod migrate;
 mod provision;
+mod rows;
 pub mod statement;
 mod transaction;
 mod values;
@@ -25,6 +27,7 @@ pub use transaction::{Transaction, TransactionOptions};
 use crate::config::WorkspaceId;
 use crate::http::{FairLimiter, OwnedPermit, Share};
 use crate::store::Store;
+use error::SQLSTATE;
 use login::Server;
 use wire::PgConn;
 
@@ -32,9 +35,10 @@ use wire::PgConn;
 const MAX_PER_WORKSPACE: u64 = 4;
 const MAX_IN_USE: u64 = 40;
 const MAX_IDLE: usize = 16;
-const IDLE_TIME: Duration = Duration::from_secs(20);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(10);
-const LOGIN_TIME: Duration = Duration::from_secs(10);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
+const TOO_MANY_CONNECTIONS: &str = "53300";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -55,7 +59,7 @@ impl Role {
 
     fn settings(self) -> &'static [(&'static str, &'static str)] {
         match self {
-            // Not `public`, where a migration could put a function that stands in for one of PostgreSQL's.
+            // Not `public`, where a migration could put a function that shadows one of PostgreSQL's.
             Self::Memory => &[
                 ("search_path", "toolgate_memory"),
                 ("enable_seqscan", "off"),
@@ -71,9 +75,9 @@ fn database_name(workspace: WorkspaceId) -> String {
     format!("tg_{}", workspace.0.simple())
 }
 
-struct Idle {
+struct IdleConn {
     owner: (WorkspaceId, Role),
-    wire: PgConn,
+    conn: PgConn,
     since: Instant,
 }
 
@@ -82,7 +86,7 @@ pub struct Databases {
     server: Server,
     in_use: Arc<FairLimiter>,
     /// Oldest first.
-    idle: Mutex<VecDeque<Idle>>,
+    idle: Mutex<VecDeque<IdleConn>>,
     /// Cleaning up runs here, so that it outlasts a call that is cancelled.
     runtime: Handle,
 }
@@ -114,17 +118,17 @@ impl Databases {
 
     fn take_idle(&self, workspace: WorkspaceId, role: Role) -> Option<PgConn> {
         let mut idle = self.idle.lock();
-        let place = idle
+        let index = idle
             .iter()
             .rposition(|idle| idle.owner == (workspace, role))?;
-        idle.remove(place).map(|idle| idle.wire)
+        idle.remove(index).map(|idle| idle.conn)
     }
 
-    fn put_idle(&self, workspace: WorkspaceId, role: Role, wire: PgConn) {
+    fn put_idle(&self, workspace: WorkspaceId, role: Role, conn: PgConn) {
         let mut idle = self.idle.lock();
-        idle.push_back(Idle {
+        idle.push_back(IdleConn {
             owner: (workspace, role),
-            wire,
+            conn,
             since: Instant::now(),
         });
         if idle.len() > MAX_IDLE {
@@ -134,23 +138,21 @@ impl Databases {
 
     pub async fn close_idle(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(IDLE_TIME / 4).await;
+            tokio::time::sleep(IDLE_TIMEOUT / 4).await;
             self.idle
                 .lock()
-                .retain(|idle| idle.since.elapsed() < IDLE_TIME);
+                .retain(|idle| idle.since.elapsed() < IDLE_TIMEOUT);
         }
     }
 
     async fn log_in(&self, workspace: WorkspaceId, role: Role) -> Result<PgConn, DbError> {
-        let (database, user, password) = (
-            database_name(workspace),
-            role.name(workspace),
-            self.password(workspace, role),
-        );
+        let database = database_name(workspace);
+        let user = role.name(workspace);
+        let password = self.password(workspace, role);
         let login = self
             .server
             .log_in(&database, &user, &password, role.settings());
-        tokio::time::timeout(LOGIN_TIME, login)
+        tokio::time::timeout(LOGIN_TIMEOUT, login)
             .await
             .map_err(std::io::Error::from)?
     }
@@ -162,7 +164,7 @@ impl Databases {
         role: Role,
     ) -> Result<PgConn, DbError> {
         match self.log_in(workspace, role).await {
-            Err(DbError::Sql(refusal)) if refusal.field(b'C') == Some("53300") => {
+            Err(DbError::Sql(error)) if error.field(SQLSTATE) == Some(TOO_MANY_CONNECTIONS) => {
                 Err(DbError::Busy)
             }
             Err(DbError::Sql(_)) => {
@@ -170,34 +172,37 @@ impl Databases {
                 let provision = self
                     .runtime
                     .spawn(async move { databases.provision(workspace).await });
-                provision.await.map_err(std::io::Error::from)??;
+                let provisioned = provision.await.map_err(std::io::Error::from)?;
+                provisioned?;
                 self.log_in(workspace, role).await
             }
             outcome => outcome,
         }
     }
 
-    /// Waits until it has gone.
-    async fn end_backend(&self, workspace: WorkspaceId, pid: i32) -> sqlx::Result<()> {
-        let end = sqlx::query(
+    /// Waits up to five seconds for the backend to exit.
+    async fn terminate_backend(&self, workspace: WorkspaceId, pid: i32) -> sqlx::Result<()> {
+        let terminate = sqlx::query(
             "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE pid = $1 AND datname = $2",
         );
-        end.bind(pid)
+        terminate
+            .bind(pid)
             .bind(database_name(workspace))
             .execute(&self.store.pool)
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 
-    /// Ends statements that have outlived the replica that should have ended them.
+    /// Terminates statements whose replica died before it could enforce their deadline.
     pub async fn kill_orphans(&self) -> sqlx::Result<()> {
-        let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        let terminate = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
             JOIN workspace_databases ON datname = 'tg_' || replace(workspace_id::text, '-', '')
             WHERE starts_with(usename, datname) AND state <> 'idle' AND state_change < now() - interval '2 minutes'";
-        sqlx::query(end).execute(&self.store.pool).await.map(drop)
+        sqlx::query(terminate).execute(&self.store.pool).await?;
+        Ok(())
     }
 
-    /// In bytes. One that has not been made has none.
+    /// Returns the size of the workspace's database in bytes, or zero if it does not exist yet.
     pub async fn size(&self, workspace: WorkspaceId) -> sqlx::Result<i64> {
         sqlx::query_scalar("SELECT coalesce((SELECT pg_database_size(oid) FROM pg_database WHERE datname = $1), 0)")
             .bind(database_name(workspace))

@@ -21,6 +21,7 @@ pub(super) use maintenance::Progress;
 use super::db::{Databases, DbError, Role, Transaction, TransactionOptions};
 use crate::config::{AgentId, WorkspaceId};
 use crate::json::{replace_nul, truncate};
+use crate::mcp::Failure;
 use crate::store::Store;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -60,6 +61,23 @@ pub struct Recall<'a> {
     pub tags: &'a [String],
     /// The time and id of the last memory on the previous page.
     pub before: Option<&'a (String, String)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CommitError {
+    #[error("you have no memory with the id or key `{0}`, so nothing was changed")]
+    NotFound(String),
+    #[error(transparent)]
+    Database(#[from] DbError),
+}
+
+impl From<CommitError> for Failure {
+    fn from(error: CommitError) -> Self {
+        match error {
+            CommitError::NotFound(_) => Self::not_found(error.to_string()),
+            CommitError::Database(error) => error.into(),
+        }
+    }
 }
 
 /// What this replica knows to be installed in a workspace's database.
@@ -119,14 +137,13 @@ impl Memories {
     }
 
     /// Deletes the memories that `retire` names by id or key, and then stores `facts`, atomically.
-    /// Returns the ids of the stored facts. The inner error is a name in `retire` that matches no
-    /// memory.
+    /// Returns the ids of the stored facts.
     pub async fn commit(
         &self,
         scope: MemoryScope,
         facts: &[Fact],
         retire: &[String],
-    ) -> Result<Result<Vec<Value>, String>, DbError> {
+    ) -> Result<Vec<Value>, CommitError> {
         let has_pgvector = self.install(scope.workspace).await?.is_some();
         let embedder = self
             .embedder
@@ -155,7 +172,7 @@ impl Memories {
         for name in BTreeSet::from_iter(retire) {
             let deleted = delete_memory(&mut transaction, scope.agent, name).await?;
             if deleted == 0 {
-                return Ok(Err(truncate(name, 200).into_owned()));
+                return Err(CommitError::NotFound(truncate(name, 200).into_owned()));
             }
         }
         let mut param_sets = Vec::new();
@@ -181,7 +198,7 @@ impl Memories {
         if needs_backfill {
             let _ = self.schedule_backfill(scope.workspace).await;
         }
-        Ok(Ok(ids))
+        Ok(ids)
     }
 
     /// Lists the memories that match `filter`, most recently updated first.

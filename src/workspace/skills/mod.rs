@@ -1,19 +1,21 @@
-//! Runs a skill in a child process, which is this same program, and answers the tool calls that it makes.
+//! Runs a skill in a child process, which is this same program, and serves the tool calls that it makes.
 //!
-//! QuickJS's own limits do not hold against every script, and nor does the TypeScript parser's stack, so neither runs here.
+//! A script can exceed QuickJS's own limits or overflow the TypeScript parser's stack, so neither runs
+//! in the gateway's process.
 
 mod confine;
 mod reply;
 pub mod runner;
 mod typescript;
 
+use std::fmt::Display;
 use std::process::Stdio;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, Command};
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use crate::config::{self, Diagnostic, Slug, WorkspaceId};
 use crate::http::{FairLimiter, Share};
@@ -26,12 +28,12 @@ pub const RUNNER_ARGUMENT: &str = "--run-skill";
 const MEMORY_MB: usize = 128;
 const MAX_RESULT_LEN: usize = 1 << 20;
 const MAX_CONSOLE_LEN: usize = 64 << 10;
-/// Of one message from the child, such as a tool call with its arguments.
+/// The limit on one message from the child, such as a tool call with its arguments.
 const MAX_LINE_LEN: u64 = 8 << 20;
 const MAX_RUNNING: u64 = 32;
 const MAX_PER_WORKSPACE: u64 = 8;
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(10);
-const CHECK_TIME: Duration = Duration::from_secs(10);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Skill {
     pub slug: Slug,
@@ -63,9 +65,9 @@ struct Job {
 
 /// A line from the child. JSON inside one is text, so that it is parsed once, by whoever needs it.
 #[derive(Serialize, Deserialize)]
-enum Report {
+enum ChildMessage {
     Log(String),
-    /// Answered with a line that holds `{"value": ...}` or `{"error": ...}`.
+    /// The response is a line with `{"value": ...}` or `{"error": ...}`.
     Call {
         name: String,
         arguments: String,
@@ -90,10 +92,12 @@ impl Console {
             self.lines
                 .push(truncate(line, MAX_CONSOLE_LEN - self.len).into_owned());
             self.len += line.len() + 4;
-            self.lines.extend(
-                (self.len >= MAX_CONSOLE_LEN)
-                    .then(|| format!("[the output was cut at {} KB]", MAX_CONSOLE_LEN >> 10)),
-            );
+            if self.len >= MAX_CONSOLE_LEN {
+                self.lines.push(format!(
+                    "[the output was cut at {} KB]",
+                    MAX_CONSOLE_LEN >> 10
+                ));
+            }
         }
     }
 }
@@ -111,26 +115,25 @@ impl Default for Sandbox {
 }
 
 impl Sandbox {
-    /// `call` runs one of the agent's tools, and gives its MCP result.
+    /// `call` runs one of the agent's tools, and returns its MCP result.
     pub async fn run<F>(
         &self,
         workspace: WorkspaceId,
         skill: &Skill,
-        input: Value,
+        mut input: Value,
         call: impl Fn(String, Value) -> F,
     ) -> Result<Value, Failure>
     where
         F: Future<Output = Result<Output, Failure>>,
     {
-        let coerced = skill
-            .argument_validator
-            .as_ref()
-            .map(|argument_validator| argument_validator.check(Tape::from_value(&input).root()))
-            .transpose();
-        let mut input = coerced
-            .map_err(|faults| Failure::invalid_arguments(format!("in `input`: {faults}")))?
-            .flatten()
-            .unwrap_or(input);
+        if let Some(validator) = &skill.argument_validator {
+            let coerced = validator
+                .check(Tape::from_value(&input).root())
+                .map_err(|errors| Failure::invalid_arguments(format!("in `input`: {errors}")))?;
+            if let Some(coerced) = coerced {
+                input = coerced;
+            }
+        }
         reply::keep_digits(&mut input);
 
         let permit = tokio::time::timeout(MAX_QUEUE_TIME, self.running.acquire(workspace)).await;
@@ -140,21 +143,13 @@ impl Sandbox {
                 "too many skills are running; try again",
             )
         })?;
-        let (job, mut console) = (
-            Job {
-                source: skill.config.source.clone(),
-                input: Some(input.to_string()),
-            },
-            Console::default(),
-        );
-        match supervise(
-            &job,
-            Duration::from_secs(skill.config.timeout_seconds.into()),
-            &mut console,
-            call,
-        )
-        .await
-        {
+        let job = Job {
+            source: skill.config.source.clone(),
+            input: Some(input.to_string()),
+        };
+        let timeout = Duration::from_secs(skill.config.timeout_seconds.into());
+        let mut console = Console::default();
+        match supervise(&job, timeout, &mut console, call).await {
             Ok(result) => Ok(Value::from_iter([
                 ("result", result),
                 ("console", console.lines.into()),
@@ -164,31 +159,24 @@ impl Sandbox {
     }
 }
 
-/// Compiles and loads it, and calls nothing. `path` is its place in the config.
+/// Compiles and loads the skill without running it. `path` is its path in the config.
 pub async fn check(skill: &config::Skill, path: &str) -> Vec<Diagnostic> {
-    let schema = skill
-        .input_schema
-        .as_ref()
-        .and_then(|schema| Validator::new(schema).err());
-    let (job, mut console) = (
-        Job {
-            source: skill.source.clone(),
-            input: None,
-        },
-        Console::default(),
-    );
-    let loaded = supervise(&job, CHECK_TIME, &mut console, |_, _| {
-        std::future::pending()
-    })
-    .await;
-    let problems = [
-        ("input_schema", schema),
-        ("source", loaded.err().map(|failure| failure.message)),
-    ];
-    problems
-        .into_iter()
-        .filter_map(|(key, message)| Some(Diagnostic::new(format!("{path}.{key}"), message?)))
-        .collect()
+    let mut diagnostics = Vec::new();
+    if let Some(schema) = &skill.input_schema
+        && let Err(message) = Validator::new(schema)
+    {
+        diagnostics.push(Diagnostic::new(format!("{path}.input_schema"), message));
+    }
+    let job = Job {
+        source: skill.source.clone(),
+        input: None,
+    };
+    let mut console = Console::default();
+    let never_respond = |_, _| std::future::pending();
+    if let Err(failure) = supervise(&job, CHECK_TIMEOUT, &mut console, never_respond).await {
+        diagnostics.push(Diagnostic::new(format!("{path}.source"), failure.message));
+    }
+    diagnostics
 }
 
 async fn supervise<F>(
@@ -208,10 +196,7 @@ where
         )
     })?;
     match tokio::time::timeout(timeout, run_ipc(&mut child, job, console, call)).await {
-        Ok(Some(outcome)) => outcome,
-        Ok(None) => Err(failed(format!(
-            "the skill crashed: it nests too deeply, or needs more than {MEMORY_MB} MB of memory"
-        ))),
+        Ok(outcome) => outcome,
         Err(_) => Err(Failure::new(
             FailureCode::Timeout,
             format!(
@@ -223,7 +208,7 @@ where
 }
 
 fn spawn() -> std::io::Result<Child> {
-    // This name holds even after an upgrade has replaced the file.
+    // This path stays valid even after an upgrade has replaced the file.
     let program = if cfg!(target_os = "linux") {
         "/proc/self/exe".into()
     } else {
@@ -250,41 +235,58 @@ fn failed(message: String) -> Failure {
     Failure::new(FailureCode::SkillError, message)
 }
 
-/// `None` if the child dies or stops making sense.
+/// The failure for a child that exits early or sends a malformed message.
+fn crashed() -> Failure {
+    failed(format!(
+        "the skill crashed: it nests too deeply, or needs more than {MEMORY_MB} MB of memory"
+    ))
+}
+
+async fn send_line(stdin: &mut ChildStdin, message: impl Display) -> Result<(), Failure> {
+    let line = format!("{message}\n");
+    stdin
+        .write_all(line.as_bytes())
+        .await
+        .map_err(|_| crashed())
+}
+
+async fn read_message(stdout: &mut BufReader<ChildStdout>) -> Result<ChildMessage, Failure> {
+    let mut line = Vec::new();
+    let mut limited = stdout.take(MAX_LINE_LEN);
+    let len = limited
+        .read_until(b'\n', &mut line)
+        .await
+        .map_err(|_| crashed())?;
+    if len as u64 == MAX_LINE_LEN {
+        return Err(failed(format!(
+            "the skill returned or sent more than {} MB at once",
+            MAX_LINE_LEN >> 20
+        )));
+    }
+    serde_json::from_slice(&line).map_err(|_| crashed())
+}
+
+/// Sends the job to the child, and handles its messages until it finishes.
 async fn run_ipc<F>(
     child: &mut Child,
     job: &Job,
     console: &mut Console,
     call: impl Fn(String, Value) -> F,
-) -> Option<Result<Value, Failure>>
+) -> Result<Value, Failure>
 where
     F: Future<Output = Result<Output, Failure>>,
 {
-    let (mut input, mut output) = (child.stdin.take()?, BufReader::new(child.stdout.take()?));
+    let mut stdin = child.stdin.take().ok_or_else(crashed)?;
+    let stdout = child.stdout.take().ok_or_else(crashed)?;
+    let mut stdout = BufReader::new(stdout);
     let parse = |json: &str| {
         Tape::parse(json.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value())
     };
-    input
-        .write_all(format!("{}\n", json!(job)).as_bytes())
-        .await
-        .ok()?;
+    send_line(&mut stdin, json!(job)).await?;
     loop {
-        let mut line = Vec::new();
-        if (&mut output)
-            .take(MAX_LINE_LEN)
-            .read_until(b'\n', &mut line)
-            .await
-            .ok()? as u64
-            == MAX_LINE_LEN
-        {
-            return Some(Err(failed(format!(
-                "the skill returned or sent more than {} MB at once",
-                MAX_LINE_LEN >> 20
-            ))));
-        }
-        match serde_json::from_slice(&line).ok()? {
-            Report::Log(text) => console.add(&text),
-            Report::Call {
+        match read_message(&mut stdout).await? {
+            ChildMessage::Log(text) => console.add(&text),
+            ChildMessage::Call {
                 name,
                 arguments,
                 wants_blocks,
@@ -295,29 +297,24 @@ where
                         "the arguments are {error}"
                     ))),
                 };
-                input
-                    .write_all(format!("{}\n", reply::to_skill(outcome, wants_blocks)).as_bytes())
-                    .await
-                    .ok()?;
+                send_line(&mut stdin, reply::to_skill(outcome, wants_blocks)).await?;
             }
-            Report::Done(json) if json.len() > MAX_RESULT_LEN => {
-                return Some(Err(failed(format!(
+            ChildMessage::Done(json) if json.len() > MAX_RESULT_LEN => {
+                return Err(failed(format!(
                     "the skill's result is larger than {} MB",
                     MAX_RESULT_LEN >> 20
-                ))));
+                )));
             }
-            Report::Done(json) => {
-                return Some(
-                    parse(&json).map_err(|error| failed(format!("the skill's result is {error}"))),
-                );
+            ChildMessage::Done(json) => {
+                return parse(&json)
+                    .map_err(|error| failed(format!("the skill's result is {error}")));
             }
-            Report::Failed { message, line } => {
-                let place = line
+            ChildMessage::Failed { message, line } => {
+                let location = line
                     .map(|line| format!("line {line}: "))
                     .unwrap_or_default();
-                return Some(Err(
-                    failed(format!("{place}{}", truncate(&message, 4_000))).with("line", line)
-                ));
+                let message = format!("{location}{}", truncate(&message, 4_000));
+                return Err(failed(message).with("line", line));
             }
         }
     }

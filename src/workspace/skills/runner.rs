@@ -8,21 +8,21 @@ use rquickjs::convert::Coerced;
 use rquickjs::{Context, Ctx, Error, Function, Module, Promise, Runtime};
 
 use super::typescript::{self, Compiled};
-use super::{Job, MAX_CONSOLE_LEN, MEMORY_MB, Report, confine};
+use super::{ChildMessage, Job, MAX_CONSOLE_LEN, MEMORY_MB, confine};
 use crate::json::{self, truncate};
 
 const STACK_LEN: usize = 4 << 20;
 
 pub fn main() -> ExitCode {
     match run_job() {
-        Ok(result) => send(&Report::Done(result)),
+        Ok(result) => send(&ChildMessage::Done(result)),
         Err(failure) => send(&failure),
     }
     ExitCode::SUCCESS
 }
 
 /// Returns the skill's result as JSON. The error is the message that reports the failure.
-fn run_job() -> Result<String, Report> {
+fn run_job() -> Result<String, ChildMessage> {
     let job = confine_and_read_job()
         .map_err(|error| failure(format!("the sandbox cannot be set up: {error}")))?;
     let skill = typescript::compile(&job.source)?;
@@ -35,16 +35,16 @@ fn confine_and_read_job() -> io::Result<Job> {
     Ok(serde_json::from_str(&line)?)
 }
 
-fn failure(message: String) -> Report {
-    Report::Failed {
+fn failure(message: String) -> ChildMessage {
+    ChildMessage::Failed {
         message,
         line: None,
     }
 }
 
-fn send(report: &Report) {
+fn send(message: &ChildMessage) {
     let mut line = Vec::new();
-    json::write(&mut line, report);
+    json::write(&mut line, message);
     line.push(b'\n');
     if io::stdout().write_all(&line).is_err() {
         std::process::exit(1);
@@ -59,7 +59,7 @@ fn receive() -> io::Result<String> {
     }
 }
 
-fn run(skill: &Compiled, input: Option<String>) -> Result<String, Report> {
+fn run(skill: &Compiled, input: Option<String>) -> Result<String, ChildMessage> {
     let engine_failure = |error: Error| failure(error.to_string());
     let runtime = Runtime::new().map_err(engine_failure)?;
     runtime.set_memory_limit(MEMORY_MB << 20);
@@ -74,7 +74,7 @@ fn run(skill: &Compiled, input: Option<String>) -> Result<String, Report> {
     outcome
 }
 
-fn describe_failure(context: &Ctx<'_>, skill: &Compiled, error: Error) -> Report {
+fn describe_failure(context: &Ctx<'_>, skill: &Compiled, error: Error) -> ChildMessage {
     let thrown = context.catch();
     let stack = thrown
         .as_object()
@@ -91,7 +91,7 @@ fn describe_failure(context: &Ctx<'_>, skill: &Compiled, error: Error) -> Report
         }
         (other, _) => other.to_string(),
     };
-    Report::Failed {
+    ChildMessage::Failed {
         message,
         line: stack.and_then(|stack| skill.line_of(&stack)),
     }
@@ -122,13 +122,13 @@ fn evaluate(
         logged_len.set(len_before + text.len() + 4);
         if len_before < MAX_CONSOLE_LEN {
             let line = truncate(&text, MAX_CONSOLE_LEN + 4).into_owned();
-            send(&Report::Log(line));
+            send(&ChildMessage::Log(line));
         }
     })?;
     let call_tool = Function::new(
         context.clone(),
         |name: String, arguments: String, wants_blocks: bool| {
-            send(&Report::Call {
+            send(&ChildMessage::Call {
                 name,
                 arguments,
                 wants_blocks,

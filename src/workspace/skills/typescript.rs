@@ -10,7 +10,7 @@ use oxc_semantic::SemanticBuilder;
 use oxc_span::SourceType;
 use oxc_transformer::{TransformOptions, Transformer};
 
-use super::Report;
+use super::ChildMessage;
 
 pub const FILE: &str = "skill.ts";
 
@@ -50,16 +50,16 @@ impl Compiled {
 }
 
 /// A compile error at the byte `offset` of `source`.
-fn error_at(source: &str, offset: usize, message: String) -> Report {
+fn error_at(source: &str, offset: usize, message: String) -> ChildMessage {
     let before = source[..source.floor_char_boundary(offset)].replace("\r\n", "\n");
     let line = before.matches(['\n', '\r']).count() as u32 + 1;
-    Report::Failed {
+    ChildMessage::Failed {
         message,
         line: Some(line),
     }
 }
 
-pub(super) fn compile(source: &str) -> Result<Compiled, Report> {
+pub(super) fn compile(source: &str) -> Result<Compiled, ChildMessage> {
     // A macro, because the diagnostics' type is from a crate that is not a direct dependency.
     macro_rules! return_first_error {
         ($diagnostics:expr) => {

@@ -92,8 +92,9 @@ impl Commit<'_> {
             && let Some(old) = workspaces.rows.get(slug.as_str())
         {
             let stored: WorkspaceSettings = old.body()?;
-            let changes_features = workspace.names_features && settings.features != stored.features;
-            let changes_quotas = workspace.names_quotas && settings.quotas != stored.quotas;
+            let changes_features =
+                workspace.specifies_features && settings.features != stored.features;
+            let changes_quotas = workspace.specifies_quotas && settings.quotas != stored.quotas;
             if changes_features || changes_quotas {
                 caller.must_be_operator("set features and quotas")?;
             }

@@ -381,10 +381,10 @@ fn keep_operators_settings(workspace: &mut Workspace, stored: WorkspaceSettings)
     let Some(settings) = &mut workspace.settings else {
         return;
     };
-    if !workspace.names_features {
+    if !workspace.specifies_features {
         settings.features = stored.features;
     }
-    if !workspace.names_quotas {
+    if !workspace.specifies_quotas {
         settings.quotas = stored.quotas;
     }
 }
