@@ -1,4 +1,4 @@
--- Makes wrk send one request over and over, check every answer, and stop with no request in flight.
+-- Makes wrk send one request over and over, check every response, and stop with no request in flight.
 -- Arguments: request file, expected body's file or `any`, expected status, seconds, connections, pause in milliseconds.
 
 local ffi = require("ffi")

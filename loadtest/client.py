@@ -73,9 +73,9 @@ class Request:
                 connection.sendall(self.encode())
                 with HTTPResponse(connection, method=self.method) as response:
                     response.begin()
-                    answer = Answer(response.status, response.headers, response.read())
+                    response = Answer(response.status, response.headers, response.read())
         except (OSError, HTTPException) as error:
-            raise Failure(f"{self.method} {self.target} got no answer: {error}") from error
-        if answer.status != expected:
-            raise Failure(f"{self.method} {self.target} got {answer.status}, not {expected}: {answer.body[:500]!r}")
-        return answer
+            raise Failure(f"{self.method} {self.target} got no response: {error}") from error
+        if response.status != expected:
+            raise Failure(f"{self.method} {self.target} got {response.status}, not {expected}: {response.body[:500]!r}")
+        return response

@@ -1,7 +1,7 @@
 """Measures how polls and calls fare while a large spec compiles on the same core.
 
 A modest load of both runs at once, by turns alone and beside a loop that PUTs the spec as a connection. Each PUT
-counts up a digit in an operation's id, so no cache can answer it. An agent picks all the tools, so all must be built.
+counts up a digit in an operation's id, so no cache can serve it. An agent selects all the tools, so all must be built.
 The connection points at the local upstream, and its tools are never called.
 """
 
@@ -91,7 +91,7 @@ def measure(
                 finished = wrk.run(bench, [(side.server.address, side.exchange) for side in sides], load)
             for scenario, run in zip(scenarios, finished, strict=True):
                 runs.setdefault((scenario.name, is_compiling), []).append(run)
-                ledger.succeeded += run.answers if scenario.toolgate.is_billed else 0
+                ledger.succeeded += run.responses if scenario.toolgate.is_billed else 0
         ledger.audit()
     return Outcome(spec, tools, compile_seconds, runs, gateway.server.resident_bytes(peak=True))
 

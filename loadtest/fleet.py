@@ -38,8 +38,8 @@ class Fleet:
         open_workspace(started, upstream_port, dict.fromkeys(SPECS, shop_api.document(nouns)))
         return cls(Ledger(started), [tool for slug in SPECS for tool in shop_api.tools(slug, nouns)])
 
-    def picks(self, seed: str) -> list[str]:
-        """The first is one that the upstream answers."""
+    def selected_tools(self, seed: str) -> list[str]:
+        """The first is one that the upstream serves."""
         chance = random.Random(seed)
         called = chance.choice(self.tools[1::5])
         return [called, *[tool for tool in chance.sample(self.tools, TOOLS_OF_AGENT) if tool != called]][
@@ -50,7 +50,7 @@ class Fleet:
         print(f"growing a fleet to {sites:,} sites", file=sys.stderr)
         while self.sites < sites:
             numbers = range(self.sites, min(sites, self.sites + SITES_PER_WRITE))
-            agents = {f"a{at}": agent_config(self.picks(f"a{at}")) for at in numbers[::SITES_PER_AGENT]}
+            agents = {f"a{at}": agent_config(self.selected_tools(f"a{at}")) for at in numbers[::SITES_PER_AGENT]}
             workspace = {"data_apis": SPECS, "sites": {f"s{at}": site_config() for at in numbers}, "agents": agents}
             made = self.ledger.gateway.admin("PUT", WORKSPACE, workspace)
             self.agents |= {key["agent"]: mcp.Agent.of(key) for key in made["keys"]}
@@ -64,21 +64,23 @@ class Fleet:
         with self.ledger.gateway.server.address.connect() as connection:
             for public_id in self.public_ids():
                 request = shop_site.poll(public_id, page)
-                answer = request.send(connection)
-                expect(answer.body.count(b'"executeJs"') == len(shop_site.TOOLS_OF_PAGE), "the page's tools", answer)
-                yield Exchange(request.with_header("If-None-Match", answer.headers["ETag"]), 304, b"")
+                response = request.send(connection)
+                expect(
+                    response.body.count(b'"executeJs"') == len(shop_site.TOOLS_OF_PAGE), "the page's tools", response
+                )
+                yield Exchange(request.with_header("If-None-Match", response.headers["ETag"]), 304, b"")
 
     def lists(self) -> Iterator[Exchange]:
         with self.ledger.gateway.server.address.connect() as connection:
             for name, agent in self.agents.items():
-                answer = agent.list_tools().send(connection)
-                listed = {tool["name"] for tool in result_of(answer)["tools"]}
-                expect(listed == set(self.picks(name)), "the agent's own tools", answer)
-                yield Exchange(agent.list_tools(), 200, answer.body)
+                response = agent.list_tools().send(connection)
+                listed = {tool["name"] for tool in result_of(response)["tools"]}
+                expect(listed == set(self.selected_tools(name)), "the agent's own tools", response)
+                yield Exchange(agent.list_tools(), 200, response.body)
 
     def calls(self) -> Iterator[Exchange]:
         address = self.ledger.gateway.server.address
-        first = checked_call(address, self.agents["a0"], self.picks("a0")[0], shop_api.ANSWER)
+        first = checked_call(address, self.agents["a0"], self.selected_tools("a0")[0], shop_api.RESPONSE)
         self.ledger.succeeded += 1
         for name, agent in self.agents.items():
-            yield replace(first, request=agent.call(self.picks(name)[0], shop_api.ARGUMENTS))
+            yield replace(first, request=agent.call(self.selected_tools(name)[0], shop_api.ARGUMENTS))

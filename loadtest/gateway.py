@@ -39,7 +39,7 @@ class Gateway:
     def metric(self, name: str) -> float:
         return float(self.metrics().partition(f"\ntoolgate_{name} ")[2].split()[0])
 
-    def check_discretion(self, secrets: list[str], texts: dict[str, str]) -> None:
+    def check_no_secrets(self, secrets: list[str], texts: dict[str, str]) -> None:
         """Fails if a secret or a panic shows in its metrics, in a failure's row, in the audit log or in `texts`."""
         texts = texts | {"the metrics": self.metrics()}
         for rows in ("usage_logs row WHERE status <> 'success'", "audit_log row"):
@@ -53,9 +53,9 @@ class Gateway:
 
 
 def start(
-    bench: Bench, binary: Path, upstream_port: int, *, gives_way: bool = True, spool: Path | None = None
+    bench: Bench, binary: Path, upstream_port: int, *, moves_postgres: bool = True, spool: Path | None = None
 ) -> Gateway:
-    """With `gives_way`, its PostgreSQL is moved to the load's core. `spool` is a folder to use for its usage spool."""
+    """With `moves_postgres`, its PostgreSQL runs on the load's core. `spool` is a folder for its usage spool."""
     folder = Path(mkdtemp(prefix="toolgate-", dir=bench.folder))
     data, log = folder / "data", folder / "toolgate.log"
     if spool:
@@ -79,7 +79,7 @@ def start(
     port = wait_for("toolgate to listen", 120, lambda: listening_port(process))
 
     postgres = Postgres.of(data)
-    if gives_way:
+    if moves_postgres:
         family_steps_aside(postgres.pid, bench.load_core)
     return Gateway(Server(process, Address(port)), postgres, command, env)
 

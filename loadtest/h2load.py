@@ -22,7 +22,7 @@ def run(bench: Bench, target: Target, load: Load) -> Run:
     data = re.search(r"\((\d+)\) data", output)
     is_whole = data and int(data[1]) == load.requests * len(exchange.body or b"")
     if "Application protocol: h2" not in output or len(right) != load.requests or not is_whole:
-        raise Failure(f"{request.method} {request.target} got wrong answers in HTTP/2:\n{output}")
+        raise Failure(f"{request.method} {request.target} got wrong responses in HTTP/2:\n{output}")
     seconds = (max(start + micros for start, micros in right) - min(right)[0]) / 1e6
     millis = sorted(micros / 1e3 for _, micros in right)
     return Run(len(right), seconds, millis[len(millis) // 2], millis[len(millis) * 99 // 100], millis[-1])

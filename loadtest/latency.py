@@ -9,7 +9,7 @@ from .figures import Figure, Section
 from .ledger import Ledger
 from .load import Side
 from .processes import Bench
-from .rounds import Plan, Result, metered, take_turn
+from .rounds import Plan, Result, measure_turn, metered
 
 # A debug build would fall ever further behind a real rate.
 QUICK_RATE = 200
@@ -17,7 +17,9 @@ QUICK_RATE = 200
 
 def measure(bench: Bench, ledger: Ledger, results: Sequence[Result], plan: Plan) -> Section:
     def p99(side: Side, rate: float) -> float:
-        generate = partial(pace.run, bench, side.server.address, pace.deck(bench, [side.exchange]), plan.load, rate)
+        generate = partial(
+            pace.run, bench, side.server.address, pace.request_file(bench, [side.exchange]), plan.load, rate
+        )
         return metered(side.server, ledger if side.is_billed else None, generate).run.p99_ms
 
     figures = []
@@ -27,7 +29,7 @@ def measure(bench: Bench, ledger: Ledger, results: Sequence[Result], plan: Plan)
         for turn, side in enumerate(plan.orders("latency", sides)):
             # A shared machine's speed drifts, so each round finds the capacity anew.
             if turn % 2 == 0:
-                capacity = 1e6 / take_turn(bench, ledger, sides[1], plan.warm_up()).cpu_us
+                capacity = 1e6 / measure_turn(bench, ledger, sides[1], plan.warm_up()).cpu_us
                 rates.append(QUICK_RATE if plan.is_quick else capacity / 2)
             tails[side.name].append(p99(side, rates[-1]))
         ours, theirs = tails.values()

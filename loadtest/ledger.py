@@ -1,4 +1,4 @@
-"""Holds the gateway's books against the answers that its clients got. They must agree exactly."""
+"""Compares the gateway's usage log and balance with the responses that its clients got. They must agree exactly."""
 
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -41,4 +41,4 @@ class Ledger:
             ("cents taken from the balance", CREDIT_CENTS - Decimal(str(balance)), owed),
         ]
         if faults := [f"{found} {what}, not {due}" for what, found, due in entries if found != due]:
-            raise Failure("the books do not match the answers: " + "; ".join(faults))
+            raise Failure("the usage log and the balance do not match the responses: " + "; ".join(faults))

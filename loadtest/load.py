@@ -16,7 +16,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Side:
-    """A server, what it is asked, and what it must answer."""
+    """A server, what it is asked, and what it must respond."""
 
     name: str
     server: Server
@@ -36,14 +36,14 @@ class Load:
 
 @dataclass(frozen=True)
 class Run:
-    answers: int
+    responses: int
     seconds: float
     p50_ms: float
     p99_ms: float
     max_ms: float
 
     def rate(self) -> float:
-        return self.answers / self.seconds
+        return self.responses / self.seconds
 
 
 Target = tuple[Address, Exchange]

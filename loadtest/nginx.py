@@ -23,18 +23,18 @@ PROXY_SETTINGS = {
 
 
 def upstream(bench: Bench) -> Server:
-    """The shop's API and its MCP server. Both answer only a request that has the right method, path and secret."""
+    """The shop's API and its MCP server. Both response only a request that has the right method, path and secret."""
     guards = f"""
         if ($request_method != POST) {{ return 405; }}
         if ($http_authorization != "Bearer {shop_api.SECRET}") {{ return 401; }}"""
-    answers = " ".join(
-        f"if ($rpc_method = {method}) {{ return 200 {quoted(shop_server.answer(method, '$rpc_id'))}; }}"
+    responses = " ".join(
+        f"if ($rpc_method = {method}) {{ return 200 {quoted(shop_server.response(method, '$rpc_id'))}; }}"
         for method in shop_server.RESULTS
     )
-    order = f"{guards} return 200 {quoted(shop_api.ANSWER.decode())};"
-    (bench.folder / "large.json").write_bytes(shop_api.LARGE_ANSWER)
+    order = f"{guards} return 200 {quoted(shop_api.RESPONSE.decode())};"
+    (bench.folder / "large.json").write_bytes(shop_api.LARGE_RESPONSE)
     # `return` acts before nginx has read the body, so the echo module reads it first and then passes the request on.
-    # Only an error page can answer a POST with a file.
+    # Only an error page can respond to a POST with a file.
     locations = f"""
         location = {shop_api.CALL_PATH} {{ {order} }}
         location ^~ {shop_api.FLEET_PATH} {{ {order} }}
@@ -45,7 +45,7 @@ def upstream(bench: Bench) -> Server:
         location @mcp {{
             if ($rpc_id = "") {{ return 202; }}
             if ($http_mcp_name !~ "^({shop_server.OWN_TOOL})?$") {{ return 404; }}
-            {answers} return 200 {quoted(shop_server.NO_METHOD)};
+            {responses} return 200 {quoted(shop_server.NO_METHOD)};
         }}"""
     members = r"""
         map $request_body $rpc_id { '~"id":(\d+|"[^"]+")' $1; }

@@ -37,10 +37,10 @@ def posts(url: SplitResult, tool: str | None, arguments: object) -> Iterator[tup
     asked = {"tools/list": agent.list_tools()} | ({f"Call of {tool}": agent.call(tool, arguments)} if tool else {})
     for name, bare in asked.items():
         request = bare.with_header("Host", url.netloc)
-        answer = request.send(address_of(url))
-        expect(not result_of(answer).get("isError"), "a success", answer)
-        # A real upstream's answers differ from call to call.
-        yield name, (address_of(url), Exchange(request, 200, answer.body if name == "tools/list" else None))
+        response = request.send(address_of(url))
+        expect(not result_of(response).get("isError"), "a success", response)
+        # A real upstream's responses differ from call to call.
+        yield name, (address_of(url), Exchange(request, 200, response.body if name == "tools/list" else None))
 
 
 def measure(bench: Bench, targets: dict[str, Target], plan: Plan) -> Section:

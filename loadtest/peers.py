@@ -1,6 +1,6 @@
 """Measures two other MCP gateways beside toolgate, on the same upstream. They are installed under `target/peers`.
 
-Each has its cheapest settings: no key, billing, log or telemetry, one connection pool, and plain JSON answers.
+Each has its cheapest settings: no key, billing, log or telemetry, one connection pool, and plain JSON responses.
 """
 
 import json
@@ -16,7 +16,7 @@ from .figures import Figure, Section
 from .ledger import Ledger
 from .load import Exchange, Side
 from .processes import Bench, Server, free_port, running, wait_for
-from .rounds import Plan, Series, take_turn
+from .rounds import Plan, Series, measure_turn
 from .scenarios import Scenario, checked_call, expect, result_of
 
 FOLDER = install.ROOT / "target" / "peers"
@@ -80,9 +80,9 @@ def measure(bench: Bench, ledger: Ledger, scenarios: dict[str, Scenario], upstre
     listing, order = agent.list_tools(), agent.call("create_order", flat_arguments())
     listed, ordered = listing.send(api.address), order.send(api.address)
     expect(len(result_of(listed)["tools"]) == 5 * len(shop_api.NOUNS), "every tool", listed)
-    expect(json.loads(result_of(ordered)["content"][0]["text"]) == json.loads(shop_api.ANSWER), "the order", ordered)
-    relayed = checked_call(relay.address, agent, own_tool, shop_api.ANSWER)
-    proxied = checked_call(proxy.address, mcp.Agent("/", "none"), f"{shop_server.SLUG}_{own_tool}", shop_api.ANSWER)
+    expect(json.loads(result_of(ordered)["content"][0]["text"]) == json.loads(shop_api.RESPONSE), "the order", ordered)
+    relayed = checked_call(relay.address, agent, own_tool, shop_api.RESPONSE)
+    proxied = checked_call(proxy.address, mcp.Agent("/", "none"), f"{shop_server.SLUG}_{own_tool}", shop_api.RESPONSE)
     rivals = {
         "list": [Side(f"FastMCP {FASTMCP}", api, Exchange(listing, 200, listed.body))],
         "call": [Side(f"FastMCP {FASTMCP}", api, Exchange(order, 200, ordered.body))],
@@ -94,9 +94,9 @@ def measure(bench: Bench, ledger: Ledger, scenarios: dict[str, Scenario], upstre
     }
     measured = [(name, series) for name, group in groups.items() for series in group]
     for _, series in measured:
-        take_turn(bench, ledger, series.side, plan.warm_up())
+        measure_turn(bench, ledger, series.side, plan.warm_up())
     for _, series in plan.orders("peers", measured):
-        series.turns.append(take_turn(bench, ledger, series.side, plan.load))
+        series.turns.append(measure_turn(bench, ledger, series.side, plan.load))
     figures = [
         Figure.ratio(f"{peer.side.name}: {name}", peer.costs(), ours.costs(), "µs")
         for name, (ours, *peers) in groups.items()

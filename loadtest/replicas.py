@@ -28,7 +28,7 @@ def measure(bench: Bench, ledger: Ledger, call: Scenario, plan: Plan) -> Section
         affordable = 200 if plan.is_quick else 15_000
         # Each round's balance differs, so that it ends at another point between two exchanges.
         races = [overshoot(first, second, affordable + 211 * number) for number in range(plan.rounds)]
-    restarts, answers = rolling_restart(bench, ledger, call, Load(3 if plan.is_quick else 30, plan.load.connections))
+    restarts, responses = rolling_restart(bench, ledger, call, Load(3 if plan.is_quick else 30, plan.load.connections))
     worst, rate = max(races)
     figures = [
         Figure("A revoked key works on the other replica, at most", max(lags), "ms", 1_000, rounds=lags),
@@ -40,7 +40,7 @@ def measure(bench: Bench, ledger: Ledger, call: Scenario, plan: Plan) -> Section
             rounds=[ms for ms, _ in races],
         ),
     ]
-    return Section("Replicas", figures, f"None of {answers:,} calls through nginx failed during {restarts} restarts.")
+    return Section("Replicas", figures, f"None of {responses:,} calls through nginx failed during {restarts} restarts.")
 
 
 def gets(request: Request, address: Address, status: int) -> bool:
@@ -66,7 +66,7 @@ def overshoot(first: Gateway, second: Gateway, affordable: int) -> tuple[float, 
     agent = mcp.Agent.of(first.admin("PUT", f"{workspace}/agents/a", agent_config(["*"])))
     for gateway in (first, second):
         wait_for("the agent", 30, partial(gets, agent.list_tools(), gateway.server.address, 200))
-        # It counts once, and each replica knows of it when it answers.
+        # It counts once, and each replica knows of it when it responds.
         gateway.admin(
             "POST", f"{workspace}/credits", {"amount_cents": float(affordable * PRICE_CENTS), "idempotency_key": "a"}
         )
@@ -89,7 +89,7 @@ def overshoot(first: Gateway, second: Gateway, affordable: int) -> tuple[float, 
 
 
 def rolling_restart(bench: Bench, ledger: Ledger, call: Scenario, load: Load) -> tuple[int, int]:
-    """Gives the numbers of restarts and of answers. It fails if a single answer is wrong."""
+    """Gives the numbers of restarts and of responses. It fails if a single response is wrong."""
     with ExitStack() as one, ExitStack() as other:
         lives = {life.enter_context(replica(bench, ledger.gateway)).server.address.port: life for life in (one, other)}
         target, restarts = (nginx.balancer(bench, list(lives)).address, call.toolgate.exchange), 0
@@ -101,7 +101,7 @@ def rolling_restart(bench: Bench, ledger: Ledger, call: Scenario, load: Load) ->
                 life.close()
                 life.enter_context(replica(bench, ledger.gateway, port=port))
                 restarts += 1
-            answers = wrk.finish(callers, target, load).answers
-    ledger.succeeded += answers
+            responses = wrk.finish(callers, target, load).responses
+    ledger.succeeded += responses
     ledger.audit()
-    return restarts, answers
+    return restarts, responses

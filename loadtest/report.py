@@ -90,7 +90,7 @@ def while_compiling(outcome: compiling.Outcome) -> str:
     return (
         f"{table(['Request', 'Meanwhile', 'Requests/s', 'p50 ms', 'p99 ms', 'Max ms'], rows)}\n\n"
         f"Each kind of request had {compiling.CONNECTIONS} connections that paused {compiling.PAUSE_MS} ms after an "
-        f"answer. {outcome.spec.name} ({len(outcome.spec.text.encode()) / 1e6:.1f} MB, {outcome.tools} tools) took "
+        f"response. {outcome.spec.name} ({len(outcome.spec.text.encode()) / 1e6:.1f} MB, {outcome.tools} tools) took "
         f"{spread(outcome.compile_seconds, '.2f')} s to apply; edits applied: {len(outcome.compile_seconds)}. "
         f"Resident memory peaked at {outcome.peak_resident_bytes / 1e6:.1f} MB."
     )
@@ -115,7 +115,7 @@ def conditions(binary: Path, ledger: Ledger, plan: Plan) -> str:
     ]
     lines = [
         f"Rounds: {plan.rounds} of {plan.load.seconds} s, {plan.load.connections} connections. Median (range).",
-        f"Every answer was right. All {ledger.succeeded + ledger.refused:,} calls have their usage row, and the "
+        f"Every response was right. All {ledger.succeeded + ledger.refused:,} calls have their usage row, and the "
         f"{ledger.succeeded:,} successes cost exactly {ledger.succeeded * PRICE_CENTS:,} cents.",
         f"Machine: {model[1] if model else platform.machine()}, {os.cpu_count()} CPUs, Linux {platform.release()}.",
         f"Versions: {', '.join(versions)}.",

@@ -2,7 +2,7 @@
 
 After a warm-up, every round gives each server one turn at each scenario. Every other round goes in reverse order, so
 that a drift in the machine's speed favours neither. CPU per request is the whole process's CPU clock, user and system
-time of all threads, divided by the answers. After calls, the clock is read only once their rows are in PostgreSQL.
+time of all threads, divided by the responses. After calls, the clock is read only once their rows are in PostgreSQL.
 PostgreSQL's CPU covers the same span, so it leaves out checkpoints and vacuums that come later.
 """
 
@@ -86,14 +86,14 @@ def compare(bench: Bench, ledger: Ledger, scenarios: Sequence[Scenario], plan: P
     ]
     order = [series for result in results for series in (result.toolgate, *result.baselines)]
     for series in order:
-        take_turn(bench, ledger, series.side, plan.warm_up())
+        measure_turn(bench, ledger, series.side, plan.warm_up())
     for series in plan.orders("CPU", order):
-        series.turns.append(take_turn(bench, ledger, series.side, plan.load))
+        series.turns.append(measure_turn(bench, ledger, series.side, plan.load))
     ledger.audit()
     return results
 
 
-def take_turn(bench: Bench, ledger: Ledger, side: Side, load: Load) -> Turn:
+def measure_turn(bench: Bench, ledger: Ledger, side: Side, load: Load) -> Turn:
     def generate() -> Run:
         target = (side.server.address, side.exchange)
         return h2load.run(bench, target, load) if side.is_http2 else wrk.run(bench, [target], load)[0]
@@ -106,7 +106,7 @@ def metered(server: Server, ledger: Ledger | None, generate: Callable[[], Run]) 
     postgres_before, before = ledger.gateway.postgres.cpu_seconds() if ledger else 0, server.cpu_seconds()
     run, postgres_us = generate(), None
     if ledger:
-        ledger.succeeded += run.answers
+        ledger.succeeded += run.responses
         ledger.wait_until_stored()
-        postgres_us = (ledger.gateway.postgres.cpu_seconds() - postgres_before) * 1e6 / run.answers
-    return Turn(run, (server.cpu_seconds() - before) * 1e6 / run.answers, postgres_us, server.resident_bytes())
+        postgres_us = (ledger.gateway.postgres.cpu_seconds() - postgres_before) * 1e6 / run.responses
+    return Turn(run, (server.cpu_seconds() - before) * 1e6 / run.responses, postgres_us, server.resident_bytes())

@@ -51,13 +51,13 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
     large.grow_to(size.sites)
     figures.append(Figure.ratio("Start-up, over that of a tenth", start_up_seconds(bench, large), tenth, "s", 10))
 
-    decks = {}
+    request_files = {}
     for name, exchanges in (("304", Fleet.polls), ("list", Fleet.lists), ("call", Fleet.calls)):
-        decks[name] = pace.deck(bench, exchanges(large))
-        pair = [(large, decks[name]), (small, pace.deck(bench, islice(exchanges(small), 1)))]
+        request_files[name] = pace.request_file(bench, exchanges(large))
+        pair = [(large, request_files[name]), (small, pace.request_file(bench, islice(exchanges(small), 1)))]
         figures += requests(bench, name, pair, plan)
-    figures += [*edit_times(large, small, plan), tail_beside_edits(bench, large, decks["304"], size, plan)]
-    figures += [random_polls(bench, large, size, plan), *saturated(bench, large, decks["call"], size, plan)]
+    figures += [*edit_times(large, small, plan), tail_beside_edits(bench, large, request_files["304"], size, plan)]
+    figures += [random_polls(bench, large, size, plan), *saturated(bench, large, request_files["call"], size, plan)]
     for fleet in (small, large):
         fleet.ledger.audit()
     peak = large.ledger.gateway.server.resident_bytes(peak=True) / 1e6
@@ -89,17 +89,19 @@ def start_up_seconds(bench: Bench, fleet: Fleet) -> list[float]:
 
 
 def requests(bench: Bench, name: str, pair: list[tuple[Fleet, Path]], plan: Plan) -> Iterator[Figure]:
-    def turn(fleet: Fleet, deck: Path, load: Load) -> Turn:
+    def turn(fleet: Fleet, request_file: Path, load: Load) -> Turn:
         server = fleet.ledger.gateway.server
         return metered(
-            server, fleet.ledger if name == "call" else None, partial(pace.run, bench, server.address, deck, load)
+            server,
+            fleet.ledger if name == "call" else None,
+            partial(pace.run, bench, server.address, request_file, load),
         )
 
-    for fleet, deck in pair:
-        turn(fleet, deck, plan.warm_up())
+    for fleet, request_file in pair:
+        turn(fleet, request_file, plan.warm_up())
     turns: tuple[list[Turn], list[Turn]] = ([], [])
-    for (fleet, deck), own in plan.orders(f"a random {name}", list(zip(pair, turns, strict=True))):
-        own.append(turn(fleet, deck, plan.load))
+    for (fleet, request_file), own in plan.orders(f"a random {name}", list(zip(pair, turns, strict=True))):
+        own.append(turn(fleet, request_file, plan.load))
     many, one = ([turn.cpu_us for turn in own] for own in turns)
     yield Figure.ratio(f"CPU of a random {name}, over that of one", many, one, "µs", 1.3)
     if name == "call":
@@ -113,11 +115,13 @@ def edit_site(fleet: Fleet) -> None:
 
 
 def edit_agent(fleet: Fleet) -> None:
-    fleet.ledger.gateway.admin("PUT", f"{WORKSPACE}/agents/edited", agent_config(fleet.picks(str(next(EDITS)))))
+    fleet.ledger.gateway.admin(
+        "PUT", f"{WORKSPACE}/agents/edited", agent_config(fleet.selected_tools(str(next(EDITS))))
+    )
 
 
 def edit_times(large: Fleet, small: Fleet, plan: Plan) -> Iterator[Figure]:
-    """A write is answered once it is served."""
+    """A write returns once it is served."""
 
     def milliseconds(edit: Callable[[Fleet], None], fleet: Fleet) -> float:
         started = time.monotonic()
@@ -157,11 +161,13 @@ def random_polls(bench: Bench, fleet: Fleet, size: Size, plan: Plan) -> Figure:
     print(f"{size.polls:,} random polls", file=sys.stderr)
     server, unknown = fleet.ledger.gateway.server, shop_site.poll("~" * 22)
     missing = Exchange(unknown, 404, unknown.send(server.address, 404).body)
-    deck = pace.deck(bench, [*fleet.polls("/products/~~~~~~~~/~~~~~~~~~~~~"), *[missing] * (fleet.sites // 9)])
-    pace.run(bench, server.address, deck, plan.load)
+    request_file = pace.request_file(
+        bench, [*fleet.polls("/products/~~~~~~~~/~~~~~~~~~~~~"), *[missing] * (fleet.sites // 9)]
+    )
+    pace.run(bench, server.address, request_file, plan.load)
     polls, before, load = 0, server.resident_bytes(), replace(plan.load, seconds=plan.load.seconds * 5)
     while polls < size.polls:
-        polls += pace.run(bench, server.address, deck, load).answers
+        polls += pace.run(bench, server.address, request_file, load).responses
     return Figure(f"Memory gained over {polls:,} random polls", (server.resident_bytes() - before) / 1e6, "MB", 5)
 
 
@@ -176,6 +182,6 @@ def saturated(bench: Bench, fleet: Fleet, calls: Path, size: Size, plan: Plan) -
             time.sleep(0.5)
             backlogs.append(own.metric('tool_calls_total{outcome="success"}') - own.metric("usage_rows_stored_total"))
     run = running.result()
-    fleet.ledger.succeeded += run.answers
+    fleet.ledger.succeeded += run.responses
     note = f"{run.rate():,.0f} calls a second by random agents for {size.saturated_seconds} s"
     yield Figure("The usage writer's longest lag", max(backlogs) / run.rate(), "s", 5, note)

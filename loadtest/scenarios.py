@@ -1,8 +1,8 @@
-"""What each server is asked, and what it must answer.
+"""What each server is asked, and what it must respond.
 
 nginx gets the bytes that toolgate gets, with two exceptions: a poll carries nginx's own ETag, and a list is a GET with
-the same headers and body, because nginx serves no file to a POST. Before any load, one answer of each kind is held
-against the config that should have produced it. wrk then compares every answer with that one, byte for byte.
+the same headers and body, because nginx serves no file to a POST. Before any load, one response of each kind is held
+against the config that should have produced it. wrk then compares every response with that one, byte for byte.
 """
 
 from dataclasses import dataclass, replace
@@ -83,9 +83,11 @@ def agent_config(picks: list[str]) -> shop_api.Json:
 def check_guards(gateway: Gateway, ledger: Ledger, agent: mcp.Agent, tool: str) -> None:
     """The figures count only if keys and arguments really are checked."""
     replace(agent, key=agent.key[::-1]).list_tools().send(gateway.server.address, expected=401)
-    answer = agent.call(tool, shop_api.INVALID_ARGUMENTS).send(gateway.server.address)
+    response = agent.call(tool, shop_api.INVALID_ARGUMENTS).send(gateway.server.address)
     ledger.refused += 1
-    expect(b"INVALID_ARGUMENTS" in answer.body and b"quantity" in answer.body, "a refusal of bad arguments", answer)
+    expect(
+        b"INVALID_ARGUMENTS" in response.body and b"quantity" in response.body, "a refusal of bad arguments", response
+    )
 
 
 @dataclass(frozen=True)
@@ -124,34 +126,34 @@ class Stage:
 
     def listing(self, agent: mcp.Agent) -> Scenario:
         request = agent.list_tools()
-        answer = request.send(self.gateway.server.address)
-        names = [tool["name"] for tool in result_of(answer).get("tools", [])]
-        expect(sorted(names) == sorted(shop_api.tools("shop", shop_api.NOUNS)), "the agent's tools", answer)
-        ours = Side("toolgate", self.gateway.server, Exchange(request, 200, answer.body))
-        theirs = self.files(Exchange(replace(request, method="GET"), 200, answer.body))
-        return Scenario(f"tools/list, {len(names)} tools, {len(answer.body) / 1e3:.0f} KB", ours, theirs, 1.1)
+        response = request.send(self.gateway.server.address)
+        names = [tool["name"] for tool in result_of(response).get("tools", [])]
+        expect(sorted(names) == sorted(shop_api.tools("shop", shop_api.NOUNS)), "the agent's tools", response)
+        ours = Side("toolgate", self.gateway.server, Exchange(request, 200, response.body))
+        theirs = self.files(Exchange(replace(request, method="GET"), 200, response.body))
+        return Scenario(f"tools/list, {len(names)} tools, {len(response.body) / 1e3:.0f} KB", ours, theirs, 1.1)
 
     def call(self, agent: mcp.Agent) -> Scenario:
-        ours = self.priced_call(agent, shop_api.CALL_TOOL, shop_api.ANSWER)
+        ours = self.priced_call(agent, shop_api.CALL_TOOL, shop_api.RESPONSE)
         proxy = nginx.proxy(self.bench, agent.path, self.upstream_port, shop_api.CALL_PATH, {}, tls=self.tls)
-        theirs = Side("nginx, proxy_pass", proxy, replace(ours.exchange, body=shop_api.ANSWER))
+        theirs = Side("nginx, proxy_pass", proxy, replace(ours.exchange, body=shop_api.RESPONSE))
         return Scenario("Priced call, 1 KB", ours, [theirs], 1.5)
 
     def remote_call(self, agent: mcp.Agent) -> Scenario:
-        ours = self.priced_call(agent, shop_server.CALL_TOOL, shop_api.ANSWER)
+        ours = self.priced_call(agent, shop_server.CALL_TOOL, shop_api.RESPONSE)
         headers = {"Mcp-Name": shop_server.OWN_TOOL}
         proxy = nginx.proxy(self.bench, agent.path, self.upstream_port, shop_server.PATH, headers)
-        answer = shop_server.answer("tools/call", str(mcp.REQUEST_ID)).encode()
-        theirs = Side("nginx, proxy_pass", proxy, replace(ours.exchange, body=answer))
+        response = shop_server.response("tools/call", str(mcp.REQUEST_ID)).encode()
+        theirs = Side("nginx, proxy_pass", proxy, replace(ours.exchange, body=response))
         return Scenario("Priced call to an MCP server, 1 KB", ours, [theirs], 1.75)
 
     def large_call(self, agent: mcp.Agent) -> Scenario:
-        ours = self.priced_call(agent, shop_api.LARGE_TOOL, shop_api.LARGE_ANSWER)
+        ours = self.priced_call(agent, shop_api.LARGE_TOOL, shop_api.LARGE_RESPONSE)
         theirs = [
             Side(
                 f"nginx, proxy_pass, {name}",
                 nginx.proxy(self.bench, agent.path, self.upstream_port, shop_api.LARGE_PATH, {}, settings),
-                replace(ours.exchange, body=shop_api.LARGE_ANSWER),
+                replace(ours.exchange, body=shop_api.LARGE_RESPONSE),
             )
             for name, settings in nginx.PROXY_SETTINGS.items()
         ]
@@ -165,19 +167,19 @@ class Stage:
 
 def checked_call(address: Address, agent: mcp.Agent, tool: str, upstream_answer: bytes) -> Exchange:
     request = agent.call(tool, shop_api.ARGUMENTS)
-    answer = request.send(address)
-    result = result_of(answer)
+    response = request.send(address)
+    result = result_of(response)
     is_right = result.get("content") == shop_api.content(upstream_answer) and not result.get("isError")
-    expect(is_right, "the upstream's answer", answer)
-    return Exchange(request, 200, answer.body)
+    expect(is_right, "the upstream's response", response)
+    return Exchange(request, 200, response.body)
 
 
-def result_of(answer: Answer) -> Any:
-    message = answer.json()
-    expect(message.get("id") == mcp.REQUEST_ID and "result" in message, "a result with the request's id", answer)
+def result_of(response: Answer) -> Any:
+    message = response.json()
+    expect(message.get("id") == mcp.REQUEST_ID and "result" in message, "a result with the request's id", response)
     return message["result"]
 
 
-def expect(holds: bool, what: str, answer: Answer) -> None:
+def expect(holds: bool, what: str, response: Answer) -> None:
     if not holds:
-        raise Failure(f"expected {what}, and got {answer.body[:500]!r}")
+        raise Failure(f"expected {what}, and got {response.body[:500]!r}")

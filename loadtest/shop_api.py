@@ -1,4 +1,4 @@
-"""The data API that the agent uses: an OpenAPI document of 50 operations, and one call with its answer."""
+"""The data API that the agent uses: an OpenAPI document of 50 operations, and one call with its response."""
 
 from collections.abc import Iterable
 
@@ -31,7 +31,7 @@ ARGUMENTS: Json = {
 INVALID_ARGUMENTS: Json = {**ARGUMENTS, "body": {"customer": CUSTOMER, "items": [{"sku": "MUG", "quantity": 0}]}}
 
 # nginx would take a dollar sign in this for a variable.
-ANSWER = compact(
+RESPONSE = compact(
     {
         "id": "ord_01J9ZK4T7M2Q8XWB5N3C6VHD0E",
         "object": "order",
@@ -55,13 +55,13 @@ ANSWER = compact(
 )
 LARGE_TOOL = "data_shop_create_quote"
 LARGE_PATH = "/v1/stores/st_8f3k2m/quotes"
-LARGE_ANSWER = b"[%s]" % b",".join([ANSWER] * (1_000_000 // len(ANSWER) + 1))
-# Whatever starts like this is answered like `CALL_PATH`.
+LARGE_RESPONSE = b"[%s]" % b",".join([RESPONSE] * (1_000_000 // len(RESPONSE) + 1))
+# Whatever starts like this is handled like `CALL_PATH`.
 FLEET_PATH = "/v1/stores/st_8f3k2m/kind"
 
 
-def content(answer: bytes) -> list[Json]:
-    return [{"type": "text", "text": answer.decode()}]
+def content(response: bytes) -> list[Json]:
+    return [{"type": "text", "text": response.decode()}]
 
 
 def record(required: list[str], **properties: Json) -> Json:

@@ -26,12 +26,12 @@ RESULTS: dict[str, shop_api.Json] = {
     "ping": {},
     "server/discover": {"supportedVersions": [mcp.VERSION], "capabilities": {"tools": {}}, **CACHING},
     "tools/list": {"tools": [TOOL], **CACHING},
-    "tools/call": {"content": shop_api.content(shop_api.ANSWER), "isError": False},
+    "tools/call": {"content": shop_api.content(shop_api.RESPONSE), "isError": False},
 }
 
 NO_METHOD = '{"jsonrpc":"2.0","id":$rpc_id,"error":{"code":-32601,"message":"no such method"}}'
 
 
-def answer(method: str, request_id: str) -> str:
+def response(method: str, request_id: str) -> str:
     """`request_id` goes in as it is, so it can be a variable of nginx's."""
     return f'{{"jsonrpc":"2.0","id":{request_id},"result":{compact({**RESULTS[method], **COMMON}).decode()}}}'

@@ -41,7 +41,7 @@ def measure(bench: Bench, ledger: Ledger, scenarios: dict[str, Scenario], upstre
         "PUT", WORKSPACE, {"skills": {"twice": {"description": "x", "source": "export default i => i.n * 2"}}}
     )
     keys, errors, samples = [SECRET, shop_api.SECRET], set[str](), list[tuple[float, int]]()
-    end, numbers, answers = time.monotonic() + seconds, count(), 0
+    end, numbers, responses = time.monotonic() + seconds, count(), 0
     with ThreadPoolExecutor(1) as background:
         while time.monotonic() < end or len(samples) < 4:
             traffic = background.submit(wrk.run, bench, targets, load)
@@ -50,14 +50,14 @@ def measure(bench: Bench, ledger: Ledger, scenarios: dict[str, Scenario], upstre
                 keys.append(key)
                 errors.add(error)
                 time.sleep(0.3)
-            answers += sum(run.answers for run in traffic.result())
+            responses += sum(run.responses for run in traffic.result())
             ledger.succeeded += sum(
-                run.answers for run, side in zip(traffic.result(), sides, strict=True) if side.is_billed
+                run.responses for run, side in zip(traffic.result(), sides, strict=True) if side.is_billed
             )
             samples.append((gateway.server.resident_bytes() / 1e6, gateway.server.open_files()))
             print("soak: {:.1f} MB, {} descriptors".format(*samples[-1]), file=sys.stderr)
     ledger.audit()
-    gateway.check_discretion(keys, {"the log": gateway.server.process.log.read_text(), "an error": str(errors)})
+    gateway.check_no_secrets(keys, {"the log": gateway.server.process.log.read_text(), "an error": str(errors)})
 
     # The first quarter is the warm-up.
     quarter, figures = len(samples) // 4, []
@@ -75,7 +75,7 @@ def measure(bench: Bench, ledger: Ledger, scenarios: dict[str, Scenario], upstre
             )
         )
     return Section(
-        "Soak", figures, f"{answers:,} answers beside {next(numbers):,} rounds of edits. No secret showed.", samples
+        "Soak", figures, f"{responses:,} responses beside {next(numbers):,} rounds of edits. No secret showed.", samples
     )
 
 
@@ -98,7 +98,7 @@ def edit(gateway: Gateway, upstream_url: str, number: int) -> tuple[str, str]:
     for tool, arguments in CALLS.items():
         if b'"isError":false' not in (body := agent.call(tool, arguments).send(address).body):
             raise Failure(f"{tool} failed: {body[:500]!r}")
-    # This upstream answers with the header that holds its secret.
+    # This upstream responds with the header that holds its secret.
     if "Bearer" not in (error := agent.call(f"connection_{slug}_echo", {}).send(address).body.decode()):
         raise Failure(f"expected the upstream's echo, and got {error[:500]}")
     for section in reversed(made):

@@ -1,4 +1,4 @@
-"""Measures what it costs to sync each usage row to the disk before its answer leaves.
+"""Measures what it costs to sync each usage row to the disk before its response leaves.
 
 The same binary is run with its spool on the disk, and with it in memory, where a sync does nothing. A baseline binary,
 such as the last release's, can be a third. Each has a PostgreSQL of its own, on the disk.
@@ -15,7 +15,7 @@ from .figures import Figure, Section
 from .ledger import WORKSPACE, Ledger
 from .load import Load, Side
 from .processes import Bench
-from .rounds import Plan, Turn, take_turn
+from .rounds import Plan, Turn, measure_turn
 
 MEMORY = "/dev/shm"
 CPU_TARGET = 1.1
@@ -36,11 +36,11 @@ def measure(bench: Bench, binary: Path, baseline: Path | None, upstream_port: in
         turns: dict[str, list[Turn]] = {name: [] for name in servers}
         for name in plan.finer().orders(what, list(servers)):
             ledger, side = servers[name]
-            turns[name].append(take_turn(bench, ledger, side, load))
+            turns[name].append(measure_turn(bench, ledger, side, load))
         return turns
 
     for ledger, side in servers.values():
-        take_turn(bench, ledger, side, plan.warm_up())
+        measure_turn(bench, ledger, side, plan.warm_up())
     crowded = by_turns("the sync's CPU", plan.finer().load)
     lone = by_turns("the sync's latency", replace(plan.finer().load, connections=1))
     for ledger, _ in servers.values():
@@ -65,7 +65,7 @@ def priced_call(bench: Bench, ledger: Ledger, upstream_port: int) -> tuple[Ledge
     scenarios.open_workspace(ledger.gateway, upstream_port, {"shop": shop_api.document(shop_api.NOUNS)})
     agent = ledger.gateway.admin("PUT", f"{WORKSPACE}/agents/clerk", scenarios.agent_config(["data_shop_*"]))
     stage = scenarios.Stage(bench, ledger, ledger.gateway, upstream_port)
-    return ledger, stage.priced_call(mcp.Agent.of(agent), shop_api.CALL_TOOL, shop_api.ANSWER)
+    return ledger, stage.priced_call(mcp.Agent.of(agent), shop_api.CALL_TOOL, shop_api.RESPONSE)
 
 
 def file_system(folder: Path) -> str:

@@ -12,7 +12,7 @@ from http.client import HTTPResponse
 from . import Failure, mcp, shop_api
 from .ledger import WORKSPACE, Ledger
 from .processes import Bench, wait_for
-from .rounds import Plan, Series, take_turn
+from .rounds import Plan, Series, measure_turn
 from .scenarios import RATE_LIMIT, Scenario
 
 BUSY = """SELECT count(*), count(*) FILTER (WHERE state <> 'idle') FROM pg_stat_activity
@@ -45,7 +45,7 @@ def measure(bench: Bench, ledger: Ledger, scenario: Scenario, plan: Plan) -> Out
     alone, beside, connections = Series(side, []), Series(side, []), 0
     for number in range(1, plan.rounds + 1):
         print(f"round {number} of {plan.rounds}, with and without waiting calls", file=sys.stderr)
-        alone.turns.append(take_turn(bench, ledger, side, load))
+        alone.turns.append(measure_turn(bench, ledger, side, load))
         with ExitStack() as open_calls:
             callers = {}
             for note in map(str, range(calls)):
@@ -54,7 +54,7 @@ def measure(bench: Bench, ledger: Ledger, scenario: Scenario, plan: Plan) -> Out
                 arguments = {**shop_api.ARGUMENTS, "body": {**shop_api.ORDER, "note": note}}
                 caller.sendall(agent.call(shop_api.CALL_TOOL, arguments).encode())
             connections = max(connections, wait_for("the calls to wait with no database connection", 30, settled))
-            beside.turns.append(take_turn(bench, ledger, side, load))
+            beside.turns.append(measure_turn(bench, ledger, side, load))
             if gateway.metric("tool_calls_in_flight") != calls:
                 raise Failure("some calls stopped waiting before the turn was over; use fewer --seconds")
 

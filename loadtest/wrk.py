@@ -1,8 +1,8 @@
 """One run of wrk, which fails unless every request gets exactly the expected status and body.
 
-When time is up, check.lua stops sending and waits for the answers still due. So the count of answers is the count of
-requests that the server handled, with no allowance. Each connection sends its next request after the last answer, and
-wrk's percentiles make up for the requests that a slow answer held back.
+When time is up, check.lua stops sending and waits for the responses still due. So there are as many responses as
+requests that the server handled, with no allowance. Each connection sends its next request after the last response, and
+wrk's percentiles make up for the requests that a slow response held back.
 """
 
 import json
@@ -17,7 +17,7 @@ from .load import Load, Run, Target
 from .processes import Bench, Process, running
 
 SCRIPT = Path(__file__).with_name("check.lua")
-PATIENCE_SECONDS = 15
+TIMEOUT_SECONDS = 15
 
 
 def run(bench: Bench, targets: Sequence[Target], load: Load) -> list[Run]:
@@ -35,7 +35,7 @@ def started(bench: Bench, target: Target, load: Load) -> Iterator[Process]:
         request.write_bytes(exchange.request.encode())
         body.write_bytes(exchange.body or b"")
         command = ["wrk", "--threads", 1, "--connections", load.connections, "--script", SCRIPT]
-        command += ["--duration", math.ceil(load.seconds) + PATIENCE_SECONDS, "--timeout", PATIENCE_SECONDS]
+        command += ["--duration", math.ceil(load.seconds) + TIMEOUT_SECONDS, "--timeout", TIMEOUT_SECONDS]
         command += [address.url(), "--", request, "any" if exchange.body is None else body, exchange.status]
         command += [load.seconds, load.connections, load.pause_ms]
         with running(list(map(str, command)), bench.load_core, log) as process:
@@ -51,9 +51,9 @@ def finish(process: Process, target: Target, load: Load) -> Run:
     result = json.loads(line)
     where = f"{target[1].request.method} {target[0].url()}{target[1].request.target}"
     if result["wrong"]:
-        raise Failure(f"{where}: {result['wrong']} answers were wrong; the first had {first_wrong.strip()}")
+        raise Failure(f"{where}: {result['wrong']} responses were wrong; the first had {first_wrong.strip()}")
     if result["broken"]:
         raise Failure(f"{where}: {result['broken']} requests timed out or lost their connection")
     if result["resting"] != load.connections or not result["right"]:
-        raise Failure(f"{where}: requests went unanswered")
+        raise Failure(f"{where}: requests got no response")
     return Run(result["right"], result["seconds"], result["p50"] / 1e3, result["p99"] / 1e3, result["max"] / 1e3)

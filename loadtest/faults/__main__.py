@@ -19,8 +19,8 @@ from ..processes import Bench, choose_cores
 from ..scenarios import RATE_LIMIT, open_workspace
 from . import audit, vendor
 from .callers import Callers
+from .injector import Injector, Replica
 from .relay import Relay
-from .trouble import Replica, Trouble
 
 CALLERS_OF_REPLICA = 16
 
@@ -36,41 +36,41 @@ def read_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-async def set_up(bench: Bench, cleanup: AsyncExitStack, binary: Path, chance: Random) -> Trouble:
+async def set_up(bench: Bench, cleanup: AsyncExitStack, binary: Path, chance: Random) -> Injector:
     shop = vendor.Vendor()
     shop_port = (await asyncio.start_server(shop.serve, HOST, 0)).sockets[0].getsockname()[1]
-    keeper = gateway.start(bench, binary, shop_port, gives_way=False)
-    open_workspace(keeper, shop_port, {"shop": vendor.DOCUMENT})
+    postgres_host = gateway.start(bench, binary, shop_port, moves_postgres=False)
+    open_workspace(postgres_host, shop_port, {"shop": vendor.DOCUMENT})
     terms = {"base_url": f"http://{HOST}:{shop_port}", "timeout_seconds": 1}
-    keeper.admin("PATCH", "data-apis/shop", terms | {"auth": {"secret": vendor.SECRET}})
+    postgres_host.admin("PATCH", "data-apis/shop", terms | {"auth": {"secret": vendor.SECRET}})
     config = {"tools": [vendor.TOOL], "record_payloads": True, "rate_limit": RATE_LIMIT}
-    callers = Callers(mcp.Agent.of(keeper.admin("PUT", f"{WORKSPACE}/agents/buyer", config)))
+    callers = Callers(mcp.Agent.of(postgres_host.admin("PUT", f"{WORKSPACE}/agents/buyer", config)))
 
-    relay = Relay(keeper.postgres.port)
+    relay = Relay(postgres_host.postgres.port)
     relay_port = (await asyncio.start_server(relay.serve, HOST, 0)).sockets[0].getsockname()[1]
     replicas = []
     for name in ("first", "second"):
         env = {
-            "DATABASE_URL": replace(keeper.postgres, port=relay_port).url(),
+            "DATABASE_URL": replace(postgres_host.postgres, port=relay_port).url(),
             "TOOLGATE_DATA_DIR": str(bench.folder / name),
         }
-        replicas.append(Replica(bench, replace(keeper, env=keeper.env | env)))
+        replicas.append(Replica(bench, replace(postgres_host, env=postgres_host.env | env)))
         cleanup.push_async_callback(asyncio.to_thread, replicas[-1].life.close)
         await replicas[-1].start()
-    return Trouble(chance, keeper, replicas, relay, shop, callers)
+    return Injector(chance, postgres_host, replicas, relay, shop, callers)
 
 
-async def make_trouble(trouble: Trouble, arguments: argparse.Namespace) -> Counter[str]:
+async def inject_faults(injector: Injector, arguments: argparse.Namespace) -> Counter[str]:
     """Every kind comes once before any comes again."""
-    done, kinds, told = Counter[str](), trouble.kinds(), trouble.callers.told
+    done, kinds, told = Counter[str](), injector.kinds(), injector.callers.outcomes
     while done.total() < arguments.faults or len(told) < arguments.calls:
-        for name in trouble.chance.sample(list(kinds), len(kinds)):
-            await trouble.until_told(audit.Told.SUCCESS)
-            await trouble.a_while()
+        for name in injector.chance.sample(list(kinds), len(kinds)):
+            await injector.until_outcome(audit.Outcome.SUCCESS)
+            await injector.pause()
             print(f"after {len(told):,} calls: {name}", file=sys.stderr)
             await kinds[name]()
             done[name] += 1
-    await trouble.until_told(audit.Told.SUCCESS)
+    await injector.until_outcome(audit.Outcome.SUCCESS)
     return done
 
 
@@ -80,27 +80,29 @@ async def run(bench: Bench, binary: Path, arguments: argparse.Namespace) -> None
         await check(await set_up(bench, cleanup, binary, Random(arguments.seed)), arguments)
 
 
-async def check(trouble: Trouble, arguments: argparse.Namespace) -> None:
-    callers, replicas, postgres = trouble.callers, trouble.replicas, trouble.keeper.postgres
+async def check(injector: Injector, arguments: argparse.Namespace) -> None:
+    callers, replicas, postgres = injector.callers, injector.replicas, injector.postgres_host.postgres
     async with asyncio.timeout(arguments.minutes * 60), asyncio.TaskGroup() as tasks:
         for replica in replicas * CALLERS_OF_REPLICA:
             tasks.create_task(callers.keep_calling(replica.port))
-        done = await make_trouble(trouble, arguments)
+        done = await inject_faults(injector, arguments)
         callers.is_over = True
     gateways = [replica.gateway for replica in replicas]
-    await asyncio.to_thread(Ledger(trouble.keeper, replicas=gateways).wait_until_stored)
+    await asyncio.to_thread(Ledger(injector.postgres_host, replicas=gateways).wait_until_stored)
 
     texts = {log.name: log.read_text(errors="replace") for replica in replicas for log in replica.logs}
     for own in gateways:
-        own.check_discretion([vendor.SECRET, callers.agent.key], texts)
-    if found := list(islice(audit.breaches(postgres, callers.told, trouble.vendor.arrived), 20)):
+        own.check_no_secrets([vendor.SECRET, callers.agent.key], texts)
+    if found := list(islice(audit.violations(postgres, callers.outcomes, injector.vendor.arrived), 20)):
         raise Failure("promises were broken:\n" + "\n".join(found))
-    if not audit.is_alert(postgres, callers.told, trouble.vendor.arrived):
+    if not audit.detects_corruption(postgres, callers.outcomes, injector.vendor.arrived):
         raise Failure("the checker missed a dropped row or a doubled one")
 
-    outcomes = ", ".join(f"{count:,} {told.value}" for told, count in Counter(callers.told.values()).most_common())
-    print(f"{done.total()} faults of {len(done)} kinds. Of {len(callers.told):,} calls, these were told: {outcomes}.")
-    print("No answered call lacks its row, none is billed twice, and none reached the upstream twice.")
+    outcomes = ", ".join(f"{count:,} {told.value}" for told, count in Counter(callers.outcomes.values()).most_common())
+    print(
+        f"{done.total()} faults of {len(done)} kinds. Of {len(callers.outcomes):,} calls, these were told: {outcomes}."
+    )
+    print("No completed call lacks its row, none is billed twice, and none reached the upstream twice.")
     print("The checker then found a dropped row and a doubled one.")
 
 

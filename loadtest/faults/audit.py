@@ -15,7 +15,7 @@ SUMS = """SELECT (SELECT sum(cost_cents) FROM usage_logs), (SELECT sum(spent_cen
 PAID, FREE = ("success", PRICE_CENTS), ("error", Decimal(0))
 
 
-class Told(Enum):
+class Outcome(Enum):
     SUCCESS = "a success"
     FAILURE = "a failure"
     REFUSED = "that nothing was run"
@@ -24,16 +24,16 @@ class Told(Enum):
 
 
 # For what a caller was told: the rows that its call may have, and how often the upstream may have seen it.
-ALLOWED: dict[Told, list[tuple[list[tuple[str, Decimal]], int]]] = {
-    Told.SUCCESS: [([PAID], 1)],
-    Told.FAILURE: [([FREE], 0), ([FREE], 1)],
-    Told.REFUSED: [([], 0)],
-    Told.WITHHELD: [([FREE], 0), ([FREE], 1), ([], 0), ([], 1)],
-    Told.NOTHING: [([PAID], 1), ([FREE], 0), ([FREE], 1), ([], 0), ([], 1)],
+ALLOWED: dict[Outcome, list[tuple[list[tuple[str, Decimal]], int]]] = {
+    Outcome.SUCCESS: [([PAID], 1)],
+    Outcome.FAILURE: [([FREE], 0), ([FREE], 1)],
+    Outcome.REFUSED: [([], 0)],
+    Outcome.WITHHELD: [([FREE], 0), ([FREE], 1), ([], 0), ([], 1)],
+    Outcome.NOTHING: [([PAID], 1), ([FREE], 0), ([FREE], 1), ([], 0), ([], 1)],
 }
 
 
-def breaches(postgres: Postgres, told: Mapping[int, Told], arrived: Counter[int]) -> Iterator[str]:
+def violations(postgres: Postgres, told: Mapping[int, Outcome], arrived: Counter[int]) -> Iterator[str]:
     rows = defaultdict(list)
     for call, status, cost in map(str.split, postgres.row(ROWS)):
         rows[int(call)].append((status, Decimal(cost)))
@@ -45,10 +45,10 @@ def breaches(postgres: Postgres, told: Mapping[int, Told], arrived: Counter[int]
         yield f"the rows, the balance, the hourly sums and the agent's spending differ: {sums}"
 
 
-def is_alert(postgres: Postgres, told: Mapping[int, Told], arrived: Counter[int]) -> bool:
-    """Doubles one paid row and drops another, which leaves every sum right. It ruins the books, so it comes last."""
-    doubled, *_, dropped = (number for number, outcome in told.items() if outcome is Told.SUCCESS)
+def detects_corruption(postgres: Postgres, told: Mapping[int, Outcome], arrived: Counter[int]) -> bool:
+    """Doubles one paid row and drops another, which leaves every sum right. It must be the last check."""
+    doubled, *_, dropped = (number for number, outcome in told.items() if outcome is Outcome.SUCCESS)
     of_call = """usage_logs WHERE metadata ->> 'arguments' = '{{"id":"{}"}}'""".format
     postgres.row(f"""DELETE FROM {of_call(dropped)}; INSERT INTO usage_logs SELECT gen_random_uuid(), workspace_id,
         created_at, latency_ms, cost_cents, provider_id, status, metadata FROM {of_call(doubled)}""")
-    return [int(breach.split()[1]) for breach in breaches(postgres, told, arrived)] == [doubled, dropped]
+    return [int(violation.split()[1]) for violation in violations(postgres, told, arrived)] == [doubled, dropped]

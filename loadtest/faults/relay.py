@@ -18,8 +18,8 @@ class Relay:
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
-            answers, asks = await asyncio.open_connection(HOST, self.port)
-            back = asyncio.create_task(pour(answers, writer))
+            responses, asks = await asyncio.open_connection(HOST, self.port)
+            back = asyncio.create_task(pour(responses, writer))
             with closing(asks):
                 try:
                     while data := await reader.read(1 << 16):

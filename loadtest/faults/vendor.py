@@ -17,15 +17,15 @@ TOOL = "data_shop_order"
 class Vendor:
     arrived: Counter[int] = field(default_factory=Counter)
     # "hang" or "reset", for one call in four.
-    trouble: str = ""
+    fault: str = ""
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, asyncio.IncompleteReadError):
             while found := re.match(rb"POST /orders/(\d+) ", await reader.readuntil(b"\r\n\r\n")):
                 number = int(found[1])
                 self.arrived[number] += 1
-                if self.trouble and number % 4 == 0:
-                    if self.trouble == "hang":
+                if self.fault and number % 4 == 0:
+                    if self.fault == "hang":
                         await reader.read()
                     writer.get_extra_info("socket").setsockopt(
                         socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)

@@ -18,14 +18,14 @@ def program() -> Path:
     return install.release_binary("pace")
 
 
-def deck(bench: Bench, exchanges: Iterable[Exchange]) -> Path:
-    with NamedTemporaryFile(prefix="deck-", dir=bench.folder, delete=False) as file:
+def request_file(bench: Bench, exchanges: Iterable[Exchange]) -> Path:
+    with NamedTemporaryFile(prefix="requests-", dir=bench.folder, delete=False) as file:
         for exchange in exchanges:
             request = exchange.request.encode()
             file.write(b"%d %d %d\n%s" % (exchange.status, zlib.crc32(exchange.body or b""), len(request), request))
         return Path(file.name)
 
 
-def run(bench: Bench, address: Address, cards: Path, load: Load, rate: float = 0) -> Run:
-    command = [program(), f"{address.host}:{address.port}", cards, load.seconds, load.connections, rate]
+def run(bench: Bench, address: Address, requests: Path, load: Load, rate: float = 0) -> Run:
+    command = [program(), f"{address.host}:{address.port}", requests, load.seconds, load.connections, rate]
     return Run(**json.loads(output_of(bench, command)))

@@ -1,10 +1,10 @@
 //! A load generator that sends requests chosen at random from a file, and checks each response's status and body.
 //!
-//! `pace ADDRESS DECK SECONDS CONNECTIONS RATE`. A rate of 0 sends as fast as the server responds. At any other rate,
+//! `pace ADDRESS REQUESTS SECONDS CONNECTIONS RATE`. A rate of 0 sends as fast as the server responds. At any other rate,
 //! each request has a time in a fixed schedule, and its latency counts from that time even if it was sent later. This
 //! avoids coordinated omission: a server's stall counts against every request that it delayed.
 //!
-//! `DECK` is the file of requests. Each entry is a line `STATUS BODY_CRC32 REQUEST_LENGTH`, followed by the request.
+//! `REQUESTS` is the file of requests. Each entry is a line `STATUS BODY_CRC32 REQUEST_LENGTH`, followed by the request.
 //! Each `~` in the request line is sent as a random letter.
 
 use std::error::Error;
@@ -35,11 +35,11 @@ fn parse_exchanges(mut input: &[u8]) -> Result<Vec<Exchange<'_>>> {
     let mut line = String::new();
     while input.read_line(&mut line)? > 0 {
         let [status, body_crc32, len] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-            return Err(format!("not a card: {line}").into());
+            return Err(format!("not a request entry: {line}").into());
         };
         let request = input
             .split_off(..len.parse()?)
-            .ok_or("the deck is cut short")?;
+            .ok_or("the request file is cut short")?;
         exchanges.push(Exchange {
             request,
             status: status.parse()?,
@@ -100,7 +100,7 @@ impl<'a> Connection<'a> {
             0 => return Err("the server closed a connection".into()),
             len => self.filled += len,
         }
-        let (exchange, due) = self.in_flight.ok_or("an answer came unasked")?;
+        let (exchange, due) = self.in_flight.ok_or("a response came unasked")?;
         let mut headers = [httparse::EMPTY_HEADER; 24];
         let mut head = httparse::Response::new(&mut headers);
         let httparse::Status::Complete(body_start) = head.parse(&self.buffer[..self.filled])?
@@ -114,7 +114,7 @@ impl<'a> Connection<'a> {
         if head.code != Some(exchange.status) || crc32fast::hash(body) != exchange.body_crc32 {
             let response =
                 String::from_utf8_lossy(&self.buffer[..self.filled.min(body_start + 400)]);
-            return Err(format!("a wrong answer: {response}").into());
+            return Err(format!("a wrong response: {response}").into());
         }
         self.filled = 0;
         self.in_flight = None;
@@ -154,7 +154,7 @@ impl Schedule {
 fn main() -> Result<()> {
     let args: Vec<_> = std::env::args().collect();
     let [_, address, requests_path, seconds, connection_count, rate] = &args[..] else {
-        return Err("usage: pace ADDRESS DECK SECONDS CONNECTIONS RATE".into());
+        return Err("usage: pace ADDRESS REQUESTS SECONDS CONNECTIONS RATE".into());
     };
     let requests_file = std::fs::read(requests_path)?;
     let duration = Duration::from_secs_f64(seconds.parse()?);
@@ -205,7 +205,7 @@ fn main() -> Result<()> {
             .collect();
         let ready_count = ppoll(&mut poll_fds, Some(timeout.into()), None)?;
         if ready_count == 0 && timeout == RESPONSE_TIMEOUT {
-            return Err("requests went unanswered".into());
+            return Err("requests got no response".into());
         }
         let ready: Vec<_> = poll_fds.iter().map(|fd| fd.any() != Some(false)).collect();
         for (connection, is_ready) in busy.iter_mut().zip(ready) {
@@ -221,7 +221,7 @@ fn main() -> Result<()> {
     let [p50, p99, max] =
         [50, 99, 100].map(|percent| latencies[last * percent / 100].as_secs_f64() * 1e3);
     println!(
-        r#"{{"answers":{sent},"seconds":{seconds},"p50_ms":{p50},"p99_ms":{p99},"max_ms":{max}}}"#
+        r#"{{"responses":{sent},"seconds":{seconds},"p50_ms":{p50},"p99_ms":{p99},"max_ms":{max}}}"#
     );
     Ok(())
 }

@@ -71,7 +71,7 @@ impl Shared {
             concurrency: Default::default(),
             accounts,
             mcp_sessions: Default::default(),
-            builder: builder::family(Arc::clone(&built_in)),
+            builder: builder::toolset(Arc::clone(&built_in)),
             built_in,
         };
         let call_pool = Arc::new(CallPool::new(&store));

@@ -230,19 +230,24 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Replaces control and bidirectional characters, so that text from a spec, a server or an agent cannot control the
-/// terminal.
+/// Replaces control and invisible characters, so that text from a spec, a server or an agent can neither control the
+/// terminal nor hide from the reader.
 fn printable(text: &str) -> String {
-    let is_bidi_control =
-        |character| matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(
-        |character: char| {
-            (character.is_control() && character != '\n') || is_bidi_control(character)
-        },
-        "\u{fffd}",
-    )
+    let is_unsafe = |character: char| {
+        (character.is_control() && character != '\n') || crate::json::is_invisible(character)
+    };
+    text.replace(is_unsafe, "\u{fffd}")
 }
 
 fn warn(warning: &str) {
     eprintln!("warning: {}", printable(warning));
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn printed_text_has_no_control_or_invisible_characters() {
+        let printed = super::printable("a\u{1b}b\u{202e}c\u{200b}d\u{e0041}\né");
+        assert_eq!(printed, "a\u{fffd}b\u{fffd}c\u{fffd}d\u{fffd}\né");
+    }
 }

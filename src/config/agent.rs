@@ -158,17 +158,17 @@ impl Decode for Agent {
         reader.object(value, |fields| {
             let agent = Self {
                 tools: fields.or_default("tools"),
-                exclude_tools: fields.or_default("exclude_tools"),
-                always_ask: fields.or_default("always_ask"),
+                exclude_tools: fields.never_empty("exclude_tools").unwrap_or_default(),
+                always_ask: fields.never_empty("always_ask").unwrap_or_default(),
                 approval_wait_seconds: fields
                     .integer("approval_wait_seconds", 0..=MAX_APPROVAL_WAIT_SECONDS),
                 approval_expiry_seconds: fields
                     .integer("approval_expiry_seconds", 1..=MAX_APPROVAL_EXPIRY_SECONDS),
-                budget: fields.or_default("budget"),
+                budget: fields.never_empty("budget").unwrap_or_default(),
                 rate_limit: fields.optional("rate_limit"),
                 tool_search: fields.or_default("tool_search"),
                 workspace_db: fields.or_default("workspace_db"),
-                files: fields.or_default("files"),
+                files: fields.never_empty("files").unwrap_or_default(),
                 code_execution: fields.or_default("code_execution"),
                 memory_enabled: fields.or_default("memory_enabled"),
                 observability_enabled: fields.or_default("observability_enabled"),

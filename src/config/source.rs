@@ -115,7 +115,7 @@ impl Source {
             headers,
             cost_cents: fields.never_empty("cost_cents").unwrap_or_default(),
             timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
-            rate_limit: fields.optional("rate_limit"),
+            rate_limit: fields.never_empty("rate_limit"),
             max_concurrency: fields.integer("max_concurrency", 1..=MAX_CONCURRENCY),
             overrides: fields.or_default("overrides"),
             ..Self::default()
@@ -374,7 +374,7 @@ impl Decode for Override {
                 annotations: fields.with("annotations", annotations).unwrap_or_default(),
                 cost_cents: fields.never_empty("cost_cents"),
                 timeout_seconds: fields.integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS),
-                select: fields.or_default("select"),
+                select: fields.never_empty("select").unwrap_or_default(),
                 allow_undeclared_fields: fields.or_default("allow_undeclared_fields"),
             })
         })

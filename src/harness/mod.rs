@@ -29,7 +29,7 @@ pub fn all_routes() -> Vec<String> {
 /// The names of all built-in tools, the agents' and the Builder's, whichever setting enables them.
 pub fn all_built_in_tools() -> BTreeSet<String> {
     let built_in = Arc::new(BuiltIn::new());
-    let builder = builder::family(Arc::clone(&built_in));
+    let builder = builder::toolset(Arc::clone(&built_in));
     let providers: Vec<_> = built_in.all().chain([&builder]).collect();
     ToolTable::names(&Default::default(), &[], &providers)
         .iter()

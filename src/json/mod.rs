@@ -64,6 +64,14 @@ pub fn is_near_miss(word: &str, name: &str) -> bool {
         && strsim::osa_distance(&word, &name) <= allowed_edits
 }
 
+/// Zero-width, bidirectional and tag characters, which can hide or reorder text.
+pub fn is_invisible(character: char) -> bool {
+    matches!(
+        character,
+        '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}'
+    )
+}
+
 /// Replaces each NUL with U+FFFD, because PostgreSQL cannot store NUL in text.
 pub fn replace_nul(text: &str) -> std::borrow::Cow<'_, str> {
     if text.contains('\0') {

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::mcp::Failure;
-use crate::tool::{Agent, Builtin, Family, Invocation, Toolset};
+use crate::tool::{Agent, Builtin, Invocation, Toolset, ToolsetBuilder};
 use crate::workspace::db::statement::{Filter, Order, Statement};
 use crate::workspace::db::{Role, Transaction, TransactionOptions};
 
@@ -16,8 +16,8 @@ const MAX_ROWS: usize = 1_000;
 /// The default limit of a select, and the most rows that a write returns.
 const DEFAULT_ROWS: usize = 100;
 
-fn toolset_builder() -> Family<()> {
-    Family::new("workspace_db", Arc::new(()))
+fn toolset_builder() -> ToolsetBuilder<()> {
+    ToolsetBuilder::new("workspace_db", Arc::new(()))
 }
 
 pub fn read_toolset() -> Arc<Toolset> {

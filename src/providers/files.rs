@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::config::FilePattern;
 use crate::mcp::{Content, Failure, Output};
-use crate::tool::{Builtin, Family, Invocation, Toolset, paging};
+use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder, paging};
 use crate::workspace::files::{File, FileError, NewFile, Overwrite, checked};
 
 const DEFAULT_READ_LEN: u64 = 64 << 10;
@@ -17,7 +17,7 @@ const DEFAULT_READ_LEN: u64 = 64 << 10;
 const MAX_IMAGE_LEN: u64 = 3_750_000;
 
 pub fn toolset() -> Arc<Toolset> {
-    Family::new("files", Arc::new(()))
+    ToolsetBuilder::new("files", Arc::new(()))
         .with::<List>()
         .with::<Get>()
         .with::<Read>()

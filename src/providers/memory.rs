@@ -7,13 +7,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::mcp::Failure;
-use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, paging};
+use crate::tool::{Agent, Builtin, Invocation, Toolset, ToolsetBuilder, paging};
 use crate::workspace::memory::{self, Fact, MemoryScope};
 
 const DEFAULT_SEARCH_LIMIT: usize = 5;
 
 pub fn toolset() -> Arc<Toolset> {
-    Family::new("memory", Arc::new(()))
+    ToolsetBuilder::new("memory", Arc::new(()))
         .with::<Remember>()
         .with::<Recall>()
         .with::<Search>()

@@ -41,7 +41,7 @@ impl BuiltIn {
             (database::migration_toolset(), |agent, _| {
                 agent.workspace_db.may_write() && agent.workspace_db.allow_apply_migration
             }),
-            (utility::family(), |_, _| true),
+            (utility::toolset(), |_, _| true),
             (files::toolset(), |_, _| true),
             (skills::toolset(), |agent, _| {
                 agent.code_execution.enabled && !agent.code_execution.skills.is_empty()

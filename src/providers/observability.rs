@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 use super::lookup;
 use crate::json::replace_nul;
 use crate::mcp::Failure;
-use crate::tool::{Builtin, Family, Invocation, Toolset, paging};
+use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder, paging};
 use crate::usage::report::{self, By, Filter, LoggedCall};
 use crate::usage::sessions::{self, Session};
 
 pub fn toolset() -> Arc<Toolset> {
-    Family::new("observability", Arc::new(()))
+    ToolsetBuilder::new("observability", Arc::new(()))
         .with::<ListAgents>()
         .with::<ListSessions>()
         .with::<ReadSession>()

@@ -13,11 +13,11 @@ use crate::config::{FieldName, LeadList};
 use crate::mcp::{Failure, FailureCode};
 use crate::store::BEGIN_WRITE;
 use crate::store::resources::{Collection, Kind};
-use crate::tool::{Builtin, Family, Invocation, Toolset, paging};
+use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder, paging};
 use crate::workspace::leads::{Filter, Leads, MergeError, Update, mapping};
 
 pub fn toolset() -> Arc<Toolset> {
-    Family::new("prospector", Arc::new(()))
+    ToolsetBuilder::new("prospector", Arc::new(()))
         .with::<ListLeadLists>()
         .with::<ReadLeads>()
         .with::<Refresh>()

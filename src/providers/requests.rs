@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use crate::approvals::case_store::{CaseStore, MAX_LIFETIME_SECONDS, NewCase};
 use crate::approvals::{CaseKind, Status};
 use crate::mcp::Failure;
-use crate::tool::{Builtin, Family, Invocation, Toolset};
+use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder};
 
 pub fn toolset() -> Arc<Toolset> {
-    Family::new("config_requests", Arc::new(()))
+    ToolsetBuilder::new("config_requests", Arc::new(()))
         .with::<RequestChange>()
         .finish()
 }

@@ -9,12 +9,12 @@ use serde_json::{Map, Value};
 
 use crate::json::Json;
 use crate::mcp::{Call, Failure};
-use crate::tool::{Builtin, Family, Invocation, ToolTable, Toolset};
+use crate::tool::{Builtin, Invocation, ToolTable, Toolset, ToolsetBuilder};
 
 pub(super) const DEFAULT_LIMIT: usize = 5;
 
 pub fn toolset() -> Arc<Toolset> {
-    Family::new("tool_search", Arc::new(()))
+    ToolsetBuilder::new("tool_search", Arc::new(()))
         .with::<Search>()
         .with::<Forward>()
         .finish()

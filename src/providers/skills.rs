@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use crate::json::truncate;
 use crate::mcp::Failure;
-use crate::tool::{Builtin, Family, Invocation, Toolset};
+use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder};
 
 pub fn toolset() -> Arc<Toolset> {
-    Family::new("skills", Arc::new(()))
+    ToolsetBuilder::new("skills", Arc::new(()))
         .with::<Manifest>()
         .with::<Run>()
         .finish()

@@ -14,13 +14,13 @@ use crate::json::truncate;
 use crate::mcp::{Failure, FailureCode};
 use crate::store::outbox::{self, MAX_QUEUED, OutboxEvent};
 use crate::store::resources::{Collection, Kind, Resource};
-use crate::tool::{Agent, Builtin, Family, Invocation, Toolset, paging};
+use crate::tool::{Agent, Builtin, Invocation, Toolset, ToolsetBuilder, paging};
 use crate::usage::report::{self, Filter, LoggedCall};
 
 const MAX_MESSAGE_LEN: usize = 64 << 10;
 
-pub fn family() -> Arc<Toolset> {
-    Family::new("utility", Arc::new(()))
+pub fn toolset() -> Arc<Toolset> {
+    ToolsetBuilder::new("utility", Arc::new(()))
         .with::<Balance>()
         .with::<RecentUsage>()
         .with::<SendWebhook>()

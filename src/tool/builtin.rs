@@ -51,14 +51,14 @@ pub fn paging<C: DeserializeOwned>(
 }
 
 /// Builds the toolset of a built-in provider.
-pub struct Family<S> {
+pub struct ToolsetBuilder<S> {
     provider: Arc<str>,
     state: Arc<S>,
     definitions: Vec<u8>,
     tools: Vec<Tool>,
 }
 
-impl<S: Send + Sync + 'static> Family<S> {
+impl<S: Send + Sync + 'static> ToolsetBuilder<S> {
     pub fn new(name: &str, state: Arc<S>) -> Self {
         Self {
             provider: name.into(),

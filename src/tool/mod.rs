@@ -18,7 +18,7 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 pub use agent::Agent;
-pub use builtin::{Builtin, Family, paging};
+pub use builtin::{Builtin, ToolsetBuilder, paging};
 pub use concurrency::ConcurrencyLimits;
 pub use rate_limiter::{RateLimiter, RateLimiters};
 pub use select::apply_select;

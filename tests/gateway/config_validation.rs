@@ -194,6 +194,17 @@ async fn a_null_price_or_limit_is_refused() {
                 json!({"overrides": {"get": {"cost_cents": null}}}),
             ),
         ),
+        (
+            CONNECTION,
+            with(
+                priced.clone(),
+                json!({"overrides": {"get": {"select": null}}}),
+            ),
+        ),
+        (
+            CONNECTION,
+            with(priced.clone(), json!({"rate_limit": null})),
+        ),
         (CONNECTION, with(priced, json!({"max_concurrency": null}))),
         (
             "PATCH workspaces/acme/connections/api",
@@ -205,6 +216,10 @@ async fn a_null_price_or_limit_is_refused() {
             json!({"workspace_db": {"enabled": true, "read_only": null}}),
         ),
         (AGENT, json!({"enabled": null})),
+        (AGENT, json!({"budget": null})),
+        (AGENT, json!({"files": null})),
+        (AGENT, json!({"always_ask": null})),
+        (AGENT, json!({"exclude_tools": null})),
     ] {
         let error = gateway.admin_error(400, request, body).await;
         assert!(error.contains("it is empty"));

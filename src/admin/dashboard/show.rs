@@ -125,16 +125,11 @@ pub fn badge(status: &str) -> Markup {
     html! { span.badge.(tone) { (status.replace('_', " ").to_lowercase()) } }
 }
 
-/// Zero-width, bidirectional and tag characters, which can hide or reorder text.
-fn is_invisible(character: char) -> bool {
-    matches!(character, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}')
-}
-
 /// Pretty-prints `value` with invisible characters escaped, so that a person sees what a program would read.
 pub fn json(value: &Value) -> Markup {
     let mut shown = String::new();
     for character in format!("{value:#}").chars() {
-        if is_invisible(character) {
+        if crate::json::is_invisible(character) {
             shown.extend(character.escape_unicode());
         } else {
             shown.push(character);

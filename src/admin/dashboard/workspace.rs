@@ -259,7 +259,7 @@ async fn settings(context: &PageContext<'_>) -> Result<Markup, ApiError> {
             (input("low_credits_cents", "Credits count as low below, in cents").hint("The default is 100."))
             @if is_operator {
                 (input("quotas.database_mb", "Database quota, in MB").with_default(default.database_mb)) (input("quotas.files_mb", "Files quota, in MB").with_default(default.files_mb))
-                .chips.wide { (form::list_checkbox("features", "prospector", "Prospector", !list(&workspace["features"]).is_empty())) }
+                .chips.wide { (form::list_checkbox("features", "prospector", "Prospector", list(&workspace["features"]).contains(&"prospector".into()))) }
             }
         }
         .actions { button.primary { "Save" } }

@@ -23,11 +23,11 @@ use crate::mcp::{Failure, FailureCode};
 use crate::store::ConfigTransaction;
 use crate::store::audit::Actor;
 use crate::store::resources::{self, Kind, Resource};
-use crate::tool::{Agent, Builtin, Family, Invocation, ToolTable, Toolset, paging};
+use crate::tool::{Agent, Builtin, Invocation, ToolTable, Toolset, ToolsetBuilder, paging};
 use crate::usage::report::{self, By, Filter};
 
-pub fn family(built_in: Arc<BuiltIn>) -> Arc<Toolset> {
-    Family::new("builder", built_in)
+pub fn toolset(built_in: Arc<BuiltIn>) -> Arc<Toolset> {
+    ToolsetBuilder::new("builder", built_in)
         .with::<ListAgents>()
         .with::<GetAgent>()
         .with::<SearchTools>()

@@ -15,7 +15,7 @@ from ..client import Address
 from ..gateway import Gateway, listening_port
 from ..postgres import Postgres
 from ..processes import Bench, Server, children, running
-from .audit import Told
+from .audit import Outcome
 from .callers import Callers
 from .relay import Relay
 from .vendor import Vendor
@@ -78,10 +78,10 @@ def frozen(pids: Iterable[int]) -> Iterator[None]:
 
 
 @dataclass
-class Trouble:
+class Injector:
     chance: Random
     # The toolgate whose embedded PostgreSQL the replicas use. It takes no call, and restarts that server.
-    keeper: Gateway
+    postgres_host: Gateway
     replicas: list[Replica]
     relay: Relay
     vendor: Vendor
@@ -97,15 +97,15 @@ class Trouble:
             "PostgreSQL freezes": self.freeze_postgres,
             "cut before a commit arrives": lambda: self.cut_commit(is_delivered=False),
             "cut after a commit arrives": lambda: self.cut_commit(is_delivered=True),
-            "upstream hangs": lambda: self.upset_vendor("hang"),
-            "upstream resets": lambda: self.upset_vendor("reset"),
+            "upstream hangs": lambda: self.break_vendor("hang"),
+            "upstream resets": lambda: self.break_vendor("reset"),
         }
 
-    async def a_while(self) -> None:
+    async def pause(self) -> None:
         await asyncio.sleep(self.chance.uniform(0.3, 2))
 
-    async def until_told(self, outcome: Told) -> None:
-        told, first = self.callers.told, len(self.callers.told)
+    async def until_outcome(self, outcome: Outcome) -> None:
+        told, first = self.callers.outcomes, len(self.callers.outcomes)
         await until(
             f"a call to be told {outcome.value}", lambda: any(told[at] is outcome for at in range(first, len(told)))
         )
@@ -114,7 +114,7 @@ class Trouble:
         replica = self.chance.choice(self.replicas)
         replica.kill()
         if is_torn:
-            # The start of a record that was being written, and so was never answered.
+            # The start of a record that was being written, and so was never acknowledged.
             with replica.newest_segment().open("r+b") as segment:
                 start = segment.read(200).partition(b"\n")[2][: self.chance.randrange(1, 70)]
                 segment.seek(end_of_records(replica.newest_segment()))
@@ -127,41 +127,41 @@ class Trouble:
         pid, room = replica.gateway.server.process.child.pid, self.chance.choice([0, 20_000])
         limit = room and end_of_records(replica.newest_segment()) + room
         before = resource.prlimit(pid, resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
-        await self.until_told(Told.REFUSED)
+        await self.until_outcome(Outcome.REFUSED)
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
-        await self.a_while()
+        await self.pause()
         resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
         await asyncio.sleep(1.2)
 
     def postgres(self) -> Postgres:
-        return Postgres.of(Path(self.keeper.env["TOOLGATE_DATA_DIR"]))
+        return Postgres.of(Path(self.postgres_host.env["TOOLGATE_DATA_DIR"]))
 
     def is_postgres_up(self) -> bool:
         with suppress(Failure):
-            return self.keeper.postgres.row("SELECT 1") == ["1"]
+            return self.postgres_host.postgres.row("SELECT 1") == ["1"]
         return False
 
     async def end_postgres(self, how: signal.Signals) -> None:
-        with frozen([self.keeper.server.process.child.pid]):
+        with frozen([self.postgres_host.server.process.child.pid]):
             os.kill(self.postgres().pid, how)
             await until("PostgreSQL to end", lambda: not self.is_postgres_up())
-            await self.until_told(Told.SUCCESS)
-            await self.a_while()
+            await self.until_outcome(Outcome.SUCCESS)
+            await self.pause()
         await until("PostgreSQL to start", self.is_postgres_up)
 
     async def freeze_postgres(self) -> None:
         with frozen([self.postgres().pid, *children(self.postgres().pid)]):
-            await self.until_told(Told.SUCCESS)
-            await self.a_while()
+            await self.until_outcome(Outcome.SUCCESS)
+            await self.pause()
 
     async def cut_commit(self, is_delivered: bool) -> None:
         self.relay.delivers_cut_commit = is_delivered
         await until("a commit", lambda: self.relay.delivers_cut_commit is None)
 
-    async def upset_vendor(self, how: str) -> None:
-        self.vendor.trouble = how
-        await self.until_told(Told.FAILURE)
-        self.vendor.trouble = ""
+    async def break_vendor(self, how: str) -> None:
+        self.vendor.fault = how
+        await self.until_outcome(Outcome.FAILURE)
+        self.vendor.fault = ""
 
 
 def end_of_records(segment: Path) -> int:
