@@ -40,13 +40,13 @@ fn gateway() -> Arc<InProcessGateway> {
 fn next_worker() -> TestWorker {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     let index = THREADS.fetch_add(1, Relaxed);
-    gateway().seat(index)
+    gateway().worker(index)
 }
 
 fn measure(bencher: Bencher, prepare: impl Fn() -> PreparedRequest + Sync) {
     thread_local!(static WORKER: TestWorker = next_worker());
     bencher.with_inputs(prepare).bench_refs(|request| {
-        let response = WORKER.with(|worker| worker.answer(request));
+        let response = WORKER.with(|worker| worker.handle(request));
         // Dropped here, so that freeing the response is measured too.
         drop(response);
     });

@@ -1,4 +1,4 @@
--- How the last telling call of each connection and MCP server ended.
+-- Each source's status, from the latest call that revealed it.
 CREATE TABLE source_health (
     source_id uuid PRIMARY KEY REFERENCES all_resources ON DELETE CASCADE,
     -- ok, down or not_connected

@@ -1,12 +1,13 @@
 //! Logs the requests that are turned away before a call, at a rate that no client can raise.
 
+use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use http::StatusCode;
 use uuid::Uuid;
 
 use crate::config::RateLimit;
-use crate::http::{ApiError, RequestId};
+use crate::http::RequestId;
 use crate::tool::RateLimiter;
 
 const LINES_PER_SECOND: u32 = 5;
@@ -28,22 +29,14 @@ impl Default for RejectionLog {
 }
 
 impl RejectionLog {
-    pub fn log(&self, request_id: RequestId, agent: Option<Uuid>, error: &ApiError) {
-        // Clients try a GET for an event stream as a matter of course.
-        if error.status == StatusCode::METHOD_NOT_ALLOWED {
-            return;
-        }
+    /// `reason` must not quote the request.
+    pub fn log(&self, request_id: RequestId, agent: Option<Uuid>, status: StatusCode, reason: &dyn Display) {
         if self.limiter.take().is_err() {
             self.skipped.fetch_add(1, Relaxed);
             return;
         }
         let skipped = self.skipped.swap(0, Relaxed);
         let agent = agent.map(tracing::field::display);
-        let reason = match error.status {
-            // Its own message quotes the body.
-            StatusCode::BAD_REQUEST => "the body is not valid".to_owned(),
-            _ => error.to_string(),
-        };
-        tracing::info!(%request_id, agent, status = error.status.as_u16(), reason, skipped, "rejected a request");
+        tracing::info!(%request_id, agent, status = status.as_u16(), %reason, skipped, "rejected a request");
     }
 }

@@ -49,7 +49,8 @@ impl ClientRequest {
 
     /// `depth` is that of the call that makes it.
     pub fn count_nested_call(&self, depth: u8) -> Result<(), Failure> {
-        if depth < MAX_DEPTH && self.nested_calls.fetch_add(1, Relaxed) < MAX_NESTED_CALLS {
+        let earlier_calls = self.nested_calls.fetch_add(1, Relaxed);
+        if depth < MAX_DEPTH && earlier_calls < MAX_NESTED_CALLS {
             return Ok(());
         }
         let message = format!(

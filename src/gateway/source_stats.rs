@@ -10,10 +10,11 @@ use crate::config::WorkspaceId;
 
 /// Each source is a dozen series for a scraper to keep, so the calls of any further ones are counted together.
 const MAX_SOURCES: usize = 500;
+const MAX_PER_WORKSPACE: usize = 100;
 /// Fewer buckets than the gateway's own histogram has, for the same reason. One more holds the rest.
 pub const SOURCE_LATENCY_BOUNDS_MS: [u64; 8] = [10, 50, 100, 250, 500, 1_000, 5_000, 30_000];
 
-/// A workspace, and a source's slug or a built-in tool's family. `None` stands for all those past the limit.
+/// A workspace, and a source's slug. `None` stands for all those past the limit.
 pub type SourceKey = Option<(WorkspaceId, Box<str>)>;
 
 #[derive(Default, Clone)]
@@ -65,7 +66,8 @@ impl SourceStats {
         {
             return counts.count(is_error, latency);
         }
-        if table.sources == MAX_SOURCES {
+        let own_sources = table.workspaces.get(&workspace).map_or(0, HashMap::len);
+        if table.sources == MAX_SOURCES || own_sources == MAX_PER_WORKSPACE {
             return table.others.count(is_error, latency);
         }
         table.sources += 1;
@@ -76,6 +78,16 @@ impl SourceStats {
             .entry(source.into())
             .or_default()
             .count(is_error, latency);
+    }
+
+    /// Frees the series of the sources that have been deleted.
+    pub fn retain(&self, exists: impl Fn(WorkspaceId, &str) -> bool) {
+        let mut table = self.0.lock();
+        table.workspaces.retain(|workspace, sources| {
+            sources.retain(|source, _| exists(*workspace, source));
+            !sources.is_empty()
+        });
+        table.sources = table.workspaces.values().map(HashMap::len).sum();
     }
 
     pub fn add_to(&self, totals: &mut BTreeMap<SourceKey, SourceCounts>) {
@@ -99,22 +111,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sources_past_the_limit_are_counted_together() {
+    fn sources_past_a_limit_are_counted_together_until_others_are_deleted() {
         let stats = SourceStats::default();
-        for number in (0..MAX_SOURCES + 3).chain([0]) {
-            stats.count(
-                WorkspaceId(uuid::Uuid::nil()),
-                &number.to_string(),
-                false,
-                Duration::ZERO,
-            );
-        }
-        let mut totals = BTreeMap::new();
-        stats.add_to(&mut totals);
-        assert_eq!(totals.len(), MAX_SOURCES + 1);
-        assert_eq!(
-            Vec::from_iter(totals.values().take(3).map(SourceCounts::calls)),
-            [3, 2, 1]
-        );
+        let call_101_sources = |workspace| {
+            for source in 0..=MAX_PER_WORKSPACE {
+                let workspace = WorkspaceId(uuid::Uuid::from_u128(workspace));
+                stats.count(workspace, &source.to_string(), false, Duration::ZERO);
+            }
+            let mut totals = BTreeMap::new();
+            stats.add_to(&mut totals);
+            (totals.len() - 1, totals[&None].calls())
+        };
+        let counts = [1, 2, 3, 4, 5, 6].map(call_101_sources);
+        assert_eq!(counts, [(100, 1), (200, 2), (300, 3), (400, 4), (500, 5), (500, 106)]);
+        stats.retain(|workspace, _| workspace.0.as_u128() > 2);
+        assert_eq!(call_101_sources(6), (400, 107));
     }
 }

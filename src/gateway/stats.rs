@@ -32,7 +32,7 @@ pub struct Stats {
     pub latency_micros: AtomicU64,
     pub calls_in_flight: AtomicU64,
     pub sources: SourceStats,
-    pub(super) rejections: RejectionLog,
+    pub rejections: RejectionLog,
 }
 
 impl Default for Stats {

@@ -80,7 +80,7 @@ impl InProcessGateway {
         }
     }
 
-    pub fn seat(&self, worker: usize) -> TestWorker {
+    pub fn worker(&self, worker: usize) -> TestWorker {
         TestWorker {
             context: Arc::clone(&self.workers[worker % WORKERS]),
             runtime: Builder::new_current_thread().enable_all().build().unwrap(),
@@ -131,7 +131,7 @@ impl Drop for InProcessGateway {
 }
 
 impl TestWorker {
-    pub fn answer(&self, prepared: &mut PreparedRequest) -> Response {
+    pub fn handle(&self, prepared: &mut PreparedRequest) -> Response {
         let PreparedRequest {
             head: request,
             body,
@@ -149,7 +149,7 @@ impl TestWorker {
     }
 
     pub fn read(&self, mut request: PreparedRequest) -> (StatusCode, String) {
-        let (head, mut body) = self.answer(&mut request).into_parts();
+        let (head, mut body) = self.handle(&mut request).into_parts();
         let body = body.copy_to_bytes(body.remaining());
         (head.status, String::from_utf8_lossy(&body).into())
     }

@@ -7,7 +7,6 @@
 pub mod bench;
 pub mod fuzz;
 pub mod in_process_gateway;
-pub use in_process_gateway as rig;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -241,7 +241,7 @@ impl Failure {
             .collect()
     }
 
-    pub fn answered_by(self, relayed: Relayed) -> Self {
+    pub fn relaying(self, relayed: Relayed) -> Self {
         Self {
             relayed: Some(Box::new(relayed)),
             ..self

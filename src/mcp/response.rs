@@ -13,7 +13,7 @@ use crate::json::{self, Json, ParseError};
 #[derive(Debug, Clone)]
 pub struct RpcError {
     pub status: StatusCode,
-    code: i32,
+    pub code: i32,
     message: Cow<'static, str>,
     data: Option<Box<Value>>,
 }

@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::router::Router;
 use super::watchdog::{TimeoutKind, TrackedIo};
+use crate::http::{REQUEST_ID, RequestId};
 
 /// For the first byte, or the whole TLS handshake. Browsers open connections ahead of need.
 const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -133,7 +134,8 @@ async fn close(
     if let Some((status, body)) = response {
         let headers = "connection: close\r\ncontent-type: application/json\r\ncontent-length";
         let len = body.len();
-        let text = format!("HTTP/1.1 {status}\r\n{headers}: {len}\r\n\r\n{body}");
+        let id = RequestId::random();
+        let text = format!("HTTP/1.1 {status}\r\n{REQUEST_ID}: {id}\r\n{headers}: {len}\r\n\r\n{body}");
         stream.write_all(text.as_bytes()).await?;
     }
     let _ = stream.shutdown().await;

@@ -85,9 +85,11 @@ impl Exporter {
 
     fn encode_sources(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let mut totals = BTreeMap::new();
-        self.workers
-            .iter()
-            .for_each(|stats| stats.sources.add_to(&mut totals));
+        let snapshot = self.snapshots.load();
+        for stats in &self.workers {
+            stats.sources.retain(|workspace, slug| snapshot.has_source(workspace, slug));
+            stats.sources.add_to(&mut totals);
+        }
         let series = totals.into_iter().map(|(key, counts)| {
             let (workspace, source) = key
                 .map(|(workspace, source)| (workspace.0.to_string(), source.into_string()))

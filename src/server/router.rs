@@ -144,7 +144,15 @@ impl Router {
                 let result = self.status(route, &request.method);
                 result.unwrap_or_else(ApiError::into_response)
             }
-            Target::ControlPlane(_) => return self.control.spawn(request, body, id).await,
+            Target::ControlPlane(_) => {
+                let response = self.control.spawn(request, body, id).await;
+                let status = response.status();
+                if status == StatusCode::UNAUTHORIZED {
+                    let reason = "it has no valid admin token or workspace key";
+                    self.worker.stats.rejections.log(id, None, status, &reason);
+                }
+                return response;
+            }
             Target::NotFound => ApiError::not_found("there is no such route").into_response(),
         };
         drain_body(&mut body, request.version, &mut response).await;

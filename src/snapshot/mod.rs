@@ -42,6 +42,13 @@ impl Snapshot {
             .get(&id)
             .or_else(|| self.builders.get(&WorkspaceId(id.0)))
     }
+
+    /// Whether the workspace has a source of that slug, with at least one tool.
+    pub fn has_source(&self, workspace: WorkspaceId, slug: &str) -> bool {
+        let sources = self.sources.get(&workspace).into_iter().flat_map(|sources| sources.iter());
+        let mut first_tools = sources.filter_map(|source| source.listing().next());
+        first_tools.any(|(tool, _)| *tool.provider == *slug)
+    }
 }
 
 pub struct Site {

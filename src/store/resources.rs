@@ -7,7 +7,8 @@ use uuid::Uuid;
 use super::{Cipher, StoreError};
 use crate::config::{Digest, Secrets, SourceKind, WorkspaceId};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, sqlx::Type)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, sqlx::Type)]
+#[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Kind {
     DataApi,

@@ -38,7 +38,7 @@ impl Filter {
 pub struct LoggedCall {
     pub id: Uuid,
     workspace_id: Uuid,
-    /// The slug of the tool's source, or the name of its built-in family.
+    /// The slug of the tool's source, or the name of its built-in provider.
     pub provider_id: String,
     #[sqlx(try_from = "i64")]
     pub cost_cents: Money,

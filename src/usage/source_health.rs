@@ -42,16 +42,19 @@ impl Status {
         if row.upstream_status.starts_with('5') || unreachable.into_iter().any(failed_with) {
             return Some(Self::Down);
         }
-        // An upstream that refuses one request, as with 404, is up and accepts the credential.
-        (!row.upstream_status.is_empty()).then_some(Self::Ok)
+        // An upstream that refuses one request, as with 404, is up and accepts the credential. A 403 can be about
+        // either the request or the credential.
+        (!matches!(row.upstream_status, "" | "403")).then_some(Self::Ok)
     }
 }
 
-/// The kind of source that the row's tool belongs to, if that is one of a workspace's own.
+/// The kind of source that the row's tool belongs to. `None` for a built-in tool.
 fn source_kind(row: &Row<'_>) -> Option<Kind> {
     let is_builder = row.agent.0 == row.workspace.0;
     if row.tool.starts_with("connection_") {
         Some(Kind::Connection)
+    } else if row.tool.starts_with("data_") {
+        Some(Kind::DataApi)
     } else if is_builder || is_reserved(row.tool) {
         None
     } else {
@@ -61,8 +64,9 @@ fn source_kind(row: &Row<'_>) -> Option<Kind> {
 
 #[derive(Serialize)]
 struct Observation {
-    workspace_id: WorkspaceId,
-    is_connection: bool,
+    /// `None` for a data API.
+    workspace_id: Option<WorkspaceId>,
+    kind: Kind,
     slug: String,
     status: Status,
     error: Option<String>,
@@ -79,14 +83,12 @@ impl Observations {
             if let Some(kind) = source_kind(row)
                 && let Some(status) = Status::of(row)
             {
-                latest.insert(
-                    (row.workspace, kind == Kind::Connection, row.provider),
-                    (status, row),
-                );
+                let owner = (kind != Kind::DataApi).then_some(row.workspace);
+                latest.insert((owner, kind, row.provider), (status, row));
             }
         }
         let mut observations = Vec::new();
-        for ((workspace_id, is_connection, slug), (status, row)) in latest {
+        for ((workspace_id, kind, slug), (status, row)) in latest {
             let error = match status {
                 Status::Ok => None,
                 Status::Down | Status::NotConnected => {
@@ -95,7 +97,7 @@ impl Observations {
             };
             observations.push(Observation {
                 workspace_id,
-                is_connection,
+                kind,
                 slug: slug.to_owned(),
                 status,
                 error,
@@ -114,9 +116,9 @@ impl Observations {
         let upsert = sqlx::query_as(
             "INSERT INTO source_health AS old (source_id, status, error, checked_at)
             SELECT source.id, status, error, checked_at FROM json_to_recordset($1::json)
-                AS seen(workspace_id uuid, is_connection boolean, slug text, status text, error text, checked_at timestamptz)
-            JOIN resources source ON source.workspace_id = seen.workspace_id AND source.slug = seen.slug
-                AND source.kind = CASE WHEN is_connection THEN $2 ELSE $3 END
+                AS seen(workspace_id uuid, kind text, slug text, status text, error text, checked_at timestamptz)
+            JOIN resources source ON source.kind = seen.kind AND source.slug = seen.slug
+                AND (source.workspace_id = seen.workspace_id OR (source.workspace_id IS NULL AND seen.workspace_id IS NULL))
             ORDER BY source.id
             ON CONFLICT (source_id) DO UPDATE SET status = excluded.status, error = excluded.error, checked_at = excluded.checked_at,
                 is_announced = old.is_announced AND excluded.status <> 'ok'
@@ -124,10 +126,7 @@ impl Observations {
                 WHERE old.checked_at <= excluded.checked_at
             RETURNING source_id, status = 'not_connected' AND NOT is_announced",
         );
-        let upsert = upsert
-            .bind(json!(self.0).to_string())
-            .bind(Kind::Connection)
-            .bind(Kind::McpServer);
+        let upsert = upsert.bind(json!(self.0).to_string());
         let stored: Vec<(Uuid, bool)> = upsert.fetch_all(&mut *db).await?;
         let mut unannounced = Vec::new();
         for (id, is_unannounced) in stored {
@@ -146,13 +145,13 @@ impl Observations {
             WHERE id = source_id AND id = ANY($1) AND (announced_at IS NULL OR announced_at < now() - interval '1 hour')
             RETURNING workspace_id, kind, slug, coalesce(error, '')",
         );
-        let due: Vec<(Uuid, Kind, String, String)> =
+        let due: Vec<(Option<Uuid>, Kind, String, String)> =
             claim.bind(unannounced).fetch_all(&mut *db).await?;
         for (workspace, kind, slug, error) in due {
-            let kind = if kind == Kind::Connection {
-                "connection"
-            } else {
-                "mcp_server"
+            // Webhooks belong to workspaces, and a data API's credential is the operator's.
+            let Some(workspace) = workspace else {
+                tracing::error!(source = slug, error, "a data API has no credential that its upstream accepts");
+                continue;
             };
             let event = OutboxEvent {
                 workspace,

@@ -21,7 +21,7 @@ fn count_allocations(
     let mut requests: Vec<_> = (0..REQUESTS).map(|_| prepare()).collect();
     let allocations = allocation_counter::measure(|| {
         for request in &mut requests {
-            drop(worker.answer(request));
+            drop(worker.handle(request));
         }
     });
     allocations.count_total
@@ -34,7 +34,7 @@ fn a_304_allocates_nothing_and_a_list_no_more_for_more_tools() {
     drop(runtime);
     let folder = tempfile::tempdir().unwrap();
     let gateway = InProcessGateway::start(folder.path(), Some(database.url));
-    let worker = gateway.seat(0);
+    let worker = gateway.worker(0);
 
     assert_eq!(count_allocations(&worker, gateway.poll(true), 304, ""), 0);
     let polls = count_allocations(&worker, gateway.poll(false), 200, "getItem0");

@@ -124,10 +124,13 @@ fn imports_between_siblings(mod_file: &Path) -> BTreeMap<String, BTreeSet<String
         .filter(|file| file != mod_file && is_rust_file(file))
         .collect();
     let owners = owners_of_names(mod_file, &siblings);
+    let (_, folder) = mod_file.to_str().unwrap().rsplit_once("/src/").unwrap();
+    let own_path = format!("crate::{}", folder.trim_end_matches("mod.rs").replace('/', "::"));
     let mut imports = BTreeMap::new();
     for file in &siblings {
         let module = module_name(file);
         let source = std::fs::read_to_string(file).unwrap();
+        let source = source.replace(&own_path, "super::");
         let used = names_from_parent(&source)
             .into_iter()
             .filter_map(|name| owners.get(name))

@@ -190,7 +190,7 @@ pub async fn detail_page(
     let oauth = &source["oauth"];
     let health = &source["health"];
     let body = html! {
-        #standing.stack data-live {
+        #status.stack data-live {
             @if oauth.is_object() {
                 @let state = if oauth["connected"] == true { "connected" } else { "not_connected" };
                 .card.row id=(state) {

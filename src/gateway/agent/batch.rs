@@ -12,7 +12,7 @@ use crate::mcp::{self, Message, RpcError};
 pub async fn handle_batch(sender: &Sender, batch: Json<'_>, headers: &HeaderMap) -> Reply {
     let messages = match mcp::batch(batch, headers) {
         Ok(messages) => messages,
-        Err(error) => return Reply::error(&error, None),
+        Err(error) => return sender.reject_invalid(&error, None),
     };
     let mut handlers = Vec::new();
     for (index, message) in messages.into_iter().enumerate() {
@@ -44,7 +44,10 @@ async fn handle_member(
         let result = handle_message(sender, message, headers).await;
         return result.unwrap_or_else(|_| Reply::accepted());
     };
-    let refuse = |error: ApiError| Reply::error(&RpcError::refused(error.to_string()), Some(id));
+    let refuse = |error: ApiError| {
+        sender.log_rejection(error.status, &error);
+        Reply::error(&RpcError::refused(error.to_string()), Some(id))
+    };
     // The HTTP request has taken the first message's token.
     if index > 0
         && let Err(wait) = sender.agent.rate_limiter.take()

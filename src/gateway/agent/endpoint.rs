@@ -40,16 +40,15 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn authenticate(
-        self,
-        snapshot: &Snapshot,
-        key: Option<Digest>,
-    ) -> Result<Arc<Agent>, ApiError> {
-        let agent = match self {
-            Self::Agent(id) | Self::ComputeUsage(id) => id.and_then(|id| snapshot.agents.get(&id)),
-            Self::Builder(id) => id.and_then(|id| snapshot.builders.get(&id)),
-        };
-        if let Some(agent) = agent
+    pub(super) fn agent(self, snapshot: &Snapshot) -> Option<&Arc<Agent>> {
+        match self {
+            Self::Agent(id) | Self::ComputeUsage(id) => snapshot.agents.get(&id?),
+            Self::Builder(id) => snapshot.builders.get(&id?),
+        }
+    }
+
+    pub(super) fn authenticate(self, snapshot: &Snapshot, key: Option<Digest>) -> Result<Arc<Agent>, ApiError> {
+        if let Some(agent) = self.agent(snapshot)
             && key.is_some_and(|key| agent.keys.contains(&key))
         {
             return Ok(Arc::clone(agent));

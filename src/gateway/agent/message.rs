@@ -1,5 +1,6 @@
 //! Handles one JSON-RPC message to an agent's endpoint.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
@@ -28,6 +29,19 @@ pub struct Sender {
     /// The state of the request's one call, if hanging up cancels that.
     pub cancellable: Option<Arc<CallState>>,
     pub events: Option<mpsc::Sender<Vec<u8>>>,
+}
+
+impl Sender {
+    pub fn log_rejection(&self, status: StatusCode, reason: &dyn Display) {
+        let rejections = &self.worker.stats.rejections;
+        rejections.log(self.request_id, Some(self.agent.id.0), status, reason);
+    }
+
+    pub fn reject_invalid(&self, error: &RpcError, id: Option<Json<'_>>) -> Reply {
+        let reason = format_args!("it is not a valid MCP message (error {})", error.code);
+        self.log_rejection(error.status, &reason);
+        Reply::error(error, id)
+    }
 }
 
 pub struct Reply {
@@ -85,7 +99,7 @@ pub async fn handle_message(
 ) -> Result<Reply, ApiError> {
     let (id, request) = match message {
         Message::Request { id, request } => (id, request),
-        Message::Invalid { id, error } => return Ok(Reply::error(&error, id)),
+        Message::Invalid { id, error } => return Ok(sender.reject_invalid(&error, id)),
         Message::Notification => return Ok(Reply::accepted()),
         Message::Cancellation(id) => {
             Box::pin(sender.request_id.scope(cancel(sender, id))).await?;
@@ -139,7 +153,8 @@ async fn call_tool(
     let is_modern = request.generation == ProtocolGeneration::Modern;
     if is_modern && let Some(tool) = agent.table.tools.get(request.name) {
         for header_param in &tool.header_params {
-            header_param.check(request.arguments, headers)?;
+            let checked = header_param.check(request.arguments, headers);
+            checked.inspect_err(|error| sender.log_rejection(error.status, &"a header differs from its argument"))?;
         }
     }
     let forwarded = search::forwarded(request, &agent.table);

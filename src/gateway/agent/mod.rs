@@ -4,6 +4,7 @@ mod batch;
 mod endpoint;
 mod message;
 
+use std::fmt::Display;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
@@ -15,7 +16,7 @@ use tokio::sync::mpsc;
 
 use batch::handle_batch;
 pub use endpoint::Endpoint;
-use message::{Reply, Sender, handle_message, response_end};
+use message::{Sender, handle_message, response_end};
 
 use super::WorkerContext;
 use super::detach::Detachable;
@@ -46,23 +47,18 @@ pub async fn handle(
     request: &mut Parts,
     body: impl RequestBody,
 ) -> Response {
-    let reject = |error: ApiError| {
-        worker.stats.rejections.log(id, endpoint.id(), &error);
-        error.into_response()
-    };
     // A page that DNS rebinding has pointed here has an Origin equal to its Host, so only an allow list is safe.
     let origin = request.headers.remove(ORIGIN);
     let is_allowed = |origin: &HeaderValue| worker.origins.iter().any(|allowed| origin == allowed);
     if !origin.as_ref().is_none_or(is_allowed) {
-        return reject(ApiError::forbidden(
-            "this Origin is not allowed; the operator can allow it with --allow-origin",
-        ));
+        let message = "this Origin is not allowed; the operator can allow it with --allow-origin";
+        return reject(worker, endpoint, id, request, ApiError::forbidden(message));
     }
     let mut response = if origin.is_some() && request.method == Method::OPTIONS {
         preflight()
     } else {
         let result = post(worker, endpoint, id, request, body).await;
-        result.unwrap_or_else(reject)
+        result.unwrap_or_else(|error| reject(worker, endpoint, id, request, error))
     };
     if let Some(origin) = origin {
         let headers = response.headers_mut();
@@ -73,6 +69,23 @@ pub async fn handle(
         );
     }
     response
+}
+
+/// Logs the error, and returns its response.
+fn reject(worker: &WorkerContext, endpoint: Endpoint, id: RequestId, request: &Parts, error: ApiError) -> Response {
+    let log = |reason: &dyn Display| worker.stats.rejections.log(id, endpoint.id(), error.status, reason);
+    match error.status {
+        // Clients try a GET for an event stream as a matter of course.
+        StatusCode::METHOD_NOT_ALLOWED => {}
+        // Its message quotes the body.
+        StatusCode::BAD_REQUEST => log(&"the body is not valid"),
+        // The response is the same for all causes, so that it reveals no agent.
+        StatusCode::UNAUTHORIZED if endpoint.agent(&worker.snapshots.load()).is_none() => log(&"there is no such agent"),
+        StatusCode::UNAUTHORIZED if bearer(&request.headers).is_none() => log(&"it has no key"),
+        StatusCode::UNAUTHORIZED => log(&"its key is wrong or revoked"),
+        _ => log(&error),
+    }
+    error.into_response()
 }
 
 fn preflight() -> Response {
@@ -158,7 +171,7 @@ async fn handle_body(
 ) -> Result<Response, ApiError> {
     let mut scratch = Vec::new();
     let reply = match Tape::parse(&body, &mut scratch) {
-        Err(error) => Reply::error(&RpcError::unparseable(&error), None),
+        Err(error) => sender.reject_invalid(&RpcError::unparseable(&error), None),
         Ok(tape) if tape.root().is_array() => {
             sender.events = None;
             Box::pin(handle_batch(&sender, tape.root(), &headers)).await

@@ -13,6 +13,8 @@ pub struct InFlight<'a> {
     stats: &'a Stats,
 }
 
+/// The caller has already taken a token of the agent's rate limit. That counts lists and pings too, and a nested call
+/// waits for its token where a client is refused.
 pub fn admit(worker: &WorkerContext, workspace: WorkspaceId) -> Result<InFlight<'_>, CallError> {
     worker.recorder.admit().map_err(CallError::Rejected)?;
     let Some(permit) = worker.calls.try_acquire(workspace) else {

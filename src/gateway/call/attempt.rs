@@ -170,6 +170,11 @@ impl<'a> Attempt<'a> {
         };
         let run = tool.handler.run(invocation);
         let outcome = invocation.request_id.set_current(run).await;
+        if let Err(failure) = &outcome
+            && failure.delivery != Delivery::NotSent
+        {
+            state.sent.set(true);
+        }
         if let Some(approval) = approval {
             approval.settle().await;
         }

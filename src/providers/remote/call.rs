@@ -103,7 +103,7 @@ impl RemoteTool {
         };
         Err(Failure::new(code, message)
             .loggable()
-            .answered_by(Relayed::Result(result)))
+            .relaying(Relayed::Result(result)))
     }
 }
 
@@ -173,7 +173,7 @@ fn to_failure(call: Call<'_>, error: RequestError) -> Failure {
     let relayed = error_to_relay(call, &error);
     let failure = Failure::from(error);
     match relayed {
-        Some(relayed) => failure.answered_by(relayed),
+        Some(relayed) => failure.relaying(relayed),
         None => failure,
     }
 }
