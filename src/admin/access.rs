@@ -91,9 +91,18 @@ impl Admin {
         if digest == self.token {
             return Ok(Some(Caller::Operator));
         }
-        Ok(keys::workspace_of(&self.store().pool, digest)
-            .await?
-            .map(|(key, id, slug)| Caller::Workspace { id, slug, key }))
+        let known_keys = &self.limits.known_keys;
+        let likely_owner = known_keys
+            .get(&digest)
+            .map_or(WorkspaceId::ANONYMOUS, |owner| *owner);
+        let _in_flight = self.limits.admit(likely_owner)?;
+        let _lookup = self.limits.key_lookup(likely_owner).await?;
+        let Some((key, id, slug)) = keys::workspace_of(&self.store().pool, digest).await? else {
+            known_keys.remove(&digest);
+            return Ok(None);
+        };
+        known_keys.insert(digest, WorkspaceId(id));
+        Ok(Some(Caller::Workspace { id, slug, key }))
     }
 
     /// Every route under a workspace starts here.

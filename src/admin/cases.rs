@@ -124,12 +124,23 @@ impl Admin {
         reason: Option<String>,
     ) -> Result<CaseView, ApiError> {
         let actor = caller.actor();
-        let mut edit = ConfigTransaction::begin(self.store(), actor).await?;
-        let case = case_store(workspace, CaseKind::Proposal)
-            .decide(edit.db(), actor, id, Status::Accepted, reason.as_deref())
-            .await?;
+        let proposals = case_store(workspace, CaseKind::Proposal);
+        let case = proposals.find(&self.store().pool, id).await?;
+        let case = case.ok_or_else(|| proposals.missing())?;
         let proposal: Proposal =
             serde_json::from_str(&json!(case.detail()).to_string()).map_err(ApiError::internal)?;
+        // Before the config lock is taken, because the workspace's database may be busy.
+        if proposal.after.memory_enabled && case.status == Status::Pending {
+            self.workspace_services
+                .memories
+                .install(proposals.workspace)
+                .await?;
+        }
+
+        let mut edit = ConfigTransaction::begin(self.store(), actor, proposals.workspace).await?;
+        let case = proposals
+            .decide(edit.db(), actor, id, Status::Accepted, reason.as_deref())
+            .await?;
         let row = resources::by_id(edit.db(), case.agent_id).await?;
         let row = row.filter(|row| {
             row.body::<config::Agent>()
@@ -140,12 +151,6 @@ impl Admin {
                 "the agent has changed since this was proposed; ask for a new proposal",
             )
         })?;
-        if proposal.after.memory_enabled {
-            self.workspace_services
-                .memories
-                .install(WorkspaceId(workspace.id))
-                .await?;
-        }
         edit.put(&[Resource {
             body: json!(proposal.after).to_string(),
             ..row

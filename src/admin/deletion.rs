@@ -52,7 +52,9 @@ impl Admin {
         request: Request<'_>,
     ) -> Result<Deletion, ApiError> {
         let is_purge = request.query.flag("purge")?;
-        let mut edit = ConfigTransaction::begin(self.store(), request.caller.actor()).await?;
+        let mut edit =
+            ConfigTransaction::begin(self.store(), request.caller.actor(), collection.owner())
+                .await?;
         let id = match collection.find(edit.db(), name).await? {
             Some(row) => {
                 if row.kind == Kind::DataApi
@@ -96,7 +98,8 @@ impl Admin {
         collection: Collection,
         name: &str,
     ) -> Result<ResourceView, ApiError> {
-        let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
+        let mut edit =
+            ConfigTransaction::begin(self.store(), caller.actor(), collection.owner()).await?;
         let unknown = || {
             ApiError::not_found(format!(
                 "there is no deleted `{}` to restore",

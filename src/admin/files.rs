@@ -18,7 +18,7 @@ use super::{Admin, Query, Request};
 use crate::config::{WorkspaceId, WorkspaceSettings};
 use crate::http::{ApiError, Page};
 use crate::store::resources::Resource;
-use crate::workspace::files::{File, FileError, LinkedFile, NewFile, Overwrite};
+use crate::workspace::files::{File, FileError, LinkedFile, NewFile, Overwrite, UPLOAD_BUFFER_LEN};
 
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 
@@ -120,7 +120,18 @@ impl Admin {
             overwrite: Overwrite::Any,
         };
         let files = &self.workspace_services.files;
-        let file = files.put(new, chunks(body)).await?;
+        let buffer_permit = self.limits.buffer_permit(request.caller.workspace());
+        let mut len = 0;
+        let counted_chunks = chunks(body).map(|chunk| {
+            len += chunk.as_ref().map_or(0, Bytes::len);
+            match &buffer_permit {
+                Some(permit) if !permit.allows(len.min(UPLOAD_BUFFER_LEN)) => {
+                    Err(FileError::NoRoom)
+                }
+                _ => chunk,
+            }
+        });
+        let file = files.put(new, counted_chunks).await?;
         Ok(files.with_link(file))
     }
 

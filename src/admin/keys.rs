@@ -8,7 +8,7 @@ use super::access::missing;
 use super::deletion::Deletion;
 use super::route::FromFields;
 use super::{Admin, Caller, Query};
-use crate::config::{Fields, KeyScope};
+use crate::config::{Digest, Fields, KeyScope, WorkspaceId};
 use crate::http::{ApiError, Page};
 use crate::store::ConfigTransaction;
 use crate::store::keys::{self, KeyInfo, NewKey};
@@ -58,7 +58,9 @@ impl Admin {
         request: KeyRequest,
     ) -> Result<CreatedKey, ApiError> {
         let scope = request.scope;
-        let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
+        let mut edit =
+            ConfigTransaction::begin(self.store(), caller.actor(), WorkspaceId(workspace.id))
+                .await?;
         let mut agent = None;
         if let Some(name) = request.agent {
             let agents = Collection::of(workspace.id, Kind::Agent);
@@ -81,6 +83,11 @@ impl Admin {
             mcp_url = Some(self.builder_url(workspace.id));
         }
         self.wait_published(edit.commit().await?).await?;
+        if scope == KeyScope::Workspace {
+            self.limits
+                .known_keys
+                .insert(Digest::of(&key.key), WorkspaceId(workspace.id));
+        }
         Ok(CreatedKey {
             id: key.id,
             scope,
@@ -114,11 +121,14 @@ impl Admin {
     ) -> Result<Deletion, ApiError> {
         let unknown = || ApiError::not_found("this workspace has no key with that id");
         let id: Uuid = id.parse().map_err(|_| unknown())?;
-        let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
+        let mut edit =
+            ConfigTransaction::begin(self.store(), caller.actor(), WorkspaceId(workspace.id))
+                .await?;
         if !keys::revoke(&mut edit, workspace.id, id).await? {
             return Err(unknown());
         }
-        self.wait_published(edit.commit().await?).await?;
+        let revision = edit.commit().await?;
+        self.snapshots.wait_for_restrictions(revision).await?;
         Ok(Deletion::of(id))
     }
 }

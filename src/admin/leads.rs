@@ -1,18 +1,23 @@
 //! A list's leads: reading, importing, exporting and deleting them.
 
+use futures_util::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
-use sqlx::{Postgres, Transaction};
+use sqlx::{PgPool, Postgres, Transaction};
 
+use super::export::Pages;
 use super::openapi::CsvFile;
-use super::{Admin, Query, Request};
+use super::{Admin, Caller, Query, Request};
 use crate::config::LeadList;
-use crate::http::{ApiError, Page, csv_response};
+use crate::http::{ApiError, Page, csv_lines};
 use crate::store::BEGIN_WRITE;
 use crate::store::audit::{self, AuditEvent};
 use crate::store::resources::Resource;
 use crate::workspace::leads::{Filter, Lead, Leads, MergeCounts, MergeError, Update, sheet};
+
+/// A lead can take 128 KB.
+const EXPORT_PAGE_SIZE: i64 = 250;
 
 #[derive(Serialize, JsonSchema)]
 pub struct DeletedLead {
@@ -45,6 +50,30 @@ async fn commit(
     transaction.commit().await
 }
 
+struct LeadPages {
+    leads: Leads,
+    columns: sheet::Columns,
+    query: Query,
+    after: Option<String>,
+}
+
+impl Pages for LeadPages {
+    fn next<'a>(&'a mut self, pool: &'a PgPool) -> BoxFuture<'a, Result<Vec<u8>, ApiError>> {
+        Box::pin(async move {
+            let db = &mut *pool.acquire().await?;
+            let after = self.after.as_deref();
+            let page = self
+                .leads
+                .page(db, &filter(&self.query), after, Some(EXPORT_PAGE_SIZE))
+                .await?;
+            if let Some(last) = page.last() {
+                self.after = Some(last.key.clone());
+            }
+            csv_lines(page.iter().map(|lead| self.columns.row(lead)))
+        })
+    }
+}
+
 impl Admin {
     pub(super) async fn leads(
         &self,
@@ -63,15 +92,23 @@ impl Admin {
 
     pub(super) async fn export_leads(
         &self,
+        caller: &Caller,
         list: &Resource,
         query: &Query,
     ) -> Result<CsvFile, ApiError> {
-        let config: LeadList = list.body()?;
-        let db = &mut *self.store().read_only().await?;
-        let names = Leads(list.id).field_names(db).await?;
-        let leads = Leads(list.id).page(db, &filter(query), None, None).await?;
-        tokio::task::block_in_place(|| csv_response(sheet::rows_of(&config, &names, &leads)))
-            .map(CsvFile)
+        let leads = Leads(list.id);
+        let names = leads
+            .field_names(&mut *self.store().pool.acquire().await?)
+            .await?;
+        let columns = sheet::Columns::new(&list.body()?, &names);
+        let header = csv_lines([columns.header()])?;
+        let pages = LeadPages {
+            leads,
+            columns,
+            query: query.clone(),
+            after: None,
+        };
+        self.export_csv(caller, header, pages).await
     }
 
     pub(super) async fn import_leads(
@@ -87,8 +124,7 @@ impl Admin {
         let not_imported =
             |cause: String| ApiError::invalid(format!("nothing was imported: {cause}"));
         let text = request.body.as_str().unwrap_or_default();
-        let updates = tokio::task::block_in_place(|| sheet::read(&config, &names, text))
-            .map_err(not_imported)?;
+        let updates = sheet::read(&config, &names, text).map_err(not_imported)?;
         let mut transaction = self.store().pool.begin_with(BEGIN_WRITE).await?;
         let merged = match Leads(list.id).merge(&mut transaction, &updates).await {
             Ok(merged) => merged,

@@ -2,15 +2,18 @@
 
 mod access;
 pub mod apply;
+mod body;
 mod cases;
 mod credits;
 mod dashboard;
 mod data_counts;
 mod deletion;
+mod export;
 mod files;
 mod history;
 mod keys;
 mod leads;
+mod limits;
 mod oauth;
 mod openapi;
 mod query;
@@ -25,13 +28,15 @@ mod view;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::header::CACHE_CONTROL;
-use http::{HeaderValue, StatusCode};
+use http::{HeaderValue, Method, StatusCode};
 use hyper::body::Incoming;
 use serde_json::Value;
 
 pub use access::Caller;
 pub use dashboard::LoginState;
+pub use limits::Limits;
 pub use openapi::document as openapi;
 pub use query::Query;
 use route::{Reply, Request, no_route};
@@ -39,19 +44,13 @@ use route::{Reply, Request, no_route};
 pub use routes::all_routes;
 
 use crate::config::Digest;
-use crate::http::{
-    ApiError, BufferPermit, FairLimiter, Response, json_response, parse_body, read_request,
-};
-use crate::json::decode_text;
+use crate::http::{ApiError, JSON, NO_ROOM, Response, read_request, typed_response};
 use crate::snapshot::{Registries, SnapshotHandle};
-use crate::store::Store;
+use crate::store::{Revision, Store};
 use crate::tool::ToolInvoker;
 use crate::upstream::{Client, Egress};
 use crate::usage::WriterHandle;
 use crate::workspace::WorkspaceServices;
-
-/// Room for the largest spec as JSON text, or for a hundred thousand sites.
-const MAX_BODY_LEN: usize = 256 << 20;
 
 pub struct Admin {
     pub registries: Arc<Registries>,
@@ -62,7 +61,7 @@ pub struct Admin {
     pub writer: WriterHandle,
     pub workspace_services: Arc<WorkspaceServices>,
     pub invoker: Box<dyn ToolInvoker>,
-    pub buffers: &'static FairLimiter,
+    pub limits: Arc<Limits>,
     pub login_state: LoginState,
     pub token: Digest,
     /// Without a slash at its end.
@@ -70,17 +69,8 @@ pub struct Admin {
 }
 
 /// Whether a request's body is a file, which is streamed and may take long.
-pub fn takes_file(method: &http::Method, path: &str) -> bool {
-    method == http::Method::PUT && path.split('/').nth(5) == Some("files")
-}
-
-/// A CSV file becomes one string.
-fn decode_body(path: &str, bytes: &[u8]) -> Result<Value, ApiError> {
-    if !path.ends_with("/leads.csv") {
-        return parse_body(bytes);
-    }
-    let text = decode_text(bytes).map_err(|error| ApiError::invalid(error.to_string()))?;
-    Ok(text.into())
+pub fn takes_file(method: &Method, path: &str) -> bool {
+    method == Method::PUT && path.split('/').nth(5) == Some("files")
 }
 
 impl Admin {
@@ -105,7 +95,9 @@ impl Admin {
             .path()
             .strip_prefix(prefix)
             .ok_or_else(no_route)?;
-        let buffer = BufferPermit::new(self.buffers, caller.workspace());
+        let _in_flight = self.limits.admit(caller.workspace())?;
+        let buffer_permit = self.limits.buffer_permit(caller.workspace());
+        let mut _write_permit = None;
         let mut admin_request = Request {
             caller,
             method: &request.method,
@@ -117,11 +109,19 @@ impl Admin {
         if takes_file(&request.method, request.uri.path()) {
             admin_request.stream = Some((request.headers, body));
         } else {
-            let bytes = read_request(body, MAX_BODY_LEN, Some(&buffer)).await?;
-            admin_request.body = tokio::task::block_in_place(move || decode_body(path, &bytes))?;
+            let bytes = read_request(body, body::max_len(caller), buffer_permit.as_ref()).await?;
+            // A trial call has the limits of its agent's calls, and may wait for a person.
+            let is_trial_call = request.method == Method::POST && path.ends_with("/call");
+            if request.method != Method::GET && !is_trial_call {
+                _write_permit = self.limits.write(caller.workspace(), bytes.len()).await?;
+            }
+            admin_request.body = body::decode(path, &bytes, buffer_permit.as_ref())?;
         }
         let mut response = match self.handle(admin_request).await? {
-            Reply::Json(value) => json_response(StatusCode::OK, &value),
+            Reply::Json(value) => {
+                let json = self.count_response(caller, &request.method, value.to_string())?;
+                typed_response(StatusCode::OK, JSON, json)
+            }
             Reply::Other(response) => response,
         };
         response
@@ -130,11 +130,27 @@ impl Admin {
         Ok(response)
     }
 
+    /// Counts a response against its caller's buffers until it is sent. Only that of a read can be refused.
+    fn count_response(
+        &self,
+        caller: &Caller,
+        method: &Method,
+        body: String,
+    ) -> Result<Bytes, ApiError> {
+        let Some(permit) = self.limits.buffer_permit(caller.workspace()) else {
+            return Ok(body.into());
+        };
+        if method == Method::GET && !permit.allows(body.len()) {
+            return Err(ApiError::unavailable(NO_ROOM));
+        }
+        Ok(permit.until_sent(body.into_bytes()))
+    }
+
     /// A request from inside this process. `target` is a path under `/admin/v1/`, with its query.
     pub async fn call_internal(
         &self,
         caller: &Caller,
-        method: http::Method,
+        method: Method,
         target: &str,
         body: Value,
     ) -> Result<Value, ApiError> {
@@ -158,13 +174,8 @@ impl Admin {
     }
 
     /// A write returns only once this replica serves it.
-    async fn wait_published(&self, revision: i64) -> Result<(), ApiError> {
-        if self.snapshots.wait_for_revision(revision).await {
-            return Ok(());
-        }
-        Err(ApiError::unavailable(
-            "the change is saved, but this replica does not serve it yet",
-        ))
+    async fn wait_published(&self, revision: Revision) -> Result<(), ApiError> {
+        Ok(self.snapshots.wait_for_revision(revision).await?)
     }
 
     fn builder_url(&self, workspace: uuid::Uuid) -> String {

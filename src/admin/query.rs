@@ -11,7 +11,7 @@ use crate::json::{nearest, truncate};
 pub const DEFAULT_PAGE_SIZE: i64 = 100;
 pub const MAX_PAGE_SIZE: i64 = 1_000;
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Query(HashMap<String, String>);
 
 impl Query {

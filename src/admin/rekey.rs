@@ -5,6 +5,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Admin, Caller};
+use crate::config::WorkspaceId;
 use crate::http::ApiError;
 use crate::store::audit::AuditEvent;
 use crate::store::{ConfigTransaction, rekey};
@@ -19,7 +20,8 @@ impl Admin {
     pub(super) async fn rekey(&self, caller: &Caller) -> Result<Rekeyed, ApiError> {
         caller.must_be_operator("rotate the secret key")?;
         self.workspace_services.databases.renew_passwords().await?;
-        let mut edit = ConfigTransaction::begin(self.store(), caller.actor()).await?;
+        let mut edit =
+            ConfigTransaction::begin(self.store(), caller.actor(), WorkspaceId::OPERATOR).await?;
         let encrypted = rekey::reseal(edit.db(), &self.store().cipher).await?;
         let rekeyed = Rekeyed { encrypted };
         edit.note(AuditEvent {

@@ -79,8 +79,8 @@ impl Admin {
             document = nest("workspaces", nest(&workspace.slug, document));
             path = format!("workspaces.{}.{path}", workspace.slug);
         }
-        let (config, diagnostics) =
-            tokio::task::block_in_place(|| Reader::read::<Config>(&document, ""));
+        let (config, diagnostics) = Reader::read::<Config>(&document, "");
+        drop(document);
         let mut config = config.unwrap_or_default();
         if workspace.is_some() {
             for workspace in config.workspaces.values_mut() {

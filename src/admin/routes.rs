@@ -166,7 +166,7 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
         admin.delete_lead(&params.row(admin, ws).await?, request).await,
     "GET lead-lists/{name}/leads.csv?status&search" -> CsvFile:
         "Export leads" =>
-        admin.export_leads(&params.row(admin, ws).await?, request.query).await,
+        admin.export_leads(request.caller, &params.row(admin, ws).await?, request.query).await,
     "POST lead-lists/{name}/leads.csv?dry_run" (CsvFile) -> MergeCounts:
         "Import leads" =>
         admin.import_leads(&params.row(admin, ws).await?, request).await,
@@ -213,7 +213,7 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
         admin.usage_totals(ws, request.query).await,
     "GET usage.csv?status&session&agent&tool&since&until" -> CsvFile:
         "Export calls" =>
-        admin.export_usage(ws, request.query).await,
+        admin.export_usage(request.caller, ws, request.query).await,
     "GET sessions?agent&session&limit&cursor" -> Page<Session>:
         "List sessions" =>
         admin.sessions(ws, request.query).await,
@@ -275,6 +275,11 @@ fn data_apis(caller: &Caller) -> Result<Collection, ApiError> {
 
 impl Admin {
     pub(super) async fn handle(&self, request: Request<'_>) -> Result<Reply, ApiError> {
+        let mut _read_permit = None;
+        // An import of leads holds its connection as long as a read can.
+        if request.method == http::Method::GET || request.path.ends_with("/leads.csv") {
+            _read_permit = Some(self.limits.read(request.caller.workspace()).await?);
+        }
         let segments: Vec<_> = request.path.trim_end_matches('/').split('/').collect();
         match &segments[..] {
             ["workspaces", name, rest @ ..] if !matches!(rest, [] | ["restore"]) => {

@@ -1,15 +1,18 @@
 //! The usage log, its hourly rollups, sessions and model usage.
 
 use chrono::{DateTime, SecondsFormat, Utc};
+use futures_util::future::BoxFuture;
 use http::StatusCode;
 use schemars::JsonSchema;
 use serde::Serialize;
+use sqlx::PgPool;
 use uuid::Uuid;
 
+use super::export::Pages;
 use super::openapi::CsvFile;
-use super::{Admin, Query};
+use super::{Admin, Caller, Query};
 use crate::config::WorkspaceId;
-use crate::http::{ApiError, List, Page, csv_response};
+use crate::http::{ApiError, List, Page, csv_lines};
 use crate::mcp::FailureCode;
 use crate::store::resources::{Collection, Kind, Resource};
 use crate::usage::LATENCY_BOUNDS_MS;
@@ -17,7 +20,8 @@ use crate::usage::model_usage::{self, StoredModelUsage};
 use crate::usage::report::{self, By, Filter, HourlyUsage, LoggedCall, Totals};
 use crate::usage::sessions::{self, Session};
 
-const MAX_EXPORTED: i64 = 100_000;
+const EXPORT_PAGE_SIZE: i64 = 1_000;
+const MAX_TOTALS: i64 = 100_000;
 const CSV_COLUMNS: [&str; 12] = [
     "created_at",
     "deployed_agent_id",
@@ -62,6 +66,24 @@ fn csv_row(call: LoggedCall) -> [String; 12] {
     ]
 }
 
+struct UsagePages {
+    filter: Filter,
+    status: Option<String>,
+    before: Option<(DateTime<Utc>, Uuid)>,
+}
+
+impl Pages for UsagePages {
+    fn next<'a>(&'a mut self, pool: &'a PgPool) -> BoxFuture<'a, Result<Vec<u8>, ApiError>> {
+        Box::pin(async move {
+            let status = self.status.as_deref();
+            let calls =
+                report::calls(pool, &self.filter, status, self.before, EXPORT_PAGE_SIZE).await?;
+            self.before = calls.last().map(LoggedCall::cursor).or(self.before);
+            csv_lines(calls.into_iter().map(csv_row))
+        })
+    }
+}
+
 impl Admin {
     pub(super) async fn usage(
         &self,
@@ -99,24 +121,18 @@ impl Admin {
 
     pub(super) async fn export_usage(
         &self,
+        caller: &Caller,
         workspace: &Resource,
         query: &Query,
     ) -> Result<CsvFile, ApiError> {
-        let mut rows = vec![CSV_COLUMNS.map(str::to_owned)];
-        let mut query = query.with("limit", Some("1000"));
-        loop {
-            let page = self.usage(workspace, &query).await?;
-            rows.extend(page.items.into_iter().map(csv_row));
-            if page.next_cursor.is_none() {
-                return csv_response(rows).map(CsvFile);
-            }
-            if rows.len() as i64 > MAX_EXPORTED {
-                return Err(ApiError::invalid(format!(
-                    "an export holds at most {MAX_EXPORTED} rows; narrow it with `since` and `until`"
-                )));
-            }
-            query = query.with("cursor", page.next_cursor.as_deref());
-        }
+        let status = query.text("status").map(status_filter).transpose()?;
+        let pages = UsagePages {
+            status: status.map(str::to_owned),
+            filter: self.filter(workspace, query).await?,
+            before: None,
+        };
+        self.export_csv(caller, csv_lines([CSV_COLUMNS])?, pages)
+            .await
     }
 
     pub(super) async fn usage_totals(
@@ -132,7 +148,7 @@ impl Admin {
             Some(_) => return Err(ApiError::invalid("`by`: expected tool, hour or day")),
         };
         let filter = self.filter(workspace, query).await?;
-        let items = report::totals(&self.store().pool, &filter, by, Some(MAX_EXPORTED)).await?;
+        let items = report::totals(&self.store().pool, &filter, by, Some(MAX_TOTALS)).await?;
         Ok(List { items })
     }
 

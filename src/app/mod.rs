@@ -1,5 +1,6 @@
 //! Builds the running gateway from its parts, watches its tasks, and takes it down in order.
 
+mod admin_runtime;
 mod settings;
 mod shared;
 mod sockets;
@@ -15,6 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use admin_runtime::AdminRuntime;
 pub use settings::Settings;
 use shared::Shared;
 use sockets::Sockets;
@@ -43,6 +45,8 @@ pub struct App {
     tasks: JoinSet<()>,
     writer: JoinHandle<()>,
     stop_writer: CancellationToken,
+    /// It outlasts the last flush, because pooled connections that it opened work only while it runs.
+    _admin_runtime: AdminRuntime,
     // Dropped in this order: the server stops while the folder is still locked.
     postgres: Option<Postgres>,
     _data_dir: DataDir,
@@ -81,9 +85,11 @@ impl App {
             traces,
         )
         .await?;
+        let admin_runtime = AdminRuntime::start()?;
         let reloader = Reloader::start(
             Arc::clone(&shared.registries),
             Arc::clone(&shared.snapshots),
+            admin_runtime.handle.clone(),
         )
         .await
         .context("cannot load the config")?;
@@ -100,7 +106,11 @@ impl App {
             settings.metrics_token.as_ref().map(Digest::of),
         );
         let admin = Arc::new(shared.admin(&settings, &sockets, &admin_token, &trial_stats));
-        let control = Arc::new(ControlPlane::new(Arc::clone(&admin), metrics));
+        let control = Arc::new(ControlPlane::new(
+            Arc::clone(&admin),
+            metrics,
+            admin_runtime.handle.clone(),
+        ));
 
         let busy = TaskTracker::new();
         let draining = shared.draining.clone();
@@ -122,7 +132,7 @@ impl App {
 
         let mut tasks = tasks::spawn(&shared, &settings, &sockets.dashboard_url);
         tasks.spawn(reloader.run());
-        tasks.spawn(admin.refresh_servers());
+        tasks.spawn_on(admin.refresh_servers(), &admin_runtime.handle);
         tasks.extend(identity.map(Identity::follow_files));
         let stop_writer = CancellationToken::new();
         let writer = tokio::spawn(writer.run(stop_writer.clone()));
@@ -138,6 +148,7 @@ impl App {
             tasks,
             writer,
             stop_writer,
+            _admin_runtime: admin_runtime,
             postgres,
             _data_dir: data_dir,
         })

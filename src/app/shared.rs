@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Settings;
 use super::sockets::Sockets;
-use crate::admin::{Admin, LoginState};
+use crate::admin::{Admin, Limits, LoginState};
 use crate::approvals::Gate;
 use crate::config::{Digest, Secret};
 use crate::gateway::{Stats, Traces, WorkerContext};
@@ -23,6 +23,9 @@ use crate::workspace::WorkspaceServices;
 use crate::workspace::db::Databases;
 use crate::workspace::files::Files;
 use crate::workspace::memory::{Embedder, Memories};
+
+/// For each worker. A workspace gets one of them at a time.
+const BACKGROUND_THREADS: u64 = 4;
 
 pub struct Shared {
     pub store: Store,
@@ -105,6 +108,7 @@ impl Shared {
         stats: &Arc<Stats>,
     ) -> WorkerContext {
         let max_calls = settings.max_calls.div_ceil(settings.workers as u64);
+        let background_threads = FairLimiter::new(BACKGROUND_THREADS, Share::Fixed(1));
         WorkerContext {
             snapshots: Arc::clone(&self.snapshots),
             recorder: Arc::clone(&self.recorder),
@@ -122,6 +126,7 @@ impl Shared {
             max_request_len: settings.max_request_len,
             calls: FairLimiter::new(max_calls, Share::Proportional),
             buffers: self.buffers,
+            background_threads: Box::leak(Box::new(background_threads)),
             traces: self.traces.clone(),
         }
     }
@@ -143,7 +148,7 @@ impl Shared {
             writer: self.writer.clone(),
             workspace_services: Arc::clone(&self.workspace_services),
             invoker: Box::new(Arc::new(trial_context)),
-            buffers: self.buffers,
+            limits: Arc::new(Limits::new(self.buffers)),
             login_state: LoginState::new(settings.tls.is_some()),
             token: Digest::of(token),
             public_url: sockets.public_url.clone(),
@@ -158,8 +163,8 @@ fn workspace_services(
     store: &Store,
     call_pool: &Arc<CallPool>,
 ) -> anyhow::Result<WorkspaceServices> {
-    let databases =
-        Databases::new(store.clone()).context("cannot use DATABASE_URL's TLS settings")?;
+    let databases = Databases::new(store.clone(), Arc::clone(call_pool))
+        .context("cannot use DATABASE_URL's TLS settings")?;
     let databases = Arc::new(databases);
     let key = settings.embeddings_key.clone().map(Secret::new);
     let embedder = match settings.embeddings.clone() {

@@ -80,7 +80,7 @@ impl Gate {
         Self {
             pool,
             waiting: Mutex::default(),
-            waiters: FairLimiter::new(max_waiters, Share::All),
+            waiters: FairLimiter::new(max_waiters, Share::Proportional),
             stopping,
             notify: Notify::new(),
         }

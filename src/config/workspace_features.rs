@@ -124,6 +124,14 @@ pub struct Quotas {
     pub database_mb: u32,
     #[schemars(range(max = u32::MAX))]
     pub files_mb: u32,
+    /// The size of its config as it is stored, with its specs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = u32::MAX), extend("default" = Quotas::DEFAULT_CONFIG_MB))]
+    pub config_mb: Option<u32>,
+}
+
+impl Quotas {
+    pub const DEFAULT_CONFIG_MB: u32 = 256;
 }
 
 impl Default for Quotas {
@@ -131,6 +139,7 @@ impl Default for Quotas {
         Self {
             database_mb: 1_024,
             files_mb: 10_240,
+            config_mb: None,
         }
     }
 }
@@ -144,6 +153,7 @@ impl Decode for Quotas {
             Some(Self {
                 database_mb: database_mb.unwrap_or(defaults.database_mb),
                 files_mb: files_mb.unwrap_or(defaults.files_mb),
+                config_mb: fields.integer("config_mb", 0..=u32::MAX),
             })
         })
     }

@@ -1,10 +1,19 @@
-//! What becomes of a call when nobody waits for it any more: it is cancelled, or it finishes as a task of its own.
+//! Where a request's work runs. It starts in its connection's task, and moves to a task of its own when it must outlive
+//! its caller, or when it asks to leave the worker.
 
+use std::ops::ControlFlow;
+use std::panic::resume_unwind;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Wake, Waker, ready};
 
+use tokio::sync::Notify;
+use tokio::task::{JoinError, JoinHandle, spawn_blocking};
+
+use crate::config::WorkspaceId;
+use crate::http::FairLimiter;
+use crate::http::offload::{self, Polled};
 use crate::upstream::SendFlag;
 
 /// How far a call has got.
@@ -23,19 +32,43 @@ impl CallState {
     }
 }
 
+/// How a request's work is scheduled once it has left its connection's task.
+#[derive(Clone)]
+pub struct Scheduling {
+    pub workspace: WorkspaceId,
+    /// The worker's background threads.
+    pub threads: &'static FairLimiter,
+    /// The state of the call that the work makes. With none, the work always finishes.
+    pub cancellable: Option<Arc<CallState>>,
+}
+
+impl Scheduling {
+    fn must_finish(&self) -> bool {
+        self.cancellable
+            .as_ref()
+            .is_none_or(|state| state.must_finish())
+    }
+}
+
 /// hyper drops a request's future when its client hangs up, and a skill drops its call at its deadline. Work that must
-/// finish moves to a task of its own then, and only then.
+/// finish moves to a task of its own then.
 pub struct Detachable<F: Future<Output: Send> + Send + 'static> {
+    /// `None` once it has ended, or left the worker.
     work: Option<Pin<Box<F>>>,
-    cancellable: Option<Arc<CallState>>,
+    offloaded: Option<Offloaded<F::Output>>,
+    scheduling: Scheduling,
 }
 
 impl<F: Future<Output: Send> + Send + 'static> Detachable<F> {
-    /// `cancellable` is the state of the call that `work` makes. With none, the work always finishes.
-    pub fn new(work: F, cancellable: Option<Arc<CallState>>) -> Self {
+    pub fn new(work: F, scheduling: Scheduling) -> Self {
+        Self::of_boxed(Box::pin(work), scheduling)
+    }
+
+    fn of_boxed(work: Pin<Box<F>>, scheduling: Scheduling) -> Self {
         Self {
-            work: Some(Box::pin(work)),
-            cancellable,
+            work: Some(work),
+            offloaded: None,
+            scheduling,
         }
     }
 }
@@ -44,26 +77,106 @@ impl<F: Future<Output: Send> + Send + 'static> Future for Detachable<F> {
     type Output = F::Output;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
-        let Some(work) = &mut self.work else {
+        if let Some(mut work) = self.work.take() {
+            match offload::watch(|| work.as_mut().poll(context)) {
+                Polled::Stays(Poll::Ready(output)) => return Poll::Ready(output),
+                Polled::Stays(Poll::Pending) => self.work = Some(work),
+                Polled::Leaves => {
+                    self.offloaded = Some(Offloaded::spawn(work, self.scheduling.clone()))
+                }
+            }
+        }
+        let Some(offloaded) = &mut self.offloaded else {
             return Poll::Pending;
         };
-        let output = ready!(work.as_mut().poll(context));
-        self.work = None;
-        Poll::Ready(output)
+        let joined = ready!(Pin::new(&mut offloaded.task).poll(context));
+        self.offloaded = None;
+        propagate_panic(joined)
+            .flatten()
+            .map_or(Poll::Pending, Poll::Ready)
     }
 }
 
 impl<F: Future<Output: Send> + Send + 'static> Drop for Detachable<F> {
     fn drop(&mut self) {
         if let Some(work) = self.work.take()
-            && self
-                .cancellable
-                .as_ref()
-                .is_none_or(|state| state.must_finish())
+            && self.scheduling.must_finish()
             && !std::thread::panicking()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime.spawn(work);
+            // The wrapper is made in the task, or a runtime that drops the task unstarted would spawn it for ever.
+            let scheduling = self.scheduling.clone();
+            runtime.spawn(async move { Self::of_boxed(work, scheduling).await });
         }
+    }
+}
+
+/// Work that is polled on background threads. Dropping this tells it that its caller has left.
+struct Offloaded<T> {
+    task: JoinHandle<Option<T>>,
+    signals: Arc<Signals>,
+}
+
+#[derive(Default)]
+struct Signals {
+    woken: Notify,
+    has_caller_left: AtomicBool,
+}
+
+impl Wake for Signals {
+    fn wake(self: Arc<Self>) {
+        self.woken.notify_one();
+    }
+}
+
+impl<T: Send + 'static> Offloaded<T> {
+    fn spawn(work: Pin<Box<dyn Future<Output = T> + Send>>, scheduling: Scheduling) -> Self {
+        let signals = Arc::<Signals>::default();
+        let task = tokio::spawn(poll_in_background(work, scheduling, Arc::clone(&signals)));
+        Self { task, signals }
+    }
+}
+
+impl<T> Drop for Offloaded<T> {
+    fn drop(&mut self) {
+        self.signals.has_caller_left.store(true, Relaxed);
+        self.signals.woken.notify_one();
+    }
+}
+
+/// Returns `None` if the work is cancelled. That is decided between polls, when it cannot be sending its request.
+async fn poll_in_background<T: Send + 'static>(
+    mut work: Pin<Box<dyn Future<Output = T> + Send>>,
+    scheduling: Scheduling,
+    signals: Arc<Signals>,
+) -> Option<T> {
+    loop {
+        let permit = scheduling.threads.acquire(scheduling.workspace).await;
+        if signals.has_caller_left.load(Relaxed) && !scheduling.must_finish() {
+            return None;
+        }
+        let waker = Waker::from(Arc::clone(&signals));
+        let poll =
+            spawn_blocking(
+                move || match work.as_mut().poll(&mut Context::from_waker(&waker)) {
+                    Poll::Ready(output) => ControlFlow::Break(output),
+                    Poll::Pending => ControlFlow::Continue(work),
+                },
+            );
+        work = match propagate_panic(poll.await)? {
+            ControlFlow::Break(output) => return Some(output),
+            ControlFlow::Continue(work) => work,
+        };
+        drop(permit);
+        signals.woken.notified().await;
+    }
+}
+
+/// Returns `None` if the runtime is shutting down.
+fn propagate_panic<T>(joined: Result<T, JoinError>) -> Option<T> {
+    match joined {
+        Ok(output) => Some(output),
+        Err(error) if error.is_panic() => resume_unwind(error.into_panic()),
+        Err(_) => None,
     }
 }

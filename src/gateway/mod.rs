@@ -16,14 +16,16 @@ mod traces;
 use std::sync::Arc;
 
 pub use compressor::BackgroundCompressor;
+use detach::{CallState, Scheduling};
 pub use source_stats::{SOURCE_LATENCY_BOUNDS_MS, SourceCounts};
 pub use stats::{RouteLabel, Stats};
 pub use traces::Traces;
 
 use crate::approvals::Gate;
+use crate::config::WorkspaceId;
 use crate::http::{BufferPermit, FairLimiter};
 use crate::snapshot::SnapshotHandle;
-use crate::tool::{Agent, Services};
+use crate::tool::Services;
 use crate::upstream::Client;
 use crate::usage::Recorder;
 
@@ -43,11 +45,25 @@ pub struct WorkerContext {
     pub calls: FairLimiter,
     /// The large bodies of all workers.
     pub buffers: &'static FairLimiter,
+    /// The threads on which this worker's large requests run.
+    pub background_threads: &'static FairLimiter,
     pub traces: Option<Traces>,
 }
 
 impl WorkerContext {
-    fn buffer_permit(&self, agent: &Agent) -> BufferPermit {
-        BufferPermit::new(self.buffers, agent.workspace)
+    fn buffer_permit(&self, workspace: WorkspaceId) -> BufferPermit {
+        BufferPermit::new(self.buffers, workspace)
+    }
+
+    fn scheduling(
+        &self,
+        workspace: WorkspaceId,
+        cancellable: Option<Arc<CallState>>,
+    ) -> Scheduling {
+        Scheduling {
+            workspace,
+            threads: self.background_threads,
+            cancellable,
+        }
     }
 }

@@ -30,7 +30,13 @@ impl Default for RejectionLog {
 
 impl RejectionLog {
     /// `reason` must not quote the request.
-    pub fn log(&self, request_id: RequestId, agent: Option<Uuid>, status: StatusCode, reason: &dyn Display) {
+    pub fn log(
+        &self,
+        request_id: RequestId,
+        agent: Option<Uuid>,
+        status: StatusCode,
+        reason: &dyn Display,
+    ) {
         if self.limiter.take().is_err() {
             self.skipped.fetch_add(1, Relaxed);
             return;

@@ -123,7 +123,10 @@ mod tests {
             (totals.len() - 1, totals[&None].calls())
         };
         let counts = [1, 2, 3, 4, 5, 6].map(call_101_sources);
-        assert_eq!(counts, [(100, 1), (200, 2), (300, 3), (400, 4), (500, 5), (500, 106)]);
+        assert_eq!(
+            counts,
+            [(100, 1), (200, 2), (300, 3), (400, 4), (500, 5), (500, 106)]
+        );
         stats.retain(|workspace, _| workspace.0.as_u128() > 2);
         assert_eq!(call_101_sources(6), (400, 107));
     }

@@ -1,6 +1,5 @@
 //! Sends a response in one piece, or as a stream of events once there is progress to report.
 
-use bytes::Buf;
 use futures_util::{StreamExt, stream};
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
@@ -8,7 +7,7 @@ use tokio::sync::mpsc::Receiver;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::http::{ApiError, Body, Response, respond};
-use crate::mcp::{EVENT_STREAM, event};
+use crate::mcp::{EVENT_END, EVENT_START, EVENT_STREAM, event};
 
 /// The work's own response if it sends no notification, and otherwise a stream. The work holds the sender of `events`.
 ///
@@ -18,24 +17,24 @@ pub async fn with_events(
     mut events: Receiver<Vec<u8>>,
 ) -> Result<Response, ApiError> {
     let task = AbortOnDropHandle::new(tokio::spawn(work));
-    let outcome = async { task.await.map_err(ApiError::internal).flatten() };
+    let outcome = async { task.await.map_err(ApiError::internal)? };
     let Some(first) = events.recv().await else {
         return outcome.await;
     };
 
     let notifications =
         stream::iter([first]).chain(stream::poll_fn(move |context| events.poll_recv(context)));
-    let notifications = notifications.map(|notification| event(&notification));
-    // The response is kept until the stream is dropped, so that it counts as unsent for as long as its event does.
-    let last = stream::once(outcome).scan(None, |kept: &mut Option<Body>, outcome| {
-        *kept = outcome.ok().map(Response::into_body);
-        // A call's response is one piece.
-        std::future::ready(kept.as_ref().map(|body| event(body.chunk())))
+    let notifications = notifications.map(|notification| Body::from(event(&notification)));
+    // The response is already one line, and is not copied.
+    let last = stream::once(outcome).flat_map(|outcome| {
+        let frames =
+            outcome.map(|response| [EVENT_START.into(), response.into_body(), EVENT_END.into()]);
+        stream::iter(frames.into_iter().flatten())
     });
     let mut response = respond(
         StatusCode::OK,
         HeaderMap::new(),
-        Body::streamed(notifications.chain(last).fuse().boxed()),
+        Body::streamed(notifications.chain(last).map(Ok).fuse().boxed()),
     );
     let headers = [
         (CONTENT_TYPE, EVENT_STREAM),

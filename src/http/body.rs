@@ -1,7 +1,6 @@
 //! A response's body: shared pieces that reach the socket in one vectored write, without being copied together.
 
-use std::convert::Infallible;
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -62,7 +61,7 @@ pub struct Body {
     offset: usize,
     tail: Bytes,
     remaining: usize,
-    stream: Option<BoxStream<'static, Bytes>>,
+    stream: Option<BoxStream<'static, io::Result<Self>>>,
 }
 
 impl Body {
@@ -75,7 +74,8 @@ impl Body {
         }
     }
 
-    pub fn streamed(stream: BoxStream<'static, Bytes>) -> Self {
+    /// No frame may be a stream itself. An error aborts the response, in a way that every client notices.
+    pub fn streamed(stream: BoxStream<'static, io::Result<Self>>) -> Self {
         Self {
             stream: Some(stream),
             ..Self::default()
@@ -104,6 +104,12 @@ impl From<Bytes> for Body {
             tail,
             ..Self::default()
         }
+    }
+}
+
+impl From<&'static str> for Body {
+    fn from(text: &'static str) -> Self {
+        Bytes::from_static(text.as_bytes()).into()
     }
 }
 
@@ -153,17 +159,14 @@ impl Buf for Body {
 
 impl hyper::body::Body for Body {
     type Data = Self;
-    type Error = Infallible;
+    type Error = io::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Self>, Infallible>>> {
+    ) -> Poll<Option<io::Result<Frame<Self>>>> {
         if let Some(stream) = &mut self.stream {
-            return stream
-                .as_mut()
-                .poll_next(context)
-                .map(|next| Some(Ok(Frame::data(next?.into()))));
+            return stream.as_mut().poll_next(context).map_ok(Frame::data);
         }
         if self.remaining == 0 {
             return Poll::Ready(None);

@@ -8,7 +8,7 @@ use super::fair_limiter::FairLimiter;
 use crate::config::WorkspaceId;
 
 /// Bytes are counted in whole steps, so a usual request takes no lock.
-const STEP: usize = 64 << 10;
+const STEP: usize = 16 << 10;
 
 /// What it has counted is released when it is dropped.
 pub struct BufferPermit {
@@ -18,6 +18,9 @@ pub struct BufferPermit {
 }
 
 impl BufferPermit {
+    /// A shorter body is not counted.
+    pub const MIN_LEN: usize = STEP;
+
     pub fn new(buffers: &'static FairLimiter, workspace: WorkspaceId) -> Self {
         Self {
             buffers,
@@ -28,21 +31,35 @@ impl BufferPermit {
 
     /// Counts the body as `len` bytes long if there is room for that, and returns whether there was.
     pub fn allows(&self, len: usize) -> bool {
-        if len < self.counted.load(Relaxed) + STEP {
+        let added = self.uncounted(len);
+        if added == 0 {
             return true;
         }
-        if !self.buffers.has_room(self.workspace) {
-            return false;
+        let has_room = self.buffers.try_add(self.workspace, added as u64);
+        if has_room {
+            self.counted.fetch_add(added, Relaxed);
         }
-        self.count(len);
-        true
+        has_room
     }
 
-    fn count(&self, len: usize) {
+    /// Whether [`Self::allows`] would allow `len` now. It counts nothing.
+    pub fn would_allow(&self, len: usize) -> bool {
+        let added = self.uncounted(len);
+        added == 0 || self.buffers.has_room_for(self.workspace, added as u64)
+    }
+
+    /// Counts the body as `len` bytes long, whether or not there is room.
+    pub fn count(&self, len: usize) {
+        let added = self.uncounted(len);
+        if added > 0 {
+            self.counted.fetch_add(added, Relaxed);
+            self.buffers.add(self.workspace, added as u64);
+        }
+    }
+
+    fn uncounted(&self, len: usize) -> usize {
         let whole_steps = len - len % STEP;
-        let counted_before = self.counted.fetch_max(whole_steps, Relaxed);
-        let added = whole_steps.saturating_sub(counted_before);
-        self.buffers.add(self.workspace, added as u64);
+        whole_steps.saturating_sub(self.counted.load(Relaxed))
     }
 
     /// Counts a response until its last byte is sent. It is never refused, because it has been paid for.

@@ -1,11 +1,15 @@
 //! CSV in which no cell is run as a formula.
 
 use std::borrow::Cow;
+use std::io;
 
+use bytes::Bytes;
 use csv::{QuoteStyle, WriterBuilder};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use http::header::CONTENT_DISPOSITION;
 use http::{HeaderValue, StatusCode};
 
-use super::{ApiError, Response, typed_response};
+use super::{ApiError, Body, Response, typed_response};
 
 /// Whether a spreadsheet could take it for a formula, or would once the apostrophes before it are gone.
 fn looks_like_formula(cell: &str) -> bool {
@@ -28,32 +32,30 @@ pub fn unescape_formula(cell: &str) -> &str {
         .unwrap_or(cell)
 }
 
-/// The byte order mark is how Excel knows UTF-8.
-pub fn csv_response<R: IntoIterator<Item: AsRef<str>>>(
+pub fn csv_lines<R: IntoIterator<Item: AsRef<str>>>(
     rows: impl IntoIterator<Item = R>,
-) -> Result<Response, ApiError> {
+) -> Result<Vec<u8>, ApiError> {
     let mut writer = WriterBuilder::new()
         .quote_style(QuoteStyle::Always)
-        .from_writer("\u{feff}".as_bytes().to_vec());
+        .from_writer(Vec::new());
     for row in rows {
-        writer
-            .write_record(
-                row.into_iter()
-                    .map(|cell| escape_formula(cell.as_ref()).into_owned()),
-            )
-            .map_err(ApiError::internal)?;
+        let cells = row
+            .into_iter()
+            .map(|cell| escape_formula(cell.as_ref()).into_owned());
+        writer.write_record(cells).map_err(ApiError::internal)?;
     }
-    let body = writer.into_inner().map_err(ApiError::internal)?;
-    let mut response = typed_response(
-        StatusCode::OK,
-        HeaderValue::from_static("text/csv; charset=utf-8"),
-        body,
-    );
-    response.headers_mut().insert(
-        http::header::CONTENT_DISPOSITION,
-        HeaderValue::from_static("attachment"),
-    );
-    Ok(response)
+    writer.into_inner().map_err(ApiError::internal)
+}
+
+pub fn csv_response(lines: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
+    // The byte order mark is how Excel knows UTF-8.
+    let frames = stream::iter([Ok(Body::from("\u{feff}"))]).chain(lines.map_ok(Body::from));
+    let content_type = HeaderValue::from_static("text/csv; charset=utf-8");
+    let mut response = typed_response(StatusCode::OK, content_type, Body::streamed(frames.boxed()));
+    response
+        .headers_mut()
+        .insert(CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
+    response
 }
 
 #[cfg(test)]

@@ -113,6 +113,10 @@ impl ApiError {
         Self::listing(StatusCode::CONFLICT, "CONFLICT", problems)
     }
 
+    pub fn too_large(message: impl Into<Message>) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "PAYLOAD_TOO_LARGE", message)
+    }
+
     pub fn rate_limited(wait: Duration) -> Self {
         let seconds = retry_after(wait);
         Self::new(

@@ -79,7 +79,11 @@ impl FairLimiter {
 
     pub fn has_room(&self, workspace: WorkspaceId) -> bool {
         // No workspace uses more than the total.
-        self.allows(self.total.load(Relaxed)) || self.has_room_in(&self.state.lock(), workspace)
+        self.allows(self.total.load(Relaxed), 1) || self.has_room_for(workspace, 1)
+    }
+
+    pub fn has_room_for(&self, workspace: WorkspaceId, amount: u64) -> bool {
+        self.allows(self.state.lock().in_use_by(workspace), amount)
     }
 
     /// What is in use goes on counting against the new capacity.
@@ -90,18 +94,32 @@ impl FairLimiter {
     }
 
     /// Counts `amount` whether or not there is room. The caller must release it.
-    pub(super) fn add(&self, workspace: WorkspaceId, amount: u64) {
+    pub fn add(&self, workspace: WorkspaceId, amount: u64) {
         self.add_in(&mut self.state.lock(), workspace, amount);
     }
 
-    pub(super) fn release(&self, workspace: WorkspaceId, amount: u64) {
+    /// Counts `amount` if there is room for all of it, and returns whether there was. The caller must release it.
+    pub fn try_add(&self, workspace: WorkspaceId, amount: u64) -> bool {
+        let mut state = self.state.lock();
+        let has_room = self.allows(state.in_use_by(workspace), amount);
+        if has_room {
+            self.add_in(&mut state, workspace, amount);
+        }
+        has_room
+    }
+
+    /// Releases at most what the workspace uses.
+    pub fn release(&self, workspace: WorkspaceId, amount: u64) {
         self.release_in(&mut self.state.lock(), workspace, amount);
     }
 
-    /// Whether a workspace that uses `in_use` may take more.
-    fn allows(&self, in_use: u64) -> bool {
-        let capacity = self.capacity.load(Relaxed);
-        let free = capacity.saturating_sub(self.total.load(Relaxed));
+    /// Whether a workspace that uses `in_use` may take `amount` more.
+    fn allows(&self, in_use: u64, amount: u64) -> bool {
+        // What counts is the state in which the last unit would be taken.
+        let earlier_units = amount.saturating_sub(1);
+        let in_use = in_use.saturating_add(earlier_units);
+        let total = self.total.load(Relaxed).saturating_add(earlier_units);
+        let free = self.capacity.load(Relaxed).saturating_sub(total);
         match self.share {
             Share::Proportional => in_use < SHARE_FACTOR.saturating_mul(free),
             Share::Fixed(most) => free > 0 && in_use < most,
@@ -110,7 +128,7 @@ impl FairLimiter {
     }
 
     fn has_room_in(&self, state: &State, workspace: WorkspaceId) -> bool {
-        self.allows(state.in_use.get(&workspace).copied().unwrap_or_default())
+        self.allows(state.in_use_by(workspace), 1)
     }
 
     fn add_in(&self, state: &mut State, workspace: WorkspaceId, amount: u64) {
@@ -119,11 +137,13 @@ impl FairLimiter {
     }
 
     fn release_in(&self, state: &mut State, workspace: WorkspaceId, amount: u64) {
-        if let Some(in_use) = state.in_use.get_mut(&workspace) {
-            *in_use -= amount;
-            if *in_use == 0 {
-                state.in_use.remove(&workspace);
-            }
+        let Some(in_use) = state.in_use.get_mut(&workspace) else {
+            return;
+        };
+        let amount = amount.min(*in_use);
+        *in_use -= amount;
+        if *in_use == 0 {
+            state.in_use.remove(&workspace);
         }
         self.total.fetch_sub(amount, Relaxed);
         self.serve_queues(state);
@@ -144,7 +164,7 @@ impl FairLimiter {
 
     /// The search passes only workspaces that are at their share, and the capacity has room for few of those.
     fn next_in_rotation(&self, state: &State) -> Option<WorkspaceId> {
-        if state.queues.is_empty() || !self.allows(0) {
+        if state.queues.is_empty() || !self.allows(0, 1) {
             return None;
         }
         let start = state.last_served.map_or(Bound::Unbounded, Bound::Excluded);
@@ -157,6 +177,10 @@ impl FairLimiter {
 }
 
 impl State {
+    fn in_use_by(&self, workspace: WorkspaceId) -> u64 {
+        self.in_use.get(&workspace).copied().unwrap_or_default()
+    }
+
     fn dequeue(&mut self, workspace: WorkspaceId, arrival: u64) -> Option<oneshot::Sender<()>> {
         let queue = self.queues.get_mut(&workspace)?;
         let waiter = queue.remove(&arrival);
@@ -264,6 +288,17 @@ mod tests {
         assert_eq!(permits.each_ref().map(Vec::len), [800, 160, 32, 7, 1, 0]);
         permits[0].clear();
         assert_eq!(take_all(&limiter, 6).len(), 640);
+    }
+
+    #[test]
+    fn an_amount_is_taken_whole_or_not_at_all() {
+        let limiter = FairLimiter::new(1_000, Share::Proportional);
+        assert!(!limiter.try_add(workspace(1), 801));
+        assert!(limiter.try_add(workspace(1), 800));
+        assert!(!limiter.try_add(workspace(2), 161));
+        assert!(limiter.try_add(workspace(2), 160));
+        limiter.release(workspace(2), u64::MAX);
+        assert_eq!(limiter.total.load(Relaxed), 800);
     }
 
     #[test]

@@ -1,13 +1,21 @@
 //! HTTP/1.1 as a client speaks it (RFC 9112), with no I/O: a request's head, a response's head, and where its body ends.
 
+use std::time::Duration;
+
 use bytes::{Buf, Bytes, BytesMut};
 use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use smallvec::SmallVec;
 
-/// Also of one line of a chunked body's framing.
-const MAX_HEAD_LEN: usize = 64 << 10;
+/// Also of one trailer.
+pub const MAX_HEAD_LEN: usize = 64 << 10;
+/// Also of trailers.
 const MAX_HEADERS: usize = 128;
+/// Of the line that has a chunk's size and its extensions.
+const MAX_CHUNK_LINE_LEN: usize = 256;
+/// Such as `100 Continue` and `103 Early Hints`, before one final response.
+pub const MAX_INTERIM_RESPONSES: u8 = 64;
+pub const TOO_MANY_INTERIM: Malformed = "it sent too many interim (1xx) responses";
 
 /// What is wrong with a message. The connection cannot be used again.
 pub type Malformed = &'static str;
@@ -65,14 +73,17 @@ pub struct Head {
     pub framing: Framing,
     /// Another request may follow the body.
     pub is_persistent: bool,
+    /// The idle time after which the server closes the connection, if it says so in `Keep-Alive`.
+    pub idle_timeout: Option<Duration>,
 }
 
 /// Takes the response to a request of that method off the front of `buffer`, and any interim responses before it. `None`
-/// until its head is all there. `spare` lends its memory to the headers.
+/// until its head is all there. `spare` lends its memory to the headers. `interim_count` counts the interim responses.
 pub fn read_head(
     buffer: &mut BytesMut,
     method: &Method,
     spare: &mut HeaderMap,
+    interim_count: &mut u8,
 ) -> Result<Option<Head>, Malformed> {
     loop {
         let mut slots = [const { std::mem::MaybeUninit::uninit() }; MAX_HEADERS];
@@ -95,12 +106,20 @@ pub fn read_head(
             .filter(|status| *status != 101)
             .ok_or("the answer has no usable status")?;
         if status.is_informational() {
+            if *interim_count == MAX_INTERIM_RESPONSES {
+                return Err(TOO_MANY_INTERIM);
+            }
+            *interim_count += 1;
             buffer.advance(len);
             continue;
         }
         let is_http10 = parsed.version == Some(0);
         let mut fields = SmallVec::<[_; 24]>::new();
+        let mut idle_timeout = None;
         for field in parsed.headers.iter() {
+            if field.name.eq_ignore_ascii_case("keep-alive") {
+                idle_timeout = keep_alive_timeout(field.value);
+            }
             let name = HeaderName::from_bytes(field.name.as_bytes())
                 .map_err(|_| "a header's name is too long")?;
             let start = if field.value.is_empty() {
@@ -136,8 +155,22 @@ pub fn read_head(
             headers,
             framing,
             is_persistent,
+            idle_timeout,
         }));
     }
+}
+
+/// Reads a value such as `timeout=5, max=100`.
+fn keep_alive_timeout(value: &[u8]) -> Option<Duration> {
+    str::from_utf8(value)
+        .ok()?
+        .split([',', ';'])
+        .find_map(|parameter| {
+            let (name, seconds) = parameter.split_once('=')?;
+            let seconds: u32 = seconds.trim().trim_matches('"').parse().ok()?;
+            let is_timeout = name.trim().eq_ignore_ascii_case("timeout");
+            is_timeout.then(|| Duration::from_secs(seconds.into()))
+        })
 }
 
 fn list_items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
@@ -166,7 +199,8 @@ pub enum Framing {
     ChunkSize,
     /// That many bytes, and then a line break.
     Chunk(u64),
-    Trailers,
+    /// Trailers, of which that many have been read.
+    Trailers(usize),
     UntilClose,
 }
 
@@ -206,14 +240,18 @@ impl Framing {
                     *left -= len;
                     return Ok(Some(buffer.split_to(len as usize).freeze()));
                 }
-                Self::ChunkSize | Self::Chunk(0) | Self::Trailers => {}
+                Self::ChunkSize | Self::Chunk(0) | Self::Trailers(..=MAX_HEADERS) => {}
+                Self::Trailers(_) => return Err("it sent too many trailers"),
             }
-            let Some(end) = memchr::memchr(b'\n', &buffer[..buffer.len().min(MAX_HEAD_LEN)]) else {
-                return if buffer.len() < MAX_HEAD_LEN {
-                    Ok(None)
-                } else {
-                    Err("a chunk's framing is too long")
-                };
+            let max_len = match self {
+                Self::Trailers(_) => MAX_HEAD_LEN,
+                _ => MAX_CHUNK_LINE_LEN,
+            };
+            let Some(end) = memchr::memchr(b'\n', &buffer[..buffer.len().min(max_len)]) else {
+                if buffer.len() < max_len {
+                    return Ok(None);
+                }
+                return Err("a chunk's framing is too long");
             };
             *self = buffer[..end]
                 .strip_suffix(b"\r")
@@ -229,14 +267,11 @@ impl Framing {
                 line.split(|byte| *byte == b';').next()?.trim_ascii_end(),
                 16,
             )? {
-                0 => Some(Self::Trailers),
+                0 => Some(Self::Trailers(0)),
                 size => Some(Self::Chunk(size)),
             },
-            Self::Trailers => Some(if line.is_empty() {
-                Self::Length(0)
-            } else {
-                self
-            }),
+            Self::Trailers(_) if line.is_empty() => Some(Self::Length(0)),
+            Self::Trailers(count) => Some(Self::Trailers(count + 1)),
             _ => line.is_empty().then_some(Self::ChunkSize),
         }
     }
@@ -252,11 +287,17 @@ pub fn read_in_steps(
     let mut head = None;
     let mut body = Vec::new();
     let mut fed = 0;
+    let mut interim_count = 0;
     for piece in stream.chunks(step) {
         buffer.extend_from_slice(piece);
         fed += piece.len();
         if head.is_none() {
-            head = read_head(&mut buffer, &Method::GET, &mut HeaderMap::new())?;
+            head = read_head(
+                &mut buffer,
+                &Method::GET,
+                &mut HeaderMap::new(),
+                &mut interim_count,
+            )?;
         }
         while let Some(data) = head
             .as_mut()
@@ -381,6 +422,35 @@ mod tests {
                 )
                 .is_err()
             );
+        }
+    }
+
+    #[test]
+    fn interim_responses_trailers_and_chunk_extensions_are_limited() {
+        let interim = |count| "1 100 Continue||HTTP/1.".repeat(count) + "1 204 No Content||";
+        let chunked = |rest: String| format!("1 200 OK|Transfer-Encoding: chunked||{rest}|");
+        let trailers = |count| chunked(format!("0|{}", "T: 1|".repeat(count)));
+        let extension = |len| chunked(format!("0;{}|", "e".repeat(len)));
+        for (within, past) in [
+            (interim(64), interim(65)),
+            (trailers(128), trailers(129)),
+            (extension(252), extension(253)),
+        ] {
+            assert_eq!(read(&within), Ok(Some((String::new(), true))));
+            assert!(read(&past).is_err());
+        }
+    }
+
+    #[test]
+    fn keep_alive_is_read_as_servers_spell_it() {
+        for value in ["timeout=5", "max=100, Timeout = 5", "timeout=\"5\"; max=1"] {
+            assert_eq!(
+                keep_alive_timeout(value.as_bytes()),
+                Some(Duration::from_secs(5))
+            );
+        }
+        for value in ["", "max=5", "timeout=soon", "timeout=99999999999999999999"] {
+            assert_eq!(keep_alive_timeout(value.as_bytes()), None);
         }
     }
 

@@ -8,6 +8,7 @@ mod etag;
 mod fair_limiter;
 pub mod gzip;
 pub mod h1_codec;
+pub mod offload;
 mod page;
 mod read;
 mod request_id;
@@ -19,7 +20,7 @@ use smallvec::SmallVec;
 
 pub use body::{Body, Rope};
 pub use buffer_permit::BufferPermit;
-pub use csv::{csv_response, unescape_formula};
+pub use csv::{csv_lines, csv_response, unescape_formula};
 pub use error::{ApiError, ErrorBody, retry_after};
 pub use etag::{Tag, is_fresh};
 pub use fair_limiter::{FairLimiter, OwnedPermit, Permit, Share};

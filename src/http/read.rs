@@ -15,6 +15,8 @@ use crate::json::{DuplicateKeys, decode_text, read_document};
 
 /// A request body gets this long, and as long again for each megabyte that it announces.
 const TIME_PER_MEGABYTE: Duration = Duration::from_secs(10);
+/// Other requests get to run each time that this much of a body has arrived.
+const YIELD_LEN: usize = 128 << 10;
 const MAX_LEFTOVER_LEN: usize = 64 << 10;
 const LEFTOVER_TIME: Duration = Duration::from_millis(100);
 
@@ -33,12 +35,13 @@ pub async fn collect<B: Body<Data = Bytes> + Unpin>(
     limit: usize,
     buffer_permit: Option<&BufferPermit>,
 ) -> Result<Bytes, ReadError<B::Error>> {
-    let admit = |len: usize| match buffer_permit {
-        _ if len > limit => Err(ReadError::TooLarge),
-        Some(buffer_permit) if !buffer_permit.allows(len) => Err(ReadError::NoRoom),
-        _ => Ok(()),
-    };
-    admit(body.size_hint().lower().try_into().unwrap_or(usize::MAX))?;
+    let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+    if announced > limit {
+        return Err(ReadError::TooLarge);
+    }
+    if buffer_permit.is_some_and(|permit| !permit.would_allow(announced)) {
+        return Err(ReadError::NoRoom);
+    }
     let mut first = Bytes::new();
     let mut joined = Vec::new();
     while !body.is_end_stream()
@@ -47,13 +50,25 @@ pub async fn collect<B: Body<Data = Bytes> + Unpin>(
         let Ok(data) = frame.map_err(ReadError::Broken)?.into_data() else {
             continue;
         };
-        admit(first.len() + joined.len() + data.len())?;
-        if first.is_empty() && joined.is_empty() {
+        let len_before = first.len() + joined.len();
+        let len = len_before + data.len();
+        if len > limit {
+            return Err(ReadError::TooLarge);
+        }
+        if buffer_permit.is_some_and(|permit| !permit.allows(len)) {
+            return Err(ReadError::NoRoom);
+        }
+        if len_before == 0 {
             first = data;
-        } else {
-            joined.extend_from_slice(&first);
-            first = Bytes::new();
-            joined.extend_from_slice(&data);
+            continue;
+        }
+        // Growing step by step would copy the body again and again. Pages are resident only once they are written.
+        joined.reserve(announced.saturating_sub(joined.len()));
+        joined.extend_from_slice(&first);
+        first = Bytes::new();
+        joined.extend_from_slice(&data);
+        if len / YIELD_LEN > len_before / YIELD_LEN {
+            tokio::task::yield_now().await;
         }
     }
     Ok(if joined.is_empty() {
@@ -70,34 +85,27 @@ pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
 ) -> Result<Bytes, ApiError> {
     let deadline =
         TIME_PER_MEGABYTE * (1 + (body.size_hint().lower().min(limit as u64) >> 20) as u32);
-    match tokio::time::timeout(deadline, collect(body, limit, buffer_permit)).await {
-        Ok(Ok(bytes)) => Ok(bytes),
-        Ok(Err(ReadError::TooLarge)) => {
+    let Ok(collected) = tokio::time::timeout(deadline, collect(body, limit, buffer_permit)).await
+    else {
+        let message = format!("the body did not arrive within {} s", deadline.as_secs());
+        return Err(ApiError::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "REQUEST_TIMEOUT",
+            message,
+        ));
+    };
+    collected.map_err(|error| match error {
+        ReadError::TooLarge => {
             let size = if limit >> 20 > 0 {
                 format!("{} MB", limit >> 20)
             } else {
                 format!("{} KB", limit >> 10)
             };
-            let message = format!("the body is larger than the limit of {size}");
-            Err(ApiError::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "PAYLOAD_TOO_LARGE",
-                message,
-            ))
+            ApiError::too_large(format!("the body is larger than the limit of {size}"))
         }
-        Ok(Err(ReadError::NoRoom)) => Err(ApiError::unavailable(NO_ROOM)),
-        Ok(Err(ReadError::Broken(_))) => {
-            Err(ApiError::invalid("the body was cut short or is malformed"))
-        }
-        Err(_) => {
-            let message = format!("the body did not arrive within {} s", deadline.as_secs());
-            Err(ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "REQUEST_TIMEOUT",
-                message,
-            ))
-        }
-    }
+        ReadError::NoRoom => ApiError::unavailable(NO_ROOM),
+        ReadError::Broken(_) => ApiError::invalid("the body was cut short or is malformed"),
+    })
 }
 
 /// Reads a small body with the config's own reader, so that its mistakes are reported alike.

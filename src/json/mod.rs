@@ -1,5 +1,6 @@
 //! JSON with exact numbers: parsing on the call path, validation, and reading the YAML or JSON that people write.
 
+mod density;
 mod document;
 mod error;
 mod explain;
@@ -8,9 +9,10 @@ mod tape;
 mod validator;
 mod yaml;
 
+pub use density::check_density;
 pub use document::{decode_text, merge, read_document};
 pub use error::DocumentError;
-pub use string::write_string;
+pub use string::{max_escaped_len, write_string};
 pub use tape::{Json, Kind, MAX_DEPTH, ParseError, Tape, within_limits};
 pub use validator::{Validator, pattern_compiles};
 pub use yaml::{DuplicateKeys, locate, to_yaml};

@@ -78,6 +78,20 @@ pub fn write_string(out: &mut Vec<u8>, text: &str) {
     out.push(b'"');
 }
 
+/// At least the length of `text` when it is escaped. It is exact unless that has tabs or carriage returns.
+pub fn max_escaped_len(text: &str) -> usize {
+    // Without branches, and summed in bytes, so that it compiles to vector instructions.
+    let growth = |byte: &u8| {
+        let has_short_escape = (*byte == b'"') | (*byte == b'\\') | (*byte == b'\n');
+        let has_long_escape = (*byte < b' ') & (*byte != b'\n');
+        u8::from(has_short_escape) + 5 * u8::from(has_long_escape)
+    };
+    let growth_of = |bytes: &[u8]| usize::from(bytes.iter().map(growth).sum::<u8>());
+    let (blocks, rest) = text.as_bytes().as_chunks::<48>();
+    let in_blocks: usize = blocks.iter().map(|block| growth_of(block)).sum();
+    text.len() + in_blocks + growth_of(rest)
+}
+
 #[inline(always)]
 fn escape<S: Simd>(simd: S, out: &mut Vec<u8>, text: &[u8]) {
     let mut scratch = [0; SCRATCH_LEN];
@@ -142,6 +156,7 @@ mod tests {
                 let mut out = Vec::new();
                 super::write_string(&mut out, &text);
                 assert_eq!(out, serde_json::to_vec(&text).unwrap());
+                assert!(out.len() <= super::max_escaped_len(&text) + r#""""#.len());
             }
         }
     }

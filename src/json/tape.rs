@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use simd_json::{Buffers, ErrorType, StaticNode};
 
 /// The deepest nesting of arrays and objects in any document.
@@ -210,6 +210,11 @@ impl<'a> Json<'a> {
         self.0.first().copied().unwrap_or(Kind::Null)
     }
 
+    /// The number of values and keys in it, with itself.
+    pub fn node_count(self) -> usize {
+        self.0.len()
+    }
+
     pub fn as_str(self) -> Option<&'a str> {
         if let Kind::String(text) = self.kind() {
             Some(text)
@@ -344,11 +349,19 @@ impl<'a> Json<'a> {
             Kind::Bool(value) => value.into(),
             Kind::Number(text) => text.parse().map_or(Value::Null, Value::Number),
             Kind::String(text) => text.into(),
-            Kind::Array { .. } => self.items().map(Json::to_value).collect(),
-            Kind::Object { .. } => self
-                .members()
-                .map(|(key, value)| (key, value.to_value()))
-                .collect(),
+            // With exact capacities, because a collection that grows by itself has room for at least four values.
+            Kind::Array { len, .. } => {
+                let mut items = Vec::with_capacity(len);
+                items.extend(self.items().map(Json::to_value));
+                Value::Array(items)
+            }
+            Kind::Object { len, .. } => {
+                let mut members = Map::with_capacity(len);
+                for (key, value) in self.members() {
+                    members.insert(key.to_owned(), value.to_value());
+                }
+                Value::Object(members)
+            }
         }
     }
 }

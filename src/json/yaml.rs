@@ -11,7 +11,7 @@ use super::tape::{MAX_DEPTH, within_limits};
 use super::{member_path, truncate};
 
 /// Roughly the bytes of memory that anchors and aliases may add to a document.
-const MAX_ALIAS_WEIGHT: usize = 128 << 20;
+pub(super) const MAX_ALIAS_WEIGHT: usize = 128 << 20;
 const NODE_WEIGHT: usize = 128;
 /// Text that is copied from a web page often has this character, which looks like a space.
 const NO_BREAK_SPACE: char = '\u{a0}';

@@ -26,7 +26,9 @@ pub use relay::{ResultKind, progress_for, write_relayed};
 pub use request::{Call, Message, Request, batch, declares_modern, read_message};
 pub use response::{RpcError, end_response, list_rope, start_response};
 pub use server_message::{Members, RemoteError, ServerMessage, parse_server_message};
-pub use sse::{EVENT_STREAM, EventReader, accepts_events, event};
+pub use sse::{
+    EVENT_END, EVENT_START, EVENT_STREAM, EventReader, accepts_events, event, join_lines,
+};
 
 pub const MODERN: &str = "2026-07-28";
 /// Newest first.

@@ -51,6 +51,34 @@ impl Output {
         Content::Text(value.to_string().into()).into()
     }
 
+    /// The length of its body, before that is escaped or encoded.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Relayed(result) => result.len(),
+            Self::Content { body, .. } => match body {
+                Content::Text(bytes) | Content::Binary { bytes, .. } => bytes.len(),
+                Content::Notice(text) => text.len(),
+                Content::Block(block) => block.to_string().len(),
+            },
+        }
+    }
+
+    /// The most that [`Self::write`] adds for its body.
+    pub fn max_written_len(&self) -> usize {
+        /// A shorter text is not worth scanning.
+        const MIN_SCANNED_LEN: usize = 2 << 10;
+        const MAX_GROWTH: usize = r"\u0000".len();
+        let Self::Content { body, .. } = self else {
+            return self.size();
+        };
+        match body {
+            Content::Text(bytes) if bytes.len() < MIN_SCANNED_LEN => MAX_GROWTH * bytes.len(),
+            Content::Text(bytes) => json::max_escaped_len(&as_text(bytes)),
+            Content::Binary { bytes, .. } => bytes.len().div_ceil(3) * 4,
+            Content::Notice(_) | Content::Block(_) => self.size(),
+        }
+    }
+
     pub fn write(&self, out: &mut Vec<u8>) {
         match self {
             Self::Relayed(result) => {

@@ -10,21 +10,24 @@ pub const EVENT_STREAM: &str = "text/event-stream";
 /// Longer than any real event id. The id is copied for every event, so it needs a limit.
 const MAX_ID_LEN: usize = 1_024;
 
-/// One JSON message as an event. Line breaks become spaces, which is safe because in JSON they are only white space.
-pub fn event(message: &[u8]) -> Bytes {
-    let one_line = message.iter().map(|&byte| {
+/// What goes before and after a message of one line, to make it an event.
+pub const EVENT_START: &str = "event: message\ndata: ";
+pub const EVENT_END: &str = "\n\n";
+
+/// JSON has line breaks only as white space, so spaces can take their place.
+pub fn join_lines(message: &mut [u8]) {
+    for byte in message {
         if matches!(byte, b'\r' | b'\n') {
-            b' '
-        } else {
-            byte
+            *byte = b' ';
         }
-    });
-    b"event: message\ndata: "
-        .iter()
-        .copied()
-        .chain(one_line)
-        .chain(*b"\n\n")
-        .collect()
+    }
+}
+
+pub fn event(message: &[u8]) -> Bytes {
+    let mut event = [EVENT_START.as_bytes(), message].concat();
+    join_lines(&mut event[EVENT_START.len()..]);
+    event.extend_from_slice(EVENT_END.as_bytes());
+    event.into()
 }
 
 pub fn accepts_events(headers: &HeaderMap) -> bool {

@@ -135,7 +135,8 @@ async fn close(
         let headers = "connection: close\r\ncontent-type: application/json\r\ncontent-length";
         let len = body.len();
         let id = RequestId::random();
-        let text = format!("HTTP/1.1 {status}\r\n{REQUEST_ID}: {id}\r\n{headers}: {len}\r\n\r\n{body}");
+        let text =
+            format!("HTTP/1.1 {status}\r\n{REQUEST_ID}: {id}\r\n{headers}: {len}\r\n\r\n{body}");
         stream.write_all(text.as_bytes()).await?;
     }
     let _ = stream.shutdown().await;

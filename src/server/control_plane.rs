@@ -1,6 +1,6 @@
-//! The requests that run on the control runtime: the admin API, the dashboard, metrics, file links and OAuth callbacks.
+//! The requests that run on the admin runtime: the admin API, the dashboard, metrics, file links and OAuth callbacks.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -14,12 +14,10 @@ use super::Metrics;
 use crate::admin::{self, Admin, Query, takes_file};
 use crate::config::{self, WorkspaceId};
 use crate::http::{
-    ApiError, FairLimiter, RequestId, Response, Share, bearer, drain_body, json_response,
-    require_get, typed_response,
+    ApiError, JSON, RequestId, Response, bearer, drain_body, offload, require_get, typed_response,
 };
 use crate::workspace::files::UPLOAD_TIME;
 
-const MAX_REQUESTS: u64 = 256;
 /// Longer than every wait inside an admin request, unless PostgreSQL has frozen in the middle of a statement.
 const DEADLINE: Duration = Duration::from_secs(600);
 const OPENMETRICS: HeaderValue =
@@ -30,18 +28,15 @@ pub struct ControlPlane {
     metrics: Metrics,
     pub stopping: CancellationToken,
     runtime: Handle,
-    requests: FairLimiter,
 }
 
 impl ControlPlane {
-    /// To be called on the control runtime.
-    pub fn new(admin: Arc<Admin>, metrics: Metrics) -> Self {
+    pub fn new(admin: Arc<Admin>, metrics: Metrics, runtime: Handle) -> Self {
         Self {
             admin,
             metrics,
             stopping: CancellationToken::new(),
-            runtime: Handle::current(),
-            requests: FairLimiter::new(MAX_REQUESTS, Share::All),
+            runtime,
         }
     }
 
@@ -56,7 +51,9 @@ impl ControlPlane {
         let task = self.runtime.spawn(async move {
             let version = request.version;
             let work = id.scope(control.handle_in_time(request, &mut body));
-            let mut response = Box::pin(work).await.unwrap_or_else(ApiError::into_response);
+            let mut response = offload::blocking(Box::pin(work))
+                .await
+                .unwrap_or_else(ApiError::into_response);
             drain_body(body, version, &mut response).await;
             response
         });
@@ -80,27 +77,28 @@ impl ControlPlane {
     }
 
     async fn handle(&self, request: Parts, body: &mut Incoming) -> Result<Response, ApiError> {
-        let _permit = self
-            .requests
-            .try_acquire(WorkspaceId::OPERATOR)
-            .ok_or_else(|| ApiError::unavailable("too many admin requests are in flight"))?;
+        let limits = &self.admin.limits;
         match request.uri.path() {
             "/metrics" => self.metrics(&request).await,
             "/openapi.json" => {
                 require_get(&request.method)?;
-                Ok(json_response(StatusCode::OK, admin::openapi()))
+                static DOCUMENT: LazyLock<String> = LazyLock::new(|| admin::openapi().to_string());
+                Ok(typed_response(StatusCode::OK, JSON, DOCUMENT.as_str()))
             }
             "/config.schema.json" => {
                 require_get(&request.method)?;
-                Ok(json_response(StatusCode::OK, config::schema()))
+                static SCHEMA: LazyLock<String> = LazyLock::new(|| config::schema().to_string());
+                Ok(typed_response(StatusCode::OK, JSON, SCHEMA.as_str()))
             }
             "/oauth/callback" if request.method == Method::GET => {
+                let _permit = limits.admit(WorkspaceId::ANONYMOUS)?;
                 let query = Query::parse(request.uri.query());
                 Ok(self.admin.oauth_callback(&query).await)
             }
             "/oauth/callback" => Err(ApiError::method_not_allowed("GET")),
             path if let Some(id) = path.strip_prefix("/files/") => {
                 require_get(&request.method)?;
+                let _permit = limits.admit(WorkspaceId::ANONYMOUS)?;
                 let query = Query::parse(request.uri.query());
                 let files = &self.admin.workspace_services.files;
                 files

@@ -87,7 +87,9 @@ impl Exporter {
         let mut totals = BTreeMap::new();
         let snapshot = self.snapshots.load();
         for stats in &self.workers {
-            stats.sources.retain(|workspace, slug| snapshot.has_source(workspace, slug));
+            stats
+                .sources
+                .retain(|workspace, slug| snapshot.has_source(workspace, slug));
             stats.sources.add_to(&mut totals);
         }
         let series = totals.into_iter().map(|(key, counts)| {
@@ -226,7 +228,7 @@ impl Exporter {
             (
                 "config_revision",
                 "The revision of the config that is served.",
-                snapshot.revision.cast_unsigned(),
+                snapshot.served_revision().cast_unsigned(),
             ),
             (
                 "agents",

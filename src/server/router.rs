@@ -1,4 +1,4 @@
-//! The one router. The data plane's requests are handled on the worker, and the control plane's on the control runtime.
+//! The one router. The data plane's requests are handled on the worker, and the control plane's on the admin runtime.
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
@@ -13,6 +13,7 @@ use serde_json::json;
 
 use super::control_plane::{ControlPlane, is_dashboard};
 use super::watchdog::Activity;
+use crate::config::WorkspaceId;
 use crate::gateway::agent::{self, Endpoint};
 use crate::gateway::{RouteLabel, WorkerContext, site};
 use crate::http::{
@@ -172,7 +173,7 @@ impl Router {
                 // A replica without PostgreSQL still serves, so it stays ready until its spool is full.
                 self.worker
                     .recorder
-                    .admit()
+                    .admit(WorkspaceId::ANONYMOUS)
                     .map_err(ApiError::unavailable)?;
                 let is_failing = admin.writer.health.is_failing.load(Relaxed);
                 let database = if is_failing { "unreachable" } else { "ok" };

@@ -14,6 +14,9 @@ use tokio_util::task::TaskTracker;
 use super::control_plane::ControlPlane;
 use super::router::{ListenerRoles, Router};
 use crate::gateway::WorkerContext;
+use crate::http::offload::lower_thread_priority;
+
+const STACK_SIZE: usize = 8 << 20;
 
 pub struct Worker {
     runtime: Handle,
@@ -38,8 +41,9 @@ impl Worker {
     ) -> io::Result<(Self, JoinHandle<u64>)> {
         let runtime = Builder::new_current_thread()
             .enable_all()
-            .thread_name("resolver")
-            .max_blocking_threads(32)
+            .thread_name("background")
+            .thread_stack_size(STACK_SIZE)
+            .on_thread_start(lower_thread_priority)
             .build()?;
         let connections = TaskTracker::new();
         let draining = draining.child_token();
@@ -58,7 +62,7 @@ impl Worker {
         let busy = busy.clone();
         let thread = std::thread::Builder::new()
             .name("worker".into())
-            .stack_size(8 << 20)
+            .stack_size(STACK_SIZE)
             .spawn(move || {
                 runtime.block_on(async {
                     draining.cancelled().await;

@@ -1,239 +1,272 @@
-//! Turns changed rows into the next snapshot, and compiles again only the agents that a change can affect.
+//! Compiles one workspace's changed rows, and again only those of its agents that a change can affect.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use sqlx::PgConnection;
 use uuid::Uuid;
 
+use super::data_api::DataApis;
 use super::registries::Registries;
 use super::workspace::{AgentCompiler, SourceKey, StoredAgent, Workspace};
-use super::{Site, Snapshot};
+use super::{Site, SiteState, skip_if_unreadable};
 use crate::config::{self, AgentId, Digest, NamePattern, Slug, WorkspaceId};
 use crate::providers::remote::ServerState;
 use crate::sites::CompiledSite;
 use crate::store::StoreError;
 use crate::store::resources::{Kind, Resource};
-use crate::tool::Toolset;
+use crate::tool::{Agent, Toolset};
 use crate::workspace::skills::Skill;
 
-#[derive(Serialize, Deserialize)]
-pub struct SiteState {
-    pub public_id: Arc<str>,
-}
-
+/// What has happened to one workspace's resources since it was last compiled.
 #[derive(Default)]
-pub struct Compiler {
-    draft: Snapshot,
-    workspaces: HashMap<Uuid, Workspace>,
-    /// Where each resource is, for when it is deleted.
-    locations: HashMap<Uuid, ResourceLocation>,
-    /// The agents to compile again, by workspace. A Builder's id is its workspace's.
-    stale: HashMap<Uuid, HashSet<Uuid>>,
+pub struct Changes {
+    /// These come before `rows`, which may use a deleted resource's slug, or restore it.
+    pub deleted: HashSet<Uuid>,
+    pub rows: HashMap<Uuid, ChangedRow>,
 }
 
-enum ResourceLocation {
-    Workspace,
-    DataApi(Slug),
-    Source { workspace: Uuid, key: SourceKey },
-    Agent { workspace: Uuid },
-    Site(Arc<str>),
-    Skill { workspace: Uuid, slug: Slug },
+pub struct ChangedRow {
+    pub row: Resource,
+    /// An agent's keys, or a workspace's builder keys.
+    pub keys: Box<[Digest]>,
+}
+
+impl Changes {
+    pub fn delete(&mut self, id: Uuid) {
+        self.rows.remove(&id);
+        self.deleted.insert(id);
+    }
+
+    pub fn extend(&mut self, later: Self) {
+        for id in later.deleted {
+            self.delete(id);
+        }
+        self.rows.extend(later.rows);
+    }
+}
+
+/// What goes into the snapshot.
+#[derive(Default)]
+pub struct Compiled {
+    pub agents: Vec<Arc<Agent>>,
+    pub sites: Vec<ServedSite>,
+    /// Only if they have changed.
+    pub sources: Option<Sources>,
+    /// All data APIs. Only the operator's job has them.
+    pub data_apis: Option<imbl::HashMap<Slug, Arc<Toolset>>>,
+}
+
+pub struct Sources {
+    pub toolsets: Arc<[Arc<Toolset>]>,
+    /// It searches them. `None` if the workspace has no builder key.
+    pub builder: Option<Arc<Agent>>,
+}
+
+pub struct ServedSite {
+    pub id: Uuid,
+    pub public_id: Arc<str>,
+    pub site: Arc<Site>,
+}
+
+pub fn compile_site(row: &Resource, registries: &Registries) -> Result<ServedSite, StoreError> {
+    let config: config::Site = row.body()?;
+    let SiteState { public_id } = row.state()?;
+    let site = Site {
+        rate_limiter: registries.rate_limiters.of(row.id, &config.rate()),
+        compiled: CompiledSite::compile(row.id, &config),
+    };
+    Ok(ServedSite {
+        id: row.id,
+        public_id,
+        site: Arc::new(site),
+    })
+}
+
+pub struct Compiler {
+    pub id: WorkspaceId,
+    workspace: Workspace,
+    /// The kind and slug of each source and skill, for when it is deleted.
+    slugs: HashMap<Uuid, (Kind, Slug)>,
+    /// The agents to compile again. The Builder's id is the workspace's.
+    stale: HashSet<Uuid>,
 }
 
 impl Compiler {
-    /// Deletions come before the rows of the same reload, which may use a deleted resource's slug.
-    pub fn remove(&mut self, id: Uuid, registries: &Registries) {
-        registries.rate_limiters.forget(id);
-        registries.concurrency.forget(id);
-        registries.mcp_sessions.forget(id);
-        let Some(location) = self.locations.remove(&id) else {
-            return;
-        };
-        match location {
-            ResourceLocation::Workspace => {
-                self.workspaces.remove(&id);
-                self.draft.sources.remove(&WorkspaceId(id));
-                self.draft.builders.remove(&WorkspaceId(id));
-            }
-            ResourceLocation::DataApi(slug) => self.set_data_api(slug, None),
-            ResourceLocation::Source { workspace, key } => self.set_source(workspace, key, None),
-            ResourceLocation::Agent { workspace } => {
-                if let Some(workspace) = self.workspaces.get_mut(&workspace) {
-                    workspace.agents.remove(&id);
-                }
-                self.draft.agents.remove(&AgentId(id));
-            }
-            ResourceLocation::Site(public_id) => {
-                self.draft.sites.remove(&public_id);
-            }
-            ResourceLocation::Skill { workspace, slug } => self.set_skill(workspace, slug, None),
+    pub fn new(id: WorkspaceId) -> Self {
+        Self {
+            id,
+            workspace: Workspace::default(),
+            slugs: HashMap::new(),
+            stale: HashSet::new(),
         }
     }
 
-    /// A row that cannot be compiled is [`StoreError::Unreadable`], and leaves what was served of it in place.
-    pub async fn update(
+    /// After an error, it must be given the same changes again. A row that cannot be compiled is no error: it is logged,
+    /// and what was served of it stays.
+    pub async fn compile(
         &mut self,
-        row: &Resource,
-        keys: Vec<Digest>,
+        changes: &Changes,
+        data_apis: &DataApis,
         registries: &Registries,
-        db: &mut PgConnection,
-    ) -> Result<(), StoreError> {
-        let workspace = row.workspace_id.unwrap_or(row.id);
-        let slug = || row.slug.parse::<Slug>().map_err(StoreError::Unreadable);
-        let location = match row.kind {
-            Kind::Workspace => {
-                let settings = row.body()?;
-                let entry = self.workspaces.entry(workspace).or_default();
-                entry.settings = settings;
-                entry.builder_keys = keys.into();
-                let stale = self.stale.entry(workspace).or_default();
-                stale.insert(workspace);
-                stale.extend(entry.agents.keys());
-                ResourceLocation::Workspace
+    ) -> Result<Compiled, StoreError> {
+        for id in &changes.deleted {
+            self.remove(*id, registries);
+        }
+        let mut compiled = Compiled::default();
+        if self.id == WorkspaceId::OPERATOR {
+            let mut toolsets = imbl::HashMap::new();
+            for (slug, data_api) in data_apis {
+                if let Some(toolset) = data_api.toolset(registries).await? {
+                    toolsets.insert(slug.clone(), toolset);
+                }
             }
-            Kind::DataApi => {
-                let toolset = registries.toolset(row, db).await?;
-                self.set_data_api(slug()?, Some(toolset));
-                ResourceLocation::DataApi(slug()?)
+            compiled.data_apis = Some(toolsets);
+            return Ok(compiled);
+        }
+        for changed in changes.rows.values() {
+            if let Err(error) = self.update(changed, &mut compiled, registries).await {
+                skip_if_unreadable(&changed.row, error)?;
+            }
+        }
+        self.update_data_apis(data_apis, registries).await?;
+        self.compile_stale_agents(&mut compiled, registries);
+        Ok(compiled)
+    }
+
+    fn remove(&mut self, id: Uuid, registries: &Registries) {
+        registries.rate_limiters.forget(id);
+        registries.concurrency.forget(id);
+        registries.mcp_sessions.forget(id);
+        self.workspace.agents.remove(&id);
+        match self.slugs.remove(&id) {
+            Some((Kind::Skill, slug)) => self.set_skill(slug, None),
+            Some(key) => self.set_source(key, None),
+            None => {}
+        }
+    }
+
+    async fn update(
+        &mut self,
+        changed: &ChangedRow,
+        compiled: &mut Compiled,
+        registries: &Registries,
+    ) -> Result<(), StoreError> {
+        let ChangedRow { row, keys } = changed;
+        let slug = row.slug.parse::<Slug>().map_err(StoreError::Unreadable)?;
+        match row.kind {
+            Kind::Workspace => {
+                self.workspace.settings = row.body()?;
+                self.workspace.builder_keys = keys.clone();
+                self.stale.insert(row.id);
+                self.stale.extend(self.workspace.agents.keys());
             }
             Kind::Connection | Kind::McpServer => {
-                let toolset = registries.toolset(row, db).await?;
-                let entry = self.workspaces.entry(workspace).or_default();
+                let toolset = registries.toolset(row).await?;
                 if row.kind == Kind::McpServer {
                     let state: ServerState = row.state()?;
                     let names = state.names.into_iter().map(|assigned| assigned.name);
-                    entry.server_names.insert(slug()?, names.collect());
+                    self.workspace
+                        .server_names
+                        .insert(slug.clone(), names.collect());
                 }
-                let key = (row.kind, slug()?);
-                self.set_source(workspace, key.clone(), Some(toolset));
-                ResourceLocation::Source { workspace, key }
+                self.slugs.insert(row.id, (row.kind, slug.clone()));
+                self.set_source((row.kind, slug), Some(toolset));
             }
             Kind::Agent => {
                 let agent = StoredAgent {
                     config: row.body()?,
-                    keys: keys.into(),
+                    keys: keys.clone(),
                 };
-                let entry = self.workspaces.entry(workspace).or_default();
-                entry.agents.insert(row.id, agent);
-                self.stale.entry(workspace).or_default().insert(row.id);
-                ResourceLocation::Agent { workspace }
+                self.workspace.agents.insert(row.id, agent);
+                self.stale.insert(row.id);
             }
-            Kind::Site => {
-                let config: config::Site = row.body()?;
-                let SiteState { public_id } = row.state()?;
-                let site = Site {
-                    rate_limiter: registries.rate_limiters.of(row.id, &config.rate()),
-                    compiled: CompiledSite::compile(row.id, &config),
-                };
-                self.draft
-                    .sites
-                    .insert(Arc::clone(&public_id), Arc::new(site));
-                ResourceLocation::Site(public_id)
-            }
+            Kind::Site => compiled.sites.push(compile_site(row, registries)?),
             Kind::Skill => {
-                let skill = Skill::new(slug()?, row.body()?);
-                self.workspaces.entry(workspace).or_default();
-                self.set_skill(workspace, slug()?, Some(skill));
-                ResourceLocation::Skill {
-                    workspace,
-                    slug: slug()?,
-                }
+                let skill = Skill::new(slug.clone(), row.body()?);
+                self.slugs.insert(row.id, (row.kind, slug.clone()));
+                self.set_skill(slug, Some(skill));
             }
-            // These are read from PostgreSQL when they are used.
-            Kind::Webhook | Kind::LeadList => return Ok(()),
-        };
-        self.locations.insert(row.id, location);
+            Kind::DataApi | Kind::Webhook | Kind::LeadList => {}
+        }
         Ok(())
     }
 
     /// Sets or removes a skill, and marks the agents that name it.
-    fn set_skill(&mut self, id: Uuid, slug: Slug, skill: Option<Skill>) {
-        let Some(workspace) = self.workspaces.get_mut(&id) else {
-            return;
-        };
-        let stale = self.stale.entry(id).or_default();
-        for (agent_id, agent) in &workspace.agents {
+    fn set_skill(&mut self, slug: Slug, skill: Option<Skill>) {
+        for (id, agent) in &self.workspace.agents {
             if agent.config.code_execution.skills.contains(&slug) {
-                stale.insert(*agent_id);
+                self.stale.insert(*id);
             }
         }
         match skill {
-            Some(skill) => workspace.skills.insert(slug, Arc::new(skill)),
-            None => workspace.skills.remove(&slug),
+            Some(skill) => self.workspace.skills.insert(slug, Arc::new(skill)),
+            None => self.workspace.skills.remove(&slug),
         };
     }
 
     /// Sets or removes a connection or an MCP server.
-    fn set_source(&mut self, id: Uuid, key: SourceKey, new: Option<Arc<Toolset>>) {
-        let Some(workspace) = self.workspaces.get_mut(&id) else {
-            return;
-        };
+    fn set_source(&mut self, key: SourceKey, new: Option<Arc<Toolset>>) {
         let old = match new.clone() {
-            Some(toolset) => workspace.sources.insert(key, toolset),
-            None => workspace.sources.remove(&key),
+            Some(toolset) => self.workspace.sources.insert(key, toolset),
+            None => self.workspace.sources.remove(&key),
         };
-        let stale = self.stale.entry(id).or_default();
-        stale.insert(id);
-        stale.extend(agents_selecting(workspace, &old, &new));
+        self.mark_agents_selecting(old.as_ref(), new.as_ref());
     }
 
-    fn set_data_api(&mut self, slug: Slug, new: Option<Arc<Toolset>>) {
-        let old = match new.clone() {
-            Some(toolset) => self.draft.data_apis.insert(slug.clone(), toolset),
-            None => self.draft.data_apis.remove(&slug),
-        };
-        for (id, workspace) in &self.workspaces {
-            if workspace.settings.data_apis.contains(&slug) {
-                let stale = self.stale.entry(*id).or_default();
-                stale.insert(*id);
-                stale.extend(agents_selecting(workspace, &old, &new));
-            }
-        }
-    }
-
-    pub fn finish(&mut self, revision: i64, registries: &Registries) -> Snapshot {
-        for (id, stale) in self.stale.drain() {
-            let Some(workspace) = self.workspaces.get(&id) else {
-                continue;
+    async fn update_data_apis(
+        &mut self,
+        data_apis: &DataApis,
+        registries: &Registries,
+    ) -> Result<(), StoreError> {
+        let enabled = BTreeSet::from_iter(self.workspace.settings.data_apis.clone());
+        self.workspace
+            .data_apis
+            .retain(|slug, _| enabled.contains(slug));
+        for slug in enabled {
+            let new = match data_apis.get(&slug) {
+                Some(data_api) => data_api.toolset(registries).await?,
+                None => None,
             };
-            let workspace_id = WorkspaceId(id);
-            let sources = workspace.all_sources(&self.draft.data_apis);
-            let mut compiler = AgentCompiler::new(workspace_id, workspace, &sources, registries);
-            for agent_id in &stale {
-                if let Some(stored) = workspace.agents.get(agent_id) {
-                    let agent = compiler.agent(AgentId(*agent_id), stored);
-                    self.draft.agents.insert(agent.id, agent);
-                }
-            }
-            if stale.contains(&id) {
-                match compiler.builder() {
-                    Some(builder) => self.draft.builders.insert(workspace_id, builder),
-                    None => self.draft.builders.remove(&workspace_id),
-                };
-                self.draft.sources.insert(workspace_id, sources.into());
+            let old = match new.clone() {
+                Some(toolset) => self.workspace.data_apis.insert(slug, toolset),
+                None => self.workspace.data_apis.remove(&slug),
+            };
+            if old.as_ref().map(Arc::as_ptr) != new.as_ref().map(Arc::as_ptr) {
+                self.mark_agents_selecting(old.as_ref(), new.as_ref());
             }
         }
-        self.draft.revision = revision;
-        self.draft.clone()
+        Ok(())
     }
-}
 
-/// The agents that could select a tool of a source, as it was or as it is now.
-fn agents_selecting(
-    workspace: &Workspace,
-    old: &Option<Arc<Toolset>>,
-    new: &Option<Arc<Toolset>>,
-) -> impl Iterator<Item = Uuid> {
-    let may_match = move |pattern: &NamePattern| {
-        old.iter()
-            .chain(new)
-            .any(|source| pattern.may_match_prefix(&source.prefix))
-    };
-    workspace
-        .agents
-        .iter()
-        .filter(move |(_, agent)| agent.config.tools.iter().any(may_match))
-        .map(|(id, _)| *id)
+    /// Marks the Builder, and the agents that could select a tool of a source as it was or as it is now.
+    fn mark_agents_selecting(&mut self, old: Option<&Arc<Toolset>>, new: Option<&Arc<Toolset>>) {
+        let may_match = |pattern: &NamePattern| {
+            let mut versions = old.into_iter().chain(new);
+            versions.any(|source| pattern.may_match_prefix(&source.prefix))
+        };
+        self.stale.insert(self.id.0);
+        for (id, agent) in &self.workspace.agents {
+            if agent.config.tools.iter().any(may_match) {
+                self.stale.insert(*id);
+            }
+        }
+    }
+
+    fn compile_stale_agents(&mut self, compiled: &mut Compiled, registries: &Registries) {
+        let stale = std::mem::take(&mut self.stale);
+        let sources = self.workspace.all_sources();
+        let mut compiler = AgentCompiler::new(self.id, &self.workspace, &sources, registries);
+        for id in &stale {
+            if let Some(stored) = self.workspace.agents.get(id) {
+                compiled.agents.push(compiler.agent(AgentId(*id), stored));
+            }
+        }
+        if stale.contains(&self.id.0) {
+            let builder = compiler.builder();
+            compiled.sources = Some(Sources {
+                toolsets: sources.into(),
+                builder,
+            });
+        }
+    }
 }

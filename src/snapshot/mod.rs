@@ -1,6 +1,8 @@
 //! Agents and sites compiled for reading. A snapshot never changes; the reloader, its only writer, swaps in the next.
 
 mod compiler;
+mod data_api;
+mod draft;
 mod registries;
 mod reloader;
 mod workspace;
@@ -9,14 +11,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
-pub use compiler::SiteState;
 pub use registries::Registries;
 pub use reloader::Reloader;
 
 use crate::config::{AgentId, Slug, WorkspaceId};
+use crate::http::ApiError;
 use crate::sites::CompiledSite;
+pub use crate::store::Revision;
+use crate::store::StoreError;
+use crate::store::resources::Resource;
 use crate::tool::{Agent, RateLimiter, Toolset};
 
 const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
@@ -24,7 +30,10 @@ const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 /// The maps are persistent: the next snapshot shares all of this one that an edit did not touch.
 #[derive(Clone, Default)]
 pub struct Snapshot {
+    /// The last revision that has been read. Its revocations, disabled agents and deletions are served.
     pub revision: i64,
+    /// The workspaces whose changes are still being compiled, each with the last revision of it that is served in full.
+    pub compiling: imbl::HashMap<WorkspaceId, i64>,
     pub agents: imbl::HashMap<AgentId, Arc<Agent>>,
     /// Only of workspaces that have a builder key.
     pub builders: imbl::HashMap<WorkspaceId, Arc<Agent>>,
@@ -36,6 +45,27 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// The last revision that is served in full, in every workspace.
+    pub fn served_revision(&self) -> i64 {
+        self.compiling
+            .values()
+            .copied()
+            .min()
+            .unwrap_or(self.revision)
+    }
+
+    fn serves(&self, revision: Revision) -> bool {
+        let served = match revision.workspace {
+            WorkspaceId::OPERATOR => self.served_revision(),
+            workspace => self
+                .compiling
+                .get(&workspace)
+                .copied()
+                .unwrap_or(self.revision),
+        };
+        served >= revision.number
+    }
+
     /// An agent, or the Builder that has its workspace's id.
     pub fn caller(&self, id: AgentId) -> Option<&Arc<Agent>> {
         self.agents
@@ -45,10 +75,19 @@ impl Snapshot {
 
     /// Whether the workspace has a source of that slug, with at least one tool.
     pub fn has_source(&self, workspace: WorkspaceId, slug: &str) -> bool {
-        let sources = self.sources.get(&workspace).into_iter().flat_map(|sources| sources.iter());
+        let sources = self
+            .sources
+            .get(&workspace)
+            .into_iter()
+            .flat_map(|sources| sources.iter());
         let mut first_tools = sources.filter_map(|source| source.listing().next());
         first_tools.any(|(tool, _)| *tool.provider == *slug)
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SiteState {
+    pub public_id: Arc<str>,
 }
 
 pub struct Site {
@@ -59,7 +98,7 @@ pub struct Site {
 #[derive(Default)]
 pub struct SnapshotHandle {
     current: ArcSwap<Snapshot>,
-    revision: watch::Sender<i64>,
+    published: watch::Sender<()>,
     /// Makes the reloader poll now.
     pub notify: Notify,
 }
@@ -70,21 +109,48 @@ impl SnapshotHandle {
         self.current.load()
     }
 
-    /// Waits until this replica serves `revision`, and returns whether it does.
-    pub async fn wait_for_revision(&self, revision: i64) -> bool {
-        let mut served = self.revision.subscribe();
+    /// Waits until this replica serves the change.
+    pub async fn wait_for_revision(&self, revision: Revision) -> Result<(), NotServed> {
+        self.wait_until(|snapshot| snapshot.serves(revision)).await
+    }
+
+    /// Waits only for the change's revocations, which need no compiling.
+    pub async fn wait_for_restrictions(&self, revision: Revision) -> Result<(), NotServed> {
+        self.wait_until(|snapshot| snapshot.revision >= revision.number)
+            .await
+    }
+
+    async fn wait_until(&self, is_served: impl Fn(&Snapshot) -> bool) -> Result<(), NotServed> {
+        let mut published = self.published.subscribe();
         self.notify.notify_one();
-        tokio::time::timeout(
-            PUBLISH_DEADLINE,
-            served.wait_for(|served| *served >= revision),
-        )
-        .await
-        .is_ok()
+        let served = published.wait_for(|()| is_served(&self.load()));
+        match tokio::time::timeout(PUBLISH_DEADLINE, served).await {
+            Ok(_) => Ok(()),
+            Err(_) => Err(NotServed),
+        }
     }
 
     fn publish(&self, snapshot: Snapshot) {
-        let revision = snapshot.revision;
         self.current.store(Arc::new(snapshot));
-        self.revision.send_replace(revision);
+        self.published.send_replace(());
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the change is saved, but this replica does not serve it yet")]
+pub struct NotServed;
+
+impl From<NotServed> for ApiError {
+    fn from(error: NotServed) -> Self {
+        Self::unavailable(error.to_string())
+    }
+}
+
+/// Logs a row that cannot be compiled, and passes on any other error.
+fn skip_if_unreadable(row: &Resource, error: StoreError) -> Result<(), StoreError> {
+    if !matches!(error, StoreError::Unreadable(_)) {
+        return Err(error);
+    }
+    tracing::error!(%error, id = %row.id, slug = row.slug, "skipped a resource");
+    Ok(())
 }

@@ -50,39 +50,32 @@ impl Registries {
         .await
     }
 
-    pub(super) async fn toolset(
-        &self,
-        row: &Resource,
-        db: &mut PgConnection,
-    ) -> Result<Arc<Toolset>, StoreError> {
+    /// It holds no connection while it compiles.
+    pub(super) async fn toolset(&self, row: &Resource) -> Result<Arc<Toolset>, StoreError> {
         match row.kind {
-            Kind::McpServer => self.server_toolset(row, db).await,
-            _ => self.api_toolset(row, db).await,
+            Kind::McpServer => self.server_toolset(row).await,
+            _ => self.api_toolset(row).await,
         }
     }
 
-    async fn server_toolset(
-        &self,
-        row: &Resource,
-        db: &mut PgConnection,
-    ) -> Result<Arc<Toolset>, StoreError> {
+    async fn server_toolset(&self, row: &Resource) -> Result<Arc<Toolset>, StoreError> {
+        let pool = &self.store.pool;
         let stored = StoredServer::read(row, &self.store.cipher)?;
-        let accepted = stored.load_accepted(&mut *db).await?.unwrap_or_default();
+        let accepted = stored.load_accepted(pool).await?.unwrap_or_default();
         let catalog = tokio::task::block_in_place(|| remote::Catalog::compile(&stored, &accepted));
         let source = &stored.config.source;
-        let auth = self.server_auth(&stored, db).await?;
+        let auth = self
+            .server_auth(&stored, &mut *pool.acquire().await?)
+            .await?;
         let auth = auth.limited(stored.id, source, &self.rate_limiters, &self.concurrency);
         let client = McpClient::new(&stored, auth, &self.mcp_sessions)?;
         Ok(remote::toolset(&stored, catalog, &client))
     }
 
-    async fn api_toolset(
-        &self,
-        row: &Resource,
-        db: &mut PgConnection,
-    ) -> Result<Arc<Toolset>, StoreError> {
+    async fn api_toolset(&self, row: &Resource) -> Result<Arc<Toolset>, StoreError> {
+        let pool = &self.store.pool;
         let stored = StoredSource::read(row, &self.store.cipher)?;
-        let catalog = self.catalogs.of(&mut *db, &stored).await?;
+        let catalog = self.catalogs.of(pool, &stored).await?;
         let resolved = ResolvedSource::new(&stored, &catalog).map_err(unreadable)?;
         let StoredSource {
             id,
@@ -96,7 +89,7 @@ impl Registries {
             source,
             resolved.auth_scheme,
             &self.token_store,
-            db,
+            &mut *pool.acquire().await?,
         )
         .await?;
         if let Some(hazard) = &resolved.hazard {

@@ -1,6 +1,6 @@
 //! A workspace's config as the reloader keeps it, and how its agents are compiled from that.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use uuid::Uuid;
@@ -21,6 +21,8 @@ pub struct Workspace {
     pub settings: WorkspaceSettings,
     pub builder_keys: Box<[Digest]>,
     pub skills: HashMap<Slug, Arc<Skill>>,
+    /// Those that it has enabled.
+    pub data_apis: BTreeMap<Slug, Arc<Toolset>>,
     pub sources: BTreeMap<SourceKey, Arc<Toolset>>,
     /// Every name that each MCP server's tools have had.
     pub server_names: HashMap<Slug, Vec<String>>,
@@ -34,10 +36,12 @@ pub struct StoredAgent {
 
 impl Workspace {
     /// The data APIs that it has enabled, and then its own sources.
-    pub fn all_sources(&self, data_apis: &imbl::HashMap<Slug, Arc<Toolset>>) -> Vec<Arc<Toolset>> {
-        let enabled = BTreeSet::from_iter(&self.settings.data_apis);
-        let enabled = enabled.into_iter().filter_map(|slug| data_apis.get(slug));
-        enabled.chain(self.sources.values()).cloned().collect()
+    pub fn all_sources(&self) -> Vec<Arc<Toolset>> {
+        self.data_apis
+            .values()
+            .chain(self.sources.values())
+            .cloned()
+            .collect()
     }
 
     /// The MCP servers' tools that a guard nearly names. `None` if it matches a tool, also one that has gone.
@@ -142,7 +146,7 @@ impl<'a> AgentCompiler<'a> {
             files: config.files.clone(),
             quotas: self.workspace.settings.quotas,
             skills: skills.collect(),
-            table,
+            table: Arc::new(table),
         })
     }
 }

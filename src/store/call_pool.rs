@@ -12,6 +12,7 @@ use crate::config::WorkspaceId;
 use crate::http::{FairLimiter, Permit, Share};
 
 const SIZE: u32 = 8;
+const MAX_PER_WORKSPACE: u64 = 3;
 /// A burst of calls queues for this long. An outage is noticed much sooner.
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(20);
 
@@ -34,7 +35,7 @@ impl CallPool {
         let pool = options.connect_lazy_with((*store.pool.connect_options()).clone());
         Self {
             pool,
-            limiter: FairLimiter::new(SIZE.into(), Share::All),
+            limiter: FairLimiter::new(SIZE.into(), Share::Fixed(MAX_PER_WORKSPACE)),
             last_failure: Mutex::default(),
         }
     }

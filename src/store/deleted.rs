@@ -9,7 +9,8 @@ use uuid::Uuid;
 
 use super::audit::Actor;
 use super::resources::{Collection, Kind};
-use super::{ConfigTransaction, Store};
+use super::{ConfigTransaction, Store, StoreError};
+use crate::config::WorkspaceId;
 
 pub const RETENTION: TimeDelta = TimeDelta::days(7);
 
@@ -132,22 +133,27 @@ pub async fn page(
 }
 
 /// Purges one batch of the resources that were deleted more than [`RETENTION`] ago.
-pub async fn purge_expired(store: &Store) -> sqlx::Result<()> {
-    if expired(&store.pool).await?.is_empty() {
-        return Ok(());
-    }
-    let mut transaction = ConfigTransaction::begin(store, Actor::Gateway).await?;
-    // Query again under the config lock, because a resource may just have been restored.
-    let ids = expired(transaction.db()).await?;
-    transaction.purge(&ids).await?;
-    transaction.commit().await?;
-    Ok(())
-}
-
-async fn expired(db: impl PgExecutor<'_>) -> sqlx::Result<Vec<Uuid>> {
-    let query = "SELECT id FROM all_resources WHERE deleted_with = id AND deleted_at < now() - make_interval(secs => $1) LIMIT 100";
-    sqlx::query_scalar(query)
+pub async fn purge_expired(store: &Store) -> Result<(), StoreError> {
+    let owners = sqlx::query_scalar(
+        "SELECT DISTINCT coalesce(workspace_id, id) FROM all_resources
+        WHERE deleted_with = id AND deleted_at < now() - make_interval(secs => $1) LIMIT 100",
+    );
+    let owners: Vec<Uuid> = owners
         .bind(RETENTION.as_seconds_f64())
-        .fetch_all(db)
-        .await
+        .fetch_all(&store.pool)
+        .await?;
+    for owner in owners {
+        let mut transaction =
+            ConfigTransaction::begin(store, Actor::Gateway, WorkspaceId(owner)).await?;
+        // Only under the config lock is it certain that a resource has not just been restored.
+        let expired = sqlx::query_scalar(
+            "SELECT id FROM all_resources WHERE deleted_with = id AND deleted_at < now() - make_interval(secs => $1)
+                AND coalesce(workspace_id, id) = $2 LIMIT 100",
+        );
+        let expired = expired.bind(RETENTION.as_seconds_f64()).bind(owner);
+        let ids: Vec<Uuid> = expired.fetch_all(transaction.db()).await?;
+        transaction.purge(&ids).await?;
+        transaction.commit().await?;
+    }
+    Ok(())
 }

@@ -9,14 +9,21 @@ use sqlx::{PgConnection, Postgres, Transaction};
 use uuid::Uuid;
 
 use super::audit::{self, Actor, AuditEvent};
+use super::config_lock::{self, Revision};
 use super::resources::{self, Kind, Resource, select};
-use super::{BEGIN_WRITE, Cipher, Store, feed};
-use crate::config::Digest;
+use super::{BEGIN_WRITE, Cipher, Store, StoreError};
+use crate::config::{Digest, Quotas, WorkspaceId};
+use crate::http::OwnedPermit;
 
-/// One change to the config. These transactions run one at a time across all replicas. Dropping one
-/// rolls it back.
+/// One change to the config. Those of one workspace run one at a time across all replicas. Dropping one rolls it back.
 pub struct ConfigTransaction {
     transaction: Transaction<'static, Postgres>,
+    _permit: OwnedPermit,
+    /// The only workspace that it may change, or [`WorkspaceId::OPERATOR`] if it may change anything.
+    pub workspace: WorkspaceId,
+    /// The revision when it began.
+    base: i64,
+    /// The revision that rows are written with. The commit may raise it.
     revision: i64,
     is_changed: bool,
     /// The specs that changed rows referred to. The commit deletes those that no row refers to any
@@ -28,14 +35,18 @@ pub struct ConfigTransaction {
 }
 
 impl ConfigTransaction {
-    pub async fn begin(store: &Store, actor: Actor) -> sqlx::Result<Self> {
+    pub async fn begin(store: &Store, actor: Actor, workspace: WorkspaceId) -> sqlx::Result<Self> {
+        // Changes queue here, where they hold no connection.
+        let permit = store.config_writers.acquire_owned(workspace).await;
         let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
-        let lock_revision = sqlx::query_scalar("SELECT revision + 1 FROM config_state FOR UPDATE");
-        let revision = lock_revision.fetch_one(&mut *transaction).await?;
+        let base = config_lock::lock(&mut transaction, workspace).await?;
         let cipher = Arc::clone(&store.cipher);
         Ok(Self {
             transaction,
-            revision,
+            _permit: permit,
+            workspace,
+            base,
+            revision: base + 1,
             is_changed: false,
             released_specs: Vec::new(),
             actor,
@@ -68,6 +79,16 @@ impl ConfigTransaction {
     }
 
     pub async fn put_spec(&mut self, digest: Digest, document: &str) -> sqlx::Result<()> {
+        // Another workspace may have the same spec, and the lock keeps its changes from deleting that.
+        let lock = sqlx::query("SELECT FROM specs WHERE digest = $1 FOR KEY SHARE");
+        if lock
+            .bind(digest.0)
+            .fetch_optional(self.db())
+            .await?
+            .is_some()
+        {
+            return Ok(());
+        }
         let insert = sqlx::query("INSERT INTO specs VALUES ($1, $2) ON CONFLICT DO NOTHING");
         insert
             .bind(digest.0)
@@ -79,6 +100,7 @@ impl ConfigTransaction {
 
     /// Creates or updates the rows.
     pub async fn put(&mut self, resources: &[Resource]) -> sqlx::Result<()> {
+        self.skip_revisions(resources.len());
         for chunk in resources.chunks(1_000) {
             self.record_changes(chunk).await?;
             sqlx::query(
@@ -101,6 +123,12 @@ impl ConfigTransaction {
             self.is_changed = true;
         }
         Ok(())
+    }
+
+    /// Gives a write of many rows a head start, so that other workspaces' changes seldom overtake it, and its commit
+    /// need not write the rows again.
+    fn skip_revisions(&mut self, rows: usize) {
+        self.revision += rows as i64 / 10;
     }
 
     /// Compares `rows` with their stored versions, to add audit events and release the old specs.
@@ -233,27 +261,64 @@ impl ConfigTransaction {
         Ok(())
     }
 
+    /// Fails if a workspace's config has grown, and is past its quota.
+    pub async fn check_quotas(&mut self) -> Result<(), StoreError> {
+        let exceeded = sqlx::query_as(
+            "SELECT slug, bytes, quota_mb FROM config_sizes size JOIN resources workspace ON workspace.id = size.workspace_id,
+                coalesce((body -> 'quotas' ->> 'config_mb')::bigint, $2) quota_mb
+            WHERE size.workspace_id BETWEEN $1 AND $3 AND changed_by = pg_current_xact_id()
+                AND bytes > previous_bytes AND bytes > quota_mb << 20",
+        );
+        let last = match self.workspace {
+            WorkspaceId::OPERATOR => Uuid::max(),
+            WorkspaceId(id) => id,
+        };
+        let exceeded = exceeded
+            .bind(self.workspace.0)
+            .bind(i64::from(Quotas::DEFAULT_CONFIG_MB))
+            .bind(last);
+        match exceeded.fetch_optional(self.db()).await? {
+            Some((workspace, bytes, quota_mb)) => Err(StoreError::ConfigQuota {
+                workspace,
+                bytes,
+                quota_mb,
+            }),
+            None => Ok(()),
+        }
+    }
+
     /// Returns the revision that includes this change. If nothing changed, that is the current one.
-    pub async fn commit(mut self) -> sqlx::Result<i64> {
+    pub async fn commit(mut self) -> Result<Revision, StoreError> {
         audit::record(&mut self.transaction, self.actor, &self.audit_events).await?;
+        let mut number = self.base;
         if self.is_changed {
-            sqlx::query(
-                "WITH swept AS (
-                    DELETE FROM specs WHERE digest = ANY($3) AND NOT EXISTS (SELECT FROM all_resources WHERE spec_digest = digest))
-                UPDATE config_state SET revision = $1 RETURNING pg_notify($2, '')",
-            )
-            .bind(self.revision)
-            .bind(feed::CHANNEL)
+            self.check_quotas().await?;
+            number = config_lock::raise_revision(&mut self.transaction, self.base, self.revision)
+                .await?;
+            self.delete_unused_specs().await?;
+        }
+        self.transaction.commit().await?;
+        Ok(Revision {
+            number,
+            workspace: self.workspace,
+        })
+    }
+
+    /// The revision must be locked, so that no other change commits meanwhile. A spec that one of those is about to
+    /// use is locked, and stays.
+    async fn delete_unused_specs(&mut self) -> sqlx::Result<()> {
+        if self.released_specs.is_empty() {
+            return Ok(());
+        }
+        let delete = sqlx::query(
+            "DELETE FROM specs WHERE digest IN (SELECT digest FROM specs WHERE digest = ANY($1)
+                AND NOT EXISTS (SELECT FROM all_resources WHERE spec_digest = digest) FOR UPDATE SKIP LOCKED)",
+        );
+        delete
             .bind(&self.released_specs)
             .execute(&mut *self.transaction)
             .await?;
-        }
-        self.transaction.commit().await?;
-        if self.is_changed {
-            Ok(self.revision)
-        } else {
-            Ok(self.revision - 1)
-        }
+        Ok(())
     }
 }
 

@@ -5,6 +5,7 @@ pub mod audit;
 pub mod baselines;
 mod call_pool;
 mod cipher;
+mod config_lock;
 mod data_dir;
 pub mod deleted;
 mod edit;
@@ -19,6 +20,7 @@ pub mod resources;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::StatusCode;
 use sqlx::migrate::MigrateError;
 use sqlx::postgres::PgPoolOptions;
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transaction};
@@ -26,15 +28,18 @@ use uuid::Uuid;
 
 pub use call_pool::{CallConnection, CallPool};
 pub use cipher::Cipher;
+pub use config_lock::Revision;
 pub use data_dir::{DataDir, DataDirError, read_text};
 pub use edit::ConfigTransaction;
 
-use crate::http::ApiError;
+use crate::http::{ApiError, FairLimiter, Share};
 use crate::mcp::{Failure, FailureCode};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
-const POOL_SIZE: u32 = 16;
+/// Everything that can hold a connection for long has a limit of its own, and those add up to less than this.
+const POOL_SIZE: u32 = 24;
+const MAX_CONFIG_WRITERS: u64 = 4;
 const BEGIN_READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 /// The timeout keeps a replica that freezes in the middle of a transaction from blocking the other
 /// replicas with its locks for ever.
@@ -48,6 +53,16 @@ pub enum StoreError {
     Timeout,
     #[error("a stored row cannot be read: {0}")]
     Unreadable(String),
+    #[error(
+        "the config of `{workspace}` would take {} MB, and its quota is {quota_mb} MB, so nothing was saved; \
+        delete something, or ask the operator for a larger `quotas.config_mb`",
+        bytes.cast_unsigned().div_ceil(1 << 20)
+    )]
+    ConfigQuota {
+        workspace: String,
+        bytes: i64,
+        quota_mb: i64,
+    },
 }
 
 impl From<serde_json::Error> for StoreError {
@@ -62,10 +77,10 @@ impl StoreError {
             StoreError::Timeout
             | StoreError::Database(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => true,
             // SQLSTATE class 57 means that the server is starting or stopping. Class 53 means that
-            // it is out of disk, memory or connections.
+            // it is out of disk, memory or connections. Class 40 means that a deadlock undid the transaction.
             StoreError::Database(sqlx::Error::Database(error)) => error
                 .code()
-                .is_some_and(|code| code.starts_with("57") || code.starts_with("53")),
+                .is_some_and(|code| matches!(code.get(..2), Some("57" | "53" | "40"))),
             _ => false,
         }
     }
@@ -73,16 +88,25 @@ impl StoreError {
 
 impl From<StoreError> for ApiError {
     fn from(error: StoreError) -> Self {
-        if error.is_outage() {
-            Self::unavailable("PostgreSQL is unreachable or busy; try again")
-        } else {
-            Self::internal(error)
+        match error {
+            StoreError::ConfigQuota { .. } => Self::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "QUOTA_EXCEEDED",
+                error.to_string(),
+            ),
+            _ if error.is_outage() => {
+                Self::unavailable("PostgreSQL is unreachable or busy; try again")
+            }
+            _ => Self::internal(error),
         }
     }
 }
 
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
+        if let StoreError::ConfigQuota { .. } = error {
+            return Self::new(FailureCode::QuotaExceeded, error.to_string());
+        }
         if error.is_outage() {
             return Self::new(
                 FailureCode::Unavailable,
@@ -139,6 +163,8 @@ pub struct Store {
     pub cipher: Arc<Cipher>,
     /// The private certificate authorities that may have issued the server's certificate.
     pub roots: Arc<pem::Certificates>,
+    /// The config transactions that are open on this replica.
+    config_writers: Arc<FairLimiter>,
 }
 
 impl Store {
@@ -158,6 +184,7 @@ impl Store {
             pool: pool.connect_lazy_with(options),
             cipher: Arc::new(cipher),
             roots: Arc::new(roots),
+            config_writers: Arc::new(FairLimiter::new(MAX_CONFIG_WRITERS, Share::Fixed(1))),
         };
 
         let mut connection = store

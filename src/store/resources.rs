@@ -7,7 +7,9 @@ use uuid::Uuid;
 use super::{Cipher, StoreError};
 use crate::config::{Digest, Secrets, SourceKind, WorkspaceId};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, sqlx::Type)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, sqlx::Type,
+)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Kind {
@@ -161,6 +163,11 @@ impl Collection {
             workspace: Some(workspace),
             kind,
         }
+    }
+
+    /// Its workspace, or for data APIs and workspaces the operator.
+    pub fn owner(self) -> WorkspaceId {
+        self.workspace.map_or(WorkspaceId::OPERATOR, WorkspaceId)
     }
 
     pub fn new_row(self, id: Uuid, slug: &str, body: String, state: String) -> Resource {

@@ -8,6 +8,7 @@ use crate::config::{AgentId, Budget, Digest, FileAccess, Quotas, WorkspaceDb, Wo
 use crate::usage::Account;
 use crate::workspace::skills::Skill;
 
+#[derive(Clone)]
 pub struct Agent {
     pub id: AgentId,
     pub workspace: WorkspaceId,
@@ -26,7 +27,7 @@ pub struct Agent {
     /// The workspace's quotas.
     pub quotas: Quotas,
     pub skills: Vec<Arc<Skill>>,
-    pub table: ToolTable,
+    pub table: Arc<ToolTable>,
 }
 
 impl Agent {

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{Handler, Invocation, Tool, Toolset};
 use crate::config::Money;
-use crate::http::Paging;
+use crate::http::{Paging, offload};
 use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::ArgumentValidator;
 
@@ -181,6 +181,8 @@ impl<B: Builtin> Handler for BuiltinHandler<B> {
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
+            // Rows, files and searches all grow with what a workspace has stored.
+            offload::leave_worker().await;
             let arguments: B = serde_json::from_str(&invocation.call.arguments.to_json())
                 .map_err(|error| Failure::invalid_arguments(error.to_string()))?;
             invocation.host.confirm_config()?;

@@ -29,7 +29,7 @@ use crate::http::{ApiError, BufferPermit, RequestId};
 use crate::json::Json;
 use crate::mcp::{Call, Failure, HeaderParam, Output};
 use crate::openapi::{ArgumentValidator, Selection};
-use crate::store::{CallConnection, CallPool, Store, StoreError};
+use crate::store::{CallConnection, CallPool, Revision, Store, StoreError};
 use crate::upstream::{Client, SendFlag};
 use crate::usage::WriterHandle;
 use crate::workspace::WorkspaceServices;
@@ -82,8 +82,8 @@ pub trait CallHost: Sync {
     /// A handler calls this after any wait, and before it has any effect.
     fn confirm_config(&self) -> Result<(), Failure>;
 
-    /// Waits until this replica serves that revision of the config. Returns whether it does.
-    fn wait_for_revision(&self, revision: i64) -> BoxFuture<'_, bool>;
+    /// Waits until this replica serves that revision of the config.
+    fn wait_for_revision(&self, revision: Revision) -> BoxFuture<'_, Result<(), Failure>>;
 }
 
 /// Runs a call for the control plane, exactly as if the agent had made it.

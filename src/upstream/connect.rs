@@ -4,17 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::select_ok;
-use http_body_util::Full;
-use hyper::client::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use nix::errno::Errno;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
-use super::http1::Http1Connection;
+use super::http1::{Http1Connection, Stream};
 use super::{AddressPolicy, Egress, Origin, Proxy, UpstreamError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -50,65 +48,89 @@ async fn resolve(
     }
 }
 
-pub enum Conn {
+pub enum Negotiated {
     Http1(Box<Http1Connection>),
-    Http2(http2::SendRequest<Full<Bytes>>),
+    Http2(Box<dyn Stream>),
 }
 
 pub struct Connector {
     dialer: Arc<Dialer>,
+    /// Offers HTTP/2 and HTTP/1.1.
     tls: TlsConnector,
+    http1_tls: TlsConnector,
 }
 
 fn not_sent(cause: impl ToString) -> UpstreamError {
     UpstreamError::NotSent(cause.to_string())
 }
 
+fn timed_out() -> UpstreamError {
+    not_sent(format!(
+        "no connection within {} s",
+        CONNECT_TIMEOUT.as_secs()
+    ))
+}
+
+fn connect_error(error: std::io::Error) -> UpstreamError {
+    match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EMFILE | Errno::ENFILE) => UpstreamError::NoSocket(error.to_string()),
+        _ => not_sent(error),
+    }
+}
+
 impl Connector {
     pub fn new(egress: &Egress) -> Self {
-        let mut tls = egress.tls.clone();
-        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        let offering = |protocols: &[&[u8]]| {
+            let mut tls = egress.tls.clone();
+            tls.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+            TlsConnector::from(Arc::new(tls))
+        };
         Self {
             dialer: Arc::clone(&egress.dialer),
-            tls: Arc::new(tls).into(),
+            tls: offering(&[b"h2", b"http/1.1"]),
+            http1_tls: offering(&[b"http/1.1"]),
         }
     }
 
-    pub async fn open(&self, origin: &Origin) -> Result<Conn, UpstreamError> {
-        let (host, port) = origin.address();
-        let timed_out = |_| {
-            not_sent(format!(
-                "no connection within {} s",
-                CONNECT_TIMEOUT.as_secs()
-            ))
+    pub async fn open_http1(&self, origin: &Origin) -> Result<Box<Http1Connection>, UpstreamError> {
+        let stream: Box<dyn Stream> = if origin.is_tls() {
+            Box::new(self.open_tls(origin, &self.http1_tls).await?)
+        } else {
+            Box::new(self.open_tcp(origin).await?)
         };
-        let stream = timeout(CONNECT_TIMEOUT, self.dialer.dial(host, port))
-            .await
-            .map_err(timed_out)??;
-        if !origin.is_tls() {
-            return Ok(Conn::Http1(Http1Connection::new(
-                origin.clone(),
-                Box::new(stream),
-            )));
+        Ok(Http1Connection::new(origin.clone(), stream))
+    }
+
+    /// For an origin with TLS.
+    pub async fn negotiate(&self, origin: &Origin) -> Result<Negotiated, UpstreamError> {
+        let stream = Box::new(self.open_tls(origin, &self.tls).await?);
+        let (_, session) = stream.get_ref();
+        if session.alpn_protocol() == Some(b"h2") {
+            return Ok(Negotiated::Http2(stream));
         }
+        Ok(Negotiated::Http1(Http1Connection::new(
+            origin.clone(),
+            stream,
+        )))
+    }
+
+    async fn open_tcp(&self, origin: &Origin) -> Result<TcpStream, UpstreamError> {
+        let (host, port) = origin.address();
+        let dial = timeout(CONNECT_TIMEOUT, self.dialer.dial(host, port));
+        dial.await.unwrap_or_else(|_| Err(timed_out()))
+    }
+
+    async fn open_tls(
+        &self,
+        origin: &Origin,
+        tls: &TlsConnector,
+    ) -> Result<TlsStream<TcpStream>, UpstreamError> {
+        let (host, _) = origin.address();
         let name =
             ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(not_sent)?;
-        let stream = timeout(CONNECT_TIMEOUT, self.tls.connect(name, stream))
-            .await
-            .map_err(timed_out)?
-            .map_err(not_sent)?;
-        let (_, session) = stream.get_ref();
-        if session.alpn_protocol() != Some(b"h2") {
-            return Ok(Conn::Http1(Http1Connection::new(
-                origin.clone(),
-                Box::new(stream),
-            )));
-        }
-        let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream))
-            .await
-            .map_err(not_sent)?;
-        tokio::spawn(connection);
-        Ok(Conn::Http2(sender))
+        let stream = self.open_tcp(origin).await?;
+        let handshake = timeout(CONNECT_TIMEOUT, tls.connect(name, stream));
+        handshake.await.map_err(|_| timed_out())?.map_err(not_sent)
     }
 }
 
@@ -127,7 +149,7 @@ impl Dialer {
         let attempts = (0..)
             .zip(addresses)
             .map(|(rank, address)| Box::pin(self.connect_after(ATTEMPT_DELAY * rank, address)));
-        let (stream, _other_attempts) = select_ok(attempts).await.map_err(not_sent)?;
+        let (stream, _other_attempts) = select_ok(attempts).await.map_err(connect_error)?;
         Ok(stream)
     }
 

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -15,7 +16,10 @@ use crate::openapi::UpstreamRequest;
 
 const BUFFER_LEN: usize = 8 << 10;
 /// The most memory that is reserved on the strength of a `Content-Length`, before the bytes arrive.
-const MAX_READ_AHEAD: usize = 2 << 20;
+pub const MAX_READ_AHEAD: usize = 2 << 20;
+
+/// How long before the end of its announced idle time a connection is retired, so that no request races with the close.
+const IDLE_MARGIN: Duration = Duration::from_secs(1);
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
@@ -31,6 +35,8 @@ pub struct Http1Connection {
     read_size: usize,
     pub framing: Framing,
     is_persistent: bool,
+    /// For an upstream that has announced how long it keeps idle connections.
+    retires_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +62,7 @@ impl Http1Connection {
             read_size: BUFFER_LEN,
             framing: Framing::Length(0),
             is_persistent: true,
+            retires_at: None,
         })
     }
 
@@ -74,20 +81,28 @@ impl Http1Connection {
         self.unsent_body = request.body;
         self.send_state = SendState::InProgress;
 
+        let mut interim_count = 0;
         let head = loop {
             let len = poll_fn(|context| self.poll_read(context)).await?;
             if len == 0 {
                 return Err(broken("it closed before the answer"));
             }
             // The request's header map is passed along so that the response can reuse its allocation.
-            let parsed =
-                h1_codec::read_head(&mut self.unread, &request.method, &mut request.headers);
+            let parsed = h1_codec::read_head(
+                &mut self.unread,
+                &request.method,
+                &mut request.headers,
+                &mut interim_count,
+            );
             if let Some(head) = parsed.map_err(broken)? {
                 break head;
             }
         };
         self.framing = head.framing;
         self.is_persistent = head.is_persistent;
+        self.retires_at = head
+            .idle_timeout
+            .map(|timeout| Instant::now() + timeout - IDLE_MARGIN.min(timeout / 2));
         let mut response = http::Response::new(());
         *response.status_mut() = head.status;
         *response.headers_mut() = head.headers;
@@ -192,6 +207,12 @@ impl Http1Connection {
     /// Whether the upstream has neither closed the connection nor sent anything since its last response. The check
     /// relies on the runtime's readiness state, so an idle connection costs no system call.
     pub fn is_reusable(&mut self) -> bool {
+        if self
+            .retires_at
+            .is_some_and(|retires_at| Instant::now() >= retires_at)
+        {
+            return false;
+        }
         let mut byte = [0];
         let read =
             tokio::task::unconstrained(tokio::io::AsyncReadExt::read(&mut self.stream, &mut byte));

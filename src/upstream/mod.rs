@@ -5,6 +5,7 @@ mod connect;
 mod credential;
 mod fetch;
 mod http1;
+mod http2;
 pub mod oauth;
 mod origin;
 mod policy;
@@ -96,6 +97,9 @@ pub enum UpstreamError {
     Denied(SocketAddr),
     #[error("cannot connect to the upstream: {0}")]
     NotSent(String),
+    /// toolgate itself lacks what a connection needs, such as a file descriptor.
+    #[error("cannot connect to the upstream: {0}")]
+    NoSocket(String),
     #[error("the connection to the upstream broke ({0}); it may have acted on the request")]
     Broken(String),
     #[error("the upstream did not finish answering within {0} s; it may have acted on the request")]
@@ -122,17 +126,11 @@ impl UpstreamError {
     }
 }
 
-impl From<hyper::Error> for UpstreamError {
-    fn from(error: hyper::Error) -> Self {
-        Self::Broken(root_cause(&error))
-    }
-}
-
 impl From<UpstreamError> for Failure {
     fn from(error: UpstreamError) -> Self {
         let code = match error {
             UpstreamError::Denied(_) => FailureCode::EgressDenied,
-            UpstreamError::NotSent(_) | UpstreamError::Broken(_) => {
+            UpstreamError::NotSent(_) | UpstreamError::NoSocket(_) | UpstreamError::Broken(_) => {
                 FailureCode::UpstreamUnavailable
             }
             UpstreamError::Timeout(_) | UpstreamError::TimeoutUnsent(_) => FailureCode::Timeout,
@@ -150,11 +148,4 @@ impl From<UpstreamError> for Failure {
             failure.loggable()
         }
     }
-}
-
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source())
-        .last()
-        .map(ToString::to_string)
-        .unwrap_or_default()
 }

@@ -62,13 +62,19 @@ impl Proxy {
         stream.write_all(request.as_bytes()).await?;
 
         let mut unread = BytesMut::new();
+        let mut interim_count = 0;
         loop {
             let len = stream.read_buf(&mut unread).await?;
             if len == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             // Parsed like the response to a HEAD, because a successful CONNECT has no body, whatever its headers say.
-            let parsed = read_head(&mut unread, &Method::HEAD, &mut HeaderMap::new());
+            let parsed = read_head(
+                &mut unread,
+                &Method::HEAD,
+                &mut HeaderMap::new(),
+                &mut interim_count,
+            );
             match parsed.map_err(io::Error::other)? {
                 None => {}
                 Some(head) if head.status.is_success() && unread.is_empty() => return Ok(stream),

@@ -6,11 +6,15 @@ use bytes::Bytes;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, StatusCode};
+use hyper::body::Body;
 
+use super::http1::MAX_READ_AHEAD;
 use super::{ResponseBody, UpstreamError};
-use crate::http::{BufferPermit, ReadError, collect};
+use crate::http::{BufferPermit, ReadError, collect, offload};
 
 pub const MAX_REPLY_LEN: usize = 16 << 20;
+/// That of deflate.
+const MAX_COMPRESSION_RATIO: usize = 1_032;
 
 pub struct Reply {
     pub status: StatusCode,
@@ -24,8 +28,17 @@ pub async fn read_reply(
     limit: usize,
     permit: Option<&BufferPermit>,
 ) -> Result<Reply, UpstreamError> {
-    let (head, body) = response.into_parts();
-    let mut body = collect(body.whole(), limit, permit)
+    let (head, mut body) = response.into_parts();
+    let has_room_for = |len| permit.is_none_or(|permit| permit.allows(len));
+    if let Some(announced) = body.size_hint().exact()
+        && announced <= MAX_READ_AHEAD as u64
+    {
+        if !has_room_for(announced as usize) {
+            return Err(UpstreamError::NoRoom(head.status));
+        }
+        body = body.whole();
+    }
+    let mut body = collect(body, limit, permit)
         .await
         .map_err(|error| match error {
             ReadError::TooLarge => UpstreamError::TooLarge(limit >> 20),
@@ -35,8 +48,13 @@ pub async fn read_reply(
     if let Some(coding) = head.headers.get(CONTENT_ENCODING)
         && !body.is_empty()
     {
+        offload::before_copying(body.len() * MAX_COMPRESSION_RATIO).await;
         body = decompress(&String::from_utf8_lossy(coding.as_bytes()), body, limit)?;
+        if !has_room_for(body.len()) {
+            return Err(UpstreamError::NoRoom(head.status));
+        }
     }
+    offload::before_copying(body.len()).await;
     Ok(Reply {
         status: head.status,
         headers: head.headers,

@@ -33,6 +33,8 @@ pub struct Batch {
     pub start: u64,
     pub end: u64,
     pub rows: usize,
+    /// How many of its bytes in the spool are each workspace's.
+    pub lengths: foldhash::HashMap<WorkspaceId, u64>,
     /// Sorted, as the rollups are, so that replicas lock rows in one order.
     pub debits: BTreeMap<(Payer, Bucket), Money>,
     sessions: Activity,
@@ -128,6 +130,7 @@ impl Batch {
             start,
             end,
             rows: rows.len(),
+            lengths: Default::default(),
             debits,
             sessions,
             alerts,

@@ -6,6 +6,7 @@
 
 use bytes::{Buf, BufMut};
 use chrono::{DateTime, NaiveDate};
+use foldhash::HashMap;
 use smallvec::SmallVec;
 use uuid::Uuid;
 
@@ -143,6 +144,20 @@ impl<'a> Row<'a> {
         };
         Some((row, HEADER_LEN + len))
     }
+}
+
+/// How many bytes of `records` belong to each workspace. It reads only each record's start.
+pub fn lengths_by_workspace(mut records: &[u8]) -> HashMap<WorkspaceId, u64> {
+    const WORKSPACE_OFFSET: usize = HEADER_LEN + 16;
+    let mut lengths = HashMap::default();
+    while let Some(payload_len) = records.first_chunk().copied().map(u16::from_le_bytes)
+        && let Some(record) = records.split_off(..HEADER_LEN + usize::from(payload_len))
+        && let Some(id) = record.get(WORKSPACE_OFFSET..).and_then(<[u8]>::first_chunk)
+    {
+        let workspace = WorkspaceId(Uuid::from_bytes(*id));
+        *lengths.entry(workspace).or_default() += record.len() as u64;
+    }
+    lengths
 }
 
 /// The rows decoded from a range of the spool.

@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 
 use super::record::decode_all;
 use super::{Row, Spool};
+use crate::config::WorkspaceId;
 
 /// New calls are refused once a write has taken this long.
 const STALL_TIME: Duration = Duration::from_secs(2);
@@ -141,15 +142,15 @@ impl Recorder {
     }
 
     /// Whether a call may start, or why not. Those that have started are always recorded.
-    pub fn admit(&self) -> Result<(), &'static str> {
+    pub fn admit(&self, workspace: WorkspaceId) -> Result<(), &'static str> {
         if self.is_stalled.load(Relaxed) {
             return Err(
                 "the usage spool's disk is not answering, so calls are refused; nothing was run",
             );
         }
-        if self.spool.is_full() || self.is_failing.load(Relaxed) {
+        if !self.spool.has_room(workspace) || self.is_failing.load(Relaxed) {
             return Err(
-                "the usage spool is full or cannot be written, so calls are refused; nothing was run",
+                "the usage spool is full for this workspace, or cannot be written, so calls are refused; nothing was run",
             );
         }
         Ok(())
@@ -294,7 +295,7 @@ impl Recorder {
         }
         match self.spool.write_synced(records) {
             Ok(()) => {
-                let published = self.publish(group, records.len());
+                let published = self.publish(group, records);
                 if published.is_ok() {
                     return Ok(());
                 }
@@ -314,9 +315,9 @@ impl Recorder {
     }
 
     /// Fails if the group's calls have given up meanwhile.
-    fn publish(&self, group: &Group, len: usize) -> Result<(), NotRecorded> {
+    fn publish(&self, group: &Group, records: &[u8]) -> Result<(), NotRecorded> {
         *group.outcome.get_or_init(|| {
-            self.spool.publish(len);
+            self.spool.publish(records);
             Ok(())
         })
     }

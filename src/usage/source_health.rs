@@ -150,7 +150,11 @@ impl Observations {
         for (workspace, kind, slug, error) in due {
             // Webhooks belong to workspaces, and a data API's credential is the operator's.
             let Some(workspace) = workspace else {
-                tracing::error!(source = slug, error, "a data API has no credential that its upstream accepts");
+                tracing::error!(
+                    source = slug,
+                    error,
+                    "a data API has no credential that its upstream accepts"
+                );
                 continue;
             };
             let event = OutboxEvent {

@@ -10,8 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use uuid::Uuid;
+
+use super::record::lengths_by_workspace;
+use crate::config::WorkspaceId;
+use crate::http::{FairLimiter, Share};
 
 const HEADER: &[u8] = b"toolgate spool 1\n";
 const SEGMENT_LEN: u64 = 16 << 20;
@@ -37,10 +42,11 @@ struct Files {
 
 pub struct Spool {
     folder: PathBuf,
-    limit: u64,
     files: Mutex<Files>,
     /// Bytes appended in this run and not yet in PostgreSQL.
     backlog: AtomicU64,
+    /// The same bytes, by workspace.
+    shares: FairLimiter,
     /// The size of the active segment's file, with the zeros after its records.
     allocated: AtomicU64,
 }
@@ -82,15 +88,15 @@ impl Spool {
         });
         Ok(Self {
             folder: folder.to_owned(),
-            limit,
+            shares: FairLimiter::new(limit, Share::Proportional),
             files,
             backlog: AtomicU64::new(0),
             allocated: AtomicU64::new(0),
         })
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.backlog() >= self.limit
+    pub(super) fn has_room(&self, workspace: WorkspaceId) -> bool {
+        self.shares.has_room(workspace)
     }
 
     pub fn backlog(&self) -> u64 {
@@ -118,9 +124,13 @@ impl Spool {
     }
 
     /// Lets the writer read what was written.
-    pub(super) fn publish(&self, len: usize) {
-        self.backlog.fetch_add(len as u64, Relaxed);
-        self.files.lock().active.len += len as u64;
+    pub(super) fn publish(&self, records: &[u8]) {
+        for (workspace, len) in lengths_by_workspace(records) {
+            self.shares.add(workspace, len);
+        }
+        let len = records.len() as u64;
+        self.backlog.fetch_add(len, Relaxed);
+        self.files.lock().active.len += len;
     }
 
     /// Truncates what was written and not published, which a replay would otherwise bill.
@@ -151,11 +161,14 @@ impl Spool {
         }
     }
 
-    pub(super) fn record_stored(&self, bytes: u64) {
+    pub(super) fn record_stored(&self, bytes: u64, by_workspace: &HashMap<WorkspaceId, u64>) {
         // Bytes of earlier runs were never counted, and are all stored before this run appends any.
         let _ = self.backlog.fetch_update(Relaxed, Relaxed, |backlog| {
             Some(backlog.saturating_sub(bytes))
         });
+        for (workspace, len) in by_workspace {
+            self.shares.release(*workspace, *len);
+        }
     }
 
     /// Deletes a sealed segment that is fully stored. A damaged one is renamed and kept for inspection.

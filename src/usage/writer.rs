@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use super::account::{Bucket, Payer};
 use super::batch::Batch;
-use super::record::decode_all;
+use super::record::{decode_all, lengths_by_workspace};
 use super::spool::Segment;
 use super::{Accounts, Spool};
 use crate::config::{AgentId, Money, WorkspaceId};
@@ -206,7 +206,8 @@ impl Writer {
                 for (&(payer, bucket), debit) in &batch.debits {
                     self.accounts.of(payer).record_stored(bucket, *debit);
                 }
-                self.spool.record_stored(batch.end - batch.start);
+                self.spool
+                    .record_stored(batch.end - batch.start, &batch.lengths);
                 self.health
                     .rows_stored
                     .fetch_add(batch.rows as u64, Relaxed);
@@ -306,12 +307,9 @@ fn read_batch(segment: &Segment, cursor: &mut Cursor) -> io::Result<Batch> {
         cursor.is_damaged = true;
     }
     let batch_end = cursor.offset + decoded.consumed as u64;
-    Ok(Batch::new(
-        segment.id,
-        cursor.offset,
-        batch_end,
-        &decoded.rows,
-    ))
+    let mut batch = Batch::new(segment.id, cursor.offset, batch_end, &decoded.rows);
+    batch.lengths = lengths_by_workspace(&bytes[..decoded.consumed]);
+    Ok(batch)
 }
 
 /// Drops whole days of rows once they are older than `days`, and the sessions that ended in them. The rollups stay.

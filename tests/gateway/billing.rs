@@ -217,23 +217,26 @@ async fn a_full_spool_refuses_calls_and_drops_none() {
     let call = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "x".repeat(128)}});
     let batch = vec![call; 32];
     let mut completed = 0;
-    while gateway.get("/readyz").await.status() == 200 {
+    loop {
         let request = agent.post().json(&batch);
         let responses = request.send().await.unwrap().text().await.unwrap();
         completed += responses.matches("unknown tool").count();
         assert!(completed < 10_000);
+        if responses.contains("spool is full") {
+            break;
+        }
     }
     assert_eq!(agent.rpc("tools/call", json!({"name": "x"})).await.0, 503);
     assert_eq!(agent.tools().await.len(), 2);
     database
         .run("ALTER TABLE away RENAME TO spool_cursors")
         .await;
-    eventually("it is ready again", async || {
-        gateway.get("/readyz").await.status() == 200
-    })
-    .await;
     eventually("every row arrives", async || {
         database.count("usage_logs").await == completed
+    })
+    .await;
+    eventually("it is served again", async || {
+        agent.rpc("tools/call", json!({"name": "x"})).await.0 == 200
     })
     .await;
 }

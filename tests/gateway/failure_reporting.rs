@@ -237,26 +237,44 @@ async fn a_connections_health_follows_its_calls_and_a_refused_credential_raises_
 async fn a_data_apis_refused_credential_is_logged_for_the_operator() {
     let upstream = Upstream::start(|_| respond(401, &[], "")).await;
     let gateway = Gateway::start().await;
-    gateway.admin("PUT data-apis/shared", source(&upstream.url)).await;
-    gateway.admin("PUT workspaces/acme", json!({"data_apis": ["shared"]})).await;
+    gateway
+        .admin("PUT data-apis/shared", source(&upstream.url))
+        .await;
+    gateway
+        .admin("PUT workspaces/acme", json!({"data_apis": ["shared"]}))
+        .await;
     let agent = gateway.agent("bot", json!({"tools": ["*"]})).await;
     agent.call("data_shared_get", json!({"id": "1"})).await;
-    eventually("it is logged", async || gateway.output().contains("a data API has no credential")).await;
+    eventually("it is logged", async || {
+        gateway.output().contains("a data API has no credential")
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn each_kind_of_rejection_is_logged_with_its_cause() {
     let (gateway, agent) = deploy(Setup::new().await).await;
-    let limited = gateway.agent("limited", json!({"rate_limit": {"per_second": 0.001, "burst": 1}})).await;
+    let limited = gateway
+        .agent(
+            "limited",
+            json!({"rate_limit": {"per_second": 0.001, "burst": 1}}),
+        )
+        .await;
     let ping = json!({"jsonrpc": "2.0", "id": 1, "method": "ping"});
     let post = |url: String| gateway.client.post(url).json(&ping);
     let unknown_agent = agent.url.replace(&agent.id, &uuid::Uuid::nil().to_string());
     for (request, cause) in [
         (post(agent.url.clone()), "it has no key"),
-        (post(unknown_agent).bearer_auth(&agent.key), "there is no such agent"),
+        (
+            post(unknown_agent).bearer_auth(&agent.key),
+            "there is no such agent",
+        ),
         (agent.post().body("{"), "it is not a valid MCP message"),
         (limited.post().json(&[&ping, &ping]), "too many requests"),
-        (post(format!("{}/admin/v1/apply", gateway.url)), "it has no valid admin token"),
+        (
+            post(format!("{}/admin/v1/apply", gateway.url)),
+            "it has no valid admin token",
+        ),
     ] {
         let id = request_id(&request.send().await.unwrap());
         let is_its_line = |line: &str| line.contains(&id) && line.contains(cause);

@@ -125,7 +125,10 @@ fn imports_between_siblings(mod_file: &Path) -> BTreeMap<String, BTreeSet<String
         .collect();
     let owners = owners_of_names(mod_file, &siblings);
     let (_, folder) = mod_file.to_str().unwrap().rsplit_once("/src/").unwrap();
-    let own_path = format!("crate::{}", folder.trim_end_matches("mod.rs").replace('/', "::"));
+    let own_path = format!(
+        "crate::{}",
+        folder.trim_end_matches("mod.rs").replace('/', "::")
+    );
     let mut imports = BTreeMap::new();
     for file in &siblings {
         let module = module_name(file);

@@ -106,25 +106,32 @@ async fn slow_readers_and_writers_fill_only_their_own_workspaces_buffers() {
     .await;
     for is_writing in [false, true] {
         let mut slow = Vec::new();
-        for _ in 0..4 {
+        for _ in 0..3 {
             let padding = if is_writing { (8 << 20) - 200 } else { 0 };
             let mut stream = send_raw_call(&gateway, &greedy, "large", padding).await;
-            if !is_writing {
+            if is_writing {
+                stream.write_all(&vec![b' '; padding - 1]).await.unwrap();
+            } else {
                 assert!(read_head(&mut stream).await.starts_with("HTTP/1.1 200"));
             }
             slow.push(stream);
         }
-        let status = async || greedy.rpc("tools/call", call_params("1")).await.0;
-        eventually("the greedy agent's calls are refused", async || {
-            status().await == 503
+        // An announced body takes no room, so asking this way cannot displace one that is still arriving.
+        eventually("a large request is refused at once", async || {
+            let mut stream = send_raw_call(&gateway, &greedy, "1", (8 << 20) - 200).await;
+            let head = tokio::time::timeout(
+                std::time::Duration::from_millis(500),
+                read_head(&mut stream),
+            );
+            head.await
+                .is_ok_and(|head| head.starts_with("HTTP/1.1 503"))
         })
         .await;
-        let mut refused = send_raw_call(&gateway, &greedy, "1", 1 << 20).await;
-        assert!(read_head(&mut refused).await.starts_with("HTTP/1.1 503"));
-        drop(refused);
+        let has_room = async || greedy.get_item("large").await.is_success();
+        assert!(!has_room().await);
         assert_eq!(other.get_item("large").await.text().len(), 8 << 20);
         drop(slow);
-        eventually("it is served again", async || status().await == 200).await;
+        eventually("it is served again", has_room).await;
     }
 }
 

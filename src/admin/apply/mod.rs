@@ -78,8 +78,8 @@ impl Admin {
         document: Value,
         options: Options,
     ) -> Result<Report, ApiError> {
-        let (config, diagnostics) =
-            tokio::task::block_in_place(move || Reader::read::<Config>(&document, ""));
+        let (config, diagnostics) = Reader::read::<Config>(&document, "");
+        drop(document);
         let options = Options {
             is_file: true,
             ..options

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use super::prepare::{Prepared, named_servers, named_sources};
 use super::rules;
-use crate::config::{Config, GuardCheck, Slug, SourceKind, Spec, Workspace};
+use crate::config::{Config, GuardCheck, Slug, SourceKind, Spec, Workspace, WorkspaceId};
 use crate::openapi::Catalog;
 use crate::providers::BuiltIn;
 use crate::providers::api::Catalogs;
+use crate::workspace::skills::Sandbox;
 
 pub async fn check_offline(config: &Config) -> Prepared {
-    let mut prepared = Prepared::check_sites_and_skills(config).await;
+    let mut prepared =
+        Prepared::check_sites_and_skills(config, WorkspaceId::OPERATOR, &Sandbox::default()).await;
     prepared.is_offline = true;
     compile_sources(config, &mut prepared).await;
 

@@ -14,7 +14,7 @@ use crate::config::{
     Config, Diagnostic, Digest, McpServer, Slug, Source, SourceKind, Spec, WorkspaceId,
 };
 use crate::http::ApiError;
-use crate::json::{decode_text, member_path};
+use crate::json::{check_density, decode_text, member_path};
 use crate::openapi::{Catalog, MAX_SPEC_LEN, Misfit, SpecError};
 use crate::providers::api::{
     Catalogs, ResolvedSource, SourceState, SpecOrigin, StoredSource, is_among,
@@ -22,9 +22,11 @@ use crate::providers::api::{
 use crate::providers::remote::{Accepted, StoredServer};
 use crate::sites;
 use crate::store::resources::{self, Collection, Kind, Resource};
-use crate::workspace::skills;
+use crate::workspace::skills::Sandbox;
 
 const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(60);
+/// More than a request gets, because only two specs are compiled at once.
+const SPEC_MEMORY_ALLOWANCE: usize = 128 << 20;
 const MAX_SITE_DIAGNOSTICS: usize = 1_000;
 
 #[derive(Default)]
@@ -125,8 +127,9 @@ impl Admin {
         config: &Config,
         options: Options,
     ) -> Result<Prepared, ApiError> {
-        let mut prepared = Prepared::check_sites_and_skills(config).await;
-        prepared.workspace = workspace;
+        let mut prepared =
+            Prepared::check_sites_and_skills(config, workspace, &self.workspace_services.sandbox)
+                .await;
         for named in named_servers(config) {
             self.prepare_server(named, &mut prepared).await?;
         }
@@ -242,15 +245,20 @@ impl Admin {
 
 impl Prepared {
     /// Starts a preparation with the diagnostics of the config's sites and skills.
-    pub(super) async fn check_sites_and_skills(config: &Config) -> Self {
+    pub(super) async fn check_sites_and_skills(
+        config: &Config,
+        caller: WorkspaceId,
+        sandbox: &Sandbox,
+    ) -> Self {
         let mut diagnostics = tokio::task::block_in_place(|| check_sites(config));
         for (owner, workspace) in &config.workspaces {
             for (slug, skill) in &workspace.skills {
                 let path = format!("workspaces.{owner}.skills.{slug}");
-                diagnostics.extend(skills::check(skill, &path).await);
+                diagnostics.extend(sandbox.check(caller, skill, &path).await);
             }
         }
         Self {
+            workspace: caller,
             diagnostics,
             ..Self::default()
         }
@@ -268,6 +276,11 @@ impl Prepared {
         let path = &named.path;
         let old = previous.as_ref().map(|previous| &previous.stored);
         let mut stored = new_stored_source(self.workspace, named, &document, old);
+        let is_new_spec = old.is_none_or(|old| old.spec != stored.spec);
+        if is_new_spec && let Err(error) = check_density(&document, SPEC_MEMORY_ALLOWANCE) {
+            self.add_diagnostics(path, [Diagnostic::new("openapi", error.to_string())]);
+            return;
+        }
         let kept_secrets = match old {
             Some(old) => stored.source.keep_secrets(&old.source),
             None => Vec::new(),

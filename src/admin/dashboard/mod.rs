@@ -30,6 +30,7 @@ use layout::Page;
 use show::{items, text};
 
 const API_PREFIX: &str = "/dashboard/api/";
+const HTML: HeaderValue = HeaderValue::from_static("text/html; charset=utf-8");
 const CSP: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 /// The path, content type and content of each static file.
@@ -119,11 +120,7 @@ fn page_not_found() -> ApiError {
 }
 
 fn html_response(status: StatusCode, page: Markup) -> Response {
-    typed_response(
-        status,
-        HeaderValue::from_static("text/html; charset=utf-8"),
-        page.0.into_bytes(),
-    )
+    typed_response(status, HTML, page.0.into_bytes())
 }
 
 impl Admin {
@@ -195,6 +192,7 @@ impl Admin {
         if request.method != Method::GET {
             return Err(ApiError::method_not_allowed("GET"));
         }
+        let _in_flight = self.limits.admit(caller.workspace())?;
         self.render(&caller, &request, query).await
     }
 
@@ -261,7 +259,8 @@ impl Admin {
             }
         }
         let document = layout::frame(&context, &slugs, pending_count, page);
-        let mut response = html_response(status, document);
+        let html = self.count_response(caller, &request.method, document.0)?;
+        let mut response = typed_response(status, HTML, html);
         if let Some(slug) = from_query {
             let cookie = session::set_cookie(session::WORKSPACE_COOKIE, slug.as_str(), false);
             response.headers_mut().extend(cookie);

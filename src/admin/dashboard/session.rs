@@ -22,7 +22,8 @@ const LIFETIME_SECONDS: i64 = 7 * 86_400;
 const SEAL_PURPOSE: Uuid = Uuid::max();
 
 pub struct LoginState {
-    attempts: RateLimiter,
+    /// Only failures count, or a stranger could keep everyone from signing in.
+    failures: RateLimiter,
     /// The hash of the code in the one-time sign-in link, until it is used.
     link_code: Mutex<Option<Digest>>,
     is_tls: bool,
@@ -31,7 +32,7 @@ pub struct LoginState {
 impl LoginState {
     pub fn new(is_tls: bool) -> Self {
         Self {
-            attempts: RateLimiter::new(&RateLimit::of(10)),
+            failures: RateLimiter::new(&RateLimit::of(10)),
             link_code: Mutex::default(),
             is_tls,
         }
@@ -144,15 +145,16 @@ impl Admin {
         let form = Query::parse(str::from_utf8(&body).ok());
         let token = form.text("token").unwrap_or_default().trim();
         let next = form.text("next").unwrap_or_default();
-        if self.login_state.attempts.take().is_err() {
-            let message = "Too many people have tried to sign in just now. Wait a moment.";
+        if self.caller_with_token(token.as_bytes()).await?.is_some() {
+            return Ok(self.start_session(Digest::of(token), headers, next));
+        }
+        if self.login_state.failures.take().is_err() {
+            let message =
+                "That key is wrong, and too many sign-ins have failed just now. Wait a moment.";
             return Ok(sign_in_error(StatusCode::TOO_MANY_REQUESTS, next, message));
         }
-        if self.caller_with_token(token.as_bytes()).await?.is_none() {
-            let message = "That is neither the admin token nor a workspace key.";
-            return Ok(sign_in_error(StatusCode::UNAUTHORIZED, next, message));
-        }
-        Ok(self.start_session(Digest::of(token), headers, next))
+        let message = "That is neither the admin token nor a workspace key.";
+        Ok(sign_in_error(StatusCode::UNAUTHORIZED, next, message))
     }
 
     pub(super) fn sign_in_with_link(&self, headers: &HeaderMap, query: &Query) -> Response {

@@ -11,6 +11,7 @@ use super::show::{
 };
 use super::{API_PREFIX, PageContext, deleted, page_not_found};
 use crate::config::Event;
+use crate::config::Quotas;
 use crate::http::ApiError;
 
 const TABS: [(&str, &str); 7] = [
@@ -253,12 +254,14 @@ async fn settings(context: &PageContext<'_>) -> Result<Markup, ApiError> {
     let is_operator = context.caller.is_operator();
     let workspace = context.get_global(&path).await?;
     let input = |name, label| field(&workspace, name, label, Kind::Number);
-    let default = crate::config::Quotas::default();
+    let default = Quotas::default();
     let fields = html! {
         .fields {
             (input("low_credits_cents", "Credits count as low below, in cents").hint("The default is 100."))
             @if is_operator {
-                (input("quotas.database_mb", "Database quota, in MB").with_default(default.database_mb)) (input("quotas.files_mb", "Files quota, in MB").with_default(default.files_mb))
+                (input("quotas.database_mb", "Database quota, in MB").with_default(default.database_mb))
+                (input("quotas.files_mb", "Files quota, in MB").with_default(default.files_mb))
+                (input("quotas.config_mb", "Config quota, in MB").with_default(Quotas::DEFAULT_CONFIG_MB))
                 .chips.wide { (form::list_checkbox("features", "prospector", "Prospector", list(&workspace["features"]).contains(&"prospector".into()))) }
             }
         }

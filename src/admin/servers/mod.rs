@@ -138,7 +138,7 @@ impl Admin {
                     new.accepted.as_ref(),
                 )
             });
-            let mut edit = ConfigTransaction::begin(self.store(), actor).await?;
+            let mut edit = ConfigTransaction::begin(self.store(), actor, row.owner()).await?;
             let current = resources::by_id(edit.db(), id).await?;
             if !draft.follows(current.as_ref()) {
                 continue;

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{ServerData, checks};
 use crate::admin::Admin;
 use crate::admin::apply::ToolChanges;
-use crate::http::ApiError;
+use crate::http::{ApiError, offload};
 use crate::mcp::{Failure, FailureCode};
 use crate::providers::remote::{Accepted, Listing, McpClient, StoredServer};
 use crate::store::audit::Actor;
@@ -51,7 +51,7 @@ impl Admin {
             for id in with_timeout(claim).await.unwrap_or_default() {
                 let admin = Arc::clone(&self);
                 running.spawn(async move {
-                    if let Err(error) = admin.refresh_server(id).await {
+                    if let Err(error) = offload::blocking(admin.refresh_server(id)).await {
                         tracing::warn!(%error, %id, "cannot store what an MCP server lists");
                     }
                 });

@@ -1,11 +1,12 @@
 //! A JSON-RPC batch. Its messages run at once, and each takes a token of the rate limit.
 
-use bytes::BufMut;
+use bytes::Buf;
 use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode};
 
 use super::message::{Reply, Sender, handle_message};
-use crate::http::ApiError;
+use crate::http::{ApiError, Body, BufferPermit};
 use crate::json::Json;
 use crate::mcp::{self, Message, RpcError};
 
@@ -18,19 +19,28 @@ pub async fn handle_batch(sender: &Sender, batch: Json<'_>, headers: &HeaderMap)
     for (index, message) in messages.into_iter().enumerate() {
         handlers.push(handle_member(sender, index, message, headers));
     }
-    let mut out = Vec::new();
-    for reply in join_all(handlers).await {
-        if reply.status != StatusCode::ACCEPTED {
-            out.push(if out.is_empty() { b'[' } else { b',' });
-            out.put(reply.body);
-        }
-    }
-    if out.is_empty() {
+    let mut replies = join_all(handlers).await;
+    replies.retain(|reply| reply.status != StatusCode::ACCEPTED);
+    if replies.is_empty() {
         return Reply::accepted();
     }
-    out.push(b']');
-    let buffer_permit = sender.worker.buffer_permit(&sender.agent);
-    Reply::ok(buffer_permit.until_sent(out))
+
+    // The responses are not copied together, because a list is shared, and a large result is already counted.
+    let mut frames = Vec::new();
+    let mut uncounted_len = 0;
+    for reply in replies {
+        uncounted_len += reply.body.remaining().min(BufferPermit::MIN_LEN);
+        frames.push(Body::from(if frames.is_empty() { "[" } else { "," }));
+        frames.push(reply.body);
+    }
+    frames.push(Body::from("]"));
+    let buffer_permit = sender.worker.buffer_permit(sender.agent.workspace);
+    buffer_permit.count(uncounted_len);
+    let frames = stream::iter(frames).map(move |frame| {
+        let _counted_until_sent = &buffer_permit;
+        Ok(frame)
+    });
+    Reply::ok(Body::streamed(frames.boxed()))
 }
 
 async fn handle_member(

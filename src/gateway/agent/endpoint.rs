@@ -47,7 +47,11 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn authenticate(self, snapshot: &Snapshot, key: Option<Digest>) -> Result<Arc<Agent>, ApiError> {
+    pub(super) fn authenticate(
+        self,
+        snapshot: &Snapshot,
+        key: Option<Digest>,
+    ) -> Result<Arc<Agent>, ApiError> {
         if let Some(agent) = self.agent(snapshot)
             && key.is_some_and(|key| agent.keys.contains(&key))
         {

@@ -11,7 +11,7 @@ use crate::gateway::detach::CallState;
 use crate::gateway::principal::Principal;
 use crate::gateway::request::ClientRequest;
 use crate::gateway::{WorkerContext, traces};
-use crate::http::{ApiError, Body, RequestId};
+use crate::http::{ApiError, Body, BufferPermit, RequestId};
 use crate::json::{self, Json};
 use crate::mcp::{
     self, Call, FailureCode, Message, ProtocolGeneration, Request, RpcError, end_response,
@@ -106,6 +106,7 @@ pub async fn handle_message(
             return Ok(Reply::accepted());
         }
     };
+    let buffer_permit = sender.worker.buffer_permit(sender.agent.workspace);
     let mut out = match request {
         Request::ListTools => {
             let list = Body::shared(&sender.agent.table.list, response_end(id).into());
@@ -116,14 +117,18 @@ pub async fn handle_message(
             json::write(&mut out, &result);
             out
         }
-        Request::CallTool(request) => match call_tool(sender, id, request, headers).await {
-            Ok(out) => out,
-            Err(ResponseError::Rpc(error)) => return Ok(Reply::error(&error, Some(id))),
-            Err(ResponseError::Http(error)) => return Err(error),
-        },
+        Request::CallTool(request) => {
+            match call_tool(sender, id, request, headers, &buffer_permit).await {
+                Ok(out) => out,
+                Err(ResponseError::Rpc(error)) => return Ok(Reply::error(&error, Some(id))),
+                Err(ResponseError::Http(error)) => return Err(error),
+            }
+        }
     };
     end_response(&mut out, id);
-    let buffer_permit = sender.worker.buffer_permit(&sender.agent);
+    if sender.events.is_some() {
+        mcp::join_lines(&mut out);
+    }
     Ok(Reply::ok(buffer_permit.until_sent(out)))
 }
 
@@ -148,13 +153,16 @@ async fn call_tool(
     id: Json<'_>,
     request: Call<'_>,
     headers: &HeaderMap,
+    buffer_permit: &BufferPermit,
 ) -> Result<Vec<u8>, ResponseError> {
     let Sender { worker, agent, .. } = sender;
     let is_modern = request.generation == ProtocolGeneration::Modern;
     if is_modern && let Some(tool) = agent.table.tools.get(request.name) {
         for header_param in &tool.header_params {
             let checked = header_param.check(request.arguments, headers);
-            checked.inspect_err(|error| sender.log_rejection(error.status, &"a header differs from its argument"))?;
+            checked.inspect_err(|error| {
+                sender.log_rejection(error.status, &"a header differs from its argument")
+            })?;
         }
     }
     let forwarded = search::forwarded(request, &agent.table);
@@ -170,6 +178,7 @@ async fn call_tool(
         state: sender.cancellable.as_deref().unwrap_or(&own_state),
         session: request.session(headers),
         depth: 0,
+        buffer_permit,
         events: sender.events.as_ref(),
         trace: trace.as_ref(),
     };

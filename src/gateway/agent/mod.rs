@@ -25,8 +25,8 @@ use super::sse_response::with_events;
 use crate::config::Digest;
 use crate::http::gzip::{self, Gzipped};
 use crate::http::{
-    ApiError, Body, BufferPermit, JSON, RequestId, Response, bearer, json_response, parse_body,
-    read_request, respond,
+    ApiError, Body, BufferPermit, JSON, NO_ROOM, RequestId, Response, bearer, json_response,
+    offload, parse_body, read_request, respond,
 };
 use crate::json::Tape;
 use crate::mcp::{self, Message, Request, RpcError};
@@ -72,15 +72,28 @@ pub async fn handle(
 }
 
 /// Logs the error, and returns its response.
-fn reject(worker: &WorkerContext, endpoint: Endpoint, id: RequestId, request: &Parts, error: ApiError) -> Response {
-    let log = |reason: &dyn Display| worker.stats.rejections.log(id, endpoint.id(), error.status, reason);
+fn reject(
+    worker: &WorkerContext,
+    endpoint: Endpoint,
+    id: RequestId,
+    request: &Parts,
+    error: ApiError,
+) -> Response {
+    let log = |reason: &dyn Display| {
+        worker
+            .stats
+            .rejections
+            .log(id, endpoint.id(), error.status, reason)
+    };
     match error.status {
         // Clients try a GET for an event stream as a matter of course.
         StatusCode::METHOD_NOT_ALLOWED => {}
         // Its message quotes the body.
         StatusCode::BAD_REQUEST => log(&"the body is not valid"),
         // The response is the same for all causes, so that it reveals no agent.
-        StatusCode::UNAUTHORIZED if endpoint.agent(&worker.snapshots.load()).is_none() => log(&"there is no such agent"),
+        StatusCode::UNAUTHORIZED if endpoint.agent(&worker.snapshots.load()).is_none() => {
+            log(&"there is no such agent")
+        }
         StatusCode::UNAUTHORIZED if bearer(&request.headers).is_none() => log(&"it has no key"),
         StatusCode::UNAUTHORIZED => log(&"its key is wrong or revoked"),
         _ => log(&error),
@@ -117,12 +130,13 @@ async fn post(
     if !agent.is_enabled {
         return Err(ApiError::forbidden("this agent is disabled"));
     }
-    let buffer_permit = worker.buffer_permit(&agent);
+    let buffer_permit = worker.buffer_permit(agent.workspace);
     let body = read_request(body, worker.max_request_len, Some(&buffer_permit)).await?;
     let headers = std::mem::take(&mut request.headers);
 
     // A modern client cancels its call by hanging up. A legacy one does not.
     let cancellable = mcp::declares_modern(&headers).then(Arc::default);
+    let scheduling = worker.scheduling(agent.workspace, cancellable.clone());
     let may_stream = mentions_progress(&body) && mcp::accepts_events(&headers);
     let (events, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
     let sender = Sender {
@@ -133,11 +147,11 @@ async fn post(
         },
         agent,
         request_id,
-        cancellable: cancellable.clone(),
+        cancellable,
         events,
     };
     let work = handle_body(sender, headers, body, buffer_permit);
-    let work = Detachable::new(work, cancellable);
+    let work = Detachable::new(work, scheduling);
     match receiver {
         Some(events) => Box::pin(with_events(work, events)).await,
         None => work.await,
@@ -167,10 +181,14 @@ async fn handle_body(
     mut sender: Sender,
     headers: HeaderMap,
     body: Bytes,
-    _buffer_permit: BufferPermit,
+    buffer_permit: BufferPermit,
 ) -> Result<Response, ApiError> {
+    offload::before_parsing(body.len()).await;
     let mut scratch = Vec::new();
     let reply = match Tape::parse(&body, &mut scratch) {
+        Ok(tape) if !buffer_permit.allows(memory_needed(&body, &tape)) => {
+            return Err(ApiError::unavailable(NO_ROOM));
+        }
         Err(error) => sender.reject_invalid(&RpcError::unparseable(&error), None),
         Ok(tape) if tape.root().is_array() => {
             sender.events = None;
@@ -199,6 +217,13 @@ async fn handle_body(
         response.headers_mut().insert(CONTENT_TYPE, JSON);
     }
     Ok(response)
+}
+
+/// The most that a request's body takes while its call runs: as it arrived, parsed, coerced, and as it is sent on.
+fn memory_needed(body: &[u8], tape: &Tape<'_>) -> usize {
+    const COPIES: usize = 3;
+    const BYTES_PER_NODE: usize = 128;
+    COPIES * body.len() + BYTES_PER_NODE * tape.root().node_count()
 }
 
 /// The first request for a large list starts its compression, and gets `None`.

@@ -16,7 +16,10 @@ pub struct InFlight<'a> {
 /// The caller has already taken a token of the agent's rate limit. That counts lists and pings too, and a nested call
 /// waits for its token where a client is refused.
 pub fn admit(worker: &WorkerContext, workspace: WorkspaceId) -> Result<InFlight<'_>, CallError> {
-    worker.recorder.admit().map_err(CallError::Rejected)?;
+    worker
+        .recorder
+        .admit(workspace)
+        .map_err(CallError::Rejected)?;
     let Some(permit) = worker.calls.try_acquire(workspace) else {
         return Err(CallError::Rejected(
             "too many calls are in flight; nothing was run",

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use opentelemetry::Context;
 use serde_json::Value;
@@ -12,13 +13,19 @@ use super::context::CallContext;
 use super::nested::call_nested;
 use crate::approvals::Approval;
 use crate::gateway::principal::AuthError;
+use crate::http::offload;
 use crate::json::{Tape, nearest, truncate};
 use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Output};
+use crate::snapshot::Revision;
 use crate::tool::{Agent, CallHost, Invocation, Tool, apply_select};
 use crate::usage::{Reservation, sessions};
 
 /// How often a call starts again because the config changed while it waited.
 const MAX_RESTARTS: usize = 5;
+
+/// Each argument may have to be compared with the whole schema. Past this product of the arguments' nodes and the
+/// schema's bytes, that is done off the worker.
+const MAX_VALIDATION_WORK: usize = 2_000_000;
 
 const RESULT_DROPPED: &str = "The call succeeded. Its result is withheld: this workspace has too many large results in flight.";
 
@@ -77,7 +84,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub fn validate(&self) -> Result<Validated<'_>, Failure> {
+    pub async fn validate(&self) -> Result<Validated<'_>, Failure> {
         let agent = self.agent()?;
         let tool = match agent.table.tools.get(self.call.name) {
             Some(tool) => tool,
@@ -90,6 +97,9 @@ impl<'a> Attempt<'a> {
                 sessions::MAX_ID_LEN
             ))
         })?;
+        if self.call.arguments.node_count() * tool.definition.len() > MAX_VALIDATION_WORK {
+            offload::leave_worker().await;
+        }
         let coerced = tool.check(self.call.arguments)?;
         Ok(Validated {
             agent,
@@ -163,7 +173,7 @@ impl<'a> Attempt<'a> {
             services: &worker.services,
             host: self,
             client: &worker.client,
-            buffer_permit: &worker.buffer_permit(agent),
+            buffer_permit: self.context.buffer_permit,
             sent: &state.sent,
             request_id: self.context.request.request_id,
             events,
@@ -195,6 +205,28 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// Applies `select`, and makes room for the response. That happens before the call is recorded and charged.
+    pub async fn filter(
+        &self,
+        validated: &Validated<'_>,
+        mut output: Output,
+    ) -> Result<Output, Failure> {
+        let tool = validated.tool;
+        if let Some(selection) = &tool.selection {
+            offload::before_parsing(output.size()).await;
+            output = apply_select(output, selection);
+        }
+        if self.context.buffer_permit.allows(output.max_written_len()) {
+            return Ok(output);
+        }
+        if !tool.price.is_zero() {
+            return Ok(Content::Notice(RESULT_DROPPED.into()).into());
+        }
+        let mut failure = Failure::new(FailureCode::Unavailable, RESULT_DROPPED).loggable();
+        failure.delivery = Delivery::Sent;
+        Err(failure)
+    }
+
     fn call_with<'b>(&'b self, coerced: Option<&'b Tape<'b>>) -> Call<'b> {
         self.call.with(
             self.call.name,
@@ -203,21 +235,12 @@ impl<'a> Attempt<'a> {
     }
 }
 
-impl Validated<'_> {
-    pub fn filter(&self, output: Output) -> Output {
-        match &self.tool.selection {
-            Some(selection) => apply_select(output, selection),
-            None => output,
-        }
-    }
-}
-
 impl CallHost for Attempt<'_> {
     fn confirm_config(&self) -> Result<(), Failure> {
         let worker = self.context.worker;
         worker
             .recorder
-            .admit()
+            .admit(self.first.workspace)
             .map_err(|reason| Failure::new(FailureCode::Unavailable, reason))?;
         let agent = self.agent()?;
         let snapshot = worker.snapshots.load();
@@ -231,8 +254,9 @@ impl CallHost for Attempt<'_> {
         }
     }
 
-    fn wait_for_revision(&self, revision: i64) -> BoxFuture<'_, bool> {
-        Box::pin(self.context.worker.snapshots.wait_for_revision(revision))
+    fn wait_for_revision(&self, revision: Revision) -> BoxFuture<'_, Result<(), Failure>> {
+        let served = self.context.worker.snapshots.wait_for_revision(revision);
+        Box::pin(served.map_err(|error| Failure::new(FailureCode::Unavailable, error.to_string())))
     }
 
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>> {

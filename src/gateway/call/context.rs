@@ -9,6 +9,7 @@ use crate::gateway::WorkerContext;
 use crate::gateway::detach::CallState;
 use crate::gateway::principal::AuthError;
 use crate::gateway::request::ClientRequest;
+use crate::http::BufferPermit;
 use crate::mcp::Failure;
 use crate::tool::Agent;
 use crate::usage::NotRecorded;
@@ -22,6 +23,8 @@ pub struct CallContext<'a> {
     pub session: &'a [u8],
     /// How many calls this one is inside of.
     pub depth: u8,
+    /// Counts the result, from its first byte on.
+    pub buffer_permit: &'a BufferPermit,
     /// Takes notifications for a client that can be sent some before the response.
     pub events: Option<&'a Sender<Vec<u8>>>,
     /// The span that the call is part of, if traces are on.

@@ -23,11 +23,11 @@ pub async fn call(context: CallContext<'_>, call: Call<'_>) -> Result<Output, Ca
     let mut attempt = Attempt::first(context, &agent, call, usage.trace());
     let outcome = loop {
         let outcome = async {
-            let validated = attempt.validate()?;
+            let validated = attempt.validate().await?;
             let approval = attempt.approve(&validated).await?;
             let reservation = attempt.reserve(&validated)?;
             let output = attempt.execute(&validated, approval).await?;
-            let output = validated.filter(output);
+            let output = attempt.filter(&validated, output).await?;
             Ok((output, reservation))
         };
         match outcome.await {

@@ -32,7 +32,12 @@ struct OwnedCall {
 impl OwnedCall {
     async fn run(self) -> Result<Output, CallError> {
         let state = Arc::new(CallState::default());
-        let cancellable = Some(Arc::clone(&state));
+        let workspace = self
+            .request
+            .principal
+            .authenticate(&self.worker.snapshots.load())?
+            .workspace;
+        let scheduling = self.worker.scheduling(workspace, Some(Arc::clone(&state)));
         let work = async move {
             let context = CallContext {
                 worker: &self.worker,
@@ -40,13 +45,14 @@ impl OwnedCall {
                 state: &state,
                 session: &self.session,
                 depth: self.depth,
+                buffer_permit: &self.worker.buffer_permit(workspace),
                 events: None,
                 trace: self.trace.as_ref(),
             };
             let arguments = Tape::from_value(&self.arguments);
             call(context, Call::nested(&self.name, arguments.root())).await
         };
-        Detachable::new(work, cancellable).await
+        Detachable::new(work, scheduling).await
     }
 }
 

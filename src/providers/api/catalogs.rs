@@ -24,7 +24,7 @@ impl Default for Catalogs {
     fn default() -> Self {
         Self {
             in_use: DashMap::new(),
-            compiling: FairLimiter::new(MAX_COMPILING, Share::All),
+            compiling: FairLimiter::new(MAX_COMPILING, Share::Fixed(1)),
         }
     }
 }
@@ -39,12 +39,25 @@ impl Catalogs {
         workspace: WorkspaceId,
         spec: Digest,
         document: &str,
-        mut compile_options: CompileOptions,
+        compile_options: CompileOptions,
     ) -> Result<Arc<Catalog>, SpecError> {
         if let Some(known) = self.find(spec, &compile_options) {
             return Ok(known);
         }
         let _permit = self.compiling.acquire(workspace).await;
+        self.compile_with_permit(spec, document, compile_options)
+    }
+
+    fn compile_with_permit(
+        &self,
+        spec: Digest,
+        document: &str,
+        mut compile_options: CompileOptions,
+    ) -> Result<Arc<Catalog>, SpecError> {
+        // It may have been compiled during the wait for the permit.
+        if let Some(known) = self.find(spec, &compile_options) {
+            return Ok(known);
+        }
         let catalog = Arc::new(tokio::task::block_in_place(|| {
             Catalog::compile(document, &compile_options)
         })?);
@@ -67,9 +80,10 @@ impl Catalogs {
         if let Some(known) = self.find(stored.spec, &compile_options) {
             return Ok(known);
         }
+        // The permit comes first, so that only the specs being compiled are in memory.
+        let _permit = self.compiling.acquire(stored.workspace).await;
         let document = with_timeout(resources::spec(db, stored.spec)).await?;
-        self.compile(stored.workspace, stored.spec, &document, compile_options)
-            .await
+        self.compile_with_permit(stored.spec, &document, compile_options)
             .map_err(|error| StoreError::Unreadable(error.to_string()))
     }
 }
@@ -87,18 +101,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_third_spec_waits_for_a_permit() {
+    fn a_workspaces_second_spec_and_anyones_third_wait_for_a_permit() {
         let catalogs = Catalogs::default();
-        let workspace = WorkspaceId::OPERATOR;
+        let [first, second, third] = [1, 2, 3].map(|id| WorkspaceId(uuid::Uuid::from_u128(id)));
         let spec = r#"{"openapi": "3.1.0", "paths": {"/a": {"get": {}}}}"#;
-        let compiles_at_once = || {
+        let compiles_at_once = |workspace| {
             let options = CompileOptions::default();
             let compile = catalogs.compile(workspace, Digest::of(spec), spec, options);
             compile.now_or_never().is_some()
         };
-        let _first = catalogs.compiling.try_acquire(workspace).unwrap();
-        assert!(compiles_at_once());
-        let _second = catalogs.compiling.try_acquire(workspace).unwrap();
-        assert!(!compiles_at_once());
+        let _first = catalogs.compiling.try_acquire(first).unwrap();
+        assert!(!compiles_at_once(first));
+        assert!(compiles_at_once(third));
+        let _second = catalogs.compiling.try_acquire(second).unwrap();
+        assert!(!compiles_at_once(third));
     }
 }

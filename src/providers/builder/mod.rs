@@ -12,17 +12,18 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sqlx::PgConnection;
+use uuid::Uuid;
 
 pub use proposal::Proposal;
 
 use super::{BuiltIn, lookup, search};
 use crate::approvals::case_store::CaseStore;
 use crate::approvals::{CaseKind, Status};
-use crate::config::{self, Diagnostic, GuardCheck, WorkspaceSettings};
+use crate::config::{self, Diagnostic, GuardCheck, WorkspaceId, WorkspaceSettings};
 use crate::mcp::{Failure, FailureCode};
-use crate::store::ConfigTransaction;
 use crate::store::audit::Actor;
 use crate::store::resources::{self, Kind, Resource};
+use crate::store::{ConfigTransaction, Revision, Store};
 use crate::tool::{Agent, Builtin, Invocation, ToolTable, Toolset, ToolsetBuilder, paging};
 use crate::usage::report::{self, By, Filter};
 
@@ -281,35 +282,46 @@ impl Builtin for EnableMemory {
         } = invocation;
         // Install nothing for an agent that does not exist.
         let mut db = invocation.db().await?;
-        lookup::find(&mut db, builder, Kind::Agent, &self.agent).await?;
+        let row = lookup::find(&mut db, builder, Kind::Agent, &self.agent).await?;
         drop(db);
 
         // The table is installed before the config changes, so that the tools never appear without it.
         let memories = &services.workspace_services.memories;
         let has_vectors = memories.install(builder.workspace).await?.is_some();
 
-        let mut transaction = ConfigTransaction::begin(&services.store, Actor::Builder).await?;
-        let mut row = lookup::find(transaction.db(), builder, Kind::Agent, &self.agent).await?;
-        let slug = row.slug.clone();
-        let mut config: config::Agent = row.body()?;
-        if !config.memory_enabled {
-            config.memory_enabled = true;
-            row.body = json!(config).to_string();
-            transaction.put(&[row]).await?;
-        }
-        let revision = transaction.commit().await?;
-        let is_served = host.wait_for_revision(revision).await;
-        if !is_served {
-            return Err(Failure::new(
-                FailureCode::Unavailable,
-                "the change is saved, but is not served yet",
-            ));
-        }
+        // In a task of its own, so that the config lock is not held while this call waits for a background thread.
+        let save = tokio::spawn(save_memory_enabled(
+            services.store.clone(),
+            builder.workspace,
+            row.id,
+        ));
+        let saved = save
+            .await
+            .map_err(|error| Failure::new(FailureCode::InternalError, error.to_string()))?;
+        let revision = saved?;
+        host.wait_for_revision(revision).await?;
         let search = if has_vectors && memories.has_embedder() {
             "hybrid"
         } else {
             "full_text"
         };
-        Ok(json!({"agent": slug, "memory_enabled": true, "search": search}))
+        Ok(json!({"agent": row.slug, "memory_enabled": true, "search": search}))
     }
+}
+
+async fn save_memory_enabled(
+    store: Store,
+    workspace: WorkspaceId,
+    agent: Uuid,
+) -> Result<Revision, Failure> {
+    let mut transaction = ConfigTransaction::begin(&store, Actor::Builder, workspace).await?;
+    let row = resources::by_id(transaction.db(), agent).await?;
+    let mut row = row.ok_or_else(|| Failure::not_found("the agent has just been deleted"))?;
+    let mut config: config::Agent = row.body()?;
+    if !config.memory_enabled {
+        config.memory_enabled = true;
+        row.body = json!(config).to_string();
+        transaction.put(&[row]).await?;
+    }
+    Ok(transaction.commit().await?)
 }

@@ -14,6 +14,7 @@ use tokio::sync::mpsc::Sender;
 use super::client::{BACKGROUND_DEADLINE, McpClient, drain_in_background};
 use super::error::{ErrorResponse, RequestError};
 use super::session::Session;
+use crate::http::offload;
 use crate::json::truncate;
 use crate::mcp::{
     self, EVENT_STREAM, EventReader, Members, ProtocolGeneration, RpcRequest, ServerMessage,
@@ -82,7 +83,9 @@ impl McpClient {
             outcome,
             Ok(_)
                 | Err(RequestError::Rejected(_))
-                | Err(RequestError::Transport(UpstreamError::NotSent(_)))
+                | Err(RequestError::Transport(
+                    UpstreamError::NotSent(_) | UpstreamError::NoSocket(_)
+                ))
         );
         if has_nothing_to_cancel {
             exchange.cancel_on_drop = false;
@@ -211,6 +214,7 @@ impl Exchange<'_> {
                 return Err(UpstreamError::NoRoom(head.status).into());
             }
 
+            offload::before_copying(total_len).await;
             let mut input = &data[..];
             while let Some(event) = reader.next(&mut input) {
                 let Some(message) = mcp::parse_server_message(&event, self.id) else {

@@ -14,13 +14,14 @@ use super::{OAuthError, Registration, Tokens};
 use crate::config::{Digest, Secret, random_token};
 use crate::http::{FairLimiter, Share};
 use crate::store::audit::Actor;
-use crate::store::{BEGIN_WRITE, ConfigTransaction, Store, StoreError};
+use crate::store::{BEGIN_WRITE, ConfigTransaction, Revision, Store, StoreError, resources};
 use crate::upstream::Egress;
 
 const LINK_LIFETIME: TimeDelta = TimeDelta::minutes(30);
 const MAX_LINKS_PER_SOURCE: i64 = 20;
-/// A renewal holds a pooled connection while it waits for the issuer, so slow issuers get only half of the pool.
-const MAX_RENEWALS: u64 = 8;
+/// A renewal holds a pooled connection while it waits for the issuer, so slow issuers get only a part of the pool.
+const MAX_RENEWALS: u64 = 6;
+const MAX_RENEWALS_PER_WORKSPACE: u64 = 2;
 const LINK_NOT_OPENED: &str = "nobody has opened its connect link yet";
 
 #[derive(Clone)]
@@ -62,7 +63,10 @@ impl TokenStore {
             store,
             egress,
             redirect_uri,
-            renewals: Arc::new(FairLimiter::new(MAX_RENEWALS, Share::All)),
+            renewals: Arc::new(FairLimiter::new(
+                MAX_RENEWALS,
+                Share::Fixed(MAX_RENEWALS_PER_WORKSPACE),
+            )),
             runtime: tokio::runtime::Handle::current(),
         }
     }
@@ -278,7 +282,7 @@ impl TokenStore {
         pending: &PendingAuthorization,
         registration: &Registration,
         code: &str,
-    ) -> Result<i64, OAuthError> {
+    ) -> Result<Revision, OAuthError> {
         if pending.settings != registration.digest {
             return Err(OAuthError::NotConnected(
                 "its settings have changed since the link was made".into(),
@@ -305,7 +309,7 @@ impl TokenStore {
         actor: Actor,
         source: Uuid,
         registration: &Registration,
-    ) -> sqlx::Result<i64> {
+    ) -> Result<Revision, StoreError> {
         let stored = StoredGrant {
             tokens: None,
             reason: Some("an admin disconnected it".into()),
@@ -319,8 +323,10 @@ impl TokenStore {
         source: Uuid,
         registration: &Registration,
         stored: &StoredGrant,
-    ) -> sqlx::Result<i64> {
-        let mut transaction = ConfigTransaction::begin(&self.store, actor).await?;
+    ) -> Result<Revision, StoreError> {
+        let row = resources::by_id(&self.store.pool, source).await?;
+        let owner = row.map(|row| row.owner()).unwrap_or_default();
+        let mut transaction = ConfigTransaction::begin(&self.store, actor, owner).await?;
         let action = if stored.tokens.is_some() {
             "oauth.connect"
         } else {

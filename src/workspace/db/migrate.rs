@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Databases, DbError, Role, Transaction};
 use crate::config::{AgentId, WorkspaceId};
-use crate::store::with_timeout;
+use crate::store::{StoreError, with_timeout};
 
 /// `EXECUTE` accepts several statements and rejects `COMMIT`, so PostgreSQL itself keeps them in
 /// one transaction.
@@ -44,9 +44,9 @@ impl Databases {
         Ok(json!({"name": name, "version": recorded["version"], "already_applied": false}))
     }
 
-    async fn reset_owner(&self, workspace: WorkspaceId) -> sqlx::Result<()> {
-        let mut db = self.store.pool.acquire().await?;
-        self.reset_role(&mut db, workspace, Role::Owner).await
+    async fn reset_owner(&self, workspace: WorkspaceId) -> Result<(), StoreError> {
+        let mut db = self.call_pool.acquire(workspace).await?;
+        Ok(self.reset_role(&mut db, workspace, Role::Owner).await?)
     }
 }
 

@@ -26,7 +26,7 @@ pub use transaction::{Transaction, TransactionOptions};
 
 use crate::config::WorkspaceId;
 use crate::http::{FairLimiter, OwnedPermit, Share};
-use crate::store::Store;
+use crate::store::{CallPool, Store, StoreError};
 use error::SQLSTATE;
 use login::Server;
 use wire::PgConn;
@@ -83,6 +83,8 @@ struct IdleConn {
 
 pub struct Databases {
     store: Store,
+    /// For what agents' calls need from toolgate's own database.
+    call_pool: Arc<CallPool>,
     server: Server,
     in_use: Arc<FairLimiter>,
     /// Oldest first.
@@ -93,11 +95,12 @@ pub struct Databases {
 
 impl Databases {
     /// To be called on the control runtime.
-    pub fn new(store: Store) -> std::io::Result<Self> {
+    pub fn new(store: Store, call_pool: Arc<CallPool>) -> std::io::Result<Self> {
         let server = Server::new(&store.pool.connect_options(), &store.roots)?;
         let in_use = FairLimiter::new(MAX_IN_USE, Share::Fixed(MAX_PER_WORKSPACE));
         Ok(Self {
             store,
+            call_pool,
             server,
             in_use: Arc::new(in_use),
             idle: Mutex::default(),
@@ -203,10 +206,14 @@ impl Databases {
     }
 
     /// Returns the size of the workspace's database in bytes, or zero if it does not exist yet.
-    pub async fn size(&self, workspace: WorkspaceId) -> sqlx::Result<i64> {
-        sqlx::query_scalar("SELECT coalesce((SELECT pg_database_size(oid) FROM pg_database WHERE datname = $1), 0)")
+    pub async fn size(&self, workspace: WorkspaceId) -> Result<i64, StoreError> {
+        let size = sqlx::query_scalar(
+            "SELECT coalesce((SELECT pg_database_size(oid) FROM pg_database WHERE datname = $1), 0)",
+        );
+        let mut db = self.call_pool.acquire(workspace).await?;
+        Ok(size
             .bind(database_name(workspace))
-            .fetch_one(&self.store.pool)
-            .await
+            .fetch_one(&mut *db)
+            .await?)
     }
 }

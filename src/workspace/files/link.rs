@@ -1,7 +1,5 @@
 //! File downloads, and the signed links that allow a download without a key.
 
-use std::future::ready;
-
 use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::StreamExt;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
@@ -108,12 +106,9 @@ impl Files {
         is_signed.then_some((id, expires))
     }
 
-    /// If the object store fails midway, the body ends short of its `Content-Length`, which every
-    /// client detects.
     pub async fn download(&self, file: &File) -> Result<Response, FileError> {
         let stream = self.stream(file).await?;
-        // Ends the body at the first error.
-        let chunks = stream.scan((), |(), chunk| ready(chunk.ok())).fuse();
+        let chunks = stream.map(|chunk| chunk.map(Body::from).map_err(std::io::Error::other));
         let mut response = respond(
             StatusCode::OK,
             HeaderMap::new(),

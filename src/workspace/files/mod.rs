@@ -25,7 +25,7 @@ use uuid::Uuid;
 
 pub use link::LinkedFile;
 use replicas::Replicas;
-pub use upload::{NewFile, Overwrite, UPLOAD_TIME};
+pub use upload::{NewFile, Overwrite, UPLOAD_BUFFER_LEN, UPLOAD_TIME};
 
 use crate::config::{FilePattern, WorkspaceId};
 use crate::http::ApiError;
@@ -58,6 +58,8 @@ pub enum FileError {
         delete files, or ask the operator for a larger `quotas.files_mb`"
     )]
     Quota(u32),
+    #[error("too many large requests are in flight, so nothing was stored")]
+    NoRoom,
     #[error("the file store failed: {0}")]
     Objects(#[from] std::io::Error),
     #[error(transparent)]
@@ -96,6 +98,7 @@ impl From<FileError> for Failure {
             }
             FileError::DifferentStores => Self::new(FailureCode::Unavailable, error.to_string()),
             FileError::Missing(_) => Self::not_found(error.to_string()),
+            FileError::NoRoom => Self::new(FailureCode::Unavailable, error.to_string()),
             FileError::Quota(_) => Self::new(FailureCode::QuotaExceeded, error.to_string()),
             FileError::Objects(_) => Self::new(FailureCode::Unavailable, log_store_error(&error)),
             FileError::Store(error) => error.into(),
@@ -111,6 +114,7 @@ impl From<FileError> for ApiError {
                 Self::conflict(error.to_string())
             }
             FileError::Missing(_) => Self::not_found(error.to_string()),
+            FileError::NoRoom => Self::unavailable(error.to_string()),
             FileError::Quota(_) => Self::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 "QUOTA_EXCEEDED",

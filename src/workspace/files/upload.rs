@@ -17,6 +17,9 @@ use crate::store::{BEGIN_WRITE, CallPool, lock};
 
 pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3_600);
 const PART_LEN: usize = 8 << 20;
+const MAX_PARTS_IN_FLIGHT: usize = 2;
+/// The most that one upload holds in memory.
+pub const UPLOAD_BUFFER_LEN: usize = (MAX_PARTS_IN_FLIGHT + 1) * PART_LEN;
 /// S3 allows at most 10,000 parts.
 const MAX_FILE_LEN: u64 = 10_000 * PART_LEN as u64;
 /// An upload of unknown length reserves this much quota at a time.
@@ -157,7 +160,9 @@ impl Files {
             object_path(new.workspace.0, upload.id),
             PART_LEN,
         );
-        let writer = upload.writer.insert(writer.with_max_concurrency(2));
+        let writer = upload
+            .writer
+            .insert(writer.with_max_concurrency(MAX_PARTS_IN_FLIGHT));
         let mut size = 0;
         while let Some(chunk) = body.next().await {
             let chunk = chunk?;

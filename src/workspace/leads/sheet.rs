@@ -240,33 +240,32 @@ fn lead_of(
     Update::new(key, fields)?.marked(cell_named("status"), cell_named("notes"))
 }
 
-/// The rows of an export: the header, then one for each lead. The key is the first column, and
-/// status and notes are the last.
-pub fn rows_of<'a>(
-    list: &'a LeadList,
-    stored: &'a [FieldName],
-    leads: &'a [Lead],
-) -> impl Iterator<Item = Vec<&'a str>> {
-    let other_fields: BTreeSet<_> = list
-        .fields
-        .keys()
-        .chain(stored)
-        .filter(|name| **name != list.key)
-        .collect();
-    let header = once(list.key.as_str())
-        .chain(other_fields.iter().map(|name| name.as_str()))
-        .chain(["status", "notes"])
-        .collect();
-    let lead_rows = leads.iter().map(move |lead| {
-        let other_cells = other_fields
-            .iter()
-            .map(|name| lead.fields.get(*name).map_or("", String::as_str));
+/// The columns of an export. The key is the first, and status and notes are the last.
+pub struct Columns {
+    key: FieldName,
+    other_fields: BTreeSet<FieldName>,
+}
+
+impl Columns {
+    pub fn new(list: &LeadList, stored: &[FieldName]) -> Self {
+        let fields = list.fields.keys().chain(stored);
+        Self {
+            key: list.key.clone(),
+            other_fields: fields.filter(|name| **name != list.key).cloned().collect(),
+        }
+    }
+
+    pub fn header(&self) -> impl Iterator<Item = &str> {
+        let fields = once(&self.key).chain(&self.other_fields);
+        fields.map(FieldName::as_str).chain(["status", "notes"])
+    }
+
+    pub fn row<'a>(&'a self, lead: &'a Lead) -> impl Iterator<Item = &'a str> {
+        let cell = |name| lead.fields.get(name).map_or("", String::as_str);
         once(lead.key.as_str())
-            .chain(other_cells)
+            .chain(self.other_fields.iter().map(cell))
             .chain([lead.status.as_str(), lead.notes.as_str()])
-            .collect()
-    });
-    once(header).chain(lead_rows)
+    }
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use super::{MAX_LEADS, Update, normalize_status};
 use crate::config::{FieldName, LeadList};
 use crate::json::replace_nul;
 
-/// The limit for all of a list's text, so that an export fits in memory.
+/// The limit for all of a list's text, which a search may have to read.
 const MAX_LIST_LEN: i64 = 128 << 20;
 
 #[derive(Serialize, JsonSchema, sqlx::FromRow)]

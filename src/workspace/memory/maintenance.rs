@@ -58,6 +58,11 @@ impl Memories {
         transaction.commit().await
     }
 
+    /// Whether this replica has already found or created the workspace's memory table.
+    pub fn is_installed(&self, workspace: WorkspaceId) -> bool {
+        self.installed.contains_key(&workspace)
+    }
+
     /// Creates the memory table if it is missing. Returns pgvector's schema, if it is available.
     pub async fn install(&self, workspace: WorkspaceId) -> Result<Option<Arc<str>>, DbError> {
         if let Some(installed) = self.installed.get(&workspace) {

@@ -157,26 +157,32 @@ impl Sandbox {
             Err(failure) => Err(failure.with("console", console.lines)),
         }
     }
-}
 
-/// Compiles and loads the skill without running it. `path` is its path in the config.
-pub async fn check(skill: &config::Skill, path: &str) -> Vec<Diagnostic> {
-    let mut diagnostics = Vec::new();
-    if let Some(schema) = &skill.input_schema
-        && let Err(message) = Validator::new(schema)
-    {
-        diagnostics.push(Diagnostic::new(format!("{path}.input_schema"), message));
+    /// Compiles and loads the skill without running it. `path` is its path in the config.
+    pub async fn check(
+        &self,
+        workspace: WorkspaceId,
+        skill: &config::Skill,
+        path: &str,
+    ) -> Vec<Diagnostic> {
+        let mut diagnostics = Vec::new();
+        if let Some(schema) = &skill.input_schema
+            && let Err(message) = Validator::new(schema)
+        {
+            diagnostics.push(Diagnostic::new(format!("{path}.input_schema"), message));
+        }
+        let job = Job {
+            source: skill.source.clone(),
+            input: None,
+        };
+        let _permit = self.running.acquire(workspace).await;
+        let mut console = Console::default();
+        let never_respond = |_, _| std::future::pending();
+        if let Err(failure) = supervise(&job, CHECK_TIMEOUT, &mut console, never_respond).await {
+            diagnostics.push(Diagnostic::new(format!("{path}.source"), failure.message));
+        }
+        diagnostics
     }
-    let job = Job {
-        source: skill.source.clone(),
-        input: None,
-    };
-    let mut console = Console::default();
-    let never_respond = |_, _| std::future::pending();
-    if let Err(failure) = supervise(&job, CHECK_TIMEOUT, &mut console, never_respond).await {
-        diagnostics.push(Diagnostic::new(format!("{path}.source"), failure.message));
-    }
-    diagnostics
 }
 
 async fn supervise<F>(

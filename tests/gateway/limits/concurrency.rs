@@ -179,7 +179,8 @@ async fn workspace_database_connections_are_capped_and_closed_when_idle() {
 async fn the_call_pool_and_the_admin_pool_have_separate_limits() {
     let server = Server::start().await;
     let gateway = Setup::on(&server.database).start().await;
-    let agent = gateway.dba(json!({})).await;
+    gateway.dba(json!({})).await;
+    let agents = create_workspaces(&gateway, 3, json!({}), json!({})).await;
     let mut lock_holder = server.database.connect().await;
     lock_holder
         .execute("BEGIN; LOCK cases, top_ups")
@@ -193,14 +194,15 @@ async fn the_call_pool_and_the_admin_pool_have_separate_limits() {
             ))
             .await
     };
-    let calls = join_all(
-        (0..9).map(|n| agent.call("escalate_to_human", json!({"question": format!("{n}?")}))),
-    );
+    let calls =
+        join_all((0..9).map(|n| {
+            agents[n % 3].call("escalate_to_human", json!({"question": format!("{n}?")}))
+        }));
     tokio::join!(calls, async {
         assert_settles_at(8, async || blocked("cases").await).await;
-        tokio::join!(join_all((0..16).map(|n| gateway.top_up(n + 1))), async {
-            // The sixteenth connection listens for edits.
-            assert_settles_at(15, async || blocked("top_ups").await).await;
+        tokio::join!(join_all((0..24).map(|n| gateway.top_up(n + 1))), async {
+            // The last connection listens for edits.
+            assert_settles_at(23, async || blocked("top_ups").await).await;
             lock_holder.execute("COMMIT").await.unwrap();
         });
     });

@@ -6,6 +6,7 @@ mod database;
 #[cfg(target_os = "linux")]
 mod disk;
 mod gateway;
+mod http2_upstream;
 mod upstream;
 
 use std::path::Path;
@@ -17,6 +18,7 @@ pub use database::{Database, Server};
 #[cfg(target_os = "linux")]
 pub use disk::Disk;
 pub use gateway::{Gateway, Setup, TOKEN, command};
+pub use http2_upstream::{Action, Http2Request, Http2Upstream};
 pub use serde_json::{Value, json};
 pub use upstream::{
     FlakyUpstream, Request, Response, Upstream, raw_upstream, read_head, reserve_closed_port,

@@ -1,5 +1,6 @@
 //! The short half of an apply: under the config lock, compares each resource with its row and writes what differs.
 
+mod losses;
 mod prune;
 mod renames;
 mod sources;
@@ -9,8 +10,10 @@ mod workspace;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
+use sqlx::PgExecutor;
 use uuid::Uuid;
 
+use losses::LossCheck;
 pub use prune::data_api_in_use;
 
 use super::Options;
@@ -21,7 +24,7 @@ use crate::admin::{Admin, Caller};
 use crate::config::{Config, Diagnostic, Slug, SourceKind, WorkspaceId};
 use crate::http::ApiError;
 use crate::store::resources::{Collection, Kind, Resource};
-use crate::store::{ConfigTransaction, baselines, deleted};
+use crate::store::{ConfigTransaction, Revision, baselines, deleted};
 
 /// One attempt to write a config.
 struct Commit<'a> {
@@ -35,14 +38,17 @@ struct Commit<'a> {
     workspace_ids: HashMap<Slug, Uuid>,
     /// A resource was edited after it was merged or prepared.
     is_stale: bool,
-    /// Workspaces in which a changed agent has memory enabled.
+    /// Workspaces in which an agent gets memory.
     needs_memory: BTreeSet<Uuid>,
+    new_workspaces: BTreeSet<Uuid>,
+    /// What is needed to find the agents that lose tools, which is done once the config lock is released.
+    loss_checks: Vec<LossCheck>,
 }
 
 pub(super) struct Committed {
     pub report: Report,
     /// `None` after a dry run.
-    pub revision: Option<i64>,
+    pub revision: Option<Revision>,
 }
 
 /// The stored rows of one collection.
@@ -89,7 +95,8 @@ impl Admin {
             warnings: std::mem::take(&mut prepared.warnings),
             ..Report::default()
         };
-        let transaction = ConfigTransaction::begin(self.store(), caller.actor()).await?;
+        let locked = self.workspace_to_lock(config, options).await?;
+        let transaction = ConfigTransaction::begin(self.store(), caller.actor(), locked).await?;
         let mut commit = Commit {
             admin: self,
             transaction,
@@ -101,12 +108,40 @@ impl Admin {
             workspace_ids: HashMap::new(),
             is_stale: false,
             needs_memory: BTreeSet::new(),
+            new_workspaces: BTreeSet::new(),
+            loss_checks: Vec::new(),
         };
+        // The workspace may have been created or deleted just before the lock was taken.
+        let db = commit.transaction.db();
+        if locked != WorkspaceId::OPERATOR && locked != lock_of(db, config).await? {
+            return Ok(None);
+        }
         commit.apply_config(caller, config).await?;
         commit.check_renames().await?;
         commit.save_baselines().await?;
         commit.finish().await
     }
+
+    async fn workspace_to_lock(
+        &self,
+        config: &Config,
+        options: Options,
+    ) -> sqlx::Result<WorkspaceId> {
+        let may_change_data_apis =
+            !config.data_apis.is_empty() || (options.prune && !options.spare_data_apis);
+        if may_change_data_apis || config.workspaces.len() != 1 {
+            return Ok(WorkspaceId::OPERATOR);
+        }
+        lock_of(&self.store().pool, config).await
+    }
+}
+
+/// The id of the config's one workspace. One that does not exist yet is locked under an id made from its slug.
+async fn lock_of(db: impl PgExecutor<'_>, config: &Config) -> sqlx::Result<WorkspaceId> {
+    let slug = config.workspaces.keys().next().map_or("", Slug::as_str);
+    let row = Collection::WORKSPACES.named(db, &[slug]).await?.pop();
+    let id = row.map_or_else(|| Uuid::new_v5(&Uuid::nil(), slug.as_bytes()), |row| row.id);
+    Ok(WorkspaceId(id))
 }
 
 impl Commit<'_> {
@@ -155,26 +190,39 @@ impl Commit<'_> {
         if !self.conflicts.is_empty() {
             return Err(ApiError::conflicts(self.conflicts));
         }
+        let mut revision = None;
         if self.options.dry_run {
+            self.transaction.check_quotas().await?;
+            drop(self.transaction);
             self.report.keys.clear();
             self.report.secrets.clear();
-            return Ok(Some(Committed {
-                report: self.report,
-                revision: None,
-            }));
+        } else {
+            // The memory table is installed before the commit, so that the memory tools never appear without it.
+            let memories = &self.admin.workspace_services.memories;
+            self.needs_memory
+                .retain(|id| !memories.is_installed(WorkspaceId(*id)));
+            let existing = Vec::from_iter(self.needs_memory.difference(&self.new_workspaces));
+            if !existing.is_empty() {
+                // Their databases may be busy, so the lock is released, and the apply is then made again.
+                drop(self.transaction);
+                for id in existing {
+                    memories.install(WorkspaceId(*id)).await?;
+                }
+                return Ok(None);
+            }
+            for id in self.needs_memory {
+                memories.install(WorkspaceId(id)).await?;
+                // A config transaction that is idle for too long is terminated.
+                sqlx::Connection::ping(self.transaction.db()).await?;
+            }
+            revision = Some(self.transaction.commit().await?);
         }
-
-        // The memory table is installed before the commit, so that the memory tools never appear without it.
-        let memories = &self.admin.workspace_services.memories;
-        for workspace in self.needs_memory {
-            memories.install(WorkspaceId(workspace)).await?;
-            // A config transaction that is idle for too long is terminated.
-            sqlx::Connection::ping(self.transaction.db()).await?;
+        for check in self.loss_checks {
+            check.add_to(&mut self.report);
         }
-        let revision = self.transaction.commit().await?;
         Ok(Some(Committed {
             report: self.report,
-            revision: Some(revision),
+            revision,
         }))
     }
 

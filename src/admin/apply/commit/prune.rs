@@ -47,11 +47,7 @@ impl Commit<'_> {
     }
 
     async fn report_deletion(&mut self, section: &Section, row: &Resource) -> Result<(), ApiError> {
-        let mut tools = self.tools_removed_with(row).await?;
-        if let Some(tools) = &mut tools {
-            self.find_losses(section.collection, &row.slug, tools)
-                .await?;
-        }
+        let tools = self.tools_removed_with(row).await?;
         if row.kind.is_restorable() {
             self.report.pruned.push(Pruned {
                 change_index: self.report.changes.len(),
@@ -59,9 +55,9 @@ impl Commit<'_> {
                 id: row.id,
             });
         }
-        self.report
-            .changes
-            .push(Change::new("delete", section.path_of(&row.slug), tools));
+        let change = Change::new("delete", section.path_of(&row.slug), tools);
+        self.report_change(section.collection, &row.slug, change)
+            .await?;
         Ok(())
     }
 }

@@ -1,17 +1,17 @@
-//! Writes sources (data APIs, connections and MCP servers), checks their prefixes, and finds the tools that agents lose.
+//! Writes sources (data APIs, connections and MCP servers), and checks their prefixes.
 
 use std::collections::BTreeMap;
 use std::iter;
 
 use super::{Commit, Load, Section};
-use crate::admin::apply::report::{Change, Loss, ToolChanges};
+use crate::admin::apply::report::{Change, ToolChanges};
 use crate::admin::apply::rules::{self, PrefixOwner};
 use crate::admin::servers::checks;
-use crate::config::{Agent, McpServer, Slug, Source, SourceKind};
+use crate::config::{McpServer, Slug, Source, SourceKind};
 use crate::http::ApiError;
 use crate::providers::api::StoredSource;
 use crate::providers::remote::{self, StoredServer};
-use crate::store::resources::{self, Collection, Kind, Resource};
+use crate::store::resources::{Collection, Kind, Resource};
 
 impl Commit<'_> {
     /// Writes and prunes a workspace's sources of one kind. Returns the remaining rows that `named` does not name.
@@ -71,12 +71,10 @@ impl Commit<'_> {
         }
 
         if is_changed {
-            let mut tools = std::mem::take(&mut draft.tools);
-            self.find_losses(collection, slug, &mut tools).await?;
+            let tools = std::mem::take(&mut draft.tools);
             let action = if old.is_some() { "update" } else { "create" };
-            self.report
-                .changes
-                .push(Change::new(action, path, Some(tools)));
+            let change = Change::new(action, path, Some(tools));
+            self.report_change(collection, slug, change).await?;
         }
         Ok(())
     }
@@ -119,38 +117,6 @@ impl Commit<'_> {
         }
         self.conflicts
             .extend(rules::server_conflicts(&others.path, named, owners));
-        Ok(())
-    }
-
-    /// Adds to `tools.lost_by` each agent that selects one of the removed tools of the source `slug`.
-    pub(super) async fn find_losses(
-        &mut self,
-        collection: Collection,
-        slug: &str,
-        tools: &mut ToolChanges,
-    ) -> Result<(), ApiError> {
-        if tools.removed.is_empty() {
-            return Ok(());
-        }
-        let db = self.transaction.db();
-        let workspaces = match collection.workspace {
-            Some(id) => Vec::from_iter(resources::by_id(&mut *db, id).await?),
-            None => resources::workspaces_enabling(&mut *db, slug).await?,
-        };
-        for workspace in workspaces {
-            let agents = Collection::of(workspace.id, Kind::Agent);
-            for row in agents.all(&mut *db).await? {
-                let agent: Agent = row.body()?;
-                let lost = tools.removed.iter().filter(|name| agent.selects(name));
-                let lost: Vec<_> = lost.cloned().collect();
-                if !lost.is_empty() {
-                    tools.lost_by.push(Loss {
-                        agent: format!("workspaces.{}.agents.{}", workspace.slug, row.slug),
-                        tools: lost,
-                    });
-                }
-            }
-        }
         Ok(())
     }
 

@@ -10,8 +10,8 @@ use crate::admin::Caller;
 use crate::admin::access::missing;
 use crate::admin::apply::report::MintedKey;
 use crate::config::{
-    Agent, Diagnostic, Feature, KeyScope, LeadList, Slug, SourceKind, Workspace, WorkspaceSettings,
-    random_token,
+    Agent, Diagnostic, Feature, KeyScope, LeadList, Slug, SourceKind, Workspace, WorkspaceId,
+    WorkspaceSettings, random_token,
 };
 use crate::http::ApiError;
 use crate::snapshot::SiteState;
@@ -106,7 +106,14 @@ impl Commit<'_> {
                 "workspaces.{slug}.lead_lists: agents see these only with `features: [prospector]`"
             ));
         }
+        let is_new = !workspaces.rows.contains_key(slug.as_str());
         let upserted = self.upsert(workspaces, slug, &settings, empty_state)?;
+        if is_new {
+            self.new_workspaces.insert(upserted.id);
+        }
+        if self.transaction.workspace != WorkspaceId::OPERATOR {
+            self.transaction.workspace = WorkspaceId(upserted.id);
+        }
         self.transaction.put(upserted.row.as_slice()).await?;
         Ok(upserted.id)
     }
@@ -210,7 +217,12 @@ impl Commit<'_> {
         agent: &Agent,
         batch: &mut Batch,
     ) -> Result<(), ApiError> {
-        let is_new = !agents.rows.contains_key(slug.as_str());
+        let old = agents.rows.get(slug.as_str());
+        let is_new = old.is_none();
+        let had_memory = |row: &Resource| row.body().is_ok_and(|old: Agent| old.memory_enabled);
+        if agent.memory_enabled && !old.is_some_and(had_memory) {
+            self.needs_memory.insert(parent.id);
+        }
         let path = agents.path_of(slug.as_str());
         let upserted = self.upsert(agents, slug, agent, empty_state)?;
         if is_new {
@@ -226,12 +238,7 @@ impl Commit<'_> {
             batch.keys.push(key);
         }
         self.report.agents.push((path, upserted.id));
-        if let Some(row) = upserted.row {
-            if agent.memory_enabled {
-                self.needs_memory.insert(parent.id);
-            }
-            batch.rows.push(row);
-        }
+        batch.rows.extend(upserted.row);
         Ok(())
     }
 

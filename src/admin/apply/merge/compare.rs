@@ -127,6 +127,14 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
             raises_limit(old, new)
         }
         "quotas.database_mb" | "quotas.files_mb" => raises_limit(old, new),
+        "quotas.config_mb" => {
+            let quota = |value: &Value| {
+                value
+                    .as_u64()
+                    .unwrap_or(crate::config::Quotas::DEFAULT_CONFIG_MB.into())
+            };
+            quota(new) > quota(old)
+        }
         "rate_limit" => {
             raises_limit(&old["per_second"], &new["per_second"])
                 || raises_limit(&old["burst"], &new["burst"])

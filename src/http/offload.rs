@@ -1,0 +1,91 @@
+//! Lets a request ask to continue off its worker, before work that grows with its input.
+//!
+//! Whatever polls the request hears of that through [`watch`], and makes all later polls on a background thread.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::task::Poll;
+
+/// Parsing this much JSON into values takes about 100 µs.
+const MAX_PARSED_LEN: usize = 16 << 10;
+/// So does scanning, escaping or copying this much.
+const MAX_COPIED_LEN: usize = 128 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// The code that is running is not on a worker, or cannot be moved.
+    Unwatched,
+    Watched,
+    AskedToLeave,
+}
+
+thread_local! {
+    static STATE: Cell<State> = const { Cell::new(State::Unwatched) };
+}
+
+pub async fn leave_worker() {
+    let mut has_asked = false;
+    poll_fn(|context| {
+        if has_asked || STATE.get() == State::Unwatched {
+            return Poll::Ready(());
+        }
+        has_asked = true;
+        STATE.set(State::AskedToLeave);
+        // A combinator may poll only those of its futures that have been woken.
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
+pub async fn before_parsing(len: usize) {
+    if len > MAX_PARSED_LEN {
+        leave_worker().await;
+    }
+}
+
+pub async fn before_copying(len: usize) {
+    if len > MAX_COPIED_LEN {
+        leave_worker().await;
+    }
+}
+
+pub enum Polled<T> {
+    Stays(Poll<T>),
+    Leaves,
+}
+
+/// Makes one poll of a future that can be moved off the worker.
+pub fn watch<T>(poll: impl FnOnce() -> Poll<T>) -> Polled<T> {
+    /// Calls nest, and a poll can panic.
+    struct Restore(State);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            STATE.set(self.0);
+        }
+    }
+    let _outer = Restore(STATE.replace(State::Watched));
+    match poll() {
+        Poll::Pending if STATE.get() == State::AskedToLeave => Polled::Leaves,
+        polled => Polled::Stays(polled),
+    }
+}
+
+/// Runs `work`, whose polls may be long, so that they hold up no other task. It needs a runtime with several threads.
+pub async fn blocking<F: Future>(work: F) -> F::Output {
+    let mut work = std::pin::pin!(work);
+    poll_fn(|context| tokio::task::block_in_place(|| work.as_mut().poll(context))).await
+}
+
+/// Makes the calling thread yield to the workers. It keeps about a tenth of a core that a worker saturates.
+pub fn lower_thread_priority() {
+    // Elsewhere this would lower the whole process.
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::process::{getpid, getpriority_process, setpriority_process};
+        const NICENESS: i32 = 10;
+        // A new thread inherits the niceness of whichever thread started it, so this starts from the main thread's.
+        let main_thread = getpriority_process(Some(getpid())).unwrap_or_default();
+        let _ = setpriority_process(None, main_thread + NICENESS);
+    }
+}

@@ -1,0 +1,173 @@
+//! Config changes that are slow to save or to compile, and the quota on config.
+
+use futures_util::future::join_all;
+
+use super::{MB, Neighbours};
+use crate::support::*;
+
+async fn revoke_agent_key(both: &Neighbours) {
+    let keys = both.gateway.items("keys").await;
+    let key = keys.iter().find(|key| key["agent"] == "bot").unwrap();
+    let (status, _) = both
+        .as_noisy(&format!("DELETE keys/{}", text(&key["id"])), Value::Null)
+        .await;
+    assert_eq!(status, 200);
+    assert_eq!(both.noisy.agent.ping_status().await, 401);
+}
+
+#[tokio::test]
+async fn restrictions_and_other_workspaces_changes_are_served_while_one_compiles() {
+    let both = Neighbours::start(&[]).await;
+    let gateway = &both.gateway;
+    let disabled = gateway.agent("disabled", json!({})).await;
+    let deleted = gateway.agent("deleted", json!({})).await;
+    let edited = gateway.agent("edited", json!({})).await;
+    // Compiling an OAuth source reads its grant.
+    let lock = both.hold("LOCK oauth_grants").await;
+    let url = &both.upstream.url;
+    let auth = json!({"type": "oauth2", "client_id": "a", "secret": "b", "authorization_url": url, "token_url": url});
+    let slow = json!({
+        "connections": {"slow": with(source(url), json!({"auth": auth}))},
+        "agents": {"edited": {"tools": ["*"]}, "disabled": {"tools": ["*"]}, "deleted": {"tools": ["*"]}},
+    });
+    let save = gateway.admin("PUT workspaces/acme", slow);
+    let beside = async {
+        both.wait_for_blocked_statements(1).await;
+        both.assert_others_are_served().await;
+        revoke_agent_key(&both).await;
+        let observe = async {
+            eventually("it is disabled", async || {
+                disabled.ping_status().await == 403
+            })
+            .await;
+            eventually("it is deleted", async || deleted.ping_status().await == 401).await;
+            assert_eq!(
+                edited
+                    .tools()
+                    .await
+                    .iter()
+                    .filter(|name| name.starts_with("connection"))
+                    .count(),
+                0
+            );
+            drop(lock);
+        };
+        let disable = both.as_noisy("PATCH agents/disabled", json!({"enabled": false}));
+        tokio::join!(
+            disable,
+            both.as_noisy("DELETE agents/deleted", Value::Null),
+            observe
+        );
+    };
+    tokio::join!(save, beside);
+    assert_eq!(edited.tools().await.len(), 4);
+    assert_eq!(both.noisy.agent.ping_status().await, 401);
+    assert_eq!(disabled.ping_status().await, 403);
+    assert_eq!(deleted.ping_status().await, 401);
+}
+
+#[tokio::test]
+async fn a_slow_write_locks_only_its_workspace_and_is_served_after_others_have_overtaken_it() {
+    let both = Neighbours::start(&[]).await;
+    let replica = Setup::on(&both.gateway.setup.database).start().await;
+    let pruned = both.gateway.agent("pruned", json!({})).await;
+    let lock = both
+        .hold("SELECT FROM all_resources WHERE slug = 'pruned' FOR UPDATE")
+        .await;
+    let write = both.gateway.admin(
+        "PUT workspaces/acme?prune",
+        json!({"agents": {"bot": {"enabled": false}}}),
+    );
+    tokio::join!(write, async {
+        both.wait_for_blocked_statements(1).await;
+        both.assert_others_are_served().await;
+        drop(lock);
+    });
+    for gateway in [&both.gateway, &replica] {
+        eventually("the write is served", async || {
+            both.noisy.agent.at(gateway).ping_status().await == 403
+        })
+        .await;
+        assert_eq!(pruned.at(gateway).ping_status().await, 401);
+    }
+}
+
+#[tokio::test]
+async fn switching_memory_on_holds_no_lock_while_the_workspaces_database_is_busy() {
+    let both = Neighbours::start(&[]).await;
+    let database = &both.gateway.setup.database;
+    both.noisy.agent.sql("SELECT 1").await.assert_success();
+    let id = both.gateway.show("workspaces/acme").await["id"].take();
+    let sleepers = format!(
+        "pg_stat_activity WHERE datname = 'tg_{}' AND wait_event = 'PgSleep'",
+        text(&id).replace('-', "")
+    );
+    let sleeps = join_all((0..4).map(|_| both.noisy.agent.sql("SELECT pg_sleep(25)")));
+    tokio::join!(sleeps, async {
+        eventually("its database is busy", async || {
+            database.count(&sleepers).await == 4
+        })
+        .await;
+        let enable = both.as_noisy("PUT agents/remembers", json!({"memory_enabled": true}));
+        let ((status, response), ()) = tokio::join!(enable, async {
+            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            both.assert_others_are_served().await;
+            revoke_agent_key(&both).await;
+            database
+                .run(&format!("SELECT pg_cancel_backend(pid) FROM {sleepers}"))
+                .await;
+        });
+        // It would have failed if the others had had to wait until it gave up.
+        assert_eq!(status, 200, "{response}");
+    });
+}
+
+#[tokio::test]
+async fn a_workspaces_config_cannot_grow_past_the_quota_that_the_operator_sets() {
+    let both = Neighbours::start(&[]).await;
+    let set_quota = async |config_mb| {
+        both.gateway
+            .admin(
+                "PATCH workspaces/acme",
+                json!({"quotas": {"config_mb": config_mb}}),
+            )
+            .await;
+    };
+    let mut large = source(&both.upstream.url);
+    large["openapi"]["inline"]["info"] = json!({"description": "x".repeat(MB * 6 / 10)});
+    let status = async |request: &str, body: &Value| both.as_noisy(request, body.clone()).await.0;
+    set_quota(1).await;
+    assert_eq!(status("PUT connections/first", &large).await, 200);
+    assert_eq!(status("PUT connections/second?dry_run", &large).await, 413);
+    let (_, response) = both.as_noisy("PUT connections/second", large.clone()).await;
+    assert_eq!(response["error"]["code"], "QUOTA_EXCEEDED");
+    assert_eq!(status("GET connections/second", &Value::Null).await, 404);
+    let raise = json!({"quotas": {"config_mb": 2}});
+    assert_eq!(
+        both.gateway
+            .request_as(&both.noisy.key, "PATCH workspaces/acme", raise)
+            .await
+            .0,
+        403
+    );
+
+    assert_eq!(status("DELETE connections/first", &Value::Null).await, 200);
+    assert_eq!(status("PUT connections/second", &large).await, 200);
+    set_quota(2).await;
+    assert_eq!(status("PUT connections/first", &large).await, 200);
+
+    // Past its quota, a workspace can still restrict and delete.
+    set_quota(0).await;
+    assert_eq!(status("PUT agents/new", &json!({})).await, 413);
+    assert_eq!(
+        status("PATCH agents/bot", &json!({"enabled": false})).await,
+        200
+    );
+    revoke_agent_key(&both).await;
+    assert_eq!(status("DELETE agents/bot", &Value::Null).await, 200);
+    assert_eq!(status("POST agents/bot/restore", &Value::Null).await, 413);
+
+    let wrong_sizes = "config_sizes size WHERE bytes <> (SELECT sum(config_size(body, state, secrets, spec_digest))
+        FROM resources WHERE workspace_id = size.workspace_id)";
+    assert_eq!(both.gateway.setup.database.count(wrong_sizes).await, 0);
+}
