@@ -19,6 +19,7 @@ from . import (
     install,
     instructions,
     latency,
+    neighbours,
     nginx,
     own,
     pace,
@@ -30,6 +31,7 @@ from . import (
     scenarios,
     soak,
     sync,
+    vendors,
     waiting,
 )
 from .figures import Section
@@ -39,7 +41,8 @@ from .processes import Bench, choose_cores
 
 SMALL_REQUESTS = ("304", "200", "list", "call", "remote")
 REQUESTS = (*SMALL_REQUESTS, "large", "304-tls", "304-h2", "call-tls", "call-h2")
-PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "instructions", "peers", "fleet", "soak")
+DEFAULT_PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "vendors")
+PARTS = (*DEFAULT_PARTS, "neighbours", "instructions", "peers", "fleet", "soak")
 
 
 def positive(text: str) -> int:
@@ -70,7 +73,7 @@ def part(text: str) -> str:
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="loadtest/run", description="Measure toolgate beside nginx, on loopback.")
     add = parser.add_argument
-    add("parts", type=part, nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all but the last four)")
+    add("parts", type=part, nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all but the last five)")
     add("--all", action="store_true", help="every part")
     add("--bin", type=file, metavar="PATH", help="the toolgate to measure (default: build the release binary)")
     add("--baseline", type=file, metavar="PATH", help="another toolgate, for the part sync to compare with")
@@ -105,7 +108,7 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         posts = own.posts(arguments.agent, arguments.call, arguments.arguments) if arguments.agent else ()
         yield own.measure(bench, dict([*polls, *posts]), plan)
         return
-    parts = PARTS if arguments.all else arguments.parts or PARTS[:-4]
+    parts = PARTS if arguments.all else arguments.parts or DEFAULT_PARTS
     spec = compiling.Spec.read(arguments.spec) if arguments.spec else None
     binary = arguments.bin or install.release_binary("toolgate")
     pace.program()
@@ -131,6 +134,10 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         yield report.while_waiting(waiting.measure(bench, ledger, prepared["call"], plan))
     if "replicas" in parts:
         yield replicas.measure(bench, ledger, prepared["call"], plan)
+    if "vendors" in parts:
+        yield vendors.measure(bench, binary, plan)
+    if "neighbours" in parts:
+        yield neighbours.measure(bench, binary, upstream.port, plan)
     if "instructions" in parts:
         yield instructions.measure(bench, ledger, prepared, record=arguments.record)
     if "soak" in parts:

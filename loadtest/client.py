@@ -42,7 +42,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     status: int
     headers: HTTPMessage
     body: bytes
@@ -66,16 +66,16 @@ class Request:
         lines = [f"{name}: {value}" for name, value in {"Host": HOST, **self.headers, **length}.items()]
         return "\r\n".join([f"{self.method} {self.target} HTTP/1.1", *lines, "", ""]).encode() + self.body
 
-    def send(self, to: Address | socket.socket, expected: int = 200) -> Answer:
-        """On a connection of its own, unless it is given an open one."""
+    def send(self, to: Address | socket.socket, expected: int | None = 200) -> Response:
+        """On a connection of its own, unless it is given an open one. With no `expected`, any status will do."""
         try:
             with to.connect() if isinstance(to, Address) else nullcontext(to) as connection:
                 connection.sendall(self.encode())
-                with HTTPResponse(connection, method=self.method) as response:
-                    response.begin()
-                    response = Answer(response.status, response.headers, response.read())
+                with HTTPResponse(connection, method=self.method) as reader:
+                    reader.begin()
+                    response = Response(reader.status, reader.headers, reader.read())
         except (OSError, HTTPException) as error:
             raise Failure(f"{self.method} {self.target} got no response: {error}") from error
-        if response.status != expected:
+        if expected not in (None, response.status):
             raise Failure(f"{self.method} {self.target} got {response.status}, not {expected}: {response.body[:500]!r}")
         return response

@@ -51,7 +51,8 @@ class Fleet:
         while self.sites < sites:
             numbers = range(self.sites, min(sites, self.sites + SITES_PER_WRITE))
             agents = {f"a{at}": agent_config(self.selected_tools(f"a{at}")) for at in numbers[::SITES_PER_AGENT]}
-            workspace = {"data_apis": SPECS, "sites": {f"s{at}": site_config() for at in numbers}, "agents": agents}
+            new_sites = {f"s{at}": site_config() for at in numbers}
+            workspace = {"data_apis": SPECS, "quotas": {"config_mb": 1_024}, "sites": new_sites, "agents": agents}
             made = self.ledger.gateway.admin("PUT", WORKSPACE, workspace)
             self.agents |= {key["agent"]: mcp.Agent.of(key) for key in made["keys"]}
             self.sites = numbers.stop

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -53,7 +53,13 @@ class Gateway:
 
 
 def start(
-    bench: Bench, binary: Path, upstream_port: int, *, moves_postgres: bool = True, spool: Path | None = None
+    bench: Bench,
+    binary: Path,
+    upstream_port: int,
+    *,
+    moves_postgres: bool = True,
+    spool: Path | None = None,
+    flags: Sequence[str] = (),
 ) -> Gateway:
     """With `moves_postgres`, its PostgreSQL runs on the load's core. `spool` is a folder for its usage spool."""
     folder = Path(mkdtemp(prefix="toolgate-", dir=bench.folder))
@@ -69,7 +75,7 @@ def start(
     env |= {"TOOLGATE_ADMIN_TOKEN": secrets.token_urlsafe(32), "TOOLGATE_LOG_FORMAT": "json"}
     env |= {"TOOLGATE_SECRET_KEY": base64.b64encode(secrets.token_bytes(32)).decode(), "TOOLGATE_DATA_DIR": str(data)}
     command = [str(binary), "serve", "--listen", f"{HOST}:0", "--workers", "1"]
-    command += ["--allow-egress", f"{HOST}/32:{upstream_port}"]
+    command += ["--allow-egress", f"{HOST}/32:{upstream_port}", *flags]
 
     # The first start may download PostgreSQL, and the memory for that is no part of serving.
     print("starting toolgate; on a new machine it downloads PostgreSQL first", file=sys.stderr)

@@ -16,7 +16,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Side:
-    """A server, what it is asked, and what it must respond."""
+    """A server, what it is asked, and what it must respond with."""
 
     name: str
     server: Server

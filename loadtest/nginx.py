@@ -23,7 +23,7 @@ PROXY_SETTINGS = {
 
 
 def upstream(bench: Bench) -> Server:
-    """The shop's API and its MCP server. Both response only a request that has the right method, path and secret."""
+    """The shop's API and its MCP server. Both serve only a request that has the right method, path and secret."""
     guards = f"""
         if ($request_method != POST) {{ return 405; }}
         if ($http_authorization != "Bearer {shop_api.SECRET}") {{ return 401; }}"""
@@ -50,17 +50,26 @@ def upstream(bench: Bench) -> Server:
     members = r"""
         map $request_body $rpc_id { '~"id":(\d+|"[^"]+")' $1; }
         map $request_body $rpc_method { '~"method":"([a-z/]+)"' $1; }"""
-    module = f"load_module {quoted(str(install.echo_module()))};"
-    return start(bench, bench.load_core, locations, members, module)
+    return start(bench, bench.load_core, locations, members, load_echo())
 
 
 def certificate(bench: Bench) -> Path:
     """One file with a certificate and its key, for toolgate too."""
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
     command += ["-subj", f"/CN={HOST}", "-keyout", "-", "-out", "-"]
-    path = bench.folder / "tls.pem"
+    command += ["-addext", f"subjectAltName=IP:{HOST}", "-addext", "basicConstraints=critical,CA:FALSE"]
+    path = Path(mkdtemp(prefix="tls-", dir=bench.folder), "tls.pem")
     path.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
     return path
+
+
+def flags_to_reach(server: Server, tls: Path) -> list[str]:
+    """What toolgate needs in order to call an upstream that has this certificate."""
+    return ["--allow-egress", f"{HOST}/32:{server.address.port}", "--upstream-ca", str(tls)]
+
+
+def load_echo() -> str:
+    return f"load_module {quoted(str(install.echo_module()))};"
 
 
 def quoted(text: str) -> str:

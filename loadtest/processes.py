@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,9 @@ class Server:
     def open_files(self) -> int:
         return len(list(Path(f"/proc/{self.process.child.pid}/fd").iterdir()))
 
+    def reset_peak(self) -> None:
+        Path(f"/proc/{self.process.child.pid}/clear_refs").write_text("5")
+
     def resident_bytes(self, *, peak: bool = False) -> int:
         self.process.check_alive()
         status = Path(f"/proc/{self.process.child.pid}/status").read_text()
@@ -93,6 +97,19 @@ def running(command: Sequence[str], core: int, log: Path, env: Mapping[str, str]
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
+
+
+@contextmanager
+def frozen(pids: Iterable[int]) -> Iterator[None]:
+    def send(pid: int, which: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, which)
+
+    with ExitStack() as thaw:
+        for pid in pids:
+            thaw.callback(send, pid, signal.SIGCONT)
+            send(pid, signal.SIGSTOP)
+        yield
 
 
 def wait_for(what: str, seconds: float, probe: Callable[[], T | None]) -> T:

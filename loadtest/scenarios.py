@@ -1,4 +1,4 @@
-"""What each server is asked, and what it must respond.
+"""What each server is asked, and what it must respond with.
 
 nginx gets the bytes that toolgate gets, with two exceptions: a poll carries nginx's own ETag, and a list is a GET with
 the same headers and body, because nginx serves no file to a POST. Before any load, one response of each kind is held
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import Failure, mcp, nginx, shop_api, shop_server, shop_site
-from .client import HOST, Address, Answer
+from .client import HOST, Address, Response
 from .gateway import Gateway, replica
 from .ledger import CREDIT_CENTS, PRICE_CENTS, WORKSPACE, Ledger
 from .load import Exchange, Side
@@ -159,27 +159,27 @@ class Stage:
         ]
         return Scenario("Priced call, 1 MB", ours, theirs, 3.0)
 
-    def priced_call(self, agent: mcp.Agent, tool: str, upstream_answer: bytes) -> Side:
-        exchange = checked_call(self.gateway.server.address, agent, tool, upstream_answer)
+    def priced_call(self, agent: mcp.Agent, tool: str, upstream_body: bytes) -> Side:
+        exchange = checked_call(self.gateway.server.address, agent, tool, upstream_body)
         self.ledger.succeeded += 1
         return Side("toolgate", self.gateway.server, exchange, is_billed=True)
 
 
-def checked_call(address: Address, agent: mcp.Agent, tool: str, upstream_answer: bytes) -> Exchange:
+def checked_call(address: Address, agent: mcp.Agent, tool: str, upstream_body: bytes) -> Exchange:
     request = agent.call(tool, shop_api.ARGUMENTS)
     response = request.send(address)
     result = result_of(response)
-    is_right = result.get("content") == shop_api.content(upstream_answer) and not result.get("isError")
+    is_right = result.get("content") == shop_api.content(upstream_body) and not result.get("isError")
     expect(is_right, "the upstream's response", response)
     return Exchange(request, 200, response.body)
 
 
-def result_of(response: Answer) -> Any:
+def result_of(response: Response) -> Any:
     message = response.json()
     expect(message.get("id") == mcp.REQUEST_ID and "result" in message, "a result with the request's id", response)
     return message["result"]
 
 
-def expect(holds: bool, what: str, response: Answer) -> None:
+def expect(holds: bool, what: str, response: Response) -> None:
     if not holds:
         raise Failure(f"expected {what}, and got {response.body[:500]!r}")

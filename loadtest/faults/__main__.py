@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
-from .. import Failure, gateway, install, mcp
+from .. import Failure, gateway, install, mcp, nginx
 from ..__main__ import file, positive, run_to_the_end
 from ..client import HOST
 from ..ledger import WORKSPACE, Ledger
@@ -39,11 +39,20 @@ def read_arguments() -> argparse.Namespace:
 async def set_up(bench: Bench, cleanup: AsyncExitStack, binary: Path, chance: Random) -> Injector:
     shop = vendor.Vendor()
     shop_port = (await asyncio.start_server(shop.serve, HOST, 0)).sockets[0].getsockname()[1]
-    postgres_host = gateway.start(bench, binary, shop_port, moves_postgres=False)
-    open_workspace(postgres_host, shop_port, {"shop": vendor.DOCUMENT})
-    terms = {"base_url": f"http://{HOST}:{shop_port}", "timeout_seconds": 1}
-    postgres_host.admin("PATCH", "data-apis/shop", terms | {"auth": {"secret": vendor.SECRET}})
-    config = {"tools": [vendor.TOOL], "record_payloads": True, "rate_limit": RATE_LIMIT}
+    certificate = nginx.certificate(bench)
+    # As stock nginx does, it ends each connection with a GOAWAY after a thousand requests.
+    location = (
+        f"keepalive_requests 1000; location / {{ proxy_pass http://{HOST}:{shop_port}; proxy_next_upstream off; }}"
+    )
+    http2_proxy = nginx.start(bench, bench.load_core, location, tls=certificate)
+    flags = nginx.flags_to_reach(http2_proxy, certificate)
+    postgres_host = gateway.start(bench, binary, shop_port, moves_postgres=False, flags=flags)
+    urls = {"shop": f"http://{HOST}:{shop_port}", "secure": http2_proxy.address.url()}
+    open_workspace(postgres_host, shop_port, dict.fromkeys(urls, vendor.DOCUMENT))
+    for slug, url in urls.items():
+        terms = {"base_url": url, "timeout_seconds": 1, "auth": {"secret": vendor.SECRET}}
+        postgres_host.admin("PATCH", f"data-apis/{slug}", terms)
+    config = {"tools": vendor.TOOLS, "record_payloads": True, "rate_limit": RATE_LIMIT}
     callers = Callers(mcp.Agent.of(postgres_host.admin("PUT", f"{WORKSPACE}/agents/buyer", config)))
 
     relay = Relay(postgres_host.postgres.port)
@@ -57,7 +66,7 @@ async def set_up(bench: Bench, cleanup: AsyncExitStack, binary: Path, chance: Ra
         replicas.append(Replica(bench, replace(postgres_host, env=postgres_host.env | env)))
         cleanup.push_async_callback(asyncio.to_thread, replicas[-1].life.close)
         await replicas[-1].start()
-    return Injector(chance, postgres_host, replicas, relay, shop, callers)
+    return Injector(chance, postgres_host, replicas, relay, shop, http2_proxy, callers)
 
 
 async def inject_faults(injector: Injector, arguments: argparse.Namespace) -> Counter[str]:

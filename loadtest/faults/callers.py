@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from .. import Failure, mcp
 from ..client import HOST
 from .audit import Outcome
-from .vendor import TOOL
+from .vendor import TOOLS
 
 TIMEOUT_SECONDS = 30
 
@@ -32,7 +32,7 @@ class Callers:
     async def call(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Outcome:
         number = len(self.outcomes)
         self.outcomes[number] = Outcome.NOTHING
-        writer.write(self.agent.call(TOOL, {"id": str(number)}).encode())
+        writer.write(self.agent.call(TOOLS[number // 4 % 2], {"id": str(number)}).encode())
         async with asyncio.timeout(TIMEOUT_SECONDS):
             head = await reader.readuntil(b"\r\n\r\n")
             length = re.search(rb"content-length: (\d+)", head)

@@ -4,8 +4,8 @@ import asyncio
 import os
 import resource
 import signal
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
@@ -14,7 +14,7 @@ from .. import Failure
 from ..client import Address
 from ..gateway import Gateway, listening_port
 from ..postgres import Postgres
-from ..processes import Bench, Server, children, running
+from ..processes import Bench, Server, children, frozen, running
 from .audit import Outcome
 from .callers import Callers
 from .relay import Relay
@@ -64,19 +64,6 @@ class Replica:
         return max((self.folder() / "spool").glob("*.spool"))
 
 
-@contextmanager
-def frozen(pids: Iterable[int]) -> Iterator[None]:
-    def send(pid: int, which: signal.Signals) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(pid, which)
-
-    with ExitStack() as thaw:
-        for pid in pids:
-            thaw.callback(send, pid, signal.SIGCONT)
-            send(pid, signal.SIGSTOP)
-        yield
-
-
 @dataclass
 class Injector:
     chance: Random
@@ -85,6 +72,8 @@ class Injector:
     replicas: list[Replica]
     relay: Relay
     vendor: Vendor
+    # In front of the vendor, for half of the calls.
+    http2_proxy: Server
     callers: Callers
 
     def kinds(self) -> dict[str, Callable[[], Awaitable[None]]]:
@@ -99,6 +88,7 @@ class Injector:
             "cut after a commit arrives": lambda: self.cut_commit(is_delivered=True),
             "upstream hangs": lambda: self.break_vendor("hang"),
             "upstream resets": lambda: self.break_vendor("reset"),
+            "HTTP/2 upstream goes silent": self.freeze_http2_proxy,
         }
 
     async def pause(self) -> None:
@@ -157,6 +147,11 @@ class Injector:
     async def cut_commit(self, is_delivered: bool) -> None:
         self.relay.delivers_cut_commit = is_delivered
         await until("a commit", lambda: self.relay.delivers_cut_commit is None)
+
+    async def freeze_http2_proxy(self) -> None:
+        with frozen([self.http2_proxy.process.child.pid]):
+            await self.until_outcome(Outcome.FAILURE)
+            await self.pause()
 
     async def break_vendor(self, how: str) -> None:
         self.vendor.fault = how

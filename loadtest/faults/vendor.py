@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 SECRET = "sk_faults_9d1c7b3e5a2f4e6c8b0a"
 DOCUMENT: dict[str, object] = {"openapi": "3.1.0", "paths": {"/orders/{id}": {"post": {"operationId": "order"}}}}
-TOOL = "data_shop_order"
+# The first reaches it directly, and the second through nginx, over TLS and HTTP/2.
+TOOLS = ("data_shop_order", "data_secure_order")
 
 
 @dataclass

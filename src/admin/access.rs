@@ -92,11 +92,7 @@ impl Admin {
             return Ok(Some(Caller::Operator));
         }
         let known_keys = &self.limits.known_keys;
-        let likely_owner = known_keys
-            .get(&digest)
-            .map_or(WorkspaceId::ANONYMOUS, |owner| *owner);
-        let _in_flight = self.limits.admit(likely_owner)?;
-        let _lookup = self.limits.key_lookup(likely_owner).await?;
+        let _permits = self.limits.key_lookup(digest, &self.store().pool).await?;
         let Some((key, id, slug)) = keys::workspace_of(&self.store().pool, digest).await? else {
             known_keys.remove(&digest);
             return Ok(None);

@@ -127,8 +127,7 @@ impl Admin {
         if !keys::revoke(&mut edit, workspace.id, id).await? {
             return Err(unknown());
         }
-        let revision = edit.commit().await?;
-        self.snapshots.wait_for_restrictions(revision).await?;
+        self.wait_published(edit.commit().await?).await?;
         Ok(Deletion::of(id))
     }
 }

@@ -96,8 +96,6 @@ impl Admin {
             .strip_prefix(prefix)
             .ok_or_else(no_route)?;
         let _in_flight = self.limits.admit(caller.workspace())?;
-        let buffer_permit = self.limits.buffer_permit(caller.workspace());
-        let mut _write_permit = None;
         let mut admin_request = Request {
             caller,
             method: &request.method,
@@ -106,18 +104,13 @@ impl Admin {
             body: Value::Null,
             stream: None,
         };
-        if takes_file(&request.method, request.uri.path()) {
+        let reply = if takes_file(&request.method, request.uri.path()) {
             admin_request.stream = Some((request.headers, body));
+            self.handle(admin_request).await?
         } else {
-            let bytes = read_request(body, body::max_len(caller), buffer_permit.as_ref()).await?;
-            // A trial call has the limits of its agent's calls, and may wait for a person.
-            let is_trial_call = request.method == Method::POST && path.ends_with("/call");
-            if request.method != Method::GET && !is_trial_call {
-                _write_permit = self.limits.write(caller.workspace(), bytes.len()).await?;
-            }
-            admin_request.body = body::decode(path, &bytes, buffer_permit.as_ref())?;
-        }
-        let mut response = match self.handle(admin_request).await? {
+            self.read_and_handle(admin_request, body).await?
+        };
+        let mut response = match reply {
             Reply::Json(value) => {
                 let json = self.count_response(caller, &request.method, value.to_string())?;
                 typed_response(StatusCode::OK, JSON, json)
@@ -128,6 +121,36 @@ impl Admin {
             .headers_mut()
             .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         Ok(response)
+    }
+
+    async fn read_and_handle(
+        &self,
+        mut request: Request<'_>,
+        body: &mut Incoming,
+    ) -> Result<Reply, ApiError> {
+        let caller = request.caller;
+        let buffer_permit = self.limits.buffer_permit(caller.workspace());
+        let buffer_permit = buffer_permit.as_ref();
+        let bytes = read_request(body, body::max_len(caller), buffer_permit).await?;
+        let body_len = bytes.len();
+        let is_write = match *request.method {
+            Method::GET => false,
+            // A trial call has the limits of its agent's calls, and may wait for a person.
+            Method::POST => !request.path.ends_with("/call"),
+            // A revocation waits for nothing but the config lock.
+            Method::DELETE => request.path.split('/').nth(2) != Some("keys"),
+            _ => true,
+        };
+        let work = Box::pin(async move {
+            request.body = body::decode(request.path, &bytes, buffer_permit)?;
+            drop(bytes);
+            self.handle(request).await
+        });
+        if is_write {
+            self.limits.write(caller.workspace(), body_len, work).await
+        } else {
+            work.await
+        }
     }
 
     /// Counts a response against its caller's buffers until it is sent. Only that of a read can be refused.
@@ -175,6 +198,7 @@ impl Admin {
 
     /// A write returns only once this replica serves it.
     async fn wait_published(&self, revision: Revision) -> Result<(), ApiError> {
+        limits::end_write();
         Ok(self.snapshots.wait_for_revision(revision).await?)
     }
 

@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker, ready};
+use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use tokio::task::{JoinError, JoinHandle, spawn_blocking};
@@ -150,19 +151,22 @@ async fn poll_in_background<T: Send + 'static>(
     scheduling: Scheduling,
     signals: Arc<Signals>,
 ) -> Option<T> {
+    let mut queued = Duration::ZERO;
     loop {
+        let queued_at = Instant::now();
         let permit = scheduling.threads.acquire(scheduling.workspace).await;
+        queued += queued_at.elapsed();
         if signals.has_caller_left.load(Relaxed) && !scheduling.must_finish() {
             return None;
         }
         let waker = Waker::from(Arc::clone(&signals));
-        let poll =
-            spawn_blocking(
-                move || match work.as_mut().poll(&mut Context::from_waker(&waker)) {
-                    Poll::Ready(output) => ControlFlow::Break(output),
-                    Poll::Pending => ControlFlow::Continue(work),
-                },
-            );
+        let poll = spawn_blocking(move || {
+            let poll = || work.as_mut().poll(&mut Context::from_waker(&waker));
+            match offload::poll_after_queue(queued, poll) {
+                Poll::Ready(output) => ControlFlow::Break(output),
+                Poll::Pending => ControlFlow::Continue(work),
+            }
+        });
         work = match propagate_panic(poll.await)? {
             ControlFlow::Break(output) => return Some(output),
             ControlFlow::Continue(work) => work,

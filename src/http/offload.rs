@@ -4,7 +4,11 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::task::Poll;
+use std::time::Duration;
+
+use tokio::time::error::Elapsed;
 
 /// Parsing this much JSON into values takes about 100 µs.
 const MAX_PARSED_LEN: usize = 16 << 10;
@@ -21,6 +25,8 @@ enum State {
 
 thread_local! {
     static STATE: Cell<State> = const { Cell::new(State::Unwatched) };
+    /// How long the request that is being polled has waited for background threads, in all.
+    static QUEUED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
 pub async fn leave_worker() {
@@ -71,9 +77,35 @@ pub fn watch<T>(poll: impl FnOnce() -> Poll<T>) -> Polled<T> {
     }
 }
 
+/// Makes one poll of a request that has left the worker, and has waited for background threads for `queued` in all.
+pub fn poll_after_queue<T>(queued: Duration, poll: impl FnOnce() -> T) -> T {
+    QUEUED.set(queued);
+    let polled = poll();
+    QUEUED.set(Duration::ZERO);
+    polled
+}
+
+/// A timeout that leaves out the time spent waiting for background threads. A timeout is free of charge, so a caller
+/// must not be able to cause one by keeping its workspace's thread busy.
+pub async fn timeout<F: Future>(
+    limit: Duration,
+    mut work: Pin<&mut F>,
+) -> Result<F::Output, Elapsed> {
+    const NEGLIGIBLE: Duration = Duration::from_millis(10);
+    let mut remaining = limit;
+    loop {
+        let queued_before = QUEUED.get();
+        let outcome = tokio::time::timeout(remaining, work.as_mut()).await;
+        remaining = QUEUED.get().saturating_sub(queued_before);
+        if outcome.is_ok() || remaining < NEGLIGIBLE {
+            return outcome;
+        }
+    }
+}
+
 /// Runs `work`, whose polls may be long, so that they hold up no other task. It needs a runtime with several threads.
 pub async fn blocking<F: Future>(work: F) -> F::Output {
-    let mut work = std::pin::pin!(work);
+    let mut work = pin!(work);
     poll_fn(|context| tokio::task::block_in_place(|| work.as_mut().poll(context))).await
 }
 
@@ -87,5 +119,25 @@ pub fn lower_thread_priority() {
         // A new thread inherits the niceness of whichever thread started it, so this starts from the main thread's.
         let main_thread = getpriority_process(Some(getpid())).unwrap_or_default();
         let _ = setpriority_process(None, main_thread + NICENESS);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::{Context, Waker};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_timeout_is_extended_by_the_time_in_the_queue() {
+        let limit = Duration::from_millis(1);
+        for (queued, has_timed_out) in [(Duration::ZERO, true), (Duration::from_secs(60), false)] {
+            let work = pin!(std::future::pending::<()>());
+            let mut timed = pin!(timeout(limit, work));
+            let mut poll = || timed.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+            let _ = poll();
+            tokio::time::sleep(5 * limit).await;
+            assert_eq!(poll_after_queue(queued, poll).is_ready(), has_timed_out);
+        }
     }
 }

@@ -31,12 +31,19 @@ pub fn check_density(text: &str, allowance: usize) -> Result<usize, DocumentErro
             position: None,
         });
     }
-    let may_have_aliases = !is_json && text.contains('&') && text.contains('*');
+    let may_have_aliases = !is_json && may_start_node(text, b'&') && may_start_node(text, b'*');
     Ok(if may_have_aliases {
         estimate + MAX_ALIAS_WEIGHT
     } else {
         estimate
     })
+}
+
+/// Whether `indicator` is anywhere that YAML could take it for the start of an anchor or an alias.
+fn may_start_node(text: &str, indicator: u8) -> bool {
+    let mut pairs = text.as_bytes().windows(2);
+    text.as_bytes().first() == Some(&indicator)
+        || pairs.any(|pair| pair[1] == indicator && b" \t\r\n[{,:?".contains(&pair[0]))
 }
 
 /// The weight of what follows this character, if it is outside a string.
@@ -80,6 +87,13 @@ fn json_weight(text: &str) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_yaml_with_an_alias_is_expected_to_expand() {
+        let expands = |text| check_density(text, 1 << 20).unwrap() > MAX_ALIAS_WEIGHT;
+        assert!(expands("a: &x [1]\nb: *x"));
+        assert!(!expands("url: http://a.example/?b&c\ntools: [\"*\"]"));
+    }
 
     #[test]
     fn tiny_values_are_refused_and_the_same_characters_in_a_json_string_are_not() {

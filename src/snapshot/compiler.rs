@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use serde::Deserialize;
 use uuid::Uuid;
 
 use super::data_api::DataApis;
 use super::registries::Registries;
-use super::workspace::{AgentCompiler, SourceKey, StoredAgent, Workspace};
+use super::workspace::{AgentCompiler, SharedTables, SourceKey, StoredAgent, Workspace};
 use super::{Site, SiteState, skip_if_unreadable};
 use crate::config::{self, AgentId, Digest, NamePattern, Slug, WorkspaceId};
 use crate::providers::remote::ServerState;
@@ -29,6 +30,17 @@ pub struct ChangedRow {
     pub row: Resource,
     /// An agent's keys, or a workspace's builder keys.
     pub keys: Box<[Digest]>,
+}
+
+impl ChangedRow {
+    /// It reads only that key, so it works for a row that cannot be compiled too.
+    pub fn is_disabled(&self) -> bool {
+        #[derive(Deserialize)]
+        struct Switch {
+            enabled: bool,
+        }
+        self.row.body().is_ok_and(|switch: Switch| !switch.enabled)
+    }
 }
 
 impl Changes {
@@ -89,6 +101,7 @@ pub struct Compiler {
     slugs: HashMap<Uuid, (Kind, Slug)>,
     /// The agents to compile again. The Builder's id is the workspace's.
     stale: HashSet<Uuid>,
+    tables: SharedTables,
 }
 
 impl Compiler {
@@ -98,6 +111,7 @@ impl Compiler {
             workspace: Workspace::default(),
             slugs: HashMap::new(),
             stale: HashSet::new(),
+            tables: SharedTables::new(),
         }
     }
 
@@ -155,8 +169,8 @@ impl Compiler {
         let slug = row.slug.parse::<Slug>().map_err(StoreError::Unreadable)?;
         match row.kind {
             Kind::Workspace => {
-                self.workspace.settings = row.body()?;
                 self.workspace.builder_keys = keys.clone();
+                self.workspace.settings = row.body()?;
                 self.stale.insert(row.id);
                 self.stale.extend(self.workspace.agents.keys());
             }
@@ -173,6 +187,11 @@ impl Compiler {
                 self.set_source((row.kind, slug), Some(toolset));
             }
             Kind::Agent => {
+                // The last version that could be read is kept, but not its access.
+                if let Some(old) = self.workspace.agents.get_mut(&row.id) {
+                    old.keys = keys.clone();
+                    old.config.enabled &= !changed.is_disabled();
+                }
                 let agent = StoredAgent {
                     config: row.body()?,
                     keys: keys.clone(),
@@ -254,14 +273,22 @@ impl Compiler {
 
     fn compile_stale_agents(&mut self, compiled: &mut Compiled, registries: &Registries) {
         let stale = std::mem::take(&mut self.stale);
+        let has_new_sources = stale.contains(&self.id.0);
+        if has_new_sources {
+            self.tables.clear();
+        } else if self.tables.len() > 2 * self.workspace.agents.len() {
+            self.tables.retain(|_, table| table.strong_count() > 0);
+        }
         let sources = self.workspace.all_sources();
         let mut compiler = AgentCompiler::new(self.id, &self.workspace, &sources, registries);
         for id in &stale {
             if let Some(stored) = self.workspace.agents.get(id) {
-                compiled.agents.push(compiler.agent(AgentId(*id), stored));
+                compiled
+                    .agents
+                    .push(compiler.agent(AgentId(*id), stored, &mut self.tables));
             }
         }
-        if stale.contains(&self.id.0) {
+        if has_new_sources {
             let builder = compiler.builder();
             compiled.sources = Some(Sources {
                 toolsets: sources.into(),

@@ -4,12 +4,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use serde::Deserialize;
 use uuid::Uuid;
 
-use super::Snapshot;
 use super::compiler::{ChangedRow, Changes, Compiled, ServedSite};
 use super::data_api::{DataApi, DataApis};
+use super::{Backlog, Snapshot};
 use crate::config::{AgentId, Slug, WorkspaceId, WorkspaceSettings};
 use crate::store::resources::{Kind, Resource};
 use crate::tool::Agent;
@@ -17,6 +16,8 @@ use crate::tool::Agent;
 #[derive(Default)]
 pub struct Draft {
     pub snapshot: Snapshot,
+    /// The revision that is being read.
+    pub reading: i64,
     pub data_apis: DataApis,
     /// What has been read, and is in no job yet.
     pub pending: HashMap<WorkspaceId, Changes>,
@@ -109,8 +110,15 @@ impl Draft {
     }
 
     fn changes_of(&mut self, workspace: WorkspaceId) -> &mut Changes {
-        let served = self.snapshot.revision;
-        self.snapshot.compiling.entry(workspace).or_insert(served);
+        let new = Backlog {
+            served: self.snapshot.revision,
+            latest: self.reading,
+        };
+        self.snapshot
+            .compiling
+            .entry(workspace)
+            .or_insert(new)
+            .latest = self.reading;
         self.pending.entry(workspace).or_default()
     }
 
@@ -152,10 +160,10 @@ impl Draft {
         if let Some(data_apis) = compiled.data_apis {
             self.snapshot.data_apis = data_apis;
         }
-        if self.pending.contains_key(&workspace) {
-            self.snapshot.compiling.insert(workspace, revision);
-        } else {
+        if !self.pending.contains_key(&workspace) {
             self.snapshot.compiling.remove(&workspace);
+        } else if let Some(backlog) = self.snapshot.compiling.get_mut(&workspace) {
+            backlog.served = revision;
         }
     }
 
@@ -171,11 +179,7 @@ impl Draft {
 
 /// Takes from a compiled agent or Builder the access that its newer row no longer gives. It grants nothing.
 fn restrict(agent: &mut Arc<Agent>, newer: &ChangedRow) {
-    #[derive(Deserialize)]
-    struct Switch {
-        enabled: bool,
-    }
-    let is_disabled = newer.row.body().is_ok_and(|switch: Switch| !switch.enabled);
+    let is_disabled = newer.is_disabled();
     let keys = agent.keys.iter().filter(|key| newer.keys.contains(key));
     let keys: Box<[_]> = keys.copied().collect();
     if is_disabled || keys.len() < agent.keys.len() {

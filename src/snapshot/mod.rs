@@ -32,8 +32,8 @@ const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 pub struct Snapshot {
     /// The last revision that has been read. Its revocations, disabled agents and deletions are served.
     pub revision: i64,
-    /// The workspaces whose changes are still being compiled, each with the last revision of it that is served in full.
-    pub compiling: imbl::HashMap<WorkspaceId, i64>,
+    /// The workspaces whose changes are still being compiled.
+    pub compiling: imbl::HashMap<WorkspaceId, Backlog>,
     pub agents: imbl::HashMap<AgentId, Arc<Agent>>,
     /// Only of workspaces that have a builder key.
     pub builders: imbl::HashMap<WorkspaceId, Arc<Agent>>,
@@ -44,26 +44,34 @@ pub struct Snapshot {
     pub sites: imbl::HashMap<Arc<str>, Arc<Site>>,
 }
 
+/// The revisions between which a workspace has changes that are not served yet.
+#[derive(Clone, Copy)]
+pub struct Backlog {
+    /// The last revision of the workspace that is served in full.
+    served: i64,
+    /// The revision at which its latest change was read.
+    latest: i64,
+}
+
 impl Snapshot {
     /// The last revision that is served in full, in every workspace.
     pub fn served_revision(&self) -> i64 {
-        self.compiling
-            .values()
-            .copied()
-            .min()
-            .unwrap_or(self.revision)
+        let served = self.compiling.values().map(|backlog| backlog.served);
+        served.min().unwrap_or(self.revision)
     }
 
     fn serves(&self, revision: Revision) -> bool {
-        let served = match revision.workspace {
-            WorkspaceId::OPERATOR => self.served_revision(),
+        let number = revision.number;
+        let may_include = |backlog: &Backlog| backlog.served < number && number <= backlog.latest;
+        let is_compiling = match revision.workspace {
+            _ if revision.only_restricts => false,
+            WorkspaceId::OPERATOR => self.compiling.values().any(may_include),
             workspace => self
                 .compiling
                 .get(&workspace)
-                .copied()
-                .unwrap_or(self.revision),
+                .is_some_and(|backlog| backlog.served < number),
         };
-        served >= revision.number
+        self.revision >= number && !is_compiling
     }
 
     /// An agent, or the Builder that has its workspace's id.
@@ -111,19 +119,9 @@ impl SnapshotHandle {
 
     /// Waits until this replica serves the change.
     pub async fn wait_for_revision(&self, revision: Revision) -> Result<(), NotServed> {
-        self.wait_until(|snapshot| snapshot.serves(revision)).await
-    }
-
-    /// Waits only for the change's revocations, which need no compiling.
-    pub async fn wait_for_restrictions(&self, revision: Revision) -> Result<(), NotServed> {
-        self.wait_until(|snapshot| snapshot.revision >= revision.number)
-            .await
-    }
-
-    async fn wait_until(&self, is_served: impl Fn(&Snapshot) -> bool) -> Result<(), NotServed> {
         let mut published = self.published.subscribe();
         self.notify.notify_one();
-        let served = published.wait_for(|()| is_served(&self.load()));
+        let served = published.wait_for(|()| self.load().serves(revision));
         match tokio::time::timeout(PUBLISH_DEADLINE, served).await {
             Ok(_) => Ok(()),
             Err(_) => Err(NotServed),

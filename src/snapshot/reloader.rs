@@ -157,6 +157,7 @@ impl Reloader {
     async fn read_changes(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
         let seen = self.draft.snapshot.revision;
         let (mut changes, deleted) = feed::Changes::since(db, seen).await?;
+        self.draft.reading = changes.revision;
         for id in deleted {
             self.draft.delete(id);
         }
@@ -183,9 +184,8 @@ impl Reloader {
                 self.draft.update(ChangedRow { row, keys });
             }
         }
-        let revision = changes.revision;
         changes.finish().await?;
-        self.draft.snapshot.revision = revision;
+        self.draft.snapshot.revision = self.draft.reading;
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! A workspace's config as the reloader keeps it, and how its agents are compiled from that.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use uuid::Uuid;
 
@@ -15,6 +15,10 @@ use crate::workspace::skills::Skill;
 
 /// Sources are listed in this key's order.
 pub type SourceKey = (Kind, Slug);
+
+/// The tables over a workspace's present sources, by a digest of what selects their tools. Agents that select alike
+/// share one, and a change to anything else of an agent keeps it.
+pub type SharedTables = HashMap<Digest, Weak<ToolTable>>;
 
 #[derive(Default)]
 pub struct Workspace {
@@ -88,7 +92,12 @@ impl<'a> AgentCompiler<'a> {
         }
     }
 
-    pub fn agent(&mut self, id: AgentId, stored: &StoredAgent) -> Arc<Agent> {
+    pub fn agent(
+        &mut self,
+        id: AgentId,
+        stored: &StoredAgent,
+        tables: &mut SharedTables,
+    ) -> Arc<Agent> {
         let workspace = self.workspace;
         let mut config = stored.config.clone();
         let mut seen = HashSet::new();
@@ -103,7 +112,11 @@ impl<'a> AgentCompiler<'a> {
             });
         }
         let built_in = self.registries.built_in.of(&config, &workspace.settings);
-        let table = ToolTable::new(&config, &self.sources, &built_in);
+        let key = selection_digest(&config, &built_in);
+        let table = tables.get(&key).and_then(Weak::upgrade);
+        let table =
+            table.unwrap_or_else(|| Arc::new(ToolTable::new(&config, &self.sources, &built_in)));
+        tables.insert(key, Arc::downgrade(&table));
         self.assemble(id, &config, &stored.keys, table)
     }
 
@@ -118,7 +131,7 @@ impl<'a> AgentCompiler<'a> {
             ..config::Agent::default()
         };
         let table = ToolTable::of_builder(&self.sources, &self.registries.builder);
-        Some(self.assemble(AgentId(self.id.0), &config, keys, table))
+        Some(self.assemble(AgentId(self.id.0), &config, keys, Arc::new(table)))
     }
 
     fn assemble(
@@ -126,7 +139,7 @@ impl<'a> AgentCompiler<'a> {
         id: AgentId,
         config: &config::Agent,
         keys: &[Digest],
-        table: ToolTable,
+        table: Arc<ToolTable>,
     ) -> Arc<Agent> {
         let accounts = &self.registries.accounts;
         let skills = config.code_execution.skills.iter();
@@ -146,7 +159,16 @@ impl<'a> AgentCompiler<'a> {
             files: config.files.clone(),
             quotas: self.workspace.settings.quotas,
             skills: skills.collect(),
-            table: Arc::new(table),
+            table,
         })
     }
+}
+
+/// Covers all that [`ToolTable::new`] reads, except the sources.
+fn selection_digest(config: &config::Agent, built_in: &[&Arc<Toolset>]) -> Digest {
+    let built_in = Vec::from_iter(built_in.iter().map(|toolset| toolset.names().next()));
+    let patterns = [&config.tools, &config.exclude_tools, &config.always_ask];
+    let mut bytes = Vec::new();
+    crate::json::write(&mut bytes, &(patterns, config.tool_search, built_in));
+    Digest::of(bytes)
 }

@@ -14,6 +14,8 @@ pub struct Revision {
     pub number: i64,
     /// The workspace that was changed, or [`WorkspaceId::OPERATOR`] if any may have been.
     pub workspace: WorkspaceId,
+    /// It only revokes keys, and disables or deletes agents, sites and workspaces. That is served without compiling.
+    pub only_restricts: bool,
 }
 
 /// Locks a workspace's config until the transaction ends, or for [`WorkspaceId::OPERATOR`] all config. Returns the

@@ -26,6 +26,7 @@ pub struct ConfigTransaction {
     /// The revision that rows are written with. The commit may raise it.
     revision: i64,
     is_changed: bool,
+    needs_compiling: bool,
     /// The specs that changed rows referred to. The commit deletes those that no row refers to any
     /// more.
     released_specs: Vec<[u8; 32]>,
@@ -48,6 +49,7 @@ impl ConfigTransaction {
             base,
             revision: base + 1,
             is_changed: false,
+            needs_compiling: false,
             released_specs: Vec::new(),
             actor,
             audit_events: Vec::new(),
@@ -145,9 +147,13 @@ impl ConfigTransaction {
             let event = match stored.get(&row.id) {
                 Some(old) => {
                     let changed = changed_keys(old, row, &self.cipher);
+                    self.needs_compiling |= !only_disables(row, &changed);
                     target.event("config.update", json!({"changed": changed}))
                 }
-                None => target.event("config.create", json!({})),
+                None => {
+                    self.needs_compiling = true;
+                    target.event("config.create", json!({}))
+                }
             };
             self.note(event);
         }
@@ -210,6 +216,7 @@ impl ConfigTransaction {
                 slug: &slug,
             };
             if was_served {
+                self.needs_compiling |= !kind.is_restorable() && kind != Kind::Site;
                 self.note(target.event("config.delete", json!({})));
             }
             if kind.is_restorable() && ids.contains(&id) {
@@ -231,6 +238,7 @@ impl ConfigTransaction {
             .bind(self.revision)
             .fetch_all(self.db())
             .await?;
+        self.needs_compiling = true;
         self.record_all("config.restore", restored);
         Ok(())
     }
@@ -251,6 +259,11 @@ impl ConfigTransaction {
 
     /// Makes every replica read a resource again, because something that is loaded with it has changed.
     pub async fn touch(&mut self, id: Uuid) -> sqlx::Result<()> {
+        self.needs_compiling = true;
+        self.touch_after_revocation(id).await
+    }
+
+    pub(super) async fn touch_after_revocation(&mut self, id: Uuid) -> sqlx::Result<()> {
         self.is_changed = true;
         let touch = sqlx::query("UPDATE resources SET revision = $2 WHERE id = $1");
         touch
@@ -301,6 +314,7 @@ impl ConfigTransaction {
         Ok(Revision {
             number,
             workspace: self.workspace,
+            only_restricts: !self.needs_compiling && !self.audit_events.is_empty(),
         })
     }
 
@@ -385,6 +399,15 @@ fn changed_keys(old: &Resource, new: &Resource, cipher: &Cipher) -> BTreeSet<Str
         changed.insert("secrets".to_owned());
     }
     changed
+}
+
+fn only_disables(row: &Resource, changed_keys: &BTreeSet<String>) -> bool {
+    let is_disabled = || {
+        body_members(row)
+            .get("enabled")
+            .is_some_and(|enabled| enabled.get() == "false")
+    };
+    row.kind == Kind::Agent && changed_keys.iter().eq(["enabled"]) && is_disabled()
 }
 
 fn body_members(row: &Resource) -> HashMap<String, &RawValue> {

@@ -106,7 +106,9 @@ pub async fn revoke(
     };
     transaction.note(key_event("key.revoke", workspace, id, &scope, agent));
     if scope != KeyScope::Workspace.name() {
-        transaction.touch(agent.unwrap_or(workspace)).await?;
+        transaction
+            .touch_after_revocation(agent.unwrap_or(workspace))
+            .await?;
     }
     Ok(true)
 }
@@ -153,4 +155,11 @@ pub async fn workspace_of(
     .bind(key.0)
     .fetch_optional(db)
     .await
+}
+
+/// The hash of every workspace key, with its workspace.
+pub async fn all_workspace_keys(db: impl PgExecutor<'_>) -> sqlx::Result<Vec<([u8; 32], Uuid)>> {
+    sqlx::query_as("SELECT hash, workspace_id FROM keys WHERE scope = 'workspace'")
+        .fetch_all(db)
+        .await
 }

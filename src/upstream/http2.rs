@@ -24,8 +24,9 @@ use crate::openapi::UpstreamRequest;
 const INITIAL_STREAMS: usize = 100;
 /// However many the upstream allows, because a lost packet stalls all the streams of its connection.
 const MAX_STREAMS: usize = 256;
-const STREAM_WINDOW: u32 = 2 << 20;
-const CONNECTION_WINDOW: u32 = 8 << 20;
+const STREAM_WINDOW: u32 = 256 << 10;
+/// Enough for every stream, so that calls which are slow to read cannot stall the others.
+const CONNECTION_WINDOW: u32 = MAX_STREAMS as u32 * STREAM_WINDOW;
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// A connection gets no new streams once it has been silent for a second after a ping, and is closed after this many.
 const MAX_SILENT_SECONDS: u32 = 10;

@@ -147,7 +147,11 @@ impl Admin {
 
         if let Some(revision) = revision {
             // `prepared` keeps its catalogs alive until the reloader has taken them over.
-            self.wait_published(revision).await?;
+            if let Err(error) = self.wait_published(revision).await {
+                // An error would lose the new keys and secrets, which are shown only once.
+                report.warnings.push(error.to_string());
+                return Ok(Some(report));
+            }
             self.fetch_server_tools(&mut report).await?;
             self.add_agent_warnings(&config, &mut report);
         } else {

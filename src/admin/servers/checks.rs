@@ -61,13 +61,32 @@ pub async fn claim(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<()> {
         .map(drop)
 }
 
-/// No two replicas are given the same server.
-pub async fn claim_due(db: impl PgExecutor<'_>, limit: usize) -> sqlx::Result<Vec<Uuid>> {
-    let query = "UPDATE mcp_server_checks SET due_at = now() + make_interval(secs => $2) WHERE source_id = ANY(ARRAY(
-            SELECT source_id FROM mcp_server_checks WHERE due_at <= now() ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
-        RETURNING source_id";
-    sqlx::query_scalar(query)
-        .bind(limit as i64)
+/// Claims the checks that are due, and returns each one's server and workspace. No two replicas are given the same server.
+///
+/// `running` has the workspace of each check that this replica is making. Those count towards both limits.
+pub async fn claim_due(
+    db: impl PgExecutor<'_>,
+    running: &[Uuid],
+    limit: usize,
+    limit_per_workspace: usize,
+) -> sqlx::Result<Vec<(Uuid, Uuid)>> {
+    let query = "WITH due AS (
+            SELECT source_id, workspace_id, due_at,
+                row_number() OVER (PARTITION BY workspace_id ORDER BY due_at)
+                    + cardinality(array_positions($1, workspace_id)) AS place
+            FROM mcp_server_checks JOIN resources ON id = source_id WHERE due_at <= now()
+        ), claimed AS (
+            SELECT source_id, workspace_id FROM mcp_server_checks checks JOIN due USING (source_id)
+            WHERE place <= $3 AND checks.due_at <= now()
+            ORDER BY place, due.due_at LIMIT $2 FOR UPDATE OF checks SKIP LOCKED
+        )
+        UPDATE mcp_server_checks checks SET due_at = now() + make_interval(secs => $4)
+        FROM claimed WHERE checks.source_id = claimed.source_id
+        RETURNING claimed.source_id, claimed.workspace_id";
+    sqlx::query_as(query)
+        .bind(running)
+        .bind((limit - running.len()) as i64)
+        .bind(limit_per_workspace as i64)
         .bind(LEASE_SECONDS)
         .fetch_all(db)
         .await

@@ -1,5 +1,6 @@
 //! Lists remote servers' tools: when one is saved or connected, on request, and as a periodic health check.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use crate::store::{StoreError, resources, with_timeout};
 
 /// How many servers are listed at once, by the health checks or by one apply.
 pub const MAX_FETCHES: usize = 16;
+const MAX_CHECKS_PER_WORKSPACE: usize = 4;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A server whose check failed gets the next one this soon, at the latest.
 const RETRY_SECONDS: u32 = 30;
@@ -42,19 +44,30 @@ impl From<StoreError> for CheckError {
 impl Admin {
     pub async fn refresh_servers(self: Arc<Self>) {
         let mut running = JoinSet::new();
+        // The workspace of each running check.
+        let mut workspaces = HashMap::new();
         loop {
             tokio::select! {
                 () = tokio::time::sleep(POLL_INTERVAL) => {}
-                Some(_) = running.join_next() => {}
+                Some(ended) = running.join_next_with_id() => {
+                    workspaces.remove(&ended.map_or_else(|error| error.id(), |(task, ())| task));
+                }
             }
-            let claim = checks::claim_due(&self.store().pool, MAX_FETCHES - running.len());
-            for id in with_timeout(claim).await.unwrap_or_default() {
+            let busy = Vec::from_iter(workspaces.values().copied());
+            let claim = checks::claim_due(
+                &self.store().pool,
+                &busy,
+                MAX_FETCHES,
+                MAX_CHECKS_PER_WORKSPACE,
+            );
+            for (id, workspace) in with_timeout(claim).await.unwrap_or_default() {
                 let admin = Arc::clone(&self);
-                running.spawn(async move {
+                let task = running.spawn(async move {
                     if let Err(error) = offload::blocking(admin.refresh_server(id)).await {
                         tracing::warn!(%error, %id, "cannot store what an MCP server lists");
                     }
                 });
+                workspaces.insert(task.id(), workspace);
             }
         }
     }

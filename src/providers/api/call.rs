@@ -1,5 +1,6 @@
 //! Runs one call of a tool that is made from an OpenAPI operation.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use http::StatusCode;
 use super::resolved::Target;
 use super::response::to_output;
 use crate::config::Diagnostic;
+use crate::http::offload;
 use crate::json::Json;
 use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::{ArgumentValidator, Catalog, Operation, UpstreamRequest};
@@ -48,8 +50,9 @@ impl Handler for ApiTool {
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
             let mut redirects = Redirects::default();
-            let call = self.call(&invocation, &mut redirects);
-            let outcome = match tokio::time::timeout(self.timeout, call).await {
+            let timed =
+                offload::timeout(self.timeout, pin!(self.call(&invocation, &mut redirects))).await;
+            let outcome = match timed {
                 Ok(outcome) => outcome,
                 Err(_) => Err(UpstreamError::timeout(self.timeout, invocation.sent).into()),
             };

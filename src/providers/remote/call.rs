@@ -1,6 +1,7 @@
 //! Runs one call of a remote tool.
 
 use std::borrow::Cow;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use super::McpClient;
 use super::catalog::CallPlan;
 use super::error::{MISSING_CLIENT_CAPABILITY, RequestError};
 use super::exchange::ServerResponse;
+use crate::http::offload;
 use crate::json::{self, Json, Tape};
 use crate::mcp::{
     Call, Failure, FailureCode, Output, ProtocolGeneration, Relayed, ResultKind, RpcRequest,
@@ -51,7 +53,7 @@ impl Handler for RemoteTool {
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         Box::pin(async move {
-            match tokio::time::timeout(self.timeout, self.call(&invocation)).await {
+            match offload::timeout(self.timeout, pin!(self.call(&invocation))).await {
                 Ok(outcome) => outcome,
                 Err(_) => {
                     self.mcp_client.mark_suspect(invocation.client);

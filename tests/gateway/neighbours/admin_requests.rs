@@ -1,6 +1,8 @@
 //! Admin requests that are many, large or slow.
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
 use tokio::io::AsyncReadExt;
 
 use super::{MB, Neighbours};
@@ -56,30 +58,32 @@ async fn slow_uploads_and_stalled_sign_ins_lock_nobody_else_out() {
 }
 
 #[tokio::test]
-async fn wrong_keys_wait_in_a_pool_of_their_own() {
+async fn wrong_keys_wait_in_a_pool_of_their_own_and_a_new_replica_learns_the_right_ones() {
     let both = Neighbours::start(&[]).await;
-    let lock = both.hold("LOCK keys").await;
-    let stranger = async |_| {
-        both.gateway
-            .request_as("tgw_wrong", "GET workspaces", Value::Null)
+    let replica = Setup::on(&both.gateway.setup.database).start().await;
+    let status = async |key| {
+        replica
+            .request_as(key, "GET workspaces", Value::Null)
             .await
             .0
     };
-    let owner = async {
-        both.wait_for_blocked_statements(1).await;
-        let release = async {
-            both.wait_for_blocked_statements(2).await;
-            both.gateway.show("workspaces/quiet").await;
-            drop(lock);
-        };
-        let read = both
-            .gateway
-            .request_as(&both.quiet.key, "GET workspaces", Value::Null);
-        let ((status, _), ()) = tokio::join!(read, release);
-        assert_eq!(status, 200);
-    };
-    let (statuses, ()) = tokio::join!(join_all((0..100).map(stranger)), owner);
-    assert!(statuses.iter().all(|status| matches!(status, 401 | 503)));
+    // A key's lookup reads its workspace too.
+    let lock = both.hold("LOCK all_resources").await;
+    let mut strangers: FuturesUnordered<_> = (0..100).map(|_| status("tgw_wrong")).collect();
+    for _ in 0..36 {
+        assert_eq!(strangers.next().await, Some(503));
+    }
+    let lookups = "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock' AND query LIKE 'SELECT keys.id%'";
+    let (owner, ()) = tokio::join!(status(&both.quiet.key), async {
+        let database = &replica.setup.database;
+        eventually("it is looked up beside a stranger's", async || {
+            database.count(lookups).await == 2
+        })
+        .await;
+        drop(lock);
+    });
+    assert_eq!(owner, 200);
+    assert!(strangers.all(async |status| status == 401).await);
 }
 
 #[tokio::test]

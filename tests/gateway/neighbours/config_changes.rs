@@ -35,29 +35,32 @@ async fn restrictions_and_other_workspaces_changes_are_served_while_one_compiles
         both.wait_for_blocked_statements(1).await;
         both.assert_others_are_served().await;
         revoke_agent_key(&both).await;
-        let observe = async {
-            eventually("it is disabled", async || {
-                disabled.ping_status().await == 403
+        // These return at once, although more writes wait for the compiler than a workspace may make at a time.
+        let waiting = (0..5).map(async |number| {
+            both.as_noisy(&format!("PUT agents/new{number}"), json!({}))
+                .await
+        });
+        tokio::join!(join_all(waiting), async {
+            let saved = "resources WHERE slug LIKE 'new%'";
+            eventually("they are saved", async || {
+                gateway.setup.database.count(saved).await == 5
             })
             .await;
-            eventually("it is deleted", async || deleted.ping_status().await == 401).await;
-            assert_eq!(
+            both.as_noisy("PATCH agents/disabled", json!({"enabled": false}))
+                .await;
+            assert_eq!(disabled.ping_status().await, 403);
+            both.as_noisy("DELETE agents/deleted", Value::Null).await;
+            assert_eq!(deleted.ping_status().await, 401);
+            gateway.admin("PUT data-apis/unrelated", source(url)).await;
+            assert!(
                 edited
                     .tools()
                     .await
                     .iter()
-                    .filter(|name| name.starts_with("connection"))
-                    .count(),
-                0
+                    .all(|name| !name.starts_with("connection"))
             );
             drop(lock);
-        };
-        let disable = both.as_noisy("PATCH agents/disabled", json!({"enabled": false}));
-        tokio::join!(
-            disable,
-            both.as_noisy("DELETE agents/deleted", Value::Null),
-            observe
-        );
+        });
     };
     tokio::join!(save, beside);
     assert_eq!(edited.tools().await.len(), 4);
@@ -80,6 +83,11 @@ async fn a_slow_write_locks_only_its_workspace_and_is_served_after_others_have_o
     );
     tokio::join!(write, async {
         both.wait_for_blocked_statements(1).await;
+        let (status, _) = both
+            .gateway
+            .request_as(&both.quiet.key, "POST apply", json!({}))
+            .await;
+        assert_eq!(status, 200);
         both.assert_others_are_served().await;
         drop(lock);
     });
@@ -170,4 +178,54 @@ async fn a_workspaces_config_cannot_grow_past_the_quota_that_the_operator_sets()
     let wrong_sizes = "config_sizes size WHERE bytes <> (SELECT sum(config_size(body, state, secrets, spec_digest))
         FROM resources WHERE workspace_id = size.workspace_id)";
     assert_eq!(both.gateway.setup.database.count(wrong_sizes).await, 0);
+}
+
+#[tokio::test]
+async fn a_key_stays_revoked_when_its_agents_row_cannot_be_read() {
+    let both = Neighbours::start(&[]).await;
+    let corrupt =
+        r#"UPDATE resources SET body = '{"enabled": true, "tools": 5}' WHERE kind = 'agent'"#;
+    both.gateway.setup.database.run(corrupt).await;
+    revoke_agent_key(&both).await;
+    both.as_noisy("PUT connections/more", source(&both.upstream.url))
+        .await;
+    assert_eq!(both.noisy.agent.ping_status().await, 401);
+}
+
+#[tokio::test]
+async fn silent_mcp_servers_take_only_their_workspaces_share_of_the_health_checks() {
+    let both = Neighbours::start(&[]).await;
+    let gateway = &both.gateway;
+    let server = json!({"url": format!("{}/mcp", both.upstream.url)});
+    let servers = Value::from_iter((0..20).map(|number| (format!("s{number}"), server.clone())));
+    gateway
+        .admin("PUT workspaces/acme", json!({"mcp_servers": servers}))
+        .await;
+    gateway
+        .admin("PUT workspaces/quiet/mcp-servers/own", server)
+        .await;
+    let database = &gateway.setup.database;
+    let silent = json!({"url": format!("{}/held", both.upstream.url)});
+    let make_due = format!(
+        "UPDATE resources SET body = (body::jsonb || '{silent}')::json WHERE kind = 'mcp_server' AND slug <> 'own';
+        UPDATE mcp_server_checks SET due_at = now() - interval '1 hour';
+        UPDATE mcp_server_checks SET due_at = now() WHERE source_id = (SELECT id FROM resources WHERE slug = 'own')"
+    );
+    database.run(&make_due).await;
+    let due = async || {
+        database
+            .count("mcp_server_checks WHERE due_at <= now()")
+            .await
+    };
+    eventually(
+        "four silent servers and the other workspace's are claimed",
+        async || due().await == 16,
+    )
+    .await;
+    assert_eq!(
+        database
+            .count("mcp_server_checks WHERE due_at < now() - interval '30 minutes'")
+            .await,
+        16
+    );
 }

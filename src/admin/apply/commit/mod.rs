@@ -95,7 +95,7 @@ impl Admin {
             warnings: std::mem::take(&mut prepared.warnings),
             ..Report::default()
         };
-        let locked = self.workspace_to_lock(config, options).await?;
+        let locked = self.workspace_to_lock(caller, config, options).await?;
         let transaction = ConfigTransaction::begin(self.store(), caller.actor(), locked).await?;
         let mut commit = Commit {
             admin: self,
@@ -113,7 +113,10 @@ impl Admin {
         };
         // The workspace may have been created or deleted just before the lock was taken.
         let db = commit.transaction.db();
-        if locked != WorkspaceId::OPERATOR && locked != lock_of(db, config).await? {
+        if caller.is_operator()
+            && locked != WorkspaceId::OPERATOR
+            && locked != lock_of(db, config).await?
+        {
             return Ok(None);
         }
         commit.apply_config(caller, config).await?;
@@ -124,9 +127,13 @@ impl Admin {
 
     async fn workspace_to_lock(
         &self,
+        caller: &Caller,
         config: &Config,
         options: Options,
     ) -> sqlx::Result<WorkspaceId> {
+        if !caller.is_operator() {
+            return Ok(caller.workspace());
+        }
         let may_change_data_apis =
             !config.data_apis.is_empty() || (options.prune && !options.spare_data_apis);
         if may_change_data_apis || config.workspaces.len() != 1 {
