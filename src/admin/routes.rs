@@ -202,7 +202,7 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
     "GET credits/ledger?limit&cursor" -> LedgerPage:
         "List top-ups and hourly charges" =>
         admin.ledger(ws, request.query).await,
-    "GET usage?status&session&agent&tool&since&until&limit&cursor" -> Page<LoggedCall>:
+    "GET usage?status&session&request_id&agent&tool&since&until&limit&cursor" -> Page<LoggedCall>:
         "List calls, newest first" =>
         admin.usage(ws, request.query).await,
     "GET usage/hourly?agent&tool&since&until&limit&cursor" -> HourlyPage:
@@ -211,7 +211,7 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
     "GET usage/totals?by&agent&tool&since&until" -> List<Totals>:
         "Sum the calls" =>
         admin.usage_totals(ws, request.query).await,
-    "GET usage.csv?status&session&agent&tool&since&until" -> CsvFile:
+    "GET usage.csv?status&session&request_id&agent&tool&since&until" -> CsvFile:
         "Export calls" =>
         admin.export_usage(request.caller, ws, request.query).await,
     "GET sessions?agent&session&limit&cursor" -> Page<Session>:

@@ -210,6 +210,7 @@ impl Admin {
             agent: self.agent_of(workspace, query).await?,
             tool: query.text("tool").map(str::to_owned),
             session: query.text("session").map(str::to_owned),
+            request_id: query.text("request_id").map(str::to_owned),
             since: query.time("since")?,
             until: query.time("until")?,
         };

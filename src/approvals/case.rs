@@ -8,15 +8,18 @@ use uuid::Uuid;
 
 use crate::config::Event;
 use crate::json::{DuplicateKeys, read_document};
+use crate::store::rows::{from_row, stored_as_text};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, sqlx::Type)]
-#[sqlx(type_name = "text", rename_all = "snake_case")]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum CaseKind {
     Approval,
     Escalation,
     ConfigRequest,
     Proposal,
 }
+
+stored_as_text!(CaseKind);
 
 impl CaseKind {
     pub const ALL: [Self; 4] = [
@@ -60,9 +63,8 @@ impl CaseKind {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, sqlx::Type)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-#[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Status {
     Pending,
     Approved,
@@ -73,6 +75,8 @@ pub enum Status {
     Rejected,
     Expired,
 }
+
+stored_as_text!(Status);
 
 impl Status {
     pub fn name(self) -> &'static str {
@@ -99,11 +103,9 @@ impl Status {
     }
 }
 
-#[derive(sqlx::FromRow)]
 pub struct Case {
     pub id: Uuid,
     pub agent_id: Uuid,
-    #[sqlx(rename = "topic")]
     pub kind: CaseKind,
     pub status: Status,
     pub reply: Option<String>,
@@ -116,6 +118,12 @@ pub struct Case {
     decided_at: Option<DateTime<Utc>>,
     pub(super) decided_by: Option<String>,
 }
+
+from_row!(
+    Case: id, agent_id, status, reply, agent, summary, detail, created_at, expires_at, decided_at,
+    decided_by;
+    |row| kind: row.try_get("topic")?
+);
 
 impl Case {
     /// Read by our own parser: serde_json gives some keys a meaning, and a person must see exactly what would run.

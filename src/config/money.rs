@@ -51,12 +51,6 @@ impl Money {
     }
 }
 
-impl From<i64> for Money {
-    fn from(units: i64) -> Self {
-        Self(units)
-    }
-}
-
 impl fmt::Display for Money {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sign = if self.0 < 0 { "-" } else { "" };

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::config::WorkspaceId;
+use crate::store::resources::Kind;
 
 /// Each source is a dozen series for a scraper to keep, so the calls of any further ones are counted together.
 const MAX_SOURCES: usize = 500;
@@ -14,8 +15,8 @@ const MAX_PER_WORKSPACE: usize = 100;
 /// Fewer buckets than the gateway's own histogram has, for the same reason. One more holds the rest.
 pub const SOURCE_LATENCY_BOUNDS_MS: [u64; 8] = [10, 50, 100, 250, 500, 1_000, 5_000, 30_000];
 
-/// A workspace, and a source's slug. `None` stands for all those past the limit.
-pub type SourceKey = Option<(WorkspaceId, Box<str>)>;
+/// A workspace, and a source's kind and slug. `None` stands for all those past the limit.
+pub type SourceKey = Option<(WorkspaceId, Kind, Box<str>)>;
 
 #[derive(Default, Clone)]
 pub struct SourceCounts {
@@ -51,29 +52,40 @@ pub struct SourceStats(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    workspaces: HashMap<WorkspaceId, HashMap<Box<str>, SourceCounts>>,
+    collections: HashMap<(WorkspaceId, Kind), HashMap<Box<str>, SourceCounts>>,
     sources: usize,
     others: SourceCounts,
 }
 
 impl SourceStats {
-    pub fn count(&self, workspace: WorkspaceId, source: &str, is_error: bool, latency: Duration) {
+    pub fn count(
+        &self,
+        workspace: WorkspaceId,
+        kind: Kind,
+        source: &str,
+        is_error: bool,
+        latency: Duration,
+    ) {
         let mut table = self.0.lock();
         if let Some(counts) = table
-            .workspaces
-            .get_mut(&workspace)
+            .collections
+            .get_mut(&(workspace, kind))
             .and_then(|sources| sources.get_mut(source))
         {
             return counts.count(is_error, latency);
         }
-        let own_sources = table.workspaces.get(&workspace).map_or(0, HashMap::len);
+        let own_sources: usize = Kind::ALL
+            .iter()
+            .filter_map(|kind| table.collections.get(&(workspace, *kind)))
+            .map(HashMap::len)
+            .sum();
         if table.sources == MAX_SOURCES || own_sources == MAX_PER_WORKSPACE {
             return table.others.count(is_error, latency);
         }
         table.sources += 1;
         table
-            .workspaces
-            .entry(workspace)
+            .collections
+            .entry((workspace, kind))
             .or_default()
             .entry(source.into())
             .or_default()
@@ -83,19 +95,19 @@ impl SourceStats {
     /// Frees the series of the sources that have been deleted.
     pub fn retain(&self, exists: impl Fn(WorkspaceId, &str) -> bool) {
         let mut table = self.0.lock();
-        table.workspaces.retain(|workspace, sources| {
+        table.collections.retain(|(workspace, _), sources| {
             sources.retain(|source, _| exists(*workspace, source));
             !sources.is_empty()
         });
-        table.sources = table.workspaces.values().map(HashMap::len).sum();
+        table.sources = table.collections.values().map(HashMap::len).sum();
     }
 
     pub fn add_to(&self, totals: &mut BTreeMap<SourceKey, SourceCounts>) {
         let table = self.0.lock();
-        for (workspace, sources) in &table.workspaces {
+        for ((workspace, kind), sources) in &table.collections {
             for (source, counts) in sources {
                 totals
-                    .entry(Some((*workspace, source.clone())))
+                    .entry(Some((*workspace, *kind, source.clone())))
                     .or_default()
                     .add(counts);
             }
@@ -116,7 +128,13 @@ mod tests {
         let call_101_sources = |workspace| {
             for source in 0..=MAX_PER_WORKSPACE {
                 let workspace = WorkspaceId(uuid::Uuid::from_u128(workspace));
-                stats.count(workspace, &source.to_string(), false, Duration::ZERO);
+                stats.count(
+                    workspace,
+                    Kind::Connection,
+                    &source.to_string(),
+                    false,
+                    Duration::ZERO,
+                );
             }
             let mut totals = BTreeMap::new();
             stats.add_to(&mut totals);

@@ -272,6 +272,16 @@ fn read_call<'a>(
     })
 }
 
+fn unsupported_version(version: &str) -> RpcError {
+    let data = json!({"supported": supported_versions(), "requested": truncate(version, 80)});
+    RpcError::new(
+        StatusCode::BAD_REQUEST,
+        -32022,
+        "unsupported protocol version",
+    )
+    .with_data(data)
+}
+
 fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
     let lacks = |key| {
         RpcError::invalid_params(
@@ -279,10 +289,14 @@ fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(),
             format!("`params._meta` lacks `{key}`"),
         )
     };
-    let version = meta
-        .get(META_VERSION)
-        .and_then(Json::as_str)
-        .ok_or_else(|| lacks(META_VERSION))?;
+    let Some(version) = meta.get(META_VERSION).and_then(Json::as_str) else {
+        // A client of an older version has only the header.
+        let header = headers.get(VERSION_HEADER);
+        return Err(match header.and_then(|header| header.to_str().ok()) {
+            Some(version) if version != MODERN => unsupported_version(version),
+            _ => lacks(META_VERSION),
+        });
+    };
     if !meta
         .get(META_CAPABILITIES)
         .is_some_and(|given| given.is_object())
@@ -291,13 +305,7 @@ fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(),
     }
     check_mirror(headers, &VERSION_HEADER, version)?;
     if version != MODERN {
-        let data = json!({"supported": supported_versions(), "requested": truncate(version, 80)});
-        return Err(RpcError::new(
-            StatusCode::BAD_REQUEST,
-            -32022,
-            "unsupported protocol version",
-        )
-        .with_data(data));
+        return Err(unsupported_version(version));
     }
     check_mirror(headers, &METHOD_HEADER, method)
 }

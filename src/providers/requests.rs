@@ -61,7 +61,7 @@ pub(super) async fn file_or_read(
     let Invocation { agent, session, .. } = invocation;
     let case_store = CaseStore {
         workspace: agent.workspace,
-        kind: kind,
+        kind,
     };
     let id = id.filter(|id| !id.is_empty());
     let case = if let Some(id) = id {

@@ -14,6 +14,7 @@ use crate::config::Digest;
 use crate::gateway::{RouteLabel, SOURCE_LATENCY_BOUNDS_MS, SourceCounts, Stats};
 use crate::mcp::FailureCode;
 use crate::snapshot::SnapshotHandle;
+use crate::store::resources::Kind;
 use crate::usage::{LATENCY_BOUNDS_MS, Spool, WriterHandle};
 
 pub struct Metrics {
@@ -93,10 +94,23 @@ impl Exporter {
             stats.sources.add_to(&mut totals);
         }
         let series = totals.into_iter().map(|(key, counts)| {
-            let (workspace, source) = key
-                .map(|(workspace, source)| (workspace.0.to_string(), source.into_string()))
+            let (workspace, kind, source) = key
+                .map(|(workspace, kind, source)| {
+                    (
+                        workspace.0.to_string(),
+                        kind_label(kind),
+                        source.into_string(),
+                    )
+                })
                 .unwrap_or_default();
-            ([("workspace_id", workspace), ("source", source)], counts)
+            (
+                [
+                    ("workspace_id", workspace),
+                    ("kind", kind),
+                    ("source", source),
+                ],
+                counts,
+            )
         });
         let series: Vec<_> = series.collect();
 
@@ -247,4 +261,10 @@ impl Exporter {
         }
         Ok(())
     }
+}
+
+/// The name that webhooks give this kind of source.
+fn kind_label(kind: Kind) -> String {
+    let name = serde_json::json!(kind);
+    name.as_str().unwrap_or_default().to_owned()
 }

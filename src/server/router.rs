@@ -149,7 +149,7 @@ impl Router {
                 let response = self.control.spawn(request, body, id).await;
                 let status = response.status();
                 if status == StatusCode::UNAUTHORIZED {
-                    let reason = "it has no valid admin token or workspace key";
+                    let reason = "it has no valid admin token, metrics token or workspace key";
                     self.worker.stats.rejections.log(id, None, status, &reason);
                 }
                 return response;

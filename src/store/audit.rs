@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
+use super::rows::from_row;
+
 #[derive(Debug, Clone, Copy)]
 pub enum Actor {
     Operator,
@@ -77,7 +79,7 @@ pub async fn record(
 }
 
 /// A stored row of the audit log.
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct AuditEntry {
     pub id: i64,
     workspace_id: Option<Uuid>,
@@ -87,6 +89,8 @@ pub struct AuditEntry {
     detail: Value,
     created_at: DateTime<Utc>,
 }
+
+from_row!(AuditEntry: id, workspace_id, actor, action, target, detail, created_at);
 
 /// Lists the events of `workspace`, or the whole log if it is `None`, newest first.
 pub async fn page(

@@ -9,18 +9,20 @@ use uuid::Uuid;
 
 use super::audit::Actor;
 use super::resources::{Collection, Kind};
+use super::rows::from_row;
 use super::{ConfigTransaction, Store, StoreError};
 use crate::config::WorkspaceId;
 
 pub const RETENTION: TimeDelta = TimeDelta::days(7);
 
-#[derive(sqlx::FromRow)]
 pub struct Deleted {
     pub id: Uuid,
     kind: Kind,
     pub slug: String,
     deleted_at: DateTime<Utc>,
 }
+
+from_row!(Deleted: id, kind, slug, deleted_at);
 
 /// A deleted resource that can still be restored.
 #[derive(Serialize, JsonSchema)]

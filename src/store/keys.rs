@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use super::ConfigTransaction;
 use super::audit::AuditEvent;
+use super::rows::from_row;
 use crate::config::{Digest, KeyScope, random_token};
 
 pub struct NewKey {
@@ -46,7 +47,7 @@ fn key_event(
     )
 }
 
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct KeyInfo {
     pub id: Uuid,
     #[schemars(with = "KeyScope")]
@@ -56,6 +57,8 @@ pub struct KeyInfo {
     hint: String,
     created_at: DateTime<Utc>,
 }
+
+from_row!(KeyInfo: id, scope, agent, hint, created_at);
 
 /// Stores new keys. Replicas load an agent's keys with the agent, and builder keys with their
 /// workspace, so the transaction must also `put` or `touch` that resource.

@@ -12,10 +12,12 @@ mod edit;
 pub mod embedded;
 pub mod feed;
 pub mod keys;
+mod migrations;
 pub mod outbox;
 pub mod pem;
 pub mod rekey;
 pub mod resources;
+pub mod rows;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -191,7 +193,7 @@ impl Store {
             .connection()
             .await
             .map_err(|cause| OpenError::Unreachable { address, cause })?;
-        sqlx::migrate!()
+        migrations::migrator()
             .run_direct(None, &mut connection, false)
             .await
             .map_err(|error| match error {

@@ -7,6 +7,7 @@ use serde_json::Value;
 use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
+use super::rows::from_row;
 use crate::config::Event;
 use crate::json::replace_nul;
 
@@ -109,7 +110,6 @@ pub async fn due_endpoints(
         .await
 }
 
-#[derive(sqlx::FromRow)]
 pub struct Attempt {
     pub id: Uuid,
     pub workspace: String,
@@ -120,6 +120,8 @@ pub struct Attempt {
     pub attempts: i32,
     pub created_at: DateTime<Utc>,
 }
+
+from_row!(Attempt: id, workspace, event, summary, data, attempts, created_at);
 
 /// Leases due deliveries, so that no two replicas get the same one. A delivery whose result is not
 /// recorded within `lease_seconds` becomes due again.
@@ -164,7 +166,7 @@ pub async fn settle(
     Ok(())
 }
 
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct Delivery {
     pub id: Uuid,
     event: String,
@@ -176,6 +178,8 @@ pub struct Delivery {
     pub created_at: DateTime<Utc>,
     next_attempt_at: Option<DateTime<Utc>>,
 }
+
+from_row!(Delivery: id, event, summary, status, attempts, last_error, created_at, next_attempt_at);
 
 /// Lists an endpoint's deliveries, newest first.
 pub async fn page(

@@ -1,17 +1,16 @@
 //! Config rows: every resource of every kind is one row of `resources`.
 
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
+use super::rows::{from_row, stored_as_text};
 use super::{Cipher, StoreError};
 use crate::config::{Digest, Secrets, SourceKind, WorkspaceId};
 
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, sqlx::Type,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Kind {
     DataApi,
     Workspace,
@@ -23,6 +22,8 @@ pub enum Kind {
     LeadList,
     Skill,
 }
+
+stored_as_text!(Kind);
 
 impl Kind {
     pub const ALL: [Self; 9] = [
@@ -78,7 +79,7 @@ impl Kind {
     }
 }
 
-#[derive(Debug, Clone, sqlx::FromRow)]
+#[derive(Debug, Clone)]
 pub struct Resource {
     pub id: Uuid,
     pub kind: Kind,
@@ -90,6 +91,8 @@ pub struct Resource {
     pub secrets: Option<Vec<u8>>,
     pub revision: i64,
 }
+
+from_row!(Resource: id, kind, workspace_id, slug, body, state, spec_digest, secrets, revision);
 
 impl Resource {
     /// The workspace that it is in, or for a data API the operator.

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
-use schemars::{JsonSchema, Schema};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -68,8 +68,18 @@ impl<S: Send + Sync + 'static> ToolsetBuilder<S> {
         }
     }
 
-    pub fn with<B: Builtin<State = S>>(mut self) -> Self {
-        let mut schema = schema_of::<B>();
+    pub fn with<B: Builtin<State = S>>(self) -> Self {
+        let schema = schema_generator().into_root_schema_for::<B>();
+        self.with_tool(B::NAME, B::IS_READ_ONLY, schema, start::<B>)
+    }
+
+    fn with_tool(
+        mut self,
+        name: &str,
+        is_read_only: bool,
+        mut schema: Schema,
+        start: Start<S>,
+    ) -> Self {
         let description = schema.remove("description");
         schema
             .ensure_object()
@@ -77,27 +87,28 @@ impl<S: Send + Sync + 'static> ToolsetBuilder<S> {
             .or_insert(json!({}));
 
         let definition = json!({
-            "name": B::NAME,
+            "name": name,
             "description": description,
             "inputSchema": schema,
-            "annotations": {"readOnlyHint": B::IS_READ_ONLY},
+            "annotations": {"readOnlyHint": is_read_only},
         });
-        let start = self.definitions.len();
+        let offset = self.definitions.len();
         self.definitions.push(b',');
         crate::json::write(&mut self.definitions, &definition);
 
         let argument_validator =
             ArgumentValidator::new(schema.to_value().to_string().into(), Vec::new());
         self.tools.push(Tool {
-            name: B::NAME.into(),
+            name: name.into(),
             provider: Arc::clone(&self.provider),
             price: Money::ZERO,
-            definition: start..self.definitions.len(),
+            definition: offset..self.definitions.len(),
             header_params: Vec::new(),
             selection: None,
-            handler: Box::new(BuiltinHandler::<B> {
+            handler: Box::new(BuiltinHandler {
                 argument_validator,
                 state: Arc::clone(&self.state),
+                start,
             }),
         });
         self
@@ -112,12 +123,12 @@ impl<S: Send + Sync + 'static> ToolsetBuilder<S> {
     }
 }
 
-fn schema_of<B: Builtin>() -> Schema {
+fn schema_generator() -> SchemaGenerator {
     let mut settings =
         SchemaSettings::draft2020_12().with_transform(RecursiveTransform(simplify_schema));
     settings.inline_subschemas = true;
     settings.meta_schema = None;
-    settings.into_generator().into_root_schema_for::<B>()
+    settings.into_generator()
 }
 
 /// Removes what only describes the Rust type. That includes `null` as a value of an optional argument: callers leave
@@ -169,27 +180,44 @@ fn list_types_if_unconstrained(schema: &mut Value) {
     *schema = Value::Object(members);
 }
 
-struct BuiltinHandler<B: Builtin> {
-    argument_validator: ArgumentValidator,
-    state: Arc<B::State>,
+type Running<'a> = BoxFuture<'a, Result<Output, Failure>>;
+
+/// Reads a tool's arguments, and returns its work. This is the only code that is compiled once for each tool.
+type Start<S> = for<'a> fn(&str, &'a S, Invocation<'a>) -> serde_json::Result<Running<'a>>;
+
+fn start<'a, B: Builtin>(
+    arguments: &str,
+    state: &'a B::State,
+    invocation: Invocation<'a>,
+) -> serde_json::Result<Running<'a>> {
+    let arguments: B = serde_json::from_str(arguments)?;
+    Ok(Box::pin(async move {
+        arguments.run(state, invocation).await.map(B::output)
+    }))
 }
 
-impl<B: Builtin> Handler for BuiltinHandler<B> {
+struct BuiltinHandler<S> {
+    argument_validator: ArgumentValidator,
+    state: Arc<S>,
+    start: Start<S>,
+}
+
+impl<S: Send + Sync> Handler for BuiltinHandler<S> {
     fn argument_validator(&self) -> &ArgumentValidator {
         &self.argument_validator
     }
 
-    fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
+    fn run<'a>(&'a self, invocation: Invocation<'a>) -> Running<'a> {
         Box::pin(async move {
             // Rows, files and searches all grow with what a workspace has stored.
             offload::leave_worker().await;
-            let arguments: B = serde_json::from_str(&invocation.call.arguments.to_json())
+            let arguments = invocation.call.arguments.to_json();
+            let work = (self.start)(&arguments, &self.state, invocation)
                 .map_err(|error| Failure::invalid_arguments(error.to_string()))?;
+            drop(arguments);
             invocation.host.confirm_config()?;
             invocation.sent.set(true);
-            let work = invocation
-                .request_id
-                .scope(arguments.run(&self.state, invocation));
+            let work = invocation.request_id.scope(work);
             let Ok(result) = tokio::time::timeout(DEADLINE, work).await else {
                 return Err(Failure::new(
                     FailureCode::Timeout,
@@ -202,7 +230,7 @@ impl<B: Builtin> Handler for BuiltinHandler<B> {
             {
                 invocation.sent.set(false);
             }
-            result.map(B::output)
+            result
         })
     }
 }

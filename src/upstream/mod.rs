@@ -114,6 +114,8 @@ pub enum UpstreamError {
     NoRoom(http::StatusCode),
     #[error("the upstream's answer cannot be used: {0}")]
     Unusable(String),
+    #[error("the upstream redirects more than {0} times")]
+    TooManyRedirects(usize),
 }
 
 impl UpstreamError {
@@ -135,7 +137,9 @@ impl From<UpstreamError> for Failure {
             }
             UpstreamError::Timeout(_) | UpstreamError::TimeoutUnsent(_) => FailureCode::Timeout,
             UpstreamError::NoRoom(_) => FailureCode::Unavailable,
-            UpstreamError::TooLarge(_) | UpstreamError::Unusable(_) => FailureCode::UpstreamError,
+            UpstreamError::TooLarge(_)
+            | UpstreamError::Unusable(_)
+            | UpstreamError::TooManyRedirects(_) => FailureCode::UpstreamError,
         };
         let mut failure = Self::new(code, error.to_string());
         if matches!(error, UpstreamError::NoRoom(status) if status.is_success()) {

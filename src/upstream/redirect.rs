@@ -44,7 +44,7 @@ pub(super) fn is_redirect(response: &Response<ResponseBody>) -> bool {
 }
 
 pub(super) fn too_many_redirects() -> UpstreamError {
-    UpstreamError::Unusable(format!("it redirects more than {MAX_REDIRECTS} times"))
+    UpstreamError::TooManyRedirects(MAX_REDIRECTS)
 }
 
 impl Redirects {

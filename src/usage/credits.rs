@@ -8,6 +8,7 @@ use sqlx::PgExecutor;
 
 use crate::config::{Money, WorkspaceId};
 use crate::store::audit::{self, Actor, AuditEvent};
+use crate::store::rows::from_row;
 use crate::store::{BEGIN_WRITE, Store};
 
 /// Keeps every sum well inside 64 bits.
@@ -88,15 +89,16 @@ pub async fn top_up(
 }
 
 /// A top-up, or the charges of one hour, which are negative.
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct LedgerEntry {
     #[schemars(extend("enum" = ["top_up", "charges"]))]
     kind: String,
     pub at: DateTime<Utc>,
-    #[sqlx(try_from = "i64")]
     amount_cents: Money,
     pub idempotency_key: Option<String>,
 }
+
+from_row!(LedgerEntry: kind, at, amount_cents, idempotency_key);
 
 /// Newest first. Charges are read from the rollups, which are written with the debits and outlive the usage rows.
 pub async fn ledger(

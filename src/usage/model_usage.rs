@@ -10,28 +10,34 @@ use uuid::Uuid;
 use super::sessions::{self, Activity};
 use crate::config::{AgentId, Money, WorkspaceId, number_text};
 use crate::http::{ApiError, read_fields};
+use crate::store::rows::from_row;
 use crate::store::{BEGIN_WRITE, CallPool, StoreError, with_timeout};
 
-#[derive(Debug, PartialEq, Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Debug, PartialEq, Serialize, JsonSchema)]
 pub struct ModelUsage {
     session_id: String,
     idempotency_key: String,
     model: String,
     input_tokens: i64,
     output_tokens: i64,
-    #[sqlx(try_from = "i64")]
     cost_cents: Money,
 }
 
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+from_row!(ModelUsage: session_id, idempotency_key, model, input_tokens, output_tokens, cost_cents);
+
+#[derive(Serialize, JsonSchema)]
 pub struct StoredModelUsage {
     pub id: Uuid,
     deployed_agent_id: Uuid,
     #[serde(flatten)]
-    #[sqlx(flatten)]
     report: ModelUsage,
     created_at: DateTime<Utc>,
 }
+
+from_row!(
+    StoredModelUsage: id, deployed_agent_id, created_at;
+    |row| report: ModelUsage::from_row(row)?
+);
 
 macro_rules! select {
     ($tail:literal) => {

@@ -10,9 +10,10 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 use uuid::Uuid;
 
-use crate::config::{AgentId, Money, WorkspaceId};
+use crate::config::{AgentId, Money, WorkspaceId, is_reserved};
 use crate::json::truncate;
 use crate::mcp::FailureCode;
+use crate::store::resources::Kind;
 
 const HEADER_LEN: usize = 6;
 const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
@@ -49,6 +50,20 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
+    /// The kind of source that the tool belongs to. `None` for a built-in tool.
+    pub fn source_kind(&self) -> Option<Kind> {
+        let is_builder = self.agent.0 == self.workspace.0;
+        if self.tool.starts_with("connection_") {
+            Some(Kind::Connection)
+        } else if self.tool.starts_with("data_") {
+            Some(Kind::DataApi)
+        } else if is_builder || is_reserved(self.tool) {
+            None
+        } else {
+            Some(Kind::McpServer)
+        }
+    }
+
     pub fn encode(&self) -> SmallVec<[u8; 384]> {
         let mut record = SmallVec::from_slice(&[0; HEADER_LEN]);
         for id in [self.id, self.workspace.0, self.agent.0] {

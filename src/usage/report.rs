@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::LATENCY_BOUNDS_MS;
 use crate::config::{Money, WorkspaceId};
+use crate::store::rows::from_row;
 
 pub struct Filter {
     pub workspace: WorkspaceId,
@@ -15,6 +16,8 @@ pub struct Filter {
     pub tool: Option<String>,
     /// Applies only to [`calls`], because rollups do not record sessions.
     pub session: Option<String>,
+    /// Likewise.
+    pub request_id: Option<String>,
     pub since: Option<DateTime<Utc>>,
     /// Exclusive.
     pub until: Option<DateTime<Utc>>,
@@ -27,6 +30,7 @@ impl Filter {
             agent,
             tool: None,
             session: None,
+            request_id: None,
             since: None,
             until: None,
         }
@@ -34,21 +38,24 @@ impl Filter {
 }
 
 /// One row of the usage log.
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct LoggedCall {
     pub id: Uuid,
     workspace_id: Uuid,
     /// The slug of the tool's source, or the name of its built-in provider.
     pub provider_id: String,
-    #[sqlx(try_from = "i64")]
     pub cost_cents: Money,
     #[schemars(extend("enum" = ["success", "error"]))]
     pub status: String,
     pub latency_ms: i32,
     pub created_at: DateTime<Utc>,
-    #[sqlx(json)]
     pub metadata: CallMetadata,
 }
+
+from_row!(
+    LoggedCall: id, workspace_id, provider_id, cost_cents, status, latency_ms, created_at;
+    |row| metadata: row.try_get::<sqlx::types::Json<_>, _>("metadata")?.0
+);
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct CallMetadata {
@@ -102,19 +109,23 @@ impl LoggedCall {
 }
 
 /// One agent's calls of one tool in one hour.
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct HourlyUsage {
     pub hour: DateTime<Utc>,
     pub deployed_agent_id: Uuid,
     pub tool_name: String,
     calls: i64,
     errors: i64,
-    #[sqlx(try_from = "i64")]
     cost_cents: Money,
     latency_ms_sum: i64,
     latency_histogram: Vec<i64>,
     last_call_at: DateTime<Utc>,
 }
+
+from_row!(
+    HourlyUsage: hour, deployed_agent_id, tool_name, calls, errors, cost_cents, latency_ms_sum,
+    latency_histogram, last_call_at
+);
 
 /// Newest first. `status` is `success`, `error`, an error's code or an upstream's HTTP status.
 ///
@@ -151,6 +162,7 @@ pub async fn calls(
                 AND ($9 IS NULL OR (metadata ->> 'session_id' = $9
                     AND created_at >= (SELECT first FROM span)
                     AND created_at <= (SELECT last FROM span)))
+                AND ($10 IS NULL OR metadata ->> 'request_id' = $10)
                 AND ($4 IS NULL OR $4 IN (status, metadata ->> 'error_code', metadata ->> 'upstream_status'))
                 AND ($5 IS NULL OR created_at >= $5) AND ($6 IS NULL OR (created_at <= $6 AND (created_at, id) < ($6, $7)))
             ORDER BY created_at DESC, id DESC LIMIT $8
@@ -166,6 +178,7 @@ pub async fn calls(
     .bind(before.map(|(_, id)| id))
     .bind(limit)
     .bind(&filter.session)
+    .bind(&filter.request_id)
     .persistent(false)
     .fetch_all(db)
     .await
@@ -221,17 +234,19 @@ pub struct CallStats {
     last_call_at: DateTime<Utc>,
 }
 
-#[derive(sqlx::FromRow)]
 struct TotalsRow {
     key: String,
     calls: i64,
     errors: i64,
-    #[sqlx(try_from = "i64")]
     cost_cents: Money,
     latency_ms_sum: i64,
     latency_histogram: Vec<i64>,
     last_call_at: DateTime<Utc>,
 }
+
+from_row!(
+    TotalsRow: key, calls, errors, cost_cents, latency_ms_sum, latency_histogram, last_call_at
+);
 
 impl TotalsRow {
     /// The bound of the bucket that holds the percentile. `None` for the last bucket, which has no bound.

@@ -11,6 +11,7 @@ use uuid::Uuid;
 
 use super::record::Row;
 use crate::config::{AgentId, Money, WorkspaceId};
+use crate::store::rows::from_row;
 
 pub const MAX_ID_LEN: usize = 256;
 
@@ -21,7 +22,7 @@ pub fn id(given: &[u8]) -> Option<&str> {
         .filter(|id| id.len() <= MAX_ID_LEN && !id.contains(char::is_control))
 }
 
-#[derive(Default, Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct Session {
     pub session_id: String,
     pub deployed_agent_id: Uuid,
@@ -31,13 +32,16 @@ pub struct Session {
     pub last_active_at: DateTime<Utc>,
     calls: i64,
     errors: i64,
-    #[sqlx(try_from = "i64")]
     cost_cents: Money,
     pub(super) input_tokens: i64,
     pub(super) output_tokens: i64,
-    #[sqlx(try_from = "i64")]
     pub(super) model_cost_cents: Money,
 }
+
+from_row!(
+    Session: session_id, deployed_agent_id, agent, started_at, last_active_at, calls, errors,
+    cost_cents, input_tokens, output_tokens, model_cost_cents
+);
 
 pub type Cursor = (DateTime<Utc>, String, Uuid);
 

@@ -10,11 +10,12 @@ use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
 use super::record::Row;
-use crate::config::{Event, WorkspaceId, is_reserved};
+use crate::config::{Event, WorkspaceId};
 use crate::json::replace_nul;
 use crate::mcp::FailureCode;
 use crate::store::outbox::{self, OutboxEvent};
 use crate::store::resources::Kind;
+use crate::store::rows::from_row;
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,26 +40,10 @@ impl Status {
             FailureCode::Timeout,
             FailureCode::EgressDenied,
         ];
-        if row.upstream_status.starts_with('5') || unreachable.into_iter().any(failed_with) {
-            return Some(Self::Down);
-        }
-        // An upstream that refuses one request, as with 404, is up and accepts the credential. A 403 can be about
-        // either the request or the credential.
-        (!matches!(row.upstream_status, "" | "403")).then_some(Self::Ok)
-    }
-}
-
-/// The kind of source that the row's tool belongs to. `None` for a built-in tool.
-fn source_kind(row: &Row<'_>) -> Option<Kind> {
-    let is_builder = row.agent.0 == row.workspace.0;
-    if row.tool.starts_with("connection_") {
-        Some(Kind::Connection)
-    } else if row.tool.starts_with("data_") {
-        Some(Kind::DataApi)
-    } else if is_builder || is_reserved(row.tool) {
-        None
-    } else {
-        Some(Kind::McpServer)
+        // Any other refusal, as with 404 or 429, can come before the credential is checked.
+        let is_down =
+            row.upstream_status.starts_with('5') || unreachable.into_iter().any(failed_with);
+        is_down.then_some(Self::Down)
     }
 }
 
@@ -80,7 +65,7 @@ impl Observations {
     pub fn of(rows: &[Row<'_>]) -> Self {
         let mut latest = BTreeMap::new();
         for row in rows {
-            if let Some(kind) = source_kind(row)
+            if let Some(kind) = row.source_kind()
                 && let Some(status) = Status::of(row)
             {
                 let owner = (kind != Kind::DataApi).then_some(row.workspace);
@@ -138,11 +123,12 @@ impl Observations {
             return Ok(());
         }
 
-        // At most one event an hour. Otherwise a credential that only some operations accept would
-        // cause an event at every other call.
+        // At most one event an hour between edits. Otherwise a credential that only some operations
+        // accept would cause an event at every other call.
         let claim = sqlx::query_as(
             "UPDATE source_health SET is_announced = true, announced_at = now() FROM resources
-            WHERE id = source_id AND id = ANY($1) AND (announced_at IS NULL OR announced_at < now() - interval '1 hour')
+            WHERE id = source_id AND id = ANY($1)
+                AND (announced_at IS NULL OR announced_at < greatest(updated_at, now() - interval '1 hour'))
             RETURNING workspace_id, kind, slug, coalesce(error, '')",
         );
         let due: Vec<(Option<Uuid>, Kind, String, String)> =
@@ -170,13 +156,15 @@ impl Observations {
 }
 
 /// How an API connection's latest calls went.
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct ConnectionHealth {
     #[schemars(extend("enum" = ["ok", "down", "not_connected", "unknown"]))]
     status: String,
     error: Option<String>,
     checked_at: Option<DateTime<Utc>>,
 }
+
+from_row!(ConnectionHealth: status, error, checked_at);
 
 /// Calls from before the source's last edit say nothing about its health.
 pub async fn of(db: impl PgExecutor<'_>, source: Uuid) -> sqlx::Result<ConnectionHealth> {
@@ -190,4 +178,16 @@ pub async fn of(db: impl PgExecutor<'_>, source: Uuid) -> sqlx::Result<Connectio
         error: None,
         checked_at: None,
     }))
+}
+
+/// The error of the source's latest call, if that came after `since` and its credential was refused.
+pub async fn credential_error(
+    db: impl PgExecutor<'_>,
+    source: Uuid,
+    since: Option<DateTime<Utc>>,
+) -> sqlx::Result<Option<String>> {
+    let query = sqlx::query_scalar(
+        "SELECT error FROM source_health WHERE source_id = $1 AND status = 'not_connected' AND checked_at > $2",
+    );
+    query.bind(source).bind(since).fetch_optional(db).await
 }

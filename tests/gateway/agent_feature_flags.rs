@@ -45,7 +45,7 @@ impl Flags {
     }
 
     fn expected_tools(&self) -> BTreeSet<String> {
-        let mut tools = BTreeSet::from(DEFAULT_TOOLS.map(String::from));
+        let mut tools = BTreeSet::from_iter(DEFAULT_TOOLS.iter().copied().map(String::from));
         let mut add = |prefix: &str, names: &str| {
             for name in names.split(' ') {
                 tools.insert(format!("{prefix}{name}"));

@@ -37,7 +37,7 @@ async fn propose(builder: &Agent, patch: Value) -> Outcome {
 #[tokio::test]
 async fn every_agent_has_the_free_tools_unless_it_excludes_them() {
     let (gateway, _upstream, agent, _) = deploy().await;
-    assert_eq!(agent.all_tools().await[1..], DEFAULT_TOOLS);
+    assert_eq!(agent.all_tools().await[1..], *DEFAULT_TOOLS);
     let bare = gateway
         .agent(
             "bare",

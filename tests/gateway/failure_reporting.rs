@@ -80,6 +80,8 @@ async fn a_responses_request_id_is_in_its_calls_row() {
         column(rows.iter().map(|row| &row["metadata"]), "request_id"),
         json!([request_id(&trial), request_id(&own)])
     );
+    let filter = format!("request_id={}", request_id(&own));
+    assert_eq!(gateway.usage(&filter).await, rows[1..]);
 
     let others = [
         gateway.get("/healthz").await,
@@ -151,7 +153,7 @@ async fn a_scrapers_token_reads_each_sources_metrics_and_nothing_else() {
     };
     let (_, metrics) = scrape("scraper").await;
     let labels = format!(
-        r#"{{workspace_id={},source="api"}}"#,
+        r#"{{workspace_id={},kind="connection",source="api"}}"#,
         gateway.show("workspaces/acme").await["id"]
     );
     for (name, value) in [
@@ -192,8 +194,10 @@ async fn a_connections_health_follows_its_calls_and_a_refused_credential_raises_
         ("503", "down"),
         ("", "down"),
         ("403", "down"),
-        ("404", "ok"),
+        ("200", "ok"),
         ("401", "not_connected"),
+        ("429", "not_connected"),
+        ("404", "not_connected"),
         ("401", "not_connected"),
     ] {
         agent.get_item(id).await;
@@ -217,19 +221,21 @@ async fn a_connections_health_follows_its_calls_and_a_refused_credential_raises_
         .await;
     assert_eq!(health().await["status"], "unknown");
 
-    // The new credential fails too. One more event is published after an hour has passed, and none after that.
-    for expected in [1, 2, 2] {
+    // The new credential fails too, which is a new event. If it then works only at times, there is one an hour.
+    let age = "UPDATE source_health SET announced_at = announced_at - interval '1 hour';
+        UPDATE all_resources SET updated_at = updated_at - interval '1 hour'";
+    for (has_hour_passed, expected) in [(false, 2), (false, 2), (true, 3)] {
+        if has_hour_passed {
+            gateway.setup.database.run(age).await;
+        }
+        agent.get_item("200").await;
+        health().await;
         agent.get_item("401").await;
         health().await;
         assert_eq!(
             gateway.items("webhooks/ops/deliveries").await.len(),
             expected
         );
-        gateway
-            .setup
-            .database
-            .run("UPDATE source_health SET announced_at = announced_at - interval '1 hour'")
-            .await;
     }
 }
 
@@ -306,5 +312,17 @@ async fn a_401_after_a_redirect_is_not_attributed_to_the_source() {
     assert_eq!(
         gateway.show("workspaces/acme/connections/api").await["health"]["status"],
         "unknown"
+    );
+}
+
+#[tokio::test]
+async fn a_redirect_loop_is_named_in_the_row() {
+    let upstream = Upstream::start(|_| respond(302, &[("location", "/again")], "")).await;
+    let gateway = Gateway::start().await;
+    let agent = gateway.connected(source(&upstream.url)).await;
+    agent.get_item("1").await;
+    assert_eq!(
+        gateway.usage("").await[0]["metadata"]["error_message"],
+        "GET /items/{id}: the upstream redirects more than 5 times"
     );
 }

@@ -163,6 +163,10 @@ async fn a_modern_clients_headers_must_mirror_its_body() {
         status_and_error_code(versioned("2026-07-28", json!({}))).await,
         (400, json!(-32602))
     );
+    assert_eq!(
+        status_and_error_code(versioned("2024-11-05", json!({}))).await,
+        (400, json!(-32022))
+    );
     let future = json!({"io.modelcontextprotocol/protocolVersion": "2099-01-01", "io.modelcontextprotocol/clientCapabilities": {}});
     let (status, response) = read(versioned("2099-01-01", future).send().await.unwrap()).await;
     assert_eq!(status, 400);

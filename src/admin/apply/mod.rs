@@ -15,6 +15,7 @@ mod rules;
 use std::borrow::Cow;
 
 use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
 use serde_json::Value;
 
 use commit::Committed;
@@ -89,28 +90,32 @@ impl Admin {
     }
 
     /// `diagnostics` come from reading `config`. They are reported together with those that the apply finds.
-    pub(super) async fn apply(
-        &self,
-        caller: &Caller,
+    ///
+    /// The future is boxed because it is large, and each caller would compile its own copy.
+    pub(super) fn apply<'a>(
+        &'a self,
+        caller: &'a Caller,
         config: Config,
         diagnostics: Vec<Diagnostic>,
         mut options: Options,
-    ) -> Result<Report, ApiError> {
-        authorize(caller, &config)?;
-        if !caller.is_operator() {
-            options.spare_data_apis = true;
-        }
-        for _ in 0..ATTEMPTS {
-            if let Some(report) = self
-                .try_apply(caller, &config, &diagnostics, options)
-                .await?
-            {
-                return Ok(report);
+    ) -> BoxFuture<'a, Result<Report, ApiError>> {
+        Box::pin(async move {
+            authorize(caller, &config)?;
+            if !caller.is_operator() {
+                options.spare_data_apis = true;
             }
-        }
-        Err(ApiError::conflict(
-            "others keep editing the same resources; try again",
-        ))
+            for _ in 0..ATTEMPTS {
+                if let Some(report) = self
+                    .try_apply(caller, &config, &diagnostics, options)
+                    .await?
+                {
+                    return Ok(report);
+                }
+            }
+            Err(ApiError::conflict(
+                "others keep editing the same resources; try again",
+            ))
+        })
     }
 
     /// Returns `None`, with nothing written, if a concurrent edit has invalidated this attempt.

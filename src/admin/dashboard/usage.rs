@@ -38,7 +38,8 @@ async fn calls(context: &PageContext<'_>) -> Result<Markup, ApiError> {
         .await;
     let agents = context.get("agents?limit=1000").await?;
     let filters = Value::from_iter(
-        ["agent", "tool", "status", "session"].map(|key| (key, context.query.text(key))),
+        ["agent", "tool", "status", "session", "request_id"]
+            .map(|key| (key, context.query.text(key))),
     );
     let mut agent_choices = vec![("", "All")];
     for agent in items(&agents) {
@@ -56,6 +57,7 @@ async fn calls(context: &PageContext<'_>) -> Result<Markup, ApiError> {
             (field(&filters, "agent", "Agent", Kind::Choice(&agent_choices)))
             (field(&filters, "status", "Outcome, such as error or 401", Kind::Text))
             (field(&filters, "tool", "Tool", Kind::Text)) (field(&filters, "session", "Session", Kind::Text))
+            (field(&filters, "request_id", "Request id", Kind::Text))
             @for (key, label) in [("since", "From"), ("until", "Before")] { label.field { span { (label) } input type="date" name=(key) value=[context.query.text(key)]; } }
             button { "Filter" }
             a.button href={ (super::API_PREFIX) (context.workspace_path("usage.csv?")) (context.query.with("cursor", None).encode()) } download="usage.csv" { "Export CSV" }
@@ -68,7 +70,11 @@ async fn calls(context: &PageContext<'_>) -> Result<Markup, ApiError> {
                     td { (time(&call["created_at"])) } td { (agent_name(&metadata["deployed_agent_id"])) } td { code { (text(&metadata["tool_name"])) } }
                     td {
                         (badge(metadata["error_code"].as_str().unwrap_or("success")))
-                        @if let Some(message) = metadata["error_message"].as_str() { div.muted { (message) } }
+                        @if let Some(status) = metadata["upstream_status"].as_u64() { " HTTP " (status) }
+                        @if let Some(message) = metadata["error_message"].as_str() {
+                            div.muted { (message) }
+                            @if let Some(id) = metadata["request_id"].as_str() { div.muted { "Request " code { (id) } } }
+                        }
                     }
                     td.n { (count(number(&call["latency_ms"]))) " ms" } td.n { (money(number(&call["cost_cents"]))) }
                 }))

@@ -59,6 +59,7 @@ fn query_description(name: &str) -> &'static str {
         "agent" => "An agent's slug or id",
         "tool" => "A tool's full name",
         "session" => "A session's id",
+        "request_id" => "A response's `X-Request-Id`",
         "since" => "The start of the time span",
         "until" => "The end of the time span, which is not part of it",
         "by" => "What to group the calls by",

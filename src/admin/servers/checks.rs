@@ -9,24 +9,28 @@ use uuid::Uuid;
 use crate::mcp::{Failure, FailureCode};
 use crate::providers::remote::Definitions;
 use crate::store::StoreError;
+use crate::store::rows::from_row;
 
 /// Longer than any check. If the replica that claimed one dies, another takes it up after this.
 const LEASE_SECONDS: i32 = 150;
 
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct ServerHealth {
     status: String,
     error: Option<String>,
     protocol_version: Option<String>,
     /// How many new or changed tools wait to be accepted.
     pending_changes: i32,
-    checked_at: Option<DateTime<Utc>>,
+    pub checked_at: Option<DateTime<Utc>>,
     /// How many of its tools are served.
-    #[sqlx(skip)]
     pub tools: usize,
-    #[sqlx(skip)]
     pub warnings: Vec<String>,
 }
+
+from_row!(
+    ServerHealth: status, error, protocol_version, pending_changes, checked_at;
+    |_row| tools: 0, warnings: Vec::new()
+);
 
 impl ServerHealth {
     pub fn record_failure(&mut self, failure: &Failure) {

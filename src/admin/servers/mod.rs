@@ -19,6 +19,7 @@ use super::{Admin, Caller, Query};
 use crate::config::{Event, Fields};
 use crate::http::{ApiError, Page};
 use crate::json::truncate;
+use crate::mcp::{Failure, FailureCode};
 use crate::providers::remote::{
     Accepted, Definitions, PendingChange, ServerState, StoredServer, change_id,
 };
@@ -26,6 +27,7 @@ use crate::store::ConfigTransaction;
 use crate::store::audit::Actor;
 use crate::store::outbox::{self, OutboxEvent};
 use crate::store::resources::{self, Collection, Kind, Resource};
+use crate::usage::source_health;
 
 #[derive(JsonSchema)]
 #[schemars(deny_unknown_fields)]
@@ -174,7 +176,12 @@ impl Admin {
         let Some(mut health) = checks::health(&self.store().pool, row.id).await? else {
             return Ok(None);
         };
-        // Calls notice an outage before the next health check does.
+        // Calls notice a refused credential or an outage before the next health check does.
+        let refusal =
+            source_health::credential_error(&self.store().pool, row.id, health.checked_at);
+        if let Some(error) = refusal.await? {
+            health.record_failure(&Failure::new(FailureCode::NotConnected, error));
+        }
         if let Some(failure) = self.registries.mcp_sessions.last_error(row.id) {
             health.record_failure(&failure);
         }

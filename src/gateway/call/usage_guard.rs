@@ -9,7 +9,7 @@ use opentelemetry::Context;
 use uuid::Uuid;
 
 use super::context::{CallContext, CallError};
-use crate::config::{Money, is_built_in};
+use crate::config::Money;
 use crate::gateway::detach::CallState;
 use crate::gateway::{WorkerContext, traces};
 use crate::http::RequestId;
@@ -160,9 +160,17 @@ impl<'a> UsageGuard<'a> {
 
     fn report(&self, row: &Row<'_>, failure: Option<FailureCode>, latency: Duration) {
         self.worker.stats.count_call(failure, latency);
-        if self.tool.is_some_and(|tool| !is_built_in(&tool.name)) {
+        if self.tool.is_some()
+            && let Some(kind) = row.source_kind()
+        {
             let sources = &self.worker.stats.sources;
-            sources.count(row.workspace, row.provider, failure.is_some(), latency);
+            sources.count(
+                row.workspace,
+                kind,
+                row.provider,
+                failure.is_some(),
+                latency,
+            );
         }
         if let Some(trace) = &self.trace {
             traces::end_span(trace, row);

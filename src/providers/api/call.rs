@@ -165,7 +165,12 @@ fn add_redirect_context(mut failure: Failure, redirects: &Redirects) -> Failure 
     }
     // The message stays out of the log, because the other host's name may have been built from an argument.
     if !redirects.had_credentials() {
-        return failure.logged_as("it failed at another host, to which the upstream redirected it");
+        let summary = if failure.code == FailureCode::EgressDenied {
+            "the address policy refused the host to which the upstream redirected it"
+        } else {
+            "it failed at another host, to which the upstream redirected it"
+        };
+        return failure.logged_as(summary);
     }
     failure
 }

@@ -230,7 +230,7 @@ impl ListRequests {
         let status = self.status.unwrap_or(Status::Pending);
         let case_store = CaseStore {
             workspace: builder.workspace,
-            kind: kind,
+            kind,
         };
         let cases = case_store
             .page(

@@ -64,7 +64,7 @@ impl TokenStore {
         for url in candidates {
             let body = match self.egress.download(&url, DEADLINE, MAX_DOCUMENT_LEN).await {
                 Ok(body) => body,
-                Err(UpstreamError::Unusable(_)) => continue,
+                Err(UpstreamError::Unusable(_) | UpstreamError::TooManyRedirects(_)) => continue,
                 Err(error) => return Err(format!("cannot read its OAuth metadata: {error}")),
             };
             if let Ok(document @ Value::Object(_)) = serde_json::from_slice(&body) {

@@ -127,6 +127,9 @@ impl From<OAuthError> for Failure {
             OAuthError::NotConnected(reason) => Self::new(
                 FailureCode::NotConnected,
                 format!("this source is not connected: {reason}. Ask its admin to connect it"),
+            )
+            .logged_as(
+                "the source is not connected, or its authorization server refused it a token",
             ),
             OAuthError::Unavailable(_) => {
                 Self::new(FailureCode::UpstreamUnavailable, error.to_string())

@@ -31,6 +31,7 @@ use crate::config::{FilePattern, WorkspaceId};
 use crate::http::ApiError;
 use crate::json::{replace_nul, truncate};
 use crate::mcp::{Failure, FailureCode};
+use crate::store::rows::from_row;
 use crate::store::{CallPool, Cipher, StoreError, with_timeout};
 
 const MAX_NAME_LEN: usize = 1_000;
@@ -126,7 +127,7 @@ impl From<FileError> for ApiError {
     }
 }
 
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct File {
     #[serde(skip)]
     id: Uuid,
@@ -137,6 +138,8 @@ pub struct File {
     pub content_type: String,
     created_at: DateTime<Utc>,
 }
+
+from_row!(File: id, workspace_id, name, size, content_type, created_at);
 
 fn object_path(workspace: Uuid, id: Uuid) -> Path {
     Path::from_iter([workspace.to_string(), id.to_string()])

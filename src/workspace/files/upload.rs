@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::{File, FileError, Files, MAX_FILES, checked, object_path};
 use crate::config::{AgentId, WorkspaceId};
+use crate::store::rows::from_row;
 use crate::store::{BEGIN_WRITE, CallPool, lock};
 
 pub const UPLOAD_TIME: Duration = Duration::from_secs(6 * 3_600);
@@ -46,12 +47,13 @@ pub enum Overwrite {
 }
 
 /// The stored file that has the same name as an upload.
-#[derive(sqlx::FromRow)]
 struct ExistingFile {
     id: Uuid,
     size: i64,
     agent_id: Option<Uuid>,
 }
+
+from_row!(ExistingFile: id, size, agent_id);
 
 impl NewFile<'_> {
     /// Finds the file that this upload would replace, and checks that it may. The caller must have

@@ -12,21 +12,26 @@ use uuid::Uuid;
 use super::{MAX_LEADS, Update, normalize_status};
 use crate::config::{FieldName, LeadList};
 use crate::json::replace_nul;
+use crate::store::rows::from_row;
 
 /// The limit for all of a list's text, which a search may have to read.
 const MAX_LIST_LEN: i64 = 128 << 20;
 
-#[derive(Serialize, JsonSchema, sqlx::FromRow)]
+#[derive(Serialize, JsonSchema)]
 pub struct Lead {
     pub key: String,
     pub(super) status: String,
     pub(super) notes: String,
-    #[sqlx(json)]
     #[schemars(with = "BTreeMap<String, String>")]
     pub(super) fields: BTreeMap<FieldName, String>,
     created_at: DateTime<Utc>,
     updated_at: DateTime<Utc>,
 }
+
+from_row!(
+    Lead: key, status, notes, created_at, updated_at;
+    |row| fields: row.try_get::<sqlx::types::Json<_>, _>("fields")?.0
+);
 
 #[derive(Default)]
 pub struct Filter<'a> {

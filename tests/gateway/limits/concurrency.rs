@@ -200,7 +200,12 @@ async fn the_call_pool_and_the_admin_pool_have_separate_limits() {
         }));
     tokio::join!(calls, async {
         assert_settles_at(8, async || blocked("cases").await).await;
-        tokio::join!(join_all((0..24).map(|n| gateway.top_up(n + 1))), async {
+        // The one that finds no connection may give up before the lock is released.
+        let top_ups = (0..24).map(|n| {
+            let top_up = json!({"amount_cents": 1, "idempotency_key": n.to_string()});
+            gateway.request("POST workspaces/acme/credits", top_up)
+        });
+        tokio::join!(join_all(top_ups), async {
             // The last connection listens for edits.
             assert_settles_at(23, async || blocked("top_ups").await).await;
             lock_holder.execute("COMMIT").await.unwrap();

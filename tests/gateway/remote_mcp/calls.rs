@@ -97,6 +97,18 @@ async fn addresses_in_oauth_metadata_obey_the_address_policy() {
 }
 
 #[tokio::test]
+async fn a_server_that_lists_its_tools_but_refuses_calls_is_not_connected() {
+    let server = MockServer::start().await;
+    let (gateway, agent) = server.deploy(json!({})).await;
+    server.stub("tools/call", |_| respond(401, &[], ""));
+    agent.call("far_list_issues", json!({})).await;
+    eventually("its health shows it", async || {
+        gateway.show(SERVER).await["health"]["status"] == "not_connected"
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_skill_gets_every_content_block() {
     let server = MockServer::start().await;
     let (gateway, agent) = server.deploy(json!({})).await;

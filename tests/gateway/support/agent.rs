@@ -3,7 +3,7 @@
 use super::{Gateway, Value, client, json, read};
 
 /// The tools that every agent has, unless it excludes them.
-pub const DEFAULT_TOOLS: [&str; 9] = [
+pub const DEFAULT_TOOLS: &[&str] = &[
     "agnt_credits_balance",
     "agnt_usage_recent",
     "agnt_webhooks_send",
