@@ -9,7 +9,9 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 
 use super::WorkerContext;
 use crate::http::gzip::{self, Gzipped};
-use crate::http::{ApiError, Body, JSON, Response, Tag, is_fresh, query_param, respond};
+use crate::http::{
+    ApiError, Body, JSON, Response, Tag, is_fresh, query_param, respond, split_segment,
+};
 use crate::sites::{SNIPPET, module_source, module_version};
 use crate::snapshot::Site;
 
@@ -30,7 +32,7 @@ pub fn handle(worker: &WorkerContext, request: &mut Parts) -> Response {
     } = request;
     public(method, || {
         let rest = uri.path().strip_prefix(PREFIX).unwrap_or_default();
-        let (public_id, resource) = rest.split_once('/').unwrap_or((rest, ""));
+        let (public_id, resource) = split_segment(rest).unwrap_or((rest, ""));
         let snapshot = worker.snapshots.load();
         let site = snapshot
             .sites

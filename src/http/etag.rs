@@ -27,9 +27,9 @@ impl Tag {
     pub fn to_header(self, is_weak: bool) -> HeaderValue {
         thread_local!(static BUFFER: RefCell<BytesMut> = RefCell::new(BytesMut::with_capacity(4 << 10)));
         let mut text = *br#"W/"........................""#;
-        for (place, digit) in text[3..27].iter_mut().enumerate() {
-            *digit = b"0123456789abcdef"
-                [usize::from(self.0.to_le_bytes()[place / 2] >> (place % 2 * 4) & 15)];
+        let (pairs, _) = text[3..27].as_chunks_mut();
+        for (pair, byte) in pairs.iter_mut().zip(self.0.to_le_bytes()) {
+            *pair = [byte & 15, byte >> 4].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
         }
         let text = BUFFER.with_borrow_mut(|buffer| {
             buffer.extend_from_slice(&text[if is_weak { 0 } else { 2 }..]);

@@ -86,14 +86,25 @@ pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
         .then(|| token.trim_ascii())
 }
 
+/// Splits `path` at its first slash, with fewer instructions than `split_once`.
+pub fn split_segment(path: &str) -> Option<(&str, &str)> {
+    let at = memchr::memchr(b'/', path.as_bytes())?;
+    Some((&path[..at], &path[at + 1..]))
+}
+
 /// The first parameter of that name, decoded. It allocates only for values longer than real paths.
 pub fn query_param(query: Option<&str>, name: &str) -> Option<SmallVec<[u8; 256]>> {
-    let value = query?
-        .split('&')
-        .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
-    let mut decoded = SmallVec::from_slice(value.as_bytes());
-    for byte in &mut decoded {
-        *byte = if *byte == b'+' { b' ' } else { *byte };
+    let mut pairs = query?.as_bytes();
+    let value = loop {
+        let len = memchr::memchr(b'&', pairs).unwrap_or(pairs.len());
+        if let Some([b'=', value @ ..]) = pairs[..len].strip_prefix(name.as_bytes()) {
+            break value;
+        }
+        pairs = pairs.get(len + 1..)?;
+    };
+    let mut decoded = SmallVec::from_slice(value);
+    for at in memchr::memchr_iter(b'+', value) {
+        decoded[at] = b' ';
     }
     let len = percent_decode_in_place(&mut decoded);
     decoded.truncate(len);

@@ -78,26 +78,32 @@ impl<'a> Tape<'a> {
         buffers: &mut Buffers,
     ) -> Result<Self, ParseError> {
         let parsed = simd_json::to_tape_with_buffers(copy, buffers).map_err(parse_error)?;
-        // The input from the start of each number onwards, in the order in which the tape has the numbers.
-        let mut number_starts = buffers
-            .structural_indexes()
-            .iter()
-            .filter_map(|&start| input.get(start as usize..))
-            .filter(|rest| matches!(rest.first(), Some(b'-' | b'0'..=b'9')));
-        let nodes = parsed.0.into_iter().map(|node| {
-            Ok(match node {
-                simd_json::Node::String(text) => Kind::String(text),
-                simd_json::Node::Array { len, count } => Kind::Array { len, span: count },
-                simd_json::Node::Object { len, count } => Kind::Object { len, span: count },
-                simd_json::Node::Static(StaticNode::Null) => Kind::Null,
-                simd_json::Node::Static(StaticNode::Bool(value)) => Kind::Bool(value),
-                simd_json::Node::Static(_) => {
-                    let digits = number_starts.next().and_then(leading_number);
-                    Kind::Number(digits.ok_or(ParseError::Number)?)
+        // The structural index has the numbers in the order in which the tape has them.
+        let mut starts = buffers.structural_indexes().iter();
+        let mut next_number = || loop {
+            let rest = input.get(*starts.next()? as usize..)?;
+            if let [b'-' | b'0'..=b'9', ..] = rest {
+                return leading_number(rest);
+            }
+        };
+        let mut result = Ok(());
+        // A `map` that cannot fail reuses the tape's allocation, and is faster than one that can.
+        let nodes = parsed.0.into_iter().map(|node| match node {
+            simd_json::Node::String(text) => Kind::String(text),
+            simd_json::Node::Array { len, count } => Kind::Array { len, span: count },
+            simd_json::Node::Object { len, count } => Kind::Object { len, span: count },
+            simd_json::Node::Static(StaticNode::Null) => Kind::Null,
+            simd_json::Node::Static(StaticNode::Bool(value)) => Kind::Bool(value),
+            simd_json::Node::Static(_) => match next_number() {
+                Some(digits) => Kind::Number(digits),
+                None => {
+                    result = Err(ParseError::Number);
+                    Kind::Null
                 }
-            })
+            },
         });
-        nodes.collect::<Result<_, _>>().map(Self)
+        let tape = Self(nodes.collect());
+        result.map(|()| tape)
     }
 
     pub fn from_value(value: &'a Value) -> Self {
@@ -372,6 +378,7 @@ pub struct Items<'a>(&'a [Kind<'a>]);
 impl<'a> Iterator for Items<'a> {
     type Item = Json<'a>;
 
+    #[inline]
     fn next(&mut self) -> Option<Json<'a>> {
         let len = match self.0.first()? {
             Kind::Array { span, .. } | Kind::Object { span, .. } => span + 1,
@@ -389,6 +396,7 @@ pub struct Members<'a>(Items<'a>);
 impl<'a> Iterator for Members<'a> {
     type Item = (&'a str, Json<'a>);
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         let key = self.0.next()?.as_str()?;
         let value = self.0.next()?;

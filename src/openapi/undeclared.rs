@@ -99,9 +99,11 @@ impl DeclaredFields {
         for (key, member) in value.members() {
             if let Some(declared) = self.fields.get(key) {
                 has_declared = true;
-                declared
-                    .visit(member, unlisted, comparisons_left)
-                    .map_err(|unknown| unknown.inside(key))?;
+                if member.node_count() > 1 {
+                    declared
+                        .visit(member, unlisted, comparisons_left)
+                        .map_err(|unknown| unknown.inside(key))?;
+                }
                 continue;
             }
             if self.allows_others || unlisted.fixed.contains(key) {

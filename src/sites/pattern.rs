@@ -129,11 +129,18 @@ impl Patterns {
         let mut text = SmallVec::<[u8; 256]>::from_slice(path);
         let trimmed = trimmed(path);
         let is_root = trimmed.is_empty();
-        let segments: SmallVec<[&[u8]; MAX_SEGMENTS]> = text[trimmed]
-            .split_mut(|byte| *byte == b'/')
-            .skip(usize::from(is_root))
-            .map(decode_segment)
-            .collect();
+        let has_escapes = memchr::memchr(b'%', path).is_some();
+        let mut segments = SmallVec::<[&[u8]; MAX_SEGMENTS]>::new();
+        if !is_root {
+            for segment in text[trimmed].split_mut(|byte| *byte == b'/') {
+                let len = if has_escapes {
+                    percent_decode_in_place(segment)
+                } else {
+                    segment.len()
+                };
+                segments.push(&segment[..len]);
+            }
+        }
 
         let mut matching = MatchSet(SmallVec::new());
         let mut remaining = &self.steps[..];
@@ -185,14 +192,6 @@ impl Patterns {
             }
         }
     }
-}
-
-fn decode_segment(segment: &mut [u8]) -> &[u8] {
-    if !segment.contains(&b'%') {
-        return segment;
-    }
-    let len = percent_decode_in_place(segment);
-    &segment[..len]
 }
 
 /// The range of `path` without a leading and a trailing slash.

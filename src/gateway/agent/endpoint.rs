@@ -5,7 +5,7 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use crate::config::{AgentId, Digest, WorkspaceId};
-use crate::http::ApiError;
+use crate::http::{ApiError, split_segment};
 use crate::snapshot::Snapshot;
 use crate::tool::Agent;
 
@@ -21,8 +21,8 @@ impl Endpoint {
     /// Clients add a slash to the URL, and do not follow a redirect.
     pub fn parse(path: &str) -> Option<Self> {
         let rest = path.strip_prefix("/runtime/")?;
-        let (section, rest) = rest.strip_suffix('/').unwrap_or(rest).split_once('/')?;
-        let (id, rest) = rest.split_once('/')?;
+        let (section, rest) = split_segment(rest.strip_suffix('/').unwrap_or(rest))?;
+        let (id, rest) = split_segment(rest)?;
         let id = id.parse().ok();
         match (section, rest) {
             ("agents", "mcp") => Some(Self::Agent(id.map(AgentId))),

@@ -104,6 +104,14 @@ fn is_within(name: &str, outer: &str) -> bool {
             .flat_map(char::to_uppercase)
             .flat_map(char::to_lowercase)
     }
+    // Most names differ in their first letter, which is much cheaper to see.
+    if let ([first, ..], [expected, ..]) = (name.as_bytes(), outer.as_bytes())
+        && first.is_ascii_alphanumeric()
+        && expected.is_ascii_alphanumeric()
+        && !first.eq_ignore_ascii_case(expected)
+    {
+        return false;
+    }
     let is_separator = |letter| matches!(letter, '[' | '.' | '_' | ' ');
     let mut rest = normalize(name);
     for expected in normalize(outer) {
