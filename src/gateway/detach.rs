@@ -61,6 +61,8 @@ pub struct Detachable<F: Future<Output: Send> + Send + 'static> {
 }
 
 impl<F: Future<Output: Send> + Send + 'static> Detachable<F> {
+    /// Inline, so that `work` is built in its box instead of being copied there.
+    #[inline(always)]
     pub fn new(work: F, scheduling: Scheduling) -> Self {
         Self::of_boxed(Box::pin(work), scheduling)
     }

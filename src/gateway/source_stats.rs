@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::config::WorkspaceId;
-use crate::store::resources::Kind;
+use crate::usage::ProviderKind;
 
 /// Each source is a dozen series for a scraper to keep, so the calls of any further ones are counted together.
 const MAX_SOURCES: usize = 500;
@@ -16,7 +16,7 @@ const MAX_PER_WORKSPACE: usize = 100;
 pub const SOURCE_LATENCY_BOUNDS_MS: [u64; 8] = [10, 50, 100, 250, 500, 1_000, 5_000, 30_000];
 
 /// A workspace, and a source's kind and slug. `None` stands for all those past the limit.
-pub type SourceKey = Option<(WorkspaceId, Kind, Box<str>)>;
+pub type SourceKey = Option<(WorkspaceId, ProviderKind, Box<str>)>;
 
 #[derive(Default, Clone)]
 pub struct SourceCounts {
@@ -52,7 +52,7 @@ pub struct SourceStats(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    collections: HashMap<(WorkspaceId, Kind), HashMap<Box<str>, SourceCounts>>,
+    collections: HashMap<(WorkspaceId, ProviderKind), HashMap<Box<str>, SourceCounts>>,
     sources: usize,
     others: SourceCounts,
 }
@@ -61,7 +61,7 @@ impl SourceStats {
     pub fn count(
         &self,
         workspace: WorkspaceId,
-        kind: Kind,
+        kind: ProviderKind,
         source: &str,
         is_error: bool,
         latency: Duration,
@@ -74,7 +74,7 @@ impl SourceStats {
         {
             return counts.count(is_error, latency);
         }
-        let own_sources: usize = Kind::ALL
+        let own_sources: usize = ProviderKind::ALL
             .iter()
             .filter_map(|kind| table.collections.get(&(workspace, *kind)))
             .map(HashMap::len)
@@ -130,7 +130,7 @@ mod tests {
                 let workspace = WorkspaceId(uuid::Uuid::from_u128(workspace));
                 stats.count(
                     workspace,
-                    Kind::Connection,
+                    ProviderKind::Connection,
                     &source.to_string(),
                     false,
                     Duration::ZERO,

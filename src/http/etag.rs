@@ -27,9 +27,9 @@ impl Tag {
     pub fn to_header(self, is_weak: bool) -> HeaderValue {
         thread_local!(static BUFFER: RefCell<BytesMut> = RefCell::new(BytesMut::with_capacity(4 << 10)));
         let mut text = *br#"W/"........................""#;
-        let (pairs, _) = text[3..27].as_chunks_mut();
-        for (pair, byte) in pairs.iter_mut().zip(self.0.to_le_bytes()) {
-            *pair = [byte & 15, byte >> 4].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+        let (groups, _) = text[3..27].as_chunks_mut();
+        for (index, group) in groups.iter_mut().enumerate() {
+            *group = hex_digits((self.0 >> (32 * index)) as u32);
         }
         let text = BUFFER.with_borrow_mut(|buffer| {
             buffer.extend_from_slice(&text[if is_weak { 0 } else { 2 }..]);
@@ -38,6 +38,18 @@ impl Tag {
         #[expect(clippy::expect_used, reason = "quoted hex is a header value")]
         HeaderValue::from_maybe_shared(text).expect("an entity tag")
     }
+}
+
+/// The hex digits of `value`, the lowest first. All eight are converted at once, each in its own byte.
+fn hex_digits(value: u32) -> [u8; 8] {
+    const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+    let mut digits = u64::from(value);
+    digits = (digits | digits << 16) & 0x0000_ffff_0000_ffff;
+    digits = (digits | digits << 8) & 0x00ff_00ff_00ff_00ff;
+    digits = (digits | digits << 4) & (0x0f * EACH_BYTE);
+    let is_letter = ((digits + 6 * EACH_BYTE) >> 4) & EACH_BYTE;
+    let text = digits + u64::from(b'0') * EACH_BYTE + u64::from(b'a' - b'0' - 10) * is_letter;
+    text.to_le_bytes()
 }
 
 /// Whether the caller already holds the representation tagged `etag`. The comparison is weak: a CDN that
@@ -92,5 +104,11 @@ mod tests {
         ] {
             assert!(!list_contains(list.as_bytes(), br#""ab""#), "{list}");
         }
+    }
+
+    #[test]
+    fn a_tag_is_its_low_24_hex_digits_in_reverse() {
+        let header = Tag(0xffff_ffff_0123_4567_89ab_cdef_00f9_a00a).to_header(false);
+        assert_eq!(header, r#""a00a9f00fedcba9876543210""#);
     }
 }

@@ -113,8 +113,8 @@ pub fn query_param(query: Option<&str>, name: &str) -> Option<SmallVec<[u8; 256]
 
 /// Returns the decoded length.
 pub fn percent_decode_in_place(text: &mut [u8]) -> usize {
-    let mut read = 0;
-    let mut written = 0;
+    let mut read = memchr::memchr(b'%', text).unwrap_or(text.len());
+    let mut written = read;
     while let Some(&byte) = text.get(read) {
         if byte == b'%'
             && let Some(decoded) = hex_byte(&text[read + 1..])
@@ -132,8 +132,8 @@ pub fn percent_decode_in_place(text: &mut [u8]) -> usize {
 
 /// The byte that the first two characters spell in hex.
 fn hex_byte(text: &[u8]) -> Option<u8> {
-    let [high, low] = text
-        .first_chunk()?
-        .map(|digit| char::from(digit).to_digit(16));
-    Some((high? << 4 | low?) as u8)
+    let [high, low] = *text.first_chunk()?;
+    let high = char::from(high).to_digit(16)?;
+    let low = char::from(low).to_digit(16)?;
+    Some((high << 4 | low) as u8)
 }

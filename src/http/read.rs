@@ -1,5 +1,6 @@
 //! Gathers a body that someone else sends, within a size limit, and reads it.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -85,8 +86,8 @@ pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
 ) -> Result<Bytes, ApiError> {
     let deadline =
         TIME_PER_MEGABYTE * (1 + (body.size_hint().lower().min(limit as u64) >> 20) as u32);
-    let Ok(collected) = tokio::time::timeout(deadline, collect(body, limit, buffer_permit)).await
-    else {
+    let collecting = pin!(collect(body, limit, buffer_permit));
+    let Ok(collected) = tokio::time::timeout(deadline, collecting).await else {
         let message = format!("the body did not arrive within {} s", deadline.as_secs());
         return Err(ApiError::new(
             StatusCode::REQUEST_TIMEOUT,

@@ -236,10 +236,13 @@ fn read_request<'a>(
 /// An unknown version counts as modern, so that `check_modern` rejects it. `initialize` negotiates the version in its
 /// body, so its version header is ignored.
 fn generation_of(method: &str, meta: Json<'_>, headers: &HeaderMap) -> ProtocolGeneration {
+    if meta.get(META_VERSION).is_some() {
+        return ProtocolGeneration::Modern;
+    }
     let has_other_version = headers
         .get(VERSION_HEADER)
         .is_some_and(|header| !LEGACY.iter().any(|legacy| header == legacy));
-    if meta.get(META_VERSION).is_some() || (has_other_version && method != "initialize") {
+    if has_other_version && method != "initialize" {
         ProtocolGeneration::Modern
     } else {
         ProtocolGeneration::Legacy

@@ -14,7 +14,6 @@ use crate::config::Digest;
 use crate::gateway::{RouteLabel, SOURCE_LATENCY_BOUNDS_MS, SourceCounts, Stats};
 use crate::mcp::FailureCode;
 use crate::snapshot::SnapshotHandle;
-use crate::store::resources::Kind;
 use crate::usage::{LATENCY_BOUNDS_MS, Spool, WriterHandle};
 
 pub struct Metrics {
@@ -98,7 +97,7 @@ impl Exporter {
                 .map(|(workspace, kind, source)| {
                     (
                         workspace.0.to_string(),
-                        kind_label(kind),
+                        kind.name().to_owned(),
                         source.into_string(),
                     )
                 })
@@ -261,10 +260,4 @@ impl Exporter {
         }
         Ok(())
     }
-}
-
-/// The name that webhooks give this kind of source.
-fn kind_label(kind: Kind) -> String {
-    let name = serde_json::json!(kind);
-    name.as_str().unwrap_or_default().to_owned()
 }

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -110,9 +111,9 @@ impl Router {
         let _active = self.activity.start_request();
         let id = RequestId::random();
         let target = Target::of(request.uri().path(), self.roles);
-        let handled = AssertUnwindSafe(self.dispatch(target, request, id))
-            .catch_unwind()
-            .await;
+        // Pinned here, or each wrapper would copy this large future.
+        let dispatch = pin!(self.dispatch(target, request, id));
+        let handled = AssertUnwindSafe(dispatch).catch_unwind().await;
         let mut response = handled.unwrap_or_else(|_| {
             ApiError::internal(format!("the handler of the request {id} panicked")).into_response()
         });

@@ -27,6 +27,10 @@ use crate::tool::{Agent, RateLimiter, Toolset};
 
 const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 
+/// A map that requests look up. toolgate chooses its keys, so it can use a fast hash.
+type LookupMap<K, V> =
+    imbl::GenericHashMap<K, V, foldhash::fast::RandomState, imbl::shared_ptr::DefaultSharedPtr>;
+
 /// The maps are persistent: the next snapshot shares all of this one that an edit did not touch.
 #[derive(Clone, Default)]
 pub struct Snapshot {
@@ -34,14 +38,14 @@ pub struct Snapshot {
     pub revision: i64,
     /// The workspaces whose changes are still being compiled.
     pub compiling: imbl::HashMap<WorkspaceId, Backlog>,
-    pub agents: imbl::HashMap<AgentId, Arc<Agent>>,
+    pub agents: LookupMap<AgentId, Arc<Agent>>,
     /// Only of workspaces that have a builder key.
-    pub builders: imbl::HashMap<WorkspaceId, Arc<Agent>>,
+    pub builders: LookupMap<WorkspaceId, Arc<Agent>>,
     /// What each workspace's agents can select from.
     pub sources: imbl::HashMap<WorkspaceId, Arc<[Arc<Toolset>]>>,
     pub data_apis: imbl::HashMap<Slug, Arc<Toolset>>,
     /// By public id.
-    pub sites: imbl::HashMap<Arc<str>, Arc<Site>>,
+    pub sites: LookupMap<Arc<str>, Arc<Site>>,
 }
 
 /// The revisions between which a workspace has changes that are not served yet.

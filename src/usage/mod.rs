@@ -25,7 +25,7 @@ pub use accounts::Accounts;
 pub use batch::LATENCY_BOUNDS_MS;
 #[cfg(feature = "harness")]
 pub use record::decode_all;
-pub use record::{MAX_PAYLOAD_LEN, Row};
+pub use record::{MAX_PAYLOAD_LEN, ProviderKind, Row};
 pub use recorder::{NotRecorded, Recorder};
 pub use reservation::Reservation;
 pub use spool::Spool;

@@ -13,7 +13,6 @@ use uuid::Uuid;
 use crate::config::{AgentId, Money, WorkspaceId, is_reserved};
 use crate::json::truncate;
 use crate::mcp::FailureCode;
-use crate::store::resources::Kind;
 
 const HEADER_LEN: usize = 6;
 const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
@@ -22,6 +21,27 @@ const MAX_TEXT_LEN: usize = 128;
 pub const MAX_PAYLOAD_LEN: usize = 8 << 10;
 const MAX_RECORD_LEN: usize =
     HEADER_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 6 * (2 + MAX_PAYLOAD_LEN);
+
+/// The kinds of source that a row's provider can be.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum ProviderKind {
+    Connection,
+    DataApi,
+    McpServer,
+}
+
+impl ProviderKind {
+    pub const ALL: [Self; 3] = [Self::Connection, Self::DataApi, Self::McpServer];
+
+    /// As in the `kind` of the source's config row.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Connection => "connection",
+            Self::DataApi => "data_api",
+            Self::McpServer => "mcp_server",
+        }
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Row<'a> {
@@ -50,17 +70,17 @@ pub struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    /// The kind of source that the tool belongs to. `None` for a built-in tool.
-    pub fn source_kind(&self) -> Option<Kind> {
+    /// `None` for a built-in tool.
+    pub fn provider_kind(&self) -> Option<ProviderKind> {
         let is_builder = self.agent.0 == self.workspace.0;
         if self.tool.starts_with("connection_") {
-            Some(Kind::Connection)
+            Some(ProviderKind::Connection)
         } else if self.tool.starts_with("data_") {
-            Some(Kind::DataApi)
+            Some(ProviderKind::DataApi)
         } else if is_builder || is_reserved(self.tool) {
             None
         } else {
-            Some(Kind::McpServer)
+            Some(ProviderKind::McpServer)
         }
     }
 

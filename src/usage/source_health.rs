@@ -9,7 +9,7 @@ use serde_json::json;
 use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
-use super::record::Row;
+use super::record::{ProviderKind, Row};
 use crate::config::{Event, WorkspaceId};
 use crate::json::replace_nul;
 use crate::mcp::FailureCode;
@@ -51,7 +51,7 @@ impl Status {
 struct Observation {
     /// `None` for a data API.
     workspace_id: Option<WorkspaceId>,
-    kind: Kind,
+    kind: &'static str,
     slug: String,
     status: Status,
     error: Option<String>,
@@ -65,10 +65,10 @@ impl Observations {
     pub fn of(rows: &[Row<'_>]) -> Self {
         let mut latest = BTreeMap::new();
         for row in rows {
-            if let Some(kind) = row.source_kind()
+            if let Some(kind) = row.provider_kind()
                 && let Some(status) = Status::of(row)
             {
-                let owner = (kind != Kind::DataApi).then_some(row.workspace);
+                let owner = (kind != ProviderKind::DataApi).then_some(row.workspace);
                 latest.insert((owner, kind, row.provider), (status, row));
             }
         }
@@ -82,7 +82,7 @@ impl Observations {
             };
             observations.push(Observation {
                 workspace_id,
-                kind,
+                kind: kind.name(),
                 slug: slug.to_owned(),
                 status,
                 error,

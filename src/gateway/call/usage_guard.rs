@@ -161,7 +161,7 @@ impl<'a> UsageGuard<'a> {
     fn report(&self, row: &Row<'_>, failure: Option<FailureCode>, latency: Duration) {
         self.worker.stats.count_call(failure, latency);
         if self.tool.is_some()
-            && let Some(kind) = row.source_kind()
+            && let Some(kind) = row.provider_kind()
         {
             let sources = &self.worker.stats.sources;
             sources.count(

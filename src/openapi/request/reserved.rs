@@ -104,12 +104,10 @@ fn is_within(name: &str, outer: &str) -> bool {
             .flat_map(char::to_uppercase)
             .flat_map(char::to_lowercase)
     }
-    // Most names differ in their first letter, which is much cheaper to see.
-    if let ([first, ..], [expected, ..]) = (name.as_bytes(), outer.as_bytes())
-        && first.is_ascii_alphanumeric()
-        && expected.is_ascii_alphanumeric()
-        && !first.eq_ignore_ascii_case(expected)
-    {
+    // Most names differ within their leading letters and digits, which need no normalizing.
+    let mut leading = std::iter::zip(name.bytes(), outer.bytes())
+        .take_while(|(one, other)| one.is_ascii_alphanumeric() && other.is_ascii_alphanumeric());
+    if leading.any(|(one, other)| !one.eq_ignore_ascii_case(&other)) {
         return false;
     }
     let is_separator = |letter| matches!(letter, '[' | '.' | '_' | ' ');
