@@ -73,11 +73,11 @@ def revocation_ms(quiet: Tenant) -> float:
 
 
 def dense_body_memory(noisy: Tenant) -> Figure:
-    """Sends ever less dense bodies of 16 MB, up to the first that is parsed, which is the worst case."""
+    """Sends ever less dense bodies of 16 MB, up to the first that is within the limits."""
     server, size = noisy.gateway.server, 16 * MB
     server.reset_peak()
     before = server.resident_bytes()
-    for padding in range(0, 100, 2):
+    for padding in (0, *range(16, 32, 2), *range(32, 256, 32)):
         item = b'{"a":"%s"},' % (b"x" * padding)
         schema = b'{"enum":[%s1]}' % (item * (size // len(item)))
         body = b'{"description":"d","source":"","input_schema":%s}' % schema

@@ -11,6 +11,9 @@ const MEMORY_ALLOWANCE: usize = 32 << 20;
 /// As it arrived, as values, and as config.
 const COPIES: usize = 3;
 const BYTES_PER_CSV_CELL: usize = 80;
+/// In a workspace's body. An apply holds several copies of each value, except of those in a spec.
+const MAX_VALUES: usize = 200_000;
+const BYTES_PER_APPLIED_VALUE: usize = 600;
 
 pub fn max_len(caller: &Caller) -> usize {
     // The operator has room for the largest spec as JSON text, or for a hundred thousand sites.
@@ -23,6 +26,7 @@ pub fn max_len(caller: &Caller) -> usize {
 
 /// Counts what the parsed body will take, before it is parsed. A CSV file becomes one string.
 pub fn decode(
+    caller: &Caller,
     path: &str,
     bytes: &[u8],
     buffer_permit: Option<&BufferPermit>,
@@ -38,12 +42,50 @@ pub fn decode(
         let estimate = check_density(&text, MEMORY_ALLOWANCE);
         estimate.map_err(|error| ApiError::too_large(format!("the body is refused: {error}")))?
     };
-    if buffer_permit.is_some_and(|permit| !permit.allows(COPIES * bytes.len() + parsed_len)) {
-        return Err(ApiError::unavailable(NO_ROOM));
-    }
+    let needed = COPIES * bytes.len() + parsed_len;
+    let reserve = |len| match buffer_permit {
+        Some(permit) if !permit.allows(len) => Err(ApiError::unavailable(NO_ROOM)),
+        _ => Ok(()),
+    };
+    reserve(needed)?;
     if is_csv {
-        Ok(text.into())
-    } else {
-        parse_body(bytes)
+        return Ok(text.into());
     }
+    let body = parse_body(bytes)?;
+    if !caller.is_operator() {
+        let values = count_values(&body);
+        if values > MAX_VALUES {
+            return Err(ApiError::too_large(format!(
+                "the body has more than {MAX_VALUES} values outside its specs; split it up"
+            )));
+        }
+        reserve(needed + values * BYTES_PER_APPLIED_VALUE)?;
+    }
+    Ok(body)
+}
+
+/// Leaves out inline specs. The keys of a schema or of arguments are the caller's own, so those hold no spec.
+fn count_values(body: &Value) -> usize {
+    let mut count = 0;
+    let mut unvisited = vec![(body, true)];
+    while let Some((value, may_hold_specs)) = unvisited.pop() {
+        count += 1;
+        if let Value::Array(items) = value {
+            unvisited.extend(items.iter().map(|item| (item, false)));
+        }
+        for (key, member) in value.as_object().into_iter().flatten() {
+            let is_spec = may_hold_specs && key == "openapi" && is_inline_spec(member);
+            if !is_spec {
+                let is_free_form = matches!(key.as_str(), "input_schema" | "arguments");
+                unvisited.push((member, may_hold_specs && !is_free_form));
+            }
+        }
+    }
+    count
+}
+
+fn is_inline_spec(value: &Value) -> bool {
+    value
+        .as_object()
+        .is_some_and(|members| members.len() == 1 && members.contains_key("inline"))
 }

@@ -142,7 +142,7 @@ impl Admin {
             _ => true,
         };
         let work = Box::pin(async move {
-            request.body = body::decode(request.path, &bytes, buffer_permit)?;
+            request.body = body::decode(request.caller, request.path, &bytes, buffer_permit)?;
             drop(bytes);
             self.handle(request).await
         });

@@ -18,6 +18,8 @@ const MAX_CONNECTIONS: u64 = 100_000;
 const BACKLOG: u32 = 4_096;
 /// Connections that are being sent a 503. More wait in the kernel's queue.
 const MAX_REJECTIONS: usize = 16;
+#[cfg(target_os = "linux")]
+const MAX_UNSENT_LEN: u32 = 128 << 10;
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -27,6 +29,9 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
         TcpSocket::new_v6()
     }?;
     socket.set_reuseaddr(true)?;
+    // Accepted sockets inherit this. Without it, a worker copies megabytes to the kernel for each client that does not read.
+    #[cfg(target_os = "linux")]
+    socket2::SockRef::from(&socket).set_tcp_notsent_lowat(MAX_UNSENT_LEN)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }

@@ -112,6 +112,19 @@ async fn a_body_or_a_spec_of_tiny_objects_is_refused_before_it_is_parsed() {
 }
 
 #[tokio::test]
+async fn a_workspaces_body_has_at_most_200_000_values_outside_its_specs() {
+    let both = Neighbours::start(&[]).await;
+    let inline =
+        json!({"openapi": "3.1.0", "paths": {"/a": {"get": {}}}, "x-many": vec![1; 200_000]});
+    let source = json!({"openapi": {"inline": inline}, "base_url": "http://127.0.0.1:9"});
+    let (status, response) = both.as_noisy("PUT connections/large", source.clone()).await;
+    assert_eq!(status, 200, "{response}");
+    let skill = json!({"description": "d", "source": "", "input_schema": source});
+    let (status, response) = both.as_noisy("PUT skills/large", skill).await;
+    assert_eq!(status, 413, "{response}");
+}
+
+#[tokio::test]
 async fn slow_admin_reads_leave_connections_for_others_reads_and_inserts() {
     let both = Neighbours::start(&[]).await;
     both.quiet
