@@ -29,7 +29,7 @@ CONNECTIONS = 32
 def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Section:
     own = gateway.start(bench, binary, upstream_port, flags=FLAGS)
     quiet, noisy = (Tenant.create(own, slug, upstream_port) for slug in ("quiet", "noisy"))
-    figures = [dense_body_memory(noisy)]
+    figures = [dense_body_memory(bench, noisy, is_quick=plan.is_quick)]
     noise = Noise.prepare(noisy, is_quick=plan.is_quick)
     call = checked_call(own.server.address, quiet.agent, CALL_TOOL, shop_api.RESPONSE)
     load, rate = Load(plan.load.seconds, CONNECTIONS), 50 if plan.is_quick else CALLS_PER_SECOND
@@ -72,20 +72,23 @@ def revocation_ms(quiet: Tenant) -> float:
     return 1e3 * (monotonic() - started)
 
 
-def dense_body_memory(noisy: Tenant) -> Figure:
-    """Sends ever less dense bodies of 16 MB, up to the first that is within the limits."""
-    server, size = noisy.gateway.server, 16 * MB
-    server.reset_peak()
-    before = server.resident_bytes()
-    for padding in (0, *range(16, 32, 2), *range(32, 256, 32)):
+def dense_body_memory(bench: Bench, noisy: Tenant, *, is_quick: bool) -> Figure:
+    """Sends ever less dense bodies of 16 MB: some are refused unparsed, some once parsed, and the last is applied.
+
+    Each goes to a new replica, which has no freed memory to reuse.
+    """
+    size, growths = 16 * MB, []
+    for padding in (0,) if is_quick else (0, 16, 18, 20, 32, 160):
         item = b'{"a":"%s"},' % (b"x" * padding)
         schema = b'{"enum":[%s1]}' % (item * (size // len(item)))
-        body = b'{"description":"d","source":"","input_schema":%s}' % schema
+        body = b'{"description":"d","source":"export default () => 1","input_schema":%s}' % schema
         request = Request("PUT", f"/admin/v1/workspaces/{noisy.slug}/skills/dense?dry_run", noisy.headers(), body)
-        if request.send(server.address, expected=None).status != 413:
-            break
-    growth = server.resident_bytes(peak=True) - before
-    return Figure("Memory for a 16 MB body of tiny objects", growth / size, "x", 20, f"{growth // MB} MB")
+        with gateway.replica(bench, noisy.gateway) as replica:
+            replica.server.reset_peak()
+            before = replica.server.resident_bytes()
+            request.send(replica.server.address, expected=200 if padding == 160 else 413)
+            growths.append(replica.server.resident_bytes(peak=True) - before)
+    return Figure("Memory for a 16 MB body of tiny objects", max(growths) / size, "x", 20, f"{max(growths) // MB} MB")
 
 
 def export_time(noisy: Tenant, rows: int) -> Figure:
