@@ -113,8 +113,8 @@ pub fn query_param(query: Option<&str>, name: &str) -> Option<SmallVec<[u8; 256]
 
 /// Returns the decoded length.
 pub fn percent_decode_in_place(text: &mut [u8]) -> usize {
-    let mut read = memchr::memchr(b'%', text).unwrap_or(text.len());
-    let mut written = read;
+    let mut read = 0;
+    let mut written = 0;
     while let Some(&byte) = text.get(read) {
         if byte == b'%'
             && let Some(decoded) = hex_byte(&text[read + 1..])

@@ -1,6 +1,8 @@
 //! Gathers a body that someone else sends, within a size limit, and reads it.
 
-use std::pin::pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,6 +11,7 @@ use http::{HeaderValue, StatusCode, Version};
 use http_body_util::BodyExt;
 use hyper::body::Body;
 use serde_json::Value;
+use tokio::time::error::Elapsed;
 
 use super::{ApiError, BufferPermit, Response};
 use crate::config::{Fields, Reader};
@@ -87,7 +90,7 @@ pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
     let deadline =
         TIME_PER_MEGABYTE * (1 + (body.size_hint().lower().min(limit as u64) >> 20) as u32);
     let collecting = pin!(collect(body, limit, buffer_permit));
-    let Ok(collected) = tokio::time::timeout(deadline, collecting).await else {
+    let Ok(collected) = lazy_timeout(deadline, collecting).await else {
         let message = format!("the body did not arrive within {} s", deadline.as_secs());
         return Err(ApiError::new(
             StatusCode::REQUEST_TIMEOUT,
@@ -107,6 +110,28 @@ pub async fn read_request<B: Body<Data = Bytes> + Unpin>(
         ReadError::NoRoom => ApiError::unavailable(NO_ROOM),
         ReadError::Broken(_) => ApiError::invalid("the body was cut short or is malformed"),
     })
+}
+
+/// A timeout that is set only if `work` needs more than two polls. hyper hands over a body that arrived with its head
+/// between the first poll and the second, so most requests need no timer.
+async fn lazy_timeout<F: Future>(
+    limit: Duration,
+    mut work: Pin<&mut F>,
+) -> Result<F::Output, Elapsed> {
+    let mut is_first_poll = true;
+    let early = poll_fn(|context| {
+        let polled = work.as_mut().poll(context);
+        if polled.is_pending() && is_first_poll {
+            is_first_poll = false;
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(polled)
+    });
+    match early.await {
+        Poll::Ready(output) => Ok(output),
+        Poll::Pending => tokio::time::timeout(limit, work).await,
+    }
 }
 
 /// Reads a small body with the config's own reader, so that its mistakes are reported alike.

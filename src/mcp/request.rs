@@ -199,9 +199,13 @@ fn read_request<'a>(
     headers: &HeaderMap,
 ) -> Result<Request<'a>, RpcError> {
     let meta = params.get("_meta").unwrap_or(Json::EMPTY_OBJECT);
-    let generation = generation_of(method, meta, headers);
+    let version = meta.get(META_VERSION);
+    let generation = match version {
+        Some(_) => ProtocolGeneration::Modern,
+        None => generation_in_header(method, headers),
+    };
     if generation == ProtocolGeneration::Modern {
-        check_modern(method, meta, headers)?;
+        check_modern(method, version, meta, headers)?;
     }
     match (method, generation) {
         ("tools/call", _) => read_call(params, generation, headers).map(Request::CallTool),
@@ -235,10 +239,7 @@ fn read_request<'a>(
 
 /// An unknown version counts as modern, so that `check_modern` rejects it. `initialize` negotiates the version in its
 /// body, so its version header is ignored.
-fn generation_of(method: &str, meta: Json<'_>, headers: &HeaderMap) -> ProtocolGeneration {
-    if meta.get(META_VERSION).is_some() {
-        return ProtocolGeneration::Modern;
-    }
+fn generation_in_header(method: &str, headers: &HeaderMap) -> ProtocolGeneration {
     let has_other_version = headers
         .get(VERSION_HEADER)
         .is_some_and(|header| !LEGACY.iter().any(|legacy| header == legacy));
@@ -285,14 +286,19 @@ fn unsupported_version(version: &str) -> RpcError {
     .with_data(data)
 }
 
-fn check_modern(method: &str, meta: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
+fn check_modern(
+    method: &str,
+    version: Option<Json<'_>>,
+    meta: Json<'_>,
+    headers: &HeaderMap,
+) -> Result<(), RpcError> {
     let lacks = |key| {
         RpcError::invalid_params(
             ProtocolGeneration::Modern,
             format!("`params._meta` lacks `{key}`"),
         )
     };
-    let Some(version) = meta.get(META_VERSION).and_then(Json::as_str) else {
+    let Some(version) = version.and_then(Json::as_str) else {
         // A client of an older version has only the header.
         let header = headers.get(VERSION_HEADER);
         return Err(match header.and_then(|header| header.to_str().ok()) {

@@ -80,8 +80,15 @@ pub struct Patterns {
 
 #[derive(Clone, Copy)]
 enum Step {
-    Count(u8),
-    Literal { start: u32, len: u16 },
+    /// A pattern with no `**` is exact: it matches only paths with this many segments.
+    Count {
+        count: u8,
+        is_exact: bool,
+    },
+    Literal {
+        start: u32,
+        len: u16,
+    },
     One,
     Any,
 }
@@ -100,7 +107,10 @@ impl Patterns {
         let mut steps = Vec::new();
         let mut literals = Vec::new();
         for PathPattern(segments) in patterns {
-            steps.push(Step::Count(segments.len() as u8));
+            steps.push(Step::Count {
+                count: segments.len() as u8,
+                is_exact: !segments.contains(&Segment::Any),
+            });
             for segment in segments {
                 let step = match segment {
                     Segment::Literal(text) => {
@@ -145,13 +155,15 @@ impl Patterns {
         let mut matching = MatchSet(SmallVec::new());
         let mut remaining = &self.steps[..];
         let mut index = 0;
-        while let [Step::Count(count), rest @ ..] = remaining {
+        while let [Step::Count { count, is_exact }, rest @ ..] = remaining {
             let (steps, later) = rest.split_at(usize::from(*count));
             if index % 64 == 0 {
                 matching.0.push(0);
             }
-            let is_match = self.matches(steps, &segments);
-            matching.0[index / 64] |= u64::from(is_match) << (index % 64);
+            let may_match = !is_exact || steps.len() == segments.len();
+            if may_match && self.matches(steps, &segments) {
+                matching.0[index / 64] |= 1 << (index % 64);
+            }
             remaining = later;
             index += 1;
         }
