@@ -7,10 +7,13 @@ CREATE TABLE config_sizes (
     previous_bytes bigint NOT NULL DEFAULT 0
 );
 
--- 1 KB stands for what every resource takes in memory. Disabling something never makes it larger.
-CREATE FUNCTION config_size(body json, state json, secrets bytea, spec bytea) RETURNS bigint LANGUAGE sql STABLE AS $$
-    SELECT 1024::bigint + octet_length(replace(body::text, '"enabled":false', '"enabled":true')) + octet_length(state::text)
-        + coalesce(octet_length(secrets), 0) + coalesce((SELECT octet_length(document) FROM specs WHERE digest = spec), 0)
+-- 1 KB stands for what every resource takes in memory. Disabling something never makes it larger, and an agent counts as
+-- at least 8 KB, so that a workspace past its quota can still restrict one.
+CREATE FUNCTION config_size(kind text, body json, state json, secrets bytea, spec bytea) RETURNS bigint
+LANGUAGE sql STABLE AS $$
+    SELECT greatest(CASE kind WHEN 'agent' THEN 8192 END,
+        1024::bigint + octet_length(replace(body::text, '"enabled":false', '"enabled":true')) + octet_length(state::text)
+            + coalesce(octet_length(secrets), 0) + coalesce((SELECT octet_length(document) FROM specs WHERE digest = spec), 0))
 $$;
 
 CREATE FUNCTION add_config_size(workspace uuid, added numeric) RETURNS void LANGUAGE plpgsql AS $$
@@ -24,14 +27,14 @@ $$;
 CREATE FUNCTION track_config_sizes() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     IF TG_OP <> 'INSERT' THEN
-        PERFORM add_config_size(workspace_id, -sum(config_size(body, state, secrets, spec_digest)))
-        FROM old_rows WHERE workspace_id IS NOT NULL AND deleted_at IS NULL GROUP BY workspace_id;
+        PERFORM add_config_size(workspace_id, -sum(config_size(kind, body, state, secrets, spec_digest)))
+        FROM old_rows WHERE workspace_id IS NOT NULL GROUP BY workspace_id;
     END IF;
     IF TG_OP = 'DELETE' THEN
         DELETE FROM config_sizes WHERE workspace_id IN (SELECT id FROM old_rows WHERE kind = 'workspace');
     ELSE
-        PERFORM add_config_size(workspace_id, sum(config_size(body, state, secrets, spec_digest)))
-        FROM new_rows WHERE workspace_id IS NOT NULL AND deleted_at IS NULL GROUP BY workspace_id;
+        PERFORM add_config_size(workspace_id, sum(config_size(kind, body, state, secrets, spec_digest)))
+        FROM new_rows WHERE workspace_id IS NOT NULL GROUP BY workspace_id;
     END IF;
     RETURN NULL;
 END
@@ -44,5 +47,5 @@ CREATE TRIGGER track_deleted_sizes AFTER DELETE ON all_resources REFERENCING OLD
     FOR EACH STATEMENT EXECUTE FUNCTION track_config_sizes();
 
 INSERT INTO config_sizes (workspace_id, bytes)
-SELECT workspace_id, sum(config_size(body, state, secrets, spec_digest)) FROM resources
+SELECT workspace_id, sum(config_size(kind, body, state, secrets, spec_digest)) FROM all_resources
 WHERE workspace_id IS NOT NULL GROUP BY workspace_id;

@@ -131,7 +131,13 @@ impl Admin {
                 _ => chunk,
             }
         });
-        let file = files.put(new, counted_chunks).await?;
+        // An upload can take long, so its key is checked again before the file is stored.
+        let confirmation = request.caller.actor().confirm(&self.store().pool);
+        let refusal = futures_util::stream::once(confirmation)
+            .filter_map(async |confirmed| Some(Err(confirmed.err()?.into())));
+        let file = files
+            .put(new, counted_chunks.chain(refusal.boxed()))
+            .await?;
         Ok(files.with_link(file))
     }
 

@@ -25,6 +25,8 @@ pub struct Limits {
     operator_requests: FairLimiter,
     workspace_requests: FairLimiter,
     anonymous_requests: FairLimiter,
+    /// Counted apart, so that a leaked key cannot prevent its own revocation by stalling requests.
+    revocations: FairLimiter,
     /// A read can hold a database connection for long.
     operator_reads: FairLimiter,
     workspace_reads: FairLimiter,
@@ -32,7 +34,9 @@ pub struct Limits {
     small_writes: Arc<FairLimiter>,
     large_writes: Arc<FairLimiter>,
     exports: Arc<FairLimiter>,
+    /// The requests whose key is waiting to be looked up.
     unknown_keys: FairLimiter,
+    keys_of_workspaces: FairLimiter,
     key_lookups: FairLimiter,
     key_loads: FairLimiter,
     /// The workspace of each key that has been valid. It decides only whose share the key's next lookup uses.
@@ -54,6 +58,8 @@ impl Limits {
             exports: Arc::new(FairLimiter::new(u64::MAX, Share::Fixed(4))),
             key_lookups: FairLimiter::new(3, Share::Fixed(1)),
             unknown_keys: FairLimiter::new(64, Share::All),
+            keys_of_workspaces: FairLimiter::new(256, Share::Proportional),
+            revocations: FairLimiter::new(u64::MAX, Share::Fixed(64)),
             key_loads: FairLimiter::new(1, Share::All),
             known_keys: DashMap::new(),
             buffers,
@@ -68,6 +74,15 @@ impl Limits {
             _ => &self.workspace_requests,
         };
         requests.try_acquire(caller).ok_or_else(too_many_requests)
+    }
+
+    pub(super) fn admit_revocation(
+        &self,
+        caller: WorkspaceId,
+    ) -> Result<Permit<&FairLimiter>, ApiError> {
+        self.revocations
+            .try_acquire(caller)
+            .ok_or_else(too_many_requests)
     }
 
     pub(super) async fn read(&self, caller: WorkspaceId) -> Result<Permit<&FairLimiter>, ApiError> {
@@ -105,7 +120,7 @@ impl Limits {
     ) -> Result<[Permit<&FairLimiter>; 2], ApiError> {
         let owner = self.known_keys.get(&key).map(|owner| *owner);
         let in_flight = match owner {
-            Some(owner) => self.workspace_requests.try_acquire(owner),
+            Some(owner) => self.keys_of_workspaces.try_acquire(owner),
             None => self.unknown_keys.try_acquire(WorkspaceId::ANONYMOUS),
         };
         let Some(in_flight) = in_flight else {

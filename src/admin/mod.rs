@@ -31,7 +31,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::header::CACHE_CONTROL;
 use http::{HeaderValue, Method, StatusCode};
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use serde_json::Value;
 
 pub use access::Caller;
@@ -73,6 +73,10 @@ pub fn takes_file(method: &Method, path: &str) -> bool {
     method == Method::PUT && path.split('/').nth(5) == Some("files")
 }
 
+fn is_revocation(method: &Method, path: &str) -> bool {
+    method == Method::DELETE && path.split('/').nth(2) == Some("keys")
+}
+
 impl Admin {
     pub async fn serve(
         &self,
@@ -95,7 +99,11 @@ impl Admin {
             .path()
             .strip_prefix(prefix)
             .ok_or_else(no_route)?;
-        let _in_flight = self.limits.admit(caller.workspace())?;
+        let _in_flight = if is_revocation(&request.method, path) && body.is_end_stream() {
+            self.limits.admit_revocation(caller.workspace())?
+        } else {
+            self.limits.admit(caller.workspace())?
+        };
         let mut admin_request = Request {
             caller,
             method: &request.method,
@@ -138,10 +146,14 @@ impl Admin {
             // A trial call has the limits of its agent's calls, and may wait for a person.
             Method::POST => !request.path.ends_with("/call"),
             // A revocation waits for nothing but the config lock.
-            Method::DELETE => request.path.split('/').nth(2) != Some("keys"),
+            Method::DELETE => !is_revocation(request.method, request.path),
             _ => true,
         };
         let work = Box::pin(async move {
+            // A body can take minutes to arrive, and a write can queue.
+            if is_write || body_len > 0 {
+                caller.actor().confirm(&self.store().pool).await?;
+            }
             request.body = body::decode(request.caller, request.path, &bytes, buffer_permit)?;
             drop(bytes);
             self.handle(request).await

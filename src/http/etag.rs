@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn a_tag_is_its_low_24_hex_digits_in_reverse() {
-        let header = Tag(0xffff_ffff_0123_4567_89ab_cdef_00f9_a00a).to_header(false);
+        let header = super::Tag(0xffff_ffff_0123_4567_89ab_cdef_00f9_a00a).to_header(false);
         assert_eq!(header, r#""a00a9f00fedcba9876543210""#);
     }
 }

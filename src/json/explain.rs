@@ -20,7 +20,12 @@ pub fn explain(error: &ValidationError<'_>) -> String {
                 .take(5)
                 .map(|name| member_path(&path, &truncate(name, 80)))
                 .collect();
-            return format!("`{}` is not in the tool's schema", names.join("`, `"));
+            let verb = match unexpected.len() - names.len() {
+                0 if names.len() == 1 => "is".to_owned(),
+                0 => "are".to_owned(),
+                others => format!("and {others} more are"),
+            };
+            return format!("`{}` {verb} not in the tool's schema", names.join("`, `"));
         }
         ErrorKind::AnyOf { context: branches } => {
             let is_wrong_type = |branch_error: &ValidationError<'_>| {
@@ -129,6 +134,10 @@ mod tests {
                 "`lines`: expected array or string, got 5",
             ),
             (json!({"line": 5}), "`line` is not in the tool's schema"),
+            (
+                json!({"a": 1, "b": 1, "c": 1, "d": 1, "e": 1, "f": 1, "g": 1}),
+                "`a`, `b`, `c`, `d`, `e` and 2 more are not in the tool's schema",
+            ),
             (json!({"big": 1.5}), "`big`: expected integer, got 1.5"),
             (
                 json!({"big": 9007199254740995_u64}),

@@ -149,10 +149,19 @@ impl Router {
             Target::ControlPlane(_) => {
                 let response = self.control.spawn(request, body, id).await;
                 let status = response.status();
-                if status == StatusCode::UNAUTHORIZED {
-                    let reason = "it has no valid admin token, metrics token or workspace key";
-                    self.worker.stats.rejections.log(id, None, status, &reason);
-                }
+                let reason = match status {
+                    StatusCode::UNAUTHORIZED => {
+                        "it has no valid admin token, metrics token or workspace key"
+                    }
+                    StatusCode::PAYLOAD_TOO_LARGE => {
+                        "an admin request is past a size limit or a quota"
+                    }
+                    StatusCode::SERVICE_UNAVAILABLE => {
+                        "an admin request found its share full, or PostgreSQL busy"
+                    }
+                    _ => return response,
+                };
+                self.worker.stats.rejections.log(id, None, status, &reason);
                 return response;
             }
             Target::NotFound => ApiError::not_found("there is no such route").into_response(),

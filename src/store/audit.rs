@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
+use super::StoreError;
 use super::rows::from_row;
 
 #[derive(Debug, Clone, Copy)]
@@ -25,6 +26,20 @@ pub enum Actor {
     ConnectLink,
     /// toolgate itself, such as when it stores the tools that a remote server lists.
     Gateway,
+}
+
+impl Actor {
+    /// Fails if this is a workspace key that has been revoked since its request arrived.
+    pub async fn confirm(self, db: impl PgExecutor<'_>) -> Result<(), StoreError> {
+        let Self::Key(id) = self else {
+            return Ok(());
+        };
+        let key = sqlx::query("SELECT FROM keys WHERE id = $1").bind(id);
+        match key.fetch_optional(db).await? {
+            Some(_) => Ok(()),
+            None => Err(StoreError::KeyRevoked),
+        }
+    }
 }
 
 impl fmt::Display for Actor {

@@ -36,11 +36,17 @@ pub struct ConfigTransaction {
 }
 
 impl ConfigTransaction {
-    pub async fn begin(store: &Store, actor: Actor, workspace: WorkspaceId) -> sqlx::Result<Self> {
+    pub async fn begin(
+        store: &Store,
+        actor: Actor,
+        workspace: WorkspaceId,
+    ) -> Result<Self, StoreError> {
         // Changes queue here, where they hold no connection.
         let permit = store.config_writers.acquire_owned(workspace).await;
         let mut transaction = store.pool.begin_with(BEGIN_WRITE).await?;
         let base = config_lock::lock(&mut transaction, workspace).await?;
+        // A revocation takes the same lock, so no change by its key can follow it.
+        actor.confirm(&mut *transaction).await?;
         let cipher = Arc::clone(&store.cipher);
         Ok(Self {
             transaction,

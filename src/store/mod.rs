@@ -55,10 +55,12 @@ pub enum StoreError {
     Timeout,
     #[error("a stored row cannot be read: {0}")]
     Unreadable(String),
+    #[error("this request's key has been revoked; nothing was changed")]
+    KeyRevoked,
     #[error(
-        "the config of `{workspace}` would take {} MB, and its quota is {quota_mb} MB, so nothing was saved; \
-        delete something, or ask the operator for a larger `quotas.config_mb`",
-        bytes.cast_unsigned().div_ceil(1 << 20)
+        "the config of `{workspace}` would be {} KB over its quota of {quota_mb} MB, so nothing was saved; \
+        delete something, with `purge` if it can be restored, or ask the operator for a larger `quotas.config_mb`",
+        (bytes - (quota_mb << 20)).cast_unsigned().div_ceil(1 << 10)
     )]
     ConfigQuota {
         workspace: String,
@@ -96,6 +98,7 @@ impl From<StoreError> for ApiError {
                 "QUOTA_EXCEEDED",
                 error.to_string(),
             ),
+            StoreError::KeyRevoked => Self::unauthorized(error.to_string()),
             _ if error.is_outage() => {
                 Self::unavailable("PostgreSQL is unreachable or busy; try again")
             }

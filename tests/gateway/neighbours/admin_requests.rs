@@ -3,7 +3,7 @@
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{MB, Neighbours};
 use crate::support::*;
@@ -29,6 +29,32 @@ async fn announced_bodies_take_no_room_and_a_workspace_has_a_smaller_limit() {
         8_000_000
     );
     both.assert_others_are_served().await;
+}
+
+#[tokio::test]
+async fn a_key_that_fills_its_share_can_be_revoked_and_its_stalled_requests_do_nothing() {
+    let both = Neighbours::start(&[]).await;
+    let new_key = json!({"scope": "workspace"});
+    let (_, leaked) = both.as_noisy("POST keys", new_key.clone()).await;
+    let authorization = format!("authorization: Bearer {}", text(&leaked["key"]));
+    let body = new_key.to_string();
+    let mut open = Vec::new();
+    for request in ["POST keys", "PUT files/a"].repeat(130) {
+        let request = request.replacen(' ', " /admin/v1/workspaces/acme/", 1);
+        let mut stream = both.announce(&request, &authorization, body.len()).await;
+        read_head(&mut stream).await;
+        open.push(stream);
+    }
+    assert_eq!(both.as_noisy("GET keys", Value::Null).await.0, 503);
+    let revocation = format!("DELETE keys/{}", text(&leaked["id"]));
+    assert_eq!(both.as_noisy(&revocation, Value::Null).await.0, 200);
+
+    for stream in &mut open[..2] {
+        stream.write_all(body.as_bytes()).await.unwrap();
+        let head = read_head(stream).await;
+        assert!(head.starts_with("HTTP/1.1 401"), "{head}");
+    }
+    assert!(both.gateway.items("files").await.is_empty());
 }
 
 #[tokio::test]

@@ -167,16 +167,26 @@ async fn a_workspaces_config_cannot_grow_past_the_quota_that_the_operator_sets()
     // Past its quota, a workspace can still restrict and delete.
     set_quota(0).await;
     assert_eq!(status("PUT agents/new", &json!({})).await, 413);
-    assert_eq!(
-        status("PATCH agents/bot", &json!({"enabled": false})).await,
-        200
-    );
+    for restriction in [json!({"always_ask": ["*"]}), json!({"enabled": false})] {
+        assert_eq!(status("PATCH agents/bot", &restriction).await, 200);
+    }
     revoke_agent_key(&both).await;
     assert_eq!(status("DELETE agents/bot", &Value::Null).await, 200);
-    assert_eq!(status("POST agents/bot/restore", &Value::Null).await, 413);
 
-    let wrong_sizes = "config_sizes size WHERE bytes <> (SELECT sum(config_size(body, state, secrets, spec_digest))
-        FROM resources WHERE workspace_id = size.workspace_id)";
+    // What can be restored counts until it is purged.
+    assert_eq!(status("DELETE connections/first", &Value::Null).await, 200);
+    assert_eq!(status("DELETE connections/second", &Value::Null).await, 200);
+    set_quota(1).await;
+    let patterns = Vec::from_iter((0..10_000).map(|number| format!("{number:060}")));
+    let large = json!({ "tools": patterns });
+    assert_eq!(status("PUT agents/first", &large).await, 200);
+    assert_eq!(status("DELETE agents/first", &Value::Null).await, 200);
+    assert_eq!(status("PUT agents/second", &large).await, 413);
+    assert_eq!(status("DELETE agents/first?purge", &Value::Null).await, 200);
+    assert_eq!(status("PUT agents/second", &large).await, 200);
+
+    let wrong_sizes = "config_sizes size WHERE bytes <> (SELECT sum(config_size(kind, body, state, secrets, spec_digest))
+        FROM all_resources WHERE workspace_id = size.workspace_id)";
     assert_eq!(both.gateway.setup.database.count(wrong_sizes).await, 0);
 }
 
