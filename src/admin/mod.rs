@@ -31,7 +31,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::header::CACHE_CONTROL;
 use http::{HeaderValue, Method, StatusCode};
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Incoming;
 use serde_json::Value;
 
 pub use access::Caller;
@@ -73,10 +73,6 @@ pub fn takes_file(method: &Method, path: &str) -> bool {
     method == Method::PUT && path.split('/').nth(5) == Some("files")
 }
 
-fn is_revocation(method: &Method, path: &str) -> bool {
-    method == Method::DELETE && path.split('/').nth(2) == Some("keys")
-}
-
 impl Admin {
     pub async fn serve(
         &self,
@@ -99,7 +95,9 @@ impl Admin {
             .path()
             .strip_prefix(prefix)
             .ok_or_else(no_route)?;
-        let _in_flight = if is_revocation(&request.method, path) && body.is_end_stream() {
+        let is_revocation =
+            request.method == Method::DELETE && path.split('/').nth(2) == Some("keys");
+        let _in_flight = if is_revocation {
             self.limits.admit_revocation(caller.workspace())?
         } else {
             self.limits.admit(caller.workspace())?
@@ -112,7 +110,10 @@ impl Admin {
             body: Value::Null,
             stream: None,
         };
-        let reply = if takes_file(&request.method, request.uri.path()) {
+        let reply = if is_revocation {
+            // It waits for nothing but the config lock, not even for a body.
+            self.handle(admin_request).await?
+        } else if takes_file(&request.method, request.uri.path()) {
             admin_request.stream = Some((request.headers, body));
             self.handle(admin_request).await?
         } else {
@@ -145,8 +146,6 @@ impl Admin {
             Method::GET => false,
             // A trial call has the limits of its agent's calls, and may wait for a person.
             Method::POST => !request.path.ends_with("/call"),
-            // A revocation waits for nothing but the config lock.
-            Method::DELETE => !is_revocation(request.method, request.path),
             _ => true,
         };
         let work = Box::pin(async move {

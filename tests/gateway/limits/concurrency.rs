@@ -200,13 +200,25 @@ async fn the_call_pool_and_the_admin_pool_have_separate_limits() {
         }));
     tokio::join!(calls, async {
         assert_settles_at(8, async || blocked("cases").await).await;
-        // The one that finds no connection may give up before the lock is released.
-        let top_ups = (0..24).map(|n| {
+        // One at a time, because on a busy machine 23 logins at once outlast the pool's timeout.
+        let connected = tokio::sync::watch::Sender::new(0);
+        let top_ups = (0..24).map(async |n| {
+            connected
+                .subscribe()
+                .wait_for(|count| *count >= n)
+                .await
+                .unwrap();
             let top_up = json!({"amount_cents": 1, "idempotency_key": n.to_string()});
-            gateway.request("POST workspaces/acme/credits", top_up)
+            gateway
+                .request("POST workspaces/acme/credits", top_up)
+                .await
         });
         tokio::join!(join_all(top_ups), async {
             // The last connection listens for edits.
+            for count in 1..=23 {
+                eventually("it waits", async || blocked("top_ups").await >= count).await;
+                connected.send_replace(count);
+            }
             assert_settles_at(23, async || blocked("top_ups").await).await;
             lock_holder.execute("COMMIT").await.unwrap();
         });
