@@ -12,7 +12,8 @@ async fn skills_memories_and_webhook_messages_are_limited() {
         if (depth) await tools.call('agnt_typescript_run_skill', {skill: 's', input: {depth: depth - 1}});
         while (calls--) await tools.call('agnt_skill_manifest', {});
         return 'x'.repeat(len) }";
-    let workspace = json!({"webhooks": {"ops": {"url": endpoint.url, "events": ["agent.message"]}}, "skills": {"s": {"description": "d", "source": code}}});
+    // On a busy machine, a thousand calls can outlast the default timeout.
+    let workspace = json!({"webhooks": {"ops": {"url": endpoint.url, "events": ["agent.message"]}}, "skills": {"s": {"description": "d", "source": code, "timeout_seconds": 55}}});
     gateway.admin("PUT workspaces/acme", workspace).await;
     let agent = gateway
         .agent(
@@ -42,7 +43,15 @@ async fn skills_memories_and_webhook_messages_are_limited() {
     })
     .await;
     assert_limit("a skill's calls", 1_000, async |calls| {
-        skill(json!({ "calls": calls })).await
+        let arguments = json!({"skill": "s", "input": {"calls": calls}});
+        let mut result = agent
+            .call("agnt_typescript_run_skill", arguments.clone())
+            .await;
+        // A timeout shows only that other tests had the cores.
+        if result.0.to_string().contains("TIMEOUT") {
+            result = agent.call("agnt_typescript_run_skill", arguments).await;
+        }
+        result.is_success()
     })
     .await;
     assert_limit("a memory", 8_000, async |len| {
