@@ -1,6 +1,7 @@
-"""Measures a priced call by many users, each with a token of their own, beside the same call with a static key."""
+"""Measures a priced call by many users, each with their own token and account, beside the same call with a static key."""
 
 import sys
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,11 +11,12 @@ from socket import socket
 from typing import TypeVar
 
 from . import Failure, gateway, mcp, scenarios, shop_api
-from .client import Address, Request, compact
+from .client import HOST, Address, Request, compact
 from .figures import Figure, Section
 from .ledger import CREDIT_CENTS, WORKSPACE, Ledger
 from .load import Exchange, Side
-from .processes import Bench
+from .processes import Bench, wait_for
+from .replicas import gets
 from .rounds import Plan, Turn, measure_turn
 
 T = TypeVar("T")
@@ -25,6 +27,8 @@ CPU_TARGET = 1.3
 CLIENTS = 4
 CHUNK_LEN = 100
 TOKEN_SECONDS = 86_400
+OWN_TOOL = "connection_own_create_order"
+REVOCATIONS = 20
 
 
 def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Section:
@@ -32,8 +36,11 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
     ledger = Ledger(gateway.start(bench, binary, upstream_port), may_defer=True)
     server = ledger.gateway.server
     scenarios.open_workspace(ledger.gateway, upstream_port, {"shop": shop_api.document(shop_api.NOUNS)})
+    source = {"openapi": {"inline": shop_api.document(shop_api.NOUNS)}, "base_url": f"http://{HOST}:{upstream_port}/v1"}
+    terms = scenarios.TERMS | {"auth": {"type": "bearer", "per_user": True}}
+    ledger.gateway.admin("PUT", f"{WORKSPACE}/connections/own", source | terms)
     # Every user's call is held against the budget, and none is refused.
-    config = scenarios.agent_config(["data_shop_*"]) | {"user_budget": {"cents_per_day": int(CREDIT_CENTS)}}
+    config = scenarios.agent_config(["data_shop_*", "connection_own_*"]) | {"user_budget": {"cents_per_day": int(CREDIT_CENTS)}}
     agent = mcp.Agent.of(ledger.gateway.admin("PUT", f"{WORKSPACE}/agents/clerk", config))
     stage = scenarios.Stage(bench, ledger, ledger.gateway, upstream_port)
     with_key = stage.priced_call(agent, shop_api.CALL_TOOL, shop_api.RESPONSE)
@@ -42,17 +49,23 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
     measure_turn(bench, ledger, with_key, plan.load)
     before = server.resident_bytes()
     print(f"minting {count:,} tokens", file=sys.stderr)
-    tokens = for_each(server.address, [f"user-{number}" for number in range(count)], partial(mint, agent))
+    names = [f"user-{number}" for number in range(count)]
+    tokens = for_each(server.address, names, partial(mint, agent))
+    for_each(server.address, names, partial(connect, ledger.gateway))
+    own_call = replace(with_key.exchange, request=agent.call(OWN_TOOL, shop_api.ARGUMENTS))
     print(f"{count:,} first calls", file=sys.stderr)
-    for_each(server.address, tokens, partial(first_call, with_key.exchange))
+    for_each(server.address, tokens, partial(first_call, own_call))
     ledger.succeeded += count
     ledger.wait_until_stored()
     after = server.resident_bytes()
 
-    with_tokens = replace(with_key, exchange=replace(with_key.exchange, bearers=tokens))
+    with_tokens = replace(with_key, exchange=replace(own_call, bearers=tokens))
     ours, theirs = by_turns(bench, ledger, (with_tokens, with_key), plan)
     ledger.audit()
     check_rows(ledger, count, count + sum(turn.run.responses for turn in ours))
+    with gateway.replica(bench, ledger.gateway) as other:
+        users = list(zip(names, tokens, strict=True))[:REVOCATIONS]
+        lags = [revocation_ms(ledger.gateway, other.server.address, replace(agent, key=t), name) for name, t in users]
 
     cpu = [turn.cpu_us for turn in ours], [turn.cpu_us for turn in theirs]
     postgres = [turn.postgres_us_per_row or 0 for turn in ours], [turn.postgres_us_per_row or 0 for turn in theirs]
@@ -63,6 +76,7 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
         Figure("Resident memory after their first calls", after / 1e6, "MB"),
         Figure("Resident memory for each user", (after - before) / count / 1e3, "KB"),
         Figure("Peak resident memory", server.resident_bytes(peak=True) / 1e6, "MB", note="with the measured calls"),
+        Figure("A revoked token works on the other replica, at most", max(lags), "ms", 1_000, rounds=lags),
     ]
     return Section(f"{count:,} users", figures, f"All {ledger.succeeded:,} calls have their usage row.")
 
@@ -83,6 +97,21 @@ def mint(agent: mcp.Agent, connection: socket, user: str) -> str:
     body = compact({"user": user, "ttl_seconds": TOKEN_SECONDS})
     request = Request("POST", f"{agent.path.removesuffix('/mcp')}/tokens", headers, body)
     return str(request.send(connection).json()["token"])
+
+
+def connect(admin: gateway.Gateway, connection: socket, user: str) -> None:
+    path = f"/admin/v1/{WORKSPACE}/connections/own/accounts/{user}"
+    Request("PUT", path, admin.headers(), compact({"secret": shop_api.SECRET})).send(connection)
+
+
+def revocation_ms(first: gateway.Gateway, other: Address, agent: mcp.Agent, user: str) -> float:
+    request = agent.list_tools()
+    request.send(other)
+    (grant,) = first.admin("GET", f"{WORKSPACE}/grants?user={user}")["items"]
+    started = time.monotonic()
+    first.admin("DELETE", f"{WORKSPACE}/grants/{grant['id']}")
+    wait_for("a revocation to reach the other replica", 30, lambda: gets(request, other, 401))
+    return (time.monotonic() - started) * 1e3
 
 
 def first_call(exchange: Exchange, connection: socket, token: str) -> None:

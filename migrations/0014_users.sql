@@ -111,18 +111,6 @@ CREATE TABLE user_accounts (
 CREATE INDEX user_accounts_by_source ON user_accounts (source_id, id);
 CREATE INDEX user_accounts_by_user ON user_accounts (user_id);
 
--- An account that an application has yet to confirm. The id is that of the account.
-CREATE TABLE unconfirmed_accounts (
-    id uuid PRIMARY KEY,
-    code_hash bytea NOT NULL UNIQUE,
-    agent_id uuid NOT NULL REFERENCES all_resources ON DELETE CASCADE,
-    source_id uuid NOT NULL REFERENCES all_resources ON DELETE CASCADE,
-    user_id uuid NOT NULL REFERENCES users ON DELETE CASCADE,
-    settings bytea NOT NULL,
-    tokens bytea NOT NULL,
-    expires_at timestamptz NOT NULL
-);
-
 -- A link opens a page of ours. Its PKCE verifier is made there, and is kept in the browser.
 ALTER TABLE oauth_requests DROP verifier, ADD wanted_scopes text[] NOT NULL DEFAULT '{}';
 DELETE FROM oauth_requests;

@@ -51,7 +51,7 @@ pub struct AccountView {
     /// `connections` or `mcp-servers`.
     collection: String,
     connected: bool,
-    /// Why it is not connected, or why its last renewal failed.
+    /// Why it is not connected, why its last renewal failed, or when the vendor refused it.
     reason: Option<String>,
     connected_at: DateTime<Utc>,
 }

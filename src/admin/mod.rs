@@ -10,6 +10,7 @@ mod credits;
 mod dashboard;
 mod data_counts;
 mod deletion;
+mod document;
 mod export;
 mod files;
 mod history;

@@ -241,7 +241,9 @@ impl Admin {
         let token_store = &self.registries.token_store;
         let exchanged = token_store.exchange_code(registration, code, verifier);
         exchanged.await.map_err(|error| match error {
-            OAuthError::Unavailable(_) => ApiError::unavailable(error.to_string()),
+            OAuthError::Unavailable(_) | OAuthError::RateLimited(_) => {
+                ApiError::unavailable(error.to_string())
+            }
             _ => ApiError::invalid(error.to_string()),
         })
     }

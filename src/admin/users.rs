@@ -8,11 +8,12 @@ use uuid::Uuid;
 
 use super::deletion::Deletion;
 use super::{Admin, Caller, Query};
-use crate::config::{Role, UserId, WorkspaceId};
+use crate::config::{AgentId, Role, UserId, WorkspaceId};
 use crate::http::{ApiError, Page};
 use crate::json::truncate;
 use crate::store::resources::Resource;
 use crate::store::{BEGIN_WRITE, ConfigTransaction, keys};
+use crate::usage::BudgetStatus;
 use crate::users::grants::{self, GrantView};
 use crate::users::rows::{self, UserRow};
 
@@ -39,6 +40,8 @@ pub struct UserView {
 struct UsersAgent {
     slug: String,
     mcp_url: String,
+    /// How much of each limit of its `user_budget` they have spent.
+    budget_status: Vec<BudgetStatus>,
 }
 
 /// Who a path's `{user}` stands for.
@@ -214,12 +217,29 @@ impl Admin {
             .bind(workspace.0)
             .bind(view.id)
             .bind(view.role.is_some());
-        let agents: Vec<(Uuid, String)> = select.fetch_all(&self.store().pool).await?;
-        let agents = agents.into_iter().map(|(id, slug)| UsersAgent {
-            slug,
-            mcp_url: self.mcp_url(id),
-        });
-        view.agents = Some(agents.collect());
+        let db = &mut *self.store().pool.acquire().await?;
+        let found: Vec<(Uuid, String)> = select.fetch_all(&mut *db).await?;
+        let mut agents = Vec::new();
+        for (id, slug) in found {
+            let budget = self
+                .snapshots
+                .load()
+                .agents
+                .get(&AgentId(id))
+                .map(|agent| agent.user_budget);
+            let mut budget_status = Vec::new();
+            if let Some(budget) = budget.filter(|budget| !budget.is_unlimited()) {
+                let payer = UserId(view.id).paired_with(id);
+                let account = self.registries.accounts.of_caller(db, payer).await?;
+                budget_status = account.budget_statuses(&budget);
+            }
+            agents.push(UsersAgent {
+                slug,
+                mcp_url: self.mcp_url(id),
+                budget_status,
+            });
+        }
+        view.agents = Some(agents);
         Ok(view)
     }
 

@@ -90,32 +90,40 @@ impl Account {
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         let server = &self.server;
-        let (method, path, body, done) = match self.action {
+        let (path, done) = match self.action {
             Action::List { workspace } => return list(server, &workspace).await,
             Action::Show(user) => return show(server, &user).await,
-            Action::Remove(user) => (Method::DELETE, user.path(), Value::Null, "removed"),
-            Action::Connect(account) => {
-                let secret = std::io::read_to_string(std::io::stdin())?;
-                (
-                    Method::PUT,
-                    account.path(),
-                    json!({"secret": secret}),
-                    "connected",
-                )
+            Action::Remove(user) => (user.path(), "removed"),
+            Action::Connect(account) => return connect(server, &account).await,
+            Action::Disconnect(account) => (account.path(), "disconnected"),
+            Action::Revoke { grant, workspace } => {
+                (format!("workspaces/{workspace}/grants/{grant}"), "revoked")
             }
-            Action::Disconnect(account) => {
-                (Method::DELETE, account.path(), Value::Null, "disconnected")
-            }
-            Action::Revoke { grant, workspace } => (
-                Method::DELETE,
-                format!("workspaces/{workspace}/grants/{grant}"),
-                Value::Null,
-                "revoked",
-            ),
         };
-        server.send(method, &path, &body).await?;
+        server.send(Method::DELETE, &path, &Value::Null).await?;
         print(&format!("{done}\n"))
     }
+}
+
+/// It says who got the account, because a mistyped name makes a new user.
+async fn connect(server: &Server, account: &Account) -> anyhow::Result<()> {
+    let body = json!({"secret": std::io::read_to_string(std::io::stdin())?});
+    let stored = server.send(Method::PUT, &account.path(), &body).await?;
+    let path = format!(
+        "workspaces/{}/users/{}",
+        account.user.workspace,
+        text(&stored["user_id"])
+    );
+    let user = server.send(Method::GET, &path, &Value::Null).await?;
+    let kind = if user["is_member"] == true {
+        "the member"
+    } else {
+        "the application's user"
+    };
+    print(&printable(&format!(
+        "connected {kind} {}\n",
+        text(&user["name"])
+    )))
 }
 
 async fn list(server: &Server, workspace: &Slug) -> anyhow::Result<()> {

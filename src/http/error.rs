@@ -122,13 +122,13 @@ impl ApiError {
     }
 
     pub fn rate_limited(wait: Duration) -> Self {
-        let seconds = retry_after(wait);
-        Self::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            "RATE_LIMITED",
-            format!("too many requests; retry in {seconds} s"),
-        )
-        .with_header(RETRY_AFTER, seconds.into())
+        let message = format!("too many requests; retry in {} s", retry_after(wait));
+        Self::too_many(message, wait)
+    }
+
+    pub fn too_many(message: impl Into<Message>, wait: Duration) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "RATE_LIMITED", message)
+            .with_header(RETRY_AFTER, retry_after(wait).into())
     }
 
     pub fn unavailable(message: impl Into<Message>) -> Self {

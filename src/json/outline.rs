@@ -1,12 +1,16 @@
-//! The top level of a JSON object, read piece by piece in bounded memory.
+//! The top level of a JSON-RPC message, or of each in a batch, read piece by piece in bounded memory.
 
-/// Far more than a JSON-RPC message has beside its `params`.
-const MAX_LEN: usize = 4 << 10;
+/// Far more than the messages of a batch have beside their `params`.
+const MAX_LEN: usize = 8 << 10;
+const MAX_WHOLE_LEN: usize = 1 << 10;
 
-/// Collects a document without what its nested objects and arrays hold: `{"a":{"b":1},"c":2}` gives `{"a":{},"c":2}`.
+/// Collects a long document without what its nested values hold: `{"a":{"b":1},"c":2}` gives `{"a":{},"c":2}`.
+/// A short one is also kept whole.
 #[derive(Default)]
 pub struct Outline {
+    start: Vec<u8>,
     kept: Vec<u8>,
+    /// A batch's own brackets do not count.
     depth: usize,
     is_in_string: bool,
     is_escaped: bool,
@@ -14,12 +18,15 @@ pub struct Outline {
 
 impl Outline {
     pub fn extend(&mut self, piece: &[u8]) {
+        let room = MAX_WHOLE_LEN - self.start.len();
+        self.start.extend(piece.iter().take(room));
         for &byte in piece {
             let depth_before = self.depth;
             match byte {
                 _ if self.is_escaped => self.is_escaped = false,
                 b'"' => self.is_in_string = !self.is_in_string,
                 _ if self.is_in_string => self.is_escaped = byte == b'\\',
+                b'[' if self.depth == 0 => {}
                 b'{' | b'[' => self.depth += 1,
                 b'}' | b']' => self.depth = self.depth.saturating_sub(1),
                 _ => {}
@@ -28,6 +35,11 @@ impl Outline {
                 self.kept.push(byte);
             }
         }
+    }
+
+    /// `None` if the document is not short.
+    pub fn whole(&self) -> Option<&[u8]> {
+        (self.start.len() < MAX_WHOLE_LEN).then_some(&self.start)
     }
 
     /// It is not JSON if the document was not, or if its top level was too long.
@@ -42,11 +54,18 @@ mod tests {
 
     #[test]
     fn only_the_top_level_is_kept_wherever_the_text_is_cut() {
-        let text = br#"{"a":{"id":"}\"\\","b":[{}]},"id":"[\"","c":[1]}"#;
-        for size in 1..=text.len() {
-            let mut outline = Outline::default();
-            text.chunks(size).for_each(|piece| outline.extend(piece));
-            assert_eq!(outline.text(), br#"{"a":{},"id":"[\"","c":[]}"#);
+        let message = r#"{"a":{"id":"}\"\\","b":[{}]},"id":"[\"","c":[1]}"#;
+        let top = r#"{"a":{},"id":"[\"","c":[]}"#;
+        let batch = |member| format!("[{member},{member}]");
+        for (text, expected) in [(message.into(), top.into()), (batch(message), batch(top))] {
+            for size in 1..=text.len() {
+                let mut outline = Outline::default();
+                text.as_bytes()
+                    .chunks(size)
+                    .for_each(|piece| outline.extend(piece));
+                assert_eq!(outline.text(), expected.as_bytes());
+                assert_eq!(outline.whole(), Some(text.as_bytes()));
+            }
         }
     }
 }

@@ -64,13 +64,20 @@ fn resource_block(media_type: &str, blob: &str) -> Value {
 pub(super) fn replacement(block: &Members<'_>, takes_links: bool) -> Option<Value> {
     match block.get("type")? {
         r#""image""# => replace_image(block).or_else(|| without_nulls(block)),
-        r#""resource_link""# if !takes_links => {
+        r#""text""# | r#""audio""# | r#""resource""# => without_nulls(block),
+        r#""resource_link""# if takes_links => without_nulls(block),
+        r#""resource_link""# => {
             let mut link = members_with_values(block);
             link.shift_remove("type");
-            Some(json!({"type": "text", "text": Value::Object(link).to_string()}))
+            Some(as_text(link))
         }
-        _ => without_nulls(block),
+        // Clients reject the whole result for a type that they do not know.
+        _ => Some(as_text(members_with_values(block))),
     }
+}
+
+fn as_text(members: Map<String, Value>) -> Value {
+    json!({"type": "text", "text": Value::Object(members).to_string()})
 }
 
 fn members_with_values(block: &Members<'_>) -> Map<String, Value> {

@@ -99,11 +99,7 @@ pub fn write_relayed(
 
 /// `None` if no block of `content` has to be replaced.
 fn with_blocks_replaced(content: &str, takes_links: bool) -> Option<String> {
-    let has = |word: &[u8]| memmem::find(content.as_bytes(), word).is_some();
-    let may_need_it = has(br#""image""#)
-        || (!takes_links && has(br#""resource_link""#))
-        || may_have_null_member(content);
-    if !may_need_it {
+    if has_only_text(content) && !may_have_null_member(content) {
         return None;
     }
     let blocks: Vec<&RawValue> = serde_json::from_str(content).ok()?;
@@ -115,6 +111,15 @@ fn with_blocks_replaced(content: &str, takes_links: bool) -> Option<String> {
         }
     });
     Some(format!("[{}]", Vec::from_iter(blocks).join(",")))
+}
+
+/// JSON that a text block quotes has its quotes escaped, and so is not taken for a block.
+fn has_only_text(content: &str) -> bool {
+    const KEY: &str = r#""type""#;
+    memmem::find_iter(content.as_bytes(), KEY).all(|at| {
+        let value = content[at + KEY.len()..].trim_start_matches([':', ' ']);
+        value.starts_with(r#""text""#)
+    })
 }
 
 /// Not so for a null in JSON that a text block quotes, whose key ends in an escaped quote.
@@ -185,7 +190,7 @@ mod tests {
 
     #[test]
     fn a_result_keeps_its_bytes_and_its_unknown_members() {
-        let result = r#"{"content":[ {"type":"new","n":1.10} ],"structuredContent":{"id":18446744073709551617},"x":"\u00e9"}"#;
+        let result = r#"{"content":[ {"type":"text","n":1.10} ],"structuredContent":{"id":18446744073709551617},"x":"\u00e9"}"#;
         assert_eq!(
             relayed(result, ProtocolGeneration::Legacy),
             Ok((ResultKind::Success, result.into()))
@@ -245,6 +250,11 @@ mod tests {
                 r#"{"content":[],"structuredContent":[1]}"#,
                 ProtocolGeneration::Modern,
                 format!(r#"{text},"structuredContent":[1]}}"#),
+            ),
+            (
+                r#"{"content":[{"type":"json","n":1}]}"#,
+                ProtocolGeneration::Legacy,
+                r#"{"content":[{"type":"text","text":"{\"type\":\"json\",\"n\":1}"}]}"#.into(),
             ),
             (
                 r#"{"content":null,"isError":null,"_meta":null}"#,

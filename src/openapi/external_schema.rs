@@ -10,7 +10,7 @@ use super::document::{Document, items, members};
 use super::names::ArgumentNames;
 use super::schema::{
     AdditionalProperties, Graph, Id, MAX_SCHEMA_LEN, Shape, Types, has_unlistable_enum,
-    has_unlistable_pattern, render,
+    has_unlistable_pattern, is_refused_by_ajv, render,
 };
 use crate::json::{Validator, truncate};
 
@@ -220,6 +220,7 @@ fn is_portable_root(root: &Value) -> bool {
         && Validator::new(root).is_ok()
         && !has_unlistable_pattern(root)
         && !has_unlistable_enum(root)
+        && !is_refused_by_ajv(root)
 }
 
 fn is_portable(schema: &Value, levels: usize) -> bool {
@@ -270,7 +271,11 @@ pub fn sound_output(schema: &Value) -> Option<Value> {
     let mut schema = schema.clone();
     schema.as_object_mut()?.shift_remove("$schema");
     let is_portable = schema["type"] == "object" && schema.to_string().len() <= MAX_SCHEMA_LEN;
-    let compiles = || Validator::new(&schema).is_ok() && !has_unlistable_pattern(&schema);
+    let compiles = || {
+        Validator::new(&schema).is_ok()
+            && !has_unlistable_pattern(&schema)
+            && !is_refused_by_ajv(&schema)
+    };
     (is_portable && compiles()).then_some(schema)
 }
 
@@ -285,6 +290,23 @@ mod tests {
         let schema = serde_json::from_slice(&input.listed.unwrap_or(input.schema)).unwrap();
         assert!(is_portable_root(&schema), "{schema}");
         Ok((schema, input.renamed))
+    }
+
+    #[test]
+    fn what_the_typescript_sdks_validator_refuses_is_not_listed() {
+        let with = |property| json!({"type": "object", "properties": {"a": property}});
+        let repeating = with(json!({"type": "string", "enum": ["a", "a", "b"]}));
+        let (listed, _) = normalize(repeating.clone(), &[]).unwrap();
+        assert_eq!(listed["properties"]["a"]["enum"], json!(["a", "b"]));
+        for refused in [
+            repeating,
+            with(json!({"nullable": true})),
+            with(json!({"enum": []})),
+            with(json!({"id": "a"})),
+        ] {
+            assert_eq!(sound_output(&refused), None, "{refused}");
+        }
+        assert!(sound_output(&with(json!({"type": "string", "nullable": true}))).is_some());
     }
 
     #[test]

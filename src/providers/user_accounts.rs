@@ -1,6 +1,8 @@
 //! Finds the caller's own account at a source that has `per_user`. A call never gets anyone else's, nor the source's own.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
@@ -15,7 +17,7 @@ use crate::tool::Invocation;
 use crate::upstream::Credential;
 use crate::upstream::oauth::{Holder, TokenCache, TokenStore};
 use crate::usage::NO_USER_ACCOUNT;
-use crate::users::User;
+use crate::users::{User, accounts};
 
 const MAX_CACHED_ACCOUNTS: usize = 150_000;
 /// How long a call waits for a person who has agreed to open a connect link. Clients give up after a minute.
@@ -37,6 +39,7 @@ struct CachedAccount<T> {
     account_version: u32,
     source_version: Digest,
     account: Arc<T>,
+    was_refused: AtomicBool,
 }
 
 /// How the users of one source get their accounts.
@@ -85,6 +88,7 @@ impl<T> UserAccounts<T> {
                     account_version,
                     source_version: self.source_version,
                     account: Arc::clone(&account),
+                    was_refused: AtomicBool::new(false),
                 };
                 self.cache.0.insert(key, Arc::new(cached));
                 return Ok(account);
@@ -132,12 +136,15 @@ impl<T> UserAccounts<T> {
     }
 
     /// For the failure of a call that had an account. If the account is to blame, its user can connect again.
-    pub fn explain(&self, invocation: &Invocation<'_>, failure: Failure) -> Failure {
+    pub async fn explain(&self, invocation: &Invocation<'_>, failure: Failure) -> Failure {
         let is_refused = failure.code == FailureCode::NotConnected
             || failure.upstream_status() == Some(StatusCode::UNAUTHORIZED);
         match invocation.user() {
             Some(user) if is_refused => {
-                if failure.delivery == Delivery::NotSent {
+                if failure.upstream_status() == Some(StatusCode::UNAUTHORIZED) {
+                    // The call's own failure is what its caller needs, whatever happens to this note.
+                    let _ = with_timeout(self.record_refusal(invocation, user)).await;
+                } else if failure.delivery == Delivery::NotSent {
                     // Its grant has ended, so the next call has to look for a new one.
                     self.cache.0.remove(&(self.source, user));
                 }
@@ -151,6 +158,24 @@ impl<T> UserAccounts<T> {
             }
             _ => failure,
         }
+    }
+
+    /// Only the first refusal of a cached account is written.
+    async fn record_refusal(
+        &self,
+        invocation: &Invocation<'_>,
+        user: UserId,
+    ) -> Result<(), StoreError> {
+        let Some(cached) = self.cache.0.get(&(self.source, user)) else {
+            return Ok(());
+        };
+        let is_replaced = cached.account_version != cached.user.account_version(self.source);
+        let was_refused = cached.was_refused.swap(true, Relaxed);
+        if !is_replaced && !was_refused {
+            accounts::record_refusal(&mut *invocation.db().await?, user.paired_with(self.source))
+                .await?;
+        }
+        Ok(())
     }
 
     fn not_connected(&self, invocation: &Invocation<'_>, user: UserId, reason: &str) -> Failure {

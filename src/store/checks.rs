@@ -1,4 +1,4 @@
-//! What is found out about the server at the start, before anything is stored.
+//! What is found out about the server: at the start, before anything is stored, and before a connection is reused.
 
 use sqlx::{PgConnection, Row};
 
@@ -7,6 +7,11 @@ use super::OpenError;
 /// Uses no prepared statement, which a pooler may not carry.
 async fn first_value(db: &mut PgConnection, sql: &'static str) -> sqlx::Result<String> {
     sqlx::raw_sql(sql).fetch_one(db).await?.try_get(0)
+}
+
+/// After a failover a connection can lead to a server that only reads. A new one may find its successor.
+pub async fn is_writable(db: &mut PgConnection) -> sqlx::Result<bool> {
+    Ok(first_value(db, "SHOW transaction_read_only").await? == "off")
 }
 
 /// A transaction pooler gives the second connection the backend that the first has just used, or else gives the first

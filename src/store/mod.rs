@@ -94,9 +94,12 @@ impl StoreError {
             // SQLSTATE class 08 means that there is no connection.
             // Class 57 means that the server is starting or stopping. Class 53 means that
             // it is out of disk, memory or connections. Class 40 means that a deadlock undid the transaction.
-            StoreError::Database(sqlx::Error::Database(error)) => error
-                .code()
-                .is_some_and(|code| matches!(code.get(..2), Some("08" | "57" | "53" | "40"))),
+            // 25006 means that the server is read-only, as the old one is after a failover.
+            StoreError::Database(sqlx::Error::Database(error)) => {
+                error.code().is_some_and(|code| {
+                    code == "25006" || matches!(code.get(..2), Some("08" | "57" | "53" | "40"))
+                })
+            }
             _ => false,
         }
     }
@@ -212,7 +215,9 @@ impl Store {
             .disable_statement_logging();
         let pool = PgPoolOptions::new()
             .max_connections(POOL_SIZE)
-            .acquire_timeout(Duration::from_secs(3));
+            .acquire_timeout(Duration::from_secs(3))
+            .test_before_acquire(false)
+            .before_acquire(|db, _| Box::pin(checks::is_writable(db)));
         let mut store = Self {
             pool: pool.connect_lazy_with(options),
             cipher: Arc::new(cipher),

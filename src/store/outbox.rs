@@ -106,7 +106,8 @@ pub async fn due_endpoints(
 ) -> sqlx::Result<Vec<Uuid>> {
     let query = "SELECT endpoint_id FROM webhook_deliveries WHERE due_at <= now() AND endpoint_id <> ALL($1)
         GROUP BY endpoint_id HAVING EXISTS (SELECT FROM resources WHERE id = endpoint_id)
-            AND endpoint_id NOT IN (SELECT endpoint_id FROM webhook_endpoints WHERE next_send_at > now())
+            AND endpoint_id NOT IN (SELECT endpoint_id FROM webhook_endpoints known JOIN resources ON id = endpoint_id
+                WHERE next_send_at > now() AND known.revision = resources.revision)
         ORDER BY min(due_at) LIMIT $2";
     sqlx::query_scalar(query)
         .bind(except)

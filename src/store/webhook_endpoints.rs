@@ -19,15 +19,21 @@ pub struct Turn {
 /// `None` while the endpoint is paused, or another replica has its turn. A turn that is not ended lasts for `lease`.
 pub async fn take_turn(
     db: impl PgExecutor<'_>,
-    endpoint: Uuid,
+    endpoint: &Resource,
     lease: Duration,
 ) -> sqlx::Result<Option<Turn>> {
     let query = sqlx::query_scalar(
-        "INSERT INTO webhook_endpoints AS known VALUES ($1, now() + $2)
-        ON CONFLICT (endpoint_id) DO UPDATE SET next_send_at = now() + $2 WHERE known.next_send_at <= now()
+        "INSERT INTO webhook_endpoints AS known VALUES ($1, now() + $2, $3)
+        ON CONFLICT (endpoint_id) DO UPDATE SET next_send_at = now() + $2, revision = $3
+            WHERE known.next_send_at <= now() OR known.revision < $3
         RETURNING (limited_at > now() - interval '10 minutes') IS TRUE",
     );
-    let is_limited = query.bind(endpoint).bind(lease).fetch_optional(db).await?;
+    let is_limited = query
+        .bind(endpoint.id)
+        .bind(lease)
+        .bind(endpoint.revision)
+        .fetch_optional(db)
+        .await?;
     Ok(is_limited.map(|is_limited| Turn { is_limited }))
 }
 

@@ -89,7 +89,7 @@ impl Redirects {
             Some(previous) => previous.url.clone(),
             None => Url::parse(&source_origin.url_of(&original.target)).ok()?,
         };
-        let mut url = base.join(location).ok()?;
+        let mut url = resolve(&base, location)?;
         let origin = Origin::of(&url)?;
         let is_cross_origin =
             origin != *source_origin || previous.is_some_and(|hop| hop.is_cross_origin);
@@ -123,6 +123,19 @@ impl Redirects {
         self.last_hop = Some(Box::new(next));
         self.count += 1;
     }
+}
+
+/// A server behind a proxy that ends TLS often redirects to its own host with `http`, which it takes for its scheme.
+fn resolve(base: &Url, location: &str) -> Option<Url> {
+    let url = base.join(location).ok()?;
+    let is_downgrade = base.scheme() == "https" && url.scheme() == "http";
+    if is_downgrade && url.host() == base.host() && url.port() == base.port() {
+        let mut secure = base.clone();
+        secure.set_path(url.path());
+        secure.set_query(url.query());
+        return Some(secure);
+    }
+    Some(url)
 }
 
 fn contains_secret(text: &[u8], redactors: &[&Redactor]) -> bool {
@@ -167,6 +180,23 @@ impl RedirectState {
             request.body = Bytes::new();
             request.headers.remove(CONTENT_TYPE);
             request.headers.remove(CONTENT_LENGTH);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_to_the_same_host_keeps_its_tls() {
+        let base = Url::parse("https://a.example/mcp?old").unwrap();
+        for (location, expected) in [
+            ("http://a.example/mcp/?a", "https://a.example/mcp/?a"),
+            ("http://a.example:81/", "http://a.example:81/"),
+            ("http://b.example/", "http://b.example/"),
+        ] {
+            assert_eq!(resolve(&base, location).unwrap().as_str(), expected);
         }
     }
 }

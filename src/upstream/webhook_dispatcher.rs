@@ -111,7 +111,7 @@ impl WebhookDispatcher {
             secrets: row.secrets(&self.store.cipher)?,
             ..row.body()?
         };
-        let Some(turn) = webhook_endpoints::take_turn(pool, endpoint, LEASE).await? else {
+        let Some(turn) = webhook_endpoints::take_turn(pool, &row, LEASE).await? else {
             return Ok(None);
         };
         let Some(attempt) = outbox::claim(pool, endpoint, LEASE).await? else {

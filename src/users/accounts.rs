@@ -1,22 +1,19 @@
-//! Users' own accounts at sources: storing, confirming, listing and deleting them.
+//! Users' own accounts at sources: storing, listing and deleting them.
 
-use chrono::{DateTime, TimeDelta, Utc};
+use chrono::{DateTime, Utc};
 use serde_json::json;
 use sqlx::{Connection, PgConnection, PgExecutor};
 use uuid::Uuid;
 
 use super::changes::{self, Change};
-use super::directory::Directory;
 use super::rows;
-use crate::config::{AgentId, Digest, UserId, WorkspaceId, random_token};
+use crate::config::{Digest, UserId, WorkspaceId};
 use crate::http::ApiError;
 use crate::store::BEGIN_WRITE;
 use crate::store::audit::{self, Actor};
 use crate::store::listing::{Listing, Search};
 use crate::store::resources;
 use crate::store::rows::from_row;
-
-const CONFIRMATION_TIME: TimeDelta = TimeDelta::minutes(10);
 
 #[derive(Clone, Copy)]
 pub struct AccountKey {
@@ -94,72 +91,19 @@ impl NewAccount {
         .await?;
         Ok(self.key.record_change(db, actor, "account.connect").await?)
     }
-
-    /// Keeps it apart until a key of `agent` confirms it, and returns the code for that.
-    pub async fn hold(&self, db: impl PgExecutor<'_>, agent: AgentId) -> sqlx::Result<String> {
-        let code = random_token::<24>("");
-        sqlx::query(
-            "INSERT INTO unconfirmed_accounts VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
-            ON CONFLICT (id) DO UPDATE SET code_hash = $2, agent_id = $3, settings = $6, tokens = $7, expires_at = $8",
-        )
-        .bind(self.key.id())
-        .bind(Digest::of(&code).0)
-        .bind(agent.0)
-        .bind(self.key.source)
-        .bind(self.key.user.0)
-        .bind(self.settings.0)
-        .bind(&self.tokens)
-        .bind(Utc::now() + CONFIRMATION_TIME)
-        .execute(db)
-        .await?;
-        Ok(code)
-    }
 }
 
-impl Directory {
-    /// `user` is who the application has found in the browser that brought `code`. If the link was made for anyone else,
-    /// the account is discarded. Returns the source's slug.
-    pub async fn confirm_account(
-        &self,
-        workspace: WorkspaceId,
-        agent: AgentId,
-        code: &str,
-        user: UserId,
-    ) -> Result<String, ApiError> {
-        let mut db = self.pool.acquire(workspace).await?;
-        let mut transaction = db.begin_with(BEGIN_WRITE).await?;
-        let take = sqlx::query_as(
-            "DELETE FROM unconfirmed_accounts WHERE code_hash = $1 AND agent_id = $2 AND expires_at > now()
-            RETURNING source_id, user_id, settings, tokens",
-        );
-        let taken = take
-            .bind(Digest::of(code).0)
-            .bind(agent.0)
-            .fetch_optional(&mut *transaction)
-            .await?;
-        let (source, owner, settings, tokens) =
-            taken.ok_or_else(|| ApiError::not_found("this code is unknown, used or expired"))?;
-        if UserId(owner) != user {
-            transaction.commit().await?;
-            return Err(ApiError::forbidden(
-                "the link was made for another user, so the account has been discarded",
-            ));
-        }
-        let account = NewAccount {
-            key: AccountKey {
-                workspace,
-                source,
-                user,
-            },
-            settings: Digest(settings),
-            tokens,
-        };
-        let slug = account.store(&mut transaction, Actor::User(user)).await?;
-        transaction.commit().await?;
-        drop(db);
-        self.catch_up().await?;
-        Ok(slug)
-    }
+/// Notes that the vendor has refused an account, for whoever lists it. It stays in use, as the refusal may pass.
+pub async fn record_refusal(db: impl PgExecutor<'_>, account: Uuid) -> sqlx::Result<()> {
+    let reason = Utc::now().format("the vendor refused it on %F at %R UTC");
+    let update =
+        sqlx::query("UPDATE user_accounts SET reason = $2 WHERE id = $1 AND tokens IS NOT NULL");
+    update
+        .bind(account)
+        .bind(reason.to_string())
+        .execute(db)
+        .await?;
+    Ok(())
 }
 
 pub struct AccountRow {

@@ -55,7 +55,7 @@ impl Weighter<Digest, Option<Arc<Access>>> for ByToolPatterns {
 
 /// What an [`Access`] is read from.
 #[derive(Clone, Copy)]
-enum Holder {
+enum Bearer {
     TokenOrKey(Digest),
     Member(UserId, AgentId),
 }
@@ -177,7 +177,7 @@ impl Directory {
             cached.as_ref().is_some_and(|access| access.is_revoked())
         };
         self.by_digest.remove_if(&digest, is_revoked);
-        let read = with_timeout(self.read(workspace, Holder::TokenOrKey(digest)));
+        let read = with_timeout(self.read(workspace, Bearer::TokenOrKey(digest)));
         let access = self.by_digest.get_or_insert_async(&digest, read).await?;
         Ok(access.filter(|access| access.agent == agent.0 && !access.is_expired()))
     }
@@ -189,20 +189,20 @@ impl Directory {
         agent: AgentId,
         user: UserId,
     ) -> Result<Option<Arc<Access>>, StoreError> {
-        with_timeout(self.read(workspace, Holder::Member(user, agent))).await
+        with_timeout(self.read(workspace, Bearer::Member(user, agent))).await
     }
 
     async fn read(
         &self,
         workspace: WorkspaceId,
-        holder: Holder,
+        bearer: Bearer,
     ) -> Result<Option<Arc<Access>>, StoreError> {
         let db = &mut *self.pool.acquire(workspace).await?;
         for _ in 0..MAX_READS {
             let read_at = Instant::now();
-            let found = match holder {
-                Holder::TokenOrKey(digest) => find_access(db, digest).await?,
-                Holder::Member(user, agent) => find_member(db, user, agent).await?,
+            let found = match bearer {
+                Bearer::TokenOrKey(digest) => find_access(db, digest).await?,
+                Bearer::Member(user, agent) => find_member(db, user, agent).await?,
             };
             let Some(row) = found else {
                 return Ok(None);

@@ -1,7 +1,6 @@
 //! Tokens that an application mints with an agent's key.
 
 use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
-use http::StatusCode;
 use serde::Serialize;
 use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
@@ -123,15 +122,15 @@ async fn check_live_tokens(
     key: Uuid,
     user: Option<UserId>,
 ) -> Result<(), ApiError> {
-    let count = sqlx::query_scalar(match user {
+    let count = sqlx::query_as(match user {
         Some(_) => {
-            "SELECT count(*) FROM user_grants WHERE key_id = $1 AND user_id = $2 AND expires_at > now()"
+            "SELECT count(*), min(expires_at) FROM user_grants WHERE key_id = $1 AND user_id = $2 AND expires_at > now()"
         }
         None => {
-            "SELECT count(*) FROM user_grants WHERE key_id = $1 AND user_id IS NULL AND $2::uuid IS NULL AND expires_at > now()"
+            "SELECT count(*), min(expires_at) FROM user_grants WHERE key_id = $1 AND user_id IS NULL AND $2::uuid IS NULL AND expires_at > now()"
         }
     });
-    let live: i64 = count
+    let (live, first_expiry): (i64, Option<DateTime<Utc>>) = count
         .bind(key)
         .bind(user.map(|user| user.0))
         .fetch_one(db)
@@ -142,9 +141,6 @@ async fn check_live_tokens(
     let message = format!(
         "a key may have {MAX_LIVE_TOKENS} unexpired tokens for one user; reuse them, or give a shorter `ttl_seconds`"
     );
-    Err(ApiError::new(
-        StatusCode::TOO_MANY_REQUESTS,
-        "RATE_LIMITED",
-        message,
-    ))
+    let wait = first_expiry.and_then(|time| (time - Utc::now()).to_std().ok());
+    Err(ApiError::too_many(message, wait.unwrap_or_default()))
 }

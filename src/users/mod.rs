@@ -24,7 +24,6 @@ pub use user::{Membership, Person, Profile, User};
 pub async fn forget_old(pool: &PgPool) -> sqlx::Result<()> {
     let statements = [
         "DELETE FROM user_grants WHERE expires_at < now()",
-        "DELETE FROM unconfirmed_accounts WHERE expires_at < now()",
         "DELETE FROM user_changes WHERE created_at < now() - interval '7 days'",
         "DELETE FROM oauth_clients WHERE coalesce(used_at + interval '1 year', created_at + interval '30 days') < now()",
     ];

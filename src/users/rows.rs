@@ -202,7 +202,6 @@ pub async fn remove(
         "UPDATE users SET removed_at = now(), address = NULL, groups = '{}' WHERE id = $1",
         "DELETE FROM user_grants WHERE user_id = $1",
         "DELETE FROM user_accounts WHERE user_id = $1",
-        "DELETE FROM unconfirmed_accounts WHERE user_id = $1",
         "UPDATE cases SET expires_at = now() WHERE user_id = $1 AND status IN ('pending', 'approved') AND expires_at > now()",
     ];
     for statement in statements {

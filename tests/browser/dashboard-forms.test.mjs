@@ -228,8 +228,9 @@ describe("the dashboard's forms", () => {
     await inspect(page, 'try-nested');
     const expected = '{"owner.name":"bob","note":"12","id":9007199254740993,"kind":"1","address":{"city":"Oslo","isHome":false},"lines":[{"sku":"007"}],"tags":["a, b"]}';
     assert.equal(api.received[0].body.toString(), expected);
-    await page.field('id').fill('');
+    await page.field('id').fill('seven');
     await page.press('Call it');
+    assert.match(await page.mistakeAt('arguments.body.id'), /^expected .*integer.*, got "seven"$/);
     assert.equal(await page.getByText('The call succeeded.').count(), 0);
   });
 

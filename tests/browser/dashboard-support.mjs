@@ -123,10 +123,10 @@ export function useDashboard(command = 'serve') {
   return rig;
 }
 
-/** What sticks out of the page, or on a wide screen out of a table. */
+/** What sticks out of the page, or out of a table. */
 const overflowsOf = (page) =>
   page.evaluate(() => {
-    const boxes = [document.documentElement, ...(innerWidth > 1000 ? document.querySelectorAll('.table') : [])];
+    const boxes = [document.documentElement, ...document.querySelectorAll('.table')];
     return boxes.filter((box) => box.scrollWidth > box.clientWidth).map((box) => `${box.className} ${box.scrollWidth} > ${box.clientWidth}`);
   });
 

@@ -279,3 +279,87 @@ async fn a_batch_that_is_over_the_embedders_quota_is_made_smaller() {
     assert_eq!(Vec::from_iter(sizes), [4, 2, 2]);
     assert!(!gateway.output().contains("the embedder fails"));
 }
+
+#[tokio::test]
+async fn a_text_that_takes_the_embedder_too_long_is_embedded_by_its_start() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let address = raw_upstream(|mut stream| async move {
+        let head = read_head(&mut stream).await.to_lowercase();
+        let length = head
+            .split("content-length: ")
+            .nth(1)
+            .unwrap()
+            .lines()
+            .next();
+        let mut body = vec![0; length.unwrap().parse().unwrap()];
+        stream.read_exact(&mut body).await.unwrap();
+        if body.len() > 1_000 {
+            return std::future::pending().await;
+        }
+        let data = r#"{"data":[{"embedding":[1,0]}]}"#;
+        let head = format!(
+            "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}",
+            data.len()
+        );
+        stream
+            .write_all(format!("{head}\r\n\r\n{data}").as_bytes())
+            .await
+            .unwrap();
+    })
+    .await;
+    let url = format!("http://{address}");
+    let flags = ["--embeddings-url", &url, "--embeddings-model", "m"];
+    let gateway = Setup::new().await.flags(&flags).start().await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+    let agent = gateway.agent("bot", json!({"memory_enabled": true})).await;
+    let store = json!({"store": [{"content": "slow ".repeat(500)}]});
+    call_memory_tool(&agent, "commit", store)
+        .await
+        .assert_success();
+    // The backfill gives a text 30 seconds.
+    tokio::time::sleep(std::time::Duration::from_secs(30)).await;
+    eventually("it is found by meaning", async || {
+        contents(&agent, "search", json!({"query": "other"})).await[0].is_string()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_model_that_changes_its_dimensions_under_one_name_finds_old_memories_and_its_pause_is_kept()
+ {
+    let size = Arc::new(std::sync::atomic::AtomicUsize::new(2));
+    let shared = Arc::clone(&size);
+    let embedder = Upstream::start(move |_| match shared.load(Relaxed) {
+        0 => respond(
+            429,
+            &[("retry-after", "50")],
+            r#"{"error":{"code":"insufficient_quota"}}"#,
+        ),
+        size => respond(
+            200,
+            &[],
+            json!({"data": [{"embedding": vec![1; size]}]}).to_string(),
+        ),
+    })
+    .await;
+    let gateway = with_embedder(Setup::new().await, &embedder, "m")
+        .start()
+        .await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+    let agent = gateway.agent("bot", json!({"memory_enabled": true})).await;
+    call_memory_tool(&agent, "commit", json!({"store": [{"content": "tea"}]}))
+        .await
+        .assert_success();
+    let is_found = async || contents(&agent, "search", json!({"query": "other"})).await[0] == "tea";
+    size.store(3, Relaxed);
+    eventually("it is found by meaning", is_found).await;
+
+    size.store(0, Relaxed);
+    assert!(!is_found().await);
+    let requests = embedder.count();
+    // Longer than the pause after any other failure.
+    tokio::time::sleep(std::time::Duration::from_millis(2_100)).await;
+    assert!(!is_found().await);
+    assert_eq!(embedder.count(), requests);
+    assert!(gateway.output().contains("429 insufficient_quota"));
+}

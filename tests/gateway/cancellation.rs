@@ -165,3 +165,37 @@ async fn a_waiting_call_cancelled_at_any_replica_does_not_run_and_keeps_its_appr
     // The cancellation does not affect a later request with the same id.
     agent.post_item("1").await.assert_success();
 }
+
+#[tokio::test]
+async fn over_the_rate_limit_a_cancellation_is_applied_and_a_batch_gets_an_error_for_each_request()
+{
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::ok().await;
+    let agent = gateway.connected(source(&upstream.url)).await;
+    let config = json!({"always_ask": ["*_post"], "approval_wait_seconds": 45, "rate_limit": {"per_second": 0.01, "burst": 1}});
+    gateway
+        .admin("PATCH workspaces/acme/agents/bot", config)
+        .await;
+    let cancel = async {
+        let id = gateway.pending_approval().await;
+        let notification = json!({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}});
+        agent.post().json(&notification).send().await.unwrap();
+        gateway.approve(&id).await;
+    };
+    let (outcome, ()) = tokio::join!(agent.post_item("1"), cancel);
+    assert_eq!(outcome.error_code(), "CANCELLED");
+
+    let params = json!({"name": "x", "arguments": {"long": "x".repeat(9_000)}});
+    let batch = json!([
+        {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params},
+        {"jsonrpc": "2.0", "method": "notifications/initialized"},
+        {"jsonrpc": "2.0", "id": 2, "method": "ping"},
+    ]);
+    let (status, responses) = read(agent.post().json(&batch).send().await.unwrap()).await;
+    assert_eq!(
+        (status, column(responses.as_array().unwrap(), "id")),
+        (200, json!([1, 2]))
+    );
+    assert!(responses[0]["result"].to_string().contains("RATE_LIMITED"));
+    assert_eq!(upstream.count(), 0);
+}

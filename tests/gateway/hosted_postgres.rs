@@ -1,12 +1,15 @@
 //! PostgreSQL as hosting services run it: on TLS, shared with others, behind a pooler, and with no superuser.
 
+use std::fs::Permissions;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::support::*;
-use crate::tls::{Authority, authority, issue};
+use crate::tls::{Authority, authority, issue, revocation_list};
 
 /// A server with the role `plain`, which owns the database `own`.
 async fn shared_server(database_options: &str) -> Server {
@@ -101,6 +104,10 @@ async fn tls_settings_mean_what_they_mean_to_libpq_and_renewed_files_need_no_res
             .startup_error();
         assert!(error.contains(cause), "{mode}: {error}");
     }
+    std::fs::write(file("crl"), revocation_list(&old)).unwrap();
+    let with_list = setup("verify-ca", "root").variable("PGSSLCRL", file("crl"));
+    let error = with_list.startup_error();
+    assert!(error.contains("Revoked"), "{error}");
     let gateway = setup("verify-ca", "root").start().await;
     let agent = gateway.dba(json!({})).await;
     assert_eq!(agent.sql_value("SELECT 1").await, 1);
@@ -259,10 +266,18 @@ async fn pgbouncer_works_in_session_mode_and_is_refused_in_transaction_mode() {
     let server = shared_server("").await;
     let (host, server_port) = address(&server).split_once(':').unwrap();
     let port = reserve_closed_port().local_addr().unwrap().port();
-    let target = format!("host={host} port={server_port} dbname=own user=plain password=plain");
+    server.database.run("ALTER ROLE plain SUPERUSER").await;
+    let target = format!("host={host} port={server_port}");
+    let mut users = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o644))
+        .tempfile()
+        .unwrap();
+    writeln!(users, r#""plain" "plain""#).unwrap();
     let config = format!(
-        "[databases]\nsession = {target}\ntransaction = {target} pool_mode=transaction\n\
-        [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+        "[databases]\n* = {target}\ntransaction = {target} dbname=own pool_mode=transaction\n\
+        [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
+        auth_type = scram-sha-256\nauth_user = plain\nauth_file = {}\n",
+        users.path().display()
     );
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, config).unwrap();
@@ -284,13 +299,13 @@ async fn pgbouncer_works_in_session_mode_and_is_refused_in_transaction_mode() {
 
     let setup = |name| {
         Setup::on(&Database {
-            url: format!("postgres://plain@127.0.0.1:{port}/{name}"),
+            url: format!("postgres://plain:plain@127.0.0.1:{port}/{name}"),
         })
     };
     let error = setup("transaction").startup_error();
     assert!(error.contains("transaction mode"), "{error}");
     let upstream = Upstream::ok().await;
-    let gateway = setup("session").start().await;
+    let gateway = setup("own").start().await;
     gateway
         .priced(&upstream, 10)
         .await
@@ -298,4 +313,31 @@ async fn pgbouncer_works_in_session_mode_and_is_refused_in_transaction_mode() {
         .await
         .assert_success();
     assert_eq!(gateway.usage("").await.len(), 1);
+
+    let agent = gateway.dba(json!({})).await;
+    agent.migrate("CREATE TABLE t ()").await.assert_success();
+    for _ in 0..2 {
+        let path = agent
+            .sql_value("SELECT current_setting('search_path')")
+            .await;
+        assert_eq!(path, "public, extensions");
+    }
+}
+
+#[tokio::test]
+async fn after_a_failover_no_connection_to_a_read_only_server_is_kept() {
+    let server = shared_server("").await;
+    let gateway = Setup::on(&own_database(&server, "plain", "")).start().await;
+    let status = async || gateway.request("PUT workspaces/acme", json!({})).await.0;
+    server
+        .database
+        .run("ALTER DATABASE own SET default_transaction_read_only = on")
+        .await;
+    server
+        .database
+        .run("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = 'own'")
+        .await;
+    assert_eq!(status().await, 503);
+    server.database.run("ALTER DATABASE own RESET ALL").await;
+    eventually("it writes again", async || status().await == 200).await;
 }

@@ -181,3 +181,61 @@ async fn tokens_work_without_postgres_and_never_go_to_a_new_host() {
     assert_eq!(agent.get_item("1").await.error_code(), "NOT_CONNECTED");
     assert_eq!(elsewhere.count(), 0);
 }
+
+#[tokio::test]
+async fn an_issuer_that_wants_unencoded_basic_and_scopes_to_refresh_and_answers_with_a_form_works()
+{
+    let upstream = Upstream::start(|request| {
+        let form: HashMap<_, _> = url::form_urlencoded::parse(request.body()).collect();
+        let authorization = request.headers().get("authorization");
+        match authorization.map(|value| value.to_str().unwrap()) {
+            Some("Bearer renewed") => respond(200, &[], "{}"),
+            // `us:a+b`
+            Some("Basic dXM6YSti") if form.contains_key("code") => {
+                respond(200, &[], "access_token=old&refresh_token=r")
+            }
+            Some("Basic dXM6YSti") if form.contains_key("scope") => {
+                respond(200, &[], "access_token=renewed")
+            }
+            Some("Basic dXM6YSti") => respond(400, &[], "error=invalid_request"),
+            _ => respond(401, &[], ""),
+        }
+    })
+    .await;
+    let gateway = Gateway::start().await;
+    let auth = json!({"type": "oauth2", "client_id": "us", "secret": "a+b", "scopes": ["read"]});
+    let agent = gateway
+        .connected(with(connection(&upstream.url), json!({ "auth": auth })))
+        .await;
+    connect(&gateway).await;
+    agent.get_item("1").await.assert_success();
+}
+
+#[tokio::test]
+async fn an_issuers_retry_after_is_kept_and_a_firewalls_page_is_an_outage() {
+    let gateway = Gateway::start().await;
+    for (status, requests) in [(429, 1), (403, 2)] {
+        let issuer =
+            Upstream::start(move |_| respond(status, &[("retry-after", "50")], "<html>")).await;
+        let auth = json!({"type": "oauth2", "client_id": "us", "secret": "s", "flow": "client_credentials", "token_url": issuer.url});
+        let config = with(source(&issuer.url), json!({ "auth": auth }));
+        gateway
+            .admin(
+                "PUT workspaces/acme",
+                json!({"connections": {"api": config}}),
+            )
+            .await;
+        let agent = gateway
+            .agent(&format!("bot{status}"), json!({"tools": ["*"]}))
+            .await;
+        for _ in 0..2 {
+            assert_eq!(
+                agent.get_item("1").await.error_code(),
+                "UPSTREAM_UNAVAILABLE"
+            );
+            // Longer than the pause after any other failure.
+            tokio::time::sleep(std::time::Duration::from_millis(1_100)).await;
+        }
+        assert_eq!(issuer.count(), requests);
+    }
+}

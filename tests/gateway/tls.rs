@@ -9,6 +9,8 @@ use tokio_rustls::TlsConnector;
 
 use crate::support::*;
 
+const SERIAL_NUMBER: u64 = 7;
+
 pub type Authority = CertifiedIssuer<'static, KeyPair>;
 
 pub fn authority(name: &str) -> Authority {
@@ -21,9 +23,29 @@ pub fn authority(name: &str) -> Authority {
 /// Issues a certificate for `localhost`. Returns it and its key, as PEM.
 pub fn issue(authority: &Authority) -> (String, String) {
     let key = KeyPair::generate().unwrap();
-    let params = CertificateParams::new(["localhost".to_owned()]).unwrap();
+    let mut params = CertificateParams::new(["localhost".to_owned()]).unwrap();
+    params.serial_number = Some(SERIAL_NUMBER.into());
     let certificate = params.signed_by(&key, authority).unwrap();
     (certificate.pem(), key.serialize_pem())
+}
+
+/// Revokes all that [`issue`] has issued.
+pub fn revocation_list(authority: &Authority) -> String {
+    let revoked = rcgen::RevokedCertParams {
+        serial_number: SERIAL_NUMBER.into(),
+        revocation_time: rcgen::date_time_ymd(2020, 1, 1),
+        reason_code: None,
+        invalidity_date: None,
+    };
+    let list = rcgen::CertificateRevocationListParams {
+        this_update: rcgen::date_time_ymd(2020, 1, 1),
+        next_update: rcgen::date_time_ymd(2120, 1, 1),
+        crl_number: 1.into(),
+        issuing_distribution_point: None,
+        revoked_certs: vec![revoked],
+        key_identifier_method: rcgen::KeyIdMethod::Sha256,
+    };
+    list.signed_by(authority).unwrap().pem().unwrap()
 }
 
 async fn serve(authority: &Authority) -> (Gateway, String) {

@@ -311,6 +311,9 @@ async fn retry_after_pauses_the_whole_endpoint_in_either_form() {
         .await;
         assert_eq!(receiver.count(), 1);
     }
+    let moved = Upstream::ok().await;
+    put_endpoint(&gateway, "date", json!({"url": moved.url})).await;
+    moved.wait_for_requests(4).await;
 }
 
 #[tokio::test]

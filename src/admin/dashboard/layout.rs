@@ -1,8 +1,9 @@
-//! The layout that all pages share: the HTML document, the sidebar and the heading.
+//! The layout that all pages share: the sidebar and the heading.
 
-use maud::{DOCTYPE, Markup, html};
+use maud::{Markup, html};
 
 use super::context::PageContext;
+use crate::admin::document::document;
 use crate::config::Role;
 
 /// The URL segment, name and icon (as SVG path data) of each section.
@@ -60,21 +61,12 @@ impl Page {
     }
 }
 
-fn document(title: &str, body: Markup) -> Markup {
+fn assets() -> Markup {
     html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) " · toolgate" }
-                link rel="stylesheet" href="/dashboard/assets/style.css";
-                link rel="icon" href="/dashboard/assets/icon.svg";
-                // Blocks rendering, so that no form can be submitted before its handler has loaded.
-                script type="module" blocking="render" src="/dashboard/assets/main.js" {}
-            }
-            body { (body) }
-        }
+        link rel="stylesheet" href="/dashboard/assets/style.css";
+        link rel="icon" href="/dashboard/assets/icon.svg";
+        // Blocks rendering, so that no form can be submitted before its handler has loaded.
+        script type="module" blocking="render" src="/dashboard/assets/main.js" {}
     }
 }
 
@@ -101,7 +93,7 @@ pub fn sign_in(next: &str, login_url: Option<&str>, error: Option<&str>) -> Mark
             }
         }
     };
-    document("Sign in", form)
+    document("Sign in", assets(), form)
 }
 
 /// `workspaces` are the slugs that the switcher offers, and `waiting` is the number on the Inbox's badge.
@@ -147,7 +139,7 @@ pub fn frame(context: &PageContext<'_>, workspaces: &[String], waiting: u64, pag
         }
     };
     let title = [page.title.as_str(), context.slug()];
-    document(title.join(" · ").trim_end_matches(" · "), body)
+    document(title.join(" · ").trim_end_matches(" · "), assets(), body)
 }
 
 fn switcher(context: &PageContext<'_>, workspaces: &[String]) -> Markup {

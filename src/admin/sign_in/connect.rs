@@ -1,11 +1,12 @@
 //! The pages behind connect links. Each says whose account is connected to what, before the browser goes to the vendor.
 //!
 //! Whoever is sent another user's link must not be able to put their account under that user's name. So a member, or the
-//! holder of a user's key, first shows who they are. An application's user is confirmed by the application afterwards.
+//! holder of a user's key, first shows who they are. An application's user is confirmed by the application.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use chrono::TimeDelta;
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 use hyper::body::Incoming;
@@ -13,13 +14,14 @@ use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 use sqlx::Connection;
 use url::Url;
+use uuid::Uuid;
 
 use super::page;
 use super::visitor::{Identified, PageRequest, Requirement, Visitor, switch_button};
 use crate::admin::accounts::AccountSetup;
-use crate::admin::browser::{Flow, see_other};
+use crate::admin::browser::{Cookie, Flow, see_other};
 use crate::admin::{Admin, Query};
-use crate::config::{self, AgentId, Digest, Reader, Secret, WorkspaceId};
+use crate::config::{self, AgentId, Digest, Reader, Secret, Slug, WorkspaceId};
 use crate::http::{ApiError, Response};
 use crate::providers::AuthScheme;
 use crate::store::BEGIN_WRITE;
@@ -27,9 +29,11 @@ use crate::store::audit::Actor;
 use crate::store::resources::{self, Resource};
 use crate::tool::Agent;
 use crate::upstream::Placement;
-use crate::upstream::oauth::{Grant, Holder, Link, Registration, UserLink};
+use crate::upstream::oauth::{Grant, Holder, Link, LinkStage, Registration, UserLink};
 use crate::users::accounts::AccountKey;
 use crate::users::rows::{self, UserRow};
+
+const BROWSER_ID_LIFETIME: TimeDelta = TimeDelta::hours(1);
 
 #[derive(Serialize, Deserialize)]
 enum ConnectPurpose {
@@ -38,7 +42,6 @@ enum ConnectPurpose {
     User {
         link: UserLink,
         settings: [u8; 32],
-        is_proven: bool,
     },
 }
 
@@ -56,12 +59,15 @@ fn dead_link() -> ApiError {
     ApiError::invalid("this link is unknown, used or expired; ask for a new one")
 }
 
-fn connected_page(source: &str) -> Response {
-    page::render(
+/// It has an address of its own, so that reloading it repeats nothing.
+pub(super) fn connected_page(query: &Query) -> Result<Response, ApiError> {
+    let source = query.text("source").unwrap_or_default();
+    let source: Slug = source.parse().map_err(|_| dead_link())?;
+    Ok(page::render(
         StatusCode::OK,
         &format!("Connected: {source}"),
         html! { p { "You can close this tab." } },
-    )
+    ))
 }
 
 fn someone_elses_link(visitor: &Visitor) -> Response {
@@ -217,7 +223,20 @@ impl Admin {
     ) -> Result<Response, ApiError> {
         let target = self.user_target(&link, agent).await?;
         let mut visitor = None;
-        if target.return_url.is_none() {
+        if let Some(return_url) = &target.return_url {
+            let browser = self
+                .browser_cookie()
+                .read(&self.store().cipher, request.headers);
+            match link.stage {
+                LinkStage::ConfirmedFor(confirmed) if browser == Some(confirmed) => {}
+                LinkStage::ConfirmedFor(_) => {
+                    return Err(ApiError::forbidden(
+                        "this link was opened in another browser; to connect your own account, call the tool yourself",
+                    ));
+                }
+                _ => return self.go_to_application(return_url, link, browser),
+            }
+        } else {
             let requirement = self.requirement_for(&target).await?;
             match self.identify(&target.agent, requirement, request).await? {
                 Identified::NotYet(response) => return Ok(response),
@@ -235,7 +254,6 @@ impl Admin {
         if let Some(visitor) = &visitor {
             self.check_form_token(visitor, form)?;
         }
-        let is_proven = visitor.is_some();
         let settings = target.setup.settings;
         if let AuthScheme::OAuth(registration) = &target.setup.scheme {
             let account = Holder::Account(link.user.paired_with(link.source));
@@ -250,20 +268,45 @@ impl Admin {
                 ConnectPurpose::User {
                     link,
                     settings: settings.0,
-                    is_proven,
                 },
             );
         }
         match Reader::read::<Secret>(&pasted_secret(form, &target.setup.scheme).into(), "") {
-            (Some(secret), _) => {
-                self.store_account(&target, &Grant::of_key(secret), is_proven)
-                    .await
-            }
+            (Some(secret), _) => self.store_account(&target, &Grant::of_key(secret)).await,
             (None, _) => {
                 self.user_account_form(&target, visitor.as_ref(), Some("Paste one line of text."))
                     .await
             }
         }
+    }
+
+    fn browser_cookie(&self) -> Cookie {
+        Cookie::of_site("toolgate_browser", &self.public_url)
+    }
+
+    fn go_to_application(
+        &self,
+        return_url: &Url,
+        mut link: UserLink,
+        browser: Option<Uuid>,
+    ) -> Result<Response, ApiError> {
+        let cipher = &self.store().cipher;
+        let browser = browser.unwrap_or_else(Uuid::new_v4);
+        link.stage = LinkStage::OpenedIn(browser);
+        let mut url = return_url.clone();
+        url.query_pairs_mut()
+            .append_pair("connect_code", &link.seal(cipher));
+        let mut response = see_other(url.as_str())?;
+        self.browser_cookie()
+            .set(cipher, &mut response, &browser, BROWSER_ID_LIFETIME)?;
+        Ok(response)
+    }
+
+    fn go_to_connected_page(&self, source: &str) -> Result<Response, ApiError> {
+        see_other(&format!(
+            "{}/oauth/connected?source={source}",
+            self.public_url
+        ))
     }
 
     /// For a user whom no application confirms.
@@ -304,7 +347,6 @@ impl Admin {
         let content = html! {
             p { "This workspace's agents will act with your account, in your own calls only." }
             (page::facts(&facts))
-            @if let Some(url) = &target.return_url { p.muted { "Afterwards " strong { (url.authority()) } " confirms that you are this user." } }
             @if is_oauth { p.note.warn { "If someone else is signed in there in this browser, sign them out first. That site may connect its current account without asking." } }
             form.stack method="post" {
                 @if let Some(visitor) = visitor { (self.form_token(visitor)) }
@@ -320,12 +362,10 @@ impl Admin {
         Ok(page::render(status, "Connect your account", content))
     }
 
-    /// Unless the browser's person `is_proven` to be the user, the account waits for the application to confirm it.
     async fn store_account(
         &self,
         target: &UserTarget,
         grant: &Grant,
-        is_proven: bool,
     ) -> Result<Response, ApiError> {
         let workspace = target.agent.workspace;
         let key = AccountKey {
@@ -335,12 +375,6 @@ impl Admin {
         };
         let account = self.new_account(key, target.setup.settings, grant);
         let mut db = self.sign_in.db(workspace).await?;
-        if !is_proven {
-            let mut url = target.return_url.clone().ok_or_else(dead_link)?;
-            let code = account.hold(&mut *db, target.agent.id).await?;
-            url.query_pairs_mut().append_pair("connect_code", &code);
-            return see_other(url.as_str());
-        }
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         let source = account
             .store(&mut transaction, Actor::User(key.user))
@@ -348,7 +382,7 @@ impl Admin {
         transaction.commit().await?;
         drop(db);
         self.users.catch_up().await?;
-        Ok(connected_page(&source))
+        self.go_to_connected_page(&source)
     }
 
     /// Where a vendor's authorization server sends the browser.
@@ -372,13 +406,10 @@ impl Admin {
                     .consume_shared_link(end)
                     .await?
                     .ok_or_else(dead_link)?;
-                connected_page(&self.connect_shared(pending, query, &flow.verifier).await?)
+                let source = self.connect_shared(pending, query, &flow.verifier).await?;
+                self.go_to_connected_page(&source)?
             }
-            ConnectPurpose::User {
-                link,
-                settings,
-                is_proven,
-            } => {
+            ConnectPurpose::User { link, settings } => {
                 let agent = self.agent_of_link(link)?;
                 let _in_flight = self.sign_in.admit(agent.workspace)?;
                 let target = self.user_target(link, agent).await?;
@@ -397,7 +428,7 @@ impl Admin {
                 let grant = self
                     .exchange_code(query, &flow.verifier, registration)
                     .await?;
-                self.store_account(&target, &grant, *is_proven).await?
+                self.store_account(&target, &grant).await?
             }
         };
         Flow::<ConnectPurpose>::cookie(&self.public_url, &flow.state).clear(&mut response)?;

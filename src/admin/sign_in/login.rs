@@ -153,8 +153,8 @@ impl Admin {
         let flow =
             Flow::<LoginPurpose>::resume(cipher, &self.public_url, headers, query.text("state"));
         let next = flow.ok()?.purpose.next;
-        next.contains("/authorize?")
-            .then(|| format!("{next}&{CANCELLED_PARAMETER}=true"))
+        let is_for_client = next.starts_with(&format!("{}/oauth/agents/", self.public_url));
+        is_for_client.then(|| format!("{next}&{CANCELLED_PARAMETER}=true"))
     }
 
     /// A person who has lost a group loses its role in every workspace, whichever one they are signing in to.

@@ -4,8 +4,9 @@ use std::sync::LazyLock;
 
 use base64::prelude::*;
 use http::{HeaderValue, StatusCode, header};
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, PreEscaped, html};
 
+use crate::admin::document::document;
 use crate::config::Digest;
 use crate::http::{ApiError, Response, typed_response};
 
@@ -21,22 +22,12 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
 });
 
 pub fn render(status: StatusCode, title: &str, content: Markup) -> Response {
-    let document = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) " · toolgate" }
-                style { (PreEscaped(STYLE)) }
-            }
-            body { main.entrance { .brand { "toolgate" } .card { h1 { (title) } (content) } } }
-        }
-    };
+    let head = html! { style { (PreEscaped(STYLE)) } };
+    let body = html! { main.entrance { .brand { "toolgate" } .card { h1 { (title) } (content) } } };
     typed_response(
         status,
         HeaderValue::from_static("text/html; charset=utf-8"),
-        document.0.into_bytes(),
+        document(title, head, body).0.into_bytes(),
     )
 }
 

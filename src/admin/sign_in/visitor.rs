@@ -13,7 +13,7 @@ use crate::admin::browser::{Cookie, Proof, Session, Surface, is_same_origin, see
 use crate::admin::{Admin, Query};
 use crate::config::{Digest, Role, UserId, WorkspaceId};
 use crate::http::{ApiError, Response};
-use crate::store::{dashboard_sessions, keys};
+use crate::store::{dashboard_sessions, keys, resources};
 use crate::tool::Agent;
 use crate::users::Person;
 use crate::users::rows::{self, UserRow};
@@ -70,13 +70,13 @@ pub fn switch_button() -> Markup {
     html! { button name="action" value="switch" formnovalidate { "Sign in as someone else" } }
 }
 
-fn key_form(error: Option<&str>) -> Response {
+fn key_form(agent: &str, error: Option<&str>) -> Response {
     let form = html! {
         form.stack method="post" {
             label.field {
                 span { "Your key" }
                 input type="password" name="key" required autofocus aria-invalid=[error.map(|_| "true")];
-                small { "A key of this agent that was made for you, with " code { "toolgate key add --user" } "." }
+                small { "A key of the agent " strong { (agent) } " that was made for you, with " code { "toolgate key add --user" } "." }
             }
             @if let Some(error) = error { p.mistake role="alert" { (error) } }
             button.primary name="action" value="sign-in" { "Sign in" }
@@ -198,7 +198,7 @@ impl Admin {
                 )
                 .await?
             }
-            Requirement::KeyWithUser => key_form(None),
+            Requirement::KeyWithUser => key_form(&self.agent_name(agent).await?, None),
         }))
     }
 
@@ -271,6 +271,12 @@ impl Admin {
         })
     }
 
+    async fn agent_name(&self, agent: &Agent) -> Result<String, ApiError> {
+        let row =
+            resources::by_id(&mut *self.sign_in.db(agent.workspace).await?, agent.id.0).await?;
+        Ok(row.map(|row| row.slug).unwrap_or_default())
+    }
+
     async fn sign_in_with_key(
         &self,
         agent: &Agent,
@@ -279,9 +285,8 @@ impl Admin {
     ) -> Result<Response, ApiError> {
         let digest = Digest::of(key);
         if !agent.key(digest).is_some_and(|key| key.has_user) {
-            return Ok(key_form(Some(
-                "That is not a key of this agent that has a user.",
-            )));
+            let error = "That is not a key of this agent that has a user.";
+            return Ok(key_form(&self.agent_name(agent).await?, Some(error)));
         }
         self.start_visit(agent.workspace, &Proof::Key(digest), &request.url)
             .await

@@ -10,12 +10,13 @@ use super::endpoint::ApplicationRoute;
 use crate::config::UserId;
 use crate::gateway::WorkerContext;
 use crate::http::{ApiError, Response, json_response, parse_body, read_fields, read_request};
+use crate::upstream::oauth::{LinkStage, UserLink};
 use crate::usage::model_usage::ModelUsage;
 use crate::users::{TokenRequest, rows};
 
 const MAX_MODEL_USAGE_LEN: usize = 16 << 10;
 const MAX_BODY_LEN: usize = 128 << 10;
-const MAX_CODE_LEN: usize = 200;
+const MAX_CODE_LEN: usize = 1_000;
 
 pub async fn handle(
     worker: &WorkerContext,
@@ -58,7 +59,7 @@ pub async fn handle(
             )
         }
         ApplicationRoute::ConfirmAccount => {
-            confirm_account(worker, caller, &read_json(body, MAX_BODY_LEN).await?).await?
+            confirm_account(worker, caller, &read_json(body, MAX_BODY_LEN).await?)?
         }
     };
     let mut response = json_response(StatusCode::OK, &result);
@@ -72,7 +73,8 @@ async fn read_json(body: impl RequestBody, limit: usize) -> Result<Value, ApiErr
     parse_body(&read_request(body, limit, None).await?)
 }
 
-async fn confirm_account(
+/// `user` is whom the application has found in the browser that brought the code.
+fn confirm_account(
     worker: &WorkerContext,
     caller: &Caller,
     body: &Value,
@@ -89,9 +91,16 @@ async fn confirm_account(
             "this key has a user, and confirms only that user's accounts",
         ));
     }
-    let source = worker
-        .users
-        .confirm_account(agent.workspace, agent.id, &code, user)
-        .await?;
-    Ok(json!({"connected": true, "source": source, "user": name}))
+    let cipher = &worker.services.store.cipher;
+    let unknown = || ApiError::not_found("this code is unknown or expired");
+    let link = UserLink::open(cipher, &code).filter(|link| link.agent == agent.id.0);
+    let mut link = link.ok_or_else(unknown)?;
+    let LinkStage::OpenedIn(browser) = link.stage else {
+        return Err(unknown());
+    };
+    if link.user != user {
+        return Err(ApiError::forbidden("the link was made for another user"));
+    }
+    link.stage = LinkStage::ConfirmedFor(browser);
+    Ok(json!({"continue_url": link.url(cipher, &worker.public_url)}))
 }

@@ -12,8 +12,6 @@ use crate::http::ApiError;
 use crate::tool::Agent;
 use crate::users::Access;
 
-pub const TOKEN_ENDED: &str = "the token has expired or been revoked, or its user has lost access";
-
 pub struct Caller {
     pub agent: Arc<Agent>,
     pub principal: Principal,
@@ -85,6 +83,13 @@ fn caller_with(
     })
 }
 
+/// Whether `bearer` is a token that toolgate has issued for `agent`.
+pub fn was_issued(worker: &WorkerContext, agent: Option<&Agent>, bearer: Option<&[u8]>) -> bool {
+    agent
+        .zip(bearer)
+        .is_some_and(|(agent, token)| worker.users.has_issued(agent.id, token))
+}
+
 /// Only for an agent with `sign_in` does it say where to sign in (RFC 9728, section 5.1), and so that the agent exists.
 fn refusal(
     worker: &WorkerContext,
@@ -92,15 +97,14 @@ fn refusal(
     agent: Option<&Agent>,
     bearer: Option<&[u8]>,
 ) -> ApiError {
-    let was_issued = agent
-        .zip(bearer)
-        .is_some_and(|(agent, token)| worker.users.has_issued(agent.id, token));
     let signing_in_agent = agent.filter(|agent| agent.has_sign_in);
     let refusal = ApiError::unauthorized(match endpoint {
         Endpoint::Builder(_) => {
             "send a builder key of this workspace as `Authorization: Bearer <key>`"
         }
-        _ if was_issued => TOKEN_ENDED,
+        _ if was_issued(worker, agent, bearer) => {
+            "the token has expired or been revoked, or its user has lost access"
+        }
         _ if signing_in_agent.is_some() => {
             "sign in, or send a key of this agent as `Authorization: Bearer <key>`"
         }

@@ -18,10 +18,11 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use memchr::memmem::Finder;
 use tokio::sync::mpsc;
 
-use authenticate::{Caller, TOKEN_ENDED, known_caller, load_caller};
+use authenticate::{Caller, known_caller, load_caller, was_issued};
 use batch::handle_batch;
 pub use endpoint::Endpoint;
 use message::{Sender, handle_message, response_end};
+use refusal::Unread;
 pub use reply::CountedAs;
 
 use super::WorkerContext;
@@ -88,17 +89,18 @@ fn reject(
             .rejections
             .log(id, endpoint.id(), error.status, reason)
     };
+    let snapshot = worker.snapshots.load();
+    let agent = endpoint.agent(&snapshot).map(Arc::as_ref);
+    let bearer = bearer(&request.headers);
     match error.status {
         // Clients try a GET for an event stream as a matter of course.
         StatusCode::METHOD_NOT_ALLOWED => {}
         // Its message quotes the body.
         StatusCode::BAD_REQUEST => log(&"the body is not valid"),
         // The response is the same for all causes, so that it reveals no agent.
-        StatusCode::UNAUTHORIZED if endpoint.agent(&worker.snapshots.load()).is_none() => {
-            log(&"there is no such agent")
-        }
-        StatusCode::UNAUTHORIZED if bearer(&request.headers).is_none() => log(&"it has no key"),
-        StatusCode::UNAUTHORIZED if error.to_string() == TOKEN_ENDED => log(&error),
+        StatusCode::UNAUTHORIZED if agent.is_none() => log(&"there is no such agent"),
+        StatusCode::UNAUTHORIZED if bearer.is_none() => log(&"it has no key"),
+        StatusCode::UNAUTHORIZED if was_issued(worker, agent, bearer) => log(&error),
         StatusCode::UNAUTHORIZED => log(&"its key is wrong or revoked"),
         _ => log(&error),
     }
@@ -161,12 +163,15 @@ async fn post(
                 limit,
                 &request.headers,
             ));
-            let Some(reply) = reply.await else {
-                return Err(error);
-            };
-            let rejections = &worker.stats.rejections;
-            rejections.log(request_id, endpoint.id(), error.status, &error);
-            return Ok(reply.into_response(HeaderMap::new()));
+            match reply.await {
+                Some(Unread::Cancellation(body)) => body,
+                Some(Unread::Refused(reply)) => {
+                    let rejections = &worker.stats.rejections;
+                    rejections.log(request_id, endpoint.id(), error.status, &error);
+                    return Ok(reply.into_response(HeaderMap::new()));
+                }
+                None => return Err(error),
+            }
         }
     };
     let headers = std::mem::take(&mut request.headers);

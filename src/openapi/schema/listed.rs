@@ -1,6 +1,8 @@
 //! Constraints that toolgate enforces, but cannot list as they are, because a client or a model's API would then refuse
 //! the whole list of tools.
 
+use std::collections::HashSet;
+
 use oxc_allocator::Allocator;
 use oxc_regular_expression::{LiteralParser, Options};
 use serde_json::{Map, Value};
@@ -34,6 +36,21 @@ pub fn has_unlistable_pattern(schema: &Value) -> bool {
 
 pub fn has_unlistable_enum(schema: &Value) -> bool {
     any_object(schema, &has_empty_choice)
+}
+
+/// Ajv, the validator of MCP's TypeScript SDK, is stricter than JSON Schema about these keywords.
+pub fn is_refused_by_ajv(schema: &Value) -> bool {
+    any_object(schema, &|object| {
+        let is_nullable = object.get("nullable").is_some_and(Value::is_boolean);
+        let has_bad_enum = object
+            .get("enum")
+            .and_then(Value::as_array)
+            .is_some_and(|choices| {
+                choices.is_empty() || HashSet::<&Value>::from_iter(choices).len() < choices.len()
+            });
+        let has_old_id = object.get("id").is_some_and(Value::is_string);
+        (is_nullable && !object.contains_key("type")) || has_bad_enum || has_old_id
+    })
 }
 
 fn any_object(value: &Value, test: &impl Fn(&Map<String, Value>) -> bool) -> bool {

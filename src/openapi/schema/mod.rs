@@ -10,6 +10,6 @@ mod render;
 mod shape;
 
 pub use graph::Graph;
-pub use listed::{has_unlistable_enum, has_unlistable_pattern};
+pub use listed::{has_unlistable_enum, has_unlistable_pattern, is_refused_by_ajv};
 pub use render::{MAX_SCHEMA_LEN, Rendered, render};
 pub use shape::{AdditionalProperties, Id, Property, Shape, Types};

@@ -74,7 +74,10 @@ impl ApiTool {
             .of_caller(&invocation, &self.upstream.auth, Arc::new)
             .await?;
         let outcome = self.call_in_time(invocation, &auth).await;
-        outcome.map_err(|failure| accounts.explain(&invocation, failure))
+        match outcome {
+            Ok(output) => Ok(output),
+            Err(failure) => Err(Box::pin(accounts.explain(&invocation, failure)).await),
+        }
     }
 
     async fn call_in_time(

@@ -91,7 +91,10 @@ impl RemoteTool {
             .of_caller(&invocation, &shared.transport.auth, make)
             .await?;
         let outcome = self.call_in_time(invocation, &mcp_client).await;
-        outcome.map_err(|failure| accounts.explain(&invocation, failure))
+        match outcome {
+            Ok(output) => Ok(output),
+            Err(failure) => Err(Box::pin(accounts.explain(&invocation, failure)).await),
+        }
     }
 
     async fn call_in_time(

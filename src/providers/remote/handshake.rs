@@ -281,8 +281,16 @@ impl McpClient {
         match outcome {
             Ok(session) => {
                 // So that it is ended with its manager.
-                mcp_client.sessions.current.store(Some(session));
-                Ok(String::new())
+                mcp_client
+                    .sessions
+                    .current
+                    .store(Some(Arc::clone(&session)));
+                // Some servers guard only their calls. One that names no tool runs none.
+                let call = mcp_client.probe(client, &session, "tools/call");
+                match tokio::time::timeout(PING_WAIT, call).await {
+                    Ok(Err(RequestError::Rejected(response))) => Ok(response.challenge),
+                    _ => Ok(String::new()),
+                }
             }
             Err(RequestError::Rejected(response)) => Ok(response.challenge),
             Err(error) => Err(handshake_failure(error)),

@@ -75,23 +75,26 @@ impl McpClient {
     async fn initialize(self: &Arc<Self>, client: &Client) -> Result<Arc<Session>, RequestError> {
         let [newest, older @ ..] = OFFERED_VERSIONS;
         let refusal = match self.initialize_as(client, newest).await {
-            Err(RequestError::Rejected(refusal)) if refusal.may_be_about_protocol() => refusal,
+            Err(error) if may_mean_unknown_version(&error) => error,
             outcome => return outcome,
         };
-        let supported = refusal.supported_versions();
+        let supported = match &refusal {
+            RequestError::Rejected(response) => response.supported_versions(),
+            _ => Vec::new(),
+        };
         for version in older {
             if !supported.is_empty() && !supported.contains(&version) {
                 continue;
             }
             match self.initialize_as(client, version).await {
-                Err(RequestError::Rejected(response)) if response.may_be_about_protocol() => {}
+                Err(error) if may_mean_unknown_version(&error) => {}
                 outcome => return outcome,
             }
         }
         if supported.contains(&MODERN) {
             return Ok(modern_session());
         }
-        Err(RequestError::Rejected(refusal))
+        Err(refusal)
     }
 
     async fn initialize_as(
@@ -129,14 +132,19 @@ impl McpClient {
 /// A legacy server may meet an unknown method with almost any error, with nonsense, or by hanging up.
 fn may_mean_unknown_protocol(error: &RequestError) -> bool {
     match error {
-        // A proxy turns a hang-up into 502.
-        RequestError::Rejected(response) => {
-            response.may_be_about_protocol() || response.status == 502
-        }
+        // A server may refuse all that has no session with 401, and a proxy turns a hang-up into 502 or 503.
+        RequestError::Rejected(response) => response.status != 429,
         RequestError::Transport(error) => {
             matches!(error, UpstreamError::Unusable(_) | UpstreamError::Broken(_))
         }
         RequestError::Unsent(_) => false,
+    }
+}
+
+fn may_mean_unknown_version(error: &RequestError) -> bool {
+    match error {
+        RequestError::Rejected(response) => response.may_be_about_protocol(),
+        error => matches!(error, RequestError::Transport(UpstreamError::Broken(_))),
     }
 }
 

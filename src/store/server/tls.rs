@@ -1,16 +1,20 @@
-//! What a URL's `sslmode`, `sslrootcert`, `sslcert` and `sslkey` mean to libpq.
+//! What a URL's `sslmode`, `sslrootcert`, `sslcrl`, `sslcert` and `sslkey` mean to libpq.
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{
+    CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName, UnixTime,
+};
 use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
 use sqlx::postgres::PgSslMode;
 use url::Url;
 
@@ -21,6 +25,7 @@ pub struct TlsSettings {
     pub mode: PgSslMode,
     /// `None` stands for the system's authorities.
     roots: Option<PathBuf>,
+    revocations: Option<PathBuf>,
     /// The client's certificate and key.
     identity: Option<(PathBuf, PathBuf)>,
     /// Reading the system's authorities is slow, so that is done once.
@@ -54,6 +59,7 @@ impl TlsSettings {
         Self {
             mode,
             roots,
+            revocations: file(url, &["sslcrl"], "PGSSLCRL", "root.crl"),
             identity: certificate
                 .map(|certificate| (certificate.clone(), key.unwrap_or(certificate))),
             system: OnceLock::new(),
@@ -86,6 +92,20 @@ impl TlsSettings {
             .map_err(io::Error::other)
     }
 
+    fn verifier_of(&self, roots: &Certificates) -> io::Result<Arc<WebPkiServerVerifier>> {
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(roots.iter().cloned());
+        let mut lists = Vec::new();
+        if let Some(file) = &self.revocations {
+            let parse = |text: &[u8]| CertificateRevocationListDer::pem_slice_iter(text).collect();
+            lists = pem::read(file, parse).map_err(io::Error::other)?;
+        }
+        WebPkiServerVerifier::builder_with_provider(store.into(), tls_provider())
+            .with_crls(lists)
+            .build()
+            .map_err(io::Error::other)
+    }
+
     fn trust(&self) -> io::Result<Trust> {
         let verifies = match self.mode {
             PgSslMode::VerifyCa | PgSslMode::VerifyFull => true,
@@ -97,7 +117,8 @@ impl TlsSettings {
         }
         if let Some(file) = &self.roots {
             let roots = pem::read(file, pem::certificates).map_err(io::Error::other)?;
-            return Ok(Trust::Roots(roots));
+            let verifier = self.verifier_of(&roots)?;
+            return Ok(Trust::Roots(roots, verifier));
         }
         if let Some(system) = self.system.get() {
             return Ok(Trust::System(Arc::clone(system)));
@@ -113,7 +134,7 @@ impl TlsSettings {
 #[derive(Debug)]
 enum Trust {
     Anyone,
-    Roots(Certificates),
+    Roots(Certificates, Arc<WebPkiServerVerifier>),
     System(Arc<dyn ServerCertVerifier>),
 }
 
@@ -138,18 +159,16 @@ impl ServerCertVerifier for Verifier {
         match &self.trust {
             Trust::Anyone => {}
             // A self-signed certificate is its own root.
-            Trust::Roots(roots) if roots.contains(certificate) => {}
-            Trust::Roots(roots) => {
-                let mut store = RootCertStore::empty();
-                store.add_parsable_certificates(roots.iter().cloned());
-                let parsed = ParsedCertificate::try_from(certificate)?;
-                verify_server_cert_signed_by_trust_anchor(
-                    &parsed,
-                    &store,
-                    intermediates,
-                    now,
-                    self.algorithms.all,
-                )?;
+            Trust::Roots(roots, _) if roots.contains(certificate) => {}
+            Trust::Roots(_, verifier) => {
+                match verifier.verify_server_cert(certificate, intermediates, name, ocsp, now) {
+                    // The name is the last thing that it checks. Whether that counts is decided below.
+                    Ok(_)
+                    | Err(rustls::Error::InvalidCertificate(
+                        CertificateError::NotValidForNameContext { .. },
+                    )) => {}
+                    Err(error) => return Err(error),
+                }
             }
             Trust::System(system) => {
                 return system.verify_server_cert(certificate, intermediates, name, ocsp, now);

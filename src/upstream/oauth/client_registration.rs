@@ -85,6 +85,11 @@ impl TokenStore {
         {
             (status, response) = self.post_registration(&url, &document).await?;
         }
+        // Others want both grant types, so this is tried last.
+        if status == 400 && !lists(&metadata["grant_types_supported"], "refresh_token") {
+            document["grant_types"] = json!(["authorization_code"]);
+            (status, response) = self.post_registration(&url, &document).await?;
+        }
         let client_id = match response["client_id"].as_str() {
             Some(client_id) if status.is_success() => client_id,
             _ => {

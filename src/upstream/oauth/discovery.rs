@@ -19,6 +19,7 @@ const ANY_TENANT: &str = "{tenantid}";
 const MIN_SECRET_LIFE_SECONDS: i64 = 30 * 60;
 /// A client this new, for which no link has been made, need not be checked with its issuer.
 const NEW_CLIENT_SECONDS: i64 = 60;
+const MAX_ISSUERS: usize = 5;
 const OFFLINE_ACCESS: &str = "offline_access";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -111,23 +112,9 @@ impl TokenStore {
         wanted_scopes: &[String],
     ) -> Result<Discovery, String> {
         let resource = self.resource_metadata(server, challenge).await?;
-        // Servers of 2025-03-26 publish no resource metadata, and are their own issuer.
-        let own_origin = server.origin().ascii_serialization();
-        let issuer = resource["authorization_servers"][0]
-            .as_str()
-            .unwrap_or(&own_origin);
-        let issuer_url = secure_url(issuer, server)?.url;
-        let metadata = match self.issuer_metadata(&issuer_url).await? {
-            Value::Null if resource.is_null() => default_metadata(&own_origin),
-            Value::Null => {
-                return Err(format!(
-                    "{} publishes no OAuth metadata",
-                    truncate(issuer, 200)
-                ));
-            }
-            published => published,
-        };
-        let id = issuer_id(&metadata, issuer)?;
+        let (issuer, metadata) = self.find_issuer(server, &resource).await?;
+        let issuer_url = secure_url(&issuer, server)?.url;
+        let id = issuer_id(&metadata, &issuer)?;
         // A configured client belongs to one issuer, and its secret must not be sent to another.
         if let Some(previous) = previous
             && previous.found.issuer.id != id
@@ -216,6 +203,36 @@ impl TokenStore {
         Ok(Discovery { found, secret })
     }
 
+    /// The first of the resource's issuers that has metadata, and that metadata.
+    async fn find_issuer(&self, server: &Url, resource: &Value) -> Result<(String, Value), String> {
+        let listed = resource["authorization_servers"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let mut issuers = Vec::from_iter(listed.filter_map(Value::as_str).take(MAX_ISSUERS));
+        // Servers of 2025-03-26 publish no resource metadata, and are their own issuer.
+        let own_origin = server.origin().ascii_serialization();
+        if issuers.is_empty() {
+            issuers.push(&own_origin);
+        }
+        for issuer in &issuers {
+            let metadata = self
+                .issuer_metadata(&secure_url(issuer, server)?.url)
+                .await?;
+            if !metadata.is_null() {
+                return Ok(((*issuer).to_owned(), metadata));
+            }
+        }
+        if !resource.is_null() {
+            return Err(format!(
+                "{} publishes no OAuth metadata",
+                truncate(issuers[0], 200)
+            ));
+        }
+        let metadata = default_metadata(&own_origin);
+        Ok((own_origin, metadata))
+    }
+
     /// Whether the issuer still knows a client that toolgate has registered.
     async fn is_client_known(
         &self,
@@ -265,12 +282,31 @@ fn is_tenant_of(template: &str, id: &str) -> bool {
     is_in_path && tenant.is_some_and(|tenant| !tenant.is_empty() && !tenant.contains('/'))
 }
 
+/// Entra names a tenant by its UUID, also when it was asked by the tenant's domain.
+fn any_tenant(id: &str) -> String {
+    let segments = id.trim_end_matches('/').split('/');
+    let segments = segments.map(|segment| {
+        if Uuid::try_parse(segment).is_ok() {
+            ANY_TENANT
+        } else {
+            segment
+        }
+    });
+    Vec::from_iter(segments).join("/")
+}
+
 /// The id in an issuer's metadata, which must be that of the issuer whose metadata was requested.
 fn issuer_id<'a>(metadata: &'a Value, expected: &str) -> Result<&'a str, String> {
     let expected = expected.trim_end_matches('/');
     match metadata["issuer"].as_str() {
         Some(id) if id.trim_end_matches('/') == expected => Ok(id),
         Some(id) if is_tenant_of(id.trim_end_matches('/'), expected) => Ok(id),
+        Some(id)
+            if metadata["cloud_instance_name"].is_string()
+                && is_tenant_of(&any_tenant(id), expected) =>
+        {
+            Ok(id)
+        }
         _ => Err(format!(
             "the metadata of {} names another issuer; to trust it all the same, set `client_id`, `token_url` and `authorization_url`",
             truncate(expected, 200)
@@ -306,7 +342,27 @@ fn default_scopes(challenge: &str, resource: &Value, wants_offline_access: bool)
 
 #[cfg(test)]
 mod tests {
-    use super::is_tenant_of;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn entra_may_name_a_tenant_by_its_uuid_and_no_other_issuer_may() {
+        let id = format!("https://a.example/{}/v2.0", Uuid::max());
+        let entra = json!({"issuer": id, "cloud_instance_name": "a.example"});
+        assert_eq!(
+            issuer_id(&entra, "https://a.example/acme.example/v2.0"),
+            Ok(&*id)
+        );
+        assert!(issuer_id(&entra, "https://b.example/acme.example/v2.0").is_err());
+        assert!(
+            issuer_id(
+                &json!({ "issuer": id }),
+                "https://a.example/acme.example/v2.0"
+            )
+            .is_err()
+        );
+    }
 
     #[test]
     fn a_tenant_stands_for_one_segment_of_the_path() {

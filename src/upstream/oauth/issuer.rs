@@ -9,10 +9,12 @@ use url::{Url, form_urlencoded};
 
 use super::{OAuthError, Registration, Tokens, with_scopes};
 use crate::config::{ClientAuth, Digest, Secret, random_token};
+use crate::http::retry_after_seconds;
 use crate::json::truncate;
-use crate::upstream::{Egress, Redactor, Reply, UpstreamError};
+use crate::upstream::{Egress, Redactor, UpstreamError};
 
 const DEADLINE: Duration = Duration::from_secs(10);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 const MAX_RESPONSE_LEN: usize = 1 << 20;
 /// A token is renewed when a quarter of its life, or this much, is left.
 const MAX_RENEWAL_LEAD_MS: i64 = 120_000;
@@ -26,6 +28,8 @@ enum Authentication {
     Basic,
     /// The Python SDK's issuer wants the id in the form too. Others refuse that as a second credential.
     BasicAndId,
+    /// Some issuers do not undo the form encoding of the id and the secret.
+    UnencodedBasic,
     Body,
 }
 
@@ -37,6 +41,8 @@ pub enum GrantType<'a> {
         redirect_uri: &'a str,
     },
     Refresh(&'a Secret),
+    /// Entra wants the scopes again, which other issuers refuse.
+    RefreshWithScopes(&'a Secret),
 }
 
 pub enum TokenError {
@@ -57,7 +63,7 @@ impl From<TokenError> for OAuthError {
 impl<'a> GrantType<'a> {
     fn refresh_token(&self) -> Option<&'a Secret> {
         match *self {
-            Self::Refresh(token) => Some(token),
+            Self::Refresh(token) | Self::RefreshWithScopes(token) => Some(token),
             _ => None,
         }
     }
@@ -112,7 +118,15 @@ impl Registration {
         grant: &GrantType<'_>,
     ) -> Result<Tokens, TokenError> {
         let requested_at = chrono::Utc::now().timestamp_millis();
-        let (status, whole) = self.post_authenticated(egress, grant).await?;
+        let (mut status, mut whole) = self.post_authenticated(egress, grant).await?;
+        if let GrantType::Refresh(token) = grant
+            && whole["error"] == "invalid_request"
+            && !self.config.scopes.is_empty()
+        {
+            (status, whole) = self
+                .post_authenticated(egress, &GrantType::RefreshWithScopes(token))
+                .await?;
+        }
         // Slack puts a user's tokens there.
         let response = match whole.get("authed_user") {
             Some(user) if whole["access_token"].as_str().is_none_or(str::is_empty) => user,
@@ -164,14 +178,23 @@ impl Registration {
         let (mut status, mut response) = self.post(egress, grant, Authentication::Basic).await?;
         let description = response["error_description"].as_str().unwrap_or_default();
         let misses_id = description.contains("client_id");
+        let wants_scope = description.contains("scope") || description.contains("AADSTS90009");
         let is_refused = |status, response: &Value| {
-            is_unknown_client(status, response) || response["error"] == "invalid_request"
+            is_unknown_client(status, response)
+                || (response["error"] == "invalid_request" && !wants_scope)
         };
         if self.config.client_auth.is_none() && is_refused(status, &response) {
             (status, response) = self.post(egress, grant, Authentication::Body).await?;
         }
         if misses_id && is_refused(status, &response) {
             (status, response) = self.post(egress, grant, Authentication::BasicAndId).await?;
+        }
+        let is_encoded = self.basic_authorization(Authentication::Basic)
+            != self.basic_authorization(Authentication::UnencodedBasic);
+        if is_encoded && is_unknown_client(status, &response) {
+            (status, response) = self
+                .post(egress, grant, Authentication::UnencodedBasic)
+                .await?;
         }
         Ok((status, response))
     }
@@ -182,12 +205,7 @@ impl Registration {
         grant: &GrantType<'_>,
         authentication: Authentication,
     ) -> Result<(http::StatusCode, Value), TokenError> {
-        let authorization = match &self.client_secret {
-            Some(secret) if authentication != Authentication::Body => {
-                Some(self.basic_authorization(secret))
-            }
-            _ => None,
-        };
+        let authorization = self.basic_authorization(authentication);
         let params = self.token_params(grant, authentication);
         let url = without_params(&self.token_url, &params);
         let form = form_urlencoded::Serializer::new(String::new())
@@ -201,18 +219,29 @@ impl Registration {
             headers.push(("authorization", authorization));
         }
         let reply = egress.fetch(&url, DEADLINE, MAX_RESPONSE_LEN, &headers, Some(form));
-        let Reply { status, body, .. } = reply.await.map_err(|error| match error {
+        let reply = reply.await.map_err(|error| match error {
             UpstreamError::Denied(_) => TokenError::Other(OAuthError::Denied(error.to_string())),
             _ => TokenError::Other(OAuthError::Unavailable(error.to_string())),
         })?;
-        Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
+        if reply.status == 429
+            && let Some(seconds) = retry_after_seconds(&reply.headers)
+        {
+            let wait = Duration::from_secs(seconds).min(MAX_RETRY_AFTER);
+            return Err(TokenError::Other(OAuthError::RateLimited(wait)));
+        }
+        Ok((reply.status, members_of(&reply.body)))
     }
 
-    fn basic_authorization(&self, secret: &Secret) -> String {
+    fn basic_authorization(&self, authentication: Authentication) -> Option<String> {
+        let secret = self.client_secret.as_ref()?.expose();
         let encoded =
             |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
-        let pair = format!("{}:{}", encoded(&self.client_id), encoded(secret.expose()));
-        format!("Basic {}", BASE64_STANDARD.encode(pair))
+        let pair = match authentication {
+            Authentication::Body => return None,
+            Authentication::UnencodedBasic => format!("{}:{secret}", self.client_id),
+            _ => format!("{}:{}", encoded(&self.client_id), encoded(secret)),
+        };
+        Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
     }
 
     fn token_params(&self, grant: &GrantType<'_>, authentication: Authentication) -> Params<'_> {
@@ -224,7 +253,7 @@ impl Registration {
                     .filter(|(_, value)| !value.is_empty());
                 params.chain([grant_type]).collect()
             }
-            GrantType::Refresh(token) => Params::from([
+            GrantType::Refresh(token) | GrantType::RefreshWithScopes(token) => Params::from([
                 ("grant_type", "refresh_token".into()),
                 ("refresh_token", token.expose().into()),
             ]),
@@ -240,7 +269,13 @@ impl Registration {
             ]),
         };
         params.extend(self.resource.clone().map(|resource| ("resource", resource)));
-        if authentication != Authentication::Basic {
+        if let GrantType::RefreshWithScopes(_) = grant {
+            params.insert("scope", self.config.scopes.join(" "));
+        }
+        if matches!(
+            authentication,
+            Authentication::Body | Authentication::BasicAndId
+        ) {
             params.insert("client_id", self.client_id.clone());
         }
         if authentication == Authentication::Body
@@ -275,6 +310,8 @@ impl Registration {
             Some("temporarily_unavailable" | "server_error" | "internal_error" | "ratelimited") => {
                 TokenError::Other(OAuthError::Unavailable(reason))
             }
+            // A firewall before the issuer answers so.
+            None if status == 403 => TokenError::Other(OAuthError::Unavailable(reason)),
             _ => TokenError::Other(OAuthError::NotConnected(reason)),
         }
     }
@@ -291,6 +328,12 @@ impl Registration {
         let redacted = redactor.redact(description.as_bytes().into());
         String::from_utf8_lossy(&redacted).replace(char::is_control, " ")
     }
+}
+
+/// Issuers from before RFC 6749 answer with a form.
+fn members_of(body: &[u8]) -> Value {
+    let as_form = |_| Value::from_iter(form_urlencoded::parse(body).into_owned());
+    serde_json::from_slice(body).unwrap_or_else(as_form)
 }
 
 fn is_unknown_client(status: http::StatusCode, response: &Value) -> bool {

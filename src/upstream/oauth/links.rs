@@ -1,38 +1,25 @@
 //! Connect links, and the scopes that the next one asks for. A link opens a page of ours, which leads on to the issuer.
 
-use base64::prelude::*;
-use chrono::{DateTime, TimeDelta, Utc};
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use url::Url;
 use uuid::Uuid;
 
 use super::issuer::GrantType;
 use super::token_store::{Grant, Holder};
+use super::user_link::{LINK_LIFETIME, UserLink, link_url};
 use super::{Discovery, MAX_SCOPES, OAuthError, Registration, TokenStore};
 use crate::config::{Digest, UserId, random_token};
 use crate::store::StoreError;
 
-const LINK_LIFETIME: TimeDelta = TimeDelta::minutes(30);
 const MAX_LINKS_PER_SOURCE: i64 = 20;
-
-/// Authenticated along with a user's link, so that no other sealed value passes for one.
-const LINK_PURPOSE: Uuid = Uuid::from_u128(u128::from_be_bytes(*b"  connect link  "));
 const SHARED_LINK_PREFIX: &str = "shared-";
 
 /// What the end of a link's URL stands for.
 pub enum Link {
     /// For a source's shared account. It has a row, and works once.
     Shared,
-    /// For a user's own account. It gives nothing to whoever cannot show that they are that user, so it needs no row.
     User(UserLink),
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct UserLink {
-    pub agent: Uuid,
-    pub source: Uuid,
-    pub user: UserId,
-    expires_at: i64,
 }
 
 /// What a link was made with, if that is not what its source uses yet.
@@ -53,20 +40,8 @@ pub struct PendingAuthorization {
 }
 
 impl TokenStore {
-    fn link_url(&self, end: &str) -> String {
-        format!("{}/oauth/connect/{end}", self.public_url)
-    }
-
     pub fn user_link(&self, agent: Uuid, source: Uuid, user: UserId) -> String {
-        let expires_at = (Utc::now() + LINK_LIFETIME).timestamp();
-        let link = UserLink {
-            agent,
-            source,
-            user,
-            expires_at,
-        };
-        let sealed = self.store.cipher.seal(LINK_PURPOSE, &link);
-        self.link_url(&BASE64_URL_SAFE_NO_PAD.encode(sealed))
+        UserLink::new(agent, source, user).url(&self.store.cipher, &self.public_url)
     }
 
     /// `None` for a user's link that has expired, or that toolgate has not made.
@@ -74,9 +49,7 @@ impl TokenStore {
         if end.starts_with(SHARED_LINK_PREFIX) {
             return Some(Link::Shared);
         }
-        let sealed = BASE64_URL_SAFE_NO_PAD.decode(end).ok()?;
-        let link: UserLink = self.store.cipher.open(LINK_PURPOSE, &sealed).ok()?;
-        (link.expires_at > Utc::now().timestamp()).then_some(Link::User(link))
+        UserLink::open(&self.store.cipher, end).map(Link::User)
     }
 
     /// Creates a link for the source's shared account, and returns it with its expiry.
@@ -104,7 +77,7 @@ impl TokenStore {
         .bind(wanted_scopes)
         .execute(&self.store.pool)
         .await?;
-        Ok((self.link_url(&end), expires_at))
+        Ok((link_url(&self.public_url, &end), expires_at))
     }
 
     pub async fn find_shared_link(

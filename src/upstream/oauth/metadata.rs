@@ -60,7 +60,7 @@ impl TokenStore {
             let body = match self.egress.get(&url, DEADLINE, MAX_DOCUMENT_LEN).await {
                 Ok(reply) if reply.status.is_success() => reply.body,
                 // An outage must not pass for a server that publishes nothing, whose own origin would become its issuer.
-                Ok(reply) if matches!(reply.status.as_u16(), 408 | 429 | 502..=504) => {
+                Ok(reply) if matches!(reply.status.as_u16(), 408 | 429 | 500 | 502..=504) => {
                     when_none = Err(format!(
                         "cannot read its OAuth metadata: its status is {}",
                         reply.status

@@ -12,14 +12,18 @@ mod metadata;
 pub mod openid;
 mod token_cache;
 mod token_store;
+mod user_link;
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 pub use discovery::{Discovered, Discovery, Issuer};
-pub use links::{Link, PendingAuthorization, Proposal, UserLink};
+pub use links::{Link, PendingAuthorization, Proposal};
 pub use token_cache::TokenCache;
 pub use token_store::{ConnectionStatus, Grant, Holder, TokenStore};
+pub use user_link::{LinkStage, UserLink};
 
 use crate::config::{Digest, OAuth, Secret};
 use crate::mcp::{Failure, FailureCode};
@@ -115,6 +119,8 @@ pub enum OAuthError {
     /// The failure may be temporary, so the stored tokens are kept.
     #[error("cannot get an OAuth token: {0}")]
     Unavailable(String),
+    #[error("cannot get an OAuth token: the authorization server asks for a pause of {} s", .0.as_secs())]
+    RateLimited(Duration),
     #[error("cannot get an OAuth token: {0}")]
     Denied(String),
 }
@@ -142,7 +148,7 @@ impl From<OAuthError> for Failure {
             .logged_as(
                 "the source is not connected, or its authorization server refused it a token",
             ),
-            OAuthError::Unavailable(_) => {
+            OAuthError::Unavailable(_) | OAuthError::RateLimited(_) => {
                 Self::new(FailureCode::UpstreamUnavailable, error.to_string())
             }
             OAuthError::Denied(_) => Self::new(FailureCode::EgressDenied, error.to_string()),

@@ -44,7 +44,11 @@ struct RenewalState {
 impl RenewalState {
     fn recent_failure(&self) -> Option<&OAuthError> {
         let (failed_at, error) = self.last_failure.as_ref()?;
-        (failed_at.elapsed() < RETRY_PAUSE).then_some(error)
+        let pause = match error {
+            OAuthError::RateLimited(wait) => RETRY_PAUSE.max(*wait),
+            _ => RETRY_PAUSE,
+        };
+        (failed_at.elapsed() < pause).then_some(error)
     }
 }
 

@@ -6,10 +6,11 @@ use std::ops::ControlFlow;
 use bytes::Buf;
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use postgres_protocol::escape::escape_literal;
 use postgres_protocol::message::frontend;
 
 use super::DbError;
-use super::error::SqlError;
+use super::error::{SQLSTATE, SqlError};
 use super::wire::{PgConn, backend, malformed};
 use crate::store::Server;
 
@@ -31,6 +32,9 @@ const SETTINGS: [(&str, &str); 13] = [
     ("jit", "off"),
 ];
 
+/// With this, PgBouncer refuses settings at login.
+const PROTOCOL_VIOLATION: &str = "08P01";
+
 // The requests in an authentication message.
 const AUTH_OK: u32 = 0;
 const AUTH_CLEARTEXT_PASSWORD: u32 = 3;
@@ -46,13 +50,55 @@ pub async fn log_in(
     password: &str,
     settings: &[(&str, &str)],
 ) -> Result<PgConn, DbError> {
+    let settings = [&SETTINGS, settings].concat();
+    let mut conn = match start(server, database, user, password, &settings).await {
+        Err(DbError::Sql(error)) if error.field(SQLSTATE) == Some(PROTOCOL_VIOLATION) => {
+            start(server, database, user, password, &[]).await?
+        }
+        outcome => outcome?,
+    };
+    // A pooler gives a process id of its own at login, and passes few settings on.
+    let pid = backend_pid(&mut conn).await?;
+    if pid != conn.pid {
+        conn.pid = pid;
+        let calls = settings.iter().map(|(name, value)| {
+            format!(
+                "pg_catalog.set_config('{name}', {}, false)",
+                escape_literal(value)
+            )
+        });
+        conn.setup = format!("SELECT {};", Vec::from_iter(calls).join(", "));
+    }
+    Ok(conn)
+}
+
+async fn backend_pid(conn: &mut PgConn) -> Result<i32, DbError> {
+    // A row of one value starts with the number of its values and that value's length.
+    const VALUE_OFFSET: usize = 6;
+    conn.send(|out| frontend::query("SELECT pg_catalog.pg_backend_pid()", out))
+        .await?;
+    let mut pid = None;
+    conn.read_until_ready(|kind, body| {
+        if kind == backend::DATA_ROW {
+            pid = body
+                .get(VALUE_OFFSET..)
+                .and_then(|text| str::from_utf8(text).ok()?.parse().ok());
+        }
+        Ok(ControlFlow::Continue(()))
+    })
+    .await?;
+    Ok(pid.ok_or_else(malformed)?)
+}
+
+async fn start(
+    server: &Server,
+    database: &str,
+    user: &str,
+    password: &str,
+    settings: &[(&str, &str)],
+) -> Result<PgConn, DbError> {
     let mut conn = PgConn::new(server.dial().await?);
-    let parameters: Vec<_> = [("user", user), ("database", database)]
-        .iter()
-        .chain(&SETTINGS)
-        .chain(settings)
-        .copied()
-        .collect();
+    let parameters = [&[("user", user), ("database", database)], settings].concat();
     conn.send(|out| frontend::startup_message(parameters, out))
         .await?;
     authenticate(&mut conn, user, password).await?;

@@ -26,7 +26,7 @@ pub use transaction::{Transaction, TransactionOptions};
 
 use crate::config::WorkspaceId;
 use crate::http::{FairLimiter, OwnedPermit, Share};
-use crate::store::{CallPool, Store, StoreError};
+use crate::store::{CallPool, Store, StoreError, with_timeout};
 use error::SQLSTATE;
 use wire::PgConn;
 
@@ -163,27 +163,39 @@ impl Databases {
             .map_err(std::io::Error::from)?
     }
 
-    /// A refused login is how we learn that the database has yet to be made, or that a role needs repair.
+    /// A refused login is how we learn that a role needs repair.
     async fn connect(
         self: &Arc<Self>,
         workspace: WorkspaceId,
         role: Role,
     ) -> Result<PgConn, DbError> {
-        match self.log_in(workspace, role).await {
-            Err(DbError::Sql(error)) if error.field(SQLSTATE) == Some(TOO_MANY_CONNECTIONS) => {
-                Err(DbError::Busy)
+        // A pooler does not refuse a login to a database that is missing, but waits for it.
+        if with_timeout(self.exists(workspace)).await? {
+            match self.log_in(workspace, role).await {
+                Err(DbError::Sql(error)) if error.field(SQLSTATE) == Some(TOO_MANY_CONNECTIONS) => {
+                    return Err(DbError::Busy);
+                }
+                Err(DbError::Sql(_)) => {}
+                outcome => return outcome,
             }
-            Err(DbError::Sql(_)) => {
-                let databases = Arc::clone(self);
-                let provision = self
-                    .runtime
-                    .spawn(async move { databases.provision(workspace).await });
-                let provisioned = provision.await.map_err(std::io::Error::from)?;
-                provisioned?;
-                self.log_in(workspace, role).await
-            }
-            outcome => outcome,
         }
+        let databases = Arc::clone(self);
+        let provision = self
+            .runtime
+            .spawn(async move { databases.provision(workspace).await });
+        let provisioned = provision.await.map_err(std::io::Error::from)?;
+        provisioned?;
+        self.log_in(workspace, role).await
+    }
+
+    async fn exists(&self, workspace: WorkspaceId) -> Result<bool, StoreError> {
+        let query =
+            sqlx::query_scalar("SELECT EXISTS (SELECT FROM pg_database WHERE datname = $1)");
+        let mut db = self.call_pool.acquire(workspace).await?;
+        Ok(query
+            .bind(database_name(workspace))
+            .fetch_one(&mut *db)
+            .await?)
     }
 
     /// Waits up to five seconds for the backend to exit.

@@ -141,7 +141,8 @@ impl Databases {
                 Some(conn) => conn,
                 None => Box::pin(self.connect(workspace, role)).await?,
             };
-            let begun = tokio::time::timeout(super::LOGIN_TIMEOUT, conn.batch(begin))
+            let statements = format!("{}{begin}", conn.setup);
+            let begun = tokio::time::timeout(super::LOGIN_TIMEOUT, conn.batch(&statements))
                 .await
                 .map_err(io::Error::from)?;
             match begun {

@@ -38,6 +38,8 @@ pub mod backend {
 pub struct PgConn {
     stream: BufReader<Box<dyn Io>>,
     pub pid: i32,
+    /// Statements to run before each transaction, in place of the settings that a pooler has dropped.
+    pub setup: String,
     /// Whether the server has responded to everything that was sent. If it has not, the connection
     /// can only be closed.
     pub is_ready: bool,
@@ -83,6 +85,7 @@ impl PgConn {
         Self {
             stream: BufReader::new(stream),
             pid: 0,
+            setup: String::new(),
             is_ready: false,
         }
     }

@@ -1,14 +1,16 @@
 //! The client for the operator's OpenAI-compatible embeddings endpoint.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use url::Url;
 
 use crate::config::Secret;
 use crate::http::{USER_AGENT, collect, retry_after_seconds};
+use crate::json::truncate;
 
 /// For this long after a failure, calls fail at once instead of waiting for the endpoint again.
 const FAILURE_COOLDOWN: Duration = Duration::from_secs(2);
@@ -18,7 +20,7 @@ const MAX_TEXT_LEN: usize = 8_000;
 const MIN_SHORTENED_LEN: usize = 256;
 const MAX_BATCH_SIZE: usize = 32;
 /// Azure may ask for a day.
-const MAX_BACKFILL_PAUSE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 const MAX_RESPONSE_LEN: usize = 64 << 20;
 const MAX_DIMENSIONS: usize = 16_000;
 
@@ -27,7 +29,10 @@ pub struct Embedder {
     url: Url,
     pub model: String,
     key: Option<Secret>,
-    failed_at: Mutex<Option<Instant>>,
+    /// Set while it fails. It is not asked before then.
+    retry_at: Mutex<Option<Instant>>,
+    /// Those of its last vector, or zero. A model can be replaced under its old name.
+    dimensions: AtomicUsize,
     pace: Mutex<BackfillPace>,
 }
 
@@ -41,6 +46,7 @@ struct BackfillPace {
 pub enum EmbedError {
     /// The endpoint works, but does not accept one of the texts.
     Rejected,
+    TimedOut,
     Unavailable,
 }
 
@@ -86,7 +92,8 @@ impl Embedder {
             url,
             model,
             key,
-            failed_at: Mutex::default(),
+            retry_at: Mutex::default(),
+            dimensions: AtomicUsize::new(0),
             pace: Mutex::new(BackfillPace {
                 batch_size: MAX_BATCH_SIZE,
                 paused_until: Instant::now(),
@@ -104,6 +111,7 @@ impl Embedder {
             return Err(EmbedError::Unavailable);
         }
         let outcome = tokio::time::timeout(timeout, self.request_shortened(texts)).await;
+        let has_timed_out = outcome.is_err();
         match outcome.unwrap_or_else(|_| {
             Err(RequestError::Busy(
                 "it did not answer in time".into(),
@@ -118,12 +126,16 @@ impl Embedder {
             }
             Err(RequestError::Busy(cause, pause)) => {
                 let mut pace = self.pace.lock();
-                pace.paused_until = Instant::now() + pause.min(MAX_BACKFILL_PAUSE);
+                pace.paused_until = Instant::now() + pause.min(MAX_PAUSE);
                 match texts.len() {
-                    1 => self.mark_failed(&cause),
+                    1 => self.mark_failed(&cause, pause.min(MAX_PAUSE)),
                     count => pace.batch_size = pace.batch_size.min(count / 2),
                 }
-                Err(EmbedError::Unavailable)
+                Err(if has_timed_out {
+                    EmbedError::TimedOut
+                } else {
+                    EmbedError::Unavailable
+                })
             }
             Err(RequestError::Rejected(cause)) => {
                 self.mark_healthy();
@@ -137,10 +149,23 @@ impl Embedder {
                 Err(EmbedError::Rejected)
             }
             Err(RequestError::Failed(cause)) => {
-                self.mark_failed(&cause);
+                self.mark_failed(&cause, Duration::ZERO);
                 Err(EmbedError::Unavailable)
             }
         }
+    }
+
+    /// For a text that takes the embedder too long. `None` if its start does too.
+    pub async fn embed_start(&self, text: &str, timeout: Duration) -> Option<Vec<Vec<f32>>> {
+        let texts = [text];
+        let request = tokio::time::timeout(timeout, self.request(&texts, MIN_SHORTENED_LEN));
+        let vectors = request.await.ok()?.ok()?;
+        self.mark_healthy();
+        tracing::info!(
+            bytes = text.len(),
+            "the embedder takes too long over a text, so only its start is embedded"
+        );
+        Some(vectors)
     }
 
     /// A single text that is refused is tried shorter. With several, the caller has to find out which is to blame.
@@ -191,18 +216,22 @@ impl Embedder {
         }
     }
 
+    pub fn dimensions(&self) -> usize {
+        self.dimensions.load(Relaxed)
+    }
+
     fn is_cooling_down(&self) -> bool {
-        let failed_at = *self.failed_at.lock();
-        failed_at.is_some_and(|at| at.elapsed() < FAILURE_COOLDOWN)
+        *self.retry_at.lock() > Some(Instant::now())
     }
 
     fn mark_healthy(&self) {
-        *self.failed_at.lock() = None;
+        *self.retry_at.lock() = None;
     }
 
     /// Logs only the first failure of an outage.
-    fn mark_failed(&self, cause: &str) {
-        let previous_failure = self.failed_at.lock().replace(Instant::now());
+    fn mark_failed(&self, cause: &str, pause: Duration) {
+        let retry_at = Instant::now() + pause.max(FAILURE_COOLDOWN);
+        let previous_failure = self.retry_at.lock().replace(retry_at);
         if previous_failure.is_none() {
             tracing::warn!(
                 cause,
@@ -232,29 +261,39 @@ impl Embedder {
             .await
             .map_err(|error| RequestError::Failed(error.without_url().to_string()))?;
         let status = response.status().as_u16();
-        let cause = || format!("it answered {status}");
-        match status {
-            200 => {}
-            400 | 413 | 422 => return Err(RequestError::Rejected(cause())),
-            429 => {
-                let seconds = retry_after_seconds(response.headers()).unwrap_or_default();
-                return Err(RequestError::Busy(cause(), Duration::from_secs(seconds)));
-            }
-            _ => return Err(RequestError::Failed(cause())),
-        }
+        let pause = retry_after_seconds(response.headers()).unwrap_or_default();
         let body = http::Response::from(response).into_body();
         let body = collect(body, MAX_RESPONSE_LEN, None)
             .await
             .map_err(|_| RequestError::failed("its answer broke off"))?;
+        let cause = || describe_refusal(status, &body);
+        match status {
+            200 => {}
+            400 | 413 | 422 => return Err(RequestError::Rejected(cause())),
+            429 => return Err(RequestError::Busy(cause(), Duration::from_secs(pause))),
+            _ => return Err(RequestError::Failed(cause())),
+        }
         let response: EmbeddingsResponse = serde_json::from_slice(&body)
             .map_err(|_| RequestError::failed("its answer holds no embeddings"))?;
         match unit_vectors(response.data) {
-            Some(vectors) if vectors.len() == texts.len() => Ok(vectors),
+            Some(vectors) if vectors.len() == texts.len() => {
+                self.dimensions.store(vectors[0].len(), Relaxed);
+                Ok(vectors)
+            }
             _ => Err(RequestError::failed(
                 "its answer does not hold one sound vector for each text",
             )),
         }
     }
+}
+
+/// It has the error's code, and not its message, which may quote a memory or the key.
+fn describe_refusal(status: u16, body: &[u8]) -> String {
+    let body: Value = serde_json::from_slice(body).unwrap_or_default();
+    let code = body["error"]["code"].as_str().unwrap_or_default();
+    format!("it answered {status} {}", truncate(code, 80))
+        .trim_end()
+        .to_owned()
 }
 
 /// Sorts and normalizes the embeddings. Returns `None` if one cannot be normalized, or if their

@@ -93,7 +93,7 @@ impl Memories {
     }
 
     /// Creates the index for vectors with `size` dimensions. Call it before writing such vectors,
-    /// so that the index is built while it is still empty.
+    /// so that the index is built while it is still empty. Vectors of another size are computed again.
     pub(super) async fn ensure_index(
         &self,
         workspace: WorkspaceId,
@@ -110,7 +110,7 @@ impl Memories {
         else {
             return Ok(());
         };
-        if indexed_dimensions == size || !(1..=MAX_INDEXED_DIMENSIONS).contains(&size) {
+        if indexed_dimensions == size || size == 0 {
             return Ok(());
         }
         let create = format!(
@@ -118,7 +118,10 @@ impl Memories {
             WHERE {schema}.vector_dims(embedding) = {size}"
         );
         let is_done = has_relation(&format!("meaning_{size}"));
-        self.alter_once(workspace, &is_done, &create).await?;
+        if size <= MAX_INDEXED_DIMENSIONS {
+            self.alter_once(workspace, &is_done, &create).await?;
+        }
+        self.schedule_backfill(workspace).await?;
         let state = InstallState {
             vector_schema: Some(schema),
             indexed_dimensions: size,
@@ -138,10 +141,12 @@ impl Memories {
 
     /// Deletes the memories of purged agents, and computes missing vectors.
     pub async fn maintain(&self, workspace: WorkspaceId) -> Result<Progress, DbError> {
-        let has_pgvector = self.install(workspace).await?.is_some();
+        let vector_schema = self.install(workspace).await?;
         self.delete_orphans(workspace).await?;
-        match &self.embedder {
-            Some(embedder) if has_pgvector => self.backfill_vectors(workspace, embedder).await,
+        match (&self.embedder, vector_schema) {
+            (Some(embedder), Some(schema)) => {
+                self.backfill_vectors(workspace, embedder, &schema).await
+            }
             _ => Ok(Progress::Done),
         }
     }
@@ -229,6 +234,7 @@ impl Memories {
         &self,
         workspace: WorkspaceId,
         embedder: &Embedder,
+        vector_schema: &str,
     ) -> Result<Progress, DbError> {
         let started = Instant::now();
         let mut after = Uuid::nil();
@@ -239,7 +245,7 @@ impl Memories {
                 break;
             }
             let rows = self
-                .rows_to_embed(workspace, &embedder.model, after, batch_size)
+                .rows_to_embed(workspace, embedder, vector_schema, after, batch_size)
                 .await?;
             let Some(last) = rows.last().and_then(id_of) else {
                 return Ok(Progress::Done);
@@ -250,7 +256,15 @@ impl Memories {
                 .collect();
             let vectors = match embedder.embed(&texts, BATCH_TIMEOUT).await {
                 Ok(vectors) => vectors,
-                Err(EmbedError::Unavailable) => return Ok(Progress::Unfinished),
+                Err(EmbedError::TimedOut) if texts.len() == 1 => {
+                    match embedder.embed_start(texts[0], BATCH_TIMEOUT).await {
+                        Some(vectors) => vectors,
+                        None => return Ok(Progress::Unfinished),
+                    }
+                }
+                Err(EmbedError::TimedOut | EmbedError::Unavailable) => {
+                    return Ok(Progress::Unfinished);
+                }
                 // Halving the batch isolates the text that the embedder rejects.
                 Err(EmbedError::Rejected) if rows.len() > 1 => {
                     batch_size = rows.len() / 2;
@@ -270,16 +284,26 @@ impl Memories {
     async fn rows_to_embed(
         &self,
         workspace: WorkspaceId,
-        model: &str,
+        embedder: &Embedder,
+        vector_schema: &str,
         after: Uuid,
         limit: usize,
     ) -> Result<Vec<Value>, DbError> {
         let select = format!(
-            "SELECT id, content FROM agent_memories WHERE id > $1 AND model IS DISTINCT FROM $2 ORDER BY id LIMIT {limit}"
+            "SELECT id, content FROM agent_memories WHERE id > $1
+                AND (model IS DISTINCT FROM $2 OR {vector_schema}.vector_dims(embedding) <> nullif($3, 0)) ORDER BY id LIMIT {limit}"
         );
         let mut transaction = self.begin(workspace, None, false).await?;
         let found = transaction
-            .query(&select, &[json!(after), json!(model)], limit)
+            .query(
+                &select,
+                &[
+                    json!(after),
+                    json!(embedder.model),
+                    json!(embedder.dimensions()),
+                ],
+                limit,
+            )
             .await?;
         Ok(found.rows)
     }

@@ -60,6 +60,10 @@ impl Memories {
             Err(_) => RankingSql::full_text(),
         };
         let select = ranking.into_select(limit);
+        if let Ok(query) = &embedding {
+            self.ensure_index(scope.workspace, query.vector.len())
+                .await?;
+        }
 
         let mut transaction = self.begin(scope.workspace, None, false).await?;
         let shortlist = transaction
@@ -97,7 +101,9 @@ impl Memories {
                 })
             }
             Err(EmbedError::Rejected) => Err("the embedder refused this query"),
-            Err(EmbedError::Unavailable) => Err("the embedder is unreachable just now"),
+            Err(EmbedError::TimedOut | EmbedError::Unavailable) => {
+                Err("the embedder is unreachable just now")
+            }
         }
     }
 }

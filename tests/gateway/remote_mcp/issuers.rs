@@ -265,3 +265,45 @@ async fn a_client_that_is_forgotten_or_has_expired_is_registered_again() {
     server.connect().await;
     assert_eq!(server.link().await["client_id"], "2");
 }
+
+#[tokio::test]
+async fn a_server_that_guards_only_calls_and_whose_second_issuer_has_no_refresh_gets_a_link() {
+    let upstream = Upstream::start(|request| {
+        let origin = format!("http://{}", request.headers()["host"].to_str().unwrap());
+        let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
+        match request.uri().path() {
+            "/mcp" if body["method"] == "tools/call" => {
+                let challenge = format!(r#"Bearer resource_metadata="{origin}/resource""#);
+                respond(401, &[("www-authenticate", &challenge)], "")
+            }
+            "/mcp" => rpc_result(&body, json!({"supportedVersions": ["2026-07-28"], "tools": []})),
+            "/resource" => json_response(200, &json!({"authorization_servers": [format!("{origin}/gone"), format!("{origin}/second")]})),
+            "/.well-known/oauth-authorization-server/second" => {
+                let metadata = json!({
+                    "issuer": format!("{origin}/second"),
+                    "authorization_endpoint": origin,
+                    "token_endpoint": origin,
+                    "registration_endpoint": format!("{origin}/clients"),
+                    "code_challenge_methods_supported": ["S256"],
+                });
+                json_response(200, &metadata)
+            }
+            "/clients" if body["grant_types"] == json!(["authorization_code"]) => json_response(201, &json!({"client_id": "a"})),
+            _ => respond(400, &[], ""),
+        }
+    })
+    .await;
+    let gateway = Gateway::start().await;
+    let server = json!({"url": format!("{}/mcp", upstream.url), "auth": {"type": "oauth2"}});
+    gateway
+        .admin(
+            "PUT workspaces/acme",
+            json!({"mcp_servers": { "far": server }}),
+        )
+        .await;
+    let link = gateway
+        .admin(&format!("POST {SERVER}/connect"), Value::Null)
+        .await;
+    let at_vendor = Browser::new(&[]).confirm(text(&link["connect_url"])).await;
+    assert_eq!(at_vendor.parameters()["client_id"], "a");
+}

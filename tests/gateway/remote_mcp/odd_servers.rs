@@ -237,3 +237,16 @@ async fn a_client_of_the_oldest_version_gets_a_link_as_text() {
         assert_eq!(response["result"]["content"][0]["type"], kind);
     }
 }
+
+#[tokio::test]
+async fn a_server_that_meets_an_unknown_method_with_401_or_503_is_initialized() {
+    let gateway = Gateway::start().await;
+    for status in [401, 503] {
+        let upstream = legacy_server(move |message| {
+            (message["method"] == "server/discover").then(|| respond(status, &[], ""))
+        })
+        .await;
+        let health = add_server(&gateway, &upstream).await["health"].take();
+        assert_eq!(health["status"], "ok", "{health}");
+    }
+}

@@ -9,7 +9,7 @@ use super::plain_client;
 
 pub struct Browser {
     client: reqwest::Client,
-    /// It follows redirects only to these.
+    /// It follows redirects only to these, and within an origin.
     origins: Vec<String>,
     cookies: Mutex<BTreeMap<String, String>>,
 }
@@ -100,7 +100,9 @@ impl Browser {
             let location = response.headers().get("location");
             let target = location.map(|location| location.to_str().unwrap());
             let url = response.url().join(target.unwrap_or_default()).unwrap();
-            if target.is_some() && self.origins.contains(&url.origin().ascii_serialization()) {
+            let is_followed = url.origin() == response.url().origin()
+                || self.origins.contains(&url.origin().ascii_serialization());
+            if target.is_some() && is_followed {
                 request = self.client.get(url);
                 continue;
             }

@@ -180,8 +180,8 @@ async fn an_application_confirms_its_users_account_with_its_key() {
     let return_url = json!({"connect_return_url": "https://app.example/connected?tab=1"});
     company.admin("PATCH agents/assistant", return_url).await;
     let other_agent = company.gateway.agent("other", json!({})).await;
-    let pasted = async || {
-        let returned = paste(&company.browser(), &link, "key-of-first").await;
+    let code_in = async |browser: &Browser| {
+        let returned = browser.open(&link).await;
         assert!(
             returned
                 .url
@@ -195,18 +195,55 @@ async fn an_application_confirms_its_users_account_with_its_key() {
         let request = request
             .bearer_auth(&agent.key)
             .json(&json!({"connect_code": code, "user": user}));
-        request.send().await.unwrap().status().as_u16()
+        read(request.send().await.unwrap()).await
     };
 
-    let code = pasted().await;
-    assert_eq!(confirm(&user, &code, "first").await, 403);
-    assert_eq!(confirm(&other_agent, &code, "first").await, 404);
-    assert_eq!(confirm(&company.agent, &code, "second").await, 403);
+    let own = company.browser();
+    let code = code_in(&own).await;
+    assert_eq!(confirm(&user, &code, "first").await.0, 403);
+    assert_eq!(confirm(&other_agent, &code, "first").await.0, 404);
+    assert_eq!(confirm(&company.agent, &code, "second").await.0, 403);
+    let (start, unopened) = link.rsplit_once('/').unwrap();
+    assert_eq!(confirm(&company.agent, unopened, "first").await.0, 404);
+    assert_eq!(own.open(&format!("{start}/{code}")).await.status, 303);
+
+    // Someone who has seen the link lures its user to the application, with a code from their own browser.
+    let lure = code_in(&company.browser()).await;
+    let (_, confirmed) = confirm(&company.agent, &lure, "first").await;
+    let lured = paste(&own, text(&confirmed["continue_url"]), "lured").await;
+    lured.assert_shows(403, "another browser");
+
+    let (_, confirmed) = confirm(&company.agent, &code, "first").await;
+    let url = text(&confirmed["continue_url"]);
+    let passed_on = paste(&company.browser(), url, "passed-on").await;
+    passed_on.assert_shows(403, "another browser");
     connect_link(&user).await;
-    let code = pasted().await;
-    assert_eq!(confirm(&company.agent, &code, "first").await, 200);
+    own.open(url).await.assert_shows(200, "<bdi>first</bdi>");
+    let done = paste(&own, url, "key-of-first").await;
+    let reloaded = own.open(done.url.as_str()).await;
+    reloaded.assert_shows(200, "Connected: api");
     assert_eq!(company.sent_by(&user).await, "key-of-first");
-    assert_eq!(confirm(&company.agent, &code, "first").await, 404);
+}
+
+#[tokio::test]
+async fn a_key_that_the_vendor_refuses_is_listed_with_that_reason_until_it_is_replaced() {
+    let company = with_own_keys().await;
+    let vendor = Upstream::start(|_| respond(401, &[], "")).await;
+    company
+        .admin("PATCH connections/api", json!({"base_url": vendor.url}))
+        .await;
+    let user = mint(&company.agent, json!({"user": "first"})).await;
+    let account = "connections/api/accounts/first";
+    let put = async || {
+        company
+            .admin(&format!("PUT {account}"), json!({"secret": "a-key"}))
+            .await
+    };
+    put().await;
+    connect_link(&user).await;
+    let listed = company.admin(&format!("GET {account}"), Value::Null).await;
+    assert!(text(&listed["reason"]).starts_with("the vendor refused it"));
+    assert_eq!(put().await["reason"], Value::Null);
 }
 
 #[tokio::test]

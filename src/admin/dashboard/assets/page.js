@@ -19,6 +19,15 @@ let latestUpdate = 0;
 const markupOf = (part) => new XMLSerializer().serializeToString(part).replace(/(<time [^>]*>)[^<]*/g, '$1');
 
 /**
+ * On a narrow screen a row's cells are stacked, each beside its heading.
+ * @param {HTMLElement} table
+ */
+function labelCells(table) {
+  const headings = all('th', table).map((heading) => heading.textContent ?? '');
+  for (const cell of /** @type {HTMLTableCellElement[]} */ (all('td', table))) cell.dataset.heading = headings[cell.cellIndex];
+}
+
+/**
  * @param {HTMLElement} root what has just been put in the page
  * @param {Map<string, Edits | undefined>} [carried] by the identity of their forms
  */
@@ -26,6 +35,7 @@ export function adopt(root, carried) {
   for (const part of [root, ...all('[data-live]', root)]) {
     if (part.matches('[data-live]')) rendered.set(part, markupOf(part));
   }
+  all('table', root).forEach(labelCells);
   updateWidgets(root);
   for (const form of formsIn(root)) adoptForm(form, carried?.get(identityOf(form)));
 }

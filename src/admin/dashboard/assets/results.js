@@ -1,5 +1,6 @@
 // Turns the admin API's responses into what a person reads.
 
+import { ApiError } from './api.js';
 import { copyable, make, note, pluralize } from './dom.js';
 import { withoutResource } from './mistakes.js';
 
@@ -113,14 +114,28 @@ async function blockOf(block) {
   return [jsonBox('Result', block)];
 }
 
-/** @type {(text?: string) => HTMLElement} `text` is toolgate's own error, or whatever a remote server has sent. */
-function failureNote(text = '') {
-  let error;
+/** @type {(result: any) => any} Undefined if the failure is a remote server's own. */
+function errorIn(result) {
   try {
-    error = JSON.parse(text).error;
+    return JSON.parse(result.content[0].text).error;
   } catch {
-    // It is not toolgate's.
+    return undefined;
   }
+}
+
+/**
+ * The message has a sentence for each argument, which starts with its path.
+ * @type {(message: string) => import('./api.js').Problem[]}
+ */
+function argumentProblems(message) {
+  return message.split(/; (?=`)/).map((sentence) => {
+    const [, path = '', rest = sentence] = /^`([^`]+)`:? (.*)$/s.exec(sentence) ?? [];
+    return { path: `arguments.${path}`, message: rest.startsWith('is ') ? `This ${rest}` : rest };
+  });
+}
+
+/** @type {(error: any) => HTMLElement} */
+function failureNote(error) {
   if (error?.code !== 'APPROVAL_REQUIRED') return note(`The call failed. ${error?.message ?? ''}`.trim(), 'bad');
   const inbox = new URLSearchParams({ workspace: new URLSearchParams(location.search).get('workspace') ?? '', open: error.approval_id });
   const held = note('The call waits for approval. Once it is approved, call it again. ', 'warn');
@@ -135,7 +150,9 @@ async function toolResult(result) {
   const parts = (await Promise.all(blocks)).flat();
   if (structuredContent !== undefined) parts.push(jsonBox('Structured result', structuredContent));
   if (inputRequests) return [note('The server asks for more input, which only an MCP client can give.', 'warn'), jsonBox('It asks', inputRequests)];
-  if (isError) return [failureNote(content[0]?.text), ...parts];
+  const error = isError && errorIn(result);
+  if (error?.code === 'INVALID_ARGUMENTS') throw new ApiError(error.message, 400, argumentProblems(error.message));
+  if (isError) return [failureNote(error), ...parts];
   return [note(parts.length ? 'The call succeeded.' : 'The call succeeded, with an empty result.', 'good'), ...parts];
 }
 

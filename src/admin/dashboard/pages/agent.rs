@@ -34,13 +34,17 @@ pub async fn list_page(context: &PageContext<'_>) -> Result<Page, ApiError> {
         td.n { (count(number(&agent["tool_count"]))) }
         td.n {
             @for budget in list(&agent["budget_status"]) {
-                div { (money(&budget["remaining_cents"])) " of " (money(&budget["limit_cents"])) " " (period(budget)) }
+                div { (budget_left(budget)) }
             }
             @if agent["budget_status"].is_null() { span.muted { "No budget" } }
         }
     });
     let add = html! { a.button.primary href=(context.url("new/agent")) { "New agent" } };
     Ok(Page::new("agents", "Agents", body).actions(add))
+}
+
+pub fn budget_left(budget: &Value) -> Markup {
+    html! { (money(&budget["remaining_cents"])) " of " (money(&budget["limit_cents"])) " " (period(budget)) }
 }
 
 fn period(budget: &Value) -> &'static str {

@@ -47,6 +47,10 @@ pub fn card(context: &PageContext<'_>, kind: CaseKind, case: &Value) -> Markup {
     let is_pending = case["status"] == "pending";
     // A list abridges a large case. It must be opened, and so seen in full, before it can be decided.
     let is_abridged = case["abridged"] == true;
+    let is_own = context
+        .caller
+        .user()
+        .is_some_and(|own| case["user_id"] == own.0.to_string());
     let reply = match kind {
         CaseKind::Escalation => Field::new("answer", "Your answer", Kind::Prose).required(),
         _ => Field::new(
@@ -56,6 +60,7 @@ pub fn card(context: &PageContext<'_>, kind: CaseKind, case: &Value) -> Markup {
         ),
     };
     let fields = html! {
+        @if is_pending && is_own && kind == CaseKind::Approval { p.note.warn { "This call is your own. Someone else has to approve it, unless its agent allows self-approval." } }
         @if is_pending && !is_abridged { (reply) }
         .actions.decision id={ "decision-" (id) } data-live {
             @if !is_pending { p { (decision(case)) " " span.muted { (text(&case[kind.reply_name()])) } } a href=(url(context, case)) { "Open" } }

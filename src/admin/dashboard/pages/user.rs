@@ -3,6 +3,7 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
+use super::agent::budget_left;
 use super::{people, usage};
 use crate::admin::dashboard::context::PageContext;
 use crate::admin::dashboard::form::Form;
@@ -48,7 +49,10 @@ pub async fn page(context: &PageContext<'_>, id: &str) -> Result<Page, ApiError>
         @if list(&user["agents"]).is_empty() { (empty_state("No agents to sign in to", "An admin turns on Sign-in in an agent's settings.")) } @else {
             .card.stack {
                 p.muted { "Paste one of these into an MCP client." }
-                @for agent in list(&user["agents"]) { (copyable(text(&agent["slug"]), text(&agent["mcp_url"]))) }
+                @for agent in list(&user["agents"]) {
+                    (copyable(text(&agent["slug"]), text(&agent["mcp_url"])))
+                    @for budget in list(&agent["budget_status"]) { small { "Budget left: " (budget_left(budget)) } }
+                }
             }
         }
         h2 { "Accounts" }
@@ -85,7 +89,7 @@ fn account_cells(context: &PageContext<'_>, account: &Value, class: &'static str
         .done(format!("Disconnected the account at {source}."));
     html! {
         td { (source) }
-        td { (badge(if account["connected"] == true { "connected" } else { "not_connected" })) " " span.muted { (text(&account["reason"])) } }
+        td { (badge(if account["connected"] == true { "connected" } else { "not_connected" })) " " span.warn { (text(&account["reason"])) } }
         td { (time(&account["connected_at"])) } td.n { (disconnect.button("Disconnect")) }
     }
 }
