@@ -153,3 +153,9 @@ CREATE TABLE user_sessions (
     user_id uuid NOT NULL,
     PRIMARY KEY (workspace_id, user_id, session_id, agent_id)
 ) WITH (fillfactor = 70);
+
+-- The codes of connect links that an application has already brought for confirmation.
+CREATE TABLE used_connect_codes (
+    digest bytea PRIMARY KEY,
+    used_at timestamptz NOT NULL DEFAULT now()
+);

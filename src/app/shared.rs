@@ -16,7 +16,7 @@ use crate::providers::remote::SessionManagers;
 use crate::providers::{BuiltIn, builder};
 use crate::snapshot::{Registries, SnapshotHandle};
 use crate::store::{CallPool, DataDir, Store};
-use crate::tool::Services;
+use crate::tool::{RateLimiters, Services};
 use crate::upstream::oauth::TokenStore;
 use crate::upstream::{Client, Egress};
 use crate::usage::{Accounts, Recorder, Spool, Writer, WriterHandle};
@@ -143,6 +143,7 @@ impl Shared {
             calls: FairLimiter::new(max_calls, Share::Proportional),
             buffers: self.buffers,
             background_threads: Box::leak(Box::new(background_threads)),
+            cancellations: RateLimiters::default(),
             traces: self.traces.clone(),
         }
     }

@@ -25,7 +25,7 @@ use crate::approvals::Gate;
 use crate::config::WorkspaceId;
 use crate::http::{BufferPermit, FairLimiter};
 use crate::snapshot::SnapshotHandle;
-use crate::tool::Services;
+use crate::tool::{RateLimiters, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
 use crate::users::Directory;
@@ -51,6 +51,8 @@ pub struct WorkerContext {
     pub buffers: &'static FairLimiter,
     /// The threads on which this worker's large requests run.
     pub background_threads: &'static FairLimiter,
+    /// By agent, for the cancellations that come over its rate limit.
+    pub cancellations: RateLimiters,
     pub traces: Option<Traces>,
 }
 

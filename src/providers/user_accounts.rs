@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::upstream_auth::{AuthScheme, CredentialSource, UpstreamAuth};
 use crate::config::{Digest, UserId};
-use crate::mcp::{Delivery, Failure, FailureCode};
+use crate::mcp::{Delivery, Failure, FailureCode, Output};
 use crate::store::{StoreError, with_timeout};
 use crate::tool::Invocation;
 use crate::upstream::Credential;
@@ -135,8 +135,33 @@ impl<T> UserAccounts<T> {
         }
     }
 
-    /// For the failure of a call that had an account. If the account is to blame, its user can connect again.
-    pub async fn explain(&self, invocation: &Invocation<'_>, failure: Failure) -> Failure {
+    /// For the outcome of a call that had an account.
+    pub async fn conclude(
+        &self,
+        invocation: &Invocation<'_>,
+        outcome: Result<Output, Failure>,
+    ) -> Result<Output, Failure> {
+        let output = match outcome {
+            Ok(output) => output,
+            Err(failure) => return Err(Box::pin(self.explain(invocation, failure)).await),
+        };
+        if let Some(user) = invocation.user()
+            && let Some(cached) = self.cache.0.get(&(self.source, user))
+            && cached.was_refused.swap(false, Relaxed)
+        {
+            let forget = async {
+                let mut db = invocation.db().await?;
+                accounts::forget_refusal(&mut *db, user.paired_with(self.source))
+                    .await
+                    .map_err(StoreError::from)
+            };
+            let _ = Box::pin(with_timeout(forget)).await;
+        }
+        Ok(output)
+    }
+
+    /// If the account is to blame, its user can connect again.
+    async fn explain(&self, invocation: &Invocation<'_>, failure: Failure) -> Failure {
         let is_refused = failure.code == FailureCode::NotConnected
             || failure.upstream_status() == Some(StatusCode::UNAUTHORIZED);
         match invocation.user() {

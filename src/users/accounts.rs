@@ -106,6 +106,23 @@ pub async fn record_refusal(db: impl PgExecutor<'_>, account: Uuid) -> sqlx::Res
     Ok(())
 }
 
+pub async fn forget_refusal(db: impl PgExecutor<'_>, account: Uuid) -> sqlx::Result<()> {
+    let update = "UPDATE user_accounts SET reason = NULL WHERE id = $1 AND tokens IS NOT NULL";
+    sqlx::query(update).bind(account).execute(db).await?;
+    Ok(())
+}
+
+/// Returns whether this is the code's first use. No code lasts as long as this is kept.
+pub async fn use_connect_code(db: impl PgExecutor<'_>, code: &str) -> sqlx::Result<bool> {
+    let insert = sqlx::query(
+        "WITH old AS (DELETE FROM used_connect_codes WHERE digest = ANY(ARRAY(SELECT digest FROM used_connect_codes
+            WHERE used_at < now() - interval '1 hour' FOR UPDATE SKIP LOCKED)))
+        INSERT INTO used_connect_codes (digest) VALUES ($1) ON CONFLICT DO NOTHING",
+    );
+    let inserted = insert.bind(Digest::of(code).0).execute(db).await?;
+    Ok(inserted.rows_affected() == 1)
+}
+
 pub struct AccountRow {
     pub id: Uuid,
     pub source_id: Uuid,

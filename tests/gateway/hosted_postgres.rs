@@ -108,6 +108,9 @@ async fn tls_settings_mean_what_they_mean_to_libpq_and_renewed_files_need_no_res
     let with_list = setup("verify-ca", "root").variable("PGSSLCRL", file("crl"));
     let error = with_list.startup_error();
     assert!(error.contains("Revoked"), "{error}");
+    let with_no_list = setup("verify-ca", "root").variable("PGSSLCRL", file("root"));
+    let error = with_no_list.startup_error();
+    assert!(error.contains("has no revocation list"), "{error}");
     let gateway = setup("verify-ca", "root").start().await;
     let agent = gateway.dba(json!({})).await;
     assert_eq!(agent.sql_value("SELECT 1").await, 1);

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use base64::prelude::*;
 use chrono::TimeDelta;
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
@@ -21,12 +22,12 @@ use super::visitor::{Identified, PageRequest, Requirement, Visitor, switch_butto
 use crate::admin::accounts::AccountSetup;
 use crate::admin::browser::{Cookie, Flow, see_other};
 use crate::admin::{Admin, Query};
-use crate::config::{self, AgentId, Digest, Reader, Secret, Slug, WorkspaceId};
+use crate::config::{self, AgentId, Digest, Reader, Secret, WorkspaceId};
 use crate::http::{ApiError, Response};
 use crate::providers::AuthScheme;
-use crate::store::BEGIN_WRITE;
 use crate::store::audit::Actor;
 use crate::store::resources::{self, Resource};
+use crate::store::{BEGIN_WRITE, Cipher};
 use crate::tool::Agent;
 use crate::upstream::Placement;
 use crate::upstream::oauth::{Grant, Holder, Link, LinkStage, Registration, UserLink};
@@ -34,6 +35,7 @@ use crate::users::accounts::AccountKey;
 use crate::users::rows::{self, UserRow};
 
 const BROWSER_ID_LIFETIME: TimeDelta = TimeDelta::hours(1);
+const OUTCOME_PURPOSE: Uuid = Uuid::from_u128(u128::from_be_bytes(*b"connect outcome "));
 
 #[derive(Serialize, Deserialize)]
 enum ConnectPurpose {
@@ -59,15 +61,30 @@ fn dead_link() -> ApiError {
     ApiError::invalid("this link is unknown, used or expired; ask for a new one")
 }
 
-/// It has an address of its own, so that reloading it repeats nothing.
-pub(super) fn connected_page(query: &Query) -> Result<Response, ApiError> {
-    let source = query.text("source").unwrap_or_default();
-    let source: Slug = source.parse().map_err(|_| dead_link())?;
-    Ok(page::render(
-        StatusCode::OK,
-        &format!("Connected: {source}"),
-        html! { p { "You can close this tab." } },
-    ))
+/// How a link has ended. Its page has an address of its own, so reloading repeats nothing, and the address bar has no link.
+#[derive(Serialize, Deserialize)]
+enum Outcome {
+    Connected { source: String },
+    OpenedElsewhere,
+}
+
+pub(super) fn outcome_page(cipher: &Cipher, sealed: &str) -> Result<Response, ApiError> {
+    let sealed = BASE64_URL_SAFE_NO_PAD
+        .decode(sealed)
+        .map_err(|_| dead_link())?;
+    match cipher
+        .open(OUTCOME_PURPOSE, &sealed)
+        .map_err(|_| dead_link())?
+    {
+        Outcome::Connected { source } => Ok(page::render(
+            StatusCode::OK,
+            &format!("Connected: {source}"),
+            html! { p { "You can close this tab." } },
+        )),
+        Outcome::OpenedElsewhere => Err(ApiError::forbidden(
+            "this link was opened in another browser; to connect your own account, call the tool yourself",
+        )),
+    }
 }
 
 fn someone_elses_link(visitor: &Visitor) -> Response {
@@ -229,11 +246,7 @@ impl Admin {
                 .read(&self.store().cipher, request.headers);
             match link.stage {
                 LinkStage::ConfirmedFor(confirmed) if browser == Some(confirmed) => {}
-                LinkStage::ConfirmedFor(_) => {
-                    return Err(ApiError::forbidden(
-                        "this link was opened in another browser; to connect your own account, call the tool yourself",
-                    ));
-                }
+                LinkStage::ConfirmedFor(_) => return self.go_to_outcome(&Outcome::OpenedElsewhere),
                 _ => return self.go_to_application(return_url, link, browser),
             }
         } else {
@@ -302,11 +315,10 @@ impl Admin {
         Ok(response)
     }
 
-    fn go_to_connected_page(&self, source: &str) -> Result<Response, ApiError> {
-        see_other(&format!(
-            "{}/oauth/connected?source={source}",
-            self.public_url
-        ))
+    fn go_to_outcome(&self, outcome: &Outcome) -> Result<Response, ApiError> {
+        let sealed =
+            BASE64_URL_SAFE_NO_PAD.encode(self.store().cipher.seal(OUTCOME_PURPOSE, outcome));
+        see_other(&format!("{}/oauth/outcome/{sealed}", self.public_url))
     }
 
     /// For a user whom no application confirms.
@@ -382,7 +394,7 @@ impl Admin {
         transaction.commit().await?;
         drop(db);
         self.users.catch_up().await?;
-        self.go_to_connected_page(&source)
+        self.go_to_outcome(&Outcome::Connected { source })
     }
 
     /// Where a vendor's authorization server sends the browser.
@@ -407,7 +419,7 @@ impl Admin {
                     .await?
                     .ok_or_else(dead_link)?;
                 let source = self.connect_shared(pending, query, &flow.verifier).await?;
-                self.go_to_connected_page(&source)?
+                self.go_to_outcome(&Outcome::Connected { source })?
             }
             ConnectPurpose::User { link, settings } => {
                 let agent = self.agent_of_link(link)?;

@@ -82,7 +82,7 @@ impl Admin {
                 Box::pin(self.authorize(id, &request, &query, body)).await
             }
             ["oauth", "connect", link] => Box::pin(self.connect_page(link, &request, body)).await,
-            ["oauth", "connected"] => connect::connected_page(&query),
+            ["oauth", "outcome", sealed] => connect::outcome_page(&self.store().cipher, sealed),
             ["oauth", "callback"] | ["oauth", "login", .., "callback"]
                 if request.method != Method::GET =>
             {

@@ -12,7 +12,7 @@ use crate::gateway::WorkerContext;
 use crate::http::{ApiError, Response, json_response, parse_body, read_fields, read_request};
 use crate::upstream::oauth::{LinkStage, UserLink};
 use crate::usage::model_usage::ModelUsage;
-use crate::users::{TokenRequest, rows};
+use crate::users::{TokenRequest, accounts, rows};
 
 const MAX_MODEL_USAGE_LEN: usize = 16 << 10;
 const MAX_BODY_LEN: usize = 128 << 10;
@@ -59,7 +59,7 @@ pub async fn handle(
             )
         }
         ApplicationRoute::ConfirmAccount => {
-            confirm_account(worker, caller, &read_json(body, MAX_BODY_LEN).await?)?
+            confirm_account(worker, caller, &read_json(body, MAX_BODY_LEN).await?).await?
         }
     };
     let mut response = json_response(StatusCode::OK, &result);
@@ -74,7 +74,7 @@ async fn read_json(body: impl RequestBody, limit: usize) -> Result<Value, ApiErr
 }
 
 /// `user` is whom the application has found in the browser that brought the code.
-fn confirm_account(
+async fn confirm_account(
     worker: &WorkerContext,
     caller: &Caller,
     body: &Value,
@@ -92,12 +92,17 @@ fn confirm_account(
         ));
     }
     let cipher = &worker.services.store.cipher;
-    let unknown = || ApiError::not_found("this code is unknown or expired");
+    let unknown = || ApiError::not_found("this code is unknown, used or expired");
     let link = UserLink::open(cipher, &code).filter(|link| link.agent == agent.id.0);
     let mut link = link.ok_or_else(unknown)?;
     let LinkStage::OpenedIn(browser) = link.stage else {
         return Err(unknown());
     };
+    // A code that was brought for the wrong user is still in that browser's address bar, where its own user might learn it.
+    let mut db = worker.services.db.acquire(agent.workspace).await?;
+    if !accounts::use_connect_code(&mut *db, &code).await? {
+        return Err(unknown());
+    }
     if link.user != user {
         return Err(ApiError::forbidden("the link was made for another user"));
     }

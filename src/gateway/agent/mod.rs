@@ -29,6 +29,7 @@ use super::WorkerContext;
 use super::detach::Detachable;
 use super::sse_response::with_events;
 use crate::config::Digest;
+use crate::config::RateLimit;
 use crate::http::gzip::{self, Gzipped};
 use crate::http::{
     ApiError, Body, BufferPermit, JSON, NO_ROOM, RequestId, Response, bearer, offload,
@@ -38,6 +39,8 @@ use crate::json::Tape;
 use crate::mcp::{self, Message, Request, RpcError};
 use crate::tool::Agent;
 
+/// Of those that come over another limit. Each may write to PostgreSQL.
+const CANCELLATIONS_PER_SECOND: u32 = 100;
 /// Past this, progress is dropped until the caller has caught up.
 const MAX_UNSENT_EVENTS: usize = 16;
 
@@ -164,7 +167,12 @@ async fn post(
                 &request.headers,
             ));
             match reply.await {
-                Some(Unread::Cancellation(body)) => body,
+                Some(Unread::Cancellation(body)) => {
+                    let limit = RateLimit::of(CANCELLATIONS_PER_SECOND);
+                    let limiter = worker.cancellations.of(agent.id.0, &limit);
+                    limiter.take().map_err(ApiError::rate_limited)?;
+                    body
+                }
                 Some(Unread::Refused(reply)) => {
                     let rejections = &worker.stats.rejections;
                     rejections.log(request_id, endpoint.id(), error.status, &error);

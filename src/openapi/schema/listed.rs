@@ -53,14 +53,23 @@ pub fn is_refused_by_ajv(schema: &Value) -> bool {
     })
 }
 
-fn any_object(value: &Value, test: &impl Fn(&Map<String, Value>) -> bool) -> bool {
-    match value {
-        Value::Object(object) => {
-            test(object) || object.values().any(|member| any_object(member, test))
-        }
-        Value::Array(items) => items.iter().any(|item| any_object(item, test)),
-        _ => false,
-    }
+/// Tests `schema` and what may be a schema inside it, under any keyword.
+fn any_object(schema: &Value, test: &impl Fn(&Map<String, Value>) -> bool) -> bool {
+    let object = match schema {
+        Value::Object(object) => object,
+        Value::Array(items) => return items.iter().any(|item| any_object(item, test)),
+        _ => return false,
+    };
+    let is_in_member = |(keyword, member): (&String, &Value)| match (keyword.as_str(), member) {
+        ("const" | "default" | "enum" | "example" | "examples", _) => false,
+        (
+            "properties" | "patternProperties" | "dependentSchemas" | "dependencies" | "$defs"
+            | "definitions",
+            Value::Object(by_name),
+        ) => by_name.values().any(|named| any_object(named, test)),
+        _ => any_object(member, test),
+    };
+    test(object) || object.iter().any(is_in_member)
 }
 
 fn has_empty_choice(schema: &Map<String, Value>) -> bool {
@@ -129,4 +138,18 @@ fn describe_enum(schema: &mut Map<String, Value>) {
     let description = schema.get("description").and_then(Value::as_str);
     let description = format!("{} One of {choices}.", description.unwrap_or_default());
     schema.insert("description".into(), description.trim_start().into());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_and_names_are_not_taken_for_keywords() {
+        let sound = serde_json::json!({"examples": [{"id": "a"}], "properties": {"enum": {"default": {"id": "a"}}}});
+        assert!(!is_refused_by_ajv(&sound));
+        assert!(is_refused_by_ajv(
+            &serde_json::json!({"properties": {"default": {"id": "a"}}})
+        ));
+    }
 }

@@ -74,10 +74,7 @@ impl ApiTool {
             .of_caller(&invocation, &self.upstream.auth, Arc::new)
             .await?;
         let outcome = self.call_in_time(invocation, &auth).await;
-        match outcome {
-            Ok(output) => Ok(output),
-            Err(failure) => Err(Box::pin(accounts.explain(&invocation, failure)).await),
-        }
+        accounts.conclude(&invocation, outcome).await
     }
 
     async fn call_in_time(

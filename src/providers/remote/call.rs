@@ -91,10 +91,7 @@ impl RemoteTool {
             .of_caller(&invocation, &shared.transport.auth, make)
             .await?;
         let outcome = self.call_in_time(invocation, &mcp_client).await;
-        match outcome {
-            Ok(output) => Ok(output),
-            Err(failure) => Err(Box::pin(accounts.explain(&invocation, failure)).await),
-        }
+        accounts.conclude(&invocation, outcome).await
     }
 
     async fn call_in_time(

@@ -99,6 +99,12 @@ impl TlsSettings {
         if let Some(file) = &self.revocations {
             let parse = |text: &[u8]| CertificateRevocationListDer::pem_slice_iter(text).collect();
             lists = pem::read(file, parse).map_err(io::Error::other)?;
+            if lists.is_empty() {
+                return Err(io::Error::other(format!(
+                    "{} has no revocation list in PEM",
+                    file.display()
+                )));
+            }
         }
         WebPkiServerVerifier::builder_with_provider(store.into(), tls_provider())
             .with_crls(lists)
@@ -119,6 +125,11 @@ impl TlsSettings {
             let roots = pem::read(file, pem::certificates).map_err(io::Error::other)?;
             let verifier = self.verifier_of(&roots)?;
             return Ok(Trust::Roots(roots, verifier));
+        }
+        if self.revocations.is_some() {
+            return Err(io::Error::other(
+                "`sslcrl` needs `sslrootcert`, with the authorities whose lists it has",
+            ));
         }
         if let Some(system) = self.system.get() {
             return Ok(Trust::System(Arc::clone(system)));

@@ -161,6 +161,11 @@ impl Embedder {
         let request = tokio::time::timeout(timeout, self.request(&texts, MIN_SHORTENED_LEN));
         let vectors = request.await.ok()?.ok()?;
         self.mark_healthy();
+        // The embedder may only have been slow for a moment.
+        let whole = tokio::time::timeout(timeout, self.request(&texts, MAX_TEXT_LEN));
+        if let Ok(Ok(vectors)) = whole.await {
+            return Some(vectors);
+        }
         tracing::info!(
             bytes = text.len(),
             "the embedder takes too long over a text, so only its start is embedded"

@@ -236,6 +236,10 @@ impl Memories {
         embedder: &Embedder,
         vector_schema: &str,
     ) -> Result<Progress, DbError> {
+        // Stored vectors of another size are embedded again, and only a vector shows the size.
+        if embedder.dimensions() == 0 && embedder.embed(&["hello"], BATCH_TIMEOUT).await.is_err() {
+            return Ok(Progress::Unfinished);
+        }
         let started = Instant::now();
         let mut after = Uuid::nil();
         let mut batch_size = usize::MAX;

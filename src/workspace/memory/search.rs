@@ -60,9 +60,10 @@ impl Memories {
             Err(_) => RankingSql::full_text(),
         };
         let select = ranking.into_select(limit);
-        if let Ok(query) = &embedding {
-            self.ensure_index(scope.workspace, query.vector.len())
-                .await?;
+        if let Ok(query) = &embedding
+            && let Err(error) = self.ensure_index(scope.workspace, query.vector.len()).await
+        {
+            tracing::warn!(%error, "cannot index memories by meaning, so searching them is slower");
         }
 
         let mut transaction = self.begin(scope.workspace, None, false).await?;

@@ -203,6 +203,8 @@ async fn an_application_confirms_its_users_account_with_its_key() {
     assert_eq!(confirm(&user, &code, "first").await.0, 403);
     assert_eq!(confirm(&other_agent, &code, "first").await.0, 404);
     assert_eq!(confirm(&company.agent, &code, "second").await.0, 403);
+    assert_eq!(confirm(&company.agent, &code, "first").await.0, 404);
+    let code = code_in(&own).await;
     let (start, unopened) = link.rsplit_once('/').unwrap();
     assert_eq!(confirm(&company.agent, unopened, "first").await.0, 404);
     assert_eq!(own.open(&format!("{start}/{code}")).await.status, 303);
@@ -212,6 +214,7 @@ async fn an_application_confirms_its_users_account_with_its_key() {
     let (_, confirmed) = confirm(&company.agent, &lure, "first").await;
     let lured = paste(&own, text(&confirmed["continue_url"]), "lured").await;
     lured.assert_shows(403, "another browser");
+    assert!(lured.url.path().starts_with("/oauth/outcome/"));
 
     let (_, confirmed) = confirm(&company.agent, &code, "first").await;
     let url = text(&confirmed["continue_url"]);
@@ -226,9 +229,14 @@ async fn an_application_confirms_its_users_account_with_its_key() {
 }
 
 #[tokio::test]
-async fn a_key_that_the_vendor_refuses_is_listed_with_that_reason_until_it_is_replaced() {
+async fn a_key_that_the_vendor_refuses_is_listed_with_that_reason_until_it_is_replaced_or_works() {
     let company = with_own_keys().await;
-    let vendor = Upstream::start(|_| respond(401, &[], "")).await;
+    let requests = std::sync::atomic::AtomicU8::new(0);
+    let vendor = Upstream::start(move |_| {
+        let earlier = requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        respond(if earlier < 2 { 401 } else { 200 }, &[], "works")
+    })
+    .await;
     company
         .admin("PATCH connections/api", json!({"base_url": vendor.url}))
         .await;
@@ -244,6 +252,10 @@ async fn a_key_that_the_vendor_refuses_is_listed_with_that_reason_until_it_is_re
     let listed = company.admin(&format!("GET {account}"), Value::Null).await;
     assert!(text(&listed["reason"]).starts_with("the vendor refused it"));
     assert_eq!(put().await["reason"], Value::Null);
+    connect_link(&user).await;
+    assert_eq!(company.sent_by(&user).await, "works");
+    let listed = company.admin(&format!("GET {account}"), Value::Null).await;
+    assert_eq!(listed["reason"], Value::Null);
 }
 
 #[tokio::test]

@@ -84,7 +84,7 @@ fn users(agent: &Value) -> Markup {
                 (input("allow_self_approval", "Approvers may approve their own calls", Kind::Switch))
                 (input("user_budget.cents_per_day", "Each user's budget for a day, in cents", Kind::Number))
                 (input("user_budget.cents_per_month", "Each user's budget for a month, in cents", Kind::Number))
-                (input("connect_return_url", "Your application's return URL", Kind::Text).hint("It confirms which of its users has connected an account."))
+                (input("connect_return_url", "Your application's return URL", Kind::Text).hint("A connect link leads there first, so that the application can confirm who has opened it."))
             }
         }
     }
