@@ -162,7 +162,7 @@ impl Embedder {
         let vectors = request.await.ok()?.ok()?;
         self.mark_healthy();
         // The embedder may only have been slow for a moment.
-        let whole = tokio::time::timeout(timeout, self.request(&texts, MAX_TEXT_LEN));
+        let whole = tokio::time::timeout(timeout / 6, self.request(&texts, MAX_TEXT_LEN));
         if let Ok(Ok(vectors)) = whole.await {
             return Some(vectors);
         }

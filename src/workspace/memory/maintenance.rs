@@ -236,10 +236,6 @@ impl Memories {
         embedder: &Embedder,
         vector_schema: &str,
     ) -> Result<Progress, DbError> {
-        // Stored vectors of another size are embedded again, and only a vector shows the size.
-        if embedder.dimensions() == 0 && embedder.embed(&["hello"], BATCH_TIMEOUT).await.is_err() {
-            return Ok(Progress::Unfinished);
-        }
         let started = Instant::now();
         let mut after = Uuid::nil();
         let mut batch_size = usize::MAX;
@@ -252,6 +248,12 @@ impl Memories {
                 .rows_to_embed(workspace, embedder, vector_schema, after, batch_size)
                 .await?;
             let Some(last) = rows.last().and_then(id_of) else {
+                // Stored vectors of another size are embedded again, and only a vector shows the size.
+                if embedder.dimensions() == 0
+                    && embedder.embed(&["hello"], BATCH_TIMEOUT).await.is_ok()
+                {
+                    continue;
+                }
                 return Ok(Progress::Done);
             };
             let texts: Vec<_> = rows
