@@ -16,6 +16,7 @@ mod json;
 mod mcp;
 mod openapi;
 mod providers;
+mod sandbox;
 mod server;
 mod sites;
 mod snapshot;
@@ -29,11 +30,10 @@ mod workspace;
 /// Runs the command that the process's arguments name.
 pub fn run() -> std::process::ExitCode {
     // Before the command line is parsed or a thread is started: this is paid for by every run of a skill.
-    if std::env::args_os()
-        .nth(1)
-        .is_some_and(|argument| argument == workspace::skills::RUNNER_ARGUMENT)
-    {
-        return workspace::skills::runner::main();
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    match first.to_str() {
+        Some(workspace::skills::RUNNER_ARGUMENT) => workspace::skills::runner::main(),
+        Some(sandbox::SUPERVISOR_ARGUMENT) => sandbox::supervisor::main(),
+        _ => cli::run(),
     }
-    cli::run()
 }

@@ -14,6 +14,7 @@ mod document;
 mod export;
 mod files;
 mod history;
+mod import;
 mod inbox;
 mod keys;
 mod leads;

@@ -7,6 +7,7 @@ use super::cases::{Answer, Decision};
 use super::credits::{LedgerPage, TopUp};
 use super::deletion::Deletion;
 use super::files::{DeletedFile, FilePage};
+use super::import::{ImportRequest, Imported};
 use super::inbox::InboxPage;
 use super::keys::{CreatedKey, KeyRequest};
 use super::leads::DeletedLead;
@@ -169,6 +170,9 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
     "POST mcp-servers/{name}/accept" (AcceptChanges) -> AcceptedChanges:
         "Accept changed tools" =>
         admin.accept_changes(request.caller, &params.row(admin, ws).await?, body.read()?).await,
+    "POST import" (ImportRequest) -> Imported:
+        "Add the MCP servers of a client's config file" =>
+        admin.import(request.caller, ws, body.read()?).await,
     "GET tools?schema" -> List<ToolView>:
         "List the tools that agents may pick" =>
         admin.tools(ws, request.query),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
+use quick_cache::sync::Cache;
 use tokio_util::sync::CancellationToken;
 
 use super::Settings;
@@ -12,9 +13,12 @@ use crate::approvals::Gate;
 use crate::config::{Digest, Secret};
 use crate::gateway::{Stats, Traces, WorkerContext};
 use crate::http::{FairLimiter, Share};
+use crate::mcp::LogLevel;
 use crate::providers::remote::SessionManagers;
 use crate::providers::{BuiltIn, builder};
+use crate::sandbox::Launcher;
 use crate::snapshot::{Registries, SnapshotHandle};
+use crate::store::mailbox::Mailbox;
 use crate::store::{CallPool, DataDir, Store};
 use crate::tool::{RateLimiters, Services};
 use crate::upstream::oauth::TokenStore;
@@ -28,6 +32,8 @@ use crate::workspace::memory::{Embedder, Memories};
 
 /// For each worker. A workspace gets one of them at a time.
 const BACKGROUND_THREADS: u64 = 4;
+const MAX_LISTENERS: u64 = 50_000;
+const MAX_LOG_LEVELS: usize = 10_000;
 
 pub struct Shared {
     pub store: Store,
@@ -42,7 +48,10 @@ pub struct Shared {
     pub gate: Arc<Gate>,
     pub users: Arc<Directory>,
     pub draining: CancellationToken,
+    pub mailbox: Arc<Mailbox>,
     call_pool: Arc<CallPool>,
+    log_levels: Arc<Cache<Digest, LogLevel>>,
+    listeners: &'static FairLimiter,
     /// It lives as long as the process, so that a request need not count references to it.
     buffers: &'static FairLimiter,
 }
@@ -77,7 +86,10 @@ impl Shared {
             rate_limiters: Default::default(),
             concurrency: Default::default(),
             accounts,
-            mcp_sessions: SessionManagers::new(Client::new(&egress)),
+            mcp_sessions: SessionManagers::new(
+                Client::new(&egress),
+                Launcher::new(data_dir.path.clone(), egress.clone()),
+            ),
             api_accounts: Arc::default(),
             server_accounts: Arc::default(),
             builder: builder::toolset(Arc::clone(&built_in)),
@@ -96,7 +108,11 @@ impl Shared {
         let max_waiters = settings.max_calls.div_ceil(2);
         let gate = Gate::new(Arc::clone(&call_pool), max_waiters, draining.clone());
         let buffers = FairLimiter::new(settings.max_buffered, Share::Proportional);
+        let listeners = FairLimiter::new(MAX_LISTENERS, Share::Proportional);
         let shared = Self {
+            mailbox: Arc::new(Mailbox::new(store.clone(), Arc::clone(&call_pool))),
+            log_levels: Arc::new(Cache::new(MAX_LOG_LEVELS)),
+            listeners: Box::leak(Box::new(listeners)),
             store,
             egress,
             traces,
@@ -133,6 +149,7 @@ impl Shared {
             services: Services {
                 db: Arc::clone(&self.call_pool),
                 store: self.store.clone(),
+                mailbox: Arc::clone(&self.mailbox),
                 writer: self.writer.clone(),
                 workspace_services: Arc::clone(&self.workspace_services),
             },
@@ -145,6 +162,9 @@ impl Shared {
             background_threads: Box::leak(Box::new(background_threads)),
             cancellations: RateLimiters::default(),
             traces: self.traces.clone(),
+            listeners: self.listeners,
+            log_levels: Arc::clone(&self.log_levels),
+            draining: self.draining.clone(),
         }
     }
 

@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 use super::Settings;
 use super::shared::Shared;
 use crate::approvals::{self, case_store};
-use crate::store::{Store, feed, outbox};
+use crate::store::{Store, feed, mailbox, outbox};
 use crate::upstream::WebhookDispatcher;
 use crate::usage::{self, Accounts};
 use crate::users;
@@ -29,6 +29,7 @@ pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinS
     tasks.spawn(Arc::clone(&services.databases).close_idle());
     tasks.spawn(Arc::clone(services).keep_tidy(store.clone()));
     tasks.spawn(Arc::clone(&webhooks).run());
+    tasks.spawn(Arc::clone(&shared.mailbox).run());
     tasks.spawn(expire_every_hour(
         store.clone(),
         accounts,
@@ -63,6 +64,7 @@ async fn expire_every_hour(
             }
             usage::caller_spending::forget_old(&store.pool).await?;
             users::forget_old(&store.pool).await?;
+            mailbox::forget_old(&store.pool).await?;
             outbox::forget_old(&store.pool).await?;
             case_store::forget_old(&store.pool).await
         };

@@ -185,8 +185,10 @@ impl Resolver<'_> {
         if let Some(auth) = source.get_mut("auth") {
             self.resolve_secret(&member_path(path, "auth"), auth, "secret");
         }
-        for (path, header) in entries(source, path, "headers") {
-            self.resolve_secret(&path, header, "secret");
+        for key in ["headers", "env"] {
+            for (path, setting) in entries(source, path, key) {
+                self.resolve_secret(&path, setting, "secret");
+            }
         }
     }
 

@@ -4,6 +4,7 @@ mod cases;
 mod config_file;
 mod deleted;
 mod demo;
+mod import;
 mod inspect;
 mod remote;
 mod serve;
@@ -78,6 +79,8 @@ enum Command {
         #[command(flatten)]
         server: Server,
     },
+    /// Add the MCP servers of a client's config file, and print the entry that replaces them
+    Import(import::Command),
     /// Print the config as a file that `apply` accepts, without secrets
     Export(Server),
     /// Manage agent, builder and workspace keys
@@ -178,6 +181,7 @@ impl Command {
                 );
                 server.apply(&file, &query).await
             }
+            Self::Import(command) => command.run().await,
             Self::Export(server) => server.export().await,
             Self::Key { command, server } => server.key(command).await,
             Self::Connect {

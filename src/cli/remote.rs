@@ -84,7 +84,7 @@ pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or("-")
 }
 
-fn list(value: &Value) -> &[Value] {
+pub fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
@@ -94,7 +94,7 @@ pub fn print_warnings(response: &Value) {
     }
 }
 
-fn is_not_found(result: &anyhow::Result<Value>) -> bool {
+pub fn is_not_found(result: &anyhow::Result<Value>) -> bool {
     let Err(error) = result else {
         return false;
     };

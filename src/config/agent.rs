@@ -11,7 +11,7 @@ use super::schema::config_object;
 use super::server::is_built_in;
 use super::wildcards::matches_wildcards;
 use super::{
-    Budget, CodeExecution, Decode, FileAccess, HttpUrl, RateLimit, Reader, WorkspaceDb,
+    Budget, CodeExecution, Decode, FileAccess, HttpUrl, RateLimit, Reader, Slug, WorkspaceDb,
     default_true, is_default,
 };
 use crate::json::truncate;
@@ -39,6 +39,18 @@ pub struct Agent {
     /// Tools whose calls need a person's approval.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub always_ask: Vec<NamePattern>,
+    /// The prompts of MCP servers that it may get.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prompts: Vec<NamePattern>,
+    /// The MCP servers whose resources it may read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resources: Vec<Slug>,
+    /// Lets MCP servers use its client's model.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sampling: bool,
+    /// Passes on what MCP servers log during its calls.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub logs: bool,
     /// How long a call waits for approval before the agent is told to repeat it later.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = MAX_APPROVAL_WAIT_SECONDS), extend("default" = DEFAULT_APPROVAL_WAIT_SECONDS))]
@@ -210,6 +222,10 @@ impl Decode for Agent {
                 tools: fields.or_default("tools"),
                 exclude_tools: fields.never_empty("exclude_tools").unwrap_or_default(),
                 always_ask: fields.never_empty("always_ask").unwrap_or_default(),
+                prompts: fields.or_default("prompts"),
+                resources: fields.or_default("resources"),
+                sampling: fields.or_default("sampling"),
+                logs: fields.or_default("logs"),
                 approval_wait_seconds: fields
                     .integer("approval_wait_seconds", 0..=MAX_APPROVAL_WAIT_SECONDS),
                 approval_expiry_seconds: fields
@@ -229,8 +245,11 @@ impl Decode for Agent {
                 record_payloads: fields.or_default("record_payloads"),
                 enabled: fields.never_empty("enabled").unwrap_or(true),
             };
-            let pattern_count =
-                agent.tools.len() + agent.exclude_tools.len() + agent.always_ask.len();
+            let pattern_count = agent.tools.len()
+                + agent.exclude_tools.len()
+                + agent.always_ask.len()
+                + agent.prompts.len()
+                + agent.resources.len();
             if pattern_count > MAX_PATTERNS {
                 return fields.fail(format!(
                     "an agent may have at most {MAX_PATTERNS} tool names and patterns"

@@ -77,12 +77,14 @@ pub(super) fn local_only(key: &str) -> String {
     )
 }
 
-/// A source's secrets: that of `auth`, and those of its fixed headers by name.
+/// A source's secrets: that of `auth`, and those of its fixed headers and its variables by name.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Secrets {
     pub auth: Option<Secret>,
     pub headers: BTreeMap<String, Secret>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, Secret>,
     /// The client secret that an MCP server's issuer gave when toolgate registered with it.
     pub registered: Option<Secret>,
     /// A webhook endpoint's URL. Its signing secret is `auth`.

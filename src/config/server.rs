@@ -1,4 +1,4 @@
-//! A remote MCP server: where it is, and how its tools are named and kept current.
+//! An MCP server: where it is, and how its tools are named and kept current.
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
@@ -6,17 +6,20 @@ use serde_json::Value;
 
 use super::schema::{config_object, properties};
 use super::source::normalize_prefix;
-use super::{Decode, HttpUrl, Reader, Slug, Source, default_true};
+use super::{Auth, Decode, Fields, HttpUrl, Process, Reader, Slug, Source, default_true};
 
 const DEFAULT_REFRESH_SECONDS: u32 = 300;
 const MAX_REFRESH_SECONDS: u32 = 86_400;
 const MAX_PREFIX_LEN: usize = 40;
 
-/// A remote MCP server.
+/// An MCP server, at a `url` or run by a `command`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(transform = config_object)]
 pub struct McpServer {
-    pub url: HttpUrl,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url: Option<HttpUrl>,
+    #[serde(flatten)]
+    pub process: Process,
     /// In place of the slug in its tools' names. It may be empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(pattern("^[a-z0-9_-]{0,40}$"))]
@@ -47,6 +50,13 @@ fn shared_keys_schema(generator: &mut SchemaGenerator) -> Schema {
 }
 
 impl McpServer {
+    /// Whether `other` is the same server, perhaps under other settings.
+    pub fn is_same_server(&self, other: &Self) -> bool {
+        self.url == other.url
+            && self.process.command == other.process.command
+            && self.process.args == other.process.args
+    }
+
     /// What every tool name of the server starts with.
     pub fn prefix(&self, slug: &Slug) -> String {
         match self.prefix.as_deref().unwrap_or(slug.as_str()) {
@@ -68,6 +78,24 @@ pub fn is_built_in(name: &str) -> bool {
     name == "escalate_to_human" || name.starts_with("agnt_")
 }
 
+/// A user's own variable is stored and connected as a pasted key is, so `auth` says that.
+fn fit_to_command(process: &Process, source: &mut Source, fields: &mut Fields<'_>) -> Option<()> {
+    const PER_USER: Auth = Auth::Bearer { per_user: true };
+    if fields.has("url") {
+        return fields.fail("give `url` or `command`, and not both");
+    }
+    let has_auth = ![Auth::None, PER_USER].contains(&source.auth) || source.secrets.auth.is_some();
+    if has_auth || !source.headers.is_empty() {
+        return fields
+            .fail("a `command` gets its secrets in `env`, and has no `auth` or `headers`");
+    }
+    source.auth = match process.users_variable() {
+        Some(_) => PER_USER,
+        None => Auth::None,
+    };
+    Some(())
+}
+
 impl Decode for McpServer {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         let parse_prefix = |text: &str| {
@@ -82,16 +110,26 @@ impl Decode for McpServer {
             ))
         };
         reader.object(value, |fields| {
-            let url = fields.required("url");
+            let url = fields.optional("url");
+            let (process, env_secrets) = Process::from_fields(fields);
             let prefix = fields.with("prefix", |value, reader| reader.parsed(value, parse_prefix));
             let pinning = fields.optional("pinning").unwrap_or(true);
             let repair_schemas = fields.optional("repair_schemas").unwrap_or(true);
             let refresh_seconds = fields
                 .integer("refresh_seconds", 1..=MAX_REFRESH_SECONDS)
                 .unwrap_or(DEFAULT_REFRESH_SECONDS);
-            let source = Source::shared_keys(fields);
+            let mut source = Source::shared_keys(fields);
+            source.secrets.env = env_secrets;
+            if process.command.is_some() {
+                fit_to_command(&process, &mut source, fields)?;
+            } else if !fields.has("url") {
+                return fields.fail("`url` is required, or else `command`");
+            } else if process != Process::default() {
+                return fields.fail("`args`, `env`, `sandbox` and `idle_seconds` need a `command`");
+            }
             Some(Self {
-                url: url?,
+                url,
+                process,
                 prefix,
                 pinning,
                 repair_schemas,

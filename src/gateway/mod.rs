@@ -15,6 +15,9 @@ mod traces;
 
 use std::sync::Arc;
 
+use quick_cache::sync::Cache;
+use tokio_util::sync::CancellationToken;
+
 pub use compressor::BackgroundCompressor;
 use detach::{CallState, Scheduling};
 pub use source_stats::{SOURCE_LATENCY_BOUNDS_MS, SourceCounts};
@@ -22,10 +25,11 @@ pub use stats::{RouteLabel, Stats};
 pub use traces::Traces;
 
 use crate::approvals::Gate;
-use crate::config::WorkspaceId;
+use crate::config::{Digest, WorkspaceId};
 use crate::http::{BufferPermit, FairLimiter};
+use crate::mcp::LogLevel;
 use crate::snapshot::SnapshotHandle;
-use crate::tool::{RateLimiters, Services};
+use crate::tool::{Agent, Inbox, RateLimiters, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
 use crate::users::Directory;
@@ -54,11 +58,24 @@ pub struct WorkerContext {
     /// By agent, for the cancellations that come over its rate limit.
     pub cancellations: RateLimiters,
     pub traces: Option<Traces>,
+    /// The clients of all workers that listen for changes.
+    pub listeners: &'static FairLimiter,
+    /// What legacy clients have chosen on this replica, by a digest of their caller and session.
+    pub log_levels: Arc<Cache<Digest, LogLevel>>,
+    pub draining: CancellationToken,
 }
 
 impl WorkerContext {
     fn buffer_permit(&self, workspace: WorkspaceId) -> BufferPermit {
         BufferPermit::new(self.buffers, workspace)
+    }
+
+    fn inbox(&self, agent: &Agent, principal: &principal::Principal) -> Inbox {
+        Inbox {
+            mailbox: Arc::clone(&self.services.mailbox),
+            workspace: agent.workspace,
+            caller: principal.digest(),
+        }
     }
 
     fn scheduling(

@@ -59,6 +59,14 @@ impl Principal {
         Ok(())
     }
 
+    /// The same for all requests with one key or one grant, and for no others.
+    pub fn digest(&self) -> Digest {
+        match &self.access {
+            Some(access) => Digest::of_parts([self.agent.0, access.grant]),
+            None => self.key.unwrap_or_else(|| Digest::of(self.agent.0)),
+        }
+    }
+
     pub fn user(&self) -> Option<UserId> {
         self.access.as_ref()?.user_id()
     }

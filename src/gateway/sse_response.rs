@@ -1,41 +1,118 @@
-//! Sends a response in one piece, or as a stream of events once there is progress to report.
+//! Sends a response in one piece, or as a stream of events once there is something to send before it.
 
+use std::io;
+
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, stream};
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
 use tokio::sync::mpsc::Receiver;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::http::{ApiError, Body, Response, respond};
+use crate::http::{ApiError, Body, Response, json_response, respond};
 use crate::mcp::{EVENT_END, EVENT_START, EVENT_STREAM, event};
+use crate::tool::{Event, Question};
 
-/// The work's own response if it sends no notification, and otherwise a stream. The work holds the sender of `events`.
+/// A request's work, which holds the sender of `events`.
+struct Work {
+    task: AbortOnDropHandle<Result<Response, ApiError>>,
+    events: Receiver<Event>,
+}
+
+enum Next {
+    Message(Vec<u8>, Work),
+    Response(Result<Response, ApiError>),
+}
+
+impl Work {
+    /// `id` is the request's.
+    async fn next(mut self, id: &Value) -> Next {
+        loop {
+            match self.events.recv().await {
+                Some(Event::Message(message)) => return Next::Message(message, self),
+                Some(Event::InputRequired { result, question }) => {
+                    tokio::spawn(self.go_on_after(question));
+                    let response = json!({"jsonrpc": "2.0", "result": result, "id": id});
+                    return Next::Response(Ok(json_response(StatusCode::OK, &response)));
+                }
+                Some(Event::ResourceUpdated(_)) => {}
+                None => return Next::Response(self.outcome().await),
+            }
+        }
+    }
+
+    async fn outcome(self) -> Result<Response, ApiError> {
+        self.task.await.map_err(ApiError::internal)?
+    }
+
+    /// The call outlives its request, and so is approved, paid for and logged once. Each further response goes to the
+    /// request that brings the answer to the last question, on whichever replica that is.
+    async fn go_on_after(mut self, mut question: Question) {
+        while let Some(event) = self.events.recv().await {
+            if let Event::InputRequired {
+                result,
+                question: next,
+            } = event
+            {
+                respond_to(&question, json!({ "result": result }).to_string()).await;
+                question = next;
+            }
+        }
+        let response = self.outcome().await.unwrap_or_else(ApiError::into_response);
+        if let Ok(body) = response.into_body().collect().await {
+            respond_to(
+                &question,
+                String::from_utf8_lossy(&body.to_bytes()).into_owned(),
+            )
+            .await;
+        }
+    }
+}
+
+async fn respond_to(question: &Question, response: String) {
+    if let Err(error) = question.respond(response).await {
+        tracing::warn!(%error, "cannot keep the response of a call that has asked its client");
+    }
+}
+
+/// The work's own response if it sends nothing before that, and otherwise a stream.
 ///
 /// It runs as a task, so a client that stops reading does not hold it up. It is dropped when the client hangs up.
 pub async fn with_events(
     work: impl Future<Output = Result<Response, ApiError>> + Send + 'static,
-    mut events: Receiver<Vec<u8>>,
+    events: Receiver<Event>,
+    id: Value,
 ) -> Result<Response, ApiError> {
     let task = AbortOnDropHandle::new(tokio::spawn(work));
-    let outcome = async { task.await.map_err(ApiError::internal)? };
-    let Some(first) = events.recv().await else {
-        return outcome.await;
+    let (first, work) = match (Work { task, events }).next(&id).await {
+        Next::Message(message, work) => (message, work),
+        Next::Response(outcome) => return outcome,
     };
-
-    let notifications =
-        stream::iter([first]).chain(stream::poll_fn(move |context| events.poll_recv(context)));
-    let notifications = notifications.map(|notification| Ok(Body::from(event(&notification))));
-    // The response is already one line, and is not copied.
-    let last = stream::once(outcome).flat_map(|outcome| {
-        let frames =
-            outcome.map(|response| [EVENT_START.into(), response.into_body(), EVENT_END.into()]);
-        stream::iter(frames.into_iter().flatten()).flat_map(Body::into_frames)
+    let rest = stream::unfold((Some(work), id), |(work, id)| async {
+        let (frames, work) = match work?.next(&id).await {
+            Next::Message(message, work) => (vec![event(&message).into()], Some(work)),
+            // The response is already one line, and is not copied.
+            Next::Response(outcome) => (
+                vec![
+                    EVENT_START.into(),
+                    outcome.ok()?.into_body(),
+                    EVENT_END.into(),
+                ],
+                None,
+            ),
+        };
+        Some((stream::iter(frames), (work, id)))
     });
-    let mut response = respond(
-        StatusCode::OK,
-        HeaderMap::new(),
-        Body::streamed(notifications.chain(last).fuse().boxed()),
-    );
+    let frames = stream::iter([Body::from(event(&first))]).chain(rest.flatten());
+    Ok(event_stream(
+        frames.flat_map(Body::into_frames).fuse().boxed(),
+    ))
+}
+
+pub fn event_stream(frames: BoxStream<'static, io::Result<Body>>) -> Response {
+    let mut response = respond(StatusCode::OK, HeaderMap::new(), Body::streamed(frames));
     let headers = [
         (CONTENT_TYPE, EVENT_STREAM),
         (CACHE_CONTROL, "no-store"),
@@ -44,5 +121,5 @@ pub async fn with_events(
     response
         .headers_mut()
         .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    Ok(response)
+    response
 }

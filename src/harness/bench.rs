@@ -66,7 +66,7 @@ pub fn call(builds_request: bool) -> impl Fn() {
         let mut scratch = Vec::new();
         let tape = Tape::parse(black_box(CALL.as_bytes()), &mut scratch).unwrap();
         let Message::Request {
-            request: Request::CallTool(call),
+            request: Request::Call(call),
             ..
         } = mcp::read_message(tape.root(), &headers)
         else {

@@ -17,10 +17,11 @@ use crate::workspace::leads::sheet;
 
 pub type Property = fn(&[u8]);
 
-pub const TARGETS: [(&str, Property); 11] = [
+pub const TARGETS: [(&str, Property); 13] = [
     ("config", config),
     ("http1", http1),
     ("if_none_match", if_none_match),
+    ("import", import),
     ("json_rpc", json_rpc),
     ("leads", leads),
     ("openapi", openapi),
@@ -29,6 +30,7 @@ pub const TARGETS: [(&str, Property); 11] = [
     ("request", request),
     ("spool", spool),
     ("sse", sse),
+    ("stdio", stdio),
 ];
 
 /// Our parser agrees with serde_json, digit for digit, and every response is JSON that echoes the id.
@@ -63,7 +65,7 @@ pub fn json_rpc(data: &[u8]) {
         modern.map(|(name, value)| (name.parse().unwrap(), HeaderValue::from_static(value)));
     for headers in [HeaderMap::new(), modern.into_iter().collect()] {
         let (id, response) = match mcp::read_message(tape.root(), &headers) {
-            Message::Notification | Message::Cancellation(_) => continue,
+            Message::Notification | Message::Cancellation(_) | Message::Response { .. } => continue,
             Message::Invalid { id, error } => (id, error.to_response(id)),
             Message::Request { id, .. } => {
                 let mut response = mcp::start_response(0);
@@ -355,6 +357,71 @@ pub fn remote(data: &[u8]) {
         ArgumentValidator::new(input.schema.into(), Vec::new())
             .validator()
             .unwrap();
+    }
+}
+
+/// A process's output has the same lines however it is cut, a message reaches only the request that it names, and a marked
+/// URI leads back to its own server alone.
+pub fn stdio(data: &[u8]) {
+    let mut expected = Vec::from_iter(data.split(|byte| *byte == b'\n'));
+    expected.pop();
+    let mut reader = mcp::LineReader::default();
+    let mut lines = Vec::new();
+    for mut chunk in data.chunks(1 + data.len() % 7) {
+        lines.extend(std::iter::from_fn(|| reader.next(&mut chunk)));
+    }
+    assert_eq!(lines, expected);
+    for message in lines.iter().flat_map(|line| mcp::split_batch(line)) {
+        let uri = String::from_utf8_lossy(message);
+        for is_prefixed in [true, false] {
+            let [own, other] = ["a", "b"].map(|slug| mcp::Uris {
+                slug: slug.into(),
+                is_prefixed,
+            });
+            assert_eq!(
+                own.for_server(&own.for_client(&uri)).as_deref(),
+                Some(&*uri)
+            );
+            assert!(!is_prefixed || other.for_server(&own.for_client(&uri)).is_none());
+        }
+        let Some(ServerMessage::Result(result)) = mcp::parse_server_message(message, 1) else {
+            continue;
+        };
+        assert!(matches!(
+            mcp::route_of(message),
+            None | Some(mcp::Route::Response(1))
+        ));
+        let mut out = Vec::new();
+        let uris = mcp::Uris {
+            slug: "a".into(),
+            is_prefixed: true,
+        };
+        if mcp::write_fetched(&mut out, &result, &uris).is_ok() {
+            serde_json::from_slice::<serde::de::IgnoredAny>(&out).unwrap();
+        }
+    }
+}
+
+/// A client's file is read or refused. Each server gets a valid slug of its own, and may write nowhere.
+pub fn import(data: &[u8]) {
+    struct Everything;
+    impl crate::config::import::Surroundings for Everything {
+        fn variable(&self, name: &str) -> Option<String> {
+            Some(format!("/{name}"))
+        }
+
+        fn exists(&self, _: &std::path::Path) -> bool {
+            true
+        }
+    }
+    let Ok(file) = crate::config::import::read(&String::from_utf8_lossy(data), &Everything, false)
+    else {
+        return;
+    };
+    let mut slugs = std::collections::HashSet::new();
+    for entry in file.entries {
+        assert!(slugs.insert(entry.slug.parse::<crate::config::Slug>().unwrap()));
+        assert!(entry.config.unwrap_or_default()["sandbox"]["write"].is_null());
     }
 }
 

@@ -6,9 +6,13 @@ use http::{HeaderName, HeaderValue};
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::{Call, IDENTITY, LEGACY, META_CAPABILITIES, META_VERSION, MODERN, ProtocolGeneration};
+use super::capabilities::APPS_EXTENSION;
+use super::{
+    Call, Capabilities, IDENTITY, LEGACY, LogLevel, META_CAPABILITIES, META_LOG_LEVEL,
+    META_VERSION, MODERN, ProtocolGeneration,
+};
 use crate::http::BufferPermit;
-use crate::json::{self, Json};
+use crate::json::{self, Json, Tape};
 
 /// A request to a remote server. Its id and protocol generation are supplied when it is sent.
 #[derive(Default)]
@@ -23,6 +27,12 @@ pub struct RpcRequest<'a> {
     /// The buffer permit that the response to the agent's call counts against.
     pub buffer_permit: Option<&'a BufferPermit>,
     pub wants_progress: bool,
+    /// What a modern server is told of a caller that has declared nothing in this request.
+    pub capabilities: Capabilities,
+    /// The answers that toolgate has fetched from the caller, written like `params`. They take the place of the call's own.
+    pub answers: Option<&'a [u8]>,
+    pub may_sample: bool,
+    pub log_level: Option<LogLevel>,
 }
 
 impl RpcRequest<'_> {
@@ -59,7 +69,9 @@ impl RpcRequest<'_> {
     /// A modern server asks for input in a result, which toolgate relays to a modern caller. So the server is sent the
     /// caller's capabilities for giving input, and nothing else about the caller.
     fn write_modern(&self, out: &mut Vec<u8>) {
-        if let Some(call) = &self.call {
+        if let Some(answers) = self.answers {
+            out.extend_from_slice(answers);
+        } else if let Some(call) = &self.call {
             for member in call.continuation() {
                 write_member(out, member);
             }
@@ -80,15 +92,37 @@ impl RpcRequest<'_> {
             && let Some(capabilities) = call.meta(META_CAPABILITIES)
         {
             for (key, value) in capabilities.members() {
-                if matches!(key, "elicitation" | "roots" | "sampling") {
-                    write_member(out, (key, value));
+                if matches!(key, "elicitation" | "roots" | "extensions")
+                    || (key == "sampling" && self.may_sample)
+                {
+                    write_capability(out, key, value);
                 }
+            }
+        } else if self.capabilities != Capabilities::default() {
+            for (key, value) in &self.capabilities.to_json() {
+                write_member(out, (key, Tape::from_value(value).root()));
             }
         }
         remove_trailing_comma(out);
         for part in [r#"},"io.modelcontextprotocol/clientInfo":"#, IDENTITY, ","] {
             out.extend_from_slice(part.as_bytes());
         }
+        if let Some(level) = self.log_level {
+            let _ = write!(out, r#""{META_LOG_LEVEL}":"{}","#, level.name());
+        }
+    }
+}
+
+/// Of the extensions, toolgate passes on only Apps.
+fn write_capability(out: &mut Vec<u8>, key: &str, value: Json<'_>) {
+    if key != "extensions" {
+        return write_member(out, (key, value));
+    }
+    if let Some(apps) = value.get(APPS_EXTENSION) {
+        out.extend_from_slice(br#""extensions":{"#);
+        write_member(out, (APPS_EXTENSION, apps));
+        remove_trailing_comma(out);
+        out.extend_from_slice(b"},");
     }
 }
 
@@ -106,8 +140,12 @@ fn remove_trailing_comma(out: &mut Vec<u8>) {
 /// The legacy revisions that toolgate speaks to a server, newest first. Tools are listed and called alike in all of them.
 pub const OFFERED_VERSIONS: [&str; 4] = [LEGACY[0], LEGACY[1], LEGACY[2], "2024-11-05"];
 
-pub fn initialize_params(version: &str) -> Vec<u8> {
-    format!(r#""protocolVersion":"{version}","capabilities":{{}},"clientInfo":{IDENTITY},"#).into()
+pub fn initialize_params(version: &str, capabilities: Capabilities) -> Vec<u8> {
+    let capabilities = json!(capabilities.to_json());
+    format!(
+        r#""protocolVersion":"{version}","capabilities":{capabilities},"clientInfo":{IDENTITY},"#
+    )
+    .into()
 }
 
 pub fn notification(method: &str, params: serde_json::Value) -> Vec<u8> {
@@ -116,11 +154,15 @@ pub fn notification(method: &str, params: serde_json::Value) -> Vec<u8> {
         .into()
 }
 
-/// The response to a request from a legacy server. toolgate supports only `ping`.
-pub fn reply_to(id: &RawValue, method: &str) -> Vec<u8> {
-    let outcome = match method {
-        "ping" => r#""result":{}"#,
-        _ => r#""error":{"code":-32601,"message":"toolgate offers no client capabilities"}"#,
+pub fn cancellation(id: u64) -> Vec<u8> {
+    notification("notifications/cancelled", json!({"requestId": id}))
+}
+
+/// The response to a request from a legacy server: a result, or why it gets none.
+pub fn reply_to(id: &RawValue, outcome: Result<serde_json::Value, &str>) -> Vec<u8> {
+    let (key, value) = match outcome {
+        Ok(result) => ("result", result),
+        Err(reason) => ("error", json!({"code": -32601, "message": reason})),
     };
-    format!(r#"{{"jsonrpc":"2.0","id":{id},{outcome}}}"#).into()
+    format!(r#"{{"jsonrpc":"2.0","id":{id},"{key}":{value}}}"#).into()
 }

@@ -256,6 +256,16 @@ impl Failure {
         self.details.push((key, value.into()));
         self
     }
+
+    /// For a request whose result has no `isError`. `Ok` is a result that asks for input.
+    pub fn into_response(mut self) -> Result<Vec<u8>, RpcError> {
+        match self.relayed.take().map(|relayed| *relayed) {
+            Some(Relayed::Result(result)) => Ok(result),
+            Some(Relayed::Error(error)) => Err(error),
+            None => Err(RpcError::new(StatusCode::OK, -32603, self.message.clone())
+                .with_data(self.to_json())),
+        }
+    }
 }
 
 /// `Err` for a failure that must be sent as a JSON-RPC error instead of a result.

@@ -1,4 +1,4 @@
-//! The Model Context Protocol over Streamable HTTP, with no I/O and no state.
+//! The Model Context Protocol, with no I/O and no state.
 //!
 //! Both generations of the protocol are supported. Legacy revisions start with an `initialize` handshake. The modern
 //! revision is stateless, and mirrors parts of each request body in headers.
@@ -7,10 +7,13 @@
 //! the calling side.
 
 mod block;
+mod capabilities;
 mod client_request;
 mod connect;
 mod failure;
 mod header_param;
+mod lines;
+mod log_level;
 mod long_text;
 mod output;
 mod relay;
@@ -18,23 +21,41 @@ mod request;
 mod response;
 mod server_message;
 mod sse;
+mod uris;
 
 use http::HeaderName;
 
 pub use block::{binary_block, is_model_image_type};
-pub use client_request::{OFFERED_VERSIONS, RpcRequest, initialize_params, notification, reply_to};
-pub use connect::{elicitation_session_id, with_elicitation};
+pub use capabilities::{Capabilities, Offers};
+pub use client_request::{
+    OFFERED_VERSIONS, RpcRequest, cancellation, initialize_params, notification, reply_to,
+};
+pub use connect::{URL_ELICITATION_REQUIRED, with_elicitation};
 pub use failure::{Delivery, Failure, FailureCode, Relayed, write_failure};
 pub use header_param::{HeaderParam, mirrored_name};
+pub use lines::LineReader;
+pub use log_level::LogLevel;
 pub use long_text::LongText;
 pub use output::{Content, Output, as_text};
-pub use relay::{ResultKind, progress_for, write_relayed};
-pub use request::{Call, Message, Request, batch, declares_modern, read_message};
-pub use response::{RpcError, end_response, list_rope, start_response};
-pub use server_message::{Members, RemoteError, ServerMessage, parse_server_message, split_batch};
+pub use relay::{ResultKind, progress_for, write_fetched, write_relayed};
+pub use request::{Call, ListKind, Message, Request, batch, declares_modern, read_message};
+pub use response::{
+    RpcError, discover_result, end_response, initialize_result, list_rope, start_response,
+};
+pub use server_message::{
+    Members, RemoteError, Route, ServerMessage, parse_server_message, route_of, split_batch,
+};
 pub use sse::{
     EVENT_END, EVENT_START, EVENT_STREAM, EventReader, accepts_events, event, join_lines,
 };
+pub use uris::Uris;
+
+/// The requests that are passed on to a server, besides calls of its tools.
+pub const GET_PROMPT: &str = "prompts/get";
+pub const READ_RESOURCE: &str = "resources/read";
+pub const SUBSCRIBE: &str = "resources/subscribe";
+pub const COMPLETE: &str = "completion/complete";
+pub const CALL_TOOL: &str = "tools/call";
 
 pub const MODERN: &str = "2026-07-28";
 /// Newest first.
@@ -50,6 +71,8 @@ const CONVERSATION_HEADER: HeaderName = HeaderName::from_static("toolgate-sessio
 const META_CONVERSATION: &str = "toolgate/sessionId";
 const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
+const META_LOG_LEVEL: &str = "io.modelcontextprotocol/logLevel";
+pub const META_SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
 const META_SERVER: &str = "io.modelcontextprotocol/serverInfo";
 /// toolgate's `serverInfo` and `clientInfo`.
 const IDENTITY: &str = concat!(

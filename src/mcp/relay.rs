@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::server_message::matches_id;
-use super::{Call, META_SERVER, Members, ProtocolGeneration, block, notification};
+use super::{Call, META_SERVER, Members, ProtocolGeneration, Uris, block, notification};
 use crate::json::{self, Json, truncate, write_string};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -18,20 +18,11 @@ pub enum ResultKind {
     InputRequired,
 }
 
-fn result_kind(
-    result_type: &str,
-    result: &Members<'_>,
-    generation: ProtocolGeneration,
-) -> Result<ResultKind, String> {
+fn result_kind(result_type: &str, result: &Members<'_>) -> Result<ResultKind, String> {
     match result_type {
         r#""complete""# if result.get("isError") == Some("true") => Ok(ResultKind::Error),
         r#""complete""# => Ok(ResultKind::Success),
-        r#""input_required""# if generation == ProtocolGeneration::Modern => {
-            Ok(ResultKind::InputRequired)
-        }
-        r#""input_required""# => {
-            Err("it asks for input, which only a client of 2026-07-28 can give".into())
-        }
+        r#""input_required""# => Ok(ResultKind::InputRequired),
         other => Err(format!("its `resultType` is {}", truncate(other, 80))),
     }
 }
@@ -44,7 +35,7 @@ pub fn write_relayed(
 ) -> Result<ResultKind, String> {
     let generation = call.generation;
     let result_type = result.get("resultType").unwrap_or(r#""complete""#);
-    let kind = result_kind(result_type, result, generation)?;
+    let kind = result_kind(result_type, result)?;
     let content = result.get("content");
     let structured = result.get("structuredContent");
     if content.is_some_and(|content| !content.starts_with('[')) {
@@ -94,6 +85,33 @@ pub fn write_relayed(
         }
     }
     out.push(b'}');
+    Ok(kind)
+}
+
+/// Like [`write_relayed`], for the result of a prompt, a read or a completion. Nobody may cache it.
+pub fn write_fetched(
+    out: &mut Vec<u8>,
+    result: &Members<'_>,
+    uris: &Uris,
+) -> Result<ResultKind, String> {
+    let result_type = result.get("resultType").unwrap_or(r#""complete""#);
+    let kind = result_kind(result_type, result)?;
+    let mut fetched = json!({"resultType": "complete"});
+    for (key, value) in result.iter() {
+        let value = match key {
+            "_meta" => without_server_info(value).map(Cow::Owned),
+            _ => Some(Cow::Borrowed(value)),
+        };
+        if let Some(value) = value.filter(|value| value != "null") {
+            fetched[key] = serde_json::from_str(&value).map_err(|error| error.to_string())?;
+        }
+    }
+    if fetched.get("contents").is_some() {
+        fetched["ttlMs"] = 0.into();
+        fetched["cacheScope"] = "private".into();
+    }
+    uris.mark_result(&mut fetched);
+    json::write(out, &fetched);
     Ok(kind)
 }
 
@@ -269,11 +287,7 @@ mod tests {
         ] {
             assert_eq!(relayed(result, generation).unwrap().1, expected);
         }
-        for result in [
-            r#"{"content":"x"}"#,
-            r#"{"resultType":"task"}"#,
-            r#"{"resultType":"input_required"}"#,
-        ] {
+        for result in [r#"{"content":"x"}"#, r#"{"resultType":"task"}"#] {
             assert!(
                 relayed(result, ProtocolGeneration::Legacy).is_err(),
                 "{result}"

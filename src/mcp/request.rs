@@ -1,13 +1,14 @@
 //! Reads one JSON-RPC message from a client, and works out its protocol generation and what it requests.
 
 use http::{HeaderMap, StatusCode};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::header_param::check_mirror;
-use super::response::{self, RpcError};
+use super::response::RpcError;
 use super::{
-    CONVERSATION_HEADER, LEGACY, META_CAPABILITIES, META_CONVERSATION, META_VERSION, METHOD_HEADER,
-    MODERN, NAME_HEADER, ProtocolGeneration, VERSION_HEADER, supported_versions,
+    COMPLETE, CONVERSATION_HEADER, Capabilities, GET_PROMPT, LEGACY, LogLevel, META_CAPABILITIES,
+    META_CONVERSATION, META_LOG_LEVEL, META_VERSION, METHOD_HEADER, MODERN, NAME_HEADER,
+    ProtocolGeneration, READ_RESOURCE, SUBSCRIBE, VERSION_HEADER, supported_versions,
 };
 use crate::json::{Json, Kind, truncate};
 
@@ -17,8 +18,12 @@ pub(super) const CONNECT_INPUT: &str = "toolgate_connect";
 
 #[derive(Debug)]
 pub enum Message<'a> {
-    /// A notification, or a client's response to a request. Neither gets a response.
     Notification,
+    /// A legacy client's response to a request that was passed on to it.
+    Response {
+        id: Json<'a>,
+        message: Json<'a>,
+    },
     /// A legacy client no longer wants the request with this id. This gets no response.
     Cancellation(Json<'a>),
     Request {
@@ -33,14 +38,61 @@ pub enum Message<'a> {
 
 #[derive(Debug)]
 pub enum Request<'a> {
-    /// `ping` or `server/discover`, whose result is the same for every agent.
-    Static(Value),
+    Ping,
+    Discover,
     Initialize {
-        result: Value,
-        takes_url_elicitation: bool,
+        version: &'static str,
+        capabilities: Capabilities,
     },
-    ListTools,
-    CallTool(Call<'a>),
+    /// With the capabilities that a modern client has declared.
+    ListTools(Option<Json<'a>>),
+    List(ListKind, ProtocolGeneration),
+    /// If it is not for a tool, its name is the method, and its arguments are the request's `params`.
+    Call(Call<'a>),
+    /// With the kinds of notifications that the client wants.
+    Listen(Json<'a>),
+    Subscribe {
+        uri: &'a str,
+        is_wanted: bool,
+    },
+    SetLogLevel(LogLevel),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum ListKind {
+    Prompts,
+    Resources,
+    Templates,
+}
+
+impl ListKind {
+    pub const ALL: [Self; 3] = [Self::Prompts, Self::Resources, Self::Templates];
+
+    pub fn method(self) -> &'static str {
+        match self {
+            Self::Prompts => "prompts/list",
+            Self::Resources => "resources/list",
+            Self::Templates => "resources/templates/list",
+        }
+    }
+
+    /// The member of the result that has the list.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Prompts => "prompts",
+            Self::Resources => "resources",
+            Self::Templates => "resourceTemplates",
+        }
+    }
+
+    /// The member that identifies an item.
+    pub fn id_key(self) -> &'static str {
+        match self {
+            Self::Prompts => "name",
+            Self::Resources => "uri",
+            Self::Templates => "uriTemplate",
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -50,6 +102,8 @@ pub struct Call<'a> {
     pub generation: ProtocolGeneration,
     /// The caller's revision has `resource_link` blocks.
     pub takes_links: bool,
+    /// Otherwise it gets a prompt, reads a resource or the like.
+    pub is_for_tool: bool,
     params: Json<'a>,
 }
 
@@ -61,6 +115,7 @@ impl<'a> Call<'a> {
             arguments,
             generation: ProtocolGeneration::Legacy,
             takes_links: true,
+            is_for_tool: true,
             params: Json::EMPTY_OBJECT,
         }
     }
@@ -78,6 +133,26 @@ impl<'a> Call<'a> {
 
     pub fn meta(&self, key: &str) -> Option<Json<'a>> {
         self.params.get("_meta")?.get(key)
+    }
+
+    pub fn capabilities(&self, headers: &HeaderMap) -> Capabilities {
+        match self.generation {
+            ProtocolGeneration::Modern => Capabilities::read(self.meta(META_CAPABILITIES)),
+            ProtocolGeneration::Legacy => Capabilities::of_session(headers),
+        }
+    }
+
+    /// From which level on a modern client wants logs.
+    pub fn log_level(&self) -> Option<LogLevel> {
+        LogLevel::named(self.meta(META_LOG_LEVEL)?.as_str()?)
+    }
+
+    pub fn request_state(&self) -> Option<&'a str> {
+        self.params.get("requestState")?.as_str()
+    }
+
+    pub fn input_responses(&self) -> Option<Json<'a>> {
+        self.params.get("inputResponses")
     }
 
     pub fn progress_token(&self) -> Option<Json<'a>> {
@@ -174,7 +249,10 @@ pub fn read_message<'a>(message: Json<'a>, headers: &HeaderMap) -> Message<'a> {
         return invalid(id, r#"expected an object with "jsonrpc": "2.0""#);
     }
     if method.is_none() && is_response {
-        return Message::Notification;
+        return id.map_or(Message::Notification, |id| Message::Response {
+            id,
+            message,
+        });
     }
     let Some(method) = method.and_then(Json::as_str) else {
         return invalid(id, "`method` must be a string");
@@ -227,39 +305,77 @@ fn read_request<'a>(
     if generation == ProtocolGeneration::Modern {
         check_modern(method, version, meta, headers)?;
     }
-    match (method, generation) {
-        ("tools/call", _) => read_call(params, generation, headers).map(Request::CallTool),
-        ("tools/list", _) => Ok(Request::ListTools),
-        ("server/discover", ProtocolGeneration::Modern) => {
-            Ok(Request::Static(response::discover_result()))
+    let text = |key: &str| {
+        let missing =
+            || RpcError::invalid_params(generation, format!("`params.{key}` must be a string"));
+        params.get(key).and_then(Json::as_str).ok_or_else(missing)
+    };
+    let is_modern = generation == ProtocolGeneration::Modern;
+    let named = |key: &str| {
+        let name = text(key)?;
+        if is_modern {
+            check_mirror(headers, &NAME_HEADER, name)?;
         }
-        ("ping", ProtocolGeneration::Legacy) => Ok(Request::Static(json!({}))),
-        ("initialize", ProtocolGeneration::Legacy) => {
-            let requested = params.get("protocolVersion").and_then(Json::as_str);
-            let version = LEGACY
-                .into_iter()
-                .find(|legacy| requested == Some(legacy))
-                .unwrap_or(LEGACY[0]);
-            let url_mode = params
-                .get("capabilities")
-                .and_then(|capabilities| capabilities.get("elicitation")?.get("url"));
-            Ok(Request::Initialize {
-                result: response::initialize_result(version),
-                takes_url_elicitation: version == LEGACY[0] && url_mode.is_some(),
-            })
-        }
-        _ => {
-            // To a legacy client, 404 means that its session has expired.
-            let status = match generation {
-                ProtocolGeneration::Modern => StatusCode::NOT_FOUND,
-                ProtocolGeneration::Legacy => StatusCode::OK,
-            };
-            Err(RpcError::new(
-                status,
-                -32601,
-                format!("method not found: {}", truncate(method, 80)),
+        Ok::<_, RpcError>(name)
+    };
+    let call = |name, arguments, is_for_tool| {
+        let takes_links = !speaks_oldest(headers);
+        Request::Call(Call {
+            name,
+            arguments,
+            generation,
+            takes_links,
+            is_for_tool,
+            params,
+        })
+    };
+    match method {
+        "tools/call" => {
+            let arguments = params.get("arguments").filter(|given| !given.is_null());
+            Ok(call(
+                named("name")?,
+                arguments.unwrap_or(Json::EMPTY_OBJECT),
+                true,
             ))
         }
+        "tools/list" => Ok(Request::ListTools(meta.get(META_CAPABILITIES))),
+        GET_PROMPT => named("name").map(|_| call(method, params, false)),
+        READ_RESOURCE => named("uri").map(|_| call(method, params, false)),
+        COMPLETE => Ok(call(method, params, false)),
+        "server/discover" if is_modern => Ok(Request::Discover),
+        "subscriptions/listen" if is_modern => Ok(Request::Listen(
+            params.get("notifications").unwrap_or(Json::EMPTY_OBJECT),
+        )),
+        "ping" if !is_modern => Ok(Request::Ping),
+        "initialize" if !is_modern => Ok(read_initialize(params)),
+        SUBSCRIBE | "resources/unsubscribe" if !is_modern => Ok(Request::Subscribe {
+            uri: text("uri")?,
+            is_wanted: method == SUBSCRIBE,
+        }),
+        "logging/setLevel" if !is_modern => LogLevel::named(text("level")?)
+            .map(Request::SetLogLevel)
+            .ok_or_else(|| RpcError::invalid_params(generation, "`params.level` is no log level")),
+        _ => match ListKind::ALL
+            .into_iter()
+            .find(|kind| kind.method() == method)
+        {
+            Some(kind) => Ok(Request::List(kind, generation)),
+            None => Err(RpcError::unknown_method(method, generation)),
+        },
+    }
+}
+
+fn read_initialize(params: Json<'_>) -> Request<'_> {
+    let requested = params.get("protocolVersion").and_then(Json::as_str);
+    let version = LEGACY
+        .into_iter()
+        .find(|legacy| requested == Some(legacy))
+        .unwrap_or(LEGACY[0]);
+    let mut capabilities = Capabilities::read(params.get("capabilities"));
+    capabilities.urls &= version == LEGACY[0];
+    Request::Initialize {
+        version,
+        capabilities,
     }
 }
 
@@ -274,33 +390,6 @@ fn generation_in_header(method: &str, headers: &HeaderMap) -> ProtocolGeneration
     } else {
         ProtocolGeneration::Legacy
     }
-}
-
-fn read_call<'a>(
-    params: Json<'a>,
-    generation: ProtocolGeneration,
-    headers: &HeaderMap,
-) -> Result<Call<'a>, RpcError> {
-    let Some(name) = params.get("name").and_then(Json::as_str) else {
-        return Err(RpcError::invalid_params(
-            generation,
-            "`params.name` must be a tool's name",
-        ));
-    };
-    if generation == ProtocolGeneration::Modern {
-        check_mirror(headers, &NAME_HEADER, name)?;
-    }
-    let arguments = params
-        .get("arguments")
-        .filter(|given| !given.is_null())
-        .unwrap_or(Json::EMPTY_OBJECT);
-    Ok(Call {
-        name,
-        arguments,
-        generation,
-        takes_links: !speaks_oldest(headers),
-        params,
-    })
 }
 
 fn unsupported_version(version: &str) -> RpcError {

@@ -6,9 +6,12 @@ use bytes::{Buf, Bytes};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::{META_SERVER, ProtocolGeneration, identity, supported_versions};
+use super::{META_SERVER, Offers, ProtocolGeneration, identity, supported_versions};
 use crate::http::Rope;
 use crate::json::{self, Json, ParseError};
+
+/// How long a client may keep a list, or what an agent offers.
+const TTL_MS: u32 = 60_000;
 
 #[derive(Debug, Clone)]
 pub struct RpcError {
@@ -19,11 +22,7 @@ pub struct RpcError {
 }
 
 impl RpcError {
-    pub(super) fn new(
-        status: StatusCode,
-        code: i32,
-        message: impl Into<Cow<'static, str>>,
-    ) -> Self {
+    pub fn new(status: StatusCode, code: i32, message: impl Into<Cow<'static, str>>) -> Self {
         Self {
             status,
             code,
@@ -43,7 +42,7 @@ impl RpcError {
         Self::new(StatusCode::BAD_REQUEST, -32600, message)
     }
 
-    pub(super) fn invalid_params(
+    pub fn invalid_params(
         generation: ProtocolGeneration,
         message: impl Into<Cow<'static, str>>,
     ) -> Self {
@@ -64,6 +63,28 @@ impl RpcError {
 
     pub fn unknown_tool(message: String) -> Self {
         Self::new(StatusCode::OK, -32602, message)
+    }
+
+    pub fn unknown_method(method: &str, generation: ProtocolGeneration) -> Self {
+        // To a legacy client, 404 means that its session has expired.
+        let status = match generation {
+            ProtocolGeneration::Modern => StatusCode::NOT_FOUND,
+            ProtocolGeneration::Legacy => StatusCode::OK,
+        };
+        Self::new(
+            status,
+            -32601,
+            format!("method not found: {}", json::truncate(method, 80)),
+        )
+    }
+
+    pub fn unknown_resource(uri: &str, generation: ProtocolGeneration) -> Self {
+        let code = match generation {
+            ProtocolGeneration::Modern => -32602,
+            ProtocolGeneration::Legacy => -32002,
+        };
+        Self::new(StatusCode::OK, code, "resource not found")
+            .with_data(json!({"uri": json::truncate(uri, 2_000)}))
     }
 
     pub fn withheld(reason: String) -> Self {
@@ -103,32 +124,33 @@ pub fn end_response(out: &mut Vec<u8>, id: Json<'_>) {
     out.push(b'}');
 }
 
-/// A `tools/list` response up to its id. Each definition starts with a comma. Legacy clients ignore the fields that
+/// The response with the list `key`, up to its id. Each definition starts with a comma. Legacy clients ignore the fields that
 /// modern ones need, so one body serves both.
-pub fn list_rope(mut definitions: Vec<Bytes>) -> Rope {
-    const HEAD: &[u8] =
-        br#"{"jsonrpc":"2.0","result":{"resultType":"complete","ttlMs":60000,"cacheScope":"private","tools":["#;
+pub fn list_rope(key: &str, mut definitions: Vec<Bytes>) -> Rope {
+    let head = format!(
+        r#"{{"jsonrpc":"2.0","result":{{"resultType":"complete","ttlMs":{TTL_MS},"cacheScope":"private","{key}":["#
+    );
     if let Some(first) = definitions.first_mut() {
         first.advance(1);
     }
     Rope::new(
-        [Bytes::from_static(HEAD)]
+        [Bytes::from(head)]
             .into_iter()
             .chain(definitions)
             .chain([Bytes::from_static(b"]}")]),
     )
 }
 
-pub(super) fn initialize_result(version: &str) -> Value {
-    json!({"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": identity()})
+pub fn initialize_result(version: &str, offers: Offers) -> Value {
+    json!({"protocolVersion": version, "capabilities": offers.to_json(), "serverInfo": identity()})
 }
 
-pub(super) fn discover_result() -> Value {
+pub fn discover_result(offers: Offers) -> Value {
     json!({
         "resultType": "complete",
         "supportedVersions": supported_versions(),
-        "capabilities": {"tools": {}},
-        "ttlMs": 3_600_000,
+        "capabilities": offers.to_json(),
+        "ttlMs": TTL_MS,
         "cacheScope": "private",
         "_meta": {META_SERVER: identity()},
     })

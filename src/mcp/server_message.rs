@@ -5,7 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use http::StatusCode;
-use serde::de::{DeserializeOwned, MapAccess, SeqAccess, Visitor};
+use serde::de::{DeserializeOwned, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 use super::RpcError;
 use crate::json::truncate;
 
+const LOG: &str = "notifications/message";
 const MAX_ERROR_LEN: usize = 16 * 1024;
 
 #[derive(Debug)]
@@ -24,7 +25,9 @@ pub enum ServerMessage<'a> {
     Request {
         id: &'a RawValue,
         method: String,
+        params: Option<&'a RawValue>,
     },
+    Log(&'a RawValue),
     /// Any other notification, or the response to another request.
     Other,
 }
@@ -112,7 +115,8 @@ pub fn parse_server_message(message: &[u8], id: u64) -> Option<ServerMessage<'_>
 
     if let Some(method) = envelope.method {
         return Some(match (envelope.id, envelope.params) {
-            (Some(id), _) => ServerMessage::Request { id, method },
+            (Some(id), params) => ServerMessage::Request { id, method, params },
+            (None, Some(params)) if method == LOG => ServerMessage::Log(params),
             (None, Some(params)) if method == "notifications/progress" => {
                 ServerMessage::Progress(params)
             }
@@ -133,6 +137,61 @@ pub fn parse_server_message(message: &[u8], id: u64) -> Option<ServerMessage<'_>
         (_, Some(result)) if has_id => Some(ServerMessage::Result(result)),
         (None, None) => None,
         _ => Some(ServerMessage::Other),
+    }
+}
+
+/// Whom a message is for, on a connection that many requests share.
+#[derive(Debug)]
+pub enum Route<'a> {
+    /// These two have the id of their request.
+    Response(u64),
+    Progress(u64),
+    Ping(&'a RawValue),
+    /// Any other request. Neither it nor a log message says which call it is about.
+    Question,
+    Log,
+    ListChanged,
+    ResourceUpdated(String),
+}
+
+/// `None` for a message that is not JSON-RPC, or that nobody could use.
+pub fn route_of(message: &[u8]) -> Option<Route<'_>> {
+    #[derive(Deserialize)]
+    struct Head<'a> {
+        #[serde(borrow)]
+        id: Option<&'a RawValue>,
+        method: Option<String>,
+        #[serde(borrow)]
+        params: Option<Members<'a>>,
+        /// A line that a server logs as JSON may have an `id`, but not this.
+        #[serde(rename = "jsonrpc")]
+        _version: IgnoredAny,
+    }
+    let message = message
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(message)
+        .trim_ascii_start();
+    if !message.starts_with(b"{") {
+        return None;
+    }
+    let Head {
+        id, method, params, ..
+    } = serde_json::from_slice(message).ok()?;
+    let number = |json: &str| json.trim_matches('"').parse().ok();
+    match (id, method.as_deref()) {
+        (Some(id), None) => number(id.get()).map(Route::Response),
+        (Some(id), Some("ping")) => Some(Route::Ping(id)),
+        (Some(_), Some(_)) => Some(Route::Question),
+        (None, Some("notifications/progress")) => {
+            number(params?.get("progressToken")?).map(Route::Progress)
+        }
+        (None, Some(LOG)) => Some(Route::Log),
+        (None, Some("notifications/resources/updated")) => {
+            params?.parse("uri").map(Route::ResourceUpdated)
+        }
+        (None, method) => method?
+            .ends_with("/list_changed")
+            .then_some(Route::ListChanged),
     }
 }
 

@@ -45,13 +45,23 @@ pub struct EventReader {
     /// The start of a line whose end has not arrived yet.
     partial_line: Vec<u8>,
     data: Vec<u8>,
-    is_other_type: bool,
+    kind: EventKind,
     is_after_cr: bool,
     is_past_first_line: bool,
     id: Vec<u8>,
     /// The id of the last complete event, from which a broken stream can be resumed. Empty if it cannot be resumed.
     pub last_id: Vec<u8>,
     pub retry: Option<Duration>,
+    /// Where an HTTP+SSE server takes messages, once it has said so.
+    pub endpoint: Option<Vec<u8>>,
+}
+
+#[derive(Default, PartialEq)]
+enum EventKind {
+    #[default]
+    Message,
+    Endpoint,
+    Other,
 }
 
 impl EventReader {
@@ -89,6 +99,11 @@ impl EventReader {
         None
     }
 
+    /// The size of the event that it has begun to read.
+    pub fn buffered_len(&self) -> usize {
+        self.partial_line.len() + self.data.len()
+    }
+
     /// Prepares to read a resumed stream: discards any unfinished event, and keeps the last id and the retry delay.
     pub fn restart(&mut self) {
         let last_id = std::mem::take(&mut self.last_id);
@@ -112,8 +127,13 @@ impl EventReader {
                 self.data.extend_from_slice(value);
                 self.data.push(b'\n');
             }
-            b"event" => self.is_other_type = !matches!(value, b"" | b"message"),
-
+            b"event" => {
+                self.kind = match value {
+                    b"" | b"message" => EventKind::Message,
+                    b"endpoint" => EventKind::Endpoint,
+                    _ => EventKind::Other,
+                }
+            }
             b"id" if value.len() <= MAX_ID_LEN => value.clone_into(&mut self.id),
             b"retry" => {
                 let millis = std::str::from_utf8(value)
@@ -130,10 +150,14 @@ impl EventReader {
     fn dispatch(&mut self) -> Option<Vec<u8>> {
         self.last_id.clone_from(&self.id);
         let mut data = std::mem::take(&mut self.data);
-        let is_other_type = std::mem::take(&mut self.is_other_type);
+        let kind = std::mem::take(&mut self.kind);
         // Removes the line break after the last `data` line.
         data.pop();
-        (!is_other_type && !data.trim_ascii().is_empty()).then_some(data)
+        if kind == EventKind::Endpoint {
+            self.endpoint = Some(data);
+            return None;
+        }
+        (kind == EventKind::Message && !data.trim_ascii().is_empty()).then_some(data)
     }
 }
 

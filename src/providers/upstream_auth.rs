@@ -129,6 +129,8 @@ pub struct UpstreamAuth {
     credential_source: CredentialSource,
     plain_headers: Vec<(HeaderName, HeaderValue)>,
     secret_headers: Arc<[Credential]>,
+    /// Finds the secrets that a server's process has in its environment.
+    variables: Option<Arc<Redactor>>,
     rate_limiter: Option<Arc<RateLimiter>>,
     concurrency_limit: Option<Arc<FairLimiter>>,
 }
@@ -149,8 +151,15 @@ impl UpstreamAuth {
             let placement = Placement::Header(name.parse().ok()?);
             Credential::new(&placement, secret)
         });
+        let variables = source
+            .secrets
+            .env
+            .values()
+            .map(|secret| secret.expose().to_owned());
+        let variables = Vec::from_iter(variables.filter(|value| may_be_credential(value)));
         Ok(Self {
             credential_source,
+            variables: (!variables.is_empty()).then(|| Arc::new(Redactor::new(variables))),
             secret_headers: secret_headers.collect(),
             ..Self::anonymous(source)
         })
@@ -185,6 +194,7 @@ impl UpstreamAuth {
             credential_source,
             plain_headers: self.plain_headers.clone(),
             secret_headers: Arc::clone(&self.secret_headers),
+            variables: self.variables.clone(),
             rate_limiter: self.rate_limiter.clone(),
             concurrency_limit: self.concurrency_limit.clone(),
         }
@@ -215,6 +225,7 @@ impl UpstreamAuth {
             credential_source: CredentialSource::None,
             plain_headers: plain_headers.collect(),
             secret_headers: Arc::new([]),
+            variables: None,
             rate_limiter: None,
             concurrency_limit: None,
         }
@@ -272,6 +283,31 @@ impl UpstreamAuth {
     }
 }
 
+/// An import stores every variable as a secret. Masking a word, a path or an address among them would corrupt results.
+fn may_be_credential(value: &str) -> bool {
+    const MIN_LEN: usize = 8;
+    const MAX_WORD_LEN: usize = 20;
+    let is_word = |part: &str| {
+        part.len() <= MAX_WORD_LEN && part.bytes().skip(1).all(|byte| byte.is_ascii_lowercase())
+    };
+    let is_path = value.starts_with('/')
+        && value
+            .split('/')
+            .all(|segment| segment.len() <= MAX_WORD_LEN)
+        && !value.contains(['+', '=']);
+    let is_address = url::Url::parse(value).is_ok_and(|url| {
+        let is_plain =
+            url.username().is_empty() && url.password().is_none() && url.query().is_none();
+        url.has_host()
+            && is_plain
+            && url
+                .path()
+                .split('/')
+                .all(|segment| segment.len() < MIN_LEN || is_word(segment))
+    });
+    value.len() >= MIN_LEN && !value.split('/').all(is_word) && !is_path && !is_address
+}
+
 /// The credentials for one request, including the OAuth access token that is current for it.
 pub struct RequestCredentials<'a> {
     auth: &'a UpstreamAuth,
@@ -311,7 +347,10 @@ impl RequestCredentials<'_> {
         for credential in self.secrets() {
             text = credential.redactor.redact(text);
         }
-        text
+        match &self.auth.variables {
+            Some(variables) => variables.redact(text),
+            None => text,
+        }
     }
 
     /// Replaces the OAuth token after a 401, which shows that the upstream did not act on the request. Returns whether

@@ -265,7 +265,10 @@ impl Compiler {
         };
         self.stale.insert(self.id.0);
         for (id, agent) in &self.workspace.agents {
-            if agent.config.tools.iter().any(may_match) {
+            let config = &agent.config;
+            if config.tools.iter().chain(&config.prompts).any(may_match)
+                || !config.resources.is_empty()
+            {
                 self.stale.insert(*id);
             }
         }

@@ -135,6 +135,11 @@ impl SnapshotHandle {
         }
     }
 
+    /// Is told of every later snapshot.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.published.subscribe()
+    }
+
     fn publish(&self, snapshot: Snapshot) {
         self.current.store(Arc::new(snapshot));
         self.published.send_replace(());

@@ -119,11 +119,15 @@ impl Registries {
             .server_auth(&stored, &mut *pool.acquire().await?)
             .await?;
         let auth = auth.limited(stored.id, source, &self.rate_limiters, &self.concurrency);
-        let client = McpClient::new(&stored, auth, &self.mcp_sessions)?;
+        let client = McpClient::for_serving(&stored, auth, &self.mcp_sessions)?;
         let scheme = stored.auth_scheme().map_err(unreadable)?;
         let settings = stored.account_settings(&scheme);
-        let user_accounts =
+        let mut user_accounts =
             self.user_accounts(stored.id, source, &scheme, settings, &self.server_accounts);
+        if let Some(accounts) = &mut user_accounts {
+            accounts.source_version =
+                Digest::of_parts([accounts.source_version.0, stored.auth_digest().0]);
+        }
         Ok(remote::toolset(&stored, catalog, &client, user_accounts))
     }
 

@@ -154,6 +154,8 @@ impl<'a> AgentCompiler<'a> {
             rate_limiter: self.registries.rate_limiters.of(id.0, &config.rate()),
             budget: config.budget,
             user_budget: config.user_budget,
+            allows_sampling: config.sampling,
+            gets_logs: config.logs,
             has_sign_in: config.sign_in,
             account: accounts.register_agent(id, &config.budget),
             workspace_account: accounts.of(Payer::Workspace(self.id)),
@@ -170,8 +172,16 @@ impl<'a> AgentCompiler<'a> {
 /// Covers all that [`ToolTable::new`] reads, except the sources.
 fn selection_digest(config: &config::Agent, built_in: &[&Arc<Toolset>]) -> Digest {
     let built_in = Vec::from_iter(built_in.iter().map(|toolset| toolset.names().next()));
-    let patterns = [&config.tools, &config.exclude_tools, &config.always_ask];
+    let patterns = [
+        &config.tools,
+        &config.exclude_tools,
+        &config.always_ask,
+        &config.prompts,
+    ];
     let mut bytes = Vec::new();
-    crate::json::write(&mut bytes, &(patterns, config.tool_search, built_in));
+    crate::json::write(
+        &mut bytes,
+        &(patterns, &config.resources, config.tool_search, built_in),
+    );
     Digest::of(bytes)
 }

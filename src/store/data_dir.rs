@@ -15,6 +15,14 @@ pub enum DataDirError {
     Io { path: PathBuf, cause: io::Error },
 }
 
+/// The path by which toolgate starts itself. On Linux it stays valid even after an upgrade has replaced the file.
+pub fn own_program() -> io::Result<PathBuf> {
+    if cfg!(target_os = "linux") {
+        return Ok("/proc/self/exe".into());
+    }
+    std::env::current_exe()
+}
+
 pub struct DataDir {
     pub path: PathBuf,
     _lock: File,

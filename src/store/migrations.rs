@@ -28,6 +28,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     migration!("0012_webhook_endpoints"),
     migration!("0013_dashboard"),
     migration!("0014_users"),
+    migration!("0015_mcp_features"),
 ];
 
 pub fn migrator() -> Migrator {

@@ -17,6 +17,8 @@ pub struct Agent {
     pub has_sign_in: bool,
     pub is_enabled: bool,
     pub records_payloads: bool,
+    pub allows_sampling: bool,
+    pub gets_logs: bool,
     pub rate_limiter: Arc<RateLimiter>,
     pub budget: Budget,
     pub user_budget: Budget,

@@ -3,6 +3,8 @@
 mod agent;
 mod builtin;
 mod concurrency;
+mod content;
+mod peer;
 mod rate_limiter;
 mod search;
 mod select;
@@ -15,14 +17,17 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
-use tokio::sync::mpsc;
 
 pub use agent::Agent;
 pub use builtin::{Builtin, ToolsetBuilder, paging};
 pub use concurrency::ConcurrencyLimits;
+pub use content::{AgentContent, AppTool, Prompt, ServerContent};
+pub use peer::{Event, Inbox, Peer, Question};
 pub use rate_limiter::{RateLimiter, RateLimiters};
 pub use select::apply_select;
 pub use table::ToolTable;
+
+pub use crate::store::mailbox;
 
 use crate::config::{AgentId, Money, UserId};
 use crate::http::{ApiError, BufferPermit, RequestId};
@@ -56,8 +61,8 @@ pub struct Invocation<'a> {
     /// Set as soon as the call may have had an effect. It decides whether the call's approval is consumed, and whether
     /// the call can be charged.
     pub sent: &'a SendFlag,
-    /// The queue of notifications to the caller, if the caller can receive them before the response.
-    pub events: Option<&'a mpsc::Sender<Vec<u8>>>,
+    /// The caller, if it can be sent anything before the response.
+    pub peer: Option<&'a Arc<Peer>>,
 }
 
 impl<'a> Invocation<'a> {
@@ -76,6 +81,7 @@ pub struct Services {
     pub db: Arc<CallPool>,
     /// Only for changing the config.
     pub store: Store,
+    pub mailbox: Arc<mailbox::Mailbox>,
     pub writer: WriterHandle,
     pub workspace_services: Arc<WorkspaceServices>,
 }
@@ -165,10 +171,21 @@ pub struct Toolset {
     by_name: HashMap<Arc<str>, usize>,
     /// Built when an agent with tool search first selects one of these tools.
     search_index: OnceLock<Index>,
+    /// Only an MCP server has it.
+    content: Option<Arc<ServerContent>>,
 }
 
 impl Toolset {
     pub fn new(prefix: String, definitions: Bytes, tools: impl Iterator<Item = Tool>) -> Arc<Self> {
+        Self::with_content(prefix, definitions, tools, None)
+    }
+
+    pub fn with_content(
+        prefix: String,
+        definitions: Bytes,
+        tools: impl Iterator<Item = Tool>,
+        content: Option<ServerContent>,
+    ) -> Arc<Self> {
         let tools: Vec<_> = tools.map(Arc::new).collect();
         let by_name = tools
             .iter()
@@ -181,6 +198,7 @@ impl Toolset {
             tools,
             by_name,
             search_index: OnceLock::new(),
+            content: content.map(Arc::new),
         })
     }
 
@@ -194,6 +212,15 @@ impl Toolset {
             .iter()
             .enumerate()
             .map(|(index, tool)| (&**tool, self.definition(index)))
+    }
+
+    /// Whether only an App's page calls that tool.
+    fn is_only_for_pages(&self, name: &str) -> bool {
+        let app_tool = self
+            .content
+            .as_ref()
+            .and_then(|content| content.app_tools.get(name));
+        app_tool.is_some_and(|tool| !tool.is_for_model)
     }
 
     fn definition(&self, index: usize) -> &[u8] {

@@ -6,13 +6,14 @@ use std::sync::{Arc, OnceLock};
 use foldhash::{HashMap, HashSet};
 use serde_json::{Value, json};
 
+use super::content::AgentContent;
 use super::search::{ToolPosition, rank};
 use super::{Tool, Toolset};
-use crate::config::{self, NamePattern};
+use crate::config::{self, Digest, NamePattern};
 use crate::http::Rope;
 use crate::http::gzip::Gzipped;
 use crate::json::Tape;
-use crate::mcp::list_rope;
+use crate::mcp::{Call, list_rope};
 
 pub struct ToolTable {
     pub tools: HashMap<Arc<str>, Arc<Tool>>,
@@ -22,7 +23,13 @@ pub struct ToolTable {
     pub list: Rope,
     /// Built when a client first accepts gzip.
     pub gzipped_list: OnceLock<Gzipped>,
+    pub content: Option<AgentContent>,
+    /// Whether any of its calls can reach an MCP server.
+    pub has_servers: bool,
+    list_digest: OnceLock<Digest>,
     listed: Vec<ToolSubset>,
+    /// The tools that only Apps' pages call. They are listed only to a client that shows Apps.
+    for_pages: Vec<ToolSubset>,
     /// With tool search, the tools that search can find but `tools/list` leaves out.
     unlisted: Vec<ToolSubset>,
     /// The prefixes of the workspace's sources that start with another, and those others. Usually there are none.
@@ -33,6 +40,7 @@ pub struct ToolTable {
 const SEARCH_TOOLS_PREFIX: &str = "agnt_tools_";
 
 /// Some of the tools of a toolset.
+#[derive(Clone)]
 struct ToolSubset {
     toolset: Arc<Toolset>,
     /// Indices into the toolset's tools, sorted.
@@ -76,6 +84,18 @@ fn selected_subsets(config: &config::Agent, sources: &[&Arc<Toolset>]) -> Vec<To
     subsets
         .filter(|subset| !subset.indices.is_empty())
         .collect()
+}
+
+fn take_tools_for_pages(selected: &mut [ToolSubset]) -> Vec<ToolSubset> {
+    let mut taken = Vec::new();
+    for ToolSubset { toolset, indices } in selected {
+        let for_pages = indices.extract_if(.., |index| {
+            toolset.is_only_for_pages(&toolset.tools[*index].name)
+        });
+        taken.push(ToolSubset::new(toolset, for_pages, |_| true));
+    }
+    taken.retain(|subset| !subset.indices.is_empty());
+    taken
 }
 
 /// The tools of `built_in` that the agent does not exclude.
@@ -135,7 +155,7 @@ fn list_of(subsets: &[ToolSubset]) -> Rope {
             subset.tools().map(|tool| tool.definition.clone()),
         )
     });
-    list_rope(definitions.collect())
+    list_rope("tools", definitions.collect())
 }
 
 impl ToolTable {
@@ -194,7 +214,11 @@ impl ToolTable {
         sources: &[&Arc<Toolset>],
         built_in: &[&Arc<Toolset>],
     ) -> Self {
-        let selected = selected_subsets(config, sources);
+        let mut selected = selected_subsets(config, sources);
+        let has_server_tools = selected
+            .iter()
+            .any(|subset| subset.toolset.content.is_some());
+        let for_pages = take_tools_for_pages(&mut selected);
         let (mut listed, unlisted) = if config.tool_search {
             (Vec::new(), selected)
         } else {
@@ -204,7 +228,12 @@ impl ToolTable {
 
         // Validators and search indexes are slow to build, so they are built now rather than during a call.
         let mut tools = HashMap::default();
-        for tool in listed.iter().chain(&unlisted).flat_map(ToolSubset::tools) {
+        for tool in listed
+            .iter()
+            .chain(&unlisted)
+            .chain(&for_pages)
+            .flat_map(ToolSubset::tools)
+        {
             if let Err(error) = tool.handler.argument_validator().validator() {
                 tracing::error!(tool = %tool.name, error, "a tool's schema does not compile; its calls are refused");
             }
@@ -218,7 +247,12 @@ impl ToolTable {
             .filter(|name| config.requires_approval(name))
             .cloned()
             .collect();
+        let content = AgentContent::new(config, sources, &tools);
         Self {
+            has_servers: has_server_tools || content.is_some(),
+            content,
+            list_digest: OnceLock::new(),
+            for_pages,
             tools,
             needs_approval,
             list: list_of(&listed),
@@ -229,9 +263,32 @@ impl ToolTable {
         }
     }
 
+    /// What runs `call`.
+    pub fn tool_for(&self, call: Call<'_>) -> Option<&Arc<Tool>> {
+        if call.is_for_tool {
+            return self.tools.get(call.name);
+        }
+        self.content.as_ref()?.handlers.get(call.name)
+    }
+
+    pub fn has_tools_for_pages(&self) -> bool {
+        !self.for_pages.is_empty()
+    }
+
+    /// It changes when any client's list does.
+    pub fn list_digest(&self) -> Digest {
+        *self
+            .list_digest
+            .get_or_init(|| Digest::of_parts(self.custom_list(None, true).pieces()))
+    }
+
     /// Whether a token that is narrowed to `patterns` keeps the tool `name`.
     pub fn keeps(&self, patterns: &[NamePattern], name: &str) -> bool {
-        let mut subsets = self.listed.iter().chain(&self.unlisted);
+        let mut subsets = self
+            .listed
+            .iter()
+            .chain(&self.unlisted)
+            .chain(&self.for_pages);
         subsets.any(|subset| {
             subset.toolset.by_name.contains_key(name) && self.picks(patterns, &subset.toolset, name)
         })
@@ -254,9 +311,16 @@ impl ToolTable {
         subsets.iter().map(narrow).collect()
     }
 
-    /// [`ToolTable::list`] for a token that is narrowed to `patterns`.
-    pub fn narrowed_list(&self, patterns: &[NamePattern]) -> Rope {
-        list_of(&self.narrow(&self.listed, patterns))
+    /// [`ToolTable::list`] for a token that is narrowed to `patterns`, or for a client that shows Apps.
+    pub fn custom_list(&self, patterns: Option<&[NamePattern]>, shows_apps: bool) -> Rope {
+        let mut subsets = self.listed.clone();
+        if shows_apps {
+            subsets.extend_from_slice(&self.for_pages);
+        }
+        match patterns {
+            Some(patterns) => list_of(&self.narrow(&subsets, patterns)),
+            None => list_of(&subsets),
+        }
     }
 
     /// The definitions of the unlisted tools that match `query` best. A tool with exactly that name comes first. With

@@ -115,6 +115,27 @@ impl Connector {
     }
 }
 
+impl Egress {
+    pub fn policy(&self) -> &AddressPolicy {
+        &self.dialer.policy
+    }
+
+    /// A bare connection, for a confined program.
+    pub async fn connect(&self, address: SocketAddr) -> Result<TcpStream, UpstreamError> {
+        if !self.policy().permits(address) {
+            return Err(UpstreamError::Denied(address));
+        }
+        let connect = timeout(
+            CONNECT_TIMEOUT,
+            self.dialer.connect_after(Duration::ZERO, address),
+        );
+        connect
+            .await
+            .map_err(|_| timed_out())?
+            .map_err(connect_error)
+    }
+}
+
 impl Dialer {
     /// The addresses of `host` that the policy permits. The list is never empty.
     async fn resolve(&self, host: &str, port: u16) -> Result<Vec<SocketAddr>, UpstreamError> {

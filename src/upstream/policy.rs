@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+use serde::{Deserialize, Serialize};
 
 const fn v4(a: u8, b: u8, c: u8, prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, 0), prefix)
@@ -43,7 +44,8 @@ const NOT_PUBLIC_V6: [Ipv6Net; 4] = [
 const NAT64: Ipv6Net = v6(0x64, 0xff9b, 96);
 
 /// `CIDR[:PORT]`. A bare address matches only itself. An IPv6 address needs brackets before a port.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Rule {
     network: IpNet,
     port: Option<u16>,
@@ -55,6 +57,23 @@ impl From<SocketAddr> for Rule {
             network: address.ip().into(),
             port: Some(address.port()),
         }
+    }
+}
+
+impl From<Rule> for String {
+    fn from(Rule { network, port }: Rule) -> Self {
+        match port {
+            Some(port) => format!("[{network}]:{port}"),
+            None => network.to_string(),
+        }
+    }
+}
+
+impl TryFrom<String> for Rule {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
     }
 }
 
@@ -91,7 +110,7 @@ fn parse_network(text: &str) -> Option<IpNet> {
     text.parse::<IpAddr>().ok().map(IpNet::from)
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
 pub struct AddressPolicy(pub Vec<Rule>);
 
 impl AddressPolicy {

@@ -40,7 +40,7 @@ impl Access {
             .is_some_and(|user| !user.holds(self.grant))
     }
 
-    pub(super) fn is_expired(&self) -> bool {
+    pub fn is_expired(&self) -> bool {
         self.expires_at.is_some_and(|time| time <= Utc::now())
     }
 }

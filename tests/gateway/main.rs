@@ -53,6 +53,7 @@ mod sessions;
 mod sites;
 mod skills;
 mod sources;
+mod stdio_mcp;
 mod support;
 mod tls;
 mod tool_search;

@@ -13,7 +13,7 @@ const LAYERS: [&str; 15] = [
     "snapshot",
     "providers",
     "tool",
-    "users",
+    "users sandbox",
     "upstream workspace approvals usage",
     "store",
     "openapi sites mcp",

@@ -13,7 +13,7 @@ use crate::config::{Agent, Config, GuardCheck, Slug, Workspace, WorkspaceSetting
 use crate::http::ApiError;
 use crate::openapi::Misfit;
 use crate::providers::api::StoredSource;
-use crate::providers::remote::{self, Accepted, McpClient, SessionManagers, StoredServer};
+use crate::providers::remote::{self, Accepted, McpClient, StoredServer};
 use crate::store::resources::{Collection, Kind, Resource};
 
 /// The workspace whose guards are checked.
@@ -263,7 +263,7 @@ impl Admin {
 
     /// An MCP server's tools, including those that wait to be accepted, or `None` if they are not known.
     ///
-    /// A server that is new, or has a new URL, is asked for its tools, except in a dry run.
+    /// A server that is new, or has a new URL or command, is asked for its tools, except in a dry run.
     async fn offered_tools(
         &self,
         server: &PreparedServer,
@@ -277,11 +277,11 @@ impl Admin {
             offered.accept(waiting);
         }
 
-        let is_at_same_url = server
+        let is_same_server = server
             .before
             .as_ref()
-            .is_some_and(|before| before.url == stored.config.url);
-        let is_current = offered.is_some() && is_at_same_url;
+            .is_some_and(|before| before.is_same_server(&stored.config));
+        let is_current = offered.is_some() && is_same_server;
         // An OAuth grant is stored with its source, so there is none for a config that is not saved yet.
         let needs_grant = stored.config.source.auth.oauth().is_some();
         if is_current || needs_grant || options.dry_run {
@@ -294,9 +294,8 @@ impl Admin {
             .server_auth(stored, &mut *pool.acquire().await?)
             .await;
         if let Ok(auth) = auth
-            && let Ok(client) =
-                McpClient::new(stored, auth, &SessionManagers::new(self.client.clone()))
-            && let Ok(listing) = client.list(&self.client).await
+            && let Ok(client) = McpClient::for_listing(stored, auth, &self.registries.mcp_sessions)
+            && let Ok(listing) = client.list_tools(&self.client).await
         {
             offered.get_or_insert_default().accept(listing.definitions);
         }

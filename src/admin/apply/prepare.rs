@@ -151,11 +151,23 @@ impl Admin {
         let row = self
             .source_row(Some(named.workspace), Kind::McpServer, named.slug)
             .await?;
-        let Some(row) = row else {
+        let stored = row
+            .as_ref()
+            .map(|row| StoredServer::read(row, &store.cipher))
+            .transpose()?;
+        if prepared.workspace != WorkspaceId::OPERATOR {
+            refuse_process_change(&named, stored.as_ref().map(|stored| &stored.config))?;
+        }
+        if let Some(sandbox) = named.config.process.sandbox.settings()
+            && let Err(reason) = self.registries.mcp_sessions.launcher().check(&sandbox)
+        {
+            prepared.add_diagnostics(&named.path, [Diagnostic::new("sandbox", reason)]);
+            return Ok(());
+        }
+        let Some((row, stored)) = row.zip(stored) else {
             prepared.add_server(named, None, None);
             return Ok(());
         };
-        let stored = StoredServer::read(&row, &store.cipher)?;
         let accepted = stored.load_accepted(&store.pool).await?;
         let previous = Previous {
             stored,
@@ -485,6 +497,21 @@ async fn compile(
     Ok((catalog, resolved))
 }
 
+/// A command is code on the operator's machine. A workspace may change such a server's other keys, and may delete it.
+fn refuse_process_change(named: &NamedServer<'_>, old: Option<&McpServer>) -> Result<(), ApiError> {
+    let new = named.config;
+    let is_unchanged =
+        old.is_some_and(|old| old.process == new.process) && new.source.secrets.env.is_empty();
+    let is_process = |server: &McpServer| server.process.command.is_some();
+    if is_unchanged || !(is_process(new) || old.is_some_and(is_process)) {
+        return Ok(());
+    }
+    Err(ApiError::forbidden(format!(
+        "{}: only the operator may set `command`, `args`, `env` or `sandbox`",
+        named.path
+    )))
+}
+
 /// Copies to `new` the id, state and secrets of `old` that still apply. Returns a diagnostic for each secret that has
 /// to be given again.
 fn carry_over(new: &mut StoredServer, old: &StoredServer) -> Vec<Diagnostic> {
@@ -494,6 +521,23 @@ fn carry_over(new: &mut StoredServer, old: &StoredServer) -> Vec<Diagnostic> {
     new.accepted = old.accepted;
     let kept_secrets = new.config.source.keep_secrets(&old.config.source);
     let diagnostics = check_kept_secrets(kept_secrets, &old.hosts(), &new.hosts());
+    let McpServer {
+        process, source, ..
+    } = &mut new.config;
+    for (name, secret) in old
+        .config
+        .source
+        .secrets
+        .env
+        .iter()
+        .filter(|(name, _)| process.has_secret(name))
+    {
+        source
+            .secrets
+            .env
+            .entry(name.clone())
+            .or_insert_with(|| secret.clone());
+    }
 
     if new.prefix() != old.prefix() {
         new.state.names.clear();

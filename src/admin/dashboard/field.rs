@@ -18,6 +18,8 @@ pub enum Kind<'a> {
     List,
     /// A list with one item on each line.
     Lines,
+    /// The same, for items that may have commas.
+    WholeLines,
     Prose,
     Code,
     Json,
@@ -40,6 +42,7 @@ impl Kind<'_> {
             Self::TextOrEmpty => Some("text-or-empty"),
             Self::List => Some("list"),
             Self::Lines => Some("lines"),
+            Self::WholeLines => Some("whole-lines"),
             Self::Json | Self::JsonChoice(_) => Some("json"),
             Self::JsonOrText => Some("json-or-text"),
             Self::Key => Some("key"),
@@ -174,7 +177,9 @@ impl<'a> Field<'a> {
         match (self.kind, &self.value) {
             (_, Value::Null) if !self.shows_null => String::new(),
             (Kind::Json, value) => format!("{value:#}"),
-            (Kind::Lines, value) => Vec::from_iter(list(value).iter().map(text)).join("\n"),
+            (Kind::Lines | Kind::WholeLines, value) => {
+                Vec::from_iter(list(value).iter().map(text)).join("\n")
+            }
             (Kind::JsonOrText, Value::String(text)) if is_plain_text(text) => text.clone(),
             (Kind::JsonOrText, value) => value.to_string(),
             (_, value) => plain_text(value),
@@ -197,8 +202,9 @@ impl<'a> Field<'a> {
             Sent::IfGiven => "if-given",
         });
         // A stored item may hold a separator, so a list that is not edited is sent as it was.
-        let stored =
-            (matches!(kind, Kind::List | Kind::Lines) && !shown.is_empty()).then_some(&self.value);
+        let stored = (matches!(kind, Kind::List | Kind::Lines | Kind::WholeLines)
+            && !shown.is_empty())
+        .then_some(&self.value);
         let input_type = match kind {
             Kind::Secret => "password",
             Kind::File => "file",
@@ -220,7 +226,7 @@ impl<'a> Field<'a> {
                     @for choice in *choices { option value=(choice) { (choice.as_str().map_or(choice.to_string(), str::to_owned)) } }
                 }
             },
-            Kind::Prose | Kind::Lines | Kind::Code | Kind::Json => {
+            Kind::Prose | Kind::Lines | Kind::WholeLines | Kind::Code | Kind::Json => {
                 let is_code = matches!(kind, Kind::Code | Kind::Json);
                 // HTML parsers drop a textarea's first newline, so an extra one protects the value's own.
                 let textarea = html! {

@@ -19,6 +19,9 @@ pub struct ServerHealth {
     status: String,
     error: Option<String>,
     protocol_version: Option<String>,
+    /// The end of what its process has written to standard error, with secrets masked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stderr: Option<String>,
     /// How many new or changed tools wait to be accepted.
     pending_changes: i32,
     pub checked_at: Option<DateTime<Utc>>,
@@ -28,7 +31,7 @@ pub struct ServerHealth {
 }
 
 from_row!(
-    ServerHealth: status, error, protocol_version, pending_changes, checked_at;
+    ServerHealth: status, error, stderr, protocol_version, pending_changes, checked_at;
     |_row| tools: 0, warnings: Vec::new()
 );
 
@@ -49,7 +52,7 @@ fn status(failure: &Failure) -> &'static str {
 
 pub async fn health(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<Option<ServerHealth>> {
     let query =
-        "SELECT status, error, protocol_version, waiting_count AS pending_changes, checked_at
+        "SELECT status, error, stderr, protocol_version, waiting_count AS pending_changes, checked_at
         FROM mcp_server_checks WHERE source_id = $1";
     sqlx::query_as(query).bind(server).fetch_optional(db).await
 }
@@ -101,20 +104,45 @@ pub async fn record(
     db: impl PgExecutor<'_>,
     server: Uuid,
     outcome: Result<&str, &Failure>,
+    stderr: Option<String>,
     next_in: u32,
 ) -> sqlx::Result<()> {
     sqlx::query(
         "UPDATE mcp_server_checks SET checked_at = now(), due_at = now() + make_interval(secs => $2 * (1 - random() / 10)), status = $3, error = $4,
-            protocol_version = coalesce($5, protocol_version) WHERE source_id = $1",
+            protocol_version = coalesce($5, protocol_version), stderr = $6 WHERE source_id = $1",
     )
     .bind(server)
     .bind(next_in.cast_signed())
     .bind(outcome.map_or_else(status, |_| "ok"))
     .bind(outcome.err().map(|failure| failure.message.replace(char::is_control, " ")))
     .bind(outcome.ok())
+    .bind(stderr)
     .execute(db)
     .await
     .map(drop)
+}
+
+pub async fn make_due(db: impl PgExecutor<'_>, servers: &[Uuid]) -> sqlx::Result<()> {
+    let update =
+        sqlx::query("UPDATE mcp_server_checks SET due_at = now() WHERE source_id = ANY($1)");
+    update.bind(servers).execute(db).await.map(drop)
+}
+
+/// Puts the next check off, if the last one has passed. Returns whether it has.
+pub async fn skip_if_healthy(
+    db: impl PgExecutor<'_>,
+    server: Uuid,
+    next_in: u32,
+) -> sqlx::Result<bool> {
+    let update = sqlx::query(
+        "UPDATE mcp_server_checks SET due_at = now() + make_interval(secs => $2) WHERE source_id = $1 AND status = 'ok'",
+    );
+    let updated = update
+        .bind(server)
+        .bind(next_in.cast_signed())
+        .execute(db)
+        .await?;
+    Ok(updated.rows_affected() > 0)
 }
 
 pub async fn waiting(db: impl PgExecutor<'_>, server: Uuid) -> Result<Definitions, StoreError> {

@@ -87,7 +87,8 @@ struct ServerData {
 impl ServerData {
     /// Takes in what the server has listed.
     fn take_in(&mut self, listing: &Listing) {
-        let offered = listing.definitions.clone();
+        let served = self.accepted.iter().flat_map(Accepted::served);
+        let offered = listing.offered(served.chain(&self.waiting));
         let (accepted, waiting) =
             Accepted::after(self.accepted.as_ref(), offered, self.stored.config.pinning);
         self.accepted = Some(accepted);
@@ -226,6 +227,11 @@ impl Admin {
         if let Some(failure) = self.registries.mcp_sessions.last_error(row.id) {
             health.record_failure(&failure);
         }
+        health.stderr = self
+            .registries
+            .mcp_sessions
+            .stderr(row.id)
+            .or(health.stderr);
         let state: ServerState = row.state()?;
         health.tools = state.tools;
         health.warnings = state.warnings;

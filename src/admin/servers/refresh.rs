@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 use uuid::Uuid;
@@ -10,9 +10,11 @@ use uuid::Uuid;
 use super::{ServerData, checks, server_change};
 use crate::admin::Admin;
 use crate::admin::apply::{Report, ToolChanges, agents_that_can_use};
+use crate::config::McpServer;
 use crate::http::{ApiError, offload};
 use crate::mcp::{Failure, FailureCode};
 use crate::providers::remote::{Listing, McpClient, StoredServer};
+use crate::sandbox::Home;
 use crate::store::audit::Actor;
 use crate::store::resources::{self, Collection, Resource};
 use crate::store::{StoreError, with_timeout};
@@ -22,6 +24,7 @@ use crate::upstream::oauth::Discovery;
 pub const MAX_FETCHES: usize = 16;
 const MAX_CHECKS_PER_WORKSPACE: usize = 4;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const HOME_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// A server whose check failed gets the next one this soon, at the latest.
 const RETRY_SECONDS: u32 = 30;
 
@@ -46,16 +49,28 @@ impl From<StoreError> for CheckError {
 impl Admin {
     pub async fn refresh_servers(self: Arc<Self>) {
         let mut running = JoinSet::new();
-        // The workspace of each running check.
-        let mut workspaces = HashMap::new();
+        // The server and the workspace of each running check.
+        let mut checked = HashMap::new();
+        let mut last_taken = Instant::now();
+        let mut tidy = tokio::time::interval(HOME_SWEEP_INTERVAL);
         loop {
             tokio::select! {
                 () = tokio::time::sleep(POLL_INTERVAL) => {}
+                _ = tidy.tick() => self.erase_unused_homes().await,
                 Some(ended) = running.join_next_with_id() => {
-                    workspaces.remove(&ended.map_or_else(|error| error.id(), |(task, ())| task));
+                    checked.remove(&ended.map_or_else(|error| error.id(), |(task, ())| task));
                 }
             }
-            let busy = Vec::from_iter(workspaces.values().copied());
+            let (servers, busy): (Vec<_>, Vec<_>) = checked.values().copied().unzip();
+            // Taken at most once a second, so that a server which keeps announcing changes cannot keep this busy.
+            let mut changed = Vec::new();
+            if last_taken.elapsed() >= POLL_INTERVAL {
+                last_taken = Instant::now();
+                changed = self.registries.mcp_sessions.take_changed(&servers);
+            }
+            if !changed.is_empty() {
+                let _ = with_timeout(checks::make_due(&self.store().pool, &changed)).await;
+            }
             let claim = checks::claim_due(
                 &self.store().pool,
                 &busy,
@@ -65,11 +80,46 @@ impl Admin {
             for (id, workspace) in with_timeout(claim).await.unwrap_or_default() {
                 let admin = Arc::clone(&self);
                 let task = running.spawn(async move {
-                    if let Err(error) = offload::blocking(admin.refresh_server(id)).await {
+                    if let Err(error) = offload::blocking(admin.check_server(id)).await {
                         tracing::warn!(%error, %id, "cannot store what an MCP server lists");
                     }
                 });
-                workspaces.insert(task.id(), workspace);
+                checked.insert(task.id(), (id, workspace));
+            }
+        }
+    }
+
+    /// A process that works and has stopped is not started for this. It is listed at its next start.
+    async fn check_server(&self, id: Uuid) -> Result<(), ApiError> {
+        let pool = &self.store().pool;
+        if !self.registries.mcp_sessions.has_session(id)
+            && let Some(row) = resources::by_id(pool, id).await?
+            && let config @ McpServer { url: None, .. } = row.body()?
+            && !config.source.auth.is_per_user()
+            && checks::skip_if_healthy(pool, id, config.refresh_seconds).await?
+        {
+            return Ok(());
+        }
+        self.refresh_server(id).await.map(drop)
+    }
+
+    /// Those of servers that have been purged, and of accounts that have been removed.
+    async fn erase_unused_homes(&self) {
+        let launcher = self.registries.mcp_sessions.launcher();
+        let homes = launcher.homes();
+        if homes.is_empty() {
+            return;
+        }
+        let select = sqlx::query_scalar(
+            "SELECT id FROM unnest($1) id EXCEPT SELECT id FROM all_resources WHERE id = ANY($1)
+            EXCEPT SELECT id FROM user_accounts WHERE id = ANY($1)",
+        );
+        for id in with_timeout(select.bind(homes).fetch_all(&self.store().pool))
+            .await
+            .unwrap_or_default()
+        {
+            if let Err(error) = launcher.erase(Home(id)).await {
+                tracing::warn!(%error, %id, "cannot erase the home of a server that is gone");
             }
         }
     }
@@ -84,20 +134,23 @@ impl Admin {
             return Ok(Default::default());
         };
         let stored = StoredServer::read(&row, &self.store().cipher)?;
-        let url = stored.config.url.clone();
+        let listed = stored.config.clone();
         let interval = stored.config.refresh_seconds;
-        let listing = match self.list_server(stored).await {
+        let outcome = self.list_server(stored).await;
+        let stderr = self.registries.mcp_sessions.stderr(id);
+        let listing = match outcome {
             Ok(listing) => listing,
             Err(CheckError::Internal(error)) => return Err(error),
             Err(CheckError::Server(failure)) => {
-                checks::record(pool, id, Err(&failure), interval.min(RETRY_SECONDS)).await?;
+                checks::record(pool, id, Err(&failure), stderr, interval.min(RETRY_SECONDS))
+                    .await?;
                 let warning = format!("cannot list its tools: {}", failure.message);
                 return Ok((ToolChanges::default(), vec![warning]));
             }
         };
         let store_listing = |server: &mut ServerData| {
-            // If the URL was edited meanwhile, these tools are another server's.
-            if server.stored.config.url == url {
+            // If its URL or command was edited meanwhile, these tools are another server's.
+            if server.stored.config.is_same_server(&listed) {
                 server.take_in(&listing);
             }
             Ok(())
@@ -105,7 +158,7 @@ impl Admin {
         let (server, tools) = self
             .update_server(Actor::Gateway, id, store_listing)
             .await?;
-        checks::record(pool, id, Ok(&listing.protocol_version), interval).await?;
+        checks::record(pool, id, Ok(&listing.protocol_version), stderr, interval).await?;
 
         let mut warnings = server.stored.state.warnings;
         let duplicates = self
@@ -116,6 +169,13 @@ impl Admin {
                 .iter()
                 .map(|duplicate| format!("{duplicate}. Until then neither is served")),
         );
+        for (kind, failure) in &listing.failed {
+            warnings.push(format!(
+                "cannot list its {}: {}",
+                kind.key(),
+                failure.message
+            ));
+        }
         if listing.unreadable > 0 {
             warnings.push(format!(
                 "{} of its tools have no name, repeat one or nest too deeply, and are left out",
@@ -171,7 +231,7 @@ impl Admin {
         let mut db = self.store().pool.acquire().await.map_err(ApiError::from)?;
         let auth = self.registries.server_auth(&stored, &mut db).await?;
         drop(db);
-        let mcp_client = McpClient::new(&stored, auth, &self.registries.mcp_sessions)?;
+        let mcp_client = McpClient::for_listing(&stored, auth, &self.registries.mcp_sessions)?;
         mcp_client
             .list(&self.client)
             .await
@@ -184,18 +244,17 @@ impl Admin {
         stored: &StoredServer,
         wanted_scopes: &[String],
     ) -> Result<Option<Discovery>, CheckError> {
-        let Some(oauth) = stored.to_discover() else {
+        let Some((oauth, url)) = stored.to_discover().zip(stored.config.url.as_ref()) else {
             return Ok(None);
         };
-        let challenge = McpClient::challenge(stored, &self.client)
+        let challenge = McpClient::challenge(stored, &self.client, &self.registries.mcp_sessions)
             .await
             .map_err(CheckError::Server)?;
         let previous = stored.discovery();
         let token_store = &self.registries.token_store;
-        let url = &stored.config.url.url;
         let discovery = token_store.discover(
             stored.id,
-            url,
+            &url.url,
             &challenge,
             oauth,
             previous.as_ref(),

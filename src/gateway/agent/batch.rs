@@ -5,8 +5,9 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, StatusCode};
 
-use super::message::{Sender, handle_message};
+use super::message::handle_message;
 use super::reply::Reply;
+use super::sender::Sender;
 use crate::http::{ApiError, Body, BufferPermit};
 use crate::json::Json;
 use crate::mcp::{self, Message, RpcError};

@@ -1,65 +1,23 @@
 //! Handles one JSON-RPC message to an agent's endpoint.
 
-use std::fmt::Display;
-use std::sync::Arc;
-
 use http::{HeaderMap, StatusCode};
-use tokio::sync::mpsc;
+use serde_json::json;
 
-use super::refusal;
 use super::reply::Reply;
-use crate::config::NamePattern;
+use super::sender::Sender;
+use super::{answers, content};
 use crate::gateway::call::{CallContext, CallError, call};
 use crate::gateway::detach::CallState;
-use crate::gateway::principal::Principal;
 use crate::gateway::request::ClientRequest;
-use crate::gateway::{WorkerContext, traces};
-use crate::http::{ApiError, Body, BufferPermit, RequestId, Rope, offload};
-use crate::json::{self, Json};
+use crate::gateway::traces;
+use crate::http::{ApiError, Body, BufferPermit, Rope, offload};
+use crate::json::{Json, Tape};
 use crate::mcp::{
-    self, Call, FailureCode, LongText, Message, ProtocolGeneration, Request, RpcError,
-    end_response, start_response,
+    self, Call, Capabilities, FailureCode, LongText, Message, ProtocolGeneration, Request,
+    RpcError, end_response, start_response,
 };
 use crate::providers::search;
-use crate::tool::Agent;
-
-/// Who sent an HTTP request, and how they can be reached while it runs.
-pub struct Sender {
-    pub worker: Arc<WorkerContext>,
-    pub agent: Arc<Agent>,
-    pub principal: Principal,
-    pub request_id: RequestId,
-    /// The state of the request's one call, if hanging up cancels that.
-    pub cancellable: Option<Arc<CallState>>,
-    pub events: Option<mpsc::Sender<Vec<u8>>>,
-}
-
-impl Sender {
-    pub fn log_rejection(&self, status: StatusCode, reason: &dyn Display) {
-        let rejections = &self.worker.stats.rejections;
-        rejections.log(self.request_id, Some(self.agent.id.0), status, reason);
-    }
-
-    pub fn reject_invalid(&self, error: &RpcError, id: Option<Json<'_>>) -> Reply {
-        let reason = format_args!("it is not a valid MCP message (error {})", error.code);
-        self.log_rejection(error.status, &reason);
-        Reply::error(error, id)
-    }
-
-    /// Returns `error` again if it keeps its HTTP status.
-    pub fn refuse(
-        &self,
-        error: ApiError,
-        message: Json<'_>,
-        headers: &HeaderMap,
-    ) -> Result<Reply, ApiError> {
-        let Some(reply) = refusal::reply(&error, message, headers) else {
-            return Err(error);
-        };
-        self.log_rejection(error.status, &error);
-        Ok(reply)
-    }
-}
+use crate::tool::Inbox;
 
 /// What a client gets in place of a result.
 enum ResponseError {
@@ -89,52 +47,53 @@ pub async fn handle_message(
         Message::Request { id, request } => (id, request),
         Message::Invalid { id, error } => return Ok(sender.reject_invalid(&error, id)),
         Message::Notification => return Ok(Reply::accepted()),
+        Message::Response { id, message } => {
+            Box::pin(answers::take_response(sender, id, message)).await?;
+            return Ok(Reply::accepted());
+        }
         Message::Cancellation(id) => {
             Box::pin(sender.request_id.scope(cancel(sender, id))).await?;
             return Ok(Reply::accepted());
         }
     };
-    let buffer_permit = sender.worker.buffer_permit(sender.agent.workspace);
-    let (mut out, long_text) = match request {
-        Request::ListTools => {
+    let request = match request {
+        Request::Call(request) => request,
+        Request::ListTools(declared) => {
             let end = response_end(id).into();
-            let list = match sender.principal.tools() {
-                None => Body::shared(&sender.agent.table.list, end),
-                Some(patterns) => {
-                    Body::shared(&Box::pin(narrowed_list(&sender.agent, patterns)).await, end)
-                }
+            let list = if has_usual_list(sender, declared, headers) {
+                Body::shared(&sender.agent.table.list, end)
+            } else {
+                Body::shared(
+                    &Box::pin(custom_list(sender, shows_apps(declared, headers))).await,
+                    end,
+                )
             };
             return Ok(Reply::ok(list));
         }
-        Request::Initialize {
-            result,
-            takes_url_elicitation,
-        } => {
-            let mut out = start_response(256);
-            json::write(&mut out, &result);
-            end_response(&mut out, id);
-            let mut reply = Reply::ok(out);
-            reply.starts_session = takes_url_elicitation && sender.principal.user().is_some();
-            return Ok(reply);
+        other => return Box::pin(handle_other(sender, id, other, headers)).await,
+    };
+    if let Some(address) = request
+        .request_state()
+        .filter(|state| Inbox::is_address(state))
+    {
+        return Box::pin(answers::continue_call(sender, id, address, request)).await;
+    }
+    let buffer_permit = sender.worker.buffer_permit(sender.agent.workspace);
+    let written = if request.is_for_tool {
+        run_call(sender, id, request, headers, &buffer_permit).await
+    } else {
+        Box::pin(fetch(sender, id, request, headers, &buffer_permit)).await
+    };
+    let (mut out, long_text) = match written {
+        Ok(written) => written,
+        Err(ResponseError::Rpc(mut error))
+            if error.status.is_server_error() && !mcp::declares_modern(headers) =>
+        {
+            let status = std::mem::replace(&mut error.status, StatusCode::OK);
+            return Ok(Reply::error(&error, Some(id)).standing_for(status));
         }
-        Request::Static(result) => {
-            let mut out = start_response(256);
-            json::write(&mut out, &result);
-            (out, None)
-        }
-        Request::CallTool(request) => {
-            match call_tool(sender, id, request, headers, &buffer_permit).await {
-                Ok(written) => written,
-                Err(ResponseError::Rpc(mut error))
-                    if error.status.is_server_error() && !mcp::declares_modern(headers) =>
-                {
-                    let status = std::mem::replace(&mut error.status, StatusCode::OK);
-                    return Ok(Reply::error(&error, Some(id)).standing_for(status));
-                }
-                Err(ResponseError::Rpc(error)) => return Ok(Reply::error(&error, Some(id))),
-                Err(ResponseError::Http(error)) => return Err(error),
-            }
-        }
+        Err(ResponseError::Rpc(error)) => return Ok(Reply::error(&error, Some(id))),
+        Err(ResponseError::Http(error)) => return Err(error),
     };
     end_response(&mut out, id);
     if let Some(long_text) = long_text {
@@ -146,12 +105,92 @@ pub async fn handle_message(
     Ok(Reply::ok(buffer_permit.until_sent(out)))
 }
 
-async fn narrowed_list(agent: &Agent, patterns: &[NamePattern]) -> Rope {
+/// The requests that toolgate answers by itself, and that are not frequent.
+async fn handle_other(
+    sender: &Sender,
+    id: Json<'_>,
+    request: Request<'_>,
+    headers: &HeaderMap,
+) -> Result<Reply, ApiError> {
+    let unknown =
+        |method, generation| Reply::error(&RpcError::unknown_method(method, generation), Some(id));
+    Ok(match request {
+        Request::Initialize {
+            version,
+            capabilities,
+        } => {
+            let mut reply = Reply::result(&mcp::initialize_result(version, sender.offers()), id);
+            if capabilities != Capabilities::default() || sender.agent.table.has_servers {
+                reply.session_id = capabilities.new_session_id();
+            }
+            reply
+        }
+        Request::Discover => Reply::result(&mcp::discover_result(sender.offers()), id),
+        Request::List(kind, generation) => match content::list(sender, kind) {
+            Some(list) => Reply::ok(Body::shared(&list, response_end(id).into())),
+            None => unknown(kind.method(), generation),
+        },
+        Request::Subscribe { uri, is_wanted } => {
+            match content::set_subscription(sender, uri, is_wanted, headers).await? {
+                None => Reply::result(&json!({}), id),
+                Some(error) => Reply::error(&error, Some(id)),
+            }
+        }
+        Request::SetLogLevel(_) if !sender.agent.gets_logs => {
+            unknown("logging/setLevel", ProtocolGeneration::Legacy)
+        }
+        Request::SetLogLevel(level) => {
+            if let Some(key) = sender.session_key(headers) {
+                sender.worker.log_levels.insert(key, level);
+            }
+            Reply::result(&json!({}), id)
+        }
+        Request::Listen(_) => unknown(
+            "subscriptions/listen in a batch",
+            ProtocolGeneration::Modern,
+        ),
+        Request::Ping | Request::ListTools(_) | Request::Call(_) => Reply::result(&json!({}), id),
+    })
+}
+
+fn shows_apps(declared: Option<Json<'_>>, headers: &HeaderMap) -> bool {
+    Capabilities::read(declared).apps || Capabilities::of_session(headers).apps
+}
+
+/// Whether the client gets the list that is ready in the snapshot.
+pub fn has_usual_list(sender: &Sender, declared: Option<Json<'_>>, headers: &HeaderMap) -> bool {
+    sender.principal.tools().is_none()
+        && !(sender.agent.table.has_tools_for_pages() && shows_apps(declared, headers))
+}
+
+async fn custom_list(sender: &Sender, shows_apps: bool) -> Rope {
     const MAX_COMPARISONS: usize = 20_000;
-    if agent.table.tools.len() * patterns.len() > MAX_COMPARISONS {
+    let table = &sender.agent.table;
+    let patterns = sender.principal.tools();
+    if table.tools.len() * patterns.unwrap_or_default().len() > MAX_COMPARISONS {
         offload::leave_worker().await;
     }
-    agent.table.narrowed_list(patterns)
+    table.custom_list(patterns, shows_apps)
+}
+
+/// Gets a prompt, reads a resource or completes an argument, as a call.
+async fn fetch(
+    sender: &Sender,
+    id: Json<'_>,
+    request: Call<'_>,
+    headers: &HeaderMap,
+    buffer_permit: &BufferPermit,
+) -> Result<(Vec<u8>, Option<LongText>), ResponseError> {
+    let (handler, params) = content::route(sender, request)?;
+    let params = Tape::from_value(&params);
+    run_call(
+        sender,
+        id,
+        request.with(handler, params.root()),
+        headers,
+        buffer_permit,
+    )
+    .await
 }
 
 /// A notification can cancel only a call that waits for approval.
@@ -170,14 +209,20 @@ async fn cancel(sender: &Sender, id: Json<'_>) -> Result<(), ApiError> {
 }
 
 /// Returns the response without its end, and apart from that any long text in it.
-async fn call_tool(
-    sender: &Sender,
+async fn run_call<'a>(
+    sender: &'a Sender,
     id: Json<'_>,
-    request: Call<'_>,
+    mut request: Call<'a>,
     headers: &HeaderMap,
     buffer_permit: &BufferPermit,
 ) -> Result<(Vec<u8>, Option<LongText>), ResponseError> {
     let Sender { worker, agent, .. } = sender;
+    if let Some(content) = &agent.table.content
+        && agent.table.tool_for(request).is_none()
+        && let Some(name) = content.tool_of_page(request.name)
+    {
+        request.name = name;
+    }
     let is_modern = request.generation == ProtocolGeneration::Modern;
     if is_modern && let Some(tool) = agent.table.tools.get(request.name) {
         for header_param in &tool.header_params {
@@ -194,6 +239,7 @@ async fn call_tool(
         .then(|| traces::of_caller(request, headers));
     let cancellable_id = (!is_modern).then_some(id);
     let own_state = CallState::default();
+    let peer = sender.peer(request, headers);
     let context = CallContext {
         worker,
         request: &ClientRequest::new(sender.principal.clone(), sender.request_id, cancellable_id),
@@ -201,7 +247,7 @@ async fn call_tool(
         session: request.session(headers),
         depth: 0,
         buffer_permit,
-        events: sender.events.as_ref(),
+        peer: peer.as_ref(),
         trace: trace.as_ref(),
     };
     let outcome = call(context, forwarded.unwrap_or(request)).await;
@@ -215,6 +261,9 @@ async fn call_tool(
             if failure.code == FailureCode::UnknownTool && forwarded.is_none() =>
         {
             return Err(RpcError::unknown_tool(failure.message).into());
+        }
+        Err(CallError::Failed(failure)) if !request.is_for_tool => {
+            out.extend(mcp::with_elicitation(failure, request, headers).into_response()?);
         }
         Err(CallError::Failed(failure)) => {
             let failure = mcp::with_elicitation(failure, request, headers);

@@ -1,12 +1,16 @@
 //! An agent's or a Builder's endpoint: who may send to it, and what each message gets.
 
+mod answers;
 mod application;
 mod authenticate;
 mod batch;
+mod content;
 mod endpoint;
+mod listen;
 mod message;
 mod refusal;
 mod reply;
+mod sender;
 
 use std::fmt::Display;
 use std::sync::{Arc, LazyLock};
@@ -21,9 +25,10 @@ use tokio::sync::mpsc;
 use authenticate::{Caller, known_caller, load_caller, was_issued};
 use batch::handle_batch;
 pub use endpoint::Endpoint;
-use message::{Sender, handle_message, response_end};
+use message::{handle_message, has_usual_list, response_end};
 use refusal::Unread;
 pub use reply::CountedAs;
+use sender::Sender;
 
 use super::WorkerContext;
 use super::detach::Detachable;
@@ -36,7 +41,7 @@ use crate::http::{
     read_request, respond,
 };
 use crate::json::Tape;
-use crate::mcp::{self, Message, Request, RpcError};
+use crate::mcp::{self, Capabilities, Message, Request, RpcError};
 use crate::tool::Agent;
 
 /// Of those that come over another limit. Each may write to PostgreSQL.
@@ -96,7 +101,7 @@ fn reject(
     let agent = endpoint.agent(&snapshot).map(Arc::as_ref);
     let bearer = bearer(&request.headers);
     match error.status {
-        // Clients try a GET for an event stream as a matter of course.
+        // Legacy clients end their session with a DELETE, as a matter of course.
         StatusCode::METHOD_NOT_ALLOWED => {}
         // Its message quotes the body.
         StatusCode::BAD_REQUEST => log(&"the body is not valid"),
@@ -133,7 +138,7 @@ async fn post(
         None => Box::pin(request_id.scope(load_caller(worker, endpoint, bearer))).await?,
     };
     if request.method != Method::POST {
-        return Err(ApiError::method_not_allowed("POST"));
+        return listen_by_get(worker, endpoint, request_id, request, caller);
     }
     let admitted = caller
         .agent
@@ -187,7 +192,9 @@ async fn post(
     // A modern client cancels its call by hanging up. A legacy one does not.
     let cancellable = mcp::declares_modern(&headers).then(Arc::default);
     let scheduling = worker.scheduling(agent.workspace, cancellable.clone());
-    let may_stream = mentions_progress(&body) && mcp::accepts_events(&headers);
+    let may_be_asked = agent.table.has_servers && may_be_asked(&agent, &body, &headers);
+    let may_stream = (may_be_asked || mentions_progress(&body)) && mcp::accepts_events(&headers);
+    let id = may_be_asked.then(|| id_in(&body));
     let (events, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
     let sender = Sender {
         worker: Arc::clone(worker),
@@ -200,9 +207,64 @@ async fn post(
     let work = handle_body(sender, headers, body, buffer_permit);
     let work = Detachable::new(work, scheduling);
     match receiver {
-        Some(events) => Box::pin(with_events(work, events)).await,
+        Some(events) => Box::pin(with_events(work, events, id.unwrap_or_default())).await,
         None => work.await,
     }
+}
+
+/// A legacy client opens its stream of notifications so.
+#[inline(never)]
+fn listen_by_get(
+    worker: &Arc<WorkerContext>,
+    endpoint: Endpoint,
+    request_id: RequestId,
+    request: &Parts,
+    caller: Caller,
+) -> Result<Response, ApiError> {
+    let accepted = request
+        .headers
+        .get(header::ACCEPT)
+        .and_then(|list| list.to_str().ok());
+    let wants_stream = request.method == Method::GET
+        && accepted.is_some_and(|list| list.contains(mcp::EVENT_STREAM));
+    if !wants_stream
+        || mcp::declares_modern(&request.headers)
+        || matches!(endpoint, Endpoint::Application(..))
+    {
+        return Err(ApiError::method_not_allowed("POST"));
+    }
+    let Caller {
+        agent, principal, ..
+    } = caller;
+    agent.rate_limiter.take().map_err(ApiError::rate_limited)?;
+    if !agent.is_enabled {
+        return Err(ApiError::forbidden("this agent is disabled"));
+    }
+    let sender = Sender {
+        worker: Arc::clone(worker),
+        agent,
+        principal,
+        request_id,
+        cancellable: None,
+        events: None,
+    };
+    listen::legacy_stream(sender, &request.headers)
+}
+
+/// Whether a server's question or log message could be passed on to this client.
+fn may_be_asked(agent: &Agent, body: &[u8], headers: &HeaderMap) -> bool {
+    let mentions = |word: &str| memchr::memmem::find(body, word.as_bytes()).is_some();
+    agent.gets_logs
+        || Capabilities::of_session(headers).can_be_asked()
+        || mentions(r#""elicitation""#)
+        || mentions(r#""sampling""#)
+}
+
+fn id_in(body: &[u8]) -> serde_json::Value {
+    let members = serde_json::from_slice::<mcp::Members<'_>>(body).ok();
+    members
+        .and_then(|members| members.parse("id"))
+        .unwrap_or_default()
 }
 
 /// Searching the bytes is cheaper than making a channel for every request.
@@ -232,9 +294,9 @@ async fn handle_body(
             let message = mcp::read_message(tape.root(), &headers);
             if let Message::Request {
                 id,
-                request: Request::ListTools,
+                request: Request::ListTools(declared),
             } = message
-                && sender.principal.tools().is_none()
+                && has_usual_list(&sender, declared, &headers)
                 && let Some(list) = gzipped_list(&sender.worker, &sender.agent, &headers)
             {
                 let body = list.followed_by(&response_end(id));
@@ -243,6 +305,13 @@ async fn handle_body(
                     .headers_mut()
                     .extend([(CONTENT_TYPE, JSON), gzip::ENCODED]);
                 return Ok(response);
+            }
+            if let Message::Request {
+                id,
+                request: Request::Listen(wanted),
+            } = message
+            {
+                return listen::modern_stream(sender, id, wanted);
             }
             let handled = handle_message(&sender, message, &headers).await;
             handled.or_else(|error| sender.refuse(error, tape.root(), &headers))?

@@ -1,7 +1,7 @@
 //! What a JSON-RPC message gets.
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 
 use crate::http::{Body, JSON, Response, respond};
 use crate::json::Json;
@@ -12,8 +12,7 @@ pub struct Reply {
     pub body: Body,
     counted_as: Option<CountedAs>,
     pub retry_after: Option<u64>,
-    /// The client gets a session id, which says that it takes URL elicitations.
-    pub starts_session: bool,
+    pub session_id: Option<HeaderValue>,
 }
 
 /// On a response, the status that metrics count in place of its own.
@@ -27,12 +26,19 @@ impl Reply {
             body,
             counted_as: None,
             retry_after: None,
-            starts_session: false,
+            session_id: None,
         }
     }
 
     pub fn ok(body: impl Into<Body>) -> Self {
         Self::new(StatusCode::OK, body.into())
+    }
+
+    pub fn result(result: &serde_json::Value, id: Json<'_>) -> Self {
+        let mut out = mcp::start_response(256);
+        crate::json::write(&mut out, result);
+        mcp::end_response(&mut out, id);
+        Self::ok(out)
     }
 
     /// For a notification, which has no response.
@@ -64,9 +70,7 @@ impl Reply {
         if let Some(seconds) = self.retry_after {
             response.headers_mut().insert(RETRY_AFTER, seconds.into());
         }
-        if self.starts_session
-            && let Some(id) = mcp::elicitation_session_id()
-        {
+        if let Some(id) = self.session_id {
             response.headers_mut().insert(mcp::SESSION_HEADER, id);
         }
         response

@@ -91,8 +91,10 @@ impl<'a> Attempt<'a> {
     pub async fn validate(&self) -> Result<Validated<'_>, Failure> {
         let agent = self.agent()?;
         let principal = self.principal();
-        let tool = match agent.table.tools.get(self.call.name) {
-            Some(tool) if principal.may_call(agent, self.call.name) => tool,
+        let tool = match agent.table.tool_for(self.call) {
+            Some(tool) if !self.call.is_for_tool || principal.may_call(agent, self.call.name) => {
+                tool
+            }
             _ if self.restarts > 0 => return Err(lost_tool()),
             _ => return Err(unknown_tool(agent, principal, self.call.name)),
         };
@@ -164,7 +166,7 @@ impl<'a> Attempt<'a> {
         let CallContext {
             worker,
             state,
-            events,
+            peer,
             ..
         } = self.context;
         let Validated {
@@ -191,7 +193,7 @@ impl<'a> Attempt<'a> {
             buffer_permit: self.context.buffer_permit,
             sent: &state.sent,
             request_id: self.context.request.request_id,
-            events,
+            peer,
         };
         let run = tool.handler.run(invocation);
         let outcome = invocation.request_id.set_current(run).await;

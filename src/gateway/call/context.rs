@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use opentelemetry::Context;
-use tokio::sync::mpsc::Sender;
 
 use crate::gateway::WorkerContext;
 use crate::gateway::detach::CallState;
@@ -11,7 +10,7 @@ use crate::gateway::principal::AuthError;
 use crate::gateway::request::ClientRequest;
 use crate::http::BufferPermit;
 use crate::mcp::Failure;
-use crate::tool::Agent;
+use crate::tool::{Agent, Peer};
 use crate::usage::NotRecorded;
 
 #[derive(Clone, Copy)]
@@ -25,8 +24,8 @@ pub struct CallContext<'a> {
     pub depth: u8,
     /// Counts the result, from its first byte on.
     pub buffer_permit: &'a BufferPermit,
-    /// Takes notifications for a client that can be sent some before the response.
-    pub events: Option<&'a Sender<Vec<u8>>>,
+    /// The client, if it can be sent anything before the response.
+    pub peer: Option<&'a Arc<Peer>>,
     /// The span that the call is part of, if traces are on.
     pub trace: Option<&'a Context>,
 }

@@ -47,7 +47,7 @@ impl OwnedCall {
                 session: &self.session,
                 depth: self.depth,
                 buffer_permit: &self.worker.buffer_permit(workspace),
-                events: None,
+                peer: None,
                 trace: self.trace.as_ref(),
             };
             let arguments = Tape::from_value(&self.arguments);

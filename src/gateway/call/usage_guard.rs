@@ -40,7 +40,7 @@ pub struct UsageGuard<'a> {
 
 impl<'a> UsageGuard<'a> {
     pub fn start(context: CallContext<'a>, agent: &'a Agent, call: Call<'a>) -> Self {
-        let tool = agent.table.tools.get(call.name).map(|tool| &**tool);
+        let tool = agent.table.tool_for(call).map(|tool| &**tool);
         Self {
             worker: context.worker,
             agent,

@@ -1,31 +1,24 @@
 //! Runs one call of a remote tool.
 
-use std::borrow::Cow;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
 use futures_util::future::BoxFuture;
 use http::{HeaderName, HeaderValue};
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use smallvec::SmallVec;
 
 use super::McpClient;
 use super::catalog::CallPlan;
-use super::error::{HEADER_MISMATCH, MISSING_CLIENT_CAPABILITY, RequestError};
-use super::exchange::ServerResponse;
-use crate::http::offload;
+use super::error::{HEADER_MISMATCH, RequestError};
+use super::rounds::{Forwarded, Outcome, into_output};
+use super::server::{Operation, Server};
 use crate::json::{self, Json, Tape};
-use crate::mcp::{
-    Call, Failure, FailureCode, HeaderParam, Output, ProtocolGeneration, Relayed, ResultKind,
-    RpcRequest, write_relayed,
-};
+use crate::mcp::{CALL_TOOL, Failure, HeaderParam, Members, Output, write_relayed};
 use crate::openapi::{ArgumentValidator, refuse_other_spellings};
-use crate::providers::user_accounts::UserAccounts;
 use crate::tool::{Handler, Invocation};
-use crate::upstream::{Client, UpstreamError};
+use crate::upstream::Client;
 
 /// The least time between two listings that one tool's calls cause.
 const RELIST_INTERVAL: Duration = Duration::from_secs(10);
@@ -38,10 +31,8 @@ pub struct Relisted {
     at: tokio::sync::Mutex<Option<Instant>>,
 }
 
-pub struct RemoteTool {
-    pub mcp_client: Arc<McpClient>,
-    /// If it has these, each user has a client and a session of their own.
-    pub user_accounts: Option<Arc<UserAccounts<McpClient>>>,
+pub(super) struct RemoteTool {
+    pub server: Arc<Server>,
     pub plan: CallPlan,
     pub relisted: Relisted,
     pub argument_validator: ArgumentValidator,
@@ -72,61 +63,31 @@ impl Handler for RemoteTool {
     }
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
-        match &self.user_accounts {
-            Some(accounts) => Box::pin(self.call_as_user(invocation, accounts)),
-            None => Box::pin(self.call_in_time(invocation, &self.mcp_client)),
-        }
+        self.server.run(self, invocation)
     }
 }
 
-impl RemoteTool {
-    async fn call_as_user(
-        &self,
-        invocation: Invocation<'_>,
-        accounts: &UserAccounts<McpClient>,
-    ) -> Result<Output, Failure> {
-        let shared = &self.mcp_client;
-        let make = |auth| shared.with_auth(auth);
-        let mcp_client = accounts
-            .of_caller(&invocation, &shared.transport.auth, make)
-            .await?;
-        let outcome = self.call_in_time(invocation, &mcp_client).await;
-        accounts.conclude(&invocation, outcome).await
+impl Operation for RemoteTool {
+    fn timeout(&self) -> Duration {
+        self.timeout
     }
 
-    async fn call_in_time(
-        &self,
-        invocation: Invocation<'_>,
-        mcp_client: &Arc<McpClient>,
-    ) -> Result<Output, Failure> {
-        match offload::timeout(self.timeout, pin!(self.call(&invocation, mcp_client))).await {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                mcp_client.mark_suspect(invocation.client);
-                Err(UpstreamError::timeout(self.timeout, invocation.sent).into())
-            }
-        }
-    }
-
-    async fn call(
+    async fn send(
         &self,
         invocation: &Invocation<'_>,
         mcp_client: &Arc<McpClient>,
     ) -> Result<Output, Failure> {
         let call = invocation.call;
         self.check_request(call.arguments)?;
-        let _permit = mcp_client
-            .transport
-            .auth
-            .admit(invocation.agent.workspace)
-            .await?;
         let rewritten = self.plan.rewrite_arguments(call.arguments);
         let rewritten = rewritten.as_ref().map(Tape::from_value);
         let arguments = rewritten.as_ref().map_or(call.arguments, Tape::root);
 
         let params = self.plan.params(arguments);
         let headers = self.mirrored_headers(arguments);
-        let mut outcome = self.send(invocation, mcp_client, &params, &headers).await;
+        let mut outcome = self
+            .forward(invocation, mcp_client, &params, &headers)
+            .await;
         // The server checks the headers before it runs a tool.
         if let Err(RequestError::Rejected(response)) = &outcome
             && response.code() == Some(HEADER_MISMATCH)
@@ -136,44 +97,52 @@ impl RemoteTool {
             Box::pin(self.relist(mcp_client, invocation.client)).await;
             let new_headers = self.mirrored_headers(arguments);
             if new_headers != headers {
-                outcome = Box::pin(self.send(invocation, mcp_client, &params, &new_headers)).await;
+                outcome =
+                    Box::pin(self.forward(invocation, mcp_client, &params, &new_headers)).await;
             }
         }
-        let (kind, result) = outcome.map_err(|error| to_failure(call, error))?;
-        let (code, message) = match kind {
-            ResultKind::Success => return Ok(Output::Relayed(result)),
-            ResultKind::Error => (
-                FailureCode::UpstreamError,
-                "the server says that the tool failed",
-            ),
-            ResultKind::InputRequired => (FailureCode::InputRequired, "the server asks for input"),
-        };
-        Err(Failure::new(code, message)
-            .loggable()
-            .relaying(Relayed::Result(result)))
+        into_output(invocation, outcome)
     }
+}
 
-    async fn send(
+impl RemoteTool {
+    async fn forward(
         &self,
         invocation: &Invocation<'_>,
         mcp_client: &Arc<McpClient>,
         params: &[u8],
         headers: &[(HeaderName, HeaderValue)],
-    ) -> Result<(ResultKind, Vec<u8>), RequestError> {
-        let call = invocation.call;
-        let request = RpcRequest {
-            method: "tools/call",
-            params,
-            mirrored: headers,
-            call: Some(call),
-            buffer_permit: Some(invocation.buffer_permit),
-            wants_progress: invocation.events.is_some() && call.progress_token().is_some(),
+    ) -> Outcome {
+        let write = |out: &mut Vec<u8>, result: &Members<'_>| {
+            let kind = write_relayed(out, result, invocation.call)?;
+            self.mark_links(invocation, out);
+            Ok(kind)
         };
         mcp_client
-            .request(invocation.client, &request, Some(invocation), |response| {
-                translate_result(&response, call)
-            })
+            .forward(
+                invocation,
+                &Forwarded {
+                    method: CALL_TOOL,
+                    params,
+                    headers,
+                    write,
+                },
+            )
             .await
+    }
+
+    /// So that they lead back through toolgate, if the agent may follow them.
+    fn mark_links(&self, invocation: &Invocation<'_>, result: &mut Vec<u8>) {
+        let uris = &self.server.uris;
+        if let Some(content) = &invocation.agent.table.content
+            && content.reads(&uris.slug)
+            && memchr::memmem::find(result, br#""uri""#).is_some()
+            && let Ok(mut parsed) = serde_json::from_slice(result)
+        {
+            uris.mark_result(&mut parsed);
+            result.clear();
+            json::write(result, &parsed);
+        }
     }
 
     async fn relist(&self, mcp_client: &Arc<McpClient>, client: &Client) {
@@ -182,7 +151,7 @@ impl RemoteTool {
             return;
         }
         *listed_at = Some(Instant::now());
-        if let Ok(listing) = mcp_client.list(client).await
+        if let Ok(listing) = mcp_client.list_tools(client).await
             && let Some(definition) = listing.definitions.get(&self.plan.upstream_name)
             && let Ok(header_params) = HeaderParam::declared(&definition["inputSchema"])
         {
@@ -240,45 +209,4 @@ impl CallPlan {
         params.push(b',');
         params
     }
-}
-
-/// Translates the result to the protocol version of the call's client, and redacts the source's credentials.
-fn translate_result(
-    response: &ServerResponse<'_>,
-    call: Call<'_>,
-) -> Result<(ResultKind, Vec<u8>), String> {
-    let mut result = Vec::new();
-    let kind = write_relayed(&mut result, &response.result, call)?;
-    if let Cow::Owned(redacted) = response.credentials.redact(&result) {
-        serde_json::from_slice::<IgnoredAny>(&redacted)
-            .map_err(|_| "it holds our credential outside any string")?;
-        result = redacted;
-    }
-    Ok((kind, result))
-}
-
-fn to_failure(call: Call<'_>, error: RequestError) -> Failure {
-    let relayed = error_to_relay(call, &error);
-    let failure = Failure::from(error);
-    match relayed {
-        Some(relayed) => failure.relaying(relayed),
-        None => failure,
-    }
-}
-
-/// An error about a modern caller's own capabilities or input is relayed as a JSON-RPC error, for its client to handle.
-fn error_to_relay(call: Call<'_>, error: &RequestError) -> Option<Relayed> {
-    let RequestError::Rejected(response) = error else {
-        return None;
-    };
-    if call.generation != ProtocolGeneration::Modern {
-        return None;
-    }
-    let error = response.error.clone()?;
-    let is_continuation = call.continuation().next().is_some();
-    let concerns_caller = error.code == MISSING_CLIENT_CAPABILITY || is_continuation;
-    if !error.has_id || !concerns_caller {
-        return None;
-    }
-    Some(Relayed::Error(error.relayed(response.status)))
 }

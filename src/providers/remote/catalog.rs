@@ -1,6 +1,6 @@
 //! Compiles a server's accepted definitions into tools: assigns names, repairs schemas and applies overrides. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,14 +8,16 @@ use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 use serde_json::{Map, Value, json};
 
+use super::content::Lists;
 use super::{Accepted, StoredServer};
 use crate::config::{Override, is_reserved};
 use crate::json::{self, is_near_miss, truncate};
-use crate::mcp::{HeaderParam, mirrored_name};
+use crate::mcp::{HeaderParam, Uris, mirrored_name};
 use crate::openapi::{
     ArgumentValidator, AssignedName, MAX_NAME_LEN, Misfit, SchemaNormalizer, Skipped, Unnamed,
     assign_names, sound_output,
 };
+use crate::tool::AppTool;
 
 const MAX_UNMATCHED_GUARDS: usize = 100;
 
@@ -23,6 +25,8 @@ const MAX_UNMATCHED_GUARDS: usize = 100;
 pub struct Catalog {
     pub(super) definitions: Bytes,
     pub(super) tools: Vec<CompiledTool>,
+    pub(super) lists: Lists,
+    pub(super) app_tools: HashMap<Arc<str>, AppTool>,
     pub skipped: Vec<Skipped>,
     pub misfits: Vec<Misfit>,
     pub pins: Vec<AssignedName>,
@@ -56,7 +60,7 @@ impl Catalog {
     pub fn compile(stored: &StoredServer, accepted: &Accepted) -> Self {
         let prefix = stored.prefix();
         let overrides = &stored.config.source.overrides;
-        let unnamed = accepted.served().map(|(upstream_name, _)| {
+        let unnamed = accepted.served_tools().map(|(upstream_name, _)| {
             let override_name = overrides
                 .get(upstream_name)
                 .and_then(|settings| settings.name.as_ref());
@@ -74,7 +78,9 @@ impl Catalog {
         let mut definitions = Vec::new();
         let mut tools = Vec::new();
         let mut skipped = Vec::new();
-        for (index, (upstream_name, offered)) in accepted.served().enumerate() {
+        let mut app_tools = HashMap::new();
+        let uris = stored.uris();
+        for (index, (upstream_name, offered)) in accepted.served_tools().enumerate() {
             let override_name = unnamed[index].renamed.as_deref();
             let name = override_name.unwrap_or(&assigned_names[index].name);
             let settings = overrides.get(upstream_name).cloned().unwrap_or_default();
@@ -85,13 +91,17 @@ impl Catalog {
                     upstream_name,
                     offered,
                     settings,
-                    stored.config.repair_schemas,
+                    stored,
                     &mut normalizer,
                     &mut definitions,
                 )
             });
             match compiled {
-                Ok(tool) => tools.push(tool),
+                Ok(tool) => {
+                    app_tools
+                        .extend(app_tool(offered, &uris).map(|app| (Arc::clone(&tool.name), app)));
+                    tools.push(tool);
+                }
                 Err(reason) => skipped.push(Skipped {
                     operation: upstream_name.clone(),
                     reason,
@@ -106,6 +116,8 @@ impl Catalog {
         Self {
             definitions: definitions.into(),
             tools,
+            lists: Lists::compile(&prefix, &uris, accepted),
+            app_tools,
             skipped,
             misfits: Misfit::of_idle(unused_overrides, "tool", upstream_names()),
             pins: assigned_names,
@@ -199,13 +211,14 @@ impl CompiledTool {
         upstream_name: &str,
         offered: &Value,
         settings: Override,
-        repair_schemas: bool,
+        stored: &StoredServer,
         normalizer: &mut SchemaNormalizer,
         definitions: &mut Vec<u8>,
     ) -> Result<Self, String> {
         if offered["execution"]["taskSupport"] == "required" {
             return Err("it runs only as a task, which toolgate does not offer".into());
         }
+        let repair_schemas = stored.config.repair_schemas;
         let offered_input = &offered["inputSchema"];
         let header_params = HeaderParam::declared(offered_input)?;
         let hidden_arguments: Vec<_> = settings.arguments.keys().map(String::as_str).collect();
@@ -230,7 +243,11 @@ impl CompiledTool {
         };
         let listed_header_params = HeaderParam::declared(&input_schema)?;
 
-        let definition = listed_definition(name, offered, &settings, input_schema, output_schema);
+        let mut definition =
+            listed_definition(name, offered, &settings, input_schema, output_schema);
+        if let Some(ui) = offered.pointer("/_meta/ui") {
+            definition["_meta"] = listed_ui(ui.clone(), &stored.uris());
+        }
         let start = definitions.len();
         definitions.push(b',');
         json::write(definitions, &definition);
@@ -283,6 +300,32 @@ fn listed_definition(
         .into_iter()
         .filter_map(|(key, value)| Some((key, value?)))
         .collect()
+}
+
+fn app_tool(offered: &Value, uris: &Uris) -> Option<AppTool> {
+    let ui = offered.pointer("/_meta/ui")?;
+    let is_visible_to = |audience: &str| {
+        ui["visibility"]
+            .as_array()
+            .is_none_or(|audiences| audiences.contains(&audience.into()))
+    };
+    let page = ui["resourceUri"]
+        .as_str()
+        .filter(|uri| uri.starts_with("ui://"));
+    Some(AppTool {
+        page: page.map(|uri| uris.for_client(uri)),
+        is_for_model: is_visible_to("model"),
+        is_for_page: is_visible_to("app"),
+    })
+}
+
+/// A tool's `_meta`. Some hosts still look for its page under an older key.
+fn listed_ui(mut ui: Value, uris: &Uris) -> Value {
+    uris.mark(&mut ui, "resourceUri");
+    match ui.get("resourceUri") {
+        Some(page) => json!({"ui": ui, "ui/resourceUri": page}),
+        None => json!({ "ui": ui }),
+    }
 }
 
 /// Keeps only annotations of the right type, because one of the wrong type would make a client reject the whole list.

@@ -14,7 +14,7 @@ use crate::upstream::UpstreamError;
 const MAX_ERROR_BODY_LEN: usize = 16 * 1024;
 
 // MCP's JSON-RPC error codes.
-const METHOD_NOT_FOUND: i32 = -32601;
+pub(super) const METHOD_NOT_FOUND: i32 = -32601;
 const INVALID_PARAMS: i32 = -32602;
 pub(super) const HEADER_MISMATCH: i32 = -32020;
 pub(super) const MISSING_CLIENT_CAPABILITY: i32 = -32021;
@@ -80,6 +80,12 @@ impl ErrorResponse {
     /// Whether the status is one with which a server's transport rejects an unknown session or protocol version.
     pub fn is_refused_by_transport(&self) -> bool {
         matches!(self.status.as_u16(), 400 | 404 | 410)
+    }
+
+    /// Whether it is how an HTTP+SSE server meets a POST to its stream's URL.
+    pub fn may_mean_sse(&self) -> bool {
+        matches!(self.status.as_u16(), 400 | 404 | 405)
+            && !self.error.as_ref().is_some_and(RemoteError::is_modern)
     }
 
     pub fn is_unknown_method(&self) -> bool {

@@ -1,29 +1,30 @@
-//! One JSON-RPC request to a remote MCP server, and its response, which arrives as JSON or in an SSE stream.
+//! One JSON-RPC request to an MCP server, and its response: as JSON, in a stream of its own, or on the session's stream.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::BodyExt;
 use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::McpClient;
 use super::error::{ErrorResponse, RequestError};
-use super::session::Session;
-use super::transport::{BACKGROUND_DEADLINE, drain_in_background};
+use super::in_flight::Questions;
+use super::inbound::{forward_log, forward_progress, question};
+use super::session::{Channel, Session};
+use super::transport::{BACKGROUND_DEADLINE, as_get, drain_in_background, is_event_stream};
 use crate::http::offload;
 use crate::json::{truncate, with_valid_unicode};
 use crate::mcp::{
-    self, EVENT_STREAM, EventReader, Members, ProtocolGeneration, RpcRequest, ServerMessage,
+    self, EventReader, Failure, Members, ProtocolGeneration, RpcRequest, ServerMessage,
 };
 use crate::openapi::UpstreamRequest;
 use crate::providers::upstream_auth::RequestCredentials;
-use crate::tool::Invocation;
+use crate::tool::{Invocation, Peer};
 use crate::upstream::{
-    Client, MAX_COMPRESSION_RATIO, MAX_REPLY_LEN, Reply, ResponseBody, StreamDecoder,
+    Client, MAX_COMPRESSION_RATIO, MAX_REPLY_LEN, Reply, ResponseBody, SendFlag, StreamDecoder,
     UpstreamError, read_reply,
 };
 
@@ -72,8 +73,18 @@ impl McpClient {
                 .confirm_config()
                 .map_err(RequestError::Unsent)?;
         }
-        // A modern server needs no notification: it treats the closing of the request's stream as a cancellation.
-        let cancel_on_drop = session.is_legacy() && request.call.is_some();
+        if session.is_legacy()
+            && request
+                .call
+                .is_some_and(|call| call.request_state().is_some())
+        {
+            return Err(RequestError::Unsent(Failure::invalid_arguments(
+                "this `requestState` was not given for this call",
+            )));
+        }
+        // A modern server treats the closing of the request's own stream as a cancellation.
+        let cancel_on_drop =
+            (session.is_legacy() || session.is_multiplexed()) && request.call.is_some();
         let id = self.sessions.next_request_id();
         let mut exchange = Exchange {
             mcp_client: self,
@@ -83,7 +94,19 @@ impl McpClient {
             id,
             cancel_on_drop,
         };
-        let outcome = exchange.run(request, invocation, parse).await;
+        let outcome = if session.is_multiplexed() {
+            Box::pin(exchange.run_multiplexed(request, invocation, parse)).await
+        } else if session.id.is_some() && request.capabilities.can_be_asked() {
+            // Its questions may come on the session's stream.
+            let pending = session.in_flight.add(id, invocation)?;
+            let outcome = Box::pin(exchange.run(request, invocation, parse)).await;
+            if !matches!(outcome, Err(RequestError::Transport(_))) {
+                pending.finish();
+            }
+            outcome
+        } else {
+            exchange.run(request, invocation, parse).await
+        };
         let has_nothing_to_cancel = matches!(
             outcome,
             Ok(_)
@@ -117,6 +140,72 @@ struct Exchange<'a> {
 }
 
 impl Exchange<'_> {
+    async fn run_multiplexed<T>(
+        &mut self,
+        request: &RpcRequest<'_>,
+        invocation: Option<&Invocation<'_>>,
+        parse: &mut impl ResponseParser<T>,
+    ) -> Result<T, RequestError> {
+        let session = self.session;
+        let mut pending = session.in_flight.add(self.id, invocation)?;
+        let body = request.body(self.id, session.generation);
+        let sent = invocation.map(|invocation| invocation.sent);
+        if let Channel::Stdio(stdin) = &session.channel {
+            stdin.send(body)?;
+            sent.inspect(|sent| sent.set(true));
+        } else {
+            self.post(body.into(), sent).await?;
+        }
+        let message = pending.response().await?;
+        if request
+            .buffer_permit
+            .is_some_and(|permit| !permit.allows(message.len()))
+        {
+            return Err(UpstreamError::NoRoom(StatusCode::OK).into());
+        }
+        offload::before_copying(message.len()).await;
+        let headers = HeaderMap::new();
+        match mcp::parse_server_message(&message, self.id) {
+            Some(ServerMessage::Result(result)) => self.parse_result(&headers, result, parse),
+            Some(ServerMessage::Error(_)) => Err(ErrorResponse::new(
+                StatusCode::OK,
+                &headers,
+                &message,
+                self.id,
+                &self.credentials,
+            )
+            .into()),
+            _ => Err(RequestError::unusable(
+                "it has neither a result nor an error",
+            )),
+        }
+    }
+
+    /// To an HTTP+SSE server, which only accepts or refuses it.
+    async fn post(&mut self, body: Bytes, sent: Option<&SendFlag>) -> Result<(), RequestError> {
+        let set_body = |request: &mut UpstreamRequest| request.body = body.clone();
+        let transport = &self.mcp_client.transport;
+        let response = transport
+            .send(
+                self.client,
+                self.session,
+                &mut self.credentials,
+                set_body,
+                sent,
+            )
+            .await?;
+        if response.status().is_success() {
+            drain_in_background(response.into_body());
+            return Ok(());
+        }
+        let Reply {
+            status,
+            headers,
+            body,
+        } = read_reply(response, MAX_REPLY_LEN, None).await?;
+        Err(ErrorResponse::new(status, &headers, &body, self.id, &self.credentials).into())
+    }
+
     async fn run<T>(
         &mut self,
         request: &RpcRequest<'_>,
@@ -204,6 +293,8 @@ impl Exchange<'_> {
         let mut decoder = StreamDecoder::new(&head.headers)?;
         let mut total_len = 0;
         let mut has_ended = false;
+        let peer = invocation.and_then(|invocation| invocation.peer);
+        let mut questions = Questions::default();
         loop {
             let can_resume = self.session.is_legacy() && !reader.last_id.is_empty();
             let data = match body.frame().await {
@@ -257,55 +348,61 @@ impl Exchange<'_> {
                             return Err(response.into());
                         }
                         Some(ServerMessage::Progress(params)) => {
-                            self.forward_progress(params, request, invocation).await;
+                            let token = request.call.and_then(|call| call.progress_token());
+                            if let Some((peer, token)) = peer.zip(token) {
+                                forward_progress(peer, params, self.id, token, &self.credentials)
+                                    .await;
+                            }
                         }
-                        Some(ServerMessage::Request { id, method }) => {
-                            self.handle_server_request(id, &method).await?;
+                        Some(ServerMessage::Log(params)) => {
+                            if let Some(peer) = peer {
+                                forward_log(peer, params, &self.credentials).await;
+                            }
                         }
+                        Some(ServerMessage::Request { id, method, params }) => {
+                            self.handle_server_request(id, &method, params, peer, &mut questions)
+                                .await?;
+                        }
+                        Some(ServerMessage::Other) => self
+                            .mcp_client
+                            .sessions
+                            .notices
+                            .take(mcp::route_of(message)),
                         // Servers keep streams alive with events such as `data: ping`.
-                        Some(ServerMessage::Other) | None => {}
+                        None => {}
                     }
                 }
             }
         }
     }
 
-    /// Drops the notification if the caller's queue is full. Waiting for room would let a slow caller push its own call
-    /// into a timeout, which is not charged.
-    async fn forward_progress(
+    /// For a request that the server makes inside the call's own stream.
+    async fn handle_server_request(
         &self,
-        params: &RawValue,
-        request: &RpcRequest<'_>,
-        invocation: Option<&Invocation<'_>>,
-    ) {
-        if let Some(events) = invocation.and_then(|invocation| invocation.events)
-            && let Some(token) = request.call.and_then(|call| call.progress_token())
-            && let Some(progress) = mcp::progress_for(params, self.id, token)
-        {
-            let progress = self.credentials.redact(&progress).into_owned();
-            if events.capacity() == 0 {
-                tokio::task::yield_now().await;
-            }
-            let _ = events.try_send(progress);
-        }
-    }
-
-    /// Handles a request that the server makes inside the stream. Anything but a legacy `ping` fails the exchange.
-    async fn handle_server_request(&self, id: &RawValue, method: &str) -> Result<(), RequestError> {
+        id: &RawValue,
+        method: &str,
+        params: Option<&RawValue>,
+        peer: Option<&Arc<Peer>>,
+        questions: &mut Questions,
+    ) -> Result<(), RequestError> {
         if !self.session.is_legacy() {
             return Err(unsupported_server_request(method));
         }
-        let reply = mcp::reply_to(id, method);
-        if method != "ping" {
-            self.notify_in_background(reply);
-            return Err(unsupported_server_request(method));
+        let inbound = self.mcp_client.inbound(self.client, self.session);
+        if method == "ping" {
+            inbound.send(mcp::reply_to(id, Ok(json!({})))).await;
+        } else if let Err(reason) = inbound.ask(
+            id,
+            question(method, params, &self.credentials),
+            peer,
+            questions,
+        ) {
+            inbound.send(mcp::reply_to(id, Err(reason))).await;
+            // A server with no session cannot match the refusal to its question, and would wait for ever.
+            if self.session.id.is_none() {
+                return Err(unsupported_server_request(method));
+            }
         }
-        // The response may still arrive even if the reply to the ping is lost.
-        let _ = self
-            .mcp_client
-            .transport
-            .notify(self.client, self.session, reply)
-            .await;
         Ok(())
     }
 
@@ -318,8 +415,7 @@ impl Exchange<'_> {
         let last_event_id =
             HeaderValue::from_bytes(&reader.last_id).map_err(|_| stream_ended_early())?;
         let customize = |request: &mut UpstreamRequest| {
-            request.method = Method::GET;
-            request.headers.remove(CONTENT_TYPE);
+            as_get(request);
             request
                 .headers
                 .insert("last-event-id", last_event_id.clone());
@@ -365,9 +461,7 @@ impl Exchange<'_> {
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
         if self.cancel_on_drop {
-            let cancellation =
-                mcp::notification("notifications/cancelled", json!({"requestId": self.id}));
-            self.notify_in_background(cancellation);
+            self.notify_in_background(mcp::cancellation(self.id));
         }
     }
 }
@@ -379,23 +473,13 @@ async fn decode(decoder: &mut StreamDecoder, data: Bytes) -> Result<Bytes, Upstr
     decoder.decode(data, MAX_REPLY_LEN)
 }
 
-fn is_event_stream(response: &Response<ResponseBody>) -> bool {
-    let media_type = response
-        .headers()
-        .get(CONTENT_TYPE)
-        .and_then(|value| value.as_bytes().get(..EVENT_STREAM.len()));
-    response.status().is_success()
-        && media_type
-            .is_some_and(|media_type| media_type.eq_ignore_ascii_case(EVENT_STREAM.as_bytes()))
-}
-
 fn stream_ended_early() -> RequestError {
     UpstreamError::Broken("its stream ended before the answer".into()).into()
 }
 
 fn unsupported_server_request(method: &str) -> RequestError {
     RequestError::unusable(format!(
-        "it makes a request of its own, `{}`, which toolgate does not serve",
+        "it makes a request of its own, `{}`, which this client cannot be asked",
         truncate(method, 80)
     ))
 }

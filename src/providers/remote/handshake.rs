@@ -5,6 +5,7 @@
 //! briefly. So calls to a dead server fail fast, and the first call after it has recovered succeeds.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -13,6 +14,7 @@ use super::error::{ErrorResponse, RequestError, UNSUPPORTED_PROTOCOL_VERSION};
 use super::exchange::{ResponseParser, ServerResponse};
 use super::session::Session;
 use super::session_manager::{Handshake, SessionState};
+use super::transport::Endpoint;
 use super::{McpClient, SessionManagers, StoredServer};
 use crate::mcp::{Failure, FailureCode, RpcRequest};
 use crate::providers::UpstreamAuth;
@@ -20,6 +22,8 @@ use crate::tool::Invocation;
 use crate::upstream::{Client, UpstreamError};
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
+/// A package runner downloads the server at its first start.
+const START_DEADLINE: Duration = Duration::from_secs(120);
 /// A session whose ping takes longer is given up.
 const PING_WAIT: Duration = Duration::from_secs(3);
 /// How long a call waits to see whether a failing server has recovered.
@@ -57,6 +61,15 @@ impl McpClient {
             .await;
         let response = match &outcome {
             Err(RequestError::Rejected(response)) => response,
+            // Its process has stopped, or its stream has ended, since the session was read.
+            Err(RequestError::Transport(UpstreamError::NotSent(_))) if session.is_closed() => {
+                let session = self
+                    .session(client, wait)
+                    .await
+                    .map_err(RequestError::Unsent)?;
+                return Box::pin(self.exchange(client, &session, request, invocation, &mut parse))
+                    .await;
+            }
             Err(RequestError::Transport(UpstreamError::NotSent(_))) => {
                 self.mark_suspect(client);
                 return outcome;
@@ -85,8 +98,8 @@ impl McpClient {
         // Only a lost session id or a change of protocol generation proves that the server did not run a call, and only
         // with a status that is not also given to a call that has run.
         let has_changed = new_session.generation != session.generation
-            || session.id.is_some()
-            || new_session.id.is_some();
+            || session.is_stateful()
+            || new_session.is_stateful();
         let is_safe_to_retry =
             request.call.is_none() || (has_changed && response.is_refused_by_transport());
         if !is_safe_to_retry {
@@ -155,13 +168,19 @@ impl McpClient {
         client: &Client,
         wait: HandshakeWait,
     ) -> Result<Arc<Session>, Failure> {
-        if let Some(session) = self.sessions.current.load_full() {
+        let open_session = || {
+            self.sessions
+                .current
+                .load_full()
+                .filter(|session| !session.is_closed())
+        };
+        if let Some(session) = open_session() {
             return Ok(session);
         }
         let (handshake, is_failing) = {
             let mut state = self.sessions.state.lock();
             // A handshake may have finished before the lock was acquired.
-            if let Some(session) = self.sessions.current.load_full() {
+            if let Some(session) = open_session() {
                 return Ok(session);
             }
             let is_down = state
@@ -186,8 +205,16 @@ impl McpClient {
     pub(super) fn mark_suspect(self: &Arc<Self>, client: &Client) {
         let mut state = self.sessions.state.lock();
         let session = self.sessions.current.swap(None);
-        if session.is_some() {
+        if session.as_ref().is_some_and(|session| !session.is_closed()) {
             state.suspect = session;
+            let _background = self.join_or_start_handshake(&mut state, client);
+        }
+    }
+
+    /// Opens a session in the background, if there is none.
+    pub(super) fn reconnect(self: &Arc<Self>, client: &Client) {
+        let mut state = self.sessions.state.lock();
+        if self.sessions.current.load().is_none() {
             let _background = self.join_or_start_handshake(&mut state, client);
         }
     }
@@ -219,11 +246,35 @@ impl McpClient {
         client: Client,
         suspect: Option<Arc<Session>>,
     ) -> Result<Arc<Session>, Failure> {
-        let open = self.open_session(&client, suspect);
-        let outcome = match tokio::time::timeout(HANDSHAKE_DEADLINE, open).await {
+        let is_process = matches!(self.transport.endpoint, Endpoint::Command(_));
+        let deadline = if is_process {
+            START_DEADLINE
+        } else {
+            HANDSHAKE_DEADLINE
+        };
+        let open = self.open_session(&client, suspect.clone());
+        let outcome = match tokio::time::timeout(deadline, open).await {
             Ok(outcome) => outcome.map_err(handshake_failure),
             Err(_) => Err(unavailable()),
         };
+        if let Ok(session) = &outcome
+            && suspect.is_none_or(|suspect| !Arc::ptr_eq(&suspect, session))
+        {
+            self.sessions
+                .is_stateless
+                .store(!session.is_stateful(), Relaxed);
+            self.follow(&client, session).await;
+            // A package runner may have fetched a newer version.
+            if is_process {
+                self.sessions.notices.ask_for_refresh();
+            }
+        }
+        if outcome.is_ok() {
+            // The server works, whatever the sessions that no call has used since have met.
+            self.sessions
+                .family()
+                .for_each(|manager| manager.state.lock().last_error = None);
+        }
 
         let mut state = self.sessions.state.lock();
         state.handshake = None;
@@ -235,6 +286,7 @@ impl McpClient {
             }
             Err(failure) => {
                 self.sessions.current.store(None);
+                state.suspect.take_if(|suspect| suspect.is_multiplexed());
                 state.last_error = Some(failure.clone());
             }
         }
@@ -248,15 +300,22 @@ impl McpClient {
         suspect: Option<Arc<Session>>,
     ) -> Result<Arc<Session>, RequestError> {
         if let Some(session) = suspect
-            && session.id.is_some()
+            && session.is_stateful()
+            && !session.is_closed()
         {
-            let ping = tokio::time::timeout(PING_WAIT, self.probe(client, &session, "ping"));
+            let method = if session.is_legacy() {
+                "ping"
+            } else {
+                "server/discover"
+            };
+            let ping = tokio::time::timeout(PING_WAIT, self.probe(client, &session, method));
             match ping.await {
                 Ok(Ok(())) => return Ok(session),
                 // A server that has no `ping` also shows that it knows the session.
                 Ok(Err(RequestError::Rejected(response))) if response.is_unknown_method() => {
                     return Ok(session);
                 }
+                Ok(Err(_)) if session.is_multiplexed() => {}
                 Ok(Err(RequestError::Rejected(response))) if response.may_mean_lost_session() => {}
                 Ok(Err(RequestError::Transport(
                     UpstreamError::Broken(_) | UpstreamError::Unusable(_),
@@ -270,10 +329,13 @@ impl McpClient {
 
     /// The `WWW-Authenticate` header with which the server rejects a request that has no token. Empty if the server
     /// accepts such a request.
-    pub async fn challenge(stored: &StoredServer, client: &Client) -> Result<String, Failure> {
+    pub async fn challenge(
+        stored: &StoredServer,
+        client: &Client,
+        managers: &SessionManagers,
+    ) -> Result<String, Failure> {
         let auth = UpstreamAuth::anonymous(&stored.config.source);
-        let session_managers = SessionManagers::new(client.clone());
-        let mcp_client = Self::new(stored, auth, &session_managers).map_err(|_| unavailable())?;
+        let mcp_client = Self::temporary(stored, auth, managers).map_err(|_| unavailable())?;
         let open = mcp_client.open_session(client, None);
         let Ok(outcome) = tokio::time::timeout(HANDSHAKE_DEADLINE, open).await else {
             return Err(unavailable());

@@ -1,21 +1,36 @@
-//! Remote MCP servers, whose tools are re-exported under a prefix.
+//! MCP servers, at a URL or run as a process, whose tools, prompts and resources are re-exported under a prefix.
 //!
-//! Agents are served the accepted tool definitions from PostgreSQL, so `tools/list` never waits for a server. `transport`
-//! sends HTTP requests to a server, `exchange` runs one JSON-RPC request, `handshake` keeps a `session` open, in the version
-//! that `negotiation` finds, and `pinning` decides which changes to a server's tool list need an admin's acceptance.
+//! Agents are served the accepted definitions from PostgreSQL, so no list waits for a server. `pinning` decides which
+//! changes to them need an admin's acceptance.
+//!
+//! A request goes from `call` or `content` through `server` (whose account, how long), `rounds` (input that the server
+//! asks for), `handshake` (an open `session`, in the version that `negotiation` finds) and `exchange` (one JSON-RPC
+//! request) to `transport` or `stdin`. What a server sends on a stream that all calls share, from `stdio` or an
+//! `event_stream`, goes through `inbound` to the request that is `in_flight`.
 
 mod call;
 mod catalog;
 mod client;
+mod content;
 mod error;
+mod event_stream;
 mod exchange;
+mod follower;
 mod handshake;
+mod in_flight;
+mod inbound;
 mod listing;
 mod negotiation;
 mod pinning;
+mod processes;
+mod rounds;
+mod server;
 mod session;
 mod session_manager;
+mod stdin;
+mod stdio;
 mod stored;
+mod subscriptions;
 mod transport;
 
 use std::sync::Arc;
@@ -29,8 +44,9 @@ pub use stored::{ServerState, StoredServer};
 
 use crate::openapi::Selection;
 use crate::providers::user_accounts::UserAccounts;
-use crate::tool::{Tool, Toolset};
+use crate::tool::{ServerContent, Tool, Toolset};
 use call::RemoteTool;
+use server::Server;
 
 pub fn toolset(
     stored: &StoredServer,
@@ -39,7 +55,19 @@ pub fn toolset(
     user_accounts: Option<UserAccounts<McpClient>>,
 ) -> Arc<Toolset> {
     let provider: Arc<str> = stored.slug.as_str().into();
-    let user_accounts = user_accounts.map(Arc::new);
+    let server = Arc::new(Server {
+        mcp_client: Arc::clone(mcp_client),
+        user_accounts,
+        uris: stored.uris(),
+    });
+    let content = ServerContent {
+        uris: stored.uris(),
+        prompts: catalog.lists.prompts,
+        resources: catalog.lists.resources,
+        templates: catalog.lists.templates,
+        app_tools: catalog.app_tools,
+        handlers: content::handlers(stored, &server).collect(),
+    };
     let source = &stored.config.source;
     let tools = catalog.tools.into_iter().map(|tool| Tool {
         name: tool.name,
@@ -49,13 +77,12 @@ pub fn toolset(
         header_params: tool.listed_header_params,
         selection: Selection::new(&tool.settings.select),
         handler: Box::new(RemoteTool {
-            mcp_client: Arc::clone(mcp_client),
-            user_accounts: user_accounts.clone(),
+            server: Arc::clone(&server),
             plan: tool.plan,
             relisted: Default::default(),
             argument_validator: tool.argument_validator,
             timeout: source.timeout(&tool.settings),
         }),
     });
-    Toolset::new(stored.prefix(), catalog.definitions, tools)
+    Toolset::with_content(stored.prefix(), catalog.definitions, tools, Some(content))
 }

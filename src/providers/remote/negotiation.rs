@@ -10,28 +10,88 @@ use serde_json::json;
 use super::McpClient;
 use super::error::{HEADER_MISMATCH, MISSING_CLIENT_CAPABILITY, RequestError};
 use super::exchange::ServerResponse;
-use super::session::Session;
-use crate::mcp::{self, MODERN, OFFERED_VERSIONS, ProtocolGeneration, RpcRequest, SESSION_HEADER};
+use super::session::{Channel, Session};
+use super::transport::{Command, Endpoint};
+use crate::mcp::{
+    self, MODERN, OFFERED_VERSIONS, Offers, ProtocolGeneration, RpcRequest, SESSION_HEADER,
+};
 use crate::upstream::{Client, UpstreamError};
 
 /// Some legacy servers never respond to a method that they do not know.
 const DISCOVERY_WAIT: Duration = Duration::from_secs(4);
+/// A call waits this long for a process that may not be started yet.
+const MAX_RESTART_WAIT: Duration = Duration::from_secs(2);
 const MAX_COOKIES_LEN: usize = 4 << 10;
 const MAX_VERSION_LEN: usize = 32;
 
 impl McpClient {
-    /// Tries the modern protocol, then the legacy one.
     pub(super) async fn negotiate(
         self: &Arc<Self>,
         client: &Client,
     ) -> Result<Arc<Session>, RequestError> {
-        match tokio::time::timeout(DISCOVERY_WAIT, self.discover(client)).await {
+        if let Endpoint::Command(command) = &self.transport.endpoint {
+            return Box::pin(self.negotiate_with_process(client, command)).await;
+        }
+        let outcome = self
+            .try_versions(client, &Session::on(Channel::StreamableHttp))
+            .await;
+        let may_be_sse =
+            matches!(&outcome, Err(RequestError::Rejected(response)) if response.may_mean_sse());
+        if may_be_sse && let Some(blank) = self.open_sse(client).await? {
+            return self.initialize(client, &blank).await;
+        }
+        outcome
+    }
+
+    async fn negotiate_with_process(
+        self: &Arc<Self>,
+        client: &Client,
+        command: &Command,
+    ) -> Result<Arc<Session>, RequestError> {
+        let history = &self.sessions.history;
+        let delay = history.lock().restart_delay();
+        if delay > MAX_RESTART_WAIT {
+            let reason = format!(
+                "{}. It can start again in {} s",
+                history.lock().exit_reason,
+                delay.as_secs()
+            );
+            return Err(UpstreamError::NotSent(reason).into());
+        }
+        tokio::time::sleep(delay).await;
+        let blank = self.start_process(client, command).await?;
+        let was_legacy = std::mem::take(&mut history.lock().is_legacy);
+        let session = if was_legacy {
+            self.initialize(client, &blank).await?
+        } else {
+            match self.try_versions(client, &blank).await {
+                // Some servers exit at a method that they do not know.
+                Err(_) if blank.is_closed() => {
+                    self.initialize(client, &self.start_process(client, command).await?)
+                        .await?
+                }
+                outcome => outcome?,
+            }
+        };
+        history.lock().is_legacy = session.is_legacy();
+        Ok(session)
+    }
+
+    /// Tries the modern protocol, then the legacy one. `blank` is a session in which nothing has been agreed yet.
+    async fn try_versions(
+        self: &Arc<Self>,
+        client: &Client,
+        blank: &Session,
+    ) -> Result<Arc<Session>, RequestError> {
+        match tokio::time::timeout(DISCOVERY_WAIT, self.discover(client, blank)).await {
             Ok(Ok(Some(session))) => Ok(session),
             Ok(Err(error)) if !may_mean_unknown_protocol(&error) => Err(error),
-            Ok(_) => self.initialize(client).await,
+            Ok(_) => self.initialize(client, blank).await,
             // The server may also be a modern one that was slow to start.
-            Err(_) => match self.initialize(client).await {
-                Err(error @ RequestError::Rejected(_)) => self.discover(client).await?.ok_or(error),
+            Err(_) => match self.initialize(client, blank).await {
+                Err(error @ RequestError::Rejected(_)) => {
+                    self.discover(client, blank).await?.ok_or(error)
+                }
                 outcome => outcome,
             },
         }
@@ -41,21 +101,23 @@ impl McpClient {
     async fn discover(
         self: &Arc<Self>,
         client: &Client,
+        blank: &Session,
     ) -> Result<Option<Arc<Session>>, RequestError> {
-        let session = modern_session();
+        let session = modern_session(blank, Offers::default());
         let request = RpcRequest {
             method: "server/discover",
             ..RpcRequest::default()
         };
-        let mut lists_modern_version = |response: ServerResponse<'_>| {
+        let mut offers_if_modern = |response: ServerResponse<'_>| {
             let versions = response.result.parse::<Vec<String>>("supportedVersions");
-            Ok(versions.is_some_and(|versions| versions.contains(&MODERN.into())))
+            let is_modern = versions.is_some_and(|versions| versions.contains(&MODERN.into()));
+            Ok(is_modern.then(|| offers_in(&response)))
         };
         let outcome = self
-            .exchange(client, &session, &request, None, &mut lists_modern_version)
+            .exchange(client, &session, &request, None, &mut offers_if_modern)
             .await;
-        let is_modern = match outcome {
-            Ok(is_listed) => is_listed,
+        let offers = match outcome {
+            Ok(offers) => offers,
             // Only the modern protocol defines these errors.
             Err(RequestError::Rejected(response))
                 if matches!(
@@ -63,19 +125,23 @@ impl McpClient {
                     Some(MISSING_CLIENT_CAPABILITY | HEADER_MISMATCH)
                 ) =>
             {
-                true
+                Some(Offers::default())
             }
             Err(error) => return Err(error),
         };
-        Ok(is_modern.then_some(session))
+        Ok(offers.map(|offers| modern_session(blank, offers)))
     }
 
     /// The legacy handshake. A server should respond with a version of its own to one that it does not know, but many
     /// refuse it. Then the versions that the refusal names are tried, or else each older one.
-    async fn initialize(self: &Arc<Self>, client: &Client) -> Result<Arc<Session>, RequestError> {
+    async fn initialize(
+        self: &Arc<Self>,
+        client: &Client,
+        blank: &Session,
+    ) -> Result<Arc<Session>, RequestError> {
         let [newest, older @ ..] = OFFERED_VERSIONS;
-        let refusal = match self.initialize_as(client, newest).await {
-            Err(error) if may_mean_unknown_version(&error) => error,
+        let refusal = match self.initialize_as(client, blank, newest).await {
+            Err(error) if may_mean_unknown_version(&error) && !blank.is_closed() => error,
             outcome => return outcome,
         };
         let supported = match &refusal {
@@ -86,13 +152,14 @@ impl McpClient {
             if !supported.is_empty() && !supported.contains(&version) {
                 continue;
             }
-            match self.initialize_as(client, version).await {
+            match self.initialize_as(client, blank, version).await {
                 Err(error) if may_mean_unknown_version(&error) => {}
                 outcome => return outcome,
             }
         }
         if supported.contains(&MODERN) {
-            return Ok(modern_session());
+            let discovered = self.discover(client, blank).await.ok().flatten();
+            return Ok(discovered.unwrap_or_else(|| modern_session(blank, Offers::default())));
         }
         Err(refusal)
     }
@@ -100,15 +167,11 @@ impl McpClient {
     async fn initialize_as(
         self: &Arc<Self>,
         client: &Client,
+        blank: &Session,
         version: &str,
     ) -> Result<Arc<Session>, RequestError> {
-        let uninitialized = Arc::new(Session {
-            generation: ProtocolGeneration::Legacy,
-            version: None,
-            id: None,
-            cookies: String::new(),
-        });
-        let params = mcp::initialize_params(version);
+        let uninitialized = Arc::new(blank.clone());
+        let params = mcp::initialize_params(version, self.sessions.capabilities);
         let request = RpcRequest {
             method: "initialize",
             params: &params,
@@ -120,7 +183,7 @@ impl McpClient {
                 &uninitialized,
                 &request,
                 None,
-                &mut parse_initialize_response,
+                &mut |response: ServerResponse<'_>| legacy_session(blank, &response),
             )
             .await?;
         let initialized = mcp::notification("notifications/initialized", json!({}));
@@ -148,16 +211,19 @@ fn may_mean_unknown_version(error: &RequestError) -> bool {
     }
 }
 
-fn modern_session() -> Arc<Session> {
-    Arc::new(Session {
-        generation: ProtocolGeneration::Modern,
-        version: Some(HeaderValue::from_static(MODERN)),
-        id: None,
-        cookies: String::new(),
-    })
+fn offers_in(response: &ServerResponse<'_>) -> Offers {
+    Offers::read(&response.result.parse("capabilities").unwrap_or_default())
 }
 
-fn parse_initialize_response(response: ServerResponse<'_>) -> Result<Arc<Session>, String> {
+fn modern_session(blank: &Session, offers: Offers) -> Arc<Session> {
+    let mut session = blank.clone();
+    session.generation = ProtocolGeneration::Modern;
+    session.version = Some(HeaderValue::from_static(MODERN));
+    session.offers = offers;
+    Arc::new(session)
+}
+
+fn legacy_session(blank: &Session, response: &ServerResponse<'_>) -> Result<Arc<Session>, String> {
     let version = response
         .result
         .parse::<String>("protocolVersion")
@@ -169,16 +235,14 @@ fn parse_initialize_response(response: ServerResponse<'_>) -> Result<Arc<Session
         .headers
         .get(SESSION_HEADER)
         .and_then(|id| HeaderValue::from_bytes(id.as_bytes()).ok());
-    Ok(Arc::new(Session {
-        generation: ProtocolGeneration::Legacy,
-        version: Some(version),
-        cookies: if id.is_some() {
-            cookies(response.headers)
-        } else {
-            String::new()
-        },
-        id,
-    }))
+    let mut session = blank.clone();
+    session.version = Some(version);
+    session.offers = offers_in(response);
+    if id.is_some() {
+        session.cookies = cookies(response.headers);
+    }
+    session.id = id;
+    Ok(Arc::new(session))
 }
 
 fn cookies(headers: &HeaderMap) -> String {

@@ -1,4 +1,4 @@
-//! Pinning: which of a server's tool definitions are served to agents, and which wait for an admin to accept them.
+//! Pinning: which of a server's definitions are served to agents, and which wait for an admin to accept them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,15 +8,33 @@ use serde_json::{Value, json};
 
 use crate::config::{Digest, hex};
 use crate::json::member_path;
+use crate::mcp::ListKind;
 
-/// Tool definitions, keyed by the server's name for each tool.
+/// A tool's key is the server's name for it. Any other key starts with its kind's [`label`].
 pub type Definitions = BTreeMap<String, Value>;
+
+pub fn label(kind: ListKind) -> &'static str {
+    match kind {
+        ListKind::Prompts => "(prompt) ",
+        ListKind::Resources => "(resource) ",
+        ListKind::Templates => "(template) ",
+    }
+}
+
+pub fn is_tool(key: &str) -> bool {
+    !ListKind::ALL
+        .iter()
+        .any(|kind| key.starts_with(label(*kind)))
+}
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Accepted {
     tools: Definitions,
     /// Accepted tools that the server has stopped listing. One that comes back unchanged needs no second acceptance.
     withdrawn: BTreeSet<String>,
+    /// Whether the server has been asked for more than its tools. Like its first tools, the first of those are accepted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_content: bool,
 }
 
 impl Accepted {
@@ -26,17 +44,31 @@ impl Accepted {
             .filter(|(name, _)| !self.withdrawn.contains(*name))
     }
 
+    pub fn served_tools(&self) -> impl Iterator<Item = (&String, &Value)> + Clone {
+        self.served().filter(|(key, _)| is_tool(key))
+    }
+
+    /// By the server's own name or URI.
+    pub fn served_of(&self, kind: ListKind) -> impl Iterator<Item = (&str, &Value)> {
+        self.served()
+            .filter_map(move |(key, definition)| Some((key.strip_prefix(label(kind))?, definition)))
+    }
+
     /// Returns the accepted definitions after the server has `offered` a new list, and the definitions that are pending.
     pub fn after(
         previous: Option<&Self>,
         mut offered: Definitions,
         is_pinned: bool,
     ) -> (Self, Definitions) {
-        let Some(Self { tools, .. }) = previous.filter(|_| is_pinned) else {
+        let Some(Self {
+            tools, has_content, ..
+        }) = previous.filter(|_| is_pinned)
+        else {
             // The first list of a server is accepted whole, and so is every list of a server that is not pinned.
             let accepted = Self {
                 tools: offered,
                 withdrawn: BTreeSet::new(),
+                has_content: true,
             };
             return (accepted, Definitions::new());
         };
@@ -45,10 +77,16 @@ impl Accepted {
             .filter(|name| !offered.contains_key(*name))
             .cloned()
             .collect();
-        let accepted = Self {
+        let mut accepted = Self {
             tools: tools.clone(),
             withdrawn,
+            has_content: true,
         };
+        if !has_content {
+            accepted
+                .tools
+                .extend(offered.extract_if(.., |key, _| !is_tool(key)));
+        }
         offered.retain(|name, definition| tools.get(name) != Some(definition));
         (accepted, offered)
     }

@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use super::Accepted;
 use crate::config::{Auth, Diagnostic, Digest, KeyLocation, McpServer, OAuth, Slug, WorkspaceId};
+use crate::mcp::Uris;
 use crate::openapi::AssignedName;
 use crate::providers::AuthScheme;
 use crate::store::resources::{self, Resource};
@@ -70,12 +71,20 @@ impl StoredServer {
         self.config.prefix(&self.slug)
     }
 
+    pub(super) fn uris(&self) -> Uris {
+        Uris {
+            slug: self.slug.as_str().into(),
+            is_prefixed: !self.prefix().is_empty(),
+        }
+    }
+
     /// The origins that the config says to send a secret to.
     pub fn hosts(&self) -> Vec<String> {
         let oauth = self.config.source.auth.oauth();
         let token_url = oauth.and_then(|oauth| oauth.token_url.as_ref());
-        [&self.config.url]
-            .into_iter()
+        self.config
+            .url
+            .iter()
             .chain(token_url)
             .map(|url| url.url.origin().ascii_serialization())
             .collect()
@@ -97,11 +106,12 @@ impl StoredServer {
         })
     }
 
-    /// A digest of the URL, and of all that decides how it is authenticated to.
+    /// A digest of its URL or command, and of all that decides how it is authenticated to.
     pub fn auth_digest(&self) -> Digest {
         let source = &self.config.source;
         let settings = json!([
             self.config.url,
+            self.config.process,
             source.auth,
             source.headers,
             source.secrets,
@@ -139,7 +149,12 @@ impl StoredServer {
 
     /// See [`AuthScheme::account_settings`]. Servers of different owners can share a host, so the whole URL counts.
     pub fn account_settings(&self, scheme: &AuthScheme) -> Option<Digest> {
-        scheme.account_settings(&self.config.source, &[self.config.url.url.to_string()])
+        let process = &self.config.process;
+        let destination = match &self.config.url {
+            Some(url) => url.url.to_string(),
+            None => json!([process.command, process.users_variable()]).to_string(),
+        };
+        scheme.account_settings(&self.config.source, &[destination])
     }
 
     /// `None` if the settings need discovery, and that has not succeeded yet.
@@ -157,7 +172,7 @@ impl StoredServer {
 
         let token_url = oauth.token_url.as_ref()?.url.clone();
         let authorization_url = oauth.authorization_url.clone().map(|url| url.url);
-        let resource = self.config.url.url.to_string();
+        let resource = self.config.url.as_ref()?.url.to_string();
         let registration = Registration::new(
             oauth,
             client_secret,

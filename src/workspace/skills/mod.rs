@@ -214,13 +214,7 @@ where
 }
 
 fn spawn() -> std::io::Result<Child> {
-    // This path stays valid even after an upgrade has replaced the file.
-    let program = if cfg!(target_os = "linux") {
-        "/proc/self/exe".into()
-    } else {
-        std::env::current_exe()?
-    };
-    let mut command = Command::new(program);
+    let mut command = Command::new(crate::store::own_program()?);
     // The allocator would otherwise set aside a gigabyte, which counts against the limit on memory.
     command
         .arg(RUNNER_ARGUMENT)

@@ -234,7 +234,7 @@ async fn a_key_that_the_vendor_refuses_is_listed_with_that_reason_until_it_is_re
     let requests = std::sync::atomic::AtomicU8::new(0);
     let vendor = Upstream::start(move |_| {
         let earlier = requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        respond(if earlier < 2 { 401 } else { 200 }, &[], "works")
+        respond(if earlier < 2 { 401 } else { 200 }, &[], "{}")
     })
     .await;
     company
@@ -253,7 +253,7 @@ async fn a_key_that_the_vendor_refuses_is_listed_with_that_reason_until_it_is_re
     assert!(text(&listed["reason"]).starts_with("the vendor refused it"));
     assert_eq!(put().await["reason"], Value::Null);
     connect_link(&user).await;
-    assert_eq!(company.sent_by(&user).await, "works");
+    user.get_item("1").await.assert_success();
     let listed = company.admin(&format!("GET {account}"), Value::Null).await;
     assert_eq!(listed["reason"], Value::Null);
 }

@@ -20,7 +20,7 @@ pub const SPEC: &str = "openapi";
 const URL_SECRET_PATH: &str = "url";
 /// Mappings whose members are merged one by one. Any other mapping, such as `auth`, is one field, because its members
 /// make sense only together.
-const SPLIT_MAPPINGS: [&str; 9] = [
+const SPLIT_MAPPINGS: [&str; 10] = [
     "budget",
     "user_budget",
     "members",
@@ -29,6 +29,7 @@ const SPLIT_MAPPINGS: [&str; 9] = [
     "files",
     "quotas",
     "headers",
+    "env",
     "overrides",
 ];
 
@@ -100,7 +101,7 @@ impl Declaration {
         let fields = self
             .fields
             .iter()
-            .map(|(name, value)| (name.clone(), digest(value)))
+            .map(|(name, value)| (name.clone(), field_digest(name, value)))
             .collect();
 
         let mut secrets = Digests::new();
@@ -116,6 +117,9 @@ impl Declaration {
         for (header, secret) in &self.secrets.headers {
             add(header_secret_path(header), secret);
         }
+        for (name, secret) in &self.secrets.env {
+            add(variable_secret_path(name), secret);
+        }
         Baseline { fields, secrets }
     }
 
@@ -129,6 +133,9 @@ impl Declaration {
             self.secrets
                 .headers
                 .retain(|header, _| header_secret_path(header) != path);
+            self.secrets
+                .env
+                .retain(|name, _| variable_secret_path(name) != path);
         }
     }
 
@@ -156,6 +163,18 @@ impl Declaration {
 
 fn header_secret_path(header: &str) -> String {
     format!("headers.{header}.secret")
+}
+
+fn variable_secret_path(name: &str) -> String {
+    format!("env.{name}.secret")
+}
+
+/// A program's arguments are the one list of strings whose order counts.
+fn field_digest(name: &str, value: &Value) -> String {
+    match name {
+        "args" => digest(&value.to_string().into()),
+        _ => digest(value),
+    }
 }
 
 fn members(value: Value) -> Map<String, Value> {
@@ -225,7 +244,8 @@ impl Declared for McpServer {
         self.source.secrets()
     }
 
-    fn attach(&mut self, _spec: Option<Spec>, secrets: Secrets) {
+    fn attach(&mut self, _spec: Option<Spec>, mut secrets: Secrets) {
+        secrets.env.retain(|name, _| self.process.has_secret(name));
         self.source.attach(None, secrets);
     }
 }

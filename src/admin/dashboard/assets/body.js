@@ -100,6 +100,7 @@ async function valueOf(control) {
   if (dataset.type === 'json-or-text') return readJsonOrText(control);
   if (dataset.type === 'list') return readList(control, /[\s,]+/);
   if (dataset.type === 'lines') return readList(control, /\s*\n\s*|,\s+/);
+  if (dataset.type === 'whole-lines') return readList(control, /\s*\n\s*/);
   return control instanceof HTMLTextAreaElement ? value : value.trim();
 }
 

@@ -175,6 +175,19 @@ function connectLink(url) {
   return link;
 }
 
+/** @type {(server: any) => HTMLElement[]} */
+function importedServer({ name, slug, status, error, tools, warnings }) {
+  if (status === 'skipped') return [note(`${name} was skipped: ${error}`, 'bad')];
+  const outcome = status === 'ok' ? note(`${name} was added as ${slug}, with ${pluralize(tools, 'tool')}.`, 'good') : note(`${name} was added as ${slug}, but does not work yet: ${error}`, 'warn');
+  return [outcome, ...warnings.map((/** @type {string} */ text) => note(`${name}: ${text}`, 'warn'))];
+}
+
+/** @type {(imported: any) => Node[]} */
+const importResult = ({ servers, client_config }) => [
+  ...servers.flatMap(importedServer),
+  ...(client_config ? [jsonBox('In your client, replace the added servers with this. A key in it is shown only once', client_config)] : []),
+];
+
 /**
  * What to show in the form, for a response that has changed nothing on this page.
  * @type {(request: string, text: string) => Promise<Node[] | undefined>}
@@ -183,6 +196,7 @@ export async function resultInPlace(request, text) {
   if (/^POST .*\/call$/.test(request)) return toolResult(parseExactly(text));
   const response = JSON.parse(text);
   if (response.connect_url) return [connectLink(response.connect_url)];
+  if ('client_config' in response) return importResult(response);
   if (response.dry_run) return toolPreview(response);
   if (!response.definition) return undefined;
   return [

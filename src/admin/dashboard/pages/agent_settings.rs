@@ -39,6 +39,7 @@ pub async fn page(context: &PageContext<'_>, name: Option<&str>) -> Result<Page,
     let fields = html! {
         @if name.is_none() { .card.fields { (field::slug(&agent)) } }
         (tool_picker(context, &config, items(&tools)))
+        (servers(&agent))
         (limits(&agent))
         (users(&agent))
         (abilities(&agent, skills))
@@ -55,6 +56,21 @@ pub async fn page(context: &PageContext<'_>, name: Option<&str>) -> Result<Page,
     }
     let form = form.then_open(context.url("agents/{slug}/try"));
     Ok(Page::new("agents", "New agent", form.wrap(fields)))
+}
+
+fn servers(agent: &Value) -> Markup {
+    let input = |name, label, kind| field(agent, name, label, kind);
+    html! {
+        section.card {
+            h2 { "More from MCP servers" }
+            .fields {
+                (input("prompts", "Prompts", Kind::List).hint("Names or patterns, such as notes_*."))
+                (input("resources", "Servers whose resources it may read", Kind::List))
+                (input("sampling", "Sampling", Kind::Switch).hint("Servers may use the client's model."))
+                (input("logs", "Server logs", Kind::Switch).hint("The client gets what servers log about its calls."))
+            }
+        }
+    }
 }
 
 fn limits(agent: &Value) -> Markup {

@@ -8,6 +8,7 @@ mod chart;
 mod credits;
 mod deleted;
 mod files;
+mod import;
 mod inbox;
 mod keys;
 mod leads;
@@ -91,6 +92,7 @@ pub async fn render(context: &PageContext<'_>) -> Result<Page, ApiError> {
             Ok(sources::new_page(context, SourceType::DataApi))
         }
         ["new", "connection"] => Ok(sources::new_page(context, SourceType::Connection)),
+        ["new", "import"] => Ok(import::page(context)),
         ["new", "server"] => Ok(sources::new_page(context, SourceType::Server)),
         [section, name] => sources::detail_page(context, source_type(section)?, name).await,
         [section, name, "override"] => overrides::page(context, source_type(section)?, name).await,

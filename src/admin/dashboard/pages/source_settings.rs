@@ -42,21 +42,28 @@ pub fn form(context: &PageContext<'_>, source_type: SourceType, source: &Value) 
         form = form.updating_agents().with_dry_run();
     }
     let is_server = source_type == SourceType::Server;
+    let at_url = |fields| {
+        if is_server {
+            when("place", "url", fields)
+        } else {
+            fields
+        }
+    };
     form.wrap(html! {
         (form::secrets_marker(source))
         .fields {
             (field::slug(source))
-            @if is_server { (server_fields(source)) } @else { (spec_fields(source)) }
+            @if is_server { (server_fields(context, source)) } @else { (spec_fields(source)) }
             (field(source, "cost_cents", "Price of a call, in cents", Kind::Number).with_default(0).required())
         }
-        .fields { (auth_fields(context, source, source_type != SourceType::DataApi)) }
+        .fields { (at_url(auth_fields(context, source, source_type != SourceType::DataApi))) }
         details #more {
             summary { "Limits, headers and more" }
             .fields { (limit_fields(source)) }
             .fields {
                 @if is_server { (naming_fields(source)) }
                 @else { (field(source, "allowed_hosts", "Other hosts that may be sent the secret", Kind::List).hint("Besides that of the base URL.")) }
-                (header_fields(source))
+                (at_url(header_fields(source)))
             }
         }
         .actions { button.primary { "Save" } @if !is_server { button data-request=(preview) { "Preview tools" } } }
@@ -98,9 +105,62 @@ fn spec_fields(source: &Value) -> Markup {
     }
 }
 
-fn server_fields(source: &Value) -> Markup {
+fn process_fields(source: &Value) -> Markup {
+    let input = |name, label, kind| field(source, name, label, kind);
+    let plain = members(&source["env"]).filter(|(_, value)| value.is_string());
+    let secret = members(&source["env"]).filter(|(_, value)| value.is_object());
+    let name_field = |name: &str| {
+        Field::new("key", "Variable", Kind::Key)
+            .value(name)
+            .required()
+    };
+    let confinements = [
+        ("on", "In a sandbox"),
+        ("off", "With all of toolgate's rights"),
+    ];
+    let confinement = Field::new("confinement", "It runs", Kind::Choice(&confinements));
     html! {
-        (field(source, "url", "Its URL", Kind::Text).required())
+        (input("command", "Its command", Kind::Text).required().hint("Such as npx or uvx."))
+        (input("args", "Its arguments", Kind::WholeLines).hint("One on each line."))
+        (input("idle_seconds", "Seconds that it runs on without a call", Kind::Number).hint("The default is 300."))
+        (keyed_rows("env", plain, "Add a variable", |name, value| html! {
+            (name_field(name)) (Field::new(".", "Its value", Kind::TextOrEmpty).value(value.clone()))
+        }))
+        (keyed_rows("env", secret, "Add a secret variable", |name, value| html! {
+            (name_field(name)) (form::hidden_object("."))
+            (Field::new("secret", "Its secret", Kind::Secret).hint(if value.is_null() { "It is stored encrypted." } else { "Leave empty to keep it." }))
+            (field(value, "per_user", "Each user gives their own", Kind::Switch).sent(Sent::IfGiven))
+        }))
+        (confinement.value(if source["sandbox"] == false { "off" } else { "on" }).sent(Sent::Never))
+        (when("confinement", "off", form::hidden_json("sandbox", &false.into())))
+        (when("confinement", "on", html! {
+            (input("sandbox.read", "Paths that it may read", Kind::WholeLines).hint("One on each line."))
+            (input("sandbox.write", "Paths that it may change", Kind::WholeLines))
+            (input("sandbox.network", "It may reach the network", Kind::Switch).with_default(true))
+            (input("sandbox.memory_mb", "Most memory, in MB", Kind::Number).hint("The default is 1,024."))
+            (input("sandbox.processes", "Most processes and threads", Kind::Number).hint("The default is 512."))
+        }))
+    }
+}
+
+fn server_fields(context: &PageContext<'_>, source: &Value) -> Markup {
+    const PLACES: [(&str, &str); 2] = [
+        ("url", "At a URL"),
+        ("command", "A command that toolgate runs"),
+    ];
+    let is_process = source["command"].is_string();
+    let is_operator = context.caller.is_operator();
+    let places = match (is_operator, is_process) {
+        (true, _) => &PLACES[..],
+        (false, false) => &PLACES[..1],
+        (false, true) => &PLACES[1..],
+    };
+    let place = Field::new("place", "The server is", Kind::Choice(places))
+        .hint("Only the operator sets a command.");
+    html! {
+        (place.value(if is_process { "command" } else { "url" }).sent(Sent::Never))
+        (when("place", "url", html! { (field(source, "url", "Its URL", Kind::Text).required()) }))
+        @if is_operator { (when("place", "command", process_fields(source))) }
         (field(source, "pinning", "Review changes first", Kind::Switch).with_default(true).hint("New and changed tools wait for you."))
     }
 }

@@ -49,6 +49,7 @@ impl<'a> Status<'a> {
                 "Disconnect it, and connect it again."
             }
             "not_connected" => "Its credential was refused. Give it a new secret below.",
+            "down" if source["command"].is_string() => "Check its command and its sandbox below.",
             "down" => "Check its URL below, and whether the vendor is up.",
             "unknown" => "Nothing has been sent to it since it was saved.",
             _ => "",
@@ -163,6 +164,7 @@ pub async fn connections(context: &PageContext<'_>) -> Result<Page, ApiError> {
         }))
     };
     let add = html! {
+        a.button href=(context.url("new/import")) { "Import mcp.json" }
         a.button href=(context.url("new/server")) { "Add an MCP server" }
         a.button.primary href=(context.url("new/connection")) { "Connect an API" }
     };
@@ -248,6 +250,9 @@ fn status_card(
                 @if !status.cause.is_empty() { p.prose { (status.cause) } }
                 @if !status.advice.is_empty() { p.muted { (status.advice) } }
                 @for warning in list(&source["health"]["warnings"]) { p.warn.prose { (text(warning)) } }
+                @if let Some(stderr) = source["health"]["stderr"].as_str() {
+                    details #stderr open[status.name == "down"] { summary { "The end of its error output" } pre tabindex="0" { (stderr) } }
+                }
             }
             .actions {
                 (changes_link(context, source))

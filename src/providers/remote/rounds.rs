@@ -1,0 +1,243 @@
+//! Sends an agent's request to a server, again and again while the server asks for input that toolgate has to fetch.
+//!
+//! A modern client can repeat its own request, and mostly does. But a call that is approved only once, and a call of a
+//! legacy client, stay open here while the client is asked.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderName, HeaderValue};
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value, json};
+
+use super::McpClient;
+use super::error::{MISSING_CLIENT_CAPABILITY, RequestError};
+use super::exchange::ServerResponse;
+use crate::mcp::{
+    Capabilities, Failure, FailureCode, Members, Output, ProtocolGeneration, Relayed, RemoteError,
+    ResultKind, RpcRequest, URL_ELICITATION_REQUIRED,
+};
+use crate::tool::Invocation;
+
+const MAX_ROUNDS: usize = 10;
+/// Before a request is repeated for which the server has asked nothing.
+const POLL_PAUSE: Duration = Duration::from_millis(250);
+
+/// What a server is sent for an agent's call.
+pub(super) struct Forwarded<'a, W> {
+    pub method: &'static str,
+    /// The members of `params`, each followed by a comma.
+    pub params: &'a [u8],
+    pub headers: &'a [(HeaderName, HeaderValue)],
+    /// Writes the server's result as the caller gets it.
+    pub write: W,
+}
+
+pub(super) type Outcome = Result<(ResultKind, Vec<u8>), RequestError>;
+
+pub(super) trait ResultWriter:
+    Fn(&mut Vec<u8>, &Members<'_>) -> Result<ResultKind, String> + Sync
+{
+}
+impl<F: Fn(&mut Vec<u8>, &Members<'_>) -> Result<ResultKind, String> + Sync> ResultWriter for F {}
+
+pub(super) fn capabilities(invocation: &Invocation<'_>) -> Capabilities {
+    invocation
+        .peer
+        .map(|peer| peer.capabilities)
+        .unwrap_or_default()
+}
+
+impl McpClient {
+    pub(super) async fn forward(
+        self: &Arc<Self>,
+        invocation: &Invocation<'_>,
+        forwarded: &Forwarded<'_, impl ResultWriter>,
+    ) -> Outcome {
+        let mut answers = None;
+        for _ in 0..MAX_ROUNDS {
+            let outcome = self
+                .send_round(invocation, forwarded, answers.as_deref())
+                .await;
+            let asked = match &outcome {
+                Ok((ResultKind::InputRequired, result)) => {
+                    serde_json::from_slice(result).unwrap_or_default()
+                }
+                Err(RequestError::Rejected(response)) => {
+                    match url_requests(invocation, response.error.as_ref()) {
+                        Some(asked) => asked,
+                        None => return outcome,
+                    }
+                }
+                _ => return outcome,
+            };
+            let is_clients_to_repeat = invocation.call.generation == ProtocolGeneration::Modern
+                && !invocation
+                    .agent
+                    .table
+                    .needs_approval
+                    .contains(invocation.call.name);
+            if outcome.is_ok() && is_clients_to_repeat {
+                refuse_sampling(invocation, &asked)?;
+                return outcome;
+            }
+            let responses = Box::pin(fetch_answers(invocation, &asked)).await?;
+            let is_declined = responses
+                .as_object()
+                .into_iter()
+                .flatten()
+                .any(|(_, answer)| answer["action"] != "accept");
+            if outcome.is_err() && is_declined {
+                return outcome;
+            }
+            answers = Some(continuation(&asked, &responses));
+        }
+        Err(RequestError::unusable(format!(
+            "it still asks for input after {MAX_ROUNDS} rounds"
+        )))
+    }
+
+    async fn send_round(
+        self: &Arc<Self>,
+        invocation: &Invocation<'_>,
+        forwarded: &Forwarded<'_, impl ResultWriter>,
+        answers: Option<&[u8]>,
+    ) -> Outcome {
+        let call = invocation.call;
+        let request = RpcRequest {
+            method: forwarded.method,
+            params: forwarded.params,
+            mirrored: forwarded.headers,
+            call: Some(call),
+            buffer_permit: Some(invocation.buffer_permit),
+            wants_progress: invocation.peer.is_some() && call.progress_token().is_some(),
+            capabilities: capabilities(invocation),
+            answers,
+            may_sample: invocation.agent.allows_sampling,
+            log_level: invocation.peer.and_then(|peer| peer.log_level),
+        };
+        let translate = |response: ServerResponse<'_>| {
+            let mut result = Vec::new();
+            let kind = (forwarded.write)(&mut result, &response.result)?;
+            if let Cow::Owned(redacted) = response.credentials.redact(&result) {
+                serde_json::from_slice::<IgnoredAny>(&redacted)
+                    .map_err(|_| "it holds our credential outside any string")?;
+                result = redacted;
+            }
+            Ok((kind, result))
+        };
+        self.request(invocation.client, &request, Some(invocation), translate)
+            .await
+    }
+}
+
+/// A legacy server names the links that must be opened in an error. This is that error as a modern server's result, if
+/// the caller can open links and cannot just be given the error.
+fn url_requests(invocation: &Invocation<'_>, error: Option<&RemoteError>) -> Option<Value> {
+    let error = error.filter(|error| error.code == URL_ELICITATION_REQUIRED)?;
+    let is_held_open = invocation.call.generation == ProtocolGeneration::Modern
+        || invocation
+            .agent
+            .table
+            .needs_approval
+            .contains(invocation.call.name);
+    let links = error.data.as_ref()?["elicitations"]
+        .as_array()
+        .filter(|links| !links.is_empty())?;
+    let requests = links.iter().enumerate().map(|(index, link)| {
+        let params = json!({"mode": "url", "url": link["url"], "message": link["message"]});
+        (
+            index.to_string(),
+            json!({"method": "elicitation/create", "params": params}),
+        )
+    });
+    (is_held_open && capabilities(invocation).urls)
+        .then(|| json!({"inputRequests": Map::from_iter(requests)}))
+}
+
+fn refuse_sampling(invocation: &Invocation<'_>, asked: &Value) -> Result<(), RequestError> {
+    let mut requests = asked["inputRequests"].as_object().into_iter().flatten();
+    if !invocation.agent.allows_sampling
+        && requests.any(|(_, request)| request["method"] == "sampling/createMessage")
+    {
+        return Err(RequestError::unusable(
+            "it asks for sampling, which this agent does not allow",
+        ));
+    }
+    Ok(())
+}
+
+/// Null if the server has asked nothing.
+async fn fetch_answers(invocation: &Invocation<'_>, asked: &Value) -> Result<Value, RequestError> {
+    let Some(requests) = asked["inputRequests"]
+        .as_object()
+        .filter(|requests| !requests.is_empty())
+    else {
+        tokio::time::sleep(POLL_PAUSE).await;
+        return Ok(Value::Null);
+    };
+    let answers = match invocation.peer {
+        Some(peer) => peer.ask(requests.clone()).await,
+        None => Err("the client cannot answer this"),
+    };
+    answers.map_err(|reason| RequestError::unusable(format!("it asks for input, but {reason}")))
+}
+
+fn continuation(asked: &Value, responses: &Value) -> Vec<u8> {
+    let members = [
+        ("inputResponses", responses),
+        ("requestState", &asked["requestState"]),
+    ];
+    let given = members.into_iter().filter(|(_, value)| !value.is_null());
+    String::from_iter(given.map(|(key, value)| format!(r#""{key}":{value},"#))).into()
+}
+
+pub(super) fn into_output(
+    invocation: &Invocation<'_>,
+    outcome: Outcome,
+) -> Result<Output, Failure> {
+    let (kind, result) = outcome.map_err(|error| to_failure(invocation, error))?;
+    let (code, message) = match kind {
+        ResultKind::Success => return Ok(Output::Relayed(result)),
+        ResultKind::Error => (
+            FailureCode::UpstreamError,
+            "the server says that the tool failed",
+        ),
+        ResultKind::InputRequired => (FailureCode::InputRequired, "the server asks for input"),
+    };
+    Err(Failure::new(code, message)
+        .loggable()
+        .relaying(Relayed::Result(result)))
+}
+
+fn to_failure(invocation: &Invocation<'_>, error: RequestError) -> Failure {
+    let relayed = error_to_relay(invocation, &error);
+    let failure = Failure::from(error);
+    match relayed {
+        Some(relayed) => failure.relaying(relayed),
+        None => failure,
+    }
+}
+
+/// An error about a caller's own capabilities or input is relayed as a JSON-RPC error, for its client to handle. So is any
+/// error of a request whose result cannot say that it has failed.
+fn error_to_relay(invocation: &Invocation<'_>, error: &RequestError) -> Option<Relayed> {
+    let RequestError::Rejected(response) = error else {
+        return None;
+    };
+    let call = invocation.call;
+    let error = response.error.clone().filter(|error| error.has_id)?;
+    let concerns_caller = match call.generation {
+        _ if error.code == URL_ELICITATION_REQUIRED => {
+            call.generation == ProtocolGeneration::Legacy && capabilities(invocation).urls
+        }
+        ProtocolGeneration::Modern
+            if error.code == MISSING_CLIENT_CAPABILITY || call.continuation().next().is_some() =>
+        {
+            true
+        }
+        _ => !call.is_for_tool && !error.is_modern(),
+    };
+    concerns_caller.then(|| Relayed::Error(error.relayed(response.status)))
+}

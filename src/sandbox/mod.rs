@@ -1,0 +1,62 @@
+//! Runs other people's programs, confined.
+//!
+//! toolgate starts itself again as a `supervisor`, which confines itself, starts the program, and ends all that it has
+//! started when its control socket closes. `launcher` and `relay` run in toolgate, and the other files in the supervisor.
+
+#[cfg(target_os = "linux")]
+mod confine;
+mod descriptors;
+mod launcher;
+#[cfg(target_os = "linux")]
+mod limits;
+#[cfg(target_os = "linux")]
+mod mounts;
+#[cfg(target_os = "linux")]
+mod network;
+mod paths;
+mod relay;
+pub mod supervisor;
+#[cfg(target_os = "linux")]
+mod system_calls;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use launcher::{Home, Launcher, Program, Running};
+
+use crate::config::Sandbox;
+use crate::upstream::AddressPolicy;
+
+pub const SUPERVISOR_ARGUMENT: &str = "supervise-server";
+/// The supervisor exits with this if it could not start the program. Its last line on standard error says why.
+pub const NOT_STARTED: u8 = 125;
+/// The same, if it has ended the program for going over a limit.
+pub const OVER_LIMIT: u8 = 124;
+/// The variable in which the supervisor gets its [`Plan`].
+const PLAN_VARIABLE: &str = "TOOLGATE_PLAN";
+/// Where a confined program finds its home.
+const CONFINED_HOME: &str = "/home/server";
+
+#[derive(Serialize, Deserialize)]
+struct Plan {
+    program: PathBuf,
+    args: Vec<String>,
+    env: BTreeMap<String, String>,
+    home: PathBuf,
+    confinement: Option<Confinement>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Confinement {
+    settings: Sandbox,
+    data_folder: PathBuf,
+    /// An empty folder, on which the program's root is built.
+    root: PathBuf,
+    policy: AddressPolicy,
+}
+
+/// What a socket that the supervisor sends to toolgate is for.
+const CONNECTIONS: u8 = b'c';
+const DNS_QUERIES: u8 = b'd';

@@ -1,0 +1,8 @@
+//! MCP servers that toolgate runs as processes, and all that servers have besides tools.
+
+mod content;
+mod import;
+mod processes;
+mod questions;
+mod sandbox;
+mod server;
