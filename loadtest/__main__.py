@@ -30,6 +30,7 @@ from . import (
     scale,
     scenarios,
     soak,
+    stdio,
     sync,
     users,
     vendors,
@@ -44,7 +45,7 @@ from .processes import Bench, choose_cores
 SMALL_REQUESTS = ("304", "200", "list", "call", "remote", "vendor-tls", "vendor-h2")
 VISITS = ("new", "new-close", "new-tls", "new-h2", "new-resumed", "new-mlkem")
 REQUESTS = (*SMALL_REQUESTS, *VISITS, "large", "304-tls", "304-h2", "call-tls", "call-h2")
-DEFAULT_PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "vendors")
+DEFAULT_PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "vendors", "stdio")
 PARTS = (*DEFAULT_PARTS, "neighbours", "instructions", "peers", "fleet", "users", "soak")
 
 
@@ -142,6 +143,8 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         yield replicas.measure(bench, ledger, prepared["call"], plan)
     if "vendors" in parts:
         yield vendors.measure(bench, binary, plan)
+    if "stdio" in parts:
+        yield stdio.measure(bench, binary, upstream.port, plan)
     if "neighbours" in parts:
         yield neighbours.measure(bench, binary, upstream.port, plan)
     if "instructions" in parts:

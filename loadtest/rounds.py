@@ -112,3 +112,11 @@ def metered(server: Server, ledger: Ledger | None, generate: Callable[[], Run]) 
         ledger.wait_until_stored()
         postgres_us = (ledger.gateway.postgres.cpu_seconds() - postgres_before) * 1e6 / run.responses
     return Turn(run, (server.cpu_seconds() - before) * 1e6 / run.responses, postgres_us, server.resident_bytes())
+
+
+def measure_by_turns(bench: Bench, ledger: Ledger, name: str, sides: Sequence[Side], plan: Plan) -> list[list[Turn]]:
+    """Each side's turns."""
+    turns: list[list[Turn]] = [[] for _ in sides]
+    for side, own in plan.orders(name, list(zip(sides, turns, strict=True))):
+        own.append(measure_turn(bench, ledger, side, plan.load))
+    return turns

@@ -1,4 +1,4 @@
-"""Measures a priced call by many users, each with their own token and account, beside the same call with a static key."""
+"""Measures a priced call by many users, each with their own token and account, beside that with a static key."""
 
 import sys
 import time
@@ -14,10 +14,10 @@ from . import Failure, gateway, mcp, scenarios, shop_api
 from .client import HOST, Address, Request, compact
 from .figures import Figure, Section
 from .ledger import CREDIT_CENTS, WORKSPACE, Ledger
-from .load import Exchange, Side
+from .load import Exchange
 from .processes import Bench, wait_for
 from .replicas import gets
-from .rounds import Plan, Turn, measure_turn
+from .rounds import Plan, measure_by_turns, measure_turn
 
 T = TypeVar("T")
 USERS = 100_000
@@ -40,7 +40,9 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
     terms = scenarios.TERMS | {"auth": {"type": "bearer", "per_user": True}}
     ledger.gateway.admin("PUT", f"{WORKSPACE}/connections/own", source | terms)
     # Every user's call is held against the budget, and none is refused.
-    config = scenarios.agent_config(["data_shop_*", "connection_own_*"]) | {"user_budget": {"cents_per_day": int(CREDIT_CENTS)}}
+    config = scenarios.agent_config(["data_shop_*", "connection_own_*"]) | {
+        "user_budget": {"cents_per_day": int(CREDIT_CENTS)}
+    }
     agent = mcp.Agent.of(ledger.gateway.admin("PUT", f"{WORKSPACE}/agents/clerk", config))
     stage = scenarios.Stage(bench, ledger, ledger.gateway, upstream_port)
     with_key = stage.priced_call(agent, shop_api.CALL_TOOL, shop_api.RESPONSE)
@@ -60,7 +62,7 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
     after = server.resident_bytes()
 
     with_tokens = replace(with_key, exchange=replace(own_call, bearers=tokens))
-    ours, theirs = by_turns(bench, ledger, (with_tokens, with_key), plan)
+    ours, theirs = measure_by_turns(bench, ledger, "users' calls", (with_tokens, with_key), plan)
     ledger.audit()
     check_rows(ledger, count, count + sum(turn.run.responses for turn in ours))
     with gateway.replica(bench, ledger.gateway) as other:
@@ -117,13 +119,6 @@ def revocation_ms(first: gateway.Gateway, other: Address, agent: mcp.Agent, user
 def first_call(exchange: Exchange, connection: socket, token: str) -> None:
     response = exchange.request.with_header("Authorization", f"Bearer {token}").send(connection)
     scenarios.expect(response.body == exchange.body, "the response that the static key got", response)
-
-
-def by_turns(bench: Bench, ledger: Ledger, sides: Sequence[Side], plan: Plan) -> list[list[Turn]]:
-    turns: list[list[Turn]] = [[] for _ in sides]
-    for side, own in plan.orders("users' calls", list(zip(sides, turns, strict=True))):
-        own.append(measure_turn(bench, ledger, side, plan.load))
-    return turns
 
 
 def check_rows(ledger: Ledger, users: int, calls: int) -> None:

@@ -84,9 +84,30 @@ impl Surroundings for Given<'_> {
         self.variables.get(name).cloned()
     }
 
-    /// Only the operator may learn what this machine has.
+    /// Only the operator may learn what this machine has. A socket does not count, because whoever can read it can use it.
     fn exists(&self, path: &Path) -> bool {
-        self.is_operator && path.exists()
+        self.is_operator && (path.is_file() || path.is_dir())
+    }
+}
+
+/// Adds the paths of `new` to a stored sandbox, unless that is switched off.
+fn with_paths_of(mut stored: Value, new: &Value) -> Value {
+    if !stored.is_object() {
+        return stored;
+    }
+    for (key, paths) in new.as_object().into_iter().flatten() {
+        let mut all = stored[key].as_array().cloned().unwrap_or_default();
+        extend_unique(&mut all, paths.as_array().into_iter().flatten().cloned());
+        stored[key] = all.into();
+    }
+    stored
+}
+
+fn extend_unique(list: &mut Vec<Value>, items: impl IntoIterator<Item = Value>) {
+    for item in items {
+        if !list.contains(&item) {
+            list.push(item);
+        }
     }
 }
 
@@ -175,7 +196,7 @@ impl Admin {
         workspace: &Resource,
         entry: &Entry,
     ) -> Result<(String, Value), ApiError> {
-        let config = entry.config.clone().map_err(ApiError::invalid)?;
+        let mut config = entry.config.clone().map_err(ApiError::invalid)?;
         if config["url"]
             .as_str()
             .is_some_and(|url| url.starts_with(&format!("{}/runtime/", self.public_url)))
@@ -185,12 +206,18 @@ impl Admin {
         let collection = Collection::of(workspace.id, Kind::McpServer);
         if let Some(row) = collection.find(&self.store().pool, &entry.slug).await?
             && let (Some(new), _) = Reader::read::<McpServer>(&config, "")
-            && !new.is_same_server(&row.body()?)
         {
-            return Err(ApiError::conflict(format!(
-                "the workspace has another server called {}; rename one of them",
-                entry.slug
-            )));
+            let old: McpServer = row.body()?;
+            if !new.is_same_server(&old) {
+                let message = format!(
+                    "the workspace has another server called {}; rename one of them",
+                    entry.slug
+                );
+                return Err(ApiError::conflict(message));
+            }
+            if let Some(sandbox) = config.get_mut("sandbox") {
+                *sandbox = with_paths_of(json!(old.process.sandbox), sandbox);
+            }
         }
         let view = self
             .patch_resource(caller, workspace, Kind::McpServer, &entry.slug, config)
@@ -226,9 +253,7 @@ impl Admin {
                 } else {
                     json!(format!("{prefix}*"))
                 };
-                if !list.contains(&item) {
-                    list.push(item);
-                }
+                extend_unique(list, [item]);
             }
         }
         self.patch_resource(

@@ -252,7 +252,7 @@ impl Decode for Agent {
                 + agent.resources.len();
             if pattern_count > MAX_PATTERNS {
                 return fields.fail(format!(
-                    "an agent may have at most {MAX_PATTERNS} tool names and patterns"
+                    "an agent may have at most {MAX_PATTERNS} tool names and patterns, its prompts and resources included"
                 ));
             }
             Some(agent)

@@ -229,7 +229,7 @@ impl EntryReader<'_> {
             });
             if !self.surroundings.exists(&path) {
                 self.warnings.push(format!(
-                    "{} is not on toolgate's machine, so the server cannot read it",
+                    "{} is no file or folder on toolgate's machine, so the server cannot read it",
                     path.display()
                 ));
             } else if is_script {
@@ -244,7 +244,6 @@ impl EntryReader<'_> {
                 read.push(path);
             }
         }
-        // An import of the same file again takes no right away.
         let lists = [("read", read), ("write", write)]
             .into_iter()
             .filter(|(_, paths)| !paths.is_empty());

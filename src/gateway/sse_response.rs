@@ -1,7 +1,9 @@
 //! Sends a response in one piece, or as a stream of events once there is something to send before it.
 
 use std::io;
+use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, stream};
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
@@ -15,6 +17,10 @@ use crate::http::{ApiError, Body, Response, json_response, respond};
 use crate::mcp::{EVENT_END, EVENT_START, EVENT_STREAM, event};
 use crate::tool::{Event, Question};
 
+/// Shorter than the minute after which load balancers drop an idle connection.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(25);
+pub const COMMENT: Bytes = Bytes::from_static(b":\n\n");
+
 /// A request's work, which holds the sender of `events`.
 struct Work {
     task: AbortOnDropHandle<Result<Response, ApiError>>,
@@ -27,19 +33,17 @@ enum Next {
 }
 
 impl Work {
-    /// `id` is the request's.
-    async fn next(mut self, id: &Value) -> Next {
-        loop {
-            match self.events.recv().await {
-                Some(Event::Message(message)) => return Next::Message(message, self),
-                Some(Event::InputRequired { result, question }) => {
-                    tokio::spawn(self.go_on_after(question));
-                    let response = json!({"jsonrpc": "2.0", "result": result, "id": id});
-                    return Next::Response(Ok(json_response(StatusCode::OK, &response)));
-                }
-                Some(Event::ResourceUpdated(_)) => {}
-                None => return Next::Response(self.outcome().await),
+    /// `id` is the request's. No event comes once the work has ended.
+    async fn after(self, event: Option<Event>, id: &Value) -> Next {
+        match event {
+            Some(Event::Message(message)) => Next::Message(message, self),
+            Some(Event::InputRequired { result, question }) => {
+                tokio::spawn(self.go_on_after(question));
+                let response = json!({"jsonrpc": "2.0", "result": result, "id": id});
+                Next::Response(Ok(json_response(StatusCode::OK, &response)))
             }
+            // Only a listening client is told of resources.
+            Some(Event::ResourceUpdated(_)) | None => Next::Response(self.outcome().await),
         }
     }
 
@@ -82,16 +86,21 @@ async fn respond_to(question: &Question, response: String) {
 /// It runs as a task, so a client that stops reading does not hold it up. It is dropped when the client hangs up.
 pub async fn with_events(
     work: impl Future<Output = Result<Response, ApiError>> + Send + 'static,
-    events: Receiver<Event>,
+    mut events: Receiver<Event>,
     id: Value,
 ) -> Result<Response, ApiError> {
     let task = AbortOnDropHandle::new(tokio::spawn(work));
-    let (first, work) = match (Work { task, events }).next(&id).await {
+    let received = events.recv().await;
+    let (first, work) = match (Work { task, events }).after(received, &id).await {
         Next::Message(message, work) => (message, work),
         Next::Response(outcome) => return outcome,
     };
     let rest = stream::unfold((Some(work), id), |(work, id)| async {
-        let (frames, work) = match work?.next(&id).await {
+        let mut work = work?;
+        let Ok(received) = tokio::time::timeout(KEEP_ALIVE, work.events.recv()).await else {
+            return Some((stream::iter(vec![COMMENT.into()]), (Some(work), id)));
+        };
+        let (frames, work) = match work.after(received, &id).await {
             Next::Message(message, work) => (vec![event(&message).into()], Some(work)),
             // The response is already one line, and is not copied.
             Next::Response(outcome) => (

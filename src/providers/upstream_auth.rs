@@ -151,12 +151,9 @@ impl UpstreamAuth {
             let placement = Placement::Header(name.parse().ok()?);
             Credential::new(&placement, secret)
         });
-        let variables = source
-            .secrets
-            .env
-            .values()
-            .map(|secret| secret.expose().to_owned());
-        let variables = Vec::from_iter(variables.filter(|value| may_be_credential(value)));
+        let variables = source.secrets.env.iter();
+        let variables = variables.filter(|(name, secret)| may_be_credential(name, secret.expose()));
+        let variables = Vec::from_iter(variables.map(|(_, secret)| secret.expose().to_owned()));
         Ok(Self {
             credential_source,
             variables: (!variables.is_empty()).then(|| Arc::new(Redactor::new(variables))),
@@ -284,7 +281,8 @@ impl UpstreamAuth {
 }
 
 /// An import stores every variable as a secret. Masking a word, a path or an address among them would corrupt results.
-fn may_be_credential(value: &str) -> bool {
+fn may_be_credential(name: &str, value: &str) -> bool {
+    const NAMES: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASS", "PAT"];
     const MIN_LEN: usize = 8;
     const MAX_WORD_LEN: usize = 20;
     let is_word = |part: &str| {
@@ -305,6 +303,12 @@ fn may_be_credential(value: &str) -> bool {
                 .split('/')
                 .all(|segment| segment.len() < MIN_LEN || is_word(segment))
     });
+    let is_named_so = NAMES
+        .iter()
+        .any(|end| name.to_ascii_uppercase().ends_with(end));
+    if is_named_so {
+        return !is_path;
+    }
     value.len() >= MIN_LEN && !value.split('/').all(is_word) && !is_path && !is_address
 }
 

@@ -15,21 +15,14 @@ use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use super::{
-    CONFINED_HOME, Confinement, PLAN_VARIABLE, Plan, SUPERVISOR_ARGUMENT, descriptors, paths, relay,
+    CERTIFICATE_VARIABLES, CONFINED_HOME, Confinement, PLAN_VARIABLE, Plan, SUPERVISOR_ARGUMENT,
+    descriptors, paths, relay,
 };
 use crate::config::Sandbox;
 use crate::upstream::Egress;
 
-/// All that a program learns of toolgate's own environment.
-const INHERITED: [&str; 7] = [
-    "PATH",
-    "LANG",
-    "TZ",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "NODE_EXTRA_CA_CERTS",
-    "REQUESTS_CA_BUNDLE",
-];
+/// With those about certificates, all that a program learns of toolgate's own environment.
+const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
 
 pub struct Launcher {
     data_folder: PathBuf,
@@ -103,6 +96,7 @@ impl Launcher {
         }
         let inherited = INHERITED
             .iter()
+            .chain(&CERTIFICATE_VARIABLES)
             .filter_map(|name| Some((name.to_string(), std::env::var(name).ok()?)));
         let mut env = BTreeMap::from_iter(inherited);
         env.insert("HOME".into(), home.display().to_string());

@@ -36,6 +36,13 @@ pub const NOT_STARTED: u8 = 125;
 pub const OVER_LIMIT: u8 = 124;
 /// The variable in which the supervisor gets its [`Plan`].
 const PLAN_VARIABLE: &str = "TOOLGATE_PLAN";
+/// A program inherits these, and may read the root certificates that they name.
+const CERTIFICATE_VARIABLES: [&str; 4] = [
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+];
 /// Where a confined program finds its home.
 const CONFINED_HOME: &str = "/home/server";
 

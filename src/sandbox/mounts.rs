@@ -9,7 +9,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::unistd::{chdir, pivot_root};
 use nix::{NixPath, errno::Errno, libc};
 
-use super::{CONFINED_HOME, Confinement, Plan};
+use super::{CERTIFICATE_VARIABLES, CONFINED_HOME, Confinement, Plan};
 
 const PROGRAMS: [&str; 8] = [
     "/usr",
@@ -51,8 +51,16 @@ pub fn enter_root(plan: &Plan, confinement: &Confinement, user_id: u32) -> anyho
             .split_whitespace()
             .map(|name| Path::new("/etc").join(name)),
     );
+    let certificates = CERTIFICATE_VARIABLES
+        .iter()
+        .filter_map(|name| plan.env.get(*name))
+        .map(PathBuf::from);
     let readable = system
         .chain(installation_of(&plan.program))
+        .chain(
+            certificates
+                .filter(|path| path.is_absolute() && !path.starts_with(&confinement.data_folder)),
+        )
         .filter(|path| path.exists());
     let mut paths = Vec::from_iter(readable.map(|path| (path, Access::Read)));
     for (named, access) in [

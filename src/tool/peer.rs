@@ -135,7 +135,23 @@ pub struct Peer {
 #[derive(Default)]
 pub struct Waiting {
     earlier: Duration,
+    /// Since when any question has been open.
     since: Option<Instant>,
+    open: usize,
+}
+
+impl Waiting {
+    fn begin(&mut self) {
+        self.open += 1;
+        self.since.get_or_insert_with(Instant::now);
+    }
+
+    fn end(&mut self) {
+        self.open -= 1;
+        if let Some(since) = self.since.take_if(|_| self.open == 0) {
+            self.earlier += since.elapsed();
+        }
+    }
 }
 
 impl Peer {
@@ -164,7 +180,7 @@ impl Peer {
         {
             return Err("the client cannot answer this, or its agent does not allow it");
         }
-        self.waiting.lock().since = Some(Instant::now());
+        self.waiting.lock().begin();
         let asking = async {
             match self.generation {
                 ProtocolGeneration::Modern => self.ask_modern(requests).await,
@@ -177,11 +193,7 @@ impl Peer {
             () = self.events.closed() => Err("the client has gone"),
             () = self.draining.cancelled() => Err("toolgate is stopping"),
         };
-        let earlier = self.waited();
-        *self.waiting.lock() = Waiting {
-            earlier,
-            since: None,
-        };
+        self.waiting.lock().end();
         outcome
     }
 

@@ -5,7 +5,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::future::pending;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -20,16 +19,13 @@ use crate::config::Digest;
 use crate::gateway::call::{CallContext, call};
 use crate::gateway::detach::CallState;
 use crate::gateway::request::ClientRequest;
-use crate::gateway::sse_response::event_stream;
+use crate::gateway::sse_response::{COMMENT, KEEP_ALIVE, event_stream};
 use crate::http::{ApiError, FairLimiter, Permit, Response};
 use crate::json::{Json, Tape};
 use crate::mcp::{self, Call, ListKind, META_SUBSCRIPTION, ProtocolGeneration, SUBSCRIBE};
 use crate::tool::mailbox::{Entry, MAX_ENTRIES_PER_KEY, Watch};
 use crate::tool::{Event, Peer};
 
-/// Shorter than the minute after which load balancers drop an idle connection.
-const KEEP_ALIVE: Duration = Duration::from_secs(25);
-const COMMENT: Bytes = Bytes::from_static(b":\n\n");
 const LISTS: [&str; 3] = ["tools", "prompts", "resources"];
 
 struct Listener {

@@ -73,6 +73,7 @@ async fn a_file_as_people_save_it_is_imported_and_a_bad_entry_costs_only_itself(
         .cli(&[&import[..], &["--allow-write"]].concat())
         .await
         .unwrap();
+    gateway.cli(&import).await.unwrap();
     run(&agent, "write", notes).await;
 }
 

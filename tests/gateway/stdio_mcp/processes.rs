@@ -88,7 +88,7 @@ async fn no_child_outlives_an_edit_a_delete_or_toolgate() {
 
 #[tokio::test]
 async fn text_on_stdout_and_a_flood_on_stderr_cost_nothing_and_secrets_are_masked() {
-    let env = json!({"KEY": {"secret": KEY}, "FOLDER": {"secret": "/srv/notes"}});
+    let env = json!({"KEY": {"secret": KEY}, "FOLDER": {"secret": "/srv/notes"}, "DB_PASSWORD": {"secret": "horse"}});
     let (gateway, agent) = deploy(json!({ "env": env }), json!({})).await;
     assert_eq!(run(&agent, "noise", json!({})).await, "quiet again");
     eventually("health has the end of stderr", async || {
@@ -108,6 +108,7 @@ async fn text_on_stdout_and_a_flood_on_stderr_cost_nothing_and_secrets_are_maske
         .await;
     let environment = run(&agent, "environment", json!({})).await;
     assert_eq!(environment["FOLDER"], "/srv/notes");
+    assert_eq!(environment["DB_PASSWORD"], "[masked]");
     assert!(environment["KEY"].is_string() && environment["KEY"] != KEY);
 }
 

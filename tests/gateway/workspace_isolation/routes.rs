@@ -152,6 +152,8 @@ impl RouteCases {
             "lead-lists",
             json!("id"),
         );
+        let file = json!({"servers": {"off": {"disabled": true}}}).to_string();
+        self.add_nested("POST import", "", json!({ "text": file }));
         self.add_nested("POST tools/estimate", "", json!({"tools": ["*"]}));
         self.add_nested(
             "POST agents/{name}/remove-unused-tools",
