@@ -2,79 +2,81 @@ import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 
 import { startFixture } from './conformance/fixture.mjs';
+import { complete, PROMPTS } from './conformance/prompts.mjs';
 import { startProxy } from './conformance/proxy.mjs';
-import { expectedFailures, expectedFailuresFile, requiredBy, runSuite } from './conformance/suite.mjs';
+import { CONTENTS, RESOURCES, TEMPLATES } from './conformance/resources.mjs';
+import { faultsOf, provesSomething, requiredBy, runSuite } from './conformance/suite.mjs';
 import { RESULTS, RICH_SCHEMA } from './conformance/tools.mjs';
 import { deployRemoteAgent, failureOf } from './support/agent.mjs';
 import { startGateway } from './support/gateway.mjs';
+import { until } from './support/poll.mjs';
+import { generations } from './support/sessions.mjs';
 
 const [LEGACY, MODERN] = ['2025-11-25', '2026-07-28'];
 const UNSCORED = {
   [LEGACY]: ['json-schema-2020-12'],
   [MODERN]: ['json-schema-2020-12', 'http-header-validation', 'http-custom-header-server-validation'],
 };
-const ABSENT = ['completions', 'elicitation', 'logging', 'prompts', 'resources', 'sampling', 'sessions'];
 
-let proxy, fixture, gateway, repaired, verbatim;
+let proxy, fixture, gateway, repaired, verbatim, toolsOnly;
 before(async () => {
   [proxy, fixture] = await Promise.all([startProxy(), startFixture()]);
   gateway = await startGateway({ flags: ['--allow-egress', '127.0.0.0/8', '--allow-origin', proxy.url] });
-  const settings = { url: fixture.url, prefix: '' };
+  // With pinning, a list that the fixture changes would wait for an admin, and no client would be told.
+  const settings = { url: fixture.url, prefix: '', pinning: false };
   // One scenario calls whichever tool is listed first.
   const config = { exclude_tools: ['agnt_*', 'escalate_to_human'] };
-  repaired = await deployRemoteAgent(gateway, settings, config);
+  repaired = await deployRemoteAgent(gateway, settings, {
+    ...config,
+    prompts: ['*'],
+    resources: ['far'],
+    sampling: true,
+    logs: true,
+  });
+  toolsOnly = await deployRemoteAgent(gateway, settings, config);
   verbatim = await deployRemoteAgent(gateway, { ...settings, repair_schemas: false }, config);
 });
 after(() => Promise.all([proxy?.stop(), fixture?.stop(), gateway?.stop()]));
 
 /** Sends one request. The last of the answer's messages is spread into what it gives. */
-async function send(revision, method, params, capabilities = {}, extraHeaders = {}) {
+async function send(revision, method, params, { agent = repaired, capabilities = {}, headers: extraHeaders } = {}) {
   const headers = {
     accept: 'application/json, text/event-stream',
-    authorization: `Bearer ${repaired.key}`,
+    authorization: `Bearer ${agent.key}`,
     'content-type': 'application/json',
     'mcp-protocol-version': revision,
     ...extraHeaders,
   };
   const _meta = { ...params._meta };
   if (revision === MODERN) {
-    Object.assign(headers, { 'mcp-method': method }, params.name && { 'mcp-name': params.name });
+    const name = params.name ?? params.uri;
+    Object.assign(headers, { 'mcp-method': method }, name && { 'mcp-name': name });
     _meta['io.modelcontextprotocol/protocolVersion'] = revision;
     _meta['io.modelcontextprotocol/clientCapabilities'] = capabilities;
   }
   const body = JSON.stringify({ jsonrpc: '2.0', id: 1, method, params: { ...params, _meta } });
-  const response = await fetch(repaired.url, { method: 'POST', headers, body });
+  const response = await fetch(agent.url, { method: 'POST', headers, body });
   const text = await response.text();
   const isStream = response.headers.get('content-type').startsWith('text/event-stream');
   const messages = (isStream ? text.match(/(?<=^data:).+/gm) : [text]).map((json) => JSON.parse(json));
   return { ...messages.pop(), notifications: messages, headers: response.headers };
 }
 
-const faultsOf = (checks) =>
-  checks
-    .filter(({ status }) => status === 'FAILURE' || status === 'WARNING')
-    .map(({ id, errorMessage }) => `${id}: ${errorMessage}`);
-/** Every scenario gets a check of its messages against the schema, which says nothing of the scenario's subject. */
-const provesSomething = (checks) => checks.some(({ id, status }) => status === 'SUCCESS' && !id.startsWith('wire-'));
-
 for (const revision of [LEGACY, MODERN]) {
   describe(revision, () => {
-    test('the required scenarios pass, but for the expected failures', async (t) => {
-      const flags = ['--requirements', revision, '--expected-failures', expectedFailuresFile(revision)];
-      const { code, output, scenarios } = await runSuite(proxy.expose(repaired), flags);
-      const required = await requiredBy(revision);
-      const excused = new Set((await expectedFailures(revision)).map(({ scenario }) => scenario));
-      const passing = required.filter((name) => !excused.has(name));
+    test('the required scenarios pass', async (t) => {
+      const { code, output, scenarios } = await runSuite(proxy.expose(repaired), ['--requirements', revision]);
+      const required = await requiredBy(revision, 'server');
       assert.deepEqual(
-        passing.flatMap((name) => faultsOf(scenarios.get(name)).map((fault) => `${name}: ${fault}`)),
+        required.flatMap((name) => faultsOf(scenarios.get(name)).map((fault) => `${name}: ${fault}`)),
         [],
       );
       assert.deepEqual(
-        passing.filter((name) => !provesSomething(scenarios.get(name))),
+        required.filter((name) => !provesSomething(scenarios.get(name))),
         [],
       );
       assert.equal(code, 0, output);
-      t.diagnostic(`${revision}: ${passing.length} of ${required.length} required scenarios pass`);
+      t.diagnostic(`${revision}: ${required.length} required scenarios pass`);
     });
 
     for (const name of UNSCORED[revision]) {
@@ -91,16 +93,32 @@ for (const revision of [LEGACY, MODERN]) {
       });
     }
 
-    test('each expected failure names a capability that is not advertised', async () => {
+    test('an agent advertises only what it has', async () => {
       const hello = { protocolVersion: revision, capabilities: {}, clientInfo: { name: 'e2e', version: '1' } };
-      const { result, headers } = await (revision === MODERN
-        ? send(revision, 'server/discover', {})
-        : send(revision, 'initialize', hello));
-      assert.deepEqual([Object.keys(result.capabilities), headers.get('mcp-session-id')], [['tools'], null]);
-      assert.deepEqual(
-        (await expectedFailures(revision)).filter(({ capability }) => !ABSENT.includes(capability)),
-        [],
-      );
+      const [method, params] = revision === MODERN ? ['server/discover', {}] : ['initialize', hello];
+      const advertised = async (agent) =>
+        Object.keys((await send(revision, method, params, { agent })).result.capabilities).sort();
+      assert.deepEqual(await advertised(toolsOnly), ['tools']);
+      assert.deepEqual(await advertised(repaired), ['completions', 'logging', 'prompts', 'resources', 'tools']);
+    });
+
+    test("prompts, resources and completions are the fixture's, unchanged", async () => {
+      const ask = async (method, params = {}) => (await send(revision, method, params)).result;
+      const prompt = { name: 'test_prompt_with_embedded_resource', arguments: { resourceUri: 'test://note' } };
+      assert.deepEqual((await ask('prompts/get', prompt)).messages, PROMPTS[prompt.name].get(prompt).messages);
+      assert.deepEqual(new Set((await ask('resources/list')).resources), new Set(RESOURCES));
+      assert.deepEqual((await ask('resources/templates/list')).resourceTemplates, TEMPLATES);
+      for (const contents of CONTENTS) {
+        assert.deepEqual((await ask('resources/read', { uri: contents.uri })).contents, [contents]);
+      }
+      const ref = { type: 'ref/prompt', name: 'test_prompt_with_arguments' };
+      const { completion } = await ask('completion/complete', { ref, argument: { name: 'arg1', value: 'tes' } });
+      assert.deepEqual(completion, complete('tes'));
+    });
+
+    test("a missing resource gets this revision's error", async () => {
+      const { error } = await send(revision, 'resources/read', { uri: 'test://missing' });
+      assert.equal(error.code, revision === MODERN ? -32602 : -32002);
     });
 
     // The suite takes any text or any error for these, even the gateway's own.
@@ -111,9 +129,10 @@ for (const revision of [LEGACY, MODERN]) {
       }
     });
 
-    test('a tool that logs gives its result and no log message', async () => {
-      const params = { name: 'test_logging_tool', _meta: { progressToken: 1 } };
-      const { result, notifications } = await send(revision, 'tools/call', params);
+    test('without `logs`, a tool that logs gives its result and no log message', async () => {
+      const _meta = { progressToken: 1, 'io.modelcontextprotocol/logLevel': 'debug' };
+      const params = { name: 'test_logging_tool', _meta };
+      const { result, notifications } = await send(revision, 'tools/call', params, { agent: toolsOnly });
       assert.deepEqual([result.content[0].text, notifications], ['Logged.', []]);
     });
 
@@ -134,7 +153,7 @@ for (const revision of [LEGACY, MODERN]) {
 
 describe('what the suite leaves open', () => {
   const call = (name, params, capabilities = { elicitation: {} }) =>
-    send(MODERN, 'tools/call', { name, ...params }, capabilities);
+    send(MODERN, 'tools/call', { name, ...params }, { capabilities });
 
   test('with repair off, a schema is listed whole', async () => {
     const tool = (await verbatim.tools()).find(({ name }) => name === 'json_schema_2020_12_tool');
@@ -143,14 +162,21 @@ describe('what the suite leaves open', () => {
 
   test('an accepted Mcp-Param header leads to a real call', async () => {
     const params = { name: 'test_header', arguments: { region: 'Zürich' } };
-    const header = { 'mcp-param-region': `=?base64?${Buffer.from('Zürich').toString('base64')}?=` };
-    const { result } = await send(MODERN, 'tools/call', params, {}, header);
+    const headers = { 'mcp-param-region': `=?base64?${Buffer.from('Zürich').toString('base64')}?=` };
+    const { result } = await send(MODERN, 'tools/call', params, { headers });
     assert.equal(result.content[0].text, 'via Zürich');
   });
 
   test('the server sees exactly the capabilities of the caller', async () => {
     const { result } = await call('test_input_required_result_capabilities', {}, { sampling: {}, roots: {} });
     assert.deepEqual(Object.keys(result.inputRequests), ['city', 'client_roots']);
+  });
+
+  test('without `sampling`, the server does not see that the caller can sample', async () => {
+    const params = { name: 'test_input_required_result_capabilities' };
+    const capabilities = { sampling: {}, elicitation: {} };
+    const { result } = await send(MODERN, 'tools/call', params, { agent: toolsOnly, capabilities });
+    assert.deepEqual(Object.keys(result.inputRequests), ['user_name']);
   });
 
   test('a tool on a stream asks through its result', async () => {
@@ -168,7 +194,21 @@ describe('what the suite leaves open', () => {
     assert.deepEqual(error, { code: -32602, message: 'requestState is not ours' });
   });
 
-  test('a legacy caller of a tool that needs input gets an error that it can read', async () => {
+  for (const { name, connect } of generations) {
+    test(`a modern server's resource update reaches a subscriber: ${name}`, async (t) => {
+      const session = await connect(repaired);
+      t.after(session.close);
+      const uri = 'test://watched-resource';
+      const updates = await session.subscribe(uri);
+      await until('an update', async () => {
+        await session.call('test_trigger_resource_update', { uri });
+        return updates.length > 0;
+      });
+      assert.equal(updates[0], uri);
+    });
+  }
+
+  test('a legacy caller that cannot be asked gets an error that it can read', async () => {
     assert.equal(failureOf(await repaired.call('test_input_required_result_sampling')).code, 'UPSTREAM_ERROR');
   });
 });

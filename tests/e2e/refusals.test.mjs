@@ -2,22 +2,14 @@ import assert from 'node:assert/strict';
 import { after, before, test } from 'node:test';
 
 import { failureOf } from './support/agent.mjs';
-import { clients } from './support/clients.mjs';
+import { clients, legacyPython } from './support/clients.mjs';
 import { startGateway } from './support/gateway.mjs';
-import { local, run } from './support/program.mjs';
 
 let gateway;
 before(async () => (gateway = await startGateway()));
 after(() => gateway?.stop());
 
-async function driveLegacyPython({ url, key }, calls) {
-  const input = JSON.stringify({ url, key, calls });
-  const { code, stdout, stderr } = await run(local('legacy/.venv/bin/python'), [local('legacy/client.py')], { input });
-  assert.equal(code, 0, stderr);
-  return JSON.parse(stdout);
-}
-
-const drivers = [...clients, { name: 'Python, legacy', version: '2025-11-25', drive: driveLegacyPython }];
+const drivers = [...clients, legacyPython];
 for (const [index, { name, version, drive }] of drivers.entries()) {
   test(`a session survives the rate limit: ${name}`, async () => {
     const agents = { a: { rate_limit: { per_second: 0.001, burst: 6 } } };

@@ -1,6 +1,6 @@
 // Runs the official conformance suite, and reads what it found.
 
-import { mkdtemp, readdir, readFile, rm } from 'node:fs/promises';
+import { glob, mkdtemp, readdir, readFile, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 
@@ -10,7 +10,10 @@ import { local, run, runUntilLink } from '../support/program.mjs';
 
 const PACKAGE = 'node_modules/@modelcontextprotocol/conformance';
 
-/** @typedef {{id: string, status: 'SUCCESS' | 'FAILURE' | 'WARNING' | 'SKIPPED' | 'INFO', errorMessage?: string}} Check */
+/**
+ * @typedef {'SUCCESS' | 'FAILURE' | 'WARNING' | 'SKIPPED' | 'INFO'} Status
+ * @typedef {{id: string, status: Status, description: string, errorMessage?: string}} Check
+ */
 
 /**
  * @param {string} url
@@ -23,6 +26,30 @@ export async function runSuite(url, flags) {
     const args = [local(`${PACKAGE}/dist/index.js`), 'server', '--url', url, '--output-dir', folder, ...flags];
     const { code, stdout, stderr } = await run(process.execPath, args);
     return { code, output: stdout + stderr, scenarios: await scenariosIn(folder) };
+  } finally {
+    await rm(folder, { recursive: true });
+  }
+}
+
+/**
+ * Runs one client scenario, in which driver.mjs makes the gateway the client.
+ * @param {import('../support/gateway.mjs').Gateway} gateway
+ * @param {string} revision
+ * @param {string} scenario
+ * @returns {Promise<{code: number, output: string, checks: Check[]}>}
+ */
+export async function runClientScenario(gateway, revision, scenario) {
+  const folder = await mkdtemp(join(tmpdir(), 'toolgate-conformance-'));
+  try {
+    const args = ['--import', local('support/loopback.mjs'), local(`${PACKAGE}/dist/index.js`), 'client'];
+    args.push('--scenario', scenario, '--spec-version', revision, '--output-dir', folder);
+    // The suite splits the command at spaces, so it holds no absolute path.
+    args.push('--command', 'node conformance/driver.mjs');
+    const env = { TOOLGATE_URL: gateway.url, TOOLGATE_ADMIN_TOKEN: gateway.token };
+    const { code, stdout, stderr } = await run(process.execPath, args, { cwd: local('.'), env });
+    const [file] = await Array.fromAsync(glob(join(folder, '**/checks.json')));
+    if (!file) throw new Error(`${scenario} did not run:\n${stdout}${stderr}`);
+    return { code, output: stdout + stderr, checks: JSON.parse(await readFile(file, 'utf8')) };
   } finally {
     await rm(folder, { recursive: true });
   }
@@ -70,20 +97,21 @@ async function scenariosIn(folder) {
 
 /**
  * @param {string} revision
- * @returns {Promise<string[]>} the scenarios that it requires of a server
+ * @param {'server' | 'client'} role
+ * @returns {Promise<string[]>} the scenarios that it requires
  */
-export const requiredBy = async (revision) =>
-  parse(await readFile(local(`${PACKAGE}/requirements/${revision}.yaml`), 'utf8')).server;
+export const requiredBy = async (revision, role) =>
+  parse(await readFile(local(`${PACKAGE}/requirements/${revision}.yaml`), 'utf8'))[role];
 
-/** @param {string} revision */
-export const expectedFailuresFile = (revision) => local(`conformance/expected-failures-${revision}.yaml`);
+/** @param {Check[]} checks */
+export const faultsOf = (checks) =>
+  checks
+    .filter(({ status }) => status === 'FAILURE' || status === 'WARNING')
+    .map(({ id, errorMessage, description }) => `${id}: ${errorMessage ?? description}`);
 
 /**
- * @param {string} revision
- * @returns {Promise<{scenario: string, check?: string, capability?: string}[]>}
+ * Every scenario gets a check of its messages against the schema, which says nothing of the scenario's subject.
+ * @param {Check[]} checks
  */
-export async function expectedFailures(revision) {
-  const text = await readFile(expectedFailuresFile(revision), 'utf8');
-  const entries = text.matchAll(/^ *- ([^\s:]+)(?::(\S+))?(?: +# (\w+))?/gm);
-  return [...entries].map(([, scenario, check, capability]) => ({ scenario, check, capability }));
-}
+export const provesSomething = (checks) =>
+  checks.some(({ id, status }) => status === 'SUCCESS' && !id.startsWith('wire-'));

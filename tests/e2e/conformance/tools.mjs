@@ -22,12 +22,12 @@ export class RpcError extends Error {
 }
 
 /** @param {string} words */
-const text = (words) => ({ type: 'text', text: words });
+export const text = (words) => ({ type: 'text', text: words });
 /** @param {string} words */
 const say = (words) => ({ content: [text(words)] });
 /** @type {(name: string, mimeType: string, text: string) => object} */
 const resource = (name, mimeType, text) => ({ type: 'resource', resource: { uri: `test://${name}`, mimeType, text } });
-const IMAGE = {
+export const IMAGE = {
   type: 'image',
   mimeType: 'image/png',
   data: 'iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg==',
@@ -65,19 +65,38 @@ export const RICH_SCHEMA = {
   additionalProperties: false,
 };
 
-/** @type {(field: string, type?: string) => Question} */
-const form = (field, type = 'string') => ({
+/** @type {(message: string, properties: object, required?: string[]) => Question} */
+const elicitation = (message, properties, required) => ({
   method: 'elicitation/create',
-  params: {
-    message: `Fill in: ${field}`,
-    requestedSchema: { type: 'object', properties: { [field]: { type } }, required: [field] },
-  },
+  params: { message, requestedSchema: { type: 'object', properties, required } },
 });
-const SAMPLE = {
+/** @type {(field: string, type?: string) => Question} */
+export const form = (field, type = 'string') => elicitation(`Fill in: ${field}`, { [field]: { type } }, [field]);
+/** @type {(prompt: string) => Question} */
+const sampling = (prompt) => ({
   method: 'sampling/createMessage',
-  params: { messages: [{ role: 'user', content: text('Name a city.') }], maxTokens: 20 },
-};
+  params: { messages: [{ role: 'user', content: text(prompt) }], maxTokens: 20 },
+});
+const SAMPLE = sampling('Name a city.');
 const ROOTS = { method: 'roots/list', params: {} };
+
+const STRING = { type: 'string' };
+const DEFAULTS = {
+  name: { type: 'string', default: 'John Doe' },
+  age: { type: 'integer', default: 30 },
+  score: { type: 'number', default: 95.5 },
+  status: { type: 'string', enum: ['active', 'inactive', 'pending'], default: 'active' },
+  verified: { type: 'boolean', default: true },
+};
+const UNTITLED = { type: 'string', enum: ['option1', 'option2'] };
+const TITLED = [1, 2].map((number) => ({ const: `value${number}`, title: `Value ${number}` }));
+const ENUMS = {
+  untitledSingle: UNTITLED,
+  titledSingle: { type: 'string', oneOf: TITLED },
+  legacyEnum: { type: 'string', enum: ['opt1', 'opt2'], enumNames: ['One', 'Two'] },
+  untitledMulti: { type: 'array', items: UNTITLED },
+  titledMulti: { type: 'array', items: { anyOf: TITLED } },
+};
 
 /** @param {Question} question */
 const capabilityFor = ({ method }) => method.split('/')[0];
@@ -92,16 +111,18 @@ const seal = (round) => `${round}.${createHmac('sha256', KEY).update(`${round}`)
 /**
  * A tool that asks each round's questions until they are answered, and then repeats the last answers.
  * @param {Record<string, Question>[]} rounds
- * @param {{sealed?: boolean}} [options] whether it keeps its round in a signed `requestState`
- * @returns {Tool}
+ * @param {object} [options]
+ * @param {boolean} [options.sealed] whether it keeps its round in a signed `requestState`
+ * @param {(answers: string) => object} [options.finish] makes the result
+ * @returns {{run: (params: any) => object}}
  */
-const asking = (rounds, { sealed = false } = {}) => ({
+export const asking = (rounds, { sealed = false, finish = say } = {}) => ({
   run(params) {
     const { inputResponses, requestState = seal(0) } = params;
     let round = rounds.findIndex((_, index) => seal(index) === requestState);
     if (round < 0) throw new RpcError(400, { code: -32602, message: 'requestState is not ours' });
     if (Object.keys(rounds[round]).every((key) => inputResponses?.[key] instanceof Object)) round++;
-    if (round === rounds.length) return say(`${sealed ? 'state-ok ' : ''}${JSON.stringify(inputResponses)}`);
+    if (round === rounds.length) return finish(`${sealed ? 'state-ok ' : ''}${JSON.stringify(inputResponses)}`);
 
     const missing = Object.values(rounds[round]).filter((question) => !canAnswer(params, question));
     if (missing.length > 0) {
@@ -137,6 +158,26 @@ export const TOOLS = {
       return say('Logged.');
     },
   },
+  test_tool_with_logging: {
+    async run({ _meta }, notify) {
+      for (const data of ['Started.', 'Working.', 'Done.']) {
+        if (_meta['io.modelcontextprotocol/logLevel']) notify('notifications/message', { level: 'info', data });
+        await sleep(50);
+      }
+      return say('Logged.');
+    },
+  },
+  test_sampling: {
+    inputSchema: { type: 'object', properties: { prompt: STRING }, required: ['prompt'] },
+    run: (params) => asking([{ reply: sampling(params.arguments.prompt) }]).run(params),
+  },
+  test_elicitation: {
+    inputSchema: { type: 'object', properties: { message: STRING }, required: ['message'] },
+    run: (params) =>
+      asking([{ user: elicitation(params.arguments.message, { username: STRING, email: STRING }) }]).run(params),
+  },
+  test_elicitation_sep1034_defaults: asking([{ profile: elicitation('Check these.', DEFAULTS) }]),
+  test_elicitation_sep1330_enums: asking([{ choices: elicitation('Choose.', ENUMS) }]),
   test_missing_capability: asking([{ city: SAMPLE }]),
   test_streaming_elicitation: asking([{ user_name: form('name') }]),
   test_input_required_result_elicitation: asking([{ user_name: form('name') }]),
@@ -150,10 +191,10 @@ export const TOOLS = {
   ),
   test_input_required_result_multi_round: asking([{ step1: form('name') }, { step2: form('color') }], { sealed: true }),
   test_input_required_result_capabilities: {
-    run(params, notify) {
+    run(params) {
       const questions = Object.entries({ user_name: form('name'), city: SAMPLE, client_roots: ROOTS });
       const possible = questions.filter(([, question]) => canAnswer(params, question));
-      return asking([Object.fromEntries(possible)]).run(params, notify);
+      return asking([Object.fromEntries(possible)]).run(params);
     },
   },
 };

@@ -91,7 +91,9 @@ TOOLS: dict[str, Callable[..., object]] = {
     "write": lambda path: Path(path).write_text("written"),
     "signal": lambda pid: os.kill(pid, 0),
     "connect": lambda host, port: socket.create_connection((host, port), 2).sendall(b"GET / HTTP/1.1\r\n\r\n"),
-    "spawn": lambda name: subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)", name], start_new_session=True).pid,
+    "spawn": lambda name: (
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)", name], start_new_session=True).pid
+    ),
     "eat": eat,
     "sleep": lambda seconds: time.sleep(seconds),
     "noise": make_noise,

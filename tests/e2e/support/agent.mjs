@@ -26,7 +26,7 @@ export const deployAgent = (gateway, settings) => deploy(gateway, 'connections/x
 
 /**
  * @param {import('./gateway.mjs').Gateway} gateway
- * @param {{url: string, prefix?: ''} & Record<string, unknown>} settings of the MCP server, whose slug is `far`
+ * @param {({url: string} | {command: string}) & {prefix?: ''} & Record<string, unknown>} settings of the MCP server, whose slug is `far`
  * @param {Record<string, unknown>} [config] of the agent
  * @returns {Promise<Agent>}
  */

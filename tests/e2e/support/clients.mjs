@@ -62,6 +62,14 @@ async function driveTypeScript(client, Transport, { url, key }, calls) {
   }
 }
 
+/** @type {(venv: string, script: string, endpoint: Endpoint, calls: Call[]) => Promise<Report>} */
+async function drivePython(venv, script, { url, key }, calls) {
+  const input = JSON.stringify({ url, key, calls });
+  const { code, stdout, stderr } = await run(local(`${venv}/bin/python`), [local(script)], { input });
+  if (code !== 0) throw new Error(`the Python client failed:\n${stderr}`);
+  return JSON.parse(stdout);
+}
+
 /** @type {{name: string, version: string, drive: (endpoint: Endpoint, calls: Call[]) => Promise<Report>}[]} */
 export const clients = [
   {
@@ -80,11 +88,14 @@ export const clients = [
   {
     name: 'Python',
     version: '2026-07-28',
-    async drive({ url, key }, calls) {
-      const input = JSON.stringify({ url, key, calls });
-      const { code, stdout, stderr } = await run(local('.venv/bin/python'), [local('support/client.py')], { input });
-      if (code !== 0) throw new Error(`the Python client failed:\n${stderr}`);
-      return JSON.parse(stdout);
-    },
+    drive: (endpoint, calls) => drivePython('.venv', 'support/client.py', endpoint, calls),
   },
 ];
+
+/** The last Python client of the legacy protocol. It reports only `outcomes`. */
+export const legacyPython = {
+  name: 'Python, legacy',
+  version: '2025-11-25',
+  /** @type {(endpoint: Endpoint, calls: Call[]) => Promise<Pick<Report, 'outcomes'>>} */
+  drive: (endpoint, calls) => drivePython('legacy/.venv', 'legacy/client.py', endpoint, calls),
+};

@@ -67,12 +67,15 @@ export async function startGateway({ command = 'serve', flags = ['--allow-egress
     pause,
     resume,
     stop: () => pause().finally(() => rm(folder, { recursive: true, force: true })),
-    async admin(method, path, body) {
-      const headers = { authorization: `Bearer ${token}` };
-      const response = await fetch(`${url}/admin/v1/${path}`, { method, headers, body: JSON.stringify(body) });
-      const text = await response.text();
-      if (!response.ok) throw new Error(`${method} ${path}: ${response.status} ${text}`);
-      return JSON.parse(text);
-    },
+    admin: adminOf(url, token),
   };
 }
+
+/** @type {(url: string, token: string) => Gateway['admin']} */
+export const adminOf = (url, token) => async (method, path, body) => {
+  const headers = { authorization: `Bearer ${token}` };
+  const response = await fetch(`${url}/admin/v1/${path}`, { method, headers, body: JSON.stringify(body) });
+  const text = await response.text();
+  if (!response.ok) throw new Error(`${method} ${path}: ${response.status} ${text}`);
+  return JSON.parse(text);
+};

@@ -1,4 +1,8 @@
-"""Keeps a run on loopback: every URL in a generated body becomes that of a mock, so the gateway looks up no name."""
+"""Keeps a run harmless.
+
+Every URL in a generated body becomes that of a mock, so the gateway looks up no name. Every command becomes `true`, so
+the gateway starts no program that was named by chance.
+"""
 
 import os
 import re
@@ -11,7 +15,10 @@ MOCK = os.environ["MOCK_URL"]
 
 def tamed(value: object) -> object:
     if isinstance(value, dict):
-        return {key: tamed(member) for key, member in value.items()}
+        return {
+            key: "true" if key == "command" and isinstance(member, str) else tamed(member)
+            for key, member in value.items()
+        }
     if isinstance(value, list):
         return [tamed(item) for item in value]
     # A URL's parser skips white space, even inside the scheme.
