@@ -8,6 +8,8 @@ CREATE TABLE mailbox (
     value bytea NOT NULL,
     updated_at timestamptz NOT NULL,
     expires_at timestamptz NOT NULL,
+    caller bytea NOT NULL,
     PRIMARY KEY (key, name_hash)
 );
 CREATE INDEX mailbox_by_time ON mailbox (updated_at);
+CREATE INDEX mailbox_by_caller ON mailbox (caller, updated_at);

@@ -1,6 +1,7 @@
 //! Reads the MCP servers in a client's config file, such as an `mcp.json`, as toolgate's own config.
 
-use std::collections::HashSet;
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
 use serde_json::{Map, Value, json};
@@ -11,8 +12,9 @@ use crate::json::{member_path, truncate};
 pub const MAX_LEN: usize = 8 << 20;
 const MAX_SERVERS: usize = 100;
 const MAX_SLUG_LEN: usize = 40;
-/// Of one text, with its variables filled in.
-const MAX_TEXT_LEN: usize = 64 << 10;
+/// Of all texts of one entry, with their variables filled in. Each text and each variable counts as at least `MIN_COST`.
+const MAX_ENTRY_LEN: usize = 64 << 10;
+const MIN_COST: usize = 16;
 pub const WORKSPACE_FOLDER: &str = "workspaceFolder";
 pub const USER_HOME: &str = "userHome";
 pub const INPUT: &str = "input:";
@@ -68,11 +70,12 @@ pub fn read(
     if servers.len() > MAX_SERVERS {
         return Err(format!("it has more than {MAX_SERVERS} servers"));
     }
-    let inputs = Vec::from_iter(
-        places
-            .iter()
-            .filter_map(|place| place["inputs"].as_array())
-            .flatten(),
+    let inputs = places
+        .iter()
+        .filter_map(|place| place["inputs"].as_array())
+        .flatten();
+    let defaults = HashMap::from_iter(
+        inputs.filter_map(|input| input["id"].as_str().zip(input["default"].as_str())),
     );
     let mut slugs = HashSet::new();
     let mut entries = Vec::new();
@@ -82,7 +85,8 @@ pub fn read(
         }
         let mut reader = EntryReader {
             entry,
-            inputs: &inputs,
+            defaults: &defaults,
+            spent: Cell::new(0),
             surroundings,
             is_writable,
             warnings: Vec::new(),
@@ -129,7 +133,9 @@ fn free_slug(name: &str, taken: &mut HashSet<String>) -> String {
 
 struct EntryReader<'a> {
     entry: &'a Value,
-    inputs: &'a [&'a Value],
+    /// Those of the file's inputs, by id.
+    defaults: &'a HashMap<&'a str, &'a str>,
+    spent: Cell<usize>,
     surroundings: &'a dyn Surroundings,
     is_writable: bool,
     warnings: Vec<String>,
@@ -287,6 +293,7 @@ impl EntryReader<'_> {
         let path = self.text("envFile", path)?;
         let text = self.surroundings.variable(&format!("{ENV_FILE}{path}"));
         let text = text.ok_or_else(|| format!("cannot read its `envFile` {path}"))?;
+        self.spend(&text)?;
         let lines = text
             .lines()
             .map(|line| line.trim().trim_start_matches("export "))
@@ -324,31 +331,39 @@ impl EntryReader<'_> {
     fn text(&self, key: &str, value: &Value) -> Result<String, String> {
         let mut rest = match value {
             Value::String(text) => text.as_str(),
-            Value::Number(_) | Value::Bool(_) => return Ok(value.to_string()),
+            Value::Number(_) | Value::Bool(_) => &value.to_string(),
             _ => return Err(format!("`{key}` is not text")),
         };
+        self.spend(rest)?;
         let mut text = String::new();
         while let Some((before, after)) = rest.split_once("${")
             && let Some((name, after)) = after.split_once('}')
         {
             let missing = || format!("`{key}` needs a value for ${{{}}}", truncate(name, 80));
-            text.extend([before, &self.variable(name).ok_or_else(missing)?]);
-            if text.len() > MAX_TEXT_LEN {
-                return Err(format!("`{key}` is longer than {} KB", MAX_TEXT_LEN >> 10));
-            }
+            let value = self.variable(name).ok_or_else(missing)?;
+            self.spend(&value)?;
+            text.extend([before, &value]);
             rest = after;
         }
         Ok(text + rest)
+    }
+
+    fn spend(&self, text: &str) -> Result<(), String> {
+        self.spent.set(self.spent.get() + text.len().max(MIN_COST));
+        if self.spent.get() > MAX_ENTRY_LEN {
+            return Err(format!(
+                "it is larger than {} KB, with its variables",
+                MAX_ENTRY_LEN >> 10
+            ));
+        }
+        Ok(())
     }
 
     fn variable(&self, written: &str) -> Option<String> {
         let (name, default) = written
             .split_once(":-")
             .map_or((written, None), |(name, default)| (name, Some(default)));
-        let input = name
-            .strip_prefix(INPUT)
-            .and_then(|id| self.inputs.iter().find(|input| input["id"] == id));
-        let default = default.or(input.and_then(|input| input["default"].as_str()));
+        let default = default.or_else(|| self.defaults.get(name.strip_prefix(INPUT)?).copied());
         let value = match name {
             "/" | "pathSeparator" => Some("/".into()),
             "workspaceFolderBasename" => self

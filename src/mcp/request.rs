@@ -50,7 +50,7 @@ pub enum Request<'a> {
     /// If it is not for a tool, its name is the method, and its arguments are the request's `params`.
     Call(Call<'a>),
     /// With the kinds of notifications that the client wants.
-    Listen(Json<'a>),
+    Listen(Json<'a>, Capabilities),
     Subscribe {
         uri: &'a str,
         is_wanted: bool,
@@ -345,6 +345,7 @@ fn read_request<'a>(
         "server/discover" if is_modern => Ok(Request::Discover),
         "subscriptions/listen" if is_modern => Ok(Request::Listen(
             params.get("notifications").unwrap_or(Json::EMPTY_OBJECT),
+            Capabilities::read(meta.get(META_CAPABILITIES)),
         )),
         "ping" if !is_modern => Ok(Request::Ping),
         "initialize" if !is_modern => Ok(read_initialize(params)),

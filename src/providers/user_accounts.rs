@@ -33,6 +33,16 @@ impl<T> Default for AccountCache<T> {
     }
 }
 
+impl<T> AccountCache<T> {
+    /// Drops the accounts that have been removed or replaced, and so ends their sessions and their processes.
+    pub fn drop_outdated(&self) {
+        self.0.retain(|(source, _), cached| {
+            !cached.user.is_forgotten()
+                && cached.user.account_version(*source) == cached.account_version
+        });
+    }
+}
+
 struct CachedAccount<T> {
     /// These three are as they were when it was loaded.
     user: Arc<User>,

@@ -4,9 +4,10 @@
 
 use std::time::Duration;
 
+use nix::libc;
 use nix::sys::resource::{Resource, setrlimit};
 
-use super::OVER_LIMIT;
+use super::{FAILED, REASON_PREFIX};
 use crate::config::Sandbox;
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -32,7 +33,10 @@ pub fn enforce(settings: &Sandbox) -> std::io::Result<()> {
     std::thread::spawn(move || {
         let excess = loop {
             std::thread::sleep(INTERVAL);
-            let usage = measure();
+            // The program could cause this, by lowering the supervisor's limit of open files.
+            let Ok(usage) = measure() else {
+                break "its memory cannot be measured".into();
+            };
             if usage.threads > max_threads {
                 break format!(
                     "it had more than {max_threads} processes and threads; see `sandbox.processes`"
@@ -42,15 +46,15 @@ pub fn enforce(settings: &Sandbox) -> std::io::Result<()> {
                 break format!("it used more than {max_memory_mb} MB; see `sandbox.memory_mb`");
             }
         };
-        eprintln!("\n{excess}");
-        std::process::exit(OVER_LIMIT.into());
+        eprintln!("\n{REASON_PREFIX}{excess}");
+        std::process::exit(FAILED.into());
     });
     Ok(())
 }
 
-fn measure() -> Usage {
+fn measure() -> std::io::Result<Usage> {
     let mut usage = Usage::default();
-    for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
+    for entry in std::fs::read_dir("/proc")?.flatten() {
         let pid = entry
             .file_name()
             .to_str()
@@ -58,7 +62,13 @@ fn measure() -> Usage {
         if pid.is_none_or(|pid| pid == std::process::id()) {
             continue;
         }
-        let status = std::fs::read(entry.path().join("status")).unwrap_or_default();
+        let status = match std::fs::read(entry.path().join("status")) {
+            // It has exited meanwhile.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
+                continue;
+            }
+            outcome => outcome?,
+        };
         for line in String::from_utf8_lossy(&status).lines() {
             let mut words = line.split_whitespace();
             let total = match words.next() {
@@ -72,5 +82,5 @@ fn measure() -> Usage {
                 .unwrap_or(0);
         }
     }
-    usage
+    Ok(usage)
 }

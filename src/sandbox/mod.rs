@@ -30,10 +30,10 @@ use crate::config::Sandbox;
 use crate::upstream::AddressPolicy;
 
 pub const SUPERVISOR_ARGUMENT: &str = "supervise-server";
-/// The supervisor exits with this if it could not start the program. Its last line on standard error says why.
-pub const NOT_STARTED: u8 = 125;
-/// The same, if it has ended the program for going over a limit.
-pub const OVER_LIMIT: u8 = 124;
+/// The supervisor exits with this if it could not start the program, or has ended it for going over a limit.
+pub const FAILED: u8 = 125;
+/// Its last line on standard error then has this, and the reason. A program may exit with the same status.
+pub const REASON_PREFIX: &str = "toolgate: ";
 /// The variable in which the supervisor gets its [`Plan`].
 const PLAN_VARIABLE: &str = "TOOLGATE_PLAN";
 /// A program inherits these, and may read the root certificates that they name.

@@ -55,17 +55,27 @@ pub fn enter_root(plan: &Plan, confinement: &Confinement, user_id: u32) -> anyho
         .iter()
         .filter_map(|name| plan.env.get(*name))
         .map(PathBuf::from);
-    let readable = system
-        .chain(installation_of(&plan.program))
-        .chain(
-            certificates
-                .filter(|path| path.is_absolute() && !path.starts_with(&confinement.data_folder)),
-        )
-        .filter(|path| path.exists());
+    let settings = &confinement.settings;
+    // In a folder that it may change, the program could have left a link to anywhere. It sees that folder in any case.
+    let is_needed = |path: &PathBuf| {
+        let is_writable = settings
+            .write
+            .iter()
+            .any(|writable| path.starts_with(writable));
+        let is_private = path
+            .canonicalize()
+            .is_ok_and(|real| real.starts_with(&confinement.data_folder));
+        path.is_absolute() && !is_writable && !is_private
+    };
+    let own = installation_of(&plan.program)
+        .into_iter()
+        .chain(certificates)
+        .filter(is_needed);
+    let readable = system.chain(own).filter(|path| path.exists());
     let mut paths = Vec::from_iter(readable.map(|path| (path, Access::Read)));
     for (named, access) in [
-        (&confinement.settings.read, Access::Read),
-        (&confinement.settings.write, Access::Write),
+        (&settings.read, Access::Read),
+        (&settings.write, Access::Write),
     ] {
         paths.extend(named.iter().map(|path| (path.as_ref().to_owned(), access)));
     }

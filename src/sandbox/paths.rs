@@ -35,6 +35,16 @@ pub fn check(sandbox: &Sandbox, data_folder: &Path) -> Result<(), String> {
                 given.display()
             ));
         }
+        let writable = sandbox.write.iter().map(AsRef::<Path>::as_ref);
+        let mut parents = writable
+            .filter(|parent| given.starts_with(parent))
+            .flat_map(Path::canonicalize);
+        if given.exists() && parents.any(|parent| !path.starts_with(parent)) {
+            return Err(format!(
+                "{} is a link that leads out of a folder which the server may change",
+                given.display()
+            ));
+        }
         if path.starts_with("/proc") || path.starts_with("/sys") || path == Path::new("/dev") {
             return Err(format!(
                 "{} shows the machine's processes or devices",

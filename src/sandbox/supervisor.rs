@@ -13,7 +13,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{WaitStatus, wait};
 use nix::unistd::{Pid, setsid};
 
-use super::{CONFINED_HOME, NOT_STARTED, PLAN_VARIABLE, Plan, descriptors};
+use super::{CONFINED_HOME, FAILED, PLAN_VARIABLE, Plan, REASON_PREFIX, descriptors};
 
 /// How long a program gets after its input has closed, and again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(1);
@@ -22,8 +22,8 @@ pub fn main() -> ExitCode {
     match run() {
         Ok(status) => status.into(),
         Err(error) => {
-            eprintln!("{error:#}");
-            NOT_STARTED.into()
+            eprintln!("{REASON_PREFIX}{error:#}");
+            FAILED.into()
         }
     }
 }

@@ -14,15 +14,19 @@ use seccompiler::{
     SeccompRule,
 };
 
-/// Denies what no namespace separates. They seem not to exist, so programs do without them.
+/// Denies what no namespace separates, and what takes memory that no process is charged for. They seem not to exist, so programs do without them.
 pub fn deny_risky() -> anyhow::Result<()> {
     let denied = [
         libc::SYS_add_key,
         libc::SYS_bpf,
         libc::SYS_io_uring_setup,
         libc::SYS_keyctl,
+        libc::SYS_memfd_create,
+        libc::SYS_memfd_secret,
+        libc::SYS_msgget,
         libc::SYS_perf_event_open,
         libc::SYS_request_key,
+        libc::SYS_shmget,
         libc::SYS_syslog,
         libc::SYS_userfaultfd,
     ];

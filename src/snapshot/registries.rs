@@ -125,8 +125,10 @@ impl Registries {
         let mut user_accounts =
             self.user_accounts(stored.id, source, &scheme, settings, &self.server_accounts);
         if let Some(accounts) = &mut user_accounts {
-            accounts.source_version =
-                Digest::of_parts([accounts.source_version.0, stored.auth_digest().0]);
+            accounts.source_version = Digest::of_parts([
+                &accounts.source_version.0[..],
+                client.sessions_id().as_bytes(),
+            ]);
         }
         Ok(remote::toolset(&stored, catalog, &client, user_accounts))
     }

@@ -19,6 +19,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Longer than a put takes to commit, so that no poll misses one.
 const RECENT: Duration = Duration::from_secs(5);
 pub const MAX_ENTRIES_PER_KEY: usize = 100;
+/// Past this, the caller's oldest are dropped.
+const MAX_ENTRIES_PER_CALLER: i64 = 10_000;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
@@ -108,12 +110,13 @@ impl Mailbox {
     pub async fn put(
         &self,
         workspace: WorkspaceId,
+        caller: Digest,
         key: Digest,
         entry: Entry,
         lifetime: Duration,
     ) -> Result<bool, StoreError> {
         let is_delivered = self.deliver(key, &entry);
-        match with_timeout(self.store_entry(workspace, key, &entry, lifetime)).await {
+        match with_timeout(self.store_entry(workspace, caller, key, &entry, lifetime)).await {
             Err(_) if is_delivered => Ok(true),
             outcome => outcome,
         }
@@ -122,12 +125,15 @@ impl Mailbox {
     async fn store_entry(
         &self,
         workspace: WorkspaceId,
+        caller: Digest,
         key: Digest,
         entry: &Entry,
         lifetime: Duration,
     ) -> Result<bool, StoreError> {
         let upsert = sqlx::query(
-            "INSERT INTO mailbox SELECT $1, $2, $3, now(), now() + $4
+            "WITH oldest AS (DELETE FROM mailbox WHERE ctid = ANY(ARRAY(SELECT ctid FROM mailbox
+                WHERE caller = $7 AND key <> $1 ORDER BY updated_at DESC OFFSET $8)))
+            INSERT INTO mailbox SELECT $1, $2, $3, now(), now() + $4, $7
                 WHERE (SELECT count(*) FROM mailbox WHERE key = $1 AND name_hash <> $2 AND expires_at > now() + $5) < $6
             ON CONFLICT (key, name_hash) DO UPDATE SET value = $3, updated_at = now(), expires_at = excluded.expires_at",
         );
@@ -144,6 +150,8 @@ impl Mailbox {
             .bind(lifetime)
             .bind(RECENT)
             .bind(MAX_ENTRIES_PER_KEY as i64)
+            .bind(caller.0)
+            .bind(MAX_ENTRIES_PER_CALLER)
             .execute(&mut *self.pool.acquire(workspace).await?)
             .await?;
         Ok(stored.rows_affected() > 0)

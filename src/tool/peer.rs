@@ -49,6 +49,18 @@ impl Inbox {
         Digest::of_parts([&self.caller.0, topic.as_bytes(), id])
     }
 
+    /// See [`Mailbox::put`].
+    pub async fn put(
+        &self,
+        key: Digest,
+        entry: Entry,
+        lifetime: Duration,
+    ) -> Result<bool, StoreError> {
+        self.mailbox
+            .put(self.workspace, self.caller, key, entry, lifetime)
+            .await
+    }
+
     fn purpose(&self, unsigned: &str) -> String {
         format!("{unsigned} of {:?}", self.caller.0)
     }
@@ -85,18 +97,12 @@ impl Inbox {
 
 impl Question {
     async fn put(&self, topic: &str, text: String) -> Result<(), StoreError> {
-        let Inbox {
-            mailbox, workspace, ..
-        } = &self.inbox;
         let key = self.inbox.key(topic, self.address.as_bytes());
         let entry = Entry {
             name: String::new(),
             value: Some(text),
         };
-        mailbox
-            .put(*workspace, key, entry, ANSWER_TIME)
-            .await
-            .map(drop)
+        self.inbox.put(key, entry, ANSWER_TIME).await.map(drop)
     }
 
     fn watch(&self, topic: &str) -> Watch {

@@ -135,8 +135,12 @@ impl User {
             .unwrap_or(0)
     }
 
+    pub fn is_forgotten(&self) -> bool {
+        self.is_forgotten.load(Relaxed)
+    }
+
     pub(super) fn holds(&self, grant: Uuid) -> bool {
-        !self.is_forgotten.load(Relaxed) && !self.revoked_grants.lock().contains(&grant)
+        !self.is_forgotten() && !self.revoked_grants.lock().contains(&grant)
     }
 
     pub(super) fn set_profile(&self, profile: Option<Profile>) {

@@ -24,6 +24,7 @@ use crate::upstream::oauth::Discovery;
 pub const MAX_FETCHES: usize = 16;
 const MAX_CHECKS_PER_WORKSPACE: usize = 4;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const ACCOUNT_SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 const HOME_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// A server whose check failed gets the next one this soon, at the latest.
 const RETRY_SECONDS: u32 = 30;
@@ -52,11 +53,13 @@ impl Admin {
         // The server and the workspace of each running check.
         let mut checked = HashMap::new();
         let mut last_taken = Instant::now();
-        let mut tidy = tokio::time::interval(HOME_SWEEP_INTERVAL);
+        let mut homes_sweep = tokio::time::interval(HOME_SWEEP_INTERVAL);
+        let mut accounts_sweep = tokio::time::interval(ACCOUNT_SWEEP_INTERVAL);
         loop {
             tokio::select! {
                 () = tokio::time::sleep(POLL_INTERVAL) => {}
-                _ = tidy.tick() => self.erase_unused_homes().await,
+                _ = homes_sweep.tick() => self.erase_unused_homes().await,
+                _ = accounts_sweep.tick() => self.registries.server_accounts.drop_outdated(),
                 Some(ended) = running.join_next_with_id() => {
                     checked.remove(&ended.map_or_else(|error| error.id(), |(task, ())| task));
                 }

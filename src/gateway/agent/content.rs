@@ -119,9 +119,9 @@ pub async fn set_subscription(
         name: uri.to_owned(),
         value: is_wanted.then(String::new),
     };
-    let mailbox = &sender.worker.services.mailbox;
-    let is_stored = mailbox
-        .put(sender.agent.workspace, key, entry, SUBSCRIPTION_LIFETIME)
+    let is_stored = sender
+        .inbox()
+        .put(key, entry, SUBSCRIPTION_LIFETIME)
         .await?;
     let too_many = || {
         RpcError::invalid_params(

@@ -3,7 +3,7 @@
 //! Lists are compared from snapshot to snapshot, so it does not matter which replica took an edit.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::future::pending;
+use std::future::{pending, ready};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,17 +16,38 @@ use tokio::time::Instant;
 use super::content;
 use super::sender::Sender;
 use crate::config::Digest;
-use crate::gateway::call::{CallContext, call};
+use crate::gateway::call::{CallContext, CallError, call};
 use crate::gateway::detach::CallState;
 use crate::gateway::request::ClientRequest;
 use crate::gateway::sse_response::{COMMENT, KEEP_ALIVE, event_stream};
-use crate::http::{ApiError, FairLimiter, Permit, Response};
+use crate::http::{ApiError, BufferPermit, FairLimiter, NO_ROOM, Permit, Response};
 use crate::json::{Json, Tape};
-use crate::mcp::{self, Call, ListKind, META_SUBSCRIPTION, ProtocolGeneration, SUBSCRIBE};
+use crate::mcp::{
+    self, Call, Capabilities, FailureCode, ListKind, META_SUBSCRIPTION, ProtocolGeneration,
+    SUBSCRIBE,
+};
 use crate::tool::mailbox::{Entry, MAX_ENTRIES_PER_KEY, Watch};
 use crate::tool::{Event, Peer};
 
 const LISTS: [&str; 3] = ["tools", "prompts", "resources"];
+
+#[derive(Default)]
+struct Subscription {
+    /// A server reports the resource's changes for as long as this exists.
+    peer: Option<Arc<Peer>>,
+    state: SubscriptionState,
+}
+
+#[derive(Default, PartialEq)]
+enum SubscriptionState {
+    /// The server has to be asked.
+    #[default]
+    Due,
+    /// It has been asked, and has agreed or refused.
+    Settled,
+    /// It could not be asked, which is tried again with the next keep-alive.
+    Failed,
+}
 
 struct Listener {
     /// Its agent follows the snapshot.
@@ -35,8 +56,12 @@ struct Listener {
     id: Option<Value>,
     /// The digest of each list that the client follows, as the client last heard of it.
     lists: Vec<(&'static str, Option<Digest>)>,
-    /// By URI. A server reports a resource's changes for as long as its peer exists. `None` until the server has been asked.
-    subscriptions: BTreeMap<String, Option<Arc<Peer>>>,
+    /// By URI.
+    subscriptions: BTreeMap<String, Subscription>,
+    /// They choose the session with a server that the client's calls use too.
+    capabilities: Capabilities,
+    /// Counts the URIs.
+    buffer_permit: BufferPermit,
     updates: Option<mpsc::Receiver<Event>>,
     /// A legacy session's subscriptions.
     session: Option<Watch>,
@@ -54,12 +79,18 @@ pub fn legacy_stream(sender: Sender, headers: &HeaderMap) -> Result<Response, Ap
         .filter(|_| sender.offers().subscriptions);
     let mut listener = Listener::new(sender, None, |_| true)?;
     listener.session = session.map(|key| listener.sender.worker.services.mailbox.watch(key));
+    listener.capabilities = Capabilities::of_session(headers);
     listener.unsent.push_back(COMMENT);
     Ok(listener.into_response())
 }
 
 /// For `subscriptions/listen`.
-pub fn modern_stream(sender: Sender, id: Json<'_>, wanted: Json<'_>) -> Result<Response, ApiError> {
+pub fn modern_stream(
+    sender: Sender,
+    id: Json<'_>,
+    wanted: Json<'_>,
+    capabilities: Capabilities,
+) -> Result<Response, ApiError> {
     let offers = sender.offers();
     let wanted = wanted.to_value();
     let follows = |list: &str| {
@@ -69,6 +100,7 @@ pub fn modern_stream(sender: Sender, id: Json<'_>, wanted: Json<'_>) -> Result<R
         is_offered && wanted[format!("{list}ListChanged")] == true
     };
     let mut listener = Listener::new(sender, Some(id.to_value()), follows)?;
+    listener.capabilities = capabilities;
     let mut honoured = Value::from_iter(
         listener
             .lists
@@ -84,7 +116,12 @@ pub fn modern_stream(sender: Sender, id: Json<'_>, wanted: Json<'_>) -> Result<R
         .filter(|uri| content::resource(&listener.sender, uri).is_some())
         .take(MAX_ENTRIES_PER_KEY)
     {
-        listener.subscriptions.insert(uri.to_owned(), None);
+        listener
+            .subscriptions
+            .insert(uri.to_owned(), Subscription::default());
+    }
+    if !listener.has_room() {
+        return Err(ApiError::unavailable(NO_ROOM));
     }
     if !listener.subscriptions.is_empty() {
         honoured["resourceSubscriptions"] = listener.subscriptions.keys().cloned().collect();
@@ -132,6 +169,8 @@ impl Listener {
             lists: followed
                 .map(|list| (list, digest_of(&sender, list)))
                 .collect(),
+            buffer_permit: sender.worker.buffer_permit(sender.agent.workspace),
+            capabilities: Capabilities::default(),
             sender,
             id,
             subscriptions: BTreeMap::new(),
@@ -158,9 +197,10 @@ impl Listener {
 
     /// Waits until anything happens, and queues what the client is to be sent.
     async fn wait(&mut self) {
-        if self.subscriptions.values().any(Option::is_none) {
-            Box::pin(self.subscribe()).await;
-        }
+        let is_due = self
+            .subscriptions
+            .values()
+            .any(|subscription| subscription.state == SubscriptionState::Due);
         let mut updated = None;
         tokio::select! {
             () = self.sender.worker.draining.cancelled() => return self.end(),
@@ -174,10 +214,15 @@ impl Listener {
             () = tokio::time::sleep_until(self.keep_alive_at) => {
                 self.keep_alive_at = Instant::now() + KEEP_ALIVE;
                 self.unsent.push_back(COMMENT);
+                self.subscriptions.values_mut().for_each(Subscription::retry_if_lost);
             }
+            () = ready(()), if is_due => Box::pin(self.subscribe_next()).await,
+        }
+        if !self.has_room() {
+            return self.end();
         }
         self.follow_config();
-        let is_wanted = |uri: &String| self.subscriptions.get(uri).is_some_and(Option::is_some);
+        let is_wanted = |uri: &String| self.subscriptions.contains_key(uri);
         if let Some(uri) = updated.filter(|uri| !self.has_ended && is_wanted(uri)) {
             self.notify("notifications/resources/updated", json!({ "uri": uri }));
         }
@@ -199,9 +244,10 @@ impl Listener {
             return;
         }
         // A server may have been replaced, or taken from the agent.
-        self.subscriptions
-            .values_mut()
-            .for_each(|peer| *peer = None);
+        self.subscriptions.retain(|uri, subscription| {
+            subscription.state = SubscriptionState::Due;
+            content::resource(&self.sender, uri).is_some()
+        });
         for index in 0..self.lists.len() {
             let (list, known) = self.lists[index];
             let current = digest_of(&self.sender, list);
@@ -212,40 +258,25 @@ impl Listener {
         }
     }
 
-    /// Each subscription is a call, and so uses the caller's own account and is logged. One that fails stays silent.
-    async fn subscribe(&mut self) {
-        let sender = &self.sender;
-        self.subscriptions
-            .retain(|uri, _| sender.events.is_some() && content::resource(sender, uri).is_some());
-        for (uri, slot) in self
-            .subscriptions
-            .iter_mut()
-            .filter(|(_, peer)| peer.is_none())
-        {
-            let Some(((server, own_uri), events)) =
-                content::resource(sender, uri).zip(sender.events.clone())
-            else {
-                continue;
-            };
-            let peer = slot.insert(Arc::new(
-                sender.bare_peer(events, ProtocolGeneration::Legacy),
-            ));
-            let context = CallContext {
-                worker: &sender.worker,
-                request: &ClientRequest::new(sender.principal.clone(), sender.request_id, None),
-                state: &CallState::default(),
-                session: &[],
-                depth: 0,
-                buffer_permit: &sender.worker.buffer_permit(sender.agent.workspace),
+    fn has_room(&self) -> bool {
+        self.buffer_permit
+            .allows(self.subscriptions.keys().map(String::len).sum())
+    }
+
+    async fn subscribe_next(&mut self) {
+        let mut subscriptions = self.subscriptions.iter_mut();
+        let Some((uri, subscription)) =
+            subscriptions.find(|(_, subscription)| subscription.state == SubscriptionState::Due)
+        else {
+            return;
+        };
+        *subscription = match subscribe(&self.sender, uri, self.capabilities).await {
+            Ok(peer) => Subscription {
                 peer: Some(peer),
-                trace: None,
-            };
-            let params = json!({ "uri": own_uri });
-            let params = Tape::from_value(&params);
-            let mut request = Call::nested(&server.handlers[SUBSCRIBE].name, params.root());
-            request.is_for_tool = false;
-            let _ = call(context, request).await;
-        }
+                state: SubscriptionState::Settled,
+            },
+            Err(state) => Subscription { peer: None, state },
+        };
     }
 
     fn notify(&mut self, method: &str, mut params: Value) {
@@ -264,6 +295,56 @@ impl Listener {
             self.unsent
                 .push_back(mcp::event(response.to_string().as_bytes()));
         }
+    }
+}
+
+impl Subscription {
+    /// It is lost if its server's session has been ended for good, as it is when its user's account is replaced.
+    fn retry_if_lost(&mut self) {
+        let is_lost = self
+            .peer
+            .as_ref()
+            .is_some_and(|peer| Arc::weak_count(peer) == 0);
+        if is_lost || self.state == SubscriptionState::Failed {
+            self.state = SubscriptionState::Due;
+        }
+    }
+}
+
+/// It is a call, and so uses the caller's own account, and is limited and logged. The client is not told if it fails.
+async fn subscribe(
+    sender: &Sender,
+    uri: &str,
+    capabilities: Capabilities,
+) -> Result<Arc<Peer>, SubscriptionState> {
+    let resource = content::resource(sender, uri).zip(sender.events.clone());
+    let ((server, own_uri), events) = resource.ok_or(SubscriptionState::Settled)?;
+    sender
+        .agent
+        .rate_limiter
+        .take()
+        .map_err(|_| SubscriptionState::Failed)?;
+    let peer = Arc::new(sender.new_peer(events, ProtocolGeneration::Legacy, capabilities));
+    let context = CallContext {
+        worker: &sender.worker,
+        request: &ClientRequest::new(sender.principal.clone(), sender.request_id, None),
+        state: &CallState::default(),
+        session: &[],
+        depth: 0,
+        buffer_permit: &sender.worker.buffer_permit(sender.agent.workspace),
+        peer: Some(&peer),
+        trace: None,
+    };
+    let params = json!({ "uri": own_uri });
+    let params = Tape::from_value(&params);
+    let mut request = Call::nested(&server.handlers[SUBSCRIBE].name, params.root());
+    request.is_for_tool = false;
+    match call(context, request).await {
+        Ok(_) => Ok(peer),
+        Err(CallError::Failed(failure)) if failure.code == FailureCode::UpstreamError => {
+            Err(SubscriptionState::Settled)
+        }
+        Err(_) => Err(SubscriptionState::Failed),
     }
 }
 

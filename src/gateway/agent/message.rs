@@ -145,7 +145,7 @@ async fn handle_other(
             }
             Reply::result(&json!({}), id)
         }
-        Request::Listen(_) => unknown(
+        Request::Listen(..) => unknown(
             "subscriptions/listen in a batch",
             ProtocolGeneration::Modern,
         ),

@@ -308,10 +308,10 @@ async fn handle_body(
             }
             if let Message::Request {
                 id,
-                request: Request::Listen(wanted),
+                request: Request::Listen(wanted, capabilities),
             } = message
             {
-                return listen::modern_stream(sender, id, wanted);
+                return listen::modern_stream(sender, id, wanted, capabilities);
             }
             let handled = handle_message(&sender, message, &headers).await;
             handled.or_else(|error| sender.refuse(error, tape.root(), &headers))?

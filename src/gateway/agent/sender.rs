@@ -113,21 +113,25 @@ impl Sender {
             }
         };
         Some(Arc::new(Peer {
+            log_level: self.agent.gets_logs.then(log_level).flatten(),
+            ..self.new_peer(events, call.generation, declared)
+        }))
+    }
+
+    /// One that gets no logs.
+    pub fn new_peer(
+        &self,
+        events: mpsc::Sender<Event>,
+        generation: ProtocolGeneration,
+        declared: Capabilities,
+    ) -> Peer {
+        Peer {
+            events,
+            generation,
             capabilities: Capabilities {
                 sampling: declared.sampling && self.agent.allows_sampling,
                 ..declared
             },
-            log_level: self.agent.gets_logs.then(log_level).flatten(),
-            ..self.bare_peer(events, call.generation)
-        }))
-    }
-
-    /// One that is sent only notifications.
-    pub fn bare_peer(&self, events: mpsc::Sender<Event>, generation: ProtocolGeneration) -> Peer {
-        Peer {
-            events,
-            generation,
-            capabilities: Capabilities::default(),
             log_level: None,
             inbox: self.inbox(),
             draining: self.worker.draining.clone(),

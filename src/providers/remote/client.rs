@@ -102,6 +102,11 @@ impl McpClient {
         }
     }
 
+    /// It changes whenever the server's sessions are ended for good.
+    pub fn sessions_id(&self) -> Uuid {
+        self.sessions.id
+    }
+
     pub(super) fn is_modern(&self) -> bool {
         let session = self.sessions.current.load();
         session.as_ref().is_some_and(|session| !session.is_legacy())

@@ -15,8 +15,8 @@ use super::{Accepted, McpClient, StoredServer};
 use crate::config::{Money, Override};
 use crate::json::{self, Json};
 use crate::mcp::{
-    COMPLETE, Failure, GET_PROMPT, ListKind, Members, Output, READ_RESOURCE, Relayed, RpcError,
-    SUBSCRIBE, Uris, mirrored_name, write_fetched,
+    COMPLETE, Failure, FailureCode, GET_PROMPT, ListKind, Members, Output, READ_RESOURCE, Relayed,
+    RpcError, SUBSCRIBE, Uris, mirrored_name, write_fetched,
 };
 use crate::openapi::ArgumentValidator;
 use crate::tool::{Handler, Invocation, Prompt, Tool};
@@ -119,10 +119,6 @@ impl Operation for Fetch {
         self.timeout
     }
 
-    fn needs_main_session(&self) -> bool {
-        self.method == SUBSCRIBE
-    }
-
     async fn send(
         &self,
         invocation: &Invocation<'_>,
@@ -136,16 +132,18 @@ impl Operation for Fetch {
             .or(call.arguments.get("uri"))
             .and_then(Json::as_str);
         if let (SUBSCRIBE, Some(uri), Some(peer)) = (self.method, name, invocation.peer) {
-            mcp_client
-                .sessions
-                .notices
-                .subscriptions
-                .add(uri, uris.for_client(uri), peer)?;
-        }
-        if self.method == SUBSCRIBE {
             let session = mcp_client
                 .session(invocation.client, HandshakeWait::FailFast)
                 .await?;
+            if !session.offers.subscriptions {
+                return Err(Failure::new(
+                    FailureCode::UpstreamError,
+                    "the server offers no subscriptions",
+                )
+                .loggable());
+            }
+            let subscriptions = &mcp_client.sessions.notices.subscriptions;
+            subscriptions.add(uri, uris.for_client(uri), peer)?;
             // A modern server learns of a subscription from its session's stream.
             if !session.is_legacy() {
                 return Ok(Output::Relayed(b"{}".into()));

@@ -49,13 +49,12 @@ impl McpClient {
     /// Waits briefly for the stream, because a server drops what it has no stream for.
     pub(super) async fn follow(&self, client: &Client, session: &Arc<Session>) {
         let offers = session.offers;
-        let needs_stream = match (self.sessions.is_for_calls, session.is_legacy()) {
-            (true, _) => session.id.is_some() && self.sessions.capabilities.can_be_asked(),
-            (false, true) => {
-                session.id.is_some() && (offers.announces_changes || offers.subscriptions)
-            }
-            (false, false) => offers.announces_changes || offers.subscriptions,
+        let has_more = match self.sessions.is_for_calls {
+            true => session.is_legacy() && self.sessions.capabilities.can_be_asked(),
+            false => offers.announces_changes,
         };
+        let can_have_stream = session.id.is_some() || !session.is_legacy();
+        let needs_stream = can_have_stream && (offers.subscriptions || has_more);
         if !needs_stream && !session.is_multiplexed() {
             self.sessions.state.lock().follower = None;
             return;

@@ -12,7 +12,7 @@ use futures_util::FutureExt;
 
 use super::error::{ErrorResponse, RequestError, UNSUPPORTED_PROTOCOL_VERSION};
 use super::exchange::{ResponseParser, ServerResponse};
-use super::session::Session;
+use super::session::{Channel, Session};
 use super::session_manager::{Handshake, SessionState};
 use super::transport::Endpoint;
 use super::{McpClient, SessionManagers, StoredServer};
@@ -308,8 +308,16 @@ impl McpClient {
             } else {
                 "server/discover"
             };
-            let ping = tokio::time::timeout(PING_WAIT, self.probe(client, &session, method));
-            match ping.await {
+            let ping = || tokio::time::timeout(PING_WAIT, self.probe(client, &session, method));
+            let mut outcome = ping().await;
+            // A process that does one thing at a time may only be busy with another call.
+            while outcome.is_err()
+                && matches!(session.channel, Channel::Stdio(_))
+                && session.in_flight.idle_time().is_none()
+            {
+                outcome = ping().await;
+            }
+            match outcome {
                 Ok(Ok(())) => return Ok(session),
                 // A server that has no `ping` also shows that it knows the session.
                 Ok(Err(RequestError::Rejected(response))) if response.is_unknown_method() => {
@@ -322,6 +330,9 @@ impl McpClient {
                 )))
                 | Err(_) => {}
                 Ok(Err(error)) => return Err(error),
+            }
+            if let Channel::Stdio(_) = session.channel {
+                session.in_flight.close("its process has stopped answering");
             }
         }
         self.negotiate(client).await

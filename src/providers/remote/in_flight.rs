@@ -52,6 +52,10 @@ struct Request {
 pub(super) struct Questions(Vec<AbortOnDropHandle<()>>);
 
 impl Questions {
+    fn is_open(&self) -> bool {
+        self.0.iter().any(|task| !task.is_finished())
+    }
+
     pub fn has_room(&mut self) -> bool {
         self.0.retain(|task| !task.is_finished());
         self.0.len() < MAX_OPEN_QUESTIONS
@@ -187,12 +191,12 @@ impl InFlight {
         ask: impl FnOnce(Option<&Arc<Peer>>, &mut Questions) -> T,
     ) -> Option<T> {
         let mut state = self.state.lock();
-        let caller = state.only_call()?.caller?;
+        let caller = state.sole_caller()?;
         let may_be_anothers = state
             .abandoned
             .iter()
             .any(|(_, other, at)| *other != caller && at.elapsed() < ABANDONED_TIME);
-        let call = state.only_call().filter(|_| !may_be_anothers)?;
+        let call = state.asking_call().filter(|_| !may_be_anothers)?;
         Some(ask(call.peer.as_ref(), &mut call.questions))
     }
 
@@ -229,6 +233,25 @@ impl State {
             .values_mut()
             .filter(|request| request.caller.is_some());
         calls.next().filter(|_| calls.next().is_none())
+    }
+
+    fn sole_caller(&self) -> Option<Caller> {
+        let mut callers = self.requests.values().filter_map(|request| request.caller);
+        callers
+            .next()
+            .filter(|first| callers.all(|other| other == *first))
+    }
+
+    /// Of one caller's several calls, those that wait for an answer ask nothing more. Their client may have left them.
+    fn asking_call(&mut self) -> Option<&mut Request> {
+        if self.only_call().is_some() {
+            return self.only_call();
+        }
+        let mut working = self
+            .requests
+            .values_mut()
+            .filter(|request| request.caller.is_some() && !request.questions.is_open());
+        working.next().filter(|_| working.next().is_none())
     }
 
     fn idle_time(&self) -> Option<Duration> {

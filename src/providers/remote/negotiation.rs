@@ -8,7 +8,10 @@ use http::{HeaderMap, HeaderValue};
 use serde_json::json;
 
 use super::McpClient;
-use super::error::{HEADER_MISMATCH, MISSING_CLIENT_CAPABILITY, RequestError};
+use super::error::{
+    ErrorResponse, HEADER_MISMATCH, MISSING_CLIENT_CAPABILITY, RequestError,
+    UNSUPPORTED_PROTOCOL_VERSION,
+};
 use super::exchange::ServerResponse;
 use super::session::{Channel, Session};
 use super::transport::{Command, Endpoint};
@@ -86,6 +89,9 @@ impl McpClient {
         match tokio::time::timeout(DISCOVERY_WAIT, self.discover(client, blank)).await {
             Ok(Ok(Some(session))) => Ok(session),
             Ok(Err(error)) if !may_mean_unknown_protocol(&error) => Err(error),
+            Ok(Err(RequestError::Rejected(refusal))) => {
+                self.try_after_refusal(client, blank, refusal).await
+            }
             Ok(_) => self.initialize(client, blank).await,
             // The server may also be a modern one that was slow to start.
             Err(_) => match self.initialize(client, blank).await {
@@ -94,6 +100,28 @@ impl McpClient {
                 }
                 outcome => outcome,
             },
+        }
+    }
+
+    async fn try_after_refusal(
+        self: &Arc<Self>,
+        client: &Client,
+        blank: &Session,
+        refusal: Box<ErrorResponse>,
+    ) -> Result<Arc<Session>, RequestError> {
+        let names_modern = refusal.code() == Some(UNSUPPORTED_PROTOCOL_VERSION)
+            && refusal.supported_versions().contains(&MODERN);
+        if names_modern && let Ok(Some(session)) = self.discover(client, blank).await {
+            return Ok(session);
+        }
+        match self.initialize(client, blank).await {
+            // A modern server refuses the old handshake for its version, which says less than its challenge does.
+            Err(RequestError::Rejected(second))
+                if second.challenge.is_empty() && !refusal.challenge.is_empty() =>
+            {
+                Err(RequestError::Rejected(refusal))
+            }
+            outcome => outcome,
         }
     }
 

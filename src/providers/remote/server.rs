@@ -25,11 +25,6 @@ pub(super) struct Server {
 pub(super) trait Operation: Sync {
     fn timeout(&self) -> Duration;
 
-    /// Whether it goes through the session that lists the server, and follows its notices.
-    fn needs_main_session(&self) -> bool {
-        false
-    }
-
     fn send(
         &self,
         invocation: &Invocation<'_>,
@@ -73,11 +68,7 @@ async fn run_in_time(
     invocation: Invocation<'_>,
     main: &Arc<McpClient>,
 ) -> Result<Output, Failure> {
-    let for_caller = if operation.needs_main_session() {
-        None
-    } else {
-        main.for_caller(capabilities(&invocation))
-    };
+    let for_caller = main.for_caller(capabilities(&invocation));
     let mcp_client = for_caller.as_ref().unwrap_or(main);
     let send = pin!(async {
         let _permit = mcp_client

@@ -163,7 +163,7 @@ pub(super) struct SessionManager {
     pub background: Arc<Background>,
     /// What its sessions declare.
     pub capabilities: Capabilities,
-    /// It is one of another manager's `for_calls`, and leaves listing and subscribing to that one.
+    /// It is one of another manager's `for_calls`, and leaves listing to that one.
     pub is_for_calls: bool,
     /// By what their callers can be asked.
     for_calls: [OnceLock<Arc<Self>>; 8],
@@ -177,6 +177,10 @@ pub(super) struct SessionManager {
     pub history: Arc<Mutex<History>>,
     /// Cancelled when the server has been edited or deleted.
     pub retired: CancellationToken,
+    /// It differs even from that of an earlier manager with the same settings.
+    pub id: Uuid,
+    /// Held by its process until that has exited, so that no two share a home.
+    pub home_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 pub(super) type Handshake = Shared<BoxFuture<'static, Result<Arc<Session>, Failure>>>;
@@ -212,6 +216,8 @@ impl SessionManager {
             notices,
             history: Arc::default(),
             retired: CancellationToken::new(),
+            id: Uuid::new_v4(),
+            home_lock: Arc::default(),
         }
     }
 

@@ -19,7 +19,7 @@ use super::stdin::Stdin;
 use super::transport::Command;
 use crate::http::OwnedPermit;
 use crate::mcp::LineReader;
-use crate::sandbox::{NOT_STARTED, OVER_LIMIT, Running};
+use crate::sandbox::{FAILED, REASON_PREFIX, Running};
 use crate::upstream::{Client, MAX_REPLY_LEN, Redactor, UpstreamError};
 
 const READ_LEN: usize = 64 << 10;
@@ -58,6 +58,7 @@ impl McpClient {
         let manager = &self.sessions;
         let background = &manager.background;
         let processes = &background.processes;
+        let home_lock = Arc::clone(&manager.home_lock).lock_owned().await;
         let permit = processes
             .admit(command.workspace)
             .await
@@ -118,6 +119,7 @@ impl McpClient {
             in_flight.close("its process was stopped");
             drop((pipe, control));
             let _ = supervisor.wait().await;
+            drop(home_lock);
         });
         Ok(session.owning_channel())
     }
@@ -180,10 +182,14 @@ impl Process {
             return "its process has closed its input or output".into();
         };
         let _ = timeout(EXIT_WAIT, stderr).await;
+        let stderr = self.history.lock().stderr();
+        let last_line = stderr.lines().last().unwrap_or_default();
         match status.code() {
-            Some(code) if [NOT_STARTED, OVER_LIMIT].map(i32::from).contains(&code) => {
-                let stderr = self.history.lock().stderr();
-                stderr.lines().last().unwrap_or_default().to_owned()
+            Some(code)
+                if code == i32::from(FAILED)
+                    && let Some(reason) = last_line.strip_prefix(REASON_PREFIX) =>
+            {
+                reason.into()
             }
             Some(code) => format!("its process exited with status {code}"),
             None => "its process was killed".into(),

@@ -191,8 +191,14 @@ impl TokenStore {
         {
             found.client = previous.found.client.clone();
             let secret = previous.secret.clone();
+            let has_had_token = !wanted_scopes.is_empty();
             if self
-                .is_client_known(source, &found, &found.registration(config, secret.as_ref()))
+                .is_client_known(
+                    source,
+                    &found,
+                    &found.registration(config, secret.as_ref()),
+                    has_had_token,
+                )
                 .await
             {
                 return Ok(Discovery { found, secret });
@@ -239,10 +245,11 @@ impl TokenStore {
         source: Uuid,
         found: &Discovered,
         registration: &Registration,
+        has_had_token: bool,
     ) -> bool {
         let age = chrono::Utc::now().timestamp() - found.client.registered_at;
-        let is_new =
-            age < NEW_CLIENT_SECONDS && matches!(self.has_had_link(source).await, Ok(false));
+        let is_new = age < NEW_CLIENT_SECONDS
+            && (has_had_token || matches!(self.has_had_link(source).await, Ok(false)));
         is_new
             || !registration
                 .is_forgotten(&self.egress, &self.redirect_uri)

@@ -89,6 +89,7 @@ async fn a_workspaces_admin_imports_urls_but_no_command_and_none_of_toolgates_va
         "shell": {"command": "sh"},
         "nosy": {"url": upstream.url, "headers": {"X": "${TOOLGATE_SECRET_KEY}"}},
         "local": {"url": upstream.url},
+        "huge": {"command": "sh", "args": vec!["${TOKEN}"; 100_000]},
     });
     let body = json!({"text": json!({ "mcpServers": servers }).to_string(), "variables": {"TOKEN": "given"}});
     let (_, imported) = gateway
@@ -96,9 +97,10 @@ async fn a_workspaces_admin_imports_urls_but_no_command_and_none_of_toolgates_va
         .await;
     assert_eq!(
         column(imported["servers"].as_array().unwrap(), "status"),
-        json!(["down", "skipped", "skipped", "skipped"])
+        json!(["down", "skipped", "skipped", "skipped", "skipped"])
     );
     assert_eq!(upstream.last().headers()["authorization"], "Bearer given");
+    assert!(text(&imported["servers"][4]["error"]).contains("larger than 64 KB"));
     for text in ["{", "[]", &"[".repeat(100_000)] {
         let (status, _) = gateway
             .request("POST workspaces/acme/import", json!({ "text": text }))

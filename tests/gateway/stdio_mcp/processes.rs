@@ -216,4 +216,15 @@ async fn each_user_gets_a_process_and_a_home_and_idle_ones_make_room() {
         );
         run(&user, "write", json!({"path": "mine"})).await;
     }
+    let key = json!({"scope": "agent", "agent": "bot", "user": "user-0"});
+    let user = agent.with_key(&gateway.admin("POST workspaces/acme/keys", key).await["key"]);
+    let child = uuid::Uuid::new_v4().to_string();
+    run(&user, "spawn", json!({ "name": child })).await;
+    gateway
+        .admin(&format!("DELETE {SERVER}/accounts/user-0"), Value::Null)
+        .await;
+    eventually("its process ends with the account", async || {
+        !is_running(&child)
+    })
+    .await;
 }

@@ -148,6 +148,23 @@ async fn a_question_or_a_log_line_whose_call_is_not_certain_reaches_nobody() {
 }
 
 #[tokio::test]
+async fn a_question_that_a_client_has_left_does_not_block_its_next_call() {
+    let (_gateway, agent) = deploy(json!({}), json!({})).await;
+    for _ in 0..2 {
+        let request = modern(
+            &agent,
+            "tools/call",
+            json!({"name": "local_ask"}),
+            json!({"elicitation": {}}),
+        );
+        assert_eq!(
+            Messages::of(request).await.next().await["result"]["resultType"],
+            "input_required"
+        );
+    }
+}
+
+#[tokio::test]
 async fn sampling_and_logs_need_the_agents_permission() {
     let (gateway, agent) = deploy(json!({}), json!({})).await;
     let sample = async || call_in_session(&agent, "local_sample", json!({"sampling": {}})).await;

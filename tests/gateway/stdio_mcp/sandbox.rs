@@ -133,3 +133,38 @@ async fn only_the_operator_defines_a_process_and_no_path_holds_the_data_folder()
         );
     }
 }
+
+#[tokio::test]
+async fn a_link_that_a_server_could_have_left_in_its_own_folder_is_not_followed() {
+    use std::os::unix::fs::symlink;
+    let [own, private] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    std::fs::write(private.path().join("file"), "private").unwrap();
+    let python = own.path().join("bin/python");
+    std::fs::create_dir(own.path().join("bin")).unwrap();
+    symlink(PYTHON, &python).unwrap();
+    let link = own.path().join("libexec");
+    symlink(private.path(), &link).unwrap();
+    let (gateway, agent) = deploy(
+        json!({"command": python, "sandbox": {"write": [own.path()]}}),
+        json!({}),
+    )
+    .await;
+    let outcome = agent
+        .call("local_read", json!({"path": link.join("file")}))
+        .await;
+    assert!(
+        outcome.0.to_string().contains("No such file"),
+        "{}",
+        outcome.0
+    );
+    let (status, response) = gateway
+        .request(
+            &format!("PATCH {SERVER}"),
+            json!({"sandbox": {"read": [link]}}),
+        )
+        .await;
+    assert!(
+        status >= 400 && response.to_string().contains("leads out"),
+        "{response}"
+    );
+}
