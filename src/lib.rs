@@ -21,6 +21,7 @@ mod server;
 mod sites;
 mod snapshot;
 mod store;
+mod stored_calls;
 mod tool;
 mod upstream;
 mod usage;

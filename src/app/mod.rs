@@ -91,6 +91,11 @@ impl App {
         )
         .await
         .context("cannot load the config")?;
+        shared
+            .stored_calls
+            .load()
+            .await
+            .context("cannot load the stored calls")?;
         let replicas = &shared.workspace_services.files.replicas;
         replicas.join(&shared.store.pool).await;
 
@@ -207,7 +212,8 @@ impl App {
         let replicas = &shared.workspace_services.files.replicas;
         tokio::join!(
             replicas.leave(&shared.store.pool),
-            shared.users.store_key_usage()
+            shared.users.store_key_usage(),
+            shared.stored_calls.flush()
         );
 
         let recorded = shared.recorder.close().await;

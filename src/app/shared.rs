@@ -20,6 +20,7 @@ use crate::sandbox::Launcher;
 use crate::snapshot::{Registries, SnapshotHandle};
 use crate::store::mailbox::Mailbox;
 use crate::store::{CallPool, DataDir, Store};
+use crate::stored_calls::StoredCalls;
 use crate::tool::{RateLimiters, Services};
 use crate::upstream::oauth::TokenStore;
 use crate::upstream::{Client, Egress};
@@ -46,6 +47,7 @@ pub struct Shared {
     pub snapshots: Arc<SnapshotHandle>,
     pub workspace_services: Arc<WorkspaceServices>,
     pub gate: Arc<Gate>,
+    pub stored_calls: Arc<StoredCalls>,
     pub users: Arc<Directory>,
     pub draining: CancellationToken,
     pub mailbox: Arc<Mailbox>,
@@ -110,6 +112,7 @@ impl Shared {
         let buffers = FairLimiter::new(settings.max_buffered, Share::Proportional);
         let listeners = FairLimiter::new(MAX_LISTENERS, Share::Proportional);
         let shared = Self {
+            stored_calls: Arc::new(StoredCalls::new(store.clone(), Arc::clone(&call_pool))),
             mailbox: Arc::new(Mailbox::new(store.clone(), Arc::clone(&call_pool))),
             log_levels: Arc::new(Cache::new(MAX_LOG_LEVELS)),
             listeners: Box::leak(Box::new(listeners)),
@@ -160,6 +163,7 @@ impl Shared {
             calls: FairLimiter::new(max_calls, Share::Proportional),
             buffers: self.buffers,
             background_threads: Box::leak(Box::new(background_threads)),
+            stored_calls: Arc::clone(&self.stored_calls),
             cancellations: RateLimiters::default(),
             traces: self.traces.clone(),
             listeners: self.listeners,

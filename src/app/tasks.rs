@@ -9,6 +9,7 @@ use super::Settings;
 use super::shared::Shared;
 use crate::approvals::{self, case_store};
 use crate::store::{Store, feed, mailbox, outbox};
+use crate::stored_calls;
 use crate::upstream::WebhookDispatcher;
 use crate::usage::{self, Accounts};
 use crate::users;
@@ -30,6 +31,7 @@ pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinS
     tasks.spawn(Arc::clone(services).keep_tidy(store.clone()));
     tasks.spawn(Arc::clone(&webhooks).run());
     tasks.spawn(Arc::clone(&shared.mailbox).run());
+    tasks.spawn(Arc::clone(&shared.stored_calls).watch());
     tasks.spawn(expire_every_hour(
         store.clone(),
         accounts,
@@ -39,10 +41,12 @@ pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinS
     let store = store.clone();
     let snapshots = Arc::clone(&shared.snapshots);
     let gate = Arc::clone(&shared.gate);
+    let calls = Arc::clone(&shared.stored_calls);
     tasks.spawn(async move {
         let channels = [
             (feed::CHANNEL, &snapshots.notify),
             (approvals::CHANNEL, &gate.notify),
+            (stored_calls::CHANNEL, &calls.notify),
             (outbox::CHANNEL, &webhooks.notify),
         ];
         feed::listen(&store, &channels).await;
@@ -65,6 +69,7 @@ async fn expire_every_hour(
             usage::caller_spending::forget_old(&store.pool).await?;
             users::forget_old(&store.pool).await?;
             mailbox::forget_old(&store.pool).await?;
+            stored_calls::forget_old(&store.pool).await?;
             outbox::forget_old(&store.pool).await?;
             case_store::forget_old(&store.pool).await
         };

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde_json::json;
@@ -19,16 +19,10 @@ use crate::config::{self, AgentId, Digest, UserId, WorkspaceId};
 use crate::http::{FairLimiter, Share};
 use crate::mcp::{Call, Failure, FailureCode};
 use crate::store::{CallPool, QUERY_TIMEOUT, Store, StoreError, with_timeout};
+use crate::stored_calls::{self, RequestRef};
 
 /// How long a missed notification can keep a call waiting.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-
-/// A client's request, as its `notifications/cancelled` would name it. With no sessions, that is by its key and its id.
-#[derive(Clone, Copy)]
-pub struct RequestRef {
-    pub digest: Digest,
-    pub started: Instant,
-}
 
 /// One agent's settings.
 #[derive(Clone, Copy)]
@@ -178,7 +172,7 @@ impl Gate {
         }
     }
 
-    /// Keeps a held call from running, on whichever replica it waits. No request lasts as long as this is kept.
+    /// Keeps a held call from running, on whichever replica it waits, and tells that of a running one. No request lasts as long as this is kept.
     pub async fn cancel(
         &self,
         workspace: WorkspaceId,
@@ -189,9 +183,17 @@ impl Gate {
         let insert = sqlx::query(
             "WITH old AS (DELETE FROM cancelled_requests WHERE digest = ANY(ARRAY(SELECT digest FROM cancelled_requests
                 WHERE agent_id = $1 AND digest <> $2 AND cancelled_at < now() - interval '5 minutes' FOR UPDATE SKIP LOCKED)))
-            INSERT INTO cancelled_requests (agent_id, digest) VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET cancelled_at = now()",
+            INSERT INTO cancelled_requests (agent_id, digest) VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET cancelled_at = now()
+            RETURNING pg_notify($3, '')",
         );
-        with_timeout(insert.bind(agent.0).bind(request.0).execute(&mut *db)).await?;
+        with_timeout(
+            insert
+                .bind(agent.0)
+                .bind(request.0)
+                .bind(stored_calls::CHANNEL)
+                .execute(&mut *db),
+        )
+        .await?;
         Ok(())
     }
 

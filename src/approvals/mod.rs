@@ -7,7 +7,7 @@ pub mod case_store;
 mod gate;
 
 pub use case::{Case, CaseKind, CaseView, Status};
-pub use gate::{Approval, ApprovalSettings, Gate, RequestRef};
+pub use gate::{Approval, ApprovalSettings, Gate};
 
 /// Notices on it say that some approval has been decided.
 pub const CHANNEL: &str = "toolgate_decisions";

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::schema::config_object;
 use super::server::is_built_in;
+use super::source::MAX_WAIT_SECONDS;
 use super::wildcards::matches_wildcards;
 use super::{
     Budget, CodeExecution, Decode, FileAccess, HttpUrl, RateLimit, Reader, Slug, WorkspaceDb,
@@ -55,6 +56,11 @@ pub struct Agent {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = MAX_APPROVAL_WAIT_SECONDS), extend("default" = DEFAULT_APPROVAL_WAIT_SECONDS))]
     pub approval_wait_seconds: Option<u32>,
+    /// After how long a call fails with `STILL_RUNNING`, and goes on. By default that is 45 if any of the agent's tools has a
+    /// timeout of more than 55 seconds, and otherwise never.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_WAIT_SECONDS))]
+    pub call_wait_seconds: Option<u32>,
     /// How long an approval can be decided and used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = MAX_APPROVAL_EXPIRY_SECONDS), extend("default" = DEFAULT_APPROVAL_EXPIRY_SECONDS))]
@@ -228,6 +234,7 @@ impl Decode for Agent {
                 logs: fields.or_default("logs"),
                 approval_wait_seconds: fields
                     .integer("approval_wait_seconds", 0..=MAX_APPROVAL_WAIT_SECONDS),
+                call_wait_seconds: fields.integer("call_wait_seconds", 1..=MAX_WAIT_SECONDS),
                 approval_expiry_seconds: fields
                     .integer("approval_expiry_seconds", 1..=MAX_APPROVAL_EXPIRY_SECONDS),
                 budget: fields.never_empty("budget").unwrap_or_default(),

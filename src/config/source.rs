@@ -17,7 +17,9 @@ use super::{
 };
 
 /// The official TypeScript client gives up on a call after 60 seconds.
-pub(super) const MAX_TIMEOUT_SECONDS: u32 = 55;
+const MAX_TIMEOUT_SECONDS: u32 = 3_600;
+/// Most clients give up on a request after a minute.
+pub const MAX_WAIT_SECONDS: u32 = 55;
 pub(super) const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
 const MAX_CONCURRENCY: u32 = 1_000_000;
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::auth::local_only;
 use super::schema::{config_object, text_or_file};
-use super::source::{DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS};
+use super::source::{DEFAULT_TIMEOUT_SECONDS, MAX_WAIT_SECONDS};
 use super::{Decode, Reader, Slug};
 
 const MAX_SKILL_LEN: usize = 1 << 20;
@@ -18,7 +18,7 @@ pub struct WorkspaceDb {
     pub enabled: bool,
     pub read_only: bool,
     pub allow_apply_migration: bool,
-    #[schemars(range(min = 1, max = MAX_TIMEOUT_SECONDS))]
+    #[schemars(range(min = 1, max = MAX_WAIT_SECONDS))]
     pub timeout_seconds: u32,
 }
 
@@ -47,7 +47,7 @@ impl Decode for WorkspaceDb {
                 read_only: fields.never_empty("read_only").unwrap_or_default(),
                 allow_apply_migration: fields.never_empty("allow_apply_migration").unwrap_or(true),
                 timeout_seconds: fields
-                    .integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS)
+                    .integer("timeout_seconds", 1..=MAX_WAIT_SECONDS)
                     .unwrap_or(DEFAULT_TIMEOUT_SECONDS),
             })
         })
@@ -81,7 +81,7 @@ pub struct Skill {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<serde_json::Map<String, Value>>")]
     pub input_schema: Option<Value>,
-    #[schemars(default, range(min = 1, max = MAX_TIMEOUT_SECONDS), extend("default" = DEFAULT_TIMEOUT_SECONDS))]
+    #[schemars(default, range(min = 1, max = MAX_WAIT_SECONDS), extend("default" = DEFAULT_TIMEOUT_SECONDS))]
     pub timeout_seconds: u32,
     /// A TypeScript module.
     #[schemars(schema_with = "text_or_file")]
@@ -94,7 +94,7 @@ impl Decode for Skill {
             let description = fields.required::<String>("description");
             let input_schema = fields.optional("input_schema");
             let timeout_seconds = fields
-                .integer("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS)
+                .integer("timeout_seconds", 1..=MAX_WAIT_SECONDS)
                 .unwrap_or(DEFAULT_TIMEOUT_SECONDS);
             if !fields.has("source") {
                 fields.fail::<()>("`source` is required");
@@ -128,10 +128,15 @@ pub struct Quotas {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = u32::MAX), extend("default" = Quotas::DEFAULT_CONFIG_MB))]
     pub config_mb: Option<u32>,
+    /// The calls that are kept for their callers' repeats, with their results.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = u32::MAX), extend("default" = Quotas::DEFAULT_STORED_CALLS_MB))]
+    pub stored_calls_mb: Option<u32>,
 }
 
 impl Quotas {
     pub const DEFAULT_CONFIG_MB: u32 = 256;
+    pub const DEFAULT_STORED_CALLS_MB: u32 = 1_024;
 }
 
 impl Default for Quotas {
@@ -140,6 +145,7 @@ impl Default for Quotas {
             database_mb: 1_024,
             files_mb: 10_240,
             config_mb: None,
+            stored_calls_mb: None,
         }
     }
 }
@@ -154,6 +160,7 @@ impl Decode for Quotas {
                 database_mb: database_mb.unwrap_or(defaults.database_mb),
                 files_mb: files_mb.unwrap_or(defaults.files_mb),
                 config_mb: fields.integer("config_mb", 0..=u32::MAX),
+                stored_calls_mb: fields.integer("stored_calls_mb", 0..=u32::MAX),
             })
         })
     }

@@ -1,6 +1,8 @@
 //! Where a request's work runs. It starts in its connection's task, and moves to a task of its own when it must outlive
 //! its caller, or when it asks to leave the worker.
 
+use std::cell::Cell;
+use std::future::poll_fn;
 use std::ops::ControlFlow;
 use std::panic::resume_unwind;
 use std::pin::Pin;
@@ -17,11 +19,35 @@ use crate::http::FairLimiter;
 use crate::http::offload::{self, Polled};
 use crate::upstream::SendFlag;
 
+thread_local! {
+    static HAS_CALLER_LEFT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether nobody waits for the work that is being polled. That work is polled again as soon as this changes.
+pub fn has_caller_left() -> bool {
+    HAS_CALLER_LEFT.get()
+}
+
+fn poll_with_caller<T>(has_left: bool, poll: impl FnOnce() -> T) -> T {
+    /// So that a panic does not leave the flag set for other requests.
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            HAS_CALLER_LEFT.set(self.0);
+        }
+    }
+    let _restore = Restore(HAS_CALLER_LEFT.replace(has_left));
+    poll()
+}
+
 /// How far a call has got.
 #[derive(Default)]
 pub struct CallState {
     pub sent: SendFlag,
-    pub is_priced: AtomicBool,
+    /// It has a price or an idempotency key.
+    pub ends_once_sent: AtomicBool,
+    /// It waits for PostgreSQL to store it, or to hand over an earlier call's result.
+    pub is_recalling: AtomicBool,
     /// It has ended, and waits for its usage row to reach the disk.
     pub is_recording: AtomicBool,
 }
@@ -29,7 +55,9 @@ pub struct CallState {
 impl CallState {
     /// Only its end shows what a priced call costs, so to cancel it once it is sent would let the caller choose its price.
     fn must_finish(&self) -> bool {
-        self.is_recording.load(Relaxed) || (self.is_priced.load(Relaxed) && self.sent.get())
+        self.is_recording.load(Relaxed)
+            || self.is_recalling.load(Relaxed)
+            || (self.ends_once_sent.load(Relaxed) && self.sent.get())
     }
 }
 
@@ -109,7 +137,11 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Detachable<F> {
         {
             // The wrapper is made in the task, or a runtime that drops the task unstarted would spawn it for ever.
             let scheduling = self.scheduling.clone();
-            runtime.spawn(async move { Self::of_boxed(work, scheduling).await });
+            runtime.spawn(async move {
+                let mut work = Self::of_boxed(work, scheduling);
+                poll_fn(|context| poll_with_caller(true, || Pin::new(&mut work).poll(context)))
+                    .await
+            });
         }
     }
 }
@@ -135,7 +167,13 @@ impl Wake for Signals {
 impl<T: Send + 'static> Offloaded<T> {
     fn spawn(work: Pin<Box<dyn Future<Output = T> + Send>>, scheduling: Scheduling) -> Self {
         let signals = Arc::<Signals>::default();
-        let task = tokio::spawn(poll_in_background(work, scheduling, Arc::clone(&signals)));
+        let had_left = has_caller_left();
+        let task = tokio::spawn(poll_in_background(
+            work,
+            scheduling,
+            Arc::clone(&signals),
+            had_left,
+        ));
         Self { task, signals }
     }
 }
@@ -152,6 +190,7 @@ async fn poll_in_background<T: Send + 'static>(
     mut work: Pin<Box<dyn Future<Output = T> + Send>>,
     scheduling: Scheduling,
     signals: Arc<Signals>,
+    had_left: bool,
 ) -> Option<T> {
     let mut queued = Duration::ZERO;
     loop {
@@ -162,8 +201,13 @@ async fn poll_in_background<T: Send + 'static>(
             return None;
         }
         let waker = Waker::from(Arc::clone(&signals));
+        let has_left = had_left || signals.has_caller_left.load(Relaxed);
         let poll = spawn_blocking(move || {
-            let poll = || work.as_mut().poll(&mut Context::from_waker(&waker));
+            let poll = || {
+                poll_with_caller(has_left, || {
+                    work.as_mut().poll(&mut Context::from_waker(&waker))
+                })
+            };
             match offload::poll_after_queue(queued, poll) {
                 Poll::Ready(output) => ControlFlow::Break(output),
                 Poll::Pending => ControlFlow::Continue(work),

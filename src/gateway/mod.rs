@@ -29,6 +29,7 @@ use crate::config::{Digest, WorkspaceId};
 use crate::http::{BufferPermit, FairLimiter};
 use crate::mcp::LogLevel;
 use crate::snapshot::SnapshotHandle;
+use crate::stored_calls::StoredCalls;
 use crate::tool::{Agent, Inbox, RateLimiters, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
@@ -40,6 +41,7 @@ pub struct WorkerContext {
     pub recorder: Arc<Recorder>,
     pub compressor: BackgroundCompressor,
     pub gate: Arc<Gate>,
+    pub stored_calls: Arc<StoredCalls>,
     pub users: Arc<Directory>,
     /// Without a slash at its end.
     pub public_url: String,

@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
+use http::{HeaderMap, HeaderValue};
 use smallvec::SmallVec;
 
 use super::principal::Principal;
-use crate::approvals::RequestRef;
 use crate::config::Digest;
 use crate::http::RequestId;
 use crate::json::Json;
-use crate::mcp::{Failure, FailureCode};
+use crate::mcp::{Failure, FailureCode, SESSION_HEADER};
+use crate::stored_calls::RequestRef;
 
 const MAX_NESTED_CALLS: u32 = 1_000;
 const MAX_DEPTH: u8 = 4;
@@ -19,17 +20,26 @@ const MAX_DEPTH: u8 = 4;
 pub struct ClientRequest {
     pub principal: Principal,
     pub request_id: RequestId,
-    /// The JSON-RPC id of a request that a notification can cancel.
-    id: Option<SmallVec<[u8; 40]>>,
-    started: Instant,
+    /// The MCP session and the JSON-RPC id of a request that a notification can cancel.
+    id: Option<SmallVec<[u8; 96]>>,
+    pub started: Instant,
     nested_calls: AtomicU32,
 }
 
 impl ClientRequest {
-    pub fn new(principal: Principal, request_id: RequestId, id: Option<Json<'_>>) -> Arc<Self> {
-        let id = id
-            .and_then(Json::scalar_text)
-            .map(|id| id.as_bytes().into());
+    /// `cancellable` is a legacy request's id, with its headers.
+    pub fn new(
+        principal: Principal,
+        request_id: RequestId,
+        cancellable: Option<(Json<'_>, &HeaderMap)>,
+    ) -> Arc<Self> {
+        let id = cancellable.and_then(|(id, headers)| {
+            let session = headers.get(SESSION_HEADER).map(HeaderValue::as_bytes);
+            let mut joined = SmallVec::from_slice(session.unwrap_or_default());
+            joined.push(b'\n');
+            joined.extend_from_slice(id.scalar_text()?.as_bytes());
+            Some(joined)
+        });
         Arc::new(Self {
             principal,
             request_id,
@@ -37,6 +47,10 @@ impl ClientRequest {
             started: Instant::now(),
             nested_calls: AtomicU32::new(0),
         })
+    }
+
+    pub fn is_cancellable(&self) -> bool {
+        self.id.is_some()
     }
 
     pub fn reference(&self) -> Option<RequestRef> {

@@ -42,6 +42,11 @@ impl Work {
                 let response = json!({"jsonrpc": "2.0", "result": result, "id": id});
                 Next::Response(Ok(json_response(StatusCode::OK, &response)))
             }
+            Some(Event::Detached { result }) => {
+                self.task.detach();
+                let response = json!({"jsonrpc": "2.0", "result": result, "id": id});
+                Next::Response(Ok(json_response(StatusCode::OK, &response)))
+            }
             // Only a listening client is told of resources.
             Some(Event::ResourceUpdated(_)) | None => Next::Response(self.outcome().await),
         }
@@ -55,13 +60,19 @@ impl Work {
     /// request that brings the answer to the last question, on whichever replica that is.
     async fn go_on_after(mut self, mut question: Question) {
         while let Some(event) = self.events.recv().await {
-            if let Event::InputRequired {
-                result,
-                question: next,
-            } = event
-            {
-                respond_to(&question, json!({ "result": result }).to_string()).await;
-                question = next;
+            match event {
+                Event::InputRequired {
+                    result,
+                    question: next,
+                } => {
+                    respond_to(&question, json!({ "result": result }).to_string()).await;
+                    question = next;
+                }
+                Event::Detached { result } => {
+                    self.task.detach();
+                    return respond_to(&question, json!({ "result": result }).to_string()).await;
+                }
+                Event::Message(_) | Event::ResourceUpdated(_) => {}
             }
         }
         let response = self.outcome().await.unwrap_or_else(ApiError::into_response);
@@ -88,9 +99,13 @@ pub async fn with_events(
     work: impl Future<Output = Result<Response, ApiError>> + Send + 'static,
     mut events: Receiver<Event>,
     id: Value,
+    may_stream: bool,
 ) -> Result<Response, ApiError> {
     let task = AbortOnDropHandle::new(tokio::spawn(work));
-    let received = events.recv().await;
+    let mut received = events.recv().await;
+    while !may_stream && matches!(received, Some(Event::Message(_))) {
+        received = events.recv().await;
+    }
     let (first, work) = match (Work { task, events }).after(received, &id).await {
         Next::Message(message, work) => (message, work),
         Next::Response(outcome) => return outcome,

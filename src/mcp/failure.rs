@@ -36,13 +36,15 @@ pub enum FailureCode {
     UpstreamUnavailable,
     Timeout,
     InputRequired,
+    StillRunning,
+    OutcomeUnknown,
     Cancelled,
     Unavailable,
     InternalError,
 }
 
 impl FailureCode {
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 22] = [
         Self::UnknownTool,
         Self::InvalidArguments,
         Self::InsufficientCredits,
@@ -60,6 +62,8 @@ impl FailureCode {
         Self::UpstreamUnavailable,
         Self::Timeout,
         Self::InputRequired,
+        Self::StillRunning,
+        Self::OutcomeUnknown,
         Self::Cancelled,
         Self::Unavailable,
         Self::InternalError,
@@ -101,6 +105,8 @@ impl FailureCode {
             Self::UpstreamUnavailable => "the upstream or its token endpoint could not be reached",
             Self::Timeout => "the call ran out of time",
             Self::InputRequired => "the server asks for input",
+            Self::StillRunning => "an earlier call that it repeats is still running",
+            Self::OutcomeUnknown => "an earlier call that it repeats may have acted",
             Self::Cancelled => "the call was cancelled",
             Self::Unavailable => "something that the call needs was unavailable",
             Self::InternalError => "toolgate failed, and its log has the cause",
@@ -126,6 +132,8 @@ impl FailureCode {
             Self::UpstreamUnavailable => "UPSTREAM_UNAVAILABLE",
             Self::Timeout => "TIMEOUT",
             Self::InputRequired => "INPUT_REQUIRED",
+            Self::StillRunning => "STILL_RUNNING",
+            Self::OutcomeUnknown => "OUTCOME_UNKNOWN",
             Self::Cancelled => "CANCELLED",
             Self::Unavailable => "UNAVAILABLE",
             Self::InternalError => "INTERNAL_ERROR",
@@ -257,6 +265,16 @@ impl Failure {
         self
     }
 
+    /// As a tool's result, even if a client would get it as a JSON-RPC error.
+    pub fn to_result(&self) -> Vec<u8> {
+        if let Some(result) = self.relayed_result() {
+            return result.to_vec();
+        }
+        let mut out = Vec::new();
+        write_own_failure(&mut out, self);
+        out
+    }
+
     /// For a request whose result has no `isError`. `Ok` is a result that asks for input.
     pub fn into_response(mut self) -> Result<Vec<u8>, RpcError> {
         match self.relayed.take().map(|relayed| *relayed) {
@@ -268,16 +286,18 @@ impl Failure {
     }
 }
 
+fn write_own_failure(out: &mut Vec<u8>, failure: &Failure) {
+    out.extend_from_slice(RESULT_START);
+    write_text_block(out, &json!({"error": failure.to_json()}).to_string());
+    out.extend_from_slice(br#"],"isError":true}"#);
+}
+
 /// `Err` for a failure that must be sent as a JSON-RPC error instead of a result.
 pub fn write_failure(out: &mut Vec<u8>, mut failure: Failure) -> Result<(), RpcError> {
     match failure.relayed.take().map(|relayed| *relayed) {
         Some(Relayed::Error(error)) => return Err(error),
         Some(Relayed::Result(result)) => out.extend_from_slice(&result),
-        None => {
-            out.extend_from_slice(RESULT_START);
-            write_text_block(out, &json!({"error": failure.to_json()}).to_string());
-            out.extend_from_slice(br#"],"isError":true}"#);
-        }
+        None => write_own_failure(out, &failure),
     }
     Ok(())
 }

@@ -37,7 +37,7 @@ pub use lines::LineReader;
 pub use log_level::LogLevel;
 pub use long_text::LongText;
 pub use output::{Content, Output, as_text};
-pub use relay::{ResultKind, progress_for, write_fetched, write_relayed};
+pub use relay::{ResultKind, as_replay, progress_for, write_fetched, write_relayed};
 pub use request::{Call, ListKind, Message, Request, batch, declares_modern, read_message};
 pub use response::{
     RpcError, discover_result, end_response, initialize_result, list_rope, start_response,
@@ -68,6 +68,9 @@ const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
 /// The agent runtime's own id for a conversation, sent as a header or in a call's `_meta`. It is unrelated to MCP's
 /// session id.
 const CONVERSATION_HEADER: HeaderName = HeaderName::from_static("toolgate-session-id");
+/// In `_meta`, it has the same name.
+const IDEMPOTENCY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
+const META_REPLAY: &str = "toolgate/replay";
 const META_CONVERSATION: &str = "toolgate/sessionId";
 const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";

@@ -7,7 +7,9 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::server_message::matches_id;
-use super::{Call, META_SERVER, Members, ProtocolGeneration, Uris, block, notification};
+use super::{
+    Call, META_REPLAY, META_SERVER, Members, ProtocolGeneration, Uris, block, notification,
+};
 use crate::json::{self, Json, truncate, write_string};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -113,6 +115,25 @@ pub fn write_fetched(
     uris.mark_result(&mut fetched);
     json::write(out, &fetched);
     Ok(kind)
+}
+
+/// `result` with the mark that it is that of an earlier call. `None` if it is not an object.
+pub fn as_replay(result: &str) -> Option<Vec<u8>> {
+    let members: Members<'_> = serde_json::from_str(result).ok()?;
+    let mut meta: Map<String, Value> = members.parse("_meta").unwrap_or_default();
+    meta.insert(META_REPLAY.into(), true.into());
+    let mut out = Vec::with_capacity(result.len() + 64);
+    out.push(b'{');
+    for (key, value) in members.iter().filter(|(key, _)| *key != "_meta") {
+        write_string(&mut out, key);
+        out.push(b':');
+        out.extend_from_slice(value.as_bytes());
+        out.push(b',');
+    }
+    out.extend_from_slice(br#""_meta":"#);
+    json::write(&mut out, &meta);
+    out.push(b'}');
+    Some(out)
 }
 
 /// `None` if no block of `content` has to be replaced.

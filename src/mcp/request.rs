@@ -1,14 +1,14 @@
 //! Reads one JSON-RPC message from a client, and works out its protocol generation and what it requests.
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::json;
 
 use super::header_param::check_mirror;
 use super::response::RpcError;
 use super::{
-    COMPLETE, CONVERSATION_HEADER, Capabilities, GET_PROMPT, LEGACY, LogLevel, META_CAPABILITIES,
-    META_CONVERSATION, META_LOG_LEVEL, META_VERSION, METHOD_HEADER, MODERN, NAME_HEADER,
-    ProtocolGeneration, READ_RESOURCE, SUBSCRIBE, VERSION_HEADER, supported_versions,
+    COMPLETE, CONVERSATION_HEADER, Capabilities, GET_PROMPT, IDEMPOTENCY_HEADER, LEGACY, LogLevel,
+    META_CAPABILITIES, META_CONVERSATION, META_LOG_LEVEL, META_VERSION, METHOD_HEADER, MODERN,
+    NAME_HEADER, ProtocolGeneration, READ_RESOURCE, SUBSCRIBE, VERSION_HEADER, supported_versions,
 };
 use crate::json::{Json, Kind, truncate};
 
@@ -128,6 +128,17 @@ impl<'a> Call<'a> {
         match headers.get(CONVERSATION_HEADER) {
             Some(id) => id.as_bytes(),
             None => &[],
+        }
+    }
+
+    /// One that is not text counts as empty.
+    pub fn idempotency_key(&self, headers: &'a HeaderMap) -> Option<&'a [u8]> {
+        let mut meta = self.params.get("_meta").into_iter().flat_map(Json::members);
+        match meta.find(|(name, key)| {
+            name.eq_ignore_ascii_case(IDEMPOTENCY_HEADER.as_str()) && !key.is_null()
+        }) {
+            Some((_, key)) => Some(key.scalar_text().unwrap_or_default().as_bytes()),
+            None => headers.get(IDEMPOTENCY_HEADER).map(HeaderValue::as_bytes),
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod builder;
+mod call_result;
 mod database;
 mod files;
 mod lookup;
@@ -44,6 +45,8 @@ impl BuiltIn {
                 agent.workspace_db.may_write() && agent.workspace_db.allow_apply_migration
             }),
             (utility::toolset(), |_, _| true),
+            // The agent's table leaves it out if none of its calls can outlast their request.
+            (call_result::toolset(), |_, _| true),
             (files::toolset(), |_, _| true),
             (skills::toolset(), |agent, _| {
                 agent.code_execution.enabled && !agent.code_execution.skills.is_empty()

@@ -181,7 +181,13 @@ fn selection_digest(config: &config::Agent, built_in: &[&Arc<Toolset>]) -> Diges
     let mut bytes = Vec::new();
     crate::json::write(
         &mut bytes,
-        &(patterns, &config.resources, config.tool_search, built_in),
+        &(
+            patterns,
+            &config.resources,
+            config.tool_search,
+            config.call_wait_seconds,
+            built_in,
+        ),
     );
     Digest::of(bytes)
 }

@@ -29,6 +29,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     migration!("0013_dashboard"),
     migration!("0014_users"),
     migration!("0015_mcp_features"),
+    migration!("0016_stored_calls"),
 ];
 
 pub fn migrator() -> Migrator {

@@ -25,7 +25,7 @@ pub use content::{AgentContent, AppTool, Prompt, ServerContent};
 pub use peer::{Event, Inbox, Peer, Question};
 pub use rate_limiter::{RateLimiter, RateLimiters};
 pub use select::apply_select;
-pub use table::ToolTable;
+pub use table::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, ToolTable};
 
 pub use crate::store::mailbox;
 
@@ -63,6 +63,8 @@ pub struct Invocation<'a> {
     pub sent: &'a SendFlag,
     /// The caller, if it can be sent anything before the response.
     pub peer: Option<&'a Arc<Peer>>,
+    /// For a vendor that takes one. It is the same for every repeat of a call that has a key, and tells nothing of that key.
+    pub idempotency_key: Option<uuid::Uuid>,
 }
 
 impl<'a> Invocation<'a> {
@@ -126,6 +128,11 @@ pub trait Handler: Send + Sync {
 
     /// The tool's key in its source's `overrides`. `None` for a built-in tool.
     fn override_key(&self) -> Option<&str> {
+        None
+    }
+
+    /// `None` for a built-in tool.
+    fn timeout(&self) -> Option<std::time::Duration> {
         None
     }
 

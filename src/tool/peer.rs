@@ -26,6 +26,10 @@ pub enum Event {
         result: Value,
         question: Question,
     },
+    /// The client gets this result, and the call goes on without it.
+    Detached {
+        result: Value,
+    },
     ResourceUpdated(String),
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use serde_json::{Value, json};
@@ -26,6 +27,8 @@ pub struct ToolTable {
     pub content: Option<AgentContent>,
     /// Whether any of its calls can reach an MCP server.
     pub has_servers: bool,
+    /// After how long a call's client is told that it is still running. `None` if every client waits for its call's end.
+    pub call_wait: Option<Duration>,
     list_digest: OnceLock<Digest>,
     listed: Vec<ToolSubset>,
     /// The tools that only Apps' pages call. They are listed only to a client that shows Apps.
@@ -36,6 +39,9 @@ pub struct ToolTable {
     nested_prefixes: Vec<String>,
 }
 
+pub const DEFAULT_CALL_WAIT: Duration = Duration::from_secs(45);
+/// An agent has it if it has a `call_wait`. A token that is narrowed keeps it.
+pub const CALL_RESULT_TOOL: &str = "agnt_call_result";
 /// The tools with which a model finds and calls the others. A token that is narrowed keeps them.
 const SEARCH_TOOLS_PREFIX: &str = "agnt_tools_";
 
@@ -98,13 +104,30 @@ fn take_tools_for_pages(selected: &mut [ToolSubset]) -> Vec<ToolSubset> {
     taken
 }
 
-/// The tools of `built_in` that the agent does not exclude.
-fn built_in_subsets(config: &config::Agent, built_in: &[&Arc<Toolset>]) -> Vec<ToolSubset> {
+fn call_wait(config: &config::Agent, selected: &[ToolSubset]) -> Option<Duration> {
+    let seconds = |seconds: u32| Duration::from_secs(seconds.into());
+    let mut timeouts = selected
+        .iter()
+        .flat_map(ToolSubset::tools)
+        .filter_map(|tool| tool.handler.timeout());
+    let has_long_tools = timeouts.any(|timeout| timeout > seconds(config::MAX_WAIT_SECONDS));
+    config
+        .call_wait_seconds
+        .map(seconds)
+        .or(has_long_tools.then_some(DEFAULT_CALL_WAIT))
+}
+
+/// The tools of `built_in` that the agent does not exclude, and has a use for.
+fn built_in_subsets(
+    config: &config::Agent,
+    built_in: &[&Arc<Toolset>],
+    call_wait: Option<Duration>,
+) -> Vec<ToolSubset> {
     built_in
         .iter()
         .map(|toolset| {
             ToolSubset::new(toolset, 0..toolset.tools.len(), |name| {
-                !config.excludes(name)
+                !config.excludes(name) && (call_wait.is_some() || name != CALL_RESULT_TOOL)
             })
         })
         .collect()
@@ -166,7 +189,7 @@ impl ToolTable {
         built_in: &[&Arc<Toolset>],
     ) -> BTreeSet<Arc<str>> {
         let selected = selected_subsets(config, sources);
-        let built_in = built_in_subsets(config, built_in);
+        let built_in = built_in_subsets(config, built_in, call_wait(config, &selected));
         selected
             .iter()
             .chain(&built_in)
@@ -181,9 +204,10 @@ impl ToolTable {
         sources: &[&Arc<Toolset>],
         built_in: &[&Arc<Toolset>],
     ) -> Vec<usize> {
-        let mut listed = built_in_subsets(config, built_in);
+        let selected = selected_subsets(config, sources);
+        let mut listed = built_in_subsets(config, built_in, call_wait(config, &selected));
         if !config.tool_search {
-            listed.extend(selected_subsets(config, sources));
+            listed.extend(selected);
         }
         let tools = listed.iter().flat_map(ToolSubset::tools);
         tools.map(|tool| tool.definition.len() - 1).collect()
@@ -218,13 +242,14 @@ impl ToolTable {
         let has_server_tools = selected
             .iter()
             .any(|subset| subset.toolset.content.is_some());
+        let call_wait = call_wait(config, &selected);
         let for_pages = take_tools_for_pages(&mut selected);
         let (mut listed, unlisted) = if config.tool_search {
             (Vec::new(), selected)
         } else {
             (selected, Vec::new())
         };
-        listed.extend(built_in_subsets(config, built_in));
+        listed.extend(built_in_subsets(config, built_in, call_wait));
 
         // Validators and search indexes are slow to build, so they are built now rather than during a call.
         let mut tools = HashMap::default();
@@ -250,6 +275,7 @@ impl ToolTable {
         let content = AgentContent::new(config, sources, &tools);
         Self {
             has_servers: has_server_tools || content.is_some(),
+            call_wait,
             content,
             list_digest: OnceLock::new(),
             for_pages,
@@ -269,6 +295,16 @@ impl ToolTable {
             return self.tools.get(call.name);
         }
         self.content.as_ref()?.handlers.get(call.name)
+    }
+
+    /// As the tool's annotations say.
+    pub fn is_read_only(&self, name: &str) -> bool {
+        let mut definitions = [&self.listed, &self.unlisted, &self.for_pages]
+            .into_iter()
+            .filter_map(|subsets| definition_at(subsets, find(subsets, name)?));
+        definitions
+            .next()
+            .is_some_and(|definition| definition["annotations"]["readOnlyHint"] == true)
     }
 
     pub fn has_tools_for_pages(&self) -> bool {
@@ -299,7 +335,9 @@ impl ToolTable {
             let source = || pattern.source_among(self.nested_prefixes.iter().map(String::as_str));
             pattern.matches(name) && source().is_none_or(|prefix| prefix == toolset.prefix)
         };
-        name.starts_with(SEARCH_TOOLS_PREFIX) || patterns.iter().any(picks)
+        name.starts_with(SEARCH_TOOLS_PREFIX)
+            || name == CALL_RESULT_TOOL
+            || patterns.iter().any(picks)
     }
 
     fn narrow(&self, subsets: &[ToolSubset], patterns: &[NamePattern]) -> Vec<ToolSubset> {

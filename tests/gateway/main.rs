@@ -54,6 +54,7 @@ mod sites;
 mod skills;
 mod sources;
 mod stdio_mcp;
+mod stored_calls;
 mod support;
 mod tls;
 mod tool_search;

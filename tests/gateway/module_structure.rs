@@ -15,6 +15,7 @@ const LAYERS: [&str; 15] = [
     "tool",
     "users sandbox",
     "upstream workspace approvals usage",
+    "stored_calls",
     "store",
     "openapi sites mcp",
     "http",

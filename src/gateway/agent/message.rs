@@ -52,7 +52,7 @@ pub async fn handle_message(
             return Ok(Reply::accepted());
         }
         Message::Cancellation(id) => {
-            Box::pin(sender.request_id.scope(cancel(sender, id))).await?;
+            Box::pin(sender.request_id.scope(cancel(sender, id, headers))).await?;
             return Ok(Reply::accepted());
         }
     };
@@ -120,9 +120,7 @@ async fn handle_other(
             capabilities,
         } => {
             let mut reply = Reply::result(&mcp::initialize_result(version, sender.offers()), id);
-            if capabilities != Capabilities::default() || sender.agent.table.has_servers {
-                reply.session_id = capabilities.new_session_id();
-            }
+            reply.session_id = capabilities.new_session_id();
             reply
         }
         Request::Discover => Reply::result(&mcp::discover_result(sender.offers()), id),
@@ -193,19 +191,29 @@ async fn fetch(
     .await
 }
 
-/// A notification can cancel only a call that waits for approval.
-async fn cancel(sender: &Sender, id: Json<'_>) -> Result<(), ApiError> {
-    let agent = &sender.agent;
-    if agent.table.needs_approval.is_empty() {
+/// It stops a call that waits for approval. One that is running goes on, and its result is kept for a repeat.
+async fn cancel(sender: &Sender, id: Json<'_>, headers: &HeaderMap) -> Result<(), ApiError> {
+    let Sender { worker, agent, .. } = sender;
+    let request = ClientRequest::new(
+        sender.principal.clone(),
+        sender.request_id,
+        Some((id, headers)),
+    );
+    let Some(request) = request.reference() else {
         return Ok(());
+    };
+    worker
+        .stored_calls
+        .cancellations
+        .add(agent.id, request.digest, request.started);
+    match worker
+        .gate
+        .cancel(agent.workspace, agent.id, request.digest)
+        .await
+    {
+        Err(error) if !agent.table.needs_approval.is_empty() => Err(error.into()),
+        _ => Ok(()),
     }
-    let request = ClientRequest::new(sender.principal.clone(), sender.request_id, Some(id));
-    if let Some(request) = request.reference() {
-        let gate = &sender.worker.gate;
-        gate.cancel(agent.workspace, agent.id, request.digest)
-            .await?;
-    }
-    Ok(())
 }
 
 /// Returns the response without its end, and apart from that any long text in it.
@@ -237,7 +245,7 @@ async fn run_call<'a>(
         .traces
         .is_some()
         .then(|| traces::of_caller(request, headers));
-    let cancellable_id = (!is_modern).then_some(id);
+    let cancellable_id = (!is_modern).then_some((id, headers));
     let own_state = CallState::default();
     let peer = sender.peer(request, headers);
     let context = CallContext {
@@ -245,6 +253,7 @@ async fn run_call<'a>(
         request: &ClientRequest::new(sender.principal.clone(), sender.request_id, cancellable_id),
         state: sender.cancellable.as_deref().unwrap_or(&own_state),
         session: request.session(headers),
+        idempotency_key: request.idempotency_key(headers),
         depth: 0,
         buffer_permit,
         peer: peer.as_ref(),

@@ -194,8 +194,11 @@ async fn post(
     let scheduling = worker.scheduling(agent.workspace, cancellable.clone());
     let may_be_asked = agent.table.has_servers && may_be_asked(&agent, &body, &headers);
     let may_stream = (may_be_asked || mentions_progress(&body)) && mcp::accepts_events(&headers);
-    let id = may_be_asked.then(|| id_in(&body));
-    let (events, receiver) = may_stream.then(|| mpsc::channel(MAX_UNSENT_EVENTS)).unzip();
+    let may_detach = agent.table.call_wait.is_some();
+    let id = (may_be_asked || may_detach).then(|| id_in(&body));
+    let (events, receiver) = (may_stream || may_detach)
+        .then(|| mpsc::channel(MAX_UNSENT_EVENTS))
+        .unzip();
     let sender = Sender {
         worker: Arc::clone(worker),
         principal,
@@ -207,7 +210,15 @@ async fn post(
     let work = handle_body(sender, headers, body, buffer_permit);
     let work = Detachable::new(work, scheduling);
     match receiver {
-        Some(events) => Box::pin(with_events(work, events, id.unwrap_or_default())).await,
+        Some(events) => {
+            Box::pin(with_events(
+                work,
+                events,
+                id.unwrap_or_default(),
+                may_stream,
+            ))
+            .await
+        }
         None => work.await,
     }
 }

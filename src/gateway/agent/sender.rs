@@ -14,7 +14,9 @@ use crate::gateway::detach::CallState;
 use crate::gateway::principal::Principal;
 use crate::http::{ApiError, RequestId};
 use crate::json::Json;
-use crate::mcp::{Call, Capabilities, Offers, ProtocolGeneration, RpcError, SESSION_HEADER};
+use crate::mcp::{
+    Call, Capabilities, Offers, ProtocolGeneration, RpcError, SESSION_HEADER, accepts_events,
+};
 use crate::tool::{Agent, AgentContent, Event, Inbox, Peer};
 
 /// Who sent an HTTP request, and how they can be reached while it runs.
@@ -102,7 +104,11 @@ impl Sender {
     /// `None` if nothing can be sent before the response to `call`.
     pub fn peer(&self, call: Call<'_>, headers: &HeaderMap) -> Option<Arc<Peer>> {
         let events = self.events.clone()?;
-        let declared = call.capabilities(headers);
+        let declared = if accepts_events(headers) {
+            call.capabilities(headers)
+        } else {
+            Capabilities::default()
+        };
         let log_level = || match call.generation {
             ProtocolGeneration::Modern => call.log_level(),
             ProtocolGeneration::Legacy => {

@@ -7,11 +7,13 @@ use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use opentelemetry::Context;
 use serde_json::Value;
+use uuid::Uuid;
 
 use super::approval::ConsumedApproval;
 use super::context::CallContext;
 use super::nested::call_nested;
 use crate::approvals::Approval;
+use crate::config::{Budget, Money};
 use crate::gateway::principal::{AuthError, Principal};
 use crate::http::offload;
 use crate::json::{Tape, nearest, truncate};
@@ -151,17 +153,28 @@ impl<'a> Attempt<'a> {
         if let Some(access) = &self.principal().access {
             reservation.extend_to(&access.spending, &validated.agent.user_budget)?;
         }
+        let ends_once_sent = !price.is_zero() || self.context.idempotency_key.is_some();
         self.context
             .state
-            .is_priced
-            .store(!price.is_zero(), Relaxed);
+            .ends_once_sent
+            .store(ends_once_sent, Relaxed);
         Ok(reservation)
+    }
+
+    pub fn reserve_nothing(&self) -> Result<Reservation<'a>, Failure> {
+        Reservation::take(
+            Money::ZERO,
+            &self.first.account,
+            &Budget::UNLIMITED,
+            &self.first.workspace_account,
+        )
     }
 
     pub async fn execute(
         &self,
         validated: &Validated<'_>,
         approval: Option<Approval>,
+        idempotency_key: Option<Uuid>,
     ) -> Result<Output, Failure> {
         let CallContext {
             worker,
@@ -194,6 +207,7 @@ impl<'a> Attempt<'a> {
             sent: &state.sent,
             request_id: self.context.request.request_id,
             peer,
+            idempotency_key,
         };
         let run = tool.handler.run(invocation);
         let outcome = invocation.request_id.set_current(run).await;

@@ -20,6 +20,8 @@ pub struct CallContext<'a> {
     pub state: &'a CallState,
     /// The conversation's id as the client gave it, unchecked.
     pub session: &'a [u8],
+    /// As the client gave it, unchecked.
+    pub idempotency_key: Option<&'a [u8]>,
     /// How many calls this one is inside of.
     pub depth: u8,
     /// Counts the result, from its first byte on.

@@ -49,6 +49,10 @@ impl Handler for ApiTool {
         Some(self.operation().override_key())
     }
 
+    fn timeout(&self) -> Option<Duration> {
+        Some(self.timeout)
+    }
+
     fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
         self.build_request(arguments, None)?;
         Ok(())
@@ -147,7 +151,13 @@ impl ApiTool {
         credentials: Option<&RequestCredentials<'_>>,
         redirects: &mut Redirects,
     ) -> Result<Reply, Failure> {
-        let build = || self.build_request(invocation.call.arguments, credentials);
+        let build = || {
+            let mut request = self.build_request(invocation.call.arguments, credentials)?;
+            if let Some(key) = invocation.idempotency_key {
+                self.add_idempotency_key(&mut request, key);
+            }
+            Ok::<_, Failure>(request)
+        };
         let redactors = credentials
             .map(RequestCredentials::redactors)
             .unwrap_or_default();
@@ -163,6 +173,24 @@ impl ApiTool {
             .await?;
         let reply = read_reply(response, MAX_REPLY_LEN, Some(invocation.buffer_permit)).await?;
         Ok(reply)
+    }
+
+    /// Only if the spec declares a header for one, and no argument has filled that in.
+    fn add_idempotency_key(&self, request: &mut UpstreamRequest, key: uuid::Uuid) {
+        let mut headers = self
+            .operation()
+            .plan
+            .params
+            .iter()
+            .filter_map(|param| param.header.as_ref());
+        if let Some(name) = headers.find(|name| {
+            name.as_str()
+                .replace(['-', '_'], "")
+                .ends_with("idempotencykey")
+        }) && let Ok(value) = key.to_string().parse()
+        {
+            request.headers.entry(name).or_insert(value);
+        }
     }
 
     fn build_request(

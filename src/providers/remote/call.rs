@@ -52,6 +52,10 @@ impl Handler for RemoteTool {
         Some(&self.plan.upstream_name)
     }
 
+    fn timeout(&self) -> Option<Duration> {
+        Some(self.timeout)
+    }
+
     /// A fixed argument overwrites a caller's argument of exactly the same name. Other spellings of that name are
     /// rejected, because some servers would use them instead of the fixed value.
     fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {

@@ -5,11 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::declaration::SPEC;
-use crate::config::Role;
+use crate::config::{Quotas, Role};
 use crate::store::baselines::Baseline;
 
 /// The fields that decide where a source's secrets are sent, and how.
-const DESTINATION: [&str; 6] = ["issuer", "base_url", "url", "allowed_hosts", "auth", SPEC];
+const DESTINATION: [&str; 8] = [
+    "issuer",
+    "base_url",
+    "url",
+    "command",
+    "args",
+    "allowed_hosts",
+    "auth",
+    SPEC,
+];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum ChangedBy {
@@ -110,6 +119,8 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
     match name {
         "exclude_tools" | "always_ask" => has_extra_items(old, new),
         "tools"
+        | "prompts"
+        | "resources"
         | "form_tools"
         | "code_execution.skills"
         | "data_apis"
@@ -123,21 +134,16 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
         | "workspace_db.allow_apply_migration"
         | "code_execution.enabled" => *new == true,
         "observability_enabled" | "record_payloads" | "include_arguments" => *new == true,
-        "sign_in" | "allow_self_approval" => *new == true,
+        "sign_in" | "allow_self_approval" | "sampling" | "logs" => *new == true,
+        "sandbox" => widens_sandbox(old, new),
         "user_budget.cents_per_day" | "user_budget.cents_per_month" => raises_limit(old, new),
         "workspace_db.read_only" | "pinning" => *new != true,
         "budget.cents_per_day" | "budget.cents_per_month" | "max_concurrency" => {
             raises_limit(old, new)
         }
         "quotas.database_mb" | "quotas.files_mb" => raises_limit(old, new),
-        "quotas.config_mb" => {
-            let quota = |value: &Value| {
-                value
-                    .as_u64()
-                    .unwrap_or(crate::config::Quotas::DEFAULT_CONFIG_MB.into())
-            };
-            quota(new) > quota(old)
-        }
+        "quotas.config_mb" => raises_quota(old, new, Quotas::DEFAULT_CONFIG_MB),
+        "quotas.stored_calls_mb" => raises_quota(old, new, Quotas::DEFAULT_STORED_CALLS_MB),
         "rate_limit" => {
             raises_limit(&old["per_second"], &new["per_second"])
                 || raises_limit(&old["burst"], &new["burst"])
@@ -151,6 +157,14 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
 
 fn role(value: &Value) -> Option<Role> {
     Role::ALL.into_iter().find(|role| value == role.name())
+}
+
+fn widens_sandbox(old: &Value, new: &Value) -> bool {
+    let gains_paths = ["read", "write"]
+        .iter()
+        .any(|key| has_extra_items(&new[key], &old[key]));
+    let gains_network = old["network"] == false && new["network"] != false;
+    *old != false && (*new == false || gains_paths || gains_network)
 }
 
 fn loosens_override(old: &Value, new: &Value) -> bool {
@@ -170,6 +184,11 @@ fn loosens_override(old: &Value, new: &Value) -> bool {
 /// An absent list allows everything.
 fn widens_allowlist(old: &Value, new: &Value) -> bool {
     !old.is_null() && (new.is_null() || has_extra_items(new, old))
+}
+
+fn raises_quota(old: &Value, new: &Value, default: u32) -> bool {
+    let quota = |value: &Value| value.as_u64().unwrap_or(default.into());
+    quota(new) > quota(old)
 }
 
 /// An absent limit is no limit.

@@ -83,6 +83,7 @@ fn limits(agent: &Value) -> Markup {
                 (number("budget.cents_per_month", "Budget for a month, in cents"))
                 (field::rate_limit(agent, "Requests a second", "On each replica. The default is 1,000."))
                 (number("approval_wait_seconds", "Seconds that a call waits for you").hint("From 0 to 45, and 3 by default. After that, the agent is told to try again later."))
+                (number("call_wait_seconds", "Seconds until a slow call says that it is still running").hint("From 1 to 55. By default 45, if any of its tools may take longer than 55."))
                 (number("approval_expiry_seconds", "Seconds until an approval expires").hint("The default is a day."))
                 @for (name, label, hint) in FILE_FIELDS { (field(agent, name, label, Kind::Json).hint(hint)) }
             }

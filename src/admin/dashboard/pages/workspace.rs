@@ -43,6 +43,7 @@ pub fn settings(context: &PageContext<'_>) -> Markup {
         (input("quotas.database_mb", "Database quota, in MB").with_default(default.database_mb))
         (input("quotas.files_mb", "Files quota, in MB").with_default(default.files_mb))
         (input("quotas.config_mb", "Config quota, in MB").hint(&format!("The default is {}.", Quotas::DEFAULT_CONFIG_MB)))
+        (input("quotas.stored_calls_mb", "Stored calls quota, in MB").hint("The default is 1,024."))
         fieldset.field.wide {
             legend { "Features" }
             .chips { (field::list_checkbox("features", "prospector", list(&workspace["features"]).contains(&"prospector".into()))) }

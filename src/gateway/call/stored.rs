@@ -1,0 +1,386 @@
+//! Keeps a call's outcome for its caller, and gives that of an earlier call to its repeat.
+
+use std::future::{pending, poll_fn};
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use uuid::Uuid;
+
+use super::context::CallContext;
+use super::identity::{caller, fingerprint, identify};
+use crate::gateway::detach::has_caller_left;
+use crate::http::offload;
+use crate::json::Json;
+use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, Relayed, as_replay};
+use crate::stored_calls::{Claim, Ending, Found, Identity, Running, StoredResult};
+use crate::tool::{Agent, CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, Event};
+
+const MAX_KEY_LEN: usize = 255;
+const MIN_POLL_PAUSE: Duration = Duration::from_millis(25);
+const MAX_POLL_PAUSE: Duration = Duration::from_millis(500);
+/// How long a response waits for its result to be stored, so that a repeat finds that even after a crash.
+const STORE_WAIT: Duration = Duration::from_secs(2);
+
+/// A write that is dropped after it was sent never gets to [`StoredCall::keep`], so the drop keeps it as unknown.
+pub struct StoredCall<'a> {
+    context: CallContext<'a>,
+    agent: &'a Agent,
+    call: Call<'a>,
+    /// Its own row, if it has one.
+    running: Option<Box<Running>>,
+    stage: Stage,
+}
+
+#[derive(PartialEq)]
+enum Stage {
+    Open,
+    /// Its outcome is that of an earlier call, which is no longer stored.
+    Collected,
+    /// Its client has been told that it is still running.
+    Detached,
+    Ended,
+}
+
+/// How a call finds the earlier one.
+#[derive(Clone, Copy)]
+enum Lookup {
+    ByKey(Identity),
+    ByArguments(Identity),
+    ById(Uuid),
+}
+
+impl<'a> StoredCall<'a> {
+    pub fn new(context: CallContext<'a>, agent: &'a Agent, call: Call<'a>) -> Self {
+        // A skill is kept as a whole.
+        let is_clients = context.depth == 0 && call.is_for_tool;
+        let stage = if is_clients {
+            Stage::Open
+        } else {
+            Stage::Ended
+        };
+        Self {
+            context,
+            agent,
+            call,
+            running: None,
+            stage,
+        }
+    }
+
+    pub fn vendors_key(&self) -> Option<Uuid> {
+        self.context.idempotency_key?;
+        Some(self.running.as_ref()?.id)
+    }
+
+    /// The output of the earlier call that this one repeats. With `None`, this one is to run.
+    pub async fn recall(&mut self) -> Result<Option<Output>, Failure> {
+        if self.stage != Stage::Open || self.running.is_some() {
+            return Ok(None);
+        }
+        let calls = &self.context.worker.stored_calls;
+        let may_be_repeat = self.context.idempotency_key.is_some()
+            || self.call.name == CALL_RESULT_TOOL
+            || (calls.has_lost_calls(self.agent.id)
+                && calls.may_be_lost(self.agent.id, fingerprint(self.context, self.call)));
+        if !may_be_repeat {
+            return Ok(None);
+        }
+        Box::pin(
+            self.context
+                .request
+                .request_id
+                .scope(self.wait_for_earlier()),
+        )
+        .await
+    }
+
+    fn lookup(&self) -> Result<Lookup, Failure> {
+        if self.call.name == CALL_RESULT_TOOL {
+            let id = self.call.arguments.get("call_id").and_then(Json::as_str);
+            return id
+                .and_then(|id| id.trim().parse().ok())
+                .map(Lookup::ById)
+                .ok_or_else(no_such_call);
+        }
+        let identity = identify(self.context, self.agent, self.call);
+        match self.context.idempotency_key {
+            None => Ok(Lookup::ByArguments(identity)),
+            Some(key) if (1..=MAX_KEY_LEN).contains(&key.len()) => Ok(Lookup::ByKey(identity)),
+            Some(_) => Err(Failure::invalid_arguments(format!(
+                "an Idempotency-Key is text of 1 to {MAX_KEY_LEN} bytes"
+            ))),
+        }
+    }
+
+    async fn wait_for_earlier(&mut self) -> Result<Option<Output>, Failure> {
+        let lookup = self.lookup()?;
+        let deadline = self.deadline(self.agent.table.call_wait.unwrap_or(DEFAULT_CALL_WAIT));
+        let mut pause = MIN_POLL_PAUSE;
+        loop {
+            let is_recalling = &self.context.state.is_recalling;
+            is_recalling.store(true, Relaxed);
+            let found = self.find(lookup).await;
+            is_recalling.store(false, Relaxed);
+            match found? {
+                None => return Ok(None),
+                Some(Found::Running(id)) if Instant::now() > deadline => {
+                    return Err(self.still_running(id));
+                }
+                Some(Found::Running(_)) => sleep(pause).await,
+                Some(Found::Unknown) => return Err(outcome_unknown(lookup)),
+                Some(Found::Ended(result)) => return replay(result).await.map(Some),
+            }
+            // What this request took now would be lost again.
+            if self.is_undeliverable() {
+                return Err(Failure::new(
+                    FailureCode::Cancelled,
+                    "the client cancelled this call; nothing was run",
+                ));
+            }
+            pause = MAX_POLL_PAUSE.min(2 * pause);
+        }
+    }
+
+    async fn find(&mut self, lookup: Lookup) -> Result<Option<Found>, Failure> {
+        let calls = &self.context.worker.stored_calls;
+        let found = match lookup {
+            Lookup::ByKey(identity) => return self.claim(identity).await,
+            Lookup::ByArguments(identity) => {
+                calls.collect_lost(&identity).await.map_err(not_run)?
+            }
+            Lookup::ById(id) => {
+                let found = calls
+                    .collect(self.agent.workspace, caller(self.context), id)
+                    .await
+                    .map_err(not_run)?;
+                Some(found.ok_or_else(no_such_call)?)
+            }
+        };
+        if matches!(found, Some(Found::Ended(_) | Found::Unknown)) {
+            self.stage = Stage::Collected;
+        }
+        Ok(found)
+    }
+
+    async fn claim(&mut self, identity: Identity) -> Result<Option<Found>, Failure> {
+        match self
+            .context
+            .worker
+            .stored_calls
+            .claim(identity)
+            .await
+            .map_err(not_run)?
+        {
+            Claim::Granted(running) => {
+                self.running = Some(Box::new(running));
+                Ok(None)
+            }
+            Claim::Taken(found) => Ok(Some(found)),
+            Claim::TakenByOtherArguments => Err(Failure::invalid_arguments(
+                "this Idempotency-Key was used for another tool or other arguments; nothing was sent",
+            )),
+            Claim::OverQuota => Err(Failure::new(
+                FailureCode::QuotaExceeded,
+                "the workspace's `quotas.stored_calls_mb` is used up, so a call with an Idempotency-Key cannot be kept; nothing was sent",
+            )),
+        }
+    }
+
+    /// Runs `work`. As soon as its response can no longer be delivered, a repeat finds the call, and waits for it.
+    pub async fn watch<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
+        if self.stage != Stage::Open {
+            return work.await;
+        }
+        tokio::select! {
+            biased;
+            outcome = &mut work => return outcome,
+            () = self.undeliverable() => self.store_if_write(),
+            () = self.overdue() => Box::pin(self.detach()).await,
+        }
+        work.await
+    }
+
+    fn is_undeliverable(&self) -> bool {
+        let request = self.context.request;
+        let cancellations = &self.context.worker.stored_calls.cancellations;
+        has_caller_left()
+            || (request.is_cancellable()
+                && cancellations.has(self.agent.id, || request.reference()))
+    }
+
+    async fn undeliverable(&self) {
+        let request = self.context.request;
+        let left = poll_fn(|_| {
+            if has_caller_left() {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        });
+        if !request.is_cancellable() {
+            return left.await;
+        }
+        let cancellations = &self.context.worker.stored_calls.cancellations;
+        tokio::select! {
+            biased;
+            () = left => {}
+            () = cancellations.wait_for(self.agent.id, || request.reference()) => {}
+        }
+    }
+
+    fn deadline(&self, wait: Duration) -> Instant {
+        Instant::from_std(self.context.request.started) + wait
+    }
+
+    /// Its client is about to give up. The time that the client itself takes to answer questions does not count.
+    async fn overdue(&self) {
+        let Some((wait, peer)) = self.agent.table.call_wait.zip(self.context.peer) else {
+            return pending().await;
+        };
+        while Instant::now() < self.deadline(wait) + peer.waited() {
+            Box::pin(sleep_until(self.deadline(wait) + peer.waited())).await;
+        }
+    }
+
+    async fn detach(&mut self) {
+        self.store();
+        if let Some((running, peer)) = self.running.as_ref().zip(self.context.peer) {
+            let result = serde_json::from_slice(&self.still_running(running.id).to_result())
+                .unwrap_or_default();
+            let _ = peer.events.send(Event::Detached { result }).await;
+            self.stage = Stage::Detached;
+        }
+    }
+
+    fn store_if_write(&mut self) {
+        if self.stage == Stage::Collected || !self.agent.table.is_read_only(self.call.name) {
+            self.store();
+        }
+    }
+
+    fn store(&mut self) {
+        if self.running.is_none() {
+            let identity = Identity {
+                id: Uuid::new_v4(),
+                is_keyed: false,
+                ..identify(self.context, self.agent, self.call)
+            };
+            self.running = self
+                .context
+                .worker
+                .stored_calls
+                .keep_lost(identity)
+                .map(Box::new);
+        }
+    }
+
+    fn has_outcome_to_keep(&self) -> bool {
+        match self.stage {
+            Stage::Open => self.context.state.sent.get(),
+            Stage::Collected => true,
+            Stage::Detached | Stage::Ended => false,
+        }
+    }
+
+    /// For a call that has been recorded.
+    pub async fn keep(&mut self, outcome: Result<&Output, &Failure>) {
+        if self.has_outcome_to_keep() && self.is_undeliverable() {
+            self.store_if_write();
+        }
+        let was_open = std::mem::replace(&mut self.stage, Stage::Ended) == Stage::Open;
+        if let Some(running) = self.running.take() {
+            Box::pin(end(*running, outcome, was_open)).await;
+        }
+    }
+
+    fn still_running(&self, id: Uuid) -> Failure {
+        let mut message = String::from(
+            "the call is still running. Get its result by repeating it exactly, which does not run it again",
+        );
+        if self.agent.table.tools.contains_key(CALL_RESULT_TOOL) && !id.is_nil() {
+            message.push_str(&format!(", or with {CALL_RESULT_TOOL}"));
+        }
+        Failure::new(FailureCode::StillRunning, message)
+            .with("call_id", json!((!id.is_nil()).then_some(id)))
+    }
+}
+
+impl Drop for StoredCall<'_> {
+    fn drop(&mut self) {
+        if self.has_outcome_to_keep() {
+            self.store_if_write();
+        } else if let Some(running) = self.running.take_if(|_| self.stage == Stage::Open) {
+            drop(running.end(Ending::NotSent));
+        }
+    }
+}
+
+/// With `was_open`, a failure that has done nothing is not kept, so that a repeat runs.
+async fn end(running: Running, outcome: Result<&Output, &Failure>, was_open: bool) {
+    let stored = |json: Vec<u8>| {
+        Ending::Result(StoredResult {
+            json: String::from_utf8_lossy(&json).into(),
+            is_error: outcome.is_err(),
+        })
+    };
+    let ending = match outcome {
+        Err(failure)
+            if was_open
+                && (failure.delivery == Delivery::NotSent
+                    || failure.code == FailureCode::InputRequired) =>
+        {
+            Ending::NotSent
+        }
+        Err(failure) => stored(failure.to_result()),
+        Ok(output) => {
+            offload::before_copying(output.size()).await;
+            let mut json = Vec::new();
+            output.write(&mut json);
+            stored(json)
+        }
+    };
+    let _ = timeout(STORE_WAIT, running.end(ending)).await;
+}
+
+async fn replay(result: StoredResult) -> Result<Output, Failure> {
+    offload::before_copying(result.json.len()).await;
+    let json = as_replay(&result.json).unwrap_or_else(|| result.json.into());
+    if !result.is_error {
+        return Ok(Output::Relayed(json));
+    }
+    let failure = Failure::new(
+        FailureCode::UpstreamError,
+        "it repeats an earlier call, which has failed",
+    );
+    Err(failure.loggable().relaying(Relayed::Result(json)))
+}
+
+fn outcome_unknown(lookup: Lookup) -> Failure {
+    let next = match lookup {
+        Lookup::ByKey(_) => "Only a new Idempotency-Key runs it again",
+        _ => "Repeating it now runs it again",
+    };
+    let message = format!(
+        "this call was sent earlier and was cut off, so it may have acted; nothing was sent now. Find out first whether it has. {next}"
+    );
+    Failure::new(FailureCode::OutcomeUnknown, message)
+}
+
+fn no_such_call() -> Failure {
+    Failure::not_found(
+        "you have no call with this `call_id`: its result was collected already, or has expired",
+    )
+}
+
+fn not_run(error: impl Into<Failure>) -> Failure {
+    let mut failure = error.into();
+    failure.message.insert_str(
+        0,
+        "this call may repeat an earlier one, so it was not run: ",
+    );
+    failure
+}

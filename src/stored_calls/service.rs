@@ -1,0 +1,333 @@
+//! Stores this replica's calls, finds those of all replicas, and keeps the index of lost ones current.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::TaskTracker;
+use uuid::Uuid;
+
+use super::cancellations::Cancellations;
+use super::index::Index;
+use super::quota::Quota;
+use super::rows::{self, Found, Identity, LEASE, ROW_SIZE, StoredResult};
+use crate::config::{AgentId, Digest, WorkspaceId};
+use crate::http::{FairLimiter, Share};
+use crate::store::{CallPool, Store, StoreError, with_timeout};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// So that a burst of notifications causes few polls.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// Longer than a write takes to commit, so that no poll misses one.
+const POLL_OVERLAP: Duration = Duration::from_secs(3);
+/// Longer than any row without a key goes unchanged.
+const FIRST_POLL_TIME: Duration = Duration::from_secs(3_600);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// For how long a write is tried again while PostgreSQL is down.
+const RETRY_TIME: Duration = Duration::from_secs(600);
+const STOP_WAIT: Duration = Duration::from_secs(3);
+/// The bytes of the calls that wait to be written.
+const MAX_UNSTORED_LEN: u64 = 256 << 20;
+/// Past its quota, a workspace's lost calls are kept without their results, up to this much more.
+const OVERDRAFT: i64 = 16 << 20;
+
+pub struct StoredCalls {
+    store: Store,
+    pool: Arc<CallPool>,
+    index: Index,
+    quota: Quota,
+    pub cancellations: Cancellations,
+    /// The ids of the rows whose lease this replica renews, by run.
+    running: DashMap<Uuid, Uuid>,
+    unstored: FairLimiter,
+    /// The worker that ran a call may have stopped before its row is written.
+    runtime: Handle,
+    tasks: TaskTracker,
+    /// Makes [`StoredCalls::watch`] poll now.
+    pub notify: Notify,
+}
+
+pub enum Claim {
+    /// The key is new, and this call may run.
+    Granted(Running),
+    Taken(Found),
+    TakenByOtherArguments,
+    OverQuota,
+}
+
+pub enum Ending {
+    Result(StoredResult),
+    Unknown,
+    /// Nothing was done, so a repeat runs.
+    NotSent,
+}
+
+/// A stored call that runs on this replica. If this is dropped, its outcome is unknown.
+pub struct Running {
+    pub id: Uuid,
+    ending: oneshot::Sender<Ending>,
+    stored: oneshot::Receiver<()>,
+}
+
+impl Running {
+    /// The row is written in the background. What this returns says when it has been.
+    pub fn end(self, ending: Ending) -> oneshot::Receiver<()> {
+        let _ = self.ending.send(ending);
+        self.stored
+    }
+}
+
+impl StoredCalls {
+    pub fn new(store: Store, pool: Arc<CallPool>) -> Self {
+        Self {
+            store,
+            pool,
+            index: Index::default(),
+            quota: Quota::new(),
+            cancellations: Cancellations::new(),
+            running: DashMap::new(),
+            unstored: FairLimiter::new(MAX_UNSTORED_LEN, Share::Proportional),
+            runtime: Handle::current(),
+            tasks: TaskTracker::new(),
+            notify: Notify::new(),
+        }
+    }
+
+    pub fn has_lost_calls(&self, agent: AgentId) -> bool {
+        self.index.has_agent(agent)
+    }
+
+    pub fn may_be_lost(&self, agent: AgentId, fingerprint: i64) -> bool {
+        self.index.has(agent, fingerprint)
+    }
+
+    /// For a call with a key, before it is sent.
+    pub async fn claim(self: &Arc<Self>, call: Identity) -> Result<Claim, StoreError> {
+        let run = Uuid::new_v4();
+        let mut db = self.pool.acquire(call.workspace).await?;
+        loop {
+            let has_room =
+                with_timeout(self.quota.room(&mut db, call.workspace)).await? >= ROW_SIZE;
+            if has_room {
+                match with_timeout(rows::insert(&mut db, &call, run)).await {
+                    Ok(false) => {}
+                    Ok(true) => {
+                        self.quota.count(call.workspace, ROW_SIZE);
+                        return Ok(Claim::Granted(self.start(call, run)));
+                    }
+                    // The row may have been committed all the same, and must not pass for a call that was sent.
+                    Err(error) => {
+                        self.start(call, run).end(Ending::NotSent);
+                        return Err(error);
+                    }
+                }
+            }
+            match with_timeout(rows::with_key(&mut db, &call, &self.store.cipher)).await? {
+                Some((digest, found)) if digest == call.digest => return Ok(Claim::Taken(found)),
+                Some(_) => return Ok(Claim::TakenByOtherArguments),
+                None if !has_room => return Ok(Claim::OverQuota),
+                // The other call has just ended without being sent.
+                None => {}
+            }
+        }
+    }
+
+    /// For a call without a key whose response will not be delivered. `None` if too many wait to be written.
+    pub fn keep_lost(self: &Arc<Self>, call: Identity) -> Option<Running> {
+        if !self.unstored.has_room_for(call.workspace, ROW_SIZE as u64) {
+            return None;
+        }
+        self.index.begin_storing(call.agent, call.fingerprint);
+        Some(self.start(call, Uuid::new_v4()))
+    }
+
+    /// The oldest lost call that `call` repeats.
+    pub async fn collect_lost(&self, call: &Identity) -> Result<Option<Found>, StoreError> {
+        let searched_at = Instant::now();
+        let mut db = self.pool.acquire(call.workspace).await?;
+        let collect = rows::collect(
+            &mut db,
+            call.caller,
+            Some(call.digest),
+            None,
+            &self.store.cipher,
+        );
+        Ok(match with_timeout(collect).await? {
+            None if !self.index.remove(call.agent, call.fingerprint, searched_at) => {
+                Some(Found::Running(Uuid::nil()))
+            }
+            found => found,
+        })
+    }
+
+    pub async fn collect(
+        &self,
+        workspace: WorkspaceId,
+        caller: Digest,
+        id: Uuid,
+    ) -> Result<Option<Found>, StoreError> {
+        let mut db = self.pool.acquire(workspace).await?;
+        with_timeout(rows::collect(
+            &mut db,
+            caller,
+            None,
+            Some(id),
+            &self.store.cipher,
+        ))
+        .await
+    }
+
+    fn start(self: &Arc<Self>, call: Identity, run: Uuid) -> Running {
+        let (ending, ended) = oneshot::channel();
+        let (has_stored, stored) = oneshot::channel();
+        let calls = Arc::clone(self);
+        let follow = async move {
+            calls.running.insert(run, call.id);
+            calls.unstored.add(call.workspace, ROW_SIZE as u64);
+            if !call.is_keyed {
+                retry(|| calls.insert_lost(&call, run)).await;
+                calls.index.end_storing(
+                    call.agent,
+                    call.fingerprint,
+                    Instant::now() + call.lifetime(),
+                );
+            }
+            calls
+                .store_ending(&call, run, ended.await.unwrap_or(Ending::Unknown))
+                .await;
+            calls.unstored.release(call.workspace, ROW_SIZE as u64);
+            calls.running.remove(&run);
+            let _ = has_stored.send(());
+        };
+        self.tasks.spawn_on(follow, &self.runtime);
+        Running {
+            id: call.id,
+            ending,
+            stored,
+        }
+    }
+
+    async fn insert_lost(&self, call: &Identity, run: Uuid) -> Result<(), StoreError> {
+        let mut db = self.pool.acquire(call.workspace).await?;
+        if self.quota.room(&mut db, call.workspace).await? > -OVERDRAFT {
+            rows::insert(&mut db, call, run).await?;
+            self.quota.count(call.workspace, ROW_SIZE);
+        }
+        Ok(())
+    }
+
+    async fn store_ending(&self, call: &Identity, run: Uuid, ending: Ending) {
+        let workspace = call.workspace;
+        let sealed = match ending {
+            Ending::NotSent => {
+                return retry(|| async {
+                    Ok(rows::delete(&mut *self.pool.acquire(workspace).await?, call, run).await?)
+                })
+                .await;
+            }
+            Ending::Result(result) => Some(tokio::task::block_in_place(|| {
+                self.store.cipher.seal(call.id, &result)
+            })),
+            Ending::Unknown => None,
+        };
+        let sealed = sealed.filter(|sealed| self.unstored.try_add(workspace, sealed.len() as u64));
+        let len = sealed.as_ref().map_or(0, Vec::len);
+        retry(|| async {
+            let mut db = self.pool.acquire(workspace).await?;
+            // A call with a key was let in under the quota, and has been promised its result.
+            let has_room =
+                call.is_keyed || self.quota.room(&mut db, workspace).await? >= len as i64;
+            rows::end(&mut db, call, run, sealed.as_deref().filter(|_| has_room)).await?;
+            self.quota
+                .count(workspace, if has_room { len as i64 } else { 0 });
+            Ok(())
+        })
+        .await;
+        self.unstored.release(workspace, len as u64);
+    }
+
+    /// Before the first call, so that a restart forgets no lost one.
+    pub async fn load(&self) -> Result<(), StoreError> {
+        self.load_lost(FIRST_POLL_TIME).await
+    }
+
+    async fn load_lost(&self, time: Duration) -> Result<(), StoreError> {
+        for (agent, fingerprint, seconds) in
+            with_timeout(rows::lost_within(&self.store.pool, time)).await?
+        {
+            self.index.add(
+                AgentId(agent),
+                fingerprint,
+                Instant::now() + seconds_of(seconds),
+            );
+        }
+        Ok(())
+    }
+
+    async fn load_cancellations(&self) -> Result<(), StoreError> {
+        // From before the query, so that no cancellation seems later than it was, and hits a later request.
+        let asked_at = Instant::now();
+        for (agent, digest, seconds) in
+            with_timeout(rows::cancelled_within(&self.store.pool, POLL_OVERLAP)).await?
+        {
+            let at = asked_at.checked_sub(seconds_of(seconds));
+            at.inspect(|at| self.cancellations.add(AgentId(agent), Digest(digest), *at));
+        }
+        Ok(())
+    }
+
+    /// Learns what other replicas have lost, and shows them that this one's calls still run.
+    pub async fn watch(self: Arc<Self>) {
+        let follow = async {
+            let mut loaded_at = Instant::now();
+            loop {
+                sleep(MIN_POLL_INTERVAL).await;
+                let _ = timeout(POLL_INTERVAL, self.notify.notified()).await;
+                let started = Instant::now();
+                if self
+                    .load_lost(loaded_at.elapsed() + POLL_OVERLAP)
+                    .await
+                    .is_ok()
+                {
+                    loaded_at = started;
+                    let _ = self.load_cancellations().await;
+                }
+            }
+        };
+        let renew = async {
+            loop {
+                sleep(LEASE / 5).await;
+                self.index.forget_expired();
+                self.cancellations.forget_old();
+                let ids = Vec::from_iter(self.running.iter().map(|entry| *entry.value()));
+                if !ids.is_empty() {
+                    let _ = with_timeout(rows::renew(&self.store.pool, &ids)).await;
+                }
+            }
+        };
+        tokio::join!(follow, renew);
+    }
+
+    /// For a stop, after the last call.
+    pub async fn flush(&self) {
+        self.tasks.close();
+        let _ = timeout(STOP_WAIT, self.tasks.wait()).await;
+    }
+}
+
+fn seconds_of(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or_default()
+}
+
+async fn retry<F: Future<Output = Result<(), StoreError>>>(write: impl Fn() -> F) {
+    let started = Instant::now();
+    while let Err(error) = with_timeout(write()).await {
+        if !error.is_outage() || started.elapsed() > RETRY_TIME {
+            return tracing::warn!(%error, "cannot store a call for its caller's repeat");
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}
