@@ -129,9 +129,12 @@ describe("the dashboard's forms", () => {
     await page.open('agents/bot/settings');
     await page.getByLabel(/^Budget for a month/).fill('700');
     await rig.gateway.pause();
-    await page.press('Save');
-    await page.locator('#flash', { hasText: 'toolgate cannot be reached. What you typed is kept.' }).waitFor();
-    await rig.gateway.resume();
+    try {
+      await page.press('Save');
+      await page.locator('#flash', { hasText: 'toolgate cannot be reached. What you typed is kept.' }).waitFor();
+    } finally {
+      await rig.gateway.resume();
+    }
     await page.press('Save');
     assert.equal(await page.locator('#messages .note').innerText(), 'Saved.');
     assert.deepEqual((await admin('GET', 'agents/bot')).budget, { cents_per_month: 700 });
@@ -320,7 +323,7 @@ describe("the dashboard's forms", () => {
       login: { issuer: api.url, client_id: 'c', secret: 's', scopes: ['email'], groups_claim: 'realm.groups' },
       connections: { shop: { ...shop, ...source, allowed_hosts: ['a.example'], overrides: { stock: override } } },
       mcp_servers: { far: { url: server.url, auth: { type: 'bearer', secret: 's', per_user: true }, prefix: '', pinning: false, repair_schemas: false, refresh_seconds: 999, rate_limit } },
-      agents: { bot: { ...bot, ...users, code_execution: { skills: ['echo', 'later'] }, workspace_db: { timeout_seconds: 4, allow_apply_migration: false } } },
+      agents: { bot: { ...bot, ...users, prompts: ['far_*'], resources: ['far'], sampling: true, logs: true, code_execution: { skills: ['echo', 'later'] }, workspace_db: { timeout_seconds: 4, allow_apply_migration: false } } },
       sites: { shop: { rate_limit, tools: [tool('a', { hints: { read_only: false }, exposed_to: ['https://a.example'] })], form_tools: [formTool('b')] } },
       skills: { echo: { ...SKILL, timeout_seconds: 5 } },
       webhooks: { ops: { url: api.url, events: ['credits.low'], format: 'slack' } },

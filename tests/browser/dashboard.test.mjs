@@ -72,6 +72,14 @@ describe('the dashboard', () => {
     assert.equal((await callAs(agents[0], 'agnt_credits_balance')).isError, false);
   });
 
+  test('on a narrow screen, a cell is labelled with its heading, or with nothing', async (t) => {
+    const { page } = await rig.enter(t, 'narrow');
+    await page.setViewportSize({ width: 390, height: 900 });
+    await page.open('workspace/keys');
+    const labels = await page.locator('tbody td').evaluateAll((cells) => cells.map((cell) => getComputedStyle(cell, '::before').content));
+    assert.deepEqual([labels[0], labels.at(-1)], ['"Starts with"', '""']);
+  });
+
   test('a held call appears by itself with its arguments, and runs when approved', async (t) => {
     const { api, shop } = await startApi(t);
     const bot = { tools: ['*'], always_ask: ['*_refunds'], approval_wait_seconds: 45 };
@@ -86,6 +94,9 @@ describe('the dashboard', () => {
     assert.equal((await call).isError, false);
     assert.equal(await page.getByLabel('Your answer').inputValue(), 'Half');
     await inspect(page, 'inbox-decided');
+    await page.follow('Open');
+    await page.sees('See all that waits');
+    await inspect(page, 'inbox-case');
   });
 
   test('a site edit is served', async (t) => {
@@ -148,7 +159,7 @@ describe('the dashboard', () => {
     const stranger = await rig.newPerson(t);
     await stranger.open('agents');
     await inspect(stranger, 'empty-sign-in');
-    await inspectAll((await rig.enter(t, 'empty')).page, 'empty', [...LISTS, 'new/connection', 'new/server', 'nowhere']);
+    await inspectAll((await rig.enter(t, 'empty')).page, 'empty', [...LISTS, 'new/connection', 'new/server', 'new/import', 'nowhere']);
   });
 
   test('every full page is accessible, long names break no layout, and what agents wrote stays text', async (t) => {
