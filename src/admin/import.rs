@@ -15,6 +15,7 @@ use super::{Admin, Caller, Query, Request};
 use crate::config::import::{self, Entry, Surroundings};
 use crate::config::{Fields, McpServer, Reader, Slug};
 use crate::http::ApiError;
+use crate::providers::remote::StoredServer;
 use crate::store::resources::{Collection, Kind, Resource};
 
 const DEFAULT_AGENT: &str = "assistant";
@@ -68,6 +69,8 @@ struct ImportedServer {
     /// Its health, or `skipped` if it was not added.
     status: String,
     error: Option<String>,
+    /// If it does not work, the end of its error output.
+    stderr: Option<String>,
     tools: u64,
     warnings: Vec<String>,
     #[serde(skip)]
@@ -127,12 +130,17 @@ impl Admin {
         });
         let file =
             file.map_err(|reason| ApiError::invalid(format!("cannot import this file: {reason}")))?;
+        let agent = request.agent.as_ref().map_or(DEFAULT_AGENT, Slug::as_str);
+        let row = Collection::of(workspace.id, Kind::Agent)
+            .find(&self.store().pool, agent)
+            .await?;
+        let current: Value = row.map(|row| row.body()).transpose()?.unwrap_or_default();
         let mut servers = Vec::new();
         for entries in file.entries.chunks(SERVERS_AT_ONCE) {
             let imports = Vec::from_iter(
                 entries
                     .iter()
-                    .map(|entry| self.import_entry(caller, workspace, entry)),
+                    .map(|entry| self.import_entry(caller, workspace, entry, &current)),
             );
             servers.extend(join_all(imports).await);
         }
@@ -142,9 +150,8 @@ impl Admin {
                 client_config: None,
             });
         }
-        let agent = request.agent.as_ref().map_or(DEFAULT_AGENT, Slug::as_str);
         let agent = self
-            .give_to_agent(caller, workspace, agent, &servers)
+            .give_to_agent(caller, workspace, agent, &current, &servers)
             .await?;
         let authorization = format!(
             "Bearer {}",
@@ -162,21 +169,27 @@ impl Admin {
         caller: &Caller,
         workspace: &Resource,
         entry: &Entry,
+        agent: &Value,
     ) -> ImportedServer {
         let mut imported = ImportedServer {
             name: entry.name.clone(),
             slug: entry.slug.clone(),
             status: "skipped".into(),
             error: None,
+            stderr: None,
             tools: 0,
             warnings: Vec::new(),
             prefix: None,
         };
-        match self.save_entry(caller, workspace, entry).await {
+        match self.save_entry(caller, workspace, entry, agent).await {
             Ok((prefix, view)) => {
                 let health = &view["health"];
                 imported.status = health["status"].as_str().unwrap_or("unknown").into();
                 imported.error = health["error"].as_str().map(str::to_owned);
+                imported.stderr = health["stderr"]
+                    .as_str()
+                    .filter(|_| imported.error.is_some())
+                    .map(str::to_owned);
                 imported.tools = health["tools"].as_u64().unwrap_or_default();
                 imported.warnings.clone_from(&entry.warnings);
                 imported.prefix = Some(prefix);
@@ -195,6 +208,7 @@ impl Admin {
         caller: &Caller,
         workspace: &Resource,
         entry: &Entry,
+        agent: &Value,
     ) -> Result<(String, Value), ApiError> {
         let mut config = entry.config.clone().map_err(ApiError::invalid)?;
         if config["url"]
@@ -207,8 +221,14 @@ impl Admin {
         if let Some(row) = collection.find(&self.store().pool, &entry.slug).await?
             && let (Some(new), _) = Reader::read::<McpServer>(&config, "")
         {
-            let old: McpServer = row.body()?;
-            if !new.is_same_server(&old) {
+            let old = StoredServer::read(&row, &self.store().cipher)?.config;
+            // Other secrets may be those of another account, which the agents that have it must not get.
+            let is_agents_own = agent["resources"]
+                .as_array()
+                .is_some_and(|slugs| slugs.contains(&json!(entry.slug)));
+            if !new.is_same_server(&old)
+                || !(is_agents_own || new.source.secrets == old.source.secrets)
+            {
                 let message = format!(
                     "the workspace has another server called {}; rename one of them",
                     entry.slug
@@ -234,12 +254,9 @@ impl Admin {
         caller: &Caller,
         workspace: &Resource,
         agent: &str,
+        current: &Value,
         servers: &[ImportedServer],
     ) -> Result<Value, ApiError> {
-        let row = Collection::of(workspace.id, Kind::Agent)
-            .find(&self.store().pool, agent)
-            .await?;
-        let current: Value = row.map(|row| row.body()).transpose()?.unwrap_or_default();
         let mut lists = ["tools", "prompts", "resources"]
             .map(|key| (key, current[key].as_array().cloned().unwrap_or_default()));
         for server in servers {

@@ -16,6 +16,8 @@ use crate::config::Slug;
 use crate::config::import::{self, ENV_FILE, INPUT, Surroundings, USER_HOME, WORKSPACE_FOLDER};
 use crate::store::read_text;
 
+const STDERR_LINES: usize = 15;
+
 #[derive(Args)]
 pub struct Command {
     /// The config file of Claude Desktop, Claude Code, Cursor or VS Code
@@ -148,6 +150,10 @@ impl Command {
                     report,
                     "{name}: added as {slug}, but it does not work yet: {error}"
                 )?,
+            }
+            let stderr = Vec::from_iter(server["stderr"].as_str().unwrap_or_default().lines());
+            for line in &stderr[stderr.len().saturating_sub(STDERR_LINES)..] {
+                writeln!(report, "    {line}")?;
             }
             for warning in list(&server["warnings"]) {
                 warn(&format!("{name}: {}", text(warning)));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::schema::config_object;
-use super::{Decode, Fields, Reader, Secret, is_default};
+use super::{Decode, Fields, Reader, Secret, default_true, is_default};
 
 const DEFAULT_MEMORY_MB: u32 = 1_024;
 const DEFAULT_PROCESSES: u32 = 512;
@@ -29,6 +29,9 @@ pub struct Process {
     pub args: Vec<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, Variable>,
+    /// The folder in which it starts, which its sandbox must have. By default its home.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<AbsolutePath>,
     #[serde(skip_serializing_if = "is_default")]
     pub sandbox: SandboxSetting,
     /// How long the program runs on after its last call.
@@ -52,6 +55,7 @@ impl Process {
             command: fields.optional("command"),
             args: fields.or_default("args"),
             env,
+            cwd: fields.optional("cwd"),
             sandbox: fields.or_default("sandbox"),
             idle_seconds: fields.integer("idle_seconds", 1..=86_400),
         };
@@ -82,6 +86,14 @@ impl Process {
         Some(name)
     }
 
+    /// Whether that variable's secret is masked in the server's results.
+    pub fn masks(&self, name: &str) -> bool {
+        matches!(
+            self.env.get(name),
+            Some(Variable::Secret { masked: true, .. })
+        )
+    }
+
     pub fn has_secret(&self, name: &str) -> bool {
         matches!(self.env.get(name), Some(Variable::Secret { .. }))
     }
@@ -106,12 +118,14 @@ pub enum Variable {
     Secret {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         per_user: bool,
+        #[serde(default = "default_true", skip_serializing_if = "Clone::clone")]
+        masked: bool,
     },
 }
 
 impl Variable {
     fn is_per_user(&self) -> bool {
-        matches!(self, Self::Secret { per_user: true })
+        matches!(self, Self::Secret { per_user: true, .. })
     }
 }
 
@@ -123,9 +137,10 @@ impl JsonSchema for Variable {
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
         let secret = generator.subschema_for::<Secret>();
         let per_user = json_schema!({"type": "boolean", "description": "Each user gives a secret of their own, and gets a process of their own."});
+        let masked = json_schema!({"type": "boolean", "default": true, "description": "It is masked in the server's results."});
         json_schema!({"anyOf": [
             {"type": "string"},
-            {"type": "object", "properties": {"secret": secret, "per_user": per_user}, "additionalProperties": false},
+            {"type": "object", "properties": {"secret": secret, "per_user": per_user, "masked": masked}, "additionalProperties": false},
         ]})
     }
 }
@@ -135,7 +150,11 @@ impl Decode for (Variable, Option<Secret>) {
         match value {
             Value::Object(_) => reader.object(value, |fields| {
                 let per_user = fields.never_empty("per_user").unwrap_or_default();
-                Some((Variable::Secret { per_user }, fields.optional("secret")))
+                let masked = fields.never_empty("masked").unwrap_or(true);
+                Some((
+                    Variable::Secret { per_user, masked },
+                    fields.optional("secret"),
+                ))
             }),
             Value::Bool(_) | Value::Number(_) => Some((Variable::Text(value.to_string()), None)),
             _ => Some((Variable::Text(String::decode(value, reader)?), None)),

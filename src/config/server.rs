@@ -125,7 +125,8 @@ impl Decode for McpServer {
             } else if !fields.has("url") {
                 return fields.fail("`url` is required, or else `command`");
             } else if process != Process::default() {
-                return fields.fail("`args`, `env`, `sandbox` and `idle_seconds` need a `command`");
+                return fields
+                    .fail("`args`, `env`, `cwd`, `sandbox` and `idle_seconds` need a `command`");
             }
             Some(Self {
                 url,

@@ -151,12 +151,8 @@ impl UpstreamAuth {
             let placement = Placement::Header(name.parse().ok()?);
             Credential::new(&placement, secret)
         });
-        let variables = source.secrets.env.iter();
-        let variables = variables.filter(|(name, secret)| may_be_credential(name, secret.expose()));
-        let variables = Vec::from_iter(variables.map(|(_, secret)| secret.expose().to_owned()));
         Ok(Self {
             credential_source,
-            variables: (!variables.is_empty()).then(|| Arc::new(Redactor::new(variables))),
             secret_headers: secret_headers.collect(),
             ..Self::anonymous(source)
         })
@@ -183,6 +179,12 @@ impl UpstreamAuth {
             concurrency_limit,
             ..self
         }
+    }
+
+    /// Also masks these in what the upstream sends.
+    pub fn masking(self, secrets: Vec<String>) -> Self {
+        let variables = (!secrets.is_empty()).then(|| Arc::new(Redactor::new(secrets)));
+        Self { variables, ..self }
     }
 
     /// The same headers and limits, with another credential.
@@ -278,38 +280,6 @@ impl UpstreamAuth {
         };
         Ok(RequestCredentials { auth: self, token })
     }
-}
-
-/// An import stores every variable as a secret. Masking a word, a path or an address among them would corrupt results.
-fn may_be_credential(name: &str, value: &str) -> bool {
-    const NAMES: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASS", "PAT"];
-    const MIN_LEN: usize = 8;
-    const MAX_WORD_LEN: usize = 20;
-    let is_word = |part: &str| {
-        part.len() <= MAX_WORD_LEN && part.bytes().skip(1).all(|byte| byte.is_ascii_lowercase())
-    };
-    let is_path = value.starts_with('/')
-        && value
-            .split('/')
-            .all(|segment| segment.len() <= MAX_WORD_LEN)
-        && !value.contains(['+', '=']);
-    let is_address = url::Url::parse(value).is_ok_and(|url| {
-        let is_plain =
-            url.username().is_empty() && url.password().is_none() && url.query().is_none();
-        url.has_host()
-            && is_plain
-            && url
-                .path()
-                .split('/')
-                .all(|segment| segment.len() < MIN_LEN || is_word(segment))
-    });
-    let is_named_so = NAMES
-        .iter()
-        .any(|end| name.to_ascii_uppercase().ends_with(end));
-    if is_named_so {
-        return !is_path;
-    }
-    value.len() >= MIN_LEN && !value.split('/').all(is_word) && !is_path && !is_address
 }
 
 /// The credentials for one request, including the OAuth access token that is current for it.

@@ -1,10 +1,10 @@
 //! Starts a supervisor for a program, and keeps the programs' homes.
 
 use std::collections::BTreeMap;
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -23,6 +23,7 @@ use crate::upstream::Egress;
 
 /// With those about certificates, all that a program learns of toolgate's own environment.
 const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
+const MAX_DEPTH: usize = 100;
 
 pub struct Launcher {
     data_folder: PathBuf,
@@ -37,6 +38,7 @@ pub struct Program<'a> {
     pub command: &'a str,
     pub args: &'a [String],
     pub env: BTreeMap<String, String>,
+    pub cwd: Option<&'a Path>,
     pub sandbox: Option<Sandbox>,
     pub home: Home,
 }
@@ -52,6 +54,16 @@ pub struct Running {
 
 fn create_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Go's module cache, for one, has folders that not even their owner may change. Links are not followed.
+fn make_writable(path: &Path, depth: usize) -> io::Result<()> {
+    if depth == 0 || !path.symlink_metadata()?.is_dir() {
+        return Ok(());
+    }
+    std::fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    path.read_dir()?
+        .try_for_each(|entry| make_writable(&entry?.path(), depth - 1))
 }
 
 impl Launcher {
@@ -84,7 +96,12 @@ impl Launcher {
     }
 
     pub async fn erase(&self, Home(id): Home) -> io::Result<()> {
-        tokio::fs::remove_dir_all(self.homes_folder().join(id.to_string())).await
+        let home = self.homes_folder().join(id.to_string());
+        let erase = move || {
+            make_writable(&home, MAX_DEPTH)?;
+            std::fs::remove_dir_all(home)
+        };
+        tokio::task::spawn_blocking(erase).await?
     }
 
     fn plan(&self, program: Program<'_>) -> Result<Plan, String> {
@@ -103,6 +120,17 @@ impl Launcher {
         let mut confinement = None;
         if let Some(settings) = program.sandbox {
             self.check(&settings)?;
+            let mut named = settings
+                .read
+                .iter()
+                .chain(&settings.write)
+                .map(AsRef::<Path>::as_ref);
+            if let Some(missing) = named.find(|path| !path.exists()) {
+                return Err(format!(
+                    "its sandbox has {}, which does not exist",
+                    missing.display()
+                ));
+            }
             env.insert("HOME".into(), CONFINED_HOME.into());
             confinement = Some(Confinement {
                 settings,
@@ -116,6 +144,7 @@ impl Launcher {
             program: paths::find_program(program.command)?,
             args: program.args.to_vec(),
             env,
+            cwd: program.cwd.map(Path::to_owned),
             home,
             confinement,
         })

@@ -51,6 +51,7 @@ struct Plan {
     program: PathBuf,
     args: Vec<String>,
     env: BTreeMap<String, String>,
+    cwd: Option<PathBuf>,
     home: PathBuf,
     confinement: Option<Confinement>,
 }

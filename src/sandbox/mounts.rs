@@ -1,5 +1,6 @@
 //! Builds the file system that a confined program sees. What is not mounted here does not exist for it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -27,6 +28,7 @@ const SETTINGS: &str = "alternatives ca-certificates fonts hosts ld.so.cache loc
 const DEVICES: [&str; 5] = ["full", "null", "random", "urandom", "zero"];
 /// What an installation has beside its `bin`.
 const INSTALLATION: [&str; 5] = ["bin", "lib", "lib64", "libexec", "pyvenv.cfg"];
+const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 /// For `/tmp`, which is in memory.
 const ROOT_OPTIONS: &str = "size=256m,nr_inodes=64k,mode=755";
 const NONE: Option<&str> = None;
@@ -44,6 +46,9 @@ pub fn enter_root(plan: &Plan, confinement: &Confinement, user_id: u32) -> anyho
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
     root.mount_new("tmpfs", "/", MsFlags::empty(), ROOT_OPTIONS)?;
     root.add_own_files(user_id)?;
+    for folder in TEMPORARY {
+        root.bind(&root.path(folder), folder.as_ref(), Access::Write)?;
+    }
 
     let system = PROGRAMS.iter().map(PathBuf::from);
     let system = system.chain(
@@ -82,8 +87,8 @@ pub fn enter_root(plan: &Plan, confinement: &Confinement, user_id: u32) -> anyho
     paths.extend(DEVICES.map(|name| (Path::new("/dev").join(name), Access::Write)));
     // A folder comes before what it holds, and so does not hide it.
     paths.sort();
-    for (path, access) in paths {
-        root.bind(&path, &path, access)
+    for (path, access) in &paths {
+        root.bind(path, path, *access)
             .with_context(|| format!("cannot use {}", path.display()))?;
         // The data folder may be among the system's programs.
         if let Ok(rest) = confinement.data_folder.strip_prefix(path.canonicalize()?) {
@@ -93,6 +98,21 @@ pub fn enter_root(plan: &Plan, confinement: &Confinement, user_id: u32) -> anyho
     root.bind(&plan.home, CONFINED_HOME.as_ref(), Access::Write)?;
     // Where toolgate runs as root, so does the program, and root needs no capability to change some of `/proc/sys`.
     root.mount_new("proc", "/proc", MsFlags::MS_RDONLY | MsFlags::MS_NOEXEC, "")?;
+
+    // A write to a folder that exists only to hold a mount must fail, because it would be lost when the program stops.
+    let is_mounted = |folder: &Path| paths.iter().any(|(path, _)| folder.starts_with(path));
+    let below_temporary = paths.iter().filter_map(|(path, _)| {
+        path.ancestors().find(|folder| {
+            folder
+                .parent()
+                .is_some_and(|parent| TEMPORARY.map(Path::new).contains(&parent))
+        })
+    });
+    for folder in BTreeSet::from_iter(below_temporary.filter(|folder| !is_mounted(folder))) {
+        root.bind(&root.path(folder), folder, Access::Write)?;
+        make_read_only(&root.path(folder), 0)?;
+    }
+    make_read_only(root.0, 0)?;
 
     chdir(root.0)?;
     pivot_root(".", ".")?;
@@ -140,7 +160,7 @@ impl Root<'_> {
     }
 
     fn add_own_files(&self, user_id: u32) -> std::io::Result<()> {
-        for folder in ["/etc", "/tmp", "/var/tmp", "/dev/shm"] {
+        for folder in TEMPORARY.iter().chain(&["/etc"]) {
             fs::create_dir_all(self.path(folder))?;
         }
         fs::write(
@@ -184,14 +204,14 @@ impl Root<'_> {
             NONE,
         )?;
         if access == Access::Read {
-            make_read_only(&target)?;
+            make_read_only(&target, libc::AT_RECURSIVE)?;
         }
         Ok(())
     }
 }
 
-/// Unlike a remount, this covers the mounts below `target` too.
-fn make_read_only(target: &Path) -> nix::Result<()> {
+/// Unlike a remount, this can cover the mounts below `target` too.
+fn make_read_only(target: &Path, flags: libc::c_int) -> nix::Result<()> {
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_RDONLY,
         attr_clr: 0,
@@ -205,7 +225,7 @@ fn make_read_only(target: &Path) -> nix::Result<()> {
             libc::SYS_mount_setattr,
             libc::AT_FDCWD,
             path.as_ptr(),
-            libc::AT_RECURSIVE,
+            flags,
             &raw const attributes,
             size_of_val(&attributes),
         )

@@ -11,7 +11,7 @@ use anyhow::Context;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{WaitStatus, wait};
-use nix::unistd::{Pid, setsid};
+use nix::unistd::{Pid, dup2_stdout, setsid};
 
 use super::{CONFINED_HOME, FAILED, PLAN_VARIABLE, Plan, REASON_PREFIX, descriptors};
 
@@ -40,21 +40,30 @@ fn run() -> anyhow::Result<u8> {
             "it cannot be confined, so it is not started unless the operator sets `sandbox: false`";
         if let Some(first_process) = confine(&plan, &control).context(context)? {
             drop(stdin);
+            dup2_stdout(io::stderr())?;
             return Ok(wait_for(first_process)?);
         }
         home = CONFINED_HOME.as_ref();
     }
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_child_subreaper(true)?;
+    let folder = plan.cwd.as_deref().unwrap_or(home);
+    anyhow::ensure!(
+        folder.is_dir(),
+        "its `cwd` {} is no folder that it can see",
+        folder.display()
+    );
     let child = Command::new(&plan.program)
         .args(&plan.args)
         .env_clear()
         .envs(&plan.env)
-        .current_dir(home)
+        .current_dir(folder)
         .stdin(stdin)
         .process_group(0)
         .spawn();
     let child = child.with_context(|| format!("cannot run {}", plan.program.display()))?;
+    // So toolgate notices when the program closes its output.
+    dup2_stdout(io::stderr())?;
     let program = Pid::from_raw(child.id().cast_signed());
     std::thread::spawn(move || {
         // toolgate sends nothing more, so this returns when it has closed the socket, or has died.

@@ -55,6 +55,16 @@ impl Registries {
             db,
         )
         .await?;
+        let masked = source
+            .secrets
+            .env
+            .iter()
+            .filter(|(name, _)| stored.config.process.masks(name));
+        let auth = auth.masking(
+            masked
+                .map(|(_, secret)| secret.expose().to_owned())
+                .collect(),
+        );
         Ok(if source.auth.is_per_user() {
             auth.or_anonymous()
         } else {

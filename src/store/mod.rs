@@ -88,7 +88,7 @@ impl From<serde_json::Error> for StoreError {
 }
 
 impl StoreError {
-    fn is_outage(&self) -> bool {
+    pub fn is_outage(&self) -> bool {
         match self {
             StoreError::Timeout
             | StoreError::Database(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => true,

@@ -9,7 +9,7 @@ mod quota;
 mod rows;
 mod service;
 
-pub use cancellations::{Cancellations, RequestRef};
+pub use cancellations::RequestRef;
 pub use rows::{Found, Identity, StoredResult, forget_old};
 pub use service::{Claim, Ending, Running, StoredCalls};
 

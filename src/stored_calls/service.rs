@@ -22,7 +22,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// So that a burst of notifications causes few polls.
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Longer than a write takes to commit, so that no poll misses one.
-const POLL_OVERLAP: Duration = Duration::from_secs(3);
+const POLL_OVERLAP: Duration = Duration::from_secs(4);
 /// Longer than any row without a key goes unchanged.
 const FIRST_POLL_TIME: Duration = Duration::from_secs(3_600);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -69,6 +69,8 @@ pub enum Ending {
 pub struct Running {
     pub id: Uuid,
     ending: oneshot::Sender<Ending>,
+    /// These two say when its row has been written, and when its end has.
+    pub inserted: oneshot::Receiver<()>,
     stored: oneshot::Receiver<()>,
 }
 
@@ -183,6 +185,7 @@ impl StoredCalls {
     fn start(self: &Arc<Self>, call: Identity, run: Uuid) -> Running {
         let (ending, ended) = oneshot::channel();
         let (has_stored, stored) = oneshot::channel();
+        let (has_inserted, inserted) = oneshot::channel();
         let calls = Arc::clone(self);
         let follow = async move {
             calls.running.insert(run, call.id);
@@ -195,6 +198,7 @@ impl StoredCalls {
                     Instant::now() + call.lifetime(),
                 );
             }
+            let _ = has_inserted.send(());
             calls
                 .store_ending(&call, run, ended.await.unwrap_or(Ending::Unknown))
                 .await;
@@ -206,6 +210,7 @@ impl StoredCalls {
         Running {
             id: call.id,
             ending,
+            inserted,
             stored,
         }
     }
@@ -287,11 +292,9 @@ impl StoredCalls {
                 sleep(MIN_POLL_INTERVAL).await;
                 let _ = timeout(POLL_INTERVAL, self.notify.notified()).await;
                 let started = Instant::now();
-                if self
-                    .load_lost(loaded_at.elapsed() + POLL_OVERLAP)
-                    .await
-                    .is_ok()
-                {
+                // PostgreSQL takes no nanoseconds.
+                let unseen = Duration::from_secs(loaded_at.elapsed().as_secs());
+                if self.load_lost(unseen + POLL_OVERLAP).await.is_ok() {
                     loaded_at = started;
                     let _ = self.load_cancellations().await;
                 }

@@ -190,8 +190,20 @@ impl AgentContent {
         servers.find_map(|server| Some((&**server, server.uris.for_server(uri)?)))
     }
 
-    pub fn is_page(&self, uri: &str) -> bool {
-        self.pages.contains_key(uri)
+    /// The tools whose page that is.
+    pub fn tools_with_page<'a>(&'a self, uri: &'a str) -> impl Iterator<Item = &'a str> {
+        let tools = self
+            .pages
+            .get(uri)
+            .into_iter()
+            .flat_map(|server| &server.app_tools);
+        tools
+            .filter(move |(_, tool)| tool.page.as_deref() == Some(uri))
+            .map(|(name, _)| &**name)
+    }
+
+    pub fn has_prompt(&self, pattern: &config::NamePattern) -> bool {
+        self.prompts.keys().any(|name| pattern.matches(name))
     }
 
     pub fn reads(&self, slug: &str) -> bool {

@@ -221,6 +221,13 @@ impl Toolset {
             .map(|(index, tool)| (&**tool, self.definition(index)))
     }
 
+    fn has_page(&self, name: &str) -> bool {
+        self.content
+            .as_ref()
+            .and_then(|content| content.app_tools.get(name))
+            .is_some_and(|tool| tool.page.is_some())
+    }
+
     /// Whether only an App's page calls that tool.
     fn is_only_for_pages(&self, name: &str) -> bool {
         let app_tool = self

@@ -243,7 +243,14 @@ impl ToolTable {
             .iter()
             .any(|subset| subset.toolset.content.is_some());
         let call_wait = call_wait(config, &selected);
-        let for_pages = take_tools_for_pages(&mut selected);
+        let mut for_pages = take_tools_for_pages(&mut selected);
+        // A host shows a tool's page only if that tool is listed.
+        if config.tool_search {
+            let with_page = selected.iter().map(|ToolSubset { toolset, indices }| {
+                ToolSubset::new(toolset, indices.clone(), |name| toolset.has_page(name))
+            });
+            for_pages.extend(with_page.filter(|subset| !subset.indices.is_empty()));
+        }
         let (mut listed, unlisted) = if config.tool_search {
             (Vec::new(), selected)
         } else {
@@ -295,6 +302,27 @@ impl ToolTable {
             return self.tools.get(call.name);
         }
         self.content.as_ref()?.handlers.get(call.name)
+    }
+
+    /// A warning for each of the agent's `prompts` and `resources` that gives it nothing.
+    pub fn unmatched_content<'a>(
+        &'a self,
+        config: &'a config::Agent,
+    ) -> impl Iterator<Item = String> {
+        let content = self.content.as_ref();
+        let prompts = config
+            .prompts
+            .iter()
+            .filter(move |pattern| content.is_none_or(|content| !content.has_prompt(pattern)));
+        let servers = config
+            .resources
+            .iter()
+            .filter(move |slug| content.is_none_or(|content| !content.reads(slug.as_str())));
+        let prompts = prompts.map(|pattern| format!("`{}` matches no prompt", pattern.as_str()));
+        prompts.chain(
+            servers
+                .map(|slug| format!("`{slug}` in `resources` is no MCP server of the workspace")),
+        )
     }
 
     /// As the tool's annotations say.

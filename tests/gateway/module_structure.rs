@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 /// A module may use only those in later rows.
-const LAYERS: [&str; 15] = [
+const LAYERS: [&str; 16] = [
     "harness",
     "cli",
     "app",
@@ -62,7 +62,7 @@ fn a_module_uses_only_the_layers_below_it() {
         let source = std::fs::read_to_string(&file).unwrap();
         for path in source.split("crate::").skip(1) {
             let used = path
-                .split(|letter: char| !letter.is_ascii_lowercase())
+                .split(|letter: char| !letter.is_ascii_lowercase() && letter != '_')
                 .next()
                 .unwrap();
             if used == module {

@@ -38,7 +38,7 @@ pub(super) const ATTEMPTS: usize = 5;
 pub(super) const CHANGED_MEANWHILE: &str =
     "someone else has changed this since you read it; read it again";
 /// For each agent.
-const MAX_MISSING_SKILL_WARNINGS: usize = 20;
+const MAX_MISSING_WARNINGS: usize = 20;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Options {
@@ -229,11 +229,17 @@ impl Admin {
                 .skills
                 .iter()
                 .filter(|slug| agent.skills.iter().all(|skill| skill.slug != **slug));
-            for slug in missing_skills.take(MAX_MISSING_SKILL_WARNINGS) {
+            for slug in missing_skills.take(MAX_MISSING_WARNINGS) {
                 report
                     .warnings
                     .push(format!("{path}: the workspace has no skill `{slug}`"));
             }
+            let unmatched = agent.table.unmatched_content(agent_config);
+            report.warnings.extend(
+                unmatched
+                    .take(MAX_MISSING_WARNINGS)
+                    .map(|warning| format!("{path}: {warning}")),
+            );
             let tools = agent.table.tools.keys().map(|name| &**name).collect();
             report
                 .warnings

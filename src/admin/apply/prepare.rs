@@ -507,7 +507,7 @@ fn refuse_process_change(named: &NamedServer<'_>, old: Option<&McpServer>) -> Re
         return Ok(());
     }
     Err(ApiError::forbidden(format!(
-        "{}: only the operator may set `command`, `args`, `env`, `sandbox` or `idle_seconds`",
+        "{}: only the operator may set `command`, `args`, `env`, `cwd`, `sandbox` or `idle_seconds`",
         named.path
     )))
 }

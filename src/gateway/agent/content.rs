@@ -36,8 +36,11 @@ pub fn list(sender: &Sender, kind: ListKind) -> Option<Rope> {
 /// The server of a resource, and its own URI for it.
 pub fn resource<'a>(sender: &'a Sender, uri: &str) -> Option<(&'a ServerContent, String)> {
     let content = sender.agent.table.content.as_ref()?;
-    let is_allowed =
-        uri.len() <= MAX_URI_LEN && (sender.content().is_some() || content.is_page(uri));
+    let is_allowed = uri.len() <= MAX_URI_LEN
+        && (sender.content().is_some()
+            || content
+                .tools_with_page(uri)
+                .any(|tool| sender.principal.may_call(&sender.agent, tool)));
     content.resource(uri).filter(|_| is_allowed)
 }
 

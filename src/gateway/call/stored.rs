@@ -48,9 +48,9 @@ enum Stage {
 /// How a call finds the earlier one.
 #[derive(Clone, Copy)]
 enum Lookup {
-    ByKey(Identity),
-    ByArguments(Identity),
-    ById(Uuid),
+    Key(Identity),
+    Arguments(Identity),
+    Id(Uuid),
 }
 
 impl<'a> StoredCall<'a> {
@@ -103,13 +103,13 @@ impl<'a> StoredCall<'a> {
             let id = self.call.arguments.get("call_id").and_then(Json::as_str);
             return id
                 .and_then(|id| id.trim().parse().ok())
-                .map(Lookup::ById)
+                .map(Lookup::Id)
                 .ok_or_else(no_such_call);
         }
         let identity = identify(self.context, self.agent, self.call);
         match self.context.idempotency_key {
-            None => Ok(Lookup::ByArguments(identity)),
-            Some(key) if (1..=MAX_KEY_LEN).contains(&key.len()) => Ok(Lookup::ByKey(identity)),
+            None => Ok(Lookup::Arguments(identity)),
+            Some(key) if (1..=MAX_KEY_LEN).contains(&key.len()) => Ok(Lookup::Key(identity)),
             Some(_) => Err(Failure::invalid_arguments(format!(
                 "an Idempotency-Key is text of 1 to {MAX_KEY_LEN} bytes"
             ))),
@@ -148,11 +148,9 @@ impl<'a> StoredCall<'a> {
     async fn find(&mut self, lookup: Lookup) -> Result<Option<Found>, Failure> {
         let calls = &self.context.worker.stored_calls;
         let found = match lookup {
-            Lookup::ByKey(identity) => return self.claim(identity).await,
-            Lookup::ByArguments(identity) => {
-                calls.collect_lost(&identity).await.map_err(not_run)?
-            }
-            Lookup::ById(id) => {
+            Lookup::Key(identity) => return self.claim(identity).await,
+            Lookup::Arguments(identity) => calls.collect_lost(&identity).await.map_err(not_run)?,
+            Lookup::Id(id) => {
                 let found = calls
                     .collect(self.agent.workspace, caller(self.context), id)
                     .await
@@ -248,6 +246,9 @@ impl<'a> StoredCall<'a> {
 
     async fn detach(&mut self) {
         self.store();
+        if let Some(running) = &mut self.running {
+            let _ = timeout(STORE_WAIT, &mut running.inserted).await;
+        }
         if let Some((running, peer)) = self.running.as_ref().zip(self.context.peer) {
             let result = serde_json::from_slice(&self.still_running(running.id).to_result())
                 .unwrap_or_default();
@@ -361,7 +362,7 @@ async fn replay(result: StoredResult) -> Result<Output, Failure> {
 
 fn outcome_unknown(lookup: Lookup) -> Failure {
     let next = match lookup {
-        Lookup::ByKey(_) => "Only a new Idempotency-Key runs it again",
+        Lookup::Key(_) => "Only a new Idempotency-Key runs it again",
         _ => "Repeating it now runs it again",
     };
     let message = format!(

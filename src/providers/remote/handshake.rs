@@ -332,6 +332,7 @@ impl McpClient {
                 Ok(Err(error)) => return Err(error),
             }
             if let Channel::Stdio(_) = session.channel {
+                tracing::warn!(server = %self.sessions.notices.server, "an MCP server's process has stopped answering, and is replaced");
                 session.in_flight.close("its process has stopped answering");
             }
         }
@@ -376,6 +377,7 @@ fn unavailable() -> Failure {
         FailureCode::UpstreamUnavailable,
         "the MCP server is not answering; nothing was sent. Try again later",
     )
+    .loggable()
 }
 
 /// Reports a broken connection as "not sent", because the call that waited for the handshake was never sent.

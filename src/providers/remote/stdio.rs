@@ -19,6 +19,7 @@ use super::stdin::Stdin;
 use super::transport::Command;
 use crate::http::OwnedPermit;
 use crate::mcp::LineReader;
+use crate::providers::upstream_auth::RequestCredentials;
 use crate::sandbox::{FAILED, REASON_PREFIX, Running};
 use crate::upstream::{Client, MAX_REPLY_LEN, Redactor, UpstreamError};
 
@@ -113,6 +114,7 @@ impl McpClient {
                     Some(reason) => reason,
                     None => process.exit_reason(&mut supervisor, &mut stderr).await,
                 };
+                tracing::warn!(server = %process.inbound.notices.server, reason, "an MCP server's process has failed");
                 process.history.lock().record_exit(started.elapsed(), &reason);
                 in_flight.close(&reason);
             }
@@ -136,7 +138,7 @@ impl Process {
             let mut input = &buffer[..len];
             let mut has_messages = None;
             while let Some(line) = reader.next(&mut input) {
-                let is_message = self.inbound.dispatch(&line, &credentials).await;
+                let is_message = self.take_line(&line, &credentials).await;
                 has_messages = has_messages.max(Some(is_message));
             }
             if reader.buffered_len() > MAX_REPLY_LEN {
@@ -149,6 +151,24 @@ impl Process {
                 sleep(FLOOD_PAUSE).await;
             }
         }
+    }
+
+    /// Returns whether it has a message. Any other text is kept with the error output.
+    async fn take_line(&self, line: &[u8], credentials: &RequestCredentials<'_>) -> bool {
+        if self.inbound.dispatch(line, credentials).await {
+            return true;
+        }
+        // Text that was printed with no line break comes just before the next message.
+        let (text, rest) = line.split_at(
+            memchr::memchr(b'{', line)
+                .filter(|start| *start > 0)
+                .unwrap_or(line.len()),
+        );
+        let is_message = self.inbound.dispatch(rest, credentials).await;
+        let mut history = self.history.lock();
+        history.add_stderr(if is_message { text } else { line });
+        history.add_stderr(b"\n");
+        is_message
     }
 
     async fn wait_until_unused(&self) {

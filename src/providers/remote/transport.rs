@@ -52,14 +52,20 @@ impl Command {
             let secret = self.secrets.get(name);
             let text = match variable {
                 Variable::Text(text) => Some(text.as_str()),
-                Variable::Secret { per_user: true } => users_secret.or(secret).map(Secret::expose),
-                Variable::Secret { per_user: false } if secret.is_none() => {
+                Variable::Secret { per_user: true, .. } => {
+                    users_secret.or(secret).map(Secret::expose)
+                }
+                Variable::Secret {
+                    per_user: false, ..
+                } if secret.is_none() => {
                     let message = format!(
                         "this server's variable {name} has no secret yet. Ask the operator to add one"
                     );
                     return Err(Failure::new(FailureCode::NotConnected, message));
                 }
-                Variable::Secret { per_user: false } => secret.map(Secret::expose),
+                Variable::Secret {
+                    per_user: false, ..
+                } => secret.map(Secret::expose),
             };
             env.extend(text.map(|text| (name.clone(), text.to_owned())));
         }
@@ -67,6 +73,7 @@ impl Command {
             command: self.process.command.as_deref().unwrap_or_default(),
             args: &self.process.args,
             env,
+            cwd: self.process.cwd.as_ref().map(AsRef::as_ref),
             sandbox: self.process.sandbox.settings(),
             home: self.home,
         })

@@ -48,7 +48,7 @@ def ask(method: str, params: Json) -> Json:
 
 
 def make_noise() -> str:
-    write('Listening!\n{"id": 2, "level": "info"}\n')
+    write('Listening!\n{"id": 2, "level": "info"}\nworking...')
     sys.stderr.write("x" * 3_000_000 + f"\nthe key is {os.environ.get('KEY')}\n")
     sys.stderr.flush()
     return "quiet again"
@@ -99,6 +99,7 @@ TOOLS: dict[str, Callable[..., object]] = {
     "noise": make_noise,
     "endless": write_endless_line,
     "die": die,
+    "hang_up": lambda: os.close(1),
     "ask": lambda: [ask("elicitation/create", FORM) for _ in range(2)],
     "sample": lambda: ask("sampling/createMessage", {"messages": [], "maxTokens": 1}),
     "log": lambda: send(method="notifications/message", params={"level": "info", "data": "a line"}),

@@ -26,6 +26,15 @@ async fn an_agent_has_only_the_prompts_and_resources_that_it_picks() {
         )
         .await;
     let agent = gateway.agent("reader", picks).await;
+    let typos = json!({"prompts": ["lcoal_*"], "resources": ["lcoal"]});
+    let warnings = gateway
+        .admin("PUT workspaces/acme/agents/typist", typos)
+        .await["warnings"]
+        .to_string();
+    assert!(
+        warnings.contains("matches no prompt") && warnings.contains("is no MCP server"),
+        "{warnings}"
+    );
     let offers = async |agent| {
         Vec::from_iter(
             result(agent, "initialize", json!({})).await["capabilities"]
@@ -244,8 +253,7 @@ async fn a_subscription_passes_between_generations_and_outlasts_the_process() {
 
 #[tokio::test]
 async fn an_apps_page_is_readable_and_calls_its_servers_tools_by_their_own_names() {
-    let (_gateway, agent) =
-        deploy(json!({}), json!({"tools": ["local_show", "local_press"]})).await;
+    let (gateway, agent) = deploy(json!({}), json!({"tools": ["local_show", "local_press"]})).await;
     assert_eq!(agent.tools().await, ["local_show"]);
     let apps = json!({"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}});
     let listed = Messages::of(modern(&agent, "tools/list", json!({}), apps))
@@ -280,4 +288,36 @@ async fn an_apps_page_is_readable_and_calls_its_servers_tools_by_their_own_names
         agent.rpc("tools/call", json!({"name": "echo"})).await.1["error"]["code"],
         -32602
     );
+
+    let minting = client()
+        .post(agent.url.replace("/mcp", "/tokens"))
+        .bearer_auth(&agent.key);
+    let (_, minted) = read(
+        minting
+            .json(&json!({"tools": ["local_press"]}))
+            .send()
+            .await
+            .unwrap(),
+    )
+    .await;
+    let narrowed = agent.with_key(&minted["token"]);
+    assert_eq!(
+        narrowed
+            .rpc("resources/read", json!({ "uri": page }))
+            .await
+            .1["error"]["code"],
+        -32002
+    );
+    gateway
+        .admin(
+            "PATCH workspaces/acme/agents/bot",
+            json!({"tool_search": true}),
+        )
+        .await;
+    let apps = json!({"extensions": {"io.modelcontextprotocol/ui": {}}});
+    let listed = Messages::of(modern(&agent, "tools/list", json!({}), apps))
+        .await
+        .next()
+        .await;
+    assert!(listed.to_string().contains("local_show"));
 }

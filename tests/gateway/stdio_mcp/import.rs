@@ -18,8 +18,8 @@ async fn a_file_as_people_save_it_is_imported_and_a_bad_entry_costs_only_itself(
   // Mine.
   "inputs": [{{"id": "name", "default": "nobody"}}],
   "servers": {{
-    "Local": {{"command": "{PYTHON}", "args": ["{SCRIPT}", "${{workspaceFolder}}/notes.txt"], "envFile": ".env",
-      "env": {{"KEY": "${{input:api-key}}", "NAME": "${{input:name}}", "PORT": 80, "LEVEL": "${{NOT_SET:-info}}", "EMPTY": ""}}}},
+    "Local": {{"command": "{PYTHON}", "args": ["{SCRIPT}", "${{workspaceFolder}}/notes.txt"], "envFile": ".env", "cwd": ".",
+      "env": {{"KEY": "${{input:api-key}}", "NAME": "${{input:name}}", "PORT": 80, "REGION": "us-east-1", "LEVEL": "${{NOT_SET:-info}}", "EMPTY": ""}}}},
     "unset": {{"command": "{PYTHON}", "env": {{"A": "${{env:NOT_SET}}"}}}},
     "odd": 5,
     "absent": {{"command": "no-such-program"}},
@@ -38,7 +38,7 @@ async fn a_file_as_people_save_it_is_imported_and_a_bad_entry_costs_only_itself(
     ];
     let output = gateway.cli(&import).await.unwrap();
     for line in [
-        "Local: added as local, with 21 tools",
+        "Local: added as local, with 22 tools",
         "unset: skipped: `env.A` needs a value for ${env:NOT_SET}",
         "odd: skipped: it has neither",
         "absent: added as absent, but it does not work yet",
@@ -59,6 +59,8 @@ async fn a_file_as_people_save_it_is_imported_and_a_bad_entry_costs_only_itself(
     for (name, value) in [
         ("NAME", "nobody"),
         ("PORT", "80"),
+        ("REGION", "us-east-1"),
+        ("KEY", "[masked]"),
         ("LEVEL", "info"),
         ("EMPTY", ""),
         ("FROM_FILE", "a b"),
@@ -67,7 +69,10 @@ async fn a_file_as_people_save_it_is_imported_and_a_bad_entry_costs_only_itself(
     }
     assert!(!gateway.cli(&["export"]).await.unwrap().contains("sk-1234"));
     let notes = json!({"path": folder.path().join("notes.txt")});
-    assert_eq!(run(&agent, "read", notes.clone()).await, "my notes");
+    assert_eq!(
+        run(&agent, "read", json!({"path": "notes.txt"})).await,
+        "my notes"
+    );
     assert!(!agent.call("local_write", notes.clone()).await.is_success());
     gateway
         .cli(&[&import[..], &["--allow-write"]].concat())
@@ -75,6 +80,19 @@ async fn a_file_as_people_save_it_is_imported_and_a_bad_entry_costs_only_itself(
         .unwrap();
     gateway.cli(&import).await.unwrap();
     run(&agent, "write", notes).await;
+
+    let for_another = [
+        &import[..4],
+        &["--input", "api-key=another", "--agent", "another"],
+    ]
+    .concat();
+    assert!(
+        gateway
+            .cli(&for_another)
+            .await
+            .unwrap()
+            .contains("Local: skipped: the workspace has another server")
+    );
 }
 
 #[tokio::test]

@@ -88,7 +88,7 @@ async fn no_child_outlives_an_edit_a_delete_or_toolgate() {
 
 #[tokio::test]
 async fn text_on_stdout_and_a_flood_on_stderr_cost_nothing_and_secrets_are_masked() {
-    let env = json!({"KEY": {"secret": KEY}, "FOLDER": {"secret": "/srv/notes"}, "DB_PASSWORD": {"secret": "horse"}});
+    let env = json!({"KEY": {"secret": KEY}, "FOLDER": {"secret": "/srv/notes", "masked": false}, "DB_PASSWORD": {"secret": "horse"}});
     let (gateway, agent) = deploy(json!({ "env": env }), json!({})).await;
     assert_eq!(run(&agent, "noise", json!({})).await, "quiet again");
     eventually("health has the end of stderr", async || {
@@ -126,6 +126,12 @@ async fn a_process_that_dies_in_a_call_fails_it_once_and_is_started_again() {
     assert_eq!(run(&agent, "echo", json!({"text": "back"})).await, "back");
     assert_eq!(std::fs::read_to_string(log).unwrap(), "acted\n");
 
+    let outcome = agent.call("local_hang_up", json!({})).await;
+    assert!(
+        outcome.error_contains("has closed its input or output"),
+        "{}",
+        outcome.0
+    );
     let outcome = agent.call("local_endless", json!({})).await;
     assert!(
         outcome.error_contains("a line of more than 16 MB"),

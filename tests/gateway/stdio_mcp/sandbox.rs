@@ -26,6 +26,7 @@ async fn a_confined_server_cannot_reach_toolgate_or_the_machine() {
         ("read", json!({"path": format!("/proc/{pid}/environ")})),
         ("read", json!({ "path": other })),
         ("write", json!({ "path": readable })),
+        ("write", json!({"path": folder.path().join("beside")})),
         ("signal", json!({ "pid": pid })),
         ("connect", json!({"host": "127.0.0.2", "port": port})),
     ];
@@ -44,6 +45,13 @@ async fn a_confined_server_cannot_reach_toolgate_or_the_machine() {
         "read"
     );
     run(&agent, "write", json!({ "path": writable })).await;
+    run(&agent, "write", json!({"path": "/tmp/scratch"})).await;
+    assert!(
+        !agent
+            .call("local_write", json!({"path": "/elsewhere"}))
+            .await
+            .is_success()
+    );
     assert!(
         !run(&agent, "environment", json!({}))
             .await

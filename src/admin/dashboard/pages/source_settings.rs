@@ -122,6 +122,7 @@ fn process_fields(source: &Value) -> Markup {
     html! {
         (input("command", "Its command", Kind::Text).required().hint("Such as npx or uvx."))
         (input("args", "Its arguments", Kind::WholeLines).hint("One on each line."))
+        (input("cwd", "The folder in which it starts", Kind::Text).hint("By default its own home."))
         (input("idle_seconds", "Seconds that it runs on without a call", Kind::Number).hint("The default is 300."))
         (keyed_rows("env", plain, "Add a variable", |name, value| html! {
             (name_field(name)) (Field::new(".", "Its value", Kind::TextOrEmpty).value(value.clone()))
@@ -129,6 +130,7 @@ fn process_fields(source: &Value) -> Markup {
         (keyed_rows("env", secret, "Add a secret variable", |name, value| html! {
             (name_field(name)) (form::hidden_object("."))
             (Field::new("secret", "Its secret", Kind::Secret).hint(if value.is_null() { "It is stored encrypted." } else { "Leave empty to keep it." }))
+            (field(value, "masked", "Masked in results", Kind::Switch).with_default(true))
             (field(value, "per_user", "Each user gives their own", Kind::Switch).sent(Sent::IfGiven))
         }))
         (confinement.value(if source["sandbox"] == false { "off" } else { "on" }).sent(Sent::Never))
