@@ -10,7 +10,7 @@ mod rows;
 mod service;
 
 pub use cancellations::RequestRef;
-pub use rows::{Found, Identity, StoredResult, forget_old};
+pub use rows::{Found, Identity, SealedResult, StoredResult, forget_old};
 pub use service::{Claim, Ending, Running, StoredCalls};
 
 pub const CHANNEL: &str = "toolgate_stored_calls";

@@ -50,17 +50,30 @@ pub struct StoredResult {
 
 pub enum Found {
     Running(Uuid),
-    Ended(StoredResult),
+    Ended(SealedResult),
     /// It may have acted, and nothing more is known.
     Unknown,
 }
 
-/// Its id, whether it is running, and its sealed result.
-type State = (Uuid, bool, Option<Vec<u8>>);
+/// It may be large, so the caller chooses the thread that opens it.
+pub struct SealedResult {
+    id: Uuid,
+    bytes: Vec<u8>,
+}
 
-fn found((id, is_running, sealed): State, cipher: &Cipher) -> Found {
-    match sealed.and_then(|sealed| cipher.open(id, &sealed).ok()) {
-        Some(result) => Found::Ended(result),
+impl SealedResult {
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub(super) fn open(&self, cipher: &Cipher) -> Option<StoredResult> {
+        cipher.open(self.id, &self.bytes).ok()
+    }
+}
+
+fn found(id: Uuid, is_running: bool, sealed: Option<Vec<u8>>) -> Found {
+    match sealed {
+        Some(bytes) => Found::Ended(SealedResult { id, bytes }),
         None if is_running => Found::Running(id),
         None => Found::Unknown,
     }
@@ -127,47 +140,56 @@ pub(super) async fn delete(db: &mut PgConnection, call: &Identity, run: Uuid) ->
 pub(super) async fn with_key(
     db: &mut PgConnection,
     call: &Identity,
-    cipher: &Cipher,
 ) -> sqlx::Result<Option<(Digest, Found)>> {
     let select = sqlx::query_as(
         "SELECT digest, coalesce(running_until > now(), false), result FROM stored_calls WHERE id = $1 AND expires_at > now()",
     );
     let row: Option<(_, _, _)> = select.bind(call.id).fetch_optional(db).await?;
-    Ok(row.map(|(digest, is_running, sealed)| {
-        (Digest(digest), found((call.id, is_running, sealed), cipher))
-    }))
+    Ok(
+        row.map(|(digest, is_running, sealed)| {
+            (Digest(digest), found(call.id, is_running, sealed))
+        }),
+    )
 }
 
-/// Finds one of the caller's calls by its digest or its id. One without a key is found only once after it has ended.
+/// Finds a call of the caller of `repeat` that has its digest, or else `id`. One without a key is found only once after it
+/// has ended.
 pub(super) async fn collect(
     db: &mut PgConnection,
-    caller: Digest,
-    digest: Option<Digest>,
+    repeat: &Identity,
     id: Option<Uuid>,
-    cipher: &Cipher,
-) -> sqlx::Result<Option<Found>> {
+) -> sqlx::Result<Option<(Identity, Found)>> {
     let collect = sqlx::query_as(
         "WITH found AS (
-            SELECT id, is_keyed, coalesce(running_until > now(), false) AS is_running, result FROM stored_calls
+            SELECT id, digest, fingerprint, is_keyed, coalesce(running_until > now(), false) AS is_running, result FROM stored_calls
             WHERE caller = $1 AND ((digest = $2 AND NOT is_keyed) OR id = $3) AND expires_at > now()
             ORDER BY is_running, updated_at LIMIT 1 FOR UPDATE
         ), taken AS (DELETE FROM stored_calls WHERE id = (SELECT id FROM found WHERE NOT is_running AND NOT is_keyed))
-        SELECT id, is_running, result FROM found",
+        SELECT * FROM found",
     );
     let collect = collect
-        .bind(caller.0)
-        .bind(digest.map(|digest| digest.0))
+        .bind(repeat.caller.0)
+        .bind(id.is_none().then_some(repeat.digest.0))
         .bind(id);
-    Ok(collect
-        .fetch_optional(db)
-        .await?
-        .map(|state| found(state, cipher)))
+    let row: Option<(_, _, _, _, _, _)> = collect.fetch_optional(db).await?;
+    Ok(
+        row.map(|(id, digest, fingerprint, is_keyed, is_running, sealed)| {
+            let earlier = Identity {
+                id,
+                digest: Digest(digest),
+                fingerprint,
+                is_keyed,
+                ..*repeat
+            };
+            (earlier, found(id, is_running, sealed))
+        }),
+    )
 }
 
 pub(super) async fn renew(db: impl PgExecutor<'_>, ids: &[Uuid]) -> sqlx::Result<()> {
     let update = sqlx::query(
         "UPDATE stored_calls SET running_until = now() + $2, updated_at = now(), expires_at = greatest(expires_at, now() + $3)
-        WHERE id = ANY(ARRAY(SELECT id FROM stored_calls WHERE id = ANY($1) AND running_until IS NOT NULL FOR UPDATE SKIP LOCKED))",
+        WHERE id = ANY($1) AND running_until IS NOT NULL",
     );
     update
         .bind(ids)

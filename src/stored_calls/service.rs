@@ -13,8 +13,8 @@ use uuid::Uuid;
 use super::cancellations::Cancellations;
 use super::index::Index;
 use super::quota::Quota;
-use super::rows::{self, Found, Identity, LEASE, ROW_SIZE, StoredResult};
-use crate::config::{AgentId, Digest, WorkspaceId};
+use super::rows::{self, Found, Identity, LEASE, ROW_SIZE, SealedResult, StoredResult};
+use crate::config::{AgentId, Digest};
 use crate::http::{FairLimiter, Share};
 use crate::store::{CallPool, Store, StoreError, with_timeout};
 
@@ -61,16 +61,17 @@ pub enum Claim {
 pub enum Ending {
     Result(StoredResult),
     Unknown,
-    /// Nothing was done, so a repeat runs.
-    NotSent,
+    /// Nothing was done, or its result was delivered after all. So a repeat runs.
+    Discarded,
 }
 
 /// A stored call that runs on this replica. If this is dropped, its outcome is unknown.
 pub struct Running {
     pub id: Uuid,
     ending: oneshot::Sender<Ending>,
-    /// These two say when its row has been written, and when its end has.
-    pub inserted: oneshot::Receiver<()>,
+    pub is_keyed: bool,
+    /// Says whether it has got a row.
+    pub inserted: oneshot::Receiver<bool>,
     stored: oneshot::Receiver<()>,
 }
 
@@ -122,12 +123,12 @@ impl StoredCalls {
                     }
                     // The row may have been committed all the same, and must not pass for a call that was sent.
                     Err(error) => {
-                        self.start(call, run).end(Ending::NotSent);
+                        self.start(call, run).end(Ending::Discarded);
                         return Err(error);
                     }
                 }
             }
-            match with_timeout(rows::with_key(&mut db, &call, &self.store.cipher)).await? {
+            match with_timeout(rows::with_key(&mut db, &call)).await? {
                 Some((digest, found)) if digest == call.digest => return Ok(Claim::Taken(found)),
                 Some(_) => return Ok(Claim::TakenByOtherArguments),
                 None if !has_room => return Ok(Claim::OverQuota),
@@ -146,40 +147,36 @@ impl StoredCalls {
         Some(self.start(call, Uuid::new_v4()))
     }
 
-    /// The oldest lost call that `call` repeats.
-    pub async fn collect_lost(&self, call: &Identity) -> Result<Option<Found>, StoreError> {
+    /// The oldest lost call that `repeat` repeats.
+    pub async fn collect_lost(
+        &self,
+        repeat: &Identity,
+    ) -> Result<Option<(Identity, Found)>, StoreError> {
         let searched_at = Instant::now();
-        let mut db = self.pool.acquire(call.workspace).await?;
-        let collect = rows::collect(
-            &mut db,
-            call.caller,
-            Some(call.digest),
-            None,
-            &self.store.cipher,
-        );
-        Ok(match with_timeout(collect).await? {
-            None if !self.index.remove(call.agent, call.fingerprint, searched_at) => {
-                Some(Found::Running(Uuid::nil()))
+        Ok(match self.collect(repeat, None).await? {
+            // Its row is about to be written.
+            None if !self
+                .index
+                .remove(repeat.agent, repeat.fingerprint, searched_at) =>
+            {
+                Some((*repeat, Found::Running(Uuid::nil())))
             }
             found => found,
         })
     }
 
+    /// With an `id`, that call of the caller of `repeat`.
     pub async fn collect(
         &self,
-        workspace: WorkspaceId,
-        caller: Digest,
-        id: Uuid,
-    ) -> Result<Option<Found>, StoreError> {
-        let mut db = self.pool.acquire(workspace).await?;
-        with_timeout(rows::collect(
-            &mut db,
-            caller,
-            None,
-            Some(id),
-            &self.store.cipher,
-        ))
-        .await
+        repeat: &Identity,
+        id: Option<Uuid>,
+    ) -> Result<Option<(Identity, Found)>, StoreError> {
+        let mut db = self.pool.acquire(repeat.workspace).await?;
+        with_timeout(rows::collect(&mut db, repeat, id)).await
+    }
+
+    pub fn open(&self, result: &SealedResult) -> Option<StoredResult> {
+        result.open(&self.store.cipher)
     }
 
     fn start(self: &Arc<Self>, call: Identity, run: Uuid) -> Running {
@@ -190,15 +187,16 @@ impl StoredCalls {
         let follow = async move {
             calls.running.insert(run, call.id);
             calls.unstored.add(call.workspace, ROW_SIZE as u64);
+            let mut has_row = call.is_keyed;
             if !call.is_keyed {
-                retry(|| calls.insert_lost(&call, run)).await;
+                has_row = retry(|| calls.insert_lost(&call, run)).await == Some(true);
                 calls.index.end_storing(
                     call.agent,
                     call.fingerprint,
                     Instant::now() + call.lifetime(),
                 );
             }
-            let _ = has_inserted.send(());
+            let _ = has_inserted.send(has_row);
             calls
                 .store_ending(&call, run, ended.await.unwrap_or(Ending::Unknown))
                 .await;
@@ -209,29 +207,32 @@ impl StoredCalls {
         self.tasks.spawn_on(follow, &self.runtime);
         Running {
             id: call.id,
+            is_keyed: call.is_keyed,
             ending,
             inserted,
             stored,
         }
     }
 
-    async fn insert_lost(&self, call: &Identity, run: Uuid) -> Result<(), StoreError> {
+    /// Returns false if its workspace has no room.
+    async fn insert_lost(&self, call: &Identity, run: Uuid) -> Result<bool, StoreError> {
         let mut db = self.pool.acquire(call.workspace).await?;
-        if self.quota.room(&mut db, call.workspace).await? > -OVERDRAFT {
-            rows::insert(&mut db, call, run).await?;
-            self.quota.count(call.workspace, ROW_SIZE);
+        if self.quota.room(&mut db, call.workspace).await? <= -OVERDRAFT {
+            return Ok(false);
         }
-        Ok(())
+        self.quota.count(call.workspace, ROW_SIZE);
+        Ok(rows::insert(&mut db, call, run).await?)
     }
 
     async fn store_ending(&self, call: &Identity, run: Uuid, ending: Ending) {
         let workspace = call.workspace;
         let sealed = match ending {
-            Ending::NotSent => {
-                return retry(|| async {
+            Ending::Discarded => {
+                retry(|| async {
                     Ok(rows::delete(&mut *self.pool.acquire(workspace).await?, call, run).await?)
                 })
                 .await;
+                return;
             }
             Ending::Result(result) => Some(tokio::task::block_in_place(|| {
                 self.store.cipher.seal(call.id, &result)
@@ -245,6 +246,10 @@ impl StoredCalls {
             // A call with a key was let in under the quota, and has been promised its result.
             let has_room =
                 call.is_keyed || self.quota.room(&mut db, workspace).await? >= len as i64;
+            // If its lease had run out, a repeat may have been told that it is unknown, and have taken its row.
+            if !call.is_keyed && has_room && sealed.is_some() {
+                rows::insert(&mut db, call, run).await?;
+            }
             rows::end(&mut db, call, run, sealed.as_deref().filter(|_| has_room)).await?;
             self.quota
                 .count(workspace, if has_room { len as i64 } else { 0 });
@@ -307,7 +312,7 @@ impl StoredCalls {
                 self.cancellations.forget_old();
                 let ids = Vec::from_iter(self.running.iter().map(|entry| *entry.value()));
                 if !ids.is_empty() {
-                    let _ = with_timeout(rows::renew(&self.store.pool, &ids)).await;
+                    let _ = timeout(LEASE / 5, rows::renew(&self.store.pool, &ids)).await;
                 }
             }
         };
@@ -325,12 +330,19 @@ fn seconds_of(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or_default()
 }
 
-async fn retry<F: Future<Output = Result<(), StoreError>>>(write: impl Fn() -> F) {
+/// `None` if it has given up.
+async fn retry<T, F: Future<Output = Result<T, StoreError>>>(write: impl Fn() -> F) -> Option<T> {
     let started = Instant::now();
-    while let Err(error) = with_timeout(write()).await {
-        if !error.is_outage() || started.elapsed() > RETRY_TIME {
-            return tracing::warn!(%error, "cannot store a call for its caller's repeat");
+    loop {
+        match with_timeout(write()).await {
+            Ok(output) => return Some(output),
+            Err(error) if error.is_outage() && started.elapsed() < RETRY_TIME => {
+                sleep(RETRY_PAUSE).await
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot store a call for its caller's repeat");
+                return None;
+            }
         }
-        sleep(RETRY_PAUSE).await;
     }
 }

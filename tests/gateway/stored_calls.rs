@@ -369,6 +369,32 @@ async fn a_slow_call_says_that_it_is_still_running_and_is_collected_by_a_repeat_
 }
 
 #[tokio::test]
+async fn a_slow_call_that_cannot_be_stored_keeps_its_client_waiting() {
+    let mut server = Server::start().await;
+    let gateway = Setup::on(&server.database).start().await;
+    let vendor = Upstream::ok().await;
+    let agent = gateway.connected(source(&vendor.url)).await;
+    gateway
+        .admin(
+            "PATCH workspaces/acme/agents/bot",
+            json!({"call_wait_seconds": 1}),
+        )
+        .await;
+    server.stop();
+    let release = async {
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        vendor.release();
+    };
+    tokio::join!(agent.post_item("held"), release)
+        .0
+        .assert_success();
+    server.restart().await;
+    // Its result was delivered, so this is another order.
+    assert!(!is_replay(&agent.post_item("held").await));
+    assert_eq!(vendor.count(), 2);
+}
+
+#[tokio::test]
 async fn a_write_that_a_shutdown_cuts_off_is_unknown() {
     let gateway = Setup::new()
         .await

@@ -231,7 +231,7 @@ impl<'a> Field<'a> {
                 // HTML parsers drop a textarea's first newline, so an extra one protects the value's own.
                 let textarea = html! {
                     textarea name=(name) aria-label=(label) rows="1" wrap=[is_code.then_some("off")] data-type=[data_type] data-send=[sent]
-                        data-stored=[stored] required[*is_required] spellcheck=(*kind == Kind::Prose) { "\n" (shown) }
+                        data-stored=[stored] data-confidential[self.is_confidential] required[*is_required] spellcheck=(*kind == Kind::Prose) { "\n" (shown) }
                 };
                 html! { @if is_code { span.code { span.line-numbers aria-hidden="true" {} (textarea) } } @else { (textarea) } }
             }

@@ -330,6 +330,7 @@ async fn subscribe(
         request: &ClientRequest::new(sender.principal.clone(), sender.request_id, None),
         state: &CallState::default(),
         session: &[],
+        is_from_client: false,
         idempotency_key: None,
         depth: 0,
         buffer_permit: &sender.worker.buffer_permit(sender.agent.workspace),

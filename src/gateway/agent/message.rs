@@ -253,6 +253,7 @@ async fn run_call<'a>(
         request: &ClientRequest::new(sender.principal.clone(), sender.request_id, cancellable_id),
         state: sender.cancellable.as_deref().unwrap_or(&own_state),
         session: request.session(headers),
+        is_from_client: true,
         idempotency_key: request.idempotency_key(headers),
         depth: 0,
         buffer_permit,

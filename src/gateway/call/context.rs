@@ -20,6 +20,8 @@ pub struct CallContext<'a> {
     pub state: &'a CallState,
     /// The conversation's id as the client gave it, unchecked.
     pub session: &'a [u8],
+    /// Otherwise it comes from inside toolgate, and is never kept for a repeat.
+    pub is_from_client: bool,
     /// As the client gave it, unchecked.
     pub idempotency_key: Option<&'a [u8]>,
     /// How many calls this one is inside of.

@@ -13,7 +13,7 @@ use crate::stored_calls::Identity;
 use crate::tool::Agent;
 
 /// Its key, its user and its session. A user's tokens count as one caller, so that a renewed one can collect.
-pub fn caller(context: CallContext<'_>) -> Digest {
+fn caller(context: CallContext<'_>) -> Digest {
     let principal = &context.request.principal;
     let key = principal.key.map(|key| key.0).unwrap_or_default();
     Digest::of_parts([

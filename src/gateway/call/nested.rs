@@ -45,6 +45,7 @@ impl OwnedCall {
                 request: &self.request,
                 state: &state,
                 session: &self.session,
+                is_from_client: false,
                 idempotency_key: None,
                 depth: self.depth,
                 buffer_permit: &self.worker.buffer_permit(workspace),

@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use uuid::Uuid;
 
 use super::context::CallContext;
-use super::identity::{caller, fingerprint, identify};
+use super::identity::{fingerprint, identify};
 use crate::gateway::detach::has_caller_left;
-use crate::http::offload;
+use crate::http::{NO_ROOM, offload};
 use crate::json::Json;
 use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, Relayed, as_replay};
-use crate::stored_calls::{Claim, Ending, Found, Identity, Running, StoredResult};
+use crate::stored_calls::{Claim, Ending, Found, Identity, Running, SealedResult, StoredResult};
 use crate::tool::{Agent, CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, Event};
 
 const MAX_KEY_LEN: usize = 255;
@@ -32,12 +32,16 @@ pub struct StoredCall<'a> {
     call: Call<'a>,
     /// Its own row, if it has one.
     running: Option<Box<Running>>,
+    /// The earlier call whose row it has taken. If its own response is lost too, that row is put back.
+    collected: Option<Box<Identity>>,
     stage: Stage,
 }
 
 #[derive(PartialEq)]
 enum Stage {
     Open,
+    /// Its client has left, or has cancelled it.
+    Lost,
     /// Its outcome is that of an earlier call, which is no longer stored.
     Collected,
     /// Its client has been told that it is still running.
@@ -55,8 +59,7 @@ enum Lookup {
 
 impl<'a> StoredCall<'a> {
     pub fn new(context: CallContext<'a>, agent: &'a Agent, call: Call<'a>) -> Self {
-        // A skill is kept as a whole.
-        let is_clients = context.depth == 0 && call.is_for_tool;
+        let is_clients = context.is_from_client && call.is_for_tool;
         let stage = if is_clients {
             Stage::Open
         } else {
@@ -67,6 +70,7 @@ impl<'a> StoredCall<'a> {
             agent,
             call,
             running: None,
+            collected: None,
             stage,
         }
     }
@@ -132,7 +136,7 @@ impl<'a> StoredCall<'a> {
                 }
                 Some(Found::Running(_)) => sleep(pause).await,
                 Some(Found::Unknown) => return Err(outcome_unknown(lookup)),
-                Some(Found::Ended(result)) => return replay(result).await.map(Some),
+                Some(Found::Ended(result)) => return self.replay(result, lookup).await.map(Some),
             }
             // What this request took now would be lost again.
             if self.is_undeliverable() {
@@ -147,21 +151,46 @@ impl<'a> StoredCall<'a> {
 
     async fn find(&mut self, lookup: Lookup) -> Result<Option<Found>, Failure> {
         let calls = &self.context.worker.stored_calls;
-        let found = match lookup {
+        let collected = match lookup {
             Lookup::Key(identity) => return self.claim(identity).await,
             Lookup::Arguments(identity) => calls.collect_lost(&identity).await.map_err(not_run)?,
             Lookup::Id(id) => {
-                let found = calls
-                    .collect(self.agent.workspace, caller(self.context), id)
-                    .await
-                    .map_err(not_run)?;
-                Some(found.ok_or_else(no_such_call)?)
+                let identity = identify(self.context, self.agent, self.call);
+                let collected = calls.collect(&identity, Some(id)).await.map_err(not_run)?;
+                Some(collected.ok_or_else(no_such_call)?)
             }
         };
-        if matches!(found, Some(Found::Ended(_) | Found::Unknown)) {
+        let Some((earlier, found)) = collected else {
+            return Ok(None);
+        };
+        if !earlier.is_keyed && !matches!(found, Found::Running(_)) {
             self.stage = Stage::Collected;
+            self.collected = Some(Box::new(earlier));
         }
-        Ok(found)
+        Ok(Some(found))
+    }
+
+    async fn replay(&self, sealed: SealedResult, lookup: Lookup) -> Result<Output, Failure> {
+        // One that has been taken from its row cannot be refused.
+        if !self.context.buffer_permit.allows(sealed.size()) && self.stage != Stage::Collected {
+            return Err(Failure::new(FailureCode::Unavailable, NO_ROOM));
+        }
+        offload::before_copying(sealed.size()).await;
+        let result = self
+            .context
+            .worker
+            .stored_calls
+            .open(&sealed)
+            .ok_or_else(|| outcome_unknown(lookup))?;
+        let json = as_replay(&result.json).unwrap_or_else(|| result.json.into());
+        if !result.is_error {
+            return Ok(Output::Relayed(json));
+        }
+        let failure = Failure::new(
+            FailureCode::UpstreamError,
+            "it repeats an earlier call, which has failed",
+        );
+        Err(failure.loggable().relaying(Relayed::Result(json)))
     }
 
     async fn claim(&mut self, identity: Identity) -> Result<Option<Found>, Failure> {
@@ -196,7 +225,10 @@ impl<'a> StoredCall<'a> {
         tokio::select! {
             biased;
             outcome = &mut work => return outcome,
-            () = self.undeliverable() => self.store_if_write(),
+            () = self.undeliverable() => {
+                self.stage = Stage::Lost;
+                self.store_if_write();
+            }
             () = self.overdue() => Box::pin(self.detach()).await,
         }
         work.await
@@ -244,11 +276,15 @@ impl<'a> StoredCall<'a> {
         }
     }
 
+    /// With no row, a repeat would run the call again. So its client is then left to wait.
     async fn detach(&mut self) {
         self.store();
-        if let Some(running) = &mut self.running {
-            let _ = timeout(STORE_WAIT, &mut running.inserted).await;
-        }
+        let Some(running) = &mut self.running else {
+            return;
+        };
+        let Ok(Ok(true)) = timeout(STORE_WAIT, &mut running.inserted).await else {
+            return;
+        };
         if let Some((running, peer)) = self.running.as_ref().zip(self.context.peer) {
             let result = serde_json::from_slice(&self.still_running(running.id).to_result())
                 .unwrap_or_default();
@@ -265,10 +301,9 @@ impl<'a> StoredCall<'a> {
 
     fn store(&mut self) {
         if self.running.is_none() {
-            let identity = Identity {
-                id: Uuid::new_v4(),
-                is_keyed: false,
-                ..identify(self.context, self.agent, self.call)
+            let identity = match &self.collected {
+                Some(earlier) => **earlier,
+                None => identify(self.context, self.agent, self.call),
             };
             self.running = self
                 .context
@@ -281,7 +316,7 @@ impl<'a> StoredCall<'a> {
 
     fn has_outcome_to_keep(&self) -> bool {
         match self.stage {
-            Stage::Open => self.context.state.sent.get(),
+            Stage::Open | Stage::Lost => self.context.state.sent.get(),
             Stage::Collected => true,
             Stage::Detached | Stage::Ended => false,
         }
@@ -289,12 +324,21 @@ impl<'a> StoredCall<'a> {
 
     /// For a call that has been recorded.
     pub async fn keep(&mut self, outcome: Result<&Output, &Failure>) {
-        if self.has_outcome_to_keep() && self.is_undeliverable() {
-            self.store_if_write();
+        if self.is_undeliverable() {
+            if self.has_outcome_to_keep() {
+                self.store_if_write();
+            }
+        } else if let Some(running) = self
+            .running
+            .take_if(|running| self.stage == Stage::Open && !running.is_keyed)
+        {
+            drop(running.end(Ending::Discarded));
         }
-        let was_open = std::mem::replace(&mut self.stage, Stage::Ended) == Stage::Open;
+        let was_open = matches!(self.stage, Stage::Open | Stage::Lost);
+        self.stage = Stage::Ended;
         if let Some(running) = self.running.take() {
-            Box::pin(end(*running, outcome, was_open)).await;
+            let may_run_again = was_open || running.is_keyed;
+            Box::pin(end(*running, outcome, may_run_again)).await;
         }
     }
 
@@ -314,14 +358,17 @@ impl Drop for StoredCall<'_> {
     fn drop(&mut self) {
         if self.has_outcome_to_keep() {
             self.store_if_write();
-        } else if let Some(running) = self.running.take_if(|_| self.stage == Stage::Open) {
-            drop(running.end(Ending::NotSent));
+        } else if let Some(running) = self
+            .running
+            .take_if(|_| matches!(self.stage, Stage::Open | Stage::Lost))
+        {
+            drop(running.end(Ending::Discarded));
         }
     }
 }
 
-/// With `was_open`, a failure that has done nothing is not kept, so that a repeat runs.
-async fn end(running: Running, outcome: Result<&Output, &Failure>, was_open: bool) {
+/// With `may_run_again`, a failure that has done nothing is not kept, so that a repeat runs.
+async fn end(running: Running, outcome: Result<&Output, &Failure>, may_run_again: bool) {
     let stored = |json: Vec<u8>| {
         Ending::Result(StoredResult {
             json: String::from_utf8_lossy(&json).into(),
@@ -330,11 +377,11 @@ async fn end(running: Running, outcome: Result<&Output, &Failure>, was_open: boo
     };
     let ending = match outcome {
         Err(failure)
-            if was_open
+            if may_run_again
                 && (failure.delivery == Delivery::NotSent
                     || failure.code == FailureCode::InputRequired) =>
         {
-            Ending::NotSent
+            Ending::Discarded
         }
         Err(failure) => stored(failure.to_result()),
         Ok(output) => {
@@ -345,19 +392,6 @@ async fn end(running: Running, outcome: Result<&Output, &Failure>, was_open: boo
         }
     };
     let _ = timeout(STORE_WAIT, running.end(ending)).await;
-}
-
-async fn replay(result: StoredResult) -> Result<Output, Failure> {
-    offload::before_copying(result.json.len()).await;
-    let json = as_replay(&result.json).unwrap_or_else(|| result.json.into());
-    if !result.is_error {
-        return Ok(Output::Relayed(json));
-    }
-    let failure = Failure::new(
-        FailureCode::UpstreamError,
-        "it repeats an earlier call, which has failed",
-    );
-    Err(failure.loggable().relaying(Relayed::Result(json)))
 }
 
 fn outcome_unknown(lookup: Lookup) -> Failure {

@@ -17,7 +17,7 @@ use crate::config::{AgentId, UserId};
 use crate::tool::{Invocation, Peer};
 use crate::upstream::UpstreamError;
 
-/// For how long a call that got no response may still be running at the server.
+/// For how long past its timeout a call that got no response may still be running at the server.
 const ABANDONED_TIME: Duration = Duration::from_secs(300);
 const MAX_ABANDONED: usize = 1_000;
 const MAX_OPEN_QUESTIONS: usize = 8;
@@ -31,6 +31,7 @@ pub(super) struct InFlight {
 
 struct State {
     requests: HashMap<u64, Request>,
+    /// With the time until which each may be running.
     abandoned: VecDeque<(u64, Caller, Instant)>,
     first_caller: Option<Caller>,
     has_had_others: bool,
@@ -44,6 +45,7 @@ struct Request {
     caller: Option<Caller>,
     peer: Option<Arc<Peer>>,
     progress_token: Option<Value>,
+    timeout: Duration,
     questions: Questions,
 }
 
@@ -87,10 +89,11 @@ impl Pending<'_> {
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        let Some(caller) = self
-            .in_flight
-            .take(self.id)
-            .and_then(|request| request.caller)
+        let Some(Request {
+            caller: Some(caller),
+            timeout,
+            ..
+        }) = self.in_flight.take(self.id)
         else {
             return;
         };
@@ -98,7 +101,7 @@ impl Drop for Pending<'_> {
         if abandoned.len() == MAX_ABANDONED {
             abandoned.pop_front();
         }
-        abandoned.push_back((self.id, caller, Instant::now()));
+        abandoned.push_back((self.id, caller, Instant::now() + timeout + ABANDONED_TIME));
     }
 }
 
@@ -131,6 +134,7 @@ impl InFlight {
             caller,
             peer: invocation.and_then(|invocation| invocation.peer.cloned()),
             progress_token: progress_token.map(|token| token.to_value()),
+            timeout: invocation.and_then(long_timeout).unwrap_or_default(),
             questions: Questions::default(),
         };
         let mut state = self.state.lock();
@@ -195,9 +199,19 @@ impl InFlight {
         let may_be_anothers = state
             .abandoned
             .iter()
-            .any(|(_, other, at)| *other != caller && at.elapsed() < ABANDONED_TIME);
+            .any(|(_, other, until)| *other != caller && Instant::now() < *until);
         let call = state.asking_call().filter(|_| !may_be_anothers)?;
         Some(ask(call.peer.as_ref(), &mut call.questions))
+    }
+
+    pub fn longest_timeout(&self) -> Duration {
+        self.state
+            .lock()
+            .requests
+            .values()
+            .map(|request| request.timeout)
+            .max()
+            .unwrap_or_default()
     }
 
     /// `None` while a request is in flight, and once it is closed.
@@ -224,6 +238,13 @@ impl InFlight {
     fn close_reason(&self) -> String {
         self.state.lock().close_reason.clone().unwrap_or_default()
     }
+}
+
+/// `None` if its agent has no long calls.
+fn long_timeout(invocation: &Invocation<'_>) -> Option<Duration> {
+    let table = &invocation.agent.table;
+    table.call_wait?;
+    table.tool_for(invocation.call)?.handler.timeout()
 }
 
 impl State {

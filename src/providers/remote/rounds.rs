@@ -213,7 +213,11 @@ pub(super) fn into_output(
 
 fn to_failure(invocation: &Invocation<'_>, error: RequestError) -> Failure {
     let relayed = error_to_relay(invocation, &error);
-    let failure = Failure::from(error);
+    let asks_for_link = matches!(&error, RequestError::Rejected(response) if response.code() == Some(URL_ELICITATION_REQUIRED));
+    let mut failure = Failure::from(error);
+    if asks_for_link && relayed.is_some() {
+        failure.code = FailureCode::InputRequired;
+    }
     match relayed {
         Some(relayed) => failure.relaying(relayed),
         None => failure,

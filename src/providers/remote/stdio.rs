@@ -27,7 +27,7 @@ const READ_LEN: usize = 64 << 10;
 /// After output that nobody waits for, so that a flood of it takes little of a core.
 const FLOOD_PAUSE: Duration = Duration::from_millis(2);
 const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// How long the calls of a server that has been edited or deleted may go on.
+/// How long the calls of a server that has been edited or deleted may go on, unless one has a longer timeout.
 const RETIREMENT_TIME: Duration = Duration::from_secs(60);
 /// How long a process that has closed its output gets to say why, by exiting.
 const EXIT_WAIT: Duration = Duration::from_millis(500);
@@ -185,7 +185,7 @@ impl Process {
         };
         let retirement = async {
             self.retired.cancelled().await;
-            sleep(RETIREMENT_TIME).await;
+            sleep(RETIREMENT_TIME.max(in_flight.longest_timeout())).await;
         };
         tokio::select! {
             () = stop_when_idle => {}

@@ -79,7 +79,7 @@ async fn a_large_call_whose_caller_hangs_up_is_cancelled_if_free_and_billed_if_p
         ..
     } = &both;
     let hang_up_once_sent = async |count| {
-        let arguments = json!({"id": "held", "body": "x".repeat(100_000)});
+        let arguments = json!({"id": "held", "body": "x".repeat(100_000 + count)});
         let call = noisy.agent.modern(
             "tools/call",
             json!({"name": "connection_api_post", "arguments": arguments}),

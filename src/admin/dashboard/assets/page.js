@@ -23,7 +23,7 @@ const markupOf = (part) => new XMLSerializer().serializeToString(part).replace(/
  * @param {HTMLElement} table
  */
 function labelCells(table) {
-  const headings = all('th', table).map((heading) => heading.textContent ?? '');
+  const headings = all('thead tr > *', table).map((heading) => heading.textContent ?? '');
   for (const cell of /** @type {HTMLTableCellElement[]} */ (all('td', table))) cell.dataset.heading = headings[cell.cellIndex];
 }
 
