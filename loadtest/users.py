@@ -1,4 +1,4 @@
-"""Measures a priced call by many users, each with their own token and account, beside that with a static key."""
+"""Measures a priced call by many users, each with their own token, beside that with a static key."""
 
 import sys
 import time
@@ -22,6 +22,8 @@ from .rounds import Plan, measure_by_turns, measure_turn
 T = TypeVar("T")
 USERS = 100_000
 QUICK_USERS = 300
+# So many of them also have an account of their own. Storing one takes several transactions.
+ACCOUNTS = 4_000
 CPU_TARGET = 1.3
 # Minting and a first call both wait for PostgreSQL, where one workspace gets three connections.
 CLIENTS = 4
@@ -53,26 +55,33 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
     print(f"minting {count:,} tokens", file=sys.stderr)
     names = [f"user-{number}" for number in range(count)]
     tokens = for_each(server.address, names, partial(mint, agent))
-    for_each(server.address, names, partial(connect, ledger.gateway))
-    own_call = replace(with_key.exchange, request=agent.call(OWN_TOOL, shop_api.ARGUMENTS))
     print(f"{count:,} first calls", file=sys.stderr)
-    for_each(server.address, tokens, partial(first_call, own_call))
+    for_each(server.address, tokens, partial(first_call, with_key.exchange))
     ledger.succeeded += count
     ledger.wait_until_stored()
     after = server.resident_bytes()
 
-    with_tokens = replace(with_key, exchange=replace(own_call, bearers=tokens))
-    ours, theirs = measure_by_turns(bench, ledger, "users' calls", (with_tokens, with_key), plan)
+    owners = tokens[:ACCOUNTS]
+    own_call = replace(with_key.exchange, request=agent.call(OWN_TOOL, shop_api.ARGUMENTS), bearers=owners)
+    for_each(server.address, names[:ACCOUNTS], partial(connect, ledger.gateway))
+    for_each(server.address, owners, partial(first_call, own_call))
+    ledger.succeeded += len(owners)
+
+    with_tokens = replace(with_key, exchange=replace(with_key.exchange, bearers=tokens))
+    sides = (with_tokens, replace(with_key, exchange=own_call), with_key)
+    ours, with_accounts, theirs = measure_by_turns(bench, ledger, "users' calls", sides, plan)
     ledger.audit()
-    check_rows(ledger, count, count + sum(turn.run.responses for turn in ours))
+    check_rows(ledger, count, count + len(owners) + sum(turn.run.responses for turn in ours + with_accounts))
     with gateway.replica(bench, ledger.gateway) as other:
         users = list(zip(names, tokens, strict=True))[:REVOCATIONS]
         lags = [revocation_ms(ledger.gateway, other.server.address, replace(agent, key=t), name) for name, t in users]
 
     cpu = [turn.cpu_us for turn in ours], [turn.cpu_us for turn in theirs]
+    own_cpu = [turn.cpu_us for turn in with_accounts]
     postgres = [turn.postgres_us_per_row or 0 for turn in ours], [turn.postgres_us_per_row or 0 for turn in theirs]
     figures = [
         Figure.ratio("CPU of a user's call, over that with a static key", *cpu, "µs", CPU_TARGET),
+        Figure.ratio(f"The same for {len(owners):,} users' own accounts", own_cpu, cpu[1], "µs"),
         Figure.ratio("PostgreSQL's CPU for a user's call, over that with a static key", *postgres, "µs"),
         Figure("Resident memory before the users", before / 1e6, "MB"),
         Figure("Resident memory after their first calls", after / 1e6, "MB"),

@@ -25,18 +25,25 @@ const CONNECT_WAIT: Duration = Duration::from_secs(20);
 const CONNECT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The accounts that calls have used, by source and user. `T` is what a call needs of one. It outlives snapshots.
-pub struct AccountCache<T>(Cache<(Uuid, UserId), Arc<CachedAccount<T>>>);
+pub struct AccountCache<T> {
+    accounts: Cache<(Uuid, UserId), Arc<CachedAccount<T>>>,
+    /// Until then, a call that succeeds need not look at its account again.
+    has_had_refusal: AtomicBool,
+}
 
 impl<T> Default for AccountCache<T> {
     fn default() -> Self {
-        Self(Cache::new(MAX_CACHED_ACCOUNTS))
+        Self {
+            accounts: Cache::new(MAX_CACHED_ACCOUNTS),
+            has_had_refusal: AtomicBool::new(false),
+        }
     }
 }
 
 impl<T> AccountCache<T> {
     /// Drops the accounts that have been removed or replaced, and so ends their sessions and their processes.
     pub fn drop_outdated(&self) {
-        self.0.retain(|(source, _), cached| {
+        self.accounts.retain(|(source, _), cached| {
             !cached.user.is_forgotten()
                 && cached.user.account_version(*source) == cached.account_version
         });
@@ -82,14 +89,14 @@ impl<T> UserAccounts<T> {
         loop {
             let account_version = user.account_version(self.source);
             let key = (self.source, user.id);
-            if let Some(cached) = self.cache.0.get(&key)
+            if let Some(cached) = self.cache.accounts.get(&key)
                 && Arc::ptr_eq(&cached.user, user)
                 && (cached.account_version, cached.source_version)
                     == (account_version, self.source_version)
             {
                 return Ok(Arc::clone(&cached.account));
             }
-            self.cache.0.remove(&key);
+            self.cache.accounts.remove(&key);
             if let Some(credential) = Box::pin(with_timeout(self.load(invocation, user.id))).await?
             {
                 let account = make(shared.with_credential(credential));
@@ -100,7 +107,7 @@ impl<T> UserAccounts<T> {
                     account: Arc::clone(&account),
                     was_refused: AtomicBool::new(false),
                 };
-                self.cache.0.insert(key, Arc::new(cached));
+                self.cache.accounts.insert(key, Arc::new(cached));
                 return Ok(account);
             }
             while user.account_version(self.source) == account_version {
@@ -155,8 +162,9 @@ impl<T> UserAccounts<T> {
             Ok(output) => output,
             Err(failure) => return Err(Box::pin(self.explain(invocation, failure)).await),
         };
-        if let Some(user) = invocation.user()
-            && let Some(cached) = self.cache.0.get(&(self.source, user))
+        if self.cache.has_had_refusal.load(Relaxed)
+            && let Some(user) = invocation.user()
+            && let Some(cached) = self.cache.accounts.get(&(self.source, user))
             && cached.was_refused.swap(false, Relaxed)
         {
             let forget = async {
@@ -181,7 +189,7 @@ impl<T> UserAccounts<T> {
                     let _ = with_timeout(self.record_refusal(invocation, user)).await;
                 } else if failure.delivery == Delivery::NotSent {
                     // Its grant has ended, so the next call has to look for a new one.
-                    self.cache.0.remove(&(self.source, user));
+                    self.cache.accounts.remove(&(self.source, user));
                 }
                 let mut explained = self.not_connected(
                     invocation,
@@ -201,10 +209,11 @@ impl<T> UserAccounts<T> {
         invocation: &Invocation<'_>,
         user: UserId,
     ) -> Result<(), StoreError> {
-        let Some(cached) = self.cache.0.get(&(self.source, user)) else {
+        let Some(cached) = self.cache.accounts.get(&(self.source, user)) else {
             return Ok(());
         };
         let is_replaced = cached.account_version != cached.user.account_version(self.source);
+        self.cache.has_had_refusal.store(true, Relaxed);
         let was_refused = cached.was_refused.swap(true, Relaxed);
         if !is_replaced && !was_refused {
             accounts::record_refusal(&mut *invocation.db().await?, user.paired_with(self.source))
