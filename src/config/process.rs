@@ -245,6 +245,7 @@ impl Decode for SandboxSetting {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(example = &"/srv/notes")]
 pub struct AbsolutePath(#[schemars(pattern("^/"))] String);
 
 impl AsRef<Path> for AbsolutePath {

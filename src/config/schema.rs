@@ -144,6 +144,18 @@ mod tests {
         }
     }
 
+    const PROCESS_KEYS: [&str; 6] = ["command", "args", "env", "cwd", "sandbox", "idle_seconds"];
+
+    /// A whole config. A server has a `url` or a `command`, so the keys of the latter go to a second one.
+    fn config(variant: usize, integer: &impl Fn(&Value) -> Value) -> Value {
+        let mut config = sample(schema(), variant, integer);
+        let servers = &mut config["workspaces"]["name"]["mcp_servers"];
+        let remote = servers["name"].as_object_mut().unwrap();
+        let process = PROCESS_KEYS.map(|key| (key, remote.shift_remove(key).unwrap()));
+        servers["process"] = Value::from_iter(process);
+        config
+    }
+
     fn read(document: &Value) -> Reader {
         let mut reader = Reader::default();
         Config::decode(document, &mut reader);
@@ -155,14 +167,20 @@ mod tests {
         for (variant, bound) in
             (0..7).flat_map(|variant| [(variant, "minimum"), (variant, "maximum")])
         {
-            let document = sample(schema(), variant, &|part| part[bound].clone());
+            let document = config(variant, &|part| part[bound].clone());
             let reader = read(&document);
             assert!(
                 jsonschema::is_valid(schema(), &document) && reader.diagnostics.is_empty(),
                 "{:?}",
                 reader.diagnostics
             );
-            let is_other_form = |path: &&String| path.contains(".openapi.");
+            let is_other_form = |path: &&String| {
+                let is_of_process = |key: &str| PROCESS_KEYS.iter().any(|own| key.starts_with(own));
+                let after = |server| path.split_once(server).map(|(_, key)| key);
+                path.contains(".openapi.")
+                    || after("mcp_servers.name.").is_some_and(is_of_process)
+                    || after("mcp_servers.process.").is_some_and(|key| !is_of_process(key))
+            };
             assert_eq!(reader.absent.iter().find(|path| !is_other_form(path)), None);
         }
     }
@@ -175,7 +193,7 @@ mod tests {
                 count.set(count.get() + 1);
                 json!(part[bound].as_i64().unwrap() + step)
             };
-            let diagnostics = read(&sample(schema(), 0, &past)).diagnostics;
+            let diagnostics = read(&config(0, &past)).diagnostics;
             assert_eq!(diagnostics.len(), count.get(), "{diagnostics:#?}");
         }
     }
