@@ -18,7 +18,6 @@ use super::session_manager::SessionManager;
 use super::transport::{as_get, is_event_stream};
 use crate::mcp::{self, METHOD_HEADER, RpcRequest, SUBSCRIBE};
 use crate::openapi::UpstreamRequest;
-use crate::upstream::Client;
 
 const LISTEN: &str = "subscriptions/listen";
 const MIN_DELAY: Duration = Duration::from_secs(1);
@@ -47,7 +46,7 @@ enum StreamEnd {
 
 impl McpClient {
     /// Waits briefly for the stream, because a server drops what it has no stream for.
-    pub(super) async fn follow(&self, client: &Client, session: &Arc<Session>) {
+    pub(super) async fn follow(&self, session: &Arc<Session>) {
         let offers = session.offers;
         let has_more = match self.sessions.is_for_calls {
             true => session.is_legacy() && self.sessions.capabilities.can_be_asked(),
@@ -59,16 +58,18 @@ impl McpClient {
             self.sessions.state.lock().follower = None;
             return;
         }
+        // With a client of its own, its attempts to reach a server that is down cannot make calls fail once that is back.
+        let background = &self.sessions.background;
         let (opening, opened) = oneshot::channel();
         let follower = Follower {
             manager: Arc::downgrade(&self.sessions),
-            inbound: self.inbound(client, session),
+            inbound: self.inbound(&background.client, session),
             opening: Some(opening).filter(|_| needs_stream),
             has_opened: false,
             listen_id: None,
         };
         let retired = self.sessions.retired.clone();
-        let task = tokio::spawn(async move {
+        let task = background.runtime.spawn(async move {
             retired
                 .run_until_cancelled(follower.run(needs_stream))
                 .await;

@@ -263,7 +263,7 @@ impl McpClient {
             self.sessions
                 .is_stateless
                 .store(!session.is_stateful(), Relaxed);
-            self.follow(&client, session).await;
+            self.follow(session).await;
             // A package runner may have fetched a newer version.
             if is_process {
                 self.sessions.notices.ask_for_refresh();

@@ -30,9 +30,9 @@ pub struct SessionManagers {
     background: Arc<Background>,
 }
 
-/// Where processes run and sessions are ended. The worker that opened one may have stopped by then.
+/// Where processes run, and sessions are followed and ended. The worker that opened one may have stopped by then.
 pub(super) struct Background {
-    client: Client,
+    pub client: Client,
     pub runtime: Handle,
     pub tasks: TaskTracker,
     pub processes: Processes,
