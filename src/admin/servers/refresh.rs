@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::task::JoinSet;
+use tokio::time::MissedTickBehavior;
 use uuid::Uuid;
 
 use super::{ServerData, checks, server_change};
@@ -24,6 +25,8 @@ use crate::upstream::oauth::Discovery;
 pub const MAX_FETCHES: usize = 16;
 const MAX_CHECKS_PER_WORKSPACE: usize = 4;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A server that keeps announcing changes is listed at most this often.
+const NOTICE_INTERVAL: Duration = Duration::from_millis(200);
 const ACCOUNT_SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 const HOME_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// A server whose check failed gets the next one this soon, at the latest.
@@ -52,28 +55,30 @@ impl Admin {
         let mut running = JoinSet::new();
         // The server and the workspace of each running check.
         let mut checked = HashMap::new();
-        let mut last_taken = Instant::now();
+        let mut poll = tokio::time::interval(POLL_INTERVAL);
+        let mut notices = tokio::time::interval(NOTICE_INTERVAL);
+        poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        notices.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut homes_sweep = tokio::time::interval(HOME_SWEEP_INTERVAL);
         let mut accounts_sweep = tokio::time::interval(ACCOUNT_SWEEP_INTERVAL);
         loop {
             tokio::select! {
-                () = tokio::time::sleep(POLL_INTERVAL) => {}
+                _ = poll.tick() => {}
+                _ = notices.tick() => {
+                    let servers = Vec::from_iter(checked.values().map(|(server, _)| *server));
+                    let changed = self.registries.mcp_sessions.take_changed(&servers);
+                    if changed.is_empty() {
+                        continue;
+                    }
+                    let _ = with_timeout(checks::make_due(&self.store().pool, &changed)).await;
+                }
                 _ = homes_sweep.tick() => self.erase_unused_homes().await,
                 _ = accounts_sweep.tick() => self.registries.server_accounts.drop_outdated(),
                 Some(ended) = running.join_next_with_id() => {
                     checked.remove(&ended.map_or_else(|error| error.id(), |(task, ())| task));
                 }
             }
-            let (servers, busy): (Vec<_>, Vec<_>) = checked.values().copied().unzip();
-            // Taken at most once a second, so that a server which keeps announcing changes cannot keep this busy.
-            let mut changed = Vec::new();
-            if last_taken.elapsed() >= POLL_INTERVAL {
-                last_taken = Instant::now();
-                changed = self.registries.mcp_sessions.take_changed(&servers);
-            }
-            if !changed.is_empty() {
-                let _ = with_timeout(checks::make_due(&self.store().pool, &changed)).await;
-            }
+            let busy = Vec::from_iter(checked.values().map(|(_, workspace)| *workspace));
             let claim = checks::claim_due(
                 &self.store().pool,
                 &busy,

@@ -76,6 +76,12 @@ def touch(uri: str) -> bool:
     return uri in subscribed
 
 
+def connect(host: str, port: int) -> int:
+    with socket.create_connection((host, port), 20) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        return len(connection.recv(1))
+
+
 def eat(megabytes: int) -> int:
     memory = b"x" * (megabytes << 20)
     time.sleep(2)
@@ -90,7 +96,7 @@ TOOLS: dict[str, Callable[..., object]] = {
     "read": lambda path: Path(path).read_text(),
     "write": lambda path: Path(path).write_text("written"),
     "signal": lambda pid: os.kill(pid, 0),
-    "connect": lambda host, port: socket.create_connection((host, port), 2).sendall(b"GET / HTTP/1.1\r\n\r\n"),
+    "connect": connect,
     "spawn": lambda name: (
         subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)", name], start_new_session=True).pid
     ),
