@@ -31,14 +31,41 @@ struct Authorization<'a> {
 }
 
 impl Authorization<'_> {
-    fn redirect(&self, parameters: &[(&str, &str)]) -> Result<Response, ApiError> {
+    fn response_url(&self, parameters: &[(&str, &str)]) -> Url {
         let mut url = self.redirect_uri.clone();
         let state = self.query.text("state").map(|state| ("state", state));
         url.query_pairs_mut()
             .extend_pairs(parameters)
             .extend_pairs(state)
             .append_pair("iss", &self.issuer);
-        see_other(url.as_str())
+        url
+    }
+
+    fn redirect(&self, parameters: &[(&str, &str)]) -> Result<Response, ApiError> {
+        see_other(self.response_url(parameters).as_str())
+    }
+
+    /// Where the redirect URI leads, as a person reads it.
+    fn destination(&self) -> String {
+        let url = &self.redirect_uri;
+        if url.scheme().starts_with("http") {
+            url.authority().to_owned()
+        } else {
+            format!("the app {}:", url.scheme())
+        }
+    }
+
+    /// The person has not signed in, so they get a link to the client in place of a redirect.
+    fn cancelled_page(&self) -> Response {
+        let url = self.response_url(&[
+            ("error", "access_denied"),
+            ("error_description", "the person did not sign in"),
+        ]);
+        let content = html! {
+            p { "The client has been given no access." }
+            p { a href=(url.as_str()) { "Return to " (self.destination()) } }
+        };
+        page::render(StatusCode::OK, "The sign-in was cancelled", content)
     }
 
     fn refuse(&self, error: &Error) -> Result<Response, ApiError> {
@@ -116,13 +143,8 @@ impl Admin {
             issuer: self.issuer_url(agent.id.0),
             query,
         };
-        let code_challenge = match authorization.check(&self.mcp_url(agent.id.0)) {
-            Ok(challenge) => challenge,
-            Err(error) => return authorization.refuse(&error),
-        };
         if query.text(CANCELLED_PARAMETER).is_some() {
-            return authorization
-                .refuse(&Error::new("access_denied", "the person did not sign in"));
+            return Ok(authorization.cancelled_page());
         }
 
         let has_login = self
@@ -139,6 +161,11 @@ impl Admin {
         let visitor = match self.identify(&agent, requirement, &request).await? {
             Identified::Visitor(visitor) => visitor,
             Identified::NotYet(response) => return Ok(response),
+        };
+        // Anyone can register a redirect URI, so not even an error is sent there before the person has signed in.
+        let code_challenge = match authorization.check(&self.mcp_url(agent.id.0)) {
+            Ok(challenge) => challenge,
+            Err(error) => return authorization.refuse(&error),
         };
         let Some(form) = &request.form else {
             return self.consent_page(&agent, &authorization, &visitor).await;
@@ -181,12 +208,7 @@ impl Admin {
         let slug = |row: Option<resources::Resource>| row.map(|row| row.slug).unwrap_or_default();
         let agent_name = slug(resources::by_id(&mut *db, agent.id.0).await?);
         let workspace_name = slug(resources::by_id(db, agent.workspace.0).await?);
-        let url = &authorization.redirect_uri;
-        let destination = if url.scheme().starts_with("http") {
-            url.authority().to_owned()
-        } else {
-            format!("the app {}:", url.scheme())
-        };
+        let destination = authorization.destination();
         let facts = [
             ("Client", authorization.client.name.as_str()),
             ("Returns to", &destination),

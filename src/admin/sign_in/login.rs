@@ -140,7 +140,7 @@ impl Admin {
         flow.start(&self.store().cipher, self.site_url(surface), url.as_str())
     }
 
-    /// If the provider says that the person has cancelled a client's sign-in, this is the page that tells the client.
+    /// If the provider says that the person has cancelled a client's sign-in, this is the page that leads back to the client.
     pub(super) fn cancelled_authorization(
         &self,
         headers: &HeaderMap,

@@ -143,7 +143,7 @@ async fn logins_are_exported_without_their_secrets_and_only_the_operator_sets_th
 }
 
 #[tokio::test]
-async fn a_client_is_told_when_the_person_cancels_at_the_provider() {
+async fn a_person_who_cancels_at_the_provider_gets_a_link_that_tells_the_client() {
     let company = Company::start().await;
     let browser = Browser::new(&[&company.gateway.url]);
     let asked = browser
@@ -155,6 +155,15 @@ async fn a_client_is_told_when_the_person_cancels_at_the_provider() {
         asked["redirect_uri"], asked["state"]
     );
     let answer = browser.open(&cancelled).await;
-    assert!(answer.url.as_str().starts_with(REDIRECT_URI), "{answer:?}");
-    assert_eq!(answer.parameters()["error"], "access_denied");
+    answer.assert_shows(200, &format!("href=\"{REDIRECT_URI}?error=access_denied"));
+}
+
+#[tokio::test]
+async fn a_wrong_request_sends_nobody_to_the_client_before_they_have_signed_in() {
+    let company = Company::start().await;
+    let browser = Browser::new(&[&company.gateway.url]);
+    let changes = [("response_type", "token")];
+    let wrong = company.client.authorization_url(&changes);
+    let at_provider = browser.open(&wrong).await.parameters();
+    assert!(at_provider["redirect_uri"].starts_with(&company.gateway.url));
 }
