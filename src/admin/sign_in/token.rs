@@ -157,7 +157,7 @@ impl Admin {
         Err(invalid_grant(&format!("{reason}, so the grant has ended")))
     }
 
-    /// Either token of a grant ends all of it. A token that is unknown, or another client's, is no error.
+    /// Either token of a grant ends all of it. A token that is unknown is no error.
     pub(super) async fn revoke_token(
         &self,
         agent: &Agent,
@@ -170,7 +170,10 @@ impl Admin {
         let client_id = authenticate_client(&mut db, agent, headers, &form).await?;
         let mut transaction = db.begin_with(BEGIN_WRITE).await?;
         let grant = LockedGrant::find(&mut transaction, agent.id, token).await?;
-        if let Some(grant) = grant.filter(|grant| grant.client_id == client_id) {
+        if let Some(grant) = grant {
+            if grant.client_id != client_id {
+                return Err(invalid_grant("the token was issued to another client"));
+            }
             let actor = Actor::User(UserId(grant.user_id));
             grants::revoke(
                 &mut transaction,

@@ -236,6 +236,17 @@ async fn refresh_tokens_rotate_and_a_late_reuse_ends_the_grant() {
 }
 
 #[tokio::test]
+async fn a_client_is_told_that_it_cannot_revoke_another_clients_token() {
+    let company = Company::start().await;
+    let first = company.employee("first").await;
+    let other = Client::register(&company.gateway, &company.agent, json!({})).await;
+    let fields = [("token", first.refresh_token.as_str())];
+    assert_oauth_error(other.post("revoke", &fields).await, "invalid_grant");
+    assert_eq!(first.agent.ping_status().await, 200);
+    assert_eq!(other.post("revoke", &[("token", "unknown")]).await.0, 200);
+}
+
+#[tokio::test]
 async fn every_way_to_end_access_reaches_every_replica() {
     let company = Company::start().await;
     let replica = Setup::on(&company.gateway.setup.database).start().await;
