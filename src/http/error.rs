@@ -73,8 +73,9 @@ impl ApiError {
     }
 
     pub fn unauthorized(message: impl Into<Message>) -> Self {
-        Self::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", message)
-            .with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+        // The scheme must have at least one parameter (RFC 6750, section 3).
+        let challenge = HeaderValue::from_static(r#"Bearer realm="toolgate""#);
+        Self::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", message).with_challenge(challenge)
     }
 
     pub fn with_challenge(self, challenge: HeaderValue) -> Self {

@@ -44,7 +44,10 @@ async fn two_agents_get_different_tools_and_their_keys_do_not_cross() {
             .await
             .unwrap();
         assert_eq!(response.status(), 401);
-        assert_eq!(response.headers()["www-authenticate"], "Bearer");
+        assert_eq!(
+            response.headers()["www-authenticate"],
+            r#"Bearer realm="toolgate""#
+        );
     }
     gateway
         .admin(
