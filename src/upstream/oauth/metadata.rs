@@ -20,13 +20,9 @@ impl TokenStore {
         server: &Url,
         challenge: &str,
     ) -> Result<Value, String> {
-        const WELL_KNOWN: &str = "/.well-known/oauth-protected-resource";
         let candidates = match challenge_param(challenge, "resource_metadata") {
             Some(url) => vec![secure_url(url, server)?.url],
-            None => {
-                let path = server.path().trim_end_matches('/');
-                at_paths(server, [format!("{WELL_KNOWN}{path}"), WELL_KNOWN.into()])
-            }
+            None => resource_metadata_urls(server),
         };
         let metadata = self.first_document(candidates).await?;
         // Otherwise a server could have a person sign in to another resource, and would then be sent that token.
@@ -91,6 +87,22 @@ pub(super) fn default_metadata(origin: &str) -> Value {
     })
 }
 
+/// The first is that of RFC 9728, section 3.1, which keeps the query, and a slash at the end of a path.
+fn resource_metadata_urls(server: &Url) -> Vec<Url> {
+    const WELL_KNOWN: &str = "/.well-known/oauth-protected-resource";
+    let path = match server.path() {
+        "/" => "",
+        path => path,
+    };
+    let query = server.query().map(|query| format!("?{query}"));
+    let paths = [
+        format!("{WELL_KNOWN}{path}{}", query.unwrap_or_default()),
+        format!("{WELL_KNOWN}{}", path.trim_end_matches('/')),
+        WELL_KNOWN.to_owned(),
+    ];
+    at_paths(server, paths)
+}
+
 /// Whether `server` is at or below the URL `resource`.
 fn covers(resource: &str, server: &Url) -> bool {
     let Ok(resource) = Url::parse(resource) else {
@@ -147,7 +159,23 @@ pub(super) fn challenge_param<'a>(challenge: &'a str, name: &str) -> Option<&'a 
 
 #[cfg(test)]
 mod tests {
-    use super::challenge_param;
+    use super::{challenge_param, resource_metadata_urls};
+
+    #[test]
+    fn metadata_is_first_sought_with_the_whole_path_and_query() {
+        let well_known = "https://a.example/.well-known/oauth-protected-resource";
+        for (path, endings) in [
+            ("/", vec![""]),
+            ("/mcp", vec!["/mcp", ""]),
+            ("/mcp/", vec!["/mcp/", "/mcp", ""]),
+            ("/mcp?team=1", vec!["/mcp?team=1", "/mcp", ""]),
+        ] {
+            let server = url::Url::parse(&format!("https://a.example{path}")).unwrap();
+            let urls = resource_metadata_urls(&server);
+            let found = urls.iter().map(|url| &url.as_str()[well_known.len()..]);
+            assert_eq!(Vec::from_iter(found), endings, "{path}");
+        }
+    }
 
     #[test]
     fn a_challenge_is_read_quoted_or_not() {
