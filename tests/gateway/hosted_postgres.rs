@@ -200,11 +200,12 @@ async fn write_message(
     server.write_all(&[kind, &len, body].concat()).await
 }
 
-/// Like Supabase, it takes only users that end in `.project`, and no `TO CURRENT_USER`. Like Neon, it takes no hash as a
-/// password.
+/// Like Supabase, it takes only users that end in `.project`, and no `TO CURRENT_USER`. It answers a hash as a password
+/// with `refusal`.
 async fn pass_on_as_a_hosted_service(
     mut client: impl AsyncRead + Unpin,
     mut server: impl AsyncWrite + Unpin,
+    refusal: &str,
 ) -> std::io::Result<()> {
     const SUFFIX: &[u8] = b".project\0";
     let mut startup = read_message(&mut client).await?;
@@ -224,16 +225,14 @@ async fn pass_on_as_a_hosted_service(
             return Ok(());
         }
         if text.contains("PASSWORD 'SCRAM-SHA-256") {
-            body = b"DO $$ BEGIN RAISE 'only plaintext passwords are supported'; END $$\0".into();
+            body = format!("DO $$ BEGIN RAISE '{refusal}'; END $$\0").into_bytes();
         }
         write_message(&mut server, &[kind], &body).await?;
     }
 }
 
-#[tokio::test]
-async fn a_workspace_gets_a_database_where_users_have_a_suffix_and_passwords_cannot_be_hashes() {
-    let server = shared_server("").await;
-    let target = address(&server).to_owned();
+async fn gateway_on_a_hosted_service(server: &Server, refusal: &'static str) -> Gateway {
+    let target = address(server).to_owned();
     let proxy = raw_upstream(move |client| {
         let target = target.clone();
         async move {
@@ -241,14 +240,34 @@ async fn a_workspace_gets_a_database_where_users_have_a_suffix_and_passwords_can
             let (mut from_server, to_server) =
                 TcpStream::connect(target).await.unwrap().into_split();
             tokio::select! {
-                _ = pass_on_as_a_hosted_service(from_client, to_server) => {}
+                _ = pass_on_as_a_hosted_service(from_client, to_server, refusal) => {}
                 _ = tokio::io::copy(&mut from_server, &mut to_client) => {}
             }
         }
     })
     .await;
     let url = format!("postgres://plain.project:plain@{proxy}/own?sslmode=disable");
-    let gateway = Setup::on(&Database { url }).start().await;
+    Setup::on(&Database { url }).start().await
+}
+
+#[tokio::test]
+async fn where_rds_restricts_passwords_the_grant_is_named_and_no_password_is_sent() {
+    let server = shared_server("").await;
+    let refusal = "only members of rds_password may do this";
+    let gateway = gateway_on_a_hosted_service(&server, refusal).await;
+    let agent = gateway.dba(json!({})).await;
+    let remedy = r#"GRANT rds_password TO "plain""#;
+    assert!(agent.sql("SELECT 1").await.error_contains(remedy));
+    let with_password = "pg_authid WHERE starts_with(rolname, 'tg_') AND rolpassword IS NOT NULL";
+    assert_eq!(server.database.count(with_password).await, 0);
+}
+
+#[tokio::test]
+async fn a_workspace_gets_a_database_where_users_have_a_suffix_and_passwords_cannot_be_hashes() {
+    let server = shared_server("").await;
+    // As Neon does.
+    let refusal = "only plaintext passwords are supported";
+    let gateway = gateway_on_a_hosted_service(&server, refusal).await;
     let agent = gateway.dba(json!({})).await;
     agent.migrate("CREATE TABLE t ()").await.assert_success();
     assert_eq!(agent.sql_value("SELECT count(*) FROM t").await, 0);

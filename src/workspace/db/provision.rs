@@ -13,6 +13,8 @@ use crate::config::WorkspaceId;
 use crate::store::StoreError;
 
 const PROVISION_TIMEOUT: Duration = Duration::from_secs(25);
+/// With `rds.restrict_password_commands`, Amazon RDS lets only this role's members set passwords, and names it to others.
+const RDS_PASSWORD_ROLE: &str = "rds_password";
 
 /// Revokes the functions with which any role could write to the disk, even in a transaction that is
 /// rolled back.
@@ -74,7 +76,7 @@ impl Databases {
         db: &mut PgConnection,
         workspace: WorkspaceId,
         own_role: &str,
-    ) -> sqlx::Result<()> {
+    ) -> Result<(), DbError> {
         for role in Role::ALL {
             let name = role.name(workspace);
             let query = sqlx::query_scalar("SELECT to_regrole($1) IS NOT NULL").bind(&name);
@@ -84,7 +86,15 @@ impl Databases {
                 let create = format!("CREATE ROLE {name}; GRANT {name} TO {own_role}");
                 run(db, create).await?;
             }
-            self.reset_role(db, workspace, role).await?;
+            match self.reset_role(db, workspace, role).await {
+                Err(sqlx::Error::Database(error))
+                    if error.message().contains(RDS_PASSWORD_ROLE) =>
+                {
+                    let grant = format!("GRANT {RDS_PASSWORD_ROLE} TO {own_role}");
+                    return Err(DbError::Grant(grant));
+                }
+                outcome => outcome?,
+            }
         }
         Ok(())
     }
@@ -230,9 +240,8 @@ impl Databases {
 /// Whether a refusal may be of the password's form. Its code says nothing: Neon's is that of an internal error.
 fn is_about_password(message: &str) -> bool {
     let message = message.to_lowercase();
-    ["password", "plaintext", "control plane"]
-        .iter()
-        .any(|word| message.contains(word))
+    let words = ["password", "plaintext", "control plane"];
+    words.iter().any(|word| message.contains(word)) && !message.contains(RDS_PASSWORD_ROLE)
 }
 
 fn unguarded(database: &str, own_role: &str) -> DbError {
