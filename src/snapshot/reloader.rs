@@ -18,9 +18,9 @@ use super::draft::Draft;
 use super::{Registries, SnapshotHandle, skip_if_unreadable};
 use crate::config::WorkspaceId;
 use crate::http::{FairLimiter, Share, offload};
-use crate::store::StoreError;
 use crate::store::feed;
 use crate::store::resources::Kind;
+use crate::store::{StoreError, is_writable, with_timeout};
 
 /// How long a missed notification can leave this replica behind, and how soon a failed job is tried again.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -109,11 +109,16 @@ impl Reloader {
         }
     }
 
-    /// A connection on which anything failed is dropped.
+    /// A connection on which anything failed is dropped. So is one to a read-only server, which may be a former primary
+    /// that gets no more changes.
     async fn catch_up(&mut self) -> Result<(), StoreError> {
-        let mut db = match self.connection.take() {
-            Some(db) => db,
-            None => self.registries.store.connection().await?,
+        let (mut db, is_primary) = match self.connection.take() {
+            Some(db) => (db, true),
+            None => {
+                let mut db = self.registries.store.connection().await?;
+                let is_primary = with_timeout(is_writable(&mut db)).await?;
+                (db, is_primary)
+            }
         };
         let revision = feed::revision(&mut db).await?;
         if revision < self.draft.snapshot.revision {
@@ -132,7 +137,7 @@ impl Reloader {
         }
         self.phase = Phase::Current;
         self.start_jobs();
-        self.connection = Some(db);
+        self.connection = is_primary.then_some(db);
         Ok(())
     }
 

@@ -38,6 +38,7 @@ use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transacti
 use uuid::Uuid;
 
 pub use call_pool::{CallConnection, CallPool};
+pub use checks::is_writable;
 pub use cipher::Cipher;
 pub use config_lock::Revision;
 pub use data_dir::{DataDir, DataDirError, own_program, read_text};

@@ -363,3 +363,36 @@ async fn after_a_failover_no_connection_to_a_read_only_server_is_kept() {
     server.database.run("ALTER DATABASE own RESET ALL").await;
     eventually("it writes again", async || status().await == 200).await;
 }
+
+#[tokio::test]
+async fn the_config_is_not_followed_for_ever_on_a_read_only_server() {
+    let server = shared_server("").await;
+    let own = own_database(&server, "plain", "");
+    let _gateway = Setup::on(&own).start().await;
+    let database = &server.database;
+    database
+        .run("ALTER DATABASE own SET default_transaction_read_only = on")
+        .await;
+    database
+        .run("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = 'own'")
+        .await;
+
+    // The lock holds the reader still, so that its backend can be seen.
+    let mut blocker = own.connect().await;
+    let lock = sqlx::raw_sql("BEGIN READ WRITE; LOCK config_state");
+    lock.execute(&mut blocker).await.unwrap();
+    let reader = "pg_stat_activity WHERE wait_event_type = 'Lock' AND query = 'SELECT revision FROM config_state'";
+    eventually("the config is read", async || {
+        database.count(reader).await > 0
+    })
+    .await;
+    let pid = database
+        .text(&format!("SELECT min(pid) FROM {reader}"))
+        .await;
+    drop(blocker);
+    let backend = format!("pg_stat_activity WHERE pid = {pid}");
+    eventually("its connection is closed", async || {
+        database.count(&backend).await == 0
+    })
+    .await;
+}
