@@ -396,3 +396,31 @@ async fn the_config_is_not_followed_for_ever_on_a_read_only_server() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_workspaces_connection_to_a_standby_is_not_used_again() {
+    let server = shared_server("").await;
+    let gateway = Setup::on(&own_database(&server, "plain", "")).start().await;
+    let agent = gateway.dba(json!({})).await;
+    agent.sql("SELECT 1").await.assert_success();
+
+    // After a backend's crash the server recovers, finds the file, and stays a standby.
+    let demote = sqlx::raw_sql("COPY (SELECT) TO PROGRAM 'touch standby.signal; kill -9 $PPID'");
+    let mut superuser = server.database.connect().await;
+    demote.execute(&mut superuser).await.unwrap_err();
+    let on_standby = "SELECT 1 / pg_is_in_recovery()::int";
+    eventually("the standby answers", async || {
+        agent.sql(on_standby).await.is_success()
+    })
+    .await;
+
+    let first = agent.sql_value("SELECT pg_backend_pid()").await;
+    let idle = format!(
+        "pg_stat_activity WHERE pid = {first} AND state = 'idle' AND query = 'DISCARD ALL'"
+    );
+    eventually("its connection is idle", async || {
+        server.database.count(&idle).await == 1
+    })
+    .await;
+    assert_ne!(agent.sql_value("SELECT pg_backend_pid()").await, first);
+}

@@ -141,7 +141,13 @@ impl Databases {
                 Some(conn) => conn,
                 None => Box::pin(self.connect(workspace, role)).await?,
             };
-            let statements = format!("{}{begin}", conn.setup);
+            // A standby refuses this. After a failover, a new connection may find the primary.
+            let probe = if is_reused {
+                "BEGIN READ WRITE; COMMIT;"
+            } else {
+                ""
+            };
+            let statements = format!("{probe}{}{begin}", conn.setup);
             let begun = tokio::time::timeout(super::LOGIN_TIMEOUT, conn.batch(&statements))
                 .await
                 .map_err(io::Error::from)?;
