@@ -16,6 +16,7 @@ mod json;
 mod mcp;
 mod openapi;
 mod providers;
+mod replicas;
 mod sandbox;
 mod server;
 mod sites;

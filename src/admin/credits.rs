@@ -119,6 +119,8 @@ impl Admin {
             .map_err(to_api_error)?;
         let account = self.registries.accounts.of(Payer::Workspace(workspace));
         account.record_credited(balance.topped_up);
+        // This replica's writer leases a part of it now.
+        self.writer.catch_up_balances().await;
         Ok(balance)
     }
 
@@ -135,7 +137,12 @@ impl Admin {
         let made = correction.make(self.store(), caller.actor(), workspace, expected);
         let balance = made.await.map_err(to_api_error)?;
         usage::alert_if_credits_low(self.store(), workspace).await?;
-        // This replica's writer reads the debit now, so that no later call here spends what was taken back.
+        // This replica's writer reads the debit now and recalls leases that no longer fit, so that no later call spends
+        // what was taken back.
+        self.registries
+            .accounts
+            .of(Payer::Workspace(workspace))
+            .renew_soon();
         self.writer.catch_up_balances().await;
         Ok(balance)
     }

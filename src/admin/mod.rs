@@ -25,6 +25,7 @@ mod override_preview;
 mod paging;
 mod query;
 mod rekey;
+mod replicas;
 mod resources;
 mod roles;
 mod route;

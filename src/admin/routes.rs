@@ -29,6 +29,7 @@ use super::{Admin, Caller};
 use crate::approvals::{CaseView, Status};
 use crate::config::{Agent, Config, Login};
 use crate::http::{ApiError, List, Page};
+use crate::replicas::runs::ReplicaView;
 use crate::store::audit::AuditEntry;
 use crate::store::deleted::Restorable;
 use crate::store::keys::KeyInfo;
@@ -55,6 +56,12 @@ const TOP: &[Route<()>] = routes! { |admin, none, params, request, body|
     "POST rekey" -> Rekeyed:
         "Encrypt all credentials with the first secret key" =>
         admin.rekey(request.caller).await,
+    "GET replicas" -> List<ReplicaView>:
+        "List the replicas, and what each has leased" =>
+        admin.replicas(request.caller).await,
+    "DELETE replicas/{name}" -> ReplicaView:
+        "Release what a replica that has vanished had leased" =>
+        admin.release_replica(request.caller, params.name).await,
     "GET login" -> ResourceView:
         "Read the login, and check its provider" =>
         admin.read_login(request.caller, operators_login(request.caller)?).await,

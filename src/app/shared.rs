@@ -12,16 +12,17 @@ use crate::admin::{Admin, Limits, LoginState, SignIn};
 use crate::approvals::Gate;
 use crate::config::{Digest, Secret};
 use crate::gateway::{Stats, Traces, WorkerContext};
-use crate::http::{FairLimiter, Share};
+use crate::http::{FairLimiter, RateLimiters, Share};
 use crate::mcp::LogLevel;
 use crate::providers::remote::SessionManagers;
 use crate::providers::{BuiltIn, builder};
+use crate::replicas::{ConcurrencyLimits, RateLimits, Replica};
 use crate::sandbox::Launcher;
 use crate::snapshot::{Registries, SnapshotHandle};
 use crate::store::mailbox::Mailbox;
 use crate::store::{CallPool, DataDir, Store};
 use crate::stored_calls::StoredCalls;
-use crate::tool::{RateLimiters, Services};
+use crate::tool::Services;
 use crate::upstream::oauth::TokenStore;
 use crate::upstream::{Client, Egress};
 use crate::usage::{Accounts, Recorder, Spool, Writer, WriterHandle};
@@ -38,6 +39,7 @@ const MAX_LOG_LEVELS: usize = 10_000;
 
 pub struct Shared {
     pub store: Store,
+    pub replica: Arc<Replica>,
     pub egress: Egress,
     pub traces: Option<Traces>,
     pub spool: Arc<Spool>,
@@ -73,12 +75,18 @@ impl Shared {
         let spool = Arc::new(spool);
         let recorder =
             Recorder::start(Arc::clone(&spool)).context("cannot start the usage spool's thread")?;
+        let replica = Arc::new(Replica::new(data_dir)?);
         let accounts = Arc::new(Accounts::default());
-        let (writer, writer_handle) =
-            Writer::start(store.clone(), Arc::clone(&spool), Arc::clone(&accounts))
-                .await
-                .context("cannot replay the usage spool")?;
+        let (writer, writer_handle) = Writer::start(
+            store.clone(),
+            Arc::clone(&spool),
+            Arc::clone(&accounts),
+            Arc::clone(&replica),
+        )
+        .await
+        .context("cannot replay the usage spool")?;
 
+        let call_pool = Arc::new(CallPool::new(&store));
         let built_in = Arc::new(BuiltIn::new());
         let registries = Registries {
             store: store.clone(),
@@ -86,7 +94,8 @@ impl Shared {
             sites: Default::default(),
             token_store: TokenStore::new(store.clone(), egress.clone(), public_url),
             rate_limiters: Default::default(),
-            concurrency: Default::default(),
+            source_rates: RateLimits::new(Arc::clone(&replica), Arc::clone(&call_pool)),
+            concurrency: Arc::new(ConcurrencyLimits::new(Arc::clone(&replica))),
             accounts,
             mcp_sessions: SessionManagers::new(
                 Client::new(&egress),
@@ -97,7 +106,6 @@ impl Shared {
             builder: builder::toolset(Arc::clone(&built_in)),
             built_in,
         };
-        let call_pool = Arc::new(CallPool::new(&store));
         let users = Directory::start(
             store.clone(),
             Arc::clone(&call_pool),
@@ -117,6 +125,7 @@ impl Shared {
             log_levels: Arc::new(Cache::new(MAX_LOG_LEVELS)),
             listeners: Box::leak(Box::new(listeners)),
             store,
+            replica,
             egress,
             traces,
             spool,

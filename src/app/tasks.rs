@@ -8,6 +8,7 @@ use tokio::task::JoinSet;
 use super::Settings;
 use super::shared::Shared;
 use crate::approvals::{self, case_store};
+use crate::replicas;
 use crate::store::{Store, feed, mailbox, outbox};
 use crate::stored_calls;
 use crate::upstream::WebhookDispatcher;
@@ -24,6 +25,8 @@ pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinS
 
     let mut tasks = JoinSet::new();
     tasks.spawn(Arc::clone(&shared.recorder).watch());
+    tasks.spawn(Arc::clone(&shared.replica).keep_registered(store.pool.clone()));
+    tasks.spawn(Arc::clone(&shared.registries.concurrency).keep_divided(store.pool.clone()));
     tasks.spawn(Arc::clone(&shared.gate).watch(store.clone()));
     tasks.spawn(Arc::clone(&shared.users).watch());
     tasks.spawn(Arc::clone(&shared.users).keep_tidy());
@@ -42,11 +45,16 @@ pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinS
     let snapshots = Arc::clone(&shared.snapshots);
     let gate = Arc::clone(&shared.gate);
     let calls = Arc::clone(&shared.stored_calls);
+    let replica = Arc::clone(&shared.replica);
+    let registries = Arc::clone(&shared.registries);
     tasks.spawn(async move {
         let channels = [
             (feed::CHANNEL, &snapshots.notify),
             (approvals::CHANNEL, &gate.notify),
             (stored_calls::CHANNEL, &calls.notify),
+            (replicas::CHANNEL, &replica.notify),
+            (replicas::PERMITS_CHANNEL, &*registries.concurrency.notify),
+            (usage::LEASES_CHANNEL, &registries.accounts.renewals.notify),
             (outbox::CHANNEL, &webhooks.notify),
         ];
         feed::listen(&store, &channels).await;
@@ -67,6 +75,7 @@ async fn expire_every_hour(
                 usage::expire_rows(&store, days).await?;
             }
             usage::caller_spending::forget_old(&store.pool).await?;
+            replicas::runs::forget_old(&store.pool).await?;
             users::forget_old(&store.pool).await?;
             mailbox::forget_old(&store.pool).await?;
             stored_calls::forget_old(&store.pool).await?;

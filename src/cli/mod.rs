@@ -7,6 +7,7 @@ mod demo;
 mod import;
 mod inspect;
 mod remote;
+mod replicas;
 mod serve;
 mod users;
 
@@ -112,6 +113,8 @@ enum Command {
         #[command(flatten)]
         server: Server,
     },
+    /// List the replicas, and release what a vanished one has leased
+    Replica(replicas::Command),
     /// Encrypt all stored credentials again, with the first key of the server's TOOLGATE_SECRET_KEY
     Rekey(Server),
     /// Validate a config file offline
@@ -196,6 +199,7 @@ impl Command {
             Self::Escalation(command) => command.run(CaseKind::Escalation).await,
             Self::Request(command) => command.run(CaseKind::ConfigRequest).await,
             Self::Proposal(command) => command.run(CaseKind::Proposal).await,
+            Self::Replica(command) => command.run().await,
             Self::Rekey(server) => server.rekey().await,
             Self::Schema => print(&format!("{:#}\n", crate::config::schema())),
             Self::Completions { shell } => {

@@ -11,7 +11,7 @@ use super::{Decode, Reader};
 const MIN_PER_SECOND: f64 = 0.001;
 const MAX: u32 = 1_000_000_000;
 
-/// A token bucket on each replica.
+/// A token bucket. A source's is shared by all replicas, and an agent's or a site's is for each.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(transform = config_object)]
 pub struct RateLimit {

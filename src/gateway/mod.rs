@@ -26,11 +26,11 @@ pub use traces::Traces;
 
 use crate::approvals::Gate;
 use crate::config::{Digest, WorkspaceId};
-use crate::http::{BufferPermit, FairLimiter};
+use crate::http::{BufferPermit, FairLimiter, RateLimiters};
 use crate::mcp::LogLevel;
 use crate::snapshot::SnapshotHandle;
 use crate::stored_calls::StoredCalls;
-use crate::tool::{Agent, Inbox, RateLimiters, Services};
+use crate::tool::{Agent, Inbox, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
 use crate::users::Directory;

@@ -7,8 +7,7 @@ use http::StatusCode;
 use uuid::Uuid;
 
 use crate::config::RateLimit;
-use crate::http::RequestId;
-use crate::tool::RateLimiter;
+use crate::http::{RateLimiter, RequestId};
 
 const LINES_PER_SECOND: u32 = 5;
 

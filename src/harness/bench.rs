@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::config::{self, Decode, Digest, Reader, SourceKind};
+use crate::http::RateLimiters;
 use crate::json::Tape;
 use crate::mcp::{self, Message, Request};
 use crate::openapi::{Catalog, CompileOptions, read_spec};
@@ -15,7 +16,7 @@ use crate::providers::UpstreamAuth;
 use crate::providers::api::{self, ResolvedSource, SourceState, SpecOrigin, StoredSource};
 use crate::sites::{CompiledSite, SiteCompiler};
 use crate::snapshot::{Site, Snapshot};
-use crate::tool::{RateLimiters, ToolTable};
+use crate::tool::ToolTable;
 use crate::usage::{Recorder, Row, Spool};
 
 pub(super) const CALL: &str = r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"data_x_op0","arguments":{"id":"acct_1842",
@@ -183,6 +184,8 @@ pub fn queue_row(folder: &std::path::Path) -> impl Fn() + Sync + use<> {
         error_message: "",
         user: None,
         token: None,
+        is_counted: false,
+        is_replay: false,
     };
     move || drop(recorder.append(black_box(&row)))
 }

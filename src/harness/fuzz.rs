@@ -460,6 +460,8 @@ pub fn spool(data: &[u8]) {
         error_message: "",
         user: None,
         token: None,
+        is_counted: false,
+        is_replay: false,
     };
     let record = row.encode();
     let checksummed = [

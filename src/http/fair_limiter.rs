@@ -86,6 +86,21 @@ impl FairLimiter {
         self.allows(self.state.lock().in_use_by(workspace), amount)
     }
 
+    pub fn capacity(&self) -> u64 {
+        self.capacity.load(Relaxed)
+    }
+
+    pub fn in_use(&self) -> u64 {
+        self.total.load(Relaxed)
+    }
+
+    /// What is in use, and what is waited for.
+    pub fn demand(&self) -> u64 {
+        let state = self.state.lock();
+        let waiting: usize = state.queues.values().map(BTreeMap::len).sum();
+        self.in_use() + waiting as u64
+    }
+
     /// What is in use goes on counting against the new capacity.
     pub fn resize(&self, capacity: u64) {
         let mut state = self.state.lock();

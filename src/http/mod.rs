@@ -11,6 +11,7 @@ pub mod gzip;
 pub mod h1_codec;
 pub mod offload;
 mod page;
+mod rate_limiter;
 mod read;
 mod request_id;
 mod retry_after;
@@ -28,6 +29,7 @@ pub use error::{ApiError, ErrorBody, retry_after};
 pub use etag::{Tag, is_fresh};
 pub use fair_limiter::{FairLimiter, OwnedPermit, Permit, Share};
 pub use page::{List, Page, Paging};
+pub use rate_limiter::{RateLimiter, RateLimiters};
 pub use read::{NO_ROOM, ReadError, collect, drain_body, parse_body, read_fields, read_request};
 
 pub use flag_waker::FlagWaker;

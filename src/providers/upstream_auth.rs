@@ -13,8 +13,8 @@ use crate::config::{Diagnostic, Digest, Flow, HeaderSetting, Source, WorkspaceId
 use crate::http::{FairLimiter, Permit, retry_after};
 use crate::mcp::{Failure, FailureCode};
 use crate::openapi::UpstreamRequest;
+use crate::replicas::{ConcurrencyLimit, ConcurrencyLimits, RateLimits, SharedRateLimiter};
 use crate::store::StoreError;
-use crate::tool::{ConcurrencyLimits, RateLimiter, RateLimiters};
 use crate::upstream::oauth::{Holder, Registration, TokenCache, TokenStore};
 use crate::upstream::{Credential, Placement, Redactor};
 
@@ -131,8 +131,8 @@ pub struct UpstreamAuth {
     secret_headers: Arc<[Credential]>,
     /// Finds the secrets that a server's process has in its environment.
     variables: Option<Arc<Redactor>>,
-    rate_limiter: Option<Arc<RateLimiter>>,
-    concurrency_limit: Option<Arc<FairLimiter>>,
+    rate_limiter: Option<Arc<SharedRateLimiter>>,
+    concurrency_limit: Option<Arc<ConcurrencyLimit>>,
 }
 
 impl UpstreamAuth {
@@ -164,13 +164,13 @@ impl UpstreamAuth {
         self,
         id: Uuid,
         source: &Source,
-        rate_limiters: &RateLimiters,
+        rate_limits: &RateLimits,
         concurrency_limits: &ConcurrencyLimits,
     ) -> Self {
         let rate_limiter = source
             .rate_limit
             .as_ref()
-            .map(|limit| rate_limiters.of(id, limit));
+            .map(|limit| rate_limits.of(id, limit));
         let concurrency_limit = source
             .max_concurrency
             .map(|calls| concurrency_limits.of(id, calls));
@@ -245,7 +245,8 @@ impl UpstreamAuth {
         };
         if let Some(rate_limiter) = &self.rate_limiter {
             rate_limiter
-                .take()
+                .take(workspace)
+                .await
                 .map_err(|wait| rate_limited("this source's rate limit is used up", wait))?;
         }
         let Some(concurrency_limit) = &self.concurrency_limit else {

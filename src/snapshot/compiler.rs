@@ -149,6 +149,7 @@ impl Compiler {
 
     fn remove(&mut self, id: Uuid, registries: &Registries) {
         registries.rate_limiters.forget(id);
+        registries.source_rates.forget(id);
         registries.concurrency.forget(id);
         registries.mcp_sessions.forget(id);
         self.workspace.agents.remove(&id);

@@ -20,12 +20,12 @@ pub use registries::Registries;
 pub use reloader::Reloader;
 
 use crate::config::{AgentId, Slug, WorkspaceId};
-use crate::http::ApiError;
+use crate::http::{ApiError, RateLimiter};
 use crate::sites::CompiledSite;
 pub use crate::store::Revision;
 use crate::store::StoreError;
 use crate::store::resources::Resource;
-use crate::tool::{Agent, RateLimiter, Toolset};
+use crate::tool::{Agent, Toolset};
 
 const PUBLISH_DEADLINE: Duration = Duration::from_secs(120);
 

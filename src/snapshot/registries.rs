@@ -7,13 +7,15 @@ use sqlx::PgConnection;
 use uuid::Uuid;
 
 use crate::config::{Diagnostic, Digest, Source};
+use crate::http::RateLimiters;
 use crate::providers::api::{self, Catalogs, ResolvedSource, StoredSource};
 use crate::providers::remote::{self, McpClient, SessionManagers, StoredServer};
 use crate::providers::{AccountCache, AuthScheme, BuiltIn, UpstreamAuth, UserAccounts};
+use crate::replicas::{ConcurrencyLimits, RateLimits};
 use crate::sites::SiteCompiler;
 use crate::store::resources::{Kind, Resource};
 use crate::store::{Store, StoreError};
-use crate::tool::{ConcurrencyLimits, RateLimiters, Toolset};
+use crate::tool::Toolset;
 use crate::upstream::oauth::TokenStore;
 use crate::usage::Accounts;
 
@@ -23,7 +25,8 @@ pub struct Registries {
     pub sites: SiteCompiler,
     pub token_store: TokenStore,
     pub rate_limiters: RateLimiters,
-    pub concurrency: ConcurrencyLimits,
+    pub source_rates: RateLimits,
+    pub concurrency: Arc<ConcurrencyLimits>,
     pub accounts: Arc<Accounts>,
     pub mcp_sessions: SessionManagers,
     pub api_accounts: Arc<AccountCache<UpstreamAuth>>,
@@ -128,7 +131,7 @@ impl Registries {
         let auth = self
             .server_auth(&stored, &mut *pool.acquire().await?)
             .await?;
-        let auth = auth.limited(stored.id, source, &self.rate_limiters, &self.concurrency);
+        let auth = auth.limited(stored.id, source, &self.source_rates, &self.concurrency);
         let client = McpClient::for_serving(&stored, auth, &self.mcp_sessions)?;
         let scheme = stored.auth_scheme().map_err(unreadable)?;
         let settings = stored.account_settings(&scheme);
@@ -172,7 +175,7 @@ impl Registries {
         let upstream = api::Upstream {
             catalog,
             targets: resolved.targets,
-            auth: auth.limited(id, source, &self.rate_limiters, &self.concurrency),
+            auth: auth.limited(id, source, &self.source_rates, &self.concurrency),
             user_accounts,
             hazard: resolved.hazard,
         };

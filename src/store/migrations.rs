@@ -30,6 +30,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     migration!("0014_users"),
     migration!("0015_mcp_features"),
     migration!("0016_stored_calls"),
+    migration!("0017_leases"),
 ];
 
 pub fn migrator() -> Migrator {

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{RateLimiter, ToolTable};
+use super::ToolTable;
 use crate::approvals::ApprovalSettings;
 use crate::config::{AgentId, Budget, Digest, FileAccess, Quotas, WorkspaceDb, WorkspaceId};
+use crate::http::RateLimiter;
 use crate::store::RuntimeKey;
 use crate::usage::Account;
 use crate::workspace::skills::Skill;

@@ -2,10 +2,8 @@
 
 mod agent;
 mod builtin;
-mod concurrency;
 mod content;
 mod peer;
-mod rate_limiter;
 mod search;
 mod select;
 mod table;
@@ -20,10 +18,8 @@ use serde_json::Value;
 
 pub use agent::Agent;
 pub use builtin::{Builtin, ToolsetBuilder, paging};
-pub use concurrency::ConcurrencyLimits;
 pub use content::{AgentContent, AppTool, Prompt, ServerContent};
 pub use peer::{Event, Inbox, Peer, Question};
-pub use rate_limiter::{RateLimiter, RateLimiters};
 pub use select::apply_select;
 pub use table::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, ToolTable};
 

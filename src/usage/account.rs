@@ -1,248 +1,266 @@
-//! What one payer has spent and reserved, in memory. A price is reserved before its call runs, so one replica never
-//! passes a spending limit.
+//! One payer's spending and lease, in memory. A cost is reserved before its call runs, so no spending limit is passed.
 
-use std::ops::Range;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
 
-use chrono::{Days, NaiveDate, Utc};
+use chrono::{DateTime, NaiveDate, Utc};
 use parking_lot::Mutex;
-use uuid::Uuid;
+use tokio::sync::{Notify, oneshot};
 
-use super::spending_limit::{BudgetStatus, LimitExceeded, SpendingLimit};
-use super::stored_total::StoredTotal;
-use crate::config::{AgentId, Budget, Money, WorkspaceId};
+use super::amount::Amount;
+use super::lease::{Lease, OtherLeases, Renewal, Shortfall, Waiter};
+use super::payer::{Bucket, Payer};
+use super::spending::Spending;
+use super::spending_limit::{BudgetStatus, SpendingLimit};
+use crate::config::{Budget, Money};
 
-/// No budget looks further back than a month.
-const DAYS_KEPT: Days = Days::new(31);
+/// Longer than a replica that has vanished still counts as live.
+const MAX_LEASE_WAIT: Duration = Duration::from_secs(8);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Payer {
-    Workspace(WorkspaceId),
-    Agent(AgentId),
-    /// One user of one agent, or a token. Its account is in memory only while it is in use.
-    Caller(Uuid),
-}
-
-impl Payer {
-    pub fn id(self) -> Uuid {
-        match self {
-            Self::Workspace(workspace) => workspace.0,
-            Self::Agent(agent) => agent.0,
-            Self::Caller(id) => id,
-        }
-    }
-
-    /// The subtotal that a charge on `day` is added to.
-    pub fn bucket(self, day: NaiveDate) -> Bucket {
-        match self {
-            Self::Workspace(_) => Bucket::AllTime,
-            Self::Agent(_) | Self::Caller(_) => Bucket::Day(day),
-        }
-    }
-}
-
-/// Names one subtotal of a payer's spending. PostgreSQL has a row for each.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Bucket {
-    AllTime,
-    Day(NaiveDate),
-}
-
-impl Bucket {
-    pub fn day(self) -> Option<NaiveDate> {
-        match self {
-            Self::AllTime => None,
-            Self::Day(day) => Some(day),
-        }
-    }
-
-    fn is_expired(self, today: NaiveDate) -> bool {
-        matches!(self, Self::Day(day) if day + DAYS_KEPT < today)
-    }
+/// The payers whose leases the writer is to renew.
+#[derive(Default)]
+pub struct RenewalQueue {
+    pub(super) payers: Mutex<VecDeque<Payer>>,
+    pub notify: Notify,
 }
 
 pub struct Account {
-    payer: Payer,
-    totals: Mutex<Totals>,
+    pub(super) payer: Payer,
+    renewals: Arc<RenewalQueue>,
+    state: Mutex<State>,
 }
 
-struct Totals {
-    /// The sum of all top-ups. `None` for a payer that has no balance.
-    credited: Option<Money>,
-    /// For calls in flight. It belongs to no bucket, because a call is charged to the day on which it ends.
-    reserved: i64,
-    subtotals: Vec<Subtotal>,
-}
-
-/// Updates from the database change only `stored`, so they cannot undo a charge that has yet to be stored.
-struct Subtotal {
-    bucket: Bucket,
-    charged_here: i64,
-    stored: StoredTotal,
-}
-
-impl Totals {
-    fn subtotal(&mut self, bucket: Bucket) -> &mut Subtotal {
-        let is_wanted = |subtotal: &Subtotal| subtotal.bucket == bucket;
-        if let Some(index) = self.subtotals.iter().rposition(is_wanted) {
-            return &mut self.subtotals[index];
-        }
-        if let Bucket::Day(day) = bucket {
-            self.subtotals.retain(|old| !old.bucket.is_expired(day));
-        }
-        // There can be a great many accounts, and most have one subtotal.
-        self.subtotals.reserve_exact(1);
-        self.subtotals.push_mut(Subtotal {
-            bucket,
-            charged_here: 0,
-            stored: StoredTotal::default(),
-        })
-    }
-
-    /// What is reserved, and what was spent on `days`, or ever.
-    fn used(&self, days: Option<Range<NaiveDate>>) -> Money {
-        let counts = |subtotal: &&Subtotal| match (&days, subtotal.bucket) {
-            (Some(days), Bucket::Day(day)) => days.contains(&day),
-            _ => true,
-        };
-        let spent: i64 = self
-            .subtotals
-            .iter()
-            .filter(counts)
-            .map(|subtotal| subtotal.charged_here + subtotal.stored.spent_by_others)
-            .sum();
-        Money(self.reserved + spent)
-    }
-
-    fn limits(&self, budget: &Budget) -> impl Iterator<Item = SpendingLimit> + use<> {
-        let balance = self.credited.map(|amount| SpendingLimit {
-            amount,
-            period: None,
-        });
-        SpendingLimit::of_budget(budget).chain(balance)
-    }
-
-    fn check(
-        &self,
-        limit: SpendingLimit,
-        price: Money,
-        today: impl Fn() -> NaiveDate,
-    ) -> Result<(), LimitExceeded> {
-        let period = limit.period.map(|period| (period, today()));
-        let used = self.used(period.map(|(period, today)| period.around(today)));
-        let available = Money(limit.amount.0 - used.0);
-        if price <= available {
-            return Ok(());
-        }
-        Err(match period {
-            Some((period, today)) => {
-                LimitExceeded::Budget(BudgetStatus::new(period, today, limit.amount, used))
-            }
-            None => LimitExceeded::Balance { available },
-        })
-    }
+#[derive(Default)]
+struct State {
+    spending: Spending,
+    lease: Lease,
 }
 
 impl Account {
-    pub fn new(payer: Payer) -> Self {
-        let credited = match payer {
-            Payer::Workspace(_) => Some(Money::ZERO),
-            Payer::Agent(_) | Payer::Caller(_) => None,
-        };
-        let totals = Totals {
-            credited,
-            reserved: 0,
-            subtotals: Vec::new(),
-        };
+    pub(super) fn new(payer: Payer, renewals: Arc<RenewalQueue>) -> Self {
+        let mut state = State::default();
+        if let Payer::Workspace(_) = payer {
+            state.spending.credited = Some(Money::ZERO);
+        }
         Self {
             payer,
-            totals: Mutex::new(totals),
+            renewals,
+            state: Mutex::new(state),
         }
     }
 
-    /// Sets `price` aside if it fits `budget` and the payer's balance. A free call always fits, even when other
-    /// replicas have overspent.
-    pub fn reserve(&self, price: Money, budget: &Budget) -> Result<Reserved<'_>, LimitExceeded> {
-        self.reserve_on(today, price, budget)
+    /// Sets `cost` aside if it fits `budget` and the payer's balance. `None` if this replica has to lease more first.
+    pub fn try_reserve(
+        &self,
+        cost: Amount,
+        budget: &Budget,
+    ) -> Result<Option<Reserved<'_>>, Shortfall> {
+        self.try_reserve_on(today, cost, budget)
     }
 
-    fn reserve_on(
+    fn try_reserve_on(
         &self,
         today: impl Fn() -> NaiveDate,
-        price: Money,
+        cost: Amount,
         budget: &Budget,
-    ) -> Result<Reserved<'_>, LimitExceeded> {
-        if !price.is_zero() {
-            // The clock is read under the lock, so no call can have been charged to a later day than this one sees.
-            let mut totals = self.totals.lock();
-            for limit in totals.limits(budget) {
-                totals.check(limit, price, &today)?;
+    ) -> Result<Option<Reserved<'_>>, Shortfall> {
+        // The clock is read under the lock, so no call can have been charged to a later day than this one sees.
+        let state = &mut *self.state.lock();
+        self.set_budget_in(state, budget);
+        if state.spending.is_limited() {
+            if let Some(limit) = state.spending.exceeded_by(cost, Amount::ZERO, today) {
+                return Err(Shortfall::Exceeded(limit));
             }
-            totals.reserved += price.0;
+            let leased = state.spending.limited_part(cost);
+            if !state.lease.spare.covers(leased) {
+                return Ok(None);
+            }
+            state.lease.spare -= leased;
+            state.lease.is_idle = false;
+            if !state.lease.spare.covers(state.lease.low_water_mark) {
+                self.ask_for_renewal(state);
+            }
         }
-        Ok(Reserved {
+        state.spending.reserved += cost;
+        Ok(Some(Reserved {
             account: self,
-            price,
-        })
+            cost,
+        }))
     }
 
-    /// Negative if replicas have overspent it.
+    /// Like [`Account::try_reserve`], but waits for a larger lease.
+    pub async fn reserve(&self, cost: Amount, budget: &Budget) -> Result<Reserved<'_>, Shortfall> {
+        let reserve = async {
+            loop {
+                if let Some(reserved) = self.try_reserve(cost, budget)? {
+                    return Ok(reserved);
+                }
+                let outcome = self.wait_for_lease(cost).await;
+                outcome.unwrap_or(Err(Shortfall::Unavailable))?;
+            }
+        };
+        let outcome = tokio::time::timeout(MAX_LEASE_WAIT, reserve).await;
+        outcome.unwrap_or(Err(Shortfall::Unavailable))
+    }
+
+    fn wait_for_lease(&self, cost: Amount) -> oneshot::Receiver<Result<(), Shortfall>> {
+        let (outcome, receiver) = oneshot::channel();
+        let state = &mut *self.state.lock();
+        state.lease.is_idle = false;
+        state.lease.waiters.push(Waiter {
+            cost,
+            recalled_at: None,
+            outcome,
+        });
+        self.enqueue(state);
+        self.renewals.notify.notify_one();
+        receiver
+    }
+
+    /// Negative if a top-up was corrected after it had been spent.
     pub fn balance(&self) -> Money {
-        let totals = self.totals.lock();
-        Money(totals.credited.unwrap_or_default().0 - totals.used(None).0)
+        let spending = &self.state.lock().spending;
+        let balance = SpendingLimit::balance(spending.credited.unwrap_or_default());
+        Money(spending.use_of(balance, today).remaining())
     }
 
     pub fn budget_statuses(&self, budget: &Budget) -> Vec<BudgetStatus> {
-        let totals = self.totals.lock();
-        let today = today();
-        let status = |limit: SpendingLimit| {
-            let period = limit.period?;
-            let used = totals.used(Some(period.around(today)));
-            Some(BudgetStatus::new(period, today, limit.amount, used))
-        };
+        let spending = &self.state.lock().spending;
+        let status = |limit| spending.use_of(limit, today).status();
         SpendingLimit::of_budget(budget)
             .filter_map(status)
             .collect()
     }
 
+    pub(super) fn set_budget(&self, budget: &Budget) {
+        self.set_budget_in(&mut self.state.lock(), budget);
+    }
+
+    /// What was leased under another budget may not fit this one.
+    fn set_budget_in(&self, state: &mut State, budget: &Budget) {
+        if state.spending.budget != *budget {
+            state.spending.budget = *budget;
+            state.lease.is_idle = false;
+            state.lease.spare = Amount::ZERO;
+            self.ask_for_renewal(state);
+        }
+    }
+
     /// The sum of top-ups only grows, so its updates may arrive in any order.
     pub fn record_credited(&self, total: Money) {
-        let mut totals = self.totals.lock();
-        totals.credited = totals.credited.max(Some(total));
+        let state = &mut *self.state.lock();
+        if state.spending.credited < Some(total) {
+            state.spending.credited = Some(total);
+            self.ask_for_renewal(state);
+        }
     }
 
     /// Takes in a subtotal as the database has it, and gives what the database turns out to have lost. That stays spent.
     ///
     /// Only the writer calls this and [`Account::record_stored`], and never while it is unknown whether a batch was stored.
-    pub(super) fn record_total(&self, bucket: Bucket, total: Money) -> Money {
-        let mut totals = self.totals.lock();
-        let change = totals.subtotal(bucket).stored.update(total.0);
-        Money((-change).max(0))
+    pub(super) fn record_total(&self, bucket: Bucket, total: Amount) -> Money {
+        let spending = &mut self.state.lock().spending;
+        let change = spending.subtotal(bucket).stored.update(total);
+        (Amount::ZERO - change).at_least_zero().money()
     }
 
     /// Notes that this replica has added `debit` to a subtotal in the database.
-    pub(super) fn record_stored(&self, bucket: Bucket, debit: Money) {
-        self.totals.lock().subtotal(bucket).stored.add_own(debit.0);
+    pub(super) fn record_stored(&self, bucket: Bucket, debit: Amount) {
+        self.state
+            .lock()
+            .spending
+            .subtotal(bucket)
+            .stored
+            .add_own(debit);
     }
 
     /// The buckets that a limit could still count.
     pub(super) fn buckets(&self) -> Vec<Bucket> {
         let today = today();
-        let totals = self.totals.lock();
-        let buckets = totals.subtotals.iter().map(|subtotal| subtotal.bucket);
+        let spending = &self.state.lock().spending;
+        let buckets = spending.subtotals.iter().map(|subtotal| subtotal.bucket);
         buckets.filter(|bucket| !bucket.is_expired(today)).collect()
-    }
-
-    /// Whether the database has all that was charged here.
-    pub(super) fn is_stored(&self) -> bool {
-        let totals = self.totals.lock();
-        let mut subtotals = totals.subtotals.iter();
-        subtotals.all(|subtotal| subtotal.charged_here <= subtotal.stored.added_here)
     }
 
     /// Whether a new account would be no different.
     pub(super) fn is_empty(&self) -> bool {
-        let has_balance = self.totals.lock().credited.is_some();
+        let has_balance = self.state.lock().spending.credited.is_some();
         !has_balance && self.buckets().is_empty()
+    }
+
+    /// For an account that nobody uses. Returns whether it can be dropped: the database has all of its charges, and no lease.
+    pub(super) fn retire(&self) -> bool {
+        let state = &mut *self.state.lock();
+        if !Amount::ZERO.covers(state.spending.unstored()) {
+            return false;
+        }
+        state.lease.is_idle = true;
+        if state.lease.has_row {
+            self.enqueue(state);
+        }
+        !state.lease.has_row && !state.lease.is_due
+    }
+
+    /// Has its lease renewed, if it has or needs one.
+    pub fn renew_soon(&self) {
+        self.ask_for_renewal(&mut self.state.lock());
+    }
+
+    /// For a replica whose leases the database has lost.
+    pub(super) fn forget_lease(&self) {
+        self.state.lock().lease.spare = Amount::ZERO;
+    }
+
+    fn ask_for_renewal(&self, state: &mut State) {
+        if !state.lease.is_due && (state.lease.has_row || state.spending.is_limited()) {
+            self.enqueue(state);
+            self.renewals.notify.notify_one();
+        }
+    }
+
+    fn enqueue(&self, state: &mut State) {
+        if !state.lease.is_due {
+            state.lease.is_due = true;
+            self.renewals.payers.lock().push_back(self.payer);
+        }
+    }
+
+    /// For an account that has been taken from the queue, and whose totals were read together with `others`. Returns the
+    /// budget too, for [`Account::end_renewal`].
+    pub(super) fn begin_renewal(
+        &self,
+        others: OtherLeases,
+        replicas: u32,
+        now: DateTime<Utc>,
+    ) -> (Renewal, Budget) {
+        let state = &mut *self.state.lock();
+        state.lease.is_due = false;
+        let renewal = state.lease.renew(&state.spending, others, replicas, now);
+        (renewal, state.spending.budget)
+    }
+
+    /// For a renewal that has been committed.
+    pub(super) fn end_renewal(&self, renewal: Renewal, budget: Budget) {
+        let state = &mut *self.state.lock();
+        state.lease.has_row = renewal.total.is_some();
+        if state.spending.budget == budget {
+            state.lease.spare += renewal.added;
+        }
+        for waiter in renewal.served {
+            let _ = waiter.outcome.send(Ok(()));
+        }
+        if !state.lease.waiters.is_empty() {
+            self.enqueue(state);
+        }
+    }
+
+    /// For an account that has been taken from the queue, and whose renewal has failed. It is tried again later.
+    pub(super) fn fail_renewal(&self) {
+        let state = &mut *self.state.lock();
+        state.lease.waiters.clear();
+        state.lease.is_due = false;
+        self.enqueue(state);
     }
 }
 
@@ -250,57 +268,74 @@ fn today() -> NaiveDate {
     Utc::now().date_naive()
 }
 
-/// A price that is set aside in one account. It is released when dropped, unless it was charged.
+/// A cost that is set aside in one account. What has not been charged of it is released when this is dropped.
 pub struct Reserved<'a> {
     account: &'a Account,
-    price: Money,
+    cost: Amount,
 }
 
 impl Reserved<'_> {
-    pub fn price(&self) -> Money {
-        self.price
-    }
-
-    /// `day` is that of the call's usage row.
-    pub fn charge(mut self, day: NaiveDate) {
-        if self.price.is_zero() {
+    /// Charges at most what is reserved. `day` is that of the call's usage row.
+    pub fn charge(&mut self, amount: Amount, day: NaiveDate) {
+        let amount = amount.min(self.cost);
+        if amount.is_zero() {
             return;
         }
         let bucket = self.account.payer.bucket(day);
-        let mut totals = self.account.totals.lock();
-        totals.reserved -= self.price.0;
-        totals.subtotal(bucket).charged_here += self.price.0;
-        self.price = Money::ZERO;
+        let spending = &mut self.account.state.lock().spending;
+        spending.reserved -= amount;
+        spending.subtotal(bucket).charged_here += amount;
+        self.cost -= amount;
     }
 }
 
 impl Drop for Reserved<'_> {
     fn drop(&mut self) {
-        if !self.price.is_zero() {
-            self.account.totals.lock().reserved -= self.price.0;
+        if !self.cost.is_zero() {
+            let state = &mut *self.account.state.lock();
+            state.spending.reserved -= self.cost;
+            state.lease.spare += state.spending.limited_part(self.cost);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use uuid::Uuid;
+
     use super::*;
+    use crate::config::{AgentId, WorkspaceId};
 
     const BUDGET: Budget = Budget {
         cents_per_day: Some(Money(10)),
         cents_per_month: Some(Money(25)),
+        ..Budget::UNLIMITED
     };
 
     fn day(text: &str) -> NaiveDate {
         text.parse().unwrap()
     }
 
+    fn money(units: i64) -> Amount {
+        Amount::new(Money(units), 0)
+    }
+
+    /// Its lease is no limit.
+    fn account(payer: Payer, budget: &Budget) -> Account {
+        let account = Account::new(payer, Arc::default());
+        account.set_budget(budget);
+        account.state.lock().lease.spare = money(1_000);
+        account
+    }
+
     fn agent() -> Account {
-        Account::new(Payer::Agent(AgentId(Uuid::nil())))
+        account(Payer::Agent(AgentId(Uuid::nil())), &BUDGET)
     }
 
     fn reserve<'a>(account: &'a Account, on: &str, price: i64) -> Option<Reserved<'a>> {
-        account.reserve_on(|| day(on), Money(price), &BUDGET).ok()
+        account
+            .try_reserve_on(|| day(on), money(price), &BUDGET)
+            .ok()?
     }
 
     fn highest_price(account: &Account, on: &str) -> i64 {
@@ -318,7 +353,9 @@ mod tests {
             ("2028-03-01", 10),
         ] {
             assert_eq!(highest_price(&account, on), left, "{on}");
-            reserve(&account, on, left).unwrap().charge(day(on));
+            reserve(&account, on, left)
+                .unwrap()
+                .charge(money(left), day(on));
             assert_eq!(highest_price(&account, on), 0, "{on}");
         }
     }
@@ -326,9 +363,10 @@ mod tests {
     #[test]
     fn a_call_that_runs_past_midnight_counts_against_the_new_day() {
         let account = agent();
-        let reserved = reserve(&account, "2027-01-01", 7).unwrap();
+        let mut reserved = reserve(&account, "2027-01-01", 7).unwrap();
         assert_eq!(highest_price(&account, "2027-01-02"), 3);
-        reserved.charge(day("2027-01-02"));
+        reserved.charge(money(7), day("2027-01-02"));
+        drop(reserved);
         assert_eq!(highest_price(&account, "2027-01-02"), 3);
     }
 
@@ -336,26 +374,44 @@ mod tests {
     fn a_budget_counts_our_own_spending_once_and_learns_of_other_replicas() {
         let account = agent();
         let today = day("2027-01-01");
-        reserve(&account, "2027-01-01", 3).unwrap().charge(today);
-        account.record_stored(Bucket::Day(today), Money(3));
-        account.record_total(Bucket::Day(today), Money(3 + 2));
+        reserve(&account, "2027-01-01", 3)
+            .unwrap()
+            .charge(money(3), today);
+        account.record_stored(Bucket::Day(today), money(3));
+        account.record_total(Bucket::Day(today), money(3 + 2));
         assert_eq!(highest_price(&account, "2027-01-01"), 5);
     }
 
     #[test]
     fn a_balance_counts_our_own_spending_once_and_learns_of_other_replicas() {
-        let account = Account::new(Payer::Workspace(WorkspaceId(Uuid::nil())));
-        let reserve = |price| account.reserve(Money(price), &Budget::UNLIMITED);
+        let account = account(
+            Payer::Workspace(WorkspaceId(Uuid::nil())),
+            &Budget::UNLIMITED,
+        );
+        let reserve = |price| {
+            account
+                .try_reserve(money(price), &Budget::UNLIMITED)
+                .map(Option::unwrap)
+        };
         assert!(reserve(1).is_err());
         account.record_credited(Money(100));
-        reserve(30).unwrap().charge(today());
+        reserve(30).unwrap().charge(money(30), today());
         let reserved = reserve(50).unwrap();
-        account.record_stored(Bucket::AllTime, Money(30));
-        account.record_total(Bucket::AllTime, Money(30 + 15));
+        account.record_stored(Bucket::AllTime, money(30));
+        account.record_total(Bucket::AllTime, money(30 + 15));
         account.record_credited(Money(90));
         assert_eq!(account.balance(), Money(5));
         assert!(reserve(6).is_err());
         drop(reserved);
         assert_eq!(account.balance(), Money(55));
+    }
+
+    #[test]
+    fn a_lease_is_void_under_another_budget() {
+        let lower = Budget {
+            cents_per_day: Some(Money(9)),
+            ..BUDGET
+        };
+        assert!(agent().try_reserve(money(1), &lower).unwrap().is_none());
     }
 }

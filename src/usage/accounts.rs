@@ -8,7 +8,8 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::account::{Account, Bucket, Payer};
+use super::account::{Account, RenewalQueue};
+use super::payer::{Bucket, Payer};
 use super::record::Row;
 use super::totals::Debits;
 use crate::config::{AgentId, Budget};
@@ -22,6 +23,7 @@ pub struct Accounts {
     budgeted: Mutex<HashSet<AgentId>>,
     /// An agent has been given a budget since this was last cleared.
     pub(super) has_new_budget: AtomicBool,
+    pub renewals: Arc<RenewalQueue>,
 }
 
 impl Accounts {
@@ -33,7 +35,9 @@ impl Accounts {
         } else if budgeted.insert(agent) {
             self.has_new_budget.store(true, Relaxed);
         }
-        self.of(Payer::Agent(agent))
+        let account = self.of(Payer::Agent(agent));
+        account.set_budget(budget);
+        account
     }
 
     pub(super) fn budgeted_among(&self, rows: &[Row<'_>]) -> HashSet<AgentId> {
@@ -44,14 +48,33 @@ impl Accounts {
     }
 
     pub fn of(&self, payer: Payer) -> Arc<Account> {
-        let new = || Arc::new(Account::new(payer));
+        let new = || Arc::new(Account::new(payer, Arc::clone(&self.renewals)));
         Arc::clone(&self.by_payer.entry(payer).or_insert_with(new))
+    }
+
+    /// `None` if its account is not in memory.
+    pub(super) fn find(&self, payer: Payer) -> Option<Arc<Account>> {
+        match payer {
+            Payer::Caller(id) => self.callers.get(&id).as_deref().cloned(),
+            _ => self.by_payer.get(&payer).as_deref().cloned(),
+        }
+    }
+
+    /// The accounts of workspaces and agents.
+    pub(super) fn for_each_resident(&self, visit: impl Fn(&Account)) {
+        self.by_payer.iter().for_each(|account| visit(&account));
+    }
+
+    pub(super) fn for_each(&self, visit: impl Fn(&Account)) {
+        self.for_each_resident(&visit);
+        self.callers.iter().for_each(|account| visit(&account));
     }
 
     /// Forgets deleted agents once no budget could count their spending, so a restored agent goes on where it was.
     pub fn forget_unused(&self) {
-        self.by_payer
-            .retain(|_, account| Arc::strong_count(account) > 1 || !account.is_empty());
+        self.by_payer.retain(|_, account| {
+            Arc::strong_count(account) > 1 || !account.is_empty() || !account.retire()
+        });
         let is_known = |agent: &AgentId| self.by_payer.contains_key(&Payer::Agent(*agent));
         self.budgeted.lock().retain(is_known);
     }
@@ -59,13 +82,12 @@ impl Accounts {
     /// Notes that this replica's `debits` are now in the database's totals.
     pub(super) fn record_stored(&self, debits: &Debits) {
         for (payer, bucket, debit) in debits.iter() {
-            match payer {
-                Payer::Caller(id) => {
-                    if let Some(account) = self.callers.get(&id) {
-                        account.record_stored(bucket, debit);
-                    }
-                }
-                _ => self.of(payer).record_stored(bucket, debit),
+            let account = match payer {
+                Payer::Caller(_) => self.find(payer),
+                _ => Some(self.of(payer)),
+            };
+            if let Some(account) = account {
+                account.record_stored(bucket, debit);
             }
         }
     }

@@ -7,9 +7,10 @@ use serde_json::json;
 use sqlx::PgConnection;
 use uuid::Uuid;
 
+use super::amount::{Amount, Unit};
 use super::credits;
 use super::record::{CALLER_BUDGET_SPENT, Row};
-use super::spending_limit::{BudgetStatus, SpendingLimit};
+use super::spending_limit::{LimitUse, SpendingLimit};
 use crate::config::{self, AgentId, Event, Money, WorkspaceId, WorkspaceSettings};
 use crate::mcp::FailureCode;
 use crate::store::outbox::{self, OutboxEvent};
@@ -30,7 +31,7 @@ impl Alerts {
     }
 
     pub fn record_agent_debit(&mut self, row: &Row<'_>) {
-        if !row.cost.is_zero() {
+        if !row.cost.is_zero() || row.is_counted {
             self.agents
                 .entry((row.workspace, row.agent, row.day()))
                 .or_default();
@@ -121,40 +122,68 @@ async fn publish_budget_spent(
         return Ok(());
     };
     let budget = row.body::<config::Agent>().unwrap_or_default().budget;
-    let mut statuses = Vec::new();
-    for SpendingLimit { amount, period } in SpendingLimit::of_budget(&budget) {
-        let Some(period) = period else { continue };
+    let mut uses = Vec::new();
+    for limit in SpendingLimit::of_budget(&budget) {
+        let Some(period) = limit.period else { continue };
         let days = period.around(day);
-        let sum = sqlx::query_scalar(
-            "SELECT (coalesce(sum(spent_cents), 0) * 10000)::bigint FROM agent_spending WHERE agent_id = $1 AND day >= $2 AND day < $3",
+        let sum = sqlx::query_as(
+            "SELECT (coalesce(sum(spent_cents), 0) * 10000)::bigint, coalesce(sum(calls), 0)::bigint
+            FROM agent_spending WHERE agent_id = $1 AND day >= $2 AND day < $3",
         );
         let sum = sum.bind(agent).bind(days.start).bind(days.end);
-        let spent = Money(sum.fetch_one(&mut *db).await?);
-        statuses.push(BudgetStatus::new(period, day, amount, spent));
+        let (money, calls) = sum.fetch_one(&mut *db).await?;
+        uses.push(LimitUse {
+            limit,
+            used: Amount::new(money, calls)[limit.unit],
+            renews_on: Some(days.end),
+        });
     }
-    let tightest = statuses.iter().min_by_key(|status| status.remaining_cents);
-    let Some(status) = tightest else {
+    // A call can be too dear for a budget of money that is not used up. A budget of calls rejects one only at its end.
+    let is_spent = |limit_use: &LimitUse| {
+        limit_use.remaining() <= 0 || (was_rejected && limit_use.limit.unit == Unit::Money)
+    };
+    let tightest = uses
+        .into_iter()
+        .filter(is_spent)
+        .min_by_key(|limit_use| limit_use.remaining().max(0));
+    let Some(
+        limit_use @ LimitUse {
+            limit:
+                SpendingLimit {
+                    unit,
+                    amount,
+                    period: Some(period),
+                },
+            used,
+            renews_on: Some(renews_on),
+        },
+    ) = tightest
+    else {
         return Ok(());
     };
-    if !was_rejected && !status.remaining_cents.is_zero() {
-        return Ok(());
-    }
-    let period = status.period.name();
-    let limit = status.limit_cents;
-    let mut data = json!(status);
+    let period = period.name();
+    let (spent, limit) = match unit {
+        Unit::Money => (
+            format!("{} of {} cents", Money(used), Money(amount)),
+            Money(amount).to_string(),
+        ),
+        Unit::Calls => (
+            format!("{used} of {amount} calls"),
+            format!("{amount} calls"),
+        ),
+    };
+    let mut data = json!(limit_use.status());
     data["agent"] = json!(row.slug);
     data["deployed_agent_id"] = json!(agent);
-    let summary = format!(
-        "{} has reached its budget for the {period}: {} of {limit} cents are spent.",
-        row.slug, status.spent_cents
-    );
     let event = OutboxEvent {
         workspace,
         event: Event::BudgetSpent,
-        summary,
+        summary: format!(
+            "{} has reached its budget for the {period}: {spent} are spent.",
+            row.slug
+        ),
         data,
     };
-    let renews_on = status.resets_at.date_naive();
     let key = format!("budget/{agent}/{period}/{renews_on}/{limit}");
     outbox::publish_once(db, &key, &event).await
 }

@@ -7,9 +7,9 @@ use chrono::NaiveDate;
 use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
-use super::account::Payer;
 use super::alerts::Alerts;
 use super::deferred::Deferred;
+use super::payer::Payer;
 use super::record::Row;
 use super::sessions::Activity;
 use super::source_health::Observations;
@@ -98,7 +98,9 @@ impl Batch {
 
     /// Stores the batch if the segment's cursor is at the batch's start, and returns the cursor's new
     /// offset. It is idempotent, so it may be retried after any failure, even one during the commit.
-    pub async fn store(&self, db: &mut PgConnection) -> Result<u64, StoreError> {
+    ///
+    /// Its debits are taken off the leases of `replica`.
+    pub async fn store(&self, db: &mut PgConnection, replica: Uuid) -> Result<u64, StoreError> {
         // Outside the transaction, so that a new day's lock on the table is held for a moment only.
         sqlx::query("SELECT ensure_usage_partition(day) FROM unnest($1) day")
             .bind(&self.days)
@@ -137,7 +139,7 @@ impl Batch {
             deferred.store(&mut transaction).await?;
         }
         self.hourly.store(&mut transaction).await?;
-        self.debits.store(&mut transaction).await?;
+        self.debits.store(&mut transaction, Some(replica)).await?;
         self.sessions.store(&mut transaction).await?;
         self.health.store(&mut transaction).await?;
         self.alerts.publish(&mut transaction).await?;
@@ -202,6 +204,9 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
         for (key, text) in rest.into_iter().filter(|(_, text)| !text.is_empty()) {
             out.put_slice(key.as_bytes());
             write_string(out, &replace_nul(text));
+        }
+        if row.is_replay {
+            out.put_slice(br#","replay":true"#);
         }
         if let Ok(status) = row.upstream_status.parse::<u16>() {
             out.put_slice(br#","upstream_status":"#);

@@ -8,11 +8,13 @@ use sqlx::{PgConnection, PgExecutor};
 use uuid::Uuid;
 
 use super::Accounts;
-use super::account::{Account, Bucket, Payer};
+use super::account::Account;
+use super::amount::Amount;
+use super::payer::{Bucket, Payer};
 use crate::config::Money;
 
-/// A payer, a day, and what they have spent on it.
-pub(super) type DayTotal = (Uuid, NaiveDate, Money);
+/// A payer, a day, and the money and the calls that they have spent on it.
+pub(super) type DayTotal = (Uuid, NaiveDate, Money, i64);
 
 impl Accounts {
     pub async fn of_caller(&self, db: &mut PgConnection, id: Uuid) -> sqlx::Result<Arc<Account>> {
@@ -20,13 +22,13 @@ impl Accounts {
             return Ok(Arc::clone(&account));
         }
         let query = sqlx::query_as(
-            "SELECT day, (spent_cents * 10000)::bigint FROM caller_spending WHERE payer_id = $1 AND day > current_date - 33 ORDER BY day",
+            "SELECT day, (spent_cents * 10000)::bigint, calls FROM caller_spending WHERE payer_id = $1 AND day > current_date - 33 ORDER BY day",
         );
-        let days: Vec<(NaiveDate, Money)> = query.bind(id).fetch_all(db).await?;
+        let days: Vec<(NaiveDate, Money, i64)> = query.bind(id).fetch_all(db).await?;
         // An account that is not loaded has no charge on its way to the database, so these totals are complete.
-        let account = Account::new(Payer::Caller(id));
-        for (day, total) in days {
-            account.record_total(Bucket::Day(day), total);
+        let account = Account::new(Payer::Caller(id), Arc::clone(&self.renewals));
+        for (day, money, calls) in days {
+            account.record_total(Bucket::Day(day), Amount::new(money, calls));
         }
         Ok(Arc::clone(
             &self.callers.entry(id).or_insert(Arc::new(account)),
@@ -35,7 +37,7 @@ impl Accounts {
 
     pub fn forget_idle_callers(&self) {
         self.callers
-            .retain(|_, account| Arc::strong_count(account) > 1 || !account.is_stored());
+            .retain(|_, account| Arc::strong_count(account) > 1 || !account.retire());
     }
 
     /// The totals that transactions from `horizon` on have changed. For a horizon of 0, those of all loaded accounts.
@@ -50,7 +52,7 @@ impl Accounts {
         let loaded =
             (horizon == 0).then(|| Vec::from_iter(self.callers.iter().map(|entry| *entry.key())));
         let query = sqlx::query_as(
-            "SELECT payer_id, day, (spent_cents * 10000)::bigint FROM caller_spending
+            "SELECT payer_id, day, (spent_cents * 10000)::bigint, calls FROM caller_spending
             WHERE changed_by >= $1::text::xid8 AND ($2 IS NULL OR payer_id = ANY($2)) AND day > current_date - 33",
         );
         query
@@ -62,12 +64,26 @@ impl Accounts {
     }
 
     pub(super) fn record_caller_totals(&self, totals: Vec<DayTotal>) {
-        for (id, day, total) in totals {
+        for (id, day, money, calls) in totals {
             if let Some(account) = self.callers.get(&id) {
-                account.record_total(Bucket::Day(day), total);
+                account.record_total(Bucket::Day(day), Amount::new(money, calls));
             }
         }
     }
+}
+
+/// A change can be missed while its account is being loaded, so a lease is renewed against all of its totals.
+pub(super) async fn totals_of(
+    db: &mut PgConnection,
+    callers: &[Uuid],
+) -> sqlx::Result<Vec<DayTotal>> {
+    if callers.is_empty() {
+        return Ok(Vec::new());
+    }
+    let query = sqlx::query_as(
+        "SELECT payer_id, day, (spent_cents * 10000)::bigint, calls FROM caller_spending WHERE payer_id = ANY($1) AND day > current_date - 33",
+    );
+    query.bind(callers).fetch_all(db).await
 }
 
 /// Deletes the days that no budget counts any more.

@@ -13,7 +13,7 @@ use futures_util::TryStreamExt;
 use sqlx::{Connection, PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::account::Payer;
+use super::payer::Payer;
 use super::record::{Row, decode_all};
 use super::totals::{Debits, HourlyTotals, hourly_key};
 use crate::config::AgentId;
@@ -143,6 +143,6 @@ async fn add_up_batches(db: &mut PgConnection, ids: &[Uuid]) -> sqlx::Result<()>
     }
     drop(deleted);
     hourly.store(&mut transaction).await?;
-    debits.store(&mut transaction).await?;
+    debits.store(&mut transaction, None).await?;
     transaction.commit().await
 }

@@ -2,7 +2,7 @@
 //!
 //! A record is its payload's length (u16) and CRC-32 (u32), then the payload: three UUIDs, the time in microseconds
 //! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Up to six more follow,
-//! and then two UUIDs, each after its length (u16). Numbers are little-endian.
+//! and then two UUIDs and a byte of flags, each after its length (u16). Numbers are little-endian.
 
 use bytes::{Buf, BufMut};
 use chrono::{DateTime, NaiveDate};
@@ -18,8 +18,15 @@ const FIXED_LEN: usize = 3 * 16 + 8 + 8 + 4;
 const MAX_TEXT_LEN: usize = 128;
 /// The limit on recorded arguments, and on a recorded result.
 pub const MAX_PAYLOAD_LEN: usize = 8 << 10;
-const MAX_RECORD_LEN: usize =
-    HEADER_LEN + FIXED_LEN + 3 * (1 + MAX_TEXT_LEN) + 6 * (2 + MAX_PAYLOAD_LEN) + 2 * (2 + 16);
+const MAX_RECORD_LEN: usize = HEADER_LEN
+    + FIXED_LEN
+    + 3 * (1 + MAX_TEXT_LEN)
+    + 6 * (2 + MAX_PAYLOAD_LEN)
+    + 2 * (2 + 16)
+    + 2
+    + 1;
+const IS_COUNTED: u8 = 1;
+const IS_REPLAY: u8 = 2;
 /// These end the `error_message` of failures that say nothing of the agent's budget, or of the source's health.
 pub const CALLER_BUDGET_SPENT: &str = "the user's or the token's budget is used up";
 pub const NO_USER_ACCOUNT: &str = "the caller has no working account of their own at the source";
@@ -72,6 +79,10 @@ pub struct Row<'a> {
     pub user: Option<UserId>,
     /// The id of the caller's token, if that has a budget.
     pub token: Option<Uuid>,
+    /// It counts against a budget of calls.
+    pub is_counted: bool,
+    /// It got the outcome of an earlier call.
+    pub is_replay: bool,
 }
 
 impl<'a> Row<'a> {
@@ -115,8 +126,9 @@ impl<'a> Row<'a> {
         ];
         // Empty texts at the end are omitted.
         let last_used = optional_texts.iter().rposition(|text| !text.is_empty());
-        let has_caller = self.user.is_some() || self.token.is_some();
-        let count = if has_caller {
+        let flags = u8::from(self.is_counted) * IS_COUNTED + u8::from(self.is_replay) * IS_REPLAY;
+        let has_ids = self.user.is_some() || self.token.is_some() || flags != 0;
+        let count = if has_ids {
             optional_texts.len()
         } else {
             last_used.map_or(0, |last| last + 1)
@@ -126,12 +138,16 @@ impl<'a> Row<'a> {
             record.extend_from_slice(&(text.len() as u16).to_le_bytes());
             record.extend_from_slice(text.as_bytes());
         }
-        if has_caller {
+        if has_ids {
             for id in [self.user.map(|user| user.0), self.token] {
                 let bytes = id.as_ref().map_or(&[][..], |id| id.as_bytes());
                 record.put_u16_le(bytes.len() as u16);
                 record.extend_from_slice(bytes);
             }
+        }
+        if flags != 0 {
+            record.put_u16_le(1);
+            record.push(flags);
         }
         let (mut header, payload) = record.split_at_mut(HEADER_LEN);
         header.put_u16_le(payload.len() as u16);
@@ -142,6 +158,7 @@ impl<'a> Row<'a> {
     /// Makes the call free. Its result is withheld, because its row could not be written in time.
     pub fn waive(&mut self) {
         self.cost = Money::ZERO;
+        self.is_counted = false;
         if self.error_code.is_empty() {
             self.error_code = FailureCode::InternalError.as_str();
             self.error_message = "the call ran, and its result was withheld because its row could not be written in time";
@@ -173,7 +190,7 @@ impl<'a> Row<'a> {
         let cost = Money(payload.get_i64_le());
         let latency_ms = payload.get_u32_le();
         let mut text = |width| std::str::from_utf8(next_field(&mut payload, width)?).ok();
-        let row = Self {
+        let mut row = Self {
             id,
             workspace,
             agent,
@@ -193,7 +210,13 @@ impl<'a> Row<'a> {
                 .ok()
                 .map(UserId),
             token: Uuid::from_slice(next_field(&mut payload, 2)?).ok(),
+            is_counted: false,
+            is_replay: false,
         };
+        if let [flags] = next_field(&mut payload, 2)? {
+            row.is_counted = flags & IS_COUNTED != 0;
+            row.is_replay = flags & IS_REPLAY != 0;
+        }
         Some((row, HEADER_LEN + len))
     }
 }
@@ -281,6 +304,8 @@ mod tests {
             error_message: "",
             user: None,
             token: None,
+            is_counted: false,
+            is_replay: false,
         }
     }
 
@@ -360,6 +385,18 @@ mod tests {
             Row::decode(&record).unwrap().0.result,
             long[4..].to_owned() + "…"
         );
+    }
+
+    #[test]
+    fn each_flag_is_kept_without_the_other() {
+        for (is_counted, is_replay) in [(true, false), (false, true), (true, true)] {
+            let row = Row {
+                is_counted,
+                is_replay,
+                ..row("tool")
+            };
+            assert_eq!(Row::decode(&row.encode()).unwrap().0, row);
+        }
     }
 
     #[test]

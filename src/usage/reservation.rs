@@ -1,14 +1,16 @@
-//! A call's price, set aside from every spending limit that applies to it, or from none.
+//! A call's cost, set aside from every spending limit that applies to it, or from none.
 
 use std::sync::Arc;
 
 use chrono::NaiveDate;
 
 use super::account::{Account, Reserved};
+use super::amount::Amount;
+use super::lease::Shortfall;
 use super::record::CALLER_BUDGET_SPENT;
-use super::spending_limit::LimitExceeded;
+use super::spending_limit::LimitUse;
 use crate::config::{Budget, Money};
-use crate::mcp::{Failure, FailureCode};
+use crate::mcp::{Delivery, Failure, FailureCode};
 
 #[derive(Default)]
 pub struct CallerAccounts {
@@ -18,75 +20,137 @@ pub struct CallerAccounts {
     pub token: Option<Arc<Account>>,
 }
 
-/// It is released when dropped, unless it was charged.
+/// The accounts that pay for a call, and their budgets.
+pub struct Payers<'a, 'b> {
+    pub agent: &'a Account,
+    pub workspace: &'a Account,
+    pub caller: Option<&'a CallerAccounts>,
+    pub budget: &'b Budget,
+    pub user_budget: &'b Budget,
+}
+
+/// In the order in which they are asked. Every call asks in this order, so no two wait for each other.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Agent,
+    Workspace,
+    User,
+    Token,
+}
+
+impl Role {
+    const ALL: [Self; 4] = [Self::Agent, Self::Workspace, Self::User, Self::Token];
+}
+
+impl<'a> Payers<'a, '_> {
+    pub fn limit_calls(&self) -> bool {
+        let has_user = self.caller.is_some_and(|caller| caller.user.is_some());
+        self.budget.limits_calls() || (has_user && self.user_budget.limits_calls())
+    }
+
+    fn in_role(&self, role: Role) -> Option<(&'a Account, &Budget)> {
+        Some(match role {
+            Role::Agent => (self.agent, self.budget),
+            Role::Workspace => (self.workspace, &Budget::UNLIMITED),
+            Role::User => (self.caller?.user.as_deref()?, self.user_budget),
+            Role::Token => (self.caller?.token.as_deref()?, &Budget::UNLIMITED),
+        })
+    }
+}
+
+/// What has not been charged of it is released when it is dropped.
+#[derive(Default)]
 pub struct Reservation<'a> {
-    agent: Reserved<'a>,
-    workspace: Reserved<'a>,
-    user: Option<Reserved<'a>>,
-    token: Option<Reserved<'a>>,
+    cost: Amount,
+    /// By [`Role`].
+    parts: [Option<Reserved<'a>>; 4],
 }
 
 impl<'a> Reservation<'a> {
-    pub fn take(
-        price: Money,
-        agent: &'a Account,
-        budget: &Budget,
-        workspace: &'a Account,
-    ) -> Result<Self, Failure> {
-        let reserve = |account: &'a Account, budget| {
-            let reserved = account.reserve(price, budget);
-            reserved.map_err(|exceeded| exceeded.into_failure(price))
+    /// `None` if this replica has to lease more first.
+    pub fn try_take(cost: Amount, payers: &Payers<'a, '_>) -> Result<Option<Self>, Failure> {
+        let mut reservation = Self {
+            cost,
+            ..Self::default()
         };
-        let agent = reserve(agent, budget)?;
-        let workspace = reserve(workspace, &Budget::UNLIMITED)?;
-        Ok(Self {
-            agent,
-            workspace,
-            user: None,
-            token: None,
-        })
+        for role in Role::ALL {
+            let part = reservation.part_of(role);
+            if let Some((account, budget)) = payers.in_role(role).filter(|_| !part.is_zero()) {
+                let reserved = account.try_reserve(part, budget);
+                match reserved.map_err(|shortfall| failure(shortfall, role, cost))? {
+                    None => return Ok(None),
+                    reserved => reservation.parts[role as usize] = reserved,
+                }
+            }
+        }
+        Ok(Some(reservation))
     }
 
-    /// Also sets the price aside from the budgets of the call's user and token.
-    pub fn extend_to(
-        &mut self,
-        caller: &'a CallerAccounts,
-        user_budget: &Budget,
-    ) -> Result<(), Failure> {
-        let price = self.price();
-        if let Some(user) = &caller.user {
-            let reserved = user.reserve(price, user_budget);
-            let failure = |exceeded: LimitExceeded| {
-                exceeded.into_failure(price).logged_as(CALLER_BUDGET_SPENT)
-            };
-            self.user = Some(reserved.map_err(failure)?);
+    /// Like [`Reservation::try_take`], but waits for larger leases.
+    pub async fn take(cost: Amount, payers: &Payers<'a, '_>) -> Result<Self, Failure> {
+        let mut reservation = Self {
+            cost,
+            ..Self::default()
+        };
+        for role in Role::ALL {
+            let part = reservation.part_of(role);
+            if let Some((account, budget)) = payers.in_role(role).filter(|_| !part.is_zero()) {
+                let reserved = account.reserve(part, budget).await;
+                let reserved = reserved.map_err(|shortfall| failure(shortfall, role, cost))?;
+                reservation.parts[role as usize] = Some(reserved);
+            }
         }
-        if let Some(token) = &caller.token {
-            let reserved = token.reserve(price, &Budget::UNLIMITED);
-            self.token = Some(reserved.map_err(|_| token_budget_spent(price, token.balance()))?);
-        }
-        Ok(())
+        Ok(reservation)
     }
 
-    pub fn price(&self) -> Money {
-        self.workspace.price()
+    /// A workspace has no budget of calls.
+    fn part_of(&self, role: Role) -> Amount {
+        match role {
+            Role::Workspace => Amount::new(self.cost.money(), 0),
+            _ => self.cost,
+        }
+    }
+
+    /// Only a success is paid for. A failure counts as a call if it was sent.
+    pub fn due_after(&self, failure: Option<&Failure>) -> Amount {
+        match failure {
+            None => self.cost,
+            Some(failure) if failure.delivery == Delivery::NotSent => Amount::ZERO,
+            Some(_) => Amount::new(Money::ZERO, self.cost.calls()),
+        }
     }
 
     /// `day` is that of the call's usage row.
-    pub fn charge(self, day: NaiveDate) {
-        self.agent.charge(day);
-        self.workspace.charge(day);
-        if let Some(user) = self.user {
-            user.charge(day);
+    pub fn charge(mut self, amount: Amount, day: NaiveDate) {
+        for part in self.parts.iter_mut().flatten() {
+            part.charge(amount, day);
         }
-        if let Some(token) = self.token {
-            token.charge(day);
+    }
+}
+
+#[cold]
+fn failure(shortfall: Shortfall, role: Role, cost: Amount) -> Failure {
+    let price = cost.money();
+    let exceeded = |limit: LimitUse| match role {
+        Role::Agent | Role::Workspace => limit.into_failure(price),
+        Role::User => limit.into_failure(price).logged_as(CALLER_BUDGET_SPENT),
+        Role::Token => token_budget_spent(price, Money(limit.remaining().max(0))),
+    };
+    match shortfall {
+        Shortfall::Exceeded(limit) => exceeded(limit),
+        Shortfall::Stranded(limit) => {
+            let mut failure = exceeded(limit);
+            failure.message.push_str(". More is held by a replica of toolgate that has vanished, which the operator can release");
+            failure
+        }
+        Shortfall::Unavailable => {
+            let message = "this replica has spent its part of a balance or a budget, and cannot lease more now; nothing was run. Try again";
+            Failure::new(FailureCode::Unavailable, message).loggable()
         }
     }
 }
 
 fn token_budget_spent(price: Money, left: Money) -> Failure {
-    let left = left.max(Money::ZERO);
     let message = format!(
         "this call costs {price} cents, and {left} are left of your token's budget, which is not renewed"
     );

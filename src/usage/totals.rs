@@ -2,13 +2,13 @@
 //!
 //! Rows are written in the order of their keys, so that replicas lock them in one order.
 
-use std::mem::discriminant;
-
 use chrono::{DateTime, Utc};
 use foldhash::HashMap;
 use sqlx::{AssertSqlSafe, PgConnection};
+use uuid::Uuid;
 
-use super::account::{Bucket, Payer};
+use super::amount::Amount;
+use super::payer::{Bucket, Payer};
 use super::record::Row;
 use crate::config::{AgentId, Money, UserId, WorkspaceId};
 use crate::json::replace_nul;
@@ -145,18 +145,17 @@ impl Rollup {
     }
 }
 
-type Debit = (Payer, Bucket, Money);
+type Debit = (Payer, Bucket, Amount);
 
 #[derive(Default)]
-pub struct Debits(HashMap<(Payer, Bucket), Money>);
+pub struct Debits(HashMap<(Payer, Bucket), Amount>);
 
 impl Debits {
     pub fn add(&mut self, payer: Payer, row: &Row<'_>) {
-        if !row.cost.is_zero() {
-            self.0
-                .entry((payer, payer.bucket(row.day())))
-                .or_default()
-                .0 += row.cost.0;
+        let is_counted = row.is_counted && !matches!(payer, Payer::Workspace(_));
+        let amount = Amount::new(row.cost, is_counted.into());
+        if !amount.is_zero() {
+            *self.0.entry((payer, payer.bucket(row.day()))).or_default() += amount;
         }
     }
 
@@ -166,29 +165,43 @@ impl Debits {
             .map(|(&(payer, bucket), amount)| (payer, bucket, *amount))
     }
 
-    pub async fn store(&self, db: &mut PgConnection) -> sqlx::Result<()> {
+    /// Takes them off the leases of `replica` too, if they were spent under those.
+    pub async fn store(&self, db: &mut PgConnection, replica: Option<Uuid>) -> sqlx::Result<()> {
         let mut debits = Vec::from_iter(self.iter());
-        debits.sort_unstable();
-        let is_same_kind =
-            |(one, ..): &Debit, (other, ..): &Debit| discriminant(one) == discriminant(other);
+        debits.sort_unstable_by_key(|(payer, bucket, _)| (*payer, *bucket));
+        let is_same_kind = |(one, ..): &Debit, (other, ..): &Debit| one.kind() == other.kind();
         for debits in debits.chunk_by(is_same_kind) {
-            let statement = match debits[0].0 {
-                Payer::Workspace(_) => "INSERT INTO balances AS old (workspace_id, spent_cents)
-                    SELECT id, units * 0.0001 FROM unnest($1, $2, $3) AS t(id, day, units)
+            let (first_payer, ..) = debits[0];
+            let insert = match first_payer {
+                Payer::Workspace(_) => "INSERT INTO balances AS old (workspace_id, spent_cents) SELECT id, cents FROM debits
                     ON CONFLICT (workspace_id) DO UPDATE SET spent_cents = old.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
-                Payer::Agent(_) => "INSERT INTO agent_spending AS old (agent_id, day, spent_cents)
-                    SELECT id, day, units * 0.0001 FROM unnest($1, $2, $3) AS t(id, day, units)
-                    ON CONFLICT (agent_id, day) DO UPDATE SET spent_cents = old.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
-                Payer::Caller(_) => "INSERT INTO caller_spending AS old (payer_id, day, spent_cents)
-                    SELECT id, day, units * 0.0001 FROM unnest($1, $2, $3) AS t(id, day, units)
-                    ON CONFLICT (payer_id, day) DO UPDATE SET spent_cents = old.spent_cents + excluded.spent_cents, changed_by = DEFAULT",
+                Payer::Agent(_) => "INSERT INTO agent_spending AS old (agent_id, day, spent_cents, calls) SELECT * FROM debits
+                    ON CONFLICT (agent_id, day) DO UPDATE
+                        SET spent_cents = old.spent_cents + excluded.spent_cents, calls = old.calls + excluded.calls, changed_by = DEFAULT",
+                Payer::Caller(_) => "INSERT INTO caller_spending AS old (payer_id, day, spent_cents, calls) SELECT * FROM debits
+                    ON CONFLICT (payer_id, day) DO UPDATE
+                        SET spent_cents = old.spent_cents + excluded.spent_cents, calls = old.calls + excluded.calls, changed_by = DEFAULT",
             };
-            sqlx::query(statement)
+            let statement = format!(
+                "WITH debits AS (SELECT id, day, units * 0.0001 AS cents, calls FROM unnest($1, $2, $3, $4) AS t(id, day, units, calls)),
+                    lowered AS (UPDATE leases SET cents = greatest(leases.cents - spent.cents, 0), calls = greatest(leases.calls - spent.calls, 0)
+                        FROM (SELECT id, sum(cents) AS cents, sum(calls) AS calls FROM debits GROUP BY id) spent
+                        WHERE payer_id = spent.id AND payer_kind = $5 AND replica_id = $6)
+                {insert}"
+            );
+            sqlx::query(AssertSqlSafe(statement))
                 .bind(Vec::from_iter(debits.iter().map(|(payer, ..)| payer.id())))
                 .bind(Vec::from_iter(
                     debits.iter().map(|(_, bucket, _)| bucket.day()),
                 ))
-                .bind(Vec::from_iter(debits.iter().map(|(.., amount)| amount.0)))
+                .bind(Vec::from_iter(
+                    debits.iter().map(|(.., amount)| amount.money().0),
+                ))
+                .bind(Vec::from_iter(
+                    debits.iter().map(|(.., amount)| amount.calls()),
+                ))
+                .bind(first_payer.kind())
+                .bind(replica)
                 .execute(&mut *db)
                 .await?;
         }

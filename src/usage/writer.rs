@@ -1,27 +1,28 @@
-//! The background task that stores the spool in PostgreSQL and reads balances from it.
+//! The background task that stores the spool in PostgreSQL, reads balances from it, and renews this replica's leases.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use chrono::NaiveDate;
 use sqlx::{Connection, PgConnection};
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::account::{Bucket, Payer};
+use super::account::Account;
 use super::adder::Adder;
+use super::balances::log_lost_spending;
 use super::batch::Batch;
 use super::deferred::Deferred;
+use super::leasing::BEGIN_RENEWAL;
 use super::record::{decode_all, lengths_by_workspace};
 use super::spool::Segment;
 use super::totals::Debits;
 use super::{Accounts, Spool, deferred};
-use crate::config::{AgentId, Money, WorkspaceId};
+use crate::replicas::{Membership, Replica};
 use crate::store::{BEGIN_READ, Store, StoreError, with_timeout};
 
 /// Also how soon other replicas learn of this one's spending, and this one of theirs.
@@ -79,6 +80,9 @@ pub struct Writer {
     store: Store,
     spool: Arc<Spool>,
     accounts: Arc<Accounts>,
+    replica: Arc<Replica>,
+    /// As it was when leases were last renewed.
+    membership: Membership,
     health: Arc<Health>,
     flushes: mpsc::Receiver<FlushRequest>,
     adder: Adder,
@@ -114,6 +118,7 @@ impl Writer {
         store: Store,
         spool: Arc<Spool>,
         accounts: Arc<Accounts>,
+        replica: Arc<Replica>,
     ) -> Result<(Self, WriterHandle), WriterError> {
         let (requests, flushes) = mpsc::channel(1_024);
         let mut db = store.connection().await?;
@@ -122,6 +127,8 @@ impl Writer {
             spool,
             // What is replayed was spent by an earlier run, so these accounts must not count it as their own.
             accounts: Arc::default(),
+            replica,
+            membership: Membership::default(),
             health: Arc::default(),
             flushes,
             adder: Adder::default(),
@@ -136,7 +143,10 @@ impl Writer {
         deferred::add_up_all(&mut db).await?;
         writer.accounts = accounts;
         writer.may_defer = true;
-        writer.read_balances(&mut db).await?;
+        with_timeout(writer.replica.join(&writer.store.pool)).await?;
+        // The first finds the balances, and the second leases them.
+        writer.update_accounts(&mut db).await?;
+        writer.update_accounts(&mut db).await?;
         writer.connection = Some(db);
         let handle = WriterHandle {
             flushes: requests,
@@ -148,17 +158,29 @@ impl Writer {
     /// After `stop`, stores what is left and ends.
     pub async fn run(mut self, stop: CancellationToken) {
         let mut requests = Vec::new();
+        let renewals = Arc::clone(&self.accounts.renewals);
+        let mut next_flush = Instant::now() + INTERVAL;
         loop {
             tokio::select! {
-                () = tokio::time::sleep(INTERVAL) => {}
+                biased;
+                () = tokio::time::sleep_until(next_flush) => {}
                 () = stop.cancelled() => {}
                 1.. = self.flushes.recv_many(&mut requests, 1_024) => {}
+                // Calls may wait for this, so no batch is stored first. After a failure, the next flush tries again.
+                () = renewals.notify.notified(), if self.connection.is_some() => {
+                    self.renew_leases().await;
+                    continue;
+                }
             }
             let is_last = stop.is_cancelled();
             let reports = requests.extract_if(.., |request| request.needs_totals);
             let reports = reports.map(|request| request.done).collect();
             let outcome = self.flush(reports, is_last).await;
             requests.clear();
+            next_flush = Instant::now() + INTERVAL;
+            if outcome.is_err() {
+                self.accounts.fail_renewals();
+            }
             let was_failing = self.health.is_failing.swap(outcome.is_err(), Relaxed);
             match (was_failing, outcome) {
                 (false, Err(error)) => {
@@ -170,6 +192,14 @@ impl Writer {
             if is_last {
                 return;
             }
+        }
+    }
+
+    async fn renew_leases(&mut self) {
+        if let Some(mut db) = self.connection.take()
+            && self.update_accounts(&mut db).await.is_ok()
+        {
+            self.connection = Some(db);
         }
     }
 
@@ -193,7 +223,7 @@ impl Writer {
             }
             // While lost rows are being stored again, the balances would wrongly show them as lost.
             if !self.cursor.as_ref().is_some_and(Cursor::is_replaying) {
-                self.read_balances(&mut db).await?;
+                self.update_accounts(&mut db).await?;
             }
             self.adder.start_if_due(&self.store, waiting);
             if !has_more {
@@ -202,15 +232,17 @@ impl Writer {
         }
         if is_last {
             deferred::add_up_all(&mut db).await?;
+            with_timeout(self.replica.leave(&mut db)).await?;
         }
         self.connection = Some(db);
         Ok(())
     }
 
-    /// After a failover the server may be behind, so the cursor and all balances are read again.
+    /// After a failover the server may be behind, so the cursor and all balances are read again, and all leases written.
     async fn reconnect(&mut self) -> Result<PgConnection, StoreError> {
         let mut db = self.store.connection().await?;
         self.balances_horizon = 0;
+        self.accounts.for_each(Account::renew_soon);
         if let Some(cursor) = &mut self.cursor {
             let query =
                 sqlx::query_scalar("SELECT stored_bytes FROM spool_cursors WHERE segment = $1")
@@ -244,10 +276,10 @@ impl Writer {
             self.pending = Some(batch);
         }
         if let Some(batch) = &mut self.pending {
-            cursor.offset = with_timeout(batch.store(db)).await?;
+            cursor.offset = with_timeout(batch.store(db, self.replica.id)).await?;
             if cursor.offset == batch.end && batch.end <= cursor.high_water_mark {
                 for (payer, _, lost) in batch.debits.iter() {
-                    log_lost_spending(payer, lost, "stored that again from the spool");
+                    log_lost_spending(payer, lost.money(), "stored that again from the spool");
                 }
             } else if cursor.offset == batch.end {
                 cursor.high_water_mark = batch.end;
@@ -269,10 +301,20 @@ impl Writer {
         Ok(is_sealed || cursor.offset < segment.len)
     }
 
-    /// Reads what has been spent and credited since the last read, on any replica.
-    async fn read_balances(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
-        // In one snapshot, so that a deferred debit is either in its agent's total or still waiting.
-        let mut db = with_timeout(db.begin_with(BEGIN_READ)).await?;
+    /// Reads what has been spent and credited since the last read, on any replica, and renews the leases that are due.
+    async fn update_accounts(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
+        self.follow_membership();
+        if !self.replica.is_alone() {
+            with_timeout(self.accounts.queue_recalled(db, self.replica.id)).await?;
+        }
+        let mut renewals = self.accounts.due_renewals();
+        let begin = if renewals.is_empty() {
+            BEGIN_READ
+        } else {
+            BEGIN_RENEWAL
+        };
+        // In one snapshot, so that a debit is either in its payer's total, or still deferred or leased.
+        let mut db = with_timeout(db.begin_with(begin)).await?;
         if !self.deferred.is_empty() {
             let waiting = with_timeout(deferred::waiting(&mut db)).await?.ids;
             for (_, debits) in self
@@ -282,77 +324,28 @@ impl Writer {
                 self.accounts.record_stored(&debits);
             }
         }
-
-        let mut spent = HashMap::new();
-        if self.balances_horizon == 0 {
-            // This reads every row, so one that is missing has been lost.
-            for subtotal in self.accounts.subtotals() {
-                spent.insert(subtotal, Money::ZERO);
-            }
-        }
-
-        // The query returns a row even if no balance has changed, to carry the horizon.
-        type Balance = (i64, Option<Uuid>, Option<i64>, Option<i64>);
-        let query = sqlx::query_as(
-            "SELECT horizon::text::bigint, workspace_id, (credited_cents * 10000)::bigint, (spent_cents * 10000)::bigint
-            FROM pg_snapshot_xmin(pg_current_snapshot()) horizon LEFT JOIN balances ON changed_by >= $1::text::xid8",
-        );
-        let balances: Vec<Balance> =
-            with_timeout(query.bind(self.balances_horizon).fetch_all(&mut *db)).await?;
-        let mut horizon = self.balances_horizon;
-        let mut credited = Vec::new();
-        for (row_horizon, workspace, all_credited, all_spent) in balances {
-            horizon = row_horizon;
-            if let (Some(workspace), Some(all_credited), Some(all_spent)) =
-                (workspace, all_credited, all_spent)
-            {
-                let payer = Payer::Workspace(WorkspaceId(workspace));
-                spent.insert((payer, Bucket::AllTime), Money(all_spent));
-                credited.push((payer, Money(all_credited)));
-            }
-        }
-
-        let query = sqlx::query_as(
-            "SELECT agent_id, day, (spent_cents * 10000)::bigint FROM agent_spending
-            WHERE changed_by >= $1::text::xid8 AND day > current_date - 33",
-        );
-        // Planned anew each time, because a plan for any horizon would read the whole table.
-        let query = query.bind(self.balances_horizon).persistent(false);
-        let rows: Vec<(Uuid, NaiveDate, i64)> = with_timeout(query.fetch_all(&mut *db)).await?;
-        for (agent, day, total) in rows {
-            let payer = Payer::Agent(AgentId(agent));
-            spent.insert((payer, Bucket::Day(day)), Money(total));
-        }
-        let callers = self
+        let callers = renewals.callers();
+        let read = self
             .accounts
-            .changed_caller_totals(&mut db, self.balances_horizon);
-        let caller_totals = with_timeout(callers).await?;
+            .read_balances(&mut db, self.balances_horizon, &callers);
+        self.balances_horizon = with_timeout(read).await?;
+        if !renewals.is_empty() {
+            with_timeout(renewals.store(&mut db, &self.replica)).await?;
+        }
         with_timeout(db.commit()).await?;
-        self.accounts.record_caller_totals(caller_totals);
-
-        // Debits come first. The other way round, a call could spend credit that is already gone.
-        for ((payer, bucket), total) in spent {
-            let lost = self.accounts.of(payer).record_total(bucket, total);
-            log_lost_spending(payer, lost, "this replica still counts it as spent");
-        }
-        for (payer, total) in credited {
-            self.accounts.of(payer).record_credited(total);
-        }
-        self.balances_horizon = horizon;
+        renewals.finish();
         Ok(())
     }
-}
 
-/// Agents are left out, because what they spend is also their workspace's.
-fn log_lost_spending(payer: Payer, lost: Money, remedy: &str) {
-    if let Payer::Workspace(workspace) = payer
-        && !lost.is_zero()
-    {
-        tracing::error!(
-            workspace = %workspace.0,
-            lacking_cents = %lost,
-            "the database lacks spending that it had, as after a failover to a copy that is behind; {remedy}"
-        );
+    fn follow_membership(&mut self) {
+        let membership = self.replica.membership();
+        if membership.registrations != self.membership.registrations {
+            self.accounts.for_each(Account::forget_lease);
+            self.accounts.for_each(Account::renew_soon);
+        } else if membership.live != self.membership.live {
+            self.accounts.for_each_resident(Account::renew_soon);
+        }
+        self.membership = membership;
     }
 }
 

@@ -15,7 +15,7 @@ const LAYERS: [&str; 16] = [
     "tool",
     "users sandbox",
     "upstream workspace approvals usage",
-    "stored_calls",
+    "stored_calls replicas",
     "store",
     "openapi sites mcp",
     "http",

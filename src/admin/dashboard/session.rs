@@ -13,11 +13,10 @@ use crate::admin::browser::{Cookie, Proof, Session, Surface, is_same_origin};
 use crate::admin::sign_in::MemberStatus;
 use crate::admin::{Admin, Caller, Query};
 use crate::config::{Digest, KeyScope, RateLimit, UserId, WorkspaceId, random_token};
-use crate::http::{ApiError, Response, read_request};
+use crate::http::{ApiError, RateLimiter, Response, read_request};
 use crate::store::audit::Actor;
 use crate::store::dashboard_sessions;
 use crate::store::resources::Collection;
-use crate::tool::RateLimiter;
 use crate::users::Person;
 
 const KEY_LIFETIME: TimeDelta = TimeDelta::days(7);

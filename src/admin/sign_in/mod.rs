@@ -25,9 +25,9 @@ pub(super) use visitor::MemberStatus;
 
 use super::{Admin, Query};
 use crate::config::{AgentId, WorkspaceId};
-use crate::http::{ApiError, FairLimiter, Permit, Response, Share};
+use crate::http::{ApiError, FairLimiter, Permit, RateLimiters, Response, Share};
 use crate::store::{CallConnection, CallPool, Store};
-use crate::tool::{Agent, RateLimiters};
+use crate::tool::Agent;
 use login::Providers;
 
 const MAX_REQUESTS: u64 = 256;

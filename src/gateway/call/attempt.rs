@@ -13,14 +13,13 @@ use super::approval::ConsumedApproval;
 use super::context::CallContext;
 use super::nested::call_nested;
 use crate::approvals::Approval;
-use crate::config::{Budget, Money};
 use crate::gateway::principal::{AuthError, Principal};
 use crate::http::offload;
 use crate::json::{Tape, nearest, truncate};
 use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Output};
 use crate::snapshot::Revision;
 use crate::tool::{Agent, CallHost, Invocation, Tool, apply_select};
-use crate::usage::{Reservation, sessions};
+use crate::usage::{Amount, Payers, Reservation, sessions};
 
 /// How often a call starts again because the config changed while it waited.
 const MAX_RESTARTS: usize = 5;
@@ -142,32 +141,31 @@ impl<'a> Attempt<'a> {
         Ok(Some(approval))
     }
 
-    pub fn reserve(&self, validated: &Validated<'_>) -> Result<Reservation<'a>, Failure> {
-        let price = validated.tool.price;
-        let mut reservation = Reservation::take(
-            price,
-            &self.first.account,
-            &validated.agent.budget,
-            &self.first.workspace_account,
-        )?;
-        if let Some(access) = &self.principal().access {
-            reservation.extend_to(&access.spending, &validated.agent.user_budget)?;
-        }
-        let ends_once_sent = !price.is_zero() || self.context.idempotency_key.is_some();
+    pub async fn reserve(&self, validated: &Validated<'_>) -> Result<Reservation<'a>, Failure> {
+        let payers = Payers {
+            agent: &self.first.account,
+            workspace: &self.first.workspace_account,
+            caller: self
+                .principal()
+                .access
+                .as_ref()
+                .map(|access| &access.spending),
+            budget: &validated.agent.budget,
+            user_budget: &validated.agent.user_budget,
+        };
+        let is_counted = self.call.is_for_tool && payers.limit_calls();
+        let cost = Amount::new(validated.tool.price, is_counted.into());
+        let ends_once_sent = !cost.is_zero() || self.context.idempotency_key.is_some();
         self.context
             .state
             .ends_once_sent
             .store(ends_once_sent, Relaxed);
+        if let Some(reservation) = Reservation::try_take(cost, &payers)? {
+            return Ok(reservation);
+        }
+        let reservation = Box::pin(Reservation::take(cost, &payers)).await?;
+        self.confirm_config()?;
         Ok(reservation)
-    }
-
-    pub fn reserve_nothing(&self) -> Result<Reservation<'a>, Failure> {
-        Reservation::take(
-            Money::ZERO,
-            &self.first.account,
-            &Budget::UNLIMITED,
-            &self.first.workspace_account,
-        )
     }
 
     pub async fn execute(

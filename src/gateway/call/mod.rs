@@ -18,6 +18,7 @@ use stored::StoredCall;
 use usage_guard::UsageGuard;
 
 use crate::mcp::{Call, Output};
+use crate::usage::Reservation;
 
 pub async fn call(context: CallContext<'_>, call: Call<'_>) -> Result<Output, CallError> {
     let agent = context.authenticate()?;
@@ -27,18 +28,19 @@ pub async fn call(context: CallContext<'_>, call: Call<'_>) -> Result<Output, Ca
 
     // A call can wait for a person or a permit. If its config changes meanwhile, it starts again under the new one.
     let mut attempt = Attempt::first(context, &agent, call, usage.trace());
+    let mut reservation;
     let outcome = loop {
+        reservation = Reservation::default();
         let outcome = async {
             let validated = attempt.validate().await?;
             if let Some(replay) = stored.recall().await? {
-                return Ok((replay, attempt.reserve_nothing()?));
+                return Ok(replay);
             }
             let approval = attempt.approve(&validated).await?;
-            let reservation = attempt.reserve(&validated)?;
+            reservation = attempt.reserve(&validated).await?;
             let execute = pin!(attempt.execute(&validated, approval, stored.vendors_key()));
             let output = stored.watch(execute).await?;
-            let output = attempt.filter(&validated, output).await?;
-            Ok((output, reservation))
+            attempt.filter(&validated, output).await
         };
         match outcome.await {
             Err(failure) if attempt.may_restart_after(&failure) => attempt.restart(),
@@ -46,11 +48,9 @@ pub async fn call(context: CallContext<'_>, call: Call<'_>) -> Result<Output, Ca
         }
     };
 
-    let day = usage.record(&outcome).await?;
-    let outcome = outcome.map(|(output, reservation)| {
-        reservation.charge(day);
-        output
-    });
+    let cost = reservation.due_after(outcome.as_ref().err());
+    let day = usage.record(&outcome, cost, stored.is_replay()).await?;
+    reservation.charge(cost, day);
     stored.keep(outcome.as_ref()).await;
     Ok(outcome?)
 }

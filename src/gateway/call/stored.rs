@@ -35,6 +35,7 @@ pub struct StoredCall<'a> {
     /// The earlier call whose row it has taken. If its own response is lost too, that row is put back.
     collected: Option<Box<Identity>>,
     stage: Stage,
+    is_replay: bool,
 }
 
 #[derive(PartialEq)]
@@ -72,7 +73,12 @@ impl<'a> StoredCall<'a> {
             running: None,
             collected: None,
             stage,
+            is_replay: false,
         }
+    }
+
+    pub fn is_replay(&self) -> bool {
+        self.is_replay
     }
 
     pub fn vendors_key(&self) -> Option<Uuid> {
@@ -136,7 +142,10 @@ impl<'a> StoredCall<'a> {
                 }
                 Some(Found::Running(_)) => sleep(pause).await,
                 Some(Found::Unknown) => return Err(outcome_unknown(lookup)),
-                Some(Found::Ended(result)) => return self.replay(result, lookup).await.map(Some),
+                Some(Found::Ended(result)) => {
+                    self.is_replay = true;
+                    return self.replay(result, lookup).await.map(Some);
+                }
             }
             // What this request took now would be lost again.
             if self.is_undeliverable() {

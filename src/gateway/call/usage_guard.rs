@@ -16,7 +16,7 @@ use crate::http::RequestId;
 use crate::json::truncate;
 use crate::mcp::{Call, Delivery, Failure, FailureCode, Output};
 use crate::tool::{Agent, Tool};
-use crate::usage::{MAX_PAYLOAD_LEN, Reservation, Row, sessions};
+use crate::usage::{Amount, MAX_PAYLOAD_LEN, Row, sessions};
 use crate::users::Access;
 
 const MAX_MESSAGE_PART_LEN: usize = 300;
@@ -72,13 +72,12 @@ impl<'a> UsageGuard<'a> {
     /// Waits until the row is on the disk, and returns its day. After an error, the row is a free one.
     pub async fn record(
         &self,
-        outcome: &Result<(Output, Reservation<'_>), Failure>,
+        outcome: &Result<Output, Failure>,
+        cost: Amount,
+        is_replay: bool,
     ) -> Result<NaiveDate, CallError> {
         let latency = self.started.elapsed();
         let result = self.recorded_result(outcome);
-        let cost = outcome
-            .as_ref()
-            .map_or(Money::ZERO, |(_, reservation)| reservation.price());
         let failure = outcome.as_ref().err();
         let code = failure.map(|failure| failure.code);
         let status = failure.and_then(Failure::upstream_status);
@@ -87,7 +86,9 @@ impl<'a> UsageGuard<'a> {
             .map(|failure| self.error_message(&failure.summary()))
             .unwrap_or_default();
         let mut row = Row {
-            cost,
+            cost: cost.money(),
+            is_counted: cost.calls() > 0,
+            is_replay,
             result: &result,
             upstream_status,
             error_message,
@@ -110,14 +111,14 @@ impl<'a> UsageGuard<'a> {
         Err(CallError::NotRecorded(reason))
     }
 
-    fn recorded_result(&self, outcome: &Result<(Output, Reservation<'_>), Failure>) -> String {
+    fn recorded_result(&self, outcome: &Result<Output, Failure>) -> String {
         if !self.agent.records_payloads {
             return String::new();
         }
         // A little more than is kept, so that the row shows that it was cut.
         let len = MAX_PAYLOAD_LEN + 4;
         let result = match outcome {
-            Ok((output, _)) => output.start(len),
+            Ok(output) => output.start(len),
             Err(failure) => failure.message.bytes().take(len).collect(),
         };
         String::from_utf8_lossy(&result).into_owned()
@@ -159,6 +160,8 @@ impl<'a> UsageGuard<'a> {
             error_message: "",
             user: self.access.and_then(Access::user_id),
             token: self.access.and_then(Access::budgeted_token),
+            is_counted: false,
+            is_replay: false,
         }
     }
 

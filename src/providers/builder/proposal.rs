@@ -40,7 +40,7 @@ pub struct Propose {
     agent: String,
     /// A JSON merge patch on the `config` from get_agent. Null removes a key, and a list replaces the whole list, so
     /// repeat what should stay. Its keys: tools, exclude_tools and always_ask, which are lists of names or patterns with
-    /// *; budget {cents_per_day, cents_per_month}; rate_limit {per_second, burst}; approval_wait_seconds;
+    /// *; budget {cents_per_day, cents_per_month, calls_per_day, calls_per_month}; rate_limit {per_second, burst}; approval_wait_seconds;
     /// approval_expiry_seconds; workspace_db {enabled, read_only, allow_apply_migration}; code_execution {enabled, skills};
     /// files {read, write}; memory_enabled; tool_search; observability_enabled; record_payloads; enabled.
     patch: Map<String, Value>,

@@ -46,6 +46,8 @@ impl RouteCases {
             "GET export",
             "GET audit",
             "POST rekey",
+            "GET replicas",
+            "DELETE replicas/{name}",
             "GET data-apis",
             "GET workspaces",
             "GET deleted",

@@ -136,6 +136,8 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
         "observability_enabled" | "record_payloads" | "include_arguments" => *new == true,
         "sign_in" | "allow_self_approval" | "sampling" | "logs" => *new == true,
         "sandbox" => widens_sandbox(old, new),
+        "budget.calls_per_day" | "budget.calls_per_month" => raises_limit(old, new),
+        "user_budget.calls_per_day" | "user_budget.calls_per_month" => raises_limit(old, new),
         "user_budget.cents_per_day" | "user_budget.cents_per_month" => raises_limit(old, new),
         "workspace_db.read_only" | "pinning" => *new != true,
         "budget.cents_per_day" | "budget.cents_per_month" | "max_concurrency" => {
@@ -230,6 +232,8 @@ mod tests {
             ("enabled", json!(false), json!(true)),
             ("budget.cents_per_day", json!(5), json!(5.5)),
             ("budget.cents_per_day", json!(5), Value::Null),
+            ("budget.calls_per_month", json!(5), json!(6)),
+            ("user_budget.calls_per_day", json!(5), Value::Null),
             ("files.read", json!(["a/*"]), Value::Null),
             ("cost_cents", json!(1), Value::Null),
             (

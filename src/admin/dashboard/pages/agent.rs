@@ -44,7 +44,16 @@ pub async fn list_page(context: &PageContext<'_>) -> Result<Page, ApiError> {
 }
 
 pub fn budget_left(budget: &Value) -> Markup {
-    html! { (money(&budget["remaining_cents"])) " of " (money(&budget["limit_cents"])) " " (period(budget)) }
+    html! { (amount(budget, "remaining")) " of " (amount(budget, "limit")) " " (period(budget)) }
+}
+
+/// In the budget's own unit. `name` is `limit`, `spent` or `remaining`.
+fn amount(budget: &Value, name: &str) -> String {
+    match budget.get(format!("{name}_calls")) {
+        Some(calls) if calls == 1 => "1 call".into(),
+        Some(calls) => format!("{} calls", count(number(calls))),
+        None => money(&budget[format!("{name}_cents")]),
+    }
 }
 
 fn period(budget: &Value) -> &'static str {
@@ -74,8 +83,8 @@ pub async fn activity(context: &PageContext<'_>, name: &str) -> Result<Page, Api
                 @for budget in list(&agent["budget_status"]) {
                     p.card.figure {
                         span.muted { "Budget left " (period(budget)) }
-                        strong { (money(&budget["remaining_cents"])) }
-                        small { (money(&budget["spent_cents"])) " of " (money(&budget["limit_cents"])) " spent. It renews " (time(&budget["resets_at"])) "." }
+                        strong { (amount(budget, "remaining")) }
+                        small { (amount(budget, "spent")) " of " (amount(budget, "limit")) " spent. It renews " (time(&budget["resets_at"])) "." }
                     }
                 }
             }

@@ -81,8 +81,10 @@ fn limits(agent: &Value) -> Markup {
             .fields {
                 (number("budget.cents_per_day", "Budget for a day, in cents").hint("A day in UTC."))
                 (number("budget.cents_per_month", "Budget for a month, in cents"))
+                (number("budget.calls_per_day", "Most calls in a day").hint("Of any tool, with or without a price."))
+                (number("budget.calls_per_month", "Most calls in a month"))
                 (field::rate_limit(agent, "Requests a second", "On each replica. The default is 1,000."))
-                (number("approval_wait_seconds", "Seconds that a call waits for you").hint("From 0 to 45, and 3 by default. After that, the agent is told to try again later."))
+                (number("approval_wait_seconds", "Seconds that a call waits for you").hint("From 0 to 45, and 3 by default. After that, the agent is told that the call will run once you approve it."))
                 (number("call_wait_seconds", "Seconds until a slow call says that it is still running").hint("From 1 to 55. By default 45, if any of its tools may take longer than 55."))
                 (number("approval_expiry_seconds", "Seconds until an approval expires").hint("The default is a day."))
                 @for (name, label, hint) in FILE_FIELDS { (field(agent, name, label, Kind::Json).hint(hint)) }
@@ -101,6 +103,8 @@ fn users(agent: &Value) -> Markup {
                 (input("allow_self_approval", "Approvers may approve their own calls", Kind::Switch))
                 (input("user_budget.cents_per_day", "Each user's budget for a day, in cents", Kind::Number))
                 (input("user_budget.cents_per_month", "Each user's budget for a month, in cents", Kind::Number))
+                (input("user_budget.calls_per_day", "Each user's most calls in a day", Kind::Number))
+                (input("user_budget.calls_per_month", "Each user's most calls in a month", Kind::Number))
                 (input("connect_return_url", "Your application's return URL", Kind::Text).hint("A connect link leads there first, so that the application can confirm who has opened it."))
             }
         }

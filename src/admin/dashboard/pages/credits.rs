@@ -10,7 +10,7 @@ use crate::admin::dashboard::context::PageContext;
 use crate::admin::dashboard::field::{Field, Kind};
 use crate::admin::dashboard::form::{self, Form};
 use crate::admin::dashboard::list::List;
-use crate::admin::dashboard::show::{cents, empty_state, money, text, time};
+use crate::admin::dashboard::show::{cents, empty_state, items, money, text, time};
 use crate::config::{Money, random_token};
 use crate::http::ApiError;
 
@@ -46,6 +46,7 @@ pub async fn tab(context: &PageContext<'_>) -> Result<Markup, ApiError> {
             p.figure { span.muted { "Balance" } strong { (money(&ledger.response["balance_cents"])) } }
             @if is_operator { (top_up) }
         }
+        @if is_operator { (vanished_replicas(context).await?) }
         (ledger.table(&["When", "What", "Amount#"], when_new, |entry| html! {
             td { (time(date_of(entry))) }
             td {
@@ -57,6 +58,30 @@ pub async fn tab(context: &PageContext<'_>) -> Result<Markup, ApiError> {
             }
             td.n { @if entry["kind"] == "top_up" { "+" } (money(&entry["amount_cents"])) }
         }))
+    })
+}
+
+async fn vanished_replicas(context: &PageContext<'_>) -> Result<Markup, ApiError> {
+    let replicas = context.get_global("replicas").await?;
+    let release = |replica: &Value| {
+        let consequence = "What it holds of balances and budgets can be spent again. If it starts again after all, its last calls are billed on top of that.";
+        Form::new("DELETE", &format!("replicas/{}", text(&replica["id"])))
+            .ask(
+                format!("Release the replica on {}?", text(&replica["host"])),
+                consequence,
+            )
+            .done("Released the replica.")
+    };
+    Ok(html! {
+        @for replica in items(&replicas).iter().filter(|replica| replica["live"] == false) {
+            .card.row {
+                p {
+                    "The replica on " strong { (text(&replica["host"])) } " was last seen " (time(&replica["seen_at"])) ". It holds "
+                    (money(&replica["leased_cents"])) " of all workspaces' credits, which count as spent until it starts again."
+                }
+                (release(replica).button("Release"))
+            }
+        }
     })
 }
 

@@ -232,8 +232,8 @@ fn auth_fields(context: &PageContext<'_>, source: &Value, may_be_per_user: bool)
 fn limit_fields(source: &Value) -> Markup {
     html! {
         (field(source, "timeout_seconds", "Timeout, in seconds", Kind::Number).hint("From 1 to 3,600, and 30 by default."))
-        (field(source, "max_concurrency", "Most calls at once", Kind::Number).hint("On each replica. By default there is no limit."))
-        (field::rate_limit(source, "Calls a second", "On each replica. It may be a fraction. By default there is no limit."))
+        (field(source, "max_concurrency", "Most calls at once", Kind::Number).hint("For all replicas together. By default there is no limit."))
+        (field::rate_limit(source, "Calls a second", "For all replicas together. It may be a fraction. By default there is no limit."))
     }
 }
 

@@ -18,11 +18,18 @@ pub struct RateLimiter {
 
 impl RateLimiter {
     pub fn new(limit: &RateLimit) -> Self {
+        Self::divided(limit, 1)
+    }
+
+    /// One of so many even parts of `limit`.
+    pub fn divided(limit: &RateLimit, parts: u32) -> Self {
         // Each limiter clones this clock, because creating a clock runs `CPUID`, which in a virtual machine traps to the host.
         static CLOCK: LazyLock<DefaultClock> = LazyLock::new(DefaultClock::default);
-        let period = Duration::try_from_secs_f64(limit.per_second().recip()).unwrap_or_default();
+        let period =
+            Duration::try_from_secs_f64(f64::from(parts) / limit.per_second()).unwrap_or_default();
         let quota = Quota::with_period(period).unwrap_or(Quota::per_second(NonZeroU32::MAX));
-        let quota = quota.allow_burst(NonZeroU32::new(limit.burst()).unwrap_or(NonZeroU32::MIN));
+        let quota =
+            quota.allow_burst(NonZeroU32::new(limit.burst() / parts).unwrap_or(NonZeroU32::MIN));
         Self {
             quota,
             limiter: governor::RateLimiter::direct_with_clock(quota, CLOCK.clone()),
