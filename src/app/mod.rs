@@ -99,27 +99,32 @@ impl App {
         let replicas = &shared.workspace_services.files.replicas;
         replicas.join(&shared.store.pool).await;
 
-        let trial_stats = Arc::<Stats>::default();
+        let control_stats = Arc::<Stats>::default();
         let worker_stats: Vec<Arc<Stats>> = (0..settings.workers).map(|_| Arc::default()).collect();
         let metrics = Metrics::new(
-            worker_stats.iter().chain([&trial_stats]).cloned().collect(),
+            worker_stats
+                .iter()
+                .chain([&control_stats])
+                .cloned()
+                .collect(),
             Arc::clone(&shared.snapshots),
             Arc::clone(&shared.spool),
             shared.writer.clone(),
             settings.metrics_token.as_ref().map(Digest::of),
         );
-        let admin = Arc::new(shared.admin(&settings, &sockets, &admin_token, &trial_stats));
+        let admin = Arc::new(shared.admin(&settings, &sockets, &admin_token, &control_stats));
         let control = Arc::new(ControlPlane::new(
             Arc::clone(&admin),
             metrics,
             admin_runtime.handle.clone(),
         ));
 
+        let resumer = shared.worker_context(&settings, &sockets, &control_stats);
         let busy = TaskTracker::new();
         let draining = shared.draining.clone();
         busy.spawn(async move {
             draining.cancelled().await;
-            trial_stats.calls_ended().await;
+            control_stats.calls_ended().await;
         });
         let mut workers = Vec::new();
         let mut threads = Vec::new();
@@ -133,7 +138,7 @@ impl App {
         }
         busy.close();
 
-        let mut tasks = tasks::spawn(&shared, &settings, &sockets.dashboard_url);
+        let mut tasks = tasks::spawn(&shared, &settings, &sockets.dashboard_url, resumer);
         tasks.spawn(reloader.run());
         tasks.spawn_on(admin.refresh_servers(), &admin_runtime.handle);
         tasks.extend(tls.clone().map(Identity::follow_files));

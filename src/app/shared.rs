@@ -181,15 +181,15 @@ impl Shared {
         }
     }
 
-    /// `trial_stats` counts the calls that admins try out.
+    /// `control_stats` counts the calls that no worker runs, such as those that admins try out.
     pub fn admin(
         &self,
         settings: &Settings,
         sockets: &Sockets,
         token: &str,
-        trial_stats: &Arc<Stats>,
+        control_stats: &Arc<Stats>,
     ) -> Admin {
-        let trial_context = self.worker_context(settings, sockets, trial_stats);
+        let trial_context = self.worker_context(settings, sockets, control_stats);
         Admin {
             registries: Arc::clone(&self.registries),
             snapshots: Arc::clone(&self.snapshots),

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use super::Settings;
 use super::shared::Shared;
 use crate::approvals::{self, case_store};
+use crate::gateway::{WorkerContext, resume_held_calls};
 use crate::replicas;
 use crate::store::{Store, feed, mailbox, outbox};
 use crate::stored_calls;
@@ -15,7 +17,13 @@ use crate::upstream::WebhookDispatcher;
 use crate::usage::{self, Accounts};
 use crate::users;
 
-pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinSet<()> {
+/// `resumer` runs the calls that have been approved.
+pub fn spawn(
+    shared: &Shared,
+    settings: &Settings,
+    dashboard_url: &str,
+    resumer: WorkerContext,
+) -> JoinSet<()> {
     let store = &shared.store;
     let services = &shared.workspace_services;
     let accounts = Arc::clone(&shared.registries.accounts);
@@ -35,6 +43,8 @@ pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinS
     tasks.spawn(Arc::clone(&webhooks).run());
     tasks.spawn(Arc::clone(&shared.mailbox).run());
     tasks.spawn(Arc::clone(&shared.stored_calls).watch());
+    let decided = Arc::<Notify>::default();
+    tasks.spawn(resume_held_calls(Arc::new(resumer), Arc::clone(&decided)));
     tasks.spawn(expire_every_hour(
         store.clone(),
         accounts,
@@ -51,6 +61,7 @@ pub fn spawn(shared: &Shared, settings: &Settings, dashboard_url: &str) -> JoinS
         let channels = [
             (feed::CHANNEL, &snapshots.notify),
             (approvals::CHANNEL, &gate.notify),
+            (approvals::CHANNEL, &*decided),
             (stored_calls::CHANNEL, &calls.notify),
             (replicas::CHANNEL, &replica.notify),
             (replicas::PERMITS_CHANNEL, &*registries.concurrency.notify),

@@ -74,6 +74,7 @@ pub enum Status {
     Accepted,
     Rejected,
     Expired,
+    Withdrawn,
 }
 
 stored_as_text!(Status);
@@ -89,6 +90,7 @@ impl Status {
             Self::Accepted => "accepted",
             Self::Rejected => "rejected",
             Self::Expired => "expired",
+            Self::Withdrawn => "withdrawn",
         }
     }
 
@@ -102,6 +104,23 @@ impl Status {
         }
     }
 }
+
+/// How the call of an approval has ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(rename = "ApprovalOutcome")]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    /// It was cut off after it was sent.
+    Unknown,
+    /// Nothing was sent. The approval stands, for its caller's repeat.
+    NotRun,
+    /// It is a skill, which now waits for another approval.
+    Suspended,
+}
+
+stored_as_text!(Outcome);
 
 pub struct Case {
     pub id: Uuid,
@@ -120,11 +139,15 @@ pub struct Case {
     decided_at: Option<DateTime<Utc>>,
     decided_by: Option<String>,
     decided_by_name: Option<String>,
+    pub(super) fingerprint: Vec<u8>,
+    outcome: Option<Outcome>,
+    error_code: Option<String>,
+    ended_at: Option<DateTime<Utc>>,
 }
 
 from_row!(
     Case: id, agent_id, user_id, user, status, reply, agent, summary, detail, created_at, expires_at, decided_at,
-    decided_by, decided_by_name;
+    decided_by, decided_by_name, fingerprint, outcome, error_code, ended_at;
     |row| kind: row.try_get("topic")?
 );
 
@@ -164,6 +187,9 @@ impl Case {
             decided_at: self.decided_at,
             decided_by: self.decided_by.clone(),
             decided_by_name: self.decided_by_name.clone(),
+            outcome: self.outcome,
+            error_code: self.error_code.clone(),
+            ended_at: self.ended_at,
             answer: is_escalation.then(|| self.reply.clone()),
             reason: (!is_escalation).then(|| self.reply.clone()),
             abridged: detail.is_none(),
@@ -194,6 +220,13 @@ pub struct CaseView {
     /// If a key decided it, that key's first characters. If a user did, their name.
     #[serde(skip_serializing_if = "Option::is_none")]
     decided_by_name: Option<String>,
+    /// How an approved call has ended. Only its caller can read its result.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    outcome: Option<Outcome>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_code: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ended_at: Option<DateTime<Utc>>,
     /// What the person replied to an escalation.
     #[serde(skip_serializing_if = "Option::is_none")]
     answer: Option<Option<String>>,

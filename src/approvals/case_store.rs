@@ -31,7 +31,7 @@ macro_rules! select {
     ($make:path, $tail:literal) => {
         $make(concat!(
             "SELECT * FROM (SELECT id, agent_id, topic, fingerprint, summary, reply, created_at, expires_at,
-                decided_at, decided_by, status AS stored_status, (SELECT slug FROM resources WHERE id = agent_id) AS agent,
+                decided_at, decided_by, outcome, error_code, ended_at, status AS stored_status, (SELECT slug FROM resources WHERE id = agent_id) AS agent,
                 CASE WHEN decided_by LIKE '%:%' THEN (SELECT name FROM names WHERE id = right(decided_by, 36)::uuid) END AS decided_by_name,
                 user_id, (SELECT name FROM users WHERE id = user_id) AS user,
                 CASE WHEN status IN ('pending', 'approved') AND expires_at <= now() THEN 'expired' ELSE status END AS status,
@@ -60,18 +60,28 @@ pub struct NewCase {
     pub lifetime_seconds: u32,
 }
 
+impl NewCase {
+    /// The same for identical cases.
+    pub(super) fn fingerprint(&self) -> Digest {
+        let mut detail = self.detail.clone();
+        detail.sort_all_objects();
+        let user = self.user.map(|user| user.0.to_string()).unwrap_or_default();
+        Digest::of_parts([detail.to_string(), user])
+    }
+}
+
 impl CaseStore {
     /// Returns the identical case that is still open, or else a new one, for which an event is published.
     pub async fn create(self, db: &mut PgConnection, new_case: NewCase) -> Result<Case, Failure> {
         let NewCase {
             agent,
             user,
-            summary,
-            mut detail,
+            ref summary,
+            ref detail,
             lifetime_seconds,
         } = new_case;
         let text = detail.to_string();
-        if text.len() > MAX_DETAIL_LEN || depth(&detail) > MAX_DETAIL_DEPTH {
+        if text.len() > MAX_DETAIL_LEN || depth(detail) > MAX_DETAIL_DEPTH {
             let limits = format!(
                 "at most {} MB, nested at most {MAX_DETAIL_DEPTH} deep",
                 MAX_DETAIL_LEN >> 20
@@ -80,9 +90,7 @@ impl CaseStore {
                 "what is put before a person may be {limits}"
             )));
         }
-        detail.sort_all_objects();
-        let user_text = user.map(|user| user.0.to_string()).unwrap_or_default();
-        let fingerprint = Digest::of_parts([detail.to_string(), user_text]);
+        let fingerprint = new_case.fingerprint();
         if let Some(case) = self.find_open(&mut *db, agent, fingerprint).await? {
             return Ok(case);
         }
@@ -105,7 +113,7 @@ impl CaseStore {
         .bind(agent.0)
         .bind(self.kind)
         .bind(fingerprint.0)
-        .bind(replace_nul(&truncate(&summary, MAX_SUMMARY_LEN)))
+        .bind(replace_nul(&truncate(summary, MAX_SUMMARY_LEN)))
         .bind(text)
         .bind(lifetime_seconds.cast_signed())
         .bind(self.kind.max_pending())
@@ -233,6 +241,7 @@ impl CaseStore {
                     "it was already decided, by {who}, and is now {}",
                     case.status.name()
                 ),
+                None if case.status == Status::Withdrawn => "its caller has withdrawn it".into(),
                 None => format!(
                     "it expired undecided at {}",
                     case.expires_at.format("%F %T UTC")

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::{Notify, watch};
@@ -14,10 +15,10 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::case_store::{CaseStore, NewCase};
-use super::{Case, CaseKind, Status};
+use super::{Approval, CHANNEL, Case, CaseKind, Outcome, Status, outcome};
 use crate::config::{self, AgentId, Digest, UserId, WorkspaceId};
 use crate::http::{FairLimiter, Share};
-use crate::mcp::{Call, Failure, FailureCode};
+use crate::mcp::{Call, Failure, FailureCode, Suspension};
 use crate::store::{CallPool, QUERY_TIMEOUT, Store, StoreError, with_timeout};
 use crate::stored_calls::{self, RequestRef};
 
@@ -27,7 +28,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// One agent's settings.
 #[derive(Clone, Copy)]
 pub struct ApprovalSettings {
-    wait: Duration,
+    pub wait: Duration,
     expiry_seconds: u32,
 }
 
@@ -40,10 +41,17 @@ impl ApprovalSettings {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Approval {
-    id: Uuid,
-    workspace: WorkspaceId,
+/// A call that needs approval.
+pub struct ApprovalRequest<'a> {
+    pub workspace: WorkspaceId,
+    pub agent: AgentId,
+    pub user: Option<UserId>,
+    pub call: Call<'a>,
+    pub settings: ApprovalSettings,
+    /// The approval that the call was held for, if it is being resumed. It then runs on no other.
+    pub held_for: Option<Uuid>,
+    /// It is certainly no repeat of an identical call. So if that has used its approval up, it asks for another.
+    pub is_distinct: bool,
 }
 
 #[derive(Clone)]
@@ -81,16 +89,13 @@ impl Gate {
     }
 
     /// Returns the approval of exactly this call. It is not used up before [`Gate::consume`].
-    pub async fn approval(
-        &self,
-        workspace: WorkspaceId,
-        agent: AgentId,
-        user: Option<UserId>,
-        settings: ApprovalSettings,
-        call: Call<'_>,
-    ) -> Result<Approval, Failure> {
-        let create = self.create_case(workspace, new_case(agent, user, settings, call));
-        let case = timeout(QUERY_TIMEOUT, create)
+    pub async fn approval(&self, request: ApprovalRequest<'_>) -> Result<Approval, Failure> {
+        let ApprovalRequest {
+            workspace,
+            settings,
+            ..
+        } = request;
+        let case = timeout(QUERY_TIMEOUT, self.case_of(&request))
             .await
             .unwrap_or_else(|_| Err(not_run(StoreError::Timeout)))?;
         let approval = Approval {
@@ -106,7 +111,7 @@ impl Gate {
         };
         let failure = match decision.status {
             Status::Approved => return Ok(approval),
-            Status::Used => return Err(used_up(approval)),
+            Status::Used => return Err(used_up(approval, request.is_distinct)),
             Status::Denied => {
                 // Once the agent knows of a denial, it lasts only a little longer: people change their minds.
                 let shorten = "UPDATE cases SET expires_at = now() + interval '10 minutes'
@@ -114,20 +119,52 @@ impl Gate {
                 let _ = self.update(shorten, approval).await;
                 denied(decision.reason)
             }
+            Status::Withdrawn => Failure::new(
+                FailureCode::Cancelled,
+                "this call was withdrawn, so it was not run",
+            ),
+            Status::Expired => Failure::new(
+                FailureCode::ApprovalDenied,
+                "nobody has approved this call in time, so it was not run",
+            ),
             _ => {
-                let message = "a person must approve this call, and has been asked; nothing was run. \
-                    Repeat it later with exactly the same arguments, and it will run once it is approved";
-                Failure::new(FailureCode::ApprovalRequired, message)
-                    .with("expires_at", json!(case.expires_at))
+                let mut failure = approval_required(approval.id, case.expires_at);
+                failure.suspension = Some(Box::new(Suspension {
+                    approval: approval.id,
+                    frames: Vec::new(),
+                }));
+                failure
             }
         };
         Err(failure.with("approval_id", json!(approval.id)))
     }
 
-    async fn create_case(&self, workspace: WorkspaceId, case: NewCase) -> Result<Case, Failure> {
-        let mut db = self.pool.acquire(workspace).await.map_err(not_run)?;
-        let kind = CaseKind::Approval;
-        CaseStore { workspace, kind }.create(&mut db, case).await
+    async fn case_of(&self, request: &ApprovalRequest<'_>) -> Result<Case, Failure> {
+        let mut db = self
+            .pool
+            .acquire(request.workspace)
+            .await
+            .map_err(not_run)?;
+        let cases = CaseStore {
+            workspace: request.workspace,
+            kind: CaseKind::Approval,
+        };
+        let new_case = new_case(request);
+        if let Some(id) = request.held_for {
+            let case = cases.find(&mut *db, &id.to_string()).await?;
+            let case = case
+                .filter(|case| case.fingerprint == new_case.fingerprint().0)
+                .ok_or_else(|| {
+                    Failure::new(
+                        FailureCode::Cancelled,
+                        "the tool has changed since this call was held, so it was not run",
+                    )
+                })?;
+            if case.status != Status::Used || !request.is_distinct {
+                return Ok(case);
+            }
+        }
+        cases.create(&mut db, new_case).await
     }
 
     /// Of all the calls that race for one approval, on any replica, this lets one through, unless its client has cancelled it.
@@ -135,10 +172,12 @@ impl Gate {
         &self,
         approval: Approval,
         request: Option<RequestRef>,
+        is_distinct: bool,
     ) -> Result<(), Failure> {
         let query = sqlx::query_as(
             "WITH cancelled AS (SELECT FROM cancelled_requests WHERE digest = $2 AND cancelled_at > now() - make_interval(secs => $3)),
-                used AS (UPDATE cases SET status = 'used' WHERE id = $1 AND status = 'approved' AND expires_at > now()
+                used AS (UPDATE cases SET status = 'used', outcome = NULL, error_code = NULL, ended_at = NULL
+                    WHERE id = $1 AND status = 'approved' AND expires_at > now()
                     AND NOT EXISTS (SELECT FROM cancelled) RETURNING id)
             SELECT EXISTS (SELECT FROM cancelled), EXISTS (SELECT FROM used)",
         );
@@ -159,7 +198,7 @@ impl Gate {
             ));
         }
         if !is_consumed {
-            return Err(used_up(approval));
+            return Err(used_up(approval, is_distinct));
         }
         Ok(())
     }
@@ -170,6 +209,38 @@ impl Gate {
         if let Err(error) = self.update(give_back, approval).await {
             tracing::warn!(%error, id = %approval.id, "cannot keep the approval of a call that was not run");
         }
+    }
+
+    pub async fn record_outcome(
+        &self,
+        approval: Approval,
+        outcome: Outcome,
+        code: Option<FailureCode>,
+    ) {
+        let record = async {
+            let mut db = self.pool.acquire(approval.workspace).await?;
+            with_timeout(outcome::record(&mut db, approval, outcome, code)).await
+        };
+        if let Err(error) = record.await {
+            tracing::warn!(%error, id = %approval.id, "cannot note how an approved call has ended");
+        }
+    }
+
+    /// Returns false if it has been denied or used.
+    pub async fn withdraw(&self, approval: Approval) -> Result<bool, StoreError> {
+        let mut db = self.pool.acquire(approval.workspace).await?;
+        let update = sqlx::query(
+            "UPDATE cases SET status = 'withdrawn', decided_at = coalesce(decided_at, now())
+            WHERE id = $1 AND status IN ('pending', 'approved', 'withdrawn') RETURNING pg_notify($2, '')",
+        );
+        let updated =
+            with_timeout(update.bind(approval.id).bind(CHANNEL).execute(&mut *db)).await?;
+        Ok(updated.rows_affected() > 0)
+    }
+
+    /// Returns whether it was decided within `limit`.
+    pub async fn is_decided_within(&self, approval: Approval, limit: Duration) -> bool {
+        self.wait(approval, limit).await.status != Status::Pending
     }
 
     /// Keeps a held call from running, on whichever replica it waits, and tells that of a running one. No request lasts as long as this is kept.
@@ -248,12 +319,22 @@ impl Gate {
     }
 }
 
-fn new_case(
-    agent: AgentId,
-    user: Option<UserId>,
-    settings: ApprovalSettings,
-    call: Call<'_>,
-) -> NewCase {
+pub fn approval_required(approval: Uuid, expires_at: DateTime<Utc>) -> Failure {
+    let message = "a person must approve this call, and has been asked; nothing was run. \
+        Repeat it later with exactly the same arguments, and it will run once it is approved";
+    Failure::new(FailureCode::ApprovalRequired, message)
+        .with("expires_at", json!(expires_at))
+        .with("approval_id", json!(approval))
+}
+
+fn new_case(request: &ApprovalRequest<'_>) -> NewCase {
+    let ApprovalRequest {
+        agent,
+        user,
+        settings,
+        call,
+        ..
+    } = *request;
     let arguments = call.arguments.to_json();
     let mut detail = json!({"tool_name": call.name});
     detail["arguments"] = call.arguments.to_value();
@@ -287,8 +368,10 @@ fn denied(reason: Option<String>) -> Failure {
     Failure::new(FailureCode::ApprovalDenied, message).with("reason", reason)
 }
 
-fn used_up(approval: Approval) -> Failure {
+fn used_up(approval: Approval, is_distinct: bool) -> Failure {
     let message = "an identical call has just used up this approval, so this one was not run. \
         Repeat it only if it must run a second time, which needs a new approval";
-    Failure::new(FailureCode::ApprovalRequired, message).with("approval_id", json!(approval.id))
+    let mut failure = Failure::new(FailureCode::ApprovalRequired, message);
+    failure.is_stale = is_distinct;
+    failure.with("approval_id", json!(approval.id))
 }

@@ -149,7 +149,7 @@ fn table(cases: &[Value]) -> String {
     let row = |[id, created, status, summary]: [&str; 4]| {
         // An agent writes the summary, and could forge another row with a newline.
         let summary = summary.replace('\n', " ");
-        format!("{id:36}  {created:19.19}  {status:8}  {summary}\n")
+        format!("{id:36}  {created:19.19}  {status:9}  {summary}\n")
     };
     let mut out = row(["ID", "CREATED (UTC)", "STATUS", "SUMMARY"]);
     for case in cases {

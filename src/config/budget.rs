@@ -7,6 +7,8 @@ use serde_json::Value;
 use super::schema::config_object;
 use super::{Decode, Money, Reader};
 
+const MAX_CALLS: u32 = 4_000_000_000;
+
 /// What an agent may spend in a calendar day and month, in UTC.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -20,8 +22,10 @@ pub struct Budget {
     pub cents_per_month: Option<Money>,
     /// Calls of any tool count, from the time that this is set.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = MAX_CALLS))]
     pub calls_per_day: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = MAX_CALLS))]
     pub calls_per_month: Option<u32>,
 }
 
@@ -50,8 +54,8 @@ impl Decode for Budget {
             Some(Self {
                 cents_per_day: fields.never_empty("cents_per_day"),
                 cents_per_month: fields.never_empty("cents_per_month"),
-                calls_per_day: fields.integer("calls_per_day", 0..=u32::MAX),
-                calls_per_month: fields.integer("calls_per_month", 0..=u32::MAX),
+                calls_per_day: fields.integer("calls_per_day", 0..=MAX_CALLS),
+                calls_per_month: fields.integer("calls_per_month", 0..=MAX_CALLS),
             })
         })
     }

@@ -50,9 +50,7 @@ use schema::config_object;
 pub use schema::{LOCAL_FORMS, schema};
 pub use server::{McpServer, is_built_in, is_reserved};
 pub use site::{FormTool, Hints, Site};
-pub use source::{
-    HeaderSetting, MAX_WAIT_SECONDS, Override, Source, SourceKind, Spec, is_reserved_header,
-};
+pub use source::{HeaderSetting, Override, Source, SourceKind, Spec, is_long, is_reserved_header};
 pub use webhook::{Event, Format, Webhook, signing_key};
 pub use wildcards::matches_wildcards;
 pub use workspace_features::{CodeExecution, Quotas, Skill, WorkspaceDb};

@@ -20,6 +20,11 @@ use super::{
 const MAX_TIMEOUT_SECONDS: u32 = 3_600;
 /// Most clients give up on a request after a minute.
 pub const MAX_WAIT_SECONDS: u32 = 55;
+
+/// Whether a call with this timeout may outlast its client's patience.
+pub fn is_long(timeout: Duration) -> bool {
+    timeout.as_secs() > MAX_WAIT_SECONDS.into()
+}
 pub(super) const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
 const MAX_CONCURRENCY: u32 = 1_000_000;
 

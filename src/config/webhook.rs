@@ -51,6 +51,7 @@ pub enum Format {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Event {
     ApprovalPending,
+    ApprovalRan,
     EscalationPending,
     ConfigRequestPending,
     ProposalPending,
@@ -63,8 +64,9 @@ pub enum Event {
 }
 
 impl Event {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::ApprovalPending,
+        Self::ApprovalRan,
         Self::EscalationPending,
         Self::ConfigRequestPending,
         Self::ProposalPending,
@@ -78,6 +80,7 @@ impl Event {
     pub fn name(self) -> &'static str {
         match self {
             Self::ApprovalPending => "approval.pending",
+            Self::ApprovalRan => "approval.ran",
             Self::EscalationPending => "escalation.pending",
             Self::ConfigRequestPending => "config_request.pending",
             Self::ProposalPending => "proposal.pending",

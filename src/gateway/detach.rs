@@ -54,7 +54,7 @@ pub struct CallState {
 
 impl CallState {
     /// Only its end shows what a priced call costs, so to cancel it once it is sent would let the caller choose its price.
-    fn must_finish(&self) -> bool {
+    pub fn must_finish(&self) -> bool {
         self.is_recording.load(Relaxed)
             || self.is_recalling.load(Relaxed)
             || (self.ends_once_sent.load(Relaxed) && self.sent.get())

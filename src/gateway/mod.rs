@@ -16,8 +16,10 @@ mod traces;
 use std::sync::Arc;
 
 use quick_cache::sync::Cache;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+pub use call::resume_held_calls;
 pub use compressor::BackgroundCompressor;
 use detach::{CallState, Scheduling};
 pub use source_stats::{SOURCE_LATENCY_BOUNDS_MS, SourceCounts};
@@ -27,10 +29,10 @@ pub use traces::Traces;
 use crate::approvals::Gate;
 use crate::config::{Digest, WorkspaceId};
 use crate::http::{BufferPermit, FairLimiter, RateLimiters};
-use crate::mcp::LogLevel;
+use crate::mcp::{Capabilities, LogLevel, ProtocolGeneration};
 use crate::snapshot::SnapshotHandle;
 use crate::stored_calls::StoredCalls;
-use crate::tool::{Agent, Inbox, Services};
+use crate::tool::{Agent, Event, Inbox, Peer, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
 use crate::users::Directory;
@@ -77,6 +79,31 @@ impl WorkerContext {
             mailbox: Arc::clone(&self.services.mailbox),
             workspace: agent.workspace,
             caller: principal.digest(),
+        }
+    }
+
+    /// One that gets no logs.
+    fn peer(
+        &self,
+        agent: &Agent,
+        principal: &principal::Principal,
+        events: mpsc::Sender<Event>,
+        generation: ProtocolGeneration,
+        declared: Capabilities,
+    ) -> Peer {
+        Peer {
+            events,
+            generation,
+            capabilities: Capabilities {
+                sampling: declared.sampling && agent.allows_sampling,
+                ..declared
+            },
+            log_level: None,
+            inbox: self.inbox(agent, principal),
+            draining: self.draining.clone(),
+            waiting: Default::default(),
+            task: Default::default(),
+            upstream_task: Default::default(),
         }
     }
 

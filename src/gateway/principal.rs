@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use uuid::Uuid;
+
 use crate::config::{AgentId, Digest, NamePattern, UserId};
 use crate::http::ApiError;
 use crate::mcp::{Failure, FailureCode};
@@ -65,6 +67,30 @@ impl Principal {
             Some(access) => Digest::of_parts([self.agent.0, access.grant]),
             None => self.key.unwrap_or_else(|| Digest::of(self.agent.0)),
         }
+    }
+
+    /// Its user. A token that has none stands for one.
+    pub fn person(&self) -> Uuid {
+        self.access.as_ref().map_or(Uuid::nil(), |access| {
+            access.user_id().map_or(access.grant, |user| user.0)
+        })
+    }
+
+    /// Who may read its stored calls: its key and its user, in `session`. A user's tokens count as one caller, so that a
+    /// renewed one can collect.
+    pub fn caller_in(&self, session: &[u8]) -> Digest {
+        let key = self.key.map(|key| key.0).unwrap_or_default();
+        Digest::of_parts([
+            self.agent.0.as_bytes(),
+            &key[..],
+            self.person().as_bytes(),
+            session,
+        ])
+    }
+
+    /// Requests about a task name no session.
+    pub fn task_owner(&self) -> Digest {
+        self.caller_in(b"")
     }
 
     pub fn user(&self) -> Option<UserId> {

@@ -13,6 +13,7 @@ use crate::http::RequestId;
 use crate::json::Json;
 use crate::mcp::{Failure, FailureCode, SESSION_HEADER};
 use crate::stored_calls::RequestRef;
+use crate::tool::Waiting;
 
 const MAX_NESTED_CALLS: u32 = 1_000;
 const MAX_DEPTH: u8 = 4;
@@ -23,6 +24,8 @@ pub struct ClientRequest {
     /// The MCP session and the JSON-RPC id of a request that a notification can cancel.
     id: Option<SmallVec<[u8; 96]>>,
     pub started: Instant,
+    /// How long its calls have waited for approvals.
+    pub approval_waits: Waiting,
     nested_calls: AtomicU32,
 }
 
@@ -45,6 +48,7 @@ impl ClientRequest {
             request_id,
             id,
             started: Instant::now(),
+            approval_waits: Waiting::default(),
             nested_calls: AtomicU32::new(0),
         })
     }

@@ -1,9 +1,10 @@
 //! What a client can do, and what a server offers.
 
 use http::{HeaderMap, HeaderValue};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::SESSION_HEADER;
+use super::{ProtocolGeneration, SESSION_HEADER, TASKS_EXTENSION};
 use crate::config::random_token;
 use crate::json::Json;
 
@@ -14,7 +15,7 @@ const LETTERS: [u8; 4] = *b"fusa";
 const SESSION_PREFIX: &str = "toolgate.";
 
 /// Those of a client.
-#[derive(Debug, Default, Clone, Copy, PartialEq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Capabilities {
     /// Elicitation with a form, and with a URL.
     pub forms: bool,
@@ -109,6 +110,7 @@ pub struct Offers {
     pub completions: bool,
     pub logs: bool,
     pub apps: bool,
+    pub tasks: bool,
     /// It says when one of its lists changes.
     pub announces_changes: bool,
 }
@@ -122,13 +124,14 @@ impl Offers {
             completions: declared["completions"].is_object(),
             logs: declared["logging"].is_object(),
             apps: declared["extensions"][APPS_EXTENSION].is_object(),
+            tasks: declared["extensions"][TASKS_EXTENSION].is_object(),
             announces_changes: ["tools", "prompts", "resources"]
                 .iter()
                 .any(|list| declared[list]["listChanged"] == true),
         }
     }
 
-    pub(super) fn to_json(self) -> Value {
+    pub(super) fn to_json(self, generation: ProtocolGeneration) -> Value {
         let optional = [
             (self.prompts, "prompts", json!({"listChanged": true})),
             (
@@ -142,9 +145,17 @@ impl Offers {
         ];
         let offered = optional.into_iter().filter(|(is_offered, ..)| *is_offered);
         let tools = ("tools", json!({"listChanged": true}));
-        [tools]
+        let mut declared: Value = [tools]
             .into_iter()
             .chain(offered.map(|(_, key, value)| (key, value)))
-            .collect()
+            .collect();
+        match generation {
+            _ if !self.tasks => {}
+            ProtocolGeneration::Modern => declared["extensions"][TASKS_EXTENSION] = json!({}),
+            ProtocolGeneration::Legacy => {
+                declared["tasks"] = json!({"cancel": {}, "requests": {"tools": {"call": {}}}})
+            }
+        }
+        declared
     }
 }

@@ -8,8 +8,8 @@ use serde_json::value::RawValue;
 
 use super::capabilities::APPS_EXTENSION;
 use super::{
-    Call, Capabilities, IDENTITY, LEGACY, LogLevel, META_CAPABILITIES, META_LOG_LEVEL,
-    META_VERSION, MODERN, ProtocolGeneration,
+    CALL_TOOL, Call, Capabilities, IDENTITY, LEGACY, LogLevel, META_CAPABILITIES, META_LOG_LEVEL,
+    META_VERSION, MODERN, ProtocolGeneration, TASKS_EXTENSION,
 };
 use crate::http::BufferPermit;
 use crate::json::{self, Json, Tape};
@@ -32,6 +32,8 @@ pub struct RpcRequest<'a> {
     /// The answers that toolgate has fetched from the caller, written like `params`. They take the place of the call's own.
     pub answers: Option<&'a [u8]>,
     pub may_sample: bool,
+    /// Asks a legacy server for a task, and lets a modern one make one for a caller that has declared nothing.
+    pub takes_task: bool,
     pub log_level: Option<LogLevel>,
 }
 
@@ -45,6 +47,9 @@ impl RpcRequest<'_> {
             self.method
         );
         out.extend_from_slice(self.params);
+        if self.takes_task && generation == ProtocolGeneration::Legacy && self.method == CALL_TOOL {
+            out.extend_from_slice(br#""task":{},"#);
+        }
         match generation {
             ProtocolGeneration::Modern => self.write_modern(&mut out),
             ProtocolGeneration::Legacy if self.wants_progress => {
@@ -98,8 +103,12 @@ impl RpcRequest<'_> {
                     write_capability(out, key, value);
                 }
             }
-        } else if self.capabilities != Capabilities::default() {
-            for (key, value) in &self.capabilities.to_json() {
+        } else if self.capabilities != Capabilities::default() || self.takes_task {
+            let mut declared = self.capabilities.to_json();
+            if self.takes_task {
+                declared.entry("extensions").or_insert(json!({}))[TASKS_EXTENSION] = json!({});
+            }
+            for (key, value) in &declared {
                 write_member(out, (key, Tape::from_value(value).root()));
             }
         }
@@ -113,14 +122,18 @@ impl RpcRequest<'_> {
     }
 }
 
-/// Of the extensions, toolgate passes on only Apps.
+/// Of the extensions, toolgate passes on only Apps and Tasks.
 fn write_capability(out: &mut Vec<u8>, key: &str, value: Json<'_>) {
     if key != "extensions" {
         return write_member(out, (key, value));
     }
-    if let Some(apps) = value.get(APPS_EXTENSION) {
+    let mut passed = value
+        .members()
+        .filter(|(name, _)| matches!(*name, APPS_EXTENSION | TASKS_EXTENSION))
+        .peekable();
+    if passed.peek().is_some() {
         out.extend_from_slice(br#""extensions":{"#);
-        write_member(out, (APPS_EXTENSION, apps));
+        passed.for_each(|extension| write_member(out, extension));
         remove_trailing_comma(out);
         out.extend_from_slice(b"},");
     }

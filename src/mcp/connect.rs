@@ -45,3 +45,15 @@ pub fn with_elicitation(failure: Failure, call: Call<'_>, headers: &HeaderMap) -
     };
     failure.relaying(relayed)
 }
+
+/// A question, with its `method` and `params`, as the request that a legacy client gets.
+pub fn legacy_question(id: &str, mut question: Value) -> Value {
+    let mut params = question
+        .get_mut("params")
+        .map(Value::take)
+        .unwrap_or_default();
+    if params["mode"] == "url" && params["elicitationId"].is_null() {
+        params["elicitationId"] = random_token::<16>("").into();
+    }
+    json!({"jsonrpc": "2.0", "id": id, "method": question["method"], "params": params})
+}

@@ -1,7 +1,9 @@
 //! A tool call's failure, which the model can act on.
 
 use http::StatusCode;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use super::RpcError;
 use super::output::{RESULT_START, write_text_block};
@@ -153,6 +155,23 @@ pub struct Failure {
     pub delivery: Delivery,
     /// The error message for the usage row. Without it, the row gets the upstream's status or the code's description.
     logged_as: Option<Box<str>>,
+    /// The call can go on from here once a person has decided. This alone is not shown.
+    pub suspension: Option<Box<Suspension>>,
+}
+
+/// Where a call has stopped for an approval.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Suspension {
+    pub approval: Uuid,
+    /// The tools that wait for a call of their own, from the innermost on. Empty if the approval is for the call itself.
+    pub frames: Vec<Frame>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Frame {
+    pub tool: String,
+    /// What its handler needs to get back to that call without repeating anything.
+    pub state: String,
 }
 
 /// A remote server's own result or error, or an elicitation, which the caller gets in place of toolgate's usual failure result.
@@ -172,6 +191,7 @@ impl Failure {
             is_stale: false,
             delivery: Delivery::NotSent,
             logged_as: None,
+            suspension: None,
         }
     }
 
@@ -198,6 +218,25 @@ impl Failure {
             Relayed::Result(result) => Some(result),
             Relayed::Error(_) => None,
         }
+    }
+
+    /// The JSON-RPC error in which a remote server reported this failure.
+    pub fn relayed_error(&self) -> Option<&RpcError> {
+        match self.relayed.as_deref()? {
+            Relayed::Result(_) => None,
+            Relayed::Error(error) => Some(error),
+        }
+    }
+
+    /// For a handler that passes on the failure of a call of its own. If that is suspended, so is the handler, with `state`.
+    pub fn suspending(mut self, tool: &str, state: impl FnOnce() -> String) -> Self {
+        if let Some(suspension) = &mut self.suspension {
+            suspension.frames.push(Frame {
+                tool: tool.into(),
+                state: state(),
+            });
+        }
+        self
     }
 
     /// Uses the message in the usage row too. It must contain no argument, credential or body.
@@ -260,7 +299,9 @@ impl Failure {
         }
     }
 
+    /// It replaces any detail of that name.
     pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {
+        self.details.retain(|(other, _)| *other != key);
         self.details.push((key, value.into()));
         self
     }

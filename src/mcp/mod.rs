@@ -21,6 +21,7 @@ mod request;
 mod response;
 mod server_message;
 mod sse;
+mod task;
 mod uris;
 
 use http::HeaderName;
@@ -30,8 +31,8 @@ pub use capabilities::{Capabilities, Offers};
 pub use client_request::{
     OFFERED_VERSIONS, RpcRequest, cancellation, initialize_params, notification, reply_to,
 };
-pub use connect::{URL_ELICITATION_REQUIRED, with_elicitation};
-pub use failure::{Delivery, Failure, FailureCode, Relayed, write_failure};
+pub use connect::{URL_ELICITATION_REQUIRED, legacy_question, with_elicitation};
+pub use failure::{Delivery, Failure, FailureCode, Frame, Relayed, Suspension, write_failure};
 pub use header_param::{HeaderParam, mirrored_name};
 pub use lines::LineReader;
 pub use log_level::LogLevel;
@@ -47,6 +48,9 @@ pub use server_message::{
 };
 pub use sse::{
     EVENT_END, EVENT_START, EVENT_STREAM, EventReader, accepts_events, event, join_lines,
+};
+pub use task::{
+    TASKS_EXTENSION, Task, TaskMethod, TaskRequest, TaskStatus, TaskUse, relate_to_task,
 };
 pub use uris::Uris;
 

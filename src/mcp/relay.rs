@@ -18,6 +18,8 @@ pub enum ResultKind {
     Error,
     /// The caller has to supply input and call again.
     InputRequired,
+    /// The server has made a task of the call. In place of a result there is that task's id.
+    Task,
 }
 
 fn result_kind(result_type: &str, result: &Members<'_>) -> Result<ResultKind, String> {
@@ -119,9 +121,14 @@ pub fn write_fetched(
 
 /// `result` with the mark that it is that of an earlier call. `None` if it is not an object.
 pub fn as_replay(result: &str) -> Option<Vec<u8>> {
+    with_meta(result, META_REPLAY, true.into())
+}
+
+/// `None` if `result` is not an object.
+pub(super) fn with_meta(result: &str, key: &str, value: Value) -> Option<Vec<u8>> {
     let members: Members<'_> = serde_json::from_str(result).ok()?;
     let mut meta: Map<String, Value> = members.parse("_meta").unwrap_or_default();
-    meta.insert(META_REPLAY.into(), true.into());
+    meta.insert(key.into(), value);
     let mut out = Vec::with_capacity(result.len() + 64);
     out.push(b'{');
     for (key, value) in members.iter().filter(|(key, _)| *key != "_meta") {

@@ -8,7 +8,8 @@ use super::response::RpcError;
 use super::{
     COMPLETE, CONVERSATION_HEADER, Capabilities, GET_PROMPT, IDEMPOTENCY_HEADER, LEGACY, LogLevel,
     META_CAPABILITIES, META_CONVERSATION, META_LOG_LEVEL, META_VERSION, METHOD_HEADER, MODERN,
-    NAME_HEADER, ProtocolGeneration, READ_RESOURCE, SUBSCRIBE, VERSION_HEADER, supported_versions,
+    NAME_HEADER, ProtocolGeneration, READ_RESOURCE, SUBSCRIBE, TASKS_EXTENSION, TaskMethod,
+    TaskRequest, TaskUse, VERSION_HEADER, supported_versions,
 };
 use crate::json::{Json, Kind, truncate};
 
@@ -56,6 +57,7 @@ pub enum Request<'a> {
         is_wanted: bool,
     },
     SetLogLevel(LogLevel),
+    Task(TaskRequest<'a>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -153,6 +155,21 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// `None` if its client cannot take a task for it.
+    pub fn task_use(&self) -> Option<TaskUse> {
+        match self.generation {
+            _ if !self.is_for_tool => None,
+            ProtocolGeneration::Modern => {
+                declares_tasks(self.params.get("_meta")?).then_some(TaskUse::Allowed)
+            }
+            ProtocolGeneration::Legacy => self
+                .params
+                .get("task")?
+                .is_object()
+                .then_some(TaskUse::Demanded),
+        }
+    }
+
     /// From which level on a modern client wants logs.
     pub fn log_level(&self) -> Option<LogLevel> {
         LogLevel::named(self.meta(META_LOG_LEVEL)?.as_str()?)
@@ -201,6 +218,13 @@ impl<'a> Call<'a> {
             ..self
         }
     }
+}
+
+fn declares_tasks(meta: Json<'_>) -> bool {
+    let extensions = meta
+        .get(META_CAPABILITIES)
+        .and_then(|declared| declared.get("extensions"));
+    extensions.is_some_and(|extensions| extensions.get(TASKS_EXTENSION).is_some())
 }
 
 /// Whether the version header names the modern revision. Every modern call has that header.
@@ -340,6 +364,17 @@ fn read_request<'a>(
             params,
         })
     };
+    let about_task = |method| {
+        if is_modern && !declares_tasks(meta) {
+            return Err(RpcError::missing_extension(TASKS_EXTENSION));
+        }
+        let task_id = named("taskId")?;
+        Ok(Request::Task(TaskRequest {
+            task_id,
+            method,
+            generation,
+        }))
+    };
     match method {
         "tools/call" => {
             let arguments = params.get("arguments").filter(|given| !given.is_null());
@@ -358,6 +393,12 @@ fn read_request<'a>(
             params.get("notifications").unwrap_or(Json::EMPTY_OBJECT),
             Capabilities::read(meta.get(META_CAPABILITIES)),
         )),
+        "tasks/get" => about_task(TaskMethod::Get),
+        "tasks/cancel" => about_task(TaskMethod::Cancel),
+        "tasks/update" if is_modern => about_task(TaskMethod::Update(
+            params.get("inputResponses").unwrap_or(Json::EMPTY_OBJECT),
+        )),
+        "tasks/result" if !is_modern => about_task(TaskMethod::Result),
         "ping" if !is_modern => Ok(Request::Ping),
         "initialize" if !is_modern => Ok(read_initialize(params)),
         SUBSCRIBE | "resources/unsubscribe" if !is_modern => Ok(Request::Subscribe {

@@ -53,6 +53,12 @@ impl RpcError {
         Self::new(status, -32602, message)
     }
 
+    pub(super) fn missing_extension(extension: &str) -> Self {
+        let message = format!("this request needs the extension {extension}");
+        Self::new(StatusCode::BAD_REQUEST, -32021, message)
+            .with_data(json!({"requiredCapabilities": {"extensions": {extension: {}}}}))
+    }
+
     pub fn unparseable(cause: &ParseError) -> Self {
         Self::new(
             StatusCode::BAD_REQUEST,
@@ -96,13 +102,17 @@ impl RpcError {
         Self::new(StatusCode::OK, -32000, message)
     }
 
-    pub fn to_response(&self, id: Option<Json<'_>>) -> Vec<u8> {
+    pub fn to_json(&self) -> Value {
         let mut error = json!({"code": self.code, "message": self.message});
         if let Some(data) = &self.data {
             error["data"] = Value::clone(data);
         }
+        error
+    }
+
+    pub fn to_response(&self, id: Option<Json<'_>>) -> Vec<u8> {
         let mut out = br#"{"jsonrpc":"2.0","error":"#.to_vec();
-        json::write(&mut out, &error);
+        json::write(&mut out, &self.to_json());
         match id {
             Some(id) => end_response(&mut out, id),
             None => out.extend_from_slice(br#","id":null}"#),
@@ -142,14 +152,14 @@ pub fn list_rope(key: &str, mut definitions: Vec<Bytes>) -> Rope {
 }
 
 pub fn initialize_result(version: &str, offers: Offers) -> Value {
-    json!({"protocolVersion": version, "capabilities": offers.to_json(), "serverInfo": identity()})
+    json!({"protocolVersion": version, "capabilities": offers.to_json(ProtocolGeneration::Legacy), "serverInfo": identity()})
 }
 
 pub fn discover_result(offers: Offers) -> Value {
     json!({
         "resultType": "complete",
         "supportedVersions": supported_versions(),
-        "capabilities": offers.to_json(),
+        "capabilities": offers.to_json(ProtocolGeneration::Modern),
         "ttlMs": TTL_MS,
         "cacheScope": "private",
         "_meta": {META_SERVER: identity()},

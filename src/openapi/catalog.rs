@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -19,7 +20,7 @@ use super::overrides::{Misfit, Overrides};
 use super::request::{Location, Plan, ReservedNames};
 use super::schema::{Graph, Rendered, render};
 use super::servers::{default_server, operation_server};
-use crate::config::{Auth, Override, Source};
+use crate::config::{Auth, Override, Source, is_long};
 use crate::json::truncate;
 
 const MAX_OPERATIONS: usize = 50_000;
@@ -38,6 +39,8 @@ pub struct CompileOptions {
     pub reserved: Vec<String>,
     /// The names that were assigned for earlier versions of the spec.
     pub pins: Vec<AssignedName>,
+    /// Whether a tool has a long timeout unless its override gives it another.
+    pub has_long_calls: bool,
 }
 
 impl CompileOptions {
@@ -70,6 +73,7 @@ impl CompileOptions {
             supplied,
             reserved,
             pins: previous_names,
+            has_long_calls: is_long(source.timeout(&Override::default())),
         }
     }
 }
@@ -195,7 +199,18 @@ impl Catalog {
             let start = definitions.len();
             let listed = schema.listed();
             let json = listed.as_ref().unwrap_or(&schema.json);
-            let range = write_definition(&mut definitions, names[index], raw, &settings, json);
+            let own_timeout = settings
+                .timeout_seconds
+                .map(|seconds| Duration::from_secs(seconds.into()));
+            let may_be_task = own_timeout.map_or(compile_options.has_long_calls, is_long);
+            let range = write_definition(
+                &mut definitions,
+                names[index],
+                raw,
+                &settings,
+                json,
+                may_be_task,
+            );
             let enforced = match listed {
                 Some(_) => EnforcedSchema::Unlisted(schema.json.into()),
                 None => EnforcedSchema::Listed(range),

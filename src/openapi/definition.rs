@@ -16,6 +16,7 @@ pub fn write_definition(
     raw: &RawOperation<'_>,
     settings: &Override,
     schema: &[u8],
+    may_be_task: bool,
 ) -> Range<usize> {
     out.extend_from_slice(br#",{"name":"#);
     json::write_string(out, name);
@@ -35,6 +36,9 @@ pub fn write_definition(
     let schema_range = schema_start..out.len();
     out.extend_from_slice(br#","annotations":"#);
     json::write(out, &annotations(&raw.method, settings));
+    if may_be_task {
+        out.extend_from_slice(br#","execution":{"taskSupport":"optional"}"#);
+    }
     out.push(b'}');
     schema_range
 }

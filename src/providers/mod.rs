@@ -45,7 +45,7 @@ impl BuiltIn {
                 agent.workspace_db.may_write() && agent.workspace_db.allow_apply_migration
             }),
             (utility::toolset(), |_, _| true),
-            // The agent's table leaves it out if none of its calls can outlast their request.
+            // The agent's table leaves them out if none of its calls can outlast their request.
             (call_result::toolset(), |_, _| true),
             (files::toolset(), |_, _| true),
             (skills::toolset(), |agent, _| {

@@ -1,14 +1,17 @@
 //! The tools that describe and run an agent's skills.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::json::truncate;
-use crate::mcp::Failure;
+use crate::mcp::{Failure, Output};
 use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder};
+use crate::workspace::skills::{RUN_SKILL_TOOL, SkillHost};
 
 pub fn toolset() -> Arc<Toolset> {
     ToolsetBuilder::new("skills", Arc::new(()))
@@ -50,7 +53,7 @@ struct Run {
 }
 
 impl Builtin for Run {
-    const NAME: &str = "agnt_typescript_run_skill";
+    const NAME: &str = RUN_SKILL_TOOL;
     const IS_READ_ONLY: bool = false;
     type State = ();
 
@@ -73,10 +76,23 @@ impl Builtin for Run {
         };
         let input = self.input.unwrap_or_else(|| json!({}));
         let sandbox = &services.workspace_services.sandbox;
+        let journal = host.resumed_state();
         sandbox
-            .run(agent.workspace, skill, input, |name, arguments| {
-                host.call(name, arguments)
-            })
+            .run(agent.workspace, skill, input, &invocation, journal)
             .await
+    }
+}
+
+impl SkillHost for Invocation<'_> {
+    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>> {
+        self.host.call(name, arguments)
+    }
+
+    fn is_write(&self, tool: &str) -> bool {
+        !self.agent.table.is_read_only(tool)
+    }
+
+    fn time_waited(&self) -> Duration {
+        self.host.time_waited()
     }
 }

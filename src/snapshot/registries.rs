@@ -143,7 +143,13 @@ impl Registries {
                 client.sessions_id().as_bytes(),
             ]);
         }
-        Ok(remote::toolset(&stored, catalog, &client, user_accounts))
+        Ok(remote::toolset(
+            &stored,
+            catalog,
+            accepted.has_tasks,
+            &client,
+            user_accounts,
+        ))
     }
 
     async fn api_toolset(&self, row: &Resource) -> Result<Arc<Toolset>, StoreError> {

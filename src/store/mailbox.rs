@@ -157,6 +157,23 @@ impl Mailbox {
         Ok(stored.rows_affected() > 0)
     }
 
+    /// The entries that have not been withdrawn.
+    pub async fn read(
+        &self,
+        workspace: WorkspaceId,
+        key: Digest,
+    ) -> Result<Vec<Entry>, StoreError> {
+        let select = sqlx::query_scalar(
+            "SELECT value FROM mailbox WHERE key = $1 AND expires_at > now() ORDER BY updated_at",
+        );
+        let mut db = self.pool.acquire(workspace).await?;
+        let rows: Vec<Vec<u8>> = with_timeout(select.bind(key.0).fetch_all(&mut *db)).await?;
+        let entries = rows
+            .iter()
+            .filter_map(|sealed| self.cipher().open::<Entry>(sealed_for(key), sealed).ok());
+        Ok(entries.filter(|entry| entry.value.is_some()).collect())
+    }
+
     pub async fn run(self: Arc<Self>) {
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;

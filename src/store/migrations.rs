@@ -31,6 +31,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     migration!("0015_mcp_features"),
     migration!("0016_stored_calls"),
     migration!("0017_leases"),
+    migration!("0018_held_calls"),
 ];
 
 pub fn migrator() -> Migrator {

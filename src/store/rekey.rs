@@ -11,11 +11,12 @@ use super::{Cipher, OpenError, StoreError};
 /// purpose.
 const KEY_MARK_PURPOSE: &str = "key mark";
 /// Where sealed values are stored: the table, the column of the owner's id, and the sealed column.
-const SEALED_COLUMNS: [(&str, &str, &str); 6] = [
+const SEALED_COLUMNS: [(&str, &str, &str); 7] = [
     ("all_resources", "id", "secrets"),
     ("baselines", "id", "secrets"),
     ("oauth_grants", "source_id", "tokens"),
     ("oauth_requests", "source_id", "proposal"),
+    ("stored_calls", "id", "request"),
     ("stored_calls", "id", "result"),
     ("user_accounts", "id", "tokens"),
 ];

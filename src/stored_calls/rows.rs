@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use sqlx::{PgConnection, PgExecutor};
+use serde_json::Value;
+use sqlx::postgres::PgRow;
+use sqlx::{PgConnection, PgExecutor, Row};
 use uuid::Uuid;
 
 use super::CHANNEL;
@@ -14,7 +17,8 @@ use crate::store::Cipher;
 pub(super) const ROW_SIZE: i64 = 512;
 /// A running call whose replica has not been heard of for this long has an unknown outcome.
 pub(super) const LEASE: Duration = Duration::from_secs(10);
-const KEYED_LIFETIME: Duration = Duration::from_secs(24 * 3_600);
+/// Also that of a task, and of a call that was held.
+pub(super) const LONG_LIFETIME: Duration = Duration::from_secs(24 * 3_600);
 const LOST_LIFETIME: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
@@ -34,7 +38,7 @@ impl Identity {
     /// From the call's end on.
     pub(super) fn lifetime(&self) -> Duration {
         if self.is_keyed {
-            KEYED_LIFETIME
+            LONG_LIFETIME
         } else {
             LOST_LIFETIME
         }
@@ -46,10 +50,29 @@ pub struct StoredResult {
     /// An MCP result.
     pub json: String,
     pub is_error: bool,
+    /// The JSON-RPC error that a task's client gets in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rpc_error: Option<Value>,
+}
+
+/// What is stored of a call that waits.
+pub struct Hold {
+    pub approval: Uuid,
+    /// All that is needed to run it.
+    pub request: String,
+    /// It is not taken up sooner, though its approval has been decided.
+    pub pause: Duration,
+    /// It has stopped in the middle, and may have acted before.
+    pub has_begun: bool,
 }
 
 pub enum Found {
-    Running(Uuid),
+    Running,
+    /// It waits for a person.
+    Held {
+        approval: Uuid,
+        expires_at: DateTime<Utc>,
+    },
     Ended(SealedResult),
     /// It may have acted, and nothing more is known.
     Unknown,
@@ -71,12 +94,28 @@ impl SealedResult {
     }
 }
 
-fn found(id: Uuid, is_running: bool, sealed: Option<Vec<u8>>) -> Found {
-    match sealed {
-        Some(bytes) => Found::Ended(SealedResult { id, bytes }),
-        None if is_running => Found::Running(id),
+/// The columns that [`found`] reads.
+macro_rules! found_columns {
+    () => {
+        "id, result, approval_id, due_at, request IS NOT NULL AS is_held,
+            coalesce(running_until > now() OR (request IS NOT NULL AND due_at <= now()), false) AS is_running"
+    };
+}
+pub(super) use found_columns;
+
+pub(super) fn found(row: &PgRow) -> sqlx::Result<Found> {
+    Ok(match row.try_get("result")? {
+        Some(bytes) => Found::Ended(SealedResult {
+            id: row.try_get("id")?,
+            bytes,
+        }),
+        None if row.try_get("is_running")? => Found::Running,
+        None if row.try_get("is_held")? => Found::Held {
+            approval: row.try_get("approval_id")?,
+            expires_at: row.try_get("due_at")?,
+        },
         None => Found::Unknown,
-    }
+    })
 }
 
 /// Returns false if its key has a row already. `run` tells this attempt's row from that of any other.
@@ -89,8 +128,10 @@ pub(super) async fn insert(
         "WITH inserted AS (
             INSERT INTO stored_calls AS old (id, workspace_id, agent_id, caller, digest, is_keyed, running_until, size, expires_at, run, fingerprint)
             VALUES ($1, $2, $3, $4, $5, $6, now() + $7, $8, now() + $9, $11, $12)
-            ON CONFLICT (id) DO UPDATE SET digest = $5, running_until = now() + $7, result = NULL, size = $8, expires_at = now() + $9, run = $11
-                WHERE old.expires_at <= now() OR old.run = $11
+            ON CONFLICT (id) DO UPDATE SET digest = $5, running_until = now() + $7, result = NULL, size = $8, expires_at = now() + $9, run = $11,
+                request = NULL, answers_repeats = true, is_cancelled = old.is_cancelled AND old.run = $11,
+                approval_id = CASE old.run WHEN $11 THEN old.approval_id END, task_owner = CASE old.run WHEN $11 THEN old.task_owner END
+                WHERE old.expires_at <= now() OR old.run = $11 OR NOT old.answers_repeats
             RETURNING is_keyed
         ) SELECT CASE WHEN NOT is_keyed THEN pg_notify($10, '') END FROM inserted",
     );
@@ -116,19 +157,63 @@ pub(super) async fn end(
     call: &Identity,
     run: Uuid,
     sealed: Option<&[u8]>,
+    answers_repeats: bool,
 ) -> sqlx::Result<()> {
     let update = sqlx::query(
         "UPDATE stored_calls SET running_until = NULL, result = $3, size = size + coalesce(length($3), 0), updated_at = now(),
-            expires_at = now() + $4 WHERE id = $1 AND run = $2 AND running_until IS NOT NULL",
+            answers_repeats = $5, expires_at = now() + CASE WHEN approval_id IS NULL AND task_owner IS NULL THEN $4 ELSE $6 END
+        WHERE id = $1 AND run = $2 AND running_until IS NOT NULL",
     );
     update
         .bind(call.id)
         .bind(run)
         .bind(sealed)
         .bind(call.lifetime())
+        .bind(answers_repeats)
+        .bind(LONG_LIFETIME)
         .execute(db)
         .await
         .map(drop)
+}
+
+/// Makes the row of `run` wait, or else adds one that does. If the call is held already, that row stays as it is.
+pub(super) async fn hold(
+    db: &mut PgConnection,
+    call: &Identity,
+    run: Uuid,
+    hold: &Hold,
+    sealed: &[u8],
+) -> sqlx::Result<()> {
+    // The lock makes a decision come either before this, or after the row that its trigger has to find.
+    let upsert = sqlx::query(
+        "WITH held AS (
+            INSERT INTO stored_calls AS old (id, workspace_id, agent_id, caller, digest, is_keyed, fingerprint, run,
+                approval_id, request, size, running_until, due_at, expires_at)
+            SELECT $1, $2, $3, $4, $5, $6, $7, $8, id, $10, $11 + length($10), now() + $12,
+                CASE status WHEN 'pending' THEN expires_at ELSE now() + coalesce($12, '0') END, greatest(expires_at, now()) + $13
+            FROM cases WHERE id = $9 FOR SHARE
+            ON CONFLICT (id) DO UPDATE SET (approval_id, request, size, running_until, due_at, expires_at, updated_at) =
+                ($9, $10, excluded.size, excluded.running_until, excluded.due_at, excluded.expires_at, now())
+                WHERE old.run = $8 AND old.request IS NULL
+            RETURNING id
+        ) SELECT pg_notify($14, '') FROM held",
+    );
+    let upsert = upsert
+        .bind(call.id)
+        .bind(call.workspace.0)
+        .bind(call.agent.0)
+        .bind(call.caller.0)
+        .bind(call.digest.0)
+        .bind(call.is_keyed)
+        .bind(call.fingerprint)
+        .bind(run)
+        .bind(hold.approval)
+        .bind(sealed)
+        .bind(ROW_SIZE as i32)
+        .bind(Some(hold.pause).filter(|pause| !pause.is_zero()))
+        .bind(LONG_LIFETIME)
+        .bind(CHANNEL);
+    upsert.execute(db).await.map(drop)
 }
 
 pub(super) async fn delete(db: &mut PgConnection, call: &Identity, run: Uuid) -> sqlx::Result<()> {
@@ -141,55 +226,53 @@ pub(super) async fn with_key(
     db: &mut PgConnection,
     call: &Identity,
 ) -> sqlx::Result<Option<(Digest, Found)>> {
-    let select = sqlx::query_as(
-        "SELECT digest, coalesce(running_until > now(), false), result FROM stored_calls WHERE id = $1 AND expires_at > now()",
-    );
-    let row: Option<(_, _, _)> = select.bind(call.id).fetch_optional(db).await?;
-    Ok(
-        row.map(|(digest, is_running, sealed)| {
-            (Digest(digest), found(call.id, is_running, sealed))
-        }),
-    )
+    let select = sqlx::query(concat!(
+        "SELECT digest, ",
+        found_columns!(),
+        " FROM stored_calls WHERE id = $1 AND expires_at > now() AND answers_repeats"
+    ));
+    let row = select.bind(call.id).fetch_optional(db).await?;
+    row.map(|row| Ok((Digest(row.try_get("digest")?), found(&row)?)))
+        .transpose()
 }
 
 /// Finds a call of the caller of `repeat` that has its digest, or else `id`. One without a key is found only once after it
-/// has ended.
+/// has ended, unless it is a task. A task's client has its id, so an identical call of that client is a new one.
 pub(super) async fn collect(
     db: &mut PgConnection,
     repeat: &Identity,
     id: Option<Uuid>,
 ) -> sqlx::Result<Option<(Identity, Found)>> {
-    let collect = sqlx::query_as(
+    let collect = sqlx::query(concat!(
         "WITH found AS (
-            SELECT id, digest, fingerprint, is_keyed, coalesce(running_until > now(), false) AS is_running, result FROM stored_calls
-            WHERE caller = $1 AND ((digest = $2 AND NOT is_keyed) OR id = $3) AND expires_at > now()
-            ORDER BY is_running, updated_at LIMIT 1 FOR UPDATE
-        ), taken AS (DELETE FROM stored_calls WHERE id = (SELECT id FROM found WHERE NOT is_running AND NOT is_keyed))
-        SELECT * FROM found",
-    );
+            SELECT digest, fingerprint, is_keyed, task_owner, ", found_columns!(), " FROM stored_calls
+            WHERE caller = $1 AND ((digest = $2 AND NOT is_keyed AND answers_repeats AND task_owner IS NULL) OR id = $3) AND expires_at > now()
+            ORDER BY is_held, is_running, updated_at LIMIT 1 FOR UPDATE
+        ), taken AS (
+            DELETE FROM stored_calls WHERE id = (SELECT id FROM found WHERE NOT (is_running OR is_held OR is_keyed) AND task_owner IS NULL)
+        ) SELECT * FROM found"
+    ));
     let collect = collect
         .bind(repeat.caller.0)
         .bind(id.is_none().then_some(repeat.digest.0))
         .bind(id);
-    let row: Option<(_, _, _, _, _, _)> = collect.fetch_optional(db).await?;
-    Ok(
-        row.map(|(id, digest, fingerprint, is_keyed, is_running, sealed)| {
-            let earlier = Identity {
-                id,
-                digest: Digest(digest),
-                fingerprint,
-                is_keyed,
-                ..*repeat
-            };
-            (earlier, found(id, is_running, sealed))
-        }),
-    )
+    let Some(row) = collect.fetch_optional(db).await? else {
+        return Ok(None);
+    };
+    let earlier = Identity {
+        id: row.try_get("id")?,
+        digest: Digest(row.try_get("digest")?),
+        fingerprint: row.try_get("fingerprint")?,
+        is_keyed: row.try_get("is_keyed")?,
+        ..*repeat
+    };
+    Ok(Some((earlier, found(&row)?)))
 }
 
 pub(super) async fn renew(db: impl PgExecutor<'_>, ids: &[Uuid]) -> sqlx::Result<()> {
     let update = sqlx::query(
         "UPDATE stored_calls SET running_until = now() + $2, updated_at = now(), expires_at = greatest(expires_at, now() + $3)
-        WHERE id = ANY($1) AND running_until IS NOT NULL",
+        WHERE id = ANY($1) AND running_until IS NOT NULL AND request IS NULL",
     );
     update
         .bind(ids)
@@ -207,7 +290,7 @@ pub(super) async fn lost_within(
 ) -> sqlx::Result<Vec<(Uuid, i64, f64)>> {
     let select = sqlx::query_as(
         "SELECT agent_id, fingerprint, extract(epoch FROM expires_at - now())::float8 FROM stored_calls
-        WHERE NOT is_keyed AND updated_at > now() - $1 AND expires_at > now()",
+        WHERE NOT is_keyed AND answers_repeats AND task_owner IS NULL AND updated_at > now() - $1 AND expires_at > now()",
     );
     select.bind(time).fetch_all(db).await
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 use uuid::Uuid;
@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::cancellations::Cancellations;
 use super::index::Index;
 use super::quota::Quota;
-use super::rows::{self, Found, Identity, LEASE, ROW_SIZE, SealedResult, StoredResult};
+use super::rows::{self, Found, Hold, Identity, LEASE, ROW_SIZE, SealedResult, StoredResult};
 use crate::config::{AgentId, Digest};
 use crate::http::{FairLimiter, Share};
 use crate::store::{CallPool, Store, StoreError, with_timeout};
@@ -24,7 +24,7 @@ const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Longer than a write takes to commit, so that no poll misses one.
 const POLL_OVERLAP: Duration = Duration::from_secs(4);
 /// Longer than any row without a key goes unchanged.
-const FIRST_POLL_TIME: Duration = Duration::from_secs(3_600);
+const FIRST_POLL_TIME: Duration = Duration::from_secs(40 * 86_400);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// For how long a write is tried again while PostgreSQL is down.
 const RETRY_TIME: Duration = Duration::from_secs(600);
@@ -35,8 +35,8 @@ const MAX_UNSTORED_LEN: u64 = 256 << 20;
 const OVERDRAFT: i64 = 16 << 20;
 
 pub struct StoredCalls {
-    store: Store,
-    pool: Arc<CallPool>,
+    pub(super) store: Store,
+    pub(super) pool: Arc<CallPool>,
     index: Index,
     quota: Quota,
     pub cancellations: Cancellations,
@@ -60,9 +60,18 @@ pub enum Claim {
 
 pub enum Ending {
     Result(StoredResult),
+    /// A failure with nothing sent. It is found only by the call's id, so a repeat runs.
+    Refusal(StoredResult),
+    Held(Hold),
     Unknown,
     /// Nothing was done, or its result was delivered after all. So a repeat runs.
     Discarded,
+}
+
+#[derive(PartialEq)]
+pub(super) enum RowState {
+    Inserted,
+    Missing,
 }
 
 /// A stored call that runs on this replica. If this is dropped, its outcome is unknown.
@@ -70,14 +79,19 @@ pub struct Running {
     pub id: Uuid,
     ending: oneshot::Sender<Ending>,
     pub is_keyed: bool,
-    /// Says whether it has got a row.
-    pub inserted: oneshot::Receiver<bool>,
-    stored: oneshot::Receiver<()>,
+    /// Says whether it has got a row, once that is known.
+    inserted: watch::Receiver<Option<bool>>,
+    stored: oneshot::Receiver<bool>,
 }
 
 impl Running {
-    /// The row is written in the background. What this returns says when it has been.
-    pub fn end(self, ending: Ending) -> oneshot::Receiver<()> {
+    pub async fn has_row(&mut self) -> bool {
+        let inserted = self.inserted.wait_for(Option::is_some).await;
+        inserted.is_ok_and(|has_row| *has_row == Some(true))
+    }
+
+    /// The row is written in the background. What this returns says whether it has been.
+    pub fn end(self, ending: Ending) -> oneshot::Receiver<bool> {
         let _ = self.ending.send(ending);
         self.stored
     }
@@ -119,11 +133,12 @@ impl StoredCalls {
                     Ok(false) => {}
                     Ok(true) => {
                         self.quota.count(call.workspace, ROW_SIZE);
-                        return Ok(Claim::Granted(self.start(call, run)));
+                        return Ok(Claim::Granted(self.follow(call, run, RowState::Inserted)));
                     }
                     // The row may have been committed all the same, and must not pass for a call that was sent.
                     Err(error) => {
-                        self.start(call, run).end(Ending::Discarded);
+                        self.follow(call, run, RowState::Inserted)
+                            .end(Ending::Discarded);
                         return Err(error);
                     }
                 }
@@ -144,7 +159,7 @@ impl StoredCalls {
             return None;
         }
         self.index.begin_storing(call.agent, call.fingerprint);
-        Some(self.start(call, Uuid::new_v4()))
+        Some(self.follow(call, Uuid::new_v4(), RowState::Missing))
     }
 
     /// The oldest lost call that `repeat` repeats.
@@ -159,7 +174,11 @@ impl StoredCalls {
                 .index
                 .remove(repeat.agent, repeat.fingerprint, searched_at) =>
             {
-                Some((*repeat, Found::Running(Uuid::nil())))
+                let unwritten = Identity {
+                    id: Uuid::nil(),
+                    ..*repeat
+                };
+                Some((unwritten, Found::Running))
             }
             found => found,
         })
@@ -179,16 +198,46 @@ impl StoredCalls {
         result.open(&self.store.cipher)
     }
 
-    fn start(self: &Arc<Self>, call: Identity, run: Uuid) -> Running {
+    /// For a call that has no row yet, and waits for approval. Returns false if its workspace has no room.
+    pub async fn hold(&self, call: &Identity, hold: &Hold) -> Result<bool, StoreError> {
+        with_timeout(self.store_held(call, Uuid::new_v4(), hold)).await
+    }
+
+    async fn store_held(
+        &self,
+        call: &Identity,
+        run: Uuid,
+        hold: &Hold,
+    ) -> Result<bool, StoreError> {
+        let sealed = self.store.cipher.seal(call.id, &hold.request);
+        let len = ROW_SIZE + sealed.len() as i64;
+        let mut db = self.pool.acquire(call.workspace).await?;
+        if self.quota.room(&mut db, call.workspace).await? < len {
+            return Ok(false);
+        }
+        self.quota.count(call.workspace, len);
+        rows::hold(&mut db, call, run, hold, &sealed).await?;
+        if !call.is_keyed {
+            self.index.add(
+                call.agent,
+                call.fingerprint,
+                Instant::now() + call.lifetime(),
+            );
+        }
+        Ok(true)
+    }
+
+    /// Shows the other replicas that the call runs, and stores its ending.
+    pub(super) fn follow(self: &Arc<Self>, call: Identity, run: Uuid, row: RowState) -> Running {
         let (ending, ended) = oneshot::channel();
         let (has_stored, stored) = oneshot::channel();
-        let (has_inserted, inserted) = oneshot::channel();
+        let (has_inserted, inserted) = watch::channel(None);
         let calls = Arc::clone(self);
         let follow = async move {
             calls.running.insert(run, call.id);
             calls.unstored.add(call.workspace, ROW_SIZE as u64);
-            let mut has_row = call.is_keyed;
-            if !call.is_keyed {
+            let mut has_row = row == RowState::Inserted;
+            if !has_row {
                 has_row = retry(|| calls.insert_lost(&call, run)).await == Some(true);
                 calls.index.end_storing(
                     call.agent,
@@ -196,13 +245,13 @@ impl StoredCalls {
                     Instant::now() + call.lifetime(),
                 );
             }
-            let _ = has_inserted.send(has_row);
-            calls
+            let _ = has_inserted.send(Some(has_row));
+            let is_stored = calls
                 .store_ending(&call, run, ended.await.unwrap_or(Ending::Unknown))
                 .await;
             calls.unstored.release(call.workspace, ROW_SIZE as u64);
             calls.running.remove(&run);
-            let _ = has_stored.send(());
+            let _ = has_stored.send(is_stored);
         };
         self.tasks.spawn_on(follow, &self.runtime);
         Running {
@@ -224,24 +273,49 @@ impl StoredCalls {
         Ok(rows::insert(&mut db, call, run).await?)
     }
 
-    async fn store_ending(&self, call: &Identity, run: Uuid, ending: Ending) {
-        let workspace = call.workspace;
-        let sealed = match ending {
-            Ending::Discarded => {
-                retry(|| async {
-                    Ok(rows::delete(&mut *self.pool.acquire(workspace).await?, call, run).await?)
-                })
-                .await;
-                return;
+    /// Returns whether it was stored as it is.
+    async fn store_ending(&self, call: &Identity, run: Uuid, ending: Ending) -> bool {
+        let answers_repeats = !matches!(ending, Ending::Refusal(_));
+        match ending {
+            Ending::Discarded => self.discard(call, run).await,
+            Ending::Held(hold) => {
+                let is_held = retry(|| self.store_held(call, run, &hold)).await == Some(true);
+                if !is_held && hold.has_begun {
+                    self.store_result(call, run, None, true).await;
+                } else if !is_held {
+                    self.discard(call, run).await;
+                }
+                is_held
             }
-            Ending::Result(result) => Some(tokio::task::block_in_place(|| {
-                self.store.cipher.seal(call.id, &result)
-            })),
-            Ending::Unknown => None,
+            Ending::Result(result) | Ending::Refusal(result) => {
+                self.store_result(call, run, Some(result), answers_repeats)
+                    .await
+            }
+            Ending::Unknown => self.store_result(call, run, None, answers_repeats).await,
+        }
+    }
+
+    async fn discard(&self, call: &Identity, run: Uuid) -> bool {
+        let delete = || async {
+            Ok(rows::delete(&mut *self.pool.acquire(call.workspace).await?, call, run).await?)
         };
+        retry(delete).await.is_some()
+    }
+
+    /// With no `result`, the call's outcome is unknown.
+    async fn store_result(
+        &self,
+        call: &Identity,
+        run: Uuid,
+        result: Option<StoredResult>,
+        answers_repeats: bool,
+    ) -> bool {
+        let workspace = call.workspace;
+        let sealed = result
+            .map(|result| tokio::task::block_in_place(|| self.store.cipher.seal(call.id, &result)));
         let sealed = sealed.filter(|sealed| self.unstored.try_add(workspace, sealed.len() as u64));
         let len = sealed.as_ref().map_or(0, Vec::len);
-        retry(|| async {
+        let stored = retry(|| async {
             let mut db = self.pool.acquire(workspace).await?;
             // A call with a key was let in under the quota, and has been promised its result.
             let has_room =
@@ -250,13 +324,21 @@ impl StoredCalls {
             if !call.is_keyed && has_room && sealed.is_some() {
                 rows::insert(&mut db, call, run).await?;
             }
-            rows::end(&mut db, call, run, sealed.as_deref().filter(|_| has_room)).await?;
+            rows::end(
+                &mut db,
+                call,
+                run,
+                sealed.as_deref().filter(|_| has_room),
+                answers_repeats,
+            )
+            .await?;
             self.quota
                 .count(workspace, if has_room { len as i64 } else { 0 });
             Ok(())
         })
         .await;
         self.unstored.release(workspace, len as u64);
+        stored.is_some()
     }
 
     /// Before the first call, so that a restart forgets no lost one.

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::{Handler, Invocation, Tool, Toolset};
 use crate::config::Money;
 use crate::http::{Paging, offload};
-use crate::mcp::{Failure, FailureCode, Output};
+use crate::mcp::{Delivery, Failure, FailureCode, Output};
 use crate::openapi::ArgumentValidator;
 
 /// Longer than any wait inside a built-in tool, so it is reached only if PostgreSQL freezes during a statement.
@@ -226,6 +226,7 @@ impl<S: Send + Sync> Handler for BuiltinHandler<S> {
             };
             // A tool that fails in one of these ways has changed nothing.
             if let Err(failure) = &result
+                && failure.delivery == Delivery::NotSent
                 && (failure.is_stale || failure.code.is_refusal())
             {
                 invocation.sent.set(false);

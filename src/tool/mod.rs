@@ -3,10 +3,12 @@
 mod agent;
 mod builtin;
 mod content;
+mod inbox;
 mod peer;
 mod search;
 mod select;
 mod table;
+mod waiting;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -19,9 +21,11 @@ use serde_json::Value;
 pub use agent::Agent;
 pub use builtin::{Builtin, ToolsetBuilder, paging};
 pub use content::{AgentContent, AppTool, Prompt, ServerContent};
-pub use peer::{Event, Inbox, Peer, Question};
+pub use inbox::{Inbox, Question};
+pub use peer::{Event, Peer};
 pub use select::apply_select;
-pub use table::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, ToolTable};
+pub use table::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, ToolTable, WITHDRAW_TOOL};
+pub use waiting::Waiting;
 
 pub use crate::store::mailbox;
 
@@ -87,7 +91,16 @@ pub struct Services {
 /// What a handler may ask of the gateway that runs it.
 pub trait CallHost: Sync {
     /// Calls another of the agent's tools. That call is validated, approved, priced and logged like any other.
+    ///
+    /// If it is held for approval, the handler must pass its failure on with [`Failure::suspending`], or else drop its
+    /// `suspension`. A handler that is resumed must make that same call first.
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>>;
+
+    /// The state with which the handler was suspended, if this call resumes it.
+    fn resumed_state(&self) -> Option<&str>;
+
+    /// How long the calls of this request have waited for a person.
+    fn time_waited(&self) -> std::time::Duration;
 
     /// Fails if the config has changed since the call was validated, which restarts the call under the new config.
     /// A handler calls this after any wait, and before it has any effect.
@@ -130,6 +143,11 @@ pub trait Handler: Send + Sync {
     /// `None` for a built-in tool.
     fn timeout(&self) -> Option<std::time::Duration> {
         None
+    }
+
+    /// Whether its upstream may make a task of its call.
+    fn may_make_task(&self) -> bool {
+        false
     }
 
     /// Rejects arguments that fit the schema but that `run` would reject, so that nobody is asked to approve such a call.

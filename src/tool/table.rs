@@ -29,6 +29,8 @@ pub struct ToolTable {
     pub has_servers: bool,
     /// After how long a call's client is told that it is still running. `None` if every client waits for its call's end.
     pub call_wait: Option<Duration>,
+    /// Whether any of its calls can become an MCP task.
+    pub offers_tasks: bool,
     list_digest: OnceLock<Digest>,
     listed: Vec<ToolSubset>,
     /// The tools that only Apps' pages call. They are listed only to a client that shows Apps.
@@ -40,8 +42,10 @@ pub struct ToolTable {
 }
 
 pub const DEFAULT_CALL_WAIT: Duration = Duration::from_secs(45);
-/// An agent has it if it has a `call_wait`. A token that is narrowed keeps it.
+/// An agent has it if it has a `call_wait` or held calls. A token that is narrowed keeps it.
 pub const CALL_RESULT_TOOL: &str = "agnt_call_result";
+/// An agent has it if it has held calls. A token that is narrowed keeps it.
+pub const WITHDRAW_TOOL: &str = "agnt_call_withdraw";
 /// The tools with which a model finds and calls the others. A token that is narrowed keeps them.
 const SEARCH_TOOLS_PREFIX: &str = "agnt_tools_";
 
@@ -110,7 +114,7 @@ fn call_wait(config: &config::Agent, selected: &[ToolSubset]) -> Option<Duration
         .iter()
         .flat_map(ToolSubset::tools)
         .filter_map(|tool| tool.handler.timeout());
-    let has_long_tools = timeouts.any(|timeout| timeout > seconds(config::MAX_WAIT_SECONDS));
+    let has_long_tools = timeouts.any(config::is_long);
     config
         .call_wait_seconds
         .map(seconds)
@@ -123,11 +127,17 @@ fn built_in_subsets(
     built_in: &[&Arc<Toolset>],
     call_wait: Option<Duration>,
 ) -> Vec<ToolSubset> {
+    let has_held_calls = !config.always_ask.is_empty();
+    let has_use_for = |name: &str| match name {
+        CALL_RESULT_TOOL => has_held_calls || call_wait.is_some(),
+        WITHDRAW_TOOL => has_held_calls,
+        _ => true,
+    };
     built_in
         .iter()
         .map(|toolset| {
             ToolSubset::new(toolset, 0..toolset.tools.len(), |name| {
-                !config.excludes(name) && (call_wait.is_some() || name != CALL_RESULT_TOOL)
+                !config.excludes(name) && has_use_for(name)
             })
         })
         .collect()
@@ -274,7 +284,7 @@ impl ToolTable {
         for subset in &unlisted {
             subset.toolset.search_index();
         }
-        let needs_approval = tools
+        let needs_approval: HashSet<_> = tools
             .keys()
             .filter(|name| config.requires_approval(name))
             .cloned()
@@ -282,6 +292,9 @@ impl ToolTable {
         let content = AgentContent::new(config, sources, &tools);
         Self {
             has_servers: has_server_tools || content.is_some(),
+            offers_tasks: call_wait.is_some()
+                || !needs_approval.is_empty()
+                || tools.values().any(|tool| tool.handler.may_make_task()),
             call_wait,
             content,
             list_digest: OnceLock::new(),
@@ -364,7 +377,7 @@ impl ToolTable {
             pattern.matches(name) && source().is_none_or(|prefix| prefix == toolset.prefix)
         };
         name.starts_with(SEARCH_TOOLS_PREFIX)
-            || name == CALL_RESULT_TOOL
+            || matches!(name, CALL_RESULT_TOOL | WITHDRAW_TOOL)
             || patterns.iter().any(picks)
     }
 

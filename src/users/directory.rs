@@ -58,6 +58,8 @@ impl Weighter<Digest, Option<Arc<Access>>> for ByToolPatterns {
 enum Bearer {
     TokenOrKey(Digest),
     Member(UserId, AgentId),
+    /// The id of a grant, or of a key that has a user.
+    Grant(Uuid),
 }
 
 #[derive(Default)]
@@ -192,6 +194,15 @@ impl Directory {
         with_timeout(self.read(workspace, Bearer::Member(user, agent))).await
     }
 
+    /// For a call that is resumed after its request has ended. `None` if the grant has ended.
+    pub async fn load_grant(
+        &self,
+        workspace: WorkspaceId,
+        grant: Uuid,
+    ) -> Result<Option<Arc<Access>>, StoreError> {
+        with_timeout(self.read(workspace, Bearer::Grant(grant))).await
+    }
+
     async fn read(
         &self,
         workspace: WorkspaceId,
@@ -203,6 +214,7 @@ impl Directory {
             let found = match bearer {
                 Bearer::TokenOrKey(digest) => find_access(db, digest).await?,
                 Bearer::Member(user, agent) => find_member(db, user, agent).await?,
+                Bearer::Grant(id) => find_grant(db, id).await?,
             };
             let Some(row) = found else {
                 return Ok(None);
@@ -320,6 +332,19 @@ async fn find_access(db: &mut PgConnection, digest: Digest) -> sqlx::Result<Opti
         ) found LEFT JOIN users ON users.id = user_id",
     );
     query.bind(digest.0).fetch_optional(db).await
+}
+
+/// With the columns of [`find_access`].
+async fn find_grant(db: &mut PgConnection, id: Uuid) -> sqlx::Result<Option<PgRow>> {
+    let query = sqlx::query(
+        "SELECT found.*, name, issuer, address, groups FROM (
+            SELECT id, agent_id, user_id, (SELECT hash FROM keys WHERE id = key_id) AS key_hash,
+                client_id IS NOT NULL AS needs_sign_in, expires_at, tools, (budget_cents * 10000)::bigint AS budget
+            FROM user_grants WHERE id = $1 AND expires_at > now()
+            UNION ALL SELECT id, agent_id, user_id, hash, false, NULL, NULL, NULL FROM keys WHERE id = $1 AND user_id IS NOT NULL
+        ) found LEFT JOIN users ON users.id = user_id",
+    );
+    query.bind(id).fetch_optional(db).await
 }
 
 /// With the columns of [`find_access`].

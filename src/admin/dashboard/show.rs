@@ -143,10 +143,10 @@ pub fn time(value: &Value) -> Markup {
 pub fn badge(status: &str) -> Markup {
     let tone = match status {
         "ok" | "success" | "connected" | "enabled" | "delivered" | "approved" | "used"
-        | "answered" | "accepted" => "good",
+        | "succeeded" | "answered" | "accepted" => "good",
         "pending" | "unknown" | "off" | "expired" | "unused" | "asks first"
         | "APPROVAL_REQUIRED" | "disabled" => "warn",
-        "down" | "failed" | "not_connected" | "broken" | "denied" | "rejected" => "bad",
+        "down" | "failed" | "not_connected" | "not_run" | "broken" | "denied" | "rejected" => "bad",
         code if code.starts_with(char::is_uppercase) => "bad",
         _ => "",
     };

@@ -89,8 +89,9 @@ impl ServerData {
     fn take_in(&mut self, listing: &Listing) {
         let served = self.accepted.iter().flat_map(Accepted::served);
         let offered = listing.offered(served.chain(&self.waiting));
-        let (accepted, waiting) =
+        let (mut accepted, waiting) =
             Accepted::after(self.accepted.as_ref(), offered, self.stored.config.pinning);
+        accepted.has_tasks = listing.has_tasks;
         self.accepted = Some(accepted);
         self.waiting = waiting;
     }

@@ -332,6 +332,8 @@ async fn subscribe(
         session: &[],
         is_from_client: false,
         idempotency_key: None,
+        may_wait: false,
+        resumption: None,
         depth: 0,
         buffer_permit: &sender.worker.buffer_permit(sender.agent.workspace),
         peer: Some(&peer),

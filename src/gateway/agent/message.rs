@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::reply::Reply;
 use super::sender::Sender;
-use super::{answers, content};
+use super::{answers, content, tasks};
 use crate::gateway::call::{CallContext, CallError, call};
 use crate::gateway::detach::CallState;
 use crate::gateway::request::ClientRequest;
@@ -143,6 +143,7 @@ async fn handle_other(
             }
             Reply::result(&json!({}), id)
         }
+        Request::Task(request) => tasks::handle(sender, id, request).await?,
         Request::Listen(..) => unknown(
             "subscriptions/listen in a batch",
             ProtocolGeneration::Modern,
@@ -255,6 +256,8 @@ async fn run_call<'a>(
         session: request.session(headers),
         is_from_client: true,
         idempotency_key: request.idempotency_key(headers),
+        may_wait: peer.is_none() || request.task_use().is_none(),
+        resumption: None,
         depth: 0,
         buffer_permit,
         peer: peer.as_ref(),

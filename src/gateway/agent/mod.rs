@@ -11,6 +11,7 @@ mod message;
 mod refusal;
 mod reply;
 mod sender;
+mod tasks;
 
 use std::fmt::Display;
 use std::sync::{Arc, LazyLock};
@@ -194,7 +195,8 @@ async fn post(
     let scheduling = worker.scheduling(agent.workspace, cancellable.clone());
     let may_be_asked = agent.table.has_servers && may_be_asked(&agent, &body, &headers);
     let may_stream = (may_be_asked || mentions_progress(&body)) && mcp::accepts_events(&headers);
-    let may_detach = agent.table.call_wait.is_some();
+    let may_detach =
+        agent.table.call_wait.is_some() || (agent.table.offers_tasks && mentions_tasks(&body));
     let id = (may_be_asked || may_detach).then(|| id_in(&body));
     let (events, receiver) = (may_stream || may_detach)
         .then(|| mpsc::channel(MAX_UNSENT_EVENTS))
@@ -282,6 +284,11 @@ fn id_in(body: &[u8]) -> serde_json::Value {
 fn mentions_progress(body: &[u8]) -> bool {
     static FINDER: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#""progressToken""#));
     FINDER.find(body).is_some()
+}
+
+/// A legacy call has the member `task`, and a modern one declares an extension whose name has that word.
+fn mentions_tasks(body: &[u8]) -> bool {
+    memchr::memmem::find(body, b"task").is_some()
 }
 
 async fn handle_body(

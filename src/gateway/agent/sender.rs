@@ -97,6 +97,7 @@ impl Sender {
         };
         Offers {
             logs: self.agent.gets_logs,
+            tasks: self.agent.table.offers_tasks,
             ..offers
         }
     }
@@ -131,17 +132,7 @@ impl Sender {
         generation: ProtocolGeneration,
         declared: Capabilities,
     ) -> Peer {
-        Peer {
-            events,
-            generation,
-            capabilities: Capabilities {
-                sampling: declared.sampling && self.agent.allows_sampling,
-                ..declared
-            },
-            log_level: None,
-            inbox: self.inbox(),
-            draining: self.worker.draining.clone(),
-            waiting: Default::default(),
-        }
+        self.worker
+            .peer(&self.agent, &self.principal, events, generation, declared)
     }
 }

@@ -1,7 +1,8 @@
 //! The stages of a call that depend on its agent's config: validate, approve, reserve, execute and filter.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
@@ -10,13 +11,13 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::approval::ConsumedApproval;
-use super::context::CallContext;
+use super::context::{CallContext, Resumption};
 use super::nested::call_nested;
-use crate::approvals::Approval;
+use crate::approvals::{Approval, ApprovalRequest};
 use crate::gateway::principal::{AuthError, Principal};
 use crate::http::offload;
 use crate::json::{Tape, nearest, truncate};
-use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Output};
+use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Frame, Output};
 use crate::snapshot::Revision;
 use crate::tool::{Agent, CallHost, Invocation, Tool, apply_select};
 use crate::usage::{Amount, Payers, Reservation, sessions};
@@ -41,6 +42,8 @@ pub struct Attempt<'a> {
     restarts: usize,
     /// The call's own span, if traces are on.
     trace: Option<Context>,
+    /// Its handler has made a call of its own.
+    has_called: AtomicBool,
 }
 
 /// A call whose tool exists, and whose arguments fit it.
@@ -66,6 +69,7 @@ impl<'a> Attempt<'a> {
             reloaded: None,
             restarts: 0,
             trace,
+            has_called: AtomicBool::new(false),
         }
     }
 
@@ -87,6 +91,24 @@ impl<'a> Attempt<'a> {
             None => Ok(self.first),
             Some(reloaded) => reloaded.as_deref().map_err(|error| *error),
         }
+    }
+
+    /// If the call is resumed in the middle of its handler, where that had stopped.
+    fn resumed_frame(&self) -> Option<&'a Frame> {
+        self.context.resumption?.suspension.frames.last()
+    }
+
+    /// An identical call could be a client's repeat of this one, unless this has a key or comes from a tool.
+    fn is_distinct(&self) -> bool {
+        let CallContext {
+            depth,
+            idempotency_key,
+            resumption,
+            ..
+        } = self.context;
+        depth > 0
+            || idempotency_key.is_some()
+            || resumption.is_some_and(|resumption| resumption.vendors_key.is_some())
     }
 
     pub async fn validate(&self) -> Result<Validated<'_>, Failure> {
@@ -121,22 +143,40 @@ impl<'a> Attempt<'a> {
     /// a call that cannot be paid for keeps it.
     pub async fn approve(&self, validated: &Validated<'_>) -> Result<Option<Approval>, Failure> {
         let Validated { agent, tool, .. } = validated;
-        if !agent.table.needs_approval.contains(self.call.name) {
-            return Ok(None);
+        let held_for = self
+            .context
+            .resumption
+            .map(|resumption| resumption.suspension.approval);
+        match self.resumed_frame() {
+            Some(frame) if frame.tool == self.call.name => return Ok(None),
+            None if held_for.is_none() && !agent.table.needs_approval.contains(self.call.name) => {
+                return Ok(None);
+            }
+            _ => {}
         }
         let coerced = validated.coerced.as_ref().map(Tape::from_value);
         let call = self.call_with(coerced.as_ref());
         tool.handler.check_request(call.arguments)?;
-        let gate = &self.context.worker.gate;
-        let wait = gate.approval(
-            agent.workspace,
-            agent.id,
-            self.principal().user(),
-            agent.approvals,
+        let request = self.context.request;
+        let mut settings = agent.approvals;
+        settings.wait = match self.context.may_wait {
+            true => settings.wait.saturating_sub(request.approval_waits.total()),
+            false => Duration::ZERO,
+        };
+        let wait = self.context.worker.gate.approval(ApprovalRequest {
+            workspace: agent.workspace,
+            agent: agent.id,
+            user: self.principal().user(),
             call,
-        );
+            settings,
+            held_for,
+            is_distinct: self.is_distinct(),
+        });
         // Boxed, so that it adds nothing to the size of the calls that need no approval.
-        let approval = Box::pin(self.context.request.request_id.scope(wait)).await?;
+        let approval = request
+            .approval_waits
+            .during(Box::pin(request.request_id.scope(wait)))
+            .await?;
         self.confirm_config()?;
         Ok(Some(approval))
     }
@@ -153,7 +193,8 @@ impl<'a> Attempt<'a> {
             budget: &validated.agent.budget,
             user_budget: &validated.agent.user_budget,
         };
-        let is_counted = self.call.is_for_tool && payers.limit_calls();
+        let is_counted =
+            payers.limit_calls() && self.call.is_for_tool && self.resumed_frame().is_none();
         let cost = Amount::new(validated.tool.price, is_counted.into());
         let ends_once_sent = !cost.is_zero() || self.context.idempotency_key.is_some();
         self.context
@@ -187,9 +228,14 @@ impl<'a> Attempt<'a> {
             ..
         } = validated;
         let approval = match approval {
-            Some(approval) => {
-                Some(Box::pin(ConsumedApproval::consume(self.context, approval)).await?)
-            }
+            Some(approval) => Some(
+                Box::pin(ConsumedApproval::consume(
+                    self.context,
+                    approval,
+                    self.is_distinct(),
+                ))
+                .await?,
+            ),
             None => None,
         };
         let coerced = validated.coerced.as_ref().map(Tape::from_value);
@@ -215,7 +261,7 @@ impl<'a> Attempt<'a> {
             state.sent.set(true);
         }
         if let Some(approval) = approval {
-            approval.settle().await;
+            Box::pin(approval.settle(outcome.as_ref().err())).await;
         }
         match outcome {
             Ok(output) => Ok(output),
@@ -314,8 +360,22 @@ impl CallHost for Attempt<'_> {
             if !agent.table.tools.contains_key(self.call.name) {
                 return Err(lost_tool());
             }
-            call_nested(outer, name, arguments).await
+            let is_first = !self.has_called.swap(true, Relaxed);
+            let resumption = self
+                .resumed_frame()
+                .filter(|_| is_first)
+                .and(outer.resumption)
+                .map(Resumption::of_inner_call);
+            call_nested(outer, name, arguments, resumption).await
         })
+    }
+
+    fn resumed_state(&self) -> Option<&str> {
+        Some(&self.resumed_frame()?.state)
+    }
+
+    fn time_waited(&self) -> Duration {
+        self.context.request.approval_waits.total()
     }
 }
 

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use opentelemetry::Context;
+use uuid::Uuid;
 
 use crate::gateway::WorkerContext;
 use crate::gateway::detach::CallState;
 use crate::gateway::principal::AuthError;
 use crate::gateway::request::ClientRequest;
 use crate::http::BufferPermit;
-use crate::mcp::Failure;
+use crate::mcp::{Delivery, Failure, FailureCode, Suspension};
 use crate::tool::{Agent, Peer};
 use crate::usage::NotRecorded;
 
@@ -24,6 +25,10 @@ pub struct CallContext<'a> {
     pub is_from_client: bool,
     /// As the client gave it, unchecked.
     pub idempotency_key: Option<&'a [u8]>,
+    /// Whether the call may wait for a person. Otherwise it is held at once.
+    pub may_wait: bool,
+    /// If the call was held, and is now taken up again.
+    pub resumption: Option<&'a Resumption>,
     /// How many calls this one is inside of.
     pub depth: u8,
     /// Counts the result, from its first byte on.
@@ -32,6 +37,27 @@ pub struct CallContext<'a> {
     pub peer: Option<&'a Arc<Peer>>,
     /// The span that the call is part of, if traces are on.
     pub trace: Option<&'a Context>,
+}
+
+pub struct Resumption {
+    pub suspension: Suspension,
+    /// The one that it would have sent in its own request.
+    pub vendors_key: Option<Uuid>,
+}
+
+impl Resumption {
+    /// For the call that the outermost suspended tool waits for.
+    pub fn of_inner_call(&self) -> Self {
+        let Suspension { approval, frames } = &self.suspension;
+        let inner_frames = frames.split_last().map(|(_, inner)| inner.to_vec());
+        Self {
+            suspension: Suspension {
+                approval: *approval,
+                frames: inner_frames.unwrap_or_default(),
+            },
+            vendors_key: None,
+        }
+    }
 }
 
 impl CallContext<'_> {
@@ -62,5 +88,21 @@ impl From<AuthError> for CallError {
 impl From<Failure> for CallError {
     fn from(failure: Failure) -> Self {
         Self::Failed(failure)
+    }
+}
+
+/// For a call that has no client to give an HTTP status to.
+impl From<CallError> for Failure {
+    fn from(error: CallError) -> Self {
+        match error {
+            CallError::Failed(failure) => failure,
+            CallError::Unauthenticated(error) => error.into(),
+            CallError::Rejected(reason) => Self::new(FailureCode::Unavailable, reason),
+            CallError::NotRecorded(reason) => {
+                let mut failure = Self::new(FailureCode::Unavailable, reason.to_string());
+                failure.delivery = Delivery::Sent;
+                failure
+            }
+        }
     }
 }

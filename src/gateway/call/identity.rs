@@ -12,28 +12,8 @@ use crate::mcp::Call;
 use crate::stored_calls::Identity;
 use crate::tool::Agent;
 
-/// Its key, its user and its session. A user's tokens count as one caller, so that a renewed one can collect.
-fn caller(context: CallContext<'_>) -> Digest {
-    let principal = &context.request.principal;
-    let key = principal.key.map(|key| key.0).unwrap_or_default();
-    Digest::of_parts([
-        principal.agent.0.as_bytes(),
-        &key[..],
-        person(context).as_bytes(),
-        context.session,
-    ])
-}
-
-/// A token that has no user stands for one.
-fn person(context: CallContext<'_>) -> Uuid {
-    let access = context.request.principal.access.as_ref();
-    access.map_or(Uuid::nil(), |access| {
-        access.user_id().map_or(access.grant, |user| user.0)
-    })
-}
-
 pub fn identify(context: CallContext<'_>, agent: &Agent, call: Call<'_>) -> Identity {
-    let caller = caller(context);
+    let caller = context.request.principal.caller_in(context.session);
     let mut arguments = call.arguments.to_value();
     arguments.sort_all_objects();
     let of_key = |key| Uuid::new_v5(&Uuid::nil(), &Digest::of_parts([&caller.0[..], key]).0);
@@ -57,7 +37,7 @@ pub fn fingerprint(context: CallContext<'_>, call: Call<'_>) -> i64 {
     let key = context.request.principal.key.map(|key| key.0);
     let parts = (
         key,
-        person(context),
+        context.request.principal.person(),
         context.session,
         call.name,
         hash(call.arguments),

@@ -1,11 +1,15 @@
-//! One tool call, in stages. Agents, the Builder, skills and the dashboard's trial calls all go through [`call`].
+//! One tool call, in stages. Agents, the Builder, skills, approvals and the dashboard's trial calls all go through [`call`].
 
 mod admission;
 mod approval;
 mod attempt;
+mod client_call;
 mod context;
+mod held;
 mod identity;
 mod nested;
+mod recall;
+mod resume;
 mod stored;
 mod usage_guard;
 
@@ -14,6 +18,7 @@ use std::pin::pin;
 use admission::admit;
 use attempt::Attempt;
 pub use context::{CallContext, CallError};
+pub use resume::resume_held_calls;
 use stored::StoredCall;
 use usage_guard::UsageGuard;
 
@@ -51,6 +56,5 @@ pub async fn call(context: CallContext<'_>, call: Call<'_>) -> Result<Output, Ca
     let cost = reservation.due_after(outcome.as_ref().err());
     let day = usage.record(&outcome, cost, stored.is_replay()).await?;
     reservation.charge(cost, day);
-    stored.keep(outcome.as_ref()).await;
-    Ok(outcome?)
+    Ok(stored.keep(outcome).await?)
 }

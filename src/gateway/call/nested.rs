@@ -1,4 +1,4 @@
-//! Calls that come from inside toolgate: from a tool, such as a skill, or from an admin who tries one.
+//! Calls that come from inside toolgate: from a tool, such as a skill, from an admin who tries one, or from an approval.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use opentelemetry::Context;
 use serde_json::Value;
 
 use super::call;
-use super::context::{CallContext, CallError};
+use super::context::{CallContext, CallError, Resumption};
 use crate::config::AgentId;
 use crate::gateway::WorkerContext;
 use crate::gateway::detach::{CallState, Detachable};
@@ -16,22 +16,47 @@ use crate::gateway::request::ClientRequest;
 use crate::http::{ApiError, RequestId};
 use crate::json::{Tape, truncate};
 use crate::mcp::{Call, Failure, FailureCode, Output, write_failure};
-use crate::tool::ToolInvoker;
+use crate::tool::{Peer, ToolInvoker};
 use crate::users::Access;
 
 /// It owns all that it needs, because a priced call that has been sent outlives whoever made it.
-struct OwnedCall {
-    worker: Arc<WorkerContext>,
-    request: Arc<ClientRequest>,
-    session: Vec<u8>,
-    depth: u8,
-    trace: Option<Context>,
-    name: String,
-    arguments: Value,
+pub(super) struct OwnedCall {
+    pub worker: Arc<WorkerContext>,
+    pub request: Arc<ClientRequest>,
+    pub session: Vec<u8>,
+    pub depth: u8,
+    pub trace: Option<Context>,
+    pub name: String,
+    pub arguments: Value,
+    pub takes_links: bool,
+    pub may_wait: bool,
+    pub resumption: Option<Resumption>,
+    pub peer: Option<Arc<Peer>>,
 }
 
 impl OwnedCall {
-    async fn run(self) -> Result<Output, CallError> {
+    pub fn new(
+        worker: &Arc<WorkerContext>,
+        request: Arc<ClientRequest>,
+        name: String,
+        arguments: Value,
+    ) -> Self {
+        Self {
+            worker: Arc::clone(worker),
+            request,
+            session: Vec::new(),
+            depth: 0,
+            trace: None,
+            name,
+            arguments,
+            takes_links: true,
+            may_wait: true,
+            resumption: None,
+            peer: None,
+        }
+    }
+
+    pub async fn run(self) -> Result<Output, CallError> {
         let state = Arc::new(CallState::default());
         let workspace = self
             .request
@@ -47,13 +72,17 @@ impl OwnedCall {
                 session: &self.session,
                 is_from_client: false,
                 idempotency_key: None,
+                may_wait: self.may_wait,
+                resumption: self.resumption.as_ref(),
                 depth: self.depth,
                 buffer_permit: &self.worker.buffer_permit(workspace),
-                peer: None,
+                peer: self.peer.as_ref(),
                 trace: self.trace.as_ref(),
             };
             let arguments = Tape::from_value(&self.arguments);
-            call(context, Call::nested(&self.name, arguments.root())).await
+            let mut request = Call::nested(&self.name, arguments.root());
+            request.takes_links = self.takes_links;
+            call(context, request).await
         };
         Detachable::new(work, scheduling).await
     }
@@ -64,16 +93,16 @@ pub async fn call_nested(
     outer: CallContext<'_>,
     name: String,
     arguments: Value,
+    resumption: Option<Resumption>,
 ) -> Result<Output, Failure> {
     let shown_name = truncate(&name, 128).into_owned();
     let nested = OwnedCall {
-        worker: Arc::clone(outer.worker),
-        request: Arc::clone(outer.request),
         session: outer.session.to_vec(),
         depth: outer.depth + 1,
         trace: outer.trace.cloned(),
-        name,
-        arguments,
+        may_wait: outer.may_wait,
+        resumption,
+        ..OwnedCall::new(outer.worker, Arc::clone(outer.request), name, arguments)
     };
     nested.run().await.map_err(|error| match error {
         // As it is, it would say that the outer tool is unknown.
@@ -85,9 +114,7 @@ pub async fn call_nested(
             failure.is_stale = false;
             failure
         }
-        CallError::Unauthenticated(error) => error.into(),
-        CallError::Rejected(reason) => Failure::new(FailureCode::Unavailable, reason),
-        CallError::NotRecorded(reason) => Failure::new(FailureCode::Unavailable, reason.to_string()),
+        error => error.into(),
     })
 }
 
@@ -100,23 +127,13 @@ impl ToolInvoker for Arc<WorkerContext> {
         arguments: Value,
     ) -> BoxFuture<'_, Result<Vec<u8>, ApiError>> {
         let request_id = RequestId::current().unwrap_or_else(RequestId::random);
-        let trial = OwnedCall {
-            worker: Arc::clone(self),
-            request: ClientRequest::new(
-                Principal {
-                    agent,
-                    key: None,
-                    access,
-                },
-                request_id,
-                None,
-            ),
-            session: Vec::new(),
-            depth: 0,
-            trace: None,
-            name,
-            arguments,
+        let principal = Principal {
+            agent,
+            key: None,
+            access,
         };
+        let request = ClientRequest::new(principal, request_id, None);
+        let trial = OwnedCall::new(self, request, name, arguments);
         Box::pin(async move {
             let mut result = Vec::new();
             match trial.run().await {

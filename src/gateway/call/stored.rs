@@ -1,35 +1,32 @@
-//! Keeps a call's outcome for its caller, and gives that of an earlier call to its repeat.
+//! Follows a client's call, and stores it once its response will not carry its outcome: because that is lost, or late, or
+//! waits for a person.
 
-use std::future::{pending, poll_fn};
+use std::future::pending;
 use std::pin::Pin;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
+use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::json;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use serde_json::Value;
+use tokio::time::{Instant, sleep_until, timeout};
 use uuid::Uuid;
 
+use super::client_call::ClientCall;
 use super::context::CallContext;
-use super::identity::{fingerprint, identify};
-use crate::gateway::detach::has_caller_left;
-use crate::http::{NO_ROOM, offload};
-use crate::json::Json;
-use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, Relayed, as_replay};
-use crate::stored_calls::{Claim, Ending, Found, Identity, Running, SealedResult, StoredResult};
-use crate::tool::{Agent, CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, Event};
+use super::held::{HeldCall, stored_result};
+use super::recall::{Recalled, withdrawn};
+use crate::config;
+use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, Suspension, TaskUse};
+use crate::stored_calls::{Ending, Identity, Running};
+use crate::tool::{Agent, Event, Peer};
 
-const MAX_KEY_LEN: usize = 255;
-const MIN_POLL_PAUSE: Duration = Duration::from_millis(25);
-const MAX_POLL_PAUSE: Duration = Duration::from_millis(500);
-/// How long a response waits for its result to be stored, so that a repeat finds that even after a crash.
+/// How long a response waits for its call to be stored, so that a repeat finds that even after a crash.
 const STORE_WAIT: Duration = Duration::from_secs(2);
+/// A tool with a long timeout often ends at once, and then needs no task.
+const TASK_DELAY: Duration = Duration::from_secs(1);
 
 /// A write that is dropped after it was sent never gets to [`StoredCall::keep`], so the drop keeps it as unknown.
 pub struct StoredCall<'a> {
-    context: CallContext<'a>,
-    agent: &'a Agent,
-    call: Call<'a>,
+    client: ClientCall<'a>,
     /// Its own row, if it has one.
     running: Option<Box<Running>>,
     /// The earlier call whose row it has taken. If its own response is lost too, that row is put back.
@@ -38,41 +35,35 @@ pub struct StoredCall<'a> {
     is_replay: bool,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Open,
     /// Its client has left, or has cancelled it.
     Lost,
-    /// Its outcome is that of an earlier call, which is no longer stored.
-    Collected,
     /// Its client has been told that it is still running.
     Detached,
+    /// Its client has been given a task for it.
+    Task,
+    /// Nothing more is to be stored.
     Ended,
-}
-
-/// How a call finds the earlier one.
-#[derive(Clone, Copy)]
-enum Lookup {
-    Key(Identity),
-    Arguments(Identity),
-    Id(Uuid),
 }
 
 impl<'a> StoredCall<'a> {
     pub fn new(context: CallContext<'a>, agent: &'a Agent, call: Call<'a>) -> Self {
         let is_clients = context.is_from_client && call.is_for_tool;
-        let stage = if is_clients {
-            Stage::Open
-        } else {
-            Stage::Ended
-        };
         Self {
-            context,
-            agent,
-            call,
+            client: ClientCall {
+                context,
+                agent,
+                call,
+            },
             running: None,
             collected: None,
-            stage,
+            stage: if is_clients {
+                Stage::Open
+            } else {
+                Stage::Ended
+            },
             is_replay: false,
         }
     }
@@ -82,228 +73,158 @@ impl<'a> StoredCall<'a> {
     }
 
     pub fn vendors_key(&self) -> Option<Uuid> {
-        self.context.idempotency_key?;
-        Some(self.running.as_ref()?.id)
+        match &self.running {
+            Some(running) => running.is_keyed.then_some(running.id),
+            None => self.client.context.resumption?.vendors_key,
+        }
     }
 
     /// The output of the earlier call that this one repeats. With `None`, this one is to run.
     pub async fn recall(&mut self) -> Result<Option<Output>, Failure> {
-        if self.stage != Stage::Open || self.running.is_some() {
+        if self.stage != Stage::Open || self.running.is_some() || !self.client.may_be_repeat() {
             return Ok(None);
         }
-        let calls = &self.context.worker.stored_calls;
-        let may_be_repeat = self.context.idempotency_key.is_some()
-            || self.call.name == CALL_RESULT_TOOL
-            || (calls.has_lost_calls(self.agent.id)
-                && calls.may_be_lost(self.agent.id, fingerprint(self.context, self.call)));
-        if !may_be_repeat {
-            return Ok(None);
-        }
-        Box::pin(
-            self.context
-                .request
-                .request_id
-                .scope(self.wait_for_earlier()),
-        )
-        .await
+        let request_id = self.client.context.request.request_id;
+        Box::pin(request_id.scope(self.take_earlier())).await
     }
 
-    fn lookup(&self) -> Result<Lookup, Failure> {
-        if self.call.name == CALL_RESULT_TOOL {
-            let id = self.call.arguments.get("call_id").and_then(Json::as_str);
-            return id
-                .and_then(|id| id.trim().parse().ok())
-                .map(Lookup::Id)
-                .ok_or_else(no_such_call);
-        }
-        let identity = identify(self.context, self.agent, self.call);
-        match self.context.idempotency_key {
-            None => Ok(Lookup::Arguments(identity)),
-            Some(key) if (1..=MAX_KEY_LEN).contains(&key.len()) => Ok(Lookup::Key(identity)),
-            Some(_) => Err(Failure::invalid_arguments(format!(
-                "an Idempotency-Key is text of 1 to {MAX_KEY_LEN} bytes"
-            ))),
-        }
-    }
-
-    async fn wait_for_earlier(&mut self) -> Result<Option<Output>, Failure> {
-        let lookup = self.lookup()?;
-        let deadline = self.deadline(self.agent.table.call_wait.unwrap_or(DEFAULT_CALL_WAIT));
-        let mut pause = MIN_POLL_PAUSE;
-        loop {
-            let is_recalling = &self.context.state.is_recalling;
-            is_recalling.store(true, Relaxed);
-            let found = self.find(lookup).await;
-            is_recalling.store(false, Relaxed);
-            match found? {
-                None => return Ok(None),
-                Some(Found::Running(id)) if Instant::now() > deadline => {
-                    return Err(self.still_running(id));
-                }
-                Some(Found::Running(_)) => sleep(pause).await,
-                Some(Found::Unknown) => return Err(outcome_unknown(lookup)),
-                Some(Found::Ended(result)) => {
-                    self.is_replay = true;
-                    return self.replay(result, lookup).await.map(Some);
-                }
-            }
-            // What this request took now would be lost again.
-            if self.is_undeliverable() {
-                return Err(Failure::new(
-                    FailureCode::Cancelled,
-                    "the client cancelled this call; nothing was run",
-                ));
-            }
-            pause = MAX_POLL_PAUSE.min(2 * pause);
-        }
-    }
-
-    async fn find(&mut self, lookup: Lookup) -> Result<Option<Found>, Failure> {
-        let calls = &self.context.worker.stored_calls;
-        let collected = match lookup {
-            Lookup::Key(identity) => return self.claim(identity).await,
-            Lookup::Arguments(identity) => calls.collect_lost(&identity).await.map_err(not_run)?,
-            Lookup::Id(id) => {
-                let identity = identify(self.context, self.agent, self.call);
-                let collected = calls.collect(&identity, Some(id)).await.map_err(not_run)?;
-                Some(collected.ok_or_else(no_such_call)?)
-            }
-        };
-        let Some((earlier, found)) = collected else {
-            return Ok(None);
-        };
-        if !earlier.is_keyed && !matches!(found, Found::Running(_)) {
-            self.stage = Stage::Collected;
-            self.collected = Some(Box::new(earlier));
-        }
-        Ok(Some(found))
-    }
-
-    async fn replay(&self, sealed: SealedResult, lookup: Lookup) -> Result<Output, Failure> {
-        // One that has been taken from its row cannot be refused.
-        if !self.context.buffer_permit.allows(sealed.size()) && self.stage != Stage::Collected {
-            return Err(Failure::new(FailureCode::Unavailable, NO_ROOM));
-        }
-        offload::before_copying(sealed.size()).await;
-        let result = self
-            .context
-            .worker
-            .stored_calls
-            .open(&sealed)
-            .ok_or_else(|| outcome_unknown(lookup))?;
-        let json = as_replay(&result.json).unwrap_or_else(|| result.json.into());
-        if !result.is_error {
-            return Ok(Output::Relayed(json));
-        }
-        let failure = Failure::new(
-            FailureCode::UpstreamError,
-            "it repeats an earlier call, which has failed",
-        );
-        Err(failure.loggable().relaying(Relayed::Result(json)))
-    }
-
-    async fn claim(&mut self, identity: Identity) -> Result<Option<Found>, Failure> {
-        match self
-            .context
-            .worker
-            .stored_calls
-            .claim(identity)
-            .await
-            .map_err(not_run)?
-        {
-            Claim::Granted(running) => {
-                self.running = Some(Box::new(running));
+    async fn take_earlier(&mut self) -> Result<Option<Output>, Failure> {
+        match self.client.recall().await? {
+            Recalled::Nothing(running) => {
+                self.running = running.map(Box::new);
                 Ok(None)
             }
-            Claim::Taken(found) => Ok(Some(found)),
-            Claim::TakenByOtherArguments => Err(Failure::invalid_arguments(
-                "this Idempotency-Key was used for another tool or other arguments; nothing was sent",
-            )),
-            Claim::OverQuota => Err(Failure::new(
-                FailureCode::QuotaExceeded,
-                "the workspace's `quotas.stored_calls_mb` is used up, so a call with an Idempotency-Key cannot be kept; nothing was sent",
-            )),
+            Recalled::Ended(earlier, result) => {
+                self.is_replay = true;
+                self.collected = (!earlier.is_keyed).then(|| Box::new(earlier));
+                self.client.replay(&earlier, result).await.map(Some)
+            }
+            Recalled::Task(created) => {
+                self.is_replay = true;
+                self.stage = Stage::Ended;
+                Ok(Some(task_output(&created)))
+            }
+            Recalled::Withdrawn => Ok(Some(withdrawn())),
         }
     }
 
     /// Runs `work`. As soon as its response can no longer be delivered, a repeat finds the call, and waits for it.
-    pub async fn watch<T>(&mut self, mut work: Pin<&mut impl Future<Output = T>>) -> T {
+    pub async fn watch(
+        &mut self,
+        mut work: Pin<&mut impl Future<Output = Result<Output, Failure>>>,
+    ) -> Result<Output, Failure> {
         if self.stage != Stage::Open {
             return work.await;
         }
-        tokio::select! {
-            biased;
-            outcome = &mut work => return outcome,
-            () = self.undeliverable() => {
-                self.stage = Stage::Lost;
-                self.store_if_write();
+        if self.client.task_use() != Some(TaskUse::Demanded) {
+            tokio::select! {
+                biased;
+                outcome = &mut work => return outcome,
+                () = self.client.undeliverable() => {
+                    self.stage = Stage::Lost;
+                    self.store_if_write();
+                    return work.await;
+                }
+                () = self.overdue() => {}
             }
-            () = self.overdue() => Box::pin(self.detach()).await,
         }
-        work.await
+        Box::pin(self.go_on_without_client(work)).await
     }
 
-    fn is_undeliverable(&self) -> bool {
-        let request = self.context.request;
-        let cancellations = &self.context.worker.stored_calls.cancellations;
-        has_caller_left()
-            || (request.is_cancellable()
-                && cancellations.has(self.agent.id, || request.reference()))
-    }
-
-    async fn undeliverable(&self) {
-        let request = self.context.request;
-        let left = poll_fn(|_| {
-            if has_caller_left() {
-                Poll::Ready(())
-            } else {
-                Poll::Pending
-            }
-        });
-        if !request.is_cancellable() {
-            return left.await;
-        }
-        let cancellations = &self.context.worker.stored_calls.cancellations;
-        tokio::select! {
-            biased;
-            () = left => {}
-            () = cancellations.wait_for(self.agent.id, || request.reference()) => {}
-        }
-    }
-
-    fn deadline(&self, wait: Duration) -> Instant {
-        Instant::from_std(self.context.request.started) + wait
-    }
-
-    /// Its client is about to give up. The time that the client itself takes to answer questions does not count.
+    /// Its client is about to give up, or would rather have a task.
     async fn overdue(&self) {
-        let Some((wait, peer)) = self.agent.table.call_wait.zip(self.context.peer) else {
-            return pending().await;
-        };
-        while Instant::now() < self.deadline(wait) + peer.waited() {
-            Box::pin(sleep_until(self.deadline(wait) + peer.waited())).await;
+        match self.client.context.peer {
+            Some(peer) => Box::pin(self.overdue_for(peer)).await,
+            None => pending().await,
         }
+    }
+
+    /// The time that the client itself takes to answer questions does not count.
+    async fn overdue_for(&self, peer: &Peer) {
+        let ClientCall { agent, call, .. } = self.client;
+        let takes_task = self.client.task_use().is_some();
+        let timeout = agent
+            .table
+            .tool_for(call)
+            .and_then(|tool| tool.handler.timeout());
+        let wait = match timeout {
+            Some(timeout) if takes_task && config::is_long(timeout) => Some(TASK_DELAY),
+            _ => agent.table.call_wait,
+        };
+        let waited_out = async {
+            let Some(wait) = wait else {
+                return pending().await;
+            };
+            let deadline = || self.client.deadline(wait) + peer.waited();
+            while Instant::now() < deadline() {
+                sleep_until(deadline()).await;
+            }
+        };
+        tokio::select! {
+            () = waited_out => {}
+            () = peer.upstream_task.notified(), if takes_task => {}
+        }
+    }
+
+    async fn go_on_without_client(
+        &mut self,
+        mut work: Pin<&mut impl Future<Output = Result<Output, Failure>>>,
+    ) -> Result<Output, Failure> {
+        let Some(peer) = self.client.context.peer else {
+            return work.await;
+        };
+        self.detach(peer).await;
+        let Some(task) = peer.task.get() else {
+            return work.await;
+        };
+        tokio::select! {
+            outcome = &mut work => return outcome,
+            () = peer.inbox.task_cancelled(*task) => {}
+        }
+        let state = self.client.context.state;
+        if state.must_finish() {
+            return work.await;
+        }
+        let mut failure = Failure::new(FailureCode::Cancelled, "the client cancelled this task");
+        if state.sent.get() {
+            failure.delivery = Delivery::Sent;
+        }
+        Err(failure)
     }
 
     /// With no row, a repeat would run the call again. So its client is then left to wait.
-    async fn detach(&mut self) {
+    async fn detach(&mut self, peer: &Arc<Peer>) {
+        let Some(id) = self.store_now().await else {
+            return;
+        };
+        let result = match self.client.make_task(id).await {
+            Some(created) => {
+                self.stage = Stage::Task;
+                let _ = peer.task.set(id);
+                created
+            }
+            None => {
+                self.stage = Stage::Detached;
+                serde_json::from_slice(&self.client.still_running(id).to_result())
+                    .unwrap_or_default()
+            }
+        };
+        let _ = peer.events.send(Event::Detached { result }).await;
+    }
+
+    /// Returns the id of its row, once that has been written.
+    async fn store_now(&mut self) -> Option<Uuid> {
         self.store();
-        let Some(running) = &mut self.running else {
-            return;
-        };
-        let Ok(Ok(true)) = timeout(STORE_WAIT, &mut running.inserted).await else {
-            return;
-        };
-        if let Some((running, peer)) = self.running.as_ref().zip(self.context.peer) {
-            let result = serde_json::from_slice(&self.still_running(running.id).to_result())
-                .unwrap_or_default();
-            let _ = peer.events.send(Event::Detached { result }).await;
-            self.stage = Stage::Detached;
-        }
+        let running = self.running.as_mut()?;
+        timeout(STORE_WAIT, running.has_row())
+            .await
+            .ok()?
+            .then_some(running.id)
     }
 
     fn store_if_write(&mut self) {
-        if self.stage == Stage::Collected || !self.agent.table.is_read_only(self.call.name) {
+        if self.collected.is_some() || !self.client.agent.table.is_read_only(self.client.call.name)
+        {
             self.store();
         }
     }
@@ -312,9 +233,10 @@ impl<'a> StoredCall<'a> {
         if self.running.is_none() {
             let identity = match &self.collected {
                 Some(earlier) => **earlier,
-                None => identify(self.context, self.agent, self.call),
+                None => self.keyless_identity(Uuid::new_v4()),
             };
             self.running = self
+                .client
                 .context
                 .worker
                 .stored_calls
@@ -323,43 +245,124 @@ impl<'a> StoredCall<'a> {
         }
     }
 
-    fn has_outcome_to_keep(&self) -> bool {
-        match self.stage {
-            Stage::Open | Stage::Lost => self.context.state.sent.get(),
-            Stage::Collected => true,
-            Stage::Detached | Stage::Ended => false,
+    /// A call that has no row has not been given its key.
+    fn keyless_identity(&self, id: Uuid) -> Identity {
+        Identity {
+            id,
+            is_keyed: false,
+            ..self.client.identity()
         }
     }
 
-    /// For a call that has been recorded.
-    pub async fn keep(&mut self, outcome: Result<&Output, &Failure>) {
-        if self.is_undeliverable() {
-            if self.has_outcome_to_keep() {
-                self.store_if_write();
-            }
-        } else if let Some(running) = self
-            .running
-            .take_if(|running| self.stage == Stage::Open && !running.is_keyed)
-        {
-            drop(running.end(Ending::Discarded));
+    /// Whether its client expects the outcome in the response, or did so before it left.
+    fn is_attached(&self) -> bool {
+        matches!(self.stage, Stage::Open | Stage::Lost)
+    }
+
+    fn has_outcome_to_keep(&self) -> bool {
+        self.is_attached() && (self.collected.is_some() || self.client.context.state.sent.get())
+    }
+
+    /// For a call that has been recorded. Returns what its client is to get.
+    pub async fn keep(&mut self, outcome: Result<Output, Failure>) -> Result<Output, Failure> {
+        let is_suspended = outcome
+            .as_ref()
+            .is_err_and(|failure| failure.suspension.is_some());
+        let needs_row = self.running.is_some()
+            || is_suspended
+            || self.client.is_undeliverable()
+            || self.client.task_use() == Some(TaskUse::Demanded);
+        if self.stage == Stage::Ended || !needs_row {
+            self.stage = Stage::Ended;
+            return outcome;
         }
-        let was_open = matches!(self.stage, Stage::Open | Stage::Lost);
+        let outcome = Box::pin(self.store_outcome(outcome)).await;
+        self.stage = Stage::Ended;
+        outcome
+    }
+
+    async fn store_outcome(
+        &mut self,
+        mut outcome: Result<Output, Failure>,
+    ) -> Result<Output, Failure> {
+        let suspension = outcome
+            .as_mut()
+            .err()
+            .and_then(|failure| failure.suspension.take());
+        // A call that its client has cancelled must not run by itself. Nor can one that carries answers to a server's questions.
+        let may_be_held =
+            !self.client.is_cancelled() && self.client.call.continuation().next().is_none();
+        if let Some(suspension) = suspension.filter(|_| may_be_held)
+            && let Some(id) = self.hold(*suspension).await
+        {
+            return match self.client.make_task(id).await {
+                Some(created) => Ok(task_output(&created)),
+                None => outcome.map_err(|failure| self.client.held(failure, id)),
+            };
+        }
+        let is_unknown_tool = outcome
+            .as_ref()
+            .is_err_and(|failure| failure.code == FailureCode::UnknownTool);
+        if self.stage == Stage::Open
+            && self.client.task_use() == Some(TaskUse::Demanded)
+            && !is_unknown_tool
+            && let Some(id) = self.store_now().await
+            && let Some(created) = self.client.make_task(id).await
+        {
+            self.stage = Stage::Task;
+            self.end(outcome.as_ref()).await;
+            return Ok(task_output(&created));
+        }
+        if self.has_outcome_to_keep() && self.client.is_undeliverable() {
+            self.stage = Stage::Lost;
+            self.store_if_write();
+        }
+        self.end(outcome.as_ref()).await;
+        outcome
+    }
+
+    /// Returns the id of the held call.
+    async fn hold(&mut self, suspension: Suspension) -> Option<Uuid> {
+        let hold = HeldCall::new(&self.client, suspension).to_hold(Duration::ZERO);
+        // From here on, a drop must not store it as unknown too.
         self.stage = Stage::Ended;
         if let Some(running) = self.running.take() {
-            let may_run_again = was_open || running.is_keyed;
-            Box::pin(end(*running, outcome, may_run_again)).await;
+            let id = running.id;
+            let is_held = timeout(STORE_WAIT, running.end(Ending::Held(hold))).await;
+            return matches!(is_held, Ok(Ok(true))).then_some(id);
         }
+        let mut identity = self.keyless_identity(Uuid::new_v4());
+        if !hold.has_begun {
+            // Identical calls that have waited side by side are held as one.
+            identity.id = Uuid::new_v5(&hold.approval, &identity.digest.0);
+        }
+        let is_held = self
+            .client
+            .context
+            .worker
+            .stored_calls
+            .hold(&identity, &hold)
+            .await;
+        is_held.ok()?.then_some(identity.id)
     }
 
-    fn still_running(&self, id: Uuid) -> Failure {
-        let mut message = String::from(
-            "the call is still running. Get its result by repeating it exactly, which does not run it again",
-        );
-        if self.agent.table.tools.contains_key(CALL_RESULT_TOOL) && !id.is_nil() {
-            message.push_str(&format!(", or with {CALL_RESULT_TOOL}"));
-        }
-        Failure::new(FailureCode::StillRunning, message)
-            .with("call_id", json!((!id.is_nil()).then_some(id)))
+    async fn end(&mut self, outcome: Result<&Output, &Failure>) {
+        let Some(running) = self.running.take() else {
+            return;
+        };
+        let has_done_nothing = !self.is_replay
+            && outcome.is_err_and(|failure| {
+                failure.delivery == Delivery::NotSent || failure.code == FailureCode::InputRequired
+            });
+        let ending = match std::mem::replace(&mut self.stage, Stage::Ended) {
+            Stage::Open if !running.is_keyed => Ending::Discarded,
+            Stage::Open | Stage::Lost if has_done_nothing => Ending::Discarded,
+            stage if has_done_nothing && (stage == Stage::Task || running.is_keyed) => {
+                Ending::Refusal(stored_result(outcome).await)
+            }
+            _ => Ending::Result(stored_result(outcome).await),
+        };
+        let _ = timeout(STORE_WAIT, running.end(ending)).await;
     }
 }
 
@@ -367,64 +370,14 @@ impl Drop for StoredCall<'_> {
     fn drop(&mut self) {
         if self.has_outcome_to_keep() {
             self.store_if_write();
-        } else if let Some(running) = self
-            .running
-            .take_if(|_| matches!(self.stage, Stage::Open | Stage::Lost))
+        } else if self.is_attached()
+            && let Some(running) = self.running.take()
         {
             drop(running.end(Ending::Discarded));
         }
     }
 }
 
-/// With `may_run_again`, a failure that has done nothing is not kept, so that a repeat runs.
-async fn end(running: Running, outcome: Result<&Output, &Failure>, may_run_again: bool) {
-    let stored = |json: Vec<u8>| {
-        Ending::Result(StoredResult {
-            json: String::from_utf8_lossy(&json).into(),
-            is_error: outcome.is_err(),
-        })
-    };
-    let ending = match outcome {
-        Err(failure)
-            if may_run_again
-                && (failure.delivery == Delivery::NotSent
-                    || failure.code == FailureCode::InputRequired) =>
-        {
-            Ending::Discarded
-        }
-        Err(failure) => stored(failure.to_result()),
-        Ok(output) => {
-            offload::before_copying(output.size()).await;
-            let mut json = Vec::new();
-            output.write(&mut json);
-            stored(json)
-        }
-    };
-    let _ = timeout(STORE_WAIT, running.end(ending)).await;
-}
-
-fn outcome_unknown(lookup: Lookup) -> Failure {
-    let next = match lookup {
-        Lookup::Key(_) => "Only a new Idempotency-Key runs it again",
-        _ => "Repeating it now runs it again",
-    };
-    let message = format!(
-        "this call was sent earlier and was cut off, so it may have acted; nothing was sent now. Find out first whether it has. {next}"
-    );
-    Failure::new(FailureCode::OutcomeUnknown, message)
-}
-
-fn no_such_call() -> Failure {
-    Failure::not_found(
-        "you have no call with this `call_id`: its result was collected already, or has expired",
-    )
-}
-
-fn not_run(error: impl Into<Failure>) -> Failure {
-    let mut failure = error.into();
-    failure.message.insert_str(
-        0,
-        "this call may repeat an earlier one, so it was not run: ",
-    );
-    failure
+fn task_output(created: &Value) -> Output {
+    Output::Relayed(created.to_string().into())
 }

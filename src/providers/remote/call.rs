@@ -10,9 +10,10 @@ use serde_json::Value;
 use smallvec::SmallVec;
 
 use super::McpClient;
+use super::caller::Outcome;
 use super::catalog::CallPlan;
 use super::error::{HEADER_MISMATCH, RequestError};
-use super::rounds::{Forwarded, Outcome, into_output};
+use super::rounds::{Forwarded, into_output};
 use super::server::{Operation, Server};
 use crate::json::{self, Json, Tape};
 use crate::mcp::{CALL_TOOL, Failure, HeaderParam, Members, Output, write_relayed};
@@ -54,6 +55,10 @@ impl Handler for RemoteTool {
 
     fn timeout(&self) -> Option<Duration> {
         Some(self.timeout)
+    }
+
+    fn may_make_task(&self) -> bool {
+        self.server.has_tasks || self.plan.has_tasks
     }
 
     /// A fixed argument overwrites a caller's argument of exactly the same name. Other spellings of that name are
@@ -129,6 +134,7 @@ impl RemoteTool {
                     method: CALL_TOOL,
                     params,
                     headers,
+                    needs_task: self.plan.needs_task,
                     write,
                 },
             )

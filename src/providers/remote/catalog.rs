@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::content::Lists;
 use super::{Accepted, StoredServer};
-use crate::config::{Override, is_reserved};
+use crate::config::{Override, is_long, is_reserved};
 use crate::json::{self, is_near_miss, truncate};
 use crate::mcp::{HeaderParam, Uris, mirrored_name};
 use crate::openapi::{
@@ -52,6 +52,9 @@ pub(super) struct CallPlan {
     pub renamed_arguments: Vec<(String, String)>,
     pub fixed_arguments: Vec<(String, Value)>,
     pub header_params: Vec<HeaderParam>,
+    /// Its definition says that it can run as a task, or that it runs only as one.
+    pub has_tasks: bool,
+    pub needs_task: bool,
 }
 
 impl Catalog {
@@ -215,9 +218,6 @@ impl CompiledTool {
         normalizer: &mut SchemaNormalizer,
         definitions: &mut Vec<u8>,
     ) -> Result<Self, String> {
-        if offered["execution"]["taskSupport"] == "required" {
-            return Err("it runs only as a task, which toolgate does not offer".into());
-        }
         let repair_schemas = stored.config.repair_schemas;
         let offered_input = &offered["inputSchema"];
         let header_params = HeaderParam::declared(offered_input)?;
@@ -248,6 +248,12 @@ impl CompiledTool {
         if let Some(ui) = offered.pointer("/_meta/ui") {
             definition["_meta"] = listed_ui(ui.clone(), &stored.uris());
         }
+        let task_support = offered["execution"]["taskSupport"].as_str();
+        let has_tasks = matches!(task_support, Some("optional" | "required"));
+        // toolgate waits for a server's task itself, so no client has to take one.
+        if has_tasks || is_long(stored.config.source.timeout(&settings)) {
+            definition["execution"] = json!({"taskSupport": "optional"});
+        }
         let start = definitions.len();
         definitions.push(b',');
         json::write(definitions, &definition);
@@ -260,6 +266,8 @@ impl CompiledTool {
             renamed_arguments: normalized.renamed,
             fixed_arguments: settings.arguments.clone().into_iter().collect(),
             header_params,
+            has_tasks,
+            needs_task: task_support == Some("required"),
         };
         Ok(Self {
             name: name.into(),

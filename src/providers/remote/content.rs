@@ -160,6 +160,7 @@ impl Operation for Fetch {
             method: self.method,
             params: &params,
             headers: &Vec::from_iter(name.map(mirrored_name)),
+            needs_task: false,
             write: |out: &mut Vec<u8>, result: &Members<'_>| write_fetched(out, result, uris),
         };
         let outcome = mcp_client.forward(invocation, &forwarded).await;

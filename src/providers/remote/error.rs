@@ -33,6 +33,18 @@ impl RequestError {
     pub fn unusable(reason: impl Into<String>) -> Self {
         Self::Transport(UpstreamError::Unusable(reason.into()))
     }
+
+    /// Whether the server or the way to it may work again in a moment.
+    pub fn is_passing(&self) -> bool {
+        match self {
+            Self::Transport(error) => matches!(
+                error,
+                UpstreamError::NotSent(_) | UpstreamError::NoSocket(_) | UpstreamError::Broken(_)
+            ),
+            Self::Rejected(response) => matches!(response.status.as_u16(), 429 | 502..=504),
+            Self::Unsent(failure) => failure.code == FailureCode::UpstreamUnavailable,
+        }
+    }
 }
 
 /// An HTTP error or a JSON-RPC error, with any echo of a credential redacted.

@@ -19,6 +19,8 @@ use crate::upstream::UpstreamError;
 
 /// For how long past its timeout a call that got no response may still be running at the server.
 const ABANDONED_TIME: Duration = Duration::from_secs(300);
+/// A server may ask only while it works on a request. One that breaks that rule does so just after it has responded.
+const QUIET_TIME: Duration = Duration::from_secs(10);
 const MAX_ABANDONED: usize = 1_000;
 const MAX_OPEN_QUESTIONS: usize = 8;
 
@@ -35,7 +37,12 @@ struct State {
     abandoned: VecDeque<(u64, Caller, Instant)>,
     first_caller: Option<Caller>,
     has_had_others: bool,
+    /// The server has asked a question while no call was in flight.
+    asks_between_calls: bool,
+    last_caller: Option<Caller>,
     last_call_at: Instant,
+    /// When the latest call of anyone but `last_caller` ended.
+    others_call_at: Option<Instant>,
     close_reason: Option<String>,
 }
 
@@ -112,7 +119,10 @@ impl InFlight {
             abandoned: VecDeque::new(),
             first_caller: None,
             has_had_others: false,
+            asks_between_calls: false,
+            last_caller: None,
             last_call_at: Instant::now(),
+            others_call_at: None,
             close_reason: None,
         };
         Arc::new(Self {
@@ -157,6 +167,13 @@ impl InFlight {
         let mut state = self.state.lock();
         let request = state.requests.remove(&id)?;
         if request.caller.is_some() {
+            if state
+                .last_caller
+                .is_some_and(|last| Some(last) != request.caller)
+            {
+                state.others_call_at = Some(state.last_call_at);
+            }
+            state.last_caller = request.caller;
             state.last_call_at = Instant::now();
         }
         Some(request)
@@ -195,11 +212,11 @@ impl InFlight {
         ask: impl FnOnce(Option<&Arc<Peer>>, &mut Questions) -> T,
     ) -> Option<T> {
         let mut state = self.state.lock();
-        let caller = state.sole_caller()?;
-        let may_be_anothers = state
-            .abandoned
-            .iter()
-            .any(|(_, other, until)| *other != caller && Instant::now() < *until);
+        state.asks_between_calls |= state
+            .requests
+            .values()
+            .all(|request| request.caller.is_none());
+        let may_be_anothers = state.may_be_for_other_than(state.sole_caller()?);
         let call = state.asking_call().filter(|_| !may_be_anothers)?;
         Some(ask(call.peer.as_ref(), &mut call.questions))
     }
@@ -254,6 +271,19 @@ impl State {
             .values_mut()
             .filter(|request| request.caller.is_some());
         calls.next().filter(|_| calls.next().is_none())
+    }
+
+    /// Whether a question could be about a call that is no longer in flight, and that `caller` did not make.
+    fn may_be_for_other_than(&self, caller: Caller) -> bool {
+        let others_call_at = match self.last_caller {
+            Some(last) if last != caller => Some(self.last_call_at),
+            _ => self.others_call_at,
+        };
+        let may_run = |(_, other, until): &(u64, Caller, Instant)| {
+            *other != caller && Instant::now() < *until
+        };
+        others_call_at.is_some_and(|at| self.asks_between_calls || at.elapsed() < QUIET_TIME)
+            || self.abandoned.iter().any(may_run)
     }
 
     fn sole_caller(&self) -> Option<Caller> {

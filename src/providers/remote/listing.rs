@@ -47,6 +47,7 @@ const KEPT_TEXTS: [&str; 4] = ["name", "title", "description", "mimeType"];
 pub struct Listing {
     pub definitions: Definitions,
     pub protocol_version: String,
+    pub has_tasks: bool,
     /// How many definitions had no name, had the name of another, or were nested too deeply.
     pub unreadable: usize,
     /// The lists that could not be fetched. They cost the server's tools nothing.
@@ -93,6 +94,7 @@ impl McpClient {
             .as_ref()
             .and_then(|version| version.to_str().ok());
         listing.protocol_version = version.unwrap_or_default().to_owned();
+        listing.has_tasks = session.offers.tasks;
         for kind in ListKind::ALL {
             let is_offered = if kind == ListKind::Prompts {
                 session.offers.prompts

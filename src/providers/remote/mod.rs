@@ -4,11 +4,12 @@
 //! changes to them need an admin's acceptance.
 //!
 //! A request goes from `call` or `content` through `server` (whose account, how long), `rounds` (input that the server
-//! asks for), `handshake` (an open `session`, in the version that `negotiation` finds) and `exchange` (one JSON-RPC
+//! asks for), `tasks` (if the server makes one), `handshake` (an open `session`, in the version that `negotiation` finds) and `exchange` (one JSON-RPC
 //! request) to `transport` or `stdin`. What a server sends on a stream that all calls share, from `stdio` or an
 //! `event_stream`, goes through `inbound` to the request that is `in_flight`.
 
 mod call;
+mod caller;
 mod catalog;
 mod client;
 mod content;
@@ -31,6 +32,7 @@ mod stdin;
 mod stdio;
 mod stored;
 mod subscriptions;
+mod tasks;
 mod transport;
 
 use std::sync::Arc;
@@ -48,9 +50,11 @@ use crate::tool::{ServerContent, Tool, Toolset};
 use call::RemoteTool;
 use server::Server;
 
+/// With `has_tasks`, the server may make a task of any call.
 pub fn toolset(
     stored: &StoredServer,
     catalog: Catalog,
+    has_tasks: bool,
     mcp_client: &Arc<McpClient>,
     user_accounts: Option<UserAccounts<McpClient>>,
 ) -> Arc<Toolset> {
@@ -59,6 +63,7 @@ pub fn toolset(
         mcp_client: Arc::clone(mcp_client),
         user_accounts,
         uris: stored.uris(),
+        has_tasks,
     });
     let content = ServerContent {
         uris: stored.uris(),

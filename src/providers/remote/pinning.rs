@@ -35,6 +35,9 @@ pub struct Accepted {
     /// Whether the server has been asked for more than its tools. Like its first tools, the first of those are accepted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     has_content: bool,
+    /// Whether the server may make a task of any call. No agent reads that, so it needs no acceptance.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_tasks: bool,
 }
 
 impl Accepted {
@@ -69,6 +72,7 @@ impl Accepted {
                 tools: offered,
                 withdrawn: BTreeSet::new(),
                 has_content: true,
+                has_tasks: false,
             };
             return (accepted, Definitions::new());
         };
@@ -81,6 +85,7 @@ impl Accepted {
             tools: tools.clone(),
             withdrawn,
             has_content: true,
+            has_tasks: false,
         };
         if !has_content {
             accepted

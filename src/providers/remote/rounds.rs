@@ -3,20 +3,20 @@
 //! A modern client can repeat its own request, and mostly does. But a call that is approved only once, and a call of a
 //! legacy client, stay open here while the client is asked.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
-use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::McpClient;
+use super::caller::{Outcome, ResultWriter, ask, capabilities, is_task, request_for, translate};
 use super::error::{MISSING_CLIENT_CAPABILITY, RequestError};
 use super::exchange::ServerResponse;
+use super::tasks::{created_task, demands_tasks};
 use crate::mcp::{
-    Capabilities, Failure, FailureCode, Members, Output, ProtocolGeneration, Relayed, RemoteError,
-    ResultKind, RpcRequest, URL_ELICITATION_REQUIRED,
+    Failure, FailureCode, Output, ProtocolGeneration, Relayed, RemoteError, ResultKind, RpcRequest,
+    URL_ELICITATION_REQUIRED,
 };
 use crate::tool::Invocation;
 
@@ -30,23 +30,10 @@ pub(super) struct Forwarded<'a, W> {
     /// The members of `params`, each followed by a comma.
     pub params: &'a [u8],
     pub headers: &'a [(HeaderName, HeaderValue)],
+    /// The server is known to run it only as a task.
+    pub needs_task: bool,
     /// Writes the server's result as the caller gets it.
     pub write: W,
-}
-
-pub(super) type Outcome = Result<(ResultKind, Vec<u8>), RequestError>;
-
-pub(super) trait ResultWriter:
-    Fn(&mut Vec<u8>, &Members<'_>) -> Result<ResultKind, String> + Sync
-{
-}
-impl<F: Fn(&mut Vec<u8>, &Members<'_>) -> Result<ResultKind, String> + Sync> ResultWriter for F {}
-
-pub(super) fn capabilities(invocation: &Invocation<'_>) -> Capabilities {
-    invocation
-        .peer
-        .map(|peer| peer.capabilities)
-        .unwrap_or_default()
 }
 
 impl McpClient {
@@ -56,11 +43,25 @@ impl McpClient {
         forwarded: &Forwarded<'_, impl ResultWriter>,
     ) -> Outcome {
         let mut answers = None;
+        let mut takes_task = forwarded.needs_task;
         for _ in 0..MAX_ROUNDS {
             let outcome = self
-                .send_round(invocation, forwarded, answers.as_deref())
+                .send_round(invocation, forwarded, answers.as_deref(), takes_task)
                 .await;
             let asked = match &outcome {
+                Ok((ResultKind::Task, id)) => {
+                    let id = String::from_utf8_lossy(id);
+                    return Box::pin(self.follow_task(invocation, &id, &forwarded.write)).await;
+                }
+                // A modern client is given that error. A legacy one has no way to meet it, so toolgate does.
+                Err(RequestError::Rejected(response))
+                    if !takes_task
+                        && invocation.call.generation == ProtocolGeneration::Legacy
+                        && demands_tasks(response) =>
+                {
+                    takes_task = true;
+                    continue;
+                }
                 Ok((ResultKind::InputRequired, result)) => {
                     serde_json::from_slice(result).unwrap_or_default()
                 }
@@ -77,7 +78,8 @@ impl McpClient {
                     .agent
                     .table
                     .needs_approval
-                    .contains(invocation.call.name);
+                    .contains(invocation.call.name)
+                && !is_task(invocation);
             if outcome.is_ok() && is_clients_to_repeat {
                 refuse_sampling(invocation, &asked)?;
                 return outcome;
@@ -103,29 +105,20 @@ impl McpClient {
         invocation: &Invocation<'_>,
         forwarded: &Forwarded<'_, impl ResultWriter>,
         answers: Option<&[u8]>,
+        takes_task: bool,
     ) -> Outcome {
-        let call = invocation.call;
         let request = RpcRequest {
             method: forwarded.method,
             params: forwarded.params,
             mirrored: forwarded.headers,
-            call: Some(call),
-            buffer_permit: Some(invocation.buffer_permit),
-            wants_progress: invocation.peer.is_some() && call.progress_token().is_some(),
-            capabilities: capabilities(invocation),
+            wants_progress: invocation.peer.is_some() && invocation.call.progress_token().is_some(),
             answers,
-            may_sample: invocation.agent.allows_sampling,
-            log_level: invocation.peer.and_then(|peer| peer.log_level),
+            takes_task,
+            ..request_for(invocation)
         };
-        let translate = |response: ServerResponse<'_>| {
-            let mut result = Vec::new();
-            let kind = (forwarded.write)(&mut result, &response.result)?;
-            if let Cow::Owned(redacted) = response.credentials.redact(&result) {
-                serde_json::from_slice::<IgnoredAny>(&redacted)
-                    .map_err(|_| "it holds our credential outside any string")?;
-                result = redacted;
-            }
-            Ok((kind, result))
+        let translate = |response: ServerResponse<'_>| match created_task(&response.result) {
+            Some(id) => Ok((ResultKind::Task, id.into_bytes())),
+            None => translate(&forwarded.write, &response.result, response.credentials),
         };
         self.request(invocation.client, &request, Some(invocation), translate)
             .await
@@ -177,11 +170,7 @@ async fn fetch_answers(invocation: &Invocation<'_>, asked: &Value) -> Result<Val
         tokio::time::sleep(POLL_PAUSE).await;
         return Ok(Value::Null);
     };
-    let answers = match invocation.peer {
-        Some(peer) => peer.ask(requests.clone()).await,
-        None => Err("the client cannot answer this"),
-    };
-    answers.map_err(|reason| RequestError::unusable(format!("it asks for input, but {reason}")))
+    ask(invocation, requests.clone()).await
 }
 
 fn continuation(asked: &Value, responses: &Value) -> Vec<u8> {
@@ -205,6 +194,9 @@ pub(super) fn into_output(
             "the server says that the tool failed",
         ),
         ResultKind::InputRequired => (FailureCode::InputRequired, "the server asks for input"),
+        ResultKind::Task => {
+            return Err(RequestError::unusable("its task ends in another task").into());
+        }
     };
     Err(Failure::new(code, message)
         .loggable()
@@ -241,7 +233,7 @@ fn error_to_relay(invocation: &Invocation<'_>, error: &RequestError) -> Option<R
         {
             true
         }
-        _ => !call.is_for_tool && !error.is_modern(),
+        _ => (!call.is_for_tool || is_task(invocation)) && !error.is_modern(),
     };
     concerns_caller.then(|| Relayed::Error(error.relayed(response.status)))
 }

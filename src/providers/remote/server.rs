@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use super::McpClient;
-use super::rounds::capabilities;
+use super::caller::capabilities;
 use crate::http::offload;
 use crate::mcp::{Failure, Output, Uris};
 use crate::providers::user_accounts::UserAccounts;
@@ -19,6 +19,8 @@ pub(super) struct Server {
     /// If it has these, each user has a client and a session of their own.
     pub user_accounts: Option<UserAccounts<McpClient>>,
     pub uris: Uris,
+    /// It may make a task of any call.
+    pub has_tasks: bool,
 }
 
 /// A request of an agent that goes to a server.

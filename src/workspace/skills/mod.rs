@@ -4,27 +4,30 @@
 //! in the gateway's process.
 
 mod confine;
+mod journal;
 mod reply;
+mod run;
 pub mod runner;
 mod typescript;
 
-use std::fmt::Display;
-use std::process::Stdio;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use serde_json::Value;
+
+use journal::{ClockReading, Journal};
+use run::Run;
 
 use crate::config::{self, Diagnostic, Slug, WorkspaceId};
 use crate::http::{FairLimiter, Share};
-use crate::json::{Tape, Validator, check_input_schema, truncate};
-use crate::mcp::{Delivery, Failure, FailureCode, Output};
+use crate::json::{Tape, Validator, check_input_schema};
+use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::ArgumentValidator;
 
 /// The one argument with which the program becomes a runner.
 pub const RUNNER_ARGUMENT: &str = "--run-skill";
+pub const RUN_SKILL_TOOL: &str = "agnt_typescript_run_skill";
 const MEMORY_MB: usize = 128;
 const MAX_RESULT_LEN: usize = 1 << 20;
 const MAX_CONSOLE_LEN: usize = 64 << 10;
@@ -55,12 +58,43 @@ impl Skill {
     }
 }
 
+/// What a skill reaches of its agent.
+pub trait SkillHost: Sync {
+    /// Runs one of the agent's tools.
+    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>>;
+
+    fn is_write(&self, tool: &str) -> bool;
+
+    /// For a person. It does not count against the skill's time limit.
+    fn time_waited(&self) -> Duration;
+}
+
+/// For a skill that is only loaded.
+struct NoHost;
+
+impl SkillHost for NoHost {
+    fn call(&self, _: String, _: Value) -> BoxFuture<'_, Result<Output, Failure>> {
+        Box::pin(std::future::pending())
+    }
+
+    fn is_write(&self, _: &str) -> bool {
+        false
+    }
+
+    fn time_waited(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
 /// The first line that the child is sent.
 #[derive(Serialize, Deserialize)]
 struct Job {
     source: String,
     /// JSON. With none, the module is only loaded.
     input: Option<String>,
+    seed: [u32; 4],
+    /// The clock gives these first.
+    clock: Vec<ClockReading>,
 }
 
 /// A line from the child. JSON inside one is text, so that it is parsed once, by whoever needs it.
@@ -72,34 +106,14 @@ enum ChildMessage {
         name: String,
         arguments: String,
         wants_blocks: bool,
+        /// Those since its last call that were not replayed.
+        clock: Vec<ClockReading>,
     },
     Done(String),
     Failed {
         message: String,
         line: Option<u32>,
     },
-}
-
-#[derive(Default)]
-struct Console {
-    lines: Vec<String>,
-    len: usize,
-}
-
-impl Console {
-    fn add(&mut self, line: &str) {
-        if self.len < MAX_CONSOLE_LEN {
-            self.lines
-                .push(truncate(line, MAX_CONSOLE_LEN - self.len).into_owned());
-            self.len += line.len() + 4;
-            if self.len >= MAX_CONSOLE_LEN {
-                self.lines.push(format!(
-                    "[the output was cut at {} KB]",
-                    MAX_CONSOLE_LEN >> 10
-                ));
-            }
-        }
-    }
 }
 
 pub struct Sandbox {
@@ -115,17 +129,34 @@ impl Default for Sandbox {
 }
 
 impl Sandbox {
-    /// `call` runs one of the agent's tools, and returns its MCP result.
-    pub async fn run<F>(
+    /// With `journal`, the state in which it was suspended, it goes on from there.
+    pub async fn run(
+        &self,
+        workspace: WorkspaceId,
+        skill: &Skill,
+        input: Value,
+        host: &dyn SkillHost,
+        journal: Option<&str>,
+    ) -> Result<Value, Failure> {
+        let journal = journal.map(serde_json::from_str).transpose();
+        let journal = journal.map_err(|_| failed("the skill cannot be resumed".into()))?;
+        let mut run = Run::new(host, journal.unwrap_or_else(Journal::new));
+        match self.run_in_turn(workspace, skill, input, &mut run).await {
+            Ok(result) => Ok(Value::from_iter([
+                ("result", result),
+                ("console", run.console.lines.into()),
+            ])),
+            Err(failure) => Err(run.conclude(failure)),
+        }
+    }
+
+    async fn run_in_turn(
         &self,
         workspace: WorkspaceId,
         skill: &Skill,
         mut input: Value,
-        call: impl Fn(String, Value) -> F,
-    ) -> Result<Value, Failure>
-    where
-        F: Future<Output = Result<Output, Failure>>,
-    {
+        run: &mut Run<'_>,
+    ) -> Result<Value, Failure> {
         if let Some(validator) = &skill.argument_validator {
             let coerced = validator
                 .check(Tape::from_value(&input).root())
@@ -143,19 +174,9 @@ impl Sandbox {
                 "too many skills are running; try again",
             )
         })?;
-        let job = Job {
-            source: skill.config.source.clone(),
-            input: Some(input.to_string()),
-        };
         let timeout = Duration::from_secs(skill.config.timeout_seconds.into());
-        let mut console = Console::default();
-        match supervise(&job, timeout, &mut console, call).await {
-            Ok(result) => Ok(Value::from_iter([
-                ("result", result),
-                ("console", console.lines.into()),
-            ])),
-            Err(failure) => Err(failure.with("console", console.lines)),
-        }
+        run.supervise(&skill.config.source, Some(input.to_string()), timeout)
+            .await
     }
 
     /// Compiles and loads the skill without running it. `path` is its path in the config.
@@ -171,162 +192,15 @@ impl Sandbox {
         {
             diagnostics.push(Diagnostic::new(format!("{path}.input_schema"), message));
         }
-        let job = Job {
-            source: skill.source.clone(),
-            input: None,
-        };
         let _permit = self.running.acquire(workspace).await;
-        let mut console = Console::default();
-        let never_respond = |_, _| std::future::pending();
-        if let Err(failure) = supervise(&job, CHECK_TIMEOUT, &mut console, never_respond).await {
+        let mut run = Run::new(&NoHost, Journal::new());
+        if let Err(failure) = run.supervise(&skill.source, None, CHECK_TIMEOUT).await {
             diagnostics.push(Diagnostic::new(format!("{path}.source"), failure.message));
         }
         diagnostics
     }
 }
 
-async fn supervise<F>(
-    job: &Job,
-    timeout: Duration,
-    console: &mut Console,
-    call: impl Fn(String, Value) -> F,
-) -> Result<Value, Failure>
-where
-    F: Future<Output = Result<Output, Failure>>,
-{
-    let mut child = spawn().map_err(|error| {
-        tracing::error!(%error, "cannot start a skill's process");
-        Failure::new(
-            FailureCode::Unavailable,
-            "the skill's process could not be started",
-        )
-    })?;
-    match tokio::time::timeout(timeout, run_ipc(&mut child, job, console, call)).await {
-        Ok(outcome) => outcome,
-        Err(_) => Err(Failure::new(
-            FailureCode::Timeout,
-            format!(
-                "the skill did not finish within {} s, and was stopped",
-                timeout.as_secs()
-            ),
-        )),
-    }
-}
-
-fn spawn() -> std::io::Result<Child> {
-    let mut command = Command::new(crate::store::own_program()?);
-    // The allocator would otherwise set aside a gigabyte, which counts against the limit on memory.
-    command
-        .arg(RUNNER_ARGUMENT)
-        .env_clear()
-        .env("MIMALLOC_ARENA_RESERVE", "32MiB")
-        .env("TZ", "UTC0")
-        .current_dir("/")
-        .process_group(0);
-    command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .kill_on_drop(true)
-        .spawn()
-}
-
 fn failed(message: String) -> Failure {
     Failure::new(FailureCode::SkillError, message)
-}
-
-/// The failure for a child that exits early or sends a malformed message.
-fn crashed() -> Failure {
-    failed(format!(
-        "the skill crashed: it nests too deeply, or needs more than {MEMORY_MB} MB of memory"
-    ))
-}
-
-async fn send_line(stdin: &mut ChildStdin, message: impl Display) -> Result<(), Failure> {
-    let line = format!("{message}\n");
-    stdin
-        .write_all(line.as_bytes())
-        .await
-        .map_err(|_| crashed())
-}
-
-async fn read_message(stdout: &mut BufReader<ChildStdout>) -> Result<ChildMessage, Failure> {
-    let mut line = Vec::new();
-    let mut limited = stdout.take(MAX_LINE_LEN);
-    let len = limited
-        .read_until(b'\n', &mut line)
-        .await
-        .map_err(|_| crashed())?;
-    if len as u64 == MAX_LINE_LEN {
-        return Err(failed(format!(
-            "the skill returned or sent more than {} MB at once",
-            MAX_LINE_LEN >> 20
-        )));
-    }
-    serde_json::from_slice(&line).map_err(|_| crashed())
-}
-
-/// Sends the job to the child, and handles its messages until it finishes.
-async fn run_ipc<F>(
-    child: &mut Child,
-    job: &Job,
-    console: &mut Console,
-    call: impl Fn(String, Value) -> F,
-) -> Result<Value, Failure>
-where
-    F: Future<Output = Result<Output, Failure>>,
-{
-    let mut stdin = child.stdin.take().ok_or_else(crashed)?;
-    let stdout = child.stdout.take().ok_or_else(crashed)?;
-    let mut stdout = BufReader::new(stdout);
-    let parse = |json: &str| {
-        Tape::parse(json.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value())
-    };
-    send_line(&mut stdin, json!(job)).await?;
-    let mut connect_url = None;
-    loop {
-        match read_message(&mut stdout).await? {
-            ChildMessage::Log(text) => console.add(&text),
-            ChildMessage::Call {
-                name,
-                arguments,
-                wants_blocks,
-            } => {
-                let outcome = match parse(&arguments) {
-                    Ok(arguments) => call(name, arguments).await,
-                    Err(error) => Err(Failure::invalid_arguments(format!(
-                        "the arguments are {error}"
-                    ))),
-                };
-                let failure = outcome.as_ref().err();
-                connect_url = failure
-                    .and_then(|failure| failure.detail("connect_url"))
-                    .cloned();
-                send_line(&mut stdin, reply::to_skill(outcome, wants_blocks)).await?;
-            }
-            ChildMessage::Done(json) if json.len() > MAX_RESULT_LEN => {
-                return Err(failed(format!(
-                    "the skill's result is larger than {} MB",
-                    MAX_RESULT_LEN >> 20
-                )));
-            }
-            ChildMessage::Done(json) => {
-                return parse(&json)
-                    .map_err(|error| failed(format!("the skill's result is {error}")));
-            }
-            ChildMessage::Failed { message, line } => {
-                let location = line
-                    .map(|line| format!("line {line}: "))
-                    .unwrap_or_default();
-                let message = format!("{location}{}", truncate(&message, 4_000));
-                let mut failure = failed(message).with("line", line);
-                if let Some(url) = connect_url {
-                    failure = failure.with("connect_url", url);
-                    // A client must not repeat the skill by itself, since its earlier calls may have acted.
-                    failure.delivery = Delivery::Sent;
-                }
-                return Err(failure);
-            }
-        }
-    }
 }

@@ -1,4 +1,4 @@
-// Runs in QuickJS before a skill: gives it a console, and the function with which it calls the agent's tools.
+// Runs in QuickJS before a skill: gives it a console, a clock and random numbers that can be replayed, and the function with which it calls the agent's tools.
 
 const { parse, stringify } = JSON;
 
@@ -22,12 +22,46 @@ function show(value) {
   }
 }
 
+/** @param {() => number} now */
+function replaceClocks(now) {
+  const RealDate = Date;
+  const replayed = new Proxy(RealDate, {
+    construct: (_, parts, subclass) => Reflect.construct(RealDate, parts.length > 0 ? parts : [now()], subclass),
+    apply: () => new RealDate(now()).toString(),
+  });
+  RealDate.now = now;
+  RealDate.prototype.constructor = replayed;
+  const timeOrigin = now();
+  Object.assign(globalThis, { Date: replayed, performance: { timeOrigin, now: () => now() - timeOrigin } });
+}
+
+/**
+ * The generator is SFC32.
+ * @param {number[]} seed
+ */
+function replaceRandom([a, b, c, counter]) {
+  const next = () => {
+    const output = (a + b + counter++) | 0;
+    a = b ^ (b >>> 9);
+    b = (c + (c << 3)) | 0;
+    c = (((c << 21) | (c >>> 11)) + output) | 0;
+    return output >>> 0;
+  };
+  for (let round = 0; round < 12; round++) next();
+  Math.random = () => ((next() >>> 11) * 2 ** 32 + next()) / 2 ** 53;
+}
+
 /**
  * @param {(line: string) => void} log
  * @param {(name: string, args: string, wantsBlocks: boolean) => string} callTool returns `{"value": ...}` or `{"error": ...}`
+ * @param {() => number} now
+ * @param {number[]} seed
  * @returns {(skill: unknown, input?: string) => Promise<string>} runs a skill, or only checks it if there is no input
  */
-export default function prepare(log, callTool) {
+export default function prepare(log, callTool, now, seed) {
+  replaceClocks(now);
+  replaceRandom(seed);
+
   /** @type {(prefix: string) => (...values: unknown[]) => void} */
   const printer =
     (prefix) =>

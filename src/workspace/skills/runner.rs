@@ -1,17 +1,47 @@
 //! The child process: confines itself, reads one job, and runs it in QuickJS. The engine is given no way to do I/O.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::rc::Rc;
+use std::time::SystemTime;
 
 use rquickjs::convert::Coerced;
 use rquickjs::{Context, Ctx, Error, Function, Module, Promise, Runtime};
 
+use super::journal::ClockReading;
 use super::typescript::{self, Compiled};
 use super::{ChildMessage, Job, MAX_CONSOLE_LEN, MEMORY_MB, confine};
 use crate::json::{self, truncate};
 
 const STACK_LEN: usize = 4 << 20;
+
+/// Gives a resumed skill the readings of its earlier run, and notes new ones.
+struct Clock {
+    recorded: VecDeque<ClockReading>,
+    new: Vec<ClockReading>,
+}
+
+impl Clock {
+    fn read(&mut self) -> i64 {
+        if let Some((time, count)) = self.recorded.pop_front() {
+            if count > 1 {
+                self.recorded.push_front((time, count - 1));
+            }
+            return time;
+        }
+        let now = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_millis() as i64;
+        match self.new.last_mut() {
+            Some((time, count)) if *time == now => *count += 1,
+            _ => self.new.push((now, 1)),
+        }
+        now
+    }
+}
 
 pub fn main() -> ExitCode {
     match run_job() {
@@ -26,7 +56,7 @@ fn run_job() -> Result<String, ChildMessage> {
     let job = confine_and_read_job()
         .map_err(|error| failure(format!("the sandbox cannot be set up: {error}")))?;
     let skill = typescript::compile(&job.source)?;
-    run(&skill, job.input)
+    run(&skill, job)
 }
 
 fn confine_and_read_job() -> io::Result<Job> {
@@ -59,14 +89,14 @@ fn receive() -> io::Result<String> {
     }
 }
 
-fn run(skill: &Compiled, input: Option<String>) -> Result<String, ChildMessage> {
+fn run(skill: &Compiled, job: Job) -> Result<String, ChildMessage> {
     let engine_failure = |error: Error| failure(error.to_string());
     let runtime = Runtime::new().map_err(engine_failure)?;
     runtime.set_memory_limit(MEMORY_MB << 20);
     runtime.set_max_stack_size(STACK_LEN);
     let context = Context::full(&runtime).map_err(engine_failure)?;
     let outcome = context.with(|context| {
-        evaluate(&context, skill, input).map_err(|error| describe_failure(&context, skill, error))
+        evaluate(&context, skill, job).map_err(|error| describe_failure(&context, skill, error))
     });
     // The process is about to exit, which frees the memory faster than the destructors would.
     std::mem::forget(context);
@@ -110,11 +140,7 @@ fn thrown_text<'js>(context: &Ctx<'js>, thrown: rquickjs::Value<'js>) -> Option<
     Some(text)
 }
 
-fn evaluate(
-    context: &Ctx<'_>,
-    skill: &Compiled,
-    input: Option<String>,
-) -> rquickjs::Result<String> {
+fn evaluate(context: &Ctx<'_>, skill: &Compiled, job: Job) -> rquickjs::Result<String> {
     let logged_len = Cell::new(0);
     let log = Function::new(context.clone(), move |text: String| {
         // The parent counts in the same way: each line costs 4 bytes more than its text.
@@ -125,22 +151,31 @@ fn evaluate(
             send(&ChildMessage::Log(line));
         }
     })?;
+    let clock = Rc::new(RefCell::new(Clock {
+        recorded: job.clock.into(),
+        new: Vec::new(),
+    }));
+    let read_clock = Rc::clone(&clock);
+    let now = Function::new(context.clone(), move || {
+        read_clock.borrow_mut().read() as f64
+    })?;
     let call_tool = Function::new(
         context.clone(),
-        |name: String, arguments: String, wants_blocks: bool| {
+        move |name: String, arguments: String, wants_blocks: bool| {
             send(&ChildMessage::Call {
                 name,
                 arguments,
                 wants_blocks,
+                clock: std::mem::take(&mut clock.borrow_mut().new),
             });
             receive().unwrap_or_default()
         },
     )?;
     let prepare: Function<'_> =
         load_default_export(context, "prelude.js", include_str!("prelude.js"))?.get()?;
-    let run_skill: Function<'_> = prepare.call((log, call_tool))?;
+    let run_skill: Function<'_> = prepare.call((log, call_tool, now, job.seed.to_vec()))?;
     let skill_function = load_default_export(context, typescript::FILE, &skill.code)?;
-    let result: Promise<'_> = run_skill.call((skill_function, input))?;
+    let result: Promise<'_> = run_skill.call((skill_function, job.input))?;
     result.finish()
 }
 

@@ -148,6 +148,19 @@ async fn a_question_or_a_log_line_whose_call_is_not_certain_reaches_nobody() {
 }
 
 #[tokio::test]
+async fn a_question_just_after_another_callers_call_reaches_nobody() {
+    let (gateway, agent) = deploy(json!({}), json!({})).await;
+    let other = gateway.agent("other", json!({"tools": ["*"]})).await;
+    run(&other, "sleep", json!({"seconds": 0})).await;
+    let mut messages = call_in_session(&agent, "local_ask", json!({"elicitation": {}})).await;
+    let response = messages.next().await;
+    assert!(
+        text(&texts_of(&response)[0]["message"]).contains("cannot tell which call"),
+        "{response}"
+    );
+}
+
+#[tokio::test]
 async fn a_question_that_a_client_has_left_does_not_block_its_next_call() {
     let (_gateway, agent) = deploy(json!({}), json!({})).await;
     for _ in 0..2 {

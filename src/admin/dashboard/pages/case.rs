@@ -87,9 +87,11 @@ pub fn decision(case: &Value) -> Markup {
     html! {
         @if status == "used" { (badge("approved")) } @else { (badge(status)) }
         @if case["decided_by"].is_string() {
-            @if status == "expired" { " after it was approved" }
+            @if matches!(status, "expired" | "withdrawn") { " after it was approved" }
             " by " (show::actor(&case["decided_by"], &case["decided_by_name"])) ", " (time(&case["decided_at"]))
-            @if status == "used" { ", and run" }
+            @if let Some(outcome) = case["outcome"].as_str() {
+                ". The call: " (badge(outcome)) @if case["error_code"].is_string() { " " code { (text(&case["error_code"])) } }
+            } @else if status == "used" { ", and run" }
         }
     }
 }

@@ -1,0 +1,162 @@
+//! Runs the held calls whose approvals have been decided, each as its caller and under the config of that moment.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::context::Resumption;
+use super::held::{HeldCall, stored_result};
+use super::nested::OwnedCall;
+use crate::approvals::{Approval, Outcome};
+use crate::config::Digest;
+use crate::gateway::WorkerContext;
+use crate::gateway::principal::{AuthError, Principal};
+use crate::gateway::request::ClientRequest;
+use crate::http::RequestId;
+use crate::json::{DuplicateKeys, read_document};
+use crate::mcp::{Delivery, Failure, FailureCode, Output, ProtocolGeneration};
+use crate::stored_calls::{Due, Ending, Identity};
+
+/// How long a missed notification can delay a call.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_AT_ONCE: usize = 32;
+const MAX_RUNNING: usize = 1_000;
+/// For a call that a rate limit or an outage has kept from being sent.
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+const MAX_RETRIES: u32 = 60;
+
+/// `decided` makes it look for such calls now.
+pub async fn resume_held_calls(worker: Arc<WorkerContext>, decided: Arc<Notify>) {
+    let mut running = JoinSet::new();
+    loop {
+        let _ = timeout(POLL_INTERVAL, decided.notified()).await;
+        while running.try_join_next().is_some() {}
+        if worker.draining.is_cancelled() || running.len() >= MAX_RUNNING {
+            continue;
+        }
+        let taken = worker
+            .stored_calls
+            .take_due(MAX_AT_ONCE)
+            .await
+            .unwrap_or_default();
+        if taken.len() == MAX_AT_ONCE {
+            decided.notify_one();
+        }
+        for due in taken {
+            let request_id = RequestId::random();
+            running.spawn(request_id.scope(resume(Arc::clone(&worker), due, request_id)));
+        }
+    }
+}
+
+async fn resume(worker: Arc<WorkerContext>, due: Due, request_id: RequestId) {
+    let Ok(mut held) = serde_json::from_str::<HeldCall>(&due.request) else {
+        return tracing::error!(id = %due.call.id, "cannot read a held call");
+    };
+    let approval = Approval {
+        id: held.suspension.approval,
+        workspace: due.call.workspace,
+    };
+    let mut outcome = run(&worker, &due, &held, request_id).await;
+    let failure = outcome.as_ref().err();
+    let is_unsent = failure.is_some_and(|failure| failure.delivery == Delivery::NotSent);
+    let code = failure.map(|failure| failure.code);
+    if is_unsent
+        && matches!(
+            code,
+            Some(FailureCode::RateLimited | FailureCode::Unavailable)
+        )
+        && held.retries < MAX_RETRIES
+    {
+        held.retries += 1;
+        due.running.end(Ending::Held(held.to_hold(RETRY_PAUSE)));
+        return;
+    }
+    worker
+        .gate
+        .record_outcome(approval, Outcome::NotRun, code)
+        .await;
+    let ending = match outcome
+        .as_mut()
+        .err()
+        .and_then(|failure| failure.suspension.take())
+    {
+        Some(suspension) => {
+            held.suspension = *suspension;
+            held.retries = 0;
+            Ending::Held(held.to_hold(Duration::ZERO))
+        }
+        // A skill has acted before it was suspended, so a new run would repeat that.
+        None if is_unsent && held.suspension.frames.is_empty() => {
+            Ending::Refusal(stored_result(outcome.as_ref()).await)
+        }
+        None => Ending::Result(stored_result(outcome.as_ref()).await),
+    };
+    due.running.end(ending);
+}
+
+async fn run(
+    worker: &Arc<WorkerContext>,
+    due: &Due,
+    held: &HeldCall,
+    request_id: RequestId,
+) -> Result<Output, Failure> {
+    let Identity { id, is_keyed, .. } = due.call;
+    let principal = principal_of(worker, &due.call, held).await?;
+    let agent = principal.authenticate(&worker.snapshots.load())?;
+    let arguments = read_document(&held.arguments, DuplicateKeys::LastWins);
+    let arguments = arguments.map_err(|error| Failure::invalid_arguments(error.to_string()))?;
+    let (events, _) = mpsc::channel(1);
+    let peer = worker.peer(
+        &agent,
+        &principal,
+        events,
+        ProtocolGeneration::Legacy,
+        held.capabilities,
+    );
+    let _ = peer.task.set(id);
+    let inbox = peer.inbox.clone();
+    let request = ClientRequest::new(principal, request_id, None);
+    let call = OwnedCall {
+        session: held.session.clone().into(),
+        takes_links: held.takes_links,
+        may_wait: false,
+        resumption: Some(Resumption {
+            suspension: held.suspension.clone(),
+            vendors_key: is_keyed.then_some(id),
+        }),
+        peer: due.is_task.then(|| Arc::new(peer)),
+        ..OwnedCall::new(worker, request, held.tool.clone(), arguments)
+    };
+    if !due.is_task {
+        return Ok(call.run().await?);
+    }
+    tokio::select! {
+        outcome = call.run() => Ok(outcome?),
+        () = inbox.task_cancelled(id) => {
+            let mut failure = Failure::new(FailureCode::Cancelled, "the client cancelled this task, which may have acted");
+            failure.delivery = Delivery::Sent;
+            Err(failure)
+        }
+    }
+}
+
+async fn principal_of(
+    worker: &WorkerContext,
+    call: &Identity,
+    held: &HeldCall,
+) -> Result<Principal, Failure> {
+    let mut access = None;
+    if let Some(grant) = held.grant {
+        let loaded = worker.users.load_grant(call.workspace, grant).await?;
+        access = Some(loaded.ok_or(AuthError::AccessEnded)?);
+    }
+    Ok(Principal {
+        agent: call.agent,
+        key: held.key.map(Digest),
+        access,
+    })
+}

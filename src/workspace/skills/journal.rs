@@ -1,0 +1,134 @@
+//! What a run of a skill has done so far. A suspended skill runs again from its start, and is given the same replies, clock
+//! readings and random numbers, until it gets to the call that waited.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::config::Digest;
+use crate::json::truncate;
+use crate::mcp::{Delivery, Failure, Output};
+
+/// Of its replies. A skill that has been given more cannot be suspended.
+const MAX_LEN: usize = 16 << 20;
+const MAX_SHOWN_ARGUMENTS_LEN: usize = 200;
+
+/// Milliseconds since 1970, and how many readings in a row gave that.
+pub type ClockReading = (i64, u64);
+
+#[derive(Serialize, Deserialize)]
+pub struct Journal {
+    pub seed: [u32; 4],
+    pub clock: Vec<ClockReading>,
+    /// What its calls have used of its time limit. The time of its own code is spent again when it is resumed.
+    pub time_in_calls: Duration,
+    calls: Vec<Entry>,
+    len: usize,
+    /// How many of `calls` this run has made or replayed.
+    #[serde(skip)]
+    position: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    /// Of all that the skill said.
+    digest: [u8; 32],
+    tool: String,
+    /// Shortened.
+    arguments: String,
+    effect: Effect,
+    /// `None` while it runs or is held, and past the limit.
+    reply: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Effect {
+    None,
+    Succeeded,
+    /// It was sent, and may have acted.
+    Failed,
+    /// It was cut off.
+    Unknown,
+}
+
+pub enum Step<'a> {
+    Replay(&'a str),
+    Run,
+    /// The skill, or what it reads, has changed since it was suspended.
+    Diverged,
+}
+
+impl Journal {
+    pub fn new() -> Self {
+        let random = Uuid::new_v4().as_u128();
+        Self {
+            seed: [0, 32, 64, 96].map(|shift| (random >> shift) as u32),
+            clock: Vec::new(),
+            time_in_calls: Duration::ZERO,
+            calls: Vec::new(),
+            len: 0,
+            position: 0,
+        }
+    }
+
+    /// For the skill's next call. [`Step::Run`] must be followed by [`Journal::end_call`].
+    pub fn begin_call(&mut self, tool: &str, arguments: &str) -> Step<'_> {
+        let digest = Digest::of_parts([tool, arguments]).0;
+        if self.position == self.calls.len() {
+            self.calls.push(Entry {
+                digest,
+                tool: truncate(tool, 128).into(),
+                arguments: truncate(arguments, MAX_SHOWN_ARGUMENTS_LEN).into(),
+                effect: Effect::None,
+                reply: None,
+            });
+        }
+        let entry = &mut self.calls[self.position];
+        self.position += 1;
+        match &entry.reply {
+            _ if entry.digest != digest => Step::Diverged,
+            Some(reply) => Step::Replay(reply),
+            None => {
+                entry.effect = Effect::Unknown;
+                Step::Run
+            }
+        }
+    }
+
+    pub fn end_call(&mut self, outcome: &Result<Output, Failure>) {
+        if let Some(entry) = self.calls.last_mut() {
+            entry.effect = match outcome {
+                Ok(_) => Effect::Succeeded,
+                Err(failure) if failure.delivery == Delivery::NotSent => Effect::None,
+                Err(_) => Effect::Failed,
+            };
+        }
+    }
+
+    /// For the call that has just ended.
+    pub fn keep_reply(&mut self, reply: String) {
+        self.len += reply.len();
+        if self.is_complete()
+            && let Some(entry) = self.calls.last_mut()
+        {
+            entry.reply = Some(reply);
+        }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.len <= MAX_LEN
+    }
+
+    /// The calls that may have changed something, in their order.
+    pub fn writes(&self, is_write: impl Fn(&str) -> bool) -> Vec<Value> {
+        let writes = self
+            .calls
+            .iter()
+            .filter(|entry| entry.effect != Effect::None && is_write(&entry.tool));
+        let to_json = |entry: &Entry| json!({"tool": entry.tool, "arguments": entry.arguments, "outcome": entry.effect});
+        writes.map(to_json).collect()
+    }
+}

@@ -1,0 +1,260 @@
+//! One run of a skill, as the gateway sees it: its process, its messages, and what its failure says.
+
+use std::fmt::Display;
+use std::pin::pin;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+
+use super::journal::{Journal, Step};
+use super::{
+    ChildMessage, Job, MAX_CONSOLE_LEN, MAX_LINE_LEN, MAX_RESULT_LEN, MEMORY_MB, RUN_SKILL_TOOL,
+    RUNNER_ARGUMENT, SkillHost, failed, reply,
+};
+use crate::json::{ParseError, Tape, truncate};
+use crate::mcp::{Delivery, Failure, FailureCode};
+
+pub(super) struct Run<'a> {
+    host: &'a dyn SkillHost,
+    journal: Journal,
+    pub console: Console,
+    /// That of its last call's failure.
+    connect_url: Option<Value>,
+}
+
+#[derive(Default)]
+pub(super) struct Console {
+    pub lines: Vec<String>,
+    len: usize,
+}
+
+impl Console {
+    fn add(&mut self, line: &str) {
+        if self.len < MAX_CONSOLE_LEN {
+            self.lines
+                .push(truncate(line, MAX_CONSOLE_LEN - self.len).into_owned());
+            self.len += line.len() + 4;
+            if self.len >= MAX_CONSOLE_LEN {
+                self.lines.push(format!(
+                    "[the output was cut at {} KB]",
+                    MAX_CONSOLE_LEN >> 10
+                ));
+            }
+        }
+    }
+}
+
+impl<'a> Run<'a> {
+    pub fn new(host: &'a dyn SkillHost, journal: Journal) -> Self {
+        Self {
+            host,
+            journal,
+            console: Console::default(),
+            connect_url: None,
+        }
+    }
+
+    /// With no `input`, the module is only loaded.
+    pub async fn supervise(
+        &mut self,
+        source: &str,
+        input: Option<String>,
+        limit: Duration,
+    ) -> Result<Value, Failure> {
+        let mut child = spawn().map_err(|error| {
+            tracing::error!(%error, "cannot start a skill's process");
+            Failure::new(
+                FailureCode::Unavailable,
+                "the skill's process could not be started",
+            )
+        })?;
+        let job = Job {
+            source: source.into(),
+            input,
+            seed: self.journal.seed,
+            clock: self.journal.clock.clone(),
+        };
+        let host = self.host;
+        let mut remaining = limit.saturating_sub(self.journal.time_in_calls);
+        let mut waited = host.time_waited();
+        let mut work = pin!(self.run_ipc(&mut child, &job));
+        while !remaining.is_zero() {
+            if let Ok(outcome) = tokio::time::timeout(remaining, work.as_mut()).await {
+                return outcome;
+            }
+            remaining = host.time_waited() - waited;
+            waited += remaining;
+        }
+        let message = format!(
+            "the skill did not finish within {} s, and was stopped",
+            limit.as_secs()
+        );
+        Err(Failure::new(FailureCode::Timeout, message))
+    }
+
+    /// Sends the job to the child, and handles its messages until it finishes.
+    async fn run_ipc(&mut self, child: &mut Child, job: &Job) -> Result<Value, Failure> {
+        let mut stdin = child.stdin.take().ok_or_else(crashed)?;
+        let stdout = child.stdout.take().ok_or_else(crashed)?;
+        let mut stdout = BufReader::new(stdout);
+        send_line(&mut stdin, json!(job)).await?;
+        loop {
+            match read_message(&mut stdout).await? {
+                ChildMessage::Log(text) => self.console.add(&text),
+                ChildMessage::Call {
+                    name,
+                    arguments,
+                    wants_blocks,
+                    clock,
+                } => {
+                    self.journal.clock.extend(clock);
+                    match self.journal.begin_call(&name, &arguments) {
+                        Step::Replay(reply) => send_line(&mut stdin, reply).await?,
+                        Step::Run => {
+                            let reply = self.call(name, &arguments, wants_blocks).await?;
+                            send_line(&mut stdin, &reply).await?;
+                            self.journal.keep_reply(reply);
+                        }
+                        Step::Diverged => {
+                            return Err(failed("the skill has changed while it waited for approval, and was stopped".into()));
+                        }
+                    }
+                }
+                ChildMessage::Done(json) if json.len() > MAX_RESULT_LEN => {
+                    return Err(failed(format!(
+                        "the skill's result is larger than {} MB",
+                        MAX_RESULT_LEN >> 20
+                    )));
+                }
+                ChildMessage::Done(json) => {
+                    return parse(&json)
+                        .map_err(|error| failed(format!("the skill's result is {error}")));
+                }
+                ChildMessage::Failed { message, line } => {
+                    let location = line
+                        .map(|line| format!("line {line}: "))
+                        .unwrap_or_default();
+                    let message = format!("{location}{}", truncate(&message, 4_000));
+                    let mut failure = failed(message).with("line", line);
+                    if let Some(url) = self.connect_url.take() {
+                        failure = failure.with("connect_url", url);
+                        // A client must not repeat the skill by itself, since its earlier calls may have acted.
+                        failure.delivery = Delivery::Sent;
+                    }
+                    return Err(failure);
+                }
+            }
+        }
+    }
+
+    /// Returns the reply to the skill. A call that is held or cancelled stops the skill, which cannot catch that.
+    async fn call(
+        &mut self,
+        name: String,
+        arguments: &str,
+        wants_blocks: bool,
+    ) -> Result<String, Failure> {
+        let started = Instant::now();
+        let waited_before = self.host.time_waited();
+        let outcome = match parse(arguments) {
+            Ok(arguments) => self.host.call(name, arguments).await,
+            Err(error) => Err(Failure::invalid_arguments(format!(
+                "the arguments are {error}"
+            ))),
+        };
+        let waited = self.host.time_waited() - waited_before;
+        self.journal.time_in_calls += started.elapsed().saturating_sub(waited);
+        self.journal.end_call(&outcome);
+        let failure = outcome.as_ref().err();
+        self.connect_url = failure
+            .and_then(|failure| failure.detail("connect_url"))
+            .cloned();
+        match outcome {
+            Err(failure)
+                if failure.suspension.is_some() || failure.code == FailureCode::Cancelled =>
+            {
+                Err(failure)
+            }
+            outcome => Ok(reply::to_skill(outcome, wants_blocks).to_string()),
+        }
+    }
+
+    /// Adds what the skill had done by then.
+    pub fn conclude(self, mut failure: Failure) -> Failure {
+        let writes = self.journal.writes(|tool| self.host.is_write(tool));
+        if failure.suspension.is_some() {
+            failure.message = "the skill has stopped at a call that a person must approve, and cannot go on from there. \
+                Once that is approved, it can be run again from its start".into();
+            failure.delivery = Delivery::Sent;
+        }
+        if !writes.is_empty() {
+            failure.message.push_str(
+                ". It had made the calls in `writes`, and would make them again in a new run",
+            );
+            failure = failure.with("writes", writes);
+        }
+        if !self.journal.is_complete() {
+            failure.suspension = None;
+        }
+        let state = || serde_json::to_string(&self.journal).unwrap_or_default();
+        failure
+            .suspending(RUN_SKILL_TOOL, state)
+            .with("console", self.console.lines)
+    }
+}
+
+fn parse(json: &str) -> Result<Value, ParseError> {
+    Tape::parse(json.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value())
+}
+
+fn spawn() -> std::io::Result<Child> {
+    let mut command = Command::new(crate::store::own_program()?);
+    // The allocator would otherwise set aside a gigabyte, which counts against the limit on memory.
+    command
+        .arg(RUNNER_ARGUMENT)
+        .env_clear()
+        .env("MIMALLOC_ARENA_RESERVE", "32MiB")
+        .env("TZ", "UTC0")
+        .current_dir("/")
+        .process_group(0);
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
+}
+
+/// The failure for a child that exits early or sends a malformed message.
+fn crashed() -> Failure {
+    failed(format!(
+        "the skill crashed: it nests too deeply, or needs more than {MEMORY_MB} MB of memory"
+    ))
+}
+
+async fn send_line(stdin: &mut ChildStdin, message: impl Display) -> Result<(), Failure> {
+    let line = format!("{message}\n");
+    stdin
+        .write_all(line.as_bytes())
+        .await
+        .map_err(|_| crashed())
+}
+
+async fn read_message(stdout: &mut BufReader<ChildStdout>) -> Result<ChildMessage, Failure> {
+    let mut line = Vec::new();
+    let mut limited = stdout.take(MAX_LINE_LEN);
+    let len = limited
+        .read_until(b'\n', &mut line)
+        .await
+        .map_err(|_| crashed())?;
+    if len as u64 == MAX_LINE_LEN {
+        return Err(failed(format!(
+            "the skill returned or sent more than {} MB at once",
+            MAX_LINE_LEN >> 20
+        )));
+    }
+    serde_json::from_slice(&line).map_err(|_| crashed())
+}
