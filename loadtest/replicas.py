@@ -1,11 +1,13 @@
-"""Two replicas: how soon one learns of the other's edits and spending, and a rolling restart behind nginx."""
+"""Two replicas: how soon one learns of the other's edits, a balance that both spend, and a rolling restart."""
 
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from decimal import Decimal
 from functools import partial
 from itertools import cycle
+from statistics import median
 
 from . import Failure, mcp, nginx, shop_api, wrk
 from .client import Address, Request
@@ -26,19 +28,12 @@ def measure(bench: Bench, ledger: Ledger, call: Scenario, plan: Plan) -> Section
     with replica(bench, first) as second:
         lags = [revocation_ms(first, second.server.address) for _ in range(plan.rounds * 5)]
         affordable = 200 if plan.is_quick else 15_000
-        # Each round's balance differs, so that it ends at another point between two exchanges.
-        races = [overshoot(first, second, affordable + 211 * number) for number in range(plan.rounds)]
+        # Each round's balance differs, so that it ends at another point of a lease.
+        rates = [spend_balance(first, second, affordable + 211 * number) for number in range(plan.rounds)]
     restarts, responses = rolling_restart(bench, ledger, call, Load(3 if plan.is_quick else 30, plan.load.connections))
-    worst, rate = max(races)
     figures = [
         Figure("A revoked key works on the other replica, at most", max(lags), "ms", 1_000, rounds=lags),
-        Figure(
-            "Overshoot of a balance, at most",
-            worst,
-            "ms",
-            note=f"of {rate:,.0f} calls a second",
-            rounds=[ms for ms, _ in races],
-        ),
+        Figure("Calls that spend one balance exactly", median(rates), "a second", rounds=rates),
     ]
     return Section("Replicas", figures, f"None of {responses:,} calls through nginx failed during {restarts} restarts.")
 
@@ -59,8 +54,8 @@ def revocation_ms(first: Gateway, other: Address) -> float:
     return (time.monotonic() - started) * 1e3
 
 
-def overshoot(first: Gateway, second: Gateway, affordable: int) -> tuple[float, float]:
-    """Both spend one balance until both refuse. Gives the excess as milliseconds of their joint rate, and that rate."""
+def spend_balance(first: Gateway, second: Gateway, affordable: int) -> float:
+    """Both spend one balance until both refuse. It fails unless exactly that is spent. Gives their joint rate."""
     workspace = f"workspaces/racer-{affordable}"
     first.admin("PUT", workspace, {"data_apis": ["shop"]})
     agent = mcp.Agent.of(first.admin("PUT", f"{workspace}/agents/a", agent_config(["*"])))
@@ -85,7 +80,16 @@ def overshoot(first: Gateway, second: Gateway, affordable: int) -> tuple[float, 
     with ThreadPoolExecutor(2 * CALLERS_OF_REPLICA) as callers:
         paid = sum(callers.map(spend, [first, second] * CALLERS_OF_REPLICA))
     rate = paid / (time.monotonic() - started)
-    return (paid - affordable) / rate * 1e3, rate
+    if paid != affordable:
+        raise Failure(f"two replicas served {paid:,} calls from a balance of {affordable:,}")
+    Ledger(first, replicas=[second]).wait_until_stored()
+    workspace_id = first.admin("GET", workspace)["id"]
+    [left] = first.postgres.row(
+        f"SELECT credited_cents - spent_cents FROM balances WHERE workspace_id = '{workspace_id}'"
+    )
+    if Decimal(left):
+        raise Failure(f"a balance that has been spent is {left} cents")
+    return rate
 
 
 def rolling_restart(bench: Bench, ledger: Ledger, call: Scenario, load: Load) -> tuple[int, int]:

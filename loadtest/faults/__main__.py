@@ -4,8 +4,9 @@ import argparse
 import asyncio
 import sys
 from collections import Counter
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -17,12 +18,14 @@ from ..client import HOST
 from ..ledger import WORKSPACE, Ledger
 from ..processes import Bench, choose_cores
 from ..scenarios import RATE_LIMIT, open_workspace
-from . import audit, vendor
+from . import audit, order_audit, planted, vendor
 from .callers import Callers
-from .injector import Injector, Replica
+from .crowd import Crowd
+from .desk import Desk
+from .injector import Injector, Replica, until
 from .relay import Relay
 
-CALLERS_OF_REPLICA = 16
+CALLERS_OF_REPLICA = 11
 
 
 def read_arguments() -> argparse.Namespace:
@@ -58,14 +61,14 @@ async def set_up(bench: Bench, cleanup: AsyncExitStack, binary: Path, chance: Ra
     relay = Relay(postgres_host.postgres.port)
     relay_port = (await asyncio.start_server(relay.serve, HOST, 0)).sockets[0].getsockname()[1]
     replicas = []
-    for name in ("first", "second"):
+    for name in ("first", "second", "third"):
         env = {
             "DATABASE_URL": replace(postgres_host.postgres, port=relay_port).url(),
             "TOOLGATE_DATA_DIR": str(bench.folder / name),
         }
         replicas.append(Replica(bench, replace(postgres_host, env=postgres_host.env | env)))
         cleanup.push_async_callback(asyncio.to_thread, replicas[-1].life.close)
-        await replicas[-1].start()
+    await asyncio.gather(*(replica.start() for replica in replicas))
     return Injector(chance, postgres_host, replicas, relay, shop, http2_proxy, callers)
 
 
@@ -91,19 +94,30 @@ async def run(bench: Bench, binary: Path, arguments: argparse.Namespace) -> None
 
 async def check(injector: Injector, arguments: argparse.Namespace) -> None:
     callers, replicas, postgres = injector.callers, injector.replicas, injector.postgres_host.postgres
+    first_day, ports = datetime.now(UTC).date(), [replica.port for replica in replicas]
+    # With random numbers of its own, so that the seed alone decides the faults.
+    desk = Desk(Random(arguments.seed), ports, injector.postgres_host, injector.vendor, injector.outages)
+    crowd = await Crowd.gather(desk)
     async with asyncio.timeout(arguments.minutes * 60), asyncio.TaskGroup() as tasks:
+        tasks.create_task(crowd.run())
         for replica in replicas * CALLERS_OF_REPLICA:
             tasks.create_task(callers.keep_calling(replica.port))
         done = await inject_faults(injector, arguments)
         callers.is_over = True
+        # On a slow machine, a short run may need a little longer for that. The checker fails if it does not come.
+        with suppress(Failure):
+            await until("every kind of order", lambda: all(order_audit.achievements(desk.book).values()), 30)
+        desk.is_over = True
     gateways = [replica.gateway for replica in replicas]
     await asyncio.to_thread(Ledger(injector.postgres_host, replicas=gateways).wait_until_stored)
 
     texts = {log.name: log.read_text(errors="replace") for replica in replicas for log in replica.logs}
     for own in gateways:
-        own.check_no_secrets([vendor.SECRET, callers.agent.key], texts)
+        own.check_no_secrets([vendor.SECRET, callers.agent.key, *desk.keys], texts)
     if found := list(islice(audit.violations(postgres, callers.outcomes, injector.vendor.arrived), 20)):
         raise Failure("promises were broken:\n" + "\n".join(found))
+    evidence = order_audit.Evidence.read(postgres, desk.book, injector.vendor.arrived, first_day)
+    summary = check_orders(evidence)
     if not audit.detects_corruption(postgres, callers.outcomes, injector.vendor.arrived):
         raise Failure("the checker missed a dropped row or a doubled one")
 
@@ -113,6 +127,25 @@ async def check(injector: Injector, arguments: argparse.Namespace) -> None:
     )
     print("No completed call lacks its row, none is billed twice, and none reached the upstream twice.")
     print("The checker then found a dropped row and a doubled one.")
+    print(summary)
+
+
+def check_orders(evidence: order_audit.Evidence) -> str:
+    if found := [f"{promise.value}: {text}" for promise, text in islice(order_audit.violations(evidence), 20)]:
+        raise Failure("promises were broken:\n" + "\n".join(found))
+    counts = order_audit.achievements(evidence.book)
+    achieved = "".join(f"\n{count:7,} {what}" for what, count in counts.items())
+    if not all(counts.values()):
+        raise Failure(f"a kind of caller did nothing useful:{achieved}")
+    faults = planted.faults(evidence)
+    if missed := list(planted.missed(faults)):
+        raise Failure(f"the checker missed a planted fault against: {'; '.join(missed)}")
+    limits = ", ".join(f"{kind.value} {evidence.book.limits[kind]:,}" for kind in order_audit.LIMITS)
+    return (
+        f"Beside them, {len(evidence.book.orders):,} orders were placed:{achieved}\n"
+        f"No protected write arrived twice, none is billed twice, and each limit was spent exactly ({limits}).\n"
+        f"The checker then found each of {len(faults)} planted faults."
+    )
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The checker. It knows the promises, and nothing of how the gateway keeps them."""
+"""The checker of the plain calls. It knows the promises, and nothing of how the gateway keeps them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from ..ledger import PRICE_CENTS
 from ..postgres import Postgres
 
 ROWS = """SELECT string_agg(concat_ws(' ', (metadata ->> 'arguments')::json ->> 'id', status, cost_cents), '|')
-    FROM usage_logs"""
+    FROM usage_logs WHERE (metadata ->> 'arguments')::json ->> 'id' ~ '^[0-9]+$'"""
 SUMS = """SELECT (SELECT sum(cost_cents) FROM usage_logs), (SELECT sum(spent_cents) FROM balances),
     (SELECT sum(cost_cents) FROM usage_hourly), (SELECT sum(spent_cents) FROM agent_spending)"""
 PAID, FREE = ("success", PRICE_CENTS), ("error", Decimal(0))
@@ -35,7 +35,8 @@ ALLOWED: dict[Outcome, list[tuple[list[tuple[str, Decimal]], int]]] = {
 }
 
 
-def violations(postgres: Postgres, told: Mapping[int, Outcome], arrived: Counter[int]) -> Iterator[str]:
+def violations(postgres: Postgres, told: Mapping[int, Outcome], writes: Counter[str]) -> Iterator[str]:
+    arrived = Counter({int(write): count for write, count in writes.items() if write.isdigit()})
     rows = defaultdict(list)
     for call, status, cost in map(str.split, postgres.row(ROWS)):
         rows[int(call)].append((status, Decimal(cost)))
@@ -47,7 +48,7 @@ def violations(postgres: Postgres, told: Mapping[int, Outcome], arrived: Counter
         yield f"the rows, the balance, the hourly sums and the agent's spending differ: {sums}"
 
 
-def detects_corruption(postgres: Postgres, told: Mapping[int, Outcome], arrived: Counter[int]) -> bool:
+def detects_corruption(postgres: Postgres, told: Mapping[int, Outcome], arrived: Counter[str]) -> bool:
     """Doubles one paid row and drops another, which leaves every sum right. It must be the last check."""
     doubled, *_, dropped = (number for number, outcome in told.items() if outcome is Outcome.SUCCESS)
     of_call = """usage_logs WHERE metadata ->> 'arguments' = '{{"id":"{}"}}'""".format

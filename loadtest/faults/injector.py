@@ -17,6 +17,7 @@ from ..postgres import Postgres
 from ..processes import Bench, Server, children, frozen, running
 from .audit import Outcome
 from .callers import Callers
+from .outages import Outages
 from .relay import Relay
 from .vendor import Vendor
 
@@ -67,7 +68,8 @@ class Replica:
 @dataclass
 class Injector:
     chance: Random
-    # The toolgate whose embedded PostgreSQL the replicas use. It takes no call, and restarts that server.
+    # The toolgate whose embedded PostgreSQL the replicas use. It restarts that server. No client calls it, but it
+    # holds leases and runs approved calls.
     postgres_host: Gateway
     replicas: list[Replica]
     relay: Relay
@@ -75,6 +77,7 @@ class Injector:
     # In front of the vendor, for half of the calls.
     http2_proxy: Server
     callers: Callers
+    outages: Outages = field(default_factory=Outages)
 
     def kinds(self) -> dict[str, Callable[[], Awaitable[None]]]:
         return {
@@ -132,15 +135,16 @@ class Injector:
         return False
 
     async def end_postgres(self, how: signal.Signals) -> None:
-        with frozen([self.postgres_host.server.process.child.pid]):
-            os.kill(self.postgres().pid, how)
-            await until("PostgreSQL to end", lambda: not self.is_postgres_up())
-            await self.until_outcome(Outcome.SUCCESS)
-            await self.pause()
-        await until("PostgreSQL to start", self.is_postgres_up)
+        with self.outages.during():
+            with frozen([self.postgres_host.server.process.child.pid]):
+                os.kill(self.postgres().pid, how)
+                await until("PostgreSQL to end", lambda: not self.is_postgres_up())
+                await self.until_outcome(Outcome.SUCCESS)
+                await self.pause()
+            await until("PostgreSQL to start", self.is_postgres_up)
 
     async def freeze_postgres(self) -> None:
-        with frozen([self.postgres().pid, *children(self.postgres().pid)]):
+        with self.outages.during(), frozen([self.postgres().pid, *children(self.postgres().pid)]):
             await self.until_outcome(Outcome.SUCCESS)
             await self.pause()
 
