@@ -6,6 +6,7 @@ import { complete, PROMPTS } from './conformance/prompts.mjs';
 import { startProxy } from './conformance/proxy.mjs';
 import { CONTENTS, RESOURCES, TEMPLATES } from './conformance/resources.mjs';
 import { faultsOf, provesSomething, requiredBy, runSuite } from './conformance/suite.mjs';
+import { startTasksFixture, TASKS } from './conformance/tasks.mjs';
 import { RESULTS, RICH_SCHEMA } from './conformance/tools.mjs';
 import { deployRemoteAgent, failureOf } from './support/agent.mjs';
 import { startGateway } from './support/gateway.mjs';
@@ -17,6 +18,17 @@ const UNSCORED = {
   [LEGACY]: ['json-schema-2020-12'],
   [MODERN]: ['json-schema-2020-12', 'http-header-validation', 'http-custom-header-server-validation'],
 };
+const TASK_SCENARIOS = [
+  'tasks-lifecycle',
+  'tasks-capability-negotiation',
+  'tasks-wire-fields',
+  'tasks-request-state-removal',
+  'tasks-mrtr-input',
+  'tasks-request-headers',
+  'tasks-dispatch-and-envelope',
+  'tasks-required-task-error',
+  'tasks-mrtr-composition',
+];
 
 let proxy, fixture, gateway, repaired, verbatim, toolsOnly;
 before(async () => {
@@ -150,6 +162,43 @@ for (const revision of [LEGACY, MODERN]) {
     });
   });
 }
+
+describe('the tasks extension', { concurrency: 3 }, () => {
+  let server, agent;
+  before(async () => {
+    server = await startTasksFixture();
+    agent = await deployRemoteAgent(gateway, { url: server.url, prefix: '' });
+  });
+  after(() => server?.stop());
+
+  const runScenario = (name) => runSuite(proxy.expose(agent), ['--scenario', name]);
+
+  for (const name of TASK_SCENARIOS) {
+    test(`${name} passes, with no check skipped`, async (t) => {
+      const { code, output, scenarios } = await runScenario(name);
+      const checks = scenarios.get(name);
+      assert.deepEqual(
+        checks.filter(({ status }) => status !== 'SUCCESS'),
+        [],
+      );
+      assert.ok(provesSomething(checks) && code === 0, output);
+      t.diagnostic(`${name}: ${checks.length} checks pass`);
+    });
+  }
+
+  // This fails once the suite has checks for it. It then belongs in the list above.
+  test('the suite itself skips tasks-status-notifications', async () => {
+    const checks = (await runScenario('tasks-status-notifications')).scenarios.get('tasks-status-notifications');
+    assert.deepEqual([faultsOf(checks), provesSomething(checks)], [[], false]);
+    assert.partialDeepStrictEqual(checks, [{ status: 'SKIPPED' }]);
+  });
+
+  test('only the agent whose server has it advertises it', async () => {
+    const extensions = async (agent) =>
+      (await send(MODERN, 'server/discover', {}, { agent })).result.capabilities.extensions;
+    assert.deepEqual([await extensions(agent), await extensions(toolsOnly)], [{ [TASKS]: {} }, undefined]);
+  });
+});
 
 describe('what the suite leaves open', () => {
   const call = (name, params, capabilities = { elicitation: {} }) =>

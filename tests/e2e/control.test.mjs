@@ -68,14 +68,17 @@ for (const [index, client] of clients.entries()) {
       assert.deepEqual([failureOf(denied).code, failureOf(denied).reason], ['APPROVAL_DENIED', 'Already paid']);
     });
 
-    test('of repeats that race for one approval, one runs', async () => {
+    test('racing calls share an approval, which runs one, and one repeat gets its result', async () => {
       const agent = await deploy('hasty', { tools: ['*'], always_ask: [REFUND], approval_wait_seconds: 0 });
       const call = [REFUND, { order: `race${index}` }];
       const ids = (await race(3, agent, call)).map((outcome) => failureOf(outcome).approval_id);
       assert.equal(new Set(ids).size, 1);
       await admin('POST', `approvals/${ids[0]}/approve`);
+      const refunds = () => shop.received.filter(({ url }) => url === `/refunds/race${index}`).length;
+      await until('the call to run by itself', async () => (await admin('GET', `approvals/${ids[0]}`)).outcome);
+      assert.equal(refunds(), 1);
       assert.deepEqual(codes(await race(4, agent, call)), [...Array(3).fill('APPROVAL_REQUIRED'), 'ok']);
-      assert.equal(shop.received.filter(({ url }) => url === `/refunds/race${index}`).length, 1);
+      assert.equal(refunds(), 1);
     });
 
     test('racing calls stop at the budget, and the free tools go on', async () => {

@@ -15,7 +15,7 @@ import { RpcError, text, TOOLS } from './tools.mjs';
  * @typedef {Record<string, (params: any, exchange: Exchange) => object | Promise<object>>} Methods
  */
 
-const CACHING = { ttlMs: 0, cacheScope: 'private' };
+export const CACHING = { ttlMs: 0, cacheScope: 'private' };
 const CAPABILITIES = {
   tools: { listChanged: true },
   prompts: { listChanged: true },
@@ -29,7 +29,7 @@ const CAPABILITIES = {
  * @param {Record<string, T>} items
  * @param {string} name
  */
-function named(items, name) {
+export function named(items, name) {
   if (!Object.hasOwn(items, name)) throw new RpcError(400, { code: -32602, message: `there is no ${name}` });
   return items[name];
 }
@@ -129,9 +129,11 @@ async function answer(methods, request, response) {
   }
 }
 
-export function startFixture() {
-  const methods = createMethods();
+/** @param {Methods} methods */
+export function serve(methods) {
   return listen(
     createServer((request, response) => answer(methods, request, response).catch((error) => response.destroy(error))),
   );
 }
+
+export const startFixture = () => serve(createMethods());

@@ -24,7 +24,7 @@ export class RpcError extends Error {
 /** @param {string} words */
 export const text = (words) => ({ type: 'text', text: words });
 /** @param {string} words */
-const say = (words) => ({ content: [text(words)] });
+export const say = (words) => ({ content: [text(words)] });
 /** @type {(name: string, mimeType: string, text: string) => object} */
 const resource = (name, mimeType, text) => ({ type: 'resource', resource: { uri: `test://${name}`, mimeType, text } });
 export const IMAGE = {

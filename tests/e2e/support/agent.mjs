@@ -20,9 +20,11 @@ let workspaces = 0;
 /**
  * @param {import('./gateway.mjs').Gateway} gateway
  * @param {{base_url: string} & Record<string, unknown>} settings `base_url` is required, since specs name real hosts
+ * @param {Record<string, unknown>} [config] of the agent
  * @returns {Promise<Agent>}
  */
-export const deployAgent = (gateway, settings) => deploy(gateway, 'connections/x', settings, PREFIX, {});
+export const deployAgent = (gateway, settings, config = {}) =>
+  deploy(gateway, 'connections/x', settings, PREFIX, config);
 
 /**
  * @param {import('./gateway.mjs').Gateway} gateway

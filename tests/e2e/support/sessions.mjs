@@ -11,6 +11,7 @@ import * as schemas from '@modelcontextprotocol/sdk/types.js';
  * @property {Record<string, any>} [capabilities]
  * @property {(params: any) => any} [elicit] answers `elicitation/create`
  * @property {(params: any) => any} [sample] answers `sampling/createMessage`
+ * @property {modern.ClientExtension[]} [extensions] of a modern client
  * @typedef {object} Session
  * @property {LegacyClient | modern.Client} client
  * @property {(name: string, args?: Record<string, unknown>, options?: object) => Promise<any>} call
@@ -46,8 +47,12 @@ async function connectLegacy({ url, key }, { capabilities, elicit, sample } = {}
 }
 
 /** @type {(endpoint: Endpoint, options?: Options) => Promise<Session>} */
-async function connectModern({ url, key }, { capabilities, elicit, sample } = {}) {
-  const client = new modern.Client(IDENTITY, { capabilities, versionNegotiation: { mode: { pin: '2026-07-28' } } });
+async function connectModern({ url, key }, { capabilities, elicit, sample, extensions } = {}) {
+  const client = new modern.Client(IDENTITY, {
+    capabilities,
+    extensions,
+    versionNegotiation: { mode: { pin: '2026-07-28' } },
+  });
   if (elicit) client.setRequestHandler('elicitation/create', ({ params }) => elicit(params));
   if (sample) client.setRequestHandler('sampling/createMessage', ({ params }) => sample(params));
   await client.connect(new modern.StreamableHTTPClientTransport(new URL(url), withKey(key)));
