@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from time import monotonic
 
 from .. import mcp
 from ..ledger import WORKSPACE
@@ -55,23 +54,14 @@ class Collector:
     desk: Desk
     order: Order
     call: Call
-    # The first reply that said that the call is stored, and its time. None again once a reply has been lost.
-    held: tuple[Reply, float] | None = None
+    # Of the stored call. Empty again once a reply has been lost, which may have collected the result.
+    call_id: str = ""
 
     async def attempt(self) -> Reply:
-        if self.held and self.desk.toss():
-            by_id = Call(self.call.agent, "agnt_call_result", {"call_id": self.held[0].call_id})
-            reply = await self.desk.send(self.order, by_id)
-            reply.is_protected = True
-        else:
-            reply = await self.desk.send(self.order, self.call)
-            if self.held:
-                first, stored_at = self.held
-                reply.is_protected = reply.replica == first.replica or not self.desk.outages.hid(stored_at)
-        if reply.code in LOST:
-            self.held = None
-        elif reply.call_id and not self.held:
-            self.held = (reply, monotonic())
+        by_id = Call(self.call.agent, "agnt_call_result", {"call_id": self.call_id})
+        reply = await self.desk.send(self.order, by_id if self.call_id and self.desk.toss() else self.call)
+        reply.is_protected = bool(self.call_id)
+        self.call_id = "" if reply.code in LOST else reply.call_id or self.call_id
         return reply
 
 

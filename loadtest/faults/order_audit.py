@@ -90,7 +90,8 @@ def may_act(order: Order) -> int:
     """How many runs an order's requests may have started. With no key, each that was not protected may start one."""
     if order.is_keyed:
         return 1
-    return sum(not (reply.is_protected or reply.is_replay or reply.code == REFUSED) for reply in order.replies)
+    not_run = (REFUSED, "UNAVAILABLE", "OUTCOME_UNKNOWN")
+    return sum(not (reply.is_protected or reply.is_replay or reply.code in not_run) for reply in order.replies)
 
 
 def check_arrivals(order: Order, evidence: Evidence) -> Iterator[Promise]:
