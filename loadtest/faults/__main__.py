@@ -67,7 +67,7 @@ async def set_up(bench: Bench, cleanup: AsyncExitStack, binary: Path, chance: Ra
             "TOOLGATE_DATA_DIR": str(bench.folder / name),
         }
         replicas.append(Replica(bench, replace(postgres_host, env=postgres_host.env | env)))
-        cleanup.push_async_callback(asyncio.to_thread, replicas[-1].life.close)
+    cleanup.push_async_callback(lambda: asyncio.gather(*(asyncio.to_thread(one.life.close) for one in replicas)))
     await asyncio.gather(*(replica.start() for replica in replicas))
     return Injector(chance, postgres_host, replicas, relay, shop, http2_proxy, callers)
 
