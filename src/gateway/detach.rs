@@ -44,7 +44,7 @@ fn poll_with_caller<T>(has_left: bool, poll: impl FnOnce() -> T) -> T {
 #[derive(Default)]
 pub struct CallState {
     pub sent: SendFlag,
-    /// It has a price or an idempotency key, or counts against a budget of calls.
+    /// It has a price or an idempotency key, counts against a budget of calls, or is a write to an API.
     pub ends_once_sent: AtomicBool,
     /// It waits for PostgreSQL to store it, or to hand over an earlier call's result.
     pub is_recalling: AtomicBool,

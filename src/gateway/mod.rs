@@ -14,6 +14,7 @@ mod stats;
 mod traces;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use quick_cache::sync::Cache;
 use tokio::sync::mpsc;
@@ -22,12 +23,13 @@ use tokio_util::sync::CancellationToken;
 pub use call::resume_held_calls;
 pub use compressor::BackgroundCompressor;
 use detach::{CallState, Scheduling};
+use request::ClientRequest;
 pub use source_stats::{SOURCE_LATENCY_BOUNDS_MS, SourceCounts};
 pub use stats::{RouteLabel, Stats};
 pub use traces::Traces;
 
 use crate::approvals::Gate;
-use crate::config::{Digest, WorkspaceId};
+use crate::config::{Digest, RateLimit, WorkspaceId};
 use crate::http::{BufferPermit, FairLimiter, RateLimiters};
 use crate::mcp::{Capabilities, LogLevel, ProtocolGeneration};
 use crate::snapshot::SnapshotHandle;
@@ -36,6 +38,9 @@ use crate::tool::{Agent, Event, Inbox, Peer, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
 use crate::users::Directory;
+
+/// Of those that come over another limit, or that no client has sent. Each may write to PostgreSQL.
+const CANCELLATIONS_PER_SECOND: u32 = 100;
 
 /// One worker's view of the gateway. Its compressor, client and counters are its own.
 pub struct WorkerContext {
@@ -104,6 +109,26 @@ impl WorkerContext {
             waiting: Default::default(),
             task: Default::default(),
             upstream_task: Default::default(),
+        }
+    }
+
+    fn admit_cancellation(&self, agent: &Agent) -> Result<(), Duration> {
+        let limit = RateLimit::of(CANCELLATIONS_PER_SECOND);
+        self.cancellations.of(agent.id.0, &limit).take()
+    }
+
+    /// For a request that shows that its client no longer waits for its slow calls, if it is one that gives up silently.
+    fn note_moving_on(&self, agent: &Agent, request: &ClientRequest) {
+        let Some(session) = request.silent_session() else {
+            return;
+        };
+        self.stored_calls
+            .cancellations
+            .add(agent.id, session, request.started);
+        if self.admit_cancellation(agent).is_ok() {
+            let gate = Arc::clone(&self.gate);
+            let Agent { id, workspace, .. } = *agent;
+            tokio::spawn(async move { gate.cancel(workspace, id, session).await });
         }
     }
 

@@ -11,7 +11,7 @@ use super::principal::Principal;
 use crate::config::Digest;
 use crate::http::RequestId;
 use crate::json::Json;
-use crate::mcp::{Failure, FailureCode, SESSION_HEADER};
+use crate::mcp::{Failure, FailureCode, SESSION_HEADER, gives_up_silently};
 use crate::stored_calls::RequestRef;
 use crate::tool::Waiting;
 
@@ -58,15 +58,29 @@ impl ClientRequest {
     }
 
     pub fn reference(&self) -> Option<RequestRef> {
+        Some(RequestRef {
+            digest: self.digest_of(self.id.as_ref()?)?,
+            started: self.started,
+        })
+    }
+
+    /// Whether its client neither hangs up nor cancels when it stops waiting.
+    pub fn may_be_left_silently(&self) -> bool {
+        self.id.as_deref().is_some_and(gives_up_silently)
+    }
+
+    /// Identifies the MCP session of such a client.
+    pub fn silent_session(&self) -> Option<Digest> {
+        let id = self.id.as_deref().filter(|id| gives_up_silently(id))?;
+        self.digest_of(id.split(|byte| *byte == b'\n').next()?)
+    }
+
+    fn digest_of(&self, name: &[u8]) -> Option<Digest> {
         let sender = match &self.principal.access {
             Some(access) => &access.grant.as_bytes()[..],
             None => &self.principal.key.as_ref()?.0[..],
         };
-        let digest = Digest::of_parts([sender, self.id.as_ref()?]);
-        Some(RequestRef {
-            digest,
-            started: self.started,
-        })
+        Some(Digest::of_parts([sender, name]))
     }
 
     /// `depth` is that of the call that makes it.

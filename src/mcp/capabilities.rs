@@ -12,6 +12,9 @@ pub(super) const APPS_EXTENSION: &str = "io.modelcontextprotocol/ui";
 /// A legacy client declares its capabilities only once. toolgate keeps no sessions, so it notes them in the session id that
 /// the client sends back, one letter for each. A forged id changes only what the forger is sent.
 const LETTERS: [u8; 4] = *b"fusa";
+/// For a client that [`gives_up_silently`].
+const SILENT_LETTER: char = 'q';
+const PYTHON_SDK: &str = "mcp";
 const SESSION_PREFIX: &str = "toolgate.";
 
 /// Those of a client.
@@ -46,11 +49,11 @@ impl Capabilities {
     }
 
     pub fn of_session(headers: &HeaderMap) -> Self {
-        let id = headers.get(SESSION_HEADER).map(HeaderValue::as_bytes);
-        let rest = id.and_then(|id| id.strip_prefix(SESSION_PREFIX.as_bytes()));
-        let letters = rest
-            .and_then(|rest| rest.split(|byte| *byte == b'.').next())
-            .unwrap_or_default();
+        let letters = letters_of(
+            headers
+                .get(SESSION_HEADER)
+                .map_or(&[], HeaderValue::as_bytes),
+        );
         let [forms, urls, sampling, apps] = LETTERS.map(|letter| letters.contains(&letter));
         Self {
             forms,
@@ -60,10 +63,12 @@ impl Capabilities {
         }
     }
 
-    pub fn new_session_id(self) -> Option<HeaderValue> {
+    /// `client` is the name in its `clientInfo`.
+    pub fn new_session_id(self, client: &str) -> Option<HeaderValue> {
         let flags = [self.forms, self.urls, self.sampling, self.apps];
         let letters = LETTERS.into_iter().zip(flags).filter(|(_, is_set)| *is_set);
-        let letters = String::from_iter(letters.map(|(letter, _)| char::from(letter)));
+        let mut letters = String::from_iter(letters.map(|(letter, _)| char::from(letter)));
+        letters.extend((client == PYTHON_SDK).then_some(SILENT_LETTER));
         random_token::<16>(&format!("{SESSION_PREFIX}{letters}."))
             .parse()
             .ok()
@@ -99,6 +104,18 @@ impl Capabilities {
         }
         declared
     }
+}
+
+fn letters_of(session_id: &[u8]) -> &[u8] {
+    let rest = session_id
+        .strip_prefix(SESSION_PREFIX.as_bytes())
+        .unwrap_or_default();
+    rest.split(|byte| *byte == b'.').next().unwrap_or_default()
+}
+
+/// At its timeout, the legacy Python SDK neither hangs up nor cancels. The OpenAI Agents SDK runs it with one of five seconds.
+pub fn gives_up_silently(session_id: &[u8]) -> bool {
+    letters_of(session_id).contains(&(SILENT_LETTER as u8))
 }
 
 /// What a server offers besides tools.

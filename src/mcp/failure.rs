@@ -88,6 +88,11 @@ impl FailureCode {
         )
     }
 
+    /// Whether a call that it has kept from being sent may work in a moment.
+    pub fn is_passing(self) -> bool {
+        matches!(self, Self::RateLimited | Self::Unavailable)
+    }
+
     pub fn description(self) -> &'static str {
         match self {
             Self::UnknownTool => "the agent has no such tool",

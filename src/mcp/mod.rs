@@ -27,7 +27,7 @@ mod uris;
 use http::HeaderName;
 
 pub use block::{binary_block, is_model_image_type};
-pub use capabilities::{Capabilities, Offers};
+pub use capabilities::{Capabilities, Offers, gives_up_silently};
 pub use client_request::{
     OFFERED_VERSIONS, RpcRequest, cancellation, initialize_params, notification, reply_to,
 };
@@ -38,7 +38,9 @@ pub use lines::LineReader;
 pub use log_level::LogLevel;
 pub use long_text::LongText;
 pub use output::{Content, Output, as_text};
-pub use relay::{ResultKind, as_replay, progress_for, write_fetched, write_relayed};
+pub use relay::{
+    ResultKind, as_replay, progress_for, relate_to_task, write_fetched, write_relayed,
+};
 pub use request::{Call, ListKind, Message, Request, batch, declares_modern, read_message};
 pub use response::{
     RpcError, discover_result, end_response, initialize_result, list_rope, start_response,
@@ -49,9 +51,7 @@ pub use server_message::{
 pub use sse::{
     EVENT_END, EVENT_START, EVENT_STREAM, EventReader, accepts_events, event, join_lines,
 };
-pub use task::{
-    TASKS_EXTENSION, Task, TaskMethod, TaskRequest, TaskStatus, TaskUse, relate_to_task,
-};
+pub use task::{TASKS_EXTENSION, Task, TaskMethod, TaskRequest, TaskStatus, TaskUse};
 pub use uris::Uris;
 
 /// The requests that are passed on to a server, besides calls of its tools.
@@ -74,6 +74,7 @@ const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
 const CONVERSATION_HEADER: HeaderName = HeaderName::from_static("toolgate-session-id");
 /// In `_meta`, it has the same name.
 const IDEMPOTENCY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
+const META_RELATED_TASK: &str = "io.modelcontextprotocol/related-task";
 const META_REPLAY: &str = "toolgate/replay";
 const META_CONVERSATION: &str = "toolgate/sessionId";
 const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";

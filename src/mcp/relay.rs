@@ -5,10 +5,12 @@ use std::borrow::Cow;
 use memchr::memmem;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
+use uuid::Uuid;
 
 use super::server_message::matches_id;
 use super::{
-    Call, META_REPLAY, META_SERVER, Members, ProtocolGeneration, Uris, block, notification,
+    Call, META_RELATED_TASK, META_REPLAY, META_SERVER, Members, ProtocolGeneration, Uris, block,
+    notification,
 };
 use crate::json::{self, Json, truncate, write_string};
 
@@ -124,8 +126,13 @@ pub fn as_replay(result: &str) -> Option<Vec<u8>> {
     with_meta(result, META_REPLAY, true.into())
 }
 
+/// A result, or a question's `params`, as a legacy client gets it for a task.
+pub fn relate_to_task(object: &str, task: Uuid) -> Vec<u8> {
+    with_meta(object, META_RELATED_TASK, json!({ "taskId": task })).unwrap_or_else(|| object.into())
+}
+
 /// `None` if `result` is not an object.
-pub(super) fn with_meta(result: &str, key: &str, value: Value) -> Option<Vec<u8>> {
+fn with_meta(result: &str, key: &str, value: Value) -> Option<Vec<u8>> {
     let members: Members<'_> = serde_json::from_str(result).ok()?;
     let mut meta: Map<String, Value> = members.parse("_meta").unwrap_or_default();
     meta.insert(key.into(), value);

@@ -44,6 +44,8 @@ pub enum Request<'a> {
     Initialize {
         version: &'static str,
         capabilities: Capabilities,
+        /// The name that it gives itself.
+        client: &'a str,
     },
     /// With the capabilities that a modern client has declared.
     ListTools(Option<Json<'a>>),
@@ -426,9 +428,13 @@ fn read_initialize(params: Json<'_>) -> Request<'_> {
         .unwrap_or(LEGACY[0]);
     let mut capabilities = Capabilities::read(params.get("capabilities"));
     capabilities.urls &= version == LEGACY[0];
+    let client = params
+        .get("clientInfo")
+        .and_then(|info| info.get("name")?.as_str());
     Request::Initialize {
         version,
         capabilities,
+        client: client.unwrap_or_default(),
     }
 }
 

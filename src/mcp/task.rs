@@ -5,11 +5,9 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::ProtocolGeneration;
-use super::relay::with_meta;
 use crate::json::Json;
 
 pub const TASKS_EXTENSION: &str = "io.modelcontextprotocol/tasks";
-const META_RELATED_TASK: &str = "io.modelcontextprotocol/related-task";
 const POLL_INTERVAL_MS: u32 = 1_000;
 
 /// What a call says about becoming a task.
@@ -98,9 +96,4 @@ impl Task {
             }
         }
     }
-}
-
-/// A result, or a question's `params`, as a legacy client gets it for a task.
-pub fn relate_to_task(object: &str, task: Uuid) -> Vec<u8> {
-    with_meta(object, META_RELATED_TASK, json!({ "taskId": task })).unwrap_or_else(|| object.into())
 }

@@ -58,13 +58,6 @@ impl Replica {
         self.live.load(Relaxed) == 1
     }
 
-    /// Releases what earlier runs in this data folder had leased, so all of their usage must have been stored.
-    pub async fn join(&self, pool: &PgPool) -> sqlx::Result<()> {
-        let delete = sqlx::query("DELETE FROM replica_runs WHERE folder_id = $1::uuid");
-        delete.bind(&self.folder_id).execute(pool).await?;
-        self.heartbeat(pool).await
-    }
-
     /// Releases this run's leases, so all of its usage must have been stored.
     pub async fn leave(&self, db: impl PgExecutor<'_>) -> sqlx::Result<()> {
         let delete =
@@ -80,7 +73,8 @@ impl Replica {
         }
     }
 
-    async fn heartbeat(&self, pool: &PgPool) -> sqlx::Result<()> {
+    /// The first one releases what earlier runs in this data folder had leased, so all of their usage must have been stored.
+    pub async fn heartbeat(&self, pool: &PgPool) -> sqlx::Result<()> {
         let touch = sqlx::query_as(
             "WITH touched AS (UPDATE replica_runs SET seen_at = now() WHERE id = $1 RETURNING id)
             SELECT EXISTS (SELECT FROM touched), (SELECT count(*) FROM live_replicas WHERE id <> $1)::integer",
@@ -92,7 +86,8 @@ impl Replica {
         }
         let host = nix::unistd::gethostname().unwrap_or_default();
         let inserted = sqlx::query(
-            "INSERT INTO replica_runs (id, folder_id, host, folder) VALUES ($1, $2::uuid, $3, $4) RETURNING pg_notify($5, '')",
+            "WITH earlier AS (DELETE FROM replica_runs WHERE folder_id = $2::uuid AND (id < $1 OR id NOT IN (SELECT id FROM live_replicas)))
+            INSERT INTO replica_runs (id, folder_id, host, folder) VALUES ($1, $2::uuid, $3, $4) RETURNING pg_notify($5, '')",
         )
         .bind(self.id)
         .bind(&self.folder_id)

@@ -145,6 +145,11 @@ pub trait Handler: Send + Sync {
         None
     }
 
+    /// Whether its call goes on at the upstream though toolgate hangs up. To cancel it would then only lose its result.
+    fn is_unstoppable(&self) -> bool {
+        false
+    }
+
     /// Whether its upstream may make a task of its call.
     fn may_make_task(&self) -> bool {
         false

@@ -112,6 +112,9 @@ pub struct CallMetadata {
     /// The HTTP status of an upstream's error.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub upstream_status: Option<u16>,
+    /// It got the outcome of an earlier call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replay: Option<bool>,
     /// The start of the arguments' JSON, for an agent with `record_payloads`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub arguments: Option<String>,

@@ -143,7 +143,7 @@ impl Writer {
         deferred::add_up_all(&mut db).await?;
         writer.accounts = accounts;
         writer.may_defer = true;
-        with_timeout(writer.replica.join(&writer.store.pool)).await?;
+        with_timeout(writer.replica.heartbeat(&writer.store.pool)).await?;
         // The first finds the balances, and the second leases them.
         writer.update_accounts(&mut db).await?;
         writer.update_accounts(&mut db).await?;

@@ -159,7 +159,7 @@ async fn lists_calls_and_polls_go_on_while_postgres_is_stopped() {
     let mut server = Server::start().await;
     let upstream = Upstream::ok().await;
     let gateway = Setup::on(&server.database).start().await;
-    let agent = gateway.priced(&upstream, 5).await;
+    let agent = gateway.priced(&upstream, 10).await;
     let site = gateway
         .admin("PUT workspaces/acme/sites/shop", json!({}))
         .await;
@@ -169,10 +169,7 @@ async fn lists_calls_and_polls_go_on_while_postgres_is_stopped() {
     for _ in 0..5 {
         assert!(agent.get_item("1").await.is_success());
     }
-    assert_eq!(
-        agent.get_item("1").await.error_code(),
-        "INSUFFICIENT_CREDITS"
-    );
+    assert_eq!(agent.get_item("1").await.error_code(), "UNAVAILABLE");
     let config_path = format!("/api/sites/{}/config", text(&site["public_id"]));
     assert_eq!(gateway.get(&config_path).await.status(), 200);
     eventually("the outage is seen", async || {
@@ -195,7 +192,7 @@ async fn lists_calls_and_polls_go_on_while_postgres_is_stopped() {
         server.database.count("usage_logs").await == 6
     })
     .await;
-    assert_eq!(gateway.balance().await, "0");
+    assert_eq!(gateway.balance().await, "5");
     assert_eq!(
         gateway.agent("late", json!({})).await.ping_status().await,
         200

@@ -37,7 +37,13 @@ async fn propose(builder: &Agent, patch: Value) -> Outcome {
 #[tokio::test]
 async fn every_agent_has_the_free_tools_unless_it_excludes_them() {
     let (gateway, _upstream, agent, _) = deploy().await;
-    assert_eq!(agent.all_tools().await[1..], *DEFAULT_TOOLS);
+    let (for_held_calls, others): (Vec<_>, Vec<_>) = agent
+        .all_tools()
+        .await
+        .into_iter()
+        .partition(|name| name.starts_with("agnt_call_"));
+    assert_eq!(for_held_calls, ["agnt_call_result", "agnt_call_withdraw"]);
+    assert_eq!(others[1..], *DEFAULT_TOOLS);
     let bare = gateway
         .agent(
             "bare",
@@ -120,7 +126,8 @@ async fn a_proposal_shows_its_effect_and_has_none_until_it_is_accepted() {
     let id = proposal["proposal_id"].take();
     let rival = text(&rival["proposal_id"]);
     let effect = json!({
-        "proposal_id": null, "status": "pending", "tools_added": ["connection_api_post"], "tools_removed": ["connection_api_get"],
+        "proposal_id": null, "status": "pending", "tools_added": ["connection_api_post"],
+        "tools_removed": ["agnt_call_result", "agnt_call_withdraw", "connection_api_get"],
         "approvals_lifted": ["escalate_to_human"], "warnings": ["`nothing_*` matches no tool"],
     });
     assert_eq!(proposal, effect);

@@ -96,16 +96,13 @@ async fn a_skill_pages_through_an_api_as_its_agent() {
         "NOT_FOUND"
     );
 
-    let calls = json!([["connection_api_post", {"id": "1"}], ["connection_api_get", {}], ["connection_api_get", {"id": "x"}], ["agnt_files_list", {}]]);
+    let calls = json!([["connection_api_post", {"id": "1"}], ["connection_api_get", {}], ["connection_api_get", {"id": "x"}]]);
     assert_eq!(
         run(&agent, "tries", calls).await.json()["result"],
-        json!([
-            "NOT_FOUND",
-            "INVALID_ARGUMENTS",
-            "UPSTREAM_ERROR",
-            "APPROVAL_REQUIRED"
-        ])
+        json!(["NOT_FOUND", "INVALID_ARGUMENTS", "UPSTREAM_ERROR"])
     );
+    let held = run(&agent, "tries", json!([["agnt_files_list", {}]])).await;
+    assert_eq!(held.error_code(), "APPROVAL_REQUIRED");
     let error = run(&agent, "total", json!({"from": 1})).await.error();
     assert!(
         text(&error["message"]).starts_with("line 9: Error: connection_api_get: BUDGET_EXCEEDED"),

@@ -56,8 +56,8 @@ async fn wait_until_stored(gateway: &Gateway, rows: usize) {
 
 #[tokio::test]
 async fn the_repeat_of_a_lost_write_waits_for_it_and_collects_it_once_for_free() {
-    for is_modern in [false, true] {
-        let (gateway, vendor, agent) = shop(1).await;
+    for (is_modern, cents) in [(false, 1), (true, 1), (true, 0)] {
+        let (gateway, vendor, agent) = shop(cents).await;
         let request = if is_modern {
             agent.modern("tools/call", order("held"))
         } else {
@@ -84,7 +84,7 @@ async fn the_repeat_of_a_lost_write_waits_for_it_and_collects_it_once_for_free()
             ));
             assert_eq!(vendor.count(), sent);
         }
-        assert_eq!(gateway.balance().await, "97");
+        assert_eq!(gateway.balance().await, (100 - 3 * cents).to_string());
     }
 }
 
@@ -131,16 +131,48 @@ async fn only_the_same_caller_collects_it_and_a_read_is_not_kept() {
 
 #[tokio::test]
 async fn a_write_that_was_cancelled_after_it_was_sent_is_unknown_to_its_first_repeat() {
-    let (gateway, vendor, agent) = shop(0).await;
-    give_up(agent.modern("tools/call", order("held")), &vendor).await;
+    let (gateway, vendor, _) = shop(0).await;
+    // An API's POST is never cancelled, so a GET stands for a write that can be.
+    let is_write = json!({"overrides": {"get": {"annotations": {"read_only": false}}}});
+    gateway
+        .admin("PATCH workspaces/acme/connections/api", is_write)
+        .await;
+    let agent = gateway.agent("other", json!({"tools": ["*"]})).await;
+    let write = json!({"name": "connection_api_get", "arguments": {"id": "held"}});
+    give_up(agent.modern("tools/call", write.clone()), &vendor).await;
     wait_until_stored(&gateway, 1).await;
     vendor.release();
-    let repeat = async || outcome(agent.modern("tools/call", order("held"))).await;
+    let repeat = async || outcome(agent.modern("tools/call", write.clone())).await;
     assert_eq!(
         (repeat().await.error_code(), vendor.count()),
         (json!("OUTCOME_UNKNOWN"), 1)
     );
     assert_eq!((repeat().await.is_success(), vendor.count()), (true, 2));
+}
+
+#[tokio::test]
+async fn the_python_sdk_has_given_up_on_a_slow_write_only_if_it_has_moved_on() {
+    for has_moved_on in [true, false] {
+        let (gateway, vendor, agent) = shop(1).await;
+        let hello = agent.legacy("initialize", json!({"clientInfo": {"name": "mcp"}}));
+        let session = hello.send().await.unwrap().headers()["mcp-session-id"].clone();
+        let send = |method, params| {
+            agent
+                .legacy(method, params)
+                .header("mcp-session-id", &session)
+        };
+        let meanwhile = async {
+            wait_until_stored(&gateway, 1).await;
+            if has_moved_on {
+                outcome(send("tools/list", json!({}))).await;
+            }
+            vendor.release();
+        };
+        tokio::join!(outcome(send("tools/call", order("held"))), meanwhile);
+        let repeat = outcome(send("tools/call", order("held"))).await;
+        assert_eq!(is_replay(&repeat), has_moved_on);
+        assert_eq!(vendor.count(), if has_moved_on { 1 } else { 2 });
+    }
 }
 
 #[tokio::test]

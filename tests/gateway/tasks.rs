@@ -140,7 +140,8 @@ async fn a_legacy_client_gets_a_task_also_for_a_refusal_and_for_a_repeat() {
 async fn cancelling_a_task_stops_a_free_call_and_does_not_make_a_priced_one_free() {
     for (client, cents) in [(Client::Legacy, 0), (Client::Modern, 1)] {
         let (gateway, vendor, agent) = slow_shop(cents).await;
-        let task = client.start(&agent, order("held")).await;
+        let read = json!({"name": "connection_api_get", "arguments": {"id": "held"}});
+        let task = client.start(&agent, read).await;
         vendor.wait_for_requests(1).await;
         assert!(client.send(&agent, "tasks/cancel", task.clone()).await["result"].is_object());
         if cents > 0 {

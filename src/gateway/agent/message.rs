@@ -118,9 +118,10 @@ async fn handle_other(
         Request::Initialize {
             version,
             capabilities,
+            client,
         } => {
             let mut reply = Reply::result(&mcp::initialize_result(version, sender.offers()), id);
-            reply.session_id = capabilities.new_session_id();
+            reply.session_id = capabilities.new_session_id(client);
             reply
         }
         Request::Discover => Reply::result(&mcp::discover_result(sender.offers()), id),

@@ -33,9 +33,9 @@ use sender::Sender;
 
 use super::WorkerContext;
 use super::detach::Detachable;
+use super::request::ClientRequest;
 use super::sse_response::with_events;
 use crate::config::Digest;
-use crate::config::RateLimit;
 use crate::http::gzip::{self, Gzipped};
 use crate::http::{
     ApiError, Body, BufferPermit, JSON, NO_ROOM, RequestId, Response, bearer, offload,
@@ -45,8 +45,6 @@ use crate::json::Tape;
 use crate::mcp::{self, Capabilities, Message, Request, RpcError};
 use crate::tool::Agent;
 
-/// Of those that come over another limit. Each may write to PostgreSQL.
-const CANCELLATIONS_PER_SECOND: u32 = 100;
 /// Past this, progress is dropped until the caller has caught up.
 const MAX_UNSENT_EVENTS: usize = 16;
 
@@ -174,9 +172,9 @@ async fn post(
             ));
             match reply.await {
                 Some(Unread::Cancellation(body)) => {
-                    let limit = RateLimit::of(CANCELLATIONS_PER_SECOND);
-                    let limiter = worker.cancellations.of(agent.id.0, &limit);
-                    limiter.take().map_err(ApiError::rate_limited)?;
+                    worker
+                        .admit_cancellation(&agent)
+                        .map_err(ApiError::rate_limited)?;
                     body
                 }
                 Some(Unread::Refused(reply)) => {
@@ -310,6 +308,20 @@ async fn handle_body(
         }
         Ok(tape) => {
             let message = mcp::read_message(tape.root(), &headers);
+            if let Message::Request {
+                id,
+                request: Request::ListTools(_),
+            } = message
+                && sender.worker.stored_calls.has_lost_calls(sender.agent.id)
+            {
+                // An agent's loop lists the tools at the start of each turn.
+                let request = ClientRequest::new(
+                    sender.principal.clone(),
+                    sender.request_id,
+                    Some((id, &headers)),
+                );
+                sender.worker.note_moving_on(&sender.agent, &request);
+            }
             if let Message::Request {
                 id,
                 request: Request::ListTools(declared),

@@ -196,7 +196,9 @@ impl<'a> Attempt<'a> {
         let is_counted =
             payers.limit_calls() && self.call.is_for_tool && self.resumed_frame().is_none();
         let cost = Amount::new(validated.tool.price, is_counted.into());
-        let ends_once_sent = !cost.is_zero() || self.context.idempotency_key.is_some();
+        let ends_once_sent = !cost.is_zero()
+            || self.context.idempotency_key.is_some()
+            || validated.tool.handler.is_unstoppable();
         self.context
             .state
             .ends_once_sent

@@ -1,20 +1,23 @@
 //! A call as its client sees it: whether its response can still be delivered, and what stands in for a result that is not
 //! there yet.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::task::Poll;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 use uuid::Uuid;
 
 use super::context::CallContext;
 use super::identity::identify;
 use crate::gateway::detach::has_caller_left;
 use crate::mcp::{Call, Failure, FailureCode, TaskUse};
-use crate::stored_calls::Identity;
+use crate::stored_calls::{Identity, RequestRef};
 use crate::tool::{Agent, CALL_RESULT_TOOL, WITHDRAW_TOOL};
+
+/// Just short of the five seconds after which the most impatient clients give up.
+const SILENT_PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy)]
 pub struct ClientCall<'a> {
@@ -57,7 +60,31 @@ impl ClientCall<'_> {
     }
 
     pub fn is_undeliverable(&self) -> bool {
-        has_caller_left() || self.is_cancelled()
+        has_caller_left() || self.is_cancelled() || self.has_client_moved_on()
+    }
+
+    /// Whether a client that gives up silently has listed its tools or repeated a call, after it had waited long for this one.
+    fn has_client_moved_on(&self) -> bool {
+        let request = self.context.request;
+        let session = || {
+            Some(RequestRef {
+                digest: request.silent_session()?,
+                started: request.started + SILENT_PATIENCE,
+            })
+        };
+        self.context
+            .worker
+            .stored_calls
+            .cancellations
+            .has(self.agent.id, session)
+    }
+
+    /// Its client may be about to give up without a word.
+    pub async fn may_be_left(&self) {
+        if !self.context.request.may_be_left_silently() {
+            return pending().await;
+        }
+        Box::pin(sleep_until(self.deadline(SILENT_PATIENCE))).await;
     }
 
     pub async fn undeliverable(&self) {

@@ -15,7 +15,7 @@ use crate::gateway::principal::Principal;
 use crate::gateway::request::ClientRequest;
 use crate::http::{ApiError, RequestId};
 use crate::json::{Tape, truncate};
-use crate::mcp::{Call, Failure, FailureCode, Output, write_failure};
+use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, write_failure};
 use crate::tool::{Peer, ToolInvoker};
 use crate::users::Access;
 
@@ -96,6 +96,9 @@ pub async fn call_nested(
     resumption: Option<Resumption>,
 ) -> Result<Output, Failure> {
     let shown_name = truncate(&name, 128).into_owned();
+    let resumed = resumption
+        .as_ref()
+        .map(|resumption| resumption.suspension.clone());
     let nested = OwnedCall {
         session: outer.session.to_vec(),
         depth: outer.depth + 1,
@@ -104,7 +107,7 @@ pub async fn call_nested(
         resumption,
         ..OwnedCall::new(outer.worker, Arc::clone(outer.request), name, arguments)
     };
-    nested.run().await.map_err(|error| match error {
+    let outcome = nested.run().await.map_err(|error| match error {
         // As it is, it would say that the outer tool is unknown.
         CallError::Failed(failure) if failure.code == FailureCode::UnknownTool => Failure::not_found(format!(
             "this needs the tool `{shown_name}`, which you do not have; agnt_request_config_change can ask for it"
@@ -115,6 +118,13 @@ pub async fn call_nested(
             failure
         }
         error => error.into(),
+    });
+    outcome.map_err(|mut failure| {
+        // An approved call that cannot be sent now stays suspended, and is tried again.
+        if failure.code.is_passing() && failure.delivery == Delivery::NotSent {
+            failure.suspension = resumed.map(Box::new);
+        }
+        failure
     })
 }
 

@@ -102,6 +102,11 @@ impl ClientCall<'_> {
                 Search::Found(earlier, found) => (earlier, found),
                 Search::Nothing(running) => return Ok(Recalled::Nothing(running)),
             };
+            if matches!(found, Found::Running) && pause == MIN_POLL_PAUSE {
+                self.context
+                    .worker
+                    .note_moving_on(self.agent, self.context.request);
+            }
             let is_open = matches!(found, Found::Running | Found::Held { .. });
             let has_row = is_open || earlier.is_keyed;
             if has_row
@@ -155,11 +160,7 @@ impl ClientCall<'_> {
                 let collected = calls.collect(&identity, Some(id)).await.map_err(not_run)?;
                 Some(collected.ok_or_else(no_such_call)?)
             }
-            Lookup::Arguments => match calls.collect_lost(&identity).await {
-                // Skills run on while PostgreSQL is down.
-                Err(_) if self.call.name == RUN_SKILL_TOOL && !self.is_in_index() => None,
-                collected => collected.map_err(not_run)?,
-            },
+            Lookup::Arguments => calls.collect_lost(&identity).await.map_err(not_run)?,
         };
         Ok(collected.map_or(Search::Nothing(None), |(earlier, found)| {
             Search::Found(earlier, found)

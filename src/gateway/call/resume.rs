@@ -61,41 +61,38 @@ async fn resume(worker: Arc<WorkerContext>, due: Due, request_id: RequestId) {
         workspace: due.call.workspace,
     };
     let mut outcome = run(&worker, &due, &held, request_id).await;
+    let suspension = outcome
+        .as_mut()
+        .err()
+        .and_then(|failure| failure.suspension.take());
     let failure = outcome.as_ref().err();
-    let is_unsent = failure.is_some_and(|failure| failure.delivery == Delivery::NotSent);
     let code = failure.map(|failure| failure.code);
-    if is_unsent
-        && matches!(
-            code,
-            Some(FailureCode::RateLimited | FailureCode::Unavailable)
-        )
-        && held.retries < MAX_RETRIES
-    {
+    let is_unsent = failure.is_some_and(|failure| failure.delivery == Delivery::NotSent);
+    let is_passing = code.is_some_and(FailureCode::is_passing);
+    if is_passing && (is_unsent || suspension.is_some()) && held.retries < MAX_RETRIES {
         held.retries += 1;
+        held.suspension = suspension.map_or(held.suspension, |suspension| *suspension);
         due.running.end(Ending::Held(held.to_hold(RETRY_PAUSE)));
         return;
     }
-    worker
-        .gate
-        .record_outcome(approval, Outcome::NotRun, code)
-        .await;
-    let ending = match outcome
-        .as_mut()
-        .err()
-        .and_then(|failure| failure.suspension.take())
-    {
-        Some(suspension) => {
+    let ending = match suspension {
+        Some(suspension) if !is_passing => {
             held.suspension = *suspension;
             held.retries = 0;
             Ending::Held(held.to_hold(Duration::ZERO))
         }
         // A skill has acted before it was suspended, so a new run would repeat that.
-        None if is_unsent && held.suspension.frames.is_empty() => {
+        _ if is_unsent && held.suspension.frames.is_empty() => {
             Ending::Refusal(stored_result(outcome.as_ref()).await)
         }
-        None => Ending::Result(stored_result(outcome.as_ref()).await),
+        _ => Ending::Result(stored_result(outcome.as_ref()).await),
     };
-    due.running.end(ending);
+    let _ = due.running.end(ending).await;
+    // This changes nothing if the approval has been used.
+    worker
+        .gate
+        .record_outcome(approval, Outcome::NotRun, code)
+        .await;
 }
 
 async fn run(

@@ -116,7 +116,8 @@ impl<'a> StoredCall<'a> {
         if self.stage != Stage::Open {
             return work.await;
         }
-        if self.client.task_use() != Some(TaskUse::Demanded) {
+        let mut is_findable = false;
+        while self.client.task_use() != Some(TaskUse::Demanded) {
             tokio::select! {
                 biased;
                 outcome = &mut work => return outcome,
@@ -125,7 +126,11 @@ impl<'a> StoredCall<'a> {
                     self.store_if_write();
                     return work.await;
                 }
-                () = self.overdue() => {}
+                () = self.client.may_be_left(), if !is_findable => {
+                    is_findable = true;
+                    self.store_if_write();
+                }
+                () = self.overdue() => break,
             }
         }
         Box::pin(self.go_on_without_client(work)).await
@@ -324,18 +329,23 @@ impl<'a> StoredCall<'a> {
     /// Returns the id of the held call.
     async fn hold(&mut self, suspension: Suspension) -> Option<Uuid> {
         let hold = HeldCall::new(&self.client, suspension).to_hold(Duration::ZERO);
+        if hold.has_begun {
+            self.store();
+        }
         // From here on, a drop must not store it as unknown too.
         self.stage = Stage::Ended;
         if let Some(running) = self.running.take() {
             let id = running.id;
+            // While PostgreSQL is down, that is tried again in the background.
             let is_held = timeout(STORE_WAIT, running.end(Ending::Held(hold))).await;
-            return matches!(is_held, Ok(Ok(true))).then_some(id);
+            return (!matches!(is_held, Ok(Ok(false)))).then_some(id);
         }
-        let mut identity = self.keyless_identity(Uuid::new_v4());
-        if !hold.has_begun {
-            // Identical calls that have waited side by side are held as one.
-            identity.id = Uuid::new_v5(&hold.approval, &identity.digest.0);
+        if hold.has_begun {
+            return None;
         }
+        // Identical calls that have waited side by side are held as one.
+        let mut identity = self.keyless_identity(Uuid::nil());
+        identity.id = Uuid::new_v5(&hold.approval, &identity.digest.0);
         let is_held = self
             .client
             .context

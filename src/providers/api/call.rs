@@ -53,6 +53,10 @@ impl Handler for ApiTool {
         Some(self.timeout)
     }
 
+    fn is_unstoppable(&self) -> bool {
+        !self.operation().plan.method.is_safe()
+    }
+
     fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
         self.build_request(arguments, None)?;
         Ok(())

@@ -150,7 +150,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Returns the reply to the skill. A call that is held or cancelled stops the skill, which cannot catch that.
+    /// Returns the reply to the skill. A call that is held or withdrawn stops the skill, which cannot catch that.
     async fn call(
         &mut self,
         name: String,
@@ -173,11 +173,7 @@ impl<'a> Run<'a> {
             .and_then(|failure| failure.detail("connect_url"))
             .cloned();
         match outcome {
-            Err(failure)
-                if failure.suspension.is_some() || failure.code == FailureCode::Cancelled =>
-            {
-                Err(failure)
-            }
+            Err(failure) if failure.suspension.is_some() || is_withdrawal(&failure) => Err(failure),
             outcome => Ok(reply::to_skill(outcome, wants_blocks).to_string()),
         }
     }
@@ -186,9 +182,11 @@ impl<'a> Run<'a> {
     pub fn conclude(self, mut failure: Failure) -> Failure {
         let writes = self.journal.writes(|tool| self.host.is_write(tool));
         if failure.suspension.is_some() {
+            failure.delivery = Delivery::Sent;
+        }
+        if failure.code == FailureCode::ApprovalRequired {
             failure.message = "the skill has stopped at a call that a person must approve, and cannot go on from there. \
                 Once that is approved, it can be run again from its start".into();
-            failure.delivery = Delivery::Sent;
         }
         if !writes.is_empty() {
             failure.message.push_str(
@@ -204,6 +202,10 @@ impl<'a> Run<'a> {
             .suspending(RUN_SKILL_TOOL, state)
             .with("console", self.console.lines)
     }
+}
+
+fn is_withdrawal(failure: &Failure) -> bool {
+    failure.code == FailureCode::Cancelled && failure.detail("approval_id").is_some()
 }
 
 fn parse(json: &str) -> Result<Value, ParseError> {

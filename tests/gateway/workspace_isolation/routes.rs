@@ -47,7 +47,6 @@ impl RouteCases {
             "GET audit",
             "POST rekey",
             "GET replicas",
-            "DELETE replicas/{name}",
             "GET data-apis",
             "GET workspaces",
             "GET deleted",
@@ -60,6 +59,7 @@ impl RouteCases {
             "data-api",
             source("http://127.0.0.1:9"),
         );
+        self.add("DELETE replicas/{name}", "workspace", Value::Null);
         self.add("PATCH data-apis/{name}", "data-api", json!({}));
         self.add(
             "POST data-apis/{name}/preview",
