@@ -21,6 +21,8 @@ const CREDIT = 100;
 const RECEIPT = '{"receipt":7}';
 /** The Agents SDK's default. The official clients wait for a minute or more, and toolgate answers before that. */
 const SHORT_TIMEOUT_SECONDS = 5;
+/** A call with no key is protected once its loss is stored, so an instant repeat could overtake the cancellation. */
+const MODEL_TURN_MS = 500;
 /** The Agents SDK does not tell its model why a call has failed. */
 const GAVE_UP = /timed out|^An error occurred while running the tool/i;
 
@@ -56,6 +58,7 @@ async function openShop(t, kind, settings, config) {
     balance: async () => (await admin('GET', 'credits')).balance_cents,
     /** Nothing shows that a repeat is waiting, so the vendor gives it a second to arrive. */
     async repeatWhileItRuns(operation) {
+      await sleep(MODEL_TURN_MS);
       const [text] = await Promise.all([call(operation), sleep(1000).then(() => finish(operation))]);
       return text;
     },
@@ -99,10 +102,7 @@ describe('one request reaches the vendor', { concurrency: true }, () => {
       await t.test('a write with no price that the client gives up on', async () => {
         assert.match(await shop.call('reserve', SHORT_TIMEOUT_SECONDS), GAVE_UP);
         const repeated = await shop.repeatWhileItRuns('reserve');
-        assert.equal(shop.requests('reserve'), 1);
-        // A modern client hangs up, and that cancels such a call.
-        if (kind.version === '2026-07-28') assert.equal(errorIn(repeated).code, 'OUTCOME_UNKNOWN');
-        else assert.equal(repeated, RECEIPT);
+        assert.deepEqual([repeated, shop.requests('reserve')], [RECEIPT, 1]);
       });
     });
   }

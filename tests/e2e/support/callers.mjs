@@ -13,13 +13,12 @@ import { generations } from './sessions.mjs';
  * @property {(name: string, args: Record<string, unknown>, seconds?: number) => Promise<string>} call gives the text
  *   of the result or of the client's error. `seconds` replaces the timeout of an official client
  * @property {() => Promise<void>} close
- * @typedef {{name: string, version: string, open: (endpoint: Endpoint) => Promise<Caller>}} Kind
+ * @typedef {{name: string, open: (endpoint: Endpoint) => Promise<Caller>}} Kind
  */
 
 /** @type {(generation: (typeof generations)[number]) => Kind} */
-const typeScript = ({ name, version, connect }) => ({
+const typeScript = ({ name, connect }) => ({
   name,
-  version,
   async open(endpoint) {
     const { call, close } = await connect(endpoint);
     return {
@@ -33,13 +32,9 @@ const typeScript = ({ name, version, connect }) => ({
   },
 });
 
-const LEGACY = { venv: 'legacy/.venv', version: '2025-11-25' };
-const MODERN = { venv: '.venv', version: '2026-07-28' };
-
-/** @type {(name: string, installation: typeof LEGACY, script: string) => Kind} */
-const python = (name, { venv, version }, script) => ({
+/** @type {(name: string, venv: string, script: string) => Kind} */
+const python = (name, venv, script) => ({
   name,
-  version,
   async open({ url, key }) {
     const child = spawn(local(`${venv}/bin/python`), [local(script), url, key], { env: {} });
     let log = '';
@@ -68,11 +63,11 @@ const python = (name, { venv, version }, script) => ({
 
 export const officialClients = [
   ...generations.map(typeScript),
-  python('Python, legacy', LEGACY, 'legacy/session.py'),
-  python('Python, modern', MODERN, 'support/session.py'),
+  python('Python, legacy', 'legacy/.venv', 'legacy/session.py'),
+  python('Python, modern', '.venv', 'support/session.py'),
 ];
 
 export const agentsSdks = [
-  python('OpenAI Agents SDK, legacy', LEGACY, 'support/agents_sdk.py'),
-  python('OpenAI Agents SDK, modern', MODERN, 'support/agents_sdk.py'),
+  python('OpenAI Agents SDK, legacy', 'legacy/.venv', 'support/agents_sdk.py'),
+  python('OpenAI Agents SDK, modern', '.venv', 'support/agents_sdk.py'),
 ];
