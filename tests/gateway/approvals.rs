@@ -165,7 +165,8 @@ async fn a_denial_has_its_reason_and_an_expired_approval_runs_nothing() {
     let agent = deploy(
         &gateway,
         &upstream,
-        json!({"approval_expiry_seconds": 3_600}),
+        // The budget keeps the approved call from running.
+ json!({"approval_expiry_seconds": 3_600, "budget": {"calls_per_day": 0}}),
     )
     .await;
     let denied = request_approval(&agent, "1").await;
@@ -187,6 +188,7 @@ async fn a_denial_has_its_reason_and_an_expired_approval_runs_nothing() {
     assert_eq!(text(&error["code"]), "APPROVAL_DENIED");
     assert_eq!(text(&error["reason"]), "too much");
     assert_eq!(decide(&gateway, &approved, "approve").await, 200);
+    assert_eq!(agent.post_item("3").await.error_code(), "BUDGET_EXCEEDED");
 
     gateway
         .setup

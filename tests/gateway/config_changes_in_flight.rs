@@ -45,7 +45,8 @@ async fn second_call_after(change: impl AsyncFnOnce(&Gateway)) -> Value {
         agent.call("agnt_typescript_run_skill", json!({"skill": "twice"})),
         meanwhile
     );
-    let second_call = outcome.json()["result"].take();
+    // A call that is held suspends the skill.
+    let second_call = if outcome.is_success() { outcome.json()["result"].take() } else { outcome.error_code() };
     assert_eq!(upstream.count(), if second_call == "ran" { 2 } else { 1 });
     second_call
 }
