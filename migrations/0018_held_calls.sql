@@ -4,6 +4,8 @@ ALTER TABLE stored_calls
     ADD approval_id uuid,
     -- Sealed: all that is needed to run it. Only a held call has it.
     ADD request bytea,
+    -- That of a held call's token. It is kept past its expiry while the call waits.
+    ADD grant_id uuid,
     -- When a replica is to take up a held call.
     ADD due_at timestamptz,
     -- False if it has ended with nothing sent. Its result is then found only by its id, and a repeat runs.

@@ -125,7 +125,7 @@ impl Gate {
             ),
             Status::Expired => Failure::new(
                 FailureCode::ApprovalDenied,
-                "nobody has approved this call in time, so it was not run",
+                "this call's approval has expired, so it was not run",
             ),
             _ => {
                 let mut failure = approval_required(approval.id, case.expires_at);
@@ -226,16 +226,22 @@ impl Gate {
         }
     }
 
-    /// Returns false if it has been denied or used.
-    pub async fn withdraw(&self, approval: Approval) -> Result<bool, StoreError> {
+    /// For a held call that has ended. If it has not used its approval, that says that it was not run.
+    pub async fn record_if_unused(&self, approval: Approval, code: Option<FailureCode>) {
+        self.record_outcome(approval, Outcome::NotRun, code).await;
+    }
+
+    /// For an approval whose call has been withdrawn. It stays if another held call waits for it too.
+    pub async fn withdraw(&self, approval: Approval) -> Result<(), StoreError> {
         let mut db = self.pool.acquire(approval.workspace).await?;
         let update = sqlx::query(
             "UPDATE cases SET status = 'withdrawn', decided_at = coalesce(decided_at, now())
-            WHERE id = $1 AND status IN ('pending', 'approved', 'withdrawn') RETURNING pg_notify($2, '')",
+            WHERE id = $1 AND status IN ('pending', 'approved')
+                AND NOT EXISTS (SELECT FROM stored_calls WHERE approval_id = $1 AND request IS NOT NULL AND NOT is_cancelled)
+            RETURNING pg_notify($2, '')",
         );
-        let updated =
-            with_timeout(update.bind(approval.id).bind(CHANNEL).execute(&mut *db)).await?;
-        Ok(updated.rows_affected() > 0)
+        with_timeout(update.bind(approval.id).bind(CHANNEL).execute(&mut *db)).await?;
+        Ok(())
     }
 
     /// Returns whether it was decided within `limit`.
@@ -370,7 +376,7 @@ fn denied(reason: Option<String>) -> Failure {
 
 fn used_up(approval: Approval, is_distinct: bool) -> Failure {
     let message = "an identical call has just used up this approval, so this one was not run. \
-        Repeat it only if it must run a second time, which needs a new approval";
+        If the result of that call has not reached you, a repeat gets it. Otherwise a repeat asks for a new approval";
     let mut failure = Failure::new(FailureCode::ApprovalRequired, message);
     failure.is_stale = is_distinct;
     failure.with("approval_id", json!(approval.id))

@@ -153,7 +153,12 @@ fn table(cases: &[Value]) -> String {
     };
     let mut out = row(["ID", "CREATED (UTC)", "STATUS", "SUMMARY"]);
     for case in cases {
-        out += &row(["id", "created_at", "status", "summary"].map(|field| text(&case[field])));
+        let status = if case["outcome"].is_string() {
+            "outcome"
+        } else {
+            "status"
+        };
+        out += &row(["id", "created_at", status, "summary"].map(|field| text(&case[field])));
     }
     out
 }

@@ -1,4 +1,4 @@
-//! Takes up the held calls whose approvals have been decided, and finds a held call for its caller.
+//! Takes up the held calls whose approvals have been decided, and withdraws one for its caller.
 
 use std::sync::Arc;
 
@@ -17,6 +17,8 @@ pub struct Due {
     /// As it was held.
     pub request: String,
     pub is_task: bool,
+    /// Its caller has withdrawn it, so it must not run.
+    pub is_cancelled: bool,
 }
 
 impl StoredCalls {
@@ -30,7 +32,8 @@ impl StoredCalls {
             UPDATE stored_calls taken SET request = NULL, size = size - length(due.request), run = gen_random_uuid(),
                 running_until = now() + $2, updated_at = now()
             FROM due WHERE taken.id = due.id
-            RETURNING due.id, due.request, workspace_id, agent_id, caller, digest, fingerprint, is_keyed, run, task_owner IS NOT NULL AS is_task",
+            RETURNING due.id, due.request, workspace_id, agent_id, caller, digest, fingerprint, is_keyed, run, is_cancelled,
+                task_owner IS NOT NULL AS is_task",
         );
         let take = take.bind(limit as i64).bind(LEASE);
         let mut taken = Vec::new();
@@ -53,23 +56,21 @@ impl StoredCalls {
                     .open(call.id, row.try_get("request")?)
                     .unwrap_or_default(),
                 is_task: row.try_get("is_task")?,
+                is_cancelled: row.try_get("is_cancelled")?,
             });
         }
         Ok(taken)
     }
 
-    /// The approval that the call `id` of the caller of `request` waits for, or last waited for.
-    pub async fn approval_of(
-        &self,
-        request: &Identity,
-        id: Uuid,
-    ) -> Result<Option<Uuid>, StoreError> {
-        let select = sqlx::query_scalar(
-            "SELECT approval_id FROM stored_calls WHERE id = $1 AND caller = $2 AND approval_id IS NOT NULL AND expires_at > now()",
+    /// Keeps the call `id` of the caller of `request` from running. Returns its approval, or `None` if it is not held.
+    pub async fn withdraw(&self, request: &Identity, id: Uuid) -> Result<Option<Uuid>, StoreError> {
+        let update = sqlx::query_scalar(
+            "UPDATE stored_calls SET is_cancelled = true, due_at = now()
+            WHERE id = $1 AND caller = $2 AND approval_id IS NOT NULL AND (request IS NOT NULL OR is_cancelled) RETURNING approval_id",
         );
         let mut db = self.pool.acquire(request.workspace).await?;
         with_timeout(
-            select
+            update
                 .bind(id)
                 .bind(request.caller.0)
                 .fetch_optional(&mut *db),

@@ -58,12 +58,15 @@ pub struct StoredResult {
 /// What is stored of a call that waits.
 pub struct Hold {
     pub approval: Uuid,
+    pub grant: Option<Uuid>,
     /// All that is needed to run it.
     pub request: String,
     /// It is not taken up sooner, though its approval has been decided.
     pub pause: Duration,
     /// It has stopped in the middle, and may have acted before.
     pub has_begun: bool,
+    /// It has been held before, so the quota cannot refuse it.
+    pub is_resumed: bool,
 }
 
 pub enum Found {
@@ -188,12 +191,13 @@ pub(super) async fn hold(
     let upsert = sqlx::query(
         "WITH held AS (
             INSERT INTO stored_calls AS old (id, workspace_id, agent_id, caller, digest, is_keyed, fingerprint, run,
-                approval_id, request, size, running_until, due_at, expires_at)
+                approval_id, request, size, running_until, due_at, expires_at, grant_id)
             SELECT $1, $2, $3, $4, $5, $6, $7, $8, id, $10, $11 + length($10), now() + $12,
-                CASE status WHEN 'pending' THEN expires_at ELSE now() + coalesce($12, '0') END, greatest(expires_at, now()) + $13
+                CASE status WHEN 'pending' THEN expires_at ELSE now() + coalesce($12, '0') END, greatest(expires_at, now()) + $13, $15
             FROM cases WHERE id = $9 FOR SHARE
-            ON CONFLICT (id) DO UPDATE SET (approval_id, request, size, running_until, due_at, expires_at, updated_at) =
-                ($9, $10, excluded.size, excluded.running_until, excluded.due_at, excluded.expires_at, now())
+            ON CONFLICT (id) DO UPDATE SET (approval_id, request, size, running_until, due_at, expires_at, updated_at, grant_id) =
+                ($9, $10, excluded.size, excluded.running_until, CASE WHEN old.is_cancelled THEN now() ELSE excluded.due_at END,
+                    excluded.expires_at, now(), $15)
                 WHERE old.run = $8 AND old.request IS NULL
             RETURNING id
         ) SELECT pg_notify($14, '') FROM held",
@@ -212,12 +216,18 @@ pub(super) async fn hold(
         .bind(ROW_SIZE as i32)
         .bind(Some(hold.pause).filter(|pause| !pause.is_zero()))
         .bind(LONG_LIFETIME)
-        .bind(CHANNEL);
+        .bind(CHANNEL)
+        .bind(hold.grant);
     upsert.execute(db).await.map(drop)
 }
 
+/// A task's client has its id, so that stays, as cancelled.
 pub(super) async fn delete(db: &mut PgConnection, call: &Identity, run: Uuid) -> sqlx::Result<()> {
-    let delete = sqlx::query("DELETE FROM stored_calls WHERE id = $1 AND run = $2");
+    let delete = sqlx::query(
+        "WITH deleted AS (DELETE FROM stored_calls WHERE id = $1 AND run = $2 AND task_owner IS NULL)
+        UPDATE stored_calls SET is_cancelled = true, running_until = NULL, answers_repeats = false
+        WHERE id = $1 AND run = $2 AND task_owner IS NOT NULL",
+    );
     delete.bind(call.id).bind(run).execute(db).await.map(drop)
 }
 

@@ -212,7 +212,7 @@ impl StoredCalls {
         let sealed = self.store.cipher.seal(call.id, &hold.request);
         let len = ROW_SIZE + sealed.len() as i64;
         let mut db = self.pool.acquire(call.workspace).await?;
-        if self.quota.room(&mut db, call.workspace).await? < len {
+        if !hold.is_resumed && self.quota.room(&mut db, call.workspace).await? < len {
             return Ok(false);
         }
         self.quota.count(call.workspace, len);

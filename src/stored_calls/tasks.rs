@@ -83,7 +83,7 @@ impl StoredCalls {
             .await
     }
 
-    /// Only marks it, and only if it has not ended.
+    /// Only if it has not ended. That keeps a held one from running, and only marks one that runs.
     pub async fn cancel_task(
         &self,
         workspace: WorkspaceId,
@@ -91,7 +91,7 @@ impl StoredCalls {
         id: Uuid,
     ) -> Result<Option<StoredTask>, StoreError> {
         let update = sqlx::query(concat!(
-            "UPDATE stored_calls SET is_cancelled = true WHERE id = $1 AND task_owner = $2 AND NOT is_cancelled
+            "UPDATE stored_calls SET is_cancelled = true, due_at = now() WHERE id = $1 AND task_owner = $2
                 AND (running_until > now() OR request IS NOT NULL) RETURNING ",
             task_columns!()
         ));

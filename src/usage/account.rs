@@ -86,6 +86,7 @@ impl Account {
         Ok(Some(Reserved {
             account: self,
             cost,
+            lease_version: state.lease.version,
         }))
     }
 
@@ -142,7 +143,7 @@ impl Account {
         if state.spending.budget != *budget {
             state.spending.budget = *budget;
             state.lease.is_idle = false;
-            state.lease.spare = Amount::ZERO;
+            state.lease.void();
             self.ask_for_renewal(state);
         }
     }
@@ -209,7 +210,7 @@ impl Account {
 
     /// For a replica whose leases the database has lost.
     pub(super) fn forget_lease(&self) {
-        self.state.lock().lease.spare = Amount::ZERO;
+        self.state.lock().lease.void();
     }
 
     fn ask_for_renewal(&self, state: &mut State) {
@@ -226,25 +227,23 @@ impl Account {
         }
     }
 
-    /// For an account that has been taken from the queue, and whose totals were read together with `others`. Returns the
-    /// budget too, for [`Account::end_renewal`].
+    /// For an account that has been taken from the queue, and whose totals were read together with `others`.
     pub(super) fn begin_renewal(
         &self,
         others: OtherLeases,
         replicas: u32,
         now: DateTime<Utc>,
-    ) -> (Renewal, Budget) {
+    ) -> Renewal {
         let state = &mut *self.state.lock();
         state.lease.is_due = false;
-        let renewal = state.lease.renew(&state.spending, others, replicas, now);
-        (renewal, state.spending.budget)
+        state.lease.renew(&state.spending, others, replicas, now)
     }
 
     /// For a renewal that has been committed.
-    pub(super) fn end_renewal(&self, renewal: Renewal, budget: Budget) {
+    pub(super) fn end_renewal(&self, renewal: Renewal) {
         let state = &mut *self.state.lock();
         state.lease.has_row = renewal.total.is_some();
-        if state.spending.budget == budget {
+        if state.lease.version == renewal.version {
             state.lease.spare += renewal.added;
         }
         for waiter in renewal.served {
@@ -272,6 +271,7 @@ fn today() -> NaiveDate {
 pub struct Reserved<'a> {
     account: &'a Account,
     cost: Amount,
+    lease_version: u32,
 }
 
 impl Reserved<'_> {
@@ -294,7 +294,9 @@ impl Drop for Reserved<'_> {
         if !self.cost.is_zero() {
             let state = &mut *self.account.state.lock();
             state.spending.reserved -= self.cost;
-            state.lease.spare += state.spending.limited_part(self.cost);
+            if state.lease.version == self.lease_version {
+                state.lease.spare += state.spending.limited_part(self.cost);
+            }
         }
     }
 }
@@ -412,6 +414,10 @@ mod tests {
             cents_per_day: Some(Money(9)),
             ..BUDGET
         };
-        assert!(agent().try_reserve(money(1), &lower).unwrap().is_none());
+        let account = agent();
+        let in_flight = reserve(&account, "2027-01-01", 5).unwrap();
+        assert!(account.try_reserve(money(1), &lower).unwrap().is_none());
+        drop(in_flight);
+        assert!(account.try_reserve(money(1), &lower).unwrap().is_none());
     }
 }

@@ -13,6 +13,8 @@ use super::spending_limit::LimitUse;
 #[derive(Default)]
 pub struct Lease {
     pub spare: Amount,
+    /// It rises whenever what has been leased so far becomes void.
+    pub version: u32,
     /// It is renewed once less than this is spare.
     pub low_water_mark: Amount,
     /// It is in the queue for a renewal.
@@ -61,6 +63,8 @@ pub struct Renewal {
     /// `None` ends the lease.
     pub total: Option<Amount>,
     pub recalls: bool,
+    /// Of the lease that it was worked out for.
+    pub version: u32,
     /// What becomes spare, on top of what is.
     pub added: Amount,
     /// The calls that this is enough for.
@@ -68,6 +72,11 @@ pub struct Renewal {
 }
 
 impl Lease {
+    pub fn void(&mut self) {
+        self.spare = Amount::ZERO;
+        self.version = self.version.wrapping_add(1);
+    }
+
     /// Lowers the spare amount at once, and refuses the waiters that no replica has enough for.
     ///
     /// Ahead of need, each of the live `replicas` takes an even part of half of what is left. So the calls of one that vanishes
@@ -85,6 +94,7 @@ impl Lease {
         let mut renewal = Renewal {
             total: None,
             recalls: is_overcommitted && others.oldest_renewal.is_some() && !others.has_recalled,
+            version: self.version,
             added: Amount::ZERO,
             served: Vec::new(),
         };

@@ -14,7 +14,6 @@ use super::account::Account;
 use super::amount::Amount;
 use super::lease::{OtherLeases, Renewal};
 use super::payer::Payer;
-use crate::config::Budget;
 use crate::replicas::Replica;
 
 /// Notices on it say that a replica has recalled leases, or has answered a recall.
@@ -28,7 +27,7 @@ const MAX_AT_ONCE: usize = 2_000;
 /// The accounts that are renewed in one transaction. Unless that is committed, they go back to the queue.
 pub struct Renewals {
     accounts: Vec<Arc<Account>>,
-    begun: Vec<(Renewal, Budget)>,
+    begun: Vec<Renewal>,
 }
 
 impl Accounts {
@@ -105,12 +104,12 @@ impl Renewals {
         let mut concerns_others = false;
         for account in &self.accounts {
             let others = others.get(&account.payer).copied().unwrap_or_default();
-            let (renewal, budget) = account.begin_renewal(others, replicas, now);
+            let renewal = account.begin_renewal(others, replicas, now);
             concerns_others |= renewal.recalls || others.is_recall_open;
-            self.begun.push((renewal, budget));
+            self.begun.push(renewal);
         }
 
-        let renewals = || self.begun.iter().map(|(renewal, _)| renewal);
+        let renewals = || self.begun.iter();
         let write = sqlx::query(
             "WITH renewals AS (SELECT * FROM unnest($1, $2, $3, $4, $5) AS t(payer_id, payer_kind, units, calls, recalls)),
                 ended AS (DELETE FROM leases WHERE replica_id = $6
@@ -184,8 +183,8 @@ impl Renewals {
 
     /// Once their transaction has been committed.
     pub fn finish(mut self) {
-        for (account, (renewal, budget)) in self.accounts.drain(..).zip(self.begun.drain(..)) {
-            account.end_renewal(renewal, budget);
+        for (account, renewal) in self.accounts.drain(..).zip(self.begun.drain(..)) {
+            account.end_renewal(renewal);
         }
     }
 }

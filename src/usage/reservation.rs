@@ -38,23 +38,32 @@ enum Role {
     Token,
 }
 
-impl Role {
-    const ALL: [Self; 4] = [Self::Agent, Self::Workspace, Self::User, Self::Token];
-}
-
 impl<'a> Payers<'a, '_> {
     pub fn limit_calls(&self) -> bool {
         let has_user = self.caller.is_some_and(|caller| caller.user.is_some());
         self.budget.limits_calls() || (has_user && self.user_budget.limits_calls())
     }
 
-    fn in_role(&self, role: Role) -> Option<(&'a Account, &Budget)> {
-        Some(match role {
-            Role::Agent => (self.agent, self.budget),
-            Role::Workspace => (self.workspace, &Budget::UNLIMITED),
-            Role::User => (self.caller?.user.as_deref()?, self.user_budget),
-            Role::Token => (self.caller?.token.as_deref()?, &Budget::UNLIMITED),
-        })
+    fn roles(&self) -> &'static [Role] {
+        match self.caller {
+            None => &[Role::Agent, Role::Workspace],
+            Some(_) => &[Role::Agent, Role::Workspace, Role::User, Role::Token],
+        }
+    }
+
+    /// The account in `role`, its budget, and what it has to reserve of `cost`. `None` if that is nothing.
+    fn share(&self, role: Role, cost: Amount) -> Option<(&'a Account, &Budget, Amount)> {
+        let (account, budget, part) = match role {
+            Role::Agent => (self.agent, self.budget, cost),
+            Role::Workspace => (
+                self.workspace,
+                &Budget::UNLIMITED,
+                Amount::new(cost.money(), 0),
+            ),
+            Role::User => (self.caller?.user.as_deref()?, self.user_budget, cost),
+            Role::Token => (self.caller?.token.as_deref()?, &Budget::UNLIMITED, cost),
+        };
+        (!part.is_zero()).then_some((account, budget, part))
     }
 }
 
@@ -73,9 +82,8 @@ impl<'a> Reservation<'a> {
             cost,
             ..Self::default()
         };
-        for role in Role::ALL {
-            let part = reservation.part_of(role);
-            if let Some((account, budget)) = payers.in_role(role).filter(|_| !part.is_zero()) {
+        for &role in payers.roles() {
+            if let Some((account, budget, part)) = payers.share(role, cost) {
                 let reserved = account.try_reserve(part, budget);
                 match reserved.map_err(|shortfall| failure(shortfall, role, cost))? {
                     None => return Ok(None),
@@ -92,23 +100,14 @@ impl<'a> Reservation<'a> {
             cost,
             ..Self::default()
         };
-        for role in Role::ALL {
-            let part = reservation.part_of(role);
-            if let Some((account, budget)) = payers.in_role(role).filter(|_| !part.is_zero()) {
+        for &role in payers.roles() {
+            if let Some((account, budget, part)) = payers.share(role, cost) {
                 let reserved = account.reserve(part, budget).await;
                 let reserved = reserved.map_err(|shortfall| failure(shortfall, role, cost))?;
                 reservation.parts[role as usize] = Some(reserved);
             }
         }
         Ok(reservation)
-    }
-
-    /// A workspace has no budget of calls.
-    fn part_of(&self, role: Role) -> Amount {
-        match role {
-            Role::Workspace => Amount::new(self.cost.money(), 0),
-            _ => self.cost,
-        }
     }
 
     /// Only a success is paid for. A failure counts as a call if it was sent.

@@ -91,14 +91,15 @@ impl Spending {
         also_used: Amount,
         today: impl Fn() -> NaiveDate,
     ) -> Option<LimitUse> {
-        for limit in self.limits().filter(|limit| cost[limit.unit] > 0) {
+        let exceeded = |limit: SpendingLimit| {
             let mut limit_use = self.use_of(limit, &today);
             limit_use.used += also_used[limit.unit];
-            if cost[limit.unit] > limit_use.remaining() {
-                return Some(limit_use);
-            }
+            (cost[limit.unit] > limit_use.remaining().max(0)).then_some(limit_use)
+        };
+        if self.budget.is_unlimited() {
+            return exceeded(SpendingLimit::balance(self.credited?));
         }
-        None
+        self.limits().find_map(exceeded)
     }
 
     /// What the tightest limit of each unit leaves. Zero for a unit that has none.

@@ -194,7 +194,8 @@ impl Directory {
         with_timeout(self.read(workspace, Bearer::Member(user, agent))).await
     }
 
-    /// For a call that is resumed after its request has ended. `None` if the grant has ended.
+    /// For a call that is resumed after its request has ended. `None` if the grant has been revoked. Its expiry was checked
+    /// when the call was made.
     pub async fn load_grant(
         &self,
         workspace: WorkspaceId,
@@ -340,7 +341,7 @@ async fn find_grant(db: &mut PgConnection, id: Uuid) -> sqlx::Result<Option<PgRo
         "SELECT found.*, name, issuer, address, groups FROM (
             SELECT id, agent_id, user_id, (SELECT hash FROM keys WHERE id = key_id) AS key_hash,
                 client_id IS NOT NULL AS needs_sign_in, expires_at, tools, (budget_cents * 10000)::bigint AS budget
-            FROM user_grants WHERE id = $1 AND expires_at > now()
+            FROM user_grants WHERE id = $1
             UNION ALL SELECT id, agent_id, user_id, hash, false, NULL, NULL, NULL FROM keys WHERE id = $1 AND user_id IS NOT NULL
         ) found LEFT JOIN users ON users.id = user_id",
     );

@@ -23,7 +23,8 @@ pub use user::{Membership, Person, Profile, User};
 /// Deletes what has expired.
 pub async fn forget_old(pool: &PgPool) -> sqlx::Result<()> {
     let statements = [
-        "DELETE FROM user_grants WHERE expires_at < now()",
+        "DELETE FROM user_grants WHERE expires_at < now()
+            AND NOT EXISTS (SELECT FROM stored_calls WHERE grant_id = user_grants.id AND result IS NULL)",
         "DELETE FROM user_changes WHERE created_at < now() - interval '7 days'",
         "DELETE FROM oauth_clients WHERE coalesce(used_at + interval '1 year', created_at + interval '30 days') < now()",
     ];

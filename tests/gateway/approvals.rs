@@ -166,7 +166,7 @@ async fn a_denial_has_its_reason_and_an_expired_approval_runs_nothing() {
         &gateway,
         &upstream,
         // The budget keeps the approved call from running.
- json!({"approval_expiry_seconds": 3_600, "budget": {"calls_per_day": 0}}),
+        json!({"approval_expiry_seconds": 3_600, "budget": {"calls_per_day": 0}}),
     )
     .await;
     let denied = request_approval(&agent, "1").await;

@@ -131,7 +131,14 @@ async fn a_proposal_shows_its_effect_and_has_none_until_it_is_accepted() {
         "approvals_lifted": ["escalate_to_human"], "warnings": ["`nothing_*` matches no tool"],
     });
     assert_eq!(proposal, effect);
-    assert_eq!(agent.tools().await, ["connection_api_get", "agnt_call_result", "agnt_call_withdraw"]);
+    assert_eq!(
+        agent.tools().await,
+        [
+            "connection_api_get",
+            "agnt_call_result",
+            "agnt_call_withdraw"
+        ]
+    );
 
     // Adding a key does not count as a change to the agent, so the proposal stays valid.
     gateway

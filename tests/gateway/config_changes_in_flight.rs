@@ -46,7 +46,11 @@ async fn second_call_after(change: impl AsyncFnOnce(&Gateway)) -> Value {
         meanwhile
     );
     // A call that is held suspends the skill.
-    let second_call = if outcome.is_success() { outcome.json()["result"].take() } else { outcome.error_code() };
+    let second_call = if outcome.is_success() {
+        outcome.json()["result"].take()
+    } else {
+        outcome.error_code()
+    };
     assert_eq!(upstream.count(), if second_call == "ran" { 2 } else { 1 });
     second_call
 }

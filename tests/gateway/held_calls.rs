@@ -203,6 +203,32 @@ async fn a_caller_can_withdraw_a_call_until_it_has_run() {
 }
 
 #[tokio::test]
+async fn a_withdrawal_leaves_another_sessions_identical_call_alone() {
+    let gateway = Gateway::start().await;
+    let vendor = Upstream::ok().await;
+    let agent = deploy(&gateway, &vendor).await;
+    let (approval, call) = held(agent.post_item("1").await);
+    let in_session = json!({"name": POST, "arguments": {"id": "1", "body": {}}, "_meta": {"toolgate/sessionId": "other"}});
+    let order =
+        async || Outcome(agent.rpc("tools/call", in_session.clone()).await.1["result"].take());
+    assert_eq!(held(order().await).0, approval);
+    agent
+        .call("agnt_call_withdraw", call.clone())
+        .await
+        .assert_success();
+    assert_eq!(
+        approve_and_wait(&gateway, &approval).await["outcome"],
+        "succeeded"
+    );
+    assert_eq!(
+        agent.call("agnt_call_result", call).await.error_code(),
+        "CANCELLED"
+    );
+    order().await.assert_success();
+    assert_eq!(vendor.count(), 1);
+}
+
+#[tokio::test]
 async fn identical_calls_with_two_keys_need_two_approvals_and_each_runs_once() {
     let gateway = Gateway::start().await;
     let vendor = Upstream::ok().await;
@@ -330,4 +356,136 @@ async fn a_skill_that_was_edited_or_withdrawn_meanwhile_makes_no_further_call() 
             .error_contains("has changed while it waited")
     );
     assert_eq!(vendor.count(), 2);
+}
+
+#[tokio::test]
+async fn a_skill_whose_client_has_left_is_found_by_its_repeat_though_that_client_takes_tasks() {
+    let gateway = Gateway::start().await;
+    let vendor = Upstream::ok().await;
+    let agent = deploy_checkout(&gateway, &vendor, 0).await;
+    let waits_first = CHECKOUT.replace(r#""cart-" + stamp"#, r#""held""#);
+    gateway
+        .admin(
+            "PATCH workspaces/acme/skills/checkout",
+            json!({"source": waits_first, "timeout_seconds": 55}),
+        )
+        .await;
+    // A budget of calls makes the skill outlast its client.
+    gateway
+        .admin(
+            "PATCH workspaces/acme/agents/shopper",
+            json!({"budget": {"calls_per_day": 99}}),
+        )
+        .await;
+    let run = json!({"name": "agnt_typescript_run_skill", "arguments": {"skill": "checkout"}});
+    let capabilities = json!({"extensions": {"io.modelcontextprotocol/tasks": {}}});
+    tokio::select! {
+        _ = agent.modern_with("tools/call", run, capabilities).send() => panic!("it has not waited for the vendor"),
+        () = vendor.wait_for_requests(1) => {}
+    }
+    let database = &gateway.setup.database;
+    eventually("the loss is stored", async || {
+        database.count("stored_calls").await == 1
+    })
+    .await;
+    vendor.release();
+    gateway.wait_for_calls_in_flight(0).await;
+    held(check_out(&agent).await);
+    assert_eq!(vendor.count(), 1);
+}
+
+#[tokio::test]
+async fn of_two_repeats_that_wait_for_an_approved_call_neither_runs_it_again() {
+    let gateway = Gateway::start().await;
+    let vendor = Upstream::ok().await;
+    let agent = deploy(&gateway, &vendor).await;
+    let (approval, _) = held(agent.post_item("held").await);
+    gateway.approve(&approval).await;
+    vendor.wait_for_requests(1).await;
+    let release = async {
+        gateway.wait_for_calls_in_flight(3).await;
+        // Both have looked for it by the time that a later lookup returns.
+        agent
+            .call("agnt_call_result", json!({"call_id": approval}))
+            .await;
+        vendor.release();
+    };
+    let (one, other, ()) = tokio::join!(agent.post_item("held"), agent.post_item("held"), release);
+    let refused = if one.is_success() {
+        other
+    } else {
+        other.assert_success();
+        one
+    };
+    assert_eq!(refused.error_code(), "OUTCOME_UNKNOWN");
+    assert_eq!(gateway.items("approvals").await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_skill_names_its_writes_if_it_cannot_be_resumed_and_those_of_a_skill_that_it_has_called()
+{
+    let gateway = Gateway::start().await;
+    let vendor = Upstream::ok().await;
+    let agent = deploy_checkout(&gateway, &vendor, 0).await;
+    let outer =
+        "export default (_, tools) => tools.call('agnt_typescript_run_skill', {skill: 'checkout'})";
+    gateway
+        .admin(
+            "PUT workspaces/acme/skills/outer",
+            json!({"description": "Delegates.", "source": outer}),
+        )
+        .await;
+    let edit = async |patch| {
+        gateway
+            .admin("PATCH workspaces/acme/agents/shopper", patch)
+            .await
+    };
+    edit(json!({"code_execution": {"skills": ["checkout", "outer"]}})).await;
+    let (pay, call) = held(
+        agent
+            .call("agnt_typescript_run_skill", json!({"skill": "outer"}))
+            .await,
+    );
+    edit(json!({"enabled": false})).await;
+    approve_and_wait(&gateway, &pay).await;
+    edit(json!({"enabled": true})).await;
+    let error = agent.call("agnt_call_result", call).await.error();
+    assert!(
+        text(&error["message"]).starts_with("the skill cannot go on"),
+        "{error}"
+    );
+    assert_eq!(
+        column(error["writes"].as_array().unwrap(), "tool"),
+        json!(["connection_free_post"])
+    );
+}
+
+#[tokio::test]
+async fn it_runs_as_its_user_though_their_token_has_expired_meanwhile() {
+    let gateway = Gateway::start().await;
+    let vendor = Upstream::ok().await;
+    let agent = deploy(&gateway, &vendor).await;
+    let mint = async || {
+        let request = client()
+            .post(agent.url.replace("/mcp", "/tokens"))
+            .bearer_auth(&agent.key);
+        let (_, minted) = read(request.json(&json!({"user": "bob"})).send().await.unwrap()).await;
+        agent.with_key(&minted["token"])
+    };
+    let (approval, _) = held(mint().await.post_item("1").await);
+    let expire =
+        "UPDATE user_grants SET expires_at = now(); UPDATE user_tokens SET expires_at = now()";
+    gateway.setup.database.run(expire).await;
+    // A replica deletes what has expired when it starts.
+    let _other = Setup::on(&gateway.setup.database).start().await;
+    assert_eq!(
+        approve_and_wait(&gateway, &approval).await["outcome"],
+        "succeeded"
+    );
+    mint().await.post_item("1").await.assert_success();
+    assert_eq!(
+        column(&gateway.usage("status=success").await, "user"),
+        json!(["bob", "bob"])
+    );
+    assert_eq!(vendor.count(), 1);
 }

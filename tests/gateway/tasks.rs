@@ -11,21 +11,14 @@ enum Client {
 }
 
 impl Client {
-    async fn send(self, agent: &Agent, method: &str, mut params: Value) -> Value {
+    async fn send(self, agent: &Agent, method: &str, params: Value) -> Value {
         let request = match self {
             Self::Legacy => agent.legacy(method, params),
-            Self::Modern => {
-                params["_meta"]["io.modelcontextprotocol/protocolVersion"] = json!("2026-07-28");
-                params["_meta"]["io.modelcontextprotocol/clientCapabilities"] =
-                    json!({"extensions": {"io.modelcontextprotocol/tasks": {}}});
-                let name = params.get("name").unwrap_or(&params["taskId"]);
-                let request = agent.post().header("mcp-protocol-version", "2026-07-28");
-                let request = request
-                    .header("mcp-method", method)
-                    .header("mcp-name", text(name));
-                request
-                    .json(&json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}))
-            }
+            Self::Modern => agent.modern_with(
+                method,
+                params,
+                json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}),
+            ),
         };
         read(request.send().await.unwrap()).await.1
     }

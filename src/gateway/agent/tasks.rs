@@ -60,7 +60,7 @@ pub async fn handle(
         };
         match task_request.method {
             TaskMethod::Get => Ok(request.show(state)),
-            TaskMethod::Cancel => request.cancel().await,
+            TaskMethod::Cancel => request.cancel(&state).await,
             TaskMethod::Update(answers) => request.take_answers(&state, answers).await,
             TaskMethod::Result => request.wait_for_result(state).await,
         }
@@ -187,7 +187,7 @@ impl Request<'_> {
         Reply::result(&shown, self.id)
     }
 
-    async fn cancel(&self) -> Result<Reply, ApiError> {
+    async fn cancel(&self, before: &State) -> Result<Reply, ApiError> {
         let Sender {
             worker,
             agent,
@@ -205,6 +205,7 @@ impl Request<'_> {
             }
             self.sender.inbox().cancel_task(self.task_id).await?;
         }
+        let cancelled = cancelled.filter(|_| before.task.status != TaskStatus::Cancelled);
         Ok(match (self.generation, cancelled) {
             (ProtocolGeneration::Modern, _) => self.acknowledge(),
             (ProtocolGeneration::Legacy, Some(cancelled)) => {

@@ -1,7 +1,7 @@
 //! A call as its client sees it: whether its response can still be delivered, and what stands in for a result that is not
 //! there yet.
 
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -39,10 +39,10 @@ impl ClientCall<'_> {
         self.call.task_use()
     }
 
-    /// Makes a task of the stored call `id`, and returns the result that says so. `None` if the client takes no task, or if
+    /// Makes a task of the stored call `id`, and returns the result that says so. `None` if the client takes no task or has left, or if
     /// PostgreSQL is down.
     pub async fn make_task(&self, id: Uuid) -> Option<Value> {
-        self.task_use()?;
+        self.task_use().filter(|_| !self.is_undeliverable())?;
         let owner = self.context.request.principal.task_owner();
         let made = self
             .context
@@ -79,11 +79,8 @@ impl ClientCall<'_> {
             .has(self.agent.id, session)
     }
 
-    /// Its client may be about to give up without a word.
-    pub async fn may_be_left(&self) {
-        if !self.context.request.may_be_left_silently() {
-            return pending().await;
-        }
+    /// When a client that gives up silently may be about to.
+    pub async fn patience_ends(&self) {
         Box::pin(sleep_until(self.deadline(SILENT_PATIENCE))).await;
     }
 

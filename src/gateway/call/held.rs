@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use uuid::Uuid;
 
 use super::client_call::ClientCall;
@@ -24,12 +25,14 @@ pub struct HeldCall {
     /// What its client can be asked, if it is a task.
     pub capabilities: Capabilities,
     pub suspension: Suspension,
+    /// Those that a skill has made so far, as its failures name them.
+    pub writes: Option<Value>,
     /// How often it could not be run for a passing reason.
     pub retries: u32,
 }
 
 impl HeldCall {
-    pub fn new(client_call: &ClientCall<'_>, suspension: Suspension) -> Self {
+    pub fn new(client_call: &ClientCall<'_>, suspension: Suspension, failure: &Failure) -> Self {
         let ClientCall { context, call, .. } = client_call;
         let principal = &context.request.principal;
         Self {
@@ -44,15 +47,18 @@ impl HeldCall {
                 .map(|peer| peer.capabilities)
                 .unwrap_or_default(),
             suspension,
+            writes: failure.detail("writes").cloned(),
             retries: 0,
         }
     }
 
-    pub fn to_hold(&self, pause: Duration) -> Hold {
+    pub fn to_hold(&self) -> Hold {
         Hold {
             approval: self.suspension.approval,
+            grant: self.grant,
             request: serde_json::to_string(self).unwrap_or_default(),
-            pause,
+            pause: Duration::ZERO,
+            is_resumed: false,
             has_begun: !self.suspension.frames.is_empty(),
         }
     }

@@ -37,6 +37,8 @@ enum Lookup {
     Key,
     Arguments,
     Id(Uuid),
+    /// The one that it has found by its arguments, and has waited for.
+    Awaited(Uuid),
 }
 
 impl ClientCall<'_> {
@@ -90,9 +92,10 @@ impl ClientCall<'_> {
         if self.call.name == WITHDRAW_TOOL {
             return self.withdraw(&identity).await;
         }
-        let lookup = self.lookup()?;
+        let mut lookup = self.lookup()?;
         let deadline = self.deadline(self.agent.table.call_wait.unwrap_or(DEFAULT_CALL_WAIT));
         let mut pause = MIN_POLL_PAUSE;
+        let mut is_first_round = true;
         loop {
             let is_recalling = &self.context.state.is_recalling;
             is_recalling.store(true, Relaxed);
@@ -102,15 +105,15 @@ impl ClientCall<'_> {
                 Search::Found(earlier, found) => (earlier, found),
                 Search::Nothing(running) => return Ok(Recalled::Nothing(running)),
             };
-            if matches!(found, Found::Running) && pause == MIN_POLL_PAUSE {
+            if is_first_round && matches!(found, Found::Running) {
                 self.context
                     .worker
                     .note_moving_on(self.agent, self.context.request);
             }
+            is_first_round = false;
             let is_open = matches!(found, Found::Running | Found::Held { .. });
-            let has_row = is_open || earlier.is_keyed;
-            if has_row
-                && (is_open || self.task_use() == Some(TaskUse::Demanded))
+            let demands_task = self.task_use() == Some(TaskUse::Demanded);
+            if (is_open || (earlier.is_keyed && demands_task))
                 && let Some(created) = self.make_task(earlier.id).await
             {
                 return Ok(Recalled::Task(created));
@@ -140,6 +143,9 @@ impl ClientCall<'_> {
                     }
                 }
             }
+            if matches!(lookup, Lookup::Arguments) && !earlier.id.is_nil() {
+                lookup = Lookup::Awaited(earlier.id);
+            }
             sleep(pause).await;
             // What this request took now would be lost again.
             if self.is_undeliverable() {
@@ -159,6 +165,10 @@ impl ClientCall<'_> {
             Lookup::Id(id) => {
                 let collected = calls.collect(&identity, Some(id)).await.map_err(not_run)?;
                 Some(collected.ok_or_else(no_such_call)?)
+            }
+            Lookup::Awaited(id) => {
+                let collected = calls.collect(&identity, Some(id)).await.map_err(not_run)?;
+                Some(collected.ok_or_else(collected_by_another)?)
             }
             Lookup::Arguments => calls.collect_lost(&identity).await.map_err(not_run)?,
         };
@@ -184,19 +194,16 @@ impl ClientCall<'_> {
 
     async fn withdraw(&self, identity: &Identity) -> Result<Recalled, Failure> {
         let worker = self.context.worker;
-        let approval = worker
+        let Some(approval) = worker
             .stored_calls
-            .approval_of(identity, self.named_call()?)
-            .await?;
-        let approval = approval.ok_or_else(|| {
-            Failure::not_found("you have no call with this `call_id` that waits for approval")
-        })?;
-        if !worker.gate.withdraw(self.approval(approval)).await? {
-            let message = format!(
-                "it is too late: that call has been run or denied. {CALL_RESULT_TOOL} has its result"
-            );
-            return Err(Failure::invalid_arguments(message));
-        }
+            .withdraw(identity, self.named_call()?)
+            .await?
+        else {
+            return Err(Failure::not_found(format!(
+                "you have no call with this `call_id` that still waits. If it is too late, {CALL_RESULT_TOOL} has its result"
+            )));
+        };
+        worker.gate.withdraw(self.approval(approval)).await?;
         Ok(Recalled::Withdrawn)
     }
 
@@ -244,6 +251,12 @@ fn outcome_unknown(is_keyed: bool) -> Failure {
     let message = format!(
         "this call was sent earlier and was cut off, so it may have acted; nothing was sent now. Find out first whether it has. {next}"
     );
+    Failure::new(FailureCode::OutcomeUnknown, message)
+}
+
+fn collected_by_another() -> Failure {
+    let message = "this call has waited for an identical one, whose outcome another request has got; nothing was sent now. \
+        Repeating it now runs it again";
     Failure::new(FailureCode::OutcomeUnknown, message)
 }
 

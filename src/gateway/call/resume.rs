@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::context::Resumption;
 use super::held::{HeldCall, stored_result};
 use super::nested::OwnedCall;
-use crate::approvals::{Approval, Outcome};
+use crate::approvals::Approval;
 use crate::config::Digest;
 use crate::gateway::WorkerContext;
 use crate::gateway::principal::{AuthError, Principal};
@@ -18,7 +18,8 @@ use crate::gateway::request::ClientRequest;
 use crate::http::RequestId;
 use crate::json::{DuplicateKeys, read_document};
 use crate::mcp::{Delivery, Failure, FailureCode, Output, ProtocolGeneration};
-use crate::stored_calls::{Due, Ending, Identity};
+use crate::stored_calls::{Due, Ending, Hold, Identity};
+use crate::workspace::skills::naming_writes;
 
 /// How long a missed notification can delay a call.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -53,46 +54,66 @@ pub async fn resume_held_calls(worker: Arc<WorkerContext>, decided: Arc<Notify>)
 }
 
 async fn resume(worker: Arc<WorkerContext>, due: Due, request_id: RequestId) {
-    let Ok(mut held) = serde_json::from_str::<HeldCall>(&due.request) else {
+    let Ok(held) = serde_json::from_str::<HeldCall>(&due.request) else {
         return tracing::error!(id = %due.call.id, "cannot read a held call");
     };
     let approval = Approval {
         id: held.suspension.approval,
         workspace: due.call.workspace,
     };
-    let mut outcome = run(&worker, &due, &held, request_id).await;
-    let suspension = outcome
-        .as_mut()
-        .err()
-        .and_then(|failure| failure.suspension.take());
-    let failure = outcome.as_ref().err();
-    let code = failure.map(|failure| failure.code);
-    let is_unsent = failure.is_some_and(|failure| failure.delivery == Delivery::NotSent);
-    let is_passing = code.is_some_and(FailureCode::is_passing);
-    if is_passing && (is_unsent || suspension.is_some()) && held.retries < MAX_RETRIES {
-        held.retries += 1;
-        held.suspension = suspension.map_or(held.suspension, |suspension| *suspension);
-        due.running.end(Ending::Held(held.to_hold(RETRY_PAUSE)));
-        return;
-    }
-    let ending = match suspension {
-        Some(suspension) if !is_passing => {
-            held.suspension = *suspension;
-            held.retries = 0;
-            Ending::Held(held.to_hold(Duration::ZERO))
-        }
-        // A skill has acted before it was suspended, so a new run would repeat that.
-        _ if is_unsent && held.suspension.frames.is_empty() => {
-            Ending::Refusal(stored_result(outcome.as_ref()).await)
-        }
-        _ => Ending::Result(stored_result(outcome.as_ref()).await),
+    let outcome = if due.is_cancelled {
+        let _ = worker.gate.withdraw(approval).await;
+        Err(Failure::new(
+            FailureCode::Cancelled,
+            "this call was withdrawn",
+        ))
+    } else {
+        run(&worker, &due, &held, request_id).await
     };
+    let code = outcome.as_ref().err().map(|failure| failure.code);
+    let ending = match outcome {
+        Ok(output) => Ending::Result(stored_result(Ok(&output)).await),
+        Err(failure) => ending_after(failure, held).await,
+    };
+    let has_ended = !matches!(ending, Ending::Held(_));
     let _ = due.running.end(ending).await;
-    // This changes nothing if the approval has been used.
-    worker
-        .gate
-        .record_outcome(approval, Outcome::NotRun, code)
-        .await;
+    if has_ended && !due.is_cancelled {
+        worker.gate.record_if_unused(approval, code).await;
+    }
+}
+
+async fn ending_after(mut failure: Failure, mut held: HeldCall) -> Ending {
+    let is_unsent = failure.delivery == Delivery::NotSent;
+    let is_suspended = failure.suspension.is_some();
+    held.writes = failure.detail("writes").cloned().or(held.writes);
+    if let Some(suspension) = failure.suspension.take() {
+        held.suspension = *suspension;
+    }
+    let hold = |held: HeldCall, pause| {
+        Ending::Held(Hold {
+            pause,
+            is_resumed: true,
+            ..held.to_hold()
+        })
+    };
+    if is_suspended && failure.code == FailureCode::ApprovalRequired {
+        held.retries = 0;
+        return hold(held, Duration::ZERO);
+    }
+    if (is_suspended || is_unsent) && failure.code.is_passing() && held.retries < MAX_RETRIES {
+        held.retries += 1;
+        return hold(held, RETRY_PAUSE);
+    }
+    match held.writes {
+        Some(writes) if failure.detail("writes").is_none() => {
+            failure
+                .message
+                .insert_str(0, "the skill cannot go on from where it waited: ");
+            Ending::Result(stored_result(Err(&naming_writes(failure, writes))).await)
+        }
+        None if is_unsent => Ending::Refusal(stored_result(Err(&failure)).await),
+        _ => Ending::Result(stored_result(Err(&failure)).await),
+    }
 }
 
 async fn run(

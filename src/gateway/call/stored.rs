@@ -15,7 +15,7 @@ use super::context::CallContext;
 use super::held::{HeldCall, stored_result};
 use super::recall::{Recalled, withdrawn};
 use crate::config;
-use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, Suspension, TaskUse};
+use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, TaskUse};
 use crate::stored_calls::{Ending, Identity, Running};
 use crate::tool::{Agent, Event, Peer};
 
@@ -116,22 +116,22 @@ impl<'a> StoredCall<'a> {
         if self.stage != Stage::Open {
             return work.await;
         }
-        let mut is_findable = false;
+        let mut may_be_left_silently = self.client.context.request.may_be_left_silently();
         while self.client.task_use() != Some(TaskUse::Demanded) {
             tokio::select! {
-                biased;
-                outcome = &mut work => return outcome,
-                () = self.client.undeliverable() => {
-                    self.stage = Stage::Lost;
-                    self.store_if_write();
-                    return work.await;
-                }
-                () = self.client.may_be_left(), if !is_findable => {
-                    is_findable = true;
-                    self.store_if_write();
-                }
-                () = self.overdue() => break,
-            }
+                           biased;
+                           outcome = &mut work => return outcome,
+                           () = self.client.undeliverable() => {
+                               self.stage = Stage::Lost;
+                               self.store_if_write();
+                               return work.await;
+                           }
+                           () = self.client.patience_ends(), if may_be_left_silently => {
+            may_be_left_silently = false;
+                               self.store_if_write();
+                           }
+                           () = self.overdue(), if self.client.context.peer.is_some() => break,
+                       }
         }
         Box::pin(self.go_on_without_client(work)).await
     }
@@ -286,24 +286,15 @@ impl<'a> StoredCall<'a> {
         outcome
     }
 
-    async fn store_outcome(
-        &mut self,
-        mut outcome: Result<Output, Failure>,
-    ) -> Result<Output, Failure> {
-        let suspension = outcome
-            .as_mut()
-            .err()
-            .and_then(|failure| failure.suspension.take());
-        // A call that its client has cancelled must not run by itself. Nor can one that carries answers to a server's questions.
-        let may_be_held =
-            !self.client.is_cancelled() && self.client.call.continuation().next().is_none();
-        if let Some(suspension) = suspension.filter(|_| may_be_held)
-            && let Some(id) = self.hold(*suspension).await
+    async fn store_outcome(&mut self, outcome: Result<Output, Failure>) -> Result<Output, Failure> {
+        let awaits_response = self.stage == Stage::Open;
+        if let Err(failure) = &outcome
+            && let Some(id) = self.hold(failure).await
         {
-            return match self.client.make_task(id).await {
-                Some(created) => Ok(task_output(&created)),
-                None => outcome.map_err(|failure| self.client.held(failure, id)),
-            };
+            if awaits_response && let Some(created) = self.client.make_task(id).await {
+                return Ok(task_output(&created));
+            }
+            return outcome.map_err(|failure| self.client.held(failure, id));
         }
         let is_unknown_tool = outcome
             .as_ref()
@@ -326,9 +317,14 @@ impl<'a> StoredCall<'a> {
         outcome
     }
 
-    /// Returns the id of the held call.
-    async fn hold(&mut self, suspension: Suspension) -> Option<Uuid> {
-        let hold = HeldCall::new(&self.client, suspension).to_hold(Duration::ZERO);
+    /// If the call is suspended, stores it so that it goes on by itself, and returns its id.
+    async fn hold(&mut self, failure: &Failure) -> Option<Uuid> {
+        let suspension = failure.suspension.as_deref()?;
+        // A call that its client has cancelled must not run by itself. Nor can one that carries answers to a server's questions.
+        if self.client.is_cancelled() || self.client.call.continuation().next().is_some() {
+            return None;
+        }
+        let hold = HeldCall::new(&self.client, suspension.clone(), failure).to_hold();
         if hold.has_begun {
             self.store();
         }

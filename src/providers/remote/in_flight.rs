@@ -37,8 +37,6 @@ struct State {
     abandoned: VecDeque<(u64, Caller, Instant)>,
     first_caller: Option<Caller>,
     has_had_others: bool,
-    /// The server has asked a question while no call was in flight.
-    asks_between_calls: bool,
     last_caller: Option<Caller>,
     last_call_at: Instant,
     /// When the latest call of anyone but `last_caller` ended.
@@ -119,7 +117,6 @@ impl InFlight {
             abandoned: VecDeque::new(),
             first_caller: None,
             has_had_others: false,
-            asks_between_calls: false,
             last_caller: None,
             last_call_at: Instant::now(),
             others_call_at: None,
@@ -212,10 +209,6 @@ impl InFlight {
         ask: impl FnOnce(Option<&Arc<Peer>>, &mut Questions) -> T,
     ) -> Option<T> {
         let mut state = self.state.lock();
-        state.asks_between_calls |= state
-            .requests
-            .values()
-            .all(|request| request.caller.is_none());
         let may_be_anothers = state.may_be_for_other_than(state.sole_caller()?);
         let call = state.asking_call().filter(|_| !may_be_anothers)?;
         Some(ask(call.peer.as_ref(), &mut call.questions))
@@ -282,7 +275,7 @@ impl State {
         let may_run = |(_, other, until): &(u64, Caller, Instant)| {
             *other != caller && Instant::now() < *until
         };
-        others_call_at.is_some_and(|at| self.asks_between_calls || at.elapsed() < QUIET_TIME)
+        others_call_at.is_some_and(|at| at.elapsed() < QUIET_TIME)
             || self.abandoned.iter().any(may_run)
     }
 

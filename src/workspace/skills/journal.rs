@@ -13,6 +13,8 @@ use crate::mcp::{Delivery, Failure, Output};
 
 /// Of its replies. A skill that has been given more cannot be suspended.
 const MAX_LEN: usize = 16 << 20;
+/// What a call counts besides its reply.
+const ENTRY_LEN: usize = 512;
 const MAX_SHOWN_ARGUMENTS_LEN: usize = 200;
 
 /// Milliseconds since 1970, and how many readings in a row gave that.
@@ -39,6 +41,8 @@ struct Entry {
     /// Shortened.
     arguments: String,
     effect: Effect,
+    /// If it is a skill that has failed or is suspended, the writes that this has named.
+    inner_writes: Option<Vec<Value>>,
     /// `None` while it runs or is held, and past the limit.
     reply: Option<String>,
 }
@@ -83,6 +87,7 @@ impl Journal {
                 tool: truncate(tool, 128).into(),
                 arguments: truncate(arguments, MAX_SHOWN_ARGUMENTS_LEN).into(),
                 effect: Effect::None,
+                inner_writes: None,
                 reply: None,
             });
         }
@@ -100,6 +105,11 @@ impl Journal {
 
     pub fn end_call(&mut self, outcome: &Result<Output, Failure>) {
         if let Some(entry) = self.calls.last_mut() {
+            let named = outcome
+                .as_ref()
+                .err()
+                .and_then(|failure| failure.detail("writes"));
+            entry.inner_writes = named.and_then(Value::as_array).cloned();
             entry.effect = match outcome {
                 Ok(_) => Effect::Succeeded,
                 Err(failure) if failure.delivery == Delivery::NotSent => Effect::None,
@@ -110,11 +120,16 @@ impl Journal {
 
     /// For the call that has just ended.
     pub fn keep_reply(&mut self, reply: String) {
-        self.len += reply.len();
-        if self.is_complete()
-            && let Some(entry) = self.calls.last_mut()
-        {
-            entry.reply = Some(reply);
+        self.len += ENTRY_LEN + reply.len();
+        let is_complete = self.is_complete();
+        match self.calls.last_mut() {
+            Some(entry) if is_complete => entry.reply = Some(reply),
+            // From here on it serves only to name the writes, so a loop of refused calls does not make it grow.
+            Some(entry) if entry.effect == Effect::None => {
+                self.calls.pop();
+                self.position -= 1;
+            }
+            _ => {}
         }
     }
 
@@ -128,7 +143,28 @@ impl Journal {
             .calls
             .iter()
             .filter(|entry| entry.effect != Effect::None && is_write(&entry.tool));
-        let to_json = |entry: &Entry| json!({"tool": entry.tool, "arguments": entry.arguments, "outcome": entry.effect});
-        writes.map(to_json).collect()
+        let to_json = |entry: &Entry| match &entry.inner_writes {
+            Some(inner_writes) => inner_writes.clone(),
+            None => vec![
+                json!({"tool": entry.tool, "arguments": entry.arguments, "outcome": entry.effect}),
+            ],
+        };
+        writes.flat_map(to_json).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refused_calls_do_not_make_it_grow_past_its_limit() {
+        let mut journal = Journal::new();
+        for _ in 0..2 * MAX_LEN / ENTRY_LEN {
+            assert!(matches!(journal.begin_call("tool", "{}"), Step::Run));
+            journal.end_call(&Err(Failure::not_found("")));
+            journal.keep_reply(String::new());
+        }
+        assert_eq!(journal.calls.len(), MAX_LEN / ENTRY_LEN);
     }
 }

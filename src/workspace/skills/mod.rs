@@ -201,6 +201,17 @@ impl Sandbox {
     }
 }
 
+/// For the failure of a skill that has made `writes`.
+pub fn naming_writes(mut failure: Failure, writes: Value) -> Failure {
+    const NOTE: &str =
+        ". It had made the calls in `writes`, and would make them again in a new run";
+    // The failure of a skill that it has called may say so already.
+    if !failure.message.ends_with(NOTE) {
+        failure.message.push_str(NOTE);
+    }
+    failure.with("writes", writes)
+}
+
 fn failed(message: String) -> Failure {
     Failure::new(FailureCode::SkillError, message)
 }

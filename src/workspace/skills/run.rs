@@ -12,7 +12,7 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use super::journal::{Journal, Step};
 use super::{
     ChildMessage, Job, MAX_CONSOLE_LEN, MAX_LINE_LEN, MAX_RESULT_LEN, MEMORY_MB, RUN_SKILL_TOOL,
-    RUNNER_ARGUMENT, SkillHost, failed, reply,
+    RUNNER_ARGUMENT, SkillHost, failed, naming_writes, reply,
 };
 use crate::json::{ParseError, Tape, truncate};
 use crate::mcp::{Delivery, Failure, FailureCode};
@@ -150,7 +150,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Returns the reply to the skill. A call that is held or withdrawn stops the skill, which cannot catch that.
+    /// Returns the reply to the skill. A call that is held stops the skill, which cannot catch that.
     async fn call(
         &mut self,
         name: String,
@@ -173,7 +173,7 @@ impl<'a> Run<'a> {
             .and_then(|failure| failure.detail("connect_url"))
             .cloned();
         match outcome {
-            Err(failure) if failure.suspension.is_some() || is_withdrawal(&failure) => Err(failure),
+            Err(failure) if failure.suspension.is_some() => Err(failure),
             outcome => Ok(reply::to_skill(outcome, wants_blocks).to_string()),
         }
     }
@@ -189,10 +189,7 @@ impl<'a> Run<'a> {
                 Once that is approved, it can be run again from its start".into();
         }
         if !writes.is_empty() {
-            failure.message.push_str(
-                ". It had made the calls in `writes`, and would make them again in a new run",
-            );
-            failure = failure.with("writes", writes);
+            failure = naming_writes(failure, writes.into());
         }
         if !self.journal.is_complete() {
             failure.suspension = None;
@@ -202,10 +199,6 @@ impl<'a> Run<'a> {
             .suspending(RUN_SKILL_TOOL, state)
             .with("console", self.console.lines)
     }
-}
-
-fn is_withdrawal(failure: &Failure) -> bool {
-    failure.code == FailureCode::Cancelled && failure.detail("approval_id").is_some()
 }
 
 fn parse(json: &str) -> Result<Value, ParseError> {

@@ -110,7 +110,7 @@ async fn an_agent_has_only_the_prompts_and_resources_that_it_picks() {
         agent.rpc("resources/read", missing.clone()).await.1["error"]["code"],
         -32002
     );
-    let error = Messages::of(modern(&agent, "resources/read", missing.clone(), json!({})))
+    let error = Messages::of(agent.modern_with("resources/read", missing.clone(), json!({})))
         .await
         .next()
         .await;
@@ -119,16 +119,11 @@ async fn an_agent_has_only_the_prompts_and_resources_that_it_picks() {
         (&json!(-32602), &missing)
     );
 
-    let link = async |agent| {
-        Messages::of(modern(
-            agent,
-            "tools/call",
-            json!({"name": "local_link"}),
-            json!({}),
-        ))
-        .await
-        .next()
-        .await
+    let link = async |agent: &Agent| {
+        Messages::of(agent.modern_with("tools/call", json!({"name": "local_link"}), json!({})))
+            .await
+            .next()
+            .await
     };
     assert_eq!(link(&agent).await["result"]["content"][0]["uri"], NOTE);
     assert_eq!(
@@ -155,8 +150,7 @@ async fn an_edit_on_another_replica_and_a_servers_own_notice_are_announced() {
     let (gateway, agent) = deploy(json!({"pinning": false}), json!({})).await;
     let other = Setup::on(&gateway.setup.database).start().await;
     let wanted = json!({"notifications": {"toolsListChanged": true}});
-    let mut listening = Messages::of(modern(
-        &agent.at(&other),
+    let mut listening = Messages::of(agent.at(&other).modern_with(
         "subscriptions/listen",
         wanted,
         json!({}),
@@ -210,7 +204,7 @@ async fn a_subscription_passes_between_generations_and_outlasts_the_process() {
         let wanted =
             json!({"notifications": {"resourceSubscriptions": [NOTE, "toolgate://other/a"]}});
         let mut listening =
-            Messages::of(modern(&agent, "subscriptions/listen", wanted, json!({}))).await;
+            Messages::of(agent.modern_with("subscriptions/listen", wanted, json!({}))).await;
         assert_eq!(
             listening.next().await["params"]["notifications"],
             json!({"resourceSubscriptions": [NOTE]})
@@ -256,7 +250,7 @@ async fn an_apps_page_is_readable_and_calls_its_servers_tools_by_their_own_names
     let (gateway, agent) = deploy(json!({}), json!({"tools": ["local_show", "local_press"]})).await;
     assert_eq!(agent.tools().await, ["local_show"]);
     let apps = json!({"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}});
-    let listed = Messages::of(modern(&agent, "tools/list", json!({}), apps))
+    let listed = Messages::of(agent.modern_with("tools/list", json!({}), apps))
         .await
         .next()
         .await;
@@ -315,7 +309,7 @@ async fn an_apps_page_is_readable_and_calls_its_servers_tools_by_their_own_names
         )
         .await;
     let apps = json!({"extensions": {"io.modelcontextprotocol/ui": {}}});
-    let listed = Messages::of(modern(&agent, "tools/list", json!({}), apps))
+    let listed = Messages::of(agent.modern_with("tools/list", json!({}), apps))
         .await
         .next()
         .await;

@@ -41,16 +41,11 @@ async fn ask_as_legacy(first: &Agent, second: &Agent) -> Value {
 }
 
 async fn ask_as_modern(first: &Agent, second: &Agent) -> Value {
-    let send = async |agent, params| {
-        Messages::of(modern(
-            agent,
-            "tools/call",
-            params,
-            json!({"elicitation": {}}),
-        ))
-        .await
-        .next()
-        .await
+    let send = async |agent: &Agent, params| {
+        Messages::of(agent.modern_with("tools/call", params, json!({"elicitation": {}})))
+            .await
+            .next()
+            .await
     };
     let mut response = send(first, json!({"name": "local_ask"})).await;
     for round in 0..2 {
@@ -164,8 +159,7 @@ async fn a_question_just_after_another_callers_call_reaches_nobody() {
 async fn a_question_that_a_client_has_left_does_not_block_its_next_call() {
     let (_gateway, agent) = deploy(json!({}), json!({})).await;
     for _ in 0..2 {
-        let request = modern(
-            &agent,
+        let request = agent.modern_with(
             "tools/call",
             json!({"name": "local_ask"}),
             json!({"elicitation": {}}),

@@ -97,23 +97,3 @@ pub async fn open_session(agent: &Agent, capabilities: Value) -> String {
         .unwrap()
         .to_owned()
 }
-
-pub fn modern(
-    agent: &Agent,
-    method: &str,
-    mut params: Value,
-    capabilities: Value,
-) -> reqwest::RequestBuilder {
-    params["_meta"] = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": capabilities});
-    let name = params["name"]
-        .as_str()
-        .or(params["uri"].as_str())
-        .unwrap_or_default()
-        .to_owned();
-    let request = agent
-        .legacy(method, params)
-        .header("mcp-protocol-version", "2026-07-28");
-    request
-        .header("mcp-method", method)
-        .header("mcp-name", name)
-}

@@ -107,9 +107,21 @@ impl Agent {
     }
 
     /// A request in MCP 2026-07-28, whose headers repeat parts of its body.
-    pub fn modern(&self, method: &str, mut params: Value) -> reqwest::RequestBuilder {
-        params["_meta"] = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}});
-        let name = params["name"].as_str().unwrap_or_default().to_owned();
+    pub fn modern(&self, method: &str, params: Value) -> reqwest::RequestBuilder {
+        self.modern_with(method, params, json!({}))
+    }
+
+    pub fn modern_with(
+        &self,
+        method: &str,
+        mut params: Value,
+        capabilities: Value,
+    ) -> reqwest::RequestBuilder {
+        params["_meta"] = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": capabilities});
+        let name = ["name", "uri", "taskId"]
+            .into_iter()
+            .find_map(|key| params[key].as_str());
+        let name = name.unwrap_or_default().to_owned();
         self.legacy(method, params)
             .header("mcp-protocol-version", "2026-07-28")
             .header("mcp-method", method)

@@ -67,7 +67,11 @@ async fn vanished_replicas(context: &PageContext<'_>) -> Result<Markup, ApiError
         let consequence = "What it holds of balances and budgets can be spent again. If it starts again after all, its last calls are billed on top of that.";
         Form::new("DELETE", &format!("replicas/{}", text(&replica["id"])))
             .ask(
-                format!("Release the replica on {}?", text(&replica["host"])),
+                format!(
+                    "Release the replica on {} in {}?",
+                    text(&replica["host"]),
+                    text(&replica["folder"])
+                ),
                 consequence,
             )
             .done("Released the replica.")
@@ -76,7 +80,7 @@ async fn vanished_replicas(context: &PageContext<'_>) -> Result<Markup, ApiError
         @for replica in items(&replicas).iter().filter(|replica| replica["live"] == false) {
             .card.row {
                 p {
-                    "The replica on " strong { (text(&replica["host"])) } " was last seen " (time(&replica["seen_at"])) ". It holds "
+                    "The replica on " strong { (text(&replica["host"])) } " in " code { (text(&replica["folder"])) } " was last seen " (time(&replica["seen_at"])) ". It holds "
                     (money(&replica["leased_cents"])) " of all workspaces' credits, which count as spent until it starts again."
                 }
                 (release(replica).button("Release"))
