@@ -13,7 +13,7 @@ ALTER TABLE stored_calls
     -- If it is an MCP task, a digest of its caller without the session, which requests about a task do not name.
     ADD task_owner bytea,
     ADD is_cancelled boolean NOT NULL DEFAULT false;
-CREATE INDEX stored_calls_by_approval ON stored_calls (approval_id) WHERE request IS NOT NULL;
+CREATE INDEX stored_calls_by_approval ON stored_calls (approval_id) WHERE approval_id IS NOT NULL;
 CREATE INDEX stored_calls_by_due ON stored_calls (due_at) WHERE request IS NOT NULL;
 
 -- A held call is due once its approval has been decided, or else when that expires.

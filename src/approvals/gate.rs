@@ -237,7 +237,8 @@ impl Gate {
         let update = sqlx::query(
             "UPDATE cases SET status = 'withdrawn', decided_at = coalesce(decided_at, now())
             WHERE id = $1 AND status IN ('pending', 'approved')
-                AND NOT EXISTS (SELECT FROM stored_calls WHERE approval_id = $1 AND request IS NOT NULL AND NOT is_cancelled)
+                AND NOT EXISTS (SELECT FROM stored_calls WHERE approval_id = $1 AND NOT is_cancelled
+                    AND (request IS NOT NULL OR running_until > now()))
             RETURNING pg_notify($2, '')",
         );
         with_timeout(update.bind(approval.id).bind(CHANNEL).execute(&mut *db)).await?;

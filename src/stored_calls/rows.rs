@@ -70,7 +70,10 @@ pub struct Hold {
 }
 
 pub enum Found {
-    Running,
+    Running {
+        /// Its row then goes only when its outcome is collected.
+        was_held: bool,
+    },
     /// It waits for a person.
     Held {
         approval: Uuid,
@@ -112,7 +115,9 @@ pub(super) fn found(row: &PgRow) -> sqlx::Result<Found> {
             id: row.try_get("id")?,
             bytes,
         }),
-        None if row.try_get("is_running")? => Found::Running,
+        None if row.try_get("is_running")? => Found::Running {
+            was_held: row.try_get::<Option<Uuid>, _>("approval_id")?.is_some(),
+        },
         None if row.try_get("is_held")? => Found::Held {
             approval: row.try_get("approval_id")?,
             expires_at: row.try_get("due_at")?,

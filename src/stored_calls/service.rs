@@ -178,7 +178,7 @@ impl StoredCalls {
                     id: Uuid::nil(),
                     ..*repeat
                 };
-                Some((unwritten, Found::Running))
+                Some((unwritten, Found::Running { was_held: false }))
             }
             found => found,
         })

@@ -483,9 +483,10 @@ async fn it_runs_as_its_user_though_their_token_has_expired_meanwhile() {
         "succeeded"
     );
     mint().await.post_item("1").await.assert_success();
-    assert_eq!(
-        column(&gateway.usage("status=success").await, "user"),
-        json!(["bob", "bob"])
-    );
+    eventually(
+        "the run and the replay are logged as the user's",
+        async || column(&gateway.usage("status=success").await, "user") == json!(["bob", "bob"]),
+    )
+    .await;
     assert_eq!(vendor.count(), 1);
 }

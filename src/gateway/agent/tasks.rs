@@ -115,7 +115,7 @@ impl Request<'_> {
         let result = match found {
             _ if task.status == TaskStatus::Cancelled => None,
             Found::Held { .. } => None,
-            Found::Running => {
+            Found::Running { .. } => {
                 let open = self.sender.inbox().questions_of(task.id).await?.into_iter();
                 questions.extend(open.filter_map(|(address, request)| {
                     Some((address, serde_json::from_str(&request).ok()?))

@@ -37,7 +37,7 @@ enum Lookup {
     Key,
     Arguments,
     Id(Uuid),
-    /// The one that it has found by its arguments, and has waited for.
+    /// A held one that it has found by its arguments, and has waited for.
     Awaited(Uuid),
 }
 
@@ -105,26 +105,30 @@ impl ClientCall<'_> {
                 Search::Found(earlier, found) => (earlier, found),
                 Search::Nothing(running) => return Ok(Recalled::Nothing(running)),
             };
-            if is_first_round && matches!(found, Found::Running) {
+            if is_first_round && matches!(found, Found::Running { .. }) {
                 self.context
                     .worker
                     .note_moving_on(self.agent, self.context.request);
             }
             is_first_round = false;
-            let is_open = matches!(found, Found::Running | Found::Held { .. });
+            let is_open = matches!(found, Found::Running { .. } | Found::Held { .. });
             let demands_task = self.task_use() == Some(TaskUse::Demanded);
             if (is_open || (earlier.is_keyed && demands_task))
                 && let Some(created) = self.make_task(earlier.id).await
             {
                 return Ok(Recalled::Task(created));
             }
+            let was_held = matches!(
+                found,
+                Found::Held { .. } | Found::Running { was_held: true }
+            );
             match found {
                 Found::Ended(result) => return Ok(Recalled::Ended(earlier, Some(result))),
                 Found::Unknown => return Ok(Recalled::Ended(earlier, None)),
-                Found::Running if Instant::now() > deadline => {
+                Found::Running { .. } if Instant::now() > deadline => {
                     return Err(self.still_running(earlier.id));
                 }
-                Found::Running => {}
+                Found::Running { .. } => {}
                 Found::Held {
                     approval,
                     expires_at,
@@ -143,7 +147,7 @@ impl ClientCall<'_> {
                     }
                 }
             }
-            if matches!(lookup, Lookup::Arguments) && !earlier.id.is_nil() {
+            if matches!(lookup, Lookup::Arguments) && was_held {
                 lookup = Lookup::Awaited(earlier.id);
             }
             sleep(pause).await;

@@ -79,11 +79,9 @@ async fn a_large_call_whose_caller_hangs_up_is_cancelled_if_free_and_billed_if_p
         ..
     } = &both;
     let hang_up_once_sent = async |count| {
-        let arguments = json!({"id": "held", "body": "x".repeat(100_000 + count)});
-        let call = noisy.agent.modern(
-            "tools/call",
-            json!({"name": "connection_api_post", "arguments": arguments}),
-        );
+        // A read, because a write to an API is never cancelled.
+        let read = json!({"name": "connection_api_get", "arguments": {"id": "held"}, "padding": "x".repeat(100_000)});
+        let call = noisy.agent.modern("tools/call", read);
         tokio::select! {
             _ = call.send() => panic!("the held call ended"),
             () = upstream.wait_for_requests(count) => {}
