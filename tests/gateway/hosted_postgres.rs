@@ -408,13 +408,23 @@ async fn a_workspaces_connection_to_a_standby_is_not_used_again() {
     let demote = sqlx::raw_sql("COPY (SELECT) TO PROGRAM 'touch standby.signal; kill -9 $PPID'");
     let mut superuser = server.database.connect().await;
     demote.execute(&mut superuser).await.unwrap_err();
-    let on_standby = "SELECT 1 / pg_is_in_recovery()::int";
-    eventually("the standby answers", async || {
-        agent.sql(on_standby).await.is_success()
-    })
-    .await;
+    // Every call now logs in anew, which can time out on a busy machine.
+    let standbys_backend = async || {
+        let mut pid = Value::Null;
+        eventually("the standby answers", async || {
+            let outcome = agent
+                .sql("SELECT pg_backend_pid() / pg_is_in_recovery()::int AS pid")
+                .await;
+            if outcome.is_success() {
+                pid = outcome.json()["rows"][0]["pid"].take();
+            }
+            pid.is_number()
+        })
+        .await;
+        pid
+    };
 
-    let first = agent.sql_value("SELECT pg_backend_pid()").await;
+    let first = standbys_backend().await;
     let idle = format!(
         "pg_stat_activity WHERE pid = {first} AND state = 'idle' AND query = 'DISCARD ALL'"
     );
@@ -422,5 +432,5 @@ async fn a_workspaces_connection_to_a_standby_is_not_used_again() {
         server.database.count(&idle).await == 1
     })
     .await;
-    assert_ne!(agent.sql_value("SELECT pg_backend_pid()").await, first);
+    assert_ne!(standbys_backend().await, first);
 }
