@@ -98,8 +98,10 @@ describe("the dashboard's actions", () => {
     assert.match(await card(3).innerText(), /approved by the operator/);
     assert.deepEqual((await positions()).slice(0, 5), before);
     assert.equal(await card(4).getByLabel('Reason').inputValue(), 'Still typing');
-    const statuses = (await admin('GET', 'approvals')).items.map(({ status }) => status).reverse();
-    assert.deepEqual(statuses, ['approved', 'approved', 'denied', 'approved', 'pending', 'pending']);
+    const statuses = async () => (await admin('GET', 'approvals')).items.map(({ status }) => status).reverse();
+    await eventually(statuses, ['used', 'used', 'denied', 'used', 'pending', 'pending']);
+    await page.open(`inbox?open=${ids[0]}`);
+    await page.sees('The call: succeeded');
   });
 
   test('the tool that is called is the one whose form is shown', async (t) => {

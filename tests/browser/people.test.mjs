@@ -96,7 +96,7 @@ describe('people in the dashboard', () => {
     await page.sees('someone else has to approve it');
     await page.press('Approve', other);
     await other.getByText(`by ${addressOf('lead')}`).waitFor();
-    assert.deepEqual((await admin('GET', 'approvals')).items.map(({ status }) => status), ['approved', 'pending']);
+    await eventually(async () => (await admin('GET', 'approvals')).items.map(({ status }) => status), ['used', 'pending']);
     await admin('PATCH', 'agents/assistant', { allow_self_approval: true });
     await page.press('Approve', own);
     await own.getByText('approved').waitFor();
