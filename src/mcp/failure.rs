@@ -89,7 +89,7 @@ impl FailureCode {
     }
 
     /// Whether a call that it has kept from being sent may work in a moment.
-    pub fn is_passing(self) -> bool {
+    pub fn is_transient(self) -> bool {
         matches!(self, Self::RateLimited | Self::Unavailable)
     }
 

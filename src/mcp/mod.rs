@@ -74,6 +74,7 @@ const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
 const CONVERSATION_HEADER: HeaderName = HeaderName::from_static("toolgate-session-id");
 /// In `_meta`, it has the same name.
 const IDEMPOTENCY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
+pub const MISSING_CLIENT_CAPABILITY: i32 = -32021;
 const META_RELATED_TASK: &str = "io.modelcontextprotocol/related-task";
 const META_REPLAY: &str = "toolgate/replay";
 const META_CONVERSATION: &str = "toolgate/sessionId";

@@ -6,7 +6,10 @@ use bytes::{Buf, Bytes};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::{META_SERVER, Offers, ProtocolGeneration, identity, supported_versions};
+use super::{
+    META_SERVER, MISSING_CLIENT_CAPABILITY, Offers, ProtocolGeneration, identity,
+    supported_versions,
+};
 use crate::http::Rope;
 use crate::json::{self, Json, ParseError};
 
@@ -55,7 +58,7 @@ impl RpcError {
 
     pub(super) fn missing_extension(extension: &str) -> Self {
         let message = format!("this request needs the extension {extension}");
-        Self::new(StatusCode::BAD_REQUEST, -32021, message)
+        Self::new(StatusCode::BAD_REQUEST, MISSING_CLIENT_CAPABILITY, message)
             .with_data(json!({"requiredCapabilities": {"extensions": {extension: {}}}}))
     }
 

@@ -46,6 +46,14 @@ impl Inbox {
             .await
     }
 
+    fn questions_key(&self, task: Uuid) -> Digest {
+        self.key("questions", task.as_bytes())
+    }
+
+    fn cancellation_key(&self, task: Uuid) -> Digest {
+        self.key("cancellation", task.as_bytes())
+    }
+
     fn purpose(&self, unsigned: &str) -> String {
         format!("{unsigned} of {:?}", self.caller.0)
     }
@@ -62,7 +70,7 @@ impl Inbox {
 
     /// The open questions of a task, each as its address and a JSON request.
     pub async fn questions_of(&self, task: Uuid) -> Result<Vec<(String, String)>, StoreError> {
-        let key = self.key("questions", task.as_bytes());
+        let key = self.questions_key(task);
         let entries = self.mailbox.read(self.workspace, key).await?.into_iter();
         Ok(entries
             .filter_map(|entry| Some((entry.name, entry.value?)))
@@ -75,20 +83,13 @@ impl Inbox {
             name: String::new(),
             value: Some(String::new()),
         };
-        self.put(
-            self.key("cancellation", task.as_bytes()),
-            entry,
-            ANSWER_TIME,
-        )
-        .await
-        .map(drop)
+        self.put(self.cancellation_key(task), entry, ANSWER_TIME)
+            .await
+            .map(drop)
     }
 
     pub async fn task_cancelled(&self, task: Uuid) {
-        self.mailbox
-            .watch(self.key("cancellation", task.as_bytes()))
-            .next()
-            .await;
+        self.mailbox.watch(self.cancellation_key(task)).next().await;
     }
 
     pub fn is_address(text: &str) -> bool {
@@ -138,7 +139,7 @@ impl Question {
 
     /// Lists it among the open questions of `task`, or with `None` takes it off that list.
     pub async fn list(&self, task: Uuid, request: Option<String>) -> Result<(), StoreError> {
-        let key = self.inbox.key("questions", task.as_bytes());
+        let key = self.inbox.questions_key(task);
         let entry = Entry {
             name: self.address.clone(),
             value: request,

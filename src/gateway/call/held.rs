@@ -27,7 +27,7 @@ pub struct HeldCall {
     pub suspension: Suspension,
     /// Those that a skill has made so far, as its failures name them.
     pub writes: Option<Value>,
-    /// How often it could not be run for a passing reason.
+    /// How often it could not be run for a transient reason.
     pub retries: u32,
 }
 

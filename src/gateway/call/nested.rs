@@ -121,7 +121,7 @@ pub async fn call_nested(
     });
     outcome.map_err(|mut failure| {
         // An approved call that cannot be sent now stays suspended, and is tried again.
-        if failure.code.is_passing() && failure.delivery == Delivery::NotSent {
+        if failure.code.is_transient() && failure.delivery == Delivery::NotSent {
             failure.suspension = resumed.map(Box::new);
         }
         failure

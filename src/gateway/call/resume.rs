@@ -100,7 +100,7 @@ async fn ending_after(mut failure: Failure, mut held: HeldCall) -> Ending {
         held.retries = 0;
         return hold(held, Duration::ZERO);
     }
-    if (is_suspended || is_unsent) && failure.code.is_passing() && held.retries < MAX_RETRIES {
+    if (is_suspended || is_unsent) && failure.code.is_transient() && held.retries < MAX_RETRIES {
         held.retries += 1;
         return hold(held, RETRY_PAUSE);
     }

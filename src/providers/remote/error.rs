@@ -17,7 +17,6 @@ const MAX_ERROR_BODY_LEN: usize = 16 * 1024;
 pub(super) const METHOD_NOT_FOUND: i32 = -32601;
 const INVALID_PARAMS: i32 = -32602;
 pub(super) const HEADER_MISMATCH: i32 = -32020;
-pub(super) const MISSING_CLIENT_CAPABILITY: i32 = -32021;
 pub(super) const UNSUPPORTED_PROTOCOL_VERSION: i32 = -32022;
 
 pub(super) enum RequestError {
@@ -35,7 +34,7 @@ impl RequestError {
     }
 
     /// Whether the server or the way to it may work again in a moment.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::Transport(error) => matches!(
                 error,

@@ -8,15 +8,13 @@ use http::{HeaderMap, HeaderValue};
 use serde_json::json;
 
 use super::McpClient;
-use super::error::{
-    ErrorResponse, HEADER_MISMATCH, MISSING_CLIENT_CAPABILITY, RequestError,
-    UNSUPPORTED_PROTOCOL_VERSION,
-};
+use super::error::{ErrorResponse, HEADER_MISMATCH, RequestError, UNSUPPORTED_PROTOCOL_VERSION};
 use super::exchange::ServerResponse;
 use super::session::{Channel, Session};
 use super::transport::{Command, Endpoint};
 use crate::mcp::{
-    self, MODERN, OFFERED_VERSIONS, Offers, ProtocolGeneration, RpcRequest, SESSION_HEADER,
+    self, MISSING_CLIENT_CAPABILITY, MODERN, OFFERED_VERSIONS, Offers, ProtocolGeneration,
+    RpcRequest, SESSION_HEADER,
 };
 use crate::upstream::{Client, UpstreamError};
 

@@ -11,12 +11,12 @@ use serde_json::{Map, Value, json};
 
 use super::McpClient;
 use super::caller::{Outcome, ResultWriter, ask, capabilities, is_task, request_for, translate};
-use super::error::{MISSING_CLIENT_CAPABILITY, RequestError};
+use super::error::RequestError;
 use super::exchange::ServerResponse;
 use super::tasks::{created_task, demands_tasks};
 use crate::mcp::{
-    Failure, FailureCode, Output, ProtocolGeneration, Relayed, RemoteError, ResultKind, RpcRequest,
-    URL_ELICITATION_REQUIRED,
+    Failure, FailureCode, MISSING_CLIENT_CAPABILITY, Output, ProtocolGeneration, Relayed,
+    RemoteError, ResultKind, RpcRequest, URL_ELICITATION_REQUIRED,
 };
 use crate::tool::Invocation;
 

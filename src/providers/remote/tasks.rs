@@ -12,10 +12,10 @@ use serde_json::{Map, Value, json};
 
 use super::McpClient;
 use super::caller::{Outcome, ResultWriter, ask, is_task, request_for, translate};
-use super::error::{ErrorResponse, MISSING_CLIENT_CAPABILITY, RequestError};
+use super::error::{ErrorResponse, RequestError};
 use super::exchange::{ResponseParser, ServerResponse};
 use super::transport::BACKGROUND_DEADLINE;
-use crate::mcp::{Members, RpcRequest, TASKS_EXTENSION, mirrored_name};
+use crate::mcp::{MISSING_CLIENT_CAPABILITY, Members, RpcRequest, TASKS_EXTENSION, mirrored_name};
 use crate::tool::Invocation;
 use crate::upstream::Client;
 
@@ -95,7 +95,7 @@ impl RemoteTask<'_> {
     async fn wait(&mut self, write: &impl ResultWriter) -> Outcome {
         let parse =
             |response: ServerResponse<'_>| translate(write, &response.result, response.credentials);
-        let outcome = self.request_patiently("tasks/result", "", parse).await;
+        let outcome = self.request_with_retries("tasks/result", "", parse).await;
         self.has_ended = true;
         outcome
     }
@@ -106,7 +106,7 @@ impl RemoteTask<'_> {
         loop {
             let parse = |response: ServerResponse<'_>| progress(write, &response);
             let (pause, mut questions) =
-                match self.request_patiently("tasks/get", "", parse).await? {
+                match self.request_with_retries("tasks/get", "", parse).await? {
                     Progress::Ended(outcome) => {
                         self.has_ended = true;
                         return outcome;
@@ -124,7 +124,7 @@ impl RemoteTask<'_> {
                     r#""inputResponses":{},"#,
                     ask(self.invocation, questions).await?
                 );
-                self.request_patiently("tasks/update", &answers, |_: ServerResponse<'_>| Ok(()))
+                self.request_with_retries("tasks/update", &answers, |_: ServerResponse<'_>| Ok(()))
                     .await?;
                 backoff = MIN_POLL_PAUSE;
             }
@@ -134,7 +134,7 @@ impl RemoteTask<'_> {
     }
 
     /// None of these requests acts twice, so one that the server could not take is sent again.
-    async fn request_patiently<T: Send>(
+    async fn request_with_retries<T: Send>(
         &self,
         method: &'static str,
         more_params: &str,
@@ -157,7 +157,7 @@ impl RemoteTask<'_> {
                 parse.clone(),
             );
             match sending.await {
-                Err(error) if error.is_passing() => tokio::time::sleep(DEFAULT_POLL_PAUSE).await,
+                Err(error) if error.is_transient() => tokio::time::sleep(DEFAULT_POLL_PAUSE).await,
                 outcome => return outcome,
             }
         }
