@@ -45,7 +45,7 @@ pub use data_dir::{DataDir, DataDirError, own_program, read_text};
 pub use edit::ConfigTransaction;
 pub use key_usage::KeyUsage;
 pub use runtime_key::RuntimeKey;
-pub use server::{Io, Server};
+pub use server::{Io, LoginError, Server};
 
 use crate::http::{ApiError, FairLimiter, Share};
 use crate::mcp::{Failure, FailureCode};
@@ -207,7 +207,7 @@ impl Store {
         let options = PgConnectOptions::from_url(&parsed).map_err(OpenError::Url)?;
         let address = format!("{}:{}", options.get_host(), options.get_port());
         let user = options.get_username().to_owned();
-        let server = Arc::new(Server::new(&options, &parsed));
+        let server = Arc::new(Server::new(&options, &parsed).map_err(OpenError::Tls)?);
         let options = server
             .for_sqlx(options)
             .map_err(OpenError::Tls)?

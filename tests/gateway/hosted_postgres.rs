@@ -129,6 +129,40 @@ async fn tls_settings_mean_what_they_mean_to_libpq_and_renewed_files_need_no_res
 }
 
 #[tokio::test]
+async fn required_channel_binding_holds_for_every_connection_and_fails_closed() {
+    let server = shared_server("").await;
+    let setup = |query: &str| Setup::on(&own_database(&server, "plain", query));
+    let error = setup("channel_binding=require").startup_error();
+    assert!(error.contains("the connection has no TLS"), "{error}");
+    let error = setup("channel_binding=required").startup_error();
+    assert!(error.contains("and not `required`"), "{error}");
+
+    require_certificates(&server, &authority("root")).await;
+    let let_in_by = async |method: &str| {
+        let rules = format!("host all toolgate all scram-sha-256\nhostssl all all all {method}");
+        write_server_file(&server, "pg_hba.conf", &rules).await;
+        server
+            .database
+            .run("SELECT pg_reload_conf(), pg_sleep(0.3)")
+            .await;
+    };
+    for method in ["trust", "password"] {
+        let_in_by(method).await;
+        let error = setup("sslmode=require&channel_binding=require").startup_error();
+        assert!(
+            error.contains("does not offer SCRAM with channel binding"),
+            "{method}: {error}"
+        );
+    }
+    let_in_by("scram-sha-256").await;
+    let error = setup("channel_binding=require&password=wrong").startup_error();
+    assert!(error.contains("password authentication failed"), "{error}");
+    let gateway = setup("sslmode=allow&channel_binding=require").start().await;
+    let agent = gateway.dba(json!({})).await;
+    assert_eq!(agent.sql_value("SELECT 1").await, 1);
+}
+
+#[tokio::test]
 async fn on_a_shared_server_other_roles_keep_their_access_and_workspaces_get_none() {
     let server =
         shared_server("ENCODING 'SQL_ASCII' LOCALE_PROVIDER libc LOCALE 'C' TEMPLATE template0")

@@ -2,30 +2,32 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BufMut;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 use uuid::Uuid;
+
+use super::login::{
+    AUTH_CLEARTEXT_PASSWORD, AUTH_OK, AUTHENTICATION, ERROR_RESPONSE, LoginError, read_body,
+};
+use super::{Io, Server};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const BUFFER_LEN: usize = 16 << 10;
 
 /// Returns the socket's folder, as a PostgreSQL client takes it.
-pub fn start<S, F>(port: u16, dial: impl Fn() -> F + Send + 'static) -> io::Result<PathBuf>
-where
-    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    F: Future<Output = io::Result<S>> + Send + 'static,
-{
+pub fn start(server: Arc<Server>) -> io::Result<PathBuf> {
     let folder = new_folder()?;
-    let listener = UnixListener::bind(folder.join(format!(".s.PGSQL.{port}")))?;
+    let listener = UnixListener::bind(folder.join(format!(".s.PGSQL.{}", server.port)))?;
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
                 Ok((client, _)) if is_this_process(&client) => {
-                    tokio::spawn(pass_on(client, dial()));
+                    tokio::spawn(pass_on(client, Arc::clone(&server)));
                 }
                 Ok(_) => {}
                 // There may be no file descriptor left.
@@ -53,16 +55,15 @@ fn is_this_process(client: &UnixStream) -> bool {
     pid == Some(std::process::id().cast_signed())
 }
 
-async fn pass_on<S: AsyncRead + AsyncWrite + Unpin>(
-    mut client: UnixStream,
-    dial: impl Future<Output = io::Result<S>>,
-) -> io::Result<()> {
-    match timeout(DIAL_TIMEOUT, dial).await? {
+async fn pass_on(mut client: UnixStream, server: Arc<Server>) -> io::Result<()> {
+    match timeout(DIAL_TIMEOUT, connect(&mut client, &server)).await? {
         Ok(mut server) => {
             copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER_LEN, BUFFER_LEN).await?;
         }
         Err(cause) => {
-            client.write_all(&error_response(&cause)).await?;
+            client
+                .write_all(&message(ERROR_RESPONSE, &error_fields(&cause)))
+                .await?;
             // The client reads only after it has written.
             timeout(
                 DIAL_TIMEOUT,
@@ -74,11 +75,46 @@ async fn pass_on<S: AsyncRead + AsyncWrite + Unpin>(
     Ok(())
 }
 
-/// The message in which a server would report `cause`. Its code says that no connection could be made.
-fn error_response(cause: &io::Error) -> Vec<u8> {
-    let fields = format!("SFATAL\0VFATAL\0C08001\0M{cause}\0\0");
-    let mut message = vec![b'E'];
-    message.put_u32(4 + fields.len() as u32);
-    message.put_slice(fields.as_bytes());
-    message
+/// Only whoever has the TLS session can bind a login to it. So for that, the relay asks its client for the password, and logs in itself.
+async fn connect(client: &mut UnixStream, server: &Server) -> Result<Box<dyn Io>, LoginError> {
+    if !server.tls.binds_channel {
+        return Ok(server.dial().await?.stream);
+    }
+    let parameters = read_body(client).await?;
+    client
+        .write_all(&message(
+            AUTHENTICATION,
+            &AUTH_CLEARTEXT_PASSWORD.to_be_bytes(),
+        ))
+        .await?;
+    let _kind = client.read_u8().await?;
+    let password = read_body(client).await?;
+    let password = password.strip_suffix(b"\0").unwrap_or(&password);
+    // SCRAM takes the user's name from the startup message.
+    let stream = server
+        .log_in(&with_length(&parameters), "", password)
+        .await?;
+    client
+        .write_all(&message(AUTHENTICATION, &AUTH_OK.to_be_bytes()))
+        .await?;
+    Ok(stream)
+}
+
+/// How a server would report `error`. The code 08001 says that no connection could be made.
+fn error_fields(error: &LoginError) -> Vec<u8> {
+    match error {
+        LoginError::Refused(fields) => fields.to_vec(),
+        LoginError::Io(cause) => format!("SFATAL\0VFATAL\0C08001\0M{cause}\0\0").into(),
+    }
+}
+
+fn message(kind: u8, body: &[u8]) -> Vec<u8> {
+    [vec![kind], with_length(body)].concat()
+}
+
+fn with_length(body: &[u8]) -> Vec<u8> {
+    let mut framed = Vec::new();
+    framed.put_u32(4 + body.len() as u32);
+    framed.put_slice(body);
+    framed
 }

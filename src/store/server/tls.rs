@@ -1,4 +1,4 @@
-//! What a URL's `sslmode`, `sslrootcert`, `sslcrl`, `sslcert` and `sslkey` mean to libpq.
+//! What a URL's `sslmode`, `sslrootcert`, `sslcrl`, `sslcert`, `sslkey` and `channel_binding` mean to libpq.
 
 use std::io;
 use std::path::PathBuf;
@@ -23,6 +23,8 @@ use crate::store::pem::{self, Certificates};
 
 pub struct TlsSettings {
     pub mode: PgSslMode,
+    /// Whether each login must be bound to the TLS session.
+    pub binds_channel: bool,
     /// `None` stands for the system's authorities.
     roots: Option<PathBuf>,
     revocations: Option<PathBuf>,
@@ -42,8 +44,25 @@ fn file(url: &Url, keys: &[&str], variable: &str, default: &str) -> Option<PathB
     named.or_else(|| default().filter(|file| file.exists()))
 }
 
+fn requires_channel_binding(url: &Url) -> io::Result<bool> {
+    let pairs = url
+        .query_pairs()
+        .filter(|(key, _)| key == "channel_binding");
+    let in_url = pairs.last().map(|(_, value)| value.into_owned());
+    match in_url
+        .or_else(|| std::env::var("PGCHANNELBINDING").ok())
+        .as_deref()
+    {
+        Some("require") => Ok(true),
+        None | Some("prefer" | "disable") => Ok(false),
+        Some(other) => Err(io::Error::other(format!(
+            "`channel_binding` is `require`, `prefer` or `disable`, and not `{other}`"
+        ))),
+    }
+}
+
 impl TlsSettings {
-    pub fn new(url: &Url, mut mode: PgSslMode) -> Self {
+    pub fn new(url: &Url, mut mode: PgSslMode) -> io::Result<Self> {
         let root_keys = ["sslrootcert", "ssl-root-cert", "ssl-ca"];
         let mut roots = file(url, &root_keys, "PGSSLROOTCERT", "root.crt");
         let names_system = roots.take_if(|file| file.as_os_str() == "system").is_some();
@@ -52,18 +71,21 @@ impl TlsSettings {
             PgSslMode::Disable => {}
             PgSslMode::VerifyCa if roots.is_none() => mode = PgSslMode::VerifyFull,
             _ if names_system => mode = PgSslMode::VerifyFull,
+            // Both connect with or without TLS, and verify nothing.
+            PgSslMode::Allow => mode = PgSslMode::Prefer,
             _ => {}
         }
         let certificate = file(url, &["sslcert", "ssl-cert"], "PGSSLCERT", "postgresql.crt");
         let key = file(url, &["sslkey", "ssl-key"], "PGSSLKEY", "postgresql.key");
-        Self {
+        Ok(Self {
             mode,
+            binds_channel: requires_channel_binding(url)?,
             roots,
             revocations: file(url, &["sslcrl"], "PGSSLCRL", "root.crl"),
             identity: certificate
                 .map(|certificate| (certificate.clone(), key.unwrap_or(certificate))),
             system: OnceLock::new(),
-        }
+        })
     }
 
     pub fn has_files(&self) -> bool {

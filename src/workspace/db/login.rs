@@ -1,18 +1,15 @@
 //! Logs in to the server that `DATABASE_URL` names, as one of a workspace's roles.
 
-use std::io;
 use std::ops::ControlFlow;
 
-use bytes::Buf;
-use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
+use bytes::{Buf, BytesMut};
 use postgres_protocol::escape::escape_literal;
 use postgres_protocol::message::frontend;
 
 use super::DbError;
 use super::error::{SQLSTATE, SqlError};
 use super::wire::{PgConn, backend, malformed};
-use crate::store::Server;
+use crate::store::{LoginError, Server};
 
 /// Sent at each login. Startup settings override any default that a role has set for itself.
 const SETTINGS: [(&str, &str); 13] = [
@@ -34,14 +31,6 @@ const SETTINGS: [(&str, &str); 13] = [
 
 /// With this, PgBouncer refuses settings at login.
 const PROTOCOL_VIOLATION: &str = "08P01";
-
-// The requests in an authentication message.
-const AUTH_OK: u32 = 0;
-const AUTH_CLEARTEXT_PASSWORD: u32 = 3;
-const AUTH_MD5_PASSWORD: u32 = 5;
-const AUTH_SASL: u32 = 10;
-const AUTH_SASL_CONTINUE: u32 = 11;
-const AUTH_SASL_FINAL: u32 = 12;
 
 pub async fn log_in(
     server: &Server,
@@ -97,11 +86,14 @@ async fn start(
     password: &str,
     settings: &[(&str, &str)],
 ) -> Result<PgConn, DbError> {
-    let mut conn = PgConn::new(server.dial().await?);
     let parameters = [&[("user", user), ("database", database)], settings].concat();
-    conn.send(|out| frontend::startup_message(parameters, out))
-        .await?;
-    authenticate(&mut conn, user, password).await?;
+    let mut startup = BytesMut::new();
+    frontend::startup_message(parameters, &mut startup)?;
+    let mut conn = match server.log_in(&startup, user, password.as_bytes()).await {
+        Ok(stream) => PgConn::new(stream),
+        Err(LoginError::Refused(body)) => return Err(DbError::Sql(SqlError::read(&body))),
+        Err(LoginError::Io(error)) => return Err(error.into()),
+    };
 
     let mut pid = 0;
     conn.read_until_ready(|kind, mut body| {
@@ -113,47 +105,4 @@ async fn start(
     .await?;
     conn.pid = pid;
     Ok(conn)
-}
-
-/// Responds to the server's authentication requests until it accepts the login.
-async fn authenticate(conn: &mut PgConn, user: &str, password: &str) -> Result<(), DbError> {
-    let password = password.as_bytes();
-    let mut scram = ScramSha256::new(password, ChannelBinding::unsupported());
-    loop {
-        let (kind, mut body) = conn.receive().await?;
-        let request = match kind {
-            backend::ERROR_RESPONSE => return Err(DbError::Sql(SqlError::read(&body))),
-            backend::AUTHENTICATION => body.try_get_u32().ok(),
-            _ => None,
-        };
-        match request {
-            Some(AUTH_OK) => return Ok(()),
-            Some(AUTH_CLEARTEXT_PASSWORD) => {
-                conn.send(|out| frontend::password_message(password, out))
-                    .await?;
-            }
-            Some(AUTH_MD5_PASSWORD) => {
-                let salt = *body.first_chunk().ok_or_else(malformed)?;
-                let hash = md5_hash(user.as_bytes(), password, salt);
-                conn.send(|out| frontend::password_message(hash.as_bytes(), out))
-                    .await?;
-            }
-            Some(AUTH_SASL) => {
-                conn.send(|out| {
-                    frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)
-                })
-                .await?;
-            }
-            Some(AUTH_SASL_CONTINUE) => {
-                scram.update(&body)?;
-                conn.send(|out| frontend::sasl_response(scram.message(), out))
-                    .await?;
-            }
-            Some(AUTH_SASL_FINAL) => scram.finish(&body)?,
-            _ => {
-                let message = "the server must let the roles tg_* log in by password";
-                return Err(io::Error::other(message).into());
-            }
-        }
-    }
 }

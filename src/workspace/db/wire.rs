@@ -22,7 +22,6 @@ const PORTAL: &str = "toolgate";
 
 /// The type bytes of the messages that the server sends.
 pub mod backend {
-    pub const AUTHENTICATION: u8 = b'R';
     pub const BACKEND_KEY_DATA: u8 = b'K';
     pub const COPY_BOTH_RESPONSE: u8 = b'W';
     pub const COPY_IN_RESPONSE: u8 = b'G';
@@ -119,13 +118,6 @@ impl PgConn {
         let mut unread = (&mut self.stream).take(len);
         tokio::io::copy_buf(&mut unread, &mut tokio::io::sink()).await?;
         Ok(())
-    }
-
-    /// Reads one message, and returns its type and its body up to [`MAX_MESSAGE_LEN`].
-    pub async fn receive(&mut self) -> io::Result<(u8, Bytes)> {
-        let message = self.read_message().await?;
-        self.skip(message.unread_len).await?;
-        Ok((message.kind, message.body))
     }
 
     /// Passes each message to `handle` until the server is ready for a query, or until `handle`
