@@ -70,15 +70,30 @@ static SHUFFLES: [[u8; 16]; 256] = {
 
 /// Appends `text`, quoted.
 pub fn write_string(out: &mut Vec<u8>, text: &str) {
-    out.reserve(text.len() + 2);
     out.push(b'"');
-    let needs_no_escape = |byte: u8| ESCAPES[usize::from(byte)][7] == 1;
-    if text.len() <= 32 && text.bytes().all(needs_no_escape) {
+    if text.len() <= VECTOR_LEN && needs_no_escape(text.as_bytes()) {
         out.extend_from_slice(text.as_bytes());
     } else {
         write_escaped(out, text.as_bytes());
     }
     out.push(b'"');
+}
+
+/// For a text that is too short to pay for vectors. It tests eight bytes at a time.
+fn needs_no_escape(text: &[u8]) -> bool {
+    const ONES: u64 = u64::MAX / 0xff;
+    let has_byte_below = |word: u64, limit: u8| {
+        word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7) != 0
+    };
+    let has_byte = |word: u64, byte: u8| has_byte_below(word ^ (ONES * u64::from(byte)), 1);
+    let is_plain = |bytes: &[u8; 8]| {
+        let word = u64::from_ne_bytes(*bytes);
+        !(has_byte_below(word, b' ') | has_byte(word, b'"') | has_byte(word, b'\\'))
+    };
+    match text.last_chunk() {
+        Some(last) => is_plain(last) && text.as_chunks().0.iter().all(is_plain),
+        None => text.iter().all(|byte| ESCAPES[usize::from(*byte)][7] == 1),
+    }
 }
 
 /// Appends a part of a UTF-8 text, without quotes. The part may start or end inside a character.

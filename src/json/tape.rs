@@ -272,12 +272,20 @@ impl<'a> Json<'a> {
             }
             return None;
         }
-        let mut seen = [""; MAX_PAIRWISE];
+        // Keys are compared only if their lengths and last bytes have chosen the same bit.
+        let mut seen = 0_u64;
         for (index, (key, _)) in self.members().enumerate() {
-            if seen[..index].contains(&key) {
+            let last_byte = key.bytes().last().unwrap_or_default();
+            let bit = 1 << ((7 * key.len() + usize::from(last_byte)) % 64);
+            if seen & bit != 0
+                && self
+                    .members()
+                    .take(index)
+                    .any(|(earlier, _)| earlier == key)
+            {
                 return Some(key);
             }
-            seen[index] = key;
+            seen |= bit;
         }
         None
     }

@@ -90,6 +90,16 @@ impl<'a> json::Node<'a, Representation> for Json<'a> {
         self.as_str().map(Cow::Borrowed)
     }
 
+    /// A character takes one to four bytes, so most texts need no counting.
+    fn string_length_within(&self, min: u64, max: u64) -> Option<bool> {
+        let text = self.as_str()?;
+        let is_within = |len: usize| (min..=max).contains(&(len as u64));
+        Some(
+            (is_within(text.len()) && is_within(text.len().div_ceil(4)))
+                || is_within(text.chars().count()),
+        )
+    }
+
     fn as_number(&self) -> Option<Digits<'a>> {
         if let Kind::Number(text) = self.kind() {
             Some(Digits(text))

@@ -7,6 +7,7 @@ use encoding_rs::UTF_8;
 use serde_json::{Value, json};
 
 use super::{LongText, binary_block};
+use crate::http::BufferPermit;
 use crate::json::{self, write_string};
 
 #[derive(Debug)]
@@ -69,6 +70,10 @@ impl Output {
             return self.size();
         };
         match body {
+            // It is not counted however much it grows, so it is not measured.
+            Content::Text(bytes) if bytes.len() * json::MAX_GROWTH < BufferPermit::MIN_LEN => {
+                bytes.len() * json::MAX_GROWTH
+            }
             Content::Text(bytes) if bytes.len() < LongText::MIN_LEN => json::escaped_len(bytes),
             Content::Text(bytes) => LongText::max_buffered_len(bytes),
             Content::Binary { bytes, .. } => bytes.len().div_ceil(3) * 4,

@@ -19,6 +19,7 @@ impl Accounts {
         db: &mut PgConnection,
         horizon: i64,
         callers: &[Uuid],
+        is_alone: bool,
     ) -> sqlx::Result<i64> {
         let mut spent = HashMap::new();
         if horizon == 0 {
@@ -59,7 +60,10 @@ impl Accounts {
             let payer = Payer::Agent(AgentId(agent));
             spent.insert((payer, Bucket::Day(day)), Amount::new(money, calls));
         }
-        self.record_caller_totals(self.changed_caller_totals(db, horizon).await?);
+        // A lone replica would only read back its own debits, and there is one for each busy user.
+        if horizon == 0 || !is_alone {
+            self.record_caller_totals(self.changed_caller_totals(db, horizon).await?);
+        }
         self.record_caller_totals(caller_spending::totals_of(db, callers).await?);
 
         // Debits come first. The other way round, a call could spend credit that is already gone.

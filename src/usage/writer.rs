@@ -304,7 +304,8 @@ impl Writer {
     /// Reads what has been spent and credited since the last read, on any replica, and renews the leases that are due.
     async fn update_accounts(&mut self, db: &mut PgConnection) -> Result<(), StoreError> {
         self.follow_membership();
-        if !self.replica.is_alone() {
+        let is_alone = self.membership.live <= 1;
+        if !is_alone {
             with_timeout(self.accounts.queue_recalled(db, self.replica.id)).await?;
         }
         let mut renewals = self.accounts.due_renewals();
@@ -327,7 +328,7 @@ impl Writer {
         let callers = renewals.callers();
         let read = self
             .accounts
-            .read_balances(&mut db, self.balances_horizon, &callers);
+            .read_balances(&mut db, self.balances_horizon, &callers, is_alone);
         self.balances_horizon = with_timeout(read).await?;
         if !renewals.is_empty() {
             with_timeout(renewals.store(&mut db, &self.replica)).await?;
@@ -344,6 +345,8 @@ impl Writer {
             self.accounts.for_each(Account::renew_soon);
         } else if membership.live != self.membership.live {
             self.accounts.for_each_resident(Account::renew_soon);
+            // What a replica has stored just after it came, or just before it went, has not been read.
+            self.balances_horizon = 0;
         }
         self.membership = membership;
     }

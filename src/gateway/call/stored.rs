@@ -119,19 +119,19 @@ impl<'a> StoredCall<'a> {
         let mut may_be_left_silently = self.client.context.request.may_be_left_silently();
         while self.client.task_use() != Some(TaskUse::Demanded) {
             tokio::select! {
-                           biased;
-                           outcome = &mut work => return outcome,
-                           () = self.client.undeliverable() => {
-                               self.stage = Stage::Lost;
-                               self.store_if_write();
-                               return work.await;
-                           }
-                           () = self.client.patience_ends(), if may_be_left_silently => {
-            may_be_left_silently = false;
-                               self.store_if_write();
-                           }
-                           () = self.overdue(), if self.client.context.peer.is_some() => break,
-                       }
+                biased;
+                outcome = &mut work => return outcome,
+                () = self.client.undeliverable() => {
+                    self.stage = Stage::Lost;
+                    self.store_if_write();
+                    return work.await;
+                }
+                () = self.client.patience_ends(), if may_be_left_silently => {
+                    may_be_left_silently = false;
+                    self.store_if_write();
+                }
+                () = self.overdue(), if self.client.context.peer.is_some() => break,
+            }
         }
         Box::pin(self.go_on_without_client(work)).await
     }

@@ -265,8 +265,8 @@ impl Plan {
             let start = out.len();
             let argument = param.argument(arguments);
             param.write(out, argument, None);
-            if argument.is_some() {
-                self.check_names(param, &out[start..])?;
+            if let Some(argument) = argument {
+                self.check_names(param, argument, &out[start..])?;
             }
             let written = &out[start..];
             if written.is_empty() {
@@ -322,20 +322,28 @@ impl Plan {
                 if is_filter && param.style != Style::Json && has_empty_list(argument) {
                     return Err(empty_filter_error(&param.key));
                 }
-                self.check_names(param, &text)?;
+                self.check_names(param, argument, &text)?;
             }
             param.add_to(request, &text)?;
         }
         Ok(())
     }
 
-    fn check_names(&self, param: &Param, written: &str) -> Result<(), String> {
-        let Some((pairs, location)) = param.pairs(written) else {
-            return Ok(());
+    fn check_names(&self, param: &Param, argument: Json<'_>, written: &str) -> Result<(), String> {
+        let has_only_own_name =
+            param.location == Location::Query && argument.scalar_text().is_some();
+        let checked = match param.pairs(written) {
+            None => Ok(()),
+            Some((_, location)) if has_only_own_name => {
+                self.reserved
+                    .check(&param.name, &param.name, Some(location))
+            }
+            Some((pairs, location)) => {
+                self.reserved
+                    .check_pairs(pairs, &param.name, Some(location))
+            }
         };
-        self.reserved
-            .check_pairs(pairs, &param.name, Some(location))
-            .map_err(|message| format!("in `{}`: {message}", param.key))
+        checked.map_err(|message| format!("in `{}`: {message}", param.key))
     }
 }
 

@@ -13,21 +13,25 @@ use crate::mcp::{Content, Failure, FailureCode, Output, as_text};
 use crate::upstream::{Redactor, Reply};
 
 const MAX_ERROR_BODY_LEN: usize = 16 * 1024;
+
 /// The response headers that a model needs in order to find a created resource, the next page, or the time to retry.
-const PASSED_HEADERS: [&str; 12] = [
-    "content-disposition",
-    "content-location",
-    "content-range",
-    "link",
-    "location",
-    "operation-location",
-    "retry-after",
-    "x-next-cursor",
-    "x-next-page",
-    "x-total",
-    "x-total-count",
-    "x-total-pages",
-];
+fn is_passed(header: &str) -> bool {
+    matches!(
+        header,
+        "content-disposition"
+            | "content-location"
+            | "content-range"
+            | "link"
+            | "location"
+            | "operation-location"
+            | "retry-after"
+            | "x-next-cursor"
+            | "x-next-page"
+            | "x-total"
+            | "x-total-count"
+            | "x-total-pages"
+    )
+}
 
 pub async fn to_output(reply: &Reply, redactors: &[&Redactor]) -> Result<Output, Failure> {
     let body = content_of(reply, redactors).await;
@@ -163,7 +167,7 @@ fn redact(bytes: Bytes, redactors: &[&Redactor]) -> Bytes {
 fn passed_headers(reply: &Reply, redactors: &[&Redactor]) -> Map<String, Value> {
     let mut passed = Map::new();
     for name in reply.headers.keys() {
-        if !PASSED_HEADERS.contains(&name.as_str()) {
+        if !is_passed(name.as_str()) {
             continue;
         }
         let values: Vec<_> = reply
