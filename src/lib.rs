@@ -17,6 +17,8 @@ mod mcp;
 mod openapi;
 mod providers;
 mod replicas;
+mod results;
+mod rules;
 mod sandbox;
 mod server;
 mod sites;

@@ -9,6 +9,7 @@ mod cases;
 mod credits;
 mod dashboard;
 mod data_counts;
+mod decide;
 mod deletion;
 mod document;
 mod export;

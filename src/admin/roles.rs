@@ -20,7 +20,7 @@ fn required_role(method: &Method, segments: &[&str]) -> Role {
         )
         | ("DELETE", ["grants", _])
         | ("GET" | "DELETE", ["connections" | "mcp-servers", _, "accounts", _]) => Role::User,
-        ("GET", _) | ("POST", ["tools", "estimate"]) => Role::Viewer,
+        ("GET", _) | ("POST", ["tools", "estimate"] | ["agents", _, "decide"]) => Role::Viewer,
         // Accepting a proposal edits an agent.
         (
             "POST",

@@ -5,6 +5,7 @@ use super::accounts::{AccountSecret, AccountView};
 use super::apply::{Options, Report};
 use super::cases::{Answer, Decision};
 use super::credits::{LedgerPage, TopUp};
+use super::decide::{RuleDecision, SampleCall};
 use super::deletion::Deletion;
 use super::files::{DeletedFile, FilePage};
 use super::import::{ImportRequest, Imported};
@@ -195,6 +196,9 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
     "POST agents/{name}/call" (TrialCall) -> ToolResult:
         "Call a tool as the agent" =>
         admin.try_tool(request.caller, &params.row(admin, ws).await?, body.read()?).await,
+    "POST agents/{name}/decide" (SampleCall) -> RuleDecision:
+        "Show what the agent's rules decide for a call, without making it" =>
+        admin.decide_sample(&params.row(admin, ws).await?, body.read()?).await,
     "GET sites/{name}/preview?path" -> SitePreview:
         "Show the config that a path gets" =>
         admin.preview_site(&params.row(admin, ws).await?, request.query),

@@ -226,7 +226,7 @@ impl Admin {
         }))
     }
 
-    fn served_agent(&self, row: &Resource) -> Result<Arc<Agent>, ApiError> {
+    pub(super) fn served_agent(&self, row: &Resource) -> Result<Arc<Agent>, ApiError> {
         let snapshot = self.snapshots.load();
         let agent = snapshot.agents.get(&AgentId(row.id));
         agent.cloned().ok_or_else(not_served)
@@ -265,7 +265,10 @@ impl Admin {
                     && !new_tools.contains(&tool.name, &tool.source),
                 usage,
                 built_in,
-                always_ask: agent.table.needs_approval.contains(tool.name.as_str()),
+                always_ask: agent
+                    .table
+                    .policy(&tool.name)
+                    .is_some_and(|policy| policy.mildest_verdict() == config::Verdict::Ask),
                 tool,
             }
         });

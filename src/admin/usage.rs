@@ -22,7 +22,7 @@ use crate::usage::sessions::{self, Session};
 
 const EXPORT_PAGE_SIZE: i64 = 1_000;
 const MAX_TOTALS: i64 = 100_000;
-const CSV_COLUMNS: [&str; 15] = [
+const CSV_COLUMNS: [&str; 16] = [
     "created_at",
     "deployed_agent_id",
     "tool_name",
@@ -38,6 +38,7 @@ const CSV_COLUMNS: [&str; 15] = [
     "agent",
     "user",
     "user_id",
+    "rule",
 ];
 
 #[derive(Serialize, JsonSchema)]
@@ -49,7 +50,7 @@ pub struct HourlyPage {
 }
 
 /// In the order of [`CSV_COLUMNS`].
-fn csv_row(call: LoggedCall) -> [String; 15] {
+fn csv_row(call: LoggedCall) -> [String; 16] {
     fn text(value: Option<impl ToString>) -> String {
         value.map(|value| value.to_string()).unwrap_or_default()
     }
@@ -69,6 +70,7 @@ fn csv_row(call: LoggedCall) -> [String; 15] {
         text(call.agent),
         text(call.user),
         text(call.metadata.user_id),
+        text(call.metadata.rule),
     ]
 }
 

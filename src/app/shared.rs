@@ -22,6 +22,7 @@ use crate::snapshot::{Registries, SnapshotHandle};
 use crate::store::mailbox::Mailbox;
 use crate::store::{CallPool, DataDir, Store};
 use crate::stored_calls::StoredCalls;
+use crate::stored_calls::large_results::LargeResults;
 use crate::tool::Services;
 use crate::upstream::oauth::TokenStore;
 use crate::upstream::{Client, Egress};
@@ -54,6 +55,7 @@ pub struct Shared {
     pub draining: CancellationToken,
     pub mailbox: Arc<Mailbox>,
     call_pool: Arc<CallPool>,
+    large_results: Arc<LargeResults>,
     log_levels: Arc<Cache<Digest, LogLevel>>,
     listeners: &'static FairLimiter,
     /// It lives as long as the process, so that a request need not count references to it.
@@ -120,6 +122,10 @@ impl Shared {
         let buffers = FairLimiter::new(settings.max_buffered, Share::Proportional);
         let listeners = FairLimiter::new(MAX_LISTENERS, Share::Proportional);
         let shared = Self {
+            large_results: Arc::new(LargeResults::new(
+                Arc::clone(&call_pool),
+                Arc::clone(&store.cipher),
+            )),
             stored_calls: Arc::new(StoredCalls::new(store.clone(), Arc::clone(&call_pool))),
             mailbox: Arc::new(Mailbox::new(store.clone(), Arc::clone(&call_pool))),
             log_levels: Arc::new(Cache::new(MAX_LOG_LEVELS)),
@@ -162,6 +168,7 @@ impl Shared {
                 db: Arc::clone(&self.call_pool),
                 store: self.store.clone(),
                 mailbox: Arc::clone(&self.mailbox),
+                large_results: Arc::clone(&self.large_results),
                 writer: self.writer.clone(),
                 workspace_services: Arc::clone(&self.workspace_services),
             },

@@ -90,6 +90,7 @@ async fn expire_every_hour(
             users::forget_old(&store.pool).await?;
             mailbox::forget_old(&store.pool).await?;
             stored_calls::forget_old(&store.pool).await?;
+            stored_calls::large_results::forget_old(&store.pool).await?;
             outbox::forget_old(&store.pool).await?;
             case_store::forget_old(&store.pool).await
         };

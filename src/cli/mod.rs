@@ -2,6 +2,7 @@
 
 mod cases;
 mod config_file;
+mod decide;
 mod deleted;
 mod demo;
 mod import;
@@ -95,6 +96,8 @@ enum Command {
     User(users::Command),
     /// List, restore and erase deleted workspaces, agents and lists of leads
     Deleted(deleted::Command),
+    /// Show what an agent's rules decide for a call, without making it
+    Decide(decide::Command),
     /// List, approve and deny held calls
     Approval(CaseCommand<Approval>),
     /// List and answer agents' questions
@@ -194,6 +197,7 @@ impl Command {
                 server,
             } => server.connect(&workspace, &source, mcp_server).await,
             Self::User(command) => command.run().await,
+            Self::Decide(command) => command.run().await,
             Self::Deleted(command) => command.run().await,
             Self::Approval(command) => command.run(CaseKind::Approval).await,
             Self::Escalation(command) => command.run(CaseKind::Escalation).await,

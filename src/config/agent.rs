@@ -7,13 +7,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::rules::Rules;
 use super::schema::config_object;
 use super::server::is_built_in;
 use super::source::MAX_WAIT_SECONDS;
 use super::wildcards::matches_wildcards;
 use super::{
-    Budget, CodeExecution, Decode, FileAccess, HttpUrl, RateLimit, Reader, Slug, WorkspaceDb,
-    default_true, is_default,
+    Budget, CodeExecution, Decode, FileAccess, HttpUrl, RateLimit, Reader, Redact, Rule, Slug,
+    Verdict, WorkspaceDb, default_true, is_default,
 };
 use crate::json::truncate;
 
@@ -27,6 +28,10 @@ const MAX_APPROVAL_EXPIRY_SECONDS: u32 = 30 * 86_400;
 /// OpenAI's API rejects a request with more tools than this.
 const COMMON_TOOL_LIMIT: usize = 128;
 const MAX_WARNINGS_PER_LIST: usize = 20;
+/// About the 25,000 tokens past which clients refuse a result.
+const DEFAULT_RESULT_KB: u32 = 100;
+/// The most that an upstream may send. As a limit, it stands for none.
+const MAX_RESULT_KB: u32 = 16 << 10;
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(transform = config_object, extend("type" = ["object", "null"]))]
@@ -40,6 +45,19 @@ pub struct Agent {
     /// Tools whose calls need a person's approval.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub always_ask: Vec<NamePattern>,
+    /// What happens to a call that no rule matches, unless its tool is known to be read-only.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub writes: Verdict,
+    /// The first that matches a call decides it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<Rule>,
+    /// What is masked in its results.
+    #[serde(default, skip_serializing_if = "Redact::is_empty")]
+    pub redact: Redact,
+    /// The model gets a preview of a larger result, and can read that in parts. The maximum turns this off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_RESULT_KB), extend("default" = DEFAULT_RESULT_KB))]
+    pub max_result_kb: Option<u32>,
     /// The prompts of MCP servers that it may get.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub prompts: Vec<NamePattern>,
@@ -102,6 +120,13 @@ pub struct Agent {
 }
 
 impl Agent {
+    pub fn with_whole_results() -> Self {
+        Self {
+            max_result_kb: Some(MAX_RESULT_KB),
+            ..Self::default()
+        }
+    }
+
     pub fn selects(&self, tool: &str) -> bool {
         self.tools.iter().any(|pattern| pattern.matches(tool)) && !self.excludes(tool)
     }
@@ -116,14 +141,36 @@ impl Agent {
         self.always_ask.iter().any(|pattern| pattern.matches(tool))
     }
 
+    /// What a write gets that is past its rule's `up_to`.
+    pub fn verdict_past_limit(&self) -> Verdict {
+        self.writes.max(Verdict::Ask)
+    }
+
+    /// Whether any of its calls can wait for a person.
+    pub fn may_ask(&self) -> bool {
+        let asks = |rule: &Rule| {
+            rule.then == Verdict::Ask
+                || (rule.up_to.is_some() && self.verdict_past_limit() == Verdict::Ask)
+        };
+        !self.always_ask.is_empty() || self.writes == Verdict::Ask || self.rules.iter().any(asks)
+    }
+
+    /// In bytes. `None` if results are never cut.
+    pub fn max_result_len(&self) -> Option<usize> {
+        let kb = self.max_result_kb.unwrap_or(DEFAULT_RESULT_KB);
+        (kb < MAX_RESULT_KB).then_some((kb as usize) << 10)
+    }
+
     /// This agent, with the same tools and guards after each tool in `renamed` has got its new name.
     pub fn with_renamed_tools(&self, renamed: &BTreeMap<String, String>) -> Self {
         let mut agent = self.clone();
-        for list in [
+        let own_lists = [
             &mut agent.tools,
             &mut agent.exclude_tools,
             &mut agent.always_ask,
-        ] {
+        ];
+        let of_rules = agent.rules.iter_mut().map(|rule| &mut rule.tools);
+        for list in own_lists.into_iter().chain(of_rules) {
             let has = |name: &str| list.iter().any(|pattern| pattern.matches(name));
             let missing = renamed.iter().filter(|(old, new)| has(old) && !has(new));
             let missing: Vec<_> = missing
@@ -175,6 +222,12 @@ impl Agent {
             warnings.push(format!("`{}` in `always_ask` matches no tool", pattern.0));
         }
 
+        let of_rules = self.rules.iter().flat_map(|rule| &rule.tools);
+        let unmatched = of_rules.filter(|pattern| self.is_unmatched(pattern, tools, false));
+        for pattern in unmatched.take(MAX_WARNINGS_PER_LIST) {
+            warnings.push(format!("`{}` in `rules` matches no tool", pattern.0));
+        }
+
         if tools.len() > COMMON_TOOL_LIMIT && !self.tool_search {
             let count = tools.len();
             warnings.push(format!(
@@ -224,10 +277,15 @@ impl Agent {
 impl Decode for Agent {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
+            fields.refuse_empty("max_result_kb");
             let agent = Self {
                 tools: fields.or_default("tools"),
                 exclude_tools: fields.never_empty("exclude_tools").unwrap_or_default(),
                 always_ask: fields.never_empty("always_ask").unwrap_or_default(),
+                writes: fields.never_empty("writes").unwrap_or_default(),
+                rules: fields.never_empty("rules").map(|Rules(rules)| rules).unwrap_or_default(),
+                redact: fields.never_empty("redact").unwrap_or_default(),
+                max_result_kb: fields.integer("max_result_kb", 1..=MAX_RESULT_KB),
                 prompts: fields.or_default("prompts"),
                 resources: fields.or_default("resources"),
                 sampling: fields.or_default("sampling"),

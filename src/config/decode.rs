@@ -87,6 +87,10 @@ impl Reader {
         self.within(member_path(&self.path, &truncate(key, 200)), read)
     }
 
+    pub fn at_index<T>(&mut self, index: usize, read: impl FnOnce(&mut Self) -> T) -> T {
+        self.within(format!("{}[{index}]", self.path), read)
+    }
+
     fn within<T>(&mut self, path: String, read: impl FnOnce(&mut Self) -> T) -> T {
         let outer = std::mem::replace(&mut self.path, path);
         let value = read(self);
@@ -212,8 +216,12 @@ impl Fields<'_> {
         self.optional(key)
     }
 
+    pub fn is_null(&self, key: &str) -> bool {
+        self.members.get(key).is_some_and(Value::is_null)
+    }
+
     pub fn refuse_empty(&mut self, key: &str) {
-        if self.members.get(key).is_some_and(Value::is_null) {
+        if self.is_null(key) {
             self.reader.at(key, |reader| {
                 reader.fail::<()>("it is empty; give it a value, or leave the key out")
             });
@@ -306,8 +314,7 @@ impl<T: Decode> Decode for Vec<T> {
             Value::Array(items) => {
                 let mut decoded = Vec::with_capacity(items.len());
                 for (index, item) in items.iter().enumerate() {
-                    let path = format!("{}[{index}]", reader.path);
-                    decoded.push(reader.within(path, |reader| T::decode(item, reader)));
+                    decoded.push(reader.at_index(index, |reader| T::decode(item, reader)));
                 }
                 // One invalid item fails the list, so that an index in a later diagnostic is still the
                 // index in the file.

@@ -1,4 +1,4 @@
-//! Finds typos in `exclude_tools` and `always_ask`, each of which would leave a guard switched off.
+//! Finds typos in `exclude_tools`, `always_ask` and the `tools` of rules, each of which would leave a guard switched off.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -10,34 +10,50 @@ const MAX_UNMATCHED: usize = 100;
 const MAX_DIAGNOSTICS: usize = 20;
 
 impl Agent {
-    fn guards(&self) -> [(&'static str, &[NamePattern]); 2] {
-        [
-            ("exclude_tools", &self.exclude_tools),
-            ("always_ask", &self.always_ask),
-        ]
+    /// Each list of tools that guards them, with its path.
+    pub fn guards(&self) -> impl Iterator<Item = (String, &[NamePattern])> {
+        let own = [
+            ("exclude_tools".into(), &self.exclude_tools[..]),
+            ("always_ask".into(), &self.always_ask[..]),
+        ];
+        let of_rules = self.rules.iter().enumerate();
+        own.into_iter()
+            .chain(of_rules.map(|(index, rule)| (format!("rules[{index}].tools"), &rule.tools[..])))
     }
 
-    /// Returns the path and pattern of each guard that `before` lacks.
+    /// Returns the path and pattern of each guard that `before` lacks. A rule's place does not count.
     pub fn added_guards<'a>(&'a self, before: Option<&Self>) -> Vec<(String, &'a NamePattern)> {
+        let key_of = |path: &str| path.split('[').next().unwrap_or_default().to_owned();
+        let mut old = HashSet::new();
+        for (path, patterns) in before.iter().flat_map(|before| before.guards()) {
+            old.extend(
+                patterns
+                    .iter()
+                    .map(|pattern| (key_of(&path), pattern.as_str())),
+            );
+        }
         let mut added = Vec::new();
-        for (list, (key, patterns)) in self.guards().into_iter().enumerate() {
-            let old: HashSet<_> = before
-                .iter()
-                .flat_map(|before| before.guards()[list].1)
-                .map(NamePattern::as_str)
-                .collect();
+        for (path, patterns) in self.guards() {
             for (index, pattern) in patterns.iter().enumerate() {
-                if !old.contains(pattern.as_str()) {
-                    added.push((format!("{key}[{index}]"), pattern));
+                if !old.contains(&(key_of(&path), pattern.as_str())) {
+                    added.push((format!("{path}[{index}]"), pattern));
                 }
             }
         }
         added
     }
 
+    /// The lists that restrict the tools which they name.
+    fn restrictions(&mut self) -> impl Iterator<Item = &mut Vec<NamePattern>> {
+        let restricting = self.rules.iter_mut().filter(|rule| rule.restricts());
+        [&mut self.exclude_tools, &mut self.always_ask]
+            .into_iter()
+            .chain(restricting.map(|rule| &mut rule.tools))
+    }
+
     /// Adds a tool's `new` name to each guard that covers only its `old` one.
     pub fn follow_rename(&mut self, old: &str, new: &str) {
-        for patterns in [&mut self.exclude_tools, &mut self.always_ask] {
+        for patterns in self.restrictions() {
             let covers = |name| patterns.iter().any(|pattern| pattern.matches(name));
             if covers(old) && !covers(new) {
                 patterns.push(NamePattern(new.into()));
@@ -53,7 +69,7 @@ impl Agent {
         &mut self,
         mut near_misses: impl FnMut(&NamePattern) -> Option<Vec<NamePattern>>,
     ) {
-        for patterns in [&mut self.exclude_tools, &mut self.always_ask] {
+        for patterns in self.restrictions() {
             let unmatched = patterns
                 .iter()
                 .filter(|pattern| !is_reserved(pattern.as_str()))

@@ -61,6 +61,9 @@ pub struct CodeExecution {
     pub enabled: bool,
     /// The workspace's skills that the agent may run.
     pub skills: Vec<Slug>,
+    /// Lets the model run code of its own.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub scripts: bool,
 }
 
 impl Decode for CodeExecution {
@@ -69,6 +72,7 @@ impl Decode for CodeExecution {
             Some(Self {
                 enabled: fields.or_default("enabled"),
                 skills: fields.or_default("skills"),
+                scripts: fields.or_default("scripts"),
             })
         })
     }
@@ -137,6 +141,11 @@ pub struct Quotas {
 impl Quotas {
     pub const DEFAULT_CONFIG_MB: u32 = 256;
     pub const DEFAULT_STORED_CALLS_MB: u32 = 1_024;
+
+    pub fn stored_calls_mb(&self) -> u32 {
+        self.stored_calls_mb
+            .unwrap_or(Self::DEFAULT_STORED_CALLS_MB)
+    }
 }
 
 impl Default for Quotas {

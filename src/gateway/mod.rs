@@ -104,6 +104,7 @@ impl WorkerContext {
                 ..declared
             },
             log_level: None,
+            mask: agent.mask.clone(),
             inbox: self.inbox(agent, principal),
             draining: self.draining.clone(),
             waiting: Default::default(),

@@ -186,6 +186,8 @@ pub fn queue_row(folder: &std::path::Path) -> impl Fn() + Sync + use<> {
         token: None,
         is_counted: false,
         is_replay: false,
+        rule: "",
+        rule_debit: None,
     };
     move || drop(recorder.append(black_box(&row)))
 }

@@ -462,6 +462,8 @@ pub fn spool(data: &[u8]) {
         token: None,
         is_counted: false,
         is_replay: false,
+        rule: "",
+        rule_debit: None,
     };
     let record = row.encode();
     let checksummed = [

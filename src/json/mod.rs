@@ -1,5 +1,6 @@
 //! JSON with exact numbers: parsing on the call path, validation, and reading the YAML or JSON that people write.
 
+mod decimal;
 mod density;
 mod document;
 mod error;
@@ -12,6 +13,7 @@ mod unicode;
 mod validator;
 mod yaml;
 
+pub use decimal::Decimal;
 pub use density::check_density;
 pub use document::{decode_text, merge, merge_to_depth, read_document};
 pub use error::DocumentError;

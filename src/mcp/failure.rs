@@ -27,6 +27,7 @@ pub enum FailureCode {
     BudgetExceeded,
     ApprovalRequired,
     ApprovalDenied,
+    DeniedByRule,
     NotFound,
     QuotaExceeded,
     SqlError,
@@ -46,13 +47,14 @@ pub enum FailureCode {
 }
 
 impl FailureCode {
-    pub const ALL: [Self; 22] = [
+    pub const ALL: [Self; 23] = [
         Self::UnknownTool,
         Self::InvalidArguments,
         Self::InsufficientCredits,
         Self::BudgetExceeded,
         Self::ApprovalRequired,
         Self::ApprovalDenied,
+        Self::DeniedByRule,
         Self::NotFound,
         Self::QuotaExceeded,
         Self::SqlError,
@@ -80,6 +82,7 @@ impl FailureCode {
                 | Self::BudgetExceeded
                 | Self::ApprovalRequired
                 | Self::ApprovalDenied
+                | Self::DeniedByRule
                 | Self::NotFound
                 | Self::QuotaExceeded
                 | Self::NotConnected
@@ -101,6 +104,7 @@ impl FailureCode {
             Self::BudgetExceeded => "the agent's budget is used up",
             Self::ApprovalRequired => "the call waits for approval",
             Self::ApprovalDenied => "a person denied the call",
+            Self::DeniedByRule => "the agent's rules deny the call",
             Self::NotFound => "what the call names does not exist",
             Self::QuotaExceeded => "the workspace's quota is used up",
             Self::SqlError => "the workspace's database refused the statement",
@@ -128,6 +132,7 @@ impl FailureCode {
             Self::BudgetExceeded => "BUDGET_EXCEEDED",
             Self::ApprovalRequired => "APPROVAL_REQUIRED",
             Self::ApprovalDenied => "APPROVAL_DENIED",
+            Self::DeniedByRule => "DENIED_BY_RULE",
             Self::NotFound => "NOT_FOUND",
             Self::QuotaExceeded => "QUOTA_EXCEEDED",
             Self::SqlError => "SQL_ERROR",
@@ -233,6 +238,23 @@ impl Failure {
         }
     }
 
+    /// The length of a remote server's own result or error.
+    pub fn relayed_len(&self) -> usize {
+        match self.relayed.as_deref() {
+            None => 0,
+            Some(Relayed::Result(result)) => result.len(),
+            Some(Relayed::Error(error)) => error.to_json().to_string().len(),
+        }
+    }
+
+    pub fn take_relayed(&mut self) -> Option<Relayed> {
+        self.relayed.take().map(|relayed| *relayed)
+    }
+
+    pub fn details_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut Value)> {
+        self.details.iter_mut().map(|(key, value)| (*key, value))
+    }
+
     /// For a handler that passes on the failure of a call of its own. If that is suspended, so is the handler, with `state`.
     pub fn suspending(mut self, tool: &str, state: impl FnOnce() -> String) -> Self {
         if let Some(suspension) = &mut self.suspension {
@@ -323,7 +345,7 @@ impl Failure {
 
     /// For a request whose result has no `isError`. `Ok` is a result that asks for input.
     pub fn into_response(mut self) -> Result<Vec<u8>, RpcError> {
-        match self.relayed.take().map(|relayed| *relayed) {
+        match self.take_relayed() {
             Some(Relayed::Result(result)) => Ok(result),
             Some(Relayed::Error(error)) => Err(error),
             None => Err(RpcError::new(StatusCode::OK, -32603, self.message.clone())
@@ -340,7 +362,7 @@ fn write_own_failure(out: &mut Vec<u8>, failure: &Failure) {
 
 /// `Err` for a failure that must be sent as a JSON-RPC error instead of a result.
 pub fn write_failure(out: &mut Vec<u8>, mut failure: Failure) -> Result<(), RpcError> {
-    match failure.relayed.take().map(|relayed| *relayed) {
+    match failure.take_relayed() {
         Some(Relayed::Error(error)) => return Err(error),
         Some(Relayed::Result(result)) => out.extend_from_slice(&result),
         None => write_own_failure(out, &failure),

@@ -34,6 +34,11 @@ impl RpcError {
         }
     }
 
+    /// Its message and its data.
+    pub fn parts_mut(&mut self) -> (&mut String, Option<&mut Value>) {
+        (self.message.to_mut(), self.data.as_deref_mut())
+    }
+
     pub fn with_data(self, data: Value) -> Self {
         Self {
             data: Some(Box::new(data)),

@@ -71,6 +71,10 @@ impl ArgumentValidator {
         })
     }
 
+    pub fn schema(&self) -> &Bytes {
+        &self.schema
+    }
+
     pub fn validator(&self) -> Result<&Validator, &str> {
         self.compiled().map(|compiled| &compiled.validator)
     }

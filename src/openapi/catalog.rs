@@ -106,6 +106,11 @@ pub struct Operation {
 }
 
 impl Operation {
+    /// The arguments that toolgate fills in.
+    pub fn presets(&self) -> Option<serde_json::Value> {
+        self.plan.with_presets(crate::json::Json::EMPTY_OBJECT).ok()
+    }
+
     /// The key that its override has, or that a new one can have. Unlike an id, a route is never shared.
     pub fn override_key(&self) -> &str {
         self.override_key.as_deref().unwrap_or(&self.route)

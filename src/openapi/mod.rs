@@ -29,7 +29,9 @@ pub use document::{MAX_SPEC_LEN, SpecError, read_spec};
 pub use external_schema::{SchemaNormalizer, sound_output};
 pub use names::{AssignedName, MAX_NAME_LEN, Unnamed, assign_names};
 pub use overrides::Misfit;
-pub use request::{UpstreamRequest, encode_component, refuse_other_spellings};
+pub use request::{
+    BodyStream, Plan, UpstreamRequest, encode_component, may_collide, refuse_other_spellings,
+};
 pub use select::{SelectError, Selection};
 pub use servers::base_urls;
 

@@ -20,6 +20,14 @@ fn toolset_builder() -> ToolsetBuilder<()> {
     ToolsetBuilder::new("workspace_db", Arc::new(()))
 }
 
+/// `orders`, `.orders` and `public.orders` name one table.
+fn normalize_table(arguments: &mut Value) {
+    let table = arguments["table"].as_str().unwrap_or_default();
+    if let Some(("" | "public", plain)) = table.split_once('.') {
+        arguments["table"] = plain.into();
+    }
+}
+
 pub fn read_toolset() -> Arc<Toolset> {
     toolset_builder()
         .with::<ListTables>()
@@ -185,6 +193,7 @@ struct Select {
 
 impl Builtin for Select {
     const NAME: &str = "agnt_db_select";
+    const NORMALIZE: fn(&mut Value) = normalize_table;
     const IS_READ_ONLY: bool = true;
     type State = ();
 
@@ -242,6 +251,7 @@ struct Insert {
 
 impl Builtin for Insert {
     const NAME: &str = "agnt_db_insert";
+    const NORMALIZE: fn(&mut Value) = normalize_table;
     const IS_READ_ONLY: bool = false;
     type State = ();
 
@@ -268,6 +278,7 @@ struct Update {
 
 impl Builtin for Update {
     const NAME: &str = "agnt_db_update";
+    const NORMALIZE: fn(&mut Value) = normalize_table;
     const IS_READ_ONLY: bool = false;
     type State = ();
 
@@ -294,6 +305,7 @@ struct Upsert {
 
 impl Builtin for Upsert {
     const NAME: &str = "agnt_db_upsert";
+    const NORMALIZE: fn(&mut Value) = normalize_table;
     const IS_READ_ONLY: bool = false;
     type State = ();
 
@@ -317,6 +329,7 @@ struct Delete {
 
 impl Builtin for Delete {
     const NAME: &str = "agnt_db_delete";
+    const NORMALIZE: fn(&mut Value) = normalize_table;
     const IS_READ_ONLY: bool = false;
     type State = ();
 

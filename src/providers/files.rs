@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use base64::prelude::*;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::config::FilePattern;
 use crate::mcp::{self, Content, Failure, Output};
 use crate::store::listing::Search;
 use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder, paging};
-use crate::workspace::files::{File, FileError, FileFilter, NewFile, Overwrite, Uploader, checked};
+use crate::workspace::files::{File, FileError, FileFilter, checked, normalize_name};
 
 const DEFAULT_READ_LEN: u64 = 64 << 10;
 /// In base64 this is 5 MB, the most that models' APIs accept.
@@ -22,12 +20,12 @@ pub fn toolset() -> Arc<Toolset> {
         .with::<List>()
         .with::<Get>()
         .with::<Read>()
-        .with::<Upload>()
+        .with::<super::file_upload::Upload>()
         .finish()
 }
 
 /// A file that the agent may not read is reported as missing.
-async fn find(invocation: Invocation<'_>, name: &str) -> Result<File, FileError> {
+pub(super) async fn find(invocation: Invocation<'_>, name: &str) -> Result<File, FileError> {
     let agent = invocation.agent;
     let name = checked(name)?;
     if !agent.files.may_read(name) {
@@ -79,6 +77,7 @@ struct Get {
 
 impl Builtin for Get {
     const NAME: &str = "agnt_files_get";
+    const NORMALIZE: fn(&mut Value) = normalize_name;
     const IS_READ_ONLY: bool = true;
     type State = ();
 
@@ -103,6 +102,7 @@ struct Read {
 
 impl Builtin for Read {
     const NAME: &str = "agnt_files_read";
+    const NORMALIZE: fn(&mut Value) = normalize_name;
     const IS_READ_ONLY: bool = true;
     type State = ();
 
@@ -180,82 +180,4 @@ fn whole_characters(
         return None;
     }
     Some((skipped, text))
-}
-
-/// Store a file in the workspace. Give its content as `text` or as `base64`.
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Upload {
-    /// Such as "reports/march.csv".
-    name: String,
-    text: Option<String>,
-    base64: Option<String>,
-    /// The default follows from the name.
-    content_type: Option<String>,
-    /// Replace a file that has this name, if it is one that you may replace.
-    overwrite: Option<bool>,
-}
-
-impl Builtin for Upload {
-    const NAME: &str = "agnt_files_upload";
-    const IS_READ_ONLY: bool = false;
-    type State = ();
-
-    async fn run(self, (): &(), invocation: Invocation<'_>) -> Result<Value, Failure> {
-        let bytes = match (self.text, self.base64) {
-            (Some(text), None) => text.into_bytes(),
-            (None, Some(encoded)) => decode_base64(&encoded).map_err(|error| {
-                Failure::invalid_arguments(format!("`base64` is not base64: {error}"))
-            })?,
-            _ => return Err(Failure::invalid_arguments("give either `text` or `base64`")),
-        };
-        let Invocation {
-            agent, services, ..
-        } = invocation;
-        let name = checked(&self.name)?;
-        if !agent.files.may_write(name) {
-            let allowed: Vec<_> = agent
-                .files
-                .write
-                .iter()
-                .flatten()
-                .take(20)
-                .map(FilePattern::as_str)
-                .collect();
-            return Err(Failure::invalid_arguments(format!(
-                "you may not write `{name}`, but only names that match {allowed:?}"
-            )));
-        }
-        let overwrite = match (self.overwrite.unwrap_or_default(), &agent.files.write) {
-            (false, _) => Overwrite::Never,
-            (true, None) => Overwrite::Own,
-            (true, Some(_)) => Overwrite::Any,
-        };
-        let new_file = NewFile {
-            workspace: agent.workspace,
-            quota_mb: agent.quotas.files_mb,
-            name,
-            content_type: self.content_type.as_deref(),
-            size: Some(bytes.len() as u64),
-            uploader: Uploader::Agent(agent.id),
-            overwrite,
-        };
-        let content = futures_util::stream::iter([Ok(bytes.into())]);
-        let file = services
-            .workspace_services
-            .files
-            .put(new_file, content)
-            .await?;
-        Ok(json!(file))
-    }
-}
-
-/// Accepts base64 as models write it: perhaps as a data URL, split into lines, or without padding.
-fn decode_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
-    let data_url = text
-        .strip_prefix("data:")
-        .and_then(|url| url.split_once(";base64,"));
-    let encoded = data_url.map_or(text, |(_, data)| data);
-    let encoded: String = encoded.split_ascii_whitespace().collect();
-    BASE64_STANDARD_NO_PAD.decode(encoded.trim_end_matches('='))
 }

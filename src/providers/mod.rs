@@ -4,6 +4,8 @@ pub mod api;
 pub mod builder;
 mod call_result;
 mod database;
+mod declarations;
+mod file_upload;
 mod files;
 mod lookup;
 mod memory;
@@ -11,6 +13,8 @@ mod observability;
 mod prospector;
 pub mod remote;
 mod requests;
+mod result_read;
+mod scripts;
 pub mod search;
 mod skills;
 mod upstream_auth;
@@ -23,6 +27,7 @@ pub use upstream_auth::{AuthScheme, UpstreamAuth};
 pub use user_accounts::{AccountCache, UserAccounts};
 
 use crate::config::{self, Feature, WorkspaceSettings};
+use crate::rules::ToolInputs;
 use crate::tool::Toolset;
 
 /// Whether an agent has a built-in toolset.
@@ -47,9 +52,13 @@ impl BuiltIn {
             (utility::toolset(), |_, _| true),
             // The agent's table leaves them out if none of its calls can outlast their request.
             (call_result::toolset(), |_, _| true),
+            (result_read::toolset(), |_, _| true),
             (files::toolset(), |_, _| true),
             (skills::toolset(), |agent, _| {
                 agent.code_execution.enabled && !agent.code_execution.skills.is_empty()
+            }),
+            (scripts::toolset(), |agent, _| {
+                agent.code_execution.enabled && agent.code_execution.scripts
             }),
             (memory::toolset(), |agent, _| agent.memory_enabled),
             (observability::toolset(), |agent, _| {
@@ -64,6 +73,10 @@ impl BuiltIn {
 
     pub fn all(&self) -> impl Iterator<Item = &Arc<Toolset>> {
         self.0.iter().map(|(toolset, _)| toolset)
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = ToolInputs> {
+        self.all().flat_map(|toolset| toolset.inputs())
     }
 
     /// The toolsets that are enabled for an agent.

@@ -146,7 +146,9 @@ impl Builtin for Refresh {
             ));
         };
         let arguments = std::mem::take(&mut list.arguments);
-        let outcome = host.call(tool.as_str().into(), arguments.into()).await;
+        let outcome = host
+            .call(tool.as_str().into(), arguments.into(), None)
+            .await;
         // Nothing has been changed so far, so it can start again from the top.
         let output = outcome.map_err(|failure| failure.suspending(Self::NAME, String::new))?;
 

@@ -8,10 +8,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::file_upload::Upload;
 use crate::json::truncate;
 use crate::mcp::{Failure, Output};
 use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder};
-use crate::workspace::skills::{RUN_SKILL_TOOL, SkillHost};
+use crate::workspace::skills::{Program, RUN_SCRIPT_TOOL, RUN_SKILL_TOOL, SkillHost};
 
 pub fn toolset() -> Arc<Toolset> {
     ToolsetBuilder::new("skills", Arc::new(()))
@@ -78,18 +79,29 @@ impl Builtin for Run {
         let sandbox = &services.workspace_services.sandbox;
         let journal = host.resumed_state();
         sandbox
-            .run(agent.workspace, skill, input, &invocation, journal)
+            .run(
+                agent.workspace,
+                Program::Skill { skill, input },
+                &invocation,
+                journal,
+            )
             .await
     }
 }
 
 impl SkillHost for Invocation<'_> {
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>> {
-        self.host.call(name, arguments)
+        self.host.call(name, arguments, None)
     }
 
     fn is_write(&self, tool: &str) -> bool {
         !self.agent.table.is_read_only(tool)
+    }
+
+    fn may_be_held(&self, tool: &str) -> bool {
+        let table = &self.agent.table;
+        let makes_calls = matches!(tool, RUN_SKILL_TOOL | RUN_SCRIPT_TOOL | Upload::NAME);
+        table.may_ask(tool) || (table.has_held_calls && makes_calls)
     }
 
     fn time_waited(&self) -> Duration {

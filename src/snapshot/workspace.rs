@@ -8,6 +8,7 @@ use uuid::Uuid;
 use super::registries::Registries;
 use crate::approvals::ApprovalSettings;
 use crate::config::{self, AgentId, Digest, NamePattern, Slug, WorkspaceId, WorkspaceSettings};
+use crate::results::Mask;
 use crate::store::RuntimeKey;
 use crate::store::resources::Kind;
 use crate::tool::{Agent, ToolTable, Toolset};
@@ -129,7 +130,7 @@ impl<'a> AgentCompiler<'a> {
         }
         let config = config::Agent {
             enabled: true,
-            ..config::Agent::default()
+            ..config::Agent::with_whole_results()
         };
         let table = ToolTable::of_builder(&self.sources, &self.registries.builder);
         Some(self.assemble(AgentId(self.id.0), &config, keys, Arc::new(table)))
@@ -163,6 +164,8 @@ impl<'a> AgentCompiler<'a> {
             database: config.workspace_db,
             files: config.files.clone(),
             quotas: self.workspace.settings.quotas,
+            mask: Mask::new(&config.redact).map(Arc::new),
+            max_result_len: config.max_result_len(),
             skills: skills.collect(),
             table,
         })
@@ -186,6 +189,8 @@ fn selection_digest(config: &config::Agent, built_in: &[&Arc<Toolset>]) -> Diges
             &config.resources,
             config.tool_search,
             config.call_wait_seconds,
+            (config.writes, &config.rules),
+            (config.max_result_len().is_some(), config.redact.is_empty()),
             built_in,
         ),
     );

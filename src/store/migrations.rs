@@ -32,6 +32,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     migration!("0016_stored_calls"),
     migration!("0017_leases"),
     migration!("0018_held_calls"),
+    migration!("0019_large_results"),
 ];
 
 pub fn migrator() -> Migrator {

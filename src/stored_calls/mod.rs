@@ -9,6 +9,7 @@
 mod cancellations;
 mod held;
 mod index;
+pub mod large_results;
 mod quota;
 mod rows;
 mod service;

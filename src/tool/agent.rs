@@ -6,6 +6,7 @@ use super::ToolTable;
 use crate::approvals::ApprovalSettings;
 use crate::config::{AgentId, Budget, Digest, FileAccess, Quotas, WorkspaceDb, WorkspaceId};
 use crate::http::RateLimiter;
+use crate::results::Mask;
 use crate::store::RuntimeKey;
 use crate::usage::Account;
 use crate::workspace::skills::Skill;
@@ -32,6 +33,9 @@ pub struct Agent {
     pub files: FileAccess,
     /// The workspace's quotas.
     pub quotas: Quotas,
+    pub mask: Option<Arc<Mask>>,
+    /// `None` if its results are never cut.
+    pub max_result_len: Option<usize>,
     pub skills: Vec<Arc<Skill>>,
     pub table: Arc<ToolTable>,
 }
@@ -52,7 +56,9 @@ impl Agent {
         let skills = self.skills.iter().map(Arc::as_ptr);
         let other_skills = other.skills.iter().map(Arc::as_ptr);
         is_same_tool
-            && self.table.needs_approval.contains(name) == other.table.needs_approval.contains(name)
+            && self.table.policy(name) == other.table.policy(name)
+            && self.mask.as_ref().map(|mask| &mask.config)
+                == other.mask.as_ref().map(|mask| &mask.config)
             && self.budget == other.budget
             && self.user_budget == other.user_budget
             && self.database == other.database

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::{Handler, Invocation, Tool, Toolset};
 use crate::config::Money;
 use crate::http::{Paging, offload};
+use crate::json::Json;
 use crate::mcp::{Delivery, Failure, FailureCode, Output};
 use crate::openapi::ArgumentValidator;
 
@@ -25,6 +26,8 @@ const DEFAULT_PAGE_SIZE: u16 = 25;
 pub trait Builtin: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &str;
     const IS_READ_ONLY: bool;
+    /// Gives arguments the spelling in which `run` uses them, so that a rule sees that.
+    const NORMALIZE: fn(&mut Value) = |_| {};
     /// The state that the tools of one provider share.
     type State: Send + Sync;
 
@@ -70,13 +73,14 @@ impl<S: Send + Sync + 'static> ToolsetBuilder<S> {
 
     pub fn with<B: Builtin<State = S>>(self) -> Self {
         let schema = schema_generator().into_root_schema_for::<B>();
-        self.with_tool(B::NAME, B::IS_READ_ONLY, schema, start::<B>)
+        self.with_tool(B::NAME, B::IS_READ_ONLY, B::NORMALIZE, schema, start::<B>)
     }
 
     fn with_tool(
         mut self,
         name: &str,
         is_read_only: bool,
+        normalize: fn(&mut Value),
         mut schema: Schema,
         start: Start<S>,
     ) -> Self {
@@ -103,11 +107,13 @@ impl<S: Send + Sync + 'static> ToolsetBuilder<S> {
             provider: Arc::clone(&self.provider),
             price: Money::ZERO,
             definition: offset..self.definitions.len(),
+            output_schema: None,
             header_params: Vec::new(),
             selection: None,
             handler: Box::new(BuiltinHandler {
                 argument_validator,
                 state: Arc::clone(&self.state),
+                normalize,
                 start,
             }),
         });
@@ -199,12 +205,19 @@ fn start<'a, B: Builtin>(
 struct BuiltinHandler<S> {
     argument_validator: ArgumentValidator,
     state: Arc<S>,
+    normalize: fn(&mut Value),
     start: Start<S>,
 }
 
 impl<S: Send + Sync> Handler for BuiltinHandler<S> {
     fn argument_validator(&self) -> &ArgumentValidator {
         &self.argument_validator
+    }
+
+    fn as_sent(&self, arguments: Json<'_>) -> Result<Value, Failure> {
+        let mut arguments = arguments.to_value();
+        (self.normalize)(&mut arguments);
+        Ok(arguments)
     }
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> Running<'a> {

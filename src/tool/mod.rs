@@ -3,8 +3,10 @@
 mod agent;
 mod builtin;
 mod content;
+mod destination;
 mod inbox;
 mod peer;
+mod policies;
 mod search;
 mod select;
 mod table;
@@ -21,20 +23,23 @@ use serde_json::Value;
 pub use agent::Agent;
 pub use builtin::{Builtin, ToolsetBuilder, paging};
 pub use content::{AgentContent, AppTool, Prompt, ServerContent};
+pub use destination::Destination;
 pub use inbox::{Inbox, Question};
 pub use peer::{Event, Peer};
 pub use select::apply_select;
-pub use table::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, ToolTable, WITHDRAW_TOOL};
+pub use table::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, RESULT_READ_TOOL, ToolTable, WITHDRAW_TOOL};
 pub use waiting::Waiting;
 
 pub use crate::store::mailbox;
 
 use crate::config::{AgentId, Money, UserId};
 use crate::http::{ApiError, BufferPermit, RequestId};
-use crate::json::Json;
+use crate::json::{Json, Tape};
 use crate::mcp::{Call, Failure, HeaderParam, Output};
 use crate::openapi::{ArgumentValidator, Selection};
+use crate::rules::{Policy, ToolInputs};
 use crate::store::{CallConnection, CallPool, Revision, Store, StoreError};
+use crate::stored_calls::large_results::{LargeResults, ResultOwner};
 use crate::upstream::{Client, SendFlag};
 use crate::usage::WriterHandle;
 use crate::users::Access;
@@ -84,6 +89,7 @@ pub struct Services {
     /// Only for changing the config.
     pub store: Store,
     pub mailbox: Arc<mailbox::Mailbox>,
+    pub large_results: Arc<LargeResults>,
     pub writer: WriterHandle,
     pub workspace_services: Arc<WorkspaceServices>,
 }
@@ -94,7 +100,19 @@ pub trait CallHost: Sync {
     ///
     /// If it is held for approval, the handler must pass its failure on with [`Failure::suspending`], or else drop its
     /// `suspension`. A handler that is resumed must make that same call first.
-    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>>;
+    ///
+    /// The tool may stream its result to `destination`, in place of returning it.
+    fn call(
+        &self,
+        name: String,
+        arguments: Value,
+        destination: Option<Arc<Destination>>,
+    ) -> BoxFuture<'_, Result<Output, Failure>>;
+
+    /// Where the handler may stream this call's result. `None` also if the result has to be filtered.
+    fn destination(&self) -> Option<&Destination>;
+
+    fn result_owner(&self) -> ResultOwner;
 
     /// The state with which the handler was suspended, if this call resumes it.
     fn resumed_state(&self) -> Option<&str>;
@@ -160,6 +178,16 @@ pub trait Handler: Send + Sync {
         Ok(())
     }
 
+    /// `arguments` as they take effect: with the defaults and the fixed values that are sent along.
+    fn as_sent(&self, arguments: Json<'_>) -> Result<Value, Failure> {
+        Ok(arguments.to_value())
+    }
+
+    /// Rejects arguments of which the upstream could take one for another.
+    fn refuse_shadowing(&self, _arguments: Json<'_>) -> Result<(), Failure> {
+        Ok(())
+    }
+
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>>;
 }
 
@@ -170,6 +198,8 @@ pub struct Tool {
     pub price: Money,
     /// The tool's range in its toolset's `definitions`, including the leading comma.
     pub definition: Range<usize>,
+    /// JSON. It is not in the definition, because only some agents are given it.
+    pub output_schema: Option<Bytes>,
     /// The arguments that a modern caller must repeat in headers.
     pub header_params: Vec<HeaderParam>,
     /// The fields of the tool's output that are kept.
@@ -184,6 +214,29 @@ impl Tool {
             .argument_validator()
             .check(arguments)
             .map_err(Failure::invalid_arguments)
+    }
+
+    /// What `policy` is to be applied to, if that differs from the validated `arguments`.
+    pub fn arguments_for(
+        &self,
+        policy: &Policy,
+        arguments: Json<'_>,
+    ) -> Result<Option<Value>, Failure> {
+        if policy.reads_arguments {
+            self.handler.refuse_shadowing(arguments)?;
+        }
+        policy
+            .reads_presets
+            .then(|| self.handler.as_sent(arguments))
+            .transpose()
+    }
+
+    pub fn inputs(&self) -> ToolInputs {
+        ToolInputs {
+            name: self.name.to_string(),
+            schema: self.handler.argument_validator().schema().clone(),
+            presets: self.handler.as_sent(Json::EMPTY_OBJECT).ok(),
+        }
     }
 }
 
@@ -232,6 +285,10 @@ impl Toolset {
         self.tools.iter().map(|tool| &*tool.name)
     }
 
+    pub fn inputs(&self) -> impl Iterator<Item = ToolInputs> {
+        self.tools.iter().map(|tool| tool.inputs())
+    }
+
     /// Each tool, with its definition in `tools/list`.
     pub fn listing(&self) -> impl Iterator<Item = (&Tool, &[u8])> {
         self.tools
@@ -259,6 +316,23 @@ impl Toolset {
     fn definition(&self, index: usize) -> &[u8] {
         let with_comma = &self.definitions[self.tools[index].definition.clone()];
         &with_comma[1..]
+    }
+
+    /// As the tool's annotations say.
+    fn is_read_only(&self, index: usize) -> bool {
+        let mut scratch = Vec::new();
+        let hint = |tape: Tape<'_>| {
+            Some(
+                tape.root()
+                    .get("annotations")?
+                    .get("readOnlyHint")?
+                    .to_value(),
+            )
+        };
+        Tape::parse(self.definition(index), &mut scratch)
+            .ok()
+            .and_then(hint)
+            == Some(Value::Bool(true))
     }
 
     fn search_index(&self) -> &Index {

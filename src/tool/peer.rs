@@ -1,6 +1,6 @@
 //! The client of a call, as far as it can be sent something before the response: progress, logs and questions.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use serde_json::{Map, Value, json};
@@ -11,6 +11,7 @@ use uuid::Uuid;
 use super::inbox::{ANSWER_TIME, Inbox, Question};
 use super::waiting::Waiting;
 use crate::mcp::{self, Capabilities, LogLevel, ProtocolGeneration};
+use crate::results::Mask;
 
 pub enum Event {
     /// A notification, or a request to a legacy client.
@@ -34,6 +35,8 @@ pub struct Peer {
     pub capabilities: Capabilities,
     /// `None` if it gets no logs.
     pub log_level: Option<LogLevel>,
+    /// That of its agent.
+    pub mask: Option<Arc<Mask>>,
     pub inbox: Inbox,
     pub draining: CancellationToken,
     pub waiting: Waiting,
@@ -46,7 +49,13 @@ pub struct Peer {
 impl Peer {
     /// It is dropped if the client has not read the earlier ones. Waiting for room would let a slow client push its own call
     /// into a timeout, which is not charged.
-    pub async fn notify(&self, notification: Vec<u8>) {
+    pub async fn notify(&self, mut notification: Vec<u8>) {
+        if let Some(mask) = &self.mask {
+            let Ok(masked) = mask.message(&notification) else {
+                return;
+            };
+            notification = masked;
+        }
         if self.events.capacity() == 0 {
             tokio::task::yield_now().await;
         }
@@ -58,12 +67,19 @@ impl Peer {
     }
 
     /// Each request has a `method` and `params`. Returns their results under the same keys, or why there are none.
-    pub async fn ask(&self, requests: Map<String, Value>) -> Result<Value, &'static str> {
+    pub async fn ask(&self, mut requests: Map<String, Value>) -> Result<Value, &'static str> {
         if !requests
             .values()
             .all(|request| self.capabilities.can_answer(request))
         {
             return Err("the client cannot answer this, or its agent does not allow it");
+        }
+        if let Some(mask) = &self.mask {
+            let masked = requests
+                .values_mut()
+                .try_for_each(|request| mask.part_of_message(request));
+            masked
+                .map_err(|_| "its agent's `redact` settings cannot be applied to the question")?;
         }
         let task = self.task.get();
         let asking = Box::pin(async {

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
+use bytes::Bytes;
+use foldhash::HashMap;
 use serde_json::{Value, json};
 
 use super::content::AgentContent;
+use super::policies::policies;
 use super::search::{ToolPosition, rank};
 use super::{Tool, Toolset};
 use crate::config::{self, Digest, NamePattern};
@@ -15,11 +17,16 @@ use crate::http::Rope;
 use crate::http::gzip::Gzipped;
 use crate::json::Tape;
 use crate::mcp::{Call, list_rope};
+use crate::rules::Policy;
 
 pub struct ToolTable {
     pub tools: HashMap<Arc<str>, Arc<Tool>>,
-    /// The tools whose calls wait for approval.
-    pub needs_approval: HashSet<Arc<str>>,
+    /// Only of the tools that have a call which is not simply allowed.
+    policies: HashMap<Arc<str>, Policy>,
+    /// Whether any of its calls can wait for approval.
+    pub has_held_calls: bool,
+    /// Only if nothing alters its results.
+    lists_output_schemas: bool,
     /// The `tools/list` response up to its id, as slices of the toolsets' definitions.
     pub list: Rope,
     /// Built when a client first accepts gzip.
@@ -46,6 +53,8 @@ pub const DEFAULT_CALL_WAIT: Duration = Duration::from_secs(45);
 pub const CALL_RESULT_TOOL: &str = "agnt_call_result";
 /// An agent has it if it has held calls. A token that is narrowed keeps it.
 pub const WITHDRAW_TOOL: &str = "agnt_call_withdraw";
+/// An agent has it unless its results are never cut. A token that is narrowed keeps it.
+pub const RESULT_READ_TOOL: &str = "agnt_result_read";
 /// The tools with which a model finds and calls the others. A token that is narrowed keeps them.
 const SEARCH_TOOLS_PREFIX: &str = "agnt_tools_";
 
@@ -127,10 +136,11 @@ fn built_in_subsets(
     built_in: &[&Arc<Toolset>],
     call_wait: Option<Duration>,
 ) -> Vec<ToolSubset> {
-    let has_held_calls = !config.always_ask.is_empty();
+    let has_held_calls = config.may_ask();
     let has_use_for = |name: &str| match name {
         CALL_RESULT_TOOL => has_held_calls || call_wait.is_some(),
         WITHDRAW_TOOL => has_held_calls,
+        RESULT_READ_TOOL => config.max_result_len().is_some(),
         _ => true,
     };
     built_in
@@ -181,14 +191,26 @@ fn nested_prefixes(sources: &[&Arc<Toolset>]) -> Vec<String> {
     nested
 }
 
-fn list_of(subsets: &[ToolSubset]) -> Rope {
-    let definitions = subsets.iter().flat_map(|subset| {
-        Rope::slices(
-            &subset.toolset.definitions,
-            subset.tools().map(|tool| tool.definition.clone()),
-        )
-    });
-    list_rope("tools", definitions.collect())
+fn list_of(subsets: &[ToolSubset], with_output_schemas: bool) -> Rope {
+    let mut pieces = Vec::new();
+    for subset in subsets {
+        let definitions = &subset.toolset.definitions;
+        let mut ranges = Vec::new();
+        for tool in subset.tools() {
+            let Some(schema) = tool.output_schema.as_ref().filter(|_| with_output_schemas) else {
+                ranges.push(tool.definition.clone());
+                continue;
+            };
+            // It goes before the definition's closing brace.
+            let brace = tool.definition.end - 1;
+            ranges.push(tool.definition.start..brace);
+            pieces.extend(Rope::slices(definitions, ranges.drain(..)));
+            pieces.extend([Bytes::from_static(br#","outputSchema":"#), schema.clone()]);
+            ranges.push(brace..brace + 1);
+        }
+        pieces.extend(Rope::slices(definitions, ranges));
+    }
+    list_rope("tools", pieces)
 }
 
 impl ToolTable {
@@ -284,24 +306,31 @@ impl ToolTable {
         for subset in &unlisted {
             subset.toolset.search_index();
         }
-        let needs_approval: HashSet<_> = tools
-            .keys()
-            .filter(|name| config.requires_approval(name))
-            .cloned()
-            .collect();
+        let subsets = || listed.iter().chain(&unlisted).chain(&for_pages);
+        let in_toolsets = subsets().flat_map(|subset| {
+            subset
+                .indices
+                .iter()
+                .map(|index| (&*subset.toolset, *index))
+        });
+        let policies = policies(config, in_toolsets);
+        let has_held_calls = policies.values().any(Policy::may_ask);
+        let lists_output_schemas = config.max_result_len().is_none() && config.redact.is_empty();
         let content = AgentContent::new(config, sources, &tools);
         Self {
             has_servers: has_server_tools || content.is_some(),
             offers_tasks: call_wait.is_some()
-                || !needs_approval.is_empty()
+                || has_held_calls
                 || tools.values().any(|tool| tool.handler.may_make_task()),
             call_wait,
             content,
             list_digest: OnceLock::new(),
             for_pages,
             tools,
-            needs_approval,
-            list: list_of(&listed),
+            policies,
+            has_held_calls,
+            lists_output_schemas,
+            list: list_of(&listed, lists_output_schemas),
             gzipped_list: OnceLock::new(),
             listed,
             unlisted,
@@ -338,14 +367,45 @@ impl ToolTable {
         )
     }
 
-    /// As the tool's annotations say.
-    pub fn is_read_only(&self, name: &str) -> bool {
-        let mut definitions = [&self.listed, &self.unlisted, &self.for_pages]
+    /// `None` if every call of the tool is allowed.
+    pub fn policy(&self, name: &str) -> Option<&Policy> {
+        self.policies.get(name)
+    }
+
+    /// The one that the tool would have under `config`.
+    pub fn policy_under(&self, config: &config::Agent, name: &str) -> Option<Policy> {
+        policies(config, self.locate(name).into_iter()).remove(name)
+    }
+
+    /// Whether a call of the tool can wait for approval.
+    pub fn may_ask(&self, name: &str) -> bool {
+        self.has_held_calls && self.policy(name).is_some_and(Policy::may_ask)
+    }
+
+    /// Its toolset, and its index there.
+    fn locate(&self, name: &str) -> Option<(&Toolset, usize)> {
+        [&self.listed, &self.unlisted, &self.for_pages]
             .into_iter()
-            .filter_map(|subsets| definition_at(subsets, find(subsets, name)?));
-        definitions
-            .next()
-            .is_some_and(|definition| definition["annotations"]["readOnlyHint"] == true)
+            .find_map(|subsets| {
+                let position = find(subsets, name)?;
+                Some((&*subsets[position.subset].toolset, position.tool))
+            })
+    }
+
+    /// As in `tools/list`.
+    pub fn definition(&self, name: &str) -> Option<&[u8]> {
+        self.locate(name)
+            .map(|(toolset, index)| toolset.definition(index))
+    }
+
+    pub fn is_read_only(&self, name: &str) -> bool {
+        self.locate(name)
+            .is_some_and(|(toolset, index)| toolset.is_read_only(index))
+    }
+
+    pub fn is_only_for_pages(&self, name: &str) -> bool {
+        self.locate(name)
+            .is_some_and(|(toolset, _)| toolset.is_only_for_pages(name))
     }
 
     pub fn has_tools_for_pages(&self) -> bool {
@@ -377,7 +437,7 @@ impl ToolTable {
             pattern.matches(name) && source().is_none_or(|prefix| prefix == toolset.prefix)
         };
         name.starts_with(SEARCH_TOOLS_PREFIX)
-            || matches!(name, CALL_RESULT_TOOL | WITHDRAW_TOOL)
+            || matches!(name, CALL_RESULT_TOOL | WITHDRAW_TOOL | RESULT_READ_TOOL)
             || patterns.iter().any(picks)
     }
 
@@ -397,8 +457,8 @@ impl ToolTable {
             subsets.extend_from_slice(&self.for_pages);
         }
         match patterns {
-            Some(patterns) => list_of(&self.narrow(&subsets, patterns)),
-            None => list_of(&subsets),
+            Some(patterns) => list_of(&self.narrow(&subsets, patterns), self.lists_output_schemas),
+            None => list_of(&subsets, self.lists_output_schemas),
         }
     }
 

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
+use futures_util::stream::{BoxStream, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 
@@ -29,6 +30,8 @@ pub struct Http1Connection {
     stream: Box<dyn Stream>,
     unsent_head: BytesMut,
     unsent_body: Bytes,
+    /// What follows `unsent_body`.
+    unsent_stream: Option<BoxStream<'static, io::Result<Bytes>>>,
     send_state: SendState,
     unread: BytesMut,
     /// How much buffer space to reserve for the next read. It grows while reads fill the buffer.
@@ -57,6 +60,7 @@ impl Http1Connection {
             stream,
             unsent_head: BytesMut::new(),
             unsent_body: Bytes::new(),
+            unsent_stream: None,
             send_state: SendState::Done,
             unread: BytesMut::new(),
             read_size: BUFFER_LEN,
@@ -75,10 +79,13 @@ impl Http1Connection {
             &mut self.unsent_head,
             request_line,
             &request.headers,
-            request.body.len(),
+            request.body_len(),
         )
         .map_err(|reason| UpstreamError::NotSent(reason.into()))?;
-        self.unsent_body = request.body;
+        match &request.stream {
+            Some(stream) => self.unsent_stream = Some((stream.open)()),
+            None => self.unsent_body = request.body,
+        }
         self.send_state = SendState::InProgress;
 
         let mut interim_count = 0;
@@ -146,12 +153,17 @@ impl Http1Connection {
     /// has read the whole request. The upstream may then stop reading, so a failed write is not reported: the read shows
     /// what happened.
     fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<usize, UpstreamError>> {
-        if self.send_state == SendState::InProgress {
-            self.send_state = match self.poll_send(context) {
-                Poll::Pending => SendState::InProgress,
-                Poll::Ready(Ok(())) => SendState::Done,
-                Poll::Ready(Err(_)) => SendState::Failed,
-            };
+        while self.send_state == SendState::InProgress {
+            match (self.poll_send(context), &mut self.unsent_stream) {
+                (Poll::Pending, _) => break,
+                (Poll::Ready(Err(_)), _) => self.send_state = SendState::Failed,
+                (Poll::Ready(Ok(())), None) => self.send_state = SendState::Done,
+                (Poll::Ready(Ok(())), Some(stream)) => match stream.poll_next_unpin(context) {
+                    Poll::Pending => break,
+                    Poll::Ready(Some(chunk)) => self.unsent_body = chunk.map_err(broken)?,
+                    Poll::Ready(None) => self.unsent_stream = None,
+                },
+            }
         }
         if self.unread.capacity() - self.unread.len() < self.read_size.div_ceil(2) {
             self.unread.reserve(self.read_size);

@@ -8,8 +8,9 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 use h2::client::{ResponseFuture, SendRequest};
-use h2::{Ping, PingPong, Reason, RecvStream};
+use h2::{Ping, PingPong, Reason, RecvStream, SendStream};
 use http::header::{CONNECTION, CONTENT_LENGTH, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{Request, Response, Uri};
 use tokio::sync::{Notify, SetOnce};
@@ -18,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::http1::Stream;
 use super::{Origin, UpstreamError};
 use crate::http::h1_codec::{MAX_HEAD_LEN, MAX_INTERIM_RESPONSES, TOO_MANY_INTERIM};
-use crate::openapi::UpstreamRequest;
+use crate::openapi::{BodyStream, UpstreamRequest};
 
 /// The limit on streams that is assumed until the upstream states its own. RFC 9113 recommends no less.
 const INITIAL_STREAMS: usize = 100;
@@ -222,7 +223,7 @@ impl Http2Stream {
         request: &UpstreamRequest,
     ) -> Result<Response<Http2Body>, SendError> {
         let head = request_head(origin, request).map_err(SendError::Other)?;
-        let has_body = !request.body.is_empty();
+        let has_body = request.body_len() > 0;
         let (mut response, mut body) = match sender.send_request(head, !has_body) {
             Ok(parts) => parts,
             Err(error) => {
@@ -231,11 +232,21 @@ impl Http2Stream {
             }
         };
         self.is_waiting = true;
-        if has_body {
-            // If this fails, so does the response, which has the reason.
-            let _ = body.send_data(request.body.clone(), true);
-        }
-        skip_interim_responses(&mut response).await?;
+        let send_body = async {
+            match &request.stream {
+                Some(stream) if has_body => send_stream(&mut body, stream).await?,
+                // If this fails, so does the response, which has the reason.
+                None if has_body => drop(body.send_data(request.body.clone(), true)),
+                _ => {}
+            }
+            std::future::pending().await
+        };
+        // An upstream may respond before it has read the whole request.
+        tokio::select! {
+            biased;
+            outcome = send_body => outcome,
+            outcome = skip_interim_responses(&mut response) => outcome,
+        }?;
         let response = response.await.map_err(|error| self.send_error(&error))?;
         self.connection.has_received.store(true, Relaxed);
         let length = response.headers().get(CONTENT_LENGTH);
@@ -264,6 +275,24 @@ impl Http2Stream {
     }
 }
 
+/// Sends no faster than the upstream reads. If the upstream ends the stream, the response has the reason.
+async fn send_stream(body: &mut SendStream<Bytes>, stream: &BodyStream) -> Result<(), SendError> {
+    let mut chunks = (stream.open)();
+    while let Some(chunk) = chunks.next().await {
+        let mut chunk =
+            chunk.map_err(|error| SendError::Other(UpstreamError::Broken(error.to_string())))?;
+        while !chunk.is_empty() {
+            body.reserve_capacity(chunk.len());
+            let Some(Ok(capacity)) = poll_fn(|context| body.poll_capacity(context)).await else {
+                return Ok(());
+            };
+            let _ = body.send_data(chunk.split_to(capacity.min(chunk.len())), false);
+        }
+    }
+    let _ = body.send_data(Bytes::new(), true);
+    Ok(())
+}
+
 async fn skip_interim_responses(response: &mut ResponseFuture) -> Result<(), SendError> {
     for _ in 0..=MAX_INTERIM_RESPONSES {
         let interim = poll_fn(|context| response.poll_informational(context)).await;
@@ -289,8 +318,8 @@ fn request_head(origin: &Origin, request: &UpstreamRequest) -> Result<Request<()
     }
     headers.remove("keep-alive");
     headers.remove("proxy-connection");
-    if !request.body.is_empty() || headers.contains_key(CONTENT_LENGTH) {
-        headers.insert(CONTENT_LENGTH, request.body.len().into());
+    if request.body_len() > 0 || headers.contains_key(CONTENT_LENGTH) {
+        headers.insert(CONTENT_LENGTH, request.body_len().into());
     }
     Ok(head)
 }

@@ -30,6 +30,11 @@ impl Redactor {
         Self(finders.collect())
     }
 
+    /// The length of the longest text that it masks.
+    pub fn max_match_len(&self) -> usize {
+        self.0.first().map_or(0, |finder| finder.needle().len())
+    }
+
     pub fn finds(&self, text: &[u8]) -> bool {
         self.0
             .iter()

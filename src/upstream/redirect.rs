@@ -178,6 +178,7 @@ impl RedirectState {
         if self.is_get {
             request.method = Method::GET;
             request.body = Bytes::new();
+            request.stream = None;
             request.headers.remove(CONTENT_TYPE);
             request.headers.remove(CONTENT_LENGTH);
         }

@@ -1,6 +1,7 @@
 //! One payer's spending and lease, in memory. A cost is reserved before its call runs, so no spending limit is passed.
 
 use std::collections::VecDeque;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,21 +51,14 @@ impl Account {
         }
     }
 
-    /// Sets `cost` aside if it fits `budget` and the payer's balance. `None` if this replica has to lease more first.
-    pub fn try_reserve(
-        &self,
-        cost: Amount,
-        budget: &Budget,
-    ) -> Result<Option<Reserved<'_>>, Shortfall> {
-        self.try_reserve_on(today, cost, budget)
-    }
-
-    fn try_reserve_on(
+    /// Sets `cost` aside if it fits `budget` and the payer's balance, and returns the version of the lease that it is from.
+    /// `None` if this replica has to lease more first.
+    fn set_aside(
         &self,
         today: impl Fn() -> NaiveDate,
         cost: Amount,
         budget: &Budget,
-    ) -> Result<Option<Reserved<'_>>, Shortfall> {
+    ) -> Result<Option<u32>, Shortfall> {
         // The clock is read under the lock, so no call can have been charged to a later day than this one sees.
         let state = &mut *self.state.lock();
         self.set_budget_in(state, budget);
@@ -83,26 +77,7 @@ impl Account {
             }
         }
         state.spending.reserved += cost;
-        Ok(Some(Reserved {
-            account: self,
-            cost,
-            lease_version: state.lease.version,
-        }))
-    }
-
-    /// Like [`Account::try_reserve`], but waits for a larger lease.
-    pub async fn reserve(&self, cost: Amount, budget: &Budget) -> Result<Reserved<'_>, Shortfall> {
-        let reserve = async {
-            loop {
-                if let Some(reserved) = self.try_reserve(cost, budget)? {
-                    return Ok(reserved);
-                }
-                let outcome = self.wait_for_lease(cost).await;
-                outcome.unwrap_or(Err(Shortfall::Unavailable))?;
-            }
-        };
-        let outcome = tokio::time::timeout(MAX_LEASE_WAIT, reserve).await;
-        outcome.unwrap_or(Err(Shortfall::Unavailable))
+        Ok(Some(state.lease.version))
     }
 
     fn wait_for_lease(&self, cost: Amount) -> oneshot::Receiver<Result<(), Shortfall>> {
@@ -268,13 +243,46 @@ fn today() -> NaiveDate {
 }
 
 /// A cost that is set aside in one account. What has not been charged of it is released when this is dropped.
-pub struct Reserved<'a> {
-    account: &'a Account,
+pub struct Reserved<A: Deref<Target = Account>> {
+    account: A,
     cost: Amount,
     lease_version: u32,
 }
 
-impl Reserved<'_> {
+impl<A: Deref<Target = Account> + Clone> Reserved<A> {
+    /// `None` if this replica has to lease more first.
+    pub fn try_take(account: A, cost: Amount, budget: &Budget) -> Result<Option<Self>, Shortfall> {
+        Self::try_take_on(today, account, cost, budget)
+    }
+
+    fn try_take_on(
+        today: impl Fn() -> NaiveDate,
+        account: A,
+        cost: Amount,
+        budget: &Budget,
+    ) -> Result<Option<Self>, Shortfall> {
+        let lease_version = account.set_aside(today, cost, budget)?;
+        Ok(lease_version.map(|lease_version| Self {
+            account,
+            cost,
+            lease_version,
+        }))
+    }
+
+    /// Like [`Reserved::try_take`], but waits for a larger lease.
+    pub async fn take(account: A, cost: Amount, budget: &Budget) -> Result<Self, Shortfall> {
+        let deadline = tokio::time::Instant::now() + MAX_LEASE_WAIT;
+        loop {
+            if let Some(reserved) = Self::try_take(account.clone(), cost, budget)? {
+                return Ok(reserved);
+            }
+            match tokio::time::timeout_at(deadline, account.wait_for_lease(cost)).await {
+                Ok(Ok(outcome)) => outcome?,
+                _ => return Err(Shortfall::Unavailable),
+            }
+        }
+    }
+
     /// Charges at most what is reserved. `day` is that of the call's usage row.
     pub fn charge(&mut self, amount: Amount, day: NaiveDate) {
         let amount = amount.min(self.cost);
@@ -289,7 +297,7 @@ impl Reserved<'_> {
     }
 }
 
-impl Drop for Reserved<'_> {
+impl<A: Deref<Target = Account>> Drop for Reserved<A> {
     fn drop(&mut self) {
         if !self.cost.is_zero() {
             let state = &mut *self.account.state.lock();
@@ -334,10 +342,8 @@ mod tests {
         account(Payer::Agent(AgentId(Uuid::nil())), &BUDGET)
     }
 
-    fn reserve<'a>(account: &'a Account, on: &str, price: i64) -> Option<Reserved<'a>> {
-        account
-            .try_reserve_on(|| day(on), money(price), &BUDGET)
-            .ok()?
+    fn reserve<'a>(account: &'a Account, on: &str, price: i64) -> Option<Reserved<&'a Account>> {
+        Reserved::try_take_on(|| day(on), account, money(price), &BUDGET).ok()?
     }
 
     fn highest_price(account: &Account, on: &str) -> i64 {
@@ -391,9 +397,7 @@ mod tests {
             &Budget::UNLIMITED,
         );
         let reserve = |price| {
-            account
-                .try_reserve(money(price), &Budget::UNLIMITED)
-                .map(Option::unwrap)
+            Reserved::try_take(&account, money(price), &Budget::UNLIMITED).map(Option::unwrap)
         };
         assert!(reserve(1).is_err());
         account.record_credited(Money(100));
@@ -416,8 +420,16 @@ mod tests {
         };
         let account = agent();
         let in_flight = reserve(&account, "2027-01-01", 5).unwrap();
-        assert!(account.try_reserve(money(1), &lower).unwrap().is_none());
+        assert!(
+            Reserved::try_take(&account, money(1), &lower)
+                .unwrap()
+                .is_none()
+        );
         drop(in_flight);
-        assert!(account.try_reserve(money(1), &lower).unwrap().is_none());
+        assert!(
+            Reserved::try_take(&account, money(1), &lower)
+                .unwrap()
+                .is_none()
+        );
     }
 }

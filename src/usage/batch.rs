@@ -8,6 +8,7 @@ use sqlx::{Connection, PgConnection};
 use uuid::Uuid;
 
 use super::alerts::Alerts;
+use super::amount::Amount;
 use super::deferred::Deferred;
 use super::payer::Payer;
 use super::record::Row;
@@ -77,6 +78,13 @@ impl Batch {
             }
             if let Some(token) = row.token {
                 batch.debits.add(Payer::Caller(token), row);
+            }
+            if let Some(debit) = row.rule_debit {
+                batch.debits.add_amount(
+                    Payer::Caller(debit.payer),
+                    row,
+                    Amount::new(debit.amount, 0),
+                );
             }
             if budgeted.is_none_or(|budgeted| budgeted.contains(&row.agent)) {
                 batch.debits.add(Payer::Agent(row.agent), row);
@@ -196,6 +204,7 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
         let rest = [
             (r#","error_code":"#, row.error_code),
             (r#","error_message":"#, row.error_message),
+            (r#","rule":"#, row.rule),
             (r#","request_id":"#, row.request_id),
             (r#","session_id":"#, row.session),
             (r#","arguments":"#, row.arguments),

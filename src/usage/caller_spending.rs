@@ -17,9 +17,13 @@ use crate::config::Money;
 pub(super) type DayTotal = (Uuid, NaiveDate, Money, i64);
 
 impl Accounts {
+    pub fn loaded_caller(&self, id: Uuid) -> Option<Arc<Account>> {
+        self.find(Payer::Caller(id))
+    }
+
     pub async fn of_caller(&self, db: &mut PgConnection, id: Uuid) -> sqlx::Result<Arc<Account>> {
-        if let Some(account) = self.callers.get(&id) {
-            return Ok(Arc::clone(&account));
+        if let Some(account) = self.loaded_caller(id) {
+            return Ok(account);
         }
         let query = sqlx::query_as(
             "SELECT day, (spent_cents * 10000)::bigint, calls FROM caller_spending WHERE payer_id = $1 AND day > current_date - 33 ORDER BY day",

@@ -57,6 +57,7 @@ impl Deferred {
                 request_id: "",
                 upstream_status: "",
                 error_message: "",
+                rule: "",
                 ..*row
             };
             records.extend_from_slice(&brief.encode());

@@ -12,7 +12,7 @@ const DAYS_KEPT: Days = Days::new(31);
 pub enum Payer {
     Workspace(WorkspaceId),
     Agent(AgentId),
-    /// One user of one agent, or a token. Its account is in memory only while it is in use.
+    /// One user of one agent, a token, or a rule's `up_to`. Its account is in memory only while it is in use.
     Caller(Uuid),
 }
 

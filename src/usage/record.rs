@@ -2,7 +2,7 @@
 //!
 //! A record is its payload's length (u16) and CRC-32 (u32), then the payload: three UUIDs, the time in microseconds
 //! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Up to six more follow,
-//! and then two UUIDs and a byte of flags, each after its length (u16). Numbers are little-endian.
+//! and then two UUIDs, a byte of flags, a rule's name and its debit, each after its length (u16). Numbers are little-endian.
 
 use bytes::{Buf, BufMut};
 use chrono::{DateTime, NaiveDate};
@@ -23,8 +23,10 @@ const MAX_RECORD_LEN: usize = HEADER_LEN
     + 3 * (1 + MAX_TEXT_LEN)
     + 6 * (2 + MAX_PAYLOAD_LEN)
     + 2 * (2 + 16)
-    + 2
-    + 1;
+    + (2 + 1)
+    + (2 + MAX_TEXT_LEN)
+    + (2 + RULE_DEBIT_LEN);
+const RULE_DEBIT_LEN: usize = 16 + 8;
 const IS_COUNTED: u8 = 1;
 const IS_REPLAY: u8 = 2;
 /// These end the `error_message` of failures that say nothing of the agent's budget, or of the source's health.
@@ -50,6 +52,13 @@ impl ProviderKind {
             Self::McpServer => "mcp_server",
         }
     }
+}
+
+/// What a call adds to the account of a rule's `up_to`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RuleDebit {
+    pub payer: Uuid,
+    pub amount: Money,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -83,6 +92,9 @@ pub struct Row<'a> {
     pub is_counted: bool,
     /// It got the outcome of an earlier call.
     pub is_replay: bool,
+    /// The rule that decided it, or empty.
+    pub rule: &'a str,
+    pub rule_debit: Option<RuleDebit>,
 }
 
 impl<'a> Row<'a> {
@@ -127,7 +139,8 @@ impl<'a> Row<'a> {
         // Empty texts at the end are omitted.
         let last_used = optional_texts.iter().rposition(|text| !text.is_empty());
         let flags = u8::from(self.is_counted) * IS_COUNTED + u8::from(self.is_replay) * IS_REPLAY;
-        let has_ids = self.user.is_some() || self.token.is_some() || flags != 0;
+        let has_flags = flags != 0 || !self.rule.is_empty();
+        let has_ids = self.user.is_some() || self.token.is_some() || has_flags;
         let count = if has_ids {
             optional_texts.len()
         } else {
@@ -145,9 +158,19 @@ impl<'a> Row<'a> {
                 record.extend_from_slice(bytes);
             }
         }
-        if flags != 0 {
+        if has_flags {
             record.put_u16_le(1);
             record.push(flags);
+        }
+        if !self.rule.is_empty() {
+            let rule = truncate(self.rule, MAX_TEXT_LEN);
+            record.put_u16_le(rule.len() as u16);
+            record.extend_from_slice(rule.as_bytes());
+            if let Some(debit) = self.rule_debit {
+                record.put_u16_le(RULE_DEBIT_LEN as u16);
+                record.put_u128(debit.payer.as_u128());
+                record.put_i64_le(debit.amount.0);
+            }
         }
         let (mut header, payload) = record.split_at_mut(HEADER_LEN);
         header.put_u16_le(payload.len() as u16);
@@ -212,10 +235,19 @@ impl<'a> Row<'a> {
             token: Uuid::from_slice(next_field(&mut payload, 2)?).ok(),
             is_counted: false,
             is_replay: false,
+            rule: "",
+            rule_debit: None,
         };
         if let [flags] = next_field(&mut payload, 2)? {
             row.is_counted = flags & IS_COUNTED != 0;
             row.is_replay = flags & IS_REPLAY != 0;
+        }
+        row.rule = std::str::from_utf8(next_field(&mut payload, 2)?).ok()?;
+        let mut debit = next_field(&mut payload, 2)?;
+        if debit.len() == RULE_DEBIT_LEN {
+            let payer = Uuid::from_u128(debit.get_u128());
+            let amount = Money(debit.get_i64_le());
+            row.rule_debit = Some(RuleDebit { payer, amount });
         }
         Some((row, HEADER_LEN + len))
     }
@@ -306,6 +338,8 @@ mod tests {
             token: None,
             is_counted: false,
             is_replay: false,
+            rule: "",
+            rule_debit: None,
         }
     }
 
@@ -393,6 +427,22 @@ mod tests {
             let row = Row {
                 is_counted,
                 is_replay,
+                ..row("tool")
+            };
+            assert_eq!(Row::decode(&row.encode()).unwrap().0, row);
+        }
+    }
+
+    #[test]
+    fn a_rule_is_kept_with_or_without_its_debit() {
+        let debit = RuleDebit {
+            payer: Uuid::max(),
+            amount: Money(7),
+        };
+        for rule_debit in [None, Some(debit)] {
+            let row = Row {
+                rule: "small",
+                rule_debit,
                 ..row("tool")
             };
             assert_eq!(Row::decode(&row.encode()).unwrap().0, row);

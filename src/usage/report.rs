@@ -109,6 +109,9 @@ pub struct CallMetadata {
     pub error_code: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error_message: Option<String>,
+    /// The rule that decided the call, or `writes`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
     /// The HTTP status of an upstream's error.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub upstream_status: Option<u16>,

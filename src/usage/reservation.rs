@@ -72,7 +72,7 @@ impl<'a> Payers<'a, '_> {
 pub struct Reservation<'a> {
     cost: Amount,
     /// By [`Role`].
-    parts: [Option<Reserved<'a>>; 4],
+    parts: [Option<Reserved<&'a Account>>; 4],
 }
 
 impl<'a> Reservation<'a> {
@@ -84,7 +84,7 @@ impl<'a> Reservation<'a> {
         };
         for &role in payers.roles() {
             if let Some((account, budget, part)) = payers.share(role, cost) {
-                let reserved = account.try_reserve(part, budget);
+                let reserved = Reserved::try_take(account, part, budget);
                 match reserved.map_err(|shortfall| failure(shortfall, role, cost))? {
                     None => return Ok(None),
                     reserved => reservation.parts[role as usize] = reserved,
@@ -102,7 +102,7 @@ impl<'a> Reservation<'a> {
         };
         for &role in payers.roles() {
             if let Some((account, budget, part)) = payers.share(role, cost) {
-                let reserved = account.reserve(part, budget).await;
+                let reserved = Reserved::take(account, part, budget).await;
                 let reserved = reserved.map_err(|shortfall| failure(shortfall, role, cost))?;
                 reservation.parts[role as usize] = Some(reserved);
             }
@@ -142,11 +142,13 @@ fn failure(shortfall: Shortfall, role: Role, cost: Amount) -> Failure {
             failure.message.push_str(". More is held by a replica of toolgate that has vanished, which the operator can release");
             failure
         }
-        Shortfall::Unavailable => {
-            let message = "this replica has spent its part of a balance or a budget, and cannot lease more now; nothing was run. Try again";
-            Failure::new(FailureCode::Unavailable, message).loggable()
-        }
+        Shortfall::Unavailable => lease_unavailable(),
     }
+}
+
+pub(super) fn lease_unavailable() -> Failure {
+    let message = "this replica has spent its part of a balance or a budget, and cannot lease more now; nothing was run. Try again";
+    Failure::new(FailureCode::Unavailable, message).loggable()
 }
 
 fn token_budget_spent(price: Money, left: Money) -> Failure {

@@ -153,7 +153,10 @@ pub struct Debits(HashMap<(Payer, Bucket), Amount>);
 impl Debits {
     pub fn add(&mut self, payer: Payer, row: &Row<'_>) {
         let is_counted = row.is_counted && !matches!(payer, Payer::Workspace(_));
-        let amount = Amount::new(row.cost, is_counted.into());
+        self.add_amount(payer, row, Amount::new(row.cost, is_counted.into()));
+    }
+
+    pub fn add_amount(&mut self, payer: Payer, row: &Row<'_>, amount: Amount) {
         if !amount.is_zero() {
             *self.0.entry((payer, payer.bucket(row.day()))).or_default() += amount;
         }

@@ -17,7 +17,7 @@ use super::token;
 use super::user::{Profile, User};
 use crate::config::{AgentId, Digest, Money, NamePattern, UserId, WorkspaceId};
 use crate::store::{CallPool, KeyUsage, QUERY_TIMEOUT, Store, StoreError, with_timeout};
-use crate::usage::{Accounts, CallerAccounts};
+use crate::usage::{Account, Accounts, CallerAccounts};
 
 const MAX_CACHED_TOKENS: usize = 250_000;
 /// A revocation takes effect on other replicas this soon.
@@ -306,6 +306,19 @@ impl Directory {
     pub async fn store_key_usage(&self) {
         let _ =
             tokio::time::timeout(KEY_USAGE_TIMEOUT, self.key_usage.store(&self.store.pool)).await;
+    }
+
+    /// The account of a payer that is kept in memory only while it is in use.
+    pub async fn account(
+        &self,
+        workspace: WorkspaceId,
+        payer: Uuid,
+    ) -> Result<Arc<Account>, StoreError> {
+        if let Some(account) = self.accounts.loaded_caller(payer) {
+            return Ok(account);
+        }
+        let mut db = self.pool.acquire(workspace).await?;
+        with_timeout(self.accounts.of_caller(&mut db, payer)).await
     }
 
     fn tidy(&self) {

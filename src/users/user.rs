@@ -127,6 +127,11 @@ impl User {
         is_member
     }
 
+    /// `None` for an application's user.
+    pub fn groups(&self) -> Option<Vec<String>> {
+        Some(self.profile.load().as_ref()?.profile.groups.clone())
+    }
+
     pub fn account_version(&self, source: Uuid) -> u32 {
         self.account_versions
             .lock()

@@ -1,5 +1,5 @@
-//! Rejects a write that adds a guard which matches no tool: a typo in `exclude_tools`, in `always_ask`, or in the key
-//! of an MCP server's override. A guard that is already stored is never an error, even if its tool has gone.
+//! Rejects a write that adds a guard which matches no tool: a typo in `exclude_tools`, in `always_ask`, in a rule, or in the
+//! key of an MCP server's override. A guard that is already stored is never an error, even if its tool has gone.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -14,6 +14,7 @@ use crate::http::ApiError;
 use crate::openapi::Misfit;
 use crate::providers::api::StoredSource;
 use crate::providers::remote::{self, Accepted, McpClient, StoredServer};
+use crate::rules::{ToolInputs, check_added_rules};
 use crate::store::resources::{Collection, Kind, Resource};
 
 /// The workspace whose guards are checked.
@@ -33,7 +34,11 @@ impl Target<'_> {
     fn adds_agent_guards(&self) -> bool {
         self.config.agents.iter().any(|(slug, agent)| {
             let before = self.stored_agents.get(slug.as_str());
-            !agent.added_guards(before).is_empty()
+            let adds_rules = agent
+                .rules
+                .iter()
+                .any(|rule| before.is_none_or(|before| !before.rules.contains(rule)));
+            adds_rules || !agent.added_guards(before).is_empty()
         })
     }
 }
@@ -41,7 +46,7 @@ impl Target<'_> {
 /// The tools of a workspace's sources.
 #[derive(Default)]
 struct SourceTools {
-    names: Vec<String>,
+    inputs: Vec<ToolInputs>,
     /// The prefixes of the MCP servers whose tools are not known yet.
     unknown_prefixes: Vec<String>,
 }
@@ -71,7 +76,7 @@ impl Admin {
         let guarded_agents: Vec<_> = config
             .agents
             .iter()
-            .filter(|(_, agent)| !agent.exclude_tools.is_empty() || !agent.always_ask.is_empty())
+            .filter(|(_, agent)| agent.guards().any(|(_, patterns)| !patterns.is_empty()))
             .map(|(slug, _)| slug.as_str())
             .collect();
         let has_overrides = config
@@ -125,7 +130,7 @@ impl Admin {
         let Some(spec_tools) = self.spec_tools(target, prepared).await? else {
             return Ok(());
         };
-        tools.names.extend(spec_tools);
+        tools.inputs.extend(spec_tools);
         self.check_agents(target, tools, prepared);
         Ok(())
     }
@@ -153,16 +158,18 @@ impl Admin {
             .as_ref()
             .map(|before| &before.source.overrides);
         prepared.add_diagnostics(path, Misfit::added(&catalog.misfits, old_overrides));
-        tools
-            .names
-            .extend(catalog.listing().map(|(name, ..)| name.to_owned()));
+        tools.inputs.extend(catalog.inputs());
         Ok(())
     }
 
-    fn check_agents(&self, target: &Target<'_>, tools: SourceTools, prepared: &mut Prepared) {
+    fn check_agents(&self, target: &Target<'_>, mut tools: SourceTools, prepared: &mut Prepared) {
         let built_in = &self.registries.built_in;
+        let source_count = tools.inputs.len();
+        tools.inputs.extend(built_in.inputs());
         let mut check = GuardCheck::new(
-            tools.names.iter().map(String::as_str),
+            tools.inputs[..source_count]
+                .iter()
+                .map(|tool| tool.name.as_str()),
             built_in.all().flat_map(|provider| provider.names()),
         );
         check.unknown_prefixes = tools.unknown_prefixes;
@@ -173,6 +180,9 @@ impl Admin {
                 let built_in_tools = built_in.names_of(agent, &target.settings);
                 let diagnostics = check.diagnostics(&path, agent, before, &built_in_tools);
                 prepared.diagnostics.extend(diagnostics);
+                let (mistakes, warnings) = check_added_rules(&path, agent, before, &tools.inputs);
+                prepared.diagnostics.extend(mistakes);
+                prepared.warnings.extend(warnings);
             }
         });
         // A real write takes these warnings from the snapshot, once its agents are published.
@@ -199,14 +209,14 @@ impl Admin {
         Ok(rows)
     }
 
-    /// The tool names of the workspace's connections and data APIs after the write.
+    /// The tools of the workspace's connections and data APIs after the write.
     ///
     /// Returns `None` if a connection in the config has an error of its own, so that its tools are unknown.
     async fn spec_tools(
         &self,
         target: &Target<'_>,
         prepared: &Prepared,
-    ) -> Result<Option<Vec<String>>, ApiError> {
+    ) -> Result<Option<Vec<ToolInputs>>, ApiError> {
         let store = self.store();
         let drafted_catalog = |path: String| prepared.drafts.get(&path)?.catalog.clone();
 
@@ -236,8 +246,10 @@ impl Admin {
                 catalogs.push(catalog);
             }
         }
-        let tools = catalogs.iter().flat_map(|catalog| catalog.listing());
-        Ok(Some(tools.map(|(name, ..)| name.to_owned()).collect()))
+        let tools = catalogs
+            .iter()
+            .flat_map(|catalog| ToolInputs::of_catalog(catalog));
+        Ok(Some(tools.collect()))
     }
 
     /// The workspace's MCP servers, each with its path. Those in the config are moved out of `prepared`.

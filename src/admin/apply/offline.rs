@@ -9,6 +9,7 @@ use crate::config::{Config, GuardCheck, Slug, SourceKind, Spec, Workspace, Works
 use crate::openapi::Catalog;
 use crate::providers::BuiltIn;
 use crate::providers::api::Catalogs;
+use crate::rules::{ToolInputs, check_added_rules};
 use crate::workspace::skills::Sandbox;
 
 pub async fn check_offline(config: &Config) -> Prepared {
@@ -138,12 +139,22 @@ fn agent_warnings(
     let all_built_in_tools = built_in.all().flat_map(|provider| provider.names());
     let mut guards = GuardCheck::new(source_tools.clone(), all_built_in_tools);
     let settings = workspace.settings.clone().unwrap_or_default();
+    let inputs = catalogs
+        .iter()
+        .flat_map(|catalog| ToolInputs::of_catalog(catalog));
+    let inputs = Vec::from_iter(inputs.chain(built_in.inputs()));
 
     let mut warnings = Vec::new();
     for (agent_slug, agent) in &workspace.agents {
         let path = format!("workspaces.{slug}.agents.{agent_slug}");
         let built_in_tools = built_in.names_of(agent, &settings);
-        for diagnostic in guards.diagnostics(&path, agent, None, &built_in_tools) {
+        let (mistakes, of_rules) = check_added_rules(&path, agent, None, &inputs);
+        warnings.extend(of_rules);
+        for diagnostic in guards
+            .diagnostics(&path, agent, None, &built_in_tools)
+            .into_iter()
+            .chain(mistakes)
+        {
             warnings.push(format!(
                 "{diagnostic}. `apply` refuses this unless it is already stored"
             ));

@@ -67,10 +67,7 @@ pub fn duplicate_tool(path: String, other: &str, tool: &str) -> Diagnostic {
 /// A guard's pattern matches the tools of every source, unlike one in `tools`.
 pub fn guard_warnings(path: &str, agent: &Agent, prefixes: &[&str]) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (list, guards) in [
-        ("exclude_tools", &agent.exclude_tools),
-        ("always_ask", &agent.always_ask),
-    ] {
+    for (list, guards) in agent.guards() {
         for guard in guards {
             let Some(own) = guard.source_among(prefixes.iter().copied()) else {
                 continue;

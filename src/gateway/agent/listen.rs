@@ -337,6 +337,7 @@ async fn subscribe(
         depth: 0,
         buffer_permit: &sender.worker.buffer_permit(sender.agent.workspace),
         peer: Some(&peer),
+        destination: None,
         trace: None,
     };
     let params = json!({ "uri": own_uri });

@@ -213,7 +213,7 @@ async fn cancel(sender: &Sender, id: Json<'_>, headers: &HeaderMap) -> Result<()
         .cancel(agent.workspace, agent.id, request.digest)
         .await
     {
-        Err(error) if !agent.table.needs_approval.is_empty() => Err(error.into()),
+        Err(error) if agent.table.has_held_calls => Err(error.into()),
         _ => Ok(()),
     }
 }
@@ -262,6 +262,7 @@ async fn run_call<'a>(
         depth: 0,
         buffer_permit,
         peer: peer.as_ref(),
+        destination: None,
         trace: trace.as_ref(),
     };
     let outcome = call(context, forwarded.unwrap_or(request)).await;

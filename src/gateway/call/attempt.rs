@@ -1,4 +1,4 @@
-//! The stages of a call that depend on its agent's config: validate, approve, reserve, execute and filter.
+//! The stages of a call that depend on its agent's config: validate, rules, approve, reserve, execute and filter.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,14 +12,18 @@ use uuid::Uuid;
 
 use super::approval::ConsumedApproval;
 use super::context::{CallContext, Resumption};
+use super::filter::{Filter, RESULT_DROPPED};
 use super::nested::call_nested;
+use super::rules::Ruling;
 use crate::approvals::{Approval, ApprovalRequest};
+use crate::config::Verdict;
 use crate::gateway::principal::{AuthError, Principal};
 use crate::http::offload;
 use crate::json::{Tape, nearest, truncate};
 use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Frame, Output};
 use crate::snapshot::Revision;
-use crate::tool::{Agent, CallHost, Invocation, Tool, apply_select};
+use crate::stored_calls::large_results::ResultOwner;
+use crate::tool::{Agent, CallHost, Destination, Invocation, Tool};
 use crate::usage::{Amount, Payers, Reservation, sessions};
 
 /// How often a call starts again because the config changed while it waited.
@@ -28,8 +32,6 @@ const MAX_RESTARTS: usize = 5;
 /// Each argument may have to be compared with the whole schema. Past this product of the arguments' nodes and the
 /// schema's bytes, that is done off the worker.
 const MAX_VALIDATION_WORK: usize = 2_000_000;
-
-const RESULT_DROPPED: &str = "The call succeeded. Its result is withheld: this workspace has too many large results in flight.";
 
 /// One try of a call, under one version of its agent's config.
 pub struct Attempt<'a> {
@@ -139,9 +141,32 @@ impl<'a> Attempt<'a> {
         })
     }
 
-    /// Waits for a person if the tool needs one, and returns the approval. That is consumed only by `execute`, so
+    pub async fn apply_rules(&self, validated: &Validated<'_>) -> Result<Ruling, Failure> {
+        let Validated { agent, tool, .. } = validated;
+        let Some(policy) = agent.table.policy(self.call.name) else {
+            return Ok(Ruling::default());
+        };
+        let coerced = validated.coerced.as_ref().map(Tape::from_value);
+        let arguments = self.call_with(coerced.as_ref()).arguments;
+        Box::pin(Ruling::of(
+            self.context,
+            agent,
+            tool,
+            policy,
+            arguments,
+            self.resumed_frame().is_some(),
+        ))
+        .await
+    }
+
+    /// Refuses a call that is denied. Waits for a person if the call needs one, and returns the approval. That is consumed only by `execute`, so
     /// a call that cannot be paid for keeps it.
-    pub async fn approve(&self, validated: &Validated<'_>) -> Result<Option<Approval>, Failure> {
+    pub async fn approve(
+        &self,
+        validated: &Validated<'_>,
+        ruling: &Ruling,
+    ) -> Result<Option<Approval>, Failure> {
+        ruling.enforce()?;
         let Validated { agent, tool, .. } = validated;
         let held_for = self
             .context
@@ -149,7 +174,7 @@ impl<'a> Attempt<'a> {
             .map(|resumption| resumption.suspension.approval);
         match self.resumed_frame() {
             Some(frame) if frame.tool == self.call.name => return Ok(None),
-            None if held_for.is_none() && !agent.table.needs_approval.contains(self.call.name) => {
+            None if held_for.is_none() && ruling.verdict() == Verdict::Allow => {
                 return Ok(None);
             }
             _ => {}
@@ -181,7 +206,11 @@ impl<'a> Attempt<'a> {
         Ok(Some(approval))
     }
 
-    pub async fn reserve(&self, validated: &Validated<'_>) -> Result<Reservation<'a>, Failure> {
+    pub async fn reserve(
+        &self,
+        validated: &Validated<'_>,
+        ruling: &Ruling,
+    ) -> Result<Reservation<'a>, Failure> {
         let payers = Payers {
             agent: &self.first.account,
             workspace: &self.first.workspace_account,
@@ -197,6 +226,7 @@ impl<'a> Attempt<'a> {
             payers.limit_calls() && self.call.is_for_tool && self.resumed_frame().is_none();
         let cost = Amount::new(validated.tool.price, is_counted.into());
         let ends_once_sent = !cost.is_zero()
+            || ruling.debit().is_some()
             || self.context.idempotency_key.is_some()
             || validated.tool.handler.is_unstoppable();
         self.context
@@ -282,26 +312,18 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Applies `select`, and makes room for the response. That happens before the call is recorded and charged.
     pub async fn filter(
         &self,
         validated: &Validated<'_>,
-        mut output: Output,
+        outcome: Result<Output, Failure>,
     ) -> Result<Output, Failure> {
-        let tool = validated.tool;
-        if let Some(selection) = &tool.selection {
-            offload::before_parsing(output.size()).await;
-            output = apply_select(output, selection);
-        }
-        if self.context.buffer_permit.allows(output.max_buffered_len()) {
-            return Ok(output);
-        }
-        if !tool.price.is_zero() {
-            return Ok(Content::Notice(RESULT_DROPPED.into()).into());
-        }
-        let mut failure = Failure::new(FailureCode::Unavailable, RESULT_DROPPED).loggable();
-        failure.delivery = Delivery::Sent;
-        Err(failure)
+        let filter = Filter {
+            context: &self.context,
+            call: &self.call,
+            agent: validated.agent,
+            tool: validated.tool,
+        };
+        filter.apply(outcome).await
     }
 
     fn call_with<'b>(&'b self, coerced: Option<&'b Tape<'b>>) -> Call<'b> {
@@ -344,7 +366,13 @@ impl CallHost for Attempt<'_> {
         Box::pin(served.map_err(|error| Failure::new(FailureCode::Unavailable, error.to_string())))
     }
 
-    fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>> {
+    fn call(
+        &self,
+        name: String,
+        arguments: Value,
+        destination: Option<Arc<Destination>>,
+    ) -> BoxFuture<'_, Result<Output, Failure>> {
+        let is_first = !self.has_called.swap(true, Relaxed);
         Box::pin(async move {
             let outer = CallContext {
                 trace: self.trace.as_ref(),
@@ -362,14 +390,25 @@ impl CallHost for Attempt<'_> {
             if !agent.table.tools.contains_key(self.call.name) {
                 return Err(lost_tool());
             }
-            let is_first = !self.has_called.swap(true, Relaxed);
             let resumption = self
                 .resumed_frame()
                 .filter(|_| is_first)
                 .and(outer.resumption)
                 .map(Resumption::of_inner_call);
-            call_nested(outer, name, arguments, resumption).await
+            call_nested(outer, name, arguments, resumption, destination).await
         })
+    }
+
+    fn destination(&self) -> Option<&Destination> {
+        let destination = self.context.destination?;
+        let agent = self.agent().ok()?;
+        let is_filtered =
+            agent.mask.is_some() || agent.table.tool_for(self.call)?.selection.is_some();
+        (!is_filtered).then_some(destination)
+    }
+
+    fn result_owner(&self) -> ResultOwner {
+        self.context.result_owner(self.first)
     }
 
     fn resumed_state(&self) -> Option<&str> {

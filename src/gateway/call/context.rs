@@ -11,7 +11,8 @@ use crate::gateway::principal::AuthError;
 use crate::gateway::request::ClientRequest;
 use crate::http::BufferPermit;
 use crate::mcp::{Delivery, Failure, FailureCode, Suspension};
-use crate::tool::{Agent, Peer};
+use crate::stored_calls::large_results::ResultOwner;
+use crate::tool::{Agent, Destination, Peer};
 use crate::usage::NotRecorded;
 
 #[derive(Clone, Copy)]
@@ -35,6 +36,8 @@ pub struct CallContext<'a> {
     pub buffer_permit: &'a BufferPermit,
     /// The client, if it can be sent anything before the response.
     pub peer: Option<&'a Arc<Peer>>,
+    /// The file in which the tool that makes this call saves its result.
+    pub destination: Option<&'a Destination>,
     /// The span that the call is part of, if traces are on.
     pub trace: Option<&'a Context>,
 }
@@ -61,6 +64,14 @@ impl Resumption {
 }
 
 impl CallContext<'_> {
+    pub fn result_owner(&self, agent: &Agent) -> ResultOwner {
+        ResultOwner {
+            workspace: agent.workspace,
+            agent: agent.id,
+            caller: self.request.principal.caller_in(self.session),
+        }
+    }
+
     /// The caller's agent, as it is served now.
     pub fn authenticate(&self) -> Result<Arc<Agent>, AuthError> {
         self.request

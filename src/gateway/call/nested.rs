@@ -16,7 +16,7 @@ use crate::gateway::request::ClientRequest;
 use crate::http::{ApiError, RequestId};
 use crate::json::{Tape, truncate};
 use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, write_failure};
-use crate::tool::{Peer, ToolInvoker};
+use crate::tool::{Destination, Peer, ToolInvoker};
 use crate::users::Access;
 
 /// It owns all that it needs, because a priced call that has been sent outlives whoever made it.
@@ -32,6 +32,7 @@ pub(super) struct OwnedCall {
     pub may_wait: bool,
     pub resumption: Option<Resumption>,
     pub peer: Option<Arc<Peer>>,
+    pub destination: Option<Arc<Destination>>,
 }
 
 impl OwnedCall {
@@ -53,6 +54,7 @@ impl OwnedCall {
             may_wait: true,
             resumption: None,
             peer: None,
+            destination: None,
         }
     }
 
@@ -77,6 +79,7 @@ impl OwnedCall {
                 depth: self.depth,
                 buffer_permit: &self.worker.buffer_permit(workspace),
                 peer: self.peer.as_ref(),
+                destination: self.destination.as_deref(),
                 trace: self.trace.as_ref(),
             };
             let arguments = Tape::from_value(&self.arguments);
@@ -94,6 +97,7 @@ pub async fn call_nested(
     name: String,
     arguments: Value,
     resumption: Option<Resumption>,
+    destination: Option<Arc<Destination>>,
 ) -> Result<Output, Failure> {
     let shown_name = truncate(&name, 128).into_owned();
     let resumed = resumption
@@ -105,6 +109,7 @@ pub async fn call_nested(
         trace: outer.trace.cloned(),
         may_wait: outer.may_wait,
         resumption,
+        destination,
         ..OwnedCall::new(outer.worker, Arc::clone(outer.request), name, arguments)
     };
     let outcome = nested.run().await.map_err(|error| match error {

@@ -10,12 +10,13 @@ use uuid::Uuid;
 use super::client_call::ClientCall;
 use super::identity::fingerprint;
 use crate::approvals::{Approval, approval_required};
+use crate::config::Verdict;
 use crate::http::{NO_ROOM, offload};
 use crate::json::Json;
 use crate::mcp::{Failure, FailureCode, Output, Relayed, TaskUse, as_replay};
 use crate::stored_calls::{Claim, Found, Identity, Running, SealedResult};
 use crate::tool::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, WITHDRAW_TOOL};
-use crate::workspace::skills::RUN_SKILL_TOOL;
+use crate::workspace::skills::{RUN_SCRIPT_TOOL, RUN_SKILL_TOOL};
 
 const MAX_KEY_LEN: usize = 255;
 const MIN_POLL_PAUSE: Duration = Duration::from_millis(25);
@@ -43,18 +44,18 @@ enum Lookup {
 
 impl ClientCall<'_> {
     /// Otherwise PostgreSQL is not asked.
-    pub fn may_be_repeat(&self) -> bool {
+    pub fn may_be_repeat(&self, verdict: Verdict) -> bool {
         self.context.idempotency_key.is_some()
             || matches!(self.call.name, CALL_RESULT_TOOL | WITHDRAW_TOOL)
-            || self.may_be_held()
+            || self.may_be_held(verdict)
             || self.is_in_index()
     }
 
     /// Another replica may have held it a moment ago, which the index does not know yet.
-    fn may_be_held(&self) -> bool {
-        let held_tools = &self.agent.table.needs_approval;
-        !held_tools.is_empty()
-            && (self.call.name == RUN_SKILL_TOOL || held_tools.contains(self.call.name))
+    fn may_be_held(&self, verdict: Verdict) -> bool {
+        verdict == Verdict::Ask
+            || (self.agent.table.has_held_calls
+                && matches!(self.call.name, RUN_SKILL_TOOL | RUN_SCRIPT_TOOL))
     }
 
     fn is_in_index(&self) -> bool {

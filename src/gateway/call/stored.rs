@@ -14,7 +14,7 @@ use super::client_call::ClientCall;
 use super::context::CallContext;
 use super::held::{HeldCall, stored_result};
 use super::recall::{Recalled, withdrawn};
-use crate::config;
+use crate::config::{self, Verdict};
 use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, TaskUse};
 use crate::stored_calls::{Ending, Identity, Running};
 use crate::tool::{Agent, Event, Peer};
@@ -80,8 +80,11 @@ impl<'a> StoredCall<'a> {
     }
 
     /// The output of the earlier call that this one repeats. With `None`, this one is to run.
-    pub async fn recall(&mut self) -> Result<Option<Output>, Failure> {
-        if self.stage != Stage::Open || self.running.is_some() || !self.client.may_be_repeat() {
+    pub async fn recall(&mut self, verdict: Verdict) -> Result<Option<Output>, Failure> {
+        if self.stage != Stage::Open
+            || self.running.is_some()
+            || !self.client.may_be_repeat(verdict)
+        {
             return Ok(None);
         }
         let request_id = self.client.context.request.request_id;

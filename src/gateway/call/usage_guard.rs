@@ -9,6 +9,7 @@ use opentelemetry::Context;
 use uuid::Uuid;
 
 use super::context::{CallContext, CallError};
+use super::rules::Ruling;
 use crate::config::Money;
 use crate::gateway::detach::CallState;
 use crate::gateway::{WorkerContext, traces};
@@ -74,6 +75,7 @@ impl<'a> UsageGuard<'a> {
         &self,
         outcome: &Result<Output, Failure>,
         cost: Amount,
+        ruling: &Ruling,
         is_replay: bool,
     ) -> Result<NaiveDate, CallError> {
         let latency = self.started.elapsed();
@@ -89,6 +91,8 @@ impl<'a> UsageGuard<'a> {
             cost: cost.money(),
             is_counted: cost.calls() > 0,
             is_replay,
+            rule: ruling.decided_by(),
+            rule_debit: ruling.debit(),
             result: &result,
             upstream_status,
             error_message,
@@ -162,6 +166,8 @@ impl<'a> UsageGuard<'a> {
             token: self.access.and_then(Access::budgeted_token),
             is_counted: false,
             is_replay: false,
+            rule: "",
+            rule_debit: None,
         }
     }
 

@@ -147,6 +147,14 @@ impl BodyPlan {
             let given = given.or(self.defaults_to_empty.then_some(Json::EMPTY_OBJECT));
             return given.map(|given| self.encode(given)).transpose();
         }
+        let mut body = self.with_fixed(given)?;
+        if let (Some(name), Some(secret)) = (&self.credential_field, credential) {
+            self.set_field(&mut body, std::slice::from_ref(name), secret.into())?;
+        }
+        self.encode(Tape::from_value(&body).root()).map(Some)
+    }
+
+    pub(super) fn with_fixed(&self, given: Option<Json<'_>>) -> Result<Value, String> {
         let given = given.filter(|given| !given.is_null()).map(Json::to_value);
         let mut body = self
             .preset
@@ -156,10 +164,30 @@ impl BodyPlan {
         for (path, value) in &self.fixed {
             self.set_field(&mut body, path, value.clone())?;
         }
-        if let (Some(name), Some(secret)) = (&self.credential_field, credential) {
-            self.set_field(&mut body, std::slice::from_ref(name), secret.into())?;
-        }
-        self.encode(Tape::from_value(&body).root()).map(Some)
+        Ok(body)
+    }
+
+    /// The values in `body` that are sent as files.
+    pub(super) fn file_values<'a>(&self, body: &'a mut Value) -> Vec<&'a mut Value> {
+        let is_file = |name: &str| {
+            self.encoding == Encoding::Multipart
+                && self.field(name).is_some_and(|field| field.is_file)
+        };
+        let fields = match body {
+            Value::Object(members) => Vec::from_iter(
+                members
+                    .iter_mut()
+                    .filter(|(name, _)| is_file(name))
+                    .map(|(_, value)| value),
+            ),
+            whole if self.encoding == Encoding::Binary || is_file(UNNAMED_PART) => vec![whole],
+            _ => Vec::new(),
+        };
+        let each_item = |field: &'a mut Value| match field {
+            Value::Array(items) => Vec::from_iter(items),
+            one => vec![one],
+        };
+        fields.into_iter().flat_map(each_item).collect()
     }
 
     fn check_field(
@@ -265,7 +293,7 @@ impl BodyPlan {
         self.fields.iter().find(|field| field.name == name)
     }
 
-    fn style_of(&self, name: &str, value: Json<'_>) -> Style {
+    pub(super) fn style_of(&self, name: &str, value: Json<'_>) -> Style {
         let default_style = if value.is_object() {
             Style::Json
         } else {

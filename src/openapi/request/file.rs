@@ -14,6 +14,17 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
+const MAX_NAME_LEN: usize = 1_000;
+
+/// The workspace's file that `text` names: after `file:`, or by itself if it has an extension, which base64 cannot have.
+pub fn name_in(text: &str) -> Option<&str> {
+    let is_name = text.len() <= MAX_NAME_LEN
+        && text.contains('.')
+        && !text.contains('\n')
+        && !text.starts_with("data:");
+    text.strip_prefix("file:").or(is_name.then_some(text))
+}
+
 pub struct File<'a> {
     pub name: Option<Cow<'a, str>>,
     pub media_type: Option<&'a str>,
@@ -34,7 +45,7 @@ impl<'a> File<'a> {
                 .filter(|byte| !byte.is_ascii_whitespace())
                 .collect();
             let decoded = BASE64.decode(compact).map_err(|error| {
-                format!("`{argument}`: expected base64 or a data URL, got other text ({error})")
+                format!("`{argument}`: expected base64, a data URL or `file:NAME`, got other text ({error})")
             })?;
             decoded.into()
         } else {

@@ -1,9 +1,11 @@
 //! An operation's request plan, which builds an upstream request from validated arguments.
 
+mod as_sent;
 mod body;
 mod file;
 mod multipart;
 mod reserved;
+mod stream;
 mod style;
 mod template;
 
@@ -15,7 +17,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use serde_json::Value;
 
 pub use body::{BodyPlan, Encoding, Field};
-pub use reserved::{ReservedNames, pair_names, refuse_other_spellings};
+pub use reserved::{ReservedNames, may_collide, pair_names, refuse_other_spellings};
+pub use stream::BodyStream;
 pub use style::{Style, encode_component};
 pub use template::Template;
 
@@ -169,6 +172,8 @@ pub struct UpstreamRequest {
     pub target: String,
     pub headers: HeaderMap,
     pub body: Bytes,
+    /// If there is one, it is sent in place of `body`.
+    pub stream: Option<Box<BodyStream>>,
     /// The query pair that carries the source's credential. A same-origin redirect must keep it.
     pub query_credential: Option<Arc<str>>,
 }
@@ -180,8 +185,15 @@ impl UpstreamRequest {
             target,
             headers: HeaderMap::with_capacity(12),
             body: Bytes::new(),
+            stream: None,
             query_credential: None,
         }
+    }
+
+    pub fn body_len(&self) -> usize {
+        self.stream
+            .as_ref()
+            .map_or(self.body.len(), |stream| stream.len)
     }
 
     /// `pairs` is already encoded.
@@ -211,6 +223,18 @@ impl Plan {
         self.body
             .as_ref()
             .is_some_and(|body| matches!(body.encoding, Encoding::Multipart | Encoding::Binary))
+    }
+
+    /// Those of `arguments` that name a workspace's file where a file's content is expected, each with that name.
+    pub fn named_files<'a>(&self, arguments: &'a mut Value) -> Vec<(String, &'a mut Value)> {
+        let values = self
+            .body
+            .iter()
+            .zip(arguments.get_mut("body"))
+            .flat_map(|(plan, body)| plan.file_values(body));
+        values
+            .filter_map(|value| Some((file::name_in(value.as_str()?)?.to_owned(), value)))
+            .collect()
     }
 
     /// `credential` is the value of every credential parameter. An error is a message for the caller, who can correct

@@ -89,14 +89,14 @@ pub fn reserved_name_error(name: &str) -> String {
 }
 
 /// Whether some server would let a value under one name replace or extend that under the other.
-fn may_collide(one: &str, other: &str) -> bool {
+pub fn may_collide(one: &str, other: &str) -> bool {
     is_within(one, other) || is_within(other, one)
 }
 
 /// Whether `name` is `outer` or a part of it, as `a[b]` and `a.b` are of `a`.
 ///
 /// Go and ASP.NET ignore the letter case of a name, and PHP reads its dots and spaces as underscores.
-fn is_within(name: &str, outer: &str) -> bool {
+pub(super) fn is_within(name: &str, outer: &str) -> bool {
     fn normalize(name: &str) -> impl Iterator<Item = char> {
         name.trim()
             .chars()

@@ -18,7 +18,7 @@ const MAX_RECURSION: usize = 2;
 const TOP_LEVELS: usize = 2;
 const CYCLE_HINT: &str = "Nests again, with the same fields as above.";
 const FILE_HINT: &str = "The file's bytes in base64. To give its type or name, or plain text, use a data URL: \
-    data:image/png;name=a.png;base64,iVBO... or data:text/csv;name=a.csv,x,y";
+    data:image/png;name=a.png;base64,iVBO... or data:text/csv;name=a.csv,x,y. For a file of the workspace, give file:NAME";
 
 #[derive(Default)]
 pub struct Rendered {

@@ -5,19 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http::StatusCode;
+use http::{Response, StatusCode};
+use serde_json::Value;
 
+use super::attachments::{Attachments, without_names};
+use super::download;
 use super::resolved::Target;
 use super::response::to_output;
 use crate::config::Diagnostic;
 use crate::http::offload;
-use crate::json::Json;
+use crate::json::{Json, Tape};
 use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::{ArgumentValidator, Catalog, Operation, UpstreamRequest};
 use crate::providers::upstream_auth::{RequestCredentials, UpstreamAuth};
 use crate::providers::user_accounts::UserAccounts;
 use crate::tool::{Handler, Invocation};
-use crate::upstream::{MAX_REPLY_LEN, RedirectPolicy, Redirects, Reply, UpstreamError, read_reply};
+use crate::upstream::{
+    MAX_REPLY_LEN, RedirectPolicy, Redirects, ResponseBody, UpstreamError, read_reply,
+};
 
 /// What the tools of one source share.
 pub struct Upstream {
@@ -58,8 +63,25 @@ impl Handler for ApiTool {
     }
 
     fn check_request(&self, arguments: Json<'_>) -> Result<(), Failure> {
-        self.build_request(arguments, None)?;
+        let plan = &self.operation().plan;
+        let rewritten = plan.takes_files().then(|| without_names(plan, arguments));
+        let rewritten = rewritten.as_ref().map(Tape::from_value);
+        self.build_request(rewritten.as_ref().map_or(arguments, Tape::root), None)?;
         Ok(())
+    }
+
+    fn as_sent(&self, arguments: Json<'_>) -> Result<Value, Failure> {
+        self.operation()
+            .plan
+            .with_presets(arguments)
+            .map_err(Failure::invalid_arguments)
+    }
+
+    fn refuse_shadowing(&self, arguments: Json<'_>) -> Result<(), Failure> {
+        self.operation()
+            .plan
+            .refuse_shadowing(arguments)
+            .map_err(Failure::invalid_arguments)
     }
 
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
@@ -124,6 +146,14 @@ impl ApiTool {
             );
             return Err(Failure::new(FailureCode::NotConnected, message));
         }
+        let plan = &self.operation().plan;
+        let mut attachments = None;
+        if plan.takes_files() {
+            attachments = Box::pin(Attachments::find(plan, *invocation))
+                .await?
+                .map(Box::new);
+        }
+        let attachments = attachments.as_deref();
         let _permit = auth.admit(invocation.agent.workspace).await?;
         let mut credentials = if self.target().is_trusted {
             Some(auth.credentials().await?)
@@ -131,32 +161,54 @@ impl ApiTool {
             None
         };
         invocation.host.confirm_config()?;
-        let mut reply = self
-            .send(invocation, credentials.as_ref(), redirects)
+        let mut response = self
+            .send(invocation, attachments, credentials.as_ref(), redirects)
             .await?;
         let was_credential_rejected =
-            reply.status == StatusCode::UNAUTHORIZED && redirects.had_credentials();
+            response.status() == StatusCode::UNAUTHORIZED && redirects.had_credentials();
         if was_credential_rejected && let Some(credentials) = &mut credentials {
             let has_new_token = credentials.renew().await?;
             if has_new_token {
-                reply = Box::pin(self.send(invocation, Some(credentials), redirects)).await?;
+                response =
+                    Box::pin(self.send(invocation, attachments, Some(credentials), redirects))
+                        .await?;
             }
         }
         let redactors = credentials
             .as_ref()
             .map(RequestCredentials::redactors)
             .unwrap_or_default();
+        if let Some(destination) = invocation.host.destination()
+            && download::can_be_streamed(&response)
+        {
+            return Box::pin(download::save(
+                invocation,
+                destination,
+                response,
+                &redactors,
+            ))
+            .await;
+        }
+        let reply = read_reply(response, MAX_REPLY_LEN, Some(invocation.buffer_permit)).await?;
         to_output(&reply, &redactors).await
     }
 
     async fn send(
         &self,
         invocation: &Invocation<'_>,
+        attachments: Option<&Attachments>,
         credentials: Option<&RequestCredentials<'_>>,
         redirects: &mut Redirects,
-    ) -> Result<Reply, Failure> {
+    ) -> Result<Response<ResponseBody>, Failure> {
         let build = || {
-            let mut request = self.build_request(invocation.call.arguments, credentials)?;
+            let rewritten = attachments.map(|attachments| Tape::from_value(&attachments.arguments));
+            let arguments = rewritten
+                .as_ref()
+                .map_or(invocation.call.arguments, Tape::root);
+            let mut request = self.build_request(arguments, credentials)?;
+            if let Some(attachments) = attachments {
+                attachments.attach_to(&mut request);
+            }
             if let Some(key) = invocation.idempotency_key {
                 self.add_idempotency_key(&mut request, key);
             }
@@ -165,7 +217,7 @@ impl ApiTool {
         let redactors = credentials
             .map(RequestCredentials::redactors)
             .unwrap_or_default();
-        let response = invocation
+        invocation
             .client
             .send(
                 &self.target().origin,
@@ -174,9 +226,7 @@ impl ApiTool {
                 redirects,
                 invocation.sent,
             )
-            .await?;
-        let reply = read_reply(response, MAX_REPLY_LEN, Some(invocation.buffer_permit)).await?;
-        Ok(reply)
+            .await
     }
 
     /// Only if the spec declares a header for one, and no argument has filled that in.

@@ -1,8 +1,10 @@
 //! Data APIs and connections: tools made from an OpenAPI document. The two kinds differ only in who owns the source
 //! and who pays for its calls.
 
+mod attachments;
 mod call;
 mod catalogs;
+mod download;
 mod resolved;
 mod response;
 mod stored;
@@ -34,6 +36,7 @@ pub fn toolset(stored: &StoredSource, upstream: Upstream) -> Arc<Toolset> {
                 provider: Arc::clone(&provider),
                 price: stored.source.price(settings),
                 definition: operation.definition.clone(),
+                output_schema: None,
                 header_params: Vec::new(),
                 selection: Selection::new(&settings.select),
                 handler: Box::new(ApiTool {

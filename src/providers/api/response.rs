@@ -153,7 +153,7 @@ async fn to_utf8(body: &Bytes, parameters: &str) -> Bytes {
     text.into_owned().into()
 }
 
-fn redact(bytes: Bytes, redactors: &[&Redactor]) -> Bytes {
+pub fn redact(bytes: Bytes, redactors: &[&Redactor]) -> Bytes {
     let mut redacted = Cow::Borrowed(&bytes[..]);
     for redactor in redactors {
         redacted = redactor.redact(redacted);

@@ -21,6 +21,7 @@ use crate::approvals::case_store::CaseStore;
 use crate::approvals::{CaseKind, Status};
 use crate::config::{self, Diagnostic, GuardCheck, WorkspaceId, WorkspaceSettings};
 use crate::mcp::{Failure, FailureCode};
+use crate::rules::check_added_rules;
 use crate::store::audit::Actor;
 use crate::store::listing::Search;
 use crate::store::resources::{self, Kind, Resource};
@@ -82,7 +83,14 @@ impl<'a> TargetAgent<'a> {
         let built_in_tools = self.built_in.all().flat_map(|toolset| toolset.names());
         let enabled_built_in_tools = self.built_in.names_of(after, &self.workspace);
         let mut check = GuardCheck::new(source_tools, built_in_tools);
-        check.diagnostics("patch", after, Some(&self.config), &enabled_built_in_tools)
+        let mut mistakes =
+            check.diagnostics("patch", after, Some(&self.config), &enabled_built_in_tools);
+        if after.rules != self.config.rules {
+            let inputs = self.sources.iter().flat_map(|source| source.inputs());
+            let inputs = Vec::from_iter(inputs.chain(self.built_in.inputs()));
+            mistakes.extend(check_added_rules("patch", after, Some(&self.config), &inputs).0);
+        }
+        mistakes
     }
 }
 

@@ -41,7 +41,8 @@ pub struct Propose {
     /// A JSON merge patch on the `config` from get_agent. Null removes a key, and a list replaces the whole list, so
     /// repeat what should stay. Its keys: tools, exclude_tools and always_ask, which are lists of names or patterns with
     /// *; budget {cents_per_day, cents_per_month, calls_per_day, calls_per_month}; rate_limit {per_second, burst}; approval_wait_seconds;
-    /// approval_expiry_seconds; workspace_db {enabled, read_only, allow_apply_migration}; code_execution {enabled, skills};
+    /// approval_expiry_seconds; workspace_db {enabled, read_only, allow_apply_migration}; code_execution {enabled, skills, scripts};
+    /// writes (allow, ask or deny); rules [{tools, when: {path: {gt: 500}}, then, reason}]; redact {fields, patterns}; max_result_kb;
     /// files {read, write}; memory_enabled; tool_search; observability_enabled; record_payloads; enabled.
     patch: Map<String, Value>,
     /// Why, for the admin who decides.
@@ -136,7 +137,15 @@ impl Proposal {
             .filter(|name| before.requires_approval(name) && !after.requires_approval(name))
             .cloned()
             .collect();
-        let warnings = after.warnings(&tools_after.iter().map(|name| &**name).collect());
+        let mut warnings = after.warnings(&tools_after.iter().map(|name| &**name).collect());
+        let loosened = [
+            ("writes", after.writes < before.writes),
+            ("rules", config::loosens_rules(&before.rules, &after.rules)),
+            ("redact", !after.redact.covers(&before.redact)),
+        ];
+        for (key, _) in loosened.iter().filter(|(_, is_loosened)| *is_loosened) {
+            warnings.insert(0, format!("it loosens `{key}`"));
+        }
         Ok(Self {
             rationale,
             request_id: None,

@@ -17,7 +17,7 @@ use super::rounds::{Forwarded, into_output};
 use super::server::{Operation, Server};
 use crate::json::{self, Json, Tape};
 use crate::mcp::{CALL_TOOL, Failure, HeaderParam, Members, Output, write_relayed};
-use crate::openapi::{ArgumentValidator, refuse_other_spellings};
+use crate::openapi::{ArgumentValidator, may_collide, refuse_other_spellings};
 use crate::tool::{Handler, Invocation};
 use crate::upstream::Client;
 
@@ -67,6 +67,30 @@ impl Handler for RemoteTool {
         for (fixed_name, _) in &self.plan.fixed_arguments {
             let given_names = arguments.members().map(|(key, _)| key);
             refuse_other_spellings(given_names, fixed_name).map_err(Failure::invalid_arguments)?;
+        }
+        Ok(())
+    }
+
+    fn as_sent(&self, arguments: Json<'_>) -> Result<Value, Failure> {
+        let given = arguments
+            .members()
+            .map(|(key, value)| (key.to_owned(), value.to_value()));
+        Ok(given
+            .chain(self.plan.fixed_arguments.iter().cloned())
+            .collect())
+    }
+
+    /// An argument that is listed under another name than the server's must not also come under the server's.
+    fn refuse_shadowing(&self, arguments: Json<'_>) -> Result<(), Failure> {
+        for (listed, upstream) in &self.plan.renamed_arguments {
+            if arguments
+                .members()
+                .any(|(key, _)| key != listed && may_collide(key, upstream))
+            {
+                return Err(Failure::invalid_arguments(format!(
+                    "give `{upstream}` only as `{listed}`"
+                )));
+            }
         }
         Ok(())
     }

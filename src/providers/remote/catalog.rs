@@ -17,6 +17,7 @@ use crate::openapi::{
     ArgumentValidator, AssignedName, MAX_NAME_LEN, Misfit, SchemaNormalizer, Skipped, Unnamed,
     assign_names, sound_output,
 };
+use crate::rules::ToolInputs;
 use crate::tool::AppTool;
 
 const MAX_UNMATCHED_GUARDS: usize = 100;
@@ -38,6 +39,7 @@ pub(super) struct CompiledTool {
     pub definition: Range<usize>,
     /// The header parameters of the schema that agents are given. The plan has those of the server's own schema.
     pub listed_header_params: Vec<HeaderParam>,
+    pub output_schema: Option<Bytes>,
     pub settings: Override,
     pub argument_validator: ArgumentValidator,
     pub plan: CallPlan,
@@ -125,6 +127,14 @@ impl Catalog {
             misfits: Misfit::of_idle(unused_overrides, "tool", upstream_names()),
             pins: assigned_names,
         }
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = ToolInputs> {
+        self.tools.iter().map(|tool| ToolInputs {
+            name: tool.name.to_string(),
+            schema: tool.argument_validator.schema().clone(),
+            presets: Some(tool.plan.fixed_arguments.iter().cloned().collect()),
+        })
     }
 
     /// Each tool's name, the server's name for it, and its definition in `tools/list`.
@@ -243,8 +253,7 @@ impl CompiledTool {
         };
         let listed_header_params = HeaderParam::declared(&input_schema)?;
 
-        let mut definition =
-            listed_definition(name, offered, &settings, input_schema, output_schema);
+        let mut definition = listed_definition(name, offered, &settings, input_schema);
         if let Some(ui) = offered.pointer("/_meta/ui") {
             definition["_meta"] = listed_ui(ui.clone(), &stored.uris());
         }
@@ -272,6 +281,7 @@ impl CompiledTool {
         Ok(Self {
             name: name.into(),
             definition: start..definitions.len(),
+            output_schema: output_schema.map(|schema| schema.to_string().into()),
             listed_header_params,
             settings,
             argument_validator,
@@ -286,7 +296,6 @@ fn listed_definition(
     offered: &Value,
     settings: &Override,
     input_schema: Value,
-    output_schema: Option<Value>,
 ) -> Value {
     let offered_text = |key: &str| offered.get(key).filter(|text| text.is_string()).cloned();
     let description = match &settings.description {
@@ -298,7 +307,6 @@ fn listed_definition(
         ("title", offered_text("title")),
         ("description", description),
         ("inputSchema", Some(input_schema)),
-        ("outputSchema", output_schema),
         (
             "annotations",
             annotations(&offered["annotations"], settings),

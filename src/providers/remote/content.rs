@@ -84,6 +84,7 @@ pub(super) fn handlers(
                 provider: Arc::clone(&server.uris.slug),
                 price: Money::default(),
                 definition: 0..0,
+                output_schema: None,
                 header_params: Vec::new(),
                 selection: None,
                 handler: Box::new(handler),

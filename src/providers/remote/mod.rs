@@ -79,6 +79,7 @@ pub fn toolset(
         provider: Arc::clone(&provider),
         price: source.price(&tool.settings),
         definition: tool.definition,
+        output_schema: tool.output_schema,
         header_params: tool.listed_header_params,
         selection: Selection::new(&tool.settings.select),
         handler: Box::new(RemoteTool {

@@ -74,11 +74,7 @@ impl McpClient {
                 _ => return outcome,
             };
             let is_clients_to_repeat = invocation.call.generation == ProtocolGeneration::Modern
-                && !invocation
-                    .agent
-                    .table
-                    .needs_approval
-                    .contains(invocation.call.name)
+                && !invocation.agent.table.may_ask(invocation.call.name)
                 && !is_task(invocation);
             if outcome.is_ok() && is_clients_to_repeat {
                 refuse_sampling(invocation, &asked)?;
@@ -130,11 +126,7 @@ impl McpClient {
 fn url_requests(invocation: &Invocation<'_>, error: Option<&RemoteError>) -> Option<Value> {
     let error = error.filter(|error| error.code == URL_ELICITATION_REQUIRED)?;
     let is_held_open = invocation.call.generation == ProtocolGeneration::Modern
-        || invocation
-            .agent
-            .table
-            .needs_approval
-            .contains(invocation.call.name);
+        || invocation.agent.table.may_ask(invocation.call.name);
     let links = error.data.as_ref()?["elicitations"]
         .as_array()
         .filter(|links| !links.is_empty())?;

@@ -18,7 +18,7 @@ use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use sqlx::{Connection, PgExecutor, PgPool};
 use tokio::runtime::Handle;
 use url::Url;
@@ -211,6 +211,16 @@ pub fn checked(name: &str) -> Result<&str, FileError> {
         "{:?} is no file name: a name is {rule}",
         truncate(name, 80)
     )))
+}
+
+/// Gives the argument `name` of a tool the spelling under which its file is stored.
+pub fn normalize_name(arguments: &mut Value) {
+    if let Some(name) = arguments["name"]
+        .as_str()
+        .and_then(|name| checked(name).ok())
+    {
+        arguments["name"] = name.into();
+    }
 }
 
 pub struct Files {

@@ -73,8 +73,8 @@ struct ExistingFile {
 from_row!(ExistingFile: id, size, agent_id);
 
 impl NewFile<'_> {
-    /// Finds the file that this upload would replace, and checks that it may. The caller must have
-    /// the workspace's lock.
+    /// Finds the file that this upload would replace, and checks that it may. That stays true only
+    /// while the caller has the workspace's lock.
     async fn file_to_replace(
         &self,
         db: &mut PgConnection,
@@ -140,6 +140,12 @@ async fn abort_upload(
 }
 
 impl Files {
+    /// Fails as [`Files::put`] now would, if the name is that of a file which may not be replaced.
+    pub async fn check_name(&self, new: &NewFile<'_>) -> Result<(), FileError> {
+        let mut db = self.pool.acquire(new.workspace).await?;
+        new.file_to_replace(&mut db).await.map(drop)
+    }
+
     pub async fn put(
         &self,
         new: NewFile<'_>,

@@ -1,6 +1,7 @@
 //! What a run of a skill has done so far. A suspended skill runs again from its start, and is given the same replies, clock
-//! readings and random numbers, until it gets to the call that waited.
+//! readings and random numbers, in the same order, until it gets to where it waited.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -26,11 +27,19 @@ pub struct Journal {
     pub clock: Vec<ClockReading>,
     /// What its calls have used of its time limit. The time of its own code is spent again when it is resumed.
     pub time_in_calls: Duration,
-    calls: Vec<Entry>,
+    /// The call that waits for approval.
+    pub held: Option<usize>,
+    /// By number.
+    calls: BTreeMap<usize, Entry>,
+    /// The numbers of the calls that have ended, in that order.
+    endings: Vec<usize>,
     len: usize,
-    /// How many of `calls` this run has made or replayed.
+    /// How many calls this run has begun.
     #[serde(skip)]
-    position: usize,
+    begun: usize,
+    /// How many of `endings` this run has been given.
+    #[serde(skip)]
+    delivered: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,12 +67,8 @@ enum Effect {
     Unknown,
 }
 
-pub enum Step<'a> {
-    Replay(&'a str),
-    Run,
-    /// The skill, or what it reads, has changed since it was suspended.
-    Diverged,
-}
+/// The skill, or what it reads, has changed since it was suspended.
+pub struct Diverged;
 
 impl Journal {
     pub fn new() -> Self {
@@ -72,39 +77,59 @@ impl Journal {
             seed: [0, 32, 64, 96].map(|shift| (random >> shift) as u32),
             clock: Vec::new(),
             time_in_calls: Duration::ZERO,
-            calls: Vec::new(),
+            held: None,
+            calls: BTreeMap::new(),
+            endings: Vec::new(),
             len: 0,
-            position: 0,
+            begun: 0,
+            delivered: 0,
         }
     }
 
-    /// For the skill's next call. [`Step::Run`] must be followed by [`Journal::end_call`].
-    pub fn begin_call(&mut self, tool: &str, arguments: &str) -> Step<'_> {
+    /// For the skill's next call. Returns its number if it has yet to be made.
+    pub fn begin_call(&mut self, tool: &str, arguments: &str) -> Result<Option<usize>, Diverged> {
         let digest = Digest::of_parts([tool, arguments]).0;
-        if self.position == self.calls.len() {
-            self.calls.push(Entry {
-                digest,
-                tool: truncate(tool, 128).into(),
-                arguments: truncate(arguments, MAX_SHOWN_ARGUMENTS_LEN).into(),
-                effect: Effect::None,
-                inner_writes: None,
-                reply: None,
-            });
+        let number = self.begun;
+        self.begun += 1;
+        let entry = self.calls.entry(number).or_insert_with(|| Entry {
+            digest,
+            tool: truncate(tool, 128).into(),
+            arguments: truncate(arguments, MAX_SHOWN_ARGUMENTS_LEN).into(),
+            effect: Effect::None,
+            inner_writes: None,
+            reply: None,
+        });
+        if entry.digest != digest {
+            return Err(Diverged);
         }
-        let entry = &mut self.calls[self.position];
-        self.position += 1;
-        match &entry.reply {
-            _ if entry.digest != digest => Step::Diverged,
-            Some(reply) => Step::Replay(reply),
-            None => {
-                entry.effect = Effect::Unknown;
-                Step::Run
-            }
-        }
+        Ok(entry.reply.is_none().then_some(number))
     }
 
-    pub fn end_call(&mut self, outcome: &Result<Output, Failure>) {
-        if let Some(entry) = self.calls.last_mut() {
+    /// The next reply of an earlier run, with its call's number.
+    pub fn replay(&mut self) -> Result<Option<(usize, &str)>, Diverged> {
+        let Some(&number) = self.endings.get(self.delivered) else {
+            return Ok(None);
+        };
+        self.delivered += 1;
+        let reply = self
+            .calls
+            .get(&number)
+            .and_then(|entry| entry.reply.as_deref());
+        Ok(Some((
+            number,
+            reply.filter(|_| number < self.begun).ok_or(Diverged)?,
+        )))
+    }
+
+    /// For a call that is about to be made.
+    pub fn start_call(&mut self, number: usize) {
+        self.calls
+            .entry(number)
+            .and_modify(|entry| entry.effect = Effect::Unknown);
+    }
+
+    pub fn end_call(&mut self, number: usize, outcome: &Result<Output, Failure>) {
+        if let Some(entry) = self.calls.get_mut(&number) {
             let named = outcome
                 .as_ref()
                 .err()
@@ -118,17 +143,18 @@ impl Journal {
         }
     }
 
-    /// For the call that has just ended.
-    pub fn keep_reply(&mut self, reply: String) {
+    /// For a call that has ended.
+    pub fn keep_reply(&mut self, number: usize, reply: &str) {
         self.len += ENTRY_LEN + reply.len();
         let is_complete = self.is_complete();
-        match self.calls.last_mut() {
-            Some(entry) if is_complete => entry.reply = Some(reply),
-            // From here on it serves only to name the writes, so a loop of refused calls does not make it grow.
-            Some(entry) if entry.effect == Effect::None => {
-                self.calls.pop();
-                self.position -= 1;
+        match self.calls.get_mut(&number) {
+            Some(entry) if is_complete => {
+                entry.reply = Some(reply.into());
+                self.endings.push(number);
+                self.delivered = self.endings.len();
             }
+            // From here on it serves only to name the writes, so a loop of refused calls does not make it grow.
+            Some(entry) if entry.effect == Effect::None => drop(self.calls.remove(&number)),
             _ => {}
         }
     }
@@ -141,7 +167,7 @@ impl Journal {
     pub fn writes(&self, is_write: impl Fn(&str) -> bool) -> Vec<Value> {
         let writes = self
             .calls
-            .iter()
+            .values()
             .filter(|entry| entry.effect != Effect::None && is_write(&entry.tool));
         let to_json = |entry: &Entry| match &entry.inner_writes {
             Some(inner_writes) => inner_writes.clone(),
@@ -160,10 +186,10 @@ mod tests {
     #[test]
     fn refused_calls_do_not_make_it_grow_past_its_limit() {
         let mut journal = Journal::new();
-        for _ in 0..2 * MAX_LEN / ENTRY_LEN {
-            assert!(matches!(journal.begin_call("tool", "{}"), Step::Run));
-            journal.end_call(&Err(Failure::not_found("")));
-            journal.keep_reply(String::new());
+        for number in 0..2 * MAX_LEN / ENTRY_LEN {
+            assert!(matches!(journal.begin_call("tool", "{}"), Ok(Some(_))));
+            journal.end_call(number, &Err(Failure::not_found("")));
+            journal.keep_reply(number, "");
         }
         assert_eq!(journal.calls.len(), MAX_LEN / ENTRY_LEN);
     }

@@ -3,6 +3,7 @@
 //! A script can exceed QuickJS's own limits or overflow the TypeScript parser's stack, so neither runs
 //! in the gateway's process.
 
+mod calls;
 mod confine;
 mod journal;
 mod reply;
@@ -28,6 +29,9 @@ use crate::openapi::ArgumentValidator;
 /// The one argument with which the program becomes a runner.
 pub const RUNNER_ARGUMENT: &str = "--run-skill";
 pub const RUN_SKILL_TOOL: &str = "agnt_typescript_run_skill";
+pub const RUN_SCRIPT_TOOL: &str = "agnt_typescript_run";
+/// How many of one run's calls are made side by side.
+const MAX_PARALLEL_CALLS: usize = 8;
 const MEMORY_MB: usize = 128;
 const MAX_RESULT_LEN: usize = 1 << 20;
 const MAX_CONSOLE_LEN: usize = 64 << 10;
@@ -36,12 +40,23 @@ const MAX_LINE_LEN: u64 = 8 << 20;
 const MAX_RUNNING: u64 = 32;
 const MAX_PER_WORKSPACE: u64 = 8;
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(10);
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(50);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Skill {
     pub slug: Slug,
     pub config: config::Skill,
     argument_validator: Option<ArgumentValidator>,
+}
+
+/// What is run.
+pub enum Program<'a> {
+    Skill {
+        skill: &'a Skill,
+        input: Value,
+    },
+    /// A model's own code: a module as a skill is, or the body of its function.
+    Script(&'a str),
 }
 
 impl Skill {
@@ -56,6 +71,18 @@ impl Skill {
             argument_validator,
         }
     }
+
+    /// As the JSON that the skill is given.
+    fn checked_input(&self, mut input: Value) -> Result<String, Failure> {
+        if let Some(validator) = &self.argument_validator {
+            let coerced = validator
+                .check(Tape::from_value(&input).root())
+                .map_err(|errors| Failure::invalid_arguments(format!("in `input`: {errors}")))?;
+            input = coerced.unwrap_or(input);
+        }
+        reply::keep_digits(&mut input);
+        Ok(input.to_string())
+    }
 }
 
 /// What a skill reaches of its agent.
@@ -64,6 +91,9 @@ pub trait SkillHost: Sync {
     fn call(&self, name: String, arguments: Value) -> BoxFuture<'_, Result<Output, Failure>>;
 
     fn is_write(&self, tool: &str) -> bool;
+
+    /// Whether a call of that tool can wait for approval.
+    fn may_be_held(&self, tool: &str) -> bool;
 
     /// For a person. It does not count against the skill's time limit.
     fn time_waited(&self) -> Duration;
@@ -81,6 +111,10 @@ impl SkillHost for NoHost {
         false
     }
 
+    fn may_be_held(&self, _: &str) -> bool {
+        false
+    }
+
     fn time_waited(&self) -> Duration {
         Duration::ZERO
     }
@@ -90,6 +124,7 @@ impl SkillHost for NoHost {
 #[derive(Serialize, Deserialize)]
 struct Job {
     source: String,
+    is_script: bool,
     /// JSON. With none, the module is only loaded.
     input: Option<String>,
     seed: [u32; 4],
@@ -101,12 +136,16 @@ struct Job {
 #[derive(Serialize, Deserialize)]
 enum ChildMessage {
     Log(String),
-    /// The response is a line with `{"value": ...}` or `{"error": ...}`.
+    /// Calls are numbered from zero, in the order in which they are sent.
     Call {
         name: String,
         arguments: String,
         wants_blocks: bool,
-        /// Those since its last call that were not replayed.
+    },
+    /// The child can do nothing until a call ends. It is sent one line: that call's number, a space, and `{"value": ...}` or
+    /// `{"error": ...}`.
+    Idle {
+        /// Those since it was last idle that were not replayed.
         clock: Vec<ClockReading>,
     },
     Done(String),
@@ -133,40 +172,52 @@ impl Sandbox {
     pub async fn run(
         &self,
         workspace: WorkspaceId,
-        skill: &Skill,
-        input: Value,
+        program: Program<'_>,
         host: &dyn SkillHost,
         journal: Option<&str>,
     ) -> Result<Value, Failure> {
         let journal = journal.map(serde_json::from_str).transpose();
         let journal = journal.map_err(|_| failed("the skill cannot be resumed".into()))?;
+        let tool = match program {
+            Program::Skill { .. } => RUN_SKILL_TOOL,
+            Program::Script(_) => RUN_SCRIPT_TOOL,
+        };
         let mut run = Run::new(host, journal.unwrap_or_else(Journal::new));
-        match self.run_in_turn(workspace, skill, input, &mut run).await {
+        match self.run_in_turn(workspace, program, &mut run).await {
             Ok(result) => Ok(Value::from_iter([
                 ("result", result),
                 ("console", run.console.lines.into()),
             ])),
-            Err(failure) => Err(run.conclude(failure)),
+            Err(failure) => Err(run.conclude(tool, failure)),
         }
     }
 
     async fn run_in_turn(
         &self,
         workspace: WorkspaceId,
-        skill: &Skill,
-        mut input: Value,
+        program: Program<'_>,
         run: &mut Run<'_>,
     ) -> Result<Value, Failure> {
-        if let Some(validator) = &skill.argument_validator {
-            let coerced = validator
-                .check(Tape::from_value(&input).root())
-                .map_err(|errors| Failure::invalid_arguments(format!("in `input`: {errors}")))?;
-            if let Some(coerced) = coerced {
-                input = coerced;
+        let (job, timeout) = match program {
+            Program::Skill { skill, input } => {
+                let job = Job {
+                    input: Some(skill.checked_input(input)?),
+                    ..run.job(&skill.config.source)
+                };
+                (
+                    job,
+                    Duration::from_secs(skill.config.timeout_seconds.into()),
+                )
             }
-        }
-        reply::keep_digits(&mut input);
-
+            Program::Script(code) => (
+                Job {
+                    is_script: true,
+                    input: Some("{}".into()),
+                    ..run.job(code)
+                },
+                SCRIPT_TIMEOUT,
+            ),
+        };
         let permit = tokio::time::timeout(MAX_QUEUE_TIME, self.running.acquire(workspace)).await;
         let _permit = permit.map_err(|_| {
             Failure::new(
@@ -174,9 +225,7 @@ impl Sandbox {
                 "too many skills are running; try again",
             )
         })?;
-        let timeout = Duration::from_secs(skill.config.timeout_seconds.into());
-        run.supervise(&skill.config.source, Some(input.to_string()), timeout)
-            .await
+        run.supervise(&job, timeout).await
     }
 
     /// Compiles and loads the skill without running it. `path` is its path in the config.
@@ -194,7 +243,8 @@ impl Sandbox {
         }
         let _permit = self.running.acquire(workspace).await;
         let mut run = Run::new(&NoHost, Journal::new());
-        if let Err(failure) = run.supervise(&skill.source, None, CHECK_TIMEOUT).await {
+        let job = run.job(&skill.source);
+        if let Err(failure) = run.supervise(&job, CHECK_TIMEOUT).await {
             diagnostics.push(Diagnostic::new(format!("{path}.source"), failure.message));
         }
         diagnostics

@@ -51,14 +51,58 @@ function replaceRandom([a, b, c, counter]) {
   Math.random = () => ((next() >>> 11) * 2 ** 32 + next()) / 2 ** 53;
 }
 
+/** @typedef {(name: string, args: string, wantsBlocks: boolean) => void} SendCall */
+/** @typedef {{name: string, args: string, wantsBlocks: boolean, settle: (reply: any) => void}} Call */
+
 /**
+ * Sends calls in the order in which they were made, with no more than `limit` of them open.
+ * @param {SendCall} sendCall
+ * @param {number} limit
+ */
+function callQueue(sendCall, limit) {
+  /** @type {Map<number, Call>} Those that have not ended, by number. */
+  const calls = new Map();
+  let [made, sent, ended] = [0, 0, 0];
+  let onEmpty = () => {};
+  const sendWaiting = () => {
+    while (sent < made && sent - ended < limit) {
+      const { name, args, wantsBlocks } = /** @type {Call} */ (calls.get(sent++));
+      sendCall(name, args, wantsBlocks);
+    }
+  };
+  return {
+    /** @type {(name: string, args: string, wantsBlocks: boolean) => Promise<any>} */
+    add: (name, args, wantsBlocks) =>
+      new Promise((settle) => {
+        calls.set(made++, { name, args, wantsBlocks, settle });
+        sendWaiting();
+      }),
+    /** @param {string} line a call's number, a space, and `{"value": ...}` or `{"error": ...}` */
+    deliver(line) {
+      const space = line.indexOf(' ');
+      const number = Number(line.slice(0, space));
+      calls.get(number)?.settle(parse(line.slice(space)));
+      calls.delete(number);
+      ended++;
+      sendWaiting();
+      if (calls.size === 0) onEmpty();
+    },
+    async drain() {
+      while (calls.size > 0) await new Promise((resolve) => (onEmpty = () => resolve(undefined)));
+    },
+  };
+}
+
+/**
+ * `run` runs a skill, or only checks it if there is no input.
  * @param {(line: string) => void} log
- * @param {(name: string, args: string, wantsBlocks: boolean) => string} callTool returns `{"value": ...}` or `{"error": ...}`
+ * @param {SendCall} sendCall
  * @param {() => number} now
  * @param {number[]} seed
- * @returns {(skill: unknown, input?: string) => Promise<string>} runs a skill, or only checks it if there is no input
+ * @param {number} maxParallelCalls
+ * @returns {{run: (skill: unknown, input?: string) => Promise<string>, deliver: (line: string) => void}}
  */
-export default function prepare(log, callTool, now, seed) {
+export default function prepare(log, sendCall, now, seed, maxParallelCalls) {
   replaceClocks(now);
   replaceRandom(seed);
 
@@ -70,19 +114,29 @@ export default function prepare(log, callTool, now, seed) {
   const [plain, warn, error] = ['', 'warn: ', 'error: '].map(printer);
   Object.assign(globalThis, { console: { log: plain, info: plain, debug: plain, warn, error } });
 
+  const queue = callQueue(sendCall, maxParallelCalls);
   /** @type {(wantsBlocks: boolean) => (name: string, args?: unknown) => Promise<unknown>} */
   const caller =
     (wantsBlocks) =>
     async (name, args = {}) => {
-      const reply = parse(callTool(String(name), toJson(args), wantsBlocks));
+      // Made before the wait, so that its stack has the line of the call.
+      const failure = new Error();
+      const reply = await queue.add(String(name), toJson(args), wantsBlocks);
       if (!reply.error) return reply.value;
       const { message, ...details } = reply.error;
-      throw Object.assign(new Error(`${name}: ${details.code}: ${message}`), details);
+      throw Object.assign(failure, details, { message: `${name}: ${details.code}: ${message}` });
     };
   const tools = { call: caller(false), callAll: caller(true) };
 
-  return async (skill, input) => {
+  /** @type {(skill: unknown, input?: string) => Promise<string>} */
+  const run = async (skill, input) => {
     if (typeof skill !== 'function') throw new TypeError('the default export must be a function of `input`');
-    return input === undefined ? 'null' : toJson(await skill(parse(input), tools));
+    if (input === undefined) return 'null';
+    Object.assign(globalThis, { tools });
+    const result = toJson(await skill(parse(input), tools));
+    // A call that was not awaited is still made.
+    await queue.drain();
+    return result;
   };
+  return { run, deliver: queue.deliver };
 }

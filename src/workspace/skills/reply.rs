@@ -86,6 +86,11 @@ fn text_value(text: &str) -> Value {
     parse(text.as_bytes()).unwrap_or_else(|_| text.into())
 }
 
+/// For what a skill has written.
+pub fn parse_exactly(json: &str) -> Result<Value, ParseError> {
+    Tape::parse(json.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value())
+}
+
 fn parse(json: &[u8]) -> Result<Value, ParseError> {
     Tape::parse_lossy(json, &mut Vec::new()).map(|tape| tape.root().to_value())
 }

@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
-use super::journal::{Journal, Step};
+use super::calls::{Call, Calls, Ended};
+use super::journal::{Diverged, Journal};
 use super::{
-    ChildMessage, Job, MAX_CONSOLE_LEN, MAX_LINE_LEN, MAX_RESULT_LEN, MEMORY_MB, RUN_SKILL_TOOL,
-    RUNNER_ARGUMENT, SkillHost, failed, naming_writes, reply,
+    ChildMessage, Job, MAX_CONSOLE_LEN, MAX_LINE_LEN, MAX_PARALLEL_CALLS, MAX_RESULT_LEN,
+    MEMORY_MB, RUNNER_ARGUMENT, SkillHost, failed, naming_writes, reply,
 };
-use crate::json::{ParseError, Tape, truncate};
+use crate::json::truncate;
 use crate::mcp::{Delivery, Failure, FailureCode};
 
 pub(super) struct Run<'a> {
@@ -57,13 +58,18 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// With no `input`, the module is only loaded.
-    pub async fn supervise(
-        &mut self,
-        source: &str,
-        input: Option<String>,
-        limit: Duration,
-    ) -> Result<Value, Failure> {
+    /// One that only loads `source`.
+    pub fn job(&self, source: &str) -> Job {
+        Job {
+            source: source.into(),
+            is_script: false,
+            input: None,
+            seed: self.journal.seed,
+            clock: self.journal.clock.clone(),
+        }
+    }
+
+    pub async fn supervise(&mut self, job: &Job, limit: Duration) -> Result<Value, Failure> {
         let mut child = spawn().map_err(|error| {
             tracing::error!(%error, "cannot start a skill's process");
             Failure::new(
@@ -71,16 +77,10 @@ impl<'a> Run<'a> {
                 "the skill's process could not be started",
             )
         })?;
-        let job = Job {
-            source: source.into(),
-            input,
-            seed: self.journal.seed,
-            clock: self.journal.clock.clone(),
-        };
         let host = self.host;
         let mut remaining = limit.saturating_sub(self.journal.time_in_calls);
         let mut waited = host.time_waited();
-        let mut work = pin!(self.run_ipc(&mut child, &job));
+        let mut work = pin!(self.run_to_end(&mut child, job));
         while !remaining.is_zero() {
             if let Ok(outcome) = tokio::time::timeout(remaining, work.as_mut()).await {
                 return outcome;
@@ -95,8 +95,21 @@ impl<'a> Run<'a> {
         Err(Failure::new(FailureCode::Timeout, message))
     }
 
+    /// Calls that are still running when the skill stops are waited for, so that their outcome is known.
+    async fn run_to_end(&mut self, child: &mut Child, job: &Job) -> Result<Value, Failure> {
+        let mut calls = Calls::new(self.host);
+        let outcome = self.run_ipc(child, job, &mut calls).await;
+        while self.next_reply(&mut calls).await.is_some() {}
+        outcome
+    }
+
     /// Sends the job to the child, and handles its messages until it finishes.
-    async fn run_ipc(&mut self, child: &mut Child, job: &Job) -> Result<Value, Failure> {
+    async fn run_ipc(
+        &mut self,
+        child: &mut Child,
+        job: &Job,
+        calls: &mut Calls<'_>,
+    ) -> Result<Value, Failure> {
         let mut stdin = child.stdin.take().ok_or_else(crashed)?;
         let stdout = child.stdout.take().ok_or_else(crashed)?;
         let mut stdout = BufReader::new(stdout);
@@ -104,24 +117,33 @@ impl<'a> Run<'a> {
         loop {
             match read_message(&mut stdout).await? {
                 ChildMessage::Log(text) => self.console.add(&text),
+                ChildMessage::Call { .. } if calls.count() >= MAX_PARALLEL_CALLS => {
+                    return Err(crashed());
+                }
                 ChildMessage::Call {
                     name,
                     arguments,
                     wants_blocks,
-                    clock,
                 } => {
-                    self.journal.clock.extend(clock);
-                    match self.journal.begin_call(&name, &arguments) {
-                        Step::Replay(reply) => send_line(&mut stdin, reply).await?,
-                        Step::Run => {
-                            let reply = self.call(name, &arguments, wants_blocks).await?;
-                            send_line(&mut stdin, &reply).await?;
-                            self.journal.keep_reply(reply);
-                        }
-                        Step::Diverged => {
-                            return Err(failed("the skill has changed while it waited for approval, and was stopped".into()));
-                        }
+                    if let Some(number) = self.journal.begin_call(&name, &arguments)? {
+                        calls.add(Call {
+                            number,
+                            name,
+                            arguments,
+                            wants_blocks,
+                        });
                     }
+                }
+                ChildMessage::Idle { clock } => {
+                    self.journal.clock.extend(clock);
+                    if let Some((number, reply)) = self.journal.replay()? {
+                        send_line(&mut stdin, format!("{number} {reply}")).await?;
+                        continue;
+                    }
+                    calls.start(&mut self.journal)?;
+                    let (number, reply) = self.next_reply(calls).await.ok_or_else(crashed)?;
+                    let reply = reply.inspect_err(|_| self.journal.held = Some(number))?;
+                    send_line(&mut stdin, format!("{number} {reply}")).await?;
                 }
                 ChildMessage::Done(json) if json.len() > MAX_RESULT_LEN => {
                     return Err(failed(format!(
@@ -130,7 +152,7 @@ impl<'a> Run<'a> {
                     )));
                 }
                 ChildMessage::Done(json) => {
-                    return parse(&json)
+                    return reply::parse_exactly(&json)
                         .map_err(|error| failed(format!("the skill's result is {error}")));
                 }
                 ChildMessage::Failed { message, line } => {
@@ -150,36 +172,36 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Returns the reply to the skill. A call that is held stops the skill, which cannot catch that.
-    async fn call(
+    /// Waits for a call to end, and returns its number and the reply to the skill. A call that is held stops the skill, which
+    /// cannot catch that.
+    async fn next_reply(
         &mut self,
-        name: String,
-        arguments: &str,
-        wants_blocks: bool,
-    ) -> Result<String, Failure> {
+        calls: &mut Calls<'_>,
+    ) -> Option<(usize, Result<String, Failure>)> {
         let started = Instant::now();
         let waited_before = self.host.time_waited();
-        let outcome = match parse(arguments) {
-            Ok(arguments) => self.host.call(name, arguments).await,
-            Err(error) => Err(Failure::invalid_arguments(format!(
-                "the arguments are {error}"
-            ))),
-        };
+        let Ended {
+            number,
+            wants_blocks,
+            outcome,
+        } = calls.next_to_end().await?;
         let waited = self.host.time_waited() - waited_before;
         self.journal.time_in_calls += started.elapsed().saturating_sub(waited);
-        self.journal.end_call(&outcome);
+        self.journal.end_call(number, &outcome);
         let failure = outcome.as_ref().err();
         self.connect_url = failure
             .and_then(|failure| failure.detail("connect_url"))
             .cloned();
-        match outcome {
-            Err(failure) if failure.suspension.is_some() => Err(failure),
-            outcome => Ok(reply::to_skill(outcome, wants_blocks).to_string()),
-        }
+        let reply = match outcome {
+            Err(failure) if failure.suspension.is_some() => return Some((number, Err(failure))),
+            outcome => reply::to_skill(outcome, wants_blocks).to_string(),
+        };
+        self.journal.keep_reply(number, &reply);
+        Some((number, Ok(reply)))
     }
 
-    /// Adds what the skill had done by then.
-    pub fn conclude(self, mut failure: Failure) -> Failure {
+    /// Adds what the skill had done by then. `tool` has run it.
+    pub fn conclude(self, tool: &str, mut failure: Failure) -> Failure {
         let writes = self.journal.writes(|tool| self.host.is_write(tool));
         if failure.suspension.is_some() {
             failure.delivery = Delivery::Sent;
@@ -196,13 +218,15 @@ impl<'a> Run<'a> {
         }
         let state = || serde_json::to_string(&self.journal).unwrap_or_default();
         failure
-            .suspending(RUN_SKILL_TOOL, state)
+            .suspending(tool, state)
             .with("console", self.console.lines)
     }
 }
 
-fn parse(json: &str) -> Result<Value, ParseError> {
-    Tape::parse(json.as_bytes(), &mut Vec::new()).map(|tape| tape.root().to_value())
+impl From<Diverged> for Failure {
+    fn from(Diverged: Diverged) -> Self {
+        failed("the skill has changed while it waited for approval, and was stopped".into())
+    }
 }
 
 fn spawn() -> std::io::Result<Child> {

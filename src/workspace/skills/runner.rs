@@ -8,11 +8,11 @@ use std::rc::Rc;
 use std::time::SystemTime;
 
 use rquickjs::convert::Coerced;
-use rquickjs::{Context, Ctx, Error, Function, Module, Promise, Runtime};
+use rquickjs::{Context, Ctx, Error, Function, Module, Object, Promise, Runtime};
 
 use super::journal::ClockReading;
 use super::typescript::{self, Compiled};
-use super::{ChildMessage, Job, MAX_CONSOLE_LEN, MEMORY_MB, confine};
+use super::{ChildMessage, Job, MAX_CONSOLE_LEN, MAX_PARALLEL_CALLS, MEMORY_MB, confine};
 use crate::json::{self, truncate};
 
 const STACK_LEN: usize = 4 << 20;
@@ -55,7 +55,11 @@ pub fn main() -> ExitCode {
 fn run_job() -> Result<String, ChildMessage> {
     let job = confine_and_read_job()
         .map_err(|error| failure(format!("the sandbox cannot be set up: {error}")))?;
-    let skill = typescript::compile(&job.source)?;
+    let skill = if job.is_script {
+        typescript::compile_script(&job.source)?
+    } else {
+        typescript::compile(&job.source)?
+    };
     run(&skill, job)
 }
 
@@ -159,24 +163,37 @@ fn evaluate(context: &Ctx<'_>, skill: &Compiled, job: Job) -> rquickjs::Result<S
     let now = Function::new(context.clone(), move || {
         read_clock.borrow_mut().read() as f64
     })?;
-    let call_tool = Function::new(
+    let open_calls = Rc::new(Cell::new(0));
+    let count_call = Rc::clone(&open_calls);
+    let send_call = Function::new(
         context.clone(),
         move |name: String, arguments: String, wants_blocks: bool| {
+            count_call.set(count_call.get() + 1);
             send(&ChildMessage::Call {
                 name,
                 arguments,
                 wants_blocks,
-                clock: std::mem::take(&mut clock.borrow_mut().new),
             });
-            receive().unwrap_or_default()
         },
     )?;
     let prepare: Function<'_> =
         load_default_export(context, "prelude.js", include_str!("prelude.js"))?.get()?;
-    let run_skill: Function<'_> = prepare.call((log, call_tool, now, job.seed.to_vec()))?;
+    let prepared: Object<'_> =
+        prepare.call((log, send_call, now, job.seed.to_vec(), MAX_PARALLEL_CALLS))?;
+    let run_skill: Function<'_> = prepared.get("run")?;
+    let deliver: Function<'_> = prepared.get("deliver")?;
     let skill_function = load_default_export(context, typescript::FILE, &skill.code)?;
     let result: Promise<'_> = run_skill.call((skill_function, job.input))?;
-    result.finish()
+    loop {
+        match result.finish() {
+            Err(Error::WouldBlock) if open_calls.get() > 0 => {}
+            outcome => return outcome,
+        }
+        let clock = std::mem::take(&mut clock.borrow_mut().new);
+        send(&ChildMessage::Idle { clock });
+        open_calls.set(open_calls.get() - 1);
+        deliver.call::<_, ()>((receive()?,))?;
+    }
 }
 
 fn load_default_export<'js>(

@@ -59,6 +59,18 @@ fn error_at(source: &str, offset: usize, message: String) -> ChildMessage {
     }
 }
 
+/// Code that is no module with a default export is the body of that export, and starts on its first line.
+pub(super) fn compile_script(code: &str) -> Result<Compiled, ChildMessage> {
+    let is_module = code
+        .lines()
+        .flat_map(|line| line.split(';'))
+        .any(|statement| statement.trim_start().starts_with("export default"));
+    if is_module {
+        return compile(code);
+    }
+    compile(&format!("export default async function () {{{code}\n}}"))
+}
+
 pub(super) fn compile(source: &str) -> Result<Compiled, ChildMessage> {
     // A macro, because the diagnostics' type is from a crate that is not a direct dependency.
     macro_rules! return_first_error {

@@ -8,6 +8,7 @@ pub const DEFAULT_TOOLS: &[&str] = &[
     "agnt_usage_recent",
     "agnt_webhooks_send",
     "escalate_to_human",
+    "agnt_result_read",
     "agnt_files_list",
     "agnt_files_get",
     "agnt_files_read",

@@ -206,6 +206,12 @@ fn lost_guard(agent: &Agent, path: &str, old: &str, new: &str) -> Option<Diagnos
         ("exclude_tools", "be excluded")
     } else if agent.requires_approval(old) && !agent.requires_approval(new) {
         ("always_ask", "need approval")
+    } else if agent
+        .rules
+        .iter()
+        .any(|rule| rule.restricts() && rule.covers(old) && !rule.covers(new))
+    {
+        ("rules", "be covered by its rule")
     } else {
         return None;
     };

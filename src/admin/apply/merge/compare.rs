@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::declaration::SPEC;
-use crate::config::{Quotas, Role};
+use crate::config::{Quotas, Redact, Role, Verdict, loosens_rules};
 use crate::store::baselines::Baseline;
 
 /// The fields that decide where a source's secrets are sent, and how.
@@ -118,6 +119,9 @@ impl Differences {
 pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
     match name {
         "exclude_tools" | "always_ask" => has_extra_items(old, new),
+        "writes" => read::<Verdict>(new) < read(old),
+        "rules" => loosens_rules(&read::<Vec<_>>(old), &read::<Vec<_>>(new)),
+        "redact" => !read::<Redact>(new).covers(&read(old)),
         "tools"
         | "prompts"
         | "resources"
@@ -132,6 +136,7 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
         "enabled"
         | "workspace_db.enabled"
         | "workspace_db.allow_apply_migration"
+        | "code_execution.scripts"
         | "code_execution.enabled" => *new == true,
         "observability_enabled" | "record_payloads" | "include_arguments" => *new == true,
         "sign_in" | "allow_self_approval" | "sampling" | "logs" => *new == true,
@@ -155,6 +160,10 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
         _ if name.starts_with("overrides.") => loosens_override(old, new),
         _ => false,
     }
+}
+
+fn read<T: DeserializeOwned + Default>(value: &Value) -> T {
+    T::deserialize(value).unwrap_or_default()
 }
 
 fn role(value: &Value) -> Option<Role> {
@@ -228,6 +237,17 @@ mod tests {
     fn a_change_lifts_a_guard_in_one_direction_only() {
         for (name, tighter, looser) in [
             ("always_ask", json!(["a", "b"]), json!(["b"])),
+            ("writes", json!("deny"), json!("ask")),
+            (
+                "rules",
+                json!([{"tools": ["a"], "then": "deny"}]),
+                Value::Null,
+            ),
+            (
+                "redact",
+                json!({"fields": ["a", "b"]}),
+                json!({"fields": ["b"]}),
+            ),
             ("tools", json!(["a"]), json!(["a", "b"])),
             ("enabled", json!(false), json!(true)),
             ("budget.cents_per_day", json!(5), json!(5.5)),

@@ -167,6 +167,17 @@ function toolPreview(report) {
   ];
 }
 
+/** @type {Record<string, [string, 'good' | 'warn' | 'bad']>} */
+const VERDICTS = { allow: ['is allowed', 'good'], ask: ['waits for a person', 'warn'], deny: ['is denied', 'bad'] };
+
+/** @type {(decision: any, sent: unknown) => Node[]} */
+function ruleDecision({ verdict, decided_by, reason, past_limit, amount, remaining }, sent) {
+  const [outcome, tone] = VERDICTS[verdict];
+  const cause = past_limit ? `it does not fit the limit of ${decided_by}` : decided_by ? `decided by ${decided_by}` : 'no rule matches';
+  const sentences = [`This call ${outcome}: ${cause}.`, amount !== null && `It counts ${amount}, and ${remaining} is left.`, reason && `Reason: ${reason}`];
+  return [note(sentences.filter(Boolean).join(' '), tone), jsonBox('The rules see', sent)];
+}
+
 /** @type {(url: string) => HTMLElement} */
 function connectLink(url) {
   const link = make('a', { className: 'button primary', href: url, target: '_blank', rel: 'noreferrer' }, 'Sign in at the vendor');
@@ -195,6 +206,7 @@ const importResult = ({ servers, client_config }) => [
 export async function resultInPlace(request, text) {
   if (/^POST .*\/call$/.test(request)) return toolResult(parseExactly(text));
   const response = JSON.parse(text);
+  if (response.verdict) return ruleDecision(response, parseExactly(text).arguments);
   if (response.connect_url) return [connectLink(response.connect_url)];
   if ('client_config' in response) return importResult(response);
   if (response.dry_run) return toolPreview(response);

@@ -120,11 +120,22 @@ export function reactToInput(control) {
   all('[data-estimate]', form).forEach(estimate);
 }
 
+/**
+ * The neighbour is what moves, so the pressed button keeps the focus.
+ * @param {HTMLElement | null} row
+ * @param {boolean} isUp
+ */
+function moveRow(row, isUp) {
+  const neighbour = isUp ? row?.previousElementSibling : row?.nextElementSibling;
+  if (neighbour?.matches('[data-row]')) row?.insertAdjacentElement(isUp ? 'afterend' : 'beforebegin', neighbour);
+}
+
 /** @param {HTMLButtonElement} pressed */
 export async function reactToButton(pressed) {
   const form = closest(pressed, 'form');
   const list = closest(pressed, '[data-rows]');
   if ('remove' in pressed.dataset) closest(pressed, '[data-row]')?.remove();
+  if (pressed.dataset.move) moveRow(closest(pressed, '[data-row]'), pressed.dataset.move === 'up');
   if ('add' in pressed.dataset && list) one('[name]:not([type=hidden])', addRow(list))?.focus();
   if (form && list) updateWidgets(form);
   if ('copy' in pressed.dataset && pressed.nextElementSibling) {

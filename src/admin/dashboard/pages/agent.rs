@@ -15,9 +15,10 @@ use crate::admin::dashboard::show::{
 };
 use crate::http::ApiError;
 
-const TABS: [(&str, &str); 4] = [
+const TABS: [(&str, &str); 5] = [
     ("", "Activity"),
     ("/settings", "Tools and settings"),
+    ("/rules", "Rules"),
     ("/try", "Try a tool"),
     ("/connect", "Connect"),
 ];

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::agent;
+use super::{agent, rules};
 use crate::admin::dashboard::context::PageContext;
 use crate::admin::dashboard::field::{self, Field, Kind, field};
 use crate::admin::dashboard::form::Form;
@@ -39,6 +39,8 @@ pub async fn page(context: &PageContext<'_>, name: Option<&str>) -> Result<Page,
     let fields = html! {
         @if name.is_none() { .card.fields { (field::slug(&agent)) } }
         (tool_picker(context, &config, items(&tools)))
+        .card.fields { (rules::writes(&agent)) }
+        (results(&agent))
         (servers(&agent))
         (limits(&agent))
         (users(&agent))
@@ -56,6 +58,20 @@ pub async fn page(context: &PageContext<'_>, name: Option<&str>) -> Result<Page,
     }
     let form = form.then_open(context.url("agents/{slug}/try"));
     Ok(Page::new("agents", "New agent", form.wrap(fields)))
+}
+
+fn results(agent: &Value) -> Markup {
+    let input = |name, label, kind| field(agent, name, label, kind);
+    html! {
+        section.card {
+            h2 { "Results" }
+            .fields {
+                (input("redact.fields", "Fields to mask", Kind::Lines).hint("One path on each line, such as **.email."))
+                (input("redact.patterns", "Patterns to mask", Kind::WholeLines).hint("One on each line: card, email, key, or a regular expression."))
+                (input("max_result_kb", "Largest result, in KB", Kind::Number).hint("The default is 100. Of a larger one, the model gets a preview and reads what it needs."))
+            }
+        }
+    }
 }
 
 fn servers(agent: &Value) -> Markup {
@@ -132,6 +148,7 @@ fn abilities(agent: &Value, mut skills: Vec<String>) -> Markup {
                 (switch("observability_enabled", "Observability").hint("It reads what other agents have done."))
                 (switch("record_payloads", "Record arguments and results").hint("They are shown under Usage."))
                 (switch("code_execution.enabled", "Skills").hint("It runs those that are ticked below."))
+                (switch("code_execution.scripts", "Scripts").hint("With skills on, it also runs code that the model writes."))
                 .chips.wide { @for slug in &skills { (field::list_checkbox("code_execution.skills", slug, given.contains(slug.as_str()))) } }
             }
             .fields {

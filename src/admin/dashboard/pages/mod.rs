@@ -15,6 +15,7 @@ mod leads;
 mod overrides;
 mod overview;
 mod people;
+mod rules;
 mod schema_form;
 mod server_changes;
 mod sites;
@@ -75,6 +76,7 @@ pub async fn render(context: &PageContext<'_>) -> Result<Page, ApiError> {
         ["agents"] => agent::list_page(context).await,
         ["agents", name] => agent::activity(context, name).await,
         ["agents", name, "settings"] => agent_settings::page(context, Some(name)).await,
+        ["agents", name, "rules"] => rules::page(context, name).await,
         ["agents", name, "connect"] => agent::connect(context, name).await,
         ["agents", name, "try"] => try_tool::page(context, name).await,
         ["apis"] => sources::data_apis(context).await,

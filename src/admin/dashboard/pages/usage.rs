@@ -134,6 +134,7 @@ pub fn cells(call: &Value) -> Markup {
         td {
             (badge(metadata["error_code"].as_str().unwrap_or("success")))
             @if let Some(status) = metadata["upstream_status"].as_u64() { " HTTP " (status) }
+            @if let Some(rule) = metadata["rule"].as_str() { .muted { "Decided by " code { (rule) } } }
             @if let Some(message) = metadata["error_message"].as_str() {
                 .muted { (message) }
                 @if let Some(id) = metadata["request_id"].as_str() { .muted { "Request " code { (id) } } }

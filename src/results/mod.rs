@@ -1,0 +1,13 @@
+//! What becomes of a result on its way to the model: masks, the preview of a large one, and reading that in parts. No I/O.
+
+mod field_matcher;
+mod large;
+mod mask;
+mod mask_outcome;
+mod patterns;
+mod preview;
+mod read;
+
+pub use large::{LargeResult, WholeResult};
+pub use mask::Mask;
+pub use read::Part;

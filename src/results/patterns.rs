@@ -1,0 +1,141 @@
+//! Finds what `redact.patterns` asks for in a text.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use crate::config::{ReadyPattern, TextPattern};
+
+const EMAIL: &str = r"[\p{L}\p{N}._%+'-]+(?:@|%40)[\p{L}\p{N}-]+(?:\.[\p{L}\p{N}-]+)*\.\p{L}{2,}";
+const MIN_EMAIL_LEN: usize = "a@b.cd".len();
+/// By the prefixes that their issuers give them, then JSON Web Tokens and private keys in PEM.
+const KEY: &str = r"(?x-u)
+    \b(?:sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[a-z]_)[\w-]{16,}
+    | \b(?:AKIA|ASIA)[A-Z0-9]{16}
+    | \beyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*
+    | -----BEGIN[A-Z\x20]*PRIVATE\x20KEY[A-Z\x20]*-----(?su:.*?)(?:-----END[A-Z\x20]*-----|\z)";
+const MIN_KEY_LEN: usize = 19;
+const CARD_DIGITS: Range<usize> = 13..20;
+
+type Compiled = Result<Regex, regex::Error>;
+static EMAIL_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(EMAIL));
+static KEY_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(KEY));
+
+pub enum Pattern {
+    Card,
+    Email(Regex),
+    Key(Regex),
+    Custom(Regex),
+}
+
+impl Pattern {
+    pub fn new(pattern: &TextPattern) -> Result<Self, regex::Error> {
+        Ok(match ReadyPattern::of(pattern) {
+            Some(ReadyPattern::Card) => Self::Card,
+            Some(ReadyPattern::Email) => Self::Email(EMAIL_REGEX.clone()?),
+            Some(ReadyPattern::Key) => Self::Key(KEY_REGEX.clone()?),
+            None => Self::Custom(pattern.anywhere()?),
+        })
+    }
+
+    /// No shorter text has a match.
+    pub fn min_len(&self) -> usize {
+        match self {
+            Self::Card => CARD_DIGITS.start,
+            Self::Email(_) => MIN_EMAIL_LEN,
+            Self::Key(_) => MIN_KEY_LEN,
+            Self::Custom(_) => 1,
+        }
+    }
+
+    pub fn find_all(&self, text: &str, found: &mut Vec<Range<usize>>) {
+        match self {
+            _ if text.len() < self.min_len() => {}
+            Self::Card => find_cards(text.as_bytes(), found),
+            Self::Email(_) if memchr::memchr2(b'@', b'%', text.as_bytes()).is_none() => {}
+            Self::Email(regex) | Self::Key(regex) | Self::Custom(regex) => {
+                let matches = regex.find_iter(text).map(|found| found.range());
+                found.extend(matches.filter(|range| !range.is_empty()));
+            }
+        }
+    }
+}
+
+fn find_cards(text: &[u8], found: &mut Vec<Range<usize>>) {
+    // A card's number covers one of these offsets, so most bytes are not looked at.
+    let mut searched = 0;
+    for probe in (CARD_DIGITS.start - 1..text.len()).step_by(CARD_DIGITS.start) {
+        let is_part = |byte: &u8| byte.is_ascii_digit() || matches!(byte, b' ' | b'-');
+        if probe < searched || !is_part(&text[probe]) {
+            continue;
+        }
+        let start = probe
+            - text[searched..probe]
+                .iter()
+                .rev()
+                .take_while(|byte| is_part(byte))
+                .count();
+        searched = probe
+            + text[probe..]
+                .iter()
+                .take_while(|byte| is_part(byte))
+                .count();
+        let starts = start..(searched + 1).saturating_sub(CARD_DIGITS.start);
+        found.extend(starts.filter_map(|start| card_at(text, start)));
+    }
+}
+
+/// The longest number of a card that starts there: groups of three or more digits, with a network's first digit and a
+/// valid check digit.
+fn card_at(text: &[u8], start: usize) -> Option<Range<usize>> {
+    let is_inside_other = match text[..start] {
+        [.., b'0'..=b'9', b'.'] => true,
+        [.., last] => last.is_ascii_alphanumeric(),
+        [] => false,
+    };
+    if is_inside_other || !matches!(text[start], b'2'..=b'6') {
+        return None;
+    }
+    let mut longest = None;
+    let mut group_start = start;
+    let mut digit_count = 0;
+    loop {
+        let group_len = text[group_start..]
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
+        let end = group_start + group_len;
+        digit_count += group_len;
+        if group_len < 3
+            || digit_count >= CARD_DIGITS.end
+            || text.get(end).is_some_and(u8::is_ascii_alphabetic)
+        {
+            return longest;
+        }
+        if CARD_DIGITS.contains(&digit_count) && passes_luhn_check(&text[start..end]) {
+            longest = Some(start..end);
+        }
+        if !matches!(text.get(end), Some(b' ' | b'-')) {
+            return longest;
+        }
+        group_start = end + 1;
+    }
+}
+
+fn passes_luhn_check(number: &[u8]) -> bool {
+    const DOUBLED: [u8; 10] = [0, 2, 4, 6, 8, 1, 3, 5, 7, 9];
+    let digits = number
+        .iter()
+        .rev()
+        .filter(|byte| byte.is_ascii_digit())
+        .map(|byte| byte - b'0');
+    let weighted = digits.enumerate().map(|(index, digit)| {
+        if index % 2 == 0 {
+            digit
+        } else {
+            DOUBLED[usize::from(digit)]
+        }
+    });
+    weighted.map(u32::from).sum::<u32>() % 10 == 0
+}

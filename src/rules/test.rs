@@ -1,0 +1,138 @@
+//! Applies one condition of a rule to a call.
+
+use regex::Regex;
+
+use super::lookup::{Found, for_each_value};
+use crate::config::{Condition, Operand, Verdict};
+use crate::json::{Decimal, Json, Kind, Tape};
+
+pub struct Test {
+    condition: Condition,
+    /// `None` also for one that does not compile.
+    pattern: Option<Regex>,
+    /// Its rule allows, so every value must be known to pass. Otherwise it is enough that one may.
+    needs_all: bool,
+    tests_value: bool,
+}
+
+/// `None` for a value of another type. Text that is a number counts as that number.
+fn equals(value: Json<'_>, operand: &Operand) -> Option<bool> {
+    match (value.kind(), operand) {
+        (Kind::String(text), Operand::Text(other)) => Some(text == other),
+        (Kind::Bool(value), Operand::Bool(other)) => Some(value == *other),
+        (Kind::Number(text) | Kind::String(text), Operand::Number(other)) => Some(
+            Decimal::parse(text)?
+                .compare(Decimal::parse(other.as_str())?)
+                .is_eq(),
+        ),
+        _ => None,
+    }
+}
+
+/// `None` for a value of another type. All operands have one type.
+fn is_among<'a>(
+    operands: impl IntoIterator<Item = &'a Operand>,
+    equals: impl Fn(&Operand) -> Option<bool>,
+) -> Option<bool> {
+    let mut results = operands.into_iter().map(equals);
+    results
+        .find(|is_equal| *is_equal != Some(false))
+        .unwrap_or(Some(false))
+}
+
+impl Test {
+    pub fn new(condition: &Condition, verdict: Verdict) -> Self {
+        let needs_all = verdict == Verdict::Allow;
+        let pattern = condition.matches.as_ref().and_then(|pattern| {
+            let compiled = if needs_all {
+                pattern.whole()
+            } else {
+                pattern.anywhere()
+            };
+            compiled.ok()
+        });
+        Self {
+            condition: condition.clone(),
+            pattern,
+            needs_all,
+            tests_value: condition.type_name().is_some(),
+        }
+    }
+
+    /// `None` if that cannot be told.
+    fn passes(&self, value: Json<'_>, equals: impl Fn(&Operand) -> Option<bool>) -> Option<bool> {
+        let condition = &self.condition;
+        let mut passes = true;
+        if let Some(required) = condition.required() {
+            passes &= is_among(required, &equals)?;
+        }
+        passes &= !is_among(condition.forbidden(), &equals)?;
+        for bound in condition.bounds() {
+            let number = Decimal::parse(value.scalar_text()?)?;
+            passes &= bound.admits(number.compare(Decimal::parse(bound.number.as_str())?));
+        }
+        if condition.matches.is_some() {
+            passes &= self.pattern.as_ref()?.is_match(value.as_str()?);
+        }
+        Some(passes)
+    }
+
+    fn matches(
+        &self,
+        found: Found<'_>,
+        equals: impl Fn(Json<'_>, &Operand) -> Option<bool>,
+    ) -> bool {
+        let passes = match (found, self.condition.exists) {
+            (Found::Unclear, _) | (Found::Missing, None) => None,
+            (Found::Missing, Some(must_exist)) => Some(!must_exist),
+            (Found::Value(_), Some(false)) => Some(false),
+            (Found::Value(value), _) => self.passes(value, |operand| equals(value, operand)),
+        };
+        passes.unwrap_or(!self.needs_all)
+    }
+
+    pub fn matches_argument(&self, arguments: Json<'_>, path: &str) -> bool {
+        let mut matches = self.needs_all;
+        for_each_value(arguments, path, &mut |found| {
+            if matches == self.needs_all {
+                matches = self.matches(found, equals);
+            }
+        });
+        matches
+    }
+
+    /// The letter case of an email address does not count.
+    pub fn matches_user(&self, name: Option<&str>) -> bool {
+        let Some(name) = name else {
+            return self.matches(Found::Missing, equals);
+        };
+        let is_user = |value: Json<'_>, operand: &Operand| match operand {
+            Operand::Text(other) if name.contains('@') => Some(name.eq_ignore_ascii_case(other)),
+            _ => equals(value, operand),
+        };
+        self.matches(Found::Value(Tape::from_value(&name.into()).root()), is_user)
+    }
+
+    /// A user passes if they are in some group that the condition asks for, and in none that it forbids.
+    pub fn matches_groups(&self, groups: Option<&[String]>) -> bool {
+        let condition = &self.condition;
+        let Some(groups) = groups else {
+            return self.matches(Found::Missing, equals);
+        };
+        if !self.tests_value {
+            return condition.exists == Some(!groups.is_empty());
+        }
+        let is_in =
+            |operand: &Operand| matches!(operand, Operand::Text(name) if groups.contains(name));
+        let has_match = match (&condition.matches, &self.pattern) {
+            (None, _) => true,
+            (Some(_), None) => !self.needs_all,
+            (Some(_), Some(pattern)) => groups.iter().any(|group| pattern.is_match(group)),
+        };
+        has_match
+            && condition
+                .required()
+                .is_none_or(|required| required.iter().any(is_in))
+            && !condition.forbidden().any(is_in)
+    }
+}
