@@ -42,3 +42,22 @@ fn edit_one_site_among(bencher: Bencher, sites: usize) {
 fn compile_an_agent_over_operations(bencher: Bencher, operations: usize) {
     bencher.bench_local(bench::edit_agent(operations));
 }
+
+#[divan::bench]
+fn megabyte_parse(bencher: Bencher) {
+    bencher.bench_local(bench::parse_megabyte());
+}
+
+#[divan::bench(args = [
+    r#"{"fields": ["**.email"]}"#,
+    r#"{"patterns": ["card", "email", "key"]}"#,
+    r#"{"fields": ["**.email"], "patterns": ["card", "email", "key"]}"#,
+])]
+fn megabyte_mask(bencher: Bencher, redact: &str) {
+    bencher.bench_local(bench::mask_megabyte(redact));
+}
+
+#[divan::bench]
+fn megabyte_preview(bencher: Bencher) {
+    bencher.bench_local(bench::preview_megabyte());
+}

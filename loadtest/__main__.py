@@ -27,6 +27,7 @@ from . import (
     replicas,
     report,
     rounds,
+    rules,
     scale,
     scenarios,
     soak,
@@ -45,7 +46,7 @@ from .processes import Bench, choose_cores
 SMALL_REQUESTS = ("304", "200", "list", "call", "remote", "vendor-tls", "vendor-h2")
 VISITS = ("new", "new-close", "new-tls", "new-h2", "new-resumed", "new-mlkem")
 REQUESTS = (*SMALL_REQUESTS, *VISITS, "large", "304-tls", "304-h2", "call-tls", "call-h2")
-DEFAULT_PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "vendors", "stdio")
+DEFAULT_PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "vendors", "stdio", "rules")
 PARTS = (*DEFAULT_PARTS, "neighbours", "instructions", "peers", "fleet", "users", "soak")
 
 
@@ -145,6 +146,8 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         yield vendors.measure(bench, binary, plan)
     if "stdio" in parts:
         yield stdio.measure(bench, binary, upstream.port, plan)
+    if "rules" in parts:
+        yield rules.measure(bench, binary, upstream.port, plan)
     if "neighbours" in parts:
         yield neighbours.measure(bench, binary, upstream.port, plan)
     if "instructions" in parts:

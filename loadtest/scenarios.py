@@ -66,6 +66,8 @@ def prepare(bench: Bench, ledger: Ledger, upstreams: Upstreams) -> dict[str, Sce
         mcp.Agent.of(gateway.admin("PUT", f"{WORKSPACE}/agents/{name}", agent_config([pick])))
         for name, pick in (("clerk", "data_shop_*"), ("buyer", f"{shop_server.SLUG}_*"))
     )
+    whole_results = agent_config(["data_shop_*"]) | {"max_result_kb": 2_048}
+    reader = mcp.Agent.of(gateway.admin("PUT", f"{WORKSPACE}/agents/reader", whole_results))
     check_guards(gateway, ledger, clerk, shop_api.CALL_TOOL)
     check_guards(gateway, ledger, buyer, shop_server.CALL_TOOL)
 
@@ -81,7 +83,7 @@ def prepare(bench: Bench, ledger: Ledger, upstreams: Upstreams) -> dict[str, Sce
         "list": plain.listing(clerk),
         "call": plain.call(clerk),
         "remote": plain.remote_call(buyer),
-        "large": plain.large_call(clerk),
+        "large": plain.large_call(reader),
     }
     for key, scenario, target in (
         ("304", secure.fresh_poll(site["public_id"]), 1.0),

@@ -32,6 +32,7 @@ class Tenant:
             "always_ask": ["agnt_credits_balance"],
             "approval_wait_seconds": 0,
             "workspace_db": {"enabled": True},
+            "max_result_kb": 2_048,
             "rate_limit": RATE_LIMIT,
         }
         workspace = {

@@ -178,6 +178,7 @@ mod tests {
                 let is_of_process = |key: &str| PROCESS_KEYS.iter().any(|own| key.starts_with(own));
                 let after = |server| path.split_once(server).map(|(_, key)| key);
                 path.contains(".openapi.")
+                    || path.contains(".when.")
                     || after("mcp_servers.name.").is_some_and(is_of_process)
                     || after("mcp_servers.process.").is_some_and(|key| !is_of_process(key))
             };

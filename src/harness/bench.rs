@@ -14,6 +14,7 @@ use crate::mcp::{self, Message, Request};
 use crate::openapi::{Catalog, CompileOptions, read_spec};
 use crate::providers::UpstreamAuth;
 use crate::providers::api::{self, ResolvedSource, SourceState, SpecOrigin, StoredSource};
+use crate::results::{LargeResult, Mask};
 use crate::sites::{CompiledSite, SiteCompiler};
 use crate::snapshot::{Site, Snapshot};
 use crate::tool::ToolTable;
@@ -190,4 +191,47 @@ pub fn queue_row(folder: &std::path::Path) -> impl Fn() + Sync + use<> {
         rule_debit: None,
     };
     move || drop(recorder.append(black_box(&row)))
+}
+
+/// A megabyte of JSON, as an issue tracker lists it. Each issue has an address of email.
+fn megabyte() -> String {
+    let issue = |id: usize| {
+        json!({
+            "id": 1_000_000 + id,
+            "url": format!("https://git.example/api/v1/repos/shop/orders/issues/{id}"),
+            "title": format!("Order {id} is charged twice"),
+            "body": "After a timeout the \"Pay\" button can be pressed again.\nBoth requests reach the bank, and neither is refunded.",
+            "user": {"id": id % 97, "login": "reporter", "email": format!("reporter{}@example.com", id % 97), "is_admin": false},
+            "labels": [{"name": "bug", "color": "ee0701"}, {"name": "payments", "color": "0052cc"}],
+            "milestone": null,
+            "state": "open",
+            "comments": id % 7,
+            "created_at": "2026-03-01T10:00:00Z",
+        })
+    };
+    let count = 1_000_000 / issue(1_000).to_string().len();
+    Value::from_iter((0..count).map(issue)).to_string()
+}
+
+pub fn parse_megabyte() -> impl Fn() {
+    let text = megabyte();
+    move || _ = black_box(Tape::parse_lossy(black_box(text.as_bytes()), &mut Vec::new()).unwrap())
+}
+
+/// `redact` is the JSON of that setting.
+pub fn mask_megabyte(redact: &str) -> impl Fn() + use<> {
+    let text = megabyte();
+    let mask = Mask::new(&serde_json::from_str(redact).unwrap()).unwrap();
+    move || _ = black_box(mask.document(black_box(&text)).unwrap())
+}
+
+pub fn preview_megabyte() -> impl Fn() {
+    let output = mcp::Content::Text(megabyte().into()).into();
+    move || {
+        _ = black_box(
+            LargeResult::of(black_box(&output), 100 << 10)
+                .unwrap()
+                .preview(Ok(Uuid::nil()), false),
+        )
+    }
 }

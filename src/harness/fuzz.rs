@@ -6,6 +6,7 @@ use http::header::IF_NONE_MATCH;
 use http::{HeaderMap, HeaderValue};
 use serde_json::Value;
 
+pub use super::fuzz_guards::{results, rules};
 use crate::config::{AgentId, Config, Money, Reader, WorkspaceId};
 use crate::http::h1_codec::read_in_steps;
 use crate::json::{self, DuplicateKeys, Tape, read_document};
@@ -17,7 +18,7 @@ use crate::workspace::leads::sheet;
 
 pub type Property = fn(&[u8]);
 
-pub const TARGETS: [(&str, Property); 13] = [
+pub const TARGETS: [(&str, Property); 15] = [
     ("config", config),
     ("http1", http1),
     ("if_none_match", if_none_match),
@@ -28,6 +29,8 @@ pub const TARGETS: [(&str, Property); 13] = [
     ("path_pattern", path_pattern),
     ("remote", remote),
     ("request", request),
+    ("results", results),
+    ("rules", rules),
     ("spool", spool),
     ("sse", sse),
     ("stdio", stdio),

@@ -6,6 +6,7 @@
 
 pub mod bench;
 pub mod fuzz;
+mod fuzz_guards;
 pub mod in_process_gateway;
 
 use std::collections::BTreeSet;

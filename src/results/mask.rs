@@ -48,6 +48,16 @@ fn looks_like_json(text: &str) -> bool {
     )
 }
 
+fn may_quote_json(text: &str) -> bool {
+    looks_like_json(text) || (text.contains('{') && text.contains('"'))
+}
+
+fn has_ascii_escape(text: &str) -> bool {
+    text.split(r"\u00")
+        .skip(1)
+        .any(|code| code.starts_with(['2', '3', '4', '5', '6', '7']))
+}
+
 impl Mask {
     /// `None` if it masks nothing.
     pub fn new(config: &Redact) -> Option<Self> {
@@ -105,10 +115,10 @@ impl Mask {
                     .map(Cow::Owned)
                     .map_err(|_| Unmaskable);
             }
-            // An escape could hide a name or a match.
-            if text.contains(r"\u") {
-                return Err(Unmaskable);
-            }
+        }
+        // It may quote JSON, in which an escape can hide a name or a match.
+        if has_ascii_escape(text) {
+            return Err(Unmaskable);
         }
         if self
             .field_names
@@ -158,7 +168,7 @@ impl Writer<'_> {
         match value.kind() {
             Kind::Object { .. } => self.write_object(value, position),
             Kind::Array { .. } => self.write_array(value, position),
-            Kind::String(text) if looks_like_json(text) => self.write_quoted_json(text, position),
+            Kind::String(text) if may_quote_json(text) => self.write_quoted_json(text, position),
             Kind::String(text) => self.write_text(text),
             Kind::Number(digits)
                 if digits.len() >= self.mask.min_match_len
@@ -276,6 +286,7 @@ mod tests {
                 r#"{"a":{"top":1},"b":"{\"top\":\"[masked]\"}"}"#,
             ),
             (r#"{"cut":"{\"email\":\"a"}"#, r#"{"cut":"[masked]"}"#),
+            (r#"["invalid: {\"email\":\"a\"}"]"#, r#"["[masked]"]"#),
             (r#"{ "email": null }"#, r#"{ "email": null }"#),
             ("Sent an email to Ann", "Sent an email to Ann"),
         ] {
@@ -291,6 +302,7 @@ mod tests {
             "**Email**: a",
             r#"{"email":"a"#,
             r#"{"\u0065mail":"a"#,
+            r#"error 1: {"\u0065mail":"a"}"#,
             "email=a&b=c",
             "{\"email\":1}\n{}",
         ] {

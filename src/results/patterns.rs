@@ -11,9 +11,9 @@ const EMAIL: &str = r"[\p{L}\p{N}._%+'-]+(?:@|%40)[\p{L}\p{N}-]+(?:\.[\p{L}\p{N}
 const MIN_EMAIL_LEN: usize = "a@b.cd".len();
 /// By the prefixes that their issuers give them, then JSON Web Tokens and private keys in PEM.
 const KEY: &str = r"(?x-u)
-    \b(?:sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[a-z]_)[\w-]{16,}
-    | \b(?:AKIA|ASIA)[A-Z0-9]{16}
-    | \beyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*
+    (?:\b|\\[nrt])(?:sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[a-z]_)[\w-]{16,}
+    | (?:AKIA|ASIA)[A-Z0-9]{16}
+    | eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*
     | -----BEGIN[A-Z\x20]*PRIVATE\x20KEY[A-Z\x20]*-----(?su:.*?)(?:-----END[A-Z\x20]*-----|\z)";
 const MIN_KEY_LEN: usize = 19;
 const CARD_DIGITS: Range<usize> = 13..20;
@@ -91,6 +91,8 @@ fn find_cards(text: &[u8], found: &mut Vec<Range<usize>>) {
 fn card_at(text: &[u8], start: usize) -> Option<Range<usize>> {
     let is_inside_other = match text[..start] {
         [.., b'0'..=b'9', b'.'] => true,
+        // An escape, such as `\n`.
+        [.., b'\\', _] => false,
         [.., last] => last.is_ascii_alphanumeric(),
         [] => false,
     };

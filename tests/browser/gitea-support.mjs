@@ -72,7 +72,10 @@ export async function startGitea(t, names) {
     return fetch(`${url}/api/healthz`).then(({ ok }) => ok, () => false);
   });
 
-  const post = (path, body) => postJson(`${url}/api/v1/${path}`, body, { authorization: `Basic ${btoa(`owner:${password}`)}` });
+  const tokenRequest = { name: 'tests', scopes: ['all'] };
+  // A token is checked much faster than a password.
+  const { sha1: token } = await postJson(`${url}/api/v1/users/owner/tokens`, tokenRequest, { authorization: `Basic ${btoa(`owner:${password}`)}` });
+  const post = (path, body) => postJson(`${url}/api/v1/${path}`, body, { authorization: `Bearer ${token}` });
   for (const username of names) await post('admin/users', { username, email: addressOf(username), password, must_change_password: false });
-  return { url, password, post };
+  return { url, password, token, post };
 }

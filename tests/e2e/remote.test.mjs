@@ -78,7 +78,7 @@ for (const { name, version, start } of servers) {
 
         before(async () => {
           const settings = { url: server.url, cost_cents: 2, overrides: { getLogo: { cost_cents: 5 } } };
-          agent = await deployRemoteAgent(gateway, settings);
+          agent = await deployRemoteAgent(gateway, settings, { max_result_kb: 16_384 });
           await fund(agent);
           const calls = CALLS.map((call) => ({ ...call, name: NAMES[call.name] }));
           relayed = await client.drive(agent, [...calls, INVALID]);

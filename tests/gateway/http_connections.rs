@@ -124,6 +124,7 @@ async fn an_upstream_may_respond_before_it_has_read_the_request() {
     let agent = gateway
         .connected(source(&format!("http://{address}")))
         .await;
+    let agent = agent.with_whole_results(&gateway).await;
     let body = json!({"text": "a".repeat(3 << 20)});
     let post = async |id| {
         agent

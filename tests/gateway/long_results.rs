@@ -21,7 +21,10 @@ async fn a_long_text_arrives_whole_alone_in_a_batch_and_in_http2() {
     .await;
     gateway.connected(source(&upstream.url)).await;
     let agent = gateway
-        .agent("recorded", json!({"tools": ["*"], "record_payloads": true}))
+        .agent(
+            "recorded",
+            json!({"tools": ["*"], "record_payloads": true, "max_result_kb": 16_384}),
+        )
         .await;
     let expected = String::from_utf8_lossy(&long_body()).into_owned();
     let call = |id: u8| json!({"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": {"name": "connection_api_get", "arguments": {"id": "1"}}});

@@ -16,7 +16,7 @@ const LAYERS: [&str; 16] = [
     "users sandbox",
     "upstream workspace approvals usage",
     "stored_calls replicas",
-    "store",
+    "store rules results",
     "openapi sites mcp",
     "http",
     "config",

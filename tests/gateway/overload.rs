@@ -19,7 +19,10 @@ async fn deploy_two_workspaces(upstream: &Upstream, flags: &[&str]) -> (Gateway,
         )
         .await;
     let created = gateway
-        .admin("PUT workspaces/other/agents/bot", json!({"tools": ["*"]}))
+        .admin(
+            "PUT workspaces/other/agents/bot",
+            json!({"tools": ["*"], "max_result_kb": 16_384}),
+        )
         .await;
     (gateway, greedy, Agent::from(&created))
 }
@@ -104,6 +107,7 @@ async fn slow_readers_and_writers_fill_only_their_own_workspaces_buffers() {
         &["--max-buffered-mb", "38", "--max-request-mb", "8"],
     )
     .await;
+    let greedy = greedy.with_whole_results(&gateway).await;
     for is_writing in [false, true] {
         let mut slow = Vec::new();
         for _ in 0..3 {

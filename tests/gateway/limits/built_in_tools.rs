@@ -80,6 +80,7 @@ async fn skills_memories_and_webhook_messages_are_limited() {
 async fn sql_results_writes_and_temporary_files_are_limited() {
     let gateway = Gateway::start().await;
     let dba = gateway.dba(json!({})).await;
+    let dba = dba.with_whole_results(&gateway).await;
     let is_complete = async |sql: String| dba.sql(&sql).await.0.to_string().contains("last");
     assert_limit("rows", 1_000, async |count| {
         is_complete(format!(

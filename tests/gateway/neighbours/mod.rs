@@ -45,6 +45,7 @@ impl Neighbours {
             let agent = json!({
                 "tools": ["*"],
                 "workspace_db": {"enabled": true},
+                "max_result_kb": 16_384,
                 "rate_limit": {"per_second": 1_000_000},
             });
             let workspace = json!({

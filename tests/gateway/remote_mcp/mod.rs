@@ -3,6 +3,6 @@
 mod calls;
 mod issuers;
 mod legacy_sessions;
-mod mock;
+pub mod mock;
 mod odd_servers;
 mod tool_lists;

@@ -145,6 +145,17 @@ impl Agent {
         status
     }
 
+    /// Turns off its `max_result_kb`. It must be in the workspace `acme`.
+    pub async fn with_whole_results(self, gateway: &Gateway) -> Self {
+        gateway
+            .admin(
+                &format!("PATCH workspaces/acme/agents/{}", self.id),
+                json!({"max_result_kb": 16_384}),
+            )
+            .await;
+        self
+    }
+
     /// The names of the agent's tools, without [`DEFAULT_TOOLS`].
     pub async fn tools(&self) -> Vec<String> {
         self.all_tools()

@@ -42,7 +42,10 @@ async fn a_token_only_narrows_whichever_way_a_tool_is_reached() {
         "*skill*",
     ];
     let narrow = mint(&agent, json!({"user": "u", "tools": tools})).await;
-    assert_eq!(narrow.all_tools().await, ["connection_api_get"]);
+    assert_eq!(
+        narrow.all_tools().await,
+        ["connection_api_get", "agnt_result_read"]
+    );
     narrow.get_item("1").await.assert_success();
     let post = json!({"name": "connection_api_post", "arguments": {"id": "1", "body": {}}});
     assert_eq!(

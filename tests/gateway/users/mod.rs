@@ -2,7 +2,7 @@
 
 mod accounts;
 mod clients;
-mod company;
+pub mod company;
 mod isolation;
 mod issuer;
 mod login;

@@ -205,6 +205,7 @@ async fn a_migration_is_atomic_and_errors_have_a_position() {
 async fn rows_and_bytes_are_capped_and_a_truncated_result_is_marked() {
     let gateway = Gateway::start().await;
     let agent = gateway.dba(json!({})).await;
+    let agent = agent.with_whole_results(&gateway).await;
     for (sql, rows) in [
         ("SELECT generate_series(1, 1000000000)", 1_000),
         (

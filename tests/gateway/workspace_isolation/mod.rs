@@ -31,7 +31,7 @@ impl OwnWorkspace {
             "observability_enabled": true,
             "memory_enabled": true,
             "workspace_db": {"enabled": true},
-            "code_execution": {"enabled": true, "skills": ["ours"]},
+            "code_execution": {"enabled": true, "skills": ["ours"], "scripts": true},
         });
         let agent = gateway.agent("bot", config).await;
         let builder = gateway.builder().await;

@@ -163,6 +163,11 @@ impl RouteCases {
             json!({"tools": []}),
         );
         self.add_nested(
+            "POST agents/{name}/decide",
+            "agents",
+            json!({"name": "agnt_credits_balance"}),
+        );
+        self.add_nested(
             "POST agents/{name}/call",
             "agents",
             json!({"name": "agnt_credits_balance"}),

@@ -83,6 +83,17 @@ pub fn tool_cases() -> Vec<(&'static str, &'static str, Value)> {
             "workspace",
             json!({"name": "../{name}/theirs", "text": "x", "overwrite": true}),
         ),
+        (
+            "agnt_result_read",
+            "workspace",
+            json!({"result_id": "{name}"}),
+        ),
+        (
+            "agnt_typescript_run",
+            "",
+            json!({"code": "return tools.call('connection_theirs_get', {id: '1'}).catch((error) => error.code)"}),
+        ),
+        ("agnt_typescript_declarations", "", json!({})),
         ("agnt_skill_manifest", "", json!({})),
         (
             "agnt_typescript_run_skill",
