@@ -30,6 +30,7 @@ from . import (
     rules,
     scale,
     scenarios,
+    site_calls,
     soak,
     stdio,
     sync,
@@ -47,7 +48,7 @@ SMALL_REQUESTS = ("304", "200", "list", "call", "remote", "vendor-tls", "vendor-
 VISITS = ("new", "new-close", "new-tls", "new-h2", "new-resumed", "new-mlkem")
 REQUESTS = (*SMALL_REQUESTS, *VISITS, "large", "304-tls", "304-h2", "call-tls", "call-h2")
 DEFAULT_PARTS = (*REQUESTS, "latency", "sync", "waiting", "replicas", "vendors", "stdio", "rules")
-PARTS = (*DEFAULT_PARTS, "neighbours", "instructions", "peers", "fleet", "users", "soak")
+PARTS = (*DEFAULT_PARTS, "sites", "neighbours", "instructions", "peers", "fleet", "users", "soak")
 
 
 def positive(text: str) -> int:
@@ -148,6 +149,8 @@ def sections(bench: Bench, arguments: argparse.Namespace, plan: rounds.Plan) -> 
         yield stdio.measure(bench, binary, upstream.port, plan)
     if "rules" in parts:
         yield rules.measure(bench, binary, upstream.port, plan)
+    if "sites" in parts:
+        yield site_calls.measure(bench, binary, upstream.port, plan)
     if "neighbours" in parts:
         yield neighbours.measure(bench, binary, upstream.port, plan)
     if "instructions" in parts:

@@ -33,6 +33,7 @@ mod route;
 mod routes;
 mod servers;
 mod sign_in;
+mod site_usage;
 mod tools;
 mod unused_tools;
 mod usage;
@@ -64,6 +65,7 @@ use crate::store::{Revision, Store};
 use crate::tool::ToolInvoker;
 use crate::upstream::{Client, Egress};
 use crate::usage::WriterHandle;
+use crate::usage::sites::SiteUsage;
 use crate::users::Directory;
 use crate::workspace::WorkspaceServices;
 
@@ -79,6 +81,7 @@ pub struct Admin {
     pub limits: Arc<Limits>,
     pub login_state: LoginState,
     pub users: Arc<Directory>,
+    pub site_usage: Arc<SiteUsage>,
     pub sign_in: SignIn,
     pub token: Digest,
     /// Without a slash at its end.

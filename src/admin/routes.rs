@@ -21,6 +21,7 @@ use super::route::{
     Body, Reply, Request, RequestSpec, Route, RouteSpec, dispatch, routes, sections,
 };
 use super::servers::{AcceptChanges, AcceptedChanges, ChangePage};
+use super::site_usage::SiteUsageView;
 use super::tools::{AgentTool, ListEstimate, SitePreview, ToolResult, ToolView, TrialCall};
 use super::unused_tools::UnusedTools;
 use super::usage::HourlyPage;
@@ -202,6 +203,9 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
     "GET sites/{name}/preview?path" -> SitePreview:
         "Show the config that a path gets" =>
         admin.preview_site(&params.row(admin, ws).await?, request.query),
+    "GET sites/{name}/usage?days" -> SiteUsageView:
+        "Show the use of a site's tools" =>
+        admin.site_usage(&params.row(admin, ws).await?, request.query).await,
     "GET webhooks/{name}/deliveries?search&limit&cursor&total" -> Page<Delivery>:
         "List an endpoint's deliveries" =>
         admin.deliveries(&params.row(admin, ws).await?, request.query).await,

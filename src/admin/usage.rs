@@ -22,7 +22,7 @@ use crate::usage::sessions::{self, Session};
 
 const EXPORT_PAGE_SIZE: i64 = 1_000;
 const MAX_TOTALS: i64 = 100_000;
-const CSV_COLUMNS: [&str; 16] = [
+const CSV_COLUMNS: [&str; 17] = [
     "created_at",
     "deployed_agent_id",
     "tool_name",
@@ -39,6 +39,7 @@ const CSV_COLUMNS: [&str; 16] = [
     "user",
     "user_id",
     "rule",
+    "site",
 ];
 
 #[derive(Serialize, JsonSchema)]
@@ -50,7 +51,7 @@ pub struct HourlyPage {
 }
 
 /// In the order of [`CSV_COLUMNS`].
-fn csv_row(call: LoggedCall) -> [String; 16] {
+fn csv_row(call: LoggedCall) -> [String; 17] {
     fn text(value: Option<impl ToString>) -> String {
         value.map(|value| value.to_string()).unwrap_or_default()
     }
@@ -71,6 +72,7 @@ fn csv_row(call: LoggedCall) -> [String; 16] {
         text(call.user),
         text(call.metadata.user_id),
         text(call.metadata.rule),
+        text(call.metadata.site),
     ]
 }
 

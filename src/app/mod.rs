@@ -218,6 +218,7 @@ impl App {
         tokio::join!(
             replicas.leave(&shared.store.pool),
             shared.users.store_key_usage(),
+            shared.site_usage.store(&shared.store.pool),
             shared.stored_calls.flush()
         );
 

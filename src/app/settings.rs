@@ -27,6 +27,7 @@ pub struct Settings {
     pub upstream_ca: Option<PathBuf>,
     pub otlp_endpoint: Option<url::Url>,
     pub allow_origins: Vec<String>,
+    pub trusted_proxies: Vec<ipnet::IpNet>,
     /// The certificate chain and the key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub files_url: Option<url::Url>,

@@ -11,6 +11,7 @@ use super::sockets::Sockets;
 use crate::admin::{Admin, Limits, LoginState, SignIn};
 use crate::approvals::Gate;
 use crate::config::{Digest, Secret};
+use crate::gateway::site::Visitors;
 use crate::gateway::{Stats, Traces, WorkerContext};
 use crate::http::{FairLimiter, RateLimiters, Share};
 use crate::mcp::LogLevel;
@@ -26,6 +27,7 @@ use crate::stored_calls::large_results::LargeResults;
 use crate::tool::Services;
 use crate::upstream::oauth::TokenStore;
 use crate::upstream::{Client, Egress};
+use crate::usage::sites::SiteUsage;
 use crate::usage::{Accounts, Recorder, Spool, Writer, WriterHandle};
 use crate::users::Directory;
 use crate::workspace::WorkspaceServices;
@@ -54,6 +56,8 @@ pub struct Shared {
     pub users: Arc<Directory>,
     pub draining: CancellationToken,
     pub mailbox: Arc<Mailbox>,
+    pub site_usage: Arc<SiteUsage>,
+    visitors: Arc<Visitors>,
     call_pool: Arc<CallPool>,
     large_results: Arc<LargeResults>,
     log_levels: Arc<Cache<Digest, LogLevel>>,
@@ -128,6 +132,8 @@ impl Shared {
             )),
             stored_calls: Arc::new(StoredCalls::new(store.clone(), Arc::clone(&call_pool))),
             mailbox: Arc::new(Mailbox::new(store.clone(), Arc::clone(&call_pool))),
+            site_usage: Arc::default(),
+            visitors: Arc::new(Visitors::new(settings.trusted_proxies.clone())),
             log_levels: Arc::new(Cache::new(MAX_LOG_LEVELS)),
             listeners: Box::leak(Box::new(listeners)),
             store,
@@ -184,6 +190,8 @@ impl Shared {
             traces: self.traces.clone(),
             listeners: self.listeners,
             log_levels: Arc::clone(&self.log_levels),
+            visitors: Arc::clone(&self.visitors),
+            site_usage: Arc::clone(&self.site_usage),
             draining: self.draining.clone(),
         }
     }
@@ -208,6 +216,7 @@ impl Shared {
             limits: Arc::new(Limits::new(self.buffers)),
             login_state: LoginState::new(settings.tls.is_some()),
             users: Arc::clone(&self.users),
+            site_usage: Arc::clone(&self.site_usage),
             sign_in: SignIn::new(&self.store, sockets.dashboard_url.clone()),
             token: Digest::of(token),
             public_url: sockets.public_url.clone(),

@@ -43,6 +43,7 @@ pub fn spawn(
     tasks.spawn(Arc::clone(&webhooks).run());
     tasks.spawn(Arc::clone(&shared.mailbox).run());
     tasks.spawn(Arc::clone(&shared.stored_calls).watch());
+    tasks.spawn(Arc::clone(&shared.site_usage).keep_stored(store.pool.clone()));
     let decided = Arc::<Notify>::default();
     tasks.spawn(resume_held_calls(Arc::new(resumer), Arc::clone(&decided)));
     tasks.spawn(expire_every_hour(
@@ -86,6 +87,7 @@ async fn expire_every_hour(
                 usage::expire_rows(&store, days).await?;
             }
             usage::caller_spending::forget_old(&store.pool).await?;
+            usage::sites::forget_old(&store.pool).await?;
             replicas::runs::forget_old(&store.pool).await?;
             users::forget_old(&store.pool).await?;
             mailbox::forget_old(&store.pool).await?;

@@ -10,6 +10,7 @@ mod inspect;
 mod remote;
 mod replicas;
 mod serve;
+mod site_usage;
 mod users;
 
 use std::io::{IsTerminal, Write};
@@ -98,6 +99,8 @@ enum Command {
     Deleted(deleted::Command),
     /// Show what an agent's rules decide for a call, without making it
     Decide(decide::Command),
+    /// Show the use of a site's tools
+    SiteUsage(site_usage::Command),
     /// List, approve and deny held calls
     Approval(CaseCommand<Approval>),
     /// List and answer agents' questions
@@ -198,6 +201,7 @@ impl Command {
             } => server.connect(&workspace, &source, mcp_server).await,
             Self::User(command) => command.run().await,
             Self::Decide(command) => command.run().await,
+            Self::SiteUsage(command) => command.run().await,
             Self::Deleted(command) => command.run().await,
             Self::Approval(command) => command.run(CaseKind::Approval).await,
             Self::Escalation(command) => command.run(CaseKind::Escalation).await,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Args, value_parser};
+use ipnet::IpNet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
@@ -62,6 +63,9 @@ pub struct ServeFlags {
     /// Let pages of this origin call agents' endpoints, besides those of the public URL; repeatable
     #[arg(long, env = "TOOLGATE_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = http_url)]
     allow_origin: Vec<Url>,
+    /// Take the address of a site's visitor from the X-Forwarded-For of proxies in this network; repeatable
+    #[arg(long, env = "TOOLGATE_TRUSTED_PROXY", value_name = "CIDR", value_delimiter = ',', value_parser = network)]
+    trusted_proxy: Vec<IpNet>,
     /// A PEM certificate chain, to serve HTTPS. A renewed one is served with no restart
     #[arg(
         long,
@@ -129,6 +133,11 @@ pub fn http_url(text: &str) -> Result<Url, String> {
     HttpUrl::try_from(text.to_owned()).map(|checked| checked.url)
 }
 
+fn network(text: &str) -> Result<IpNet, &'static str> {
+    crate::upstream::parse_network(text)
+        .ok_or("expected an address or a network, such as 10.0.0.0/8")
+}
+
 impl ServeFlags {
     /// `folder` names the default data folder.
     pub fn settings(self, folder: &str) -> Settings {
@@ -161,6 +170,7 @@ impl ServeFlags {
                 .iter()
                 .map(|url| url.origin().ascii_serialization())
                 .collect(),
+            trusted_proxies: self.trusted_proxy,
             tls: self.tls_cert.zip(self.tls_key),
             files_url: self.files_url,
             embeddings: self.embeddings_url.zip(self.embeddings_model),

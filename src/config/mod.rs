@@ -60,7 +60,7 @@ pub use rules::{GROUPS_KEY, Rule, USER_KEY, UpTo, Verdict, loosens_rules};
 use schema::config_object;
 pub use schema::{LOCAL_FORMS, schema};
 pub use server::{McpServer, is_built_in, is_reserved};
-pub use site::{FormTool, Hints, Site};
+pub use site::{FormTool, GatewayCall, Hints, Site, SiteTool};
 pub use source::{HeaderSetting, Override, Source, SourceKind, Spec, is_long, is_reserved_header};
 pub use text_pattern::TextPattern;
 pub use webhook::{Event, Format, Webhook, signing_key};

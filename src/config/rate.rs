@@ -32,6 +32,13 @@ impl RateLimit {
         }
     }
 
+    pub fn with_burst(self, burst: u32) -> Self {
+        Self {
+            burst: Some(burst),
+            ..self
+        }
+    }
+
     pub fn per_second(&self) -> f64 {
         self.per_second.as_f64().unwrap_or(1.0)
     }

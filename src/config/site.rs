@@ -5,12 +5,15 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
+use url::Url;
 
 use super::schema::config_object;
-use super::{Decode, RateLimit, Reader, default_true};
+use super::{Decode, RateLimit, Reader, Slug, default_true};
 
 /// Enough for a million open tabs at the default interval, or a few thousand page views a second.
 const DEFAULT_PER_SECOND: u32 = 5_000;
+const DEFAULT_VISITOR_PER_SECOND: u32 = 1;
+const DEFAULT_VISITOR_BURST: u32 = 20;
 const DEFAULT_POLL_INTERVAL: u32 = 300;
 const MAX_POLL_INTERVAL: u32 = 86_400;
 
@@ -22,6 +25,15 @@ pub struct Site {
     pub poll_interval: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rate_limit: Option<RateLimit>,
+    /// The origins of its pages, such as `https://shop.example`. Only they may make its tools' `calls`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub origins: Vec<String>,
+    /// For the `calls` from one address. By default one a second, with a burst of 20.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub visitor_rate_limit: Option<RateLimit>,
+    /// Counts the use of its tools.
+    #[serde(default = "default_true", skip_serializing_if = "is_true")]
+    pub analytics: bool,
     #[serde(default)]
     pub tools: Vec<SiteTool>,
     #[serde(default)]
@@ -33,12 +45,52 @@ impl Site {
     pub fn rate(rate_limit: Option<RateLimit>) -> RateLimit {
         rate_limit.unwrap_or_else(|| RateLimit::of(DEFAULT_PER_SECOND))
     }
+
+    pub fn visitor_rate(&self) -> RateLimit {
+        let default =
+            || RateLimit::of(DEFAULT_VISITOR_PER_SECOND).with_burst(DEFAULT_VISITOR_BURST);
+        self.visitor_rate_limit.clone().unwrap_or_else(default)
+    }
+
+    /// The tools that have `calls`, each with its index.
+    pub fn gateway_calls(&self) -> impl Iterator<Item = (usize, &SiteTool, &GatewayCall)> {
+        let tools = self.tools.iter().enumerate();
+        tools.filter_map(|(index, tool)| Some((index, tool, tool.calls.as_ref()?)))
+    }
+}
+
+fn is_true(value: &bool) -> bool {
+    *value
+}
+
+/// As a browser spells it in `Origin`.
+struct Origin(String);
+
+impl Decode for Origin {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        let url = value.as_str().and_then(|text| Url::parse(text.trim()).ok());
+        let origin = url.and_then(|url| {
+            let origin = url.origin().ascii_serialization();
+            let is_bare = url.as_str().strip_suffix('/') == Some(&origin);
+            (is_bare && origin.starts_with("http") && !origin.contains('*')).then_some(Self(origin))
+        });
+        origin.or_else(|| {
+            reader.expected(
+                "an origin such as https://shop.example, with no path and no *",
+                value,
+            )
+        })
+    }
 }
 
 impl Decode for Site {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
+            let origins: Vec<Origin> = fields.or_default("origins");
             Some(Self {
+                origins: origins.into_iter().map(|origin| origin.0).collect(),
+                visitor_rate_limit: fields.optional("visitor_rate_limit"),
+                analytics: fields.never_empty("analytics").unwrap_or(true),
                 poll_interval: fields
                     .integer("poll_interval", 1..=MAX_POLL_INTERVAL)
                     .unwrap_or(DEFAULT_POLL_INTERVAL),
@@ -54,14 +106,21 @@ impl Decode for Site {
 #[schemars(transform = config_object)]
 pub struct SiteTool {
     pub name: String,
-    pub description: String,
+    /// Required without `calls`. By default that of the tool which it calls.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
     /// The pages that have it, such as `/products/**`. By default all do.
     #[schemars(default)]
     pub path: String,
-    #[schemars(default, with = "serde_json::Map<String, Value>", extend("default" = {"type": "object", "properties": {}}))]
-    pub input_schema: Value,
-    /// The body of an async function of `args`.
-    pub execute_js: String,
+    /// By default that of the tool which it calls, or else no arguments.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<serde_json::Map<String, Value>>")]
+    pub input_schema: Option<Value>,
+    /// The body of an async function of `args`. Required without `calls`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub execute_js: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calls: Option<GatewayCall>,
     /// Other origins whose frames can see the tool. This does not restrict agents.
     #[schemars(default)]
     pub exposed_to: Vec<String>,
@@ -75,23 +134,59 @@ impl Decode for SiteTool {
     fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
         reader.object(value, |fields| {
             let name = fields.required("name");
-            let description = fields.required("description");
+            let has_calls = fields.has("calls");
+            let calls = fields.optional("calls");
+            let mut required_without_calls = |key| match has_calls {
+                true => fields.optional(key),
+                false => fields.required(key),
+            };
+            let description = required_without_calls("description");
+            let execute_js = required_without_calls("execute_js");
             let path = fields.or_default("path");
-            let execute_js = fields.required("execute_js");
-            let input_schema = fields.optional("input_schema");
+            let no_arguments = || (!has_calls).then(|| json!({"type": "object", "properties": {}}));
+            let input_schema = fields.optional("input_schema").or_else(no_arguments);
             let exposed_to = fields.or_default("exposed_to");
             let hints = fields.or_default("hints");
             let enabled = fields.never_empty("enabled").unwrap_or(true);
+            if calls.is_none() && (description.is_none() || execute_js.is_none()) {
+                return None;
+            }
             Some(Self {
                 name: name?,
-                description: description?,
+                description,
                 path,
-                input_schema: input_schema
-                    .unwrap_or_else(|| json!({"type": "object", "properties": {}})),
-                execute_js: execute_js?,
+                input_schema,
+                execute_js,
+                calls,
                 exposed_to,
                 hints,
                 enabled,
+            })
+        })
+    }
+}
+
+/// The tool of an agent that a site's tool calls. Any visitor can make that call.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = config_object)]
+pub struct GatewayCall {
+    pub agent: Slug,
+    pub tool: String,
+    /// Required for a tool that is not read-only.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_writes: bool,
+}
+
+impl Decode for GatewayCall {
+    fn decode(value: &Value, reader: &mut Reader) -> Option<Self> {
+        reader.object(value, |fields| {
+            let agent = fields.required("agent");
+            let tool = fields.required("tool");
+            let allow_writes = fields.or_default("allow_writes");
+            Some(Self {
+                agent: agent?,
+                tool: tool?,
+                allow_writes,
             })
         })
     }
@@ -161,7 +256,7 @@ impl Decode for Hints {
     }
 }
 
-/// `true`, `false`, or `auto` (`None`), which is inferred from the tool's name.
+/// `true`, `false`, or `auto` (`None`), which is inferred from the tool's name, or from the tool that it calls.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "Value")]
 pub struct Hint(pub Option<bool>);

@@ -37,6 +37,7 @@ use crate::stored_calls::StoredCalls;
 use crate::tool::{Agent, Event, Inbox, Peer, Services};
 use crate::upstream::Client;
 use crate::usage::Recorder;
+use crate::usage::sites::SiteUsage;
 use crate::users::Directory;
 
 /// Of those that come over another limit, or that no client has sent. Each may write to PostgreSQL.
@@ -71,6 +72,8 @@ pub struct WorkerContext {
     pub listeners: &'static FairLimiter,
     /// What legacy clients have chosen on this replica, by a digest of their caller and session.
     pub log_levels: Arc<Cache<Digest, LogLevel>>,
+    pub visitors: Arc<site::Visitors>,
+    pub site_usage: Arc<SiteUsage>,
     pub draining: CancellationToken,
 }
 

@@ -19,6 +19,15 @@ pub struct Principal {
     pub key: Option<Digest>,
     /// For a token, for a key that has a user, and for a member who tries a tool.
     pub access: Option<Arc<Access>>,
+    /// For a call that a website's page makes. It has neither a key nor a user.
+    pub visitor: Option<Arc<Visitor>>,
+}
+
+pub struct Visitor {
+    /// The site's slug.
+    pub site: Arc<str>,
+    /// Only a digest of it is stored, with a call that has an idempotency key.
+    pub address: [u8; 16],
 }
 
 /// Why a principal that was let in may not call any more.
@@ -79,7 +88,10 @@ impl Principal {
     /// Who may read its stored calls: its key and its user, in `session`. A user's tokens count as one caller, so that a
     /// renewed one can collect.
     pub fn caller_in(&self, session: &[u8]) -> Digest {
-        let key = self.key.map(|key| key.0).unwrap_or_default();
+        let of_visitor =
+            |visitor: &Visitor| Digest::of_parts([visitor.site.as_bytes(), &visitor.address]);
+        let key = self.key.or(self.visitor.as_deref().map(of_visitor));
+        let key = key.map(|key| key.0).unwrap_or_default();
         Digest::of_parts([
             self.agent.0.as_bytes(),
             &key[..],

@@ -14,13 +14,21 @@ use crate::usage::LATENCY_BOUNDS_MS;
 pub enum RouteLabel {
     Agent,
     SiteConfig,
+    SitePost,
     Script,
     Admin,
     Other,
 }
 
 impl RouteLabel {
-    pub const NAMES: [&str; 5] = ["agent", "site_config", "script", "admin", "other"];
+    pub const NAMES: [&str; 6] = [
+        "agent",
+        "site_config",
+        "site_post",
+        "script",
+        "admin",
+        "other",
+    ];
 }
 
 pub struct Stats {

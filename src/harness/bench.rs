@@ -111,6 +111,8 @@ pub fn edit_site(sites: usize) -> impl Fn() {
         let compiled = compile_site(&stored);
         let rate_limiter = rate_limiters.of(Uuid::nil(), &compiled.template.rate);
         Arc::new(Site {
+            calls: None,
+            polled_in: Default::default(),
             rate_limiter,
             compiled,
         })
@@ -189,6 +191,7 @@ pub fn queue_row(folder: &std::path::Path) -> impl Fn() + Sync + use<> {
         is_replay: false,
         rule: "",
         rule_debit: None,
+        site: "",
     };
     move || drop(recorder.append(black_box(&row)))
 }

@@ -467,6 +467,7 @@ pub fn spool(data: &[u8]) {
         is_replay: false,
         rule: "",
         rule_debit: None,
+        site: "",
     };
     let record = row.encode();
     let checksummed = [

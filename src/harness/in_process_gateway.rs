@@ -171,6 +171,7 @@ fn settings(data_dir: &Path, database_url: Option<String>, upstream: &str) -> Se
         upstream_ca: None,
         otlp_endpoint: None,
         allow_origins: Vec::new(),
+        trusted_proxies: Vec::new(),
         tls: None,
         files_url: None,
         embeddings: None,

@@ -56,6 +56,14 @@ pub async fn before_parsing(len: usize) {
     }
 }
 
+/// Each node of a call's arguments may have to be compared with the whole schema.
+pub async fn before_validating(nodes: usize, schema_len: usize) {
+    const MAX_WORK: usize = 2_000_000;
+    if nodes * schema_len > MAX_WORK {
+        leave_worker().await;
+    }
+}
+
 pub async fn before_copying(len: usize) {
     if len > MAX_COPIED_LEN {
         leave_worker().await;

@@ -1,7 +1,7 @@
 //! One worker's loop that accepts connections, or rejects them when there are too many.
 
 use std::io;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,8 +59,8 @@ impl Listener {
         defer_accept(&socket, 0)?;
         let _ = tokio::time::timeout(DRAIN_GRACE, accepting).await;
         let queued = (0..BACKLOG).map_while(|_| socket.get_ref().accept().ok());
-        for (stream, _) in queued {
-            self.serve(stream.into());
+        for (stream, peer) in queued {
+            self.serve(stream.into(), peer);
         }
         Ok(())
     }
@@ -96,16 +96,16 @@ impl Listener {
                         rejections.join_next().await;
                     }
                 }
-                Ok((stream, _)) => self.serve(stream.into()),
+                Ok((stream, peer)) => self.serve(stream.into(), peer),
                 // Usually there is no file descriptor left, which passes as calls end.
                 Err(_) => sleep(BUSY_PAUSE).await,
             }
         }
     }
 
-    fn serve(&self, stream: TcpStream) {
+    fn serve(&self, stream: TcpStream, peer: SocketAddr) {
         let worker = self.choose_worker();
-        let router = Router::new(Arc::clone(worker), self.roles);
+        let router = Router::new(Arc::clone(worker), self.roles, peer.ip());
         worker.spawn_connection(connection::serve(stream, self.tls.clone(), router));
     }
 

@@ -1,6 +1,7 @@
 //! The one router. The data plane's requests are handled on the worker, and the control plane's on the admin runtime.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
@@ -33,6 +34,7 @@ pub struct ListenerRoles {
 #[derive(Clone, Copy)]
 enum Target {
     Site(RouteLabel),
+    SitePost,
     Agent(Endpoint),
     Snippet,
     Status(StatusRoute),
@@ -51,6 +53,9 @@ enum StatusRoute {
 impl Target {
     fn of(path: &str, ListenerRoles { public, admin }: ListenerRoles) -> Self {
         if public && path.starts_with(site::PREFIX) {
+            if site::is_for_posts(path) {
+                return Self::SitePost;
+            }
             let is_script = path.ends_with(".js");
             return Self::Site(if is_script {
                 RouteLabel::Script
@@ -77,13 +82,17 @@ impl Target {
     }
 
     fn responds_at_once(self) -> bool {
-        !matches!(self, Self::Agent(_) | Self::ControlPlane(_))
+        !matches!(
+            self,
+            Self::Agent(_) | Self::SitePost | Self::ControlPlane(_)
+        )
     }
 
     fn label(self) -> RouteLabel {
         match self {
             Self::Site(label) | Self::ControlPlane(label) => label,
             Self::Agent(_) => RouteLabel::Agent,
+            Self::SitePost => RouteLabel::SitePost,
             Self::Snippet => RouteLabel::Script,
             Self::Status(_) | Self::NotFound => RouteLabel::Other,
         }
@@ -104,14 +113,16 @@ fn is_last_request(request: &Request<Incoming>) -> bool {
 pub struct Router {
     pub worker: Arc<Worker>,
     roles: ListenerRoles,
+    peer: IpAddr,
     pub activity: Arc<Activity>,
 }
 
 impl Router {
-    pub fn new(worker: Arc<Worker>, roles: ListenerRoles) -> Self {
+    pub fn new(worker: Arc<Worker>, roles: ListenerRoles, peer: IpAddr) -> Self {
         Self {
             worker,
             roles,
+            peer,
             activity: Arc::default(),
         }
     }
@@ -154,6 +165,16 @@ impl Router {
         let (mut request, mut body) = request.into_parts();
         let mut response = match target {
             Target::Site(_) => site::handle(&self.worker.context, &mut request),
+            Target::SitePost => {
+                Box::pin(site::handle_post(
+                    &self.worker.context,
+                    self.peer,
+                    id,
+                    &mut request,
+                    &mut body,
+                ))
+                .await
+            }
             Target::Agent(endpoint) => {
                 agent::handle(&self.worker.context, endpoint, id, &mut request, &mut body).await
             }

@@ -12,6 +12,7 @@ use crate::config::{Diagnostic, Site};
 use crate::json::{check_input_schema, member_path, truncate};
 
 const MAX_TOOLS: usize = 1_000;
+const MAX_ORIGINS: usize = 100;
 const MAX_SITE_LEN: usize = 4 << 20;
 
 pub fn check(site: &Site, path: &str) -> Vec<Diagnostic> {
@@ -27,7 +28,7 @@ pub fn check(site: &Site, path: &str) -> Vec<Diagnostic> {
     let longest = site
         .tools
         .iter()
-        .map(|tool| tool.execute_js.len())
+        .filter_map(|tool| Some(tool.execute_js.as_ref()?.len()))
         .max()
         .unwrap_or_default();
     with_parser_stack(longest, || check_tools(site, path)).unwrap_or_else(|| {
@@ -39,17 +40,29 @@ pub fn check(site: &Site, path: &str) -> Vec<Diagnostic> {
 }
 
 fn check_tools(site: &Site, path: &str) -> Vec<Diagnostic> {
-    let mut checker = ToolChecker::default();
+    let mut checker = ToolChecker {
+        tool_path: path.to_owned(),
+        ..ToolChecker::default()
+    };
+    if site.origins.len() > MAX_ORIGINS {
+        checker.report("origins", format!("a site may have at most {MAX_ORIGINS}"));
+    } else if site.origins.is_empty() && site.gateway_calls().next().is_some() {
+        checker.report("origins", "is required when a tool has `calls`: list the origins of the site's pages, such as https://shop.example");
+    }
     for (index, tool) in site.tools.iter().enumerate() {
         checker.tool_path = member_path(path, &format!("tools[{index}]"));
-        checker.check_common_fields(&tool.name, &tool.description, &tool.path);
-        checker.check_input_schema(&tool.input_schema);
-        checker.check_script(&tool.execute_js);
+        checker.check_common_fields(&tool.name, tool.description.as_deref(), &tool.path);
+        if let Some(schema) = &tool.input_schema {
+            checker.check_input_schema(schema);
+        }
+        if let Some(code) = &tool.execute_js {
+            checker.check_script(code);
+        }
         checker.check_origins(&tool.exposed_to);
     }
     for (index, form) in site.form_tools.iter().enumerate() {
         checker.tool_path = member_path(path, &format!("form_tools[{index}]"));
-        checker.check_common_fields(&form.name, &form.description, &form.path);
+        checker.check_common_fields(&form.name, Some(&form.description), &form.path);
         if let Err(message) = check_selector(&form.selector) {
             checker.report("selector", message);
         }
@@ -72,9 +85,9 @@ impl<'a> ToolChecker<'a> {
         self.diagnostics.push(Diagnostic::new(path, message.into()));
     }
 
-    fn check_common_fields(&mut self, name: &'a str, description: &str, pattern: &str) {
+    fn check_common_fields(&mut self, name: &'a str, description: Option<&str>, pattern: &str) {
         self.check_name(name);
-        if description.trim().is_empty() {
+        if description.is_some_and(|text| text.trim().is_empty()) {
             self.report(
                 "description",
                 "must not be empty: an agent chooses a tool by it",

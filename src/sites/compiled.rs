@@ -70,7 +70,7 @@ impl SiteCompiler {
 }
 
 pub struct CompiledSite {
-    id: Uuid,
+    pub id: Uuid,
     /// Of each fragment, with this site's ids. They are made at its first poll, so that start-up need not.
     tags: OnceLock<Box<[Tag]>>,
     pub template: Arc<SiteTemplate>,

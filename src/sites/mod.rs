@@ -2,6 +2,7 @@
 
 mod check;
 mod compiled;
+mod exposure;
 mod hints;
 mod pattern;
 mod script;
@@ -10,6 +11,7 @@ mod template;
 
 pub use check::check;
 pub use compiled::{CompiledSite, SiteCompiler};
+pub use exposure::{Refusal, ToolTraits, fill_defaults, is_read_only};
 pub use hints::annotations;
 #[cfg(feature = "harness")]
 pub use pattern::{PathPattern, Patterns};

@@ -12,27 +12,30 @@ pub const MAX_SCRIPT_LEN: usize = 64 * 1024;
 /// The parser recurses once or more for each byte of `((((`. Only the stack pages that it touches use memory.
 const STACK_PER_BYTE: usize = 16 * 1024;
 
-/// The code starts on the module's first line, so a browser's line numbers are the author's.
+/// Code is checked as the body of this function.
 const OPENING: &str = "export default async function (args) { ";
 
-/// The snippet without its indentation and its lines of comment. It has no string that spans lines.
+/// The snippet without its indentation and its comments. It has no string that spans lines or holds a comment's marks.
 pub static SNIPPET: LazyLock<String> = LazyLock::new(|| {
-    let lines = include_str!("snippet.js").lines().map(str::trim);
-    let code = lines.filter(|line| !line.is_empty() && !is_comment(line));
-    code.flat_map(|line| [line, "\n"]).collect()
+    let pieces = include_str!("snippet.js").split("/**");
+    let code: String = pieces
+        .map(|piece| {
+            piece
+                .split_once("*/")
+                .map_or(piece, |(_, after)| after.trim_start_matches(' '))
+        })
+        .collect();
+    let lines = code.lines().map(str::trim);
+    let lines = lines.filter(|line| !line.is_empty() && !line.starts_with("//"));
+    lines.flat_map(|line| [line, "\n"]).collect()
 });
 
-/// Whether a trimmed line is only a comment. Code can follow a `/* */` on the same line.
-fn is_comment(line: &str) -> bool {
-    let is_block_comment = line.starts_with("/*")
-        && line
-            .split_once("*/")
-            .is_none_or(|(_, after)| after.is_empty());
-    line.starts_with("//") || line.starts_with('*') || is_block_comment
-}
-
+/// The code starts on the module's first line, so a browser's line numbers are the author's. `signal` and `toolgate` are
+/// outside its function, so it may declare those names itself.
 pub fn module_source(code: &str) -> String {
-    format!("{OPENING}{code}\n}}\n")
+    format!(
+        "export default (args, {{ signal, toolgate }} = {{}}) => (async function (args) {{ {code}\n}})(args);\n"
+    )
 }
 
 /// The `v` in a module's URL: 32-bit FNV-1a of the code's UTF-16 units in hex, which the snippet computes too.
@@ -56,7 +59,7 @@ pub fn with_parser_stack<T: Send>(longest: usize, check: impl FnOnce() -> T + Se
 
 /// Why a browser would refuse the module, with the line in `code`, or why it would do nothing.
 pub fn syntax_error(code: &str) -> Option<String> {
-    let source = module_source(code);
+    let source = format!("{OPENING}{code}\n}}\n");
     let allocator = Allocator::default();
     let options = ParseOptions {
         parse_regular_expression: true,

@@ -1,7 +1,7 @@
 // Keeps a page's WebMCP tools in step with its site's config in toolgate.
 //
-// This is served without its indentation and its lines of comment, so no string may span lines, no line of code may
-// start with an asterisk, and a comment costs nothing only on a line of its own.
+// This is served without its indentation, its JSDoc and its lines of comment. So no string may span lines or hold the
+// marks of a comment, and any other comment costs nothing only on a line of its own.
 
 /**
  * @typedef {object} Tool
@@ -12,12 +12,19 @@
  * @property {object} inputSchema
  * @property {object} annotations
  * @property {string[]} exposedTo
- * @property {string} executeJs
+ * @property {string} [executeJs] without it, the tool is a call of the gateway
  *
  * @typedef {{name: string, description: string, selector: string, autosubmit: boolean, allowSensitive?: boolean}} FormTool
- * @typedef {{tools: Tool[], formTools: FormTool[], pollInterval: number}} Config
- * @typedef {(args: object) => Promise<unknown>} Execute
- * @typedef {(...parts: unknown[]) => void} Log
+ * @typedef {{tools: Tool[], formTools: FormTool[], pollInterval: number, analytics?: boolean}} Config
+ * @typedef {(args: object, context?: {signal?: AbortSignal, toolgate?: object}) => Promise<unknown>} Execute
+ * @typedef {{tool: string, ms?: number, error?: string}} Reported
+ */
+
+/**
+ * How old the page's config is.
+ * @typedef {object} Freshness
+ * @property {() => boolean} isStale whether it has to be checked before a tool runs
+ * @property {() => Promise<unknown>} refresh settles once it has been, or the gateway has had time enough
  */
 
 /**
@@ -42,8 +49,104 @@
   const MAX_RETRY_AFTER = 86400 * SECOND;
   const FORM_SEARCH_DELAY = 100;
   const PATH_CHECK_INTERVAL = 500;
+  const MAX_CONFIG_AGE = 60 * SECOND;
+  const MAX_CHECK_WAIT = 5 * SECOND;
+  const REPORT_DELAY = 5 * SECOND;
+  const MAX_REPORTED = 100;
+  const CHANGED = { error: 'This tool was just changed or removed, and has not run.' };
+  const SUBMITTED = {
+    submitted: true,
+    message: 'The page is handling the form. Check the page for the outcome before submitting again.',
+  };
   // Matches the type, autocomplete, name or id of a control that takes a password, a one-time code or a card.
   const SENSITIVE = /passw|one-time-code|\bcc-|(card|\bcc).?(num|no\b)|credit.?card|(\b|_|card)(cvv|cvc|csc)/i;
+
+  const tag = document.currentScript;
+  if (!(tag instanceof HTMLScriptElement)) return;
+  const { site = '', debug } = tag.dataset;
+  /** @type {(...parts: unknown[]) => void} */
+  const log = (...parts) => debug === undefined || console.info('[toolgate]', ...parts);
+  // Relative to the snippet, so that a proxy or CDN can serve both under any prefix.
+  const base = new URL(`api/sites/${encodeURIComponent(site)}/`, tag.src || location.href).href;
+
+  /**
+   * With a body that is a string, and no header of ours, a request needs no preflight.
+   * @param {string} path
+   * @param {RequestInit} options
+   */
+  const send = (path, options) => fetch(base + path, { credentials: 'omit', referrerPolicy: 'no-referrer', ...options });
+
+  /** What waits to be reported. @type {Set<Reported>} */
+  const unreported = new Set();
+  /** The calls among those that have not ended. @type {Set<Reported>} */
+  const running = new Set();
+  let mayReport = false;
+  let reportTimer = 0;
+
+  function sendReport() {
+    reportTimer = 0;
+    const batch = [...unreported].filter((event) => !running.has(event) && unreported.delete(event));
+    if (batch.length) send('reports', { method: 'POST', body: JSON.stringify(batch), keepalive: true }).catch(log);
+  }
+
+  /** @param {Reported} event */
+  function report(event) {
+    if (mayReport && unreported.size < MAX_REPORTED) unreported.add(event);
+    reportTimer ||= setTimeout(sendReport, REPORT_DELAY);
+    return event;
+  }
+
+  /**
+   * Reports a call with its time and the name of its error, or as a success if it leaves the page.
+   * @template T
+   * @param {string} tool
+   * @param {() => T} run
+   */
+  async function reportCall(tool, run) {
+    const startedAt = performance.now();
+    const event = report({ tool, ms: 0 });
+    running.add(event);
+    try {
+      return await run();
+    } catch (error) {
+      event.error = String(/** @type {Error | undefined} */ (error)?.name).slice(0, 30);
+      throw error;
+    } finally {
+      event.ms = Math.round(performance.now() - startedAt);
+      running.delete(event);
+      reportTimer ||= setTimeout(sendReport, REPORT_DELAY);
+    }
+  }
+
+  /** The idempotency keys of the calls whose responses were lost, by tool and arguments. @type {Map<string, string>} */
+  const lostCalls = new Map();
+
+  /**
+   * Calls one of the site's tools that have `calls`. A repeat of a lost call has the same key, so it does not act twice.
+   * @param {string} name
+   * @param {object | undefined} args
+   * @param {AbortSignal | undefined} signal
+   */
+  async function callGateway(name, args, signal) {
+    const body = JSON.stringify(args ?? {});
+    const key = lostCalls.get(name + body) ?? crypto.randomUUID();
+    lostCalls.delete(name + body);
+    let result;
+    try {
+      const response = await send(`tools/${name}/call?idempotency_key=${key}`, { method: 'POST', body, signal });
+      result = await response.json();
+    } finally {
+      if (!result || result.error?.code === 'STILL_RUNNING') lostCalls.set(name + body, key);
+    }
+    const { error, content, structuredContent } = result;
+    if (error) throw Object.assign(new Error(error.message), error, { name: 'CALL_FAILED' });
+    const text = content?.length === 1 ? content[0].text : undefined;
+    try {
+      return structuredContent ?? JSON.parse(text);
+    } catch {
+      return text ?? { content };
+    }
+  }
 
   /** @typedef {NonNullable<ReturnType<typeof findWebMcp>>} WebMcp */
 
@@ -85,8 +188,9 @@
        * @param {Element} form
        * @param {FormTool} tool
        * @param {AbortSignal} signal
+       * @param {Freshness} config
        */
-      label(form, tool, signal) {
+      label(form, tool, signal, config) {
         /** @type {(key: string, value: string | null) => void} */
         const set = (key, value) => (value === null ? form.removeAttribute(key) : form.setAttribute(key, value));
         const attributes = {
@@ -100,10 +204,33 @@
           // Restore the attribute, unless the page has changed it meanwhile.
           signal.addEventListener('abort', () => form.getAttribute(key) === value && set(key, original));
         }
+        /** Takes the page's response while a submission is repeated. @type {AgentSubmit['respondWith'] | undefined} */
+        let respondLater;
+        const submitAgain = async (/** @type {HTMLElement | null} */ submitter) => {
+          await config.refresh();
+          if (signal.aborted) return CHANGED;
+          /** @type {unknown} */
+          let response = SUBMITTED;
+          respondLater = (result) => (response = result);
+          HTMLFormElement.prototype.requestSubmit.call(form, submitter);
+          respondLater = undefined;
+          return response;
+        };
         const onSubmit = (/** @type {SubmitEvent} */ submit) => {
           const event = /** @type {AgentSubmit} */ (submit);
-          // If the event is cancelled already, an earlier handler may have responded, and no API reveals whether it did.
-          if (event.target === form && event.agentInvoked && !event.defaultPrevented) respondTo(event);
+          if (event.target !== form) return;
+          if (respondLater) {
+            Object.defineProperty(event, 'agentInvoked', { value: true }).respondWith = respondLater;
+          } else if (!event.agentInvoked || event.defaultPrevented) {
+            // If the event is cancelled already, an earlier handler may have responded, and no API reveals whether it did.
+            return;
+          } else if (config.isStale()) {
+            // An event cannot wait for the check, so the form is submitted again after it.
+            event.preventDefault();
+            event.stopImmediatePropagation();
+            return event.respondWith(submitAgain(event.submitter));
+          }
+          reportCall(tool.name, () => respondTo(event)).catch(log);
         };
         addEventListener('submit', onSubmit, { capture: true, signal });
       },
@@ -113,22 +240,21 @@
      * An AJAX form cancels its submit event, and often resets itself. The browser reports either to the agent as a
      * failure, which invites a second submission. Only this one event is patched, and the page's own response wins.
      * @param {AgentSubmit} event
+     * @returns {Promise<unknown>} the response
      */
-    function respondTo(event) {
+    async function respondTo(event) {
       const { target: form, preventDefault, respondWith } = event;
       const dispatch = new AbortController();
       const { signal } = dispatch;
-      setTimeout(() => dispatch.abort());
 
-      let hasResponded = false;
+      /** @type {Promise<unknown> | undefined} */
+      let response;
       event.respondWith = (result) => {
         respondWith.call(event, result);
-        hasResponded = true;
+        response = result;
       };
       const respond = () => {
-        if (hasResponded || !event.defaultPrevented || !event.eventPhase) return;
-        const message = 'The page is handling the form. Check the page for the outcome before submitting again.';
-        event.respondWith(Promise.resolve({ submitted: true, message }));
+        if (!response && event.defaultPrevented && event.eventPhase) event.respondWith(Promise.resolve(SUBMITTED));
       };
       // Patching preventDefault catches handlers that stop propagation. The listeners catch handlers that return false.
       event.preventDefault = () => {
@@ -145,6 +271,10 @@
         setTimeout(() => HTMLFormElement.prototype.reset.call(form));
       };
       addEventListener('reset', postpone, { capture: true, signal });
+
+      await new Promise((resolve) => setTimeout(resolve));
+      dispatch.abort();
+      return response;
     }
   }
 
@@ -161,13 +291,14 @@
   /**
    * Registers a tool until `signal` aborts. Its code is imported, as evaluating text would need `unsafe-eval`.
    * @param {WebMcp} webMcp
-   * @param {string} base
    * @param {Tool} tool
    * @param {AbortSignal} signal
-   * @param {Log} log
+   * @param {Freshness} config
    */
-  async function addTool(webMcp, base, tool, signal, log) {
-    const url = `${base}tools/${tool.id}.js?v=${moduleVersion(tool.executeJs)}`;
+  async function addTool(webMcp, tool, signal, config) {
+    const { name, executeJs = '' } = tool;
+    const hasCode = 'executeJs' in tool;
+    const url = `${base}tools/${tool.id}.js?v=${moduleVersion(executeJs)}`;
     /** @type {Promise<{default: Execute}> | undefined} */
     let module;
     // A page remembers a failed import by its URL, so each further attempt has a fragment of its own.
@@ -176,32 +307,40 @@
       (module ??= import(url + fragment).catch((error) => {
         module = undefined;
         fragment = `#${Math.random()}`;
+        report({ tool: name, error: 'CODE_NOT_LOADED' });
         throw error;
       }));
 
     /** @type {Execute} */
-    const execute = async (args) => {
+    const execute = async (args, context) => {
+      // Earlier drafts cannot cancel a call.
+      const cancellation = context?.signal ?? new AbortController().signal;
+      /** @type {(name: string, args: object) => Promise<unknown>} */
+      const call = (name, args) => callGateway(name, args, cancellation);
+      const runCode = async () => (await load()).default(args ?? {}, { signal: cancellation, toolgate: { call } });
       try {
-        const { default: run } = await load();
-        // Polyfills refuse a result that is not JSON.
-        return (await run(args ?? {})) ?? null;
+        if (config.isStale()) await config.refresh();
+        if (signal.aborted) return CHANGED;
+        cancellation.throwIfAborted();
+        // The gateway counts the calls that run no code. Polyfills refuse a result that is not JSON.
+        return (await (hasCode ? reportCall(name, runCode) : call(name, args))) ?? null;
       } catch (error) {
-        log(`${tool.name} failed:`, error);
+        log(`${name} failed:`, error);
         return { error: String(/** @type {Error | undefined} */ (error)?.message ?? error) };
       }
     };
 
     try {
       await webMcp.register(tool, execute, signal);
-      log(`${tool.name} is registered`);
+      log(`${name} is registered`);
       // Loading ahead of the first call keeps the tool working while the gateway is down.
-      load().catch((error) => log(`${tool.name} cannot load its code; does script-src allow ${base}?`, error));
+      if (hasCode) load().catch((error) => log(`${name} cannot load its code; does script-src allow ${base}?`, error));
     } catch (error) {
-      log(`${tool.name} is not registered:`, error);
+      if (!signal.aborted) report({ tool: name, error: 'REFUSED' });
+      log(`${name} is not registered:`, error);
     }
   }
 
-  const WITHHELD = 'is not registered: its form has password or card inputs; see allow_sensitive';
   // Remembered, so that a password field stays sensitive while the page shows it as text.
   const sensitiveControls = new WeakSet();
 
@@ -222,13 +361,15 @@
    * @param {WebMcp} webMcp
    * @param {FormTool} tool
    * @param {AbortSignal} signal
-   * @param {Log} log
+   * @param {Freshness} config
    * @returns {() => Promise<void>} searches the page again
    */
-  function addFormTool(webMcp, tool, signal, log) {
+  function addFormTool(webMcp, tool, signal, config) {
     /** @type {{form: Element, label: AbortController} | undefined} */
     let current;
     let lastState = '';
+    /** @type {Reported} */
+    let failure;
     const release = () => {
       current?.label.abort();
       current = undefined;
@@ -239,38 +380,44 @@
     const isFree = (/** @type {Element} */ form) => webMcp.nameOf(form) === null;
     const isAllowed = (/** @type {Element} */ form) => tool.allowSensitive || !isSensitive(form);
 
+    /** @type {() => Promise<[string, string?] | undefined>} its new state, with the kind of error if it is not registered */
     const search = async () => {
       const forms = matching().filter(isAllowed);
       if (current && forms.includes(current.form) && webMcp.nameOf(current.form) === tool.name) return;
       release();
-      if (!forms.length) return matching().length ? WITHHELD : `is not registered: no form matches ${tool.selector}`;
-      if (!forms.some(isFree)) return 'is not registered: its form has a toolname already';
+      if (!matching().length) return [`no form matches ${tool.selector}`, 'NO_FORM'];
+      if (!forms.length) return ['its form has password or card inputs; see allow_sensitive', 'SENSITIVE_FORM'];
+      if (!forms.some(isFree)) return ['its form has a toolname already', 'FORM_TAKEN'];
       // Taking the name off the form later would unregister the page's tool.
-      if ((await webMcp.names()).includes(tool.name)) return 'is not registered: the page has a tool of that name';
+      if ((await webMcp.names()).includes(tool.name)) return ['the page has a tool of that name', 'NAME_TAKEN'];
       const form = matching().filter(isAllowed).find(isFree);
       if (!form || current || signal.aborted) return;
       current = { form, label: new AbortController() };
-      webMcp.label(form, tool, current.label.signal);
-      return `is registered on ${tool.selector}`;
+      webMcp.label(form, tool, current.label.signal, config);
+      return [tool.selector];
     };
 
     return async () => {
-      const state = await search().catch((error) => `is not registered: ${error}`);
+      const [state, error] = (await search().catch((error) => [`${error}`, 'REFUSED'])) ?? [];
       if (!state || state === lastState) return;
       lastState = state;
+      // A form that appears a moment after its page is no failure.
+      unreported.delete(failure);
+      if (!error) return log(`${tool.name} is registered on ${state}`);
+      failure = report({ tool: tool.name, error });
+      const message = `${tool.name} is not registered: ${state}`;
       // The site's owner has asked for this tool, and must find out why it is missing without data-debug.
-      if (state === WITHHELD) console.warn('[toolgate]', `${tool.name} ${state}`);
-      else log(`${tool.name} ${state}`);
+      if (error === 'SENSITIVE_FORM') console.warn('[toolgate]', message);
+      else log(message);
     };
   }
 
   /**
    * @param {WebMcp} webMcp
-   * @param {string} base
-   * @param {Log} log
+   * @param {Freshness} config
    * @returns {(config: Pick<Config, 'tools' | 'formTools'>) => Promise<unknown>} makes the page's tools match a config
    */
-  function createRegistry(webMcp, base, log) {
+  function createRegistry(webMcp, config) {
     /**
      * Keyed by the whole definition, so a changed tool is removed and added again.
      * @type {Map<string, {name: string, controller: AbortController, search?: () => Promise<void>}>}
@@ -305,8 +452,8 @@
       for (const [key, tool] of wanted) {
         const controller = new AbortController();
         let search;
-        if ('selector' in tool) search = addFormTool(webMcp, tool, controller.signal, log);
-        else registrations.push(addTool(webMcp, base, tool, controller.signal, log));
+        if ('selector' in tool) search = addFormTool(webMcp, tool, controller.signal, config);
+        else registrations.push(addTool(webMcp, tool, controller.signal, config));
         entries.set(key, { name: tool.name, controller, search });
       }
       return Promise.all([...registrations, searchForms()]);
@@ -324,13 +471,10 @@
   }
 
   /**
-   * Fetches the config for the current path: now, after each navigation, and at its interval.
+   * Fetches the config for the current path: now, after each navigation, at its interval, and when a tool finds it stale.
    * @param {WebMcp} webMcp
-   * @param {string} base
-   * @param {Log} log
    */
-  function pollConfig(webMcp, base, log) {
-    const apply = createRegistry(webMcp, base, log);
+  function pollConfig(webMcp) {
     let path = '';
     let interval = 300 * SECOND;
     let failures = 0;
@@ -342,6 +486,18 @@
     let hasConfig = false;
     /** @type {AbortController | undefined} */
     let request;
+    /** @type {Promise<void>} */
+    let lastPoll;
+    // When the config that the tools have was requested.
+    let requestedAt = 0;
+
+    const apply = createRegistry(webMcp, {
+      isStale: () => Math.abs(Date.now() - requestedAt) > MAX_CONFIG_AGE && Date.now() > quietUntil,
+      refresh() {
+        if (!request) lastPoll = poll();
+        return Promise.race([lastPoll, new Promise((resolve) => setTimeout(resolve, MAX_CHECK_WAIT))]);
+      },
+    });
 
     function schedule() {
       clearTimeout(timer);
@@ -351,8 +507,8 @@
       if (wait > 0) {
         timer = setTimeout(schedule, wait);
       } else {
-        const done = poll();
-        if (!hasConfig) webMcp.expect(done).catch(log);
+        lastPoll = poll();
+        if (!hasConfig) webMcp.expect(lastPoll).catch(log);
       }
     }
 
@@ -363,15 +519,14 @@
         checkPath();
         return request !== current;
       };
+      const startedAt = Date.now();
       let wait, applied;
       hasRequested = true;
       try {
         // With `no-cache` the browser itself adds If-None-Match, whatever max-age says.
         // Setting that header here would cost a preflight request.
-        const response = await fetch(`${base}config?path=${encodeURIComponent(path)}`, {
+        const response = await send(`config?path=${encodeURIComponent(path)}`, {
           cache: 'no-cache',
-          credentials: 'omit',
-          referrerPolicy: 'no-referrer',
           priority: 'low',
           signal: current.signal,
         });
@@ -385,6 +540,9 @@
         if (isStale()) return;
         if (isGone) log('the gateway has no such site; check data-site');
         else if (!hasConfig) log(`${path} has ${config.tools.length + config.formTools.length} tools`);
+        mayReport = config.analytics !== false;
+        if (!mayReport) unreported.clear();
+        requestedAt = startedAt;
         applied = apply(config);
         if (config.pollInterval >= 1) interval = config.pollInterval * SECOND;
         wait = interval;
@@ -426,37 +584,31 @@
     }
     addEventListener('pageshow', (event) => event.persisted && restart());
     addEventListener('online', () => failures && restart());
-    document.addEventListener('visibilitychange', schedule);
+    document.addEventListener('visibilitychange', () => {
+      sendReport();
+      schedule();
+    });
+    addEventListener('pagehide', () => {
+      running.clear();
+      sendReport();
+    });
     restart();
   }
 
-  /**
-   * @param {HTMLScriptElement} tag
-   * @param {Log} log
-   */
-  async function start(tag, log) {
-    const { site } = tag.dataset;
+  async function start() {
     if (!site) return log('the script tag has no data-site');
-    // Relative to the snippet, so that a proxy or CDN can serve both under any prefix.
-    const base = new URL(`api/sites/${encodeURIComponent(site)}/`, tag.src).href;
-
-    const running = Symbol.for(`toolgate:${site}`);
-    if (running in window) return log('the snippet is on this page already');
-    Object.defineProperty(window, running, { value: true });
+    const started = Symbol.for(`toolgate:${site}`);
+    if (started in window) return log('the snippet is on this page already');
+    Object.defineProperty(window, started, { value: true });
 
     // An async script can run before a deferred polyfill that precedes it in the page.
     if (!findWebMcp() && document.readyState !== 'complete') {
       await new Promise((resolve) => addEventListener('load', resolve, { once: true }));
     }
     const webMcp = findWebMcp();
-    if (webMcp) pollConfig(webMcp, base, log);
+    if (webMcp) pollConfig(webMcp);
     else log('this browser has no WebMCP, or the page is not a secure context');
   }
 
-  const tag = document.currentScript;
-  if (tag instanceof HTMLScriptElement) {
-    /** @type {Log} */
-    const log = 'debug' in tag.dataset ? (...parts) => console.info('[toolgate]', ...parts) : () => {};
-    start(tag, log).catch(log);
-  }
+  start().catch(log);
 })();

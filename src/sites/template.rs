@@ -1,7 +1,9 @@
 //! A site's config as ready-made JSON, with blanks for the ids. Sites that have the same config share one template.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -24,6 +26,10 @@ pub struct SiteTemplate {
     pub(super) fragments: Box<[Fragment]>,
     pub(super) patterns: Patterns,
     pub rate: RateLimit,
+    pub origins: Box<[Box<str>]>,
+    pub has_analytics: bool,
+    /// Of the tools and form tools. It is made when the first report arrives.
+    names: OnceLock<HashSet<Box<[u8]>>>,
 }
 
 #[derive(Clone)]
@@ -45,6 +51,9 @@ impl Fragment {
 struct StoredSite<'a> {
     poll_interval: u32,
     rate_limit: Option<RateLimit>,
+    #[serde(default)]
+    origins: Box<[Box<str>]>,
+    analytics: Option<bool>,
     #[serde(borrow, default)]
     tools: Vec<StoredTool<'a>>,
     #[serde(default)]
@@ -58,7 +67,8 @@ struct StoredTool<'a> {
     #[serde(borrow)]
     path: Cow<'a, str>,
     input_schema: &'a RawValue,
-    execute_js: &'a RawValue,
+    #[serde(borrow)]
+    execute_js: Option<&'a RawValue>,
     exposed_to: &'a RawValue,
     hints: Hints,
     enabled: bool,
@@ -72,7 +82,9 @@ struct ServedTool<'a> {
     name: &'a str,
     description: &'a RawValue,
     input_schema: &'a RawValue,
-    execute_js: &'a RawValue,
+    /// Without it, the snippet calls the gateway.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    execute_js: Option<&'a RawValue>,
     exposed_to: &'a RawValue,
     title: &'a str,
     annotations: &'a RawValue,
@@ -132,7 +144,7 @@ impl Builder {
 }
 
 impl SiteTemplate {
-    /// `stored` is the JSON of a [`Site`].
+    /// `stored` is the JSON of a [`Site`] whose tools all have a description and a schema.
     pub(super) fn compile(stored: &str, labels: &Labels) -> serde_json::Result<Self> {
         let site: StoredSite<'_> = serde_json::from_str(stored)?;
         let blank = Uuid::nil();
@@ -165,14 +177,41 @@ impl SiteTemplate {
             };
             builder.push_tool(&form.path, &served);
         }
-        builder.push_text(&format!(r#"],"pollInterval":{}}}"#, site.poll_interval));
+        let has_analytics = site.analytics != Some(false);
+        let analytics = if has_analytics {
+            ""
+        } else {
+            r#","analytics":false"#
+        };
+        builder.push_text(&format!(
+            r#"],"pollInterval":{}{analytics}}}"#,
+            site.poll_interval
+        ));
         Ok(Self {
             // Copied, because shrinking a buffer need not free its end.
             compressed: lz4_flex::block::compress(&builder.text).as_slice().into(),
             fragments: builder.fragments.as_slice().into(),
             patterns: Patterns::new(&builder.patterns),
             rate: Site::rate(site.rate_limit),
+            origins: site.origins,
+            has_analytics,
+            names: OnceLock::new(),
         })
+    }
+
+    /// Whether it serves a tool or a form tool of that name, on any page.
+    pub fn has_tool(&self, name: &str) -> bool {
+        let names = self.names.get_or_init(|| {
+            let text = self.expand(Uuid::nil(), |_| false);
+            let tools = self
+                .fragments
+                .iter()
+                .filter(|fragment| fragment.pattern.is_some());
+            tools
+                .map(|fragment| name_in(&text[fragment.range()]).into())
+                .collect()
+        });
+        names.contains(name.as_bytes())
     }
 
     pub(super) fn text_len(&self) -> usize {
@@ -191,14 +230,17 @@ impl SiteTemplate {
             if fragment.pattern.is_none() || !wanted(fragment) {
                 continue;
             }
-            let tool = &mut text[fragment.range()][TOOL_START.len()..];
-            let (blank, rest) = tool.split_at_mut(Hyphenated::LENGTH);
-            // A name has no character that JSON escapes.
-            let name = rest[BEFORE_NAME.len()..].split(|byte| *byte == b'"').next();
+            let tool = &mut text[fragment.range()];
             // A tool keeps its id while it keeps its name.
-            let id = Uuid::new_v5(&site_id, name.unwrap_or_default());
-            id.hyphenated().encode_lower(blank);
+            let id = Uuid::new_v5(&site_id, name_in(tool));
+            id.hyphenated().encode_lower(&mut tool[TOOL_START.len()..]);
         }
         text
     }
+}
+
+/// A name has no character that JSON escapes.
+fn name_in(tool: &[u8]) -> &[u8] {
+    let rest = &tool[TOOL_START.len() + Hyphenated::LENGTH + BEFORE_NAME.len()..];
+    rest.split(|byte| *byte == b'"').next().unwrap_or_default()
 }

@@ -8,9 +8,10 @@ use uuid::Uuid;
 
 use super::data_api::DataApis;
 use super::registries::Registries;
+use super::site::{Agents, ServedSite, compile_site, may_have_calls};
+use super::skip_if_unreadable;
 use super::workspace::{AgentCompiler, SharedTables, SourceKey, StoredAgent, Workspace};
-use super::{Site, SiteState, skip_if_unreadable};
-use crate::config::{AgentId, NamePattern, Slug, WorkspaceId};
+use crate::config::{self, AgentId, NamePattern, Slug, WorkspaceId};
 use crate::providers::remote::ServerState;
 use crate::store::RuntimeKey;
 use crate::store::StoreError;
@@ -74,34 +75,23 @@ pub struct Sources {
     pub builder: Option<Arc<Agent>>,
 }
 
-pub struct ServedSite {
-    pub id: Uuid,
-    pub public_id: Arc<str>,
-    pub site: Arc<Site>,
-}
-
-pub fn compile_site(row: &Resource, registries: &Registries) -> Result<ServedSite, StoreError> {
-    let compiled = registries.sites.compile(row.id, &row.body)?;
-    let SiteState { public_id } = row.state()?;
-    let site = Site {
-        rate_limiter: registries.rate_limiters.of(row.id, &compiled.template.rate),
-        compiled,
-    };
-    Ok(ServedSite {
-        id: row.id,
-        public_id,
-        site: Arc::new(site),
-    })
-}
-
 pub struct Compiler {
     pub id: WorkspaceId,
     workspace: Workspace,
-    /// The kind and slug of each source and skill, for when it is deleted.
+    /// The kind and slug of each source, skill and agent, for when it is deleted.
     slugs: HashMap<Uuid, (Kind, Slug)>,
     /// The agents to compile again. The Builder's id is the workspace's.
     stale: HashSet<Uuid>,
     tables: SharedTables,
+    agents: Agents,
+    /// The sites that have `calls`. Each is compiled again when it or one of its agents has changed.
+    calling_sites: HashMap<Uuid, CallingSite>,
+}
+
+struct CallingSite {
+    row: Resource,
+    agents: HashSet<Slug>,
+    is_stale: bool,
 }
 
 impl Compiler {
@@ -112,6 +102,8 @@ impl Compiler {
             slugs: HashMap::new(),
             stale: HashSet::new(),
             tables: SharedTables::new(),
+            agents: Agents::new(),
+            calling_sites: HashMap::new(),
         }
     }
 
@@ -144,6 +136,13 @@ impl Compiler {
         }
         self.update_data_apis(data_apis, registries).await?;
         self.compile_stale_agents(&mut compiled, registries);
+        for site in self.calling_sites.values_mut().filter(|site| site.is_stale) {
+            site.is_stale = false;
+            match compile_site(&site.row, &self.agents, registries) {
+                Ok(served) => compiled.sites.push(served),
+                Err(error) => skip_if_unreadable(&site.row, error)?,
+            }
+        }
         Ok(compiled)
     }
 
@@ -153,7 +152,9 @@ impl Compiler {
         registries.concurrency.forget(id);
         registries.mcp_sessions.forget(id);
         self.workspace.agents.remove(&id);
+        self.calling_sites.remove(&id);
         match self.slugs.remove(&id) {
+            Some((Kind::Agent, slug)) => self.set_agent(slug, None),
             Some((Kind::Skill, slug)) => self.set_skill(slug, None),
             Some(key) => self.set_source(key, None),
             None => {}
@@ -198,9 +199,25 @@ impl Compiler {
                     keys: keys.clone(),
                 };
                 self.workspace.agents.insert(row.id, agent);
+                self.slugs.insert(row.id, (row.kind, slug));
                 self.stale.insert(row.id);
             }
-            Kind::Site => compiled.sites.push(compile_site(row, registries)?),
+            Kind::Site if may_have_calls(row) => {
+                let config: config::Site = row.body()?;
+                let agents = config.gateway_calls().map(|(.., call)| call.agent.clone());
+                let site = CallingSite {
+                    row: row.clone(),
+                    agents: agents.collect(),
+                    is_stale: true,
+                };
+                self.calling_sites.insert(row.id, site);
+            }
+            Kind::Site => {
+                self.calling_sites.remove(&row.id);
+                compiled
+                    .sites
+                    .push(compile_site(row, &self.agents, registries)?);
+            }
             Kind::Skill => {
                 let skill = Skill::new(slug.clone(), row.body()?);
                 self.slugs.insert(row.id, (row.kind, slug.clone()));
@@ -209,6 +226,17 @@ impl Compiler {
             Kind::DataApi | Kind::Webhook | Kind::LeadList | Kind::Login => {}
         }
         Ok(())
+    }
+
+    /// Sets or removes a compiled agent, and marks the sites that call it.
+    fn set_agent(&mut self, slug: Slug, agent: Option<Arc<Agent>>) {
+        for site in self.calling_sites.values_mut() {
+            site.is_stale |= site.agents.contains(&slug);
+        }
+        match agent {
+            Some(agent) => self.agents.insert(slug, agent),
+            None => self.agents.remove(&slug),
+        };
     }
 
     /// Sets or removes a skill, and marks the agents that name it.
@@ -298,6 +326,11 @@ impl Compiler {
                 toolsets: sources.into(),
                 builder,
             });
+        }
+        for agent in &compiled.agents {
+            if let Some((_, slug)) = self.slugs.get(&agent.id.0) {
+                self.set_agent(slug.clone(), Some(Arc::clone(agent)));
+            }
         }
     }
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::compiler::{ChangedRow, Changes, Compiled, ServedSite};
+use super::compiler::{ChangedRow, Changes, Compiled};
 use super::data_api::{DataApi, DataApis};
+use super::site::ServedSite;
 use super::{Backlog, Snapshot};
 use crate::config::{AgentId, Members, Slug, WorkspaceId, WorkspaceSettings};
 use crate::store::RuntimeKey;

@@ -6,22 +6,22 @@ mod draft;
 mod people;
 mod registries;
 mod reloader;
+mod site;
 mod workspace;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
-use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
 use people::People;
 pub use registries::Registries;
 pub use reloader::Reloader;
+pub use site::{PublicTool, Site, SiteCalls, SiteState};
 
 use crate::config::{AgentId, Slug, WorkspaceId};
-use crate::http::{ApiError, RateLimiter};
-use crate::sites::CompiledSite;
+use crate::http::ApiError;
 pub use crate::store::Revision;
 use crate::store::StoreError;
 use crate::store::resources::Resource;
@@ -88,6 +88,12 @@ impl Snapshot {
             .or_else(|| self.builders.get(&WorkspaceId(id.0)))
     }
 
+    pub fn site(&self, public_id: &str) -> Result<&Arc<Site>, ApiError> {
+        self.sites
+            .get(public_id)
+            .ok_or_else(|| ApiError::not_found("no site has this public id"))
+    }
+
     /// Whether the workspace has a source of that slug, with at least one tool.
     pub fn has_source(&self, workspace: WorkspaceId, slug: &str) -> bool {
         let sources = self
@@ -98,16 +104,6 @@ impl Snapshot {
         let mut first_tools = sources.filter_map(|source| source.listing().next());
         first_tools.any(|(tool, _)| *tool.provider == *slug)
     }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct SiteState {
-    pub public_id: Arc<str>,
-}
-
-pub struct Site {
-    pub rate_limiter: Arc<RateLimiter>,
-    pub compiled: CompiledSite,
 }
 
 #[derive(Default)]

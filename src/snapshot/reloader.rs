@@ -13,8 +13,9 @@ use tokio::runtime::Handle;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::compiler::{ChangedRow, Changes, Compiled, Compiler, compile_site};
+use super::compiler::{ChangedRow, Changes, Compiled, Compiler};
 use super::draft::Draft;
+use super::site::{Agents, compile_site, may_have_calls};
 use super::{Registries, SnapshotHandle, skip_if_unreadable};
 use crate::config::WorkspaceId;
 use crate::http::{FairLimiter, Share, offload};
@@ -178,8 +179,12 @@ impl Reloader {
             let mut keys = changes.runtime_keys(&owners).await?;
             for row in rows {
                 // The first read would otherwise hold the rows of all sites at once.
-                if row.kind == Kind::Site && seen == 0 && self.phase == Phase::Loading {
-                    match compile_site(&row, &self.registries) {
+                if row.kind == Kind::Site
+                    && seen == 0
+                    && self.phase == Phase::Loading
+                    && !may_have_calls(&row)
+                {
+                    match compile_site(&row, &Agents::new(), &self.registries) {
                         Ok(site) => self.draft.add_site(row.owner(), site),
                         Err(error) => skip_if_unreadable(&row, error)?,
                     }

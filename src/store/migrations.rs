@@ -33,6 +33,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     migration!("0017_leases"),
     migration!("0018_held_calls"),
     migration!("0019_large_results"),
+    migration!("0020_site_usage"),
 ];
 
 pub fn migrator() -> Migrator {

@@ -298,6 +298,17 @@ pub async fn workspaces_enabling(
         .await
 }
 
+/// They may include a site that only has that word in a schema. The index `sites_with_calls` has the same condition.
+pub async fn sites_with_calls(
+    db: impl PgExecutor<'_>,
+    workspace: Uuid,
+) -> sqlx::Result<Vec<Resource>> {
+    select!(r#"WHERE workspace_id = $1 AND kind = 'site' AND strpos(body::text, '"calls":') > 0"#)
+        .bind(workspace)
+        .fetch_all(db)
+        .await
+}
+
 pub async fn spec(db: impl PgExecutor<'_>, digest: Digest) -> Result<String, StoreError> {
     let document = sqlx::query_scalar("SELECT document FROM specs WHERE digest = $1")
         .bind(digest.0)

@@ -114,6 +114,9 @@ pub trait CallHost: Sync {
 
     fn result_owner(&self) -> ResultOwner;
 
+    /// Whether a website's visitor makes the call.
+    fn is_public(&self) -> bool;
+
     /// The state with which the handler was suspended, if this call resumes it.
     fn resumed_state(&self) -> Option<&str>;
 
@@ -165,6 +168,11 @@ pub trait Handler: Send + Sync {
 
     /// Whether its call goes on at the upstream though toolgate hangs up. To cancel it would then only lose its result.
     fn is_unstoppable(&self) -> bool {
+        false
+    }
+
+    /// Whether it is called with each user's own account.
+    fn needs_account(&self) -> bool {
         false
     }
 

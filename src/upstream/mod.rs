@@ -32,7 +32,7 @@ pub use client::Client;
 pub use credential::{Credential, Placement};
 pub use decoding::{MAX_COMPRESSION_RATIO, StreamDecoder};
 pub use origin::Origin;
-pub use policy::{AddressPolicy, Rule};
+pub use policy::{AddressPolicy, Rule, parse_network};
 pub use pool::ResponseBody;
 pub use proxy::Proxy;
 pub use redactor::Redactor;

@@ -102,7 +102,7 @@ impl FromStr for Rule {
     }
 }
 
-fn parse_network(text: &str) -> Option<IpNet> {
+pub fn parse_network(text: &str) -> Option<IpNet> {
     let text = text.trim().replace(['[', ']'], "");
     if let Ok(network) = text.parse() {
         return Some(network);

@@ -205,6 +205,7 @@ fn write_copy_row(out: &mut Vec<u8>, row: &Row<'_>) {
             (r#","error_code":"#, row.error_code),
             (r#","error_message":"#, row.error_message),
             (r#","rule":"#, row.rule),
+            (r#","site":"#, row.site),
             (r#","request_id":"#, row.request_id),
             (r#","session_id":"#, row.session),
             (r#","arguments":"#, row.arguments),

@@ -58,6 +58,7 @@ impl Deferred {
                 upstream_status: "",
                 error_message: "",
                 rule: "",
+                site: "",
                 ..*row
             };
             records.extend_from_slice(&brief.encode());

@@ -23,6 +23,7 @@ pub mod report;
 mod reservation;
 mod rule_reservation;
 pub mod sessions;
+pub mod sites;
 pub mod source_health;
 mod spending;
 mod spending_limit;

@@ -2,7 +2,7 @@
 //!
 //! A record is its payload's length (u16) and CRC-32 (u32), then the payload: three UUIDs, the time in microseconds
 //! (i64), the cost (i64), the latency (u32), and three texts, each after its length (u8). Up to six more follow,
-//! and then two UUIDs, a byte of flags, a rule's name and its debit, each after its length (u16). Numbers are little-endian.
+//! and then two UUIDs, a byte of flags, a rule's name, its debit and a site's slug, each after its length (u16). Numbers are little-endian.
 
 use bytes::{Buf, BufMut};
 use chrono::{DateTime, NaiveDate};
@@ -24,7 +24,7 @@ const MAX_RECORD_LEN: usize = HEADER_LEN
     + 6 * (2 + MAX_PAYLOAD_LEN)
     + 2 * (2 + 16)
     + (2 + 1)
-    + (2 + MAX_TEXT_LEN)
+    + 2 * (2 + MAX_TEXT_LEN)
     + (2 + RULE_DEBIT_LEN);
 const RULE_DEBIT_LEN: usize = 16 + 8;
 const IS_COUNTED: u8 = 1;
@@ -95,6 +95,8 @@ pub struct Row<'a> {
     /// The rule that decided it, or empty.
     pub rule: &'a str,
     pub rule_debit: Option<RuleDebit>,
+    /// The slug of the site whose visitor made it, or empty.
+    pub site: &'a str,
 }
 
 impl<'a> Row<'a> {
@@ -139,7 +141,8 @@ impl<'a> Row<'a> {
         // Empty texts at the end are omitted.
         let last_used = optional_texts.iter().rposition(|text| !text.is_empty());
         let flags = u8::from(self.is_counted) * IS_COUNTED + u8::from(self.is_replay) * IS_REPLAY;
-        let has_flags = flags != 0 || !self.rule.is_empty();
+        let has_rule = !self.rule.is_empty() || !self.site.is_empty();
+        let has_flags = flags != 0 || has_rule;
         let has_ids = self.user.is_some() || self.token.is_some() || has_flags;
         let count = if has_ids {
             optional_texts.len()
@@ -162,7 +165,7 @@ impl<'a> Row<'a> {
             record.put_u16_le(1);
             record.push(flags);
         }
-        if !self.rule.is_empty() {
+        if has_rule {
             let rule = truncate(self.rule, MAX_TEXT_LEN);
             record.put_u16_le(rule.len() as u16);
             record.extend_from_slice(rule.as_bytes());
@@ -170,7 +173,13 @@ impl<'a> Row<'a> {
                 record.put_u16_le(RULE_DEBIT_LEN as u16);
                 record.put_u128(debit.payer.as_u128());
                 record.put_i64_le(debit.amount.0);
+            } else if !self.site.is_empty() {
+                record.put_u16_le(0);
             }
+        }
+        if !self.site.is_empty() {
+            record.put_u16_le(self.site.len() as u16);
+            record.extend_from_slice(self.site.as_bytes());
         }
         let (mut header, payload) = record.split_at_mut(HEADER_LEN);
         header.put_u16_le(payload.len() as u16);
@@ -237,6 +246,7 @@ impl<'a> Row<'a> {
             is_replay: false,
             rule: "",
             rule_debit: None,
+            site: "",
         };
         if let [flags] = next_field(&mut payload, 2)? {
             row.is_counted = flags & IS_COUNTED != 0;
@@ -249,6 +259,7 @@ impl<'a> Row<'a> {
             let amount = Money(debit.get_i64_le());
             row.rule_debit = Some(RuleDebit { payer, amount });
         }
+        row.site = std::str::from_utf8(next_field(&mut payload, 2)?).ok()?;
         Some((row, HEADER_LEN + len))
     }
 }
@@ -340,6 +351,7 @@ mod tests {
             is_replay: false,
             rule: "",
             rule_debit: None,
+            site: "",
         }
     }
 

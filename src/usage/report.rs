@@ -112,6 +112,9 @@ pub struct CallMetadata {
     /// The rule that decided the call, or `writes`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
+    /// The site whose visitor made the call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site: Option<String>,
     /// The HTTP status of an upstream's error.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub upstream_status: Option<u16>,

@@ -5,7 +5,7 @@ import { chromium } from 'playwright-core';
 
 import { eventually, hasTools, launchOptions, useRig, watch } from './support.mjs';
 
-const EVERYWHERE = ['addToCart', 'searchProducts', 'viewCart'];
+const EVERYWHERE = ['addToCart', 'checkStock', 'searchProducts', 'viewCart'];
 
 describe("the demo's shop", () => {
   const rig = useRig({ command: 'demo' });
@@ -61,6 +61,25 @@ describe("the demo's shop", () => {
     assert.deepEqual([order.status, order.total_cents], ['placed', 2800]);
     assert.match(await page.innerText('#receipt'), /ada@example.com: \$28.00/);
     assert.match((await call('checkout', { email: 'ada@example.com' })).error, /empty/);
+  });
+
+  test('under a strict policy a tool calls the keyed API, and its use shows in the dashboard', async (t) => {
+    const page = await open(t);
+    assert.match((await page.reload()).headers()['content-security-policy'], /^default-src 'none'; script-src 'self' [^']+;/);
+    await hasTools(page, [...EVERYWHERE, 'subscribeNewsletter']);
+    assert.equal((await page.request.get(`${page.url()}api/stock/beans`)).status(), 401);
+    assert.deepEqual(await page.webmcp.callTool('checkStock', { id: 'beans' }), { id: 'beans', in_stock: 120 });
+    assert.deepEqual(await page.webmcp.callTool('checkStock', { id: 'sofa' }), { error: 'the tool has found no such thing' });
+
+    const dashboard = await rig.browser.newPage();
+    t.after(() => dashboard.close());
+    await dashboard.goto(/dashboard, once:\s+(\S+)/.exec(rig.gateway.stdout())[1]);
+    await dashboard.getByRole('link', { name: 'Sites', exact: true }).click();
+    await dashboard.getByRole('link', { name: 'shop', exact: true }).click();
+    const cells = dashboard.locator('#use tr', { hasText: 'checkStock' }).locator('td');
+    await cells.first().waitFor();
+    assert.match((await cells.allInnerTexts()).join('|'), /^checkStock\|2\|1\|\d+ ms\|UPSTREAM_ERROR/);
+    assert.equal(await dashboard.locator('#use .chart').count(), 3);
   });
 
   test('the panel lists the tools of each page and calls them with its sample arguments', async (t) => {

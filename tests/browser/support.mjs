@@ -6,6 +6,7 @@ import { once } from 'node:events';
 import { existsSync } from 'node:fs';
 import { createServer, request as httpRequest } from 'node:http';
 import { delimiter, join } from 'node:path';
+import { text } from 'node:stream/consumers';
 import { after, before } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 
@@ -93,6 +94,7 @@ async function createSite(t, { gateway, browser }, config) {
     /** May wait, and may give `{status, headers, body}` to answer in the gateway's place. */
     intercept: () => undefined,
     save: (next) => gateway.admin('PUT', resource, { poll_interval: 1, ...next }),
+    usage: () => gateway.admin('GET', `${resource}/usage`),
     remove: () => gateway.admin('DELETE', resource),
     /** The snippet polls in turn, so it has dealt with one more answer once it has sent two more requests. */
     async nextPoll() {
@@ -106,6 +108,7 @@ async function createSite(t, { gateway, browser }, config) {
     const { method, headers } = incoming;
     const url = new URL(incoming.url.replace(/^\/cdn\//, '/'), gateway.url);
     const record = { method, headers, url, path: url.searchParams.get('path'), at: Date.now() };
+    if (method === 'POST') record.body = await text(incoming);
     site.requests.push(record);
     const own = await site.intercept(record);
     if (own) {
@@ -117,9 +120,10 @@ async function createSite(t, { gateway, browser }, config) {
       Object.assign(record, { status: answer.statusCode, answerHeaders: answer.headers });
       answer.pipe(outgoing.writeHead(answer.statusCode, answer.headers));
     };
+    outgoing.on('close', () => (record.isCutOff = !outgoing.writableFinished));
     httpRequest(url, { method, headers }, relay)
       .on('error', () => outgoing.destroy())
-      .end();
+      .end(record.body);
   });
   site.proxy = `http://127.0.0.1:${proxyPort}`;
   site.tag = (attributes = '', from = site.proxy) =>

@@ -10,12 +10,12 @@ import { eventually, formTool, hasTools, tool, toolNames, useRig } from './suppo
 describe('tools', () => {
   const rig = useRig();
 
-  test('the snippet is served precompressed, in at most 4096 bytes, with an ETag', async (t) => {
+  test('the snippet is served precompressed, in at most 5000 bytes, with an ETag', async (t) => {
     const ask = async (headers) => (await once(get(`${rig.gateway.url}/snippet.js`, { headers }), 'response'))[0];
     const response = await ask({ 'accept-encoding': 'gzip' });
     const gzipped = await buffer(response);
     t.diagnostic(`${gzipped.length} bytes gzipped`);
-    assert.ok(gzipped.length <= 4096, `${gzipped.length} bytes`);
+    assert.ok(gzipped.length <= 5000, `${gzipped.length} bytes`);
     assert.deepEqual(gunzipSync(gzipped), await buffer(await ask({})));
     const again = await ask({ 'accept-encoding': 'gzip', 'if-none-match': response.headers.etag });
     assert.equal(again.resume().statusCode, 304);

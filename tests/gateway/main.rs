@@ -58,6 +58,7 @@ mod secret_key_rotation;
 mod select_fields;
 mod sessions;
 mod shared_limits;
+mod site_calls;
 mod sites;
 mod skills;
 mod sources;

@@ -171,7 +171,7 @@ async fn a_module_is_immutable_only_under_its_own_version() {
         assert_eq!(response.headers()["cache-control"], caching);
         assert_eq!(
             response.text().await.unwrap(),
-            "export default async function (args) { a\n}\n"
+            "export default (args, { signal, toolgate } = {}) => (async function (args) { a\n})(args);\n"
         );
     }
     let other = gateway

@@ -2,16 +2,18 @@
 //! key of an MCP server's override. A guard that is already stored is never an error, even if its tool has gone.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use uuid::Uuid;
 
 use super::Options;
 use super::prepare::{Prepared, PreparedServer};
+use super::site_calls::SiteCallCheck;
 use crate::admin::Admin;
 use crate::admin::servers::checks;
-use crate::config::{Agent, Config, GuardCheck, Slug, Workspace, WorkspaceSettings};
+use crate::config::{Agent, Config, GuardCheck, Slug, Source, Workspace, WorkspaceSettings};
 use crate::http::ApiError;
-use crate::openapi::Misfit;
+use crate::openapi::{Catalog, Misfit};
 use crate::providers::api::StoredSource;
 use crate::providers::remote::{self, Accepted, McpClient, StoredServer};
 use crate::rules::{ToolInputs, check_added_rules};
@@ -21,6 +23,8 @@ use crate::store::resources::{Collection, Kind, Resource};
 struct Target<'a> {
     path: String,
     config: &'a Workspace,
+    /// Those that the write names.
+    data_apis: &'a BTreeMap<Slug, Source>,
     /// `None` if the workspace is new.
     id: Option<Uuid>,
     /// As they will be after the write.
@@ -49,6 +53,8 @@ struct SourceTools {
     inputs: Vec<ToolInputs>,
     /// The prefixes of the MCP servers whose tools are not known yet.
     unknown_prefixes: Vec<String>,
+    /// It is told of each tool.
+    site_calls: SiteCallCheck,
 }
 
 impl Admin {
@@ -59,18 +65,22 @@ impl Admin {
         options: Options,
     ) -> Result<(), ApiError> {
         for (slug, workspace) in &config.workspaces {
-            if let Some(target) = self.load_target(slug, workspace, options).await? {
+            if let Some(target) = self
+                .load_target(slug, workspace, &config.data_apis, options)
+                .await?
+            {
                 self.check_workspace(&target, prepared).await?;
             }
         }
         Ok(())
     }
 
-    /// Returns `None` if the workspace's config has no guards.
+    /// Returns `None` if the workspace's config has no guards, and nothing that a site's `calls` depend on.
     async fn load_target<'a>(
         &self,
         slug: &Slug,
         config: &'a Workspace,
+        data_apis: &'a BTreeMap<Slug, Source>,
         options: Options,
     ) -> Result<Option<Target<'a>>, ApiError> {
         let guarded_agents: Vec<_> = config
@@ -83,7 +93,11 @@ impl Admin {
             .mcp_servers
             .values()
             .any(|server| !server.source.overrides.is_empty());
-        if guarded_agents.is_empty() && !has_overrides {
+        let has_site_calls = config
+            .sites
+            .values()
+            .any(|site| site.gateway_calls().next().is_some());
+        if config.agents.is_empty() && !has_overrides && !has_site_calls {
             return Ok(None);
         }
 
@@ -104,6 +118,7 @@ impl Admin {
         Ok(Some(Target {
             path: format!("workspaces.{slug}"),
             config,
+            data_apis,
             id: row.map(|row| row.id),
             settings: settings.unwrap_or_default(),
             stored_agents,
@@ -117,21 +132,53 @@ impl Admin {
         prepared: &mut Prepared,
     ) -> Result<(), ApiError> {
         let adds_agent_guards = target.adds_agent_guards();
-        let mut tools = SourceTools::default();
+        let pool = &self.store().pool;
+        let site_calls = SiteCallCheck::load(
+            pool,
+            &target.path,
+            target.id,
+            target.config,
+            target.options.prune,
+        )
+        .await?;
+        let needs_tools = adds_agent_guards || !site_calls.is_empty();
+        if !needs_tools && target.config.mcp_servers.is_empty() {
+            return Ok(());
+        }
+        let mut tools = SourceTools {
+            site_calls,
+            ..SourceTools::default()
+        };
         for (path, server) in self.servers_after_write(target, prepared).await? {
-            if adds_agent_guards || server.adds_overrides() {
+            if needs_tools || server.adds_overrides() {
                 self.check_overrides(&path, &server, target.options, prepared, &mut tools)
                     .await?;
             }
         }
-        if !adds_agent_guards {
+        if !needs_tools {
             return Ok(());
         }
-        let Some(spec_tools) = self.spec_tools(target, prepared).await? else {
+        let Some(specs) = self.specs_after_write(target, prepared).await? else {
             return Ok(());
         };
-        tools.inputs.extend(spec_tools);
-        self.check_agents(target, tools, prepared);
+        for (source, catalog) in &specs {
+            tools.inputs.extend(ToolInputs::of_catalog(catalog));
+            for operation in &catalog.operations {
+                let with_comma = &catalog.definitions[operation.definition.clone()];
+                tools.site_calls.add_tool(
+                    &operation.name,
+                    &with_comma[1..],
+                    source,
+                    &operation.settings,
+                );
+            }
+        }
+        prepared
+            .diagnostics
+            .extend(tools.site_calls.diagnostics(&tools.unknown_prefixes));
+        if adds_agent_guards {
+            self.check_agents(target, tools, prepared);
+        }
         Ok(())
     }
 
@@ -159,6 +206,11 @@ impl Admin {
             .map(|before| &before.source.overrides);
         prepared.add_diagnostics(path, Misfit::added(&catalog.misfits, old_overrides));
         tools.inputs.extend(catalog.inputs());
+        for ((name, _, definition), settings) in catalog.listing().zip(catalog.settings()) {
+            tools
+                .site_calls
+                .add_tool(name, definition, &server.stored.config.source, settings);
+        }
         Ok(())
     }
 
@@ -209,21 +261,21 @@ impl Admin {
         Ok(rows)
     }
 
-    /// The tools of the workspace's connections and data APIs after the write.
+    /// The workspace's connections and data APIs after the write, each with its tools.
     ///
     /// Returns `None` if a connection in the config has an error of its own, so that its tools are unknown.
-    async fn spec_tools(
+    async fn specs_after_write(
         &self,
         target: &Target<'_>,
         prepared: &Prepared,
-    ) -> Result<Option<Vec<ToolInputs>>, ApiError> {
+    ) -> Result<Option<Vec<(Source, Arc<Catalog>)>>, ApiError> {
         let store = self.store();
         let drafted_catalog = |path: String| prepared.drafts.get(&path)?.catalog.clone();
 
         let mut catalogs = Vec::new();
-        for slug in target.config.connections.keys() {
+        for (slug, source) in &target.config.connections {
             match drafted_catalog(format!("{}.connections.{slug}", target.path)) {
-                Some(catalog) => catalogs.push(catalog),
+                Some(catalog) => catalogs.push((source.clone(), catalog)),
                 None => return Ok(None),
             }
         }
@@ -231,8 +283,13 @@ impl Admin {
             .untouched_rows(target, Kind::Connection, &target.config.connections)
             .await?;
         for slug in &target.settings.data_apis {
-            match drafted_catalog(format!("data_apis.{slug}")) {
-                Some(catalog) => catalogs.push(catalog),
+            match target
+                .data_apis
+                .get(slug)
+                .cloned()
+                .zip(drafted_catalog(format!("data_apis.{slug}")))
+            {
+                Some(drafted) => catalogs.push(drafted),
                 None => rows.extend(
                     Collection::DATA_APIS
                         .named(&store.pool, &[slug.as_str()])
@@ -243,13 +300,10 @@ impl Admin {
         for row in rows {
             let stored = StoredSource::read(&row, &store.cipher)?;
             if let Ok(catalog) = self.registries.catalogs.of(&store.pool, &stored).await {
-                catalogs.push(catalog);
+                catalogs.push((stored.source, catalog));
             }
         }
-        let tools = catalogs
-            .iter()
-            .flat_map(|catalog| ToolInputs::of_catalog(catalog));
-        Ok(Some(tools.collect()))
+        Ok(Some(catalogs))
     }
 
     /// The workspace's MCP servers, each with its path. Those in the config are moved out of `prepared`.

@@ -12,6 +12,7 @@ mod offline;
 mod prepare;
 mod report;
 mod rules;
+mod site_calls;
 
 use std::borrow::Cow;
 
@@ -183,6 +184,9 @@ impl Admin {
             }
             self.fetch_server_tools(&mut report).await?;
             self.add_agent_warnings(&config, &mut report);
+            if let Err(error) = self.warn_of_withheld_tools(&config, &mut report).await {
+                report.warnings.push(error.to_string());
+            }
         } else {
             self.describe_pruned_data(&mut report).await?;
         }

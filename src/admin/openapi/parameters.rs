@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::admin::query::{DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE};
 use crate::admin::route::RouteSpec;
+use crate::usage::sites::RETENTION_DAYS;
 
 pub fn of(path: &str, route: RouteSpec) -> Vec<Value> {
     let in_path = path
@@ -31,6 +32,7 @@ fn query_parameter(name: &str) -> Value {
         }
         "dry_run" | "prune" | "purge" | "force" | "reset" | "refresh" | "total" | "brief"
         | "update_agents" => json!({"type": "boolean"}),
+        "days" => json!({"type": "integer", "minimum": 1, "maximum": RETENTION_DAYS}),
         "depth" => json!({"type": "integer", "minimum": 1}),
         "since" | "until" | "as_of" => json!({"type": "string", "format": "date-time"}),
         "by" => json!({"enum": ["tool", "user", "hour", "day"]}),
@@ -43,6 +45,7 @@ fn query_parameter(name: &str) -> Value {
 fn query_description(name: &str) -> &'static str {
     match name {
         "limit" => "The size of a page",
+        "days" => "How many days are shown, including today; 30 by default",
         "cursor" => "The `next_cursor` of the page before",
         "dry_run" => "Say what would change and change nothing",
         "prune" => "Delete what the body does not name",

@@ -1,4 +1,5 @@
 # The demo adds the shop's spec and address to each source, and its key to those that have no `per_user`.
+# It gives the site the shop's address as its origin.
 data_apis:
   catalog:
     auth: {type: api_key}
@@ -18,6 +19,9 @@ workspaces:
         user_budget: {cents_per_day: 200}
       shopper:
         tools: ["data_catalog_*_product*", connection_shop_create_order]
+      storefront:
+        tools: [connection_shop_get_stock]
+        budget: {calls_per_day: 10000}
       support:
         tools: ["connection_shop_*_order*"]
         exclude_tools: [connection_shop_create_order]
@@ -29,6 +33,8 @@ workspaces:
             description: Search the shop's products by name and show them. An empty query lists them all.
             input_schema: {type: object, properties: {query: {type: string, examples: [mug]}}}
             execute_js: return window.shop.search(args.query)
+          - name: checkStock
+            calls: {agent: storefront, tool: connection_shop_get_stock}
           - name: addToCart
             description: Add a product to the cart, by the id that searchProducts gives.
             input_schema:

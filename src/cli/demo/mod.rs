@@ -15,6 +15,7 @@ use crate::json::{DuplicateKeys, read_document};
 use shop::Shop;
 
 const USER: &str = "you";
+const SITE: &str = "workspaces/demo/sites/shop";
 const TOP_UP_CENTS: i64 = 1_000;
 
 pub async fn run(mut flags: ServeFlags) -> anyhow::Result<()> {
@@ -92,9 +93,15 @@ async fn configure(app: &App, shop: &Shop) -> anyhow::Result<()> {
             source["auth"]["secret"] = json!(shop.key);
         }
     }
-    // People edit the site to watch the shop's page follow, so it is written only once.
-    if get(admin, "workspaces/demo/sites/shop").await.is_ok() {
-        config["workspaces"]["demo"]["sites"] = json!({});
+    // People edit the site to watch the shop's page follow, so it is written only once. The shop's port is new each time.
+    let origins = json!({"origins": [shop_url]});
+    let sites = &mut config["workspaces"]["demo"]["sites"];
+    sites["shop"]["origins"] = origins["origins"].clone();
+    if get(admin, SITE).await.is_ok() {
+        admin
+            .call_internal(&Caller::Operator, Method::PATCH, SITE, origins)
+            .await?;
+        *sites = json!({});
     }
     post(admin, "apply?reset", config).await?;
 
@@ -104,9 +111,13 @@ async fn configure(app: &App, shop: &Shop) -> anyhow::Result<()> {
     let shopper = create_key(admin, json!({"agent": "shopper"})).await?;
     let support = create_key(admin, json!({"agent": "support"})).await?;
     let assistant = create_key(admin, json!({"agent": "assistant", "user": USER})).await?;
-    let site = get(admin, "workspaces/demo/sites/shop").await?;
+    let site = get(admin, SITE).await?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    shop.set_snippet(&text(&site["snippet"]));
+    shop.set_snippet(
+        &text(&site["snippet"]),
+        &admin.public_url,
+        &text(&site["public_id"]),
+    )?;
 
     make_calls(admin).await?;
 

@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use http::header::CONTENT_SECURITY_POLICY;
 use http::{HeaderValue, Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -20,6 +21,7 @@ use crate::config::random_token;
 use crate::http::{ApiError, Response, json_response, read_request, typed_response};
 
 pub const SPEC: &str = include_str!("shop.yaml");
+const INITIAL_STOCK: u64 = 120;
 const MAX_ORDERS: usize = 100;
 /// The id, name and price in cents of each product.
 const PRODUCTS: [(&str, &str, u64); 6] = [
@@ -33,11 +35,16 @@ const PRODUCTS: [(&str, &str, u64); 6] = [
 
 pub struct Shop {
     pub address: SocketAddr,
-    /// The API key that the order routes require, so that the demo shows a credential that the agents never see.
+    /// The API key that the routes of stock and orders require, so that the demo shows a credential that the agents never see.
     pub key: String,
-    page: OnceLock<Bytes>,
+    page: OnceLock<Page>,
     /// Newest first.
     orders: Mutex<VecDeque<Value>>,
+}
+
+struct Page {
+    html: Bytes,
+    policy: HeaderValue,
 }
 
 impl Shop {
@@ -82,10 +89,19 @@ impl Shop {
         }
     }
 
-    /// Renders the shop's page with the site's snippet. Until then the page is empty.
-    pub fn set_snippet(&self, snippet: &str) {
-        let page = include_str!("shop.html").replace("<!-- snippet -->", snippet);
-        let _ = self.page.set(page.into());
+    /// Renders the shop's page with the site's snippet, under a policy that allows no more than that needs.
+    pub fn set_snippet(&self, snippet: &str, gateway: &str, public_id: &str) -> anyhow::Result<()> {
+        let site = format!("{gateway}/api/sites/{public_id}/");
+        let policy = format!(
+            "default-src 'none'; script-src 'self' {gateway}/snippet.js {site}; connect-src 'self' {site}; \
+            style-src 'self'; img-src data:; base-uri 'none'"
+        );
+        let html = include_str!("shop.html").replace("<!-- snippet -->", snippet);
+        let _ = self.page.set(Page {
+            html: html.into(),
+            policy: policy.try_into()?,
+        });
+        Ok(())
     }
 
     async fn handle(&self, request: Request<Incoming>) -> Result<Response, ApiError> {
@@ -108,6 +124,7 @@ impl Shop {
             (_, ["api", ..]) if account.is_none() => {
                 return Err(ApiError::unauthorized("send the shop's key as X-Shop-Key"));
             }
+            ("GET", ["api", "stock", id]) => self.stock(id)?,
             ("GET", ["api", "orders"]) => json!({"orders": *self.orders.lock()}),
             ("POST", ["api", "orders"]) => {
                 let body = read_request(body, 1 << 20, None).await?;
@@ -133,14 +150,38 @@ impl Shop {
                     Bytes::from_static(include_bytes!("shop.js")),
                 );
             }
-            _ => {
+            (_, ["shop.css"]) => {
                 return file(
-                    "text/html; charset=utf-8",
-                    self.page.get().cloned().unwrap_or_default(),
+                    "text/css; charset=utf-8",
+                    Bytes::from_static(include_bytes!("shop.css")),
                 );
+            }
+            _ => {
+                let page = self
+                    .page
+                    .get()
+                    .ok_or_else(|| ApiError::unavailable("the demo is starting"))?;
+                let mut response = file("text/html; charset=utf-8", page.html.clone())?;
+                response
+                    .headers_mut()
+                    .insert(CONTENT_SECURITY_POLICY, page.policy.clone());
+                return Ok(response);
             }
         };
         Ok(json_response(StatusCode::OK, &document))
+    }
+
+    fn stock(&self, id: &str) -> Result<Value, ApiError> {
+        product(id)?;
+        let orders = self.orders.lock();
+        let placed = orders.iter().filter(|order| order["status"] == "placed");
+        let items = placed
+            .filter_map(|order| order["items"].as_array())
+            .flatten();
+        let sold = items
+            .filter(|item| item["product_id"] == id)
+            .filter_map(|item| item["quantity"].as_u64());
+        Ok(json!({"id": id, "in_stock": sold.fold(INITIAL_STOCK, u64::saturating_sub)}))
     }
 
     fn place_order(&self, order: &Value, account: Option<&str>) -> Result<Value, ApiError> {

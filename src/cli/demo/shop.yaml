@@ -16,6 +16,12 @@ paths:
       summary: Read one product
       parameters: [{name: id, in: path, required: true, schema: {type: string}}]
       responses: {200: {description: The product}}
+  /api/stock/{id}:
+    get:
+      operationId: getStock
+      summary: Say how many of a product are in stock, by the product's id
+      parameters: [{name: id, in: path, required: true, schema: {type: string, examples: [kettle]}}]
+      responses: {200: {description: The stock}}
   /api/orders:
     get:
       operationId: listOrders

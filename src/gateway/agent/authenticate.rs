@@ -30,6 +30,7 @@ pub fn known_caller(worker: &WorkerContext, endpoint: Endpoint, digest: Digest) 
             agent: agent.id,
             key: Some(digest),
             access: None,
+            visitor: None,
         };
         return Some(Caller {
             agent: Arc::clone(agent),
@@ -70,6 +71,7 @@ fn caller_with(
         agent: agent.id,
         key: access.key,
         access: Some(access),
+        visitor: None,
     };
     principal.check(agent, &worker.snapshots.load()).ok()?;
     if let Some(key) = principal.key.and_then(|key| agent.key(key)) {

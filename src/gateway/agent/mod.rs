@@ -351,7 +351,7 @@ async fn handle_body(
 }
 
 /// The most that a request's body takes while its call runs: as it arrived, parsed, coerced, and as it is sent on.
-fn memory_needed(body: &[u8], tape: &Tape<'_>) -> usize {
+pub fn memory_needed(body: &[u8], tape: &Tape<'_>) -> usize {
     const COPIES: usize = 3;
     const BYTES_PER_NODE: usize = 128;
     COPIES * body.len() + BYTES_PER_NODE * tape.root().node_count()

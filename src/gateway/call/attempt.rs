@@ -29,10 +29,6 @@ use crate::usage::{Amount, Payers, Reservation, sessions};
 /// How often a call starts again because the config changed while it waited.
 const MAX_RESTARTS: usize = 5;
 
-/// Each argument may have to be compared with the whole schema. Past this product of the arguments' nodes and the
-/// schema's bytes, that is done off the worker.
-const MAX_VALIDATION_WORK: usize = 2_000_000;
-
 /// One try of a call, under one version of its agent's config.
 pub struct Attempt<'a> {
     context: CallContext<'a>,
@@ -75,8 +71,9 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// A visitor's call does not, because its site may not offer the tool under the new config.
     pub fn may_restart_after(&self, failure: &Failure) -> bool {
-        failure.is_stale && self.restarts < MAX_RESTARTS
+        failure.is_stale && self.restarts < MAX_RESTARTS && !self.is_public()
     }
 
     pub fn restart(&mut self) {
@@ -129,9 +126,7 @@ impl<'a> Attempt<'a> {
                 sessions::MAX_ID_LEN
             ))
         })?;
-        if self.call.arguments.node_count() * tool.definition.len() > MAX_VALIDATION_WORK {
-            offload::leave_worker().await;
-        }
+        offload::before_validating(self.call.arguments.node_count(), tool.definition.len()).await;
         let coerced = tool.check(self.call.arguments)?;
         Ok(Validated {
             agent,
@@ -177,6 +172,7 @@ impl<'a> Attempt<'a> {
             None if held_for.is_none() && ruling.verdict() == Verdict::Allow => {
                 return Ok(None);
             }
+            _ if self.is_public() => return Err(Failure::stale()),
             _ => {}
         }
         let coerced = validated.coerced.as_ref().map(Tape::from_value);
@@ -409,6 +405,10 @@ impl CallHost for Attempt<'_> {
 
     fn result_owner(&self) -> ResultOwner {
         self.context.result_owner(self.first)
+    }
+
+    fn is_public(&self) -> bool {
+        self.principal().visitor.is_some()
     }
 
     fn resumed_state(&self) -> Option<&str> {

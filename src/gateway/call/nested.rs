@@ -146,6 +146,7 @@ impl ToolInvoker for Arc<WorkerContext> {
             agent,
             key: None,
             access,
+            visitor: None,
         };
         let request = ClientRequest::new(principal, request_id, None);
         let trial = OwnedCall::new(self, request, name, arguments);

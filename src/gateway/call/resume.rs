@@ -176,5 +176,6 @@ async fn principal_of(
         agent: call.agent,
         key: held.key.map(Digest),
         access,
+        visitor: None,
     })
 }

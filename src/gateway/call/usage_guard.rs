@@ -27,6 +27,8 @@ pub struct UsageGuard<'a> {
     worker: &'a WorkerContext,
     agent: &'a Agent,
     access: Option<&'a Access>,
+    /// Empty unless a site's visitor makes the call.
+    site: &'a str,
     name: &'a str,
     /// `None` if the agent has no tool of that name.
     tool: Option<&'a Tool>,
@@ -46,6 +48,12 @@ impl<'a> UsageGuard<'a> {
             worker: context.worker,
             agent,
             access: context.request.principal.access.as_deref(),
+            site: context
+                .request
+                .principal
+                .visitor
+                .as_ref()
+                .map_or("", |visitor| &visitor.site),
             name: call.name,
             tool,
             request_id: context.request.request_id,
@@ -168,6 +176,7 @@ impl<'a> UsageGuard<'a> {
             is_replay: false,
             rule: "",
             rule_debit: None,
+            site: self.site,
         }
     }
 

@@ -48,6 +48,11 @@ impl Attachments {
     pub async fn find(plan: &Plan, invocation: Invocation<'_>) -> Result<Option<Self>, Failure> {
         let mut arguments = invocation.call.arguments.to_value();
         let named = plan.named_files(&mut arguments);
+        if !named.is_empty() && invocation.host.is_public() {
+            return Err(Failure::invalid_arguments(
+                "a website's visitor cannot send the workspace's files",
+            ));
+        }
         if named.len() > MAX_FILES {
             return Err(Failure::invalid_arguments(format!(
                 "a call sends at most {MAX_FILES} of the workspace's files"

@@ -58,6 +58,10 @@ impl Handler for ApiTool {
         Some(self.timeout)
     }
 
+    fn needs_account(&self) -> bool {
+        self.upstream.user_accounts.is_some()
+    }
+
     fn is_unstoppable(&self) -> bool {
         !self.operation().plan.method.is_safe()
     }

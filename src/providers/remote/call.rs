@@ -57,6 +57,10 @@ impl Handler for RemoteTool {
         Some(self.timeout)
     }
 
+    fn needs_account(&self) -> bool {
+        self.server.user_accounts.is_some()
+    }
+
     fn may_make_task(&self) -> bool {
         self.server.has_tasks || self.plan.has_tasks
     }

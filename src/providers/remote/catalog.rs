@@ -137,6 +137,11 @@ impl Catalog {
         })
     }
 
+    /// In the order of [`Self::listing`].
+    pub fn settings(&self) -> impl Iterator<Item = &Override> {
+        self.tools.iter().map(|tool| &tool.settings)
+    }
+
     /// Each tool's name, the server's name for it, and its definition in `tools/list`.
     pub fn listing(&self) -> impl Iterator<Item = (&str, &str, &[u8])> {
         self.tools.iter().map(|tool| {

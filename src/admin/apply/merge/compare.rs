@@ -126,6 +126,7 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
         | "prompts"
         | "resources"
         | "form_tools"
+        | "origins"
         | "code_execution.skills"
         | "data_apis"
         | "features"
@@ -151,7 +152,7 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
         "quotas.database_mb" | "quotas.files_mb" => raises_limit(old, new),
         "quotas.config_mb" => raises_quota(old, new, Quotas::DEFAULT_CONFIG_MB),
         "quotas.stored_calls_mb" => raises_quota(old, new, Quotas::DEFAULT_STORED_CALLS_MB),
-        "rate_limit" => {
+        "rate_limit" | "visitor_rate_limit" => {
             raises_limit(&old["per_second"], &new["per_second"])
                 || raises_limit(&old["burst"], &new["burst"])
         }

@@ -37,10 +37,10 @@ const RANGES: [TimeRange; 3] = [
     },
 ];
 
-struct Bar<'a> {
-    label: String,
+pub struct Bar<'a> {
+    pub label: String,
     /// Null if there were no calls in the bar's period.
-    totals: &'a Value,
+    pub totals: &'a Value,
 }
 
 /// The charts of one agent, or of the workspace if `agent` is empty, over the range in `?range=`.
@@ -93,7 +93,7 @@ pub async fn charts(context: &PageContext<'_>, agent: &str) -> Result<Markup, Ap
     })
 }
 
-fn chart(
+pub fn chart(
     title: &str,
     headline: String,
     field: &str,

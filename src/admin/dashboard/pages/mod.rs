@@ -18,6 +18,7 @@ mod people;
 mod rules;
 mod schema_form;
 mod server_changes;
+mod site_usage;
 mod sites;
 mod skills;
 mod source_settings;

@@ -3,8 +3,9 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
+use super::site_usage;
 use crate::admin::dashboard::context::{PageContext, escape};
-use crate::admin::dashboard::field::{self, Kind, field};
+use crate::admin::dashboard::field::{self, Kind, Sent, field};
 use crate::admin::dashboard::form::{self, Form};
 use crate::admin::dashboard::layout::Page;
 use crate::admin::dashboard::list::List;
@@ -56,6 +57,10 @@ pub async fn detail_page(context: &PageContext<'_>, name: &str) -> Result<Page, 
         .card.fields {
             (field(&site, "poll_interval", "Seconds between a page's checks for edits", Kind::Number))
             (field::rate_limit(&site, "Requests a second", "From all visitors, on each replica. The default is 5,000."))
+            (field(&site, "origins", "The origins of its pages", Kind::List).hint("Such as https://shop.example. Required if a tool calls an agent's tool."))
+            (field(&site, "visitor_rate_limit.per_second", "Calls a second from one visitor", Kind::Number).hint("Of agents' tools. The default is 1, with a burst of 20."))
+            (field(&site, "visitor_rate_limit.burst", "A visitor's burst", Kind::Number))
+            (field(&site, "analytics", "Count the use of its tools", Kind::Switch).with_default(true))
         }
         .actions.pinned { button.primary { "Save" } }
     };
@@ -64,6 +69,7 @@ pub async fn detail_page(context: &PageContext<'_>, name: &str) -> Result<Page, 
             .card { (copyable("Paste this into your pages", text(&site["snippet"]))) }
             (preview(context, &site).await?)
         }
+        (site_usage::section(context, &site).await?)
         (Form::save(&collection, &site).class("stack").wrap(fields))
     };
     let consequence = "Pages that have its snippet lose their tools. It cannot be restored, and a new site gets a new snippet.";
@@ -121,20 +127,23 @@ fn tool_editor(key: &str, tool: &Value) -> Markup {
                 span data-until-edit="(edited)" {
                     @if !tool.is_null() { code { (path.unwrap_or("all pages")) } " " }
                     @if tool["enabled"] == false { (badge("off")) " " }
-                    span.muted { (text(&tool["description"])) }
+                    span.muted { (tool["description"].as_str().unwrap_or(text(&tool["calls"]["tool"]))) }
                 }
             }
             .fields {
                 (input("name", "Name", Kind::Text).required())
                 (input("path", "On pages", Kind::Text).hint("One pattern, such as /products/**. Leave empty for all."))
                 (input("enabled", "Enabled", Kind::Switch).with_default(true))
-                (input("description", "Description", Kind::Prose).required())
+                (input("description", "Description", Kind::Prose).required_if(key != "tools"))
                 @if key == "tools" {
-                    (input("execute_js", "JavaScript", Kind::Code).required().hint("The body of an async function of args, such as: return args.id"))
+                    (input("execute_js", "JavaScript", Kind::Code).hint("The body of an async function of args, such as: return args.id"))
+                    (input("calls.agent", "Or call this agent", Kind::Text).sent(Sent::IfGiven).hint("Any visitor can then make the call. The agent needs a budget."))
+                    (input("calls.tool", "And its tool", Kind::Text).sent(Sent::IfGiven).hint("It gives the description, schema and hints that are left empty here."))
+                    (input("calls.allow_writes", "Even if it is not read-only", Kind::Switch).sent(Sent::IfGiven))
                     (input("input_schema", "Input schema", Kind::Json))
                     @for (name, label, annotation) in HINTS {
                         @let is_on = served_hints(tool, name)[annotation] == true;
-                        @let auto = if tool.is_null() { "Auto" } else if is_on { "Auto (on)" } else { "Auto (off)" };
+                        @let auto = if tool.is_null() || tool["calls"].is_object() { "Auto" } else if is_on { "Auto (on)" } else { "Auto (off)" };
                         (field(tool, name, label, Kind::Choice(&[("auto", auto), ("true", "On"), ("false", "Off")])))
                     }
                     (input("exposed_to", "Also offered to these origins", Kind::List))

@@ -1,4 +1,9 @@
-//! What a website's visitors ask for: its config, its tools' modules, and the snippet.
+//! What a website's visitors ask for: its config, its tools' modules, and the snippet. What they post is in `post`.
+
+mod call;
+mod post;
+mod report;
+mod visitors;
 
 use std::sync::{Arc, LazyLock};
 
@@ -6,6 +11,9 @@ use bytes::Bytes;
 use http::header::{self, CACHE_CONTROL, CONTENT_TYPE, ETAG, VARY};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+
+pub use post::{PREFIX, handle_post, is_for_posts};
+pub use visitors::Visitors;
 
 use super::WorkerContext;
 use crate::http::gzip::{self, Gzipped};
@@ -15,7 +23,6 @@ use crate::http::{
 use crate::sites::{SNIPPET, module_source, module_version};
 use crate::snapshot::Site;
 
-pub const PREFIX: &str = "/api/sites/";
 const METHODS: &str = "GET, HEAD, OPTIONS";
 const JAVASCRIPT: HeaderValue = HeaderValue::from_static("text/javascript; charset=utf-8");
 const ANY: HeaderValue = HeaderValue::from_static("*");
@@ -34,10 +41,7 @@ pub fn handle(worker: &WorkerContext, request: &mut Parts) -> Response {
         let rest = uri.path().strip_prefix(PREFIX).unwrap_or_default();
         let (public_id, resource) = split_segment(rest).unwrap_or((rest, ""));
         let snapshot = worker.snapshots.load();
-        let site = snapshot
-            .sites
-            .get(public_id)
-            .ok_or_else(|| ApiError::not_found("no site has this public id"))?;
+        let site = snapshot.site(public_id)?;
         match resource.strip_prefix("tools/") {
             Some(file) => module(site, file, uri.query(), headers),
             None if matches!(resource, "config" | "config/") => {
@@ -55,6 +59,11 @@ fn config(
     headers: &mut HeaderMap,
 ) -> Result<Response, ApiError> {
     site.rate_limiter.take().map_err(ApiError::rate_limited)?;
+    if site.compiled.template.has_analytics {
+        worker
+            .site_usage
+            .note_poll(site.compiled.id, &site.polled_in);
+    }
     let config = site
         .compiled
         .at(&query_param(query, "path").unwrap_or_default());
