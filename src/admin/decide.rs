@@ -152,7 +152,9 @@ impl Admin {
             groups: sample.groups.as_deref().or(own_groups),
         };
         let mut decision = policy
-            .map(|policy| policy.decide(Tape::from_value(&arguments).root(), subject))
+            .map(|policy| {
+                policy.decide(tool.for_rules(Tape::from_value(&arguments).root()), subject)
+            })
             .unwrap_or_default();
         let charge = decision.charge;
         let mut remaining = None;

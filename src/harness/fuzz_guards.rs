@@ -58,7 +58,11 @@ pub fn rules(data: &[u8]) {
             name: Some("u@a.example"),
             groups: None,
         };
-        let decision = policy.decide(arguments.root(), subject);
+        let arguments = rules::Arguments {
+            root: arguments.root(),
+            schema: document.as_bytes(),
+        };
+        let decision = policy.decide(arguments, subject);
         assert!(decision.charge.is_none_or(|charge| charge.amount.0 >= 0));
         !decision.decided_by.is_empty()
     };

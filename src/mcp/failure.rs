@@ -238,10 +238,11 @@ impl Failure {
         }
     }
 
-    /// The length of a remote server's own result or error.
-    pub fn relayed_len(&self) -> usize {
+    /// The length of a remote server's own result or error, or else of its lists of details.
+    pub fn size(&self) -> usize {
+        let lists = self.details.iter().filter(|(_, detail)| detail.is_array());
         match self.relayed.as_deref() {
-            None => 0,
+            None => lists.map(|(_, list)| list.to_string().len()).sum(),
             Some(Relayed::Result(result)) => result.len(),
             Some(Relayed::Error(error)) => error.to_json().to_string().len(),
         }

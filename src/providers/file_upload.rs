@@ -14,7 +14,7 @@ use crate::config::FilePattern;
 use crate::mcp::{Content, Delivery, Failure, FailureCode, Output};
 use crate::results::WholeResult;
 use crate::tool::{Agent, Builtin, Destination, Invocation};
-use crate::workspace::files::{FileError, Overwrite, checked, normalize_name};
+use crate::workspace::files::{FileError, Overwrite, checked, content_type_of, normalize_name};
 
 /// Store a file in the workspace. Give its content as `text` or as `base64`. Or save a tool's whole result without reading
 /// it, such as a download: give a `result_id`, or the `tool` to call and its `arguments`.
@@ -94,6 +94,7 @@ fn destination(
     overwrite: bool,
 ) -> Result<Destination, Failure> {
     let name = checked(name)?;
+    content_type_of(name, content_type.as_deref())?;
     if !agent.files.may_write(name) {
         let allowed = Vec::from_iter(
             agent

@@ -8,11 +8,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::file_upload::Upload;
 use crate::json::truncate;
 use crate::mcp::{Failure, Output};
-use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder};
-use crate::workspace::skills::{Program, RUN_SCRIPT_TOOL, RUN_SKILL_TOOL, SkillHost};
+use crate::tool::{Builtin, Invocation, Toolset, ToolsetBuilder, makes_calls};
+use crate::workspace::skills::{Program, RUN_SKILL_TOOL, SkillHost};
 
 pub fn toolset() -> Arc<Toolset> {
     ToolsetBuilder::new("skills", Arc::new(()))
@@ -100,8 +99,7 @@ impl SkillHost for Invocation<'_> {
 
     fn may_be_held(&self, tool: &str) -> bool {
         let table = &self.agent.table;
-        let makes_calls = matches!(tool, RUN_SKILL_TOOL | RUN_SCRIPT_TOOL | Upload::NAME);
-        table.may_ask(tool) || (table.has_held_calls && makes_calls)
+        table.may_ask(tool) || (table.has_held_calls && makes_calls(tool))
     }
 
     fn time_waited(&self) -> Duration {

@@ -51,6 +51,25 @@ impl FieldMatcher {
         &self.at_root
     }
 
+    /// As [`Self::advance`], for the steps that people write for a list's elements: `*`, and an index, which stands for all.
+    pub fn advance_to_items(&self, position: &[u16], mut visit: impl FnMut(u16)) -> bool {
+        for &index in position {
+            let step = &self.steps[usize::from(index)];
+            let is_for_items = match &step.key {
+                KeyPattern::Exact(key) => key.bytes().all(|byte| byte.is_ascii_digit()),
+                KeyPattern::Wildcards(pattern) => pattern == "*",
+                KeyPattern::AnyDepth => false,
+            };
+            if is_for_items && step.is_last {
+                return true;
+            }
+            if is_for_items {
+                visit(index + 1);
+            }
+        }
+        false
+    }
+
     /// Returns whether a path ends at `key`. Otherwise it has given `visit` each step of the position inside that member.
     #[inline]
     pub fn advance(&self, position: &[u16], key: &str, mut visit: impl FnMut(u16)) -> bool {

@@ -36,9 +36,13 @@ fn field_names(paths: &[FieldPath]) -> Result<Regex, regex::Error> {
         regex::escape(name.unwrap_or_default()).replace(r"\*", "[[:word:]]*")
     };
     let names = Vec::from_iter(paths.iter().map(name_of)).join("|");
-    Regex::new(&format!(
-        r#"(?i)<(?:[[:word:]]+:)?(?:{names})|(?:{names})[ *_`\\]*(?:["':=>,;|)\]\t\r\n]|\z)"#
-    ))
+    let tag = format!("<(?:[[:word:]]+:)?(?:{names})");
+    let key = format!(r#"(?:{names})[ *_`\\]*["':=>]"#);
+    // A whole cell, so that a sentence which ends in the name is none.
+    let heading = format!(
+        r"(?:^|[,;|\t(\[]|  )[ *_`\x{{feff}}]*[[:word:].]*(?:{names})[ *_`]*(?:[,;|\t\r)\]]|  |$)"
+    );
+    Regex::new(&format!("(?im){tag}|{key}|{heading}"))
 }
 
 fn looks_like_json(text: &str) -> bool {
@@ -50,6 +54,11 @@ fn looks_like_json(text: &str) -> bool {
 
 fn may_quote_json(text: &str) -> bool {
     looks_like_json(text) || (text.contains('{') && text.contains('"'))
+}
+
+/// Whether a string in JSON may be a document of its own, such as CSV, XML, YAML or a query.
+fn may_be_document(text: &str) -> bool {
+    memchr::memchr3(b'\n', b'<', b'=', text.as_bytes()).is_some() || text.contains(": ")
 }
 
 fn has_ascii_escape(text: &str) -> bool {
@@ -120,14 +129,20 @@ impl Mask {
         if has_ascii_escape(text) {
             return Err(Unmaskable);
         }
-        if self
-            .field_names
-            .as_ref()
-            .is_some_and(|names| names.is_match(text))
-        {
+        if self.names_field(text) {
             return Err(Unmaskable);
         }
         Ok(self.patterns_in(text))
+    }
+
+    pub(super) fn has_fields(&self) -> bool {
+        self.field_names.is_some()
+    }
+
+    fn names_field(&self, text: &str) -> bool {
+        self.field_names
+            .as_ref()
+            .is_some_and(|names| names.is_match(text))
     }
 
     /// Applies only the patterns.
@@ -169,6 +184,9 @@ impl Writer<'_> {
             Kind::Object { .. } => self.write_object(value, position),
             Kind::Array { .. } => self.write_array(value, position),
             Kind::String(text) if may_quote_json(text) => self.write_quoted_json(text, position),
+            Kind::String(text) if may_be_document(text) && self.mask.names_field(text) => {
+                self.write_masked(MASKED)
+            }
             Kind::String(text) => self.write_text(text),
             Kind::Number(digits)
                 if digits.len() >= self.mask.min_match_len
@@ -183,9 +201,17 @@ impl Writer<'_> {
     }
 
     fn write_array(&mut self, array: Json<'_>, position: &[u16]) {
+        let mut inside = Position::from_slice(position);
+        if self
+            .mask
+            .fields
+            .advance_to_items(position, |step| add_step(&mut inside, step))
+        {
+            return self.write_masked(MASKED);
+        }
         self.out.push(b'[');
         for item in array.items() {
-            self.write(item, position);
+            self.write(item, &inside);
             self.out.push(b',');
         }
         self.close(b']');
@@ -267,7 +293,8 @@ mod tests {
 
     #[test]
     fn a_path_passes_through_lists_and_quoted_json() {
-        let fields = json!({"fields": ["**.email", "user.*_token", "top"]});
+        let fields =
+            json!({"fields": ["**.email", "user.*_token", "top", "all.*.sku", "one.0.sku"]});
         for (text, masked) in [
             (
                 r#"{"a":[{"Email":{"b":1},"n":1.10}]}"#,
@@ -289,6 +316,18 @@ mod tests {
             (r#"["invalid: {\"email\":\"a\"}"]"#, r#"["[masked]"]"#),
             (r#"{ "email": null }"#, r#"{ "email": null }"#),
             ("Sent an email to Ann", "Sent an email to Ann"),
+            (
+                "Check your email, then the email",
+                "Check your email, then the email",
+            ),
+            (
+                r#"["id,email\n1,a","<email>a","email: a","/u?email=a","email"]"#,
+                r#"["[masked]","[masked]","[masked]","[masked]","email"]"#,
+            ),
+            (
+                r#"{"all":[{"sku":1}],"one":[{"sku":2}]}"#,
+                r#"{"all":[{"sku":"[masked]"}],"one":[{"sku":"[masked]"}]}"#,
+            ),
         ] {
             assert_eq!(mask(fields.clone(), text).unwrap(), masked);
         }
@@ -304,6 +343,8 @@ mod tests {
             r#"{"\u0065mail":"a"#,
             r#"error 1: {"\u0065mail":"a"}"#,
             "email=a&b=c",
+            "id  email  age\n1   a      2",
+            "\u{feff}Email;id\r\na;1",
             "{\"email\":1}\n{}",
         ] {
             assert_eq!(
@@ -349,6 +390,15 @@ mod tests {
         assert_eq!(
             mask(ready, r#"{"a\u0040b.cd":4242424242424242}"#).unwrap(),
             r#"{"[masked]":"[masked]"}"#
+        );
+    }
+
+    #[test]
+    fn keys_among_the_starts_of_tokens_are_each_found() {
+        let text = "eyJAKIA0000000000000000".repeat(40_000);
+        assert_eq!(
+            mask(json!({"patterns": ["key"]}), &text).unwrap(),
+            "eyJ[masked]".repeat(40_000)
         );
     }
 

@@ -10,7 +10,7 @@ use super::mask::{MASKED, Mask, Unmaskable};
 use crate::json::Tape;
 use crate::mcp::{Content, Delivery, Failure, FailureCode, Output, Relayed, as_text};
 
-const WITHHELD: &str = "Its result is withheld: your `redact` settings cannot be applied to what is not JSON or plain text.";
+const WITHHELD: &str = "Its result is withheld: your `redact` settings cannot be applied to it, because it is binary, or has a masked field's name outside JSON.";
 /// The details of a failure that toolgate writes itself, and that a client acts on.
 const OWN_DETAILS: [&str; 8] = [
     "approval_id",
@@ -40,12 +40,16 @@ const PROTOCOL_KEYS: [&str; 12] = [
 
 impl Mask {
     pub fn outcome(&self, outcome: Result<Output, Failure>) -> Result<Output, Failure> {
-        let withheld =
-            |Unmaskable| Content::Notice(format!("The call succeeded. {WITHHELD}")).into();
         match outcome {
-            Ok(output) => Ok(self.output(output).unwrap_or_else(withheld)),
+            Ok(output) => Ok(self.success(output)),
             Err(failure) => Err(self.failure(failure)),
         }
+    }
+
+    pub fn success(&self, output: Output) -> Output {
+        let withheld =
+            |Unmaskable| Content::Notice(format!("The call succeeded. {WITHHELD}")).into();
+        self.output(output).unwrap_or_else(withheld)
     }
 
     fn output(&self, output: Output) -> Result<Output, Unmaskable> {
@@ -174,11 +178,14 @@ impl Mask {
                 failure.code.description()
             ),
         };
-        for (_, detail) in failure
-            .details_mut()
-            .filter(|(key, _)| !OWN_DETAILS.contains(key))
-        {
-            self.detail(detail);
+        // PostgreSQL quotes a row's values there without their columns.
+        let may_quote_row = failure.code == FailureCode::SqlError && self.has_fields();
+        for (key, detail) in failure.details_mut() {
+            if may_quote_row && key == "detail" {
+                *detail = MASKED.into();
+            } else if !OWN_DETAILS.contains(&key) {
+                self.detail(detail);
+            }
         }
         let masked = match failure.take_relayed() {
             None => return failure,

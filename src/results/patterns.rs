@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use regex::Regex;
 
@@ -9,23 +10,28 @@ use crate::config::{ReadyPattern, TextPattern};
 
 const EMAIL: &str = r"[\p{L}\p{N}._%+'-]+(?:@|%40)[\p{L}\p{N}-]+(?:\.[\p{L}\p{N}-]+)*\.\p{L}{2,}";
 const MIN_EMAIL_LEN: usize = "a@b.cd".len();
-/// By the prefixes that their issuers give them, then JSON Web Tokens and private keys in PEM.
+/// By the prefixes that their issuers give them, and private keys in PEM.
 const KEY: &str = r"(?x-u)
     (?:\b|\\[nrt])(?:sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[a-z]_)[\w-]{16,}
     | (?:AKIA|ASIA)[A-Z0-9]{16}
-    | eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*
-    | -----BEGIN[A-Z\x20]*PRIVATE\x20KEY[A-Z\x20]*-----(?su:.*?)(?:-----END[A-Z\x20]*-----|\z)";
+    | -----BEGIN[A-Z\x20]{0,30}PRIVATE\x20KEY[A-Z\x20]{0,30}-----(?su:.*?)(?:-----END[A-Z\x20]{0,60}-----|\z)";
+/// It can fail far from its start. As a part of [`KEY`], it would be followed that far again for each match of another part.
+const JSON_WEB_TOKEN: &str = r"(?-u)eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*";
+/// Finding all matches of some expressions takes quadratic time. Past this, the rest of the text counts as a match.
+const MAX_SEARCH_TIME: Duration = Duration::from_secs(5);
+const MATCHES_PER_CLOCK_READING: usize = 16;
 const MIN_KEY_LEN: usize = 19;
 const CARD_DIGITS: Range<usize> = 13..20;
 
 type Compiled = Result<Regex, regex::Error>;
 static EMAIL_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(EMAIL));
 static KEY_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(KEY));
+static TOKEN_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(JSON_WEB_TOKEN));
 
 pub enum Pattern {
     Card,
     Email(Regex),
-    Key(Regex),
+    Key([Regex; 2]),
     Custom(Regex),
 }
 
@@ -34,7 +40,7 @@ impl Pattern {
         Ok(match ReadyPattern::of(pattern) {
             Some(ReadyPattern::Card) => Self::Card,
             Some(ReadyPattern::Email) => Self::Email(EMAIL_REGEX.clone()?),
-            Some(ReadyPattern::Key) => Self::Key(KEY_REGEX.clone()?),
+            Some(ReadyPattern::Key) => Self::Key([KEY_REGEX.clone()?, TOKEN_REGEX.clone()?]),
             None => Self::Custom(pattern.anywhere()?),
         })
     }
@@ -54,10 +60,24 @@ impl Pattern {
             _ if text.len() < self.min_len() => {}
             Self::Card => find_cards(text.as_bytes(), found),
             Self::Email(_) if memchr::memchr2(b'@', b'%', text.as_bytes()).is_none() => {}
-            Self::Email(regex) | Self::Key(regex) | Self::Custom(regex) => {
-                let matches = regex.find_iter(text).map(|found| found.range());
-                found.extend(matches.filter(|range| !range.is_empty()));
-            }
+            Self::Email(regex) | Self::Custom(regex) => find_matches(regex, text, found),
+            Self::Key(regexes) => regexes
+                .iter()
+                .for_each(|regex| find_matches(regex, text, found)),
+        }
+    }
+}
+
+fn find_matches(regex: &Regex, text: &str, found: &mut Vec<Range<usize>>) {
+    let mut started = None;
+    for (count, range) in (1..).zip(regex.find_iter(text).map(|found| found.range())) {
+        if count % MATCHES_PER_CLOCK_READING == 0
+            && started.get_or_insert_with(Instant::now).elapsed() > MAX_SEARCH_TIME
+        {
+            return found.push(range.start..text.len());
+        }
+        if !range.is_empty() {
+            found.push(range);
         }
     }
 }

@@ -216,9 +216,14 @@ impl<'a> Need<'a> {
 
 fn has_value_at(presets: &Value, path: &str) -> bool {
     let mut has_value = false;
-    super::for_each_value(Tape::from_value(presets).root(), path, &mut |found| {
-        has_value |= found.value().is_some()
-    });
+    let schema = presets.to_string();
+    let presets = Tape::from_value(presets);
+    // They are toolgate's own, so all their keys count as declared.
+    let presets = super::Arguments {
+        root: presets.root(),
+        schema: schema.as_bytes(),
+    };
+    presets.for_each_value(path, &mut |found| has_value |= found.value().is_some());
     has_value
 }
 

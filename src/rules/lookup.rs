@@ -22,34 +22,53 @@ impl<'a> Found<'a> {
     }
 }
 
-/// Calls `visit` at least once, and once for each element of each list on the way. A key may have dots of its own.
-pub fn for_each_value<'a>(value: Json<'a>, path: &str, visit: &mut impl FnMut(Found<'a>)) {
-    match value.kind() {
-        Kind::Null | Kind::Array { len: 0, .. } => visit(Found::Missing),
-        Kind::Array { .. } => value
-            .items()
-            .for_each(|item| for_each_value(item, path, visit)),
-        _ if path.is_empty() => visit(Found::Value(value)),
-        Kind::Object { .. } => for_each_in_object(value, path, visit),
-        _ => visit(Found::Unclear),
-    }
+/// A call's arguments, with the schema of its tool.
+#[derive(Clone, Copy)]
+pub struct Arguments<'a> {
+    pub root: Json<'a>,
+    pub schema: &'a [u8],
 }
 
-fn for_each_in_object<'a>(object: Json<'a>, path: &str, visit: &mut impl FnMut(Found<'a>)) {
-    let mut is_there = false;
-    for (key, member) in object
-        .members()
-        .filter(|(key, _)| !starts_differently(key, path))
-    {
-        match after_key(path, key) {
-            Some(rest) => for_each_value(member, rest, visit),
-            None if may_collide(key, path) => visit(Found::Unclear),
-            None => continue,
-        }
-        is_there = true;
+impl<'a> Arguments<'a> {
+    /// Calls `visit` at least once, and once for each element of each list on the way.
+    pub fn for_each_value(self, path: &str, visit: &mut impl FnMut(Found<'a>)) {
+        self.for_each_in(self.root, path, visit);
     }
-    if !is_there {
-        visit(Found::Missing);
+
+    fn for_each_in(self, value: Json<'a>, path: &str, visit: &mut impl FnMut(Found<'a>)) {
+        match value.kind() {
+            Kind::Null | Kind::Array { len: 0, .. } => visit(Found::Missing),
+            Kind::Array { .. } => value
+                .items()
+                .for_each(|item| self.for_each_in(item, path, visit)),
+            _ if path.is_empty() => visit(Found::Value(value)),
+            Kind::Object { .. } => self.for_each_in_object(value, path, visit),
+            _ => visit(Found::Unclear),
+        }
+    }
+
+    fn for_each_in_object(self, object: Json<'a>, path: &str, visit: &mut impl FnMut(Found<'a>)) {
+        let mut is_there = false;
+        for (key, member) in object
+            .members()
+            .filter(|(key, _)| !starts_differently(key, path))
+        {
+            match after_key(path, key) {
+                Some(rest) if self.is_real_key(key) => self.for_each_in(member, rest, visit),
+                None if !may_collide(key, path) => continue,
+                _ => visit(Found::Unclear),
+            }
+            is_there = true;
+        }
+        if !is_there {
+            visit(Found::Missing);
+        }
+    }
+
+    /// A key with dots of its own that the schema does not declare may be ignored upstream, and so hide that a value is missing.
+    fn is_real_key(self, key: &str) -> bool {
+        !key.as_bytes().contains(&b'.')
+            || memchr::memmem::find(self.schema, format!(r#""{key}":"#).as_bytes()).is_some()
     }
 }
 

@@ -11,13 +11,13 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 pub use check::{ToolInputs, check_added_rules};
-use lookup::for_each_value;
+pub use lookup::{Arguments, after_key};
 use test::Test;
 
 use crate::config::{
     self, AgentId, Budget, FieldPath, GROUPS_KEY, Money, USER_KEY, UpTo, UserId, Verdict,
 };
-use crate::json::{Decimal, Json};
+use crate::json::Decimal;
 
 /// The name under which `writes` decides.
 const WRITES: &str = "writes";
@@ -63,7 +63,7 @@ impl Rule {
         agent.rules.iter().enumerate().map(compile).collect()
     }
 
-    fn matches(&self, arguments: Json<'_>, subject: Subject<'_>) -> bool {
+    fn matches(&self, arguments: Arguments<'_>, subject: Subject<'_>) -> bool {
         self.tests.iter().all(|(path, test)| match path.as_str() {
             USER_KEY => test.matches_user(subject.name),
             GROUPS_KEY => test.matches_groups(subject.groups),
@@ -108,9 +108,9 @@ impl Charge<'_> {
 }
 
 /// `None` if a value is missing or is no number. A negative one adds nothing.
-fn sum(arguments: Json<'_>, path: &FieldPath) -> Option<Money> {
+fn sum(arguments: Arguments<'_>, path: &FieldPath) -> Option<Money> {
     let mut total = Some(0_i64);
-    for_each_value(arguments, path.as_str(), &mut |found| {
+    arguments.for_each_value(path.as_str(), &mut |found| {
         let units = || Decimal::parse(found.value()?.scalar_text()?)?.to_units(DECIMALS);
         total = total.and_then(|total| total.checked_add(units()?));
     });
@@ -222,7 +222,7 @@ impl Policy {
     }
 
     /// `arguments` are as they will be sent.
-    pub fn decide(&self, arguments: Json<'_>, subject: Subject<'_>) -> Decision<'_> {
+    pub fn decide(&self, arguments: Arguments<'_>, subject: Subject<'_>) -> Decision<'_> {
         let Some(rule) = self
             .rules
             .iter()

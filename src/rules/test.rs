@@ -2,7 +2,7 @@
 
 use regex::Regex;
 
-use super::lookup::{Found, for_each_value};
+use super::lookup::{Arguments, Found};
 use crate::config::{Condition, Operand, Verdict};
 use crate::json::{Decimal, Json, Kind, Tape};
 
@@ -15,10 +15,24 @@ pub struct Test {
     tests_value: bool,
 }
 
-/// `None` for a value of another type. Text that is a number counts as that number.
+/// As an upstream may read it: without the white space around it, and a whole number without its plus and leading zeros.
+fn plain_form(text: &str) -> &str {
+    let text = text.trim_ascii();
+    let digits = text.strip_prefix('+').unwrap_or(text);
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return text;
+    }
+    let zeros = digits.len() - digits.trim_start_matches('0').len();
+    &digits[zeros.min(digits.len() - 1)..]
+}
+
+/// `None` for a value of another type, and for text that differs only in its form. Text that is a number counts as that number.
 fn equals(value: Json<'_>, operand: &Operand) -> Option<bool> {
     match (value.kind(), operand) {
-        (Kind::String(text), Operand::Text(other)) => Some(text == other),
+        (Kind::String(text), Operand::Text(other)) if text == other => Some(true),
+        (Kind::String(text), Operand::Text(other)) => {
+            (plain_form(text) != plain_form(other)).then_some(false)
+        }
         (Kind::Bool(value), Operand::Bool(other)) => Some(value == *other),
         (Kind::Number(text) | Kind::String(text), Operand::Number(other)) => Some(
             Decimal::parse(text)?
@@ -29,15 +43,20 @@ fn equals(value: Json<'_>, operand: &Operand) -> Option<bool> {
     }
 }
 
-/// `None` for a value of another type. All operands have one type.
+/// `None` if that cannot be told.
 fn is_among<'a>(
     operands: impl IntoIterator<Item = &'a Operand>,
     equals: impl Fn(&Operand) -> Option<bool>,
 ) -> Option<bool> {
-    let mut results = operands.into_iter().map(equals);
-    results
-        .find(|is_equal| *is_equal != Some(false))
-        .unwrap_or(Some(false))
+    let mut is_among = Some(false);
+    for operand in operands {
+        match equals(operand) {
+            Some(true) => return Some(true),
+            Some(false) => {}
+            None => is_among = None,
+        }
+    }
+    is_among
 }
 
 impl Test {
@@ -72,7 +91,11 @@ impl Test {
             passes &= bound.admits(number.compare(Decimal::parse(bound.number.as_str())?));
         }
         if condition.matches.is_some() {
-            passes &= self.pattern.as_ref()?.is_match(value.as_str()?);
+            let pattern = self.pattern.as_ref()?;
+            let text = value.as_str()?;
+            let plain = plain_form(text);
+            passes &= pattern.is_match(text)
+                || (!self.needs_all && plain.len() < text.len() && pattern.is_match(plain));
         }
         Some(passes)
     }
@@ -91,9 +114,9 @@ impl Test {
         passes.unwrap_or(!self.needs_all)
     }
 
-    pub fn matches_argument(&self, arguments: Json<'_>, path: &str) -> bool {
+    pub fn matches_argument(&self, arguments: Arguments<'_>, path: &str) -> bool {
         let mut matches = self.needs_all;
-        for_each_value(arguments, path, &mut |found| {
+        arguments.for_each_value(path, &mut |found| {
             if matches == self.needs_all {
                 matches = self.matches(found, equals);
             }

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use oxc_allocator::Allocator;
 use oxc_ast::ast::{ExportDefaultDeclarationKind, Program, Statement};
+use oxc_codegen::{Codegen, CodegenOptions};
 use oxc_parser::{ParseOptions, Parser};
 use oxc_semantic::SemanticBuilder;
 use oxc_span::SourceType;
@@ -15,19 +16,14 @@ const STACK_PER_BYTE: usize = 16 * 1024;
 /// Code is checked as the body of this function.
 const OPENING: &str = "export default async function (args) { ";
 
-/// The snippet without its indentation and its comments. It has no string that spans lines or holds a comment's marks.
+/// The snippet without its comments and its white space.
 pub static SNIPPET: LazyLock<String> = LazyLock::new(|| {
-    let pieces = include_str!("snippet.js").split("/**");
-    let code: String = pieces
-        .map(|piece| {
-            piece
-                .split_once("*/")
-                .map_or(piece, |(_, after)| after.trim_start_matches(' '))
-        })
-        .collect();
-    let lines = code.lines().map(str::trim);
-    let lines = lines.filter(|line| !line.is_empty() && !line.starts_with("//"));
-    lines.flat_map(|line| [line, "\n"]).collect()
+    let allocator = Allocator::default();
+    let parsed = Parser::new(&allocator, include_str!("snippet.js"), SourceType::script()).parse();
+    Codegen::new()
+        .with_options(CodegenOptions::minify())
+        .build(&parsed.program)
+        .code
 });
 
 /// The code starts on the module's first line, so a browser's line numbers are the author's. `signal` and `toolgate` are

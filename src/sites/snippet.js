@@ -1,7 +1,4 @@
 // Keeps a page's WebMCP tools in step with its site's config in toolgate.
-//
-// This is served without its indentation, its JSDoc and its lines of comment. So no string may span lines or hold the
-// marks of a comment, and any other comment costs nothing only on a line of its own.
 
 /**
  * @typedef {object} Tool
@@ -204,33 +201,31 @@
           // Restore the attribute, unless the page has changed it meanwhile.
           signal.addEventListener('abort', () => form.getAttribute(key) === value && set(key, original));
         }
-        /** Takes the page's response while a submission is repeated. @type {AgentSubmit['respondWith'] | undefined} */
-        let respondLater;
+        let isRepeating = false;
+        /** @type {Promise<unknown> | undefined} */
+        let response;
         const submitAgain = async (/** @type {HTMLElement | null} */ submitter) => {
           await config.refresh();
           if (signal.aborted) return CHANGED;
-          /** @type {unknown} */
-          let response = SUBMITTED;
-          respondLater = (result) => (response = result);
+          response = undefined;
+          isRepeating = true;
+          // While the agent's call is open, the browser takes this for the agent's submission too.
           HTMLFormElement.prototype.requestSubmit.call(form, submitter);
-          respondLater = undefined;
-          return response;
+          isRepeating = false;
+          return (await response) ?? SUBMITTED;
         };
         const onSubmit = (/** @type {SubmitEvent} */ submit) => {
           const event = /** @type {AgentSubmit} */ (submit);
-          if (event.target !== form) return;
-          if (respondLater) {
-            Object.defineProperty(event, 'agentInvoked', { value: true }).respondWith = respondLater;
-          } else if (!event.agentInvoked || event.defaultPrevented) {
-            // If the event is cancelled already, an earlier handler may have responded, and no API reveals whether it did.
-            return;
-          } else if (config.isStale()) {
+          // If the event is cancelled already, an earlier handler may have responded, and no API reveals whether it did.
+          if (event.target !== form || !event.agentInvoked || event.defaultPrevented) return;
+          if (config.isStale() && !isRepeating) {
             // An event cannot wait for the check, so the form is submitted again after it.
             event.preventDefault();
             event.stopImmediatePropagation();
             return event.respondWith(submitAgain(event.submitter));
           }
-          reportCall(tool.name, () => respondTo(event)).catch(log);
+          response = reportCall(tool.name, () => respondTo(event));
+          response.catch(log);
         };
         addEventListener('submit', onSubmit, { capture: true, signal });
       },

@@ -26,6 +26,7 @@ pub use content::{AgentContent, AppTool, Prompt, ServerContent};
 pub use destination::Destination;
 pub use inbox::{Inbox, Question};
 pub use peer::{Event, Peer};
+pub use policies::makes_calls;
 pub use select::apply_select;
 pub use table::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, RESULT_READ_TOOL, ToolTable, WITHDRAW_TOOL};
 pub use waiting::Waiting;
@@ -37,7 +38,7 @@ use crate::http::{ApiError, BufferPermit, RequestId};
 use crate::json::{Json, Tape};
 use crate::mcp::{Call, Failure, HeaderParam, Output};
 use crate::openapi::{ArgumentValidator, Selection};
-use crate::rules::{Policy, ToolInputs};
+use crate::rules::{Arguments, Policy, ToolInputs};
 use crate::store::{CallConnection, CallPool, Revision, Store, StoreError};
 use crate::stored_calls::large_results::{LargeResults, ResultOwner};
 use crate::upstream::{Client, SendFlag};
@@ -237,6 +238,14 @@ impl Tool {
             .reads_presets
             .then(|| self.handler.as_sent(arguments))
             .transpose()
+    }
+
+    /// `sent` are the arguments as they will be sent.
+    pub fn for_rules<'a>(&'a self, sent: Json<'a>) -> Arguments<'a> {
+        Arguments {
+            root: sent,
+            schema: self.handler.argument_validator().schema(),
+        }
     }
 
     pub fn inputs(&self) -> ToolInputs {

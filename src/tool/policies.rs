@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::Toolset;
 use crate::config::{self, is_built_in};
 use crate::json::Json;
-use crate::rules::{Policy, Rule};
+use crate::rules::{Policy, Rule, after_key};
 use crate::workspace::skills::{RUN_SCRIPT_TOOL, RUN_SKILL_TOOL};
 
 /// They are not read-only, yet `writes` leaves them alone. Each only makes calls that are decided by themselves, asks a person
@@ -21,6 +21,11 @@ const NO_WRITES: [&str; 6] = [
     "escalate_to_human",
 ];
 
+/// Whether the tool can be suspended at a call of its own.
+pub fn makes_calls(tool: &str) -> bool {
+    matches!(tool, RUN_SKILL_TOOL | RUN_SCRIPT_TOOL | "agnt_files_upload")
+}
+
 /// `tools` are each tool's toolset, and its index there.
 pub fn policies<'a>(
     agent: &config::Agent,
@@ -33,7 +38,7 @@ pub fn policies<'a>(
         // Copying the arguments costs more than the rules do, so that is done only where it can matter.
         let sets = |path: &str| match tool.handler.as_sent(Json::EMPTY_OBJECT) {
             Ok(serde_json::Value::Object(presets)) if !is_built_in(&tool.name) => {
-                presets.keys().any(|key| path.starts_with(key.as_str()))
+                presets.keys().any(|key| after_key(path, key).is_some())
             }
             _ => true,
         };

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use chrono::{DateTime, NaiveDate, Utc};
@@ -30,6 +31,8 @@ pub struct Account {
     pub(super) payer: Payer,
     renewals: Arc<RenewalQueue>,
     state: Mutex<State>,
+    /// A call has used it without keeping a reference, as a rule's `up_to` does, since the idle accounts were last dropped.
+    pub is_recent: AtomicBool,
 }
 
 #[derive(Default)]
@@ -45,6 +48,7 @@ impl Account {
             state.spending.credited = Some(Money::ZERO);
         }
         Self {
+            is_recent: AtomicBool::default(),
             payer,
             renewals,
             state: Mutex::new(state),

@@ -2,6 +2,7 @@
 //! caller's first call, and is dropped once nothing uses it and the database has all of its charges.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use chrono::NaiveDate;
 use sqlx::{PgConnection, PgExecutor};
@@ -40,8 +41,11 @@ impl Accounts {
     }
 
     pub fn forget_idle_callers(&self) {
-        self.callers
-            .retain(|_, account| Arc::strong_count(account) > 1 || !account.retire());
+        self.callers.retain(|_, account| {
+            account.is_recent.swap(false, Relaxed)
+                || Arc::strong_count(account) > 1
+                || !account.retire()
+        });
     }
 
     /// The totals that transactions from `horizon` on have changed. For a horizon of 0, those of all loaded accounts.

@@ -345,6 +345,8 @@ impl Writer {
             self.accounts.for_each(Account::renew_soon);
         } else if membership.live != self.membership.live {
             self.accounts.for_each_resident(Account::renew_soon);
+        }
+        if membership.live != self.membership.live {
             // What a replica has stored just after it came, or just before it went, has not been read.
             self.balances_horizon = 0;
         }

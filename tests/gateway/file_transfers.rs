@@ -143,3 +143,43 @@ async fn a_form_takes_only_the_files_that_the_agent_may_read() {
     }
     assert_eq!(vendor.count(), 1);
 }
+
+#[tokio::test]
+async fn a_files_name_has_one_spelling_where_another_would_do_harm() {
+    let (gateway, vendor) = (Gateway::start().await, Upstream::ok().await);
+    let agent = gateway.connected(storage(&vendor.url)).await;
+    for name in ["Makefile", "private.txt"] {
+        agent
+            .call("agnt_files_upload", json!({"name": name, "text": "all"}))
+            .await
+            .assert_success();
+    }
+    let put = async |body: &str| {
+        agent
+            .call("connection_api_put", json!({ "body": body }))
+            .await
+    };
+    assert!(
+        put("Makefile")
+            .await
+            .error_contains("write `file:Makefile`")
+    );
+    let rule = json!({"tools": ["connection_api_put"], "when": {"body": "file:private.txt"}, "then": "deny"});
+    gateway
+        .admin(
+            "PATCH workspaces/acme/agents/bot",
+            json!({ "rules": [rule] }),
+        )
+        .await;
+    for name in ["private.txt", "file:./private.txt"] {
+        assert!(put(name).await.error_contains("write `file:private.txt`"));
+    }
+    let untyped = json!({"name": "out", "content_type": "json", "tool": "connection_api_get"});
+    assert!(
+        agent
+            .call("agnt_files_upload", untyped)
+            .await
+            .error_contains("no media type")
+    );
+    assert_eq!(vendor.count(), 0);
+}

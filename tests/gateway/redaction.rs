@@ -229,3 +229,41 @@ async fn what_cannot_be_masked_is_withheld_and_a_servers_notices_are_masked_too(
     assert_eq!(stream.matches("[masked]").count(), 2, "{stream}");
     assert_clean("notices", &stream);
 }
+
+#[tokio::test]
+async fn masks_hold_for_a_failing_row_a_file_and_a_result_that_was_stored_before_them() {
+    let gateway = Gateway::start().await;
+    let agent = gateway.dba(json!({})).await;
+    let table = format!(
+        "CREATE TABLE users (email text, age int CHECK (age > 0)); INSERT INTO users VALUES ('{FIELD_VALUE}', 1)"
+    );
+    agent.migrate(&table).await.assert_success();
+    let file = json!({"name": "users.csv", "text": format!("id,email\n1,{FIELD_VALUE}")});
+    agent.call("agnt_files_upload", file).await.assert_success();
+    let keyed = async || {
+        let params = json!({"name": "agnt_db_select", "arguments": {"table": "users"}});
+        let request = agent
+            .legacy("tools/call", params)
+            .header("idempotency-key", "one");
+        read(request.send().await.unwrap()).await.1.to_string()
+    };
+    assert!(keyed().await.contains(FIELD_VALUE));
+
+    gateway
+        .admin(
+            "PATCH workspaces/acme/agents/dba",
+            json!({"redact": {"fields": ["**.email"]}}),
+        )
+        .await;
+    let failed = agent.sql("UPDATE users SET age = 0").await;
+    assert_eq!(failed.error()["sqlstate"], "23514");
+    let file = agent
+        .call("agnt_files_read", json!({"name": "users.csv"}))
+        .await;
+    for shown in [keyed().await, failed.0.to_string(), file.0.to_string()] {
+        assert!(
+            shown.contains("[masked]") && !shown.contains(FIELD_VALUE),
+            "{shown}"
+        );
+    }
+}

@@ -141,3 +141,88 @@ async fn parallel_calls_are_resumed_in_their_order_after_each_approval_and_none_
         (5, 2)
     );
 }
+
+#[tokio::test]
+async fn calls_that_are_not_awaited_are_all_made_and_their_failure_is_the_scripts() {
+    let vendor = Upstream::start(|request| {
+        respond(
+            if request.uri().path() == "/items/bad" {
+                402
+            } else {
+                200
+            },
+            &[],
+            "{}",
+        )
+    })
+    .await;
+    let (_gateway, agent) = deploy(&vendor, json!({})).await;
+    let post_twice = |id| {
+        format!(
+            "[1].forEach(async () => {{ for (const id of ['a', '{id}']) await tools.call('connection_api_post', {{id}}) }}); return 1"
+        )
+    };
+    assert_eq!(
+        (
+            run(&agent, &post_twice("b")).await.json()["result"].clone(),
+            vendor.count()
+        ),
+        (json!(1), 2)
+    );
+    let error = run(&agent, &post_twice("bad")).await.error();
+    assert!(text(&error["message"]).contains("not awaited"), "{error}");
+    assert_eq!(
+        column(error["writes"].as_array().unwrap(), "outcome"),
+        json!(["succeeded", "failed"])
+    );
+    let caught_later = "const call = tools.call('nothing'); await tools.call('connection_api_get', {id: 'a'}); return call.catch(() => 2)";
+    assert_eq!(run(&agent, caught_later).await.json()["result"], 2);
+}
+
+#[tokio::test]
+async fn an_approved_call_is_made_though_a_call_beside_it_has_failed() {
+    // The read fails after the write is held, or while that still waits for its approval.
+    for (wait, read) in [(0, "held"), (1, "quick")] {
+        let vendor = Upstream::start(|request| {
+            respond(if request.method() == "GET" { 500 } else { 200 }, &[], "{}")
+        })
+        .await;
+        let (gateway, agent) = deploy(
+            &vendor,
+            json!({"writes": "ask", "approval_wait_seconds": wait}),
+        )
+        .await;
+        let code = format!(
+            "await Promise.all([tools.call('connection_api_post', {{id: 'a'}}), tools.call('connection_api_get', {{id: '{read}'}})])"
+        );
+        let release = async {
+            gateway.pending_approval().await;
+            vendor.release();
+        };
+        let (outcome, ()) = tokio::join!(run(&agent, &code), release);
+        let call = json!({"call_id": outcome.error()["call_id"]});
+        gateway.approve(&gateway.pending_approval().await).await;
+        let error = agent.call("agnt_call_result", call).await.error();
+        assert_eq!(
+            column(error["writes"].as_array().unwrap(), "outcome"),
+            json!(["succeeded"]),
+            "{error}"
+        );
+        assert_eq!(vendor.count(), 2);
+    }
+}
+
+#[tokio::test]
+async fn a_failures_console_fits_the_limit_on_results() {
+    let (_gateway, agent) = deploy(&Upstream::ok().await, json!({"max_result_kb": 2})).await;
+    let error = run(
+        &agent,
+        "for (let n = 0; n < 5000; n++) console.log(n); throw 1",
+    )
+    .await
+    .error();
+    assert!(
+        error.to_string().len() < 2_048 && error["console"][0] == "0",
+        "{error}"
+    );
+}

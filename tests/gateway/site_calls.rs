@@ -353,9 +353,6 @@ async fn a_sites_own_schema_is_enforced_and_no_workspace_file_can_be_named() {
         )
         .await
         .assert_success();
-    shop.gateway
-        .admin(BOT, json!({"files": {"enabled": true}}))
-        .await;
     assert_eq!(
         shop.send(
             1,

@@ -15,11 +15,11 @@ use crate::gateway::detach::has_caller_left;
 use crate::http::{ApiError, NO_ROOM, offload};
 use crate::json::{self, Json};
 use crate::mcp::{
-    self, Failure, FailureCode, ProtocolGeneration, RpcError, Task, TaskMethod, TaskRequest,
-    TaskStatus,
+    self, Failure, FailureCode, Output, ProtocolGeneration, RpcError, Task, TaskMethod,
+    TaskRequest, TaskStatus,
 };
 use crate::stored_calls::{Found, StoredResult, StoredTask};
-use crate::tool::Event;
+use crate::tool::{Agent, Event};
 
 const MIN_POLL_PAUSE: Duration = Duration::from_millis(50);
 const MAX_POLL_PAUSE: Duration = Duration::from_secs(1);
@@ -131,12 +131,8 @@ impl Request<'_> {
             }
             Found::Ended(sealed) => {
                 offload::before_copying(sealed.size()).await;
-                Some(
-                    worker
-                        .stored_calls
-                        .open(&sealed)
-                        .unwrap_or_else(outcome_unknown),
-                )
+                let result = worker.stored_calls.open(&sealed);
+                Some(masked(agent, result.unwrap_or_else(outcome_unknown)))
             }
             Found::Unknown => Some(outcome_unknown()),
         };
@@ -292,6 +288,17 @@ impl Request<'_> {
         }
         Reply::error(&rpc_error, Some(self.id))
     }
+}
+
+/// The agent may have got masks since `result` was stored.
+fn masked(agent: &Agent, mut result: StoredResult) -> StoredResult {
+    if let Some(mask) = &agent.mask {
+        let mut json = Vec::new();
+        mask.success(Output::Relayed(result.json.into()))
+            .write(&mut json);
+        result.json = String::from_utf8_lossy(&json).into();
+    }
+    result
 }
 
 fn outcome_unknown() -> StoredResult {

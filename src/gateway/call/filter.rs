@@ -1,5 +1,7 @@
 //! The stage filter: `select`, the agent's masks and its limit on a result's size, in that order.
 
+use serde_json::Value;
+
 use super::context::CallContext;
 use crate::http::offload;
 use crate::json::truncate;
@@ -17,9 +19,24 @@ pub struct Filter<'a> {
 }
 
 fn size_of(outcome: &Result<Output, Failure>) -> usize {
-    outcome
-        .as_ref()
-        .map_or_else(Failure::relayed_len, Output::size)
+    outcome.as_ref().map_or_else(Failure::size, Output::size)
+}
+
+/// Such as a failed skill's `console` and `writes`.
+fn shorten_list(detail: &mut Value, mut room: usize) {
+    let Value::Array(items) = detail else {
+        return;
+    };
+    let fits = |item: &&Value| {
+        room.checked_sub(item.to_string().len() + 1)
+            .inspect(|rest| room = *rest)
+            .is_some()
+    };
+    let kept = items.iter().take_while(fits).count();
+    let left_out = items.split_off(kept).len();
+    if left_out > 0 {
+        items.push(format!("[{left_out} more]").into());
+    }
 }
 
 impl Filter<'_> {
@@ -78,7 +95,7 @@ impl Filter<'_> {
                 None => Ok(output),
             },
             Err(failure)
-                if failure.code == FailureCode::InputRequired || failure.relayed_len() <= limit =>
+                if failure.code == FailureCode::InputRequired || failure.size() <= limit =>
             {
                 Err(failure)
             }
@@ -88,7 +105,12 @@ impl Filter<'_> {
 
     async fn fit_failure(&self, mut failure: Failure, limit: usize) -> Failure {
         let relayed = match failure.take_relayed() {
-            None => return failure,
+            None => {
+                failure
+                    .details_mut()
+                    .for_each(|(_, detail)| shorten_list(detail, limit / 3));
+                return failure;
+            }
             Some(Relayed::Result(result)) => match LargeResult::of_relayed(&result, limit) {
                 Some(large) => Relayed::Result(self.keep(large, true).await),
                 None => Relayed::Result(result),

@@ -15,8 +15,7 @@ use crate::http::{NO_ROOM, offload};
 use crate::json::Json;
 use crate::mcp::{Failure, FailureCode, Output, Relayed, TaskUse, as_replay};
 use crate::stored_calls::{Claim, Found, Identity, Running, SealedResult};
-use crate::tool::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, WITHDRAW_TOOL};
-use crate::workspace::skills::{RUN_SCRIPT_TOOL, RUN_SKILL_TOOL};
+use crate::tool::{CALL_RESULT_TOOL, DEFAULT_CALL_WAIT, WITHDRAW_TOOL, makes_calls};
 
 const MAX_KEY_LEN: usize = 255;
 const MIN_POLL_PAUSE: Duration = Duration::from_millis(25);
@@ -53,9 +52,7 @@ impl ClientCall<'_> {
 
     /// Another replica may have held it a moment ago, which the index does not know yet.
     fn may_be_held(&self, verdict: Verdict) -> bool {
-        verdict == Verdict::Ask
-            || (self.agent.table.has_held_calls
-                && matches!(self.call.name, RUN_SKILL_TOOL | RUN_SCRIPT_TOOL))
+        verdict == Verdict::Ask || (self.agent.table.has_held_calls && makes_calls(self.call.name))
     }
 
     fn is_in_index(&self) -> bool {
@@ -227,14 +224,20 @@ impl ClientCall<'_> {
         let result = self.context.worker.stored_calls.open(&sealed);
         let result = result.ok_or_else(|| outcome_unknown(earlier.is_keyed))?;
         let json = as_replay(&result.json).unwrap_or_else(|| result.json.into());
-        if !result.is_error {
-            return Ok(Output::Relayed(json));
+        let outcome = if result.is_error {
+            let failure = Failure::new(
+                FailureCode::UpstreamError,
+                "it repeats an earlier call, which has failed",
+            );
+            Err(failure.loggable().relaying(Relayed::Result(json)))
+        } else {
+            Ok(Output::Relayed(json))
+        };
+        // The agent may have got masks since it was stored.
+        match &self.agent.mask {
+            Some(mask) => mask.outcome(outcome),
+            None => outcome,
         }
-        let failure = Failure::new(
-            FailureCode::UpstreamError,
-            "it repeats an earlier call, which has failed",
-        );
-        Err(failure.loggable().relaying(Relayed::Result(json)))
     }
 }
 

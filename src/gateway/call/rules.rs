@@ -1,5 +1,7 @@
 //! The stage rules: what the agent's policy decides for a call, and what that takes of a rule's `up_to`.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use chrono::NaiveDate;
 
 use super::context::CallContext;
@@ -46,7 +48,10 @@ impl Ruling {
         };
         let sent = tool.arguments_for(policy, arguments)?;
         let sent = sent.as_ref().map(Tape::from_value);
-        let mut decision = policy.decide(sent.as_ref().map_or(arguments, Tape::root), subject);
+        let mut decision = policy.decide(
+            tool.for_rules(sent.as_ref().map_or(arguments, Tape::root)),
+            subject,
+        );
 
         let mut reservation = None;
         if let Some(charge) = decision
@@ -55,6 +60,7 @@ impl Ruling {
         {
             let payer = charge.payer(agent.id, user.map(|user| user.id));
             let account = context.worker.users.account(agent.workspace, payer).await?;
+            account.is_recent.store(true, Relaxed);
             reservation =
                 RuleReservation::take(account, payer, charge.amount, &charge.budget()).await?;
             if reservation.is_none() {
@@ -110,6 +116,14 @@ impl Ruling {
 
 /// Any other failure, such as a timeout, may have come after the upstream acted.
 fn has_done_nothing(failure: &Failure) -> bool {
+    // One that is suspended in the middle is not counted again when it goes on.
+    if failure
+        .suspension
+        .as_ref()
+        .is_some_and(|suspension| !suspension.frames.is_empty())
+    {
+        return false;
+    }
     failure.delivery == Delivery::NotSent
         || failure.code == FailureCode::InputRequired
         || failure

@@ -225,14 +225,15 @@ impl Plan {
             .is_some_and(|body| matches!(body.encoding, Encoding::Multipart | Encoding::Binary))
     }
 
+    /// The arguments that each stand for a file.
+    pub fn file_values<'a>(&self, arguments: &'a mut Value) -> impl Iterator<Item = &'a mut Value> {
+        let body = self.body.iter().zip(arguments.get_mut("body"));
+        body.flat_map(|(plan, body)| plan.file_values(body))
+    }
+
     /// Those of `arguments` that name a workspace's file where a file's content is expected, each with that name.
     pub fn named_files<'a>(&self, arguments: &'a mut Value) -> Vec<(String, &'a mut Value)> {
-        let values = self
-            .body
-            .iter()
-            .zip(arguments.get_mut("body"))
-            .flat_map(|(plan, body)| plan.file_values(body));
-        values
+        self.file_values(arguments)
             .filter_map(|value| Some((file::name_in(value.as_str()?)?.to_owned(), value)))
             .collect()
     }

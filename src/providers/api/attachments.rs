@@ -16,9 +16,10 @@ use crate::openapi::{BodyStream, Plan, UpstreamRequest, encode_component};
 use crate::providers::files::find;
 use crate::tool::Invocation;
 use crate::workspace::WorkspaceServices;
-use crate::workspace::files::File;
+use crate::workspace::files::{File, checked};
 
 const MAX_FILES: usize = 100;
+const MAX_UNMARKED_NAME_LEN: usize = 100;
 
 pub struct Attachments {
     /// With a data URL in place of each name.
@@ -43,10 +44,49 @@ pub fn without_names(plan: &Plan, arguments: Json<'_>) -> Value {
     arguments
 }
 
+/// Refuses any other spelling of a file's name than `file:NAME`, so that a rule on that name cannot be passed by.
+pub fn require_plain_names(plan: &Plan, arguments: Json<'_>) -> Result<(), Failure> {
+    for (name, value) in plan.named_files(&mut arguments.to_value()) {
+        let plain = format!("file:{}", checked(&name)?);
+        if *value != plain {
+            return Err(write_as(&plain));
+        }
+    }
+    Ok(())
+}
+
+fn write_as(plain: &str) -> Failure {
+    Failure::invalid_arguments(format!(
+        "to send that file of the workspace, write `{plain}`"
+    ))
+}
+
+/// A name such as `Makefile` is base64 too, and would be sent as a few bytes of nonsense.
+async fn refuse_unmarked_names(
+    plan: &Plan,
+    arguments: &mut Value,
+    invocation: Invocation<'_>,
+) -> Result<(), Failure> {
+    let texts = plan
+        .file_values(arguments)
+        .filter_map(|value| value.as_str());
+    let may_be_name =
+        |text: &&str| text.len() <= MAX_UNMARKED_NAME_LEN && !text.contains(['.', ':']);
+    for text in Vec::from_iter(texts.filter(may_be_name).take(MAX_FILES)) {
+        if find(invocation, text).await.is_ok() {
+            return Err(write_as(&format!("file:{text}")));
+        }
+    }
+    Ok(())
+}
+
 impl Attachments {
     /// `None` if the call names no file.
     pub async fn find(plan: &Plan, invocation: Invocation<'_>) -> Result<Option<Self>, Failure> {
         let mut arguments = invocation.call.arguments.to_value();
+        if !invocation.host.is_public() {
+            refuse_unmarked_names(plan, &mut arguments, invocation).await?;
+        }
         let named = plan.named_files(&mut arguments);
         if !named.is_empty() && invocation.host.is_public() {
             return Err(Failure::invalid_arguments(

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use http::{Response, StatusCode};
 use serde_json::Value;
 
-use super::attachments::{Attachments, without_names};
+use super::attachments::{Attachments, require_plain_names, without_names};
 use super::download;
 use super::resolved::Target;
 use super::response::to_output;
@@ -82,9 +82,11 @@ impl Handler for ApiTool {
     }
 
     fn refuse_shadowing(&self, arguments: Json<'_>) -> Result<(), Failure> {
-        self.operation()
-            .plan
-            .refuse_shadowing(arguments)
+        let plan = &self.operation().plan;
+        if plan.takes_files() {
+            require_plain_names(plan, arguments)?;
+        }
+        plan.refuse_shadowing(arguments)
             .map_err(Failure::invalid_arguments)
     }
 

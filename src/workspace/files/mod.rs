@@ -26,7 +26,7 @@ use uuid::Uuid;
 
 pub use link::LinkedFile;
 use replicas::Replicas;
-pub use upload::{NewFile, Overwrite, UPLOAD_BUFFER_LEN, UPLOAD_TIME, Uploader};
+pub use upload::{NewFile, Overwrite, UPLOAD_BUFFER_LEN, UPLOAD_TIME, Uploader, content_type_of};
 
 use crate::config::{FilePattern, WorkspaceId};
 use crate::http::ApiError;

@@ -46,6 +46,17 @@ pub enum Uploader {
     Admin(Actor),
 }
 
+/// By default it follows from the name.
+pub fn content_type_of(name: &str, given: Option<&str>) -> Result<mime_guess::Mime, FileError> {
+    match given.map(str::parse::<mime_guess::Mime>) {
+        None => Ok(mime_guess::from_path(name).first_or_octet_stream()),
+        Some(Ok(given)) if given.as_ref().len() <= 200 => Ok(given),
+        Some(_) => Err(FileError::Invalid(
+            "the content type is no media type, such as text/csv".into(),
+        )),
+    }
+}
+
 impl Uploader {
     fn agent_id(self) -> Option<Uuid> {
         match self {
@@ -152,15 +163,7 @@ impl Files {
         mut body: impl Stream<Item = Result<Bytes, FileError>> + Unpin,
     ) -> Result<File, FileError> {
         let name = checked(new.name)?;
-        let content_type = match new.content_type.map(str::parse::<mime_guess::Mime>) {
-            None => mime_guess::from_path(name).first_or_octet_stream(),
-            Some(Ok(given)) if given.as_ref().len() <= 200 => given,
-            Some(_) => {
-                return Err(FileError::Invalid(
-                    "the content type is no media type, such as text/csv".into(),
-                ));
-            }
-        };
+        let content_type = content_type_of(name, new.content_type)?;
         let new = NewFile {
             name,
             content_type: Some(content_type.as_ref()),

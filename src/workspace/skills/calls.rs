@@ -2,6 +2,8 @@
 //!
 //! A skill can be suspended at only one call, so those that may be held run one at a time.
 
+use std::collections::VecDeque;
+
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
@@ -27,6 +29,8 @@ pub struct Calls<'a> {
     host: &'a dyn SkillHost,
     waiting: Vec<Call>,
     running: FuturesUnordered<BoxFuture<'a, Ended>>,
+    /// While the skill was computing.
+    ended: VecDeque<Ended>,
     /// The one of `running` that may be held.
     holdable: Option<usize>,
 }
@@ -37,31 +41,35 @@ impl<'a> Calls<'a> {
             host,
             waiting: Vec::new(),
             running: FuturesUnordered::new(),
+            ended: VecDeque::new(),
             holdable: None,
         }
     }
 
     pub fn count(&self) -> usize {
-        self.waiting.len() + self.running.len()
+        self.waiting.len() + self.running.len() + self.ended.len()
     }
 
     pub fn add(&mut self, call: Call) {
         self.waiting.push(call);
     }
 
-    /// Starts those that can run now. It fails if the skill has not come back to the call at which it was suspended.
+    /// For a resumed skill. The host takes its first call for the one that was approved. It fails if the skill has not come
+    /// back to the call at which it was suspended.
+    pub fn start_approved(&mut self, journal: &mut Journal) -> Result<(), Diverged> {
+        let Some(held) = journal.held.take() else {
+            return Ok(());
+        };
+        let index = self.waiting.iter().position(|call| call.number == held);
+        let call = self.waiting.remove(index.ok_or(Diverged)?);
+        self.holdable = Some(held);
+        self.run(call, journal);
+        Ok(())
+    }
+
+    /// Starts those that can run now.
     pub fn start(&mut self, journal: &mut Journal) -> Result<(), Diverged> {
-        // The host takes a resumed skill's first call for the one that was approved.
-        if let Some(held) = journal.held.take() {
-            let index = self
-                .waiting
-                .iter()
-                .position(|call| call.number == held)
-                .ok_or(Diverged)?;
-            let call = self.waiting.remove(index);
-            self.holdable = Some(held);
-            self.run(call, journal);
-        }
+        self.start_approved(journal)?;
         for call in std::mem::take(&mut self.waiting) {
             if self.host.may_be_held(&call.name)
                 && *self.holdable.get_or_insert(call.number) != call.number
@@ -100,9 +108,24 @@ impl<'a> Calls<'a> {
         );
     }
 
+    /// Keeps the running calls going until `other` ends, so that the skill's own code cannot stall them.
+    pub async fn run_during<T>(&mut self, other: impl Future<Output = T>) -> T {
+        let mut other = std::pin::pin!(other);
+        loop {
+            tokio::select! {
+                biased;
+                Some(ended) = self.running.next() => self.ended.push_back(ended),
+                output = &mut other => return output,
+            }
+        }
+    }
+
     /// `None` if none is running.
     pub async fn next_to_end(&mut self) -> Option<Ended> {
-        let ended = self.running.next().await?;
+        let ended = match self.ended.pop_front() {
+            Some(ended) => ended,
+            None => self.running.next().await?,
+        };
         self.holdable.take_if(|number| *number == ended.number);
         Some(ended)
     }

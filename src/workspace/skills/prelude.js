@@ -63,7 +63,6 @@ function callQueue(sendCall, limit) {
   /** @type {Map<number, Call>} Those that have not ended, by number. */
   const calls = new Map();
   let [made, sent, ended] = [0, 0, 0];
-  let onEmpty = () => {};
   const sendWaiting = () => {
     while (sent < made && sent - ended < limit) {
       const { name, args, wantsBlocks } = /** @type {Call} */ (calls.get(sent++));
@@ -85,10 +84,6 @@ function callQueue(sendCall, limit) {
       calls.delete(number);
       ended++;
       sendWaiting();
-      if (calls.size === 0) onEmpty();
-    },
-    async drain() {
-      while (calls.size > 0) await new Promise((resolve) => (onEmpty = () => resolve(undefined)));
     },
   };
 }
@@ -133,10 +128,7 @@ export default function prepare(log, sendCall, now, seed, maxParallelCalls) {
     if (typeof skill !== 'function') throw new TypeError('the default export must be a function of `input`');
     if (input === undefined) return 'null';
     Object.assign(globalThis, { tools });
-    const result = toJson(await skill(parse(input), tools));
-    // A call that was not awaited is still made.
-    await queue.drain();
-    return result;
+    return toJson(await skill(parse(input), tools));
   };
   return { run, deliver: queue.deliver };
 }

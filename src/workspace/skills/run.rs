@@ -95,11 +95,17 @@ impl<'a> Run<'a> {
         Err(Failure::new(FailureCode::Timeout, message))
     }
 
-    /// Calls that are still running when the skill stops are waited for, so that their outcome is known.
+    /// Calls that are still running when the skill stops are waited for, so that their outcome is known. If one of them is
+    /// held, the skill is suspended there, and ends in the same way once that has run.
     async fn run_to_end(&mut self, child: &mut Child, job: &Job) -> Result<Value, Failure> {
         let mut calls = Calls::new(self.host);
-        let outcome = self.run_ipc(child, job, &mut calls).await;
-        while self.next_reply(&mut calls).await.is_some() {}
+        let mut outcome = self.run_ipc(child, job, &mut calls).await;
+        while let Some((number, reply)) = self.next_reply(&mut calls).await {
+            if let Err(suspended) = reply {
+                self.journal.held = Some(number);
+                outcome = Err(suspended);
+            }
+        }
         outcome
     }
 
@@ -115,7 +121,7 @@ impl<'a> Run<'a> {
         let mut stdout = BufReader::new(stdout);
         send_line(&mut stdin, json!(job)).await?;
         loop {
-            match read_message(&mut stdout).await? {
+            match calls.run_during(read_message(&mut stdout)).await? {
                 ChildMessage::Log(text) => self.console.add(&text),
                 ChildMessage::Call { .. } if calls.count() >= MAX_PARALLEL_CALLS => {
                     return Err(crashed());
@@ -156,6 +162,8 @@ impl<'a> Run<'a> {
                         .map_err(|error| failed(format!("the skill's result is {error}")));
                 }
                 ChildMessage::Failed { message, line } => {
+                    // The call that was approved had begun before. If the skill has not got that far again, it is not made.
+                    let _ = calls.start_approved(&mut self.journal);
                     let location = line
                         .map(|line| format!("line {line}: "))
                         .unwrap_or_default();

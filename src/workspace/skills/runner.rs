@@ -1,13 +1,17 @@
 //! The child process: confines itself, reads one job, and runs it in QuickJS. The engine is given no way to do I/O.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::SystemTime;
 
+use foldhash::quality::FixedState;
 use rquickjs::convert::Coerced;
+use rquickjs::runtime::RejectionTracker;
 use rquickjs::{Context, Ctx, Error, Function, Module, Object, Promise, Runtime};
 
 use super::journal::ClockReading;
@@ -99,13 +103,41 @@ fn run(skill: &Compiled, job: Job) -> Result<String, ChildMessage> {
     runtime.set_memory_limit(MEMORY_MB << 20);
     runtime.set_max_stack_size(STACK_LEN);
     let context = Context::full(&runtime).map_err(engine_failure)?;
+    let unhandled = Rc::default();
+    if job.is_script {
+        runtime.set_host_promise_rejection_tracker(Some(track_rejections(Rc::clone(&unhandled))));
+    }
     let outcome = context.with(|context| {
         evaluate(&context, skill, job).map_err(|error| describe_failure(&context, skill, error))
     });
     // The process is about to exit, which frees the memory faster than the destructors would.
     std::mem::forget(context);
     std::mem::forget(runtime);
-    outcome
+    let result = outcome?;
+    // Otherwise `items.forEach(async ...)` would hide the writes that have failed.
+    match unhandled.take().into_values().min() {
+        Some((_, reason)) => Err(failure(format!(
+            "a promise that was not awaited has failed: {reason}"
+        ))),
+        None => Ok(result),
+    }
+}
+
+/// The order and the reason of each rejection that has no handler, by the identity of its promise.
+type Unhandled = Rc<RefCell<HashMap<u64, (usize, String)>>>;
+
+fn track_rejections(unhandled: Unhandled) -> RejectionTracker {
+    Box::new(move |context, promise, reason, is_handled| {
+        let identity = FixedState::default().hash_one(&promise);
+        if is_handled {
+            unhandled.borrow_mut().remove(&identity);
+            return;
+        }
+        let reason = thrown_text(&context, reason).unwrap_or_default();
+        let mut unhandled = unhandled.borrow_mut();
+        let order = unhandled.len();
+        unhandled.insert(identity, (order, truncate(&reason, 1_000).into_owned()));
+    })
 }
 
 fn describe_failure(context: &Ctx<'_>, skill: &Compiled, error: Error) -> ChildMessage {
@@ -185,14 +217,26 @@ fn evaluate(context: &Ctx<'_>, skill: &Compiled, job: Job) -> rquickjs::Result<S
     let skill_function = load_default_export(context, typescript::FILE, &skill.code)?;
     let result: Promise<'_> = run_skill.call((skill_function, job.input))?;
     loop {
-        match result.finish() {
-            Err(Error::WouldBlock) if open_calls.get() > 0 => {}
-            outcome => return outcome,
+        let outcome = result.finish();
+        // A call that was not awaited is still made, and so are those that follow from it.
+        if outcome.is_ok() {
+            run_pending_jobs(context)?;
+        }
+        if open_calls.get() == 0 || !matches!(outcome, Ok(_) | Err(Error::WouldBlock)) {
+            return outcome;
         }
         let clock = std::mem::take(&mut clock.borrow_mut().new);
         send(&ChildMessage::Idle { clock });
         open_calls.set(open_calls.get() - 1);
         deliver.call::<_, ()>((receive()?,))?;
+    }
+}
+
+fn run_pending_jobs(context: &Ctx<'_>) -> rquickjs::Result<()> {
+    let (unsettled, ..) = context.promise()?;
+    match unsettled.finish() {
+        Err(Error::WouldBlock) => Ok(()),
+        outcome => outcome,
     }
 }
 

@@ -316,3 +316,40 @@ async fn a_rule_tests_the_user_and_their_groups() {
         );
     }
 }
+
+#[tokio::test]
+async fn text_that_an_upstream_reads_alike_and_undeclared_keys_with_dots_fail_closed() {
+    let vendor = Upstream::ok().await;
+    let deny = |when: Value| json!({"rules": [{"tools": [REFUND], "when": when, "then": "deny"}]});
+    let (gateway, agent) = deploy(&vendor, json!({})).await;
+    let sku = |sku: &str| json!({"body": {"items": [{"sku": sku}]}});
+    let decoy = json!({"body": {"amount": 1, "items.price": 1}});
+    for (when, allowed, denied) in [
+        (
+            json!({"mode": "prod"}),
+            json!({"mode": "test"}),
+            json!({"mode": " prod"}),
+        ),
+        (json!({"body.items.sku": ["1", "2"]}), sku("10"), sku("+02")),
+        (
+            json!({"body.items.sku": {"matches": "^0$"}}),
+            sku("10"),
+            sku("00"),
+        ),
+        (
+            json!({"body.items.price": {"gt": 5}}),
+            json!({"body": {"items": [{"price": 1}]}}),
+            decoy,
+        ),
+    ] {
+        gateway
+            .admin("PATCH workspaces/acme/agents/support", deny(when))
+            .await;
+        assert_eq!(verdict(&agent, REFUND, allowed).await, "allow");
+        let verdict = verdict(&agent, REFUND, denied.clone()).await;
+        assert!(
+            verdict == "deny" || verdict == "INVALID_ARGUMENTS",
+            "{denied}"
+        );
+    }
+}
