@@ -8,6 +8,7 @@ from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
 from threading import Event
+from uuid import uuid4
 
 from . import Failure, gateway, mcp, pace, scenarios, shop_api, shop_site
 from .client import HOST, Address, Request, compact
@@ -61,7 +62,7 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
 
 
 class Flood:
-    """Each call comes from a new address."""
+    """Each call comes from a new address, with a new idempotency key as the snippet gives it."""
 
     def __init__(self, address: Address, request: Request) -> None:
         self.address, self.request = address, request
@@ -71,7 +72,8 @@ class Flood:
     def call(self) -> None:
         source = (str(FIRST_VISITOR + next(self.visitors)), 0)
         with socket.create_connection((HOST, self.address.port), source_address=source) as connection:
-            self.statuses[self.request.send(connection, expected=None).status] += 1
+            keyed = self.request.with_header("Idempotency-Key", str(uuid4()))
+            self.statuses[keyed.send(connection, expected=None).status] += 1
 
     def call_until(self, stop: Event) -> None:
         while not stop.is_set():

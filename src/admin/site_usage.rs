@@ -1,9 +1,12 @@
 //! What the owner of a site sees of its use.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{Admin, Query};
+use crate::config::Site;
 use crate::http::ApiError;
 use crate::snapshot::SiteState;
 use crate::store::resources::Resource;
@@ -14,6 +17,8 @@ const DEFAULT_DAYS: u32 = 30;
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "SiteUsage")]
 pub struct SiteUsageView {
+    /// Whether its use is being counted.
+    analytics: bool,
     #[serde(flatten)]
     report: SiteReport,
     /// The tools with `calls` that pages are not given now.
@@ -23,6 +28,7 @@ pub struct SiteUsageView {
 #[derive(Serialize, JsonSchema)]
 pub struct WithheldTool {
     pub tool: String,
+    pub agent: String,
     pub reason: String,
 }
 
@@ -40,8 +46,14 @@ impl Admin {
             ApiError::invalid(format!("`days` is a number from 1 to {RETENTION_DAYS}"))
         })?;
         let pool = &self.store().pool;
-        self.site_usage.store(pool).await;
+        // As a task, so that the sums of all sites are not lost with this request.
+        let usage = Arc::clone(&self.site_usage);
+        let own_pool = pool.clone();
+        tokio::spawn(async move { usage.store(&own_pool).await })
+            .await
+            .map_err(ApiError::internal)?;
         Ok(SiteUsageView {
+            analytics: row.body::<Site>()?.analytics,
             report: report(pool, row.id, days).await?,
             withheld: self.withheld_tools(row)?,
         })
@@ -56,9 +68,10 @@ impl Admin {
             .and_then(|site| site.calls.as_ref());
         let withheld = calls.iter().flat_map(|calls| &calls.withheld);
         Ok(withheld
-            .map(|(tool, refusal)| WithheldTool {
-                tool: tool.clone(),
-                reason: refusal.to_string(),
+            .map(|withheld| WithheldTool {
+                tool: withheld.tool.clone(),
+                agent: withheld.agent.to_string(),
+                reason: withheld.refusal.to_string(),
             })
             .collect())
     }

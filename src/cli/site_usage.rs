@@ -38,10 +38,11 @@ impl Command {
 
 fn describe(usage: &Value) -> String {
     let rows = |key: &str| usage[key].as_array().into_iter().flatten();
-    let mut out = format!(
-        "tag last seen: {}\n",
-        usage["last_seen_at"].as_str().unwrap_or("never")
-    );
+    let last_seen = usage["last_seen_at"].as_str().unwrap_or("never");
+    let mut out = match usage["analytics"] == true {
+        true => format!("tag last seen: {last_seen}\n"),
+        false => "counting is switched off\n".into(),
+    };
     for row in rows("days") {
         let number = |key: &str| row[key].as_f64().unwrap_or_default();
         let average = number("total_ms") / number("calls");

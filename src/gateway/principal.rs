@@ -7,7 +7,7 @@ use uuid::Uuid;
 use crate::config::{AgentId, Digest, NamePattern, UserId};
 use crate::http::ApiError;
 use crate::mcp::{Failure, FailureCode};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{SiteCalls, Snapshot};
 use crate::tool::Agent;
 use crate::users::Access;
 
@@ -24,10 +24,39 @@ pub struct Principal {
 }
 
 pub struct Visitor {
-    /// The site's slug.
-    pub site: Arc<str>,
-    /// Only a digest of it is stored, with a call that has an idempotency key.
-    pub address: [u8; 16],
+    /// Those of its site, as they were when its call arrived.
+    pub calls: Arc<SiteCalls>,
+    /// The site's name for the tool.
+    pub tool: Arc<str>,
+    /// Only if its idempotency key is so short that another visitor could have the same.
+    pub address: Option<[u8; 16]>,
+}
+
+impl Visitor {
+    /// Whether its site still offers the same tool of the same agent.
+    fn may_call(&self, snapshot: &Snapshot) -> bool {
+        let Some(served) = snapshot
+            .sites
+            .get(&self.calls.public_id)
+            .and_then(|site| site.calls.as_ref())
+        else {
+            return false;
+        };
+        let called = |calls: &SiteCalls| {
+            calls
+                .tools
+                .get(&self.tool)
+                .map(|tool| (tool.agent, tool.name.clone(), tool.is_read_only))
+        };
+        Arc::ptr_eq(served, &self.calls) || called(served) == called(&self.calls)
+    }
+
+    fn digest(&self) -> Digest {
+        Digest::of_parts([
+            self.calls.public_id.as_bytes(),
+            &self.address.unwrap_or_default(),
+        ])
+    }
 }
 
 /// Why a principal that was let in may not call any more.
@@ -41,6 +70,8 @@ pub enum AuthError {
     KeyRevoked,
     #[error("its user's access has ended meanwhile, so this call was not run")]
     AccessEnded,
+    #[error("its site stopped offering the tool meanwhile, so this call was not run")]
+    NotOffered,
 }
 
 impl Principal {
@@ -58,6 +89,13 @@ impl Principal {
     pub fn check(&self, agent: &Agent, snapshot: &Snapshot) -> Result<(), AuthError> {
         if self.key.is_some_and(|key| agent.key(key).is_none()) {
             return Err(AuthError::KeyRevoked);
+        }
+        if self
+            .visitor
+            .as_ref()
+            .is_some_and(|visitor| !visitor.may_call(snapshot))
+        {
+            return Err(AuthError::NotOffered);
         }
         let Some(access) = &self.access else {
             return Ok(());
@@ -88,9 +126,7 @@ impl Principal {
     /// Who may read its stored calls: its key and its user, in `session`. A user's tokens count as one caller, so that a
     /// renewed one can collect.
     pub fn caller_in(&self, session: &[u8]) -> Digest {
-        let of_visitor =
-            |visitor: &Visitor| Digest::of_parts([visitor.site.as_bytes(), &visitor.address]);
-        let key = self.key.or(self.visitor.as_deref().map(of_visitor));
+        let key = self.key.or(self.visitor.as_deref().map(Visitor::digest));
         let key = key.map(|key| key.0).unwrap_or_default();
         Digest::of_parts([
             self.agent.0.as_bytes(),
@@ -103,6 +139,11 @@ impl Principal {
     /// Requests about a task name no session.
     pub fn task_owner(&self) -> Digest {
         self.caller_in(b"")
+    }
+
+    /// Whether it is a website's visitor.
+    pub fn is_public(&self) -> bool {
+        self.visitor.is_some()
     }
 
     pub fn user(&self) -> Option<UserId> {
@@ -130,7 +171,7 @@ impl From<AuthError> for Failure {
 impl From<AuthError> for ApiError {
     fn from(error: AuthError) -> Self {
         match error {
-            AuthError::Disabled => Self::forbidden(error.to_string()),
+            AuthError::Disabled | AuthError::NotOffered => Self::forbidden(error.to_string()),
             AuthError::Deleted | AuthError::KeyRevoked | AuthError::AccessEnded => {
                 Self::unauthorized(error.to_string())
             }

@@ -9,7 +9,7 @@ use super::pattern::PathPattern;
 use super::script::{MAX_SCRIPT_LEN, syntax_error, with_parser_stack};
 use super::selector::check_selector;
 use crate::config::{Diagnostic, Site};
-use crate::json::{check_input_schema, member_path, truncate};
+use crate::json::{Validator, check_input_schema, member_path, truncate};
 
 const MAX_TOOLS: usize = 1_000;
 const MAX_ORIGINS: usize = 100;
@@ -54,6 +54,18 @@ fn check_tools(site: &Site, path: &str) -> Vec<Diagnostic> {
         checker.check_common_fields(&tool.name, tool.description.as_deref(), &tool.path);
         if let Some(schema) = &tool.input_schema {
             checker.check_input_schema(schema);
+            if tool.calls.is_some()
+                && tool.execute_js.is_none()
+                && let Err(message) = Validator::new(schema)
+            {
+                checker.report("input_schema", message);
+            }
+        }
+        if tool.calls.is_some() && matches!(tool.name.as_str(), "." | "..") {
+            checker.report(
+                "name",
+                "cannot be part of a URL, as that of a tool with `calls` must",
+            );
         }
         if let Some(code) = &tool.execute_js {
             checker.check_script(code);

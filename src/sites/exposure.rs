@@ -20,7 +20,7 @@ pub enum Refusal {
     NoAgent,
     #[error("the agent is disabled")]
     Disabled,
-    #[error("the agent has no such tool")]
+    #[error("the agent has no such tool, or its source does not list it now")]
     NoTool,
     #[error(
         "a site calls only the tools of sources, because built-in ones reach the workspace's data and the agent's other tools"
@@ -64,10 +64,35 @@ impl Refusal {
     }
 }
 
-/// `definition` is a tool's in `tools/list`.
-pub fn is_read_only(definition: &[u8]) -> bool {
-    serde_json::from_slice::<Value>(definition)
-        .is_ok_and(|tool| tool["annotations"]["readOnlyHint"] == true)
+/// Makes each object in `schema` that lists its properties refuse any others, unless it says what to do with them. Whoever
+/// leaves an argument out of a site's schema means to hide it.
+pub fn close_objects(schema: &mut Value) {
+    const OPENING_KEYWORDS: [&str; 7] = [
+        "additionalProperties",
+        "unevaluatedProperties",
+        "patternProperties",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "$ref",
+    ];
+    let Some(keywords) = schema.as_object_mut() else {
+        return;
+    };
+    keywords
+        .get_mut("items")
+        .into_iter()
+        .for_each(close_objects);
+    let Some(Value::Object(properties)) = keywords.get_mut("properties") else {
+        return;
+    };
+    properties.values_mut().for_each(close_objects);
+    if !OPENING_KEYWORDS
+        .iter()
+        .any(|keyword| keywords.contains_key(*keyword))
+    {
+        keywords.insert("additionalProperties".into(), false.into());
+    }
 }
 
 /// Gives `tool` what it leaves out, from the `definition` of the tool that it calls.

@@ -11,7 +11,7 @@ mod template;
 
 pub use check::check;
 pub use compiled::{CompiledSite, SiteCompiler};
-pub use exposure::{Refusal, ToolTraits, fill_defaults, is_read_only};
+pub use exposure::{Refusal, ToolTraits, close_objects, fill_defaults};
 pub use hints::annotations;
 #[cfg(feature = "harness")]
 pub use pattern::{PathPattern, Patterns};

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use oxc_allocator::Allocator;
 use oxc_ast::ast::{ExportDefaultDeclarationKind, Program, Statement};
 use oxc_codegen::{Codegen, CodegenOptions};
+use oxc_mangler::Mangler;
 use oxc_parser::{ParseOptions, Parser};
 use oxc_semantic::SemanticBuilder;
 use oxc_span::SourceType;
@@ -16,12 +17,14 @@ const STACK_PER_BYTE: usize = 16 * 1024;
 /// Code is checked as the body of this function.
 const OPENING: &str = "export default async function (args) { ";
 
-/// The snippet without its comments and its white space.
+/// The snippet without its comments and its white space, and with short local names.
 pub static SNIPPET: LazyLock<String> = LazyLock::new(|| {
     let allocator = Allocator::default();
     let parsed = Parser::new(&allocator, include_str!("snippet.js"), SourceType::script()).parse();
-    Codegen::new()
-        .with_options(CodegenOptions::minify())
+    let names = Mangler::new().build(&parsed.program).scoping;
+    let codegen = Codegen::new().with_options(CodegenOptions::minify());
+    codegen
+        .with_scoping(Some(names))
         .build(&parsed.program)
         .code
 });
@@ -35,11 +38,12 @@ pub fn module_source(code: &str) -> String {
 }
 
 /// The `v` in a module's URL: 32-bit FNV-1a of the code's UTF-16 units in hex, which the snippet computes too.
+/// The number before it changes with what [`module_source`] puts around the code.
 pub fn module_version(code: &str) -> String {
     let hash = code.encode_utf16().fold(0x811c_9dc5_u32, |hash, unit| {
         (hash ^ u32::from(unit)).wrapping_mul(0x0100_0193)
     });
-    format!("{hash:x}")
+    format!("2.{hash:x}")
 }
 
 /// Runs `check` on a thread whose stack is large enough for [`syntax_error`] on scripts of up to `longest` bytes.

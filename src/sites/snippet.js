@@ -49,6 +49,7 @@
   const MAX_CONFIG_AGE = 60 * SECOND;
   const MAX_CHECK_WAIT = 5 * SECOND;
   const REPORT_DELAY = 5 * SECOND;
+  const LOST_CALL_AGE = 600 * SECOND;
   const MAX_REPORTED = 100;
   const CHANGED = { error: 'This tool was just changed or removed, and has not run.' };
   const SUBMITTED = {
@@ -119,6 +120,15 @@
   const lostCalls = new Map();
 
   /**
+   * An integer that a number cannot hold, such as an id, becomes a string of its digits.
+   * @param {string} text
+   */
+  const parse = (text) =>
+    JSON.parse(text, (_, value, /** @type {{source?: string} | undefined} */ context = undefined) =>
+      Math.abs(typeof value === 'number' ? value : 0) > Number.MAX_SAFE_INTEGER ? (context?.source ?? value) : value,
+    );
+
+  /**
    * Calls one of the site's tools that have `calls`. A repeat of a lost call has the same key, so it does not act twice.
    * @param {string} name
    * @param {object | undefined} args
@@ -126,20 +136,28 @@
    */
   async function callGateway(name, args, signal) {
     const body = JSON.stringify(args ?? {});
-    const key = lostCalls.get(name + body) ?? crypto.randomUUID();
-    lostCalls.delete(name + body);
+    const call = name + body;
+    const lostKey = lostCalls.get(call);
+    const key = lostKey ?? crypto.randomUUID();
+    lostCalls.delete(call);
     let result;
+    let isLost = true;
     try {
       const response = await send(`tools/${name}/call?idempotency_key=${key}`, { method: 'POST', body, signal });
-      result = await response.json();
+      result = parse(await response.text());
+      // A repeat that is turned away has not collected anything. One that is told again of an unknown outcome has.
+      isLost = lostKey ? [408, 409, 429, 503].includes(response.status) : result.error?.code === 'OUTCOME_UNKNOWN';
     } finally {
-      if (!result || result.error?.code === 'STILL_RUNNING') lostCalls.set(name + body, key);
+      if (isLost) {
+        lostCalls.set(call, key);
+        setTimeout(() => lostCalls.get(call) === key && lostCalls.delete(call), LOST_CALL_AGE);
+      }
     }
     const { error, content, structuredContent } = result;
     if (error) throw Object.assign(new Error(error.message), error, { name: 'CALL_FAILED' });
     const text = content?.length === 1 ? content[0].text : undefined;
     try {
-      return structuredContent ?? JSON.parse(text);
+      return structuredContent ?? parse(text);
     } catch {
       return text ?? { content };
     }
@@ -201,31 +219,42 @@
           // Restore the attribute, unless the page has changed it meanwhile.
           signal.addEventListener('abort', () => form.getAttribute(key) === value && set(key, original));
         }
+        let isChecking = false;
         let isRepeating = false;
         /** @type {Promise<unknown> | undefined} */
         let response;
         const submitAgain = async (/** @type {HTMLElement | null} */ submitter) => {
+          isChecking = true;
           await config.refresh();
+          isChecking = false;
           if (signal.aborted) return CHANGED;
           response = undefined;
           isRepeating = true;
-          // While the agent's call is open, the browser takes this for the agent's submission too.
-          HTMLFormElement.prototype.requestSubmit.call(form, submitter);
-          isRepeating = false;
-          return (await response) ?? SUBMITTED;
+          try {
+            // While the agent's call is open, the browser takes this for the agent's submission too.
+            HTMLFormElement.prototype.requestSubmit.call(form, submitter);
+          } finally {
+            isRepeating = false;
+          }
+          return response ? ((await response) ?? SUBMITTED) : CHANGED;
         };
         const onSubmit = (/** @type {SubmitEvent} */ submit) => {
           const event = /** @type {AgentSubmit} */ (submit);
+          if (event.target !== form) return;
           // If the event is cancelled already, an earlier handler may have responded, and no API reveals whether it did.
-          if (event.target !== form || !event.agentInvoked || event.defaultPrevented) return;
-          if (config.isStale() && !isRepeating) {
-            // An event cannot wait for the check, so the form is submitted again after it.
+          const isAgents = event.agentInvoked && !event.defaultPrevented;
+          if (isChecking || (isAgents && config.isStale() && !isRepeating)) {
+            // An event cannot wait for the check, so the form is submitted once after it, however often a visitor clicks meanwhile.
             event.preventDefault();
             event.stopImmediatePropagation();
-            return event.respondWith(submitAgain(event.submitter));
+            if (!isChecking) response = submitAgain(event.submitter);
+            if (isAgents && response) event.respondWith(response);
+          } else if (isAgents) {
+            response = reportCall(tool.name, () => respondTo(event));
+            response.catch(log);
+          } else if (isRepeating) {
+            response = Promise.resolve();
           }
-          response = reportCall(tool.name, () => respondTo(event));
-          response.catch(log);
         };
         addEventListener('submit', onSubmit, { capture: true, signal });
       },
@@ -280,7 +309,7 @@
   function moduleVersion(code) {
     let hash = 0x811c9dc5;
     for (let at = 0; at < code.length; at++) hash = Math.imul(hash ^ code.charCodeAt(at), 0x01000193);
-    return (hash >>> 0).toString(16);
+    return `2.${(hash >>> 0).toString(16)}`;
   }
 
   /**
@@ -365,11 +394,15 @@
     let lastState = '';
     /** @type {Reported} */
     let failure;
+    let hasBeenRegistered = false;
     const release = () => {
       current?.label.abort();
       current = undefined;
     };
-    signal.onabort = release;
+    signal.onabort = () => {
+      release();
+      unreported.delete(failure);
+    };
 
     const matching = () => [...document.querySelectorAll(tool.selector)].filter((node) => node.localName === 'form');
     const isFree = (/** @type {Element} */ form) => webMcp.nameOf(form) === null;
@@ -394,12 +427,14 @@
 
     return async () => {
       const [state, error] = (await search().catch((error) => [`${error}`, 'REFUSED'])) ?? [];
-      if (!state || state === lastState) return;
+      if (!state || state === lastState || signal.aborted) return;
       lastState = state;
       // A form that appears a moment after its page is no failure.
       unreported.delete(failure);
+      hasBeenRegistered ||= !error;
       if (!error) return log(`${tool.name} is registered on ${state}`);
-      failure = report({ tool: tool.name, error });
+      // Nor is one that goes once it has been used.
+      if (!hasBeenRegistered || error !== 'NO_FORM') failure = report({ tool: tool.name, error });
       const message = `${tool.name} is not registered: ${state}`;
       // The site's owner has asked for this tool, and must find out why it is missing without data-debug.
       if (error === 'SENSITIVE_FORM') console.warn('[toolgate]', message);
@@ -488,11 +523,14 @@
 
     const apply = createRegistry(webMcp, {
       isStale: () => Math.abs(Date.now() - requestedAt) > MAX_CONFIG_AGE && Date.now() > quietUntil,
-      refresh() {
-        if (!request) lastPoll = poll();
-        return Promise.race([lastPoll, new Promise((resolve) => setTimeout(resolve, MAX_CHECK_WAIT))]);
-      },
+      refresh: () => Promise.race([pollNow(), new Promise((resolve) => setTimeout(resolve, MAX_CHECK_WAIT))]),
     });
+
+    async function pollNow() {
+      if (!request) lastPoll = poll();
+      // A navigation replaces the poll.
+      for (let awaited; awaited !== lastPoll; ) await (awaited = lastPoll);
+    }
 
     function schedule() {
       clearTimeout(timer);

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::time::Instant;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -11,7 +13,7 @@ use super::registries::Registries;
 use crate::config::{self, AgentId, GatewayCall, RateLimit, SiteTool, Slug};
 use crate::http::RateLimiter;
 use crate::openapi::ArgumentValidator;
-use crate::sites::{CompiledSite, Refusal, ToolTraits, fill_defaults};
+use crate::sites::{CompiledSite, Refusal, ToolTraits, close_objects, fill_defaults};
 use crate::store::StoreError;
 use crate::store::resources::Resource;
 use crate::tool::Agent;
@@ -25,18 +27,31 @@ pub struct Site {
     pub rate_limiter: Arc<RateLimiter>,
     pub compiled: CompiledSite,
     /// `None` if none of its tools has `calls`.
-    pub calls: Option<Box<SiteCalls>>,
+    pub calls: Option<Arc<SiteCalls>>,
     /// The period in which a poll was last noted. See [`crate::usage::sites::SiteUsage::note_poll`].
     pub polled_in: AtomicU32,
 }
 
+impl Site {
+    pub fn public_tool(&self, name: &str) -> Option<&PublicTool> {
+        self.calls.as_ref()?.tools.get(name)
+    }
+}
+
 pub struct SiteCalls {
-    pub slug: Arc<str>,
+    pub slug: Box<str>,
+    pub public_id: Arc<str>,
     pub visitor_rate: RateLimit,
     /// By the name that the site gives each.
-    pub tools: HashMap<String, PublicTool>,
-    /// The names of the enabled tools that it does not offer, and why.
-    pub withheld: Vec<(String, Refusal)>,
+    pub tools: foldhash::HashMap<Arc<str>, PublicTool>,
+    /// The enabled tools that it does not offer.
+    pub withheld: Vec<Withheld>,
+}
+
+pub struct Withheld {
+    pub tool: String,
+    pub agent: Slug,
+    pub refusal: Refusal,
 }
 
 pub struct PublicTool {
@@ -50,6 +65,8 @@ pub struct PublicTool {
     pub has_its_schema: bool,
     /// The site's own schema for the call's arguments.
     pub validator: Option<ArgumentValidator>,
+    /// When a call last found the agent's budget spent.
+    pub budget_refused_at: Mutex<Option<Instant>>,
 }
 
 pub struct ServedSite {
@@ -71,17 +88,22 @@ pub fn compile_site(
     agents: &Agents,
     registries: &Registries,
 ) -> Result<ServedSite, StoreError> {
+    let SiteState { public_id } = row.state()?;
     let mut calls = None;
     let compiled = if may_have_calls(row) {
         let mut config: config::Site = row.body()?;
-        calls = Some(Box::new(resolve_calls(&row.slug, &mut config, agents)));
+        calls = Some(Arc::new(resolve_calls(
+            &row.slug,
+            &public_id,
+            &mut config,
+            agents,
+        )));
         registries
             .sites
             .compile(row.id, &serde_json::to_string(&config)?)?
     } else {
         registries.sites.compile(row.id, &row.body)?
     };
-    let SiteState { public_id } = row.state()?;
     let site = Site {
         rate_limiter: registries.rate_limiters.of(row.id, &compiled.template.rate),
         compiled,
@@ -96,11 +118,17 @@ pub fn compile_site(
 }
 
 /// Completes the tools of `config` that have `calls`, and removes those that it may not offer.
-fn resolve_calls(slug: &str, config: &mut config::Site, agents: &Agents) -> SiteCalls {
+fn resolve_calls(
+    slug: &str,
+    public_id: &Arc<str>,
+    config: &mut config::Site,
+    agents: &Agents,
+) -> SiteCalls {
     let mut calls = SiteCalls {
         slug: slug.into(),
+        public_id: Arc::clone(public_id),
         visitor_rate: config.visitor_rate(),
-        tools: HashMap::new(),
+        tools: Default::default(),
         withheld: Vec::new(),
     };
     config.tools.retain(|tool| tool.enabled);
@@ -108,13 +136,17 @@ fn resolve_calls(slug: &str, config: &mut config::Site, agents: &Agents) -> Site
         let Some(call) = tool.calls.take() else {
             return true;
         };
-        match resolve(tool, call, agents) {
+        match resolve(tool, &call, agents) {
             Ok(public) => {
-                calls.tools.insert(tool.name.clone(), public);
+                calls.tools.insert(tool.name.as_str().into(), public);
                 true
             }
             Err(refusal) => {
-                calls.withheld.push((tool.name.clone(), refusal));
+                calls.withheld.push(Withheld {
+                    tool: tool.name.clone(),
+                    agent: call.agent,
+                    refusal,
+                });
                 false
             }
         }
@@ -122,7 +154,11 @@ fn resolve_calls(slug: &str, config: &mut config::Site, agents: &Agents) -> Site
     calls
 }
 
-fn resolve(tool: &mut SiteTool, call: GatewayCall, agents: &Agents) -> Result<PublicTool, Refusal> {
+fn resolve(
+    tool: &mut SiteTool,
+    call: &GatewayCall,
+    agents: &Agents,
+) -> Result<PublicTool, Refusal> {
     let agent = agents.get(&call.agent).ok_or(Refusal::NoAgent)?;
     if !agent.is_enabled {
         return Err(Refusal::Disabled);
@@ -138,20 +174,23 @@ fn resolve(tool: &mut SiteTool, call: GatewayCall, agents: &Agents) -> Result<Pu
             has_price: !called.price.is_zero(),
             may_ask: table.may_ask(&call.tool),
         });
-    if let Some(refusal) = Refusal::of(&call, traits, &agent.budget) {
+    if let Some(refusal) = Refusal::of(call, traits, &agent.budget) {
         return Err(refusal);
     }
     let has_code = tool.execute_js.is_some();
     let has_its_schema = tool.input_schema.is_none();
-    let own_schema = tool.input_schema.as_ref().filter(|_| !has_code);
-    let validator =
-        own_schema.map(|schema| ArgumentValidator::new(schema.to_string().into(), Vec::new()));
+    let own_schema = tool.input_schema.as_mut().filter(|_| !has_code);
+    let validator = own_schema.map(|schema| {
+        close_objects(schema);
+        ArgumentValidator::new(schema.to_string().into(), Vec::new())
+    });
     // Compiled now, so that no call has to.
     validator.as_ref().map(ArgumentValidator::validator);
     fill_defaults(tool, table.definition(&call.tool).unwrap_or_default());
     Ok(PublicTool {
         agent: agent.id,
-        name: call.tool,
+        name: call.tool.clone(),
+        budget_refused_at: Mutex::default(),
         is_read_only,
         has_code,
         has_its_schema,

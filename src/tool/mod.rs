@@ -149,6 +149,19 @@ pub fn tokens_in(definition_len: usize) -> usize {
     definition_len.div_ceil(4)
 }
 
+/// As the annotations in a tool's `definition` say.
+pub fn is_read_only(definition: &[u8]) -> bool {
+    let hint = |tape: Tape<'_>| {
+        Some(
+            tape.root()
+                .get("annotations")?
+                .get("readOnlyHint")?
+                .to_value(),
+        )
+    };
+    Tape::parse(definition, &mut Vec::new()).ok().and_then(hint) == Some(Value::Bool(true))
+}
+
 pub trait Handler: Send + Sync {
     fn argument_validator(&self) -> &ArgumentValidator;
 
@@ -335,21 +348,8 @@ impl Toolset {
         &with_comma[1..]
     }
 
-    /// As the tool's annotations say.
     fn is_read_only(&self, index: usize) -> bool {
-        let mut scratch = Vec::new();
-        let hint = |tape: Tape<'_>| {
-            Some(
-                tape.root()
-                    .get("annotations")?
-                    .get("readOnlyHint")?
-                    .to_value(),
-            )
-        };
-        Tape::parse(self.definition(index), &mut scratch)
-            .ok()
-            .and_then(hint)
-            == Some(Value::Bool(true))
+        is_read_only(self.definition(index))
     }
 
     fn search_index(&self) -> &Index {

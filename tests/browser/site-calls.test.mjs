@@ -69,6 +69,31 @@ describe('tools and the gateway', () => {
     assert.deepEqual([await call('order', { id: 'mug' }), await call('order', { id: 'mug' })], [{ order: 1 }, { order: 2 }]);
   });
 
+  test("a lost call's key outlasts a refusal and one unknown outcome, and large integers keep their digits", async (t) => {
+    const { site, call } = await visitShop(t, [ORDER], () => ({ body: '{"id":9007199254740993}' }));
+    const refusal = (status, code) => ({ status, body: JSON.stringify({ error: { code, message: code } }) });
+    const answers = [refusal(502, 'OUTCOME_UNKNOWN'), refusal(429, 'RATE_LIMITED'), refusal(502, 'OUTCOME_UNKNOWN')];
+    site.intercept = ({ url }) => url.pathname.endsWith('/call') && answers.shift();
+    while (answers.length) await call('order', { id: 'mug' });
+    assert.deepEqual(await call('order', { id: 'mug' }), { id: '9007199254740993' });
+    const keys = posts(site, '/call').map(({ url }) => url.search);
+    assert.deepEqual(keys.map((key) => key === keys[0]), [true, true, true, false]);
+  });
+
+  test('a form that is clicked again during the check is submitted once', async (t) => {
+    const config = { poll_interval: 300, form_tools: [formTool('join', { autosubmit: false })] };
+    const { site, page, call } = await rig.visit(t, config, { body: FORM });
+    await hasTools(page, ['join']);
+    await age(page);
+    const { promise: released, resolve: release } = Promise.withResolvers();
+    site.intercept = () => released;
+    const called = call('join', { email: 'a' });
+    await eventually(() => page.inputValue('input'), 'a');
+    await page.dblclick('button');
+    release();
+    assert.deepEqual([await called, await page.evaluate(() => window.submits)], [1, 1]);
+  });
+
   test('code gets the signal, and may still declare that name', async (t) => {
     const waits = tool('waits', { execute_js: 'window.state = 1; await new Promise((done) => (signal.onabort = done)); window.state = 2' });
     const { page, call } = await rig.visit(t, { tools: [waits, tool('own', { execute_js: 'const signal = 5; return signal' })] });

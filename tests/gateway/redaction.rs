@@ -255,7 +255,7 @@ async fn masks_hold_for_a_failing_row_a_file_and_a_result_that_was_stored_before
             json!({"redact": {"fields": ["**.email"]}}),
         )
         .await;
-    let failed = agent.sql("UPDATE users SET age = 0").await;
+    let failed = agent.migrate("UPDATE users SET age = 0").await;
     assert_eq!(failed.error()["sqlstate"], "23514");
     let file = agent
         .call("agnt_files_read", json!({"name": "users.csv"}))

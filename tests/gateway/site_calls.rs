@@ -160,7 +160,7 @@ async fn a_tool_follows_the_one_that_it_calls_and_is_withheld_once_that_is_unsaf
     assert!(
         asks["warnings"]
             .to_string()
-            .contains("pages do not get `order`"),
+            .contains("does not offer `order`"),
         "{asks}"
     );
     assert_eq!(
@@ -329,7 +329,8 @@ async fn only_the_sites_origins_and_tools_get_through_and_errors_tell_nothing() 
         json!([
             "INVALID_ARGUMENTS",
             "UPSTREAM_ERROR",
-            "INSUFFICIENT_CREDITS"
+            "INSUFFICIENT_CREDITS",
+            "FORBIDDEN"
         ])
     );
 }
@@ -509,5 +510,97 @@ async fn reports_are_summed_by_tool_and_only_known_names_and_kinds_are_kept() {
         .await;
     shop.send(1, "reports", report).await;
     assert_eq!(shop.find("1").await.0, 200);
-    assert_eq!(shop.usage().await, usage);
+    assert_eq!(shop.usage().await["days"], usage["days"]);
+}
+
+#[tokio::test]
+async fn a_sites_own_schema_hides_what_it_leaves_out_and_holds_after_coercion() {
+    let vendor = Upstream::ok().await;
+    let shop = Shop::of(&vendor).await;
+    for (properties, limit) in [
+        (json!({"id": {}}), json!(5)),
+        (json!({"id": {}, "limit": {"maximum": 10}}), json!("50")),
+    ] {
+        let tool = with(
+            calls("find", "get", json!({})),
+            json!({"input_schema": {"type": "object", "properties": properties}}),
+        );
+        shop.gateway
+            .admin(&format!("PUT {SITE}"), site_of(json!([tool])))
+            .await;
+        assert_eq!(shop.find("1").await.0, 200);
+        assert_eq!(
+            shop.send(1, "tools/find/call", json!({"id": "1", "limit": limit}))
+                .await
+                .0,
+            400
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_write_that_was_cut_off_is_unknown_to_each_repeat_with_its_random_key_from_any_address() {
+    let vendor = FlakyUpstream::never_responding().await;
+    let shop = Shop::start(Setup::new().await, source(&vendor.url), json!({})).await;
+    let path = format!("tools/order/call?idempotency_key={}", uuid::Uuid::new_v4());
+    for visitor in [1, 1, 2] {
+        let (status, body) = shop
+            .send(visitor, &path, json!({"id": "1", "body": {}}))
+            .await;
+        assert_eq!(
+            (status, &body["error"]["code"]),
+            (502, &json!("OUTCOME_UNKNOWN"))
+        );
+    }
+    assert_eq!(vendor.count(), 1);
+}
+
+#[tokio::test]
+async fn a_preview_has_no_headers_and_a_call_that_waited_is_not_sent_once_its_tool_is_off() {
+    let vendor =
+        Upstream::start(|_| respond(200, &[("x-total-count", "7")], "x".repeat(200_000))).await;
+    let api = with(source(&vendor.url), json!({"max_concurrency": 1}));
+    let shop = Shop::start(Setup::new().await, api, json!({})).await;
+    let switch_off = async {
+        vendor.wait_for_requests(1).await;
+        let change = async {
+            shop.gateway.wait_for_calls_in_flight(2).await;
+            shop.gateway.admin(&format!("PUT {SITE}"), json!({})).await;
+            vendor.release();
+        };
+        tokio::join!(shop.find("queued"), change).0
+    };
+    let ((_, preview), (status, _)) = tokio::join!(shop.find("held"), switch_off);
+    assert!(
+        preview.to_string().contains("truncated") && !preview.to_string().contains("x-total-count")
+    );
+    assert_eq!((status, vendor.count()), (503, 1));
+}
+
+#[tokio::test]
+async fn calls_follow_a_renamed_tool_and_are_checked_offline() {
+    let vendor = Upstream::ok().await;
+    let shop = Shop::of(&vendor).await;
+    let rename = json!({"overrides": {"get": {"name": "fetch"}}});
+    shop.gateway
+        .admin(
+            "PATCH workspaces/acme/connections/api?update_agents",
+            rename,
+        )
+        .await;
+    assert_eq!(shop.find("1").await.0, 200);
+
+    let site = site_of(json!([calls("find", "get", json!({}))]));
+    let workspace = json!({"connections": {"api": source(&vendor.url)}, "agents": {"bot": {"tools": ["*"]}}, "sites": {"shop": site}});
+    let folder = tempfile::tempdir().unwrap();
+    let file = save_with_bom(
+        folder.path(),
+        "config.json",
+        &json!({"workspaces": {"acme": workspace}}).to_string(),
+    );
+    let output = command().args(["check", &file]).output().unwrap();
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("needs a `budget`"),
+        "{output:?}"
+    );
 }

@@ -163,7 +163,7 @@ async fn a_module_is_immutable_only_under_its_own_version() {
     let id = read(gateway.get(&config).await).await.1["tools"][0]["id"].take();
     let module = config.replace("config", &format!("tools/{}.js", id.as_str().unwrap()));
     for (version, caching) in [
-        ("e40c292c", "public, max-age=31536000, immutable"),
+        ("2.e40c292c", "public, max-age=31536000, immutable"),
         ("0", "no-cache"),
     ] {
         let response = gateway.get(&format!("{module}?v={version}")).await;

@@ -163,15 +163,7 @@ impl Admin {
         };
         for (source, catalog) in &specs {
             tools.inputs.extend(ToolInputs::of_catalog(catalog));
-            for operation in &catalog.operations {
-                let with_comma = &catalog.definitions[operation.definition.clone()];
-                tools.site_calls.add_tool(
-                    &operation.name,
-                    &with_comma[1..],
-                    source,
-                    &operation.settings,
-                );
-            }
+            tools.site_calls.add_catalog(source, catalog);
         }
         prepared
             .diagnostics

@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use super::prepare::{Prepared, named_servers, named_sources};
 use super::rules;
-use crate::config::{Config, GuardCheck, Slug, SourceKind, Spec, Workspace, WorkspaceId};
+use super::site_calls::SiteCallCheck;
+use crate::config::{
+    Config, Diagnostic, GuardCheck, Slug, SourceKind, Spec, Workspace, WorkspaceId,
+};
 use crate::openapi::Catalog;
 use crate::providers::BuiltIn;
 use crate::providers::api::Catalogs;
@@ -37,7 +40,9 @@ pub async fn check_offline(config: &Config) -> Prepared {
         // Tool patterns can be checked only if the tools of every source are known.
         if let Some(catalogs) = all_catalogs(slug, workspace, &prepared) {
             let warnings = agent_warnings(slug, workspace, &catalogs, &built_in);
+            let refused_calls = site_call_warnings(slug, workspace, config, &catalogs);
             prepared.warnings.extend(warnings);
+            prepared.warnings.extend(refused_calls);
         }
     }
     prepared
@@ -125,6 +130,29 @@ fn all_catalogs<'a>(
         .collect()
 }
 
+/// `catalogs` are in the order of [`all_catalogs`].
+fn site_call_warnings(
+    slug: &Slug,
+    workspace: &Workspace,
+    config: &Config,
+    catalogs: &[&Catalog],
+) -> Vec<String> {
+    let mut check = SiteCallCheck::of_file(&format!("workspaces.{slug}"), workspace);
+    let data_apis =
+        enabled_data_apis(workspace).filter_map(|data_api| config.data_apis.get(data_api));
+    for (source, catalog) in data_apis
+        .chain(workspace.connections.values())
+        .zip(catalogs)
+    {
+        check.add_catalog(source, catalog);
+    }
+    check.diagnostics(&[]).iter().map(refusal_warning).collect()
+}
+
+fn refusal_warning(diagnostic: &Diagnostic) -> String {
+    format!("{diagnostic}. `apply` refuses this unless it is already stored")
+}
+
 /// Warnings about guards and tool patterns that match nothing.
 fn agent_warnings(
     slug: &Slug,
@@ -155,9 +183,7 @@ fn agent_warnings(
             .into_iter()
             .chain(mistakes)
         {
-            warnings.push(format!(
-                "{diagnostic}. `apply` refuses this unless it is already stored"
-            ));
+            warnings.push(refusal_warning(&diagnostic));
         }
 
         let mut selected: HashSet<_> = source_tools

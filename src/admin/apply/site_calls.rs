@@ -2,21 +2,25 @@
 //!
 //! A stored `calls` never blocks a write that tightens its agent or changes its source. The site stops offering that tool.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use sqlx::PgPool;
 use uuid::Uuid;
 
 use super::report::Report;
 use crate::admin::Admin;
+use crate::admin::site_usage::WithheldTool;
 use crate::config::{
     Agent, Config, Diagnostic, GatewayCall, Override, Site, Slug, Source, Workspace,
 };
 use crate::http::ApiError;
 use crate::json::truncate;
+use crate::openapi::Catalog;
 use crate::rules::{Policy, Rule};
-use crate::sites::{Refusal, ToolTraits, is_read_only};
-use crate::store::resources::{self, Collection, Kind};
+use crate::sites::{Refusal, ToolTraits};
+use crate::store::ConfigTransaction;
+use crate::store::resources::{self, Collection, Kind, Resource};
+use crate::tool::is_read_only;
 
 /// The `calls` that a write adds, and those whose agent's budget it changes.
 #[derive(Default)]
@@ -26,6 +30,13 @@ pub struct SiteCallCheck {
     agents: HashMap<Slug, Agent>,
     /// Of the tools that `calls` name.
     traits: HashMap<String, Option<ToolTraits>>,
+}
+
+/// By slug, the workspace's sites that have `calls`, and the agents that matter to them.
+#[derive(Default)]
+struct Stored {
+    sites: HashMap<String, Site>,
+    agents: HashMap<String, Agent>,
 }
 
 struct CheckedCall {
@@ -43,24 +54,53 @@ impl SiteCallCheck {
         config: &Workspace,
         prune: bool,
     ) -> Result<Self, ApiError> {
-        let mut stored_sites = HashMap::new();
+        let mut stored = Stored::default();
         if let Some(id) = id {
             for row in resources::sites_with_calls(pool, id).await? {
-                stored_sites.insert(row.slug.clone(), row.body::<Site>()?);
+                stored.sites.insert(row.slug.clone(), row.body()?);
+            }
+            let calls = config
+                .sites
+                .values()
+                .chain(stored.sites.values())
+                .flat_map(Site::gateway_calls);
+            let slugs: HashSet<_> = calls.map(|(.., call)| call.agent.as_str()).collect();
+            if !slugs.is_empty() {
+                for row in Collection::of(id, Kind::Agent)
+                    .named(pool, &Vec::from_iter(slugs))
+                    .await?
+                {
+                    stored.agents.insert(row.slug.clone(), row.body()?);
+                }
             }
         }
+        Ok(Self::new(path, config, &stored, prune))
+    }
+
+    /// With no server. It checks the `calls` whose agents are in the file.
+    pub fn of_file(path: &str, config: &Workspace) -> Self {
+        let mut check = Self::new(path, config, &Stored::default(), false);
+        check
+            .calls
+            .retain(|checked| config.agents.contains_key(&checked.call.agent));
+        check
+    }
+
+    fn new(path: &str, config: &Workspace, stored: &Stored, prune: bool) -> Self {
         let named = config
             .sites
             .iter()
             .map(|(slug, site)| (slug.as_str(), site));
-        let untouched = stored_sites
+        let untouched = stored
+            .sites
             .iter()
             .map(|(slug, site)| (slug.as_str(), site));
         let untouched = untouched.filter(|(slug, _)| !prune && !config.sites.contains_key(*slug));
 
         let mut check = Self::default();
         for (slug, site) in named.chain(untouched) {
-            let before = stored_sites
+            let before = stored
+                .sites
                 .get(slug)
                 .into_iter()
                 .flat_map(Site::gateway_calls);
@@ -70,51 +110,47 @@ impl SiteCallCheck {
                     .map(|(.., call)| call),
             );
             for (index, _, call) in site.gateway_calls().filter(|(_, tool, _)| tool.enabled) {
+                let old_agent = stored.agents.get(call.agent.as_str());
+                let new_agent = config.agents.get(&call.agent);
+                let is_added = !before.contains(&call);
+                if !is_added
+                    && old_agent
+                        .zip(new_agent)
+                        .is_none_or(|(old, new)| old.budget == new.budget)
+                {
+                    continue;
+                }
+                if let Some(agent) = new_agent.or(old_agent.filter(|_| !prune)) {
+                    check
+                        .agents
+                        .entry(call.agent.clone())
+                        .or_insert_with(|| agent.clone());
+                }
+                check.traits.insert(call.tool.clone(), None);
+                let path = format!("{path}.sites.{slug}.tools[{index}].calls");
                 check.calls.push(CheckedCall {
-                    path: format!("{path}.sites.{slug}.tools[{index}].calls"),
+                    path,
                     call: call.clone(),
-                    is_added: !before.contains(&call),
+                    is_added,
                 });
             }
         }
-
-        let slugs: HashSet<_> = check
-            .calls
-            .iter()
-            .map(|checked| checked.call.agent.as_str())
-            .collect();
-        let mut stored_agents = HashMap::new();
-        if let Some(id) = id.filter(|_| !slugs.is_empty()) {
-            for row in Collection::of(id, Kind::Agent)
-                .named(pool, &Vec::from_iter(slugs))
-                .await?
-            {
-                stored_agents.insert(row.slug.clone(), row.body::<Agent>()?);
-            }
-        }
-        check.calls.retain(|CheckedCall { call, is_added, .. }| {
-            let old = stored_agents.get(call.agent.as_str());
-            let new = config.agents.get(&call.agent);
-            *is_added
-                || old
-                    .zip(new)
-                    .is_some_and(|(old, new)| old.budget != new.budget)
-        });
-        for CheckedCall { call, .. } in &check.calls {
-            let kept = stored_agents.get(call.agent.as_str()).filter(|_| !prune);
-            if let Some(agent) = config.agents.get(&call.agent).or(kept) {
-                check
-                    .agents
-                    .entry(call.agent.clone())
-                    .or_insert_with(|| agent.clone());
-            }
-            check.traits.insert(call.tool.clone(), None);
-        }
-        Ok(check)
+        check
     }
 
     pub fn is_empty(&self) -> bool {
         self.calls.is_empty()
+    }
+
+    pub fn add_catalog(&mut self, source: &Source, catalog: &Catalog) {
+        for operation in &catalog.operations {
+            self.add_tool(
+                &operation.name,
+                catalog.definition(operation),
+                source,
+                &operation.settings,
+            );
+        }
     }
 
     /// Tells it of one of the tools that the workspace has after the write.
@@ -142,18 +178,23 @@ impl SiteCallCheck {
                               call,
                               is_added,
                           }: &CheckedCall| {
-            let refusal = self.refusal(call)?;
-            let may_appear = refusal == Refusal::NoTool
+            let mut refusal = self.refusal(call)?;
+            if refusal == Refusal::NoTool
                 && unknown_prefixes
                     .iter()
-                    .any(|prefix| call.tool.starts_with(prefix));
+                    .any(|prefix| call.tool.starts_with(prefix))
+            {
+                self.agents
+                    .get(&call.agent)
+                    .filter(|agent| agent.budget.is_unlimited())?;
+                refusal = Refusal::NoBudget;
+            }
             let message = format!(
                 "`{}` of the agent `{}`: {refusal}",
                 truncate(&call.tool, 128),
                 call.agent
             );
-            (!may_appear && (*is_added || refusal == Refusal::NoBudget))
-                .then(|| Diagnostic::new(path, message))
+            (*is_added || refusal == Refusal::NoBudget).then(|| Diagnostic::new(path, message))
         };
         self.calls.iter().filter_map(diagnostic).collect()
     }
@@ -188,18 +229,56 @@ impl Admin {
         report: &mut Report,
     ) -> Result<(), ApiError> {
         let pool = &self.store().pool;
-        let slugs = Vec::from_iter(config.workspaces.keys().map(Slug::as_str));
-        for workspace in Collection::WORKSPACES.named(pool, &slugs).await? {
-            for site in resources::sites_with_calls(pool, workspace.id).await? {
-                let path = format!("workspaces.{}.sites.{}", workspace.slug, site.slug);
-                for withheld in self.withheld_tools(&site)? {
-                    report.warnings.push(format!(
-                        "{path}: pages do not get `{}`: {}",
-                        withheld.tool, withheld.reason
-                    ));
+        for (slug, written) in &config.workspaces {
+            let has_sources = !written.connections.is_empty()
+                || !written.mcp_servers.is_empty()
+                || written.settings.is_some();
+            let Some(workspace) = Collection::WORKSPACES
+                .named(pool, &[slug.as_str()])
+                .await?
+                .pop()
+            else {
+                continue;
+            };
+            for row in resources::sites_with_calls(pool, workspace.id).await? {
+                let site = row.slug.as_str();
+                for WithheldTool {
+                    tool,
+                    agent,
+                    reason,
+                } in self.withheld_tools(&row)?
+                {
+                    if has_sources
+                        || written.sites.contains_key(site)
+                        || written.agents.contains_key(agent.as_str())
+                    {
+                        report.warnings.push(format!("workspaces.{slug}.sites.{site}: the site `{site}` does not offer `{tool}`: {reason}"));
+                    }
                 }
             }
         }
         Ok(())
     }
+}
+
+/// Gives the `calls` of a workspace's sites their tools' new names.
+pub(super) async fn rename_in_sites(
+    transaction: &mut ConfigTransaction,
+    workspace: Uuid,
+    renamed: &BTreeMap<String, String>,
+) -> Result<(), ApiError> {
+    for row in resources::sites_with_calls(transaction.db(), workspace).await? {
+        let before: Site = row.body()?;
+        let mut site = before.clone();
+        for call in site.tools.iter_mut().filter_map(|tool| tool.calls.as_mut()) {
+            if let Some(new_name) = renamed.get(&call.tool) {
+                call.tool.clone_from(new_name);
+            }
+        }
+        if site != before {
+            let body = serde_json::to_string(&site).map_err(ApiError::internal)?;
+            transaction.put(&[Resource { body, ..row }]).await?;
+        }
+    }
+    Ok(())
 }

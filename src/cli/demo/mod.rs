@@ -94,7 +94,8 @@ async fn configure(app: &App, shop: &Shop) -> anyhow::Result<()> {
         }
     }
     // People edit the site to watch the shop's page follow, so it is written only once. The shop's port is new each time.
-    let origins = json!({"origins": [shop_url]});
+    let origins =
+        json!({"origins": [shop_url, format!("http://localhost:{}", shop.address.port())]});
     let sites = &mut config["workspaces"]["demo"]["sites"];
     sites["shop"]["origins"] = origins["origins"].clone();
     if get(admin, SITE).await.is_ok() {

@@ -340,8 +340,9 @@ impl CallHost for Attempt<'_> {
         let agent = self.agent()?;
         let snapshot = worker.snapshots.load();
         let served = snapshot.caller(agent.id);
-        // A user can lose their access while the agent stays the same.
+        // A user or a visitor can lose their access while the agent stays the same.
         if self.principal().access.is_none()
+            && !self.is_public()
             && served.is_some_and(|served| std::ptr::eq(&**served, agent))
         {
             return Ok(());
@@ -408,7 +409,7 @@ impl CallHost for Attempt<'_> {
     }
 
     fn is_public(&self) -> bool {
-        self.principal().visitor.is_some()
+        self.principal().is_public()
     }
 
     fn resumed_state(&self) -> Option<&str> {

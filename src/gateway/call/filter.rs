@@ -42,6 +42,12 @@ fn shorten_list(detail: &mut Value, mut room: usize) {
 impl Filter<'_> {
     /// It also makes room for the response. That happens before the call is recorded and charged.
     pub async fn apply(&self, mut outcome: Result<Output, Failure>) -> Result<Output, Failure> {
+        // They tell of the upstream's addresses and of the owner's quota there.
+        if self.context.request.principal.is_public()
+            && let Ok(Output::Content { headers, .. }) = &mut outcome
+        {
+            *headers = None;
+        }
         let is_too_large = self
             .agent
             .max_result_len
@@ -49,16 +55,7 @@ impl Filter<'_> {
         if is_too_large || self.tool.selection.is_some() || self.agent.mask.is_some() {
             outcome = Box::pin(self.alter(outcome)).await;
         }
-        let mut output = outcome?;
-        // They tell of the upstream's addresses and of the owner's quota there.
-        if let Output::Content {
-            headers: headers @ Some(_),
-            ..
-        } = &mut output
-            && self.is_public()
-        {
-            *headers = None;
-        }
+        let output = outcome?;
         if self.context.buffer_permit.allows(output.max_buffered_len()) {
             return Ok(output);
         }
@@ -68,10 +65,6 @@ impl Filter<'_> {
         let mut failure = Failure::new(FailureCode::Unavailable, RESULT_DROPPED).loggable();
         failure.delivery = Delivery::Sent;
         Err(failure)
-    }
-
-    fn is_public(&self) -> bool {
-        self.context.request.principal.visitor.is_some()
     }
 
     async fn alter(&self, mut outcome: Result<Output, Failure>) -> Result<Output, Failure> {
@@ -129,7 +122,10 @@ impl Filter<'_> {
     /// Returns its preview.
     async fn keep(&self, large: LargeResult, is_error: bool) -> Vec<u8> {
         let Self { context, agent, .. } = self;
-        if self.is_public() || !agent.table.tools.contains_key(RESULT_READ_TOOL) {
+        if context.request.principal.is_public() {
+            return large.preview(Err("a website's results are not stored"), is_error);
+        }
+        if !agent.table.tools.contains_key(RESULT_READ_TOOL) {
             return large.preview(Err("you do not have the tool that would read it"), is_error);
         }
         let results = &context.worker.services.large_results;

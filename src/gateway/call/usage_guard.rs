@@ -53,7 +53,7 @@ impl<'a> UsageGuard<'a> {
                 .principal
                 .visitor
                 .as_ref()
-                .map_or("", |visitor| &visitor.site),
+                .map_or("", |visitor| &visitor.calls.slug),
             name: call.name,
             tool,
             request_id: context.request.request_id,

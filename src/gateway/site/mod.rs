@@ -1,6 +1,7 @@
 //! What a website's visitors ask for: its config, its tools' modules, and the snippet. What they post is in `post`.
 
 mod call;
+mod failure;
 mod post;
 mod report;
 mod visitors;

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::header::{self, CACHE_CONTROL, ORIGIN};
 use http::request::Parts;
@@ -63,7 +64,12 @@ async fn post(
     let is_listed = origins
         .iter()
         .any(|listed| origin.is_some_and(|origin| origin == &**listed));
+    let tool = resource
+        .strip_prefix("tools/")
+        .and_then(|rest| rest.strip_suffix("/call"))
+        .unwrap_or_default();
     if !is_listed && !origins.is_empty() {
+        call::count(worker, &site, tool, "FORBIDDEN", Duration::ZERO);
         return Err(ApiError::forbidden(
             "this page's origin is not among the site's `origins`",
         ));
@@ -72,17 +78,13 @@ async fn post(
     if resource == "reports" {
         return Box::pin(report::receive(worker, &site, address, body)).await;
     }
-    let name = resource
-        .strip_prefix("tools/")
-        .and_then(|rest| rest.strip_suffix("/call"));
     let posted = call::PostedCall {
-        public_id,
-        tool: name.unwrap_or_default(),
+        tool,
         address,
         id,
         request,
     };
-    call::handle(worker, &site, posted, body).await
+    call::handle(worker, site, posted, body).await
 }
 
 fn preflight() -> Response {

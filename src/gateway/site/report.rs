@@ -100,10 +100,7 @@ pub async fn receive(
 
     let template = &site.compiled.template;
     let is_counted_by_gateway = |event: &SiteEvent<'_>| {
-        let tool = site
-            .calls
-            .as_ref()
-            .and_then(|calls| calls.tools.get(event.tool));
+        let tool = site.public_tool(event.tool);
         event.is_call && tool.is_some_and(|tool| !tool.has_code)
     };
     for event in reported.iter().map(Reported::to_event) {

@@ -11,7 +11,8 @@ use chrono::{DateTime, NaiveDate, Utc};
 use parking_lot::Mutex;
 use serde_json::json;
 use smallvec::SmallVec;
-use sqlx::PgPool;
+use sqlx::{PgPool, PgTransaction};
+use tokio::time::timeout;
 use uuid::Uuid;
 
 pub use report::{SiteReport, report};
@@ -117,10 +118,15 @@ impl SiteUsage {
         if taken.sums.is_empty() && taken.polls.is_empty() {
             return;
         }
-        match tokio::time::timeout(STORE_DEADLINE, taken.write(pool)).await {
-            Ok(Ok(())) => return,
-            Ok(Err(error)) => tracing::debug!(%error, "cannot store the use of sites"),
-            Err(_) => tracing::debug!("storing the use of sites timed out"),
+        if let Ok(Ok(transaction)) = timeout(STORE_DEADLINE, taken.write(pool)).await {
+            // A commit that fails may have been made, so it is not tried again.
+            if !matches!(
+                timeout(STORE_DEADLINE, transaction.commit()).await,
+                Ok(Ok(()))
+            ) {
+                tracing::warn!("the last seconds of the use of sites may not have been stored");
+            }
+            return;
         }
         let mut unstored = self.unstored.lock();
         for (site, sums) in taken.sums {
@@ -149,7 +155,7 @@ impl Unstored {
     }
 
     /// The joins leave out deleted sites. Replicas lock the rows in one order.
-    async fn write(&self, pool: &PgPool) -> sqlx::Result<()> {
+    async fn write(&self, pool: &PgPool) -> sqlx::Result<PgTransaction<'static>> {
         let mut rows = Vec::new();
         for (site, sums) in &self.sums {
             rows.extend(sums.iter().map(|(key, sum)| {
@@ -183,7 +189,7 @@ impl Unstored {
             .bind(times)
             .execute(&mut *transaction)
             .await?;
-        transaction.commit().await
+        Ok(transaction)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Writes sources (data APIs, connections and MCP servers), and checks their prefixes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
 
 use serde_json::{Value, json};
@@ -10,6 +10,7 @@ use super::{Commit, Load, Section, agents_that_can_use};
 use crate::admin::Admin;
 use crate::admin::apply::report::{Change, ToolChanges};
 use crate::admin::apply::rules::{self, PrefixOwner};
+use crate::admin::apply::site_calls::rename_in_sites;
 use crate::admin::servers::checks;
 use crate::config::{Agent, McpServer, Slug, Source, SourceKind};
 use crate::http::ApiError;
@@ -105,7 +106,9 @@ impl Commit<'_> {
         renamed: &BTreeMap<String, String>,
     ) -> Result<(), ApiError> {
         let mut rows = Vec::new();
+        let mut workspaces = BTreeSet::new();
         for (path, row) in agents_that_can_use(self.transaction.db(), collection, slug).await? {
+            workspaces.insert(row.owner().0);
             let before: Agent = row.body()?;
             let after = tokio::task::block_in_place(|| before.with_renamed_tools(renamed));
             if after != before {
@@ -113,6 +116,9 @@ impl Commit<'_> {
                 let body = json!(after).to_string();
                 rows.push(Resource { body, ..row });
             }
+        }
+        for workspace in workspaces {
+            rename_in_sites(&mut self.transaction, workspace, renamed).await?;
         }
         Ok(self.transaction.put(&rows).await?)
     }

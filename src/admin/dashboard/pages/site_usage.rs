@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::chart::{Bar, chart};
 use crate::admin::dashboard::context::PageContext;
-use crate::admin::dashboard::show::{count, empty_state, list, number, percent, table, text, time};
+use crate::admin::dashboard::show::{count, empty_state, list, number, table, text, time};
 use crate::http::ApiError;
 
 const DAYS: u64 = 30;
@@ -31,12 +31,18 @@ pub async fn section(context: &PageContext<'_>, site: &Value) -> Result<Markup, 
         "No calls yet",
         "They show here a few seconds after an agent has used a tool.",
     );
+    let is_counted = usage["analytics"] == true;
+    let no_calls = if is_counted {
+        no_calls
+    } else {
+        html! {}
+    };
     Ok(html! {
         #use.stack {
             h2 { "Use in the last " (DAYS) " days" @if let Some(tool) = chosen { ": " code { (tool) } } }
             p.muted {
-                @if site["analytics"] == false { "Counting is switched off. " }
-                @if usage["last_seen_at"].is_null() { "No page has loaded the tag yet." } @else { "The tag was last seen " (time(&usage["last_seen_at"])) }
+                @if !is_counted { "Counting is switched off." }
+                @else if usage["last_seen_at"].is_null() { "No page has loaded the tag yet." } @else { "The tag was last seen " (time(&usage["last_seen_at"])) }
                 @if chosen.is_some() { " " a href=(context.here_with("tool", None)) { "Show all tools" } }
             }
             (missing_tools(&usage))
@@ -115,7 +121,7 @@ fn charts(rows: &[&Value]) -> Markup {
     html! {
         .charts {
             (chart("Calls", whole_number(&overall["calls"]), "calls", &bars, whole_number))
-            (chart("Failures", percent(&overall["errors"], &overall["calls"]), "errors", &bars, whole_number))
+            (chart("Failures", whole_number(&overall["errors"]), "errors", &bars, whole_number))
             (chart("Average time", millis(&overall["average_ms"]), "average_ms", &bars, millis))
         }
     }

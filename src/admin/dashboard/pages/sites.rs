@@ -139,7 +139,7 @@ fn tool_editor(key: &str, tool: &Value) -> Markup {
                     (input("execute_js", "JavaScript", Kind::Code).hint("The body of an async function of args, such as: return args.id"))
                     (input("calls.agent", "Or call this agent", Kind::Text).sent(Sent::IfGiven).hint("Any visitor can then make the call. The agent needs a budget."))
                     (input("calls.tool", "And its tool", Kind::Text).sent(Sent::IfGiven).hint("It gives the description, schema and hints that are left empty here."))
-                    (input("calls.allow_writes", "Even if it is not read-only", Kind::Switch).sent(Sent::IfGiven))
+                    (input("calls.allow_writes", "Allow writes", Kind::Switch).sent(Sent::IfGiven))
                     (input("input_schema", "Input schema", Kind::Json))
                     @for (name, label, annotation) in HINTS {
                         @let is_on = served_hints(tool, name)[annotation] == true;
