@@ -317,14 +317,18 @@ describe("the dashboard's forms", () => {
     const override = { name: 'n', description: 'd', arguments: { id: 'true' }, annotations: { read_only: false }, cost_cents: 0, timeout_seconds: 3, select: ['a b'] };
     const bot = { tools: ['connection_shop_orders', 'gone'], exclude_tools: ['connection_shop_people'], files: { read: [] }, rate_limit, approval_wait_seconds: 0 };
     const users = { sign_in: true, allow_self_approval: true, user_budget: { cents_per_day: 2 }, connect_return_url: 'https://a.example/back' };
+    const rule = { name: 'few', tools: ['connection_shop_orders'], when: { id: { neq: 'a' } }, then: 'allow', up_to: { count: true, per_day: 5 } };
+    const guards = { writes: 'deny', rules: [rule], budget: { calls_per_day: 9 }, redact: { fields: ['a'] } };
+    const calls = { name: 'c', calls: { agent: 'bot', tool: 'connection_shop_orders' } };
+    const visitors = { origins: ['https://a.example'], visitor_rate_limit: rate_limit, analytics: false };
     const config = {
       low_credits_cents: 5,
       members: { '*@example.com': 'user', 'group:support.leads': 'approver' },
       login: { issuer: api.url, client_id: 'c', secret: 's', scopes: ['email'], groups_claim: 'realm.groups' },
       connections: { shop: { ...shop, ...source, allowed_hosts: ['a.example'], overrides: { stock: override } } },
       mcp_servers: { far: { url: server.url, auth: { type: 'bearer', secret: 's', per_user: true }, prefix: '', pinning: false, repair_schemas: false, refresh_seconds: 999, rate_limit } },
-      agents: { bot: { ...bot, ...users, prompts: ['far_*'], resources: ['far'], sampling: true, logs: true, code_execution: { skills: ['echo', 'later'] }, workspace_db: { timeout_seconds: 4, allow_apply_migration: false } } },
-      sites: { shop: { rate_limit, tools: [tool('a', { hints: { read_only: false }, exposed_to: ['https://a.example'] })], form_tools: [formTool('b')] } },
+      agents: { bot: { ...bot, ...users, ...guards, prompts: ['far_*'], resources: ['far'], sampling: true, logs: true, code_execution: { skills: ['echo', 'later'] }, workspace_db: { timeout_seconds: 4, allow_apply_migration: false } } },
+      sites: { shop: { ...visitors, rate_limit, tools: [calls, tool('a', { hints: { read_only: false }, exposed_to: ['https://a.example'] })], form_tools: [formTool('b')] } },
       skills: { echo: { ...SKILL, timeout_seconds: 5 } },
       webhooks: { ops: { url: api.url, events: ['credits.low'], format: 'slack' } },
       lead_lists: { people: { key_field: 'email', skip_keyless: true } },
@@ -333,6 +337,9 @@ describe("the dashboard's forms", () => {
     const schema = JSON.parse(execFileSync(binary, ['schema']));
     // A workspace's login and its members each have a page.
     delete schema.$defs.Workspace.properties.login;
+    // So do an agent's rules.
+    schema.$defs.Rules = { properties: { rules: schema.$defs.Agent.properties.rules } };
+    delete schema.$defs.Agent.properties.rules;
     schema.$defs.Members = { properties: { members: {} } };
     const keysOf = (part) => {
       const own = Object.entries(part.properties ?? {}).flatMap(([key, member]) => [key, ...keysOf(member)]);
@@ -344,7 +351,7 @@ describe("the dashboard's forms", () => {
     const pages = {
       Source: 'connections/shop', McpServer: 'servers/far', Override: 'connections/shop/override?key=stock', Agent: 'agents/bot/settings', Site: 'sites/shop',
       Skill: 'workspace/skills/echo', Webhook: 'workspace/webhooks/ops', LeadList: 'workspace/lead-lists/people', Workspace: 'workspace/settings',
-      Login: 'people/login', Members: 'people/members',
+      Login: 'people/login', Members: 'people/members', Rules: 'agents/bot/rules',
     };
     const audited = async () => (await admin('GET', 'audit')).items.map(({ target, detail }) => [target, detail]);
     const before = await audited();

@@ -157,7 +157,7 @@ describe("the dashboard's lists and figures", () => {
 
     await page.open('usage');
     assert.deepEqual(await page.locator('tbody td:nth-child(2)').allInnerTexts(), ['bot', 'bot', 'Builder', 'gone deleted']);
-    assert.deepEqual((await exported(page)).map((line) => JSON.parse(line.split(',').at(-3))), ['bot', 'bot', 'Builder', 'gone']);
+    assert.deepEqual((await exported(page)).map((line) => JSON.parse(line.split(',').at(-5))), ['bot', 'bot', 'Builder', 'gone']);
     await page.getByText('Arguments and result').click();
     for (const text of ['the recorded argument', 'The recorded result']) await page.sees(text);
     await page.open('usage/audit?search=a.txt');

@@ -206,7 +206,7 @@ describe('the dashboard', () => {
 
     await page.open('usage?status=error');
     const [download] = await Promise.all([page.waitForEvent('download'), page.getByRole('button', { name: 'Export CSV' }).click()]);
-    assert.match(await readFile(await download.path(), 'utf8'), /"'=<img[^\n]*UNKNOWN_TOOL[^\n]*\n[^\n]*APPROVAL_REQUIRED[^\n]*,"support","",""\n$/);
+    assert.match(await readFile(await download.path(), 'utf8'), /"'=<img[^\n]*UNKNOWN_TOOL[^\n]*\n[^\n]*APPROVAL_REQUIRED[^\n]*,"support"(,""){4}\n$/);
 
     await page.open('agents/support');
     await page.evaluate(() => (document.documentElement.style.fontSize = '200%'));
