@@ -50,7 +50,10 @@ fn megabyte_parse(bencher: Bencher) {
 
 #[divan::bench(args = [
     r#"{"fields": ["**.email"]}"#,
-    r#"{"patterns": ["card", "email", "key"]}"#,
+    r#"{"patterns": ["card"]}"#,
+    r#"{"patterns": ["email"]}"#,
+    r#"{"patterns": ["key"]}"#,
+    r#"{"patterns": ["ACC-[0-9]{8}"]}"#,
     r#"{"fields": ["**.email"], "patterns": ["card", "email", "key"]}"#,
 ])]
 fn megabyte_mask(bencher: Bencher, redact: &str) {

@@ -27,6 +27,7 @@ pub struct Site {
     pub rate_limit: Option<RateLimit>,
     /// The origins of its pages, such as `https://shop.example`. Only they may make its tools' `calls`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("examples" = [["https://shop.example"]]))]
     pub origins: Vec<String>,
     /// For the `calls` from one address. By default one a second, with a burst of 20.
     #[serde(default, skip_serializing_if = "Option::is_none")]

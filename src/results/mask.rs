@@ -4,10 +4,12 @@ use std::borrow::Cow;
 
 use regex::Regex;
 
+use super::clues::{Clue, Clues};
 use super::field_matcher::{FieldMatcher, Position};
+use super::json_edits::JsonEdits;
 use super::patterns::Pattern;
 use crate::config::{FieldPath, Redact};
-use crate::json::{Json, Kind, Tape, write_string};
+use crate::json::{Json, Kind, Tape};
 
 pub(super) const MASKED: &str = "[masked]";
 /// How deeply JSON that is quoted in a string is followed.
@@ -22,7 +24,8 @@ pub struct Mask {
     /// Finds a field's name where it is a key or a heading, in text that is not JSON.
     field_names: Option<Regex>,
     patterns: Vec<Pattern>,
-    min_match_len: usize,
+    /// Of its fields and of its patterns.
+    clues: Vec<Clue>,
     /// A pattern does not compile, so nothing can be masked.
     is_broken: bool,
 }
@@ -43,6 +46,21 @@ fn field_names(paths: &[FieldPath]) -> Result<Regex, regex::Error> {
         r"(?:^|[,;|\t(\[]|  )[ *_`\x{{feff}}]*[[:word:].]*(?:{names})[ *_`]*(?:[,;|\t\r)\]]|  |$)"
     );
     Regex::new(&format!("(?im){tag}|{key}|{heading}"))
+}
+
+/// A part of each path's last key.
+fn field_clue(paths: &[FieldPath]) -> Clue {
+    let part_of = |path: &FieldPath| {
+        let parts = path
+            .keys()
+            .last()?
+            .split(|letter: char| !letter.is_ascii_alphabetic());
+        parts
+            .max_by_key(|part| part.len())
+            .filter(|part| !part.is_empty())
+            .map(str::to_owned)
+    };
+    Clue::any_of(paths.iter().map(part_of).collect())
 }
 
 fn looks_like_json(text: &str) -> bool {
@@ -78,17 +96,16 @@ impl Mask {
         let field_names = has_fields
             .then(|| field_names(&config.fields).ok())
             .flatten();
+        let mut clues = vec![Clue::UNICODE_ESCAPE];
+        clues.extend(has_fields.then(|| field_clue(&config.fields)));
+        clues.extend(patterns.iter().map(Pattern::clue));
         Some(Self {
             is_broken: patterns.len() < config.patterns.len()
                 || (has_fields && field_names.is_none()),
             config: config.clone(),
             fields: FieldMatcher::new(&config.fields),
             field_names,
-            min_match_len: patterns
-                .iter()
-                .map(Pattern::min_len)
-                .min()
-                .unwrap_or(usize::MAX),
+            clues,
             patterns,
         })
     }
@@ -108,21 +125,19 @@ impl Mask {
             return Err(Unmaskable);
         }
         if looks_like_json(text) {
-            let mut scratch = Vec::new();
+            let mut scratch = Vec::with_capacity(text.len());
+            let scratch_address = scratch.as_ptr() as usize;
             if let Ok(tape) = Tape::parse_lossy(text.as_bytes(), &mut scratch) {
-                let mut writer = Writer {
+                let mut walk = Walk {
                     mask: self,
-                    out: Vec::with_capacity(text.len()),
+                    text,
+                    scratch_address,
+                    clues: Clues::new(&self.clues, text),
+                    edits: JsonEdits::new(text),
                     quoting,
-                    has_masked: false,
                 };
-                writer.write(tape.root(), position);
-                if !writer.has_masked {
-                    return Ok(text.into());
-                }
-                return String::from_utf8(writer.out)
-                    .map(Cow::Owned)
-                    .map_err(|_| Unmaskable);
+                walk.value(tape.root(), position).ok_or(Unmaskable)?;
+                return walk.edits.finish().ok_or(Unmaskable);
             }
         }
         // It may quote JSON, in which an escape can hide a name or a match.
@@ -169,107 +184,123 @@ impl Mask {
     }
 }
 
-/// Writes JSON with its masks.
-struct Writer<'a> {
+/// Masks one JSON text. Its methods return `None` for a value that must be masked, and that they cannot find in the text.
+struct Walk<'a, 'text> {
     mask: &'a Mask,
-    out: Vec<u8>,
+    text: &'text str,
+    /// That of the copy in which the strings were unescaped. Each still starts where it does in `text`.
+    scratch_address: usize,
+    clues: Clues<'a>,
+    edits: JsonEdits<'text>,
     quoting: u8,
-    has_masked: bool,
 }
 
-impl Writer<'_> {
+impl Walk<'_, '_> {
+    /// Where a key or a string of the tape has its opening quote.
     #[inline]
-    fn write(&mut self, value: Json<'_>, position: &[u16]) {
+    fn start_of(&self, string: &str) -> Option<usize> {
+        let start = (string.as_ptr() as usize).checked_sub(self.scratch_address + 1)?;
+        (*self.text.as_bytes().get(start)? == b'"').then_some(start)
+    }
+
+    /// Whether a key or a string has a clue.
+    #[inline]
+    fn is_suspect(&mut self, string: &str) -> Option<bool> {
+        let start = self.start_of(string)?;
+        let clue = self.clues.first_from(start);
+        // Before its first `\u`, which is a clue, a string takes at most twice its length.
+        Some(clue <= start + 2 * string.len() + 1 && clue < self.edits.end_of(start)?)
+    }
+
+    #[inline]
+    fn value(&mut self, value: Json<'_>, position: &[u16]) -> Option<()> {
         match value.kind() {
-            Kind::Object { .. } => self.write_object(value, position),
-            Kind::Array { .. } => self.write_array(value, position),
-            Kind::String(text) if may_quote_json(text) => self.write_quoted_json(text, position),
-            Kind::String(text) if may_be_document(text) && self.mask.names_field(text) => {
-                self.write_masked(MASKED)
-            }
-            Kind::String(text) => self.write_text(text),
-            Kind::Number(digits)
-                if digits.len() >= self.mask.min_match_len
-                    && self.mask.patterns_in(digits) != digits =>
-            {
-                self.write_masked(MASKED)
-            }
-            _ => self
-                .out
-                .extend_from_slice(value.scalar_text().unwrap_or("null").as_bytes()),
+            Kind::Object { .. } => self.object(value, position),
+            Kind::Array { .. } => self.array(value, position),
+            Kind::String(text) if self.is_suspect(text)? => self.string(text, position),
+            Kind::Number(digits) => self.number(digits),
+            _ => Some(()),
         }
     }
 
-    fn write_array(&mut self, array: Json<'_>, position: &[u16]) {
+    fn array(&mut self, array: Json<'_>, position: &[u16]) -> Option<()> {
         let mut inside = Position::from_slice(position);
         if self
             .mask
             .fields
             .advance_to_items(position, |step| add_step(&mut inside, step))
         {
-            return self.write_masked(MASKED);
+            return None;
         }
-        self.out.push(b'[');
-        for item in array.items() {
-            self.write(item, &inside);
-            self.out.push(b',');
-        }
-        self.close(b']');
+        array.items().try_for_each(|item| self.value(item, &inside))
     }
 
-    fn write_object(&mut self, object: Json<'_>, position: &[u16]) {
-        self.out.push(b'{');
+    fn object(&mut self, object: Json<'_>, position: &[u16]) -> Option<()> {
+        let fields = &self.mask.fields;
         let mut inside = Position::new();
         for (key, member) in object.members() {
-            self.write_text(key);
-            self.out.push(b':');
-            inside.clear();
-            let is_field = self
-                .mask
-                .fields
-                .advance(position, key, |step| add_step(&mut inside, step));
-            if is_field && !member.is_null() {
-                self.write_masked(MASKED);
-            } else {
-                self.write(member, &inside);
+            let is_key_suspect = self.is_suspect(key)?;
+            if is_key_suspect {
+                self.patterns_in(key)?;
             }
-            self.out.push(b',');
+            let has_no_fields = match member.kind() {
+                Kind::Object { .. } | Kind::Array { .. } => false,
+                Kind::String(text) => !is_key_suspect && !self.is_suspect(text)?,
+                _ => !is_key_suspect,
+            };
+            if has_no_fields {
+                self.value(member, &[])?;
+                continue;
+            }
+            inside.clear();
+            let is_field = fields.advance(position, key, |step| add_step(&mut inside, step))
+                || (member.is_array() && fields.advance_to_items(&inside, drop));
+            if is_field && !member.is_null() {
+                let start = self.edits.value_after(self.start_of(key)?)?;
+                self.edits.replace(start, MASKED)?;
+            } else {
+                self.value(member, &inside)?;
+            }
         }
-        self.close(b'}');
-    }
-
-    fn close(&mut self, bracket: u8) {
-        self.out.pop_if(|last| *last == b',');
-        self.out.push(bracket);
-    }
-
-    /// A path may lead into it, or start at its root.
-    #[cold]
-    fn write_quoted_json(&mut self, text: &str, position: &[u16]) {
-        let mut inside = Position::from_slice(position);
-        for step in self.mask.fields.at_root() {
-            add_step(&mut inside, *step);
-        }
-        match self.mask.document_at(text, &inside, self.quoting + 1) {
-            Ok(Cow::Borrowed(text)) => write_string(&mut self.out, text),
-            Ok(Cow::Owned(masked)) => self.write_masked(&masked),
-            Err(Unmaskable) => self.write_masked(MASKED),
-        }
+        Some(())
     }
 
     #[inline]
-    fn write_text(&mut self, text: &str) {
-        if text.len() >= self.mask.min_match_len
-            && let Cow::Owned(masked) = self.mask.patterns_in(text)
+    fn number(&mut self, digits: &str) -> Option<()> {
+        let start = (digits.as_ptr() as usize).checked_sub(self.text.as_ptr() as usize)?;
+        if self.clues.first_from(start) < start + digits.len()
+            && self.mask.patterns_in(digits) != digits
         {
-            return self.write_masked(&masked);
+            return self.edits.replace(start, MASKED);
         }
-        write_string(&mut self.out, text);
+        Some(())
     }
 
-    fn write_masked(&mut self, masked: &str) {
-        self.has_masked = true;
-        write_string(&mut self.out, masked);
+    fn string(&mut self, text: &str, position: &[u16]) -> Option<()> {
+        let masked = if may_quote_json(text) {
+            // A path may lead into it, or start at its root.
+            let mut inside = Position::from_slice(position);
+            for step in self.mask.fields.at_root() {
+                add_step(&mut inside, *step);
+            }
+            self.mask.document_at(text, &inside, self.quoting + 1)
+        } else if may_be_document(text) && self.mask.names_field(text) {
+            Err(Unmaskable)
+        } else {
+            return self.patterns_in(text);
+        };
+        match masked {
+            Ok(Cow::Borrowed(_)) => Some(()),
+            Ok(Cow::Owned(masked)) => self.edits.replace(self.start_of(text)?, &masked),
+            Err(Unmaskable) => self.edits.replace(self.start_of(text)?, MASKED),
+        }
+    }
+
+    fn patterns_in(&mut self, string: &str) -> Option<()> {
+        match self.mask.patterns_in(string) {
+            Cow::Borrowed(_) => Some(()),
+            Cow::Owned(masked) => self.edits.replace(self.start_of(string)?, &masked),
+        }
     }
 }
 
@@ -302,7 +333,7 @@ mod tests {
             ),
             (
                 r#"{"\u0065mail":1,"email":2}"#,
-                r#"{"email":"[masked]","email":"[masked]"}"#,
+                r#"{"\u0065mail":"[masked]","email":"[masked]"}"#,
             ),
             (
                 r#"[{"user":{"id_token":1,"token":2},"id_token":3}]"#,
@@ -400,6 +431,39 @@ mod tests {
             mask(json!({"patterns": ["key"]}), &text).unwrap(),
             "eyJ[masked]".repeat(40_000)
         );
+    }
+
+    #[test]
+    fn a_value_is_found_wherever_escapes_and_white_space_put_it() {
+        let key = format!("ghp_{}", "A1".repeat(18));
+        for (config, secret) in [
+            (json!({"patterns": ["card"]}), "4242 4242 4242 4242"),
+            (json!({"patterns": ["email"]}), "a@b.cd"),
+            (json!({"patterns": ["key"]}), &key),
+            (json!({"patterns": ["key"]}), "eyJaaaaaaaaa.eyJb.c"),
+            (json!({"patterns": [r"(?i)acc-\d+"]}), "ACC-12"),
+            (json!({"patterns": [r"/\d+|\d{4}"]}), "/12"),
+        ] {
+            let escaped: String = secret
+                .chars()
+                .map(|letter| format!(r"\u{:04x}", letter as u32))
+                .collect();
+            for spelling in [secret.to_owned(), secret.replace('/', r"\/"), escaped] {
+                for count in 0..40 {
+                    let lead = r#"\""#.repeat(count);
+                    let text = |value: &str| {
+                        format!("{{ \"\" : [ \"\", \"{lead}{value}\" ] ,\n\"{value}\": 1 }}")
+                    };
+                    assert_eq!(
+                        mask(config.clone(), &text(&spelling)).unwrap(),
+                        text(MASKED)
+                    );
+                }
+            }
+        }
+        let text = r#"{ "a\"" : "\ud83d", "email" : [ {"b": "]"}, -1e3 ] , "c": 2 }"#;
+        let masked = r#"{ "a\"" : "\ud83d", "email" : "[masked]" , "c": 2 }"#;
+        assert_eq!(mask(json!({"fields": ["email"]}), text).unwrap(), masked);
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! What becomes of a result on its way to the model: masks, the preview of a large one, and reading that in parts. No I/O.
 
+mod clues;
 mod field_matcher;
+mod json_edits;
 mod large;
 mod mask;
 mod mask_outcome;

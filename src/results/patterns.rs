@@ -6,16 +6,17 @@ use std::time::{Duration, Instant};
 
 use regex::Regex;
 
+use super::clues::Clue;
 use crate::config::{ReadyPattern, TextPattern};
 
 const EMAIL: &str = r"[\p{L}\p{N}._%+'-]+(?:@|%40)[\p{L}\p{N}-]+(?:\.[\p{L}\p{N}-]+)*\.\p{L}{2,}";
 const MIN_EMAIL_LEN: usize = "a@b.cd".len();
-/// By the prefixes that their issuers give them, and private keys in PEM.
-const KEY: &str = r"(?x-u)
-    (?:\b|\\[nrt])(?:sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[a-z]_)[\w-]{16,}
-    | (?:AKIA|ASIA)[A-Z0-9]{16}
-    | -----BEGIN[A-Z\x20]{0,30}PRIVATE\x20KEY[A-Z\x20]{0,30}-----(?su:.*?)(?:-----END[A-Z\x20]{0,60}-----|\z)";
-/// It can fail far from its start. As a part of [`KEY`], it would be followed that far again for each match of another part.
+/// Those that their issuers give keys.
+const KEY_PREFIXES: &str = r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[a-z]_";
+const AWS_KEY: &str = r"(?:AKIA|ASIA)[A-Z0-9]{16}";
+const PRIVATE_KEY: &str =
+    r"-----BEGIN[A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,30}-----(?su:.*?)(?:-----END[A-Z ]{0,60}-----|\z)";
+/// It can fail far from its start. As a part of [`KEY_REGEX`], it would be followed that far again for each match of another part.
 const JSON_WEB_TOKEN: &str = r"(?-u)eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*";
 /// Finding all matches of some expressions takes quadratic time. Past this, the rest of the text counts as a match.
 const MAX_SEARCH_TIME: Duration = Duration::from_secs(5);
@@ -25,7 +26,13 @@ const CARD_DIGITS: Range<usize> = 13..20;
 
 type Compiled = Result<Regex, regex::Error>;
 static EMAIL_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(EMAIL));
-static KEY_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(KEY));
+static KEY_REGEX: LazyLock<Compiled> = LazyLock::new(|| {
+    Regex::new(&format!(
+        r"(?-u)(?:\b|\\[nrt])(?:{KEY_PREFIXES})[\w-]{{16,}}|{AWS_KEY}|{PRIVATE_KEY}"
+    ))
+});
+static KEY_CLUE: LazyLock<Compiled> =
+    LazyLock::new(|| Regex::new(&format!("{KEY_PREFIXES}|AKIA|ASIA|-BEGIN|eyJ")));
 static TOKEN_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(JSON_WEB_TOKEN));
 
 pub enum Pattern {
@@ -45,8 +52,19 @@ impl Pattern {
         })
     }
 
+    pub fn clue(&self) -> Clue {
+        match self {
+            Self::Card => Clue::Found(|text, from| Some(digit_run(text, from)?.start)),
+            Self::Email(_) => {
+                Clue::Found(|text, from| Some(from + memchr::memchr2(b'@', b'%', &text[from..])?))
+            }
+            Self::Key(_) => KEY_CLUE.clone().map_or(Clue::Anywhere, Clue::Text),
+            Self::Custom(regex) => Clue::of_prefixes(regex),
+        }
+    }
+
     /// No shorter text has a match.
-    pub fn min_len(&self) -> usize {
+    fn min_len(&self) -> usize {
         match self {
             Self::Card => CARD_DIGITS.start,
             Self::Email(_) => MIN_EMAIL_LEN,
@@ -82,27 +100,34 @@ fn find_matches(regex: &Regex, text: &str, found: &mut Vec<Range<usize>>) {
     }
 }
 
+/// From that offset on, the first run of digits, spaces and dashes that is long enough for a card's number.
+fn digit_run(text: &[u8], from: usize) -> Option<Range<usize>> {
+    let is_part = |byte: &u8| byte.is_ascii_digit() || matches!(byte, b' ' | b'-');
+    let mut start = from;
+    // Each window is read from its end, so most bytes are not looked at.
+    while let Some(other) = text
+        .get(start..start + CARD_DIGITS.start)?
+        .iter()
+        .rposition(|byte| !is_part(byte))
+    {
+        start += other + 1;
+    }
+    Some(
+        start
+            ..start
+                + text[start..]
+                    .iter()
+                    .take_while(|byte| is_part(byte))
+                    .count(),
+    )
+}
+
 fn find_cards(text: &[u8], found: &mut Vec<Range<usize>>) {
-    // A card's number covers one of these offsets, so most bytes are not looked at.
     let mut searched = 0;
-    for probe in (CARD_DIGITS.start - 1..text.len()).step_by(CARD_DIGITS.start) {
-        let is_part = |byte: &u8| byte.is_ascii_digit() || matches!(byte, b' ' | b'-');
-        if probe < searched || !is_part(&text[probe]) {
-            continue;
-        }
-        let start = probe
-            - text[searched..probe]
-                .iter()
-                .rev()
-                .take_while(|byte| is_part(byte))
-                .count();
-        searched = probe
-            + text[probe..]
-                .iter()
-                .take_while(|byte| is_part(byte))
-                .count();
-        let starts = start..(searched + 1).saturating_sub(CARD_DIGITS.start);
+    while let Some(run) = digit_run(text, searched) {
+        let starts = run.start..=run.end - CARD_DIGITS.start;
         found.extend(starts.filter_map(|start| card_at(text, start)));
+        searched = run.end;
     }
 }
 
