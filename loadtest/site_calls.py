@@ -44,7 +44,7 @@ def measure(bench: Bench, binary: Path, upstream_port: int, plan: Plan) -> Secti
     ledger = Ledger(gateway.start(bench, binary, upstream_port))
     own = ledger.gateway
     scenarios.open_workspace(own, upstream_port, {"shop": shop_api.document(shop_api.NOUNS)})
-    budget = {"budget": {"calls_per_day": 4_000_000_000}}
+    budget: shop_api.Json = {"budget": {"calls_per_day": 4_000_000_000}}
     agent, public_id = open_site(own, "front", budget, {"visitor_rate_limit": scenarios.RATE_LIMIT})
     stage = scenarios.Stage(bench, ledger, own, upstream_port)
     of_agent = stage.priced_call(agent, shop_api.CALL_TOOL, shop_api.RESPONSE)

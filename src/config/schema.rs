@@ -179,6 +179,7 @@ mod tests {
                 let after = |server| path.split_once(server).map(|(_, key)| key);
                 path.contains(".openapi.")
                     || path.contains(".when.")
+                    || path.contains(".up_to.")
                     || after("mcp_servers.name.").is_some_and(is_of_process)
                     || after("mcp_servers.process.").is_some_and(|key| !is_of_process(key))
             };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use sqlx::{PgExecutor, PgPool};
+use sqlx::{PgConnection, PgExecutor, PgPool};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use uuid::Uuid;
@@ -69,17 +69,18 @@ impl Replica {
     pub async fn keep_registered(self: Arc<Self>, pool: PgPool) {
         loop {
             let _ = timeout(HEARTBEAT_INTERVAL, self.notify.notified()).await;
-            let _ = timeout(HEARTBEAT_TIMEOUT, self.heartbeat(&pool)).await;
+            let heartbeat = async { self.heartbeat(&mut *pool.acquire().await?).await };
+            let _ = timeout(HEARTBEAT_TIMEOUT, heartbeat).await;
         }
     }
 
     /// The first one releases what earlier runs in this data folder had leased, so all of their usage must have been stored.
-    pub async fn heartbeat(&self, pool: &PgPool) -> sqlx::Result<()> {
+    pub async fn heartbeat(&self, db: &mut PgConnection) -> sqlx::Result<()> {
         let touch = sqlx::query_as(
             "WITH touched AS (UPDATE replica_runs SET seen_at = now() WHERE id = $1 RETURNING id)
             SELECT EXISTS (SELECT FROM touched), (SELECT count(*) FROM live_replicas WHERE id <> $1)::integer",
         );
-        let (is_registered, others): (bool, i32) = touch.bind(self.id).fetch_one(pool).await?;
+        let (is_registered, others): (bool, i32) = touch.bind(self.id).fetch_one(&mut *db).await?;
         self.live.store(others.cast_unsigned() + 1, Relaxed);
         if is_registered {
             return Ok(());
@@ -94,7 +95,7 @@ impl Replica {
         .bind(host.to_string_lossy())
         .bind(&self.folder)
         .bind(CHANNEL)
-        .execute(pool)
+        .execute(db)
         .await;
         // After an error it may have been inserted all the same.
         self.registrations.fetch_add(1, Relaxed);

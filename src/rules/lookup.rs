@@ -48,15 +48,21 @@ impl<'a> Arguments<'a> {
     }
 
     fn for_each_in_object(self, object: Json<'a>, path: &str, visit: &mut impl FnMut(Found<'a>)) {
+        let dot = path.bytes().position(|byte| byte == b'.');
+        let (first_key, rest) = dot.map_or((path, ""), |dot| (&path[..dot], &path[dot + 1..]));
         let mut is_there = false;
         for (key, member) in object
             .members()
             .filter(|(key, _)| !starts_differently(key, path))
         {
-            match after_key(path, key) {
-                Some(rest) if self.is_real_key(key) => self.for_each_in(member, rest, visit),
-                None if !may_collide(key, path) => continue,
-                _ => visit(Found::Unclear),
+            if key == first_key {
+                self.for_each_in(member, rest, visit);
+            } else if let Some(rest) = after_key(path, key).filter(|_| self.is_declared(key)) {
+                self.for_each_in(member, rest, visit);
+            } else if may_collide(key, path) {
+                visit(Found::Unclear);
+            } else {
+                continue;
             }
             is_there = true;
         }
@@ -66,21 +72,24 @@ impl<'a> Arguments<'a> {
     }
 
     /// A key with dots of its own that the schema does not declare may be ignored upstream, and so hide that a value is missing.
-    fn is_real_key(self, key: &str) -> bool {
-        !key.as_bytes().contains(&b'.')
-            || memchr::memmem::find(self.schema, format!(r#""{key}":"#).as_bytes()).is_some()
+    #[cold]
+    fn is_declared(self, key: &str) -> bool {
+        memchr::memmem::find(self.schema, format!(r#""{key}":"#).as_bytes()).is_some()
     }
 }
 
-/// It rules out most keys in a few instructions.
+/// It rules out most keys in a few instructions, by their first three letters.
+#[inline]
 fn starts_differently(key: &str, path: &str) -> bool {
-    let first_letter = |text: &str| {
-        text.bytes()
-            .next()
-            .map(|byte| byte | 0x20)
-            .filter(u8::is_ascii_lowercase)
-    };
-    matches!((first_letter(key), first_letter(path)), (Some(one), Some(other)) if one != other)
+    for (one, other) in std::iter::zip(key.bytes(), path.bytes()).take(3) {
+        if !one.is_ascii_alphabetic() || !other.is_ascii_alphabetic() {
+            return false;
+        }
+        if one | 0x20 != other | 0x20 {
+            return true;
+        }
+    }
+    false
 }
 
 /// The rest of `path`, if that starts with `key`.

@@ -143,7 +143,7 @@ impl Writer {
         deferred::add_up_all(&mut db).await?;
         writer.accounts = accounts;
         writer.may_defer = true;
-        with_timeout(writer.replica.heartbeat(&writer.store.pool)).await?;
+        with_timeout(writer.replica.heartbeat(&mut db)).await?;
         // The first finds the balances, and the second leases them.
         writer.update_accounts(&mut db).await?;
         writer.update_accounts(&mut db).await?;
@@ -241,6 +241,8 @@ impl Writer {
     /// After a failover the server may be behind, so the cursor and all balances are read again, and all leases written.
     async fn reconnect(&mut self) -> Result<PgConnection, StoreError> {
         let mut db = self.store.connection().await?;
+        // A copy that is behind may lack this run, and have an earlier one's leases. The periodic heartbeat may insert it first.
+        let _ = with_timeout(self.replica.heartbeat(&mut db)).await;
         self.balances_horizon = 0;
         self.accounts.for_each(Account::renew_soon);
         if let Some(cursor) = &mut self.cursor {

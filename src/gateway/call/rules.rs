@@ -59,10 +59,13 @@ impl Ruling {
             .filter(|charge| !has_begun && !charge.amount.is_zero())
         {
             let payer = charge.payer(agent.id, user.map(|user| user.id));
-            let account = context.worker.users.account(agent.workspace, payer).await?;
-            account.is_recent.store(true, Relaxed);
-            reservation =
-                RuleReservation::take(account, payer, charge.amount, &charge.budget()).await?;
+            let reserve = async {
+                let account = context.worker.users.account(agent.workspace, payer).await?;
+                account.is_recent.store(true, Relaxed);
+                RuleReservation::take(account, payer, charge.amount, &charge.budget()).await
+            };
+            // Boxed, so that it adds nothing to the size of the calls that have no `up_to`.
+            reservation = Box::pin(reserve).await?;
             if reservation.is_none() {
                 decision = policy.past_limit(decision);
             }

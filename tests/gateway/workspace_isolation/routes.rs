@@ -137,6 +137,7 @@ impl RouteCases {
             ("GET inbox", ""),
             ("GET agents/{name}/tools", "agents"),
             ("GET sites/{name}/preview", "sites"),
+            ("GET sites/{name}/usage", "sites"),
             ("GET files", ""),
             ("GET files/{path}", ""),
             ("PUT files/{path}?refused", ""),
