@@ -70,9 +70,11 @@ pub async fn claim(db: impl PgExecutor<'_>, server: Uuid) -> sqlx::Result<()> {
 
 /// Claims the checks that are due, and returns each one's server and workspace. No two replicas are given the same server.
 ///
+/// `changed` are due whatever their time, but only for this replica: another may have no process of theirs to ask.
 /// `running` has the workspace of each check that this replica is making. Those count towards both limits.
 pub async fn claim_due(
     db: impl PgExecutor<'_>,
+    changed: &[Uuid],
     running: &[Uuid],
     limit: usize,
     limit_per_workspace: usize,
@@ -81,10 +83,10 @@ pub async fn claim_due(
             SELECT source_id, workspace_id, due_at,
                 row_number() OVER (PARTITION BY workspace_id ORDER BY due_at)
                     + cardinality(array_positions($1, workspace_id)) AS place
-            FROM mcp_server_checks JOIN resources ON id = source_id WHERE due_at <= now()
+            FROM mcp_server_checks JOIN resources ON id = source_id WHERE due_at <= now() OR source_id = ANY($5)
         ), claimed AS (
             SELECT source_id, workspace_id FROM mcp_server_checks checks JOIN due USING (source_id)
-            WHERE place <= $3 AND checks.due_at <= now()
+            WHERE place <= $3 AND (checks.due_at <= now() OR source_id = ANY($5))
             ORDER BY place, due.due_at LIMIT $2 FOR UPDATE OF checks SKIP LOCKED
         )
         UPDATE mcp_server_checks checks SET due_at = now() + make_interval(secs => $4)
@@ -95,6 +97,7 @@ pub async fn claim_due(
         .bind((limit - running.len()) as i64)
         .bind(limit_per_workspace as i64)
         .bind(LEASE_SECONDS)
+        .bind(changed)
         .fetch_all(db)
         .await
 }
@@ -120,12 +123,6 @@ pub async fn record(
     .execute(db)
     .await
     .map(drop)
-}
-
-pub async fn make_due(db: impl PgExecutor<'_>, servers: &[Uuid]) -> sqlx::Result<()> {
-    let update =
-        sqlx::query("UPDATE mcp_server_checks SET due_at = now() WHERE source_id = ANY($1)");
-    update.bind(servers).execute(db).await.map(drop)
 }
 
 /// Puts the next check off, if the last one has passed. Returns whether it has.

@@ -61,16 +61,17 @@ impl Admin {
         notices.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut homes_sweep = tokio::time::interval(HOME_SWEEP_INTERVAL);
         let mut accounts_sweep = tokio::time::interval(ACCOUNT_SWEEP_INTERVAL);
+        let sessions = &self.registries.mcp_sessions;
         loop {
+            let mut changed = Vec::new();
             tokio::select! {
                 _ = poll.tick() => {}
                 _ = notices.tick() => {
                     let servers = Vec::from_iter(checked.values().map(|(server, _)| *server));
-                    let changed = self.registries.mcp_sessions.take_changed(&servers);
+                    changed = sessions.changed(&servers);
                     if changed.is_empty() {
                         continue;
                     }
-                    let _ = with_timeout(checks::make_due(&self.store().pool, &changed)).await;
                 }
                 _ = homes_sweep.tick() => self.erase_unused_homes().await,
                 _ = accounts_sweep.tick() => self.registries.server_accounts.drop_outdated(),
@@ -81,11 +82,13 @@ impl Admin {
             let busy = Vec::from_iter(checked.values().map(|(_, workspace)| *workspace));
             let claim = checks::claim_due(
                 &self.store().pool,
+                &changed,
                 &busy,
                 MAX_FETCHES,
                 MAX_CHECKS_PER_WORKSPACE,
             );
             for (id, workspace) in with_timeout(claim).await.unwrap_or_default() {
+                sessions.clear_changed(id);
                 let admin = Arc::clone(&self);
                 let task = running.spawn(async move {
                     if let Err(error) = offload::blocking(admin.check_server(id)).await {

@@ -129,11 +129,17 @@ impl SessionManagers {
         session.is_some_and(|session| !session.is_closed())
     }
 
-    /// The servers that have said that their lists have changed, or may have. Those that are `busy` stay noted.
-    pub fn take_changed(&self, busy: &[Uuid]) -> Vec<Uuid> {
-        let mut changed = Vec::from_iter(self.changed.iter().map(|server| *server));
-        changed.retain(|server| !busy.contains(server) && self.changed.remove(server).is_some());
-        changed
+    /// The servers that have said that their lists have changed, or may have, apart from those that are `busy`.
+    pub fn changed(&self, busy: &[Uuid]) -> Vec<Uuid> {
+        self.changed
+            .retain(|server| self.by_server.contains_key(server));
+        let changed = self.changed.iter().map(|server| *server);
+        changed.filter(|server| !busy.contains(server)).collect()
+    }
+
+    /// For a server that is about to be listed.
+    pub fn clear_changed(&self, server: Uuid) {
+        self.changed.remove(&server);
     }
 
     pub fn forget(&self, server: Uuid) {
