@@ -187,6 +187,7 @@ pub struct Json<'a>(pub(super) &'a [Kind<'a>]);
 impl<'a> Json<'a> {
     pub const EMPTY_OBJECT: Json<'static> = Json(&[Kind::Object { len: 0, span: 0 }]);
 
+    #[inline]
     pub fn kind(self) -> Kind<'a> {
         self.0.first().copied().unwrap_or(Kind::Null)
     }
@@ -196,6 +197,7 @@ impl<'a> Json<'a> {
         self.0.len()
     }
 
+    #[inline]
     pub fn as_str(self) -> Option<&'a str> {
         if let Kind::String(text) = self.kind() {
             Some(text)
@@ -208,15 +210,18 @@ impl<'a> Json<'a> {
         matches!(self.kind(), Kind::Null)
     }
 
+    #[inline]
     pub fn is_object(self) -> bool {
         matches!(self.kind(), Kind::Object { .. })
     }
 
+    #[inline]
     pub fn is_array(self) -> bool {
         matches!(self.kind(), Kind::Array { .. })
     }
 
     /// A string, number or boolean as it is written outside JSON.
+    #[inline]
     pub fn scalar_text(self) -> Option<&'a str> {
         match self.kind() {
             Kind::String(text) | Kind::Number(text) => Some(text),
@@ -226,11 +231,13 @@ impl<'a> Json<'a> {
     }
 
     /// Empty unless this is an array.
+    #[inline]
     pub fn items(self) -> Items<'a> {
         Items(if self.is_array() { &self.0[1..] } else { &[] })
     }
 
     /// Empty unless this is an object.
+    #[inline]
     pub fn members(self) -> Members<'a> {
         Members(Items(if self.is_object() { &self.0[1..] } else { &[] }))
     }
@@ -381,7 +388,10 @@ impl<'a> Iterator for Members<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        let key = self.0.next()?.as_str()?;
+        let Items([Kind::String(key), rest @ ..]) = self.0 else {
+            return None;
+        };
+        self.0 = Items(rest);
         let value = self.0.next()?;
         Some((key, value))
     }

@@ -31,6 +31,7 @@ pub use names::{AssignedName, MAX_NAME_LEN, Unnamed, assign_names};
 pub use overrides::Misfit;
 pub use request::{
     BodyStream, Plan, UpstreamRequest, encode_component, may_collide, refuse_other_spellings,
+    starts_differently,
 };
 pub use select::{SelectError, Selection};
 pub use servers::base_urls;

@@ -136,7 +136,8 @@ impl Mask {
                     edits: JsonEdits::new(text),
                     quoting,
                 };
-                walk.value(tape.root(), position).ok_or(Unmaskable)?;
+                walk.value(tape.root(), position, text.len())
+                    .ok_or(Unmaskable)?;
                 return walk.edits.finish().ok_or(Unmaskable);
             }
         }
@@ -212,18 +213,19 @@ impl Walk<'_, '_> {
         Some(clue <= start + 2 * string.len() + 1 && clue < self.edits.end_of(start)?)
     }
 
+    /// The value ends before the offset `limit`.
     #[inline]
-    fn value(&mut self, value: Json<'_>, position: &[u16]) -> Option<()> {
+    fn value(&mut self, value: Json<'_>, position: &[u16], limit: usize) -> Option<()> {
         match value.kind() {
-            Kind::Object { .. } => self.object(value, position),
-            Kind::Array { .. } => self.array(value, position),
+            Kind::Object { .. } => self.object(value, position, limit),
+            Kind::Array { .. } => self.array(value, position, limit),
             Kind::String(text) if self.is_suspect(text)? => self.string(text, position),
             Kind::Number(digits) => self.number(digits),
             _ => Some(()),
         }
     }
 
-    fn array(&mut self, array: Json<'_>, position: &[u16]) -> Option<()> {
+    fn array(&mut self, array: Json<'_>, position: &[u16], limit: usize) -> Option<()> {
         let mut inside = Position::from_slice(position);
         if self
             .mask
@@ -232,37 +234,50 @@ impl Walk<'_, '_> {
         {
             return None;
         }
-        array.items().try_for_each(|item| self.value(item, &inside))
+        array
+            .items()
+            .try_for_each(|item| self.value(item, &inside, limit))
     }
 
-    fn object(&mut self, object: Json<'_>, position: &[u16]) -> Option<()> {
-        let fields = &self.mask.fields;
-        let mut inside = Position::new();
-        for (key, member) in object.members() {
-            let is_key_suspect = self.is_suspect(key)?;
-            if is_key_suspect {
-                self.patterns_in(key)?;
+    /// It passes over the members that have no clue, with all that is nested in them.
+    fn object(&mut self, object: Json<'_>, position: &[u16], limit: usize) -> Option<()> {
+        let mut members = object.members();
+        let Some(mut member) = members.next() else {
+            return Some(());
+        };
+        let mut clue = self.clues.first_from(self.start_of(member.0)?);
+        for next in members {
+            let next_start = self.start_of(next.0)?;
+            if clue < next_start {
+                self.member(member, position, next_start)?;
+                clue = self.clues.first_from(next_start);
             }
-            let has_no_fields = match member.kind() {
-                Kind::Object { .. } | Kind::Array { .. } => false,
-                Kind::String(text) => !is_key_suspect && !self.is_suspect(text)?,
-                _ => !is_key_suspect,
-            };
-            if has_no_fields {
-                self.value(member, &[])?;
-                continue;
-            }
-            inside.clear();
-            let is_field = fields.advance(position, key, |step| add_step(&mut inside, step))
-                || (member.is_array() && fields.advance_to_items(&inside, drop));
-            if is_field && !member.is_null() {
-                let start = self.edits.value_after(self.start_of(key)?)?;
-                self.edits.replace(start, MASKED)?;
-            } else {
-                self.value(member, &inside)?;
-            }
+            member = next;
+        }
+        if clue < limit {
+            self.member(member, position, limit)?;
         }
         Some(())
+    }
+
+    fn member(
+        &mut self,
+        (key, value): (&str, Json<'_>),
+        position: &[u16],
+        limit: usize,
+    ) -> Option<()> {
+        let fields = &self.mask.fields;
+        if self.is_suspect(key)? {
+            self.patterns_in(key)?;
+        }
+        let mut inside = Position::new();
+        let is_field = fields.advance(position, key, |step| add_step(&mut inside, step))
+            || (value.is_array() && fields.advance_to_items(&inside, drop));
+        if is_field && !value.is_null() {
+            let start = self.edits.value_after(self.start_of(key)?)?;
+            return self.edits.replace(start, MASKED);
+        }
+        self.value(value, &inside, limit)
     }
 
     #[inline]

@@ -11,8 +11,8 @@ use crate::config::{ReadyPattern, TextPattern};
 
 const EMAIL: &str = r"[\p{L}\p{N}._%+'-]+(?:@|%40)[\p{L}\p{N}-]+(?:\.[\p{L}\p{N}-]+)*\.\p{L}{2,}";
 const MIN_EMAIL_LEN: usize = "a@b.cd".len();
-/// Those that their issuers give keys.
-const KEY_PREFIXES: &str = r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[a-z]_";
+/// Those that their issuers give keys. A class of more than ten letters would make the search for them three times as slow.
+const KEY_PREFIXES: &str = r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[abcorsuw]_";
 const AWS_KEY: &str = r"(?:AKIA|ASIA)[A-Z0-9]{16}";
 const PRIVATE_KEY: &str =
     r"-----BEGIN[A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,30}-----(?su:.*?)(?:-----END[A-Z ]{0,60}-----|\z)";

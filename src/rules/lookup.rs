@@ -1,7 +1,7 @@
 //! Finds the values that a path names in a call's arguments.
 
 use crate::json::{Json, Kind};
-use crate::openapi::may_collide;
+use crate::openapi::{may_collide, starts_differently};
 
 #[derive(Clone, Copy)]
 pub enum Found<'a> {
@@ -48,16 +48,12 @@ impl<'a> Arguments<'a> {
     }
 
     fn for_each_in_object(self, object: Json<'a>, path: &str, visit: &mut impl FnMut(Found<'a>)) {
-        let dot = path.bytes().position(|byte| byte == b'.');
-        let (first_key, rest) = dot.map_or((path, ""), |dot| (&path[..dot], &path[dot + 1..]));
         let mut is_there = false;
-        for (key, member) in object
-            .members()
-            .filter(|(key, _)| !starts_differently(key, path))
-        {
-            if key == first_key {
-                self.for_each_in(member, rest, visit);
-            } else if let Some(rest) = after_key(path, key).filter(|_| self.is_declared(key)) {
+        for (key, member) in object.members() {
+            if starts_differently(key, path) {
+                continue;
+            }
+            if let Some(rest) = after_key(path, key).filter(|_| self.is_read_upstream(key)) {
                 self.for_each_in(member, rest, visit);
             } else if may_collide(key, path) {
                 visit(Found::Unclear);
@@ -72,27 +68,19 @@ impl<'a> Arguments<'a> {
     }
 
     /// A key with dots of its own that the schema does not declare may be ignored upstream, and so hide that a value is missing.
+    #[inline]
+    fn is_read_upstream(self, key: &str) -> bool {
+        key.bytes().all(|byte| byte != b'.') || self.is_declared(key)
+    }
+
     #[cold]
     fn is_declared(self, key: &str) -> bool {
         memchr::memmem::find(self.schema, format!(r#""{key}":"#).as_bytes()).is_some()
     }
 }
 
-/// It rules out most keys in a few instructions, by their first three letters.
-#[inline]
-fn starts_differently(key: &str, path: &str) -> bool {
-    for (one, other) in std::iter::zip(key.bytes(), path.bytes()).take(3) {
-        if !one.is_ascii_alphabetic() || !other.is_ascii_alphabetic() {
-            return false;
-        }
-        if one | 0x20 != other | 0x20 {
-            return true;
-        }
-    }
-    false
-}
-
 /// The rest of `path`, if that starts with `key`.
+#[inline]
 pub fn after_key<'a>(path: &'a str, key: &str) -> Option<&'a str> {
     match path.strip_prefix(key)? {
         "" => Some(""),

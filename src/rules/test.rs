@@ -13,9 +13,12 @@ pub struct Test {
     /// Its rule allows, so every value must be known to pass. Otherwise it is enough that one may.
     needs_all: bool,
     tests_value: bool,
+    tests_equality: bool,
+    tests_order: bool,
 }
 
 /// As an upstream may read it: without the white space around it, and a whole number without its plus and leading zeros.
+#[inline]
 fn plain_form(text: &str) -> &str {
     let text = text.trim_ascii();
     let digits = text.strip_prefix('+').unwrap_or(text);
@@ -75,6 +78,9 @@ impl Test {
             pattern,
             needs_all,
             tests_value: condition.type_name().is_some(),
+            tests_equality: condition.required().is_some()
+                || condition.forbidden().next().is_some(),
+            tests_order: condition.bounds().next().is_some(),
         }
     }
 
@@ -82,13 +88,17 @@ impl Test {
     fn passes(&self, value: Json<'_>, equals: impl Fn(&Operand) -> Option<bool>) -> Option<bool> {
         let condition = &self.condition;
         let mut passes = true;
-        if let Some(required) = condition.required() {
-            passes &= is_among(required, &equals)?;
+        if self.tests_equality {
+            if let Some(required) = condition.required() {
+                passes &= is_among(required, &equals)?;
+            }
+            passes &= !is_among(condition.forbidden(), &equals)?;
         }
-        passes &= !is_among(condition.forbidden(), &equals)?;
-        for bound in condition.bounds() {
+        if self.tests_order {
             let number = Decimal::parse(value.scalar_text()?)?;
-            passes &= bound.admits(number.compare(Decimal::parse(bound.number.as_str())?));
+            for bound in condition.bounds() {
+                passes &= bound.admits(number.compare(Decimal::parse(bound.number.as_str())?));
+            }
         }
         if condition.matches.is_some() {
             let pattern = self.pattern.as_ref()?;

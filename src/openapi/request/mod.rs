@@ -17,7 +17,9 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use serde_json::Value;
 
 pub use body::{BodyPlan, Encoding, Field};
-pub use reserved::{ReservedNames, may_collide, pair_names, refuse_other_spellings};
+pub use reserved::{
+    ReservedNames, may_collide, pair_names, refuse_other_spellings, starts_differently,
+};
 pub use stream::BodyStream;
 pub use style::{Style, encode_component};
 pub use template::Template;

@@ -89,8 +89,26 @@ pub fn reserved_name_error(name: &str) -> String {
 }
 
 /// Whether some server would let a value under one name replace or extend that under the other.
+#[inline]
 pub fn may_collide(one: &str, other: &str) -> bool {
-    is_within(one, other) || is_within(other, one)
+    !starts_differently(one, other) && (is_within(one, other) || is_within(other, one))
+}
+
+/// Whether two names differ within their first two letters. It rules out most collisions in a few instructions.
+#[inline]
+pub fn starts_differently(one: &str, other: &str) -> bool {
+    let letter = |name: &str, index: usize| {
+        let lowercase = name.as_bytes().get(index)? | 0x20;
+        lowercase.is_ascii_lowercase().then_some(lowercase)
+    };
+    for index in 0..2 {
+        match (letter(one, index), letter(other, index)) {
+            (Some(one), Some(other)) if one == other => {}
+            (Some(_), Some(_)) => return true,
+            _ => return false,
+        }
+    }
+    false
 }
 
 /// Whether `name` is `outer` or a part of it, as `a[b]` and `a.b` are of `a`.
