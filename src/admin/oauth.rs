@@ -33,6 +33,13 @@ pub struct Disconnected {
     oauth: Option<ConnectionStatus>,
 }
 
+/// What a browser brings back from an issuer.
+pub(super) struct AuthorizationResponse<'a> {
+    pub query: &'a Query,
+    /// The issuer's name in the redirect URI. `None` at the shared one.
+    pub arrived_for: Option<&'a str>,
+}
+
 impl Admin {
     /// `Open` for whatever does not use OAuth.
     pub(super) async fn oauth_scheme(&self, row: &Resource) -> Result<AuthScheme, ApiError> {
@@ -192,16 +199,16 @@ impl Admin {
         Ok((row, registration))
     }
 
-    /// `query` is that of the issuer's redirect. Returns the source's slug.
+    /// Returns the source's slug.
     pub(super) async fn connect_shared(
         &self,
         pending: PendingAuthorization,
-        query: &Query,
+        response: &AuthorizationResponse<'_>,
         verifier: &str,
     ) -> Result<String, ApiError> {
         let (row, registration) = self.target_of(&pending).await?;
         let token_store = &self.registries.token_store;
-        let grant = match self.exchange_code(query, verifier, &registration).await {
+        let grant = match self.exchange_code(response, verifier, &registration).await {
             Ok(grant) => grant,
             Err(error) => {
                 token_store
@@ -224,20 +231,14 @@ impl Admin {
 
     pub(super) async fn exchange_code(
         &self,
-        query: &Query,
+        response: &AuthorizationResponse<'_>,
         verifier: &str,
         registration: &Registration,
     ) -> Result<Grant, ApiError> {
-        if registration
-            .issuer
-            .as_ref()
-            .is_some_and(|issuer| !issuer.sent(query.text("iss")))
-        {
-            return Err(ApiError::invalid(
-                "the answer does not name the authorization server that was asked",
-            ));
-        }
-        let code = code_in(query)?;
+        registration
+            .check_sender(response.arrived_for, response.query.text("iss"))
+            .map_err(ApiError::invalid)?;
+        let code = code_in(response.query)?;
         let token_store = &self.registries.token_store;
         let exchanged = token_store.exchange_code(registration, code, verifier);
         exchanged.await.map_err(|error| match error {

@@ -210,6 +210,9 @@ pub struct OAuth {
     /// Added to the request that starts the flow, such as `audience` or `access_type`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub params: BTreeMap<String, String>,
+    /// The client is registered with a redirect URI that only its issuer has, and not with the one that sources share.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub own_redirect_uri: bool,
     /// Each user calls with an account of their own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub per_user: bool,
@@ -314,6 +317,7 @@ fn oauth(fields: &mut Fields<'_>) -> Option<Auth> {
         params: fields
             .with("params", |value, reader| reader.entries(value, parse_param))
             .unwrap_or_default(),
+        own_redirect_uri: fields.never_empty("own_redirect_uri").unwrap_or_default(),
         per_user: per_user(fields),
     };
     Some(Auth::Oauth2(Box::new(oauth)))

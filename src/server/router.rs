@@ -216,7 +216,7 @@ impl Router {
         let admin = &self.worker.control.admin;
         let document = match route {
             StatusRoute::Health => json!({"status": "ok"}),
-            StatusRoute::OAuthClient => admin.registries.token_store.client_document(),
+            StatusRoute::OAuthClient => admin.registries.token_store.client_document(None),
             StatusRoute::Readiness => {
                 if self.worker.control.stopping.is_cancelled() {
                     return Err(ApiError::unavailable("toolgate is stopping"));

@@ -21,6 +21,7 @@ use super::page;
 use super::visitor::{Identified, PageRequest, Requirement, Visitor, switch_button};
 use crate::admin::accounts::AccountSetup;
 use crate::admin::browser::{Cookie, Flow, see_other};
+use crate::admin::oauth::AuthorizationResponse;
 use crate::admin::{Admin, Query};
 use crate::config::{self, AgentId, Digest, Reader, Secret, WorkspaceId};
 use crate::http::{ApiError, Response};
@@ -402,7 +403,9 @@ impl Admin {
         &self,
         headers: &HeaderMap,
         query: &Query,
+        arrived_for: Option<&str>,
     ) -> Result<Response, ApiError> {
+        let answer = AuthorizationResponse { query, arrived_for };
         let flow = Flow::resume(
             &self.store().cipher,
             &self.public_url,
@@ -418,7 +421,9 @@ impl Admin {
                     .consume_shared_link(end)
                     .await?
                     .ok_or_else(dead_link)?;
-                let source = self.connect_shared(pending, query, &flow.verifier).await?;
+                let source = self
+                    .connect_shared(pending, &answer, &flow.verifier)
+                    .await?;
                 self.go_to_outcome(&Outcome::Connected { source })?
             }
             ConnectPurpose::User { link, settings } => {
@@ -438,7 +443,7 @@ impl Admin {
                     }
                 };
                 let grant = self
-                    .exchange_code(query, &flow.verifier, registration)
+                    .exchange_code(&answer, &flow.verifier, registration)
                     .await?;
                 self.store_account(&target, &grant).await?
             }

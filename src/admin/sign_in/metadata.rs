@@ -1,4 +1,5 @@
-//! The documents by which a client finds an agent's issuer (RFC 9728) and that issuer's endpoints (RFC 8414).
+//! The documents by which a client finds an agent's issuer (RFC 9728) and that issuer's endpoints (RFC 8414), and the one
+//! by which a vendor's issuer knows toolgate.
 
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
@@ -23,6 +24,9 @@ impl Admin {
                 .ok_or_else(no_route)
         };
         let document = match segments {
+            ["oauth", "issuers", name, "client.json"] => {
+                self.registries.token_store.client_document(Some(name))
+            }
             [
                 ".well-known",
                 "oauth-protected-resource",

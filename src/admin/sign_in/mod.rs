@@ -83,13 +83,18 @@ impl Admin {
             }
             ["oauth", "connect", link] => Box::pin(self.connect_page(link, &request, body)).await,
             ["oauth", "outcome", sealed] => connect::outcome_page(&self.store().cipher, sealed),
-            ["oauth", "callback"] | ["oauth", "login", .., "callback"]
+            ["oauth", "callback"]
+            | ["oauth", "issuers", _, "callback"]
+            | ["oauth", "login", .., "callback"]
                 if request.method != Method::GET =>
             {
                 return ApiError::method_not_allowed("GET").into_response();
             }
             ["oauth", "callback"] => {
-                Box::pin(self.connect_callback(&request.headers, &query)).await
+                Box::pin(self.connect_callback(&request.headers, &query, None)).await
+            }
+            ["oauth", "issuers", name, "callback"] => {
+                Box::pin(self.connect_callback(&request.headers, &query, Some(name))).await
             }
             ["oauth", "login", .., "callback"] => {
                 Box::pin(self.login_callback(&request, &query)).await

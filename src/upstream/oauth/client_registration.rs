@@ -25,13 +25,13 @@ pub struct Client {
 
 impl TokenStore {
     /// toolgate's client metadata. It is also served, for issuers that take a URL as a client's id.
-    pub fn client_document(&self) -> Value {
-        let is_local = Url::parse(&self.redirect_uri).is_ok_and(|url| url.scheme() == "http");
+    pub fn client_document(&self, issuer_name: Option<&str>) -> Value {
+        let is_local = Url::parse(&self.public_url).is_ok_and(|url| url.scheme() == "http");
         json!({
-            "client_id": self.redirect_uri.replace("/oauth/callback", "/oauth/client.json"),
+            "client_id": format!("{}/client.json", self.client_base_url(issuer_name)),
             "client_name": "toolgate",
             "application_type": if is_local { "native" } else { "web" },
-            "redirect_uris": [self.redirect_uri],
+            "redirect_uris": [self.redirect_uri_for(issuer_name)],
             "grant_types": ["authorization_code", "refresh_token"],
             "response_types": ["code"],
             "token_endpoint_auth_method": "none",
@@ -47,6 +47,7 @@ impl TokenStore {
         metadata: &Value,
         server: &Url,
         scopes: &[String],
+        issuer_name: Option<&str>,
     ) -> Result<(Client, Option<Secret>), String> {
         let client = |id: &str| Client {
             client_id: id.to_owned(),
@@ -54,7 +55,7 @@ impl TokenStore {
             registered_at: chrono::Utc::now().timestamp(),
             ..Client::default()
         };
-        let mut document = self.client_document();
+        let mut document = self.client_document(issuer_name);
         let document_url = document
             .as_object_mut()
             .and_then(|members| members.shift_remove("client_id"))

@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use super::client_registration::Client;
 use super::metadata::{challenge_param, default_metadata, lists, secure_url};
+use super::redirect_uri::issuer_name;
 use super::{MAX_SCOPES, Registration, TokenStore, with_scopes};
 use crate::config::{ClientAuth, Flow, HttpUrl, OAuth, Secret};
 use crate::json::truncate;
@@ -55,6 +56,9 @@ pub struct Discovered {
     is_entra: bool,
     /// The redirect URI at the time of discovery. A client that toolgate registered is valid only for that URI.
     redirect_uri: String,
+    /// toolgate has registered the client with a redirect URI that no other issuer has.
+    #[serde(default)]
+    has_own_redirect_uri: bool,
 }
 
 /// What was discovered, with the secret of a client that toolgate has registered.
@@ -69,6 +73,7 @@ impl Discovered {
         let mut config = config.clone();
         config.client_id = Some(self.client.client_id.clone());
         config.client_auth = config.client_auth.or(self.client.client_auth);
+        config.own_redirect_uri |= self.has_own_redirect_uri;
         config.scopes.clone_from(&self.scopes);
         // Without this, an OpenID provider ignores the scope and gives no refresh token. Entra gives one, and would
         // ask for an admin's consent each time.
@@ -160,10 +165,14 @@ impl TokenStore {
         } else {
             None
         };
+        let names_itself = metadata["authorization_response_iss_parameter_supported"] == true;
+        let has_own_redirect_uri =
+            config.own_redirect_uri || (config.client_id.is_none() && !names_itself);
+        let issuer_name = has_own_redirect_uri.then(|| issuer_name(&token_url.url));
         let mut found = Discovered {
             issuer: Issuer {
                 id: id.to_owned(),
-                names_itself: metadata["authorization_response_iss_parameter_supported"] == true,
+                names_itself,
             },
             resource: resource["resource"]
                 .as_str()
@@ -174,7 +183,8 @@ impl TokenStore {
             authorization_url,
             client: Client::default(),
             is_entra,
-            redirect_uri: self.redirect_uri.clone(),
+            redirect_uri: self.redirect_uri_for(issuer_name.as_deref()),
+            has_own_redirect_uri,
         };
         if let Some(client_id) = &config.client_id {
             found.client = configured_client(client_id, &metadata);
@@ -204,7 +214,9 @@ impl TokenStore {
                 return Ok(Discovery { found, secret });
             }
         }
-        let (client, secret) = self.register(&metadata, server, &scopes).await?;
+        let (client, secret) = self
+            .register(&metadata, server, &scopes, issuer_name.as_deref())
+            .await?;
         found.client = client;
         Ok(Discovery { found, secret })
     }
@@ -252,7 +264,7 @@ impl TokenStore {
             && (has_had_token || matches!(self.has_had_link(source).await, Ok(false)));
         is_new
             || !registration
-                .is_forgotten(&self.egress, &self.redirect_uri)
+                .is_forgotten(&self.egress, &found.redirect_uri)
                 .await
     }
 }

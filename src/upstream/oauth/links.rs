@@ -125,7 +125,12 @@ impl TokenStore {
         verifier: &str,
         wanted_scopes: &[String],
     ) -> Option<Url> {
-        registration.connect_url(&self.redirect_uri, state, verifier, wanted_scopes)
+        registration.connect_url(
+            &self.redirect_uri(registration),
+            state,
+            verifier,
+            wanted_scopes,
+        )
     }
 
     pub async fn exchange_code(
@@ -137,7 +142,7 @@ impl TokenStore {
         let grant = GrantType::Code {
             code,
             verifier,
-            redirect_uri: &self.redirect_uri,
+            redirect_uri: &self.redirect_uri(registration),
         };
         Ok(Grant(
             registration.request_tokens(&self.egress, &grant).await?,

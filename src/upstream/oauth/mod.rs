@@ -10,6 +10,7 @@ mod issuer;
 mod links;
 mod metadata;
 pub mod openid;
+mod redirect_uri;
 mod token_cache;
 mod token_store;
 mod user_link;

@@ -28,7 +28,6 @@ pub struct TokenStore {
     pub(super) store: Store,
     pub(super) egress: Egress,
     pub(super) public_url: String,
-    pub(super) redirect_uri: String,
     pub(super) renewals: Arc<FairLimiter>,
     /// Renewals run here, so that a caller who hangs up cannot lose a single-use refresh token.
     pub(super) runtime: tokio::runtime::Handle,
@@ -95,12 +94,10 @@ pub(super) struct StoredGrant {
 
 impl TokenStore {
     pub fn new(store: Store, egress: Egress, public_url: &str) -> Self {
-        let redirect_uri = format!("{public_url}/oauth/callback");
         Self {
             store,
             egress,
             public_url: public_url.to_owned(),
-            redirect_uri,
             renewals: Arc::new(FairLimiter::new(
                 MAX_RENEWALS,
                 Share::Fixed(MAX_RENEWALS_PER_WORKSPACE),
@@ -275,7 +272,7 @@ impl TokenStore {
                 connected: false,
                 reason: Some(reason.unwrap_or_else(|| NEVER_CONNECTED.into())),
                 expires_at: None,
-                redirect_uri: Some(self.redirect_uri.clone()),
+                redirect_uri: Some(self.redirect_uri_for(None)),
             });
         };
         let StoredGrant { tokens, reason } = self
@@ -297,7 +294,7 @@ impl TokenStore {
             connected: tokens.is_some(),
             reason,
             expires_at: expires_at.and_then(DateTime::from_timestamp_millis),
-            redirect_uri: needs_person.then(|| self.redirect_uri.clone()),
+            redirect_uri: needs_person.then(|| self.redirect_uri(registration)),
         })
     }
 

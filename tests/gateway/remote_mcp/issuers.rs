@@ -161,8 +161,8 @@ impl Protected {
     /// Returns the callback's page.
     async fn open(&self, link: &HashMap<String, String>) -> String {
         let callback = format!(
-            "{}/oauth/callback?state={}&code={}",
-            self.gateway.url, link["state"], link["scope"]
+            "{}?state={}&code={}",
+            link["redirect_uri"], link["state"], link["scope"]
         );
         self.browser.open(&callback).await.text
     }
@@ -306,4 +306,68 @@ async fn a_server_that_guards_only_calls_and_whose_second_issuer_has_no_refresh_
         .await;
     let at_vendor = Browser::new(&[]).confirm(text(&link["connect_url"])).await;
     assert_eq!(at_vendor.parameters()["client_id"], "a");
+}
+
+#[tokio::test]
+async fn a_code_that_comes_to_another_issuers_redirect_uri_is_not_redeemed() {
+    let server = Protected::start(None).await;
+    let name = server.upstream.url.replace("http://", "").replace(':', "_");
+    let base = format!("{}/oauth", server.gateway.url);
+    let own = format!("{base}/issuers/{name}/callback");
+    for other in ["callback", "issuers/honest.example/callback"] {
+        let mut link = server.link().await;
+        assert_eq!(link["redirect_uri"], own);
+        link.insert("redirect_uri".into(), format!("{base}/{other}"));
+        server.change(|state| state.token_response = Some(json!({"error": "was_redeemed"})));
+        let page = server.open(&link).await;
+        assert!(page.contains("redirect URI of another"), "{page}");
+    }
+    server.change(|state| state.token_response = None);
+    server.connect().await;
+    let registered = server.state.lock().unwrap().clients[0].clone();
+    assert_eq!(registered["redirect_uris"], json!([own]));
+
+    let document_url = format!("{base}/issuers/{name}/client.json");
+    let response = client().get(&document_url).send().await.unwrap();
+    let document: Value = response.json().await.unwrap();
+    assert_eq!(document["client_id"], document_url);
+    assert_eq!(document["redirect_uris"], json!([own]));
+}
+
+#[tokio::test]
+async fn a_client_made_by_hand_refuses_an_answer_that_names_another_host_and_can_have_its_own_redirect_uri()
+ {
+    let server = Protected::start(None).await;
+    let origin = &server.upstream.url;
+    server.change(|state| state.clients = vec![json!({"scope": "read"})]);
+    let configure = async |own_redirect_uri: bool| {
+        let auth = json!({
+            "type": "oauth2", "client_id": "0", "scopes": ["read"], "own_redirect_uri": own_redirect_uri,
+            "authorization_url": format!("{origin}/authorize"), "token_url": format!("{origin}/token"),
+        });
+        let patch = format!("PATCH {SERVER}");
+        server.gateway.admin(&patch, json!({ "auth": auth })).await
+    };
+    let answer_from = async |iss: &str| {
+        let mut link = server.link().await;
+        link.insert("scope".into(), format!("read&iss={iss}"));
+        server.open(&link).await
+    };
+    let shared = format!("{}/oauth/callback", server.gateway.url);
+    assert_eq!(configure(false).await["oauth"]["redirect_uri"], shared);
+    let page = answer_from("https://honest.example").await;
+    assert!(page.contains("on another host"), "{page}");
+    assert!(answer_from(origin).await.contains("Connected: far"));
+
+    let view = configure(true).await;
+    assert_eq!(view["oauth"]["connected"], true);
+    let mut link = server.link().await;
+    assert_eq!(view["oauth"]["redirect_uri"], link["redirect_uri"]);
+    link.insert("redirect_uri".into(), shared);
+    assert!(server.open(&link).await.contains("redirect URI of another"));
+    assert!(
+        answer_from("https://alias.example")
+            .await
+            .contains("Connected: far")
+    );
 }

@@ -188,6 +188,10 @@ fn auth_fields(context: &PageContext<'_>, source: &Value, may_be_per_user: bool)
         "Register {}/oauth/callback with the vendor.",
         context.admin.public_url
     );
+    let own_callback = format!(
+        "It keeps other issuers from being sent this one's codes. Register {}/oauth/issuers/HOST/callback, with the token URL's host.",
+        context.admin.public_url
+    );
     let secret_hint = if source["secrets_version"].is_null() {
         "It is stored encrypted, and never shown again."
     } else {
@@ -224,6 +228,7 @@ fn auth_fields(context: &PageContext<'_>, source: &Value, may_be_per_user: bool)
             (input("auth.authorization_url", "Authorization URL", Kind::Text).hint("Leave empty if the document or the server gives it."))
             (input("auth.token_url", "Token URL", Kind::Text))
             (input("auth.client_auth", "The client's password goes in", Kind::Choice(&CLIENT_AUTH)))
+            (input("auth.own_redirect_uri", "Use a redirect URI of its own", Kind::Switch).sent(Sent::IfGiven).hint(&own_callback))
             (parameters)
         }))
     }
