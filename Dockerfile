@@ -1,7 +1,9 @@
 FROM rust:1-trixie AS build
 WORKDIR /src
 COPY . .
-RUN cargo install --locked --path . --root /out
+RUN deploy/package --out /packages \
+    && mkdir /out \
+    && tar --extract --file /packages/*.tar.gz --strip-components 1 --directory /out
 
 FROM debian:trixie-slim
 RUN apt-get update \

@@ -5,6 +5,7 @@
 mod admin;
 mod app;
 mod approvals;
+mod backup;
 mod cli;
 mod config;
 mod gateway;

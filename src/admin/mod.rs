@@ -11,6 +11,7 @@ mod dashboard;
 mod data_counts;
 mod decide;
 mod deletion;
+pub mod doctor;
 mod document;
 mod export;
 mod files;

@@ -7,6 +7,7 @@ use super::cases::{Answer, Decision};
 use super::credits::{LedgerPage, TopUp};
 use super::decide::{RuleDecision, SampleCall};
 use super::deletion::Deletion;
+use super::doctor::{Check, Diagnosis};
 use super::files::{DeletedFile, FilePage};
 use super::import::{ImportRequest, Imported};
 use super::inbox::InboxPage;
@@ -58,6 +59,9 @@ const TOP: &[Route<()>] = routes! { |admin, none, params, request, body|
     "POST rekey" -> Rekeyed:
         "Encrypt all credentials with the first secret key" =>
         admin.rekey(request.caller).await,
+    "POST doctor" -> Diagnosis:
+        "Check the database, the file store, the sandbox, the login and the data APIs" =>
+        admin.diagnose(request.caller).await,
     "GET replicas" -> List<ReplicaView>:
         "List the replicas, and what each has leased" =>
         admin.replicas(request.caller).await,
@@ -179,6 +183,9 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
     "POST mcp-servers/{name}/accept" (AcceptChanges) -> AcceptedChanges:
         "Accept changed tools" =>
         admin.accept_changes(request.caller, &params.row(admin, ws).await?, body.read()?).await,
+    "POST doctor" -> List<Check>:
+        "Check the workspace's login and sources" =>
+        admin.diagnose_workspace(request.caller, ws).await,
     "POST import" (ImportRequest) -> Imported:
         "Add the MCP servers of a client's config file" =>
         admin.import(request.caller, ws, body.read()?).await,

@@ -7,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Context as _, anyhow};
 use base64::prelude::*;
 
-use crate::config::{Digest, random_token};
-use crate::store::{Cipher, DataDir, pem};
+use crate::config::{Digest, Secret, random_token};
+use crate::store::{Cipher, DataDir, cache_dir, pem};
 use crate::upstream::{AddressPolicy, Egress, Proxy, Rule};
+use crate::workspace::memory::{Embedder, EmbeddingsApi, LocalModel, ModelFiles};
 
 pub struct Settings {
     pub listen: SocketAddr,
@@ -34,6 +35,8 @@ pub struct Settings {
     /// The API and the model.
     pub embeddings: Option<(url::Url, String)>,
     pub embeddings_key: Option<String>,
+    pub model_dir: Option<PathBuf>,
+    pub has_local_model: bool,
     pub usage_retention_days: Option<u32>,
     pub spool_limit: u64,
     pub max_request_len: usize,
@@ -56,6 +59,24 @@ impl Settings {
         Egress::new(policy, proxy, extra_roots).context("cannot use --upstream-ca")
     }
 
+    pub(super) fn embedder(&self) -> anyhow::Result<Option<Embedder>> {
+        if let Some((url, model)) = self.embeddings.clone() {
+            let key = self.embeddings_key.clone().map(Secret::new);
+            let api = EmbeddingsApi::new(url, model, key)?;
+            return Ok(Some(Embedder::Api(Box::new(api))));
+        }
+        if !self.has_local_model {
+            return Ok(None);
+        }
+        let files = match &self.model_dir {
+            Some(folder) => ModelFiles::in_folder(folder).context("--model-dir")?,
+            None => ModelFiles::from_hub(&cache_dir()?),
+        };
+        // It leaves most of the machine to the workers.
+        let threads = self.workers.div_ceil(4) as u64;
+        Ok(Some(Embedder::Local(LocalModel::new(files, threads))))
+    }
+
     /// If the operator gives no token, one is made and kept in the data folder.
     pub(super) fn admin_token(&self, data_dir: &DataDir) -> anyhow::Result<String> {
         match &self.admin_token {
@@ -69,7 +90,7 @@ impl Settings {
         let new_key = || BASE64_STANDARD.encode(Digest::of(random_token::<32>("")).0);
         let secret_key = match &self.secret_key {
             Some(key) => key.clone(),
-            None => data_dir.secret("secret-key", new_key)?,
+            None => data_dir.secret(DataDir::SECRET_KEY, new_key)?,
         };
         Cipher::new(&secret_key)
             .context("the secret key must be 32 bytes in base64, as from `openssl rand -base64 32`")

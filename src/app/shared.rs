@@ -10,7 +10,7 @@ use super::Settings;
 use super::sockets::Sockets;
 use crate::admin::{Admin, Limits, LoginState, SignIn};
 use crate::approvals::Gate;
-use crate::config::{Digest, Secret};
+use crate::config::Digest;
 use crate::gateway::site::Visitors;
 use crate::gateway::{Stats, Traces, WorkerContext};
 use crate::http::{FairLimiter, RateLimiters, Share};
@@ -33,7 +33,7 @@ use crate::users::Directory;
 use crate::workspace::WorkspaceServices;
 use crate::workspace::db::Databases;
 use crate::workspace::files::Files;
-use crate::workspace::memory::{Embedder, Memories};
+use crate::workspace::memory::Memories;
 
 /// For each worker. A workspace gets one of them at a time.
 const BACKGROUND_THREADS: u64 = 4;
@@ -233,12 +233,11 @@ fn workspace_services(
 ) -> anyhow::Result<WorkspaceServices> {
     let databases = Databases::new(store.clone(), Arc::clone(call_pool));
     let databases = Arc::new(databases);
-    let key = settings.embeddings_key.clone().map(Secret::new);
-    let embedder = match settings.embeddings.clone() {
-        Some((url, model)) => Some(Embedder::new(url, model, key)?),
-        None => None,
-    };
-    let objects = Files::store(settings.files_url.as_ref(), &data_dir.path.join("files"))?;
+    let embedder = settings.embedder()?;
+    let objects = Files::store(
+        settings.files_url.as_ref(),
+        &data_dir.path.join(DataDir::FILES),
+    )?;
     let cipher = Arc::clone(&store.cipher);
     Ok(WorkspaceServices {
         memories: Memories::new(store.clone(), Arc::clone(&databases), embedder),

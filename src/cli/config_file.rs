@@ -15,6 +15,8 @@ use crate::json::{DuplicateKeys, decode_text, locate, member_path, read_document
 use crate::openapi::{MAX_SPEC_LEN, bundle, read_spec};
 
 const MAX_FILE_LEN: usize = 256 << 20;
+/// It has the form that every kind of `auth` takes.
+const PLACEHOLDER: &str = "not-checked:not-checked";
 
 pub struct ConfigFile {
     path: PathBuf,
@@ -27,6 +29,16 @@ pub struct LoadedConfig {
     pub document: Value,
     pub config: Config,
     pub diagnostics: Vec<Diagnostic>,
+    /// How many secrets have a placeholder.
+    pub missing_secrets: usize,
+}
+
+/// What becomes of a secret whose variable or file is not there.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MissingSecret {
+    Mistake,
+    /// For a config that is only checked.
+    Placeholder,
 }
 
 impl ConfigFile {
@@ -38,7 +50,8 @@ impl ConfigFile {
             document,
             config,
             mut diagnostics,
-        } = Self::load(path)?;
+            ..
+        } = Self::load(path, MissingSecret::Mistake)?;
         if diagnostics.is_empty() {
             return Ok((file, document));
         }
@@ -49,7 +62,7 @@ impl ConfigFile {
         Err(file.to_error(&diagnostics, ""))
     }
 
-    pub fn load(path: &Path) -> anyhow::Result<LoadedConfig> {
+    pub fn load(path: &Path, missing_secret: MissingSecret) -> anyhow::Result<LoadedConfig> {
         let text = read_text(path, MAX_FILE_LEN).map_err(anyhow::Error::msg)?;
         let mut document =
             read_document(&text, DuplicateKeys::Refused).map_err(|error| match error.position {
@@ -68,6 +81,8 @@ impl ConfigFile {
         let mut resolver = Resolver {
             folder: path.parent().unwrap_or(Path::new("")),
             diagnostics: Vec::new(),
+            missing_secret,
+            missing_secrets: 0,
         };
         resolver.resolve_config(&mut document);
         let mut diagnostics = resolver.diagnostics;
@@ -87,6 +102,7 @@ impl ConfigFile {
             document,
             config: config.unwrap_or_default(),
             diagnostics,
+            missing_secrets: resolver.missing_secrets,
         })
     }
 
@@ -119,6 +135,8 @@ impl ConfigFile {
 struct Resolver<'a> {
     folder: &'a Path,
     diagnostics: Vec<Diagnostic>,
+    missing_secret: MissingSecret,
+    missing_secrets: usize,
 }
 
 /// Returns the path and value of each member of the object `parent[key]`.
@@ -162,15 +180,20 @@ impl Resolver<'_> {
                 }
             }
             for (path, webhook) in entries(workspace, &path, "webhooks") {
-                self.resolve_secret(&path, webhook, "url");
-                self.resolve_secret(&path, webhook, "secret");
+                self.resolve_secret(&path, webhook, "url", "https://example.com/");
+                self.resolve_secret(
+                    &path,
+                    webhook,
+                    "secret",
+                    &format!("whsec_{}", "A".repeat(32)),
+                );
             }
         }
     }
 
     fn resolve_login(&mut self, path: &str, owner: &mut Value) {
         if let Some(login) = owner.get_mut("login") {
-            self.resolve_secret(&member_path(path, "login"), login, "secret");
+            self.resolve_secret(&member_path(path, "login"), login, "secret", PLACEHOLDER);
         }
     }
 
@@ -183,16 +206,16 @@ impl Resolver<'_> {
             self.substitute(spec, format!("{path}.openapi"), inline_spec);
         }
         if let Some(auth) = source.get_mut("auth") {
-            self.resolve_secret(&member_path(path, "auth"), auth, "secret");
+            self.resolve_secret(&member_path(path, "auth"), auth, "secret", PLACEHOLDER);
         }
         for key in ["headers", "env"] {
             for (path, setting) in entries(source, path, key) {
-                self.resolve_secret(&path, setting, "secret");
+                self.resolve_secret(&path, setting, "secret", PLACEHOLDER);
             }
         }
     }
 
-    fn resolve_secret(&mut self, path: &str, owner: &mut Value, key: &str) {
+    fn resolve_secret(&mut self, path: &str, owner: &mut Value, key: &str, placeholder: &str) {
         let Some(secret) = owner.get_mut(key) else {
             return;
         };
@@ -203,6 +226,13 @@ impl Resolver<'_> {
         } else {
             return;
         };
+        // A CI system gives a secret that it withholds as an empty variable.
+        let is_missing = !text.as_ref().is_ok_and(|text| !text.trim().is_empty());
+        if is_missing && self.missing_secret == MissingSecret::Placeholder {
+            *secret = placeholder.into();
+            self.missing_secrets += 1;
+            return;
+        }
         self.substitute(secret, member_path(path, key), text.map(Value::String));
     }
 
@@ -279,7 +309,7 @@ pub fn read_spec_file(path: &Path) -> Result<String, String> {
     Ok(if is_bundled { root.to_string() } else { text })
 }
 
-fn has_spec_extension(path: &Path) -> bool {
+pub fn has_spec_extension(path: &Path) -> bool {
     let Some(extension) = path.extension() else {
         return false;
     };

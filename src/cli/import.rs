@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail};
 use clap::Args;
 use reqwest::Method;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::remote::{Server, is_not_found, list, text};
+use super::remote::{Server, list, text};
 use super::{print, printable, warn};
 use crate::config::Slug;
 use crate::config::import::{self, ENV_FILE, INPUT, Surroundings, USER_HOME, WORKSPACE_FOLDER};
@@ -44,13 +44,22 @@ fn parse_input(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// It notes each variable that is asked for, so that no other is sent.
-struct Local<'a> {
+pub struct Local<'a> {
     inputs: &'a [(String, String)],
     folder: PathBuf,
     used: RefCell<BTreeMap<String, String>>,
 }
 
-impl Local<'_> {
+impl<'a> Local<'a> {
+    /// Relative paths start at `folder`.
+    pub fn new(inputs: &'a [(String, String)], folder: PathBuf) -> Self {
+        Self {
+            inputs,
+            folder,
+            used: RefCell::default(),
+        }
+    }
+
     fn find(&self, name: &str) -> Option<String> {
         if let Some(id) = name.strip_prefix(INPUT) {
             let given = self
@@ -102,23 +111,14 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         let failed = || format!("cannot import {}", self.file.display());
         let content = read_text(&self.file).with_context(failed)?;
-        let local = Local {
-            inputs: &self.inputs,
-            folder: project_of(&self.file)?,
-            used: RefCell::default(),
-        };
+        let local = Local::new(&self.inputs, project_of(&self.file)?);
         let file = import::read(&content, &local, self.allow_write)
             .map_err(|reason| anyhow!(reason))
             .with_context(failed)?;
         let body = json!({"text": content, "variables": local.used.into_inner(), "agent": self.agent, "allow_write": self.allow_write});
 
         let workspace = format!("workspaces/{}", self.workspace);
-        if is_not_found(
-            &self
-                .server
-                .send(Method::GET, &workspace, &Value::Null)
-                .await,
-        ) {
+        if self.server.find(&workspace).await?.is_none() {
             self.server
                 .send(
                     Method::PUT,

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow};
 
-use super::config_file::{ConfigFile, LoadedConfig, read_spec_file};
+use super::config_file::{ConfigFile, LoadedConfig, MissingSecret, read_spec_file};
 use super::{print, printable, warn};
 use crate::admin::apply::check_offline;
 use crate::config::{Slug, SourceKind};
@@ -17,8 +17,9 @@ pub async fn check(path: &Path) -> anyhow::Result<()> {
         file,
         config,
         mut diagnostics,
+        missing_secrets,
         ..
-    } = ConfigFile::load(path)?;
+    } = ConfigFile::load(path, MissingSecret::Placeholder)?;
     let checked = check_offline(&config).await;
     diagnostics.extend(checked.diagnostics);
     if !diagnostics.is_empty() {
@@ -26,6 +27,11 @@ pub async fn check(path: &Path) -> anyhow::Result<()> {
     }
     for warning in &checked.warnings {
         warn(warning);
+    }
+    if missing_secrets > 0 {
+        eprintln!(
+            "secrets that are not available here, and so were not checked: {missing_secrets}"
+        );
     }
     let mut connections = 0;
     let mut mcp_servers = 0;

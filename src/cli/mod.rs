@@ -1,16 +1,27 @@
 //! The command line.
 
+mod add;
+mod agents;
+mod apply;
+mod backup;
 mod cases;
 mod config_file;
+mod credits;
 mod decide;
 mod deleted;
 mod demo;
+mod doctor;
 mod import;
 mod inspect;
+mod manual;
 mod remote;
 mod replicas;
 mod serve;
 mod site_usage;
+mod sources;
+mod target;
+mod tools;
+mod usage;
 mod users;
 
 use std::io::{IsTerminal, Write};
@@ -58,34 +69,30 @@ enum Command {
         #[command(flatten)]
         flags: ServeFlags,
     },
+    /// Give an agent the tools of an API or an MCP server, and print the settings for clients
+    Add(Box<add::Command>),
     /// Send a config file to a running server, and print what changes
-    Apply {
-        file: PathBuf,
-        /// Print what would change, and change nothing
-        #[arg(long)]
-        dry_run: bool,
-        /// Delete what the file does not name, but never a workspace
-        #[arg(long)]
-        prune: bool,
-        /// Erase what is pruned, with its data, so that it cannot be restored
-        #[arg(long, requires = "prune")]
-        purge: bool,
-        /// Let the file win where it and a person have changed the same thing
-        #[arg(long)]
-        force: bool,
-        /// Let the file win everywhere, also over what only a person has changed or deleted
-        #[arg(long)]
-        reset: bool,
-        /// Fetch specs from their URLs again
-        #[arg(long)]
-        refresh: bool,
-        #[command(flatten)]
-        server: Server,
-    },
+    Apply(apply::Command),
     /// Add the MCP servers of a client's config file, and print the entry that replaces them
     Import(import::Command),
     /// Print the config as a file that `apply` accepts, without secrets
     Export(Server),
+    /// List, stop and start agents
+    Agent(agents::Command),
+    /// List sources, and review the tools that they have changed
+    Source(sources::Command),
+    /// List tools, and call one
+    Tool(tools::Command),
+    /// Read, follow and export the log of calls
+    Usage(usage::Command),
+    /// Show and add a workspace's credits
+    Credits(credits::Command),
+    /// Check what a running server depends on, and say what to do about each failure
+    Doctor(doctor::Command),
+    /// Write the databases and the files to one file, also while toolgate is serving
+    Backup(backup::Command),
+    /// Restore a backup into an empty data folder or database. It needs the secret key
+    Restore(backup::Command),
     /// Manage agent, builder and workspace keys
     Key {
         #[command(subcommand)]
@@ -123,7 +130,7 @@ enum Command {
     Replica(replicas::Command),
     /// Encrypt all stored credentials again, with the first key of the server's TOOLGATE_SECRET_KEY
     Rekey(Server),
-    /// Validate a config file offline
+    /// Validate a config file offline. Its secrets need not be available
     Check { file: PathBuf },
     /// Show the connection tools that a spec would give, offline
     Openapi {
@@ -137,6 +144,8 @@ enum Command {
     },
     /// Print the config file's JSON Schema, for editors
     Schema,
+    /// Print the manual page
+    Manual,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -144,14 +153,28 @@ enum Command {
 pub fn run() -> ExitCode {
     let cli = Cli::parse();
     start_logging(cli.log_format);
-    match run_command(cli.command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    let Err(error) = run_command(cli.command) else {
+        return ExitCode::SUCCESS;
+    };
+    if let Some(Exit(code)) = error.downcast_ref() {
+        return ExitCode::from(*code);
     }
+    if error.is::<ReaderLeft>() {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }
+
+/// Ends a command that has printed its result, with this exit code.
+#[derive(Debug, thiserror::Error)]
+#[error("exit code {0}")]
+struct Exit(u8);
+
+/// Nobody reads the output any more, as when it goes to `head`.
+#[derive(Debug, thiserror::Error)]
+#[error("the output is closed")]
+struct ReaderLeft;
 
 fn run_command(command: Command) -> anyhow::Result<()> {
     // The control plane's runtime. Requests are served by the workers, which have their own.
@@ -175,21 +198,17 @@ impl Command {
                 force,
                 flags,
             } => serve::run(config.as_deref(), force, flags).await,
-            Self::Apply {
-                file,
-                dry_run,
-                prune,
-                purge,
-                force,
-                reset,
-                refresh,
-                server,
-            } => {
-                let query = format!(
-                    "dry_run={dry_run}&prune={prune}&purge={purge}&force={force}&reset={reset}&refresh={refresh}"
-                );
-                server.apply(&file, &query).await
-            }
+            Self::Add(command) => command.run().await,
+            Self::Apply(command) => command.run().await,
+            Self::Agent(command) => command.run().await,
+            Self::Source(command) => command.run().await,
+            Self::Tool(command) => command.run().await,
+            Self::Usage(command) => command.run().await,
+            Self::Credits(command) => command.run().await,
+            Self::Doctor(command) => command.run().await,
+            Self::Backup(command) => command.back_up().await,
+            Self::Restore(command) => command.restore().await,
+            Self::Manual => print(&String::from_utf8(manual::render(Cli::command())?)?),
             Self::Import(command) => command.run().await,
             Self::Export(server) => server.export().await,
             Self::Key { command, server } => server.key(command).await,
@@ -242,12 +261,26 @@ fn start_logging(format: Option<LogFormat>) {
     }
 }
 
-/// Prints a command's result. A broken pipe, as when the reader is `head`, is not an error.
+/// Prints a command's result. It is no error if nobody reads it.
 fn print(text: &str) -> anyhow::Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+    match print_part(text.as_bytes()) {
+        Err(error) if error.is::<ReaderLeft>() => Ok(()),
+        result => result,
     }
+}
+
+/// For a command that prints for as long as somebody reads.
+fn print_part(bytes: &[u8]) -> anyhow::Result<()> {
+    match std::io::stdout().write_all(bytes) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+        result => Ok(result?),
+    }
+}
+
+/// Secrets come from the environment, because any user can read a command line. An empty variable counts as unset.
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var(name).ok()?;
+    Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 /// Replaces control and invisible characters, so that text from a spec, a server or an agent can neither control the

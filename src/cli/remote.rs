@@ -1,7 +1,6 @@
 //! The commands that talk to a running server's admin API.
 
-use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
@@ -12,9 +11,7 @@ use serde_json::{Value, json};
 use url::Url;
 use uuid::Uuid;
 
-use super::config_file::ConfigFile;
 use super::{print, printable, warn};
-use crate::admin::apply::Kept;
 use crate::config::{Diagnostic, Slug};
 use crate::json::{Tape, to_yaml};
 use crate::store::{DataDir, read_text};
@@ -73,11 +70,18 @@ pub enum KeyCommand {
 
 #[derive(Debug, thiserror::Error, Deserialize)]
 #[error("{} ({code})", printable(message))]
-struct ErrorResponse {
-    code: String,
+pub struct ErrorResponse {
+    pub code: String,
     message: String,
     #[serde(default, rename = "problems")]
-    diagnostics: Vec<Diagnostic>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+impl ErrorResponse {
+    /// Whether it is certain that nothing was changed.
+    pub fn is_refusal(&self) -> bool {
+        !matches!(&*self.code, "UNAVAILABLE" | "INTERNAL_ERROR")
+    }
 }
 
 pub fn text(value: &Value) -> &str {
@@ -101,6 +105,15 @@ pub fn is_not_found(result: &anyhow::Result<Value>) -> bool {
     error
         .downcast_ref::<ErrorResponse>()
         .is_some_and(|response| response.code == "NOT_FOUND")
+}
+
+/// `read_timeout` is how long the other side may be silent.
+pub fn http_client(read_timeout: Duration) -> reqwest::Result<reqwest::Client> {
+    reqwest::Client::builder()
+        .user_agent(crate::http::USER_AGENT)
+        .connect_timeout(Duration::from_secs(10))
+        .read_timeout(read_timeout)
+        .build()
 }
 
 fn unreachable_error(base: &str, error: reqwest::Error) -> anyhow::Error {
@@ -130,14 +143,21 @@ impl Server {
         Ok(token.trim().to_owned())
     }
 
-    pub async fn send(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<Value> {
-        let base = self.url.as_str().trim_end_matches('/');
-        let client = reqwest::Client::builder()
-            .user_agent(crate::http::USER_AGENT)
-            .connect_timeout(Duration::from_secs(10))
-            .timeout(Duration::from_secs(660))
-            .build()?;
-        let mut request = client.request(method, format!("{base}/admin/v1/{path}"));
+    /// Without a slash at its end.
+    pub fn base(&self) -> &str {
+        self.url.as_str().trim_end_matches('/')
+    }
+
+    /// Returns a response that has succeeded, with its body unread.
+    pub async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        body: &Value,
+    ) -> anyhow::Result<reqwest::Response> {
+        let base = self.base();
+        let mut request = http_client(Duration::from_secs(660))?
+            .request(method, format!("{base}/admin/v1/{path}"));
         if !body.is_null() {
             request = request.json(body);
         }
@@ -147,57 +167,89 @@ impl Server {
             .await
             .map_err(|error| unreachable_error(base, error))?;
         let status = response.status();
-        let bytes = response.bytes().await.unwrap_or_default();
-        let Ok(mut document) =
-            Tape::parse(&bytes, &mut Vec::new()).map(|tape| tape.root().to_value())
-        else {
-            bail!("{base} answered {status}, and is not toolgate's admin API")
-        };
-        let error = document.get_mut("error").map(Value::take);
         if status.is_success() {
-            return Ok(document);
+            return Ok(response);
         }
-        if let Some(error) = error
-            && let Ok(error) = serde_json::from_value::<ErrorResponse>(error)
-        {
-            return Err(error.into());
+        let document = self.read_json(response).await?;
+        match ErrorResponse::deserialize(&document["error"]) {
+            Ok(error) => Err(error.into()),
+            Err(_) => bail!("{base} answered {status}"),
         }
-        bail!("{base} answered {status}")
     }
 
-    /// Returns the items of every page. `path` must end in `?` or `&`.
-    pub async fn list_all(&self, path: &str) -> anyhow::Result<Vec<Value>> {
-        let mut items = Vec::new();
+    async fn read_json(&self, response: reqwest::Response) -> anyhow::Result<Value> {
+        let status = response.status();
+        let bytes = response.bytes().await.unwrap_or_default();
+        let document = Tape::parse(&bytes, &mut Vec::new()).map(|tape| tape.root().to_value());
+        document.map_err(|_| {
+            anyhow!(
+                "{} answered {status}, and is not toolgate's admin API",
+                self.base()
+            )
+        })
+    }
+
+    pub async fn send(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<Value> {
+        self.read_json(self.request(method, path, body).await?)
+            .await
+    }
+
+    pub async fn get(&self, path: &str) -> anyhow::Result<Value> {
+        self.send(Method::GET, path, &Value::Null).await
+    }
+
+    /// `None` if there is no such thing.
+    pub async fn find(&self, path: &str) -> anyhow::Result<Option<Value>> {
+        match self.get(path).await {
+            result if is_not_found(&result) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// The slug of the only workspace. `None` if there is none.
+    pub async fn only_workspace(&self) -> anyhow::Result<Option<Slug>> {
+        let page = self.get("workspaces?limit=10").await?;
+        match &Vec::from_iter(
+            list(&page["items"])
+                .iter()
+                .map(|workspace| text(&workspace["slug"])),
+        )[..]
+        {
+            [] => Ok(None),
+            [slug] => slug.parse().map(Some).map_err(anyhow::Error::msg),
+            slugs => bail!(
+                "choose a workspace, such as {}, with --workspace or TOOLGATE_WORKSPACE",
+                slugs.join(" or ")
+            ),
+        }
+    }
+
+    /// Gives `visit` the items of each page. `path` must end in `?` or `&`.
+    pub async fn for_each_page(
+        &self,
+        path: &str,
+        mut visit: impl FnMut(&[Value]) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
         let mut cursor = String::new();
         loop {
-            let page = self
-                .send(Method::GET, &format!("{path}cursor={cursor}"), &Value::Null)
-                .await?;
-            items.extend_from_slice(list(&page["items"]));
+            let page = self.get(&format!("{path}cursor={cursor}")).await?;
+            visit(list(&page["items"]))?;
             match page["next_cursor"].as_str() {
                 Some(next) => cursor = next.to_owned(),
-                None => return Ok(items),
+                None => return Ok(()),
             }
         }
     }
 
-    pub async fn apply(&self, path: &Path, query: &str) -> anyhow::Result<()> {
-        let (file, document) = ConfigFile::read(path)?;
-        let result = self
-            .send(Method::POST, &format!("apply?{query}"), &document)
-            .await;
-        if let Err(error) = &result
-            && let Some(ErrorResponse {
-                code, diagnostics, ..
-            }) = error.downcast_ref()
-            && !diagnostics.is_empty()
-        {
-            let error = file.to_error(diagnostics, "");
-            return Err(error.context(format!("nothing was applied ({code})")));
-        }
-        let report = result?;
-        print_warnings(&report);
-        print(&printable(&format_report(&report)?))
+    /// Returns the items of every page.
+    pub async fn list_all(&self, path: &str) -> anyhow::Result<Vec<Value>> {
+        let mut all = Vec::new();
+        let collect = |items: &[Value]| {
+            all.extend_from_slice(items);
+            Ok(())
+        };
+        self.for_each_page(path, collect).await?;
+        Ok(all)
     }
 
     pub async fn export(&self) -> anyhow::Result<()> {
@@ -326,63 +378,4 @@ impl Server {
             }
         }
     }
-}
-
-fn format_report(report: &Value) -> Result<String, std::fmt::Error> {
-    let mut out = String::new();
-    for change in list(&report["changes"]) {
-        let action = text(&change["action"]);
-        let tools = &change["tools"];
-        write!(out, "{action} {}", text(&change["path"]))?;
-        match action {
-            "create" if tools.is_object() => {
-                writeln!(out, " ({} tools)", list(&tools["added"]).len())?
-            }
-            "update" => {
-                out.push('\n');
-                for verb in ["added", "changed", "removed"] {
-                    for tool in list(&tools[verb]) {
-                        writeln!(out, "  {verb:7} {}", text(tool))?;
-                    }
-                }
-            }
-            _ => out.push('\n'),
-        }
-        for (noun, count) in change["data"].as_object().into_iter().flatten() {
-            writeln!(out, "  with its {noun}: {count}")?;
-        }
-        for loss in list(&tools["lost_by"]) {
-            let lost: Vec<_> = list(&loss["tools"]).iter().map(text).collect();
-            writeln!(out, "  {} loses {}", text(&loss["agent"]), lost.join(", "))?;
-        }
-    }
-    let has_changes = !out.is_empty();
-    for kept in list(&report["kept"]) {
-        if let Ok(kept) = Kept::deserialize(kept) {
-            writeln!(out, "{kept}")?;
-        }
-    }
-    for key in list(&report["keys"]) {
-        writeln!(
-            out,
-            "\n{} (the key is shown only now)\n  url: {}\n  key: {}",
-            text(&key["path"]),
-            text(&key["mcp_url"]),
-            text(&key["key"])
-        )?;
-    }
-    for minted in list(&report["secrets"]) {
-        writeln!(
-            out,
-            "\n{} (the secret is shown only now)\n  secret: {}",
-            text(&minted["path"]),
-            text(&minted["secret"])
-        )?;
-    }
-    if !has_changes {
-        out.push_str("no changes\n");
-    } else if report["dry_run"] == true {
-        out.push_str("dry run: nothing was changed\n");
-    }
-    Ok(out)
 }

@@ -14,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use url::Url;
 
 use super::config_file::ConfigFile;
+use super::variable;
 use crate::admin::Caller;
 use crate::admin::apply::{Options, Report};
 use crate::app::{App, Settings};
@@ -85,7 +86,13 @@ pub struct ServeFlags {
     /// Keep files at s3://BUCKET/PREFIX, reached by the usual AWS_* variables [default: the data folder]
     #[arg(long, env = "TOOLGATE_FILES_URL", value_name = "URL")]
     files_url: Option<Url>,
-    /// An OpenAI-compatible API that embeds memories. Its key is read from TOOLGATE_EMBEDDINGS_KEY
+    /// A folder with vocab.txt and model.safetensors of all-MiniLM-L6-v2, which embeds memories [default: download them on first use]
+    #[arg(long, env = "TOOLGATE_MODEL_DIR", value_name = "DIR")]
+    model_dir: Option<PathBuf>,
+    /// Neither download nor run that model
+    #[arg(long, env = "TOOLGATE_NO_LOCAL_MODEL")]
+    no_local_model: bool,
+    /// An OpenAI-compatible API that embeds memories in its place. Its key is read from TOOLGATE_EMBEDDINGS_KEY
     #[arg(long, env = "TOOLGATE_EMBEDDINGS_URL", value_name = "URL", value_parser = http_url, requires = "embeddings_model")]
     embeddings_url: Option<Url>,
     /// The model to ask it for
@@ -141,13 +148,6 @@ fn network(text: &str) -> Result<IpNet, &'static str> {
 impl ServeFlags {
     /// `folder` names the default data folder.
     pub fn settings(self, folder: &str) -> Settings {
-        // Secrets come from the environment alone, because any user can read a command line.
-        let variable = |name| {
-            std::env::var(name)
-                .ok()
-                .map(|value| value.trim().to_owned())
-                .filter(|value| !value.is_empty())
-        };
         let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         Settings {
             listen: self.listen,
@@ -175,6 +175,8 @@ impl ServeFlags {
             files_url: self.files_url,
             embeddings: self.embeddings_url.zip(self.embeddings_model),
             embeddings_key: variable("TOOLGATE_EMBEDDINGS_KEY"),
+            model_dir: self.model_dir,
+            has_local_model: !self.no_local_model,
             usage_retention_days: self.usage_retention_days,
             spool_limit: u64::from(self.spool_limit_mb) << 20,
             max_request_len: (self.max_request_mb as usize) << 20,

@@ -176,6 +176,8 @@ fn settings(data_dir: &Path, database_url: Option<String>, upstream: &str) -> Se
         files_url: None,
         embeddings: None,
         embeddings_key: None,
+        model_dir: None,
+        has_local_model: false,
         usage_retention_days: None,
         spool_limit: 1 << 30,
         max_request_len: 1 << 20,

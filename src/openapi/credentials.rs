@@ -12,6 +12,8 @@ use crate::config::KeyLocation;
 #[derive(Debug, Default)]
 pub struct Security {
     pub api_keys: Vec<(KeyLocation, String)>,
+    /// Those of `Authorization`, in lower case. OAuth and OpenID Connect count as `bearer`.
+    pub http_schemes: Vec<String>,
     pub client_credentials_token_url: Option<String>,
     /// The authorization URL and the token URL.
     pub authorization_code_urls: Option<(String, String)>,
@@ -30,6 +32,7 @@ impl Security {
             if let Some(api_key) = api_key(scheme) {
                 security.api_keys.push(api_key);
             }
+            security.http_schemes.extend(http_scheme(scheme));
             if security.client_credentials_token_url.is_none() {
                 let flow = oauth_flow(scheme, "clientCredentials", "application");
                 security.client_credentials_token_url = owned_text(&flow["tokenUrl"]);
@@ -59,6 +62,16 @@ fn api_key(scheme: &Value) -> Option<(KeyLocation, String)> {
         .into_iter()
         .find(|location| has_value("in", location.name()))?;
     Some((location, owned_text(&scheme["name"])?))
+}
+
+fn http_scheme(scheme: &Value) -> Option<String> {
+    let word = |key: &str| Some(scheme[key].as_str()?.trim().to_ascii_lowercase());
+    match &*word("type")? {
+        "http" => word("scheme"),
+        "basic" => word("type"),
+        "oauth2" | "openidconnect" => Some("bearer".into()),
+        _ => None,
+    }
 }
 
 /// In Swagger a scheme is itself one flow. In OpenAPI 3 it has a map of flows.

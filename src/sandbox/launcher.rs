@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::{Child, ChildStderr, ChildStdout, Command};
 use tokio_util::task::AbortOnDropHandle;
@@ -155,6 +156,27 @@ impl Launcher {
         let plan = self.plan(program)?;
         self.spawn(&plan)
             .map_err(|error| format!("cannot start a process: {error}"))
+    }
+
+    /// Runs `true` in a sandbox. The error is for the operator.
+    pub async fn try_sandbox(&self, sandbox: Sandbox) -> Result<(), String> {
+        let home = Home(Uuid::new_v4());
+        let mut running = self.start(Program {
+            command: "true",
+            args: &[],
+            env: BTreeMap::new(),
+            cwd: None,
+            sandbox: Some(sandbox),
+            home,
+        })?;
+        let mut errors = String::new();
+        let _ = running.stderr.read_to_string(&mut errors).await;
+        let status = running.supervisor.wait().await;
+        let _ = self.erase(home).await;
+        match status {
+            Ok(status) if status.success() => Ok(()),
+            _ => Err(errors.trim().to_owned()),
+        }
     }
 
     fn spawn(&self, plan: &Plan) -> io::Result<Running> {

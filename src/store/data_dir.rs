@@ -23,6 +23,21 @@ pub fn own_program() -> io::Result<PathBuf> {
     std::env::current_exe()
 }
 
+/// The download cache, which all data folders share. For root it is outside the home folder:
+/// PostgreSQL refuses to run as root, and the user that it runs as cannot enter root's home.
+pub fn cache_dir() -> io::Result<PathBuf> {
+    let folder = if nix::unistd::geteuid().is_root() {
+        Some("/var/cache".into())
+    } else {
+        dirs::cache_dir()
+    };
+    let cache = match std::env::var_os("TOOLGATE_CACHE_DIR") {
+        Some(configured) => PathBuf::from(configured),
+        None => folder.unwrap_or_default().join("toolgate"),
+    };
+    std::path::absolute(cache)
+}
+
 pub struct DataDir {
     pub path: PathBuf,
     _lock: File,
@@ -30,6 +45,8 @@ pub struct DataDir {
 
 impl DataDir {
     pub const ADMIN_TOKEN: &str = "admin-token";
+    pub const SECRET_KEY: &str = "secret-key";
+    pub const FILES: &str = "files";
 
     pub fn default_path(name: &str) -> PathBuf {
         let folder = if nix::unistd::geteuid().is_root() {

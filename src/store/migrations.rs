@@ -36,6 +36,8 @@ const MIGRATIONS: &[(&str, &str)] = &[
     migration!("0020_site_usage"),
 ];
 
+pub const SCHEMA_VERSION: i64 = MIGRATIONS.len() as i64;
+
 pub fn migrator() -> Migrator {
     let migrations = (1..).zip(MIGRATIONS).map(|(version, &(name, sql))| {
         let sql = sql.into_sql_str();

@@ -41,9 +41,10 @@ pub use call_pool::{CallConnection, CallPool};
 pub use checks::is_writable;
 pub use cipher::Cipher;
 pub use config_lock::Revision;
-pub use data_dir::{DataDir, DataDirError, own_program, read_text};
+pub use data_dir::{DataDir, DataDirError, cache_dir, own_program, read_text};
 pub use edit::ConfigTransaction;
 pub use key_usage::KeyUsage;
+pub use migrations::SCHEMA_VERSION;
 pub use runtime_key::RuntimeKey;
 pub use server::{Io, LoginError, Server};
 
@@ -198,43 +199,46 @@ pub struct Store {
     config_writers: Arc<FairLimiter>,
 }
 
+/// How sqlx reaches the server that `url` names.
+fn connect_options(url: &str) -> Result<(PgConnectOptions, Arc<Server>), OpenError> {
+    let parsed = url::Url::parse(url)
+        .map_err(|error| OpenError::Url(sqlx::Error::Configuration(Box::new(error))))?;
+    let options = PgConnectOptions::from_url(&parsed).map_err(OpenError::Url)?;
+    let server = Arc::new(Server::new(&options, &parsed).map_err(OpenError::Tls)?);
+    let options = server
+        .for_sqlx(options)
+        .map_err(OpenError::Tls)?
+        .application_name("toolgate")
+        // PgBouncer refuses this setting, whose default is exact since PostgreSQL 12.
+        .extra_float_digits(None)
+        .disable_statement_logging();
+    Ok((options, server))
+}
+
+async fn connect_with(options: &PgConnectOptions) -> Result<PgConnection, StoreError> {
+    match tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await {
+        Ok(connected) => Ok(connected?),
+        Err(_) => Err(StoreError::Timeout),
+    }
+}
+
+fn unreachable(options: &PgConnectOptions, cause: StoreError) -> OpenError {
+    let address = format!("{}:{}", options.get_host(), options.get_port());
+    OpenError::Unreachable { address, cause }
+}
+
+/// Opens one connection, for work that needs no secret key.
+pub async fn connect(url: &str) -> Result<PgConnection, OpenError> {
+    let (options, _) = connect_options(url)?;
+    let connection = connect_with(&options).await;
+    connection.map_err(|cause| unreachable(&options, cause))
+}
+
 impl Store {
     /// Connects, migrates and checks the secret key. Migrations run under an advisory lock, so
     /// several replicas may start at the same time.
     pub async fn open(url: &str, cipher: Cipher) -> Result<Self, OpenError> {
-        let parsed = url::Url::parse(url)
-            .map_err(|error| OpenError::Url(sqlx::Error::Configuration(Box::new(error))))?;
-        let options = PgConnectOptions::from_url(&parsed).map_err(OpenError::Url)?;
-        let address = format!("{}:{}", options.get_host(), options.get_port());
-        let user = options.get_username().to_owned();
-        let server = Arc::new(Server::new(&options, &parsed).map_err(OpenError::Tls)?);
-        let options = server
-            .for_sqlx(options)
-            .map_err(OpenError::Tls)?
-            .application_name("toolgate")
-            // PgBouncer refuses this setting, whose default is exact since PostgreSQL 12.
-            .extra_float_digits(None)
-            .disable_statement_logging();
-        let pool = PgPoolOptions::new()
-            .max_connections(POOL_SIZE)
-            .acquire_timeout(Duration::from_secs(3))
-            .test_before_acquire(false)
-            .before_acquire(|db, _| Box::pin(checks::is_writable(db)));
-        let mut store = Self {
-            pool: pool.connect_lazy_with(options),
-            cipher: Arc::new(cipher),
-            server,
-            login_suffix: "".into(),
-            config_writers: Arc::new(FairLimiter::new(MAX_CONFIG_WRITERS, Share::Fixed(1))),
-        };
-
-        let connections = tokio::try_join!(store.connection(), store.connection());
-        let (mut connection, mut second) =
-            connections.map_err(|cause| OpenError::Unreachable { address, cause })?;
-        checks::refuse_transaction_pooler(&mut connection, &mut second).await?;
-        second.close().await?;
-        checks::refuse_narrow_encoding(&mut connection).await?;
-        store.login_suffix = checks::login_suffix(&mut connection, &user).await?.into();
+        let (store, mut connection) = Self::open_unmigrated(url, cipher).await?;
         migrations::migrator()
             .run_direct(None, &mut connection, false)
             .await
@@ -247,6 +251,34 @@ impl Store {
         Ok(store)
     }
 
+    /// Connects and checks the server, but writes nothing. Also returns a connection outside the pool.
+    pub async fn open_unmigrated(
+        url: &str,
+        cipher: Cipher,
+    ) -> Result<(Self, PgConnection), OpenError> {
+        let (options, server) = connect_options(url)?;
+        let connections = tokio::try_join!(connect_with(&options), connect_with(&options));
+        let (mut connection, mut second) =
+            connections.map_err(|cause| unreachable(&options, cause))?;
+        checks::refuse_transaction_pooler(&mut connection, &mut second).await?;
+        second.close().await?;
+        checks::refuse_narrow_encoding(&mut connection).await?;
+        let login_suffix = checks::login_suffix(&mut connection, options.get_username()).await?;
+        let pool = PgPoolOptions::new()
+            .max_connections(POOL_SIZE)
+            .acquire_timeout(Duration::from_secs(3))
+            .test_before_acquire(false)
+            .before_acquire(|db, _| Box::pin(checks::is_writable(db)));
+        let store = Self {
+            pool: pool.connect_lazy_with(options),
+            cipher: Arc::new(cipher),
+            server,
+            login_suffix: login_suffix.into(),
+            config_writers: Arc::new(FairLimiter::new(MAX_CONFIG_WRITERS, Share::Fixed(1))),
+        };
+        Ok((store, connection))
+    }
+
     /// Begins a transaction whose reads all see the same database snapshot.
     pub async fn read_only(&self) -> sqlx::Result<Transaction<'static, Postgres>> {
         self.pool.begin_with(BEGIN_READ).await
@@ -254,11 +286,7 @@ impl Store {
 
     /// Opens a connection outside the pool.
     pub async fn connection(&self) -> Result<PgConnection, StoreError> {
-        let options = self.pool.connect_options();
-        match tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await {
-            Ok(connected) => Ok(connected?),
-            Err(_) => Err(StoreError::Timeout),
-        }
+        connect_with(&self.pool.connect_options()).await
     }
 }
 

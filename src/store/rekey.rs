@@ -21,6 +21,13 @@ const SEALED_COLUMNS: [(&str, &str, &str); 7] = [
     ("user_accounts", "id", "tokens"),
 ];
 
+/// `marks` are those in `config_state`.
+pub fn has_all_keys(cipher: &Cipher, marks: &[String]) -> bool {
+    marks
+        .iter()
+        .all(|mark| cipher.derives(KEY_MARK_PURPOSE, mark))
+}
+
 /// Checks that `cipher` has every key that the database needs. If it does, its primary key is
 /// recorded as needed too, because this replica will seal with it.
 pub(super) async fn check_and_register_key(
@@ -34,10 +41,7 @@ pub(super) async fn check_and_register_key(
         .bind(cipher.derive(KEY_MARK_PURPOSE))
         .fetch_one(&mut *transaction)
         .await?;
-    let has_all_keys = marks
-        .iter()
-        .all(|mark| cipher.derives(KEY_MARK_PURPOSE, mark));
-    if !has_all_keys {
+    if !has_all_keys(cipher, &marks) {
         transaction.rollback().await?;
         return Err(OpenError::WrongKey);
     }

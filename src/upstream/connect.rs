@@ -116,6 +116,11 @@ impl Connector {
 }
 
 impl Egress {
+    /// Opens a connection, with TLS if the origin has that, and sends nothing.
+    pub async fn try_connecting(&self, origin: &Origin) -> Result<(), UpstreamError> {
+        Connector::new(self).open_http1(origin).await.map(drop)
+    }
+
     pub fn policy(&self) -> &AddressPolicy {
         &self.dialer.policy
     }

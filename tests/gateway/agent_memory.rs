@@ -1,4 +1,4 @@
-//! Agents' memories, with a mock embedder. `tests/e2e/run rank-memories` measures a real embedder.
+//! Agents' memories, with a mock embedder. `tests/e2e/run rank-memories` measures the real model.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -362,4 +362,62 @@ async fn a_model_that_changes_its_dimensions_under_one_name_finds_old_memories_a
     assert!(!is_found().await);
     assert_eq!(embedder.count(), requests);
     assert!(gateway.output().contains("429 insufficient_quota"));
+}
+
+fn with_local_model(setup: Setup, hub: &Upstream) -> Setup {
+    let cache = setup.folder.path().join("cache");
+    setup
+        .variable("TOOLGATE_NO_LOCAL_MODEL", "false")
+        .variable("TOOLGATE_CACHE_DIR", cache.display())
+        .variable("HF_ENDPOINT", &hub.url)
+}
+
+#[tokio::test]
+async fn without_the_right_model_from_the_hub_words_are_matched_and_the_result_says_so() {
+    for status in [200, 503] {
+        let hub = Upstream::start(move |_| respond(status, &[], "another file")).await;
+        let gateway = with_local_model(Setup::new().await, &hub).start().await;
+        gateway.admin("PUT workspaces/acme", json!({})).await;
+        assert_eq!(hub.count(), 0);
+        let agent = gateway.agent("bot", json!({"memory_enabled": true})).await;
+        call_memory_tool(&agent, "remember", json!({"content": "A dog barks"}))
+            .await
+            .assert_success();
+        let found = call_memory_tool(&agent, "search", json!({"query": "dogs"}))
+            .await
+            .json();
+        assert_eq!(found["items"][0]["content"], "A dog barks");
+        assert!(
+            text(&found["note"]).contains("could not be downloaded"),
+            "{found}"
+        );
+        assert_eq!(
+            hub.request_lines(),
+            ["GET /sentence-transformers/all-MiniLM-L6-v2/resolve/main/vocab.txt"]
+        );
+        assert!(!gateway.setup.folder.path().join("cache").exists());
+    }
+}
+
+#[tokio::test]
+async fn an_embeddings_api_wins_over_the_model_and_a_folder_without_it_stops_the_start() {
+    let hub = Upstream::ok().await;
+    let api = embedder(Arc::new(AtomicBool::new(true))).await;
+    let setup = with_local_model(Setup::new().await, &hub);
+    let error = setup
+        .clone()
+        .variable("TOOLGATE_MODEL_DIR", setup.folder.path().display())
+        .startup_error();
+    assert!(error.contains("has no vocab.txt"), "{error}");
+
+    let gateway = with_embedder(setup, &api, "small").start().await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+    let agent = gateway.agent("bot", json!({"memory_enabled": true})).await;
+    assert_eq!(
+        call_memory_tool(&agent, "search", json!({"query": "pet"}))
+            .await
+            .json()["mode"],
+        "hybrid"
+    );
+    assert_eq!(hub.count(), 0);
 }

@@ -1,54 +1,350 @@
-//! Backing up and restoring, with the commands that `docs/operating.md` gives.
+//! `toolgate backup` and `toolgate restore`.
 
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::support::*;
 
+const TABLES: &str = r#"CREATE EXTENSION citext;
+    CREATE FUNCTION is_unprivileged(int) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$ SELECT session_user LIKE 'tg\_%' $$;
+    CREATE TABLE t (id serial PRIMARY KEY, n int CHECK (is_unprivileged(n)), name citext);
+    INSERT INTO t (n, name) VALUES (7, 'Zoë');
+    CREATE SCHEMA "toolgate x"; CREATE TABLE "toolgate x".u AS SELECT 8 AS n;
+    CREATE TABLE hidden (n int);
+    DO $$ BEGIN EXECUTE format('REVOKE ALL ON hidden FROM %I', replace(session_user, '_owner', '_reader')); END $$"#;
+
+/// Runs `backup` or `restore` on the data of `setup`. The error is what it prints.
+async fn run(action: &str, file: &Path, setup: &Setup) -> Result<(), String> {
+    let mut command = tokio::process::Command::from(command());
+    command
+        .arg(action)
+        .arg(file)
+        .arg("--data-dir")
+        .arg(setup.folder.path());
+    command
+        .env("DATABASE_URL", &setup.database.url)
+        .envs(setup.variables.clone());
+    let output = command.output().await.unwrap();
+    match output.status.success() {
+        true => Ok(()),
+        false => Err(String::from_utf8(output.stderr).unwrap()),
+    }
+}
+
+fn file_request(gateway: &Gateway, method: http::Method, name: &str) -> reqwest::RequestBuilder {
+    let url = format!("{}/admin/v1/workspaces/acme/files/{name}", gateway.url);
+    gateway.client.request(method, url).bearer_auth(TOKEN)
+}
+
+async fn upload(gateway: &Gateway, name: &str, content: String) {
+    let response = file_request(gateway, http::Method::PUT, name)
+        .body(content)
+        .send()
+        .await
+        .unwrap();
+    assert_eq!(response.status(), 200);
+}
+
+async fn download(gateway: &Gateway, name: &str) -> String {
+    let response = file_request(gateway, http::Method::GET, name)
+        .send()
+        .await
+        .unwrap();
+    assert_eq!(response.status(), 200);
+    response.text().await.unwrap()
+}
+
+/// A database on a server of its own, whose role is no superuser.
+async fn hosted(server: &Server) -> Database {
+    let database = &server.database;
+    database
+        .run("CREATE ROLE app LOGIN CREATEDB CREATEROLE PASSWORD 'p@ss'")
+        .await;
+    database.run("CREATE DATABASE app OWNER app").await;
+    let template = Database {
+        url: database.url.replace("/postgres?", "/template1?"),
+    };
+    template
+        .run(
+            "CREATE SCHEMA extensions AUTHORIZATION app; CREATE EXTENSION vector SCHEMA extensions",
+        )
+        .await;
+    let (_, address) = database.url.split_once('@').unwrap();
+    Database {
+        url: format!(
+            "postgres://app:p%40ss@{}",
+            address.replace("/postgres?", "/app?")
+        ),
+    }
+}
+
 #[tokio::test]
-async fn a_backup_of_a_running_gateway_restores_on_another_server() {
+async fn a_backup_taken_under_load_moves_everything_to_another_server_and_back() {
     let gateway = Setup::embedded().start().await;
     let upstream = Upstream::ok().await;
-    let server = Server::start().await;
     let auth = json!({"cost_cents": 1, "auth": {"type": "bearer", "secret": "hush-hush"}});
     let agent = gateway.connected(with(source(&upstream.url), auth)).await;
     let dba = gateway.dba(json!({})).await;
-    gateway.top_up(10).await;
+    let keeper = gateway
+        .agent("keeper", json!({"memory_enabled": true}))
+        .await;
+    gateway.top_up(100_000).await;
     agent.get_item("1").await.assert_success();
-    dba.migrate("CREATE TABLE t AS SELECT 7 AS n")
+    let migration = json!({"name": "tables", "sql": TABLES});
+    dba.db("apply_migration", migration.clone())
         .await
         .assert_success();
-    assert_eq!(gateway.balance().await, "9");
+    keeper
+        .call(
+            "agnt_memory_remember",
+            json!({"content": "Zoë lives in Oslo"}),
+        )
+        .await
+        .assert_success();
+    upload(&gateway, "large.txt", "ab".repeat(1_000_000)).await;
+    upload(&gateway, "busy.txt", "version".into()).await;
+    assert_eq!(gateway.balance().await, "99999");
 
-    let manual = include_str!("../../docs/operating.md");
-    let script = manual
-        .split("```")
-        .filter_map(|block| block.strip_prefix("sh"))
-        .filter(|block| block.contains("toolgate.sql"));
-    // With an empty name, the program's path is the folder of PostgreSQL's programs.
-    let unnamed_program = server.database.program("").await;
-    let programs = unnamed_program.get_program().to_str().unwrap();
-    let folder = gateway.setup.folder.path();
-    let path = format!("{programs}:{}", std::env::var("PATH").unwrap());
-    let variables = [
-        ("DATA_DIR", folder.to_str().unwrap()),
-        ("DATABASE_URL", &server.database.url),
-        ("PATH", &path),
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("first.tar");
+    let is_done = AtomicBool::new(false);
+    let load = async {
+        while !is_done.load(Relaxed) {
+            agent.get_item("1").await.assert_success();
+            upload(&gateway, "busy.txt", "version".into()).await;
+        }
+    };
+    let back_up = async {
+        let outcome = run("backup", &file, &gateway.setup).await;
+        is_done.store(true, Relaxed);
+        outcome.unwrap();
+    };
+    tokio::join!(load, back_up);
+    drop(gateway);
+
+    let check = async |restored: &Gateway| {
+        agent.at(restored).get_item("2").await.assert_success();
+        assert_eq!(
+            upstream.last().headers()["authorization"],
+            "Bearer hush-hush"
+        );
+        let totals = restored
+            .items("usage/totals?by=tool&tool=connection_api_get")
+            .await;
+        let calls = totals[0]["calls"].as_u64().unwrap();
+        assert!(calls >= 2);
+        assert_eq!(restored.balance().await, (100_000 - calls).to_string());
+        assert_eq!(
+            restored.show("replicas").await["items"]
+                .as_array()
+                .unwrap()
+                .len(),
+            1
+        );
+        let dba = dba.at(restored);
+        assert_eq!(dba.sql_value("SELECT n FROM t WHERE name = 'ZOë'").await, 7);
+        assert_eq!(dba.sql_value(r#"SELECT n FROM "toolgate x".u"#).await, 8);
+        assert!(
+            dba.sql("SELECT * FROM hidden")
+                .await
+                .error_contains("permission denied")
+        );
+        assert_eq!(
+            dba.db("apply_migration", migration.clone()).await.json()["already_applied"],
+            true
+        );
+        dba.migrate(&format!(
+            "CREATE TABLE later{calls} AS SELECT nextval('t_id_seq') > 1 AS is_later"
+        ))
+        .await
+        .assert_success();
+        assert_eq!(
+            dba.sql_value(&format!("SELECT is_later FROM later{calls}"))
+                .await,
+            true
+        );
+        let found = keeper
+            .at(restored)
+            .call("agnt_memory_search", json!({"query": "Oslo"}))
+            .await;
+        assert_eq!(found.json()["items"][0]["content"], "Zoë lives in Oslo");
+        assert_eq!(
+            download(restored, "large.txt").await,
+            "ab".repeat(1_000_000)
+        );
+        assert_eq!(download(restored, "busy.txt").await, "version");
+    };
+    let server = Server::start().await;
+    let own = Setup::on(&hosted(&server).await);
+    run("restore", &file, &own).await.unwrap();
+    let restored = own.start().await;
+    check(&restored).await;
+
+    let file = folder.path().join("second.tar");
+    run("backup", &file, &restored.setup).await.unwrap();
+    let embedded = Setup::embedded();
+    run("restore", &file, &embedded).await.unwrap();
+    check(&embedded.start().await).await;
+}
+
+async fn small_backup(setup: Setup) -> (Gateway, PathBuf) {
+    let gateway = setup.start().await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+    upload(&gateway, "a.txt", "some content".into()).await;
+    let file = gateway.setup.folder.path().join("backup.tar");
+    run("backup", &file, &gateway.setup).await.unwrap();
+    (gateway, file)
+}
+
+#[tokio::test]
+async fn a_restore_writes_nothing_from_a_damaged_file_with_a_wrong_key_or_into_a_used_place() {
+    let (gateway, file) = small_backup(Setup::new().await).await;
+    assert!(
+        run("backup", &file, &gateway.setup)
+            .await
+            .unwrap_err()
+            .contains("exists")
+    );
+    let whole = std::fs::read(&file).unwrap();
+    let find = |part: &[u8]| whole.windows(part.len()).position(|window| window == part);
+    assert_eq!(find(&[b'A'; 43]), None);
+
+    let empty = Setup::embedded();
+    let changed = |at: usize| [&whole[..at], b"~", &whole[at + 1..]].concat();
+    let damaged = [
+        changed(find(b"some content").unwrap()),
+        changed(find(b"key_marks").unwrap()),
+        changed(3),
+        whole[..whole.len() / 2].to_vec(),
+        whole[..find(b"sha256\0").unwrap()].to_vec(),
+        Vec::new(),
     ];
-    run_successfully(
-        Command::new("sh")
-            .arg("-ec")
-            .arg(script.collect::<String>())
-            .current_dir(folder)
-            .envs(variables),
-    );
+    let copy = file.with_extension("copy");
+    for content in damaged {
+        std::fs::write(&copy, content).unwrap();
+        let error = run("restore", &copy, &empty).await.unwrap_err();
+        assert!(error.contains("is damaged"), "{error}");
+    }
+    for (key, message) in [
+        ("B".repeat(42) + "A=", "not the secret key"),
+        (String::new(), "needs the secret key"),
+    ] {
+        let error = run(
+            "restore",
+            &file,
+            &empty.clone().variable("TOOLGATE_SECRET_KEY", key),
+        )
+        .await;
+        assert!(error.unwrap_err().contains(message));
+    }
+    assert_eq!(empty.folder.path().read_dir().unwrap().count(), 0);
 
-    let restored = Setup::on(&server.database).start().await;
-    agent.at(&restored).get_item("2").await.assert_success();
-    assert_eq!(
-        upstream.last().headers()["authorization"],
-        "Bearer hush-hush"
+    let used = Setup::on(&gateway.setup.database);
+    assert!(
+        run("restore", &file, &used)
+            .await
+            .unwrap_err()
+            .contains("not empty")
     );
-    assert_eq!(restored.balance().await, "8");
-    assert_eq!(restored.usage("tool=connection_api_get").await.len(), 2);
-    assert_eq!(dba.at(&restored).sql_value("SELECT n FROM t").await, 7);
+    assert!(
+        run("backup", &copy.with_extension("new"), &empty)
+            .await
+            .unwrap_err()
+            .contains("has no database")
+    );
+}
+
+#[tokio::test]
+async fn a_restore_that_fails_can_be_repeated_and_never_touches_anothers_databases() {
+    let gateway = Setup::embedded().start().await;
+    let dba = gateway.dba(json!({})).await;
+    let unloadable = "CREATE FUNCTION first_time() RETURNS boolean LANGUAGE sql AS $$ SELECT current_setting('application_name') LIKE 'toolgate%' $$;
+        CREATE TABLE t (n int CHECK (first_time())); INSERT INTO t VALUES (1)";
+    dba.migrate(unloadable).await.assert_success();
+    let id = gateway.show("workspaces/acme").await["id"].take();
+    let stopped = gateway.stop();
+    let file = stopped.folder.path().join("backup.tar");
+    run("backup", &file, &stopped).await.unwrap();
+
+    let server = Server::start().await;
+    let target = Setup::on(&server.database);
+    let name = format!("tg_{}", text(&id).replace('-', ""));
+    server
+        .database
+        .run(&format!("CREATE DATABASE {name}"))
+        .await;
+    assert!(
+        run("restore", &file, &target)
+            .await
+            .unwrap_err()
+            .contains("already")
+    );
+    server.database.run(&format!("DROP DATABASE {name}")).await;
+
+    let error = run("restore", &file, &target).await.unwrap_err();
+    assert!(
+        error.contains(&format!("--skip-database {}", text(&id)))
+            && error.contains("check constraint"),
+        "{error}"
+    );
+    assert_eq!(
+        server
+            .database
+            .count("pg_database WHERE datname LIKE 'tg\\_%'")
+            .await,
+        0
+    );
+    let mut restore = command();
+    restore
+        .arg("restore")
+        .arg(&file)
+        .args(["--skip-database", text(&id), "--data-dir"])
+        .arg(target.folder.path());
+    run_successfully(restore.env("DATABASE_URL", &server.database.url));
+    assert_eq!(
+        dba.at(&target.start().await)
+            .sql_value("SELECT to_regclass('t') IS NULL")
+            .await,
+        true
+    );
+}
+
+#[tokio::test]
+async fn no_object_is_deleted_while_a_backup_runs() {
+    let (gateway, _) = small_backup(Setup::new().await).await;
+    let database = &gateway.setup.database;
+    // It stops the next backup in `pg_dump`, after its snapshot.
+    let mut blocker = database.connect().await;
+    sqlx::raw_sql("BEGIN; LOCK site_polls")
+        .execute(&mut blocker)
+        .await
+        .unwrap();
+    let file = gateway.setup.folder.path().join("second.tar");
+    let replace = async {
+        let waiting = "pg_stat_activity WHERE datname = current_database() AND application_name = 'pg_dump' AND wait_event_type = 'Lock'";
+        eventually("the backup waits", async || {
+            database.count(waiting).await == 1
+        })
+        .await;
+        upload(&gateway, "a.txt", "newer".into()).await;
+        let overdue = "files WHERE discard_at < now() - interval '3 s'";
+        eventually("the old object is overdue", async || {
+            database.count(overdue).await == 1
+        })
+        .await;
+        drop(blocker);
+    };
+    let (outcome, ()) = tokio::join!(run("backup", &file, &gateway.setup), replace);
+    outcome.unwrap();
+    eventually("the old object is deleted", async || {
+        database.count("files").await == 1
+    })
+    .await;
+
+    let target = Setup::new().await;
+    run("restore", &file, &target).await.unwrap();
+    assert_eq!(
+        download(&target.start().await, "a.txt").await,
+        "some content"
+    );
 }

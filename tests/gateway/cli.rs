@@ -23,7 +23,7 @@ fn write(folder: &Path, files: &[(&str, &str)]) {
 }
 
 #[test]
-fn check_reports_every_error_with_its_file_line_and_key() {
+fn check_and_apply_report_every_error_with_its_file_line_and_key() {
     let folder = tempfile::tempdir().unwrap();
     let config = "workspaces:
   acme:
@@ -52,11 +52,17 @@ fn check_reports_every_error_with_its_file_line_and_key() {
         "c.yaml:7:30: workspaces.acme.connections.b.auth.secret: the environment variable TOOLGATE_TEST_UNSET is not set",
         "c.yaml:10:9: workspaces.acme.agents.bot.tols: unknown key; the nearest known key is `tools`",
     ];
-    let errors = check("c.yaml");
+    let errors = run(command().current_dir(&folder).args(["apply", "c.yaml"])).unwrap_err();
     assert_eq!(errors.lines().count(), 5, "{errors}");
     for (line, start) in errors.lines().zip(expected) {
         assert!(line.starts_with(start), "{errors}");
     }
+    let errors = check("c.yaml");
+    assert!(
+        errors.starts_with("error: the config has 3 mistakes")
+            && !errors.contains("TOOLGATE_TEST_UNSET"),
+        "{errors}"
+    );
     assert!(check("broken.yaml").starts_with("error: broken.yaml:"));
 }
 
@@ -232,4 +238,39 @@ async fn the_demos_commands_work_when_pasted_and_its_keys_are_fresh() {
     let old_url = demo.url.clone();
     let again = demo.stop().start().await;
     assert!(paste(&commands[0].replace(&old_url, &again.url)).contains("UNAUTHORIZED"));
+}
+
+#[test]
+fn check_needs_no_secrets() {
+    let folder = tempfile::tempdir().unwrap();
+    let unset = json!({"env": "TOOLGATE_TEST_UNSET"});
+    let auth = json!({"auth": {"type": "basic", "secret": unset}, "headers": {"x-key": {"secret": {"file": "missing.key"}}}});
+    let config = json!({"workspaces": {"acme": {
+        "connections": {"api": with(source("https://api.example"), auth)},
+        "webhooks": {"hook": {"url": unset, "secret": {"env": "TOOLGATE_TEST_EMPTY"}, "events": ["approval.pending"]}},
+    }}});
+    let file = save_with_bom(folder.path(), "c.json", &config.to_string());
+    let output = command()
+        .args(["check", &file])
+        .env("TOOLGATE_TEST_EMPTY", "")
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(
+        String::from_utf8(output.stderr)
+            .unwrap()
+            .ends_with("were not checked: 4\n")
+    );
+}
+
+#[test]
+fn the_manual_has_each_command_with_its_flags() {
+    let page = run(command().arg("manual")).unwrap();
+    for part in [
+        ".TH toolgate",
+        ".SS toolgate source accept",
+        r"\-\-show\-keys",
+    ] {
+        assert!(page.contains(part), "{part}");
+    }
 }

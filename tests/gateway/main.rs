@@ -5,6 +5,7 @@
     reason = "a test fails by panicking"
 )]
 
+mod add;
 mod admin_api;
 mod agent_feature_flags;
 mod agent_memory;
@@ -22,9 +23,12 @@ mod compression;
 mod config_changes_in_flight;
 mod config_drift;
 mod config_validation;
+mod daily_commands;
 mod dashboard;
 mod deferred_totals;
 mod deletion;
+mod doctor;
+mod dry_run;
 #[cfg(target_os = "linux")]
 mod durability;
 mod egress_proxy;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 const LAYERS: [&str; 16] = [
     "harness",
     "cli",
-    "app",
+    "app backup",
     "server",
     "gateway admin",
     "snapshot",

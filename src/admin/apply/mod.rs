@@ -3,6 +3,7 @@
 //! `merge` first combines a file with what people have changed since the last one. `prepare` does the slow work, such
 //! as fetching and compiling specs, without a lock. `commit` then compares and writes in one short transaction.
 
+mod agent_tools;
 mod commit;
 mod draft;
 mod guards;
@@ -189,6 +190,15 @@ impl Admin {
             }
         } else {
             self.describe_pruned_data(&mut report).await?;
+            for change in &mut report.changes {
+                change.fields = merged
+                    .field_changes
+                    .remove(&change.path)
+                    .unwrap_or_default();
+            }
+            if options.is_file {
+                self.add_agent_tools(&config, &mut report).await?;
+            }
         }
         Ok(Some(report))
     }

@@ -5,6 +5,7 @@ use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use uuid::Uuid;
 
 use crate::admin::data_counts::DataCounts;
@@ -18,6 +19,9 @@ pub struct Report {
     pub changes: Vec<Change>,
     /// Where what is stored differs from the file, because a person has changed it.
     pub kept: Vec<Kept>,
+    /// In the dry run of a file, the agents whose tools would change.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub agent_tools: Vec<AgentToolChanges>,
     pub keys: Vec<MintedKey>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<MintedSecret>,
@@ -69,6 +73,9 @@ pub struct Change {
     pub path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tools: Option<ToolChanges>,
+    /// In the dry run of a file, each key that would change.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fields: Vec<FieldChange>,
     /// In a dry run, the data that would be deleted with it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data: Option<DataCounts>,
@@ -83,10 +90,30 @@ impl Change {
             action,
             path,
             tools,
+            fields: Vec::new(),
             data: None,
             voids_grant: false,
         }
     }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct FieldChange {
+    /// In its resource, such as `budget.cents_per_day`.
+    pub key: String,
+    /// Null if it is not set. A secret that is set is `(secret)`, and a spec that is no URL is its digest.
+    pub before: Value,
+    pub after: Value,
+    /// It lets agents do or spend more.
+    pub lifts_guard: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AgentToolChanges {
+    /// Its path.
+    pub agent: String,
+    pub gains: Vec<String>,
+    pub loses: Vec<String>,
 }
 
 /// A person's change that was kept although the file says otherwise.
@@ -130,7 +157,7 @@ pub struct MintedSecret {
 
 #[derive(Default, Serialize, JsonSchema)]
 pub struct ToolChanges {
-    added: Vec<String>,
+    pub(super) added: Vec<String>,
     changed: Vec<String>,
     pub(super) removed: Vec<String>,
     /// The new name of each removed tool that is among the added ones.

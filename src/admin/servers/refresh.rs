@@ -233,6 +233,17 @@ impl Admin {
         Ok(report)
     }
 
+    /// Whether the server lists its tools now. Those are not stored.
+    pub(in crate::admin) async fn try_listing(&self, row: &Resource) -> Result<(), String> {
+        let stored =
+            StoredServer::read(row, &self.store().cipher).map_err(|error| error.to_string())?;
+        match self.list_server(stored).await {
+            Ok(_) => Ok(()),
+            Err(CheckError::Server(failure)) => Err(failure.message),
+            Err(CheckError::Internal(error)) => Err(error.to_string()),
+        }
+    }
+
     async fn list_server(&self, mut stored: StoredServer) -> Result<Listing, CheckError> {
         if stored.state.oauth.is_none()
             && let Some(discovery) = self.discover(&stored, &[]).await?

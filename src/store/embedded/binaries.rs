@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::{EmbeddedError, INSTALLED_MARK};
+use crate::store::cache_dir;
 
 /// The major version that a new data folder is created with.
 const MAJOR: u32 = 18;
@@ -43,21 +44,6 @@ pub async fn find(required: Option<u32>) -> Result<PathBuf, EmbeddedError> {
     })?;
     tracing::warn!(bin = %bin.display(), "using the system's PostgreSQL, because {cause}");
     Ok(bin)
-}
-
-/// The download cache, which all data folders share. For root it is outside the home folder:
-/// PostgreSQL refuses to run as root, and the user that it runs as cannot enter root's home.
-fn cache_dir() -> std::io::Result<PathBuf> {
-    let folder = if nix::unistd::geteuid().is_root() {
-        Some("/var/cache".into())
-    } else {
-        dirs::cache_dir()
-    };
-    let cache = match std::env::var_os("TOOLGATE_CACHE_DIR") {
-        Some(configured) => PathBuf::from(configured),
-        None => folder.unwrap_or_default().join("toolgate"),
-    };
-    std::path::absolute(cache)
 }
 
 /// The newest suitable installation on `PATH` or where package managers put it.

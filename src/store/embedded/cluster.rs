@@ -41,6 +41,12 @@ pub fn version_of(folder: &Path) -> Option<u32> {
         .ok()
 }
 
+/// The port of the server that runs on the data directory.
+pub fn port_of(folder: &Path) -> Option<u16> {
+    let file = fs::read_to_string(folder.join("postmaster.pid")).ok()?;
+    file.lines().nth(3)?.parse().ok()
+}
+
 impl Cluster {
     pub fn new(bin: PathBuf, folder: PathBuf, log: PathBuf) -> io::Result<Self> {
         let owner = fs::metadata(&folder)

@@ -7,6 +7,7 @@ mod download;
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
 use std::process::Child;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
@@ -14,13 +15,15 @@ use std::time::Duration;
 
 use cluster::Cluster;
 
-use super::{DataDir, DataDirError};
+use super::{DataDir, DataDirError, read_text};
 use crate::config::random_token;
 
 /// This file is written last, so that an interrupted download is not mistaken for an installation.
 const INSTALLED_MARK: &str = ".toolgate-installed";
 
 const USER: &str = "toolgate";
+const FOLDER: &str = "postgres";
+const PASSWORD_FILE: &str = "postgres-password";
 
 #[derive(Debug, thiserror::Error)]
 pub enum EmbeddedError {
@@ -57,8 +60,8 @@ struct Supervisor {
 impl Postgres {
     /// Listens on loopback, on `port` or on any free one.
     pub async fn start(data_dir: &DataDir, port: Option<u16>) -> Result<Self, EmbeddedError> {
-        let password = data_dir.secret("postgres-password", || random_token::<24>(""))?;
-        let folder = data_dir.path.join("postgres");
+        let password = data_dir.secret(PASSWORD_FILE, || random_token::<24>(""))?;
+        let folder = data_dir.path.join(FOLDER);
         let bin = binaries::find(cluster::version_of(&folder)).await?;
         let cluster = Cluster::new(bin, folder, data_dir.path.join("postgres.log"))?;
 
@@ -88,12 +91,30 @@ impl Postgres {
         };
         let launched = started_rx.await.map_err(io::Error::other)?;
         postgres.port = launched?;
-        postgres.url = format!(
-            "postgres://{USER}:{password}@127.0.0.1:{}/postgres?sslmode=disable",
-            postgres.port
-        );
+        postgres.url = url_of(&password, postgres.port);
         Ok(postgres)
     }
+}
+
+fn url_of(password: &str, port: u16) -> String {
+    format!("postgres://{USER}:{password}@127.0.0.1:{port}/postgres?sslmode=disable")
+}
+
+/// Whether an embedded server has ever run in this data folder.
+pub fn exists_in(data_folder: &Path) -> bool {
+    cluster::version_of(&data_folder.join(FOLDER)).is_some()
+}
+
+/// The URL of the server that another toolgate is running in this data folder.
+pub fn url_of_running(data_folder: &Path) -> io::Result<String> {
+    let password = read_text(&data_folder.join(PASSWORD_FILE))?;
+    let port = cluster::port_of(&data_folder.join(FOLDER)).ok_or(io::ErrorKind::NotFound)?;
+    Ok(url_of(password.trim(), port))
+}
+
+/// The folder of PostgreSQL's client programs. They can read a server of their own version, or of an older one.
+pub async fn client_programs() -> Result<PathBuf, EmbeddedError> {
+    binaries::find(None).await
 }
 
 impl Drop for Postgres {

@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 pub use error::DbError;
+pub use provision::drop_database_and_roles;
 pub use transaction::{Transaction, TransactionOptions};
 
 use crate::config::WorkspaceId;
@@ -52,7 +53,7 @@ pub enum Role {
 impl Role {
     const ALL: [Self; 4] = [Self::Owner, Self::Writer, Self::Reader, Self::Memory];
 
-    fn name(self, workspace: WorkspaceId) -> String {
+    pub fn name(self, workspace: WorkspaceId) -> String {
         format!("{}_{self:?}", database_name(workspace)).to_lowercase()
     }
 
@@ -70,7 +71,7 @@ impl Role {
     }
 }
 
-fn database_name(workspace: WorkspaceId) -> String {
+pub fn database_name(workspace: WorkspaceId) -> String {
     format!("tg_{}", workspace.0.simple())
 }
 
@@ -107,7 +108,7 @@ impl Databases {
         }
     }
 
-    fn password(&self, workspace: WorkspaceId, role: Role) -> String {
+    pub fn password(&self, workspace: WorkspaceId, role: Role) -> String {
         self.store
             .cipher
             .derive(&format!("role {}", role.name(workspace)))

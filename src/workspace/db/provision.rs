@@ -71,6 +71,31 @@ impl Databases {
         .await
     }
 
+    /// Creates a database and roles for a restore to fill. toolgate's own tables need not exist yet.
+    ///
+    /// It has no default privileges, so each object gets only those that it had. The dump then brings the defaults.
+    pub async fn provision_for_restore(&self, workspace: WorkspaceId) -> Result<(), DbError> {
+        let mut db = self.connect_and_lock(workspace).await?;
+        let own_role = check_grants(&mut db).await?;
+        self.ensure_roles(&mut db, workspace, &own_role).await?;
+        self.ensure_database(&mut db, workspace, &own_role).await?;
+        let [owner, writer, reader, _] = Role::ALL.map(|role| role.name(workspace));
+        let mut workspace_db = self.connect_to_workspace(workspace).await?;
+        for kind in ["SCHEMAS", "TABLES", "SEQUENCES", "FUNCTIONS"] {
+            let revoke = format!(
+                "ALTER DEFAULT PRIVILEGES FOR ROLE {owner} REVOKE ALL ON {kind} FROM {reader}, {writer}"
+            );
+            run(&mut workspace_db, revoke).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether toolgate's role can make workspaces' databases.
+    pub async fn check_rights(&self) -> Result<(), DbError> {
+        let mut db = self.store.connection().await?;
+        check_grants(&mut db).await.map(drop)
+    }
+
     async fn ensure_roles(
         &self,
         db: &mut PgConnection,
@@ -222,11 +247,7 @@ impl Databases {
     pub async fn drop_all_of(&self, workspace: WorkspaceId) -> Result<(), DbError> {
         with_timeout(async {
             let mut db = self.connect_and_lock(workspace).await?;
-            let database = database_name(workspace);
-            let drop_database = format!("DROP DATABASE IF EXISTS {database} WITH (FORCE)");
-            run(&mut db, drop_database).await?;
-            let roles = Role::ALL.map(|role| role.name(workspace)).join(", ");
-            run(&mut db, format!("DROP ROLE IF EXISTS {roles}")).await?;
+            drop_database_and_roles(&mut db, workspace).await?;
             sqlx::query("DELETE FROM workspace_databases WHERE workspace_id = $1")
                 .bind(workspace.0)
                 .execute(&mut db)
@@ -235,6 +256,20 @@ impl Databases {
         })
         .await
     }
+}
+
+pub async fn drop_database_and_roles(
+    db: &mut PgConnection,
+    workspace: WorkspaceId,
+) -> sqlx::Result<()> {
+    let database = database_name(workspace);
+    run(
+        db,
+        format!("DROP DATABASE IF EXISTS {database} WITH (FORCE)"),
+    )
+    .await?;
+    let roles = Role::ALL.map(|role| role.name(workspace)).join(", ");
+    run(db, format!("DROP ROLE IF EXISTS {roles}")).await
 }
 
 /// Whether a refusal may be of the password's form. Its code says nothing: Neon's is that of an internal error.

@@ -39,6 +39,8 @@ use crate::store::{BEGIN_WRITE, CallPool, Cipher, StoreError, with_timeout};
 
 const MAX_NAME_LEN: usize = 1_000;
 const MAX_FILES: i64 = 100_000;
+/// While a backup holds this advisory lock, no object is deleted.
+pub const SWEEP_LOCK: i64 = i64::from_be_bytes(*b"tg sweep");
 
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
@@ -190,7 +192,7 @@ impl FileFilter<'_> {
     }
 }
 
-fn object_path(workspace: Uuid, id: Uuid) -> Path {
+pub fn object_path(workspace: Uuid, id: Uuid) -> Path {
     Path::from_iter([workspace.to_string(), id.to_string()])
 }
 
@@ -314,13 +316,23 @@ impl Files {
         Ok(())
     }
 
+    /// Writes, reads and deletes an object that is no file.
+    pub async fn try_store(&self) -> object_store::Result<()> {
+        let path = Path::from_iter(["checks".to_owned(), Uuid::new_v4().to_string()]);
+        self.objects.put(&path, "check".into()).await?;
+        let read = self.objects.get(&path).await;
+        self.objects.delete(&path).await?;
+        read.map(drop)
+    }
+
     /// Deletes the objects of discarded files and of abandoned uploads, and then their rows.
     pub async fn sweep(&self, db: &PgPool) -> Result<(), FileError> {
         let claim = sqlx::query_as(
             "UPDATE files SET state = 'discarded', discard_at = now() + interval '5 minutes' WHERE id = ANY(ARRAY(
-                SELECT id FROM files WHERE discard_at <= now() LIMIT 200 FOR UPDATE SKIP LOCKED)) RETURNING workspace_id, id",
+                SELECT id FROM files WHERE discard_at <= now() AND (SELECT pg_try_advisory_xact_lock_shared($1))
+                LIMIT 200 FOR UPDATE SKIP LOCKED)) RETURNING workspace_id, id",
         );
-        let due: Vec<(Uuid, Uuid)> = with_timeout(claim.fetch_all(db)).await?;
+        let due: Vec<(Uuid, Uuid)> = with_timeout(claim.bind(SWEEP_LOCK).fetch_all(db)).await?;
         let mut refused = Vec::new();
         let started = Instant::now();
         for (workspace, id) in due {

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::embedder::EmbedError;
-use super::{Embedder, InstallState, Memories};
+use super::{EmbedError, Embedder, InstallState, Memories};
 use crate::config::{UserId, WorkspaceId};
 use crate::store::with_timeout;
 use crate::workspace::db::{DbError, Transaction};
@@ -250,7 +249,10 @@ impl Memories {
             let Some(last) = rows.last().and_then(id_of) else {
                 // Stored vectors of another size are embedded again, and only a vector shows the size.
                 if embedder.dimensions() == 0
-                    && embedder.embed(&["hello"], BATCH_TIMEOUT).await.is_ok()
+                    && embedder
+                        .embed(workspace, &["hello"], BATCH_TIMEOUT)
+                        .await
+                        .is_ok()
                 {
                     continue;
                 }
@@ -260,7 +262,7 @@ impl Memories {
                 .iter()
                 .map(|row| row["content"].as_str().unwrap_or_default())
                 .collect();
-            let vectors = match embedder.embed(&texts, BATCH_TIMEOUT).await {
+            let vectors = match embedder.embed(workspace, &texts, BATCH_TIMEOUT).await {
                 Ok(vectors) => vectors,
                 Err(EmbedError::TimedOut) if texts.len() == 1 => {
                     match embedder.embed_start(texts[0], BATCH_TIMEOUT).await {
@@ -268,7 +270,7 @@ impl Memories {
                         None => return Ok(Progress::Unfinished),
                     }
                 }
-                Err(EmbedError::TimedOut | EmbedError::Unavailable) => {
+                Err(EmbedError::TimedOut | EmbedError::Unavailable(_)) => {
                     return Ok(Progress::Unfinished);
                 }
                 // Halving the batch isolates the text that the embedder rejects.
@@ -279,7 +281,7 @@ impl Memories {
                 // That text is skipped.
                 Err(EmbedError::Rejected) => Vec::new(),
             };
-            self.store_vectors(workspace, &embedder.model, &rows, vectors)
+            self.store_vectors(workspace, embedder.model(), &rows, vectors)
                 .await?;
             after = last;
             batch_size *= 2;
@@ -305,7 +307,7 @@ impl Memories {
                 &select,
                 &[
                     json!(after),
-                    json!(embedder.model),
+                    json!(embedder.model()),
                     json!(embedder.dimensions()),
                 ],
                 limit,

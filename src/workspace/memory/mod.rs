@@ -2,6 +2,8 @@
 //! runs an agent's SQL.
 
 mod embedder;
+mod embeddings_api;
+mod local_model;
 mod maintenance;
 mod search;
 
@@ -16,6 +18,8 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 pub use embedder::Embedder;
+pub use embeddings_api::EmbeddingsApi;
+pub use local_model::{LocalModel, ModelFiles};
 pub(super) use maintenance::Progress;
 
 use super::db::{Databases, DbError, Role, Transaction, TransactionOptions};
@@ -27,6 +31,7 @@ use crate::store::{Store, with_timeout};
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A call waits this long for the embedder, and then continues without vectors.
 const EMBED_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_BATCH_SIZE: usize = 32;
 const COLUMNS: &str = "id, key, content, entities, tags, updated_at";
 
 #[derive(Deserialize, JsonSchema)]
@@ -87,6 +92,15 @@ impl From<CommitError> for Failure {
             CommitError::Database(error) => error.into(),
         }
     }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum EmbedError {
+    /// The embedder works, but does not accept one of the texts.
+    Rejected,
+    TimedOut,
+    /// It has the reason that an agent is given.
+    Unavailable(&'static str),
 }
 
 /// What this replica knows to be installed in a workspace's database.
@@ -163,7 +177,7 @@ impl Memories {
         if let Some(embedder) = embedder {
             let texts: Vec<_> = facts.iter().map(|fact| fact.content.as_str()).collect();
             vectors = embedder
-                .embed(&texts, EMBED_TIMEOUT)
+                .embed(scope.workspace, &texts, EMBED_TIMEOUT)
                 .await
                 .unwrap_or_default();
             let dimensions = vectors.first().map_or(0, Vec::len);
@@ -188,7 +202,7 @@ impl Memories {
         let mut param_sets = Vec::new();
         for (index, fact) in facts.iter().enumerate() {
             let vector = vectors.get(index);
-            let model = vector.and(embedder).map(|embedder| embedder.model.as_str());
+            let model = vector.and(embedder).map(Embedder::model);
             let mut params = upsert_params(scope.owner(), fact, model);
             if has_pgvector {
                 params.push(json!(vector));

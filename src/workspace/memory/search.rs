@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::embedder::EmbedError;
-use super::{COLUMNS, EMBED_TIMEOUT, Memories, MemoryScope, normalize_labels};
+use super::{COLUMNS, EMBED_TIMEOUT, EmbedError, Memories, MemoryScope, normalize_labels};
+use crate::config::WorkspaceId;
 use crate::json::replace_nul;
 use crate::workspace::db::DbError;
 
@@ -46,7 +46,9 @@ impl Memories {
         limit: usize,
     ) -> Result<Value, DbError> {
         let vector_schema = self.install(scope.workspace).await?;
-        let embedding = self.embed_query(vector_schema, query).await;
+        let embedding = self
+            .embed_query(scope.workspace, vector_schema, query)
+            .await;
         let mut params = vec![
             json!(scope.owner()),
             json!(replace_nul(query).to_lowercase()),
@@ -83,6 +85,7 @@ impl Memories {
     /// The error explains to the agent why the search falls back to full text.
     async fn embed_query(
         &self,
+        workspace: WorkspaceId,
         vector_schema: Option<Arc<str>>,
         query: &str,
     ) -> Result<QueryEmbedding<'_>, &'static str> {
@@ -90,21 +93,20 @@ impl Memories {
             return Err("the database server has no pgvector");
         };
         let Some(embedder) = &self.embedder else {
-            return Err("the operator has configured no embedder");
+            return Err("the operator has switched the embedding model off");
         };
-        match embedder.embed(&[query], EMBED_TIMEOUT).await {
+        match embedder.embed(workspace, &[query], EMBED_TIMEOUT).await {
             Ok(mut vectors) => {
                 let vector = vectors.swap_remove(0);
                 Ok(QueryEmbedding {
                     schema,
-                    model: &embedder.model,
+                    model: embedder.model(),
                     vector,
                 })
             }
             Err(EmbedError::Rejected) => Err("the embedder refused this query"),
-            Err(EmbedError::TimedOut | EmbedError::Unavailable) => {
-                Err("the embedder is unreachable just now")
-            }
+            Err(EmbedError::TimedOut) => Err("the embedder is busy or unreachable just now"),
+            Err(EmbedError::Unavailable(reason)) => Err(reason),
         }
     }
 }

@@ -1,18 +1,16 @@
-// Measures memory search with a real embedding model: how often a paraphrase finds its memory among a thousand.
+// Measures memory search with the model that toolgate downloads and runs: how often a paraphrase finds its memory among a thousand.
 // Its argument is `held-out`, the default, or `tuning`.
 
-import { spawn } from 'node:child_process';
-import { once } from 'node:events';
 import { readFile } from 'node:fs/promises';
-import { createInterface } from 'node:readline';
+import { setTimeout as sleep } from 'node:timers/promises';
 
 import { sentences } from '../memory/others.mjs';
 import { deployBuiltIn } from '../support/agent.mjs';
 import { startGateway } from '../support/gateway.mjs';
-import { local, run } from '../support/program.mjs';
+import { local } from '../support/program.mjs';
 
 const [MEMORIES, TARGET] = [1000, 0.9];
-const PACKAGES = ['onnxruntime==1.*', 'tokenizers==0.22.*', 'numpy==2.*'];
+const MAX_DOWNLOAD_SECONDS = 600;
 
 /** @param {string} name */
 async function readPairs(name) {
@@ -25,15 +23,20 @@ for (const others = sentences(); memories.size < MEMORIES;) memories.add(others.
 
 /**
  * @param {string} title
- * @param {string[]} flags
  * @returns {Promise<number>} the share that is in the first five
  */
-async function measure(title, flags) {
-  const gateway = await startGateway({ flags });
+async function measure(title) {
+  process.env.TOOLGATE_NO_LOCAL_MODEL = String(title !== 'hybrid');
+  const gateway = await startGateway();
   try {
     const call = await deployBuiltIn(gateway, { memory_enabled: true });
+    const deadline = Date.now() + 1000 * MAX_DOWNLOAD_SECONDS;
+    while ((await call('agnt_memory_search', { query: 'ready' })).mode !== title) {
+      if (Date.now() > deadline) throw new Error('the model was not loaded');
+      await sleep(1000);
+    }
     const store = [...memories].sort().map((content) => ({ content }));
-    while (store.length > 0) await call('agnt_memory_commit', { store: store.splice(0, 50) });
+    while (store.length > 0) await call('agnt_memory_commit', { store: store.splice(0, 10) });
     /** @type {number[]} */
     const places = [];
     for (const [memory, query] of pairs) {
@@ -49,23 +52,5 @@ async function measure(title, flags) {
   }
 }
 
-const environment = local('memory/.venv');
-for (const [program, ...args] of [
-  ['python3', '-m', 'venv', environment],
-  [`${environment}/bin/pip`, 'install', '--quiet', ...PACKAGES],
-]) {
-  const { code, stderr } = await run(program, args);
-  if (code !== 0) throw new Error(stderr);
-}
-const embedder = spawn(`${environment}/bin/python`, [local('memory/embedder.py')]);
-try {
-  let log = '';
-  embedder.stderr.on('data', (chunk) => (log += chunk));
-  const ended = once(embedder, 'close').then(() => Promise.reject(new Error(`the embedder ended:\n${log}`)));
-  const [port] = await Promise.race([once(createInterface(embedder.stdout), 'line'), ended]);
-  await measure('full_text', []);
-  const flags = ['--embeddings-url', `http://127.0.0.1:${port}/v1`, '--embeddings-model', 'all-MiniLM-L6-v2'];
-  process.exitCode = (await measure('hybrid', flags)) >= TARGET ? 0 : 1;
-} finally {
-  embedder.kill();
-}
+await measure('full_text');
+process.exitCode = (await measure('hybrid')) >= TARGET ? 0 : 1;

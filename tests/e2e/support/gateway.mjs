@@ -32,7 +32,7 @@ export const binary = process.env.TOOLGATE_BIN ?? fileURLToPath(new URL('../../.
 export async function startGateway({ command = 'serve', flags = ['--allow-egress', '127.0.0.0/8'] } = {}) {
   const folder = await mkdtemp(join(tmpdir(), 'toolgate-e2e-'));
   const token = randomBytes(16).toString('hex');
-  const env = { ...process.env, DATABASE_URL: '', TOOLGATE_ADMIN_TOKEN: token, TOOLGATE_LOG_FORMAT: 'json' };
+  const env = { TOOLGATE_NO_LOCAL_MODEL: 'true', ...process.env, DATABASE_URL: '', TOOLGATE_ADMIN_TOKEN: token, TOOLGATE_LOG_FORMAT: 'json' };
   let [address, stdout, log] = ['127.0.0.1:0', '', ''];
   /** @type {import('node:child_process').ChildProcessWithoutNullStreams} */
   let child;

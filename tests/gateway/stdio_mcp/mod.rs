@@ -5,4 +5,4 @@ mod import;
 mod processes;
 mod questions;
 mod sandbox;
-mod server;
+pub mod server;

@@ -26,6 +26,7 @@ pub fn command() -> Command {
     }
     command
         .env("TOOLGATE_ADMIN_TOKEN", TOKEN)
+        .env("TOOLGATE_NO_LOCAL_MODEL", "true")
         .env("TOOLGATE_SECRET_KEY", "A".repeat(43) + "=")
         .stdin(Stdio::null());
     command
@@ -250,15 +251,29 @@ impl Gateway {
         self.admin(&format!("GET {path}"), Value::Null).await
     }
 
-    /// Runs a command against it. Returns standard output if that succeeds, and standard error if it fails.
-    pub async fn cli(&self, arguments: &[&str]) -> Result<String, String> {
+    /// Runs a command against it, with more variables.
+    pub async fn cli_output(
+        &self,
+        arguments: &[&str],
+        variables: &[(&str, &str)],
+    ) -> std::process::Output {
         let mut command = tokio::process::Command::from(command());
-        let output = command
+        command
             .args(arguments)
             .env("TOOLGATE_SERVER", &self.url)
-            .output()
-            .await
-            .unwrap();
+            .envs(variables.iter().copied());
+        command.output().await.unwrap()
+    }
+
+    /// Runs a command that must succeed, and parses what it prints with `--json`.
+    pub async fn cli_json(&self, arguments: &[&str]) -> Value {
+        let printed = self.cli(&[arguments, &["--json"]].concat()).await;
+        serde_json::from_str(&printed.unwrap()).unwrap()
+    }
+
+    /// Runs a command against it. Returns standard output if that succeeds, and standard error if it fails.
+    pub async fn cli(&self, arguments: &[&str]) -> Result<String, String> {
+        let output = self.cli_output(arguments, &[]).await;
         let text = |bytes| String::from_utf8(bytes).unwrap();
         if output.status.success() {
             Ok(text(output.stdout))

@@ -46,6 +46,7 @@ impl RouteCases {
             "GET export",
             "GET audit",
             "POST rekey",
+            "POST doctor",
             "GET replicas",
             "GET data-apis",
             "GET workspaces",
@@ -156,6 +157,7 @@ impl RouteCases {
             json!("id"),
         );
         let file = json!({"servers": {"off": {"disabled": true}}}).to_string();
+        self.add_nested("POST doctor", "", Value::Null);
         self.add_nested("POST import", "", json!({ "text": file }));
         self.add_nested("POST tools/estimate", "", json!({"tools": ["*"]}));
         self.add_nested(

@@ -63,6 +63,10 @@ impl Declaration {
         Ok(Self::new(row.kind, row.body()?, spec, row.secrets(cipher)?))
     }
 
+    pub fn of_body(kind: Kind, body: Value) -> Self {
+        Self::new(kind, body, None, Secrets::default())
+    }
+
     fn new(kind: Kind, body: Value, spec: Option<Value>, secrets: Secrets) -> Self {
         // A body either omits these mappings or has all their members. The defaults make both forms compare equal.
         let defaults = match kind {

@@ -5,6 +5,7 @@
 
 mod compare;
 mod declaration;
+mod field_changes;
 mod fields;
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,7 +13,7 @@ use std::collections::{BTreeMap, HashMap};
 use uuid::Uuid;
 
 use super::Options;
-use super::report::Kept;
+use super::report::{FieldChange, Kept};
 use crate::admin::{Admin, Caller};
 use crate::config::{Config, Diagnostic, Digest, Login, Slug, Spec, Workspace, WorkspaceSettings};
 use crate::providers::api::{SourceState, SpecOrigin};
@@ -27,6 +28,8 @@ pub struct Merged {
     pub kept: Vec<Kept>,
     pub conflicts: Vec<Diagnostic>,
     pub warnings: Vec<String>,
+    /// In a dry run, by the path of their resource.
+    pub field_changes: HashMap<String, Vec<FieldChange>>,
     /// The revision of each row that was compared, by its path. `None` where there was no row.
     pub revisions: HashMap<String, Option<i64>>,
     /// The baselines that have changed, and so have to be written.
@@ -285,7 +288,13 @@ impl Merger<'_> {
         if let Some(row) = &row {
             self.merge_with_row(&path, row, last.as_ref(), file, &file_digests, resource)
                 .await?;
-        } else if last.is_some() && !self.options.reset {
+            return Ok(Presence::Exists);
+        }
+        if self.options.dry_run {
+            let changes = field_changes::of_creation(kind, &file);
+            self.merged.field_changes.insert(path.clone(), changes);
+        }
+        if last.is_some() && !self.options.reset {
             return Ok(self.merge_deletion(path, is_file_changed));
         }
         Ok(Presence::Exists)
@@ -320,6 +329,10 @@ impl Merger<'_> {
         };
         let warnings = fields::lifted_guard_warnings(path, &file, &stored, &stored_digests, last);
         self.merged.warnings.extend(warnings);
+        if self.options.dry_run {
+            let changes = field_changes::of_update(&stored, &file);
+            self.merged.field_changes.insert(path.to_owned(), changes);
+        }
         if kept.is_empty() {
             return Ok(());
         }

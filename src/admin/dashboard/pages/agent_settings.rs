@@ -11,7 +11,7 @@ use crate::admin::dashboard::field::{self, Field, Kind, field};
 use crate::admin::dashboard::form::Form;
 use crate::admin::dashboard::layout::Page;
 use crate::admin::dashboard::show::{empty_state, items, list, price, text};
-use crate::config::{self, NamePattern};
+use crate::config::{self, NamePattern, Preset};
 use crate::http::ApiError;
 
 /// The name, label and hint of each. They are JSON fields, because an empty list and an empty field mean different things.
@@ -35,7 +35,11 @@ pub async fn page(context: &PageContext<'_>, name: Option<&str>) -> Result<Page,
     };
     let tools = context.get("tools").await?;
     let skills = context.all_slugs("skills").await?;
-    let config = serde_json::from_value(agent.clone()).unwrap_or_default();
+    let config = match preset_tools(context).filter(|_| name.is_none()) {
+        Some(tools) => serde_json::json!({ "tools": tools }),
+        None => agent.clone(),
+    };
+    let config = serde_json::from_value(config).unwrap_or_default();
     let fields = html! {
         @if name.is_none() { .card.fields { (field::slug(&agent)) } }
         (tool_picker(context, &config, items(&tools)))
@@ -58,6 +62,12 @@ pub async fn page(context: &PageContext<'_>, name: Option<&str>) -> Result<Page,
     }
     let form = form.then_open(context.url("agents/{slug}/try"));
     Ok(Page::new("agents", "New agent", form.wrap(fields)))
+}
+
+/// Those that a new agent starts with, if a preset's form has led here.
+fn preset_tools(context: &PageContext<'_>) -> Option<Vec<String>> {
+    let preset = Preset::named(context.query.text("preset")?)?;
+    Some(preset.tools(&context.query.text("source")?.parse().ok()?))
 }
 
 fn results(agent: &Value) -> Markup {

@@ -58,7 +58,8 @@ pub async fn page(context: &PageContext<'_>) -> Result<Page, ApiError> {
         @if !has_calls {
             ol.steps {
                 @for step in steps {
-                    li.card.done[step.is_done] { a href=(context.url(step.path)) { (step.title) } p.muted { (step.hint) } }
+                    li.card.done[step.is_done] { a href=(context.url(step.path)) { (step.title) } p.muted { (step.hint) }
+                        @if step.path == "new/connection" { (super::source_settings::preset_links(context)) } }
                 }
             }
         }

@@ -8,6 +8,7 @@ use crate::admin::dashboard::context::PageContext;
 use crate::admin::dashboard::field::{self, Field, Kind, Sent, field, keyed_rows};
 use crate::admin::dashboard::form::{self, Form, when};
 use crate::admin::dashboard::show::members;
+use crate::config::{PRESETS, Preset};
 
 const AUTH_TYPES: [(&str, &str); 5] = [
     ("none", "Nothing"),
@@ -70,6 +71,37 @@ pub fn form(context: &PageContext<'_>, source_type: SourceType, source: &Value) 
     })
 }
 
+/// Links to the form of each preset.
+pub fn preset_links(context: &PageContext<'_>) -> Markup {
+    html! {
+        p.muted {
+            "Or start from "
+            @for (index, preset) in PRESETS.iter().enumerate() {
+                @if index > 0 { ", " }
+                a href=(context.url(&format!("new/connection?preset={}", preset.name))) { (preset.title) }
+            }
+            "."
+        }
+    }
+}
+
+/// A new connection's form, filled in but for the secret. It leads on to a new agent that has the preset's tools.
+pub fn preset_form(context: &PageContext<'_>, preset: &Preset) -> Markup {
+    let source = preset.connection();
+    let next = context.url(&format!("new/agent?preset={}&source={{slug}}", preset.name));
+    let form = Form::save(&SourceType::Connection.collection(context), &Value::Null);
+    let scheme = preset
+        .scheme
+        .map(|scheme| format!(", after the word {scheme} and a space"));
+    form.class("card").then_open(next).wrap(html! {
+        p { "As the secret, give " (preset.secret) (scheme.unwrap_or_default()) "." }
+        .fields { (field::slug(&Value::Null)) (spec_fields(&source)) }
+        .fields { (auth_fields(context, &source, true)) }
+        details #more { summary { "Headers" } .fields { (header_fields(&source)) } }
+        .actions { button.primary { "Save" } }
+    })
+}
+
 fn spec_fields(source: &Value) -> Markup {
     let has_stored_file = !source.is_null() && source["openapi"]["url"].is_null();
     let origins = [("url", "A URL"), ("file", "A file")];
@@ -92,7 +124,7 @@ fn spec_fields(source: &Value) -> Markup {
         Kind::Text,
     )
     .sent(Sent::IfGiven);
-    let url_hint = if source.is_null() {
+    let url_hint = if source["slug"].is_null() {
         ""
     } else {
         "Saving and previewing use the stored copy, unless the URL is new."

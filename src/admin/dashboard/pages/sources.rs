@@ -14,6 +14,7 @@ use crate::admin::dashboard::list::List;
 use crate::admin::dashboard::show::{
     badge, count, empty_state, items, list, members, number, pluralize, price, text, time,
 };
+use crate::config::Preset;
 use crate::http::ApiError;
 
 /// How a source is doing.
@@ -181,7 +182,24 @@ fn changes_link(context: &PageContext<'_>, server: &Value) -> Markup {
 }
 
 pub fn new_page(context: &PageContext<'_>, source_type: SourceType) -> Page {
-    let form = source_settings::form(context, source_type, &Value::Null);
+    let has_presets = source_type == SourceType::Connection;
+    if let Some(preset) = context
+        .query
+        .text("preset")
+        .and_then(Preset::named)
+        .filter(|_| has_presets)
+    {
+        let form = source_settings::preset_form(context, preset);
+        return Page::new(
+            source_type.section(),
+            format!("Connect {}", preset.title),
+            form,
+        );
+    }
+    let form = html! {
+        @if has_presets { (source_settings::preset_links(context)) }
+        (source_settings::form(context, source_type, &Value::Null))
+    };
     Page::new(
         source_type.section(),
         format!("New {}", source_type.noun()),
