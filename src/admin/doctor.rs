@@ -14,6 +14,7 @@ use crate::providers::api::{ResolvedSource, StoredSource};
 use crate::store::resources::{Collection, Kind, Resource};
 use crate::store::with_timeout;
 use crate::upstream::oauth::openid::Provider;
+use crate::usage::source_health;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 const SOURCES_AT_ONCE: usize = 4;
@@ -115,6 +116,15 @@ impl Admin {
             );
         }
         Ok(List { items })
+    }
+
+    pub(super) async fn diagnose_source(
+        &self,
+        caller: &Caller,
+        workspace: &Resource,
+        source: &Resource,
+    ) -> Result<Check, ApiError> {
+        Ok(self.check_source(caller, Some(workspace), source).await)
     }
 
     async fn check_database(&self) -> Check {
@@ -320,10 +330,19 @@ impl Admin {
                 failure,
                 "Read `toolgate usage list --status error`, and check the vendor's status.",
             ),
-            _ => Check::passed(
-                name,
-                "its host can be reached; no call has tried its secret yet",
-            ),
+            _ => match source_health::constant_error(&self.store().pool, row.owner(), &row.slug)
+                .await
+            {
+                Ok(Some(error)) => Check::warning(
+                    name,
+                    format!("all of its latest calls failed: {error}"),
+                    "Check its `base_url`, and the scopes of its secret.",
+                ),
+                _ => Check::passed(
+                    name,
+                    "its host can be reached; no call has shown yet that its secret works",
+                ),
+            },
         }
     }
 

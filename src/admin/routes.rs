@@ -186,6 +186,9 @@ const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, 
     "POST doctor" -> List<Check>:
         "Check the workspace's login and sources" =>
         admin.diagnose_workspace(request.caller, ws).await,
+    "POST {sources}/{name}/doctor" -> Check:
+        "Check it, without calling a tool" =>
+        admin.diagnose_source(request.caller, ws, &params.row(admin, ws).await?).await,
     "POST import" (ImportRequest) -> Imported:
         "Add the MCP servers of a client's config file" =>
         admin.import(request.caller, ws, body.read()?).await,

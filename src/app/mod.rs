@@ -25,7 +25,7 @@ use crate::gateway::{Stats, Traces};
 use crate::server::{ControlPlane, Identity, Listener, ListenerRoles, Metrics, Worker};
 use crate::snapshot::Reloader;
 use crate::store::embedded::Postgres;
-use crate::store::{DataDir, Store};
+use crate::store::{DataDir, OpenError, Store};
 
 /// For the last flush. What it does not store stays in the spool for the next start.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(15);
@@ -62,6 +62,8 @@ impl App {
 
         let data_dir = DataDir::open(&settings.data_dir)?;
         let admin_token = settings.admin_token(&data_dir)?;
+        let key_file = data_dir.path.join(DataDir::SECRET_KEY);
+        let has_new_key = settings.secret_key.is_none() && !key_file.try_exists()?;
         let cipher = settings.cipher(&data_dir)?;
         let mut postgres = None;
         let database_url = match &settings.database_url {
@@ -73,7 +75,17 @@ impl App {
                 url
             }
         };
-        let store = Store::open(&database_url, cipher).await?;
+        let store = match Store::open(&database_url, cipher).await {
+            // A key that has encrypted nothing must not stay, where it could be taken for the right one.
+            Err(OpenError::WrongKey) if has_new_key => {
+                std::fs::remove_file(&key_file)?;
+                bail!(
+                    "the database's credentials are encrypted with a secret key that is not here; set TOOLGATE_SECRET_KEY to it, or copy it to {}",
+                    key_file.display()
+                );
+            }
+            opened => opened?,
+        };
         let (shared, writer) = Shared::start(
             &settings,
             &data_dir,

@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use futures_util::TryStreamExt;
 use object_store::{ObjectStore, ObjectStoreExt};
 use postgres_protocol::escape::escape_identifier;
+use sqlx::types::Json;
 use sqlx::{Connection, PgConnection};
 use tempfile::NamedTempFile;
 use uuid::Uuid;
@@ -36,6 +37,10 @@ pub async fn create(
     path: &Path,
     progress: impl Fn(&str),
 ) -> anyhow::Result<Manifest> {
+    ensure!(
+        path.as_os_str() != "-",
+        "a backup is written to a file, and cannot go to standard output"
+    );
     ensure!(
         !path.exists(),
         "{} exists; choose another name",
@@ -115,7 +120,7 @@ async fn write_all(
     let files = sqlx::query_as("SELECT workspace_id, id, name FROM files WHERE state = 'stored'");
     let files: Vec<(Uuid, Uuid, String)> = files.fetch_all(&mut *snapshot).await?;
     manifest.files = files.len();
-    manifest.workspaces.retain(|id| !skipped.contains(id));
+    manifest.workspaces.retain(|id, _| !skipped.contains(id));
     archive
         .add(MANIFEST, async |out| {
             Ok(serde_json::to_writer_pretty(out, &manifest)?)
@@ -135,7 +140,7 @@ async fn write_all(
         .await?;
     snapshot.commit().await?;
 
-    for (number, id) in (1..).zip(&manifest.workspaces) {
+    for (number, (id, slug)) in (1..).zip(&manifest.workspaces) {
         progress(&format!(
             "Copying workspace database {number} of {}",
             manifest.workspaces.len()
@@ -143,7 +148,7 @@ async fn write_all(
         let name = database_name(WorkspaceId(*id));
         let dump = async |out: &mut dyn Write| programs.dump(&login.to_database(&name), &[], out);
         let added = archive.add(&format!("{WORKSPACE_DUMPS}{id}"), dump).await;
-        added.with_context(|| format!("cannot copy the database of a workspace, which `--skip-database {id}` would leave out"))?;
+        added.with_context(|| format!("cannot copy the database of the workspace {slug}, which `--skip-database {id}` would leave out"))?;
     }
 
     if !files.is_empty() {
@@ -166,10 +171,12 @@ async fn read_manifest(db: &mut PgConnection) -> sqlx::Result<Manifest> {
         "SELECT now(), (SELECT max(version) FROM _sqlx_migrations),
             (SELECT nspname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace WHERE pg_class.oid = 'config_state'::regclass),
             key_marks,
-            ARRAY(SELECT workspace_id FROM workspace_databases JOIN pg_database ON datname = 'tg_' || replace(workspace_id::text, '-', '') ORDER BY 1)
+            (SELECT coalesce(json_object_agg(made.workspace_id, coalesce(slug, made.workspace_id::text)), '{}') FROM workspace_databases made
+                JOIN pg_database ON datname = 'tg_' || replace(made.workspace_id::text, '-', '') LEFT JOIN resources ON id = made.workspace_id)
         FROM config_state",
     );
-    let (created_at, schema_version, schema, key_marks, workspaces) = select.fetch_one(db).await?;
+    let (created_at, schema_version, schema, key_marks, Json(workspaces)) =
+        select.fetch_one(db).await?;
     Ok(Manifest {
         format: FORMAT,
         created_at,

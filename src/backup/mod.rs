@@ -6,7 +6,9 @@ mod archive;
 mod create;
 mod programs;
 mod restore;
+mod script;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -42,7 +44,7 @@ pub struct Manifest {
     schema: String,
     /// They tell whether a secret key is the right one, and do not reveal it.
     key_marks: Vec<String>,
-    /// Those that have a database.
-    pub workspaces: Vec<Uuid>,
+    /// The slugs of those that have a database. That of a deleted one is its id.
+    pub workspaces: BTreeMap<Uuid, String>,
     pub files: usize,
 }

@@ -1,19 +1,16 @@
 //! Runs PostgreSQL's `pg_dump`, `pg_restore` and `psql`. Everything here blocks.
 
-use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{ChildStdin, Command, Stdio};
 
 use anyhow::{Context, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tempfile::NamedTempFile;
 use url::Url;
 
+use super::script::Edits;
 use crate::store::embedded::client_programs;
-
-/// `pg_restore` 17 and later start with this, and older servers refuse it.
-const NEWER_SETTING: &[u8] = b"SET transaction_timeout = 0;\n";
-const HEADER_LINES: usize = 30;
 
 /// A database, and who logs in to it.
 #[derive(Clone)]
@@ -160,47 +157,42 @@ impl Programs {
         login: &Login,
         dump: &Path,
         entries: impl Iterator<Item = &'a String>,
+        edits: &Edits,
     ) -> anyhow::Result<()> {
         let mut list = NamedTempFile::new()?;
         for entry in entries {
             writeln!(list, "{entry}")?;
         }
-        let mut command = self.command("pg_restore");
-        // With this, the script's last statement commits, so one that breaks off changes nothing.
-        command.args([
-            "--file=-",
-            "--single-transaction",
-            "--no-owner",
-            "--no-tablespaces",
-            "--use-list",
-        ]);
-        let mut pg_restore = Running::start(command.arg(list.path()).arg(dump))?;
-
         let mut command = self.command("psql");
         command.args(["--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1"]);
         login.add_to(&mut command);
         let mut psql = Running::start(command.stdin(Stdio::piped()).stdout(Stdio::null()))?;
-        let input = psql.child.stdin.take().context("psql has no input")?;
-        let copied = copy_script(pg_restore.output()?, input);
-        let written = pg_restore.wait();
-        // If psql has failed, the other two errors only follow from that.
-        psql.wait()?;
-        written?;
-        Ok(copied?)
-    }
-}
+        let mut input = psql.child.stdin.take().context("psql has no input")?;
 
-fn copy_script(script: impl Read, mut out: impl Write) -> io::Result<()> {
-    let mut script = BufReader::new(script);
-    for _ in 0..HEADER_LINES {
-        let mut line = Vec::new();
-        script.read_until(b'\n', &mut line)?;
-        if line == NEWER_SETTING {
-            break;
-        }
-        out.write_all(&line)?;
+        let write_sections = |sections: &[&str], input: &mut ChildStdin| {
+            let mut command = self.command("pg_restore");
+            command
+                .args(["--file=-", "--no-owner", "--no-tablespaces"])
+                .args(sections);
+            let mut pg_restore =
+                Running::start(command.arg("--use-list").arg(list.path()).arg(dump))?;
+            edits.copy(pg_restore.output()?, input)?;
+            pg_restore.wait()
+        };
+        // A script that breaks off has no `COMMIT`, and so changes nothing.
+        let mut write_script = || {
+            writeln!(input, "BEGIN;")?;
+            write_sections(&["--section=pre-data"], &mut input)?;
+            writeln!(input, "{};", edits.before_data)?;
+            write_sections(&["--section=data", "--section=post-data"], &mut input)?;
+            anyhow::Ok(writeln!(input, "{}; COMMIT;", edits.at_end)?)
+        };
+        let written = write_script();
+        drop(input);
+        // If psql has failed, the other error only follows from that.
+        psql.wait()?;
+        written
     }
-    io::copy(&mut script, &mut out).map(drop)
 }
 
 #[cfg(test)]

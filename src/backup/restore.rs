@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use object_store::ObjectStore;
 use object_store::buffered::BufWriter;
 use sqlx::PgConnection;
@@ -15,6 +15,7 @@ use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
 use super::programs::{Login, Programs};
+use super::script::Edits;
 use super::{FORMAT, Installation, Manifest, OBJECTS, OWN_DUMP, WORKSPACE_DUMPS, archive};
 use crate::config::WorkspaceId;
 use crate::store::embedded::Postgres;
@@ -32,7 +33,7 @@ pub async fn restore(
 ) -> anyhow::Result<Manifest> {
     progress("Checking the file");
     let mut manifest = read_manifest(path)?;
-    manifest.workspaces.retain(|id| !skipped.contains(id));
+    manifest.workspaces.retain(|id, _| !skipped.contains(id));
     ensure!(
         rekey::has_all_keys(&cipher, &manifest.key_marks),
         "this is not the secret key that the backup's credentials are encrypted with; nothing was written"
@@ -59,13 +60,13 @@ pub async fn restore(
         folder: &data_dir.path,
     };
     if let Err(error) = target.restore_all(path, &manifest, progress).await {
-        for id in &manifest.workspaces {
+        for id in manifest.workspaces.keys() {
             let dropped = drop_database_and_roles(&mut db, WorkspaceId(*id)).await;
             dropped.with_context(|| {
                 format!("the restore failed ({error:#}), and so did its clean-up")
             })?;
         }
-        return Err(error.context("nothing was restored"));
+        return Err(error.context("no database was restored"));
     }
     Ok(manifest)
 }
@@ -95,7 +96,7 @@ async fn refuse_used_place(db: &mut PgConnection, manifest: &Manifest) -> anyhow
     let names = Vec::from_iter(
         manifest
             .workspaces
-            .iter()
+            .keys()
             .map(|id| database_name(WorkspaceId(*id))),
     );
     let select = sqlx::query_as(
@@ -154,9 +155,9 @@ impl Target<'_> {
                 own_dump = Some(self.extract(entry)?);
             } else if let Some(id) = name.strip_prefix(WORKSPACE_DUMPS) {
                 let id = id.parse()?;
-                if !manifest.workspaces.contains(&id) {
+                let Some(slug) = manifest.workspaces.get(&id) else {
                     continue;
-                }
+                };
                 databases += 1;
                 progress(&format!(
                     "Restoring workspace database {databases} of {}",
@@ -164,7 +165,7 @@ impl Target<'_> {
                 ));
                 let dump = self.extract(entry)?;
                 let restored = self.restore_workspace(WorkspaceId(id), dump.path()).await;
-                restored.with_context(|| format!("cannot restore the database of a workspace, which `--skip-database {id}` would leave out"))?;
+                restored.with_context(|| format!("cannot restore the database of the workspace {slug}, which `--skip-database {id}` would leave out"))?;
             } else if let Some(object) = name.strip_prefix(OBJECTS) {
                 if !has_begun_files {
                     progress(&format!("Restoring {} files", manifest.files));
@@ -182,7 +183,8 @@ impl Target<'_> {
                 .any(|start| description(entry).starts_with(start))
         };
         let entries = contents.iter().filter(|entry| !is_about_schema(entry));
-        self.programs.restore(&self.login, dump.path(), entries)
+        self.programs
+            .restore(&self.login, dump.path(), entries, &Edits::NONE)
     }
 
     fn extract(&self, mut entry: impl Read) -> io::Result<NamedTempFile> {
@@ -203,22 +205,25 @@ impl Target<'_> {
         };
         self.databases.provision_for_restore(workspace).await?;
         let has_vectors = described("EXTENSION - vector ").next().is_some();
-        if has_vectors && self.databases.install_vectors(workspace).await?.is_none() {
-            bail!(
-                "it needs pgvector; install that on the server, and let toolgate's role create the extension or add it to template1"
-            );
-        }
+        let loses_vectors =
+            has_vectors && self.databases.install_vectors(workspace).await?.is_none();
 
         // An agent can name a schema so that its own entries start in this way too.
         let agents_role = Role::Owner.name(workspace);
         let history = described("TABLE DATA toolgate ").chain(described("SEQUENCE SET toolgate "));
         let history = history.filter(|entry| !entry.ends_with(&agents_role));
-        self.programs.restore(&login, dump, history)?;
+        self.programs.restore(&login, dump, history, &Edits::NONE)?;
         for role in [Role::Memory, Role::Owner] {
             let name = role.name(workspace);
             let is_its_own = |entry: &&String| match entry.rsplit_once(' ') {
                 _ if role == Role::Memory && description(entry).starts_with("SCHEMA - ") => false,
                 _ if description(entry).starts_with("COMMENT - EXTENSION ") => false,
+                _ if description(entry).starts_with("EXTENSION - vector ") => false,
+                _ if loses_vectors
+                    && description(entry).starts_with("INDEX toolgate_memory meaning_") =>
+                {
+                    false
+                }
                 // Extensions and casts have no owner.
                 Some((_, "")) => role == Role::Owner,
                 Some((_, owner)) => owner == name,
@@ -226,10 +231,15 @@ impl Target<'_> {
             };
             let user = format!("{name}{}", self.login_suffix);
             let login = login.as_user(&user, self.databases.password(workspace, role));
+            let edits = match role {
+                Role::Owner => Edits::FOR_AGENTS_TABLES,
+                _ if loses_vectors => Edits::WITHOUT_VECTORS,
+                _ => Edits::NONE,
+            };
             self.programs
-                .restore(&login, dump, contents.iter().filter(is_its_own))?;
+                .restore(&login, dump, contents.iter().filter(is_its_own), &edits)?;
         }
-        Ok(())
+        Ok(self.databases.finish_restore(workspace).await?)
     }
 
     /// `name` is `WORKSPACE_ID/FILE_ID`.

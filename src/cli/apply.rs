@@ -115,7 +115,8 @@ fn write_change(out: &mut String, change: &Value, is_dry_run: bool) -> fmt::Resu
     let action = text(&change["action"]);
     let tools = &change["tools"];
     write!(out, "{action} {}", text(&change["path"]))?;
-    if action == "create" && tools.is_object() {
+    let is_unasked = is_dry_run && list(&tools["added"]).is_empty();
+    if action == "create" && tools.is_object() && !is_unasked {
         write!(out, " ({} tools)", list(&tools["added"]).len())?;
     }
     out.push('\n');

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 
 use super::config_file::{ConfigFile, LoadedConfig, MissingSecret, read_spec_file};
 use super::{print, printable, warn};
@@ -12,7 +12,7 @@ use crate::config::{Slug, SourceKind};
 use crate::openapi::{Catalog, CompileOptions};
 use crate::tool::tokens_in;
 
-pub async fn check(path: &Path) -> anyhow::Result<()> {
+pub async fn check(path: &Path, is_strict: bool) -> anyhow::Result<()> {
     let LoadedConfig {
         file,
         config,
@@ -28,6 +28,10 @@ pub async fn check(path: &Path) -> anyhow::Result<()> {
     for warning in &checked.warnings {
         warn(warning);
     }
+    ensure!(
+        !is_strict || checked.warnings.is_empty(),
+        "the config has warnings"
+    );
     if missing_secrets > 0 {
         eprintln!(
             "secrets that are not available here, and so were not checked: {missing_secrets}"

@@ -131,7 +131,12 @@ enum Command {
     /// Encrypt all stored credentials again, with the first key of the server's TOOLGATE_SECRET_KEY
     Rekey(Server),
     /// Validate a config file offline. Its secrets need not be available
-    Check { file: PathBuf },
+    Check {
+        file: PathBuf,
+        /// Fail on a warning too, such as a guard that matches no tool
+        #[arg(long)]
+        strict: bool,
+    },
     /// Show the connection tools that a spec would give, offline
     Openapi {
         spec: PathBuf,
@@ -234,7 +239,7 @@ impl Command {
                 clap_complete::generate(shell, &mut Cli::command(), "toolgate", &mut script);
                 print(&String::from_utf8(script)?)
             }
-            Self::Check { file } => inspect::check(&file).await,
+            Self::Check { file, strict } => inspect::check(&file, strict).await,
             Self::Openapi { spec, slug, json } => inspect::openapi(&spec, &slug, json),
         }
     }

@@ -7,6 +7,7 @@ mod agent;
 mod auth;
 mod budget;
 mod condition;
+pub mod credentials;
 mod decode;
 mod files;
 mod guards;

@@ -31,7 +31,7 @@ impl FieldMatcher {
         let mut at_root = Position::new();
         for path in paths {
             at_root.push(steps.len() as u16);
-            let mut keys = path.keys().map(str::to_ascii_lowercase).peekable();
+            let mut keys = path.keys().map(str::to_lowercase).peekable();
             while let Some(key) = keys.next() {
                 let key = match key.as_str() {
                     "**" => KeyPattern::AnyDepth,
@@ -53,8 +53,13 @@ impl FieldMatcher {
 
     /// As [`Self::advance`], for the steps that people write for a list's elements: `*`, and an index, which stands for all.
     pub fn advance_to_items(&self, position: &[u16], mut visit: impl FnMut(u16)) -> bool {
-        for &index in position {
-            let step = &self.steps[usize::from(index)];
+        for &first in position {
+            let mut steps = (first..).zip(&self.steps[usize::from(first)..]);
+            let Some((index, step)) =
+                steps.find(|(_, step)| step.is_last || !matches!(step.key, KeyPattern::AnyDepth))
+            else {
+                continue;
+            };
             let is_for_items = match &step.key {
                 KeyPattern::Exact(key) => key.bytes().all(|byte| byte.is_ascii_digit()),
                 KeyPattern::Wildcards(pattern) => pattern == "*",
@@ -76,9 +81,10 @@ impl FieldMatcher {
         for &first in position {
             for (index, step) in (first..).zip(&self.steps[usize::from(first)..]) {
                 let matches = match &step.key {
-                    KeyPattern::Exact(name) => name.eq_ignore_ascii_case(key),
+                    KeyPattern::Exact(name) if key.is_ascii() => name.eq_ignore_ascii_case(key),
+                    KeyPattern::Exact(name) => *name == key.to_lowercase(),
                     KeyPattern::Wildcards(pattern) => {
-                        matches_wildcards(pattern, &key.to_ascii_lowercase())
+                        matches_wildcards(pattern, &key.to_lowercase())
                     }
                     KeyPattern::AnyDepth if step.is_last => true,
                     KeyPattern::AnyDepth => {

@@ -39,8 +39,8 @@ fn field_names(paths: &[FieldPath]) -> Result<Regex, regex::Error> {
         regex::escape(name.unwrap_or_default()).replace(r"\*", "[[:word:]]*")
     };
     let names = Vec::from_iter(paths.iter().map(name_of)).join("|");
-    let tag = format!("<(?:[[:word:]]+:)?(?:{names})");
-    let key = format!(r#"(?:{names})[ *_`\\]*["':=>]"#);
+    let tag = format!(r"<(?:[[:word:]]+:)?(?:{names})|>\s*(?:{names})\s*<|^#+ *(?:{names})[ \r]*$");
+    let key = format!(r#"(?:{names})[ *_`\\]*(?:["':=>]|%(?:22|27|3[ad]|5d))"#);
     // A whole cell, so that a sentence which ends in the name is none.
     let heading = format!(
         r"(?:^|[,;|\t(\[]|  )[ *_`\x{{feff}}]*[[:word:].]*(?:{names})[ *_`]*(?:[,;|\t\r)\]]|  |$)"
@@ -76,7 +76,7 @@ fn may_quote_json(text: &str) -> bool {
 
 /// Whether a string in JSON may be a document of its own, such as CSV, XML, YAML or a query.
 fn may_be_document(text: &str) -> bool {
-    memchr::memchr3(b'\n', b'<', b'=', text.as_bytes()).is_some() || text.contains(": ")
+    text.contains(['\n', '\r', '<', '=', ':', '%'])
 }
 
 fn has_ascii_escape(text: &str) -> bool {
@@ -299,7 +299,7 @@ impl Walk<'_, '_> {
                 add_step(&mut inside, *step);
             }
             self.mask.document_at(text, &inside, self.quoting + 1)
-        } else if may_be_document(text) && self.mask.names_field(text) {
+        } else if has_ascii_escape(text) || (may_be_document(text) && self.mask.names_field(text)) {
             Err(Unmaskable)
         } else {
             return self.patterns_in(text);
@@ -376,6 +376,57 @@ mod tests {
             ),
         ] {
             assert_eq!(mask(fields.clone(), text).unwrap(), masked);
+        }
+    }
+
+    #[test]
+    fn a_string_that_names_a_field_in_any_notation_is_masked_whole() {
+        for text in [
+            "bad row {'ssn':'1'}",
+            "ssn:1",
+            "id,ssn\r1,1",
+            "<th>SSN</th><td>1</td>",
+            "## SSN\n1",
+            "user%5Bssn%5D=1",
+            r#"x: ["\u0073sn"]"#,
+        ] {
+            let masked = mask(json!({"fields": ["**.ssn"]}), &json!([text]).to_string());
+            assert_eq!(masked.unwrap(), r#"["[masked]"]"#, "{text}");
+        }
+    }
+
+    #[test]
+    fn an_index_can_follow_any_depth_and_no_letters_case_counts() {
+        let text = r#"[{"pin":1},{"a":[{"pin":2}],"TÉLÉPHONE":3}]"#;
+        let masked = r#"[{"pin":"[masked]"},{"a":[{"pin":"[masked]"}],"TÉLÉPHONE":"[masked]"}]"#;
+        assert_eq!(
+            mask(json!({"fields": ["**.0.pin", "**.téléphone"]}), text).unwrap(),
+            masked
+        );
+    }
+
+    #[test]
+    fn keys_and_cards_are_found_after_escapes() {
+        let ready = || json!({"patterns": ["card", "key"]});
+        let key = format!("sk_live_{}", "A1".repeat(12));
+        let token = format!("ya29.c.{}.A1A1", "A1".repeat(12));
+        for before in ["a%20", "a%3D", "\u{1b}[1m", "\u{1b}[0;32m", "api_key_"] {
+            for secret in [
+                &key,
+                &token,
+                "4242424242424242",
+                "4242\u{a0}4242\u{202f}4242 4242",
+            ] {
+                let masked = mask(ready(), &format!("{before}{secret}.")).unwrap();
+                assert!(masked.ends_with("[masked]."), "{masked}");
+                assert!(!masked.contains("A1") && !masked.contains("42"), "{masked}");
+            }
+        }
+        for plain in [
+            "task_test_with_a_rather_long_name",
+            "use_hf_transfer_for_large_files",
+        ] {
+            assert_eq!(mask(ready(), plain).unwrap(), plain);
         }
     }
 

@@ -11,8 +11,14 @@ use crate::config::{ReadyPattern, TextPattern};
 
 const EMAIL: &str = r"[\p{L}\p{N}._%+'-]+(?:@|%40)[\p{L}\p{N}-]+(?:\.[\p{L}\p{N}-]+)*\.\p{L}{2,}";
 const MIN_EMAIL_LEN: usize = "a@b.cd".len();
-/// Those that their issuers give keys. A class of more than ten letters would make the search for them three times as slow.
-const KEY_PREFIXES: &str = r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|AIza|ya29\.|npm_|hf_|shp(?:at|ss|ca)_|tg[abcorsuw]_";
+/// The prefixes that issuers give keys. A class of more than ten letters would make the search for them three times as slow.
+const DISTINCT_PREFIXES: &str =
+    r"[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|AIza|shp(?:at|ss|ca)_";
+/// Those that the middle of an ordinary name may have too.
+const SHORT_PREFIXES: &str = r"sk-|xapp-|npm_|hf_|tg[abcorsuw]_";
+/// What may come before a key: also an escape of JSON, of a URL or of a terminal.
+const BOUNDARY: &str = r"\b|\\[nrt]|%[[:xdigit:]]{2}|\[[0-9;]{0,20}m";
+const GOOGLE_TOKEN: &str = r"ya29\.[\w.-]{15,}[\w-]";
 const AWS_KEY: &str = r"(?:AKIA|ASIA)[A-Z0-9]{16}";
 const PRIVATE_KEY: &str =
     r"-----BEGIN[A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,30}-----(?su:.*?)(?:-----END[A-Z ]{0,60}-----|\z)";
@@ -22,17 +28,21 @@ const JSON_WEB_TOKEN: &str = r"(?-u)eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]*";
 const MAX_SEARCH_TIME: Duration = Duration::from_secs(5);
 const MATCHES_PER_CLOCK_READING: usize = 16;
 const MIN_KEY_LEN: usize = 19;
+const CARD_SEPARATORS: [&str; 4] = [" ", "-", "\u{a0}", "\u{202f}"];
 const CARD_DIGITS: Range<usize> = 13..20;
 
 type Compiled = Result<Regex, regex::Error>;
 static EMAIL_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(EMAIL));
 static KEY_REGEX: LazyLock<Compiled> = LazyLock::new(|| {
     Regex::new(&format!(
-        r"(?-u)(?:\b|\\[nrt])(?:{KEY_PREFIXES})[\w-]{{16,}}|{AWS_KEY}|{PRIVATE_KEY}"
+        r"(?-u)(?:(?:{BOUNDARY}|_)(?:{DISTINCT_PREFIXES})|(?:{BOUNDARY})(?:{SHORT_PREFIXES}))[\w-]{{16,}}|{GOOGLE_TOKEN}|{AWS_KEY}|{PRIVATE_KEY}"
     ))
 });
-static KEY_CLUE: LazyLock<Compiled> =
-    LazyLock::new(|| Regex::new(&format!("{KEY_PREFIXES}|AKIA|ASIA|-BEGIN|eyJ")));
+static KEY_CLUE: LazyLock<Compiled> = LazyLock::new(|| {
+    Regex::new(&format!(
+        "{DISTINCT_PREFIXES}|{SHORT_PREFIXES}|ya29|AKIA|ASIA|-BEGIN|eyJ"
+    ))
+});
 static TOKEN_REGEX: LazyLock<Compiled> = LazyLock::new(|| Regex::new(JSON_WEB_TOKEN));
 
 pub enum Pattern {
@@ -100,9 +110,14 @@ fn find_matches(regex: &Regex, text: &str, found: &mut Vec<Range<usize>>) {
     }
 }
 
-/// From that offset on, the first run of digits, spaces and dashes that is long enough for a card's number.
+/// From that offset on, the first run of digits and of the bytes of [`CARD_SEPARATORS`] that is long enough for a card's number.
 fn digit_run(text: &[u8], from: usize) -> Option<Range<usize>> {
-    let is_part = |byte: &u8| byte.is_ascii_digit() || matches!(byte, b' ' | b'-');
+    let is_part = |byte: &u8| {
+        matches!(
+            byte,
+            b'0'..=b'9' | b' ' | b'-' | 0xc2 | 0xa0 | 0xe2 | 0x80 | 0xaf
+        )
+    };
     let mut start = from;
     // Each window is read from its end, so most bytes are not looked at.
     while let Some(other) = text
@@ -136,8 +151,11 @@ fn find_cards(text: &[u8], found: &mut Vec<Range<usize>>) {
 fn card_at(text: &[u8], start: usize) -> Option<Range<usize>> {
     let is_inside_other = match text[..start] {
         [.., b'0'..=b'9', b'.'] => true,
-        // An escape, such as `\n`.
-        [.., b'\\', _] => false,
+        // An escape, such as `\n`, `%3D` or a terminal's `[1m`.
+        [.., b'\\', _]
+        | [.., b'%', _, _]
+        | [.., b'[' | b';', b'0'..=b'9', b'm']
+        | [.., b'[' | b';', _, b'0'..=b'9', b'm'] => false,
         [.., last] => last.is_ascii_alphanumeric(),
         [] => false,
     };
@@ -163,10 +181,13 @@ fn card_at(text: &[u8], start: usize) -> Option<Range<usize>> {
         if CARD_DIGITS.contains(&digit_count) && passes_luhn_check(&text[start..end]) {
             longest = Some(start..end);
         }
-        if !matches!(text.get(end), Some(b' ' | b'-')) {
+        let mut separators = CARD_SEPARATORS.iter();
+        let Some(separator) =
+            separators.find(|separator| text[end..].starts_with(separator.as_bytes()))
+        else {
             return longest;
-        }
-        group_start = end + 1;
+        };
+        group_start = end + separator.len();
     }
 }
 

@@ -169,6 +169,26 @@ pub struct ConnectionHealth {
 
 from_row!(ConnectionHealth: status, error, checked_at);
 
+/// The error of the connection's latest call, if all of its calls among the workspace's latest have failed. Health leaves out
+/// statuses such as 403 and 404, which one call can cause.
+pub async fn constant_error(
+    db: impl PgExecutor<'_>,
+    workspace: WorkspaceId,
+    slug: &str,
+) -> sqlx::Result<Option<String>> {
+    let query = sqlx::query_scalar(
+        "SELECT (array_agg(metadata->>'error_message' ORDER BY created_at DESC))[1]
+        FROM (SELECT * FROM usage_logs WHERE workspace_id = $1 AND created_at > now() - interval '1 day' ORDER BY created_at DESC LIMIT 1000) latest
+        WHERE provider_id = $2 HAVING bool_and(metadata ? 'upstream_status' AND status = 'error')",
+    );
+    Ok(query
+        .bind(workspace.0)
+        .bind(slug)
+        .fetch_optional(db)
+        .await?
+        .flatten())
+}
+
 /// Calls from before the source's last edit say nothing about its health.
 pub async fn of(db: impl PgExecutor<'_>, source: Uuid) -> sqlx::Result<ConnectionHealth> {
     let query = sqlx::query_as(

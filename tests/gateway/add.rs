@@ -43,12 +43,7 @@ async fn an_apis_address_and_its_key_give_a_working_agent_and_a_wrong_key_leaves
         error.contains("shop was not added: the API refuses the secret"),
         "{error}"
     );
-    for list in ["connections", "agents", "deleted"] {
-        assert_eq!(
-            gateway.show(&format!("workspaces/default/{list}")).await["items"],
-            json!([])
-        );
-    }
+    assert_eq!(gateway.show("workspaces").await["items"], json!([]));
 
     let added = add(&gateway, &arguments, "right").await.unwrap();
     assert_eq!(
@@ -193,4 +188,40 @@ async fn a_preset_brings_its_headers_its_scheme_and_its_tools() {
             .as_bytes()
             .starts_with(b"DiscordBot (")
     );
+}
+
+#[tokio::test]
+async fn an_api_with_no_free_call_must_be_reachable_and_a_failed_trial_is_reported() {
+    let gateway = Gateway::start().await;
+    let folder = gateway.setup.folder.path();
+    let add_api = async |name: &str, path: &str, base_url: &str| {
+        let spec = json!({"openapi": "3.1.0", "paths": {path: {"get": {}}}});
+        let spec = save_with_bom(folder, "spec.json", &spec.to_string());
+        add(
+            &gateway,
+            &[
+                &spec,
+                "--name",
+                name,
+                "--base-url",
+                base_url,
+                "--secret-env",
+                "SECRET",
+            ],
+            "key",
+        )
+        .await
+    };
+    let error = add_api("blocked", "/orders", "http://127.0.0.2:9")
+        .await
+        .unwrap_err();
+    assert!(error.contains("--allow-egress"), "{error}");
+    for (name, status, body) in [("missing", 404, ""), ("page", 200, "<html>")] {
+        let upstream = Upstream::start(move |_| respond(status, &[], body)).await;
+        let added = add_api(name, "/me", &upstream.url).await.unwrap();
+        assert!(
+            text(&added["trial_warning"]).ends_with("check --base-url"),
+            "{added}"
+        );
+    }
 }

@@ -16,7 +16,7 @@ async fn contents(agent: &Agent, tool: &str, arguments: Value) -> Value {
 
 /// A mock embedder, in whose vectors each dimension stands for a topic. It refuses a text that contains "poison", and
 /// fails on one that contains "crash" or has over 1,000 bytes.
-async fn embedder(is_up: Arc<AtomicBool>) -> Upstream {
+pub async fn embedder(is_up: Arc<AtomicBool>) -> Upstream {
     Upstream::start(move |request| {
         let body: Value = serde_json::from_slice(request.body()).unwrap();
         let vector = |input: &str| {
@@ -52,7 +52,7 @@ async fn embedder(is_up: Arc<AtomicBool>) -> Upstream {
     .await
 }
 
-fn with_embedder(setup: Setup, embedder: &Upstream, model: &str) -> Setup {
+pub fn with_embedder(setup: Setup, embedder: &Upstream, model: &str) -> Setup {
     let setup = setup.variable("TOOLGATE_EMBEDDINGS_URL", format!("{}/v1", embedder.url));
     setup
         .variable("TOOLGATE_EMBEDDINGS_MODEL", model)

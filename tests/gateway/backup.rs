@@ -1,6 +1,7 @@
 //! `toolgate backup` and `toolgate restore`.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::support::*;
@@ -10,6 +11,12 @@ const TABLES: &str = r#"CREATE EXTENSION citext;
     CREATE TABLE t (id serial PRIMARY KEY, n int CHECK (is_unprivileged(n)), name citext);
     INSERT INTO t (n, name) VALUES (7, 'Zoë');
     CREATE SCHEMA "toolgate x"; CREATE TABLE "toolgate x".u AS SELECT 8 AS n;
+    CREATE FUNCTION twice(n int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN RETURN 2 * n; END $$;
+    CREATE FUNCTION outer_twice(n int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN RETURN twice(n); END $$;
+    CREATE DOMAIN recent AS timestamptz CHECK (VALUE >= now());
+    CREATE TABLE events (n int, doubled int GENERATED ALWAYS AS (outer_twice(n)) STORED, at timestamptz CHECK (at >= now()), due recent) PARTITION BY LIST (n);
+    CREATE TABLE events_1 PARTITION OF events FOR VALUES IN (1);
+    INSERT INTO events (n, at, due) VALUES (1, now(), now());
     CREATE TABLE hidden (n int);
     DO $$ BEGIN EXECUTE format('REVOKE ALL ON hidden FROM %I', replace(session_user, '_owner', '_reader')); END $$"#;
 
@@ -54,21 +61,13 @@ async fn download(gateway: &Gateway, name: &str) -> String {
     response.text().await.unwrap()
 }
 
-/// A database on a server of its own, whose role is no superuser.
+/// A database on a server of its own, whose role is no superuser, and so cannot install pgvector.
 async fn hosted(server: &Server) -> Database {
     let database = &server.database;
     database
         .run("CREATE ROLE app LOGIN CREATEDB CREATEROLE PASSWORD 'p@ss'")
         .await;
     database.run("CREATE DATABASE app OWNER app").await;
-    let template = Database {
-        url: database.url.replace("/postgres?", "/template1?"),
-    };
-    template
-        .run(
-            "CREATE SCHEMA extensions AUTHORIZATION app; CREATE EXTENSION vector SCHEMA extensions",
-        )
-        .await;
     let (_, address) = database.url.split_once('@').unwrap();
     Database {
         url: format!(
@@ -144,6 +143,15 @@ async fn a_backup_taken_under_load_moves_everything_to_another_server_and_back()
         let dba = dba.at(restored);
         assert_eq!(dba.sql_value("SELECT n FROM t WHERE name = 'ZOë'").await, 7);
         assert_eq!(dba.sql_value(r#"SELECT n FROM "toolgate x".u"#).await, 8);
+        assert_eq!(dba.sql_value("SELECT doubled FROM events").await, 2);
+        for column in ["at", "due"] {
+            let late = dba
+                .migrate(&format!(
+                    "INSERT INTO events (n, {column}) VALUES (1, '2000-01-01')"
+                ))
+                .await;
+            assert!(late.error_contains("check constraint"));
+        }
         assert!(
             dba.sql("SELECT * FROM hidden")
                 .await
@@ -184,6 +192,13 @@ async fn a_backup_taken_under_load_moves_everything_to_another_server_and_back()
     run("backup", &file, &restored.setup).await.unwrap();
     let embedded = Setup::embedded();
     run("restore", &file, &embedded).await.unwrap();
+    let keyless = embedded.clone().variable("TOOLGATE_SECRET_KEY", "");
+    assert!(
+        keyless
+            .startup_error()
+            .contains("secret key that is not here")
+    );
+    assert!(!embedded.folder.path().join("secret-key").exists());
     check(&embedded.start().await).await;
 }
 
@@ -258,8 +273,8 @@ async fn a_restore_writes_nothing_from_a_damaged_file_with_a_wrong_key_or_into_a
 async fn a_restore_that_fails_can_be_repeated_and_never_touches_anothers_databases() {
     let gateway = Setup::embedded().start().await;
     let dba = gateway.dba(json!({})).await;
-    let unloadable = "CREATE FUNCTION first_time() RETURNS boolean LANGUAGE sql AS $$ SELECT current_setting('application_name') LIKE 'toolgate%' $$;
-        CREATE TABLE t (n int CHECK (first_time())); INSERT INTO t VALUES (1)";
+    let unloadable = "CREATE FUNCTION once(n int) RETURNS int LANGUAGE sql IMMUTABLE AS $$ SELECT n / (current_setting('application_name') <> 'psql')::int $$;
+        CREATE TABLE t AS SELECT 1 AS n; CREATE INDEX ON t (once(n))";
     dba.migrate(unloadable).await.assert_success();
     let id = gateway.show("workspaces/acme").await["id"].take();
     let stopped = gateway.stop();
@@ -284,7 +299,7 @@ async fn a_restore_that_fails_can_be_repeated_and_never_touches_anothers_databas
     let error = run("restore", &file, &target).await.unwrap_err();
     assert!(
         error.contains(&format!("--skip-database {}", text(&id)))
-            && error.contains("check constraint"),
+            && error.contains("division by zero"),
         "{error}"
     );
     assert_eq!(
@@ -347,4 +362,38 @@ async fn no_object_is_deleted_while_a_backup_runs() {
         download(&target.start().await, "a.txt").await,
         "some content"
     );
+}
+
+#[tokio::test]
+async fn memories_keep_their_vectors_or_lose_only_those() {
+    let embedder = crate::agent_memory::embedder(Arc::new(AtomicBool::new(true))).await;
+    let with_embedder = |setup| crate::agent_memory::with_embedder(setup, &embedder, "small");
+    let gateway = with_embedder(Setup::embedded()).start().await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+    let agent = gateway.agent("bot", json!({"memory_enabled": true})).await;
+    let store = json!({"store": [{"content": "a dog"}, {"content": "some tea"}]});
+    agent
+        .call("agnt_memory_commit", store)
+        .await
+        .assert_success();
+    let file = gateway.setup.folder.path().join("backup.tar");
+    run("backup", &file, &gateway.setup).await.unwrap();
+
+    let server = Server::start().await;
+    for (target, query, mode) in [
+        (Setup::embedded(), "pet", "hybrid"),
+        (Setup::on(&hosted(&server).await), "dogs", "full_text"),
+    ] {
+        run("restore", &file, &target).await.unwrap();
+        let restored = with_embedder(target).start().await;
+        let found = agent
+            .at(&restored)
+            .call("agnt_memory_search", json!({ "query": query }))
+            .await
+            .json();
+        assert_eq!(
+            (text(&found["mode"]), text(&found["items"][0]["content"])),
+            (mode, "a dog")
+        );
+    }
 }

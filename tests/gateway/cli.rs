@@ -274,3 +274,17 @@ fn the_manual_has_each_command_with_its_flags() {
         assert!(page.contains(part), "{part}");
     }
 }
+
+#[test]
+fn a_strict_check_fails_on_a_guard_that_matches_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let agent = json!({"tools": ["*"], "exclude_tools": ["connection_api_pots"]});
+    let config = json!({"workspaces": {"acme": {"connections": {"api": source("https://api.example")}, "agents": {"bot": agent}}}});
+    let file = save_with_bom(folder.path(), "c.json", &config.to_string());
+    assert!(run(command().args(["check", &file])).is_ok());
+    assert!(
+        run(command().args(["check", "--strict", &file]))
+            .unwrap_err()
+            .contains("connection_api_pots")
+    );
+}

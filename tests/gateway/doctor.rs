@@ -96,3 +96,20 @@ async fn each_part_that_is_broken_fails() {
         (Some(1), json!({"server": "failed"}))
     );
 }
+
+#[tokio::test]
+async fn an_api_that_answers_every_call_with_404_is_a_warning() {
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::start(|_| respond(404, &[], "")).await;
+    gateway
+        .connected(source(&upstream.url))
+        .await
+        .get_item("1")
+        .await
+        .error();
+    assert_eq!(gateway.usage("").await.len(), 1);
+    assert_eq!(
+        doctor(&gateway, &[]).await.1["workspaces.acme.connections.api"],
+        "warning"
+    );
+}

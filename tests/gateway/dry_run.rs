@@ -28,7 +28,7 @@ async fn a_plan_has_each_key_the_tools_of_each_agent_and_the_lifted_guards_but_n
     let plan = gateway.cli(&["apply", &old, "--dry-run"]).await.unwrap();
     let created = "create workspaces.acme.agents.bot\n  always_ask: [\"connection_api_a\"]\n  budget.cents_per_day: 5\n  tools: [\"connection_api_a\"]\n";
     assert!(
-        plan.contains(created) && plan.contains(", connection_api_a, "),
+        plan.contains(created) && plan.contains("bot gains connection_api_a\n"),
         "{plan}"
     );
     assert!(

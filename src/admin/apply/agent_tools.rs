@@ -107,10 +107,12 @@ impl Admin {
                 if has_same_tools && old_agent == Some(agent) {
                     continue;
                 }
-                let old = old_agent
-                    .map(|agent| self.tools_of(agent, &before))
-                    .unwrap_or_default();
                 let new = self.tools_of(agent, &after);
+                let old = match old_agent {
+                    Some(agent) => self.tools_of(agent, &before),
+                    // The built-in tools that every agent has are no news.
+                    None => &self.tools_of(&Agent::default(), &after) & &new,
+                };
                 if old != new {
                     report.agent_tools.push(AgentToolChanges {
                         agent: format!("{path}agents.{name}"),

@@ -73,6 +73,9 @@ impl Command {
         let given = self.given_secret()?;
         let auth = self.chosen_auth(source, given.is_some());
         let kind = auth["type"].as_str().unwrap_or_default();
+        if let Some(origin) = source.destination.as_ref().filter(|_| kind != "none") {
+            eprintln!("Its calls, with the secret, go to {origin}.");
+        }
         let secret = match (given, kind) {
             (Some(secret), _) => secret,
             (None, "none") => String::new(),

@@ -30,6 +30,11 @@ pub fn instructions(added: &Added) -> String {
         (Some(url), _) => {
             format!("Added {source}. Its tools work once you have signed in at this link:\n  {url}")
         }
+        (None, Some(tool)) if let Some(warning) = &added.trial_warning => {
+            format!(
+                "Added {source} (tools: {tools}), but {tool} has not shown that it works: {warning}."
+            )
+        }
         (None, Some(tool)) => {
             format!("Added {source} (tools: {tools}). A call of {tool} has worked.")
         }

@@ -15,10 +15,10 @@ use crate::cli::import::Local;
 use crate::cli::remote::http_client;
 use crate::cli::serve::http_url;
 use crate::cli::warn;
-use crate::config::{PRESETS, Preset, Slug, SourceKind, import};
+use crate::config::{McpServer, PRESETS, Preset, Reader, Slug, SourceKind, import};
 use crate::http::collect;
 use crate::json::decode_text;
-use crate::openapi::{Catalog, CompileOptions, MAX_SPEC_LEN, read_spec};
+use crate::openapi::{Catalog, CompileOptions, MAX_SPEC_LEN, base_urls, read_spec};
 
 /// Where frameworks and self-hosted products publish their spec.
 const USUAL_SPEC_PATHS: [&str; 5] = [
@@ -28,8 +28,8 @@ const USUAL_SPEC_PATHS: [&str; 5] = [
     "openapi.yaml",
     "v3/api-docs",
 ];
-/// The operations by which APIs say who is calling. Any other may cost money.
-const IDENTITY_ROUTES: [&str; 4] = ["/me", "/user", "/whoami", "/myself"];
+/// The paths at which APIs say who is calling, after any `api` and version. Any other may cost money.
+const IDENTITY_PATHS: [&str; 6] = ["me", "user", "whoami", "myself", "users/me", "users/@me"];
 /// Words that say nothing about which source it is.
 const FILLERS: [&str; 14] = [
     "api",
@@ -80,17 +80,35 @@ fn name_in(text: &str) -> Option<Slug> {
         .find_map(|word| word.parse().ok())
 }
 
-fn mcp_server(slug: Slug, config: Value) -> NewSource {
-    let pattern = format!("{}_*", slug.as_str().replace('-', "_"));
-    NewSource {
+fn is_identity_route(route: &str) -> bool {
+    let is_prefix = |segment: &&str| {
+        ["api", "rest"].contains(segment) || segment.trim_start_matches('v').parse::<f32>().is_ok()
+    };
+    let Some(path) = route.strip_prefix("GET /") else {
+        return false;
+    };
+    let segments = Vec::from_iter(path.split('/').skip_while(is_prefix));
+    IDENTITY_PATHS.contains(&&*segments.join("/"))
+}
+
+fn origin_of(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
+fn mcp_server(slug: Slug, config: Value) -> anyhow::Result<NewSource> {
+    let (server, mistakes) = Reader::read::<McpServer>(&config, "");
+    let server = server
+        .with_context(|| Vec::from_iter(mistakes.iter().map(ToString::to_string)).join("; "))?;
+    Ok(NewSource {
+        tools: vec![format!("{}*", server.prefix(&slug))],
         slug,
         is_mcp_server: true,
         config,
-        tools: vec![pattern],
         trial_tool: None,
+        destination: None,
         secret_name: "its token or key",
         scheme: None,
-    }
+    })
 }
 
 impl Command {
@@ -108,7 +126,7 @@ impl Command {
         } else if is_url(source) {
             let url = http_url(source).map_err(anyhow::Error::msg)?;
             with_progress(
-                &format!("Looking at {}", url.authority()),
+                &format!("Looking at {}", origin_of(&url)),
                 self.of_url(&url),
             )
             .await?
@@ -152,6 +170,7 @@ impl Command {
             config,
             trial_tool: tools.first().cloned(),
             tools,
+            destination: None,
             secret_name: preset.secret,
             scheme: preset.scheme,
         })
@@ -166,17 +185,19 @@ impl Command {
             ..CompileOptions::default()
         };
         let catalog = Catalog::compile(&spec.text, &options).context("it is no OpenAPI spec")?;
-        let identity = catalog.operations.iter().find(|operation| {
-            let route = &operation.route;
-            route.starts_with("GET ")
-                && !route.contains('{')
-                && IDENTITY_ROUTES.iter().any(|end| route.ends_with(end))
-        });
+        let identity = catalog
+            .operations
+            .iter()
+            .find(|operation| is_identity_route(&operation.route));
+        let spec_url = spec.setting["url"].as_str().map(Url::parse).transpose()?;
+        let urls = base_urls(&catalog.servers, self.base_url.as_ref(), spec_url.as_ref());
+        let urls = urls.map_err(|reason| anyhow!("{reason}; that is --base-url here"))?;
         Ok(NewSource {
             slug,
             is_mcp_server: false,
             config: json!({"openapi": spec.setting, "auth": auth::of_spec(&catalog.security)}),
             tools: vec![format!("{prefix}*")],
+            destination: urls.first().map(origin_of),
             trial_tool: identity.map(|operation| operation.name.to_string()),
             secret_name: "its token or key",
             scheme: None,
@@ -189,7 +210,7 @@ impl Command {
         let response = response.map_err(|error| {
             anyhow!(
                 "cannot reach {}: {}",
-                url.authority(),
+                origin_of(url),
                 anyhow::Error::new(error).root_cause()
             )
         })?;
@@ -211,10 +232,13 @@ impl Command {
             {
                 return self.of_spec(spec);
             }
-            // An MCP server answers a GET with a stream or a refusal. Nothing is posted to what may be a page or a webhook.
+            // An MCP server answers a GET with a stream or a refusal. Nothing is posted to a page, or to what is not there.
+            let is_refusal = status.is_client_error() && status != StatusCode::NOT_FOUND;
             ensure!(
-                !status.is_success() || url.path().contains("mcp"),
-                "that URL is neither an OpenAPI spec nor an MCP server; give the URL of the spec itself"
+                is_refusal
+                    || url.path().contains("mcp")
+                    || url.host_str().is_some_and(|host| host.starts_with("mcp.")),
+                "that URL is neither an OpenAPI spec nor an MCP server (its status is {status}); give the URL of the spec itself"
             );
         }
         let host = match url.host() {
@@ -222,10 +246,10 @@ impl Command {
             _ => None,
         };
         let auth = server_auth(&client, url).await;
-        Ok(mcp_server(
+        mcp_server(
             self.slug(host, "server")?,
             json!({"url": url.as_str(), "auth": auth}),
-        ))
+        )
     }
 
     /// It is read as an entry of a client's file, which makes its paths absolute and lets its sandbox read them.
@@ -250,7 +274,7 @@ impl Command {
             .filter_map(|word| word.rsplit('/').next());
         let program = words.find(|word| !word.starts_with('-') && !RUNNERS.contains(word));
         let slug = self.slug(program.and_then(name_in), "server")?;
-        Ok(mcp_server(slug, entry.config.map_err(anyhow::Error::msg)?))
+        mcp_server(slug, entry.config.map_err(anyhow::Error::msg)?)
     }
 }
 
@@ -270,9 +294,15 @@ async fn spec_in(url: &Url, response: reqwest::Response) -> Option<Spec> {
 }
 
 async fn find_spec_below(client: &Client, base: &Url) -> Option<Spec> {
-    for path in USUAL_SPEC_PATHS {
+    let mut folders = vec![base.path().trim_end_matches('/')];
+    // An API's own path, such as `/api/v1`, often has its spec at the root.
+    folders.extend(base.path().starts_with("/api").then_some(""));
+    let paths = folders
+        .iter()
+        .flat_map(|folder| USUAL_SPEC_PATHS.map(|name| format!("{folder}/{name}")));
+    for path in paths {
         let mut url = base.clone();
-        url.set_path(&format!("{}/{path}", base.path().trim_end_matches('/')));
+        url.set_path(&path);
         let response = client
             .get(url.clone())
             .timeout(Duration::from_secs(30))
@@ -330,6 +360,20 @@ async fn server_auth(client: &Client, url: &Url) -> Value {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn only_a_whole_path_says_who_is_calling() {
+        for route in [
+            "GET /user",
+            "GET /api/v1/users/me",
+            "GET /rest/api/3/myself",
+        ] {
+            assert!(super::is_identity_route(route), "{route}");
+        }
+        for route in ["GET /v1/enrich/user", "POST /me", "GET /{id}/me"] {
+            assert!(!super::is_identity_route(route), "{route}");
+        }
+    }
+
     #[test]
     fn a_name_is_the_first_word_that_says_which_source_it_is() {
         for (text, name) in [

@@ -90,6 +90,8 @@ struct NewSource {
     tools: Vec<String>,
     /// A tool that only says who is calling, and so tries the secret at no cost.
     trial_tool: Option<String>,
+    /// The origin that is sent the secret, if that is known and may be a surprise.
+    destination: Option<String>,
     /// What a person is asked for.
     secret_name: &'static str,
     /// The word that `Authorization` needs before the secret.

@@ -1,4 +1,4 @@
-//! Saves a new source, gives it to an agent and tries it. If any of that fails, the source and the agent's change are taken back.
+//! Saves a new source, gives it to an agent and tries it. If any of that fails, it is all taken back.
 
 use std::time::Duration;
 
@@ -29,6 +29,8 @@ pub struct Added {
     pub tools: u64,
     /// The tool with which its secret was tried.
     pub tried_with: Option<String>,
+    /// Why that trial did not show that it works.
+    pub trial_warning: Option<String>,
     pub agent: Slug,
     /// The agent's.
     pub id: String,
@@ -107,6 +109,17 @@ impl Command {
     }
 
     pub(super) async fn save(&self, workspace: &Slug, source: &NewSource) -> anyhow::Result<Added> {
+        let workspace_path = format!("workspaces/{workspace}");
+        let is_new_workspace = self.server.find(&workspace_path).await?.is_none();
+        if is_new_workspace {
+            self.server
+                .send(
+                    Method::PUT,
+                    &format!("{workspace_path}?if_version=none"),
+                    &json!({}),
+                )
+                .await?;
+        }
         let mut undos = Vec::new();
         let error = match self.save_and_try(workspace, source, &mut undos).await {
             Ok(added) => return Ok(added),
@@ -120,7 +133,28 @@ impl Command {
                 )));
             }
         }
+        if is_new_workspace && let Err(cause) = self.delete_if_unused(&workspace_path).await {
+            warn(&format!("the new workspace {workspace} stays: {cause:#}"));
+        }
         Err(error.context(format!("{} was not added", source.slug)))
+    }
+
+    /// Another `add` may be using the workspace by now. It is not purged, so it can be restored in any case.
+    async fn delete_if_unused(&self, workspace_path: &str) -> anyhow::Result<()> {
+        for section in ["connections", "mcp-servers", "agents"] {
+            let page = self
+                .server
+                .get(&format!("{workspace_path}/{section}?limit=1"))
+                .await?;
+            ensure!(
+                list(&page["items"]).is_empty(),
+                "someone else has added to it"
+            );
+        }
+        self.server
+            .send(Method::DELETE, workspace_path, &Value::Null)
+            .await
+            .map(drop)
     }
 
     async fn save_and_try(
@@ -129,17 +163,6 @@ impl Command {
         source: &NewSource,
         undos: &mut Vec<Undo>,
     ) -> anyhow::Result<Added> {
-        let workspace_path = format!("workspaces/{workspace}");
-        if self.server.find(&workspace_path).await?.is_none() {
-            // It is never taken back, because someone else may have put something into it by then.
-            self.server
-                .send(
-                    Method::PUT,
-                    &format!("{workspace_path}?if_version=none"),
-                    &json!({}),
-                )
-                .await?;
-        }
         let path = source.path(workspace);
         let saved = with_progress(
             &format!("Reading the tools of {}", source.slug),
@@ -155,19 +178,30 @@ impl Command {
             connect_url = Some(text(&link["connect_url"]).to_owned());
         } else {
             check_health(&saved)?;
+            if !source.is_mcp_server {
+                let check = self
+                    .server
+                    .send(Method::POST, &format!("{path}/doctor"), &Value::Null)
+                    .await?;
+                ensure!(
+                    check["status"] != "failed",
+                    "it does not work: {}",
+                    printable(text(&check["detail"]))
+                );
+            }
             print_warnings(&saved);
         }
 
         let tools = saved["tool_count"].as_u64().unwrap_or_default();
-        let agent_path = format!("{workspace_path}/agents/{}", self.agent);
+        let agent_path = format!("workspaces/{workspace}/agents/{}", self.agent);
         let agent = self
             .give_to_agent(&agent_path, source, tools, undos)
             .await?;
-        let mut tried_with = None;
-        if let Some(tool) = source.trial_tool.as_ref().filter(|_| connect_url.is_none()) {
-            let has_worked =
+        let trial_tool = source.trial_tool.as_ref().filter(|_| connect_url.is_none());
+        let mut trial_warning = None;
+        if let Some(tool) = trial_tool {
+            trial_warning =
                 with_progress(&format!("Trying {tool}"), self.try_tool(&agent_path, tool)).await?;
-            tried_with = has_worked.then(|| tool.clone());
         }
         if connect_url.is_none() {
             print_warnings(&agent);
@@ -181,7 +215,8 @@ impl Command {
                 "connection"
             },
             tools,
-            tried_with,
+            tried_with: trial_tool.cloned(),
+            trial_warning,
             agent: self.agent.clone(),
             id: text(&agent["id"]).to_owned(),
             agent_tools: source.tools.clone(),
@@ -242,8 +277,8 @@ impl Command {
         Ok(saved)
     }
 
-    /// Fails if the source cannot work. Returns false if the call says nothing about that.
-    async fn try_tool(&self, agent_path: &str, tool: &str) -> anyhow::Result<bool> {
+    /// Fails if the source cannot work. Returns a warning if the call has not shown that it does.
+    async fn try_tool(&self, agent_path: &str, tool: &str) -> anyhow::Result<Option<String>> {
         let call = json!({"name": tool, "arguments": {}});
         // A call that a person would have to approve is not made.
         let decision = self
@@ -251,16 +286,23 @@ impl Command {
             .send(Method::POST, &format!("{agent_path}/decide"), &call)
             .await;
         if !decision.is_ok_and(|decision| decision["verdict"] == "allow") {
-            return Ok(false);
+            return Ok(Some(
+                "the agent may not call it without an approval, so it was not called".into(),
+            ));
         }
         let result = match self
             .server
             .send(Method::POST, &format!("{agent_path}/call"), &call)
             .await
         {
-            Ok(result) if result["isError"] != true => return Ok(true),
+            Ok(result) if result["isError"] != true => {
+                let is_page = result_text(&result).trim_start().starts_with('<');
+                return Ok(
+                    is_page.then(|| "its answer may be a web page, so check --base-url".into())
+                );
+            }
             Ok(result) => result_text(&result),
-            Err(error) => format!("{error:#}"),
+            Err(error) => return Ok(Some(format!("it could not be called: {error:#}"))),
         };
         let failure: Value = serde_json::from_str(&result).unwrap_or_default();
         let failure = &failure["error"];
@@ -278,10 +320,12 @@ impl Command {
         {
             bail!("{message}");
         }
-        warn(&format!(
-            "{tool} failed, so the secret may be wrong or lack a scope: {message}"
-        ));
-        Ok(false)
+        let advice = match failure["status"].as_u64() {
+            Some(403) => "; the secret may lack a scope",
+            Some(404) => "; check --base-url",
+            _ => "",
+        };
+        Ok(Some(format!("it failed: {message}{advice}")))
     }
 }
 
@@ -290,7 +334,10 @@ fn check_health(saved: &Value) -> anyhow::Result<()> {
     let Some(error) = saved["problem"].as_str().or(health["error"].as_str()) else {
         return Ok(());
     };
-    let stderr = health["stderr"].as_str().unwrap_or_default();
+    let stderr = health["stderr"]
+        .as_str()
+        .filter(|stderr| !error.contains(stderr.trim()))
+        .unwrap_or_default();
     bail!(
         "{}",
         printable(format!("it does not work: {error}\n{stderr}").trim_end())

@@ -3,16 +3,14 @@
 //! An issuer is told from others by the `iss` that it sends, or by a redirect URI that no other has. That URI is not below
 //! the shared one, because some issuers accept any path below the one that is registered.
 
-use url::Url;
+use url::{Position, Url};
 
 use super::{Registration, TokenStore};
 
 /// The name, in a redirect URI, of the host that codes are sent to.
 pub(super) fn issuer_name(token_url: &Url) -> String {
     let is_kept = |letter: char| letter.is_ascii_alphanumeric() || matches!(letter, '.' | '-');
-    token_url
-        .authority()
-        .replace(|letter| !is_kept(letter), "_")
+    token_url[Position::BeforeHost..Position::AfterPort].replace(|letter| !is_kept(letter), "_")
 }
 
 impl Registration {

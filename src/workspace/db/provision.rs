@@ -87,6 +87,20 @@ impl Databases {
             );
             run(&mut workspace_db, revoke).await?;
         }
+        // Building an index takes more temporary files than it did to grow it.
+        Ok(run(
+            &mut db,
+            format!("ALTER DATABASE {} RESET ALL", database_name(workspace)),
+        )
+        .await?)
+    }
+
+    pub async fn finish_restore(&self, workspace: WorkspaceId) -> Result<(), DbError> {
+        limit_temp_files(
+            &mut self.store.connection().await?,
+            &database_name(workspace),
+        )
+        .await;
         Ok(())
     }
 
@@ -149,10 +163,7 @@ impl Databases {
         }
         run(db, format!("REVOKE ALL ON DATABASE {name} FROM PUBLIC")).await?;
         revoke_public_access(db).await?;
-        let limit_temp_files = format!("ALTER DATABASE {name} SET temp_file_limit = '1GB'");
-        if let Err(error) = run(db, limit_temp_files).await {
-            tracing::warn!(%error, "agents' queries have no limit on temporary files; GRANT SET ON PARAMETER temp_file_limit");
-        }
+        limit_temp_files(db, &name).await;
 
         let mut workspace_db = self.connect_to_workspace(workspace).await?;
         run(
@@ -255,6 +266,17 @@ impl Databases {
             Ok(())
         })
         .await
+    }
+}
+
+async fn limit_temp_files(db: &mut PgConnection, database: &str) {
+    if let Err(error) = run(
+        db,
+        format!("ALTER DATABASE {database} SET temp_file_limit = '1GB'"),
+    )
+    .await
+    {
+        tracing::warn!(%error, "agents' queries have no limit on temporary files; GRANT SET ON PARAMETER temp_file_limit");
     }
 }
 

@@ -18,13 +18,13 @@ try {
     const flags = ['--spec', join(process.argv[2], file), '--base-url', vendor.url, '--secret-env', 'SECRET', '--json'];
     const { code, stdout, stderr } = await run(binary, ['add', preset, ...flags], { env });
     assert.equal(code, 0, stderr);
-    /** @type {{agent_tools: string[], tried_with: string | null}} */
+    /** @type {{agent_tools: string[], trial_warning: string | null}} */
     const added = JSON.parse(stdout);
     /** @type {{items: {name: string}[]}} */
     const { items } = await gateway.admin('GET', 'workspaces/default/tools');
     const missing = added.agent_tools.filter((name) => !items.some((tool) => tool.name === name));
     assert.deepEqual(missing, []);
-    assert.equal(added.tried_with, added.agent_tools[0]);
+    assert.equal(added.trial_warning, null);
     console.log(`${preset}: its spec has all ${added.agent_tools.length} tools, and the first can be called`);
   }
 } finally {

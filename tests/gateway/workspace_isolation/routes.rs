@@ -116,6 +116,7 @@ impl RouteCases {
                 kind,
                 override_draft(),
             );
+            self.add_nested(&format!("POST {kind}/{{name}}/doctor"), kind, Value::Null);
             self.add_nested(&format!("POST {kind}/{{name}}/refresh"), kind, Value::Null);
             self.add_nested(&format!("POST {kind}/{{name}}/connect"), kind, Value::Null);
             self.add_nested(

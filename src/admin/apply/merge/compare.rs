@@ -139,7 +139,9 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
         | "workspace_db.allow_apply_migration"
         | "code_execution.scripts"
         | "code_execution.enabled" => *new == true,
-        "observability_enabled" | "record_payloads" | "include_arguments" => *new == true,
+        "memory_enabled" | "observability_enabled" | "record_payloads" | "include_arguments" => {
+            *new == true
+        }
         "sign_in" | "allow_self_approval" | "sampling" | "logs" => *new == true,
         "sandbox" => widens_sandbox(old, new),
         "budget.calls_per_day" | "budget.calls_per_month" => raises_limit(old, new),

@@ -78,7 +78,7 @@ pub fn preset_links(context: &PageContext<'_>) -> Markup {
             "Or start from "
             @for (index, preset) in PRESETS.iter().enumerate() {
                 @if index > 0 { ", " }
-                a href=(context.url(&format!("new/connection?preset={}", preset.name))) { (preset.title) }
+                a href=(context.url_with("new/connection", &[("preset", preset.name)])) { (preset.title) }
             }
             "."
         }
@@ -88,7 +88,7 @@ pub fn preset_links(context: &PageContext<'_>) -> Markup {
 /// A new connection's form, filled in but for the secret. It leads on to a new agent that has the preset's tools.
 pub fn preset_form(context: &PageContext<'_>, preset: &Preset) -> Markup {
     let source = preset.connection();
-    let next = context.url(&format!("new/agent?preset={}&source={{slug}}", preset.name));
+    let next = context.url_with("new/agent", &[("preset", preset.name)]) + "&source={slug}";
     let form = Form::save(&SourceType::Connection.collection(context), &Value::Null);
     let scheme = preset
         .scheme
