@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::lookup::after_key;
+use super::lookup::{PathTree, after_key};
 use crate::config::{Agent, Condition, Diagnostic, FieldPath, Operand, Rule, Verdict, is_built_in};
 use crate::json::{Json, Kind, Tape, member_path, nearest};
 use crate::openapi::Catalog;
@@ -223,7 +223,9 @@ fn has_value_at(presets: &Value, path: &str) -> bool {
         root: presets.root(),
         schema: schema.as_bytes(),
     };
-    presets.for_each_value(path, &mut |found| has_value |= found.value().is_some());
+    presets.for_each_value(&PathTree::of([(0, path)]), &mut |_, found| {
+        has_value |= found.value().is_some()
+    });
     has_value
 }
 

@@ -6,11 +6,13 @@ mod check;
 mod lookup;
 mod test;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use smallvec::SmallVec;
 use uuid::Uuid;
 
 pub use check::{ToolInputs, check_added_rules};
+use lookup::PathTree;
 pub use lookup::{Arguments, after_key};
 use test::Test;
 
@@ -35,8 +37,11 @@ pub struct Subject<'a> {
 pub struct Rule {
     pub label: String,
     pub config: config::Rule,
-    /// In the order of `config.when`.
-    tests: Vec<(FieldPath, Test)>,
+    argument_tests: Vec<(FieldPath, Arc<Test>)>,
+    user_test: Option<Test>,
+    groups_test: Option<Test>,
+    /// The path of its `up_to.sum`.
+    sum: Option<PathTree>,
     limit_identity: String,
 }
 
@@ -49,26 +54,35 @@ impl PartialEq for Rule {
 impl Rule {
     pub fn compile_all(agent: &config::Agent) -> Vec<Arc<Self>> {
         let compile = |(index, rule): (usize, &config::Rule)| {
-            let tests = rule
-                .when
-                .iter()
-                .map(|(path, condition)| (path.clone(), Test::new(condition, rule.then)));
+            let argument_tests = rule
+                .argument_conditions()
+                .map(|(path, condition)| (path.clone(), Arc::new(Test::new(condition, rule.then))));
+            let test_of = |key: &str| {
+                let (_, condition) = rule.when.iter().find(|(path, _)| path.as_str() == key)?;
+                Some(Test::new(condition, rule.then))
+            };
+            let sum = rule.up_to.as_ref().and_then(|up_to| up_to.sum.as_ref());
             Arc::new(Self {
                 label: rule.label(index),
                 config: rule.clone(),
-                tests: tests.collect(),
+                argument_tests: argument_tests.collect(),
+                user_test: test_of(USER_KEY),
+                groups_test: test_of(GROUPS_KEY),
+                sum: sum.map(|path| PathTree::of([(0, path.as_str())])),
                 limit_identity: rule.limit_identity(),
             })
         };
         agent.rules.iter().enumerate().map(compile).collect()
     }
 
-    fn matches(&self, arguments: Arguments<'_>, subject: Subject<'_>) -> bool {
-        self.tests.iter().all(|(path, test)| match path.as_str() {
-            USER_KEY => test.matches_user(subject.name),
-            GROUPS_KEY => test.matches_groups(subject.groups),
-            path => test.matches_argument(arguments, path),
-        })
+    fn matches_subject(&self, subject: Subject<'_>) -> bool {
+        self.user_test
+            .as_ref()
+            .is_none_or(|test| test.matches_user(subject.name))
+            && self
+                .groups_test
+                .as_ref()
+                .is_none_or(|test| test.matches_groups(subject.groups))
     }
 
     fn argument_paths(&self) -> impl Iterator<Item = &FieldPath> {
@@ -77,6 +91,32 @@ impl Rule {
             .argument_conditions()
             .map(|(path, _)| path)
             .chain(sum)
+    }
+}
+
+/// The tests of arguments in a policy's rules, in their order. A path's id is the index of its test.
+struct ArgumentTests {
+    tests: Vec<Arc<Test>>,
+    paths: PathTree,
+}
+
+impl ArgumentTests {
+    fn of(rules: &[Arc<Rule>]) -> Self {
+        let all = || rules.iter().flat_map(|rule| &rule.argument_tests);
+        Self {
+            tests: all().map(|(_, test)| Arc::clone(test)).collect(),
+            paths: PathTree::of(all().map(|(path, _)| path.as_str()).enumerate()),
+        }
+    }
+
+    /// Whether each matches.
+    fn run(&self, arguments: Arguments<'_>) -> SmallVec<[bool; 32]> {
+        let mut matches =
+            SmallVec::from_iter(self.tests.iter().map(|test| test.matches_at_first()));
+        arguments.for_each_value(&self.paths, &mut |index, found| {
+            matches[index] = self.tests[index].matches_after(matches[index], found);
+        });
+        matches
     }
 }
 
@@ -108,9 +148,9 @@ impl Charge<'_> {
 }
 
 /// `None` if a value is missing or is no number. A negative one adds nothing.
-fn sum(arguments: Arguments<'_>, path: &FieldPath) -> Option<Money> {
+fn sum(arguments: Arguments<'_>, path: &PathTree) -> Option<Money> {
     let mut total = Some(0_i64);
-    arguments.for_each_value(path.as_str(), &mut |found| {
+    arguments.for_each_value(path, &mut |_, found| {
         let units = || Decimal::parse(found.value()?.scalar_text()?)?.to_units(DECIMALS);
         total = total.and_then(|total| total.checked_add(units()?));
     });
@@ -131,9 +171,10 @@ pub struct Decision<'a> {
 }
 
 /// All that decides the calls of one tool by one agent.
-#[derive(PartialEq)]
 pub struct Policy {
     rules: Vec<Arc<Rule>>,
+    /// Built for the first call, because most of an agent's tools have none.
+    argument_tests: OnceLock<ArgumentTests>,
     /// For a call that no rule matches.
     default: Verdict,
     verdict_past_limit: Verdict,
@@ -141,6 +182,20 @@ pub struct Policy {
     /// A rule reads an argument that toolgate fills in or rewrites.
     pub reads_presets: bool,
     pub reads_arguments: bool,
+}
+
+impl PartialEq for Policy {
+    fn eq(&self, other: &Self) -> bool {
+        let settings = |policy: &Self| {
+            (
+                policy.default,
+                policy.verdict_past_limit,
+                policy.always_asks,
+                policy.reads_presets,
+            )
+        };
+        self.rules == other.rules && settings(self) == settings(other)
+    }
 }
 
 impl Policy {
@@ -177,6 +232,7 @@ impl Policy {
             reads_presets,
             reads_arguments,
             rules,
+            argument_tests: OnceLock::new(),
         })
     }
 
@@ -207,10 +263,7 @@ impl Policy {
 
     /// Whether its calls are decided by their user's groups.
     pub fn reads_groups(&self) -> bool {
-        self.rules
-            .iter()
-            .flat_map(|rule| &rule.tests)
-            .any(|(path, _)| path.as_str() == GROUPS_KEY)
+        self.rules.iter().any(|rule| rule.groups_test.is_some())
     }
 
     fn at_least(&self, verdict: Verdict) -> Verdict {
@@ -221,13 +274,25 @@ impl Policy {
         }
     }
 
+    fn first_match(&self, arguments: Arguments<'_>, subject: Subject<'_>) -> Option<&Rule> {
+        let tests = self
+            .argument_tests
+            .get_or_init(|| ArgumentTests::of(&self.rules));
+        let matches = tests.run(arguments);
+        let mut rest = matches.as_slice();
+        for rule in &self.rules {
+            let own;
+            (own, rest) = rest.split_at(rule.argument_tests.len());
+            if own.iter().all(|matches| *matches) && rule.matches_subject(subject) {
+                return Some(rule);
+            }
+        }
+        None
+    }
+
     /// `arguments` are as they will be sent.
     pub fn decide(&self, arguments: Arguments<'_>, subject: Subject<'_>) -> Decision<'_> {
-        let Some(rule) = self
-            .rules
-            .iter()
-            .find(|rule| rule.matches(arguments, subject))
-        else {
+        let Some(rule) = self.first_match(arguments, subject) else {
             return Decision {
                 verdict: self.at_least(self.default),
                 is_raised: self.at_least(self.default) > self.default,
@@ -249,7 +314,7 @@ impl Policy {
         let Some(up_to) = &rule.config.up_to else {
             return decision;
         };
-        let amount = match &up_to.sum {
+        let amount = match &rule.sum {
             _ if up_to.per_user && subject.name.is_none() => None,
             Some(path) => sum(arguments, path),
             None => Some(Money(Money::SCALE)),

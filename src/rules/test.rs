@@ -2,7 +2,7 @@
 
 use regex::Regex;
 
-use super::lookup::{Arguments, Found};
+use super::lookup::Found;
 use crate::config::{Condition, Operand, Verdict};
 use crate::json::{Decimal, Json, Kind, Tape};
 
@@ -47,10 +47,7 @@ fn equals(value: Json<'_>, operand: &Operand) -> Option<bool> {
 }
 
 /// `None` if that cannot be told.
-fn is_among<'a>(
-    operands: impl IntoIterator<Item = &'a Operand>,
-    equals: impl Fn(&Operand) -> Option<bool>,
-) -> Option<bool> {
+fn is_among(operands: &[Operand], equals: impl Fn(&Operand) -> Option<bool>) -> Option<bool> {
     let mut is_among = Some(false);
     for operand in operands {
         match equals(operand) {
@@ -92,7 +89,12 @@ impl Test {
             if let Some(required) = condition.required() {
                 passes &= is_among(required, &equals)?;
             }
-            passes &= !is_among(condition.forbidden(), &equals)?;
+            if let Some(forbidden) = &condition.neq {
+                passes &= !equals(forbidden)?;
+            }
+            if let Some(forbidden) = &condition.not_in {
+                passes &= !is_among(forbidden, &equals)?;
+            }
         }
         if self.tests_order {
             let number = Decimal::parse(value.scalar_text()?)?;
@@ -124,14 +126,19 @@ impl Test {
         passes.unwrap_or(!self.needs_all)
     }
 
-    pub fn matches_argument(&self, arguments: Arguments<'_>, path: &str) -> bool {
-        let mut matches = self.needs_all;
-        arguments.for_each_value(path, &mut |found| {
-            if matches == self.needs_all {
-                matches = self.matches(found, equals);
-            }
-        });
-        matches
+    /// Whether it matches before any of an argument's values has been seen.
+    pub fn matches_at_first(&self) -> bool {
+        self.needs_all
+    }
+
+    /// Whether it matches once one more of the argument's values has been seen.
+    pub fn matches_after(&self, matched: bool, found: Found<'_>) -> bool {
+        let is_decided = matched != self.needs_all;
+        if is_decided {
+            matched
+        } else {
+            self.matches(found, equals)
+        }
     }
 
     /// The letter case of an email address does not count.

@@ -123,10 +123,15 @@ pub(super) fn is_within(name: &str, outer: &str) -> bool {
             .flat_map(char::to_lowercase)
     }
     // Most names differ within their leading letters and digits, which need no normalizing.
-    let mut leading = std::iter::zip(name.bytes(), outer.bytes())
-        .take_while(|(one, other)| one.is_ascii_alphanumeric() && other.is_ascii_alphanumeric());
-    if leading.any(|(one, other)| !one.eq_ignore_ascii_case(&other)) {
-        return false;
+    for (index, one) in name.bytes().enumerate() {
+        match outer.as_bytes().get(index) {
+            Some(other) if one.is_ascii_alphanumeric() && other.is_ascii_alphanumeric() => {
+                if !one.eq_ignore_ascii_case(other) {
+                    return false;
+                }
+            }
+            _ => break,
+        }
     }
     let is_separator = |letter| matches!(letter, '[' | '.' | '_' | ' ');
     let mut rest = normalize(name);
