@@ -57,7 +57,8 @@ impl Command {
         let has_changes = !list(&report["changes"]).is_empty();
         let mut out = String::new();
         for change in list(&report["changes"]) {
-            write_change(&mut out, change, self.dry_run)?;
+            let fields = list(&report["fields"][text(&change["path"])]);
+            write_change(&mut out, change, fields, self.dry_run)?;
         }
         for kept in list(&report["kept"]) {
             if let Ok(kept) = Kept::deserialize(kept) {
@@ -111,7 +112,12 @@ impl Command {
     }
 }
 
-fn write_change(out: &mut String, change: &Value, is_dry_run: bool) -> fmt::Result {
+fn write_change(
+    out: &mut String,
+    change: &Value,
+    fields: &[Value],
+    is_dry_run: bool,
+) -> fmt::Result {
     let action = text(&change["action"]);
     let tools = &change["tools"];
     write!(out, "{action} {}", text(&change["path"]))?;
@@ -120,7 +126,7 @@ fn write_change(out: &mut String, change: &Value, is_dry_run: bool) -> fmt::Resu
         write!(out, " ({} tools)", list(&tools["added"]).len())?;
     }
     out.push('\n');
-    for field in list(&change["fields"]) {
+    for field in fields {
         let key = text(&field["key"]);
         match action {
             "create" => writeln!(out, "  {key}: {}", shown(&field["after"]))?,
@@ -189,17 +195,12 @@ fn write_agent_tools(out: &mut String, report: &Value) -> fmt::Result {
 }
 
 fn write_lifted_guards(out: &mut String, report: &Value) -> fmt::Result {
-    for change in list(&report["changes"]) {
-        for field in list(&change["fields"])
+    for (path, fields) in report["fields"].as_object().into_iter().flatten() {
+        for field in list(fields)
             .iter()
             .filter(|field| field["lifts_guard"] == true)
         {
-            writeln!(
-                out,
-                "lifts a guard: {}.{}",
-                text(&change["path"]),
-                text(&field["key"])
-            )?;
+            writeln!(out, "lifts a guard: {path}.{}", text(&field["key"]))?;
         }
     }
     Ok(())

@@ -63,10 +63,8 @@ async fn the_schema_accepts_every_example_and_rejects_a_misspelled_key() {
 #[test]
 fn bash_completes_a_flag() {
     let complete = "COMP_WORDS=(toolgate serve --allow-e); COMP_CWORD=2; _toolgate toolgate --allow-e serve; echo $COMPREPLY";
-    let output = Command::new("bash")
-        .arg("-c")
-        .arg(stdout_of(&["completions", "bash"]) + complete)
-        .output()
-        .unwrap();
+    let script = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&script, stdout_of(&["completions", "bash"]) + complete).unwrap();
+    let output = Command::new("bash").arg(script.path()).output().unwrap();
     assert_eq!(output.stdout, b"--allow-egress\n");
 }

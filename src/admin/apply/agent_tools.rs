@@ -85,6 +85,18 @@ impl State {
     }
 }
 
+/// Nothing is asked of a server in a dry run.
+fn warn_of_unasked_servers(report: &mut Report) {
+    for (path, fields) in &report.fields {
+        let is_another = fields
+            .iter()
+            .any(|field| ["url", "command", "args"].contains(&&*field.key));
+        if is_another && path.contains(".mcp_servers.") {
+            report.warnings.push(format!("{path}: it has not been asked for its tools, so agents may gain more than this shows"));
+        }
+    }
+}
+
 impl Admin {
     pub(super) async fn add_agent_tools(
         &self,
@@ -122,20 +134,7 @@ impl Admin {
                 }
             }
         }
-        // Nothing is asked of a server in a dry run.
-        let is_new_server = |change: &&Change| {
-            change.path.contains(".mcp_servers.")
-                && change
-                    .fields
-                    .iter()
-                    .any(|field| ["url", "command", "args"].contains(&&*field.key))
-        };
-        for change in report.changes.iter().filter(is_new_server) {
-            report.warnings.push(format!(
-                "{}: it has not been asked for its tools, so agents may gain more than this shows",
-                change.path
-            ));
-        }
+        warn_of_unasked_servers(report);
         Ok(())
     }
 

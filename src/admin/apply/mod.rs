@@ -190,12 +190,10 @@ impl Admin {
             }
         } else {
             self.describe_pruned_data(&mut report).await?;
-            for change in &mut report.changes {
-                change.fields = merged
-                    .field_changes
-                    .remove(&change.path)
-                    .unwrap_or_default();
-            }
+            let changed = report.changes.iter().map(|change| &change.path);
+            report.fields = changed
+                .filter_map(|path| merged.field_changes.remove_entry(path))
+                .collect();
             if options.is_file {
                 self.add_agent_tools(&config, &mut report).await?;
             }

@@ -19,6 +19,9 @@ pub struct Report {
     pub changes: Vec<Change>,
     /// Where what is stored differs from the file, because a person has changed it.
     pub kept: Vec<Kept>,
+    /// In the dry run of a file, each key that would change, by the path of its resource.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub fields: BTreeMap<String, Vec<FieldChange>>,
     /// In the dry run of a file, the agents whose tools would change.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub agent_tools: Vec<AgentToolChanges>,
@@ -73,9 +76,6 @@ pub struct Change {
     pub path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tools: Option<ToolChanges>,
-    /// In the dry run of a file, each key that would change.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub fields: Vec<FieldChange>,
     /// In a dry run, the data that would be deleted with it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data: Option<DataCounts>,
@@ -90,7 +90,6 @@ impl Change {
             action,
             path,
             tools,
-            fields: Vec::new(),
             data: None,
             voids_grant: false,
         }
