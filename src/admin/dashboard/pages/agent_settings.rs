@@ -11,7 +11,7 @@ use crate::admin::dashboard::field::{self, Field, Kind, field};
 use crate::admin::dashboard::form::Form;
 use crate::admin::dashboard::layout::Page;
 use crate::admin::dashboard::show::{empty_state, items, list, price, text};
-use crate::config::{self, NamePattern, Preset};
+use crate::config::{self, NamePattern, Preset, Reader};
 use crate::http::ApiError;
 
 /// The name, label and hint of each. They are JSON fields, because an empty list and an empty field mean different things.
@@ -36,10 +36,10 @@ pub async fn page(context: &PageContext<'_>, name: Option<&str>) -> Result<Page,
     let tools = context.get("tools").await?;
     let skills = context.all_slugs("skills").await?;
     let config = match preset_tools(context).filter(|_| name.is_none()) {
-        Some(tools) => serde_json::json!({ "tools": tools }),
-        None => agent.clone(),
+        Some(tools) => Reader::read(&serde_json::json!({ "tools": tools }), "").0,
+        None => serde_json::from_value(agent.clone()).ok(),
     };
-    let config = serde_json::from_value(config).unwrap_or_default();
+    let config = config.unwrap_or_default();
     let fields = html! {
         @if name.is_none() { .card.fields { (field::slug(&agent)) } }
         (tool_picker(context, &config, items(&tools)))
