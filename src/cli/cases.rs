@@ -128,9 +128,7 @@ impl<C: Subcommand + Into<Action>> CaseCommand<C> {
                 table(&cases)
             }
             Action::ReadCommand(ReadCommand::Show { id }) => {
-                let case = server
-                    .send(Method::GET, &format!("{path}/{id}"), &Value::Null)
-                    .await?;
+                let case = server.get(&format!("{path}/{id}")).await?;
                 to_yaml(&case)
             }
             Action::Decide(verb, Decision { id, reason }) => {

@@ -253,7 +253,7 @@ impl Server {
     }
 
     pub async fn export(&self) -> anyhow::Result<()> {
-        let config = self.send(Method::GET, "export", &Value::Null).await?;
+        let config = self.get("export").await?;
         print(&to_yaml(&config))
     }
 

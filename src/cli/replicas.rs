@@ -28,10 +28,7 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         match self.action {
             Action::List => {
-                let list = self
-                    .server
-                    .send(Method::GET, "replicas", &Value::Null)
-                    .await?;
+                let list = self.server.get("replicas").await?;
                 print(&printable(&table(&list["items"])))
             }
             Action::Release { id } => {

@@ -1,7 +1,6 @@
 //! `toolgate site-usage`: shows the use of a site's tools.
 
 use clap::Args;
-use reqwest::Method;
 use serde_json::Value;
 
 use super::remote::{Server, text};
@@ -28,7 +27,7 @@ impl Command {
             "workspaces/{}/sites/{}/usage?days={}",
             self.workspace, self.site, self.days
         );
-        let usage = self.server.send(Method::GET, &path, &Value::Null).await?;
+        let usage = self.server.get(&path).await?;
         if self.json {
             return print(&format!("{usage:#}\n"));
         }

@@ -114,7 +114,7 @@ async fn connect(server: &Server, account: &Account) -> anyhow::Result<()> {
         account.user.workspace,
         text(&stored["user_id"])
     );
-    let user = server.send(Method::GET, &path, &Value::Null).await?;
+    let user = server.get(&path).await?;
     let kind = if user["is_member"] == true {
         "the member"
     } else {
@@ -149,9 +149,7 @@ async fn list(server: &Server, workspace: &Slug) -> anyhow::Result<()> {
 }
 
 async fn show(server: &Server, named: &User) -> anyhow::Result<()> {
-    let user = server
-        .send(Method::GET, &named.path(), &Value::Null)
-        .await?;
+    let user = server.get(&named.path()).await?;
     let path = |collection: &str| {
         format!(
             "workspaces/{}/{collection}?user={}&",
