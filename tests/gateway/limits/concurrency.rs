@@ -139,17 +139,28 @@ async fn workspace_database_connections_are_capped_and_closed_when_idle() {
         &gateway,
         11,
         json!({}),
-        json!({"workspace_db": {"enabled": true}}),
+        json!({"workspace_db": {"enabled": true, "timeout_seconds": 55}}),
     )
     .await;
     for agent in &agents {
         agent.sql("SELECT 1").await.assert_success();
     }
     let sleepers = "pg_stat_activity WHERE wait_event = 'PgSleep'";
-    let calls = join_all((0..41).map(|n| agents[n % 11].sql("SELECT pg_sleep(99)")));
+    // One at a time, because on a busy machine many logins at once outlast the pool's timeout.
+    let sleeping = tokio::sync::watch::Sender::new(0);
+    let calls = join_all((0..41).map(async |n| {
+        let mut count = sleeping.subscribe();
+        count.wait_for(|count| *count >= n).await.unwrap();
+        agents[n % 11].sql("SELECT pg_sleep(99)").await
+    }));
+    let count_sleepers = async || server.database.count(sleepers).await;
     let mut last_used = Instant::now();
     let cancel_sleepers = async {
-        assert_settles_at(40, async || server.database.count(sleepers).await).await;
+        for count in 1..=40 {
+            eventually("it sleeps", async || count_sleepers().await >= count).await;
+            sleeping.send_replace(count);
+        }
+        assert_settles_at(40, count_sleepers).await;
         last_used = Instant::now();
         loop {
             server
