@@ -1,5 +1,6 @@
 //! `toolgate apply`: sends a config file to a running server, and prints what changes, or the plan of a dry run.
 
+use std::collections::HashSet;
 use std::fmt::{self, Write};
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -133,7 +134,7 @@ fn write_change(
             _ => writeln!(
                 out,
                 "  {key}: {}",
-                difference(&field["before"], &field["after"])
+                difference(key, &field["before"], &field["after"])
             )?,
         }
     }
@@ -163,23 +164,24 @@ fn shown(value: &Value) -> String {
     }
 }
 
-fn difference(before: &Value, after: &Value) -> String {
-    let missing_from = |one: &Value, other: &Value| {
-        Value::from_iter(
-            list(one)
-                .iter()
-                .filter(|item| !list(other).contains(item))
-                .cloned(),
-        )
-    };
+fn difference(key: &str, before: &Value, after: &Value) -> String {
+    // The order of rules and of a command's arguments counts. Other lists of texts are sets.
+    let is_set = key != "args" && list(after).iter().all(Value::is_string);
     let is_long = list(before).len().min(list(after).len()) > MAX_WHOLE_LIST;
-    let (removed, added) = (missing_from(before, after), missing_from(after, before));
-    // The order of rules and of a command's arguments counts, and only names are sure to be a set.
-    let is_set = list(after).iter().all(Value::is_string) && removed != added;
     if is_long && is_set {
-        return format!("without {removed}, with {added}");
+        let removed = items_not_in(before, after);
+        let added = items_not_in(after, before);
+        if removed != added {
+            return format!("without {removed}, with {added}");
+        }
     }
     format!("{} -> {}", shown(before), shown(after))
+}
+
+fn items_not_in(one: &Value, other: &Value) -> Value {
+    let known: HashSet<&Value> = list(other).iter().collect();
+    let missing = list(one).iter().filter(|item| !known.contains(item));
+    missing.cloned().collect()
 }
 
 fn write_agent_tools(out: &mut String, report: &Value) -> fmt::Result {
@@ -249,4 +251,25 @@ fn write_how_to_get_keys(out: &mut String, report: &Value) -> fmt::Result {
         )?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::difference;
+
+    #[test]
+    fn a_long_set_shows_what_comes_and_goes_and_long_arguments_are_shown_whole() {
+        let before = json!(["a", "b", "c", "d", "e", "f", "g", "h", "i"]);
+        let after = json!(["b", "a", "c", "d", "e", "f", "g", "h", "j"]);
+        assert_eq!(
+            difference("tools", &before, &after),
+            r#"without ["i"], with ["j"]"#
+        );
+        assert_eq!(
+            difference("args", &before, &after),
+            format!("{before} -> {after}")
+        );
+    }
 }

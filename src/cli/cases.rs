@@ -1,6 +1,5 @@
 //! The commands that list, show and decide cases: approvals, escalations, config requests and proposals.
 
-use anyhow::Context;
 use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -16,7 +15,7 @@ use crate::json::to_yaml;
 pub struct CaseCommand<C: Subcommand> {
     #[command(subcommand)]
     command: C,
-    /// The workspace (required)
+    /// The workspace [default: the only one]
     #[arg(long, global = true, env = "TOOLGATE_WORKSPACE")]
     workspace: Option<Slug>,
     #[command(flatten)]
@@ -113,10 +112,8 @@ impl From<Review> for Action {
 
 impl<C: Subcommand + Into<Action>> CaseCommand<C> {
     pub async fn run(self, kind: CaseKind) -> anyhow::Result<()> {
-        let workspace = self
-            .workspace
-            .context("name the workspace, with --workspace or TOOLGATE_WORKSPACE")?;
         let server = self.server;
+        let workspace = server.workspace(self.workspace.as_ref()).await?;
         let path = format!("workspaces/{workspace}/{}", kind.section());
         let output = match self.command.into() {
             Action::ReadCommand(ReadCommand::List { status }) => {

@@ -13,6 +13,7 @@ mod demo;
 mod doctor;
 mod import;
 mod inspect;
+mod keys;
 mod manual;
 mod remote;
 mod replicas;
@@ -34,7 +35,7 @@ use tracing_subscriber::EnvFilter;
 use crate::approvals::CaseKind;
 use crate::config::Slug;
 use cases::{Approval, CaseCommand, Escalation, Review};
-use remote::{KeyCommand, Server};
+use remote::Server;
 use serve::ServeFlags;
 
 /// Gives AI agents their tools: an MCP endpoint for each agent, and WebMCP config for each website.
@@ -94,12 +95,7 @@ enum Command {
     /// Restore a backup into an empty data folder or database. It needs the secret key
     Restore(backup::Command),
     /// Manage agent, builder and workspace keys
-    Key {
-        #[command(subcommand)]
-        command: KeyCommand,
-        #[command(flatten)]
-        server: Server,
-    },
+    Key(keys::Command),
     /// List and remove users, and manage their clients and accounts
     User(users::Command),
     /// List, restore and erase deleted workspaces, agents and lists of leads
@@ -216,7 +212,7 @@ impl Command {
             Self::Manual => print(&String::from_utf8(manual::render(Cli::command())?)?),
             Self::Import(command) => command.run().await,
             Self::Export(server) => server.export().await,
-            Self::Key { command, server } => server.key(command).await,
+            Self::Key(command) => command.run().await,
             Self::Connect {
                 workspace,
                 source,

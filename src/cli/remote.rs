@@ -1,15 +1,15 @@
 //! The commands that talk to a running server's admin API.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
-use clap::{Args, Subcommand};
+use anyhow::{Context, anyhow, bail};
+use clap::Args;
 use reqwest::Method;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use url::Url;
-use uuid::Uuid;
 
 use super::{print, printable, warn};
 use crate::config::{Diagnostic, Slug};
@@ -30,42 +30,8 @@ pub struct Server {
     /// The server's data folder, where it generated its admin token
     #[arg(long, global = true, env = "TOOLGATE_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
-}
-
-#[derive(Subcommand)]
-pub enum KeyCommand {
-    /// Mint a key and print it, once
-    Add {
-        #[arg(long, env = "TOOLGATE_WORKSPACE")]
-        workspace: Slug,
-        /// The agent that the key is for; with neither this nor --builder, the key administers the workspace
-        #[arg(long)]
-        agent: Option<Slug>,
-        /// Mint a key for the workspace's Builder
-        #[arg(long, conflicts_with = "agent")]
-        builder: bool,
-        /// What the key is for
-        #[arg(long)]
-        name: Option<String>,
-        /// The user as whom an agent's key calls
-        #[arg(long, requires = "agent")]
-        user: Option<String>,
-        /// When the key stops working: a date, or a time such as 2030-01-31T12:00:00Z
-        #[arg(long, value_name = "TIME")]
-        expires_at: Option<String>,
-    },
-    /// List a workspace's keys and its agents'
-    List {
-        #[arg(long, env = "TOOLGATE_WORKSPACE")]
-        workspace: Slug,
-    },
-    /// Revoke a key at once
-    Revoke {
-        #[arg(long, env = "TOOLGATE_WORKSPACE")]
-        workspace: Slug,
-        /// The key's id, from `key list`
-        id: Uuid,
-    },
+    #[arg(skip)]
+    client: OnceLock<reqwest::Client>,
 }
 
 #[derive(Debug, thiserror::Error, Deserialize)]
@@ -143,6 +109,14 @@ impl Server {
         Ok(token.trim().to_owned())
     }
 
+    fn client(&self) -> reqwest::Result<&reqwest::Client> {
+        if let Some(client) = self.client.get() {
+            return Ok(client);
+        }
+        let client = http_client(Duration::from_secs(660))?;
+        Ok(self.client.get_or_init(|| client))
+    }
+
     /// Without a slash at its end.
     pub fn base(&self) -> &str {
         self.url.as_str().trim_end_matches('/')
@@ -156,7 +130,8 @@ impl Server {
         body: &Value,
     ) -> anyhow::Result<reqwest::Response> {
         let base = self.base();
-        let mut request = http_client(Duration::from_secs(660))?
+        let mut request = self
+            .client()?
             .request(method, format!("{base}/admin/v1/{path}"));
         if !body.is_null() {
             request = request.json(body);
@@ -221,6 +196,17 @@ impl Server {
                 "choose a workspace, such as {}, with --workspace or TOOLGATE_WORKSPACE",
                 slugs.join(" or ")
             ),
+        }
+    }
+
+    /// The workspace that was named, or else the only one.
+    pub async fn workspace(&self, named: Option<&Slug>) -> anyhow::Result<Slug> {
+        match named {
+            Some(slug) => Ok(slug.clone()),
+            None => {
+                let only = self.only_workspace().await?;
+                only.context("there is no workspace yet; `toolgate add` makes one")
+            }
         }
     }
 
@@ -293,89 +279,5 @@ impl Server {
             text(&link["expires_at"])
         );
         print(&format!("{}\n", text(&link["connect_url"])))
-    }
-
-    pub async fn key(&self, command: KeyCommand) -> anyhow::Result<()> {
-        match command {
-            KeyCommand::Add {
-                workspace,
-                agent,
-                builder,
-                name,
-                user,
-                expires_at,
-            } => {
-                let scope = if agent.is_some() {
-                    "agent"
-                } else if builder {
-                    "builder"
-                } else {
-                    "workspace"
-                };
-                let mut body =
-                    json!({"scope": scope, "agent": agent, "name": name, "expires_at": expires_at});
-                if let Some(user) = user {
-                    body["user"] = user.into();
-                }
-                let key = self
-                    .send(Method::POST, &format!("workspaces/{workspace}/keys"), &body)
-                    .await?;
-                let endpoint = key["mcp_url"]
-                    .as_str()
-                    .map(|url| format!(" for {url}"))
-                    .unwrap_or_default();
-                eprintln!(
-                    "Added key {}{endpoint}. It is shown only now.",
-                    text(&key["id"])
-                );
-                print(&format!("{}\n", text(&key["key"])))
-            }
-            KeyCommand::Revoke { workspace, id } => {
-                self.send(
-                    Method::DELETE,
-                    &format!("workspaces/{workspace}/keys/{id}"),
-                    &Value::Null,
-                )
-                .await?;
-                print(&format!("revoked {id}\n"))
-            }
-            KeyCommand::List { workspace } => {
-                let row = |[id, hint, created, scope, agent, used, expires, user, name]: [&str;
-                               9]| {
-                    format!(
-                        "{id:36}  {hint:10}  {created:19.19}  {scope:9}  {agent:16}  {used:16.16}  {expires:16.16}  {user:12}  {name}\n"
-                    )
-                };
-                let mut out = row([
-                    "ID",
-                    "STARTS",
-                    "CREATED (UTC)",
-                    "SCOPE",
-                    "AGENT",
-                    "LAST USED",
-                    "EXPIRES",
-                    "USER",
-                    "NAME",
-                ]);
-                for key in self
-                    .list_all(&format!("workspaces/{workspace}/keys?"))
-                    .await?
-                {
-                    out += &row([
-                        "id",
-                        "hint",
-                        "created_at",
-                        "scope",
-                        "agent",
-                        "last_used_at",
-                        "expires_at",
-                        "user",
-                        "name",
-                    ]
-                    .map(|field| text(&key[field])));
-                }
-                print(&printable(&out))
-            }
-        }
     }
 }

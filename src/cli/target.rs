@@ -1,6 +1,5 @@
 //! What the commands for daily work share: the workspace that they act on, and how they print.
 
-use anyhow::Context;
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -26,14 +25,7 @@ pub type Column = (&'static str, &'static str);
 impl Target {
     /// The workspace's path in the admin API.
     pub async fn path(&self) -> anyhow::Result<String> {
-        let slug = match &self.workspace {
-            Some(slug) => slug.clone(),
-            None => self
-                .server
-                .only_workspace()
-                .await?
-                .context("there is no workspace yet; `toolgate add` makes one")?,
-        };
+        let slug = self.server.workspace(self.workspace.as_ref()).await?;
         Ok(format!("workspaces/{slug}"))
     }
 

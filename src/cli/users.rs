@@ -14,6 +14,9 @@ use crate::config::Slug;
 pub struct Command {
     #[command(subcommand)]
     action: Action,
+    /// The workspace [default: the only one]
+    #[arg(long, global = true, env = "TOOLGATE_WORKSPACE")]
+    workspace: Option<Slug>,
     #[command(flatten)]
     server: Server,
 }
@@ -22,8 +25,6 @@ pub struct Command {
 struct User {
     /// The user's id or name; `member:` or `app:` before a name says which kind of user
     user: String,
-    #[arg(long, env = "TOOLGATE_WORKSPACE")]
-    workspace: Slug,
 }
 
 #[derive(Args)]
@@ -40,10 +41,7 @@ struct Account {
 #[derive(Subcommand)]
 enum Action {
     /// List the members who have signed in, and the users that applications have named
-    List {
-        #[arg(long, env = "TOOLGATE_WORKSPACE")]
-        workspace: Slug,
-    },
+    List,
     /// List a user's clients and accounts
     Show(User),
     /// Delete a user's keys, clients, accounts and memories
@@ -56,8 +54,6 @@ enum Action {
     Revoke {
         /// The grant's id, from `user show`
         grant: Uuid,
-        #[arg(long, env = "TOOLGATE_WORKSPACE")]
-        workspace: Slug,
     },
 }
 
@@ -66,21 +62,20 @@ impl User {
         utf8_percent_encode(&self.user, NON_ALPHANUMERIC).to_string()
     }
 
-    fn path(&self) -> String {
-        format!("workspaces/{}/users/{}", self.workspace, self.encoded())
+    fn path(&self, workspace: &Slug) -> String {
+        format!("workspaces/{workspace}/users/{}", self.encoded())
     }
 }
 
 impl Account {
-    fn path(&self) -> String {
+    fn path(&self, workspace: &Slug) -> String {
         let section = if self.mcp_server {
             "mcp-servers"
         } else {
             "connections"
         };
         format!(
-            "workspaces/{}/{section}/{}/accounts/{}",
-            self.user.workspace,
+            "workspaces/{workspace}/{section}/{}/accounts/{}",
             self.source,
             self.user.encoded()
         )
@@ -90,13 +85,14 @@ impl Account {
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         let server = &self.server;
+        let workspace = &server.workspace(self.workspace.as_ref()).await?;
         let (path, done) = match self.action {
-            Action::List { workspace } => return list(server, &workspace).await,
-            Action::Show(user) => return show(server, &user).await,
-            Action::Remove(user) => (user.path(), "removed"),
-            Action::Connect(account) => return connect(server, &account).await,
-            Action::Disconnect(account) => (account.path(), "disconnected"),
-            Action::Revoke { grant, workspace } => {
+            Action::List => return list(server, workspace).await,
+            Action::Show(user) => return show(server, workspace, &user).await,
+            Action::Remove(user) => (user.path(workspace), "removed"),
+            Action::Connect(account) => return connect(server, workspace, &account).await,
+            Action::Disconnect(account) => (account.path(workspace), "disconnected"),
+            Action::Revoke { grant } => {
                 (format!("workspaces/{workspace}/grants/{grant}"), "revoked")
             }
         };
@@ -106,14 +102,12 @@ impl Command {
 }
 
 /// It says who got the account, because a mistyped name makes a new user.
-async fn connect(server: &Server, account: &Account) -> anyhow::Result<()> {
+async fn connect(server: &Server, workspace: &Slug, account: &Account) -> anyhow::Result<()> {
     let body = json!({"secret": std::io::read_to_string(std::io::stdin())?});
-    let stored = server.send(Method::PUT, &account.path(), &body).await?;
-    let path = format!(
-        "workspaces/{}/users/{}",
-        account.user.workspace,
-        text(&stored["user_id"])
-    );
+    let stored = server
+        .send(Method::PUT, &account.path(workspace), &body)
+        .await?;
+    let path = format!("workspaces/{workspace}/users/{}", text(&stored["user_id"]));
     let user = server.get(&path).await?;
     let kind = if user["is_member"] == true {
         "the member"
@@ -148,12 +142,11 @@ async fn list(server: &Server, workspace: &Slug) -> anyhow::Result<()> {
     print(&printable(&out))
 }
 
-async fn show(server: &Server, named: &User) -> anyhow::Result<()> {
-    let user = server.get(&named.path()).await?;
+async fn show(server: &Server, workspace: &Slug, named: &User) -> anyhow::Result<()> {
+    let user = server.get(&named.path(workspace)).await?;
     let path = |collection: &str| {
         format!(
-            "workspaces/{}/{collection}?user={}&",
-            named.workspace,
+            "workspaces/{workspace}/{collection}?user={}&",
             text(&user["id"])
         )
     };

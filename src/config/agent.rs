@@ -20,7 +20,7 @@ const DEFAULT_PER_SECOND: u32 = 1_000;
 const MAX_PATTERNS: usize = 20_000;
 /// Some clients give up on a call after five seconds, and their model must learn before then that a person was asked.
 const DEFAULT_APPROVAL_WAIT_SECONDS: u32 = 3;
-const DEFAULT_APPROVAL_EXPIRY_SECONDS: u32 = 86_400;
+pub const DEFAULT_APPROVAL_EXPIRY_SECONDS: u32 = 86_400;
 const MAX_APPROVAL_WAIT_SECONDS: u32 = 45;
 const MAX_APPROVAL_EXPIRY_SECONDS: u32 = 30 * 86_400;
 /// OpenAI's API rejects a request with more tools than this.

@@ -40,7 +40,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use agent::Agent;
+pub use agent::{Agent, DEFAULT_APPROVAL_EXPIRY_SECONDS};
 pub use auth::{Auth, ClientAuth, Flow, KeyLocation, OAuth, Secret, Secrets};
 pub use budget::Budget;
 pub use condition::{Condition, Operand};

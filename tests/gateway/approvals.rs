@@ -64,10 +64,7 @@ async fn one_approval_runs_that_exact_call_once_and_survives_a_restart() {
         first["approval_id"]
     );
     let id = text(&first["approval_id"]);
-    let output = gateway
-        .cli(&["approval", "list", "--workspace", "acme"])
-        .await
-        .unwrap();
+    let output = gateway.cli(&["approval", "list"]).await.unwrap();
     assert!(output.contains(body));
     let url = format!("{}/admin/v1/workspaces/acme/approvals/{id}", gateway.url);
     let request = gateway.client.get(url).bearer_auth(TOKEN);

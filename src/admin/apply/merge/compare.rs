@@ -6,7 +6,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::declaration::SPEC;
-use crate::config::{Quotas, Redact, Role, Verdict, loosens_rules};
+use crate::config::{
+    DEFAULT_APPROVAL_EXPIRY_SECONDS, Quotas, Redact, Role, Verdict, loosens_rules,
+};
 use crate::store::baselines::Baseline;
 
 /// The fields that decide where a source's secrets are sent, and how.
@@ -152,8 +154,9 @@ pub fn lifts_guard(name: &str, old: &Value, new: &Value) -> bool {
             raises_limit(old, new)
         }
         "quotas.database_mb" | "quotas.files_mb" => raises_limit(old, new),
-        "quotas.config_mb" => raises_quota(old, new, Quotas::DEFAULT_CONFIG_MB),
-        "quotas.stored_calls_mb" => raises_quota(old, new, Quotas::DEFAULT_STORED_CALLS_MB),
+        "quotas.config_mb" => raises_setting(old, new, Quotas::DEFAULT_CONFIG_MB),
+        "quotas.stored_calls_mb" => raises_setting(old, new, Quotas::DEFAULT_STORED_CALLS_MB),
+        "approval_expiry_seconds" => raises_setting(old, new, DEFAULT_APPROVAL_EXPIRY_SECONDS),
         "rate_limit" | "visitor_rate_limit" => {
             raises_limit(&old["per_second"], &new["per_second"])
                 || raises_limit(&old["burst"], &new["burst"])
@@ -200,9 +203,9 @@ fn widens_allowlist(old: &Value, new: &Value) -> bool {
     !old.is_null() && (new.is_null() || has_extra_items(new, old))
 }
 
-fn raises_quota(old: &Value, new: &Value, default: u32) -> bool {
-    let quota = |value: &Value| value.as_u64().unwrap_or(default.into());
-    quota(new) > quota(old)
+fn raises_setting(old: &Value, new: &Value, default: u32) -> bool {
+    let setting = |value: &Value| value.as_u64().unwrap_or(default.into());
+    setting(new) > setting(old)
 }
 
 /// An absent limit is no limit.
@@ -253,6 +256,7 @@ mod tests {
             ),
             ("tools", json!(["a"]), json!(["a", "b"])),
             ("enabled", json!(false), json!(true)),
+            ("approval_expiry_seconds", json!(60), Value::Null),
             ("budget.cents_per_day", json!(5), json!(5.5)),
             ("budget.cents_per_day", json!(5), Value::Null),
             ("budget.calls_per_month", json!(5), json!(6)),
