@@ -13,7 +13,7 @@ use super::limits::Limits;
 use super::openapi::CsvFile;
 use super::{Admin, Caller};
 use crate::config::WorkspaceId;
-use crate::http::{ApiError, RequestId, csv_response, offload};
+use crate::http::{ApiError, RequestId, boxed, csv_response, offload};
 
 pub trait Pages: Send + 'static {
     /// The next rows as CSV lines. They are empty after the last row.
@@ -44,7 +44,7 @@ impl Admin {
         };
         header.extend(export.pages.next(&export.pool).await?);
         let (sender, mut receiver) = mpsc::channel(1);
-        tokio::spawn(RequestId::inherit(offload::blocking(async move {
+        tokio::spawn(boxed(RequestId::inherit(offload::blocking(async move {
             let mut page = Ok(export.count(header));
             loop {
                 if page.as_ref().is_ok_and(Bytes::is_empty) {
@@ -58,7 +58,7 @@ impl Admin {
                 page = export.next_page().await;
             }
             drop(permit);
-        })));
+        }))));
         let lines = stream::poll_fn(move |context| receiver.poll_recv(context));
         Ok(CsvFile(csv_response(lines)))
     }

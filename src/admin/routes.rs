@@ -46,7 +46,8 @@ use crate::users::grants::GrantView;
 use crate::workspace::files::LinkedFile;
 use crate::workspace::leads::{Lead, MergeCounts};
 
-const TOP: &[Route<()>] = routes! { |admin, none, params, request, body|
+// Statics, because the handlers of a `const` are compiled again for each place that names it.
+static TOP: &[Route<()>] = routes! { |admin, none, params, request, body|
     "POST apply?dry_run&prune&purge&refresh&force&reset" (Config) -> Report:
         "Apply a whole config in one transaction" =>
         admin.apply_document(request.caller, request.body, Options::from_query(request.query)?).await,
@@ -140,7 +141,7 @@ const TOP: &[Route<()>] = routes! { |admin, none, params, request, body|
 };
 
 /// Under `workspaces/{ws}/`. A handler is given the workspace, which the caller is known to own by then.
-const IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, body|
+static IN_WORKSPACE: &[Route<Resource>] = routes! { |admin, ws, params, request, body|
     "GET {children}?search&limit&cursor&total" -> Page<ResourceView>:
         "List them" =>
         admin.list(request.caller, params.collection(ws)?, request.query).await,

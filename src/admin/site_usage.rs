@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{Admin, Query};
 use crate::config::Site;
-use crate::http::ApiError;
+use crate::http::{ApiError, boxed};
 use crate::snapshot::SiteState;
 use crate::store::resources::Resource;
 use crate::usage::sites::{RETENTION_DAYS, SiteReport, report};
@@ -49,7 +49,7 @@ impl Admin {
         // As a task, so that the sums of all sites are not lost with this request.
         let usage = Arc::clone(&self.site_usage);
         let own_pool = pool.clone();
-        tokio::spawn(async move { usage.store(&own_pool).await })
+        tokio::spawn(boxed(async move { usage.store(&own_pool).await }))
             .await
             .map_err(ApiError::internal)?;
         Ok(SiteUsageView {

@@ -22,6 +22,7 @@ use sockets::Sockets;
 
 use crate::config::Digest;
 use crate::gateway::{Stats, Traces};
+use crate::http::boxed;
 use crate::server::{ControlPlane, Identity, Listener, ListenerRoles, Metrics, Worker};
 use crate::snapshot::Reloader;
 use crate::store::embedded::Postgres;
@@ -134,10 +135,10 @@ impl App {
         let resumer = shared.worker_context(&settings, &sockets, &control_stats);
         let busy = TaskTracker::new();
         let draining = shared.draining.clone();
-        busy.spawn(async move {
+        busy.spawn(boxed(async move {
             draining.cancelled().await;
             control_stats.calls_ended().await;
-        });
+        }));
         let mut workers = Vec::new();
         let mut threads = Vec::new();
         for stats in &worker_stats {
@@ -151,8 +152,8 @@ impl App {
         busy.close();
 
         let mut tasks = tasks::spawn(&shared, &settings, &sockets.dashboard_url, resumer);
-        tasks.spawn(reloader.run());
-        tasks.spawn_on(admin.refresh_servers(), &admin_runtime.handle);
+        tasks.spawn(boxed(reloader.run()));
+        tasks.spawn_on(boxed(admin.refresh_servers()), &admin_runtime.handle);
         tasks.extend(tls.clone().map(Identity::follow_files));
         let stop_writer = CancellationToken::new();
         let writer = tokio::spawn(writer.run(stop_writer.clone()));

@@ -10,6 +10,7 @@ use super::Settings;
 use super::shared::Shared;
 use crate::approvals::{self, case_store};
 use crate::gateway::{WorkerContext, resume_held_calls};
+use crate::http::boxed;
 use crate::replicas;
 use crate::store::{Store, feed, mailbox, outbox};
 use crate::stored_calls;
@@ -32,25 +33,34 @@ pub fn spawn(
     let webhooks = Arc::new(webhooks);
 
     let mut tasks = JoinSet::new();
-    tasks.spawn(Arc::clone(&shared.recorder).watch());
-    tasks.spawn(Arc::clone(&shared.replica).keep_registered(store.pool.clone()));
-    tasks.spawn(Arc::clone(&shared.registries.concurrency).keep_divided(store.pool.clone()));
-    tasks.spawn(Arc::clone(&shared.gate).watch(store.clone()));
-    tasks.spawn(Arc::clone(&shared.users).watch());
-    tasks.spawn(Arc::clone(&shared.users).keep_tidy());
-    tasks.spawn(Arc::clone(&services.databases).close_idle());
-    tasks.spawn(Arc::clone(services).keep_tidy(store.clone()));
-    tasks.spawn(Arc::clone(&webhooks).run());
-    tasks.spawn(Arc::clone(&shared.mailbox).run());
-    tasks.spawn(Arc::clone(&shared.stored_calls).watch());
-    tasks.spawn(Arc::clone(&shared.site_usage).keep_stored(store.pool.clone()));
+    tasks.spawn(boxed(Arc::clone(&shared.recorder).watch()));
+    tasks.spawn(boxed(
+        Arc::clone(&shared.replica).keep_registered(store.pool.clone()),
+    ));
+    tasks.spawn(boxed(
+        Arc::clone(&shared.registries.concurrency).keep_divided(store.pool.clone()),
+    ));
+    tasks.spawn(boxed(Arc::clone(&shared.gate).watch(store.clone())));
+    tasks.spawn(boxed(Arc::clone(&shared.users).watch()));
+    tasks.spawn(boxed(Arc::clone(&shared.users).keep_tidy()));
+    tasks.spawn(boxed(Arc::clone(&services.databases).close_idle()));
+    tasks.spawn(boxed(Arc::clone(services).keep_tidy(store.clone())));
+    tasks.spawn(boxed(Arc::clone(&webhooks).run()));
+    tasks.spawn(boxed(Arc::clone(&shared.mailbox).run()));
+    tasks.spawn(boxed(Arc::clone(&shared.stored_calls).watch()));
+    tasks.spawn(boxed(
+        Arc::clone(&shared.site_usage).keep_stored(store.pool.clone()),
+    ));
     let decided = Arc::<Notify>::default();
-    tasks.spawn(resume_held_calls(Arc::new(resumer), Arc::clone(&decided)));
-    tasks.spawn(expire_every_hour(
+    tasks.spawn(boxed(resume_held_calls(
+        Arc::new(resumer),
+        Arc::clone(&decided),
+    )));
+    tasks.spawn(boxed(expire_every_hour(
         store.clone(),
         accounts,
         settings.usage_retention_days,
-    ));
+    )));
 
     let store = store.clone();
     let snapshots = Arc::clone(&shared.snapshots);
@@ -58,7 +68,7 @@ pub fn spawn(
     let calls = Arc::clone(&shared.stored_calls);
     let replica = Arc::clone(&shared.replica);
     let registries = Arc::clone(&shared.registries);
-    tasks.spawn(async move {
+    tasks.spawn(boxed(async move {
         let channels = [
             (feed::CHANNEL, &snapshots.notify),
             (approvals::CHANNEL, &gate.notify),
@@ -70,7 +80,7 @@ pub fn spawn(
             (outbox::CHANNEL, &webhooks.notify),
         ];
         feed::listen(&store, &channels).await;
-    });
+    }));
     tasks
 }
 

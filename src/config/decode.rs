@@ -66,25 +66,28 @@ impl Reader {
     }
 
     pub fn fail<T>(&mut self, message: impl Into<String>) -> Option<T> {
-        if self.diagnostics.len() < MAX_DIAGNOSTICS {
-            self.diagnostics.push(Diagnostic::new(&self.path, message));
-        }
+        self.report(message.into());
         None
     }
 
-    pub fn expected<T>(&mut self, what: &str, got: &Value) -> Option<T> {
-        match got {
-            Value::Array(_) => self.fail(format!("expected {what}, got a list")),
-            Value::Object(_) => self.fail(format!("expected {what}, got a mapping")),
-            scalar => self.fail(format!(
-                "expected {what}, got {}",
-                truncate(&scalar.to_string(), 60)
-            )),
+    #[cold]
+    fn report(&mut self, message: String) {
+        if self.diagnostics.len() < MAX_DIAGNOSTICS {
+            self.diagnostics.push(Diagnostic::new(&self.path, message));
         }
     }
 
+    pub fn expected<T>(&mut self, what: &str, got: &Value) -> Option<T> {
+        self.fail(expected_message(what, got))
+    }
+
     pub fn at<T>(&mut self, key: &str, read: impl FnOnce(&mut Self) -> T) -> T {
-        self.within(member_path(&self.path, &truncate(key, 200)), read)
+        self.within(self.path_of(key), read)
+    }
+
+    #[inline(never)]
+    fn path_of(&self, key: &str) -> String {
+        member_path(&self.path, &truncate(key, 200))
     }
 
     pub fn at_index<T>(&mut self, index: usize, read: impl FnOnce(&mut Self) -> T) -> T {
@@ -121,15 +124,7 @@ impl Reader {
             known: Vec::new(),
         };
         let decoded = read(&mut fields);
-        let known = fields.known;
-        let unknown = members.keys().filter(|key| !known.contains(&key.as_str()));
-        for key in unknown.take(MAX_DIAGNOSTICS) {
-            let hint = nearest(key, known.iter().copied())
-                .map(|key| format!("; the nearest known key is `{key}`"));
-            self.at(key, |reader| {
-                reader.fail::<()>(format!("unknown key{}", hint.unwrap_or_default()))
-            });
-        }
+        fields.refuse_unknown_keys();
         decoded
     }
 
@@ -183,26 +178,51 @@ impl Reader {
     }
 }
 
+#[cold]
+fn expected_message(what: &str, got: &Value) -> String {
+    match got {
+        Value::Array(_) => format!("expected {what}, got a list"),
+        Value::Object(_) => format!("expected {what}, got a mapping"),
+        scalar => format!("expected {what}, got {}", truncate(&scalar.to_string(), 60)),
+    }
+}
+
 pub struct Fields<'a> {
     members: &'a Map<String, Value>,
     reader: &'a mut Reader,
     known: Vec<&'static str>,
 }
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
     /// `None` when the key is absent, null or invalid.
     pub fn with<T>(
         &mut self,
         key: &'static str,
         read: impl FnOnce(&Value, &mut Reader) -> Option<T>,
     ) -> Option<T> {
+        let value = self.ask_for(key)?;
+        self.reader.at(key, |reader| read(value, reader))
+    }
+
+    #[inline(never)]
+    fn ask_for(&mut self, key: &'static str) -> Option<&'a Value> {
         self.known.push(key);
         #[cfg(test)]
         if !self.has(key) {
             self.reader.absent.push(member_path(&self.reader.path, key));
         }
-        let value = self.members.get(key).filter(|value| !value.is_null())?;
-        self.reader.at(key, |reader| read(value, reader))
+        self.members.get(key).filter(|value| !value.is_null())
+    }
+
+    fn refuse_unknown_keys(self) {
+        let keys = self.members.keys();
+        let unknown = keys.filter(|key| !self.known.contains(&key.as_str()));
+        for key in unknown.take(MAX_DIAGNOSTICS) {
+            let hint = nearest(key, self.known.iter().copied())
+                .map(|key| format!("; the nearest known key is `{key}`"));
+            let message = format!("unknown key{}", hint.unwrap_or_default());
+            self.reader.at(key, |reader| reader.report(message));
+        }
     }
 
     pub fn optional<T: Decode>(&mut self, key: &'static str) -> Option<T> {

@@ -89,13 +89,7 @@ pub struct Detachable<F: Future<Output: Send> + Send + 'static> {
 }
 
 impl<F: Future<Output: Send> + Send + 'static> Detachable<F> {
-    /// Inline, so that `work` is built in its box instead of being copied there.
-    #[inline(always)]
-    pub fn new(work: F, scheduling: Scheduling) -> Self {
-        Self::of_boxed(Box::pin(work), scheduling)
-    }
-
-    fn of_boxed(work: Pin<Box<F>>, scheduling: Scheduling) -> Self {
+    pub fn new(work: Pin<Box<F>>, scheduling: Scheduling) -> Self {
         Self {
             work: Some(work),
             offloaded: None,
@@ -138,7 +132,7 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Detachable<F> {
             // The wrapper is made in the task, or a runtime that drops the task unstarted would spawn it for ever.
             let scheduling = self.scheduling.clone();
             runtime.spawn(async move {
-                let mut work = Self::of_boxed(work, scheduling);
+                let mut work = Self::new(work, scheduling);
                 poll_fn(|context| poll_with_caller(true, || Pin::new(&mut work).poll(context)))
                     .await
             });

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc::Receiver;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::http::{ApiError, Body, Response, json_response, respond};
+use crate::http::{ApiError, Body, Response, boxed, json_response, respond};
 use crate::mcp::{EVENT_END, EVENT_START, EVENT_STREAM, event};
 use crate::tool::{Event, Question};
 
@@ -38,7 +38,7 @@ impl Work {
         match event {
             Some(Event::Message(message)) => Next::Message(message, self),
             Some(Event::InputRequired { result, question }) => {
-                tokio::spawn(self.go_on_after(question));
+                tokio::spawn(boxed(self.go_on_after(question)));
                 let response = json!({"jsonrpc": "2.0", "result": result, "id": id});
                 Next::Response(Ok(json_response(StatusCode::OK, &response)))
             }

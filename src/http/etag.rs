@@ -41,7 +41,8 @@ impl Tag {
 }
 
 /// The hex digits of `value`, the lowest first. All eight are converted at once, each in its own byte.
-fn hex_digits(value: u32) -> [u8; 8] {
+#[inline]
+pub(super) fn hex_digits(value: u32) -> [u8; 8] {
     const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
     let mut digits = u64::from(value);
     digits = (digits | digits << 16) & 0x0000_ffff_0000_ffff;

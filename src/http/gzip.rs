@@ -68,19 +68,17 @@ impl Gzipped {
 }
 
 pub fn is_accepted(headers: &HeaderMap) -> bool {
-    let mut codings = headers
-        .get_all(ACCEPT_ENCODING)
-        .iter()
-        .filter_map(|list| list.to_str().ok())
-        .flat_map(|list| list.split(','));
-    codings.any(|coding| {
-        let (name, weight) = coding.split_once(';').unwrap_or((coding, ""));
-        let is_refused = weight
-            .trim()
-            .strip_prefix("q=")
-            .is_some_and(|weight| weight.parse() == Ok(0.0_f32));
-        name.trim().eq_ignore_ascii_case("gzip") && !is_refused
-    })
+    let mut lists = headers.get_all(ACCEPT_ENCODING).iter();
+    lists.any(|list| list.to_str().is_ok_and(|list| list.split(',').any(is_gzip)))
+}
+
+fn is_gzip(coding: &str) -> bool {
+    let (name, weight) = coding.split_once(';').unwrap_or((coding, ""));
+    let is_refused = weight
+        .trim()
+        .strip_prefix("q=")
+        .is_some_and(|weight| weight.parse() == Ok(0.0_f32));
+    name.trim().eq_ignore_ascii_case("gzip") && !is_refused
 }
 
 #[cfg(test)]

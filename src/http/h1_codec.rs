@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
-use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
+use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use smallvec::SmallVec;
 
@@ -116,9 +116,20 @@ pub fn read_head(
         let is_http10 = parsed.version == Some(0);
         let mut fields = SmallVec::<[_; 24]>::new();
         let mut idle_timeout = None;
+        let mut asks_to_close = false;
+        let mut asks_to_stay_open = false;
         for field in parsed.headers.iter() {
+            // These two are about this connection alone, so they are not passed on.
             if field.name.eq_ignore_ascii_case("keep-alive") {
                 idle_timeout = keep_alive_timeout(field.value);
+                continue;
+            }
+            if field.name.eq_ignore_ascii_case("connection") {
+                for option in items_of(field.value) {
+                    asks_to_close |= option.eq_ignore_ascii_case(b"close");
+                    asks_to_stay_open |= option.eq_ignore_ascii_case(b"keep-alive");
+                }
+                continue;
             }
             let name = HeaderName::from_bytes(field.name.as_bytes())
                 .map_err(|_| "a header's name is too long")?;
@@ -132,7 +143,7 @@ pub fn read_head(
         let text = buffer.split_to(len).freeze();
         let mut headers = std::mem::take(spare);
         headers.clear();
-        for (name, value) in fields {
+        for (name, value) in fields.drain(..) {
             headers.append(
                 name,
                 HeaderValue::from_maybe_shared(text.slice(value))
@@ -145,11 +156,7 @@ pub fn read_head(
         } else {
             (Framing::Length(0), true)
         };
-        let has_option = |word: &[u8]| {
-            list_items(&headers, CONNECTION).any(|option| option.eq_ignore_ascii_case(word))
-        };
-        let is_persistent =
-            is_certain && !has_option(b"close") && (!is_http10 || has_option(b"keep-alive"));
+        let is_persistent = is_certain && !asks_to_close && (!is_http10 || asks_to_stay_open);
         return Ok(Some(Head {
             status,
             headers,
@@ -175,9 +182,11 @@ fn keep_alive_timeout(value: &[u8]) -> Option<Duration> {
 
 fn list_items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lists = headers.get_all(name).into_iter();
-    lists
-        .flat_map(|list| list.as_bytes().split(|byte| *byte == b','))
-        .map(<[u8]>::trim_ascii)
+    lists.flat_map(|list| items_of(list.as_bytes()))
+}
+
+fn items_of(list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    list.split(|byte| *byte == b',').map(<[u8]>::trim_ascii)
 }
 
 fn number(digits: &[u8], radix: u32) -> Option<u64> {
@@ -312,6 +321,8 @@ pub fn read_in_steps(
 
 #[cfg(test)]
 mod tests {
+    use http::header::CONNECTION;
+
     use super::*;
 
     /// `|` is a line break.

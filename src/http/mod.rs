@@ -1,6 +1,7 @@
 //! HTTP as pure functions: response bodies, error responses, and the few header and query forms that we read.
 
 mod body;
+mod boxed;
 mod buffer_permit;
 mod csv;
 mod error;
@@ -23,6 +24,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use smallvec::SmallVec;
 
 pub use body::{Body, Rope};
+pub use boxed::{boxed, pin_in_place};
 pub use buffer_permit::BufferPermit;
 pub use csv::{csv_lines, csv_response, unescape_formula};
 pub use error::{ApiError, ErrorBody, retry_after};
@@ -113,31 +115,29 @@ pub fn query_param(query: Option<&str>, name: &str) -> Option<SmallVec<[u8; 256]
         pairs = pairs.get(len + 1..)?;
     };
     let mut decoded = SmallVec::from_slice(value);
-    for at in memchr::memchr_iter(b'+', value) {
-        decoded[at] = b' ';
-    }
-    let len = percent_decode_in_place(&mut decoded);
+    let len = percent_decode(value, &mut decoded, b' ');
     decoded.truncate(len);
     Some(decoded)
 }
 
-/// Returns the decoded length.
-pub fn percent_decode_in_place(text: &mut [u8]) -> usize {
-    let mut read = 0;
-    let mut written = 0;
-    while let Some(&byte) = text.get(read) {
-        if byte == b'%'
-            && let Some(decoded) = hex_byte(&text[read + 1..])
-        {
-            text[written] = decoded;
-            read += 3;
-        } else {
-            text[written] = byte;
-            read += 1;
-        }
-        written += 1;
+/// Decodes `text` into `out`, which is at least as long, and returns the decoded length. A `+` becomes `plus`.
+pub fn percent_decode(mut text: &[u8], out: &mut [u8], plus: u8) -> usize {
+    let mut len = 0;
+    loop {
+        let plain_len = memchr::memchr2(b'%', b'+', text).unwrap_or(text.len());
+        let (plain, rest) = text.split_at(plain_len);
+        out[len..len + plain_len].copy_from_slice(plain);
+        len += plain_len;
+        (out[len], text) = match rest {
+            [] => return len,
+            [b'+', rest @ ..] => (plus, rest),
+            [_, rest @ ..] => match hex_byte(rest) {
+                Some(byte) => (byte, &rest[2..]),
+                None => (b'%', rest),
+            },
+        };
+        len += 1;
     }
-    written
 }
 
 /// The byte that the first two characters spell in hex.

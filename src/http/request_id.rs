@@ -6,6 +6,8 @@ use http::{HeaderName, HeaderValue};
 use tracing::{Instrument, Span};
 use uuid::Uuid;
 
+use super::etag::hex_digits;
+
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 tokio::task_local! {
@@ -18,10 +20,10 @@ pub struct RequestId([u8; 16]);
 
 impl RequestId {
     pub fn random() -> Self {
-        let mut buffer = Uuid::encode_buffer();
-        let digits = Uuid::new_v4().simple().encode_lower(&mut buffer);
+        let (_, random) = Uuid::new_v4().as_u64_pair();
         let mut id = [0; 16];
-        id.copy_from_slice(&digits.as_bytes()[16..]);
+        id[..8].copy_from_slice(&hex_digits(random as u32));
+        id[8..].copy_from_slice(&hex_digits((random >> 32) as u32));
         Self(id)
     }
 

@@ -79,30 +79,39 @@ impl<'a> Tape<'a> {
         buffers: &mut Buffers,
     ) -> Result<Self, ParseError> {
         let parsed = simd_json::to_tape_with_buffers(copy, buffers).map_err(parse_error)?;
-        // The structural index has the numbers in the order in which the tape has them.
-        let mut starts = buffers.structural_indexes().iter();
-        let mut next_number = || loop {
-            let rest = input.get(*starts.next()? as usize..)?;
-            if let [b'-' | b'0'..=b'9', ..] = rest {
-                return leading_number(rest);
-            }
+        let mut numbers = Numbers {
+            input,
+            starts: buffers.structural_indexes(),
+            next: 0,
         };
+        let mut containers = 0;
         let mut result = Ok(());
         // A `map` that cannot fail reuses the tape's allocation, and is faster than one that can.
-        let nodes = parsed.0.into_iter().map(|node| match node {
-            simd_json::Node::String(text) => Kind::String(text),
-            simd_json::Node::Array { len, count } => Kind::Array { len, span: count },
-            simd_json::Node::Object { len, count } => Kind::Object { len, span: count },
-            simd_json::Node::Static(StaticNode::Null) => Kind::Null,
-            simd_json::Node::Static(StaticNode::Bool(value)) => Kind::Bool(value),
-            simd_json::Node::Static(_) => match next_number() {
-                Some(digits) => Kind::Number(digits),
-                None => {
-                    result = Err(ParseError::Number);
-                    Kind::Null
+        let nodes = parsed
+            .0
+            .into_iter()
+            .enumerate()
+            .map(|(index, node)| match node {
+                simd_json::Node::String(text) => Kind::String(text),
+                simd_json::Node::Array { len, count } => {
+                    containers += 1;
+                    Kind::Array { len, span: count }
                 }
-            },
-        });
+                simd_json::Node::Object { len, count } => {
+                    containers += 1;
+                    Kind::Object { len, span: count }
+                }
+                simd_json::Node::Static(StaticNode::Null) => Kind::Null,
+                simd_json::Node::Static(StaticNode::Bool(value)) => Kind::Bool(value),
+                // Each earlier node has a token, and unless it is a container, a separator or a bracket after that.
+                simd_json::Node::Static(_) => match numbers.next_from(2 * index - containers) {
+                    Some(digits) => Kind::Number(digits),
+                    None => {
+                        result = Err(ParseError::Number);
+                        Kind::Null
+                    }
+                },
+            });
         let tape = Self(nodes.collect());
         result.map(|()| tape)
     }
@@ -146,6 +155,29 @@ impl<'a> Tape<'a> {
 
     pub fn root(&self) -> Json<'_> {
         Json(&self.0)
+    }
+}
+
+/// A document's numbers, in the order in which its tape has them.
+struct Numbers<'a, 'b> {
+    input: &'a [u8],
+    /// The offset of each token: simd-json's structural index.
+    starts: &'b [u32],
+    /// The token after the last number.
+    next: usize,
+}
+
+impl<'a> Numbers<'a, '_> {
+    /// The next number, which is known to have at least `earlier_tokens` before it. `None` if it exceeds the limits.
+    fn next_from(&mut self, earlier_tokens: usize) -> Option<&'a str> {
+        self.next = self.next.max(earlier_tokens);
+        loop {
+            let rest = self.input.get(*self.starts.get(self.next)? as usize..)?;
+            self.next += 1;
+            if let [b'-' | b'0'..=b'9', ..] = rest {
+                return leading_number(rest);
+            }
+        }
     }
 }
 
@@ -413,6 +445,28 @@ mod tests {
             round_trip(" 18446744073709551616 ").unwrap(),
             "18446744073709551616"
         );
+    }
+
+    #[test]
+    fn a_number_is_found_after_any_nesting() {
+        let values = [
+            "1",
+            "[]",
+            "{}",
+            "[2]",
+            r#"{"a":3}"#,
+            r#"[[4,"5"],[[]],6]"#,
+            r#""7,\"8""#,
+            "null",
+        ];
+        for one in values {
+            for two in values {
+                for three in values {
+                    let text = format!(r#"[{one},{{"k":{two},"l":[[{three},-9]]}},10,{one}]"#);
+                    assert_eq!(round_trip(&text).unwrap(), text);
+                }
+            }
+        }
     }
 
     #[test]

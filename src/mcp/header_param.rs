@@ -6,7 +6,7 @@ use base64::prelude::*;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde_json::Value;
 
-use super::{NAME_HEADER, RpcError};
+use super::{METHOD_HEADER_NAME, NAME_HEADER, NAME_HEADER_NAME, RpcError, VERSION_HEADER_NAME};
 use crate::json::{Json, Kind, truncate};
 
 const MAX_HEADER_PARAMS: usize = 32;
@@ -70,7 +70,11 @@ impl HeaderParam {
 
     pub fn check(&self, arguments: Json<'_>, headers: &HeaderMap) -> Result<(), RpcError> {
         match self.text(arguments) {
-            Some(text) => check_mirror(headers, &self.header, text),
+            Some(text) => {
+                let values = headers.get_all(&self.header).iter();
+                let mirror = values.fold(Mirror::Missing, Mirror::with);
+                mirror.check(&self.header, text)
+            }
             None if headers.contains_key(&self.header) => {
                 Err(mismatch(&self.header, "has no argument in the body"))
             }
@@ -88,24 +92,64 @@ pub fn mirrored_name(tool: &str) -> (HeaderName, HeaderValue) {
     (NAME_HEADER, encode_value(tool))
 }
 
-/// A load balancer may have routed on the header, so it must say exactly what the body says.
-pub(super) fn check_mirror(
-    headers: &HeaderMap,
-    name: &HeaderName,
-    in_body: &str,
-) -> Result<(), RpcError> {
-    let mut values = headers.get_all(name).iter();
-    match (values.next(), values.next()) {
-        (None, _) => Err(mismatch(name, "is missing")),
-        (Some(value), None)
-            if decode_value(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) =>
-        {
-            Ok(())
+/// What a request has under the name of a header that repeats a part of its body.
+#[derive(Clone, Copy, Default)]
+pub(super) enum Mirror<'a> {
+    #[default]
+    Missing,
+    Once(&'a HeaderValue),
+    Repeated,
+}
+
+impl<'a> Mirror<'a> {
+    fn with(self, value: &'a HeaderValue) -> Self {
+        match self {
+            Self::Missing => Self::Once(value),
+            _ => Self::Repeated,
         }
-        _ => Err(mismatch(name, "does not match the body")),
+    }
+
+    /// A load balancer may have routed on the header, so it must say exactly what the body says.
+    #[inline]
+    pub fn check(self, name: &HeaderName, in_body: &str) -> Result<(), RpcError> {
+        match self {
+            Self::Missing => Err(mismatch(name, "is missing")),
+            Self::Once(value)
+                if decode_value(value.as_bytes()).as_deref() == Some(in_body.as_bytes()) =>
+            {
+                Ok(())
+            }
+            _ => Err(mismatch(name, "does not match the body")),
+        }
     }
 }
 
+/// The mirrors that the protocol itself defines.
+#[derive(Default)]
+pub(super) struct Mirrors<'a> {
+    pub version: Mirror<'a>,
+    pub method: Mirror<'a>,
+    pub name: Mirror<'a>,
+}
+
+impl<'a> Mirrors<'a> {
+    /// One pass over a request's few headers is cheaper than hashing three names.
+    pub fn of(headers: &'a HeaderMap) -> Self {
+        let mut mirrors = Self::default();
+        for (name, value) in headers {
+            let mirror = match name.as_str() {
+                VERSION_HEADER_NAME => &mut mirrors.version,
+                METHOD_HEADER_NAME => &mut mirrors.method,
+                NAME_HEADER_NAME => &mut mirrors.name,
+                _ => continue,
+            };
+            *mirror = mirror.with(value);
+        }
+        mirrors
+    }
+}
+
+#[cold]
 fn mismatch(name: &HeaderName, reason: &str) -> RpcError {
     RpcError::new(
         StatusCode::BAD_REQUEST,

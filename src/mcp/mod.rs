@@ -65,10 +65,13 @@ pub const MODERN: &str = "2026-07-28";
 /// Newest first.
 const LEGACY: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
 
-pub const VERSION_HEADER: HeaderName = HeaderName::from_static("mcp-protocol-version");
-pub const METHOD_HEADER: HeaderName = HeaderName::from_static("mcp-method");
+pub const VERSION_HEADER: HeaderName = HeaderName::from_static(VERSION_HEADER_NAME);
+const VERSION_HEADER_NAME: &str = "mcp-protocol-version";
+pub const METHOD_HEADER: HeaderName = HeaderName::from_static(METHOD_HEADER_NAME);
+const METHOD_HEADER_NAME: &str = "mcp-method";
 pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
-const NAME_HEADER: HeaderName = HeaderName::from_static("mcp-name");
+const NAME_HEADER: HeaderName = HeaderName::from_static(NAME_HEADER_NAME);
+const NAME_HEADER_NAME: &str = "mcp-name";
 /// The agent runtime's own id for a conversation, sent as a header or in a call's `_meta`. It is unrelated to MCP's
 /// session id.
 const CONVERSATION_HEADER: HeaderName = HeaderName::from_static("toolgate-session-id");

@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::json;
 
-use super::header_param::check_mirror;
+use super::header_param::Mirrors;
 use super::response::RpcError;
 use super::{
     COMPLETE, CONVERSATION_HEADER, Capabilities, GET_PROMPT, IDEMPOTENCY_HEADER, LEGACY, LogLevel,
@@ -323,7 +323,9 @@ fn read_notification<'a>(method: &str, params: Json<'a>) -> Message<'a> {
 fn is_valid_id(id: Json<'_>) -> bool {
     match id.kind() {
         Kind::String(_) => true,
-        Kind::Number(digits) => !digits.contains(['.', 'e', 'E']),
+        Kind::Number(digits) => digits
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'-')),
         _ => false,
     }
 }
@@ -339,24 +341,32 @@ fn read_request<'a>(
         Some(_) => ProtocolGeneration::Modern,
         None => generation_in_header(method, headers),
     };
-    if generation == ProtocolGeneration::Modern {
-        check_modern(method, version, meta, headers)?;
+    let is_modern = generation == ProtocolGeneration::Modern;
+    let capabilities = meta.get(META_CAPABILITIES);
+    let mut mirrors = Mirrors::default();
+    if is_modern {
+        let version = modern_version(version, capabilities, headers)?;
+        mirrors = Mirrors::of(headers);
+        mirrors.version.check(&VERSION_HEADER, version)?;
+        if version != MODERN {
+            return Err(unsupported_version(version));
+        }
+        mirrors.method.check(&METHOD_HEADER, method)?;
     }
     let text = |key: &str| {
         let missing =
             || RpcError::invalid_params(generation, format!("`params.{key}` must be a string"));
         params.get(key).and_then(Json::as_str).ok_or_else(missing)
     };
-    let is_modern = generation == ProtocolGeneration::Modern;
     let named = |key: &str| {
         let name = text(key)?;
         if is_modern {
-            check_mirror(headers, &NAME_HEADER, name)?;
+            mirrors.name.check(&NAME_HEADER, name)?;
         }
         Ok::<_, RpcError>(name)
     };
     let call = |name, arguments, is_for_tool| {
-        let takes_links = !speaks_oldest(headers);
+        let takes_links = is_modern || !speaks_oldest(headers);
         Request::Call(Call {
             name,
             arguments,
@@ -386,14 +396,14 @@ fn read_request<'a>(
                 true,
             ))
         }
-        "tools/list" => Ok(Request::ListTools(meta.get(META_CAPABILITIES))),
+        "tools/list" => Ok(Request::ListTools(capabilities)),
         GET_PROMPT => named("name").map(|_| call(method, params, false)),
         READ_RESOURCE => named("uri").map(|_| call(method, params, false)),
         COMPLETE => Ok(call(method, params, false)),
         "server/discover" if is_modern => Ok(Request::Discover),
         "subscriptions/listen" if is_modern => Ok(Request::Listen(
             params.get("notifications").unwrap_or(Json::EMPTY_OBJECT),
-            Capabilities::read(meta.get(META_CAPABILITIES)),
+            Capabilities::read(capabilities),
         )),
         "tasks/get" => about_task(TaskMethod::Get),
         "tasks/cancel" => about_task(TaskMethod::Cancel),
@@ -438,7 +448,7 @@ fn read_initialize(params: Json<'_>) -> Request<'_> {
     }
 }
 
-/// An unknown version counts as modern, so that `check_modern` rejects it. `initialize` negotiates the version in its
+/// An unknown version counts as modern, so that it is rejected. `initialize` negotiates the version in its
 /// body, so its version header is ignored.
 fn generation_in_header(method: &str, headers: &HeaderMap) -> ProtocolGeneration {
     let has_other_version = headers
@@ -461,12 +471,12 @@ fn unsupported_version(version: &str) -> RpcError {
     .with_data(data)
 }
 
-fn check_modern(
-    method: &str,
-    version: Option<Json<'_>>,
-    meta: Json<'_>,
+/// The version in a modern request's `_meta`, which must also have the client's capabilities.
+fn modern_version<'a>(
+    version: Option<Json<'a>>,
+    capabilities: Option<Json<'_>>,
     headers: &HeaderMap,
-) -> Result<(), RpcError> {
+) -> Result<&'a str, RpcError> {
     let lacks = |key| {
         RpcError::invalid_params(
             ProtocolGeneration::Modern,
@@ -481,15 +491,8 @@ fn check_modern(
             _ => lacks(META_VERSION),
         });
     };
-    if !meta
-        .get(META_CAPABILITIES)
-        .is_some_and(|given| given.is_object())
-    {
+    if !capabilities.is_some_and(Json::is_object) {
         return Err(lacks(META_CAPABILITIES));
     }
-    check_mirror(headers, &VERSION_HEADER, version)?;
-    if version != MODERN {
-        return Err(unsupported_version(version));
-    }
-    check_mirror(headers, &METHOD_HEADER, method)
+    Ok(version)
 }

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::membership::Replica;
 use crate::config::{RateLimit, WorkspaceId};
-use crate::http::RateLimiter;
+use crate::http::{RateLimiter, boxed};
 use crate::store::{CallPool, StoreError};
 
 /// The stocks of all replicas together are at most this part of the burst.
@@ -137,10 +137,10 @@ impl SharedRateLimiter {
             && let Ok(refilling) = Arc::clone(&self.refilling).try_lock_owned()
         {
             let limiter = Arc::clone(self);
-            tokio::spawn(async move {
+            tokio::spawn(boxed(async move {
                 limiter.refill(workspace, 0).await;
                 drop(refilling);
-            });
+            }));
         }
     }
 

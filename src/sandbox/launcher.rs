@@ -20,6 +20,7 @@ use super::{
     descriptors, paths, relay,
 };
 use crate::config::Sandbox;
+use crate::http::boxed;
 use crate::upstream::Egress;
 
 /// With those about certificates, all that a program learns of toolgate's own environment.
@@ -196,7 +197,7 @@ impl Launcher {
             .spawn()?;
         let outputs = supervisor.stdout.take().zip(supervisor.stderr.take());
         let (stdout, stderr) = outputs.ok_or(io::ErrorKind::BrokenPipe)?;
-        let relay = tokio::spawn(relay::run(control, self.egress.clone()));
+        let relay = tokio::spawn(boxed(relay::run(control, self.egress.clone())));
         Ok(Running {
             supervisor,
             stdin: pipe::Sender::from_owned_fd(stdin.into())?,

@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{CONNECTIONS, DNS_QUERIES, descriptors};
+use crate::http::boxed;
 use crate::upstream::Egress;
 
 /// Past this, the oldest is closed. The supervisor opens it again when the program next connects there.
@@ -32,16 +33,16 @@ pub async fn run(control: UnixStream, egress: Egress) {
             received = control.async_io(Interest::READABLE, || descriptors::receive(&control)) => match received {
                 Ok((CONNECTIONS, socket)) => {
                     listeners.truncate(MAX_LISTENERS - 1);
-                    listeners.push_front(AbortOnDropHandle::new(tokio::spawn(accept(socket, accepted.clone()))));
+                    listeners.push_front(AbortOnDropHandle::new(tokio::spawn(boxed(accept(socket, accepted.clone())))));
                 }
-                Ok((DNS_QUERIES, socket)) => drop(tasks.spawn(answer_queries(socket))),
+                Ok((DNS_QUERIES, socket)) => drop(tasks.spawn(boxed(answer_queries(socket)))),
                 _ => return,
             },
             Some(inside) = to_relay.recv() => {
                 // Past the limit, the connection is closed.
                 if tasks.len() <= MAX_CONNECTIONS {
                     let egress = egress.clone();
-                    tasks.spawn(async move { relay(inside, &egress).await });
+                    tasks.spawn(boxed(async move { relay(inside, &egress).await }));
                 }
             }
             Some(_) = tasks.join_next() => {}

@@ -18,6 +18,7 @@ use super::bind::{BACKLOG, defer_accept};
 use super::connection::{self, DRAIN_GRACE};
 use super::router::Router;
 use super::{Identity, ListenerRoles, Worker};
+use crate::http::boxed;
 
 const MAX_CONNECTIONS: u64 = 100_000;
 /// Connections that are being sent a 503. More wait in the kernel's queue.
@@ -47,7 +48,7 @@ impl Listener {
         let socket = unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?;
         let mut accepting = pin!(self.accept(&socket));
         // As a task, or each connection would poll the token, whose lock all workers share.
-        let stopped = tokio::spawn(stopping.cancelled_owned());
+        let stopped = tokio::spawn(boxed(stopping.cancelled_owned()));
         tokio::select! {
             biased;
             _ = stopped => {}
@@ -91,7 +92,7 @@ impl Listener {
                 // A handshake would cost more than the request that it refuses.
                 Ok(_) if is_full && self.tls.is_some() => {}
                 Ok((stream, _)) if is_full => {
-                    rejections.spawn(connection::reject(stream.into()));
+                    rejections.spawn(boxed(connection::reject(stream.into())));
                     if rejections.len() >= MAX_REJECTIONS {
                         rejections.join_next().await;
                     }

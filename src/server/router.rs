@@ -21,7 +21,7 @@ use crate::config::WorkspaceId;
 use crate::gateway::agent::{self, Endpoint};
 use crate::gateway::{RouteLabel, site};
 use crate::http::{
-    ApiError, REQUEST_ID, RequestId, Response, drain_body, json_response, require_get,
+    ApiError, REQUEST_ID, RequestId, Response, drain_body, json_response, pin_in_place, require_get,
 };
 
 /// Which planes a listener serves. Every listener serves the health checks.
@@ -132,7 +132,9 @@ impl Router {
         let _active = self.activity.start_request();
         let id = RequestId::random();
         let target = Target::of(request.uri().path(), self.roles);
-        if target.responds_at_once() && is_last_request(&request) {
+        // A corked connection is a new one, and only that gains from closing early.
+        let is_first_request = self.activity.is_corked.load(Relaxed);
+        if is_first_request && target.responds_at_once() && is_last_request(&request) {
             self.activity.is_last_response.store(true, Relaxed);
         }
         // Pinned here, or each wrapper would copy this large future.
@@ -176,7 +178,9 @@ impl Router {
                 .await
             }
             Target::Agent(endpoint) => {
-                agent::handle(&self.worker.context, endpoint, id, &mut request, &mut body).await
+                // Boxed, or hyper would copy this large future for every request, polls too.
+                let context = &self.worker.context;
+                pin_in_place(|| agent::handle(context, endpoint, id, &mut request, &mut body)).await
             }
             Target::Snippet => site::snippet(&mut request),
             Target::Status(route) => {

@@ -87,6 +87,27 @@ impl Socket {
         self.activity.is_corked.load(Relaxed)
     }
 
+    /// A read while the socket is not registered yet, or has bytes of its own to hand over or to send.
+    fn poll_first_read(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if !self.unread.is_empty() {
+            let len = self.unread.len().min(buffer.remaining());
+            buffer.put_slice(&self.unread[..len]);
+            self.unread = self.unread[len..].to_vec();
+            return Poll::Ready(Ok(()));
+        }
+        if !self.is_corked() {
+            // Reading goes on while that is pending, or a client that is busy sending could block both sides.
+            let _ = self.poll_send_unsent(context)?;
+        } else if matches!(self.state, State::Unregistered(_)) {
+            return Poll::Pending;
+        }
+        Pin::new(self.state.registered()?).poll_read(context, buffer)
+    }
+
     fn poll_send(
         &mut self,
         context: &mut Context<'_>,
@@ -162,24 +183,19 @@ fn would_block<T>(result: &io::Result<T>) -> bool {
 }
 
 impl AsyncRead for Socket {
+    #[inline]
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if !self.unread.is_empty() {
-            let len = self.unread.len().min(buffer.remaining());
-            buffer.put_slice(&self.unread[..len]);
-            self.unread = self.unread[len..].to_vec();
-            return Poll::Ready(Ok(()));
+        let has_nothing_kept = self.unread.is_empty() && self.unsent.is_empty();
+        match &mut self.state {
+            State::Registered(stream) if has_nothing_kept => {
+                Pin::new(stream).poll_read(context, buffer)
+            }
+            _ => self.poll_first_read(context, buffer),
         }
-        if !self.is_corked() {
-            // Reading goes on while that is pending, or a client that is busy sending could block both sides.
-            let _ = self.poll_send_unsent(context)?;
-        } else if matches!(self.state, State::Unregistered(_)) {
-            return Poll::Pending;
-        }
-        Pin::new(self.state.registered()?).poll_read(context, buffer)
     }
 }
 
@@ -215,8 +231,9 @@ impl AsyncWrite for Socket {
         true
     }
 
+    #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.is_corked() {
+        if self.unsent.is_empty() || self.is_corked() {
             return Poll::Ready(Ok(()));
         }
         self.poll_send_unsent(context)

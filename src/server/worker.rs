@@ -12,6 +12,7 @@ use tokio_util::task::TaskTracker;
 
 use super::control_plane::ControlPlane;
 use crate::gateway::WorkerContext;
+use crate::http::boxed;
 use crate::http::offload::lower_thread_priority;
 
 const STACK_SIZE: usize = 8 << 20;
@@ -63,7 +64,7 @@ impl Worker {
             .stack_size(STACK_SIZE)
             .spawn(move || {
                 runtime.block_on(async {
-                    tokio::spawn(keep_timer_pending());
+                    tokio::spawn(boxed(keep_timer_pending()));
                     draining.cancelled().await;
                     connections.close();
                     let drained = async {

@@ -93,27 +93,34 @@ pub struct ConfigResponse<'a> {
     site: &'a CompiledSite,
     matching: MatchSet,
     pub tag: Tag,
-    len: usize,
+    /// It counts a comma before the first tool of each list, which the body does not have.
+    max_len: usize,
+}
+
+fn is_included(fragment: &Fragment, matching: &MatchSet) -> bool {
+    fragment
+        .pattern
+        .is_none_or(|pattern| matching.contains(pattern))
 }
 
 impl CompiledSite {
     /// After the first time, it takes no lock and allocates nothing.
     pub fn at(&self, path: &[u8]) -> ConfigResponse<'_> {
-        let mut response = ConfigResponse {
-            site: self,
-            matching: self.template.patterns.matching(path),
-            tag: Tag::default(),
-            len: 0,
-        };
+        let matching = self.template.patterns.matching(path);
         let mut tag = Tag::default();
-        let mut len = 0;
-        for (fragment_tag, bytes) in response.fragments() {
-            tag = tag.then(fragment_tag);
-            len += bytes.len();
+        let mut max_len = 0;
+        for (fragment, fragment_tag) in self.template.fragments.iter().zip(self.tags()) {
+            if is_included(fragment, &matching) {
+                tag = tag.then(*fragment_tag);
+                max_len += fragment.range().len();
+            }
         }
-        response.tag = tag;
-        response.len = len;
-        response
+        ConfigResponse {
+            site: self,
+            matching,
+            tag,
+            max_len,
+        }
     }
 
     fn tags(&self) -> &[Tag] {
@@ -177,16 +184,14 @@ impl CompiledSite {
 
 impl ConfigResponse<'_> {
     fn includes(&self, fragment: &Fragment) -> bool {
-        fragment
-            .pattern
-            .is_none_or(|pattern| self.matching.contains(pattern))
+        is_included(fragment, &self.matching)
     }
 
-    /// The tag and the range of each fragment in this response.
-    fn fragments(&self) -> impl Iterator<Item = (Tag, Range<usize>)> {
-        let fragments = self.site.template.fragments.iter().zip(self.site.tags());
-        let fragments = fragments.filter(|(fragment, _)| self.includes(fragment));
-        fragments.scan(false, |follows_tool, (fragment, tag)| {
+    /// The range of each fragment in this response.
+    fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        let fragments = self.site.template.fragments.iter();
+        let fragments = fragments.filter(|fragment| self.includes(fragment));
+        fragments.scan(false, |follows_tool, fragment| {
             let is_tool = fragment.pattern.is_some();
             let mut range = fragment.range();
             if is_tool && !*follows_tool {
@@ -194,17 +199,17 @@ impl ConfigResponse<'_> {
                 range.start += 1;
             }
             *follows_tool = is_tool;
-            Some((*tag, range))
+            Some(range)
         })
     }
 
     pub fn is_large(&self) -> bool {
-        self.len >= gzip::MIN_LEN
+        self.max_len >= gzip::MIN_LEN
     }
 
     pub fn pieces(&self) -> Vec<Bytes> {
         let text = self.site.text(|fragment| self.includes(fragment));
-        Rope::slices(&text, self.fragments().map(|(_, bytes)| bytes))
+        Rope::slices(&text, self.ranges())
     }
 
     /// A small body is copied, which is cheaper than sharing slices.
@@ -213,9 +218,9 @@ impl ConfigResponse<'_> {
             return Body::shared(&Rope::new(self.pieces()), Bytes::new());
         }
         let text = self.site.text(|fragment| self.includes(fragment));
-        let mut body = Vec::with_capacity(self.len);
-        for (_, bytes) in self.fragments() {
-            body.extend_from_slice(&text[bytes]);
+        let mut body = Vec::with_capacity(self.max_len);
+        for range in self.ranges() {
+            body.extend_from_slice(&text[range]);
         }
         body.into()
     }

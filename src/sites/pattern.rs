@@ -1,11 +1,7 @@
 //! Path patterns, matched segment by segment against a page's pathname.
 
-use std::ops::Range;
-
 use percent_encoding::percent_decode;
 use smallvec::SmallVec;
-
-use crate::http::percent_decode_in_place;
 
 const MAX_SEGMENTS: usize = 32;
 
@@ -39,13 +35,7 @@ impl PathPattern {
             );
         }
         let mut parsed = Vec::new();
-        let pattern = &pattern.as_bytes()[trimmed(pattern.as_bytes())];
-        // The root has no segments, but splitting it gives one empty segment.
-        let is_root = pattern.is_empty();
-        for segment in pattern
-            .split(|byte| *byte == b'/')
-            .skip(usize::from(is_root))
-        {
+        for segment in segments_of(pattern.as_bytes()) {
             match segment {
                 b"" => return Err("a path pattern has no empty segment (`//`)".into()),
                 b"**" | [b'[', b'[', b'.', b'.', b'.', .., b']', b']'] => parsed.push(Segment::Any),
@@ -97,6 +87,7 @@ enum Step {
 pub struct MatchSet(SmallVec<[u64; 16]>);
 
 impl MatchSet {
+    #[inline]
     pub fn contains(&self, index: u16) -> bool {
         self.0[usize::from(index / 64)] >> (index % 64) & 1 == 1
     }
@@ -134,38 +125,43 @@ impl Patterns {
 
     /// Any query or fragment of `path` is ignored.
     pub fn matching(&self, path: &[u8]) -> MatchSet {
+        let has_special_bytes = memchr::memchr3(b'?', b'#', b'%', path).is_some();
+        if !has_special_bytes {
+            return self.matching_segments(segments_of(path));
+        }
         let path_len = memchr::memchr2(b'?', b'#', path).unwrap_or(path.len());
         let path = &path[..path_len];
         let mut text = SmallVec::<[u8; 256]>::from_slice(path);
-        let trimmed = trimmed(path);
-        let is_root = trimmed.is_empty();
-        let has_escapes = memchr::memchr(b'%', path).is_some();
-        let mut segments = SmallVec::<[&[u8]; MAX_SEGMENTS]>::new();
-        if !is_root {
-            for segment in text[trimmed].split_mut(|byte| *byte == b'/') {
-                let len = if has_escapes {
-                    percent_decode_in_place(segment)
-                } else {
-                    segment.len()
-                };
-                segments.push(&segment[..len]);
-            }
-        }
+        let mut unused = &mut text[..];
+        self.matching_segments(segments_of(path).map(|segment| {
+            let len = crate::http::percent_decode(segment, unused, b'+');
+            unused
+                .split_off_mut(..len)
+                .map_or(&[][..], |decoded| decoded)
+        }))
+    }
 
+    fn matching_segments<'a>(&self, path: impl Iterator<Item = &'a [u8]>) -> MatchSet {
+        let mut segments = SmallVec::<[&[u8]; MAX_SEGMENTS]>::new();
+        for segment in path {
+            segments.push(segment);
+        }
+        let segments = &segments[..];
         let mut matching = MatchSet(SmallVec::new());
         let mut remaining = &self.steps[..];
-        let mut index = 0;
-        while let [Step::Count { count, is_exact }, rest @ ..] = remaining {
-            let (steps, later) = rest.split_at(usize::from(*count));
-            if index % 64 == 0 {
-                matching.0.push(0);
+        while !remaining.is_empty() {
+            let mut word = 0;
+            for bit in 0..u64::BITS {
+                let [Step::Count { count, is_exact }, rest @ ..] = remaining else {
+                    break;
+                };
+                let (steps, later) = rest.split_at(usize::from(*count));
+                let may_match = (!is_exact || steps.len() == segments.len())
+                    && may_start_alike(steps, segments);
+                word |= u64::from(may_match && self.matches(steps, segments)) << bit;
+                remaining = later;
             }
-            let may_match = !is_exact || steps.len() == segments.len();
-            if may_match && self.matches(steps, &segments) {
-                matching.0[index / 64] |= 1 << (index % 64);
-            }
-            remaining = later;
-            index += 1;
+            matching.0.push(word);
         }
         matching
     }
@@ -206,11 +202,24 @@ impl Patterns {
     }
 }
 
-/// The range of `path` without a leading and a trailing slash.
-fn trimmed(path: &[u8]) -> Range<usize> {
-    let start = usize::from(path.starts_with(b"/"));
-    let end = path.len() - usize::from(path[start..].ends_with(b"/"));
-    start..end
+/// Rules out most patterns by the length of their first segment alone.
+fn may_start_alike(steps: &[Step], segments: &[&[u8]]) -> bool {
+    match (steps, segments) {
+        ([Step::Literal { len, .. }, ..], [segment, ..]) => usize::from(*len) == segment.len(),
+        _ => true,
+    }
+}
+
+/// A leading and a trailing slash are ignored.
+fn segments_of(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let path = path.strip_prefix(b"/").unwrap_or(path);
+    let path = path.strip_suffix(b"/").unwrap_or(path);
+    let mut segments = path.split(|byte| *byte == b'/');
+    // The root has no segments, but splitting it gives one empty segment.
+    if path.is_empty() {
+        segments.next();
+    }
+    segments
 }
 
 #[cfg(test)]

@@ -41,6 +41,10 @@ impl Key {
     }
 
     fn open<T: DeserializeOwned>(&self, owner: Uuid, sealed: &[u8]) -> Option<T> {
+        serde_json::from_slice(&self.decrypt(owner, sealed)?).ok()
+    }
+
+    fn decrypt(&self, owner: Uuid, sealed: &[u8]) -> Option<Vec<u8>> {
         let (nonce, data) = sealed
             .strip_prefix(&[VERSION])?
             .split_first_chunk::<NONCE_LEN>()?;
@@ -49,7 +53,9 @@ impl Key {
             .sealing
             .open_in_place(Nonce::from(nonce), Aad::from(owner), &mut data)
             .ok()?;
-        serde_json::from_slice(plaintext).ok()
+        let len = plaintext.len();
+        data.truncate(len);
+        Some(data)
     }
 }
 

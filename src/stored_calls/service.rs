@@ -15,7 +15,7 @@ use super::index::Index;
 use super::quota::Quota;
 use super::rows::{self, Found, Hold, Identity, LEASE, ROW_SIZE, SealedResult, StoredResult};
 use crate::config::{AgentId, Digest};
-use crate::http::{FairLimiter, Share};
+use crate::http::{FairLimiter, Share, boxed};
 use crate::store::{CallPool, Store, StoreError, with_timeout};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -253,7 +253,7 @@ impl StoredCalls {
             calls.running.remove(&run);
             let _ = has_stored.send(is_stored);
         };
-        self.tasks.spawn_on(follow, &self.runtime);
+        self.tasks.spawn_on(boxed(follow), &self.runtime);
         Running {
             id: call.id,
             is_keyed: call.is_keyed,

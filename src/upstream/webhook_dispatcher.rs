@@ -17,7 +17,7 @@ use uuid::Uuid;
 
 use super::{Egress, Reply, webhook_body};
 use crate::config::{Format, Webhook, signing_key};
-use crate::http::retry_after_seconds;
+use crate::http::{boxed, retry_after_seconds};
 use crate::store::outbox::{self, Attempt};
 use crate::store::resources::{self, Resource};
 use crate::store::{Store, StoreError, webhook_endpoints, with_timeout};
@@ -75,13 +75,13 @@ impl WebhookDispatcher {
             let due = with_timeout(outbox::due_endpoints(&self.store.pool, &busy, capacity)).await;
             for endpoint in due.unwrap_or_default() {
                 let dispatcher = Arc::clone(&self);
-                let task = tasks.spawn(async move {
+                let task = tasks.spawn(boxed(async move {
                     if let Err(error) = dispatcher.deliver_due(endpoint).await {
                         tracing::warn!(%error, %endpoint, "cannot deliver webhooks");
                         // The endpoint counts as busy meanwhile, so it is not retried at once.
                         tokio::time::sleep(SEND_DEADLINE).await;
                     }
-                });
+                }));
                 endpoints_by_task.insert(task.id(), endpoint);
             }
         }

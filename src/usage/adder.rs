@@ -6,6 +6,7 @@ use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::deferred::{self, Waiting};
+use crate::http::boxed;
 use crate::store::Store;
 
 /// So that a client that asks for report after report leaves something to gain by deferring.
@@ -33,14 +34,14 @@ impl Adder {
             return;
         }
         let store = store.clone();
-        let task = tokio::spawn(async move {
+        let task = tokio::spawn(boxed(async move {
             let add_up = async { deferred::add_up(&mut store.connection().await?, &waiting).await };
             if let Err(error) = add_up.await {
                 tracing::error!(%error, "cannot add up usage totals; they wait");
             }
             drop(reports);
             tokio::time::sleep(PAUSE).await;
-        });
+        }));
         self.task = Some(AbortOnDropHandle::new(task));
     }
 }

@@ -23,7 +23,7 @@ impl Amount {
     }
 
     pub fn of_each(amount: impl Fn(Unit) -> i64) -> Self {
-        Self([Unit::Money, Unit::Calls].map(amount))
+        Self([amount(Unit::Money), amount(Unit::Calls)])
     }
 
     pub fn money(self) -> Money {

@@ -1,6 +1,6 @@
 //! How the document describes a request's or a response's body.
 
-use schemars::{JsonSchema, SchemaGenerator};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use crate::http::Response;
@@ -12,8 +12,13 @@ pub trait Documented {
 
 impl<T: JsonSchema> Documented for T {
     fn content(generator: &mut SchemaGenerator) -> Value {
-        json!({"application/json": {"schema": generator.subschema_for::<T>()}})
+        json_content(generator.subschema_for::<T>())
     }
+}
+
+#[inline(never)]
+fn json_content(schema: Schema) -> Value {
+    json!({"application/json": {"schema": schema}})
 }
 
 /// The config of the kind of resource that the route's path names.

@@ -12,7 +12,7 @@ use super::{ServerData, checks, server_change};
 use crate::admin::Admin;
 use crate::admin::apply::{Report, ToolChanges, agents_that_can_use};
 use crate::config::McpServer;
-use crate::http::{ApiError, offload};
+use crate::http::{ApiError, boxed, offload};
 use crate::mcp::{Failure, FailureCode};
 use crate::providers::remote::{Listing, McpClient, StoredServer};
 use crate::sandbox::Home;
@@ -90,11 +90,11 @@ impl Admin {
             for (id, workspace) in with_timeout(claim).await.unwrap_or_default() {
                 sessions.clear_changed(id);
                 let admin = Arc::clone(&self);
-                let task = running.spawn(async move {
+                let task = running.spawn(boxed(async move {
                     if let Err(error) = offload::blocking(admin.check_server(id)).await {
                         tracing::warn!(%error, %id, "cannot store what an MCP server lists");
                     }
-                });
+                }));
                 checked.insert(task.id(), (id, workspace));
             }
         }

@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::admin::Query;
 use crate::config::random_token;
-use crate::http::{ApiError, Response, json_response, read_request, typed_response};
+use crate::http::{ApiError, Response, boxed, json_response, read_request, typed_response};
 
 pub const SPEC: &str = include_str!("shop.yaml");
 const INITIAL_STOCK: u64 = 120;
@@ -56,13 +56,13 @@ impl Shop {
             page: OnceLock::new(),
             orders: Mutex::default(),
         });
-        tokio::spawn(Arc::clone(&shop).accept_connections(listener));
+        tokio::spawn(boxed(Arc::clone(&shop).accept_connections(listener)));
         Ok(shop)
     }
 
     async fn accept_connections(self: Arc<Self>, listener: TcpListener) {
         while let Ok((stream, _)) = listener.accept().await {
-            tokio::spawn(Arc::clone(&self).serve_connection(stream));
+            tokio::spawn(boxed(Arc::clone(&self).serve_connection(stream)));
         }
     }
 

@@ -29,16 +29,19 @@ impl Endpoint {
     /// Clients add a slash to the URL, and do not follow a redirect.
     pub fn parse(path: &str) -> Option<Self> {
         let rest = path.strip_prefix("/runtime/")?;
-        let (section, rest) = split_segment(rest.strip_suffix('/').unwrap_or(rest))?;
-        let (id, rest) = split_segment(rest)?;
-        let id = id.parse().ok();
-        let application = |route| Some(Self::Application(id.map(AgentId), route));
-        match (section, rest) {
-            ("agents", "mcp") => Some(Self::Agent(id.map(AgentId))),
-            ("agents", "compute-usage") => application(ApplicationRoute::ComputeUsage),
-            ("agents", "tokens") => application(ApplicationRoute::Tokens),
-            ("agents", "accounts/confirm") => application(ApplicationRoute::ConfirmAccount),
-            ("workspaces", "builder/mcp") => Some(Self::Builder(id.map(WorkspaceId))),
+        let rest = rest.strip_suffix('/').unwrap_or(rest);
+        if let Some(rest) = rest.strip_prefix("workspaces/") {
+            let (id, route) = split_segment(rest)?;
+            return (route == "builder/mcp")
+                .then(|| Self::Builder(id.parse().ok().map(WorkspaceId)));
+        }
+        let (id, route) = split_segment(rest.strip_prefix("agents/")?)?;
+        let id = id.parse().ok().map(AgentId);
+        match route {
+            "mcp" => Some(Self::Agent(id)),
+            "compute-usage" => Some(Self::Application(id, ApplicationRoute::ComputeUsage)),
+            "tokens" => Some(Self::Application(id, ApplicationRoute::Tokens)),
+            "accounts/confirm" => Some(Self::Application(id, ApplicationRoute::ConfirmAccount)),
             _ => None,
         }
     }

@@ -3,18 +3,18 @@
 use http::{HeaderMap, StatusCode};
 use serde_json::json;
 
-use super::reply::Reply;
+use super::reply::{Reply, response_end};
 use super::sender::Sender;
-use super::{answers, content, tasks};
+use super::{answers, content, tasks, tool_list};
 use crate::gateway::call::{CallContext, CallError, call};
 use crate::gateway::detach::CallState;
 use crate::gateway::request::ClientRequest;
 use crate::gateway::traces;
-use crate::http::{ApiError, Body, BufferPermit, Rope, offload};
+use crate::http::{ApiError, Body, BufferPermit};
 use crate::json::{Json, Tape};
 use crate::mcp::{
-    self, Call, Capabilities, FailureCode, LongText, Message, ProtocolGeneration, Request,
-    RpcError, end_response, start_response,
+    self, Call, FailureCode, LongText, Message, ProtocolGeneration, Request, RpcError,
+    end_response, start_response,
 };
 use crate::providers::search;
 use crate::tool::Inbox;
@@ -29,13 +29,6 @@ impl From<RpcError> for ResponseError {
     fn from(error: RpcError) -> Self {
         Self::Rpc(error)
     }
-}
-
-/// The end of a response: the part that holds its id.
-pub fn response_end(id: Json<'_>) -> Vec<u8> {
-    let mut end = Vec::with_capacity(64);
-    end_response(&mut end, id);
-    end
 }
 
 pub async fn handle_message(
@@ -59,15 +52,7 @@ pub async fn handle_message(
     let request = match request {
         Request::Call(request) => request,
         Request::ListTools(declared) => {
-            let end = response_end(id).into();
-            let list = if has_usual_list(sender, declared, headers) {
-                Body::shared(&sender.agent.table.list, end)
-            } else {
-                Body::shared(
-                    &Box::pin(custom_list(sender, shows_apps(declared, headers))).await,
-                    end,
-                )
-            };
+            let list = Box::pin(tool_list::body(sender, id, declared, headers)).await;
             return Ok(Reply::ok(list));
         }
         other => return Box::pin(handle_other(sender, id, other, headers)).await,
@@ -151,26 +136,6 @@ async fn handle_other(
         ),
         Request::Ping | Request::ListTools(_) | Request::Call(_) => Reply::result(&json!({}), id),
     })
-}
-
-fn shows_apps(declared: Option<Json<'_>>, headers: &HeaderMap) -> bool {
-    Capabilities::read(declared).apps || Capabilities::of_session(headers).apps
-}
-
-/// Whether the client gets the list that is ready in the snapshot.
-pub fn has_usual_list(sender: &Sender, declared: Option<Json<'_>>, headers: &HeaderMap) -> bool {
-    sender.principal.tools().is_none()
-        && !(sender.agent.table.has_tools_for_pages() && shows_apps(declared, headers))
-}
-
-async fn custom_list(sender: &Sender, shows_apps: bool) -> Rope {
-    const MAX_COMPARISONS: usize = 20_000;
-    let table = &sender.agent.table;
-    let patterns = sender.principal.tools();
-    if table.tools.len() * patterns.unwrap_or_default().len() > MAX_COMPARISONS {
-        offload::leave_worker().await;
-    }
-    table.custom_list(patterns, shows_apps)
 }
 
 /// Gets a prompt, reads a resource or completes an argument, as a call.

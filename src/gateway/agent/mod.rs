@@ -12,12 +12,13 @@ mod refusal;
 mod reply;
 mod sender;
 mod tasks;
+mod tool_list;
 
 use std::fmt::Display;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use http::header::{self, CONTENT_TYPE, ORIGIN};
+use http::header::{self, ORIGIN};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use memchr::memmem::Finder;
@@ -26,19 +27,17 @@ use tokio::sync::mpsc;
 use authenticate::{Caller, known_caller, load_caller, was_issued};
 use batch::handle_batch;
 pub use endpoint::Endpoint;
-use message::{handle_message, has_usual_list, response_end};
+use message::handle_message;
 use refusal::Unread;
 pub use reply::CountedAs;
 use sender::Sender;
 
 use super::WorkerContext;
 use super::detach::Detachable;
-use super::request::ClientRequest;
 use super::sse_response::with_events;
 use crate::config::Digest;
-use crate::http::gzip::{self, Gzipped};
 use crate::http::{
-    ApiError, Body, BufferPermit, JSON, NO_ROOM, RequestId, Response, bearer, offload,
+    ApiError, Body, BufferPermit, NO_ROOM, RequestId, Response, bearer, offload, pin_in_place,
     read_request, respond,
 };
 use crate::json::Tape;
@@ -186,28 +185,37 @@ async fn post(
             }
         }
     };
+    let mut sender = Sender {
+        worker: Arc::clone(worker),
+        principal,
+        agent,
+        request_id,
+        cancellable: None,
+        events: None,
+    };
+    if let Some(response) = tool_list::respond_early(&sender, &body, &mut request.headers) {
+        return Ok(response);
+    }
     let headers = std::mem::take(&mut request.headers);
+    let agent = &sender.agent;
 
     // A modern client cancels its call by hanging up. A legacy one does not.
     let cancellable = mcp::declares_modern(&headers).then(Arc::default);
     let scheduling = worker.scheduling(agent.workspace, cancellable.clone());
-    let may_be_asked = agent.table.has_servers && may_be_asked(&agent, &body, &headers);
-    let may_stream = (may_be_asked || mentions_progress(&body)) && mcp::accepts_events(&headers);
+    // Only MCP servers ask questions, log and report progress.
+    let has_servers = agent.table.has_servers;
+    let may_be_asked = has_servers && may_be_asked(agent, &body, &headers);
+    let wants_events = may_be_asked || (has_servers && mentions_progress(&body));
+    let may_stream = wants_events && mcp::accepts_events(&headers);
     let may_detach =
         agent.table.call_wait.is_some() || (agent.table.offers_tasks && mentions_tasks(&body));
     let id = (may_be_asked || may_detach).then(|| id_in(&body));
     let (events, receiver) = (may_stream || may_detach)
         .then(|| mpsc::channel(MAX_UNSENT_EVENTS))
         .unzip();
-    let sender = Sender {
-        worker: Arc::clone(worker),
-        principal,
-        agent,
-        request_id,
-        cancellable,
-        events,
-    };
-    let work = handle_body(sender, headers, body, buffer_permit);
+    sender.cancellable = cancellable;
+    sender.events = events;
+    let work = pin_in_place(|| handle_body(sender, headers, body, buffer_permit));
     let work = Detachable::new(work, scheduling);
     match receiver {
         Some(events) => {
@@ -291,7 +299,7 @@ fn mentions_tasks(body: &[u8]) -> bool {
 
 async fn handle_body(
     mut sender: Sender,
-    headers: HeaderMap,
+    mut headers: HeaderMap,
     body: Bytes,
     buffer_permit: BufferPermit,
 ) -> Result<Response, ApiError> {
@@ -308,32 +316,7 @@ async fn handle_body(
         }
         Ok(tape) => {
             let message = mcp::read_message(tape.root(), &headers);
-            if let Message::Request {
-                id,
-                request: Request::ListTools(_),
-            } = message
-                && sender.worker.stored_calls.has_lost_calls(sender.agent.id)
-            {
-                // An agent's loop lists the tools at the start of each turn.
-                let request = ClientRequest::new(
-                    sender.principal.clone(),
-                    sender.request_id,
-                    Some((id, &headers)),
-                );
-                sender.worker.note_moving_on(&sender.agent, &request);
-            }
-            if let Message::Request {
-                id,
-                request: Request::ListTools(declared),
-            } = message
-                && has_usual_list(&sender, declared, &headers)
-                && let Some(list) = gzipped_list(&sender.worker, &sender.agent, &headers)
-            {
-                let body = list.followed_by(&response_end(id));
-                let mut response = respond(StatusCode::OK, headers, body);
-                response
-                    .headers_mut()
-                    .extend([(CONTENT_TYPE, JSON), gzip::ENCODED]);
+            if let Some(response) = tool_list::respond_if_ready(&sender, &message, &mut headers) {
                 return Ok(response);
             }
             if let Message::Request {
@@ -355,26 +338,4 @@ pub fn memory_needed(body: &[u8], tape: &Tape<'_>) -> usize {
     const COPIES: usize = 3;
     const BYTES_PER_NODE: usize = 128;
     COPIES * body.len() + BYTES_PER_NODE * tape.root().node_count()
-}
-
-/// The first request for a large list starts its compression, and gets `None`.
-fn gzipped_list<'a>(
-    worker: &WorkerContext,
-    agent: &'a Arc<Agent>,
-    headers: &HeaderMap,
-) -> Option<&'a Gzipped> {
-    if agent.table.list.size() < gzip::MIN_LEN || !gzip::is_accepted(headers) {
-        return None;
-    }
-    let gzipped = agent.table.gzipped_list.get();
-    if gzipped.is_none() {
-        let agent = Arc::clone(agent);
-        worker.compressor.try_spawn(move || {
-            let table = &agent.table;
-            table
-                .gzipped_list
-                .get_or_init(|| Gzipped::of(table.list.pieces()));
-        });
-    }
-    gzipped
 }

@@ -76,3 +76,13 @@ impl Reply {
         response
     }
 }
+
+/// The end of a response: the part that holds its id.
+pub fn response_end(id: Json<'_>) -> Vec<u8> {
+    // A vector with no spare room becomes `Bytes` without a second allocation.
+    let id_len = id.scalar_text().map_or(0, str::len);
+    let quotes_len = id.as_str().map_or(0, |_| 2);
+    let mut end = Vec::with_capacity(r#","id":}"#.len() + id_len + quotes_len);
+    mcp::end_response(&mut end, id);
+    end
+}

@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 
 use super::context::CallContext;
 use crate::approvals::{Approval, Gate, Outcome};
-use crate::http::RequestId;
+use crate::http::{RequestId, boxed};
 use crate::mcp::{Failure, FailureCode};
 use crate::upstream::SendFlag;
 
@@ -74,7 +74,7 @@ impl<'a> ConsumedApproval<'a> {
         Some(
             Handle::try_current()
                 .ok()?
-                .spawn(self.request_id.scope(settle)),
+                .spawn(boxed(self.request_id.scope(settle))),
         )
     }
 }

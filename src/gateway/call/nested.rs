@@ -87,7 +87,7 @@ impl OwnedCall {
             request.takes_links = self.takes_links;
             call(context, request).await
         };
-        Detachable::new(work, scheduling).await
+        Detachable::new(Box::pin(work), scheduling).await
     }
 }
 

@@ -15,7 +15,7 @@ use crate::config::Digest;
 use crate::gateway::WorkerContext;
 use crate::gateway::principal::{AuthError, Principal};
 use crate::gateway::request::ClientRequest;
-use crate::http::RequestId;
+use crate::http::{RequestId, boxed};
 use crate::json::{DuplicateKeys, read_document};
 use crate::mcp::{Delivery, Failure, FailureCode, Output, ProtocolGeneration};
 use crate::stored_calls::{Due, Ending, Hold, Identity};
@@ -48,7 +48,11 @@ pub async fn resume_held_calls(worker: Arc<WorkerContext>, decided: Arc<Notify>)
         }
         for due in taken {
             let request_id = RequestId::random();
-            running.spawn(request_id.scope(resume(Arc::clone(&worker), due, request_id)));
+            running.spawn(boxed(request_id.scope(resume(
+                Arc::clone(&worker),
+                due,
+                request_id,
+            ))));
         }
     }
 }

@@ -18,8 +18,8 @@ use crate::gateway::detach::{CallState, Detachable};
 use crate::gateway::principal::{AuthError, Principal, Visitor};
 use crate::gateway::request::ClientRequest;
 use crate::http::{
-    ApiError, BufferPermit, JSON, NO_ROOM, RequestId, Response, offload, query_param, read_request,
-    typed_response,
+    ApiError, BufferPermit, JSON, NO_ROOM, RequestId, Response, offload, pin_in_place, query_param,
+    read_request, typed_response,
 };
 use crate::json::{Json, Tape};
 use crate::mcp::{Call, FailureCode};
@@ -124,7 +124,8 @@ pub async fn handle(
         idempotency_key,
         state,
     };
-    Detachable::new(visitor_call.run(body, buffer_permit), scheduling).await
+    let work = pin_in_place(|| visitor_call.run(body, buffer_permit));
+    Detachable::new(work, scheduling).await
 }
 
 /// Returns the agent's workspace.

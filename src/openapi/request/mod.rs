@@ -328,7 +328,7 @@ impl Plan {
         arguments: Json<'_>,
         credential: Option<&str>,
     ) -> Result<(), String> {
-        let mut text = String::new();
+        let mut text = String::with_capacity(128);
         for param in &self.params[self.template.names.len()..] {
             let argument = param.argument(arguments);
             text.clear();

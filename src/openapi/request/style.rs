@@ -14,7 +14,14 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
 
 /// Appends `text` so that it stays one component anywhere in a URL.
 pub fn encode_component(out: &mut String, text: &str) {
-    out.extend(utf8_percent_encode(text, RESERVED));
+    if text
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    {
+        out.push_str(text);
+    } else {
+        out.extend(utf8_percent_encode(text, RESERVED));
+    }
 }
 
 /// A slash that would follow an empty segment is encoded, because servers that merge slashes would drop that segment.

@@ -13,7 +13,7 @@ use super::download;
 use super::resolved::Target;
 use super::response::to_output;
 use crate::config::Diagnostic;
-use crate::http::offload;
+use crate::http::{offload, pin_in_place};
 use crate::json::{Json, Tape};
 use crate::mcp::{Failure, FailureCode, Output};
 use crate::openapi::{ArgumentValidator, Catalog, Operation, UpstreamRequest};
@@ -95,7 +95,7 @@ impl Handler for ApiTool {
             Some(accounts) if self.upstream.hazard.is_none() => {
                 Box::pin(self.call_as_user(invocation, accounts))
             }
-            _ => Box::pin(self.call_in_time(invocation, &self.upstream.auth)),
+            _ => pin_in_place(|| self.call_in_time(invocation, &self.upstream.auth)),
         }
     }
 }

@@ -11,6 +11,7 @@ use super::error::{ErrorResponse, RequestError};
 use super::inbound::Inbound;
 use super::session::{Channel, Session};
 use super::transport::{as_get, is_event_stream};
+use crate::http::boxed;
 use crate::mcp::EventReader;
 use crate::upstream::{Client, MAX_REPLY_LEN, ResponseBody, StreamDecoder, UpstreamError};
 
@@ -113,14 +114,14 @@ impl McpClient {
         })?;
         let session = Arc::new(Session::on(Channel::Sse(path)));
         let inbound = self.inbound(client, &session);
-        tokio::spawn(async move {
+        tokio::spawn(boxed(async move {
             let in_flight = &inbound.session.in_flight;
             let reason = in_flight
                 .closed
                 .run_until_cancelled(stream.dispatch_all(&inbound))
                 .await;
             in_flight.close(reason.as_deref().unwrap_or("its stream was closed"));
-        });
+        }));
         Ok(Some(session.owning_channel()))
     }
 }

@@ -15,7 +15,7 @@ use super::in_flight::Questions;
 use super::inbound::{forward_log, forward_progress, question};
 use super::session::{Channel, Session};
 use super::transport::{BACKGROUND_DEADLINE, as_get, drain_in_background, is_event_stream};
-use crate::http::offload;
+use crate::http::{boxed, offload};
 use crate::json::{truncate, with_valid_unicode};
 use crate::mcp::{
     self, EventReader, Failure, Members, ProtocolGeneration, RpcRequest, ServerMessage,
@@ -48,17 +48,51 @@ pub(super) trait ResponseParser<T>:
 }
 impl<T, F: FnMut(ServerResponse<'_>) -> Result<T, String> + Send> ResponseParser<T> for F {}
 
+/// Takes the response. It hides the parser's type, so that the code that sends requests is compiled only once.
+pub(super) type ResponseHandler<'a> = &'a mut dyn ResponseParser<()>;
+
+/// A handler that puts what `parse` makes of the response in `parsed`.
+pub(super) fn keep_parsed<T: Send>(
+    parsed: &mut Option<T>,
+    mut parse: impl ResponseParser<T>,
+) -> impl ResponseParser<()> {
+    move |response: ServerResponse<'_>| {
+        *parsed = Some(parse(response)?);
+        Ok(())
+    }
+}
+
+/// For a request that has succeeded. Its handler has run by then.
+pub(super) fn take_parsed<T>(parsed: Option<T>) -> Result<T, RequestError> {
+    parsed.ok_or_else(|| RequestError::unusable("it has no result"))
+}
+
 impl McpClient {
-    /// Sends `request` in `session`, and parses the response. `invocation` is the agent's call that the request serves,
-    /// if there is one.
-    pub(super) async fn exchange<T: Send>(
+    /// Sends a request that serves no call, and parses the response.
+    pub(super) async fn exchange_and_parse<T: Send>(
+        self: &Arc<Self>,
+        client: &Client,
+        session: &Arc<Session>,
+        request: &RpcRequest<'_>,
+        parse: impl ResponseParser<T>,
+    ) -> Result<T, RequestError> {
+        let mut parsed = None;
+        let mut handle = keep_parsed(&mut parsed, parse);
+        self.exchange(client, session, request, None, &mut handle)
+            .await?;
+        drop(handle);
+        take_parsed(parsed)
+    }
+
+    /// Sends `request` in `session`. `invocation` is the agent's call that the request serves, if there is one.
+    pub(super) async fn exchange(
         self: &Arc<Self>,
         client: &Client,
         session: &Arc<Session>,
         request: &RpcRequest<'_>,
         invocation: Option<&Invocation<'_>>,
-        parse: &mut impl ResponseParser<T>,
-    ) -> Result<T, RequestError> {
+        handle: ResponseHandler<'_>,
+    ) -> Result<(), RequestError> {
         let credentials = self
             .transport
             .auth
@@ -95,21 +129,21 @@ impl McpClient {
             cancel_on_drop,
         };
         let outcome = if session.is_multiplexed() {
-            Box::pin(exchange.run_multiplexed(request, invocation, parse)).await
+            Box::pin(exchange.run_multiplexed(request, invocation, handle)).await
         } else if session.id.is_some() && request.capabilities.can_be_asked() {
             // Its questions may come on the session's stream.
             let pending = session.in_flight.add(id, invocation)?;
-            let outcome = Box::pin(exchange.run(request, invocation, parse)).await;
+            let outcome = Box::pin(exchange.run(request, invocation, handle)).await;
             if !matches!(outcome, Err(RequestError::Transport(_))) {
                 pending.finish();
             }
             outcome
         } else {
-            exchange.run(request, invocation, parse).await
+            exchange.run(request, invocation, handle).await
         };
         let has_nothing_to_cancel = matches!(
             outcome,
-            Ok(_)
+            Ok(())
                 | Err(RequestError::Rejected(_))
                 | Err(RequestError::Transport(
                     UpstreamError::NotSent(_) | UpstreamError::NoSocket(_)
@@ -140,12 +174,12 @@ struct Exchange<'a> {
 }
 
 impl Exchange<'_> {
-    async fn run_multiplexed<T>(
+    async fn run_multiplexed(
         &mut self,
         request: &RpcRequest<'_>,
         invocation: Option<&Invocation<'_>>,
-        parse: &mut impl ResponseParser<T>,
-    ) -> Result<T, RequestError> {
+        handle: ResponseHandler<'_>,
+    ) -> Result<(), RequestError> {
         let session = self.session;
         let mut pending = session.in_flight.add(self.id, invocation)?;
         let body = request.body(self.id, session.generation);
@@ -166,7 +200,7 @@ impl Exchange<'_> {
         offload::before_copying(message.len()).await;
         let headers = HeaderMap::new();
         match mcp::parse_server_message(&message, self.id) {
-            Some(ServerMessage::Result(result)) => self.parse_result(&headers, result, parse),
+            Some(ServerMessage::Result(result)) => self.handle_result(&headers, result, handle),
             Some(ServerMessage::Error(_)) => Err(ErrorResponse::new(
                 StatusCode::OK,
                 &headers,
@@ -206,12 +240,12 @@ impl Exchange<'_> {
         Err(ErrorResponse::new(status, &headers, &body, self.id, &self.credentials).into())
     }
 
-    async fn run<T>(
+    async fn run(
         &mut self,
         request: &RpcRequest<'_>,
         invocation: Option<&Invocation<'_>>,
-        parse: &mut impl ResponseParser<T>,
-    ) -> Result<T, RequestError> {
+        handle: ResponseHandler<'_>,
+    ) -> Result<(), RequestError> {
         let generation = self.session.generation;
         let body = Bytes::from(request.body(self.id, generation));
         let customize = |http_request: &mut UpstreamRequest| {
@@ -235,7 +269,7 @@ impl Exchange<'_> {
             )
             .await?;
         if is_event_stream(&response) {
-            return Box::pin(self.read_stream(response, request, invocation, parse)).await;
+            return Box::pin(self.read_stream(response, request, invocation, handle)).await;
         }
         let reply = read_reply(response, MAX_REPLY_LEN, request.buffer_permit).await?;
         offload::before_copying(reply.body.len()).await;
@@ -253,7 +287,7 @@ impl Exchange<'_> {
         for message in mcp::split_batch(&body) {
             match mcp::parse_server_message(message, self.id) {
                 Some(ServerMessage::Result(result)) => {
-                    return self.parse_result(&reply.headers, result, parse);
+                    return self.handle_result(&reply.headers, result, handle);
                 }
                 Some(ServerMessage::Error(_)) => return Err(rejected(message)),
                 Some(ServerMessage::Request { method, .. }) if method != "ping" => {
@@ -266,28 +300,28 @@ impl Exchange<'_> {
         Err(RequestError::unusable(reason))
     }
 
-    fn parse_result<'r, T>(
+    fn handle_result<'r>(
         &'r self,
         headers: &'r HeaderMap,
         result: Members<'r>,
-        parse: &mut impl ResponseParser<T>,
-    ) -> Result<T, RequestError> {
+        handle: ResponseHandler<'_>,
+    ) -> Result<(), RequestError> {
         let response = ServerResponse {
             headers,
             result,
             credentials: &self.credentials,
         };
-        parse(response).map_err(RequestError::unusable)
+        handle(response).map_err(RequestError::unusable)
     }
 
     /// Returns as soon as the JSON-RPC response arrives, whether or not the stream ends there.
-    async fn read_stream<T>(
+    async fn read_stream(
         &mut self,
         response: Response<ResponseBody>,
         request: &RpcRequest<'_>,
         invocation: Option<&Invocation<'_>>,
-        parse: &mut impl ResponseParser<T>,
-    ) -> Result<T, RequestError> {
+        handle: ResponseHandler<'_>,
+    ) -> Result<(), RequestError> {
         let (head, mut body) = response.into_parts();
         let mut reader = EventReader::default();
         let mut decoder = StreamDecoder::new(&head.headers)?;
@@ -334,7 +368,7 @@ impl Exchange<'_> {
                     match mcp::parse_server_message(message, self.id) {
                         Some(ServerMessage::Result(result)) => {
                             drain_in_background(body);
-                            return self.parse_result(&head.headers, result, parse);
+                            return self.handle_result(&head.headers, result, handle);
                         }
                         Some(ServerMessage::Error(_)) => {
                             drain_in_background(body);
@@ -451,10 +485,10 @@ impl Exchange<'_> {
         let mcp_client = Arc::clone(self.mcp_client);
         let client = self.client.clone();
         let session = Arc::clone(self.session);
-        runtime.spawn(async move {
+        runtime.spawn(boxed(async move {
             let notify = mcp_client.transport.notify(&client, &session, message);
             let _ = tokio::time::timeout(BACKGROUND_DEADLINE, notify).await;
-        });
+        }));
     }
 }
 

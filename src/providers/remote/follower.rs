@@ -16,6 +16,7 @@ use super::inbound::Inbound;
 use super::session::Session;
 use super::session_manager::SessionManager;
 use super::transport::{as_get, is_event_stream};
+use crate::http::boxed;
 use crate::mcp::{self, METHOD_HEADER, RpcRequest, SUBSCRIBE};
 use crate::openapi::UpstreamRequest;
 
@@ -69,11 +70,11 @@ impl McpClient {
             listen_id: None,
         };
         let retired = self.sessions.retired.clone();
-        let task = background.runtime.spawn(async move {
+        let task = background.runtime.spawn(boxed(async move {
             retired
                 .run_until_cancelled(follower.run(needs_stream))
                 .await;
-        });
+        }));
         self.sessions.state.lock().follower = Some(AbortOnDropHandle::new(task));
         let _ = timeout(OPEN_WAIT, opened).await;
     }

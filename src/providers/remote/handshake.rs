@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::error::{ErrorResponse, RequestError, UNSUPPORTED_PROTOCOL_VERSION};
-use super::exchange::{ResponseParser, ServerResponse};
+use super::exchange::{ResponseHandler, ResponseParser, ServerResponse, keep_parsed, take_parsed};
 use super::session::{Channel, Session};
 use super::session_manager::{Handshake, SessionState};
 use super::transport::Endpoint;
@@ -45,8 +45,23 @@ impl McpClient {
         client: &Client,
         request: &RpcRequest<'_>,
         invocation: Option<&Invocation<'_>>,
-        mut parse: impl ResponseParser<T>,
+        parse: impl ResponseParser<T>,
     ) -> Result<T, RequestError> {
+        let mut parsed = None;
+        let mut handle = keep_parsed(&mut parsed, parse);
+        self.send_in_session(client, request, invocation, &mut handle)
+            .await?;
+        drop(handle);
+        take_parsed(parsed)
+    }
+
+    async fn send_in_session(
+        self: &Arc<Self>,
+        client: &Client,
+        request: &RpcRequest<'_>,
+        invocation: Option<&Invocation<'_>>,
+        handle: ResponseHandler<'_>,
+    ) -> Result<(), RequestError> {
         let wait = if request.call.is_some() {
             HandshakeWait::FailFast
         } else {
@@ -57,7 +72,7 @@ impl McpClient {
             .await
             .map_err(RequestError::Unsent)?;
         let outcome = self
-            .exchange(client, &session, request, invocation, &mut parse)
+            .exchange(client, &session, request, invocation, handle)
             .await;
         let response = match &outcome {
             Err(RequestError::Rejected(response)) => response,
@@ -67,7 +82,7 @@ impl McpClient {
                     .session(client, wait)
                     .await
                     .map_err(RequestError::Unsent)?;
-                return Box::pin(self.exchange(client, &session, request, invocation, &mut parse))
+                return Box::pin(self.exchange(client, &session, request, invocation, handle))
                     .await;
             }
             Err(RequestError::Transport(UpstreamError::NotSent(_))) => {
@@ -105,7 +120,7 @@ impl McpClient {
         if !is_safe_to_retry {
             return outcome;
         }
-        Box::pin(self.exchange(client, &new_session, request, invocation, &mut parse)).await
+        Box::pin(self.exchange(client, &new_session, request, invocation, handle)).await
     }
 
     /// Whether the server sent `response` because it no longer knows the id or the protocol version of `session`.

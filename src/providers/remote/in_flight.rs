@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::{AgentId, UserId};
+use crate::http::boxed;
 use crate::tool::{Invocation, Peer};
 use crate::upstream::UpstreamError;
 
@@ -69,7 +70,8 @@ impl Questions {
     }
 
     pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
-        self.0.push(AbortOnDropHandle::new(tokio::spawn(task)));
+        self.0
+            .push(AbortOnDropHandle::new(tokio::spawn(boxed(task))));
     }
 }
 

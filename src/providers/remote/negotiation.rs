@@ -134,13 +134,13 @@ impl McpClient {
             method: "server/discover",
             ..RpcRequest::default()
         };
-        let mut offers_if_modern = |response: ServerResponse<'_>| {
+        let offers_if_modern = |response: ServerResponse<'_>| {
             let versions = response.result.parse::<Vec<String>>("supportedVersions");
             let is_modern = versions.is_some_and(|versions| versions.contains(&MODERN.into()));
             Ok(is_modern.then(|| offers_in(&response)))
         };
         let outcome = self
-            .exchange(client, &session, &request, None, &mut offers_if_modern)
+            .exchange_and_parse(client, &session, &request, offers_if_modern)
             .await;
         let offers = match outcome {
             Ok(offers) => offers,
@@ -204,12 +204,11 @@ impl McpClient {
             ..RpcRequest::default()
         };
         let session = self
-            .exchange(
+            .exchange_and_parse(
                 client,
                 &uninitialized,
                 &request,
-                None,
-                &mut |response: ServerResponse<'_>| legacy_session(blank, &response),
+                |response: ServerResponse<'_>| legacy_session(blank, &response),
             )
             .await?;
         let initialized = mcp::notification("notifications/initialized", json!({}));

@@ -18,6 +18,7 @@ use super::processes::{History, Processes};
 use super::session::Session;
 use super::transport::{BACKGROUND_DEADLINE, Transport};
 use crate::config::Digest;
+use crate::http::boxed;
 use crate::mcp::{Capabilities, Failure};
 use crate::sandbox::Launcher;
 use crate::upstream::Client;
@@ -291,7 +292,7 @@ impl SessionManager {
         };
         self.background
             .tasks
-            .spawn_on(end, &self.background.runtime);
+            .spawn_on(boxed(end), &self.background.runtime);
     }
 }
 

@@ -17,7 +17,7 @@ use super::processes::History;
 use super::session::{Channel, Session};
 use super::stdin::Stdin;
 use super::transport::Command;
-use crate::http::OwnedPermit;
+use crate::http::{OwnedPermit, boxed};
 use crate::mcp::LineReader;
 use crate::providers::upstream_auth::RequestCredentials;
 use crate::sandbox::{FAILED, REASON_PREFIX, Running};
@@ -98,8 +98,8 @@ impl McpClient {
             retired: manager.retired.clone(),
             _permit: permit,
         };
-        background.tasks.spawn(async move {
-            let mut stderr = AbortOnDropHandle::new(tokio::spawn(keep_stderr(stderr, Arc::clone(&process.history))));
+        background.tasks.spawn(boxed(async move {
+            let mut stderr = AbortOnDropHandle::new(tokio::spawn(boxed(keep_stderr(stderr, Arc::clone(&process.history)))));
             let started = Instant::now();
             let in_flight = &process.inbound.session.in_flight;
             let fault = tokio::select! {
@@ -122,7 +122,7 @@ impl McpClient {
             drop((pipe, control));
             let _ = supervisor.wait().await;
             drop(home_lock);
-        });
+        }));
         Ok(session.owning_channel())
     }
 }

@@ -15,6 +15,7 @@ use super::caller::{Outcome, ResultWriter, ask, is_task, request_for, translate}
 use super::error::{ErrorResponse, RequestError};
 use super::exchange::{ResponseParser, ServerResponse};
 use super::transport::BACKGROUND_DEADLINE;
+use crate::http::boxed;
 use crate::mcp::{MISSING_CLIENT_CAPABILITY, Members, RpcRequest, TASKS_EXTENSION, mirrored_name};
 use crate::tool::Invocation;
 use crate::upstream::Client;
@@ -169,11 +170,11 @@ impl Drop for RemoteTask<'_> {
         if !self.has_ended
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime.spawn(cancel(
+            runtime.spawn(boxed(cancel(
                 Arc::clone(self.mcp_client),
                 self.invocation.client.clone(),
                 self.id.to_owned(),
-            ));
+            )));
         }
     }
 }

@@ -15,6 +15,7 @@ use super::login::{
     AUTH_CLEARTEXT_PASSWORD, AUTH_OK, AUTHENTICATION, ERROR_RESPONSE, LoginError, read_body,
 };
 use super::{Io, Server};
+use crate::http::boxed;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const BUFFER_LEN: usize = 16 << 10;
@@ -23,18 +24,18 @@ const BUFFER_LEN: usize = 16 << 10;
 pub fn start(server: Arc<Server>) -> io::Result<PathBuf> {
     let folder = new_folder()?;
     let listener = UnixListener::bind(folder.join(format!(".s.PGSQL.{}", server.port)))?;
-    tokio::spawn(async move {
+    tokio::spawn(boxed(async move {
         loop {
             match listener.accept().await {
                 Ok((client, _)) if is_this_process(&client) => {
-                    tokio::spawn(pass_on(client, Arc::clone(&server)));
+                    tokio::spawn(boxed(pass_on(client, Arc::clone(&server))));
                 }
                 Ok(_) => {}
                 // There may be no file descriptor left.
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
-    });
+    }));
     Ok(folder)
 }
 

@@ -17,6 +17,7 @@ use super::connect::{Connector, Negotiated};
 use super::http1::Http1Connection;
 use super::http2::{Http2Connection, Http2Stream, SendError};
 use super::{Egress, Origin, SendFlag, UpstreamError};
+use crate::http::boxed;
 use crate::openapi::UpstreamRequest;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -147,7 +148,9 @@ impl Pool {
             let connection = Http2Connection::opening();
             let stream = connection.reserve_stream();
             connections.http2.push((Arc::clone(&connection), 0));
-            tokio::spawn(Arc::clone(self).negotiate(origin.clone(), connection));
+            tokio::spawn(boxed(
+                Arc::clone(self).negotiate(origin.clone(), connection),
+            ));
             Ok(Checkout::Http2(stream))
         })
     }
@@ -206,7 +209,7 @@ impl Pool {
         if origins.is_empty()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime.spawn(sweep(Arc::downgrade(self)));
+            runtime.spawn(boxed(sweep(Arc::downgrade(self))));
         }
         action(origins.entry(origin.clone()).or_default())
     }

@@ -11,7 +11,7 @@ use super::rows::{Rows, Statement};
 use super::wire::{Caps, PgConn};
 use super::{Databases, DbError, Role};
 use crate::config::WorkspaceId;
-use crate::http::OwnedPermit;
+use crate::http::{OwnedPermit, boxed};
 use crate::store::with_timeout;
 
 const SIZE_CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -242,7 +242,7 @@ impl Drop for Transaction {
         let TransactionOptions {
             workspace, role, ..
         } = self.limits.options;
-        self.limits.databases.runtime.spawn(async move {
+        self.limits.databases.runtime.spawn(boxed(async move {
             databases
                 .release(workspace, role, conn, &["ROLLBACK", "DISCARD ALL"])
                 .await;
@@ -257,7 +257,7 @@ impl Drop for Transaction {
                     .await;
             }
             drop(permit);
-        });
+        }));
     }
 }
 

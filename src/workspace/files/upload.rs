@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::{File, FileError, Files, MAX_FILES, checked, object_path};
 use crate::config::{AgentId, WorkspaceId};
+use crate::http::boxed;
 use crate::store::audit::{self, Actor};
 use crate::store::rows::from_row;
 use crate::store::{BEGIN_WRITE, CallPool, lock};
@@ -129,7 +130,7 @@ impl Drop for UploadGuard<'_> {
         let writer = self.writer.take();
         self.files
             .runtime
-            .spawn(abort_upload(pool, self.workspace, self.id, writer));
+            .spawn(boxed(abort_upload(pool, self.workspace, self.id, writer)));
     }
 }
 

@@ -19,7 +19,7 @@ use tokenizer::Tokenizer;
 
 use super::EmbedError;
 use crate::config::WorkspaceId;
-use crate::http::{FairLimiter, Share};
+use crate::http::{FairLimiter, Share, boxed};
 
 pub const NAME: &str = "all-MiniLM-L6-v2";
 const RETRY_DELAY: Duration = Duration::from_secs(60);
@@ -53,7 +53,7 @@ impl LocalModel {
     pub fn new(files: ModelFiles, threads: u64) -> Self {
         let needed = Arc::new(Notify::new());
         let (sender, state) = watch::channel(State::Loading);
-        let loader = tokio::spawn(load_when_needed(files, Arc::clone(&needed), sender));
+        let loader = tokio::spawn(boxed(load_when_needed(files, Arc::clone(&needed), sender)));
         Self {
             needed,
             state,
