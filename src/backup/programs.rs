@@ -11,6 +11,7 @@ use url::Url;
 
 use super::script::Edits;
 use crate::store::embedded::client_programs;
+use crate::store::tls_parameters_for_libpq;
 
 /// A database, and who logs in to it.
 #[derive(Clone)]
@@ -36,6 +37,9 @@ impl Login {
         let _ = url.set_password(None);
         let mut login = Self { url, password };
         login.set_parameter("password", None);
+        for (key, value) in tls_parameters_for_libpq(&login.url)? {
+            login.set_parameter(key, value.as_deref());
+        }
         Ok(login)
     }
 
@@ -151,7 +155,8 @@ impl Programs {
         Ok(entries.map(str::to_owned).collect())
     }
 
-    /// Restores these lines of the contents, in one transaction. The objects belong to whoever logs in.
+    /// Restores these lines of the contents, in one transaction unless they have large objects, for which `pg_restore`
+    /// commits by itself. The objects belong to whoever logs in.
     pub fn restore<'a>(
         &self,
         login: &Login,
@@ -198,6 +203,28 @@ impl Programs {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn libpq_is_told_to_trust_what_toolgate_trusts() {
+        for (given, passed) in [
+            (
+                "sslmode=verify-full",
+                "sslmode=verify-full&sslrootcert=system",
+            ),
+            (
+                "sslmode=verify-ca",
+                "sslmode=verify-full&sslrootcert=system",
+            ),
+            (
+                "ssl-mode=verify-ca&ssl-ca=roots",
+                "sslmode=verify-ca&sslrootcert=roots",
+            ),
+        ] {
+            let login = Login::of(&format!("postgres://u@h/db?{given}")).unwrap();
+            let query = percent_decode_str(login.url.query().unwrap());
+            assert_eq!(query.decode_utf8_lossy(), passed);
+        }
+    }
 
     #[test]
     fn a_password_is_taken_out_of_the_url() {

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use object_store::ObjectStore;
 use object_store::buffered::BufWriter;
-use sqlx::PgConnection;
+use postgres_protocol::escape::escape_identifier;
+use sqlx::{AssertSqlSafe, PgConnection};
 use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
@@ -49,9 +50,19 @@ pub async fn restore(
             .clone(),
     };
     let (store, mut db) = Store::open_unmigrated(&url, cipher).await?;
-    refuse_used_place(&mut db, &manifest).await?;
+    let schema = refuse_used_place(&mut db, &manifest).await?;
+    if schema.as_ref() != Some(&manifest.schema) {
+        ensure!(
+            postgres.is_some(),
+            "the backup has its tables in the schema {:?}; create that, and put it first in the role's search_path",
+            manifest.schema
+        );
+        use_schema(&mut db, &manifest.schema).await?;
+    }
 
+    let is_superuser = sqlx::query_scalar("SELECT current_setting('is_superuser')::boolean");
     let target = Target {
+        is_superuser: is_superuser.fetch_one(&mut db).await?,
         programs: Programs::find().await?,
         login: Login::of(&url)?,
         login_suffix: Arc::clone(&store.login_suffix),
@@ -87,7 +98,21 @@ fn read_manifest(path: &Path) -> anyhow::Result<Manifest> {
     Ok(manifest)
 }
 
-async fn refuse_used_place(db: &mut PgConnection, manifest: &Manifest) -> anyhow::Result<()> {
+/// Makes the embedded server keep toolgate's tables in `schema`, as the server did that the backup is from.
+async fn use_schema(db: &mut PgConnection, schema: &str) -> sqlx::Result<()> {
+    let schema = escape_identifier(schema);
+    let statements = format!(
+        "CREATE SCHEMA IF NOT EXISTS {schema}; ALTER ROLE CURRENT_USER IN DATABASE postgres SET search_path = {schema}"
+    );
+    sqlx::raw_sql(AssertSqlSafe(statements)).execute(db).await?;
+    Ok(())
+}
+
+/// Returns the schema in which the place would keep toolgate's tables.
+async fn refuse_used_place(
+    db: &mut PgConnection,
+    manifest: &Manifest,
+) -> anyhow::Result<Option<String>> {
     // It keeps a second restore out until this one has ended.
     let lock = sqlx::query_scalar("SELECT pg_try_advisory_lock(hashtextextended('restore', 0))");
     let is_alone: bool = lock.fetch_one(&mut *db).await?;
@@ -111,21 +136,17 @@ async fn refuse_used_place(db: &mut PgConnection, manifest: &Manifest) -> anyhow
         "the database is not empty; restore into a new data folder, or a new database"
     );
     ensure!(
-        schema.as_ref() == Some(&manifest.schema),
-        "the backup has its tables in the schema {:?}; create that, and put it first in the role's search_path",
-        manifest.schema
-    );
-    ensure!(
         taken.is_empty(),
         "this server has the workspace databases {} already; use another server, or drop them if no toolgate uses them",
         taken.join(", ")
     );
-    Ok(())
+    Ok(schema)
 }
 
 struct Target<'a> {
     programs: Programs,
     login: Login,
+    is_superuser: bool,
     login_suffix: Arc<str>,
     databases: Databases,
     objects: Arc<dyn ObjectStore>,
@@ -136,6 +157,18 @@ struct Target<'a> {
 /// What a line of a dump's contents says after its ids: the object's type, schema, name and owner.
 fn description(entry: &str) -> &str {
     entry.splitn(4, ' ').last().unwrap_or_default()
+}
+
+fn is_about_large_object(entry: &str) -> bool {
+    let starts = [
+        "BLOB ",
+        "BLOBS ",
+        "ACL - LARGE OBJECT",
+        "COMMENT - LARGE OBJECT",
+    ];
+    starts
+        .iter()
+        .any(|start| description(entry).starts_with(start))
 }
 
 impl Target<'_> {
@@ -212,11 +245,16 @@ impl Target<'_> {
         let agents_role = Role::Owner.name(workspace);
         let history = described("TABLE DATA toolgate ").chain(described("SEQUENCE SET toolgate "));
         let history = history.filter(|entry| !entry.ends_with(&agents_role));
-        self.programs.restore(&login, dump, history, &Edits::NONE)?;
+        // A superuser's agents may not use large objects, so toolgate's own role keeps those. They hold only data.
+        let is_kept_for_agents = |entry: &str| self.is_superuser && is_about_large_object(entry);
+        let large_objects = contents.iter().filter(|entry| is_kept_for_agents(entry));
+        self.programs
+            .restore(&login, dump, history.chain(large_objects), &Edits::NONE)?;
         for role in [Role::Memory, Role::Owner] {
             let name = role.name(workspace);
             let is_its_own = |entry: &&String| match entry.rsplit_once(' ') {
                 _ if role == Role::Memory && description(entry).starts_with("SCHEMA - ") => false,
+                _ if is_kept_for_agents(entry) => false,
                 _ if description(entry).starts_with("COMMENT - EXTENSION ") => false,
                 _ if description(entry).starts_with("EXTENSION - vector ") => false,
                 _ if loses_vectors

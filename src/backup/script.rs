@@ -9,7 +9,7 @@ const HEADER_LINES: usize = 30;
 const NEWER_SETTING: &[u8] = b"SET transaction_timeout = 0;\n";
 const EMPTY_SEARCH_PATH: &[u8] = b"SELECT pg_catalog.set_config('search_path', '', false);\n";
 
-const SET_CHECKS_ASIDE: &str = "CREATE TEMP TABLE toolgate_checks ON COMMIT DROP AS
+const SET_CHECKS_ASIDE: &str = "CREATE TEMP TABLE toolgate_checks AS
         SELECT CASE WHEN conrelid <> 0 THEN 'TABLE ' || conrelid::regclass ELSE 'DOMAIN ' || contypid::regtype END AS owner,
             conname AS name, pg_get_constraintdef(oid) AS definition, obj_description(oid, 'pg_constraint') AS comment
         FROM pg_constraint WHERE contype = 'c' AND coninhcount = 0 AND coalesce(

@@ -46,7 +46,7 @@ pub use edit::ConfigTransaction;
 pub use key_usage::KeyUsage;
 pub use migrations::SCHEMA_VERSION;
 pub use runtime_key::RuntimeKey;
-pub use server::{Io, LoginError, Server};
+pub use server::{Io, LoginError, Server, tls_parameters_for_libpq};
 
 use crate::http::{ApiError, FairLimiter, Share};
 use crate::mcp::{Failure, FailureCode};

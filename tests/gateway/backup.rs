@@ -202,6 +202,30 @@ async fn a_backup_taken_under_load_moves_everything_to_another_server_and_back()
     check(&embedded.start().await).await;
 }
 
+#[tokio::test]
+async fn a_backup_with_a_schema_of_its_own_and_a_large_object_moves_to_the_embedded_server() {
+    let server = Server::start().await;
+    let database = hosted(&server).await;
+    database.run("CREATE SCHEMA app").await;
+    let gateway = Setup::on(&database).start().await;
+    let dba = gateway.dba(json!({})).await;
+    let tables = "CREATE TABLE t (n int CHECK (n > 0)); INSERT INTO t VALUES (7); SELECT lo_from_bytea(0, 'x')";
+    dba.migrate(tables).await.assert_success();
+    assert_eq!(
+        database
+            .count("pg_tables WHERE schemaname = 'public'")
+            .await,
+        0
+    );
+    let file = gateway.setup.folder.path().join("backup.tar");
+    run("backup", &file, &gateway.setup).await.unwrap();
+
+    let embedded = Setup::embedded();
+    run("restore", &file, &embedded).await.unwrap();
+    let restored = embedded.start().await;
+    assert_eq!(dba.at(&restored).sql_value("SELECT n FROM t").await, 7);
+}
+
 async fn small_backup(setup: Setup) -> (Gateway, PathBuf) {
     let gateway = setup.start().await;
     gateway.admin("PUT workspaces/acme", json!({})).await;

@@ -285,10 +285,18 @@ impl Command {
             .server
             .send(Method::POST, &format!("{agent_path}/decide"), &call)
             .await;
-        if !decision.is_ok_and(|decision| decision["verdict"] == "allow") {
-            return Ok(Some(
-                "the agent may not call it without an approval, so it was not called".into(),
-            ));
+        let obstacle = match decision {
+            Ok(decision) if decision["verdict"] == "allow" => None,
+            Ok(decision) if decision["verdict"] == "deny" => {
+                Some("the agent may not call it".to_owned())
+            }
+            Ok(_) => Some("the agent may not call it without an approval".to_owned()),
+            Err(error) => Some(format!(
+                "the agent's rules could not be checked ({error:#})"
+            )),
+        };
+        if let Some(obstacle) = obstacle {
+            return Ok(Some(format!("{obstacle}, so it was not called")));
         }
         let result = match self
             .server

@@ -19,6 +19,7 @@ use url::Url;
 
 pub use login::LoginError;
 use tls::TlsSettings;
+pub use tls::tls_parameters_for_libpq;
 
 pub trait Io: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Io for T {}

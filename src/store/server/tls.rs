@@ -15,7 +15,8 @@ use rustls::server::ParsedCertificate;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
-use sqlx::postgres::PgSslMode;
+use sqlx::ConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use url::Url;
 
 use crate::http::tls_provider;
@@ -59,6 +60,33 @@ fn requires_channel_binding(url: &Url) -> io::Result<bool> {
             "`channel_binding` is `require`, `prefer` or `disable`, and not `{other}`"
         ))),
     }
+}
+
+/// The changes to `url` with which PostgreSQL's own programs connect as toolgate does. `None` removes a parameter.
+///
+/// libpq knows no second spelling of a parameter, and trusts the system's authorities only if it is told to.
+pub fn tls_parameters_for_libpq(url: &Url) -> io::Result<Vec<(&'static str, Option<String>)>> {
+    let options = PgConnectOptions::from_url(url).map_err(io::Error::other)?;
+    let settings = TlsSettings::new(url, options.get_ssl_mode())?;
+    let text = |file: PathBuf| Some(file.to_string_lossy().into_owned());
+    let mode = match settings.mode {
+        PgSslMode::Disable => "disable",
+        PgSslMode::Allow | PgSslMode::Prefer => "prefer",
+        PgSslMode::Require => "require",
+        PgSslMode::VerifyCa => "verify-ca",
+        PgSslMode::VerifyFull => "verify-full",
+    };
+    let system = matches!(settings.mode, PgSslMode::VerifyFull).then(|| "system".to_owned());
+    let mut parameters = vec![
+        ("sslmode", Some(mode.to_owned())),
+        ("sslrootcert", settings.roots.map_or(system, text)),
+    ];
+    if let Some((certificate, key)) = settings.identity {
+        parameters.extend([("sslcert", text(certificate)), ("sslkey", text(key))]);
+    }
+    let second_spellings = ["ssl-mode", "ssl-root-cert", "ssl-ca", "ssl-cert", "ssl-key"];
+    parameters.extend(second_spellings.map(|key| (key, None)));
+    Ok(parameters)
 }
 
 impl TlsSettings {
