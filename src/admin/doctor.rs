@@ -71,7 +71,9 @@ pub struct Diagnosis {
     items: Vec<Check>,
 }
 
-async fn in_time<T, E: ToString>(work: impl Future<Output = Result<T, E>>) -> Result<T, String> {
+async fn with_deadline<T, E: ToString>(
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, String> {
     match tokio::time::timeout(DEADLINE, work).await {
         Ok(result) => result.map_err(|error| error.to_string()),
         Err(_) => Err(format!("it did not answer within {} s", DEADLINE.as_secs())),
@@ -155,7 +157,7 @@ impl Admin {
 
     async fn check_workspace_databases(&self) -> Result<Check, ApiError> {
         const NAME: &str = "workspace databases";
-        if let Err(error) = in_time(self.workspace_services.databases.check_rights()).await {
+        if let Err(error) = with_deadline(self.workspace_services.databases.check_rights()).await {
             return Ok(Check::warning(
                 NAME,
                 error,
@@ -181,7 +183,7 @@ impl Admin {
 
     async fn check_file_store(&self) -> Check {
         const NAME: &str = "file store";
-        match in_time(self.workspace_services.files.try_store()).await {
+        match with_deadline(self.workspace_services.files.try_store()).await {
             Ok(()) => Check::passed(NAME, "an object was written, read and deleted"),
             Err(error) => Check::failed(
                 NAME,
@@ -195,7 +197,7 @@ impl Admin {
         const NAME: &str = "sandbox";
         const ADVICE: &str = "MCP servers that are commands need unprivileged user namespaces. Allow those in the kernel, AppArmor or the container's seccomp profile.";
         let launcher = self.registries.mcp_sessions.launcher();
-        let Err(error) = in_time(launcher.try_sandbox(Sandbox::default())).await else {
+        let Err(error) = with_deadline(launcher.try_sandbox(Sandbox::default())).await else {
             return Ok(Check::passed(NAME, "a program has run in it"));
         };
         let select = sqlx::query_scalar(
@@ -290,7 +292,7 @@ impl Admin {
     }
 
     async fn check_mcp_server(&self, name: &str, row: &Resource, health: &Value) -> Check {
-        if let Err(error) = in_time(self.try_listing(row)).await {
+        if let Err(error) = with_deadline(self.try_listing(row)).await {
             return Check::failed(
                 name,
                 error,
@@ -309,7 +311,7 @@ impl Admin {
 
     /// A request might cost money, so this only connects, and otherwise goes by the latest calls.
     async fn check_api(&self, name: &str, row: &Resource, health: &Value) -> Check {
-        if let Err(error) = in_time(self.connect_to_api(row)).await {
+        if let Err(error) = with_deadline(self.connect_to_api(row)).await {
             return Check::failed(
                 name,
                 error,
@@ -320,29 +322,25 @@ impl Admin {
             "its latest calls failed: {}",
             health["error"].as_str().unwrap_or_default()
         );
-        match health["status"].as_str() {
-            Some("ok") => {
-                Check::passed(name, "its host can be reached, and its latest calls worked")
+        let finding = match health["status"].as_str() {
+            Some("not_connected") => {
+                return Check::failed(name, failure, "Give it a valid secret.");
             }
-            Some("not_connected") => Check::failed(name, failure, "Give it a valid secret."),
-            Some("down") => Check::failed(
+            Some("down") => {
+                let advice =
+                    "Read `toolgate usage list --status error`, and check the vendor's status.";
+                return Check::failed(name, failure, advice);
+            }
+            Some("ok") => "its host can be reached, and its secret has worked",
+            _ => "its host can be reached; no call has shown yet that its secret works",
+        };
+        match source_health::constant_error(&self.store().pool, row.owner(), &row.slug).await {
+            Ok(Some(error)) => Check::warning(
                 name,
-                failure,
-                "Read `toolgate usage list --status error`, and check the vendor's status.",
+                format!("all of its latest calls failed: {error}"),
+                "Check its `base_url`, and the scopes of its secret.",
             ),
-            _ => match source_health::constant_error(&self.store().pool, row.owner(), &row.slug)
-                .await
-            {
-                Ok(Some(error)) => Check::warning(
-                    name,
-                    format!("all of its latest calls failed: {error}"),
-                    "Check its `base_url`, and the scopes of its secret.",
-                ),
-                _ => Check::passed(
-                    name,
-                    "its host can be reached; no call has shown yet that its secret works",
-                ),
-            },
+            _ => Check::passed(name, finding),
         }
     }
 

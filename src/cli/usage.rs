@@ -51,9 +51,15 @@ struct Filter {
     /// Only calls of this tool
     #[arg(long, global = true)]
     tool: Option<String>,
-    /// Only calls that ended in this way
-    #[arg(long, global = true, value_parser = ["success", "error"])]
+    /// Only calls that ended in this way: success, error, a failure code, or an upstream's status such as 401
+    #[arg(long, global = true)]
     status: Option<String>,
+    /// Only this session's calls
+    #[arg(long, global = true)]
+    session: Option<String>,
+    /// Only the calls of the request whose response had this X-Request-Id
+    #[arg(long, global = true, value_name = "ID")]
+    request_id: Option<String>,
 }
 
 #[derive(Args)]
@@ -110,6 +116,8 @@ impl Command {
             ("user", &filter.user),
             ("tool", &filter.tool),
             ("status", &filter.status),
+            ("session", &filter.session),
+            ("request_id", &filter.request_id),
         ]);
         match action {
             Action::List { limit, period } => {

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use http::{HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
 use tracing::{Instrument, Span};
-use uuid::Uuid;
 
 use super::etag::hex_digits;
 
@@ -15,12 +15,12 @@ tokio::task_local! {
 }
 
 /// Sixteen hex digits. It is always toolgate's own, because a caller's could be anything, or another's.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct RequestId([u8; 16]);
 
 impl RequestId {
     pub fn random() -> Self {
-        let (_, random) = Uuid::new_v4().as_u64_pair();
+        let random: u64 = rand::random();
         let mut id = [0; 16];
         id[..8].copy_from_slice(&hex_digits(random as u32));
         id[8..].copy_from_slice(&hex_digits((random >> 32) as u32));

@@ -91,6 +91,18 @@ impl FailureCode {
         )
     }
 
+    /// Whether it says that the call's source has failed, and not its caller or toolgate.
+    pub fn blames_source(self) -> bool {
+        matches!(
+            self,
+            Self::NotConnected
+                | Self::EgressDenied
+                | Self::UpstreamError
+                | Self::UpstreamUnavailable
+                | Self::Timeout
+        )
+    }
+
     /// Whether a call that it has kept from being sent may work in a moment.
     pub fn is_transient(self) -> bool {
         matches!(self, Self::RateLimited | Self::Unavailable)

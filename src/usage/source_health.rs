@@ -29,6 +29,9 @@ impl Status {
     /// `None` for a call that says nothing about its source, as one with bad arguments does.
     fn of(row: &Row<'_>) -> Option<Self> {
         let failed_with = |code: FailureCode| row.error_code == code.as_str();
+        if row.is_replay {
+            return None;
+        }
         if row.error_code.is_empty() {
             return Some(Self::Ok);
         }
@@ -72,7 +75,15 @@ impl Observations {
                 && let Some(status) = Status::of(row)
             {
                 let owner = (kind != ProviderKind::DataApi).then_some(row.workspace);
-                latest.insert((owner, kind, row.provider), (status, row));
+                let source = (owner, kind, row.provider);
+                // An outage does not show that a refused credential works, and must not hide it.
+                let hides_refusal = matches!(
+                    (status, latest.get(&source)),
+                    (Status::Down, Some((Status::NotConnected, _)))
+                );
+                if !hides_refusal {
+                    latest.insert(source, (status, row));
+                }
             }
         }
         let mut observations = Vec::new();
@@ -169,8 +180,8 @@ pub struct ConnectionHealth {
 
 from_row!(ConnectionHealth: status, error, checked_at);
 
-/// The error of the connection's latest call, if all of its calls among the workspace's latest have failed. Health leaves out
-/// statuses such as 403 and 404, which one call can cause.
+/// The error of the connection's latest call, if up to five of its calls, among the workspace's latest, have all failed. Health
+/// leaves out statuses such as 403 and 404, which one call can cause.
 pub async fn constant_error(
     db: impl PgExecutor<'_>,
     workspace: WorkspaceId,
@@ -178,8 +189,11 @@ pub async fn constant_error(
 ) -> sqlx::Result<Option<String>> {
     let query = sqlx::query_scalar(
         "SELECT (array_agg(metadata->>'error_message' ORDER BY created_at DESC))[1]
-        FROM (SELECT * FROM usage_logs WHERE workspace_id = $1 AND created_at > now() - interval '1 day' ORDER BY created_at DESC LIMIT 1000) latest
-        WHERE provider_id = $2 HAVING bool_and(metadata ? 'upstream_status' AND status = 'error')",
+        FROM (
+            SELECT * FROM (SELECT * FROM usage_logs WHERE workspace_id = $1 AND created_at > now() - interval '1 day' ORDER BY created_at DESC LIMIT 1000) latest
+            WHERE provider_id = $2 ORDER BY created_at DESC LIMIT 5
+        ) own
+        HAVING bool_and(metadata ? 'upstream_status' AND status = 'error')",
     );
     Ok(query
         .bind(workspace.0)

@@ -46,6 +46,10 @@ async fn a_failed_calls_row_has_the_upstreams_status_and_a_message_with_no_argum
     assert!(!json!(rows).to_string().contains("private"));
 
     assert_eq!(gateway.usage("status=404").await, rows[2..3]);
+    let listed = gateway
+        .cli_json(&["usage", "list", "--status", "404"])
+        .await;
+    assert_eq!(listed["items"], json!(rows[2..3]));
     let csv = gateway.show("workspaces/acme/usage.csv?status=401").await;
     assert!(
         text(&csv).contains(&format!(r#","401","{message}","#)),
@@ -91,6 +95,45 @@ async fn a_responses_request_id_is_in_its_calls_row() {
     let ids = std::collections::BTreeSet::from_iter(others.iter().chain([&own]).map(request_id));
     assert_eq!(ids.len(), 4, "{ids:?}");
     assert!(ids.iter().all(|id| id.len() == 16), "{ids:?}");
+}
+
+#[tokio::test]
+async fn an_approved_call_runs_under_the_request_id_that_its_client_saw() {
+    let (gateway, agent) = deploy(Setup::new().await).await;
+    let asks = json!({"always_ask": ["connection_api_get"], "approval_wait_seconds": 0});
+    gateway
+        .admin("PATCH workspaces/acme/agents/bot", asks)
+        .await;
+    let call = json!({"name": "connection_api_get", "arguments": {"id": "404"}});
+    let held = agent.legacy("tools/call", call).send().await.unwrap();
+    let approval = gateway.items("approvals").await[0]["id"].take();
+    let approve = format!("POST workspaces/acme/approvals/{}/approve", text(&approval));
+    gateway.admin(&approve, Value::Null).await;
+    let filter = format!("status=404&request_id={}", request_id(&held));
+    eventually("it has run", async || {
+        gateway.usage(&filter).await.len() == 1
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn doctor_warns_of_a_connection_whose_latest_calls_are_all_refused() {
+    let (gateway, agent) = deploy(Setup::new().await).await;
+    let has_warning = async || {
+        gateway.balance().await;
+        let diagnosis = gateway
+            .admin("POST workspaces/acme/doctor", Value::Null)
+            .await;
+        diagnosis
+            .to_string()
+            .contains("all of its latest calls failed")
+    };
+    for status in ["200", "403", "403", "403", "403"] {
+        agent.get_item(status).await;
+    }
+    assert!(!has_warning().await);
+    agent.get_item("403").await;
+    assert!(has_warning().await);
 }
 
 #[tokio::test]
@@ -147,6 +190,8 @@ async fn a_scrapers_token_reads_each_sources_metrics_and_nothing_else() {
     for status in ["200", "200", "500"] {
         agent.get_item(status).await;
     }
+    let refused = agent.call("connection_api_get", json!({})).await;
+    assert_eq!(refused.error_code(), "INVALID_ARGUMENTS");
     let scrape = async |token| {
         let request = gateway.client.get(format!("{}/metrics", gateway.url));
         read(request.bearer_auth(token).send().await.unwrap()).await
@@ -237,6 +282,19 @@ async fn a_connections_health_follows_its_calls_and_a_refused_credential_raises_
             expected
         );
     }
+}
+
+#[tokio::test]
+async fn an_outage_just_after_a_refused_credential_does_not_hide_it() {
+    let (gateway, agent) = deploy(Setup::new().await).await;
+    let receiver = Upstream::ok().await;
+    let webhook = json!({"url": receiver.url, "events": ["source.unauthorized"]});
+    gateway
+        .admin("PUT workspaces/acme/webhooks/ops", webhook)
+        .await;
+    agent.get_item("401").await;
+    agent.get_item("500").await;
+    eventually("the event arrives", async || receiver.count() == 1).await;
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::client_call::ClientCall;
-use crate::http::offload;
+use crate::http::{RequestId, offload};
 use crate::mcp::{Capabilities, Failure, Output, RpcError, Suspension};
 use crate::stored_calls::{Hold, StoredResult};
 
@@ -17,6 +17,8 @@ pub struct HeldCall {
     /// The digest of its key.
     pub key: Option<[u8; 32]>,
     pub grant: Option<Uuid>,
+    /// Of the request that made the call, so that the id which its client saw leads to the row of its run.
+    pub request_id: RequestId,
     pub session: String,
     pub tool: String,
     /// JSON.
@@ -38,6 +40,7 @@ impl HeldCall {
         Self {
             key: principal.key.map(|key| key.0),
             grant: principal.access.as_ref().map(|access| access.grant),
+            request_id: context.request.request_id,
             session: String::from_utf8_lossy(context.session).into(),
             tool: call.name.into(),
             arguments: call.arguments.to_json(),

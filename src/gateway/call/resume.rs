@@ -15,7 +15,7 @@ use crate::config::Digest;
 use crate::gateway::WorkerContext;
 use crate::gateway::principal::{AuthError, Principal};
 use crate::gateway::request::ClientRequest;
-use crate::http::{RequestId, boxed};
+use crate::http::boxed;
 use crate::json::{DuplicateKeys, read_document};
 use crate::mcp::{Delivery, Failure, FailureCode, Output, ProtocolGeneration};
 use crate::stored_calls::{Due, Ending, Hold, Identity};
@@ -47,20 +47,21 @@ pub async fn resume_held_calls(worker: Arc<WorkerContext>, decided: Arc<Notify>)
             decided.notify_one();
         }
         for due in taken {
-            let request_id = RequestId::random();
+            let Ok(held) = serde_json::from_str::<HeldCall>(&due.request) else {
+                tracing::error!(id = %due.call.id, "cannot read a held call");
+                continue;
+            };
+            let request_id = held.request_id;
             running.spawn(boxed(request_id.scope(resume(
                 Arc::clone(&worker),
                 due,
-                request_id,
+                held,
             ))));
         }
     }
 }
 
-async fn resume(worker: Arc<WorkerContext>, due: Due, request_id: RequestId) {
-    let Ok(held) = serde_json::from_str::<HeldCall>(&due.request) else {
-        return tracing::error!(id = %due.call.id, "cannot read a held call");
-    };
+async fn resume(worker: Arc<WorkerContext>, due: Due, held: HeldCall) {
     let approval = Approval {
         id: held.suspension.approval,
         workspace: due.call.workspace,
@@ -72,7 +73,7 @@ async fn resume(worker: Arc<WorkerContext>, due: Due, request_id: RequestId) {
             "this call was withdrawn",
         ))
     } else {
-        run(&worker, &due, &held, request_id).await
+        run(&worker, &due, &held).await
     };
     let code = outcome.as_ref().err().map(|failure| failure.code);
     let ending = match outcome {
@@ -120,12 +121,7 @@ async fn ending_after(mut failure: Failure, mut held: HeldCall) -> Ending {
     }
 }
 
-async fn run(
-    worker: &Arc<WorkerContext>,
-    due: &Due,
-    held: &HeldCall,
-    request_id: RequestId,
-) -> Result<Output, Failure> {
+async fn run(worker: &Arc<WorkerContext>, due: &Due, held: &HeldCall) -> Result<Output, Failure> {
     let Identity { id, is_keyed, .. } = due.call;
     let principal = principal_of(worker, &due.call, held).await?;
     let agent = principal.authenticate(&worker.snapshots.load())?;
@@ -141,7 +137,7 @@ async fn run(
     );
     let _ = peer.task.set(id);
     let inbox = peer.inbox.clone();
-    let request = ClientRequest::new(principal, request_id, None);
+    let request = ClientRequest::new(principal, held.request_id, None);
     let call = OwnedCall {
         session: held.session.clone().into(),
         takes_links: held.takes_links,

@@ -16,7 +16,7 @@ use crate::gateway::{WorkerContext, traces};
 use crate::http::RequestId;
 use crate::json::truncate;
 use crate::mcp::{Call, Delivery, Failure, FailureCode, Output};
-use crate::tool::{Agent, Tool};
+use crate::tool::{Agent, Tool, Waiting};
 use crate::usage::{Amount, MAX_PAYLOAD_LEN, Row, sessions};
 use crate::users::Access;
 
@@ -37,6 +37,9 @@ pub struct UsageGuard<'a> {
     /// Empty unless the agent has its payloads recorded.
     arguments: String,
     started: Instant,
+    approval_waits: &'a Waiting,
+    /// How long the request's earlier calls had waited for approvals when this one started.
+    waited_before: Duration,
     trace: Option<Context>,
     state: &'a CallState,
 }
@@ -64,6 +67,8 @@ impl<'a> UsageGuard<'a> {
                 String::new()
             },
             started: Instant::now(),
+            approval_waits: &context.request.approval_waits,
+            waited_before: context.request.approval_waits.total(),
             trace: context
                 .worker
                 .traces
@@ -182,17 +187,20 @@ impl<'a> UsageGuard<'a> {
 
     fn report(&self, row: &Row<'_>, failure: Option<FailureCode>, latency: Duration) {
         self.worker.stats.count_call(failure, latency);
-        if self.tool.is_some()
+        let is_error = failure.is_some_and(FailureCode::blames_source);
+        let has_tried_source = failure.is_none() || is_error || self.state.sent.get();
+        if has_tried_source
+            && !row.is_replay
+            && self.tool.is_some()
             && let Some(kind) = row.provider_kind()
         {
+            let waited = self
+                .approval_waits
+                .total()
+                .saturating_sub(self.waited_before);
+            let latency = latency.saturating_sub(waited);
             let sources = &self.worker.stats.sources;
-            sources.count(
-                row.workspace,
-                kind,
-                row.provider,
-                failure.is_some(),
-                latency,
-            );
+            sources.count(row.workspace, kind, row.provider, is_error, latency);
         }
         if let Some(trace) = &self.trace {
             let user = self.access.and_then(|access| access.user.as_deref());
