@@ -126,9 +126,9 @@ def open_workspace(gateway: Gateway, upstream_port: int, documents: dict[str, sh
     gateway.admin("POST", f"{WORKSPACE}/credits", {"amount_cents": int(CREDIT_CENTS), "idempotency_key": "loadtest"})
 
 
-def agent_config(picks: list[str]) -> shop_api.Json:
+def agent_config(tools: list[str]) -> shop_api.Json:
     # Without the built-in tools, the list has the same size in every version.
-    return {"tools": picks, "exclude_tools": ["agnt_*", "escalate_to_human"], "rate_limit": RATE_LIMIT}
+    return {"tools": tools, "exclude_tools": ["agnt_*", "escalate_to_human"], "rate_limit": RATE_LIMIT}
 
 
 def check_guards(gateway: Gateway, ledger: Ledger, agent: mcp.Agent, tool: str) -> None:

@@ -122,13 +122,13 @@ pub fn is_same_origin(headers: &HeaderMap) -> Option<bool> {
 
 /// Where a sign-in began. The dashboard can be on another host, and only that host gets the flow's cookie.
 #[derive(Clone, Copy)]
-pub enum Surface {
+pub enum SignInOrigin {
     Public,
     Dashboard,
 }
 
 /// How a browser has signed in.
-pub enum Proof {
+pub enum SignInMethod {
     Key(Digest),
     Person(Person),
 }
@@ -143,20 +143,22 @@ pub struct Session {
 impl Session {
     pub async fn start(
         db: impl PgExecutor<'_>,
-        surface: Surface,
-        proof: &Proof,
+        sign_in_origin: SignInOrigin,
+        sign_in_method: &SignInMethod,
         lifetime: TimeDelta,
     ) -> sqlx::Result<Self> {
-        let (holder, key, person) = match proof {
-            Proof::Key(key) => (Digest::of(key.0), Some(key.0), None),
-            Proof::Person(person) => {
+        let (holder, key, person) = match sign_in_method {
+            SignInMethod::Key(key) => (Digest::of(key.0), Some(key.0), None),
+            SignInMethod::Person(person) => {
                 let holder = Digest::of_parts([person.login.as_bytes(), person.subject.as_bytes()]);
                 (holder, None, Some(json!(person)))
             }
         };
-        let actor = match surface {
-            Surface::Public => format!("{}{}", dashboard_sessions::VISITOR_PREFIX, hex(&holder.0)),
-            Surface::Dashboard => hex(&holder.0),
+        let actor = match sign_in_origin {
+            SignInOrigin::Public => {
+                format!("{}{}", dashboard_sessions::VISITOR_PREFIX, hex(&holder.0))
+            }
+            SignInOrigin::Dashboard => hex(&holder.0),
         };
         let id = dashboard_sessions::start(db, &actor, person, lifetime).await?;
         Ok(Self { id, key })
@@ -167,13 +169,18 @@ impl Session {
     }
 
     /// `None` if the sign-in has ended.
-    pub async fn proof(&self, db: impl PgExecutor<'_>) -> sqlx::Result<Option<Proof>> {
+    pub async fn sign_in_method(
+        &self,
+        db: impl PgExecutor<'_>,
+    ) -> sqlx::Result<Option<SignInMethod>> {
         let Some(person) = dashboard_sessions::find(db, self.id).await? else {
             return Ok(None);
         };
         Ok(match self.key() {
-            Some(key) => Some(Proof::Key(key)),
-            None => serde_json::from_value(person).ok().map(Proof::Person),
+            Some(key) => Some(SignInMethod::Key(key)),
+            None => serde_json::from_value(person)
+                .ok()
+                .map(SignInMethod::Person),
         })
     }
 }

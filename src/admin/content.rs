@@ -1,4 +1,4 @@
-//! How the document describes a request's or a response's body.
+//! How the OpenAPI document describes a request's or a response's body.
 
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};

@@ -9,8 +9,8 @@ use futures_util::stream;
 use sqlx::PgPool;
 use tokio::sync::mpsc;
 
+use super::content::CsvFile;
 use super::limits::Limits;
-use super::openapi::CsvFile;
 use super::{Admin, Caller};
 use crate::config::WorkspaceId;
 use crate::http::{ApiError, RequestId, boxed, csv_response, offload};

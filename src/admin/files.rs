@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::openapi::FileContent;
+use super::content::FileContent;
 use super::{Admin, Query, Request};
 use crate::config::{WorkspaceId, WorkspaceSettings};
 use crate::http::{ApiError, Page};

@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use sqlx::{PgPool, Postgres, Transaction};
 
+use super::content::CsvFile;
 use super::export::Pages;
-use super::openapi::CsvFile;
 use super::{Admin, Caller, Query, Request};
 use crate::config::LeadList;
 use crate::http::{ApiError, Page, csv_lines};

@@ -9,7 +9,7 @@ use schemars::SchemaGenerator;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::openapi::{CsvFile, Documented, FileContent};
+use super::content::{CsvFile, Documented, FileContent};
 use super::{Admin, Caller, Query};
 use crate::approvals::CaseKind;
 use crate::config::Fields;

@@ -4,6 +4,7 @@
 use super::accounts::{AccountSecret, AccountView};
 use super::apply::{Options, Report};
 use super::cases::{Answer, Decision};
+use super::content::{CsvFile, Documented, FileContent, MergePatch, ResourceConfig};
 use super::credits::{LedgerPage, TopUp};
 use super::decide::{RuleDecision, SampleCall};
 use super::deletion::Deletion;
@@ -14,7 +15,6 @@ use super::inbox::InboxPage;
 use super::keys::{CreatedKey, KeyRequest};
 use super::leads::DeletedLead;
 use super::oauth::{ConnectLink, Disconnected};
-use super::openapi::{CsvFile, Documented, FileContent, MergePatch, ResourceConfig};
 use super::override_preview::{OverrideDraft, OverridePreview};
 use super::rekey::Rekeyed;
 use super::resources::Saved;

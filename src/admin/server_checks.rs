@@ -11,6 +11,8 @@ use crate::providers::remote::Definitions;
 use crate::store::StoreError;
 use crate::store::rows::from_row;
 
+/// How many servers are listed at once, by the health checks or by one apply.
+pub const MAX_FETCHES: usize = 16;
 /// Longer than any check. If the replica that claimed one dies, another takes it up after this.
 const LEASE_SECONDS: i32 = 150;
 

@@ -8,8 +8,8 @@ use serde::Serialize;
 use sqlx::PgPool;
 use uuid::Uuid;
 
+use super::content::CsvFile;
 use super::export::Pages;
-use super::openapi::CsvFile;
 use super::{Admin, Caller, Query};
 use crate::config::WorkspaceId;
 use crate::http::{ApiError, List, Page, csv_lines};

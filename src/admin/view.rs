@@ -9,7 +9,7 @@ use sqlx::PgConnection;
 use uuid::Uuid;
 
 use super::apply::{Change, MintedKey, MintedSecret};
-use super::servers::ServerHealth;
+use super::server_checks::ServerHealth;
 use super::{Admin, Caller, Query};
 use crate::config::{AgentId, Config, Digest, Login};
 use crate::http::ApiError;

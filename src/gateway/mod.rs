@@ -122,7 +122,7 @@ impl WorkerContext {
     }
 
     /// For a request that shows that its client no longer waits for its slow calls, if it is one that gives up silently.
-    fn note_moving_on(&self, agent: &Agent, request: &ClientRequest) {
+    fn note_new_turn(&self, agent: &Agent, request: &ClientRequest) {
         let Some(session) = request.silent_session() else {
             return;
         };

@@ -115,29 +115,30 @@ pub fn query_param(query: Option<&str>, name: &str) -> Option<SmallVec<[u8; 256]
         pairs = pairs.get(len + 1..)?;
     };
     let mut decoded = SmallVec::from_slice(value);
-    let len = percent_decode(value, &mut decoded, b' ');
+    let len = percent_decode_in_place(&mut decoded, b' ');
     decoded.truncate(len);
     Some(decoded)
 }
 
-/// Decodes `text` into `out`, which is at least as long, and returns the decoded length. A `+` becomes `plus`.
-pub fn percent_decode(mut text: &[u8], out: &mut [u8], plus: u8) -> usize {
-    let mut len = 0;
-    loop {
-        let plain_len = memchr::memchr2(b'%', b'+', text).unwrap_or(text.len());
-        let (plain, rest) = text.split_at(plain_len);
-        out[len..len + plain_len].copy_from_slice(plain);
-        len += plain_len;
-        (out[len], text) = match rest {
-            [] => return len,
-            [b'+', rest @ ..] => (plus, rest),
-            [_, rest @ ..] => match hex_byte(rest) {
-                Some(byte) => (byte, &rest[2..]),
-                None => (b'%', rest),
-            },
+/// Returns the decoded length. A `+` becomes `plus`.
+pub fn percent_decode_in_place(text: &mut [u8], plus: u8) -> usize {
+    let mut read = 0;
+    let mut written = 0;
+    while let Some(&byte) = text.get(read) {
+        read += 1;
+        text[written] = match byte {
+            // One comparison passes all that comes after `%` and `+`.
+            b','.. => byte,
+            b'+' => plus,
+            b'%' if let Some(decoded) = hex_byte(&text[read..]) => {
+                read += 2;
+                decoded
+            }
+            _ => byte,
         };
-        len += 1;
+        written += 1;
     }
+    written
 }
 
 /// The byte that the first two characters spell in hex.

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
 use http::header::CONNECTION;
+use http::request::Parts;
 use http::{HeaderValue, Method, Request, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
 use serde_json::json;
@@ -33,12 +34,18 @@ pub struct ListenerRoles {
 
 #[derive(Clone, Copy)]
 enum Target {
+    Worker(Route),
+    ControlPlane(RouteLabel),
+}
+
+/// What a worker handles by itself.
+#[derive(Clone, Copy)]
+enum Route {
     Site(RouteLabel),
     SitePost,
     Agent(Endpoint),
     Snippet,
     Status(StatusRoute),
-    ControlPlane(RouteLabel),
     NotFound,
 }
 
@@ -54,47 +61,47 @@ impl Target {
     fn of(path: &str, ListenerRoles { public, admin }: ListenerRoles) -> Self {
         if public && path.starts_with(site::PREFIX) {
             if site::is_for_posts(path) {
-                return Self::SitePost;
+                return Self::Worker(Route::SitePost);
             }
-            let is_script = path.ends_with(".js");
-            return Self::Site(if is_script {
+            let label = if path.ends_with(".js") {
                 RouteLabel::Script
             } else {
                 RouteLabel::SiteConfig
-            });
+            };
+            return Self::Worker(Route::Site(label));
         }
         if public && let Some(endpoint) = Endpoint::parse(path) {
-            return Self::Agent(endpoint);
+            return Self::Worker(Route::Agent(endpoint));
         }
         let is_admin_path = matches!(path, "/metrics" | "/openapi.json" | "/config.schema.json")
             || path.starts_with("/admin/")
             || is_dashboard(path);
         match path {
-            "/healthz" => Self::Status(StatusRoute::Health),
-            "/readyz" => Self::Status(StatusRoute::Readiness),
-            "/oauth/client.json" if public => Self::Status(StatusRoute::OAuthClient),
-            "/snippet.js" if public => Self::Snippet,
+            "/healthz" => Self::Worker(Route::Status(StatusRoute::Health)),
+            "/readyz" => Self::Worker(Route::Status(StatusRoute::Readiness)),
+            "/oauth/client.json" if public => Self::Worker(Route::Status(StatusRoute::OAuthClient)),
+            "/snippet.js" if public => Self::Worker(Route::Snippet),
             _ if public && is_sign_in_path(path) => Self::ControlPlane(RouteLabel::Admin),
             _ if public && path.starts_with("/files/") => Self::ControlPlane(RouteLabel::Other),
             _ if admin && is_admin_path => Self::ControlPlane(RouteLabel::Admin),
-            _ => Self::NotFound,
+            _ => Self::Worker(Route::NotFound),
         }
     }
 
     fn responds_at_once(self) -> bool {
         !matches!(
             self,
-            Self::Agent(_) | Self::SitePost | Self::ControlPlane(_)
+            Self::Worker(Route::Agent(_) | Route::SitePost) | Self::ControlPlane(_)
         )
     }
 
     fn label(self) -> RouteLabel {
         match self {
-            Self::Site(label) | Self::ControlPlane(label) => label,
-            Self::Agent(_) => RouteLabel::Agent,
-            Self::SitePost => RouteLabel::SitePost,
-            Self::Snippet => RouteLabel::Script,
-            Self::Status(_) | Self::NotFound => RouteLabel::Other,
+            Self::Worker(Route::Site(label)) | Self::ControlPlane(label) => label,
+            Self::Worker(Route::Agent(_)) => RouteLabel::Agent,
+            Self::Worker(Route::SitePost) => RouteLabel::SitePost,
+            Self::Worker(Route::Snippet) => RouteLabel::Script,
+            Self::Worker(Route::Status(_) | Route::NotFound) => RouteLabel::Other,
         }
     }
 }
@@ -137,12 +144,21 @@ impl Router {
         if is_first_request && target.responds_at_once() && is_last_request(&request) {
             self.activity.is_last_response.store(true, Relaxed);
         }
-        // Pinned here, or each wrapper would copy this large future.
-        let dispatch = pin!(self.dispatch(target, request, id));
-        let handled = AssertUnwindSafe(dispatch).catch_unwind().await;
-        let mut response = handled.unwrap_or_else(|_| {
-            ApiError::internal(format!("the handler of the request {id} panicked")).into_response()
-        });
+        let (mut request, mut body) = request.into_parts();
+        let mut response = match target {
+            Target::Worker(route) => {
+                // Pinned here, or each wrapper would copy the future.
+                let dispatch = pin!(self.dispatch(route, &mut request, &mut body, id));
+                let handled = AssertUnwindSafe(dispatch).catch_unwind().await;
+                handled.unwrap_or_else(|_| {
+                    ApiError::internal(format!("the handler of the request {id} panicked"))
+                        .into_response()
+                })
+            }
+            Target::ControlPlane(_) => {
+                Box::pin(self.pass_to_control_plane(request, body, id)).await
+            }
+        };
         response.headers_mut().insert(REQUEST_ID, id.to_header());
         let counted_as = response.extensions().get::<agent::CountedAs>();
         let status = counted_as.map_or(response.status(), |counted_as| counted_as.0);
@@ -158,60 +174,57 @@ impl Router {
         Ok(response)
     }
 
+    /// The handlers that wait are boxed, or hyper would copy their large futures for every request, polls too.
     async fn dispatch(
         &self,
-        target: Target,
-        request: Request<Incoming>,
+        route: Route,
+        request: &mut Parts,
+        body: &mut Incoming,
         id: RequestId,
     ) -> Response {
-        let (mut request, mut body) = request.into_parts();
-        let mut response = match target {
-            Target::Site(_) => site::handle(&self.worker.context, &mut request),
-            Target::SitePost => {
+        let context = &self.worker.context;
+        let mut response = match route {
+            Route::Site(_) => site::handle(context, request),
+            Route::SitePost => {
                 Box::pin(site::handle_post(
-                    &self.worker.context,
-                    self.peer,
-                    id,
-                    &mut request,
-                    &mut body,
+                    context, self.peer, id, request, &mut *body,
                 ))
                 .await
             }
-            Target::Agent(endpoint) => {
-                // Boxed, or hyper would copy this large future for every request, polls too.
-                let context = &self.worker.context;
-                pin_in_place(|| agent::handle(context, endpoint, id, &mut request, &mut body)).await
+            Route::Agent(endpoint) => {
+                pin_in_place(|| agent::handle(context, endpoint, id, request, &mut *body)).await
             }
-            Target::Snippet => site::snippet(&mut request),
-            Target::Status(route) => {
+            Route::Snippet => site::snippet(request),
+            Route::Status(route) => {
                 let result = self.status(route, &request.method);
                 result.unwrap_or_else(ApiError::into_response)
             }
-            Target::ControlPlane(_) => {
-                let response = self.worker.control.spawn(request, body, id).await;
-                let status = response.status();
-                let reason = match status {
-                    StatusCode::UNAUTHORIZED => {
-                        "it has no valid admin token, metrics token or workspace key"
-                    }
-                    StatusCode::PAYLOAD_TOO_LARGE => {
-                        "an admin request is past a size limit or a quota"
-                    }
-                    StatusCode::SERVICE_UNAVAILABLE => {
-                        "an admin request found its share full, or PostgreSQL busy"
-                    }
-                    _ => return response,
-                };
-                self.worker
-                    .context
-                    .stats
-                    .rejections
-                    .log(id, None, status, &reason);
-                return response;
-            }
-            Target::NotFound => ApiError::not_found("there is no such route").into_response(),
+            Route::NotFound => ApiError::not_found("there is no such route").into_response(),
         };
-        drain_body(&mut body, request.version, &mut response).await;
+        drain_body(body, request.version, &mut response).await;
+        response
+    }
+
+    async fn pass_to_control_plane(
+        &self,
+        request: Parts,
+        body: Incoming,
+        id: RequestId,
+    ) -> Response {
+        let response = self.worker.control.spawn(request, body, id).await;
+        let status = response.status();
+        let reason = match status {
+            StatusCode::UNAUTHORIZED => {
+                "it has no valid admin token, metrics token or workspace key"
+            }
+            StatusCode::PAYLOAD_TOO_LARGE => "an admin request is past a size limit or a quota",
+            StatusCode::SERVICE_UNAVAILABLE => {
+                "an admin request found its share full, or PostgreSQL busy"
+            }
+            _ => return response,
+        };
+        let rejections = &self.worker.context.stats.rejections;
+        rejections.log(id, None, status, &reason);
         response
     }
 

@@ -3,6 +3,8 @@
 use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
+use crate::http::percent_decode_in_place;
+
 const MAX_SEGMENTS: usize = 32;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -89,7 +91,7 @@ pub struct MatchSet(SmallVec<[u64; 16]>);
 impl MatchSet {
     #[inline]
     pub fn contains(&self, index: u16) -> bool {
-        self.0[usize::from(index / 64)] >> (index % 64) & 1 == 1
+        self.0.as_slice()[usize::from(index / 64)] >> (index % 64) & 1 == 1
     }
 }
 
@@ -125,28 +127,27 @@ impl Patterns {
 
     /// Any query or fragment of `path` is ignored.
     pub fn matching(&self, path: &[u8]) -> MatchSet {
-        let has_special_bytes = memchr::memchr3(b'?', b'#', b'%', path).is_some();
-        if !has_special_bytes {
-            return self.matching_segments(segments_of(path));
+        let mut decoded = SmallVec::<[u8; 256]>::new();
+        let mut segments = SmallVec::<[&[u8]; MAX_SEGMENTS]>::new();
+        if memchr::memchr3(b'?', b'#', b'%', path).is_none() {
+            for segment in segments_of(path) {
+                segments.push(segment);
+            }
+            return self.matching_segments(&segments);
         }
         let path_len = memchr::memchr2(b'?', b'#', path).unwrap_or(path.len());
-        let path = &path[..path_len];
-        let mut text = SmallVec::<[u8; 256]>::from_slice(path);
-        let mut unused = &mut text[..];
-        self.matching_segments(segments_of(path).map(|segment| {
-            let len = crate::http::percent_decode(segment, unused, b'+');
-            unused
-                .split_off_mut(..len)
-                .map_or(&[][..], |decoded| decoded)
-        }))
+        let path = trimmed(&path[..path_len]);
+        if !path.is_empty() {
+            decoded.extend_from_slice(path);
+            for segment in decoded.split_mut(|byte| *byte == b'/') {
+                let len = percent_decode_in_place(segment, b'+');
+                segments.push(&segment[..len]);
+            }
+        }
+        self.matching_segments(&segments)
     }
 
-    fn matching_segments<'a>(&self, path: impl Iterator<Item = &'a [u8]>) -> MatchSet {
-        let mut segments = SmallVec::<[&[u8]; MAX_SEGMENTS]>::new();
-        for segment in path {
-            segments.push(segment);
-        }
-        let segments = &segments[..];
+    fn matching_segments(&self, segments: &[&[u8]]) -> MatchSet {
         let mut matching = MatchSet(SmallVec::new());
         let mut remaining = &self.steps[..];
         while !remaining.is_empty() {
@@ -156,8 +157,7 @@ impl Patterns {
                     break;
                 };
                 let (steps, later) = rest.split_at(usize::from(*count));
-                let may_match = (!is_exact || steps.len() == segments.len())
-                    && may_start_alike(steps, segments);
+                let may_match = !is_exact || steps.len() == segments.len();
                 word |= u64::from(may_match && self.matches(steps, segments)) << bit;
                 remaining = later;
             }
@@ -202,18 +202,14 @@ impl Patterns {
     }
 }
 
-/// Rules out most patterns by the length of their first segment alone.
-fn may_start_alike(steps: &[Step], segments: &[&[u8]]) -> bool {
-    match (steps, segments) {
-        ([Step::Literal { len, .. }, ..], [segment, ..]) => usize::from(*len) == segment.len(),
-        _ => true,
-    }
+/// Without a leading and a trailing slash.
+fn trimmed(path: &[u8]) -> &[u8] {
+    let path = path.strip_prefix(b"/").unwrap_or(path);
+    path.strip_suffix(b"/").unwrap_or(path)
 }
 
-/// A leading and a trailing slash are ignored.
 fn segments_of(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let path = path.strip_prefix(b"/").unwrap_or(path);
-    let path = path.strip_suffix(b"/").unwrap_or(path);
+    let path = trimmed(path);
     let mut segments = path.split(|byte| *byte == b'/');
     // The root has no segments, but splitting it gives one empty segment.
     if path.is_empty() {

@@ -68,6 +68,9 @@ pub enum Ending {
     Discarded,
 }
 
+/// PostgreSQL could not be reached in time, or the workspace had no room.
+pub struct NotStored;
+
 #[derive(PartialEq)]
 pub(super) enum RowState {
     Inserted,
@@ -81,7 +84,7 @@ pub struct Running {
     pub is_keyed: bool,
     /// Says whether it has got a row, once that is known.
     inserted: watch::Receiver<Option<bool>>,
-    stored: oneshot::Receiver<bool>,
+    stored: oneshot::Receiver<Result<(), NotStored>>,
 }
 
 impl Running {
@@ -91,7 +94,7 @@ impl Running {
     }
 
     /// The row is written in the background. What this returns says whether it has been.
-    pub fn end(self, ending: Ending) -> oneshot::Receiver<bool> {
+    pub fn end(self, ending: Ending) -> oneshot::Receiver<Result<(), NotStored>> {
         let _ = self.ending.send(ending);
         self.stored
     }
@@ -238,7 +241,9 @@ impl StoredCalls {
             calls.unstored.add(call.workspace, ROW_SIZE as u64);
             let mut has_row = row == RowState::Inserted;
             if !has_row {
-                has_row = retry(|| calls.insert_lost(&call, run)).await == Some(true);
+                has_row = retry(|| calls.insert_lost(&call, run))
+                    .await
+                    .unwrap_or(false);
                 calls.index.end_storing(
                     call.agent,
                     call.fingerprint,
@@ -246,12 +251,12 @@ impl StoredCalls {
                 );
             }
             let _ = has_inserted.send(Some(has_row));
-            let is_stored = calls
+            let outcome = calls
                 .store_ending(&call, run, ended.await.unwrap_or(Ending::Unknown))
                 .await;
             calls.unstored.release(call.workspace, ROW_SIZE as u64);
             calls.running.remove(&run);
-            let _ = has_stored.send(is_stored);
+            let _ = has_stored.send(outcome);
         };
         self.tasks.spawn_on(boxed(follow), &self.runtime);
         Running {
@@ -273,19 +278,25 @@ impl StoredCalls {
         Ok(rows::insert(&mut db, call, run).await?)
     }
 
-    /// Returns whether it was stored as it is.
-    async fn store_ending(&self, call: &Identity, run: Uuid, ending: Ending) -> bool {
+    async fn store_ending(
+        &self,
+        call: &Identity,
+        run: Uuid,
+        ending: Ending,
+    ) -> Result<(), NotStored> {
         let answers_repeats = !matches!(ending, Ending::Refusal(_));
         match ending {
             Ending::Discarded => self.discard(call, run).await,
             Ending::Held(hold) => {
-                let is_held = retry(|| self.store_held(call, run, &hold)).await == Some(true);
-                if !is_held && hold.has_begun {
-                    self.store_result(call, run, None, true).await;
-                } else if !is_held {
-                    self.discard(call, run).await;
+                if let Ok(true) = retry(|| self.store_held(call, run, &hold)).await {
+                    return Ok(());
                 }
-                is_held
+                if hold.has_begun {
+                    self.store_result(call, run, None, true).await?;
+                } else {
+                    self.discard(call, run).await?;
+                }
+                Err(NotStored)
             }
             Ending::Result(result) | Ending::Refusal(result) => {
                 self.store_result(call, run, Some(result), answers_repeats)
@@ -295,11 +306,11 @@ impl StoredCalls {
         }
     }
 
-    async fn discard(&self, call: &Identity, run: Uuid) -> bool {
+    async fn discard(&self, call: &Identity, run: Uuid) -> Result<(), NotStored> {
         let delete = || async {
             Ok(rows::delete(&mut *self.pool.acquire(call.workspace).await?, call, run).await?)
         };
-        retry(delete).await.is_some()
+        retry(delete).await.map(drop)
     }
 
     /// With no `result`, the call's outcome is unknown.
@@ -309,7 +320,7 @@ impl StoredCalls {
         run: Uuid,
         result: Option<StoredResult>,
         answers_repeats: bool,
-    ) -> bool {
+    ) -> Result<(), NotStored> {
         let workspace = call.workspace;
         let sealed = result
             .map(|result| tokio::task::block_in_place(|| self.store.cipher.seal(call.id, &result)));
@@ -338,7 +349,7 @@ impl StoredCalls {
         })
         .await;
         self.unstored.release(workspace, len as u64);
-        stored.is_some()
+        stored
     }
 
     /// Before the first call, so that a restart forgets no lost one.
@@ -412,18 +423,19 @@ fn seconds_of(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or_default()
 }
 
-/// `None` if it has given up.
-async fn retry<T, F: Future<Output = Result<T, StoreError>>>(write: impl Fn() -> F) -> Option<T> {
+async fn retry<T, F: Future<Output = Result<T, StoreError>>>(
+    write: impl Fn() -> F,
+) -> Result<T, NotStored> {
     let started = Instant::now();
     loop {
         match with_timeout(write()).await {
-            Ok(output) => return Some(output),
+            Ok(output) => return Ok(output),
             Err(error) if error.is_outage() && started.elapsed() < RETRY_TIME => {
                 sleep(RETRY_PAUSE).await
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot store a call for its caller's repeat");
-                return None;
+                return Err(NotStored);
             }
         }
     }

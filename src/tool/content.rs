@@ -68,7 +68,7 @@ impl AgentContent {
             let Some(server) = &toolset.content else {
                 continue;
             };
-            let picks = |name: &str, pattern: &config::NamePattern| {
+            let selects = |name: &str, pattern: &config::NamePattern| {
                 let source =
                     pattern.source_among(sources.iter().map(|source| source.prefix.as_str()));
                 pattern.matches(name) && source.is_none_or(|prefix| prefix == toolset.prefix)
@@ -77,7 +77,7 @@ impl AgentContent {
                 if !config
                     .prompts
                     .iter()
-                    .any(|pattern| picks(&prompt.name, pattern))
+                    .any(|pattern| selects(&prompt.name, pattern))
                 {
                     continue;
                 }

@@ -427,24 +427,25 @@ impl ToolTable {
             .chain(&self.unlisted)
             .chain(&self.for_pages);
         subsets.any(|subset| {
-            subset.toolset.by_name.contains_key(name) && self.picks(patterns, &subset.toolset, name)
+            subset.toolset.by_name.contains_key(name)
+                && self.selects(patterns, &subset.toolset, name)
         })
     }
 
-    fn picks(&self, patterns: &[NamePattern], toolset: &Toolset, name: &str) -> bool {
-        let picks = |pattern: &NamePattern| {
+    fn selects(&self, patterns: &[NamePattern], toolset: &Toolset, name: &str) -> bool {
+        let selects = |pattern: &NamePattern| {
             let source = || pattern.source_among(self.nested_prefixes.iter().map(String::as_str));
             pattern.matches(name) && source().is_none_or(|prefix| prefix == toolset.prefix)
         };
         name.starts_with(SEARCH_TOOLS_PREFIX)
             || matches!(name, CALL_RESULT_TOOL | WITHDRAW_TOOL | RESULT_READ_TOOL)
-            || patterns.iter().any(picks)
+            || patterns.iter().any(selects)
     }
 
     fn narrow(&self, subsets: &[ToolSubset], patterns: &[NamePattern]) -> Vec<ToolSubset> {
         let narrow = |ToolSubset { toolset, indices }: &ToolSubset| {
             ToolSubset::new(toolset, indices.iter().copied(), |name| {
-                self.picks(patterns, toolset, name)
+                self.selects(patterns, toolset, name)
             })
         };
         subsets.iter().map(narrow).collect()

@@ -16,11 +16,11 @@ use crate::store::{Store, deleted, with_timeout};
 const TICK: Duration = Duration::from_secs(1);
 const RETRY_SECONDS: i32 = 5;
 
-/// A lease on the maintenance of one workspace's database.
-struct Lease {
+/// A claim on the maintenance of one workspace's database.
+struct Claim {
     workspace: WorkspaceId,
     has_memory: bool,
-    /// The value that taking the lease gave to `tend_at`.
+    /// The value that taking the claim gave to `tend_at`.
     expires_at: DateTime<Utc>,
 }
 
@@ -68,10 +68,10 @@ impl WorkspaceServices {
 
     /// Maintains the database that has been due longest, if any is due, and returns its workspace.
     async fn maintain_next(&self, store: &Store) -> Result<Option<WorkspaceId>, DbError> {
-        let Some(lease) = Lease::acquire(store).await? else {
+        let Some(claim) = Claim::acquire(store).await? else {
             return Ok(None);
         };
-        let workspace = lease.workspace;
+        let workspace = claim.workspace;
         // A soft-deleted workspace is still in `all_resources`, so it keeps its database.
         let exists = sqlx::query_scalar("SELECT EXISTS (SELECT FROM all_resources WHERE id = $1)")
             .bind(workspace.0);
@@ -81,7 +81,7 @@ impl WorkspaceServices {
                 .drop_all_of(workspace)
                 .await
                 .map(|()| Progress::Done)
-        } else if lease.has_memory {
+        } else if claim.has_memory {
             self.memories.maintain(workspace).await
         } else {
             Ok(Progress::Done)
@@ -94,7 +94,7 @@ impl WorkspaceServices {
                 Some(RETRY_SECONDS)
             }
         };
-        lease.release(store, retry_seconds).await?;
+        claim.release(store, retry_seconds).await?;
         Ok(Some(workspace))
     }
 }
@@ -108,7 +108,7 @@ async fn purge_expired_resources(store: &Store) {
     }
 }
 
-impl Lease {
+impl Claim {
     async fn acquire(store: &Store) -> Result<Option<Self>, DbError> {
         let claim = sqlx::query_as(
             "UPDATE workspace_databases SET tend_at = now() + interval '2 minutes' WHERE workspace_id = (
@@ -125,7 +125,7 @@ impl Lease {
     }
 
     /// Schedules the next run in `retry_seconds`, or none if that is `None`. If `tend_at` changed
-    /// during the lease, more work was requested, and that schedule is kept.
+    /// during the claim, more work was requested, and that schedule is kept.
     async fn release(self, store: &Store, retry_seconds: Option<i32>) -> Result<(), DbError> {
         let update = sqlx::query(
             "UPDATE workspace_databases SET tend_at = now() + make_interval(secs => $3) WHERE workspace_id = $1 AND tend_at = $2",

@@ -11,14 +11,14 @@ const CAREFUL = { tools: ['*'], always_ask: ['*_refunds'], approval_wait_seconds
 const SKILL = { description: 'Echoes', source: 'export default async (input: any) => input' };
 
 describe("the dashboard's actions", () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
   const hold = (agent, id) => callAs(agent, 'connection_shop_refunds', { id });
 
   test('each tab keeps its own workspace', async (t) => {
     const { shop } = await startApi(t);
     const config = { connections: { shop }, agents: { support: CAREFUL } };
-    const beta = await rig.gateway.admin('PUT', 'workspaces/beta', config);
-    const { page, admin, agents } = await rig.enter(t, 'acme', config, { asOperator: true });
+    const beta = await fixture.gateway.admin('PUT', 'workspaces/beta', config);
+    const { page, admin, agents } = await fixture.enter(t, 'acme', config, { asOperator: true });
     await page.open('inbox');
     await (await page.newTab()).open('agents', 'beta');
     await page.bringToFront();
@@ -39,18 +39,18 @@ describe("the dashboard's actions", () => {
     await page.sees('Paste this into your pages');
     assert.equal(new URL(page.url()).searchParams.get('workspace'), 'acme');
     assert.deepEqual((await admin('GET', 'agents/support')).budget, { cents_per_day: 50 });
-    assert.equal((await rig.gateway.admin('GET', 'workspaces/beta/agents/support')).budget, undefined);
+    assert.equal((await fixture.gateway.admin('GET', 'workspaces/beta/agents/support')).budget, undefined);
     assert.deepEqual((await page.context().cookies()).map(({ name }) => name), ['toolgate_session']);
     assert.equal((await page.open('agents', 'nowhere')).status(), 404);
 
-    const colleague = await rig.newPerson(t);
-    await colleague.goto(`${rig.gateway.url}/dashboard?workspace=beta`);
-    await colleague.signIn(rig.gateway.token);
+    const colleague = await fixture.newPerson(t);
+    await colleague.goto(`${fixture.gateway.url}/dashboard?workspace=beta`);
+    await colleague.signIn(fixture.gateway.token);
     assert.match(await colleague.title(), /^Overview · beta/);
   });
 
   test('the operator alone corrects a top-up, by an entry of its own', async (t) => {
-    const { page, admin } = await rig.enter(t, 'paying', {}, { asOperator: true });
+    const { page, admin } = await fixture.enter(t, 'paying', {}, { asOperator: true });
     await page.open('usage/ledger');
     await page.getByLabel('Amount, in cents').fill('1000');
     await page.getByRole('button', { name: 'Add credits' }).dblclick();
@@ -64,7 +64,7 @@ describe("the dashboard's actions", () => {
     await page.confirm('Take back');
     assert.deepEqual(await page.locator('.figure strong, td.n').allInnerTexts(), ['$1.00', '−$9.00', '+$10.00']);
 
-    const member = await rig.newPerson(t, 'paying');
+    const member = await fixture.newPerson(t, 'paying');
     await member.open('usage/ledger');
     await member.signIn((await admin('POST', 'keys', { scope: 'workspace' })).key);
     await member.sees('A zero too many');
@@ -73,7 +73,7 @@ describe("the dashboard's actions", () => {
 
   test('no card moves, and a decided one says who decided', async (t) => {
     const { shop } = await startApi(t);
-    const { page, admin, agents, key } = await rig.enter(t, 'cards', { connections: { shop }, agents: { bot: CAREFUL } });
+    const { page, admin, agents, key } = await fixture.enter(t, 'cards', { connections: { shop }, agents: { bot: CAREFUL } });
     for (const id of ['a', 'b', 'c', 'd', 'e']) await hold(agents[0], id);
     const ids = (await admin('GET', 'inbox')).items.map(({ id }) => id);
     await page.open('inbox');
@@ -106,7 +106,7 @@ describe("the dashboard's actions", () => {
 
   test('the tool that is called is the one whose form is shown', async (t) => {
     const { api, shop } = await startApi(t);
-    const { page } = await rig.enter(t, 'trying', { connections: { shop }, agents: { bot: { tools: ['*'] } } });
+    const { page } = await fixture.enter(t, 'trying', { connections: { shop }, agents: { bot: { tools: ['*'] } } });
     await page.open('agents/bot/try?tool=connection_shop_refunds');
     await page.follow('connection_shop_orders');
     await page.field('id').fill('7');
@@ -117,8 +117,8 @@ describe("the dashboard's actions", () => {
   test('only tools that are old and still unused are removed, after a question', async (t) => {
     const { shop } = await startApi(t);
     const names = (...operations) => operations.map((name) => `connection_shop_${name}`);
-    const { page, admin, agents } = await rig.enter(t, 'tidy', { connections: { shop }, agents: { tidy: { tools: names('orders', 'people') } } });
-    rig.sql("UPDATE all_resources SET created_at = now() - interval '40 days' WHERE slug = 'tidy'");
+    const { page, admin, agents } = await fixture.enter(t, 'tidy', { connections: { shop }, agents: { tidy: { tools: names('orders', 'people') } } });
+    fixture.sql("UPDATE all_resources SET created_at = now() - interval '40 days' WHERE slug = 'tidy'");
     await admin('PATCH', 'agents/tidy', { tools: names('orders', 'people', 'stock') });
     await page.open('agents/tidy');
     await page.sees('2 tools not used');
@@ -138,7 +138,7 @@ describe("the dashboard's actions", () => {
     const { api } = await startApi(t, () => ({ body: JSON.stringify(spec) }));
     const server = await startServer(t, [{ name: 'one' }, { name: 'two' }]);
     const config = { connections: { shop: { openapi: { url: api.url }, base_url: api.url } }, mcp_servers: { far: { url: server.url } } };
-    const { page, admin } = await rig.enter(t, 'fetching', { ...config, agents: { bot: { tools: ['*'] } } });
+    const { page, admin } = await fixture.enter(t, 'fetching', { ...config, agents: { bot: { tools: ['*'] } } });
     spec = operations(['orders', 'people', 'refunds']);
     server.tools = [{ name: 'one' }];
     for (const [path, name] of [['connections/shop', 'connection_shop_stock'], ['servers/far', 'far_two']]) {
@@ -157,10 +157,10 @@ describe("the dashboard's actions", () => {
 
   test('a question names what goes and what depends on it, as things are at the click', async (t) => {
     const { shop } = await startApi(t);
-    await rig.gateway.admin('PUT', 'data-apis/maps', shop);
-    await rig.gateway.admin('PUT', 'workspaces/neighbour', { data_apis: ['maps'] });
+    await fixture.gateway.admin('PUT', 'data-apis/maps', shop);
+    await fixture.gateway.admin('PUT', 'workspaces/neighbour', { data_apis: ['maps'] });
     const config = { data_apis: ['maps'], skills: { echo: SKILL }, agents: { bot: { tools: ['data_*'] } } };
-    const { page, admin, agents } = await rig.enter(t, 'asking', config, { asOperator: true });
+    const { page, admin, agents } = await fixture.enter(t, 'asking', config, { asOperator: true });
     await page.open('agents/bot/connect');
     await page.press('Revoke');
     assert.match(await page.dialog.innerText(), new RegExp(`Revoke the key ${agents[0].key.slice(0, 10)}…[^]*agent bot`));
@@ -193,7 +193,7 @@ describe("the dashboard's actions", () => {
   });
 
   test('OAuth: each state is told truly, and an edit that voids the grant asks first', async (t) => {
-    const [issuer, { page, admin }] = [await startIssuer(`${rig.gateway.url}/oauth/callback`), await rig.enter(t, 'oauth')];
+    const [issuer, { page, admin }] = [await startIssuer(`${fixture.gateway.url}/oauth/callback`), await fixture.enter(t, 'oauth')];
     const { api: spec } = await startApi(t, () => ({ body: JSON.stringify({ ...SPEC, servers: [{ url: issuer.api.url }] }) }));
     t.after(issuer.stop);
     await page.open('new/connection');
@@ -236,7 +236,7 @@ describe("the dashboard's actions", () => {
   });
 
   test('a page whose sign-in has ended says so, and not that nothing waits', async (t) => {
-    const { page, admin, key } = await rig.enter(t, 'ending');
+    const { page, admin, key } = await fixture.enter(t, 'ending');
     await page.open('inbox');
     await page.sees('Nothing waits for you');
     await admin('DELETE', `keys/${key.id}`);
@@ -248,7 +248,7 @@ describe("the dashboard's actions", () => {
   });
 
   test('a cookie is worthless after signing out', async (t) => {
-    const { page } = await rig.enter(t, 'leaving');
+    const { page } = await fixture.enter(t, 'leaving');
     const cookies = await page.context().cookies();
     await page.press('Sign out');
     await page.sees('Admin token or workspace key');

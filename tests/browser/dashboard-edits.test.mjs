@@ -6,11 +6,11 @@ import { describe, test } from 'node:test';
 import { operations, startApi, startServer, useDashboard } from './dashboard-support.mjs';
 
 describe('unsaved edits', () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
   const toolsOf = async (admin) => (await admin('GET', 'agents/bot/tools')).items.map(({ name }) => name).filter((name) => name.startsWith('connection_'));
 
   test('a top-up whose response was lost is added once, even after a reload', async (t) => {
-    const { page, admin } = await rig.enter(t, 'lost', {}, { asOperator: true });
+    const { page, admin } = await fixture.enter(t, 'lost', {}, { asOperator: true });
     await page.open('usage/ledger');
     await page.field('Amount, in cents').fill('300');
     await page.route('**/credits', (route) => route.fetch({ headers: { ...route.request().headers(), 'sec-fetch-site': 'same-origin' } }).then(() => route.abort()), { times: 1 });
@@ -23,7 +23,7 @@ describe('unsaved edits', () => {
   });
 
   test('two people cannot make the same correction', async (t) => {
-    const { page, admin } = await rig.enter(t, 'twice', {}, { asOperator: true });
+    const { page, admin } = await fixture.enter(t, 'twice', {}, { asOperator: true });
     await admin('POST', 'credits', { amount_cents: 500, idempotency_key: 'first' });
     await page.open('usage/ledger');
     await admin('POST', 'credits/corrections', { top_up: 'first', amount_cents: 200, reason: 'typo', idempotency_key: 'theirs' });
@@ -39,7 +39,7 @@ describe('unsaved edits', () => {
   test("the picker's boxes follow its patterns, and are what is saved", async (t) => {
     const { shop } = await startApi(t);
     const bot = { tools: ['connection_shop_people', 'connection_shop_stock'], exclude_tools: ['*_stock'], always_ask: ['*_people'] };
-    const { page, admin } = await rig.enter(t, 'boxes', { connections: { shop }, agents: { bot } });
+    const { page, admin } = await fixture.enter(t, 'boxes', { connections: { shop }, agents: { bot } });
     await page.open('agents/bot/settings');
     await page.field('Exclude by name or pattern').fill('');
     await page.field('Ask first, by name or pattern').fill('');
@@ -54,7 +54,7 @@ describe('unsaved edits', () => {
 
   test('an edit of a tool that a colleague has renamed is named as lost', async (t) => {
     const { shop } = await startApi(t);
-    const { page, admin } = await rig.enter(t, 'renamed', { connections: { shop }, agents: { bot: { tools: ['connection_shop_stock'] } } });
+    const { page, admin } = await fixture.enter(t, 'renamed', { connections: { shop }, agents: { bot: { tools: ['connection_shop_stock'] } } });
     await page.open('agents/bot/settings');
     await page.field('Ask first for connection_shop_stock').check();
     await admin('PATCH', 'connections/shop?update_agents', { overrides: { stock: { name: 'inventory' } } });
@@ -64,7 +64,7 @@ describe('unsaved edits', () => {
 
   test('a secret that was not kept is asked for again, and nothing can be typed into a form that is being sent', async (t) => {
     const { shop } = await startApi(t);
-    const { page } = await rig.enter(t, 'secret', { connections: { shop: { ...shop, auth: { type: 'bearer', secret: 'old' } } } });
+    const { page } = await fixture.enter(t, 'secret', { connections: { shop: { ...shop, auth: { type: 'bearer', secret: 'old' } } } });
     await page.open('connections/shop');
     await page.field('Secret').fill('new');
     await page.field('Price of a call, in cents').fill('2');
@@ -83,7 +83,7 @@ describe('unsaved edits', () => {
   test('a question is asked again if more would be lost than it said', async (t) => {
     let spec = operations(['a', 'b', 'c']);
     const { api } = await startApi(t, () => ({ body: JSON.stringify(spec) }));
-    const { page, admin } = await rig.enter(t, 'again', { connections: { shop: { openapi: { url: api.url }, base_url: api.url } } });
+    const { page, admin } = await fixture.enter(t, 'again', { connections: { shop: { openapi: { url: api.url }, base_url: api.url } } });
     await page.open('connections/shop');
     spec = operations(['a', 'b']);
     await page.press('Fetch again');
@@ -96,7 +96,7 @@ describe('unsaved edits', () => {
 
   test("a remote tool's override has a preview, and one that would remove the tool is not saved", async (t) => {
     const server = await startServer(t, [{ name: 'read' }, { name: 'write' }]);
-    const { page, admin } = await rig.enter(t, 'remote', { mcp_servers: { notes: { url: server.url } } });
+    const { page, admin } = await fixture.enter(t, 'remote', { mcp_servers: { notes: { url: server.url } } });
     await page.open('servers/notes/override?key=read');
     await page.press('Preview');
     await page.sees('"name": "notes_read"');
@@ -109,7 +109,7 @@ describe('unsaved edits', () => {
   test('the arguments of a held call are still there after a visit to the Inbox', async (t) => {
     const { shop } = await startApi(t);
     const bot = { tools: ['connection_shop_stock'], always_ask: ['connection_shop_stock'], approval_wait_seconds: 0 };
-    const { page } = await rig.enter(t, 'held', { connections: { shop }, agents: { bot } });
+    const { page } = await fixture.enter(t, 'held', { connections: { shop }, agents: { bot } });
     await page.open('agents/bot/try?tool=connection_shop_stock');
     await page.field('id').fill('mug');
     await page.press('Call it');

@@ -18,10 +18,10 @@ async function rowOf(page, name) {
 }
 
 describe("the dashboard's forms", () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
 
   test('edits to rows survive a preview, a link and Back, each in its own row', async (t) => {
-    const { page, admin } = await rig.enter(t, 'back', { sites: { shop: { tools: [tool('first'), tool('second'), tool('third', { enabled: false })] } } });
+    const { page, admin } = await fixture.enter(t, 'back', { sites: { shop: { tools: [tool('first'), tool('second'), tool('third', { enabled: false })] } } });
     await page.open('sites/shop');
     await page.press('Remove', await rowOf(page, 'first'));
     await (await rowOf(page, 'third')).getByLabel('Description').fill('Edited');
@@ -51,10 +51,10 @@ describe("the dashboard's forms", () => {
   });
 
   test("a conflict shows a colleague's changes, and the next save keeps both people's", async (t) => {
-    const { page, admin } = await rig.enter(t, 'conflict', { sites: { shop: { tools: [tool('first'), tool('second')] } } });
-    const colleague = await rig.newPerson(t, 'conflict');
+    const { page, admin } = await fixture.enter(t, 'conflict', { sites: { shop: { tools: [tool('first'), tool('second')] } } });
+    const colleague = await fixture.newPerson(t, 'conflict');
     await colleague.open('sites/shop');
-    await colleague.signIn(rig.gateway.token);
+    await colleague.signIn(fixture.gateway.token);
     await page.open('sites/shop');
     await (await rowOf(page, 'second')).getByLabel('Description').fill('Mine');
     await colleague.getByLabel('Seconds between').fill('7');
@@ -78,7 +78,7 @@ describe("the dashboard's forms", () => {
   test("a stale form does not overwrite a colleague's secret unseen, and no secret is kept in the browser", async (t) => {
     const { api, shop } = await startApi(t);
     const config = { connections: { shop: { ...shop, auth: { type: 'bearer', secret: 'first' } } }, agents: { bot: { tools: ['*'] } } };
-    const { page, admin, agents } = await rig.enter(t, 'secrets', config);
+    const { page, admin, agents } = await fixture.enter(t, 'secrets', config);
     const sent = () => callAs(agents[0], 'connection_shop_orders', { id: '1' }).then(() => api.received.at(-1).headers.authorization);
     await page.open('connections/shop');
     await page.field('Secret').fill('my-secret');
@@ -95,7 +95,7 @@ describe("the dashboard's forms", () => {
   test('what is removed from a form is removed', async (t) => {
     const { api } = await startApi(t, () => ({ body: JSON.stringify(SPEC) }));
     const auth = { type: 'oauth2', client_id: 'c', secret: 's', flow: 'client_credentials', token_url: api.url, params: { audience: 'x' } };
-    const { page, admin } = await rig.enter(t, 'removing', {
+    const { page, admin } = await fixture.enter(t, 'removing', {
       skills: { echo: { ...SKILL, input_schema: { properties: { a: {}, b: {} } } } },
       lead_lists: { people: { key_field: 'email', arguments: { a: 1, b: 2 }, fields: { email: 'e', name: 'n' } } },
       connections: { shop: { openapi: { url: api.url }, base_url: api.url, auth } },
@@ -125,15 +125,15 @@ describe("the dashboard's forms", () => {
   });
 
   test('a save while the server is down says so, and works once it is back', async (t) => {
-    const { page, admin } = await rig.enter(t, 'down', { agents: { bot: {} } });
+    const { page, admin } = await fixture.enter(t, 'down', { agents: { bot: {} } });
     await page.open('agents/bot/settings');
     await page.getByLabel(/^Budget for a month/).fill('700');
-    await rig.gateway.pause();
+    await fixture.gateway.pause();
     try {
       await page.press('Save');
       await page.locator('#flash', { hasText: 'toolgate cannot be reached. What you typed is kept.' }).waitFor();
     } finally {
-      await rig.gateway.resume();
+      await fixture.gateway.resume();
     }
     await page.press('Save');
     assert.equal(await page.locator('#messages .note').innerText(), 'Saved.');
@@ -141,7 +141,7 @@ describe("the dashboard's forms", () => {
   });
 
   test('mistakes are caught beside their field, and the message is in view', async (t) => {
-    const { page, admin } = await rig.enter(t, 'mistakes', { sites: { shop: { tools: [tool('first'), tool('second')], form_tools: [formTool('join')] } } });
+    const { page, admin } = await fixture.enter(t, 'mistakes', { sites: { shop: { tools: [tool('first'), tool('second')], form_tools: [formTool('join')] } } });
     const { version } = await admin('GET', 'sites/shop');
     await page.open('sites/shop');
     await page.press('Save');
@@ -187,7 +187,7 @@ describe("the dashboard's forms", () => {
   });
 
   test('a selector is refused if and only if the browser refuses it', async (t) => {
-    const { page, admin } = await rig.enter(t, 'selectors');
+    const { page, admin } = await fixture.enter(t, 'selectors');
     const selectors = [
       ...['form', '#a', '*', 'a>b', 'a + b ~ c', ' a , b ', '.a.b#c', '[a]', '[ a ~= "b]" i ]', "a[b='c\\'']", '#\\31 a', '.sm\\:flex', '#--a', '#é', 'form:has(> a[b=")"])'],
       ...['form#', '.', '#1a', '.-', 'a >', '> a', 'a,,b', 'a,', 'a > > b', '[a=1]', '[a=/b]', '[=a]', '[a~]', 'a:', 'a)', 'a{}', '<form>', '//form', 'a*', '[a]b'],
@@ -215,7 +215,7 @@ describe("the dashboard's forms", () => {
     const requestBody = { required: true, content: { 'application/json': { schema: { type: 'object', required: ['id'], properties } } } };
     const components = { schemas: { Address: { type: 'object', required: ['city'], properties: { city: { type: 'string' }, isHome: { type: 'boolean' } } } } };
     const shop = { openapi: { inline: { openapi: '3.1.0', components, paths: { '/orders': { post: { operationId: 'order', requestBody } } } } }, base_url: api.url };
-    const { page } = await rig.enter(t, 'nested', { connections: { shop }, agents: { bot: { tools: ['*'] } } });
+    const { page } = await fixture.enter(t, 'nested', { connections: { shop }, agents: { bot: { tools: ['*'] } } });
     await page.open('agents/bot/try');
     await page.press('Call it');
     assert.equal(await page.mistakeAt('arguments.body.id'), 'Fill this in.');
@@ -243,7 +243,7 @@ describe("the dashboard's forms", () => {
     const schema = { type: 'object', required: ['main'], properties: { main: group(numbered(25, 'part')), rest: group(['city']) } };
     const post = { operationId: 'order', requestBody: { required: true, content: { 'application/json': { schema } } } };
     const shop = { openapi: { inline: { openapi: '3.1.0', paths: { '/orders': { post } } } }, base_url: api.url };
-    const { page } = await rig.enter(t, 'folded', { connections: { shop }, agents: { bot: { tools: ['*'] } } });
+    const { page } = await fixture.enter(t, 'folded', { connections: { shop }, agents: { bot: { tools: ['*'] } } });
     await page.open('agents/bot/try');
     await page.field('part24').fill('last');
     assert.equal(await page.field('city').isVisible(), false);
@@ -255,7 +255,7 @@ describe("the dashboard's forms", () => {
 
   test('every kind of result is shown', async (t) => {
     const server = await startServer(t, [{ name: 'show' }]);
-    const { page } = await rig.enter(t, 'results', { mcp_servers: { far: { url: server.url } }, agents: { bot: { tools: ['*'] } } });
+    const { page } = await fixture.enter(t, 'results', { mcp_servers: { far: { url: server.url } }, agents: { bot: { tools: ['*'] } } });
     await page.open('agents/bot/try');
     server.result = '{"content": [], "structuredContent": {"id": 9007199254740993}}';
     await page.press('Call it');
@@ -277,7 +277,7 @@ describe("the dashboard's forms", () => {
   test('an operator renames a guarded tool, fixes an argument and trims its result, with a preview', async (t) => {
     const { api, shop } = await startApi(t, () => ({ body: '{"id": 1, "card": "4242"}' }));
     const agents = { bot: { tools: ['connection_shop_orders'] }, careful: { tools: ['*'], always_ask: ['*_orders'] }, other: { tools: ['*_latest'] } };
-    const entered = await rig.enter(t, 'overrides', { connections: { shop: { ...shop, overrides: { stock: { name: 'kept' } } } }, agents });
+    const entered = await fixture.enter(t, 'overrides', { connections: { shop: { ...shop, overrides: { stock: { name: 'kept' } } } }, agents });
     const { page, admin } = entered;
     await page.open('connections/shop');
     await page.follow('Customize connection_shop_orders');
@@ -333,7 +333,7 @@ describe("the dashboard's forms", () => {
       webhooks: { ops: { url: api.url, events: ['credits.low'], format: 'slack' } },
       lead_lists: { people: { key_field: 'email', skip_keyless: true } },
     };
-    const { page, admin } = await rig.enter(t, 'whole', config, { asOperator: true });
+    const { page, admin } = await fixture.enter(t, 'whole', config, { asOperator: true });
     const schema = JSON.parse(execFileSync(binary, ['schema']));
     // A workspace's login and its members each have a page.
     delete schema.$defs.Workspace.properties.login;

@@ -17,14 +17,14 @@ async function exported(page) {
 }
 
 describe("the dashboard's lists and figures", () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
 
   test('the Inbox starts with the oldest, and counts all that waits', async (t) => {
     const { shop } = await startApi(t);
     const server = await startServer(t, [{ name: 'first' }]);
     const careful = { tools: ['*'], always_ask: ['*_refunds'], approval_wait_seconds: 0 };
     const config = { connections: { shop }, mcp_servers: { far: { url: server.url } }, agents: { a: careful, b: careful } };
-    const { page, admin, agents } = await rig.enter(t, 'backlog', config);
+    const { page, admin, agents } = await fixture.enter(t, 'backlog', config);
     server.tools = numbered(1005, 'tool').map((name) => ({ name }));
     await admin('POST', 'mcp-servers/far/refresh');
     await page.reload();
@@ -58,7 +58,7 @@ describe("the dashboard's lists and figures", () => {
 
   test('agents, keys, sessions, calls, leads and the audit log page, search and give their total', async (t) => {
     const config = { agents: Object.fromEntries([...numbered(1010, 'bot'), 'zed'].map((slug) => [slug, {}])), lead_lists: { people: { key_field: 'email' } } };
-    const { page, admin, agents } = await rig.enter(t, 'many', config);
+    const { page, admin, agents } = await fixture.enter(t, 'many', config);
     const last = agents.at(-1);
     await inBatches(numbered(1010, 'talk'), (session) => callAs(last, 'agnt_credits_balance', {}, session));
     await callAs(agents[0], 'agnt_files_list', {}, 'talk1009');
@@ -99,7 +99,7 @@ describe("the dashboard's lists and figures", () => {
   test('money is exact and adds up, and a budget shows what is left', async (t) => {
     const { shop } = await startApi(t);
     const config = { connections: { shop: { ...shop, cost_cents: 0.5 } }, agents: { bot: { tools: ['*'], budget: { cents_per_month: 500 } } } };
-    const { page, admin, agents } = await rig.enter(t, 'money', config);
+    const { page, admin, agents } = await fixture.enter(t, 'money', config);
     await admin('POST', 'credits', { amount_cents: 1000, idempotency_key: 'ten' });
     await inBatches(numbered(201, ''), (id) => callAs(agents[0], 'connection_shop_orders', { id }));
     await page.open('usage/ledger');
@@ -113,7 +113,7 @@ describe("the dashboard's lists and figures", () => {
 
   test('the picker counts what the agent will list', async (t) => {
     const { shop } = await startApi(t);
-    const { page, admin } = await rig.enter(t, 'tokens', { connections: { shop }, agents: { bot: { tools: ['connection_shop_orders', 'connection_gone_tool'] } } });
+    const { page, admin } = await fixture.enter(t, 'tokens', { connections: { shop }, agents: { bot: { tools: ['connection_shop_orders', 'connection_gone_tool'] } } });
     await page.open('agents/bot/settings');
     await page.field('connection_shop_stock').check();
     await page.field('Observability').check();
@@ -128,7 +128,7 @@ describe("the dashboard's lists and figures", () => {
   test('a source that cannot work looks broken, and its page follows it', async (t) => {
     const { shop } = await startApi(t);
     const server = await startServer(t, null);
-    const { page, admin } = await rig.enter(t, 'broken', { connections: { shop: { ...shop, auth: { type: 'bearer' } } }, mcp_servers: { far: { url: server.url } } });
+    const { page, admin } = await fixture.enter(t, 'broken', { connections: { shop: { ...shop, auth: { type: 'bearer' } } }, mcp_servers: { far: { url: server.url } } });
     await page.open('connections');
     assert.deepEqual(await page.locator('.badge.bad').allInnerTexts(), ['broken', 'down']);
     await page.follow('shop');
@@ -144,7 +144,7 @@ describe("the dashboard's lists and figures", () => {
   test('logs and exports name what is gone, and what was asked and answered can be read', async (t) => {
     const { shop } = await startApi(t, () => ({ body: 'The recorded result' }));
     const bot = { tools: ['*'], always_ask: ['*_refunds'], approval_wait_seconds: 0 };
-    const { page, admin, agents } = await rig.enter(t, 'names', { connections: { shop }, agents: { bot, gone: { ...bot, record_payloads: true } } });
+    const { page, admin, agents } = await fixture.enter(t, 'names', { connections: { shop }, agents: { bot, gone: { ...bot, record_payloads: true } } });
     await callAs(agents[1], 'connection_shop_orders', { id: 'the recorded argument' });
     await callAs(await admin('POST', 'keys', { scope: 'builder' }), 'list_agents');
     await callAs(agents[0], 'connection_shop_refunds', { id: 'the held argument' });
@@ -152,7 +152,7 @@ describe("the dashboard's lists and figures", () => {
     await admin('DELETE', 'agents/gone?purge');
     const colleague = await admin('POST', 'keys', { scope: 'workspace' });
     const headers = { authorization: `Bearer ${colleague.key}` };
-    for (const method of ['PUT', 'DELETE']) await fetch(`${rig.gateway.url}/admin/v1/workspaces/names/files/a.txt`, { method, headers, body: 'a' });
+    for (const method of ['PUT', 'DELETE']) await fetch(`${fixture.gateway.url}/admin/v1/workspaces/names/files/a.txt`, { method, headers, body: 'a' });
     await admin('DELETE', `keys/${colleague.id}`);
 
     await page.open('usage');
@@ -177,7 +177,7 @@ describe("the dashboard's lists and figures", () => {
 
   test('the usage filters take parts of names and whole days, and the export follows them unsent', async (t) => {
     const { shop } = await startApi(t);
-    const { page, agents } = await rig.enter(t, 'filters', { connections: { shop }, agents: { support: { tools: ['*'] }, 'support-2': { tools: ['*'] } } });
+    const { page, agents } = await fixture.enter(t, 'filters', { connections: { shop }, agents: { support: { tools: ['*'] }, 'support-2': { tools: ['*'] } } });
     for (const [agent, name] of [[0, 'orders'], [0, 'stock'], [1, 'stock']]) await callAs(agents[agent], `connection_shop_${name}`, { id: '1' });
     await page.open('usage');
     const day = (await page.locator('tbody time').first().getAttribute('datetime')).slice(0, 10);
@@ -199,7 +199,7 @@ describe("the dashboard's lists and figures", () => {
 
   test("a site's closed rows and its hints say what its pages get", async (t) => {
     const tools = [tool('searchProducts', { hints: { consequential: true }, path: '/shop/*', enabled: false }), tool('getCart')];
-    const { page } = await rig.enter(t, 'hints', { sites: { shop: { tools } } });
+    const { page } = await fixture.enter(t, 'hints', { sites: { shop: { tools } } });
     await page.open('sites/shop');
     assert.match(await page.locator('[data-row] summary').first().innerText(), /\/shop\/\* off/);
     const shown = () => page.locator('[data-row] [name="hints.read_only"] option:checked').allTextContents();

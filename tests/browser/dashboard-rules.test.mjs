@@ -10,11 +10,11 @@ const BODY = { content: { 'application/json': { schema: { type: 'object', proper
 const SPEC = { openapi: '3.1.0', paths: { '/refunds': { post: { operationId: 'refund', requestBody: BODY } } } };
 
 describe("an agent's rules in the dashboard", () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
 
   test('a new agent asks before writes, and its rules are tried before they are saved', async (t) => {
     const { shop } = await startApi(t);
-    const { page, admin } = await rig.enter(t, 'acme', { connections: { shop: { ...shop, openapi: { inline: SPEC } } } });
+    const { page, admin } = await fixture.enter(t, 'acme', { connections: { shop: { ...shop, openapi: { inline: SPEC } } } });
     await page.open('new/agent');
     await page.field('Name').fill('support');
     await page.field('Also pick by pattern').fill('connection_shop_*');

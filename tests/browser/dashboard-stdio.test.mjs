@@ -33,10 +33,10 @@ async function save(page) {
 }
 
 describe("the dashboard's stdio servers", () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
 
   test('the operator creates one, saves it unchanged and edits it, and its secret stays', async (t) => {
-    const { page, admin } = await rig.enter(t, 'creating', {}, { asOperator: true });
+    const { page, admin } = await fixture.enter(t, 'creating', {}, { asOperator: true });
     const args = [SCRIPT, 'one, with a comma'];
     await page.open('new/server');
     await page.field('Name').fill('notes');
@@ -83,7 +83,7 @@ describe("the dashboard's stdio servers", () => {
   });
 
   test('its sandbox is switched off and on again', async (t) => {
-    const { page, admin, agents } = await rig.enter(t, 'confining', CONFIG, { asOperator: true });
+    const { page, admin, agents } = await fixture.enter(t, 'confining', CONFIG, { asOperator: true });
     const canReadThisFile = async () => !(await callAs(agents[0], 'notes_read', { path: fileURLToPath(import.meta.url) })).isError;
     assert.equal(await canReadThisFile(), false);
     await page.open('servers/notes');
@@ -102,7 +102,7 @@ describe("the dashboard's stdio servers", () => {
   });
 
   test("a workspace's admin sets its price, and has no field for its process", async (t) => {
-    const { page, admin, agents } = await rig.enter(t, 'pricing', CONFIG);
+    const { page, admin, agents } = await fixture.enter(t, 'pricing', CONFIG);
     await admin('POST', 'credits', { amount_cents: 100, idempotency_key: 'first' });
     const before = processOf(await admin('GET', 'mcp-servers/notes'));
     await page.open('servers/notes');
@@ -120,7 +120,7 @@ describe("the dashboard's stdio servers", () => {
   test('one that does not start shows its error output as text, with no secret', async (t) => {
     const env = { ...NOTES.env, MODE: 'broken' };
     const noisy = { command: PYTHON, args: ['-c', 'import sys; sys.exit(sys.argv[1])', HOSTILE + 'x'.repeat(300)] };
-    const { page } = await rig.enter(t, 'failing', { mcp_servers: { notes: { ...NOTES, env }, noisy } }, { asOperator: true });
+    const { page } = await fixture.enter(t, 'failing', { mcp_servers: { notes: { ...NOTES, env }, noisy } }, { asOperator: true });
     await page.open('servers/notes');
     await page.sees('Check its command and its sandbox below.');
     assert.match(await page.locator('#stderr pre').innerText(), /cannot sign in with /);
@@ -131,7 +131,7 @@ describe("the dashboard's stdio servers", () => {
   });
 
   test("an agent is given a server's prompts, resources, sampling and logs, and loses them again", async (t) => {
-    const { page, admin } = await rig.enter(t, 'giving', CONFIG);
+    const { page, admin } = await fixture.enter(t, 'giving', CONFIG);
     const fill = async (prompts, resources, isOn) => {
       await page.field('Prompts').fill(prompts);
       await page.field('Servers whose resources it may read').fill(resources);
@@ -157,7 +157,7 @@ describe("the dashboard's stdio servers", () => {
 
   test('a pasted file is imported, and the entry that replaces its servers works', async (t) => {
     const server = await startServer(t, [{ name: 'show' }]);
-    const { page } = await rig.enter(t, 'importing', {}, { asOperator: true });
+    const { page } = await fixture.enter(t, 'importing', {}, { asOperator: true });
     await page.open('connections');
     await page.follow('Import mcp.json');
     await page.field("The file's text").fill('{"mcpServers": ');
@@ -178,7 +178,7 @@ describe("the dashboard's stdio servers", () => {
 
   test('the secrets of a pasted file are not kept in the browser', async (t) => {
     const server = await startServer(t, [{ name: 'show' }]);
-    const { page } = await rig.enter(t, 'forgetting');
+    const { page } = await fixture.enter(t, 'forgetting');
     await page.open('new/import');
     await page.field("The file's text").fill(fileWith(server.url));
     await addRow(page, 'Add a variable', { Variable: 'NOTES_KEY', 'Its value': SECRET });
@@ -189,7 +189,7 @@ describe("the dashboard's stdio servers", () => {
 
   test("a workspace's admin imports a file's URLs, and not its commands", async (t) => {
     const server = await startServer(t, [{ name: 'show' }]);
-    const { page, admin } = await rig.enter(t, 'pasting');
+    const { page, admin } = await fixture.enter(t, 'pasting');
     await page.open('new/import');
     assert.equal(await page.locator('[name=allow_write]').count(), 0);
     await page.field("The file's text").fill(fileWith(server.url));

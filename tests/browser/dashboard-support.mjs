@@ -7,7 +7,7 @@ import { readFileSync } from 'node:fs';
 import axe from 'axe-core';
 
 import { startMock } from '../e2e/support/mock.mjs';
-import { useRig, watch } from './support.mjs';
+import { useFixture, watch } from './support.mjs';
 
 export const HOSTILE = '<img src=x onerror=alert(1)>"</pre></textarea>';
 
@@ -44,10 +44,10 @@ export async function startServer(t, tools) {
 }
 
 /** Adds shorthands to a tab, which must log no error of its own. */
-function equip(page, rig, errors, workspace) {
+function equip(page, fixture, errors, workspace) {
   const seen = watch(page);
-  const isVisit = (request) => rig.otherSites.some((site) => [request.url(), page.url()].some((url) => url.startsWith(`${site}/`)));
-  page.on('request', (request) => request.url().startsWith(rig.gateway.url) || isVisit(request) || errors.push(() => [request.url()]));
+  const isVisit = (request) => fixture.otherSites.some((site) => [request.url(), page.url()].some((url) => url.startsWith(`${site}/`)));
+  page.on('request', (request) => request.url().startsWith(fixture.gateway.url) || isVisit(request) || errors.push(() => [request.url()]));
   errors.push(() => [...seen.errors, ...seen.messages.filter((message) => /Content Security Policy/.test(message))]);
   page.askedToLeave = 0;
   page.on('dialog', (dialog) => {
@@ -70,7 +70,7 @@ function equip(page, rig, errors, workspace) {
   page.sees = (text) => page.getByText(text).filter({ visible: true }).first().waitFor();
   page.field = (label) => page.getByLabel(label, { exact: true });
   page.mistakeAt = (name) => page.locator(`.field:has([name="${name}"][aria-invalid]) .mistake`).innerText();
-  page.open = (path, slug = workspace) => page.goto(`${rig.gateway.url}/dashboard/${path}${slug ? `${path.includes('?') ? '&' : '?'}workspace=${slug}` : ''}`);
+  page.open = (path, slug = workspace) => page.goto(`${fixture.gateway.url}/dashboard/${path}${slug ? `${path.includes('?') ? '&' : '?'}workspace=${slug}` : ''}`);
   page.signIn = async (token) => {
     await page.getByLabel('Admin token or workspace key').fill(token);
     await page.press('Sign in');
@@ -80,47 +80,47 @@ function equip(page, rig, errors, workspace) {
     await page.getByLabel(`Search ${noun}`, { exact: true }).fill(text);
     await Promise.all([page.waitForEvent('load'), page.keyboard.press('Enter')]);
   };
-  page.newTab = async () => equip(await page.context().newPage(), rig, errors, workspace);
+  page.newTab = async () => equip(await page.context().newPage(), fixture, errors, workspace);
   return page;
 }
 
 /** Starts a gateway and a browser for the tests of one file. */
 export function useDashboard(command = 'serve') {
-  const rig = useRig({ webMcp: false, command, flags: ['--allow-egress', '127.0.0.1'] });
+  const fixture = useFixture({ webMcp: false, command, flags: ['--allow-egress', '127.0.0.1'] });
   /** The origins, other than the gateway's, that a tab may be sent to. */
-  rig.otherSites = [];
+  fixture.otherSites = [];
 
   /** One person's browser, which may reach only loopback. */
-  rig.newPerson = async (t, workspace) => {
-    const context = await rig.browser.newContext({ viewport: { width: 1280, height: 900 } });
+  fixture.newPerson = async (t, workspace) => {
+    const context = await fixture.browser.newContext({ viewport: { width: 1280, height: 900 } });
     await context.route((url) => url.hostname !== '127.0.0.1', (route) => route.abort());
     const errors = [];
     t.after(async () => {
       await context.close();
       assert.deepEqual(errors.flatMap((read) => read()), []);
     });
-    return equip(await context.newPage(), rig, errors, workspace);
+    return equip(await context.newPage(), fixture, errors, workspace);
   };
 
   /** Makes a workspace, and signs in with a key of its own, or as the operator. */
-  rig.enter = async (t, slug, config = {}, { asOperator = false } = {}) => {
-    const { keys } = await rig.gateway.admin('PUT', `workspaces/${slug}`, config);
-    const admin = (method, path, body) => rig.gateway.admin(method, `workspaces/${slug}/${path}`, body);
-    const key = asOperator ? { key: rig.gateway.token } : await admin('POST', 'keys', { scope: 'workspace' });
-    const page = await rig.newPerson(t, slug);
+  fixture.enter = async (t, slug, config = {}, { asOperator = false } = {}) => {
+    const { keys } = await fixture.gateway.admin('PUT', `workspaces/${slug}`, config);
+    const admin = (method, path, body) => fixture.gateway.admin(method, `workspaces/${slug}/${path}`, body);
+    const key = asOperator ? { key: fixture.gateway.token } : await admin('POST', 'keys', { scope: 'workspace' });
+    const page = await fixture.newPerson(t, slug);
     await page.open('');
     await page.signIn(key.key);
     return { page, admin, key, agents: keys };
   };
 
   /** Runs SQL in toolgate's own database, to make things older than a test can wait for. */
-  rig.sql = (sql) => {
-    const read = (name) => readFileSync(`${rig.gateway.folder}/${name}`, 'utf8').trim();
+  fixture.sql = (sql) => {
+    const read = (name) => readFileSync(`${fixture.gateway.folder}/${name}`, 'utf8').trim();
     const port = read('postgres/postmaster.pid').split('\n')[3];
     const env = { ...process.env, PGPASSWORD: read('postgres-password') };
     execFileSync('psql', ['-X', '-h', '127.0.0.1', '-p', port, '-U', 'toolgate', '-d', 'postgres', '-c', sql], { env });
   };
-  return rig;
+  return fixture;
 }
 
 /** What sticks out of the page, or out of a table. */

@@ -9,10 +9,10 @@ import { HOSTILE, SPEC, callAs, inspect, numbered, operations, startApi, startSe
 import { eventually, tool } from './support.mjs';
 
 describe('the dashboard', () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
 
   test('a newcomer connects an API, gives an agent three tools, tries one and sees its cost', async (t) => {
-    const [{ api }, { page, admin }] = [await startApi(t), await rig.enter(t, 'newcomer')];
+    const [{ api }, { page, admin }] = [await startApi(t), await fixture.enter(t, 'newcomer')];
     await admin('POST', 'credits', { amount_cents: 100, idempotency_key: 'first' });
     // On a slow line, where a page is there before its script, and a form waits for its answer.
     await page.route(/main\.js|\/dashboard\/api\//, (route) => setTimeout(300).then(() => route.continue()));
@@ -63,7 +63,7 @@ describe('the dashboard', () => {
   });
 
   test('a deleted agent is restored with its key', async (t) => {
-    const { page, admin, agents } = await rig.enter(t, 'undo', { agents: { bot: {} } });
+    const { page, admin, agents } = await fixture.enter(t, 'undo', { agents: { bot: {} } });
     await admin('DELETE', 'agents/bot');
     await page.open('workspace/deleted');
     await inspect(page, 'deleted');
@@ -73,7 +73,7 @@ describe('the dashboard', () => {
   });
 
   test('on a narrow screen, a cell is labelled with its heading, or with nothing', async (t) => {
-    const { page } = await rig.enter(t, 'narrow');
+    const { page } = await fixture.enter(t, 'narrow');
     await page.setViewportSize({ width: 390, height: 900 });
     await page.open('workspace/keys');
     const labels = await page.locator('tbody td').evaluateAll((cells) => cells.map((cell) => getComputedStyle(cell, '::before').content));
@@ -83,7 +83,7 @@ describe('the dashboard', () => {
   test('a held call appears by itself with its arguments, and runs when approved', async (t) => {
     const { api, shop } = await startApi(t);
     const bot = { tools: ['*'], always_ask: ['*_refunds'], approval_wait_seconds: 45 };
-    const { page, agents } = await rig.enter(t, 'careful', { connections: { shop }, agents: { bot } });
+    const { page, agents } = await fixture.enter(t, 'careful', { connections: { shop }, agents: { bot } });
     await callAs(agents[0], 'escalate_to_human', { question: HOSTILE });
     await page.open('inbox');
     await page.getByLabel('Your answer').fill('Half');
@@ -100,7 +100,7 @@ describe('the dashboard', () => {
   });
 
   test('a site edit is served', async (t) => {
-    const { page, admin } = await rig.enter(t, 'shopfront', { sites: { shop: { tools: [tool('searchProducts', { execute_js: `\n// ${HOSTILE}` })] } } });
+    const { page, admin } = await fixture.enter(t, 'shopfront', { sites: { shop: { tools: [tool('searchProducts', { execute_js: `\n// ${HOSTILE}` })] } } });
     await page.open('sites/shop');
     await page.press('Add a tool');
     const row = page.locator('[data-row]').last();
@@ -116,14 +116,14 @@ describe('the dashboard', () => {
     await page.press('Show');
     await eventually(() => page.locator('#served code').allInnerTexts(), ['searchProducts', 'addToCart']);
     const site = await admin('GET', 'sites/shop');
-    const served = await (await fetch(`${rig.gateway.url}/api/sites/${site.public_id}/config?path=/products/mug`)).text();
+    const served = await (await fetch(`${fixture.gateway.url}/api/sites/${site.public_id}/config?path=/products/mug`)).text();
     assert.match(served, /9007199254740993.*"consequentialHint":true/);
     assert.equal(site.tools[0].execute_js, `\n// ${HOSTILE}`);
   });
 
   test('the picker searches 2,000 tools, and keeps patterns', async (t) => {
     const big = { openapi: { inline: operations(numbered(2000, 'op')) }, base_url: 'http://127.0.0.1:9' };
-    const { page, admin } = await rig.enter(t, 'large', { connections: { big }, agents: { bot: { tools: ['*_op1*'], always_ask: ['agnt_*'] } } });
+    const { page, admin } = await fixture.enter(t, 'large', { connections: { big }, agents: { bot: { tools: ['*_op1*'], always_ask: ['agnt_*'] } } });
     await page.open('agents/bot/settings');
     await page.sees('1,111 of 2,000 picked');
     await page.getByLabel('Search tools').fill('op1999');
@@ -156,19 +156,19 @@ describe('the dashboard', () => {
   }
 
   test('every empty page is accessible', async (t) => {
-    const stranger = await rig.newPerson(t);
+    const stranger = await fixture.newPerson(t);
     await stranger.open('agents');
     await inspect(stranger, 'empty-sign-in');
-    await inspectAll((await rig.enter(t, 'empty')).page, 'empty', [...LISTS, 'new/connection', 'new/server', 'new/import', 'nowhere']);
+    await inspectAll((await fixture.enter(t, 'empty')).page, 'empty', [...LISTS, 'new/connection', 'new/server', 'new/import', 'nowhere']);
   });
 
   test('every full page is accessible, long names break no layout, and what agents wrote stays text', async (t) => {
     const { api, shop } = await startApi(t);
     const long = 'long'.repeat(15);
     const server = await startServer(t, [{ name: 'list_issues', description: 'Lists issues' }, { name: long, description: 'Some words. '.repeat(40) + 'x'.repeat(300) }]);
-    await rig.gateway.admin('PUT', 'data-apis/weather', { ...shop, cost_cents: 0.5 });
+    await fixture.gateway.admin('PUT', 'data-apis/weather', { ...shop, cost_cents: 0.5 });
     const support = { tools: ['connection_*', 'tracker_*'], always_ask: ['*_refunds'], approval_wait_seconds: 0, record_payloads: true };
-    const { page, admin, agents } = await rig.enter(t, 'full', {
+    const { page, admin, agents } = await fixture.enter(t, 'full', {
       data_apis: ['weather'],
       connections: { shop: { ...shop, cost_cents: 2, headers: { 'X-Team': 'a' }, overrides: { stock: { arguments: { id: '7' } } } }, [long]: { ...shop, auth: { type: 'bearer' } } },
       mcp_servers: { tracker: { url: server.url } },
@@ -220,12 +220,12 @@ describe('the dashboard', () => {
 });
 
 describe("the demo's dashboard", () => {
-  const rig = useDashboard('demo');
-  const links = () => rig.gateway.stdout().match(/http\S+sign-in\S+/g) ?? [];
+  const fixture = useDashboard('demo');
+  const links = () => fixture.gateway.stdout().match(/http\S+sign-in\S+/g) ?? [];
 
   test('its link signs in once, to charts that are not empty', async (t) => {
     await eventually(() => links().length, 1);
-    const [page, second] = [await rig.newPerson(t, 'demo'), await rig.newPerson(t)];
+    const [page, second] = [await fixture.newPerson(t, 'demo'), await fixture.newPerson(t)];
     await page.goto(links()[0]);
     await page.locator('.chart.cost_cents rect:not(.none)').first().waitFor();
     await inspect(page, 'demo-overview');
@@ -238,10 +238,10 @@ describe("the demo's dashboard", () => {
   });
 
   test('a restart keeps the edits to its site', async () => {
-    await rig.gateway.admin('PATCH', 'workspaces/demo/sites/shop', { poll_interval: 77 });
-    await rig.gateway.pause();
-    await rig.gateway.resume();
+    await fixture.gateway.admin('PATCH', 'workspaces/demo/sites/shop', { poll_interval: 77 });
+    await fixture.gateway.pause();
+    await fixture.gateway.resume();
     await eventually(() => links().length, 2);
-    assert.equal((await rig.gateway.admin('GET', 'workspaces/demo/sites/shop')).poll_interval, 77);
+    assert.equal((await fixture.gateway.admin('GET', 'workspaces/demo/sites/shop')).poll_interval, 77);
   });
 });

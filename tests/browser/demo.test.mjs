@@ -3,15 +3,15 @@ import { describe, test } from 'node:test';
 
 import { chromium } from 'playwright-core';
 
-import { eventually, hasTools, launchOptions, useRig, watch } from './support.mjs';
+import { eventually, hasTools, launchOptions, useFixture, watch } from './support.mjs';
 
 const EVERYWHERE = ['addToCart', 'checkStock', 'searchProducts', 'viewCart'];
 
 describe("the demo's shop", () => {
-  const rig = useRig({ command: 'demo' });
+  const fixture = useFixture({ command: 'demo' });
 
-  async function open(t, path = '/', browser = rig.browser) {
-    const printed = () => /Open (\S+) in a browser/.exec(rig.gateway.stdout())?.[1];
+  async function open(t, path = '/', browser = fixture.browser) {
+    const printed = () => /Open (\S+) in a browser/.exec(fixture.gateway.stdout())?.[1];
     await eventually(() => Boolean(printed()));
     const page = await browser.newPage();
     const seen = watch(page);
@@ -20,7 +20,7 @@ describe("the demo's shop", () => {
     t.after(async () => {
       await page.close();
       assert.deepEqual(seen.errors, []);
-      assert.deepEqual(origins, new Set([printed(), rig.gateway.url]));
+      assert.deepEqual(origins, new Set([printed(), fixture.gateway.url]));
     });
     await page.goto(printed() + path);
     return page;
@@ -71,9 +71,9 @@ describe("the demo's shop", () => {
     assert.deepEqual(await page.webmcp.callTool('checkStock', { id: 'beans' }), { id: 'beans', in_stock: 120 });
     assert.deepEqual(await page.webmcp.callTool('checkStock', { id: 'sofa' }), { error: 'the tool has found no such thing' });
 
-    const dashboard = await rig.browser.newPage();
+    const dashboard = await fixture.browser.newPage();
     t.after(() => dashboard.close());
-    await dashboard.goto(/dashboard, once:\s+(\S+)/.exec(rig.gateway.stdout())[1]);
+    await dashboard.goto(/dashboard, once:\s+(\S+)/.exec(fixture.gateway.stdout())[1]);
     await dashboard.getByRole('link', { name: 'Sites', exact: true }).click();
     await dashboard.getByRole('link', { name: 'shop', exact: true }).click();
     const cells = dashboard.locator('#use tr', { hasText: 'checkStock' }).locator('td');

@@ -11,11 +11,11 @@ import { useDashboard } from './dashboard-support.mjs';
 import { startGitea } from './gitea-support.mjs';
 
 describe('a first tool', () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
 
   test("a Gitea's address and a token typed at the prompt give an official client its tools", async (t) => {
     const gitea = await startGitea(t, []);
-    const env = { TOOLGATE_SERVER: rig.gateway.url, TOOLGATE_ADMIN_TOKEN: rig.gateway.token, TYPED: gitea.token };
+    const env = { TOOLGATE_SERVER: fixture.gateway.url, TOOLGATE_ADMIN_TOKEN: fixture.gateway.token, TYPED: gitea.token };
     const onTerminal = `
 import os, pty, sys, termios, time
 pid, terminal = pty.fork()
@@ -47,7 +47,7 @@ except OSError:
     const paths = { '/me': { get: { operationId: 'get-self' } }, '/pages': { post: { operationId: 'post-page' } } };
     const vendor = await startMock(() => ({ body: JSON.stringify({ openapi: '3.1.0', servers: [{ url: '/' }], paths }) }));
     t.after(() => vendor.stop());
-    const { page, admin } = await rig.enter(t, 'presets');
+    const { page, admin } = await fixture.enter(t, 'presets');
     await page.getByRole('link', { name: 'Notion' }).click();
     const specUrl = page.getByLabel('URL of its OpenAPI document');
     assert.match(await specUrl.inputValue(), /notion-openapi\.json$/);

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 
-import { eventually, formTool, hasTools, tool, toolNames, useRig } from './support.mjs';
+import { eventually, formTool, hasTools, tool, toolNames, useFixture } from './support.mjs';
 
 const form = (id, attributes = '') => `<form id="${id}" ${attributes}><input name="email"><button>Go</button></form>`;
 
@@ -11,11 +11,11 @@ const labels = (page, selector) =>
   );
 
 describe('form tools', () => {
-  const rig = useRig();
+  const fixture = useFixture();
 
   test('attributes follow the config, and the form ends as it began', async (t) => {
     const body = form('join', 'tooldescription="Own"');
-    const { site, page } = await rig.visit(t, { form_tools: [formTool('join')] }, { body });
+    const { site, page } = await fixture.visit(t, { form_tools: [formTool('join')] }, { body });
     await hasTools(page, ['join']);
     assert.deepEqual(await labels(page, 'form'), { toolname: 'join', tooldescription: 'About join', toolautosubmit: '' });
     await site.save({ form_tools: [formTool('join', { description: 'New', autosubmit: false })] });
@@ -30,7 +30,7 @@ describe('form tools', () => {
     const body = `${form('named', 'toolname="own" tooldescription="Own"')}${form('taken')}${form('fine')}<p id="text"></p>
       <script>document.modelContext.registerTool({name: 'taken', description: 'Own', execute: () => 'own'})</script>`;
     const form_tools = [formTool('broken', { selector: 'form:no-such-state' }), ...['named', 'taken', 'text', 'fine'].map((name) => formTool(name))];
-    const { site, page, call, logs } = await rig.visit(t, { form_tools }, { body, debug: true });
+    const { site, page, call, logs } = await fixture.visit(t, { form_tools }, { body, debug: true });
     await logs(/broken is not registered: SyntaxError/);
     await logs(/named is not registered: its form has a toolname already/);
     await logs(/taken is not registered: the page has a tool of that name/);
@@ -43,7 +43,7 @@ describe('form tools', () => {
   });
 
   test('a form that appears, is replaced, is stripped or stops matching is followed', async (t) => {
-    const { page, logs } = await rig.visit(t, { form_tools: [formTool('join')] }, { debug: true });
+    const { page, logs } = await fixture.visit(t, { form_tools: [formTool('join')] }, { debug: true });
     await logs(/no form matches/);
     const render = () => page.evaluate((html) => (document.body.innerHTML = html), form('join'));
     for (const change of [render, render, () => page.$eval('form', (form) => form.removeAttribute('toolname'))]) {
@@ -60,7 +60,7 @@ describe('form tools', () => {
     const inputs = { login: 'type="password"', pay: 'autocomplete="billing cc-number"', verify: 'name="cvv"', allowed: 'type="password"', plain: 'name="account"' };
     const body = Object.entries(inputs).map(([id, input]) => `<form id="${id}"><input ${input} name="a"><button>Go</button></form>`);
     const form_tools = Object.keys(inputs).map((name) => formTool(name, name === 'allowed' ? { allow_sensitive: true } : {}));
-    const { page, logs } = await rig.visit(t, { form_tools }, { body: body.join('') });
+    const { page, logs } = await fixture.visit(t, { form_tools }, { body: body.join('') });
     await hasTools(page, ['allowed', 'plain']);
     await logs(/login is not registered: its form has password or card inputs; see allow_sensitive/);
 
@@ -71,7 +71,7 @@ describe('form tools', () => {
   });
 
   test('a name can pass between a tool and a form tool', async (t) => {
-    const { site, page, call } = await rig.visit(t, { tools: [tool('join')] }, { body: form('join', 'onsubmit="return false"') });
+    const { site, page, call } = await fixture.visit(t, { tools: [tool('join')] }, { body: form('join', 'onsubmit="return false"') });
     await hasTools(page, ['join']);
     await site.save({ form_tools: [formTool('join')] });
     await eventually(async () => (await call('join', {})).submitted);
@@ -95,7 +95,7 @@ describe('form tools', () => {
     ${handler}
   </script>`;
   const visit = async (t, handler, rest) => {
-    const visited = await rig.visit(t, { form_tools: [formTool('join', rest)] }, { body: form('join') + script(handler) });
+    const visited = await fixture.visit(t, { form_tools: [formTool('join', rest)] }, { body: form('join') + script(handler) });
     await hasTools(visited.page, ['join']);
     return visited;
   };

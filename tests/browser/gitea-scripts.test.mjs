@@ -14,7 +14,7 @@ const GUIDE = readFileSync(new URL('../../docs/guides/scripts.md', import.meta.u
 const tokensIn = ({ content }) => Math.ceil(content.reduce((sum, { text }) => sum + Buffer.byteLength(text), 0) / 4);
 
 describe('a script at a real Gitea', () => {
-  const rig = useDashboard();
+  const fixture = useDashboard();
 
   test('counts the open issues by label in under 2,000 tokens', { timeout: 600_000 }, async (t) => {
     const gitea = await startGitea(t, []);
@@ -29,7 +29,7 @@ describe('a script at a real Gitea', () => {
     }
     const git = { openapi: { url: `${gitea.url}/swagger.v1.json` }, auth: { type: 'bearer', secret: gitea.token } };
     const agents = { coder: { tools: [LIST], writes: 'deny', code_execution: { enabled: true, scripts: true } } };
-    const { keys: [agent] } = await rig.gateway.admin('PUT', 'workspaces/acme', { connections: { git }, agents });
+    const { keys: [agent] } = await fixture.gateway.admin('PUT', 'workspaces/acme', { connections: { git }, agents });
 
     const result = await callAs(agent, 'agnt_typescript_run', { code: /```ts\n(.*?)```/s.exec(GUIDE)[1] });
     assert.deepEqual(JSON.parse(result.content[0].text).result, expected);

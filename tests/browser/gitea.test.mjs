@@ -12,22 +12,22 @@ const OPEN_ISSUE = 'connection_git_issue_create_issue';
 const issueTitled = (title) => ({ owner: 'owner', repo: 'orders', body: { title } });
 
 describe('people at a real Gitea', () => {
-  const rig = usePeople();
+  const fixture = usePeople();
 
   test("each acts with their own account, and cannot reach the other's", async (t) => {
     const gitea = await startGitea(t, ['buyer', 'seller']);
-    rig.otherSites.push(gitea.url);
+    fixture.otherSites.push(gitea.url);
     await gitea.post('user/repos', { name: 'orders' });
-    const application = { name: 'toolgate', confidential_client: true, redirect_uris: [`${rig.gateway.url}/oauth/callback`] };
+    const application = { name: 'toolgate', confidential_client: true, redirect_uris: [`${fixture.gateway.url}/oauth/callback`] };
     const { client_id, client_secret } = await gitea.post('user/applications/oauth2', application);
     const endpoints = { authorization_url: `${gitea.url}/login/oauth/authorize`, token_url: `${gitea.url}/login/oauth/access_token` };
     const git = { openapi: { url: `${gitea.url}/swagger.v1.json` }, auth: { type: 'oauth2', per_user: true, client_id, secret: client_secret, ...endpoints } };
-    const { keys: [agent] } = await rig.gateway.admin('PUT', 'workspaces/acme', {
+    const { keys: [agent] } = await fixture.gateway.admin('PUT', 'workspaces/acme', {
       members: { '*@example.com': 'user' },
       connections: { git },
       agents: { assistant: { tools: ['connection_git_*'], sign_in: true } },
     });
-    const admin = (method, path) => rig.gateway.admin(method, `workspaces/acme/${path}`);
+    const admin = (method, path) => fixture.gateway.admin(method, `workspaces/acme/${path}`);
     const accounts = async () => (await admin('GET', 'accounts')).items.map(({ user }) => user).sort();
 
     const [buyer, seller] = [{ name: 'buyer' }, { name: 'seller' }];
@@ -51,8 +51,8 @@ describe('people at a real Gitea', () => {
 
     await t.test('each signs in, and gets a link of their own', async () => {
       for (const person of [buyer, seller]) {
-        person.page = await rig.newPerson(t, 'acme');
-        person.client = await rig.signInClient(person.page, agent.mcp_url, () => logIn(person.page, person.name));
+        person.page = await fixture.newPerson(t, 'acme');
+        person.client = await fixture.signInClient(person.page, agent.mcp_url, () => logIn(person.page, person.name));
         person.link = await linkFor(person.client);
       }
       assert.notEqual(buyer.link, seller.link);
@@ -73,7 +73,7 @@ describe('people at a real Gitea', () => {
       assert.equal((await buyer.page.goto(seller.link)).status(), 403);
       await buyer.page.sees('This link is not yours');
       await inspect(buyer.page, 'not-your-link');
-      const page = await rig.newPerson(step, 'acme');
+      const page = await fixture.newPerson(step, 'acme');
       await page.goto(seller.link);
       await logIn(page, 'buyer');
       await page.sees('This link is not yours');
@@ -97,7 +97,7 @@ describe('people at a real Gitea', () => {
     });
 
     await t.test("neither the agent's key nor a token that it mints for a member's address has their account", async () => {
-      const tokens = `${rig.gateway.url}/runtime/agents/${/[0-9a-f-]{36}/.exec(agent.mcp_url)}/tokens`;
+      const tokens = `${fixture.gateway.url}/runtime/agents/${/[0-9a-f-]{36}/.exec(agent.mcp_url)}/tokens`;
       const { token } = await postJson(tokens, { user: addressOf('buyer') }, { authorization: `Bearer ${agent.key}` });
       const link = await linkFor({ mcp_url: agent.mcp_url, key: token });
       assert.equal((await buyer.page.goto(link)).status(), 409);

@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 
-import { eventually, formTool, hasTools, tool, toolNames, useRig } from './support.mjs';
+import { eventually, formTool, hasTools, tool, toolNames, useFixture } from './support.mjs';
 
 // No poll falls due within a test, so only navigation can explain a change.
 const CONFIG = {
@@ -12,12 +12,12 @@ const CONFIG = {
 const body = '<form id="join"></form>';
 
 describe('navigation', () => {
-  const rig = useRig();
+  const fixture = useFixture();
 
   const pages = { 'with the Navigation API': body, 'on a page that replaces it': `${body}<script>var navigation = {}</script>` };
   for (const [kind, body] of Object.entries(pages)) {
     test(`tools follow pushState, back, forward and replaceState ${kind}`, async (t) => {
-      const { page, push } = await rig.visit(t, CONFIG, { body });
+      const { page, push } = await fixture.visit(t, CONFIG, { body });
       await hasTools(page, ['always', 'join']);
       await push('/products/mug');
       await hasTools(page, ['always', 'product']);
@@ -31,7 +31,7 @@ describe('navigation', () => {
   }
 
   test('a new query or fragment asks for nothing, and neither is sent', async (t) => {
-    const { site, page, push } = await rig.visit(t, CONFIG, { body, path: '/?token=1#a' });
+    const { site, page, push } = await fixture.visit(t, CONFIG, { body, path: '/?token=1#a' });
     await hasTools(page, ['always', 'join']);
     await push('/?token=2');
     await push('/?token=2#b');
@@ -51,7 +51,7 @@ describe('navigation', () => {
         return response;
       };
     </script>`;
-    const { site, page, push } = await rig.visit(t, CONFIG, { body: body + deaf });
+    const { site, page, push } = await fixture.visit(t, CONFIG, { body: body + deaf });
     await hasTools(page, ['always', 'join']);
     let release;
     site.intercept = ({ path }) => path === '/products/mug' && new Promise((resolve) => (release = resolve));
@@ -66,7 +66,7 @@ describe('navigation', () => {
 
   test('a page restored from the back/forward cache catches up', async (t) => {
     const marker = `<script>addEventListener('pageshow', (event) => (window.isRestored = event.persisted))</script>`;
-    const { site, page, call } = await rig.visit(t, CONFIG, { body: body + marker });
+    const { site, page, call } = await fixture.visit(t, CONFIG, { body: body + marker });
     await hasTools(page, ['always', 'join']);
     await call('always');
     await page.goto(`${site.origin}/products/mug`);

@@ -58,19 +58,19 @@ async function issuerOf(mcpUrl) {
 
 /** A dashboard whose operator has set a login. */
 export function usePeople() {
-  const rig = useDashboard();
+  const fixture = useDashboard();
   let callback;
   before(async () => {
-    rig.login = await startLogin(`${rig.gateway.url}/oauth/login/callback`);
+    fixture.login = await startLogin(`${fixture.gateway.url}/oauth/login/callback`);
     callback = await startMock(() => ({ type: 'text/plain', body: 'Back at the client' }));
-    rig.otherSites.push(rig.login.url, callback.url);
-    await rig.gateway.admin('PUT', 'login', { issuer: rig.login.url, ...LOGIN_CLIENT });
+    fixture.otherSites.push(fixture.login.url, callback.url);
+    await fixture.gateway.admin('PUT', 'login', { issuer: fixture.login.url, ...LOGIN_CLIENT });
   });
-  after(() => Promise.all([rig.login?.stop(), callback?.stop()]));
+  after(() => Promise.all([fixture.login?.stop(), callback?.stop()]));
 
   /** A new browser, in which `name` has signed in to the dashboard. */
-  rig.enterAs = async (t, workspace, name) => {
-    const page = await rig.newPerson(t, workspace);
+  fixture.enterAs = async (t, workspace, name) => {
+    const page = await fixture.newPerson(t, workspace);
     await page.open('');
     await page.follow("Sign in with your company's login");
     await logIn(page, name);
@@ -79,7 +79,7 @@ export function usePeople() {
   };
 
   /** Signs a client in from the agent's bare URL. `beforeConsent` is what the person does until they allow it. */
-  rig.signInClient = async (page, mcp_url, beforeConsent = () => {}) => {
+  fixture.signInClient = async (page, mcp_url, beforeConsent = () => {}) => {
     const issuer = await issuerOf(mcp_url);
     const redirect_uri = `${callback.url}/back`;
     const registration = { client_name: 'Chat client', redirect_uris: [redirect_uri], token_endpoint_auth_method: 'none' };
@@ -95,5 +95,5 @@ export function usePeople() {
     const body = new URLSearchParams({ ...shared, grant_type: 'authorization_code', code, code_verifier });
     return { mcp_url, key: (await fetchJson(issuer.token_endpoint, { method: 'POST', body })).access_token };
   };
-  return rig;
+  return fixture;
 }

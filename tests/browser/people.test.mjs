@@ -21,21 +21,21 @@ const statusOf = (page, method, path, body) =>
   page.evaluate(([url, request]) => fetch(url, request).then(({ status }) => status), [`/dashboard/api/${path}`, { method, body: JSON.stringify(body) }]);
 
 describe('people in the dashboard', () => {
-  const rig = usePeople();
+  const fixture = usePeople();
 
   /** `shop` has one account for all, and at `books` each user pastes a key. */
   async function startCompany(t, slug) {
     const { api, shop } = await startApi(t);
     const connections = { shop, books: { ...shop, auth: { type: 'bearer', per_user: true } } };
-    const { keys } = await rig.gateway.admin('PUT', `workspaces/${slug}`, { members: MEMBERS, connections, agents: { assistant: ASSISTANT, internal: {} } });
-    const admin = (method, path, body) => rig.gateway.admin(method, `workspaces/${slug}/${path}`, body);
+    const { keys } = await fixture.gateway.admin('PUT', `workspaces/${slug}`, { members: MEMBERS, connections, agents: { assistant: ASSISTANT, internal: {} } });
+    const admin = (method, path, body) => fixture.gateway.admin(method, `workspaces/${slug}/${path}`, body);
     return { api, admin, agent: keys[0], path: `workspaces/${slug}` };
   }
 
   /** A member who has signed in to the dashboard and a client, connected an account and called with it. */
   async function startWorking(t, slug, agent, name, look = () => {}) {
-    const page = await rig.enterAs(t, slug, name);
-    const client = await rig.signInClient(page, agent.mcp_url, () => look(page, 'consent'));
+    const page = await fixture.enterAs(t, slug, name);
+    const client = await fixture.signInClient(page, agent.mcp_url, () => look(page, 'consent'));
     await page.goto(await connectUrlOf(client, 'connection_books_orders', { id: '1' }));
     await look(page, 'connect-key');
     await page.getByLabel('Your key for it').fill(`key-of-${name}`);
@@ -86,8 +86,8 @@ describe('people in the dashboard', () => {
 
   test("an approver decides others' calls, not their own, and edits nothing", async (t) => {
     const { admin, agent, path } = await startCompany(t, 'deciding');
-    const page = await rig.enterAs(t, 'deciding', 'lead');
-    await callAs(await rig.signInClient(page, agent.mcp_url), 'connection_shop_refunds', { id: 'own' });
+    const page = await fixture.enterAs(t, 'deciding', 'lead');
+    await callAs(await fixture.signInClient(page, agent.mcp_url), 'connection_shop_refunds', { id: 'own' });
     await callAs(agent, 'connection_shop_refunds', { id: 'other' });
     await page.open('inbox');
     const [own, other] = [page.locator('.case').first(), page.locator('.case').last()];
@@ -111,10 +111,10 @@ describe('people in the dashboard', () => {
   test('a viewer opens every page, and changes and decides nothing', async (t) => {
     const { admin, agent, path } = await startCompany(t, 'viewing');
     await callAs(agent, 'connection_shop_refunds', { id: '1' });
-    const page = await rig.enterAs(t, 'viewing', 'auditor');
+    const page = await fixture.enterAs(t, 'viewing', 'auditor');
     const sections = await page.locator('.side nav a, main nav a').evaluateAll((links) => links.map(({ href }) => href));
     const inner = ['agents/assistant', 'agents/assistant/settings', 'agents/assistant/connect', 'agents/assistant/try', 'connections/books', 'people/members', 'people/login', 'workspace/keys', 'workspace/settings', 'usage/ledger'];
-    for (const url of [...sections, ...inner.map((place) => `${rig.gateway.url}/dashboard/${place}?workspace=viewing`)]) {
+    for (const url of [...sections, ...inner.map((place) => `${fixture.gateway.url}/dashboard/${place}?workspace=viewing`)]) {
       assert.equal((await page.goto(url)).status(), 200, url);
       assert.deepEqual(await actionsOf(page), [], url);
     }
@@ -125,10 +125,10 @@ describe('people in the dashboard', () => {
 
   test('an admin removes a user, and changes who is a member', async (t) => {
     const { admin, agent } = await startCompany(t, 'managing');
-    await rig.gateway.admin('PUT', 'workspaces/remaining', { members: MEMBERS });
+    await fixture.gateway.admin('PUT', 'workspaces/remaining', { members: MEMBERS });
     const buyer = await startWorking(t, 'managing', agent, 'buyer');
-    const seller = await rig.enterAs(t, 'managing', 'seller');
-    const page = await rig.enterAs(t, 'managing', 'ops');
+    const seller = await fixture.enterAs(t, 'managing', 'seller');
+    const page = await fixture.enterAs(t, 'managing', 'ops');
     await page.follow('People');
     assert.match(await rowOf(page, addressOf('ops')).innerText(), /admin/);
     await inspect(page, 'people-users');
@@ -152,19 +152,19 @@ describe('people in the dashboard', () => {
     await page.sees('Saved.');
     const expected = { ...MEMBERS, 'group:finance': 'viewer' };
     delete expected['*@example.com'];
-    assert.deepEqual((await rig.gateway.admin('GET', 'workspaces/managing')).members, expected);
+    assert.deepEqual((await fixture.gateway.admin('GET', 'workspaces/managing')).members, expected);
     assert.equal((await seller.open('')).status(), 403);
     assert.equal((await seller.open('', 'remaining')).status(), 200);
     assert.equal(await statusOf(page, 'GET', 'login'), 403);
   });
 
   test('a workspace sets a login of its own, and an outsider is told why they cannot enter', async (t) => {
-    const { page, admin } = await rig.enter(t, 'separate', { members: { 'ops@example.com': 'admin' } });
-    const { id } = await rig.gateway.admin('GET', 'workspaces/separate');
-    const redirectUri = `${rig.gateway.url}/oauth/login/${id}/callback`;
+    const { page, admin } = await fixture.enter(t, 'separate', { members: { 'ops@example.com': 'admin' } });
+    const { id } = await fixture.gateway.admin('GET', 'workspaces/separate');
+    const redirectUri = `${fixture.gateway.url}/oauth/login/${id}/callback`;
     const login = await startLogin(redirectUri);
     t.after(login.stop);
-    rig.otherSites.push(login.url);
+    fixture.otherSites.push(login.url);
     await page.open('people/login');
     await page.field('Issuer').fill(login.url);
     await page.field('Client id').fill(LOGIN_CLIENT.client_id);
@@ -177,9 +177,9 @@ describe('people in the dashboard', () => {
     await page.field('Claim with the groups').fill('teams');
     await page.press('Save');
 
-    const member = await rig.enterAs(t, 'separate', 'ops');
+    const member = await fixture.enterAs(t, 'separate', 'ops');
     assert.equal(login.issued.length, 1);
-    const outsider = await rig.newPerson(t, 'separate');
+    const outsider = await fixture.newPerson(t, 'separate');
     await outsider.open('');
     await inspect(outsider, 'sign-in-with-login');
     await outsider.follow("Sign in with your company's login");
@@ -194,7 +194,7 @@ describe('people in the dashboard', () => {
 
   test('a key has a name, an expiry, a user and a time of last use', async (t) => {
     const { shop } = await startApi(t);
-    const { page, admin, agents } = await rig.enter(t, 'keys', { connections: { shop }, agents: { assistant: ASSISTANT } });
+    const { page, admin, agents } = await fixture.enter(t, 'keys', { connections: { shop }, agents: { assistant: ASSISTANT } });
     await page.open('agents/assistant/connect');
     await page.getByLabel('Its name').fill('Laptop');
     await page.getByLabel('Expires on').fill('2020-01-31');
@@ -217,7 +217,7 @@ describe('people in the dashboard', () => {
     assert.match(await rowOf(page, 'Laptop').innerText(), /as contractor/);
     assert.equal(await rowOf(page, 'Laptop').locator('time').count(), 3);
 
-    const holder = await rig.newPerson(t, 'keys');
+    const holder = await fixture.newPerson(t, 'keys');
     await holder.open('');
     await holder.signIn(key);
     assert.deepEqual(await sectionsOf(holder), ['My access']);
@@ -226,7 +226,7 @@ describe('people in the dashboard', () => {
   test('the picker ticks for a pattern only the source that it names', async (t) => {
     const { shop } = await startApi(t);
     const config = { connections: { crm: shop, crm_eu: shop }, agents: { sales: { tools: ['connection_crm_*'] } } };
-    const { page, admin } = await rig.enter(t, 'twins', config);
+    const { page, admin } = await fixture.enter(t, 'twins', config);
     const toolsOf = (source) => ['orders', 'people', 'refunds', 'stock'].map((name) => `connection_${source}_${name}`);
     const ticked = () => page.locator('.pick:checked').evaluateAll((boxes) => boxes.map((box) => box.ariaLabel).sort());
     const served = async () => (await admin('GET', 'agents/sales/tools')).items.map(({ name }) => name).filter((name) => name.startsWith('connection_')).sort();

@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
 
-import { eventually, formTool, hasTools, tool, toolNames, useRig } from './support.mjs';
+import { eventually, formTool, hasTools, tool, toolNames, useFixture } from './support.mjs';
 import { openTabs } from './tabs.mjs';
 
 /** Records registrations, changes to forms, and the waits that the snippet chooses, which a busy machine cannot blur. */
@@ -18,12 +18,12 @@ const isConfig = ({ url }) => url.pathname.endsWith('/config');
 const gaps = (polls) => polls.slice(1).map((poll, index) => poll.at - polls[index].at);
 
 describe('polling', () => {
-  const rig = useRig();
+  const fixture = useFixture();
 
   // These mostly wait, so they share the time.
   describe('with the gateway up', { concurrency: 3 }, () => {
     test('a poll is one conditional GET with no cookie, and a 304 touches nothing', async (t) => {
-      const site = await rig.site(t, { tools: [tool('one')], form_tools: [formTool('join')] });
+      const site = await fixture.site(t, { tools: [tool('one')], form_tools: [formTool('join')] });
       const { page } = await site.open({ body: SPY });
       await page.context().addCookies([{ name: 'id', value: '1', url: site.proxy, sameSite: 'None', secure: true }]);
       await hasTools(page, ['one', 'join']);
@@ -50,7 +50,7 @@ describe('polling', () => {
     test('an edit reaches an open page and touches only what changed', async (t) => {
       const form_tools = [formTool('join')];
       const tools = [tool('same'), tool('edited'), tool('dropped')];
-      const { site, page, call } = await rig.visit(t, { tools, form_tools }, { body: SPY });
+      const { site, page, call } = await fixture.visit(t, { tools, form_tools }, { body: SPY });
       await hasTools(page, ['same', 'edited', 'dropped', 'join']);
       assert.equal(await call('edited'), 'edited');
       const { mutations } = await spied(page);
@@ -62,14 +62,14 @@ describe('polling', () => {
     });
 
     test('a new pollInterval is taken up', async (t) => {
-      const { site, page } = await rig.visit(t, {}, { body: SPY });
+      const { site, page } = await fixture.visit(t, {}, { body: SPY });
       await site.save({ poll_interval: 1000 });
       await eventually(async () => (await spied(page)).waits.some((wait) => wait > 890_000 && wait <= 1_100_000));
     });
 
     test("the gateway's 429 keeps the tools, and Retry-After holds back navigation too", async (t) => {
       const tools = [tool('one')];
-      const { site, page, call, logs, push } = await rig.visit(t, { tools }, { debug: true });
+      const { site, page, call, logs, push } = await fixture.visit(t, { tools }, { debug: true });
       await hasTools(page, ['one']);
       assert.equal(await call('one'), 'one');
       await site.save({ tools, rate_limit: { per_second: 0.15, burst: 1 } });
@@ -84,7 +84,7 @@ describe('polling', () => {
     });
 
     test('Retry-After may be a date', async (t) => {
-      const site = await rig.site(t, {});
+      const site = await fixture.site(t, {});
       const headers = { 'retry-after': new Date(Date.now() + 3_600_000).toUTCString() };
       site.intercept = (request) => isConfig(request) && { status: 503, headers };
       const { page } = await site.open({ body: SPY });
@@ -92,7 +92,7 @@ describe('polling', () => {
     });
 
     test('5xx and answers that are no config keep the tools, and the wait doubles until one succeeds', async (t) => {
-      const { site, page } = await rig.visit(t, { tools: [tool('one')] }, { body: SPY });
+      const { site, page } = await fixture.visit(t, { tools: [tool('one')] }, { body: SPY });
       await hasTools(page, ['one']);
       const faults = [{ status: 500 }, { status: 200, body: '{"login":"required"}' }];
       const failed = [];
@@ -106,7 +106,7 @@ describe('polling', () => {
     });
 
     test('a first request that fails is tried again long before the interval', async (t) => {
-      const site = await rig.site(t, { poll_interval: 3600, tools: [tool('one')] });
+      const site = await fixture.site(t, { poll_interval: 3600, tools: [tool('one')] });
       site.intercept = (request) => isConfig(request) && site.polls().length === 1 && { status: 502 };
       const { page } = await site.open();
       await hasTools(page, ['one']);
@@ -115,7 +115,7 @@ describe('polling', () => {
 
     test('a 404 removes tools and form tools', async (t) => {
       const config = { tools: [tool('one')], form_tools: [formTool('join')] };
-      const { site, page, logs } = await rig.visit(t, config, { body: SPY, debug: true });
+      const { site, page, logs } = await fixture.visit(t, config, { body: SPY, debug: true });
       await hasTools(page, ['one', 'join']);
       await site.remove();
       await hasTools(page, []);
@@ -125,7 +125,7 @@ describe('polling', () => {
   });
 
   test('a hidden tab pauses, still follows navigation, and catches up when it is shown', async (t) => {
-    const site = await rig.site(t, { tools: [tool('one', { path: '/' })] });
+    const site = await fixture.site(t, { tools: [tool('one', { path: '/' })] });
     await site.host();
     const openTab = await openTabs(t);
     const tab = await openTab(site.origin);
@@ -145,16 +145,16 @@ describe('polling', () => {
   });
 
   test('tools work while the gateway is down, and edits arrive once it is back', async (t) => {
-    const { site, page, call } = await rig.visit(t, { tools: [tool('one')] });
+    const { site, page, call } = await fixture.visit(t, { tools: [tool('one')] });
     await hasTools(page, ['one']);
     await eventually(() => page.evaluate(() => performance.getEntries().some(({ name }) => name.includes('/tools/'))));
     const failure = page.waitForEvent('requestfailed');
-    await rig.gateway.pause();
+    await fixture.gateway.pause();
     try {
       await failure;
       assert.equal(await call('one'), 'one');
     } finally {
-      await rig.gateway.resume();
+      await fixture.gateway.resume();
     }
     await eventually(async () => Boolean(await site.save({ tools: [tool('one'), tool('two')] })));
     await hasTools(page, ['one', 'two']);

@@ -2,17 +2,17 @@ import assert from 'node:assert/strict';
 import { readFile } from 'node:fs/promises';
 import { describe, test } from 'node:test';
 
-import { eventually, formTool, tool, toolNames, useRig } from './support.mjs';
+import { eventually, formTool, tool, toolNames, useFixture } from './support.mjs';
 
 const polyfill = await readFile(new URL('node_modules/@w3c/webmcp-polyfill/dist/polyfill.js', import.meta.url), 'utf8');
 const CONFIG = { tools: [tool('always', { execute_js: 'return args' }), tool('home', { path: '/' })] };
 
 describe('without native WebMCP', () => {
-  const rig = useRig({ webMcp: false });
+  const fixture = useFixture({ webMcp: false });
 
   test('nothing is asked for, changed or logged', async (t) => {
     const config = { ...CONFIG, form_tools: [formTool('join')] };
-    const { site, page, messages, push } = await rig.visit(t, config, { body: '<form id="join"></form>' });
+    const { site, page, messages, push } = await fixture.visit(t, config, { body: '<form id="join"></form>' });
     assert.equal(await page.evaluate(() => 'modelContext' in document), false);
     await push('/next');
     await page.waitForLoadState('networkidle');
@@ -22,13 +22,13 @@ describe('without native WebMCP', () => {
   });
 
   test('data-debug says so', async (t) => {
-    const { logs } = await rig.visit(t, CONFIG, { debug: true });
+    const { logs } = await fixture.visit(t, CONFIG, { debug: true });
     await logs(/this browser has no WebMCP/);
   });
 
   for (const loading of ['', 'defer']) {
     test(`a ${loading ? 'deferred ' : ''}polyfill is used`, async (t) => {
-      const site = await rig.site(t, CONFIG);
+      const site = await fixture.site(t, CONFIG);
       const body = `<script ${loading} src="/polyfill.js"></script>`;
       // Without `async`, the snippet is sure to run before a deferred script.
       const tag = site.tag().replace('async', '');
@@ -46,7 +46,7 @@ describe('without native WebMCP', () => {
       const names = (window.names = new Set());
       navigator.modelContext = {registerTool(tool) { names.add(tool.name); }, unregisterTool(name) { names.delete(name); }};
     </script>`;
-    const { page, push } = await rig.visit(t, CONFIG, { body });
+    const { page, push } = await fixture.visit(t, CONFIG, { body });
     const names = () => page.evaluate(() => [...window.names]);
     await eventually(names, ['always', 'home']);
     await push('/next');
@@ -60,7 +60,7 @@ describe('without native WebMCP', () => {
         window.whenReady = (await document.modelContext.getTools()).length;
       };
     </script>`;
-    const { page } = await rig.visit(t, CONFIG, { body, files: { '/polyfill.js': polyfill } });
+    const { page } = await fixture.visit(t, CONFIG, { body, files: { '/polyfill.js': polyfill } });
     await eventually(() => page.evaluate(() => window.whenReady), 2);
   });
 });

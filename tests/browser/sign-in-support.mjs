@@ -28,38 +28,38 @@ const startLogin = (redirectUri) =>
 
 /** Starts a gateway, its login and a browser for the tests of one file. */
 export function useSignIn() {
-  const rig = {};
+  const fixture = {};
   let login, landing;
   before(async () => {
-    rig.gateway = await startGateway();
-    rig.browser = await chromium.launch(launchOptions({ webMcp: false }));
-    const redirectUri = `${rig.gateway.url}/oauth/login/callback`;
+    fixture.gateway = await startGateway();
+    fixture.browser = await chromium.launch(launchOptions({ webMcp: false }));
+    const redirectUri = `${fixture.gateway.url}/oauth/login/callback`;
     login = await startLogin(redirectUri);
     landing = await startMock(() => ({ type: 'text/plain', body: 'Back at the client.' }));
-    await rig.gateway.admin('PUT', 'login', { issuer: login.url, client_id: CLIENT.client_id, secret: CLIENT.client_secret });
-    assert.equal((await rig.gateway.admin('GET', 'login')).redirect_uri, redirectUri);
+    await fixture.gateway.admin('PUT', 'login', { issuer: login.url, client_id: CLIENT.client_id, secret: CLIENT.client_secret });
+    assert.equal((await fixture.gateway.admin('GET', 'login')).redirect_uri, redirectUri);
   });
-  after(() => Promise.all([rig.browser?.close(), rig.gateway?.stop(), login?.stop(), landing?.stop()]));
+  after(() => Promise.all([fixture.browser?.close(), fixture.gateway?.stop(), login?.stop(), landing?.stop()]));
 
   /** A workspace of its own, with an agent to sign in to. `authorizations` are those that reached its API. */
-  rig.deploy = async (t, auth) => {
+  fixture.deploy = async (t, auth) => {
     const api = await startMock(() => ({ body: '{}' }));
     t.after(api.stop);
     const workspace = `workspaces/w${randomUUID().slice(0, 8)}`;
-    await rig.gateway.admin('PUT', workspace, {
+    await fixture.gateway.admin('PUT', workspace, {
       members: { '*@example.com': 'user' },
       connections: { shop: { openapi: { inline: SPEC }, base_url: api.url, auth } },
       agents: { assistant: { tools: [TOOL], sign_in: true } },
     });
-    const { mcp_url: url } = await rig.gateway.admin('GET', `${workspace}/agents/assistant`);
-    const usage = async () => (await rig.gateway.admin('GET', `${workspace}/usage`)).items;
+    const { mcp_url: url } = await fixture.gateway.admin('GET', `${workspace}/agents/assistant`);
+    const usage = async () => (await fixture.gateway.admin('GET', `${workspace}/usage`)).items;
     const authorizations = () => api.received.map(({ headers }) => headers.authorization);
     return { url, usage, authorizations };
   };
 
   /** One person with a browser of their own, which may reach only loopback. It is a `SignIn` of e2e/support/sign-in.mjs. */
-  rig.person = async (t, { url }, address) => {
-    const context = await rig.browser.newContext();
+  fixture.person = async (t, { url }, address) => {
+    const context = await fixture.browser.newContext();
     await context.route(({ hostname }) => !LOOPBACK.includes(hostname), (route) => route.abort());
     const page = await context.newPage();
     const { messages } = watch(page);
@@ -70,7 +70,7 @@ export function useSignIn() {
     const press = (name) => page.getByRole('button', { name, exact: true }).click();
     /** A page that is not the expected one fails with its own text. */
     const reaches = async (heading) => {
-      await page.waitForURL(({ origin }) => origin === rig.gateway.url);
+      await page.waitForURL(({ origin }) => origin === fixture.gateway.url);
       assert.equal(await page.locator('h1').innerText(), heading, await page.locator('body').innerText());
     };
     const fact = (label) => page.locator(`dt:text-is("${label}") + dd`).innerText();
@@ -89,7 +89,7 @@ export function useSignIn() {
         await reaches('Let this client act as you?');
         assert.deepEqual([await fact('Agent'), await fact('You')], ['assistant', address]);
         await press('Allow');
-        await page.waitForURL(({ origin }) => origin !== rig.gateway.url);
+        await page.waitForURL(({ origin }) => origin !== fixture.gateway.url);
         return new URL(page.url());
       },
       async pasteKey(link, key) {
@@ -102,5 +102,5 @@ export function useSignIn() {
       },
     };
   };
-  return rig;
+  return fixture;
 }

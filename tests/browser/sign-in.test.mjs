@@ -20,7 +20,7 @@ const URL_ELICITATION = { elicitation: { url: {} } };
 const CALL = { name: TOOL, arguments: {} };
 const MCP_REMOTE = fileURLToPath(new URL('node_modules/mcp-remote/dist/proxy.js', import.meta.url));
 
-const rig = useSignIn();
+const fixture = useSignIn();
 
 /** The API got one request, with `authorization` and never the person's token, and its usage row names the buyer. */
 async function assertCalledOnce(agent, result, authorization) {
@@ -39,17 +39,17 @@ async function freePort() {
 
 for (const { name, version, signInAndCall } of clients) {
   test(`a client signs in from the URL alone, and the usage row names the person: ${name}`, async (t) => {
-    const agent = await rig.deploy(t);
-    const outcome = await signInAndCall(await rig.person(t, agent, BUYER), TOOL);
+    const agent = await fixture.deploy(t);
+    const outcome = await signInAndCall(await fixture.person(t, agent, BUYER), TOOL);
     assert.equal(outcome.version, version);
     await assertCalledOnce(agent, outcome.result);
   });
 }
 
 test('mcp-remote signs in from the URL alone, and the usage row names the person', async (t) => {
-  const agent = await rig.deploy(t);
+  const agent = await fixture.deploy(t);
   const folder = await mkdtemp(join(tmpdir(), 'toolgate-mcp-remote-'));
-  const client = await connectThrough(await rig.person(t, agent, BUYER), {
+  const client = await connectThrough(await fixture.person(t, agent, BUYER), {
     command: process.execPath,
     args: [MCP_REMOTE, agent.url, await freePort()],
     // It opens its link with `true`, and so leaves that to the test.
@@ -60,7 +60,7 @@ test('mcp-remote signs in from the URL alone, and the usage row names the person
 });
 
 test("the conformance suite's authorization scenarios pass against an agent's issuer", async (t) => {
-  const agent = await rig.deploy(t);
+  const agent = await fixture.deploy(t);
   const { origin, pathname } = new URL(agent.url);
   const resource = await (await fetch(`${origin}/.well-known/oauth-protected-resource${pathname}`)).json();
   const [issuer] = resource.authorization_servers;
@@ -73,14 +73,14 @@ test("the conformance suite's authorization scenarios pass against an agent's is
   assert.equal(registration.status, 201);
 
   const flags = ['--client-id', (await registration.json()).client_id, '--port', port, '--resource', agent.url];
-  const scenarios = await runAuthorizationSuite(issuer, flags, await rig.person(t, agent, BUYER));
+  const scenarios = await runAuthorizationSuite(issuer, flags, await fixture.person(t, agent, BUYER));
   assert.deepEqual([...scenarios.keys()].sort(), ['authorization-code-grant', 'authorization-server-metadata-endpoint']);
   assert.deepEqual([...scenarios.values()].flat().filter((check) => check.status !== 'SUCCESS'), []);
 });
 
 test('a modern client is asked for input once, and its call succeeds when the key is pasted', async (t) => {
-  const agent = await rig.deploy(t, PER_USER);
-  const person = await rig.person(t, agent, BUYER);
+  const agent = await fixture.deploy(t, PER_USER);
+  const person = await fixture.person(t, agent, BUYER);
   const client = await connectModern(person, URL_ELICITATION);
   const asked = [];
   const opened = Promise.withResolvers();
@@ -98,8 +98,8 @@ test('a modern client is asked for input once, and its call succeeds when the ke
 });
 
 test('a legacy client gets the link in error -32042, and its next call succeeds when the key is pasted', async (t) => {
-  const agent = await rig.deploy(t, PER_USER);
-  const person = await rig.person(t, agent, BUYER);
+  const agent = await fixture.deploy(t, PER_USER);
+  const person = await fixture.person(t, agent, BUYER);
   const client = await connectLegacy(person, URL_ELICITATION);
 
   const refusal = await client.callTool(CALL).catch((error) => error);

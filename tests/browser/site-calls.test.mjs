@@ -4,7 +4,7 @@ import assert from 'node:assert/strict';
 import { describe, test } from 'node:test';
 
 import { startMock } from '../e2e/support/mock.mjs';
-import { eventually, formTool, hasTools, tool, useRig } from './support.mjs';
+import { eventually, formTool, hasTools, tool, useFixture } from './support.mjs';
 
 const ITEM = { get: { operationId: 'get' }, post: { operationId: 'post' } };
 const SPEC = { openapi: '3.1.0', paths: { '/items/{id}': ITEM } };
@@ -32,14 +32,14 @@ const startCall = (page, name, args) =>
   }, [name, args]);
 
 describe('tools and the gateway', () => {
-  const rig = useRig({ flags: ['--allow-egress', '127.0.0.1/32'] });
+  const fixture = useFixture({ flags: ['--allow-egress', '127.0.0.1/32'] });
 
   async function visitShop(t, tools, answer = () => ({ body: '{"price":3}' })) {
     const api = await startMock(answer);
     t.after(api.stop);
-    await rig.gateway.admin('PUT', 'workspaces/tests/connections/shop', { openapi: { inline: SPEC }, base_url: api.url });
-    await rig.gateway.admin('PUT', 'workspaces/tests/agents/front', { tools: ['*'], budget: { calls_per_day: 100 } });
-    const visit = await rig.visit(t, {});
+    await fixture.gateway.admin('PUT', 'workspaces/tests/connections/shop', { openapi: { inline: SPEC }, base_url: api.url });
+    await fixture.gateway.admin('PUT', 'workspaces/tests/agents/front', { tools: ['*'], budget: { calls_per_day: 100 } });
+    const visit = await fixture.visit(t, {});
     await visit.site.save({ origins: [visit.site.origin], tools });
     await hasTools(visit.page, tools.map(({ name }) => name));
     return { ...visit, api };
@@ -82,7 +82,7 @@ describe('tools and the gateway', () => {
 
   test('a form that is clicked again during the check is submitted once', async (t) => {
     const config = { poll_interval: 300, form_tools: [formTool('join', { autosubmit: false })] };
-    const { site, page, call } = await rig.visit(t, config, { body: FORM });
+    const { site, page, call } = await fixture.visit(t, config, { body: FORM });
     await hasTools(page, ['join']);
     await age(page);
     const { promise: released, resolve: release } = Promise.withResolvers();
@@ -96,7 +96,7 @@ describe('tools and the gateway', () => {
 
   test('code gets the signal, and may still declare that name', async (t) => {
     const waits = tool('waits', { execute_js: 'window.state = 1; await new Promise((done) => (signal.onabort = done)); window.state = 2' });
-    const { page, call } = await rig.visit(t, { tools: [waits, tool('own', { execute_js: 'const signal = 5; return signal' })] });
+    const { page, call } = await fixture.visit(t, { tools: [waits, tool('own', { execute_js: 'const signal = 5; return signal' })] });
     await hasTools(page, ['waits', 'own']);
     await startCall(page, 'waits', {});
     await eventually(() => page.evaluate(() => window.state), 1);
@@ -107,7 +107,7 @@ describe('tools and the gateway', () => {
 
   test('a stale config is checked before a tool or a form runs', async (t) => {
     const config = { poll_interval: 300, tools: [tool('count', { execute_js: 'return window.runs = (window.runs ?? 0) + 1' })], form_tools: [formTool('join')] };
-    const { site, page, call } = await rig.visit(t, config, { body: FORM });
+    const { site, page, call } = await fixture.visit(t, config, { body: FORM });
     await hasTools(page, ['count', 'join']);
     assert.deepEqual([await call('count'), await call('join', { email: 'a' }), site.polls().length], [1, 1, 1]);
     await age(page);
@@ -133,7 +133,7 @@ describe('tools and the gateway', () => {
   test('use is reported in one batch, with no argument or result', async (t) => {
     const tools = [tool('fine'), tool('broken', { execute_js: 'return args.secret.x.y' }), tool('taken')];
     const body = `${FORM}<script>document.modelContext.registerTool({name: 'taken', description: 'Own', execute: () => 1})</script>`;
-    const { site, page, call } = await rig.visit(t, { tools, form_tools: [formTool('join'), formTool('absent')] }, { body });
+    const { site, page, call } = await fixture.visit(t, { tools, form_tools: [formTool('join'), formTool('absent')] }, { body });
     await hasTools(page, ['fine', 'broken', 'taken', 'join']);
     await Promise.all([call('fine'), call('fine'), call('broken', { secret: 'hunter' }), call('join', { email: 'hunter' })]);
     const summary = async () => {
@@ -148,7 +148,7 @@ describe('tools and the gateway', () => {
   });
 
   test('a page that is left reports at once, unless analytics is off', async (t) => {
-    const visits = await Promise.all([false, true].map((analytics) => rig.visit(t, { analytics, tools: [tool('fine')] })));
+    const visits = await Promise.all([false, true].map((analytics) => fixture.visit(t, { analytics, tools: [tool('fine')] })));
     for (const { page, call } of visits) {
       await hasTools(page, ['fine']);
       await call('fine');

@@ -64,18 +64,18 @@ export function watch(page) {
 }
 
 /** Starts a gateway and a browser for the tests of one file. */
-export function useRig({ webMcp = true, command = 'serve', flags = [] } = {}) {
-  const rig = {};
+export function useFixture({ webMcp = true, command = 'serve', flags = [] } = {}) {
+  const fixture = {};
   before(async () => {
-    rig.gateway = await startGateway({ command, flags });
-    rig.browser = await chromium.launch(launchOptions({ webMcp }));
-    if (command === 'serve') await rig.gateway.admin('PUT', 'workspaces/tests', {});
+    fixture.gateway = await startGateway({ command, flags });
+    fixture.browser = await chromium.launch(launchOptions({ webMcp }));
+    if (command === 'serve') await fixture.gateway.admin('PUT', 'workspaces/tests', {});
   });
-  after(() => Promise.all([rig.browser?.close(), rig.gateway?.stop()]));
+  after(() => Promise.all([fixture.browser?.close(), fixture.gateway?.stop()]));
 
-  rig.site = (t, config) => createSite(t, rig, config);
-  rig.visit = async (t, config, options) => (await rig.site(t, config)).open(options);
-  return rig;
+  fixture.site = (t, config) => createSite(t, fixture, config);
+  fixture.visit = async (t, config, options) => (await fixture.site(t, config)).open(options);
+  return fixture;
 }
 
 async function serve(t, handle) {

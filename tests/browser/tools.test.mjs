@@ -5,13 +5,13 @@ import { buffer } from 'node:stream/consumers';
 import { describe, test } from 'node:test';
 import { gunzipSync } from 'node:zlib';
 
-import { eventually, formTool, hasTools, tool, toolNames, useRig } from './support.mjs';
+import { eventually, formTool, hasTools, tool, toolNames, useFixture } from './support.mjs';
 
 describe('tools', () => {
-  const rig = useRig();
+  const fixture = useFixture();
 
   test('the snippet is served precompressed, in at most 5000 bytes, with an ETag', async (t) => {
-    const ask = async (headers) => (await once(get(`${rig.gateway.url}/snippet.js`, { headers }), 'response'))[0];
+    const ask = async (headers) => (await once(get(`${fixture.gateway.url}/snippet.js`, { headers }), 'response'))[0];
     const response = await ask({ 'accept-encoding': 'gzip' });
     const gzipped = await buffer(response);
     t.diagnostic(`${gzipped.length} bytes gzipped`);
@@ -24,7 +24,7 @@ describe('tools', () => {
   test('the tag that the admin API gives registers titles, schemas and hints, in silence', async (t) => {
     const input_schema = { type: 'object', properties: { id: { type: 'string' } }, required: ['id'] };
     const config = { tools: [tool('getReviews', { input_schema }), tool('placeOrder'), tool('off', { enabled: false })] };
-    const site = await rig.site(t, config);
+    const site = await fixture.site(t, config);
     const { page, messages } = await site.open({ tag: (await site.save(config)).snippet });
     await hasTools(page, ['getReviews', 'placeOrder']);
     const [reviews, order] = await page.evaluate(async () =>
@@ -49,14 +49,14 @@ describe('tools', () => {
       empty: ['throw null', { error: 'null' }],
     };
     const tools = Object.entries(cases).map(([name, [execute_js]]) => tool(name, { execute_js }));
-    const { page, call } = await rig.visit(t, { tools }, { body: '<script>offset = 40</script>' });
+    const { page, call } = await fixture.visit(t, { tools }, { body: '<script>offset = 40</script>' });
     await hasTools(page, Object.keys(cases));
     for (const [name, [, result]] of Object.entries(cases)) assert.deepEqual(await call(name, { a: 2 }), result, name);
   });
 
   test('a module is asked for under the version that the gateway caches for good', async (t) => {
     const tools = [tool('greet', { execute_js: 'return "café ☕ 😀"' })];
-    const { site, page, call } = await rig.visit(t, { tools });
+    const { site, page, call } = await fixture.visit(t, { tools });
     await hasTools(page, ['greet']);
     assert.equal(await call('greet'), 'café ☕ 😀');
     const modules = site.requests.filter((request) => request.url.pathname.includes('/tools/'));
@@ -65,7 +65,7 @@ describe('tools', () => {
   });
 
   test('exposedTo shows a tool to a frame of that origin', async (t) => {
-    const site = await rig.site(t, {});
+    const site = await fixture.site(t, {});
     const frameUrl = `${site.proxy}/frame`;
     site.intercept = ({ url }) => url.pathname === '/frame' && { status: 200, headers: { 'content-type': 'text/html' } };
     await site.save({ tools: [tool('shared', { exposed_to: [site.proxy] }), tool('private')] });
@@ -77,7 +77,7 @@ describe('tools', () => {
 
   test('a tool that the browser refuses stops no other, and data-debug says why', async (t) => {
     const body = `<script>document.modelContext.registerTool({name: 'taken', description: 'Own', execute: () => 'own'})</script>`;
-    const { site, page, call, logs } = await rig.visit(t, { tools: [tool('taken'), tool('fine')] }, { body, debug: true });
+    const { site, page, call, logs } = await fixture.visit(t, { tools: [tool('taken'), tool('fine')] }, { body, debug: true });
     await logs(/^\[toolgate\] taken is not registered: \w+/);
     await logs(/^\[toolgate\] fine is registered/);
     await hasTools(page, ['taken', 'fine']);
@@ -88,7 +88,7 @@ describe('tools', () => {
   });
 
   test('code that failed to load is loaded again by the next call', async (t) => {
-    const site = await rig.site(t, { tools: [tool('flaky')] });
+    const site = await fixture.site(t, { tools: [tool('flaky')] });
     site.intercept = ({ url }) => url.pathname.includes('/tools/') && { status: 503 };
     const { page, call, logs } = await site.open({ debug: true });
     await logs(/flaky cannot load its code/);
@@ -106,7 +106,7 @@ describe('tools', () => {
   for (const [kind, sources] of Object.entries(policies)) {
     test(`tools work under Trusted Types and a strict policy with ${kind}`, async (t) => {
       const tools = [tool('plain'), tool('markup', { execute_js: 'document.body.innerHTML = "<b>"' })];
-      const site = await rig.site(t, { tools, form_tools: [formTool('join')] });
+      const site = await fixture.site(t, { tools, form_tools: [formTool('join')] });
       const policy =
         `default-src 'none'; img-src data:; script-src ${sources(site)}; connect-src ${site.proxy}/api/sites/${site.id}/; ` +
         `require-trusted-types-for 'script'; trusted-types 'none'`;
@@ -128,7 +128,7 @@ describe('tools', () => {
       form_tools: [formTool('odd', { description: text, selector })],
     };
     const body = `<form data-x="&quot;'&lt;/script>\u2028\u2029"></form>`;
-    const { site, page, call } = await rig.visit(t, config, { body, debug: true });
+    const { site, page, call } = await fixture.visit(t, config, { body, debug: true });
     await hasTools(page, ['echo', 'odd']);
     const tools = await page.webmcp.tools();
     assert.deepEqual(tools.map((tool) => tool.description), [text, text]);
@@ -142,7 +142,7 @@ describe('tools', () => {
   });
 
   test('a second tag does nothing', async (t) => {
-    const site = await rig.site(t, { poll_interval: 300, tools: [tool('one')] });
+    const site = await fixture.site(t, { poll_interval: 300, tools: [tool('one')] });
     const { page, messages, call, logs } = await site.open({ tag: site.tag('data-debug').repeat(2) });
     await logs(/is on this page already/);
     await hasTools(page, ['one']);
@@ -152,7 +152,7 @@ describe('tools', () => {
   });
 
   test('behind a path prefix, everything is fetched under that prefix', async (t) => {
-    const site = await rig.site(t, { tools: [tool('one')] });
+    const site = await fixture.site(t, { tools: [tool('one')] });
     const { page, call } = await site.open({ tag: site.tag('', `${site.proxy}/cdn`) });
     await hasTools(page, ['one']);
     assert.equal(await call('one'), 'one');
@@ -167,7 +167,7 @@ describe('tools', () => {
       const before = state();
       document.changed = () => state().filter((value, index) => value !== before[index]).map(String);
     </script>`;
-    const { page } = await rig.visit(t, { tools: [tool('one')], form_tools: [formTool('join')] }, { body });
+    const { page } = await fixture.visit(t, { tools: [tool('one')], form_tools: [formTool('join')] }, { body });
     await hasTools(page, ['one', 'join']);
     assert.deepEqual(await page.evaluate(() => document.changed()), []);
   });

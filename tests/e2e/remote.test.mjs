@@ -32,7 +32,7 @@ const INVALID = { name: 'far_math_add', arguments: { a: 40, b: 'two' } };
 const STEPS = [1, 2, 3].map((progress) => ({ progress, total: 3, message: `step ${progress}` }));
 const said = (text) => [{ type: 'text', text }];
 
-/** A result without the two things that depend on who answers: its era's `resultType`, and the server's name. */
+/** A result without the two things that depend on who answers: its protocol generation's `resultType`, and the server's name. */
 function substance(result) {
   const rest = { ...result, _meta: { ...result._meta } };
   delete rest.resultType;

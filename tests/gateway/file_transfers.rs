@@ -100,7 +100,8 @@ async fn a_result_streams_into_a_file_and_that_into_a_request_over_both_protocol
 
 #[tokio::test]
 async fn a_form_takes_only_the_files_that_the_agent_may_read() {
-    let (gateway, vendor) = (Gateway::start().await, Upstream::ok().await);
+    let gateway = Gateway::start().await;
+    let vendor = Upstream::ok().await;
     let owner = gateway.connected(storage(&vendor.url)).await;
     for (name, content) in [
         ("public/a \"b\".csv", "x,y"),
@@ -146,7 +147,8 @@ async fn a_form_takes_only_the_files_that_the_agent_may_read() {
 
 #[tokio::test]
 async fn a_files_name_has_one_spelling_where_another_would_do_harm() {
-    let (gateway, vendor) = (Gateway::start().await, Upstream::ok().await);
+    let gateway = Gateway::start().await;
+    let vendor = Upstream::ok().await;
     let agent = gateway.connected(storage(&vendor.url)).await;
     for name in ["Makefile", "private.txt"] {
         agent

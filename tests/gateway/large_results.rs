@@ -39,7 +39,8 @@ async fn vendor() -> Upstream {
 
 #[tokio::test]
 async fn a_large_result_is_previewed_and_read_in_parts_on_any_replica_by_its_caller_alone() {
-    let (gateway, vendor) = (Gateway::start().await, vendor().await);
+    let gateway = Gateway::start().await;
+    let vendor = vendor().await;
     let agent = gateway.connected(source(&vendor.url)).await;
     let outcome = agent.get_item("issues").await;
     let preview = outcome.json();
@@ -123,7 +124,8 @@ async fn a_large_result_is_previewed_and_read_in_parts_on_any_replica_by_its_cal
 
 #[tokio::test]
 async fn text_and_binary_results_fit_too_and_an_image_stays_an_image() {
-    let (gateway, vendor) = (Gateway::start().await, vendor().await);
+    let gateway = Gateway::start().await;
+    let vendor = vendor().await;
     let agent = gateway.connected(source(&vendor.url)).await;
     let id = json!({"result_id": agent.get_item("text").await.json()["result_id"]});
     let found = agent
@@ -159,7 +161,8 @@ async fn text_and_binary_results_fit_too_and_an_image_stays_an_image() {
 
 #[tokio::test]
 async fn the_oldest_make_room_and_a_preview_says_if_its_result_is_not_kept() {
-    let (gateway, vendor) = (Gateway::start().await, vendor().await);
+    let gateway = Gateway::start().await;
+    let vendor = vendor().await;
     let agent = gateway.connected(source(&vendor.url)).await;
     gateway
         .admin(

@@ -107,11 +107,10 @@ fn owners_of_names(mod_file: &Path, siblings: &[PathBuf]) -> BTreeMap<String, St
     owners
 }
 
-/// The names that follow `super::` in a file, outside its tests.
+/// The names that follow `super::` in `source`.
 fn names_from_parent(source: &str) -> Vec<&str> {
-    let production_code = source.split("#[cfg(test)]").next().unwrap();
     let mut names = Vec::new();
-    for path in production_code.split("super::").skip(1) {
+    for path in source.split("super::").skip(1) {
         match path.strip_prefix('{') {
             Some(list) => names.extend(words(list.split(';').next().unwrap())),
             None => names.extend(words(path).take(1)),
@@ -120,10 +119,29 @@ fn names_from_parent(source: &str) -> Vec<&str> {
     names
 }
 
-/// For each file beside a `mod.rs`, the siblings that it uses, directly or through what `mod.rs` exports.
+/// The source of a file, or of all the files in a folder, in which `super::` means the module that it is in.
+fn source_of(module: &Path, parent_path: &str) -> String {
+    let mut sources = Vec::new();
+    let files = if module.is_dir() {
+        rust_files_under(module)
+    } else {
+        vec![module.to_owned()]
+    };
+    for file in files {
+        let source = std::fs::read_to_string(&file).unwrap();
+        let mut source = source.split("#[cfg(test)]").next().unwrap().to_owned();
+        if file != module && file != module.join("mod.rs") {
+            source = source.replace("super::", "self::");
+        }
+        sources.push(source.replace(parent_path, "super::"));
+    }
+    sources.join("\n")
+}
+
+/// For each file and folder beside a `mod.rs`, the siblings that it uses, directly or through what `mod.rs` exports.
 fn imports_between_siblings(mod_file: &Path) -> BTreeMap<String, BTreeSet<String>> {
     let siblings: Vec<_> = children(mod_file.parent().unwrap())
-        .filter(|file| file != mod_file && is_rust_file(file))
+        .filter(|file| file != mod_file && (is_rust_file(file) || file.join("mod.rs").exists()))
         .collect();
     let owners = owners_of_names(mod_file, &siblings);
     let (_, folder) = mod_file.to_str().unwrap().rsplit_once("/src/").unwrap();
@@ -134,8 +152,7 @@ fn imports_between_siblings(mod_file: &Path) -> BTreeMap<String, BTreeSet<String
     let mut imports = BTreeMap::new();
     for file in &siblings {
         let module = module_name(file);
-        let source = std::fs::read_to_string(file).unwrap();
-        let source = source.replace(&own_path, "super::");
+        let source = source_of(file, &own_path);
         let used = names_from_parent(&source)
             .into_iter()
             .filter_map(|name| owners.get(name))
@@ -156,7 +173,7 @@ fn find_leaf(imports: &BTreeMap<String, BTreeSet<String>>) -> Option<String> {
 }
 
 #[test]
-fn the_files_of_a_folder_form_no_import_cycle() {
+fn the_files_and_folders_of_a_folder_form_no_import_cycle() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let files = rust_files_under(&root);
     let mut cycles = BTreeMap::new();

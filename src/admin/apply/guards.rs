@@ -10,7 +10,7 @@ use super::Options;
 use super::prepare::{Prepared, PreparedServer};
 use super::site_calls::SiteCallCheck;
 use crate::admin::Admin;
-use crate::admin::servers::checks;
+use crate::admin::server_checks;
 use crate::config::{Agent, Config, GuardCheck, Slug, Source, Workspace, WorkspaceSettings};
 use crate::http::ApiError;
 use crate::openapi::{Catalog, Misfit};
@@ -331,7 +331,7 @@ impl Admin {
         let stored = &server.stored;
         let mut offered = stored.load_accepted(pool).await?;
         if let Some(offered) = &mut offered {
-            let waiting = checks::waiting(pool, stored.id).await?;
+            let waiting = server_checks::waiting(pool, stored.id).await?;
             offered.accept(waiting);
         }
 

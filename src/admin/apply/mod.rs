@@ -7,6 +7,7 @@ mod agent_tools;
 mod commit;
 mod draft;
 mod guards;
+mod kept_secrets;
 mod logins;
 mod merge;
 mod offline;
@@ -28,7 +29,7 @@ use merge::Merged;
 pub use offline::check_offline;
 pub use report::{Change, Kept, MintedKey, MintedSecret, Report, ToolChanges};
 
-use super::servers::MAX_FETCHES;
+use super::server_checks::MAX_FETCHES;
 use super::{Admin, Caller, Query};
 use crate::config::{AgentId, Config, Diagnostic, Reader};
 use crate::http::ApiError;

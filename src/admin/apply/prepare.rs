@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use super::Options;
 use super::draft::{Draft, Previous, skip_warnings};
+use super::kept_secrets::{carry_over, check_kept_secrets};
 use crate::admin::Admin;
 use crate::config::{
     Config, Diagnostic, Digest, McpServer, Slug, Source, SourceKind, Spec, WorkspaceId,
@@ -17,9 +18,7 @@ use crate::http::ApiError;
 use crate::json::{check_density, decode_text, member_path};
 use crate::openapi::{Catalog, MAX_SPEC_LEN, Misfit, SpecError};
 use crate::providers::AuthScheme;
-use crate::providers::api::{
-    Catalogs, ResolvedSource, SourceState, SpecOrigin, StoredSource, is_among,
-};
+use crate::providers::api::{Catalogs, ResolvedSource, SourceState, SpecOrigin, StoredSource};
 use crate::providers::remote::{Accepted, StoredServer};
 use crate::sites;
 use crate::store::resources::{self, Collection, Kind, Resource};
@@ -510,64 +509,4 @@ fn refuse_process_change(named: &NamedServer<'_>, old: Option<&McpServer>) -> Re
         "{}: only the operator may set `command`, `args`, `env`, `cwd`, `sandbox` or `idle_seconds`",
         named.path
     )))
-}
-
-/// Copies to `new` the id, state and secrets of `old` that still apply. Returns a diagnostic for each secret that has
-/// to be given again.
-fn carry_over(new: &mut StoredServer, old: &StoredServer) -> Vec<Diagnostic> {
-    new.id = old.id;
-    new.workspace = old.workspace;
-    new.state = old.state.clone();
-    new.accepted = old.accepted;
-    let kept_secrets = new.config.source.keep_secrets(&old.config.source);
-    let diagnostics = check_kept_secrets(kept_secrets, &old.hosts(), &new.hosts());
-    let McpServer {
-        process, source, ..
-    } = &mut new.config;
-    for (name, secret) in old
-        .config
-        .source
-        .secrets
-        .env
-        .iter()
-        .filter(|(name, _)| process.has_secret(name))
-    {
-        source
-            .secrets
-            .env
-            .entry(name.clone())
-            .or_insert_with(|| secret.clone());
-    }
-
-    if new.prefix() != old.prefix() {
-        new.state.names.clear();
-    }
-    if new.config.url != old.config.url || new.config.source.auth != old.config.source.auth {
-        new.state.oauth = None;
-    }
-    // The secret of a dynamically registered OAuth client lasts as long as the OAuth state that it belongs to.
-    new.config.source.secrets.registered = match new.state.oauth {
-        Some(_) => old.config.source.secrets.registered.clone(),
-        None => None,
-    };
-    diagnostics
-}
-
-/// A secret that a write leaves out is kept only if it is sent to no new host. `kept` has the paths of those secrets.
-fn check_kept_secrets(
-    kept: Vec<String>,
-    old_hosts: &[String],
-    hosts: &[String],
-) -> Vec<Diagnostic> {
-    let Some(host) = hosts.iter().find(|host| !is_among(host, old_hosts)) else {
-        return Vec::new();
-    };
-    kept.into_iter()
-        .map(|path| {
-            Diagnostic::new(
-                path,
-                format!("give the secret again: it would now be sent to {host}"),
-            )
-        })
-        .collect()
 }

@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 
 use super::{html_response, layout, redirect};
-use crate::admin::browser::{Cookie, Proof, Session, Surface, is_same_origin};
+use crate::admin::browser::{Cookie, Session, SignInMethod, SignInOrigin, is_same_origin};
 use crate::admin::sign_in::MemberStatus;
 use crate::admin::{Admin, Caller, Query};
 use crate::config::{Digest, KeyScope, RateLimit, UserId, WorkspaceId, random_token};
@@ -126,10 +126,10 @@ impl Admin {
             return Ok(None);
         };
         let Some(key) = session.key() else {
-            let proof = session
-                .proof(&mut *self.sign_in.db(WorkspaceId::OPERATOR).await?)
+            let sign_in_method = session
+                .sign_in_method(&mut *self.sign_in.db(WorkspaceId::OPERATOR).await?)
                 .await?;
-            let Some(Proof::Person(person)) = proof else {
+            let Some(SignInMethod::Person(person)) = sign_in_method else {
                 return Ok(None);
             };
             return self.signed_in_as(&person, wanted).await;
@@ -138,8 +138,8 @@ impl Admin {
             return Ok(None);
         };
         let _permit = self.limits.read(caller.workspace()).await?;
-        let proof = session.proof(&self.store().pool).await?;
-        Ok(proof.map(|_| SignedIn {
+        let sign_in_method = session.sign_in_method(&self.store().pool).await?;
+        Ok(sign_in_method.map(|_| SignedIn {
             caller,
             workspaces: Vec::new(),
         }))
@@ -180,23 +180,28 @@ impl Admin {
     async fn start_session(
         &self,
         caller: &Caller,
-        proof: Proof,
+        sign_in_method: SignInMethod,
         headers: &HeaderMap,
         next: &str,
     ) -> Result<Response, ApiError> {
         let _in_flight = self.limits.admit(caller.workspace())?;
         let _permit = self.limits.read(caller.workspace()).await?;
-        let lifetime = match proof {
-            Proof::Key(_) => KEY_LIFETIME,
-            Proof::Person(_) => PERSON_LIFETIME,
+        let lifetime = match sign_in_method {
+            SignInMethod::Key(_) => KEY_LIFETIME,
+            SignInMethod::Person(_) => PERSON_LIFETIME,
         };
-        let session =
-            Session::start(&self.store().pool, Surface::Dashboard, &proof, lifetime).await?;
+        let session = Session::start(
+            &self.store().pool,
+            SignInOrigin::Dashboard,
+            &sign_in_method,
+            lifetime,
+        )
+        .await?;
         // Behind a proxy, only the browser knows that it is on HTTPS. A provider's redirect does not say.
         let is_secure = match headers.get(ORIGIN) {
             Some(origin) => origin.as_bytes().starts_with(b"https:"),
             None => {
-                matches!(proof, Proof::Person(_))
+                matches!(sign_in_method, SignInMethod::Person(_))
                     && self.sign_in.dashboard_url.starts_with("https:")
             }
         };
@@ -227,7 +232,7 @@ impl Admin {
         };
         if let Some(caller) = caller {
             return self
-                .start_session(&caller, Proof::Key(digest), headers, next)
+                .start_session(&caller, SignInMethod::Key(digest), headers, next)
                 .await;
         }
         if self.login_state.failures.take().is_err() {
@@ -265,8 +270,13 @@ impl Admin {
                 )
                 .await);
         }
-        self.start_session(&Caller::Operator, Proof::Key(self.token), headers, &next)
-            .await
+        self.start_session(
+            &Caller::Operator,
+            SignInMethod::Key(self.token),
+            headers,
+            &next,
+        )
+        .await
     }
 
     pub(super) async fn go_to_provider(&self, query: &Query) -> Result<Response, ApiError> {
@@ -274,7 +284,7 @@ impl Admin {
         let workspace = self.workspace_of_page(next).await;
         let started = async {
             let _in_flight = self.sign_in.admit(workspace)?;
-            self.start_login(workspace, Surface::Dashboard, next.to_owned(), false)
+            self.start_login(workspace, SignInOrigin::Dashboard, next.to_owned(), false)
                 .await
         };
         self.or_sign_in_form(started.await, next).await
@@ -287,7 +297,7 @@ impl Admin {
     ) -> Result<Response, ApiError> {
         let callback = query.text("callback").unwrap_or_default();
         let finished = match self
-            .finish_login(Surface::Dashboard, headers, callback, query)
+            .finish_login(SignInOrigin::Dashboard, headers, callback, query)
             .await
         {
             Ok(finished) => finished,
@@ -297,7 +307,7 @@ impl Admin {
             Some(SignedIn { caller, .. }) => {
                 self.start_session(
                     &caller,
-                    Proof::Person(finished.person),
+                    SignInMethod::Person(finished.person),
                     headers,
                     &finished.next,
                 )

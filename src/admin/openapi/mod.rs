@@ -1,6 +1,5 @@
 //! The admin API's OpenAPI document, made from its routes and from the types that they take and return.
 
-mod content;
 mod parameters;
 
 use std::collections::HashSet;
@@ -11,8 +10,8 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-pub use content::{CsvFile, Documented, FileContent, MergePatch, ResourceConfig};
-
+use super::content::Documented;
+use super::content::ResourceConfig;
 use super::route::{RouteSpec, collection_kind};
 use super::routes::all_routes;
 use super::view::ResourceView;

@@ -1,6 +1,5 @@
 //! Remote MCP servers in the control plane: their health, and reviewing what they have changed.
 
-pub(super) mod checks;
 mod refresh;
 
 use std::collections::HashMap;
@@ -10,11 +9,11 @@ use serde::Serialize;
 use serde_json::json;
 use uuid::Uuid;
 
-pub(super) use checks::ServerHealth;
-pub(super) use refresh::{CheckError, MAX_FETCHES};
+pub(super) use refresh::CheckError;
 
 use super::apply::{ATTEMPTS, Change, Draft, Previous, ToolChanges};
 use super::route::FromFields;
+use super::server_checks::{self, ServerHealth};
 use super::{Admin, Caller, Query};
 use crate::config::{Event, Fields};
 use crate::http::{ApiError, Page};
@@ -161,7 +160,7 @@ impl Admin {
         let stored = StoredServer::read(&row, &self.store().cipher)?;
         let server = ServerData {
             accepted: stored.load_accepted(&mut *db).await?,
-            waiting: checks::waiting(db, id).await?,
+            waiting: server_checks::waiting(db, id).await?,
             stored,
         };
         Ok((row, server))
@@ -196,7 +195,7 @@ impl Admin {
             draft
                 .write(&mut edit, &self.store().cipher, collection, &row.slug)
                 .await?;
-            checks::set_waiting(edit.db(), id, &new.waiting).await?;
+            server_checks::set_waiting(edit.db(), id, &new.waiting).await?;
             if is_servers_own_change
                 && let Some(event) = changed_event(&row, &old_waiting, &new.waiting, &draft.tools)
             {
@@ -216,7 +215,7 @@ impl Admin {
         &self,
         row: &Resource,
     ) -> Result<Option<ServerHealth>, ApiError> {
-        let Some(mut health) = checks::health(&self.store().pool, row.id).await? else {
+        let Some(mut health) = server_checks::health(&self.store().pool, row.id).await? else {
             return Ok(None);
         };
         // Calls notice a refused credential or an outage before the next health check does.

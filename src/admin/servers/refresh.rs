@@ -8,9 +8,10 @@ use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 use uuid::Uuid;
 
-use super::{ServerData, checks, server_change};
+use super::{ServerData, server_change};
 use crate::admin::Admin;
 use crate::admin::apply::{Report, ToolChanges, agents_that_can_use};
+use crate::admin::server_checks::{self, MAX_FETCHES};
 use crate::config::McpServer;
 use crate::http::{ApiError, boxed, offload};
 use crate::mcp::{Failure, FailureCode};
@@ -21,8 +22,6 @@ use crate::store::resources::{self, Collection, Resource};
 use crate::store::{StoreError, with_timeout};
 use crate::upstream::oauth::Discovery;
 
-/// How many servers are listed at once, by the health checks or by one apply.
-pub const MAX_FETCHES: usize = 16;
 const MAX_CHECKS_PER_WORKSPACE: usize = 4;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A server that keeps announcing changes is listed at most this often.
@@ -80,7 +79,7 @@ impl Admin {
                 }
             }
             let busy = Vec::from_iter(checked.values().map(|(_, workspace)| *workspace));
-            let claim = checks::claim_due(
+            let claim = server_checks::claim_due(
                 &self.store().pool,
                 &changed,
                 &busy,
@@ -107,7 +106,7 @@ impl Admin {
             && let Some(row) = resources::by_id(pool, id).await?
             && let config @ McpServer { url: None, .. } = row.body()?
             && !config.source.auth.is_per_user()
-            && checks::skip_if_healthy(pool, id, config.refresh_seconds).await?
+            && server_checks::skip_if_healthy(pool, id, config.refresh_seconds).await?
         {
             return Ok(());
         }
@@ -153,7 +152,7 @@ impl Admin {
             Ok(listing) => listing,
             Err(CheckError::Internal(error)) => return Err(error),
             Err(CheckError::Server(failure)) => {
-                checks::record(pool, id, Err(&failure), stderr, interval.min(RETRY_SECONDS))
+                server_checks::record(pool, id, Err(&failure), stderr, interval.min(RETRY_SECONDS))
                     .await?;
                 let warning = format!("cannot list its tools: {}", failure.message);
                 return Ok((ToolChanges::default(), vec![warning]));
@@ -169,7 +168,7 @@ impl Admin {
         let (server, tools) = self
             .update_server(Actor::Gateway, id, store_listing)
             .await?;
-        checks::record(pool, id, Ok(&listing.protocol_version), stderr, interval).await?;
+        server_checks::record(pool, id, Ok(&listing.protocol_version), stderr, interval).await?;
 
         let mut warnings = server.stored.state.warnings;
         let duplicates = self

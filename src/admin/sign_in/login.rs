@@ -9,7 +9,7 @@ use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::admin::browser::{Cookie, Flow, Surface};
+use crate::admin::browser::{Cookie, Flow, SignInOrigin};
 use crate::admin::oauth::code_in;
 use crate::admin::{Admin, Query};
 use crate::config::{Login, WorkspaceId};
@@ -68,10 +68,10 @@ impl Admin {
         format!("{}{}", self.public_url, callback_path(owner))
     }
 
-    fn site_url(&self, surface: Surface) -> &str {
-        match surface {
-            Surface::Public => &self.public_url,
-            Surface::Dashboard => &self.sign_in.dashboard_url,
+    fn site_url(&self, sign_in_origin: SignInOrigin) -> &str {
+        match sign_in_origin {
+            SignInOrigin::Public => &self.public_url,
+            SignInOrigin::Dashboard => &self.sign_in.dashboard_url,
         }
     }
 
@@ -104,7 +104,7 @@ impl Admin {
     pub(in crate::admin) async fn start_login(
         &self,
         workspace: WorkspaceId,
-        surface: Surface,
+        sign_in_origin: SignInOrigin,
         next: String,
         is_switching: bool,
     ) -> Result<Response, ApiError> {
@@ -116,9 +116,9 @@ impl Admin {
             .map(|login| login.id);
         let id = id.ok_or_else(|| ApiError::invalid("this workspace has no login"))?;
         let (row, login, provider) = self.load_login(workspace, id).await?;
-        let state_prefix = match surface {
-            Surface::Public => "",
-            Surface::Dashboard => DASHBOARD_STATE_PREFIX,
+        let state_prefix = match sign_in_origin {
+            SignInOrigin::Public => "",
+            SignInOrigin::Dashboard => DASHBOARD_STATE_PREFIX,
         };
         let flow = Flow::new(
             state_prefix,
@@ -137,7 +137,11 @@ impl Admin {
         let url = provider
             .authorization_url(request, is_switching)
             .ok_or_else(|| ApiError::internal("a provider has no authorization URL"))?;
-        flow.start(&self.store().cipher, self.site_url(surface), url.as_str())
+        flow.start(
+            &self.store().cipher,
+            self.site_url(sign_in_origin),
+            url.as_str(),
+        )
     }
 
     /// If the provider says that the person has cancelled a client's sign-in, this is the page that leads back to the client.
@@ -175,12 +179,12 @@ impl Admin {
     /// `query` is that of the provider's redirect, and `path` is where that arrived.
     pub(in crate::admin) async fn finish_login(
         &self,
-        surface: Surface,
+        sign_in_origin: SignInOrigin,
         headers: &HeaderMap,
         path: &str,
         query: &Query,
     ) -> Result<SignedIn, ApiError> {
-        let site_url = self.site_url(surface);
+        let site_url = self.site_url(sign_in_origin);
         let flow = Flow::<LoginPurpose>::resume(
             &self.store().cipher,
             site_url,

@@ -9,7 +9,9 @@ use uuid::Uuid;
 
 use super::login::DASHBOARD_STATE_PREFIX;
 use super::{page, protocol};
-use crate::admin::browser::{Cookie, Proof, Session, Surface, is_same_origin, see_other};
+use crate::admin::browser::{
+    Cookie, Session, SignInMethod, SignInOrigin, is_same_origin, see_other,
+};
 use crate::admin::{Admin, Query};
 use crate::config::{Digest, Role, UserId, WorkspaceId};
 use crate::http::{ApiError, Response};
@@ -192,7 +194,7 @@ impl Admin {
             Requirement::Member => {
                 self.start_login(
                     agent.workspace,
-                    Surface::Public,
+                    SignInOrigin::Public,
                     request.url.clone(),
                     is_switching,
                 )
@@ -210,11 +212,11 @@ impl Admin {
         session: &Session,
     ) -> Result<Option<Identified>, ApiError> {
         let workspace = agent.workspace;
-        let proof = session
-            .proof(&mut *self.sign_in.db(workspace).await?)
+        let sign_in_method = session
+            .sign_in_method(&mut *self.sign_in.db(workspace).await?)
             .await?;
-        let user = match (requirement, proof) {
-            (Requirement::Member, Some(Proof::Person(person)))
+        let user = match (requirement, sign_in_method) {
+            (Requirement::Member, Some(SignInMethod::Person(person)))
                 if self.snapshots.load().people.accepts(workspace, &person) =>
             {
                 match self.member(workspace, &person).await? {
@@ -225,7 +227,9 @@ impl Admin {
                     MemberStatus::RemovedSince => None,
                 }
             }
-            (Requirement::KeyWithUser, Some(Proof::Key(key))) if agent.key(key).is_some() => {
+            (Requirement::KeyWithUser, Some(SignInMethod::Key(key)))
+                if agent.key(key).is_some() =>
+            {
                 let db = &mut *self.sign_in.db(workspace).await?;
                 match keys::holder_of(&mut *db, key)
                     .await?
@@ -288,20 +292,20 @@ impl Admin {
             let error = "That is not a key of this agent that has a user.";
             return Ok(key_form(&self.agent_name(agent).await?, Some(error)));
         }
-        self.start_visit(agent.workspace, &Proof::Key(digest), &request.url)
+        self.start_visit(agent.workspace, &SignInMethod::Key(digest), &request.url)
             .await
     }
 
     async fn start_visit(
         &self,
         workspace: WorkspaceId,
-        proof: &Proof,
+        sign_in_method: &SignInMethod,
         next: &str,
     ) -> Result<Response, ApiError> {
         let session = Session::start(
             &mut *self.sign_in.db(workspace).await?,
-            Surface::Public,
-            proof,
+            SignInOrigin::Public,
+            sign_in_method,
             SESSION_LIFETIME,
         )
         .await?;
@@ -336,12 +340,12 @@ impl Admin {
             return see_other(&url);
         }
         let signed_in = self
-            .finish_login(Surface::Public, &request.headers, path, query)
+            .finish_login(SignInOrigin::Public, &request.headers, path, query)
             .await?;
         let mut response = self
             .start_visit(
                 WorkspaceId::OPERATOR,
-                &Proof::Person(signed_in.person),
+                &SignInMethod::Person(signed_in.person),
                 &signed_in.next,
             )
             .await?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use http::HeaderMap;
 use serde_json::{Value, json};
 
+use super::reply::ResponseError;
 use super::sender::Sender;
 use crate::http::{ApiError, Rope};
 use crate::json::{Json, truncate};
@@ -98,39 +99,33 @@ pub fn route<'a>(sender: &'a Sender, request: Call<'_>) -> Result<(&'a str, Valu
     Ok((&server.handlers[method].name, upstream))
 }
 
-/// For a legacy client, whose stream may be on another replica. Returns the error that it gets, if any.
+/// For a legacy client, whose stream may be on another replica.
 pub async fn set_subscription(
     sender: &Sender,
     uri: &str,
     is_wanted: bool,
     headers: &HeaderMap,
-) -> Result<Option<RpcError>, ApiError> {
+) -> Result<(), ResponseError> {
     let generation = ProtocolGeneration::Legacy;
     if !sender.offers().subscriptions {
-        return Ok(Some(RpcError::unknown_method(SUBSCRIBE, generation)));
+        return Err(RpcError::unknown_method(SUBSCRIBE, generation).into());
     }
-    if resource(sender, uri).is_none() {
-        return Ok(Some(RpcError::unknown_resource(uri, generation)));
-    }
-    let Some(key) = sender.session_key(headers) else {
-        return Ok(Some(RpcError::invalid_params(
+    resource(sender, uri).ok_or_else(|| RpcError::unknown_resource(uri, generation))?;
+    let key = sender.session_key(headers).ok_or_else(|| {
+        RpcError::invalid_params(
             generation,
             "a subscription needs the `Mcp-Session-Id` that `initialize` gives",
-        )));
-    };
+        )
+    })?;
     let entry = Entry {
         name: uri.to_owned(),
         value: is_wanted.then(String::new),
     };
-    let is_stored = sender
-        .inbox()
-        .put(key, entry, SUBSCRIPTION_LIFETIME)
-        .await?;
-    let too_many = || {
-        RpcError::invalid_params(
-            generation,
-            format!("a session has at most {MAX_ENTRIES_PER_KEY} subscriptions"),
-        )
-    };
-    Ok((is_wanted && !is_stored).then(too_many))
+    let stored = sender.inbox().put(key, entry, SUBSCRIPTION_LIFETIME).await;
+    let had_room = stored.map_err(ApiError::from)?;
+    if is_wanted && !had_room {
+        let message = format!("a session has at most {MAX_ENTRIES_PER_KEY} subscriptions");
+        return Err(RpcError::invalid_params(generation, message).into());
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use http::{HeaderMap, StatusCode};
 use serde_json::json;
 
-use super::reply::{Reply, response_end};
+use super::reply::{Reply, ResponseError, response_end};
 use super::sender::Sender;
 use super::{answers, content, tasks, tool_list};
 use crate::gateway::call::{CallContext, CallError, call};
@@ -18,18 +18,6 @@ use crate::mcp::{
 };
 use crate::providers::search;
 use crate::tool::Inbox;
-
-/// What a client gets in place of a result.
-enum ResponseError {
-    Rpc(RpcError),
-    Http(ApiError),
-}
-
-impl From<RpcError> for ResponseError {
-    fn from(error: RpcError) -> Self {
-        Self::Rpc(error)
-    }
-}
 
 pub async fn handle_message(
     sender: &Sender,
@@ -115,9 +103,10 @@ async fn handle_other(
             None => unknown(kind.method(), generation),
         },
         Request::Subscribe { uri, is_wanted } => {
-            match content::set_subscription(sender, uri, is_wanted, headers).await? {
-                None => Reply::result(&json!({}), id),
-                Some(error) => Reply::error(&error, Some(id)),
+            match content::set_subscription(sender, uri, is_wanted, headers).await {
+                Ok(()) => Reply::result(&json!({}), id),
+                Err(ResponseError::Rpc(error)) => Reply::error(&error, Some(id)),
+                Err(ResponseError::Http(error)) => return Err(error),
             }
         }
         Request::SetLogLevel(_) if !sender.agent.gets_logs => {

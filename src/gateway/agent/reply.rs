@@ -3,7 +3,7 @@
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use crate::http::{Body, JSON, Response, respond};
+use crate::http::{ApiError, Body, JSON, Response, respond};
 use crate::json::Json;
 use crate::mcp::{self, RpcError};
 
@@ -79,10 +79,25 @@ impl Reply {
 
 /// The end of a response: the part that holds its id.
 pub fn response_end(id: Json<'_>) -> Vec<u8> {
-    // A vector with no spare room becomes `Bytes` without a second allocation.
-    let id_len = id.scalar_text().map_or(0, str::len);
-    let quotes_len = id.as_str().map_or(0, |_| 2);
-    let mut end = Vec::with_capacity(r#","id":}"#.len() + id_len + quotes_len);
+    let mut end = Vec::with_capacity(64);
     mcp::end_response(&mut end, id);
     end
+}
+
+/// What a client gets in place of a result.
+pub enum ResponseError {
+    Rpc(RpcError),
+    Http(ApiError),
+}
+
+impl From<RpcError> for ResponseError {
+    fn from(error: RpcError) -> Self {
+        Self::Rpc(error)
+    }
+}
+
+impl From<ApiError> for ResponseError {
+    fn from(error: ApiError) -> Self {
+        Self::Http(error)
+    }
 }

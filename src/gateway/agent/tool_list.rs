@@ -40,17 +40,18 @@ pub fn respond_if_ready(
     else {
         return None;
     };
-    note_new_turn(sender, id, headers);
     if !gets_ready_list(sender, declared, headers) {
         return None;
     }
+    note_new_turn(sender, id, headers);
     let end = response_end(id);
     let gzipped = gzipped_list(sender, headers);
     let body = match gzipped {
         Some(list) => list.followed_by(&end),
         None => Body::shared(&sender.agent.table.list, end.into()),
     };
-    let mut response = respond(StatusCode::OK, std::mem::take(headers), body);
+    let recycled = std::mem::take(headers);
+    let mut response = respond(StatusCode::OK, recycled, body);
     response.headers_mut().insert(CONTENT_TYPE, JSON);
     if gzipped.is_some() {
         response.headers_mut().extend([gzip::ENCODED]);
@@ -65,6 +66,7 @@ pub async fn body(
     declared: Option<Json<'_>>,
     headers: &HeaderMap,
 ) -> Body {
+    note_new_turn(sender, id, headers);
     let end = response_end(id).into();
     if gets_ready_list(sender, declared, headers) {
         return Body::shared(&sender.agent.table.list, end);
@@ -78,7 +80,7 @@ fn note_new_turn(sender: &Sender, id: Json<'_>, headers: &HeaderMap) {
     if sender.worker.stored_calls.has_lost_calls(sender.agent.id) {
         let principal = sender.principal.clone();
         let request = ClientRequest::new(principal, sender.request_id, Some((id, headers)));
-        sender.worker.note_moving_on(&sender.agent, &request);
+        sender.worker.note_new_turn(&sender.agent, &request);
     }
 }
 

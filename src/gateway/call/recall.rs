@@ -106,7 +106,7 @@ impl ClientCall<'_> {
             if is_first_round && matches!(found, Found::Running { .. }) {
                 self.context
                     .worker
-                    .note_moving_on(self.agent, self.context.request);
+                    .note_new_turn(self.agent, self.context.request);
             }
             is_first_round = false;
             let is_open = matches!(found, Found::Running { .. } | Found::Held { .. });

@@ -336,8 +336,9 @@ impl<'a> StoredCall<'a> {
         if let Some(running) = self.running.take() {
             let id = running.id;
             // While PostgreSQL is down, that is tried again in the background.
-            let is_held = timeout(STORE_WAIT, running.end(Ending::Held(hold))).await;
-            return (!matches!(is_held, Ok(Ok(false)))).then_some(id);
+            let waited = timeout(STORE_WAIT, running.end(Ending::Held(hold))).await;
+            let has_failed = matches!(waited, Ok(Ok(Err(_))));
+            return (!has_failed).then_some(id);
         }
         if hold.has_begun {
             return None;

@@ -30,7 +30,8 @@ fn encode_segments(out: &mut String, text: &str, max_slashes: u8) {
     let mut slashes = 0;
     for (index, part) in text.split('/').enumerate() {
         if index > 0 && !segment.is_empty() && slashes < max_slashes {
-            out.push_str(&std::mem::take(&mut segment));
+            out.push_str(&segment);
+            segment.clear();
             out.push('/');
             slashes += 1;
         } else if index > 0 {

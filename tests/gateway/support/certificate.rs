@@ -42,7 +42,8 @@ impl Certificate {
         let acceptor = self.acceptor.clone();
         let target = url.replace("http://", "");
         let address = super::raw_upstream(move |stream| {
-            let (accept, target) = (acceptor.accept(stream), target.clone());
+            let accept = acceptor.accept(stream);
+            let target = target.clone();
             async move {
                 let mut client = accept.await.unwrap();
                 let mut server = tokio::net::TcpStream::connect(target).await.unwrap();

@@ -192,7 +192,8 @@ pub async fn dropping_proxy(
     let target = upstream.url.replace("http://", "");
     let drops = Arc::new(drops);
     let address = raw_upstream(move |client| {
-        let (target, drops) = (target.clone(), Arc::clone(&drops));
+        let target = target.clone();
+        let drops = Arc::clone(&drops);
         async move {
             let (mut from_client, mut to_client) = client.into_split();
             let (mut from_server, mut to_server) =

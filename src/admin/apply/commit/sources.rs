@@ -11,7 +11,7 @@ use crate::admin::Admin;
 use crate::admin::apply::report::{Change, ToolChanges};
 use crate::admin::apply::rules::{self, PrefixOwner};
 use crate::admin::apply::site_calls::rename_in_sites;
-use crate::admin::servers::checks;
+use crate::admin::server_checks;
 use crate::config::{Agent, McpServer, Slug, Source, SourceKind};
 use crate::http::ApiError;
 use crate::providers::api::StoredSource;
@@ -71,7 +71,7 @@ impl Commit<'_> {
         let has_no_tools_yet = old.as_ref().is_none_or(|row| row.spec_digest.is_none());
         let needs_fetch = is_changed || has_no_tools_yet || self.options.refresh;
         if collection.kind == Kind::McpServer && needs_fetch {
-            checks::claim(self.transaction.db(), draft.id).await?;
+            server_checks::claim(self.transaction.db(), draft.id).await?;
             self.report.servers_to_fetch.push((path.clone(), draft.id));
         }
 
