@@ -199,7 +199,7 @@ async fn poll_in_background<T: Send + 'static>(
         let poll = spawn_blocking(move || {
             let poll = || {
                 poll_with_caller(has_left, || {
-                    work.as_mut().poll(&mut Context::from_waker(&waker))
+                    offload::poll_past_yields(work.as_mut(), &mut Context::from_waker(&waker))
                 })
             };
             match offload::poll_after_queue(queued, poll) {

@@ -130,9 +130,9 @@ pub async fn blocking<F: Future>(work: F) -> F::Output {
         .await
 }
 
-/// Each `block_in_place` can start a thread, and a login to PostgreSQL yields 800 times. So a future that only yields is
-/// polled again at once, for a while.
-fn poll_past_yields<F: Future>(
+/// A poll off the runtime costs a change of thread, and a login to PostgreSQL yields 800 times. So a future that only
+/// yields is polled again at once, for a while.
+pub fn poll_past_yields<F: Future + ?Sized>(
     mut work: Pin<&mut F>,
     context: &mut Context<'_>,
 ) -> Poll<F::Output> {

@@ -421,6 +421,15 @@ async fn a_slow_call_that_cannot_be_stored_keeps_its_client_waiting() {
         .0
         .assert_success();
     server.restart().await;
+    // The next call waits for the first one's row, which can take longer than a second.
+    eventually("the agent is patient again", async || {
+        let patient = json!({"call_wait_seconds": 50});
+        let (status, _) = gateway
+            .request("PATCH workspaces/acme/agents/bot", patient)
+            .await;
+        status == 200
+    })
+    .await;
     // Its result was delivered, so this is another order.
     assert!(!is_replay(&agent.post_item("held").await));
     assert_eq!(vendor.count(), 2);

@@ -12,7 +12,6 @@ use postgres_protocol::authentication::sasl::{
 use postgres_protocol::message::frontend;
 use rustls::pki_types::{AlgorithmIdentifier, alg_id};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::task::spawn_blocking;
 
 use super::Io;
 
@@ -68,10 +67,7 @@ pub async fn authenticate(
                 frontend::sasl_initial_response(mechanism, scram.message(), &mut out)?;
             }
             Some(AUTH_SASL_CONTINUE) => {
-                // This is thousands of rounds of HMAC, and a burst of logins would hold up a worker.
-                let prove = move || scram.update(&body).map(|()| scram);
-                let proved = spawn_blocking(prove).await.map_err(io::Error::from)?;
-                scram = proved?;
+                scram.update(&body)?;
                 frontend::sasl_response(scram.message(), &mut out)?;
             }
             Some(AUTH_SASL_FINAL) => {
