@@ -131,7 +131,10 @@ def check_rows(evidence: Evidence) -> Iterator[Violation]:
     rows = Counter((row.request_id, row.tool, row.status == "success") for row in evidence.rows)
     for order in evidence.book.orders:
         for reply in order.replies:
-            if reply.request_id and (count := rows[reply.request_id, reply.tool, reply.code == OK]) != 1:
+            count = rows[reply.request_id, reply.tool, reply.code == OK]
+            # A held call runs later under the same request id, and each run that fails adds a row.
+            is_recorded = count >= 1 if reply.code == "APPROVAL_REQUIRED" else count == 1
+            if reply.request_id and not is_recorded:
                 yield Promise.RECORDED, f"{order.name} was told {reply}, which has {count} rows"
 
 
