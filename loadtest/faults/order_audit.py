@@ -16,7 +16,7 @@ from .racers import REFUSALS
 
 # Every row that `audit` does not read.
 ROWS = """SELECT json_agg(json_build_array(write, metadata ->> 'request_id', metadata ->> 'tool_name', status,
-        metadata ? 'replay', cost_cents::text))
+        metadata ->> 'error_code' = 'APPROVAL_REQUIRED', metadata ? 'replay', cost_cents::text))
     FROM usage_logs, coalesce((metadata ->> 'arguments')::json ->> 'id', '') write WHERE write !~ '^[0-9]+$'"""
 # Only one agent has a budget of calls.
 COUNTED_CALLS = "SELECT coalesce(sum(calls), 0) FROM agent_spending"
@@ -48,6 +48,7 @@ class Row:
     request_id: str
     tool: str
     status: str
+    is_held: bool
     is_replay: bool
     cost: Decimal
 
@@ -64,8 +65,8 @@ class Evidence:
     @classmethod
     def read(cls, postgres: Postgres, book: Book, arrived: Counter[str], first_day: date) -> Self:
         rows = [
-            Row(write, request_id, tool, status, is_replay, Decimal(cost))
-            for write, request_id, tool, status, is_replay, cost in json.loads(postgres.row(ROWS)[0])
+            Row(write, request_id, tool, status, bool(is_held), is_replay, Decimal(cost))
+            for write, request_id, tool, status, is_held, is_replay, cost in json.loads(postgres.row(ROWS)[0])
         ]
         named = Counter({write: count for write, count in arrived.items() if not write.isdigit()})
         days = (datetime.now(UTC).date() - first_day).days + 1
@@ -128,13 +129,13 @@ def check_rows(evidence: Evidence) -> Iterator[Violation]:
         is_priced = bool(row.write) and row.status == "success" and not row.is_replay
         if row.cost != (PRICE_CENTS if is_priced else 0):
             yield Promise.BILLED_ONCE, str(row)
-    rows = Counter((row.request_id, row.tool, row.status == "success") for row in evidence.rows)
+    # A held call runs later under the same request id, and each of those runs has a row too.
+    rows = Counter((row.request_id, row.tool, row.status == "success", row.is_held) for row in evidence.rows)
     for order in evidence.book.orders:
         for reply in order.replies:
-            count = rows[reply.request_id, reply.tool, reply.code == OK]
-            # A held call runs later under the same request id, and each run that fails adds a row.
-            is_recorded = count >= 1 if reply.code == "APPROVAL_REQUIRED" else count == 1
-            if reply.request_id and not is_recorded:
+            is_held = reply.code == "APPROVAL_REQUIRED" and not reply.is_replay
+            count = rows[reply.request_id, reply.tool, reply.code == OK, is_held]
+            if reply.request_id and count != 1:
                 yield Promise.RECORDED, f"{order.name} was told {reply}, which has {count} rows"
 
 

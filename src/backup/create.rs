@@ -14,7 +14,9 @@ use uuid::Uuid;
 
 use super::archive::Writer;
 use super::programs::{Login, Programs};
-use super::{FORMAT, Installation, MANIFEST, Manifest, OBJECTS, OWN_DUMP, WORKSPACE_DUMPS};
+use super::{
+    FORMAT, Installation, MANIFEST, Manifest, OBJECTS, OWN_DUMP, Progress, WORKSPACE_DUMPS,
+};
 use crate::config::WorkspaceId;
 use crate::store::embedded::{self, Postgres};
 use crate::store::{self, BEGIN_READ, DataDir, DataDirError};
@@ -35,7 +37,7 @@ pub async fn create(
     from: &Installation,
     skipped: &[Uuid],
     path: &Path,
-    progress: impl Fn(&str),
+    progress: &Progress,
 ) -> anyhow::Result<Manifest> {
     ensure!(
         path.as_os_str() != "-",
@@ -52,6 +54,7 @@ pub async fn create(
     let source = Source::open(from).await?;
     let mut archive = Writer::new(partial.as_file());
     let manifest = write_all(from, skipped, &source.url, &mut archive, progress).await?;
+    progress.fail_if_stopped()?;
     archive.finish()?;
     partial.as_file().sync_all()?;
     partial.persist_noclobber(path)?;
@@ -102,7 +105,7 @@ async fn write_all(
     skipped: &[Uuid],
     url: &str,
     archive: &mut Writer<'_>,
-    progress: impl Fn(&str),
+    progress: &Progress,
 ) -> anyhow::Result<Manifest> {
     let programs = Programs::find().await?;
     let login = Login::of(url)?;
@@ -127,7 +130,7 @@ async fn write_all(
         })
         .await?;
 
-    progress("Copying toolgate's database");
+    progress.begin("Copying toolgate's database")?;
     let schema = escape_identifier(&manifest.schema);
     let mut arguments = vec![
         format!("--snapshot={snapshot_id}"),
@@ -141,10 +144,10 @@ async fn write_all(
     snapshot.commit().await?;
 
     for (number, (id, slug)) in (1..).zip(&manifest.workspaces) {
-        progress(&format!(
+        progress.begin(&format!(
             "Copying workspace database {number} of {}",
             manifest.workspaces.len()
-        ));
+        ))?;
         let name = database_name(WorkspaceId(*id));
         let dump = async |out: &mut dyn Write| programs.dump(&login.to_database(&name), &[], out);
         let added = archive.add(&format!("{WORKSPACE_DUMPS}{id}"), dump).await;
@@ -152,9 +155,10 @@ async fn write_all(
     }
 
     if !files.is_empty() {
-        progress(&format!("Copying {} files", files.len()));
+        progress.begin(&format!("Copying {} files", files.len()))?;
         let objects = Files::store(from.files_url.as_ref(), &from.data_dir.join(DataDir::FILES))?;
         for (workspace, id, name) in files {
+            progress.fail_if_stopped()?;
             let copied = copy_object(&*objects, workspace, id, archive).await;
             copied.with_context(|| {
                 format!("cannot copy the file {name:?} of the workspace {workspace}; set --data-dir or --files-url as for `toolgate serve`")

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 use url::Url;
 use uuid::Uuid;
 
@@ -32,6 +33,25 @@ pub struct Installation {
     /// `None` for the embedded server.
     pub database_url: Option<String>,
     pub files_url: Option<Url>,
+}
+
+/// How a backup or a restore shows its steps, and is stopped between them.
+pub struct Progress {
+    pub show: fn(&str),
+    pub stop: CancellationToken,
+}
+
+impl Progress {
+    fn fail_if_stopped(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(!self.stop.is_cancelled(), "it was interrupted");
+        Ok(())
+    }
+
+    fn begin(&self, step: &str) -> anyhow::Result<()> {
+        self.fail_if_stopped()?;
+        (self.show)(step);
+        Ok(())
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -17,7 +17,9 @@ use uuid::Uuid;
 
 use super::programs::{Login, Programs};
 use super::script::Edits;
-use super::{FORMAT, Installation, Manifest, OBJECTS, OWN_DUMP, WORKSPACE_DUMPS, archive};
+use super::{
+    FORMAT, Installation, Manifest, OBJECTS, OWN_DUMP, Progress, WORKSPACE_DUMPS, archive,
+};
 use crate::config::WorkspaceId;
 use crate::store::embedded::Postgres;
 use crate::store::{CallPool, Cipher, DataDir, SCHEMA_VERSION, Store, rekey};
@@ -30,9 +32,9 @@ pub async fn restore(
     into: &Installation,
     skipped: &[Uuid],
     cipher: Cipher,
-    progress: impl Fn(&str),
+    progress: &Progress,
 ) -> anyhow::Result<Manifest> {
-    progress("Checking the file");
+    progress.begin("Checking the file")?;
     let mut manifest = read_manifest(path)?;
     manifest.workspaces.retain(|id, _| !skipped.contains(id));
     ensure!(
@@ -40,6 +42,7 @@ pub async fn restore(
         "this is not the secret key that the backup's credentials are encrypted with; nothing was written"
     );
 
+    progress.fail_if_stopped()?;
     let data_dir = DataDir::open(&into.data_dir)?;
     let mut postgres = None;
     let url = match &into.database_url {
@@ -176,7 +179,7 @@ impl Target<'_> {
         &self,
         path: &Path,
         manifest: &Manifest,
-        progress: impl Fn(&str),
+        progress: &Progress,
     ) -> anyhow::Result<()> {
         let mut own_dump = None;
         let mut databases = 0;
@@ -192,22 +195,23 @@ impl Target<'_> {
                     continue;
                 };
                 databases += 1;
-                progress(&format!(
+                progress.begin(&format!(
                     "Restoring workspace database {databases} of {}",
                     manifest.workspaces.len()
-                ));
+                ))?;
                 let dump = self.extract(entry)?;
                 let restored = self.restore_workspace(WorkspaceId(id), dump.path()).await;
                 restored.with_context(|| format!("cannot restore the database of the workspace {slug}, which `--skip-database {id}` would leave out"))?;
             } else if let Some(object) = name.strip_prefix(OBJECTS) {
                 if !has_begun_files {
-                    progress(&format!("Restoring {} files", manifest.files));
+                    progress.begin(&format!("Restoring {} files", manifest.files))?;
                     has_begun_files = true;
                 }
+                progress.fail_if_stopped()?;
                 self.restore_object(object, entry).await?;
             }
         }
-        progress("Restoring toolgate's database");
+        progress.begin("Restoring toolgate's database")?;
         let dump = own_dump.context("the backup has no database")?;
         let contents = self.programs.contents(dump.path())?;
         let is_about_schema = |entry: &str| {

@@ -40,7 +40,7 @@ impl Command {
         let (agent, is_enabled, done) = match action {
             Action::List => {
                 return target.print_list(
-                    &target.server.list_all(&format!("{agents}?")).await?,
+                    &target.server().list_all(&format!("{agents}?")).await?,
                     &COLUMNS,
                 );
             }
@@ -48,10 +48,10 @@ impl Command {
             Action::Start { agent } => (agent, true, "started"),
         };
         // A patch with no version would create an agent whose name is mistyped.
-        let stored = target.server.get(&format!("{agents}/{agent}")).await?;
+        let stored = target.server().get(&format!("{agents}/{agent}")).await?;
         let path = format!("{agents}/{agent}?if_version={}", text(&stored["version"]));
         let saved = target
-            .server
+            .server()
             .send(Method::PATCH, &path, &json!({ "enabled": is_enabled }))
             .await?;
         print_warnings(&saved);

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
 use clap::Args;
+use tokio_util::sync::CancellationToken;
 use url::Url;
 use uuid::Uuid;
 
-use super::{print, printable, variable};
-use crate::backup::{self, Installation, Manifest};
+use super::{print, printable, stop_signal, variable};
+use crate::backup::{self, Installation, Manifest, Progress};
 use crate::store::{Cipher, DataDir, read_text};
 
 #[derive(Args)]
@@ -26,8 +27,24 @@ pub struct Command {
     skip_database: Vec<Uuid>,
 }
 
-fn progress(step: &str) {
-    eprintln!("{step}…");
+/// A first signal stops the work at its next step, so that it can clean up. A second one ends the process.
+fn progress() -> anyhow::Result<Progress> {
+    let stop = CancellationToken::new();
+    let first_signal = stop_signal()?;
+    let stopper = stop.clone();
+    tokio::spawn(async move {
+        first_signal.await;
+        stopper.cancel();
+        eprintln!("Stopping, and cleaning up. Press Ctrl-C again to stop at once.");
+        if let Ok(second_signal) = stop_signal() {
+            second_signal.await;
+            std::process::exit(1);
+        }
+    });
+    Ok(Progress {
+        show: |step| eprintln!("{step}…"),
+        stop,
+    })
 }
 
 fn contents(manifest: &Manifest) -> String {
@@ -60,7 +77,7 @@ impl Command {
             &self.installation(),
             &self.skip_database,
             &self.file,
-            progress,
+            &progress()?,
         )
         .await
         .map_err(safe_to_print)?;
@@ -85,7 +102,7 @@ impl Command {
             &installation,
             &self.skip_database,
             cipher,
-            progress,
+            &progress()?,
         )
         .await
         .map_err(safe_to_print)?;

@@ -5,7 +5,8 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::remote::{Server, text};
+use super::remote::text;
+use super::target::Workspace;
 use super::{print, printable};
 use crate::approvals::CaseKind;
 use crate::config::Slug;
@@ -15,11 +16,8 @@ use crate::json::to_yaml;
 pub struct CaseCommand<C: Subcommand> {
     #[command(subcommand)]
     command: C,
-    /// The workspace [default: the only one]
-    #[arg(long, global = true, env = "TOOLGATE_WORKSPACE")]
-    workspace: Option<Slug>,
     #[command(flatten)]
-    server: Server,
+    workspace: Workspace,
 }
 
 #[derive(Subcommand)]
@@ -112,9 +110,8 @@ impl From<Review> for Action {
 
 impl<C: Subcommand + Into<Action>> CaseCommand<C> {
     pub async fn run(self, kind: CaseKind) -> anyhow::Result<()> {
-        let server = self.server;
-        let workspace = server.workspace(self.workspace.as_ref()).await?;
-        let path = format!("workspaces/{workspace}/{}", kind.section());
+        let server = &self.workspace.server;
+        let path = format!("{}/{}", self.workspace.path().await?, kind.section());
         let output = match self.command.into() {
             Action::ReadCommand(ReadCommand::List { status }) => {
                 let status = match status.as_str() {

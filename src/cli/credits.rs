@@ -35,14 +35,14 @@ impl Command {
         let Self { action, target } = self;
         let path = format!("{}/credits", target.path().await?);
         let balance = match action {
-            Action::Show => target.server.get(&path).await?,
+            Action::Show => target.server().get(&path).await?,
             Action::Add {
                 cents,
                 idempotency_key,
             } => {
                 let key = idempotency_key.unwrap_or_else(|| Uuid::new_v4().to_string());
                 let top_up = json!({"amount_cents": cents, "idempotency_key": key});
-                let result = target.server.send(Method::POST, &path, &top_up).await;
+                let result = target.server().send(Method::POST, &path, &top_up).await;
                 let is_refused = result.as_ref().is_err_and(|error| {
                     error.downcast_ref().is_some_and(ErrorResponse::is_refusal)
                 });

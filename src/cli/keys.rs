@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::remote::{Server, text};
+use super::target::Workspace;
 use super::{print, printable};
 use crate::config::Slug;
 
@@ -13,11 +14,8 @@ use crate::config::Slug;
 pub struct Command {
     #[command(subcommand)]
     action: Action,
-    /// The workspace [default: the only one]
-    #[arg(long, global = true, env = "TOOLGATE_WORKSPACE")]
-    workspace: Option<Slug>,
     #[command(flatten)]
-    server: Server,
+    workspace: Workspace,
 }
 
 #[derive(Subcommand)]
@@ -54,9 +52,8 @@ struct NewKey {
 
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
-        let server = &self.server;
-        let workspace = server.workspace(self.workspace.as_ref()).await?;
-        let path = format!("workspaces/{workspace}/keys");
+        let server = &self.workspace.server;
+        let path = format!("{}/keys", self.workspace.path().await?);
         match self.action {
             Action::Add(key) => add(server, &path, key).await,
             Action::List => {

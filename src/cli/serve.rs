@@ -10,11 +10,10 @@ use clap::{Args, value_parser};
 use ipnet::IpNet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::Value;
-use tokio::signal::unix::{SignalKind, signal};
 use url::Url;
 
 use super::config_file::ConfigFile;
-use super::variable;
+use super::{stop_signal, variable};
 use crate::admin::Caller;
 use crate::admin::apply::{Options, Report};
 use crate::app::{App, Settings};
@@ -271,14 +270,7 @@ pub async fn serve(
     if let Ok((_, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit.min(1 << 20), hard_limit);
     }
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut stop = std::pin::pin!(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    });
+    let mut stop = std::pin::pin!(stop_signal()?);
     let app = tokio::select! {
         app = App::start(settings) => app?,
         () = &mut stop => return Ok(()),

@@ -52,7 +52,7 @@ impl Command {
             Action::List => target.print_list(&sources(&target, &workspace).await?, &COLUMNS),
             Action::Changes { source } => {
                 let changes = target
-                    .server
+                    .server()
                     .list_all(&format!("{workspace}/mcp-servers/{source}/changes?"))
                     .await?;
                 target.print(
@@ -67,7 +67,7 @@ impl Command {
                     json!({ "changes": ids })
                 };
                 let path = format!("{workspace}/mcp-servers/{source}/accept");
-                let accepted = target.server.send(Method::POST, &path, &body).await?;
+                let accepted = target.server().send(Method::POST, &path, &body).await?;
                 print_warnings(&accepted);
                 target.print(
                     &accepted,
@@ -82,7 +82,7 @@ impl Command {
 }
 
 async fn sources(target: &Target, workspace: &str) -> anyhow::Result<Vec<Value>> {
-    let server = &target.server;
+    let server = target.server();
     let connections = server
         .list_all(&format!("{workspace}/connections?"))
         .await?;

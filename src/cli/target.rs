@@ -8,25 +8,44 @@ use super::{print, printable};
 use crate::config::Slug;
 
 #[derive(Args)]
-pub struct Target {
+pub struct Workspace {
     /// The workspace [default: the only one]
     #[arg(long, global = true, env = "TOOLGATE_WORKSPACE")]
     workspace: Option<Slug>,
+    #[command(flatten)]
+    pub server: Server,
+}
+
+impl Workspace {
+    pub async fn slug(&self) -> anyhow::Result<Slug> {
+        self.server.workspace(self.workspace.as_ref()).await
+    }
+
+    /// Its path in the admin API.
+    pub async fn path(&self) -> anyhow::Result<String> {
+        Ok(format!("workspaces/{}", self.slug().await?))
+    }
+}
+
+#[derive(Args)]
+pub struct Target {
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
     #[command(flatten)]
-    pub server: Server,
+    workspace: Workspace,
 }
 
 /// A heading, and the JSON pointer of what is under it.
 pub type Column = (&'static str, &'static str);
 
 impl Target {
-    /// The workspace's path in the admin API.
+    pub fn server(&self) -> &Server {
+        &self.workspace.server
+    }
+
     pub async fn path(&self) -> anyhow::Result<String> {
-        let slug = self.server.workspace(self.workspace.as_ref()).await?;
-        Ok(format!("workspaces/{slug}"))
+        self.workspace.path().await
     }
 
     pub fn print(&self, value: &Value, for_people: &str) -> anyhow::Result<()> {

@@ -51,7 +51,7 @@ impl Command {
                 let owner = agent.map_or(workspace.clone(), |agent| {
                     format!("{workspace}/agents/{agent}")
                 });
-                let tools = target.server.get(&format!("{owner}/tools")).await?;
+                let tools = target.server().get(&format!("{owner}/tools")).await?;
                 target.print_list(list(&tools["items"]), &COLUMNS)
             }
             Action::Call {
@@ -61,7 +61,7 @@ impl Command {
             } => {
                 let call = json!({"name": tool, "arguments": arguments});
                 let path = format!("{workspace}/agents/{agent}/call");
-                let result = target.server.send(Method::POST, &path, &call).await?;
+                let result = target.server().send(Method::POST, &path, &call).await?;
                 target.print(&result, &result_text(&result))?;
                 if result["isError"] == true {
                     return Err(Exit(1).into());

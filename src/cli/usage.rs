@@ -122,7 +122,7 @@ impl Command {
         match action {
             Action::List { limit, period } => {
                 let page = target
-                    .server
+                    .server()
                     .get(&format!(
                         "{usage}?{filter}&{}&limit={limit}",
                         period.query()
@@ -138,12 +138,12 @@ impl Command {
                         .iter()
                         .try_for_each(|call| print_part(format!("{call}\n").as_bytes()))
                 };
-                target.server.for_each_page(&path, print_page).await
+                target.server().for_each_page(&path, print_page).await
             }
             Action::Export(period) => {
                 let path = format!("{usage}.csv?{filter}&{}", period.query());
                 let mut response = target
-                    .server
+                    .server()
                     .request(Method::GET, &path, &Value::Null)
                     .await?;
                 while let Some(chunk) = response.chunk().await.context("the export broke off")? {
@@ -157,7 +157,7 @@ impl Command {
 
 /// Times are taken from the rows, because this machine's clock may differ from the server's.
 async fn follow(target: &Target, path: &str) -> anyhow::Result<()> {
-    let server = &target.server;
+    let server = target.server();
     let calls_near = async |newest: DateTime<Utc>| {
         let since = (newest - OVERLAP).format("%FT%T%.6fZ");
         server

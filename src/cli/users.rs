@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::remote::{Server, text};
+use super::target::Workspace;
 use super::{print, printable};
 use crate::config::Slug;
 
@@ -14,11 +15,8 @@ use crate::config::Slug;
 pub struct Command {
     #[command(subcommand)]
     action: Action,
-    /// The workspace [default: the only one]
-    #[arg(long, global = true, env = "TOOLGATE_WORKSPACE")]
-    workspace: Option<Slug>,
     #[command(flatten)]
-    server: Server,
+    workspace: Workspace,
 }
 
 #[derive(Args)]
@@ -84,8 +82,8 @@ impl Account {
 
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
-        let server = &self.server;
-        let workspace = &server.workspace(self.workspace.as_ref()).await?;
+        let server = &self.workspace.server;
+        let workspace = &self.workspace.slug().await?;
         let (path, done) = match self.action {
             Action::List => return list(server, workspace).await,
             Action::Show(user) => return show(server, workspace, &user).await,

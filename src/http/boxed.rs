@@ -10,8 +10,9 @@ pub fn boxed<T>(task: impl Future<Output = T> + Send + 'static) -> BoxFuture<'st
     Box::pin(task)
 }
 
-/// `Box::pin` makes a future on the stack and then copies it, with all its unused state. This makes it in its box.
-#[inline(always)]
+/// For the functions that every request passes through. `Box::pin` makes a future on its caller's stack and then copies it.
+/// Even in a branch that is never taken, that adds the future's size to the stack frame, and each poll touches every page of that.
+#[inline(never)]
 pub fn pin_in_place<F>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
     Box::into_pin(Box::write(Box::new_uninit(), make()))
 }

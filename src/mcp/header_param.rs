@@ -72,8 +72,8 @@ impl HeaderParam {
         match self.text(arguments) {
             Some(text) => {
                 let values = headers.get_all(&self.header).iter();
-                let mirror = values.fold(Mirror::Missing, Mirror::with);
-                mirror.check(&self.header, text)
+                let header = values.fold(MirroredHeader::Missing, MirroredHeader::with);
+                header.check(&self.header, text)
             }
             None if headers.contains_key(&self.header) => {
                 Err(mismatch(&self.header, "has no argument in the body"))
@@ -94,14 +94,14 @@ pub fn mirrored_name(tool: &str) -> (HeaderName, HeaderValue) {
 
 /// What a request has under the name of a header that repeats a part of its body.
 #[derive(Clone, Copy, Default)]
-pub(super) enum Mirror<'a> {
+pub(super) enum MirroredHeader<'a> {
     #[default]
     Missing,
     Once(&'a HeaderValue),
     Repeated,
 }
 
-impl<'a> Mirror<'a> {
+impl<'a> MirroredHeader<'a> {
     fn with(self, value: &'a HeaderValue) -> Self {
         match self {
             Self::Missing => Self::Once(value),
@@ -124,28 +124,28 @@ impl<'a> Mirror<'a> {
     }
 }
 
-/// The mirrors that the protocol itself defines.
+/// The mirrored headers that the protocol itself defines.
 #[derive(Default)]
-pub(super) struct Mirrors<'a> {
-    pub version: Mirror<'a>,
-    pub method: Mirror<'a>,
-    pub name: Mirror<'a>,
+pub(super) struct StandardHeaders<'a> {
+    pub version: MirroredHeader<'a>,
+    pub method: MirroredHeader<'a>,
+    pub name: MirroredHeader<'a>,
 }
 
-impl<'a> Mirrors<'a> {
+impl<'a> StandardHeaders<'a> {
     /// One pass over a request's few headers is cheaper than hashing three names.
     pub fn of(headers: &'a HeaderMap) -> Self {
-        let mut mirrors = Self::default();
+        let mut standard = Self::default();
         for (name, value) in headers {
-            let mirror = match name.as_str() {
-                VERSION_HEADER_NAME => &mut mirrors.version,
-                METHOD_HEADER_NAME => &mut mirrors.method,
-                NAME_HEADER_NAME => &mut mirrors.name,
+            let header = match name.as_str() {
+                VERSION_HEADER_NAME => &mut standard.version,
+                METHOD_HEADER_NAME => &mut standard.method,
+                NAME_HEADER_NAME => &mut standard.name,
                 _ => continue,
             };
-            *mirror = mirror.with(value);
+            *header = header.with(value);
         }
-        mirrors
+        standard
     }
 }
 

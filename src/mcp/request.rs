@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::json;
 
-use super::header_param::Mirrors;
+use super::header_param::StandardHeaders;
 use super::response::RpcError;
 use super::{
     COMPLETE, CONVERSATION_HEADER, Capabilities, GET_PROMPT, IDEMPOTENCY_HEADER, LEGACY, LogLevel,
@@ -343,15 +343,15 @@ fn read_request<'a>(
     };
     let is_modern = generation == ProtocolGeneration::Modern;
     let capabilities = meta.get(META_CAPABILITIES);
-    let mut mirrors = Mirrors::default();
+    let mut standard = StandardHeaders::default();
     if is_modern {
         let version = modern_version(version, capabilities, headers)?;
-        mirrors = Mirrors::of(headers);
-        mirrors.version.check(&VERSION_HEADER, version)?;
+        standard = StandardHeaders::of(headers);
+        standard.version.check(&VERSION_HEADER, version)?;
         if version != MODERN {
             return Err(unsupported_version(version));
         }
-        mirrors.method.check(&METHOD_HEADER, method)?;
+        standard.method.check(&METHOD_HEADER, method)?;
     }
     let text = |key: &str| {
         let missing =
@@ -361,7 +361,7 @@ fn read_request<'a>(
     let named = |key: &str| {
         let name = text(key)?;
         if is_modern {
-            mirrors.name.check(&NAME_HEADER, name)?;
+            standard.name.check(&NAME_HEADER, name)?;
         }
         Ok::<_, RpcError>(name)
     };

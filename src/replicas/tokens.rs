@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::membership::Replica;
 use crate::config::{RateLimit, WorkspaceId};
-use crate::http::{RateLimiter, boxed};
+use crate::http::{RateLimiter, boxed, pin_in_place};
 use crate::store::{CallPool, StoreError};
 
 /// The stocks of all replicas together are at most this part of the burst.
@@ -98,7 +98,7 @@ impl SharedRateLimiter {
                 self.refill_if_low(workspace);
                 outcome
             }
-            None => Box::pin(self.take_after_refill(workspace)).await,
+            None => pin_in_place(|| self.take_after_refill(workspace)).await,
         }
     }
 

@@ -20,7 +20,7 @@ use super::router::Router;
 use super::socket::{Socket, poll_corked};
 use super::tls::Identity;
 use super::watchdog::{Activity, TimeoutKind, TrackedIo};
-use crate::http::{FlagWaker, MAX_BUFFER_LEN, REQUEST_ID, RequestId};
+use crate::http::{FlagWaker, MAX_BUFFER_LEN, REQUEST_ID, RequestId, pin_in_place};
 
 /// For the first byte, or the whole TLS handshake. Browsers open connections ahead of need.
 const FIRST_BYTE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,7 +47,7 @@ pub async fn serve(stream: TcpStream, tls: Option<Arc<Identity>>, router: Router
     let mut socket = Socket::new(stream, Arc::clone(&router.activity));
     let first_read = match socket.read_ahead() {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            Box::pin(wait_for_first_bytes(&mut socket, &router)).await
+            pin_in_place(|| wait_for_first_bytes(&mut socket, &router)).await
         }
         result => result,
     };
@@ -56,16 +56,16 @@ pub async fn serve(stream: TcpStream, tls: Option<Arc<Identity>>, router: Router
     // Each protocol's future is boxed, so that a connection pays only for the one that it speaks.
     let Some(tls) = tls else {
         if socket.unread().starts_with(b"PRI") {
-            return Box::pin(serve_http2(socket, &router)).await;
+            return pin_in_place(|| serve_http2(socket, &router)).await;
         }
-        return Box::pin(serve_http1(socket, &router)).await;
+        return pin_in_place(|| serve_http1(socket, &router)).await;
     };
-    let Ok(stream) = Box::pin(handshake(socket, &tls, &router.activity)).await else {
+    let Ok(stream) = pin_in_place(|| handshake(socket, &tls, &router.activity)).await else {
         return;
     };
     match stream.get_ref().1.alpn_protocol() {
-        Some(b"h2") => Box::pin(serve_http2(stream, &router)).await,
-        _ => Box::pin(serve_http1(stream, &router)).await,
+        Some(b"h2") => pin_in_place(|| serve_http2(stream, &router)).await,
+        _ => pin_in_place(|| serve_http1(stream, &router)).await,
     }
 }
 

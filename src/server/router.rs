@@ -145,20 +145,20 @@ impl Router {
             self.activity.is_last_response.store(true, Relaxed);
         }
         let (mut request, mut body) = request.into_parts();
-        let mut response = match target {
+        let handled = match target {
             Target::Worker(route) => {
                 // Pinned here, or each wrapper would copy the future.
                 let dispatch = pin!(self.dispatch(route, &mut request, &mut body, id));
-                let handled = AssertUnwindSafe(dispatch).catch_unwind().await;
-                handled.unwrap_or_else(|_| {
-                    ApiError::internal(format!("the handler of the request {id} panicked"))
-                        .into_response()
-                })
+                AssertUnwindSafe(dispatch).catch_unwind().await
             }
             Target::ControlPlane(_) => {
-                Box::pin(self.pass_to_control_plane(request, body, id)).await
+                let pass_on = pin_in_place(|| self.pass_to_control_plane(request, body, id));
+                AssertUnwindSafe(pass_on).catch_unwind().await
             }
         };
+        let mut response = handled.unwrap_or_else(|_| {
+            ApiError::internal(format!("the handler of the request {id} panicked")).into_response()
+        });
         response.headers_mut().insert(REQUEST_ID, id.to_header());
         let counted_as = response.extensions().get::<agent::CountedAs>();
         let status = counted_as.map_or(response.status(), |counted_as| counted_as.0);
@@ -186,10 +186,8 @@ impl Router {
         let mut response = match route {
             Route::Site(_) => site::handle(context, request),
             Route::SitePost => {
-                Box::pin(site::handle_post(
-                    context, self.peer, id, request, &mut *body,
-                ))
-                .await
+                pin_in_place(|| site::handle_post(context, self.peer, id, request, &mut *body))
+                    .await
             }
             Route::Agent(endpoint) => {
                 pin_in_place(|| agent::handle(context, endpoint, id, request, &mut *body)).await

@@ -18,7 +18,7 @@ mod tasks;
 pub use cancellations::RequestRef;
 pub use held::Due;
 pub use rows::{Found, Hold, Identity, SealedResult, StoredResult, forget_old};
-pub use service::{Claim, Ending, Running, StoredCalls};
+pub use service::{Claim, RunOutcome, Running, StoredCalls};
 pub use tasks::StoredTask;
 
 pub const CHANNEL: &str = "toolgate_stored_calls";

@@ -58,7 +58,8 @@ pub enum Claim {
     OverQuota,
 }
 
-pub enum Ending {
+/// What becomes of a stored call when a run of it ends.
+pub enum RunOutcome {
     Result(StoredResult),
     /// A failure with nothing sent. It is found only by the call's id, so a repeat runs.
     Refusal(StoredResult),
@@ -80,7 +81,7 @@ pub(super) enum RowState {
 /// A stored call that runs on this replica. If this is dropped, its outcome is unknown.
 pub struct Running {
     pub id: Uuid,
-    ending: oneshot::Sender<Ending>,
+    outcome: oneshot::Sender<RunOutcome>,
     pub is_keyed: bool,
     /// Says whether it has got a row, once that is known.
     inserted: watch::Receiver<Option<bool>>,
@@ -94,8 +95,8 @@ impl Running {
     }
 
     /// The row is written in the background. What this returns says whether it has been.
-    pub fn end(self, ending: Ending) -> oneshot::Receiver<Result<(), NotStored>> {
-        let _ = self.ending.send(ending);
+    pub fn end(self, outcome: RunOutcome) -> oneshot::Receiver<Result<(), NotStored>> {
+        let _ = self.outcome.send(outcome);
         self.stored
     }
 }
@@ -141,7 +142,7 @@ impl StoredCalls {
                     // The row may have been committed all the same, and must not pass for a call that was sent.
                     Err(error) => {
                         self.follow(call, run, RowState::Inserted)
-                            .end(Ending::Discarded);
+                            .end(RunOutcome::Discarded);
                         return Err(error);
                     }
                 }
@@ -230,9 +231,9 @@ impl StoredCalls {
         Ok(true)
     }
 
-    /// Shows the other replicas that the call runs, and stores its ending.
+    /// Shows the other replicas that the call runs, and stores its outcome.
     pub(super) fn follow(self: &Arc<Self>, call: Identity, run: Uuid, row: RowState) -> Running {
-        let (ending, ended) = oneshot::channel();
+        let (outcome, ended) = oneshot::channel();
         let (has_stored, stored) = oneshot::channel();
         let (has_inserted, inserted) = watch::channel(None);
         let calls = Arc::clone(self);
@@ -252,7 +253,7 @@ impl StoredCalls {
             }
             let _ = has_inserted.send(Some(has_row));
             let outcome = calls
-                .store_ending(&call, run, ended.await.unwrap_or(Ending::Unknown))
+                .store_outcome(&call, run, ended.await.unwrap_or(RunOutcome::Unknown))
                 .await;
             calls.unstored.release(call.workspace, ROW_SIZE as u64);
             calls.running.remove(&run);
@@ -262,7 +263,7 @@ impl StoredCalls {
         Running {
             id: call.id,
             is_keyed: call.is_keyed,
-            ending,
+            outcome,
             inserted,
             stored,
         }
@@ -278,16 +279,16 @@ impl StoredCalls {
         Ok(rows::insert(&mut db, call, run).await?)
     }
 
-    async fn store_ending(
+    async fn store_outcome(
         &self,
         call: &Identity,
         run: Uuid,
-        ending: Ending,
+        outcome: RunOutcome,
     ) -> Result<(), NotStored> {
-        let answers_repeats = !matches!(ending, Ending::Refusal(_));
-        match ending {
-            Ending::Discarded => self.discard(call, run).await,
-            Ending::Held(hold) => {
+        let answers_repeats = !matches!(outcome, RunOutcome::Refusal(_));
+        match outcome {
+            RunOutcome::Discarded => self.discard(call, run).await,
+            RunOutcome::Held(hold) => {
                 if let Ok(true) = retry(|| self.store_held(call, run, &hold)).await {
                     return Ok(());
                 }
@@ -298,11 +299,11 @@ impl StoredCalls {
                 }
                 Err(NotStored)
             }
-            Ending::Result(result) | Ending::Refusal(result) => {
+            RunOutcome::Result(result) | RunOutcome::Refusal(result) => {
                 self.store_result(call, run, Some(result), answers_repeats)
                     .await
             }
-            Ending::Unknown => self.store_result(call, run, None, answers_repeats).await,
+            RunOutcome::Unknown => self.store_result(call, run, None, answers_repeats).await,
         }
     }
 

@@ -62,6 +62,9 @@ struct Observation {
     status: Status,
     error: Option<String>,
     checked_at: DateTime<Utc>,
+    /// The error of the latest call whose credential was refused, unless a later call has succeeded. An outage since then
+    /// does not show that the credential works.
+    refusal: Option<String>,
 }
 
 /// Each source's status, from its last call in a batch that shows one.
@@ -76,23 +79,20 @@ impl Observations {
             {
                 let owner = (kind != ProviderKind::DataApi).then_some(row.workspace);
                 let source = (owner, kind, row.provider);
-                // An outage does not show that a refused credential works, and must not hide it.
-                let hides_refusal = matches!(
-                    (status, latest.get(&source)),
-                    (Status::Down, Some((Status::NotConnected, _)))
-                );
-                if !hides_refusal {
-                    latest.insert(source, (status, row));
-                }
+                let refused = match status {
+                    Status::Ok => None,
+                    Status::NotConnected => Some(row),
+                    Status::Down => latest.get(&source).and_then(|(_, _, refused)| *refused),
+                };
+                latest.insert(source, (status, row, refused));
             }
         }
+        let error_of = |row: &Row<'_>| replace_nul(row.error_message).into_owned();
         let mut observations = Vec::new();
-        for ((workspace_id, kind, slug), (status, row)) in latest {
+        for ((workspace_id, kind, slug), (status, row, refused)) in latest {
             let error = match status {
                 Status::Ok => None,
-                Status::Down | Status::NotConnected => {
-                    Some(replace_nul(row.error_message).into_owned())
-                }
+                Status::Down | Status::NotConnected => Some(error_of(row)),
             };
             observations.push(Observation {
                 workspace_id,
@@ -101,6 +101,7 @@ impl Observations {
                 status,
                 error,
                 checked_at: DateTime::from_timestamp_micros(row.created_at).unwrap_or_default(),
+                refusal: refused.map(error_of),
             });
         }
         Self(observations)
@@ -113,26 +114,24 @@ impl Observations {
         }
         // In order of id, so that replicas lock rows in one order. A failure after an edit of the source is a new one.
         let upsert = sqlx::query_as(
-            "INSERT INTO source_health AS old (source_id, status, error, checked_at)
-            SELECT source.id, status, error, checked_at FROM json_to_recordset($1::json)
-                AS seen(workspace_id uuid, kind text, slug text, status text, error text, checked_at timestamptz)
-            JOIN resources source ON source.kind = seen.kind AND source.slug = seen.slug
-                AND (source.workspace_id = seen.workspace_id OR (source.workspace_id IS NULL AND seen.workspace_id IS NULL))
-            ORDER BY source.id
-            ON CONFLICT (source_id) DO UPDATE SET status = excluded.status, error = excluded.error, checked_at = excluded.checked_at,
-                is_announced = old.is_announced AND excluded.status <> 'ok'
-                    AND EXISTS (SELECT FROM resources WHERE id = old.source_id AND updated_at <= old.checked_at)
-                WHERE old.checked_at <= excluded.checked_at
-            RETURNING source_id, status = 'not_connected' AND NOT is_announced",
+            "WITH seen AS (
+                SELECT source.id, status, error, checked_at, refusal FROM json_to_recordset($1::json)
+                    AS seen(workspace_id uuid, kind text, slug text, status text, error text, checked_at timestamptz, refusal text)
+                JOIN resources source ON source.kind = seen.kind AND source.slug = seen.slug
+                    AND (source.workspace_id = seen.workspace_id OR (source.workspace_id IS NULL AND seen.workspace_id IS NULL))
+            ), stored AS (
+                INSERT INTO source_health AS old (source_id, status, error, checked_at)
+                SELECT id, status, error, checked_at FROM seen ORDER BY id
+                ON CONFLICT (source_id) DO UPDATE SET status = excluded.status, error = excluded.error, checked_at = excluded.checked_at,
+                    is_announced = old.is_announced AND excluded.status <> 'ok'
+                        AND EXISTS (SELECT FROM resources WHERE id = old.source_id AND updated_at <= old.checked_at)
+                    WHERE old.checked_at <= excluded.checked_at
+                RETURNING source_id, is_announced
+            )
+            SELECT id, refusal FROM seen JOIN stored ON source_id = id WHERE refusal IS NOT NULL AND NOT is_announced",
         );
         let upsert = upsert.bind(json!(self.0).to_string());
-        let stored: Vec<(Uuid, bool)> = upsert.fetch_all(&mut *db).await?;
-        let mut unannounced = Vec::new();
-        for (id, is_unannounced) in stored {
-            if is_unannounced {
-                unannounced.push(id);
-            }
-        }
+        let unannounced: Vec<(Uuid, String)> = upsert.fetch_all(&mut *db).await?;
         if unannounced.is_empty() {
             return Ok(());
         }
@@ -140,13 +139,15 @@ impl Observations {
         // At most one event an hour between edits. Otherwise a credential that only some operations
         // accept would cause an event at every other call.
         let claim = sqlx::query_as(
-            "UPDATE source_health SET is_announced = true, announced_at = now() FROM resources
-            WHERE id = source_id AND id = ANY($1)
+            "UPDATE source_health SET is_announced = true, announced_at = now()
+            FROM resources JOIN unnest($1::uuid[], $2::text[]) AS refused(id, refusal) USING (id)
+            WHERE id = source_id
                 AND (announced_at IS NULL OR announced_at < greatest(updated_at, now() - interval '1 hour'))
-            RETURNING workspace_id, kind, slug, coalesce(error, '')",
+            RETURNING workspace_id, kind, slug, refusal",
         );
+        let (ids, refusals): (Vec<Uuid>, Vec<String>) = unannounced.into_iter().unzip();
         let due: Vec<(Option<Uuid>, Kind, String, String)> =
-            claim.bind(unannounced).fetch_all(&mut *db).await?;
+            claim.bind(ids).bind(refusals).fetch_all(&mut *db).await?;
         for (workspace, kind, slug, error) in due {
             // Webhooks belong to workspaces, and a data API's credential is the operator's.
             let Some(workspace) = workspace else {

@@ -122,3 +122,38 @@ async fn the_listed_and_the_callable_tools_follow_the_flags() {
         assert_eq!(callable, expected, "{}", key["agent"]);
     }
 }
+
+#[tokio::test]
+async fn every_agent_has_the_free_tools_unless_it_excludes_them() {
+    let gateway = Gateway::start().await;
+    let upstream = Upstream::ok().await;
+    let workspace = json!({"connections": {"api": source(&upstream.url)}});
+    gateway.admin("PUT workspaces/acme", workspace).await;
+    let config = json!({"tools": ["connection_api_get"], "always_ask": ["escalate_*"]});
+    let agent = gateway.agent("bot", config).await;
+    let (for_held_calls, others): (Vec<_>, Vec<_>) = agent
+        .all_tools()
+        .await
+        .into_iter()
+        .partition(|name| name.starts_with("agnt_call_"));
+    assert_eq!(for_held_calls, ["agnt_call_result", "agnt_call_withdraw"]);
+    assert_eq!(others[1..], *DEFAULT_TOOLS);
+    let bare = gateway
+        .agent(
+            "bare",
+            json!({"exclude_tools": ["agnt_*"], "budget": {"cents_per_day": 0}}),
+        )
+        .await;
+    assert_eq!(bare.all_tools().await, ["escalate_to_human"]);
+    let outcome = bare
+        .call("escalate_to_human", json!({"question": "Why?"}))
+        .await;
+    assert!(outcome.is_success());
+    agent.get_item("1").await;
+    agent.call("connection_api_get", json!({})).await;
+    let recent = agent.call("agnt_usage_recent", json!({})).await.json();
+    assert_eq!(
+        column(recent["items"].as_array().unwrap(), "error_code"),
+        json!(["INVALID_ARGUMENTS", null])
+    );
+}

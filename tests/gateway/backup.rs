@@ -1,8 +1,12 @@
 //! `toolgate backup` and `toolgate restore`.
 
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 
 use crate::support::*;
 
@@ -20,8 +24,8 @@ const TABLES: &str = r#"CREATE EXTENSION citext;
     CREATE TABLE hidden (n int);
     DO $$ BEGIN EXECUTE format('REVOKE ALL ON hidden FROM %I', replace(session_user, '_owner', '_reader')); END $$"#;
 
-/// Runs `backup` or `restore` on the data of `setup`. The error is what it prints.
-async fn run(action: &str, file: &Path, setup: &Setup) -> Result<(), String> {
+/// `backup` or `restore`, on the data of `setup`.
+fn command_on(action: &str, file: &Path, setup: &Setup) -> tokio::process::Command {
     let mut command = tokio::process::Command::from(command());
     command
         .arg(action)
@@ -31,7 +35,12 @@ async fn run(action: &str, file: &Path, setup: &Setup) -> Result<(), String> {
     command
         .env("DATABASE_URL", &setup.database.url)
         .envs(setup.variables.clone());
-    let output = command.output().await.unwrap();
+    command
+}
+
+/// The error is what it prints.
+async fn run(action: &str, file: &Path, setup: &Setup) -> Result<(), String> {
+    let output = command_on(action, file, setup).output().await.unwrap();
     match output.status.success() {
         true => Ok(()),
         false => Err(String::from_utf8(output.stderr).unwrap()),
@@ -346,6 +355,53 @@ async fn a_restore_that_fails_can_be_repeated_and_never_touches_anothers_databas
             .await,
         true
     );
+}
+
+/// Presses Ctrl-C, as a terminal does it, once one of the server's sessions matches the condition `waits`.
+async fn interrupt(mut command: tokio::process::Command, database: &Database, waits: &str) {
+    command.process_group(0).stderr(Stdio::piped());
+    let child = command.spawn().unwrap();
+    let waiting = format!("pg_stat_activity WHERE {waits}");
+    eventually("it waits", async || database.count(&waiting).await == 1).await;
+    let group = Pid::from_raw(child.id().unwrap() as i32);
+    killpg(group, Signal::SIGINT).unwrap();
+    let output = child.wait_with_output().await.unwrap();
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+}
+
+#[tokio::test]
+async fn an_interrupted_backup_leaves_no_file() {
+    let setup = Setup::new().await.start().await.stop();
+    let mut blocker = setup.database.connect().await;
+    let lock = sqlx::raw_sql("BEGIN; LOCK site_polls");
+    lock.execute(&mut blocker).await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let backup = command_on("backup", &folder.path().join("backup.tar"), &setup);
+    let waits = "datname = current_database() AND application_name = 'pg_dump' AND wait_event_type = 'Lock'";
+    interrupt(backup, &setup.database, waits).await;
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn an_interrupted_restore_leaves_no_database() {
+    let gateway = Setup::embedded().start().await;
+    let dba = gateway.dba(json!({})).await;
+    let slow_to_load = "CREATE FUNCTION slow(n int) RETURNS int LANGUAGE sql IMMUTABLE AS $$
+            SELECT n FROM pg_sleep(600 * (current_setting('application_name') = 'psql')::int) $$;
+        CREATE TABLE t AS SELECT 1 AS n; CREATE INDEX ON t (slow(n))";
+    dba.migrate(slow_to_load).await.assert_success();
+    let stopped = gateway.stop();
+    let file = stopped.folder.path().join("backup.tar");
+    run("backup", &file, &stopped).await.unwrap();
+
+    let server = Server::start().await;
+    let target = Setup::on(&server.database);
+    let restore = command_on("restore", &file, &target);
+    interrupt(restore, &server.database, "wait_event = 'PgSleep'").await;
+    let left = server
+        .database
+        .count("pg_database WHERE datname LIKE 'tg\\_%'");
+    assert_eq!(left.await, 0);
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! Escalations, config requests and the Builder's proposals.
+//! The Builder and its proposals.
 
 use crate::support::*;
 
@@ -32,89 +32,6 @@ async fn propose(builder: &Agent, patch: Value) -> Outcome {
             json!({"agent": "bot", "patch": patch}),
         )
         .await
-}
-
-#[tokio::test]
-async fn every_agent_has_the_free_tools_unless_it_excludes_them() {
-    let (gateway, _upstream, agent, _) = deploy().await;
-    let (for_held_calls, others): (Vec<_>, Vec<_>) = agent
-        .all_tools()
-        .await
-        .into_iter()
-        .partition(|name| name.starts_with("agnt_call_"));
-    assert_eq!(for_held_calls, ["agnt_call_result", "agnt_call_withdraw"]);
-    assert_eq!(others[1..], *DEFAULT_TOOLS);
-    let bare = gateway
-        .agent(
-            "bare",
-            json!({"exclude_tools": ["agnt_*"], "budget": {"cents_per_day": 0}}),
-        )
-        .await;
-    assert_eq!(bare.all_tools().await, ["escalate_to_human"]);
-    let outcome = bare
-        .call("escalate_to_human", json!({"question": "Why?"}))
-        .await;
-    assert!(outcome.is_success());
-    agent.get_item("1").await;
-    agent.call("connection_api_get", json!({})).await;
-    let recent = agent.call("agnt_usage_recent", json!({})).await.json();
-    assert_eq!(
-        column(recent["items"].as_array().unwrap(), "error_code"),
-        json!(["INVALID_ARGUMENTS", null])
-    );
-}
-
-#[tokio::test]
-async fn a_person_answers_a_question_and_only_its_agent_reads_it() {
-    let (gateway, ..) = deploy().await;
-    let agent = gateway.agent("asker", json!({})).await;
-    let other = gateway.agent("other", json!({})).await;
-    let escalate =
-        async |agent: &Agent, arguments| agent.call("escalate_to_human", arguments).await;
-    let question = json!({"question": "Refund\u{1b}[2J\nit?", "context": "Order 7"});
-    let id = escalate(&agent, question).await.json()["escalation_id"].take();
-    let listed = gateway
-        .cli(&["escalation", "list", "--workspace", "acme"])
-        .await
-        .unwrap();
-    assert_eq!(listed.lines().count(), 2, "{listed}");
-    assert!(
-        listed.ends_with("asker asks: Refund\u{fffd}[2J it?\n"),
-        "{listed}"
-    );
-    let output = gateway
-        .cli(&["escalation", "show", text(&id), "--workspace", "acme"])
-        .await
-        .unwrap();
-    assert!(output.contains("Order 7"));
-    let (status, _) = gateway
-        .request(
-            &format!("POST workspaces/acme/escalations/{}/answer", text(&id)),
-            json!({}),
-        )
-        .await;
-    assert_eq!(status, 400);
-    let answer_command = [
-        "escalation",
-        "answer",
-        text(&id),
-        "Yes, half",
-        "--workspace",
-        "acme",
-    ];
-    gateway.cli(&answer_command).await.unwrap();
-    let error = gateway.cli(&answer_command).await.unwrap_err();
-    assert!(error.contains("already decided, by operator"));
-    let by_id = json!({ "escalation_id": id });
-    assert_eq!(
-        escalate(&agent, by_id.clone()).await.json(),
-        json!({"escalation_id": id, "status": "answered", "answer": "Yes, half"})
-    );
-    assert_eq!(escalate(&other, by_id).await.error_code(), "NOT_FOUND");
-    assert_eq!(
-        escalate(&agent, json!({})).await.error_code(),
-        "INVALID_ARGUMENTS"
-    );
 }
 
 #[tokio::test]

@@ -295,6 +295,11 @@ async fn an_outage_just_after_a_refused_credential_does_not_hide_it() {
     agent.get_item("401").await;
     agent.get_item("500").await;
     eventually("the event arrives", async || receiver.count() == 1).await;
+    let event: Value = serde_json::from_slice(receiver.last().body()).unwrap();
+    assert!(text(&event["data"]["error"]).ends_with("401 Unauthorized"));
+    gateway.balance().await;
+    let connection = gateway.show("workspaces/acme/connections/api").await;
+    assert_eq!(connection["health"]["status"], "down");
 }
 
 #[tokio::test]

@@ -31,6 +31,7 @@ mod dry_run;
 #[cfg(target_os = "linux")]
 mod durability;
 mod egress_proxy;
+mod escalations;
 mod failure_reporting;
 mod file_transfers;
 mod files;
@@ -63,6 +64,7 @@ mod select_fields;
 mod sessions;
 mod shared_limits;
 mod site_calls;
+mod site_usage;
 mod sites;
 mod skills;
 mod sources;

@@ -1,4 +1,4 @@
-//! A site's tools that call an agent's, and what its owner sees of their use.
+//! A site's tools that call an agent's.
 
 use std::net::Ipv4Addr;
 
@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use crate::support::*;
 
 const ORIGIN: &str = "https://shop.example";
-const SITE: &str = "workspaces/acme/sites/shop";
+pub const SITE: &str = "workspaces/acme/sites/shop";
 const BOT: &str = "PATCH workspaces/acme/agents/bot";
 
 fn calls(name: &str, tool: &str, more: Value) -> Value {
@@ -18,9 +18,9 @@ fn site_of(tools: Value) -> Value {
     json!({"origins": ["https://Shop.Example:443/"], "tools": tools})
 }
 
-struct Shop {
-    gateway: Gateway,
-    base: String,
+pub struct Shop {
+    pub gateway: Gateway,
+    pub base: String,
 }
 
 impl Shop {
@@ -43,12 +43,12 @@ impl Shop {
         Self { gateway, base }
     }
 
-    async fn of(vendor: &Upstream) -> Self {
+    pub async fn of(vendor: &Upstream) -> Self {
         Self::start(Setup::new().await, source(&vendor.url), json!({})).await
     }
 
     /// From the address 127.1.0.0 plus `visitor`.
-    fn post(&self, visitor: u32, path: &str, body: &Value) -> reqwest::RequestBuilder {
+    pub fn post(&self, visitor: u32, path: &str, body: &Value) -> reqwest::RequestBuilder {
         let address = Ipv4Addr::from_bits(Ipv4Addr::new(127, 1, 0, 0).to_bits() + visitor);
         let client = plain_client()
             .local_address(Some(address.into()))
@@ -59,7 +59,7 @@ impl Shop {
             .body(body.to_string())
     }
 
-    async fn send(&self, visitor: u32, path: &str, body: Value) -> (u16, Value) {
+    pub async fn send(&self, visitor: u32, path: &str, body: Value) -> (u16, Value) {
         read(
             self.post(visitor, path, &body)
                 .header("origin", ORIGIN)
@@ -70,16 +70,16 @@ impl Shop {
         .await
     }
 
-    async fn find(&self, id: &str) -> (u16, Value) {
+    pub async fn find(&self, id: &str) -> (u16, Value) {
         self.send(1, "tools/find/call", json!({ "id": id })).await
     }
 
-    async fn tools(&self) -> Vec<Value> {
+    pub async fn tools(&self) -> Vec<Value> {
         let (_, config) = read(self.gateway.get(&format!("{}/config", self.base)).await).await;
         config["tools"].as_array().unwrap().clone()
     }
 
-    async fn usage(&self) -> Value {
+    pub async fn usage(&self) -> Value {
         self.gateway.show(&format!("{SITE}/usage")).await
     }
 }
@@ -445,72 +445,6 @@ async fn a_lost_write_is_collected_only_with_its_visitors_key() {
     assert_ne!(result(2, keyed).await, collected);
     result(1, "tools/order/call").await;
     assert_eq!(vendor.count(), 4);
-}
-
-#[tokio::test]
-async fn reports_are_summed_by_tool_and_only_known_names_and_kinds_are_kept() {
-    let vendor = Upstream::ok().await;
-    let shop = Shop::of(&vendor).await;
-    assert_eq!(shop.usage().await["last_seen_at"], Value::Null);
-    shop.tools().await;
-    shop.find("1").await;
-    let report = json!([
-        {"tool": "scroll", "ms": 30}, {"tool": "scroll", "ms": u64::MAX, "error": "<script>"}, {"tool": "scroll", "error": "CODE_NOT_LOADED"},
-        {"tool": "invented", "ms": 1}, {"tool": "find", "ms": 1},
-    ]);
-    assert_eq!(shop.send(1, "reports", report.clone()).await.0, 204);
-    assert_eq!(
-        shop.send(
-            1,
-            "reports",
-            json!(vec![json!({"tool": "scroll", "ms": 1}); 101])
-        )
-        .await
-        .0,
-        400
-    );
-    assert_eq!(
-        shop.post(1, "reports", &report)
-            .send()
-            .await
-            .unwrap()
-            .status(),
-        403
-    );
-
-    let shop = Shop {
-        gateway: shop.gateway.stop().start().await,
-        ..shop
-    };
-    let usage = shop.usage().await;
-    let all = |list: &str, key| column(usage[list].as_array().unwrap(), key);
-    assert_eq!(
-        [
-            all("days", "tool"),
-            all("days", "calls"),
-            all("days", "failures")
-        ],
-        [json!(["find", "scroll"]), json!([1, 2]), json!([0, 1])]
-    );
-    assert_eq!(usage["days"][1]["total_ms"], 600_030);
-    assert_eq!(
-        [all("errors", "kind"), all("unregistered", "kind")],
-        [json!(["Error"]), json!(["CODE_NOT_LOADED"])]
-    );
-    assert!(usage["last_seen_at"].is_string());
-    let printed = shop
-        .gateway
-        .cli(&["site-usage", "acme", "shop"])
-        .await
-        .unwrap();
-    assert!(printed.contains("scroll: calls 2, failures 1"), "{printed}");
-
-    shop.gateway
-        .admin(&format!("PATCH {SITE}"), json!({"analytics": false}))
-        .await;
-    shop.send(1, "reports", report).await;
-    assert_eq!(shop.find("1").await.0, 200);
-    assert_eq!(shop.usage().await["days"], usage["days"]);
 }
 
 #[tokio::test]

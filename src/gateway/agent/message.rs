@@ -10,7 +10,7 @@ use crate::gateway::call::{CallContext, CallError, call};
 use crate::gateway::detach::CallState;
 use crate::gateway::request::ClientRequest;
 use crate::gateway::traces;
-use crate::http::{ApiError, Body, BufferPermit};
+use crate::http::{ApiError, Body, BufferPermit, pin_in_place};
 use crate::json::{Json, Tape};
 use crate::mcp::{
     self, Call, FailureCode, LongText, Message, ProtocolGeneration, Request, RpcError,
@@ -29,33 +29,33 @@ pub async fn handle_message(
         Message::Invalid { id, error } => return Ok(sender.reject_invalid(&error, id)),
         Message::Notification => return Ok(Reply::accepted()),
         Message::Response { id, message } => {
-            Box::pin(answers::take_response(sender, id, message)).await?;
+            pin_in_place(|| answers::take_response(sender, id, message)).await?;
             return Ok(Reply::accepted());
         }
         Message::Cancellation(id) => {
-            Box::pin(sender.request_id.scope(cancel(sender, id, headers))).await?;
+            pin_in_place(|| sender.request_id.scope(cancel(sender, id, headers))).await?;
             return Ok(Reply::accepted());
         }
     };
     let request = match request {
         Request::Call(request) => request,
         Request::ListTools(declared) => {
-            let list = Box::pin(tool_list::body(sender, id, declared, headers)).await;
+            let list = pin_in_place(|| tool_list::body(sender, id, declared, headers)).await;
             return Ok(Reply::ok(list));
         }
-        other => return Box::pin(handle_other(sender, id, other, headers)).await,
+        other => return pin_in_place(|| handle_other(sender, id, other, headers)).await,
     };
     if let Some(address) = request
         .request_state()
         .filter(|state| Inbox::is_address(state))
     {
-        return Box::pin(answers::continue_call(sender, id, address, request)).await;
+        return pin_in_place(|| answers::continue_call(sender, id, address, request)).await;
     }
     let buffer_permit = sender.worker.buffer_permit(sender.agent.workspace);
     let written = if request.is_for_tool {
         run_call(sender, id, request, headers, &buffer_permit).await
     } else {
-        Box::pin(fetch(sender, id, request, headers, &buffer_permit)).await
+        pin_in_place(|| fetch(sender, id, request, headers, &buffer_permit)).await
     };
     let (mut out, long_text) = match written {
         Ok(written) => written,

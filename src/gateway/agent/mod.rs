@@ -133,7 +133,7 @@ async fn post(
     let known = bearer.and_then(|bearer| known_caller(worker, endpoint, Digest::of(bearer)));
     let caller = match known {
         Some(caller) => caller,
-        None => Box::pin(request_id.scope(load_caller(worker, endpoint, bearer))).await?,
+        None => pin_in_place(|| request_id.scope(load_caller(worker, endpoint, bearer))).await?,
     };
     if request.method != Method::POST {
         return listen_by_get(worker, endpoint, request_id, request, caller);
@@ -145,7 +145,10 @@ async fn post(
         .map_err(ApiError::rate_limited);
     if let Endpoint::Application(_, route) = endpoint {
         admitted?;
-        return Box::pin(request_id.scope(application::handle(worker, route, &caller, body))).await;
+        return pin_in_place(|| {
+            request_id.scope(application::handle(worker, route, &caller, body))
+        })
+        .await;
     }
     let Caller {
         agent, principal, ..
@@ -163,12 +166,8 @@ async fn post(
         Ok(body) => body,
         Err(error) => {
             let limit = worker.max_request_len;
-            let reply = Box::pin(refusal::reply_to_unread(
-                &error,
-                body,
-                limit,
-                &request.headers,
-            ));
+            let reply =
+                pin_in_place(|| refusal::reply_to_unread(&error, body, limit, &request.headers));
             match reply.await {
                 Some(Unread::Cancellation(body)) => {
                     worker
@@ -219,13 +218,7 @@ async fn post(
     let work = Detachable::new(work, scheduling);
     match receiver {
         Some(events) => {
-            Box::pin(with_events(
-                work,
-                events,
-                id.unwrap_or_default(),
-                may_stream,
-            ))
-            .await
+            pin_in_place(|| with_events(work, events, id.unwrap_or_default(), may_stream)).await
         }
         None => work.await,
     }
@@ -312,7 +305,7 @@ async fn handle_body(
         Err(error) => sender.reject_invalid(&RpcError::unparseable(&error), None),
         Ok(tape) if tape.root().is_array() => {
             sender.events = None;
-            Box::pin(handle_batch(&sender, tape.root(), &headers)).await
+            pin_in_place(|| handle_batch(&sender, tape.root(), &headers)).await
         }
         Ok(tape) => {
             let message = mcp::read_message(tape.root(), &headers);

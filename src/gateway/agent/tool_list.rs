@@ -18,7 +18,8 @@ use crate::mcp::{self, Capabilities, Message, Request};
 pub fn respond_early(sender: &Sender, body: &[u8], headers: &mut HeaderMap) -> Option<Response> {
     const MAX_LEN: usize = 512;
     static METHOD: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#""tools/list""#));
-    if body.len() > MAX_LEN || METHOD.find(body).is_none() {
+    let has_own_list = sender.principal.tools().is_some();
+    if has_own_list || body.len() > MAX_LEN || METHOD.find(body).is_none() {
         return None;
     }
     let mut scratch = Vec::with_capacity(body.len());

@@ -18,7 +18,7 @@ use super::rules::Ruling;
 use crate::approvals::{Approval, ApprovalRequest};
 use crate::config::Verdict;
 use crate::gateway::principal::{AuthError, Principal};
-use crate::http::offload;
+use crate::http::{offload, pin_in_place};
 use crate::json::{Tape, nearest, truncate};
 use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Frame, Output};
 use crate::snapshot::Revision;
@@ -143,14 +143,16 @@ impl<'a> Attempt<'a> {
         };
         let coerced = validated.coerced.as_ref().map(Tape::from_value);
         let arguments = self.call_with(coerced.as_ref()).arguments;
-        Box::pin(Ruling::of(
-            self.context,
-            agent,
-            tool,
-            policy,
-            arguments,
-            self.resumed_frame().is_some(),
-        ))
+        pin_in_place(|| {
+            Ruling::of(
+                self.context,
+                agent,
+                tool,
+                policy,
+                arguments,
+                self.resumed_frame().is_some(),
+            )
+        })
         .await
     }
 
@@ -196,7 +198,7 @@ impl<'a> Attempt<'a> {
         // Boxed, so that it adds nothing to the size of the calls that need no approval.
         let approval = request
             .approval_waits
-            .during(Box::pin(request.request_id.scope(wait)))
+            .during(pin_in_place(|| request.request_id.scope(wait)))
             .await?;
         self.confirm_config()?;
         Ok(Some(approval))
@@ -232,7 +234,7 @@ impl<'a> Attempt<'a> {
         if let Some(reservation) = Reservation::try_take(cost, &payers)? {
             return Ok(reservation);
         }
-        let reservation = Box::pin(Reservation::take(cost, &payers)).await?;
+        let reservation = pin_in_place(|| Reservation::take(cost, &payers)).await?;
         self.confirm_config()?;
         Ok(reservation)
     }
@@ -257,11 +259,9 @@ impl<'a> Attempt<'a> {
         } = validated;
         let approval = match approval {
             Some(approval) => Some(
-                Box::pin(ConsumedApproval::consume(
-                    self.context,
-                    approval,
-                    self.is_distinct(),
-                ))
+                pin_in_place(|| {
+                    ConsumedApproval::consume(self.context, approval, self.is_distinct())
+                })
                 .await?,
             ),
             None => None,
@@ -289,7 +289,7 @@ impl<'a> Attempt<'a> {
             state.sent.set(true);
         }
         if let Some(approval) = approval {
-            Box::pin(approval.settle(outcome.as_ref().err())).await;
+            pin_in_place(|| approval.settle(outcome.as_ref().err())).await;
         }
         match outcome {
             Ok(output) => Ok(output),

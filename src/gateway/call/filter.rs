@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::context::CallContext;
-use crate::http::offload;
+use crate::http::{offload, pin_in_place};
 use crate::json::truncate;
 use crate::mcp::{Call, Content, Delivery, Failure, FailureCode, Output, Relayed};
 use crate::results::LargeResult;
@@ -53,7 +53,7 @@ impl Filter<'_> {
             .max_result_len
             .is_some_and(|limit| size_of(&outcome) > limit);
         if is_too_large || self.tool.selection.is_some() || self.agent.mask.is_some() {
-            outcome = Box::pin(self.alter(outcome)).await;
+            outcome = pin_in_place(|| self.alter(outcome)).await;
         }
         let output = outcome?;
         if self.context.buffer_permit.allows(output.max_buffered_len()) {

@@ -18,7 +18,7 @@ use crate::gateway::request::ClientRequest;
 use crate::http::boxed;
 use crate::json::{DuplicateKeys, read_document};
 use crate::mcp::{Delivery, Failure, FailureCode, Output, ProtocolGeneration};
-use crate::stored_calls::{Due, Ending, Hold, Identity};
+use crate::stored_calls::{Due, Hold, Identity, RunOutcome};
 use crate::workspace::skills::naming_writes;
 
 /// How long a missed notification can delay a call.
@@ -76,18 +76,18 @@ async fn resume(worker: Arc<WorkerContext>, due: Due, held: HeldCall) {
         run(&worker, &due, &held).await
     };
     let code = outcome.as_ref().err().map(|failure| failure.code);
-    let ending = match outcome {
-        Ok(output) => Ending::Result(stored_result(Ok(&output)).await),
-        Err(failure) => ending_after(failure, held).await,
+    let run_outcome = match outcome {
+        Ok(output) => RunOutcome::Result(stored_result(Ok(&output)).await),
+        Err(failure) => outcome_after(failure, held).await,
     };
-    let has_ended = !matches!(ending, Ending::Held(_));
-    let _ = due.running.end(ending).await;
+    let has_ended = !matches!(run_outcome, RunOutcome::Held(_));
+    let _ = due.running.end(run_outcome).await;
     if has_ended && !due.is_cancelled {
         worker.gate.record_if_unused(approval, code).await;
     }
 }
 
-async fn ending_after(mut failure: Failure, mut held: HeldCall) -> Ending {
+async fn outcome_after(mut failure: Failure, mut held: HeldCall) -> RunOutcome {
     let is_unsent = failure.delivery == Delivery::NotSent;
     let is_suspended = failure.suspension.is_some();
     held.writes = failure.detail("writes").cloned().or(held.writes);
@@ -95,7 +95,7 @@ async fn ending_after(mut failure: Failure, mut held: HeldCall) -> Ending {
         held.suspension = *suspension;
     }
     let hold = |held: HeldCall, pause| {
-        Ending::Held(Hold {
+        RunOutcome::Held(Hold {
             pause,
             is_resumed: true,
             ..held.to_hold()
@@ -114,10 +114,10 @@ async fn ending_after(mut failure: Failure, mut held: HeldCall) -> Ending {
             failure
                 .message
                 .insert_str(0, "the skill cannot go on from where it waited: ");
-            Ending::Result(stored_result(Err(&naming_writes(failure, writes))).await)
+            RunOutcome::Result(stored_result(Err(&naming_writes(failure, writes))).await)
         }
-        None if is_unsent => Ending::Refusal(stored_result(Err(&failure)).await),
-        _ => Ending::Result(stored_result(Err(&failure)).await),
+        None if is_unsent => RunOutcome::Refusal(stored_result(Err(&failure)).await),
+        _ => RunOutcome::Result(stored_result(Err(&failure)).await),
     }
 }
 

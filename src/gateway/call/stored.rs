@@ -15,8 +15,9 @@ use super::context::CallContext;
 use super::held::{HeldCall, stored_result};
 use super::recall::{Recalled, withdrawn};
 use crate::config::{self, Verdict};
+use crate::http::pin_in_place;
 use crate::mcp::{Call, Delivery, Failure, FailureCode, Output, TaskUse};
-use crate::stored_calls::{Ending, Identity, Running};
+use crate::stored_calls::{Identity, RunOutcome, Running};
 use crate::tool::{Agent, Event, Peer};
 
 /// How long a response waits for its call to be stored, so that a repeat finds that even after a crash.
@@ -88,7 +89,7 @@ impl<'a> StoredCall<'a> {
             return Ok(None);
         }
         let request_id = self.client.context.request.request_id;
-        Box::pin(request_id.scope(self.take_earlier())).await
+        pin_in_place(|| request_id.scope(self.take_earlier())).await
     }
 
     async fn take_earlier(&mut self) -> Result<Option<Output>, Failure> {
@@ -136,13 +137,13 @@ impl<'a> StoredCall<'a> {
                 () = self.overdue(), if self.client.context.peer.is_some() => break,
             }
         }
-        Box::pin(self.go_on_without_client(work)).await
+        pin_in_place(|| self.go_on_without_client(work)).await
     }
 
     /// Its client is about to give up, or would rather have a task.
     async fn overdue(&self) {
         match self.client.context.peer {
-            Some(peer) => Box::pin(self.overdue_for(peer)).await,
+            Some(peer) => pin_in_place(|| self.overdue_for(peer)).await,
             None => pending().await,
         }
     }
@@ -284,7 +285,7 @@ impl<'a> StoredCall<'a> {
             self.stage = Stage::Ended;
             return outcome;
         }
-        let outcome = Box::pin(self.store_outcome(outcome)).await;
+        let outcome = pin_in_place(|| self.store_outcome(outcome)).await;
         self.stage = Stage::Ended;
         outcome
     }
@@ -336,7 +337,7 @@ impl<'a> StoredCall<'a> {
         if let Some(running) = self.running.take() {
             let id = running.id;
             // While PostgreSQL is down, that is tried again in the background.
-            let waited = timeout(STORE_WAIT, running.end(Ending::Held(hold))).await;
+            let waited = timeout(STORE_WAIT, running.end(RunOutcome::Held(hold))).await;
             let has_failed = matches!(waited, Ok(Ok(Err(_))));
             return (!has_failed).then_some(id);
         }
@@ -364,15 +365,15 @@ impl<'a> StoredCall<'a> {
             && outcome.is_err_and(|failure| {
                 failure.delivery == Delivery::NotSent || failure.code == FailureCode::InputRequired
             });
-        let ending = match std::mem::replace(&mut self.stage, Stage::Ended) {
-            Stage::Open if !running.is_keyed => Ending::Discarded,
-            Stage::Open | Stage::Lost if has_done_nothing => Ending::Discarded,
+        let run_outcome = match std::mem::replace(&mut self.stage, Stage::Ended) {
+            Stage::Open if !running.is_keyed => RunOutcome::Discarded,
+            Stage::Open | Stage::Lost if has_done_nothing => RunOutcome::Discarded,
             stage if has_done_nothing && (stage == Stage::Task || running.is_keyed) => {
-                Ending::Refusal(stored_result(outcome).await)
+                RunOutcome::Refusal(stored_result(outcome).await)
             }
-            _ => Ending::Result(stored_result(outcome).await),
+            _ => RunOutcome::Result(stored_result(outcome).await),
         };
-        let _ = timeout(STORE_WAIT, running.end(ending)).await;
+        let _ = timeout(STORE_WAIT, running.end(run_outcome)).await;
     }
 }
 
@@ -383,7 +384,7 @@ impl Drop for StoredCall<'_> {
         } else if self.is_attached()
             && let Some(running) = self.running.take()
         {
-            drop(running.end(Ending::Discarded));
+            drop(running.end(RunOutcome::Discarded));
         }
     }
 }

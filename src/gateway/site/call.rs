@@ -190,7 +190,7 @@ impl VisitorCall {
         }
         let coerced = match &tool.validator {
             Some(validator) => {
-                Box::pin(self.check_own_schema(tool, validator, tape.root())).await?
+                pin_in_place(|| self.check_own_schema(tool, validator, tape.root())).await?
             }
             None => None,
         };
@@ -221,7 +221,7 @@ impl VisitorCall {
         };
         let output = match call(context, Call::nested(&tool.name, arguments)).await {
             Ok(output) => output,
-            Err(error) => return Err(Box::pin(self.explain(error, tool, arguments)).await),
+            Err(error) => return Err(pin_in_place(|| self.explain(error, tool, arguments)).await),
         };
         let mut out = Vec::with_capacity(2_048);
         let body = match output.write_around_long_text(&mut out) {

@@ -11,7 +11,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use super::{call, report};
 use crate::gateway::WorkerContext;
 use crate::gateway::agent::RequestBody;
-use crate::http::{ApiError, Body, RequestId, Response, respond};
+use crate::http::{ApiError, Body, RequestId, Response, pin_in_place, respond};
 
 pub const PREFIX: &str = "/api/sites/";
 const METHODS: &str = "POST, OPTIONS";
@@ -76,7 +76,7 @@ async fn post(
     }
     let address = worker.visitors.address(peer, &request.headers);
     if resource == "reports" {
-        return Box::pin(report::receive(worker, &site, address, body)).await;
+        return pin_in_place(|| report::receive(worker, &site, address, body)).await;
     }
     let posted = call::PostedCall {
         tool,

@@ -93,7 +93,7 @@ impl Handler for ApiTool {
     fn run<'a>(&'a self, invocation: Invocation<'a>) -> BoxFuture<'a, Result<Output, Failure>> {
         match &self.upstream.user_accounts {
             Some(accounts) if self.upstream.hazard.is_none() => {
-                Box::pin(self.call_as_user(invocation, accounts))
+                pin_in_place(|| self.call_as_user(invocation, accounts))
             }
             _ => pin_in_place(|| self.call_in_time(invocation, &self.upstream.auth)),
         }
@@ -155,7 +155,7 @@ impl ApiTool {
         let plan = &self.operation().plan;
         let mut attachments = None;
         if plan.takes_files() {
-            attachments = Box::pin(Attachments::find(plan, *invocation))
+            attachments = pin_in_place(|| Attachments::find(plan, *invocation))
                 .await?
                 .map(Box::new);
         }
@@ -175,9 +175,10 @@ impl ApiTool {
         if was_credential_rejected && let Some(credentials) = &mut credentials {
             let has_new_token = credentials.renew().await?;
             if has_new_token {
-                response =
-                    Box::pin(self.send(invocation, attachments, Some(credentials), redirects))
-                        .await?;
+                response = pin_in_place(|| {
+                    self.send(invocation, attachments, Some(credentials), redirects)
+                })
+                .await?;
             }
         }
         let redactors = credentials
@@ -187,13 +188,8 @@ impl ApiTool {
         if let Some(destination) = invocation.host.destination()
             && download::can_be_streamed(&response)
         {
-            return Box::pin(download::save(
-                invocation,
-                destination,
-                response,
-                &redactors,
-            ))
-            .await;
+            return pin_in_place(|| download::save(invocation, destination, response, &redactors))
+                .await;
         }
         let reply = read_reply(response, MAX_REPLY_LEN, Some(invocation.buffer_permit)).await?;
         to_output(&reply, &redactors).await

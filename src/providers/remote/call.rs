@@ -15,6 +15,7 @@ use super::catalog::CallPlan;
 use super::error::{HEADER_MISMATCH, RequestError};
 use super::rounds::{Forwarded, into_output};
 use super::server::{Operation, Server};
+use crate::http::pin_in_place;
 use crate::json::{self, Json, Tape};
 use crate::mcp::{CALL_TOOL, Failure, HeaderParam, Members, Output, write_relayed};
 use crate::openapi::{ArgumentValidator, may_collide, refuse_other_spellings};
@@ -131,11 +132,12 @@ impl Operation for RemoteTool {
             && response.is_refused_by_transport()
             && mcp_client.is_modern()
         {
-            Box::pin(self.relist(mcp_client, invocation.client)).await;
+            pin_in_place(|| self.relist(mcp_client, invocation.client)).await;
             let new_headers = self.mirrored_headers(arguments);
             if new_headers != headers {
                 outcome =
-                    Box::pin(self.forward(invocation, mcp_client, &params, &new_headers)).await;
+                    pin_in_place(|| self.forward(invocation, mcp_client, &params, &new_headers))
+                        .await;
             }
         }
         into_output(invocation, outcome)

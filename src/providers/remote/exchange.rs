@@ -15,7 +15,7 @@ use super::in_flight::Questions;
 use super::inbound::{forward_log, forward_progress, question};
 use super::session::{Channel, Session};
 use super::transport::{BACKGROUND_DEADLINE, as_get, drain_in_background, is_event_stream};
-use crate::http::{boxed, offload};
+use crate::http::{boxed, offload, pin_in_place};
 use crate::json::{truncate, with_valid_unicode};
 use crate::mcp::{
     self, EventReader, Failure, Members, ProtocolGeneration, RpcRequest, ServerMessage,
@@ -129,11 +129,11 @@ impl McpClient {
             cancel_on_drop,
         };
         let outcome = if session.is_multiplexed() {
-            Box::pin(exchange.run_multiplexed(request, invocation, handle)).await
+            pin_in_place(|| exchange.run_multiplexed(request, invocation, handle)).await
         } else if session.id.is_some() && request.capabilities.can_be_asked() {
             // Its questions may come on the session's stream.
             let pending = session.in_flight.add(id, invocation)?;
-            let outcome = Box::pin(exchange.run(request, invocation, handle)).await;
+            let outcome = pin_in_place(|| exchange.run(request, invocation, handle)).await;
             if !matches!(outcome, Err(RequestError::Transport(_))) {
                 pending.finish();
             }
@@ -155,7 +155,7 @@ impl McpClient {
         if let Err(RequestError::Rejected(response)) = &outcome
             && response.status == StatusCode::FORBIDDEN
         {
-            let checked = Box::pin(self.transport.auth.check_scope(&response.challenge));
+            let checked = pin_in_place(|| self.transport.auth.check_scope(&response.challenge));
             checked.await.map_err(RequestError::Unsent)?;
         }
         outcome
@@ -269,7 +269,7 @@ impl Exchange<'_> {
             )
             .await?;
         if is_event_stream(&response) {
-            return Box::pin(self.read_stream(response, request, invocation, handle)).await;
+            return pin_in_place(|| self.read_stream(response, request, invocation, handle)).await;
         }
         let reply = read_reply(response, MAX_REPLY_LEN, request.buffer_permit).await?;
         offload::before_copying(reply.body.len()).await;

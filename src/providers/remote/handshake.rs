@@ -16,6 +16,7 @@ use super::session::{Channel, Session};
 use super::session_manager::{Handshake, SessionState};
 use super::transport::Endpoint;
 use super::{McpClient, SessionManagers, StoredServer};
+use crate::http::pin_in_place;
 use crate::mcp::{Failure, FailureCode, RpcRequest};
 use crate::providers::UpstreamAuth;
 use crate::tool::Invocation;
@@ -82,8 +83,10 @@ impl McpClient {
                     .session(client, wait)
                     .await
                     .map_err(RequestError::Unsent)?;
-                return Box::pin(self.exchange(client, &session, request, invocation, handle))
-                    .await;
+                return pin_in_place(|| {
+                    self.exchange(client, &session, request, invocation, handle)
+                })
+                .await;
             }
             Err(RequestError::Transport(UpstreamError::NotSent(_))) => {
                 self.mark_suspect(client);
@@ -98,7 +101,7 @@ impl McpClient {
             }
             _ => return outcome,
         };
-        let is_expired = Box::pin(self.is_session_expired(client, &session, response)).await;
+        let is_expired = pin_in_place(|| self.is_session_expired(client, &session, response)).await;
         if !is_expired {
             return outcome;
         }
@@ -120,7 +123,7 @@ impl McpClient {
         if !is_safe_to_retry {
             return outcome;
         }
-        Box::pin(self.exchange(client, &new_session, request, invocation, handle)).await
+        pin_in_place(|| self.exchange(client, &new_session, request, invocation, handle)).await
     }
 
     /// Whether the server sent `response` because it no longer knows the id or the protocol version of `session`.

@@ -12,6 +12,7 @@ use super::error::{ErrorResponse, HEADER_MISMATCH, RequestError, UNSUPPORTED_PRO
 use super::exchange::ServerResponse;
 use super::session::{Channel, Session};
 use super::transport::{Command, Endpoint};
+use crate::http::pin_in_place;
 use crate::mcp::{
     self, MISSING_CLIENT_CAPABILITY, MODERN, OFFERED_VERSIONS, Offers, ProtocolGeneration,
     RpcRequest, SESSION_HEADER,
@@ -31,7 +32,7 @@ impl McpClient {
         client: &Client,
     ) -> Result<Arc<Session>, RequestError> {
         if let Endpoint::Command(command) = &self.transport.endpoint {
-            return Box::pin(self.negotiate_with_process(client, command)).await;
+            return pin_in_place(|| self.negotiate_with_process(client, command)).await;
         }
         let outcome = self
             .try_versions(client, &Session::on(Channel::StreamableHttp))

@@ -14,6 +14,7 @@ use super::caller::{Outcome, ResultWriter, ask, capabilities, is_task, request_f
 use super::error::RequestError;
 use super::exchange::ServerResponse;
 use super::tasks::{created_task, demands_tasks};
+use crate::http::pin_in_place;
 use crate::mcp::{
     Failure, FailureCode, MISSING_CLIENT_CAPABILITY, Output, ProtocolGeneration, Relayed,
     RemoteError, ResultKind, RpcRequest, URL_ELICITATION_REQUIRED,
@@ -51,7 +52,8 @@ impl McpClient {
             let asked = match &outcome {
                 Ok((ResultKind::Task, id)) => {
                     let id = String::from_utf8_lossy(id);
-                    return Box::pin(self.follow_task(invocation, &id, &forwarded.write)).await;
+                    return pin_in_place(|| self.follow_task(invocation, &id, &forwarded.write))
+                        .await;
                 }
                 // A modern client is given that error. A legacy one has no way to meet it, so toolgate does.
                 Err(RequestError::Rejected(response))
@@ -80,7 +82,7 @@ impl McpClient {
                 refuse_sampling(invocation, &asked)?;
                 return outcome;
             }
-            let responses = Box::pin(fetch_answers(invocation, &asked)).await?;
+            let responses = pin_in_place(|| fetch_answers(invocation, &asked)).await?;
             let is_declined = responses
                 .as_object()
                 .into_iter()

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 
 use super::McpClient;
 use super::caller::capabilities;
-use crate::http::offload;
+use crate::http::{offload, pin_in_place};
 use crate::mcp::{Failure, Output, Uris};
 use crate::providers::user_accounts::UserAccounts;
 use crate::tool::Invocation;
@@ -59,8 +59,8 @@ impl Server {
         invocation: Invocation<'a>,
     ) -> BoxFuture<'a, Result<Output, Failure>> {
         match &self.user_accounts {
-            Some(accounts) => Box::pin(self.run_as_user(operation, invocation, accounts)),
-            None => Box::pin(run_in_time(operation, invocation, &self.mcp_client)),
+            Some(accounts) => pin_in_place(|| self.run_as_user(operation, invocation, accounts)),
+            None => pin_in_place(|| run_in_time(operation, invocation, &self.mcp_client)),
         }
     }
 }

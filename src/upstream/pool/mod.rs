@@ -17,7 +17,7 @@ use super::connect::{Connector, Negotiated};
 use super::http1::Http1Connection;
 use super::http2::{Http2Connection, Http2Stream, SendError};
 use super::{Egress, Origin, SendFlag, UpstreamError};
-use crate::http::boxed;
+use crate::http::{boxed, pin_in_place};
 use crate::openapi::UpstreamRequest;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -108,7 +108,7 @@ impl Pool {
         let mut connection = loop {
             let stream = match self.check_out(origin)? {
                 Checkout::Http1(connection) => break connection,
-                Checkout::NewHttp1 => break Box::pin(self.open_http1(origin)).await?,
+                Checkout::NewHttp1 => break pin_in_place(|| self.open_http1(origin)).await?,
                 Checkout::Http2(stream) => stream,
             };
             let Some(sender) = stream.sender().await? else {
@@ -116,7 +116,7 @@ impl Pool {
             };
             sent.set(true);
             attempts += 1;
-            let error = match Box::pin(stream.send(sender, origin, &request)).await {
+            let error = match pin_in_place(|| stream.send(sender, origin, &request)).await {
                 Ok(response) => return Ok(response.map(ResponseBody::http2)),
                 Err(SendError::Unprocessed(_)) if attempts < MAX_ATTEMPTS => {
                     sent.set(was_sent);
