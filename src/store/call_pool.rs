@@ -9,7 +9,7 @@ use sqlx::{Executor, PgConnection, PgPool, Postgres};
 
 use super::{Store, StoreError};
 use crate::config::WorkspaceId;
-use crate::http::{FairLimiter, Permit, Share};
+use crate::http::{FairLimiter, Permit, Share, pin_in_place};
 
 const SIZE: u32 = 8;
 const MAX_PER_WORKSPACE: u64 = 3;
@@ -49,9 +49,8 @@ impl CallPool {
         if *self.last_failure.lock() >= Some(queued_at) {
             return Err(StoreError::Timeout);
         }
-        let connection = self
-            .pool
-            .acquire()
+        // sqlx's future has 13 KB, which would be copied into that of each caller, and of each caller's caller.
+        let connection = pin_in_place(|| self.pool.acquire())
             .await
             .inspect_err(|_| *self.last_failure.lock() = Some(Instant::now()))?;
         Ok(CallConnection {
