@@ -129,13 +129,14 @@ def check_rows(evidence: Evidence) -> Iterator[Violation]:
         is_priced = bool(row.write) and row.status == "success" and not row.is_replay
         if row.cost != (PRICE_CENTS if is_priced else 0):
             yield Promise.BILLED_ONCE, str(row)
-    # A held call runs later under the same request id, and each of those runs has a row too.
     rows = Counter((row.request_id, row.tool, row.status == "success", row.is_held) for row in evidence.rows)
     for order in evidence.book.orders:
         for reply in order.replies:
             is_held = reply.code == "APPROVAL_REQUIRED" and not reply.is_replay
             count = rows[reply.request_id, reply.tool, reply.code == OK, is_held]
-            if reply.request_id and count != 1:
+            # A held call runs later under the same request id, and is held again if an outage has cost it its approval.
+            is_recorded = count >= 1 if is_held else count == 1
+            if reply.request_id and not is_recorded:
                 yield Promise.RECORDED, f"{order.name} was told {reply}, which has {count} rows"
 
 

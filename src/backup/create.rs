@@ -53,8 +53,9 @@ pub async fn create(
     let partial = partial.with_context(|| format!("cannot write in {}", folder.display()))?;
     let source = Source::open(from).await?;
     let mut archive = Writer::new(partial.as_file());
-    let manifest = write_all(from, skipped, &source.url, &mut archive, progress).await?;
+    let written = write_all(from, skipped, &source.url, &mut archive, progress).await;
     progress.fail_if_stopped()?;
+    let manifest = written?;
     archive.finish()?;
     partial.as_file().sync_all()?;
     partial.persist_noclobber(path)?;
@@ -107,12 +108,17 @@ async fn write_all(
     archive: &mut Writer<'_>,
     progress: &Progress,
 ) -> anyhow::Result<Manifest> {
-    let programs = Programs::find().await?;
+    let programs = Programs::find(&progress.stop).await?;
     let login = Login::of(url)?;
     let mut db = store::connect(url).await?;
     // It is held until the connection closes, so every file of the snapshot keeps its object.
     let lock = sqlx::query("SELECT pg_advisory_lock($1)").bind(SWEEP_LOCK);
-    lock.execute(&mut db).await?;
+    let locked = progress
+        .stop
+        .run_until_cancelled(lock.execute(&mut db))
+        .await;
+    progress.fail_if_stopped()?;
+    locked.transpose()?;
 
     let mut snapshot = db.begin_with(BEGIN_READ).await?;
     let export = sqlx::query_scalar("SELECT pg_export_snapshot()");

@@ -35,7 +35,7 @@ pub struct Installation {
     pub files_url: Option<Url>,
 }
 
-/// How a backup or a restore shows its steps, and is stopped between them.
+/// How a backup or a restore shows its steps, and is told to stop.
 pub struct Progress {
     pub show: fn(&str),
     pub stop: CancellationToken,

@@ -1,12 +1,17 @@
 //! Runs PostgreSQL's `pg_dump`, `pg_restore` and `psql`. Everything here blocks.
 
 use std::io::{self, Read, Seek, Write};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{ChildStdin, Command, Stdio};
 
 use anyhow::{Context, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tempfile::NamedTempFile;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
 use super::script::Edits;
@@ -80,23 +85,18 @@ impl Login {
 
 pub struct Programs {
     folder: PathBuf,
+    /// Interrupts the programs that run.
+    stop: CancellationToken,
 }
 
 /// A program that runs. Its errors go to a file, so it cannot block on them.
 struct Running {
     child: std::process::Child,
     errors: std::fs::File,
+    _interrupter: AbortOnDropHandle<()>,
 }
 
 impl Running {
-    fn start(command: &mut Command) -> anyhow::Result<Self> {
-        let errors = tempfile::tempfile()?;
-        let child = command.stderr(errors.try_clone()?).spawn();
-        let child =
-            child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        Ok(Self { child, errors })
-    }
-
     fn output(&mut self) -> anyhow::Result<impl Read + use<>> {
         self.child.stdout.take().context("a program has no output")
     }
@@ -116,9 +116,29 @@ impl Running {
 }
 
 impl Programs {
-    pub async fn find() -> anyhow::Result<Self> {
+    pub async fn find(stop: &CancellationToken) -> anyhow::Result<Self> {
         Ok(Self {
             folder: client_programs().await?,
+            stop: stop.clone(),
+        })
+    }
+
+    /// The program gets a process group of its own, so a Ctrl-C reaches it only after `stop` has been cancelled.
+    fn start(&self, command: &mut Command) -> anyhow::Result<Running> {
+        let errors = tempfile::tempfile()?;
+        let child = command.process_group(0).stderr(errors.try_clone()?).spawn();
+        let child =
+            child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let pid = Pid::from_raw(child.id().cast_signed());
+        let stop = self.stop.clone();
+        let interrupter = tokio::spawn(async move {
+            stop.cancelled().await;
+            let _ = kill(pid, Signal::SIGINT);
+        });
+        Ok(Running {
+            child,
+            errors,
+            _interrupter: AbortOnDropHandle::new(interrupter),
         })
     }
 
@@ -139,14 +159,14 @@ impl Programs {
             .args(["--format=custom", "--encoding=UTF8", "--no-tablespaces"])
             .args(arguments);
         login.add_to(&mut command);
-        let mut pg_dump = Running::start(&mut command)?;
+        let mut pg_dump = self.start(&mut command)?;
         io::copy(&mut pg_dump.output()?, out)?;
         pg_dump.wait()
     }
 
     /// The dump's table of contents. Each line ends with its object's owner, or with a space.
     pub fn contents(&self, dump: &Path) -> anyhow::Result<Vec<String>> {
-        let mut pg_restore = Running::start(self.command("pg_restore").arg("--list").arg(dump))?;
+        let mut pg_restore = self.start(self.command("pg_restore").arg("--list").arg(dump))?;
         let list = io::read_to_string(pg_restore.output()?)?;
         pg_restore.wait()?;
         let entries = list
@@ -171,7 +191,7 @@ impl Programs {
         let mut command = self.command("psql");
         command.args(["--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1"]);
         login.add_to(&mut command);
-        let mut psql = Running::start(command.stdin(Stdio::piped()).stdout(Stdio::null()))?;
+        let mut psql = self.start(command.stdin(Stdio::piped()).stdout(Stdio::null()))?;
         let mut input = psql.child.stdin.take().context("psql has no input")?;
 
         let write_sections = |sections: &[&str], input: &mut ChildStdin| {
@@ -180,7 +200,7 @@ impl Programs {
                 .args(["--file=-", "--no-owner", "--no-tablespaces"])
                 .args(sections);
             let mut pg_restore =
-                Running::start(command.arg("--use-list").arg(list.path()).arg(dump))?;
+                self.start(command.arg("--use-list").arg(list.path()).arg(dump))?;
             edits.copy(pg_restore.output()?, input)?;
             pg_restore.wait()
         };

@@ -66,23 +66,36 @@ pub async fn restore(
     let is_superuser = sqlx::query_scalar("SELECT current_setting('is_superuser')::boolean");
     let target = Target {
         is_superuser: is_superuser.fetch_one(&mut db).await?,
-        programs: Programs::find().await?,
+        programs: Programs::find(&progress.stop).await?,
         login: Login::of(&url)?,
         login_suffix: Arc::clone(&store.login_suffix),
         databases: Databases::new(store.clone(), Arc::new(CallPool::new(&store))),
         objects: Files::store(into.files_url.as_ref(), &data_dir.path.join(DataDir::FILES))?,
         folder: &data_dir.path,
     };
-    if let Err(error) = target.restore_all(path, &manifest, progress).await {
-        for id in manifest.workspaces.keys() {
-            let dropped = drop_database_and_roles(&mut db, WorkspaceId(*id)).await;
-            dropped.with_context(|| {
-                format!("the restore failed ({error:#}), and so did its clean-up")
-            })?;
-        }
-        return Err(error.context("no database was restored"));
+    let Err(error) = target.restore_all(path, &manifest, progress).await else {
+        return Ok(manifest);
+    };
+    // A program that is interrupted fails with a message of its own.
+    let error = progress.fail_if_stopped().err().unwrap_or(error);
+    let not_cleaned_up = || format!("the restore failed ({error:#}), and so did its clean-up");
+    // An interruption can come just after the last commit.
+    if has_tables(&mut db, &manifest.schema)
+        .await
+        .with_context(not_cleaned_up)?
+    {
+        return Ok(manifest);
     }
-    Ok(manifest)
+    for id in manifest.workspaces.keys() {
+        let dropped = drop_database_and_roles(&mut db, WorkspaceId(*id)).await;
+        dropped.with_context(not_cleaned_up)?;
+    }
+    Err(error.context("no database was restored"))
+}
+
+async fn has_tables(db: &mut PgConnection, schema: &str) -> sqlx::Result<bool> {
+    let select = sqlx::query_scalar("SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = $1)");
+    select.bind(schema).fetch_one(db).await
 }
 
 fn read_manifest(path: &Path) -> anyhow::Result<Manifest> {
@@ -129,13 +142,14 @@ async fn refuse_used_place(
     );
     let select = sqlx::query_as(
         "SELECT current_schema()::text,
-            EXISTS (SELECT FROM pg_tables WHERE schemaname = current_schema()),
             ARRAY(SELECT datname::text FROM pg_database WHERE datname = ANY($1))",
     );
-    let (schema, has_tables, taken): (Option<String>, bool, Vec<String>) =
-        select.bind(names).fetch_one(db).await?;
+    let (schema, taken): (Option<String>, Vec<String>) =
+        select.bind(names).fetch_one(&mut *db).await?;
+    let is_used = has_tables(db, schema.as_deref().unwrap_or_default()).await?
+        || has_tables(db, &manifest.schema).await?;
     ensure!(
-        !has_tables,
+        !is_used,
         "the database is not empty; restore into a new data folder, or a new database"
     );
     ensure!(

@@ -1,5 +1,6 @@
 //! `toolgate backup` and `toolgate restore`.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
@@ -27,16 +28,18 @@ pub struct Command {
     skip_database: Vec<Uuid>,
 }
 
-/// A first signal stops the work at its next step, so that it can clean up. A second one ends the process.
+/// A first signal makes the work fail, so that it cleans up. A second one ends the process.
 fn progress() -> anyhow::Result<Progress> {
     let stop = CancellationToken::new();
     let first_signal = stop_signal()?;
     let stopper = stop.clone();
     tokio::spawn(async move {
         first_signal.await;
+        let second_signal = stop_signal();
         stopper.cancel();
-        eprintln!("Stopping, and cleaning up. Press Ctrl-C again to stop at once.");
-        if let Ok(second_signal) = stop_signal() {
+        let notice = "Stopping, and cleaning up. Press Ctrl-C again to stop at once.";
+        let _ = writeln!(std::io::stderr(), "{notice}");
+        if let Ok(second_signal) = second_signal {
             second_signal.await;
             std::process::exit(1);
         }

@@ -88,7 +88,7 @@ impl Socket {
     }
 
     /// A read while the socket is not registered yet, or has bytes of its own to hand over or to send.
-    fn poll_first_read(
+    fn poll_read_slow(
         &mut self,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
@@ -194,7 +194,7 @@ impl AsyncRead for Socket {
             State::Registered(stream) if has_nothing_kept => {
                 Pin::new(stream).poll_read(context, buffer)
             }
-            _ => self.poll_first_read(context, buffer),
+            _ => self.poll_read_slow(context, buffer),
         }
     }
 }

@@ -49,7 +49,7 @@ impl CallPool {
         if *self.last_failure.lock() >= Some(queued_at) {
             return Err(StoreError::Timeout);
         }
-        // sqlx's future has 13 KB, which would be copied into that of each caller, and of each caller's caller.
+        // sqlx's future is 13 KB. Unboxed, it would be part of every caller's future.
         let connection = pin_in_place(|| self.pool.acquire())
             .await
             .inspect_err(|_| *self.last_failure.lock() = Some(Instant::now()))?;

@@ -81,7 +81,7 @@ pub(super) enum RowState {
 /// A stored call that runs on this replica. If this is dropped, its outcome is unknown.
 pub struct Running {
     pub id: Uuid,
-    outcome: oneshot::Sender<RunOutcome>,
+    outcome_sender: oneshot::Sender<RunOutcome>,
     pub is_keyed: bool,
     /// Says whether it has got a row, once that is known.
     inserted: watch::Receiver<Option<bool>>,
@@ -96,7 +96,7 @@ impl Running {
 
     /// The row is written in the background. What this returns says whether it has been.
     pub fn end(self, outcome: RunOutcome) -> oneshot::Receiver<Result<(), NotStored>> {
-        let _ = self.outcome.send(outcome);
+        let _ = self.outcome_sender.send(outcome);
         self.stored
     }
 }
@@ -233,7 +233,7 @@ impl StoredCalls {
 
     /// Shows the other replicas that the call runs, and stores its outcome.
     pub(super) fn follow(self: &Arc<Self>, call: Identity, run: Uuid, row: RowState) -> Running {
-        let (outcome, ended) = oneshot::channel();
+        let (outcome_sender, ended) = oneshot::channel();
         let (has_stored, stored) = oneshot::channel();
         let (has_inserted, inserted) = watch::channel(None);
         let calls = Arc::clone(self);
@@ -252,18 +252,17 @@ impl StoredCalls {
                 );
             }
             let _ = has_inserted.send(Some(has_row));
-            let outcome = calls
-                .store_outcome(&call, run, ended.await.unwrap_or(RunOutcome::Unknown))
-                .await;
+            let outcome = ended.await.unwrap_or(RunOutcome::Unknown);
+            let result = calls.store_outcome(&call, run, outcome).await;
             calls.unstored.release(call.workspace, ROW_SIZE as u64);
             calls.running.remove(&run);
-            let _ = has_stored.send(outcome);
+            let _ = has_stored.send(result);
         };
         self.tasks.spawn_on(boxed(follow), &self.runtime);
         Running {
             id: call.id,
             is_keyed: call.is_keyed,
-            outcome,
+            outcome_sender,
             inserted,
             stored,
         }

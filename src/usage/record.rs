@@ -325,10 +325,10 @@ pub fn decode_all(bytes: &[u8], is_last: bool) -> Decoded<'_> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
-    fn row(tool: &str) -> Row<'_> {
+    pub fn row(tool: &str) -> Row<'_> {
         Row {
             id: Uuid::from_u128(1),
             workspace: WorkspaceId(Uuid::from_u128(2)),

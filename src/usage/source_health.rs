@@ -229,3 +229,31 @@ pub async fn credential_error(
     );
     query.bind(source).bind(since).fetch_optional(db).await
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::usage::record::tests::row;
+
+    fn observe(statuses: &[&'static str]) -> serde_json::Value {
+        let call = |&status| match status {
+            "200" => row("connection_p_get"),
+            _ => Row {
+                error_code: "UPSTREAM_ERROR",
+                upstream_status: status,
+                error_message: status,
+                ..row("connection_p_get")
+            },
+        };
+        let rows = Vec::from_iter(statuses.iter().map(call));
+        let Observations(seen) = Observations::of(&rows);
+        json!([seen[0].status, seen[0].refusal])
+    }
+
+    #[test]
+    fn a_refused_credential_outlasts_an_outage_but_not_a_success() {
+        assert_eq!(observe(&["401", "500", "503"]), json!(["down", "401"]));
+        assert_eq!(observe(&["401", "200", "500"]), json!(["down", null]));
+        assert_eq!(observe(&["500", "401"]), json!(["not_connected", "401"]));
+    }
+}

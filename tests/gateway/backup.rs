@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::support::*;
@@ -357,16 +357,22 @@ async fn a_restore_that_fails_can_be_repeated_and_never_touches_anothers_databas
     );
 }
 
-/// Presses Ctrl-C, as a terminal does it, once one of the server's sessions matches the condition `waits`.
-async fn interrupt(mut command: tokio::process::Command, database: &Database, waits: &str) {
-    command.process_group(0).stderr(Stdio::piped());
+/// Sends `signal` once one of the server's sessions matches the condition `waits`.
+async fn interrupt(
+    mut command: tokio::process::Command,
+    signal: Signal,
+    database: &Database,
+    waits: &str,
+) {
+    command.kill_on_drop(true).stderr(Stdio::piped());
     let child = command.spawn().unwrap();
     let waiting = format!("pg_stat_activity WHERE {waits}");
     eventually("it waits", async || database.count(&waiting).await == 1).await;
-    let group = Pid::from_raw(child.id().unwrap() as i32);
-    killpg(group, Signal::SIGINT).unwrap();
+    kill(Pid::from_raw(child.id().unwrap().cast_signed()), signal).unwrap();
     let output = child.wait_with_output().await.unwrap();
-    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    let printed = String::from_utf8(output.stderr).unwrap();
+    assert!(printed.ends_with("it was interrupted\n"), "{printed}");
+    assert_eq!(output.status.code(), Some(1));
 }
 
 #[tokio::test]
@@ -378,7 +384,7 @@ async fn an_interrupted_backup_leaves_no_file() {
     let folder = tempfile::tempdir().unwrap();
     let backup = command_on("backup", &folder.path().join("backup.tar"), &setup);
     let waits = "datname = current_database() AND application_name = 'pg_dump' AND wait_event_type = 'Lock'";
-    interrupt(backup, &setup.database, waits).await;
+    interrupt(backup, Signal::SIGTERM, &setup.database, waits).await;
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
@@ -397,7 +403,13 @@ async fn an_interrupted_restore_leaves_no_database() {
     let server = Server::start().await;
     let target = Setup::on(&server.database);
     let restore = command_on("restore", &file, &target);
-    interrupt(restore, &server.database, "wait_event = 'PgSleep'").await;
+    interrupt(
+        restore,
+        Signal::SIGINT,
+        &server.database,
+        "wait_event = 'PgSleep'",
+    )
+    .await;
     let left = server
         .database
         .count("pg_database WHERE datname LIKE 'tg\\_%'");

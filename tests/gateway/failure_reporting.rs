@@ -297,9 +297,11 @@ async fn an_outage_just_after_a_refused_credential_does_not_hide_it() {
     eventually("the event arrives", async || receiver.count() == 1).await;
     let event: Value = serde_json::from_slice(receiver.last().body()).unwrap();
     assert!(text(&event["data"]["error"]).ends_with("401 Unauthorized"));
-    gateway.balance().await;
-    let connection = gateway.show("workspaces/acme/connections/api").await;
-    assert_eq!(connection["health"]["status"], "down");
+    eventually("the outage shows", async || {
+        let connection = gateway.show("workspaces/acme/connections/api").await;
+        connection["health"]["status"] == "down"
+    })
+    .await;
 }
 
 #[tokio::test]
