@@ -97,7 +97,7 @@ def read_arguments() -> argparse.Namespace:
     add("--spec", type=file, metavar="PATH", help="also measure latency while this OpenAPI document compiles")
     add("--quick", action="store_true", help="one short round and a small fleet, to check that the load test works")
     add("--enforce", action="store_true", help="fail if a target is missed")
-    add("--record", action="store_true", help="save the counts of the part instructions as the ones to compare with")
+    add("--record", action="store_true", help="save the counts and the hot functions that `instructions` finds")
     add = parser.add_argument_group("a gateway of your own, in place of all the parts").add_argument
     add("--site", type=url, metavar="URL", help="a site's config URL")
     add("--agent", type=url, metavar="URL", help="an agent's MCP URL; its key is read from TOOLGATE_AGENT_KEY")

@@ -14,6 +14,7 @@ PACKAGES = {
     "nginx": "nginx",
     "wrk": "wrk",
     "h2load": "nghttp2-client",
+    "nm": "binutils",
     "openssl": "openssl",
     "psql": "postgresql-client",
     "setpriv": "util-linux",

@@ -5,15 +5,11 @@ the other threads depends on how much time passes. The kernel's work is not coun
 """
 
 import json
-import re
-import subprocess
-from dataclasses import replace
 from pathlib import Path
-from tempfile import mkdtemp
 
-from . import Failure, gateway
+from . import Failure, callgrind, hot_functions
+from .callgrind import Profiler
 from .figures import Figure, Section
-from .gateway import Gateway
 from .ledger import Ledger
 from .load import Side
 from .processes import Bench
@@ -27,14 +23,11 @@ REQUESTS_PER_ROUND = 500
 
 
 def measure(bench: Bench, ledger: Ledger, prepared: dict[str, Scenario], *, record: bool) -> Section:
-    dumps = Path(mkdtemp(prefix="callgrind-", dir=bench.folder))
-    callgrind = ["valgrind", "--quiet", "--tool=callgrind", "--separate-threads=yes"]
-    callgrind += [f"--callgrind-out-file={dumps}/dump", f"--vgdb-prefix={dumps}/vgdb"]
-    counted = replace(ledger.gateway, command=[*callgrind, *ledger.gateway.command])
-    with gateway.replica(bench, counted) as replica:
-        counts = {key: least_per_request(replica, dumps, ledger, prepared[key].toolgate) for key in REQUESTS}
-    if record:
-        RECORDED.write_text(json.dumps(counts, indent=2) + "\n", encoding="utf-8")
+    with callgrind.replica(bench, ledger.gateway) as profiler:
+        counts = {key: least_per_request(profiler, ledger, prepared[key].toolgate) for key in REQUESTS}
+        if record:
+            RECORDED.write_text(json.dumps(counts, indent=2) + "\n", encoding="utf-8")
+            hot_functions.record(profiler, ledger, prepared, Path(ledger.gateway.command[0]))
 
     recorded = json.loads(RECORDED.read_text(encoding="utf-8"))
     figures = []
@@ -44,37 +37,18 @@ def measure(bench: Bench, ledger: Ledger, prepared: dict[str, Scenario], *, reco
     return Section("The worker's instructions for each request, beside the recorded count", figures)
 
 
-def least_per_request(replica: Gateway, dumps: Path, ledger: Ledger, side: Side) -> int:
+def least_per_request(profiler: Profiler, ledger: Ledger, side: Side) -> int:
     """The first round fills caches and pools, and a timer can fire in any, so the lowest count is the request's own."""
     exchange = side.exchange
     totals = []
-    with replica.server.address.connect() as connection:
+    with profiler.server.address.connect() as connection:
         for _ in range(ROUNDS):
-            command_callgrind(replica, dumps, "zero")
+            profiler.reset()
             for _ in range(REQUESTS_PER_ROUND):
                 response = exchange.request.send(connection, exchange.status)
                 if response.body != exchange.body:
                     raise Failure(f"{exchange.request.target} got a wrong response: {response.body[:500]!r}")
-            command_callgrind(replica, dumps, "dump")
-            totals.append(take_busiest_thread(dumps))
+            totals.append(profiler.take_worker_profile().instructions)
     if side.is_billed:
         ledger.succeeded += ROUNDS * REQUESTS_PER_ROUND
     return round(min(totals) / REQUESTS_PER_ROUND)
-
-
-def command_callgrind(replica: Gateway, dumps: Path, command: str) -> None:
-    vgdb = ["vgdb", f"--vgdb-prefix={dumps}/vgdb", f"--pid={replica.server.process.child.pid}", command]
-    done = subprocess.run(vgdb, capture_output=True, text=True, timeout=120, check=False)
-    if done.returncode != 0:
-        raise Failure(f"vgdb {command} failed: {done.stderr}")
-
-
-def take_busiest_thread(dumps: Path) -> int:
-    """Reads and deletes the last dump, which has a file for each thread. The busiest thread is the worker."""
-    totals = []
-    for file in dumps.glob("dump.*"):
-        totals += re.findall(rb"^totals: (\d+)", file.read_bytes(), re.MULTILINE)
-        file.unlink()
-    if not totals:
-        raise Failure("callgrind wrote no counts")
-    return max(map(int, totals))
