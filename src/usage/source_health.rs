@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::record::{NO_USER_ACCOUNT, ProviderKind, Row};
 use crate::config::{Event, WorkspaceId};
 use crate::json::replace_nul;
-use crate::mcp::FailureCode;
+use crate::mcp::{Failure, FailureCode};
 use crate::store::outbox::{self, OutboxEvent};
 use crate::store::resources::Kind;
 use crate::store::rows::from_row;
@@ -218,16 +218,22 @@ pub async fn of(db: impl PgExecutor<'_>, source: Uuid) -> sqlx::Result<Connectio
     }))
 }
 
-/// The error of the source's latest call, if that came after `since` and its credential was refused.
-pub async fn credential_error(
+/// The failure of the source's latest call, if that came after its last edit, and after `since` if there is one.
+pub async fn failure_since(
     db: impl PgExecutor<'_>,
     source: Uuid,
     since: Option<DateTime<Utc>>,
-) -> sqlx::Result<Option<String>> {
-    let query = sqlx::query_scalar(
-        "SELECT error FROM source_health WHERE source_id = $1 AND status = 'not_connected' AND checked_at > $2",
+) -> sqlx::Result<Option<Failure>> {
+    let query = sqlx::query_as(
+        "SELECT status, error FROM source_health JOIN resources ON id = source_id
+        WHERE source_id = $1 AND status <> 'ok' AND checked_at >= updated_at AND ($2 IS NULL OR checked_at > $2)",
     );
-    query.bind(source).bind(since).fetch_optional(db).await
+    let latest: Option<(String, String)> =
+        query.bind(source).bind(since).fetch_optional(db).await?;
+    Ok(latest.map(|(status, error)| match status.as_str() {
+        "not_connected" => Failure::new(FailureCode::NotConnected, error),
+        _ => Failure::new(FailureCode::UpstreamUnavailable, error),
+    }))
 }
 
 #[cfg(test)]

@@ -18,7 +18,6 @@ use super::{Admin, Caller, Query};
 use crate::config::{Event, Fields};
 use crate::http::{ApiError, Page};
 use crate::json::truncate;
-use crate::mcp::{Failure, FailureCode};
 use crate::providers::remote::{
     Accepted, Definitions, Listing, PendingChange, ServerState, StoredServer, change_id,
 };
@@ -219,10 +218,9 @@ impl Admin {
             return Ok(None);
         };
         // Calls notice a refused credential or an outage before the next health check does.
-        let refusal =
-            source_health::credential_error(&self.store().pool, row.id, health.checked_at);
-        if let Some(error) = refusal.await? {
-            health.record_failure(&Failure::new(FailureCode::NotConnected, error));
+        let latest = source_health::failure_since(&self.store().pool, row.id, health.checked_at);
+        if let Some(failure) = latest.await? {
+            health.record_failure(&failure);
         }
         if let Some(failure) = self.registries.mcp_sessions.last_error(row.id) {
             health.record_failure(&failure);

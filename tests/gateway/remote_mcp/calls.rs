@@ -106,6 +106,16 @@ async fn a_server_that_lists_its_tools_but_refuses_calls_is_not_connected() {
         gateway.show(SERVER).await["health"]["status"] == "not_connected"
     })
     .await;
+    let doctor = gateway.cli_output(&["doctor"], &[]).await;
+    let printed = String::from_utf8(doctor.stdout).unwrap();
+    assert!(printed.contains("Give it a valid secret"), "{printed}");
+
+    server.stub("tools/call", |_| respond(500, &[], ""));
+    agent.call("far_list_issues", json!({})).await;
+    eventually("a 500 is no recovery", async || {
+        gateway.show(SERVER).await["health"]["status"] == "down"
+    })
+    .await;
 }
 
 #[tokio::test]
