@@ -49,7 +49,7 @@ pub async fn create(
         path.display()
     );
     let folder = std::path::absolute(path)?.with_file_name("");
-    let partial = NamedTempFile::with_prefix_in(".toolgate-backup-", &folder);
+    let partial = NamedTempFile::with_prefix_in("partial-toolgate-backup-", &folder);
     let partial = partial.with_context(|| format!("cannot write in {}", folder.display()))?;
     let source = Source::open(from).await?;
     let mut archive = Writer::new(partial.as_file());

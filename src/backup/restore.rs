@@ -154,7 +154,7 @@ async fn refuse_used_place(
     );
     ensure!(
         taken.is_empty(),
-        "this server has the workspace databases {} already; use another server, or drop them if no toolgate uses them",
+        "this server has the workspace databases {} already; use a new data folder or another server, or drop them if no toolgate uses them",
         taken.join(", ")
     );
     Ok(schema)

@@ -1,15 +1,13 @@
 //! `toolgate backup` and `toolgate restore`.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
 use clap::Args;
-use tokio_util::sync::CancellationToken;
 use url::Url;
 use uuid::Uuid;
 
-use super::{print, printable, stop_signal, variable};
+use super::{cancel_on_signal, print, printable, variable};
 use crate::backup::{self, Installation, Manifest, Progress};
 use crate::store::{Cipher, DataDir, read_text};
 
@@ -28,25 +26,10 @@ pub struct Command {
     skip_database: Vec<Uuid>,
 }
 
-/// A first signal makes the work fail, so that it cleans up. A second one ends the process.
 fn progress() -> anyhow::Result<Progress> {
-    let stop = CancellationToken::new();
-    let first_signal = stop_signal()?;
-    let stopper = stop.clone();
-    tokio::spawn(async move {
-        first_signal.await;
-        let second_signal = stop_signal();
-        stopper.cancel();
-        let notice = "Stopping, and cleaning up. Press Ctrl-C again to stop at once.";
-        let _ = writeln!(std::io::stderr(), "{notice}");
-        if let Ok(second_signal) = second_signal {
-            second_signal.await;
-            std::process::exit(1);
-        }
-    });
     Ok(Progress {
         show: |step| eprintln!("{step}…"),
-        stop,
+        stop: cancel_on_signal()?,
     })
 }
 

@@ -31,6 +31,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
 use crate::approvals::CaseKind;
@@ -289,6 +290,25 @@ fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+/// A first signal cancels the token, so that the command can clean up. A second one ends the process.
+fn cancel_on_signal() -> std::io::Result<CancellationToken> {
+    let token = CancellationToken::new();
+    let first_signal = stop_signal()?;
+    let canceller = token.clone();
+    tokio::spawn(async move {
+        first_signal.await;
+        let second_signal = stop_signal();
+        canceller.cancel();
+        let notice = "Stopping, and cleaning up. Press Ctrl-C again to stop at once, and leave what is half done.";
+        let _ = writeln!(std::io::stderr(), "{notice}");
+        if let Ok(second_signal) = second_signal {
+            second_signal.await;
+            std::process::exit(1);
+        }
+    });
+    Ok(token)
 }
 
 /// Secrets come from the environment, because any user can read a command line. An empty variable counts as unset.

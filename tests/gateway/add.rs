@@ -1,5 +1,10 @@
 //! `toolgate add`. The browser tests add a real Gitea.
 
+use std::process::Stdio;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 use crate::stdio_mcp::server::{PYTHON, SCRIPT};
 use crate::support::*;
 
@@ -224,4 +229,42 @@ async fn an_api_with_no_free_call_must_be_reachable_and_a_failed_trial_is_report
             "{added}"
         );
     }
+}
+
+#[tokio::test]
+async fn an_interrupted_add_leaves_nothing() {
+    let gateway = Gateway::start().await;
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let base_url = format!("http://{}", silent.local_addr().unwrap());
+    let api = api().await;
+    let mut command = tokio::process::Command::from(command());
+    command.args(["add", &api.url, "--base-url", &base_url]);
+    command.args(["--secret-env", "SECRET", "--server", &gateway.url]);
+    command.env("SECRET", "right").stderr(Stdio::piped());
+    let child = command.kill_on_drop(true).spawn().unwrap();
+    let _reachability_check = silent.accept().await.unwrap();
+    let _trial_call = silent.accept().await.unwrap();
+
+    let pid = Pid::from_raw(child.id().unwrap().cast_signed());
+    kill(pid, Signal::SIGINT).unwrap();
+    let output = child.wait_with_output().await.unwrap();
+    let printed = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        printed.ends_with("shop was not added: it was interrupted\n"),
+        "{printed}"
+    );
+    assert_eq!(gateway.show("workspaces").await["items"], json!([]));
+}
+
+#[tokio::test]
+async fn adding_to_a_stopped_agent_says_how_to_start_it() {
+    let gateway = Gateway::start().await;
+    let api = api().await;
+    let arguments = [&*api.url, "--secret-env", "SECRET"];
+    add(&gateway, &arguments, "right").await.unwrap();
+    gateway.cli(&["agent", "stop", "assistant"]).await.unwrap();
+    let second = [&["add", "--name", "second"], &arguments[..]].concat();
+    let output = gateway.cli_output(&second, &[("SECRET", "right")]).await;
+    let printed = String::from_utf8(output.stderr).unwrap();
+    assert!(printed.contains("agent start assistant"), "{printed}");
 }

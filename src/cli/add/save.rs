@@ -1,4 +1,4 @@
-//! Saves a new source, gives it to an agent and tries it. If any of that fails, it is all taken back.
+//! Saves a new source, gives it to an agent and tries it. If any of that fails or is interrupted, it is all taken back.
 
 use std::time::Duration;
 
@@ -6,11 +6,12 @@ use anyhow::{bail, ensure};
 use reqwest::Method;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
 
 use super::{Command, NewSource, with_progress};
 use crate::cli::remote::{http_client, list, print_warnings, text};
 use crate::cli::tools::result_text;
-use crate::cli::{printable, warn};
+use crate::cli::{cancel_on_signal, printable, warn};
 use crate::config::Slug;
 use crate::json::truncate;
 
@@ -109,6 +110,7 @@ impl Command {
     }
 
     pub(super) async fn save(&self, workspace: &Slug, source: &NewSource) -> anyhow::Result<Added> {
+        let stop = cancel_on_signal()?;
         let workspace_path = format!("workspaces/{workspace}");
         let is_new_workspace = self.server.find(&workspace_path).await?.is_none();
         if is_new_workspace {
@@ -121,7 +123,10 @@ impl Command {
                 .await?;
         }
         let mut undos = Vec::new();
-        let error = match self.save_and_try(workspace, source, &mut undos).await {
+        let error = match self
+            .save_and_try(workspace, source, &stop, &mut undos)
+            .await
+        {
             Ok(added) => return Ok(added),
             Err(error) => error,
         };
@@ -157,10 +162,12 @@ impl Command {
             .map(drop)
     }
 
+    /// An interruption lets a write finish, so that it is known what there is to take back.
     async fn save_and_try(
         &self,
         workspace: &Slug,
         source: &NewSource,
+        stop: &CancellationToken,
         undos: &mut Vec<Undo>,
     ) -> anyhow::Result<Added> {
         let path = source.path(workspace);
@@ -200,8 +207,17 @@ impl Command {
         let trial_tool = source.trial_tool.as_ref().filter(|_| connect_url.is_none());
         let mut trial_warning = None;
         if let Some(tool) = trial_tool {
-            trial_warning =
-                with_progress(&format!("Trying {tool}"), self.try_tool(&agent_path, tool)).await?;
+            let trial = stop.run_until_cancelled(self.try_tool(&agent_path, tool));
+            if let Some(outcome) = with_progress(&format!("Trying {tool}"), trial).await {
+                trial_warning = outcome?;
+            }
+        }
+        ensure!(!stop.is_cancelled(), "it was interrupted");
+        if agent["enabled"] == false {
+            warn(&format!(
+                "the agent is stopped, so its calls are refused; run `toolgate agent start {}`",
+                self.agent
+            ));
         }
         if connect_url.is_none() {
             print_warnings(&agent);
