@@ -1,4 +1,4 @@
-//! Has an optimised binary linked by `hot-functions.ld`, which `docs/architecture.md` explains.
+//! Links optimised builds with the linker script `hot-functions.ld`, which `docs/architecture.md` explains.
 
 use std::env;
 use std::fs;
@@ -8,7 +8,10 @@ const SCRIPT: &str = "hot-functions.ld";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed={SCRIPT}");
-    let argument = format!("-T{}/{SCRIPT}", env::var("CARGO_MANIFEST_DIR")?);
+    // Cargo corrects a path into OUT_DIR when the target folder moves, and no other path.
+    let copy = format!("{}/{SCRIPT}", env::var("OUT_DIR")?);
+    fs::copy(SCRIPT, &copy)?;
+    let argument = format!("-T{copy}");
     if env::var("PROFILE")? == "release" && can_link_with(&argument)? {
         println!("cargo::rustc-link-arg-bins={argument}");
     }
@@ -28,5 +31,5 @@ fn can_link_with(argument: &str) -> Result<bool, Box<dyn std::error::Error>> {
         rustc.arg(format!("-Clinker={linker}"));
     }
     rustc.arg(format!("-Clink-arg={argument}"));
-    Ok(rustc.output()?.status.success())
+    Ok(rustc.status()?.success())
 }

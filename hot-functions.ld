@@ -1,4 +1,4 @@
-/* The functions that requests run, which build.rs has linked next to each other.
+/* The functions that requests run, which are linked next to each other.
    `loadtest/run --record instructions` writes this file. */
 SECTIONS { .text.hot : {
 *(
@@ -347,12 +347,12 @@ SECTIONS { .text.hot : {
 .text._ZN9simd_json12Deserializer20find_structural_bits25find_structural_bits_avx217h*
 .text._ZN9simd_json12Deserializer23from_slice_with_buffers17h*
 .text._ZN9simd_json5impls4avx25deser9parse_str17h*
-.text.aws_lc_0_48_0_OPENSSL_cleanse
-.text.aws_lc_0_48_0_SHA256
-.text.aws_lc_0_48_0_SHA256_Final
-.text.aws_lc_0_48_0_SHA256_Init
-.text.aws_lc_0_48_0_SHA256_Update
-.text.aws_lc_0_48_0_sha256_block_data_order_avx
+.text.aws_lc_*_OPENSSL_cleanse
+.text.aws_lc_*_SHA256
+.text.aws_lc_*_SHA256_Final
+.text.aws_lc_*_SHA256_Init
+.text.aws_lc_*_SHA256_Update
+.text.aws_lc_*_sha256_block_data_order_avx
 .text.sha256_block_data_order
 .text.sha256_final_impl
 )
@@ -733,23 +733,23 @@ SECTIONS { .text.hot : {
 .text.aead_aes_gcm_tls13_seal_scatter
 .text.aes_hw_ctr32_encrypt_blocks_wrapper
 .text.aes_hw_encrypt_wrapper
-.text.aws_lc_0_48_0_CRYPTO_gcm128_aad
-.text.aws_lc_0_48_0_CRYPTO_gcm128_decrypt_ctr32
-.text.aws_lc_0_48_0_CRYPTO_gcm128_encrypt_ctr32
-.text.aws_lc_0_48_0_CRYPTO_gcm128_finish
-.text.aws_lc_0_48_0_CRYPTO_gcm128_setiv
-.text.aws_lc_0_48_0_CRYPTO_gcm128_tag
-.text.aws_lc_0_48_0_CRYPTO_memcmp
-.text.aws_lc_0_48_0_EVP_AEAD_CTX_open
-.text.aws_lc_0_48_0_EVP_AEAD_CTX_open_gather
-.text.aws_lc_0_48_0_EVP_AEAD_CTX_seal
-.text.aws_lc_0_48_0_aes_hw_ctr32_encrypt_blocks
-.text.aws_lc_0_48_0_aes_hw_encrypt
-.text.aws_lc_0_48_0_aesni_gcm_decrypt
-.text.aws_lc_0_48_0_aesni_gcm_encrypt
-.text.aws_lc_0_48_0_crypto_gcm_avx512_enabled
-.text.aws_lc_0_48_0_gcm_ghash_avx
-.text.aws_lc_0_48_0_gcm_gmult_avx
+.text.aws_lc_*_CRYPTO_gcm128_aad
+.text.aws_lc_*_CRYPTO_gcm128_decrypt_ctr32
+.text.aws_lc_*_CRYPTO_gcm128_encrypt_ctr32
+.text.aws_lc_*_CRYPTO_gcm128_finish
+.text.aws_lc_*_CRYPTO_gcm128_setiv
+.text.aws_lc_*_CRYPTO_gcm128_tag
+.text.aws_lc_*_CRYPTO_memcmp
+.text.aws_lc_*_EVP_AEAD_CTX_open
+.text.aws_lc_*_EVP_AEAD_CTX_open_gather
+.text.aws_lc_*_EVP_AEAD_CTX_seal
+.text.aws_lc_*_aes_hw_ctr32_encrypt_blocks
+.text.aws_lc_*_aes_hw_encrypt
+.text.aws_lc_*_aesni_gcm_decrypt
+.text.aws_lc_*_aesni_gcm_encrypt
+.text.aws_lc_*_crypto_gcm_avx512_enabled
+.text.aws_lc_*_gcm_ghash_avx
+.text.aws_lc_*_gcm_gmult_avx
 )
 *(
 .text._RNvCs*_7___rustc14___rust_realloc

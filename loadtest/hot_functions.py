@@ -18,10 +18,10 @@ SCRIPT = install.ROOT / "hot-functions.ld"
 REQUESTS = ("304", "list", "call", "remote", "vendor-tls", "vendor-h2")
 PASSES = 2
 REQUESTS_PER_PASS = 100
-FEW_BYTES = 2 << 10
+MAX_COPY_BYTES = 2 << 10
 MAX_SHARED_BYTES = 32 << 10
 HEAD = """\
-/* The functions that requests run, which build.rs has linked next to each other.
+/* The functions that requests run, which are linked next to each other.
    `loadtest/run --record instructions` writes this file. */
 SECTIONS { .text.hot : {
 """
@@ -37,10 +37,10 @@ def record(profiler: Profiler, ledger: Ledger, prepared: dict[str, Scenario], bi
         patterns = remaining & {pattern_of(symbol) for symbol in symbols_run(profiler, ledger, prepared[key].toolgate)}
         remaining -= patterns
         # A generic function's pattern also matches its copies for other types, which would spread out a group.
-        with_copies = {pattern for pattern in patterns if sum(sizes[pattern]) > max(sizes[pattern]) + FEW_BYTES}
+        with_copies = {pattern for pattern in patterns if sum(sizes[pattern]) > max(sizes[pattern]) + MAX_COPY_BYTES}
         groups.append(patterns - with_copies)
         shared |= {pattern for pattern in with_copies if sum(sizes[pattern]) <= MAX_SHARED_BYTES}
-    SCRIPT.write_text(HEAD + "".join(map(description, [*groups, shared])) + TAIL, encoding="utf-8")
+    SCRIPT.write_text(HEAD + "".join(map(input_section_rule, [*groups, shared])) + TAIL, encoding="utf-8")
 
 
 def symbols_run(profiler: Profiler, ledger: Ledger, side: Side) -> set[str]:
@@ -54,15 +54,18 @@ def symbols_run(profiler: Profiler, ledger: Ledger, side: Side) -> set[str]:
     return profiler.take_worker_profile().symbols
 
 
-def description(patterns: set[str]) -> str:
+def input_section_rule(patterns: set[str]) -> str:
     """The linker goes through all functions once for each of these, so there are few."""
     return "*(\n" + "".join(f".text.{pattern}\n" for pattern in sorted(patterns)) + ")\n"
 
 
 def pattern_of(symbol: str) -> str:
-    """Rust's older mangling ends in the function's hash, and its newer one has a hash for each crate."""
+    """Rust's older mangling ends in the function's hash, its newer one has a hash for each crate, and
+    AWS-LC's names have its version."""
     if symbol.startswith("_R"):
         return re.sub(r"Cs[0-9A-Za-z]+_", "Cs*_", symbol)
+    if symbol.startswith("aws_lc_"):
+        return re.sub(r"^aws_lc_\d+_\d+_\d+_", "aws_lc_*_", symbol)
     return re.sub(r"17h[0-9a-f]{16}E.*", "17h*", symbol)
 
 

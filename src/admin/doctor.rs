@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Admin, Caller};
 use crate::config::Sandbox;
 use crate::http::{ApiError, List};
-use crate::mcp::{Failure, FailureCode};
+use crate::mcp::FailureCode;
 use crate::providers::api::{ResolvedSource, StoredSource};
 use crate::store::resources::{Collection, Kind, Resource};
 use crate::store::with_timeout;
@@ -301,9 +301,21 @@ impl Admin {
             );
         }
         // A server can list its tools for anyone, and still refuse every call.
-        let latest = source_health::failure_since(&self.store().pool, row.id, None);
-        if let Ok(Some(failure)) = latest.await {
-            return failed_calls(name, &failure);
+        match source_health::failure_since(&self.store().pool, row.id, None).await {
+            Ok(None) => {}
+            Ok(Some(failure)) => {
+                let detail = format!(
+                    "it lists its tools, but its latest call failed: {}",
+                    failure.message
+                );
+                return match failure.code {
+                    FailureCode::NotConnected => {
+                        Check::failed(name, detail, "Give it a valid secret.")
+                    }
+                    _ => Check::warning(name, detail, "Read `toolgate usage list --status error`."),
+                };
+            }
+            Err(error) => return Check::failed(name, error, "Check the database."),
         }
         match health["pending_changes"].as_u64().unwrap_or_default() {
             0 => Check::passed(name, "it lists its tools"),
@@ -324,11 +336,19 @@ impl Admin {
                 "Check its `base_url`, and that this machine can reach that host.",
             );
         }
-        let latest = source_health::failure_since(&self.store().pool, row.id, None);
-        if let Ok(Some(failure)) = latest.await {
-            return failed_calls(name, &failure);
-        }
+        let failure = format!(
+            "its latest calls failed: {}",
+            health["error"].as_str().unwrap_or_default()
+        );
         let finding = match health["status"].as_str() {
+            Some("not_connected") => {
+                return Check::failed(name, failure, "Give it a valid secret.");
+            }
+            Some("down") => {
+                let advice =
+                    "Read `toolgate usage list --status error`, and check the vendor's status.";
+                return Check::failed(name, failure, advice);
+            }
             Some("ok") => "its host can be reached, and its secret has worked",
             _ => "its host can be reached; no call has shown yet that its secret works",
         };
@@ -352,13 +372,4 @@ impl Admin {
             .try_connecting(&resolved.targets[0].origin)
             .await?)
     }
-}
-
-fn failed_calls(name: &str, latest: &Failure) -> Check {
-    let advice = match latest.code {
-        FailureCode::NotConnected => "Give it a valid secret.",
-        _ => "Read `toolgate usage list --status error`, and check the vendor's status.",
-    };
-    let detail = format!("its latest calls failed: {}", latest.message);
-    Check::failed(name, detail, advice)
 }

@@ -127,14 +127,16 @@ pub async fn record(
     .map(drop)
 }
 
-/// Puts the next check off, if the last one has passed. Returns whether it has.
+/// Puts the next check off, if the last one has passed and no call has failed since. Returns whether it was put off.
 pub async fn skip_if_healthy(
     db: impl PgExecutor<'_>,
     server: Uuid,
     next_in: u32,
 ) -> sqlx::Result<bool> {
     let update = sqlx::query(
-        "UPDATE mcp_server_checks SET due_at = now() + make_interval(secs => $2) WHERE source_id = $1 AND status = 'ok'",
+        "UPDATE mcp_server_checks checks SET due_at = now() + make_interval(secs => $2)
+        WHERE source_id = $1 AND status = 'ok' AND NOT EXISTS (
+            SELECT FROM source_health calls WHERE calls.source_id = $1 AND calls.status <> 'ok' AND calls.checked_at > checks.checked_at)",
     );
     let updated = update
         .bind(server)

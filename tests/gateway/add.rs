@@ -1,9 +1,11 @@
 //! `toolgate add`. The browser tests add a real Gitea.
 
 use std::process::Stdio;
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use tokio::time::timeout;
 
 use crate::stdio_mcp::server::{PYTHON, SCRIPT};
 use crate::support::*;
@@ -242,13 +244,15 @@ async fn an_interrupted_add_leaves_nothing() {
     command.args(["--secret-env", "SECRET", "--server", &gateway.url]);
     command.env("SECRET", "right").stderr(Stdio::piped());
     let child = command.kill_on_drop(true).spawn().unwrap();
-    let _reachability_check = silent.accept().await.unwrap();
-    let _trial_call = silent.accept().await.unwrap();
+    // Shorter than the trial's own timeout.
+    let deadline = Duration::from_secs(20);
+    let _reachability_check = timeout(deadline, silent.accept()).await.unwrap();
+    let _trial_call = timeout(deadline, silent.accept()).await.unwrap();
 
     let pid = Pid::from_raw(child.id().unwrap().cast_signed());
     kill(pid, Signal::SIGINT).unwrap();
-    let output = child.wait_with_output().await.unwrap();
-    let printed = String::from_utf8(output.stderr).unwrap();
+    let output = timeout(deadline, child.wait_with_output()).await.unwrap();
+    let printed = String::from_utf8(output.unwrap().stderr).unwrap();
     assert!(
         printed.ends_with("shop was not added: it was interrupted\n"),
         "{printed}"

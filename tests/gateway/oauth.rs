@@ -131,6 +131,21 @@ async fn twenty_calls_on_two_replicas_cause_one_refresh() {
 }
 
 #[tokio::test]
+async fn connecting_clears_the_health_that_earlier_calls_have_left() {
+    let gateway = Gateway::start().await;
+    let (upstream, _vendor) = start_vendor().await;
+    let agent = gateway.connected(connection(&upstream.url)).await;
+    let health = async || gateway.show("workspaces/acme/connections/api").await["health"].take();
+    agent.get_item("1").await;
+    eventually("the call is stored", async || {
+        health().await["status"] == "not_connected"
+    })
+    .await;
+    connect(&gateway).await;
+    assert_eq!(health().await["status"], "unknown");
+}
+
+#[tokio::test]
 async fn only_a_revocation_erases_a_grant() {
     let gateway = Gateway::start().await;
     let (upstream, vendor) = start_vendor().await;

@@ -171,11 +171,13 @@ impl Command {
         undos: &mut Vec<Undo>,
     ) -> anyhow::Result<Added> {
         let path = source.path(workspace);
+        fail_if_interrupted(stop)?;
         let saved = with_progress(
             &format!("Reading the tools of {}", source.slug),
             self.create(&path, &source.config, undos),
         )
         .await?;
+        fail_if_interrupted(stop)?;
         let mut connect_url = None;
         if saved["oauth"]["redirect_uri"].is_string() {
             let link = self
@@ -199,6 +201,7 @@ impl Command {
             print_warnings(&saved);
         }
 
+        fail_if_interrupted(stop)?;
         let tools = saved["tool_count"].as_u64().unwrap_or_default();
         let agent_path = format!("workspaces/{workspace}/agents/{}", self.agent);
         let agent = self
@@ -212,10 +215,10 @@ impl Command {
                 trial_warning = outcome?;
             }
         }
-        ensure!(!stop.is_cancelled(), "it was interrupted");
+        fail_if_interrupted(stop)?;
         if agent["enabled"] == false {
             warn(&format!(
-                "the agent is stopped, so its calls are refused; run `toolgate agent start {}`",
+                "the agent is stopped, so its calls are refused; run `toolgate agent start {} --workspace {workspace}`",
                 self.agent
             ));
         }
@@ -366,4 +369,9 @@ fn check_health(saved: &Value) -> anyhow::Result<()> {
         "{}",
         printable(format!("it does not work: {error}\n{stderr}").trim_end())
     )
+}
+
+fn fail_if_interrupted(stop: &CancellationToken) -> anyhow::Result<()> {
+    ensure!(!stop.is_cancelled(), "it was interrupted");
+    Ok(())
 }

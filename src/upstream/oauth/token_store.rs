@@ -376,6 +376,11 @@ impl TokenStore {
                 .execute(transaction.db())
                 .await?;
         }
+        // Calls with the old tokens say nothing about the source's health.
+        sqlx::query("DELETE FROM source_health WHERE source_id = $1")
+            .bind(source)
+            .execute(transaction.db())
+            .await?;
         transaction.touch(source).await?;
         transaction.commit().await
     }

@@ -116,6 +116,10 @@ async fn a_server_that_lists_its_tools_but_refuses_calls_is_not_connected() {
         gateway.show(SERVER).await["health"]["status"] == "down"
     })
     .await;
+    let doctor = gateway.cli_output(&["doctor"], &[]).await;
+    let printed = String::from_utf8(doctor.stdout).unwrap();
+    assert!(printed.contains("its latest call failed"), "{printed}");
+    assert!(doctor.status.success(), "{printed}");
 }
 
 #[tokio::test]

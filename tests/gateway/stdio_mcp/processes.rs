@@ -142,6 +142,22 @@ async fn a_process_that_dies_in_a_call_fails_it_once_and_is_started_again() {
 }
 
 #[tokio::test]
+async fn the_check_after_a_failed_call_starts_the_process_and_finds_it_healthy() {
+    let settings = json!({"refresh_seconds": 1});
+    let (gateway, agent) = deploy(settings, json!({})).await;
+    agent.call("local_die", json!({"log": "/dev/null"})).await;
+    let count_failed = "SELECT count(*)::text FROM source_health WHERE status = 'down'";
+    eventually("the failure is stored", async || {
+        gateway.setup.database.text(count_failed).await == "1"
+    })
+    .await;
+    eventually("a check clears it", async || {
+        gateway.show(SERVER).await["health"]["status"] == "ok"
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_process_that_cannot_start_says_why_and_is_not_started_in_a_loop() {
     let (gateway, agent) = deploy(json!({}), json!({})).await;
     let patch =
