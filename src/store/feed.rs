@@ -72,6 +72,10 @@ impl<'c> Changes<'c> {
         seen: i64,
     ) -> Result<(Self, Vec<Uuid>), StoreError> {
         let mut transaction = with_timeout(db.begin_with(BEGIN_READ)).await?;
+        // After a restore or a large apply, the table may have no statistics yet. PostgreSQL would
+        // then sort all of it for each page, where `resources_by_revision` has the order.
+        let no_sorts = sqlx::raw_sql("SET LOCAL enable_sort = off");
+        with_timeout(no_sorts.execute(&mut *transaction)).await?;
         let revision = revision(&mut transaction).await?;
         let deleted =
             sqlx::query_scalar("SELECT id FROM deleted_resources WHERE revision > $1 AND $1 > 0");
@@ -84,7 +88,7 @@ impl<'c> Changes<'c> {
         Ok((changes, deleted))
     }
 
-    pub fn db(&mut self) -> &mut PgConnection {
+    fn db(&mut self) -> &mut PgConnection {
         &mut self.transaction
     }
 

@@ -34,6 +34,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     migration!("0018_held_calls"),
     migration!("0019_large_results"),
     migration!("0020_site_usage"),
+    migration!("0021_statistics"),
 ];
 
 pub const SCHEMA_VERSION: i64 = MIGRATIONS.len() as i64;

@@ -289,3 +289,35 @@ async fn a_silent_http2_client_does_not_hold_up_the_drain() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_start_reads_each_resource_once_though_postgres_has_no_statistics() {
+    const AGENTS: usize = 6_000;
+    let gateway = Gateway::start().await;
+    gateway.admin("PUT workspaces/acme", json!({})).await;
+    gateway.agent("bot", json!({})).await;
+    let setup = gateway.stop();
+    let copy_agent = format!(
+        "ALTER TABLE all_resources SET (autovacuum_enabled = false);
+        INSERT INTO resources (id, kind, workspace_id, slug, body, state, revision)
+        SELECT gen_random_uuid(), kind, workspace_id, slug || number, body, state, revision
+        FROM resources, generate_series(1, {AGENTS}) number WHERE kind = 'agent'"
+    );
+    setup.database.run(&copy_agent).await;
+
+    let before = resources_read(&setup.database).await;
+    let setup = setup.start().await.stop();
+    let read = resources_read(&setup.database).await - before;
+    assert!((AGENTS..2 * AGENTS).contains(&read), "{read} rows");
+}
+
+/// A connection has reported its counts once it has ended.
+async fn resources_read(database: &Database) -> usize {
+    let others = "pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()";
+    eventually("the other connections have ended", async || {
+        database.count(others).await == 0
+    })
+    .await;
+    let query = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'all_resources'";
+    database.text(query).await.parse().unwrap()
+}

@@ -53,6 +53,8 @@ async fn the_data_of_every_earlier_release_opens_intact() {
             )
             .await;
         assert_eq!(applied["changes"], json!([]));
+        let added_column = "pg_stats WHERE tablename = 'all_resources' AND attname = 'deleted_at'";
+        assert_eq!(gateway.setup.database.count(added_column).await, 1);
     }
 }
 
