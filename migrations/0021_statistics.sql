@@ -5,7 +5,7 @@ DECLARE
     name regclass;
 BEGIN
     FOREACH name IN ARRAY '{all_resources, keys, cases, files}'::regclass[] LOOP
-        -- A table that is known to be empty is scanned in full, also while it fills.
+        -- Not an empty table: PostgreSQL would then prefer sequential scans of it, even after it has grown.
         IF pg_relation_size(name) > 0 THEN
             EXECUTE format('ANALYZE %s', name);
         END IF;

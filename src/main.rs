@@ -5,8 +5,8 @@ use std::ffi::c_long;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// mimalloc returns freed memory to the system after four times this. At its default of a second,
-/// what a run of large config writes has freed adds about a tenth to the peak.
+/// mimalloc keeps freed memory for four times this delay before it returns it to the system. With
+/// its default of a second, many large config writes raise peak memory by about a tenth.
 const PURGE_DELAY_MS: c_long = 100;
 
 fn main() -> std::process::ExitCode {
